@@ -1,0 +1,19 @@
+"""The error for mistakes that a user can fix."""
+
+from collections.abc import Iterable
+
+
+class EagleError(ValueError):
+    """A bad option, file or model. The message names the cause; commands exit with status 2."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise EagleError(message)
+
+
+def some_of(names: Iterable[object], limit: int = 5) -> str:
+    """List a few names in a message, and count the rest."""
+    ordered = sorted(map(str, names))
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + rest

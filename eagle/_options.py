@@ -1,0 +1,108 @@
+"""The options that commands share. Each field is a flag and its docstring is the help.
+
+Nothing here imports torch, so `--help` and mistakes in options are quick.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from tyro.conf import UseAppendAction, arg
+
+from eagle._errors import require
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_LEVELS = 64
+MAX_NODES = 1024
+MAX_WIDTH = 64
+
+TreeKind = Literal["auto", "dynamic", "static", "chain"]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_range(options: object, names: str, low: float, high: float = math.inf) -> None:
+    """Check that each named field, where it is set, is finite and within `low` and `high`."""
+    bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+    for name in names.split():
+        value = getattr(options, name)
+        fits = value is None or (low <= value <= high and value != math.inf)
+        require(fits, f"{flag(name)} must be {bounds}, not {value}")
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    base_model_path: str = DEFAULT_TARGET
+    """The target model: a folder or a Hub id."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes a GPU where there is one."""
+    dtype: Literal["auto", "float32", "float64", "float16", "bfloat16"] = "auto"
+    """auto is float32 on a CPU and the checkpoint's own type on a GPU."""
+    backend: Literal["auto", "fast"] = "auto"
+    """The decoder; both mean this project's own."""
+    kernels: Literal["auto", "plain"] = "auto"
+    """plain turns off the packed and fused CPU kernels."""
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    drafter: Literal["eagle", "none"] = "eagle"
+    """none is plain decoding, and ignores the other draft options."""
+    ea_model_path: str | None = None
+    """The head: a folder or a Hub id. The default target has a bundled one."""
+    tree: TreeKind | None = None
+    """The tree's kind. By default auto (sized for the device), or what the options below imply."""
+    levels: int | None = None
+    """Drafted levels."""
+    nodes: int | None = None
+    """Drafted nodes, root not counted."""
+    width: int | None = None
+    """Nodes expanded per level, and children per node."""
+    total_token: int | None = None
+    """Upstream's spelling: nodes + 1. -1 leaves it to the device."""
+    depth: int | None = None
+    """Upstream's spelling: levels - 1."""
+    top_k: int | None = None
+    """Upstream's spelling of --width. For sampling, see --sample-top-k."""
+    tree_choices: str | None = None
+    """A static tree: mc_sim_7b_63, rank paths such as [[0],[1],[0,0]], or a JSON file of them."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "levels", 1, MAX_LEVELS)
+        check_range(self, "depth", 0, MAX_LEVELS - 1)
+        check_range(self, "nodes", 1, MAX_NODES)
+        check_range(self, "width top_k", 1, MAX_WIDTH)
+        if self.total_token != -1:
+            check_range(self, "total_token", 2, MAX_NODES + 1)
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    """Sample from the likeliest tokens that hold this share of the probability."""
+    sample_top_k: int = 0
+    """Sample from this many likeliest tokens; 0 keeps all."""
+    suppress_token_ids: tuple[int, ...] = ()
+    """Tokens that are never emitted."""
+    accept: Literal["exact"] = "exact"
+    """The acceptance rule. exact gives plain decoding's tokens."""
+    seed: int = 0
+    """With one seed, every tree and batch size samples the same text."""
+    max_new_tokens: Annotated[int, arg(aliases=["--max-new-token"])] = 1024
+    """The most tokens in an answer."""
+    context_length: int | None = None
+    """The most tokens in prompt and answer together; by default the model's limit."""
+    stop: UseAppendAction[tuple[str, ...]] = ()
+    """A string that ends an answer."""
+    stop_token_ids: tuple[int, ...] = ()
+    """Tokens that end an answer, beside the model's own EOS."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "temperature sample_top_k max_new_tokens", 0)
+        check_range(self, "context_length", 2)
+        require(0 < self.top_p <= 1, f"--top-p must be above 0 and at most 1, not {self.top_p}")
+        require(all(self.stop), "--stop cannot be an empty string")

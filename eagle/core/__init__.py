@@ -1,0 +1,1 @@
+"""The nouns that every part shares: trees, sampling, round records and protocols."""

@@ -1,0 +1,31 @@
+"""The layout of a block of tokens that attends to a cached prefix."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Block:
+    """Tokens written to a cache's scratch slots, which follow each row's committed prefix.
+
+    Every token sees the whole prefix. The block fills the last of the scratch slots in use; any
+    slots before it hold the earlier levels of a tree that is still growing.
+    """
+
+    depths: Tensor  # [rows, slots] position of each scratch slot, counted from the prefix's end
+    visible: Tensor  # [rows, tokens, slots] the scratch slots that each token attends to
+
+    @staticmethod
+    def causal(rows: int, tokens: int, device: torch.device) -> "Block":
+        depths = torch.arange(tokens, device=device)
+        visible = depths[:, None] >= depths
+        return Block(depths.expand(rows, -1), visible.expand(rows, -1, -1))
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Pick `index` [rows, k] along the second axis of `values` [rows, n, ...]."""
+    if values.dim() == 2:
+        return values.gather(1, index)
+    return values.gather(1, index[:, :, None].expand(-1, -1, values.shape[2]))

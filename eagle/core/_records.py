@@ -1,0 +1,45 @@
+"""What goes into the engine and what comes out: raw counts and times, no statistics."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit"]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Round:
+    """One row's part in one round. Times are in seconds, shared equally by the rows at work."""
+
+    accept_length: int  # tokens emitted: accepted + 1, unless a stop fell on a drafted token
+    accepted: int  # drafted tokens kept
+    offered: int  # levels at which the walk had a child to try
+    nodes: int  # drafted nodes verified
+    draft_time: float
+    verify_time: float
+    round_time: float  # both of those, and accepting and committing
+
+
+@dataclass
+class Generation:
+    """An answer, which grows while the engine streams. Its first token comes from the prefill."""
+
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    rounds: list[Round] = field(default_factory=list)
+    prefill_time: float = 0.0
+    stop_reason: StopReason | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+    @property
+    def wall_time(self) -> float:
+        return self.prefill_time + sum(each.round_time for each in self.rounds)

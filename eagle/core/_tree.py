@@ -1,0 +1,57 @@
+"""A batch of draft trees."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from eagle.core._block import Block, take
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One tree per row, padded to the same number of nodes.
+
+    Node 0 is the root: the last token emitted, which the target has not run yet. It is its own
+    parent; any other parent precedes its children. A valid node has a valid parent.
+    """
+
+    tokens: Tensor  # [rows, nodes]
+    parents: Tensor  # [rows, nodes]
+    valid: Tensor  # [rows, nodes] false for padding, which is never accepted
+    depths: Tensor  # [rows, nodes] 0 for the root
+    ancestors: Tensor  # [rows, node, other] whether `other` is on the path from the root to `node`
+    levels: int  # no node is deeper
+
+    @staticmethod
+    def build(tokens: Tensor, parents: Tensor, valid: Tensor, levels: int) -> "Tree":
+        rows, nodes = tokens.shape
+        itself = torch.eye(nodes, dtype=torch.bool, device=tokens.device).expand(rows, -1, -1)
+        ancestors = itself
+        for _ in range(levels):
+            ancestors = itself | take(ancestors, parents)
+        return Tree(tokens, parents, valid, ancestors.sum(2) - 1, ancestors, levels)
+
+    @staticmethod
+    def of_roots(roots: Tensor) -> "Tree":
+        """Plain decoding: nothing drafted."""
+        tokens = roots[:, None]
+        valid = torch.ones_like(tokens, dtype=torch.bool)
+        return Tree.build(tokens, torch.zeros_like(tokens), valid, levels=0)
+
+    def block(self) -> Block:
+        return Block(self.depths, self.ancestors)
+
+    def pruned_to(self, depths: Tensor) -> "Tree":
+        """Turn the nodes deeper than `depths` [rows] into padding."""
+        return replace(self, valid=self.valid & (self.depths <= depths[:, None]))
+
+    def path_to(self, node: Tensor) -> Tensor:
+        """The nodes from the root to `node` [rows], as [rows, levels + 1], padded with roots."""
+        on_path = take(self.ancestors, node[:, None])[:, 0]
+        numbers = torch.arange(self.tokens.shape[1], device=node.device)
+        path = node.new_zeros(len(node), self.levels + 1)
+        return path.scatter_add_(1, self.depths, numbers * on_path)
+
+    def has_child(self, node: Tensor) -> Tensor:
+        return ((self.parents == node[:, None]) & self.valid)[:, 1:].any(1)
