@@ -1,0 +1,37 @@
+"""Turn --device, --dtype and --kernels into a placement."""
+
+import re
+
+import torch
+
+from eagle._errors import require
+from eagle._options import TargetOptions
+from eagle.decoders._target import Target
+from eagle.nn._linear import FEW_TOKENS
+from eagle.nn._weights import Placement
+
+
+def find_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    known = re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", name)
+    require(known, f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    device = torch.device(name)
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        require(
+            (device.index or 0) < count,
+            f"--device {name}: torch {torch.__version__} finds {count} GPUs; use --device cpu",
+        )
+    return device
+
+
+def place(
+    target: Target, options: TargetOptions, kernels: tuple[str, ...] = FEW_TOKENS
+) -> Placement:
+    device = find_device(options.device)
+    if options.dtype != "auto":
+        dtype = getattr(torch, options.dtype)
+    else:
+        dtype = torch.float32 if device.type == "cpu" else target.stored_dtype
+    return Placement(device, dtype, kernels if options.kernels == "auto" else ())

@@ -1,0 +1,1 @@
+"""Target models: run a block of tokens against a cache."""

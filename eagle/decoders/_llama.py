@@ -1,0 +1,50 @@
+"""The fast decoder for Llama, Mistral, Qwen2 and Qwen3."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from eagle.core._block import Block
+from eagle.nn._architecture import Architecture
+from eagle.nn._cache import CachedAttention, KVCache
+from eagle.nn._stack import LayerStack
+
+
+class LlamaDecoder(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.hidden_size)
+        self.layers = LayerStack(shape)
+        self.norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
+        self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    @property
+    def vocab_size(self) -> int:
+        return self.shape.vocab_size
+
+    def new_cache(self, rows: int, capacity: int) -> KVCache:
+        return KVCache(self.shape, rows, capacity, like=self.norm.weight)
+
+    def prefill(self, tokens: Tensor, counts: Sequence[int], cache: KVCache) -> Tensor:
+        """Commit right-padded `tokens` [rows, n]; return their features [rows, n, hidden]."""
+        chunks = [self(tokens[:, columns], attend) for columns, attend in cache.extend(counts)]
+        return torch.cat(chunks, 1)
+
+    def verify(self, tokens: Tensor, block: Block, cache: KVCache) -> Tensor:
+        """Run `tokens` [rows, n] in the cache's scratch slots; return their features."""
+        return self(tokens, cache.attention(block))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embed_tokens(tokens).to(self.norm.weight.dtype)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.lm_head(features)
+
+    def forward(self, tokens: Tensor, attend: CachedAttention) -> Tensor:
+        return self.norm(self.layers(self.embed(tokens), attend))

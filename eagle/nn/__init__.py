@@ -1,0 +1,1 @@
+"""Layers, caches and weight loading, shared by targets and heads."""

@@ -1,0 +1,72 @@
+"""The decoder layer of targets and heads. Attribute names follow the checkpoints'."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eagle.nn._architecture import Architecture
+from eagle.nn._linear import FusedLinear
+from eagle.nn._rope import Rotation
+
+
+class Attend(Protocol):
+    """What the tokens see: a cache and a tree when decoding, a whole text when training."""
+
+    positions: Tensor  # [rows, tokens]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Arguments and result are [rows, heads, tokens, head_dim]."""
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, shape: Architecture, index: int) -> None:
+        super().__init__()
+        self.index = index
+        self.heads, self.kv_heads, self.head_dim = shape.heads, shape.kv_heads, shape.head_dim
+        query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+        parts = {"q_proj": query, "k_proj": key, "v_proj": key}
+        self.qkv_proj = FusedLinear(shape.hidden_size, parts, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(query, shape.hidden_size, bias=shape.output_bias)
+        self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+        self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
+
+    def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        rows, tokens, _ = hidden.shape
+        projected = self.qkv_proj(hidden).view(rows, tokens, -1, self.head_dim).transpose(1, 2)
+        # Queries and keys stay side by side, to be rotated in one go.
+        turning, value = projected.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], 1)
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = turning.split_with_sizes([self.heads, self.kv_heads], 1)
+            turning = torch.cat([self.q_norm(query), self.k_norm(key)], 1)
+        query, key = rotation.apply(turning).split_with_sizes([self.heads, self.kv_heads], 1)
+        mixed = attend(self.index, query, key, value)
+        return self.o_proj(mixed.transpose(1, 2).reshape(rows, tokens, -1))
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        parts = {"gate_proj": shape.intermediate_size, "up_proj": shape.intermediate_size}
+        self.gate_up_proj = FusedLinear(shape.hidden_size, parts, bias=shape.mlp_bias)
+        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=shape.mlp_bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(hidden).chunk(2, -1)
+        return self.down_proj(F.silu(gate) * up)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, shape: Architecture, index: int, *, input_norm: bool = True) -> None:
+        super().__init__()
+        self.input_layernorm = (
+            nn.RMSNorm(shape.hidden_size, shape.norm_eps) if input_norm else nn.Identity()
+        )
+        self.self_attn = SelfAttention(shape, index)
+        self.post_attention_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
+        self.mlp = GatedMlp(shape)
+
+    def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, attend)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))

@@ -1,0 +1,42 @@
+"""A model's decoder layers, run in order."""
+
+import logging
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from eagle.nn._architecture import Architecture
+from eagle.nn._cache import CachedAttention
+from eagle.nn._layer import Attend, DecoderLayer
+from eagle.nn._rope import Rope, Rotation
+
+_FUSED_TOKENS = 64  # past this, torch's threads gain more than its overhead costs
+
+
+class LayerStack(nn.ModuleList):
+    def __init__(self, shape: Architecture, *, first_input_norm: bool = True) -> None:
+        super().__init__(
+            DecoderLayer(shape, index, input_norm=first_input_norm or index > 0)
+            for index in range(shape.layers)
+        )
+        self._shape = shape
+        self._rope = Rope(shape.rope)
+        self.fused: Callable[[Tensor, Rotation, CachedAttention], Tensor] | None = None
+
+    def fuse(self) -> None:
+        """Send small blocks through compiled loops. The layers must be frozen float32, on a CPU."""
+        try:
+            from eagle.nn._fused import FusedLayers
+        except (ImportError, RuntimeError) as error:  # RuntimeError: numba has nowhere to cache
+            logging.getLogger(__name__).warning("decoding more slowly, without numba: %s", error)
+        else:
+            self.fused = FusedLayers(list(self), self._shape)
+
+    def forward(self, hidden: Tensor, attend: Attend) -> Tensor:
+        rotation = self._rope.at(attend.positions, hidden.dtype)
+        small = attend.positions.numel() <= _FUSED_TOKENS
+        if self.fused and small and isinstance(attend, CachedAttention):
+            return self.fused(hidden, rotation, attend)
+        for layer in self:
+            hidden = layer(hidden, rotation, attend)
+        return hidden
