@@ -1,0 +1,1 @@
+"""Rules that pick the accepted path of a verified tree."""

@@ -1,0 +1,1 @@
+"""Trainable draft heads and their checkpoints."""

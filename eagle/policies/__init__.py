@@ -1,0 +1,1 @@
+"""Tree shapes. A policy knows nothing of models."""

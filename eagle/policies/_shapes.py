@@ -1,0 +1,124 @@
+"""Work out the tree that the options ask for, and refuse those that make no sense."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle._errors import EagleError, require
+from eagle._files import read_json
+from eagle._options import MAX_LEVELS, MAX_NODES, MAX_WIDTH, DraftOptions, flag
+
+RankPaths = tuple[tuple[int, ...], ...]
+
+# EAGLE-1's tree of 25 nodes, a digit per rank, under upstream's name for it.
+_EAGLE1_NAME = "mc_sim_7b_63"
+_EAGLE1_PATHS = "0 1 2 3  00 01 02 10 11 20 21 30  000 001 002 010 011 020 021 100  0000 0001 0002"
+_EAGLE1_PATHS += "  00000 00001"
+_PAPER_CHAIN = 5
+_SIZES = {"levels": "depth", "nodes": "total_token", "width": "top_k"}  # ours and upstream's
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    kind: str  # dynamic, static or chain
+    levels: int
+    nodes: int
+    width: int
+    min_probability: float = 0.0  # of a dynamic tree's paths
+    paths: RankPaths = ()  # of a static tree or a chain
+
+    def __str__(self) -> str:
+        if self.kind == "chain":
+            return f"chain of {self.levels}"
+        pruning = f", paths over {self.min_probability}" if self.min_probability else ""
+        return f"{self.kind} tree ({self.levels} levels, {self.nodes} nodes{pruning})"
+
+
+UPSTREAM_TREE = TreeShape("dynamic", levels=6, nodes=59, width=10)
+# On a CPU each node costs real arithmetic, so only a few likely ones pay (docs/performance.md).
+CPU_TREE = TreeShape("dynamic", levels=4, nodes=4, width=3, min_probability=0.2)
+
+
+def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:
+    """None means plain decoding."""
+    if options.drafter == "none":
+        return None
+    sizes = _sizes(options)
+    names = (*_SIZES, *_SIZES.values(), "tree_choices")
+    given = [name for name in names if getattr(options, name) not in (None, -1)]
+
+    def allow(context: str, *allowed: str) -> None:
+        extra = [flag(name) for name in given if name not in allowed]
+        require(not extra, f"{' and '.join(extra)} cannot be used with {context}")
+
+    automatic = CPU_TREE if device_type == "cpu" else UPSTREAM_TREE
+    kind = options.tree or ("static" if "tree_choices" in given else "dynamic" if sizes else "auto")
+    if kind == "auto":
+        allow("--tree auto, which picks its own size; use --tree dynamic")
+        return automatic
+    if kind == "static":
+        allow("a static tree, whose shape is --tree-choices", "tree_choices")
+        return _of_paths(_read_paths(options.tree_choices))
+    if kind == "chain":
+        allow("--tree chain, whose only size is --levels", "levels", "depth")
+        return _of_paths([[0] * n for n in range(1, sizes.get("levels", _PAPER_CHAIN) + 1)])
+    allow("--tree dynamic", *_SIZES, *_SIZES.values())
+    nodes = automatic.nodes if options.total_token == -1 else UPSTREAM_TREE.nodes
+    return TreeShape(
+        "dynamic",
+        sizes.get("levels", UPSTREAM_TREE.levels),
+        sizes.get("nodes", nodes),
+        sizes.get("width", UPSTREAM_TREE.width),
+    )
+
+
+def _sizes(options: DraftOptions) -> dict[str, int]:
+    """The sizes that were given, in our terms."""
+    sizes = {}
+    for (ours, theirs), offset in zip(_SIZES.items(), (1, -1, 0), strict=True):
+        own, upstream = getattr(options, ours), getattr(options, theirs)
+        require(own is None or upstream is None, f"give {flag(ours)} or {flag(theirs)}, not both")
+        if own is not None:
+            sizes[ours] = own
+        elif upstream not in (None, -1):
+            sizes[ours] = upstream + offset
+    return sizes
+
+
+def _read_paths(choices: str | None) -> object:
+    if choices in (None, _EAGLE1_NAME):
+        return [list(map(int, path)) for path in _EAGLE1_PATHS.split()]
+    text = str(choices)
+    if not text.lstrip().startswith("["):
+        require(
+            Path(text).is_file(),
+            f"--tree-choices {text!r} is not {_EAGLE1_NAME}, a list of rank paths or a file",
+        )
+        return read_json(Path(text))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise EagleError(
+            "--tree-choices is not valid JSON; write it like [[0],[1],[0,0]]"
+        ) from None
+
+
+def _of_paths(listed: object) -> TreeShape:
+    if not isinstance(listed, list) or not 1 <= len(listed) <= MAX_NODES:
+        raise EagleError(f"--tree-choices must be a list of 1 to {MAX_NODES} rank paths")
+    for path in listed:
+        require(
+            isinstance(path, list)
+            and 1 <= len(path) <= MAX_LEVELS
+            and all(type(rank) is int and 0 <= rank < MAX_WIDTH for rank in path),
+            f"--tree-choices: {path} must be 1 to {MAX_LEVELS} ranks from 0 to {MAX_WIDTH - 1}",
+        )
+    paths = {tuple(path) for path in listed}
+    for path in listed:
+        require(
+            len(path) == 1 or tuple(path[:-1]) in paths,
+            f"--tree-choices has {path} but not its parent {path[:-1]}",
+        )
+    levels, width = max(map(len, paths)), max(map(max, paths)) + 1
+    kind = "chain" if width == 1 else "static"
+    return TreeShape(kind, levels, len(paths), width, paths=tuple(sorted(paths)))
