@@ -1,0 +1,1 @@
+"""Training data, features, losses and the training loop."""
