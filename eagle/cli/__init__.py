@@ -1,0 +1,1 @@
+"""The `eagle` command: parsing and printing only."""

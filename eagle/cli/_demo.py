@@ -1,0 +1,93 @@
+"""`eagle demo`."""
+
+import sys
+import textwrap
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from eagle._options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle.cli._printing import number, print_table, printable, rates
+from eagle.cli._shell import parse
+from eagle.evaluation._answer_writer import Dialogue
+from eagle.evaluation._questions import QuestionOptions, read_questions
+from eagle.evaluation._stats import stats
+
+_QUESTIONS = 4
+_CHAIN_LEVELS = 2
+
+
+@dataclass(frozen=True)
+class DemoOptions:
+    """Answer a few two-turn questions with plain, chain and dynamic-tree decoding, and compare."""
+
+    output_dir: Path | None = None
+    """Where the three answer files go; by default a new folder under runs/."""
+    max_new_tokens: int = 80
+    """The most tokens in an answer."""
+    ea_model_path: str | None = None
+    """The head; by default the bundled one."""
+    target: TargetOptions = field(default_factory=lambda: TargetOptions(dtype="float32"))
+
+    def __post_init__(self) -> None:
+        check_range(self, "max_new_tokens", 1)
+
+
+def command(arguments: Sequence[str], program: str) -> None:
+    options = parse(DemoOptions, arguments, program)
+    print(f"loading {options.target.base_model_path}", file=sys.stderr)
+    from eagle._wiring import Method, Models
+    from eagle.evaluation._runner import Run, evaluate
+
+    folder = options.output_dir or Path("runs") / time.strftime("demo-%Y%m%d-%H%M%S")
+    models, sampling = (
+        Models(options.target),
+        SamplingOptions(max_new_tokens=options.max_new_tokens),
+    )
+    head = options.ea_model_path
+    drafts = {
+        "plain": DraftOptions(drafter="none"),
+        "chain": DraftOptions(ea_model_path=head, tree="chain", levels=_CHAIN_LEVELS),
+        "dynamic": DraftOptions(ea_model_path=head),
+    }
+    files = {name: folder / f"{name}.jsonl" for name in drafts}
+    methods = {name: Method(models, draft, sampling) for name, draft in drafts.items()}
+    runs = [Run(method, files[name], method.name) for name, method in methods.items()]
+    shown = set()
+    for (dialogue,) in evaluate(runs, read_questions(QuestionOptions(question_end=_QUESTIONS))):
+        if dialogue.question.question_id not in shown:
+            shown.add(dialogue.question.question_id)
+            _show(dialogue)
+
+    print()
+    print_table(
+        ["method", "tau", "n-alpha", "tokens/s", "speedup", "identical"],
+        [_row(name, stats(file, files["plain"])) for name, file in files.items()],
+    )
+    print(f"\nchain: a {methods['chain'].shape}; dynamic: a {methods['dynamic'].shape}.")
+    print("* On a tree this is a hit rate over several children, not the papers' n-alpha.")
+    print(f"Every round of every turn is in {folder}/*.jsonl; `eagle stats` reads them.")
+
+
+def _show(dialogue: Dialogue) -> None:
+    for asked, answer, generation in zip(
+        dialogue.question.turns, dialogue.texts, dialogue.generations, strict=False
+    ):
+        cut = "" if generation.stop_reason == "eos" else " [...]"
+        tqdm.write(printable(f"\n> {asked}\n{textwrap.indent(answer + cut, '  ')}"))
+
+
+def _row(name: str, summary: dict[str, Any]) -> list[str]:
+    different = summary["questions"] - summary["identical_questions"]
+    return [
+        name,
+        number(summary["tau"]),
+        rates(summary["n_alpha"]) + (" *" if summary["alpha_kind"] == "tree" else ""),
+        number(summary["tokens_per_second"], 1),
+        number(summary["speedup"], unit="x"),
+        f"NO, {different} differ" if different else "yes",
+    ]

@@ -1,0 +1,51 @@
+"""`eagle generate`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tyro.conf import Positional
+
+from eagle._errors import require
+from eagle._options import DraftOptions, SamplingOptions, TargetOptions
+from eagle.cli._printing import number, printable
+from eagle.cli._shell import parse
+from eagle.core._records import Request
+from eagle.evaluation._metrics import Tally
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    """Stream an answer; then print tokens/s and tau on standard error."""
+
+    prompt: Positional[str]
+    """The user's message. It goes through the model's chat template."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+
+
+def command(arguments: Sequence[str], program: str) -> None:
+    options = parse(GenerateOptions, arguments, program)
+    require(options.prompt.strip(), "the prompt is empty")
+    from eagle._wiring import Method, Models
+    from eagle.decoders._text import answer_text
+
+    method = Method(Models(options.target), options.draft, options.sampling)
+    chat = method.models.target.chat
+    prompt = chat.prompt([{"role": "user", "content": options.prompt}])
+    method.stops.check_prompt(prompt)
+    method.warm_up(prompt)
+    shown = 0
+    request = Request(prompt, options.sampling.max_new_tokens, options.sampling.seed)
+    for (generation,) in method.engine.stream([request]):
+        text = answer_text(chat, generation, method.stops.strings)
+        new, shown = text[shown:], max(shown, len(text))
+        print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
+    print(flush=True)
+    tally = Tally.of(generation, levels=0)
+    print(
+        f"{tally.new_tokens} tokens, {number(tally.tokens_per_second, 1)} tokens/s, "
+        f"tau {number(tally.tau)}, stopped at {generation.stop_reason}",
+        file=sys.stderr,
+    )

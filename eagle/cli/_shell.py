@@ -1,0 +1,42 @@
+"""What every command shares: parsing flags, and turning a user's mistake into exit status 2."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import tyro
+
+from eagle._errors import EagleError
+
+T = TypeVar("T")
+Command = Callable[[Sequence[str], str], None]  # (arguments, the program's name)
+
+
+def parse(kind: type[T], arguments: Sequence[str], program: str, default: T | None = None) -> T:
+    config = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
+    if default is None:
+        return tyro.cli(kind, args=arguments, prog=program, config=config)
+    return tyro.cli(kind, args=arguments, prog=program, config=config, default=default)
+
+
+def run_command(command: Command, arguments: Sequence[str], program: str) -> int:
+    log, handler = logging.getLogger("eagle"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        command(arguments, program)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `eagle generate ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (EagleError, OSError) as error:
+        print(f"{program}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"\n{program}: interrupted; what was written is kept", file=sys.stderr)
+        return 130
+    finally:
+        log.removeHandler(handler)
+    return 0

@@ -1,0 +1,133 @@
+"""Time transformers, our plain decoding and a speculative method, interleaved."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from eagle._options import DraftOptions
+from eagle._progress import progress_bar
+from eagle._wiring import Method
+from eagle.core._records import Request
+from eagle.evaluation._answer_writer import Dialogue
+from eagle.evaluation._environment import environment, resolved_options
+from eagle.evaluation._metrics import Tally, pool
+from eagle.evaluation._questions import Question
+from eagle.evaluation._runner import next_request
+
+Result = tuple[list[int], Tally]
+Arm = Callable[[Request], Result]
+_PROBE_TOKENS = 12
+
+
+def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> dict[str, Any]:
+    """Answer each question's first turn with every arm, starting with another arm each time."""
+    requests = [next_request(method, Dialogue(question, 0)) for question in questions]
+    plain = Method(method.models, DraftOptions(drafter="none"), method.sampling)
+    for ours in (plain, method):
+        ours.warm_up(requests[0].prompt)
+    arms = _transformers_arms(method, requests[0].prompt) if peers else {}
+    arms["plain"] = partial(_run_ours, plain)
+    if method.shape:
+        arms["speculative"] = partial(_run_ours, method)
+
+    names = list(arms)
+    results: dict[str, list[Result]] = {name: [] for name in names}
+    with progress_bar("timing", len(requests) * len(arms), "answer") as bar:
+        for number, request in enumerate(requests):
+            for offset in range(len(names)):
+                name = names[(number + offset) % len(names)]
+                results[name].append(arms[name](request))
+                bar.update()
+    return {
+        "questions": len(requests),
+        "arms": {name: _summarize(name, results) for name in names},
+        "peak_memory_gb": _peak_memory() / 1e9,
+        "run": {"options": resolved_options(method), **environment(method.models)},
+    }
+
+
+def _summarize(name: str, results: dict[str, list[Result]]) -> dict[str, Any]:
+    tallies = {arm: [tally for _, tally in answers] for arm, answers in results.items()}
+    whole = pool(tallies[name])
+    return {
+        "tokens_per_second": whole.tokens_per_second,
+        "tau": whole.tau,
+        "identical_to_plain": sum(
+            ours[0] == plain[0] for ours, plain in zip(results[name], results["plain"], strict=True)
+        ),
+        "speedup_over": {
+            other: {
+                "pooled": whole.speedup(pool(theirs)),
+                "median": statistics.median(
+                    own.speedup(base) or 0.0
+                    for own, base in zip(tallies[name], theirs, strict=True)
+                ),
+            }
+            for other, theirs in tallies.items()
+            if other != name
+        },
+    }
+
+
+def _run_ours(method: Method, request: Request) -> Result:
+    started = time.perf_counter()  # timed from outside, as the peers are
+    generation = method.engine.generate([request])[0]
+    seconds, tally = time.perf_counter() - started, Tally.of(generation, levels=0)
+    return generation.tokens, Tally(tally.new_tokens, seconds, tally.rounds, tally.round_tokens)
+
+
+def _transformers_arms(method: Method, prompt: list[int]) -> dict[str, Arm]:
+    """Stock `generate` in our own type, and in whichever other type a short probe finds fastest."""
+    transformers.logging.disable_progress_bar()
+    own = method.models.placement.dtype
+
+    def warmed_up(dtype: torch.dtype) -> tuple[float, torch.dtype, Arm]:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            method.models.target.folder, dtype=dtype
+        )
+        model.generation_config = transformers.GenerationConfig()  # no penalties of the model's own
+        arm = partial(_run_transformers, model.to(method.models.placement.device), method)
+        probe = Request(prompt, min(_PROBE_TOKENS, method.sampling.max_new_tokens))
+        # A whole answer is mostly steps, so the time of the prefill alone is taken off.
+        _, prefill, whole = (
+            arm(request)[1].wall_time for request in (probe, Request(prompt, 1), probe)
+        )
+        steps = (method.sampling.max_new_tokens - 1) / max(probe.max_new_tokens - 1, 1)
+        return prefill + (whole - prefill) * steps, dtype, arm
+
+    others = (warmed_up(dtype) for dtype in (torch.float16, torch.bfloat16) if dtype != own)
+    chosen = [min(others, key=lambda probed: probed[0]), warmed_up(own)]
+    return {
+        f"transformers {str(dtype).removeprefix('torch.')}": arm for _, dtype, arm in chosen[::-1]
+    }
+
+
+def _run_transformers(model: Any, method: Method, request: Request) -> Result:
+    prompt = torch.tensor([request.prompt], device=model.device)
+    room = method.stops.context_length - len(request.prompt)
+    started = time.perf_counter()
+    output = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=min(request.max_new_tokens, room),
+        do_sample=False,
+        eos_token_id=sorted(method.stops.eos_token_ids) or None,
+        pad_token_id=0,
+    )
+    tokens = output[0, prompt.shape[1] :].tolist()
+    steps = len(tokens) - 1
+    return tokens, Tally(len(tokens), time.perf_counter() - started, steps, steps)
+
+
+def _peak_memory() -> int:
+    """The process's peak resident bytes."""
+    import resource  # Unix only
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

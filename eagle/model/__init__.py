@@ -1,0 +1,1 @@
+"""`EaModel`, the Python entry point."""
