@@ -1,0 +1,42 @@
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+from tests import support
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, tmp_path, monkeypatch):
+    """Each test has its own folder and seed; tiny models run fastest on one thread."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    if not request.node.get_closest_marker("pretrained"):
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) is a random model from support.VARIANTS, saved with a random head."""
+    return cache(lambda name="llama": support.TinyModel(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def toy():
+    return support.load_models(support.TOY / "target")
