@@ -112,8 +112,10 @@ class EaModel:
         `extra` may hold `seed`, `attention_mask`, `stop` and `stop_token_ids`.
         """
         settings = (temperature, top_p, top_k, max_new_tokens, max_length, is_llama3)
-        steps = self._stream(True, input_ids, *settings, **extra)
-        return self._result(input_ids, deque(steps, maxlen=1)[0], log)
+        generations = deque(self._stream(True, input_ids, *settings, **extra), maxlen=1)[0]
+        ids = self._joined(input_ids, generations)
+        rounds = max(len(generation.rounds) for generation in generations)
+        return (ids, ids.shape[1] - input_ids.shape[1], rounds - 1) if log else ids
 
     def naivegenerate(
         self,
@@ -127,10 +129,12 @@ class EaModel:
         is_llama3: bool = False,
         **extra: Any,
     ) -> _Output:
-        """`eagenerate` without the head: the same tokens, one to a round."""
+        """`eagenerate` without the head: the same tokens. As upstream, each counts as a step."""
         settings = (temperature, top_p, top_k, max_new_tokens, max_length, is_llama3)
-        steps = self._stream(False, input_ids, *settings, **extra)
-        return self._result(input_ids, deque(steps, maxlen=1)[0], log)
+        generations = deque(self._stream(False, input_ids, *settings, **extra), maxlen=1)[0]
+        ids = self._joined(input_ids, generations)
+        new_tokens = ids.shape[1] - input_ids.shape[1]
+        return (ids, new_tokens, new_tokens - 1) if log else ids
 
     def ea_generate(
         self,
@@ -186,11 +190,6 @@ class EaModel:
             for row, prompt in enumerate(_prompts(input_ids, attention_mask))
         ]
         return replace(self._engine, drafter=drafter, sampler=sampler, stops=stops).stream(requests)
-
-    def _result(self, input_ids: Tensor, generations: list[Generation], log: bool) -> _Output:
-        ids = self._joined(input_ids, generations)
-        rounds = max(len(generation.rounds) for generation in generations)
-        return (ids, ids.shape[1] - input_ids.shape[1], rounds - 1) if log else ids
 
     def _joined(self, input_ids: Tensor, generations: list[Generation]) -> Tensor:
         """Rows that ended sooner are padded on the right."""
