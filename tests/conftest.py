@@ -40,3 +40,10 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy():
     return support.load_models(support.TOY / "target")
+
+
+@pytest.fixture
+def questions():
+    """Flags for three questions that the toy target can read."""
+    support.write_lines("questions.jsonl", support.TOY_QUESTIONS)
+    return ["--question-file", "questions.jsonl"]

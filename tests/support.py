@@ -24,6 +24,11 @@ ROOT = Path(__file__).resolve().parents[1]
 TOY = ROOT / "tests" / "data" / "toy-llama"
 TOY_TARGET = ["--base-model-path", TOY / "target", "--device", "cpu"]
 TOY_FLAGS = [*TOY_TARGET, "--ea-model-path", TOY / "eagle1"]
+TOY_QUESTIONS = [
+    {"question_id": 7, "category": "short", "turns": ["t9 t88 t8", "t3 t4"]},
+    {"question_id": "b", "turns": ["t40 t19 t32 t86 t56 t77 t16 t37"]},
+    {"question_id": 9, "turns": ["t5", "t6 t7", "t8"]},
+]
 
 CHATML = (
     "{% for m in messages %}<|s|>{{ m.role }}\n{{ m.content }}<|e|>\n{% endfor %}"

@@ -1,0 +1,119 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from eagle.cli._printing import printable
+from eagle.decoders._target import Target
+from tests import support
+from tests.support import ROOT, TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
+
+
+def test_generate_streams_the_answer_and_reports_on_standard_error(capsys):
+    assert eagle("generate", "t9 t88 t8", *TOY_FLAGS, "--max-new-token", 6) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "t2 t59 t66 t15 t67 t15\n"
+    assert "6 tokens" in printed.err
+    assert "tau" in printed.err
+
+
+def test_demo_compares_three_methods_and_logs_both_turns(tmp_path, capsys):
+    model = support.TinyModel(tmp_path, "llama", max_position_embeddings=512)
+    flags = ["--base-model-path", model.folder, "--ea-model-path", model.head_folder]
+    assert eagle("demo", *flags, "--device", "cpu", "--max-new-tokens", 5) == 0
+    (folder,) = Path("runs").iterdir()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["method", "tau", "n-alpha", "tokens/s", "speedup", "identical"] in rows
+    for method in ("plain", "chain", "dynamic"):
+        assert next(row for row in rows if row[:1] == [method])[-1] == "yes"
+        lines = read_lines(folder / f"{method}.jsonl")
+        assert {len(line["choices"][0]["per_turn"]) for line in lines} == {2}
+
+
+def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
+    assert eagle("bench", *TOY_FLAGS, *questions, "--max-new-tokens", 8, "--json") == 0
+    arms = json.loads(capsys.readouterr().out)["arms"]
+    assert len(arms) == 4
+    for name in ("transformers float32", "plain", "speculative"):
+        assert arms[name]["identical_to_plain"] == 3
+    assert arms["plain"]["tau"] == 1 < arms["speculative"]["tau"]
+    ratio = arms["speculative"]["tokens_per_second"] / arms["plain"]["tokens_per_second"]
+    assert arms["speculative"]["speedup_over"]["plain"]["pooled"] == pytest.approx(ratio)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--temperature", -1], "--temperature must be at least 0"),
+        (["--temperature", "nan"], "--temperature must be at least 0"),
+        (["--top-p", 0], "--top-p must be above 0"),
+        (["--batch-size", 0], "--batch-size must be at least 1"),
+        (["--max-new-tokens", 0], "--max-new-tokens must be at least 1"),
+        (["--levels", 0], "--levels must be between 1 and 64"),
+        (["--levels", 2, "--depth", 2], "--levels or --depth, not both"),
+        (["--tree", "chain", "--width", 3], "--width cannot be used with --tree chain"),
+        (["--tree", "bush"], "bush"),
+        (["--stop-token-ids", 96], "outside the vocabulary of 96"),
+        (["--context-length", 257], "over the model's 256"),
+        (["--context-length", 8], "turn 1 of question b has 8 tokens"),
+        (["--device", "cuda:99"], "use --device cpu"),
+        (["--question-begin", 3], "leave none of the 3 questions"),
+        (["--question-file", "absent.jsonl"], "cannot read absent.jsonl"),
+        (["--base-model-path", "./absent/model/folder"], "is not a folder"),
+        (["--ea-model-path", TOY / "target"], "is a language model, not a head"),
+        (["--ea-model-path", TOY / "eagle3"], "is an EAGLE-3 head"),
+        (["--ea-model-path", "unfitting"], "does not fit this target: its vocab_size is 258"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_named_before_any_work(questions, tiny, capsys, monkeypatch, flags, cause):
+    Path("unfitting").symlink_to(tiny().head_folder)
+    before = set(Path().iterdir())
+    monkeypatch.setattr(Target, "load", lambda *_: pytest.fail("the weights were loaded"))
+    assert cause in refusal(capsys, "eval", *TOY_FLAGS, *questions, *flags)
+    assert set(Path().iterdir()) == before
+
+
+def test_the_bundled_head_is_never_used_for_another_target(capsys):
+    assert "give --ea-model-path" in refusal(capsys, "generate", "t1", *TOY_TARGET)
+
+
+def test_a_set_that_is_not_built_in_asks_for_its_file(capsys):
+    assert "--question-file" in refusal(capsys, "eval", "--bench-name", "mine")
+
+
+def test_model_text_cannot_drive_the_terminal():
+    assert printable("a\x1b[2J\rb\r\n\tc") == "a\\x1b[2J\\rb\n\tc"
+
+
+def test_help_and_stats_start_without_torch():
+    answers = ROOT / "tests/data/format-1/answers.jsonl"
+    program = f"""
+import contextlib, sys
+from eagle.cli._main import _COMMANDS, main
+assert main(["stats", {str(answers)!r}]) == 0
+for name in _COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+print({{"torch", "transformers"}} & sys.modules.keys())
+"""
+    assert python("-c", program, cwd=ROOT).endswith("\nset()\n")
+
+
+@pytest.mark.parametrize(
+    "launcher", ["train/main.py", *(f"evaluation/{f.name}" for f in ROOT.glob("evaluation/gen_*"))]
+)
+def test_a_launcher_runs_the_checkout_not_another_copy(launcher, tmp_path):
+    (tmp_path / "eagle.py").write_text("raise SystemExit('another copy')")
+    assert "--base-model-path" in python(ROOT / launcher, "--help", env={"PYTHONPATH": tmp_path})
+
+
+def test_a_launcher_runs_as_a_module():
+    assert "--question-file" in python("-m", "evaluation.gen_ea_alpha", "--help", cwd=ROOT)

@@ -1,0 +1,61 @@
+"""Programs are written against these names (docs/api.md). The lists may grow, but never shrink."""
+
+import inspect
+import re
+
+import pytest
+
+import eagle
+from eagle.evaluation import stats
+from eagle.model.ea_model import EaModel
+from tests import support
+
+MODULES = """eagle.evaluation.gen_baseline_answer eagle.evaluation.gen_ea_alpha
+    eagle.evaluation.gen_ea_answer eagle.model.ea_model"""
+GENERATE = "self input_ids temperature top_p top_k max_new_tokens max_length log is_llama3 extra"
+SIGNATURES = {
+    stats: "file base",
+    EaModel.from_pretrained: """use_eagle3 base_model_path ea_model_path total_token depth top_k
+        threshold tree levels nodes width tree_choices torch_dtype dtype device_map
+        low_cpu_mem_usage""",
+    EaModel.eagenerate: GENERATE,
+    EaModel.naivegenerate: GENERATE,
+    EaModel.ea_generate: GENERATE,
+}
+TARGET = " base-model-path device dtype backend kernels"
+DRAFT = " drafter ea-model-path tree levels nodes width total-token depth top-k tree-choices"
+SAMPLING = """ temperature top-p sample-top-k suppress-token-ids accept seed max-new-tokens
+    max-new-token context-length stop stop-token-ids"""
+QUESTIONS = " bench-name question-file question-begin question-end question-step"
+FLAGS = {
+    "demo": "output-dir max-new-tokens ea-model-path" + TARGET,
+    "generate": TARGET + DRAFT + SAMPLING,
+    "eval": "answer-file model-id num-choices batch-size" + QUESTIONS + TARGET + DRAFT + SAMPLING,
+    "stats": "base json",
+    "bench": "max-new-tokens peers no-peers json" + QUESTIONS + TARGET + DRAFT,
+    "train": """data output-dir recipe feature-dir save-every head intermediate-size
+        draft-vocab-size max-length held-out epochs max-steps batch-size optimizer lr weight-decay
+        gradient-accumulation-steps feature-weight token-weight prompt-weight loss-vocab-size
+        unroll feature-noise save-dtype seed"""
+    + TARGET,
+}
+
+
+def test_no_module_is_public_by_accident():
+    files = (support.ROOT / "eagle").rglob("[!_]*.py")
+    names = {".".join(file.relative_to(support.ROOT).with_suffix("").parts) for file in files}
+    assert names == set(MODULES.split())
+    assert eagle.__all__ == ["EagleError", "__version__"]
+    assert issubclass(eagle.EagleError, ValueError)
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__name__)
+def test_arguments_keep_their_names_and_order(function):
+    assert list(inspect.signature(function).parameters) == SIGNATURES[function].split()
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags_keep_their_names(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    assert support.eagle(command, "--help") == 0
+    assert set(re.findall(r"--([a-z-]+)", capsys.readouterr().out)) >= set(FLAGS[command].split())

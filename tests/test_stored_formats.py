@@ -1,0 +1,40 @@
+"""What a released version wrote must open in every later one (tests/data/README.md)."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from eagle.decoders._target import Target
+from eagle.evaluation import stats
+from tests import support
+from tests.support import TOY_FLAGS, TOY_TARGET, eagle
+
+STORED = support.ROOT / "tests" / "data" / "format-1"
+
+
+def test_answers_of_format_1_give_their_statistics_and_resume(questions):
+    file = Path(shutil.copy(STORED / "answers.jsonl", "."))
+    summary = stats(file)
+    assert (summary["new_tokens"], summary["rounds"]) == (24, 8)
+    assert (summary["alpha"], summary["alpha_num"]) == ([7, 4, 3], [8, 6, 3])
+    flags = ["--tree", "chain", "--levels", 3, "--max-new-tokens", 12]
+    assert eagle("eval", *TOY_FLAGS, *questions, *flags, "--answer-file", file) == 0
+    assert file.read_bytes().startswith((STORED / "answers.jsonl").read_bytes())
+    assert stats(file)["questions"] == 3
+
+
+def test_a_head_of_format_1_drafts_as_it_did(toy):
+    generation = support.run(support.make_engine(toy, STORED / "head", "chain"), [9, 88, 8], 30)
+    assert [each.accepted for each in generation.rounds] == [4, 1, 1, 2, 2, 1, 0, 2, 1, 3, 1]
+
+
+def test_a_checkpoint_and_features_of_format_1_resume_to_the_same_head(monkeypatch):
+    shutil.copytree(STORED / "interrupted", "head")
+    monkeypatch.setattr(Target, "load", lambda *_: pytest.fail("features were captured again"))
+    flags = ["--data", STORED / "conversations.jsonl", "--recipe", STORED / "recipe.toml"]
+    assert eagle("train", *TOY_TARGET, *flags, "--output-dir", "head") == 0
+    resumed, whole = (load_file(f"{at}/head/model.safetensors") for at in (".", STORED))
+    torch.testing.assert_close(resumed, whole, atol=2e-3, rtol=0)
