@@ -26,8 +26,7 @@ class Sampler:
 
         It depends on the seed and the position alone, so the token drawn at a position is the same
         however the text was drafted or batched. One uniform number and a cumulative sum would be
-        cheaper, but there a rounding error changes the token
-        wherever it crosses one of the many tiny intervals.
+        cheaper, but a rounding error would then change the token at each of many tiny intervals.
         """
         if self.temperature == 0:
             return None

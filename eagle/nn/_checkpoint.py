@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -36,7 +37,7 @@ def locate(name: str, *, allow_pickle: bool = False) -> Path:
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
     try:
-        with huggingface_hub.utils.disable_progress_bars() if _is_cached(name) else nullcontext():
+        with disable_progress_bars() if _is_cached(name) else nullcontext():
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     except HFValidationError:
         raise EagleError(f"{name} is not a folder, nor a Hub id like owner/model") from None
