@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle._errors import EagleError, require
-from eagle._files import read_json
+from eagle._json import read_json
 from eagle._options import MAX_LEVELS, MAX_NODES, MAX_WIDTH, DraftOptions, flag
 
 RankPaths = tuple[tuple[int, ...], ...]
@@ -36,7 +36,7 @@ class TreeShape:
 
 UPSTREAM_TREE = TreeShape("dynamic", levels=6, nodes=59, width=10)
 # On a CPU each node costs real arithmetic, so only a few likely ones pay (docs/performance.md).
-CPU_TREE = TreeShape("dynamic", levels=4, nodes=4, width=3, min_probability=0.2)
+CPU_TREE = TreeShape("dynamic", levels=5, nodes=5, width=3, min_probability=0.15)
 
 
 def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:
