@@ -7,7 +7,6 @@ import torch
 from eagle._errors import require
 from eagle._options import TargetOptions
 from eagle.decoders._target import Target
-from eagle.nn._linear import FEW_TOKENS
 from eagle.nn._weights import Placement
 
 
@@ -26,9 +25,7 @@ def find_device(name: str) -> torch.device:
     return device
 
 
-def place(
-    target: Target, options: TargetOptions, kernels: tuple[str, ...] = FEW_TOKENS
-) -> Placement:
+def place(target: Target, options: TargetOptions, kernels: tuple[str, ...]) -> Placement:
     device = find_device(options.device)
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)

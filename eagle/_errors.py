@@ -1,6 +1,8 @@
 """The error for mistakes that a user can fix."""
 
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class EagleError(ValueError):
@@ -17,3 +19,12 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
     ordered = sorted(map(str, names))
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise EagleError(
+            f"this needs {module} ({error}); in the checkout, run: pip install '.[{extra}]'"
+        ) from None

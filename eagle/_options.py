@@ -5,6 +5,7 @@ Nothing here imports torch, so `--help` and mistakes in options are quick.
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 from tyro.conf import UseAppendAction, arg
@@ -34,8 +35,10 @@ def check_range(options: object, names: str, low: float, high: float = math.inf)
 
 @dataclass(frozen=True)
 class TargetOptions:
-    base_model_path: str = DEFAULT_TARGET
+    base_model_path: Annotated[str, arg(aliases=["--basepath"])] = DEFAULT_TARGET
     """The target model: a folder or a Hub id."""
+    chat_template: Path | None = None
+    """A Jinja chat template, for a model that ships none."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU where there is one."""
     dtype: Literal["auto", "float32", "float64", "float16", "bfloat16"] = "auto"
@@ -52,6 +55,8 @@ class DraftOptions:
     """none is plain decoding, and ignores the other draft options."""
     ea_model_path: str | None = None
     """The head: a folder or a Hub id. The default target has a bundled one."""
+    taps: tuple[int, ...] = ()
+    """The target layers whose inputs an EAGLE-3 head reads, in place of what its config says."""
     tree: TreeKind | None = None
     """The tree's kind. By default auto (sized for the device), or what the options below imply."""
     levels: int | None = None

@@ -1,6 +1,7 @@
 """The one place that turns options into an engine. It checks all it can before loading weights."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from eagle._devices import find_device, place
 from eagle._errors import require
+from eagle._files import read_text
 from eagle._options import DEFAULT_TARGET, DraftOptions, SamplingOptions, TargetOptions
 from eagle.acceptance._exact import accept_exact
 from eagle.core._protocols import TreePolicy
@@ -21,7 +23,7 @@ from eagle.drafters._eagle import DraftModel, EagleDrafter
 from eagle.engine._loop import Engine
 from eagle.engine._stopping import Stops
 from eagle.heads._storage import BUNDLED_HEAD, StoredHead, bundled_target_fingerprint
-from eagle.nn._linear import frozen_linear
+from eagle.nn._linear import FEW_TOKENS, frozen_linear
 from eagle.policies._dynamic import DynamicTree
 from eagle.policies._shapes import TreeShape, resolve_shape
 from eagle.policies._static import StaticTree
@@ -33,24 +35,25 @@ _WARM_UP_PROMPT = 80  # tokens: enough to take the path of a long block too
 class Models:
     """A target and its heads. Weights load on first use, once for any number of methods."""
 
-    def __init__(self, options: TargetOptions) -> None:
+    def __init__(self, options: TargetOptions, kernels: tuple[str, ...] = FEW_TOKENS) -> None:
         find_device(options.device)  # before a download
-        self.target = Target(options.base_model_path)
-        self.placement = place(self.target, options)
-        self._drafts: dict[str, DraftModel] = {}
+        self.chat_template = read_text(options.chat_template) if options.chat_template else None
+        self.target = Target(options.base_model_path, self.chat_template)
+        self.placement = place(self.target, options, kernels)
+        self._drafts: dict[object, DraftModel] = {}
 
     @cached_property
     def decoder(self) -> LlamaDecoder:
         return self.target.load(self.placement)
 
-    def open_head(self, name: str | None) -> StoredHead:
+    def open_head(self, name: str | None, taps: Sequence[int] = ()) -> StoredHead:
         if name is None:
             require(
                 self.target.fingerprint == bundled_target_fingerprint(),
                 f"the bundled head fits only {DEFAULT_TARGET}; for {self.target.name} give "
                 "--ea-model-path, train a head with `eagle train`, or use --drafter none",
             )
-        head = StoredHead(str(BUNDLED_HEAD) if name is None else name, self.target.shape)
+        head = StoredHead(str(BUNDLED_HEAD) if name is None else name, self.target.shape, taps)
         if head.target_fingerprint not in (None, self.target.fingerprint):
             logging.getLogger(__name__).warning(
                 "%s was trained on other weights than %s: the output stays exact, "
@@ -60,22 +63,27 @@ class Models:
         return head
 
     def draft_model(self, head: StoredHead) -> DraftModel:
-        if head.name not in self._drafts:
-            self._drafts[head.name] = self._load_draft_model(head)
-        return self._drafts[head.name]
+        """The latest head stays loaded. Training rewrites a folder, so its name is no key."""
+        key = (head.name, head.fingerprint(), head.config.taps)
+        if key not in self._drafts:
+            self._drafts = {key: self._load_draft_model(head)}
+        return self._drafts[key]
 
     def _load_draft_model(self, head: StoredHead) -> DraftModel:
         device, dtype = self.placement.device, self.placement.dtype
         embed, logits = self.decoder.embed, self.decoder.logits
         if (embeddings := head.embeddings()) is not None:
             embed = partial(_look_up, embeddings.to(device), dtype)
-        vocabulary = head.vocabulary
-        if vocabulary is None:
-            vocabulary = torch.arange(self.target.shape.vocab_size)
-        else:
+        module, vocabulary = head.load(self.placement), head.vocabulary
+        if module.lm_head is not None:
+            logits = module.lm_head
+        elif vocabulary is not None:
             rows = self.target.lm_head()[vocabulary].to(device, dtype)
             logits = frozen_linear(rows, None, self.placement.kernels)
-        return DraftModel(head.load(self.placement), embed, logits, vocabulary.to(device), dtype)
+        if vocabulary is None:
+            vocabulary = torch.arange(self.target.shape.vocab_size)
+        taps = head.config.taps_in(self.target.shape)
+        return DraftModel(module, taps, embed, logits, vocabulary.to(device), dtype)
 
 
 class Method:
@@ -84,10 +92,9 @@ class Method:
     def __init__(self, models: Models, draft: DraftOptions, sampling: SamplingOptions) -> None:
         self.models, self.draft, self.sampling = models, draft, sampling
         self.shape = resolve_shape(draft, models.placement.device.type)
-        self.head = models.open_head(draft.ea_model_path) if self.shape else None
+        self.head = models.open_head(draft.ea_model_path, draft.taps) if self.shape else None
         if self.shape and self.head:
-            vocabulary = self.head.vocabulary
-            size = models.target.shape.vocab_size if vocabulary is None else len(vocabulary)
+            size = self.head.config.draft_vocab_size
             require(
                 self.shape.width <= size,
                 f"the tree needs {self.shape.width} children of a node, but the head drafts "

@@ -1,7 +1,10 @@
 """Tiny models and scripted drafters."""
 
 import json
+import os
 import random
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +18,7 @@ from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._wiring import Method, Models
 from eagle.cli._main import main
 from eagle.core._records import Request
-from eagle.heads._config import derive_config, parse_config
-from eagle.heads._eagle1 import Eagle1Head
+from eagle.heads._config import derive_config, make_head, parse_config
 from eagle.heads._storage import save_head
 from eagle.policies._static import StaticTree
 
@@ -107,9 +109,10 @@ def randomize(module):
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
 
 
-def random_head(folder, target_shape, vocabulary=None, **overrides):
-    fields = derive_config(target_shape) | overrides
-    head = Eagle1Head(parse_config(fields, "test"))
+def random_head(folder, target_shape, vocabulary=None, kind="eagle1", **overrides):
+    size = None if vocabulary is None else len(vocabulary)
+    fields = derive_config(target_shape, kind, draft_vocab_size=size) | overrides
+    head = make_head(parse_config(fields, "test", kind))
     randomize(head)
     save_head(folder, head, fields, provenance={}, vocabulary=vocabulary)
     return head
@@ -165,6 +168,8 @@ class ScriptedDrafter:
 
     A random head is almost never accepted; this one takes trees down any branch, to any depth.
     """
+
+    taps = ()
 
     def __init__(self, texts, policy, vocab, rank=lambda position: 0):
         self.all_texts, self.policy, self.vocab, self.rank = texts, policy, vocab, rank
@@ -222,6 +227,16 @@ def refusal(capsys, *arguments):
     return " ".join(capsys.readouterr().err.replace("│", " ").split())
 
 
+def words(tokens):
+    """The toy target's text for `tokens`."""
+    return " ".join(f"t{token}" for token in tokens)
+
+
+def conversation(*texts):
+    roles = ["user", "assistant"] * len(texts)
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
+
+
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
@@ -243,3 +258,9 @@ def shared(relative):
     if not path.exists():
         pytest.skip(f"../shared/{relative} is absent")
     return path
+
+
+def start(*arguments, **environment):
+    """Start Python on this checkout, with one thread."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **environment}
+    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment)

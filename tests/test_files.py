@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from eagle import EagleError
-from eagle._files import MAX_NESTING, atomic, read_json, read_records
+from eagle import EagleError, _json
+from eagle._files import atomic
+from eagle._json import MAX_NESTING, drop_torn_record, read_json, read_records, stream_json
 from eagle.evaluation._questions import Question
 
 FILE = Path("file.jsonl")
@@ -21,10 +22,12 @@ RECORDS = st.lists(st.fixed_dictionaries({"id": st.integers(), "text": st.text()
     between=st.sampled_from(["\n", "\n\n", " \n", "\n\ufeff", None]),
     indent=st.sampled_from([None, 2]),
     escaped=st.booleans(),
+    chunk=st.integers(1, 200),
 )
 def test_a_file_reads_the_same_however_it_was_saved(
-    records, encoding, newline, between, indent, escaped
+    records, encoding, newline, between, indent, escaped, chunk, monkeypatch
 ):
+    monkeypatch.setattr(_json, "_CHUNK", chunk)
     values = records if between else [records]
     text = (between or "").join(json.dumps(v, indent=indent, ensure_ascii=escaped) for v in values)
     FILE.write_bytes(text.replace("\n", newline).encode(encoding))
@@ -47,9 +50,9 @@ def test_any_bytes_give_records_or_a_message_that_names_the_file(contents):
         (b'{"question_id": 2, "turns": ["cut', "line 2: not valid JSON"),
         (b'{"question_id": 2}', "line 2: turns: Field required"),
         (b'{"question_id": 2, "turns": ["a"], "turns": ["b"]}', "'turns' stands twice"),
-        (b'{"question_id": 2, "turns": ["\\ud800"]}', "half of a surrogate pair"),
-        (b'{"question_id": 2, "turns": ["caf\xe9"]}', "save it as UTF-8"),
-        (b"[" * 100_000, "nested deeper than 64"),
+        (b'{"question_id": 2, "turns": ["\\ud800"]}', "not valid Unicode"),
+        (b'{"question_id": 2, "turns": ["caf\xe9"]}', "line 2: .* save the file as UTF-8"),
+        (b'{"a": ' * 100_000, "nested deeper than 64"),
     ],
     ids=range(6),
 )
@@ -57,6 +60,32 @@ def test_a_bad_line_is_named(second_line, cause):
     FILE.write_bytes(b'{"question_id": 1, "turns": ["a"]}\n' + second_line)
     with pytest.raises(EagleError, match=cause):
         read_records(FILE, Question)
+
+
+@given(st.lists(st.none() | st.integers(1, 40), max_size=8), st.integers(1, 99))
+def test_reading_goes_on_after_a_cut_line_and_keeps_count(monkeypatch, cuts, chunk):
+    monkeypatch.setattr(_json, "_CHUNK", chunk)
+    record = {"messages": [{"role": "user", "content": "a {"}], "n": 1.5}
+    FILE.write_text("".join(json.dumps(record)[:cut] + "\n" for cut in cuts))
+    found = [(where, value == record) for where, value in stream_json(FILE)]
+    assert found == [(f"{FILE}, line {n}", cut is None) for n, cut in enumerate(cuts, 1)]
+
+
+@pytest.mark.parametrize("text", ['[{"a": 1}\n{"a": 2}]', '[{"a": 1},\n{"a": ', '[{"a": 1},\n]'])
+def test_a_broken_array_is_refused_at_its_item(text):
+    FILE.write_text(text)
+    with pytest.raises(EagleError, match="line 2, item 2: not valid JSON"):
+        read_records(FILE, dict)
+
+
+@pytest.mark.parametrize(
+    ("last", "dropped"),
+    [('{"format_version": 1, "id', True), ('{"format_version": 1}', False), ("my notes", False)],
+)
+def test_only_a_torn_line_of_ours_is_dropped(last, dropped):
+    FILE.write_text("{}\n" + last)
+    drop_torn_record(FILE)
+    assert FILE.read_text() == "{}\n" + ("" if dropped else last)
 
 
 def test_the_limit_of_nesting_is_exact():

@@ -11,33 +11,41 @@ from eagle.model.ea_model import EaModel
 from tests import support
 
 MODULES = """eagle.evaluation.gen_baseline_answer eagle.evaluation.gen_ea_alpha
-    eagle.evaluation.gen_ea_answer eagle.model.ea_model"""
+    eagle.evaluation.gen_ea_answer eagle.model.ea_model eagle.train.main_deepspeed"""
 GENERATE = "self input_ids temperature top_p top_k max_new_tokens max_length log is_llama3 extra"
 SIGNATURES = {
     stats: "file base",
     EaModel.from_pretrained: """use_eagle3 base_model_path ea_model_path total_token depth top_k
-        threshold tree levels nodes width tree_choices torch_dtype dtype device_map
+        threshold tree levels nodes width tree_choices taps torch_dtype dtype device_map
         low_cpu_mem_usage""",
     EaModel.eagenerate: GENERATE,
     EaModel.naivegenerate: GENERATE,
     EaModel.ea_generate: GENERATE,
 }
-TARGET = " base-model-path device dtype backend kernels"
-DRAFT = " drafter ea-model-path tree levels nodes width total-token depth top-k tree-choices"
+TARGET = " base-model-path basepath chat-template device dtype backend kernels"
+DRAFT = " drafter ea-model-path taps tree levels nodes width total-token depth top-k tree-choices"
 SAMPLING = """ temperature top-p sample-top-k suppress-token-ids accept seed max-new-tokens
     max-new-token context-length stop stop-token-ids"""
 QUESTIONS = " bench-name question-file question-begin question-end question-step"
+TRAINING = """output-dir cpdir savedir recipe save-every wandb wandb-project deepspeed
+    deepspeed-config local-rank data trainpath tmpdir test-data testpath data-config data-split
+    features feature-dir feature-dtype head init-from ea-model-path intermediate-size
+    draft-vocab-size no-rope-scaling no-fc-bias taps fc-norm norm-output max-length held-out epochs
+    max-steps batch-size bs gradient-accumulation-steps optimizer lr lr-schedule warmup-steps betas
+    weight-decay max-grad-norm token-weight tv-weight feature-weight prompt-weight loss-vocab-size
+    unroll level-decay feature-noise train-lm-head save-dtype eval-prompts eval-tokens seed"""
 FLAGS = {
     "demo": "output-dir max-new-tokens ea-model-path" + TARGET,
     "generate": TARGET + DRAFT + SAMPLING,
     "eval": "answer-file model-id num-choices batch-size" + QUESTIONS + TARGET + DRAFT + SAMPLING,
     "stats": "base json",
     "bench": "max-new-tokens peers no-peers json" + QUESTIONS + TARGET + DRAFT,
-    "train": """data output-dir recipe feature-dir save-every head intermediate-size
-        draft-vocab-size max-length held-out epochs max-steps batch-size optimizer lr weight-decay
-        gradient-accumulation-steps feature-weight token-weight prompt-weight loss-vocab-size
-        unroll feature-noise save-dtype seed"""
-    + TARGET,
+    "distill": """output prompts data data-config data-split count batch-size max-prompt-tokens"""
+    + TARGET
+    + SAMPLING,
+    "train": TRAINING + TARGET,
+    "check": TRAINING + TARGET,
+    "export": "to output-dir base-model-path taps",
 }
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from eagle.decoders._target import Target
 from eagle.evaluation import stats
+from eagle.train._features import OnlineFeatures
 from tests import support
 from tests.support import TOY_FLAGS, TOY_TARGET, eagle
 
@@ -28,13 +28,25 @@ def test_answers_of_format_1_give_their_statistics_and_resume(questions):
 
 def test_a_head_of_format_1_drafts_as_it_did(toy):
     generation = support.run(support.make_engine(toy, STORED / "head", "chain"), [9, 88, 8], 30)
-    assert [each.accepted for each in generation.rounds] == [4, 1, 1, 2, 2, 1, 0, 2, 1, 3, 1]
+    assert [each.accepted for each in generation.rounds] == [4, 4, 4, 1, 0, 4, 4, 0]
 
 
 def test_a_checkpoint_and_features_of_format_1_resume_to_the_same_head(monkeypatch):
     shutil.copytree(STORED / "interrupted", "head")
-    monkeypatch.setattr(Target, "load", lambda *_: pytest.fail("features were captured again"))
+    monkeypatch.setattr(
+        OnlineFeatures, "read", lambda *_: pytest.fail("features were captured again")
+    )
     flags = ["--data", STORED / "conversations.jsonl", "--recipe", STORED / "recipe.toml"]
     assert eagle("train", *TOY_TARGET, *flags, "--output-dir", "head") == 0
     resumed, whole = (load_file(f"{at}/head/model.safetensors") for at in (".", STORED))
     torch.testing.assert_close(resumed, whole, atol=2e-3, rtol=0)
+    assert [line["step"] for line in support.read_lines("head/training/metrics.jsonl")] == [
+        *range(1, 33)
+    ]
+
+
+def test_distilled_conversations_of_format_1_resume():
+    file = shutil.copy(STORED / "distilled.jsonl", ".")
+    flags = ["--prompts", STORED / "conversations.jsonl", "--max-new-tokens", 5]
+    assert eagle("distill", *TOY_TARGET, *flags, "-o", file) == 0
+    assert [line["id"] for line in support.read_lines(file)] == [0, 1, 2, 3]

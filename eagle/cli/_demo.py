@@ -11,7 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions, check_range
-from eagle.cli._printing import number, print_table, printable, rates
+from eagle._terminal import printable
+from eagle.cli._printing import number, print_table, rates
 from eagle.cli._shell import parse
 from eagle.evaluation._answer_writer import Dialogue
 from eagle.evaluation._questions import QuestionOptions, read_questions

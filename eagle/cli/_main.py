@@ -14,7 +14,10 @@ _COMMANDS = {
     "eval": "answer a question set and log every round of every turn",
     "stats": "tau, n-alpha and speed of answer files",
     "bench": "time this engine beside transformers, interleaved",
+    "distill": "let the target write training conversations",
     "train": "train a head on a target's features",
+    "check": "are this target, head, data and device sound?",
+    "export": "write a head for another engine",
 }
 
 

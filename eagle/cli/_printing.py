@@ -1,6 +1,5 @@
 """Tables and model text on a terminal. Text is printed as text: no markup, no escape codes."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,11 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+from eagle._terminal import printable
 
 
 def number(value: float | None, digits: int = 2, unit: str = "") -> str:

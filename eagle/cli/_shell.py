@@ -1,14 +1,17 @@
 """What every command shares: parsing flags, and turning a user's mistake into exit status 2."""
 
+import argparse
 import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import tyro
 
 from eagle._errors import EagleError
+from eagle._terminal import printable
 
 T = TypeVar("T")
 Command = Callable[[Sequence[str], str], None]  # (arguments, the program's name)
@@ -19,6 +22,14 @@ def parse(kind: type[T], arguments: Sequence[str], program: str, default: T | No
     if default is None:
         return tyro.cli(kind, args=arguments, prog=program, config=config)
     return tyro.cli(kind, args=arguments, prog=program, config=config, default=default)
+
+
+def parse_path(flag: str, arguments: Sequence[str]) -> Path | None:
+    """Find one flag ahead of the others, whose defaults its file gives."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    spellings = {flag, "--" + flag[2:].replace("-", "_")}
+    parser.add_argument(*spellings, dest="path", type=Path, nargs="?")
+    return parser.parse_known_args(arguments)[0].path
 
 
 def run_command(command: Command, arguments: Sequence[str], program: str) -> int:
@@ -32,7 +43,7 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (EagleError, OSError) as error:
-        print(f"{program}: error: {error}", file=sys.stderr)
+        print(printable(f"{program}: error: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"\n{program}: interrupted; what was written is kept", file=sys.stderr)

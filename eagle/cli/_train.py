@@ -1,15 +1,24 @@
 """`eagle train`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from eagle.cli._shell import parse
+from eagle.cli._shell import parse, parse_path
+from eagle.train._deepspeed_config import with_config
 from eagle.train._options import TrainOptions, read_recipe
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(TrainOptions, arguments, program)
-    if options.recipe:
-        options = parse(TrainOptions, arguments, program, default=read_recipe(options.recipe))
+    options = parse_training(arguments, program)
     from eagle.train._run import train
 
     train(options)
+
+
+def parse_training(arguments: Sequence[str], program: str) -> TrainOptions:
+    """Flags override a DeepSpeed config, which overrides a recipe."""
+    recipe = parse_path("--recipe", arguments)
+    defaults = read_recipe(recipe) if recipe else TrainOptions()
+    if config := parse_path("--deepspeed-config", arguments) or defaults.deepspeed_config:
+        defaults = replace(defaults, training=with_config(defaults.training, config))
+    return parse(TrainOptions, arguments, program, default=defaults)

@@ -21,6 +21,8 @@ class Cache(Protocol):
 
 
 class Decoder(Protocol):
+    """A token's features are the inputs of the layers in `taps`, then its last hidden state."""
+
     @property
     def device(self) -> torch.device: ...
 
@@ -29,10 +31,12 @@ class Decoder(Protocol):
 
     def new_cache(self, rows: int, capacity: int) -> Cache: ...
 
-    def prefill(self, tokens: Tensor, counts: Sequence[int], cache: Any) -> Tensor:
-        """Commit right-padded `tokens` [rows, n]; return their features [rows, n, hidden]."""
+    def prefill(
+        self, tokens: Tensor, counts: Sequence[int], cache: Any, taps: Sequence[int]
+    ) -> Tensor:
+        """Commit right-padded `tokens` [rows, n]; return their features [rows, n, width]."""
 
-    def verify(self, tokens: Tensor, block: Block, cache: Any) -> Tensor:
+    def verify(self, tokens: Tensor, block: Block, cache: Any, taps: Sequence[int]) -> Tensor:
         """Run `tokens` [rows, n] without committing them; return their features."""
 
     def logits(self, features: Tensor) -> Tensor: ...
@@ -44,7 +48,7 @@ class Drafting(Protocol):
     def advance(self, features: Tensor, next_tokens: Tensor, counts: Sequence[int]) -> None:
         """Take in `counts[row]` newly committed tokens, first the prompt's and then each round's.
 
-        Each comes as the target's feature [rows, n, hidden] and the token after it [rows, n].
+        Each comes as the target's feature [rows, n, width] and the token after it [rows, n].
         """
 
     def propose(self, roots: Tensor) -> Tree:
@@ -57,6 +61,10 @@ class Drafter(Protocol):
     @property
     def max_nodes(self) -> int:
         """The most nodes that a tree can have, root not counted."""
+
+    @property
+    def taps(self) -> Sequence[int]:
+        """The target's layers whose inputs it reads."""
 
     def start(self, rows: int, capacity: int) -> Drafting:
         """Begin a batch whose rows will hold at most `capacity` tokens."""

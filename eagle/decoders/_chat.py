@@ -1,5 +1,6 @@
 """A target's tokenizer and chat template: conversations in, token ids out, and back."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,35 @@ from transformers import AutoTokenizer
 from eagle._errors import EagleError, require
 
 Message = dict[str, str]  # role and content
+_MARK = "\ue000"  # stands in for a message's content; no template holds it
 
 
 class Chat:
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, template: str | None = None) -> None:
         self._name = name
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise EagleError(f"cannot load the tokenizer of {name}: {error}") from None
+        if template is not None:
+            self.tokenizer.chat_template = template
+
+    def require_template(self) -> None:
+        require(
+            self.tokenizer.chat_template,
+            f"{self._name} has no chat template; give one as --chat-template",
+        )
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that ask for the assistant's next answer."""
-        text = self._render(messages, add_generation_prompt=True)
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return self._encode(self._render(messages, add_generation_prompt=True))
+
+    def user_turn(self) -> tuple[list[int], str]:
+        """The ids that open a user's first turn, and the text that closes it."""
+        before, _, after = self._render([{"role": "user", "content": _MARK}]).partition(_MARK)
+        opening = self._encode(before.rstrip(" "))  # a space belongs to the next word's token
+        require(opening, f"nothing opens a turn in the template of {self._name}; give --prompts")
+        return opening, after.strip()
 
     def transcript(self, messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
         """The ids of a whole conversation, and for each whether the assistant wrote it."""
@@ -33,14 +49,22 @@ class Chat:
             for index, message in enumerate(messages)
             if message["role"] == "assistant"
         ]
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        return self._marked(text, spans)
+
+    def preformatted(self, text: str) -> tuple[list[int], list[bool]]:
+        """`transcript` for text that is already in this model's template."""
+        roles = ("user", "assistant") * 2
+        between = self._render([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
+        require(len(between) == 5, f"the template of {self._name} does not mark its answers")
+        _, opening, after_answer, _, ending = between
+        closing = ending[: _shared_start(after_answer, ending)].strip() or after_answer.strip()
+        require(
+            opening.strip() and closing, f"the template of {self._name} does not mark its answers"
         )
-        written = [
-            any(max(start, first) < min(end, last) for first, last in spans)
-            for start, end in encoded["offset_mapping"]
-        ]
-        return encoded["input_ids"], written
+        answers = re.compile(f"{re.escape(opening)}(.*?)(?:{re.escape(closing)}|\\Z)", re.DOTALL)
+        spans = [match.span(1) for match in answers.finditer(text)]
+        require(spans, f"its text has no {opening!r}, so it is not in this model's template")
+        return self._marked(text, spans)
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         return str(
@@ -51,20 +75,30 @@ class Chat:
             )
         )
 
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _marked(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[list[int], list[bool]]:
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        written = [
+            any(max(start, first) < min(end, last) for first, last in spans)
+            for start, end in encoded["offset_mapping"]
+        ]
+        return encoded["input_ids"], written
+
     def _span(self, messages: Sequence[Message], index: int, text: str) -> tuple[int, int]:
         """Find a message in `text` by what changes when it is replaced: no markers are assumed."""
         replaced = [*messages]
-        replaced[index] = {**messages[index], "content": "\ue000"}
+        replaced[index] = {**messages[index], "content": _MARK}
         other = self._render(replaced)
         start = _shared_start(text, other)
         shared_tail = _shared_start(text[start:][::-1], other[start:][::-1])
         return start, len(text) - shared_tail
 
     def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
-        require(
-            self.tokenizer.chat_template,
-            f"{self._name} has no chat template; add a chat_template.jinja to its folder",
-        )
+        self.require_template()
         try:
             return str(
                 self.tokenizer.apply_chat_template(

@@ -31,20 +31,23 @@ class LlamaDecoder(nn.Module):
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return KVCache(self.shape, rows, capacity, like=self.norm.weight)
 
-    def prefill(self, tokens: Tensor, counts: Sequence[int], cache: KVCache) -> Tensor:
-        """Commit right-padded `tokens` [rows, n]; return their features [rows, n, hidden]."""
-        chunks = [self(tokens[:, columns], attend) for columns, attend in cache.extend(counts)]
+    def prefill(
+        self, tokens: Tensor, counts: Sequence[int], cache: KVCache, taps: Sequence[int] = ()
+    ) -> Tensor:
+        chunks = [self(tokens[:, part], attend, taps) for part, attend in cache.extend(counts)]
         return torch.cat(chunks, 1)
 
-    def verify(self, tokens: Tensor, block: Block, cache: KVCache) -> Tensor:
-        """Run `tokens` [rows, n] in the cache's scratch slots; return their features."""
-        return self(tokens, cache.attention(block))
+    def verify(
+        self, tokens: Tensor, block: Block, cache: KVCache, taps: Sequence[int] = ()
+    ) -> Tensor:
+        return self(tokens, cache.attention(block), taps)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens).to(self.norm.weight.dtype)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.lm_head(features)
+        return self.lm_head(features[..., -self.shape.hidden_size :])
 
-    def forward(self, tokens: Tensor, attend: CachedAttention) -> Tensor:
-        return self.norm(self.layers(self.embed(tokens), attend))
+    def forward(self, tokens: Tensor, attend: CachedAttention, taps: Sequence[int]) -> Tensor:
+        *tapped, last = self.layers(self.embed(tokens), attend, taps)
+        return torch.cat([*tapped, self.norm(last)], -1)

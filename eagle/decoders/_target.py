@@ -17,8 +17,8 @@ _LM_HEAD = "lm_head.weight"
 
 
 class Target:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, chat_template: str | None = None) -> None:
+        self.name, self._chat_template = name, chat_template
         self.folder = locate(name)
         self._config = read_config(self.folder / "config.json")
         self.shape = parse_architecture(self._config, name)
@@ -32,7 +32,7 @@ class Target:
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.folder, self.name)
+        return Chat(self.folder, self.name, self._chat_template)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,4 +1,4 @@
-"""Draft with an EAGLE-1/2 head."""
+"""Draft with an EAGLE head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 from eagle.core._block import Block, take
 from eagle.core._protocols import TreePolicy
 from eagle.core._tree import Tree
-from eagle.heads._eagle1 import Eagle1Head
+from eagle.heads._head import Head
 from eagle.nn._cache import KVCache
 
 
@@ -17,7 +17,8 @@ from eagle.nn._cache import KVCache
 class DraftModel:
     """A head with the embeddings before it and the output layer after it."""
 
-    head: Eagle1Head
+    head: Head
+    taps: tuple[int, ...]
     embed: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
     vocabulary: Tensor  # the target id of each logit
@@ -32,6 +33,10 @@ class EagleDrafter:
     @property
     def max_nodes(self) -> int:
         return self.policy.nodes
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.model.taps
 
     def start(self, rows: int, capacity: int) -> "EagleDrafting":
         # Advancing is padded to the longest accepted path; growing needs a slot per expansion.
@@ -48,15 +53,15 @@ class EagleDrafting:
     output right and quietly cost a tenth of the acceptance.
     """
 
-    _predicted: Tensor  # [rows, 1, hidden] the guess at the root's feature
+    _predicted: Tensor  # [rows, 1, hidden] the head's state at the root
 
     def __init__(self, model: DraftModel, policy: TreePolicy, cache: KVCache) -> None:
         self._model, self._policy, self._cache = model, policy, cache
 
     def advance(self, features: Tensor, next_tokens: Tensor, counts: Sequence[int]) -> None:
-        model = self._model
+        head, embed = self._model.head, self._model.embed
         predicted = [
-            model.head(model.embed(next_tokens[:, columns]), features[:, columns], attend)
+            head(embed(next_tokens[:, columns]), head.project(features[:, columns]), attend)
             for columns, attend in self._cache.extend(counts)
         ]
         self._predicted = take(torch.cat(predicted, 1), next_tokens.new_tensor(counts)[:, None] - 1)
@@ -72,7 +77,7 @@ class EagleDrafting:
 class _Frontier:
     def __init__(self, model: DraftModel, cache: KVCache, predicted: Tensor) -> None:
         self._model, self._cache = model, cache
-        self._features = predicted  # [rows, nodes, hidden]
+        self._states = predicted  # [rows, nodes, hidden]
         self._depth = 0
         rows = len(predicted)  # the root is in the head's prefix, so no scratch slot is in use yet
         self._block = Block(
@@ -81,7 +86,7 @@ class _Frontier:
         )
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
-        logits = self._model.logits(self._features)
+        logits = self._model.logits(self._model.head.readout(self._states))
         # An overflow in the head may cost acceptance, but must not break the tree's ordering.
         best = logits.float().nan_to_num_().log_softmax(-1).topk(count)
         return self._model.vocabulary[best.indices], best.values
@@ -93,9 +98,9 @@ class _Frontier:
             torch.cat([self._block.depths, torch.full_like(tokens, self._depth)], 1),
             torch.cat([take(self._block.visible, parents), itself], 2),
         )
-        self._features = self._model.head(
+        self._states = self._model.head(
             self._model.embed(tokens),
-            take(self._features, parents),
+            take(self._states, parents),
             self._cache.attention(self._block),
         )
         self._depth += 1

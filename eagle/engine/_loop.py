@@ -1,8 +1,7 @@
 """The one decoding loop. Plain decoding is a tree of one node; one prompt is a batch of one."""
 
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,8 +25,14 @@ class Engine:
     sampler: Sampler
     stops: Stops
 
-    def generate(self, requests: Sequence[Request]) -> list[Generation]:
-        return deque(self.stream(requests), maxlen=1)[0]
+    def generate(
+        self, requests: Sequence[Request], on_round: Callable[[], object] = lambda: None
+    ) -> list[Generation]:
+        steps = self.stream(requests)
+        generations = next(steps)
+        for _ in steps:
+            on_round()
+        return generations
 
     @torch.inference_mode()
     def stream(self, requests: Sequence[Request]) -> Iterator[list[Generation]]:
@@ -64,6 +69,7 @@ class _Batch:
         scratch = 1 + drafter.max_nodes if drafter else 1
         self.cache = engine.target.new_cache(len(rows), longest + scratch)
         self.drafting = drafter.start(len(rows), longest) if drafter else None
+        self.taps = drafter.taps if drafter else ()
         self._prefill()
         elapsed = self._now() - started
         for row in rows:
@@ -74,7 +80,7 @@ class _Batch:
         started = self._now()
         tree = self._draft()
         drafted = self._now()
-        features = engine.target.verify(tree.tokens, tree.block(), self.cache)
+        features = engine.target.verify(tree.tokens, tree.block(), self.cache, self.taps)
         logits = engine.target.logits(features)
         verified = self._now()
 
@@ -114,7 +120,7 @@ class _Batch:
         counts = [row.length for row in self.rows]
         prompts = [self._tensor(row.request.prompt) for row in self.rows]
         tokens = pad_sequence(prompts, batch_first=True)
-        features = engine.target.prefill(tokens, counts, self.cache)
+        features = engine.target.prefill(tokens, counts, self.cache, self.taps)
         last = self._tensor(counts)[:, None] - 1
         logits = engine.target.logits(take(features, last))
         first = engine.sampler.draw(logits, torch.zeros_like(last), self._noise(1, logits))

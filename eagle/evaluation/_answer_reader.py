@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
 
-from eagle._files import read_records
+from eagle._json import read_records
 from eagle.evaluation._metrics import Tally
 from eagle.evaluation._questions import check_unique
 

@@ -1,7 +1,6 @@
 """Write answer files (format: docs/formats.md). Lines are only ever appended."""
 
 import json
-import os
 import time
 import uuid
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle._errors import require, some_of
+from eagle._json import append_records, drop_torn_record
 from eagle.core._records import Generation
 from eagle.evaluation._answer_reader import FORMAT_VERSION, read_answers
 from eagle.evaluation._metrics import Tally, pool
@@ -37,6 +37,7 @@ class AnswerFile:
 
     def unanswered(self, questions: Sequence[Question]) -> list[Question]:
         """The questions still to do. A file that holds another run's answers is refused."""
+        drop_torn_record(self.path)
         answers = read_answers(self.path) if self.path.exists() else []
         advice = "choose another --answer-file, or move that one away"
         for answer in answers:
@@ -70,12 +71,7 @@ class AnswerFile:
             "run": {"options": self.options, **environment},
             "choices": [_choice(dialogue, levels) for dialogue in dialogues],
         }
-        with self.path.open("ab+") as file:
-            file.seek(max(file.tell() - 1, 0))
-            gap = "" if file.read(1) in (b"", b"\n") else "\n"  # an editor dropped the last one
-            file.write(f"{gap}{json.dumps(line)}\n".encode())
-            file.flush()
-            os.fsync(file.fileno())
+        append_records(self.path, [line])
 
 
 def _choice(dialogue: Dialogue, levels: int) -> dict[str, Any]:

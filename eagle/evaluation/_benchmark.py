@@ -1,7 +1,6 @@
 """Time transformers, our plain decoding and a speculative method, interleaved."""
 
 import statistics
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from eagle._options import DraftOptions
-from eagle._progress import progress_bar
+from eagle._terminal import peak_memory_gb, progress_bar
 from eagle._wiring import Method
 from eagle.core._records import Request
 from eagle.evaluation._answer_writer import Dialogue
@@ -47,7 +46,7 @@ def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> 
     return {
         "questions": len(requests),
         "arms": {name: _summarize(name, results) for name in names},
-        "peak_memory_gb": _peak_memory() / 1e9,
+        "peak_memory_gb": peak_memory_gb(),
         "run": {"options": resolved_options(method), **environment(method.models)},
     }
 
@@ -123,11 +122,3 @@ def _run_transformers(model: Any, method: Method, request: Request) -> Result:
     tokens = output[0, prompt.shape[1] :].tolist()
     steps = len(tokens) - 1
     return tokens, Tally(len(tokens), time.perf_counter() - started, steps, steps)
-
-
-def _peak_memory() -> int:
-    """The process's peak resident bytes."""
-    import resource  # Unix only
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -18,9 +18,11 @@ def resolved_options(method: Method) -> dict[str, Any]:
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
+        "chat_template": method.models.chat_template,
         "drafter": method.draft.drafter,
         "ea_model_path": head and ("bundled" if head.name == str(BUNDLED_HEAD) else head.name),
         "head_fingerprint": head and head.fingerprint(),
+        "taps": head and head.config.taps_in(target.shape),
         "tree": method.shape and asdict(method.shape),
         **asdict(method.sampling),
         "context_length": method.stops.context_length,

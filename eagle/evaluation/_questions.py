@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, StrictInt
 
 from eagle._errors import require, some_of
-from eagle._files import read_records
+from eagle._json import read_records
 from eagle._options import check_range
 
 _BUILT_IN = {"demo": Path(__file__).parent / "data" / "demo.jsonl"}

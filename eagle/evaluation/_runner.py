@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eagle._errors import EagleError
 from eagle._files import exclusive
-from eagle._progress import progress_bar
+from eagle._terminal import progress_bar
 from eagle._wiring import Method
 from eagle.core._records import Request
 from eagle.core._sampling import derive_seed
@@ -60,8 +60,7 @@ class Run:
             except EagleError as error:  # first turns were checked: the history has grown too long
                 dialogue.cut_short = str(error)
                 _log.warning("%s", error)
-        for generations in method.engine.stream(requests):  # noqa: B007 (used after the loop)
-            tick()
+        generations = method.engine.generate(requests, tick)
         for dialogue, generation in zip(waiting, generations, strict=True):
             text = answer_text(method.models.target.chat, generation, method.stops.strings)
             dialogue.generations.append(generation)

@@ -1,6 +1,7 @@
-"""Heads on disk, in upstream EAGLE's layout (format: docs/formats.md)."""
+"""Heads on disk (format: docs/formats.md)."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,110 +11,142 @@ from torch import Tensor
 
 from eagle._errors import require
 from eagle._files import atomic
-from eagle.heads._config import parse_config
-from eagle.heads._eagle1 import Eagle1Head
+from eagle.heads._config import TAPS_KEY, make_head, parse_config
+from eagle.heads._head import Head, HeadConfig
+from eagle.heads._layouts import OWN_KEY, recognize
 from eagle.nn._architecture import Architecture, read_config
 from eagle.nn._checkpoint import Checkpoint, locate
 from eagle.nn._weights import Placement, check_shapes, load_frozen, stored_shapes, stored_tensors
 
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
-_OWN_KEY = "eagle_tree"
-_EMBEDDINGS = "embed_tokens.weight"
-_VOCABULARY = "d2t"  # offsets, as in EAGLE-3: target id = draft id + d2t[draft id]
+EMBEDDINGS = "embed_tokens.weight"
+_OFFSETS = "d2t"  # target id = draft id + d2t[draft id]
+_MEMBERS = "t2d"  # whether a target id is in the draft vocabulary
 
 
 class StoredHead:
-    """A head's folder. Opening it checks it against its config and the target's shape."""
+    """A head's folder. Opening it checks it against its config, and against a target's shape."""
 
-    def __init__(self, name: str, target: Architecture) -> None:
+    def __init__(self, name: str, target: Architecture | None, taps: Sequence[int] = ()) -> None:
         self.name = name
-        folder = locate(name, allow_pickle=True)
+        folder = locate(name)
         fields = read_config(folder / "config.json")
-        own = fields.get(_OWN_KEY, {"format_version": FORMAT_VERSION})
+        own = fields.get(OWN_KEY, {"format_version": FORMAT_VERSION})
         require(
             isinstance(own, dict) and own.get("format_version") == FORMAT_VERSION,
             f"{name} is in a head format that this version cannot read; upgrade eagle-tree",
         )
         self.target_fingerprint: str | None = own.get("target_fingerprint")
         self._checkpoint = Checkpoint(folder)
-        found = self._checkpoint.shapes
-        self._check_kind()
-        self.config = parse_config(fields, name)
-        for size in ("hidden_size", "vocab_size"):
-            ours, theirs = getattr(self.config.shape, size), getattr(target, size)
-            require(
-                ours == theirs,
-                f"the head {name} does not fit this target: its {size} is {ours} and the target's "
-                f"is {theirs}; give the --base-model-path that it was trained for",
-            )
-        expected = stored_shapes(self._empty_head())
-        if _EMBEDDINGS in found:
-            expected[_EMBEDDINGS] = (target.vocab_size, target.hidden_size)
-        if _OWN_KEY in fields and "draft_vocab_size" in fields:
-            expected[_VOCABULARY] = (fields["draft_vocab_size"],)
-        check_shapes(expected, found, name)
-        self.vocabulary = self._read_vocabulary() if _VOCABULARY in found else None
+        layout = recognize(fields, self._checkpoint.shapes, name)
+        require(
+            not taps or layout.kind == "eagle3", f"--taps is for EAGLE-3 heads, and {name} is none"
+        )
+        self._names = layout.names
+        self.fields = layout.fields | ({TAPS_KEY: list(taps)} if taps else {})
+        self.config = parse_config(self.fields, name, layout.kind)
+        if target:
+            self._check_fit(target)
+        self._check_tensors()
+        self.vocabulary = self._read_vocabulary() if _is_reduced(self.config) else None
 
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint()
 
     def embeddings(self) -> Tensor | None:
         """The head's own embeddings, which override the target's."""
-        return (
-            self._checkpoint.read(_EMBEDDINGS) if _EMBEDDINGS in self._checkpoint.shapes else None
-        )
+        return self._read(EMBEDDINGS) if EMBEDDINGS in self._names else None
 
-    def load(self, placement: Placement) -> Eagle1Head:
+    def weights(self) -> dict[str, Tensor]:
+        return {name: self._read(name) for name in stored_shapes(self._empty_head())}
+
+    def load(self, placement: Placement) -> Head:
         head = self._empty_head()
-        load_frozen(head, self._checkpoint.read, placement)
+        load_frozen(head, self._read, placement)
         return head
 
-    def _check_kind(self) -> None:
-        found = self._checkpoint.shapes
-        require(
-            "model.embed_tokens.weight" not in found,
-            f"{self.name} is a language model, not a head; it belongs in --base-model-path",
-        )
-        require(
-            not any(name.endswith("hidden_norm.weight") for name in found),
-            f"{self.name} is an EAGLE-3 head; this version runs EAGLE-1 and EAGLE-2 heads",
-        )
+    def _read(self, name: str) -> Tensor:
+        return self._checkpoint.read(self._names[name])
 
-    def _empty_head(self) -> Eagle1Head:
+    def _empty_head(self) -> Head:
         with torch.device("meta"):
-            return Eagle1Head(self.config)
+            return make_head(self.config)
+
+    def _check_fit(self, target: Architecture) -> None:
+        for size, ours in (
+            ("hidden_size", self.config.target_hidden_size),
+            ("vocab_size", self.config.shape.vocab_size),
+        ):
+            require(
+                ours == getattr(target, size),
+                f"the head {self.name} does not fit this target: its {size} is {ours} and the "
+                f"target's is {getattr(target, size)}; give the --base-model-path that it was "
+                "trained for",
+            )
+        self.config.taps_in(target)
+
+    def _check_tensors(self) -> None:
+        config, shape = self.config, self.config.shape
+        expected = stored_shapes(self._empty_head())
+        if EMBEDDINGS in self._names or shape.hidden_size != config.target_hidden_size:
+            expected[EMBEDDINGS] = (shape.vocab_size, shape.hidden_size)
+        if _OFFSETS in self._names or _is_reduced(config):
+            expected[_OFFSETS] = (config.draft_vocab_size,)
+        if _MEMBERS in self._names:
+            expected[_MEMBERS] = (shape.vocab_size,)
+        as_stored = {self._names.get(name, name): size for name, size in expected.items()}
+        found = {name: self._checkpoint.shapes[name] for name in self._names.values()}
+        check_shapes(as_stored, found, self.name)
 
     def _read_vocabulary(self) -> Tensor:
-        offsets = self._checkpoint.read(_VOCABULARY).long()
+        offsets = self._read(_OFFSETS).long()
         ids = torch.arange(len(offsets)) + offsets
-        in_range = len(ids) > 0 and ids[0] >= 0 and ids[-1] < self.config.shape.vocab_size
         require(
-            in_range and (ids.diff() > 0).all(),
-            f"{self.name}: {_VOCABULARY} must hold offsets to ascending ids of the vocabulary",
+            ids[0] >= 0 and ids[-1] < self.config.shape.vocab_size and (ids.diff() > 0).all(),
+            f"{self.name}: {_OFFSETS} must hold offsets to ascending ids of the vocabulary",
+        )
+        require(
+            _MEMBERS not in self._names or torch.equal(self._read(_MEMBERS).nonzero()[:, 0], ids),
+            f"{self.name}: {_OFFSETS} and {_MEMBERS} name different tokens, so one is stale",
         )
         return ids
 
 
 def save_head(
     folder: Path,
-    head: Eagle1Head,
+    head: Head,
     fields: dict[str, Any],
     *,
     provenance: dict[str, Any],
     vocabulary: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Write the weights, then config.json: a folder with a config is a finished head."""
-    tensors = {
-        name: tensor.to("cpu", dtype, copy=True) for name, tensor in stored_tensors(head).items()
+    weights = {
+        name: each.to("cpu", dtype, copy=True) for name, each in stored_tensors(head).items()
     }
-    for name, tensor in tensors.items():
+    for name, tensor in weights.items():
         require(tensor.isfinite().all(), f"{name} is not finite in {dtype}; no head was written")
-    fields = {**fields, _OWN_KEY: {"format_version": FORMAT_VERSION, **provenance}}
-    if vocabulary is not None:
-        tensors[_VOCABULARY] = vocabulary.cpu() - torch.arange(len(vocabulary))
-        fields["draft_vocab_size"] = len(vocabulary)
+    fields = {**fields, OWN_KEY: {"format_version": FORMAT_VERSION, **provenance}}
+    write_head(folder, head.config, fields, weights, vocabulary)
+
+
+def write_head(
+    folder: Path,
+    config: HeadConfig,
+    fields: dict[str, Any],
+    weights: dict[str, Tensor],
+    vocabulary: Tensor | None,
+) -> None:
+    """Write the weights, then config.json: a folder with a config is a finished head."""
+    tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
+    ids = torch.arange(config.draft_vocab_size) if vocabulary is None else vocabulary.cpu()
+    if config.kind == "eagle3":
+        tensors = {name.replace("layers.0.", "midlayer."): each for name, each in tensors.items()}
+        members = torch.zeros(config.shape.vocab_size, dtype=torch.bool)
+        tensors[_MEMBERS] = members.index_fill_(0, ids, True)
+    if config.kind == "eagle3" or _is_reduced(config):
+        tensors[_OFFSETS] = ids - torch.arange(len(ids))
     with atomic(folder / "model.safetensors") as scratch:
         save_file(tensors, scratch, {"format": "pt"})
     with atomic(folder / "config.json") as scratch:
@@ -121,4 +154,8 @@ def save_head(
 
 
 def bundled_target_fingerprint() -> str:
-    return str(read_config(BUNDLED_HEAD / "config.json")[_OWN_KEY]["target_fingerprint"])
+    return str(read_config(BUNDLED_HEAD / "config.json")[OWN_KEY]["target_fingerprint"])
+
+
+def _is_reduced(config: HeadConfig) -> bool:
+    return config.draft_vocab_size < config.shape.vocab_size

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle._errors import require, some_of
-from eagle._files import validate
+from eagle._json import validate
 from eagle._options import DEFAULT_TARGET, DraftOptions, SamplingOptions, TargetOptions
 from eagle._wiring import Method, Models, sampler_and_stops
 from eagle.core._records import Generation, Request
@@ -47,6 +47,7 @@ class EaModel:
         nodes: int | None = None,
         width: int | None = None,
         tree_choices: str | Sequence[Sequence[int]] | None = None,
+        taps: Sequence[int] = (),
         torch_dtype: torch.dtype | str | None = None,
         dtype: torch.dtype | str | None = None,
         device_map: torch.device | str | None = None,
@@ -75,6 +76,7 @@ class EaModel:
             **{"tree": tree, "levels": levels, "nodes": nodes, "width": width},
             **{"total_token": total_token, "depth": depth, "top_k": top_k},
             "tree_choices": tree_choices,
+            "taps": taps,
         }
         draft_options = validate(TypeAdapter(DraftOptions), draft, "from_pretrained")
         models = Models(validate(TypeAdapter(TargetOptions), target, "from_pretrained"))

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from eagle._errors import EagleError, require
-from eagle._files import read_json
+from eagle._json import read_json
 from eagle.nn._rope import RopeTable, rope_table
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

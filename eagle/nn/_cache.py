@@ -71,9 +71,7 @@ class CachedAttention:
         self.positions = ends + block.depths[:, -tokens:]  # [rows, tokens]
 
         self.store = cache.store
-        self.slots = (
-            ends + span[slots - tokens : slots]
-        )  # [rows, tokens] where the block is written
+        self.slots = ends + span[slots - tokens : slots]  # [rows, tokens] the block's places
         self._destination = self.slots[:, None, :, None].expand(-1, kv_heads, -1, head_dim)
         self._in_use = cache.store[:, :, :rows, :, : len(span)]
 
@@ -83,9 +81,7 @@ class CachedAttention:
         masks = {}
         for window in set(cache.windows):
             seen = visible
-            if (
-                window is not None
-            ):  # a window counts positions, and a node's slot is not its position
+            if window is not None:  # it counts positions, and a node's slot is not its position
                 key_positions = span.repeat(rows, 1).scatter_(1, scratch, ends + block.depths)
                 seen = visible & (self.positions[:, :, None] - key_positions[:, None] < window)
             masks[window] = torch.where(seen, 0.0, -torch.inf).to(self.store.dtype)[:, None]

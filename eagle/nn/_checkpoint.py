@@ -1,7 +1,11 @@
 """Find a model's folder, and read its tensors one at a time."""
 
+import gzip
 import hashlib
+import io
 import pickle
+import zipfile
+import zlib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,22 +19,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from eagle._errors import EagleError, require
-from eagle._files import read_json
+from eagle._json import read_json
 
 _SAFETENSORS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
+_PICKLE_INDEX = "pytorch_model.bin.index.json"
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
-def locate(name: str, *, allow_pickle: bool = False) -> Path:
+def locate(name: str) -> Path:
     """Return the folder of a local path or a Hub id, downloading what is missing."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         require(not folder.exists(), f"{name} is a file; give the folder that holds config.json")
         folder = _download(name, [*_SMALL_FILES, "model*.safetensors"])
-        if allow_pickle and not any(folder.glob("model*.safetensors")):
-            folder = _download(name, [_PICKLE])
+        if not any(folder.glob("model*.safetensors")):
+            folder = _download(name, ["pytorch_model*.bin"])
     require((folder / "config.json").is_file(), f"{name} has no config.json")
     return folder
 
@@ -51,7 +56,7 @@ def _is_cached(name: str) -> bool:
 
 
 class Checkpoint:
-    """The tensors of a folder: safetensors, whole or sharded, or else a weights-only pickle."""
+    """The tensors of a folder: safetensors or else weights-only pickles, whole or sharded."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,8 +69,13 @@ class Checkpoint:
             for shard in _shard_names(folder / _INDEX):
                 self._add_file(folder / shard)
         else:
-            require((folder / _PICKLE).exists(), f"{folder} has no {_SAFETENSORS} or {_PICKLE}")
-            self._unpickled = _unpickle(folder / _PICKLE)
+            index = folder / _PICKLE_INDEX
+            require(
+                index.exists() or (folder / _PICKLE).exists(),
+                f"{folder} has no {_SAFETENSORS} or {_PICKLE}",
+            )
+            for shard in _shard_names(index) if index.exists() else [_PICKLE]:
+                self._unpickled |= _unpickle(folder / shard)
             self.shapes = {name: tuple(tensor.shape) for name, tensor in self._unpickled.items()}
         # Older checkpoints store RoPE's frequencies, which the config determines.
         self.shapes = {
@@ -106,16 +116,27 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(map(str, shards.values())))
 
 
-def load_weights_only(path: Path) -> Any:
+def load_weights_only(path: Path, *, mmap: bool = False) -> Any:
     """Unpickle tensors and plain containers; never run code from the file."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError):
-        raise EagleError(f"{path} is damaged, or holds more than plain tensors") from None
+        source = io.BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+    except (
+        pickle.UnpicklingError,
+        zlib.error,
+        RuntimeError,
+        EOFError,
+        OSError,
+        LookupError,
+        ValueError,
+    ):
+        raise EagleError(
+            f"{path} is missing or damaged, or holds more than plain tensors"
+        ) from None
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    tensors = load_weights_only(path)
+    tensors = load_weights_only(path, mmap=zipfile.is_zipfile(path))
     require(
         isinstance(tensors, dict) and all(isinstance(each, Tensor) for each in tensors.values()),
         f"{path} must hold a dictionary of tensors",

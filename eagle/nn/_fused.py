@@ -1,4 +1,4 @@
-"""`DecoderLayer.forward` for a few tokens on a CPU, in nine calls a layer instead of sixty.
+"""`DecoderLayer.forward` for a few tokens on a CPU, in nine calls a layer.
 
 Each matrix product streams its weights through the CPU's caches and evicts torch's own code, so
 on a small model the little operations between the products take a third of a step. _layer.py is
@@ -48,7 +48,9 @@ class FusedLayers:
             for layer in layers
         ]
 
-    def __call__(self, inputs: Tensor, rotation: Rotation, attend: CachedAttention) -> Tensor:
+    def __call__(
+        self, inputs: Tensor, rotation: Rotation, attend: CachedAttention, taps: Sequence[int]
+    ) -> list[Tensor]:
         shape, eps = self._shape, self._shape.norm_eps
         rows, tokens, _ = inputs.shape
         count = rows * tokens
@@ -62,8 +64,11 @@ class FusedLayers:
         store, slots = attend.store.numpy(), attend.slots.numpy()
         masks = [mask.numpy() for mask in attend.masks]
 
+        tapped = []
         for index, (layer, mask) in enumerate(zip(self._layers, masks, strict=True)):
             kernels.add_and_normalize(hidden, update, layer.input_norm, eps, normed_array)
+            if index in taps:
+                tapped.append(hidden.copy())
             qkv = layer.qkv(normed).numpy()
             kernels.rotate_and_store(
                 qkv, layer.qk_norms, eps, cos, sin, slots, store, index, queries_array
@@ -76,7 +81,7 @@ class FusedLayers:
             kernels.add_and_normalize(hidden, update, layer.mlp_norm, eps, normed_array)
             kernels.gate(layer.gate_up(normed).numpy(), gated_array)
             update = layer.down(gated).numpy()
-        return torch.from_numpy(hidden + update).view(inputs.shape)
+        return [torch.from_numpy(each).view(inputs.shape) for each in (*tapped, hidden + update)]
 
 
 def _buffer(*size: int) -> tuple[Tensor, Array]:

@@ -21,13 +21,13 @@ class Attend(Protocol):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, shape: Architecture, index: int) -> None:
+    def __init__(self, shape: Architecture, index: int, in_features: int | None = None) -> None:
         super().__init__()
         self.index = index
         self.heads, self.kv_heads, self.head_dim = shape.heads, shape.kv_heads, shape.head_dim
         query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         parts = {"q_proj": query, "k_proj": key, "v_proj": key}
-        self.qkv_proj = FusedLinear(shape.hidden_size, parts, bias=shape.qkv_bias)
+        self.qkv_proj = FusedLinear(in_features or shape.hidden_size, parts, bias=shape.qkv_bias)
         self.o_proj = nn.Linear(query, shape.hidden_size, bias=shape.output_bias)
         self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None

@@ -1,14 +1,14 @@
 """A model's decoder layers, run in order."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from eagle.nn._architecture import Architecture
 from eagle.nn._cache import CachedAttention
 from eagle.nn._layer import Attend, DecoderLayer
-from eagle.nn._rope import Rope, Rotation
+from eagle.nn._rope import Rope
 
 _FUSED_TOKENS = 64  # past this, torch's threads gain more than its overhead costs
 
@@ -21,7 +21,7 @@ class LayerStack(nn.ModuleList):
         )
         self._shape = shape
         self._rope = Rope(shape.rope)
-        self.fused: Callable[[Tensor, Rotation, CachedAttention], Tensor] | None = None
+        self.fused: Callable[..., list[Tensor]] | None = None
 
     def fuse(self) -> None:
         """Send small blocks through compiled loops. The layers must be frozen float32, on a CPU."""
@@ -32,11 +32,15 @@ class LayerStack(nn.ModuleList):
         else:
             self.fused = FusedLayers(list(self), self._shape)
 
-    def forward(self, hidden: Tensor, attend: Attend) -> Tensor:
+    def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> list[Tensor]:
+        """The inputs of the layers in `taps`, then the last layer's output."""
         rotation = self._rope.at(attend.positions, hidden.dtype)
         small = attend.positions.numel() <= _FUSED_TOKENS
         if self.fused and small and isinstance(attend, CachedAttention):
-            return self.fused(hidden, rotation, attend)
-        for layer in self:
+            return self.fused(hidden, rotation, attend, taps)
+        tapped = []
+        for index, layer in enumerate(self):
+            if index in taps:
+                tapped.append(hidden)
             hidden = layer(hidden, rotation, attend)
-        return hidden
+        return [*tapped, hidden]

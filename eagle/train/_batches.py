@@ -1,81 +1,82 @@
-"""What each training step sees. It depends on the seed and the step alone, so a resume is exact."""
+"""What each training step sees.
+
+It depends on the seed and the step alone, so a resume is exact, and the gradient is the same
+however a step's conversations are shared among ranks and forwards.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core._sampling import derive_seed
-from eagle.train._data import Sample
-from eagle.train._features import FeatureStore
-from eagle.train._objective import Batch
+from eagle.train._corpus import Corpus, Sample
+from eagle.train._features import Features
 
 
-def seeded(*keys: int | str) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(*keys))
+@dataclass(frozen=True)
+class Batch:
+    """Already shifted: column t holds feature t and token t + 1, and predicts feature t + 1."""
+
+    features: Tensor  # [rows, n, width]
+    next_tokens: Tensor  # [rows, n]
+    next_features: Tensor  # [rows, n, hidden] the target's last hidden state
+    weights: Tensor  # [rows, n] each column's share of the step's loss; 0 for padding
+    vocabulary: Tensor | None  # the draft ids of the softmax; None is all
 
 
-def steps_per_epoch(samples: int, per_step: int) -> int:
-    return math.ceil(samples / per_step)
+@dataclass(frozen=True)
+class Batcher:
+    features: Features
+    hidden_size: int
+    rows: int
+    device: torch.device
+    prompt_weight: float = 0.0
+    noise: Tensor | None = None  # [width] its standard deviation
 
+    def batches(
+        self,
+        samples: Sequence[Sample],
+        forwards: Sequence[int] | None = None,
+        vocabulary: Tensor | None = None,
+        seed: int = 0,
+    ) -> Iterator[Batch]:
+        """Make the batches numbered `forwards`. The weights of all of them together add up to 1."""
+        total = sum(self._weights(sample).sum() for sample in samples)
+        ordered = sorted(samples, key=lambda sample: len(sample.tokens))  # less padding
+        for number in forwards or range(math.ceil(len(samples) / self.rows)):
+            group = ordered[number * self.rows :][: self.rows]
+            # Every rank must run every forward, so a short step is filled with weightless ones.
+            scale, group = (1 / total, group) if group else (0.0, ordered[:1])
+            features = [self.features.read(sample).to(self.device) for sample in group]
+            noisy = [self._noisy(*pair, seed) for pair in zip(features, group, strict=True)]
+            yield Batch(
+                features=self._padded([each[:-1] for each in noisy]),
+                next_tokens=self._padded([sample.tokens[1:] for sample in group]),
+                next_features=self._padded([each[1:, -self.hidden_size :] for each in features]),
+                weights=self._padded([self._weights(sample) * scale for sample in group]),
+                vocabulary=vocabulary,
+            )
 
-def samples_of_step(samples: Sequence[Sample], step: int, per_step: int, seed: int) -> list[Sample]:
-    epoch, place = divmod(step, steps_per_epoch(len(samples), per_step))
-    order = torch.randperm(len(samples), generator=seeded(seed, "epoch", epoch))
-    return [samples[index] for index in order[place * per_step : (place + 1) * per_step].tolist()]
-
-
-def make_batches(
-    samples: Sequence[Sample],
-    store: FeatureStore,
-    rows: int,
-    prompt_weight: float,
-    device: torch.device,
-) -> Iterator[Batch]:
-    """Batches whose weights add up to 1, so that neither padding nor `rows` changes the loss."""
-
-    def weights(sample: Sample) -> Tensor:
+    def _weights(self, sample: Sample) -> Tensor:
         # A draft starts from a token of the answer: the mask is shifted along with the tokens.
-        return torch.where(sample.answered[1:], 1.0, prompt_weight)
+        return torch.where(sample.answered[1:], 1.0, self.prompt_weight)
 
-    def padded(parts: list[Tensor]) -> Tensor:
-        return pad_sequence(parts, batch_first=True).to(device)
+    def _noisy(self, features: Tensor, sample: Sample, seed: int) -> Tensor:
+        if self.noise is None:
+            return features
+        generator = torch.Generator(self.device).manual_seed(derive_seed(seed, sample.index))
+        return features + torch.empty_like(features).normal_(generator=generator) * self.noise
 
-    total = sum(weights(sample).sum() for sample in samples)
-    ordered = sorted(samples, key=lambda sample: len(sample.tokens))  # less padding
-    for start in range(0, len(ordered), rows):
-        group = ordered[start : start + rows]
-        features = padded([store.read(sample) for sample in group])
-        yield Batch(
-            features=features[:, :-1],
-            next_tokens=padded([sample.tokens[1:] for sample in group]),
-            next_features=features[:, 1:],
-            weights=padded([weights(sample) / total for sample in group]),
-        )
+    def _padded(self, parts: list[Tensor]) -> Tensor:
+        return pad_sequence(parts, batch_first=True).to(self.device)
 
 
-def commonest_tokens(samples: Sequence[Sample], vocab_size: int) -> Tensor:
-    """All ids, by the number of conversations that use them; a loop counts once.
-
-    Ties go to the lower id, which a BPE tokenizer gives to the commoner token.
-    """
-    counts = torch.zeros(vocab_size, dtype=torch.long)
-    for sample in samples:
-        counts[sample.tokens] += 1
-    return counts.argsort(descending=True, stable=True)
-
-
-def sample_vocabulary(
-    ranked: Tensor, size: int | None, present: Tensor, generator: torch.Generator
-) -> Tensor:
-    """The ids of one batch's softmax: the commonest, a draw from the rest, and those `present`.
-
-    Teacher and head are both normalized over it, so the best head is the same as over all ids.
-    """
-    if size is None or size >= len(ranked):
-        return ranked
-    common, rest = ranked[: size * 3 // 4], ranked[size * 3 // 4 :]
-    drawn = rest[torch.randperm(len(rest), generator=generator)[: size - len(common)]]
-    return torch.cat([common, drawn, present.flatten().cpu()]).unique()
+def samples_of_step(corpus: Corpus, step: int, per_step: int, seed: int) -> list[Sample]:
+    epoch, place = divmod(step, math.ceil(len(corpus) / per_step))
+    generator = torch.Generator().manual_seed(derive_seed(seed, "epoch", epoch))
+    order = torch.randperm(len(corpus), generator=generator)
+    return [corpus[index] for index in order[place * per_step :][:per_step].tolist()]

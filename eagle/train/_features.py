@@ -1,9 +1,9 @@
-"""The target's features, captured once and kept on disk (format: docs/formats.md)."""
+"""The target's features: computed when asked for, or cached on disk (format: docs/formats.md)."""
 
 import hashlib
-import shutil
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,72 +12,92 @@ from torch import Tensor
 
 from eagle._errors import EagleError, require
 from eagle._files import atomic
-from eagle._progress import progress_bar
-from eagle.decoders._llama import LlamaDecoder
-from eagle.decoders._target import Target
-from eagle.nn._weights import Placement
-from eagle.train._data import Sample
+from eagle._terminal import progress_bar
+from eagle._wiring import Models
+from eagle.train._corpus import Corpus, Sample
 
 FORMAT_VERSION = 1
 _SHARD_SAMPLES = 32
 
 
-class FeatureStore:
-    """A shard is named by its target and its tokens, so a stale one is never picked up."""
+class Features(Protocol):
+    def read(self, sample: Sample) -> Tensor:
+        """[length, width] in float32, unshifted: row t is the taps and last state of token t."""
 
-    def __init__(self, folder: Path, target: Target, samples: Sequence[Sample]) -> None:
-        self._folder, self._target = folder, target
-        self._shards: dict[Path, Sequence[Sample]] = {}
-        self._places: dict[int, tuple[Path, int]] = {}
-        for start in range(0, len(samples), _SHARD_SAMPLES):
-            group = samples[start : start + _SHARD_SAMPLES]
-            contents = target.fingerprint + "".join(sample.digest() for sample in group)
-            path = folder / f"{hashlib.sha256(contents.encode()).hexdigest()[:24]}.safetensors"
-            self._shards[path] = group
-            self._places |= {sample.number: (path, index) for index, sample in enumerate(group)}
 
-    def capture(self, placement: Placement) -> None:
-        """Write the shards that are not there yet."""
-        missing = {path: group for path, group in self._shards.items() if not _is_stored(path)}
-        if not missing:
+@dataclass(frozen=True)
+class OnlineFeatures:
+    models: Models
+    taps: tuple[int, ...]
+
+    @torch.no_grad()
+    def read(self, sample: Sample) -> Tensor:
+        decoder, length = self.models.decoder, len(sample.tokens)
+        tokens = sample.tokens[None].to(decoder.device)
+        features = decoder.prefill(tokens, [length], decoder.new_cache(1, length), self.taps)
+        return checked(features[0].float(), sample, "; try --dtype float32 or bfloat16")
+
+
+class CachedFeatures:
+    """A shard is named by all that its contents depend on, so a stale one is never picked up."""
+
+    def __init__(self, online: OnlineFeatures, folder: Path, corpus: Corpus, dtype: str) -> None:
+        self._online, self.folder, self._corpus = online, folder, corpus
+        self._dtype: torch.dtype = getattr(torch, dtype)
+        target = online.models.target
+        self._token_bytes = (1 + len(online.taps)) * target.shape.hidden_size * self._dtype.itemsize
+        variant = "" if (online.taps, dtype) == ((), "float16") else f"{online.taps}{dtype}"
+        self._paths: list[Path] = []
+        self._missing: dict[int, int] = {}  # shard: tokens
+        for shard in range(-(-len(corpus) // _SHARD_SAMPLES)):
+            samples = self._samples(shard)
+            contents = target.fingerprint + "".join(each.digest() for each in samples) + variant
+            name = hashlib.sha256(contents.encode()).hexdigest()[:24]
+            self._paths.append(folder / f"{name}.safetensors")
+            if not _is_stored(self._paths[-1]):
+                self._missing[shard] = sum(len(each.tokens) for each in samples)
+
+    @property
+    def missing_bytes(self) -> int:
+        return sum(self._missing.values()) * self._token_bytes
+
+    def capture(self, rank: int = 0, ranks: int = 1) -> None:
+        """Write this rank's share of the shards that are not there yet."""
+        own = {shard: tokens for shard, tokens in self._missing.items() if shard % ranks == rank}
+        if not own:
             return
-        tokens = sum(len(sample.tokens) for group in missing.values() for sample in group)
-        needed = tokens * self._target.shape.hidden_size * torch.float16.itemsize
-        self._folder.mkdir(parents=True, exist_ok=True)
-        require(
-            needed < shutil.disk_usage(self._folder).free,
-            f"the features need {needed / 1e9:.1f} GB, more than is free in {self._folder}; "
-            "choose another --feature-dir",
-        )
-        decoder = self._target.load(placement)
-        metadata = {"format_version": str(FORMAT_VERSION), "target": self._target.fingerprint}
-        with progress_bar(f"capturing features ({needed / 1e6:.0f} MB)", tokens, "token") as bar:
-            for path, group in missing.items():
+        metadata = {
+            "format_version": str(FORMAT_VERSION),
+            "target": self._online.models.target.fingerprint,
+            "taps": str(list(self._online.taps)),
+        }
+        advice = f" in {self._dtype}; try --feature-dtype bfloat16"
+        with progress_bar("capturing features", sum(own.values()), "token") as bar:
+            for shard in own:
                 tensors = {}
-                for index, sample in enumerate(group):
-                    tensors[f"{index}.tokens"] = sample.tokens
-                    tensors[f"{index}.features"] = _features(decoder, sample)
+                for place, sample in enumerate(self._samples(shard)):
+                    features = self._online.read(sample).to("cpu", self._dtype)
+                    tensors[f"{place}.features"] = checked(features, sample, advice)
+                    tensors[f"{place}.tokens"] = sample.tokens
                     bar.update(len(sample.tokens))
-                with atomic(path) as scratch:
+                with atomic(self._paths[shard]) as scratch:
                     save_file(tensors, scratch, metadata)
 
     def read(self, sample: Sample) -> Tensor:
-        """[length, hidden], unshifted: row t is the feature of token t."""
-        path, index = self._places[sample.number]
-        with safe_open(path, "pt") as shard:
-            return shard.get_tensor(f"{index}.features").float()
+        shard, place = divmod(sample.index, _SHARD_SAMPLES)
+        if not self._paths[shard].exists():  # not captured yet, or on another node's disk
+            return self._online.read(sample)
+        with safe_open(self._paths[shard], "pt") as file:
+            features = file.get_tensor(f"{place}.features").float()
+        return checked(features, sample, f"; delete {self._paths[shard]}")
+
+    def _samples(self, shard: int) -> list[Sample]:
+        places = range(shard * _SHARD_SAMPLES, len(self._corpus))[:_SHARD_SAMPLES]
+        return [self._corpus[place] for place in places]
 
 
-@torch.no_grad()
-def _features(decoder: LlamaDecoder, sample: Sample) -> Tensor:
-    length = len(sample.tokens)
-    tokens = sample.tokens[None].to(decoder.device)
-    features = decoder.prefill(tokens, [length], decoder.new_cache(1, length))[0].half().cpu()
-    require(
-        features.isfinite().all(),
-        f"the features of conversation {sample.number} are not finite in float16; "
-        "try --dtype float32, or remove that conversation",
-    )
+def checked(features: Tensor, sample: Sample, advice: str = "") -> Tensor:
+    require(features.isfinite().all(), f"the features of {sample.where} are not finite{advice}")
     return features
 
 

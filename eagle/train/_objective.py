@@ -1,26 +1,17 @@
-"""The feature and token losses, over one or more unrolled draft levels."""
+"""The losses, over one or more unrolled draft levels (EAGLE-3's "training-time test")."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from eagle.heads._eagle1 import Eagle1Head
+from eagle.heads._head import Head
+from eagle.train._batches import Batch
+from eagle.train._conditioning import Scales
 from eagle.train._options import Hyperparameters
-
-_LEVEL_DECAY = 0.6  # a deeper level only counts when those above it were accepted
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Already shifted: column t holds feature t and token t + 1, and predicts feature t + 1."""
-
-    features: Tensor  # [rows, n, hidden]
-    next_tokens: Tensor  # [rows, n]
-    next_features: Tensor  # [rows, n, hidden]
-    weights: Tensor  # [rows, n] each column's share of the step's loss; 0 for padding
+from eagle.train._token_loss import TokenLoss
 
 
 class UnrolledAttention:
@@ -44,56 +35,78 @@ class UnrolledAttention:
             )
         guesses = [self._distance == back for back in reversed(range(level))]
         visible = torch.cat([self._distance >= level, *guesses], 1)
-        keys, values = (torch.cat(parts, 2) for parts in zip(*seen, strict=True))
-        return F.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+        # Expanded, because with a mask a GPU's kernel for grouped heads keeps all the scores.
+        groups = query.shape[1] // key.shape[1]
+        keys, values = (
+            torch.cat(parts, 2).repeat_interleave(groups, 1) for parts in zip(*seen, strict=True)
+        )
+        return F.scaled_dot_product_attention(query, keys, values, visible)
 
 
-def unroll(head: Eagle1Head, embeddings: Tensor, features: Tensor, levels: int) -> Iterator[Tensor]:
-    """Yield each level's guesses [rows, n, hidden]. Its first `level` columns mean nothing."""
+def unroll(head: Head, embeddings: Tensor, features: Tensor, levels: int) -> Iterator[Tensor]:
+    """Yield each level's readout [rows, n, hidden]. Its first `level` columns mean nothing."""
     attend = UnrolledAttention(torch.arange(features.shape[1], device=features.device))
+    state = head.project(features)
     for _ in range(levels):
-        predicted = head(embeddings, features, attend)
-        yield predicted
-        features = torch.cat([features[:, :1], predicted[:, :-1].detach()], 1)
+        predicted = head(embeddings, state, attend)
+        yield head.readout(predicted)
+        # EAGLE-1's state answers to the target's feature; EAGLE-3's is shaped by the later levels.
+        fed_back = predicted.detach() if head.config.kind == "eagle1" else predicted
+        state = torch.cat([state[:, :1], fed_back[:, :-1]], 1)
 
 
-@dataclass(frozen=True)
-class Objective:
-    embeddings: Tensor  # [vocab, hidden] the target's, frozen
-    lm_head: Tensor  # [vocab, hidden]
-    spread: Tensor  # [hidden] the unit of the feature loss
-    settings: Hyperparameters
+class Objective(nn.Module):
+    """The head and its loss: the module that a back end trains."""
 
-    def __call__(self, head: Eagle1Head, batch: Batch, vocabulary: Tensor) -> dict[str, Tensor]:
-        """Weighted sums: the `loss`, and the first level's two losses and top-1 `agreement`."""
+    def __init__(
+        self,
+        head: Head,
+        embeddings: Tensor,  # [vocab, hidden] the target's, frozen
+        target_lm_head: Tensor,  # [draft vocab, hidden]
+        scales: Scales,
+        settings: Hyperparameters,
+    ) -> None:
+        super().__init__()
+        self.head, self._embeddings, self._target_lm_head = head, embeddings, target_lm_head
+        device = embeddings.device
+        self._spread = scales.spread[-head.config.target_hidden_size :].to(device)
+        self._unit = scales.readout_unit(head.config).to(device)
+        factors = [settings.feature_weight, settings.token_weight, settings.tv_weight]
+        decay = settings.level_decay ** torch.arange(settings.unroll)
+        self._mix = torch.outer(torch.tensor(factors), decay).to(device)  # [3, levels]
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss, and weighted sums [5, levels] for `summarize`. Those of batches add up."""
+        dtype, levels = next(self.head.parameters()).dtype, self._mix.shape[1]
         counted = batch.weights > 0
-        wanted = batch.next_features[counted]
         columns = counted.nonzero()[:, 1]
-        lm_head = self.lm_head[vocabulary].float()
-        teacher = F.linear(wanted, lm_head).softmax(-1)
-        embeddings = self.embeddings[batch.next_tokens].float()
+        reached = columns >= torch.arange(levels, device=columns.device)[:, None]
+        weights, wanted = batch.weights[counted] * reached, batch.next_features[counted]
+        embeddings = self._embeddings[batch.next_tokens].to(dtype)
+        unrolled = unroll(self.head, embeddings, batch.features.to(dtype), levels)
+        guesses = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
 
-        levels = []
-        for level, guesses in enumerate(
-            unroll(head, embeddings, batch.features, self.settings.unroll)
-        ):
-            predicted, weights = guesses[counted], batch.weights[counted] * (columns >= level)
-            logits = F.linear(predicted, lm_head)
-            errors = F.smooth_l1_loss(
-                predicted / self.spread, wanted / self.spread, reduction="none"
-            )
-            levels.append(
-                {
-                    "feature_loss": weights @ errors.mean(-1),
-                    "token_loss": weights @ F.cross_entropy(logits, teacher, reduction="none"),
-                    "agreement": weights @ (logits.max(-1)[1] == teacher.max(-1)[1]).float(),
-                }
-            )
-        loss = torch.stack(
-            [
-                _LEVEL_DECAY**level * self.settings.feature_weight * sums["feature_loss"]
-                + _LEVEL_DECAY**level * self.settings.token_weight * sums["token_loss"]
-                for level, sums in enumerate(levels)
-            ]
-        ).sum()
-        return {"loss": loss, **levels[0]}
+        errors = (guesses * self._unit - wanted) / self._spread
+        errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
+        feature_sums = (weights * errors).sum(1)
+
+        teacher = self._target_lm_head = self._target_lm_head.to(dtype)
+        chosen = slice(None) if batch.vocabulary is None else batch.vocabulary
+        teacher = teacher[chosen]
+        student = teacher if self.head.lm_head is None else self.head.lm_head.weight[chosen]
+        token_loss, token_sums = TokenLoss.apply(
+            guesses, student, wanted.to(dtype), teacher, weights, self._mix[1:]
+        )
+        sums = torch.cat([feature_sums[None].detach(), token_sums, weights.sum(1)[None]])
+        return self._mix[0] @ feature_sums + token_loss, sums
+
+    def summarize(self, sums: Tensor) -> dict[str, Any]:
+        """The whole loss, the first level's parts, and each level's top-1 `accuracy`."""
+        feature, entropy, variation, agreement, weight = sums.tolist()
+        return {
+            "loss": float((self._mix * sums[:3]).sum()),
+            "feature_loss": feature[0],
+            "token_loss": entropy[0],
+            "tv_loss": variation[0],
+            "accuracy": [a / w if w else None for a, w in zip(agreement, weight, strict=True)],
+        }

@@ -1,147 +1,180 @@
-"""`eagle train` from end to end: check, capture features, train with checkpoints, save."""
+"""`eagle train` from end to end. One loop serves both back ends; rank 0 evaluates and writes."""
 
-import hashlib
-import json
 import logging
+import shutil
+import signal
+import threading
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from eagle._devices import place
-from eagle._errors import EagleError, require, some_of
-from eagle._files import atomic, exclusive
-from eagle._progress import progress_bar
-from eagle.decoders._target import Target
-from eagle.heads._config import derive_config, parse_config
-from eagle.heads._storage import save_head
-from eagle.nn._checkpoint import load_weights_only
-from eagle.nn._linear import MANY_TOKENS
-from eagle.train._conditioning import fold
-from eagle.train._data import Sample, read_samples, split_held_out
-from eagle.train._features import FeatureStore
+from eagle._errors import EagleError, import_extra, require
+from eagle._files import atomic, exclusive, remove_partial_files
+from eagle._terminal import peak_memory_gb, progress_bar
+from eagle.train import _checks as checks
+from eagle.train._acceptance import measure_acceptance
+from eagle.train._backend import Backend, TorchBackend
+from eagle.train._checkpoint import FILE, Progress, read_checkpoint, write_checkpoint
+from eagle.train._deepspeed import DeepSpeedBackend
+from eagle.train._features import CachedFeatures
 from eagle.train._options import TrainOptions
+from eagle.train._setup import Setup
+from eagle.train._tracking import Tracker
 from eagle.train._trainer import Trainer
 
-FORMAT_VERSION = 1
+_HEAD_FILES = ("model.safetensors", "config.json")  # a folder with a config is a finished head
 _log = logging.getLogger(__name__)
 
 
 def train(options: TrainOptions) -> None:
-    if options.data is None or options.output_dir is None:
+    if options.source.data is None or options.output_dir is None:
         raise EagleError("--data and --output-dir are required")
-    settings, folder = options.training, options.output_dir
-    work = folder / "training"
-    _check_output(folder, work)
-    target = Target(options.target.base_model_path)
-    placement = place(target, options.target, MANY_TOKENS)
-    require(
-        (settings.draft_vocab_size or 0) <= target.shape.vocab_size,
-        f"--draft-vocab-size is more than the target's {target.shape.vocab_size} tokens",
-    )
-    config = derive_config(target.shape, settings.intermediate_size)
-    max_length = min(settings.max_length, target.shape.rope.positions)
-    samples, skipped = read_samples(options.data, target.chat, max_length)
-    training, held_out = split_held_out(samples, settings.held_out)
-    _log.info(
-        "%d conversations to train on (%d answer tokens), %d held out, %d without an answer",
-        *(
-            len(training),
-            sum(int(each.answered.sum()) for each in training),
-            len(held_out),
-            skipped,
-        ),
-    )
-    identity = {"target": target.fingerprint, "data": _digest(samples), **asdict(settings)}
+    _check_output(options.output_dir)
+    if options.wandb:
+        import_extra("wandb", "train")
+    backend: Backend
+    if options.deepspeed or options.deepspeed_config:
+        backend = DeepSpeedBackend(options)
+        options = replace(options, target=replace(options.target, device=str(backend.device)))
+    else:
+        backend = TorchBackend()
+    if backend.rank:
+        logging.getLogger("eagle").setLevel(logging.ERROR)
+    with ExitStack() as cleanup:
+        _Run(Setup(options), backend, cleanup).complete()
 
-    with exclusive(work / "metrics.jsonl"):
-        state = _read_checkpoint(work / "checkpoint.pt", identity)
-        store = FeatureStore(options.feature_dir or work / "features", target, samples)
-        store.capture(placement)
-        head_config = parse_config(config, target.name)
-        trainer = Trainer(target, head_config, training, store, settings, placement.device)
+
+class _Run:
+    def __init__(self, setup: Setup, backend: Backend, cleanup: ExitStack) -> None:
+        self.setup, self.backend, self.leads = setup, backend, backend.rank == 0
+        self.identity = {
+            "target": setup.target.fingerprint,
+            "data": setup.corpus.digest(),
+            "backend": backend.name,
+            "ranks": backend.ranks,
+            **asdict(setup.options.shape),
+            **asdict(setup.settings),
+        }
+        state = read_checkpoint(setup.work, self.identity)
+        self.progress = Progress(**state["progress"]) if state else Progress()
+        if self.leads:
+            checks.report(checks.check_plan(setup))
+            cleanup.enter_context(exclusive(setup.work / FILE))
+            self._start_tracking(state["step"] if state else 0)
+            cleanup.callback(self.tracker.close)
+        self._wait()
+        if isinstance(setup.features, CachedFeatures):
+            setup.features.capture(backend.rank, backend.ranks)
+            self._wait()
+        self.trainer = Trainer(setup, backend)
         if state:
-            trainer.restore(state)
-            _log.info("resuming after step %d", trainer.step)
-        _loop(trainer, held_out, work, identity, options.save_every)
+            backend.load(setup.work, state)
+            self.trainer.step = state["step"]
+            _log.info("resuming after step %d", self.trainer.step)
+        elif self.leads:
+            checks.report(checks.check_numbers(setup, self.trainer.head))
 
-        fold(trainer.head)
-        save_head(
-            folder,
-            trainer.head,
-            config,
-            provenance={"target_fingerprint": target.fingerprint, "training": asdict(settings)},
-            vocabulary=trainer.vocabulary.sort().values if settings.draft_vocab_size else None,
-            dtype=getattr(torch, settings.save_dtype),
+    def complete(self) -> None:
+        trainer, work = self.trainer, self.setup.work
+        kind = self.setup.config.kind
+        _log.info("training an %s head with %s", kind, self.backend.name)
+        with (
+            _sigterm() as terminated,
+            progress_bar("training", trainer.steps, "step", done=trainer.step) as bar,
+        ):
+            while trainer.step < trainer.steps:
+                started = time.perf_counter()
+                metrics = trainer.train_step()
+                metrics["seconds"] = time.perf_counter() - started
+                last = trainer.step == trainer.steps
+                due = last or trainer.step % self.setup.options.save_every == 0
+                if self.leads:
+                    self.tracker.log(trainer.step, metrics | (self._evaluate() if due else {}))
+                stopping = bool(self.backend.total(torch.tensor([float(terminated.is_set())])))
+                if due or stopping:
+                    self._save()
+                if stopping and not last:
+                    _log.warning(
+                        "stopped and saved after step %d; run again to resume", trainer.step
+                    )
+                    raise SystemExit(128 + signal.SIGTERM)
+                bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+                bar.update()
+        if self.leads:
+            for name in _HEAD_FILES:
+                with atomic(work.parent / name) as scratch:
+                    shutil.copyfile(work / "best" / name, scratch)
+            step = self.progress.best_step
+            _log.info("the head of step %s is ready: --ea-model-path %s", step, work.parent)
+
+    def _evaluate(self) -> dict[str, Any]:
+        """Measure the head as it is saved, and keep it if its tau is the best so far."""
+        setup, trainer, progress = self.setup, self.trainer, self.progress
+        held_out = trainer.held_out_losses() if setup.held_out else {}
+        described = {"training": self.identity, "step": trainer.step}
+        latest = setup.work / "latest"
+        setup.save(latest, trainer.head, setup.settings.save_dtype, **described)
+        if setup.held_out and setup.settings.eval_prompts:
+            held_out |= measure_acceptance(setup, latest)
+        tau = held_out.get("tau")
+        if held_out:
+            levels = " ".join(f"{each:.1%}" for each in held_out["accuracy"] if each is not None)
+            measured = f", tau {tau:.2f}" if tau else ""
+            _log.info("step %d: held-out accuracy by level %s%s", trainer.step, levels, measured)
+        if (tau or 0) >= (progress.best_tau or 0):
+            progress.best_step, progress.best_tau = trainer.step, tau
+            (setup.work / "best").mkdir(exist_ok=True)
+            for name in _HEAD_FILES:
+                (latest / name).replace(setup.work / "best" / name)
+        shutil.rmtree(latest)
+        return {"held_out": held_out, "peak_memory_gb": peak_memory_gb()}
+
+    def _save(self) -> None:
+        trainer = self.trainer
+        require(
+            all(parameter.isfinite().all() for parameter in trainer.head.parameters()),
+            f"the weights after step {trainer.step} are not finite, and were not saved; lower --lr",
         )
-    _log.info("the head is ready: --ea-model-path %s", folder)
+        write_checkpoint(self.setup.work, self.identity, trainer.step, self.progress, self.backend)
+
+    def _start_tracking(self, step: int) -> None:
+        options, work = self.setup.options, self.setup.work
+        remove_partial_files(work)
+        if rows := self.setup.skipped.rows:
+            listing = "".join(f"{row}\n" for row in rows)
+            (work / "skipped.txt").write_text(listing, "utf-8", "backslashreplace")
+            _log.warning("%s lists the %d skipped rows", work / "skipped.txt", len(rows))
+        self.tracker = Tracker(work / "metrics.jsonl", step)
+        if options.wandb:
+            self.progress.wandb_id = self.tracker.start_wandb(
+                options.wandb_project, self.progress.wandb_id, self.identity
+            )
+
+    def _wait(self) -> None:
+        self.backend.total(torch.zeros(1)).item()
 
 
-def _loop(
-    trainer: Trainer,
-    held_out: Sequence[Sample],
-    work: Path,
-    identity: dict[str, Any],
-    save_every: int,
-) -> None:
-    log = work / "metrics.jsonl"
-    # A line for each step. The steps after the checkpoint are taken again, and logged again.
-    logged = log.read_text("utf-8").splitlines(keepends=True) if log.exists() else []
-    with atomic(log) as scratch:
-        scratch.write_text("".join(logged[: trainer.step]), "utf-8")
-    with progress_bar("training", trainer.steps, "step", done=trainer.step) as bar:
-        while trainer.step < trainer.steps:
-            started = time.perf_counter()
-            metrics: dict[str, Any] = trainer.train_step()
-            metrics["seconds"] = time.perf_counter() - started
-            due = trainer.step % save_every == 0 or trainer.step == trainer.steps
-            if due and held_out:
-                metrics["held_out"] = trainer.evaluate(held_out)
-                agreement = metrics["held_out"]["agreement"]
-                bar.set_description(f"training (held-out top-1 {agreement:.1%})")
-            with log.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": trainer.step, **metrics}) + "\n")
-            if due:
-                header = {"format_version": FORMAT_VERSION, "identity": identity}
-                with atomic(work / "checkpoint.pt") as scratch:
-                    torch.save(header | trainer.state(), scratch)
-            bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-            bar.update()
+@contextmanager
+def _sigterm() -> Iterator[threading.Event]:
+    received = threading.Event()
+    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
-def _check_output(folder: Path, work: Path) -> None:
+def _check_output(folder: Path) -> None:
     require(folder.is_dir() or not folder.exists(), f"--output-dir {folder} is a file")
     # Weights without a config, beside a checkpoint, are this run's own interrupted save.
     names = ["config.json", "pytorch_model.bin", "model.safetensors.index.json"]
-    names += [] if (work / "checkpoint.pt").exists() else ["model.safetensors"]
+    names += [] if (folder / "training" / FILE).exists() else ["model.safetensors"]
     require(
         not any((folder / name).exists() for name in names),
         f"{folder} already holds a head or a model; choose another --output-dir",
     )
-
-
-def _read_checkpoint(path: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    state = load_weights_only(path)
-    require(
-        isinstance(state, dict) and state.get("format_version") == FORMAT_VERSION,
-        f"{path} is in a checkpoint format that this version cannot read; upgrade eagle-tree",
-    )
-    changed = [key for key, value in state["identity"].items() if identity.get(key) != value]
-    require(
-        not changed,
-        f"{path} is from a run with another {some_of(changed)}; "
-        "give the same options to resume it, or another --output-dir",
-    )
-    return dict(state)
-
-
-def _digest(samples: Sequence[Sample]) -> str:
-    digest = hashlib.sha256()
-    for sample in samples:
-        digest.update(sample.tokens.numpy().tobytes() + sample.answered.numpy().tobytes())
-    return digest.hexdigest()[:16]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle.cli._printing import printable
+from eagle._terminal import printable
 from eagle.decoders._target import Target
 from tests import support
 from tests.support import ROOT, TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
@@ -68,7 +68,9 @@ def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
         (["--question-file", "absent.jsonl"], "cannot read absent.jsonl"),
         (["--base-model-path", "./absent/model/folder"], "is not a folder"),
         (["--ea-model-path", TOY / "target"], "is a language model, not a head"),
-        (["--ea-model-path", TOY / "eagle3"], "is an EAGLE-3 head"),
+        (["--taps", 1, 2, 3], "--taps is for EAGLE-3 heads"),
+        (["--ea-model-path", TOY / "eagle3", "--taps", 2, 4, 8], "ascending layers from 0 to 7"),
+        (["--chat-template", "absent.jinja"], "cannot read absent.jinja"),
         (["--ea-model-path", "unfitting"], "does not fit this target: its vocab_size is 258"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -108,11 +110,13 @@ print({{"torch", "transformers"}} & sys.modules.keys())
 
 
 @pytest.mark.parametrize(
-    "launcher", ["train/main.py", *(f"evaluation/{f.name}" for f in ROOT.glob("evaluation/gen_*"))]
+    "launcher",
+    [*ROOT.glob("train/*.py"), *ROOT.glob("evaluation/*.py")],
+    ids=lambda path: path.name,
 )
 def test_a_launcher_runs_the_checkout_not_another_copy(launcher, tmp_path):
     (tmp_path / "eagle.py").write_text("raise SystemExit('another copy')")
-    assert "--base-model-path" in python(ROOT / launcher, "--help", env={"PYTHONPATH": tmp_path})
+    assert "--base-model-path" in python(launcher, "--help", env={"PYTHONPATH": tmp_path})
 
 
 def test_a_launcher_runs_as_a_module():

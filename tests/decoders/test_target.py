@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -113,3 +114,25 @@ def test_a_model_without_a_chat_template_is_refused_by_name(copy):
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(EagleError, match="has no chat template"):
         Target(str(folder)).chat.prompt([{"role": "user", "content": "hi"}])
+
+
+@pytest.mark.parametrize("length", [5, 90], ids=["fused", "stock"])
+def test_taps_are_transformers_hidden_states(tiny, length):
+    model, tokens = tiny("qwen3"), torch.randint(258, (1, length))
+    decoder = model.models.decoder
+    features = decoder.prefill(tokens, [length], decoder.new_cache(1, length), (0, 2))
+    states = model.stock(tokens, output_hidden_states=True).hidden_states
+    expected = torch.cat([states[0], states[2], states[3]], -1)
+    torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)
+
+
+def test_an_old_checkpoint_of_sharded_pickles_loads(tiny):
+    model = tiny()
+    folder = shutil.copytree(model.folder, Path("old"), ignore=shutil.ignore_patterns("model*"))
+    weights = model.stock.state_dict()
+    shards = {name: f"pytorch_model-{n % 2}.bin" for n, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        torch.save({k: v for k, v in weights.items() if shards[k] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    engine = support.make_engine(support.load_models(folder), None)
+    assert support.run(engine, [1, 2], 9).tokens == support.stock_greedy(model.stock, [1, 2], 9)

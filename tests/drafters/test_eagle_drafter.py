@@ -7,33 +7,35 @@ from eagle.train._objective import unroll
 from tests import support
 from tests.support import TOY, run, toy_engine
 
-CASES = [case for case in support.read_lines(TOY / "expected.jsonl") if case["head"] == "eagle1"]
+CASES = support.read_lines(TOY / "expected.jsonl")
 
 
-def upstream_tree(case):
-    return {name: case[name] for name in ("total_token", "depth", "top_k")}
+@pytest.fixture(params=["eagle1", "eagle3"])
+def head(request):
+    return TOY / request.param
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda c: f"{c['total_token']}-{len(c['prompt'])}")
+@pytest.mark.parametrize("case", CASES, ids=lambda c: f"{c['head']}-{c['total_token']}")
 def test_each_round_accepts_what_upstream_eagle_accepts(toy, case):
-    generation = run(toy_engine(toy, upstream_tree(case)), case["prompt"], 80)
+    tree = {name: case[name] for name in ("total_token", "depth", "top_k")}
+    generation = run(support.make_engine(toy, TOY / case["head"], tree), case["prompt"], 80)
+    accepted = [each.accepted for each in generation.rounds]
     assert generation.tokens[: len(case["output"])] == case["output"]
-    assert [each.accepted for each in generation.rounds][: len(case["accepted"])] == case[
-        "accepted"
-    ]
+    assert accepted[: len(case["accepted"])] == case["accepted"]
 
 
-def true_features(decoder, text):
-    return decoder.prefill(torch.tensor([text]), [len(text)], decoder.new_cache(1, len(text)))
+def true_features(decoder, text, taps):
+    cache = decoder.new_cache(1, len(text))
+    return decoder.prefill(torch.tensor([text]), [len(text)], cache, taps)
 
 
-def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy, monkeypatch):
-    engine = toy_engine(toy, "dynamic")
+def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy, head, monkeypatch):
+    engine = support.make_engine(toy, head, "dynamic")
     model, guesses, advance = engine.drafter.model, [], EagleDrafting.advance
 
     def recording(self, *arguments):
         advance(self, *arguments)
-        guesses.append((self._cache.host_lengths[0], model.logits(self._predicted)))
+        guesses.append((self._cache.host_lengths[0], model.head.readout(self._predicted)))
 
     monkeypatch.setattr(EagleDrafting, "advance", recording)
     prompt = [40, 19, 32, 86]
@@ -42,28 +44,36 @@ def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy,
     assert max(each.accepted for each in generation.rounds) >= 3
 
     text = prompt + generation.tokens
-    features = true_features(toy.decoder, text[:-1])
+    features = true_features(toy.decoder, text[:-1], model.taps)
     (fresh,) = unroll(model.head, model.embed(torch.tensor([text[1:]])), features, 1)
-    for length, logits in guesses:
-        torch.testing.assert_close(
-            logits[0, 0], model.logits(fresh)[0, length - 1], atol=1e-4, rtol=0
-        )
+    for length, guess in guesses:
+        torch.testing.assert_close(guess[0, 0], fresh[0, length - 1], atol=1e-4, rtol=0)
 
 
-def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy):
-    drafter = toy_engine(toy, {"tree": "chain", "levels": 5}).drafter
+def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
+    drafter = support.make_engine(toy, head, {"tree": "chain", "levels": 5}).drafter
     model, text = drafter.model, [40, 19, 32, 86, 56, 77]
-    features, seen = true_features(toy.decoder, text[:-1]), []
+    features, seen = true_features(toy.decoder, text[:-1], model.taps), []
     with model.head.register_forward_hook(lambda *call: seen.append(call[-1][0, -1])):
         drafting = drafter.start(1, 20)
         drafting.advance(features, torch.tensor([text[1:]]), [5])
         drafted = drafting.propose(torch.tensor(text[-1:])).tokens[0, 1:-1].tolist()
 
-    unknown = torch.full((1, 4, 32), 9.0)  # features that decoding does not have, and must not need
+    # Features that decoding does not have, and must not need.
+    unknown = torch.full((1, 4, features.shape[2]), 9.0)
     embeddings = model.embed(torch.tensor([text[1:] + drafted]))
     levels = unroll(model.head, embeddings, torch.cat([features, unknown], 1), 5)
     trained = [guesses[0, 4 + level] for level, guesses in enumerate(levels)]
-    torch.testing.assert_close(trained, seen, atol=1e-4, rtol=0)
+    torch.testing.assert_close(trained, list(map(model.head.readout, seen)), atol=1e-4, rtol=0)
+
+
+def test_a_batch_has_the_same_rounds_as_single_runs(toy, head):
+    engine = support.make_engine(toy, head, "dynamic")
+    requests = [Request([9, 88, 8], 30), Request(list(range(5, 90)), 12)]
+    singles = [engine.generate([request])[0] for request in requests]
+    assert list(map(support.counts, engine.generate(requests))) == list(
+        map(support.counts, singles)
+    )
 
 
 def test_a_draft_vocabulary_limits_the_drafts_and_not_the_output(tiny, tmp_path):

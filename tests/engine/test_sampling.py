@@ -34,7 +34,7 @@ class MarkovTarget:
 
     def keep_rows(self, rows): ...
 
-    def verify(self, tokens, block, cache):
+    def verify(self, tokens, block, cache, taps):
         return LAW[tokens].log()
 
     prefill = verify
@@ -45,6 +45,8 @@ class MarkovTarget:
 
 class ReversedDrafter:
     """Drafts from q = reversed p: its likeliest children, or children sampled from it."""
+
+    taps = ()
 
     def __init__(self, policy, sampled):
         self.policy, self.sampled, self.max_nodes = policy, sampled, policy.nodes

@@ -147,3 +147,10 @@ def test_a_conversation_that_outgrows_the_context_keeps_its_earlier_turns(comman
     assert stats("answers.jsonl")["notes"] == [
         "2 of 3 conversations outgrew the context and end early"
     ]
+
+
+def test_a_line_that_a_kill_cut_off_is_answered_again(command):
+    whole = answers(command)
+    file = Path("answers.jsonl")
+    file.write_bytes(file.read_bytes()[:-500])
+    assert outputs(answers(command)) == outputs(whole)

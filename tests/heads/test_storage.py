@@ -39,9 +39,10 @@ def test_biases_and_further_layers_round_trip(tmp_path, shape, config):
     torch.testing.assert_close(guesses(loaded, inputs), guesses(head, inputs), atol=1e-4, rtol=0)
 
 
-def test_a_saved_head_has_upstreams_tensors(tmp_path, toy):
-    random_head(tmp_path, toy.target.shape)
-    theirs = torch.load(TOY / "eagle1" / "pytorch_model.bin", weights_only=True)
+@pytest.mark.parametrize(("kind", "vocabulary"), [("eagle1", None), ("eagle3", torch.arange(72))])
+def test_a_saved_head_has_upstreams_tensors(tmp_path, toy, kind, vocabulary):
+    random_head(tmp_path, toy.target.shape, vocabulary, kind)
+    theirs = torch.load(TOY / kind / "pytorch_model.bin", weights_only=True)
     theirs.pop("embed_tokens.weight", None)
     ours = load_file(tmp_path / "model.safetensors")
     assert {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}
@@ -101,7 +102,7 @@ def test_a_wrong_tensor_fails_by_name(tmp_path, shape, changes, cause):
     ("folder", "cause"),
     [
         ("eagle1", "does not fit this target: its vocab_size is 96 and the target's is 258"),
-        ("eagle3", "is an EAGLE-3 head"),
+        ("eagle3", "does not fit this target"),
         ("target", "is a language model, not a head"),
         ("expected.jsonl", "is a file"),
         ("nowhere", "is not a folder"),

@@ -1,64 +1,51 @@
 import json
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from eagle import EagleError
-from eagle.decoders._target import Target
 from eagle.evaluation._metrics import Tally, pool
-from eagle.heads._config import derive_config, parse_config
-from eagle.heads._storage import StoredHead
-from eagle.train import _batches
-from eagle.train._conditioning import fold
-from eagle.train._data import read_samples, split_held_out
-from eagle.train._features import FeatureStore
-from eagle.train._muon import orthogonalize
-from eagle.train._objective import unroll
-from eagle.train._options import Hyperparameters, read_recipe
+from eagle.train import _run
 from eagle.train._trainer import Trainer
 from tests import support
-from tests.support import TOY_TARGET, eagle, refusal, run, toy_engine, write_lines
+from tests.support import TOY, TOY_TARGET, conversation, eagle, read_lines, refusal, run
 
-TRAIN = ["train", *TOY_TARGET, "--data", "data.jsonl"]
-
-
-def words(tokens):
-    return " ".join(f"t{token}" for token in tokens)
+TRAIN = ["train", *TOY_TARGET, "--data", "data.jsonl", "--eval-tokens", 20]
+EAGLE31 = ["--head", "eagle3", "--fc-norm", "--norm-output", "--train-lm-head"]
 
 
-def conversation(*texts):
-    roles = ["user", "assistant"] * len(texts)
-    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
+def weights(folder):
+    return load_file(f"{folder}/model.safetensors")
 
 
-@pytest.fixture(scope="module")
-def conversations(toy):
-    prompts = [[n, 95 - n, n // 2] for n in range(40)]
-    answers = [run(toy_engine(toy), prompt, 20 + prompt[0] % 9).tokens for prompt in prompts]
-    return [conversation(words(p), words(a)) for p, a in zip(prompts, answers, strict=True)]
+def steps(folder):
+    log = read_lines(f"{folder}/training/metrics.jsonl")
+    return [(line["step"], line["lr"], line["tokens"], line["loss"]) for line in log]
 
 
-@pytest.fixture
-def data(conversations):
-    return write_lines("data.jsonl", conversations)
+def before_step(patch, number, action):
+    step = Trainer.train_step
+    patch.setattr(
+        Trainer, "train_step", lambda self: (self.step + 1 == number and action()) or step(self)
+    )
 
 
-def make_trainer(toy, data, **settings):
-    samples, _ = read_samples(data, toy.target.chat, 99)
-    store = FeatureStore(Path("features"), toy.target, samples)
-    store.capture(toy.placement)
-    config = parse_config(derive_config(toy.target.shape), "test")
-    hyper = Hyperparameters(**settings)
-    return Trainer(toy.target, config, samples, store, hyper, torch.device("cpu")), samples, store
-
-
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_trained_head_is_accepted_on_new_prompts(toy, data, optimizer):
-    flags = ["--max-steps", 120, "--lr", 0.02, "--unroll", 2, "--optimizer", optimizer]
-    assert eagle(*TRAIN, "--output-dir", "head", *flags) == 0
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--optimizer", "muon"],
+        ["--optimizer", "adamw", "--no-fc-bias", "--features", "online"],
+        ["--head", "eagle3", "--draft-vocab-size", 80, "--loss-vocab-size", 40],
+        [*EAGLE31, "--token-weight", 0.1, "--tv-weight", 1],
+    ],
+    ids=["eagle1-muon", "eagle1-adamw", "eagle3", "eagle3.1-tv"],
+)
+def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
+    assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 120, "--lr", 0.02, *flags) == 0
     support.random_head(Path("random"), toy.target.shape)
 
     def tau(head):
@@ -67,17 +54,43 @@ def test_a_trained_head_is_accepted_on_new_prompts(toy, data, optimizer):
 
     assert tau("random") < 1.1
     assert tau("head") > 1.8
-    last = support.read_lines("head/training/metrics.jsonl")[-1]
-    assert last["step"] == 120
-    assert last["held_out"]["agreement"] > 0.4
+    held_out = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
+    assert len(held_out["accuracy"]) == 3
+    assert held_out["accuracy"][0] > 0.4
+
+
+def test_the_logged_tau_is_the_engines_with_the_saved_head(toy, data, make_setup):
+    assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 40, "--lr", 0.02) == 0
+    engine = support.make_engine(toy, Path("head").resolve(), {"tree": "chain"})
+    prompts = [sample.tokens[:3].tolist() for sample in make_setup().held_out]
+    live = pool(Tally.of(run(engine, prompt, 20), 5) for prompt in prompts)
+    logged = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
+    assert (logged["tau"], logged["n_alpha"]) == (live.tau, live.n_alpha)
+    assert live.tau > 1
+
+
+def test_the_head_with_the_best_tau_is_kept_not_the_last(data, monkeypatch):
+    taus, heads = iter([1.5, 2.5, 2.0, 1.9]), []
+
+    def measure(setup, folder):
+        heads.append(weights(folder))
+        return {"tau": next(taus)}
+
+    monkeypatch.setattr(_run, "measure_acceptance", measure)
+    flags = [*TRAIN, "--output-dir", "head", "--max-steps", 8, "--save-every", 2]
+    with monkeypatch.context() as patch:  # the record must outlive a restart
+        before_step(patch, 5, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert eagle(*flags) == 143
+    assert eagle(*flags) == 0
+    torch.testing.assert_close(weights("head"), heads[1], atol=0, rtol=0)
+    assert json.loads(Path("head/config.json").read_text())["eagle_tree"]["step"] == 4
 
 
 def test_a_tied_single_file_target_trains_saves_reloads_and_decodes(tiny):
     model = tiny("llama-tied")
-    write_lines("data.jsonl", [conversation(f"q{n}", f"answer {n}") for n in range(4)])
-    flags = ["--max-steps", 3, "--draft-vocab-size", 40, "--loss-vocab-size", 16, "--device", "cpu"]
-    target = ["--base-model-path", model.folder]
-    assert eagle("train", *target, "--data", "data.jsonl", "--output-dir", "head", *flags) == 0
+    support.write_lines("data.jsonl", [conversation(f"q{n}", f"answer {n}") for n in range(4)])
+    flags = ["--max-steps", 3, "--draft-vocab-size", 40, "--loss-vocab-size", 16]
+    assert eagle(*TRAIN, "--base-model-path", model.folder, "--output-dir", "head", *flags) == 0
     engine = support.make_engine(model.models, Path("head").resolve(), "dynamic")
     drafted = set(engine.drafter.model.vocabulary.tolist())
     assert len(drafted) == 40
@@ -85,156 +98,83 @@ def test_a_tied_single_file_target_trains_saves_reloads_and_decodes(tiny):
     assert run(engine, [1, 2], 12).tokens == support.stock_greedy(model.stock, [1, 2], 12)
 
 
-def test_a_rerun_resumes_exactly(data, monkeypatch, capsys):
-    flags = [*TRAIN, "--max-steps", 12, "--save-every", 3, "--save-dtype", "float32"]
+@pytest.mark.parametrize("head", [[], EAGLE31], ids=["eagle1", "eagle3.1"])
+def test_sigterm_saves_and_a_rerun_resumes_exactly(data, monkeypatch, capsys, head):
+    flags = [*TRAIN, *head, "--max-steps", 6, "--batch-size", 5, "--save-dtype", "float32"]
     assert eagle(*flags, "--output-dir", "whole") == 0
-    step = Trainer.train_step
-
-    def interrupted(self):
-        if self.step == 7:
-            raise KeyboardInterrupt
-        return step(self)
-
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "train_step", interrupted)
-        assert eagle(*flags, "--output-dir", "parts") == 130
+        before_step(patch, 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert eagle(*flags, "--output-dir", "parts") == 143
     assert "another lr" in refusal(capsys, *flags, "--output-dir", "parts", "--lr", 0.1)
     assert eagle(*flags, "--output-dir", "parts") == 0
-    assert "resuming after step 6" in capsys.readouterr().err
-    whole, parts = (load_file(f"{name}/model.safetensors") for name in ("whole", "parts"))
-    torch.testing.assert_close(parts, whole, atol=0, rtol=0)
-    assert [m["step"] for m in support.read_lines("parts/training/metrics.jsonl")] == [
-        *range(1, 13)
-    ]
+    assert "resuming after step 3" in capsys.readouterr().err
+    torch.testing.assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
+    assert steps("parts") == steps("whole")
+
+
+def test_a_kill_during_a_save_loses_nothing_already_saved(data):
+    flags = [*TRAIN, "--max-steps", 6, "--save-every", 3, "--save-dtype", "float32"]
+    program = """
+import os, signal, sys, torch
+from eagle.cli._main import main
+save = torch.save
+def save_half_of_the_second(state, path):
+    save(state, path)
+    if state["step"] == 6:
+        os.truncate(path, 999)
+        os.kill(os.getpid(), signal.SIGKILL)
+torch.save = save_half_of_the_second
+main(sys.argv[1:])
+"""
+    killed = support.start("-c", program, *flags, "--output-dir", "parts")
+    assert killed.wait() == -signal.SIGKILL
+    assert list(Path("parts").rglob("*.partial"))
+    for folder in ("whole", "parts"):
+        assert eagle(*flags, "--output-dir", folder) == 0
+    torch.testing.assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
+    assert steps("parts") == steps("whole")
+    assert not list(Path("parts").rglob("*.partial"))
 
 
 def test_a_head_or_a_model_is_never_overwritten(data, capsys):
     for name in ("eagle1", "target"):
-        shutil.copytree(support.TOY / name, name)
+        shutil.copytree(TOY / name, name)
         assert "already holds" in refusal(capsys, *TRAIN, "--output-dir", name)
         assert not Path(name, "training").exists()
 
 
-def test_data_without_answers_fails_before_any_work(capsys):
-    write_lines("data.jsonl", [conversation("t1 t2"), conversation("t1 t2 t3 t4", "t5")])
-    message = refusal(capsys, *TRAIN, "--output-dir", "head", "--max-length", 4)
-    assert "none of the 2 conversations" in message
-    assert not Path("head").exists()
+def test_a_loss_that_is_not_finite_writes_no_checkpoint(data, capsys):
+    flags = ["--output-dir", "head", "--feature-noise", 1e38, "--save-every", 1]
+    assert "step 1 is not finite" in refusal(capsys, *TRAIN, *flags)
+    assert not Path("head/training/checkpoint.pt").exists()
 
 
-def test_stored_features_give_the_targets_logits(tiny):
-    model = tiny("qwen3")
-    target = model.models.target
-    (sample,), _ = read_samples(write_lines("d", [conversation("hi", "there")]), target.chat, 99)
-    store = FeatureStore(Path("features"), target, [sample])
-    store.capture(model.models.placement)
-    stock = model.stock(sample.tokens[None]).logits[0]
-    torch.testing.assert_close(store.read(sample) @ target.lm_head().T, stock, atol=5e-3, rtol=0)
+@pytest.mark.parametrize("kind", ["eagle1", "eagle3"])
+def test_a_warm_start_keeps_the_weights_and_the_draft_vocabulary(toy, data, capsys, kind):
+    rare = torch.arange(1, 96, 3)  # not what this data would choose
+    support.random_head(Path("first"), toy.target.shape, rare, kind)
+    flags = [*TRAIN, "--init-from", "first", "--output-dir", "head", "--max-steps", 1, "--lr", 1e-6]
+    assert "which training keeps" in refusal(capsys, *flags, "--draft-vocab-size", 64)
+    assert eagle(*flags, "--save-dtype", "float32") == 0
+    torch.testing.assert_close(weights("head"), weights("first"), atol=1e-4, rtol=0)
 
 
-def test_features_are_reused_only_for_the_same_tokens(toy, data, conversations, monkeypatch):
-    make_trainer(toy, data)
-    before = set(Path("features").iterdir())
-    with monkeypatch.context() as patch:
-        patch.setattr(Target, "load", None)  # a second capture would call it
-        make_trainer(toy, data)
-    make_trainer(toy, write_lines(data, [*conversations[:-1], conversation("t1", "t2")]))
-    assert len(set(Path("features").iterdir()) - before) == 1
+def test_the_draft_vocabulary_follows_the_size_though_features_are_reused(data):
+    for size in (32, 64):
+        flags = ["--draft-vocab-size", size, "--feature-dir", "features", "--max-steps", 1]
+        assert eagle(*TRAIN, "--head", "eagle3", "--output-dir", size, *flags) == 0
+        tensors = weights(size)
+        ids = torch.arange(size) + tensors["d2t"]
+        assert torch.equal(tensors["t2d"].nonzero()[:, 0], ids)
+    assert len(list(Path("features").iterdir())) == 2
 
 
-def test_features_that_overflow_name_their_conversation_and_write_no_shard(tiny, capsys):
-    folder = shutil.copytree(tiny("llama-tied").folder, Path("target"))
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.norm.weight"] *= 7e4
-    save_file(tensors, folder / "model.safetensors")
-    write_lines("data.jsonl", [conversation("hi", "there")])
-    flags = ["--base-model-path", folder, "--data", "data.jsonl", "--output-dir", "head"]
-    assert "conversation 1 are not finite" in refusal(capsys, "train", *flags)
-    assert not list(Path("head").rglob("*.safetensors"))
-
-
-def test_the_loss_counts_the_columns_whose_next_token_is_the_answers(toy):
-    data = write_lines("data.jsonl", [conversation("t1 t2 t3 t4", "t5 t6 t7")])
-    _, samples, store = make_trainer(toy, data)
-    (batch,) = _batches.make_batches(samples, store, 1, 0.0, torch.device("cpu"))
-    assert batch.next_tokens.tolist() == [[2, 3, 4, 5, 6, 7]]
-    assert batch.weights[0].tolist() == pytest.approx([0, 0, 0, 1 / 3, 1 / 3, 1 / 3])
-    assert torch.equal(batch.features[0], store.read(samples[0])[:-1])
-    assert torch.equal(batch.next_features[0], store.read(samples[0])[1:])
-
-
-def test_padding_and_accumulation_change_neither_loss_nor_update(toy, data):
-    results = []
-    for rows in (4, 1):
-        settings = {"batch_size": rows, "gradient_accumulation_steps": 4 // rows, "unroll": 2}
-        trainer, _, _ = make_trainer(toy, data, feature_noise=0.0, **settings)
-        results.append((trainer.train_step()["loss"], trainer.head.fc.weight))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
-
-
-def test_folding_the_scales_leaves_the_heads_output_unchanged(toy, data):
-    head, inputs = make_trainer(toy, data)[0].head, torch.randn(2, 1, 5, 32)
-    before = next(unroll(head, *inputs, 1))
-    fold(head)
-    assert "fc.weight" in head.state_dict()
-    assert torch.equal(next(unroll(head, *inputs, 1)), before)
-
-
-@pytest.mark.parametrize("size", [(8, 30), (30, 8)])
-def test_muon_brings_singular_values_near_one(size):
-    values = torch.linalg.svdvals(orthogonalize(torch.randn(size) * 100))
-    assert 0.6 < values.min() <= values.max() < 1.3
-
-
-def test_the_mask_covers_each_answer_and_nothing_of_the_template(tiny):
-    chat = tiny().models.target.chat
-    messages = conversation("say assistant", "assistant", "again\n", "\nné<")["messages"]
-    tokens, answered = chat.transcript([{"role": "system", "content": "x"}, *messages])
-    marked = [token for token, flag in zip(tokens, answered, strict=True) if flag]
-    assert chat.decode(marked, keep_special=True) == "assistant\nné<"
-    assert answered.index(True) == len(
-        chat.prompt([{"role": "system", "content": "x"}, messages[0]])
-    )
-
-
-def test_sharegpt_and_specforge_forms_read_like_messages(toy):
-    plain = conversation("t1", "t2")
-    sharegpt = {"conversations": [{"from": "human", "value": "t1"}, {"from": "gpt", "value": "t2"}]}
-    Path("data.json").write_text(
-        json.dumps([plain, sharegpt, {"conversations": plain["messages"]}])
-    )
-    samples, _ = read_samples(Path("data.json"), toy.target.chat, 99)
-    assert [(s.tokens.tolist(), s.answered.tolist()) for s in samples] == [
-        ([1, 2], [False, True])
-    ] * 3
-
-
-def test_a_duplicate_never_stands_on_both_sides_of_the_split(toy, conversations):
-    samples, _ = read_samples(write_lines("d", conversations * 2), toy.target.chat, 99)
-    training, held_out = split_held_out(samples, 0.25)
-    assert len(held_out) == 20
-    assert not {each.digest() for each in training} & {each.digest() for each in held_out}
-
-
-def test_flags_override_a_recipe(toy, data):
-    Path("recipe.toml").write_text("max-steps = 2\nintermediate_size = 16\nlr = 0.5\n")
-    assert eagle(*TRAIN, "--recipe", "recipe.toml", "--output-dir", "head", "--lr", 0.25) == 0
-    trained = json.loads(Path("head/config.json").read_text())["eagle_tree"]["training"]
-    assert (trained["max_steps"], trained["lr"]) == (2, 0.25)
-    assert StoredHead("head", toy.target.shape).config.shape.intermediate_size == 16
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("learning_rate = 1", "unknown options: learning_rate"),
-        ("lr = 'fast'", "lr: Input should be a valid number"),
-        ("epochs = 0", "--epochs must be at least 1"),
-        ("max-steps = 1\nmax_steps = 2", "two spellings"),
-        ("lr =", "not valid TOML"),
-    ],
-)
-def test_a_bad_recipe_is_refused(text, cause):
-    Path("recipe.toml").write_text(text)
-    with pytest.raises(EagleError, match=cause):
-        read_recipe(Path("recipe.toml"))
+def test_wandb_gets_the_metrics_under_the_users_project(data, tmp_path):
+    folders = {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")}
+    flags = ["--output-dir", "head", "--max-steps", 2, "--wandb", "--wandb-project", "my-heads"]
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **folders}
+    assert support.start("-m", "eagle", *TRAIN, *flags, **offline).wait() == 0
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    last = read_lines("head/training/metrics.jsonl")[-1]
+    for text in ("my-heads", "held_out/tau", "accuracy/2", repr(last["loss"])):
+        assert text.encode() in log.read_bytes()

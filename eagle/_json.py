@@ -1,0 +1,195 @@
+"""The one reader of JSON and JSON Lines. It holds a record at a time, not the file."""
+
+import json
+import logging
+import mmap
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from eagle._errors import EagleError, require
+from eagle._files import open_text
+
+T = TypeVar("T")
+
+MAX_NESTING = 64
+MAX_RECORD = 256 * 1024**2  # characters
+_CHUNK = 1024**2
+_LONGEST_TOKEN = 16  # an error or an end this close to the buffer's own may be the buffer's doing
+_CONTENT = re.compile(r"[^\s\ufeff]")  # joined files keep their byte-order marks
+_RECORD_START = re.compile(r"\n\ufeff?\{")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_OWN_LINE = b'{"format_version"'
+
+
+def read_json(path: Path) -> Any:
+    values = [_checked(*found) for found in stream_json(path, unwrap=False)]
+    require(len(values) == 1, f"{path} must hold one JSON value, but holds {len(values)}")
+    return values[0]
+
+
+def read_records(path: Path, kind: type[T]) -> list[T]:
+    return list(stream_records(path, kind))
+
+
+def stream_records(path: Path, kind: type[T]) -> Iterator[T]:
+    """Read JSON Lines or a JSON array as records of one type. A bad record is an error."""
+    adapter = TypeAdapter(kind)
+    for where, value in stream_json(path):
+        yield validate(adapter, _checked(where, value), where)
+
+
+def stream_json(path: Path, *, unwrap: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yield each record with its place. A bad one comes as a ValueError, and reading goes on."""
+    with open_text(path, errors="surrogateescape") as file:
+        scanner = _Scanner(file)
+        while first := scanner.peek():
+            if first == "[" and unwrap:
+                yield from _items(scanner, path)
+                continue
+            where = f"{path}, line {scanner.line}"
+            try:
+                yield where, _screened(scanner.value())
+            except ValueError as error:
+                yield where, error
+                scanner.skip_record()
+
+
+def validate(adapter: TypeAdapter[T], value: object, where: str) -> T:
+    try:
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        cause = first["msg"].removeprefix("Value error, ")
+        raise EagleError(": ".join(filter(None, [where, field, cause]))) from None
+
+
+def append_records(path: Path, records: Iterable[object]) -> None:
+    with path.open("ab+") as file:
+        file.seek(max(file.tell() - 1, 0))
+        gap = "" if file.read(1) in (b"", b"\n") else "\n"  # an editor dropped the last one
+        file.write((gap + "".join(json.dumps(record) + "\n" for record in records)).encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def drop_torn_record(path: Path) -> None:
+    """Remove a last line of ours that a kill cut off, so that the run can resume."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        start = contents.rfind(b"\n") + 1
+        last = contents[start:] if contents[start : start + len(_OWN_LINE)] == _OWN_LINE else b"{}"
+    try:
+        json.loads(last)
+    except (ValueError, RecursionError):
+        logging.getLogger(__name__).warning("%s ends in half a line, which is written again", path)
+        os.truncate(path, start)
+
+
+class _Scanner:
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at, self._ended = file, "", 0, False
+        self._decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+        self.line = 1
+
+    def peek(self) -> str:
+        """Move to the next character that is not space, and return it; at the end, ''."""
+        return self._text[self._at] if self._seek(_CONTENT) else ""
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def skip_record(self) -> None:
+        self._seek(_RECORD_START)
+
+    def value(self) -> Any:
+        while True:
+            safe = len(self._text) - _LONGEST_TOKEN
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                if self._ended or (error.pos < safe and not error.msg.startswith("Unterminated")):
+                    lines = self._text.count("\n", self._at, error.pos)
+                    place = f" at line {self.line + lines}" if lines else ""
+                    raise ValueError(f"not valid JSON ({error.msg}{place})") from None
+            except RecursionError:
+                raise ValueError(f"nested deeper than {MAX_NESTING} levels") from None
+            else:
+                if self._ended or end < safe:
+                    self._move(end)
+                    return value
+            if len(self._text) - self._at > MAX_RECORD:
+                raise ValueError("a record is over the limit of 256 MiB")
+            self._read_more()
+
+    def _seek(self, pattern: re.Pattern[str]) -> bool:
+        while not (match := pattern.search(self._text, self._at)):
+            if self._ended:
+                self._move(len(self._text))
+                return False
+            self._move(max(self._at, len(self._text) - _LONGEST_TOKEN))
+            self._read_more()
+        self._move(match.start())
+        return True
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> None:
+        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
+        self._text, self._at, self._ended = self._text[self._at :] + more, 0, not more
+
+
+def _items(scanner: _Scanner, path: Path) -> Iterator[tuple[str, Any]]:
+    """Broken syntax in an array is fatal: nothing marks where the next item starts."""
+    scanner.take("[")
+    number = 0
+    while not scanner.take("]"):
+        number += 1
+        separated = number == 1 or scanner.take(",")
+        scanner.peek()
+        where = f"{path}, line {scanner.line}, item {number}"
+        require(separated, f"{where}: not valid JSON (expecting ',' or ']')")
+        try:
+            value = scanner.value()
+        except ValueError as error:
+            raise EagleError(f"{where}: {error}") from None
+        yield where, _screened(value)
+
+
+def _checked(where: str, value: Any) -> Any:
+    if isinstance(value, ValueError):
+        raise EagleError(f"{where}: {value}")
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any] | ValueError:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) is not value and fields[key] != value:
+            return ValueError(f"the key {key!r} stands twice, with different values")
+    return fields
+
+
+def _screened(value: Any) -> Any:
+    return _fault(value, 0) or value
+
+
+def _fault(value: object, depth: int) -> ValueError | None:
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return ValueError("a string is not valid Unicode; save the file as UTF-8")
+    if not isinstance(value, dict | list):
+        return value if isinstance(value, ValueError) else None
+    if depth == MAX_NESTING:
+        return ValueError(f"nested deeper than {MAX_NESTING} levels")
+    children = value.values() if isinstance(value, dict) else value
+    return next(filter(None, (_fault(child, depth + 1) for child in children)), None)

@@ -1,0 +1,39 @@
+"""What long work shows of itself: progress, memory, and text that cannot drive a terminal."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from tqdm.auto import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def progress_bar(description: str, total: int | None, unit: str, *, done: int = 0) -> "tqdm[Any]":
+    # A log file gets a line now and then, not a redraw for every update.
+    interval = 0.1 if sys.stderr.isatty() else 15.0
+    return tqdm(
+        desc=description,
+        total=total,
+        unit=unit,
+        initial=done,
+        mininterval=interval,
+        miniters=0,  # so that update(0) keeps the clock running during a long item
+        smoothing=0,
+        disable=os.environ.get("RANK", "0") != "0",
+    )
+
+
+def peak_memory_gb() -> float | None:
+    """The process's peak resident memory."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -1,0 +1,57 @@
+"""`eagle distill`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import arg
+
+from eagle._errors import require
+from eagle._options import SamplingOptions, TargetOptions, check_range
+from eagle.cli._shell import parse
+
+_OWN_PROMPTS = 1000
+
+
+@dataclass(frozen=True)
+class DistillOptions:
+    """Let the target write training conversations. Run it again to resume, or to add more."""
+
+    output: Annotated[Path, arg(aliases=["-o"])]
+    """A JSON Lines file, which then works as --data."""
+    prompts: Annotated[str | None, arg(aliases=["--data"])] = None
+    """Conversations whose answers to write anew. Without them, the target writes prompts too."""
+    data_config: str | None = None
+    """The configuration of a Hub data set."""
+    data_split: str = "train"
+    """Its split."""
+    count: int | None = None
+    """How many conversations; by default all of --prompts, or 1000."""
+    batch_size: int = 64
+    """Conversations decoded together."""
+    max_prompt_tokens: int = 96
+    """The most tokens in a prompt that the target writes."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    sampling: SamplingOptions = field(
+        default_factory=lambda: SamplingOptions(temperature=0.7, top_p=0.9, max_new_tokens=256)
+    )
+
+    def __post_init__(self) -> None:
+        check_range(self, "count batch_size max_prompt_tokens", 1)
+        check_range(self.sampling, "max_new_tokens", 1)
+
+
+def command(arguments: Sequence[str], program: str) -> None:
+    options = parse(DistillOptions, arguments, program)
+    require(not options.output.is_dir(), f"--output {options.output} is a folder")
+    from eagle.train._distill import Distiller
+
+    distiller = Distiller(options.target, options.sampling, options.max_prompt_tokens)
+    count = options.count or (None if options.prompts else _OWN_PROMPTS)
+    dataset = {"config": options.data_config, "split": options.data_split}
+    jobs = distiller.jobs(options.prompts, count, **dataset)
+    written = distiller.write(options.output, jobs, count, options.batch_size)
+    skipped = len(distiller.skipped.rows)
+    require(written, f"no conversation was written, and {skipped} were skipped")
+    print(f"{options.output} holds {written} conversations; {skipped} were skipped")

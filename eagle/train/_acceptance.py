@@ -1,0 +1,33 @@
+"""A head's real acceptance: the saved files, in the decoding engine, on held-out prompts."""
+
+from pathlib import Path
+from typing import Any
+
+from eagle._options import DraftOptions, SamplingOptions
+from eagle._wiring import Method
+from eagle.core._records import Request
+from eagle.evaluation._metrics import Tally, pool
+from eagle.train._setup import Setup
+
+LEVELS = 5  # of the papers' chain
+_ROWS = 16
+
+
+def chain_method(setup: Setup, folder: Path | str) -> Method:
+    draft = DraftOptions(ea_model_path=str(folder), tree="chain", levels=LEVELS)
+    return Method(setup.models, draft, SamplingOptions())
+
+
+def measure_acceptance(setup: Setup, folder: Path) -> dict[str, Any]:
+    settings = setup.settings
+    requests = []
+    for sample in setup.held_out.spaced(settings.eval_prompts):
+        first_answer = 1 + int(sample.answered[1:].nonzero()[0])
+        requests.append(Request(sample.tokens[:first_answer].tolist(), settings.eval_tokens))
+    engine = chain_method(setup, folder).engine
+    tally = pool(
+        Tally.of(generation, LEVELS)
+        for start in range(0, len(requests), _ROWS)
+        for generation in engine.generate(requests[start : start + _ROWS])
+    )
+    return {"tau": tally.tau, "n_alpha": tally.n_alpha}

@@ -1,0 +1,220 @@
+"""Look for the faults that waste a run without an error: `eagle check`, and before step 1."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+import transformers
+from rich.console import Console
+from rich.text import Text
+from torch import Tensor
+
+from eagle._errors import require
+from eagle._terminal import printable
+from eagle.core._protocols import Frontier
+from eagle.core._tree import Tree
+from eagle.drafters._eagle import EagleDrafter
+from eagle.heads._config import make_head
+from eagle.heads._head import Head
+from eagle.train._acceptance import LEVELS, chain_method
+from eagle.train._conditioning import folded
+from eagle.train._corpus import Sample
+from eagle.train._features import CachedFeatures
+from eagle.train._objective import unroll
+from eagle.train._setup import Setup
+
+_SHOWN_TOKENS = 120
+_PROBE_TOKENS = 48
+_MIN_COVERAGE = 0.9
+_MAX_FEATURE_ERROR = 0.1  # relative; rounding to half precision stays far below it
+_COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warn", "FAIL"]
+    detail: str | Text
+
+
+def report(findings: Iterable[Finding]) -> None:
+    """Print each finding as it comes, on standard error; then stop if any has failed."""
+    console, failed = Console(stderr=True, highlight=False, soft_wrap=True), []
+    for each in findings:
+        status = (f"{each.status:5}", _COLOURS[each.status])
+        console.print(Text.assemble(status, f"{each.name:11}", each.detail))
+        failed += [f"{each.name}: {each.detail}"] if each.status == "FAIL" else []
+    require(not failed, "a check failed; " + "; ".join(failed))
+
+
+def check_plan(setup: Setup) -> Iterator[Finding]:
+    """What can be told without running the target."""
+    answers, total = int(setup.counts.answers.sum()), setup.counts.total
+    skipped = len(setup.skipped.rows)
+    yield Finding(
+        "data",
+        "warn" if skipped else "ok",
+        f"{len(setup.training)} conversations to train on, {len(setup.held_out)} held out, "
+        f"{skipped} skipped; {answers} of {total} tokens are answers",
+    )
+    yield Finding("mask", "ok", _coloured(setup, setup.training[0]))
+    yield from _check_template(setup)
+    vocabulary = setup.vocabulary
+    low = vocabulary.coverage < _MIN_COVERAGE
+    yield Finding(
+        "vocabulary",
+        "warn" if low else "ok",
+        f"{len(vocabulary.ids)} draft tokens cover {vocabulary.coverage:.1%} of the answers"
+        + ("; raise --draft-vocab-size" if low else ""),
+    )
+    ours, theirs = setup.config.shape.rope.parameters, setup.target.shape.rope.parameters
+    differs = f", and the target's is {theirs}; right only if it was trained so"
+    same = ours == theirs
+    yield Finding("rope", "ok" if same else "warn", f"{ours}{'' if same else differs}")
+    yield from _check_disk(setup)
+
+
+def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
+    """Run the target and the head on the start of one conversation."""
+    sample = setup.training[0]
+    probe = _start_of(sample)
+    features = setup.features.read(sample)[: len(probe.tokens)]
+    largest = float(features.abs().max())  # reading refuses what is not finite
+    yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.where}")
+    if setup.features is not setup.online:
+        yield from _compare_features(setup, features, setup.online.read(probe), "the target's")
+    yield _check_agreement(setup, head, probe, features)
+
+
+@torch.no_grad()
+def check_against_transformers(setup: Setup) -> Iterator[Finding]:
+    """It loads the target a second time, so only `eagle check` runs it."""
+    probe, placement = _start_of(setup.training[0]), setup.models.placement
+    transformers.logging.disable_progress_bar()
+    stock: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        setup.target.folder, dtype=placement.dtype
+    ).to(placement.device)
+    states = stock(probe.tokens[None].to(placement.device), output_hidden_states=True).hidden_states
+    theirs = torch.cat([states[layer][0].float() for layer in (*setup.taps, -1)], -1)
+    yield from _compare_features(setup, setup.online.read(probe), theirs, "transformers'")
+
+
+def _start_of(sample: Sample) -> Sample:
+    return replace(sample, tokens=sample.tokens[:_PROBE_TOKENS])
+
+
+def _coloured(setup: Setup, sample: Sample) -> Text:
+    first = int(sample.answered.nonzero()[0])
+    start = max(0, first - _SHOWN_TOKENS // 2)
+    pairs = zip(sample.tokens.tolist(), sample.answered.tolist(), strict=True)
+    text = Text("trained on what is in [[ ]]: " + ("..." if start else ""))
+    for answered, run in groupby(list(pairs)[start : start + _SHOWN_TOKENS], lambda pair: pair[1]):
+        words = setup.target.chat.decode([token for token, _ in run], keep_special=True)
+        words = printable(words).replace("\n", "\\n")
+        text.append(f"[[{words}]]" if answered else words, "green" if answered else "dim")
+    return text.append("..." if start + _SHOWN_TOKENS < len(sample.tokens) else "")
+
+
+def _check_template(setup: Setup) -> Iterator[Finding]:
+    if setup.training[0].file:  # it came tokenized
+        return
+    question = [{"role": "user", "content": "Hello"}]
+    prompt = setup.target.chat.prompt(question)
+    tokens, answered = setup.target.chat.transcript(
+        [*question, {"role": "assistant", "content": "Hi"}]
+    )
+    if True in answered and tokens[: answered.index(True)] == prompt:
+        yield Finding("template", "ok", "an answer follows the same tokens as in decoding")
+    else:
+        yield Finding("template", "warn", "an answer follows other tokens than in decoding")
+
+
+def _check_disk(setup: Setup) -> Iterator[Finding]:
+    with torch.device("meta"):
+        parameters = sum(each.numel() for each in make_head(setup.config).parameters())
+    # Two checkpoints of weights and two moments, while one replaces the other; and three heads.
+    needs = [(setup.work, parameters * (2 * 3 * 4 + 3 * 4), "checkpoints", "--output-dir")]
+    if isinstance(setup.features, CachedFeatures):
+        fix = "--feature-dir, or --features online"
+        needs.append((setup.features.folder, setup.features.missing_bytes, "features", fix))
+    claimed: dict[int, int] = {}
+    for folder, size, purpose, option in needs:
+        folder = folder.absolute()
+        existing = next(each for each in (folder, *folder.parents) if each.exists())
+        disk = existing.stat().st_dev
+        free = shutil.disk_usage(existing).free - claimed.get(disk, 0)
+        claimed[disk] = size
+        detail = f"{purpose} need {size / 1e9:.2f} GB, and {free / 1e9:.1f} GB is free"
+        if size < free:
+            yield Finding("disk", "ok", detail)
+        else:
+            yield Finding("disk", "FAIL", f"{detail} in {existing}; choose another {option}")
+
+
+def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) -> Iterator[Finding]:
+    names = [("taps", f"the input of layer {layer}") for layer in setup.taps]
+    names.append(("norm", "the last state, after the final norm,"))
+    pairs = zip(ours.cpu().chunk(len(names), -1), theirs.cpu().chunk(len(names), -1), strict=True)
+    for (name, what), (found, wanted) in zip(names, pairs, strict=True):
+        error = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median())
+        detail = f"{what} is within {error:.1e} of {whose}"
+        if error <= _MAX_FEATURE_ERROR:
+            yield Finding(name, "ok", detail)
+        else:
+            cause = "features from another model, another layer, or the wrong side of the norm"
+            yield Finding(name, "FAIL", f"{what} is {error:.0%} off {whose}: {cause}")
+
+
+class _ForcedPath:
+    """A tree policy that walks down given tokens, and records what the drafter offers there."""
+
+    def __init__(self, tokens: Tensor, count: int) -> None:
+        self._tokens, self._count = tokens, count
+        self.nodes = self.expansions = len(tokens) + 1
+        self.offers: list[tuple[Tensor, Tensor]] = []
+
+    def grow(self, roots: Tensor, frontier: Frontier) -> Tree:
+        self.offers.append(frontier.children(self._count))
+        for token in self._tokens.view(-1, 1, 1):
+            frontier.descend(torch.zeros_like(token), token)
+            self.offers.append(frontier.children(self._count))
+        return Tree.of_roots(roots)
+
+
+@torch.no_grad()
+def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) -> Finding:
+    """The training head, unrolled, against its saved files in the decoding drafter."""
+    device, dtype = setup.models.placement.device, setup.models.placement.dtype
+    tokens, features = probe.tokens[None, 1:].to(device), features[None, :-1].to(device)
+    levels = min(LEVELS, tokens.shape[1])
+    known = tokens.shape[1] - levels + 1
+    with tempfile.TemporaryDirectory() as folder:
+        setup.save(Path(folder), head, "float32")
+        stored = chain_method(setup, folder).head
+        assert stored
+        model = setup.models.draft_model(stored)
+    path = _ForcedPath(tokens[0, known:], min(8, len(model.vocabulary)))
+    drafting = EagleDrafter(model, path).start(1, known)
+    drafting.advance(features[:, :known].to(dtype), tokens[:, :known], [known])
+    drafting.propose(tokens[:, known - 1])
+
+    trained, ids = folded(head).float().to(device), setup.vocabulary.ids
+    lm_head = setup.target.lm_head()[ids] if trained.lm_head is None else trained.lm_head.weight
+    embeddings = setup.target.embeddings()[tokens.cpu()].to(features)
+    gap = 0.0
+    for level, guesses in enumerate(unroll(trained, embeddings, features, levels)):
+        logits = F.linear(guesses[0, known - 1 + level], lm_head.to(guesses))
+        offered, scores = (each.flatten().cpu() for each in path.offers[level])
+        places = torch.searchsorted(ids, offered).clamp(max=len(ids) - 1)
+        errors = (logits.log_softmax(-1).cpu()[places] - scores).abs().nan_to_num(torch.inf)
+        gap = max(gap, float(errors.max()))
+    detail = f"training and decoding log-probabilities differ by {gap:.1e} over {levels} levels"
+    return Finding(
+        "agreement", "ok" if gap < (0.02 if dtype.itemsize > 2 else 1) else "FAIL", detail
+    )

@@ -1,0 +1,84 @@
+"""SmolLM2-135M-Instruct, the default target, with real heads."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from eagle._options import DEFAULT_TARGET
+from eagle.core._records import Request
+from eagle.evaluation import gen_ea_alpha, stats
+from eagle.evaluation._metrics import Tally, pool
+from eagle.heads._storage import BUNDLED_HEAD
+from tests import support
+from tests.support import make_engine, run
+
+pytestmark = pytest.mark.pretrained
+QUESTIONS = ["Name three uses of copper.", "Write a Python function that reverses a list.", "Hi"]
+TOKENS = 40
+END_OF_TURN = 2
+
+
+def prompt(models, question):
+    return models.target.chat.prompt([{"role": "user", "content": question}])
+
+
+@pytest.fixture(scope="module")
+def models():
+    return support.load_models(DEFAULT_TARGET)
+
+
+@pytest.fixture(scope="module")
+def requests(models):
+    return [Request(prompt(models, text), TOKENS, seed) for seed, text in enumerate(QUESTIONS)]
+
+
+@pytest.fixture(scope="module")
+def stock_answers(requests):
+    stock = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype=torch.float32)
+    return [support.stock_greedy(stock, request.prompt, TOKENS) for request in requests]
+
+
+@pytest.mark.parametrize("tree", support.TREES)
+def test_greedy_ids_equal_stock_generate_batched_and_not(models, requests, stock_answers, tree):
+    engine = make_engine(models, None, tree)
+    batched = engine.generate(requests)
+    assert [generation.tokens for generation in batched] == stock_answers
+    assert [engine.generate([request])[0].tokens for request in requests] == stock_answers
+    assert {generation.stop_reason for generation in batched} == {"eos", "max_new_tokens"}
+
+
+def test_one_seed_gives_plain_samplings_tokens(models, requests, stock_answers):
+    plain, tree = (
+        [g.tokens for g in make_engine(models, None, name, temperature=0.8).generate(requests)]
+        for name in ("plain", "dynamic")
+    )
+    assert tree == plain != stock_answers
+
+
+def test_the_bundled_head_is_small_and_accepted(models, requests):
+    assert sum(file.stat().st_size for file in BUNDLED_HEAD.iterdir()) <= 12e6
+    generations = make_engine(models, None, "dynamic").generate(requests)
+    assert pool(Tally.of(generation, 0) for generation in generations).tau > 2
+
+
+def test_gen_ea_alpha_needs_no_model_no_head_and_no_question_file():
+    assert gen_ea_alpha.main(["--question-end", "1", "--max-new-tokens", "12"]) == 0
+    summary = stats("demo/SmolLM2-135M-Instruct-eagle-chain-temperature-0.0.jsonl")
+    assert (summary["turns"], summary["alpha_kind"], len(summary["n_alpha"])) == (2, "chain", 5)
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_each_round_accepts_what_upstream_accepts_with_the_reference_head(models, number):
+    head = support.shared("reference/smollm2-135m-head")
+    case = support.read_lines(head / "expected.jsonl")[number]
+    questions = support.read_lines(support.shared("data/mt_bench/question.jsonl"))
+    (question,) = (each for each in questions if each["question_id"] == case["question_id"])
+    tree = {name: case[name] for name in ("total_token", "depth", "top_k")}
+    # Upstream drafts a whole tree up to its limit and past it, so ours needs room to do so too.
+    generation = run(make_engine(models, head, tree), prompt(models, question["turns"][0]), 104)
+    theirs = case["output"]
+    if END_OF_TURN in theirs:  # it runs past an EOS too
+        theirs = theirs[: theirs.index(END_OF_TURN) + 1]
+    assert generation.tokens[: len(theirs)] == theirs
+    rounds = len(case["accepted"]) - 1
+    assert [each.accepted for each in generation.rounds[:rounds]] == case["accepted"][:rounds]

@@ -1,0 +1,136 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from eagle.train import _objective, _token_loss
+from eagle.train._batches import Batcher
+from eagle.train._conditioning import folded
+from eagle.train._muon import orthogonalize
+from eagle.train._objective import unroll
+from eagle.train._options import Hyperparameters
+from eagle.train._token_loss import TokenLoss
+from eagle.train._trainer import learning_rate
+from tests.support import conversation, write_lines
+
+HEADS = pytest.mark.parametrize("head", ["eagle1", "eagle3"])
+
+
+def one_batch(setup):
+    return next(
+        Batcher(setup.features, 32, 4, torch.device("cpu")).batches(setup.training.spaced(4))
+    )
+
+
+@given(st.integers(1, 3), st.integers(0, 9), st.integers(1, 60), st.integers(0, 99))
+def test_the_chunked_loss_has_autograds_value_and_gradients(monkeypatch, levels, n, chunk, seed):
+    monkeypatch.setattr(_token_loss, "CHUNK_LOGITS", chunk)
+    torch.manual_seed(seed)
+    learnt = torch.randn(levels, n, 5, requires_grad=True), torch.randn(7, 5, requires_grad=True)
+    features, target_lm_head = torch.randn(n, 5), torch.randn(7, 5)
+    weights, mix = torch.rand(levels, n), torch.rand(2, levels)
+    ours, _ = TokenLoss.apply(*learnt, features, target_lm_head, weights, mix)
+
+    p, log_q = (features @ target_lm_head.T).softmax(-1), F.linear(*learnt).log_softmax(-1)
+    losses = torch.stack([-(p * log_q).sum(-1), (p - log_q.exp()).abs().sum(-1) / 2])
+    plain = (mix[:, :, None] * weights * losses).sum()
+    results = [(loss, torch.autograd.grad(3 * loss, learnt)) for loss in (ours, plain)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_no_tensor_grows_with_both_the_vocabulary_and_the_length():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            if isinstance(result, torch.Tensor):
+                self.size = max(self.size, result.numel())
+            return result
+
+    guesses, lm_head = torch.randn(1, 256, 4, requires_grad=True), torch.randn(128_000, 4)
+    with Largest() as largest:
+        arguments = guesses[0].detach(), lm_head, torch.ones(1, 256), torch.ones(2, 1)
+        TokenLoss.apply(guesses, lm_head, *arguments)[0].backward()
+    assert 128_000 < largest.size <= _token_loss.CHUNK_LOGITS
+
+
+def test_a_batch_pairs_each_feature_with_the_next_token(make_setup):
+    write_lines("data.jsonl", [conversation("t1 t2 t3 t4", "t5 t6 t7")])
+    setup = make_setup()
+    batch, features = one_batch(setup), setup.features.read(setup.training[0])
+    assert batch.next_tokens.tolist() == [[2, 3, 4, 5, 6, 7]]
+    assert batch.weights[0].tolist() == pytest.approx([0, 0, 0, 1 / 3, 1 / 3, 1 / 3])
+    assert torch.equal(batch.features[0], features[:-1])
+    assert torch.equal(batch.next_features[0], features[1:])
+
+
+@HEADS
+def test_each_level_learns_from_the_answers_columns_that_it_can_reach(
+    make_setup, make_trainer, monkeypatch, head
+):
+    write_lines("data.jsonl", [conversation("t1 t2 t3 t4", "t5 t6 t7")])
+    flags, guesses = ["--head", head, "--unroll", 7], []
+
+    def cut_off(*arguments):
+        guesses.extend(level.detach().requires_grad_() for level in unroll(*arguments))
+        return guesses
+
+    monkeypatch.setattr(_objective, "unroll", cut_off)
+    make_trainer(*flags).objective(one_batch(make_setup(*flags)))[0].backward()
+    columns = [level.grad[0].any(-1).nonzero()[:, 0].tolist() for level in guesses]
+    assert columns == [[3, 4, 5]] * 4 + [[4, 5], [5], []]
+
+
+@HEADS
+def test_a_hundred_pads_change_neither_loss_nor_gradient(data, make_setup, make_trainer, head):
+    objective, batch = make_trainer("--head", head).objective, one_batch(make_setup("--head", head))
+    padded = {
+        name: torch.cat([each, each.new_zeros(4, 100, *each.shape[2:])], 1)
+        for name, each in vars(batch).items()
+        if each is not None
+    }
+    learnt = [each for each in objective.parameters() if each.requires_grad]
+    losses = [objective(each)[0] for each in (batch, replace(batch, **padded))]
+    results = [(loss, torch.autograd.grad(loss, learnt)) for loss in losses]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@HEADS
+def test_accumulation_changes_neither_loss_nor_update(data, make_trainer, head):
+    results = []
+    for rows in (4, 1):
+        shares = ["--batch-size", rows, "--gradient-accumulation-steps", 4 // rows]
+        trainer = make_trainer("--head", head, "--loss-vocab-size", 20, *shares)
+        results.append((trainer.train_step()["loss"], trainer.head.fc.weight))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("head", "width"), [("eagle1", 32), ("eagle3", 128)])
+def test_folding_the_scales_leaves_the_heads_output_unchanged(data, make_trainer, head, width):
+    head, inputs = (
+        make_trainer("--head", head).head,
+        (torch.randn(1, 5, 32), torch.randn(1, 5, width)),
+    )
+    plain = folded(head)
+    assert "fc.weight" in plain.state_dict().keys() - head.state_dict().keys()
+    assert torch.equal(next(unroll(plain, *inputs, 1)), next(unroll(head, *inputs, 1)))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "late"), [("linear", 0.25), ("cosine", 0.14645), ("constant", 1.0)]
+)
+def test_the_rate_warms_up_and_then_follows_its_schedule(schedule, late):
+    settings = Hyperparameters(lr=1.0, lr_schedule=schedule, warmup_steps=4)
+    rates = [learning_rate(settings, step, 100) for step in (0, 1, 75)]
+    assert rates == pytest.approx([0.25, 0.5, late], abs=1e-5)
+
+
+@pytest.mark.parametrize("size", [(8, 30), (30, 8)])
+def test_muon_brings_singular_values_near_one(size):
+    values = torch.linalg.svdvals(orthogonalize(torch.randn(size) * 100))
+    assert 0.6 < values.min() <= values.max() < 1.3
