@@ -141,7 +141,9 @@ def sampler_and_stops(target: Target, options: SamplingOptions) -> tuple[Sampler
 def _policy(shape: TreeShape) -> TreePolicy:
     if shape.paths:
         return StaticTree(shape.paths)
-    return DynamicTree(shape.levels, shape.nodes, shape.width, shape.min_probability)
+    return DynamicTree(
+        shape.levels, shape.nodes, shape.width, shape.min_probability, shape.min_to_expand
+    )
 
 
 def _look_up(table: Tensor, dtype: torch.dtype, tokens: Tensor) -> Tensor:

@@ -14,44 +14,59 @@ class DynamicTree:
     """A node's score is the log-probability of its path.
 
     At each level the `width` best nodes get `width` children each; of all those, the `nodes` best
-    are kept. With `min_probability`, unlikely paths are neither expanded nor verified: that saves
-    a CPU real work, at the price of reading scores back from the device.
+    are kept. Paths under `min_probability` are not verified, and those under `min_to_expand` get no
+    children: that saves a CPU real work, at the price of reading scores back from the device.
     """
 
-    def __init__(self, levels: int, nodes: int, width: int, min_probability: float = 0.0) -> None:
+    def __init__(
+        self,
+        levels: int,
+        nodes: int,
+        width: int,
+        min_probability: float = 0.0,
+        min_to_expand: float = 0.0,
+    ) -> None:
         # A tree of n nodes has no use for a deeper level or a lower rank than n.
         self._levels, self._width = min(levels, nodes), min(width, nodes)
         self.nodes = min(nodes, self._width + (self._levels - 1) * self._width**2)
         self.expansions = (self._levels - 1) * self._width
-        self._floor = math.log(min_probability) if min_probability else None
+        self._floor, self._expansion_floor = (
+            math.log(least) if least else None
+            for least in (min_probability, max(min_probability, min_to_expand))
+        )
 
     def grow(self, roots: Tensor, frontier: Frontier) -> Tree:
         # Every candidate so far, root first, [rows, candidates]; `expanded` indexes them.
         tokens = roots[:, None]
         parents = expanded = torch.zeros_like(tokens)
-        scores = torch.zeros_like(tokens, dtype=torch.float32)
+        scores = parent_scores = torch.zeros_like(tokens, dtype=torch.float32)
         for level in range(1, self._levels + 1):
             children, log_probabilities = frontier.children(self._width)
-            level_scores = (take(scores, expanded)[:, :, None] + log_probabilities).flatten(1)
+            level_scores = (parent_scores[:, :, None] + log_probabilities).flatten(1)
             first = tokens.shape[1]
             tokens = torch.cat([tokens, children.flatten(1)], 1)
             parents = torch.cat([parents, expanded.repeat_interleave(self._width, 1)], 1)
             scores = torch.cat([scores, level_scores], 1)
-            best = self._best(level_scores, self._width)
+            best = _best(level_scores, self._width, self._expansion_floor)
             if level == self._levels or best.shape[1] == 0:
                 break
-            expanded = first + best
+            expanded, parent_scores = first + best, take(level_scores, best)
+            if self._expansion_floor is not None:  # where only another row asked for this node
+                parent_scores = parent_scores.where(
+                    parent_scores >= self._expansion_floor, -math.inf
+                )
             frontier.descend(best // self._width, take(tokens, expanded))
 
-        kept = self._best(scores, 1 + self.nodes).sort().values
+        kept = _best(scores, 1 + self.nodes, self._floor).sort().values
         valid = torch.ones_like(kept, dtype=torch.bool)
         if self._floor is not None:
             valid = take(scores, kept) >= self._floor
         renumbered = torch.searchsorted(kept, take(parents, kept))
         return Tree.build(take(tokens, kept), renumbered, valid, level)
 
-    def _best(self, scores: Tensor, count: int) -> Tensor:
-        if self._floor is not None:
-            count = min(count, int((scores >= self._floor).sum(1).max()))
-        # Stable, so that a certain child, which ties with its parent, never comes before it.
-        return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+def _best(scores: Tensor, count: int, floor: float | None) -> Tensor:
+    if floor is not None:
+        count = min(count, int((scores >= floor).sum(1).max()))
+    # Stable, so that a certain child, which ties with its parent, never comes before it.
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]

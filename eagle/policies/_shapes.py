@@ -25,6 +25,7 @@ class TreeShape:
     nodes: int
     width: int
     min_probability: float = 0.0  # of a dynamic tree's paths
+    min_to_expand: float = 0.0
     paths: RankPaths = ()  # of a static tree or a chain
 
     def __str__(self) -> str:
@@ -36,7 +37,9 @@ class TreeShape:
 
 UPSTREAM_TREE = TreeShape("dynamic", levels=6, nodes=59, width=10)
 # On a CPU each node costs real arithmetic, so only a few likely ones pay (docs/performance.md).
-CPU_TREE = TreeShape("dynamic", levels=5, nodes=5, width=3, min_probability=0.15)
+CPU_TREE = TreeShape(
+    "dynamic", levels=5, nodes=5, width=3, min_probability=0.08, min_to_expand=0.35
+)
 
 
 def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:

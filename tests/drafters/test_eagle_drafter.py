@@ -67,8 +67,9 @@ def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
     torch.testing.assert_close(trained, list(map(model.head.readout, seen)), atol=1e-4, rtol=0)
 
 
-def test_a_batch_has_the_same_rounds_as_single_runs(toy, head):
-    engine = support.make_engine(toy, head, "dynamic")
+@pytest.mark.parametrize("tree", ["dynamic", "auto"])
+def test_a_batch_has_the_same_rounds_as_single_runs(toy, head, tree):
+    engine = support.make_engine(toy, head, tree)
     requests = [Request([9, 88, 8], 30), Request(list(range(5, 90)), 12)]
     singles = [engine.generate([request])[0] for request in requests]
     assert list(map(support.counts, engine.generate(requests))) == list(

@@ -53,8 +53,11 @@ def grow(policy, frontier):
     st.integers(1, 30),
     st.integers(1, 4),
     st.sampled_from([0.0, 0.05, 0.3, 0.99]),
+    st.sampled_from([0.0, 0.35]),
 )
-def test_a_dynamic_tree_keeps_the_best_paths_of_a_beam_search(seed, levels, nodes, width, floor):
+def test_a_dynamic_tree_keeps_the_best_paths_of_a_beam_search(
+    seed, levels, nodes, width, floor, to_expand
+):
     frontier = RandomFrontier(seed)
     scores, beam = {(): 0.0}, [()]
     for _ in range(levels):
@@ -64,9 +67,10 @@ def test_a_dynamic_tree_keeps_the_best_paths_of_a_beam_search(seed, levels, node
             level |= {(*path, t): scores[path] + v for t, v in zip(tokens, values, strict=True)}
         scores |= level
         beam = sorted(level, key=level.get, reverse=True)[:width]
+        beam = [path for path in beam if math.exp(level[path]) >= to_expand]
     best = sorted(scores, key=scores.get, reverse=True)[1 : 1 + nodes]
     expected = {path for path in best if math.exp(scores[path]) >= floor}
-    assert grow(DynamicTree(levels, nodes, width, floor), frontier) == expected
+    assert grow(DynamicTree(levels, nodes, width, floor, to_expand), frontier) == expected
 
 
 @pytest.mark.parametrize("nodes", [1, 3, 6])
