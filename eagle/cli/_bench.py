@@ -55,7 +55,7 @@ def command(arguments: Sequence[str], program: str) -> None:
             for name, arm in result["arms"].items()
         ],
     )
-    print(f"ratios are pooled (median); peak memory {number(result['peak_memory_gb'])} GB")
+    print(f"ratios are pooled (median); our peak memory {number(result['peak_memory_gb'])} GB")
 
 
 def _ratios(speedup: dict[str, Any] | None) -> str:

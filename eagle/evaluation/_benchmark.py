@@ -21,15 +21,17 @@ from eagle.evaluation._runner import next_request
 
 Result = tuple[list[int], Tally]
 Arm = Callable[[Request], Result]
-_PROBE_TOKENS = 12
+_WARM_UP_TOKENS = 8
 
 
 def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> dict[str, Any]:
     """Answer each question's first turn with every arm, starting with another arm each time."""
     requests = [next_request(method, Dialogue(question, 0)) for question in questions]
     plain = Method(method.models, DraftOptions(drafter="none"), method.sampling)
-    for ours in (plain, method):
-        ours.warm_up(requests[0].prompt)
+    plain.warm_up(requests[0].prompt)
+    # The longest prompt is the warm-up, and gives our own peak before the peers take any memory.
+    method.engine.generate([max(requests, key=lambda request: len(request.prompt))])
+    memory = peak_memory_gb()
     arms = _transformers_arms(method, requests[0].prompt) if peers else {}
     arms["plain"] = partial(_run_ours, plain)
     if method.shape:
@@ -46,7 +48,7 @@ def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> 
     return {
         "questions": len(requests),
         "arms": {name: _summarize(name, results) for name in names},
-        "peak_memory_gb": peak_memory_gb(),
+        "peak_memory_gb": memory,
         "run": {"options": resolved_options(method), **environment(method.models)},
     }
 
@@ -82,29 +84,18 @@ def _run_ours(method: Method, request: Request) -> Result:
 
 
 def _transformers_arms(method: Method, prompt: list[int]) -> dict[str, Arm]:
-    """Stock `generate` in our own type, and in whichever other type a short probe finds fastest."""
+    """Stock `generate` in our own type and in each half type: the fastest varies by machine."""
     transformers.logging.disable_progress_bar()
-    own = method.models.placement.dtype
-
-    def warmed_up(dtype: torch.dtype) -> tuple[float, torch.dtype, Arm]:
+    placement, arms = method.models.placement, {}
+    for dtype in dict.fromkeys([placement.dtype, torch.float16, torch.bfloat16]):
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             method.models.target.folder, dtype=dtype
         )
         model.generation_config = transformers.GenerationConfig()  # no penalties of the model's own
-        arm = partial(_run_transformers, model.to(method.models.placement.device), method)
-        probe = Request(prompt, min(_PROBE_TOKENS, method.sampling.max_new_tokens))
-        # A whole answer is mostly steps, so the time of the prefill alone is taken off.
-        _, prefill, whole = (
-            arm(request)[1].wall_time for request in (probe, Request(prompt, 1), probe)
-        )
-        steps = (method.sampling.max_new_tokens - 1) / max(probe.max_new_tokens - 1, 1)
-        return prefill + (whole - prefill) * steps, dtype, arm
-
-    others = (warmed_up(dtype) for dtype in (torch.float16, torch.bfloat16) if dtype != own)
-    chosen = [min(others, key=lambda probed: probed[0]), warmed_up(own)]
-    return {
-        f"transformers {str(dtype).removeprefix('torch.')}": arm for _, dtype, arm in chosen[::-1]
-    }
+        arm: Arm = partial(_run_transformers, model.to(placement.device), method)
+        arm(Request(prompt, _WARM_UP_TOKENS))
+        arms[f"transformers {str(dtype).removeprefix('torch.')}"] = arm
+    return arms
 
 
 def _run_transformers(model: Any, method: Method, request: Request) -> Result:

@@ -40,7 +40,7 @@ def test_demo_compares_three_methods_and_logs_both_turns(tmp_path, capsys):
 def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
     assert eagle("bench", *TOY_FLAGS, *questions, "--max-new-tokens", 8, "--json") == 0
     arms = json.loads(capsys.readouterr().out)["arms"]
-    assert len(arms) == 4
+    assert len(arms) == 5
     for name in ("transformers float32", "plain", "speculative"):
         assert arms[name]["identical_to_plain"] == 3
     assert arms["plain"]["tau"] == 1 < arms["speculative"]["tau"]
