@@ -69,6 +69,17 @@ def validate(adapter: TypeAdapter[T], value: object, where: str) -> T:
         raise EagleError(": ".join(filter(None, [where, field, cause]))) from None
 
 
+def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """The stored options that differ now. Those that a later release added are no change."""
+
+    def differs(old: Any, new: Any) -> bool:
+        if isinstance(old, dict) and isinstance(new, dict):
+            return bool(changed_keys(old, new))
+        return json.dumps(old) != json.dumps(new) and old != new  # a tuple is stored as a list
+
+    return [key for key, value in stored.items() if differs(value, current.get(key))]
+
+
 def append_records(path: Path, records: Iterable[object]) -> None:
     with path.open("ab+") as file:
         file.seek(max(file.tell() - 1, 0))

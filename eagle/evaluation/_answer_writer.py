@@ -1,6 +1,5 @@
 """Write answer files (format: docs/formats.md). Lines are only ever appended."""
 
-import json
 import time
 import uuid
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle._errors import require, some_of
-from eagle._json import append_records, drop_torn_record
+from eagle._json import append_records, changed_keys, drop_torn_record
 from eagle.core._records import Generation
 from eagle.evaluation._answer_reader import FORMAT_VERSION, read_answers
 from eagle.evaluation._metrics import Tally, pool
@@ -43,10 +42,8 @@ class AnswerFile:
         for answer in answers:
             require(answer.run, f"{self.path} was written by another program; {advice}")
             stored = {**answer.options, "model_id": answer.model_id}
-            wanted = json.loads(json.dumps({**self.options, "model_id": self.model_id}))
-            # The weights are compared by fingerprint, so their folders may move.
-            shared = stored.keys() - {"base_model_path", "ea_model_path"}
-            changed = [key for key in shared if stored[key] != wanted.get(key)]
+            changed = set(changed_keys(stored, {**self.options, "model_id": self.model_id}))
+            changed -= {"base_model_path", "ea_model_path"}  # fingerprints stand for the weights
             require(not changed, f"{self.path} was made with another {some_of(changed)}; {advice}")
         asked = {str(answer.question_id): answer.questions for answer in answers}
         for question in questions:

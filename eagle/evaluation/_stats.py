@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle._errors import require, some_of
+from eagle._json import changed_keys
 from eagle.evaluation._answer_reader import Answer, Choice, read_answers
 from eagle.evaluation._metrics import Tally, pool, ratio
 
@@ -46,8 +47,9 @@ def stats(file: str | PathLike[str], base: str | PathLike[str] | None = None) ->
 def _read_run(path: Path) -> list[Answer]:
     answers = read_answers(path)
     require(answers, f"{path} holds no answers")
+    first = {"tree": answers[0].options.get("tree")}
     require(
-        all(answer.options.get("tree") == answers[0].options.get("tree") for answer in answers),
+        not any(changed_keys(first, answer.options) for answer in answers),
         f"{path} mixes runs with different trees; keep each run in a file of its own",
     )
     return answers

@@ -8,6 +8,7 @@ import torch
 
 from eagle._errors import require, some_of
 from eagle._files import atomic
+from eagle._json import changed_keys
 from eagle.nn._checkpoint import load_weights_only
 from eagle.train._backend import Backend
 
@@ -42,7 +43,7 @@ def read_checkpoint(work: Path, identity: dict[str, Any]) -> dict[str, Any] | No
         isinstance(state, dict) and state.get("format_version") == FORMAT_VERSION,
         f"{path} is in a checkpoint format that this version cannot read; upgrade eagle-tree",
     )
-    changed = [key for key, value in state["identity"].items() if identity.get(key) != value]
+    changed = changed_keys(state["identity"], identity)
     require(
         not changed,
         f"{path} is from a run with another {some_of(changed)}; "

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from eagle._errors import EagleError, require, some_of
 from eagle._files import exclusive
-from eagle._json import append_records, drop_torn_record, stream_records
+from eagle._json import append_records, changed_keys, drop_torn_record, stream_records
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._terminal import progress_bar
 from eagle._wiring import Method, Models
@@ -54,7 +54,7 @@ class Distiller:
         self._answering = Method(self._models, _PLAIN, sampling)
         self._max_prompt_tokens = max_prompt_tokens
         options = {"target": self._models.target.fingerprint, **asdict(sampling)}
-        self._made_with = json.loads(json.dumps(options | {"max_prompt_tokens": max_prompt_tokens}))
+        self._made_with = options | {"max_prompt_tokens": max_prompt_tokens}
         self.skipped = Skipped()
 
     def jobs(self, prompts: str | None, count: int | None, **dataset: Any) -> Iterator[_Job]:
@@ -97,7 +97,7 @@ class Distiller:
                 line.format_version == FORMAT_VERSION and line.made_with and type(line.id) is int,
                 f"{path} was not written by this version's eagle distill; choose another --output",
             )
-            changed = [k for k, v in (line.made_with or {}).items() if self._made_with.get(k) != v]
+            changed = changed_keys(line.made_with or {}, self._made_with)
             require(
                 not changed,
                 f"{path} was made with another {some_of(changed)}; choose another --output",
