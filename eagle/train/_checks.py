@@ -55,7 +55,7 @@ def report(findings: Iterable[Finding]) -> None:
 
 def check_plan(setup: Setup) -> Iterator[Finding]:
     """What can be told without running the target."""
-    answers, total = int(setup.counts.answers.sum()), setup.counts.total
+    answers, total = setup.counts.answers, setup.counts.total
     skipped = len(setup.skipped.rows)
     yield Finding(
         "data",
@@ -65,12 +65,13 @@ def check_plan(setup: Setup) -> Iterator[Finding]:
     )
     yield Finding("mask", "ok", _coloured(setup, setup.training[0]))
     yield from _check_template(setup)
-    vocabulary = setup.vocabulary
-    low = vocabulary.coverage < _MIN_COVERAGE
+    # The vocabulary was chosen to fit the training data, so only held-out text can tell.
+    coverage = setup.vocabulary.coverage(setup.held_out or setup.training)
+    low = coverage < _MIN_COVERAGE
     yield Finding(
         "vocabulary",
         "warn" if low else "ok",
-        f"{len(vocabulary.ids)} draft tokens cover {vocabulary.coverage:.1%} of the answers"
+        f"{len(setup.vocabulary.ids)} draft tokens cover {coverage:.1%} of the answers"
         + ("; raise --draft-vocab-size" if low else ""),
     )
     ours, theirs = setup.config.shape.rope.parameters, setup.target.shape.rope.parameters
@@ -87,7 +88,7 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     features = setup.features.read(sample)[: len(probe.tokens)]
     largest = float(features.abs().max())  # reading refuses what is not finite
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.where}")
-    if setup.features is not setup.online:
+    if sample.file or (isinstance(setup.features, CachedFeatures) and setup.features.holds(sample)):
         yield from _compare_features(setup, features, setup.online.read(probe), "the target's")
     yield _check_agreement(setup, head, probe, features)
 

@@ -83,10 +83,13 @@ class CachedFeatures:
                 with atomic(self._paths[shard]) as scratch:
                     save_file(tensors, scratch, metadata)
 
+    def holds(self, sample: Sample) -> bool:
+        return self._paths[sample.index // _SHARD_SAMPLES].exists()
+
     def read(self, sample: Sample) -> Tensor:
-        shard, place = divmod(sample.index, _SHARD_SAMPLES)
-        if not self._paths[shard].exists():  # not captured yet, or on another node's disk
+        if not self.holds(sample):  # not captured yet, or on another node's disk
             return self._online.read(sample)
+        shard, place = divmod(sample.index, _SHARD_SAMPLES)
         with safe_open(self._paths[shard], "pt") as file:
             features = file.get_tensor(f"{place}.features").float()
         return checked(features, sample, f"; delete {self._paths[shard]}")

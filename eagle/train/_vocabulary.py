@@ -6,23 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eagle.train._corpus import Corpus, Sample
+from eagle.train._corpus import MAX_HELD_OUT, Corpus, Sample
 
 
 @dataclass(frozen=True)
 class TokenCounts:
     conversations: Tensor  # [vocab] that use each token; a model's loop counts once
-    answers: Tensor  # [vocab] uses in answers
+    answers: int
     total: int
 
     @staticmethod
     def of(corpus: Corpus, vocab_size: int) -> "TokenCounts":
-        conversations, answers = torch.zeros(2, vocab_size, dtype=torch.long)
-        total = 0
+        conversations = torch.zeros(vocab_size, dtype=torch.long)
+        answers = total = 0
         for sample in corpus:
             conversations[sample.tokens] += 1
-            written = sample.tokens[sample.answered]
-            answers.index_add_(0, written, torch.ones_like(written))
+            answers += int(sample.answered.sum())
             total += len(sample.tokens)
         return TokenCounts(conversations, answers, total)
 
@@ -33,8 +32,12 @@ class DraftVocabulary:
         if ids is None:
             ids = _ranked(counts.conversations)[:size].sort().values
         self.ids = ids  # [size] the target's id of each draft id, ascending
-        self.coverage = float(counts.answers[ids].sum() / counts.answers.sum())
         self._ranked = _ranked(counts.conversations[ids])
+
+    def coverage(self, corpus: Corpus) -> float:
+        """The share of the answers' tokens that can be drafted."""
+        written = torch.cat([each.tokens[each.answered] for each in corpus.spaced(MAX_HELD_OUT)])
+        return float(torch.isin(written, self.ids).float().mean())
 
     def sample(self, size: int, samples: Sequence[Sample], seed: int) -> Tensor | None:
         """Draft ids: the commonest, a draw from the rest, and those in `samples`. None is all.
