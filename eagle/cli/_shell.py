@@ -1,6 +1,7 @@
 """What every command shares: parsing flags, and turning a user's mistake into exit status 2."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -36,6 +37,8 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
     log, handler = logging.getLogger("eagle"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes more than a locale may encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(arguments, program)
         sys.stdout.flush()

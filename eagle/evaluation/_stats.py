@@ -81,7 +81,7 @@ def _alpha_kind(answer: Answer) -> str | None:
     tree = answer.options.get("tree")
     if not isinstance(tree, dict):
         return None
-    return "chain" if tree.get("width") == 1 else "tree"
+    return "chain" if str(tree.get("width")) == "1" else "tree"
 
 
 def _time_shares(choices: Sequence[Choice], whole: Tally) -> dict[str, float | None] | None:

@@ -19,7 +19,9 @@ _log = logging.getLogger(__name__)
 
 
 def _standard_role(role: object) -> object:
-    return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
+    if not isinstance(role, str):
+        return role
+    return _ROLES.get(name := role.strip().lower(), name)
 
 
 def _joined_parts(content: Any) -> object:

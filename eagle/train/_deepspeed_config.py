@@ -29,10 +29,11 @@ def read_config(path: Path | None) -> Config:
         section = config.get(name, {})
         fits = isinstance(section, dict) and isinstance(section.get("params", {}), dict)
         require(fits, f"{path}: {name} and its params must be objects")
-    require(
-        config.get("zero_optimization", {}).get("stage", 0) in (0, 1, 2),
-        f"{path}: the ZeRO stage must be 0, 1 or 2; a head is too small to need stage 3",
-    )
+    stage = config.get("zero_optimization", {}).get("stage", 0)
+    require(stage in (0, 1, 2), f"{path}: the ZeRO stage must be 0, 1 or 2, not {stage!r}")
+    for name in ("fp16", "bf16"):
+        known = _enabled(config, name) in ("true", "false", "auto")
+        require(known, f'{path}: {name}.enabled must be true, false or "auto"')
     return dict(config)
 
 
@@ -79,7 +80,7 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
     ours = ("optimizer", "scheduler", "train_batch_size")
     config = {key: value for key, value in config.items() if key not in ours}
     for name, automatic in (("fp16", False), ("bf16", bf16)):
-        written = str(config.get(name, {}).get("enabled")).lower()  # upstream's has "true"
+        written = _enabled(config, name)
         enabled = automatic if written == "auto" else written == "true"
         if enabled and (name, device) == ("fp16", "cpu"):
             logging.getLogger(__name__).warning("a CPU has no fp16 training; using float32")
@@ -96,3 +97,7 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
         "gradient_accumulation_steps": settings.gradient_accumulation_steps,
         "gradient_clipping": settings.max_grad_norm,
     }
+
+
+def _enabled(config: Config, section: str) -> str:
+    return str(config.get(section, {}).get("enabled", False)).lower()  # upstream writes "true"

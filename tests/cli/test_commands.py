@@ -1,4 +1,6 @@
+import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -93,6 +95,13 @@ def test_a_set_that_is_not_built_in_asks_for_its_file(capsys):
 
 def test_model_text_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\rb\r\n\tc") == "a\\x1b[2J\\rb\n\tc"
+
+
+def test_text_that_the_locale_cannot_encode_is_escaped(monkeypatch):
+    file = shutil.copy(ROOT / "tests/data/format-1/answers.jsonl", "é.jsonl")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert eagle("stats", file) == 0
+    assert sys.stdout.buffer.getvalue().startswith(b"\\xe9.jsonl")
 
 
 def test_help_and_stats_start_without_torch():

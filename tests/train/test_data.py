@@ -30,7 +30,7 @@ def marked(chat, tokens, answered):
 
 
 def test_every_form_reads_like_messages():
-    sharegpt = [{"from": "human", "value": "t1"}, {"from": "gpt", "value": "t2"}]
+    sharegpt = [{"from": " Human", "value": "t1"}, {"from": "gpt", "value": "t2"}]
     parts = [{"type": "text", "text": "t"}, {"type": "text", "text": "1"}]
     forms = [
         {"id": "x", "conversations": sharegpt},
