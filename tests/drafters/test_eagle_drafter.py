@@ -67,6 +67,22 @@ def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
     torch.testing.assert_close(trained, list(map(model.head.readout, seen)), atol=1e-4, rtol=0)
 
 
+def test_acceptance_replayed_from_training_logits_equals_the_live_rounds(toy, head):
+    engine, prompt = support.make_engine(toy, head, "chain"), [40, 19, 32, 86]
+    model, generation = engine.drafter.model, run(engine, prompt, 60)
+    text = prompt + generation.tokens
+    features = true_features(toy.decoder, text[:-1], model.taps)
+    levels = unroll(model.head, model.embed(torch.tensor([text[1:]])), features, 4)
+    guesses = [model.vocabulary[model.logits(level)[0].argmax(-1)] for level in levels]
+    root, replayed = len(prompt), []
+    while root + 5 < len(text):
+        right = [guesses[n][root - 1 + n] == text[root + 1 + n] for n in range(4)]
+        replayed.append([*right, False].index(False))
+        root += replayed[-1] + 1
+    assert replayed == [each.accepted for each in generation.rounds[: len(replayed)]]
+    assert len(set(replayed)) > 2
+
+
 @pytest.mark.parametrize("tree", ["dynamic", "auto"])
 def test_a_batch_has_the_same_rounds_as_single_runs(toy, head, tree):
     engine = support.make_engine(toy, head, tree)

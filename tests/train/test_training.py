@@ -86,6 +86,16 @@ def test_the_head_with_the_best_tau_is_kept_not_the_last(data, monkeypatch):
     assert json.loads(Path("head/config.json").read_text())["eagle_tree"]["step"] == 4
 
 
+def test_overfitting_twenty_dialogues_keeps_the_step_of_the_best_real_tau(conversations):
+    support.write_lines("data.jsonl", conversations[:20])
+    support.write_lines("test.jsonl", conversations[-8:])
+    flags = ["--test-data", "test.jsonl", "--max-steps", 160, "--save-every", 20, "--lr", 0.05]
+    assert eagle(*TRAIN, "--output-dir", "head", "--lr-schedule", "constant", *flags) == 0
+    log = [line for line in read_lines("head/training/metrics.jsonl") if "held_out" in line]
+    best = max(log, key=lambda line: (line["held_out"]["tau"], line["step"]))
+    assert json.loads(Path("head/config.json").read_text())["eagle_tree"]["step"] == best["step"]
+
+
 def test_a_tied_single_file_target_trains_saves_reloads_and_decodes(tiny):
     model = tiny("llama-tied")
     support.write_lines("data.jsonl", [conversation(f"q{n}", f"answer {n}") for n in range(4)])
