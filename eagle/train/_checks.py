@@ -163,7 +163,8 @@ def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) ->
     names.append(("norm", "the last state, after the final norm,"))
     pairs = zip(ours.cpu().chunk(len(names), -1), theirs.cpu().chunk(len(names), -1), strict=True)
     for (name, what), (found, wanted) in zip(names, pairs, strict=True):
-        error = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median())
+        sizes = wanted.norm(dim=-1).clamp(min=1e-12)  # a padding token's state can be all zeros
+        error = float(((found - wanted).norm(dim=-1) / sizes).median())
         detail = f"{what} is within {error:.1e} of {whose}"
         if error <= _MAX_FEATURE_ERROR:
             yield Finding(name, "ok", detail)

@@ -121,6 +121,11 @@ def test_check_shows_the_mask_and_writes_nothing(data, capsys, head):
     assert list(Path().iterdir()) == [data]
 
 
+def test_a_state_of_zeros_is_no_fault():
+    write_lines("data.jsonl", [conversation("t0 t1", "t2")])  # t0's embedding is all zeros
+    assert eagle(*CHECK) == 0
+
+
 def test_check_needs_no_data(tiny, capsys):
     assert eagle("check", "--base-model-path", tiny().folder) == 0
     assert "[[Mercury" in capsys.readouterr().err
