@@ -1,8 +1,10 @@
 """A target model on disk. Opening it checks everything but reads no weights."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from eagle._errors import require
@@ -64,6 +66,12 @@ class Target:
         decoder = self._empty_decoder()
         load_frozen(decoder, self._read, placement)
         return decoder
+
+    def load_stock(self, device: torch.device, dtype: torch.dtype) -> Any:
+        """The same weights in transformers' own model, to compare with."""
+        transformers.logging.disable_progress_bar()
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=dtype)
+        return model.to(device)
 
     def _empty_decoder(self) -> LlamaDecoder:
         with torch.device("meta"):

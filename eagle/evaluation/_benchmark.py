@@ -85,14 +85,11 @@ def _run_ours(method: Method, request: Request) -> Result:
 
 def _transformers_arms(method: Method, prompt: list[int]) -> dict[str, Arm]:
     """Stock `generate` in our own type and in each half type: the fastest varies by machine."""
-    transformers.logging.disable_progress_bar()
     placement, arms = method.models.placement, {}
     for dtype in dict.fromkeys([placement.dtype, torch.float16, torch.bfloat16]):
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            method.models.target.folder, dtype=dtype
-        )
+        model = method.models.target.load_stock(placement.device, dtype)
         model.generation_config = transformers.GenerationConfig()  # no penalties of the model's own
-        arm: Arm = partial(_run_transformers, model.to(placement.device), method)
+        arm: Arm = partial(_run_transformers, model, method)
         arm(Request(prompt, _WARM_UP_TOKENS))
         arms[f"transformers {str(dtype).removeprefix('torch.')}"] = arm
     return arms

@@ -14,7 +14,7 @@ RankPaths = tuple[tuple[int, ...], ...]
 _EAGLE1_NAME = "mc_sim_7b_63"
 _EAGLE1_PATHS = "0 1 2 3  00 01 02 10 11 20 21 30  000 001 002 010 011 020 021 100  0000 0001 0002"
 _EAGLE1_PATHS += "  00000 00001"
-_PAPER_CHAIN = 5
+PAPER_CHAIN = 5  # levels of the chain on which the papers measure n-alpha
 _SIZES = {"levels": "depth", "nodes": "total_token", "width": "top_k"}  # ours and upstream's
 
 
@@ -64,7 +64,7 @@ def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:
         return _of_paths(_read_paths(options.tree_choices))
     if kind == "chain":
         allow("--tree chain, whose only size is --levels", "levels", "depth")
-        return _of_paths([[0] * n for n in range(1, sizes.get("levels", _PAPER_CHAIN) + 1)])
+        return _of_paths([[0] * n for n in range(1, sizes.get("levels", PAPER_CHAIN) + 1)])
     allow("--tree dynamic", *_SIZES, *_SIZES.values())
     nodes = automatic.nodes if options.total_token == -1 else UPSTREAM_TREE.nodes
     return TreeShape(

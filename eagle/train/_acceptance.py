@@ -7,15 +7,10 @@ from eagle._options import DraftOptions, SamplingOptions
 from eagle._wiring import Method
 from eagle.core._records import Request
 from eagle.evaluation._metrics import Tally, pool
+from eagle.policies._shapes import PAPER_CHAIN
 from eagle.train._setup import Setup
 
-LEVELS = 5  # of the papers' chain
 _ROWS = 16
-
-
-def chain_method(setup: Setup, folder: Path | str) -> Method:
-    draft = DraftOptions(ea_model_path=str(folder), tree="chain", levels=LEVELS)
-    return Method(setup.models, draft, SamplingOptions())
 
 
 def measure_acceptance(setup: Setup, folder: Path) -> dict[str, Any]:
@@ -24,9 +19,10 @@ def measure_acceptance(setup: Setup, folder: Path) -> dict[str, Any]:
     for sample in setup.held_out.spaced(settings.eval_prompts):
         first_answer = 1 + int(sample.answered[1:].nonzero()[0])
         requests.append(Request(sample.tokens[:first_answer].tolist(), settings.eval_tokens))
-    engine = chain_method(setup, folder).engine
+    draft = DraftOptions(ea_model_path=str(folder), tree="chain", levels=PAPER_CHAIN)
+    engine = Method(setup.models, draft, SamplingOptions()).engine
     tally = pool(
-        Tally.of(generation, LEVELS)
+        Tally.of(generation, PAPER_CHAIN)
         for start in range(0, len(requests), _ROWS)
         for generation in engine.generate(requests[start : start + _ROWS])
     )

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-import transformers
 from rich.console import Console
 from rich.text import Text
 from torch import Tensor
@@ -22,7 +21,7 @@ from eagle.core._tree import Tree
 from eagle.drafters._eagle import EagleDrafter
 from eagle.heads._config import make_head
 from eagle.heads._head import Head
-from eagle.train._acceptance import LEVELS, chain_method
+from eagle.policies._shapes import PAPER_CHAIN
 from eagle.train._conditioning import folded
 from eagle.train._corpus import Sample
 from eagle.train._features import CachedFeatures
@@ -97,10 +96,7 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
 def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     """It loads the target a second time, so only `eagle check` runs it."""
     probe, placement = _start_of(setup.training[0]), setup.models.placement
-    transformers.logging.disable_progress_bar()
-    stock: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        setup.target.folder, dtype=placement.dtype
-    ).to(placement.device)
+    stock = setup.target.load_stock(placement.device, placement.dtype)
     states = stock(probe.tokens[None].to(placement.device), output_hidden_states=True).hidden_states
     theirs = torch.cat([states[layer][0].float() for layer in (*setup.taps, -1)], -1)
     yield from _compare_features(setup, setup.online.read(probe), theirs, "transformers'")
@@ -194,13 +190,11 @@ def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) 
     """The training head, unrolled, against its saved files in the decoding drafter."""
     device, dtype = setup.models.placement.device, setup.models.placement.dtype
     tokens, features = probe.tokens[None, 1:].to(device), features[None, :-1].to(device)
-    levels = min(LEVELS, tokens.shape[1])
+    levels = min(PAPER_CHAIN, tokens.shape[1])
     known = tokens.shape[1] - levels + 1
     with tempfile.TemporaryDirectory() as folder:
         setup.save(Path(folder), head, "float32")
-        stored = chain_method(setup, folder).head
-        assert stored
-        model = setup.models.draft_model(stored)
+        model = setup.models.draft_model(setup.models.open_head(folder))
     path = _ForcedPath(tokens[0, known:], min(8, len(model.vocabulary)))
     drafting = EagleDrafter(model, path).start(1, known)
     drafting.advance(features[:, :known].to(dtype), tokens[:, :known], [known])
