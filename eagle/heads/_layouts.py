@@ -42,6 +42,8 @@ def recognize(fields: dict[str, Any], stored: Collection[str], source: str) -> L
         fields = {**fields, "head_dim": None}  # and ignores this
     elif OWN_KEY not in fields:
         fields = fields | _specforge_taps(fields, source)
+        if not any(name.startswith("layers.") for name in stored):
+            fields["num_hidden_layers"] = 1  # as upstream builds it; some configs give the target's
         if fields.get("norm_output") and "eagle_config" in fields:
             _log.warning(
                 "%s has norm_output, which SpecForge before September 2026 wrote with another "

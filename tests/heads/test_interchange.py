@@ -127,6 +127,13 @@ def test_export_never_overwrites(shape, capsys):
     assert "not an empty folder" in refusal(capsys, "export", HEAD, "--to", "eagle", "-o", HEAD)
 
 
+def test_a_midlayer_is_one_layer_whatever_the_config_says(shape):
+    random_head(HEAD, shape, kind="eagle3")
+    expected = drafted(HEAD, shape)
+    edit_json(HEAD / "config.json", eagle_tree=..., num_hidden_layers=40)
+    torch.testing.assert_close(drafted(HEAD, shape), expected)
+
+
 def test_specforge_counts_taps_as_layer_outputs(shape, caplog):
     random_head(HEAD, shape, SOME_TOKENS, "eagle3")
     before, fields = drafted(HEAD, shape), config(HEAD)
