@@ -152,7 +152,7 @@ def counts(generation):
 
 
 def stock_greedy(model, prompt, max_new_tokens):
-    ids = torch.tensor([prompt])
+    ids = torch.tensor([prompt], device=model.device)
     output = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False
     )
@@ -173,7 +173,7 @@ class ScriptedDrafter:
 
     def __init__(self, texts, policy, vocab, rank=lambda position: 0):
         self.all_texts, self.policy, self.vocab, self.rank = texts, policy, vocab, rank
-        self.max_nodes = policy.nodes
+        self.max_nodes, self.vocabulary = policy.nodes, range(vocab)
 
     def start(self, rows, capacity):
         self.texts, self.roots = list(self.all_texts), [0] * rows
@@ -186,7 +186,7 @@ class ScriptedDrafter:
         self.texts, self.roots = ([each[row] for row in rows] for each in (self.texts, self.roots))
 
     def propose(self, roots):
-        self.depth, self.frontier = 1, 1
+        self.depth, self.frontier, self.device = 1, 1, roots.device
         return self.policy.grow(roots, self)
 
     def children(self, count):
@@ -195,8 +195,8 @@ class ScriptedDrafter:
             position = root + self.depth
             right = text[min(position, len(text) - 1)]
             rows.append([(right + n - self.rank(position)) % self.vocab for n in range(count)])
-        tokens = torch.tensor(rows)[:, None].expand(-1, self.frontier, -1)
-        return tokens, (-0.4 - 0.9 * torch.arange(count)).expand(tokens.shape)
+        tokens = torch.tensor(rows, device=self.device)[:, None].expand(-1, self.frontier, -1)
+        return tokens, (-0.4 - 0.9 * torch.arange(count, device=self.device)).expand(tokens.shape)
 
     def descend(self, parents, tokens):
         self.depth, self.frontier = self.depth + 1, tokens.shape[1]
@@ -244,6 +244,12 @@ def read_lines(path):
 def write_lines(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
     return Path(path)
+
+
+def foreign(name, **choice):
+    """Another program's answer to one question of two turns."""
+    choice = {"index": 0, "turns": ["a", "b"], "wall_time": [1.0, 3.0], **choice}
+    return write_lines(name, [{"question_id": 81, "model_id": "m", "choices": [choice]}])
 
 
 def edit_json(path, **changes):

@@ -18,4 +18,4 @@ def accept_exact(tree: Tree, logits: Tensor, sampler: Sampler, noise: Tensor | N
     wrong[:, 0] = False
     reached = ~(tree.ancestors & wrong[:, None]).any(2)
     last = (tree.depths * reached).argmax(1)
-    return Verdict(last, take(drawn, last[:, None])[:, 0])
+    return Verdict(last, take(drawn, last[:, None])[:, 0], passed=(~wrong).sum(1) - 1)

@@ -1,6 +1,6 @@
 """The parts that the engine joins. docs/architecture.md shows how they fit."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -66,6 +66,10 @@ class Drafter(Protocol):
     def taps(self) -> Sequence[int]:
         """The target's layers whose inputs it reads."""
 
+    @property
+    def vocabulary(self) -> Container[int]:
+        """The tokens that it is able to draft."""
+
     def start(self, rows: int, capacity: int) -> Drafting:
         """Begin a batch whose rows will hold at most `capacity` tokens."""
 
@@ -96,6 +100,7 @@ class TreePolicy(Protocol):
 class Verdict:
     last: Tensor  # [rows] the deepest accepted node; 0 if every draft was rejected
     next_token: Tensor  # [rows] the target's own token after it
+    passed: Tensor  # [rows] drafted nodes that pass on their own, whatever became of their parents
 
 
 class AcceptRule(Protocol):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit"]
+# Why a round accepted no further token (docs/metrics.md).
+Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_ended", "stopped"]
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,16 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     seed: int = 0
+
+
+@dataclass(frozen=True)
+class TreeTrace:
+    """A round's tree without its padding, an entry per node. The root is first, its own parent."""
+
+    tokens: list[int]
+    parents: list[int]
+    probabilities: list[float] | None  # the draft's, of each node's whole path
+    path: list[int]  # the root, then the accepted nodes
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,9 @@ class Round:
     draft_time: float
     verify_time: float
     round_time: float  # both of those, and accepting and committing
+    passed: int = 0  # drafted nodes that the target agrees with, even after a rejection
+    ended_by: Ending | None = None  # None in plain decoding
+    tree: TreeTrace | None = None  # only where the engine traces trees
 
 
 @dataclass

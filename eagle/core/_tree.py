@@ -9,6 +9,14 @@ from eagle.core._block import Block, take
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """Every child that a policy weighed for a tree, kept or not."""
+
+    tokens: Tensor  # [rows, candidates]
+    parents: Tensor  # [rows, candidates] a node of the tree; -1 where that was dropped too
+
+
+@dataclass(frozen=True)
 class Tree:
     """One tree per row, padded to the same number of nodes.
 
@@ -22,6 +30,8 @@ class Tree:
     depths: Tensor  # [rows, nodes] 0 for the root
     ancestors: Tensor  # [rows, node, other] whether `other` is on the path from the root to `node`
     levels: int  # no node is deeper
+    scores: Tensor | None = None  # [rows, nodes] the draft's log-probability of each path
+    candidates: Candidates | None = None  # None where nothing is pruned
 
     @staticmethod
     def build(tokens: Tensor, parents: Tensor, valid: Tensor, levels: int) -> "Tree":
@@ -55,3 +65,9 @@ class Tree:
 
     def has_child(self, node: Tensor) -> Tensor:
         return ((self.parents == node[:, None]) & self.valid)[:, 1:].any(1)
+
+    def weighed(self, node: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether any child of `node` [rows] was weighed, and whether `token` [rows] was one."""
+        candidates = self.candidates or Candidates(self.tokens[:, 1:], self.parents[:, 1:])
+        children = candidates.parents == node[:, None]
+        return children.any(1), (children & (candidates.tokens == token[:, None])).any(1)

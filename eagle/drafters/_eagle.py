@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -37,6 +38,10 @@ class EagleDrafter:
     @property
     def taps(self) -> tuple[int, ...]:
         return self.model.taps
+
+    @cached_property
+    def vocabulary(self) -> frozenset[int]:
+        return frozenset(self.model.vocabulary.tolist())
 
     def start(self, rows: int, capacity: int) -> "EagleDrafting":
         # Advancing is padded to the longest accepted path; growing needs a slot per expansion.

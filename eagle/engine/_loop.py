@@ -15,6 +15,7 @@ from eagle.core._records import Generation, Request, Round
 from eagle.core._sampling import Sampler
 from eagle.core._tree import Tree
 from eagle.engine._stopping import Stops
+from eagle.engine._walks import read_walks, trace
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Engine:
     accept: AcceptRule
     sampler: Sampler
     stops: Stops
+    traces: bool = False  # keep each round's tree, outside its timing
 
     def generate(
         self, requests: Sequence[Request], on_round: Callable[[], object] = lambda: None
@@ -76,7 +78,7 @@ class _Batch:
             row.prefill_time = elapsed / len(rows)
 
     def run_round(self) -> None:
-        engine, rows = self.engine, self.rows
+        engine, drafter, rows = self.engine, self.engine.drafter, self.rows
         started = self._now()
         tree = self._draft()
         drafted = self._now()
@@ -86,15 +88,9 @@ class _Batch:
 
         verdict = engine.accept(tree, logits, engine.sampler, self._noise(tree.levels + 1, logits))
         path = tree.path_to(verdict.last)  # [rows, levels + 1]
-        depth = take(tree.depths, verdict.last[:, None])
-        emitted = (
-            take(tree.tokens, path).roll(-1, 1).scatter_(1, depth, verdict.next_token[:, None])
-        )
-        tallies = torch.stack([depth[:, 0], tree.has_child(verdict.last), tree.valid.sum(1) - 1], 1)
-        outcomes = torch.cat([tallies, emitted], 1).tolist()  # the round's one read from the device
+        emitted, walks = read_walks(tree, verdict, path)
         counts = [
-            engine.stops.append(row, tokens[: accepted + 1])
-            for row, (accepted, _, _, *tokens) in zip(rows, outcomes, strict=True)
+            engine.stops.append(row, walk.tokens) for row, walk in zip(rows, walks, strict=True)
         ]
         self.cache.commit(path, counts)
         committed = self._now()
@@ -103,15 +99,20 @@ class _Batch:
         self._drop_finished()
         ended = self._now()
 
-        for row, count, (accepted, rejected, nodes, *_) in zip(rows, counts, outcomes, strict=True):
+        for index, (row, count, walk) in enumerate(zip(rows, counts, walks, strict=True)):
+            accepted, stopped = min(walk.accepted, count), row.stop_reason is not None
+            ending = walk.ending(count, stopped, drafter.vocabulary) if drafter else None
             record = Round(
                 accept_length=count,
-                accepted=min(accepted, count),
-                offered=min(accepted + rejected, count),
-                nodes=nodes,
+                accepted=accepted,
+                offered=min(walk.accepted + walk.rejected, count),
+                nodes=walk.nodes,
                 draft_time=(drafted - started + advanced - committed) / len(rows),
                 verify_time=(verified - drafted) / len(rows),
                 round_time=(ended - started) / len(rows),
+                passed=walk.passed,
+                ended_by=ending,
+                tree=trace(tree, index, path[index, : accepted + 1]) if engine.traces else None,
             )
             row.rounds.append(record)
 

@@ -1,13 +1,14 @@
 """Trees shaped by the draft's confidence (EAGLE-2): expand the best paths, then rerank."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from eagle.core._block import take
 from eagle.core._protocols import Frontier
-from eagle.core._tree import Tree
+from eagle.core._tree import Candidates, Tree
 
 
 class DynamicTree:
@@ -61,8 +62,11 @@ class DynamicTree:
         valid = torch.ones_like(kept, dtype=torch.bool)
         if self._floor is not None:
             valid = take(scores, kept) >= self._floor
-        renumbered = torch.searchsorted(kept, take(parents, kept))
-        return Tree.build(take(tokens, kept), renumbered, valid, level)
+        numbers = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
+        parents = take(torch.full_like(tokens, -1).scatter_(1, kept, numbers), parents)
+        tree = Tree.build(take(tokens, kept), take(parents, kept), valid, level)
+        weighed = Candidates(tokens[:, 1:], parents.where(scores > -math.inf, -1)[:, 1:])
+        return replace(tree, scores=take(scores, kept), candidates=weighed)
 
 
 def _best(scores: Tensor, count: int, floor: float | None) -> Tensor:

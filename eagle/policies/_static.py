@@ -1,6 +1,7 @@
 """Trees of a fixed shape, given as paths of child ranks (EAGLE-1). A chain is one of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -35,13 +36,18 @@ class StaticTree:
     def grow(self, roots: Tensor, frontier: Frontier) -> Tree:
         rows = len(roots)
         levels = [roots[:, None]]
+        above = roots.new_zeros(rows, 1, dtype=torch.float32)  # the frontier's scores
+        scores = [above]
         for places, ranks, continued in self._levels:
-            children, _ = frontier.children(max(ranks) + 1)
+            children, log_probabilities = frontier.children(max(ranks) + 1)
             levels.append(children[:, places, ranks])
+            scores.append((above[:, :, None] + log_probabilities)[:, places, ranks])
             if continued:
+                above = scores[-1][:, continued]
                 parents = roots.new_tensor([places[number] for number in continued])
                 frontier.descend(parents.expand(rows, -1), levels[-1][:, continued])
         tokens = torch.cat(levels, 1)
         parents = roots.new_tensor(self._parents).expand(rows, -1)
         valid = torch.ones_like(tokens, dtype=torch.bool)
-        return Tree.build(tokens, parents, valid, len(self._levels))
+        tree = Tree.build(tokens, parents, valid, len(self._levels))
+        return replace(tree, scores=torch.cat(scores, 1))

@@ -46,7 +46,7 @@ class MarkovTarget:
 class ReversedDrafter:
     """Drafts from q = reversed p: its likeliest children, or children sampled from it."""
 
-    taps = ()
+    taps, vocabulary = (), range(4)
 
     def __init__(self, policy, sampled):
         self.policy, self.sampled, self.max_nodes = policy, sampled, policy.nodes

@@ -1,0 +1,61 @@
+"""What the host learns of each row's walk down its tree."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eagle.core._block import take
+from eagle.core._protocols import Verdict
+from eagle.core._records import Ending, TreeTrace
+from eagle.core._tree import Tree
+
+
+class Walk(NamedTuple):
+    tokens: list[int]  # the accepted drafts, then the target's own token
+    nodes: int = 0
+    passed: int = 0
+    # The rest is about the last accepted node.
+    rejected: int = 0  # 1 if it had a child in the tree
+    expanded: int = 0  # 1 if the drafter weighed children for it
+    pruned: int = 0  # 1 if the target's token was one of those
+
+    @property
+    def accepted(self) -> int:
+        return len(self.tokens) - 1
+
+    def ending(self, emitted: int, stopped: bool, vocabulary: Container[int]) -> Ending:
+        if emitted <= self.accepted or (stopped and not self.rejected):
+            return "stopped"
+        if not self.expanded:
+            return "tree_ended"
+        if self.pruned:
+            return "pruned"
+        return "not_among_children" if self.tokens[-1] in vocabulary else "outside_vocabulary"
+
+
+def read_walks(tree: Tree, verdict: Verdict, path: Tensor) -> tuple[Tensor, list[Walk]]:
+    """The token after each node of `path`, and the walks: the round's one read from the device."""
+    last, token = verdict.last, verdict.next_token
+    if tree.levels == 0:  # the baseline does not pay for the bookkeeping of drafts
+        return token[:, None], [Walk([each]) for each in token.tolist()]
+    depth = take(tree.depths, last[:, None])
+    emitted = take(tree.tokens, path).roll(-1, 1).scatter_(1, depth, token[:, None])
+    nodes = tree.valid.sum(1) - 1
+    facts = [nodes, verdict.passed, tree.has_child(last), *tree.weighed(last, token)]
+    table = torch.cat([depth, torch.stack(facts, 1), emitted], 1).tolist()
+    return emitted, [
+        Walk(rest[len(facts) :][: accepted + 1], *rest[: len(facts)]) for accepted, *rest in table
+    ]
+
+
+def trace(tree: Tree, row: int, path: Tensor) -> TreeTrace:
+    valid = tree.valid[row]
+    numbers = valid.cumsum(0) - 1
+    return TreeTrace(
+        tokens=tree.tokens[row, valid].tolist(),
+        parents=numbers[tree.parents[row, valid]].tolist(),
+        probabilities=None if tree.scores is None else tree.scores[row, valid].exp().tolist(),
+        path=numbers[path].tolist(),
+    )
