@@ -10,7 +10,7 @@ from eagle.decoders._target import Target
 from eagle.nn._weights import Placement
 
 
-def find_device(name: str) -> torch.device:
+def find_device(name: str, asked_by: str = "--device") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     known = re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", name)
@@ -20,7 +20,8 @@ def find_device(name: str) -> torch.device:
         count = torch.cuda.device_count()
         require(
             (device.index or 0) < count,
-            f"--device {name}: torch {torch.__version__} finds {count} GPUs; use --device cpu",
+            f"{asked_by} needs {name}, but torch {torch.__version__} finds {count} GPUs; "
+            "ask for one of those, or use --device cpu",
         )
     return device
 

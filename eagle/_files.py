@@ -1,5 +1,6 @@
 """Open users' text files however they were saved, and write files that are never half done."""
 
+import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -12,11 +13,24 @@ from filelock import FileLock, Timeout
 from eagle._errors import EagleError, require
 
 _MAX_TEXT = 16 * 1024**2  # characters in a recipe or a template
+UNDECODABLE = "\udcff"  # no valid text holds a lone surrogate
+
+
+def _mark(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return UNDECODABLE, error.end
+
+
+codecs.register_error("eagle.mark", _mark)
 
 
 @contextmanager
-def open_text(path: Path, errors: str = "strict") -> Iterator[TextIOWrapper]:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends."""
+def open_text(path: Path, *, mark_errors: bool = False) -> Iterator[TextIOWrapper]:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends.
+
+    With `mark_errors`, bad bytes read as UNDECODABLE, so that the caller can name their line.
+    """
+    errors = "eagle.mark" if mark_errors else "strict"
     try:
         with path.open("rb") as file:
             yield TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)

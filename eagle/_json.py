@@ -1,18 +1,15 @@
 """The one reader of JSON and JSON Lines. It holds a record at a time, not the file."""
 
 import json
-import logging
-import mmap
-import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from eagle._errors import EagleError, require
-from eagle._files import open_text
+from eagle._files import UNDECODABLE, open_text
 
 T = TypeVar("T")
 
@@ -23,7 +20,13 @@ _LONGEST_TOKEN = 16  # an error or an end this close to the buffer's own may be 
 _CONTENT = re.compile(r"[^\s\ufeff]")  # joined files keep their byte-order marks
 _RECORD_START = re.compile(r"\n\ufeff?\{")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_OWN_LINE = b'{"format_version"'
+_HALF_TOKEN = re.compile(r"[\w.+\\-]{0,12}")  # of a number, a literal or an escape
+_AFTER_A_CRASH = " \t\n\0" + UNDECODABLE  # blocks never written, or half a character
+_NUMBERS = {int, float, type(None)}
+
+
+class _TornError(ValueError):
+    """The file ends in the middle of its last record."""
 
 
 def read_json(path: Path) -> Any:
@@ -33,19 +36,27 @@ def read_json(path: Path) -> Any:
 
 
 def read_records(path: Path, kind: type[T]) -> list[T]:
-    return list(stream_records(path, kind))
+    return [record for _, record in stream_records(path, kind)]
 
 
-def stream_records(path: Path, kind: type[T]) -> Iterator[T]:
-    """Read JSON Lines or a JSON array as records of one type. A bad record is an error."""
+def stream_records(
+    path: Path, kind: type[T], on_torn: Callable[[str], object] | None = None
+) -> Iterator[tuple[str, T]]:
+    """Read JSON Lines or a JSON array as records of one type, each with its place.
+
+    A bad record is an error. So is a half-written last line, unless `on_torn` takes the report.
+    """
     adapter = TypeAdapter(kind)
     for where, value in stream_json(path):
-        yield validate(adapter, _checked(where, value), where)
+        if on_torn and isinstance(value, _TornError):
+            on_torn(f"{where} is half written, and was left out")
+        else:
+            yield where, validate(adapter, _checked(where, value), where)
 
 
 def stream_json(path: Path, *, unwrap: bool = True) -> Iterator[tuple[str, Any]]:
     """Yield each record with its place. A bad one comes as a ValueError, and reading goes on."""
-    with open_text(path, errors="surrogateescape") as file:
+    with open_text(path, mark_errors=True) as file:
         scanner = _Scanner(file)
         while first := scanner.peek():
             if first == "[" and unwrap:
@@ -80,29 +91,6 @@ def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return [key for key, value in stored.items() if differs(value, current.get(key))]
 
 
-def append_records(path: Path, records: Iterable[object]) -> None:
-    with path.open("ab+") as file:
-        file.seek(max(file.tell() - 1, 0))
-        gap = "" if file.read(1) in (b"", b"\n") else "\n"  # an editor dropped the last one
-        file.write((gap + "".join(json.dumps(record) + "\n" for record in records)).encode())
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def drop_torn_record(path: Path) -> None:
-    """Remove a last line of ours that a kill cut off, so that the run can resume."""
-    if not path.is_file() or not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        start = contents.rfind(b"\n") + 1
-        last = contents[start:] if contents[start : start + len(_OWN_LINE)] == _OWN_LINE else b"{}"
-    try:
-        json.loads(last)
-    except (ValueError, RecursionError):
-        logging.getLogger(__name__).warning("%s ends in half a line, which is written again", path)
-        os.truncate(path, start)
-
-
 class _Scanner:
     def __init__(self, file: TextIO) -> None:
         self._file, self._text, self._at, self._ended = file, "", 0, False
@@ -130,7 +118,8 @@ class _Scanner:
                 if self._ended or (error.pos < safe and not error.msg.startswith("Unterminated")):
                     lines = self._text.count("\n", self._at, error.pos)
                     place = f" at line {self.line + lines}" if lines else ""
-                    raise ValueError(f"not valid JSON ({error.msg}{place})") from None
+                    kind = _TornError if self._is_torn() else ValueError
+                    raise kind(f"not valid JSON ({error.msg}{place})") from None
             except RecursionError:
                 raise ValueError(f"nested deeper than {MAX_NESTING} levels") from None
             else:
@@ -140,6 +129,20 @@ class _Scanner:
             if len(self._text) - self._at > MAX_RECORD:
                 raise ValueError("a record is over the limit of 256 MiB")
             self._read_more()
+
+    def _is_torn(self) -> bool:
+        """Whether all that is left is the start of one record, with no mistake before its end."""
+        if not self._ended:
+            self._read_more()
+        if not self._ended or _RECORD_START.search(self._text, self._at):
+            return False
+        rest = self._text[self._at :].rstrip(_AFTER_A_CRASH)
+        try:
+            json.loads(rest)
+        except json.JSONDecodeError as error:
+            cut = error.msg.startswith("Unterminated") or _HALF_TOKEN.fullmatch(rest, error.pos)
+            return rest.startswith("{") and bool(cut) and error.msg != "Extra data"
+        return False
 
     def _seek(self, pattern: re.Pattern[str]) -> bool:
         while not (match := pattern.search(self._text, self._at)):
@@ -203,4 +206,9 @@ def _fault(value: object, depth: int) -> ValueError | None:
     if depth == MAX_NESTING:
         return ValueError(f"nested deeper than {MAX_NESTING} levels")
     children = value.values() if isinstance(value, dict) else value
+    kinds = set(map(type, children))  # most of an answer file is long lists of one kind
+    if kinds <= _NUMBERS:
+        return None
+    if kinds == {str}:
+        return _fault("".join(children), depth)
     return next(filter(None, (_fault(child, depth + 1) for child in children)), None)

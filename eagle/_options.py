@@ -17,6 +17,7 @@ MAX_LEVELS = 64
 MAX_NODES = 1024
 MAX_WIDTH = 64
 
+DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
 TreeKind = Literal["auto", "dynamic", "static", "chain"]
 
 
@@ -35,13 +36,13 @@ def check_range(options: object, names: str, low: float, high: float = math.inf)
 
 @dataclass(frozen=True)
 class TargetOptions:
-    base_model_path: Annotated[str, arg(aliases=["--basepath"])] = DEFAULT_TARGET
+    base_model_path: Annotated[str, arg(aliases=["--basepath", "--model-path"])] = DEFAULT_TARGET
     """The target model: a folder or a Hub id."""
     chat_template: Path | None = None
-    """A Jinja chat template, for a model that ships none."""
+    """vicuna, llama2 or a Jinja file, in place of the model's own chat template."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU where there is one."""
-    dtype: Literal["auto", "float32", "float64", "float16", "bfloat16"] = "auto"
+    dtype: DType = "auto"
     """auto is float32 on a CPU and the checkpoint's own type on a GPU."""
     backend: Literal["auto", "fast"] = "auto"
     """The decoder; both mean this project's own."""

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from eagle._devices import find_device, place
 from eagle._errors import require
-from eagle._files import read_text
 from eagle._options import DEFAULT_TARGET, DraftOptions, SamplingOptions, TargetOptions
 from eagle.acceptance._exact import accept_exact
 from eagle.core._protocols import TreePolicy
@@ -19,6 +18,7 @@ from eagle.core._records import Request
 from eagle.core._sampling import Sampler
 from eagle.decoders._llama import LlamaDecoder
 from eagle.decoders._target import Target
+from eagle.decoders._templates import read_template
 from eagle.drafters._eagle import DraftModel, EagleDrafter
 from eagle.engine._loop import Engine
 from eagle.engine._stopping import Stops
@@ -35,10 +35,16 @@ _WARM_UP_PROMPT = 80  # tokens: enough to take the path of a long block too
 class Models:
     """A target and its heads. Weights load on first use, once for any number of methods."""
 
-    def __init__(self, options: TargetOptions, kernels: tuple[str, ...] = FEW_TOKENS) -> None:
+    def __init__(
+        self,
+        options: TargetOptions,
+        kernels: tuple[str, ...] = FEW_TOKENS,
+        *,
+        fallback_template: str | None = None,
+    ) -> None:
         find_device(options.device)  # before a download
-        self.chat_template = read_text(options.chat_template) if options.chat_template else None
-        self.target = Target(options.base_model_path, self.chat_template)
+        template = read_template(options.chat_template) if options.chat_template else None
+        self.target = Target(options.base_model_path, template, fallback_template)
         self.placement = place(self.target, options, kernels)
         self._drafts: dict[object, DraftModel] = {}
 

@@ -1,3 +1,4 @@
+import shutil
 from functools import cache
 
 import pytest
@@ -19,10 +20,16 @@ settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(autouse=True)
 def _isolated(request, tmp_path, monkeypatch):
     """Each test has its own folder and seed; tiny models run fastest on one thread."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EAGLE_CACHE", str(tmp_path / "cache"))
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     if not request.node.get_closest_marker("pretrained"):
@@ -40,6 +47,23 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy():
     return support.load_models(support.TOY / "target")
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """A folder with one paired, traced run of the toy: eagle.jsonl and plain.jsonl."""
+    folder = tmp_path_factory.mktemp("recorded")
+    asked = support.write_lines(folder / "questions.jsonl", support.TOY_QUESTIONS)
+    files = ["--answer-file", folder / "eagle.jsonl", "--base-file", folder / "plain.jsonl"]
+    flags = ["--question-file", asked, "--max-new-tokens", 12, "--nodes", 8, "--trace-trees"]
+    assert support.eagle("eval", *support.TOY_FLAGS, *flags, *files) == 0
+    return folder
+
+
+@pytest.fixture
+def ours(recorded):
+    """Copies of that run in the test's own folder."""
+    shutil.copytree(recorded, ".", dirs_exist_ok=True)
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from eagle import EagleError, _json
+from eagle._appending import prepare_to_append
 from eagle._files import atomic
-from eagle._json import MAX_NESTING, drop_torn_record, read_json, read_records, stream_json
+from eagle._json import MAX_NESTING, read_json, read_records, stream_json, stream_records
 from eagle.evaluation._questions import Question
 
 FILE = Path("file.jsonl")
@@ -41,7 +42,7 @@ def test_any_bytes_give_records_or_a_message_that_names_the_file(contents):
         outcome = read_records(FILE, Question)
     except EagleError as error:
         outcome = str(error)
-    assert outcome == [] or str(FILE) in outcome
+    assert isinstance(outcome, list) or str(FILE) in outcome
 
 
 @pytest.mark.parametrize(
@@ -78,14 +79,54 @@ def test_a_broken_array_is_refused_at_its_item(text):
         read_records(FILE, dict)
 
 
+def read_allowing_a_torn_end():
+    reports = []
+    return [record for _, record in stream_records(FILE, dict, reports.append)], reports
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize("after", ["", "\n", "\0\0\0"])
+def test_a_last_line_cut_at_any_byte_is_reported_and_the_rest_is_used(encoding, after):
+    last = '{"a": [-1.5e-07, true, null], "b": "é😀\\u00e9\\ud83d\\ude00 \\" }", "c": {}}'.encode(
+        encoding
+    )
+    step = 2 if after and encoding != "utf-8" else 1  # nothing can follow half a code unit
+    for cut in range(2, len(last) - 1, step):
+        FILE.write_bytes('{"n": 1}\n'.encode(encoding) + last[:cut] + after.encode(encoding))
+        report = f"{FILE}, line 2 is half written, and was left out"
+        assert read_allowing_a_torn_end() == ([{"n": 1}], [report])
+
+
 @pytest.mark.parametrize(
-    ("last", "dropped"),
-    [('{"format_version": 1, "id', True), ('{"format_version": 1}', False), ("my notes", False)],
+    "rest",
+    ['{"a": 1,}', "{'a': 1}", '{"a": 1} x', "notes", '{"a": "cut\n{"a": 1}', '{"a":\n{"a": 1}'],
 )
-def test_only_a_torn_line_of_ours_is_dropped(last, dropped):
+def test_a_mistake_is_not_taken_for_a_torn_line(rest):
+    FILE.write_text('{"n": 1}\n' + rest)
+    with pytest.raises(EagleError, match="line 2: not valid JSON"):
+        read_allowing_a_torn_end()
+
+
+@pytest.mark.parametrize("last", ['{"format_version": 1, "id', '{"form', '{"format_version": 1\n'])
+def test_a_torn_line_of_ours_is_dropped_before_appending(last):
     FILE.write_text("{}\n" + last)
-    drop_torn_record(FILE)
-    assert FILE.read_text() == "{}\n" + ("" if dropped else last)
+    prepare_to_append(FILE, torn=True)
+    assert FILE.read_text() == "{}\n"
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b'{}\n{"mine": ', "not ours"),
+        ("{}\n".encode("utf-16"), "save it as UTF-8 JSON Lines"),
+        (b"\n[{}]", "save it as UTF-8 JSON Lines"),
+    ],
+)
+def test_a_file_that_appending_would_spoil_is_left_as_it_is(contents, cause):
+    FILE.write_bytes(contents)
+    with pytest.raises(EagleError, match=cause):
+        prepare_to_append(FILE, torn=True)
+    assert FILE.read_bytes() == contents
 
 
 def test_the_limit_of_nesting_is_exact():

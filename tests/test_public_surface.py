@@ -6,15 +6,30 @@ import re
 import pytest
 
 import eagle
-from eagle.evaluation import stats
+from eagle.evaluation import plots, stats, tables
 from eagle.model.ea_model import EaModel
 from tests import support
 
-MODULES = """eagle.evaluation.gen_baseline_answer eagle.evaluation.gen_ea_alpha
-    eagle.evaluation.gen_ea_answer eagle.model.ea_model eagle.train.main_deepspeed"""
+SCRIPTS = """alpha speed inference_baseline gen_ea_alpha gen_ea_alpha_vicuna gen_ea_alpha_llama2chat
+    gen_ea_answer gen_ea_answer_vicuna gen_ea_answer_llama2chat gen_ea_answer_llama3chat
+    gen_ea_answer_mix gen_ea_answer_ds gen_ea_answer_qwen3 gen_baseline_answer
+    gen_baseline_answer_vicuna gen_baseline_answer_llama2chat gen_baseline_answer_llama3chat
+    gen_baseline_answer_mix"""
+MODULES = """eagle.evaluation.plots eagle.evaluation.tables eagle.model.ea_model
+    eagle.train.main_deepspeed"""
 GENERATE = "self input_ids temperature top_p top_k max_new_tokens max_length log is_llama3 extra"
 SIGNATURES = {
-    stats: "file base",
+    stats: "file base bench_name question_file",
+    tables.rounds: "files",
+    tables.turns: "files",
+    tables.figures: "summaries group",
+    tables.levels: "summaries",
+    plots.accept_lengths: "summaries",
+    plots.n_alpha: "summaries",
+    plots.by_group: "summaries metric group",
+    plots.time_split: "summaries",
+    plots.round_cost: "summaries",
+    plots.draft_endings: "summaries",
     EaModel.from_pretrained: """use_eagle3 base_model_path ea_model_path total_token depth top_k
         threshold tree levels nodes width tree_choices taps torch_dtype dtype device_map
         low_cpu_mem_usage""",
@@ -22,11 +37,13 @@ SIGNATURES = {
     EaModel.naivegenerate: GENERATE,
     EaModel.ea_generate: GENERATE,
 }
-TARGET = " base-model-path basepath chat-template device dtype backend kernels"
+TARGET = " base-model-path basepath model-path chat-template device dtype backend kernels"
 DRAFT = " drafter ea-model-path taps tree levels nodes width total-token depth top-k tree-choices"
 SAMPLING = """ temperature top-p sample-top-k suppress-token-ids accept seed max-new-tokens
     max-new-token context-length stop stop-token-ids"""
 QUESTIONS = " bench-name question-file question-begin question-end question-step"
+EVALUATION = """answer-file model-id preset paired base-file trace-trees system-prompt num-choices
+    batch-size num-gpus-total use-eagle3 num-gpus-per-model max-gpu-memory load-in-8bit"""
 TRAINING = """output-dir cpdir savedir recipe save-every wandb wandb-project deepspeed
     deepspeed-config local-rank data trainpath tmpdir test-data testpath data-config data-split
     features feature-dir feature-dtype head init-from ea-model-path intermediate-size
@@ -37,8 +54,10 @@ TRAINING = """output-dir cpdir savedir recipe save-every wandb wandb-project dee
 FLAGS = {
     "demo": "output-dir max-new-tokens ea-model-path" + TARGET,
     "generate": TARGET + DRAFT + SAMPLING,
-    "eval": "answer-file model-id num-choices batch-size" + QUESTIONS + TARGET + DRAFT + SAMPLING,
-    "stats": "base json",
+    "eval": EVALUATION + QUESTIONS + TARGET + DRAFT + SAMPLING,
+    "stats": "base bench-name question-file json csv",
+    "equal": "base-model-path allow-ties json bench-name question-file chat-template device dtype",
+    "report": "base bench-name question-file output max-answers",
     "bench": "max-new-tokens peers no-peers json" + QUESTIONS + TARGET + DRAFT,
     "distill": """output prompts data data-config data-split count batch-size max-prompt-tokens"""
     + TARGET
@@ -52,7 +71,7 @@ FLAGS = {
 def test_no_module_is_public_by_accident():
     files = (support.ROOT / "eagle").rglob("[!_]*.py")
     names = {".".join(file.relative_to(support.ROOT).with_suffix("").parts) for file in files}
-    assert names == set(MODULES.split())
+    assert names == {*MODULES.split(), *(f"eagle.evaluation.{name}" for name in SCRIPTS.split())}
     assert eagle.__all__ == ["EagleError", "__version__"]
     assert issubclass(eagle.EagleError, ValueError)
 
@@ -66,4 +85,6 @@ def test_arguments_keep_their_names_and_order(function):
 def test_flags_keep_their_names(command, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     assert support.eagle(command, "--help") == 0
-    assert set(re.findall(r"--([a-z-]+)", capsys.readouterr().out)) >= set(FLAGS[command].split())
+    assert set(re.findall(r"--([a-z0-9-]+)", capsys.readouterr().out)) >= set(
+        FLAGS[command].split()
+    )

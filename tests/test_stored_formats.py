@@ -26,6 +26,15 @@ def test_answers_of_format_1_give_their_statistics_and_resume(questions):
     assert stats(file)["questions"] == 3
 
 
+def test_traced_and_failed_answers_of_format_1_open_whole():
+    file = STORED / "answers-traced.jsonl"
+    summary = stats(file)
+    assert (summary["turns"], summary["failed_turns"]) == (3, 2)
+    assert sum(summary["draft_endings"].values()) == summary["rounds"]
+    assert eagle("report", file) == 0
+    assert Path("report.html").read_text().count('class="tree"') == summary["rounds"]
+
+
 def test_a_head_of_format_1_drafts_as_it_did(toy):
     generation = support.run(support.make_engine(toy, STORED / "head", "chain"), [9, 88, 8], 30)
     assert [each.accepted for each in generation.rounds] == [4, 4, 4, 1, 0, 4, 4, 0]

@@ -8,8 +8,9 @@ from typing import Any
 from tyro.conf import FlagCreatePairsOff
 
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions, check_range
-from eagle.cli._printing import number, print_table
+from eagle.cli._printing import print_table
 from eagle.cli._shell import parse
+from eagle.evaluation._display import number
 from eagle.evaluation._questions import QuestionOptions, read_questions
 
 

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle._terminal import printable
-from eagle.cli._printing import number, print_table, rates
+from eagle.cli._printing import print_table
 from eagle.cli._shell import parse
-from eagle.evaluation._answer_writer import Dialogue
+from eagle.evaluation._answer_writer import Line
+from eagle.evaluation._display import number, rates
 from eagle.evaluation._questions import QuestionOptions, read_questions
 from eagle.evaluation._stats import stats
 
@@ -57,12 +58,13 @@ def command(arguments: Sequence[str], program: str) -> None:
     }
     files = {name: folder / f"{name}.jsonl" for name in drafts}
     methods = {name: Method(models, draft, sampling) for name, draft in drafts.items()}
-    runs = [Run(method, files[name], method.name) for name, method in methods.items()]
+    labels = {"bench_name": "demo"}
+    runs = [Run(each, files[name], each.name, labels=labels) for name, each in methods.items()]
     shown = set()
-    for (dialogue,) in evaluate(runs, read_questions(QuestionOptions(question_end=_QUESTIONS))):
-        if dialogue.question.question_id not in shown:
-            shown.add(dialogue.question.question_id)
-            _show(dialogue)
+    for line in evaluate(runs, read_questions(QuestionOptions(question_end=_QUESTIONS))):
+        if line["question_id"] not in shown:
+            shown.add(line["question_id"])
+            _show(line)
 
     print()
     print_table(
@@ -71,14 +73,15 @@ def command(arguments: Sequence[str], program: str) -> None:
     )
     print(f"\nchain: a {methods['chain'].shape}; dynamic: a {methods['dynamic'].shape}.")
     print("* On a tree this is a hit rate over several children, not the papers' n-alpha.")
-    print(f"Every round of every turn is in {folder}/*.jsonl; `eagle stats` reads them.")
+    print(f"Every round of every turn is in {folder}/*.jsonl; try `eagle stats` or `eagle report`.")
 
 
-def _show(dialogue: Dialogue) -> None:
-    for asked, answer, generation in zip(
-        dialogue.question.turns, dialogue.texts, dialogue.generations, strict=False
+def _show(line: Line) -> None:
+    (choice,) = line["choices"]
+    for asked, answer, turn in zip(
+        line["questions"], choice["turns"], choice["per_turn"], strict=False
     ):
-        cut = "" if generation.stop_reason == "eos" else " [...]"
+        cut = "" if turn["stop_reason"] == "eos" else " [...]"
         tqdm.write(printable(f"\n> {asked}\n{textwrap.indent(answer + cut, '  ')}"))
 
 

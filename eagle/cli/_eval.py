@@ -1,77 +1,111 @@
-"""`eagle eval`, and the gen_* scripts, which are presets of it."""
+"""`eagle eval`."""
 
 import logging
+import sys
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from eagle._errors import require
-from eagle._options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle._options import DraftOptions, flag
 from eagle.cli._printing import print_stats
-from eagle.cli._shell import parse, run_command
-from eagle.evaluation._questions import QuestionOptions, read_questions
+from eagle.cli._scripts import SCRIPTS, Script
+from eagle.cli._shell import Main, as_main, parse, parse_path, run_command
+from eagle.evaluation._options import EvalOptions, read_preset
+from eagle.evaluation._questions import read_questions
 from eagle.evaluation._stats import stats
 
-Preset = Callable[[DraftOptions], DraftOptions]
+if TYPE_CHECKING:
+    from eagle.evaluation._runner import Run
+
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class EvalOptions:
-    """Answer a question set and log every round of every turn. Run it again to resume."""
-
-    answer_file: Path | None = None
-    """By default BENCH/MODEL_ID-temperature-T.jsonl. It is never overwritten."""
-    model_id: str | None = None
-    """The run's name; by default the target's and the method's."""
-    num_choices: int = 1
-    """Answers per question, each with a seed of its own."""
-    batch_size: int = 1
-    """Conversations decoded together."""
-    questions: QuestionOptions = field(default_factory=QuestionOptions)
-    target: TargetOptions = field(default_factory=TargetOptions)
-    draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
-
-    def __post_init__(self) -> None:
-        check_range(self, "num_choices batch_size", 1)
-        check_range(self.sampling, "max_new_tokens", 1)
-
-
-def command(arguments: Sequence[str], program: str, preset: Preset | None = None) -> None:
-    options = parse(EvalOptions, arguments, program)
+def command(arguments: Sequence[str], program: str, script: Script | None = None) -> None:
+    script = script or Script()
+    path = parse_path("--preset", arguments)
+    preset = read_preset(path) if path else None
+    defaults = preset.options if preset else script.defaults()
+    options = script.complete(parse(EvalOptions, arguments, program, default=defaults))
     questions = read_questions(options.questions)
+    from eagle.evaluation._ranks import Ranks, launch, was_launched
+    from eagle.evaluation._runner import check_prompts, evaluate
+
+    ranks = Ranks()
+    labels = {
+        "bench_name": options.questions.name,
+        "published": preset and preset.published_for(options),
+    }
+    runs = _make_runs(options, script, ranks.device(options.target.device), labels)
+    if options.num_gpus_total > 1 and not was_launched():
+        _check_gpus(options, runs[0])
+        check_prompts(runs[0], questions, warn=False)
+        launch(options.num_gpus_total, _run_rank, list(arguments), program, script)
+        return
+    if ranks.rank == 0:
+        _announce(options, runs)
+    deque(evaluate(runs, questions, ranks), maxlen=0)
+    if ranks.rank == 0:
+        print_stats(stats(*(run.path for run in runs)))
+
+
+def _make_runs(
+    options: EvalOptions, script: Script, device: str, labels: dict[str, Any]
+) -> list["Run"]:
+    """The method's run and, if it is paired, the baseline's."""
     from eagle._wiring import Method, Models
-    from eagle.evaluation._runner import Run, evaluate
+    from eagle.evaluation._runner import Run
 
-    draft = preset(options.draft) if preset else options.draft
-    method = Method(Models(options.target), draft, options.sampling)
+    models = Models(replace(options.target, device=device), fallback_template=script.template)
+    method = Method(models, options.draft, options.sampling)
     model_id = options.model_id or method.name
-    name = f"{model_id.replace('/', '-')}-temperature-{options.sampling.temperature}.jsonl"
-    path = options.answer_file or Path(options.questions.name) / name
-    require(not path.is_dir(), f"--answer-file {path} is a folder")
-    logging.getLogger(__name__).info("%s -> %s", method.shape or "plain decoding", path)
-    run = Run(
-        method, path, model_id, num_choices=options.num_choices, batch_size=options.batch_size
+    path = options.answer_file or Path(
+        script.answer_file.format(
+            bench=options.questions.name,
+            model_id=model_id.replace("/", "-"),
+            temperature=options.sampling.temperature,
+        )
     )
-    deque(evaluate([run], questions), maxlen=0)
-    print_stats(stats(path))
+    require(not path.is_dir(), f"--answer-file {path} is a folder")
+    sizes = options.num_choices, options.batch_size
+    run = Run(method, path, model_id, *sizes, options.system_message, options.trace_trees, labels)
+    if not (options.paired or options.base_file):
+        return [run]
+    require(method.shape, "--paired compares a drafter with plain decoding, but nothing drafts")
+    base = options.base_file or path.with_stem(f"{path.stem}-baseline")
+    require(not base.is_dir(), f"--base-file {base} is a folder")
+    require(base.resolve() != path.resolve(), "--base-file and --answer-file must differ")
+    plain = Method(models, DraftOptions(drafter="none"), options.sampling)
+    plain_labels = labels | {"published": None}
+    return [run, Run(plain, base, plain.name, *sizes, run.system_prompt, labels=plain_labels)]
 
 
-def _measure_alpha(draft: DraftOptions) -> DraftOptions:
-    """A chain, on which the papers define n-alpha, unless the options ask for a tree."""
-    asked = (draft.tree, draft.nodes, draft.width, draft.tree_choices)
-    upstream = (draft.total_token, draft.depth, draft.top_k)
-    return replace(draft, tree="chain") if {*asked, *upstream} == {None} else draft
+def _check_gpus(options: EvalOptions, run: "Run") -> None:
+    from eagle._devices import find_device
+
+    device = run.method.models.placement.device
+    if device.type == "cpu":
+        _log.warning("the %d processes share the CPU, which slows each", options.num_gpus_total)
+    elif device.index is None:
+        find_device(f"cuda:{options.num_gpus_total - 1}", asked_by="--num-gpus-total")
 
 
-_PRESETS: dict[str, Preset | None] = {
-    "gen_ea_alpha": _measure_alpha,
-    "gen_ea_answer": None,
-    "gen_baseline_answer": lambda draft: replace(draft, drafter="none"),
-}
+def _announce(options: EvalOptions, runs: Sequence["Run"]) -> None:
+    for name in ("max_gpu_memory", "load_in_8bit"):
+        if getattr(options.upstream, name):
+            _log.warning("%s has no effect", flag(name))
+    for run in runs:
+        _log.info("%s -> %s", run.method.shape or "plain decoding", run.path)
 
 
-def run_preset(name: str, arguments: Sequence[str]) -> int:
-    return run_command(partial(command, preset=_PRESETS[name]), arguments, name)
+def _run_rank(arguments: Sequence[str], program: str, script: Script) -> None:
+    if status := run_command(partial(command, script=script), arguments, program):
+        sys.exit(status)
+
+
+def script_main(name: str) -> Main:
+    """The `main` of one of upstream's or Spec-Bench's scripts."""
+    return as_main(partial(command, script=SCRIPTS[name]), name)

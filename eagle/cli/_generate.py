@@ -9,9 +9,9 @@ from tyro.conf import Positional
 from eagle._errors import require
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._terminal import printable
-from eagle.cli._printing import number
 from eagle.cli._shell import parse
 from eagle.core._records import Request
+from eagle.evaluation._display import number
 from eagle.evaluation._metrics import Tally
 
 

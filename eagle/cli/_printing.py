@@ -1,56 +1,77 @@
 """Tables and model text on a terminal. Text is printed as text: no markup, no escape codes."""
 
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 
 from eagle._terminal import printable
+from eagle.evaluation._display import tables
+from eagle.evaluation._stats import Summary
 
-
-def number(value: float | None, digits: int = 2, unit: str = "") -> str:
-    return "-" if value is None else f"{value:.{digits}f}{unit}"
-
-
-def rates(n_alpha: Sequence[float | None] | None) -> str:
-    return " ".join(number(rate) for rate in n_alpha) if n_alpha else "-"
+_GAP = 2  # between columns
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    columns = (Column(name, overflow="fold") for name in header)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
+    """A table that is wider than the terminal comes in parts, each with the first column."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200  # a log has no width to fit
-    console.print(table)
-
-
-def print_stats(summary: dict[str, Any]) -> None:
-    print(printable(f"{summary['file']}: {summary['questions']} questions"))
-    kinds = {"chain": "n-alpha", "tree": "hit rate per level (tree)", None: "alpha / alpha_num"}
-    turns = [(f"turn {n}", figures) for n, figures in enumerate(summary["per_turn"], 1)]
-    print_table(
-        ["", "tokens", "rounds", "tau", kinds[summary["alpha_kind"]], "tokens/s"],
-        [
-            [
-                *(name, of["new_tokens"], of["rounds"], number(of["tau"]), rates(of["n_alpha"])),
-                number(of["tokens_per_second"], 1),
-            ]
-            for name, of in [*turns, ("all", summary)]
-        ],
-    )
-    if shares := summary["time_shares"]:
-        print("time:", ", ".join(f"{phase} {share or 0:.0%}" for phase, share in shares.items()))
-    if "speedup" in summary:
-        print(
-            f"speedup {number(summary['speedup'], unit='x')} over the baseline's "
-            f"{number(summary['base_tokens_per_second'], 1)} tokens/s; "
-            f"break-even tau {number(summary['break_even_tau'])}; "
-            f"same output on {summary['identical_questions']} of {summary['questions']} questions"
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [_GAP + max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
+    parts = [[0]]
+    for column in range(1, len(header)):
+        if (
+            len(parts[-1]) > 1
+            and sum(widths[n] for n in [*parts[-1], column]) > console.width + _GAP
+        ):
+            parts.append([0])
+        parts[-1].append(column)
+    for part in parts:
+        columns = (Column(header[n], overflow="fold") for n in part)
+        table = Table(
+            *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
-    for note in summary["notes"]:
-        print("note:", note)
+        for row in cells:
+            table.add_row(*(row[n] for n in part))
+        print("\n" * (part is not parts[0]), end="")
+        console.print(table)
+
+
+def print_paragraph(text: str) -> None:
+    text = printable(text)
+    if sys.stdout.isatty():
+        width = min(100, shutil.get_terminal_size().columns)
+        text = textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False)
+    print(text)
+
+
+def print_remarks(summary: Summary) -> None:
+    for label, key in (("warning", "warnings"), ("note", "notes")):
+        for remark in summary.get(key, []):
+            print_paragraph(f"{label}: {remark}")
+
+
+def print_stats(summary: Summary) -> None:
+    print_paragraph(
+        f"{summary['file']}: {summary['questions']} questions, {summary['turns']} turns"
+    )
+    for table in tables(summary):
+        print()
+        print_paragraph(table.title)
+        print_table(table.header, table.rows)
+    print()
+    if "base_file" in summary:
+        print_paragraph(
+            f"Against {summary['base_file']}: same output on {summary['identical_questions']} of "
+            f"{summary['questions']} questions."
+        )
+        if summary["diagnosis"]:
+            print_paragraph(summary["diagnosis"]["explanation"])
+    print_remarks(summary)

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import tyro
 
@@ -15,7 +15,23 @@ from eagle._errors import EagleError
 from eagle._terminal import printable
 
 T = TypeVar("T")
-Command = Callable[[Sequence[str], str], None]  # (arguments, the program's name)
+# Takes the arguments and the program's name; may return an exit status other than 0.
+Command = Callable[[Sequence[str], str], int | None]
+
+
+class Main(Protocol):
+    def __call__(self, argv: Sequence[str] | None = None) -> int: ...
+
+
+def as_main(command: Command, program: str) -> Main:
+    def main(argv: Sequence[str] | None = None) -> int:
+        """Run with `argv`, by default the process's own, and return the exit status."""
+        try:
+            return run_command(command, sys.argv[1:] if argv is None else argv, program)
+        except SystemExit as ended:  # the parser's way to end, after --help or a mistake
+            return int(ended.code or 0)
+
+    return main
 
 
 def parse(kind: type[T], arguments: Sequence[str], program: str, default: T | None = None) -> T:
@@ -40,7 +56,7 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes more than a locale may encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command(arguments, program)
+        status = command(arguments, program)
         sys.stdout.flush()
     except BrokenPipeError:  # as in `eagle generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -53,4 +69,4 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
         return 130
     finally:
         log.removeHandler(handler)
-    return 0
+    return status or 0

@@ -1,6 +1,7 @@
 """`eagle stats`."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,28 +9,55 @@ from pathlib import Path
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from eagle._errors import require
+from eagle._terminal import printable
 from eagle.cli._printing import print_stats
 from eagle.cli._shell import parse
-from eagle.evaluation._stats import stats
+from eagle.evaluation._flat import write_csv
+from eagle.evaluation._stats import stats_of
 
 
 @dataclass(frozen=True)
-class StatsOptions:
-    """Tau, n-alpha and speed, pooled over every round of every turn."""
-
+class FileOptions:
     files: Positional[tuple[Path, ...]]
     """Answer files: ours, upstream EAGLE's or Spec-Bench's."""
     base: Path | None = None
-    """A baseline's answers to the same questions; adds speedup and break-even tau."""
+    """A baseline's answers to the same questions; adds the speedup, and what limits it."""
+    bench_name: str | None = None
+    """The question set, for files that hold no categories (upstream's)."""
+    question_file: Path | None = None
+    """The same, as a file."""
+
+    def __post_init__(self) -> None:
+        require(self.files, "give at least one answer file")
+
+
+@dataclass(frozen=True)
+class StatsOptions(FileOptions):
+    """Tau, n-alpha and speed over every round of every turn, and why they are what they are."""
+
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object per file, a line each."""
+    csv: FlagCreatePairsOff[bool] = False
+    """Print CSV, with a row for each task, category and turn of each file."""
 
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(StatsOptions, arguments, program)
-    require(options.files, "give at least one answer file")
-    for summary in [stats(file, options.base) for file in options.files]:
+    require(not (options.json and options.csv), "give --json or --csv, not both")
+    summaries = stats_of(
+        options.files,
+        options.base,
+        bench_name=options.bench_name,
+        question_file=options.question_file,
+    )
+    if options.csv:
+        write_csv(summaries, sys.stdout)
+    for number, summary in enumerate(summaries):
         if options.json:
             print(json.dumps(summary))
+        elif options.csv:
+            for remark in summary.get("warnings", []) + summary["notes"]:
+                print(printable(f"{summary['file']}: {remark}"), file=sys.stderr)
         else:
+            print("\n" * bool(number), end="")
             print_stats(summary)

@@ -1,5 +1,6 @@
 """A target's tokenizer and chat template: conversations in, token ids out, and back."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,35 +10,45 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from eagle._errors import EagleError, require
+from eagle._sequences import shared_start
+from eagle.decoders._templates import guess_template, read_template
 
 Message = dict[str, str]  # role and content
 _MARK = "\ue000"  # stands in for a message's content; no template holds it
 
 
 class Chat:
-    def __init__(self, folder: Path, name: str, template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, name: str, template: str | None = None, fallback: str | None = None
+    ) -> None:
+        """`template` replaces the model's own. `fallback` names a built-in one, if it has none."""
         self._name = name
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise EagleError(f"cannot load the tokenizer of {name}: {error}") from None
+        fallback = fallback or guess_template(name)
+        if template is None and fallback and not self.tokenizer.chat_template:
+            logging.getLogger(__name__).info("%s ships no chat template; using %s", name, fallback)
+            template = read_template(Path(fallback))
+        self.given_template = template  # None where the model's own is in use
         if template is not None:
             self.tokenizer.chat_template = template
 
     def require_template(self) -> None:
         require(
             self.tokenizer.chat_template,
-            f"{self._name} has no chat template; give one as --chat-template",
+            f"{self._name} has no chat template; give --chat-template vicuna, llama2 or a file",
         )
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that ask for the assistant's next answer."""
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        return self.encode(self._render(messages, add_generation_prompt=True))
 
     def user_turn(self) -> tuple[list[int], str]:
         """The ids that open a user's first turn, and the text that closes it."""
         before, _, after = self._render([{"role": "user", "content": _MARK}]).partition(_MARK)
-        opening = self._encode(before.rstrip(" "))  # a space belongs to the next word's token
+        opening = self.encode(before.rstrip(" "))  # a space belongs to the next word's token
         require(opening, f"nothing opens a turn in the template of {self._name}; give --prompts")
         return opening, after.strip()
 
@@ -57,7 +68,7 @@ class Chat:
         between = self._render([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
         require(len(between) == 5, f"the template of {self._name} does not mark its answers")
         _, opening, after_answer, _, ending = between
-        closing = ending[: _shared_start(after_answer, ending)].strip() or after_answer.strip()
+        closing = ending[: shared_start(after_answer, ending)].strip() or after_answer.strip()
         require(
             opening.strip() and closing, f"the template of {self._name} does not mark its answers"
         )
@@ -75,7 +86,7 @@ class Chat:
             )
         )
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _marked(self, text: str, spans: Sequence[tuple[int, int]]) -> tuple[list[int], list[bool]]:
@@ -93,8 +104,8 @@ class Chat:
         replaced = [*messages]
         replaced[index] = {**messages[index], "content": _MARK}
         other = self._render(replaced)
-        start = _shared_start(text, other)
-        shared_tail = _shared_start(text[start:][::-1], other[start:][::-1])
+        start = shared_start(text, other)
+        shared_tail = shared_start(text[start:][::-1], other[start:][::-1])
         return start, len(text) - shared_tail
 
     def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
@@ -107,8 +118,3 @@ class Chat:
             )
         except TemplateError as error:
             raise EagleError(f"the chat template of {self._name} refuses this: {error}") from None
-
-
-def _shared_start(text: str, other: str) -> int:
-    differences = (n for n, (a, b) in enumerate(zip(text, other, strict=False)) if a != b)
-    return next(differences, min(len(text), len(other)))

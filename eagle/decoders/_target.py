@@ -19,8 +19,10 @@ _LM_HEAD = "lm_head.weight"
 
 
 class Target:
-    def __init__(self, name: str, chat_template: str | None = None) -> None:
-        self.name, self._chat_template = name, chat_template
+    def __init__(
+        self, name: str, chat_template: str | None = None, fallback_template: str | None = None
+    ) -> None:
+        self.name, self._templates = name, (chat_template, fallback_template)
         self.folder = locate(name)
         self._config = read_config(self.folder / "config.json")
         self.shape = parse_architecture(self._config, name)
@@ -34,7 +36,7 @@ class Target:
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.folder, self.name, self._chat_template)
+        return Chat(self.folder, self.name, *self._templates)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from eagle.core._records import Generation
 from eagle.decoders._chat import Chat
 
+_LONGEST_CHARACTER = 16  # tokens held back at most: several characters may end in mid-token
+
 
 def answer_text(chat: Chat, generation: Generation, stop_strings: Sequence[str]) -> str:
     """The text that is certain so far, without the closing EOS or stop string.
@@ -24,3 +26,17 @@ def answer_text(chat: Chat, generation: Generation, stop_strings: Sequence[str])
             if text.endswith(string[:length])
         ]
     return text[: min(ends, default=None)]
+
+
+def token_texts(chat: Chat, tokens: Sequence[int]) -> list[str]:
+    """Each token's part of the text. A character that spans tokens goes to the last of them."""
+    texts, start, done = [], 0, 0
+    for end in range(1, len(tokens) + 1):
+        # Decoded after the token before it, without which it may lose a leading space.
+        text = chat.decode(tokens[start:end], keep_special=True)
+        if text.endswith("\ufffd") and end < min(len(tokens), done + _LONGEST_CHARACTER):
+            texts.append("")
+        else:
+            texts.append(text[len(chat.decode(tokens[start:done], keep_special=True)) :])
+            start, done = done, end
+    return texts

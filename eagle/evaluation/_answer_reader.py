@@ -1,123 +1,67 @@
-"""Read answer files: ours, upstream EAGLE's and Spec-Bench's (format: docs/formats.md)."""
+"""Read an answer file a line at a time, and check that its lines are one run."""
 
-from dataclasses import replace
-from itertools import accumulate, pairwise
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any
 
-from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
+from eagle._errors import require, some_of
+from eagle._json import changed_keys, stream_records
+from eagle.evaluation._answer_format import Answer
+from eagle.evaluation._ids import Ids
 
-from eagle._json import read_records
-from eagle.evaluation._metrics import Tally
-from eagle.evaluation._questions import check_unique
-
-FORMAT_VERSION = 1
-
-_Count = Annotated[int, Field(ge=0, lt=2**40)]
-_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_MOVABLE = {"base_model_path", "ea_model_path"}  # fingerprints stand for the weights
 
 
-class _LevelCounts(BaseModel):
-    alpha: list[_Count] = []
-    alpha_num: list[_Count] = []
+class AnswerReader:
+    """Iterate once; the attributes then describe the whole file."""
 
-    @model_validator(mode="after")
-    def _counts_agree(self) -> Self:
-        if len(self.alpha) != len(self.alpha_num):
-            raise ValueError("alpha and alpha_num differ in length")
-        return self
+    first: Answer
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.count = 0
+        self.torn: str | None = None  # the report of a half-written last line
+        self._planned = 0
+        self._ids = Ids()
 
-class _Rounds(BaseModel):
-    draft_time: list[_Seconds]
-    verify_time: list[_Seconds]
-
-
-class Turn(_LevelCounts):
-    token_ids: list[int]
-    prefill_time: _Seconds
-    accept_lengths: list[_Count]
-    rounds: _Rounds
-
-
-class Choice(_LevelCounts):
-    turns: list[str]
-    new_tokens: list[_Count]
-    wall_time: list[_Seconds]
-    idxs: list[Annotated[int, Field(ge=-1, lt=2**40)]] | None = None
-    decoding_steps: list[_Count] | None = None
-    accept_lengths: list[_Count] | None = None
-    per_turn: list[Turn] | None = None
-    cut_short: str | None = None
-
-    @model_validator(mode="after")
-    def _turns_agree(self) -> Self:
-        for name in ("new_tokens", "wall_time", "idxs", "decoding_steps", "per_turn"):
-            values = getattr(self, name)
-            if values is not None and len(values) != len(self.turns):
-                raise ValueError(f"{name} has {len(values)} entries for {len(self.turns)} turns")
-        for tokens, turn in zip(self.new_tokens, self.per_turn or [], strict=False):
-            if not tokens == len(turn.token_ids) == 1 + sum(turn.accept_lengths):
-                raise ValueError("new_tokens, token_ids and accept_lengths of a turn disagree")
-        return self
-
-    def tallies(self) -> list[Tally]:
-        """One per turn."""
-        if self.per_turn is None:
-            return self._foreign_tallies()
-        return [
-            Tally(
-                new_tokens=len(turn.token_ids),
-                wall_time=seconds,
-                rounds=len(turn.accept_lengths),
-                round_tokens=sum(turn.accept_lengths),
-                alpha=turn.alpha,
-                alpha_num=turn.alpha_num,
-                prefill_time=turn.prefill_time,
+    def __iter__(self) -> Iterator[Answer]:
+        for where, answer in stream_records(self.path, Answer, self._note_torn):
+            if not self.count:
+                self.first = answer
+            require(
+                bool(answer.run) == bool(self.first.run),
+                f"{where}: the file mixes runs of different programs; keep each in its own file",
             )
-            for turn, seconds in zip(self.per_turn, self.wall_time, strict=True)
-        ]
+            changed = changed_settings(self.first.options, answer.options)
+            require(
+                not changed,
+                f"{where}: the file mixes runs with another {some_of(changed)}; "
+                "keep each in its own file",
+            )
+            answer.question_id = self._ids.admit(answer.question_id, where)
+            self._planned = (answer.run and answer.run.planned) or 0
+            self.count += 1
+            yield answer
 
-    def _foreign_tallies(self) -> list[Tally]:
-        # Upstream's idxs is rounds - 1, and its old baselines count no tokens: one to a round.
-        rounds = self.decoding_steps or [index + 1 for index in self.idxs or []]
-        rounds = rounds or [0] * len(self.turns)
-        tokens = [count or steps for count, steps in zip(self.new_tokens, rounds, strict=True)]
-        emitted = [count if steps else 0 for count, steps in zip(tokens, rounds, strict=True)]
-        if self.accept_lengths and len(self.accept_lengths) == sum(rounds):
-            bounds = pairwise(accumulate(rounds, initial=0))
-            emitted = [sum(self.accept_lengths[start:end]) for start, end in bounds]
-        tallies = list(map(Tally, tokens, self.wall_time, rounds, emitted))
-        if tallies:  # upstream's counts cover the last turn only
-            tallies[-1] = replace(tallies[-1], alpha=self.alpha, alpha_num=self.alpha_num)
-        return tallies
-
-
-class _Run(BaseModel):
-    options: dict[str, Any]
-
-
-class Answer(BaseModel):
-    format_version: int | None = None  # None in a foreign file
-    question_id: StrictInt | str
-    model_id: str | None = None
-    questions: list[str] | None = None
-    run: _Run | None = None
-    choices: list[Choice] = Field(min_length=1)
-
-    @field_validator("format_version")
-    @classmethod
-    def _is_known(cls, version: int | None) -> int | None:
-        if version not in (None, FORMAT_VERSION):
-            raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
-        return version
+    def answers(self) -> Iterator[Answer]:
+        """The same, for a file that must hold some."""
+        yield from self
+        require(self.count, ": ".join(filter(None, [f"{self.path} holds no answers", self.torn])))
 
     @property
-    def options(self) -> dict[str, Any]:
-        return self.run.options if self.run else {}
+    def has_ids(self) -> bool:
+        return self._ids.numbered < self.count
+
+    @property
+    def truncation(self) -> str | None:
+        """What shows that the file ends early, if anything does."""
+        if self.torn is None and self.count < self._planned:
+            return f"{self.path} holds {self.count} of its run's {self._planned} questions"
+        return self.torn
+
+    def _note_torn(self, report: str) -> None:
+        self.torn = report
 
 
-def read_answers(path: Path) -> list[Answer]:
-    answers = read_records(path, Answer)
-    check_unique((answer.question_id for answer in answers), path)
-    return answers
+def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str]:
+    return set() if stored == current else set(changed_keys(stored, current)) - _MOVABLE

@@ -2,30 +2,23 @@
 
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eagle._appending import prepare_to_append
 from eagle._errors import require, some_of
-from eagle._json import append_records, changed_keys, drop_torn_record
-from eagle.core._records import Generation
-from eagle.evaluation._answer_reader import FORMAT_VERSION, read_answers
+from eagle.core._records import Generation, TreeTrace
+from eagle.evaluation._answer_format import FORMAT_VERSION
+from eagle.evaluation._answer_reader import AnswerReader, changed_settings
+from eagle.evaluation._dialogue import Dialogue
 from eagle.evaluation._metrics import Tally, pool
 from eagle.evaluation._questions import Question
 
-_ROUND_FIELDS = ("accepted", "offered", "nodes", "draft_time", "verify_time", "round_time")
-
-
-@dataclass
-class Dialogue:
-    """One choice's answers to a question's turns."""
-
-    question: Question
-    index: int
-    texts: list[str] = field(default_factory=list)
-    generations: list[Generation] = field(default_factory=list)
-    cut_short: str | None = None  # why the later turns have no answer
+Line = dict[str, Any]
+_COUNTS = ("accepted", "offered", "nodes", "passed")
+_TIMES = ("draft_time", "verify_time", "round_time")
 
 
 @dataclass(frozen=True)
@@ -33,31 +26,31 @@ class AnswerFile:
     path: Path
     model_id: str
     options: dict[str, Any]  # all that shapes the answers and their timings
+    spell: Callable[[Sequence[int]], list[str]]  # each token's part of the text
 
-    def unanswered(self, questions: Sequence[Question]) -> list[Question]:
-        """The questions still to do. A file that holds another run's answers is refused."""
-        drop_torn_record(self.path)
-        answers = read_answers(self.path) if self.path.exists() else []
+    def answered(self, questions: Sequence[Question]) -> list[str]:
+        """The ids that the file holds, which is then ready for more. Another run's is refused."""
+        reader, asked = AnswerReader(self.path), {}
         advice = "choose another --answer-file, or move that one away"
-        for answer in answers:
+        for answer in reader if self.path.exists() else ():
             require(answer.run, f"{self.path} was written by another program; {advice}")
             stored = {**answer.options, "model_id": answer.model_id}
-            changed = set(changed_keys(stored, {**self.options, "model_id": self.model_id}))
-            changed -= {"base_model_path", "ea_model_path"}  # fingerprints stand for the weights
+            changed = changed_settings(stored, {**self.options, "model_id": self.model_id})
             require(not changed, f"{self.path} was made with another {some_of(changed)}; {advice}")
-        asked = {str(answer.question_id): answer.questions for answer in answers}
+            asked[str(answer.question_id)] = answer.questions
         for question in questions:
             require(
                 asked.get(str(question.question_id), question.turns) == question.turns,
                 f"{self.path} answers another question {question.question_id}; {advice}",
             )
-        return [question for question in questions if str(question.question_id) not in asked]
+        if any(str(question.question_id) not in asked for question in questions):
+            prepare_to_append(self.path, torn=reader.torn is not None)
+        return list(asked)
 
-    def append(self, dialogues: Sequence[Dialogue], environment: dict[str, Any]) -> None:
-        """Write one question's choices."""
+    def line(self, dialogues: Sequence[Dialogue], about_run: dict[str, Any]) -> Line:
+        """One question's choices."""
         question = dialogues[0].question
-        levels = (self.options["tree"] or {"levels": 0})["levels"]
-        line = {
+        return {
             "format_version": FORMAT_VERSION,
             "question_id": question.question_id,
             "category": question.category,
@@ -65,42 +58,58 @@ class AnswerFile:
             "model_id": self.model_id,
             "tstamp": time.time(),
             "questions": question.turns,
-            "run": {"options": self.options, **environment},
-            "choices": [_choice(dialogue, levels) for dialogue in dialogues],
+            "run": {"options": self.options, **about_run},
+            "choices": list(map(self._choice, dialogues)),
         }
-        append_records(self.path, [line])
 
+    def _choice(self, dialogue: Dialogue) -> dict[str, Any]:
+        levels = (self.options["tree"] or {"levels": 0})["levels"]
+        tallies = [Tally.of(generation, levels) for generation in dialogue.generations]
+        per_turn = list(map(self._turn, dialogue.generations, tallies))
+        whole = pool(tallies)
+        return {
+            "index": dialogue.index,
+            "turns": dialogue.texts,
+            "new_tokens": [tally.new_tokens for tally in tallies],
+            "wall_time": [tally.wall_time for tally in tallies],
+            "decoding_steps": [tally.rounds for tally in tallies],
+            "idxs": [tally.rounds - 1 for tally in tallies],
+            "accept_lengths": [length for turn in per_turn for length in turn["accept_lengths"]],
+            "alpha": whole.alpha,
+            "alpha_num": whole.alpha_num,
+            "failed": dialogue.failed,
+            "per_turn": per_turn,
+        }
 
-def _choice(dialogue: Dialogue, levels: int) -> dict[str, Any]:
-    tallies = [Tally.of(generation, levels) for generation in dialogue.generations]
-    per_turn = list(map(_turn, dialogue.generations, tallies))
-    whole = pool(tallies)
-    return {
-        "index": dialogue.index,
-        "turns": dialogue.texts,
-        "new_tokens": [tally.new_tokens for tally in tallies],
-        "wall_time": [tally.wall_time for tally in tallies],
-        "decoding_steps": [tally.rounds for tally in tallies],
-        "idxs": [tally.rounds - 1 for tally in tallies],
-        "accept_lengths": [length for turn in per_turn for length in turn["accept_lengths"]],
-        "alpha": whole.alpha,
-        "alpha_num": whole.alpha_num,
-        "cut_short": dialogue.cut_short,
-        "per_turn": per_turn,
-    }
+    def _turn(self, generation: Generation, tally: Tally) -> dict[str, Any]:
+        rounds = generation.rounds
+        columns = {name: [round(getattr(r, name), 7) for r in rounds] for name in _COUNTS + _TIMES}
+        turn = {
+            "prompt_tokens": len(generation.request.prompt),
+            "token_ids": generation.tokens,
+            "token_texts": self.spell(generation.tokens),
+            "stop_reason": generation.stop_reason,
+            "prefill_time": generation.prefill_time,
+            "accept_lengths": [each.accept_length for each in rounds],
+            "mean_accept_length": tally.tau,
+            "alpha": tally.alpha,
+            "alpha_num": tally.alpha_num,
+            "n_alpha": tally.n_alpha,
+            "rounds": columns,
+        }
+        if self.options["tree"]:
+            columns["ended_by"] = [each.ended_by for each in rounds]
+        if self.options["trace_trees"]:
+            turn["trees"] = [self._tree(each.tree) for each in rounds if each.tree]
+        return turn
 
-
-def _turn(generation: Generation, tally: Tally) -> dict[str, Any]:
-    rounds = generation.rounds
-    return {
-        "prompt_tokens": len(generation.request.prompt),
-        "token_ids": generation.tokens,
-        "stop_reason": generation.stop_reason,
-        "prefill_time": generation.prefill_time,
-        "accept_lengths": [each.accept_length for each in rounds],
-        "mean_accept_length": tally.tau,
-        "alpha": tally.alpha,
-        "alpha_num": tally.alpha_num,
-        "n_alpha": tally.n_alpha,
-        "rounds": {name: [round(getattr(r, name), 7) for r in rounds] for name in _ROUND_FIELDS},
-    }
+    def _tree(self, tree: TreeTrace) -> dict[str, Any]:
+        # Spelt after its parent: on its own, a token may lose its leading space.
+        pairs = zip((tree.tokens[parent] for parent in tree.parents), tree.tokens, strict=True)
+        return {
+            "tokens": tree.tokens,
+            "texts": [self.spell(pair)[1] for pair in pairs],
+            "parents": tree.parents,
+            "probabilities": tree.probabilities and [round(p, 4) for p in tree.probabilities],
+            "path": tree.path,
+        }

@@ -13,11 +13,11 @@ from eagle._options import DraftOptions
 from eagle._terminal import peak_memory_gb, progress_bar
 from eagle._wiring import Method
 from eagle.core._records import Request
-from eagle.evaluation._answer_writer import Dialogue
+from eagle.evaluation._answering import next_request
+from eagle.evaluation._dialogue import Dialogue
 from eagle.evaluation._environment import environment, resolved_options
 from eagle.evaluation._metrics import Tally, pool
 from eagle.evaluation._questions import Question
-from eagle.evaluation._runner import next_request
 
 Result = tuple[list[int], Tally]
 Arm = Callable[[Request], Result]
@@ -26,7 +26,7 @@ _WARM_UP_TOKENS = 8
 
 def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> dict[str, Any]:
     """Answer each question's first turn with every arm, starting with another arm each time."""
-    requests = [next_request(method, Dialogue(question, 0)) for question in questions]
+    requests = [next_request(method, Dialogue(question)) for question in questions]
     plain = Method(method.models, DraftOptions(drafter="none"), method.sampling)
     plain.warm_up(requests[0].prompt)
     # The longest prompt is the warm-up, and gives our own peak before the peers take any memory.

@@ -18,7 +18,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
-        "chat_template": method.models.chat_template,
+        "chat_template": target.chat.given_template,
         "drafter": method.draft.drafter,
         "ea_model_path": head and ("bundled" if head.name == str(BUNDLED_HEAD) else head.name),
         "head_fingerprint": head and head.fingerprint(),
@@ -26,13 +26,13 @@ def resolved_options(method: Method) -> dict[str, Any]:
         "tree": method.shape and asdict(method.shape),
         **asdict(method.sampling),
         "context_length": method.stops.context_length,
-        "device": str(placement.device),
+        "device": placement.device.type,
         "dtype": str(placement.dtype).removeprefix("torch."),
         "kernels": "auto" if placement.kernels else "plain",
     }
 
 
-def environment(models: Models) -> dict[str, Any]:
+def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
     device = models.placement.device
     fused = ["fused"] if models.decoder.layers.fused else []
     return {
@@ -46,6 +46,8 @@ def environment(models: Models) -> dict[str, Any]:
             "system": f"{platform.system()} {platform.machine()}",
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
             "threads": torch.get_num_threads(),
+            "rank": rank,
+            "ranks": ranks,
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "kernels": kernels_in(models.decoder) + fused,
         },

@@ -1,31 +1,54 @@
-"""Question sets, in the layout of MT-bench and Spec-Bench."""
+"""Question files: the layout of MT-bench and Spec-Bench, or a prompt on each line."""
 
-from collections import Counter
-from collections.abc import Iterable
+import logging
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 
-from eagle._errors import require, some_of
-from eagle._json import read_records
+from eagle._errors import require
+from eagle._files import open_text, read_text
+from eagle._json import stream_records
 from eagle._options import check_range
+from eagle.evaluation._ids import Category, Ids, QuestionId
+from eagle.evaluation._question_sets import find_set
 
-_BUILT_IN = {"demo": Path(__file__).parent / "data" / "demo.jsonl"}
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
 
 
 class Question(BaseModel):
-    question_id: StrictInt | str
-    category: str | None = None
-    turns: list[str] = Field(min_length=1)
+    question_id: QuestionId = Field(None, validation_alias=AliasChoices("question_id", "id"))
+    category: Category = None
+    turns: list[str] = Field(min_length=1, validation_alias=AliasChoices("turns", "prompt"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_bare_prompt(cls, record: Any) -> Any:
+        return {"turns": record} if isinstance(record, str) else record
+
+    @field_validator("turns", mode="before")
+    @classmethod
+    def _from_one_turn(cls, turns: Any) -> Any:
+        return [turns] if isinstance(turns, str) else turns
+
+    @field_validator("turns")
+    @classmethod
+    def _none_is_blank(cls, turns: list[str]) -> list[str]:
+        if not all(turn.strip() for turn in turns):
+            raise ValueError("a turn is blank")
+        return turns
 
 
 @dataclass(frozen=True)
 class QuestionOptions:
     bench_name: str | None = None
-    """A built-in set: demo (the default). With --question-file, the set's name."""
+    """demo (the default), mt_bench, spec_bench, humaneval, gsm8k, alpaca, sum or qa. With
+    --question-file, that set's name."""
     question_file: Path | None = None
-    """JSON Lines with question_id, turns and, optionally, category."""
+    """JSON Lines with turns, question_id and category; or a .txt file, a prompt on each line."""
     question_begin: int | None = None
     """The index of the first question, from 0."""
     question_end: int | None = None
@@ -45,15 +68,12 @@ class QuestionOptions:
 
 
 def read_questions(options: QuestionOptions) -> list[Question]:
-    require(
-        options.question_file or options.name in _BUILT_IN,
-        f"--bench-name {options.name} is not built in ({some_of(_BUILT_IN)}); "
-        "give its question.jsonl as --question-file",
-    )
-    path = options.question_file or _BUILT_IN[options.name]
-    questions = read_records(path, Question)
+    path = options.question_file or find_set(options.name)
+    questions, ids = [], Ids()
+    for where, question in _read(path):
+        question.question_id = ids.admit(question.question_id, where)
+        questions.append(question)
     require(questions, f"{path} holds no questions")
-    check_unique((question.question_id for question in questions), path)
     chosen = questions[options.question_begin : options.question_end : options.question_step]
     require(
         chosen, f"--question-begin and --question-end leave none of the {len(questions)} questions"
@@ -61,6 +81,26 @@ def read_questions(options: QuestionOptions) -> list[Question]:
     return chosen
 
 
-def check_unique(ids: Iterable[int | str], path: Path) -> None:
-    repeated = [name for name, count in Counter(map(str, ids)).items() if count > 1]
-    require(not repeated, f"{path} has question_id {some_of(repeated)} more than once")
+def look_up(bench_name: str | None, question_file: Path | None) -> dict[str, Question]:
+    """The questions by id, for answer files that do not hold them."""
+    if bench_name is None and question_file is None:
+        return {}
+    questions = read_questions(QuestionOptions(bench_name, question_file))
+    return {str(question.question_id): question for question in questions}
+
+
+def _read(path: Path) -> Iterator[tuple[str, Question]]:
+    if not _is_plain_text(path):
+        yield from stream_records(path, Question, logging.getLogger(__name__).warning)
+        return
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if prompt := line.replace("\ufeff", "").strip():
+            yield f"{path}, line {number}", Question.model_validate(prompt)
+
+
+def _is_plain_text(path: Path) -> bool:
+    """Only by its name: a CSV file or broken JSON must not pass for prompts."""
+    if path.suffix.lower() not in (".txt", ".text", "") or not path.is_file():
+        return False
+    with open_text(path, mark_errors=True) as file:
+        return not _JSON_START.match(file.read(4096))

@@ -1,105 +1,133 @@
-"""Answer questions turn by turn with one method, or with several in alternation."""
+"""Answer a question set with one method, or with several in alternation, on one rank or many."""
 
 import logging
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from eagle._errors import EagleError
+from eagle._appending import append_records
+from eagle._errors import EagleError, require, some_of
 from eagle._files import exclusive
-from eagle._terminal import progress_bar
+from eagle._terminal import printable, progress_bar
 from eagle._wiring import Method
-from eagle.core._records import Request
-from eagle.core._sampling import derive_seed
-from eagle.decoders._chat import Message
-from eagle.decoders._text import answer_text
-from eagle.evaluation._answer_writer import AnswerFile, Dialogue
+from eagle.decoders._text import token_texts
+from eagle.evaluation._answer_writer import AnswerFile, Line
+from eagle.evaluation._answering import answer_together, next_request
+from eagle.evaluation._dialogue import Dialogue
 from eagle.evaluation._environment import environment, resolved_options
 from eagle.evaluation._questions import Question
+from eagle.evaluation._ranks import Ranks
 
 _log = logging.getLogger(__name__)
+_SETTINGS = ("num_choices", "batch_size", "system_prompt", "trace_trees")
 
 
+@dataclass(frozen=True)
 class Run:
     """One method and its answer file."""
 
-    def __init__(
-        self,
-        method: Method,
-        path: Path,
-        model_id: str,
-        *,
-        num_choices: int = 1,
-        batch_size: int = 1,
-    ) -> None:
-        self.method, self.num_choices, self.batch_size = method, num_choices, batch_size
-        options = resolved_options(method) | {"num_choices": num_choices, "batch_size": batch_size}
-        self.file = AnswerFile(path, model_id, options)
+    method: Method
+    path: Path
+    model_id: str
+    num_choices: int = 1
+    batch_size: int = 1
+    system_prompt: str | None = None
+    trace_trees: bool = False
+    labels: dict[str, Any] = field(default_factory=dict)  # stored beside the options
 
-    def answer(self, questions: Sequence[Question], tick: Callable[[], object]) -> list[Dialogue]:
-        """Answer and write one batch of questions. `tick` is called after every round."""
-        choices = range(self.num_choices)
-        grouped = [[Dialogue(question, index) for index in choices] for question in questions]
+    @cached_property
+    def file(self) -> AnswerFile:
+        options = resolved_options(self.method) | {name: getattr(self, name) for name in _SETTINGS}
+        spell = partial(token_texts, self.method.models.target.chat)
+        return AnswerFile(self.path, self.model_id, options, spell)
+
+    def answer(
+        self, questions: Sequence[Question], about: dict[str, Any], tick: Callable[[], object]
+    ) -> list[Line]:
+        grouped = [
+            [Dialogue(question, index, self.system_prompt) for index in range(self.num_choices)]
+            for question in questions
+        ]
         dialogues = [dialogue for group in grouped for dialogue in group]
         for start in range(0, len(dialogues), self.batch_size):
-            while self._next_turn(dialogues[start : start + self.batch_size], tick):
-                pass
-        for group in grouped:
-            self.file.append(group, environment(self.method.models))
-        return dialogues
-
-    def _next_turn(self, dialogues: Sequence[Dialogue], tick: Callable[[], object]) -> bool:
-        method = self.method
-        waiting, requests = [], []
-        for dialogue in dialogues:
-            if dialogue.cut_short or len(dialogue.texts) == len(dialogue.question.turns):
-                continue
-            try:
-                requests.append(next_request(method, dialogue))
-                waiting.append(dialogue)
-            except EagleError as error:  # first turns were checked: the history has grown too long
-                dialogue.cut_short = str(error)
-                _log.warning("%s", error)
-        generations = method.engine.generate(requests, tick)
-        for dialogue, generation in zip(waiting, generations, strict=True):
-            text = answer_text(method.models.target.chat, generation, method.stops.strings)
-            dialogue.generations.append(generation)
-            dialogue.texts.append(text.strip())
-        return bool(waiting)
+            batch = dialogues[start : start + self.batch_size]
+            answer_together(self.method, batch, tick, traces=self.trace_trees)
+        return [self.file.line(group, self.labels | about) for group in grouped]
 
 
-def evaluate(runs: Sequence[Run], questions: Sequence[Question]) -> Iterator[list[Dialogue]]:
-    """Yield each batch's dialogues once they are written. Runs alternate, so that drift cancels."""
-    for run in runs:
-        for question in questions:
-            next_request(run.method, Dialogue(question, 0))
+def evaluate(
+    runs: Sequence[Run], questions: Sequence[Question], ranks: Ranks | None = None
+) -> Iterator[Line]:
+    """Yield each line once it is written.
+
+    All runs answer a batch of questions before the next batch, on the same rank, and each batch
+    starts with another run. So neither the machine's drift nor the order favours one of them.
+    """
+    ranks = ranks or Ranks()
+    prompt = check_prompts(runs[0], questions, warn=ranks.rank == 0)
     with ExitStack() as locks:
-        queues = []
-        for run in runs:
-            locks.enter_context(exclusive(run.file.path))
-            pending = run.file.unanswered(questions)
-            if done := len(questions) - len(pending):
-                _log.info("%s already answers %d of %d", run.file.path, done, len(questions))
-            if pending:
-                run.method.warm_up(next_request(run.method, Dialogue(pending[0], 0)).prompt)
-            size = max(1, run.batch_size // run.num_choices)
-            queues += [(at, run, pending[at : at + size]) for at in range(0, len(pending), size)]
-        total = sum(len(group) for _, _, group in queues)
-        with progress_bar("answering", total, "question") as bar:
-            for _, run, group in sorted(queues, key=lambda job: job[0]):
-                dialogues = run.answer(group, tick=lambda: bar.update(0))
-                bar.update(len(group))
-                yield dialogues
+        launch_id, answered = ranks.agree(partial(_open_files, runs, questions, locks))
+        ids = [str(question.question_id) for question in questions]
+        missing = [set(ids) - set(each) for each in answered]
+        pending = [
+            q for q, key in zip(questions, ids, strict=True) if any(key in m for m in missing)
+        ]
+        size = max(1, runs[0].batch_size // runs[0].num_choices)
+        batches = [pending[start : start + size] for start in range(0, len(pending), size)]
+        for run, lacking in zip(runs, missing, strict=True):
+            if lacking and ranks.rank < len(batches):
+                run.method.warm_up(prompt)
+
+        def work(job: int) -> list[list[Line]]:
+            lines: list[list[Line]] = [[] for _ in runs]
+            for turn in range(len(runs)):
+                arm = (job // ranks.count + turn) % len(runs)
+                if own := [q for q in batches[job] if str(q.question_id) in missing[arm]]:
+                    about = environment(runs[arm].method.models, ranks.rank, ranks.count)
+                    about |= {"launch_id": launch_id, "planned": len({*ids, *answered[arm]})}
+                    lines[arm] = runs[arm].answer(own, about, tick=lambda: bar.update(0))
+            return lines
+
+        with progress_bar("answering", sum(map(len, missing)), "answer") as bar:
+            for results in ranks.map(work, range(len(batches))):
+                for run, lines in zip(runs, results, strict=True):
+                    if lines:
+                        append_records(run.path, lines)
+                    bar.update(len(lines))
+                    yield from lines
 
 
-def next_request(method: Method, dialogue: Dialogue) -> Request:
-    """A later turn sees the earlier answers as decoded, stripped text, as upstream's does."""
-    question, turn = dialogue.question, len(dialogue.texts)
-    messages: list[Message] = []
-    for asked, answered in zip(question.turns, dialogue.texts, strict=False):
-        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    messages.append({"role": "user", "content": question.turns[turn]})
-    prompt = method.models.target.chat.prompt(messages)
-    method.stops.check_prompt(prompt, f"turn {turn + 1} of question {question.question_id}")
-    seed = derive_seed(method.sampling.seed, str(question.question_id), dialogue.index, turn)
-    return Request(prompt, method.sampling.max_new_tokens, seed)
+def check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> list[int]:
+    """Refuse a run that can answer nothing. Return a prompt to warm up on."""
+    prompts, errors = [], {}
+    for question in questions:
+        try:
+            prompts.append(
+                next_request(run.method, Dialogue(question, 0, run.system_prompt)).prompt
+            )
+        except EagleError as error:
+            errors[question.question_id] = str(error)
+    first_error = next(iter(errors.values()), "")
+    require(prompts, first_error)
+    if errors and warn:
+        _log.warning(
+            "%s", printable(f"these questions will fail: {some_of(errors)} ({first_error})")
+        )
+    return prompts[0]
+
+
+def _open_files(
+    runs: Sequence[Run], questions: Sequence[Question], locks: ExitStack
+) -> tuple[str, list[list[str]]]:
+    """An id for this launch, and the question ids that each run's file already holds."""
+    answered = []
+    for run in runs:
+        locks.enter_context(exclusive(run.path))
+        answered.append(run.file.answered(questions))
+        if answered[-1]:
+            _log.info("%s already holds %d answers", run.path, len(answered[-1]))
+    return uuid.uuid4().hex, answered

@@ -1,134 +1,179 @@
 """The statistics of an answer file, alone or against a baseline."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from eagle._errors import require, some_of
-from eagle._json import changed_keys
-from eagle.evaluation._answer_reader import Answer, Choice, read_answers
-from eagle.evaluation._metrics import Tally, pool, ratio
+from eagle.evaluation._answer_format import Answer
+from eagle.evaluation._bootstrap import interval, resample
+from eagle.evaluation._diagnosis import diagnose, doubt_baseline
+from eagle.evaluation._metrics import ENDINGS, Tally, pool, shares
+from eagle.evaluation._question_sets import TASKS
+from eagle.evaluation._questions import look_up
+from eagle.evaluation._run_log import QuestionLog, RunLog, pair_runs, read_run
+
+File = str | PathLike[str]
+Summary = dict[str, Any]
+_Row = Sequence[QuestionLog]  # one question in the run and, if there is one, in its baseline
 
 
-def stats(file: str | PathLike[str], base: str | PathLike[str] | None = None) -> dict[str, Any]:
-    """What `eagle stats FILE [--base BASE] --json` prints; docs/metrics.md defines the keys."""
-    answers = _read_run(Path(file))
-    choices = _choices(answers)
-    turns = [choice.tallies() for choice in choices]
-    whole = _pooled(answers)
+def stats(
+    file: File,
+    base: File | None = None,
+    *,
+    bench_name: str | None = None,
+    question_file: File | None = None,
+) -> Summary:
+    """What `eagle stats FILE [--base BASE] --json` prints; docs/metrics.md defines the keys.
+
+    `bench_name` or `question_file` gives the categories of a file that has none.
+    """
+    return stats_of([file], base, bench_name=bench_name, question_file=question_file)[0]
+
+
+def stats_of(
+    files: Sequence[File],
+    base: File | None,
+    *,
+    bench_name: str | None = None,
+    question_file: File | None = None,
+) -> list[Summary]:
+    known = look_up(bench_name, None if question_file is None else Path(question_file))
+    baseline = None if base is None else read_run(Path(base), known)
+    return [_summarize(read_run(Path(file), known), baseline) for file in files]
+
+
+def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
+    first, notes = run.reader.first, [*run.notes]
+    rows: Sequence[_Row] = [[each] for each in run.questions.values() if each.tallies]
+    if baseline:
+        rows, pairing_notes = pair_runs(run, baseline)
+        notes += baseline.notes + pairing_notes
+    tallies = [[question.tally() for question in row] for row in rows]
+    own, *base = (pool(arm) for arm in zip(*tallies, strict=True))
+
+    def grouped(key: Callable[[QuestionLog], str | None]) -> dict[str, Summary]:
+        groups = defaultdict(list)
+        for row, tally in zip(rows, tallies, strict=True):
+            if name := next(filter(None, map(key, row)), None):
+                groups[name].append(tally)
+        return {name: _figures(group) for name, group in groups.items()}
+
+    per_task = grouped(lambda question: question.task)
+    published = first.run and first.run.published
     summary = {
-        "file": str(file),
-        "model_id": answers[0].model_id,
-        "questions": len(answers),
-        "turns": sum(map(len, turns)),
-        **_figures(whole),
-        "alpha_kind": _alpha_kind(answers[0]),
-        "time_shares": _time_shares(choices, whole),
-        "per_turn": [
-            _figures(pool(tallies[turn] for tallies in turns if turn < len(tallies)))
-            for turn in range(max(map(len, turns)))
-        ],
-        "notes": _notes(choices),
+        "file": str(run.reader.path),
+        "model_id": first.model_id,
+        "turns": sum(len(row[0].tallies) for row in rows),
+        "failed_turns": run.failed_turns,
+        "alpha_kind": _alpha_kind(first),
+        **_figures(tallies),
+        "per_task": {task: per_task[task] for task in TASKS if task in per_task},
+        "per_category": grouped(lambda question: question.category),
+        "per_turn": _per_turn(rows),
+        "published": published.model_dump() if published else None,
+        "notes": list(dict.fromkeys(notes + _limits(first, own))),
     }
-    if base is not None:
-        baseline = _read_run(Path(base))
-        pairs = _pair(answers, baseline, f"{file} and {base}")
-        reference = _pooled(baseline)
+    if baseline:
+        launches = [(ours.launch_id, theirs.launch_id) for ours, theirs in rows]
+        interleaved = all(a == b for a, b in launches) if all(map(all, launches)) else None
         summary |= {
-            "base_tokens_per_second": reference.tokens_per_second,
-            "speedup": whole.speedup(reference),
-            "break_even_tau": whole.break_even_tau(reference),
-            "identical_questions": sum(_same_output(*pair) for pair in pairs),
+            "base_file": str(baseline.reader.path),
+            "identical_questions": sum(ours.same_output(theirs) for ours, theirs in rows),
+            "interleaved": interleaved,
+            "diagnosis": diagnose(own, base[0], first.options.get("tree")),
+            "warnings": doubt_baseline(own, base[0], [first, baseline.reader.first]),
         }
+        if interleaved is False:
+            summary["notes"].append(
+                "the runs were not interleaved, so the machine's drift is in the speedup; "
+                "`eagle eval --paired` cancels it"
+            )
     return summary
 
 
-def _read_run(path: Path) -> list[Answer]:
-    answers = read_answers(path)
-    require(answers, f"{path} holds no answers")
-    first = {"tree": answers[0].options.get("tree")}
-    require(
-        not any(changed_keys(first, answer.options) for answer in answers),
-        f"{path} mixes runs with different trees; keep each run in a file of its own",
-    )
-    return answers
+def _per_turn(rows: Sequence[_Row]) -> list[Summary]:
+    groups = defaultdict(list)
+    for row in rows:
+        for turn in row[0].turns:
+            groups[turn].append([question.only({turn}).tally() for question in row])
+    return [{"turn": turn + 1, **_figures(groups[turn])} for turn in sorted(groups)]
 
 
-def _choices(answers: Sequence[Answer]) -> list[Choice]:
-    return [choice for answer in answers for choice in answer.choices]
-
-
-def _pooled(answers: Sequence[Answer]) -> Tally:
-    return pool(tally for choice in _choices(answers) for tally in choice.tallies())
-
-
-def _figures(tally: Tally) -> dict[str, Any]:
-    # A baseline of ours offered nothing; a foreign file without counts cannot tell.
-    counted = bool(tally.alpha_num) or tally.prefill_time is not None
+def _figures(questions: Sequence[Sequence[Tally]]) -> Summary:
+    """The figures of a group of questions, each with a tally for each arm."""
+    arms = list(zip(*questions, strict=True))
+    own, *base = map(pool, arms)
+    rates, phases = _rates(own, *base), own.phase_times
+    resampled = _rates(*resample(*arms)) if len(questions) > 1 else dict.fromkeys(rates)
     return {
-        "rounds": tally.rounds,
-        "new_tokens": tally.new_tokens,
-        "tau": tally.tau,
-        "n_alpha": tally.n_alpha if counted else None,
-        "alpha": list(tally.alpha) if counted else None,
-        "alpha_num": list(tally.alpha_num) if counted else None,
-        "tokens_per_second": tally.tokens_per_second,
+        "questions": len(questions),
+        "rounds": own.rounds,
+        "new_tokens": own.new_tokens,
+        "wall_time": own.wall_time,
+        **rates,
+        "intervals": {name: interval(values) for name, values in resampled.items()},
+        "alpha": list(own.alpha) if _has_alpha(own) else None,
+        "alpha_num": list(own.alpha_num) if _has_alpha(own) else None,
+        "accept_length_counts": None if own.lengths is None else list(own.lengths),
+        "draft_endings": own.endings and dict(zip(ENDINGS, own.endings, strict=True)),
+        "time_shares": phases and shares({"prefill": own.prefill_time, **phases}),
+        "round_shares": phases and shares(phases),
     }
+
+
+def _rates(own: Tally, base: Tally | None = None) -> Summary:
+    rates = {
+        "tau": own.tau,
+        "n_alpha": own.n_alpha if _has_alpha(own) else None,
+        "per_position_rate": own.per_position_rate,
+        "draft_acceptance_rate": own.draft_acceptance_rate,
+        "draft_acceptance_rate_v0": own.draft_acceptance_rate_v0,
+        "system_efficiency": own.system_efficiency,
+        "nodes_per_round": own.nodes_per_round,
+        "tokens_per_second": own.tokens_per_second,
+        "spec_bench_tokens_per_second": own.spec_bench_tokens_per_second,
+    }
+    if base:
+        rates |= {
+            "base_tokens_per_second": base.tokens_per_second,
+            "base_spec_bench_tokens_per_second": base.spec_bench_tokens_per_second,
+            "speedup": own.speedup(base),
+            "spec_bench_speedup": own.spec_bench_speedup(base),
+            "break_even_tau": own.break_even_tau(base),
+        }
+    return rates
+
+
+def _has_alpha(tally: Tally) -> bool:
+    """A baseline of ours offered nothing; a foreign file without counts cannot tell."""
+    return bool(tally.alpha_num) or tally.drafted is not None
 
 
 def _alpha_kind(answer: Answer) -> str | None:
     tree = answer.options.get("tree")
-    if not isinstance(tree, dict):
-        return None
-    return "chain" if str(tree.get("width")) == "1" else "tree"
+    return tree and ("chain" if str(tree.get("width")) == "1" else "tree")
 
 
-def _time_shares(choices: Sequence[Choice], whole: Tally) -> dict[str, float | None] | None:
-    if whole.prefill_time is None:
-        return None
-    rounds = [turn.rounds for choice in choices for turn in choice.per_turn or []]
-    seconds = {
-        "prefill": whole.prefill_time,
-        "draft": sum(sum(each.draft_time) for each in rounds),
-        "verify": sum(sum(each.verify_time) for each in rounds),
-    }
-    seconds["other"] = whole.wall_time - sum(seconds.values())
-    return {phase: ratio(time, whole.wall_time) for phase, time in seconds.items()}
-
-
-def _notes(choices: Sequence[Choice]) -> list[str]:
+def _limits(first: Answer, own: Tally) -> list[str]:
+    """What another program's file cannot tell."""
+    if own.prefill_time is not None:
+        return []
     notes = []
-    if any(choice.per_turn is None and choice.alpha_num for choice in choices):
-        notes.append("upstream's alpha counts cover each question's last turn only")
-    if cut := sum(choice.cut_short is not None for choice in choices):
-        notes.append(f"{cut} of {len(choices)} conversations outgrew the context and end early")
-    return notes
-
-
-def _pair(
-    answers: Sequence[Answer], baseline: Sequence[Answer], names: str
-) -> list[tuple[Answer, Answer]]:
-    ours, theirs = ({str(each.question_id): each for each in run} for run in (answers, baseline))
-    unmatched = (ours.keys() ^ theirs.keys()) or {
-        key
-        for key, answer in ours.items()
-        if answer.questions and theirs[key].questions not in (None, answer.questions)
-    }
-    require(
-        not unmatched,
-        f"{names} answer different questions ({some_of(unmatched)}); "
-        "a speedup needs the same ones in both",
-    )
-    return [(answer, theirs[key]) for key, answer in ours.items()]
-
-
-def _same_output(answer: Answer, other: Answer) -> bool:
-    """By token ids where both files have them, else by text."""
-    if all(choice.per_turn is not None for choice in _choices([answer, other])):
-        ours, theirs = (
-            [[turn.token_ids for turn in choice.per_turn or []] for choice in each.choices]
-            for each in (answer, other)
+    if own.alpha_num:
+        notes.append(
+            "upstream's alpha counts cover each question's last turn only. By default they come "
+            "from a tree and count a leaf as a rejection, so they are not the papers' n-alpha"
         )
-        return ours == theirs
-    return [choice.turns for choice in answer.choices] == [choice.turns for choice in other.choices]
+    if own.lengths is None and first.choices[0].idxs:
+        notes.append("upstream's idxs is rounds - 1, so tau is sum(new_tokens) / sum(idxs + 1)")
+    missing = {
+        "tau": own.rounds is None,
+        "accept lengths": own.lengths is None,
+        "n-alpha": not own.alpha_num,
+        "drafted nodes": True,
+    }
+    names = ", ".join(name for name, lacks in missing.items() if lacks)
+    return [*notes, f"this file cannot tell {names}, why drafts die, or where the time goes"]

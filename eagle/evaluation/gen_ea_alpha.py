@@ -1,16 +1,8 @@
 """Measure n-alpha, by default on a chain of five. Takes the options of `eagle eval`."""
 
-import sys
-from collections.abc import Sequence
+from eagle.cli._eval import script_main
 
-from eagle.cli._eval import run_preset
-
-__all__ = ["main"]
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_preset("gen_ea_alpha", sys.argv[1:] if argv is None else argv)
-
+main = script_main("gen_ea_alpha")
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -1,16 +1,8 @@
-"""Answer with the head. Takes the options of `eagle eval`."""
+"""Answer a question set with a head. Takes the options of `eagle eval`."""
 
-import sys
-from collections.abc import Sequence
+from eagle.cli._eval import script_main
 
-from eagle.cli._eval import run_preset
-
-__all__ = ["main"]
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_preset("gen_ea_answer", sys.argv[1:] if argv is None else argv)
-
+main = script_main("gen_ea_answer")
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -10,9 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from eagle._appending import append_records, prepare_to_append
 from eagle._errors import EagleError, require, some_of
 from eagle._files import exclusive
-from eagle._json import append_records, changed_keys, drop_torn_record, stream_records
+from eagle._json import changed_keys, stream_records
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._terminal import progress_bar
 from eagle._wiring import Method, Models
@@ -90,9 +91,8 @@ class Distiller:
                 self.skipped.add(where, "preformatted text has no prompt to answer again")
 
     def _read_done(self, path: Path) -> dict[int, str | None]:
-        drop_torn_record(path)
-        done = {}
-        for line in stream_records(path, _Written) if path.exists() else ():
+        done, torn = {}, list[str]()
+        for _, line in stream_records(path, _Written, torn.append) if path.exists() else ():
             require(
                 line.format_version == FORMAT_VERSION and line.made_with and type(line.id) is int,
                 f"{path} was not written by this version's eagle distill; choose another --output",
@@ -103,6 +103,7 @@ class Distiller:
                 f"{path} was made with another {some_of(changed)}; choose another --output",
             )
             done[line.id] = line.asked
+        prepare_to_append(path, torn=bool(torn))
         return done
 
     def _write_prompts(self, jobs: Sequence[_Job], bar: Any) -> None:

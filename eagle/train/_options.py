@@ -1,17 +1,14 @@
 """The options of `eagle train`, and recipes that hold them."""
 
-import tomllib
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import TypeAdapter
 from tyro.conf import arg
 
-from eagle._errors import EagleError, require, some_of
-from eagle._files import read_text
-from eagle._json import validate
+from eagle._errors import require
 from eagle._options import TargetOptions, check_range, flag
+from eagle._recipes import make_options, read_toml
 
 
 @dataclass(frozen=True)
@@ -164,27 +161,5 @@ class TrainOptions:
         check_range(self, "save_every", 1)
 
 
-_GROUPS = {
-    "source": DataOptions,
-    "target": TargetOptions,
-    "shape": HeadOptions,
-    "training": Hyperparameters,
-}
-
-
 def read_recipe(path: Path) -> TrainOptions:
-    """A recipe's keys are the flags' names, with hyphens or underscores."""
-    try:
-        written = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise EagleError(f"{path} is not valid TOML: {error}") from None
-    values = {key.replace("-", "_"): value for key, value in written.items()}
-    require(len(values) == len(written), f"{path} gives one option in two spellings")
-
-    def claim(kind: type) -> dict[str, object]:
-        names = {each.name for each in fields(kind)} - {*_GROUPS, "recipe"}
-        return {name: values.pop(name) for name in names & values.keys()}
-
-    nested = claim(TrainOptions) | {group: claim(kind) for group, kind in _GROUPS.items()}
-    require(not values, f"{path} has unknown options: {some_of(values)}; see eagle train --help")
-    return replace(validate(TypeAdapter(TrainOptions), nested, str(path)), recipe=path)
+    return replace(make_options(TrainOptions, read_toml(path), path, "train"), recipe=path)

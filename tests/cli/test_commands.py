@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from eagle._terminal import printable
+from eagle.cli._printing import print_table
+from eagle.cli._scripts import SCRIPTS
 from eagle.decoders._target import Target
 from tests import support
 from tests.support import ROOT, TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
@@ -64,7 +66,11 @@ def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
         (["--tree", "bush"], "bush"),
         (["--stop-token-ids", 96], "outside the vocabulary of 96"),
         (["--context-length", 257], "over the model's 256"),
-        (["--context-length", 8], "turn 1 of question b has 8 tokens"),
+        (["--context-length", 3, "--question-end", 2], "turn 1 of question 7 has 3 tokens"),
+        (["--paired", "--drafter", "none"], "nothing drafts"),
+        (["--answer-file", "a.jsonl", "--base-file", "./a.jsonl"], "must differ"),
+        (["--num-gpus-per-model", 2], "not split over devices"),
+        (["--preset", "absent.toml"], "cannot read absent.toml"),
         (["--device", "cuda:99"], "use --device cpu"),
         (["--question-begin", 3], "leave none of the 3 questions"),
         (["--question-file", "absent.jsonl"], "cannot read absent.jsonl"),
@@ -91,6 +97,14 @@ def test_the_bundled_head_is_never_used_for_another_target(capsys):
 
 def test_a_set_that_is_not_built_in_asks_for_its_file(capsys):
     assert "--question-file" in refusal(capsys, "eval", "--bench-name", "mine")
+
+
+def test_a_wide_table_comes_in_parts_and_no_cell_is_broken(monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "28"}.items():
+        monkeypatch.setenv(name, value)
+    print_table(["", "a", "b", "c"], [["turn 1", "1.7 [1, 2]", "0.4 0.48", "0.16 0.34"]])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "turn" in line]
+    assert list(map(" ".join, rows)) == ["turn 1 1.7 [1, 2] 0.4 0.48", "turn 1 0.16 0.34"]
 
 
 def test_model_text_cannot_drive_the_terminal():
@@ -120,12 +134,20 @@ print({{"torch", "transformers"}} & sys.modules.keys())
 
 @pytest.mark.parametrize(
     "launcher",
-    [*ROOT.glob("train/*.py"), *ROOT.glob("evaluation/*.py")],
+    [*ROOT.glob("train/*.py"), ROOT / "evaluation/gen_ea_alpha.py"],
     ids=lambda path: path.name,
 )
 def test_a_launcher_runs_the_checkout_not_another_copy(launcher, tmp_path):
     (tmp_path / "eagle.py").write_text("raise SystemExit('another copy')")
     assert "--base-model-path" in python(launcher, "--help", env={"PYTHONPATH": tmp_path})
+
+
+def test_every_script_has_the_same_launcher():
+    model = (ROOT / "evaluation/gen_ea_alpha.py").read_text()
+    launchers = {path.stem: path.read_text() for path in ROOT.glob("evaluation/*.py")}
+    assert launchers == {
+        name: model.replace("gen_ea_alpha", name) for name in [*SCRIPTS, "alpha", "speed"]
+    }
 
 
 def test_a_launcher_runs_as_a_module():

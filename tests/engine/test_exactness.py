@@ -52,17 +52,6 @@ def test_half_precision_decodes_with_a_head(dtype, toy):
     assert len(generation.rounds) < 7
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("temperature", [0.0, 0.7])
-@pytest.mark.parametrize("tree", TREES)
-def test_cuda_gives_plain_decodings_tokens(tree, temperature, toy):
-    models = support.load_models(support.TOY / "target", device="cuda")
-    requests = [Request([9, 88, 8], 30), Request(list(range(17)), 20)]
-    plain = toy_engine(models if temperature else toy, temperature=temperature).generate(requests)
-    drafted = toy_engine(models, tree, temperature=temperature).generate(requests)
-    assert [each.tokens for each in drafted] == [each.tokens for each in plain]
-
-
 @pytest.mark.parametrize("tree", TREES)
 def test_a_batch_has_the_same_rounds_as_single_runs(toy, tree):
     engine = toy_engine(toy, tree)

@@ -143,10 +143,8 @@ def test_two_runs_cannot_share_a_file(command, capsys):
 def test_a_conversation_that_outgrows_the_context_keeps_its_earlier_turns(command):
     (choice,) = answers(command, "--context-length", 25)[0]["choices"]
     assert choice["new_tokens"] == [20]
-    assert "turn 2 of question 7 has 25 tokens" in choice["cut_short"]
-    assert stats("answers.jsonl")["notes"] == [
-        "2 of 3 conversations outgrew the context and end early"
-    ]
+    assert "turn 2 of question 7 has 25 tokens" in choice["failed"]
+    assert stats("answers.jsonl")["failed_turns"] == 2
 
 
 def test_a_line_that_a_kill_cut_off_is_answered_again(command):

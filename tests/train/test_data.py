@@ -8,9 +8,9 @@ import torch
 
 from eagle import EagleError
 from eagle.decoders._chat import Chat
+from eagle.decoders._templates import read_template
 from eagle.train._conversations import Skipped, read_conversations
 from eagle.train._corpus import Corpus, Sample
-from tests import support
 from tests.support import TOY_TARGET, conversation, eagle, refusal, write_lines
 
 PLAIN = conversation("t1", "t2")
@@ -116,12 +116,12 @@ def test_the_mask_covers_each_answer_and_nothing_of_the_template(tiny):
 
 
 def test_the_vicuna_template_gives_vicunas_prompt(tiny):
-    template = (support.ROOT / "configs/templates/vicuna.jinja").read_text()
+    template = read_template(Path("vicuna"))
     chat = Chat(tiny().folder, "tiny", template)
     chat.tokenizer.bos_token, chat.tokenizer.eos_token = "<|s|>", "<|e|>"
     turns = conversation("Hi", "Hello", "Bye")["messages"]
     text = chat.decode(chat.prompt(turns), keep_special=True)
-    assert text.startswith("<|s|>A chat between a curious user")
+    assert text.startswith("<|s|> A chat between a curious user")
     assert text.endswith("questions. USER: Hi ASSISTANT: Hello<|e|>USER: Bye ASSISTANT:")
     assert marked(chat, *chat.transcript(turns)) == "Hello"
 

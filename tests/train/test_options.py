@@ -6,6 +6,7 @@ import torch
 
 from eagle import EagleError
 from eagle.cli._train import parse_training
+from eagle.decoders._templates import read_template
 from eagle.heads._config import derive_config, make_head, parse_config
 from eagle.nn._architecture import parse_architecture
 from eagle.train._deepspeed_config import engine_config, read_config
@@ -57,7 +58,7 @@ def test_each_recipe_builds_its_head(path):
         head = make_head(config)
     assert config.taps_in(target) == taps
     assert round(sum(each.numel() for each in head.parameters()) / 1e6) == millions
-    assert (support.ROOT / (recipe.target.chat_template or "")).exists()
+    assert recipe.target.chat_template is None or read_template(recipe.target.chat_template)
 
 
 def test_flags_override_a_deepspeed_config_which_overrides_a_recipe():

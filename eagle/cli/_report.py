@@ -1,0 +1,39 @@
+"""`eagle report`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import arg
+
+from eagle._options import check_range
+from eagle.cli._printing import print_paragraph
+from eagle.cli._shell import parse
+from eagle.cli._stats import FileOptions
+
+
+@dataclass(frozen=True)
+class ReportOptions(FileOptions):
+    """Write one self-contained HTML page that compares runs and shows their rounds."""
+
+    output: Annotated[Path, arg(aliases=["-o"])] = Path("report.html")
+    """The page. Only an earlier report is overwritten."""
+    max_answers: int = 12
+    """Show this many answers of each run, spread over its file. The figures cover all."""
+
+
+def command(arguments: Sequence[str], program: str) -> None:
+    options = parse(ReportOptions, arguments, program)
+    check_range(options, "max_answers", 0)
+    from eagle.evaluation._report import write_report
+
+    write_report(
+        options.files,
+        options.base,
+        options.output,
+        max_answers=options.max_answers,
+        bench_name=options.bench_name,
+        question_file=options.question_file,
+    )
+    print_paragraph(f"wrote {options.output}")

@@ -1,0 +1,9 @@
+"""Print the n-alpha of answer files, as upstream's script does."""
+
+from eagle.cli._alpha import command
+from eagle.cli._shell import as_main
+
+main = as_main(command, "alpha")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,8 @@
+"""`gen_baseline_answer`, with upstream's defaults for Mixtral."""
+
+from eagle.cli._eval import script_main
+
+main = script_main("gen_baseline_answer_mix")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

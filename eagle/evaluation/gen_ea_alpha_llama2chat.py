@@ -1,0 +1,8 @@
+"""`gen_ea_alpha`, with upstream's defaults for Llama-2-Chat."""
+
+from eagle.cli._eval import script_main
+
+main = script_main("gen_ea_alpha_llama2chat")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

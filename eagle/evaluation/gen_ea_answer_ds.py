@@ -1,0 +1,8 @@
+"""`gen_ea_answer`, with upstream's defaults for DeepSeek-R1-Distill."""
+
+from eagle.cli._eval import script_main
+
+main = script_main("gen_ea_answer_ds")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

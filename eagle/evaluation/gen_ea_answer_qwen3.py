@@ -1,0 +1,8 @@
+"""`gen_ea_answer`, with upstream's defaults for Qwen3."""
+
+from eagle.cli._eval import script_main
+
+main = script_main("gen_ea_answer_qwen3")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,8 @@
+"""`gen_baseline_answer`, with Spec-Bench's defaults."""
+
+from eagle.cli._eval import script_main
+
+main = script_main("inference_baseline")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,9 @@
+"""Print Spec-Bench's speed figures for each task."""
+
+from eagle.cli._shell import as_main
+from eagle.cli._speed import command
+
+main = as_main(command, "speed")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,96 @@
+"""Upstream's script names, and the papers' presets."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+from eagle._options import DraftOptions
+from eagle.cli._scripts import SCRIPTS
+from eagle.cli._shell import parse
+from eagle.evaluation import stats
+from eagle.evaluation._options import EvalOptions, read_preset
+from eagle.policies._shapes import resolve_shape
+from tests.support import ROOT, TOY_FLAGS, eagle, read_lines, refusal
+
+PAPERS = ROOT / "configs/papers"
+UPSTREAM, CHAIN = ("dynamic", 6, 59, 10), ("chain", 5, 5, 1)
+
+
+def shape(draft: DraftOptions):
+    tree = resolve_shape(draft, "cpu")
+    return tree and (tree.kind, tree.levels, tree.nodes, tree.width)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "temperature", "tree"),
+    [
+        ("gen_ea_alpha_vicuna", "", 1, CHAIN),
+        ("gen_ea_alpha_llama2chat", "--tree-choices mc_sim_7b_63", 1, ("static", 5, 25, 4)),
+        ("gen_ea_answer_vicuna", "--use-eagle3 --temperature 0", 0, UPSTREAM),
+        ("gen_ea_answer_llama2chat", "--tree chain", 0, CHAIN),
+        ("gen_ea_answer_llama3chat", "--use_eagle3 --levels 8", 0, ("dynamic", 8, 59, 10)),
+        ("gen_ea_answer_ds", "", 0, UPSTREAM),
+        ("gen_ea_answer_mix", "", 1, UPSTREAM),
+        ("gen_ea_answer_qwen3", "--top-k 3", 1, ("dynamic", 9, 31, 3)),
+        ("gen_baseline_answer_vicuna", "--tree-choices mc_sim_7b_63", 1, None),
+        ("gen_baseline_answer_llama2chat", "", 1, None),
+        ("gen_baseline_answer_mix", "--ea-model-path unused", 1, None),
+        ("gen_baseline_answer_llama3chat", "--total-token 60 --depth 5 --top-k 10", 0, None),
+        ("inference_baseline", "", 0, None),
+    ],
+)
+def test_a_script_has_upstreams_defaults(name, flags, temperature, tree, capsys):
+    script = SCRIPTS[name]
+    options = script.complete(parse(EvalOptions, flags.split(), name, script.defaults()))
+    assert (options.sampling.temperature, shape(options.draft)) == (temperature, tree)
+    assert options.questions.name == "mt_bench"
+    assert (options.system_message or "").startswith("You are a helpful") == ("llama" in name)
+    assert importlib.import_module(f"eagle.evaluation.{name}").main(["--batch-size", "0"]) == 2
+    assert f"{name} --help" in capsys.readouterr().err
+
+
+def test_the_presets_have_the_papers_trees():
+    trees = {path.stem: shape(read_preset(path).options.draft) for path in PAPERS.iterdir()}
+    assert trees == {
+        **{f"eagle1-vicuna-{size}-chain": CHAIN for size in ("7b", "13b")},
+        **{f"eagle1-vicuna-{size}-static": ("static", 5, 25, 4) for size in ("7b", "13b")},
+        "eagle2-vicuna-7b": UPSTREAM,
+        "eagle2-vicuna-13b": ("dynamic", 6, 49, 10),
+        "eagle2-llama-3.1-8b": UPSTREAM,
+        "eagle3-vicuna-13b": ("dynamic", 8, 49, 10),
+        "eagle3-llama-3.1-8b": ("dynamic", 8, 59, 10),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "published", "measured"),
+    [
+        ("eagle1-vicuna-7b-chain", "0-alpha", 0.79, lambda summary: summary["n_alpha"][0]),
+        ("eagle3-llama-3.1-8b", "tau", 6.13, lambda summary: summary["tau"]),
+    ],
+)
+def test_a_preset_prints_the_published_figure_beside_the_measured_one(
+    questions, capsys, name, label, published, measured
+):
+    Path("plain.jinja").write_text("{{ messages[-1].content }}")
+    flags = [*TOY_FLAGS, *questions, "--chat-template", "plain.jinja", "--max-new-tokens", 8]
+    assert eagle("eval", "--preset", PAPERS / f"{name}.toml", *flags) == 0
+    file = f"mt_bench/{name}-temperature-0.0.jsonl"
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"{label} {published} {measured(stats(file)):.2f}" in printed
+    assert "this run has another --question-file, --base-model-path" in printed
+    assert "arXiv" in read_lines(file)[0]["run"]["published"]["source"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("levles = 3", "unknown options: levles"),
+        ('levels = "many"', "levels: Input should be a valid integer"),
+        ('[published]\nsource = "a paper"\ntua = 3', "[published]: tua"),
+    ],
+)
+def test_a_mistake_in_a_preset_is_named(text, cause, capsys):
+    Path("mine.toml").write_text(text)
+    assert cause in refusal(capsys, "eval", "--preset", "mine.toml")
