@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from eagle._errors import EagleError, require
 
 _MAX_TEXT = 16 * 1024**2  # characters in a recipe or a template
@@ -73,6 +71,8 @@ def remove_partial_files(folder: Path) -> None:
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Keep a second run from writing to `path`. The lock ends with the process that holds it."""
+    from filelock import FileLock, Timeout  # slow to import, and readers have no use for it
+
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"), blocking=False)
     try:

@@ -159,7 +159,8 @@ class _Scanner:
         self._at = to
 
     def _read_more(self) -> None:
-        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
+        held = len(self._text) - self._at  # doubled each time, but never far past the limit
+        more = self._file.read(max(_CHUNK, min(held, MAX_RECORD - held)))
         self._text, self._at, self._ended = self._text[self._at :] + more, 0, not more
 
 
@@ -199,7 +200,7 @@ def _screened(value: Any) -> Any:
 
 
 def _fault(value: object, depth: int) -> ValueError | None:
-    if isinstance(value, str) and _SURROGATE.search(value):
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
         return ValueError("a string is not valid Unicode; save the file as UTF-8")
     if not isinstance(value, dict | list):
         return value if isinstance(value, ValueError) else None
@@ -207,8 +208,9 @@ def _fault(value: object, depth: int) -> ValueError | None:
         return ValueError(f"nested deeper than {MAX_NESTING} levels")
     children = value.values() if isinstance(value, dict) else value
     kinds = set(map(type, children))  # most of an answer file is long lists of one kind
-    if kinds <= _NUMBERS:
-        return None
     if kinds == {str}:
         return _fault("".join(children), depth)
-    return next(filter(None, (_fault(child, depth + 1) for child in children)), None)
+    for child in () if kinds <= _NUMBERS else children:
+        if type(child) not in _NUMBERS and (fault := _fault(child, depth + 1)):
+            return fault
+    return None

@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm.auto import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -15,6 +16,8 @@ def printable(text: str) -> str:
 
 
 def progress_bar(description: str, total: int | None, unit: str, *, done: int = 0) -> "tqdm[Any]":
+    from tqdm.auto import tqdm  # slow to import, and `eagle stats` has no use for it
+
     # A log file gets a line now and then, not a redraw for every update.
     interval = 0.1 if sys.stderr.isatty() else 15.0
     return tqdm(

@@ -32,7 +32,7 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
     options = script.complete(parse(EvalOptions, arguments, program, default=defaults))
     questions = read_questions(options.questions)
     from eagle.evaluation._ranks import Ranks, launch, was_launched
-    from eagle.evaluation._runner import check_prompts, evaluate
+    from eagle.evaluation._runner import check, evaluate
 
     ranks = Ranks()
     labels = {
@@ -42,7 +42,7 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
     runs = _make_runs(options, script, ranks.device(options.target.device), labels)
     if options.num_gpus_total > 1 and not was_launched():
         _check_gpus(options, runs[0])
-        check_prompts(runs[0], questions, warn=False)
+        check(runs, questions)
         launch(options.num_gpus_total, _run_rank, list(arguments), program, script)
         return
     if ranks.rank == 0:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator, model_validator
 
 from eagle._options import MAX_LEVELS
 from eagle.core._records import Ending
@@ -124,6 +124,13 @@ class Published(BaseModel, extra="forbid"):
     overridden: list[str] = []  # the preset's options that this run did not keep
 
 
+class TreeSizes(BaseModel):
+    kind: str | None = None
+    levels: _Length
+    width: _Count | None = None
+    min_to_expand: float = 0.0
+
+
 class RunRecord(BaseModel):
     options: dict[str, Any]
     hardware: dict[str, Any] = {}
@@ -131,14 +138,7 @@ class RunRecord(BaseModel):
     launch_id: str | None = None
     planned: _Count | None = None
     published: Published | None = None
-
-    @field_validator("options")
-    @classmethod
-    def _tree_has_levels(cls, options: dict[str, Any]) -> dict[str, Any]:
-        tree = options.get("tree")
-        if tree is not None and not (isinstance(tree, dict) and type(tree.get("levels")) is int):
-            raise ValueError("tree must be null, or give its levels")
-        return options
+    tree: TreeSizes | None = Field(None, validation_alias=AliasPath("options", "tree"))
 
 
 class Answer(BaseModel):
@@ -162,5 +162,9 @@ class Answer(BaseModel):
         return self.run.options if self.run else {}
 
     @property
+    def tree(self) -> TreeSizes | None:
+        return self.run.tree if self.run else None
+
+    @property
     def levels(self) -> int:
-        return (self.options.get("tree") or {"levels": 0})["levels"]
+        return self.tree.levels if self.tree else 0

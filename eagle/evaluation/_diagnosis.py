@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eagle.evaluation._answer_format import Answer
+from eagle.evaluation._answer_format import Answer, TreeSizes
 from eagle.evaluation._metrics import Tally, ratio, shares
 
 _HARDLY_ACCEPTED = 1.2  # tau
@@ -13,7 +13,7 @@ _SAME_IN_BOTH = """target_fingerprint chat_template system_prompt temperature to
     max_new_tokens device dtype kernels batch_size""".split()  # noqa: SIM905
 
 
-def diagnose(own: Tally, base: Tally, tree: dict[str, Any] | None) -> dict[str, Any] | None:
+def diagnose(own: Tally, base: Tally, tree: TreeSizes | None) -> dict[str, Any] | None:
     """None where the files tell neither rounds nor time."""
     speedup, cost, tau = own.speedup(base), own.break_even_tau(base), own.tau
     if not (speedup and cost and tau):
@@ -26,13 +26,13 @@ def diagnose(own: Tally, base: Tally, tree: dict[str, Any] | None) -> dict[str, 
         cause, advice = "no_drafts", "Nothing is drafted, so this compares two plain decodings."
     elif tau < _HARDLY_ACCEPTED:
         cause, advice = "acceptance", _ACCEPTANCE
-    elif steps and without:
+    elif steps and without and tree:
         cause = max(without, key=without.__getitem__)
         if tau > cost and without[cause] < _WORTH_TUNING * speedup:
             cause, advice = "acceptance", _CHEAP_ROUNDS
         else:
-            advice = _advice(cause, own, steps, tree or {})
-            advice += f" If that were free, the speedup would be {without[cause]:.2f}x."
+            advice = _advice(cause, own, steps, tree)
+            advice += f" {_BEST_CASES[cause]} would give {without[cause]:.2f}x."
     else:
         cause, advice = "round_cost", _UNSPLIT
     verdict = "pay" if tau > cost else "break even" if tau == cost else "lose time"
@@ -76,6 +76,12 @@ _ACCEPTANCE = (
     "The main cause is acceptance: almost no draft is kept. The head may be another target's, or "
     "read the wrong --taps or --chat-template; `eagle check` tests it."
 )
+_BEST_CASES = {
+    "drafting": "Drafting at no cost",
+    "verifying": "Verifying at the cost of one step",
+    "overhead": "No more overhead than a plain step's",
+    "prefill": "The rounds alone",
+}
 _CHEAP_ROUNDS = (
     "No single cost is large, so the main limit is acceptance: try a better head "
     "(--ea-model-path), and see why drafts die."
@@ -100,8 +106,8 @@ def _speedups_without(own: Tally, base: Tally) -> dict[str, float]:
     return speedups
 
 
-def _advice(cause: str, own: Tally, steps: dict[str, float], tree: dict[str, Any]) -> str:
-    smaller = "--levels" if tree.get("kind") == "chain" else "--nodes, or use --tree auto"
+def _advice(cause: str, own: Tally, steps: dict[str, float], tree: TreeSizes) -> str:
+    smaller = "--levels" if tree.kind == "chain" else "--nodes, or use --tree auto"
     if cause == "drafting":
         share = shares(steps)["draft"]
         return (
@@ -123,11 +129,11 @@ def _advice(cause: str, own: Tally, steps: dict[str, float], tree: dict[str, Any
     )
 
 
-def _levels_advice(own: Tally, steps: dict[str, float], tree: dict[str, Any]) -> str:
+def _levels_advice(own: Tally, steps: dict[str, float], tree: TreeSizes) -> str:
     """A level pays if the tokens that it adds to a round are worth more steps than it costs."""
     cheaper = "train a cheaper head (--draft-vocab-size, --intermediate-size)"
     gains = own.per_position_rate
-    if not gains or tree.get("min_to_expand"):  # such a tree drafts a varying number of levels
+    if not gains or tree.min_to_expand:  # such a tree drafts a varying number of levels
         return f"Lower --levels, or {cheaper}."
     each = steps["draft"] / len(gains)
     paying = sum(gain > each for gain in gains)

@@ -1,5 +1,6 @@
 """A summary as tables of text, the same on a terminal and on the report's page."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -205,14 +206,12 @@ def _published(summary: Summary) -> Table | None:
 def _named_groups(summary: Summary) -> list[tuple[str, Summary]]:
     """Without the rows that would repeat another: a task's one category, or a lone group."""
     listed = list(groups(summary))
-    kinds = [kind for kind, _, _ in listed]
+    kinds = Counter(kind for kind, _, _ in listed)
     return [
         (f"{kind} {name}".strip(), figures)
         for kind, name, figures in listed
         if not (kind == "category" and name in summary["per_task"])
-        and (
-            kind == "all" or kinds.count(kind) > 1 or figures["new_tokens"] != summary["new_tokens"]
-        )
+        and (kind == "all" or kinds[kind] > 1 or figures["new_tokens"] != summary["new_tokens"])
     ]
 
 

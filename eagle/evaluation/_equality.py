@@ -73,10 +73,10 @@ class Comparison:
             if lacking:
                 self.problems.append(f"{path} does not answer question {some_of(lacking)}")
         pairs = [(own, theirs[key]) for key, own in ours.items() if key in theirs]
-        others = [a.question_id for a, b in pairs if a.asked and b.asked and a.asked != b.asked]
+        others = {a.question_id for a, b in pairs if a.asked and b.asked and a.asked != b.asked}
         if others:
             self.problems.append(f"the files ask different things as question {some_of(others)}")
-        pairs = [pair for pair in pairs if pair[0].question_id not in set(others)]
+        pairs = [pair for pair in pairs if pair[0].question_id not in others]
         self.answers = sum(max(len(a.choices), len(b.choices)) for a, b in pairs)
         self.divergences = [each for pair in pairs for each in self._diverge(*pair)]
         self.notes = self._notes(pairs)

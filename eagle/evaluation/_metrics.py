@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate, zip_longest
+from operator import attrgetter
 from typing import Any, get_args
 
 import numpy as np
@@ -136,7 +137,7 @@ def pool(tallies: Iterable[Tally]) -> Tally:
         return parts[0]
     sums: dict[str, Any] = {}
     for name in FIELDS:
-        values = [getattr(part, name) for part in parts]
+        values = list(map(attrgetter(name), parts))
         if None in values:
             sums[name] = None
         elif name in PER_LEVEL:

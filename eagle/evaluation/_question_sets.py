@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +48,8 @@ _WITHOUT_TASKS = {"demo", *PUBLIC_SETS} - {"mt_bench", "spec_bench"}
 
 def task_of(category: str | None, bench_name: str | None) -> str | None:
     """Spec-Bench's task. Other sets use some of the same category names for other questions."""
-    task = "mt_bench" if category in _MT_BENCH else category
+    name = (category or "").lower()
+    task = "mt_bench" if name in _MT_BENCH else name
     return task if task in TASKS and bench_name not in _WITHOUT_TASKS else None
 
 
@@ -81,7 +81,6 @@ def _public_set(name: str) -> Path:
             "the set again, or give it as --question-file",
         )
         return path
-    logging.getLogger(__name__).info("downloading %s", url)
     by_hand = f"save the file as {path}, or give it as --question-file"
     contents = _download(url, by_hand)
     require(
@@ -94,12 +93,14 @@ def _public_set(name: str) -> Path:
 
 
 def _download(url: str, advice: str) -> bytes:
-    from urllib.request import urlopen  # slow to import, and `eagle stats` seldom needs it
+    from http.client import HTTPException  # slow to import, and seldom needed
+    from urllib.request import urlopen
 
     require(
         os.environ.get("HF_HUB_OFFLINE", "").lower() not in ("1", "true", "yes", "on"),
         f"HF_HUB_OFFLINE is set, so {url} is not downloaded; {advice}",
     )
+    logging.getLogger(__name__).info("downloading %s", url)
     try:
         with urlopen(url, timeout=_TIMEOUT) as response:
             return bytes(response.read(_MAX_BYTES))

@@ -98,10 +98,10 @@ def launch(processes: int, main: Callable[..., object], *arguments: object) -> N
         max_restarts=0,
     )
     threads = max(1, torch.get_num_threads() // processes)  # ranks that share cores crawl
-    stops = (signal.SIGINT, signal.SIGTERM)
+    stops = [each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "QUIT")]
     handlers = [signal.getsignal(each) for each in stops]
     try:
-        elastic_launch(config, _with_threads)(threads, main, *arguments)
+        elastic_launch(config, _start_rank)(threads, main, *arguments)
     except SignalException:
         raise KeyboardInterrupt from None
     except ChildFailedError as error:
@@ -113,6 +113,7 @@ def launch(processes: int, main: Callable[..., object], *arguments: object) -> N
             signal.signal(each, handler)  # the launcher leaves its own behind
 
 
-def _with_threads(threads: int, main: Callable[..., object], *arguments: object) -> None:
+def _start_rank(threads: int, main: Callable[..., object], *arguments: object) -> None:
     torch.set_num_threads(threads)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # it comes twice, and the launcher reports it
     main(*arguments)

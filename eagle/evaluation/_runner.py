@@ -68,7 +68,7 @@ def evaluate(
     starts with another run. So neither the machine's drift nor the order favours one of them.
     """
     ranks = ranks or Ranks()
-    prompt = check_prompts(runs[0], questions, warn=ranks.rank == 0)
+    prompt = _check_prompts(runs[0], questions, warn=ranks.rank == 0)
     with ExitStack() as locks:
         launch_id, answered = ranks.agree(partial(_open_files, runs, questions, locks))
         ids = [str(question.question_id) for question in questions]
@@ -79,6 +79,10 @@ def evaluate(
         size = max(1, runs[0].batch_size // runs[0].num_choices)
         batches = [pending[start : start + size] for start in range(0, len(pending), size)]
         for run, lacking in zip(runs, missing, strict=True):
+            if ranks.rank == 0 and len(lacking) < len(ids):
+                _log.info(
+                    "%s already answers %d of %d", run.path, len(ids) - len(lacking), len(ids)
+                )
             if lacking and ranks.rank < len(batches):
                 run.method.warm_up(prompt)
 
@@ -101,7 +105,14 @@ def evaluate(
                     yield from lines
 
 
-def check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> list[int]:
+def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:
+    """Refuse now what `evaluate` would, before other processes are started for it."""
+    _check_prompts(runs[0], questions, warn=False)
+    with ExitStack() as locks:
+        _open_files(runs, questions, locks)
+
+
+def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> list[int]:
     """Refuse a run that can answer nothing. Return a prompt to warm up on."""
     prompts, errors = [], {}
     for question in questions:
@@ -128,6 +139,4 @@ def _open_files(
     for run in runs:
         locks.enter_context(exclusive(run.path))
         answered.append(run.file.answered(questions))
-        if answered[-1]:
-            _log.info("%s already holds %d answers", run.path, len(answered[-1]))
     return uuid.uuid4().hex, answered

@@ -83,7 +83,7 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
             "base_file": str(baseline.reader.path),
             "identical_questions": sum(ours.same_output(theirs) for ours, theirs in rows),
             "interleaved": interleaved,
-            "diagnosis": diagnose(own, base[0], first.options.get("tree")),
+            "diagnosis": diagnose(own, base[0], first.tree),
             "warnings": doubt_baseline(own, base[0], [first, baseline.reader.first]),
         }
         if interleaved is False:
@@ -153,8 +153,9 @@ def _has_alpha(tally: Tally) -> bool:
 
 
 def _alpha_kind(answer: Answer) -> str | None:
-    tree = answer.options.get("tree")
-    return tree and ("chain" if str(tree.get("width")) == "1" else "tree")
+    if answer.tree is None:
+        return None
+    return "chain" if answer.tree.width == 1 else "tree"
 
 
 def _limits(first: Answer, own: Tally) -> list[str]:

@@ -36,6 +36,7 @@ SAVED = {
     "no final newline": lambda records: lines(records).rstrip().encode(),
     "array": lambda records: json.dumps(records, indent=2).encode(),
     "string ids": lambda records: lines(retyped(str, records)).encode(),
+    "7.0 for 7": lambda records: lines(json.loads(json.dumps(records), parse_int=float)).encode(),
     "missing ids": lambda records: lines(without("question_id", records)).encode(),
     "no category": lambda records: lines(without("category", records)).encode(),
 }
@@ -52,7 +53,6 @@ def read(name, contents):
     ("name", "contents"),
     [
         *(("q.jsonl", save(QUESTIONS)) for save in SAVED.values()),
-        ("q.jsonl", lines(retyped(float, QUESTIONS))),
         ("q.jsonl", lines({"prompt": prompt, "category": float("nan")} for prompt in PROMPTS)),
         ("q.json", json.dumps(PROMPTS)),
         ("q.txt", lines(QUESTIONS)),
