@@ -35,10 +35,6 @@ def read_json(path: Path) -> Any:
     return values[0]
 
 
-def read_records(path: Path, kind: type[T]) -> list[T]:
-    return [record for _, record in stream_records(path, kind)]
-
-
 def stream_records(
     path: Path, kind: type[T], on_torn: Callable[[str], object] | None = None
 ) -> Iterator[tuple[str, T]]:

@@ -9,11 +9,15 @@ from safetensors.numpy import save_file
 from eagle import EagleError, _json
 from eagle._appending import prepare_to_append
 from eagle._files import atomic
-from eagle._json import MAX_NESTING, read_json, read_records, stream_json, stream_records
+from eagle._json import MAX_NESTING, read_json, stream_json, stream_records
 from eagle.evaluation._questions import Question
 
 FILE = Path("file.jsonl")
 RECORDS = st.lists(st.fixed_dictionaries({"id": st.integers(), "text": st.text()}), min_size=1)
+
+
+def read_records(path, kind):
+    return [record for _, record in stream_records(path, kind)]
 
 
 @given(

@@ -10,7 +10,7 @@ from eagle._errors import require
 from eagle.cli._printing import print_paragraph, print_remarks, print_table
 from eagle.cli._shell import parse
 from eagle.evaluation._display import bounded, levels_table
-from eagle.evaluation._stats import stats_of
+from eagle.evaluation._stats import stats
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     options = parse(AlphaOptions, arguments, program)
     files = options.files + options.file_path
     require(files, "give at least one answer file")
-    for summary in stats_of(files, None):
+    for summary in [stats(file) for file in files]:
         require(
             summary["n_alpha"], f"{summary['file']} holds no alpha counts; gen_ea_alpha logs them"
         )

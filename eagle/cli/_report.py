@@ -11,6 +11,7 @@ from eagle._options import check_range
 from eagle.cli._printing import print_paragraph
 from eagle.cli._shell import parse
 from eagle.cli._stats import FileOptions
+from eagle.evaluation._questions import look_up
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,6 @@ def command(arguments: Sequence[str], program: str) -> None:
     check_range(options, "max_answers", 0)
     from eagle.evaluation._report import write_report
 
-    write_report(
-        options.files,
-        options.base,
-        options.output,
-        max_answers=options.max_answers,
-        bench_name=options.bench_name,
-        question_file=options.question_file,
-    )
+    known = look_up(options.bench_name, options.question_file)
+    write_report(options.files, options.base, known, options.output, options.max_answers)
     print_paragraph(f"wrote {options.output}")

@@ -13,6 +13,7 @@ from eagle._terminal import printable
 from eagle.cli._printing import print_stats
 from eagle.cli._shell import parse
 from eagle.evaluation._flat import write_csv
+from eagle.evaluation._questions import look_up
 from eagle.evaluation._stats import stats_of
 
 
@@ -44,12 +45,8 @@ class StatsOptions(FileOptions):
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(StatsOptions, arguments, program)
     require(not (options.json and options.csv), "give --json or --csv, not both")
-    summaries = stats_of(
-        options.files,
-        options.base,
-        bench_name=options.bench_name,
-        question_file=options.question_file,
-    )
+    known = look_up(options.bench_name, options.question_file)
+    summaries = stats_of(options.files, options.base, known)
     if options.csv:
         write_csv(summaries, sys.stdout)
     for number, summary in enumerate(summaries):

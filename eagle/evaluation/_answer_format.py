@@ -1,5 +1,6 @@
 """A line of an answer file: ours, upstream EAGLE's or Spec-Bench's (docs/formats.md)."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator, model_validator
@@ -7,6 +8,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator,
 from eagle._options import MAX_LEVELS
 from eagle.core._records import Ending
 from eagle.evaluation._ids import Category, QuestionId
+from eagle.evaluation._questions import Question
 
 FORMAT_VERSION = 1
 MAX_ACCEPT_LENGTH = 4096  # other engines' lookup drafters go far past our levels
@@ -156,6 +158,11 @@ class Answer(BaseModel):
         if version not in (None, FORMAT_VERSION):
             raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
         return version
+
+    def asked(self, known: Mapping[str, Question]) -> list[str] | None:
+        """The question's turns: from the line itself or, in a foreign file, from `known`."""
+        question = known.get(str(self.question_id))
+        return self.questions or (question.turns if question else None)
 
     @property
     def options(self) -> dict[str, Any]:

@@ -128,9 +128,7 @@ def _same(ours: Output | None, theirs: Output | None) -> bool:
 
 def _outputs(answer: Answer, known: Mapping[str, Question]) -> _Answered:
     assert answer.question_id is not None
-    question = known.get(str(answer.question_id))
-    asked = answer.questions or (question.turns if question else None)
-    return _Answered(answer.question_id, asked, list(map(_turns, answer.choices)))
+    return _Answered(answer.question_id, answer.asked(known), list(map(_turns, answer.choices)))
 
 
 def _turns(choice: Choice) -> list[Output | None]:

@@ -2,7 +2,7 @@
 
 import base64
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from eagle._terminal import printable
 from eagle.evaluation import plots
 from eagle.evaluation._answer_reader import AnswerReader
 from eagle.evaluation._display import leaderboard, run_names, tables
-from eagle.evaluation._questions import look_up
+from eagle.evaluation._questions import Question
 from eagle.evaluation._stats import Summary, stats_of
 from eagle.evaluation._transcripts import Transcripts
 
@@ -25,25 +25,22 @@ _SIGNATURE = b'<meta name="generator" content="eagle-tree'
 def write_report(
     files: Sequence[Path],
     base: Path | None,
+    known: Mapping[str, Question],
     output: Path,
-    *,
     max_answers: int,
-    bench_name: str | None = None,
-    question_file: Path | None = None,
 ) -> None:
     require(
         not output.exists() or _is_report(output),
         f"{output} exists and is not an earlier report; choose another -o",
     )
-    summaries = stats_of(files, base, bench_name=bench_name, question_file=question_file)
-    asked = {key: each.turns for key, each in look_up(bench_name, question_file).items()}
+    summaries = stats_of(files, base, known)
     names = run_names(summaries)
     runs = [
         {
             "name": name,
             "summary": summary,
             "tables": tables(summary),
-            "transcripts": Transcripts(file, summary["questions"], max_answers, asked),
+            "transcripts": Transcripts(file, summary["questions"], max_answers, known),
             "record": next(iter(AnswerReader(file))).run,
         }
         for name, summary, file in zip(names, summaries, files, strict=True)

@@ -1,7 +1,7 @@
 """The statistics of an answer file, alone or against a baseline."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from eagle.evaluation._bootstrap import interval, resample
 from eagle.evaluation._diagnosis import diagnose, doubt_baseline
 from eagle.evaluation._metrics import ENDINGS, Tally, pool, shares
 from eagle.evaluation._question_sets import TASKS
-from eagle.evaluation._questions import look_up
+from eagle.evaluation._questions import Question, look_up
 from eagle.evaluation._run_log import QuestionLog, RunLog, pair_runs, read_run
 
 File = str | PathLike[str]
@@ -30,17 +30,13 @@ def stats(
 
     `bench_name` or `question_file` gives the categories of a file that has none.
     """
-    return stats_of([file], base, bench_name=bench_name, question_file=question_file)[0]
+    known = look_up(bench_name, None if question_file is None else Path(question_file))
+    return stats_of([file], base, known)[0]
 
 
 def stats_of(
-    files: Sequence[File],
-    base: File | None,
-    *,
-    bench_name: str | None = None,
-    question_file: File | None = None,
+    files: Sequence[File], base: File | None, known: Mapping[str, Question]
 ) -> list[Summary]:
-    known = look_up(bench_name, None if question_file is None else Path(question_file))
     baseline = None if base is None else read_run(Path(base), known)
     return [_summarize(read_run(Path(file), known), baseline) for file in files]
 

@@ -1,5 +1,6 @@
 """The answers that a report shows, round by round, with their trees."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from eagle.evaluation._answer_format import Answer, Trace, Turn
 from eagle.evaluation._answer_reader import AnswerReader
 from eagle.evaluation._counting import round_texts
 from eagle.evaluation._display import ENDING_NAMES
+from eagle.evaluation._questions import Question
 
 MAX_TREE_NODES = 40_000  # for each run: a browser is slow to open many more
 
@@ -51,8 +53,8 @@ class ShownAnswer:
 class Transcripts:
     """The first choice of up to `count` questions, spread evenly over the file's `total`."""
 
-    def __init__(self, path: Path, total: int, count: int, asked: dict[str, list[str]]) -> None:
-        self._room, self._asked = MAX_TREE_NODES, asked
+    def __init__(self, path: Path, total: int, count: int, known: Mapping[str, Question]) -> None:
+        self._room, self._known = MAX_TREE_NODES, known
         self.trees_left_out = 0
         chosen = {n * total // min(count, total) for n in range(min(count, total))}
         self.answers = [
@@ -61,7 +63,7 @@ class Transcripts:
 
     def _answer(self, answer: Answer) -> ShownAnswer:
         choice = answer.choices[0]
-        asked = answer.questions or self._asked.get(str(answer.question_id), [])
+        asked = answer.asked(self._known) or []
         turns = [
             self._turn(
                 asked[n] if n < len(asked) else None,
