@@ -1,0 +1,68 @@
+"""Decoding on a GPU: `pytest -m cuda`."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+from eagle.core._records import Request
+from eagle.model.ea_model import EaModel
+from tests import support
+from tests.support import TOY, TREES, VARIANTS, counts, mixed_ranks, run, toy_engine
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_greedy_ids_equal_stock_generate(tiny, variant):
+    model, prompts = tiny(variant), [[5, 9, 77], list(range(40, 57)), [200]]
+    stock = deepcopy(model.stock).cuda()
+    expected = [support.stock_greedy(stock, prompt, 25) for prompt in prompts]
+    texts = [prompt + answer for prompt, answer in zip(prompts, expected, strict=True)]
+    models = support.load_models(model.folder, device="cuda")
+    engine = support.make_engine(models, model.head_folder, "dynamic")
+    for each in (engine, support.scripted(engine, texts, rank=mixed_ranks)):
+        assert [g.tokens for g in each.generate([Request(p, 25) for p in prompts])] == expected
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_p": 0.9, "sample_top_k": 20}])
+@pytest.mark.parametrize("tree", TREES)
+def test_every_tree_gives_plain_decodings_tokens(tree, sampling, toy):
+    models = support.load_models(TOY / "target", device="cuda")
+    requests = [Request([9, 88, 8], 30), Request(list(range(17)), 20)]
+    plain = toy_engine(models if sampling else toy, **sampling).generate(requests)
+    drafted = toy_engine(models, tree, **sampling).generate(requests)
+    assert [each.tokens for each in drafted] == [each.tokens for each in plain]
+
+
+@pytest.mark.parametrize("head", ["eagle1", "eagle3"])
+def test_rounds_equal_the_cpus(head, toy):
+    on_gpu = support.load_models(TOY / "target", device="cuda")
+    gpu, cpu = (support.make_engine(each, TOY / head, "dynamic") for each in (on_gpu, toy))
+    assert counts(run(gpu, [9, 88, 8], 30)) == counts(run(cpu, [9, 88, 8], 30))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_decodes_with_a_head(dtype, toy):
+    models = support.load_models(TOY / "target", device="cuda", dtype=dtype)
+    generation = run(toy_engine(models, "dynamic"), [9, 88, 8], 8)
+    assert generation.tokens == run(toy_engine(toy), [9, 88, 8], 8).tokens
+    assert len(generation.rounds) < 7
+
+
+def test_ea_model_answers_on_the_device_of_its_input(toy):
+    model = EaModel.from_pretrained(
+        base_model_path=TOY / "target", ea_model_path=TOY / "eagle3", device_map="auto"
+    )
+    ids = model.eagenerate(torch.tensor([[9, 88, 8]]).cuda(), max_new_tokens=12)
+    assert ids.is_cuda
+    assert ids[0, 3:].tolist() == run(toy_engine(toy), [9, 88, 8], 12).tokens
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_two_ranks_on_one_gpu_answer_as_plain_decoding_does_up_to_ties(questions, dtype):
+    target = ["--base-model-path", TOY / "target", "--device", "cuda:0"]
+    flags = [*target, "--ea-model-path", TOY / "eagle3", *questions, "--dtype", dtype]
+    flags += ["--max-new-tokens", 40, "--paired", "--trace-trees", "--num-gpus-total", 2]
+    assert support.start("-m", "eagle", "eval", *flags, "--answer-file", "a.jsonl").wait(200) == 0
+    assert support.eagle("equal", "a.jsonl", "a-baseline.jsonl", *target, "--allow-ties") == 0
