@@ -32,4 +32,5 @@ def place(target: Target, options: TargetOptions, kernels: tuple[str, ...]) -> P
         dtype = getattr(torch, options.dtype)
     else:
         dtype = torch.float32 if device.type == "cpu" else target.stored_dtype
-    return Placement(device, dtype, kernels if options.kernels == "auto" else ())
+    kernels = kernels if options.kernels == "auto" else ()
+    return Placement(device, dtype, kernels, options.device_map)

@@ -9,9 +9,17 @@ class EagleError(ValueError):
     """A bad option, file or model. The message names the cause; commands exit with status 2."""
 
 
-def require(condition: object, message: str) -> None:
+class Unsupported(EagleError):
+    """A sound model that the fast decoder cannot run."""
+
+
+class UnsoundPair(EagleError):
+    """A tree and a rule that together would not keep the target's law."""
+
+
+def require(condition: object, message: str, error: type[EagleError] = EagleError) -> None:
     if not condition:
-        raise EagleError(message)
+        raise error(message)
 
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:

@@ -4,6 +4,7 @@ Nothing here imports torch, so `--help` and mistakes in options are quick.
 """
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,6 +20,9 @@ MAX_WIDTH = 64
 
 DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
 TreeKind = Literal["auto", "dynamic", "static", "chain"]
+Backend = Literal["auto", "fast", "transformers"]
+HEAD_DRAFTERS = ("eagle", "medusa", "mlp")
+DRAFTERS = (*HEAD_DRAFTERS, "model", "lookup")
 
 
 def flag(name: str) -> str:
@@ -39,23 +43,37 @@ class TargetOptions:
     base_model_path: Annotated[str, arg(aliases=["--basepath", "--model-path"])] = DEFAULT_TARGET
     """The target model: a folder or a Hub id."""
     chat_template: Path | None = None
-    """vicuna, llama2 or a Jinja file, in place of the model's own chat template."""
+    """plain, vicuna, llama2 or a Jinja file, in place of the model's own chat template."""
     device: str = "auto"
     """cpu, cuda or cuda:N. auto takes a GPU where there is one."""
     dtype: DType = "auto"
     """auto is float32 on a CPU and the checkpoint's own type on a GPU."""
-    backend: Literal["auto", "fast"] = "auto"
-    """The decoder; both mean this project's own."""
+    backend: Backend = "auto"
+    """fast is this project's decoder; transformers runs any model. auto is fast where it can be."""
+    device_map: Literal["auto", "balanced", "sequential"] | None = None
+    """Spread the model over the GPUs and the CPU. It implies --backend transformers."""
     kernels: Literal["auto", "plain"] = "auto"
     """plain turns off the packed and fused CPU kernels."""
+
+    def __post_init__(self) -> None:
+        if self.device_map:
+            require(self.backend != "fast", "--device-map needs --backend transformers")
+            require(self.device in ("auto", "cuda"), "give --device or --device-map, not both")
+
+    @property
+    def wanted_backend(self) -> Backend:
+        return "transformers" if self.device_map else self.backend
 
 
 @dataclass(frozen=True)
 class DraftOptions:
-    drafter: Literal["eagle", "none"] = "eagle"
-    """none is plain decoding, and ignores the other draft options."""
+    drafter: str = "auto"
+    """eagle, medusa, mlp, model, lookup or my_module:MyDrafter; auto goes by the path given.
+    none is plain decoding, and ignores the other draft options."""
     ea_model_path: str | None = None
     """The head: a folder or a Hub id. The default target has a bundled one."""
+    drafter_path: str | None = None
+    """The draft model: a folder or a Hub id, with the target's tokenizer."""
     taps: tuple[int, ...] = ()
     """The target layers whose inputs an EAGLE-3 head reads, in place of what its config says."""
     tree: TreeKind | None = None
@@ -74,8 +92,21 @@ class DraftOptions:
     """Upstream's spelling of --width. For sampling, see --sample-top-k."""
     tree_choices: str | None = None
     """A static tree: mc_sim_7b_63, rank paths such as [[0],[1],[0,0]], or a JSON file of them."""
+    schedule: Literal["fixed", "heuristic", "threshold", "adaptive"] = "fixed"
+    """How far a round drafts. All but fixed default to a chain, with --levels (20) as its cap."""
+    confidence_threshold: float = 0.4
+    """Drafting stops after a token with less probability; adaptive starts from this."""
+    greedy_draft: bool = False
+    """When sampling, draft the likeliest tokens: no shared noise, and no sampled children."""
 
     def __post_init__(self) -> None:
+        require(
+            self.drafter in ("auto", "none", *DRAFTERS)
+            or re.fullmatch(r"\w+(\.\w+)*:\w+", self.drafter),
+            f"--drafter must be none, {', '.join(DRAFTERS)} or my_module:MyDrafter, "
+            f"not {self.drafter!r}",
+        )
+        check_range(self, "confidence_threshold", 0, 1)
         check_range(self, "levels", 1, MAX_LEVELS)
         check_range(self, "depth", 0, MAX_LEVELS - 1)
         check_range(self, "nodes", 1, MAX_NODES)
@@ -94,8 +125,12 @@ class SamplingOptions:
     """Sample from this many likeliest tokens; 0 keeps all."""
     suppress_token_ids: tuple[int, ...] = ()
     """Tokens that are never emitted."""
-    accept: Literal["exact"] = "exact"
-    """The acceptance rule. exact gives plain decoding's tokens."""
+    accept: Literal["exact", "rejection", "typical"] = "exact"
+    """When sampling: exact gives plain decoding's tokens, rejection its law; typical is lossy."""
+    posterior_threshold: float = 0.09
+    """typical keeps a token whose probability is over min(this, alpha * exp(-entropy))."""
+    posterior_alpha: float = 0.3
+    """That alpha."""
     seed: int = 0
     """With one seed, every tree and batch size samples the same text."""
     max_new_tokens: Annotated[int, arg(aliases=["--max-new-token"])] = 1024
@@ -108,7 +143,8 @@ class SamplingOptions:
     """Tokens that end an answer, beside the model's own EOS."""
 
     def __post_init__(self) -> None:
-        check_range(self, "temperature sample_top_k max_new_tokens", 0)
+        check_range(self, "temperature sample_top_k max_new_tokens posterior_alpha", 0)
+        check_range(self, "posterior_threshold", 0, 1)
         check_range(self, "context_length", 2)
         require(0 < self.top_p <= 1, f"--top-p must be above 0 and at most 1, not {self.top_p}")
         require(all(self.stop), "--stop cannot be an empty string")

@@ -1,4 +1,4 @@
-"""TOML files of a command's options: training recipes and evaluation presets."""
+"""TOML files of a command's options: training recipes, evaluation presets and sweeps."""
 
 import tomllib
 from dataclasses import fields, is_dataclass
@@ -12,7 +12,7 @@ from eagle._files import read_text
 from eagle._json import validate
 
 T = TypeVar("T")
-_OWN_FLAGS = ("recipe", "preset")  # a file cannot name another
+_OWN_FLAGS = ("recipe", "preset", "file")  # a file cannot name another
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -21,6 +21,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         written = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise EagleError(f"{path} is not valid TOML: {error}") from None
+    return as_options(written, path)
+
+
+def as_options(written: dict[str, Any], path: Path) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in written.items()}
     require(len(values) == len(written), f"{path} gives one option in two spellings")
     return values

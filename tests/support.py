@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +20,10 @@ from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._wiring import Method, Models
 from eagle.cli._main import main
 from eagle.core._records import Request
-from eagle.heads._config import derive_config, make_head, parse_config
+from eagle.drafters import Committed, Drafter, Drafting, Guess
+from eagle.engine._speculation import Speculation
+from eagle.heads._config import derive_config, derive_steps, make_head, parse_config
+from eagle.heads._step_layouts import step_fields
 from eagle.heads._storage import save_head
 from eagle.policies._static import StaticTree
 
@@ -67,6 +72,38 @@ VARIANTS = {
     "qwen2": {"model_type": "qwen2", **SLIDING},
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "rope_parameters": YARN},
 }
+# Families that only --backend transformers runs. Trees reach past every window.
+STOCK_VARIANTS = {
+    "gpt2": {"model_type": "gpt2"},
+    "opt": {"model_type": "opt", "ffn_dim": 40, "word_embed_proj_dim": 16},
+    "gpt-neox": {"model_type": "gpt_neox"},
+    "gpt-bigcode": {"model_type": "gpt_bigcode", "num_key_value_heads": ...},
+    "codegen": {"model_type": "codegen", "rotary_dim": 4},
+    "phi3": {"model_type": "phi3", "pad_token_id": None, "sliding_window": 7},
+    "gemma2": {
+        "model_type": "gemma2",
+        "head_dim": 8,
+        "sliding_window": 4,
+        "final_logit_softcapping": 3.0,
+        "tie_word_embeddings": False,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
+    "cohere": {"model_type": "cohere", "logit_scale": 0.5, "tie_word_embeddings": False},
+    "bloom": {"model_type": "bloom", "tie_word_embeddings": False},
+    "gpt-neo": {
+        "model_type": "gpt_neo",
+        "attention_types": [[["global", "local", "global"], 1]],
+        "num_layers": 3,
+        "window_size": 20,
+    },
+    "mamba": {"model_type": "mamba", "state_size": 4, "tie_word_embeddings": False},
+}
 TREES = {
     "plain": {"drafter": "none"},
     "chain": {"tree": "chain", "levels": 4},
@@ -79,14 +116,15 @@ TREES = {
 class TinyModel:
     """A random target with a byte-level tokenizer, as stock transformers and as ours."""
 
-    def __init__(self, folder, variant, **overrides):
+    def __init__(self, folder, variant, seed=1, **overrides):
         self.folder, self.head_folder = folder / "target", folder / "head"
         sizes = {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 40}
         sizes |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
         fields = {"max_position_embeddings": 128, "eos_token_id": None, "bos_token_id": None}
-        fields = json.loads(json.dumps(sizes | fields | VARIANTS[variant] | overrides))
+        fields = sizes | fields | (VARIANTS | STOCK_VARIANTS)[variant] | overrides
+        fields = deepcopy({name: value for name, value in fields.items() if value is not ...})
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(1)
+            torch.manual_seed(seed)
             self.stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields)).eval()
             randomize(self.stock)
             sharded = "100MB" if self.stock.config.tie_word_embeddings else "40KB"
@@ -106,7 +144,7 @@ def randomize(module):
     """Norms and biases too: at their defaults, dropping them would go unnoticed."""
     with torch.no_grad():
         for name, parameter in module.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(float(bool(re.search(r"(norm|\bln).*weight", name))), 0.2)
 
 
 def random_head(folder, target_shape, vocabulary=None, kind="eagle1", **overrides):
@@ -116,6 +154,22 @@ def random_head(folder, target_shape, vocabulary=None, kind="eagle1", **override
     randomize(head)
     save_head(folder, head, fields, provenance={}, vocabulary=vocabulary)
     return head
+
+
+def random_steps(folder, target_shape, kind, levels=3, vocabulary=None, **changes):
+    size = None if vocabulary is None else len(vocabulary)
+    config = replace(derive_steps(target_shape, kind, levels, draft_vocab_size=size), **changes)
+    head = make_head(config)
+    randomize(head)
+    save_head(Path(folder), head, step_fields(config), provenance={}, vocabulary=vocabulary)
+    return head
+
+
+def documented_drafter():
+    """Write the example of docs/methods.md into the working directory; return its --drafter."""
+    text = (ROOT / "docs" / "methods.md").read_text()
+    Path("bigram.py").write_text(re.search(r"```python\n(# bigram.py.*?)```", text, re.DOTALL)[1])
+    return "bigram:BigramDrafter"
 
 
 def byte_tokenizer():
@@ -133,7 +187,7 @@ def load_models(folder, **options):
 
 def make_engine(models, head, tree="plain", **sampling):
     options = TREES[tree] if isinstance(tree, str) else tree
-    draft = DraftOptions(ea_model_path=head and str(head), **options)
+    draft = DraftOptions(**{"ea_model_path": head and str(head), **options})
     return Method(models, draft, SamplingOptions(**sampling)).engine
 
 
@@ -163,50 +217,54 @@ def chain(levels):
     return StaticTree([[0] * n for n in range(1, levels + 1)])
 
 
-class ScriptedDrafter:
+class ScriptedDrafter(Drafter, Drafting):
     """Knows each row's whole text, and ranks the right token at `rank(position)`.
 
     A random head is almost never accepted; this one takes trees down any branch, to any depth.
     """
 
-    taps = ()
-
-    def __init__(self, texts, policy, vocab, rank=lambda position: 0):
-        self.all_texts, self.policy, self.vocab, self.rank = texts, policy, vocab, rank
-        self.max_nodes, self.vocabulary = policy.nodes, range(vocab)
+    def __init__(self, texts, vocab, rank=lambda position: 0):
+        self.all_texts, self.vocab, self.rank = texts, vocab, rank
 
     def start(self, rows, capacity):
         self.texts, self.roots = list(self.all_texts), [0] * rows
         return self
 
-    def advance(self, features, next_tokens, counts):
-        self.roots = [root + count for root, count in zip(self.roots, counts, strict=True)]
+    def advance(self, committed):
+        self.roots = [root + n for root, n in zip(self.roots, committed.counts, strict=True)]
+        self.depth, self.frontier, self.device = 1, 1, committed.tokens.device
 
     def keep_rows(self, rows):
         self.texts, self.roots = ([each[row] for row in rows] for each in (self.texts, self.roots))
 
-    def propose(self, roots):
-        self.depth, self.frontier, self.device = 1, 1, roots.device
-        return self.policy.grow(roots, self)
-
-    def children(self, count):
-        rows = []
+    def guess(self):
+        rows, count = [], min(10, self.vocab)
         for text, root in zip(self.texts, self.roots, strict=True):
             position = root + self.depth
             right = text[min(position, len(text) - 1)]
             rows.append([(right + n - self.rank(position)) % self.vocab for n in range(count)])
         tokens = torch.tensor(rows, device=self.device)[:, None].expand(-1, self.frontier, -1)
-        return tokens, (-0.4 - 0.9 * torch.arange(count, device=self.device)).expand(tokens.shape)
+        scores = -0.4 - 0.9 * torch.arange(count, device=self.device)
+        return Guess(scores.expand(tokens.shape), tokens)
 
     def descend(self, parents, tokens):
         self.depth, self.frontier = self.depth + 1, tokens.shape[1]
 
 
 def scripted(engine, texts, policy=None, rank=lambda position: 0):
-    drafter = ScriptedDrafter(
-        texts, policy or engine.drafter.policy, engine.target.vocab_size, rank
+    drafter, own = ScriptedDrafter(texts, engine.target.vocab_size, rank), engine.speculation
+    return replace(
+        engine,
+        speculation=Speculation(drafter, policy or own.policy, schedule=own and own.schedule),
     )
-    return replace(engine, drafter=drafter)
+
+
+def prompt_committed(text, features):
+    """What a drafter is given after the prefill of all but the last token of `text`."""
+    tokens = torch.tensor([text])
+    return Committed(
+        counts=[len(text) - 1], tokens=tokens[:, :-1], next_tokens=tokens[:, 1:], features=features
+    )
 
 
 def mixed_ranks(position):

@@ -1,4 +1,6 @@
-"""SmolLM2-135M-Instruct, the default target, with real heads."""
+"""Real models: SmolLM2-135M-Instruct, the default target, with real heads; and GPT-2."""
+
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,3 +84,16 @@ def test_each_round_accepts_what_upstream_accepts_with_the_reference_head(models
     assert generation.tokens[: len(theirs)] == theirs
     rounds = len(case["accepted"]) - 1
     assert [each.accepted for each in generation.rounds[:rounds]] == case["accepted"][:rounds]
+
+
+@pytest.mark.parametrize("tree", [{"schedule": "adaptive"}, {"nodes": 12, "levels": 4, "width": 3}])
+def test_gpt2_drafted_by_distilgpt2_gives_stock_generates_ids(tree):
+    models = support.load_models("openai-community/gpt2", chat_template=Path("plain"))
+    requests = [Request(prompt(models, text), 24) for text in QUESTIONS[:2]]
+    engine = make_engine(models, None, {"drafter_path": "distilbert/distilgpt2", **tree})
+    answers = engine.generate(requests)
+    stock = models.decoder.model
+    assert [each.tokens for each in answers] == [
+        support.stock_greedy(stock, request.prompt, 24) for request in requests
+    ]
+    assert pool(Tally.of(each, 0) for each in answers).tau > 1.5

@@ -6,17 +6,20 @@ import re
 import pytest
 
 import eagle
+from eagle import drafters
 from eagle.evaluation import plots, stats, tables
 from eagle.model.ea_model import EaModel
+from eagle.model.speculator import Speculator
 from tests import support
 
-SCRIPTS = """alpha speed inference_baseline gen_ea_alpha gen_ea_alpha_vicuna gen_ea_alpha_llama2chat
+SCRIPTS = """alpha speed inference_baseline inference_sps
+    gen_ea_alpha gen_ea_alpha_vicuna gen_ea_alpha_llama2chat
     gen_ea_answer gen_ea_answer_vicuna gen_ea_answer_llama2chat gen_ea_answer_llama3chat
     gen_ea_answer_mix gen_ea_answer_ds gen_ea_answer_qwen3 gen_baseline_answer
     gen_baseline_answer_vicuna gen_baseline_answer_llama2chat gen_baseline_answer_llama3chat
     gen_baseline_answer_mix"""
 MODULES = """eagle.evaluation.plots eagle.evaluation.tables eagle.model.ea_model
-    eagle.train.main_deepspeed"""
+    eagle.model.speculator eagle.train.main_deepspeed"""
 GENERATE = "self input_ids temperature top_p top_k max_new_tokens max_length log is_llama3 extra"
 SIGNATURES = {
     stats: "file base bench_name question_file",
@@ -32,15 +35,27 @@ SIGNATURES = {
     plots.draft_endings: "summaries",
     EaModel.from_pretrained: """use_eagle3 base_model_path ea_model_path total_token depth top_k
         threshold tree levels nodes width tree_choices taps torch_dtype dtype device_map
-        low_cpu_mem_usage""",
+        low_cpu_mem_usage backend drafter drafter_path schedule confidence_threshold""",
+    Speculator: "options",
+    drafters.Committed: "counts tokens next_tokens features verified_tokens verified_logits",
+    drafters.DraftContext: "vocab_size hidden_size device dtype base_model_path drafter_path",
+    drafters.Guess: "log_probabilities tokens",
+    drafters.Drafter.start: "self rows capacity",
+    drafters.Drafting.advance: "self committed",
+    drafters.Drafting.guess: "self",
+    drafters.Drafting.descend: "self parents tokens",
+    drafters.Drafting.keep_rows: "self rows",
     EaModel.eagenerate: GENERATE,
     EaModel.naivegenerate: GENERATE,
     EaModel.ea_generate: GENERATE,
 }
-TARGET = " base-model-path basepath model-path chat-template device dtype backend kernels"
-DRAFT = " drafter ea-model-path taps tree levels nodes width total-token depth top-k tree-choices"
+TARGET = (
+    " base-model-path basepath model-path chat-template device dtype backend device-map kernels"
+)
+DRAFT = """ drafter ea-model-path taps tree levels nodes width total-token depth top-k tree-choices
+    drafter-path schedule confidence-threshold greedy-draft"""
 SAMPLING = """ temperature top-p sample-top-k suppress-token-ids accept seed max-new-tokens
-    max-new-token context-length stop stop-token-ids"""
+    max-new-token context-length stop stop-token-ids posterior-threshold posterior-alpha"""
 QUESTIONS = " bench-name question-file question-begin question-end question-step"
 EVALUATION = """answer-file model-id preset paired base-file trace-trees system-prompt num-choices
     batch-size num-gpus-total use-eagle3 num-gpus-per-model max-gpu-memory load-in-8bit"""
@@ -55,6 +70,8 @@ FLAGS = {
     "demo": "output-dir max-new-tokens ea-model-path" + TARGET,
     "generate": TARGET + DRAFT + SAMPLING,
     "eval": EVALUATION + QUESTIONS + TARGET + DRAFT + SAMPLING,
+    "sweep": "output-dir peers trace-trees system-prompt num-choices batch-size"
+    + (QUESTIONS + TARGET + DRAFT + SAMPLING),
     "stats": "base bench-name question-file json csv",
     "equal": "base-model-path allow-ties json bench-name question-file chat-template device dtype",
     "report": "base bench-name question-file output max-answers",

@@ -36,7 +36,7 @@ class EqualOptions:
     question_file: Path | None = None
     """The same, as a file."""
     chat_template: Path | None = None
-    """vicuna, llama2 or a Jinja file; by default what the runs used, or the model's own."""
+    """plain, vicuna, llama2 or a Jinja file; by default what the runs used, or the model's own."""
     device: str = "auto"
     """Where the target runs."""
     dtype: DType = "auto"

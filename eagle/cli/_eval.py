@@ -4,7 +4,6 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +28,7 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
     path = parse_path("--preset", arguments)
     preset = read_preset(path) if path else None
     defaults = preset.options if preset else script.defaults()
-    options = script.complete(parse(EvalOptions, arguments, program, default=defaults))
+    options = script.complete(parse(EvalOptions, arguments, program, default=defaults)).spread()
     questions = read_questions(options.questions)
     from eagle.evaluation._ranks import Ranks, launch, was_launched
     from eagle.evaluation._runner import check, evaluate
@@ -39,7 +38,7 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
         "bench_name": options.questions.name,
         "published": preset and preset.published_for(options),
     }
-    runs = _make_runs(options, script, ranks.device(options.target.device), labels)
+    runs = _make_runs(options.on_device(ranks.device(options.target.device)), script, labels)
     if options.num_gpus_total > 1 and not was_launched():
         _check_gpus(options, runs[0])
         check(runs, questions)
@@ -52,14 +51,12 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
         print_stats(stats(*(run.path for run in runs)))
 
 
-def _make_runs(
-    options: EvalOptions, script: Script, device: str, labels: dict[str, Any]
-) -> list["Run"]:
+def _make_runs(options: EvalOptions, script: Script, labels: dict[str, Any]) -> list["Run"]:
     """The method's run and, if it is paired, the baseline's."""
     from eagle._wiring import Method, Models
     from eagle.evaluation._runner import Run
 
-    models = Models(replace(options.target, device=device), fallback_template=script.template)
+    models = Models(options.target, fallback_template=script.template)
     method = Method(models, options.draft, options.sampling)
     model_id = options.model_id or method.name
     path = options.answer_file or Path(

@@ -30,8 +30,8 @@ def command(arguments: Sequence[str], program: str) -> None:
     options = parse(ExportOptions, arguments, program)
     from eagle.decoders._target import Target
     from eagle.heads._export import export
-    from eagle.heads._storage import StoredHead
+    from eagle.heads._step_storage import open_head
 
     target = Target(options.base_model_path).shape if options.base_model_path else None
-    export(StoredHead(options.head, target, options.taps), options.to, options.output_dir, target)
+    export(open_head(options.head, target, options.taps), options.to, options.output_dir, target)
     print(f"wrote {options.output_dir}")

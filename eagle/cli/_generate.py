@@ -47,6 +47,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     tally = Tally.of(generation, levels=0)
     print(
         f"{tally.new_tokens} tokens, {number(tally.tokens_per_second, 1)} tokens/s, "
-        f"tau {number(tally.tau)}, stopped at {generation.stop_reason}",
+        f"tau {number(tally.tau)}, stopped at {generation.stop_reason}"
+        + (f"; lossy (--accept {options.sampling.accept})" if method.is_lossy else ""),
         file=sys.stderr,
     )

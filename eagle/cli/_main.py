@@ -12,6 +12,7 @@ _COMMANDS = {
     "demo": "compare plain, chain and tree decoding on a few two-turn questions",
     "generate": "stream the answer to a prompt",
     "eval": "answer a question set and log every round of every turn",
+    "sweep": "run a grid of drafters, rules, trees and temperatures, and report on it",
     "stats": "tau, n-alpha and speed of answer files, and why",
     "equal": "do two answer files hold the same output?",
     "report": "write an HTML page that compares runs and shows their rounds",

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from eagle._terminal import printable
-from eagle.evaluation._display import tables
+from eagle.evaluation._display import marked, tables
 from eagle.evaluation._stats import Summary
 
 _GAP = 2  # between columns
@@ -59,9 +59,8 @@ def print_remarks(summary: Summary) -> None:
 
 
 def print_stats(summary: Summary) -> None:
-    print_paragraph(
-        f"{summary['file']}: {summary['questions']} questions, {summary['turns']} turns"
-    )
+    name = marked(summary["file"], summary["lossy"])
+    print_paragraph(f"{name}: {summary['questions']} questions, {summary['turns']} turns")
     for table in tables(summary):
         print()
         print_paragraph(table.title)

@@ -30,5 +30,5 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation._report import write_report
 
     known = look_up(options.bench_name, options.question_file)
-    write_report(options.files, options.base, known, options.output, options.max_answers)
+    write_report(options.files, options.bases, known, options.output, options.max_answers)
     print_paragraph(f"wrote {options.output}")

@@ -9,7 +9,7 @@ from eagle.evaluation._options import EvalOptions
 
 @dataclass(frozen=True)
 class Script:
-    job: Literal["answer", "alpha", "baseline"] = "answer"
+    job: Literal["answer", "alpha", "baseline", "sps"] = "answer"
     bench_name: str | None = None
     temperature: float = 0.0
     template: str | None = None  # for a model that ships none
@@ -19,6 +19,9 @@ class Script:
 
     def defaults(self) -> EvalOptions:
         sampling = SamplingOptions(temperature=self.temperature)
+        if self.job == "sps":  # transformers' assisted generation, as Spec-Bench has it
+            draft = DraftOptions(drafter="model", schedule="heuristic")
+            return EvalOptions(draft=draft, sampling=replace(sampling, accept="rejection"))
         return EvalOptions(system_prompt=self.system_prompt, sampling=sampling)
 
     def complete(self, options: EvalOptions) -> EvalOptions:
@@ -51,6 +54,11 @@ _VICUNA = replace(_UPSTREAM, template="vicuna", temperature=1.0)
 _LLAMA2 = replace(_UPSTREAM, template="llama2", system_prompt="llama2", temperature=1.0)
 _LLAMA3 = replace(_UPSTREAM, system_prompt="llama2")
 _MIXTRAL = replace(_UPSTREAM, template="llama2", temperature=1.0)
+_SPEC_BENCH = Script(
+    bench_name="mt_bench",
+    template="vicuna",
+    answer_file="data/{bench}/model_answer/{model_id}.jsonl",
+)
 
 SCRIPTS = {
     "gen_ea_alpha": Script("alpha"),
@@ -68,10 +76,6 @@ SCRIPTS = {
     "gen_baseline_answer_llama2chat": replace(_LLAMA2, job="baseline"),
     "gen_baseline_answer_llama3chat": replace(_LLAMA3, job="baseline"),
     "gen_baseline_answer_mix": replace(_MIXTRAL, job="baseline"),
-    "inference_baseline": Script(
-        "baseline",
-        bench_name="mt_bench",
-        template="vicuna",
-        answer_file="data/{bench}/model_answer/{model_id}.jsonl",
-    ),
+    "inference_baseline": replace(_SPEC_BENCH, job="baseline"),
+    "inference_sps": replace(_SPEC_BENCH, job="sps"),
 }

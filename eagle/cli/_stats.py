@@ -31,6 +31,10 @@ class FileOptions:
     def __post_init__(self) -> None:
         require(self.files, "give at least one answer file")
 
+    @property
+    def bases(self) -> list[Path | None]:
+        return [self.base] * len(self.files)
+
 
 @dataclass(frozen=True)
 class StatsOptions(FileOptions):
@@ -46,7 +50,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     options = parse(StatsOptions, arguments, program)
     require(not (options.json and options.csv), "give --json or --csv, not both")
     known = look_up(options.bench_name, options.question_file)
-    summaries = stats_of(options.files, options.base, known)
+    summaries = stats_of(options.files, options.bases, known)
     if options.csv:
         write_csv(summaries, sys.stdout)
     for number, summary in enumerate(summaries):

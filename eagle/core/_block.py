@@ -1,5 +1,6 @@
 """The layout of a block of tokens that attends to a cached prefix."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -23,9 +24,29 @@ class Block:
         visible = depths[:, None] >= depths
         return Block(depths.expand(rows, -1), visible.expand(rows, -1, -1))
 
+    @staticmethod
+    def empty(rows: int, device: torch.device) -> "Block":
+        """The start of a tree whose root is the last token of the prefix."""
+        visible = torch.empty(rows, 1, 0, dtype=torch.bool, device=device)
+        return Block(torch.empty(rows, 0, dtype=torch.long, device=device), visible)
+
+    def below(self, parents: Tensor, depth: int) -> "Block":
+        """The tree's next level, whose `parents` [rows, nodes] index this block's tokens."""
+        rows, nodes = parents.shape
+        itself = torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(rows, -1, -1)
+        return Block(
+            torch.cat([self.depths, torch.full_like(parents, depth)], 1),
+            torch.cat([take(self.visible, parents), itself], 2),
+        )
+
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick `index` [rows, k] along the second axis of `values` [rows, n, ...]."""
     if values.dim() == 2:
         return values.gather(1, index)
     return values.gather(1, index[:, :, None].expand(-1, -1, values.shape[2]))
+
+
+def last_of(values: Tensor, counts: Sequence[int]) -> Tensor:
+    """Each row's last entry before its padding, as [rows, 1, ...]."""
+    return take(values, torch.tensor(counts, device=values.device)[:, None] - 1)

@@ -1,27 +1,36 @@
-"""The parts that the engine joins. docs/architecture.md shows how they fit."""
+"""The parts that the engine joins, beside the drafter. docs/architecture.md shows how they fit."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from eagle.core._block import Block
+from eagle.core._noise import Noise
 from eagle.core._sampling import Sampler
 from eagle.core._tree import Tree
 
+Reach = Literal["tree", "chain", "plain"]  # the widest drafts that a decoder can verify
+
 
 class Cache(Protocol):
-    def commit(self, path: Tensor, counts: Sequence[int]) -> None:
-        """Keep the first `counts[row]` nodes of `path` [rows, n] from the last verified block."""
+    def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
+        """Keep the first `counts[row]` scratch slots of `path` [rows, n]; None is 0, 1, 2..."""
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         """Drop every other row. `rows` ascends."""
 
 
+class Output(NamedTuple):
+    features: Tensor  # [rows, n, width] the inputs of the layers in `taps`, then the last state
+    logits: Tensor  # [rows, n, vocab]; from `prefill`, only each row's last: [rows, 1, vocab]
+
+
 class Decoder(Protocol):
-    """A token's features are the inputs of the layers in `taps`, then its last hidden state."""
+    @property
+    def reach(self) -> Reach: ...
 
     @property
     def device(self) -> torch.device: ...
@@ -32,59 +41,41 @@ class Decoder(Protocol):
     def new_cache(self, rows: int, capacity: int) -> Cache: ...
 
     def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: Any, taps: Sequence[int]
-    ) -> Tensor:
-        """Commit right-padded `tokens` [rows, n]; return their features [rows, n, width]."""
+        self, tokens: Tensor, counts: Sequence[int], cache: Any, taps: Sequence[int] = ()
+    ) -> Output:
+        """Run and commit right-padded `tokens` [rows, n]."""
 
-    def verify(self, tokens: Tensor, block: Block, cache: Any, taps: Sequence[int]) -> Tensor:
-        """Run `tokens` [rows, n] without committing them; return their features."""
-
-    def logits(self, features: Tensor) -> Tensor: ...
-
-
-class Drafting(Protocol):
-    """A drafter's state for one batch. Nothing carries over from one batch to the next."""
-
-    def advance(self, features: Tensor, next_tokens: Tensor, counts: Sequence[int]) -> None:
-        """Take in `counts[row]` newly committed tokens, first the prompt's and then each round's.
-
-        Each comes as the target's feature [rows, n, width] and the token after it [rows, n].
-        """
-
-    def propose(self, roots: Tensor) -> Tree:
-        """Draft from `roots` [rows], the last tokens that `advance` was given."""
-
-    def keep_rows(self, rows: Sequence[int]) -> None: ...
-
-
-class Drafter(Protocol):
-    @property
-    def max_nodes(self) -> int:
-        """The most nodes that a tree can have, root not counted."""
-
-    @property
-    def taps(self) -> Sequence[int]:
-        """The target's layers whose inputs it reads."""
-
-    @property
-    def vocabulary(self) -> Container[int]:
-        """The tokens that it is able to draft."""
-
-    def start(self, rows: int, capacity: int) -> Drafting:
-        """Begin a batch whose rows will hold at most `capacity` tokens."""
+    def verify(self, tokens: Tensor, block: Block, cache: Any, taps: Sequence[int] = ()) -> Output:
+        """Run `tokens` [rows, n] without committing them."""
 
 
 class Frontier(Protocol):
     """The deepest nodes of a growing tree; at first, the root alone."""
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
-        """Each node's likeliest next tokens and their log-probabilities: [rows, nodes, count]."""
+        """Each node's next tokens and their log-probabilities, or -inf: [rows, nodes, count]."""
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         """Move to the nodes `tokens` [rows, nodes]; `parents` index the present frontier."""
 
 
+@dataclass(frozen=True)
+class Limits:
+    """Where each row stops drafting. To stop early, a policy reads back from the device."""
+
+    levels: Tensor  # [rows]
+    floors: Tensor  # [rows] the log of a confidence threshold
+
+    def let_grow(self, level: int, log_probabilities: Tensor) -> Tensor:
+        """Which nodes of `level` [rows, n] may have children."""
+        return (level < self.levels[:, None]) & (log_probabilities >= self.floors[:, None])
+
+
 class TreePolicy(Protocol):
+    @property
+    def levels(self) -> int:
+        """The most levels that it drafts."""
+
     @property
     def nodes(self) -> int:
         """The most nodes that it drafts."""
@@ -93,7 +84,7 @@ class TreePolicy(Protocol):
     def expansions(self) -> int:
         """The most nodes that it descends to in one tree."""
 
-    def grow(self, roots: Tensor, frontier: Frontier) -> Tree: ...
+    def grow(self, roots: Tensor, frontier: Frontier, limits: Limits | None = None) -> Tree: ...
 
 
 @dataclass(frozen=True)
@@ -104,6 +95,25 @@ class Verdict:
 
 
 class AcceptRule(Protocol):
-    def __call__(
-        self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Tensor | None
-    ) -> Verdict: ...
+    def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict: ...
+
+
+class Outcome(NamedTuple):
+    """What a schedule learns from a round."""
+
+    levels: int  # drafted
+    accepted: list[float]  # the draft's probability of each accepted token
+    rejected: float | None  # and of the first one rejected, if there was one
+
+
+class Schedule(Protocol):
+    """How far one answer drafts in its next round."""
+
+    @property
+    def levels(self) -> int: ...
+
+    @property
+    def threshold(self) -> float | None:
+        """A token whose draft probability is under this is verified, but gets no children."""
+
+    def learn(self, outcome: Outcome) -> None: ...

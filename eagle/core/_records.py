@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit"]
+StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria"]
 # Why a round accepted no further token (docs/metrics.md).
 Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_ended", "stopped"]
 
@@ -39,6 +39,8 @@ class Round:
     passed: int = 0  # drafted nodes that the target agrees with, even after a rejection
     ended_by: Ending | None = None  # None in plain decoding
     tree: TreeTrace | None = None  # only where the engine traces trees
+    levels: int = 0  # of the deepest drafted node
+    threshold: float | None = None  # the schedule's confidence threshold in this round
 
 
 @dataclass
@@ -50,6 +52,7 @@ class Generation:
     rounds: list[Round] = field(default_factory=list)
     prefill_time: float = 0.0
     stop_reason: StopReason | None = None
+    log_probability: float | None = None  # of the tokens, if the engine scores them
 
     @property
     def length(self) -> int:

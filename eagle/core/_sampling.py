@@ -1,14 +1,14 @@
 """How the target's next token is chosen from its logits."""
 
-import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from eagle.core._block import take
-
+# How a drafter's children are picked when sampling: its likeliest tokens, the likeliest once the
+# target's own noise is added, or a sample of its own.
+Picking = Literal["likeliest", "shared_noise", "sampled"]
 _NUCLEUS_GUESS = 512
 
 
@@ -19,35 +19,18 @@ class Sampler:
     top_k: int = 0  # 0 keeps every token
     suppressed: tuple[int, ...] = ()
 
-    def noise(
-        self, seeds: Sequence[int], positions: Sequence[int], depths: int, logits: Tensor
-    ) -> Tensor | None:
-        """Gumbel noise [rows, depths, vocab] for each row's next positions; None when greedy.
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0
 
-        It depends on the seed and the position alone, so the token drawn at a position is the same
-        however the text was drafted or batched. One uniform number and a cumulative sum would be
-        cheaper, but a rounding error would then change the token at each of many tiny intervals.
-        """
-        if self.temperature == 0:
-            return None
-        uniform = torch.empty(len(seeds), depths, logits.shape[-1], device=logits.device)
-        generator = torch.Generator(logits.device)
-        for row, (seed, position) in enumerate(zip(seeds, positions, strict=True)):
-            for depth in range(depths):
-                generator.manual_seed(derive_seed(seed, position + depth))
-                uniform[row, depth].uniform_(generator=generator)
-        return uniform.clamp_(min=1e-10).log_().neg_().log_().neg_()
-
-    def draw(self, logits: Tensor, depths: Tensor, noise: Tensor | None) -> Tensor:
-        """One token for each of `logits` [rows, nodes, vocab], with the noise of its depth."""
+    def scores(self, logits: Tensor) -> Tensor:
+        """The next token is the largest of these; when sampling, after Gumbel noise is added."""
         if self.suppressed:
             banned = torch.tensor(self.suppressed, device=logits.device)
             logits = logits.index_fill(-1, banned, -torch.inf)
-        if noise is None:
-            return logits.max(-1).indices
-        return (self._filtered(logits) + take(noise, depths)).max(-1).indices
+        return logits if self.is_greedy else self.filtered(logits)
 
-    def _filtered(self, logits: Tensor) -> Tensor:
+    def filtered(self, logits: Tensor) -> Tensor:
         """Temperature, then top-k, then top-p, as in transformers."""
         scores = logits.float()
         scores = (scores - scores.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
@@ -68,8 +51,3 @@ def _nucleus(probabilities: Tensor, mass: float) -> Tensor:
         best = probabilities.topk(vocab)
     needed = best.values.cumsum(-1) - best.values < mass
     return torch.zeros_like(probabilities, dtype=torch.bool).scatter_(-1, best.indices, needed)
-
-
-def derive_seed(*keys: int | str) -> int:
-    """Unrelated seeds for related keys, the same on every machine."""
-    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=7).digest(), "little")

@@ -32,6 +32,8 @@ class Tree:
     levels: int  # no node is deeper
     scores: Tensor | None = None  # [rows, nodes] the draft's log-probability of each path
     candidates: Candidates | None = None  # None where nothing is pruned
+    # [rows, nodes, vocab] what each node's children were sampled from; None if they were picked
+    sampled_from: Tensor | None = None
 
     @staticmethod
     def build(tokens: Tensor, parents: Tensor, valid: Tensor, levels: int) -> "Tree":
@@ -63,11 +65,26 @@ class Tree:
         path = node.new_zeros(len(node), self.levels + 1)
         return path.scatter_add_(1, self.depths, numbers * on_path)
 
-    def has_child(self, node: Tensor) -> Tensor:
-        return ((self.parents == node[:, None]) & self.valid)[:, 1:].any(1)
+    def drafted(self, among: Tensor | bool = True) -> Tensor:
+        """Mark the valid nodes of `among` [rows, nodes], without the root."""
+        return self.valid & (self.depths > 0) & among
+
+    def reached(self, passes: Tensor) -> Tensor:
+        """Mark the root, and the nodes whose whole path `passes` [rows, nodes]."""
+        return ~(self.ancestors & ~passes[:, None])[:, :, 1:].any(2)
+
+    def children_of(self, node: Tensor) -> Tensor:
+        return self.drafted(self.parents == node[:, None])
+
+    def of_tokens(self, values: Tensor) -> Tensor:
+        """From `values` [rows, nodes, vocab], what each node's parent gives its token."""
+        return take(values.flatten(1), self.parents * values.shape[2] + self.tokens)
 
     def weighed(self, node: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether any child of `node` [rows] was weighed, and whether `token` [rows] was one."""
-        candidates = self.candidates or Candidates(self.tokens[:, 1:], self.parents[:, 1:])
-        children = candidates.parents == node[:, None]
-        return children.any(1), (children & (candidates.tokens == token[:, None])).any(1)
+        """Whether a child of `node` [rows] was weighed; and whether `token` was, and dropped."""
+        children = self.children_of(node)
+        if self.candidates is None:
+            return children.any(1), torch.zeros_like(node, dtype=torch.bool)
+        weighed = self.candidates.parents == node[:, None]
+        kept = (children & (self.tokens == token[:, None])).any(1)
+        return weighed.any(1), (weighed & (self.candidates.tokens == token[:, None])).any(1) & ~kept

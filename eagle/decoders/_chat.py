@@ -38,7 +38,8 @@ class Chat:
     def require_template(self) -> None:
         require(
             self.tokenizer.chat_template,
-            f"{self._name} has no chat template; give --chat-template vicuna, llama2 or a file",
+            f"{self._name} has no chat template; "
+            "give --chat-template plain, vicuna, llama2 or a file",
         )
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:

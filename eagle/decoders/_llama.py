@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from eagle.core._block import Block
+from eagle.core._block import Block, last_of
+from eagle.core._protocols import Output, Reach
 from eagle.nn._architecture import Architecture
 from eagle.nn._cache import CachedAttention, KVCache
 from eagle.nn._stack import LayerStack
 
 
 class LlamaDecoder(nn.Module):
+    reach: Reach = "tree"
+
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
@@ -33,14 +36,16 @@ class LlamaDecoder(nn.Module):
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: KVCache, taps: Sequence[int] = ()
-    ) -> Tensor:
+    ) -> Output:
         chunks = [self(tokens[:, part], attend, taps) for part, attend in cache.extend(counts)]
-        return torch.cat(chunks, 1)
+        features = torch.cat(chunks, 1)
+        return Output(features, self.logits(last_of(features, counts)))
 
     def verify(
         self, tokens: Tensor, block: Block, cache: KVCache, taps: Sequence[int] = ()
-    ) -> Tensor:
-        return self(tokens, cache.attention(block), taps)
+    ) -> Output:
+        features = self(tokens, cache.attention(block), taps)
+        return Output(features, self.logits(features))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens).to(self.norm.weight.dtype)

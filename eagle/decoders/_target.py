@@ -1,5 +1,6 @@
-"""A target model on disk. Opening it checks everything but reads no weights."""
+"""A language model on disk. Opening it checks what it can, but reads no weights."""
 
+import logging
 from functools import cached_property
 from typing import Any
 
@@ -7,32 +8,51 @@ import torch
 import transformers
 from torch import Tensor
 
-from eagle._errors import require
+from eagle._errors import EagleError, Unsupported, import_extra, require, some_of
+from eagle._options import Backend
 from eagle.decoders._chat import Chat
+from eagle.decoders._describing import describe, empty_model
 from eagle.decoders._llama import LlamaDecoder
+from eagle.decoders._probe import AnyStock, probed_decoder
 from eagle.nn._architecture import parse_architecture, read_config
 from eagle.nn._checkpoint import Checkpoint, locate
 from eagle.nn._weights import Placement, check_shapes, load_frozen, stored_shapes
 
+AnyDecoder = LlamaDecoder | AnyStock
 _EMBEDDINGS = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
 
 
 class Target:
     def __init__(
-        self, name: str, chat_template: str | None = None, fallback_template: str | None = None
+        self,
+        name: str,
+        chat_template: str | None = None,
+        fallback_template: str | None = None,
+        backend: Backend = "auto",
     ) -> None:
         self.name, self._templates = name, (chat_template, fallback_template)
         self.folder = locate(name)
         self._config = read_config(self.folder / "config.json")
-        self.shape = parse_architecture(self._config, name)
+        self.backend: Backend = "transformers" if backend == "transformers" else "fast"
+        try:
+            self.shape = parse_architecture(self._config, name)
+        except Unsupported as unsupported:
+            require(backend != "fast", f"{unsupported}; or use --backend transformers")
+            self.shape, self.backend = (
+                describe(empty_model(self._config, name), name),
+                "transformers",
+            )
+            if backend == "auto":
+                logging.getLogger(__name__).info("using --backend transformers (%s)", unsupported)
         self._checkpoint = Checkpoint(self.folder)
-        expected = stored_shapes(self._empty_decoder())
-        check_shapes(
-            {self._stored_name(name): shape for name, shape in expected.items()},
-            self._checkpoint.shapes,
-            name,
-        )
+        if self.backend == "fast":
+            expected = stored_shapes(self._empty_decoder())
+            check_shapes(
+                {self._stored_name(name): shape for name, shape in expected.items()},
+                self._checkpoint.shapes,
+                name,
+            )
 
     @cached_property
     def chat(self) -> Chat:
@@ -55,25 +75,57 @@ class Target:
         return frozenset(listed)
 
     @property
+    def has_tokenizer(self) -> bool:
+        return any(self.folder.glob("tokenizer*")) or any(self.folder.glob("vocab.*"))
+
+    @property
     def stored_dtype(self) -> torch.dtype:
-        return self._checkpoint.read(self._stored_name(_EMBEDDINGS), rows=1).dtype
+        """That of the embeddings, which even a quantized checkpoint keeps in floating point."""
+        shapes = self._checkpoint.shapes
+        name = max(
+            shapes,
+            key=lambda name: (shapes[name][:1] == (self.shape.vocab_size,), len(shapes[name])),
+        )
+        return self._checkpoint.read(name, rows=1).dtype
 
     def embeddings(self) -> Tensor:
+        """Read from the file: for the fast back end only, as is `lm_head`."""
         return self._read(_EMBEDDINGS)
 
     def lm_head(self) -> Tensor:
         return self._read(_LM_HEAD)
 
-    def load(self, placement: Placement) -> LlamaDecoder:
+    def load(self, placement: Placement) -> AnyDecoder:
+        if self.backend == "transformers":
+            model = self.load_stock(placement.device, placement.dtype, placement.device_map)
+            return probed_decoder(model, self.shape.rope.positions, self.name)
         decoder = self._empty_decoder()
         load_frozen(decoder, self._read, placement)
         return decoder
 
-    def load_stock(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """The same weights in transformers' own model, to compare with."""
+    def load_stock(
+        self, device: torch.device, dtype: torch.dtype, device_map: str | None = None
+    ) -> Any:
+        """The weights in transformers' own model."""
         transformers.logging.disable_progress_bar()
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=dtype)
-        return model.to(device)
+        if device_map:
+            import_extra("accelerate", "split")
+        try:
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.folder,
+                dtype=dtype,
+                device_map=device_map,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        except Exception as error:  # each loader and quantizer has errors of its own
+            raise EagleError(f"transformers cannot load {self.name}: {error}") from None
+        require(  # it would fill them with random numbers, and go on
+            not report["missing_keys"],
+            f"{self.name} does not match its config.json; "
+            f"missing tensors: {some_of(report['missing_keys'])}",
+        )
+        return (model if device_map else model.to(device)).requires_grad_(False)
 
     def _empty_decoder(self) -> LlamaDecoder:
         with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""The prompts of chat models that are older than chat templates."""
+"""The prompts of chat models that are older than chat templates, and of base models."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _MODEL_NAMES = {"vicuna": "vicuna", "llama2": r"llama[-_]?2\D.*chat"}
 
 def read_template(choice: Path) -> str:
     """A file, or the name of a built-in template."""
-    if str(choice) in _MODEL_NAMES and not choice.is_file():
+    if str(choice) in (*_MODEL_NAMES, "plain") and not choice.is_file():
         choice = Path(__file__).parent / "templates" / f"{choice}.jinja"
     return read_text(choice)
 

@@ -2,110 +2,73 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from eagle.core._block import Block, take
-from eagle.core._protocols import TreePolicy
-from eagle.core._tree import Tree
-from eagle.heads._head import Head
+from eagle.core._block import Block, last_of, take
+from eagle.core._drafter import Committed, Drafter, Drafting, Guess
+from eagle.heads._head import AttentionHead
 from eagle.nn._cache import KVCache
 
 
-@dataclass(frozen=True)
-class DraftModel:
+@dataclass
+class EagleDrafter(Drafter):
     """A head with the embeddings before it and the output layer after it."""
 
-    head: Head
-    taps: tuple[int, ...]
+    head: AttentionHead
     embed: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
-    vocabulary: Tensor  # the target id of each logit
+    ids: Tensor  # the target id of each logit
     dtype: torch.dtype
+    taps: Sequence[int] = ()
 
-
-@dataclass(frozen=True)
-class EagleDrafter:
-    model: DraftModel
-    policy: TreePolicy
-
-    @property
-    def max_nodes(self) -> int:
-        return self.policy.nodes
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.model.taps
-
-    @cached_property
-    def vocabulary(self) -> frozenset[int]:
-        return frozenset(self.model.vocabulary.tolist())
+    def __post_init__(self) -> None:
+        self.vocabulary = frozenset(self.ids.tolist())
 
     def start(self, rows: int, capacity: int) -> "EagleDrafting":
-        # Advancing is padded to the longest accepted path; growing needs a slot per expansion.
-        scratch = max(self.policy.nodes + 1, self.policy.expansions)
-        like = self.model.vocabulary.new_empty(0, dtype=self.model.dtype)
-        cache = KVCache(self.model.head.config.shape, rows, capacity + scratch, like)
-        return EagleDrafting(self.model, self.policy, cache)
+        like = self.ids.new_empty(0, dtype=self.dtype)
+        return EagleDrafting(self, KVCache(self.head.config.shape, rows, capacity, like))
 
 
-class EagleDrafting:
+class EagleDrafting(Drafting):
     """The cache's prefix only ever sees the target's true features.
 
     The head's guesses stay in scratch slots and are overwritten. Keeping them would leave the
     output right and quietly cost a tenth of the acceptance.
     """
 
-    _predicted: Tensor  # [rows, 1, hidden] the head's state at the root
+    _states: Tensor  # [rows, nodes, hidden] the head's, at the frontier
+    _block: Block
 
-    def __init__(self, model: DraftModel, policy: TreePolicy, cache: KVCache) -> None:
-        self._model, self._policy, self._cache = model, policy, cache
+    def __init__(self, drafter: EagleDrafter, cache: KVCache) -> None:
+        self._drafter, self._cache = drafter, cache
 
-    def advance(self, features: Tensor, next_tokens: Tensor, counts: Sequence[int]) -> None:
-        head, embed = self._model.head, self._model.embed
+    def advance(self, committed: Committed) -> None:
+        head, embed = self._drafter.head, self._drafter.embed
+        tokens, features = committed.next_tokens, committed.features
         predicted = [
-            head(embed(next_tokens[:, columns]), head.project(features[:, columns]), attend)
-            for columns, attend in self._cache.extend(counts)
+            head(embed(tokens[:, columns]), head.project(features[:, columns]), attend)
+            for columns, attend in self._cache.extend(committed.counts)
         ]
-        self._predicted = take(torch.cat(predicted, 1), next_tokens.new_tensor(counts)[:, None] - 1)
+        self._start_at(last_of(torch.cat(predicted, 1), committed.counts))
 
-    def propose(self, roots: Tensor) -> Tree:
-        return self._policy.grow(roots, _Frontier(self._model, self._cache, self._predicted))
-
-    def keep_rows(self, rows: Sequence[int]) -> None:
-        self._cache.keep_rows(rows)
-        self._predicted = self._predicted[list(rows)]
-
-
-class _Frontier:
-    def __init__(self, model: DraftModel, cache: KVCache, predicted: Tensor) -> None:
-        self._model, self._cache = model, cache
-        self._states = predicted  # [rows, nodes, hidden]
-        self._depth = 0
-        rows = len(predicted)  # the root is in the head's prefix, so no scratch slot is in use yet
-        self._block = Block(
-            predicted.new_empty(rows, 0, dtype=torch.long),
-            predicted.new_empty(rows, 1, 0, dtype=torch.bool),
-        )
-
-    def children(self, count: int) -> tuple[Tensor, Tensor]:
-        logits = self._model.logits(self._model.head.readout(self._states))
-        # An overflow in the head may cost acceptance, but must not break the tree's ordering.
-        best = logits.float().nan_to_num_().log_softmax(-1).topk(count)
-        return self._model.vocabulary[best.indices], best.values
+    def guess(self) -> Guess:
+        logits = self._drafter.logits(self._drafter.head.readout(self._states))
+        return Guess(logits.float().log_softmax(-1), self._drafter.ids)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        rows, nodes = tokens.shape
-        itself = torch.eye(nodes, dtype=torch.bool, device=tokens.device).expand(rows, -1, -1)
-        self._block = Block(
-            torch.cat([self._block.depths, torch.full_like(tokens, self._depth)], 1),
-            torch.cat([take(self._block.visible, parents), itself], 2),
-        )
-        self._states = self._model.head(
-            self._model.embed(tokens),
+        self._block = self._block.below(parents, self._depth)
+        self._states = self._drafter.head(
+            self._drafter.embed(tokens),
             take(self._states, parents),
             self._cache.attention(self._block),
         )
         self._depth += 1
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        self._cache.keep_rows(rows)
+        self._start_at(self._states[list(rows)])
+
+    def _start_at(self, roots: Tensor) -> None:
+        self._states, self._depth, self._block = roots, 0, Block.empty(len(roots), roots.device)

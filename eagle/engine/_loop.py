@@ -10,10 +10,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle._errors import require
 from eagle.core._block import take
-from eagle.core._protocols import AcceptRule, Decoder, Drafter
+from eagle.core._drafter import Committed
+from eagle.core._noise import Noise
+from eagle.core._protocols import AcceptRule, Decoder
 from eagle.core._records import Generation, Request, Round
 from eagle.core._sampling import Sampler
 from eagle.core._tree import Tree
+from eagle.engine._speculation import Proposer, Speculation
 from eagle.engine._stopping import Stops
 from eagle.engine._walks import read_walks, trace
 
@@ -21,11 +24,13 @@ from eagle.engine._walks import read_walks, trace
 @dataclass(frozen=True)
 class Engine:
     target: Decoder
-    drafter: Drafter | None
+    speculation: Speculation | None
     accept: AcceptRule
     sampler: Sampler
     stops: Stops
-    traces: bool = False  # keep each round's tree, outside its timing
+    # Neither of these is in the timings.
+    traces: bool = False  # keep each round's tree
+    scores: bool = False  # sum the output's log-probability under the target
 
     def generate(
         self, requests: Sequence[Request], on_round: Callable[[], object] = lambda: None
@@ -67,41 +72,55 @@ class _Batch:
         self.engine, self.rows = engine, rows
         started = self._now()
         longest = max(row.length + engine.stops.room(row) for row in rows)
-        drafter = engine.drafter
-        scratch = 1 + drafter.max_nodes if drafter else 1
+        speculation = engine.speculation
+        scratch = 1 + speculation.policy.nodes if speculation else 1
         self.cache = engine.target.new_cache(len(rows), longest + scratch)
-        self.drafting = drafter.start(len(rows), longest) if drafter else None
-        self.taps = drafter.taps if drafter else ()
-        self._prefill()
+        self.proposer = Proposer(speculation, len(rows), longest) if speculation else None
+        self.taps = speculation.drafter.taps if speculation else ()
+        logits, first = self._prefill()
         elapsed = self._now() - started
         for row in rows:
             row.prefill_time = elapsed / len(rows)
+        if engine.scores:
+            _score(rows, logits, first, [1] * len(rows))
 
     def run_round(self) -> None:
-        engine, drafter, rows = self.engine, self.engine.drafter, self.rows
+        engine, proposer, rows = self.engine, self.proposer, self.rows
+        thresholds = [each.threshold for each in proposer.schedules] if proposer else []
         started = self._now()
-        tree = self._draft()
+        noise = self._noise()
+        tree = self._draft(noise)
         drafted = self._now()
-        features = engine.target.verify(tree.tokens, tree.block(), self.cache, self.taps)
-        logits = engine.target.logits(features)
+        features, logits = engine.target.verify(tree.tokens, tree.block(), self.cache, self.taps)
         verified = self._now()
 
-        verdict = engine.accept(tree, logits, engine.sampler, self._noise(tree.levels + 1, logits))
+        verdict = engine.accept(tree, logits, engine.sampler, noise)
         path = tree.path_to(verdict.last)  # [rows, levels + 1]
         emitted, walks = read_walks(tree, verdict, path)
         counts = [
             engine.stops.append(row, walk.tokens) for row, walk in zip(rows, walks, strict=True)
         ]
-        self.cache.commit(path, counts)
+        self.cache.commit(path if max(counts) > 1 else None, counts)
         committed = self._now()
-        self._advance_drafter(take(features, path), emitted, counts)
+        if proposer and self._goes_on():
+            kept = path[:, : max(counts)]
+            news = Committed(
+                counts=counts,
+                tokens=take(tree.tokens, kept),
+                next_tokens=emitted[:, : max(counts)],
+                features=take(features, kept),
+                verified_tokens=tree.tokens.where(tree.valid, -1),
+                verified_logits=logits,
+            )
+            proposer.drafting.advance(news)
+            proposer.learn(tree, path, verdict.last, walks)
         advanced = self._now()
         self._drop_finished()
         ended = self._now()
 
+        drafter = engine.speculation and engine.speculation.drafter
         for index, (row, count, walk) in enumerate(zip(rows, counts, walks, strict=True)):
             accepted, stopped = min(walk.accepted, count), row.stop_reason is not None
-            ending = walk.ending(count, stopped, drafter.vocabulary) if drafter else None
             record = Round(
                 accept_length=count,
                 accepted=accepted,
@@ -111,49 +130,58 @@ class _Batch:
                 verify_time=(verified - drafted) / len(rows),
                 round_time=(ended - started) / len(rows),
                 passed=walk.passed,
-                ended_by=ending,
+                ended_by=walk.ending(count, stopped, drafter.vocabulary) if drafter else None,
                 tree=trace(tree, index, path[index, : accepted + 1]) if engine.traces else None,
+                levels=walk.levels,
+                threshold=thresholds[index] if thresholds else None,
             )
             row.rounds.append(record)
+        if engine.scores:
+            _score(rows, take(logits, path), emitted, counts)
 
-    def _prefill(self) -> None:
+    def _prefill(self) -> tuple[Tensor, Tensor]:
+        """Return the first token's logits [rows, 1, vocab], and that token [rows, 1]."""
         engine = self.engine
         counts = [row.length for row in self.rows]
         prompts = [self._tensor(row.request.prompt) for row in self.rows]
         tokens = pad_sequence(prompts, batch_first=True)
-        features = engine.target.prefill(tokens, counts, self.cache, self.taps)
+        features, logits = engine.target.prefill(tokens, counts, self.cache, self.taps)
         last = self._tensor(counts)[:, None] - 1
-        logits = engine.target.logits(take(features, last))
-        first = engine.sampler.draw(logits, torch.zeros_like(last), self._noise(1, logits))
+        tree = Tree.of_roots(take(tokens, last)[:, 0])
+        first = engine.accept(tree, logits, engine.sampler, self._noise()).next_token[:, None]
         for row, token in zip(self.rows, first.tolist(), strict=True):
             engine.stops.append(row, token)
-        self._advance_drafter(features, tokens.roll(-1, 1).scatter_(1, last, first), counts)
+        if self.proposer and self._goes_on():
+            following = tokens.roll(-1, 1).scatter_(1, last, first)
+            self.proposer.drafting.advance(
+                Committed(counts=counts, tokens=tokens, next_tokens=following, features=features)
+            )
         self._drop_finished()
+        return logits, first
 
-    def _draft(self) -> Tree:
+    def _draft(self, noise: Noise) -> Tree:
         roots = self._tensor([row.tokens[-1] for row in self.rows])
         # One token of a row's room is the target's own.
         depths = [self.engine.stops.room(row) - 1 for row in self.rows]
-        if self.drafting is None or max(depths) == 0:
+        if self.proposer is None or max(depths) == 0:
             return Tree.of_roots(roots)
-        tree = self.drafting.propose(roots)
+        tree = self.proposer.propose(roots, self.engine.sampler, noise)
         return tree.pruned_to(self._tensor(depths)) if min(depths) < tree.levels else tree
 
-    def _advance_drafter(self, features: Tensor, next_tokens: Tensor, counts: list[int]) -> None:
-        if self.drafting and any(row.stop_reason is None for row in self.rows):
-            self.drafting.advance(features[:, : max(counts)], next_tokens[:, : max(counts)], counts)
+    def _goes_on(self) -> bool:
+        return any(row.stop_reason is None for row in self.rows)
 
     def _drop_finished(self) -> None:
         kept = [index for index, row in enumerate(self.rows) if row.stop_reason is None]
         if 0 < len(kept) < len(self.rows):
             self.cache.keep_rows(kept)
-            if self.drafting:
-                self.drafting.keep_rows(kept)
+            if self.proposer:
+                self.proposer.keep_rows(kept)
         self.rows = [self.rows[index] for index in kept]
 
-    def _noise(self, depths: int, logits: Tensor) -> Tensor | None:
-        seeds = [row.request.seed for row in self.rows]
-        return self.engine.sampler.noise(seeds, [row.length for row in self.rows], depths, logits)
+    def _noise(self) -> Noise:
+        seeds, target = [row.request.seed for row in self.rows], self.engine.target
+        return Noise(seeds, [row.length for row in self.rows], target.vocab_size, target.device)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, device=self.engine.target.device)
@@ -162,3 +190,10 @@ class _Batch:
         if self.engine.target.device.type == "cuda":
             torch.cuda.synchronize(self.engine.target.device)
         return time.perf_counter()
+
+
+def _score(rows: Sequence[Generation], logits: Tensor, tokens: Tensor, counts: list[int]) -> None:
+    """Under the target as it is: at temperature 1, with no filter."""
+    table = logits.float().log_softmax(-1).gather(2, tokens[:, :, None])[:, :, 0].tolist()
+    for row, values, count in zip(rows, table, counts, strict=True):
+        row.log_probability = (row.log_probability or 0.0) + sum(values[:count])

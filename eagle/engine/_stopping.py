@@ -13,6 +13,7 @@ class Stops:
     eos_token_ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
     decode: Callable[[Sequence[int]], str] | None = None  # needed for `strings`
+    criteria: Callable[[Generation], bool] | None = None  # a caller's own
 
     def check_prompt(self, prompt: Sequence[int], label: str = "the prompt") -> None:
         require(prompt, f"{label} is empty")
@@ -47,6 +48,8 @@ class Stops:
             tail = self.decode(generation.tokens[-window:])
             if any(string in tail for string in self.strings):
                 return "stop_string"
+        if self.criteria and self.criteria(generation):
+            return "criteria"
         if len(generation.tokens) == generation.request.max_new_tokens:
             return "max_new_tokens"
         return "context_limit" if generation.length == self.context_length else None

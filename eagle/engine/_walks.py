@@ -1,13 +1,13 @@
 """What the host learns of each row's walk down its tree."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from eagle.core._block import take
-from eagle.core._protocols import Verdict
+from eagle.core._protocols import Outcome, Verdict
 from eagle.core._records import Ending, TreeTrace
 from eagle.core._tree import Tree
 
@@ -15,24 +15,26 @@ from eagle.core._tree import Tree
 class Walk(NamedTuple):
     tokens: list[int]  # the accepted drafts, then the target's own token
     nodes: int = 0
+    levels: int = 0
     passed: int = 0
     # The rest is about the last accepted node.
     rejected: int = 0  # 1 if it had a child in the tree
     expanded: int = 0  # 1 if the drafter weighed children for it
-    pruned: int = 0  # 1 if the target's token was one of those
+    pruned: int = 0  # 1 if the target's token was one of those, but is not in the tree
 
     @property
     def accepted(self) -> int:
         return len(self.tokens) - 1
 
-    def ending(self, emitted: int, stopped: bool, vocabulary: Container[int]) -> Ending:
+    def ending(self, emitted: int, stopped: bool, vocabulary: Container[int] | None) -> Ending:
         if emitted <= self.accepted or (stopped and not self.rejected):
             return "stopped"
         if not self.expanded:
             return "tree_ended"
         if self.pruned:
             return "pruned"
-        return "not_among_children" if self.tokens[-1] in vocabulary else "outside_vocabulary"
+        draftable = vocabulary is None or self.tokens[-1] in vocabulary
+        return "not_among_children" if draftable else "outside_vocabulary"
 
 
 def read_walks(tree: Tree, verdict: Verdict, path: Tensor) -> tuple[Tensor, list[Walk]]:
@@ -42,11 +44,23 @@ def read_walks(tree: Tree, verdict: Verdict, path: Tensor) -> tuple[Tensor, list
         return token[:, None], [Walk([each]) for each in token.tolist()]
     depth = take(tree.depths, last[:, None])
     emitted = take(tree.tokens, path).roll(-1, 1).scatter_(1, depth, token[:, None])
-    nodes = tree.valid.sum(1) - 1
-    facts = [nodes, verdict.passed, tree.has_child(last), *tree.weighed(last, token)]
+    facts = [tree.valid.sum(1) - 1, (tree.depths * tree.valid).amax(1), verdict.passed]
+    facts += [tree.children_of(last).any(1), *tree.weighed(last, token)]
     table = torch.cat([depth, torch.stack(facts, 1), emitted], 1).tolist()
     return emitted, [
         Walk(rest[len(facts) :][: accepted + 1], *rest[: len(facts)]) for accepted, *rest in table
+    ]
+
+
+def read_outcomes(tree: Tree, path: Tensor, last: Tensor, walks: Sequence[Walk]) -> list[Outcome]:
+    """Of several rejected siblings, the first stands for all."""
+    assert tree.scores is not None
+    own = (tree.scores - take(tree.scores, tree.parents)).exp()
+    first_rejected = tree.children_of(last).max(1, keepdim=True).indices
+    table = take(own, torch.cat([first_rejected, path[:, 1:]], 1)).tolist()
+    return [
+        Outcome(walk.levels, accepted[: walk.accepted], rejected if walk.rejected else None)
+        for walk, (rejected, *accepted) in zip(walks, table, strict=True)
     ]
 
 

@@ -45,6 +45,8 @@ class Rounds(BaseModel):
     round_time: list[_Seconds] | None = None
     passed: list[_Count] | None = None
     ended_by: list[Ending] | None = None
+    levels: list[_Length] | None = None  # under a schedule
+    threshold: list[_Figure] | None = None
 
 
 class Trace(BaseModel):
@@ -73,6 +75,7 @@ class Turn(_LevelCounts):
     token_texts: list[str] | None = None
     stop_reason: str | None = None
     prefill_time: _Seconds
+    log_probability: Annotated[float, Field(gt=-1e30, lt=1)] | None = None
     accept_lengths: list[_Length]
     rounds: Rounds
     trees: list[Trace] | None = None
@@ -167,6 +170,10 @@ class Answer(BaseModel):
     @property
     def options(self) -> dict[str, Any]:
         return self.run.options if self.run else {}
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.options.get("lossy") is True
 
     @property
     def tree(self) -> TreeSizes | None:

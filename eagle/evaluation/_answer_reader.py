@@ -64,4 +64,7 @@ class AnswerReader:
 
 
 def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str]:
-    return set() if stored == current else set(changed_keys(stored, current)) - _MOVABLE
+    if stored == current:
+        return set()
+    moved = _MOVABLE | ({"drafter_path"} if stored.get("drafter_fingerprint") else set())
+    return set(changed_keys(stored, current)) - moved

@@ -1,5 +1,6 @@
 """Write answer files (format: docs/formats.md). Lines are only ever appended."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -47,9 +48,7 @@ class AnswerFile:
             prepare_to_append(self.path, torn=reader.torn is not None)
         return list(asked)
 
-    def line(self, dialogues: Sequence[Dialogue], about_run: dict[str, Any]) -> Line:
-        """One question's choices."""
-        question = dialogues[0].question
+    def line(self, question: Question, choices: list[Line], about_run: dict[str, Any]) -> Line:
         return {
             "format_version": FORMAT_VERSION,
             "question_id": question.question_id,
@@ -59,10 +58,10 @@ class AnswerFile:
             "tstamp": time.time(),
             "questions": question.turns,
             "run": {"options": self.options, **about_run},
-            "choices": list(map(self._choice, dialogues)),
+            "choices": choices,
         }
 
-    def _choice(self, dialogue: Dialogue) -> dict[str, Any]:
+    def choice(self, dialogue: Dialogue) -> dict[str, Any]:
         levels = (self.options["tree"] or {"levels": 0})["levels"]
         tallies = [Tally.of(generation, levels) for generation in dialogue.generations]
         per_turn = list(map(self._turn, dialogue.generations, tallies))
@@ -90,6 +89,7 @@ class AnswerFile:
             "token_texts": self.spell(generation.tokens),
             "stop_reason": generation.stop_reason,
             "prefill_time": generation.prefill_time,
+            "log_probability": _finite(generation.log_probability),
             "accept_lengths": [each.accept_length for each in rounds],
             "mean_accept_length": tally.tau,
             "alpha": tally.alpha,
@@ -99,6 +99,10 @@ class AnswerFile:
         }
         if self.options["tree"]:
             columns["ended_by"] = [each.ended_by for each in rounds]
+        if self.options["schedule"] != "fixed":
+            columns["levels"] = [each.levels for each in rounds]
+        if any(each.threshold is not None for each in rounds):
+            columns["threshold"] = [round(each.threshold or 0.0, 7) for each in rounds]
         if self.options["trace_trees"]:
             turn["trees"] = [self._tree(each.tree) for each in rounds if each.tree]
         return turn
@@ -113,3 +117,8 @@ class AnswerFile:
             "probabilities": tree.probabilities and [round(p, 4) for p in tree.probabilities],
             "path": tree.path,
         }
+
+
+def _finite(value: float | None) -> float | None:
+    """JSON has no infinity, which a model that overflows can give."""
+    return value if value is not None and math.isfinite(value) else None

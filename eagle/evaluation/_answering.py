@@ -7,8 +7,8 @@ from dataclasses import replace
 from eagle._errors import EagleError
 from eagle._terminal import printable
 from eagle._wiring import Method
+from eagle.core._noise import derive_seed
 from eagle.core._records import Request
-from eagle.core._sampling import derive_seed
 from eagle.decoders._text import answer_text
 from eagle.evaluation._dialogue import Dialogue, messages
 
@@ -33,7 +33,7 @@ def answer_together(
     method: Method, dialogues: Sequence[Dialogue], tick: Callable[[], object], *, traces: bool
 ) -> None:
     """`tick` is called after every round."""
-    engine = replace(method.engine, traces=traces)
+    engine = replace(method.engine, traces=traces, scores=True)
 
     def decode(batch: Sequence[tuple[Dialogue, Request]]) -> None:
         try:

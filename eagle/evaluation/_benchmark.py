@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 
 from eagle._options import DraftOptions
 from eagle._terminal import peak_memory_gb, progress_bar
@@ -17,11 +16,11 @@ from eagle.evaluation._answering import next_request
 from eagle.evaluation._dialogue import Dialogue
 from eagle.evaluation._environment import environment, resolved_options
 from eagle.evaluation._metrics import Tally, pool
+from eagle.evaluation._peer import WARM_UP_TOKENS, load_peer, stock_generate
 from eagle.evaluation._questions import Question
 
 Result = tuple[list[int], Tally]
 Arm = Callable[[Request], Result]
-_WARM_UP_TOKENS = 8
 
 
 def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> dict[str, Any]:
@@ -87,26 +86,14 @@ def _transformers_arms(method: Method, prompt: list[int]) -> dict[str, Arm]:
     """Stock `generate` in our own type and in each half type: the fastest varies by machine."""
     placement, arms = method.models.placement, {}
     for dtype in dict.fromkeys([placement.dtype, torch.float16, torch.bfloat16]):
-        model = method.models.target.load_stock(placement.device, dtype)
-        model.generation_config = transformers.GenerationConfig()  # no penalties of the model's own
+        model = load_peer(method.models.target, placement.device, dtype)
         arm: Arm = partial(_run_transformers, model, method)
-        arm(Request(prompt, _WARM_UP_TOKENS))
+        arm(Request(prompt, WARM_UP_TOKENS))
         arms[f"transformers {str(dtype).removeprefix('torch.')}"] = arm
     return arms
 
 
 def _run_transformers(model: Any, method: Method, request: Request) -> Result:
-    prompt = torch.tensor([request.prompt], device=model.device)
-    room = method.stops.context_length - len(request.prompt)
-    started = time.perf_counter()
-    output = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=min(request.max_new_tokens, room),
-        do_sample=False,
-        eos_token_id=sorted(method.stops.eos_token_ids) or None,
-        pad_token_id=0,
-    )
-    tokens = output[0, prompt.shape[1] :].tolist()
+    tokens, seconds = stock_generate(model, method, request)
     steps = len(tokens) - 1
-    return tokens, Tally(len(tokens), time.perf_counter() - started, steps, steps)
+    return tokens, Tally(len(tokens), seconds, steps, steps)

@@ -1,8 +1,9 @@
 """Why a run is as fast as it is, and whether its baseline is a fair one."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from eagle._options import HEAD_DRAFTERS
 from eagle.evaluation._answer_format import Answer, TreeSizes
 from eagle.evaluation._metrics import Tally, ratio, shares
 
@@ -13,8 +14,11 @@ _SAME_IN_BOTH = """target_fingerprint chat_template system_prompt temperature to
     max_new_tokens device dtype kernels batch_size""".split()  # noqa: SIM905
 
 
-def diagnose(own: Tally, base: Tally, tree: TreeSizes | None) -> dict[str, Any] | None:
+def diagnose(
+    own: Tally, base: Tally, tree: TreeSizes | None, options: Mapping[str, Any]
+) -> dict[str, Any] | None:
     """None where the files tell neither rounds nor time."""
+    remedies = _REMEDIES.get(str(options.get("drafter", "eagle")), _ANY_DRAFTER)
     speedup, cost, tau = own.speedup(base), own.break_even_tau(base), own.tau
     if not (speedup and cost and tau):
         return None
@@ -25,13 +29,13 @@ def diagnose(own: Tally, base: Tally, tree: TreeSizes | None) -> dict[str, Any] 
     if own.drafted == 0 or (own.drafted is None and tau == 1):
         cause, advice = "no_drafts", "Nothing is drafted, so this compares two plain decodings."
     elif tau < _HARDLY_ACCEPTED:
-        cause, advice = "acceptance", _ACCEPTANCE
+        cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
     elif steps and without and tree:
         cause = max(without, key=without.__getitem__)
         if tau > cost and without[cause] < _WORTH_TUNING * speedup:
-            cause, advice = "acceptance", _CHEAP_ROUNDS
+            cause, advice = "acceptance", _CHEAP_ROUNDS.format(remedies.better)
         else:
-            advice = _advice(cause, own, steps, tree)
+            advice = _advice(cause, own, steps, tree, remedies, options.get("schedule"))
             advice += f" {_BEST_CASES[cause]} would give {without[cause]:.2f}x."
     else:
         cause, advice = "round_cost", _UNSPLIT
@@ -50,7 +54,7 @@ def diagnose(own: Tally, base: Tally, tree: TreeSizes | None) -> dict[str, Any] 
 def doubt_baseline(own: Tally, base: Tally, firsts: Sequence[Answer]) -> list[str]:
     """What may make the speedup mean something other than the gain of speculation."""
     doubts = []
-    if evidence := _slow_baseline(own, base):
+    if base.tokens_per_second and (evidence := _slow_baseline(own, base)):
         doubts.append(
             f"the baseline, at {base.tokens_per_second:.1f} tokens/s, looks slow and may flatter "
             f"the speedup: {evidence}"
@@ -60,6 +64,9 @@ def doubt_baseline(own: Tally, base: Tally, firsts: Sequence[Answer]) -> list[st
     ours, theirs = (answer.run for answer in firsts)
     if ours and theirs:
         names = [n for n in _SAME_IN_BOTH if ours.options.get(n) != theirs.options.get(n)]
+        names += ["backend"] * (
+            ours.options.get("backend", "fast") != theirs.options.get("backend", "fast")
+        )
         names += [
             name
             for name in ("system", "cpu_capability", "threads", "gpu", "ranks")
@@ -72,10 +79,28 @@ def doubt_baseline(own: Tally, base: Tally, firsts: Sequence[Answer]) -> list[st
     return doubts
 
 
-_ACCEPTANCE = (
-    "The main cause is acceptance: almost no draft is kept. The head may be another target's, or "
-    "read the wrong --taps or --chat-template; `eagle check` tests it."
+class _Remedies(NamedTuple):
+    suspect: str  # why almost nothing may be accepted
+    better: str
+    cheaper: str
+
+
+_HEAD = _Remedies(
+    "The head may be another target's, or read the wrong --taps or --chat-template; "
+    "`eagle check` tests it.",
+    "a better head (--ea-model-path)",
+    "train a cheaper head (--draft-vocab-size, --intermediate-size)",
 )
+_ANY_DRAFTER = _Remedies("Try another --drafter.", "another --drafter", "try another --drafter")
+_REMEDIES = dict.fromkeys(HEAD_DRAFTERS, _HEAD) | {
+    "model": _Remedies(
+        "The draft model may be too unlike the target.",
+        "a closer draft model (--drafter-path)",
+        "take a smaller draft model (--drafter-path)",
+    ),
+    "lookup": _ANY_DRAFTER._replace(suspect="Lookup needs text that repeats its prompt or itself."),
+}
+_ACCEPTANCE = "The main cause is acceptance: almost no draft is kept."
 _BEST_CASES = {
     "drafting": "Drafting at no cost",
     "verifying": "Verifying at the cost of one step",
@@ -83,8 +108,7 @@ _BEST_CASES = {
     "prefill": "The rounds alone",
 }
 _CHEAP_ROUNDS = (
-    "No single cost is large, so the main limit is acceptance: try a better head "
-    "(--ea-model-path), and see why drafts die."
+    "No single cost is large, so the main limit is acceptance: try {}, and see why drafts die."
 )
 _UNSPLIT = (
     "This file does not time drafting and verifying apart. A round gets cheaper with fewer levels "
@@ -106,13 +130,24 @@ def _speedups_without(own: Tally, base: Tally) -> dict[str, float]:
     return speedups
 
 
-def _advice(cause: str, own: Tally, steps: dict[str, float], tree: TreeSizes) -> str:
+def _advice(
+    cause: str,
+    own: Tally,
+    steps: dict[str, float],
+    tree: TreeSizes,
+    remedies: _Remedies,
+    schedule: object,
+) -> str:
     smaller = "--levels" if tree.kind == "chain" else "--nodes, or use --tree auto"
+    if schedule == "threshold":
+        smaller += " or raise --confidence-threshold"
     if cause == "drafting":
         share = shares(steps)["draft"]
-        return (
-            f"The main cost is drafting, {share:.0%} of a round. {_levels_advice(own, steps, tree)}"
-        )
+        if schedule in (None, "fixed"):
+            advice = _levels_advice(own, steps, tree, remedies.cheaper)
+        else:
+            advice = f"A schedule ignores costs: lower {smaller}, or {remedies.cheaper}."
+        return f"The main cost is drafting, {share:.0%} of a round. {advice}"
     if cause == "verifying":
         return (
             f"The main cost is verifying: {own.nodes_per_round:.1f} drafted nodes take "
@@ -129,9 +164,8 @@ def _advice(cause: str, own: Tally, steps: dict[str, float], tree: TreeSizes) ->
     )
 
 
-def _levels_advice(own: Tally, steps: dict[str, float], tree: TreeSizes) -> str:
+def _levels_advice(own: Tally, steps: dict[str, float], tree: TreeSizes, cheaper: str) -> str:
     """A level pays if the tokens that it adds to a round are worth more steps than it costs."""
-    cheaper = "train a cheaper head (--draft-vocab-size, --intermediate-size)"
     gains = own.per_position_rate
     if not gains or tree.min_to_expand:  # such a tree drafts a varying number of levels
         return f"Lower --levels, or {cheaper}."

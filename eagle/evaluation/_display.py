@@ -21,7 +21,7 @@ ENDING_NAMES = {
 }
 _REMEDIES = {
     "outside_vocabulary": "a larger --draft-vocab-size",
-    "not_among_children": "a better head, or more --width",
+    "not_among_children": "a better drafter, or more --width",
     "pruned": "more --nodes",
     "tree_ended": "more --levels or --width",
     "stopped": "",
@@ -66,7 +66,12 @@ def run_names(summaries: Sequence[Summary]) -> list[str]:
             isinstance(each, dict),
             f"this takes results of stats(), an argument each, such as stats({str(each)[:60]!r})",
         )
-    return file_names([summary["file"] for summary in summaries])
+    names = file_names([summary["file"] for summary in summaries])
+    return [marked(name, each["lossy"]) for name, each in zip(names, summaries, strict=True)]
+
+
+def marked(name: str, lossy: bool) -> str:
+    return f"{name} (lossy)" if lossy and "lossy" not in name.split("-") else name
 
 
 def groups(summary: Summary) -> Iterator[tuple[str, str, Summary]]:
@@ -81,7 +86,7 @@ def groups(summary: Summary) -> Iterator[tuple[str, str, Summary]]:
 
 def tables(summary: Summary) -> list[Table]:
     """Those that the file can fill."""
-    makers = (_acceptance, _speed, levels_table, _round_cost, _endings, _published)
+    makers = (_acceptance, _speed, _drift, levels_table, _round_cost, _endings, _published)
     return [table for make in makers if (table := make(summary)) and table.rows]
 
 
@@ -90,6 +95,8 @@ def leaderboard(summaries: Sequence[Summary], names: Sequence[str]) -> Table:
         zip(names, summaries, strict=True), key=lambda run: -(run[1]["tokens_per_second"] or 0)
     )
     columns = {"questions": _count("questions"), "tau": _bounded("tau")} | _SPEED_COLUMNS
+    if any(summary["lossy"] for summary in summaries):
+        columns["drift"] = _bounded("drift")
     columns["same output"] = _count("identical_questions")
     columns["limited by"] = lambda run: (run.get("diagnosis") or {}).get("cause", _UNKNOWN)
     return _table("Leaderboard", runs, columns)
@@ -151,6 +158,19 @@ def _acceptance(summary: Summary) -> Table:
 def _speed(summary: Summary) -> Table:
     columns = {"tokens": _count("new_tokens")} | _SPEED_COLUMNS
     return _table("Speed (prefill included)", _named_groups(summary), columns)
+
+
+def _drift(summary: Summary) -> Table | None:
+    if not summary["lossy"] and summary.get("identical_questions") in (None, summary["questions"]):
+        return None
+    columns = {
+        "this run": _bounded("mean_log_probability"),
+        "baseline": _bounded("base_mean_log_probability"),
+        "drift": _bounded("drift"),
+    }
+    title = "The output's mean log-probability under the target"
+    known = summary["mean_log_probability"] is not None
+    return _table(title, _named_groups(summary), columns) if known else None
 
 
 def _round_cost(summary: Summary) -> Table | None:

@@ -8,22 +8,32 @@ import torch
 import transformers
 
 from eagle import __version__
+from eagle._options import DraftOptions
 from eagle._wiring import Method, Models
-from eagle.heads._storage import BUNDLED_HEAD
+from eagle.decoders._llama import LlamaDecoder
 from eagle.nn._linear import kernels_in
+
+_OF_DRAFTERS = ("ea_model_path", "head_fingerprint", "taps", "drafter_path", "drafter_fingerprint")
 
 
 def resolved_options(method: Method) -> dict[str, Any]:
-    target, placement, head = method.models.target, method.models.placement, method.head
+    target, placement = method.models.target, method.models.placement
+    source = method.source if method.shape else None
+    draft = method.draft if source else DraftOptions()
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
         "chat_template": target.chat.given_template,
-        "drafter": method.draft.drafter,
-        "ea_model_path": head and ("bundled" if head.name == str(BUNDLED_HEAD) else head.name),
-        "head_fingerprint": head and head.fingerprint(),
-        "taps": head and head.config.taps_in(target.shape),
+        "backend": target.backend,
+        "drafter": source.kind if source else "none",
+        **dict.fromkeys(_OF_DRAFTERS),
+        **(source.record if source else {}),
         "tree": method.shape and asdict(method.shape),
+        **{
+            name: getattr(draft, name)
+            for name in ("schedule", "confidence_threshold", "greedy_draft")
+        },
+        "lossy": method.is_lossy,
         **asdict(method.sampling),
         "context_length": method.stops.context_length,
         "device": placement.device.type,
@@ -34,7 +44,9 @@ def resolved_options(method: Method) -> dict[str, Any]:
 
 def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
     device = models.placement.device
-    fused = ["fused"] if models.decoder.layers.fused else []
+    decoder, kernels = models.decoder, []
+    if isinstance(decoder, LlamaDecoder):
+        kernels = kernels_in(decoder) + (["fused"] if decoder.layers.fused else [])
     return {
         "versions": {
             "eagle-tree": __version__,
@@ -49,6 +61,6 @@ def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]
             "rank": rank,
             "ranks": ranks,
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-            "kernels": kernels_in(models.decoder) + fused,
+            "kernels": kernels,
         },
     }

@@ -15,7 +15,7 @@ _BREAKDOWNS = ("time_shares", "round_shares", "draft_endings")
 
 def flatten(summary: Summary) -> Iterator[Record]:
     """A record for each group. Lists become n_alpha_0, ...; intervals, tau_low and tau_high."""
-    run = {key: summary[key] for key in ("file", "model_id", "alpha_kind")}
+    run = {key: summary[key] for key in ("file", "model_id", "lossy", "alpha_kind")}
     for kind, name, figures in groups(summary):
         record = run | {"group": kind, "name": name} | {key: figures[key] for key in _COUNTS}
         for key, interval in figures["intervals"].items():

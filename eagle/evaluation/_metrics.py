@@ -14,6 +14,7 @@ from eagle.core._records import Ending, Generation
 # A number; None where a file does not tell; or, in a bootstrap, an array of one per resample.
 Amount = Any
 ENDINGS: tuple[str, ...] = get_args(Ending)
+_NOTHING = 1e-100  # a smaller denominator, as in a damaged file, could overflow a ratio
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Tally:
     drafted: Amount = None
     passed: Amount = None
     most_tokens: Amount = None  # what the rounds would emit if they accepted every level
+    log_probability: Amount = None  # of the new tokens, under the target
     prefill_time: Amount = None
     draft_time: Amount = None
     verify_time: Amount = None
@@ -84,6 +86,15 @@ class Tally:
     @property
     def nodes_per_round(self) -> Amount:
         return ratio(self.drafted, self.rounds)
+
+    @property
+    def mean_log_probability(self) -> Amount:
+        return ratio(self.log_probability, self.new_tokens)
+
+    def drift(self, base: "Tally") -> Amount:
+        """Above 0, the output is likelier under the target than the target's own samples are."""
+        ours, theirs = self.mean_log_probability, base.mean_log_probability
+        return None if ours is None or theirs is None else ours - theirs
 
     @property
     def tokens_per_second(self) -> Amount:
@@ -167,4 +178,4 @@ def ratio(numerator: Amount, denominator: Amount) -> Amount:
         return None
     if isinstance(denominator, np.ndarray):
         return numerator / np.where(denominator == 0, np.nan, denominator)
-    return numerator / denominator if denominator else None
+    return numerator / denominator if abs(denominator) > _NOTHING else None

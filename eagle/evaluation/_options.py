@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 from tyro.conf import FlagCreatePairsOff
@@ -27,27 +27,51 @@ _LLAMA2_SYSTEM_PROMPT = (
 
 @dataclass(frozen=True)
 class UpstreamOptions:
-    """Upstream's flags that need no action here."""
+    """Upstream's flags."""
 
     use_eagle3: FlagCreatePairsOff[bool] = False
     """No effect: the kind of head is read from its tensors."""
     num_gpus_per_model: int = 1
-    """Only 1: a model is not split over devices."""
+    """Over 1 it means --device-map auto, over all the GPUs that are visible."""
     max_gpu_memory: str | None = None
     """No effect."""
     load_in_8bit: FlagCreatePairsOff[bool] = False
-    """No effect: the target is never quantized."""
-
-    def __post_init__(self) -> None:
-        require(
-            self.num_gpus_per_model == 1,
-            "--num-gpus-per-model must be 1: a model is not split over devices. "
-            "--num-gpus-total shares the questions among copies of it",
-        )
+    """No effect: the target is loaded as it is stored."""
 
 
 @dataclass(frozen=True)
-class EvalOptions:
+class RunOptions:
+    """What `eval` and `sweep` share."""
+
+    trace_trees: bool = False
+    """Also log every round's tree, for `eagle report`. It is not in the timings."""
+    system_prompt: str | None = None
+    """A system message for every conversation; llama2 stands for Llama-2-Chat's default one."""
+    num_choices: int = 1
+    """Answers per question, each with a seed of its own."""
+    batch_size: int = 1
+    """Conversations decoded together."""
+    questions: QuestionOptions = field(default_factory=QuestionOptions)
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self, "num_choices batch_size", 1)
+        check_range(self.sampling, "max_new_tokens", 1)
+
+    @property
+    def system_message(self) -> str | None:
+        return (
+            _LLAMA2_SYSTEM_PROMPT if self.system_prompt == "llama2" else self.system_prompt or None
+        )
+
+    def on_device(self, device: str) -> Self:
+        return replace(self, target=replace(self.target, device=device))
+
+
+@dataclass(frozen=True)
+class EvalOptions(RunOptions):
     """Answer a question set and log every round of every turn. Run it again to resume."""
 
     answer_file: Path | None = None
@@ -60,31 +84,27 @@ class EvalOptions:
     """Also answer each question with plain decoding, so that drift cancels in the speedup."""
     base_file: Path | None = None
     """Where those answers go; by default ANSWER_FILE-baseline.jsonl. It implies --paired."""
-    trace_trees: bool = False
-    """Also log every round's tree, for `eagle report`. It is not in the timings."""
-    system_prompt: str | None = None
-    """A system message for every conversation; llama2 stands for Llama-2-Chat's default one."""
-    num_choices: int = 1
-    """Answers per question, each with a seed of its own."""
-    batch_size: int = 1
-    """Conversations decoded together."""
     num_gpus_total: int = 1
     """Share the questions among this many processes, each with a GPU if there are any."""
-    questions: QuestionOptions = field(default_factory=QuestionOptions)
-    target: TargetOptions = field(default_factory=TargetOptions)
-    draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
     upstream: UpstreamOptions = field(default_factory=UpstreamOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "num_choices batch_size num_gpus_total", 1)
-        check_range(self.sampling, "max_new_tokens", 1)
+        super().__post_init__()
+        check_range(self, "num_gpus_total", 1)
+        check_range(self.upstream, "num_gpus_per_model", 1)
 
-    @property
-    def system_message(self) -> str | None:
-        return (
-            _LLAMA2_SYSTEM_PROMPT if self.system_prompt == "llama2" else self.system_prompt or None
+    def spread(self) -> Self:
+        """With --num-gpus-per-model as the --device-map that it stands for."""
+        per_model = self.upstream.num_gpus_per_model
+        if per_model == 1 and not self.target.device_map:
+            return self
+        require(
+            self.num_gpus_total in (1, per_model),
+            "a model that is spread over GPUs runs in one process, so --num-gpus-total must be 1 "
+            "or --num-gpus-per-model; choose the GPUs with CUDA_VISIBLE_DEVICES",
         )
+        target = replace(self.target, device_map=self.target.device_map or "auto")
+        return replace(self, target=target, num_gpus_total=1)
 
 
 @dataclass(frozen=True)

@@ -24,16 +24,13 @@ _SIGNATURE = b'<meta name="generator" content="eagle-tree'
 
 def write_report(
     files: Sequence[Path],
-    base: Path | None,
+    bases: Sequence[Path | None],
     known: Mapping[str, Question],
     output: Path,
     max_answers: int,
 ) -> None:
-    require(
-        not output.exists() or _is_report(output),
-        f"{output} exists and is not an earlier report; choose another -o",
-    )
-    summaries = stats_of(files, base, known)
+    check_output(output)
+    summaries = stats_of(files, bases, known)
     names = run_names(summaries)
     runs = [
         {
@@ -55,13 +52,20 @@ def write_report(
     environment.filters |= {"printable": printable, "token": _visible}
     page = environment.get_template("report.html").render(
         version=__version__,
-        base=base,
+        bases=list(dict.fromkeys(filter(None, bases))),
         leaderboard=leaderboard(summaries, names),
         plots=_plots(summaries),
         runs=runs,
     )
     with atomic(output) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def check_output(output: Path) -> None:
+    require(
+        not output.exists() or _is_report(output),
+        f"{output} exists and is not an earlier report; choose another -o",
+    )
 
 
 def _plots(summaries: Sequence[Summary]) -> list[dict[str, str]]:

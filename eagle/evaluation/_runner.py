@@ -41,22 +41,31 @@ class Run:
 
     @cached_property
     def file(self) -> AnswerFile:
-        options = resolved_options(self.method) | {name: getattr(self, name) for name in _SETTINGS}
         spell = partial(token_texts, self.method.models.target.chat)
-        return AnswerFile(self.path, self.model_id, options, spell)
+        return AnswerFile(self.path, self.model_id, self.settings(), spell)
+
+    def settings(self) -> dict[str, Any]:
+        return resolved_options(self.method) | {name: getattr(self, name) for name in _SETTINGS}
+
+    def warm_up(self, prompt: list[int]) -> None:
+        self.method.warm_up(prompt)
 
     def answer(
         self, questions: Sequence[Question], about: dict[str, Any], tick: Callable[[], object]
     ) -> list[Line]:
-        grouped = [
-            [Dialogue(question, index, self.system_prompt) for index in range(self.num_choices)]
-            for question in questions
+        count = self.num_choices
+        dialogues = [Dialogue(q, n, self.system_prompt) for q in questions for n in range(count)]
+        choices = self.choices(dialogues, tick)
+        return [
+            self.file.line(question, choices[number * count :][:count], self.labels | about)
+            for number, question in enumerate(questions)
         ]
-        dialogues = [dialogue for group in grouped for dialogue in group]
+
+    def choices(self, dialogues: list[Dialogue], tick: Callable[[], object]) -> list[Line]:
         for start in range(0, len(dialogues), self.batch_size):
             batch = dialogues[start : start + self.batch_size]
             answer_together(self.method, batch, tick, traces=self.trace_trees)
-        return [self.file.line(group, self.labels | about) for group in grouped]
+        return list(map(self.file.choice, dialogues))
 
 
 def evaluate(
@@ -84,7 +93,7 @@ def evaluate(
                     "%s already answers %d of %d", run.path, len(ids) - len(lacking), len(ids)
                 )
             if lacking and ranks.rank < len(batches):
-                run.method.warm_up(prompt)
+                run.warm_up(prompt)
 
         def work(job: int) -> list[list[Line]]:
             lines: list[list[Line]] = [[] for _ in runs]

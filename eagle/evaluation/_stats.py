@@ -14,6 +14,10 @@ from eagle.evaluation._question_sets import TASKS
 from eagle.evaluation._questions import Question, look_up
 from eagle.evaluation._run_log import QuestionLog, RunLog, pair_runs, read_run
 
+LOSSY_NOTE = (
+    "this run is lossy: typical acceptance does not keep the target's distribution, so its tau and "
+    "speed are not comparable with a lossless rule's"
+)
 File = str | PathLike[str]
 Summary = dict[str, Any]
 _Row = Sequence[QuestionLog]  # one question in the run and, if there is one, in its baseline
@@ -31,14 +35,18 @@ def stats(
     `bench_name` or `question_file` gives the categories of a file that has none.
     """
     known = look_up(bench_name, None if question_file is None else Path(question_file))
-    return stats_of([file], base, known)[0]
+    return stats_of([file], [base], known)[0]
 
 
 def stats_of(
-    files: Sequence[File], base: File | None, known: Mapping[str, Question]
+    files: Sequence[File], bases: Sequence[File | None], known: Mapping[str, Question]
 ) -> list[Summary]:
-    baseline = None if base is None else read_run(Path(base), known)
-    return [_summarize(read_run(Path(file), known), baseline) for file in files]
+    """`bases` holds each file's baseline."""
+    read = {base: read_run(Path(base), known) for base in dict.fromkeys(bases) if base is not None}
+    return [
+        _summarize(read_run(Path(file), known), None if base is None else read[base])
+        for file, base in zip(files, bases, strict=True)
+    ]
 
 
 def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
@@ -64,13 +72,14 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
         "model_id": first.model_id,
         "turns": sum(len(row[0].tallies) for row in rows),
         "failed_turns": run.failed_turns,
+        "lossy": first.is_lossy,
         "alpha_kind": _alpha_kind(first),
         **_figures(tallies),
         "per_task": {task: per_task[task] for task in TASKS if task in per_task},
         "per_category": grouped(lambda question: question.category),
         "per_turn": _per_turn(rows),
         "published": published.model_dump() if published else None,
-        "notes": list(dict.fromkeys(notes + _limits(first, own))),
+        "notes": list(dict.fromkeys(_sampling_notes(first) + notes + _limits(first, own))),
     }
     if baseline:
         launches = [(ours.launch_id, theirs.launch_id) for ours, theirs in rows]
@@ -79,7 +88,7 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
             "base_file": str(baseline.reader.path),
             "identical_questions": sum(ours.same_output(theirs) for ours, theirs in rows),
             "interleaved": interleaved,
-            "diagnosis": diagnose(own, base[0], first.tree),
+            "diagnosis": diagnose(own, base[0], first.tree, first.options),
             "warnings": doubt_baseline(own, base[0], [first, baseline.reader.first]),
         }
         if interleaved is False:
@@ -129,6 +138,7 @@ def _rates(own: Tally, base: Tally | None = None) -> Summary:
         "draft_acceptance_rate_v0": own.draft_acceptance_rate_v0,
         "system_efficiency": own.system_efficiency,
         "nodes_per_round": own.nodes_per_round,
+        "mean_log_probability": own.mean_log_probability,
         "tokens_per_second": own.tokens_per_second,
         "spec_bench_tokens_per_second": own.spec_bench_tokens_per_second,
     }
@@ -139,6 +149,8 @@ def _rates(own: Tally, base: Tally | None = None) -> Summary:
             "speedup": own.speedup(base),
             "spec_bench_speedup": own.spec_bench_speedup(base),
             "break_even_tau": own.break_even_tau(base),
+            "base_mean_log_probability": base.mean_log_probability,
+            "drift": own.drift(base),
         }
     return rates
 
@@ -152,6 +164,17 @@ def _alpha_kind(answer: Answer) -> str | None:
     if answer.tree is None:
         return None
     return "chain" if answer.tree.width == 1 else "tree"
+
+
+def _sampling_notes(first: Answer) -> list[str]:
+    options = first.options
+    if first.is_lossy:
+        return [LOSSY_NOTE]
+    if first.tree and options.get("temperature") and options.get("accept") == "rejection":
+        return [
+            "--accept rejection keeps the target's law, but draws other tokens than plain sampling"
+        ]
+    return []
 
 
 def _limits(first: Answer, own: Tally) -> list[str]:

@@ -11,7 +11,8 @@ from eagle._devices import place
 from eagle._errors import require
 from eagle._options import TargetOptions
 from eagle._sequences import shared_start
-from eagle.core._sampling import Sampler
+from eagle.core._noise import Noise
+from eagle.core._protocols import Decoder
 from eagle.decoders._target import Target
 from eagle.decoders._templates import read_template
 from eagle.evaluation._answering import turn_seed
@@ -37,13 +38,11 @@ class Referee:
             f"{settings.get('base_model_path')}",
         )
         placement = place(self._target, options, kernels=())
-        self._decoder = self._target.load(placement)
+        self._decoder: Decoder = self._target.load(placement)
         types = [getattr(torch, run.get("dtype", _FOREIGN_DTYPE)) for run in runs]
         self._unit = max(_FINEST, *(torch.finfo(each).eps for each in [*types, placement.dtype]))
-        self._sampler = Sampler(settings.get("temperature", 0.0))
-        self._obstacle = (
-            _obstacle(runs, placement.device.type) if self._sampler.temperature else None
-        )
+        self._temperature = settings.get("temperature", 0.0)
+        self._obstacle = _obstacle(runs, placement.device.type) if self._temperature else None
 
     def judge(self, divergence: Divergence) -> dict[str, Any]:
         """`verdict` is tie or real; or None, with a `reason`."""
@@ -83,8 +82,8 @@ class Referee:
     def _logits_after(self, tokens: list[int]) -> Tensor:
         decoder = self._decoder
         block = torch.tensor([tokens], device=decoder.device)
-        features = decoder.prefill(block, [len(tokens)], decoder.new_cache(1, len(tokens)))
-        return decoder.logits(features[:, -1:])[0, 0].float()
+        _, logits = decoder.prefill(block, [len(tokens)], decoder.new_cache(1, len(tokens)))
+        return logits[0, 0].float()
 
     def _scores(self, logits: Tensor, divergence: Divergence, position: int) -> Tensor:
         """What the run took the largest of, in units of logits."""
@@ -92,10 +91,8 @@ class Referee:
         seed = turn_seed(
             settings.get("seed", 0), divergence.question_id, divergence.choice, divergence.turn
         )
-        noise = self._sampler.noise([seed], [position], 1, logits)
-        scores = (
-            logits.clone() if noise is None else logits + self._sampler.temperature * noise[0, 0]
-        )
+        noise = Noise([seed], [position], len(logits), logits.device)
+        scores = logits + self._temperature * noise.after(0)[0]
         scores[settings.get("suppress_token_ids", [])] = -torch.inf
         return scores.nan_to_num(neginf=-1e30)
 
@@ -105,6 +102,8 @@ def _obstacle(runs: Sequence[dict[str, Any]], device: str) -> str | None:
     ours, theirs = runs
     if any(ours.get(name) != theirs.get(name) for name in ("temperature", "seed", "device")):
         return "the runs sampled with other noise, so they are expected to differ"
+    if any(run.get("tree") and run.get("accept", "exact") != "exact" for run in runs):
+        return "only --accept exact draws plain sampling's tokens, so they are expected to differ"
     if ours.get("device") != device:
         return f"the noise can only be drawn again with --device {ours.get('device')}"
     if ours.get("top_p") != 1 or ours.get("sample_top_k"):

@@ -9,7 +9,7 @@ from eagle._errors import import_extra, require
 from eagle.evaluation._answer_format import Answer, Choice
 from eagle.evaluation._answer_reader import AnswerReader
 from eagle.evaluation._counting import accept_lengths, round_texts, tally_turns
-from eagle.evaluation._display import file_names, run_names
+from eagle.evaluation._display import file_names, marked, run_names
 from eagle.evaluation._flat import Record, flatten
 from eagle.evaluation._question_sets import task_of
 from eagle.evaluation._stats import File, Summary
@@ -72,7 +72,7 @@ def levels(*summaries: Summary) -> "DataFrame":
 
 
 _TURN_FIGURES = """new_tokens rounds tau wall_time prefill_time draft_time verify_time
-    tokens_per_second""".split()  # noqa: SIM905
+    tokens_per_second mean_log_probability""".split()  # noqa: SIM905
 _LEVEL_FIGURES = ("alpha_num", "alpha", "per_position_rate", "n_alpha")
 
 
@@ -81,7 +81,8 @@ def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, Answer, Choice]]
         reader = AnswerReader(Path(file))
         for answer in reader.answers():
             task = task_of(answer.category, answer.run.bench_name if answer.run else None)
-            place = {"run": name, "question_id": answer.question_id, "task": task}
+            run = marked(name, answer.is_lossy)
+            place = {"run": run, "question_id": answer.question_id, "task": task}
             for index, choice in enumerate(answer.choices):
                 yield place | {"category": answer.category, "choice": index}, answer, choice
         if reader.truncation:

@@ -7,15 +7,30 @@ from typing import Any
 from eagle._errors import require
 from eagle.heads._eagle1 import Eagle1Head
 from eagle.heads._eagle3 import Eagle3Head
-from eagle.heads._head import Head, HeadConfig, HeadKind, default_taps
+from eagle.heads._head import (
+    AnyConfig,
+    Head,
+    HeadConfig,
+    HeadKind,
+    StepConfig,
+    StepKind,
+    default_taps,
+)
+from eagle.heads._medusa import MedusaHead
+from eagle.heads._mlp import MlpHead
 from eagle.nn._architecture import Architecture, parse_architecture
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 NORM_OPTIONS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
-_HEADS: dict[HeadKind, type[Head]] = {"eagle1": Eagle1Head, "eagle3": Eagle3Head}
+_HEADS: dict[str, Any] = {
+    "eagle1": Eagle1Head,
+    "eagle3": Eagle3Head,
+    "medusa": MedusaHead,
+    "mlp": MlpHead,
+}
 
 
-def make_head(config: HeadConfig) -> Head:
+def make_head(config: AnyConfig) -> Head:
     return _HEADS[config.kind](config)
 
 
@@ -38,22 +53,41 @@ def derive_config(
         f"a head cannot split a hidden size of {target.hidden_size} "
         f"into {target.heads} even attention heads",
     )
-    require(
-        (draft_vocab_size or 0) <= target.vocab_size,
-        f"--draft-vocab-size is more than the target's {target.vocab_size} tokens",
-    )
+    vocab = _draft_vocab_size(target, draft_vocab_size)
     fields = llama_fields(target) | {"num_hidden_layers": 1}
     fields["intermediate_size"] = intermediate_size or target.intermediate_size
     if not rope_scaling:
         fields |= _rope_fields({"rope_type": "default", "rope_theta": fields["rope_theta"]})
     if draft_vocab_size or kind == "eagle3":
-        fields["draft_vocab_size"] = draft_vocab_size or target.vocab_size
+        fields["draft_vocab_size"] = vocab
     if kind == "eagle1":
         return fields | {"bias": fc_bias, "qkv_bias": False}
     if taps and tuple(taps) != default_taps(target):
         fields[TAPS_KEY] = list(taps)
     options = {"fc_norm": fc_norm, "norm_output": norm_output}
     return fields | {"architectures": ["LlamaForCausalLMEagle3"], **options}
+
+
+def derive_steps(
+    target: Architecture,
+    kind: StepKind,
+    levels: int,
+    *,
+    width: int | None = None,
+    draft_vocab_size: int | None = None,
+    tied: bool = True,
+) -> StepConfig:
+    vocab, hidden = target.vocab_size, target.hidden_size
+    sizes = vocab, hidden, _draft_vocab_size(target, draft_vocab_size), levels, width or hidden
+    return StepConfig(kind, *sizes, tied=tied and levels > 1, scale_input=kind == "mlp")
+
+
+def _draft_vocab_size(target: Architecture, asked: int | None) -> int:
+    require(
+        (asked or 0) <= target.vocab_size,
+        f"--draft-vocab-size is more than the target's {target.vocab_size} tokens",
+    )
+    return asked or target.vocab_size
 
 
 def llama_fields(shape: Architecture) -> dict[str, Any]:

@@ -3,21 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from eagle.heads._head import Head, HeadConfig
+from eagle.heads._head import AttentionHead, HeadConfig
 from eagle.nn._layer import Attend
 from eagle.nn._stack import LayerStack
 
 
-class Eagle1Head(Head):
+class Eagle1Head(AttentionHead):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         hidden = config.shape.hidden_size
         self.fc = nn.Linear(2 * hidden, hidden, bias=config.fc_bias)
         self.layers = LayerStack(config.shape, first_input_norm=False)
         self.lm_head = None
-
-    def project(self, features: Tensor) -> Tensor:
-        return features
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
         return self.layers(self.fc(torch.cat([embeddings, state], -1)), attend)[-1]

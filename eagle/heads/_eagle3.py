@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from eagle.heads._head import Head, HeadConfig
+from eagle.heads._head import AttentionHead, HeadConfig
 from eagle.nn._layer import Attend, DecoderLayer, GatedMlp, SelfAttention
 from eagle.nn._rope import Rope, Rotation
 
@@ -31,7 +31,7 @@ class _FusionLayer(nn.Module):
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 
-class Eagle3Head(Head):
+class Eagle3Head(AttentionHead):
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
         shape, width, taps = config.shape, config.target_hidden_size, config.tap_count

@@ -16,7 +16,8 @@ from torch import Tensor
 from eagle._errors import require
 from eagle.heads._config import NORM_OPTIONS, TAPS_KEY, llama_fields
 from eagle.heads._head import HeadConfig, default_taps
-from eagle.heads._storage import EMBEDDINGS, StoredHead, write_head
+from eagle.heads._step_storage import AnyStored, StoredSteps
+from eagle.heads._storage import EMBEDDINGS, write_head
 from eagle.nn._architecture import Architecture
 
 Fields = dict[str, Any]
@@ -24,11 +25,15 @@ Weights = dict[str, Tensor]
 _log = logging.getLogger(__name__)
 
 
-def export(head: StoredHead, engine: str, folder: Path, target: Architecture | None) -> None:
+def export(head: AnyStored, engine: str, folder: Path, target: Architecture | None) -> None:
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} exists and is not an empty folder; choose another --output-dir",
     )
+    if isinstance(head, StoredSteps):
+        require(engine == "vllm", f"of these engines, only vllm runs a {head.config.kind} head")
+        write_head(folder, head.config, head.fields, head.weights(), head.vocabulary)
+        return
     config, weights, vocabulary = head.config, head.weights(), head.vocabulary
     shape = config.shape
     if (embeddings := head.embeddings()) is not None:

@@ -12,11 +12,19 @@ from torch import Tensor
 from eagle._errors import require
 from eagle._files import atomic
 from eagle.heads._config import TAPS_KEY, make_head, parse_config
-from eagle.heads._head import Head, HeadConfig
+from eagle.heads._head import AnyConfig, Head, HeadConfig, StepConfig
 from eagle.heads._layouts import OWN_KEY, recognize
+from eagle.heads._step_layouts import TOKEN_MAP, stored_name
 from eagle.nn._architecture import Architecture, read_config
 from eagle.nn._checkpoint import Checkpoint, locate
-from eagle.nn._weights import Placement, check_shapes, load_frozen, stored_shapes, stored_tensors
+from eagle.nn._weights import (
+    Placement,
+    Shapes,
+    check_shapes,
+    load_frozen,
+    stored_shapes,
+    stored_tensors,
+)
 
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
@@ -25,31 +33,24 @@ _OFFSETS = "d2t"  # target id = draft id + d2t[draft id]
 _MEMBERS = "t2d"  # whether a target id is in the draft vocabulary
 
 
-class StoredHead:
-    """A head's folder. Opening it checks it against its config, and against a target's shape."""
+class HeadFolder:
+    """Opening one checks it against its config, and against a target's shape."""
 
-    def __init__(self, name: str, target: Architecture | None, taps: Sequence[int] = ()) -> None:
+    config: AnyConfig
+    vocabulary: Tensor | None = None  # the target id of each logit, ascending; None is all
+    _names: dict[str, str]  # each tensor's name in our modules, and in the file
+
+    def __init__(self, name: str) -> None:
         self.name = name
         folder = locate(name)
-        fields = read_config(folder / "config.json")
-        own = fields.get(OWN_KEY, {"format_version": FORMAT_VERSION})
+        self.fields = read_config(folder / "config.json")
+        own = self.fields.get(OWN_KEY, {"format_version": FORMAT_VERSION})
         require(
             isinstance(own, dict) and own.get("format_version") == FORMAT_VERSION,
             f"{name} is in a head format that this version cannot read; upgrade eagle-tree",
         )
         self.target_fingerprint: str | None = own.get("target_fingerprint")
         self._checkpoint = Checkpoint(folder)
-        layout = recognize(fields, self._checkpoint.shapes, name)
-        require(
-            not taps or layout.kind == "eagle3", f"--taps is for EAGLE-3 heads, and {name} is none"
-        )
-        self._names = layout.names
-        self.fields = layout.fields | ({TAPS_KEY: list(taps)} if taps else {})
-        self.config = parse_config(self.fields, name, layout.kind)
-        if target:
-            self._check_fit(target)
-        self._check_tensors()
-        self.vocabulary = self._read_vocabulary() if _is_reduced(self.config) else None
 
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint()
@@ -73,10 +74,12 @@ class StoredHead:
         with torch.device("meta"):
             return make_head(self.config)
 
-    def _check_fit(self, target: Architecture) -> None:
+    def _check_fit(self, target: Architecture | None) -> None:
+        if target is None:
+            return
         for size, ours in (
             ("hidden_size", self.config.target_hidden_size),
-            ("vocab_size", self.config.shape.vocab_size),
+            ("vocab_size", self.config.vocab_size),
         ):
             require(
                 ours == getattr(target, size),
@@ -85,6 +88,30 @@ class StoredHead:
                 "trained for",
             )
         self.config.taps_in(target)
+
+    def _check_shapes(self, expected: Shapes) -> None:
+        as_stored = {self._names.get(name, name): size for name, size in expected.items()}
+        found = {name: self._checkpoint.shapes[name] for name in self._names.values()}
+        check_shapes(as_stored, found, self.name)
+
+
+class StoredHead(HeadFolder):
+    """An EAGLE head."""
+
+    config: HeadConfig
+
+    def __init__(self, name: str, target: Architecture | None, taps: Sequence[int] = ()) -> None:
+        super().__init__(name)
+        layout = recognize(self.fields, self._checkpoint.shapes, name)
+        require(
+            not taps or layout.kind == "eagle3", f"--taps is for EAGLE-3 heads, and {name} is none"
+        )
+        self._names = layout.names
+        self.fields = layout.fields | ({TAPS_KEY: list(taps)} if taps else {})
+        self.config = parse_config(self.fields, name, layout.kind)
+        self._check_fit(target)
+        self._check_tensors()
+        self.vocabulary = self._read_vocabulary() if _is_reduced(self.config) else None
 
     def _check_tensors(self) -> None:
         config, shape = self.config, self.config.shape
@@ -95,9 +122,7 @@ class StoredHead:
             expected[_OFFSETS] = (config.draft_vocab_size,)
         if _MEMBERS in self._names:
             expected[_MEMBERS] = (shape.vocab_size,)
-        as_stored = {self._names.get(name, name): size for name, size in expected.items()}
-        found = {name: self._checkpoint.shapes[name] for name in self._names.values()}
-        check_shapes(as_stored, found, self.name)
+        self._check_shapes(expected)
 
     def _read_vocabulary(self) -> Tensor:
         offsets = self._read(_OFFSETS).long()
@@ -133,7 +158,7 @@ def save_head(
 
 def write_head(
     folder: Path,
-    config: HeadConfig,
+    config: AnyConfig,
     fields: dict[str, Any],
     weights: dict[str, Tensor],
     vocabulary: Tensor | None,
@@ -143,9 +168,12 @@ def write_head(
     ids = torch.arange(config.draft_vocab_size) if vocabulary is None else vocabulary.cpu()
     if config.kind == "eagle3":
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in tensors.items()}
-        members = torch.zeros(config.shape.vocab_size, dtype=torch.bool)
+        members = torch.zeros(config.vocab_size, dtype=torch.bool)
         tensors[_MEMBERS] = members.index_fill_(0, ids, True)
-    if config.kind == "eagle3" or _is_reduced(config):
+    if isinstance(config, StepConfig):
+        tensors = {stored_name(config, name): each for name, each in tensors.items()}
+        tensors |= {TOKEN_MAP: ids} if _is_reduced(config) else {}
+    elif config.kind == "eagle3" or _is_reduced(config):
         tensors[_OFFSETS] = ids - torch.arange(len(ids))
     with atomic(folder / "model.safetensors") as scratch:
         save_file(tensors, scratch, {"format": "pt"})
@@ -157,5 +185,5 @@ def bundled_target_fingerprint() -> str:
     return str(read_config(BUNDLED_HEAD / "config.json")[OWN_KEY]["target_fingerprint"])
 
 
-def _is_reduced(config: HeadConfig) -> bool:
-    return config.draft_vocab_size < config.shape.vocab_size
+def _is_reduced(config: AnyConfig) -> bool:
+    return config.draft_vocab_size < config.vocab_size

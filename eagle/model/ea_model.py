@@ -15,8 +15,9 @@ from eagle._errors import require, some_of
 from eagle._json import validate
 from eagle._options import DEFAULT_TARGET, DraftOptions, SamplingOptions, TargetOptions
 from eagle._wiring import Method, Models, sampler_and_stops
+from eagle.core._noise import derive_seed
 from eagle.core._records import Generation, Request
-from eagle.core._sampling import derive_seed
+from eagle.model._prompts import unpadded
 
 __all__ = ["EaModel"]
 
@@ -52,6 +53,11 @@ class EaModel:
         dtype: torch.dtype | str | None = None,
         device_map: torch.device | str | None = None,
         low_cpu_mem_usage: bool = True,
+        backend: str = "auto",
+        drafter: str = "auto",
+        drafter_path: str | PathLike[str] | None = None,
+        schedule: str = "fixed",
+        confidence_threshold: float = DraftOptions.confidence_threshold,
     ) -> Self:
         """Load a target and a head; with no arguments, the default target and the bundled head.
 
@@ -66,9 +72,14 @@ class EaModel:
             depth = _UPSTREAM_DEPTH
         if not isinstance(tree_choices, str | None):
             tree_choices = str([list(path) for path in tree_choices])
+        # Upstream's examples all pass "auto", and the fast decoder takes that as one device.
+        spread = device_map in ("balanced", "sequential") or (
+            device_map == "auto" and backend == "transformers"
+        )
         target = {
             "base_model_path": fspath(base_model_path or DEFAULT_TARGET),
-            "device": str(device_map or "auto"),
+            "backend": backend,
+            "device_map" if spread else "device": str(device_map or "auto"),
             "dtype": str(dtype or torch_dtype or "auto").removeprefix("torch."),
         }
         draft = {
@@ -76,10 +87,18 @@ class EaModel:
             **{"tree": tree, "levels": levels, "nodes": nodes, "width": width},
             **{"total_token": total_token, "depth": depth, "top_k": top_k},
             "tree_choices": tree_choices,
-            "taps": taps,
+            **{"taps": taps, "schedule": schedule, "confidence_threshold": confidence_threshold},
+            **{"drafter": drafter, "drafter_path": drafter_path and fspath(drafter_path)},
         }
         draft_options = validate(TypeAdapter(DraftOptions), draft, "from_pretrained")
-        models = Models(validate(TypeAdapter(TargetOptions), target, "from_pretrained"))
+        options = validate(TypeAdapter(TargetOptions), target, "from_pretrained")
+        models = Models(options)
+        if (
+            device_map == "auto"
+            and models.target.backend != "fast"
+            and torch.cuda.device_count() > 1
+        ):
+            models = Models(replace(options, device_map="auto"))
         return cls(Method(models, draft_options, SamplingOptions()))
 
     @property
@@ -184,14 +203,14 @@ class EaModel:
             stop_token_ids=(*stop_token_ids, *([] if end_of_turn is None else [end_of_turn])),
         )
         sampler, stops = sampler_and_stops(self._target, sampling)
-        drafter = self._engine.drafter if speculate else None
+        engine = self._engine if speculate else replace(self._engine, speculation=None)
         if seed is None:  # so that torch.manual_seed works as it does upstream
             seed = int(torch.randint(2**62, ())) if temperature else 0
         requests = [
             Request(prompt, max_new_tokens, derive_seed(seed, row) if row else seed)
-            for row, prompt in enumerate(_prompts(input_ids, attention_mask))
+            for row, prompt in enumerate(unpadded(input_ids, attention_mask))
         ]
-        return replace(self._engine, drafter=drafter, sampler=sampler, stops=stops).stream(requests)
+        return replace(engine, sampler=sampler, stops=stops).stream(requests)
 
     def _joined(self, input_ids: Tensor, generations: list[Generation]) -> Tensor:
         """Rows that ended sooner are padded on the right."""
@@ -201,17 +220,3 @@ class EaModel:
             padding = self.tokenizer.pad_token_id
             padding = min(self._target.eos_token_ids, default=0) if padding is None else padding
         return torch.cat([input_ids, pad_sequence(answers, True, padding)], 1)
-
-
-def _prompts(input_ids: Tensor, attention_mask: Tensor | None) -> list[list[int]]:
-    require(
-        isinstance(input_ids, Tensor)
-        and input_ids.dim() == 2
-        and len(input_ids)
-        and not input_ids.is_floating_point(),
-        "input_ids must be an integer tensor of shape [rows, length]",
-    )
-    if attention_mask is None:
-        return list(input_ids.tolist())
-    require(attention_mask.shape == input_ids.shape, "attention_mask must be shaped like input_ids")
-    return [row[mask.bool()].tolist() for row, mask in zip(input_ids, attention_mask, strict=True)]

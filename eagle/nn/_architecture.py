@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from eagle._errors import EagleError, require
+from eagle._errors import EagleError, Unsupported, require
 from eagle._json import read_json
 from eagle.nn._rope import RopeTable, rope_table
 
@@ -47,11 +47,13 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
     family = fields.get("model_type")
     require(
         family in FAMILIES,
-        f"{source}: model type {family!r} is not supported; use one of {', '.join(FAMILIES)}",
+        f"{source}: model type {family!r} is not among the fast decoder's: {', '.join(FAMILIES)}",
+        Unsupported,
     )
     require(
         not fields.get("quantization_config"),
-        f"{source} is quantized; use a float32, float16 or bfloat16 checkpoint",
+        f"{source} is quantized, and the fast decoder needs float32, float16 or bfloat16",
+        Unsupported,
     )
     for name in (*_SIZES, "num_hidden_layers"):
         size = fields.get(name)
@@ -63,8 +65,11 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
         )
         rope = rope_table(config, head_dim)
     except Exception as error:  # transformers' validators share no narrower base class
-        raise EagleError(f"{source}: {error}") from None
-    require(config.hidden_act == "silu", f"{source}: only the silu activation is supported")
+        kind = Unsupported if isinstance(error, Unsupported) else EagleError
+        raise kind(f"{source}: {error}") from None
+    require(
+        config.hidden_act == "silu", f"{source}: only the silu activation is supported", Unsupported
+    )
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
     return Architecture(
         vocab_size=config.vocab_size,

@@ -25,6 +25,7 @@ _SAFETENSORS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
+_MEDUSA_PICKLE = "medusa_lm_head.pt"
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
@@ -35,7 +36,7 @@ def locate(name: str) -> Path:
         require(not folder.exists(), f"{name} is a file; give the folder that holds config.json")
         folder = _download(name, [*_SMALL_FILES, "model*.safetensors"])
         if not any(folder.glob("model*.safetensors")):
-            folder = _download(name, ["pytorch_model*.bin"])
+            folder = _download(name, ["pytorch_model*.bin", _MEDUSA_PICKLE])
     require((folder / "config.json").is_file(), f"{name} has no config.json")
     return folder
 
@@ -70,11 +71,9 @@ class Checkpoint:
                 self._add_file(folder / shard)
         else:
             index = folder / _PICKLE_INDEX
-            require(
-                index.exists() or (folder / _PICKLE).exists(),
-                f"{folder} has no {_SAFETENSORS} or {_PICKLE}",
-            )
-            for shard in _shard_names(index) if index.exists() else [_PICKLE]:
+            whole = [name for name in (_PICKLE, _MEDUSA_PICKLE) if (folder / name).exists()]
+            require(index.exists() or whole, f"{folder} has no {_SAFETENSORS} or {_PICKLE}")
+            for shard in _shard_names(index) if index.exists() else whole[:1]:
                 self._unpickled |= _unpickle(folder / shard)
             self.shapes = {name: tuple(tensor.shape) for name, tensor in self._unpickled.items()}
         # Older checkpoints store RoPE's frequencies, which the config determines.
@@ -84,8 +83,9 @@ class Checkpoint:
 
     def read(self, name: str, rows: int | None = None) -> Tensor:
         """Read a tensor, or its first rows."""
+        rows = rows if self.shapes.get(name) else None  # a scalar has none
         if self._unpickled:
-            return self._unpickled[name][:rows]
+            return self._unpickled[name] if rows is None else self._unpickled[name][:rows]
         # Opened for each read: a mapping that stayed open would keep the whole file resident.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[:rows]

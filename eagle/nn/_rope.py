@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from eagle._errors import require
+from eagle._errors import Unsupported, require
 
 # "dynamic" only rescales past max_position_embeddings, where decoding has already stopped.
 _SCALED = ("linear", "dynamic", "llama3", "yarn")
@@ -27,10 +27,12 @@ def rope_table(config: Any, head_dim: int) -> RopeTable:
     require(
         kind in ("default", *_SCALED),
         f"RoPE type {kind!r} is not supported; these are: default, {', '.join(_SCALED)}",
+        Unsupported,
     )
     require(
         parameters.get("partial_rotary_factor", 1.0) == 1.0,
         "a partial_rotary_factor other than 1 is not supported",
+        Unsupported,
     )
     if kind == "default":
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim

@@ -20,6 +20,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     kernels: tuple[str, ...] = FEW_TOKENS
+    device_map: str | None = None  # spreads a stock model; `device` then holds its embeddings
 
 
 def stored_shapes(model: nn.Module) -> Shapes:

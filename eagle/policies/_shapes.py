@@ -1,10 +1,10 @@
 """Work out the tree that the options ask for, and refuse those that make no sense."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from eagle._errors import EagleError, require
+from eagle._errors import EagleError, UnsoundPair, require
 from eagle._json import read_json
 from eagle._options import MAX_LEVELS, MAX_NODES, MAX_WIDTH, DraftOptions, flag
 
@@ -15,6 +15,7 @@ _EAGLE1_NAME = "mc_sim_7b_63"
 _EAGLE1_PATHS = "0 1 2 3  00 01 02 10 11 20 21 30  000 001 002 010 011 020 021 100  0000 0001 0002"
 _EAGLE1_PATHS += "  00000 00001"
 PAPER_CHAIN = 5  # levels of the chain on which the papers measure n-alpha
+_SCHEDULE_CAP = 20  # levels, as in transformers
 _SIZES = {"levels": "depth", "nodes": "total_token", "width": "top_k"}  # ours and upstream's
 
 
@@ -34,6 +35,30 @@ class TreeShape:
         pruning = f", paths over {self.min_probability}" if self.min_probability else ""
         return f"{self.kind} tree ({self.levels} levels, {self.nodes} nodes{pruning})"
 
+    def within(self, levels: int) -> "TreeShape":
+        """Without the nodes that lie deeper."""
+        if self.paths:
+            return _of_paths([list(path) for path in self.paths if len(path) <= levels])
+        return replace(self, levels=min(levels, self.levels))
+
+    def as_chain(self) -> "TreeShape":
+        return _chain(min(self.levels, self.nodes))
+
+    def check_sampled_children(self) -> None:
+        """The p/q rule is sound only if no sampled child is dropped for being what it is."""
+        fix = "or add --greedy-draft, or use --accept exact, which suits any tree"
+        if not self.paths:
+            raise UnsoundPair(
+                "--accept rejection is unsound on a dynamic tree, which prunes sampled children by "
+                f"their probability; use --tree chain or static, {fix}"
+            )
+        for *parent, rank in self.paths:
+            if rank and (*parent, rank - 1) not in self.paths:
+                raise UnsoundPair(
+                    "--accept rejection is unsound where a sampled sibling is skipped; add "
+                    f"{[*parent, rank - 1]} to --tree-choices, {fix}"
+                )
+
 
 UPSTREAM_TREE = TreeShape("dynamic", levels=6, nodes=59, width=10)
 # On a CPU each node costs real arithmetic, so only a few likely ones pay (docs/performance.md).
@@ -42,8 +67,10 @@ CPU_TREE = TreeShape(
 )
 
 
-def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:
-    """None means plain decoding."""
+def resolve_shape(
+    options: DraftOptions, device_type: str, *, sampled: bool = False
+) -> TreeShape | None:
+    """None means plain decoding. `sampled` says that the children will be sampled."""
     if options.drafter == "none":
         return None
     sizes = _sizes(options)
@@ -58,13 +85,22 @@ def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:
     kind = options.tree or ("static" if "tree_choices" in given else "dynamic" if sizes else "auto")
     if kind == "auto":
         allow("--tree auto, which picks its own size; use --tree dynamic")
+    scheduled = options.schedule != "fixed"
+    # Schedules and the p/q rule are defined on chains, so they get one unless a tree is asked for.
+    if (
+        (scheduled or sampled)
+        and options.tree in (None, "auto")
+        and {*given} <= {"levels", "depth"}
+    ):
+        kind = "chain"
+    if kind == "auto":
         return automatic
     if kind == "static":
         allow("a static tree, whose shape is --tree-choices", "tree_choices")
         return _of_paths(_read_paths(options.tree_choices))
     if kind == "chain":
         allow("--tree chain, whose only size is --levels", "levels", "depth")
-        return _of_paths([[0] * n for n in range(1, sizes.get("levels", PAPER_CHAIN) + 1)])
+        return _chain(sizes.get("levels", _SCHEDULE_CAP if scheduled else PAPER_CHAIN))
     allow("--tree dynamic", *_SIZES, *_SIZES.values())
     nodes = automatic.nodes if options.total_token == -1 else UPSTREAM_TREE.nodes
     return TreeShape(
@@ -73,6 +109,10 @@ def resolve_shape(options: DraftOptions, device_type: str) -> TreeShape | None:
         sizes.get("nodes", nodes),
         sizes.get("width", UPSTREAM_TREE.width),
     )
+
+
+def _chain(levels: int) -> TreeShape:
+    return _of_paths([[0] * n for n in range(1, levels + 1)])
 
 
 def _sizes(options: DraftOptions) -> dict[str, int]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from eagle.core._protocols import Frontier
+from eagle.core._protocols import Frontier, Limits
 from eagle.core._tree import Tree
 
 
@@ -20,34 +20,40 @@ class StaticTree:
         ordered = sorted({(), *map(tuple, paths)}, key=lambda path: (len(path), path))
         numbers = {path: number for number, path in enumerate(ordered)}
         inner = {path[:-1] for path in ordered}
-        self.nodes = len(ordered) - 1
+        self.levels, self.nodes = len(ordered[-1]), len(ordered) - 1
         self.expansions = len(inner) - 1
         self._parents = [numbers[path[:-1]] for path in ordered]
         # For each level: its nodes' places in the frontier above, their ranks, and which go on.
         self._levels: list[tuple[list[int], list[int], list[int]]] = []
         frontier = ordered[:1]
-        for depth in range(1, len(ordered[-1]) + 1):
+        for depth in range(1, self.levels + 1):
             level = [path for path in ordered if len(path) == depth]
             places = [frontier.index(path[:-1]) for path in level]
             continued = [number for number, path in enumerate(level) if path in inner]
             self._levels.append((places, [path[-1] for path in level], continued))
             frontier = [level[number] for number in continued]
 
-    def grow(self, roots: Tensor, frontier: Frontier) -> Tree:
+    def grow(self, roots: Tensor, frontier: Frontier, limits: Limits | None = None) -> Tree:
         rows = len(roots)
         levels = [roots[:, None]]
         above = roots.new_zeros(rows, 1, dtype=torch.float32)  # the frontier's scores
         scores = [above]
-        for places, ranks, continued in self._levels:
+        for level, (places, ranks, continued) in enumerate(self._levels, 1):
             children, log_probabilities = frontier.children(max(ranks) + 1)
+            own = log_probabilities[:, places, ranks]
+            whole = above[:, places] + own
+            if limits and not whole.isfinite().any():
+                break
             levels.append(children[:, places, ranks])
-            scores.append((above[:, :, None] + log_probabilities)[:, places, ranks])
-            if continued:
-                above = scores[-1][:, continued]
-                parents = roots.new_tensor([places[number] for number in continued])
-                frontier.descend(parents.expand(rows, -1), levels[-1][:, continued])
-        tokens = torch.cat(levels, 1)
-        parents = roots.new_tensor(self._parents).expand(rows, -1)
-        valid = torch.ones_like(tokens, dtype=torch.bool)
-        tree = Tree.build(tokens, parents, valid, len(self._levels))
-        return replace(tree, scores=torch.cat(scores, 1))
+            scores.append(whole)
+            if limits:
+                whole = whole.where(limits.let_grow(level, own), -torch.inf)
+            above = whole[:, continued]
+            if not continued or (limits and not above.isfinite().any()):
+                break
+            parents = roots.new_tensor([places[number] for number in continued])
+            frontier.descend(parents.expand(rows, -1), levels[-1][:, continued])
+        tokens, path_scores = torch.cat(levels, 1), torch.cat(scores, 1)
+        parents = roots.new_tensor(self._parents[: tokens.shape[1]]).expand(rows, -1)
+        tree = Tree.build(tokens, parents, path_scores.isfinite(), len(levels) - 1)
+        return replace(tree, scores=path_scores)

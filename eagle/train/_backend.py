@@ -87,12 +87,12 @@ class TorchBackend:
 
 
 def split_parameters(objective: Objective) -> tuple[list[Tensor], list[Tensor]]:
-    """The hidden matrices; and norms, biases and lm_head, which suit neither Muon nor decay."""
+    """The hidden matrices; and norms, biases and token tables, which suit no Muon or decay."""
     matrices: list[Tensor] = []
     others: list[Tensor] = []
     for name, parameter in objective.named_parameters():
         if parameter.requires_grad:
-            hidden = parameter.dim() == 2 and "lm_head" not in name
+            hidden = parameter.dim() == 2 and "lm_head" not in name and ".emb." not in name
             (matrices if hidden else others).append(parameter)
     return matrices, others
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from eagle.core._sampling import derive_seed
+from eagle.core._noise import derive_seed
 from eagle.train._corpus import Corpus, Sample
 from eagle.train._features import Features
 

@@ -16,17 +16,17 @@ from torch import Tensor
 
 from eagle._errors import require
 from eagle._terminal import printable
-from eagle.core._protocols import Frontier
-from eagle.core._tree import Tree
-from eagle.drafters._eagle import EagleDrafter
+from eagle.core._drafter import Committed
+from eagle.core._protocols import Decoder
 from eagle.heads._config import make_head
-from eagle.heads._head import Head
+from eagle.heads._head import Head, HeadConfig, of_level
 from eagle.policies._shapes import PAPER_CHAIN
 from eagle.train._conditioning import folded
 from eagle.train._corpus import Sample
 from eagle.train._features import CachedFeatures
-from eagle.train._objective import unroll
+from eagle.train._objective import readouts
 from eagle.train._setup import Setup
+from eagle.train._teacher import Teacher
 
 _SHOWN_TOKENS = 120
 _PROBE_TOKENS = 48
@@ -73,10 +73,11 @@ def check_plan(setup: Setup) -> Iterator[Finding]:
         f"{len(setup.vocabulary.ids)} draft tokens cover {coverage:.1%} of the answers"
         + ("; raise --draft-vocab-size" if low else ""),
     )
-    ours, theirs = setup.config.shape.rope.parameters, setup.target.shape.rope.parameters
-    differs = f", and the target's is {theirs}; right only if it was trained so"
-    same = ours == theirs
-    yield Finding("rope", "ok" if same else "warn", f"{ours}{'' if same else differs}")
+    if isinstance(setup.config, HeadConfig):
+        ours, theirs = setup.config.shape.rope.parameters, setup.target.shape.rope.parameters
+        differs = f", and the target's is {theirs}; right only if it was trained so"
+        same = ours == theirs
+        yield Finding("rope", "ok" if same else "warn", f"{ours}{'' if same else differs}")
     yield from _check_disk(setup)
 
 
@@ -89,12 +90,16 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.where}")
     if sample.file or (isinstance(setup.features, CachedFeatures) and setup.features.holds(sample)):
         yield from _compare_features(setup, features, setup.online.read(probe), "the target's")
+    if setup.target.backend != "fast":
+        yield _check_teacher(setup, probe)
     yield _check_agreement(setup, head, probe, features)
 
 
 @torch.no_grad()
 def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     """It loads the target a second time, so only `eagle check` runs it."""
+    if setup.target.backend != "fast":  # the features are transformers' own
+        return
     probe, placement = _start_of(setup.training[0]), setup.models.placement
     stock = setup.target.load_stock(placement.device, placement.dtype)
     states = stock(probe.tokens[None].to(placement.device), output_hidden_states=True).hidden_states
@@ -169,46 +174,51 @@ def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) ->
             yield Finding(name, "FAIL", f"{what} is {error:.0%} off {whose}: {cause}")
 
 
-class _ForcedPath:
-    """A tree policy that walks down given tokens, and records what the drafter offers there."""
-
-    def __init__(self, tokens: Tensor, count: int) -> None:
-        self._tokens, self._count = tokens, count
-        self.nodes = self.expansions = len(tokens) + 1
-        self.offers: list[tuple[Tensor, Tensor]] = []
-
-    def grow(self, roots: Tensor, frontier: Frontier) -> Tree:
-        self.offers.append(frontier.children(self._count))
-        for token in self._tokens.view(-1, 1, 1):
-            frontier.descend(torch.zeros_like(token), token)
-            self.offers.append(frontier.children(self._count))
-        return Tree.of_roots(roots)
+@torch.no_grad()
+def _check_teacher(setup: Setup, probe: Sample) -> Finding:
+    """A stock model may do more to its logits than `Teacher` knows of."""
+    decoder: Decoder = setup.models.decoder
+    tokens, length = probe.tokens[None].to(decoder.device), len(probe.tokens)
+    features, logits = decoder.prefill(tokens, [length], decoder.new_cache(1, length))
+    rebuilt = Teacher.of(setup.models).to(decoder.device)(features[:, -1:])
+    distance = float((rebuilt.float().softmax(-1) - logits.float().softmax(-1)).abs().sum() / 2)
+    detail = f"the distribution rebuilt from a feature is within {distance:.1e} of the target's"
+    return Finding("teacher", "ok" if distance <= _MAX_FEATURE_ERROR else "warn", detail)
 
 
 @torch.no_grad()
 def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) -> Finding:
     """The training head, unrolled, against its saved files in the decoding drafter."""
-    device, dtype = setup.models.placement.device, setup.models.placement.dtype
-    tokens, features = probe.tokens[None, 1:].to(device), features[None, :-1].to(device)
-    levels = min(PAPER_CHAIN, tokens.shape[1])
+    models = setup.models
+    device, dtype = models.draft_placement.device, models.placement.dtype
+    text, features = probe.tokens[None].to(device), features[None, :-1].to(device)
+    tokens = text[:, 1:]
+    levels = min(PAPER_CHAIN, tokens.shape[1], getattr(setup.config, "levels", PAPER_CHAIN))
     known = tokens.shape[1] - levels + 1
     with tempfile.TemporaryDirectory() as folder:
         setup.save(Path(folder), head, "float32")
-        model = setup.models.draft_model(setup.models.open_head(folder))
-    path = _ForcedPath(tokens[0, known:], min(8, len(model.vocabulary)))
-    drafting = EagleDrafter(model, path).start(1, known)
-    drafting.advance(features[:, :known].to(dtype), tokens[:, :known], [known])
-    drafting.propose(tokens[:, known - 1])
-
-    trained, ids = folded(head).float().to(device), setup.vocabulary.ids
-    lm_head = setup.target.lm_head()[ids] if trained.lm_head is None else trained.lm_head.weight
-    embeddings = setup.target.embeddings()[tokens.cpu()].to(features)
+        drafting = models.head_drafter(models.open_head(folder)).start(1, text.shape[1])
+    drafting.advance(
+        Committed(
+            counts=[known],
+            tokens=text[:, :known],
+            next_tokens=tokens[:, :known],
+            features=features[:, :known].to(dtype),
+        )
+    )
+    trained = folded(head).float().to(device)
+    layers = [each.weight for each in trained.output_layers()]
+    layers = layers or [models.lm_head()[setup.vocabulary.ids]]
     gap = 0.0
-    for level, guesses in enumerate(unroll(trained, embeddings, features, levels)):
-        logits = F.linear(guesses[0, known - 1 + level], lm_head.to(guesses))
-        offered, scores = (each.flatten().cpu() for each in path.offers[level])
-        places = torch.searchsorted(ids, offered).clamp(max=len(ids) - 1)
-        errors = (logits.log_softmax(-1).cpu()[places] - scores).abs().nan_to_num(torch.inf)
+    for level, guesses in enumerate(
+        readouts(trained, models.embeddings(), tokens, features, levels)
+    ):
+        column = known - 1 + level
+        if level:
+            drafting.descend(torch.zeros_like(tokens[:, :1]), tokens[:, column, None])
+        logits = F.linear(guesses[0, column], of_level(layers, level).to(guesses))
+        best = drafting.guess().log_probabilities.flatten().topk(min(8, len(logits)))
+        errors = (logits.log_softmax(-1)[best.indices] - best.values).abs().nan_to_num(torch.inf)
         gap = max(gap, float(errors.max()))
     detail = f"training and decoding log-probabilities differ by {gap:.1e} over {levels} levels"
     return Finding(

@@ -14,7 +14,8 @@ from torch.nn.utils import parametrize
 
 from eagle.heads._config import make_head
 from eagle.heads._eagle3 import Eagle3Head
-from eagle.heads._head import Head, HeadConfig
+from eagle.heads._head import AnyConfig, AttentionHead, Head
+from eagle.heads._medusa import MedusaHead
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,10 @@ class Scales:
         """[width] each channel's standard deviation."""
         return _floored(self.features.std(0, correction=0), self.features)
 
-    def readout_unit(self, config: HeadConfig) -> Tensor:
+    def readout_unit(self, config: AnyConfig) -> Tensor:
         """[hidden] what a head's readout is multiplied by to give the target's feature."""
         size = _size(self.features[:, -config.target_hidden_size :])
-        return size if config.kind == "eagle3" else torch.ones_like(size)
+        return size if config.kind in ("eagle3", "mlp") else torch.ones_like(size)
 
 
 class _Scaled(nn.Module):
@@ -52,9 +53,10 @@ def initialize(head: Head, scales: Scales, target_lm_head: Tensor) -> None:
     """Fit a fresh head to the features' sizes, and start its guess at their mean."""
     for path, factor in _factors(head, scales).items():
         head.get_parameter(f"{path}.weight").mul_(factor)
-    if head.lm_head is not None:
-        head.lm_head.weight.copy_(target_lm_head).mul_(scales.readout_unit(head.config))
-    elif head.config.fc_bias:
+    for layer in head.output_layers():
+        if layer.weight.shape == target_lm_head.shape:  # an MLP speculator may have another width
+            layer.weight.copy_(target_lm_head).mul_(scales.readout_unit(head.config))
+    if isinstance(head, AttentionHead) and head.config.fc_bias:
         mean = scales.features.mean(0)
         head.fc.bias.copy_(mean - head.fc.weight[:, len(mean) :] @ mean)
 
@@ -80,6 +82,15 @@ def _factors(head: Head, scales: Scales) -> dict[str, Tensor]:
     if isinstance(head, Eagle3Head):  # its norms keep all that follows fc at unit scale
         return {"fc": 1 / _size(head.fc_inputs(scales.features))}
     spread = scales.spread
+    if isinstance(head, MedusaHead):
+        linears = (
+            name
+            for name, each in head.blocks.named_modules(prefix="blocks")
+            if isinstance(each, nn.Linear)
+        )
+        return dict.fromkeys(linears, spread[:, None] / _size(scales.features))
+    if not isinstance(head, AttentionHead):  # an MLP speculator norms every state
+        return {}
     stream_size = scales.features.square().mean().sqrt()
     factors = {"fc": spread[:, None] / torch.cat([scales.embedding.expand_as(spread), spread])}
     for index in range(len(head.layers)):

@@ -17,8 +17,8 @@ from eagle._json import changed_keys, stream_records
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._terminal import progress_bar
 from eagle._wiring import Method, Models
+from eagle.core._noise import derive_seed
 from eagle.core._records import Request
-from eagle.core._sampling import derive_seed
 from eagle.decoders._chat import Message
 from eagle.decoders._text import answer_text
 from eagle.train._conversations import Skipped, read_conversations

@@ -14,6 +14,7 @@ from eagle._errors import EagleError, require
 from eagle._files import atomic
 from eagle._terminal import progress_bar
 from eagle._wiring import Models
+from eagle.core._protocols import Decoder
 from eagle.train._corpus import Corpus, Sample
 
 FORMAT_VERSION = 1
@@ -32,9 +33,10 @@ class OnlineFeatures:
 
     @torch.no_grad()
     def read(self, sample: Sample) -> Tensor:
-        decoder, length = self.models.decoder, len(sample.tokens)
+        decoder: Decoder = self.models.decoder
+        length = len(sample.tokens)
         tokens = sample.tokens[None].to(decoder.device)
-        features = decoder.prefill(tokens, [length], decoder.new_cache(1, length), self.taps)
+        features, _ = decoder.prefill(tokens, [length], decoder.new_cache(1, length), self.taps)
         return checked(features[0].float(), sample, "; try --dtype float32 or bfloat16")
 
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.heads._head import Head
+from eagle.heads._head import AttentionHead, Head, StepHead
 from eagle.train._batches import Batch
 from eagle.train._conditioning import Scales
 from eagle.train._options import Hyperparameters
+from eagle.train._teacher import Teacher
 from eagle.train._token_loss import TokenLoss
 
 
@@ -43,7 +44,9 @@ class UnrolledAttention:
         return F.scaled_dot_product_attention(query, keys, values, visible)
 
 
-def unroll(head: Head, embeddings: Tensor, features: Tensor, levels: int) -> Iterator[Tensor]:
+def unroll(
+    head: AttentionHead, embeddings: Tensor, features: Tensor, levels: int
+) -> Iterator[Tensor]:
     """Yield each level's readout [rows, n, hidden]. Its first `level` columns mean nothing."""
     attend = UnrolledAttention(torch.arange(features.shape[1], device=features.device))
     state = head.project(features)
@@ -55,6 +58,21 @@ def unroll(head: Head, embeddings: Tensor, features: Tensor, levels: int) -> Ite
         state = torch.cat([state[:, :1], fed_back[:, :-1]], 1)
 
 
+def readouts(
+    head: Head, embeddings: Tensor, tokens: Tensor, features: Tensor, levels: int
+) -> Iterator[Tensor]:
+    """`unroll` for any head. `embeddings` is the target's table."""
+    if isinstance(head, AttentionHead):
+        embedded = embeddings[tokens.to(embeddings.device)].to(features)
+        yield from unroll(head, embedded, features, levels)
+        return
+    assert isinstance(head, StepHead)
+    state = head.project(features)
+    for level in range(levels):
+        state = head(tokens, state.roll(1, 1) if level else state, level)
+        yield head.readout(state, level)
+
+
 class Objective(nn.Module):
     """The head and its loss: the module that a back end trains."""
 
@@ -62,12 +80,12 @@ class Objective(nn.Module):
         self,
         head: Head,
         embeddings: Tensor,  # [vocab, hidden] the target's, frozen
-        target_lm_head: Tensor,  # [draft vocab, hidden]
+        teacher: Teacher,  # over the draft vocabulary
         scales: Scales,
         settings: Hyperparameters,
     ) -> None:
         super().__init__()
-        self.head, self._embeddings, self._target_lm_head = head, embeddings, target_lm_head
+        self.head, self._embeddings, self._teacher = head, embeddings, teacher
         device = embeddings.device
         self._spread = scales.spread[-head.config.target_hidden_size :].to(device)
         self._unit = scales.readout_unit(head.config).to(device)
@@ -82,18 +100,21 @@ class Objective(nn.Module):
         columns = counted.nonzero()[:, 1]
         reached = columns >= torch.arange(levels, device=columns.device)[:, None]
         weights, wanted = batch.weights[counted] * reached, batch.next_features[counted]
-        embeddings = self._embeddings[batch.next_tokens].to(dtype)
-        unrolled = unroll(self.head, embeddings, batch.features.to(dtype), levels)
+        inputs = self._embeddings, batch.next_tokens, batch.features.to(dtype)
+        unrolled = readouts(self.head, *inputs, levels)
         guesses = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
 
-        errors = (guesses * self._unit - wanted) / self._spread
-        errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
-        feature_sums = (weights * errors).sum(1)
+        feature_sums = weights.new_zeros(levels)
+        if isinstance(self.head, AttentionHead):
+            errors = (guesses * self._unit - wanted) / self._spread
+            errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
+            feature_sums = (weights * errors).sum(1)
 
-        teacher = self._target_lm_head = self._target_lm_head.to(dtype)
+        self._teacher = self._teacher.to(dtype)
         chosen = slice(None) if batch.vocabulary is None else batch.vocabulary
-        teacher = teacher[chosen]
-        student = teacher if self.head.lm_head is None else self.head.lm_head.weight[chosen]
+        teacher = self._teacher.among(chosen)
+        own = [layer.weight[chosen] for layer in self.head.output_layers()] or [teacher.weight]
+        student = torch.stack(own) if len(own) > 1 else own[0][None]
         token_loss, token_sums = TokenLoss.apply(
             guesses, student, wanted.to(dtype), teacher, weights, self._mix[1:]
         )

@@ -15,12 +15,12 @@ from eagle._recipes import make_options, read_toml
 class HeadOptions:
     """The head's shape. The rest of its config is derived from the target's."""
 
-    head: Literal["eagle1", "eagle3"] = "eagle1"
+    head: Literal["eagle1", "eagle3", "medusa", "mlp"] = "eagle1"
     """The kind of head. EAGLE-1 and EAGLE-2 share one."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
     """Start from this head (or check it), and keep its kind, shape and draft vocabulary."""
     intermediate_size: int | None = None
-    """The width of the head's MLP; by default the target's."""
+    """The width of the head's MLP, or of an MLP speculator; by default the target's."""
     draft_vocab_size: int | None = None
     """Draft only this many of the commonest tokens, which is faster; by default all."""
     rope_scaling: bool = True
@@ -39,6 +39,14 @@ class HeadOptions:
         for name in ("taps", "fc_norm", "norm_output"):
             fits = self.head == "eagle3" or self.init_from or not getattr(self, name)
             require(fits, f"{flag(name)} needs --head eagle3")
+        require(
+            not (self.head == "medusa" and self.intermediate_size),
+            "--head medusa has the target's width, and no --intermediate-size",
+        )
+        require(
+            not (self.head == "mlp" and self.draft_vocab_size),
+            "--head mlp drafts every token: its layout has no --draft-vocab-size",
+        )
 
     def sizes(self) -> dict[str, Any]:
         """The keywords of `derive_config`."""
@@ -80,19 +88,20 @@ class Hyperparameters:
     tv_weight: float = 0.0
     """The weight of total variation from it, which is a sampled draft's rejection rate."""
     feature_weight: float | None = None
-    """The weight of smooth L1 on the target's next feature; by default 1, and 0 for EAGLE-3."""
+    """The weight of smooth L1 on the target's next feature; by default 1 for EAGLE-1, else 0."""
     prompt_weight: float = 0.0
     """The weight of tokens outside the answers, which helps when data is scarce."""
     loss_vocab_size: int = 8192
     """Take the token losses over a sample of about this many tokens; 0 takes all."""
     unroll: int = 3
-    """Draft levels trained: from the second on, the head reads its own guesses."""
+    """Draft levels trained: from the second on, the head reads its own guesses.
+    medusa and mlp get this many levels."""
     level_decay: float = 0.6
     """A level's weight over the one before, since it only counts once that is accepted."""
     feature_noise: float = 0.1
     """Gaussian noise on input features, as a share of their spread."""
     train_lm_head: bool = False
-    """EAGLE-3: also train the output layer, which starts as the target's."""
+    """EAGLE-3 and medusa: also train the output layer, which starts as the target's."""
     save_dtype: Literal["float32", "float16", "bfloat16"] = "float16"
     """The saved weights' type. float16 lets a CPU use its fastest kernel."""
     eval_prompts: int = 16

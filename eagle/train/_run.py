@@ -82,7 +82,7 @@ class _Run:
     def complete(self) -> None:
         trainer, work = self.trainer, self.setup.work
         kind = self.setup.config.kind
-        _log.info("training an %s head with %s", kind, self.backend.name)
+        _log.info("training the %s head with %s", kind, self.backend.name)
         with (
             _sigterm() as terminated,
             progress_bar("training", trainer.steps, "step", done=trainer.step) as bar,

@@ -10,10 +10,12 @@ import torch
 from eagle._errors import require
 from eagle._terminal import progress_bar
 from eagle._wiring import Models
-from eagle.core._sampling import derive_seed
-from eagle.heads._config import derive_config, make_head, parse_config
-from eagle.heads._head import Head
-from eagle.heads._storage import StoredHead, save_head
+from eagle.core._noise import derive_seed
+from eagle.heads._config import derive_config, derive_steps, make_head, parse_config
+from eagle.heads._head import AnyConfig, Head, StepConfig
+from eagle.heads._step_layouts import step_fields
+from eagle.heads._step_storage import AnyStored
+from eagle.heads._storage import save_head
 from eagle.nn._linear import MANY_TOKENS
 from eagle.nn._weights import stored_tensors
 from eagle.train._conditioning import Scales, folded, initialize
@@ -21,7 +23,7 @@ from eagle.train._conversations import Conversation, Skipped, read_conversations
 from eagle.train._corpus import MAX_HELD_OUT, Corpus, Sample, tokenize
 from eagle.train._feature_files import FeatureFiles, find_feature_files
 from eagle.train._features import CachedFeatures, Features, OnlineFeatures
-from eagle.train._options import TrainOptions
+from eagle.train._options import Hyperparameters, TrainOptions
 from eagle.train._vocabulary import DraftVocabulary, TokenCounts
 
 _SCALE_SAMPLES = 32
@@ -57,7 +59,7 @@ class Setup:
             for sample in samples
         ]
         tokens = torch.cat([sample.tokens[:_SCALE_TOKENS] for sample in samples])
-        embedding = self.target.embeddings()[tokens].float().square().mean().sqrt()
+        embedding = self.models.embeddings()[tokens].float().square().mean().sqrt()
         scales = Scales(torch.cat(features), embedding)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(derive_seed(self.settings.seed, "weights"))
@@ -67,7 +69,7 @@ class Setup:
             for name, tensor in stored_tensors(head).items():
                 tensor.copy_(weights[name])
         else:
-            initialize(head, scales, self.target.lm_head()[self.vocabulary.ids])
+            initialize(head, scales, self.models.lm_head()[self.vocabulary.ids])
         return head, scales
 
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:
@@ -82,39 +84,58 @@ class Setup:
 
     def _choose_head(self) -> None:
         shape, settings = self.options.shape, self.options.training
-        self.start: StoredHead | None = None
+        self.start: AnyStored | None = None
+        self.config: AnyConfig
         if shape.init_from:
             self.start = self._open_start(shape.init_from)
             self._fields, self.config = self.start.fields, self.start.config
+        elif shape.head == "medusa" or shape.head == "mlp":
+            self.config = derive_steps(
+                *(self.target.shape, shape.head, settings.unroll),
+                width=shape.intermediate_size,
+                draft_vocab_size=shape.draft_vocab_size,
+                tied=shape.head == "mlp" or not settings.train_lm_head,
+            )
+            self._fields = step_fields(self.config)
         else:
             self._fields = derive_config(self.target.shape, shape.head, **shape.sizes())
             self.config = parse_config(self._fields, self.target.name, shape.head)
         self.taps = self.config.taps_in(self.target.shape)
+        self.settings = self._settings_for_head()
+
+    def _settings_for_head(self) -> Hyperparameters:
+        settings, kind = self.options.training, self.config.kind
         if settings.feature_weight is None:
-            settings = replace(settings, feature_weight=float(self.config.kind == "eagle1"))
+            settings = replace(settings, feature_weight=float(kind == "eagle1"))
         require(
             settings.feature_weight or settings.token_weight or settings.tv_weight,
             "--feature-weight, --token-weight and --tv-weight are all 0: nothing would be learnt",
         )
         require(
-            self.config.kind == "eagle3" or not settings.train_lm_head,
+            kind != "eagle1" or not settings.train_lm_head,
             "--train-lm-head needs --head eagle3; EAGLE-1 uses the target's output layer",
         )
-        self.settings = settings
+        if not isinstance(self.config, StepConfig):
+            return settings
+        require(not settings.feature_weight, f"a {kind} head has no feature for --feature-weight")
+        # An MLP speculator's state is unlike the target's, so its output layer must learn.
+        learns = settings.train_lm_head or kind == "mlp"
+        return replace(settings, unroll=self.config.levels, train_lm_head=learns)
 
-    def _open_start(self, name: str) -> StoredHead:
+    def _open_start(self, name: str) -> AnyStored:
         shape = self.options.shape
         start = self.models.open_head(name, shape.taps)
+        config = start.config
+        width = config.width if isinstance(config, StepConfig) else config.shape.intermediate_size
         for option, own in (
-            ("intermediate_size", start.config.shape.intermediate_size),
-            ("draft_vocab_size", start.config.draft_vocab_size),
-            ("fc_norm", start.config.fc_norm),
-            ("norm_output", start.config.norm_output),
+            ("intermediate_size", width),
+            ("draft_vocab_size", config.draft_vocab_size),
+            *((norm, getattr(config, norm, False)) for norm in ("fc_norm", "norm_output")),
         ):
             asked = getattr(shape, option)
             require(not asked or asked == own, f"{name} has {option} {own}, which training keeps")
         if (table := start.embeddings()) is not None:
-            theirs = self.target.embeddings().to(table.dtype)
+            theirs = self.models.embeddings().to(table.dtype)
             require(
                 table.shape == theirs.shape and torch.allclose(table, theirs, 1e-2, 1e-6),
                 f"{name} has other embeddings than the target's, which training uses",

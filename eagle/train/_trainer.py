@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from eagle._errors import require
-from eagle.core._sampling import derive_seed
+from eagle.core._noise import derive_seed
 from eagle.train._backend import Backend
 from eagle.train._batches import Batcher, samples_of_step
 from eagle.train._conditioning import condition
 from eagle.train._objective import Objective
 from eagle.train._options import Hyperparameters
 from eagle.train._setup import Setup
+from eagle.train._teacher import Teacher
 
 _WARM_UP_SHARE = 0.02
 
@@ -30,11 +31,11 @@ class Trainer:
         )
         self.head, scales = setup.first_head()
         condition(self.head, scales)
-        if self.head.lm_head is not None:
-            self.head.lm_head.requires_grad_(settings.train_lm_head)
-        teacher = target.lm_head()[setup.vocabulary.ids].to(device)
+        for layer in self.head.output_layers():
+            layer.requires_grad_(settings.train_lm_head)
+        teacher = Teacher.of(setup.models).among(setup.vocabulary.ids).to(device)
         self.objective = Objective(
-            self.head.to(device), target.embeddings().to(device), teacher, scales, settings
+            self.head.to(device), setup.models.embeddings().to(device), teacher, scales, settings
         )
         self._plain = Batcher(setup.features, target.shape.hidden_size, settings.batch_size, device)
         noise = (settings.feature_noise * scales.spread).to(device)

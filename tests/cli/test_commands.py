@@ -69,7 +69,7 @@ def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
         (["--context-length", 3, "--question-end", 2], "turn 1 of question 7 has 3 tokens"),
         (["--paired", "--drafter", "none"], "nothing drafts"),
         (["--answer-file", "a.jsonl", "--base-file", "./a.jsonl"], "must differ"),
-        (["--num-gpus-per-model", 2], "not split over devices"),
+        (["--num-gpus-per-model", 2, "--num-gpus-total", 4], "runs in one process"),
         (["--preset", "absent.toml"], "cannot read absent.toml"),
         (["--device", "cuda:99"], "use --device cpu"),
         (["--question-begin", 3], "leave none of the 3 questions"),

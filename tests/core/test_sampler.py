@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from eagle.core._sampling import Sampler, derive_seed
+from eagle.core._noise import Noise, derive_seed
+from eagle.core._sampling import Sampler
 
 
 @given(
@@ -18,15 +19,26 @@ def test_the_filters_keep_what_transformers_keeps(seed, vocab, temperature, top_
     expected = TemperatureLogitsWarper(temperature)(None, logits)
     expected = TopKLogitsWarper(top_k)(None, expected) if top_k else expected
     expected = TopPLogitsWarper(top_p)(None, expected) if top_p < 1 else expected
-    scores = Sampler(temperature, top_p, top_k)._filtered(logits[None])[0]
+    scores = Sampler(temperature, top_p, top_k).filtered(logits[None])[0]
     torch.testing.assert_close(scores.softmax(-1), expected.softmax(-1))
 
 
 def test_noise_depends_on_seed_and_position_alone():
-    sampler, logits = Sampler(1.0), torch.zeros(1, 1, 50)
-    batch = sampler.noise([3, 4], [10, 20], 3, logits)
-    assert torch.equal(batch[1, 2], sampler.noise([4], [22], 1, logits)[0, 0])
+    batch = Noise([3, 4], [10, 20], 50, "cpu").after_each(torch.tensor([[0, 1, 2]] * 2), 2)
+    assert torch.equal(batch[1, 2], Noise([4], [22], 50, "cpu").after(0)[0])
     assert len(batch.flatten(0, 1).unique(dim=0)) == 6
+
+
+def test_noise_set_apart_is_new_in_every_round():
+    now, later = (Noise([3], [position], 50, "cpu") for position in (10, 11))
+    drawn = [
+        now.after(1),
+        now.apart("a").after(1),
+        now.apart("b").after(1),
+        later.apart("a").after(0),
+    ]
+    assert len(torch.cat(drawn).unique(dim=0)) == 4
+    assert torch.equal(now.uniform(9)[:, :4], now.uniform(4))
 
 
 def test_neighbouring_keys_give_unrelated_seeds():

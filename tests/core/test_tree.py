@@ -48,4 +48,4 @@ def test_the_exact_rule_follows_the_targets_choices(case, room):
     assert (verdict.last.item(), verdict.next_token.item()) == (walk[-1], choices[walk[-1]])
     assert tree.path_to(verdict.last)[0, : len(walk)].tolist() == walk
     has_child = any(path and path[:-1] == paths[walk[-1]] for path in usable)
-    assert tree.has_child(verdict.last).item() == has_child
+    assert tree.children_of(verdict.last).any() == has_child

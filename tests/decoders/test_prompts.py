@@ -65,7 +65,7 @@ def test_llama2_has_the_system_message_inside_its_first_instruction(old_model, s
 def test_a_built_in_template_only_fills_a_gap(old_model, tiny):
     assert Chat(old_model, "7B", fallback="vicuna").given_template == read_template(Path("vicuna"))
     assert Chat(tiny().folder, "vicuna", fallback="llama2").given_template is None
-    with pytest.raises(EagleError, match="give --chat-template vicuna, llama2 or a file"):
+    with pytest.raises(EagleError, match="give --chat-template plain, vicuna, llama2 or a file"):
         Chat(old_model, "Llama-2-7b-hf").prompt(messages(None, ["Hi"], []))
 
 

@@ -15,7 +15,7 @@ from tests.support import LLAMA3_ROPE, edit_json, load_models
 def logits_of(decoder, rows):
     tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     cache = decoder.new_cache(*tokens.shape)
-    return decoder.logits(decoder.prefill(tokens, list(map(len, rows)), cache))
+    return decoder.logits(decoder.prefill(tokens, list(map(len, rows)), cache).features)
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def copy(tiny, tmp_path):
 
 @pytest.mark.parametrize("variant", support.VARIANTS)
 def test_ragged_rows_give_stock_logits(tiny, variant, monkeypatch):
-    monkeypatch.setattr("eagle.nn._cache.CHUNK", 7)
+    monkeypatch.setattr("eagle.nn._slots.CHUNK", 7)
     model, rows = tiny(variant), [torch.randint(258, (length,)) for length in (3, 17)]
     for row, ours in zip(rows, logits_of(model.models.decoder, rows), strict=True):
         stock = model.stock(row[None]).logits[0]
@@ -70,7 +70,7 @@ def test_eos_ids_come_from_the_generation_config(copy, eos, expected):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "gpt2"}, "'gpt2' is not among"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_act": "gelu"}, "silu"),
         ({"hidden_size": ...}, "hidden_size must be"),
@@ -86,7 +86,7 @@ def test_a_model_that_would_run_wrongly_is_refused(copy, changes, cause):
     folder = copy()
     edit_json(folder / "config.json", **changes)
     with pytest.raises(EagleError, match=cause):
-        Target(str(folder))
+        Target(str(folder), backend="fast")
 
 
 def test_a_missing_or_truncated_shard_is_named(copy):
@@ -120,7 +120,7 @@ def test_a_model_without_a_chat_template_is_refused_by_name(copy):
 def test_taps_are_transformers_hidden_states(tiny, length):
     model, tokens = tiny("qwen3"), torch.randint(258, (1, length))
     decoder = model.models.decoder
-    features = decoder.prefill(tokens, [length], decoder.new_cache(1, length), (0, 2))
+    features, _ = decoder.prefill(tokens, [length], decoder.new_cache(1, length), (0, 2))
     states = model.stock(tokens, output_hidden_states=True).hidden_states
     expected = torch.cat([states[0], states[2], states[3]], -1)
     torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)

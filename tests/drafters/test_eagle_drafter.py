@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -26,16 +28,16 @@ def test_each_round_accepts_what_upstream_eagle_accepts(toy, case):
 
 def true_features(decoder, text, taps):
     cache = decoder.new_cache(1, len(text))
-    return decoder.prefill(torch.tensor([text]), [len(text)], cache, taps)
+    return decoder.prefill(torch.tensor([text]), [len(text)], cache, taps).features
 
 
 def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy, head, monkeypatch):
     engine = support.make_engine(toy, head, "dynamic")
-    model, guesses, advance = engine.drafter.model, [], EagleDrafting.advance
+    model, guesses, advance = engine.speculation.drafter, [], EagleDrafting.advance
 
     def recording(self, *arguments):
         advance(self, *arguments)
-        guesses.append((self._cache.host_lengths[0], model.head.readout(self._predicted)))
+        guesses.append((self._cache.host_lengths[0], model.head.readout(self._states)))
 
     monkeypatch.setattr(EagleDrafting, "advance", recording)
     prompt = [40, 19, 32, 86]
@@ -51,13 +53,14 @@ def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy,
 
 
 def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
-    drafter = support.make_engine(toy, head, {"tree": "chain", "levels": 5}).drafter
-    model, text = drafter.model, [40, 19, 32, 86, 56, 77]
+    model = support.make_engine(toy, head, "chain").speculation.drafter
+    text, drafted = [40, 19, 32, 86, 56, 77], [3, 50, 51, 7]
     features, seen = true_features(toy.decoder, text[:-1], model.taps), []
     with model.head.register_forward_hook(lambda *call: seen.append(call[-1][0, -1])):
-        drafting = drafter.start(1, 20)
-        drafting.advance(features, torch.tensor([text[1:]]), [5])
-        drafted = drafting.propose(torch.tensor(text[-1:])).tokens[0, 1:-1].tolist()
+        drafting = model.start(1, 20)
+        drafting.advance(support.prompt_committed(text, features))
+        for token in drafted:
+            drafting.descend(torch.tensor([[0]]), torch.tensor([[token]]))
 
     # Features that decoding does not have, and must not need.
     unknown = torch.full((1, 4, features.shape[2]), 9.0)
@@ -69,11 +72,11 @@ def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
 
 def test_acceptance_replayed_from_training_logits_equals_the_live_rounds(toy, head):
     engine, prompt = support.make_engine(toy, head, "chain"), [40, 19, 32, 86]
-    model, generation = engine.drafter.model, run(engine, prompt, 60)
+    model, generation = engine.speculation.drafter, run(engine, prompt, 60)
     text = prompt + generation.tokens
     features = true_features(toy.decoder, text[:-1], model.taps)
     levels = unroll(model.head, model.embed(torch.tensor([text[1:]])), features, 4)
-    guesses = [model.vocabulary[model.logits(level)[0].argmax(-1)] for level in levels]
+    guesses = [model.ids[model.logits(level)[0].argmax(-1)] for level in levels]
     root, replayed = len(prompt), []
     while root + 5 < len(text):
         right = [guesses[n][root - 1 + n] == text[root + 1 + n] for n in range(4)]
@@ -97,14 +100,13 @@ def test_a_draft_vocabulary_limits_the_drafts_and_not_the_output(tiny, tmp_path)
     model, vocabulary = tiny(), torch.tensor([3, 50, 51, 200])
     support.random_head(tmp_path, model.models.target.shape, vocabulary)
     engine = support.make_engine(model.models, tmp_path, "dynamic")
-    drafting = engine.drafter.start(1, 9)
-    drafting.advance(torch.randn(1, 2, 32), torch.tensor([[1, 2]]), [2])
-    assert set(drafting.propose(torch.tensor([2])).tokens[0, 1:].tolist()) <= {3, 50, 51, 200}
+    rounds = run(replace(engine, traces=True), [1, 2], 6).rounds
+    assert {token for each in rounds for token in each.tree.tokens[1:]} == {3, 50, 51, 200}
     assert run(engine, [1, 2], 20).tokens == run(model.engine(), [1, 2], 20).tokens
 
 
 def test_a_head_that_overflows_costs_acceptance_and_nothing_else(toy):
     engine = toy_engine(toy, "dynamic")
     requests = [Request([9, 88, 8], 12)]
-    with engine.drafter.model.head.register_forward_hook(lambda *call: call[-1] * torch.nan):
+    with engine.speculation.drafter.head.register_forward_hook(lambda *call: call[-1] * torch.nan):
         assert engine.generate(requests)[0].tokens == toy_engine(toy).generate(requests)[0].tokens

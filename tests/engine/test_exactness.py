@@ -22,7 +22,7 @@ def test_greedy_ids_equal_stock_generate_batched_and_not(tiny, variant, tree):
 
     assert [each.tokens for each in engine.generate(requests)] == expected
     assert [engine.generate([request])[0].tokens for request in requests] == expected
-    if engine.drafter:
+    if engine.speculation:
         batch = scripted(engine, texts, rank=mixed_ranks).generate(requests)
         assert [each.tokens for each in batch] == expected
         assert max(each.accepted for each in batch[0].rounds) >= 2

@@ -1,4 +1,4 @@
-"""Sampled output is plain sampling's, and follows the target's law."""
+"""Sampled output is plain sampling's, and follows the target's law. See tests/methods too."""
 
 import itertools
 from collections import Counter
@@ -8,104 +8,12 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from eagle.acceptance._exact import accept_exact
 from eagle.core._records import Request
-from eagle.core._sampling import Sampler
-from eagle.engine._loop import Engine
-from eagle.engine._stopping import Stops
-from eagle.policies._dynamic import DynamicTree
-from eagle.policies._static import StaticTree
 from tests import support
 from tests.support import TREES, chain, run, scripted, toy_engine
 
 PROMPT = [9, 88, 8]
-P = torch.tensor([0.1, 0.2, 0.3, 0.4])
-LAW = torch.stack([P.roll(shift) for shift in range(4)])  # LAW[previous token, next token]
 SAMPLES = 4000
-
-
-class MarkovTarget:
-    device, vocab_size = torch.device("cpu"), 4
-
-    def new_cache(self, rows, capacity):
-        return self
-
-    def commit(self, path, counts): ...
-
-    def keep_rows(self, rows): ...
-
-    def verify(self, tokens, block, cache, taps):
-        return LAW[tokens].log()
-
-    prefill = verify
-
-    def logits(self, features):
-        return features
-
-
-class ReversedDrafter:
-    """Drafts from q = reversed p: its likeliest children, or children sampled from it."""
-
-    taps, vocabulary = (), range(4)
-
-    def __init__(self, policy, sampled):
-        self.policy, self.sampled, self.max_nodes = policy, sampled, policy.nodes
-
-    def start(self, rows, capacity):
-        return self
-
-    def advance(self, features, next_tokens, counts): ...
-
-    def keep_rows(self, rows): ...
-
-    def propose(self, roots):
-        self.tokens = roots[:, None]
-        return self.policy.grow(roots, self)
-
-    def children(self, count):
-        q = LAW[self.tokens].flip(-1)
-        order = (q / torch.empty_like(q).exponential_() if self.sampled else q).topk(count).indices
-        return order, q.gather(-1, order).log()
-
-    def descend(self, parents, tokens):
-        self.tokens = tokens
-
-
-def fit_to_the_law(policy, sampled=False, accept=accept_exact):
-    """The p-value of the three tokens after the prefill's, which one round can emit."""
-    engine = Engine(
-        MarkovTarget(), ReversedDrafter(policy, sampled), accept, Sampler(1.0), Stops(9)
-    )
-    generations = engine.generate([Request([0], 4, seed) for seed in range(SAMPLES)])
-    assert any(each.rounds[0].accepted == 2 for each in generations)
-    seen = Counter(tuple(each.tokens[1:]) for each in generations)
-    texts = list(itertools.product(range(4), repeat=3))
-    law = torch.tensor([(LAW[0] @ LAW)[a] * LAW[a, b] * LAW[b, c] for a, b, c in texts]).double()
-    return chisquare([seen[text] for text in texts], law / law.sum() * SAMPLES).pvalue
-
-
-@pytest.mark.parametrize(
-    ("policy", "sampled"),
-    [
-        pytest.param(chain(2), False, id="greedy chain"),
-        pytest.param(chain(2), True, id="sampled chain"),
-        pytest.param(DynamicTree(2, 6, 3), False, id="top-k tree"),
-        pytest.param(DynamicTree(2, 6, 3, min_probability=0.13), True, id="sampled and pruned"),
-        pytest.param(StaticTree([[0], [0, 0], [0, 1]]), False, id="siblings at the last level"),
-    ],
-)
-def test_the_output_follows_the_targets_law(policy, sampled):
-    assert fit_to_the_law(policy, sampled) > 0.001
-
-
-def test_the_law_test_catches_a_rule_that_favours_drafts():
-    def lenient(tree, logits, sampler, noise):
-        boost = torch.zeros_like(logits)
-        rows = torch.arange(len(logits))[:, None]
-        boost[rows, tree.parents[:, 1:], tree.tokens[:, 1:]] = 0.4
-        return accept_exact(tree, logits + boost, sampler, noise)
-
-    assert fit_to_the_law(chain(2), accept=lenient) < 1e-6
 
 
 def test_a_real_model_and_head_follow_the_law_that_transformers_gives(tmp_path):
@@ -171,6 +79,6 @@ def test_a_suppressed_token_never_appears_though_it_is_drafted(toy, temperature)
     free = run(toy_engine(toy), PROMPT, 40).tokens
     for banned in free[:7]:  # the prefill's token, each drafted level, and the bonus
         engine = toy_engine(toy, "dynamic", temperature=temperature, suppress_token_ids=(banned,))
-        expected = run(replace(engine, drafter=None), PROMPT, 40).tokens
+        expected = run(replace(engine, speculation=None), PROMPT, 40).tokens
         assert banned not in expected
         assert run(scripted(engine, [PROMPT + free], chain(5)), PROMPT, 40).tokens == expected

@@ -105,7 +105,9 @@ def test_a_short_call_then_one_to_the_models_own_limit(toy):
 def test_the_head_drafts_past_its_own_max_positions(toy):
     engine = replace(toy_engine(toy, "dynamic"), stops=Stops(context_length=700))
     prompt = [n % 96 for n in range(600)]  # two chunks of prefill, too
-    assert run(engine, prompt, 12).tokens == run(replace(engine, drafter=None), prompt, 12).tokens
+    assert (
+        run(engine, prompt, 12).tokens == run(replace(engine, speculation=None), prompt, 12).tokens
+    )
 
 
 @pytest.mark.parametrize(("prompt", "cause"), [([], "empty"), ([96], "vocab"), ([-1], "vocab")])

@@ -33,7 +33,7 @@ def timed_run(toy, monkeypatch):
     decoder, drafter = type(toy.decoder), support.ScriptedDrafter
     monkeypatch.setattr(decoder, "prefill", charged(decoder.prefill, "prefill"))
     monkeypatch.setattr(decoder, "verify", charged(decoder.verify, "verify"))
-    monkeypatch.setattr(drafter, "children", charged(drafter.children, "level"))
+    monkeypatch.setattr(drafter, "guess", charged(drafter.guess, "level"))
 
     def run(name, tau=3, **given):
         costs.update({"prefill": 0, "verify": 10, "level": 0, "accept": 0} | given)

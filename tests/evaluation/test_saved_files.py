@@ -146,3 +146,11 @@ def test_a_damaged_value_gives_figures_or_a_message_and_never_a_crash(recorded, 
     with suppress(EagleError):
         json.dumps(stats(file, file), allow_nan=False)
     assert eagle("equal", file, recorded / "plain.jsonl") in (1, 2)
+
+
+@pytest.mark.parametrize("seconds", [0, 1e-320])
+def test_an_answer_that_took_no_time_has_no_speed(recorded, seconds):
+    line = read_lines(recorded / "eagle.jsonl")[1]
+    line["choices"][0]["wall_time"] = [seconds]
+    file = write_lines("instant.jsonl", [line])
+    assert stats(file, file)["speedup"] is None

@@ -71,6 +71,6 @@ def test_fused_layers_equal_their_definition(tiny, variant, tokens, lengths):
         cache = decoder.new_cache(rows, 128)
         decoder.prefill(text, lengths, cache)
         block = Block.causal(rows, tokens, decoder.device)
-        results.append((decoder.verify(text[:, -tokens:], block, cache), cache.store))
+        results.append((decoder.verify(text[:, -tokens:], block, cache).features, cache.store))
     assert model.models.decoder.layers.fused is not None
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)

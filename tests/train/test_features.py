@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from eagle.drafters._eagle import _Frontier
+from eagle.drafters._eagle import EagleDrafting
 from tests import support
 from tests.support import TOY, TOY_TARGET, conversation, eagle, refusal, write_lines
 
@@ -145,13 +145,13 @@ def test_check_warns_of_a_thin_vocabulary_and_another_rope(data, capsys):
 
 
 def test_check_catches_a_drafter_that_disagrees_with_training(data, capsys, monkeypatch):
-    descend = _Frontier.descend
+    descend = EagleDrafting.descend
 
     def one_position_late(self, parents, tokens):
         self._depth = self._depth or 1
         descend(self, parents, tokens)
 
-    monkeypatch.setattr(_Frontier, "descend", one_position_late)
+    monkeypatch.setattr(EagleDrafting, "descend", one_position_late)
     assert "failed; agreement" in refusal(capsys, *CHECK, "--ea-model-path", TOY / "eagle3")
 
 

@@ -13,6 +13,7 @@ from eagle.train._conditioning import folded
 from eagle.train._muon import orthogonalize
 from eagle.train._objective import unroll
 from eagle.train._options import Hyperparameters
+from eagle.train._teacher import Teacher
 from eagle.train._token_loss import TokenLoss
 from eagle.train._trainer import learning_rate
 from tests.support import conversation, write_lines
@@ -33,7 +34,9 @@ def test_the_chunked_loss_has_autograds_value_and_gradients(monkeypatch, levels,
     learnt = torch.randn(levels, n, 5, requires_grad=True), torch.randn(7, 5, requires_grad=True)
     features, target_lm_head = torch.randn(n, 5), torch.randn(7, 5)
     weights, mix = torch.rand(levels, n), torch.rand(2, levels)
-    ours, _ = TokenLoss.apply(*learnt, features, target_lm_head, weights, mix)
+    ours, _ = TokenLoss.apply(
+        learnt[0], learnt[1][None], features, Teacher(target_lm_head), weights, mix
+    )
 
     p, log_q = (features @ target_lm_head.T).softmax(-1), F.linear(*learnt).log_softmax(-1)
     losses = torch.stack([-(p * log_q).sum(-1), (p - log_q.exp()).abs().sum(-1) / 2])
@@ -54,8 +57,8 @@ def test_no_tensor_grows_with_both_the_vocabulary_and_the_length():
 
     guesses, lm_head = torch.randn(1, 256, 4, requires_grad=True), torch.randn(128_000, 4)
     with Largest() as largest:
-        arguments = guesses[0].detach(), lm_head, torch.ones(1, 256), torch.ones(2, 1)
-        TokenLoss.apply(guesses, lm_head, *arguments)[0].backward()
+        arguments = guesses[0].detach(), Teacher(lm_head), torch.ones(1, 256), torch.ones(2, 1)
+        TokenLoss.apply(guesses, lm_head[None], *arguments)[0].backward()
     assert 128_000 < largest.size <= _token_loss.CHUNK_LOGITS
 
 

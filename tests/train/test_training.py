@@ -41,8 +41,11 @@ def before_step(patch, number, action):
         ["--optimizer", "adamw", "--no-fc-bias", "--features", "online"],
         ["--head", "eagle3", "--draft-vocab-size", 80, "--loss-vocab-size", 40],
         [*EAGLE31, "--token-weight", 0.1, "--tv-weight", 1],
+        ["--head", "medusa", "--draft-vocab-size", 90, "--train-lm-head"],
+        ["--head", "mlp", "--intermediate-size", 48],
+        ["--backend", "transformers"],
     ],
-    ids=["eagle1-muon", "eagle1-adamw", "eagle3", "eagle3.1-tv"],
+    ids=["eagle1-muon", "eagle1-adamw", "eagle3", "eagle3.1-tv", "medusa", "mlp", "stock-teacher"],
 )
 def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
     assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 120, "--lr", 0.02, *flags) == 0
@@ -53,7 +56,7 @@ def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
         return pool(Tally.of(run(engine, [n, 7, 70], 30), 4) for n in range(50, 58)).tau
 
     assert tau("random") < 1.1
-    assert tau("head") > 1.8
+    assert tau("head") > (1.6 if "medusa" in flags else 1.8)  # Medusa never sees the root token
     held_out = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
     assert len(held_out["accuracy"]) == 3
     assert held_out["accuracy"][0] > 0.4
@@ -102,7 +105,7 @@ def test_a_tied_single_file_target_trains_saves_reloads_and_decodes(tiny):
     flags = ["--max-steps", 3, "--draft-vocab-size", 40, "--loss-vocab-size", 16]
     assert eagle(*TRAIN, "--base-model-path", model.folder, "--output-dir", "head", *flags) == 0
     engine = support.make_engine(model.models, Path("head").resolve(), "dynamic")
-    drafted = set(engine.drafter.model.vocabulary.tolist())
+    drafted = engine.speculation.drafter.vocabulary
     assert len(drafted) == 40
     assert drafted >= set(model.models.target.chat.tokenizer.encode("answer"))
     assert run(engine, [1, 2], 12).tokens == support.stock_greedy(model.stock, [1, 2], 12)

@@ -1,0 +1,126 @@
+"""A target, and what drafts for it."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TypeVar, cast
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from eagle._devices import find_device, place
+from eagle._errors import require
+from eagle._options import DEFAULT_TARGET, TargetOptions
+from eagle.core._drafter import Drafter
+from eagle.decoders._llama import LlamaDecoder
+from eagle.decoders._target import AnyDecoder, Target
+from eagle.decoders._templates import read_template
+from eagle.drafters._eagle import EagleDrafter
+from eagle.drafters._steps import StepDrafter
+from eagle.heads._head import AttentionHead, StepHead
+from eagle.heads._step_storage import AnyStored, open_head
+from eagle.heads._storage import BUNDLED_HEAD, bundled_target_fingerprint
+from eagle.nn._linear import FEW_TOKENS, frozen_linear
+from eagle.nn._weights import Placement
+
+D = TypeVar("D", bound=Drafter)
+
+
+class Models:
+    """Weights load on first use, once for any number of methods."""
+
+    def __init__(
+        self,
+        options: TargetOptions,
+        kernels: tuple[str, ...] = FEW_TOKENS,
+        *,
+        fallback_template: str | None = None,
+        target: Target | None = None,
+    ) -> None:
+        """`target` stands in for the one that `options` name."""
+        find_device(options.device)  # before a download
+        template = read_template(options.chat_template) if options.chat_template else None
+        self.options = options
+        self.target = target or Target(
+            options.base_model_path, template, fallback_template, options.wanted_backend
+        )
+        self.placement = place(self.target, options, kernels)
+        self._drafters = WeakValueDictionary[Hashable, Drafter]()
+
+    @cached_property
+    def decoder(self) -> AnyDecoder:
+        return self.target.load(self.placement)
+
+    @property
+    def draft_placement(self) -> Placement:
+        """A drafter lives whole on the device where the target takes its input."""
+        return replace(self.placement, device=self.decoder.device, device_map=None)
+
+    @torch.no_grad()
+    def embeddings(self) -> Tensor:
+        """[vocab, hidden] on the CPU, as the target's first layer gets them."""
+        if self.target.backend == "fast":
+            return self.target.embeddings()
+        return self.decoder.embed(torch.arange(self.target.shape.vocab_size)).cpu()
+
+    def lm_head(self) -> Tensor:
+        """[vocab, hidden] on the CPU."""
+        if self.target.backend == "fast" or isinstance(self.decoder, LlamaDecoder):
+            return self.target.lm_head()
+        return self.decoder.output_weight.cpu()
+
+    def open_head(self, name: str | None, taps: Sequence[int] = ()) -> AnyStored:
+        if name is None:
+            require(
+                self.target.fingerprint == bundled_target_fingerprint(),
+                f"the bundled head fits only {DEFAULT_TARGET}; for {self.target.name} give "
+                "--ea-model-path or --drafter-path, train a head with `eagle train`, or use "
+                "--drafter lookup or --drafter none",
+            )
+        head = open_head(str(BUNDLED_HEAD) if name is None else name, self.target.shape, taps)
+        if self.target.fingerprint and head.target_fingerprint not in (
+            None,
+            self.target.fingerprint,
+        ):
+            logging.getLogger(__name__).warning(
+                "%s was trained on other weights than %s: the output stays exact, "
+                "but acceptance may be low",
+                *(name, self.target.name),
+            )
+        return head
+
+    def shared(self, key: Hashable, load: Callable[[], D]) -> D:
+        """One copy of a drafter, for as long as any method holds it."""
+        drafter = self._drafters.get(key) or load()
+        self._drafters[key] = drafter
+        return cast(D, drafter)
+
+    def head_drafter(self, head: AnyStored) -> Drafter:
+        """Training rewrites a folder, so its name alone is no key."""
+        key = (head.name, head.fingerprint(), head.config.taps_in(self.target.shape))
+        return self.shared(key, partial(self._load_head, head))
+
+    def _load_head(self, head: AnyStored) -> Drafter:
+        placement = self.draft_placement
+        device, dtype = placement.device, placement.dtype
+        module, ids = head.load(placement), head.vocabulary
+        if isinstance(module, StepHead):
+            return StepDrafter(module, None if ids is None else ids.to(device))
+        assert isinstance(module, AttentionHead)
+        embed, logits = self.decoder.embed, self.decoder.logits
+        if (embeddings := head.embeddings()) is not None:
+            embed = partial(_look_up, embeddings.to(device), dtype)
+        if module.lm_head is not None:
+            logits = module.lm_head
+        elif ids is not None:
+            logits = frozen_linear(self.lm_head()[ids].to(device, dtype), None, placement.kernels)
+        if ids is None:
+            ids = torch.arange(self.target.shape.vocab_size)
+        taps = head.config.taps_in(self.target.shape)
+        return EagleDrafter(module, embed, logits, ids.to(device), dtype, taps)
+
+
+def _look_up(table: Tensor, dtype: torch.dtype, tokens: Tensor) -> Tensor:
+    return table[tokens].to(dtype)

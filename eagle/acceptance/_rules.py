@@ -1,0 +1,29 @@
+"""The acceptance rules by name, and what each asks of a drafter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from eagle._options import SamplingOptions
+from eagle.acceptance._exact import accept_exact
+from eagle.acceptance._rejection import accept_rejection
+from eagle.acceptance._typical import TypicalRule
+from eagle.core._protocols import AcceptRule
+from eagle.core._sampling import Picking
+
+
+@dataclass(frozen=True)
+class Rule:
+    make: Callable[[SamplingOptions], AcceptRule]
+    picking: Picking  # the children that suit it when sampling
+    lossless: bool = True  # when sampling; greedy, every rule is
+
+
+RULES = {
+    "exact": Rule(lambda _: accept_exact, "shared_noise"),
+    "rejection": Rule(lambda _: accept_rejection, "sampled"),
+    "typical": Rule(
+        lambda options: TypicalRule(options.posterior_threshold, options.posterior_alpha),
+        "likeliest",
+        lossless=False,
+    ),
+}

@@ -1,0 +1,130 @@
+"""Run a stock model on trees: our cache, our positions and a 4D mask."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from eagle._errors import require, some_of
+from eagle.core._block import Block
+from eagle.core._protocols import Output
+from eagle.decoders._stock import StockDecoder
+from eagle.nn._slots import Layout, SlotCache
+
+
+class TreeDecoder(StockDecoder):
+    reach = "tree"
+
+    def __init__(self, model: Any, positions: int) -> None:
+        super().__init__(model, positions)
+        require(self.cache_argument, "it takes no cache")
+        self.windows = _windows(self.config)
+
+    def new_cache(self, rows: int, capacity: int) -> "StockCache":
+        return StockCache(rows, capacity, self.config.num_hidden_layers, self.device)
+
+    def prefill(
+        self, tokens: Tensor, counts: Sequence[int], cache: "StockCache", taps: Sequence[int] = ()
+    ) -> Output:
+        last, parts, logits = tokens.new_tensor(counts)[:, None] - 1, [], None
+        for columns, block in cache.chunks(counts):
+            scored = last.clamp(columns.start, columns.stop - 1) - columns.start
+            features, new = self._run(tokens[:, columns], block, cache, taps, scored)
+            logits = new if logits is None else new.where(last[:, None] >= columns.start, logits)
+            parts.append(features)
+        assert logits is not None
+        return Output(torch.cat(parts, 1), logits)
+
+    def verify(
+        self, tokens: Tensor, block: Block, cache: "StockCache", taps: Sequence[int] = ()
+    ) -> Output:
+        return self._run(tokens, block, cache, taps, None)
+
+    def _run(
+        self,
+        tokens: Tensor,
+        block: Block,
+        cache: "StockCache",
+        taps: Sequence[int],
+        scored: Tensor | None,
+    ) -> Output:
+        layout, dtype = Layout(cache, block), self.model.dtype
+        # Additive, because eager attention misreads a boolean mask without an error. And a 4D mask
+        # replaces the model's sliding window, so it must hold that too.
+        masks = {
+            kind: layout.mask(window, dtype, torch.finfo(dtype).min)
+            for kind, window in self.windows.items()
+        }
+        inputs = {
+            "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
+            # Padding may lie past a table of learned positions.
+            "position_ids": layout.positions.clamp(max=self.positions - 1),
+            "use_cache": True,
+            str(self.cache_argument): cache.bound_to(layout),
+        }
+        return self.run(tokens, taps, scored, **inputs)[0]
+
+
+def _windows(config: Any) -> dict[str, int | None]:
+    """The window of each kind of layer. The probe is too short to notice a wrong long one."""
+    window = getattr(config, "sliding_window", None) or None
+    known = {"full_attention": None, "sliding_attention": window}
+    kinds = set(getattr(config, "layer_types", None) or ())
+    own = (kinds - known.keys()) | ({"local"} & {*getattr(config, "attention_layers", ())})
+    require(not own, f"it has {some_of(own)} layers")
+    return {kind: known[kind] for kind in kinds} if kinds else {"any": window}
+
+
+class StockCache(SlotCache):
+    def __init__(self, rows: int, capacity: int, layers: int, device: torch.device) -> None:
+        super().__init__(rows, device)
+        self._layers = [_Layer(capacity) for _ in range(layers)]
+        self._stock = Cache(layers=self._layers)
+
+    def stores(self) -> Iterator[Tensor]:
+        for layer in self._layers:
+            if layer.is_initialized:  # some layers read another's keys
+                yield from (layer.keys[None, None], layer.values[None, None])
+
+    def bound_to(self, layout: Layout) -> Any:
+        for layer in self._layers:
+            layer.layout = layout
+        return self._stock
+
+
+class _Layer(CacheLayerMixin):  # type: ignore[misc]
+    """Allocated at its first use, in the shape and on the device that the model's layer has."""
+
+    is_sliding = False  # nothing is trimmed: the mask holds the window
+    layout: Layout
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+
+    def lazy_initialization(self, key: Tensor, value: Tensor) -> None:
+        self.keys, self.values = (
+            each.new_zeros(*each.shape[:2], self._capacity, each.shape[3]) for each in (key, value)
+        )
+        self.is_initialized = True
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key, value)
+        slots, in_use = self.layout.slots.to(key.device)[:, None, :, None], self.layout.span
+        keys, values = (
+            store[: len(new), :, :in_use].scatter_(2, slots.expand_as(new), new)
+            for store, new in ((self.keys, key), (self.values, value))
+        )
+        return keys, values
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return self.layout.span, 0
+
+    def get_seq_length(self) -> int:
+        return self.layout.span - self.layout.slots.shape[1]
+
+    def get_max_length(self) -> int:
+        return self._capacity

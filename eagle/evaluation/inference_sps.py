@@ -1,0 +1,8 @@
+"""`eagle eval --drafter model`, with Spec-Bench's defaults for speculative sampling."""
+
+from eagle.cli._eval import script_main
+
+main = script_main("inference_sps")
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,106 @@
+"""`model.generate(..., custom_generate=Speculator(...))`: speculation inside your own code."""
+
+from dataclasses import fields, replace
+from os import PathLike, fspath
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from eagle._errors import require, some_of
+from eagle._json import validate
+from eagle._options import DraftOptions, SamplingOptions, TargetOptions
+from eagle._wiring import Method, Models
+from eagle.core._records import Request
+from eagle.decoders._loaded import LoadedTarget
+from eagle.engine._loop import Engine
+from eagle.model._lockstep import Lockstep
+from eagle.model._prompts import unpadded
+
+__all__ = ["Speculator"]
+
+# What `generate` prepares for its own loop. This engine has its own of each.
+_PREPARED = {"position_ids", "logits_to_keep", "use_cache", "cache_position"}
+_CACHES = {"cache", "past_key_values", "cache_params"}
+
+
+class Speculator:
+    """Takes the draft options of `eagle generate` as keywords, such as `drafter="lookup"`.
+
+    The target is the model whose `generate` is called. The drafter loads at the first call.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        unknown = options.keys() - {each.name for each in fields(DraftOptions)}
+        require(not unknown, f"Speculator has no option {some_of(unknown)}")
+        given = {k: fspath(v) if isinstance(v, PathLike) else v for k, v in options.items()}
+        self._options = validate(TypeAdapter(DraftOptions), given, "Speculator")
+        self._bound: tuple[tuple[Any, ...], Engine] | None = None
+        self.accept_lengths: list[list[int]] = []  # of the last call's rounds, for each row
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        stream_to: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        """`stream_to` is a streamer: `generate` does not pass its own `streamer` on."""
+        prompts = unpadded(input_ids, model_kwargs.pop("attention_mask", None))
+        _check_call(generation_config, model_kwargs)
+        engine = self._engine(model)
+        room = min(
+            generation_config.max_length - input_ids.shape[1],
+            engine.stops.context_length - max(map(len, prompts)),
+        )
+        rule = Lockstep(
+            input_ids, logits_processor, stopping_criteria, generation_config, room, stream_to
+        )
+        engine = replace(engine, accept=rule, stops=replace(engine.stops, criteria=rule.has_ended))
+        requests = [Request(prompt, max(room, 0), row) for row, prompt in enumerate(prompts)]
+        try:
+            if stream_to is not None:
+                stream_to.put(input_ids.cpu())
+            answers = engine.generate(requests)
+        finally:
+            if stream_to is not None:
+                stream_to.end()
+        self.accept_lengths = [[each.accept_length for each in row.rounds] for row in answers]
+        # Cloned, since tensors of inference mode cannot be changed or trained on.
+        ids = rule.ids.clone()
+        if not generation_config.return_dict_in_generate:
+            return ids
+        scores, logits = (
+            tuple(map(torch.clone, each)) or None for each in (rule.scores, rule.logits)
+        )
+        return GenerateDecoderOnlyOutput(sequences=ids, scores=scores, logits=logits)
+
+    def _engine(self, model: Any) -> Engine:
+        require(not model.training, "the model is in training mode; call model.eval()")
+        key = (model, model.device, model.dtype)
+        if self._bound is None or self._bound[0] != key:
+            target = LoadedTarget(model)
+            device = str(model.device) if model.device.type == "cuda" else "cpu"
+            dtype: Any = str(model.dtype).removeprefix("torch.")
+            models = Models(TargetOptions(target.name, device=device, dtype=dtype), target=target)
+            with torch.random.fork_rng(devices=[]):  # loading must not move the caller's samples
+                self._bound = key, Method(models, self._options, SamplingOptions()).engine
+        return self._bound[1]
+
+
+def _check_call(config: Any, model_kwargs: dict[str, Any]) -> None:
+    given = {name for name, value in model_kwargs.items() if value is not None}
+    unsupported = given - _PREPARED - _CACHES
+    unsupported |= {
+        name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)
+    }
+    unsupported |= {"num_beams"} if (config.num_beams or 1) > 1 else set()
+    for name in given & _CACHES:
+        cache = model_kwargs[name]
+        unsupported |= {"a cache of yours"} if getattr(cache, "_is_user_defined", False) else set()
+    require(not unsupported, f"Speculator cannot run with {some_of(unsupported)}")

@@ -1,0 +1,80 @@
+"""Where a cache keeps each token, and what each token sees. It holds no keys or values itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from eagle.core._block import Block
+
+CHUNK = 512  # tokens per forward over a long text; bounds the mask and the activations
+
+
+class SlotCache(ABC):
+    """Each row is a committed prefix, then scratch slots that the next forward overwrites."""
+
+    def __init__(self, rows: int, device: torch.device) -> None:
+        self._device = device
+        self._set_lengths([0] * rows)
+
+    @abstractmethod
+    def stores(self) -> Iterable[Tensor]:
+        """The keys and values, each as [..., ..., rows, heads, capacity, head_dim]."""
+
+    def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, Block]]:
+        """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
+
+        The caller runs the model on the yielded columns; the chunk is committed afterwards.
+        """
+        for start in range(0, max(counts), CHUNK):
+            width = min(CHUNK, max(counts) - start)
+            yield slice(start, start + width), Block.causal(len(counts), width, self._device)
+            self.commit(None, [min(max(count - start, 0), width) for count in counts])
+
+    def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
+        """Make the first `counts[row]` scratch slots of `path` [rows, n] part of the prefix."""
+        if path is not None:
+            path, ends = path[:, : max(counts)], self.lengths[:, None]
+            rows = torch.arange(len(counts), device=path.device)[:, None]
+            indices = rows, ends + torch.arange(path.shape[1], device=path.device), ends + path
+            for store in self.stores():
+                row, place, slot = (each.to(store.device) for each in indices)
+                store[:, :, row, :, place] = store[:, :, row, :, slot]
+        self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        for place, row in enumerate(rows):  # ascending, so in place: no second cache is allocated
+            length = self.host_lengths[row]
+            for store in self.stores() if place != row else ():
+                store[:, :, place, :, :length] = store[:, :, row, :, :length]
+        self._set_lengths([self.host_lengths[row] for row in rows])
+
+    def _set_lengths(self, lengths: list[int]) -> None:
+        self.host_lengths = lengths  # kept on both sides, so that a forward reads nothing back
+        self.lengths = torch.tensor(lengths, device=self._device)
+
+
+class Layout:
+    """One forward's positions, slots and masks, worked out once for all layers."""
+
+    def __init__(self, cache: SlotCache, block: Block) -> None:
+        _, tokens, slots = block.visible.shape
+        ends = cache.lengths[:, None]
+        self.span = max(cache.host_lengths) + slots  # the slots in use
+        self._all = torch.arange(self.span, device=ends.device)
+        self._scratch, self._scratch_positions = ends + self._all[:slots], ends + block.depths
+        self.positions = self._scratch_positions[:, -tokens:]  # [rows, tokens]
+        self.slots = self._scratch[:, -tokens:].contiguous()  # [rows, tokens] the block's places
+        self._visible = (self._all < ends)[:, None].repeat(1, tokens, 1)  # [rows, tokens, span]
+        self._visible.scatter_(2, self._scratch[:, None].expand(-1, tokens, -1), block.visible)
+
+    def mask(self, window: int | None, dtype: torch.dtype, hidden: float = -torch.inf) -> Tensor:
+        """[rows, 1, tokens, span], additive."""
+        seen = self._visible
+        if window is not None:  # it counts positions, and a node's slot is not its position
+            keys = self._all.repeat(len(seen), 1).scatter_(
+                1, self._scratch, self._scratch_positions
+            )
+            seen = seen & (self.positions[:, :, None] - keys[:, None] < window)
+        return torch.full_like(seen, hidden, dtype=dtype).masked_fill_(seen, 0.0)[:, None]

@@ -1,0 +1,1 @@
+"""How far to draft: one small file for each schedule. They run on the host."""

@@ -1,0 +1,31 @@
+import pytest
+
+from tests import support
+
+
+class Cast:
+    """A target of four tokens, so that any drafter is often right; and a drafter of each kind."""
+
+    def __init__(self, folder):
+        self.target = support.TinyModel(folder / "large", "llama", vocab_size=4)
+        small = support.TinyModel(folder / "small", "llama", 2, vocab_size=4, num_hidden_layers=1)
+        self._paths = {
+            "eagle": {"ea_model_path": str(self.target.head_folder)},
+            "model": {"drafter_path": str(small.folder)},
+            "lookup": {},
+        }
+        for kind in ("medusa", "mlp"):
+            support.random_steps(folder / kind, self.target.models.target.shape, kind)
+            self._paths[kind] = {"ea_model_path": str(folder / kind)}
+
+    def engine(self, drafter, draft=(), **sampling):
+        if drafter == "documented":
+            options = {"drafter": support.documented_drafter()}
+        else:
+            options = {"drafter": drafter, **self._paths[drafter]}
+        return support.make_engine(self.target.models, None, options | dict(draft), **sampling)
+
+
+@pytest.fixture(scope="session")
+def cast(tmp_path_factory):
+    return Cast(tmp_path_factory.mktemp("cast"))
