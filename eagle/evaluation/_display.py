@@ -11,6 +11,7 @@ from eagle.evaluation._metrics import shares
 from eagle.evaluation._stats import Summary
 
 _UNKNOWN = "-"
+_ALWAYS_SHOWN = 8  # levels
 ALPHA_NAMES = {"chain": "n-alpha", "tree": "hit rate per level (tree)", None: "alpha / alpha_num"}
 ENDING_NAMES = {
     "outside_vocabulary": "outside the draft vocabulary",
@@ -44,7 +45,12 @@ def percent(share: float | None) -> str:
 
 
 def rates(n_alpha: Sequence[float | None] | None) -> str:
-    return " ".join(number(rate) for rate in n_alpha) if n_alpha else _UNKNOWN
+    return " ".join(map(number, n_alpha[: _shown_levels(n_alpha)])) if n_alpha else _UNKNOWN
+
+
+def _shown_levels(n_alpha: Sequence[float | None]) -> int:
+    """A schedule's cap can lie far below the last level that was ever offered."""
+    return max([_ALWAYS_SHOWN, *(n for n, rate in enumerate(n_alpha, 1) if rate is not None)])
 
 
 def bounded(value: float | None, interval: Sequence[float] | None, digits: int = 2) -> str:
@@ -112,6 +118,7 @@ def levels_table(summary: Summary) -> Table:
         *counts, cells("n_alpha"), cells("per_position_rate"), fillvalue=_UNKNOWN
     )
     rows = [[str(n), *row] for n, row in enumerate(by_level)]
+    rows = rows[: _shown_levels(summary["n_alpha"])] if summary["n_alpha"] else rows
     header = ["n", "offered", "accepted", ALPHA_NAMES[summary["alpha_kind"]], "per-position rate"]
     return _without_unknown_columns(Table("Acceptance by level", header, rows))
 
