@@ -18,12 +18,15 @@ class Cast:
             support.random_steps(folder / kind, self.target.models.target.shape, kind)
             self._paths[kind] = {"ea_model_path": str(folder / kind)}
 
-    def engine(self, drafter, draft=(), **sampling):
+    def engine(self, drafter, draft=(), device="cpu", **sampling):
         if drafter == "documented":
             options = {"drafter": support.documented_drafter()}
         else:
             options = {"drafter": drafter, **self._paths[drafter]}
-        return support.make_engine(self.target.models, None, options | dict(draft), **sampling)
+        models = self.target.models
+        if device != "cpu":
+            models = support.load_models(self.target.folder, device=device)
+        return support.make_engine(models, None, options | dict(draft), **sampling)
 
 
 @pytest.fixture(scope="session")
