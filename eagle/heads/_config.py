@@ -75,11 +75,10 @@ def derive_steps(
     *,
     width: int | None = None,
     draft_vocab_size: int | None = None,
-    tied: bool = True,
 ) -> StepConfig:
     vocab, hidden = target.vocab_size, target.hidden_size
     sizes = vocab, hidden, _draft_vocab_size(target, draft_vocab_size), levels, width or hidden
-    return StepConfig(kind, *sizes, tied=tied and levels > 1, scale_input=kind == "mlp")
+    return StepConfig(kind, *sizes, tied=kind == "mlp", scale_input=kind == "mlp")
 
 
 def _draft_vocab_size(target: Architecture, asked: int | None) -> int:

@@ -101,7 +101,7 @@ class Hyperparameters:
     feature_noise: float = 0.1
     """Gaussian noise on input features, as a share of their spread."""
     train_lm_head: bool = False
-    """EAGLE-3 and medusa: also train the output layer, which starts as the target's."""
+    """EAGLE-3: also train the output layer, which starts as the target's."""
     save_dtype: Literal["float32", "float16", "bfloat16"] = "float16"
     """The saved weights' type. float16 lets a CPU use its fastest kernel."""
     eval_prompts: int = 16

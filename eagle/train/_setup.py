@@ -94,7 +94,6 @@ class Setup:
                 *(self.target.shape, shape.head, settings.unroll),
                 width=shape.intermediate_size,
                 draft_vocab_size=shape.draft_vocab_size,
-                tied=shape.head == "mlp" or not settings.train_lm_head,
             )
             self._fields = step_fields(self.config)
         else:
@@ -118,9 +117,8 @@ class Setup:
         if not isinstance(self.config, StepConfig):
             return settings
         require(not settings.feature_weight, f"a {kind} head has no feature for --feature-weight")
-        # An MLP speculator's state is unlike the target's, so its output layer must learn.
-        learns = settings.train_lm_head or kind == "mlp"
-        return replace(settings, unroll=self.config.levels, train_lm_head=learns)
+        # Neither predicts the target's state, so the target's output layer is only a start.
+        return replace(settings, unroll=self.config.levels, train_lm_head=True)
 
     def _open_start(self, name: str) -> AnyStored:
         shape = self.options.shape

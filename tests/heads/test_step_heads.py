@@ -28,7 +28,8 @@ def store(fields, tensors, file="model.safetensors"):
 
 def guesses(toy, state, folder="head"):
     """[levels, vocab] the log-probabilities that the drafter gives along DRAFTS."""
-    drafter = support.make_engine(toy, Path(folder).resolve(), "chain").speculation.drafter
+    engine = support.make_engine(toy, Path(folder).resolve(), "chain")
+    (drafter,) = engine.speculation.drafters.values()
     drafting, levels = drafter.start(1, 9), []
     drafting.advance(support.prompt_committed(TEXT, state.expand(1, 2, -1)))
     for token in [None, *DRAFTS]:
@@ -126,7 +127,7 @@ def test_a_tree_is_cut_to_the_levels_that_a_head_has(toy, tmp_path, kind, tree):
     [
         ("medusa", {"blocks.1.layers.0.bias": None}, "missing tensors: blocks.1.layers.0.bias"),
         ("medusa", {"extra": torch.ones(1)}, "unexpected tensors: extra"),
-        ("medusa", {"lm_head.weight": None}, "no matrix that stands for lm_heads.0.weight"),
+        ("medusa", {"lm_heads.0.weight": None}, "no matrix that stands for lm_heads.0.weight"),
         ("medusa", {"token_map": torch.zeros(VOCAB).long()}, "distinct ids"),
         ("mlp", {"proj.1.weight": None}, "missing tensors: proj.1.weight"),
         ("mlp", {"proj.0.weight": torch.ones(HIDDEN, 8)}, "its hidden_size is 8"),

@@ -41,7 +41,7 @@ def before_step(patch, number, action):
         ["--optimizer", "adamw", "--no-fc-bias", "--features", "online"],
         ["--head", "eagle3", "--draft-vocab-size", 80, "--loss-vocab-size", 40],
         [*EAGLE31, "--token-weight", 0.1, "--tv-weight", 1],
-        ["--head", "medusa", "--draft-vocab-size", 90, "--train-lm-head"],
+        ["--head", "medusa", "--draft-vocab-size", 90],
         ["--head", "mlp", "--intermediate-size", 48],
         ["--backend", "transformers"],
     ],
@@ -105,7 +105,7 @@ def test_a_tied_single_file_target_trains_saves_reloads_and_decodes(tiny):
     flags = ["--max-steps", 3, "--draft-vocab-size", 40, "--loss-vocab-size", 16]
     assert eagle(*TRAIN, "--base-model-path", model.folder, "--output-dir", "head", *flags) == 0
     engine = support.make_engine(model.models, Path("head").resolve(), "dynamic")
-    drafted = engine.speculation.drafter.vocabulary
+    drafted = engine.speculation.drafters["eagle"].vocabulary
     assert len(drafted) == 40
     assert drafted >= set(model.models.target.chat.tokenizer.encode("answer"))
     assert run(engine, [1, 2], 12).tokens == support.stock_greedy(model.stock, [1, 2], 12)
