@@ -68,8 +68,8 @@ class TargetOptions:
 @dataclass(frozen=True)
 class DraftOptions:
     drafter: str = "auto"
-    """eagle, medusa, mlp, model, lookup or my_module:MyDrafter; auto goes by the path given.
-    none is plain decoding, and ignores the other draft options."""
+    """eagle, medusa, mlp, model, lookup or my_module:MyDrafter; several, joined with +. auto goes
+    by the path given, and adds lookup to --tree auto. none is plain decoding."""
     ea_model_path: str | None = None
     """The head: a folder or a Hub id. The default target has a bundled one."""
     drafter_path: str | None = None
@@ -77,15 +77,19 @@ class DraftOptions:
     taps: tuple[int, ...] = ()
     """The target layers whose inputs an EAGLE-3 head reads, in place of what its config says."""
     tree: TreeKind | None = None
-    """The tree's kind. By default auto (sized for the device), or what the options below imply."""
+    """The tree's kind. By default auto (sized by its cost), or what the options below imply."""
     levels: int | None = None
     """Drafted levels."""
     nodes: int | None = None
     """Drafted nodes, root not counted."""
     width: int | None = None
     """Nodes expanded per level, and children per node."""
+    min_probability: float | None = None
+    """A dynamic tree drops the paths that the drafter gives less than this."""
+    min_to_expand: float | None = None
+    """And gives no children to those under this."""
     total_token: int | None = None
-    """Upstream's spelling: nodes + 1. -1 leaves it to the device."""
+    """Upstream's spelling: nodes + 1. -1 leaves it to --tree auto."""
     depth: int | None = None
     """Upstream's spelling: levels - 1."""
     top_k: int | None = None
@@ -100,13 +104,14 @@ class DraftOptions:
     """When sampling, draft the likeliest tokens: no shared noise, and no sampled children."""
 
     def __post_init__(self) -> None:
+        names = self.drafter.split("+")
+        known = (name in DRAFTERS or re.fullmatch(r"\w+(\.\w+)*:\w+", name) for name in names)
         require(
-            self.drafter in ("auto", "none", *DRAFTERS)
-            or re.fullmatch(r"\w+(\.\w+)*:\w+", self.drafter),
-            f"--drafter must be none, {', '.join(DRAFTERS)} or my_module:MyDrafter, "
-            f"not {self.drafter!r}",
+            self.drafter in ("auto", "none") or (all(known) and len({*names}) == len(names)),
+            f"--drafter must be none, {', '.join(DRAFTERS)} or my_module:MyDrafter, or several "
+            f"different ones joined with +, not {self.drafter!r}",
         )
-        check_range(self, "confidence_threshold", 0, 1)
+        check_range(self, "confidence_threshold min_probability min_to_expand", 0, 1)
         check_range(self, "levels", 1, MAX_LEVELS)
         check_range(self, "depth", 0, MAX_LEVELS - 1)
         check_range(self, "nodes", 1, MAX_NODES)

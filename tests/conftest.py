@@ -6,6 +6,9 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
+from eagle.control._costs import CostCurve
+from eagle.control._prospects import Prospects
+from eagle.engine._loop import _Batch
 from tests import support
 
 settings.register_profile(
@@ -26,16 +29,26 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(request, tmp_path, monkeypatch):
-    """Each test has its own folder and seed; tiny models run fastest on one thread."""
+def _isolated(tmp_path, monkeypatch):
+    """Each test has its own folder and seed, and one thread: two tests run at a time."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EAGLE_CACHE", str(tmp_path / "cache"))
     torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    if not request.node.get_closest_marker("pretrained"):
-        torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _steady_costs(request, monkeypatch):
+    """--tree auto sees a CPU's costs, so that no test depends on the speed of this machine."""
+    if "own_clock" not in request.fixturenames:
+        monkeypatch.setattr(_Batch, "_time_verifying", lambda self, nodes: 1 + nodes / 10)
+        monkeypatch.setattr(CostCurve, "observe", lambda self, nodes, seconds: None)
+        monkeypatch.setattr(Prospects, "seconds", lambda self, first: 0.05)
+
+
+@pytest.fixture
+def own_clock():
+    """For tests that give the engine a clock of their own, or whose result no timing can change."""
 
 
 @pytest.fixture(scope="session")

@@ -109,6 +109,7 @@ TREES = {
     "chain": {"tree": "chain", "levels": 4},
     "static": {"tree": "static"},
     "dynamic": {"levels": 4, "nodes": 14, "width": 3},
+    "pruned": {"levels": 5, "nodes": 5, "width": 3, "min_probability": 0.08, "min_to_expand": 0.35},
     "auto": {},
 }
 
@@ -255,7 +256,9 @@ def scripted(engine, texts, policy=None, rank=lambda position: 0):
     drafter, own = ScriptedDrafter(texts, engine.target.vocab_size, rank), engine.speculation
     return replace(
         engine,
-        speculation=Speculation(drafter, policy or own.policy, schedule=own and own.schedule),
+        speculation=Speculation(
+            {"scripted": drafter}, policy or own.policy, schedule=own and own.schedule
+        ),
     )
 
 

@@ -53,7 +53,7 @@ TARGET = (
     " base-model-path basepath model-path chat-template device dtype backend device-map kernels"
 )
 DRAFT = """ drafter ea-model-path taps tree levels nodes width total-token depth top-k tree-choices
-    drafter-path schedule confidence-threshold greedy-draft"""
+    drafter-path schedule confidence-threshold greedy-draft min-probability min-to-expand"""
 SAMPLING = """ temperature top-p sample-top-k suppress-token-ids accept seed max-new-tokens
     max-new-token context-length stop stop-token-ids posterior-threshold posterior-alpha"""
 QUESTIONS = " bench-name question-file question-begin question-end question-step"
@@ -75,7 +75,7 @@ FLAGS = {
     "stats": "base bench-name question-file json csv",
     "equal": "base-model-path allow-ties json bench-name question-file chat-template device dtype",
     "report": "base bench-name question-file output max-answers",
-    "bench": "max-new-tokens peers no-peers json" + QUESTIONS + TARGET + DRAFT,
+    "bench": "max-new-tokens peers no-peers no-fixed-trees json" + QUESTIONS + TARGET + DRAFT,
     "distill": """output prompts data data-config data-split count batch-size max-prompt-tokens"""
     + TARGET
     + SAMPLING,

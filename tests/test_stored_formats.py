@@ -7,12 +7,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from eagle.evaluation import stats
+from eagle.evaluation import stats, tables
 from eagle.train._features import OnlineFeatures
 from tests import support
 from tests.support import TOY_FLAGS, TOY_TARGET, eagle
 
 STORED = support.ROOT / "tests" / "data" / "format-1"
+ROUNDS = {
+    "medusa": [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0, 0],
+    "mlp": [1, 2, 3, 0, 3, 2, 0, 0],
+}
 
 
 def test_answers_of_format_1_give_their_statistics_and_resume(questions):
@@ -59,3 +63,18 @@ def test_distilled_conversations_of_format_1_resume():
     flags = ["--prompts", STORED / "conversations.jsonl", "--max-new-tokens", 5]
     assert eagle("distill", *TOY_TARGET, *flags, "-o", file) == 0
     assert [line["id"] for line in support.read_lines(file)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", ["medusa", "mlp"])
+def test_a_head_without_attention_of_format_1_drafts_as_it_did(toy, kind):
+    generation = support.run(support.make_engine(toy, STORED / kind, "chain"), [9, 88, 8], 20)
+    assert [each.accepted for each in generation.rounds] == ROUNDS[kind]
+
+
+def test_scheduled_merged_and_lossy_answers_of_format_1_open_whole():
+    file = STORED / "answers-scheduled.jsonl"
+    summary, rounds = stats(file), tables.rounds(file)
+    assert summary["lossy"]
+    assert summary["mean_log_probability"] < 0
+    assert sum(summary["accepted_by_source"].values()) == rounds.accepted.sum() > 0
+    assert (rounds.threshold[0], list(rounds.levels)) == (0.4, list(rounds.nodes))

@@ -1,14 +1,18 @@
 """A drafter, a tree, a schedule and a rule, joined. Pairs that make no sense are refused."""
 
+import re
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
-from eagle._errors import require
+from eagle._errors import UnsoundPair, require
 from eagle._options import DraftOptions, SamplingOptions
 from eagle._wiring._models import Models
-from eagle._wiring._sources import open_source
+from eagle._wiring._sources import Source, open_sources
 from eagle.acceptance._rules import RULES
+from eagle.control._auto import AutoTree
+from eagle.core._controller import Controller
 from eagle.core._drafter import Drafter
 from eagle.core._protocols import TreePolicy
 from eagle.core._records import Request
@@ -34,37 +38,57 @@ class Method:
         self._rule = RULES[sampling.accept]
         self._picking: Picking = "likeliest" if draft.greedy_draft else self._rule.picking
         sampled = self._picking == "sampled" and sampling.temperature > 0
-        self._asked = resolve_shape(draft, models.placement.device.type, sampled=sampled)
-        if self._asked and sampled:
-            self._asked.check_sampled_children()
-        self.source = open_source(models, draft) if self._asked else None
-        if self._asked and self.source:
-            self._asked = self._asked.within(self.source.levels)
+        # Only under the exact rule is the output the same whatever the tree, and so the timings.
+        chains = sampling.temperature > 0 and sampling.accept != "exact"
+        self._asked = resolve_shape(draft, chains=chains)
+        self.sources: list[Source] = []
+        if self._asked:
+            if sampled:
+                self._asked.check_sampled_children()
+                require(
+                    "+" not in draft.drafter,
+                    "--accept rejection needs the one q that children were sampled from, and "
+                    "merged drafters have several; add --greedy-draft, or use --accept exact",
+                    UnsoundPair,
+                )
+            is_auto = self._asked.kind == "auto"
+            self.sources = open_sources(models, draft, cheap_when_useless=is_auto)
+            self._asked = self._asked.within(max(source.levels for source in self.sources))
+            tokens = max(source.vocab_size for source in self.sources)
             require(
-                self._asked.width <= self.source.vocab_size,
+                is_auto or self._asked.width <= tokens,
                 f"the tree needs {self._asked.width} children of a node, but the drafter has "
-                f"only {self.source.vocab_size} tokens; lower --width",
+                f"only {tokens} tokens; lower --width",
             )
         self.sampler, self.stops = sampler_and_stops(models.target, sampling)
 
     @cached_property
     def shape(self) -> TreeShape | None:
         """None is plain decoding. A stock model is loaded for this, to probe what it can run."""
-        if not (self._asked and self.source):
+        if not self._asked:
             return None
         reaches = set()
         if self.models.target.backend != "fast":
             reaches.add(self.models.decoder.reach)
         if "plain" in reaches:
             return None
-        model = self.source.model
-        if model and model.backend != "fast" and isinstance(self._drafter, ModelDrafter):
-            reaches.add(self._drafter.decoder.reach)
+        model = self.draft_model
+        if model and model.backend != "fast":
+            reaches.add(cast(ModelDrafter, self._drafters["model"]).decoder.reach)
             require(
                 "plain" not in reaches,
                 f"{model.name} cannot take back a token, so it cannot be a draft model",
             )
         return self._asked.as_chain() if "chain" in reaches else self._asked
+
+    @property
+    def draft_model(self) -> Target | None:
+        return next((source.model for source in self.sources if source.model), None)
+
+    @property
+    def drafter(self) -> str:
+        """As resolved, such as eagle+lookup."""
+        return "+".join(source.kind for source in self.sources) if self.shape else "none"
 
     @property
     def is_lossy(self) -> bool:
@@ -76,7 +100,9 @@ class Method:
         if self.shape:
             make = SCHEDULES[self.draft.schedule]
             schedule = make and partial(make, self.shape.levels, self.draft.confidence_threshold)
-            speculation = Speculation(self._drafter, _policy(self.shape), self._picking, schedule)
+            speculation = Speculation(
+                self._drafters, self._policy(self.shape), self._picking, schedule
+            )
         accept = self._rule.make(self.sampling)
         return Engine(self.models.decoder, speculation, accept, self.sampler, self.stops)
 
@@ -88,9 +114,9 @@ class Method:
     @property
     def label(self) -> str:
         """Such as eagle-chain, or model-chain-adaptive-typical-lossy."""
-        if not (self.shape and self.source):
+        if not self.shape:
             return "baseline"
-        parts = [self.source.kind.rpartition(":")[2], self.shape.kind]
+        parts = [re.sub(r"[\w.]+:", "", self.drafter), self.shape.kind]
         parts += [self.draft.schedule] * (self.draft.schedule != "fixed")
         parts += [self.sampling.accept] * (self.sampling.accept != "exact")
         return "-".join(parts + ["lossy"] * self.is_lossy)
@@ -100,9 +126,22 @@ class Method:
         return f"{Path(self.models.target.name).resolve().name}-{self.label}"
 
     @cached_property
-    def _drafter(self) -> Drafter:
-        assert self.source
-        return self.source.load()
+    def _drafters(self) -> dict[str, Drafter]:
+        drafters = {source.kind: source.load() for source in self.sources}
+        require(
+            len({tuple(each.taps) for each in drafters.values() if each.taps}) < 2,
+            f"the drafters of --drafter {self.draft.drafter} read different taps",
+        )
+        return drafters
+
+    def _policy(self, shape: TreeShape) -> TreePolicy | Controller:
+        if shape.kind == "auto":
+            sporadic = {name for name, drafter in self._drafters.items() if drafter.abstains}
+            return AutoTree(shape.levels, shape.nodes, shape.width, self.models.costs, sporadic)
+        if shape.paths:
+            return StaticTree(shape.paths)
+        floors = shape.min_probability, shape.min_to_expand
+        return DynamicTree(shape.levels, shape.nodes, shape.width, *floors)
 
 
 def sampler_and_stops(target: Target, options: SamplingOptions) -> tuple[Sampler, Stops]:
@@ -118,12 +157,4 @@ def sampler_and_stops(target: Target, options: SamplingOptions) -> tuple[Sampler
             options.temperature, options.top_p, options.sample_top_k, options.suppress_token_ids
         ),
         Stops(context, target.eos_token_ids | {*options.stop_token_ids}, options.stop, decode),
-    )
-
-
-def _policy(shape: TreeShape) -> TreePolicy:
-    if shape.paths:
-        return StaticTree(shape.paths)
-    return DynamicTree(
-        shape.levels, shape.nodes, shape.width, shape.min_probability, shape.min_to_expand
     )

@@ -1,6 +1,7 @@
 """A target, and what drafts for it."""
 
 import logging
+import platform
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -10,9 +11,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from eagle import __version__
 from eagle._devices import find_device, place
 from eagle._errors import require
+from eagle._files import cache_folder
 from eagle._options import DEFAULT_TARGET, TargetOptions
+from eagle.control._costs import Costs
 from eagle.core._drafter import Drafter
 from eagle.decoders._llama import LlamaDecoder
 from eagle.decoders._target import AnyDecoder, Target
@@ -52,6 +56,15 @@ class Models:
     @cached_property
     def decoder(self) -> AnyDecoder:
         return self.target.load(self.placement)
+
+    @cached_property
+    def costs(self) -> Costs:
+        """Kept on disk for a target that has a fingerprint."""
+        device, fingerprint = self.placement.device, self.target.fingerprint
+        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node()
+        versions = __version__, str(torch.__version__), torch.get_num_threads()
+        setting = repr((fingerprint, self.target.backend, self.placement, machine, versions))
+        return Costs(setting, cache_folder() / "costs" if fingerprint else None)
 
     @property
     def draft_placement(self) -> Placement:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,18 +28,38 @@ class Source:
     record: dict[str, Any] = field(default_factory=dict)  # what an answer file says of it
 
 
-def open_source(models: Models, options: DraftOptions) -> Source:
-    kind = options.drafter
-    if kind == "auto" and options.drafter_path and not options.ea_model_path:
-        kind = "model"
-    if kind in ("auto", *HEAD_DRAFTERS):
-        return _head(models, options)
-    unread = ["ea_model_path", "taps", *(["drafter_path"] if kind == "lookup" else [])]
-    for name in unread:
-        require(not getattr(options, name), f"--drafter {kind} does not read {flag(name)}")
-    if kind == "lookup":
-        return Source(kind, LookupDrafter, models.target.shape.vocab_size)
-    return _model(models, options.drafter_path) if kind == "model" else _plugin(models, options)
+def open_sources(
+    models: Models, options: DraftOptions, *, cheap_when_useless: bool
+) -> list[Source]:
+    """`cheap_when_useless` says that the tree only asks the drafters that pay."""
+    kinds = options.drafter.split("+")
+    if kinds == ["auto"]:
+        kinds = ["model" if options.drafter_path and not options.ea_model_path else "auto"]
+        kinds += ["lookup"] * cheap_when_useless
+    heads = [kind for kind in kinds if kind in ("auto", *HEAD_DRAFTERS)]
+    require(len(heads) < 2, f"--drafter {options.drafter} has two heads, and one --ea-model-path")
+    path_readers = [kind for kind in kinds if kind == "model" or ":" in kind]
+    for name, is_read in (
+        ("ea_model_path", heads),
+        ("taps", heads),
+        ("drafter_path", heads or path_readers),
+    ):
+        require(
+            is_read or not getattr(options, name),
+            f"--drafter {options.drafter} does not read {flag(name)}",
+        )
+
+    def opened(kind: str) -> Source:
+        if kind in heads:
+            path = None if path_readers else options.drafter_path
+            return _head(models, replace(options, drafter=kind, drafter_path=path))
+        if kind == "lookup":
+            return Source(kind, LookupDrafter, models.target.shape.vocab_size)
+        if kind == "model":
+            return _model(models, options.drafter_path)
+        return _plugin(models, replace(options, drafter=kind))
+
+    return list(map(opened, kinds))
 
 
 def _head(models: Models, options: DraftOptions) -> Source:

@@ -25,7 +25,7 @@ _CHAIN_LEVELS = 2
 
 @dataclass(frozen=True)
 class DemoOptions:
-    """Answer a few two-turn questions with plain, chain and dynamic-tree decoding, and compare."""
+    """Answer a few two-turn questions with plain, chain and default decoding, and compare."""
 
     output_dir: Path | None = None
     """Where the three answer files go; by default a new folder under runs/."""
@@ -54,7 +54,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     drafts = {
         "plain": DraftOptions(drafter="none"),
         "chain": DraftOptions(ea_model_path=head, tree="chain", levels=_CHAIN_LEVELS),
-        "dynamic": DraftOptions(ea_model_path=head),
+        "auto": DraftOptions(ea_model_path=head),
     }
     files = {name: folder / f"{name}.jsonl" for name in drafts}
     methods = {name: Method(models, draft, sampling) for name, draft in drafts.items()}
@@ -71,7 +71,8 @@ def command(arguments: Sequence[str], program: str) -> None:
         ["method", "tau", "n-alpha", "tokens/s", "speedup", "identical"],
         [_row(name, stats(file, files["plain"])) for name, file in files.items()],
     )
-    print(f"\nchain: a {methods['chain'].shape}; dynamic: a {methods['dynamic'].shape}.")
+    auto = methods["auto"]
+    print(f"\nchain: a {methods['chain'].shape}; auto: {auto.drafter} in a {auto.shape}.")
     print("* On a tree this is a hit rate over several children, not the papers' n-alpha.")
     print(f"Every round of every turn is in {folder}/*.jsonl; try `eagle stats` or `eagle report`.")
 

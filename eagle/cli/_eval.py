@@ -95,7 +95,9 @@ def _announce(options: EvalOptions, runs: Sequence["Run"]) -> None:
         if getattr(options.upstream, name):
             _log.warning("%s has no effect", flag(name))
     for run in runs:
-        _log.info("%s -> %s", run.method.shape or "plain decoding", run.path)
+        method = run.method
+        what = f"{method.drafter}, {method.shape}" if method.shape else "plain decoding"
+        _log.info("%s -> %s", what, run.path)
 
 
 def _run_rank(arguments: Sequence[str], program: str, script: Script) -> None:

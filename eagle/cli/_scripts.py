@@ -36,7 +36,8 @@ class Script:
         if self.job == "baseline":
             return replace(draft, drafter="none")
         if self.job == "alpha":  # the papers define n-alpha on a chain
-            asked = {draft.tree, draft.nodes, draft.width, draft.tree_choices, *upstream}
+            floors = draft.min_probability, draft.min_to_expand
+            asked = {draft.tree, draft.nodes, draft.width, draft.tree_choices, *upstream, *floors}
             return replace(draft, tree="chain") if asked == {None} else draft
         if self.tree is None or draft.tree not in (None, "dynamic") or draft.tree_choices:
             return draft

@@ -41,6 +41,7 @@ class Round:
     tree: TreeTrace | None = None  # only where the engine traces trees
     levels: int = 0  # of the deepest drafted node
     threshold: float | None = None  # the schedule's confidence threshold in this round
+    sources: tuple[str, ...] | None = None  # of merged drafters, which earned each accepted token
 
 
 @dataclass

@@ -80,10 +80,11 @@ class LookupDrafting(Drafting):
         self._rows = [self._rows[row] for row in rows]
 
     def _recycle(self, tokens: Tensor, logits: Tensor) -> None:
-        best = logits.float().softmax(-1).topk(min(CANDIDATES, logits.shape[2]))
-        tables = zip(tokens.tolist(), best.indices.tolist(), best.values.tolist(), strict=True)
+        best = logits.topk(min(CANDIDATES, logits.shape[2]))
+        chances = best.values.float().softmax(-1)  # among those alone, which saves two passes
+        tables = zip(tokens.tolist(), best.indices.tolist(), chances.tolist(), strict=True)
         for row, table in zip(self._rows, tables, strict=True):
             # Backwards: of equal tokens the one nearest the root, with the truest context, stays.
-            for token, candidates, chances in reversed(list(zip(*table, strict=True))):
+            for token, candidates, odds in reversed(list(zip(*table, strict=True))):
                 if token >= 0:
-                    row.recycled[token] = dict(zip(candidates, chances, strict=True))
+                    row.recycled[token] = dict(zip(candidates, odds, strict=True))

@@ -1,5 +1,6 @@
 """Draft with Medusa's heads or an MLP speculator. They read one hidden state, and keep no cache."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -32,6 +33,8 @@ class StepDrafting(Drafting):
 
     def guess(self) -> Guess:
         head, level = self._head, self._level
+        if level >= head.config.levels:  # another drafter of the tree goes deeper
+            return Guess(self._states.new_full((*self._states.shape[:2], 1), -math.inf).float())
         # A head that never sees the tokens has one guess for a whole level.
         states = self._states if head.reads_tokens else self._states[:, :1]
         logits = of_level(head.lm_heads, level)(head.readout(states, level))
@@ -40,7 +43,9 @@ class StepDrafting(Drafting):
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._level += 1
-        self._states = self._head(tokens, take(self._states, parents), self._level)
+        self._states = take(self._states, parents)
+        if self._level < self._head.config.levels:
+            self._states = self._head(tokens, self._states, self._level)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._states = self._states[list(rows)]

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle._errors import require
-from eagle.core._block import take
+from eagle.core._block import Block, take
+from eagle.core._controller import Clock, Workload
 from eagle.core._drafter import Committed
 from eagle.core._noise import Noise
 from eagle.core._protocols import AcceptRule, Decoder
@@ -31,6 +32,7 @@ class Engine:
     # Neither of these is in the timings.
     traces: bool = False  # keep each round's tree
     scores: bool = False  # sum the output's log-probability under the target
+    clock: Clock = time.perf_counter
 
     def generate(
         self, requests: Sequence[Request], on_round: Callable[[], object] = lambda: None
@@ -76,7 +78,7 @@ class _Batch:
         scratch = 1 + speculation.policy.nodes if speculation else 1
         self.cache = engine.target.new_cache(len(rows), longest + scratch)
         self.proposer = Proposer(speculation, len(rows), longest) if speculation else None
-        self.taps = speculation.drafter.taps if speculation else ()
+        self.taps = speculation.taps if speculation else ()
         logits, first = self._prefill()
         elapsed = self._now() - started
         for row in rows:
@@ -87,6 +89,10 @@ class _Batch:
     def run_round(self) -> None:
         engine, proposer, rows = self.engine, self.proposer, self.rows
         thresholds = [each.threshold for each in proposer.schedules] if proposer else []
+        if proposer and proposer.controller:
+            context = max(row.length for row in rows)
+            workload = Workload(len(rows), context, not engine.sampler.is_greedy)
+            proposer.controller.prepare(workload, self._time_verifying)
         started = self._now()
         noise = self._noise()
         tree = self._draft(noise)
@@ -112,13 +118,13 @@ class _Batch:
                 verified_tokens=tree.tokens.where(tree.valid, -1),
                 verified_logits=logits,
             )
-            proposer.drafting.advance(news)
-            proposer.learn(tree, path, verdict.last, walks)
+            proposer.advance(news)
+            proposer.learn(tree, path, verdict.last, walks, committed - drafted)
         advanced = self._now()
         self._drop_finished()
         ended = self._now()
 
-        drafter = engine.speculation and engine.speculation.drafter
+        can_draft = engine.speculation and engine.speculation.can_draft
         for index, (row, count, walk) in enumerate(zip(rows, counts, walks, strict=True)):
             accepted, stopped = min(walk.accepted, count), row.stop_reason is not None
             record = Round(
@@ -130,10 +136,11 @@ class _Batch:
                 verify_time=(verified - drafted) / len(rows),
                 round_time=(ended - started) / len(rows),
                 passed=walk.passed,
-                ended_by=walk.ending(count, stopped, drafter.vocabulary) if drafter else None,
+                ended_by=walk.ending(count, stopped, can_draft) if can_draft else None,
                 tree=trace(tree, index, path[index, : accepted + 1]) if engine.traces else None,
                 levels=walk.levels,
                 threshold=thresholds[index] if thresholds else None,
+                sources=proposer.earners(index, walk.tokens[:accepted]) if proposer else None,
             )
             row.rounds.append(record)
         if engine.scores:
@@ -153,7 +160,7 @@ class _Batch:
             engine.stops.append(row, token)
         if self.proposer and self._goes_on():
             following = tokens.roll(-1, 1).scatter_(1, last, first)
-            self.proposer.drafting.advance(
+            self.proposer.advance(
                 Committed(counts=counts, tokens=tokens, next_tokens=following, features=features)
             )
         self._drop_finished()
@@ -165,8 +172,20 @@ class _Batch:
         depths = [self.engine.stops.room(row) - 1 for row in self.rows]
         if self.proposer is None or max(depths) == 0:
             return Tree.of_roots(roots)
-        tree = self.proposer.propose(roots, self.engine.sampler, noise)
+        tree = self.proposer.propose(roots, self.engine.sampler, noise, self._now)
         return tree.pruned_to(self._tensor(depths)) if min(depths) < tree.levels else tree
+
+    def _time_verifying(self, nodes: int) -> float:
+        """On the batch's own cache, of which that touches only the scratch slots."""
+        target = self.engine.target
+        tokens = self._tensor([row.tokens[-1] for row in self.rows])[:, None].repeat(1, nodes + 1)
+        # Distinct tokens, so that a mixture of experts does not reuse one expert.
+        tokens = (tokens + torch.arange(nodes + 1, device=target.device)) % target.vocab_size
+        started = self._now()
+        block = Block.causal(len(self.rows), nodes + 1, target.device)
+        logits = target.verify(tokens, block, self.cache, self.taps).logits
+        self.engine.sampler.scores(logits).max(-1)
+        return self._now() - started
 
     def _goes_on(self) -> bool:
         return any(row.stop_reason is None for row in self.rows)
@@ -189,7 +208,7 @@ class _Batch:
     def _now(self) -> float:
         if self.engine.target.device.type == "cuda":
             torch.cuda.synchronize(self.engine.target.device)
-        return time.perf_counter()
+        return self.engine.clock()
 
 
 def _score(rows: Sequence[Generation], logits: Tensor, tokens: Tensor, counts: list[int]) -> None:

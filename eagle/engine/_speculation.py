@@ -1,59 +1,112 @@
-"""The drafting side of a round: a drafter, the tree that it fills, and how far each row goes."""
+"""The drafting side of a round: the drafters, the tree they fill, and how far each row goes."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from eagle.core._drafter import Drafter
+from eagle.core._controller import Clock, Controller
+from eagle.core._drafter import Committed, Drafter
 from eagle.core._noise import Noise
+from eagle.core._offers import Offers
 from eagle.core._protocols import Limits, Schedule, TreePolicy
 from eagle.core._sampling import Picking, Sampler
 from eagle.core._tree import Tree
+from eagle.engine._deferring import Deferred
 from eagle.engine._picking import Picker
 from eagle.engine._walks import Walk, read_outcomes
 
 
 @dataclass(frozen=True)
 class Speculation:
-    drafter: Drafter
-    policy: TreePolicy
+    drafters: Mapping[str, Drafter]  # by name; all that read taps read the same ones
+    policy: TreePolicy | Controller
     picking: Picking = "likeliest"
     schedule: Callable[[], Schedule] | None = None  # None always drafts the whole tree
 
+    @property
+    def taps(self) -> Sequence[int]:
+        return max((drafter.taps for drafter in self.drafters.values()), key=len)
+
+    def can_draft(self, token: int) -> bool:
+        vocabularies = (drafter.vocabulary for drafter in self.drafters.values())
+        return any(each is None or token in each for each in vocabularies)
+
 
 class Proposer:
-    """A `Speculation` at work on one batch. Nothing carries over from one batch to the next."""
+    """A `Speculation` at work on one batch."""
 
     def __init__(self, speculation: Speculation, rows: int, longest: int) -> None:
         self._speculation = speculation
         policy, schedule = speculation.policy, speculation.schedule
         # Advancing is padded to the longest accepted path; growing needs a slot per expansion.
         scratch = max(policy.nodes + 1, policy.expansions)
-        self.drafting = speculation.drafter.start(rows, longest + scratch)
+        self._draftings = {
+            name: drafter.start(rows, longest + scratch)
+            for name, drafter in speculation.drafters.items()
+        }
+        self.controller = policy if isinstance(policy, Controller) else None
+        if self.controller:
+            slack = scratch - policy.levels - 1
+            self._draftings = {
+                name: Deferred(each, slack) for name, each in self._draftings.items()
+            }
         self.schedules = [schedule() for _ in range(rows)] if schedule else []
+        self.offers: Offers | None = None  # the last proposal's, where drafters are weighed
 
-    def propose(self, roots: Tensor, sampler: Sampler, noise: Noise) -> Tree:
-        picker = Picker(self.drafting, self._speculation.picking, sampler, noise)
-        return picker.completed(self._speculation.policy.grow(roots, picker, self._limits(roots)))
+    def propose(self, roots: Tensor, sampler: Sampler, noise: Noise, clock: Clock) -> Tree:
+        policy, picking = self._speculation.policy, self._speculation.picking
+        pickers = {
+            name: Picker(drafting, picking, sampler, noise)
+            for name, drafting in self._draftings.items()
+        }
+        if isinstance(policy, Controller):
+            self.offers = Offers(pickers, roots)
+            return policy.grow(roots, self.offers, clock)
+        if len(pickers) > 1:
+            self.offers = Offers(pickers, roots)
+            return policy.grow(roots, self.offers, self._limits(roots))
+        (picker,) = pickers.values()
+        return picker.completed(policy.grow(roots, picker, self._limits(roots)))
 
-    def learn(self, tree: Tree, path: Tensor, last: Tensor, walks: Sequence[Walk]) -> None:
+    def advance(self, committed: Committed) -> None:
+        parts = 1 + len(self._speculation.taps)
+        for name, drafting in self._draftings.items():
+            if parts > 1 and not self._speculation.drafters[name].taps:
+                last_state = committed.features.chunk(parts, -1)[-1]
+                drafting.advance(replace(committed, features=last_state))
+            else:
+                drafting.advance(committed)
+
+    def learn(
+        self, tree: Tree, path: Tensor, last: Tensor, walks: Sequence[Walk], seconds: float
+    ) -> None:
+        """`seconds` is what the round took without its drafting."""
+        if self.controller and self.offers:
+            self.controller.learn(self.offers, [walk.tokens for walk in walks], seconds)
         if self.schedules and tree.levels:
             outcomes = read_outcomes(tree, path, last, walks)
             for schedule, outcome in zip(self.schedules, outcomes, strict=True):
                 schedule.learn(outcome)
 
+    def earners(self, row: int, accepted: Sequence[int]) -> tuple[str, ...] | None:
+        """Which drafter earned each accepted token; None where there is only one."""
+        if len(self._draftings) == 1:
+            return None
+        return self.offers.earners(row, accepted) if self.offers else ()
+
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self.drafting.keep_rows(rows)
+        for drafting in self._draftings.values():
+            drafting.keep_rows(rows)
         self.schedules = [self.schedules[row] for row in rows] if self.schedules else []
 
     def _limits(self, roots: Tensor) -> Limits | None:
         if self.schedules:
             levels = [each.levels for each in self.schedules]
             floors = [_floor(each.threshold) for each in self.schedules]
-        elif self._speculation.drafter.abstains:
+        elif all(drafter.abstains for drafter in self._speculation.drafters.values()):
             levels, floors = [self._speculation.policy.levels], [-math.inf]
         else:
             return None

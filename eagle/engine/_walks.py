@@ -1,6 +1,6 @@
 """What the host learns of each row's walk down its tree."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,21 +26,20 @@ class Walk(NamedTuple):
     def accepted(self) -> int:
         return len(self.tokens) - 1
 
-    def ending(self, emitted: int, stopped: bool, vocabulary: Container[int] | None) -> Ending:
+    def ending(self, emitted: int, stopped: bool, can_draft: Callable[[int], bool]) -> Ending:
         if emitted <= self.accepted or (stopped and not self.rejected):
             return "stopped"
         if not self.expanded:
             return "tree_ended"
         if self.pruned:
             return "pruned"
-        draftable = vocabulary is None or self.tokens[-1] in vocabulary
-        return "not_among_children" if draftable else "outside_vocabulary"
+        return "not_among_children" if can_draft(self.tokens[-1]) else "outside_vocabulary"
 
 
 def read_walks(tree: Tree, verdict: Verdict, path: Tensor) -> tuple[Tensor, list[Walk]]:
     """The token after each node of `path`, and the walks: the round's one read from the device."""
     last, token = verdict.last, verdict.next_token
-    if tree.levels == 0:  # the baseline does not pay for the bookkeeping of drafts
+    if tree.levels == 0 and tree.candidates is None:  # the baseline pays for no bookkeeping
         return token[:, None], [Walk([each]) for each in token.tolist()]
     depth = take(tree.depths, last[:, None])
     emitted = take(tree.tokens, path).roll(-1, 1).scatter_(1, depth, token[:, None])

@@ -45,8 +45,9 @@ class Rounds(BaseModel):
     round_time: list[_Seconds] | None = None
     passed: list[_Count] | None = None
     ended_by: list[Ending] | None = None
-    levels: list[_Length] | None = None  # under a schedule
+    levels: list[_Length] | None = None  # under a schedule, or --tree auto
     threshold: list[_Figure] | None = None
+    sources: list[list[str]] | None = None
 
 
 class Trace(BaseModel):

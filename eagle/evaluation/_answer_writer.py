@@ -99,7 +99,12 @@ class AnswerFile:
         }
         if self.options["tree"]:
             columns["ended_by"] = [each.ended_by for each in rounds]
-        if self.options["schedule"] != "fixed":
+        if "+" in self.options["drafter"]:
+            columns["sources"] = [each.sources for each in rounds]
+        if (
+            self.options["schedule"] != "fixed"
+            or (self.options["tree"] or {}).get("kind") == "auto"
+        ):
             columns["levels"] = [each.levels for each in rounds]
         if any(each.threshold is not None for each in rounds):
             columns["threshold"] = [round(each.threshold or 0.0, 7) for each in rounds]

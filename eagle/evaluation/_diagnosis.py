@@ -18,7 +18,7 @@ def diagnose(
     own: Tally, base: Tally, tree: TreeSizes | None, options: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """None where the files tell neither rounds nor time."""
-    remedies = _REMEDIES.get(str(options.get("drafter", "eagle")), _ANY_DRAFTER)
+    remedies = _REMEDIES.get(str(options.get("drafter", "eagle")).partition("+")[0], _ANY_DRAFTER)
     speedup, cost, tau = own.speedup(base), own.break_even_tau(base), own.tau
     if not (speedup and cost and tau):
         return None
@@ -30,6 +30,10 @@ def diagnose(
         cause, advice = "no_drafts", "Nothing is drafted, so this compares two plain decodings."
     elif tau < _HARDLY_ACCEPTED:
         cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
+    elif steps and without and tree and tree.kind == "auto":
+        slow_prefill = without.get("prefill", 0) > _WORTH_TUNING * speedup
+        cause = "prefill" if slow_prefill else "acceptance"
+        advice = _prefill_advice(own) if slow_prefill else _SIZED.format(remedies.better)
     elif steps and without and tree:
         cause = max(without, key=without.__getitem__)
         if tau > cost and without[cause] < _WORTH_TUNING * speedup:
@@ -110,6 +114,10 @@ _BEST_CASES = {
 _CHEAP_ROUNDS = (
     "No single cost is large, so the main limit is acceptance: try {}, and see why drafts die."
 )
+_SIZED = (
+    "The tree is already sized by its cost, so the main limit is acceptance: try {}, and see why "
+    "drafts die."
+)
 _UNSPLIT = (
     "This file does not time drafting and verifying apart. A round gets cheaper with fewer levels "
     "(--depth) or nodes (--total-token); `eagle eval --paired` shows which to lower."
@@ -158,6 +166,10 @@ def _advice(
             f"The main cost is sampling and committing, {shares(steps)['other']:.0%} of a round, "
             f"which grows with the tree and with --top-p. Lower {smaller}."
         )
+    return _prefill_advice(own)
+
+
+def _prefill_advice(own: Tally) -> str:
     return (
         f"The main cost is the prefill, {own.prefill_time / own.wall_time:.0%} of the time, which "
         "speculation cannot shorten. It weighs less on longer answers (--max-new-tokens)."

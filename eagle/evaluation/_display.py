@@ -92,7 +92,16 @@ def groups(summary: Summary) -> Iterator[tuple[str, str, Summary]]:
 
 def tables(summary: Summary) -> list[Table]:
     """Those that the file can fill."""
-    makers = (_acceptance, _speed, _drift, levels_table, _round_cost, _endings, _published)
+    makers = (
+        _acceptance,
+        _speed,
+        _drift,
+        levels_table,
+        _sources,
+        _round_cost,
+        _endings,
+        _published,
+    )
     return [table for make in makers if (table := make(summary)) and table.rows]
 
 
@@ -178,6 +187,12 @@ def _drift(summary: Summary) -> Table | None:
     title = "The output's mean log-probability under the target"
     known = summary["mean_log_probability"] is not None
     return _table(title, _named_groups(summary), columns) if known else None
+
+
+def _sources(summary: Summary) -> Table:
+    counts = summary["accepted_by_source"] or {}
+    rows = [[name, str(counts[name]), percent(share)] for name, share in shares(counts).items()]
+    return Table("Accepted tokens, by the drafter that earned them", ["", "tokens", "share"], rows)
 
 
 def _round_cost(summary: Summary) -> Table | None:

@@ -18,16 +18,15 @@ _OF_DRAFTERS = ("ea_model_path", "head_fingerprint", "taps", "drafter_path", "dr
 
 def resolved_options(method: Method) -> dict[str, Any]:
     target, placement = method.models.target, method.models.placement
-    source = method.source if method.shape else None
-    draft = method.draft if source else DraftOptions()
+    draft, sources = (method.draft, method.sources) if method.shape else (DraftOptions(), [])
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
         "chat_template": target.chat.given_template,
         "backend": target.backend,
-        "drafter": source.kind if source else "none",
+        "drafter": method.drafter,
         **dict.fromkeys(_OF_DRAFTERS),
-        **(source.record if source else {}),
+        **{name: value for source in sources for name, value in source.record.items()},
         "tree": method.shape and asdict(method.shape),
         **{
             name: getattr(draft, name)

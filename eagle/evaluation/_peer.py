@@ -138,12 +138,11 @@ class AssistedRun(Run):
 
     @cached_property
     def _models(self) -> list[Any]:
-        models, source = self.method.models, self.method.source
-        assert source
-        assert source.model
-        for each in (models.target, source.model):
+        models, draft = self.method.models, self.method.draft_model
+        assert draft
+        for each in (models.target, draft):
             if each.name not in self.loaded:
                 self.loaded[each.name] = load_peer(
                     each, models.placement.device, models.placement.dtype
                 )
-        return [self.loaded[each.name] for each in (models.target, source.model)]
+        return [self.loaded[each.name] for each in (models.target, draft)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from eagle._errors import EagleError, require
-from eagle._files import atomic, read_text
+from eagle._files import atomic, cache_folder, read_text
 
 _HOST = "https://raw.githubusercontent.com"
 _SPEC_BENCH = "hemingkx/Spec-Bench/fd2c1cd7d2201ef71db4c5f4e455008f017967bf/data"
@@ -68,7 +68,7 @@ def find_set(name: str) -> Path:
 
 
 def _public_set(name: str) -> Path:
-    pin, path = PUBLIC_SETS[name], _cache_folder() / "questions" / name / "question.jsonl"
+    pin, path = PUBLIC_SETS[name], cache_folder() / "questions" / name / "question.jsonl"
     host = os.environ.get("EAGLE_QUESTIONS_URL") or _HOST
     url = f"{host.rstrip('/')}/{pin.folder}/{name}/question.jsonl"
     if path.exists():
@@ -106,12 +106,6 @@ def _download(url: str, advice: str) -> bytes:
             return bytes(response.read(_MAX_BYTES))
     except (OSError, HTTPException, ValueError) as error:
         raise EagleError(f"cannot download {url} ({error}); {advice}") from None
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("EAGLE_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eagle-tree"
 
 
 def _digest(contents: bytes) -> str:

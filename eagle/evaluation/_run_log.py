@@ -1,8 +1,10 @@
 """An answer file reduced to what statistics need: a tally for each turn, and no text."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from eagle._errors import require, some_of
@@ -48,6 +50,7 @@ class RunLog:
     reader: AnswerReader
     questions: dict[str, QuestionLog] = field(default_factory=dict)  # by id
     failed_turns: int = 0
+    earned: Counter[str] = field(default_factory=Counter)  # accepted tokens, by merged drafter
     notes: list[str] = field(default_factory=list)
 
 
@@ -60,6 +63,8 @@ def read_run(path: Path, known: Mapping[str, Question]) -> RunLog:
         run.questions[key] = _reduce(answer, category)
         for choice in answer.choices:
             run.failed_turns += choice.failed_turns
+            for turn in choice.per_turn or ():
+                run.earned.update(chain.from_iterable(turn.rounds.sources or ()))
             uncounted |= any(choice.new_tokens[turn] == 0 for turn in choice.answered())
     require(any(each.tallies for each in run.questions.values()), f"every turn in {path} failed")
     if run.reader.truncation:

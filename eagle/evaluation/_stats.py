@@ -75,6 +75,7 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
         "lossy": first.is_lossy,
         "alpha_kind": _alpha_kind(first),
         **_figures(tallies),
+        "accepted_by_source": dict(run.earned.most_common()) or None,
         "per_task": {task: per_task[task] for task in TASKS if task in per_task},
         "per_category": grouped(lambda question: question.category),
         "per_turn": _per_turn(rows),

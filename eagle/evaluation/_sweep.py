@@ -41,10 +41,10 @@ class Sweep:
         base = self._add(Run, Method(self._models, plain.draft, plain.sampling), plain)
         if method.shape:
             self.bases[self._add(Run, method, setting)] = base
-        if self._options.peers and method.source and method.source.model:
+        if self._options.peers and method.draft_model:
             method = Method(
                 self._models,
-                replace(plain.draft, drafter="model", drafter_path=method.source.model.name),
+                replace(plain.draft, drafter="model", drafter_path=method.draft_model.name),
                 plain.sampling,
             )
             self.bases[self._add(AssistedRun, method, plain)] = base
@@ -77,7 +77,7 @@ class Sweep:
             varies = value != self._common[name] and not (plain and value == defaults[name])
             if (varies and name not in _IN_THE_LABEL) or (name == "temperature" and value):
                 parts += [name, str(value)]
-        name = re.sub(r"[^A-Za-z0-9.]+", "-", "-".join(parts)).strip("-")[:_LONGEST_NAME]
+        name = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(parts)).strip("-")[:_LONGEST_NAME]
         taken = {run.model_id.lower() for run in self.runs}
         names = (name, *(f"{name}-{number}" for number in range(2, len(taken) + 3)))
         return next(each for each in names if each.lower() not in taken)

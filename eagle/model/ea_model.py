@@ -68,7 +68,7 @@ class EaModel:
             use_eagle3 is None or isinstance(use_eagle3, bool),
             "the first argument is use_eagle3, as upstream; give base_model_path by keyword",
         )
-        if depth is None and levels is None and (top_k or total_token not in (None, -1)):
+        if depth is None and levels is None and (top_k or total_token) and total_token != -1:
             depth = _UPSTREAM_DEPTH
         if not isinstance(tree_choices, str | None):
             tree_choices = str([list(path) for path in tree_choices])

@@ -16,12 +16,13 @@ _EAGLE1_PATHS = "0 1 2 3  00 01 02 10 11 20 21 30  000 001 002 010 011 020 021 1
 _EAGLE1_PATHS += "  00000 00001"
 PAPER_CHAIN = 5  # levels of the chain on which the papers measure n-alpha
 _SCHEDULE_CAP = 20  # levels, as in transformers
+_FLOORS = ("min_probability", "min_to_expand")
 _SIZES = {"levels": "depth", "nodes": "total_token", "width": "top_k"}  # ours and upstream's
 
 
 @dataclass(frozen=True)
 class TreeShape:
-    kind: str  # dynamic, static or chain
+    kind: str  # auto, dynamic, static or chain
     levels: int
     nodes: int
     width: int
@@ -30,6 +31,8 @@ class TreeShape:
     paths: RankPaths = ()  # of a static tree or a chain
 
     def __str__(self) -> str:
+        if self.kind == "auto":
+            return "tree sized by its cost"
         if self.kind == "chain":
             return f"chain of {self.levels}"
         pruning = f", paths over {self.min_probability}" if self.min_probability else ""
@@ -42,7 +45,7 @@ class TreeShape:
         return replace(self, levels=min(levels, self.levels))
 
     def as_chain(self) -> "TreeShape":
-        return _chain(min(self.levels, self.nodes))
+        return _chain(min(self.levels, PAPER_CHAIN if self.kind == "auto" else self.nodes))
 
     def check_sampled_children(self) -> None:
         """The p/q rule is sound only if no sampled child is dropped for being what it is."""
@@ -61,54 +64,40 @@ class TreeShape:
 
 
 UPSTREAM_TREE = TreeShape("dynamic", levels=6, nodes=59, width=10)
-# On a CPU each node costs real arithmetic, so only a few likely ones pay (docs/performance.md).
-CPU_TREE = TreeShape(
-    "dynamic", levels=5, nodes=5, width=3, min_probability=0.08, min_to_expand=0.35
-)
+AUTO_TREE = TreeShape("auto", levels=12, nodes=63, width=10)  # its limits
 
 
-def resolve_shape(
-    options: DraftOptions, device_type: str, *, sampled: bool = False
-) -> TreeShape | None:
-    """None means plain decoding. `sampled` says that the children will be sampled."""
+def resolve_shape(options: DraftOptions, *, chains: bool = False) -> TreeShape | None:
+    """None means plain decoding. With `chains`, the default tree is a chain."""
     if options.drafter == "none":
         return None
     sizes = _sizes(options)
-    names = (*_SIZES, *_SIZES.values(), "tree_choices")
+    names = (*_SIZES, *_SIZES.values(), *_FLOORS, "tree_choices")
     given = [name for name in names if getattr(options, name) not in (None, -1)]
 
     def allow(context: str, *allowed: str) -> None:
         extra = [flag(name) for name in given if name not in allowed]
         require(not extra, f"{' and '.join(extra)} cannot be used with {context}")
 
-    automatic = CPU_TREE if device_type == "cpu" else UPSTREAM_TREE
-    kind = options.tree or ("static" if "tree_choices" in given else "dynamic" if sizes else "auto")
+    kind = options.tree or ("static" if "tree_choices" in given else "dynamic" if given else "auto")
+    if options.total_token == -1 and options.tree is None and {*given} <= {"depth", "top_k"}:
+        kind, given, sizes = "auto", [], {}  # upstream also times the target for this
     if kind == "auto":
         allow("--tree auto, which picks its own size; use --tree dynamic")
     scheduled = options.schedule != "fixed"
-    # Schedules and the p/q rule are defined on chains, so they get one unless a tree is asked for.
-    if (
-        (scheduled or sampled)
-        and options.tree in (None, "auto")
-        and {*given} <= {"levels", "depth"}
-    ):
+    if (scheduled or chains) and options.tree in (None, "auto") and {*given} <= {"levels", "depth"}:
         kind = "chain"
     if kind == "auto":
-        return automatic
+        return AUTO_TREE
     if kind == "static":
         allow("a static tree, whose shape is --tree-choices", "tree_choices")
         return _of_paths(_read_paths(options.tree_choices))
     if kind == "chain":
         allow("--tree chain, whose only size is --levels", "levels", "depth")
         return _chain(sizes.get("levels", _SCHEDULE_CAP if scheduled else PAPER_CHAIN))
-    allow("--tree dynamic", *_SIZES, *_SIZES.values())
-    nodes = automatic.nodes if options.total_token == -1 else UPSTREAM_TREE.nodes
-    return TreeShape(
-        "dynamic",
-        sizes.get("levels", UPSTREAM_TREE.levels),
-        sizes.get("nodes", nodes),
-        sizes.get("width", UPSTREAM_TREE.width),
-    )
+    allow("--tree dynamic", *_SIZES, *_SIZES.values(), *_FLOORS)
+    floors = {name: getattr(options, name) or 0.0 for name in _FLOORS}
+    return replace(UPSTREAM_TREE, **sizes, **floors)  # type: ignore[arg-type]
 
 
 def _chain(levels: int) -> TreeShape:

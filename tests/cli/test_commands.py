@@ -35,7 +35,7 @@ def test_demo_compares_three_methods_and_logs_both_turns(tmp_path, capsys):
     (folder,) = Path("runs").iterdir()
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["method", "tau", "n-alpha", "tokens/s", "speedup", "identical"] in rows
-    for method in ("plain", "chain", "dynamic"):
+    for method in ("plain", "chain", "auto"):
         assert next(row for row in rows if row[:1] == [method])[-1] == "yes"
         lines = read_lines(folder / f"{method}.jsonl")
         assert {len(line["choices"][0]["per_turn"]) for line in lines} == {2}
@@ -44,9 +44,11 @@ def test_demo_compares_three_methods_and_logs_both_turns(tmp_path, capsys):
 def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
     assert eagle("bench", *TOY_FLAGS, *questions, "--max-new-tokens", 8, "--json") == 0
     arms = json.loads(capsys.readouterr().out)["arms"]
-    assert len(arms) == 5
-    for name in ("transformers float32", "plain", "speculative"):
+    assert len(arms.keys() - {"llama.cpp"}) == 9
+    for name in arms.keys() - {"transformers float16", "transformers bfloat16", "llama.cpp"}:
         assert arms[name]["identical_to_plain"] == 3
+    low, high = arms["speculative"]["speedup_over"]["plain"]["interval"]
+    assert low <= arms["speculative"]["speedup_over"]["plain"]["pooled"] <= high
     assert arms["plain"]["tau"] == 1 < arms["speculative"]["tau"]
     ratio = arms["speculative"]["tokens_per_second"] / arms["plain"]["tokens_per_second"]
     assert arms["speculative"]["speedup_over"]["plain"]["pooled"] == pytest.approx(ratio)

@@ -33,7 +33,7 @@ def true_features(decoder, text, taps):
 
 def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy, head, monkeypatch):
     engine = support.make_engine(toy, head, "dynamic")
-    model, guesses, advance = engine.speculation.drafter, [], EagleDrafting.advance
+    model, guesses, advance = engine.speculation.drafters["eagle"], [], EagleDrafting.advance
 
     def recording(self, *arguments):
         advance(self, *arguments)
@@ -53,7 +53,7 @@ def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy,
 
 
 def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
-    model = support.make_engine(toy, head, "chain").speculation.drafter
+    model = support.make_engine(toy, head, "chain").speculation.drafters["eagle"]
     text, drafted = [40, 19, 32, 86, 56, 77], [3, 50, 51, 7]
     features, seen = true_features(toy.decoder, text[:-1], model.taps), []
     with model.head.register_forward_hook(lambda *call: seen.append(call[-1][0, -1])):
@@ -72,7 +72,7 @@ def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
 
 def test_acceptance_replayed_from_training_logits_equals_the_live_rounds(toy, head):
     engine, prompt = support.make_engine(toy, head, "chain"), [40, 19, 32, 86]
-    model, generation = engine.speculation.drafter, run(engine, prompt, 60)
+    model, generation = engine.speculation.drafters["eagle"], run(engine, prompt, 60)
     text = prompt + generation.tokens
     features = true_features(toy.decoder, text[:-1], model.taps)
     levels = unroll(model.head, model.embed(torch.tensor([text[1:]])), features, 4)
@@ -86,7 +86,7 @@ def test_acceptance_replayed_from_training_logits_equals_the_live_rounds(toy, he
     assert len(set(replayed)) > 2
 
 
-@pytest.mark.parametrize("tree", ["dynamic", "auto"])
+@pytest.mark.parametrize("tree", ["dynamic", "pruned"])
 def test_a_batch_has_the_same_rounds_as_single_runs(toy, head, tree):
     engine = support.make_engine(toy, head, tree)
     requests = [Request([9, 88, 8], 30), Request(list(range(5, 90)), 12)]
@@ -108,5 +108,7 @@ def test_a_draft_vocabulary_limits_the_drafts_and_not_the_output(tiny, tmp_path)
 def test_a_head_that_overflows_costs_acceptance_and_nothing_else(toy):
     engine = toy_engine(toy, "dynamic")
     requests = [Request([9, 88, 8], 12)]
-    with engine.speculation.drafter.head.register_forward_hook(lambda *call: call[-1] * torch.nan):
+    with engine.speculation.drafters["eagle"].head.register_forward_hook(
+        lambda *call: call[-1] * torch.nan
+    ):
         assert engine.generate(requests)[0].tokens == toy_engine(toy).generate(requests)[0].tokens

@@ -32,7 +32,7 @@ def test_after_every_round_its_cache_gives_the_logits_of_a_fresh_pass(tmp_path, 
     target, draft = (TinyModel(tmp_path / str(n), "mistral", n, vocab_size=5) for n in (1, 2))
     engine = drafted_by(target, draft, {"temperature": 3.0}, levels=4, nodes=12, width=3)
     roots, rerun, advance = [], [], ModelDrafting.advance
-    decoder = engine.speculation.drafter.decoder
+    decoder = engine.speculation.drafters["model"].decoder
     prefill = decoder.prefill
 
     def recording(self, committed):

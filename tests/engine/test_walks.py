@@ -69,7 +69,7 @@ def test_a_draft_after_a_rejection_still_passes_by_itself():
 
 @settings(max_examples=8)
 @given(
-    tree=st.sampled_from(["chain", "static", "dynamic", "auto"]),
+    tree=st.sampled_from(["chain", "static", "dynamic", "pruned"]),
     prompts=st.lists(st.lists(st.integers(0, 95), min_size=1, max_size=5), min_size=2, max_size=3),
 )
 def test_a_trace_holds_the_rounds_tree_and_path_batched_or_not(toy, tree, prompts):

@@ -117,7 +117,7 @@ def test_a_rerun_adds_the_missing_questions_and_keeps_the_rest(command):
     ("flags", "cause"),
     [
         (["--temperature", 1], "another temperature"),
-        (["--nodes", 9], "another tree"),
+        (["--nodes", 9], "another drafter, model_id, tree"),
         (["--model-id", "other"], "another model_id"),
         (["--question-file", "other.jsonl"], "answers another question 7"),
     ],

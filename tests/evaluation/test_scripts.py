@@ -18,7 +18,7 @@ UPSTREAM, CHAIN = ("dynamic", 6, 59, 10), ("chain", 5, 5, 1)
 
 
 def shape(draft: DraftOptions):
-    tree = resolve_shape(draft, "cpu")
+    tree = resolve_shape(draft)
     return tree and (tree.kind, tree.levels, tree.nodes, tree.width)
 
 

@@ -32,7 +32,7 @@ drafter = ["lookup", "none"]
 """
 FILES = """baseline baseline-temperature-0.9 eagle-chain eagle-dynamic eagle-chain-temperature-0.9
     eagle-chain-rejection-temperature-0.9 eagle-chain-typical-lossy-temperature-0.9
-    eagle-dynamic-temperature-0.9 eagle-dynamic-typical-lossy-temperature-0.9 lookup-dynamic
+    eagle-dynamic-temperature-0.9 eagle-dynamic-typical-lossy-temperature-0.9 lookup-auto
     model-chain-threshold model-chain-threshold-confidence-threshold-0.01 transformers-assisted"""
 
 

@@ -70,7 +70,7 @@ def test_a_heads_own_embeddings_override_the_targets(tiny, tmp_path, shape):
     random_head(tmp_path, shape)
     path, table = tmp_path / "model.safetensors", torch.randn(258, 32)
     save_file(load_file(path) | {"embed_tokens.weight": table}, path)
-    model = support.make_engine(tiny().models, tmp_path, "chain").speculation.drafter
+    model = support.make_engine(tiny().models, tmp_path, "chain").speculation.drafters["eagle"]
     assert torch.equal(model.embed(torch.tensor([5])), table[[5]])
 
 

@@ -1,3 +1,5 @@
+from itertools import chain
+
 import pytest
 
 from tests import support
@@ -22,7 +24,8 @@ class Cast:
         if drafter == "documented":
             options = {"drafter": support.documented_drafter()}
         else:
-            options = {"drafter": drafter, **self._paths[drafter]}
+            paths = (self._paths[kind].items() for kind in drafter.split("+"))
+            options = {"drafter": drafter, **dict(chain.from_iterable(paths))}
         models = self.target.models
         if device != "cpu":
             models = support.load_models(self.target.folder, device=device)

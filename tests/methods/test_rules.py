@@ -73,7 +73,9 @@ class MarkovDrafter(Drafter, Drafting):
 
 def answers(accept, policy, picking, law=None, sampler=None):
     """By default drafted from q = reversed p."""
-    speculation = Speculation(MarkovDrafter(LAW.flip(-1) if law is None else law), policy, picking)
+    speculation = Speculation(
+        {"markov": MarkovDrafter(LAW.flip(-1) if law is None else law)}, policy, picking
+    )
     engine = Engine(MarkovTarget(), speculation, accept, sampler or Sampler(1.0), Stops(9))
     return engine.generate([Request([0], 4, seed) for seed in range(SAMPLES)])
 

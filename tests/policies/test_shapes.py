@@ -5,12 +5,12 @@ import pytest
 
 from eagle import EagleError
 from eagle._options import DraftOptions
-from eagle.policies._shapes import CPU_TREE, UPSTREAM_TREE, resolve_shape
+from eagle.policies._shapes import AUTO_TREE, UPSTREAM_TREE, resolve_shape
 from tests.support import ROOT, run, scripted, toy_engine
 
 
-def shape(device="cpu", **options):
-    return resolve_shape(DraftOptions(**options), device)
+def shape(**options):
+    return resolve_shape(DraftOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,14 @@ def test_upstreams_spellings_have_upstreams_meanings():
     assert shape(tree="dynamic") == shape(depth=5) == UPSTREAM_TREE
 
 
-def test_the_default_tree_suits_the_device():
-    assert shape() == shape(tree="auto") == shape(total_token=-1) == CPU_TREE
-    assert shape("cuda") == UPSTREAM_TREE
+def test_the_default_tree_is_auto_also_in_upstreams_spelling():
+    assert shape() == shape(tree="auto") == shape(total_token=-1, depth=5, top_k=10) == AUTO_TREE
+
+
+@pytest.mark.parametrize("accept", ["rejection", "typical"])
+def test_a_rule_whose_output_depends_on_the_tree_never_gets_one_sized_by_timings(toy, accept):
+    engine = toy_engine(toy, {"tree": "auto"}, accept=accept, temperature=1.0)
+    assert (engine.speculation.policy.levels, engine.speculation.policy.nodes) == (5, 5)
 
 
 def test_eagle1s_tree_has_25_nodes_in_five_levels():

@@ -1,0 +1,1 @@
+"""`--tree auto`: size each tree by what it costs and what it is likely to yield."""
