@@ -6,9 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from eagle._options import DEFAULT_TARGET
+from eagle._options import DEFAULT_TARGET, DraftOptions, SamplingOptions
+from eagle._wiring import Method
 from eagle.core._records import Request
 from eagle.evaluation import gen_ea_alpha, stats
+from eagle.evaluation._llama_cpp import LlamaCpp
 from eagle.evaluation._metrics import Tally, pool
 from eagle.heads._storage import BUNDLED_HEAD
 from tests import support
@@ -97,3 +99,10 @@ def test_gpt2_drafted_by_distilgpt2_gives_stock_generates_ids(tree):
         support.stock_greedy(stock, request.prompt, 24) for request in requests
     ]
     assert pool(Tally.of(each, 0) for each in answers).tau > 1.5
+
+
+def test_llama_cpp_is_timed_on_the_same_model(models, requests, stock_answers):
+    pytest.importorskip("llama_cpp", reason="llama.cpp takes minutes to build: the peers extra")
+    peer = LlamaCpp(Method(models, DraftOptions(drafter="none"), SamplingOptions()), 256)
+    # Its float16 arithmetic may swap a near tie later on.
+    assert [peer.generate(each)[0][:8] for each in requests] == [each[:8] for each in stock_answers]

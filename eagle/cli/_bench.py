@@ -10,7 +10,7 @@ from tyro.conf import FlagCreatePairsOff
 from eagle._options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.cli._printing import print_table
 from eagle.cli._shell import parse
-from eagle.evaluation._display import number
+from eagle.evaluation._display import bounded, number
 from eagle.evaluation._questions import QuestionOptions, read_questions
 
 
@@ -21,7 +21,9 @@ class BenchOptions:
     max_new_tokens: int = 128
     """The most tokens in an answer."""
     peers: bool = True
-    """Also time transformers' generate."""
+    """Also time transformers' generate, its prompt lookup and, if it is installed, llama.cpp."""
+    fixed_trees: bool = True
+    """Also time the drafter with three trees of a fixed size."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
@@ -40,24 +42,29 @@ def command(arguments: Sequence[str], program: str) -> None:
 
     sampling = SamplingOptions(max_new_tokens=options.max_new_tokens)
     method = Method(Models(options.target), options.draft, sampling)
-    result = benchmark(method, questions, peers=options.peers)
+    result = benchmark(method, questions, peers=options.peers, fixed_trees=options.fixed_trees)
     if options.json:
         print(json.dumps(result))
         return
-    bases = [name for name in result["arms"] if name != "speculative"]
+    arms = result["arms"]
+    ours = arms.get("speculative", arms["plain"])
     print_table(
-        ["", "tokens/s", "tau", *(f"over {name}" for name in bases), "same as plain"],
+        ["", "tokens/s", "tau", "over plain", f"{method.label} over this", "same as plain"],
         [
             [
                 *(name, number(arm["tokens_per_second"], 1), number(arm["tau"])),
-                *(_ratios(arm["speedup_over"].get(base)) for base in bases),
+                _ratios(arm["speedup_over"].get("plain")),
+                _ratios(ours["speedup_over"].get(name)),
                 f"{arm['identical_to_plain']} of {result['questions']}",
             ]
-            for name, arm in result["arms"].items()
+            for name, arm in arms.items()
         ],
     )
-    print(f"ratios are pooled (median); our peak memory {number(result['peak_memory_gb'])} GB")
+    memory = number(result["peak_memory_gb"])
+    print(f"ratios are pooled [95% interval] (median); our peak memory {memory} GB")
 
 
 def _ratios(speedup: dict[str, Any] | None) -> str:
-    return f"{speedup['pooled']:.2f}x ({speedup['median']:.2f}x)" if speedup else "-"
+    if speedup is None:
+        return "-"
+    return f"{bounded(speedup['pooled'], speedup['interval'])} ({speedup['median']:.2f})"

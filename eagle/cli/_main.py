@@ -16,7 +16,7 @@ _COMMANDS = {
     "stats": "tau, n-alpha and speed of answer files, and why",
     "equal": "do two answer files hold the same output?",
     "report": "write an HTML page that compares runs and shows their rounds",
-    "bench": "time this engine beside transformers, interleaved",
+    "bench": "time this engine beside transformers and llama.cpp, interleaved",
     "distill": "let the target write training conversations",
     "train": "train a head on a target's features",
     "check": "are this target, head, data and device sound?",

@@ -1,8 +1,10 @@
-"""Time transformers, our plain decoding and a speculative method, interleaved."""
+"""Time a speculative method beside our plain decoding, fixed trees and the peers, interleaved."""
 
+import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,9 @@ from eagle._options import DraftOptions
 from eagle._terminal import peak_memory_gb, progress_bar
 from eagle._wiring import Method
 from eagle.core._records import Request
+from eagle.evaluation import _llama_cpp
 from eagle.evaluation._answering import next_request
+from eagle.evaluation._bootstrap import interval, resample
 from eagle.evaluation._dialogue import Dialogue
 from eagle.evaluation._environment import environment, resolved_options
 from eagle.evaluation._metrics import Tally, pool
@@ -21,20 +25,42 @@ from eagle.evaluation._questions import Question
 
 Result = tuple[list[int], Tally]
 Arm = Callable[[Request], Result]
+_LOOKUP_TOKENS = 10  # transformers' documented setting
+_FIXED_TREES: dict[str, dict[str, Any]] = {
+    "chain of 2": {"tree": "chain", "levels": 2},
+    "small tree": {
+        "levels": 5,
+        "nodes": 5,
+        "width": 3,
+        "min_probability": 0.08,
+        "min_to_expand": 0.35,
+    },
+    "upstream's tree": {"tree": "dynamic"},
+}
 
 
-def benchmark(method: Method, questions: Sequence[Question], *, peers: bool) -> dict[str, Any]:
+def benchmark(
+    method: Method, questions: Sequence[Question], *, peers: bool, fixed_trees: bool
+) -> dict[str, Any]:
     """Answer each question's first turn with every arm, starting with another arm each time."""
     requests = [next_request(method, Dialogue(question)) for question in questions]
-    plain = Method(method.models, DraftOptions(drafter="none"), method.sampling)
-    plain.warm_up(requests[0].prompt)
-    # The longest prompt is the warm-up, and gives our own peak before the peers take any memory.
-    method.engine.generate([max(requests, key=lambda request: len(request.prompt))])
+    longest = max(requests, key=lambda request: len(request.prompt))
+    # The longest prompt gives our own peak, before the peers take any memory.
+    method.warm_up(requests[0].prompt)
+    method.engine.generate([longest])
     memory = peak_memory_gb()
-    arms = _transformers_arms(method, requests[0].prompt) if peers else {}
-    arms["plain"] = partial(_run_ours, plain)
+    arms = _peer_arms(method, longest) if peers else {}
+    drafts = {"plain": DraftOptions(drafter="none")}
+    if method.shape and fixed_trees:
+        kept = ("drafter", "ea_model_path", "drafter_path", "taps")
+        own = {name: getattr(method.draft, name) for name in kept}
+        drafts |= {name: DraftOptions(**own, **tree) for name, tree in _FIXED_TREES.items()}
+    for name, draft in drafts.items():
+        arms[name] = partial(_run_ours, Method(method.models, draft, method.sampling))
     if method.shape:
         arms["speculative"] = partial(_run_ours, method)
+    for arm in arms.values():
+        arm(replace(requests[0], max_new_tokens=min(WARM_UP_TOKENS, longest.max_new_tokens)))
 
     names = list(arms)
     results: dict[str, list[Result]] = {name: [] for name in names}
@@ -64,6 +90,7 @@ def _summarize(name: str, results: dict[str, list[Result]]) -> dict[str, Any]:
         "speedup_over": {
             other: {
                 "pooled": whole.speedup(pool(theirs)),
+                "interval": _speedup_interval(tallies[name], theirs),
                 "median": statistics.median(
                     own.speedup(base) or 0.0
                     for own, base in zip(tallies[name], theirs, strict=True)
@@ -75,6 +102,13 @@ def _summarize(name: str, results: dict[str, list[Result]]) -> dict[str, Any]:
     }
 
 
+def _speedup_interval(ours: Sequence[Tally], theirs: Sequence[Tally]) -> list[float] | None:
+    if len(ours) == 1:
+        return None
+    own, base = resample(ours, theirs)
+    return interval(own.speedup(base))
+
+
 def _run_ours(method: Method, request: Request) -> Result:
     started = time.perf_counter()  # timed from outside, as the peers are
     generation = method.engine.generate([request])[0]
@@ -82,18 +116,26 @@ def _run_ours(method: Method, request: Request) -> Result:
     return generation.tokens, Tally(tally.new_tokens, seconds, tally.rounds, tally.round_tokens)
 
 
-def _transformers_arms(method: Method, prompt: list[int]) -> dict[str, Arm]:
+def _peer_arms(method: Method, longest: Request) -> dict[str, Arm]:
     """Stock `generate` in our own type and in each half type: the fastest varies by machine."""
-    placement, arms = method.models.placement, {}
+    placement = method.models.placement
+    peers: dict[str, Callable[[Request], tuple[list[int], float]]] = {}
     for dtype in dict.fromkeys([placement.dtype, torch.float16, torch.bfloat16]):
         model = load_peer(method.models.target, placement.device, dtype)
-        arm: Arm = partial(_run_transformers, model, method)
-        arm(Request(prompt, WARM_UP_TOKENS))
-        arms[f"transformers {str(dtype).removeprefix('torch.')}"] = arm
-    return arms
+        generate = partial(stock_generate, model, method)
+        peers[f"transformers {str(dtype).removeprefix('torch.')}"] = generate
+        if dtype == placement.dtype:
+            peers["transformers lookup"] = partial(
+                generate, prompt_lookup_num_tokens=_LOOKUP_TOKENS
+            )
+    if obstacle := _llama_cpp.obstacle(method.models):
+        logging.getLogger(__name__).info("leaving out llama.cpp: %s", obstacle)
+    else:
+        context = len(longest.prompt) + longest.max_new_tokens
+        peers["llama.cpp"] = _llama_cpp.LlamaCpp(method, context).generate
+    return {name: partial(_run_peer, generate) for name, generate in peers.items()}
 
 
-def _run_transformers(model: Any, method: Method, request: Request) -> Result:
-    tokens, seconds = stock_generate(model, method, request)
-    steps = len(tokens) - 1
-    return tokens, Tally(len(tokens), seconds, steps, steps)
+def _run_peer(generate: Callable[[Request], tuple[list[int], float]], request: Request) -> Result:
+    tokens, seconds = generate(request)
+    return tokens, Tally(len(tokens), seconds, rounds=None, round_tokens=None)
