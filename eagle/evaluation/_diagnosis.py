@@ -8,6 +8,7 @@ from eagle.evaluation._answer_format import Answer, TreeSizes
 from eagle.evaluation._metrics import Tally, ratio, shares
 
 _HARDLY_ACCEPTED = 1.2  # tau
+_OFTEN_KEPT = 0.3  # of the drafted nodes
 _WORTH_TUNING = 1.25  # the least gain from dropping a cost altogether that makes it the cause
 _NOISE = 1.25  # two timings of the same work seldom differ by more
 _SAME_IN_BOTH = """target_fingerprint chat_template system_prompt temperature top_p sample_top_k
@@ -26,11 +27,14 @@ def diagnose(
     phases = own.phase_times
     steps = phases and {name: cost * (share or 0) for name, share in shares(phases).items()}
     without = _speedups_without(own, base) if phases else None
-    if own.drafted == 0 or (own.drafted is None and tau == 1):
+    is_auto = tree is not None and tree.kind == "auto"
+    if (own.drafted == 0 and not is_auto) or (own.drafted is None and tau == 1):
         cause, advice = "no_drafts", "Nothing is drafted, so this compares two plain decodings."
+    elif tau < _HARDLY_ACCEPTED and is_auto and (own.draft_acceptance_rate or 0) > _OFTEN_KEPT:
+        cause, advice = "verifying", _DEAR_NODES
     elif tau < _HARDLY_ACCEPTED:
         cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
-    elif steps and without and tree and tree.kind == "auto":
+    elif without and is_auto:
         slow_prefill = without.get("prefill", 0) > _WORTH_TUNING * speedup
         cause = "prefill" if slow_prefill else "acceptance"
         advice = _prefill_advice(own) if slow_prefill else _SIZED.format(remedies.better)
@@ -113,6 +117,10 @@ _BEST_CASES = {
 }
 _CHEAP_ROUNDS = (
     "No single cost is large, so the main limit is acceptance: try {}, and see why drafts die."
+)
+_DEAR_NODES = (
+    "The drafts are good, but few are verified: a node must be very likely to pay for its time "
+    "here. That is usual in a large batch; lower --batch-size, or use --drafter none."
 )
 _SIZED = (
     "The tree is already sized by its cost, so the main limit is acceptance: try {}, and see why "

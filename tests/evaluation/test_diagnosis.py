@@ -8,6 +8,9 @@ import pytest
 from eagle._options import DraftOptions, SamplingOptions
 from eagle._wiring import Method
 from eagle.evaluation import stats
+from eagle.evaluation._answer_format import TreeSizes
+from eagle.evaluation._diagnosis import diagnose
+from eagle.evaluation._metrics import Tally
 from eagle.evaluation._questions import Question
 from eagle.evaluation._runner import Run, evaluate
 from tests import support
@@ -146,3 +149,21 @@ def test_the_worked_example_gives_every_metric(toy):
     assert (summary["draft_acceptance_rate"], summary["system_efficiency"]) == (0.5, 0.625)
     assert summary["draft_acceptance_rate_v0"] == sum(turn["rounds"]["passed"]) / 12 >= 0.5
     assert summary["draft_endings"]["not_among_children"] == 3
+
+
+@pytest.mark.parametrize(
+    ("drafted", "accepted", "cause", "advice"),
+    [
+        (16, 9, "verifying", "lower --batch-size"),
+        (16, 1, "acceptance", "another target's"),
+        (0, 0, "acceptance", "another target's"),
+        (200, 60, "acceptance", "already sized by its cost"),
+    ],
+)
+def test_the_automatic_tree_is_never_told_to_change_its_size(drafted, accepted, cause, advice):
+    base = Tally(100, 100.0, 100, 100, prefill_time=0.0, draft_time=0.0, verify_time=100.0)
+    tokens = {"new_tokens": 100 + accepted, "round_tokens": 100 + accepted}
+    own = replace(base, **tokens, wall_time=130.0, alpha=[accepted], drafted=drafted)
+    found = diagnose(own, base, TreeSizes(kind="auto", levels=12), {"drafter": "eagle+lookup"})
+    assert found["cause"] == cause
+    assert advice in found["explanation"]
