@@ -56,10 +56,12 @@ def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
         return pool(Tally.of(run(engine, [n, 7, 70], 30), 4) for n in range(50, 58)).tau
 
     assert tau("random") < 1.1
-    assert tau("head") > (1.6 if "medusa" in flags else 1.8)  # Medusa never sees the root token
+    # Medusa never sees the root token, on which the toy's next token mostly depends.
+    least_tau, least_accuracy = (1.6, 0.2) if "medusa" in flags else (1.8, 0.4)
+    assert tau("head") > least_tau
     held_out = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
     assert len(held_out["accuracy"]) == 3
-    assert held_out["accuracy"][0] > 0.4
+    assert held_out["accuracy"][0] > least_accuracy
 
 
 def test_the_logged_tau_is_the_engines_with_the_saved_head(toy, data, make_setup):
