@@ -1,6 +1,7 @@
 """--backend transformers: any causal language model, run by its own code."""
 
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,7 +69,9 @@ def test_the_probe_catches_a_mask_that_goes_silently_wrong(tiny, fault, monkeypa
         monkeypatch.setattr(_stock_trees, "_windows", lambda config: {"any": None})
     else:
         monkeypatch.setattr(Layout, "__init__", by_slot)
-    models = support.load_models(tiny("gemma2").folder)
+    models, stock = support.load_models(tiny("gemma2").folder), deepcopy(tiny("gemma2").stock)
+    stock.set_attn_implementation("eager")  # sdpa reads a boolean mask rightly
+    models.decoder = probed_decoder(stock, 128, "gemma2")
     check_ids(tiny("gemma2"), models)
     assert "steps down to chains, as it cannot run trees (its logits are" in caplog.text
 
