@@ -7,6 +7,7 @@ import torch
 from eagle._errors import require
 from eagle._options import TargetOptions
 from eagle.decoders._target import Target
+from eagle.nn._linear import CPU_KERNELS
 from eagle.nn._weights import Placement
 
 
@@ -26,11 +27,11 @@ def find_device(name: str, asked_by: str = "--device") -> torch.device:
     return device
 
 
-def place(target: Target, options: TargetOptions, kernels: tuple[str, ...]) -> Placement:
+def place(target: Target, options: TargetOptions) -> Placement:
     device = find_device(options.device)
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
     else:
         dtype = torch.float32 if device.type == "cpu" else target.stored_dtype
-    kernels = kernels if options.kernels == "auto" else ()
+    kernels = CPU_KERNELS if options.kernels == "auto" else ()
     return Placement(device, dtype, kernels, options.device_map)

@@ -26,7 +26,7 @@ from eagle.drafters._steps import StepDrafter
 from eagle.heads._head import AttentionHead, StepHead
 from eagle.heads._step_storage import AnyStored, open_head
 from eagle.heads._storage import BUNDLED_HEAD, bundled_target_fingerprint
-from eagle.nn._linear import FEW_TOKENS, frozen_linear
+from eagle.nn._linear import frozen_linear
 from eagle.nn._weights import Placement
 
 D = TypeVar("D", bound=Drafter)
@@ -38,7 +38,6 @@ class Models:
     def __init__(
         self,
         options: TargetOptions,
-        kernels: tuple[str, ...] = FEW_TOKENS,
         *,
         fallback_template: str | None = None,
         target: Target | None = None,
@@ -50,7 +49,7 @@ class Models:
         self.target = target or Target(
             options.base_model_path, template, fallback_template, options.wanted_backend
         )
-        self.placement = place(self.target, options, kernels)
+        self.placement = place(self.target, options)
         self._drafters = WeakValueDictionary[Hashable, Drafter]()
 
     @cached_property

@@ -37,6 +37,15 @@ class RowCache:
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.rows = [self.rows[row] for row in rows]
 
+    def join(self, other: "RowCache", capacity: int = 0) -> None:
+        self.rows += other.rows
+
+    def save(self, row: int) -> None:
+        """A model's own cache may be unable to go back, so a later turn is run from its start."""
+
+    def restore(self, row: int, saved: object, length: int) -> None:
+        raise AssertionError("nothing was saved")
+
 
 class PlainDecoder(StockDecoder):
     """With the model's own cache, which may be unable to take a token back."""

@@ -1,6 +1,7 @@
 """Run a stock model on trees: our cache, our positions and a 4D mask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,40 +80,34 @@ def _windows(config: Any) -> dict[str, int | None]:
 
 class StockCache(SlotCache):
     def __init__(self, rows: int, capacity: int, layers: int, device: torch.device) -> None:
-        super().__init__(rows, device)
-        self._layers = [_Layer(capacity) for _ in range(layers)]
-        self._stock = Cache(layers=self._layers)
-
-    def stores(self) -> Iterator[Tensor]:
-        for layer in self._layers:
-            if layer.is_initialized:  # some layers read another's keys
-                yield from (layer.keys[None, None], layer.values[None, None])
+        super().__init__(rows, capacity, device)
+        self._layers = layers
 
     def bound_to(self, layout: Layout) -> Any:
-        for layer in self._layers:
-            layer.layout = layout
-        return self._stock
+        """What one forward takes for its cache."""
+        stores = (partial(self._store, index) for index in range(self._layers))
+        return Cache(layers=[_Layer(each, layout, self._capacity) for each in stores])
+
+    def _store(self, layer: int, kind: str, like: Tensor) -> Tensor:
+        """Allocated at its first use, in the shape and on the device that the model's layer has."""
+        return self.reserve((layer, kind), like[None, None])[0, 0]
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
-    """Allocated at its first use, in the shape and on the device that the model's layer has."""
-
     is_sliding = False  # nothing is trimmed: the mask holds the window
-    layout: Layout
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self, store: Callable[[str, Tensor], Tensor], layout: Layout, capacity: int
+    ) -> None:
         super().__init__()
-        self._capacity = capacity
+        self._store, self.layout, self._capacity = store, layout, capacity
 
     def lazy_initialization(self, key: Tensor, value: Tensor) -> None:
-        self.keys, self.values = (
-            each.new_zeros(*each.shape[:2], self._capacity, each.shape[3]) for each in (key, value)
-        )
+        self.keys, self.values = self._store("keys", key), self._store("values", value)
         self.is_initialized = True
 
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key, value)
+        self.lazy_initialization(key, value)
         slots, in_use = self.layout.slots.to(key.device)[:, None, :, None], self.layout.span
         keys, values = (
             store[: len(new), :, :in_use].scatter_(2, slots.expand_as(new), new)

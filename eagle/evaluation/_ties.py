@@ -1,6 +1,7 @@
 """Ask the target whether a divergence is a rounding tie or a real difference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class Referee:
             f"{options.base_model_path} has other weights than the target of these answers, "
             f"{settings.get('base_model_path')}",
         )
-        placement = place(self._target, options, kernels=())
+        placement = place(self._target, replace(options, kernels="plain"))
         self._decoder: Decoder = self._target.load(placement)
         types = [getattr(torch, run.get("dtype", _FOREIGN_DTYPE)) for run in runs]
         self._unit = max(_FINEST, *(torch.finfo(each).eps for each in [*types, placement.dtype]))

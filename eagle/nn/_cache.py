@@ -12,13 +12,14 @@ from eagle.nn._slots import Layout, SlotCache
 
 class KVCache(SlotCache):
     def __init__(self, shape: Architecture, rows: int, capacity: int, like: Tensor) -> None:
-        super().__init__(rows, like.device)
+        super().__init__(rows, capacity, like.device)
         self.windows = shape.windows
-        # Zeros, because a masked slot is still multiplied, and must not hold a NaN.
-        self.store = like.new_zeros(shape.layers, 2, rows, shape.kv_heads, capacity, shape.head_dim)
+        self.reserve("all", like.new_empty(shape.layers, 2, 0, shape.kv_heads, 0, shape.head_dim))
 
-    def stores(self) -> list[Tensor]:
-        return [self.store]
+    @property
+    def store(self) -> Tensor:
+        """[layers, 2, rows or more, kv_heads, capacity, head_dim]"""
+        return self.stores["all"]
 
     def attention(self, block: Block) -> "CachedAttention":
         return CachedAttention(self, block)
@@ -36,18 +37,12 @@ class CachedAttention:
         self.store, self.positions, self.slots = cache.store, layout.positions, layout.slots
         self._destination = self.slots[:, None, :, None].expand(-1, kv_heads, -1, head_dim)
         self._in_use = cache.store[:, :, : len(self.slots), :, : layout.span]
-        masks = {window: layout.mask(window, self.store.dtype) for window in set(cache.windows)}
-        self.masks = [masks[window] for window in cache.windows]
+        self._windows = cache.windows
+        self.masks = {each: layout.mask(each, self.store.dtype) for each in set(cache.windows)}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._in_use[layer].unbind()
         keys.scatter_(2, self._destination, key)
         values.scatter_(2, self._destination, value)
-        return self.read(layer, query)
-
-    def read(self, layer: int, query: Tensor) -> Tensor:
-        """Attend, once the block's keys and values are in their slots."""
-        keys, values = self._in_use[layer].unbind()
-        return F.scaled_dot_product_attention(
-            query, keys, values, self.masks[layer], enable_gqa=True
-        )
+        mask = self.masks[self._windows[layer]]
+        return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)

@@ -1,11 +1,11 @@
-"""`DecoderLayer.forward` for a few tokens on a CPU, in nine calls a layer.
+"""`DecoderLayer.forward` over a cache on a CPU, in compiled loops.
 
 Each matrix product streams its weights through the CPU's caches and evicts torch's own code, so
 on a small model the little operations between the products take a third of a step. _layer.py is
 the definition; the tests hold this file to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,22 +14,23 @@ from torch import Tensor
 
 from eagle.nn import _kernels as kernels
 from eagle.nn._architecture import Architecture
+from eagle.nn._attention_kernel import attend, extents
 from eagle.nn._cache import CachedAttention
-from eagle.nn._kernels import Array
-from eagle.nn._linear import Product
+from eagle.nn._panels import Panels
 from eagle.nn._rope import Rotation
+from eagle.nn._tile import NARROW, Array, share_torchs_threads
 
-_OWN_ATTENTION_PAIRS = 1500  # (token, slot) pairs up to which one thread beats torch's attention
+_Times = Callable[[Array], Array]
 
 
 class _Weights(NamedTuple):
     input_norm: Array  # empty where the layer has none
-    qkv: Product
+    qkv: _Times
     qk_norms: Array
-    output: Product
+    output: _Times
     mlp_norm: Array
-    gate_up: Product
-    down: Product
+    gate_up: _Times
+    down: _Times
 
 
 class FusedLayers:
@@ -38,56 +39,51 @@ class FusedLayers:
         self._layers = [
             _Weights(
                 _norm_weights(layer.input_layernorm).ravel(),
-                layer.self_attn.qkv_proj.product,
+                layer.self_attn.qkv_proj.product.times,
                 _norm_weights(layer.self_attn.q_norm, layer.self_attn.k_norm),
-                layer.self_attn.o_proj.product,
+                layer.self_attn.o_proj.product.times,
                 _norm_weights(layer.post_attention_layernorm).ravel(),
-                layer.mlp.gate_up_proj.product,
-                layer.mlp.down_proj.product,
+                layer.mlp.gate_up_proj.product.times,
+                layer.mlp.down_proj.product.times,
             )
             for layer in layers
         ]
 
+    @staticmethod
+    def suits(layers: torch.nn.Module, shape: Architecture) -> bool:
+        products = (part.product for part in layers.modules() if hasattr(part, "product"))
+        return shape.head_dim % NARROW == 0 and all(isinstance(p, Panels) for p in products)
+
     def __call__(
-        self, inputs: Tensor, rotation: Rotation, attend: CachedAttention, taps: Sequence[int]
+        self, inputs: Tensor, rotation: Rotation, cached: CachedAttention, taps: Sequence[int]
     ) -> list[Tensor]:
+        share_torchs_threads()
         shape, eps = self._shape, self._shape.norm_eps
         rows, tokens, _ = inputs.shape
-        count = rows * tokens
-        hidden = inputs.reshape(count, -1).numpy().copy()
-        update = np.zeros_like(hidden)
-        normed, normed_array = _buffer(count, shape.hidden_size)
-        queries, queries_array = _buffer(rows, shape.heads, tokens, shape.head_dim)
-        mixed, mixed_array = _buffer(count, shape.heads * shape.head_dim)
-        gated, gated_array = _buffer(count, shape.intermediate_size)
-        cos, sin = (part.reshape(count, -1).numpy() for part in (rotation.cos, rotation.sin))
-        store, slots = attend.store.numpy(), attend.slots.numpy()
-        masks = [mask.numpy() for mask in attend.masks]
+        count, group = rows * tokens, shape.heads // shape.kv_heads
+        hidden = inputs.numpy().copy().reshape(count, -1)
+        update, normed = np.zeros_like(hidden), np.empty_like(hidden)
+        queries = np.empty((rows, shape.kv_heads, tokens * group, shape.head_dim), np.float32)
+        mixed = np.empty((count, shape.heads * shape.head_dim), np.float32)
+        gated = np.empty((count, shape.intermediate_size), np.float32)
+        cos, sin = (part.numpy().reshape(count, -1) for part in (rotation.cos, rotation.sin))
+        store, slots = cached.store.numpy(), cached.slots.numpy()
+        arrays = {window: mask.numpy() for window, mask in cached.masks.items()}
+        masks = {window: (mask, extents(mask)) for window, mask in arrays.items()}
 
         tapped = []
-        for index, (layer, mask) in enumerate(zip(self._layers, masks, strict=True)):
-            kernels.add_and_normalize(hidden, update, layer.input_norm, eps, normed_array)
+        for index, (layer, window) in enumerate(zip(self._layers, shape.windows, strict=True)):
+            kernels.add_and_normalize(hidden, update, layer.input_norm, eps, normed)
             if index in taps:
                 tapped.append(hidden.copy())
-            qkv = layer.qkv(normed).numpy()
             kernels.rotate_and_store(
-                qkv, layer.qk_norms, eps, cos, sin, slots, store, index, queries_array
+                layer.qkv(normed), layer.qk_norms, eps, cos, sin, slots, store, index, queries
             )
-            if mask.size <= _OWN_ATTENTION_PAIRS:
-                kernels.attend(queries_array, store, index, mask, mixed_array)
-            else:
-                mixed = attend.read(index, queries).transpose(1, 2).reshape(count, -1)
-            update = layer.output(mixed).numpy()
-            kernels.add_and_normalize(hidden, update, layer.mlp_norm, eps, normed_array)
-            kernels.gate(layer.gate_up(normed).numpy(), gated_array)
-            update = layer.down(gated).numpy()
-        return [torch.from_numpy(each).view(inputs.shape) for each in (*tapped, hidden + update)]
-
-
-def _buffer(*size: int) -> tuple[Tensor, Array]:
-    """One piece of memory, as torch and as the kernels see it."""
-    array = np.empty(size, np.float32)
-    return torch.from_numpy(array), array
+            attend(queries, store, index, *masks[window], mixed)
+            kernels.add_and_normalize(hidden, layer.output(mixed), layer.mlp_norm, eps, normed)
+            kernels.gate(layer.gate_up(normed), gated)
+            update = layer.down(gated)
+        return [torch.from_numpy(each.reshape(inputs.shape)) for each in (*tapped, hidden + update)]
 
 
 def _norm_weights(*norms: object) -> Array:

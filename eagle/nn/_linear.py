@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 Product = Callable[[Tensor], Tensor]
 
-FEW_TOKENS = ("fbgemm", "onednn")  # kernels in order of speed, when memory traffic is the limit
-MANY_TOKENS = ("onednn",)  # and when arithmetic is
+CPU_KERNELS = ("panels", "fbgemm", "onednn")  # the fastest first
 
 
 class FusedLinear(nn.Linear):
@@ -50,6 +49,12 @@ def kernels_in(module: nn.Module) -> list[str]:
     return sorted({part.kernel for part in module.modules() if isinstance(part, PackedLinear)})
 
 
+def _panels(weight: Tensor, bias: Tensor | None) -> Product:
+    from eagle.nn._panels import Panels
+
+    return Panels(weight.half() if _survives_float16(weight) else weight, bias)
+
+
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
     """Float16 storage, float32 arithmetic: half the memory traffic. x86 only."""
     with warnings.catch_warnings():
@@ -69,7 +74,7 @@ def _plain(weight: Tensor, bias: Tensor | None) -> Product:
     return lambda inputs: F.linear(inputs, weight, bias)
 
 
-_KERNELS = {"fbgemm": _fbgemm, "onednn": _onednn, "plain": _plain}
+_KERNELS = {"panels": _panels, "fbgemm": _fbgemm, "onednn": _onednn, "plain": _plain}
 
 
 def _suits(kernel: str, weight: Tensor) -> bool:
@@ -80,12 +85,12 @@ def _suits(kernel: str, weight: Tensor) -> bool:
 
 @cache
 def _works(kernel: str) -> bool:
-    """Both kernels are private to torch and absent from some builds, so try before trusting."""
+    """Ours needs numba; torch's are private, and absent from some builds. So try them first."""
     weight = torch.arange(128.0).view(16, 8) / 64 - 1
     bias, inputs = weight[:, 0].clone(), weight[None, :3] / 3
     try:
         result = _KERNELS[kernel](weight, bias)(inputs)
-    except (AttributeError, RuntimeError):
+    except (AttributeError, ImportError, RuntimeError):
         return False
     return torch.allclose(result, F.linear(inputs, weight, bias), atol=1e-5)
 

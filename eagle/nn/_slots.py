@@ -1,7 +1,7 @@
-"""Where a cache keeps each token, and what each token sees. It holds no keys or values itself."""
+"""Where a cache keeps each token, and what each token sees."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,16 +11,27 @@ from eagle.core._block import Block
 CHUNK = 512  # tokens per forward over a long text; bounds the mask and the activations
 
 
-class SlotCache(ABC):
+class SlotCache:
     """Each row is a committed prefix, then scratch slots that the next forward overwrites."""
 
-    def __init__(self, rows: int, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
+        self._device, self._capacity = device, capacity
+        # The keys and values, each as [..., ..., rows or more, heads, capacity, head_dim].
+        self.stores: dict[Hashable, Tensor] = {}
         self._set_lengths([0] * rows)
 
-    @abstractmethod
-    def stores(self) -> Iterable[Tensor]:
-        """The keys and values, each as [..., ..., rows, heads, capacity, head_dim]."""
+    def reserve(self, name: Hashable, like: Tensor) -> Tensor:
+        """The store `name`, made or enlarged to hold every row."""
+        old, rows = self.stores.get(name), len(self.host_lengths)
+        if old is not None and old.shape[2] >= rows and old.shape[4] >= self._capacity:
+            return old
+        # Zeros, because a masked slot is still multiplied, and must not hold a NaN.
+        rows = rows if old is None else max(rows, old.shape[2])
+        size = *like.shape[:2], rows, like.shape[3], self._capacity, like.shape[5]
+        new = self.stores[name] = like.new_zeros(size)
+        if old is not None:
+            new[:, :, : old.shape[2], :, : old.shape[4]] = old
+        return new
 
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, Block]]:
         """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
@@ -38,17 +49,36 @@ class SlotCache(ABC):
             path, ends = path[:, : max(counts)], self.lengths[:, None]
             rows = torch.arange(len(counts), device=path.device)[:, None]
             indices = rows, ends + torch.arange(path.shape[1], device=path.device), ends + path
-            for store in self.stores():
+            for store in self.stores.values():
                 row, place, slot = (each.to(store.device) for each in indices)
                 store[:, :, row, :, place] = store[:, :, row, :, slot]
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        for place, row in enumerate(rows):  # ascending, so in place: no second cache is allocated
+        for place, row in enumerate(rows):  # in place: no second cache is allocated
             length = self.host_lengths[row]
-            for store in self.stores() if place != row else ():
+            for store in self.stores.values() if place != row else ():
                 store[:, :, place, :, :length] = store[:, :, row, :, :length]
         self._set_lengths([self.host_lengths[row] for row in rows])
+
+    def join(self, other: Self, capacity: int = 0) -> None:
+        rows, span = len(self.host_lengths), max(other.host_lengths)
+        self._capacity = max(self._capacity, other._capacity, capacity)
+        self._set_lengths(self.host_lengths + other.host_lengths)
+        added = len(other.host_lengths)
+        self._write(rows, {n: each[:, :, :added, :, :span] for n, each in other.stores.items()})
+
+    def save(self, row: int) -> dict[Hashable, Tensor]:
+        length = self.host_lengths[row]
+        return {n: each[:, :, row, None, :, :length].clone() for n, each in self.stores.items()}
+
+    def restore(self, row: int, saved: Mapping[Hashable, Tensor], length: int) -> None:
+        self._write(row, {name: each[:, :, :, :, :length] for name, each in saved.items()})
+        self._set_lengths([*self.host_lengths[:row], length, *self.host_lengths[row + 1 :]])
+
+    def _write(self, row: int, parts: Mapping[Hashable, Tensor]) -> None:
+        for name, part in parts.items():
+            self.reserve(name, part)[:, :, row : row + part.shape[2], :, : part.shape[4]] = part
 
     def _set_lengths(self, lengths: list[int]) -> None:
         self.host_lengths = lengths  # kept on both sides, so that a forward reads nothing back

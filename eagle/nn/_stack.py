@@ -10,8 +10,6 @@ from eagle.nn._cache import CachedAttention
 from eagle.nn._layer import Attend, DecoderLayer
 from eagle.nn._rope import Rope
 
-_FUSED_TOKENS = 64  # past this, torch's threads gain more than its overhead costs
-
 
 class LayerStack(nn.ModuleList):
     def __init__(self, shape: Architecture, *, first_input_norm: bool = True) -> None:
@@ -24,19 +22,19 @@ class LayerStack(nn.ModuleList):
         self.fused: Callable[..., list[Tensor]] | None = None
 
     def fuse(self) -> None:
-        """Send small blocks through compiled loops. The layers must be frozen float32, on a CPU."""
+        """Decode through compiled loops. The layers must be frozen float32, on a CPU."""
         try:
             from eagle.nn._fused import FusedLayers
         except (ImportError, RuntimeError) as error:  # RuntimeError: numba has nowhere to cache
             logging.getLogger(__name__).warning("decoding more slowly, without numba: %s", error)
         else:
-            self.fused = FusedLayers(list(self), self._shape)
+            if FusedLayers.suits(self, self._shape):
+                self.fused = FusedLayers(list(self), self._shape)
 
     def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> list[Tensor]:
         """The inputs of the layers in `taps`, then the last layer's output."""
         rotation = self._rope.at(attend.positions, hidden.dtype)
-        small = attend.positions.numel() <= _FUSED_TOKENS
-        if self.fused and small and isinstance(attend, CachedAttention):
+        if self.fused and isinstance(attend, CachedAttention):
             return self.fused(hidden, rotation, attend, taps)
         tapped = []
         for index, layer in enumerate(self):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle._errors import EagleError, require, some_of
-from eagle.nn._linear import FEW_TOKENS, FusedLinear, frozen_linear
+from eagle.nn._linear import CPU_KERNELS, FusedLinear, frozen_linear
 from eagle.nn._stack import LayerStack
 
 Shapes = dict[str, tuple[int, ...]]
@@ -19,7 +19,7 @@ class Placement:
 
     device: torch.device
     dtype: torch.dtype
-    kernels: tuple[str, ...] = FEW_TOKENS
+    kernels: tuple[str, ...] = CPU_KERNELS
     device_map: str | None = None  # spreads a stock model; `device` then holds its embeddings
 
 

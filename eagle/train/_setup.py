@@ -16,7 +16,6 @@ from eagle.heads._head import AnyConfig, Head, StepConfig
 from eagle.heads._step_layouts import step_fields
 from eagle.heads._step_storage import AnyStored
 from eagle.heads._storage import save_head
-from eagle.nn._linear import MANY_TOKENS
 from eagle.nn._weights import stored_tensors
 from eagle.train._conditioning import Scales, folded, initialize
 from eagle.train._conversations import Conversation, Skipped, read_conversations
@@ -40,7 +39,7 @@ class Setup:
     def __init__(self, options: TrainOptions) -> None:
         self.options = options
         self.work = (options.output_dir or Path()) / "training"
-        self.models = Models(options.target, MANY_TOKENS)
+        self.models = Models(options.target)
         self.target = self.models.target
         self._choose_head()
         self._read_data()

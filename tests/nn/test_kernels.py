@@ -2,18 +2,25 @@
 
 import sys
 
+import numba
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from eagle.core._block import Block
 from eagle.nn import _kernels, _linear
-from eagle.nn._linear import FEW_TOKENS, frozen_linear
+from eagle.nn._attention_kernel import attend, extents
+from eagle.nn._linear import CPU_KERNELS, frozen_linear
+from eagle.nn._panels import Panels
 from tests import support
 
+STORED = [torch.float32, torch.float16, torch.int8]
 
-@pytest.mark.parametrize("kernel", ["fbgemm", "onednn", "plain"])
+
+@pytest.mark.parametrize("kernel", [*CPU_KERNELS, "plain"])
 @pytest.mark.parametrize("tokens", [1, 5, 70])
 def test_each_kernel_computes_the_float32_product(kernel, tokens):
     if not _linear._works(kernel):
@@ -29,7 +36,39 @@ def test_each_kernel_computes_the_float32_product(kernel, tokens):
 def test_weights_that_float16_would_change_are_not_stored_in_it(scale):
     weight = torch.randn(16, 16)
     weight = (weight * scale).bfloat16().float() if scale else weight
-    assert frozen_linear(weight, None, FEW_TOKENS).kernel != "fbgemm"
+    assert frozen_linear(weight, None, ["fbgemm"]).kernel == "plain"
+    assert torch.equal(frozen_linear(weight, None, ["panels"])(torch.eye(16)), weight.T)
+
+
+@given(st.integers(0, 110), st.integers(1, 70), st.integers(1, 70), st.sampled_from(STORED))
+def test_panels_of_any_size_and_type_give_the_product(tokens, inputs, outputs, dtype):
+    weight, bias = (torch.randn(outputs, inputs) * 30).to(dtype), torch.randn(outputs)
+    values = torch.randn(tokens, inputs)
+    wanted = F.linear(values, weight.float(), bias)
+    torch.testing.assert_close(Panels(weight, bias)(values), wanted, atol=1e-3, rtol=1e-5)
+
+
+@given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 5), st.integers(1, 220), st.data())
+def test_compiled_attention_equals_torchs_under_any_mask(rows, tokens, group, span, data):
+    size = data.draw(st.sampled_from([8, 24, 64]))
+    queries, store = torch.randn(rows, 2, tokens, group, size), torch.randn(1, 2, 3, 2, span, size)
+    seen = torch.rand(rows, 1, tokens, span) < data.draw(st.sampled_from([0.0, 0.5, 1.0]))
+    seen.scatter_(3, torch.randint(span, (rows, 1, tokens, 1)), True)
+    mask = torch.where(seen, 0.0, -torch.inf).numpy()
+    out = np.full((rows * tokens, 2 * group * size), np.nan, np.float32)
+    attend(queries.flatten(2, 3).numpy(), store.numpy(), 0, mask, extents(mask), out)
+    heads = queries.transpose(2, 3).flatten(1, 2)
+    wanted = F.scaled_dot_product_attention(heads, *store[0, :, :rows], seen, enable_gqa=True)
+    np.testing.assert_allclose(out, wanted.transpose(1, 2).reshape(out.shape), atol=1e-5)
+
+
+def test_the_compiled_kernels_use_torchs_count_of_threads():
+    layer = frozen_linear(torch.ones(4, 4), None, ["panels"])
+    for count in (2, 1):
+        torch.set_num_threads(count)
+        layer(torch.ones(1, 4))
+        assert torch.get_num_threads() == count
+        assert numba.get_num_threads() == min(count, numba.config.NUMBA_NUM_THREADS)
 
 
 @pytest.mark.parametrize("fault", ["absent", "wrong"])
@@ -40,13 +79,15 @@ def test_a_kernel_that_fails_its_probe_is_passed_over(monkeypatch, fault):
         return lambda inputs: F.linear(inputs, weight)
 
     monkeypatch.setattr(_linear, "_works", _linear._works.__wrapped__)
-    monkeypatch.setattr(_linear, "_KERNELS", _linear._KERNELS | dict.fromkeys(FEW_TOKENS, broken))
-    assert frozen_linear(torch.ones(4, 4), None, FEW_TOKENS).kernel == "plain"
+    monkeypatch.setattr(_linear, "_KERNELS", _linear._KERNELS | dict.fromkeys(CPU_KERNELS, broken))
+    assert frozen_linear(torch.ones(4, 4), None, CPU_KERNELS).kernel == "plain"
 
 
 def test_without_numba_the_stock_layers_run(monkeypatch, caplog, toy):
     expected = support.run(support.toy_engine(toy), [1, 2], 8).tokens
-    monkeypatch.setitem(sys.modules, "eagle.nn._fused", None)
+    monkeypatch.setattr(_linear, "_works", _linear._works.__wrapped__)
+    for module in ("_fused", "_panels"):
+        monkeypatch.setitem(sys.modules, f"eagle.nn.{module}", None)
     models = support.load_models(support.TOY / "target")
     assert support.run(support.toy_engine(models, "dynamic"), [1, 2], 8).tokens == expected
     assert "without numba" in caplog.text
