@@ -329,5 +329,6 @@ def shared(relative):
 
 def start(*arguments, **environment):
     """Start Python on this checkout, with one thread."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **environment}
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths, **environment}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment)

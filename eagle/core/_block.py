@@ -44,7 +44,10 @@ def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick `index` [rows, k] along the second axis of `values` [rows, n, ...]."""
     if values.dim() == 2:
         return values.gather(1, index)
-    return values.gather(1, index[:, :, None].expand(-1, -1, values.shape[2]))
+    rows, count, _ = values.shape  # whole vectors are copied, many times faster than by `gather`
+    if rows > 1:
+        index = index + torch.arange(0, rows * count, count, device=index.device)[:, None]
+    return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def last_of(values: Tensor, counts: Sequence[int]) -> Tensor:

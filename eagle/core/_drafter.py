@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
@@ -51,7 +52,11 @@ class Drafting(ABC):
 
     @abstractmethod
     def keep_rows(self, rows: Sequence[int]) -> None:
-        """Drop every other row, right after `advance`. `rows` ascends."""
+        """Keep these rows alone, in this order, right after `advance`."""
+
+    def join(self, other: Self) -> None:
+        """Add the rows of another batch, right after `advance`. Only for a drafter that `joins`."""
+        raise NotImplementedError
 
 
 class Drafter(ABC):
@@ -60,6 +65,7 @@ class Drafter(ABC):
     taps: Sequence[int] = ()  # the target's layers whose inputs it reads
     vocabulary: Container[int] | None = None  # the tokens that it is able to draft; None is all
     abstains: bool = False  # it often has no guess, so a tree is cut where the guesses end
+    joins: bool = False  # it defines `Drafting.join`, so a batch is refilled as its rows finish
 
     @abstractmethod
     def start(self, rows: int, capacity: int) -> Drafting:

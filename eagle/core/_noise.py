@@ -41,6 +41,8 @@ class Noise:
 
     def after_each(self, depths: Tensor, deepest: int) -> Tensor:
         """`after` for each of `depths` [rows, nodes], as [rows, nodes, vocab]."""
+        if deepest == 0:
+            return self.after(0)[:, None]
         return take(torch.stack([self.after(depth) for depth in range(deepest + 1)], 1), depths)
 
     def apart(self, purpose: str) -> "Noise":

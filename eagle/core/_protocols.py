@@ -20,7 +20,16 @@ class Cache(Protocol):
         """Keep the first `counts[row]` scratch slots of `path` [rows, n]; None is 0, 1, 2..."""
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        """Drop every other row. `rows` ascends."""
+        """Keep these rows alone, in this order. None moves to a later place."""
+
+    def join(self, other: Any, capacity: int = 0) -> None:
+        """Add the rows of another cache, and grow to its capacity or to `capacity`."""
+
+    def save(self, row: int) -> object:
+        """A copy of a row's prefix; None if this cache cannot make one."""
+
+    def restore(self, row: int, saved: Any, length: int) -> None:
+        """Start an empty row from the first `length` tokens of a saved one."""
 
 
 class Output(NamedTuple):

@@ -1,11 +1,23 @@
 """What goes into the engine and what comes out: raw counts and times, no statistics."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria"]
 # Why a round accepted no further token (docs/metrics.md).
 Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_ended", "stopped"]
+
+
+@dataclass
+class Memory:
+    """What the target has run of a conversation, so that its next turn need not run it again."""
+
+    tokens: list[int] = field(default_factory=list)
+    features: Any = None  # [tokens, width]
+    cache: object = None  # from `Cache.save`
+
+    def clear(self) -> None:
+        self.tokens, self.features, self.cache = [], None, None
 
 
 @dataclass(frozen=True)
@@ -13,6 +25,8 @@ class Request:
     prompt: list[int]
     max_new_tokens: int
     seed: int = 0
+    memory: Memory | None = field(default=None, compare=False, repr=False)  # from the same target
+    remember: bool = False  # overwrite `memory` once this is answered
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,7 @@ class Generation:
     tokens: list[int] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     prefill_time: float = 0.0
+    reused_tokens: int = 0  # of the prompt, which came from the request's memory
     stop_reason: StopReason | None = None
     log_probability: float | None = None  # of the tokens, if the engine scores them
 

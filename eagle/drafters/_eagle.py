@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ class EagleDrafter(Drafter):
     ids: Tensor  # the target id of each logit
     dtype: torch.dtype
     taps: Sequence[int] = ()
+    joins = True
 
     def __post_init__(self) -> None:
         self.vocabulary = frozenset(self.ids.tolist())
@@ -65,6 +67,10 @@ class EagleDrafting(Drafting):
             self._cache.attention(self._block),
         )
         self._depth += 1
+
+    def join(self, other: Self) -> None:
+        self._cache.join(other._cache)
+        self._start_at(torch.cat([self._states, other._states]))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._cache.keep_rows(rows)

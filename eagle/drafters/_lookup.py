@@ -4,6 +4,7 @@ candidates that the target last gave after the same token (Token Recycling, Luo 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ _RECYCLED_TRUST = 0.5  # the target gave those candidates after another context
 
 
 class LookupDrafter(Drafter):
-    abstains = True
+    abstains = joins = True
 
     def start(self, rows: int, capacity: int) -> "LookupDrafting":
         return LookupDrafting(rows)
@@ -75,6 +76,9 @@ class LookupDrafting(Drafting):
                 for parent, token in zip(above, level, strict=True)
             ]
         self._depth += 1
+
+    def join(self, other: Self) -> None:
+        self._rows += other._rows
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]

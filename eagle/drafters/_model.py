@@ -1,6 +1,7 @@
 """Draft with a small language model that shares the target's tokenizer (speculative sampling)."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from eagle.core._protocols import Decoder
 
 
 class ModelDrafter(Drafter):
+    joins = True
+
     def __init__(self, decoder: Decoder, target_vocab_size: int) -> None:
         """The two may pad their vocabularies differently; only the shared ids are drafted."""
         self.decoder = decoder
@@ -57,6 +60,10 @@ class ModelDrafting(Drafting):
         self._block = self._block.below(parents.to(self._decoder.device), len(self._levels))
         self._levels.append((parents, tokens))
         self._logits = self._decoder.verify(self._readable(tokens), self._block, self._cache).logits
+
+    def join(self, other: Self) -> None:
+        self._cache.join(other._cache)
+        self._start_at(torch.cat([self._logits, other._logits]))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._cache.keep_rows(rows)

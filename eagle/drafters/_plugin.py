@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class CheckedDrafter(Drafter):
         self.name, self.context = name, context
         self._drafter = kind(context) if inspect.signature(kind).parameters else kind()
         self.taps, self.vocabulary = self._drafter.taps, self._drafter.vocabulary
-        self.abstains = self._drafter.abstains
+        self.abstains, self.joins = self._drafter.abstains, self._drafter.joins
 
     def start(self, rows: int, capacity: int) -> Drafting:
         return _CheckedDrafting(self, self._drafter.start(rows, capacity))
@@ -101,6 +101,10 @@ class _CheckedDrafting(Drafting):
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._frontier = [*tokens.shape]
         self._drafting.descend(parents, tokens)
+
+    def join(self, other: Self) -> None:
+        self._frontier = [self._frontier[0] + other._frontier[0], 1]
+        self._drafting.join(other._drafting)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._frontier = [len(rows), 1]

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from eagle.core._block import last_of, take
@@ -11,6 +13,8 @@ from eagle.heads._head import StepHead, of_level
 
 
 class StepDrafter(Drafter):
+    joins = True
+
     def __init__(self, head: StepHead, ids: Tensor | None) -> None:
         """`ids` holds the target id of each logit, where the head has fewer than the target."""
         self.head, self.ids = head, ids
@@ -46,6 +50,9 @@ class StepDrafting(Drafting):
         self._states = take(self._states, parents)
         if self._level < self._head.config.levels:
             self._states = self._head(tokens, self._states, self._level)
+
+    def join(self, other: Self) -> None:
+        self._states = torch.cat([self._states, other._states])
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._states = self._states[list(rows)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,6 +34,11 @@ class Deferred(Drafting):
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._drafting.descend(parents, tokens)
+
+    def join(self, other: Self) -> None:
+        self._catch_up()
+        other._catch_up()
+        self._drafting.join(other._drafting)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._catch_up()

@@ -1,7 +1,8 @@
 """The one decoding loop. Plain decoding is a tree of one node; one prompt is a batch of one."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -17,9 +18,13 @@ from eagle.core._protocols import AcceptRule, Decoder
 from eagle.core._records import Generation, Request, Round
 from eagle.core._sampling import Sampler
 from eagle.core._tree import Tree
+from eagle.engine._prefilling import groups, prefill, reusable, slots_needed
 from eagle.engine._speculation import Proposer, Speculation
 from eagle.engine._stopping import Stops
 from eagle.engine._walks import read_walks, trace
+
+Script = Generator[Request, Generation, None]  # a conversation: it asks, and is sent each answer
+_REFILL_SHARE = 16  # newcomers wait for this part of the rows, to share a prefill
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Engine:
     traces: bool = False  # keep each round's tree
     scores: bool = False  # sum the output's log-probability under the target
     clock: Clock = time.perf_counter
+    taps: Sequence[int] = ()  # whose inputs to remember, where no drafter decides that
 
     def generate(
         self, requests: Sequence[Request], on_round: Callable[[], object] = lambda: None
@@ -50,12 +56,50 @@ class Engine:
         Time that the caller spends between two yields is in none of the records.
         """
         generations = [self._admit(request) for request in requests]
-        unfinished = [each for each in generations if each.stop_reason is None]
-        batch = _Batch(self, unfinished) if unfinished else None
+        batch = self._refilled(None, generations)
         yield generations
         while batch and batch.rows:
             batch.run_round()
             yield generations
+
+    @torch.inference_mode()
+    def converse(self, scripts: Iterable[Script], rows: int) -> Iterator[None]:
+        """Run `rows` scripts at a time; when one ends, the next takes its row. Yield each round."""
+        unstarted, batch = iter(scripts), None
+        asking: list[tuple[Script, Generation]] = []
+        answered: list[tuple[Script, Generation | None]] = []
+        while True:
+            free = rows - len(asking)
+            if not asking or (self._joins and free * _REFILL_SHARE >= rows):
+                new: list[tuple[Script, Generation]] = []
+                while len(new) < free:
+                    script, answer = answered.pop(0) if answered else (next(unstarted, None), None)
+                    if script is None:
+                        break
+                    with suppress(StopIteration):
+                        request = script.send(answer) if answer else next(script)
+                        new.append((script, self._admit(request)))
+                batch = self._refilled(batch, [generation for _, generation in new])
+                asking += new
+            if not asking:
+                return
+            if batch and batch.rows:
+                batch.run_round()
+            answered += [pair for pair in asking if pair[1].stop_reason]
+            asking = [pair for pair in asking if not pair[1].stop_reason]
+            yield
+
+    @property
+    def _joins(self) -> bool:
+        return self.speculation is None or self.speculation.joins
+
+    def _refilled(self, batch: "_Batch | None", rows: Sequence[Generation]) -> "_Batch | None":
+        unfinished = [row for row in rows if row.stop_reason is None]
+        for group in groups(unfinished) if self._joins or not unfinished else [unfinished]:
+            host = batch if batch and batch.rows else None
+            newcomers = _Batch(self, group, host)
+            batch = host or newcomers
+        return batch
 
     def _admit(self, request: Request) -> Generation:
         self.stops.check_prompt(request.prompt)
@@ -64,22 +108,29 @@ class Engine:
             min(request.prompt) >= 0 and max(request.prompt) < self.target.vocab_size,
             f"the prompt has ids outside the model's vocabulary of {self.target.vocab_size}",
         )
-        return Generation(request, stop_reason=None if request.max_new_tokens else "max_new_tokens")
+        if not request.max_new_tokens:
+            return Generation(request, stop_reason="max_new_tokens")
+        return Generation(request, reused_tokens=reusable(request))
 
 
 class _Batch:
     """The rows still at work. Their caches hold every token but the last, the next tree's root."""
 
-    def __init__(self, engine: Engine, rows: list[Generation]) -> None:
+    def __init__(self, engine: Engine, rows: list[Generation], host: "_Batch | None") -> None:
+        """Prefill `rows`. With a `host`, they then go on as rows of that batch."""
         self.engine, self.rows = engine, rows
         started = self._now()
         longest = max(row.length + engine.stops.room(row) for row in rows)
         speculation = engine.speculation
-        scratch = 1 + speculation.policy.nodes if speculation else 1
-        self.cache = engine.target.new_cache(len(rows), longest + scratch)
+        capacity = longest + (1 + speculation.policy.nodes if speculation else 1)
+        slots = slots_needed([row.request for row in rows])
+        self.cache = engine.target.new_cache(len(rows), slots if host else max(slots, capacity))
         self.proposer = Proposer(speculation, len(rows), longest) if speculation else None
-        self.taps = speculation.taps if speculation else ()
+        self.taps = speculation.taps if speculation else engine.taps
+        self._features: list[list[Tensor]] = [[] for _ in rows]  # of the rows to be remembered
         logits, first = self._prefill()
+        if host and self.rows:
+            host._join(self, capacity)
         elapsed = self._now() - started
         for row in rows:
             row.prefill_time = elapsed / len(rows)
@@ -107,14 +158,16 @@ class _Batch:
             engine.stops.append(row, walk.tokens) for row, walk in zip(rows, walks, strict=True)
         ]
         self.cache.commit(path if max(counts) > 1 else None, counts)
+        kept = path[:, : max(counts)]
+        features = take(features, kept) if tree.levels else features
+        self._note(features, counts)
         committed = self._now()
         if proposer and self._goes_on():
-            kept = path[:, : max(counts)]
             news = Committed(
                 counts=counts,
                 tokens=take(tree.tokens, kept),
                 next_tokens=emitted[:, : max(counts)],
-                features=take(features, kept),
+                features=features,
                 verified_tokens=tree.tokens.where(tree.valid, -1),
                 verified_logits=logits,
             )
@@ -152,7 +205,9 @@ class _Batch:
         counts = [row.length for row in self.rows]
         prompts = [self._tensor(row.request.prompt) for row in self.rows]
         tokens = pad_sequence(prompts, batch_first=True)
-        features, logits = engine.target.prefill(tokens, counts, self.cache, self.taps)
+        requests = [row.request for row in self.rows]
+        features, logits = prefill(engine.target, requests, self.cache, self.taps)
+        self._note(features, counts)
         last = self._tensor(counts)[:, None] - 1
         tree = Tree.of_roots(take(tokens, last)[:, 0])
         first = engine.accept(tree, logits, engine.sampler, self._noise()).next_token[:, None]
@@ -190,13 +245,34 @@ class _Batch:
     def _goes_on(self) -> bool:
         return any(row.stop_reason is None for row in self.rows)
 
+    def _note(self, features: Tensor, counts: Sequence[int]) -> None:
+        for index, row in enumerate(self.rows):
+            if row.request.remember:
+                self._features[index].append(features[index, : counts[index]].clone())
+
+    def _join(self, other: "_Batch", capacity: int) -> None:
+        self.cache.join(other.cache, capacity)
+        if self.proposer and other.proposer:
+            self.proposer.join(other.proposer)
+        self.rows, self._features = self.rows + other.rows, self._features + other._features
+
     def _drop_finished(self) -> None:
-        kept = [index for index, row in enumerate(self.rows) if row.stop_reason is None]
+        for index, row in enumerate(self.rows):
+            if row.stop_reason and row.request.remember and (memory := row.request.memory):
+                memory.tokens = [*row.request.prompt, *row.tokens[:-1]]
+                memory.features = torch.cat(self._features[index])
+                memory.cache = self.cache.save(index)
+        going = [index for index, row in enumerate(self.rows) if row.stop_reason is None]
+        # The last rows fill the gaps, so that few are copied.
+        kept = [
+            going.pop() if row.stop_reason else n for n, row in enumerate(self.rows[: len(going)])
+        ]
         if 0 < len(kept) < len(self.rows):
             self.cache.keep_rows(kept)
             if self.proposer:
                 self.proposer.keep_rows(kept)
         self.rows = [self.rows[index] for index in kept]
+        self._features = [self._features[index] for index in kept]
 
     def _noise(self) -> Noise:
         seeds, target = [row.request.seed for row in self.rows], self.engine.target

@@ -30,6 +30,10 @@ class Speculation:
     def taps(self) -> Sequence[int]:
         return max((drafter.taps for drafter in self.drafters.values()), key=len)
 
+    @property
+    def joins(self) -> bool:
+        return all(drafter.joins for drafter in self.drafters.values())
+
     def can_draft(self, token: int) -> bool:
         vocabularies = (drafter.vocabulary for drafter in self.drafters.values())
         return any(each is None or token in each for each in vocabularies)
@@ -96,6 +100,11 @@ class Proposer:
         if len(self._draftings) == 1:
             return None
         return self.offers.earners(row, accepted) if self.offers else ()
+
+    def join(self, other: "Proposer") -> None:
+        for name, drafting in self._draftings.items():
+            drafting.join(other._draftings[name])
+        self.schedules += other.schedules
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         for drafting in self._draftings.values():

@@ -72,6 +72,7 @@ class Trace(BaseModel):
 
 class Turn(_LevelCounts):
     prompt_tokens: _Count | None = None
+    reused_tokens: _Count | None = None
     token_ids: list[_Count]
     token_texts: list[str] | None = None
     stop_reason: str | None = None

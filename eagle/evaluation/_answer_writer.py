@@ -85,6 +85,7 @@ class AnswerFile:
         columns = {name: [round(getattr(r, name), 7) for r in rounds] for name in _COUNTS + _TIMES}
         turn = {
             "prompt_tokens": len(generation.request.prompt),
+            "reused_tokens": generation.reused_tokens,
             "token_ids": generation.tokens,
             "token_texts": self.spell(generation.tokens),
             "stop_reason": generation.stop_reason,

@@ -8,8 +8,9 @@ from eagle._errors import EagleError
 from eagle._terminal import printable
 from eagle._wiring import Method
 from eagle.core._noise import derive_seed
-from eagle.core._records import Request
+from eagle.core._records import Memory, Request
 from eagle.decoders._text import answer_text
+from eagle.engine._loop import Script
 from eagle.evaluation._dialogue import Dialogue, messages
 
 _log = logging.getLogger(__name__)
@@ -29,40 +30,49 @@ def turn_seed(seed: int, question_id: object, choice: int, turn: int) -> int:
     return derive_seed(seed, str(question_id), choice, turn)
 
 
-def answer_together(
-    method: Method, dialogues: Sequence[Dialogue], tick: Callable[[], object], *, traces: bool
+def answer_all(
+    method: Method,
+    dialogues: Sequence[Dialogue],
+    rows: int,
+    tick: Callable[[], object],
+    *,
+    traces: bool,
 ) -> None:
-    """`tick` is called after every round."""
+    """`rows` dialogues are at work at a time. `tick` is called after every round."""
     engine = replace(method.engine, traces=traces, scores=True)
-
-    def decode(batch: Sequence[tuple[Dialogue, Request]]) -> None:
+    started: list[Dialogue] = []
+    while waiting := [dialogue for dialogue in dialogues if not dialogue.is_over]:
+        started.clear()
         try:
-            generations = engine.generate([request for _, request in batch], tick)
+            for _ in engine.converse((_script(method, each, started) for each in waiting), rows):
+                tick()
         except _BREAKDOWNS as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
         else:
-            for (dialogue, _), generation in zip(batch, generations, strict=True):
-                text = answer_text(method.models.target.chat, generation, method.stops.strings)
-                dialogue.generations.append(generation)
-                dialogue.texts.append(text.strip())
             return
         # Outside the handler, whose traceback would keep the failed batch's memory.
         _require_working(method, cause)
-        if len(batch) == 1:
-            _fail(batch[0][0], f"{batch[0][0].next_turn} broke down ({cause})")
+        broken = [dialogue for dialogue in started if not dialogue.is_over]
+        if len(broken) == 1:
+            _fail(broken[0], f"{broken[0].next_turn} broke down ({cause})")
         else:
             _log.warning("a batch broke down, so its rows go one by one (%s)", printable(cause))
-            for row in batch:
-                decode([row])
+            answer_all(method, broken, 1, tick, traces=traces)
 
-    while waiting := [dialogue for dialogue in dialogues if not dialogue.is_over]:
-        batch = []
-        for dialogue in waiting:
-            try:
-                batch.append((dialogue, next_request(method, dialogue)))
-            except EagleError as error:
-                _fail(dialogue, str(error))
-        decode(batch)
+
+def _script(method: Method, dialogue: Dialogue, started: list[Dialogue]) -> Script:
+    started.append(dialogue)
+    memory, chat = Memory(), method.models.target.chat
+    try:
+        while not dialogue.is_over:
+            more = len(dialogue.texts) + 1 < len(dialogue.question.turns)
+            generation = yield replace(next_request(method, dialogue), memory=memory, remember=more)
+            dialogue.generations.append(generation)
+            dialogue.texts.append(answer_text(chat, generation, method.stops.strings).strip())
+    except EagleError as error:
+        _fail(dialogue, str(error))
+    finally:
+        memory.clear()
 
 
 def _fail(dialogue: Dialogue, reason: str) -> None:

@@ -1,6 +1,7 @@
 """Answer a question set with one method, or with several in alternation, on one rank or many."""
 
 import logging
+import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from eagle._terminal import printable, progress_bar
 from eagle._wiring import Method
 from eagle.decoders._text import token_texts
 from eagle.evaluation._answer_writer import AnswerFile, Line
-from eagle.evaluation._answering import answer_together, next_request
+from eagle.evaluation._answering import answer_all, next_request
 from eagle.evaluation._dialogue import Dialogue
 from eagle.evaluation._environment import environment, resolved_options
 from eagle.evaluation._questions import Question
@@ -24,6 +25,7 @@ from eagle.evaluation._ranks import Ranks
 
 _log = logging.getLogger(__name__)
 _SETTINGS = ("num_choices", "batch_size", "system_prompt", "trace_trees")
+_FILLINGS = 4  # of a batch's rows between two writes: more keeps them fuller, and risks more work
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,7 @@ class Run:
         ]
 
     def choices(self, dialogues: list[Dialogue], tick: Callable[[], object]) -> list[Line]:
-        for start in range(0, len(dialogues), self.batch_size):
-            batch = dialogues[start : start + self.batch_size]
-            answer_together(self.method, batch, tick, traces=self.trace_trees)
+        answer_all(self.method, dialogues, self.batch_size, tick, traces=self.trace_trees)
         return list(map(self.file.choice, dialogues))
 
 
@@ -85,7 +85,7 @@ def evaluate(
         pending = [
             q for q, key in zip(questions, ids, strict=True) if any(key in m for m in missing)
         ]
-        size = max(1, runs[0].batch_size // runs[0].num_choices)
+        size = _questions_at_once(runs[0], math.ceil(len(pending) / ranks.count))
         batches = [pending[start : start + size] for start in range(0, len(pending), size)]
         for run, lacking in zip(runs, missing, strict=True):
             if ranks.rank == 0 and len(lacking) < len(ids):
@@ -112,6 +112,12 @@ def evaluate(
                         append_records(run.path, lines)
                     bar.update(len(lines))
                     yield from lines
+
+
+def _questions_at_once(run: Run, for_each_rank: int) -> int:
+    one_filling = max(1, run.batch_size // run.num_choices)
+    most = _FILLINGS * one_filling if run.batch_size > 1 else 1
+    return max(one_filling, min(most, for_each_rank))
 
 
 def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:

@@ -38,13 +38,16 @@ class HeadConfig:
         return 3 if self.taps is None else len(self.taps)
 
     def taps_in(self, target: Architecture) -> tuple[int, ...]:
-        taps = default_taps(target) if self.taps is None else self.taps
-        require(
-            all(a < b for a, b in pairwise([-1, *taps, target.layers])),
-            f"the taps {list(taps)} must be ascending layers from 0 to {target.layers - 1}; "
-            "give --taps",
-        )
-        return taps
+        return checked_taps(default_taps(target) if self.taps is None else self.taps, target)
+
+
+def checked_taps(taps: Sequence[int], target: Architecture) -> tuple[int, ...]:
+    require(
+        all(a < b for a, b in pairwise([-1, *taps, target.layers])),
+        f"the taps {list(taps)} must be ascending layers from 0 to {target.layers - 1}; "
+        "give --taps",
+    )
+    return tuple(taps)
 
 
 def default_taps(target: Architecture) -> tuple[int, ...]:

@@ -88,7 +88,8 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     features = setup.features.read(sample)[: len(probe.tokens)]
     largest = float(features.abs().max())  # reading refuses what is not finite
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.where}")
-    if sample.file or (isinstance(setup.features, CachedFeatures) and setup.features.holds(sample)):
+    cached = isinstance(setup.features, CachedFeatures) and sample in setup.features.shards
+    if sample.file or cached:
         yield from _compare_features(setup, features, setup.online.read(probe), "the target's")
     if setup.target.backend != "fast":
         yield _check_teacher(setup, probe)
@@ -144,7 +145,7 @@ def _check_disk(setup: Setup) -> Iterator[Finding]:
     needs = [(setup.work, parameters * (2 * 3 * 4 + 3 * 4), "checkpoints", "--output-dir")]
     if isinstance(setup.features, CachedFeatures):
         fix = "--feature-dir, or --features online"
-        needs.append((setup.features.folder, setup.features.missing_bytes, "features", fix))
+        needs.append((setup.features.shards.folder, setup.features.missing_bytes, "features", fix))
     claimed: dict[int, int] = {}
     for folder, size, purpose, option in needs:
         folder = folder.absolute()

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
+from torch import Tensor
 
 from eagle._appending import append_records, prepare_to_append
 from eagle._errors import EagleError, require, some_of
@@ -18,10 +21,14 @@ from eagle._options import DraftOptions, SamplingOptions, TargetOptions
 from eagle._terminal import progress_bar
 from eagle._wiring import Method, Models
 from eagle.core._noise import derive_seed
-from eagle.core._records import Request
+from eagle.core._records import Memory, Request
 from eagle.decoders._chat import Message
 from eagle.decoders._text import answer_text
+from eagle.engine._loop import Engine, Script
+from eagle.heads._head import checked_taps
 from eagle.train._conversations import Skipped, read_conversations
+from eagle.train._corpus import Sample
+from eagle.train._shards import SHARD_SAMPLES, Shards
 
 FORMAT_VERSION = 1
 _ATTEMPTS = 5  # at a prompt that is not empty
@@ -43,6 +50,9 @@ class _Job:
     asked: str | None = None  # a digest of a given script
     messages: list[Message] = field(default_factory=list)
     stop_reason: str | None = None
+    memory: Memory = field(default_factory=Memory)
+    captured: tuple[Sample, Tensor] | None = None
+    ended: bool = False
 
 
 class Distiller:
@@ -57,6 +67,14 @@ class Distiller:
         options = {"target": self._models.target.fingerprint, **asdict(sampling)}
         self._made_with = options | {"max_prompt_tokens": max_prompt_tokens}
         self.skipped = Skipped()
+        self._shards: Shards | None = None
+        self._taps: Sequence[int] = ()
+
+    def keep_features(self, folder: Path, taps: Sequence[int], dtype: str) -> None:
+        """Decoding computes them anyway, so training need not run the target again."""
+        target = self._models.target
+        self._taps = checked_taps(taps, target.shape)
+        self._shards = Shards(folder, target.fingerprint, taps, dtype)
 
     def jobs(self, prompts: str | None, count: int | None, **dataset: Any) -> Iterator[_Job]:
         if prompts is None:
@@ -64,21 +82,39 @@ class Distiller:
         return islice(self._given(prompts, dataset), count)
 
     def write(self, path: Path, jobs: Iterator[_Job], total: int | None, batch_size: int) -> int:
-        """Append the conversations that `path` lacks, a batch at a time; return how many it has."""
+        """Append the conversations that `path` lacks, in their order; return how many it has."""
         with exclusive(path):
             done = self._read_done(path)
-            count = len(done)
+            count, started = len(done), deque[_Job]()
             pending = (job for job in jobs if not _is_done(job, done, path))
-            with progress_bar("distilling", total, "conversation", done=count) as bar:
+
+            def scripts() -> Iterator[Script]:
                 while batch := list(islice(pending, batch_size)):
-                    self._write_prompts([job for job in batch if not job.script], bar)
-                    while self._answer_next_turn(batch, bar):
-                        pass
-                    if records := [self._record(job) for job in batch if job.stop_reason]:
-                        append_records(path, records)
-                    count += len(records)
-                    bar.update(len(batch))
+                    self._write_prompts([j for j in batch if not j.script], lambda: bar.update(0))
+                    for job in batch:
+                        started.append(job)
+                        yield self._converse(job)
+
+            def flush() -> int:
+                ended = [started.popleft() for _ in range(min(SHARD_SAMPLES, len(started)))]
+                bar.update(len(ended))
+                return self._append(path, ended)
+
+            with progress_bar("distilling", total, "conversation", done=count) as bar:
+                for _ in self._engine(self._answering).converse(scripts(), batch_size):
+                    while sum(job.ended for job in islice(started, SHARD_SAMPLES)) == SHARD_SAMPLES:
+                        count += flush()
+                    bar.update(0)
+                while started:
+                    count += flush()
         return count
+
+    def _append(self, path: Path, jobs: Sequence[_Job]) -> int:
+        if self._shards and (captured := [job.captured for job in jobs if job.captured]):
+            self._shards.write(captured)
+        if records := [self._record(job) for job in jobs if job.stop_reason]:
+            append_records(path, records)
+        return len(records)
 
     def _given(self, prompts: str, dataset: dict[str, Any]) -> Iterator[_Job]:
         rows = read_conversations(prompts, self.skipped, **dataset)
@@ -106,7 +142,7 @@ class Distiller:
         prepare_to_append(path, torn=bool(torn))
         return done
 
-    def _write_prompts(self, jobs: Sequence[_Job], bar: Any) -> None:
+    def _write_prompts(self, jobs: Sequence[_Job], tick: Callable[[], object]) -> None:
         """Left to continue an open user's turn, a chat model asks something."""
         if not jobs:
             return
@@ -114,48 +150,54 @@ class Distiller:
         seed = self._answering.sampling.seed
         sampling = SamplingOptions(temperature=1.0, top_p=0.95, stop=(closing,) if closing else ())
         method = Method(self._models, _PLAIN, sampling)
+        engine, shared = self._engine(method), Memory()
+        engine.generate([Request(opening, 1, memory=shared, remember=True)])
         for attempt in range(_ATTEMPTS):
-            seeds = [derive_seed(seed, job.id, "prompt", attempt) for job in jobs]
-            requests = [Request(opening, self._max_prompt_tokens, each) for each in seeds]
-            for job, (text, _) in zip(jobs, self._generate(method, requests, bar), strict=True):
+            requests = []
+            for job in jobs:
+                job.memory, own = replace(shared), derive_seed(seed, job.id, "prompt", attempt)
+                requests.append(Request(opening, self._max_prompt_tokens, own, job.memory, True))
+            for job, generation in zip(jobs, engine.generate(requests, tick), strict=True):
+                text = answer_text(self._chat, generation, method.stops.strings).strip()
                 job.script = [{"role": "user", "content": text}] if text else []
             jobs = [job for job in jobs if not job.script]
         for job in jobs:
             self.skipped.add(job.where, "the target wrote only empty prompts; give --prompts")
 
-    def _answer_next_turn(self, jobs: Sequence[_Job], bar: Any) -> bool:
-        method, waiting, requests = self._answering, [], []
-        for job in jobs:
-            roles = [message["role"] for message in job.script]
-            if "user" not in roles:
+    def _converse(self, job: _Job) -> Script:
+        method, turn = self._answering, []
+        for message in job.script:
+            turn.append(message)
+            if message["role"] != "user":
                 continue
-            end = roles.index("user") + 1
-            turn, job.script = job.script[:end], job.script[end:]
             try:
                 prompt = self._chat.prompt(job.messages + turn)
                 method.stops.check_prompt(prompt)
             except EagleError as error:
-                job.script = []
                 if not job.messages:  # otherwise the turns so far are kept
                     self.skipped.add(job.where, error)
-                continue
-            job.messages += turn
+                break
+            job.messages, turn = job.messages + turn, []
             seed = derive_seed(method.sampling.seed, job.id, len(job.messages))
-            requests.append(Request(prompt, method.sampling.max_new_tokens, seed))
-            waiting.append(job)
-        for job, (text, reason) in zip(waiting, self._generate(method, requests, bar), strict=True):
+            answer = yield Request(prompt, method.sampling.max_new_tokens, seed, job.memory, True)
+            text = answer_text(self._chat, answer, method.stops.strings).strip()
             job.messages.append({"role": "assistant", "content": text})
-            job.stop_reason = reason
-        return bool(waiting)
+            job.stop_reason = answer.stop_reason
+        if self._shards and job.stop_reason:
+            yield from self._capture(job, self._shards)
+        job.memory.clear()
+        job.ended = True
 
-    def _generate(
-        self, method: Method, requests: Sequence[Request], bar: Any
-    ) -> list[tuple[str, str | None]]:
-        if not requests:
-            return []
-        generations = method.engine.generate(requests, on_round=lambda: bar.update(0))
-        stops = method.stops.strings
-        return [(answer_text(self._chat, g, stops).strip(), g.stop_reason) for g in generations]
+    def _capture(self, job: _Job, shards: Shards) -> Script:
+        """Training reads the text anew, so run whatever that adds, or spells with other tokens."""
+        tokens, answered = self._chat.transcript(job.messages)
+        if len(tokens) < self._answering.stops.context_length:
+            yield Request(tokens, 1, memory=job.memory, remember=True)
+            sample = Sample(job.where, torch.tensor(tokens), torch.tensor(answered))
+            job.captured = sample, shards.narrowed(job.memory.features, sample)
+
+    def _engine(self, method: Method) -> Engine:
+        return replace(method.engine, taps=self._taps)
 
     def _record(self, job: _Job) -> dict[str, Any]:
         return {

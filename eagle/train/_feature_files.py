@@ -12,7 +12,7 @@ from eagle.nn._architecture import Architecture
 from eagle.nn._checkpoint import load_weights_only
 from eagle.train._conversations import Skipped
 from eagle.train._corpus import Sample, make_sample
-from eagle.train._features import checked
+from eagle.train._shards import checked
 
 
 def find_feature_files(source: str) -> list[Path]:

@@ -71,6 +71,7 @@ class _Run:
         if isinstance(setup.features, CachedFeatures):
             setup.features.capture(backend.rank, backend.ranks)
             self._wait()
+            setup.features.shards.refresh()
         self.trainer = Trainer(setup, backend)
         if state:
             backend.load(setup.work, state)

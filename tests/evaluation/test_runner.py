@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from eagle.engine._loop import Engine
+from eagle.engine._prefilling import prefill
 from eagle.evaluation import stats
 from eagle.evaluation._ranks import Ranks
 from eagle.evaluation._runner import Run
@@ -20,14 +20,12 @@ def command(questions):
 
 
 def break_down(monkeypatch, when):
-    generate = Engine.generate
-
-    def fragile(engine, requests, *more):
+    def fragile(target, requests, *more):
         if any(when(request.prompt) for request in requests):
             raise torch.OutOfMemoryError("out of memory\nand advice")
-        return generate(engine, requests, *more)
+        return prefill(target, requests, *more)
 
-    monkeypatch.setattr(Engine, "generate", fragile)
+    monkeypatch.setattr("eagle.engine._loop.prefill", fragile)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])

@@ -72,3 +72,26 @@ def test_another_runs_file_is_refused_and_untouched(capsys, flags, cause):
 
 def test_a_template_that_opens_no_turn_asks_for_prompts(capsys):
     assert "give --prompts" in refusal(capsys, "distill", *TOY_TARGET, "-o", "data.jsonl")
+
+
+@pytest.mark.parametrize("head", ["eagle1", "eagle3"])
+def test_training_finds_the_features_that_distilling_kept(invent, tiny, head, capsys):
+    kept = ["--feature-dir", "features", "--feature-dtype", "float32"]
+    flags = ["--count", 5, "--batch-size", 2, "-o", "data.jsonl", "--taps", 0, 1, 2]
+    assert eagle(*invent, *kept, *flags) == 0
+    shards = list(Path("features").iterdir())
+    train = ["train", "--base-model-path", tiny().folder, "--data", "data.jsonl", "--head", head]
+    train += ["--max-steps", 2, "--eval-prompts", 0, *["--taps", 0, 2] * (head == "eagle3")]
+    assert eagle(*train, *kept, "--output-dir", "kept") == 0
+    assert "capturing" not in capsys.readouterr().err
+    assert list(Path("features").iterdir()) == shards
+    assert eagle(*train, "--features", "online", "--output-dir", "anew") == 0
+    ours, anew = (read_lines(f"{name}/training/metrics.jsonl")[0] for name in ("kept", "anew"))
+    assert ours["loss"] == pytest.approx(anew["loss"], rel=1e-4)
+
+
+def test_taps_are_checked_before_anything_is_written(invent, capsys):
+    assert "--taps needs --feature-dir" in refusal(capsys, *invent, "-o", "a.jsonl", "--taps", 1)
+    flags = ["-o", "a.jsonl", "--feature-dir", "features", "--taps", 7]
+    assert "ascending layers from 0 to 2" in refusal(capsys, *invent, *flags)
+    assert not list(Path().iterdir())

@@ -1,0 +1,88 @@
+"""Rows that are refilled, and turns that reuse a cache, answer as if each ran alone."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eagle._options import DRAFTERS
+from eagle.core._records import Generation, Memory, Request
+from eagle.engine._prefilling import groups
+from tests import support
+
+PROMPTS = [[1, 2], [3, 0, 2] * 20, [2], [0, 1, 1, 3], [3] * 9]
+LIMITS = [9, 3, 14, 1, 6]
+
+
+def converse(engine, rows, turns=2):
+    """Each script's generations, and the number of rounds. A later turn alters the last answer."""
+    answers = [[] for _ in PROMPTS]
+
+    def script(number):
+        prompt, memory = PROMPTS[number], Memory()
+        for turn in range(turns):
+            answer = yield Request(prompt, LIMITS[number], number + turn, memory, remember=True)
+            answers[number].append(answer)
+            prompt = [*prompt, *answer.tokens[: number % 2 * 2 or None], 1, 2]
+
+    return answers, sum(1 for _ in engine.converse(map(script, range(len(PROMPTS))), rows))
+
+
+def assert_as_if_alone(engine, answers):
+    for answer in (each for script in answers for each in script):
+        (alone,) = engine.generate([replace(answer.request, memory=None, remember=False)])
+        assert support.counts(answer) == support.counts(alone)
+
+
+@pytest.mark.parametrize("drafter", [*DRAFTERS, "documented"])
+def test_every_drafter_gives_the_tokens_and_rounds_of_single_runs(cast, drafter):
+    tree = {"levels": 3, "nodes": 6, "width": 2, "schedule": "heuristic"}
+    engine = cast.engine(drafter, tree, temperature=2.0)
+    answers, _ = converse(engine, rows=3)
+    assert_as_if_alone(engine, answers)
+    assert [second.reused_tokens for _, second in answers][:3] == [10, 62, 14]
+
+
+@pytest.mark.parametrize(
+    ("variant", "reuses"), [("qwen2", True), ("gemma2", True), ("bloom", False), ("mamba", False)]
+)
+def test_every_kind_of_cache_is_refilled(tiny, variant, reuses):
+    engine = tiny(variant).engine("chain")
+    answers, _ = converse(engine, rows=2)
+    assert_as_if_alone(engine, answers)
+    assert all(bool(second.reused_tokens) == reuses for _, second in answers)
+
+
+def test_the_automatic_tree_is_refilled(toy):
+    drafted, plain = (converse(support.toy_engine(toy, tree), 3)[0] for tree in ("auto", "plain"))
+    assert [[g.tokens for g in each] for each in drafted] == [
+        [g.tokens for g in each] for each in plain
+    ]
+
+
+def test_a_finished_row_does_not_wait_for_the_others(toy):
+    # 8 + 5 rounds on one row, beside 2 + 13 on the other; in whole batches they take 8 + 13 + 5.
+    assert converse(support.toy_engine(toy), rows=2, turns=1)[1] == 15
+
+
+def test_a_memory_holds_the_features_of_its_tokens(toy):
+    engine, memory = support.make_engine(toy, support.TOY / "eagle3", "dynamic"), Memory()
+    (first,) = engine.generate([Request([9, 88, 8], 12, memory=memory, remember=True)])
+    prompt = [9, 88, 8, *first.tokens[:7], 5]
+    (second,) = engine.generate([Request(prompt, 12, memory=memory, remember=True)])
+    assert memory.tokens == prompt + second.tokens[:-1]
+    count, target = len(memory.tokens), engine.target
+    tokens, cache = torch.tensor([memory.tokens]), target.new_cache(1, count)
+    whole = target.prefill(tokens, [count], cache, engine.speculation.taps).features[0]
+    torch.testing.assert_close(memory.features, whole, atol=1e-4, rtol=1e-4)
+
+
+@given(st.lists(st.integers(1, 500), max_size=20))
+def test_groups_hold_every_row_once_and_little_padding(lengths):
+    rows = [Generation(Request([0] * length, 1, seed)) for seed, length in enumerate(lengths)]
+    found = list(groups(rows))
+    assert sorted(row.request.seed for group in found for row in group) == list(range(len(rows)))
+    for sizes in ([row.length for row in group] for group in found):
+        assert max(sizes) * len(sizes) <= 32 + 1.125 * sum(sizes)
