@@ -1,16 +1,20 @@
-# Every target sets up what it needs in $(VENV).
+# Every target but gpu-check sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test gpu-check lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/eagle demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# It installs nothing, so that it runs on a machine without a network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m eagle check --device cuda $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

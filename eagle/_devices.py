@@ -7,6 +7,7 @@ import torch
 from eagle._errors import require
 from eagle._options import TargetOptions
 from eagle.decoders._target import Target
+from eagle.nn._flash import HALF_TYPES, has_flash, load_flash
 from eagle.nn._linear import CPU_KERNELS
 from eagle.nn._weights import Placement
 
@@ -33,5 +34,14 @@ def place(target: Target, options: TargetOptions) -> Placement:
         dtype = getattr(torch, options.dtype)
     else:
         dtype = torch.float32 if device.type == "cpu" else target.stored_dtype
-    kernels = CPU_KERNELS if options.kernels == "auto" else ()
-    return Placement(device, dtype, kernels, options.device_map)
+    if options.kernels == "plain":
+        return Placement(device, dtype, (), options.device_map)
+    fast, on_gpu = target.backend == "fast", device.type == "cuda"
+    require(fast or not options.compile, "--compile needs --backend fast")
+    flash = fast and on_gpu and dtype in HALF_TYPES
+    if options.attention == "flash":
+        require(flash, "--attention flash needs a GPU, --backend fast, and float16 or bfloat16")
+        load_flash()
+    flash = flash and options.attention != "torch" and has_flash()
+    graphs = fast and on_gpu and options.graphs
+    return Placement(device, dtype, CPU_KERNELS, options.device_map, graphs, flash, options.compile)

@@ -1,8 +1,11 @@
 """The error for mistakes that a user can fix."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+_OUT_OF_MEMORY = "out of memory"
 
 
 class EagleError(ValueError):
@@ -27,6 +30,27 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
     ordered = sorted(map(str, names))
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def lowering(advice: str) -> Iterator[None]:
+    """Running out of memory in here gets a note that names what to lower."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        says_so = "out of memory" in str(error) or "can't allocate memory" in str(error)
+        if (says_so or isinstance(error, MemoryError)) and not memory_advice(error):
+            error.add_note(f"{_OUT_OF_MEMORY}; {advice}")
+        raise
+
+
+def memory_advice(error: BaseException) -> str | None:
+    notes: list[str] = getattr(error, "__notes__", [])
+    return next((note for note in notes if note.startswith(_OUT_OF_MEMORY)), None)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
-
-from pydantic import TypeAdapter, ValidationError
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from eagle._errors import EagleError, require
 from eagle._files import UNDECODABLE, open_text
+
+if TYPE_CHECKING:  # plain JSON is read without it, as the GPU check needs
+    from pydantic import TypeAdapter
 
 T = TypeVar("T")
 
@@ -42,6 +43,8 @@ def stream_records(
 
     A bad record is an error. So is a half-written last line, unless `on_torn` takes the report.
     """
+    from pydantic import TypeAdapter
+
     adapter = TypeAdapter(kind)
     for where, value in stream_json(path):
         if on_torn and isinstance(value, _TornError):
@@ -66,7 +69,9 @@ def stream_json(path: Path, *, unwrap: bool = True) -> Iterator[tuple[str, Any]]
                 scanner.skip_record()
 
 
-def validate(adapter: TypeAdapter[T], value: object, where: str) -> T:
+def validate(adapter: "TypeAdapter[T]", value: object, where: str) -> T:
+    from pydantic import ValidationError
+
     try:
         return adapter.validate_python(value)
     except ValidationError as error:

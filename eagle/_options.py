@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from tyro.conf import UseAppendAction, arg
-
 from eagle._errors import require
+from eagle._flags import UseAppendAction, arg
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LEVELS = 64
@@ -53,9 +52,18 @@ class TargetOptions:
     device_map: Literal["auto", "balanced", "sequential"] | None = None
     """Spread the model over the GPUs and the CPU. It implies --backend transformers."""
     kernels: Literal["auto", "plain"] = "auto"
-    """plain turns off the packed and fused CPU kernels."""
+    """plain is stock torch throughout: no packed or fused CPU kernels, graphs or flash-attn."""
+    graphs: bool = True
+    """On a GPU, replay each round from CUDA graphs."""
+    attention: Literal["auto", "torch", "flash"] = "auto"
+    """auto takes flash-attn where it is installed, on a GPU in float16 or bfloat16."""
+    compile: bool = False
+    """Fuse a layer's small operations with torch.compile. It is for GPUs, and slows the start."""
 
     def __post_init__(self) -> None:
+        if self.kernels == "plain":
+            asked = self.compile or self.attention == "flash"
+            require(not asked, "--kernels plain rules out --compile and --attention flash")
         if self.device_map:
             require(self.backend != "fast", "--device-map needs --backend transformers")
             require(self.device in ("auto", "cuda"), "give --device or --device-map, not both")

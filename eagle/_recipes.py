@@ -5,8 +5,6 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
-
 from eagle._errors import EagleError, require, some_of
 from eagle._files import read_text
 from eagle._json import validate
@@ -43,4 +41,6 @@ def make_options(kind: type[T], values: dict[str, Any], path: Path, command: str
 
     nested = claim(kind)
     require(not left, f"{path} has unknown options: {some_of(left)}; see eagle {command} --help")
+    from pydantic import TypeAdapter
+
     return validate(TypeAdapter(kind), nested, str(path))

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from eagle.control._costs import CostCurve
 from eagle.control._prospects import Prospects
-from eagle.engine._loop import _Batch
+from eagle.engine._batch import Batch
 from tests import support
 
 settings.register_profile(
@@ -41,7 +41,7 @@ def _isolated(tmp_path, monkeypatch):
 def _steady_costs(request, monkeypatch):
     """--tree auto sees a CPU's costs, so that no test depends on the speed of this machine."""
     if "own_clock" not in request.fixturenames:
-        monkeypatch.setattr(_Batch, "_time_verifying", lambda self, nodes: 1 + nodes / 10)
+        monkeypatch.setattr(Batch, "_time_verifying", lambda self, nodes: 1 + nodes / 10)
         monkeypatch.setattr(CostCurve, "observe", lambda self, nodes, seconds: None)
         monkeypatch.setattr(Prospects, "seconds", lambda self, first: 0.05)
 

@@ -12,8 +12,10 @@ from eagle._wiring._models import Models
 from eagle._wiring._sources import Source, open_sources
 from eagle.acceptance._rules import RULES
 from eagle.control._auto import AutoTree
-from eagle.core._controller import Controller
+from eagle.control._ladder import Ladder
+from eagle.core._controller import Chooser, Controller
 from eagle.core._drafter import Drafter
+from eagle.core._fixed import FixedDrafter
 from eagle.core._protocols import TreePolicy
 from eagle.core._records import Request
 from eagle.core._sampling import Picking, Sampler
@@ -23,7 +25,7 @@ from eagle.engine._loop import Engine
 from eagle.engine._speculation import Speculation
 from eagle.engine._stopping import Stops
 from eagle.policies._dynamic import DynamicTree
-from eagle.policies._shapes import TreeShape, resolve_shape
+from eagle.policies._shapes import LADDER, TreeShape, resolve_shape
 from eagle.policies._static import StaticTree
 from eagle.schedules._schedules import SCHEDULES
 
@@ -52,7 +54,7 @@ class Method:
                     UnsoundPair,
                 )
             is_auto = self._asked.kind == "auto"
-            self.sources = open_sources(models, draft, cheap_when_useless=is_auto)
+            self.sources = open_sources(models, draft, with_lookup=is_auto and not models.graphs)
             self._asked = self._asked.within(max(source.levels for source in self.sources))
             tokens = max(source.vocab_size for source in self.sources)
             require(
@@ -104,7 +106,8 @@ class Method:
                 self._drafters, self._policy(self.shape), self._picking, schedule
             )
         accept = self._rule.make(self.sampling)
-        return Engine(self.models.decoder, speculation, accept, self.sampler, self.stops)
+        parts = self.models.decoder, speculation, accept, self.sampler, self.stops
+        return Engine(*parts, graphs=self.models.graphs, fixed_rule=self._rule.is_fixed)
 
     def warm_up(self, prompt: list[int]) -> None:
         """Load, compile and page in everything, so that none of it lands in a timing."""
@@ -134,7 +137,13 @@ class Method:
         )
         return drafters
 
-    def _policy(self, shape: TreeShape) -> TreePolicy | Controller:
+    def _policy(self, shape: TreeShape) -> TreePolicy | Controller | Chooser:
+        first, *others = self._drafters.values()
+        replayed = self.models.graphs and isinstance(first, FixedDrafter) and not others
+        if shape.kind == "auto" and replayed and self._picking != "sampled":
+            tokens = self.sources[0].vocab_size
+            rungs = [(min(n, shape.levels), nodes, min(k, tokens)) for n, nodes, k in LADDER]
+            return Ladder([DynamicTree(*rung) for rung in rungs])
         if shape.kind == "auto":
             sporadic = {name for name, drafter in self._drafters.items() if drafter.abstains}
             return AutoTree(shape.levels, shape.nodes, shape.width, self.models.costs, sporadic)

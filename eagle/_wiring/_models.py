@@ -23,10 +23,12 @@ from eagle.decoders._target import AnyDecoder, Target
 from eagle.decoders._templates import read_template
 from eagle.drafters._eagle import EagleDrafter
 from eagle.drafters._steps import StepDrafter
+from eagle.engine._graphs import Graphs, graphs_on
 from eagle.heads._head import AttentionHead, StepHead
 from eagle.heads._step_storage import AnyStored, open_head
 from eagle.heads._storage import BUNDLED_HEAD, bundled_target_fingerprint
 from eagle.nn._linear import frozen_linear
+from eagle.nn._small_ops import use_ops
 from eagle.nn._weights import Placement
 
 D = TypeVar("D", bound=Drafter)
@@ -55,6 +57,10 @@ class Models:
     @cached_property
     def decoder(self) -> AnyDecoder:
         return self.target.load(self.placement)
+
+    @cached_property
+    def graphs(self) -> Graphs | None:
+        return graphs_on(self.placement.device) if self.placement.graphs else None
 
     @cached_property
     def costs(self) -> Costs:
@@ -131,7 +137,11 @@ class Models:
         if ids is None:
             ids = torch.arange(self.target.shape.vocab_size)
         taps = head.config.taps_in(self.target.shape)
-        return EagleDrafter(module, embed, logits, ids.to(device), dtype, taps)
+        drafter = EagleDrafter(module, embed, logits, ids.to(device), dtype, taps)
+        if isinstance(self.decoder, LlamaDecoder):  # the fast paths that passed its check
+            use_ops(module, self.decoder.ops)
+            drafter.attention = self.decoder.attention
+        return drafter
 
 
 def _look_up(table: Tensor, dtype: torch.dtype, tokens: Tensor) -> Tensor:

@@ -28,14 +28,12 @@ class Source:
     record: dict[str, Any] = field(default_factory=dict)  # what an answer file says of it
 
 
-def open_sources(
-    models: Models, options: DraftOptions, *, cheap_when_useless: bool
-) -> list[Source]:
-    """`cheap_when_useless` says that the tree only asks the drafters that pay."""
+def open_sources(models: Models, options: DraftOptions, *, with_lookup: bool) -> list[Source]:
+    """`with_lookup` adds that to --drafter auto. It runs on the host, so no graph can hold it."""
     kinds = options.drafter.split("+")
     if kinds == ["auto"]:
         kinds = ["model" if options.drafter_path and not options.ea_model_path else "auto"]
-        kinds += ["lookup"] * cheap_when_useless
+        kinds += ["lookup"] * with_lookup
     heads = [kind for kind in kinds if kind in ("auto", *HEAD_DRAFTERS)]
     require(len(heads) < 2, f"--drafter {options.drafter} has two heads, and one --ea-model-path")
     path_readers = [kind for kind in kinds if kind == "model" or ":" in kind]

@@ -16,10 +16,11 @@ class Rule:
     make: Callable[[SamplingOptions], AcceptRule]
     picking: Picking  # the children that suit it when sampling
     lossless: bool = True  # when sampling; greedy, every rule is
+    is_fixed: bool = False  # it reads nothing back, so a graph can hold it
 
 
 RULES = {
-    "exact": Rule(lambda _: accept_exact, "shared_noise"),
+    "exact": Rule(lambda _: accept_exact, "shared_noise", is_fixed=True),
     "rejection": Rule(lambda _: accept_rejection, "sampled"),
     "typical": Rule(
         lambda options: TypicalRule(options.posterior_threshold, options.posterior_alpha),

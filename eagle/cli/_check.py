@@ -1,12 +1,39 @@
 """`eagle check`."""
 
+import argparse
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, count
+from pathlib import Path
 
-from eagle.cli._train import parse_training
+from eagle._errors import require
 
 
-def command(arguments: Sequence[str], program: str) -> None:
+def command(arguments: Sequence[str], program: str) -> int:
+    """With a GPU and no other option it proves the GPU path, which needs no tyro and no files."""
+    parser = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--report-file", "--report_file", type=Path)
+    own, others = parser.parse_known_args(arguments)
+    if others or not own.device.startswith("cuda"):
+        require(not own.report_file, "--report-file goes with --device cuda and no other option")
+        _check_training(arguments, program)
+        return 0
+    from eagle.proof._run import prove
+
+    report_file = own.report_file or _unused_name()
+    passed = prove(own.device, report_file)
+    print(f"{'nothing failed' if passed else 'some checks failed'}; see {report_file}")
+    return 0 if passed else 1
+
+
+def _unused_name() -> Path:
+    names = chain(["gpu-check.json"], (f"gpu-check-{number}.json" for number in count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
+def _check_training(arguments: Sequence[str], program: str) -> None:
+    from eagle.cli._train import parse_training
+
     options = parse_training(arguments, program)
     from eagle.train import _checks as checks
     from eagle.train._setup import Setup

@@ -9,9 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-import tyro
-
-from eagle._errors import EagleError
+from eagle._errors import EagleError, first_line, memory_advice
 from eagle._terminal import printable
 
 T = TypeVar("T")
@@ -35,6 +33,8 @@ def as_main(command: Command, program: str) -> Main:
 
 
 def parse(kind: type[T], arguments: Sequence[str], program: str, default: T | None = None) -> T:
+    import tyro
+
     config = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
     if default is None:
         return tyro.cli(kind, args=arguments, prog=program, config=config)
@@ -63,6 +63,11 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
         return 141
     except (EagleError, OSError) as error:
         print(printable(f"{program}: error: {error}"), file=sys.stderr)
+        return 2
+    except (RuntimeError, MemoryError) as error:
+        if not (advice := memory_advice(error)):
+            raise
+        print(printable(f"{program}: error: {advice} ({first_line(error)})"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"\n{program}: interrupted; what was written is kept", file=sys.stderr)

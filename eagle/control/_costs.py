@@ -52,13 +52,18 @@ class Costs:
         self._curves: dict[tuple[int, int, bool], CostCurve] = {}
 
     def curve(self, workload: Workload, time_verifying: Callable[[int], float]) -> CostCurve:
-        context = ((workload.context // _SHORT_CONTEXT).bit_length() + 1) // 2
-        kind = (workload.rows - 1).bit_length(), context, workload.sampled
+        kind = kind_of(workload)
         if kind not in self._curves:
             name = hashlib.sha256(repr((self._setting, kind)).encode()).hexdigest()[:24]
             path = self._folder and self._folder / f"{name}.json"
             self._curves[kind] = CostCurve(_cached_or_measured(path, time_verifying))
         return self._curves[kind]
+
+
+def kind_of(workload: Workload) -> tuple[int, int, bool]:
+    """Workloads of one kind cost about the same."""
+    context = ((workload.context // _SHORT_CONTEXT).bit_length() + 1) // 2
+    return (workload.rows - 1).bit_length(), context, workload.sampled
 
 
 def _cached_or_measured(path: Path | None, time_verifying: Callable[[int], float]) -> list[float]:

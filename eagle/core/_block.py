@@ -17,12 +17,13 @@ class Block:
 
     depths: Tensor  # [rows, slots] position of each scratch slot, counted from the prefix's end
     visible: Tensor  # [rows, tokens, slots] the scratch slots that each token attends to
+    is_causal: bool = False  # it is known to be a plain run of text
 
     @staticmethod
     def causal(rows: int, tokens: int, device: torch.device) -> "Block":
         depths = torch.arange(tokens, device=device)
         visible = depths[:, None] >= depths
-        return Block(depths.expand(rows, -1), visible.expand(rows, -1, -1))
+        return Block(depths.expand(rows, -1), visible.expand(rows, -1, -1), is_causal=True)
 
     @staticmethod
     def empty(rows: int, device: torch.device) -> "Block":
@@ -40,6 +41,11 @@ class Block:
         )
 
 
+def uploaded(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Unlike `torch.tensor(values, device=device)`, this does not wait for the device."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick `index` [rows, k] along the second axis of `values` [rows, n, ...]."""
     if values.dim() == 2:
@@ -52,4 +58,4 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 def last_of(values: Tensor, counts: Sequence[int]) -> Tensor:
     """Each row's last entry before its padding, as [rows, 1, ...]."""
-    return take(values, torch.tensor(counts, device=values.device)[:, None] - 1)
+    return take(values, uploaded(counts, values.device)[:, None] - 1)

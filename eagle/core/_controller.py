@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from eagle.core._offers import Offers
+from eagle.core._protocols import TreePolicy
 from eagle.core._tree import Tree
 
 Clock = Callable[[], float]  # seconds; tests pass one of their own
@@ -38,3 +39,19 @@ class Controller(ABC):
     @abstractmethod
     def learn(self, offers: Offers, emitted: Sequence[Sequence[int]], seconds: float) -> None:
         """`seconds` is what the round took without its drafting."""
+
+
+class Chooser(ABC):
+    """A controller for replayed rounds: it picks a whole tree's shape before the round starts."""
+
+    levels: int
+    nodes: int
+    expansions: int
+
+    @abstractmethod
+    def pick(self, workload: Workload) -> TreePolicy | None:
+        """None is a plain step."""
+
+    @abstractmethod
+    def learn(self, ranks: Sequence[Sequence[int]], seconds: float) -> None:
+        """Each row's accepted nodes, by their places in order of score; and the round's time."""

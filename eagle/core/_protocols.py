@@ -93,6 +93,10 @@ class TreePolicy(Protocol):
     def expansions(self) -> int:
         """The most nodes that it descends to in one tree."""
 
+    @property
+    def is_fixed(self) -> bool:
+        """Without `limits`, its trees have one shape, and it reads nothing back."""
+
     def grow(self, roots: Tensor, frontier: Frontier, limits: Limits | None = None) -> Tree: ...
 
 

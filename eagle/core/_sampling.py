@@ -1,6 +1,7 @@
 """How the target's next token is chosen from its logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal
 
 import torch
@@ -18,16 +19,19 @@ class Sampler:
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
     suppressed: tuple[int, ...] = ()
+    may_read: bool = True  # it may look at the logits from the host, to save a CPU work
 
     @property
     def is_greedy(self) -> bool:
         return self.temperature == 0
 
+    def without_reads(self) -> "Sampler":
+        return replace(self, may_read=False)
+
     def scores(self, logits: Tensor) -> Tensor:
         """The next token is the largest of these; when sampling, after Gumbel noise is added."""
         if self.suppressed:
-            banned = torch.tensor(self.suppressed, device=logits.device)
-            logits = logits.index_fill(-1, banned, -torch.inf)
+            logits = logits.index_fill(-1, _ids(self.suppressed, logits.device), -torch.inf)
         return logits if self.is_greedy else self.filtered(logits)
 
     def filtered(self, logits: Tensor) -> Tensor:
@@ -38,15 +42,22 @@ class Sampler:
             lowest = scores.topk(self.top_k).values[..., -1:]
             scores = scores.masked_fill(scores < lowest, -torch.inf)
         if self.top_p < 1:
-            scores = scores.masked_fill(~_nucleus(scores.softmax(-1), self.top_p), -torch.inf)
+            kept = _nucleus(scores.softmax(-1), self.top_p, self.may_read and scores.is_cpu)
+            scores = scores.masked_fill(~kept, -torch.inf)
         return scores
 
 
-def _nucleus(probabilities: Tensor, mass: float) -> Tensor:
+@cache  # never dropped: a graph may hold its address
+def _ids(tokens: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(tokens, device=device)
+
+
+def _nucleus(probabilities: Tensor, mass: float, guesses: bool) -> Tensor:
     """Mark the fewest likeliest tokens that hold `mass`."""
     vocab = probabilities.shape[-1]
     # On a CPU a full sort costs as much as a node's forward, and the nucleus is usually small.
-    best = probabilities.topk(min(_NUCLEUS_GUESS, vocab)) if probabilities.is_cpu else None
+    best = probabilities.topk(min(_NUCLEUS_GUESS, vocab)) if guesses else None
     if best is None or (best.values.sum(-1) < mass).any():
         best = probabilities.topk(vocab)
     needed = best.values.cumsum(-1) - best.values < mass

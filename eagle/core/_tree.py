@@ -52,7 +52,7 @@ class Tree:
         return Tree.build(tokens, torch.zeros_like(tokens), valid, levels=0)
 
     def block(self) -> Block:
-        return Block(self.depths, self.ancestors)
+        return Block(self.depths, self.ancestors, is_causal=self.tokens.shape[1] == 1)
 
     def pruned_to(self, depths: Tensor) -> "Tree":
         """Turn the nodes deeper than `depths` [rows] into padding."""

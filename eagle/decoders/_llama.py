@@ -8,16 +8,19 @@ from torch import Tensor, nn
 from eagle.core._block import Block, last_of
 from eagle.core._protocols import Output, Reach
 from eagle.nn._architecture import Architecture
-from eagle.nn._cache import CachedAttention, KVCache
+from eagle.nn._cache import Attention, CachedAttention, KVCache
+from eagle.nn._small_ops import PLAIN_OPS
 from eagle.nn._stack import LayerStack
 
 
 class LlamaDecoder(nn.Module):
     reach: Reach = "tree"
+    ops = PLAIN_OPS  # those of its layers
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
+        self.attention: Attention = CachedAttention
         self.embed_tokens = nn.Embedding(shape.vocab_size, shape.hidden_size)
         self.layers = LayerStack(shape)
         self.norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
@@ -32,7 +35,7 @@ class LlamaDecoder(nn.Module):
         return self.shape.vocab_size
 
     def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return KVCache(self.shape, rows, capacity, like=self.norm.weight)
+        return KVCache(self.shape, rows, capacity, self.norm.weight, self.attention)
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: KVCache, taps: Sequence[int] = ()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle._errors import EagleError
+from eagle._errors import EagleError, first_line
 from eagle.core._tree import Tree
 from eagle.decoders._stock_rows import ChainDecoder, PlainDecoder, UncachedDecoder
 from eagle.decoders._stock_trees import TreeDecoder
@@ -41,9 +41,9 @@ def probed_decoder(model: Any, positions: int, name: str) -> AnyStock:
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # a model may refuse a mask or a cache with any error
-            fault = str(failure).strip().partition("\n")[0] or type(failure).__name__
+            fault = first_line(failure)
         else:
-            if error <= max(_FINEST, _UNITS * torch.finfo(model.dtype).eps):
+            if error <= tolerance(model.dtype):
                 if faults:
                     message = "%s steps down to %s, as it cannot run %s"
                     logging.getLogger(__name__).warning(message, name, way, " or ".join(faults))
@@ -85,8 +85,17 @@ def largest_error(decoder: AnyStock) -> float:
             logits = decoder.model(input_ids=ids.new_tensor([text]), use_cache=False).logits[0]
             wanted |= {text[:length]: each for length, each in enumerate(logits, 1)}
     ours, theirs = (
-        torch.stack([each[text].to(decoder.device) for text in found]).float()
-        for each in (found, wanted)
+        torch.stack([each[text].to(decoder.device) for text in found]) for each in (found, wanted)
     )
+    return logit_error(ours, theirs)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return max(_FINEST, _UNITS * torch.finfo(dtype).eps)
+
+
+def logit_error(ours: Tensor, theirs: Tensor) -> float:
+    """The largest difference between rows [n, vocab], as a share of the spread of `theirs`."""
+    ours, theirs = ours.float(), theirs.float()
     spread = (theirs - theirs.mean(1, keepdim=True)).norm(dim=1)
     return float(((ours - theirs).norm(dim=1) / spread).nan_to_num(torch.inf).max())

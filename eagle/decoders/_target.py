@@ -8,10 +8,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from eagle._errors import EagleError, Unsupported, import_extra, require, some_of
+from eagle._errors import EagleError, Unsupported, import_extra, lowering, require, some_of
 from eagle._options import Backend
 from eagle.decoders._chat import Chat
 from eagle.decoders._describing import describe, empty_model
+from eagle.decoders._fast_paths import speed_up
 from eagle.decoders._llama import LlamaDecoder
 from eagle.decoders._probe import AnyStock, probed_decoder
 from eagle.nn._architecture import parse_architecture, read_config
@@ -96,12 +97,14 @@ class Target:
         return self._read(_LM_HEAD)
 
     def load(self, placement: Placement) -> AnyDecoder:
-        if self.backend == "transformers":
-            model = self.load_stock(placement.device, placement.dtype, placement.device_map)
-            return probed_decoder(model, self.shape.rope.positions, self.name)
-        decoder = self._empty_decoder()
-        load_frozen(decoder, self._read, placement)
-        return decoder
+        with lowering("use --dtype bfloat16, --device-map auto or a smaller target"):
+            if self.backend == "transformers":
+                model = self.load_stock(placement.device, placement.dtype, placement.device_map)
+                return probed_decoder(model, self.shape.rope.positions, self.name)
+            decoder = self._empty_decoder()
+            load_frozen(decoder, self._read, placement)
+            speed_up(decoder, placement)
+            return decoder
 
     def load_stock(
         self, device: torch.device, dtype: torch.dtype, device_map: str | None = None
@@ -118,6 +121,8 @@ class Target:
                 output_loading_info=True,
                 trust_remote_code=False,
             )
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # each loader and quantizer has errors of its own
             raise EagleError(f"transformers cannot load {self.name}: {error}") from None
         require(  # it would fill them with random numbers, and go on

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from eagle.core._block import Block, last_of, take
-from eagle.core._drafter import Committed, Drafter, Drafting, Guess
+from eagle.core._drafter import Committed, Guess
+from eagle.core._fixed import FixedDrafter, FixedDrafting
 from eagle.heads._head import AttentionHead
-from eagle.nn._cache import KVCache
+from eagle.nn._cache import Attention, CachedAttention, KVCache
 
 
 @dataclass
-class EagleDrafter(Drafter):
+class EagleDrafter(FixedDrafter):
     """A head with the embeddings before it and the output layer after it."""
 
     head: AttentionHead
@@ -23,58 +24,66 @@ class EagleDrafter(Drafter):
     ids: Tensor  # the target id of each logit
     dtype: torch.dtype
     taps: Sequence[int] = ()
-    joins = True
+    attention: Attention = CachedAttention
 
     def __post_init__(self) -> None:
         self.vocabulary = frozenset(self.ids.tolist())
 
     def start(self, rows: int, capacity: int) -> "EagleDrafting":
         like = self.ids.new_empty(0, dtype=self.dtype)
-        return EagleDrafting(self, KVCache(self.head.config.shape, rows, capacity, like))
+        cache = KVCache(self.head.config.shape, rows, capacity, like, self.attention)
+        return EagleDrafting(self, cache)
 
 
-class EagleDrafting(Drafting):
+class EagleDrafting(FixedDrafting):
     """The cache's prefix only ever sees the target's true features.
 
     The head's guesses stay in scratch slots and are overwritten. Keeping them would leave the
     output right and quietly cost a tenth of the acceptance.
     """
 
-    _states: Tensor  # [rows, nodes, hidden] the head's, at the frontier
+    cache: KVCache
     _block: Block
 
     def __init__(self, drafter: EagleDrafter, cache: KVCache) -> None:
-        self._drafter, self._cache = drafter, cache
+        self._drafter, self.cache = drafter, cache
 
     def advance(self, committed: Committed) -> None:
-        head, embed = self._drafter.head, self._drafter.embed
         tokens, features = committed.next_tokens, committed.features
         predicted = [
-            head(embed(tokens[:, columns]), head.project(features[:, columns]), attend)
-            for columns, attend in self._cache.extend(committed.counts)
+            self._read(tokens[:, columns], features[:, columns], attend)
+            for columns, attend in self.cache.extend(committed.counts)
         ]
-        self._start_at(last_of(torch.cat(predicted, 1), committed.counts))
+        self.start_at(last_of(torch.cat(predicted, 1), committed.counts))
+
+    def absorb(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
+        block = Block.causal(len(last), next_tokens.shape[1], last.device)
+        return take(self._read(next_tokens, features, self.cache.attention(block)), last)
 
     def guess(self) -> Guess:
-        logits = self._drafter.logits(self._drafter.head.readout(self._states))
+        logits = self._drafter.logits(self._drafter.head.readout(self.states))
         return Guess(logits.float().log_softmax(-1), self._drafter.ids)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._block = self._block.below(parents, self._depth)
-        self._states = self._drafter.head(
+        self.states = self._drafter.head(
             self._drafter.embed(tokens),
-            take(self._states, parents),
-            self._cache.attention(self._block),
+            take(self.states, parents),
+            self.cache.attention(self._block),
         )
         self._depth += 1
 
     def join(self, other: Self) -> None:
-        self._cache.join(other._cache)
-        self._start_at(torch.cat([self._states, other._states]))
+        self.cache.join(other.cache)
+        self.start_at(torch.cat([self.states, other.states]))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self._cache.keep_rows(rows)
-        self._start_at(self._states[list(rows)])
+        self.cache.keep_rows(rows)
+        self.start_at(self.states[list(rows)])
 
-    def _start_at(self, roots: Tensor) -> None:
-        self._states, self._depth, self._block = roots, 0, Block.empty(len(roots), roots.device)
+    def start_at(self, states: Tensor) -> None:
+        self.states, self._depth, self._block = states, 0, Block.empty(len(states), states.device)
+
+    def _read(self, next_tokens: Tensor, features: Tensor, attend: CachedAttention) -> Tensor:
+        head = self._drafter.head
+        return head(self._drafter.embed(next_tokens), head.project(features), attend)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eagle.core._controller import Clock, Controller
+from eagle.core._controller import Chooser, Clock, Controller, Workload
 from eagle.core._drafter import Committed, Drafter
+from eagle.core._fixed import FixedDrafter
 from eagle.core._noise import Noise
 from eagle.core._offers import Offers
 from eagle.core._protocols import Limits, Schedule, TreePolicy
@@ -16,13 +17,15 @@ from eagle.core._sampling import Picking, Sampler
 from eagle.core._tree import Tree
 from eagle.engine._deferring import Deferred
 from eagle.engine._picking import Picker
-from eagle.engine._walks import Walk, read_outcomes
+from eagle.engine._walks import Settled, Walk, read_outcomes
+
+Seconds = Callable[..., float]  # of the named phases of this round so far, or of all
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Speculation:
     drafters: Mapping[str, Drafter]  # by name; all that read taps read the same ones
-    policy: TreePolicy | Controller
+    policy: TreePolicy | Controller | Chooser  # the last only for an engine with graphs
     picking: Picking = "likeliest"
     schedule: Callable[[], Schedule] | None = None  # None always drafts the whole tree
 
@@ -34,6 +37,16 @@ class Speculation:
     def joins(self) -> bool:
         return all(drafter.joins for drafter in self.drafters.values())
 
+    def is_fixed(self, sampler: Sampler) -> bool:
+        """Whether a tree can be drafted with fixed shapes, and nothing read back."""
+        (drafter, *others), policy = self.drafters.values(), self.policy
+        return (
+            isinstance(drafter, FixedDrafter)
+            and not (others or self.schedule or isinstance(policy, Controller))
+            and (isinstance(policy, Chooser) or policy.is_fixed)
+            and (sampler.is_greedy or self.picking != "sampled")
+        )
+
     def can_draft(self, token: int) -> bool:
         vocabularies = (drafter.vocabulary for drafter in self.drafters.values())
         return any(each is None or token in each for each in vocabularies)
@@ -41,6 +54,8 @@ class Speculation:
 
 class Proposer:
     """A `Speculation` at work on one batch."""
+
+    needs_ranks = False  # of the accepted nodes, in their walks
 
     def __init__(self, speculation: Speculation, rows: int, longest: int) -> None:
         self._speculation = speculation
@@ -60,8 +75,14 @@ class Proposer:
         self.schedules = [schedule() for _ in range(rows)] if schedule else []
         self.offers: Offers | None = None  # the last proposal's, where drafters are weighed
 
+    def prepare(self, workload: Workload, time_verifying: Callable[[int], float]) -> None:
+        """Before each round, outside its timing."""
+        if self.controller:
+            self.controller.prepare(workload, time_verifying)
+
     def propose(self, roots: Tensor, sampler: Sampler, noise: Noise, clock: Clock) -> Tree:
         policy, picking = self._speculation.policy, self._speculation.picking
+        assert not isinstance(policy, Chooser)
         pickers = {
             name: Picker(drafting, picking, sampler, noise)
             for name, drafting in self._draftings.items()
@@ -84,14 +105,12 @@ class Proposer:
             else:
                 drafting.advance(committed)
 
-    def learn(
-        self, tree: Tree, path: Tensor, last: Tensor, walks: Sequence[Walk], seconds: float
-    ) -> None:
-        """`seconds` is what the round took without its drafting."""
+    def learn(self, tree: Tree, settled: Settled, walks: Sequence[Walk], seconds: Seconds) -> None:
         if self.controller and self.offers:
-            self.controller.learn(self.offers, [walk.tokens for walk in walks], seconds)
+            emitted = [walk.tokens for walk in walks]
+            self.controller.learn(self.offers, emitted, seconds("verify", "accept"))
         if self.schedules and tree.levels:
-            outcomes = read_outcomes(tree, path, last, walks)
+            outcomes = read_outcomes(tree, settled.path, settled.last, walks)
             for schedule, outcome in zip(self.schedules, outcomes, strict=True):
                 schedule.learn(outcome)
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from eagle._errors import EagleError
+from eagle._errors import EagleError, first_line, memory_advice
 from eagle._terminal import printable
 from eagle._wiring import Method
 from eagle.core._noise import derive_seed
@@ -47,7 +47,7 @@ def answer_all(
             for _ in engine.converse((_script(method, each, started) for each in waiting), rows):
                 tick()
         except _BREAKDOWNS as error:
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            cause = memory_advice(error) or f"{type(error).__name__}: {first_line(error)}"
         else:
             return
         # Outside the handler, whose traceback would keep the failed batch's memory.

@@ -10,8 +10,8 @@ import transformers
 from eagle import __version__
 from eagle._options import DraftOptions
 from eagle._wiring import Method, Models
+from eagle.decoders._fast_paths import fast_paths
 from eagle.decoders._llama import LlamaDecoder
-from eagle.nn._linear import kernels_in
 
 _OF_DRAFTERS = ("ea_model_path", "head_fingerprint", "taps", "drafter_path", "drafter_fingerprint")
 
@@ -45,7 +45,7 @@ def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]
     device = models.placement.device
     decoder, kernels = models.decoder, []
     if isinstance(decoder, LlamaDecoder):
-        kernels = kernels_in(decoder) + (["fused"] if decoder.layers.fused else [])
+        kernels = fast_paths(decoder) + ["graphs"] * bool(models.graphs and not models.graphs.fault)
     return {
         "versions": {
             "eagle-tree": __version__,

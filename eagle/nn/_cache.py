@@ -1,6 +1,7 @@
 """A preallocated key-value cache: write tentatively, then commit what was accepted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,11 +10,16 @@ from eagle.core._block import Block
 from eagle.nn._architecture import Architecture
 from eagle.nn._slots import Layout, SlotCache
 
+Attention = Callable[["KVCache", Block], "CachedAttention"]
+
 
 class KVCache(SlotCache):
-    def __init__(self, shape: Architecture, rows: int, capacity: int, like: Tensor) -> None:
+    def __init__(
+        self, shape: Architecture, rows: int, capacity: int, like: Tensor, attention: Attention
+    ) -> None:
         super().__init__(rows, capacity, like.device)
-        self.windows = shape.windows
+        self.windows, self.group = shape.windows, shape.heads // shape.kv_heads
+        self._attention = attention
         self.reserve("all", like.new_empty(shape.layers, 2, 0, shape.kv_heads, 0, shape.head_dim))
 
     @property
@@ -22,7 +28,7 @@ class KVCache(SlotCache):
         return self.stores["all"]
 
     def attention(self, block: Block) -> "CachedAttention":
-        return CachedAttention(self, block)
+        return self._attention(self, block)
 
     def extend(self, counts: Sequence[int]) -> Iterator[tuple[slice, "CachedAttention"]]:
         return ((columns, self.attention(block)) for columns, block in self.chunks(counts))
@@ -32,17 +38,27 @@ class CachedAttention:
     """One forward's `Attend`."""
 
     def __init__(self, cache: KVCache, block: Block) -> None:
-        layout = Layout(cache, block)
-        _, _, _, kv_heads, _, head_dim = cache.store.shape
+        self.layout = layout = Layout(cache, block)
         self.store, self.positions, self.slots = cache.store, layout.positions, layout.slots
-        self._destination = self.slots[:, None, :, None].expand(-1, kv_heads, -1, head_dim)
-        self._in_use = cache.store[:, :, : len(self.slots), :, : layout.span]
-        self._windows = cache.windows
-        self.masks = {each: layout.mask(each, self.store.dtype) for each in set(cache.windows)}
+        self.windows, self._group = cache.windows, cache.group
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self._in_use[layer].unbind()
-        keys.scatter_(2, self._destination, key)
-        values.scatter_(2, self._destination, value)
-        mask = self.masks[self._windows[layer]]
-        return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
+        keys, values = self.store[layer, :, : len(query), :, : self.layout.span].unbind()
+        places = self.slots[:, None, :, None].expand_as(key)
+        return self.read(
+            layer, query, keys.scatter_(2, places, key), values.scatter_(2, places, value)
+        )
+
+    def read(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        # The heads that share a key head go in as further tokens. With a mask, a GPU's kernels for
+        # grouped heads would copy the keys for each of them.
+        folded = query.unflatten(1, (-1, self._group)).flatten(2, 3)
+        mixed = F.scaled_dot_product_attention(
+            folded, keys, values, self._masks[self.windows[layer]]
+        )
+        return mixed.unflatten(2, (self._group, -1)).flatten(1, 2)
+
+    @cached_property
+    def _masks(self) -> dict[int | None, Tensor]:
+        masks = {each: self.layout.mask(each, self.store.dtype) for each in set(self.windows)}
+        return {window: mask.repeat(1, 1, self._group, 1) for window, mask in masks.items()}

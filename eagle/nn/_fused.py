@@ -68,7 +68,7 @@ class FusedLayers:
         gated = np.empty((count, shape.intermediate_size), np.float32)
         cos, sin = (part.numpy().reshape(count, -1) for part in (rotation.cos, rotation.sin))
         store, slots = cached.store.numpy(), cached.slots.numpy()
-        arrays = {window: mask.numpy() for window, mask in cached.masks.items()}
+        arrays = {n: cached.layout.mask(n, torch.float32).numpy() for n in set(shape.windows)}
         masks = {window: (mask, extents(mask)) for window, mask in arrays.items()}
 
         tapped = []

@@ -3,12 +3,12 @@
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.nn._architecture import Architecture
 from eagle.nn._linear import FusedLinear
 from eagle.nn._rope import Rotation
+from eagle.nn._small_ops import PLAIN_OPS
 
 
 class Attend(Protocol):
@@ -21,6 +21,8 @@ class Attend(Protocol):
 
 
 class SelfAttention(nn.Module):
+    ops = PLAIN_OPS
+
     def __init__(self, shape: Architecture, index: int, in_features: int | None = None) -> None:
         super().__init__()
         self.index = index
@@ -40,12 +42,15 @@ class SelfAttention(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             query, key = turning.split_with_sizes([self.heads, self.kv_heads], 1)
             turning = torch.cat([self.q_norm(query), self.k_norm(key)], 1)
-        query, key = rotation.apply(turning).split_with_sizes([self.heads, self.kv_heads], 1)
+        turned = self.ops.rotate(turning, rotation.cos, rotation.sin)
+        query, key = turned.split_with_sizes([self.heads, self.kv_heads], 1)
         mixed = attend(self.index, query, key, value)
         return self.o_proj(mixed.transpose(1, 2).reshape(rows, tokens, -1))
 
 
 class GatedMlp(nn.Module):
+    ops = PLAIN_OPS
+
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         parts = {"gate_proj": shape.intermediate_size, "up_proj": shape.intermediate_size}
@@ -53,11 +58,12 @@ class GatedMlp(nn.Module):
         self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(hidden).chunk(2, -1)
-        return self.down_proj(F.silu(gate) * up)
+        return self.down_proj(self.ops.gate(self.gate_up_proj(hidden)))
 
 
 class DecoderLayer(nn.Module):
+    ops = PLAIN_OPS
+
     def __init__(self, shape: Architecture, index: int, *, input_norm: bool = True) -> None:
         super().__init__()
         self.input_layernorm = (
@@ -68,5 +74,7 @@ class DecoderLayer(nn.Module):
         self.mlp = GatedMlp(shape)
 
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotation, attend)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        update = self.self_attn(self.input_layernorm(hidden), rotation, attend)
+        norm = self.post_attention_layernorm
+        hidden, normed = self.ops.add_and_norm(hidden, update, norm.weight, norm.eps)
+        return hidden + self.mlp(normed)

@@ -51,10 +51,6 @@ class Rotation:
     cos: Tensor  # [rows, 1, tokens, head_dim]
     sin: Tensor  # the same shape, its first half negated
 
-    def apply(self, heads: Tensor) -> Tensor:
-        """Rotate `heads` [rows, heads, tokens, head_dim]."""
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin)
-
 
 class Rope:
     """Computes angles on demand, so no position is out of range. Always float32, as stock is."""
@@ -66,7 +62,8 @@ class Rope:
 
     def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
         self._frequencies = self._frequencies.to(positions.device)
-        angles = positions[:, None, :, None].float() * self._frequencies
-        return Rotation(
-            (angles.cos() * self._amplitude).to(dtype), (angles.sin() * self._amplitude).to(dtype)
-        )
+        angles = positions[:, None, :, None] * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        if self._amplitude != 1:
+            cos, sin = cos * self._amplitude, sin * self._amplitude
+        return Rotation(cos.to(dtype), sin.to(dtype))

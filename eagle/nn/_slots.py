@@ -1,12 +1,16 @@
 """Where a cache keeps each token, and what each token sees."""
 
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from eagle.core._block import Block
+from eagle.core._block import Block, uploaded
+from eagle.core._fixed import Home
 
 CHUNK = 512  # tokens per forward over a long text; bounds the mask and the activations
 
@@ -14,19 +18,23 @@ CHUNK = 512  # tokens per forward over a long text; bounds the mask and the acti
 class SlotCache:
     """Each row is a committed prefix, then scratch slots that the next forward overwrites."""
 
+    lengths: Tensor  # [rows] of the prefixes
+
     def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
-        self._device, self._capacity = device, capacity
+        self._device, self._rows, self._capacity = device, rows, capacity
+        self.span: int | None = None  # the slots that a forward attends over, where that is fixed
         # The keys and values, each as [..., ..., rows or more, heads, capacity, head_dim].
         self.stores: dict[Hashable, Tensor] = {}
         self._set_lengths([0] * rows)
 
     def reserve(self, name: Hashable, like: Tensor) -> Tensor:
         """The store `name`, made or enlarged to hold every row."""
-        old, rows = self.stores.get(name), len(self.host_lengths)
+        old, rows = self.stores.get(name), max(self._rows, len(self.host_lengths))
         if old is not None and old.shape[2] >= rows and old.shape[4] >= self._capacity:
             return old
         # Zeros, because a masked slot is still multiplied, and must not hold a NaN.
-        rows = rows if old is None else max(rows, old.shape[2])
+        if old is not None:
+            rows, self._capacity = max(rows, old.shape[2]), max(self._capacity, old.shape[4])
         size = *like.shape[:2], rows, like.shape[3], self._capacity, like.shape[5]
         new = self.stores[name] = like.new_zeros(size)
         if old is not None:
@@ -76,13 +84,35 @@ class SlotCache:
         self._write(row, {name: each[:, :, :, :, :length] for name, each in saved.items()})
         self._set_lengths([*self.host_lengths[:row], length, *self.host_lengths[row + 1 :]])
 
+    def lodge(self, home: Home, rows: int, capacity: int) -> None:
+        self._rows, self._capacity = max(self._rows, rows), max(self._capacity, capacity)
+        if home.tenant() is not self:
+            if tenant := home.tenant():  # another stream is at work too, and moves out
+                tenant.stores = {name: each.clone() for name, each in home.stores.items()}
+            count, span = len(self.host_lengths), max(self.host_lengths)
+            own = {name: each[:, :, :count, :, :span] for name, each in self.stores.items()}
+            self.stores, home.tenant = home.stores, weakref.ref(self)
+            self._write(0, own)
+        stores = [self.reserve(name, each) for name, each in self.stores.items()]
+        addresses: list[Hashable] = [(each.data_ptr(), each.shape) for each in stores]
+        home.moves += addresses != home.addresses
+        home.addresses = addresses
+
+    @contextmanager
+    def fixed(self, lengths: Tensor, span: int) -> Iterator[None]:
+        own, self.lengths, self.span = self.lengths, lengths, span
+        try:
+            yield
+        finally:
+            self.lengths, self.span = own, None
+
     def _write(self, row: int, parts: Mapping[Hashable, Tensor]) -> None:
         for name, part in parts.items():
             self.reserve(name, part)[:, :, row : row + part.shape[2], :, : part.shape[4]] = part
 
     def _set_lengths(self, lengths: list[int]) -> None:
         self.host_lengths = lengths  # kept on both sides, so that a forward reads nothing back
-        self.lengths = torch.tensor(lengths, device=self._device)
+        self.lengths = uploaded(lengths, self._device)
 
 
 class Layout:
@@ -91,20 +121,24 @@ class Layout:
     def __init__(self, cache: SlotCache, block: Block) -> None:
         _, tokens, slots = block.visible.shape
         ends = cache.lengths[:, None]
-        self.span = max(cache.host_lengths) + slots  # the slots in use
+        self.span = cache.span or max(cache.host_lengths) + slots  # the slots in use
         self._all = torch.arange(self.span, device=ends.device)
-        self._scratch, self._scratch_positions = ends + self._all[:slots], ends + block.depths
+        self.scratch, self._scratch_positions = ends + self._all[:slots], ends + block.depths
         self.positions = self._scratch_positions[:, -tokens:]  # [rows, tokens]
-        self.slots = self._scratch[:, -tokens:].contiguous()  # [rows, tokens] the block's places
-        self._visible = (self._all < ends)[:, None].repeat(1, tokens, 1)  # [rows, tokens, span]
-        self._visible.scatter_(2, self._scratch[:, None].expand(-1, tokens, -1), block.visible)
+        self.slots = self.scratch[:, -tokens:].contiguous()  # [rows, tokens] the block's places
+        self._ends, self._block = ends, block
+
+    @cached_property
+    def _visible(self) -> Tensor:
+        """[rows, tokens, span]"""
+        tokens = self.slots.shape[1]
+        prefix = (self._all < self._ends)[:, None].repeat(1, tokens, 1)
+        return prefix.scatter_(2, self.scratch[:, None].expand(-1, tokens, -1), self._block.visible)
 
     def mask(self, window: int | None, dtype: torch.dtype, hidden: float = -torch.inf) -> Tensor:
         """[rows, 1, tokens, span], additive."""
         seen = self._visible
         if window is not None:  # it counts positions, and a node's slot is not its position
-            keys = self._all.repeat(len(seen), 1).scatter_(
-                1, self._scratch, self._scratch_positions
-            )
+            keys = self._all.repeat(len(seen), 1).scatter_(1, self.scratch, self._scratch_positions)
             seen = seen & (self.positions[:, :, None] - keys[:, None] < window)
         return torch.full_like(seen, hidden, dtype=dtype).masked_fill_(seen, 0.0)[:, None]

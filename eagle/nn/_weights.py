@@ -21,6 +21,9 @@ class Placement:
     dtype: torch.dtype
     kernels: tuple[str, ...] = CPU_KERNELS
     device_map: str | None = None  # spreads a stock model; `device` then holds its embeddings
+    graphs: bool = False  # these three are for the fast decoder
+    flash: bool = False
+    compile: bool = False
 
 
 def stored_shapes(model: nn.Module) -> Shapes:

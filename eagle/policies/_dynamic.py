@@ -37,6 +37,7 @@ class DynamicTree:
             math.log(least) if least else None
             for least in (min_probability, max(min_probability, min_to_expand))
         )
+        self.is_fixed = self._expansion_floor is None
 
     def grow(self, roots: Tensor, frontier: Frontier, limits: Limits | None = None) -> Tree:
         floor, expansion_floor = self._floor, self._expansion_floor

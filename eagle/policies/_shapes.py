@@ -65,6 +65,7 @@ class TreeShape:
 
 UPSTREAM_TREE = TreeShape("dynamic", levels=6, nodes=59, width=10)
 AUTO_TREE = TreeShape("auto", levels=12, nodes=63, width=10)  # its limits
+LADDER = ((1, 3, 3), (2, 7, 4), (4, 15, 6), (5, 31, 8), (7, 63, 10))  # its sizes under graphs
 
 
 def resolve_shape(options: DraftOptions, *, chains: bool = False) -> TreeShape | None:

@@ -16,6 +16,8 @@ class StaticTree:
     Every path's parent must be listed too.
     """
 
+    is_fixed = True
+
     def __init__(self, paths: Sequence[Sequence[int]]) -> None:
         ordered = sorted({(), *map(tuple, paths)}, key=lambda path: (len(path), path))
         numbers = {path: number for number, path in enumerate(ordered)}
@@ -32,28 +34,35 @@ class StaticTree:
             continued = [number for number, path in enumerate(level) if path in inner]
             self._levels.append((places, [path[-1] for path in level], continued))
             frontier = [level[number] for number in continued]
+        self._indices: dict[tuple[object, ...], Tensor] = {}
 
     def grow(self, roots: Tensor, frontier: Frontier, limits: Limits | None = None) -> Tree:
+        def index(numbers: list[int]) -> Tensor:  # uploaded once, so that a graph can hold it
+            key = roots.device, *numbers
+            if key not in self._indices:
+                self._indices[key] = roots.new_tensor(numbers)
+            return self._indices[key]
+
         rows = len(roots)
         levels = [roots[:, None]]
         above = roots.new_zeros(rows, 1, dtype=torch.float32)  # the frontier's scores
         scores = [above]
         for level, (places, ranks, continued) in enumerate(self._levels, 1):
             children, log_probabilities = frontier.children(max(ranks) + 1)
-            own = log_probabilities[:, places, ranks]
-            whole = above[:, places] + own
+            own = log_probabilities[:, index(places), index(ranks)]
+            whole = above[:, index(places)] + own
             if limits and not whole.isfinite().any():
                 break
-            levels.append(children[:, places, ranks])
+            levels.append(children[:, index(places), index(ranks)])
             scores.append(whole)
             if limits:
                 whole = whole.where(limits.let_grow(level, own), -torch.inf)
-            above = whole[:, continued]
+            above = whole[:, index(continued)]
             if not continued or (limits and not above.isfinite().any()):
                 break
-            parents = roots.new_tensor([places[number] for number in continued])
-            frontier.descend(parents.expand(rows, -1), levels[-1][:, continued])
+            parents = index([places[number] for number in continued])
+            frontier.descend(parents.expand(rows, -1), levels[-1][:, index(continued)])
         tokens, path_scores = torch.cat(levels, 1), torch.cat(scores, 1)
-        parents = roots.new_tensor(self._parents[: tokens.shape[1]]).expand(rows, -1)
+        parents = index(self._parents)[: tokens.shape[1]].expand(rows, -1)
         tree = Tree.build(tokens, parents, path_scores.isfinite(), len(levels) - 1)
         return replace(tree, scores=path_scores)

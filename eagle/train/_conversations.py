@@ -1,6 +1,5 @@
 """Conversations from files or the Hub, in ShareGPT's, OpenAI's or SpecForge's form."""
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,13 +8,11 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapte
 
 from eagle._errors import EagleError, import_extra, require
 from eagle._json import stream_json, validate
-from eagle._terminal import printable
+from eagle.train._skipped import Skipped
 
 _ROLES = {"human": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant")
 _JSON, _PARQUET = (".json", ".jsonl", ".ndjson"), ".parquet"
-_SHOWN_SKIPS = 10
-_log = logging.getLogger(__name__)
 
 
 def _standard_role(role: object) -> object:
@@ -68,18 +65,6 @@ class Conversation(_Fields):
         first = roles.index("user") if "user" in roles else len(roles)
         kept = (t for n, t in enumerate(self.turns) if n >= first or t.role == "system")
         return [turn.model_dump() for turn in kept]
-
-
-class Skipped:
-    """The rows that could not be used, each with its place and cause."""
-
-    def __init__(self) -> None:
-        self.rows: list[str] = []
-
-    def add(self, where: str, cause: object) -> None:
-        self.rows.append(printable(f"{where}: {cause}"))
-        if len(self.rows) <= _SHOWN_SKIPS:
-            _log.warning("skipping %s", self.rows[-1])
 
 
 def read_conversations(

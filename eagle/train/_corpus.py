@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,10 @@ from torch import Tensor
 
 from eagle._errors import EagleError, require
 from eagle.decoders._chat import Chat
-from eagle.train._conversations import Conversation, Skipped
+from eagle.train._skipped import Skipped
+
+if TYPE_CHECKING:
+    from eagle.train._conversations import Conversation
 
 MAX_HELD_OUT = 256
 
@@ -47,7 +50,10 @@ def make_sample(
 
 
 def tokenize(
-    conversations: Iterable[tuple[str, Conversation]], chat: Chat, max_length: int, skipped: Skipped
+    conversations: Iterable[tuple[str, "Conversation"]],
+    chat: Chat,
+    max_length: int,
+    skipped: Skipped,
 ) -> Iterator[Sample]:
     for where, conversation in conversations:
         try:

@@ -26,9 +26,10 @@ from eagle.decoders._chat import Message
 from eagle.decoders._text import answer_text
 from eagle.engine._loop import Engine, Script
 from eagle.heads._head import checked_taps
-from eagle.train._conversations import Skipped, read_conversations
+from eagle.train._conversations import read_conversations
 from eagle.train._corpus import Sample
 from eagle.train._shards import SHARD_SAMPLES, Shards
+from eagle.train._skipped import Skipped
 
 FORMAT_VERSION = 1
 _ATTEMPTS = 5  # at a prompt that is not empty

@@ -10,9 +10,9 @@ from torch import Tensor
 from eagle._errors import EagleError, require
 from eagle.nn._architecture import Architecture
 from eagle.nn._checkpoint import load_weights_only
-from eagle.train._conversations import Skipped
 from eagle.train._corpus import Sample, make_sample
 from eagle.train._shards import checked
+from eagle.train._skipped import Skipped
 
 
 def find_feature_files(source: str) -> list[Path]:

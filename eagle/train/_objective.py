@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.heads._head import AttentionHead, Head, StepHead
+from eagle.nn._flash import Causal, torch_causal
 from eagle.train._batches import Batch
 from eagle.train._conditioning import Scales
 from eagle.train._options import Hyperparameters
@@ -21,8 +22,8 @@ class UnrolledAttention:
     Column t sees true features up to column t - level, then the one guess of each level between.
     """
 
-    def __init__(self, columns: Tensor) -> None:
-        self.positions = columns[None]
+    def __init__(self, columns: Tensor, causal: Causal = torch_causal) -> None:
+        self.positions, self._causal = columns[None], causal
         self._distance = columns[:, None] - columns
         self._seen: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
@@ -31,9 +32,7 @@ class UnrolledAttention:
         level = len(seen)
         seen.append((key, value))
         if level == 0:
-            return F.scaled_dot_product_attention(
-                query, key, value, is_causal=True, enable_gqa=True
-            )
+            return self._causal(query, key, value)
         guesses = [self._distance == back for back in reversed(range(level))]
         visible = torch.cat([self._distance >= level, *guesses], 1)
         # Expanded, because with a mask a GPU's kernel for grouped heads keeps all the scores.
@@ -45,10 +44,14 @@ class UnrolledAttention:
 
 
 def unroll(
-    head: AttentionHead, embeddings: Tensor, features: Tensor, levels: int
+    head: AttentionHead,
+    embeddings: Tensor,
+    features: Tensor,
+    levels: int,
+    causal: Causal = torch_causal,
 ) -> Iterator[Tensor]:
     """Yield each level's readout [rows, n, hidden]. Its first `level` columns mean nothing."""
-    attend = UnrolledAttention(torch.arange(features.shape[1], device=features.device))
+    attend = UnrolledAttention(torch.arange(features.shape[1], device=features.device), causal)
     state = head.project(features)
     for _ in range(levels):
         predicted = head(embeddings, state, attend)
@@ -59,12 +62,17 @@ def unroll(
 
 
 def readouts(
-    head: Head, embeddings: Tensor, tokens: Tensor, features: Tensor, levels: int
+    head: Head,
+    embeddings: Tensor,
+    tokens: Tensor,
+    features: Tensor,
+    levels: int,
+    causal: Causal = torch_causal,
 ) -> Iterator[Tensor]:
     """`unroll` for any head. `embeddings` is the target's table."""
     if isinstance(head, AttentionHead):
         embedded = embeddings[tokens.to(embeddings.device)].to(features)
-        yield from unroll(head, embedded, features, levels)
+        yield from unroll(head, embedded, features, levels, causal)
         return
     assert isinstance(head, StepHead)
     state = head.project(features)
@@ -83,8 +91,10 @@ class Objective(nn.Module):
         teacher: Teacher,  # over the draft vocabulary
         scales: Scales,
         settings: Hyperparameters,
+        causal: Causal = torch_causal,
     ) -> None:
         super().__init__()
+        self._causal = causal
         self.head, self._embeddings, self._teacher = head, embeddings, teacher
         device = embeddings.device
         self._spread = scales.spread[-head.config.target_hidden_size :].to(device)
@@ -101,7 +111,7 @@ class Objective(nn.Module):
         reached = columns >= torch.arange(levels, device=columns.device)[:, None]
         weights, wanted = batch.weights[counted] * reached, batch.next_features[counted]
         inputs = self._embeddings, batch.next_tokens, batch.features.to(dtype)
-        unrolled = readouts(self.head, *inputs, levels)
+        unrolled = readouts(self.head, *inputs, levels, self._causal)
         guesses = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
 
         feature_sums = weights.new_zeros(levels)

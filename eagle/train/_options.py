@@ -4,9 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from tyro.conf import arg
-
 from eagle._errors import require
+from eagle._flags import arg
 from eagle._options import TargetOptions, check_range, flag
 from eagle._recipes import make_options, read_toml
 
@@ -143,7 +142,10 @@ class DataOptions:
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """`train` trains a head, and resumes when run again; `check` only checks these options."""
+    """`train` trains a head, and resumes when run again; `check` only checks these options.
+
+    `eagle check --device cuda [--report-file FILE]`, with nothing else, proves the GPU path.
+    """
 
     output_dir: Annotated[Path | None, arg(aliases=["--cpdir", "--savedir"])] = None
     """Where the head goes (required). It then works as --ea-model-path."""

@@ -18,11 +18,11 @@ from eagle.heads._step_storage import AnyStored
 from eagle.heads._storage import save_head
 from eagle.nn._weights import stored_tensors
 from eagle.train._conditioning import Scales, folded, initialize
-from eagle.train._conversations import Conversation, Skipped, read_conversations
 from eagle.train._corpus import MAX_HELD_OUT, Corpus, Sample, tokenize
 from eagle.train._feature_files import FeatureFiles, find_feature_files
 from eagle.train._features import CachedFeatures, Features, OnlineFeatures
 from eagle.train._options import Hyperparameters, TrainOptions
+from eagle.train._skipped import Skipped
 from eagle.train._vocabulary import DraftVocabulary, TokenCounts
 
 _SCALE_SAMPLES = 32
@@ -173,6 +173,8 @@ class Setup:
         length = min(self.settings.max_length, self.target.shape.rope.positions)
         if source and (files := find_feature_files(source)):
             return self._files.samples(files, length, self.skipped)
+        from eagle.train._conversations import Conversation, read_conversations  # needs pydantic
+
         self.target.chat.require_template()
         conversations = (
             read_conversations(source, self.skipped, options.data_config, options.data_split)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from eagle._errors import require
+from eagle._errors import lowering, require
 from eagle.core._noise import derive_seed
+from eagle.nn._flash import Causal, checked_flash_causal, torch_causal
 from eagle.train._backend import Backend
 from eagle.train._batches import Batcher, samples_of_step
 from eagle.train._conditioning import condition
@@ -34,8 +35,12 @@ class Trainer:
         for layer in self.head.output_layers():
             layer.requires_grad_(settings.train_lm_head)
         teacher = Teacher.of(setup.models).among(setup.vocabulary.ids).to(device)
+        causal: Causal = torch_causal
+        if setup.models.placement.flash:
+            causal = checked_flash_causal(device, target.shape.hidden_size // target.shape.heads)
+        embeddings = setup.models.embeddings().to(device)
         self.objective = Objective(
-            self.head.to(device), setup.models.embeddings().to(device), teacher, scales, settings
+            self.head.to(device), embeddings, teacher, scales, settings, causal
         )
         self._plain = Batcher(setup.features, target.shape.hidden_size, settings.batch_size, device)
         noise = (settings.feature_noise * scales.spread).to(device)
@@ -53,7 +58,8 @@ class Trainer:
         vocabulary = setup.vocabulary.sample(settings.loss_vocab_size, samples, seed)
         own = range(backend.rank, self._forwards, backend.ranks)
         rate = learning_rate(settings, self.step, self.steps)
-        sums = backend.step(self._batcher.batches(samples, own, vocabulary, seed), rate)
+        with lowering("lower --batch-size, --max-length, --unroll or --loss-vocab-size"):
+            sums = backend.step(self._batcher.batches(samples, own, vocabulary, seed), rate)
         sums = backend.total(sums)
         self.step += 1
         require(sums.isfinite().all(), f"the loss at step {self.step} is not finite; lower --lr")

@@ -66,3 +66,35 @@ def test_two_ranks_on_one_gpu_answer_as_plain_decoding_does_up_to_ties(questions
     flags += ["--max-new-tokens", 40, "--paired", "--trace-trees", "--num-gpus-total", 2]
     assert support.start("-m", "eagle", "eval", *flags, "--answer-file", "a.jsonl").wait(200) == 0
     assert support.eagle("equal", "a.jsonl", "a-baseline.jsonl", *target, "--allow-ties") == 0
+
+
+@pytest.mark.parametrize("tree", TREES)
+def test_graphs_are_in_use_and_time_each_phase(tree):
+    models = support.load_models(TOY / "target", device="cuda")
+    answer = run(toy_engine(models, tree), [9, 88, 8], 30)
+    assert models.graphs.fault is None
+    assert all(0 < r.verify_time <= r.round_time - r.draft_time < 1 for r in answer.rounds)
+
+
+def test_a_capture_that_fails_steps_down(toy, monkeypatch, caplog):
+    models = support.load_models(TOY / "target", device="cuda")
+    logits = models.decoder.logits
+    monkeypatch.setattr(models.decoder, "logits", lambda x: logits(x) + 0 * x.sum().item())
+    answer = run(toy_engine(models, "dynamic"), [9, 88, 8], 30)
+    assert answer.tokens == run(toy_engine(toy), [9, 88, 8], 30).tokens
+    assert "without graphs" in caplog.text
+    assert torch.randn(3, device="cuda").isfinite().all()
+
+
+def test_a_replayed_round_waits_for_the_device_once():
+    engine = toy_engine(support.load_models(TOY / "target", device="cuda"), "dynamic")
+    run(engine, [9, 88, 8], 60)
+    stream = engine.stream([Request([9, 88, 8], 60)])
+    next(stream), next(stream)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as waits:
+            next(stream)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1

@@ -24,7 +24,7 @@ def timed_run(toy, monkeypatch):
     """Decode 30 rounds of a chain of five, or as many tokens plainly. Costs are in ms."""
     text = PROMPT + support.run(support.toy_engine(toy), PROMPT, 200).tokens
     now, costs = [0.0], {}
-    monkeypatch.setattr("eagle.engine._loop._Batch._now", lambda self: now[0])
+    monkeypatch.setattr("eagle.engine._stopwatch.Stopwatch._mark", lambda self: now[0])
 
     def charged(function, cost):
         def call(*arguments):

@@ -25,7 +25,7 @@ def break_down(monkeypatch, when):
             raise torch.OutOfMemoryError("out of memory\nand advice")
         return prefill(target, requests, *more)
 
-    monkeypatch.setattr("eagle.engine._loop.prefill", fragile)
+    monkeypatch.setattr("eagle.engine._batch.prefill", fragile)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
@@ -34,7 +34,8 @@ def test_a_turn_that_breaks_down_is_recorded_and_costs_no_other(command, monkeyp
     assert eagle(*command, "--batch-size", batch_size) == 0
     choices = [line["choices"][0] for line in read_lines("a.jsonl")]
     assert [choice["new_tokens"] for choice in choices] == [[6, 6], [6], [6]]
-    failure = "turn 2 of question 9 broke down (OutOfMemoryError: out of memory)"
+    failure = "turn 2 of question 9 broke down (out of memory; lower --batch-size, "
+    failure += "--max-new-tokens, --context-length or --nodes)"
     assert [choice["failed"] for choice in choices] == [None, None, failure]
     summary = stats("a.jsonl")
     assert (summary["turns"], summary["failed_turns"], summary["new_tokens"]) == (4, 1, 24)

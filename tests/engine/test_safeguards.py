@@ -1,0 +1,143 @@
+"""What protects a user whose device is not the one that the tests run on."""
+
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.fx.experimental import _config as fx_config
+
+from eagle import EagleError
+from eagle._options import TargetOptions
+from eagle.core._records import Request
+from eagle.core._tree import Tree
+from eagle.decoders._fast_paths import fast_paths
+from eagle.nn import _small_ops
+from eagle.proof import _run, _timing
+from eagle.train._backend import TorchBackend
+from eagle.train._options import DataOptions, HeadOptions, TrainOptions
+from eagle.train._setup import Setup
+from eagle.train._trainer import Trainer
+from tests import support
+from tests.support import TOY, TOY_FLAGS, refusal
+
+
+@pytest.mark.parametrize("tree", ["static", "dynamic", "auto"])
+def test_a_round_makes_no_tensor_on_the_default_device(toy, tree):
+    """With the models on the CPU and meta as the default, a stray tensor is on another device."""
+    engine = support.make_engine(toy, TOY / "eagle3", tree, temperature=0.8, top_p=0.9)
+    requests = [Request([9, 88, 8], 12), Request([5], 4)]
+    wanted = [each.tokens for each in engine.generate(requests)]
+    with torch.device("meta"):
+        assert [each.tokens for each in engine.generate(requests)] == wanted
+
+
+@pytest.mark.parametrize("head", ["eagle1", "eagle3"])
+@fx_config.patch(meta_nonzero_assume_all_nonzero=True)
+def test_a_training_step_moves_everything_to_the_heads_device(monkeypatch, head):
+    """The data stays on the CPU, and meta stands in for the GPU."""
+    support.write_lines("data.jsonl", [support.conversation("t1 t2", "t3 t4 t5")])
+    target = TargetOptions(str(TOY / "target"), device="cpu")
+    setup = Setup(
+        TrainOptions(source=DataOptions("data.jsonl"), target=target, shape=HeadOptions(head))
+    )
+    assert setup.models.decoder.device.type == "cpu"
+    setup.models.placement = replace(setup.models.placement, device=torch.device("meta"))
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda mix: [[1.0, 1.0]] * len(mix))
+    trainer = Trainer(setup, backend := TorchBackend())
+    sums = backend.step(trainer._plain.batches([setup.training[0]], vocabulary=torch.arange(9)), 1)
+    assert sums.is_meta
+
+
+def test_a_wrong_fused_layer_steps_down_and_says_so(monkeypatch, caplog, toy):
+    wanted = support.run(support.toy_engine(toy), [9], 8).tokens
+    monkeypatch.setattr("eagle.nn._kernels.gate", lambda gate_up, out: out.fill(0))
+    models = support.load_models(TOY / "target")
+    assert support.run(support.toy_engine(models), [9], 8).tokens == wanted
+    assert "without fused layers: its logits are" in caplog.text
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_compiled_operations_give_the_same_tokens_or_step_down(monkeypatch, caplog, toy, works):
+    def backend(graph, inputs):  # inductor takes a minute on a CPU; the GPU check runs it
+        assert works, "no compiler"
+        return graph.forward
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    monkeypatch.setattr(
+        "eagle.decoders._fast_paths.compiled_ops", _small_ops.compiled_ops.__wrapped__
+    )
+    models = support.load_models(TOY / "target", kernels="plain")
+    models.placement = replace(models.placement, compile=True)
+    ours, plain = support.toy_engine(models, "chain"), support.toy_engine(toy)
+    assert support.run(ours, [9, 88], 8).tokens == support.run(plain, [9, 88], 8).tokens
+    assert ("compiled" in fast_paths(models.decoder)) == works
+    assert ("without torch.compile" in caplog.text) != works
+
+
+@pytest.mark.parametrize("tree", ["plain", "chain"])
+@pytest.mark.parametrize("rounds", [0, 1])
+def test_an_overflow_in_float16_is_an_error_and_not_a_token(tree, rounds):
+    models = support.load_models(TOY / "target", dtype="float16")
+    stream = support.toy_engine(models, tree).stream([Request([9, 88, 8], 20)])
+    for _ in range(rounds):
+        next(stream)
+    models.decoder.norm.weight.data.fill_(60000)
+    with pytest.raises(EagleError, match=r"overflowed.*--dtype bfloat16"):
+        next(stream)
+
+
+@pytest.mark.parametrize(
+    ("where", "advice"),
+    [
+        ("eagle.decoders._target.load_frozen", "--device-map auto"),
+        ("eagle.decoders._llama.LlamaDecoder.new_cache", "--max-new-tokens"),
+    ],
+)
+def test_running_out_of_memory_names_what_to_lower(monkeypatch, capsys, where, advice):
+    def greedy(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9 GiB.\nSee the docs")
+
+    monkeypatch.setattr(where, greedy)
+    message = refusal(capsys, "generate", *TOY_FLAGS, "--kernels", "plain", "t1")
+    assert advice in message
+    assert message.endswith("Tried to allocate 9 GiB.)")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_gpu_check_without_a_gpu_is_an_error_even_without_tyro_and_pydantic(capfd):
+    script = "import sys; sys.modules.update(tyro=None, pydantic=None); import eagle.__main__ as m;"
+    script += "sys.exit(m._main(['check', '--device', 'cuda']))"
+    assert support.start("-c", script).wait(100) == 2
+    assert "finds 0 GPUs" in capfd.readouterr().err
+    assert not list(Path().glob("*.json"))
+
+
+def test_the_gpu_check_lists_what_passed_failed_and_was_skipped(monkeypatch):
+    """On the CPU, at a small shape. In one case, a wrong mask is planted."""
+    names = ["eager, batched", "graphs, sampled", "graphs, flash-attn", "graphs, static tree"]
+    monkeypatch.setattr(_run, "CASES", {name: _run.CASES[name] for name in names})
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    monkeypatch.setattr(_run, "TRAINING_STEPS", 40)
+    small = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 7}
+    monkeypatch.setattr(_run, "LLAMA_8B", _timing.LLAMA_8B | small)
+    monkeypatch.setattr(_run, "TIMED", [(2, False)])
+    for name, value in {"PROMPT_TOKENS": 8, "STEPS": 2, "REPEATS": 1}.items():
+        monkeypatch.setattr(_timing, name, value)
+    block = Tree.block
+    monkeypatch.setattr(  # EAGLE-1's static tree alone has 26 nodes: there, siblings see each other
+        Tree,
+        "block",
+        lambda t: block(replace(t, ancestors=t.ancestors | (t.tokens.shape[1] == 26))),
+    )
+    assert not _run.prove("cpu", Path("report.json"))
+    checks = json.loads(Path("report.json").read_text())["checks"]
+    statuses = ["passed", "passed", "passed", "skipped", "failed", "passed"]
+    assert [each["status"] for each in checks] == statuses, checks
+    assert "tokens are wrong" in checks[4]["reason"]
+    with pytest.raises(EagleError, match="exists"):
+        _run.prove("cpu", Path("report.json"))

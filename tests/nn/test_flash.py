@@ -1,0 +1,130 @@
+"""The flash-attn path, with torch's CPU flash kernel behind that package's interface."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eagle import EagleError
+from eagle.core._block import Block
+from eagle.core._tree import Tree
+from eagle.decoders._fast_paths import fast_paths
+from eagle.nn._cache import CachedAttention, KVCache
+from eagle.nn._flash import (
+    FlashAttention,
+    checked_flash_causal,
+    flash_causal,
+    load_flash,
+    torch_causal,
+)
+from tests import support
+
+CPU = torch.device("cpu")
+
+
+# The arguments that we pass, the layouts and the checks are those of flash-attn 2.8.3's
+# flash_attn_interface.py and flash_api.cpp. Any other argument is an error here.
+def with_kvcache(q, k_cache, v_cache, *, cache_seqlens, causal=False, return_softmax_lse=False):
+    """q [batch, seqlen, heads, dim] and caches [batch, slots, kv_heads, dim]."""
+    assert k_cache.stride(-1) == v_cache.stride(-1) == 1
+    assert (cache_seqlens.dtype, cache_seqlens.shape) == (torch.int32, (len(q),))
+    assert cache_seqlens.is_contiguous()
+    assert cache_seqlens.max() <= k_cache.shape[1]
+    out = torch.zeros_like(q)
+    lse = torch.full((len(q), q.shape[2], q.shape[1]), torch.inf)  # as it leaves an empty row
+    for row, length in enumerate(cache_seqlens.tolist()):
+        if length:
+            parts = (q[row], k_cache[row, :length], v_cache[row, :length])
+            seen = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
+            mixed, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *(each.transpose(0, 1)[None] for each in parts),
+                attn_mask=torch.where(seen, 0.0, -torch.inf).to(q.dtype) if causal else None,
+            )
+            out[row], lse[row] = mixed[0].transpose(0, 1), sums[0]
+    return (out, lse) if return_softmax_lse else out
+
+
+def func(q, k, v, *, causal):
+    assert causal
+    return torch_causal(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2)
+
+
+@pytest.fixture
+def flash(monkeypatch):
+    module = SimpleNamespace(
+        __version__="2.8.3.post2", flash_attn_with_kvcache=with_kvcache, flash_attn_func=func
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    return module
+
+
+def load(model, **paths):
+    """As on a GPU, which alone would ask for these."""
+    models = support.load_models(model.folder, kernels="plain")
+    models.placement = replace(models.placement, **paths)
+    return models
+
+
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=3), st.sampled_from([1, 2, 4]), st.data())
+def test_the_merge_equals_dense_masked_attention(flash, toy, lengths, kv_heads, data):
+    rows, nodes = len(lengths), data.draw(st.integers(1, 9))
+    parents = [[data.draw(st.integers(0, max(n - 1, 0))) for n in range(nodes)] for _ in lengths]
+    parents = torch.tensor(parents)
+    tree = Tree.build(parents, parents, parents >= 0, nodes).block()
+    level = tree.below(parents[:, :2], nodes)  # as in drafting: more slots than tokens
+    block = data.draw(st.sampled_from([tree, level, Block.causal(rows, nodes, CPU)]))
+    shape = replace(toy.target.shape, heads=4, kv_heads=kv_heads, head_dim=8, windows=(None,))
+    cache = KVCache(shape, rows, 32, torch.empty(0), CachedAttention)
+    cache.store.normal_()
+    cache.commit(None, lengths)
+    tokens = block.visible.shape[1]
+    inputs = torch.randn(rows, 4 + 2 * kv_heads, tokens, 8).split([4, kv_heads, kv_heads], 1)
+    merged, dense = (kind(cache, block)(0, *inputs) for kind in (FlashAttention, CachedAttention))
+    torch.testing.assert_close(merged, dense)
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen2"])
+def test_decoding_through_it_gives_stock_generates_ids(flash, tiny, variant):
+    model = tiny(variant)
+    models = load(model, flash=True)
+    engine = support.make_engine(models, model.head_folder, "dynamic")
+    wanted = support.stock_greedy(model.stock, [5, 9, 77], 20)
+    scripted = support.scripted(engine, [[5, 9, 77, *wanted]], rank=support.mixed_ranks)
+    assert [support.run(each, [5, 9, 77], 20).tokens for each in (engine, scripted)] == [wanted] * 2
+    assert "flash" in fast_paths(models.decoder)
+
+
+@pytest.mark.parametrize("fault", ["off the reference's", "no kernel image"])
+def test_a_faulty_kernel_steps_down_and_says_so(flash, tiny, caplog, fault):
+    def faulty(q, k_cache, v_cache, **options):
+        if fault == "no kernel image":
+            raise RuntimeError(fault)
+        return with_kvcache(q, v_cache, k_cache, **options)
+
+    flash.flash_attn_with_kvcache = faulty
+    assert "flash" not in fast_paths(load(tiny(), flash=True).decoder)
+    assert "without flash-attn" in caplog.text
+    assert fault in caplog.text
+
+
+def test_training_takes_it_only_if_it_agrees_with_torch(flash, caplog):
+    assert checked_flash_causal(CPU, 8) is flash_causal
+    flash.flash_attn_func = lambda q, k, v, causal: func(q, k.detach() + 0 * k, v, causal=causal)
+    assert checked_flash_causal(CPU, 8) is torch_causal
+    assert "training without flash-attn" in caplog.text
+
+
+@pytest.mark.parametrize("module", [{}, {"__version__": "2.5.9", "flash_attn_with_kvcache": 0}])
+def test_another_package_of_that_name_is_refused(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(**module))
+    with pytest.raises(EagleError, match=r"needs flash-attn 2\.7"):
+        load_flash()
+
+
+def test_asking_for_it_on_a_cpu_is_refused(capsys):
+    flags = ["generate", *support.TOY_FLAGS, "--attention", "flash", "t1"]
+    assert "--attention flash needs a GPU" in support.refusal(capsys, *flags)
