@@ -27,7 +27,7 @@ from eagle.engine._graphs import Graphs, graphs_on
 from eagle.heads._head import AttentionHead, StepHead
 from eagle.heads._step_storage import AnyStored, open_head
 from eagle.heads._storage import BUNDLED_HEAD, bundled_target_fingerprint
-from eagle.nn._linear import frozen_linear
+from eagle.nn._linear import rounded_linear
 from eagle.nn._small_ops import use_ops
 from eagle.nn._weights import Placement
 
@@ -133,7 +133,7 @@ class Models:
         if module.lm_head is not None:
             logits = module.lm_head
         elif ids is not None:
-            logits = frozen_linear(self.lm_head()[ids].to(device, dtype), None, placement.kernels)
+            logits = rounded_linear(self.lm_head()[ids].to(device, dtype), placement.kernels)
         if ids is None:
             ids = torch.arange(self.target.shape.vocab_size)
         taps = head.config.taps_in(self.target.shape)

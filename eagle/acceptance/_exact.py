@@ -9,6 +9,7 @@ from torch import Tensor
 from eagle.core._block import take
 from eagle.core._noise import Noise
 from eagle.core._protocols import Verdict
+from eagle.core._ranking import first_largest
 from eagle.core._sampling import Sampler
 from eagle.core._tree import Tree
 
@@ -17,7 +18,9 @@ def accept_exact(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> 
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
         scores = scores + noise.after_each(tree.depths, tree.levels)
-    drawn = scores.max(-1).indices  # [rows, nodes] the token after each node
+    drawn = first_largest(
+        scores, may_read=sampler.may_read
+    )  # [rows, nodes] the token after each node
     passes = tree.drafted(tree.tokens == take(drawn, tree.parents))
     last = (tree.depths * tree.reached(passes)).argmax(1)
     return Verdict(last, take(drawn, last[:, None])[:, 0], passed=passes.sum(1))

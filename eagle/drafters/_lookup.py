@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eagle.core._drafter import Committed, Drafter, Drafting, Guess
+from eagle.core._ranking import largest
 from eagle.drafters._suffixes import SuffixMatcher
 
 CANDIDATES = 8  # kept for each token
@@ -84,9 +85,9 @@ class LookupDrafting(Drafting):
         self._rows = [self._rows[row] for row in rows]
 
     def _recycle(self, tokens: Tensor, logits: Tensor) -> None:
-        best = logits.topk(min(CANDIDATES, logits.shape[2]))
-        chances = best.values.float().softmax(-1)  # among those alone, which saves two passes
-        tables = zip(tokens.tolist(), best.indices.tolist(), chances.tolist(), strict=True)
+        best, places = largest(logits, min(CANDIDATES, logits.shape[2]))
+        chances = best.float().softmax(-1)  # among those alone, which saves two passes
+        tables = zip(tokens.tolist(), places.tolist(), chances.tolist(), strict=True)
         for row, table in zip(self._rows, tables, strict=True):
             # Backwards: of equal tokens the one nearest the root, with the truest context, stays.
             for token, candidates, odds in reversed(list(zip(*table, strict=True))):

@@ -13,6 +13,7 @@ from eagle.core._controller import Workload
 from eagle.core._drafter import Committed
 from eagle.core._fixed import FixedCache
 from eagle.core._noise import Noise
+from eagle.core._ranking import first_largest
 from eagle.core._records import Generation, Round
 from eagle.core._tree import Tree
 from eagle.engine._fixed_proposer import FixedProposer
@@ -188,7 +189,8 @@ class Batch:
         tokens = (tokens + torch.arange(nodes + 1, device=target.device)) % target.vocab_size
         self._watch.restart()
         block = Block.causal(len(self.rows), nodes + 1, target.device)
-        self.engine.sampler.scores(self._verifier.verify(tokens, block).logits).max(-1)
+        logits = self._verifier.verify(tokens, block).logits
+        first_largest(self.engine.sampler.scores(logits), may_read=True)
         self._watch.lap("verify")
         return self._watch.seconds()
 

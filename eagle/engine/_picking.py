@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eagle.core._drafter import Drafting, Guess
 from eagle.core._noise import Noise
+from eagle.core._ranking import largest
 from eagle.core._sampling import Picking, Sampler
 from eagle.core._tree import Tree
 
@@ -31,7 +32,7 @@ class Picker:
         else:
             shared = self._picking == "shared_noise"
             ranking = self._with_the_targets_noise(guess) if shared else guess.log_probabilities
-            scores, places = ranking.topk(min(count, ranking.shape[2]))
+            scores, places = largest(ranking, min(count, ranking.shape[2]))
             tokens = places if guess.tokens is None else _ids(guess).gather(2, places)
         # An overflow in a drafter may cost acceptance, but must not break the tree's ordering.
         scores = scores.nan_to_num(-torch.inf, 0.0, -torch.inf).clamp_(max=0)

@@ -38,13 +38,16 @@ class CachedAttention:
     """One forward's `Attend`."""
 
     def __init__(self, cache: KVCache, block: Block) -> None:
-        self.layout = layout = Layout(cache, block)
-        self.store, self.positions, self.slots = cache.store, layout.positions, layout.slots
+        self.layout, self.store = Layout(cache, block), cache.store
         self.windows, self._group = cache.windows, cache.group
+
+    @property
+    def positions(self) -> Tensor:
+        return self.layout.positions
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self.store[layer, :, : len(query), :, : self.layout.span].unbind()
-        places = self.slots[:, None, :, None].expand_as(key)
+        places = self.layout.slots[:, None, :, None].expand_as(key)
         return self.read(
             layer, query, keys.scatter_(2, places, key), values.scatter_(2, places, value)
         )

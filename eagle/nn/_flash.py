@@ -61,7 +61,7 @@ class FlashAttention(CachedAttention):
 
     @cached_property
     def _ends(self) -> Tensor:
-        return self._prefix + self.slots.shape[1]
+        return self._prefix + self.layout.slots.shape[1]
 
     def _within_the_block(
         self, query: Tensor, keys: Tensor, values: Tensor

@@ -17,7 +17,6 @@ from eagle.nn._architecture import Architecture
 from eagle.nn._attention_kernel import attend, extents
 from eagle.nn._cache import CachedAttention
 from eagle.nn._panels import Panels
-from eagle.nn._rope import Rotation
 from eagle.nn._tile import NARROW, Array, share_torchs_threads
 
 _Times = Callable[[Array], Array]
@@ -36,6 +35,7 @@ class _Weights(NamedTuple):
 class FusedLayers:
     def __init__(self, layers: Sequence[Any], shape: Architecture) -> None:
         self._shape = shape
+        self._rope = np.array(shape.rope.frequencies, np.float32), np.float32(shape.rope.amplitude)
         self._layers = [
             _Weights(
                 _norm_weights(layer.input_layernorm).ravel(),
@@ -55,7 +55,7 @@ class FusedLayers:
         return shape.head_dim % NARROW == 0 and all(isinstance(p, Panels) for p in products)
 
     def __call__(
-        self, inputs: Tensor, rotation: Rotation, cached: CachedAttention, taps: Sequence[int]
+        self, inputs: Tensor, cached: CachedAttention, taps: Sequence[int]
     ) -> list[Tensor]:
         share_torchs_threads()
         shape, eps = self._shape, self._shape.norm_eps
@@ -66,10 +66,16 @@ class FusedLayers:
         queries = np.empty((rows, shape.kv_heads, tokens * group, shape.head_dim), np.float32)
         mixed = np.empty((count, shape.heads * shape.head_dim), np.float32)
         gated = np.empty((count, shape.intermediate_size), np.float32)
-        cos, sin = (part.numpy().reshape(count, -1) for part in (rotation.cos, rotation.sin))
-        store, slots = cached.store.numpy(), cached.slots.numpy()
-        arrays = {n: cached.layout.mask(n, torch.float32).numpy() for n in set(shape.windows)}
-        masks = {window: (mask, extents(mask)) for window, mask in arrays.items()}
+        store, layout = cached.store.numpy(), cached.layout
+        if layout.span > store.shape[4]:  # the kernels check no bounds
+            raise IndexError(f"{layout.span} slots are in use, of a cache of {store.shape[4]}")
+        lengths, block = layout.lengths.numpy(), layout.block
+        depths, visible = (each.numpy().copy() for each in (block.depths, block.visible))
+        slots, cos, sin = kernels.place(lengths, depths, tokens, *self._rope)
+        masks = {}
+        for window in set(shape.windows):
+            mask = kernels.mask(lengths, depths, visible, layout.span, window or 0)
+            masks[window] = mask, extents(mask)
 
         tapped = []
         for index, (layer, window) in enumerate(zip(self._layers, shape.windows, strict=True)):

@@ -56,11 +56,58 @@ def gate(gate_up: Array, out: Array) -> None:
 
 
 @kernel
+def place(
+    lengths: NDArray[np.int64],  # [rows]
+    depths: NDArray[np.int64],  # [rows, scratch slots]
+    tokens: int,
+    frequencies: Array,
+    amplitude: np.float32,
+) -> tuple[NDArray[np.int64], Array, Array]:
+    """`Layout.slots`, and the cosines and sines of `Rope.at` as [rows * tokens, head_dim / 2]."""
+    rows, earlier = len(lengths), depths.shape[1] - tokens
+    slots = np.empty((rows, tokens), np.int64)
+    cos, sin = (
+        np.empty((rows * tokens, len(frequencies)), f32),
+        np.empty((rows * tokens, len(frequencies)), f32),
+    )
+    for flat in range(rows * tokens):
+        row, token = divmod(flat, tokens)
+        slots[row, token] = lengths[row] + earlier + token
+        for i in range(len(frequencies)):
+            angle = f32(lengths[row] + depths[row, earlier + token]) * frequencies[i]
+            cos[flat, i], sin[flat, i] = np.cos(angle) * amplitude, np.sin(angle) * amplitude
+    return slots, cos, sin
+
+
+@kernel
+def mask(
+    lengths: NDArray[np.int64],
+    depths: NDArray[np.int64],
+    visible: NDArray[np.bool_],  # [rows, tokens, scratch slots]
+    span: int,
+    window: int,  # 0 is none
+) -> Array:
+    """`Layout.mask`."""
+    rows, tokens, slots = visible.shape
+    out = np.full((rows, 1, tokens, span), -np.inf, f32)
+    for row in range(rows):
+        end = lengths[row]
+        for token in range(tokens):
+            oldest = end + depths[row, slots - tokens + token] - window + 1 if window else 0
+            for slot in range(max(oldest, 0), end):
+                out[row, 0, token, slot] = 0
+            for slot in range(slots):
+                if visible[row, token, slot] and end + depths[row, slot] >= oldest:
+                    out[row, 0, token, end + slot] = 0
+    return out
+
+
+@kernel
 def rotate_and_store(
     qkv: Array,  # [rows * tokens, (heads + 2 * kv_heads) * head_dim]; overwritten
     norms: Array,  # [2, head_dim] for queries and keys, or empty
     eps: float,
-    cos: Array,  # [rows * tokens, head_dim]
+    cos: Array,  # [rows * tokens, head_dim / 2]
     sin: Array,
     slots: NDArray[np.int64],  # [rows, tokens]
     store: Array,  # [layers, 2, rows or more, kv_heads, capacity, head_dim]
@@ -83,8 +130,8 @@ def rotate_and_store(
                     out = store[layer, 0, row, head - heads, slot]
                 for i in range(half):
                     j = i + half
-                    out[i] = vector[i] * cos[flat, i] + vector[j] * sin[flat, i]
-                    out[j] = vector[j] * cos[flat, j] + vector[i] * sin[flat, j]
+                    out[i] = vector[i] * cos[flat, i] - vector[j] * sin[flat, i]
+                    out[j] = vector[j] * cos[flat, i] + vector[i] * sin[flat, i]
             for head in range(kv_heads):
                 start = (heads + kv_heads + head) * size
                 for i in range(size):

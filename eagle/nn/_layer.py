@@ -14,7 +14,9 @@ from eagle.nn._small_ops import PLAIN_OPS
 class Attend(Protocol):
     """What the tokens see: a cache and a tree when decoding, a whole text when training."""
 
-    positions: Tensor  # [rows, tokens]
+    @property
+    def positions(self) -> Tensor:
+        """[rows, tokens]"""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Arguments and result are [rows, heads, tokens, head_dim]."""

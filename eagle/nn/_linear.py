@@ -45,6 +45,17 @@ def frozen_linear(weight: Tensor, bias: Tensor | None, kernels: Sequence[str]) -
     return PackedLinear(kernel, _KERNELS[kernel](weight.detach(), bias))
 
 
+def rounded_linear(weight: Tensor, kernels: Sequence[str]) -> PackedLinear:
+    """For a drafter alone: eight bits for a weight, where a kernel can read them."""
+    if "panels" not in kernels or not _suits("panels", weight):
+        return frozen_linear(weight, None, kernels)
+    from eagle.nn._panels import Panels
+
+    scales = weight.abs().amax(1).clamp_(min=1e-30) / 127
+    product = Panels((weight / scales[:, None]).round_().to(torch.int8), None)
+    return PackedLinear("panels", lambda inputs: product(inputs).mul_(scales))
+
+
 def kernels_in(module: nn.Module) -> list[str]:
     return sorted({part.kernel for part in module.modules() if isinstance(part, PackedLinear)})
 

@@ -119,26 +119,41 @@ class Layout:
     """One forward's positions, slots and masks, worked out once for all layers."""
 
     def __init__(self, cache: SlotCache, block: Block) -> None:
-        _, tokens, slots = block.visible.shape
-        ends = cache.lengths[:, None]
-        self.span = cache.span or max(cache.host_lengths) + slots  # the slots in use
-        self._all = torch.arange(self.span, device=ends.device)
-        self.scratch, self._scratch_positions = ends + self._all[:slots], ends + block.depths
-        self.positions = self._scratch_positions[:, -tokens:]  # [rows, tokens]
-        self.slots = self.scratch[:, -tokens:].contiguous()  # [rows, tokens] the block's places
-        self._ends, self._block = ends, block
+        self.lengths, self.block = cache.lengths, block
+        self.span = cache.span or max(cache.host_lengths) + block.depths.shape[1]  # slots in use
+        self._tokens = block.visible.shape[1]
+
+    @cached_property
+    def scratch(self) -> Tensor:
+        """[rows, slots] the scratch slots in use."""
+        return self.lengths[:, None] + self._all[: self.block.depths.shape[1]]
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[rows, tokens] the block's own."""
+        return self.scratch[:, -self._tokens :]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[rows, tokens]"""
+        return self.lengths[:, None] + self.block.depths[:, -self._tokens :]
+
+    @cached_property
+    def _all(self) -> Tensor:
+        return torch.arange(self.span, device=self.lengths.device)
 
     @cached_property
     def _visible(self) -> Tensor:
         """[rows, tokens, span]"""
-        tokens = self.slots.shape[1]
-        prefix = (self._all < self._ends)[:, None].repeat(1, tokens, 1)
-        return prefix.scatter_(2, self.scratch[:, None].expand(-1, tokens, -1), self._block.visible)
+        prefix = (self._all < self.lengths[:, None])[:, None].repeat(1, self._tokens, 1)
+        places = self.scratch[:, None].expand(-1, self._tokens, -1)
+        return prefix.scatter_(2, places, self.block.visible)
 
     def mask(self, window: int | None, dtype: torch.dtype, hidden: float = -torch.inf) -> Tensor:
         """[rows, 1, tokens, span], additive."""
         seen = self._visible
         if window is not None:  # it counts positions, and a node's slot is not its position
-            keys = self._all.repeat(len(seen), 1).scatter_(1, self.scratch, self._scratch_positions)
+            scratch_positions = self.lengths[:, None] + self.block.depths
+            keys = self._all.repeat(len(seen), 1).scatter_(1, self.scratch, scratch_positions)
             seen = seen & (self.positions[:, :, None] - keys[:, None] < window)
         return torch.full_like(seen, hidden, dtype=dtype).masked_fill_(seen, 0.0)[:, None]

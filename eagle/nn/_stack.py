@@ -33,9 +33,9 @@ class LayerStack(nn.ModuleList):
 
     def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> list[Tensor]:
         """The inputs of the layers in `taps`, then the last layer's output."""
-        rotation = self._rope.at(attend.positions, hidden.dtype)
         if self.fused and isinstance(attend, CachedAttention):
-            return self.fused(hidden, rotation, attend, taps)
+            return self.fused(hidden, attend, taps)
+        rotation = self._rope.at(attend.positions, hidden.dtype)
         tapped = []
         for index, layer in enumerate(self):
             if index in taps:

@@ -1,9 +1,11 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import chisquare, kstest
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from eagle.core._noise import Noise, derive_seed
+from eagle.core._ranking import first_largest, largest
 from eagle.core._sampling import Sampler
 
 
@@ -43,3 +45,21 @@ def test_noise_set_apart_is_new_in_every_round():
 
 def test_neighbouring_keys_give_unrelated_seeds():
     assert len({derive_seed(seed, place) for seed in range(30) for place in range(30)}) == 900
+
+
+@given(st.sampled_from([7, 1024, 5120]), st.integers(1, 7), st.sampled_from([3, 10**6]))
+def test_the_ranking_shortcuts_find_what_torch_does(size, count, distinct):
+    scores = torch.randint(distinct, (2, 3, size)).float().log()  # with ties and -inf
+    values, places = largest(scores, count)
+    assert torch.equal(values, scores.topk(count).values)
+    assert torch.equal(values, scores.gather(2, places))
+    assert (places.sort().values.diff() > 0).all()
+    assert torch.equal(first_largest(scores, may_read=True), scores.argmax(-1))
+
+
+def test_the_noise_is_gumbel_and_independent_across_tokens_and_positions():
+    noise = Noise([3] * 400, range(400), 500, "cpu").after(0).double()
+    assert kstest(noise.flatten(), "gumbel_r").pvalue > 0.001
+    assert chisquare(noise.view(-1, 10).argmax(1).bincount()).pvalue > 0.001
+    for table in (noise, noise.T):
+        assert table.corrcoef().triu(1).abs().max() < 6 / table.shape[1] ** 0.5

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from eagle.core._block import Block
 from eagle.nn import _kernels, _linear
 from eagle.nn._attention_kernel import attend, extents
-from eagle.nn._linear import CPU_KERNELS, frozen_linear
+from eagle.nn._linear import CPU_KERNELS, frozen_linear, rounded_linear
 from eagle.nn._panels import Panels
 from tests import support
 
@@ -115,3 +115,16 @@ def test_fused_layers_equal_their_definition(tiny, variant, tokens, lengths):
         results.append((decoder.verify(text[:, -tokens:], block, cache).features, cache.store))
     assert model.models.decoder.layers.fused is not None
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+def test_a_drafters_rounded_weights_keep_each_rows_scale():
+    weight, inputs = torch.randn(40, 64) * torch.logspace(-3, 3, 40)[:, None], torch.randn(50, 64)
+    rounded, exact = rounded_linear(weight, CPU_KERNELS)(inputs), F.linear(inputs, weight)
+    errors = (rounded - exact).norm(dim=0) / exact.norm(dim=0)
+    assert 1e-3 < errors.min() < errors.max() < 0.015
+    assert torch.equal(rounded_linear(weight, ())(inputs), exact)
+
+
+def test_a_block_past_the_caches_end_is_an_error(toy):
+    with pytest.raises(IndexError, match="5 slots are in use"):
+        toy.decoder.prefill(torch.ones(1, 5, dtype=torch.long), [5], toy.decoder.new_cache(1, 4))
