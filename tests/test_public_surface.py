@@ -45,12 +45,14 @@ SIGNATURES = {
     drafters.Drafting.guess: "self",
     drafters.Drafting.descend: "self parents tokens",
     drafters.Drafting.keep_rows: "self rows",
+    drafters.Drafting.join: "self other",
     EaModel.eagenerate: GENERATE,
     EaModel.naivegenerate: GENERATE,
     EaModel.ea_generate: GENERATE,
 }
 TARGET = (
     " base-model-path basepath model-path chat-template device dtype backend device-map kernels"
+    " graphs no-graphs attention compile"
 )
 DRAFT = """ drafter ea-model-path taps tree levels nodes width total-token depth top-k tree-choices
     drafter-path schedule confidence-threshold greedy-draft min-probability min-to-expand"""
@@ -76,11 +78,12 @@ FLAGS = {
     "equal": "base-model-path allow-ties json bench-name question-file chat-template device dtype",
     "report": "base bench-name question-file output max-answers",
     "bench": "max-new-tokens peers no-peers no-fixed-trees json" + QUESTIONS + TARGET + DRAFT,
-    "distill": """output prompts data data-config data-split count batch-size max-prompt-tokens"""
+    "distill": """output prompts data data-config data-split count batch-size max-prompt-tokens
+        feature-dir feature-dtype taps"""
     + TARGET
     + SAMPLING,
     "train": TRAINING + TARGET,
-    "check": TRAINING + TARGET,
+    "check": "report-file " + TRAINING + TARGET,
     "export": "to output-dir base-model-path taps",
 }
 

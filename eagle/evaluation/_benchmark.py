@@ -55,10 +55,11 @@ def benchmark(
         kept = ("drafter", "ea_model_path", "drafter_path", "taps")
         own = {name: getattr(method.draft, name) for name in kept}
         drafts |= {name: DraftOptions(**own, **tree) for name, tree in _FIXED_TREES.items()}
-    for name, draft in drafts.items():
-        arms[name] = partial(_run_ours, Method(method.models, draft, method.sampling))
-    if method.shape:
-        arms["speculative"] = partial(_run_ours, method)
+    ours = {name: Method(method.models, draft, method.sampling) for name, draft in drafts.items()}
+    for name, each in (ours | ({"speculative": method} if method.shape else {})).items():
+        arms[name] = partial(_run_ours, each)
+        for request in requests if method.models.graphs else ():  # capture every bucket now
+            each.engine.generate([request])
     for arm in arms.values():
         arm(replace(requests[0], max_new_tokens=min(WARM_UP_TOKENS, longest.max_new_tokens)))
 
