@@ -65,6 +65,7 @@ class Drafter(ABC):
     taps: Sequence[int] = ()  # the target's layers whose inputs it reads
     vocabulary: Container[int] | None = None  # the tokens that it is able to draft; None is all
     abstains: bool = False  # it often has no guess, so a tree is cut where the guesses end
+    noise_share: float = 1.0  # of the target's noise, when its guesses are ranked for sampling
     joins: bool = False  # it defines `Drafting.join`, so a batch is refilled as its rows finish
 
     @abstractmethod

@@ -55,7 +55,11 @@ class FixedDrafting(Drafting):
 
 
 class FixedDrafter(Drafter):
+    """A trained head."""
+
     joins = True
+    # A head's doubt about the target fattens its tail, where the full noise would pick too often.
+    noise_share = 0.75
 
     @abstractmethod
     def start(self, rows: int, capacity: int) -> FixedDrafting: ...

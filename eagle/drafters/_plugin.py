@@ -57,6 +57,7 @@ class CheckedDrafter(Drafter):
         self._drafter = kind(context) if inspect.signature(kind).parameters else kind()
         self.taps, self.vocabulary = self._drafter.taps, self._drafter.vocabulary
         self.abstains, self.joins = self._drafter.abstains, self._drafter.joins
+        self.noise_share = self._drafter.noise_share
 
     def start(self, rows: int, capacity: int) -> Drafting:
         return _CheckedDrafting(self, self._drafter.start(rows, capacity))

@@ -13,7 +13,6 @@ from eagle.core._noise import Noise
 from eagle.core._protocols import TreePolicy
 from eagle.core._sampling import Sampler
 from eagle.core._tree import Tree
-from eagle.engine._picking import Picker
 from eagle.engine._segments import Run
 from eagle.engine._speculation import Proposer, Seconds, Speculation
 from eagle.engine._walks import Settled, Walk
@@ -25,7 +24,8 @@ class FixedProposer(Proposer):
     def __init__(self, speculation: Speculation, rows: int, longest: int, run: Run) -> None:
         super().__init__(speculation, rows, longest)
         self._run = run
-        (self._drafting,) = cast(list[FixedDrafting], self._draftings.values())
+        (self._name,) = self._draftings
+        self._drafting = cast(FixedDrafting, self._draftings[self._name])
         self._chooser = speculation.policy if isinstance(speculation.policy, Chooser) else None
         self._policy: TreePolicy | None = cast(TreePolicy, speculation.policy)
         self._absorbed: Tensor | None = None
@@ -44,10 +44,9 @@ class FixedProposer(Proposer):
 
         def segment(roots: Tensor, states: Tensor, keys: Tensor | None) -> Tree:
             drafting.start_at(states)
-            noisy = Picker(
-                drafting, speculation.picking, sampler.without_reads(), noise.using(keys)
+            return policy.grow(
+                roots, self._picker(self._name, sampler.without_reads(), noise.using(keys))
             )
-            return policy.grow(roots, noisy)
 
         inputs = roots, drafting.states, None if sampler.is_greedy else noise.keys(policy.levels)
         key = "grow", policy, sampler

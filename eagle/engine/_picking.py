@@ -17,9 +17,14 @@ class Picker:
     """The `Frontier` of one round."""
 
     def __init__(
-        self, drafting: Drafting, picking: Picking, sampler: Sampler, noise: Noise
+        self,
+        drafting: Drafting,
+        picking: Picking,
+        sampler: Sampler,
+        noise: Noise,
+        noise_share: float,
     ) -> None:
-        self._drafting, self._sampler = drafting, sampler
+        self._drafting, self._sampler, self._noise_share = drafting, sampler, noise_share
         self._picking = "likeliest" if sampler.is_greedy else picking
         self._noise = noise.apart("draft") if self._picking == "sampled" else noise
         self._depth = 0
@@ -57,10 +62,14 @@ class Picker:
 
         Normalized, it is the drafter's confidence once the noise is known.
         """
-        noise = self._noise.after(self._depth)[:, None].expand(
-            -1, guess.log_probabilities.shape[1], -1
+        noise = self._noise.after(self._depth)[:, None]
+        if guess.tokens is not None and guess.tokens.dim() == 1:
+            noise = noise.index_select(2, guess.tokens)
+        else:
+            noise = noise.expand(-1, guess.log_probabilities.shape[1], -1).gather(2, _ids(guess))
+        scores = self._sampler.filtered(guess.log_probabilities).add_(
+            noise, alpha=self._noise_share
         )
-        scores = self._sampler.filtered(guess.log_probabilities) + noise.gather(2, _ids(guess))
         return (scores * self._sampler.temperature).log_softmax(-1) + _log_mass(guess)
 
     def _sample(self, guess: Guess, count: int) -> tuple[Tensor, Tensor]:

@@ -81,12 +81,9 @@ class Proposer:
             self.controller.prepare(workload, time_verifying)
 
     def propose(self, roots: Tensor, sampler: Sampler, noise: Noise, clock: Clock) -> Tree:
-        policy, picking = self._speculation.policy, self._speculation.picking
+        policy = self._speculation.policy
         assert not isinstance(policy, Chooser)
-        pickers = {
-            name: Picker(drafting, picking, sampler, noise)
-            for name, drafting in self._draftings.items()
-        }
+        pickers = {name: self._picker(name, sampler, noise) for name in self._draftings}
         if isinstance(policy, Controller):
             self.offers = Offers(pickers, roots)
             return policy.grow(roots, self.offers, clock)
@@ -129,6 +126,10 @@ class Proposer:
         for drafting in self._draftings.values():
             drafting.keep_rows(rows)
         self.schedules = [self.schedules[row] for row in rows] if self.schedules else []
+
+    def _picker(self, name: str, sampler: Sampler, noise: Noise) -> Picker:
+        picking, share = self._speculation.picking, self._speculation.drafters[name].noise_share
+        return Picker(self._draftings[name], picking, sampler, noise, share)
 
     def _limits(self, roots: Tensor) -> Limits | None:
         if self.schedules:
