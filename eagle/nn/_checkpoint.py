@@ -44,7 +44,12 @@ def locate(name: str) -> Path:
 def _download(name: str, patterns: Sequence[str]) -> Path:
     try:
         with disable_progress_bars() if _is_cached(name) else nullcontext():
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+            # A mirror may list one commit as main and serve another, so ask for the one it serves.
+            commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+            files = list(patterns)
+            return Path(
+                huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=files)
+            )
     except HFValidationError:
         raise EagleError(f"{name} is not a folder, nor a Hub id like owner/model") from None
     except OSError as error:
