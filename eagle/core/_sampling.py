@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,12 +54,22 @@ def _ids(tokens: tuple[int, ...], device: torch.device) -> Tensor:
         return torch.tensor(tokens, device=device)
 
 
-def _nucleus(probabilities: Tensor, mass: float, guesses: bool) -> Tensor:
-    """Mark the fewest likeliest tokens that hold `mass`."""
-    vocab = probabilities.shape[-1]
-    # On a CPU a full sort costs as much as a node's forward, and the nucleus is usually small.
-    best = probabilities.topk(min(_NUCLEUS_GUESS, vocab)) if guesses else None
-    if best is None or (best.values.sum(-1) < mass).any():
-        best = probabilities.topk(vocab)
-    needed = best.values.cumsum(-1) - best.values < mass
-    return torch.zeros_like(probabilities, dtype=torch.bool).scatter_(-1, best.indices, needed)
+def _nucleus(probabilities: Tensor, mass: float, may_read: bool) -> Tensor:
+    """Mark the fewest likeliest tokens that hold `mass`; of equal ones, the first."""
+    best = _likeliest(probabilities, mass) if may_read else probabilities.sort(-1, True).values
+    count = (best.cumsum(-1) - best < mass).sum(-1, keepdim=True)
+    least = best.gather(-1, (count - 1).clamp_(min=0))  # none, where the logits overflowed
+    kept = probabilities >= least
+    spare = kept.sum(-1, keepdim=True, dtype=torch.int32) - count
+    if may_read and not spare.any():
+        return kept
+    ties = (probabilities == least).cumsum(-1, dtype=torch.int32)
+    return kept & ((probabilities > least) | (ties <= ties[..., -1:] - spare))
+
+
+def _likeliest(probabilities: Tensor, mass: float) -> Tensor:
+    """Enough to hold `mass`, falling. On a CPU torch's sort costs as much as a node's forward."""
+    best = probabilities.topk(min(_NUCLEUS_GUESS, probabilities.shape[-1])).values
+    if (best.sum(-1) >= mass).all():
+        return best
+    return torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,6 +24,15 @@ def test_the_filters_keep_what_transformers_keeps(seed, vocab, temperature, top_
     expected = TopPLogitsWarper(top_p)(None, expected) if top_p < 1 else expected
     scores = Sampler(temperature, top_p, top_k).filtered(logits[None])[0]
     torch.testing.assert_close(scores.softmax(-1), expected.softmax(-1))
+
+
+@pytest.mark.parametrize("may_read", [True, False])
+@pytest.mark.parametrize("vocab", [10, 2000])
+def test_of_equal_tokens_the_nucleus_takes_the_first_and_no_more_than_it_needs(vocab, may_read):
+    probabilities = torch.full((1, vocab), 0.5 / (vocab - 1))
+    probabilities[0, -1] = 0.5
+    kept = Sampler(1.0, 0.75, may_read=may_read).filtered(probabilities.log()).isfinite()
+    assert kept[0].nonzero()[:, 0].tolist() == [*range(vocab // 2), vocab - 1]
 
 
 def test_noise_depends_on_seed_and_position_alone():
