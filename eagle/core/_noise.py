@@ -23,6 +23,7 @@ class Noise:
         self, seeds: Sequence[int], positions: Sequence[int], vocab: int, device: torch.device
     ) -> None:
         """`positions` are those of each row's next token."""
+        self.seeds = seeds
         self._places = list(zip(seeds, positions, strict=True))
         self.vocab, self._device = vocab, device
         self._drawn: dict[int, Tensor] = {}

@@ -35,6 +35,7 @@ class Engine:
     scores: bool = False  # sum the output's log-probability under the target
     clock: Clock = time.perf_counter
     taps: Sequence[int] = ()  # whose inputs to remember, where no drafter decides that
+    together: bool = False  # the rule must see all rows at once, so they share one prefill
     graphs: Graphs | None = None  # the target's caches must then be `FixedCache`s
     fixed_rule: bool = False  # `accept` reads nothing back when sampling; greedy, no rule does
 
@@ -91,7 +92,7 @@ class Engine:
 
     @property
     def _joins(self) -> bool:
-        return self.speculation is None or self.speculation.joins
+        return not self.together and (self.speculation is None or self.speculation.joins)
 
     def _refilled(self, batch: Batch | None, rows: Sequence[Generation]) -> Batch | None:
         unfinished = [row for row in rows if row.stop_reason is None]

@@ -38,7 +38,7 @@ class Lockstep:
         return self._lengths.get(generation.request.seed) == len(generation.tokens)
 
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        at_work = self._at_work().nonzero()[:, 0]  # the engine's rows
+        at_work = self.ids.new_tensor(noise.seeds)  # the engine's rows, in its own order
         rows = torch.arange(len(at_work), device=logits.device)
         node, token = torch.zeros_like(rows), torch.zeros_like(rows)
         walking = torch.ones_like(rows, dtype=torch.bool)

@@ -61,7 +61,8 @@ class Speculator:
         rule = Lockstep(
             input_ids, logits_processor, stopping_criteria, generation_config, room, stream_to
         )
-        engine = replace(engine, accept=rule, stops=replace(engine.stops, criteria=rule.has_ended))
+        stops = replace(engine.stops, criteria=rule.has_ended)
+        engine = replace(engine, accept=rule, stops=stops, together=True)
         requests = [Request(prompt, max(room, 0), row) for row, prompt in enumerate(prompts)]
         try:
             if stream_to is not None:

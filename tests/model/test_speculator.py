@@ -13,6 +13,9 @@ RAGGED = {
     "input_ids": torch.tensor([[0, 0, 9, 88, 8], [40, 19, 32, 86, 56]]),
     "attention_mask": torch.tensor([[0, 0, 1, 1, 1], [1] * 5]),
 }
+# The engine would prefill these apart, and moves the last row into the place of one that ends.
+_UNEVEN = torch.tensor([[0] * (90 - n) + list(range(1, n + 1)) for n in (3, 90, 7, 2)])
+UNEVEN = {"input_ids": _UNEVEN, "attention_mask": (_UNEVEN > 0).long()}
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +53,13 @@ def test_the_ids_are_stock_generates(model, inputs, options):
     stock, ours = both(model, speculator, **inputs, **options)
     assert ours.tolist() == stock.tolist()
     assert max(max(row, default=0) for row in speculator.accept_lengths) > 1
+
+
+@pytest.mark.parametrize("first_eos", range(3))
+def test_rows_of_very_unequal_lengths_keep_their_places(model, first_eos):
+    speculator = Speculator(ea_model_path=TOY / "eagle3", nodes=20)
+    stock, ours = both(model, speculator, **UNEVEN, eos_token_id=list(range(first_eos, 96, 11)))
+    assert ours.tolist() == stock.tolist()
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "gemma2", "bloom", "mamba"])
