@@ -120,6 +120,14 @@ class Models:
         key = (head.name, head.fingerprint(), head.config.taps_in(self.target.shape))
         return self.shared(key, partial(self._load_head, head))
 
+    def lent_lm_head(self, ids: Tensor) -> Callable[[Tensor], Tensor]:
+        """The logits of `ids`, for a head without an output layer. A part is a rounded copy."""
+        if torch.equal(ids, torch.arange(self.target.shape.vocab_size)):
+            return self.decoder.logits
+        placement = self.draft_placement
+        rows = self.lm_head()[ids].to(placement.device, placement.dtype)
+        return rounded_linear(rows, placement.kernels)
+
     def _load_head(self, head: AnyStored) -> Drafter:
         placement = self.draft_placement
         device, dtype = placement.device, placement.dtype
@@ -127,15 +135,12 @@ class Models:
         if isinstance(module, StepHead):
             return StepDrafter(module, None if ids is None else ids.to(device))
         assert isinstance(module, AttentionHead)
-        embed, logits = self.decoder.embed, self.decoder.logits
+        embed = self.decoder.embed
         if (embeddings := head.embeddings()) is not None:
             embed = partial(_look_up, embeddings.to(device), dtype)
-        if module.lm_head is not None:
-            logits = module.lm_head
-        elif ids is not None:
-            logits = rounded_linear(self.lm_head()[ids].to(device, dtype), placement.kernels)
         if ids is None:
             ids = torch.arange(self.target.shape.vocab_size)
+        logits = self.lent_lm_head(ids) if module.lm_head is None else module.lm_head
         taps = head.config.taps_in(self.target.shape)
         drafter = EagleDrafter(module, embed, logits, ids.to(device), dtype, taps)
         if isinstance(self.decoder, LlamaDecoder):  # the fast paths that passed its check

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from rich.text import Text
 from torch import Tensor
@@ -208,8 +207,8 @@ def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) 
         )
     )
     trained = folded(head).float().to(device)
-    layers = [each.weight for each in trained.output_layers()]
-    layers = layers or [models.lm_head()[setup.vocabulary.ids]]
+    own = trained.output_layers()
+    layers = own or [models.lent_lm_head(setup.vocabulary.ids)]
     gap = 0.0
     for level, guesses in enumerate(
         readouts(trained, models.embeddings(), tokens, features, levels)
@@ -217,7 +216,8 @@ def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) 
         column = known - 1 + level
         if level:
             drafting.descend(torch.zeros_like(tokens[:, :1]), tokens[:, column, None])
-        logits = F.linear(guesses[0, column], of_level(layers, level).to(guesses))
+        guess = guesses[0, column]
+        logits = of_level(layers, level)(guess if own else guess.to(dtype)).float()
         best = drafting.guess().log_probabilities.flatten().topk(min(8, len(logits)))
         errors = (logits.log_softmax(-1)[best.indices] - best.values).abs().nan_to_num(torch.inf)
         gap = max(gap, float(errors.max()))

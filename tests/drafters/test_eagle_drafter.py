@@ -37,7 +37,7 @@ def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy,
 
     def recording(self, *arguments):
         advance(self, *arguments)
-        guesses.append((self._cache.host_lengths[0], model.head.readout(self._states)))
+        guesses.append((self.cache.host_lengths[0], model.head.readout(self.states)))
 
     monkeypatch.setattr(EagleDrafting, "advance", recording)
     prompt = [40, 19, 32, 86]

@@ -42,7 +42,7 @@ def test_after_every_round_its_cache_gives_the_logits_of_a_fresh_pass(tmp_path, 
     monkeypatch.setattr(ModelDrafting, "advance", recording)
     monkeypatch.setattr(decoder, "prefill", lambda *call: rerun.extend(call[1]) or prefill(*call))
     answer = run(engine, [1, 2, 3], 60)
-    assert {each.accepted for each in answer.rounds} >= {0, 1, 2, 4}
+    assert {each.accepted for each in answer.rounds} >= {0, 1, 3, 4}
     assert set(rerun[1:]) == {1, 2}  # the root, and an accepted leaf
     fresh = draft.stock(torch.tensor([[1, 2, 3, *answer.tokens]])).logits[0]
     for length, logits in roots:

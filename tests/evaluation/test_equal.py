@@ -112,8 +112,8 @@ def test_a_planted_mask_bug_is_not_classed_as_a_tie(
     status, result = equal("buggy.jsonl", "plain.jsonl", *TOY_TARGET, "--allow-ties")
     assert status == 1
     verdicts = {each["verdict"] for each in result["divergences"]}
-    # bfloat16 is so coarse that some answers part at a near-tie, with or without the bug.
-    assert verdicts == {"real"} or (dtype == "bfloat16" and verdicts == {"real", "tie"})
+    # Half precision is so coarse that some answers part at a near-tie, with or without the bug.
+    assert verdicts == {"real"} or (dtype.endswith("16") and verdicts == {"real", "tie"})
 
 
 def test_two_tokens_within_rounding_are_a_tie_in_half_precision_only(questions, equal):

@@ -79,7 +79,7 @@ def test_features_that_overflow_name_their_conversation_and_write_no_shard(tiny,
     save_file(tensors, folder / "model.safetensors")
     write_lines("data.jsonl", [conversation("hi", "there")])
     message = refusal(capsys, *TRAIN, "--base-model-path", folder, "--data", "data.jsonl")
-    assert "data.jsonl, line 1 are not finite in torch.float16; try --feature-dtype" in message
+    assert "data.jsonl, line 1 are not finite in float16; try --feature-dtype" in message
     assert not [*Path("head").rglob("*.safetensors"), *Path("head").rglob("*.pt")]
 
 
