@@ -13,6 +13,7 @@ from torch import Tensor
 from eagle._errors import require
 from eagle.core._block import take
 from eagle.core._protocols import Output, Reach
+from eagle.nn._sdpa import changing_shapes
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # by release and family
 _LOGIT_FACTORS = {"logit_scale": 1, "logits_scaling": -1}  # Cohere multiplies, Granite divides
@@ -69,7 +70,7 @@ class StockDecoder:
             states.append(arguments[0])
             return None if scored is None else take(arguments[0], scored.to(arguments[0].device))
 
-        with self._output_layer.register_forward_pre_hook(intercept):
+        with self._output_layer.register_forward_pre_hook(intercept), changing_shapes():
             result = self.model(input_ids=tokens, output_hidden_states=bool(taps), **inputs)
         require(len(states) == 1, "the model does not call its output layer once in a forward")
         parts = [*(result.hidden_states[layer] for layer in taps), *states]

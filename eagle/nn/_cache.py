@@ -1,6 +1,7 @@
 """A preallocated key-value cache: write tentatively, then commit what was accepted."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from eagle.core._block import Block
 from eagle.nn._architecture import Architecture
+from eagle.nn._sdpa import changing_shapes
 from eagle.nn._slots import Layout, SlotCache
 
 Attention = Callable[["KVCache", Block], "CachedAttention"]
@@ -40,6 +42,7 @@ class CachedAttention:
     def __init__(self, cache: KVCache, block: Block) -> None:
         self.layout, self.store = Layout(cache, block), cache.store
         self.windows, self._group = cache.windows, cache.group
+        self._grows = cache.span is None
 
     @property
     def positions(self) -> Tensor:
@@ -56,9 +59,9 @@ class CachedAttention:
         # The heads that share a key head go in as further tokens. With a mask, a GPU's kernels for
         # grouped heads would copy the keys for each of them.
         folded = query.unflatten(1, (-1, self._group)).flatten(2, 3)
-        mixed = F.scaled_dot_product_attention(
-            folded, keys, values, self._masks[self.windows[layer]]
-        )
+        mask = self._masks[self.windows[layer]]
+        with changing_shapes() if self._grows else nullcontext():
+            mixed = F.scaled_dot_product_attention(folded, keys, values, mask)
         return mixed.unflatten(2, (self._group, -1)).flatten(1, 2)
 
     @cached_property

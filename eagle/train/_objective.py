@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from eagle.heads._head import AttentionHead, Head, StepHead
 from eagle.nn._flash import Causal, torch_causal
+from eagle.nn._sdpa import changing_shapes
 from eagle.train._batches import Batch
 from eagle.train._conditioning import Scales
 from eagle.train._options import Hyperparameters
@@ -112,7 +113,8 @@ class Objective(nn.Module):
         weights, wanted = batch.weights[counted] * reached, batch.next_features[counted]
         inputs = self._embeddings, batch.next_tokens, batch.features.to(dtype)
         unrolled = readouts(self.head, *inputs, levels, self._causal)
-        guesses = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
+        with changing_shapes():
+            guesses = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
 
         feature_sums = weights.new_zeros(levels)
         if isinstance(self.head, AttentionHead):
