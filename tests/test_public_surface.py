@@ -67,7 +67,7 @@ TRAINING = """output-dir cpdir savedir recipe save-every wandb wandb-project dee
     draft-vocab-size no-rope-scaling no-fc-bias taps fc-norm norm-output max-length held-out epochs
     max-steps batch-size bs gradient-accumulation-steps optimizer lr lr-schedule warmup-steps betas
     weight-decay max-grad-norm token-weight tv-weight feature-weight prompt-weight loss-vocab-size
-    unroll level-decay feature-noise train-lm-head save-dtype eval-prompts eval-tokens seed"""
+    unroll level-decay feature-noise train-lm-head bf16 save-dtype eval-prompts eval-tokens seed"""
 FLAGS = {
     "demo": "output-dir max-new-tokens ea-model-path" + TARGET,
     "generate": TARGET + DRAFT + SAMPLING,

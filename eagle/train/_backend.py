@@ -50,17 +50,19 @@ class TorchBackend:
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
         self._objective, self._max_norm = objective, settings.max_grad_norm or torch.inf
+        self._dtype = torch.bfloat16 if settings.bf16 else torch.float32
         matrices, others = split_parameters(objective)
         if settings.optimizer == "adamw":
             self._optimizers = [adamw(matrices, others, settings)]
         else:
-            muon = Muon(matrices, settings.lr, settings.weight_decay)
+            muon = Muon(matrices, settings.lr, settings.weight_decay, self._dtype)
             self._optimizers = [muon, adamw([], others, settings)]
 
     def step(self, batches: Iterable[Batch], rate: float) -> Tensor:
         parts = []
         for batch in batches:
-            loss, sums = self._objective(batch)
+            cast = {name: each.to(self._dtype) for name, each in self._objective.named_parameters()}
+            loss, sums = torch.func.functional_call(self._objective, cast, (batch,))
             loss.backward()
             parts.append(sums)
         nn.utils.clip_grad_norm_(self._objective.parameters(), self._max_norm)

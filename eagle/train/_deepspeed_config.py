@@ -82,6 +82,8 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
     for name, automatic in (("fp16", False), ("bf16", bf16)):
         written = _enabled(config, name)
         enabled = automatic if written == "auto" else written == "true"
+        if settings.bf16:
+            enabled = name == "bf16"
         if enabled and (name, device) == ("fp16", "cpu"):
             logging.getLogger(__name__).warning("a CPU has no fp16 training; using float32")
             enabled = False

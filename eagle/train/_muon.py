@@ -1,6 +1,6 @@
 """Muon (Jordan et al., 2024): momentum, orthogonalized before it is applied to a matrix.
 
-torch.optim.Muon iterates in bfloat16, which most CPUs emulate many times more slowly.
+torch.optim.Muon always iterates in bfloat16, which most CPUs emulate many times more slowly.
 """
 
 from collections.abc import Iterable
@@ -15,8 +15,11 @@ _ITERATIONS = 5
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+        self._dtype = dtype  # of the iteration
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -26,7 +29,7 @@ class Muon(torch.optim.Optimizer):
                 if not state:
                     state["momentum"] = torch.zeros_like(matrix)
                 momentum = state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
-                update = orthogonalize(matrix.grad.lerp(momentum, _MOMENTUM))
+                update = orthogonalize(matrix.grad.lerp(momentum, _MOMENTUM).to(self._dtype))
                 # Scaled to the size of an AdamW update, so that one rate serves both.
                 size = 0.2 * max(matrix.shape) ** 0.5
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])

@@ -101,6 +101,8 @@ class Hyperparameters:
     """Gaussian noise on input features, as a share of their spread."""
     train_lm_head: bool = False
     """EAGLE-3: also train the output layer, which starts as the target's."""
+    bf16: bool = False
+    """Compute in bfloat16, over float32 weights. It is faster where the device has that type."""
     save_dtype: Literal["float32", "float16", "bfloat16"] = "float16"
     """The saved weights' type. float16 lets a CPU use its fastest kernel."""
     eval_prompts: int = 16

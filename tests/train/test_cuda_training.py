@@ -30,6 +30,11 @@ def test_a_head_learns(toy, data, head, features, dtype):
     assert trained_tau(toy) > 1.5
 
 
+def test_a_head_learns_in_bfloat16(toy, data):
+    assert eagle(*TRAIN, "--bf16") == 0
+    assert trained_tau(toy) > 1.5
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("stage", [1, 2])
 def test_a_head_learns_under_deepspeed(toy, data, stage, precision):

@@ -113,6 +113,16 @@ def test_accumulation_changes_neither_loss_nor_update(data, make_trainer, head):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("head", ["eagle1", "eagle3", "medusa", "mlp"])
+def test_bfloat16_follows_float32_and_keeps_float32_weights(data, make_trainer, head):
+    trainers = [make_trainer("--head", head, "--lr", 0.01, *flag) for flag in ([], ["--bf16"])]
+    full, half = ([trainer.train_step()["loss"] for _ in range(8)] for trainer in trainers)
+    assert half != full
+    assert half == pytest.approx(full, rel=0.02)
+    assert half[-1] < half[0]
+    assert {each.dtype for each in trainers[1].head.parameters()} == {torch.float32}
+
+
 @pytest.mark.parametrize(("head", "width"), [("eagle1", 32), ("eagle3", 128)])
 def test_folding_the_scales_leaves_the_heads_output_unchanged(data, make_trainer, head, width):
     head, inputs = (

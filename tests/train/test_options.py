@@ -93,6 +93,8 @@ def test_half_precision_is_used_where_the_device_has_it(device, half):
     shipped, settings = read_config(support.ROOT / "configs/deepspeed/zero2.json"), parse().training
     assert engine_config(shipped, settings, device, half)["bf16"]["enabled"] is half
     assert engine_config(UPSTREAM, settings, device, half)["fp16"]["enabled"] is half
+    forced = engine_config(UPSTREAM, parse("--bf16").training, device, half)
+    assert (forced["bf16"]["enabled"], forced["fp16"]["enabled"]) == (True, False)
 
 
 @pytest.mark.parametrize(
