@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-ROWS = 6  # times two registers of sums leaves room for the operands, in AVX2's sixteen
-WIDE = 32 if binding.get_host_cpu_features().get("avx512f") else 16  # columns in two registers
+# A row of sums is two registers wide, and the rows fill three quarters of the registers.
+ROWS, WIDE = (12, 32) if binding.get_host_cpu_features().get("avx512f") else (6, 16)
 NARROW = 8
 
 _INDEX, _INT, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
