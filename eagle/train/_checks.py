@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -207,7 +207,7 @@ def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) 
         )
     )
     trained = folded(head).float().to(device)
-    own = trained.output_layers()
+    own: Sequence[Callable[[Tensor], Tensor]] = trained.output_layers()
     layers = own or [models.lent_lm_head(setup.vocabulary.ids)]
     gap = 0.0
     for level, guesses in enumerate(
