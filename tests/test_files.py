@@ -57,7 +57,7 @@ def test_any_bytes_give_records_or_a_message_that_names_the_file(contents):
     ("second_line", "cause"),
     [
         (b'{"question_id": 2, "turns": ["cut', "line 2: not valid JSON"),
-        (b'{"question_id": 2}', "line 2: turns: Field required"),
+        (b'{"question_id": 2}', "line 2: it has no turns"),
         (b'{"question_id": 2, "turns": ["a"], "turns": ["b"]}', "'turns' appears twice"),
         (b'{"question_id": 2, "turns": ["\\ud800"]}', "not valid Unicode"),
         (b'{"question_id": 2, "turns": ["caf\xe9"]}', "line 2: .* save the file as UTF-8"),

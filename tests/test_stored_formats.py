@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from eagle.evaluation import stats, tables
 from eagle.train.data.features import OnlineFeatures
 from tests import support
-from tests.support import TOY_FLAGS, TOY_TARGET, eagle
+from tests.support import TOY_FLAGS, TOY_TARGET, eagle, refusal
 
 STORED = support.ROOT / "tests" / "data" / "format-1"
+FORMAT_2 = STORED.with_name("format-2")
 ROUNDS = {
     "medusa": [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0, 0],
     "mlp": [1, 2, 3, 0, 3, 2, 0, 0],
@@ -44,13 +45,15 @@ def test_a_head_of_format_1_drafts_as_it_did(toy):
     assert [each.accepted for each in generation.rounds] == [4, 4, 4, 1, 0, 4, 4, 0]
 
 
-def test_a_checkpoint_and_features_of_format_1_resume_to_the_same_head(monkeypatch):
-    shutil.copytree(STORED / "interrupted", "head")
+@pytest.mark.parametrize("version", [STORED, FORMAT_2], ids=["1", "2"])
+def test_a_checkpoint_and_features_resume_to_the_same_head(monkeypatch, caplog, version):
+    shutil.copytree(version / "interrupted", "head")
     monkeypatch.setattr(
         OnlineFeatures, "read", lambda *_: pytest.fail("features were captured again")
     )
     flags = ["--data", STORED / "conversations.jsonl", "--recipe", STORED / "recipe.toml"]
     assert eagle("train", *TOY_TARGET, *flags, "--output-dir", "head") == 0
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
     resumed, whole = (load_file(f"{at}/head/model.safetensors") for at in (".", STORED))
     torch.testing.assert_close(resumed, whole, atol=2e-3, rtol=0)
     assert [line["step"] for line in support.read_lines("head/training/metrics.jsonl")] == [
@@ -58,11 +61,27 @@ def test_a_checkpoint_and_features_of_format_1_resume_to_the_same_head(monkeypat
     ]
 
 
-def test_distilled_conversations_of_format_1_resume():
-    file = shutil.copy(STORED / "distilled.jsonl", ".")
+def test_a_run_that_began_with_wrong_masks_says_so_and_continues(capsys):
+    shutil.copytree(STORED / "interrupted-with-system", "head")
+    flags = ["train", *TOY_TARGET, "--recipe", STORED / "recipe.toml", "--output-dir", "head"]
+    assert "a different data;" in refusal(capsys, *flags, "--data", STORED / "distilled.jsonl")
+    vocabulary = load_file("head/training/best/model.safetensors")["d2t"]
+    assert eagle(*flags, "--data", STORED / "conversations-with-system.jsonl") == 0
+    printed = capsys.readouterr().err
+    assert "continues with the corrected masks" in printed
+    assert "resuming after step 30" in printed
+    assert torch.equal(load_file("head/model.safetensors")["d2t"], vocabulary)
+    assert torch.load("head/training/checkpoint.pt")["step"] == 32
+
+
+@pytest.mark.parametrize("version", [STORED, FORMAT_2], ids=["1", "2"])
+def test_distilled_conversations_resume_and_train(version, caplog):
+    file = shutil.copy(version / "distilled.jsonl", ".")
     flags = ["--prompts", STORED / "conversations.jsonl", "--max-new-tokens", 5]
     assert eagle("distill", *TOY_TARGET, *flags, "-o", file) == 0
     assert [line["id"] for line in support.read_lines(file)] == [0, 1, 2, 3]
+    assert eagle("check", *TOY_TARGET, "--data", file) == 0
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("kind", ["medusa", "mlp"])

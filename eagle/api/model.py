@@ -181,10 +181,11 @@ class Model:
         """The last method is used again, so that an automatic tree keeps what it has learned."""
         options = vars(settings.draft) | vars(settings.sampling)
         key = tuple(map(registry.identity, options.values()))
-        if not (self._last and self._last[0] == key and not self._last[1].is_stale):
-            self._last = key, Method(self._models, settings.draft, settings.sampling)
-        method = self._last[1]
-        self._loaders |= {loader.key: loader for loader in method.loaders}
+        with self._models.lock:
+            if not (self._last and self._last[0] == key and not self._last[1].is_stale):
+                self._last = key, Method(self._models, settings.draft, settings.sampling)
+            method = self._last[1]
+            self._loaders |= {loader.key: loader for loader in method.loaders}
         return method
 
     def _request(self, method: Method, prompt: Prompt, system: str | None, label: str) -> Request:

@@ -43,7 +43,7 @@ class Method:
         """Return an idle engine. `settings` are further fields of `Engine`, such as `traces`."""
         models = self.models
         parts = models.decoder, self.speculation, self.rule, models.stops, self.sampling
-        return replace(Engine(*parts, graphs=models.graphs), **settings)
+        return replace(Engine(*parts, graphs=models.graphs, lock=models.lock), **settings)
 
     def request(self, prompt: list[int], label: str = "the prompt", **changes: Any) -> Request:
         """Return a checked request with this method's sampling, apart from `changes`."""

@@ -1,6 +1,7 @@
 """The `eagle check` command."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from itertools import chain, count
 from pathlib import Path
@@ -47,7 +48,7 @@ def _check_training(arguments: Sequence[str], program: str) -> None:
     from eagle.train import checks
     from eagle.train.setup import Setup
 
-    setup = Setup(options)
+    setup = Setup(options, audits=math.inf)
     checks.report(checks.check_plan(setup))
     head, _ = setup.first_head(scale_samples=4)
     checks.report(

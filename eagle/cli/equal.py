@@ -49,8 +49,35 @@ class EqualOptions:
     """The target's type. A less precise type than the runs used makes more differences ties."""
 
 
+@dataclass(frozen=True)
+class SpecBenchOptions:
+    """Check that two answer files hold the same output, as `eagle equal` does.
+
+    Example:
+      python -m eagle.evaluation.equal --file-path runs --jsonfile1 a.jsonl --jsonfile2 b.jsonl
+    """
+
+    jsonfile1: Path
+    """The name of the first answer file."""
+    jsonfile2: Path
+    """The name of the second answer file."""
+    file_path: Path = Path("data/spec_bench/model_answer")
+    """The folder that holds both."""
+
+
+def spec_bench_command(arguments: Sequence[str], program: str) -> int:
+    options = parse(SpecBenchOptions, arguments, program)
+    files = options.file_path / options.jsonfile1, options.file_path / options.jsonfile2
+    status = _compare(EqualOptions(files))
+    print("Not Equal!" if status else "Result totally Equal!")  # Scripts look for these lines.
+    return status
+
+
 def command(arguments: Sequence[str], program: str) -> int:
-    options = parse(EqualOptions, arguments, program)
+    return _compare(parse(EqualOptions, arguments, program))
+
+
+def _compare(options: EqualOptions) -> int:
     require(
         options.base_model_path or not options.allow_ties, "--allow-ties needs --base-model-path"
     )

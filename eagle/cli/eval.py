@@ -26,7 +26,8 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
     path = parse_path("--preset", arguments)
     preset = read_preset(path) if path else None
     defaults = preset.options if preset else script.defaults()
-    options = script.complete(parse(EvalOptions, arguments, program, default=defaults)).spread()
+    given = parse(EvalOptions, script.respelled(arguments), program, default=defaults)
+    options = script.complete(given).spread()
     questions = read_questions(options.questions)
     from eagle.evaluation.run.evaluation import make_runs
     from eagle.evaluation.run.ranks import Ranks, launch, was_launched
@@ -37,7 +38,7 @@ def command(arguments: Sequence[str], program: str, script: Script | None = None
     target = options.on_device(ranks.device(options.target.device)).target
     models = Models(target, fallback_template=script.template)
     published = preset.published_for(options) if preset else None
-    runs = make_runs(models, options, script.answer_file, published)
+    runs = make_runs(models, options, questions, script.answer_file, published)
     if options.num_gpus_total > 1 and not was_launched():
         _check_gpus(options, runs[0])
         check(runs, questions)

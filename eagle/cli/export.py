@@ -20,7 +20,7 @@ class ExportOptions:
 
     head: Positional[str]
     """The head's folder or Hub id. It may come from upstream EAGLE, SpecForge or speculators."""
-    to: Literal["eagle", "sglang", "vllm"]
+    to: Literal["eagle", "llama.cpp", "sglang", "vllm"]
     """The engine to write for. eagle means upstream EAGLE."""
     output_dir: Annotated[Path, arg(aliases=["-o"])]
     """The folder to write. It must be new or empty."""

@@ -60,7 +60,13 @@ def print_remarks(summary: Summary) -> None:
 
 def print_stats(summary: Summary) -> None:
     name = marked(summary["file"], summary["lossy"])
-    print_paragraph(f"{name}: {summary['questions']} questions, {summary['turns']} turns")
+    rule = (
+        summary["accept"]
+        and f", --accept {summary['accept']} at temperature {summary['temperature']}"
+    )
+    print_paragraph(
+        f"{name}: {summary['questions']} questions, {summary['turns']} turns{rule or ''}"
+    )
     for table in tables(summary):
         print()
         print_paragraph(table.title)

@@ -9,8 +9,10 @@ from tyro.conf import FlagCreatePairsOff
 
 from eagle.cli.printing import print_paragraph, print_remarks, print_table
 from eagle.cli.running import parse
-from eagle.errors import require
-from eagle.evaluation.analysis.summary import Summary, stats
+from eagle.errors import require, some_of
+from eagle.evaluation.analysis.summary import File, Summary, stats
+from eagle.evaluation.answers.reader import AnswerReader
+from eagle.evaluation.questions.sets import task_of
 from eagle.evaluation.report.display import number
 
 _COLUMNS = {
@@ -41,7 +43,10 @@ class SpeedOptions:
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(SpeedOptions, arguments, program)
+    _print(parse(SpeedOptions, arguments, program))
+
+
+def _print(options: SpeedOptions) -> None:
     files, bases = options.file_path, options.base_path
     require(
         files and len(bases) in (1, len(files)), "give one --base-path, or one for each --file-path"
@@ -56,6 +61,45 @@ def command(arguments: Sequence[str], program: str) -> None:
         print_table(["Task", *_COLUMNS], [*rows, _row("overall", runs)])
         for run in runs:
             print_remarks(run)
+
+
+def speed(
+    jsonl_file: File,
+    jsonl_file_base: File,
+    tokenizer: object = None,
+    task: str | None = None,
+    report: bool = True,
+) -> tuple[float, float, float, list[int]]:
+    """Return the tokens/s of a run and of its baseline, their ratio, and the accept lengths.
+
+    `task` is one of Spec-Bench's, a category, or "overall". `tokenizer` has no effect.
+    """
+    whole = stats(jsonl_file, jsonl_file_base)
+    task = task or "overall"
+    groups = {**whole["per_category"], **whole["per_task"], "overall": whole}
+    require(task in groups, f"{jsonl_file} has no task {task}; it has {some_of(groups, 20)}")
+    if report:
+        print_table(["Task", *_COLUMNS], [_row(task, [groups[task]])])
+    lengths = [
+        length
+        for answer in AnswerReader(Path(jsonl_file))
+        if task
+        in (
+            "overall",
+            answer.category,
+            task_of(answer.category, answer.bench_name),
+        )
+        for length in answer.choices[0].accept_lengths or ()
+    ]
+    _, ours, theirs, ratio, _ = (groups[task][key] for key in _COLUMNS.values())
+    return ours, theirs, ratio, lengths
+
+
+def get_single_speedup(
+    jsonl_file: File, jsonl_file_base: File, tokenizer_path: object = None
+) -> None:
+    """Print the figures of every task. `tokenizer_path` has no effect."""
+    _print(SpeedOptions((Path(jsonl_file),), (Path(jsonl_file_base),)))
 
 
 def _row(task: str, runs: Sequence[Summary]) -> list[str]:

@@ -22,7 +22,8 @@ class FileOptions:
     files: Positional[tuple[Path, ...]]
     """The answer files, from this project, upstream EAGLE or Spec-Bench."""
     # A baseline's answers to the same questions. This adds the speedup, and what limits it. Give
-    # one for all the files, or one for each file in the same order.
+    # one for all the files, or one for each file in the same order. A run with --paired finds
+    # its own.
     base: UseAppendAction[tuple[Path, ...]] = ()
     bench_name: str | None = None
     """The name of the question set. It gives the categories that upstream's files lack."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -29,10 +29,14 @@ class HeadLoader(DrafterLoader):
         self._head = head = open_head(models, options.ea_model_path, options.taps, options.head)
         self.name, config = head.kind.cls.drafter_name, head.config
         self.vocab_size, self.levels = config.draft_vocab_size, config.levels or MAX_LEVELS
-        self.record = {
+
+    @property
+    def record(self) -> dict[str, Any]:
+        head = self._head
+        return {
             "ea_model_path": "bundled" if head.name == str(BUNDLED_HEAD) else head.name,
-            "head_fingerprint": head.fingerprint(),
-            "taps": config.taps_in(models.target.shape),
+            **head.identity,
+            "taps": head.config.taps_in(self._models.target.shape),
         }
 
     @classmethod

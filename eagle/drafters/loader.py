@@ -38,10 +38,9 @@ class DrafterLoader(ABC):
     vocab_size: int  # The number of tokens that it can draft.
     levels: int = MAX_LEVELS  # The most levels that it can draft.
     model: Target | None = None  # It is set for a draft model.
-    record: dict[str, Any]  # What an answer file records about its files.
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
-        self.name, self.vocab_size, self.record = name, models.target.shape.vocab_size, {}
+        self.name, self.vocab_size = name, models.target.shape.vocab_size
         self._models = models
 
     @classmethod
@@ -54,6 +53,11 @@ class DrafterLoader(ABC):
         return loader
 
     key: Hashable = None
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Return what an answer file records about the drafter's files."""
+        return {}
 
     @property
     def is_stale(self) -> bool:
@@ -80,7 +84,10 @@ class ClassLoader(DrafterLoader):
         self._found, self._path = registry.find("drafter", name), options.drafter_path
         registry.check_interface("drafter", name, self._found, Drafter)
         self._is_built_in = registry.is_built_in("drafter", name)
-        self.record = {} if self._is_built_in else {"drafter_path": self._path}
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {} if self._is_built_in else {"drafter_path": self._path}
 
     def load(self) -> Drafter:
         target, placement = self._models.target, self._models.draft_placement

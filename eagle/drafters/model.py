@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -31,7 +31,17 @@ class ModelLoader(DrafterLoader):
         self.model = Target(path, backend=models.options.wanted_backend)
         _check_tokenizers(models.target, self.model)
         self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
-        self.record = {"drafter_path": path, "drafter_fingerprint": self.model.fingerprint}
+        self._path = path
+
+    @property
+    def record(self) -> dict[str, Any]:
+        identity = self.model.identity
+        return {
+            "drafter_path": self._path,
+            "drafter_fingerprint": self.model.fingerprint,
+            "drafter_weights": identity["target_weights"],
+            "drafter_config": identity["target_config"],
+        }
 
     def load(self) -> Drafter:
         return ModelDrafter(self.model.load(self._models.draft_placement), self.vocab_size)
@@ -119,10 +129,6 @@ class ModelDrafting(Drafting):
         return pad_sequence(tensors, batch_first=True).to(self._decoder.device)
 
 
-def _special_ids(model: Target) -> set[int]:
-    return {n for n, token in model.chat.tokenizer.added_tokens_decoder.items() if token.special}
-
-
 def _check_tokenizers(target: Target, draft: Target) -> None:
     """Either tokenizer may have further ids at its end, such as padding or chat tokens."""
     if not (target.has_tokenizer and draft.has_tokenizer):
@@ -137,7 +143,7 @@ def _check_tokenizers(target: Target, draft: Target) -> None:
         for each in (target, draft)
     )
     # Models of one family may name their reserved special tokens differently.
-    special = _special_ids(target) & _special_ids(draft)
+    special = target.chat.special_ids & draft.chat.special_ids
     shared = sorted(ours.keys() & theirs.keys() - special)
     if differing := [n for n in shared if ours[n] != theirs[n]]:
         first = differing[0]

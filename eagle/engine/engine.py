@@ -1,7 +1,9 @@
 """The step-based engine. Requests join and leave its running batch between steps."""
 
+import threading
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -42,6 +44,8 @@ class Engine:
     taps: Sequence[int] = ()  # The layers to keep in prefix caches during plain decoding.
     graphs: Graphs | None = None
     clock: Clock = time.perf_counter
+    # Engines that share models and trees hold one lock, so each may be driven by its own thread.
+    lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
         self._ids = count()
@@ -70,7 +74,7 @@ class Engine:
         """
         starting, running = self._admit(), self._running
         try:
-            with on_out_of_memory(_LESS_MEMORY):
+            with self.lock, on_out_of_memory(_LESS_MEMORY):
                 if starting:
                     self._prefill(starting)
                 elif self._batch and running:
@@ -95,7 +99,8 @@ class Engine:
         if answer in self._waiting:
             self._waiting.remove(answer)
         elif self._batch:
-            self._batch.drop_finished()
+            with self.lock:
+                self._batch.drop_finished()
             self._batch = self._batch if self._running else None
         return answer
 

@@ -74,8 +74,10 @@ class Stops:
             # Each token has at least one byte. Decoding may change the start of a text, so two
             # more tokens are decoded than the longest string can span.
             window = max(len(string.encode()) for string in sampling.stop) + 2
-            tail = self.decode(answer.tokens[-window:])
-            if any(string in tail for string in sampling.stop):
+            tails = [self.decode(answer.tokens[-window:])]
+            if "\ufffd" in tails[0]:  # Byte tokens decode only from the start of a character.
+                tails += [self.decode(answer.tokens[-window - more :]) for more in (1, 2, 3)]
+            if any(string in tail for string in sampling.stop for tail in tails):
                 return "stop_string"
         if request.stop_when and request.stop_when(answer):
             return "criteria"

@@ -1,9 +1,9 @@
-"""Print Spec-Bench's speed figures for each task."""
+"""Spec-Bench's speed figures for each task, as a script and as its two functions."""
 
 from eagle.cli.running import as_main
-from eagle.cli.speed import command
+from eagle.cli.speed import command, get_single_speedup, speed
 
-__all__ = ["main"]
+__all__ = ["get_single_speedup", "main", "speed"]
 
 main = as_main(command, "speed")
 

@@ -17,6 +17,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.flash import Causal, torch_causal
+from eagle.nn.weights import stored_tensors
 
 Fields = dict[str, Any]  # The contents of a config.json.
 Tensors = dict[str, Tensor]
@@ -139,6 +140,11 @@ class Head(nn.Module, ABC):
             if layer.weight.shape == target_lm_head.shape:
                 layer.weight.copy_(target_lm_head).mul_(self.readout_scale(statistics))
 
+    def start_from(self, weights: Tensors, statistics: FeatureStatistics) -> None:
+        """Take the weights of a stored head, whose config `changed_fields` may have changed."""
+        for name, tensor in stored_tensors(self).items():
+            tensor.copy_(weights[name])
+
     # The config and the files.
 
     @classmethod
@@ -153,6 +159,11 @@ class Head(nn.Module, ABC):
             draft_vocab_size=checked_draft_vocab_size(target, draft_vocab_size),
         )
         return asdict(config)
+
+    @classmethod
+    def changed_fields(cls, fields: Fields) -> Fields:
+        """Return the config.json to fine-tune a stored head with. It may take head options too."""
+        return fields
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> HeadConfig:

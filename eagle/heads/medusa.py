@@ -3,6 +3,7 @@
 It reads Medusa's own layouts and vLLM's, and writes vLLM's (docs/interchange.md).
 """
 
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -165,6 +166,7 @@ class MedusaHead(StepHead):
     @classmethod
     def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
         require(engine == "vllm", "of the engines that --to offers, only vllm runs a Medusa head")
+        logging.getLogger(__name__).warning("0.32 is the last version of vLLM that runs Medusa")
         return files
 
 

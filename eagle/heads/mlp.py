@@ -3,6 +3,7 @@
 It reads the published layouts, and writes vLLM's (docs/interchange.md).
 """
 
+import logging
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -162,4 +163,5 @@ class MlpHead(StepHead):
         require(
             engine == "vllm", "of the engines that --to offers, only vllm runs an MLP speculator"
         )
+        logging.getLogger(__name__).warning("0.9.2 is the last version of vLLM that runs this head")
         return files

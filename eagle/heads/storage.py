@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from eagle import registry
 from eagle.errors import EagleError, require
 from eagle.heads.base import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, Head, HeadFiles, Tensors
-from eagle.nn.architecture import Architecture, read_config
+from eagle.nn.architecture import Architecture, config_digest, read_config
 from eagle.nn.checkpoint import Checkpoint, locate
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes, stored_tensors
 from eagle.utils.files import atomic
@@ -68,6 +69,7 @@ class StoredHead:
             isinstance(own, dict) and own.get("format_version") == FORMAT_VERSION,
             f"{name} is in a head format that this version cannot read; upgrade eagle-tree",
         )
+        self._config_digest = config_digest(fields | {OWN_KEY: None})
         self.target_fingerprint: str | None = own.get("target_fingerprint")
         self._checkpoint = Checkpoint(self._folder)
         self.kind = self._find_kind(fields, own.get("head"), kind)
@@ -85,8 +87,14 @@ class StoredHead:
         """Whether the folder now holds other files than when it was opened."""
         return self._modification_times() not in ({}, self._stamp)
 
-    def fingerprint(self) -> str:
-        return self._checkpoint.fingerprint()
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """Return the hashes by which a resumed run knows that the head is the same."""
+        return {
+            "head_fingerprint": self._checkpoint.fingerprint(),
+            "head_weights": self._checkpoint.digest(),
+            "head_config": self._config_digest,
+        }
 
     def embeddings(self) -> Tensor | None:
         """Return the embeddings that the file holds to replace the target's, if it has any."""

@@ -11,6 +11,7 @@ from eagle.api import Model
 from eagle.core.records import Request
 from eagle.engine.engine import Engine
 from eagle.errors import require, some_of
+from eagle.model.generate_patch import keep_tokenizer_for
 from eagle.model.lockstep import Lockstep
 from eagle.model.prompts import unpadded
 from eagle.options import DraftOptions, SamplingParams, TargetOptions
@@ -21,7 +22,7 @@ from eagle.utils.option_files import make_options
 __all__ = ["Speculator"]
 
 # `generate` prepares these for its own loop. This engine does not need them.
-_PREPARED = {"position_ids", "logits_to_keep", "use_cache", "cache_position"}
+_PREPARED = {"position_ids", "logits_to_keep", "use_cache", "cache_position", "tokenizer"}
 _CACHES = {"cache", "past_key_values", "cache_params"}
 
 
@@ -35,6 +36,7 @@ class Speculator:
         unknown = options.keys() - {each.name for each in fields(DraftOptions)}
         require(not unknown, f"Speculator has no option {some_of(unknown)}")
         make_options(DraftOptions, options, "Speculator")  # A mistake is reported now.
+        keep_tokenizer_for(Speculator)
         self._options = options
         self._bound: tuple[tuple[Any, ...], Engine] | None = None
         self.accept_lengths: list[list[int]] = []  # Each row's accept lengths in the last call.

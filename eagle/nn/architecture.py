@@ -1,5 +1,7 @@
 """The sizes and switches of a Llama-style model, taken from a transformers config."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from eagle.nn.rope import RopeTable, rope_table
 from eagle.utils.records import read_json
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+# These keys of a config do not change what a model computes.
+_BOOKKEEPING = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
 
 
@@ -40,6 +44,11 @@ def read_config(path: Path) -> dict[str, Any]:
     fields = read_json(path)
     require(isinstance(fields, dict), f"{path} must hold a JSON object")
     return dict(fields)
+
+
+def config_digest(fields: dict[str, Any]) -> str:
+    kept = {key: value for key, value in fields.items() if key not in _BOOKKEEPING}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:

@@ -4,10 +4,11 @@ import gzip
 import hashlib
 import io
 import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from eagle.errors import EagleError, require
+from eagle.utils.files import atomic, cache_folder
 from eagle.utils.records import read_json
 
 _SAFETENSORS = "model.safetensors"
@@ -26,6 +28,9 @@ _INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 _MEDUSA_PICKLE = "medusa_lm_head.pt"
+_MEDUSA_SAFETENSORS = "medusa_lm_head.safetensors"
+_HASHED_AT_ONCE = 2**22  # In numbers.
+_QUICK_TO_HASH = 2**26  # In bytes.
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
 
@@ -34,8 +39,8 @@ def locate(name: str) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         require(not folder.exists(), f"{name} is a file; give the folder that holds config.json")
-        folder = _download(name, [*_SMALL_FILES, "model*.safetensors"])
-        if not any(folder.glob("model*.safetensors")):
+        folder = _download(name, [*_SMALL_FILES, "model*.safetensors", _MEDUSA_SAFETENSORS])
+        if not any(folder.glob("*.safetensors")):
             folder = _download(name, ["pytorch_model*.bin", _MEDUSA_PICKLE])
     require((folder / "config.json").is_file(), f"{name} has no config.json")
     return folder
@@ -78,12 +83,16 @@ class Checkpoint:
         elif (folder / _INDEX).exists():
             for shard in _shard_names(folder / _INDEX):
                 self._add_file(folder / shard)
+        elif (folder / _MEDUSA_SAFETENSORS).exists():
+            self._add_file(folder / _MEDUSA_SAFETENSORS)
         else:
             index = folder / _PICKLE_INDEX
             whole = [name for name in (_PICKLE, _MEDUSA_PICKLE) if (folder / name).exists()]
             require(index.exists() or whole, f"{folder} has no {_SAFETENSORS} or {_PICKLE}")
             for shard in _shard_names(index) if index.exists() else whole[:1]:
-                self._unpickled |= _unpickle(folder / shard)
+                tensors = _unpickle(folder / shard)
+                self._unpickled |= tensors
+                self._files |= dict.fromkeys(tensors, folder / shard)
             self.shapes = {name: tuple(tensor.shape) for name, tensor in self._unpickled.items()}
         # Older checkpoints also store RoPE's frequencies. They are ignored, and recomputed.
         self.shapes = {
@@ -105,6 +114,24 @@ class Checkpoint:
         digest = hashlib.sha256()
         for name in sorted(self.shapes):
             digest.update(name.encode() + self.read(name, rows=1).float().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    def digest(self) -> str:
+        """Hash every weight, as `fingerprint` hashes some. A large model's result is cached."""
+        files = [(file.resolve(), file.stat()) for file in sorted(set(self._files.values()))]
+        stamps = [(file, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in files]
+        cached = cache_folder() / "digests" / hashlib.sha256(ascii(stamps).encode()).hexdigest()
+        with suppress(OSError, UnicodeError):
+            if re.fullmatch("[0-9a-f]{16}", known := cached.read_text("ascii")):
+                return known
+        digest = hashlib.sha256()
+        for name in sorted(self.shapes):
+            digest.update(name.encode())
+            for part in self.read(name).flatten().split(_HASHED_AT_ONCE):
+                digest.update(part.float().numpy().data)
+        if sum(each.st_size for _, each in files) > _QUICK_TO_HASH:
+            with suppress(OSError), atomic(cached) as scratch:
+                scratch.write_text(digest.hexdigest()[:16], "ascii")
         return digest.hexdigest()[:16]
 
     def _add_file(self, path: Path) -> None:

@@ -39,6 +39,11 @@ def compiled_ops() -> ElementwiseOps:
     return ElementwiseOps._make(torch.compile(each, dynamic=True) for each in PLAIN_OPS)
 
 
+def without_recompiling(ops: ElementwiseOps) -> ElementwiseOps:
+    """An input that no compiled code fits runs eagerly, so that no round waits for the compiler."""
+    return ElementwiseOps._make(map(torch.compiler.set_stance("eager_on_recompile"), ops))
+
+
 def use_ops(model: nn.Module, ops: ElementwiseOps) -> None:
     for module in model.modules():
         if hasattr(module, "ops"):

@@ -35,6 +35,10 @@ class Placement:
     triton: bool = False
     triton_attention: bool = False
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
 
 def stored_shapes(model: nn.Module) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}

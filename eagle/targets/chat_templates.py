@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from eagle.nn.architecture import read_config
 from eagle.utils.files import read_text
 
 _MODEL_NAMES = {"vicuna": "vicuna", "llama2": r"llama[-_]?2\D.*chat"}
@@ -13,6 +14,20 @@ def read_template(choice: Path) -> str:
     if str(choice) in (*_MODEL_NAMES, "plain") and not choice.is_file():
         choice = Path(__file__).parent / "templates" / f"{choice}.jinja"
     return read_text(choice)
+
+
+def for_tokenizer(template: str, folder: Path) -> str:
+    """Give Vicuna's later turns the ids that upstream's scripts give them.
+
+    transformers 4 put a space after each special token, unless the tokenizer's config turned
+    `legacy` off. transformers 5 does not, so the template must write that space.
+    """
+    config = folder / "tokenizer_config.json"
+    if template != read_template(Path("vicuna")) or not (folder / "tokenizer.model").exists():
+        return template
+    if config.exists() and read_config(config).get("legacy") is False:
+        return template
+    return template.replace("+ eos_token -", '+ eos_token + ("" if loop.last else " ") -')
 
 
 def guess_template(model: str) -> str | None:

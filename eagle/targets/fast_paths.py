@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from itertools import product
 from types import ModuleType
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from eagle.core.tree import Tree
 from eagle.errors import first_line
-from eagle.nn.elementwise import compiled_ops, use_ops
+from eagle.nn.elementwise import compiled_ops, use_ops, without_recompiling
 from eagle.nn.flash import FlashAttention
 from eagle.nn.linear import kernels_in
 from eagle.nn.weights import Placement
@@ -38,7 +39,7 @@ def speed_up(decoder: LlamaDecoder, placement: Placement) -> None:
             placement.triton_attention,
             lambda: setattr(decoder, "attention", _triton().TritonAttention),
         ),
-        "compiled": (placement.compile, lambda: use_ops(decoder, compiled_ops())),
+        "compiled": (placement.compile, lambda: _compile(decoder)),
     }
     switches = {name: switch for name, (asked, switch) in paths.items() if asked}
     if not switches:
@@ -64,6 +65,18 @@ def speed_up(decoder: LlamaDecoder, placement: Placement) -> None:
 def fast_paths(decoder: LlamaDecoder) -> list[str]:
     """Name the kernels and fast paths that are switched on, as an answer file records them."""
     return kernels_in(decoder) + decoder.fast_paths
+
+
+@torch.inference_mode()
+def _compile(decoder: LlamaDecoder) -> None:
+    """torch compiles a size of 1 apart from the other sizes, so each such case runs once now."""
+    fused, decoder.layers.fused = decoder.layers.fused, None
+    use_ops(decoder, compiled_ops())
+    for rows, count in product((3, 1), (5, 1)):
+        tokens = torch.zeros(rows, count, dtype=torch.long, device=decoder.device)
+        decoder.prefill(tokens, [count] * rows, decoder.new_cache(rows, count))
+    use_ops(decoder, without_recompiling(compiled_ops()))
+    decoder.layers.fused = fused
 
 
 def _triton() -> ModuleType:

@@ -1,6 +1,7 @@
 """A target on its device, with everything that the methods which run on it share."""
 
 import platform
+import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
@@ -41,6 +42,7 @@ class Models:
             options.base_model_path, template, fallback_template, options.wanted_backend
         )
         self.placement = place(self.target, options)
+        self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # A drafter stays loaded for as long as some method holds its loader.
         self.drafter_loaders = WeakValueDictionary[Hashable, Any]()
 

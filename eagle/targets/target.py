@@ -9,13 +9,13 @@ import transformers
 from torch import Tensor
 
 from eagle.errors import EagleError, Unsupported, import_extra, on_out_of_memory, require, some_of
-from eagle.nn.architecture import parse_architecture, read_config
+from eagle.nn.architecture import config_digest, parse_architecture, read_config
 from eagle.nn.checkpoint import Checkpoint, locate
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
 from eagle.options import Backend
 from eagle.targets.chat import Chat
 from eagle.targets.fast_paths import speed_up
-from eagle.targets.hf.architecture import describe, empty_model
+from eagle.targets.hf.architecture import auto_class, describe, empty_model, text_rope
 from eagle.targets.hf.probe import AnyHfDecoder, probed_decoder
 from eagle.targets.llama import LlamaDecoder
 
@@ -62,6 +62,23 @@ class Target:
     @cached_property
     def fingerprint(self) -> str:
         return self._checkpoint.fingerprint()
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """Return hashes of all that decides the target's text. A resumed run compares them."""
+        config = config_digest(self._config | {"eos_token_id": sorted(self.eos_token_ids)})
+        identity = {"target_weights": self._checkpoint.digest(), "target_config": config}
+        return identity | (
+            {"tokenizer_or_chat_template": self.chat.digest} if self.has_tokenizer else {}
+        )
+
+    @property
+    def rope_parameters(self) -> dict[str, Any]:
+        """Return the target's own RoPE. That of `shape` is the nearest one that a head can have."""
+        if self.backend == "fast":
+            return self.shape.rope.parameters
+        config = transformers.AutoConfig.for_model(**self._config).get_text_config()
+        return text_rope(config) or self.shape.rope.parameters
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
@@ -116,7 +133,7 @@ class Target:
         if device_map:
             import_extra("accelerate", "split")
         try:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(self._config["model_type"]).from_pretrained(
                 self.folder,
                 dtype=dtype,
                 device_map=device_map,

@@ -1,18 +1,24 @@
 """A run's checkpoint (docs/formats.md). A new one takes effect when its main file is replaced."""
 
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
-from eagle.errors import require, some_of
+from eagle.errors import EagleError, require, some_of
+from eagle.heads.base import OWN_KEY
+from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import load_weights_only
-from eagle.train.backends.pytorch import Backend
+from eagle.train.backends.pytorch import Backend, require_whole
+from eagle.train.data.masks_of_format_1 import MaskerOfFormat1
+from eagle.train.data.skipped import Skipped
+from eagle.train.setup import Setup
 from eagle.utils.files import atomic
 from eagle.utils.records import changed_keys
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "checkpoint.pt"
 # A checkpoint that lacks one of these options was trained with this value.
 _ADDED_OPTIONS = {"loss": "cross_entropy", "input_scaling": True}
@@ -22,33 +28,86 @@ _ADDED_OPTIONS = {"loss": "cross_entropy", "input_scaling": True}
 class Progress:
     best_step: int | None = None
     best_tau: float | None = None
+    best_digest: str | None = None  # The hash of that head's file.
+    first_tau: float | None = None  # These two describe the head of --init-from.
+    first_rounds: list[int] | None = None
     wandb_id: str | None = None
 
 
-def write_checkpoint(
-    work: Path, identity: dict[str, Any], step: int, progress: Progress, backend: Backend
-) -> None:
-    state = backend.save(work, step)
+def identity_of(setup: Setup, backend: Backend) -> dict[str, Any]:
+    """Return what must stay the same when a run is resumed."""
+    return {
+        "target": setup.target.fingerprint,
+        **setup.target.identity,
+        "data": setup.corpus.digest(),
+        "backend": backend.name,
+        "ranks": backend.ranks,
+        "scheduler": backend.scheduler,
+        **asdict(setup.options.shape),
+        **asdict(setup.settings),
+    }
+
+
+def write_checkpoint(setup: Setup, step: int, progress: Progress, backend: Backend) -> None:
+    state = backend.save(setup.work, step)
     if backend.rank == 0:
-        header = {"format_version": FORMAT_VERSION, "identity": identity, "step": step}
-        with atomic(work / FILE) as scratch:
-            torch.save({**header, "progress": asdict(progress), **state}, scratch)
-    backend.tidy(work, state)
+        header = {
+            "format_version": FORMAT_VERSION,
+            "identity": identity_of(setup, backend),
+            "step": step,
+            "progress": asdict(progress),
+            "fields": setup.fields,
+            "vocabulary": setup.vocabulary.ids,
+        }
+        with atomic(setup.work / FILE) as scratch:
+            torch.save(header | state, scratch)
+    backend.tidy(setup.work, state)
 
 
-def read_checkpoint(work: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
-    path = work / FILE
+def read_checkpoint(setup: Setup, backend: Backend) -> dict[str, Any] | None:
+    """Return the stored state, and give `setup` the head's config and vocabulary from it."""
+    path = setup.work / FILE
     if not path.exists():
         return None
+    require_whole(path)
     state = load_weights_only(path)
     require(
-        isinstance(state, dict) and state.get("format_version") == FORMAT_VERSION,
+        isinstance(state, dict) and state.get("format_version") in range(1, FORMAT_VERSION + 1),
         f"{path} is in a checkpoint format that this version cannot read; upgrade eagle-tree",
     )
-    changed = changed_keys(_ADDED_OPTIONS | state["identity"], identity)
+    stored = _ADDED_OPTIONS | state["identity"]
+    if setup.settings.eval_prompts is None:  # The default was smaller in format 1.
+        setup.settings = replace(setup.settings, eval_prompts=stored["eval_prompts"])
+    changed = changed_keys(stored, identity_of(setup, backend))
+    if state["format_version"] == 1:
+        state |= _from_format_1(setup, stored["data"], changed)
+        changed = [] if state["masks_changed"] else changed
     require(
         not changed,
         f"{path} is from a run with a different {some_of(changed)}; "
         "give the same options to resume it, or another --output-dir",
     )
+    setup.continue_with(state["fields"], state["vocabulary"])
     return dict(state)
+
+
+def _from_format_1(setup: Setup, data: str, changed: list[str]) -> dict[str, Any]:
+    """Format 1 stored neither the head's config nor its vocabulary, and had other masks."""
+    fields = setup.start.fields if setup.start else setup.fields
+    with suppress(EagleError):
+        fields = read_config(setup.work / "best" / "config.json")
+        fields.pop(OWN_KEY, None)
+    found = {"fields": fields, "vocabulary": setup.vocabulary.ids, "masks_changed": False}
+    if changed != ["data"]:
+        return found
+    try:
+        before = setup.read_data(audits=0, masker=MaskerOfFormat1, skipped=Skipped(shown=0))
+    except EagleError:
+        return found
+    if before.corpus.digest() != data:
+        return found
+    logging.getLogger(__name__).warning(
+        "this run began with loss masks that left out or misplaced parts of its data, such as "
+        "thoughts, tool calls or system prompts; it continues with the corrected masks"
+    )
+    return found | {"vocabulary": setup.vocabulary_of(before.training), "masks_changed": True}

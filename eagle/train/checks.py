@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -53,14 +53,15 @@ def report(findings: Iterable[Finding]) -> None:
 def check_plan(setup: Setup) -> Iterator[Finding]:
     """Run the checks that do not need the target's weights."""
     answers, total = setup.counts.answers, setup.counts.total
-    skipped = len(setup.skipped.rows)
+    skipped = len(setup.data.skipped.rows)
     yield Finding(
         "data",
         "warn" if skipped else "ok",
-        f"{len(setup.training)} conversations to train on, {len(setup.held_out)} held out, "
-        f"{skipped} skipped; {answers} of {total} tokens are answers",
+        f"{setup.training.conversations} conversations to train on, "
+        f"{setup.held_out.conversations} held out, {skipped} skipped; "
+        f"{answers} of {total} tokens are answers",
     )
-    yield Finding("mask", "ok", _coloured(setup, setup.training[0]))
+    yield Finding("mask", "ok", _first_conversation(setup))
     yield from _check_template(setup)
     # The vocabulary was chosen from the training data, so held-out text gives a fairer figure.
     coverage = setup.vocabulary.coverage(setup.held_out or setup.training)
@@ -72,7 +73,7 @@ def check_plan(setup: Setup) -> Iterator[Finding]:
         + ("; raise --draft-vocab-size" if low else ""),
     )
     if ours := setup.config.rope_parameters:
-        theirs = setup.target.shape.rope.parameters
+        theirs = setup.target.rope_parameters
         differs = f", but the target's is {theirs}; that is right only if the head was trained so"
         same = ours == theirs
         yield Finding("rope", "ok" if same else "warn", f"{ours}{'' if same else differs}")
@@ -110,31 +111,44 @@ def _start_of(sample: Sample) -> Sample:
     return replace(sample, tokens=sample.tokens[:_PROBE_TOKENS])
 
 
+def _first_conversation(setup: Setup) -> Text:
+    first = setup.corpus[0]
+    samples = takewhile(lambda sample: sample.where == first.where, setup.corpus)
+    sequences = Text(" | then: ").join(_coloured(setup, sample) for sample in samples)
+    return Text("trained on what is in [[ ]]: ") + sequences
+
+
 def _coloured(setup: Setup, sample: Sample) -> Text:
-    first = int(sample.answered.nonzero()[0])
-    start = max(0, first - _SHOWN_TOKENS // 2)
-    pairs = zip(sample.tokens.tolist(), sample.answered.tolist(), strict=True)
-    text = Text("trained on what is in [[ ]]: " + ("..." if start else ""))
-    for answered, run in groupby(list(pairs)[start : start + _SHOWN_TOKENS], lambda pair: pair[1]):
-        ids, target = [token for token, _ in run], setup.target
+    """Long runs of tokens are shown without their middle."""
+
+    def spelled(ids: list[int]) -> str:
+        if len(ids) > _SHOWN_TOKENS:
+            return f"{spelled(ids[: _SHOWN_TOKENS // 2])}...{spelled(ids[-_SHOWN_TOKENS // 2 :])}"
+        target = setup.target
         words = target.chat.decode(ids, keep_special=True) if target.has_tokenizer else f"{ids}"
-        words = printable(words).replace("\n", "\\n")
+        return printable(words).replace("\n", "\\n")
+
+    text, pairs = Text(), zip(sample.tokens.tolist(), sample.answered.tolist(), strict=True)
+    for answered, run in groupby(pairs, lambda pair: pair[1]):
+        words = spelled([token for token, _ in run])
         text.append(f"[[{words}]]" if answered else words, "green" if answered else "dim")
-    return text.append("..." if start + _SHOWN_TOKENS < len(sample.tokens) else "")
+    return text
 
 
 def _check_template(setup: Setup) -> Iterator[Finding]:
-    if setup.training[0].file:  # The data was already tokenized.
+    data = setup.data
+    if not data.audited:  # The data was already tokenized.
         return
-    question = [{"role": "user", "content": "Hello"}]
-    prompt = setup.target.chat.prompt(question)
-    tokens, answered = setup.target.chat.transcript(
-        [*question, {"role": "assistant", "content": "Hi"}]
-    )
-    if True in answered and tokens[: answered.index(True)] == prompt:
-        yield Finding("template", "ok", "an answer follows the same tokens as in decoding")
+    if faults := data.mask_faults:
+        detail = (
+            f"{len(faults)} of {data.audited} conversations are not trained as they are decoded"
+        )
+        yield Finding("template", "FAIL", printable(f"{detail}; the first is {faults[0]}"))
     else:
-        yield Finding("template", "warn", "the tokens before an answer differ from decoding's")
+        detail = "each answer is trained once, after the tokens that prompt it in decoding"
+        yield Finding("template", "ok", f"in {data.audited} conversations, {detail}")
+    for omission, count in data.masker.omissions.items():
+        yield Finding("template", "warn", f"{count} {omission}")
 
 
 def _check_disk(setup: Setup) -> Iterator[Finding]:

@@ -1,13 +1,12 @@
 """The training loop. It serves both back ends, and only rank 0 evaluates and writes."""
 
 import logging
-import shutil
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,16 @@ from eagle.targets.models import Models
 from eagle.train import checks
 from eagle.train.backends.deepspeed import DeepSpeedBackend
 from eagle.train.backends.pytorch import Backend, TorchBackend
-from eagle.train.checkpoint import FILE, Progress, read_checkpoint, write_checkpoint
+from eagle.train.best_head import BestHead
+from eagle.train.checkpoint import FILE, Progress, identity_of, read_checkpoint, write_checkpoint
 from eagle.train.data.features import CachedFeatures
-from eagle.train.held_out_tau import measure_acceptance
 from eagle.train.options import TrainOptions
 from eagle.train.setup import Setup
 from eagle.train.tracking import Tracker
 from eagle.train.trainer import Trainer
-from eagle.utils.files import atomic, exclusive, remove_partial_files
+from eagle.utils.files import exclusive, remove_partial_files
 from eagle.utils.terminal import peak_memory_gb, progress_bar
 
-# The config comes last, and marks a finished head.
-_HEAD_FILES = ("model.safetensors", "config.json")
 _log = logging.getLogger(__name__)
 
 
@@ -57,16 +54,10 @@ def run_training(options: TrainOptions, models: Models | None = None) -> Path:
 class _Run:
     def __init__(self, setup: Setup, backend: Backend, cleanup: ExitStack) -> None:
         self.setup, self.backend, self.is_main = setup, backend, backend.rank == 0
-        self.identity = {
-            "target": setup.target.fingerprint,
-            "data": setup.corpus.digest(),
-            "backend": backend.name,
-            "ranks": backend.ranks,
-            **asdict(setup.options.shape),
-            **asdict(setup.settings),
-        }
-        state = read_checkpoint(setup.work, self.identity)
+        state = read_checkpoint(setup, backend)
+        self.identity = identity_of(setup, backend)
         self.progress = Progress(**state["progress"]) if state else Progress()
+        self.best = BestHead(setup, self.progress, self.identity)
         if self.is_main:
             checks.report(checks.check_plan(setup))
             cleanup.enter_context(exclusive(setup.work / FILE))
@@ -78,16 +69,17 @@ class _Run:
             self._wait()
             setup.features.shards.refresh()
         self.trainer = Trainer(setup, backend)
-        self._first_tau: float | None = None
         if state:
             backend.load(setup.work, state)
             self.trainer.step = state["step"]
             _log.info("resuming after step %d", self.trainer.step)
+        if self.is_main and state:
+            self.best.repair(self.trainer.head, self.trainer.step)
+            if state.get("masks_changed"):
+                self.best.measure_again()
         elif self.is_main:
             checks.report(checks.check_numbers(setup, self.trainer.head))
-            if setup.start and setup.held_out and setup.settings.eval_prompts:
-                # The starting head competes, so that fine-tuning never delivers a lower tau.
-                self._first_tau = self._evaluate()["held_out"]["tau"]
+            self.best.offer_start()
 
     def complete(self) -> None:
         trainer, work = self.trainer, self.setup.work
@@ -115,38 +107,19 @@ class _Run:
                 bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
                 bar.update()
         if self.is_main:
-            for name in _HEAD_FILES:
-                with atomic(work.parent / name) as scratch:
-                    shutil.copyfile(work / "best" / name, scratch)
-            step = self.progress.best_step
-            if step == 0:
-                _log.warning("no step beat the starting head's tau, so that head is kept")
-            elif self._first_tau:
-                _log.info(
-                    "held-out tau: from %.2f to %.2f", self._first_tau, self.progress.best_tau
-                )
-            _log.info("the head of step %s is ready: --ea-model-path %s", step, work.parent)
+            if self.progress.best_step is None:  # The masks changed, and left no step to take.
+                self._evaluate()
+            self.best.repair(trainer.head, trainer.step)
+            self.best.deliver(work.parent)
 
     def _evaluate(self) -> dict[str, Any]:
-        """Measure the head as it is saved, and keep it if its tau is the best so far."""
-        setup, trainer, progress = self.setup, self.trainer, self.progress
-        held_out = trainer.held_out_losses() if setup.held_out else {}
-        described = {"training": self.identity, "step": trainer.step}
-        latest = setup.work / "latest"
-        setup.save(latest, trainer.head, setup.settings.save_dtype, **described)
-        if setup.held_out and setup.settings.eval_prompts:
-            held_out |= measure_acceptance(setup, latest)
-        tau = held_out.get("tau")
+        trainer = self.trainer
+        held_out = trainer.held_out_losses() if self.setup.held_out else {}
+        held_out |= self.best.offer(trainer.head, trainer.step)
         if held_out:
             levels = " ".join(f"{each:.1%}" for each in held_out["accuracy"] if each is not None)
-            measured = f", tau {tau:.2f}" if tau else ""
+            measured = f", tau {held_out['tau']:.2f}" if held_out.get("tau") else ""
             _log.info("step %d: held-out accuracy by level %s%s", trainer.step, levels, measured)
-        if (tau or 0) >= (progress.best_tau or 0):
-            progress.best_step, progress.best_tau = trainer.step, tau
-            (setup.work / "best").mkdir(exist_ok=True)
-            for name in _HEAD_FILES:
-                (latest / name).replace(setup.work / "best" / name)
-        shutil.rmtree(latest)
         return {"held_out": held_out, "peak_memory_gb": peak_memory_gb()}
 
     def _save(self) -> None:
@@ -155,12 +128,12 @@ class _Run:
             all(parameter.isfinite().all() for parameter in trainer.head.parameters()),
             f"the weights after step {trainer.step} are not finite, and were not saved; lower --lr",
         )
-        write_checkpoint(self.setup.work, self.identity, trainer.step, self.progress, self.backend)
+        write_checkpoint(self.setup, trainer.step, self.progress, self.backend)
 
     def _start_tracking(self, step: int) -> None:
         options, work = self.setup.options, self.setup.work
         remove_partial_files(work)
-        if rows := self.setup.skipped.rows:
+        if rows := self.setup.data.skipped.rows:
             listing = "".join(f"{row}\n" for row in rows)
             (work / "skipped.txt").write_text(listing, "utf-8", "backslashreplace")
             _log.warning("%s lists the %d skipped rows", work / "skipped.txt", len(rows))

@@ -99,9 +99,9 @@ class Hyperparameters:
     """Compute in bfloat16 and keep float32 weights. This is faster on hardware with bfloat16."""
     save_dtype: Literal["float32", "float16", "bfloat16"] = "float16"
     """The type of the saved weights. With float16, a CPU can use its fastest kernel."""
-    # The held-out prompts that each evaluation decodes to measure tau. With 0, the last head is
-    # kept in place of the best one.
-    eval_prompts: int = 16
+    # The held-out prompts that each evaluation decodes to measure tau. The default is 64. With 0,
+    # the last head is kept in place of the best one.
+    eval_prompts: int | None = None
     eval_tokens: int = 64
     """The tokens to decode for each of those prompts."""
     seed: int = 0
@@ -124,8 +124,8 @@ class Hyperparameters:
 class DataOptions:
     """The training data, and where the target's features of it are kept."""
 
-    # The conversations, as a JSON, JSON Lines or parquet file, a folder or a Hub id. It may also be
-    # a folder of upstream's .ckpt feature files.
+    # The conversations, as a JSON, JSON Lines, CSV or parquet file, a folder or a Hub id. It may
+    # also be a folder of upstream's .ckpt feature files.
     data: Annotated[str | None, arg(aliases=["--trainpath", "--tmpdir"])] = None
     test_data: Annotated[str | None, arg(aliases=["--testpath"])] = None
     """Evaluate on these conversations. This overrides --held-out."""
@@ -185,7 +185,7 @@ class DistillOptions:
     output: Annotated[Path, arg(aliases=["-o"])]
     """The JSON Lines file to write. It then works as --data for `eagle train`."""
     prompts: Annotated[str | None, arg(aliases=["--data"])] = None
-    """Conversations for the target to answer again. Without them, it writes the prompts too."""
+    """Prompts or conversations for the target to answer. Without them, it writes its own."""
     count: int | None = None
     """The number of conversations. The default is all of --prompts, or else 1000."""
     batch_size: int = 64

@@ -1,58 +1,65 @@
 """Prepare a training run, or a check of one: choose the head, and read the data."""
 
-from collections.abc import Iterator
+import logging
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from eagle import registry
 from eagle.core.noise import derive_seed
 from eagle.drafters.head import open_head
 from eagle.errors import require
-from eagle.heads.base import Head
+from eagle.heads.base import Fields, Head
 from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.storage import HeadKind, StoredHead, save_head
-from eagle.nn.weights import stored_tensors
 from eagle.options import flag
 from eagle.targets.models import Models
-from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, tokenize
-from eagle.train.data.feature_files import FeatureFiles, find_feature_files
+from eagle.train.data.corpus import Corpus
 from eagle.train.data.features import CachedFeatures, Features, OnlineFeatures
-from eagle.train.data.skipped import Skipped
+from eagle.train.data.reading import AUDITED, TrainingData
 from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts
 from eagle.train.input_scaling import without_scaling
 from eagle.train.losses import find_loss
-from eagle.train.options import Hyperparameters, TrainOptions
-from eagle.utils.terminal import progress_bar
+from eagle.train.options import HeadOptions, Hyperparameters, TrainOptions
 
 # The features' statistics come from this many conversations, and this many tokens of each.
 _SCALE_SAMPLES, _SCALE_TOKENS = 32, 256
 # A head that does not take one of these options refuses it.
 _SHAPE_OPTIONS = ("intermediate_size", "draft_vocab_size", "fc_norm", "norm_output")
-_STAND_IN = [
-    {"role": "user", "content": "Which planet is nearest to the sun?"},
-    {"role": "assistant", "content": "Mercury is nearest to the sun, and Venus comes next."},
-]
 
 
 class Setup:
-    """Only `eagle check` runs without data. It then uses one built-in conversation."""
-
-    def __init__(self, options: TrainOptions, models: Models | None = None) -> None:
+    def __init__(
+        self, options: TrainOptions, models: Models | None = None, audits: float = AUDITED
+    ) -> None:
+        """`audits` is the number of conversations whose masks are checked."""
         self.options = options
         self.work = (options.output_dir or Path()) / "training"
         self.models = models or Models(options.target)
         self.target = self.models.target
         self._choose_head()
-        self._read_data()
+        self.data = data = self.read_data(audits=audits)
+        self.corpus, self.training, self.held_out = data.corpus, data.training, data.held_out
         self.counts = TokenCounts.of(self.training, self.target.shape.vocab_size)
-        kept = self.start.vocabulary if self.start else None
-        self.vocabulary = DraftVocabulary(self.counts, self.config.draft_vocab_size, kept)
+        self.vocabulary = self._choose_vocabulary(self.counts)
         self.online = OnlineFeatures(self.models, self.taps)
         self.features = self._choose_features()
+
+    def read_data(self, **how: Any) -> TrainingData:
+        return TrainingData(self.options.source, self.settings, self.target, len(self.taps), **how)
+
+    def vocabulary_of(self, corpus: Corpus) -> Tensor:
+        """Return the draft vocabulary that a run on other data would have."""
+        return self._choose_vocabulary(TokenCounts.of(corpus, self.target.shape.vocab_size)).ids
+
+    def continue_with(self, fields: Fields, vocabulary: Tensor) -> None:
+        """A resumed head keeps the config and the draft vocabulary that it began with."""
+        self.fields, self.config = fields, self.kind.cls.parse_config(fields, self.work)
+        self.vocabulary = DraftVocabulary(self.counts, len(vocabulary), vocabulary)
 
     @torch.no_grad()
     def first_head(self, scale_samples: int = _SCALE_SAMPLES) -> tuple[Head, FeatureStatistics]:
@@ -72,16 +79,14 @@ class Setup:
             if self.kind.is_plugin:
                 check_network(head.eval(), len(self.taps))
         if self.start:
-            weights = self.start.weights()
-            for name, tensor in stored_tensors(head).items():
-                tensor.copy_(weights[name])
+            head.start_from(self.start.weights(), statistics)
         else:
             head.initialize(statistics, self.models.lm_head()[self.vocabulary.ids])
         return head.train(), statistics
 
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:
         save_head(
-            *(folder, self.kind, without_scaling(self.kind, head), self._fields),
+            *(folder, self.kind, without_scaling(self.kind, head), self.fields),
             provenance={"target_fingerprint": self.target.fingerprint, **provenance},
             vocabulary=self.vocabulary.ids,
             dtype=getattr(torch, dtype),
@@ -91,7 +96,9 @@ class Setup:
         shape = self.options.shape
         self.start = self._open_start(shape.init_from) if shape.init_from else None
         if self.start:
-            self.kind, self._fields = self.start.kind, self.start.fields
+            self.kind = self.start.kind
+            changes = registry.accepted_options(self.kind.cls.changed_fields, vars(shape))
+            self.fields = self.kind.cls.changed_fields(self.start.fields, **changes)
         else:
             self.kind = HeadKind.named(shape.head)
             offered = vars(shape) | {"unroll": self.options.training.unroll}
@@ -99,8 +106,8 @@ class Setup:
             for option in (*_SHAPE_OPTIONS, "taps"):
                 applies = option in taken or not offered[option]
                 require(applies, f"{flag(option)} does not apply to --head {shape.head}")
-            self._fields = self.kind.cls.new_fields(self.target.shape, **taken)
-        self.config = self.kind.cls.parse_config(self._fields, self.target.name)
+            self.fields = self.kind.cls.new_fields(self.target.shape, **taken)
+        self.config = self.kind.cls.parse_config(self.fields, self.target.name)
         self.taps = self.config.taps_in(self.target.shape)
         self.settings = self._settings_for(self.kind.empty(self.config))
 
@@ -133,6 +140,9 @@ class Setup:
     def _open_start(self, name: str) -> StoredHead:
         shape = self.options.shape
         start = open_head(self.models, name, shape.taps, shape.head)
+        if shape.head not in (HeadOptions.head, start.kind.name) and not start.kind.is_plugin:
+            message = "--head %s has no effect, because %s is a head of the kind %s"
+            logging.getLogger(__name__).warning(message, shape.head, name, start.kind.name)
         for option in _SHAPE_OPTIONS:
             asked, own = getattr(shape, option), getattr(start.config, option, None)
             require(not asked or asked == own, f"{name} has {option} {own}, which training keeps")
@@ -144,57 +154,14 @@ class Setup:
             )
         return start
 
-    def _read_data(self) -> None:
-        source = self.options.source
-        self.skipped, self._files = Skipped(), FeatureFiles(self.target.shape, len(self.taps))
-        self.corpus = Corpus()
-        self._add(source.data, None)
-        test_from = len(self.corpus) if source.test_data else None
-        if source.test_data:
-            self._add(source.test_data, MAX_HELD_OUT)
-            require(
-                bool(self.corpus[0].file) == bool(self.corpus[-1].file),
-                "--data and --test-data must both be conversations, or both feature files",
-            )
-        self.training, self.held_out = self.corpus.split(self.settings.held_out, test_from)
-        require(self.training, "every conversation of --data is in --test-data too")
-
-    def _add(self, source: str | None, limit: int | None) -> None:
-        before, skipped_before = len(self.corpus), len(self.skipped.rows)
-        with progress_bar("reading", None, "conversation") as bar:
-            for sample in islice(self._samples(source), limit):
-                self.corpus.append(sample)
-                bar.update()
-        skipped = self.skipped.rows[skipped_before:]
-        first = f"; the first is {skipped[0]}" if skipped else ""
-        require(
-            len(self.corpus) > before,
-            f"{source or 'the built-in conversation'} has no token to train on: "
-            f"{len(skipped)} rows read, {len(skipped)} skipped{first}",
-        )
-
-    def _samples(self, source: str | None) -> Iterator[Sample]:
-        options = self.options.source
-        length = min(self.settings.max_length, self.target.shape.rope.positions)
-        if source and (files := find_feature_files(source)):
-            return self._files.samples(files, length, self.skipped)
-        from eagle.train.data.conversations import (
-            Conversation,
-            read_conversations,
-        )
-
-        self.target.chat.require_template()
-        conversations = (
-            read_conversations(source, self.skipped, options.data_config, options.data_split)
-            if source
-            else [("built in", Conversation.model_validate({"messages": _STAND_IN}))]
-        )
-        return tokenize(conversations, self.target.chat, length, self.skipped)
+    def _choose_vocabulary(self, counts: TokenCounts) -> DraftVocabulary:
+        kept = self.start.vocabulary if self.start else None
+        return DraftVocabulary(counts, self.config.draft_vocab_size, kept)
 
     def _choose_features(self) -> Features:
         source = self.options.source
         if self.corpus[0].file:
-            return self._files
+            return self.data.files
         if source.features == "online":
             return self.online
         folder = source.feature_dir or self.work / "features"

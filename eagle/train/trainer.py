@@ -13,11 +13,8 @@ from eagle.train.backends.pytorch import Backend
 from eagle.train.data.batches import Batcher, samples_of_step
 from eagle.train.input_scaling import scale_weights
 from eagle.train.objective import Objective
-from eagle.train.options import Hyperparameters
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher
-
-_WARM_UP_SHARE = 0.02
 
 
 class Trainer:
@@ -30,6 +27,7 @@ class Trainer:
         self.steps = settings.max_steps or settings.epochs * math.ceil(
             len(setup.training) / self._per_step
         )
+        self._schedule = backend.schedule(settings, self.steps)
         self.head, statistics = setup.first_head()
         if setup.settings.input_scaling:
             scale_weights(self.head, statistics)
@@ -58,7 +56,7 @@ class Trainer:
         samples = samples_of_step(setup.training, self.step, self._per_step, settings.seed)
         vocabulary = setup.vocabulary.sample(settings.loss_vocab_size, samples, seed)
         own = range(backend.rank, self._forwards, backend.ranks)
-        rate = learning_rate(settings, self.step, self.steps)
+        rate = self._schedule(self.step)
         with on_out_of_memory("lower --batch-size, --max-length, --unroll or --loss-vocab-size"):
             sums = backend.step(self._batcher.batches(samples, own, vocabulary, seed), rate)
         sums = backend.total(sums)
@@ -75,10 +73,3 @@ class Trainer:
         sums = torch.stack([self.objective(batch)[1] for batch in batches]).sum(0)
         self.head.train()
         return self.objective.summarize(sums)
-
-
-def learning_rate(settings: Hyperparameters, step: int, steps: int) -> float:
-    warm_up = _WARM_UP_SHARE * steps if settings.warmup_steps is None else settings.warmup_steps
-    left = 1 - step / steps
-    fall = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}
-    return settings.lr * min((step + 1) / max(1.0, warm_up), fall[settings.lr_schedule])

@@ -9,10 +9,18 @@ from eagle.errors import EagleError, require
 from eagle.options import MAX_LEVELS, MAX_NODES, MAX_WIDTH
 from eagle.utils.records import read_json
 
-# This is EAGLE-1's tree of 25 nodes, under upstream's name for it. Each digit is a rank.
 _EAGLE1_NAME = "mc_sim_7b_63"
-_EAGLE1_PATHS = "0 1 2 3  00 01 02 10 11 20 21 30  000 001 002 010 011 020 021 100  0000 0001 0002"
-_EAGLE1_PATHS += "  00000 00001"
+# Each digit is a rank. EAGLE-1's tree has 25 nodes, and Medusa's has 63 under the same name.
+_NAMED = {
+    _EAGLE1_NAME: """
+        0 1 2 3 00 01 02 10 11 20 21 30 000 001 002 010 011 020 021 100 0000 0001 0002 00000 00001
+    """,
+    f"medusa_{_EAGLE1_NAME}": """
+        0 1 2 3 4 5 6 7 8 9 00 01 02 03 04 05 06 07 08 09 10 11 12 13 14 15 16 20 21 22 30 31 40
+        50 60 70 80 90 000 001 002 003 004 005 006 007 008 009 010 011 012 020 021 030 040 050 060
+        070 100 101 200 0000 0001
+    """,
+}
 
 
 def read_rank_paths(choices: str | Sequence[Sequence[int]] | None) -> RankPaths:
@@ -37,12 +45,12 @@ def read_rank_paths(choices: str | Sequence[Sequence[int]] | None) -> RankPaths:
 
 
 def _parse(text: str | None) -> object:
-    if text is None or text == _EAGLE1_NAME:
-        return [list(map(int, path)) for path in _EAGLE1_PATHS.split()]
+    if text is None or text in _NAMED:
+        return [list(map(int, path)) for path in _NAMED[text or _EAGLE1_NAME].split()]
     if not text.lstrip().startswith("["):
         require(
             Path(text).is_file(),
-            f"--tree-choices {text!r} is not {_EAGLE1_NAME}, a list of rank paths or a file",
+            f"--tree-choices {text!r} is not {', '.join(_NAMED)}, a list of rank paths or a file",
         )
         return read_json(Path(text))
     try:

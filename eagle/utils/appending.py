@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from eagle.errors import require
-from eagle.utils.files import write_error
+from eagle.utils.files import GZIP_START, write_error
 
 _OWN_LINE = b'{"format_version"'
 
@@ -38,7 +38,7 @@ def prepare_to_append(path: Path, *, torn: bool) -> None:
         head = contents[:4096]
         require(
             json.detect_encoding(head).startswith("utf-8")
-            and not head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["),
+            and not head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", GZIP_START)),
             f"{path} cannot be appended to in its present form; save it as UTF-8 JSON Lines",
         )
         start = contents.rfind(b"\n{") + 1

@@ -1,9 +1,11 @@
 """Open text files in any Unicode encoding, and write files atomically."""
 
 import codecs
+import gzip
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
@@ -15,6 +17,7 @@ from eagle.errors import EagleError, first_line, require
 
 _MAX_TEXT = 16 * 1024**2  # The most characters in a recipe or a template.
 UNDECODABLE = "\udcff"  # It is a lone surrogate, which no valid text contains.
+GZIP_START = b"\x1f\x8b"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -30,14 +33,18 @@ codecs.register_error("eagle.mark", _mark)
 def open_text(path: Path, *, mark_errors: bool = False) -> Iterator[TextIOWrapper]:
     """Open UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends.
 
-    With `mark_errors`, bad bytes read as UNDECODABLE, so that the caller can name their line.
+    The file may be compressed with gzip. With `mark_errors`, bad bytes read as UNDECODABLE, so that
+    the caller can name their line.
     """
     errors = "eagle.mark" if mark_errors else "strict"
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_START) else raw
             yield TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
-    except OSError as error:
-        raise EagleError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise EagleError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
     except UnicodeError:
         raise EagleError(f"{path} is not valid Unicode; save it as UTF-8") from None
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,14 +41,21 @@ def read_json(path: Path) -> Any:
 def stream_records(
     path: Path, kind: type[T], on_torn: Callable[[str], object] | None = None
 ) -> Iterator[tuple[str, T]]:
-    """Read JSON Lines or a JSON array as records of one type, and yield each with its place.
+    """Read JSON Lines or a JSON array as records of one type, and yield each with its place."""
+    return as_records(stream_json(path), kind, on_torn)
+
+
+def as_records(
+    rows: Iterable[tuple[str, Any]], kind: type[T], on_torn: Callable[[str], object] | None = None
+) -> Iterator[tuple[str, T]]:
+    """Validate rows that come with their places.
 
     A bad record is an error. So is a half-written last line, unless `on_torn` takes the report.
     """
     from pydantic import TypeAdapter
 
     adapter = TypeAdapter(kind)
-    for where, value in stream_json(path):
+    for where, value in rows:
         if on_torn and isinstance(value, _TornError):
             on_torn(f"{where} is half written, and was left out")
         else:
@@ -60,7 +67,7 @@ def stream_json(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path, mark_errors=True) as file:
         is_array = file.read(4096).lstrip().startswith("[")
     done = 0
-    if is_array and path.stat().st_size > _LARGE_ARRAY:
+    if is_array and (path.stat().st_size > _LARGE_ARRAY or path.suffix.lower() == ".gz"):
         import ijson
 
         try:

@@ -64,8 +64,10 @@ def test_a_wrong_fused_layer_steps_down_and_says_so(monkeypatch, caplog, toy):
 def test_compiled_operations_give_the_same_tokens_or_step_down(monkeypatch, caplog, toy, works):
     def backend(graph, inputs):  # inductor takes a minute on a CPU; the GPU check runs it
         assert works, "no compiler"
+        compiled.append(graph)
         return graph.forward
 
+    compiled = []
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     monkeypatch.setattr(
@@ -74,7 +76,10 @@ def test_compiled_operations_give_the_same_tokens_or_step_down(monkeypatch, capl
     models = support.load_models(TOY / "target", kernels="plain")
     models.placement = replace(models.placement, compile=True)
     ours, plain = support.toy_engine(models, "chain"), support.toy_engine(toy)
+    at_load = len(compiled)
     assert support.run(ours, [9, 88], 8).tokens == support.run(plain, [9, 88], 8).tokens
+    ours.generate([make_request([9] * length, length) for length in (1, 2, 8, 32)])
+    assert len(compiled) == at_load  # No round waits for the compiler.
     assert ("compiled" in fast_paths(models.decoder)) == works
     assert ("without torch.compile" in caplog.text) != works
 

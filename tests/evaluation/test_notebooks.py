@@ -69,7 +69,7 @@ def test_the_plots_draw_the_summarys_values(ours):
 
 def test_a_mistake_in_a_notebook_is_named(ours):
     with pytest.raises(EagleError, match=r"metric must be one of tau, .* not 'speedup'"):
-        plots.by_group(stats("eagle.jsonl"), metric="speedup")
+        plots.by_group(stats("plain.jsonl"), metric="speedup")
     for function in (plots.n_alpha, tables.figures):
         with pytest.raises(EagleError, match=r"stats\('eagle.jsonl'\)"):
             function("eagle.jsonl")

@@ -1,5 +1,6 @@
 """Question and answer files, as people really save them."""
 
+import gzip
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 from eagle import EagleError
 from eagle.evaluation import stats
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
+from eagle.train.data.conversations import read_conversations
+from eagle.train.data.skipped import Skipped
 from eagle.utils import records as _json
-from tests.support import TOY_FLAGS, eagle, read_lines, refusal, write_lines
+from tests.support import TOY_FLAGS, conversation, eagle, read_lines, refusal, write_lines
 
 PROMPTS = ["Why is the sea salty?", "[Draft] Écris un haïku\u2028à deux vers", "{x} = 2?"]
 QUESTIONS = [{"question_id": n, "turns": [prompt]} for n, prompt in enumerate(PROMPTS, 1)]
@@ -20,6 +23,10 @@ QUESTIONS = [{"question_id": n, "turns": [prompt]} for n, prompt in enumerate(PR
 
 def lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def table(delimiter):
+    return "".join(f'{n}{delimiter}"{prompt}"\r\n' for n, prompt in enumerate(PROMPTS, 1))
 
 
 def without(key, records):
@@ -58,18 +65,30 @@ def read(name, contents):
         ("q.json", json.dumps(PROMPTS)),
         ("q.txt", lines(QUESTIONS)),
         ("q.txt", "\n".join(PROMPTS)),
+        ("q.txt.gz", gzip.compress("\n".join(PROMPTS).encode("utf-16"))),
+        ("q.json.gz", gzip.compress(json.dumps(QUESTIONS).encode())),
+        ("q.jsonl", lines(conversation(prompt, "an old answer") for prompt in PROMPTS)),
+        ("q.csv", "prompt\n" + "\n".join(PROMPTS)),
+        ("q.CSV", ("ID; Prompt\r\n" + table(";") + ";\r\n").encode("utf-8-sig")),
+        ("q.tsv", "question_id\tturns\n" + table("\t")),
         ("prompts", ("\r\n\r\n".join(PROMPTS) + " \r\n").encode("utf-16")),
     ],
-    ids=range(14),
+    ids=range(20),
 )
 def test_questions_read_like_the_clean_file(name, contents):
     assert read(name, contents) == [(str(n), [text]) for n, text in enumerate(PROMPTS, 1)]
+    to_distill = [each.script.turns for _, each in read_conversations(name, Skipped())]
+    assert to_distill == [[text] for text in PROMPTS]
 
 
 @pytest.mark.parametrize(
     ("name", "contents", "cause"),
     [
-        ("q.csv", "id,prompt\n1,Why?\n", "q.csv, line 1: not valid JSON"),
+        ("q.csv", "id,query\n1,Why?\n", "q.csv needs a column named prompt.* has id, query"),
+        ("q.csv", "id,prompt\n1,Why, then?\n", "q.csv, line 2: it has more cells than the header"),
+        ("q.csv", 'id,prompt\n1,a\n2,"Why?\n', "q.csv, line 3: not valid CSV"),
+        ("q.jsonl.gz", gzip.compress(lines(QUESTIONS).encode())[:-9], "cannot read q.jsonl.gz"),
+        ("q", lines([{"query": "a"}]), "line 1: it has no turns, no prompt, and no user's message"),
         ("q", lines([*QUESTIONS, {"question_id": "2", "turns": ["a"]}]), "line 4.* at line 2"),
         ("q", lines([QUESTIONS[1], {"turns": ["a"]}]), "line 2.*every record an id, or none"),
         ("q", lines([{"question_id": 1.5, "turns": ["a"]}]), "line 1: question_id: must be"),
@@ -77,7 +96,7 @@ def test_questions_read_like_the_clean_file(name, contents):
         ("q.txt", "café".encode("cp1252"), "q.txt is not valid Unicode"),
         ("q.txt", "\n\n", "q.txt holds no questions"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_what_is_ambiguous_is_named(name, contents, cause):
     with pytest.raises(EagleError, match=cause):

@@ -7,10 +7,11 @@ import pytest
 
 from eagle.cli.running import parse
 from eagle.cli.scripts import SCRIPTS
-from eagle.evaluation import stats
+from eagle.evaluation import equal, stats
 from eagle.evaluation.run.options import EvalOptions, read_preset
+from eagle.evaluation.speed import speed
 from eagle.options import DraftOptions
-from tests.support import ROOT, TOY_FLAGS, eagle, read_lines, refusal, tree_shape
+from tests.support import ROOT, TOY, TOY_FLAGS, eagle, random_steps, read_lines, refusal, tree_shape
 
 PAPERS = ROOT / "configs/papers"
 UPSTREAM, CHAIN = ("dynamic", 6, 59, 10), ("chain", 5, 5, 1)
@@ -36,17 +37,60 @@ def shape(draft: DraftOptions):
         ("gen_baseline_answer_llama2chat", "", 1, None),
         ("gen_baseline_answer_mix", "--ea-model-path unused", 1, None),
         ("gen_baseline_answer_llama3chat", "--total-token 60 --depth 5 --top-k 10", 0, None),
+        ("gen_ea_answer_ds", "--tree-choices mc_sim_7b_63", 0, UPSTREAM),
+        ("gen_ea_answer_vicuna", "--tree-choices mc_sim_7b_63", 1, ("static", 5, 25, 4)),
+        ("gen_ea_answer_vicuna", "--tree-choices mc_sim_7b_63 --depth 5", 1, UPSTREAM),
         ("inference_baseline", "", 0, None),
+        ("inference_pld", "--model-path m", 0, ("chain", 10, 10, 1)),
+        ("inference_eagle", "", 0, ("static", 5, 25, 4)),
+        ("inference_eagle2", "--tree-choices mc_sim_7b_63", 0, UPSTREAM),
+        ("inference_eagle3", "--depth 7", 0, ("dynamic", 8, 59, 10)),
+        ("inference_medusa", "--medusa-choices mc_sim_7b_63", 0, ("static", 4, 63, 10)),
     ],
 )
 def test_a_script_has_upstreams_defaults(name, flags, temperature, tree, capsys):
     script = SCRIPTS[name]
-    options = script.complete(parse(EvalOptions, flags.split(), name, script.defaults()))
+    options = script.complete(
+        parse(EvalOptions, script.respelled(flags.split()), name, script.defaults())
+    )
     assert (options.sampling.temperature, shape(options.draft)) == (temperature, tree)
     assert options.questions.name == "mt_bench"
     assert (options.system_message or "").startswith("You are a helpful") == ("llama" in name)
     assert importlib.import_module(f"eagle.evaluation.{name}").main(["--batch-size", "0"]) == 2
     assert f"{name} --help" in capsys.readouterr().err
+
+
+def test_spec_benchs_medusa_script_takes_the_head_as_its_model(toy, questions):
+    random_steps("head", toy.target.shape, "medusa", levels=4)
+    flags = ["--model-path=head", "--base-model", TOY / "target", "--model-id", "m", *questions]
+    main = importlib.import_module("eagle.evaluation.inference_medusa").main
+    assert main([*map(str, flags), "--max-new-token", "6", "--device", "cpu"]) == 0
+    assert stats("data/questions/model_answer/m-temperature-0.0.jsonl")["nodes_per_round"] > 20
+
+
+def test_spec_benchs_equal_and_speed_keep_their_names(ours, capsys):
+    files = ["--file-path", ".", "--jsonfile1", "eagle.jsonl", "--jsonfile2", "plain.jsonl"]
+    assert equal.main(files) == 0
+    assert capsys.readouterr().out.endswith("Result totally Equal!\n")
+    rate, base, ratio, lengths = speed("eagle.jsonl", "plain.jsonl", "tokenizer", task="short")
+    choice = read_lines("eagle.jsonl")[0]["choices"][0]
+    assert rate == pytest.approx(sum(choice["new_tokens"]) / sum(choice["wall_time"]))
+    assert (ratio, lengths) == (pytest.approx(rate / base), choice["accept_lengths"])
+
+
+def test_a_sampled_summary_names_its_rule(questions, capsys):
+    flags = [*TOY_FLAGS, *questions, "--temperature", 1, "--max-new-tokens", 4, "--tree", "chain"]
+    assert eagle("eval", *flags, "--answer-file", "a.jsonl") == 0
+    assert "--accept exact at temperature 1.0" in (printed := capsys.readouterr().out)
+    assert "come from --accept rejection" in printed
+    assert stats("a.jsonl")["accept"] == "exact"
+
+
+def test_the_presets_have_the_papers_rule_and_length():
+    for path in PAPERS.iterdir():
+        options, is_first = read_preset(path).options, path.name.startswith("eagle1")
+        assert (options.sampling.accept, options.draft.greedy_draft) == ("rejection", not is_first)
+        assert options.sampling.max_new_tokens == (1024 if is_first else 512)
 
 
 def test_the_presets_have_the_papers_trees():

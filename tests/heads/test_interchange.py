@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from tests import support
 from tests.support import TOY, eagle, edit_json, random_head, refusal, unroll
 
 HEAD, OUT = Path("head"), Path("out")
+LINEAR = {"rope_type": "linear", "factor": 2.0, "rope_theta": 5e4}
+WINDOW = {"sliding_window": 3, "layer_types": ["sliding_attention"]}
 SOME_TOKENS = torch.arange(1, 96, 2)
 
 
@@ -99,6 +102,92 @@ def test_linear_scaling_is_spelled_as_upstream_insists(tiny):
     assert config(OUT)["rope_scaling"] == {"type": "linear", "factor": 2.0}
 
 
+def test_dynamic_scaling_is_folded_away_so_that_upstream_keeps_the_base(shape):
+    random_head(HEAD, shape, rope_parameters=LINEAR | {"rope_type": "dynamic"})
+    assert eagle("export", HEAD, "--to", "eagle", "-o", OUT) == 0
+    assert (config(OUT)["rope_scaling"], config(OUT)["rope_theta"]) == (None, 5e4)
+    torch.testing.assert_close(drafted(OUT, shape), drafted(HEAD, shape))
+
+
+def test_vllm_gets_the_number_of_taps_and_no_map_of_a_whole_vocabulary(shape):
+    random_head(HEAD, shape, kind="eagle3", **{TAPS_KEY: [2, 5]})
+    assert eagle("export", HEAD, "--to", "vllm", "-o", OUT) == 0
+    assert config(OUT)["num_aux_hidden_states"] == 2
+    assert not {"d2t", "t2d"} & load_file(OUT / "model.safetensors").keys()
+
+
+def checks_pass():
+    """The check compares a head's training unroll with its drafts."""
+    data = support.write_lines("d.jsonl", [support.conversation("t1 t2", support.words(range(30)))])
+    return eagle("check", *support.TOY_TARGET, "--ea-model-path", HEAD, "--data", data) == 0
+
+
+@pytest.mark.parametrize("kind", ["eagle1", "eagle3"])
+def test_a_llama_layers_sliding_window_applies_in_training_and_in_decoding(shape, kind):
+    random_head(HEAD, shape, kind=kind, bias=False)
+    whole = drafted(HEAD, shape)[2]
+    edit_json(HEAD / "config.json", eagle_tree=..., sliding_window=3)
+    assert torch.equal(drafted(HEAD, shape)[2], whole)  # Only layer_types turns it on.
+    edit_json(HEAD / "config.json", **WINDOW)
+    differs = (drafted(HEAD, shape)[2] - whole)[0].abs().amax(-1) > 1e-4
+    assert differs.tolist() == [False] * 3 + [True] * 6
+    assert checks_pass()
+    assert eagle("export", HEAD, "--to", "vllm", "-o", OUT) == 0
+    torch.testing.assert_close(drafted(OUT, shape), drafted(HEAD, shape))
+
+
+def without(name):
+    tensors = load_file(HEAD / "model.safetensors")
+    del tensors[name]
+    save_file(tensors, HEAD / "model.safetensors")
+
+
+def traced(toy):
+    engine = replace(support.make_engine(toy, HEAD, "dynamic"), traces=True)
+    return [each.tree.tokens for each in support.run(engine, [9, 88, 8], 9).rounds]
+
+
+def test_an_eagle3_head_without_an_output_layer_uses_the_targets(toy, shape):
+    random_head(HEAD, shape, kind="eagle3")
+    rewrite(HEAD, config(HEAD), **{"lm_head.weight": toy.lm_head().float()})
+    expected = traced(toy)
+    without("lm_head.weight")
+    assert traced(toy) == expected
+    assert checks_pass()
+
+
+def test_an_eagle3_head_without_taps_reads_the_last_hidden_state(shape):
+    whole = random_head(HEAD, shape, kind="eagle3")
+    without("fc.weight")
+    edit_json(HEAD / "config.json", eagle_tree=..., eagle_config={"use_aux_hidden_state": False})
+    whole.project = lambda features: features
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(1, 9, 32, generator=generator) for _ in range(2)]
+    expected = whole.lm_head(torch.cat(list(unroll(whole, *inputs, 2))))
+    torch.testing.assert_close(drafted(HEAD, shape), ((), None, expected))
+    assert checks_pass()
+
+
+def test_the_norms_are_found_under_the_servers_other_names(shape):
+    random_head(HEAD, shape, kind="eagle3", fc_norm=True, norm_before_fc=True)
+    before = drafted(HEAD, shape)
+    names = [(f"fc_norm.{n}", f"aux_norm_{name}") for n, name in enumerate(["low", "mid", "high"])]
+    rewrite(HEAD, config(HEAD) | {"use_aux_norm": True}, names)
+    edit_json(
+        HEAD / "config.json", fc_norm=..., norm_before_fc=..., eagle_config={"norm_before_fc": True}
+    )
+    torch.testing.assert_close(drafted(HEAD, shape), before, atol=0, rtol=0)
+
+
+def test_medusas_trainer_saves_a_file_that_loads(shape):
+    tensors = {"0.0.linear.weight": torch.randn(32, 32), "0.0.linear.bias": torch.randn(32)}
+    HEAD.mkdir()
+    save_file(tensors | {"0.1.weight": torch.randn(96, 32)}, HEAD / "medusa_lm_head.safetensors")
+    (HEAD / "config.json").write_text('{"medusa_num_heads": 1, "medusa_num_layers": 1}')
+    stored = StoredHead(str(HEAD), shape).weights()
+    assert torch.equal(stored["blocks.0.layers.0.weight"], tensors["0.0.linear.weight"])
+
+
 def test_an_eagle1_head_is_exported_without_its_draft_vocabulary(shape):
     random_head(HEAD, shape, SOME_TOKENS)
     assert eagle("export", HEAD, "--to", "eagle", "-o", OUT) == 0
@@ -111,7 +200,12 @@ def test_an_eagle1_head_is_exported_without_its_draft_vocabulary(shape):
         ("eagle", {"kind": "eagle3", "norm_output": True}, "with norm_output"),
         ("eagle", {"kind": "eagle3", TAPS_KEY: [1, 2, 3]}, "taps other than its default"),
         ("eagle", {"rope_parameters": support.LLAMA3_ROPE}, "train with --no-rope-scaling"),
-        ("sglang", {"kind": "eagle3", TAPS_KEY: [1, 2, 3]}, "a first tap other than layer 2"),
+        ("eagle", {"rope_parameters": LINEAR}, "linear RoPE scaling and a rope_theta other than"),
+        ("llama.cpp", {}, "but not EAGLE-1 heads"),
+        ("llama.cpp", {"kind": "eagle3", "fc_norm": True}, "with fc_norm"),
+        ("llama.cpp", {"kind": "eagle3", TAPS_KEY: [1, 2]}, "other than three taps"),
+        ("sglang", {"kind": "eagle3", TAPS_KEY: [2]}, "a single tap"),
+        ("sglang", {"kind": "eagle3", **WINDOW}, "a sliding window"),
         ("sglang", {"kind": "eagle3", "num_hidden_layers": 2}, "a second EAGLE-3 layer"),
         ("vllm", {}, "train with --no-fc-bias"),
     ],
@@ -203,7 +297,7 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
     )
     hidden = hidden + layer.mlp(norm(hidden, "layers.0.post_attention_layernorm"))
 
-    fed_back = head(embeddings, head.project(features), UnrolledAttention(torch.arange(1)))
+    fed_back = head(embeddings, head.project(features), UnrolledAttention(torch.arange(1), [None]))
     torch.testing.assert_close(
         fed_back, norm(hidden, "norm") if option == "norm_output" else hidden
     )
@@ -219,6 +313,10 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
         ({TAPS_KEY: [1, 2]}, {}, r"fc.weight is \[32, 96\], not \[32, 64\]"),
         ({TAPS_KEY: [1, 2, 8]}, {}, "ascending layers from 0 to 7"),
         ({TAPS_KEY: "2,4,5"}, {}, "must be a list of layer numbers"),
+        ({"logit_scale": 0.5}, {}, "has logit_scale: 0.5, which no EAGLE head here applies"),
+        ({"eagle_config": {"parallel_draft_step": 4}}, {}, "has parallel_draft_step: 4"),
+        ({"layer_types": ["chunked_attention"]}, {}, "layer_types must name"),
+        ({"layer_types": ["sliding_attention"]}, {}, "sliding_window must be a positive"),
         ({"speculators_model_type": "dflash"}, {}, "is a dflash speculator"),
     ],
 )

@@ -33,6 +33,16 @@ def both(model, speculator, **arguments):
     return results
 
 
+def test_stop_strings_work_given_a_tokenizer(tiny):
+    model, tokenizer = tiny().stock, tiny().models.target.chat.tokenizer
+    free = model.generate(**ONE, max_new_tokens=30)[0, 3:]
+    letters = [text for text in map(tokenizer.decode, free[4:]) if text.isascii()]
+    stops = {"stop_strings": letters[0], "tokenizer": tokenizer}
+    stock, ours = both(model, Speculator(drafter="lookup"), **ONE, **stops)
+    assert torch.equal(ours, stock)
+    assert ours.shape[1] < 33
+
+
 @pytest.mark.parametrize("inputs", [ONE, RAGGED], ids=["one", "ragged"])
 @pytest.mark.parametrize(
     "options",

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from eagle import EagleError
+from eagle.conversations.schema import Conversation
 from eagle.targets.chat import Chat
 from eagle.targets.chat_templates import read_template
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.corpus import Corpus, Sample
+from eagle.train.data.masks import Masker, preformatted
 from eagle.train.data.skipped import Skipped
 from tests.support import TOY_TARGET, conversation, eagle, refusal, write_lines
 
@@ -25,6 +27,11 @@ def messages(source):
     return found
 
 
+def transcript(chat, turns):
+    (masked,) = Masker(chat, 999).sequences(Conversation(messages=turns))
+    return masked
+
+
 def marked(chat, tokens, answered):
     kept = [token for token, flag in zip(tokens, answered, strict=True) if flag]
     return chat.decode(kept, keep_special=True)
@@ -32,12 +39,11 @@ def marked(chat, tokens, answered):
 
 def test_every_form_reads_like_messages():
     sharegpt = [{"from": " Human", "value": "t1"}, {"from": "gpt", "value": "t2"}]
-    parts = [{"type": "text", "text": "t"}, {"type": "text", "text": "1"}]
     forms = [
         {"id": "x", "conversations": sharegpt},
         {"conversations": [{"from": "gpt", "value": "the end of an earlier answer"}, *sharegpt]},
         {"conversations": PLAIN["messages"]},
-        {"prompt": "other", "text": 5, **conversation(parts, "t2")},
+        {"prompt": "other", "text": 5, **PLAIN},
     ]
     Path("data.json").write_text(json.dumps(forms))
     assert messages("data.json") == [PLAIN["messages"]] * 4
@@ -70,7 +76,7 @@ def test_each_unusable_row_is_reported_with_its_line_and_cause(capsys):
     rows = {
         '{"messages": [{"role": "user", "cont': "not valid JSON",
         json.dumps({"messages": [{"role": "robot", "content": "t1"}]}): "messages.0.role",
-        json.dumps(conversation("t1", None)): "messages.1.content: Field required",
+        json.dumps(conversation("t1", None)): "messages.1: it has no content",
         json.dumps(conversation([{"type": "image_url"}], "t2")): "a part is not text",
         json.dumps({"question": "t1"}): "no user's message",
         json.dumps(conversation("t1")): "no assistant's answer",
@@ -110,10 +116,10 @@ def test_the_mask_covers_each_answer_and_nothing_of_the_template(tiny):
     chat = tiny().models.target.chat
     turns = conversation("say assistant", "assistant", "again\n", "\nné<")["messages"]
     turns.insert(0, {"role": "system", "content": "x"})
-    tokens, answered = chat.transcript(turns)
+    tokens, answered = transcript(chat, turns)
     assert marked(chat, tokens, answered) == "assistant\nné<"
     assert answered.index(True) == len(chat.prompt(turns[:2]))
-    assert chat.preformatted(chat.decode(tokens, keep_special=True)) == (tokens, answered)
+    assert preformatted(chat, chat.decode(tokens, keep_special=True)) == (tokens, answered)
 
 
 def test_the_vicuna_template_gives_vicunas_prompt(tiny):
@@ -124,7 +130,7 @@ def test_the_vicuna_template_gives_vicunas_prompt(tiny):
     text = chat.decode(chat.prompt(turns), keep_special=True)
     assert text.startswith("<|s|> A chat between a curious user")
     assert text.endswith("questions. USER: Hi ASSISTANT: Hello<|e|>USER: Bye ASSISTANT:")
-    assert marked(chat, *chat.transcript(turns)) == "Hello"
+    assert marked(chat, *transcript(chat, turns)) == " Hello"
 
 
 def test_a_duplicate_never_stands_on_both_sides_of_the_split(conversations, make_setup):

@@ -15,8 +15,8 @@ from eagle.train.input_scaling import without_scaling
 from eagle.train.losses import cross_entropy, total_variation
 from eagle.train.muon import orthogonalize
 from eagle.train.options import Hyperparameters
+from eagle.train.schedule import learning_rate
 from eagle.train.teacher import Teacher
-from eagle.train.trainer import learning_rate
 from tests.support import conversation, unroll, write_lines
 
 LOSSES = [cross_entropy, total_variation]

@@ -102,7 +102,7 @@ def test_half_precision_is_used_where_the_device_has_it(device, half):
     [
         ([], "must hold a JSON object"),
         ({"fp16": True}, "fp16 and its params must be objects"),
-        ({"zero_optimization": {"stage": 3}}, "stage must be 0, 1 or 2"),
+        ({"zero_optimization": {"stage": 4}}, "stage must be 0, 1, 2 or 3"),
         ({"bf16": {"enabled": "yes"}}, "bf16.enabled must be true, false or"),
         ({"optimizer": {"type": "Lamb"}}, "must be AdamW, not Lamb"),
         ({"scheduler": {"type": "OneCycle"}}, "not OneCycle"),

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.heads.storage import StoredHead
-from eagle.train import loop
+from eagle.train import best_head
+from eagle.train.held_out_tau import Acceptance
 from eagle.train.trainer import Trainer
 from tests import support
 from tests.support import TOY, TOY_TARGET, conversation, eagle, read_lines, refusal, run
@@ -81,9 +82,9 @@ def test_the_head_with_the_best_tau_is_kept_not_the_last(data, monkeypatch):
 
     def measure(setup, folder):
         heads.append(weights(folder))
-        return {"tau": next(taus)}
+        return Acceptance(next(taus), [], [])
 
-    monkeypatch.setattr(loop, "measure_acceptance", measure)
+    monkeypatch.setattr(best_head, "measure_acceptance", measure)
     flags = [*TRAIN, "--output-dir", "head", "--max-steps", 8, "--save-every", 2]
     with monkeypatch.context() as patch:  # the record must outlive a restart
         before_step(patch, 5, lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -190,6 +191,57 @@ def test_fine_tuning_prints_its_gain(toy, data, capsys):
     assert eagle(*TRAIN, *flags) == 0
     before, after = re.search(r"tau: from (\S+) to (\S+)", capsys.readouterr().err).groups()
     assert float(before) < float(after)
+
+
+@pytest.mark.parametrize(("rounds", "kept"), [([9, 11, 9, 10], 0), ([9, 9, 9, 10], 1)])
+def test_a_gain_within_the_noise_does_not_replace_the_starting_head(
+    data, monkeypatch, rounds, kept
+):
+    measured = iter([Acceptance(2.0, [], [10] * 4), Acceptance(80 / sum(rounds), [], rounds)])
+    monkeypatch.setattr(best_head, "measure_acceptance", lambda *_: next(measured))
+    assert eagle(*TRAIN, "--init-from", TOY / "eagle1", "--max-steps", 1, "--output-dir", "h") == 0
+    assert json.loads(Path("h/config.json").read_text())["eagle_tree"]["step"] == kept
+
+
+def test_fine_tuning_can_drop_the_bias_that_vllm_lacks(toy, data):
+    flags = ["--init-from", TOY / "eagle1", "--no-fc-bias", "--max-steps", 1, "--lr", 1e-6]
+    assert "fc.bias" in StoredHead(str(TOY / "eagle1"), None).weights()
+    assert eagle(*TRAIN, *flags, "--output-dir", "head") == 0
+    assert eagle("export", "head", "--to", "vllm", "-o", "served") == 0
+    before, after = (
+        Totals.of(support.run(support.make_engine(toy, head, "chain"), [9, 88, 8], 60), 4).tau
+        for head in (TOY / "eagle1", "served")
+    )
+    assert after > 0.9 * before > 1.5
+
+
+def flip_bits(path):
+    contents = bytearray(Path(path).read_bytes())
+    for place in range(len(contents) // 2, len(contents) // 2 + 999, 99):  # Some are padding.
+        contents[place] ^= 1
+    Path(path).write_bytes(contents)
+
+
+@pytest.fixture
+def interrupted(data, monkeypatch):
+    flags = [*TRAIN, "--output-dir", "head", "--max-steps", 4, "--save-every", 2]
+    with monkeypatch.context() as patch:
+        before_step(patch, 3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert eagle(*flags) == 143
+    return flags
+
+
+def test_a_damaged_checkpoint_is_named(interrupted, capsys):
+    flip_bits("head/training/checkpoint.pt")
+    assert "checkpoint.pt is damaged" in refusal(capsys, *interrupted)
+
+
+@pytest.mark.parametrize("damage", [flip_bits, os.remove, lambda path: os.truncate(path, 99)])
+def test_a_damaged_best_head_is_named_and_chosen_again(interrupted, capsys, damage):
+    damage("head/training/best/model.safetensors")
+    assert eagle(*interrupted) == 0
+    assert "the head of step 2, is missing or damaged" in capsys.readouterr().err
+    assert json.loads(Path("head/config.json").read_text())["eagle_tree"]["step"] > 2
 
 
 def test_the_bundled_head_has_a_name_to_start_from(data, capsys):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from eagle.evaluation.analysis.metrics import Totals, ratio, shares
+from eagle.evaluation.answers.reader import differing
 from eagle.evaluation.answers.schema import Answer, TreeSizes
 
 _HARDLY_ACCEPTED = 1.2  # Under this tau, acceptance is the main problem.
@@ -70,7 +71,7 @@ def doubt_baseline(own: Totals, base: Totals, firsts: Sequence[Answer]) -> list[
         doubts.append("the baseline drafts too, so break-even tau is not in plain steps")
     ours, theirs = (answer.run for answer in firsts)
     if ours and theirs:
-        names = [n for n in _SAME_IN_BOTH if ours.options.get(n) != theirs.options.get(n)]
+        names = differing(_SAME_IN_BOTH, ours.options, theirs.options)
         names += ["backend"] * (
             ours.options.get("backend", "fast") != theirs.options.get("backend", "fast")
         )

@@ -7,11 +7,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from eagle.conversations.script import Message, Script
 from eagle.errors import some_of
 from eagle.evaluation.answers.pairing import by_order, rekey
-from eagle.evaluation.answers.reader import AnswerReader
+from eagle.evaluation.answers.reader import AnswerReader, differing
 from eagle.evaluation.answers.schema import Answer, Choice
-from eagle.evaluation.questions.dialogue import messages
 from eagle.evaluation.questions.reader import Question
 from eagle.utils.sequences import common_prefix_length
 
@@ -33,7 +33,8 @@ class Divergence:
     choice: int
     turn: int  # Turns count from 0.
     outputs: tuple[Output | None, Output | None]  # None means that a file has no answer.
-    history: list[dict[str, str]] | None  # The turn's messages, if the question is known.
+    history: list[Message] | None  # The turn's messages, if the question is known.
+    variables: dict[str, Any]  # What the chat template gets beside them.
 
     def describe(self) -> dict[str, Any]:
         place = {"question_id": self.question_id, "choice": self.choice, "turn": self.turn + 1}
@@ -54,7 +55,7 @@ class Divergence:
 @dataclass(frozen=True)
 class _Answered:
     question_id: int | str
-    asked: list[str] | None
+    asked: Script | None
     choices: list[list[Output | None]]  # None marks a turn that failed.
 
 
@@ -83,13 +84,16 @@ class Comparison:
 
     def _diverge(self, ours: _Answered, theirs: _Answered) -> Iterator[Divergence]:
         """Yield only an answer's first difference, because its later turns have other prompts."""
-        asked, system = ours.asked or theirs.asked or [], self.settings.get("system_prompt")
+        asked, system = ours.asked or theirs.asked or Script([]), self.settings.get("system_prompt")
         for index, choices in enumerate(zip_longest(ours.choices, theirs.choices)):
             texts: list[str] = []
             for turn, (a, b) in enumerate(zip_longest(*(each or [] for each in choices))):
                 if not _same(a, b):
-                    history = messages(system, asked, texts) if turn < len(asked) else None
-                    yield Divergence(ours.question_id, index, turn, (a, b), history)
+                    is_known = turn < len(asked.turns)
+                    history = asked.with_system(system).history(texts) if is_known else None
+                    yield Divergence(
+                        ours.question_id, index, turn, (a, b), history, asked.variables
+                    )
                     break
                 texts.append(a.text if a else "ERROR")
 
@@ -103,7 +107,7 @@ class Comparison:
         notes = []
         if not (ours and theirs):
             notes.append("texts are compared, since a file holds no token ids")
-        elif changed := [name for name in _SHAPE_THE_TEXT if ours.get(name) != theirs.get(name)]:
+        elif changed := differing(_SHAPE_THE_TEXT, ours, theirs):
             notes.append(f"the runs differ in {', '.join(changed)}")
         if by_order(self.readers):
             notes.append("the files are paired by order, for lack of question ids")
@@ -130,7 +134,7 @@ def _same(ours: Output | None, theirs: Output | None) -> bool:
 
 def _outputs(answer: Answer, known: Mapping[str, Question]) -> _Answered:
     assert answer.question_id is not None
-    return _Answered(answer.question_id, answer.asked(known), list(map(_turns, answer.choices)))
+    return _Answered(answer.question_id, answer.script_in(known), list(map(_turns, answer.choices)))
 
 
 def _turns(choice: Choice) -> list[Output | None]:

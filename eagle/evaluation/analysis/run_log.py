@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
-from eagle.errors import require, some_of
+from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.counting import tally_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.pairing import by_order, rekey
@@ -78,6 +78,23 @@ def read_run(path: Path, known: Mapping[str, Question]) -> RunLog:
     return run
 
 
+def baseline_beside(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}-baseline")
+
+
+def own_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
+    """Return the baseline that --paired wrote for this run, if it is still there and fits."""
+    path, record = run.reader.path, run.reader.first.run
+    recorded = [path.parent / record.base_file] if record and record.base_file else []
+    for candidate in filter(Path.is_file, [baseline_beside(path), *recorded]):
+        try:
+            pair_runs(run, baseline := read_run(candidate, known))
+            return baseline
+        except EagleError as error:
+            run.notes.append(f"{candidate} is not used as the baseline: {error}")
+    return None
+
+
 def pair_runs(run: RunLog, base: RunLog) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
     """Return the turns that both runs answered, and notes about the turns that are left out."""
     readers = run.reader, base.reader
@@ -117,7 +134,7 @@ def _reduce(answer: Answer, category: str | None) -> QuestionLog:
         token_ids = [_digest([turn.token_ids for turn in c.per_turn or []]) for c in choices]
     return QuestionLog(
         category=category,
-        task=task_of(category, answer.run.bench_name if answer.run else None),
+        task=task_of(category, answer.bench_name),
         launch_id=answer.run.launch_id if answer.run else None,
         tallies={
             (index, turn): tally

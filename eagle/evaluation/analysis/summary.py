@@ -9,7 +9,7 @@ from typing import Any
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, shares
-from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, pair_runs, read_run
+from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, own_baseline, pair_runs, read_run
 from eagle.evaluation.answers.schema import Answer
 from eagle.evaluation.questions.reader import Question, look_up
 from eagle.evaluation.questions.sets import TASKS
@@ -18,6 +18,12 @@ LOSSY_NOTE = (
     "this run is lossy: its acceptance rule does not keep the target's distribution, so its tau "
     "and speed are not comparable with a lossless rule's"
 )
+_RULE_NOTES = {
+    "exact": "these drafts were accepted under --accept exact; upstream EAGLE's figures at a "
+    "temperature come from --accept rejection, which accepts at another rate",
+    "rejection": "--accept rejection keeps the target's distribution, "
+    "but not plain sampling's tokens",
+}
 File = str | PathLike[str]
 Summary = dict[str, Any]
 _Row = Sequence[QuestionLog]  # One question's log in the run, and in its baseline if there is one.
@@ -42,12 +48,13 @@ def stats(
 def stats_of(
     files: Sequence[File], bases: Sequence[File | None], known: Mapping[str, Question]
 ) -> list[Summary]:
-    """`bases` holds each file's baseline."""
+    """`bases` holds each file's baseline. With None, a file that has its own is paired with it."""
     read = {base: read_run(Path(base), known) for base in dict.fromkeys(bases) if base is not None}
-    return [
-        _summarize(read_run(Path(file), known), None if base is None else read[base])
-        for file, base in zip(files, bases, strict=True)
-    ]
+    summaries = []
+    for file, base in zip(files, bases, strict=True):
+        run = read_run(Path(file), known)
+        summaries.append(_summarize(run, own_baseline(run, known) if base is None else read[base]))
+    return summaries
 
 
 def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
@@ -74,6 +81,8 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
         "turns": sum(len(row[0].tallies) for row in rows),
         "failed_turns": run.failed_turns,
         "lossy": first.is_lossy,
+        "accept": first.options.get("accept") if first.tree else None,
+        "temperature": first.options.get("temperature"),
         "alpha_kind": _alpha_kind(first),
         **_figures(tallies),
         "accepted_by_source": dict(run.earned.most_common()) or None,
@@ -172,11 +181,8 @@ def _sampling_notes(first: Answer) -> list[str]:
     options = first.options
     if first.is_lossy:
         return [LOSSY_NOTE]
-    if first.tree and options.get("temperature") and options.get("accept") == "rejection":
-        return [
-            "--accept rejection keeps the target's distribution, but not plain sampling's tokens"
-        ]
-    return []
+    note = _RULE_NOTES.get(str(options.get("accept")))
+    return [note] if note and first.tree and options.get("temperature") else []
 
 
 def _limits(first: Answer, own: Totals) -> list[str]:

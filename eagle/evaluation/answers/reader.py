@@ -1,6 +1,6 @@
 """Read an answer file a line at a time, and check that its lines are one run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from eagle.utils.records import changed_keys, stream_records
 
 # These may change, because fingerprints identify the weights.
 _MOVABLE = {"base_model_path", "ea_model_path"}
+_OF_SAMPLING = {"accept", "greedy_draft"}  # Greedy decoding is the same under every lossless rule.
+_TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template")
 
 
 class AnswerReader:
@@ -68,4 +70,11 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
     if stored == current:
         return set()
     moved = _MOVABLE | ({"drafter_path"} if stored.get("drafter_fingerprint") else set())
-    return set(changed_keys(stored, current)) - moved
+    is_greedy = stored.get("temperature") == 0 and not stored.get("lossy")
+    return set(changed_keys(stored, current)) - moved - (_OF_SAMPLING if is_greedy else set())
+
+
+def differing(names: Iterable[str], ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    """Return the options, and the hashes of the target, in which two runs differ."""
+    hashes = [name for name in _TARGET_HASHES if name in ours and name in theirs]
+    return [name for name in (*names, *hashes) if ours.get(name) != theirs.get(name)]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator, model_validator
 
+from eagle.conversations.script import Script
 from eagle.core.records import Ending
 from eagle.evaluation.questions.ids import Category, QuestionId
 from eagle.evaluation.questions.reader import Question
@@ -158,6 +159,7 @@ class RunRecord(BaseModel):
     options: dict[str, Any]
     hardware: dict[str, Any] = {}
     bench_name: str | None = None
+    base_file: str | None = None  # The baseline that ran beside it, relative to this file.
     launch_id: str | None = None
     planned: _Count | None = None
     published: Published | None = None
@@ -170,6 +172,7 @@ class Answer(BaseModel):
     category: Category = None
     model_id: str | None = None
     questions: list[str] | None = None
+    script: Script | None = None  # It is stored if the question has more than the user's texts.
     run: RunRecord | None = None
     choices: list[Choice] = Field(min_length=1)
 
@@ -180,14 +183,29 @@ class Answer(BaseModel):
             raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
         return version
 
-    def asked(self, known: Mapping[str, Question]) -> list[str] | None:
-        """Return the question's turns. If the line does not hold them, they come from `known`."""
+    @field_validator("script")
+    @classmethod
+    def _is_a_question(cls, script: Script | None) -> Script | None:
+        return script and Script(Question.model_validate(vars(script)).messages, script.variables)
+
+    def script_in(self, known: Mapping[str, Question]) -> Script | None:
+        """Return what was asked. If the line does not hold it, it comes from `known`."""
+        if self.script or self.questions:
+            return self.script or Script.of(self.questions or [])
         question = known.get(str(self.question_id))
-        return self.questions or (question.turns if question else None)
+        return question.script if question else None
+
+    def asked(self, known: Mapping[str, Question]) -> list[str] | None:
+        script = self.script_in(known)
+        return script.turns if script else None
 
     @property
     def options(self) -> dict[str, Any]:
         return self.run.options if self.run else {}
+
+    @property
+    def bench_name(self) -> str | None:
+        return self.run.bench_name if self.run else None
 
     @property
     def is_lossy(self) -> bool:

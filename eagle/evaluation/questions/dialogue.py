@@ -1,8 +1,8 @@
 """A conversation in progress."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from eagle.conversations.script import Script
 from eagle.core.records import Generation
 from eagle.evaluation.questions.reader import Question
 
@@ -14,6 +14,7 @@ class Dialogue:
     question: Question
     index: int = 0
     system_prompt: str | None = None
+    # As in upstream EAGLE, the next turn sees the earlier answers as stripped text.
     texts: list[str] = field(default_factory=list)
     generations: list[Generation] = field(default_factory=list)
     failed: str | None = None  # The reason why the next turn has no answer.
@@ -26,12 +27,6 @@ class Dialogue:
     def next_turn(self) -> str:
         return f"turn {len(self.texts) + 1} of question {self.question.question_id}"
 
-
-def messages(
-    system_prompt: str | None, asked: Sequence[str], answered: Sequence[str]
-) -> list[dict[str, str]]:
-    """As in upstream EAGLE, the next turn sees the earlier answers as stripped text."""
-    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
-    for question, answer in zip(asked, answered, strict=False):
-        history += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    return [*history, {"role": "user", "content": asked[len(answered)]}]
+    @property
+    def script(self) -> Script:
+        return self.question.script.with_system(self.system_prompt)

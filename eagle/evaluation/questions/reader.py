@@ -1,45 +1,45 @@
-"""Read question files, in the layout of MT-bench and Spec-Bench or with one prompt per line."""
+"""Read the questions of an evaluation from a file of prompts or conversations."""
 
 import logging
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
+from eagle.conversations.rows import file_rows
+from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
 from eagle.errors import require
 from eagle.evaluation.questions.ids import Category, Ids, QuestionId
 from eagle.evaluation.questions.sets import find_set
 from eagle.options import check_range
-from eagle.utils.files import open_text, read_text
-from eagle.utils.records import stream_records
-
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
+from eagle.utils.records import as_records
 
 
-class Question(BaseModel):
+class Question(Conversation):
     question_id: QuestionId = Field(None, validation_alias=AliasChoices("question_id", "id"))
     category: Category = None
-    turns: list[str] = Field(min_length=1, validation_alias=AliasChoices("turns", "prompt"))
 
-    @model_validator(mode="before")
     @classmethod
-    def _from_a_bare_prompt(cls, record: Any) -> Any:
-        return {"turns": record} if isinstance(record, str) else record
+    def _expanded(cls, fields: Any) -> Any:
+        """A question that has both turns and messages asks its turns."""
+        if isinstance(fields, dict) and any(_is_text(fields.get(key)) for key in PROMPT_KEYS):
+            fields = {key: value for key, value in fields.items() if key not in MESSAGE_KEYS}
+        return super()._expanded(fields)
 
-    @field_validator("turns", mode="before")
-    @classmethod
-    def _from_one_turn(cls, turns: Any) -> Any:
-        return [turns] if isinstance(turns, str) else turns
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if not self.turns:
+            raise ValueError("it has no turns, no prompt, and no user's message in messages")
+        return self
 
-    @field_validator("turns")
-    @classmethod
-    def _none_is_blank(cls, turns: list[str]) -> list[str]:
-        if not all(turn.strip() for turn in turns):
-            raise ValueError("a turn is blank")
-        return turns
+    @property
+    def turns(self) -> list[str]:
+        return self.asked or self.script.turns
+
+
+def _is_text(turns: object) -> bool:
+    return isinstance(turns[0] if isinstance(turns, list) and turns else turns, str)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ class QuestionOptions:
 def read_questions(options: QuestionOptions) -> list[Question]:
     path = options.question_file or find_set(options.name)
     questions, ids = [], Ids()
-    for where, question in _read(path):
+    for where, question in as_records(
+        file_rows(path), Question, logging.getLogger(__name__).warning
+    ):
         question.question_id = ids.admit(question.question_id, where)
         questions.append(question)
     require(questions, f"{path} holds no questions")
@@ -88,20 +90,3 @@ def look_up(bench_name: str | None, question_file: Path | None) -> dict[str, Que
         return {}
     questions = read_questions(QuestionOptions(bench_name, question_file))
     return {str(question.question_id): question for question in questions}
-
-
-def _read(path: Path) -> Iterator[tuple[str, Question]]:
-    if not _is_plain_text(path):
-        yield from stream_records(path, Question, logging.getLogger(__name__).warning)
-        return
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if prompt := line.replace("\ufeff", "").strip():
-            yield f"{path}, line {number}", Question.model_validate(prompt)
-
-
-def _is_plain_text(path: Path) -> bool:
-    """Only the suffix decides, so that a CSV file or broken JSON is never read as prompts."""
-    if path.suffix.lower() not in (".txt", ".text", "") or not path.is_file():
-        return False
-    with open_text(path, mark_errors=True) as file:
-        return not _JSON_START.match(file.read(4096))

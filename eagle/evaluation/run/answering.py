@@ -9,7 +9,7 @@ from eagle.core.noise import derive_seed
 from eagle.core.records import PrefixCache, Request
 from eagle.engine.conversations import Conversation, run_conversations
 from eagle.errors import EagleError, first_line, memory_advice
-from eagle.evaluation.questions.dialogue import Dialogue, messages
+from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.targets.text import answer_text
 from eagle.utils.terminal import printable
 
@@ -19,8 +19,8 @@ _BREAKDOWNS = (RuntimeError, MemoryError)  # These include torch's out-of-memory
 
 def next_request(method: Method, dialogue: Dialogue) -> Request:
     question, turn = dialogue.question, len(dialogue.texts)
-    history = messages(dialogue.system_prompt, question.turns, dialogue.texts)
-    prompt = method.models.target.chat.prompt(history)
+    script = dialogue.script
+    prompt = method.models.target.chat.prompt(script.history(dialogue.texts), script.variables)
     seed = turn_seed(method.sampling.seed, question.question_id, dialogue.index, turn)
     return method.request(prompt, dialogue.next_turn, seed=seed)
 

@@ -23,6 +23,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
+        **target.identity,
         "chat_template": target.chat.given_template,
         "backend": target.backend,
         "drafter": method.drafter,
@@ -37,7 +38,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
         **asdict(method.sampling),
         "context_length": method.models.stops.context_for(method.sampling),
         "device": placement.device.type,
-        "dtype": str(placement.dtype).removeprefix("torch."),
+        "dtype": placement.dtype_name,
         "kernels": "auto" if placement.kernels else "plain",
     }
 

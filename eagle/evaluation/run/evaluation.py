@@ -1,13 +1,19 @@
 """Turn the options of `eagle eval` into runs: one for the method, and one for its baseline."""
 
+import logging
+import os
 from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from eagle.builder.method import Method
 from eagle.errors import require
+from eagle.evaluation.analysis.run_log import baseline_beside
 from eagle.evaluation.analysis.summary import Summary, stats
-from eagle.evaluation.questions.reader import read_questions
+from eagle.evaluation.questions.reader import Question, read_questions
 from eagle.evaluation.run.options import DEFAULT_ANSWER_FILE, EvalOptions
 from eagle.evaluation.run.runner import Run, evaluate
 from eagle.options import DraftOptions
@@ -16,14 +22,16 @@ from eagle.targets.models import Models
 
 def evaluate_with(models: Models, options: EvalOptions) -> Summary:
     """Answer the questions in this process, and return the statistics of the answer file."""
-    runs = make_runs(models, options)
-    deque(evaluate(runs, read_questions(options.questions)), maxlen=0)
+    questions = read_questions(options.questions)
+    runs = make_runs(models, options, questions)
+    deque(evaluate(runs, questions), maxlen=0)
     return stats(*(run.path for run in runs))
 
 
 def make_runs(
     models: Models,
     options: EvalOptions,
+    questions: Sequence[Question],
     file_pattern: str = DEFAULT_ANSWER_FILE,
     published: dict[str, Any] | None = None,  # A preset's figures from its paper.
 ) -> list[Run]:
@@ -36,11 +44,25 @@ def make_runs(
     settings = options.num_choices, options.batch_size, options.system_message
     labels = {"bench_name": bench, "published": published}
     run = Run(method, path, model_id, *settings, options.trace_trees, labels)
+    if options.answer_file is None:
+        run = next(each for each in _numbered(run) if not each.file.is_taken(questions))
+        if run.path != path:
+            logging.getLogger(__name__).warning("%s holds another run; using %s", path, run.path)
     if not (options.paired or options.base_file):
         return [run]
     require(method.policy, "--paired compares a drafter with plain decoding, but nothing drafts")
-    base = options.base_file or path.with_stem(f"{path.stem}-baseline")
+    base = options.base_file or baseline_beside(run.path)
     require(not base.is_dir(), f"--base-file {base} is a folder")
-    require(base.resolve() != path.resolve(), "--base-file and --answer-file must differ")
+    require(base.resolve() != run.path.resolve(), "--base-file and --answer-file must differ")
     plain = Method(models, DraftOptions(drafter="none"), options.sampling)
-    return [run, Run(plain, base, plain.name, *settings, labels=labels | {"published": None})]
+    return [
+        replace(run, labels=labels | {"base_file": os.path.relpath(base, run.path.parent)}),
+        Run(plain, base, plain.name, *settings, labels=labels | {"published": None}),
+    ]
+
+
+def _numbered(run: Run) -> Iterator[Run]:
+    """Yield the run with its own file, and then with -2, -3 and so on in that file's name."""
+    yield run
+    for number in count(2):
+        yield replace(run, path=run.path.with_stem(f"{run.path.stem}-{number}"))

@@ -32,9 +32,10 @@ class TieJudge:
         given = options.chat_template
         template = read_template(Path(given)) if given else settings.get("chat_template")
         self._target = Target(options.base_model_path, template)
+        own = self._target.fingerprint, self._target.identity["target_weights"]
+        stored = [(r.get("target_fingerprint"), r.get("target_weights", own[1])) for r in runs if r]
         require(
-            self._target.fingerprint in {run.get("target_fingerprint") for run in runs if run}
-            or not settings,
+            own in stored or not settings,
             f"{options.base_model_path} has other weights than the target of these answers, "
             f"{settings.get('base_model_path')}",
         )
@@ -52,7 +53,7 @@ class TieJudge:
             return {"verdict": "real", "reason": "only one file has this turn"}
         if self._obstacle or divergence.history is None:
             return {"reason": self._obstacle or "the question is unknown; give --question-file"}
-        prompt = self._target.chat.prompt(divergence.history)
+        prompt = self._target.chat.prompt(divergence.history, divergence.variables)
         if {ours.prompt_tokens, theirs.prompt_tokens} - {None, len(prompt)}:
             return {"reason": "the prompt differs between the runs, or from the one rebuilt here"}
         exact = ours.tokens is not None and theirs.tokens is not None

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from eagle.conversations.script import Script
 from eagle.core.records import Generation, TreeTrace
-from eagle.errors import require, some_of
+from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.reader import AnswerReader, changed_settings
 from eagle.evaluation.answers.schema import FORMAT_VERSION
@@ -23,6 +24,10 @@ _COUNTS = ("accepted", "offered", "nodes", "passed")
 _TIMES = ("draft_time", "verify_time", "round_time")
 
 
+class _AnotherRun(EagleError):
+    """The file is sound, but this run may not add to it."""
+
+
 @dataclass(frozen=True)
 class AnswerFile:
     path: Path
@@ -33,26 +38,41 @@ class AnswerFile:
 
     def answered(self, questions: Sequence[Question]) -> list[str]:
         """Prepare the file for more lines, and return its ids. Refuse a file from another run."""
-        reader, asked = AnswerReader(self.path), {}
-        advice = "choose another --answer-file, or move that one away"
-        for answer in reader if self.path.exists() else ():
-            require(answer.run, f"{self.path} was written by another program; {advice}")
-            stored = {**answer.options, "model_id": answer.model_id}
-            changed = changed_settings(stored, {**self.options, "model_id": self.model_id})
-            require(
-                not changed, f"{self.path} was made with a different {some_of(changed)}; {advice}"
-            )
-            asked[str(answer.question_id)] = answer.questions
-        for question in questions:
-            require(
-                asked.get(str(question.question_id), question.turns) == question.turns,
-                f"{self.path} has a different text for question {question.question_id}; {advice}",
-            )
+        reader = AnswerReader(self.path)
+        asked = self._asked(reader, questions)
         if any(str(question.question_id) not in asked for question in questions):
             prepare_to_append(self.path, torn=reader.torn is not None)
+        return asked
+
+    def is_taken(self, questions: Sequence[Question]) -> bool:
+        """Say whether the file holds another run."""
+        try:
+            self._asked(AnswerReader(self.path), questions)
+        except _AnotherRun:
+            return True
+        return False
+
+    def _asked(self, reader: AnswerReader, questions: Sequence[Question]) -> list[str]:
+        def require_same(condition: object, fault: str) -> None:
+            advice = "choose another --answer-file, or move that one away"
+            require(condition, f"{self.path} {fault}; {advice}", _AnotherRun)
+
+        asked = {}
+        for answer in reader if self.path.exists() else ():
+            require_same(answer.run, "was written by another program")
+            stored = {**answer.options, "model_id": answer.model_id}
+            changed = changed_settings(stored, {**self.options, "model_id": self.model_id})
+            require_same(not changed, f"was made with a different {some_of(changed)}")
+            asked[str(answer.question_id)] = answer.script_in({})
+        for question in questions:
+            require_same(
+                asked.get(str(question.question_id), question.script) == question.script,
+                f"has a different text for question {question.question_id}",
+            )
         return list(asked)
 
     def line(self, question: Question, choices: list[Line], about_run: dict[str, Any]) -> Line:
+        is_plain = question.script == Script.of(question.turns)
         return {
             "format_version": FORMAT_VERSION,
             "question_id": question.question_id,
@@ -61,6 +81,7 @@ class AnswerFile:
             "model_id": self.model_id,
             "tstamp": time.time(),
             "questions": question.turns,
+            **({} if is_plain else {"script": vars(question.script)}),
             "run": {"options": self.options, **about_run},
             "choices": choices,
         }

@@ -11,7 +11,8 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import Head, HeadDrafter
+from eagle.heads.base import Fields, Head, HeadDrafter
+from eagle.heads.eagle.config import without_rope_scaling
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.flash import Causal, torch_causal
@@ -39,13 +40,18 @@ class EagleHead(Head):
         levels: int,
         causal: Causal = torch_causal,
     ) -> Iterator[Tensor]:
-        attend = UnrolledAttention(torch.arange(features.shape[1], device=features.device), causal)
+        columns = torch.arange(features.shape[1], device=features.device)
+        attend = UnrolledAttention(columns, self.config.shape.windows, causal)
         state = self.project(features)
         for _ in range(levels):
             predicted = self(embeddings, state, attend)
             yield self.readout(predicted)
             fed_back = predicted if self.trains_through_levels else predicted.detach()
             state = torch.cat([state[:, :1], fed_back[:, :-1]], 1)
+
+    @classmethod
+    def changed_fields(cls, fields: Fields, *, rope_scaling: bool = True) -> Fields:
+        return fields if rope_scaling else without_rope_scaling(fields)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
         cache = KVCache(self.config.shape, rows, capacity, drafter.like, drafter.attention)

@@ -1,11 +1,24 @@
 """An EAGLE head's config.json in our layout, which extends upstream's (docs/formats.md)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eagle.errors import require
-from eagle.heads.base import Fields, HeadConfig
+from eagle.heads.base import Fields, HeadConfig, positive_integer
 from eagle.nn.architecture import Architecture, parse_architecture
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+# In other engines these keys change a head's arithmetic, but bring no tensor that would show it.
+# Each has the value that changes nothing.
+_NEUTRAL = {
+    **dict.fromkeys(["logit_scale", "logits_scaling", "embedding_multiplier"], 1),
+    **dict.fromkeys(["residual_multiplier", "parallel_draft_step"], 1),
+    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]),
+    **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size"]),
+    **dict.fromkeys(["parallel_drafting", "rope_interleaved"], False),
+    "no_rope_layers": [1],
+    "is_causal": True,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +48,12 @@ def layer_fields(target: Architecture, intermediate_size: int | None, rope_scali
     )
     fields = llama_fields(target) | {"num_hidden_layers": 1}
     fields["intermediate_size"] = intermediate_size or target.intermediate_size
-    if not rope_scaling:
-        fields |= _rope_fields({"rope_type": "default", "rope_theta": fields["rope_theta"]})
-    return fields
+    return fields if rope_scaling else without_rope_scaling(fields)
+
+
+def without_rope_scaling(fields: Fields) -> Fields:
+    theta = parse_sizes(fields, "the head")["shape"].rope.parameters["rope_theta"]
+    return fields | _rope_fields({"rope_type": "default", "rope_theta": theta})
 
 
 def llama_fields(shape: Architecture) -> Fields:
@@ -59,7 +75,12 @@ def llama_fields(shape: Architecture) -> Fields:
 
 def parse_sizes(fields: Fields, source: object) -> dict[str, Any]:
     """Return the fields of an `EagleConfig`."""
-    shape = parse_architecture(fields, source)
+    _refuse_other_arithmetic(fields, source)
+    if fields.get("model_type") == "llama":  # transformers' own Llama has no sliding window.
+        shape = parse_architecture(fields | {"layer_types": None}, source)
+        shape = replace(shape, windows=_windows(fields, shape.layers, source))
+    else:
+        shape = parse_architecture(fields, source)
     hidden = fields.get("target_hidden_size") or shape.hidden_size
     vocab = fields.get("draft_vocab_size") or shape.vocab_size
     require(
@@ -69,6 +90,33 @@ def parse_sizes(fields: Fields, source: object) -> dict[str, Any]:
     )
     sizes = {"vocab_size": shape.vocab_size, "target_hidden_size": hidden}
     return sizes | {"draft_vocab_size": vocab, "shape": shape}
+
+
+def nested_fields(fields: Fields) -> Fields:
+    """Return `eagle_config`, where SpecForge and TensorRT's heads keep some of their keys."""
+    nested = fields.get("eagle_config")
+    return nested if isinstance(nested, dict) else {}
+
+
+def _refuse_other_arithmetic(fields: Fields, source: object) -> None:
+    given = fields | nested_fields(fields)
+    found = [f"{k}: {given[k]}" for k, v in _NEUTRAL.items() if given.get(k) not in (None, v)]
+    require(not found, f"{source} has {', '.join(found)}, which no EAGLE head here applies")
+
+
+def _windows(fields: Fields, layers: int, source: object) -> tuple[int | None, ...]:
+    """As in speculators and vLLM, only `layer_types` turns a window on."""
+    kinds = fields.get("layer_types") or ["full_attention"] * layers
+    require(
+        isinstance(kinds, list)
+        and len(kinds) >= layers
+        and all(k in _LAYER_TYPES for k in kinds[:layers]),
+        f"{source}: layer_types must name {' or '.join(_LAYER_TYPES)} for each layer",
+    )
+    return tuple(
+        positive_integer(fields, "sliding_window", source) if kind == "sliding_attention" else None
+        for kind in kinds[:layers]
+    )
 
 
 def _rope_fields(rope: dict[str, Any]) -> Fields:

@@ -26,6 +26,8 @@ from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.layer import Attend
 from eagle.nn.stack import LayerStack
 
+_RIDGE = 1e-2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle1Config(EagleConfig):
@@ -62,6 +64,23 @@ class Eagle1Head(EagleHead):
         if self.config.fc_bias:  # The first guesses are then centred on the features' mean.
             mean = statistics.features.mean(0)
             self.fc.bias.copy_(mean - self.fc.weight[:, len(mean) :] @ mean)
+
+    def start_from(self, weights: Tensors, statistics: FeatureStatistics) -> None:
+        """A bias that is dropped goes into the weights, as nearly as the features allow."""
+        super().start_from(weights, statistics)
+        if "fc.bias" in weights and not self.config.fc_bias:
+            features = statistics.features.double()
+            gram = features.T @ features
+            ridge = _RIDGE * gram.diagonal().median() * torch.eye(len(gram))
+            to_one = torch.linalg.solve(gram + ridge, features.sum(0))  # features @ to_one is 1.
+            self.fc.weight[:, len(gram) :] += weights["fc.bias"].float().outer(to_one.float())
+
+    @classmethod
+    def changed_fields(
+        cls, fields: Fields, *, rope_scaling: bool = True, fc_bias: bool = True
+    ) -> Fields:
+        fields = super().changed_fields(fields, rope_scaling=rope_scaling)
+        return fields if fc_bias else fields | {"bias": False}
 
     @classmethod
     def new_fields(
@@ -109,6 +128,7 @@ class Eagle1Head(EagleHead):
 
     @classmethod
     def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
+        require(engine != "llama.cpp", "llama.cpp runs EAGLE-3 heads, but not EAGLE-1 heads")
         config, weights = files.config, dict(files.weights)
         bias = weights.pop("fc.bias", None) if engine == "vllm" else None
         unsupported = {"a bias in fc (train with --no-fc-bias)": bias is not None and bias.any()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from eagle.errors import require
 from eagle.heads.base import (
+    EMBEDDINGS,
     MEMBERS,
     OFFSETS,
     OWN_KEY,
@@ -20,9 +21,10 @@ from eagle.heads.base import (
     as_offsets,
     checked_draft_vocab_size,
     checked_taps,
+    refuse_taps,
 )
 from eagle.heads.eagle.base import EagleHead
-from eagle.heads.eagle.config import EagleConfig, layer_fields, parse_sizes
+from eagle.heads.eagle.config import EagleConfig, layer_fields, nested_fields, parse_sizes
 from eagle.heads.eagle.layouts import export_fields, our_name, speculators_layer, translate_names
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
 from eagle.nn.architecture import Architecture
@@ -33,13 +35,22 @@ from eagle.nn.rope import Rope, Rotation
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _NORMS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
-_UNSUPPORTED_NORMS = {"eagle": _NORMS, "sglang": ("norm_before_fc", "norm_before_residual")}
+_UNSUPPORTED_NORMS = {
+    "eagle": _NORMS,
+    "llama.cpp": ("fc_norm", "norm_output"),
+    "sglang": ("norm_before_residual",),
+}
+_USES_TAPS = "use_aux_hidden_state"
+_SHARED_OUTPUT = "target_lm_head"
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Config(EagleConfig):
-    taps: tuple[int, ...] | None  # None stands for upstream's three, which depend on the target.
+    # None stands for upstream's three, which depend on the target. Without any, the head has no
+    # fc layer, and reads the last hidden state.
+    taps: tuple[int, ...] | None
+    target_lm_head: bool  # The head has no output layer of its own.
     fc_norm: bool  # Each tap has a norm of its own.
     norm_before_fc: bool  # One norm covers the joined taps.
     norm_output: bool  # The next level reads the normalized output.
@@ -90,17 +101,20 @@ class Eagle3Head(EagleHead):
             nn.RMSNorm(width, shape.norm_eps) for _ in range(taps if config.fc_norm else 0)
         )
         self.input_norm = (
-            nn.RMSNorm(taps * width, shape.norm_eps) if config.norm_before_fc else nn.Identity()
+            nn.RMSNorm(taps * width, shape.norm_eps)
+            if config.norm_before_fc and taps
+            else nn.Identity()
         )
-        self.fc = nn.Linear(taps * width, shape.hidden_size, bias=False)
+        self.fc = nn.Linear(taps * width, shape.hidden_size, bias=False) if taps else None
         further = (DecoderLayer(shape, index) for index in range(1, shape.layers))
         self.layers = nn.ModuleList([_FusionLayer(config), *further])
         self.norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.lm_head = nn.Linear(shape.hidden_size, config.draft_vocab_size, bias=False)
+        if not config.target_lm_head:
+            self.lm_head = nn.Linear(shape.hidden_size, config.draft_vocab_size, bias=False)
         self._rope = Rope(shape.rope)
 
     def project(self, features: Tensor) -> Tensor:
-        return self.fc(self._fc_inputs(features))
+        return self.fc(self._fc_inputs(features)) if self.fc else features
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
         rotation = self._rope.at(attend.positions, state.dtype)
@@ -115,13 +129,15 @@ class Eagle3Head(EagleHead):
         return state if self.config.norm_output else self.norm(state)
 
     def output_layers(self) -> list[nn.Linear]:
-        return [self.lm_head]
+        return [] if self.config.target_lm_head else [self.lm_head]
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
         """The norms already keep everything after `fc` at unit scale."""
-        return {"fc": 1 / channel_rms(self._fc_inputs(statistics.features))}
+        return {"fc": 1 / channel_rms(self._fc_inputs(statistics.features))} if self.fc else {}
 
     def readout_scale(self, statistics: FeatureStatistics) -> Tensor:
+        if self.config.target_lm_head:
+            return super().readout_scale(statistics)
         return statistics.last_state_rms(self.config.target_hidden_size)
 
     def _fc_inputs(self, features: Tensor) -> Tensor:
@@ -152,8 +168,16 @@ class Eagle3Head(EagleHead):
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> Eagle3Config:
-        norms: Fields = {name: bool(fields.get(name)) for name in _NORMS}
-        return Eagle3Config(**parse_sizes(fields, source), taps=_read_taps(fields, source), **norms)
+        given = {"fc_norm": fields.get("use_aux_norm")} | fields | nested_fields(fields)
+        switches: Fields = {name: bool(given.get(name)) for name in (*_NORMS, _SHARED_OUTPUT)}
+        taps = _read_taps(fields, source) if given.get(_USES_TAPS, True) else ()
+        config = Eagle3Config(**parse_sizes(fields, source), taps=taps, **switches)
+        require(
+            config.target_hidden_size == config.shape.hidden_size
+            or not (taps == () or config.target_lm_head),
+            f"{source} has another hidden_size than its target, so it needs fc and lm_head",
+        )
+        return config
 
     @classmethod
     def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
@@ -171,11 +195,23 @@ class Eagle3Head(EagleHead):
             fields = {"model_type": "qwen3", **layer, **{key: fields[key] for key in sorted(keys)}}
         elif OWN_KEY not in fields:
             fields = _from_upstream(fields, checkpoint.shapes, source)
+        if not (fields | nested_fields(fields)).get(_USES_TAPS, True):
+            refuse_taps(taps, source)
+            names.pop("fc.weight", None)  # vLLM skips it too.
+        is_whole = fields.get("draft_vocab_size") in (None, fields.get("vocab_size"))
+        if is_whole and "lm_head.weight" not in names:
+            require(
+                not (fields.get("tie_word_embeddings") and EMBEDDINGS in names),
+                f"{source} has tie_word_embeddings and no lm_head, which engines read differently",
+            )
+            fields = fields | {_SHARED_OUTPUT: True}
         return Layout(fields | ({TAPS_KEY: list(taps)} if taps else {}), names)
 
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in weights.items()}
+        if len(vocabulary) == config.vocab_size:  # vLLM then refuses d2t.
+            return tensors
         members = torch.zeros(config.vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
         return tensors | {MEMBERS: members, OFFSETS: as_offsets(vocabulary)}
 
@@ -191,11 +227,17 @@ class Eagle3Head(EagleHead):
             fields["target_hidden_size"] = config.target_hidden_size
         if engine != "eagle":
             fields["architectures"] = ["LlamaForCausalLMEagle3"]
-        if config.taps and engine == "sglang":
+        if config.target_lm_head and engine == "sglang":  # It then takes the target's layer.
+            fields["draft_vocab_size"] = None
+        if config.taps == ():
+            fields["eagle_config"] = {_USES_TAPS: False}
+        elif config.taps and engine == "sglang":
             outputs = [layer - 1 for layer in config.taps]
-            fields["eagle_config"] = {"use_aux_hidden_state": True, TAPS_KEY: outputs}
+            fields["eagle_config"] = {_USES_TAPS: True, TAPS_KEY: outputs}
+            if outputs[0] != 1:
+                _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
         elif config.taps:
-            fields[TAPS_KEY] = list(config.taps)
+            fields |= {TAPS_KEY: list(config.taps), "num_aux_hidden_states": len(config.taps)}
         return files._replace(config=config, fields=fields)
 
 
@@ -205,9 +247,12 @@ def _unsupported(config: Eagle3Config, engine: str) -> dict[str, object]:
     if engine == "eagle":
         hint = "if these are the default, give --base-model-path"
         traits[f"taps other than its default ({hint})"] = config.taps
-    if engine == "sglang":
-        trait = "a first tap other than layer 2, which its releases count differently"
-        traits[trait] = config.taps and config.taps[0] != 2
+        traits["no lm_head of its own"] = config.target_lm_head
+    if engine in ("eagle", "llama.cpp"):
+        traits["other than three taps"] = config.taps is not None and len(config.taps) != 3
+    if engine == "sglang":  # It skips fc if the features have the width of the head.
+        width = len(config.taps or ()) * config.target_hidden_size
+        traits["a single tap"] = width == config.shape.hidden_size
     return traits
 
 
@@ -217,7 +262,6 @@ def _from_upstream(fields: Fields, stored: Collection[str], source: str) -> Fiel
     fields = fields | {"model_type": "llama"}
     if not any(name.startswith("layers.") for name in stored):
         fields["num_hidden_layers"] = 1
-    nested = fields.get("eagle_config")
     if fields.get("norm_output") and "eagle_config" in fields:
         _log.warning(
             "%s has norm_output, which SpecForge before September 2026 wrote with another "
@@ -225,7 +269,11 @@ def _from_upstream(fields: Fields, stored: Collection[str], source: str) -> Fiel
             source,
         )
     # SpecForge and SGLang number a tap by the layer that outputs it, so theirs is one lower.
-    outputs = _read_taps(nested, source) if isinstance(nested, dict) else None
+    outputs = (
+        _read_taps(nested_fields(fields), source)
+        if nested_fields(fields).get(_USES_TAPS, True)
+        else None
+    )
     if outputs is None or fields.get(TAPS_KEY):
         return fields
     fields[TAPS_KEY] = taps = [layer + 1 for layer in outputs]

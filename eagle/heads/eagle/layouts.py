@@ -8,9 +8,13 @@ from collections.abc import Collection, Mapping
 
 from eagle.errors import EagleError, require
 from eagle.heads.base import Fields, HeadFiles
-from eagle.heads.eagle.config import EagleConfig, llama_fields
+from eagle.heads.eagle.config import EagleConfig, llama_fields, without_rope_scaling
 
 _OUR_PREFIXES = {"midlayer.": "layers.0.", "transformer.": "layers.0.", "fusion_fc.": "fc."}
+_OUR_PREFIXES |= {
+    f"aux_norm_{name}.": f"fc_norm.{n}." for n, name in enumerate(["low", "mid", "high"])
+}
+_UPSTREAM_THETA = 10_000  # Upstream's scaled RoPE uses this base, whatever the config says.
 _ENGINE_NAMES = {"eagle": "upstream EAGLE", "sglang": "SGLang", "vllm": "vLLM"}
 
 
@@ -46,10 +50,14 @@ def export_fields(files: HeadFiles, engine: str, unsupported: Mapping[str, objec
     """Return the fields that both kinds export. Refuse a head with an `unsupported` trait."""
     config: EagleConfig = files.config
     shape, rope = config.shape, config.rope_parameters
-    extras = shape.qk_norm or shape.output_bias or shape.mlp_bias or any(shape.windows)
+    extras = shape.qk_norm or shape.output_bias or shape.mlp_bias
     traits = {"other layers than Llama's": extras, **unsupported}
+    traits["a sliding window"] = engine != "vllm" and any(shape.windows)
     if engine == "eagle":
         scaled = rope["rope_type"] not in ("default", "linear", "dynamic")
+        traits[f"linear RoPE scaling and a rope_theta other than {_UPSTREAM_THETA}"] = (
+            rope["rope_type"] == "linear" and rope["rope_theta"] != _UPSTREAM_THETA
+        )
         traits["a head_dim other than hidden_size / num_attention_heads"] = (
             shape.head_dim * shape.heads != shape.hidden_size
         )
@@ -57,11 +65,17 @@ def export_fields(files: HeadFiles, engine: str, unsupported: Mapping[str, objec
     else:
         traits["qkv_bias"] = shape.qkv_bias
     found = [name for name, present in traits.items() if present]
-    require(not found, f"{_ENGINE_NAMES[engine]} cannot run a head with {', or with '.join(found)}")
+    name = _ENGINE_NAMES.get(engine, engine)
+    require(not found, f"{name} cannot run a head with {', or with '.join(found)}")
 
-    dtype = str(files.weights["fc.weight"].dtype).removeprefix("torch.")
+    dtype = str(files.weights["layers.0.mlp.up_proj.weight"].dtype).removeprefix("torch.")
     fields = llama_fields(shape)
     fields |= {"head_dim": shape.head_dim, "tie_word_embeddings": False, "torch_dtype": dtype}
+    if any(shape.windows):
+        kinds = ["sliding_attention" if window else "full_attention" for window in shape.windows]
+        fields |= {"layer_types": kinds, "sliding_window": max(filter(None, shape.windows))}
+    if engine == "eagle" and rope["rope_type"] == "dynamic":
+        return without_rope_scaling(fields)  # It scales nothing within max_position_embeddings.
     if engine == "eagle" and fields["rope_scaling"]:  # It accepts exactly these two keys.
         fields["rope_scaling"] = {"type": rope["rope_type"], "factor": float(rope["factor"])}
     return fields

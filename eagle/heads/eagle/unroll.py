@@ -1,5 +1,7 @@
 """The attention of EAGLE-3's "training-time test", which trains a head on its own guesses."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +16,10 @@ class UnrolledAttention:
     level above it. Each call for a layer is the next level.
     """
 
-    def __init__(self, columns: Tensor, causal: Causal = torch_causal) -> None:
+    def __init__(
+        self, columns: Tensor, windows: Sequence[int | None], causal: Causal = torch_causal
+    ) -> None:
+        self._windows = windows
         self.positions, self._causal = columns[None], causal
         self._distance = columns[:, None] - columns
         self._seen: dict[int, list[tuple[Tensor, Tensor]]] = {}
@@ -23,10 +28,12 @@ class UnrolledAttention:
         seen = self._seen.setdefault(layer, [])
         level = len(seen)
         seen.append((key, value))
-        if level == 0:
+        window = self._windows[layer] or len(self._distance)
+        if level == 0 and window >= len(self._distance):
             return self._causal(query, key, value)
         guesses = [self._distance == back for back in reversed(range(level))]
-        visible = torch.cat([self._distance >= level, *guesses], 1)
+        near = self._distance < window
+        visible = torch.cat([each & near for each in (self._distance >= level, *guesses)], 1)
         # With grouped heads and a mask, a GPU would hold all the scores. So the keys are repeated.
         groups = query.shape[1] // key.shape[1]
         keys, values = (

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from eagle.errors import EagleError, import_extra, require
 from eagle.targets.devices import find_device
-from eagle.train.backends.deepspeed_config import engine_config, read_config
-from eagle.train.backends.pytorch import adamw, set_rate, split_parameters
+from eagle.train.backends.deepspeed_config import adam_extras, engine_config, read_config
+from eagle.train.backends.deepspeed_schedule import deepspeed_schedule
+from eagle.train.backends.pytorch import adamw, require_whole, set_rate, split_parameters
 from eagle.train.data.batches import Batch
 from eagle.train.objective import Objective
 from eagle.train.options import Hyperparameters, TrainOptions
+from eagle.train.schedule import Schedule, learning_rate
 
 _FOLDER = "deepspeed"
 
@@ -34,9 +36,11 @@ class DeepSpeedBackend:
         elif self.device.type == "cuda":
             self.device = find_device(f"cuda:{os.environ['LOCAL_RANK']}")
         bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        self._config = engine_config(
-            read_config(options.deepspeed_config), options.training, self.device.type, bf16
-        )
+        config = read_config(options.deepspeed_config)
+        self._config = engine_config(config, options.training, self.device.type, bf16)
+        self._adam = adam_extras(config)
+        section = config.get("scheduler", {})
+        self.scheduler = section.get("params", {}) if section.get("type") else None
         self._deepspeed = self._import_deepspeed()
         self._deepspeed.init_distributed()
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -47,8 +51,15 @@ class DeepSpeedBackend:
             f"DeepSpeed ZeRO-{self._config['zero_optimization'].get('stage', 0)} {precision}"
         )
 
+    def schedule(self, settings: Hyperparameters, steps: int) -> Schedule:
+        if self.scheduler is None:
+            return lambda step: learning_rate(settings, step, steps)
+        return deepspeed_schedule(self.scheduler, settings, steps)
+
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
         optimizer = adamw(*split_parameters(objective), settings)
+        for group in optimizer.param_groups:
+            group.update(self._adam)
         try:
             self.engine = self._deepspeed.initialize(
                 model=objective, optimizer=optimizer, config=self._config
@@ -88,6 +99,8 @@ class DeepSpeedBackend:
         torch.distributed.barrier()
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
+        for file in (folder / _FOLDER / state[_FOLDER]).glob("*.pt"):
+            require_whole(file)
         loaded, _ = self.engine.load_checkpoint(str(folder / _FOLDER), state[_FOLDER])
         require(loaded, f"{folder / _FOLDER / state[_FOLDER]} is missing, so the run cannot resume")
 

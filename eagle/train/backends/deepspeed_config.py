@@ -1,7 +1,7 @@
 """Convert between a DeepSpeed config and the training options.
 
-The training loop makes the optimizer and the schedule. Both back ends therefore train alike, and
-DeepSpeed never compiles an optimizer.
+The training loop makes the optimizer. Both back ends therefore train alike, and DeepSpeed never
+compiles one.
 """
 
 import logging
@@ -12,13 +12,18 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from eagle.errors import require
+from eagle.errors import require, some_of
+from eagle.train.backends.deepspeed_schedule import SCHEDULERS
 from eagle.train.options import Hyperparameters
 from eagle.utils.records import read_json, validate
 
 Config = dict[str, Any]
 _DEFAULT: Config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2}}
-_SCHEDULES = {"WarmupDecayLR": "linear", "WarmupCosineLR": "cosine", "WarmupLR": "constant"}
+_SCHEDULES = {theirs: ours for ours, theirs in SCHEDULERS.items()}
+# Of the optimizer's params, the first four are applied. The rest only choose an implementation.
+_ADAM_KEYS = {"lr", "betas", "weight_decay", "eps", "torch_adam", "fused", "foreach"}
+_ADAM_DEFAULTS = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
+_log = logging.getLogger(__name__)
 _SECTIONS = ("optimizer", "scheduler", "zero_optimization", "fp16", "bf16")
 
 
@@ -30,7 +35,7 @@ def read_config(path: Path | None) -> Config:
         fits = isinstance(section, dict) and isinstance(section.get("params", {}), dict)
         require(fits, f"{path}: {name} and its params must be objects")
     stage = config.get("zero_optimization", {}).get("stage", 0)
-    require(stage in (0, 1, 2), f"{path}: the ZeRO stage must be 0, 1 or 2, not {stage!r}")
+    require(stage in (0, 1, 2, 3), f"{path}: the ZeRO stage must be 0, 1, 2 or 3, not {stage!r}")
     for name in ("fp16", "bf16"):
         known = _enabled(config, name) in ("true", "false", "auto")
         require(known, f'{path}: {name}.enabled must be true, false or "auto"')
@@ -85,13 +90,20 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
         if settings.bf16:
             enabled = name == "bf16"
         if enabled and (name, device) == ("fp16", "cpu"):
-            logging.getLogger(__name__).warning("a CPU has no fp16 training; using float32")
+            _log.warning("a CPU has no fp16 training; using float32")
             enabled = False
         config[name] = {**config.get(name, {}), "enabled": enabled}
     config["fp16"]["auto_cast"] = False  # The objective casts its own inputs.
     # DeepSpeed's default buckets take 2 GB each, which is far more than a head needs.
     buckets = {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
     zero = config.get("zero_optimization", {})
+    if zero.get("stage") == 3:
+        _log.warning(
+            "ZeRO-3 runs as ZeRO-2, because only the head is trained; "
+            "to spread a large target over GPUs, run one rank with --device-map auto"
+        )
+        zero = {k: v for k, v in zero.items() if "stage3" not in k and k != "offload_param"}
+        zero["stage"] = 2
     return config | {
         "zero_optimization": buckets | {k: v for k, v in zero.items() if v != "auto"},
         "zero_force_ds_cpu_optimizer": False,
@@ -99,6 +111,17 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
         "gradient_accumulation_steps": settings.gradient_accumulation_steps,
         "gradient_clipping": settings.max_grad_norm,
     }
+
+
+def adam_extras(config: Config) -> dict[str, float]:
+    """Return the optimizer's params that have no flag, and warn of those that are not applied."""
+    params = config.get("optimizer", {}).get("params", {})
+    params = {key: value for key, value in params.items() if value != "auto"}
+    if unread := [k for k in params.keys() - _ADAM_KEYS if params[k] != _ADAM_DEFAULTS.get(k)]:
+        _log.warning("the optimizer is plain AdamW, so %s has no effect", some_of(unread))
+    eps = params.get("eps", 1e-8)
+    require(isinstance(eps, int | float) and eps >= 0, "the optimizer's eps must be at least 0")
+    return {"eps": eps}
 
 
 def _enabled(config: Config, section: str) -> str:

@@ -1,6 +1,7 @@
 """The interface of a training back end, and the back end that uses plain torch."""
 
 import os
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from eagle.train.data.batches import Batch
 from eagle.train.muon import Muon
 from eagle.train.objective import Objective
 from eagle.train.options import Hyperparameters
+from eagle.train.schedule import Schedule, learning_rate
 
 
 class Backend(Protocol):
@@ -21,6 +23,9 @@ class Backend(Protocol):
     name: str
     rank: int
     ranks: int
+    scheduler: dict[str, Any] | None  # The params of a DeepSpeed config's scheduler.
+
+    def schedule(self, settings: Hyperparameters, steps: int) -> Schedule: ...
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None: ...
 
@@ -44,12 +49,16 @@ class Backend(Protocol):
 
 class TorchBackend:
     name, rank, ranks = "torch", 0, 1
+    scheduler: dict[str, Any] | None = None
 
     def __init__(self) -> None:
         require(
             os.environ.get("WORLD_SIZE", "1") == "1",
             "several ranks were launched, but plain torch trains on one; add --deepspeed",
         )
+
+    def schedule(self, settings: Hyperparameters, steps: int) -> Schedule:
+        return lambda step: learning_rate(settings, step, steps)
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
         self._objective, self._max_norm = objective, settings.max_grad_norm or torch.inf
@@ -89,6 +98,20 @@ class TorchBackend:
         self._objective.head.load_state_dict(state["head"])
         for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+
+
+def require_whole(path: Path) -> None:
+    """torch stores a checksum for each tensor of a checkpoint, but does not compare it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            is_whole = archive.testzip() is None
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, EOFError):
+        is_whole = False
+    require(
+        is_whole,
+        f"{path} is damaged, so the run cannot resume; to go on from its best head, give "
+        "--init-from OUTPUT_DIR/training/best and another --output-dir",
+    )
 
 
 def split_parameters(objective: Objective) -> tuple[list[Tensor], list[Tensor]]:

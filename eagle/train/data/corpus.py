@@ -1,4 +1,4 @@
-"""Tokenized conversations. They are kept in a temporary file, and each takes 16 bytes of memory."""
+"""Token sequences with their masks. They are kept in a temporary file, not in memory."""
 
 import copy
 import hashlib
@@ -7,21 +7,16 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from eagle.errors import EagleError, require
-from eagle.targets.chat import Chat
-from eagle.train.data.skipped import Skipped
-
-if TYPE_CHECKING:
-    from eagle.train.data.conversations import Conversation
+from eagle.errors import require
 
 MAX_HELD_OUT = 256
 
@@ -42,28 +37,12 @@ def make_sample(
     where: str, tokens: Tensor, answered: Tensor, max_length: int, file: Path | None = None
 ) -> Sample:
     require(answered[1:].any(), "it has no assistant's answer")  # Token 0 has no feature before it.
-    require(
-        answered[1:max_length].any(),
-        f"its first answer starts after {max_length} tokens; raise --max-length",
-    )
+    require(answered[1:max_length].any(), late_answer(max_length))
     return Sample(where, tokens[:max_length], answered[:max_length], file)
 
 
-def tokenize(
-    conversations: Iterable[tuple[str, "Conversation"]],
-    chat: Chat,
-    max_length: int,
-    skipped: Skipped,
-) -> Iterator[Sample]:
-    for where, conversation in conversations:
-        try:
-            if not conversation.turns and isinstance(conversation.text, str):
-                tokens, answered = chat.preformatted(conversation.text)
-            else:
-                tokens, answered = chat.transcript(conversation.messages)
-            yield make_sample(where, torch.tensor(tokens), torch.tensor(answered), max_length)
-        except EagleError as error:
-            skipped.add(where, error)
+def late_answer(max_length: int) -> str:
+    return f"its first answer starts after {max_length} tokens; raise --max-length"
 
 
 class Corpus:
@@ -71,17 +50,26 @@ class Corpus:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the corpus)
         weakref.finalize(self, self._file.close)
         self._whole: Corpus | None = None  # A subset holds the whole corpus, to keep its file open.
-        self._offsets, self._keys = array("q"), array("Q")
+        # Each sample has its place in the file, and the hash and the number of its conversation.
+        self._offsets, self._keys, self._numbers = array("q"), array("Q"), array("q")
         self._members: np.ndarray | range = range(0)
         self._digest = hashlib.sha256()
 
-    def append(self, sample: Sample) -> None:
-        tokens, answered = sample.tokens.int().numpy(), sample.answered.numpy()
-        self._offsets.append(self._file.seek(0, os.SEEK_END))
-        self._keys.append(int(sample.digest()[:16], 16))
-        self._digest.update(tokens.tobytes() + answered.tobytes())
-        pickle.dump((sample.where, tokens, answered, sample.file), self._file)
+    def append(self, *samples: Sample) -> None:
+        """Add the sequences of one conversation, which a split keeps together."""
+        key, number = int(samples[0].digest()[:16], 16), len(self._offsets)
+        for sample in samples:
+            tokens, answered = sample.tokens.int().numpy(), sample.answered.numpy()
+            self._offsets.append(self._file.seek(0, os.SEEK_END))
+            self._keys.append(key)
+            self._numbers.append(number)
+            self._digest.update(tokens.tobytes() + answered.tobytes())
+            pickle.dump((sample.where, tokens, answered, sample.file), self._file)
         self._members = range(len(self._offsets))
+
+    @property
+    def conversations(self) -> int:
+        return len(np.unique(np.array(self._numbers)[self._members]))
 
     def __len__(self) -> int:
         return len(self._members)

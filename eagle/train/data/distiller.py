@@ -14,6 +14,9 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from eagle.builder.method import Method
+from eagle.conversations.schema import DISTILLED_FORMAT_VERSION, Decoded
+from eagle.conversations.schema import Conversation as StoredConversation
+from eagle.conversations.script import Script
 from eagle.core.noise import derive_seed
 from eagle.core.records import PrefixCache, Request
 from eagle.engine.conversations import Conversation, run_conversations
@@ -21,11 +24,12 @@ from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import checked_taps
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams
-from eagle.targets.chat import Message
 from eagle.targets.models import Models
 from eagle.targets.text import answer_text
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.corpus import Sample
+from eagle.train.data.masks import Masker
+from eagle.train.data.masks_of_format_1 import messages_of_format_1
 from eagle.train.data.shards import SHARD_SAMPLES, Shards
 from eagle.train.data.skipped import Skipped
 from eagle.train.options import DistillOptions
@@ -34,7 +38,6 @@ from eagle.utils.files import exclusive
 from eagle.utils.records import changed_keys, stream_records
 from eagle.utils.terminal import progress_bar
 
-FORMAT_VERSION = 1
 _ATTEMPTS = 5  # The target gets this many tries to write a prompt that is not empty.
 _OWN_PROMPTS = 1000
 _PREFILL_ONLY = SamplingParams(max_new_tokens=1)
@@ -52,13 +55,25 @@ class _Written(BaseModel):
 class _Job:
     id: int
     where: str
-    script: list[Message]  # The messages without the answers. It is empty until there is a prompt.
-    asked: str | None = None  # A digest of the messages, if the user gave them.
-    messages: list[Message] = field(default_factory=list)
-    stop_reason: str | None = None
+    script: Script = field(default_factory=lambda: Script([]))  # The target may have to write it.
+    asked: str | None = None  # A digest of the script, if the user gave it.
+    asked_in_format_1: str | None = None
+    answers: list[str] = field(default_factory=list)
+    decoded: list[Decoded] = field(default_factory=list)
     prefix: PrefixCache = field(default_factory=PrefixCache)
-    captured: tuple[Sample, Tensor] | None = None
+    captured: list[tuple[Sample, Tensor]] = field(default_factory=list)
     ended: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        """Return the conversation up to its last answer, in the form that training reads."""
+        *earlier, last = self.answers
+        variables = dict(self.script.variables)
+        given = {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
+        return {
+            "messages": [*self.script.history(earlier), {"role": "assistant", "content": last}],
+            **{name: value for name, value in given.items() if value},
+            "decoded": [each.model_dump() for each in self.decoded],
+        }
 
 
 def run_distillation(options: DistillOptions, models: Models | None = None) -> tuple[int, int]:
@@ -83,11 +98,16 @@ class Distiller:
     def __init__(self, models: Models, sampling: SamplingOptions, max_prompt_tokens: int) -> None:
         self._models = models
         self._chat = self._models.target.chat
-        self._chat.require_template()
+        self._chat.template.require()
         self._answering = Method(self._models, _PLAIN, sampling)
         self._max_prompt_tokens = max_prompt_tokens
-        options = {"target": self._models.target.fingerprint, **asdict(sampling)}
-        self._made_with = options | {"max_prompt_tokens": max_prompt_tokens}
+        self._made_with = {
+            "target": models.target.fingerprint,
+            **models.target.identity,
+            "dtype": models.placement.dtype_name,
+            **asdict(sampling),
+            "max_prompt_tokens": max_prompt_tokens,
+        }
         self.skipped = Skipped()
         self._shards: Shards | None = None
         self._taps: Sequence[int] = ()
@@ -96,11 +116,11 @@ class Distiller:
         """Save the features that decoding computes, so that training need not run the target."""
         target = self._models.target
         self._taps = checked_taps(taps, target.shape)
-        self._shards = Shards(folder, target.fingerprint, taps, dtype)
+        self._shards = Shards(folder, target, taps, dtype)
 
     def jobs(self, prompts: str | None, count: int | None, **dataset: Any) -> Iterator[_Job]:
         if prompts is None:
-            return (_Job(n, f"conversation {n}", []) for n in range(count or 0))
+            return (_Job(n, f"conversation {n}") for n in range(count or 0))
         return islice(self._given(prompts, dataset), count)
 
     def write(self, path: Path, jobs: Iterator[_Job], total: int | None, batch_size: int) -> int:
@@ -112,7 +132,7 @@ class Distiller:
 
             def conversations() -> Iterator[Conversation]:
                 while batch := list(islice(pending, batch_size)):
-                    self._write_prompts([j for j in batch if not j.script], lambda: bar.update(0))
+                    self._write_prompts([j for j in batch if not j.asked], lambda: bar.update(0))
                     for job in batch:
                         started.append(job)
                         yield self._converse(job)
@@ -132,19 +152,20 @@ class Distiller:
         return count
 
     def _append(self, path: Path, jobs: Sequence[_Job]) -> int:
-        if self._shards and (captured := [job.captured for job in jobs if job.captured]):
+        if self._shards and (captured := [each for job in jobs for each in job.captured]):
             self._shards.write(captured)
-        if records := [self._record(job) for job in jobs if job.stop_reason]:
+        if records := [self._record(job) for job in jobs if job.answers]:
             append_records(path, records)
         return len(records)
 
     def _given(self, prompts: str, dataset: dict[str, Any]) -> Iterator[_Job]:
         rows = read_conversations(prompts, self.skipped, **dataset)
         for number, (where, conversation) in enumerate(rows):
-            script = [m for m in conversation.messages if m["role"] in ("system", "user")]
-            if script:
-                digest = hashlib.sha256(json.dumps(script).encode()).hexdigest()[:16]
-                yield _Job(number, where, script, digest)
+            if (script := conversation.script).turns:
+                before = messages_of_format_1(conversation)
+                before = [each for each in before if each["role"] in ("system", "user")]
+                asked = vars(script) if script.variables else script.messages
+                yield _Job(number, where, script, _digest(asked), _digest(before))
             else:
                 self.skipped.add(where, "preformatted text has no prompt to answer again")
 
@@ -152,7 +173,9 @@ class Distiller:
         done, torn = {}, list[str]()
         for _, line in stream_records(path, _Written, torn.append) if path.exists() else ():
             require(
-                line.format_version == FORMAT_VERSION and line.made_with and type(line.id) is int,
+                line.format_version in range(1, DISTILLED_FORMAT_VERSION + 1)
+                and line.made_with
+                and type(line.id) is int,
                 f"{path} was not written by this version's eagle distill; choose another --output",
             )
             changed = changed_keys(line.made_with or {}, self._made_with)
@@ -182,59 +205,66 @@ class Distiller:
                 requests.append(Request(opening, own, job.prefix, update_prefix=True))
             for job, generation in zip(jobs, engine.generate(requests, tick), strict=True):
                 text = answer_text(self._chat, generation).strip()
-                job.script = [{"role": "user", "content": text}] if text else []
-            jobs = [job for job in jobs if not job.script]
+                job.script = Script.of([text] if text else [])
+            jobs = [job for job in jobs if not job.script.messages]
         for job in jobs:
             self.skipped.add(job.where, "the target wrote only empty prompts; give --prompts")
 
     def _converse(self, job: _Job) -> Conversation:
-        method, turn = self._answering, []
-        for message in job.script:
-            turn.append(message)
-            if message["role"] != "user":
-                continue
+        method, script = self._answering, job.script
+        for _ in script.turns:
+            history = script.history(job.answers)
             try:
-                seed = derive_seed(method.sampling.seed, job.id, len(job.messages + turn))
-                request = method.request(self._chat.prompt(job.messages + turn), seed=seed)
+                seed = derive_seed(method.sampling.seed, job.id, len(history))
+                request = method.request(self._chat.prompt(history, script.variables), seed=seed)
             except EagleError as error:
-                if not job.messages:  # Otherwise the turns so far are kept.
+                if not job.answers:  # Otherwise the turns so far are kept.
                     self.skipped.add(job.where, error)
                 break
-            job.messages, turn = job.messages + turn, []
             answer = yield replace(request, prefix=job.prefix, update_prefix=True)
-            text = answer_text(self._chat, answer).strip()
-            job.messages.append({"role": "assistant", "content": text})
-            job.stop_reason = answer.stop_reason
-        if self._shards and job.stop_reason:
+            job.answers.append(answer_text(self._chat, answer).strip())
+            job.decoded.append(
+                Decoded(token_ids=answer.tokens, stop_reason=str(answer.stop_reason))
+            )
+        if self._shards and job.answers:
             yield from self._capture(job, self._shards)
         job.prefix.clear()
         job.ended = True
 
     def _capture(self, job: _Job, shards: Shards) -> Conversation:
-        """Training tokenizes the text again, so compute features for the tokens that differ."""
-        tokens, answered = self._chat.transcript(job.messages)
-        if len(tokens) < self._models.stops.context_for(self._answering.sampling):
-            yield Request(tokens, _PREFILL_ONLY, job.prefix, update_prefix=True)
-            sample = Sample(job.where, torch.tensor(tokens), torch.tensor(answered))
-            job.captured = sample, shards.narrowed(job.prefix.features, sample)
+        """Store the features of each sequence that training will read.
+
+        The last one comes first, because the prefix cache holds all but its last token.
+        """
+        context = self._models.stops.context_for(self._answering.sampling)
+        stored = StoredConversation.model_validate(self._record(job))
+        for tokens, answered in reversed(Masker(self._chat, context).sequences(stored)):
+            if len(tokens) < context:
+                yield Request(tokens, _PREFILL_ONLY, job.prefix, update_prefix=True)
+                sample = Sample(job.where, torch.tensor(tokens), torch.tensor(answered))
+                job.captured.append((sample, shards.narrowed(job.prefix.features, sample)))
 
     def _engine(self) -> Engine:
         return self._answering.new_engine(taps=self._taps)
 
     def _record(self, job: _Job) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": DISTILLED_FORMAT_VERSION,
             "id": job.id,
-            "messages": job.messages,
-            "stop_reason": job.stop_reason,
+            **job.stored(),
+            "stop_reason": job.decoded[-1].stop_reason,
             "asked": job.asked,
             "made_with": self._made_with,
         }
 
 
+def _digest(asked: object) -> str:
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]
+
+
 def _is_done(job: _Job, done: dict[int, str | None], path: Path) -> bool:
     require(
-        done.get(job.id, job.asked) == job.asked,
+        done.get(job.id, job.asked) in (job.asked, job.asked_in_format_1),
         f"{path} answers different prompts from {job.where}; choose another --output",
     )
     return job.id in done

@@ -12,8 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle.errors import EagleError, require
+from eagle.targets.target import Target
 from eagle.train.data.corpus import Sample
 from eagle.utils.files import atomic
+from eagle.utils.records import changed_keys
 
 FORMAT_VERSION = 1
 SHARD_SAMPLES = 32
@@ -30,8 +32,11 @@ class _Shard(NamedTuple):
 class Shards:
     """Reads the shards that match one target and one type, and that hold at least `taps`."""
 
-    def __init__(self, folder: Path, target: str, taps: Sequence[int], dtype: str) -> None:
-        self.folder, self._target, self._taps, self._dtype = folder, target, tuple(taps), dtype
+    def __init__(self, folder: Path, target: Target, taps: Sequence[int], dtype: str) -> None:
+        self.folder, self._taps, self._dtype = folder, tuple(taps), dtype
+        # The template does not matter here, because a conversation is found by its tokens.
+        self._made_by = {"target": target.fingerprint, **target.identity}
+        self._made_by.pop("tokenizer_or_chat_template", None)
         self._seen: set[Path] = set()
         self._places: dict[bytes, tuple[_Shard, int]] = {}
         self.refresh()
@@ -62,11 +67,11 @@ class Shards:
         for place, (sample, features) in enumerate(captured):
             tensors |= {f"{place}.features": features, f"{place}.tokens": sample.tokens}
         digests = "".join(sample.digest() for sample, _ in captured)
-        contents = f"{self._target}{digests}{self._taps}{self._dtype}"
+        contents = f"{self._made_by}{digests}{self._taps}{self._dtype}"
         name = hashlib.sha256(contents.encode()).hexdigest()[:_NAME_LENGTH]
         metadata = {
             "format_version": str(FORMAT_VERSION),
-            "target": self._target,
+            **self._made_by,
             "taps": str(list(self._taps)),
         }
         path = self.folder / f"{name}.safetensors"
@@ -86,8 +91,12 @@ class Shards:
                     "upgrade eagle-tree",
                 )
                 taps = json.loads(metadata["taps"])
-                kind = metadata["target"], file.get_slice("0.features").get_dtype()
-                if kind != (self._target, _STORED_TYPES[self._dtype]) or {*self._taps} - {*taps}:
+                made_by = self._made_by | metadata | {"target": metadata["target"]}
+                if (
+                    changed_keys(self._made_by, made_by)
+                    or file.get_slice("0.features").get_dtype() != _STORED_TYPES[self._dtype]
+                    or {*self._taps} - {*taps}
+                ):
                     return
                 shard = _Shard(path, len(taps) + 1, [*map(taps.index, self._taps), len(taps)])
                 for place in range(len(file.keys()) // 2):

@@ -8,10 +8,11 @@ _SHOWN = 10
 
 
 class Skipped:
-    def __init__(self) -> None:
+    def __init__(self, shown: int = _SHOWN) -> None:
         self.rows: list[str] = []
+        self._shown = shown  # This many rows are also logged.
 
     def add(self, where: str, cause: object) -> None:
         self.rows.append(printable(f"{where}: {cause}"))
-        if len(self.rows) <= _SHOWN:
+        if len(self.rows) <= self._shown:
             logging.getLogger(__name__).warning("skipping %s", self.rows[-1])

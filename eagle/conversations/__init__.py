@@ -1,0 +1,1 @@
+"""The one reader of prompts and conversations, which every command uses."""

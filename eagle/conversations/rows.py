@@ -1,0 +1,111 @@
+"""Read the rows of a file, a folder or a Hub data set, whatever their format."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS
+from eagle.errors import EagleError, import_extra, require, some_of
+from eagle.utils.files import open_text
+from eagle.utils.records import MAX_RECORD, stream_json
+
+Rows = Iterator[tuple[str, Any]]  # Each row comes with its place. A bad row is a ValueError.
+_JSON, _TABLES, _PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), ".parquet"
+_TEXT = (".txt", ".text", "")
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
+
+
+def read_rows(source: str, config: str | None = None, split: str = "train") -> Rows:
+    """`config` and `split` choose a part of a Hub data set."""
+    path = Path(source).expanduser()
+    if path.is_dir() and not (path / "README.md").exists():  # A README names a data set's splits.
+        files = sorted(f for f in path.rglob("[!.]*") if _suffix(f) in (*_JSON, _PARQUET))
+        require(files, f"{source} holds no JSON, JSON Lines, parquet or .ckpt files")
+        return chain.from_iterable(map(file_rows, files))
+    if path.is_dir() or (not path.exists() and _may_be_hub_id(source)):
+        return _data_set_rows(source, str(path), name=config, split=split)
+    return file_rows(path)
+
+
+def file_rows(path: Path) -> Rows:
+    """The suffix decides the format, so that broken JSON is never read as prompts."""
+    suffix = _suffix(path)
+    if suffix == _PARQUET:
+        require(path.is_file(), f"cannot read {path}: no such file")
+        return _data_set_rows(str(path), "parquet", data_files=[str(path)], split="train")
+    if suffix in _TABLES:
+        return _table_rows(path)
+    if suffix in _TEXT:
+        with open_text(path, mark_errors=True) as file:
+            if not _JSON_START.match(file.read(4096)):
+                return _lines(path)
+    return stream_json(path)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _may_be_hub_id(source: str) -> bool:
+    is_file = _suffix(Path(source)) in (*_JSON, *_TABLES, _PARQUET, ".txt")
+    return source.count("/") == 1 and source[0].isalnum() and not is_file
+
+
+def _lines(path: Path) -> Rows:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
+            require(len(line) <= MAX_RECORD, f"{path}, line {number} is over the limit of 256 MiB")
+            if prompt := line.replace("\ufeff", "").strip():
+                yield f"{path}, line {number}", prompt
+
+
+def _table_rows(path: Path) -> Rows:
+    """Spreadsheets separate the cells with commas, semicolons or tabs, as the header shows."""
+    csv.field_size_limit(MAX_RECORD)
+    with open_text(path) as file:
+        header = next((line for line in file if line.strip()), "")
+        delimiter = max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
+        table = csv.reader(chain([header], file), delimiter=delimiter, strict=True)
+        line = 1
+        try:
+            names = [name.strip().lower() for name in next(table, [])]
+            require(
+                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, "text"},
+                f"{path} needs a column named prompt, turns or messages, "
+                f"but its first line has {some_of(names) or 'none'}",
+            )
+            named = [name for name in names if name]
+            require(len({*named}) == len(named), f"{path} has two columns with the same name")
+            while True:
+                line = table.line_num + 1
+                if (cells := next(table, None)) is None:
+                    return
+                if any(map(str.strip, cells)):
+                    yield f"{path}, line {line}", _table_row(names, cells)
+        except csv.Error as error:
+            raise EagleError(f"{path}, line {line}: not valid CSV ({error})") from None
+
+
+def _table_row(names: list[str], cells: list[str]) -> dict[str, Any] | ValueError:
+    if any(map(str.strip, cells[len(names) :])):
+        return ValueError("it has more cells than the header; put quotes around a text with commas")
+    row: dict[str, Any] = {n: cell for n, cell in zip(names, cells, strict=False) if cell.strip()}
+    for name in row.keys() & {*MESSAGE_KEYS, "turns"}:  # Such a cell may hold a list, as JSON.
+        if _JSON_START.match(row[name]):
+            with suppress(ValueError, RecursionError):
+                row[name] = json.loads(row[name])
+    return row
+
+
+def _data_set_rows(source: str, path: str, **arguments: Any) -> Rows:
+    datasets = import_extra("datasets", "train")
+    try:
+        for number, row in enumerate(datasets.load_dataset(path, streaming=True, **arguments), 1):
+            yield f"{source}, row {number}", row
+    except Exception as error:  # datasets, pyarrow and the Hub have no narrower common error.
+        raise EagleError(f"cannot read {source} as a file or a Hub data set: {error}") from None
