@@ -19,8 +19,11 @@ MAX_LEVELS = 64
 MAX_NODES = 1024
 MAX_WIDTH = 64
 PAPER_CHAIN = 5  # The papers measure n-alpha on a chain of this many levels.
+# Files from before --quantize existed were made with this value.
+UNQUANTIZED = {"quantize": "none"}
 
 DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
+Precision = Literal["none", "int8", "int4"]
 Backend = Literal["auto", "fast", "transformers"]
 
 
@@ -66,6 +69,9 @@ class TargetOptions:
     """The attention on a GPU. auto is this project's Triton kernel, and flash is flash-attn."""
     compile: bool = False
     """Fuse each layer's elementwise operations with torch.compile. This slows the start."""
+    # Quantize the target's weights as they load, on a CPU. The text changes, but speculation still
+    # gives the text of plain decoding at the same precision.
+    quantize: Precision = "none"
 
     def __post_init__(self) -> None:
         if self.kernels == "plain":
@@ -125,6 +131,9 @@ class DraftOptions:
     """Upstream's name for --levels - 1."""
     top_k: int | None = None
     """Upstream's name for --width. The top-k of sampling is --sample-top-k."""
+    # The precision of a head or a draft model, on a CPU. auto takes the fastest under --tree auto,
+    # and changes nothing under a fixed tree, whose rounds must stay reproducible.
+    quantize_drafter: Literal["auto", "none", "int8", "int4"] = "auto"
 
     def __post_init__(self) -> None:
         names = drafter_names(self.drafter)

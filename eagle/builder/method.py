@@ -13,7 +13,7 @@ from eagle.core.policy import TreePolicy
 from eagle.core.records import Request
 from eagle.core.rule import AcceptRule, ChildSelection
 from eagle.core.sampling import Sampler
-from eagle.drafters.loader import DrafterLoader
+from eagle.drafters.loader import FASTEST, DrafterLoader
 from eagle.drafters.model import ModelDrafter
 from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation, check_sound
@@ -130,6 +130,8 @@ class Method:
         tree = build_tree(models, draft, reproducible=not self.rule.is_exact(self.sampler))
         # Lookup is nearly free under a tree that can pause it, but no CUDA graph can hold it.
         add_lookup = tree.pauses_drafters and not models.graphs
+        if tree.follows_timings and draft.quantize_drafter == "auto":
+            draft = replace(draft, quantize_drafter=FASTEST)
         self.loaders = open_drafters(models, draft, add_lookup=add_lookup)
         check_sound(tree, len(self.loaders), self._children, self.sampler)
         tree = tree.limited_to(max(loader.levels for loader in self.loaders))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tyro.conf import FlagCreatePairsOff
@@ -11,7 +12,7 @@ from eagle.cli.printing import print_table
 from eagle.cli.running import parse
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.display import bounded, number
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle.options import DraftOptions, Precision, SamplingOptions, TargetOptions, check_range
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class BenchOptions:
     """Also time transformers' generate, its prompt lookup and, if it is installed, llama.cpp."""
     fixed_trees: bool = True
     """Also time the drafter with three trees of a fixed size."""
+    precisions: tuple[Precision, ...] = ()
+    """Also time the method and plain decoding at these values of --quantize."""
+    # A checkout of llama.cpp, built in its folder build. Its server is timed at each precision,
+    # without speculation and with the fastest that tuning on other prompts finds.
+    llama_cpp: Path | None = None
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
@@ -45,12 +51,19 @@ def command(arguments: Sequence[str], program: str) -> None:
     options = parse(BenchOptions, arguments, program)
     questions = read_questions(options.questions)
     from eagle.builder.method import Method
-    from eagle.evaluation.experiments.benchmark import benchmark
+    from eagle.evaluation.experiments.benchmark import benchmark, plain_arm_of
     from eagle.targets.models import Models
 
     sampling = SamplingOptions(max_new_tokens=options.max_new_tokens)
     method = Method(Models(options.target), options.draft, sampling)
-    result = benchmark(method, questions, peers=options.peers, fixed_trees=options.fixed_trees)
+    result = benchmark(
+        method,
+        questions,
+        peers=options.peers,
+        fixed_trees=options.fixed_trees,
+        precisions=options.precisions,
+        llama_source=options.llama_cpp,
+    )
     if options.json:
         print(json.dumps(result))
         return
@@ -61,13 +74,15 @@ def command(arguments: Sequence[str], program: str) -> None:
         [
             [
                 *(name, number(arm["tokens_per_second"], 1), number(arm["tau"])),
-                _ratios(arm["speedup_over"].get("plain")),
+                _ratios(arm["speedup_over"].get(plain_arm_of(name))),
                 _ratios(ours["speedup_over"].get(name)),
                 f"{arm['identical_to_plain']} of {result['questions']}",
             ]
             for name, arm in arms.items()
         ],
     )
+    for name, flags in result["llama_cpp_flags"].items():
+        print(f"{name} speculates with {flags}")
     memory = number(result["peak_memory_gb"])
     print(f"ratios are pooled [95% interval] (median); our peak memory {memory} GB")
 

@@ -81,6 +81,7 @@ class TreePolicy(ABC):
     capturable: bool = False
     varies_depth: bool = True  # Answer files then log the levels that each round drafted.
     pauses_drafters: bool = False  # It may leave a drafter unused for many rounds.
+    follows_timings: bool = False  # Its rounds differ from run to run.
 
     def plan(self, workload: Workload) -> "TreePolicy":
         """Return the policy that grows this round's tree. This call is not timed."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,15 @@ from torch import Tensor
 def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Copy Python numbers to `device`. Unlike `torch.tensor`, this does not wait for the device."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def zeros_in_huge_pages(size: int) -> Tensor:
+    """Return `size` bytes on the CPU that start at a cache line.
+
+    Unlike torch, NumPy asks Linux to put large arrays in huge pages, which are read faster.
+    """
+    memory = np.zeros(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size])
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from eagle.errors import require
 from eagle.heads.base import HeadDrafter, Layer
 from eagle.heads.storage import BUNDLED_HEAD, StoredHead, bundled_target_fingerprint
 from eagle.nn.elementwise import use_ops
-from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions
+from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
 from eagle.targets.llama import LlamaDecoder
 from eagle.targets.models import Models
 
@@ -23,12 +24,14 @@ _BUNDLED_NAMES = ("head", "eagle")
 
 class HeadLoader(DrafterLoader):
     reads = ("ea_model_path", "head", "taps")
+    quantizes = True
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
         self._head = head = open_head(models, options.ea_model_path, options.taps, options.head)
         self.name, config = head.kind.cls.drafter_name, head.config
         self.vocab_size, self.levels = config.draft_vocab_size, config.levels or MAX_LEVELS
+        self._choose_precision("fast", "int8")
 
     @property
     def record(self) -> dict[str, Any]:
@@ -56,7 +59,7 @@ class HeadLoader(DrafterLoader):
         return self._head.has_changed
 
     def load(self) -> HeadDrafter:
-        return load_head(self._models, self._head)
+        return load_head(self._models, self._head, self.precision)
 
 
 def open_head(
@@ -80,8 +83,11 @@ def open_head(
     return head
 
 
-def load_head(models: Models, stored: StoredHead) -> HeadDrafter:
-    placement, decoder, ids = models.draft_placement, models.decoder, stored.vocabulary
+def load_head(
+    models: Models, stored: StoredHead, precision: Precision | None = None
+) -> HeadDrafter:
+    placement = replace(models.draft_placement, precision=precision or "none")
+    decoder, ids = models.decoder, stored.vocabulary
     head, like = (
         stored.load(placement),
         torch.empty(0, device=placement.device, dtype=placement.dtype),
@@ -89,7 +95,7 @@ def load_head(models: Models, stored: StoredHead) -> HeadDrafter:
     embed: Layer = decoder.embed
     if (embeddings := stored.embeddings()) is not None:
         embed = partial(_look_up, embeddings.to(placement.device), placement.dtype)
-    layers: Sequence[Layer] = head.output_layers() or [models.draft_lm_head(ids)]
+    layers: Sequence[Layer] = head.output_layers() or [models.draft_lm_head(ids, precision)]
     ids = None if ids is None else ids.to(placement.device)
     drafter = HeadDrafter(
         head, embed, layers, ids, like, stored.config.taps_in(models.target.shape)

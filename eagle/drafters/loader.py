@@ -12,9 +12,13 @@ import torch
 from eagle import registry
 from eagle.core.drafter import Drafter
 from eagle.drafters.checked import CheckedDrafter
-from eagle.options import MAX_LEVELS, DraftOptions
+from eagle.errors import require
+from eagle.options import MAX_LEVELS, DraftOptions, Precision
+from eagle.targets.devices import quantizing_obstacle
 from eagle.targets.models import Models
 from eagle.targets.target import Target
+
+FASTEST: Any = "fastest"  # --quantize-drafter auto becomes this under a tree that follows timings.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,19 +37,22 @@ class DrafterLoader(ABC):
     """Methods that name the same drafter share one loader, and so one copy of its weights."""
 
     reads: ClassVar[tuple[str, ...]] = ()  # The options that say where its files are.
+    quantizes: ClassVar[bool] = False  # It has weights, which --quantize-drafter applies to.
 
     name: str  # As an answer file records it.
     vocab_size: int  # The number of tokens that it can draft.
     levels: int = MAX_LEVELS  # The most levels that it can draft.
     model: Target | None = None  # It is set for a draft model.
+    # None leaves its weights exact, but rounds a head's copy of the target's output layer.
+    precision: Precision | None = None
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         self.name, self.vocab_size = name, models.target.shape.vocab_size
-        self._models = models
+        self._models, self._quantize = models, options.quantize_drafter
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
-        key = cls, *cls._key(name, options)
+        key = cls, *cls._key(name, options), options.quantize_drafter if cls.quantizes else None
         loader = models.drafter_loaders.get(key)
         if loader is None or loader.is_stale:
             loader = models.drafter_loaders[key] = cls(name, models, options)
@@ -74,6 +81,16 @@ class DrafterLoader(ABC):
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
         return tuple(registry.identity(getattr(options, option)) for option in cls.reads)
+
+    def _choose_precision(self, backend: str, fastest: Precision) -> None:
+        """A precision that was asked for must be possible. The fastest one need not be."""
+        models, asked = self._models, self._quantize
+        obstacle = quantizing_obstacle(models.placement, models.options.kernels, backend)
+        if asked == FASTEST:
+            self.precision = None if obstacle else fastest
+        elif asked != "auto":
+            require(asked == "none" or not obstacle, f"--quantize-drafter {asked} {obstacle}")
+            self.precision = asked
 
 
 class ClassLoader(DrafterLoader):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -20,6 +21,7 @@ from eagle.targets.target import Target
 
 class ModelLoader(DrafterLoader):
     reads = ("drafter_path",)
+    quantizes = True
     model: Target
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
@@ -32,6 +34,7 @@ class ModelLoader(DrafterLoader):
         _check_tokenizers(models.target, self.model)
         self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
         self._path = path
+        self._choose_precision(self.model.backend, "int8")
 
     @property
     def record(self) -> dict[str, Any]:
@@ -44,7 +47,8 @@ class ModelLoader(DrafterLoader):
         }
 
     def load(self) -> Drafter:
-        return ModelDrafter(self.model.load(self._models.draft_placement), self.vocab_size)
+        placement = replace(self._models.draft_placement, precision=self.precision or "none")
+        return ModelDrafter(self.model.load(placement), self.vocab_size)
 
 
 class ModelDrafter(Drafter):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed, Drafting, Guess
+from eagle.core.tensors import to_device
 
 
 class LazyDrafting(Drafting):
@@ -52,8 +53,12 @@ class LazyDrafting(Drafting):
             self._drafting.advance(self._missed.pop())
 
     def _joined(self, name: str) -> Tensor:
-        rows = [
-            torch.cat([getattr(each, name)[row, : each.counts[row]] for each in self._missed])
-            for row in range(len(self._counts))
+        parts = [getattr(each, name) for each in self._missed]
+        kept = [
+            [column < count for count in each.counts]
+            for each, part in zip(self._missed, parts, strict=True)
+            for column in range(part.shape[1])
         ]
-        return pad_sequence(rows, batch_first=True)
+        joined = torch.cat(parts, 1)
+        tokens = joined[to_device(kept, joined.device, torch.bool).T]
+        return pad_sequence(list(tokens.split(list(self._counts))), batch_first=True)

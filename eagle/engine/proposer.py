@@ -104,14 +104,22 @@ class Proposer:
         """Give the drafters the tokens that a round committed, with the target's features."""
         if not self._draftings:
             return
-        path = accepted.path[:, : max(counts)]
+        if tree.levels == 0:  # A round that drafts nothing should cost what a plain step does.
+            tokens = verified = tree.tokens[:, :1]
+            features, logits = output.features[:, :1], output.logits[:, :1]
+            if not tokens.is_cpu:  # A graph overwrites its outputs in the next round.
+                tokens, features = tokens.clone(), features.clone()
+        else:
+            path, logits = accepted.path[:, : max(counts)], output.logits
+            tokens, features = take(tree.tokens, path), take(output.features, path)
+            verified = tree.tokens.where(tree.valid, -1)
         committed = Committed(
             counts=counts,
-            tokens=take(tree.tokens, path),
+            tokens=tokens,
             next_tokens=accepted.emitted[:, : max(counts)].clone(),
-            features=take(output.features, path),
-            verified_tokens=tree.tokens.where(tree.valid, -1),
-            verified_logits=output.logits,
+            features=features,
+            verified_tokens=verified,
+            verified_logits=logits,
         )
         self.read(committed)
 

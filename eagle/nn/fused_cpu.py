@@ -1,94 +1,95 @@
-"""`DecoderLayer.forward` over a cache on a CPU, in compiled loops.
+"""`DecoderLayer.forward` over a cache on a CPU, as one program of compiled steps for all layers.
 
-Each matrix product evicts torch's own code from the CPU's caches. On a small model, torch's small
-operations between the products then take a third of a step. layer.py defines the layer, and the
-tests compare this file with it.
+layer.py defines the layer, and the tests compare this file with it.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from eagle.kernels.cpu import elementwise as kernels
-from eagle.kernels.cpu.attention import attend, extents
-from eagle.kernels.cpu.matmul import Panels
-from eagle.kernels.cpu.tile import NARROW, Array, share_torchs_threads
+from eagle.kernels.cpu import elementwise as steps
+from eagle.kernels.cpu.attention import attend
+from eagle.kernels.cpu.block import describe_block
+from eagle.kernels.cpu.matmul import Product
+from eagle.kernels.cpu.program import Program
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention
 
-_Times = Callable[[Array], Array]
-
-
-class _Weights(NamedTuple):
-    input_norm: Array  # It is empty if the layer has no input norm.
-    qkv: _Times
-    qk_norms: Array
-    output: _Times
-    mlp_norm: Array
-    gate_up: _Times
-    down: _Times
+_NOTHING = -1
 
 
 class FusedLayers:
     def __init__(self, layers: Sequence[Any], shape: Architecture) -> None:
-        self._shape = shape
-        self._rope = np.array(shape.rope.frequencies, np.float32), np.float32(shape.rope.amplitude)
-        self._layers = [
-            _Weights(
-                _norm_weights(layer.input_layernorm).ravel(),
-                layer.self_attn.qkv_proj.product.times,
-                _norm_weights(layer.self_attn.q_norm, layer.self_attn.k_norm),
-                layer.self_attn.o_proj.product.times,
-                _norm_weights(layer.post_attention_layernorm).ravel(),
-                layer.mlp.gate_up_proj.product.times,
-                layer.mlp.down_proj.product.times,
-            )
-            for layer in layers
-        ]
+        self._layers, self._shape = layers, shape
+        self._frequencies = torch.tensor(shape.rope.frequencies, dtype=torch.float32, device="cpu")
+        # There is one program for each choice of taps.
+        self._programs: dict[tuple[int, ...], Program] = {(): self._program(())}
 
     @staticmethod
-    def suits(layers: torch.nn.Module, shape: Architecture) -> bool:
-        products = (part.product for part in layers.modules() if hasattr(part, "product"))
-        return shape.head_dim % NARROW == 0 and all(isinstance(p, Panels) for p in products)
+    def suits(layers: torch.nn.Module) -> bool:
+        products = [part.product for part in layers.modules() if hasattr(part, "product")]
+        return bool(products) and all(isinstance(product, Product) for product in products)
 
     def __call__(
         self, inputs: Tensor, cached: CachedAttention, taps: Sequence[int]
     ) -> list[Tensor]:
-        share_torchs_threads()
-        shape, eps = self._shape, self._shape.norm_eps
-        rows, tokens, _ = inputs.shape
-        count, group = rows * tokens, shape.heads // shape.kv_heads
-        hidden = inputs.numpy().copy().reshape(count, -1)
-        update, normed = np.zeros_like(hidden), np.empty_like(hidden)
-        queries = np.empty((rows, shape.kv_heads, tokens * group, shape.head_dim), np.float32)
-        mixed = np.empty((count, shape.heads * shape.head_dim), np.float32)
-        gated = np.empty((count, shape.intermediate_size), np.float32)
-        store, layout = cached.store.numpy(), cached.layout
+        if (key := tuple(taps)) not in self._programs:
+            self._programs[key] = self._program(key)
+        layout, store = cached.layout, cached.store
         layout.check_fits(store.shape[4])
-        depths = layout.mask.depths.numpy().copy()
-        slots, cos, sin = kernels.place(layout.lengths.numpy(), depths, tokens, *self._rope)
-        masks = {}
-        for window in set(shape.windows):
-            mask = layout.additive_mask(window, torch.float32).numpy()
-            masks[window] = mask, extents(mask)
-        tapped = []
-        for index, (layer, window) in enumerate(zip(self._layers, shape.windows, strict=True)):
-            kernels.add_and_normalize(hidden, update, layer.input_norm, eps, normed)
-            if index in taps:
-                tapped.append(hidden.copy())
-            kernels.rotate_and_store(
-                layer.qkv(normed), layer.qk_norms, eps, cos, sin, slots, store, index, queries
+        rows, mask = len(inputs), layout.mask
+        tensors = layout.lengths, mask.depths.contiguous(), mask.visible.contiguous(), store
+        if (
+            mask.visible.shape[:2] != inputs.shape[:2]
+            or not len(layout.lengths) == rows <= store.shape[2]
+        ):
+            raise IndexError("the tokens, the mask and the cache have different sizes")
+        output = self._programs[key].run(inputs, describe_block(*tensors))
+        return list(output.chunk(len(key) + 1, -1)) if key else [output]
+
+    def _program(self, taps: tuple[int, ...]) -> Program:
+        shape, width = self._shape, self._shape.hidden_size
+        program, eps = Program(width, width * (len(taps) + 1)), steps.float_bits(shape.norm_eps)
+        hidden, normed, update = (program.buffer(name, width) for name in ("sum", "norm", "update"))
+        qkv = program.buffer("qkv", (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        mixed = program.buffer("mixed", shape.heads * shape.head_dim)
+        gate_up = program.buffer("gate_up", 2 * shape.intermediate_size)
+        gated = program.buffer("gated", shape.intermediate_size)
+        rotation = program.buffer("rotation", shape.head_dim)
+        rope = (
+            len(self._frequencies),
+            self._frequencies.data_ptr(),
+            steps.float_bits(shape.rope.amplitude),
+        )
+        program.add(steps.angles(), rotation, *rope)
+
+        def add_and_norm(norm: object, *, first: bool = False) -> None:
+            terms = (program.input, _NOTHING) if first else (hidden, update)
+            program.add(
+                steps.add_and_normalize(), *terms, hidden, normed, width, _weight(norm), eps
             )
-            attend(queries, store, index, *masks[window], mixed)
-            kernels.add_and_normalize(hidden, layer.output(mixed), layer.mlp_norm, eps, normed)
-            kernels.gate(layer.gate_up(normed), gated)
-            update = layer.down(gated)
-        return [torch.from_numpy(each.reshape(inputs.shape)) for each in (*tapped, hidden + update)]
+
+        for index, (layer, window) in enumerate(zip(self._layers, shape.windows, strict=True)):
+            attention, mlp = layer.self_attn, layer.mlp
+            add_and_norm(layer.input_layernorm, first=index == 0)
+            if index in taps:
+                program.add(steps.keep(), hidden, program.output, taps.index(index) * width, width)
+            attention.qkv_proj.product.add_to(program, normed, qkv)
+            norms = _weight(attention.q_norm), _weight(attention.k_norm)
+            program.add(steps.rotate_and_store(), qkv, rotation, index, shape.heads, *norms, eps)
+            program.add(attend(), qkv, mixed, index, shape.heads, window or 0)
+            attention.o_proj.product.add_to(program, mixed, update)
+            add_and_norm(layer.post_attention_layernorm)
+            mlp.gate_up_proj.product.add_to(program, normed, gate_up)
+            program.add(steps.gate(), gate_up, gated, shape.intermediate_size)
+            mlp.down_proj.product.add_to(program, gated, update)
+        add_and_norm(None)
+        program.add(steps.keep(), hidden, program.output, len(taps) * width, width)
+        return program
 
 
-def _norm_weights(*norms: object) -> Array:
-    weights = [norm.weight.numpy() for norm in norms if isinstance(norm, torch.nn.RMSNorm)]
-    return np.stack(weights) if weights else np.empty((0, 0), np.float32)
+def _weight(norm: object) -> int:
+    """Return the address of a norm's weight, or 0 if the layer has no such norm."""
+    return norm.weight.data_ptr() if isinstance(norm, torch.nn.RMSNorm) else 0

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eagle.options import Precision
+
 Product = Callable[[Tensor], Tensor]
 
 CPU_KERNELS = ("panels", "fbgemm", "onednn")  # The fastest comes first.
@@ -37,17 +39,36 @@ class PackedLinear(nn.Module):
         return self.product(inputs)
 
 
-def frozen_linear(weight: Tensor, bias: Tensor | None, kernels: Sequence[str]) -> PackedLinear:
-    """Use the first of `kernels` that works on this machine and does not round these weights."""
-    usable = (kernel for kernel in kernels if _suits(kernel, weight))
-    kernel = next(usable, "plain")
-    bias = None if bias is None else bias.detach()
-    return PackedLinear(kernel, _KERNELS[kernel](weight.detach(), bias))
+def frozen_linear(
+    weight: Tensor, bias: Tensor | None, kernels: Sequence[str], dtype: torch.dtype | None = None
+) -> PackedLinear:
+    """Use the first of `kernels` that works on this machine and does not round these weights.
+
+    The layer computes in `dtype`. Our own kernel takes narrower weights without widening them.
+    """
+    dtype, weight = dtype or weight.dtype, weight.detach()
+    kernel = next((kernel for kernel in kernels if _suits(kernel, weight, dtype)), "plain")
+    bias = None if bias is None else bias.detach().to(dtype)
+    return PackedLinear(
+        kernel, _KERNELS[kernel](weight if kernel == "panels" else weight.to(dtype), bias)
+    )
+
+
+def quantized_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> PackedLinear:
+    from eagle.kernels.cpu.quantized import QuantizedPanels
+
+    return PackedLinear(
+        precision, QuantizedPanels(weight, bias, int(precision.removeprefix("int")))
+    )
+
+
+def can_quantize() -> bool:
+    return _works("panels")
 
 
 def rounded_linear(weight: Tensor, kernels: Sequence[str]) -> PackedLinear:
-    """Round the weights to eight bits, if a kernel supports that. Only drafters may use this."""
-    if "panels" not in kernels or not _suits("panels", weight):
+    """Round each row to eight bits, if a kernel supports that. Only drafters may use this."""
+    if "panels" not in kernels or not _suits("panels", weight, weight.dtype):
         return frozen_linear(weight, None, kernels)
     from eagle.kernels.cpu.matmul import Panels
 
@@ -63,7 +84,7 @@ def kernels_in(module: nn.Module) -> list[str]:
 def _panels(weight: Tensor, bias: Tensor | None) -> Product:
     from eagle.kernels.cpu.matmul import Panels
 
-    return Panels(weight, bias, torch.float16 if _survives_float16(weight) else None)
+    return Panels(weight, bias)
 
 
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
@@ -88,10 +109,10 @@ def _plain(weight: Tensor, bias: Tensor | None) -> Product:
 _KERNELS = {"panels": _panels, "fbgemm": _fbgemm, "onednn": _onednn, "plain": _plain}
 
 
-def _suits(kernel: str, weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or weight.dtype != torch.float32 or not _works(kernel):
+def _suits(kernel: str, weight: Tensor, dtype: torch.dtype) -> bool:
+    if weight.device.type != "cpu" or dtype != torch.float32 or not _works(kernel):
         return False
-    return kernel != "fbgemm" or _survives_float16(weight)
+    return kernel != "fbgemm" or torch.equal(weight.half().float(), weight.float())
 
 
 @cache
@@ -104,13 +125,3 @@ def _works(kernel: str) -> bool:
     except (AttributeError, ImportError, RuntimeError):
         return False
     return torch.allclose(result, F.linear(inputs, weight, bias), atol=1e-5)
-
-
-def _survives_float16(weight: Tensor) -> bool:
-    """Say whether float16 can hold these weights.
-
-    That is true of float16 checkpoints, and of bfloat16 ones in range. Bfloat16 values near zero
-    lose a few bits, so an error as small as float32's rounding is allowed.
-    """
-    error = torch.stack([(rows.half().float() - rows).norm() for rows in weight.split(4096)]).norm()
-    return bool(error <= torch.finfo(torch.float32).eps * weight.norm())

@@ -1,5 +1,6 @@
 """The layout of a cache: which slot holds each token, and which slots each token attends to."""
 
+import math
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.static_shapes import CacheStorage
-from eagle.core.tensors import to_device
+from eagle.core.tensors import to_device, zeros_in_huge_pages
 from eagle.core.tree_mask import TreeMask
 
 CHUNK = 512  # A long text runs this many tokens at a time, which limits the memory.
@@ -37,7 +38,7 @@ class SlotCache:
         if old is not None:
             rows, self._capacity = max(rows, old.shape[2]), max(self._capacity, old.shape[4])
         size = *like.shape[:2], rows, like.shape[3], self._capacity, like.shape[5]
-        new = self.stores[name] = like.new_zeros(size)
+        new = self.stores[name] = _zeros(like, size)
         if old is not None:
             new[:, :, : old.shape[2], :, : old.shape[4]] = old
         return new
@@ -122,6 +123,12 @@ class SlotCache:
     def _set_lengths(self, lengths: list[int]) -> None:
         self.host_lengths = lengths  # With this copy, a forward pass reads nothing from the device.
         self.lengths = to_device(lengths, self._device)
+
+
+def _zeros(like: Tensor, size: tuple[int, ...]) -> Tensor:
+    if not like.is_cpu or 0 in size:
+        return like.new_zeros(size)
+    return zeros_in_huge_pages(math.prod(size) * like.itemsize).view(like.dtype).view(size)
 
 
 class CacheLayout:

@@ -25,11 +25,10 @@ class LayerStack(nn.ModuleList):
         """Decode through compiled loops. The layers must be frozen float32, on a CPU."""
         try:
             from eagle.nn.fused_cpu import FusedLayers
-        # numba raises RuntimeError if it cannot cache.
-        except (ImportError, RuntimeError) as error:
+        except ImportError as error:
             logging.getLogger(__name__).warning("decoding more slowly, without numba: %s", error)
         else:
-            if FusedLayers.suits(self, self._shape):
+            if FusedLayers.suits(self):
                 self.fused = FusedLayers(list(self), self._shape)
 
     def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> list[Tensor]:

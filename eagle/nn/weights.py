@@ -1,6 +1,6 @@
 """Move weights between modules and checkpoints. A fused projection is stored as its parts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import cast
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from eagle.errors import EagleError, require, some_of
-from eagle.nn.linear import CPU_KERNELS, FusedLinear, frozen_linear
+from eagle.nn.linear import CPU_KERNELS, FusedLinear, PackedLinear, frozen_linear, quantized_linear
 from eagle.nn.stack import LayerStack
+from eagle.options import Precision
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -28,6 +29,7 @@ class Placement:
     kernels: tuple[str, ...] = CPU_KERNELS
     # This spreads a transformers model over devices. `device` then holds its embeddings.
     device_map: str | None = None
+    precision: Precision = "none"  # What the weights of linear layers are quantized to.
     # The rest are the native decoder's fast paths.
     graphs: bool = False
     flash: bool = False
@@ -71,7 +73,12 @@ def check_shapes(expected: Shapes, found: Shapes, source: object) -> None:
 
 
 def load_frozen(
-    model: nn.Module, read: Callable[[str], Tensor], placement: Placement, *, pack: bool = True
+    model: nn.Module,
+    read: Callable[[str], Tensor],
+    placement: Placement,
+    *,
+    pack: bool = True,
+    delicate: Collection[str] = (),  # These layers keep eight bits in an int4 model.
 ) -> None:
     """Fill a model that was built on the meta device. With `pack`, replace its linear layers.
 
@@ -79,30 +86,51 @@ def load_frozen(
     """
     for path in [path for path, _ in model.named_modules()]:
         module = model.get_submodule(path)
+        is_packed = pack and type(module) in (nn.Linear, FusedLinear)
         for attribute, parts in list(_stored(path, module)):
-            pieces = [read(name) for name in parts]
-            tensor = _placed(torch.cat(pieces) if pieces[0].dim() else pieces[0], module, placement)
-            require(
-                all(extreme.isfinite() for extreme in tensor.aminmax()),
-                f"{some_of(parts)} holds values that are not finite in {placement.dtype}",
-            )
+            tensor = _read_joined(read, list(parts), module, placement, is_packed)
             is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
             setattr(module, attribute, nn.Parameter(tensor, False) if is_parameter else tensor)
-        if pack and type(module) in (nn.Linear, FusedLinear):
+        if is_packed:
             linear = cast(nn.Linear, module)
-            model.set_submodule(path, frozen_linear(linear.weight, linear.bias, placement.kernels))
+            model.set_submodule(
+                path, packed(linear.weight, linear.bias, placement, path in delicate)
+            )
     if placement.kernels and placement.device.type == "cpu" and placement.dtype == torch.float32:
         for stack in model.modules():
             if isinstance(stack, LayerStack):
                 stack.fuse()
 
 
-def _placed(tensor: Tensor, module: nn.Module, placement: Placement) -> Tensor:
-    stays_narrow = (
-        isinstance(module, NarrowEmbedding) and tensor.itemsize < placement.dtype.itemsize
+def packed(
+    weight: Tensor, bias: Tensor | None, placement: Placement, is_delicate: bool = False
+) -> PackedLinear:
+    if placement.precision == "none":
+        return frozen_linear(weight, bias, placement.kernels, placement.dtype)
+    return quantized_linear(weight, bias, "int8" if is_delicate else placement.precision)
+
+
+def _read_joined(
+    read: Callable[[str], Tensor],
+    names: list[str],
+    module: nn.Module,
+    placement: Placement,
+    is_packed: bool,
+) -> Tensor:
+    pieces = [read(name) for name in names]
+    tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    is_narrower = tensor.itemsize < placement.dtype.itemsize
+    stays_narrow = is_narrower and (is_packed or isinstance(module, NarrowEmbedding))
+    dtype = tensor.dtype if stays_narrow or not tensor.is_floating_point() else placement.dtype
+    # What was read may map its file. Packing copies a narrow matrix anyway.
+    tensor = tensor.to(
+        placement.device, dtype, copy=len(pieces) == 1 and not (is_packed and is_narrower)
     )
-    keeps_type = stays_narrow or not tensor.is_floating_point()
-    return tensor.to(placement.device, tensor.dtype if keeps_type else placement.dtype)
+    require(
+        all(extreme.isfinite() for extreme in tensor.aminmax()),
+        f"{some_of(names)} holds values that are not finite in {placement.dtype}",
+    )
+    return tensor
 
 
 def _stored(path: str, module: nn.Module) -> Iterator[tuple[str, dict[str, Tensor]]]:

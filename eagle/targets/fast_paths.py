@@ -30,6 +30,11 @@ _DESCRIPTIONS = {
 
 def speed_up(decoder: LlamaDecoder, placement: Placement) -> None:
     """Try each path that `placement` asks for. A later path replaces an earlier one of its kind."""
+    if placement.precision != "none":
+        # Only the fused layers give a token the same logits in every tree. They cannot be compared
+        # with torch's either, because rounding the activations magnifies every small difference.
+        decoder.fast_paths.append("fused")
+        return
     fused, decoder.layers.fused = decoder.layers.fused, None
     paths: dict[str, tuple[object, Callable[[], object]]] = {
         "fused": (fused, lambda: setattr(decoder.layers, "fused", fused)),

@@ -14,8 +14,8 @@ from torch import Tensor
 from eagle.engine.graphs import Graphs, graphs_on
 from eagle.engine.stops import Stops
 from eagle.nn.linear import rounded_linear
-from eagle.nn.weights import Placement
-from eagle.options import TargetOptions
+from eagle.nn.weights import Placement, packed
+from eagle.options import Precision, TargetOptions
 from eagle.targets.chat_templates import read_template
 from eagle.targets.devices import find_device, place
 from eagle.targets.hf.decoder import HfDecoder
@@ -50,6 +50,16 @@ class Models:
     def decoder(self) -> AnyDecoder:
         return self.target.load(self.placement)
 
+    @property
+    def identity(self) -> dict[str, str]:
+        """Return what decides the target's features. A resumed run must have the same."""
+        target = self.target
+        return {
+            "target": target.fingerprint,
+            **target.identity,
+            "quantize": self.placement.precision,
+        }
+
     @cached_property
     def graphs(self) -> Graphs | None:
         return graphs_on(self.placement.device) if self.placement.graphs else None
@@ -76,7 +86,9 @@ class Models:
     @property
     def draft_placement(self) -> Placement:
         """A drafter is never split. It runs on the device where the target takes its input."""
-        return replace(self.placement, device=self.decoder.device, device_map=None)
+        return replace(
+            self.placement, device=self.decoder.device, device_map=None, precision="none"
+        )
 
     @property
     def hf_decoder(self) -> HfDecoder | None:
@@ -96,13 +108,19 @@ class Models:
         decoder = self.hf_decoder
         return decoder.output_weight.cpu() if decoder else self.target.lm_head()
 
-    def draft_lm_head(self, ids: Tensor | None) -> Callable[[Tensor], Tensor]:
+    def draft_lm_head(
+        self, ids: Tensor | None, precision: Precision | None = None
+    ) -> Callable[[Tensor], Tensor]:
         """Return the target's output layer for the tokens `ids`, or for all tokens.
 
-        A layer for only some tokens is a copy, whose weights a CPU rounds to eight bits.
+        A layer for only some tokens is a copy. Without a `precision`, a CPU rounds each of its rows
+        to eight bits.
         """
-        if ids is None or len(ids) == self.target.shape.vocab_size:
+        placement = replace(self.draft_placement, precision=precision or "none")
+        is_whole = ids is None or len(ids) == self.target.shape.vocab_size
+        if is_whole and placement.precision in ("none", self.placement.precision):
             return self.decoder.logits
-        placement = self.draft_placement
-        rows = self.lm_head()[ids].to(placement.device, placement.dtype)
-        return rounded_linear(rows, placement.kernels)
+        rows = self.lm_head()[slice(None) if is_whole else ids].to(placement.device)
+        if precision is None:
+            return rounded_linear(rows.to(placement.dtype), placement.kernels)
+        return packed(rows, None, placement)

@@ -121,7 +121,7 @@ class Target:
                 model = self.load_hf_model(placement.device, placement.dtype, placement.device_map)
                 return probed_decoder(model, self.shape.rope.positions, self.name)
             decoder = self._empty_decoder()
-            load_frozen(decoder, self._read, placement)
+            load_frozen(decoder, self._read, placement, delicate=["lm_head"])
             speed_up(decoder, placement)
             return decoder
 

@@ -11,6 +11,7 @@ from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import OWN_KEY
 from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import load_weights_only
+from eagle.options import UNQUANTIZED
 from eagle.train.backends.pytorch import Backend, require_whole
 from eagle.train.data.masks_of_format_1 import MaskerOfFormat1
 from eagle.train.data.skipped import Skipped
@@ -21,7 +22,7 @@ from eagle.utils.records import changed_keys
 FORMAT_VERSION = 2
 FILE = "checkpoint.pt"
 # A checkpoint that lacks one of these options was trained with this value.
-_ADDED_OPTIONS = {"loss": "cross_entropy", "input_scaling": True}
+_ADDED_OPTIONS = {"loss": "cross_entropy", "input_scaling": True, **UNQUANTIZED}
 
 
 @dataclass
@@ -37,8 +38,7 @@ class Progress:
 def identity_of(setup: Setup, backend: Backend) -> dict[str, Any]:
     """Return what must stay the same when a run is resumed."""
     return {
-        "target": setup.target.fingerprint,
-        **setup.target.identity,
+        **setup.models.identity,
         "data": setup.corpus.digest(),
         "backend": backend.name,
         "ranks": backend.ranks,

@@ -98,7 +98,8 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
 @torch.no_grad()
 def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     """This loads the target a second time, so only `eagle check` runs it."""
-    if setup.target.backend != "fast":  # The features already come from transformers.
+    # The features may already come from transformers, or be meant to differ from its own.
+    if setup.target.backend != "fast" or setup.models.placement.precision != "none":
         return
     probe, placement = _start_of(setup.training[0]), setup.models.placement
     stock = setup.target.load_hf_model(placement.device, placement.dtype)

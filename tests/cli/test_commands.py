@@ -147,8 +147,9 @@ def test_a_launcher_runs_the_checkout_not_another_copy(launcher, tmp_path):
 def test_every_script_has_the_same_launcher():
     model = (ROOT / "evaluation/gen_ea_alpha.py").read_text()
     launchers = {path.stem: path.read_text() for path in ROOT.glob("evaluation/*.py")}
+    assert model.partition("\n")[2].replace("gen_ea_alpha", "speed") in launchers.pop("speed")
     assert launchers == {
-        name: model.replace("gen_ea_alpha", name) for name in [*SCRIPTS, "alpha", "speed"]
+        name: model.replace("gen_ea_alpha", name) for name in [*SCRIPTS, "alpha", "equal"]
     }
 
 

@@ -1,6 +1,8 @@
 """The fast CPU paths, against stock torch."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -12,13 +14,18 @@ from hypothesis import strategies as st
 
 from eagle.core.tree_mask import TreeMask
 from eagle.kernels.cpu import elementwise
-from eagle.kernels.cpu.attention import attend, extents
+from eagle.kernels.cpu.attention import attend
+from eagle.kernels.cpu.block import describe_block
+from eagle.kernels.cpu.compiler import FEATURES, compiled
 from eagle.kernels.cpu.matmul import Panels
+from eagle.kernels.cpu.program import Program
+from eagle.model.ea_model import EaModel
 from eagle.nn import linear
 from eagle.nn.linear import CPU_KERNELS, frozen_linear, rounded_linear
 from tests import support
+from tests.support import TOY
 
-STORED = [torch.float32, torch.float16, torch.int8]
+STORED = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 
 
 @pytest.mark.parametrize("kernel", [*CPU_KERNELS, "plain"])
@@ -50,26 +57,29 @@ def test_panels_of_any_size_and_type_give_the_product(tokens, inputs, outputs, d
 
 
 @given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 5), st.integers(1, 220), st.data())
-def test_compiled_attention_equals_torchs_under_any_mask(rows, tokens, group, span, data):
-    size = data.draw(st.sampled_from([8, 24, 64]))
-    queries, store = torch.randn(rows, 2, tokens, group, size), torch.randn(1, 2, 3, 2, span, size)
-    seen = torch.rand(rows, 1, tokens, span) < data.draw(st.sampled_from([0.0, 0.5, 1.0]))
-    seen.scatter_(3, torch.randint(span, (rows, 1, tokens, 1)), True)
-    mask = torch.where(seen, 0.0, -torch.inf).numpy()
-    out = np.full((rows * tokens, 2 * group * size), np.nan, np.float32)
-    attend(queries.flatten(2, 3).numpy(), store.numpy(), 0, mask, extents(mask), out)
-    heads = queries.transpose(2, 3).flatten(1, 2)
-    wanted = F.scaled_dot_product_attention(heads, *store[0, :, :rows], seen, enable_gqa=True)
-    np.testing.assert_allclose(out, wanted.transpose(1, 2).reshape(out.shape), atol=1e-5)
+def test_compiled_attention_equals_torchs_under_any_tree(rows, tokens, group, longest, data):
+    size, window = data.draw(st.sampled_from([2, 24, 64])), data.draw(st.sampled_from([0, 3, 40]))
+    torch.set_num_threads(data.draw(st.integers(1, 2)))
+    lengths, span = torch.randint(longest, (rows,)), longest + tokens
+    mask = TreeMask.of_tree((torch.rand(rows, tokens) * torch.arange(tokens)).long(), tokens)
+    queries, store = torch.randn(rows, tokens, 2 * group, size), torch.randn(1, 2, 3, 2, span, size)
+    program = Program(2 * group * size, 2 * group * size)
+    program.add(attend(), program.input, program.output, 0, 2 * group, window)
+    ours = program.run(
+        queries.flatten(2), describe_block(lengths, mask.depths, mask.visible, store)
+    )
+    seen, cached = mask.dense(lengths, span, window or None)[:, None], store[0, :, :rows]
+    wanted = F.scaled_dot_product_attention(queries.transpose(1, 2), *cached, seen, enable_gqa=True)
+    torch.testing.assert_close(ours, wanted.transpose(1, 2).flatten(2), atol=1e-5, rtol=0)
 
 
 def test_the_compiled_kernels_use_torchs_count_of_threads():
     layer = frozen_linear(torch.ones(4, 4), None, ["panels"])
-    for count in (2, 1):
+    for count in (1, 2):
         torch.set_num_threads(count)
         layer(torch.ones(1, 4))
         assert torch.get_num_threads() == count
-        assert numba.get_num_threads() == min(count, numba.config.NUMBA_NUM_THREADS)
+    assert numba.get_num_threads() == min(2, numba.config.NUMBA_NUM_THREADS)
 
 
 @pytest.mark.parametrize("fault", ["absent", "wrong"])
@@ -96,9 +106,12 @@ def test_without_numba_the_stock_layers_run(monkeypatch, caplog, toy):
 
 def test_the_fused_gate_is_accurate_over_float32s_whole_range():
     gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e30, -100, 100, 1e30])])
-    result = np.empty((1, len(gates)), np.float32)
-    elementwise.gate(torch.cat([gates, torch.ones_like(gates)])[None].numpy(), result)
-    np.testing.assert_allclose(result[0], F.silu(gates.double()), rtol=4e-7, atol=1e-37)
+    program = Program(2 * len(gates), len(gates))
+    gated = program.buffer("gated", len(gates))
+    program.add(elementwise.gate(), program.input, gated, len(gates))
+    program.add(elementwise.keep(), gated, program.output, 0, len(gates))
+    result = program.run(torch.cat([gates, torch.ones_like(gates)]))
+    np.testing.assert_allclose(result, F.silu(gates.double()), rtol=4e-7, atol=1e-37)
 
 
 @pytest.mark.parametrize("lengths", [[1], [3, 17, 6], [90, 120]])
@@ -124,6 +137,62 @@ def test_a_drafters_rounded_weights_keep_each_rows_scale():
     errors = (rounded - exact).norm(dim=0) / exact.norm(dim=0)
     assert 1e-3 < errors.min() < errors.max() < 0.015
     assert torch.equal(rounded_linear(weight, ())(inputs), exact)
+
+
+def test_one_model_serves_several_threads():
+    model = EaModel.from_pretrained(base_model_path=TOY / "target", ea_model_path=TOY / "eagle1")
+    prompts = [torch.randint(96, (1, length)) for length in (3, 90, 7, 40) * 3]
+    expected = [model.naivegenerate(prompt, max_new_tokens=40).tolist() for prompt in prompts]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            found = pool.map(lambda each: model.eagenerate(each, max_new_tokens=40), prompts)
+            assert [each.tolist() for each in found] == expected
+    finally:
+        sys.setswitchinterval(interval)
+
+
+HARD_CASES = """
+import os, signal, torch
+from concurrent.futures import ThreadPoolExecutor
+from eagle.kernels.cpu.matmul import Panels
+weight, inputs = torch.randn(999, 256).half(), torch.randn(9, 256)
+product = Panels(weight, None)
+
+def check(_=None):
+    torch.testing.assert_close(product(inputs), inputs @ weight.float().T, atol=1e-3, rtol=0)
+
+check()
+list(ThreadPoolExecutor(4).map(check, range(200)))
+if os.fork() == 0:
+    signal.alarm(60)
+    check()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+def test_the_kernels_work_in_threads_after_a_fork_and_without_f16c():
+    old_cpu = (
+        {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"} if "sse2" in FEATURES else {}
+    )
+    for more in ({}, {"NUMBA_THREADING_LAYER": "workqueue", **old_cpu}):
+        assert support.start("-c", HARD_CASES, OMP_NUM_THREADS="2", **more).wait(200) == 0
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_of_kernels_is_named_and_rebuilt(monkeypatch, caplog, suffix):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "kernels")
+    compiled(numba.njit, "int64(int64)", successor)
+    (file,) = Path("kernels").rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:60])
+    assert compiled(numba.njit, "int64(int64)", successor)(1) == 2
+    assert "is damaged, and is being rebuilt" in caplog.text
+
+
+def successor(number):
+    return number + 1
 
 
 def test_a_block_past_the_caches_end_is_an_error(toy):

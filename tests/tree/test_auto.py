@@ -97,13 +97,28 @@ def test_a_confident_wrong_drafter_is_turned_off_and_resumes_when_it_improves():
     useless, improved = answer.rounds[:990], answer.rounds[-20:]
     assert max(each.levels for each in useless) <= 12
     assert sum(each.nodes == 0 and each.draft_time == 0 for each in useless) > 900
-    assert speedup(useless) > 0.95
+    assert speedup(useless) > 0.98
     assert speedup(improved) > 3
     assert len(answer.rounds) < 1350
 
 
 def test_a_drafter_that_costs_more_than_it_brings_is_left_alone():
     assert speedup(World().answer(1500, head=Counter(middling, (0.6, 0.2, 0.1), 1.5)).rounds) > 0.95
+
+
+def test_the_time_of_reading_missed_tokens_counts_against_a_useless_drafter():
+    class SlowReader(Counter):
+        def advance(self, committed):
+            self.world.now += 0.2 * max(committed.counts)
+            super().advance(committed)
+
+    assert speedup(World().answer(2000, head=SlowReader(lambda token: 500)).rounds) > 0.95
+
+
+def test_a_cheap_drafter_that_is_always_asked_rests_too():
+    lookup = Counter(lambda token: 500, cost=0.1)
+    lookup.abstains = True
+    assert speedup(World().answer(2000, lookup=lookup).rounds) > 0.98
 
 
 def test_the_tree_grows_as_nodes_get_cheaper():

@@ -78,6 +78,10 @@ def test_live_timings_correct_a_size_and_a_slower_machine_changes_no_ratio():
     assert curve.step_seconds == pytest.approx(2, rel=0.02)
 
 
+def test_a_plain_step_that_reads_high_does_not_make_small_trees_look_free():
+    assert CostCurve([2.2, 1.8, 1.98, 2.16]).steps() == pytest.approx([1, 1, 1.1, 1.2])
+
+
 def test_each_source_is_calibrated_by_its_own_hits():
     calibration, bids = Calibration(), {1: {"boastful": 0.45}, 2: {"modest": 0.2}}
     for right in [1, 2, 2, 2, 2, 2, 2, 0, 0, 0] * 40:

@@ -16,7 +16,8 @@ from eagle.evaluation.questions.reader import Question
 from eagle.utils.sequences import common_prefix_length
 
 _SHAPE_THE_TEXT = """target_fingerprint chat_template system_prompt temperature top_p sample_top_k
-    suppress_token_ids seed max_new_tokens context_length stop stop_token_ids dtype""".split()  # noqa: SIM905
+    suppress_token_ids seed max_new_tokens context_length stop stop_token_ids dtype
+    quantize""".split()  # noqa: SIM905
 _EXCERPT = 40  # The characters shown on each side of a difference.
 
 

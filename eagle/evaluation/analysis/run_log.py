@@ -98,6 +98,12 @@ def own_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
 def pair_runs(run: RunLog, base: RunLog) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
     """Return the turns that both runs answered, and notes about the turns that are left out."""
     readers = run.reader, base.reader
+    precisions = [reader.first.options.get("quantize", "none") for reader in readers]
+    require(
+        precisions[0] == precisions[1],
+        f"{run.reader.path} has --quantize {precisions[0]}, but {base.reader.path} has "
+        f"{precisions[1]}; speculation's speedup needs a baseline of the same precision",
+    )
     ours, theirs = run.questions, rekey(run.questions, base.questions, readers)
     # A file that was cut off already has a warning about its missing questions.
     unmatched = set() if base.reader.torn else ours.keys() - theirs.keys()

@@ -10,7 +10,7 @@ from eagle.conversations.script import Script
 from eagle.core.records import Ending
 from eagle.evaluation.questions.ids import Category, QuestionId
 from eagle.evaluation.questions.reader import Question
-from eagle.options import MAX_LEVELS
+from eagle.options import MAX_LEVELS, UNQUANTIZED
 
 FORMAT_VERSION = 1
 MAX_ACCEPT_LENGTH = 4096  # Other engines' lookup drafters draft far deeper than ours.
@@ -201,7 +201,11 @@ class Answer(BaseModel):
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.run.options if self.run else {}
+        if self.run is None:
+            return {}
+        # Before --quantize-drafter, no drafter was quantized. Only a fixed tree's rounds show that.
+        is_fixed = not (self.tree and self.tree.sized_by_cost)
+        return UNQUANTIZED | ({"quantize_drafter": None} if is_fixed else {}) | self.run.options
 
     @property
     def bench_name(self) -> str | None:

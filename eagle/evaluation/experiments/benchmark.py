@@ -2,9 +2,13 @@
 
 import logging
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,16 +19,20 @@ from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.peers import llama_cpp
 from eagle.evaluation.peers.hf_generate import WARM_UP_TOKENS, hf_generate, load_peer
+from eagle.evaluation.peers.llama_server import GGUF_TYPES, LlamaCheckout
+from eagle.evaluation.peers.llama_tuning import fastest_speculation
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.run.answering import next_request
 from eagle.evaluation.run.environment import environment, resolved_options
-from eagle.options import DraftOptions
+from eagle.options import DraftOptions, Precision
+from eagle.targets.models import Models
 from eagle.utils.terminal import peak_memory_gb, progress_bar
 
 Result = tuple[list[int], Totals]
 Arm = Callable[[Request], Result]
 _LOOKUP_TOKENS = 10  # This is the value in transformers' documentation.
+_SPARE_CONTEXT = 64  # This is room for llama.cpp's drafts.
 _FIXED_TREES: dict[str, dict[str, Any]] = {
     "chain of 2": {"tree": "chain", "levels": 2},
     "small tree": {
@@ -39,19 +47,64 @@ _FIXED_TREES: dict[str, dict[str, Any]] = {
 
 
 def benchmark(
-    method: Method, questions: Sequence[Question], *, peers: bool, fixed_trees: bool
+    method: Method,
+    questions: Sequence[Question],
+    *,
+    peers: bool,
+    fixed_trees: bool,
+    precisions: Sequence[Precision] = (),  # The method and plain decoding also run at these.
+    llama_source: Path | None = None,
 ) -> dict[str, Any]:
     """Answer each question's first turn with every method, and rotate which one goes first."""
     requests = [next_request(method, Dialogue(question)) for question in questions]
     longest = max(requests, key=lambda request: len(request.prompt))
-    # Our peak memory is measured on the longest prompt, before the other engines are loaded.
-    method.warm_up(requests[0].prompt)
-    method.new_engine().generate([longest])
-    memory = peak_memory_gb()
-    arms = _peer_arms(method, longest) if peers else {}
+    with ExitStack() as servers:
+        folder = Path(servers.enter_context(tempfile.TemporaryDirectory()))
+        checkout = LlamaCheckout(llama_source, folder) if llama_source else None
+        # Our peak memory is measured on the longest prompt, before the other engines are loaded.
+        method.warm_up(requests[0].prompt)
+        method.new_engine().generate([longest])
+        memory = peak_memory_gb()
+        arms = _peer_arms(method, longest, binding=not checkout) if peers else {}
+        arms |= _our_arms(method, requests, fixed_trees=fixed_trees)
+        options, flags = method.models.options, {}
+        for precision in dict.fromkeys([options.quantize, *precisions]):
+            if precision != options.quantize:
+                models = Models(replace(options, quantize=precision))
+                other = _our_arms(Method(models, method.draft, method.sampling), requests)
+                arms |= {f"{name} {precision}": arm for name, arm in other.items()}
+            if checkout:
+                name = f"llama.cpp {GGUF_TYPES[precision].upper()}"
+                model = checkout.gguf(method.models.target.folder, GGUF_TYPES[precision])
+                tuned = fastest_speculation(checkout, model, method)
+                flags[name] = " ".join(getattr(flag, "name", str(flag)) for flag in tuned)
+                context = len(longest.prompt) + longest.sampling.max_new_tokens + _SPARE_CONTEXT
+                for label, own in ((name, []), (f"{name} speculating", tuned)):
+                    server = servers.enter_context(checkout.serve(model, context, *own))
+                    arms[label] = partial(_run_peer, server.generate)
+        results = _race(arms, method, requests)
+    return {
+        "questions": len(requests),
+        "arms": {name: _summarize(name, results) for name in arms},
+        "llama_cpp_flags": flags,
+        "peak_memory_gb": memory,
+        "run": {"options": resolved_options(method), **environment(method.models)},
+    }
+
+
+def plain_arm_of(name: str) -> str:
+    """Name our plain decoding at the precision of an arm."""
+    precision = name.rpartition(" ")[2]
+    return f"plain {precision}" if precision in GGUF_TYPES else "plain"
+
+
+def _our_arms(
+    method: Method, requests: Sequence[Request], *, fixed_trees: bool = False
+) -> dict[str, Arm]:
+    arms: dict[str, Arm] = {}
     drafts = {"plain": DraftOptions(drafter="none")}
     if method.policy and fixed_trees:
-        kept = ("drafter", "ea_model_path", "drafter_path", "head", "taps")
+        kept = ("drafter", "ea_model_path", "drafter_path", "head", "taps", "quantize_drafter")
         own = {name: getattr(method.draft, name) for name in kept}
         drafts |= {name: DraftOptions(**own, **tree) for name, tree in _FIXED_TREES.items()}
     ours = {name: Method(method.models, draft, method.sampling) for name, draft in drafts.items()}
@@ -59,6 +112,12 @@ def benchmark(
         arms[name] = partial(_run_ours, each)
         for request in requests if method.models.graphs else ():  # This captures every graph now.
             each.new_engine().generate([request])
+    return arms
+
+
+def _race(
+    arms: dict[str, Arm], method: Method, requests: Sequence[Request]
+) -> dict[str, list[Result]]:
     for arm in arms.values():
         tokens = min(WARM_UP_TOKENS, method.sampling.max_new_tokens)
         arm(method.request(requests[0].prompt, max_new_tokens=tokens))
@@ -71,12 +130,7 @@ def benchmark(
                 name = names[(number + offset) % len(names)]
                 results[name].append(arms[name](request))
                 bar.update()
-    return {
-        "questions": len(requests),
-        "arms": {name: _summarize(name, results) for name in names},
-        "peak_memory_gb": memory,
-        "run": {"options": resolved_options(method), **environment(method.models)},
-    }
+    return results
 
 
 def _summarize(name: str, results: dict[str, list[Result]]) -> dict[str, Any]:
@@ -86,7 +140,8 @@ def _summarize(name: str, results: dict[str, list[Result]]) -> dict[str, Any]:
         "tokens_per_second": whole.tokens_per_second,
         "tau": whole.tau,
         "identical_to_plain": sum(
-            ours[0] == plain[0] for ours, plain in zip(results[name], results["plain"], strict=True)
+            ours[0] == plain[0]
+            for ours, plain in zip(results[name], results[plain_arm_of(name)], strict=True)
         ),
         "speedup_over": {
             other: {
@@ -117,7 +172,7 @@ def _run_ours(method: Method, request: Request) -> Result:
     return generation.tokens, Totals(tally.new_tokens, seconds, tally.rounds, tally.round_tokens)
 
 
-def _peer_arms(method: Method, longest: Request) -> dict[str, Arm]:
+def _peer_arms(method: Method, longest: Request, *, binding: bool) -> dict[str, Arm]:
     """Run transformers in our type and in each half type, because the fastest one varies."""
     placement = method.models.placement
     peers: dict[str, Callable[[Request], tuple[list[int], float]]] = {}
@@ -129,9 +184,9 @@ def _peer_arms(method: Method, longest: Request) -> dict[str, Arm]:
             peers["transformers lookup"] = partial(
                 generate, prompt_lookup_num_tokens=_LOOKUP_TOKENS
             )
-    if obstacle := llama_cpp.obstacle(method.models):
+    if binding and (obstacle := llama_cpp.obstacle(method.models)):
         logging.getLogger(__name__).info("leaving out llama.cpp: %s", obstacle)
-    else:
+    elif binding:
         context = len(longest.prompt) + longest.sampling.max_new_tokens
         peers["llama.cpp"] = llama_cpp.LlamaCpp(method, context).generate
     return {name: partial(_run_peer, generate) for name, generate in peers.items()}

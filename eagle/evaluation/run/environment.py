@@ -39,6 +39,8 @@ def resolved_options(method: Method) -> dict[str, Any]:
         "context_length": method.models.stops.context_for(method.sampling),
         "device": placement.device.type,
         "dtype": placement.dtype_name,
+        "quantize": placement.precision,
+        "quantize_drafter": next((each.precision for each in loaders if each.precision), None),
         "kernels": "auto" if placement.kernels else "plain",
     }
 

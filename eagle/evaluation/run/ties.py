@@ -45,6 +45,8 @@ class TieJudge:
         self._unit = max(_FINEST, *(torch.finfo(each).eps for each in [*types, placement.dtype]))
         self._temperature = settings.get("temperature", 0.0)
         self._obstacle = _obstacle(runs, placement.device.type) if self._temperature else None
+        if any(run.get("quantize", "none") != "none" for run in runs):
+            self._obstacle = "a quantized run has no ties: only runs of one precision are equal"
 
     def judge(self, divergence: Divergence) -> dict[str, Any]:
         """Return a `verdict` of "tie" or "real", or a `verdict` of None with a `reason`."""

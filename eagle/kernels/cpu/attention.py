@@ -1,154 +1,217 @@
 """Compiled attention over a cache. The queries that share a key head read it together.
 
-Each row stops at its own last slot, so a short row takes less time than a long one.
+Every sum runs over a token's visible positions in their order, wherever the cache holds them. So a
+token gets the same bits in any tree, batch or prefill. Quantized models need that, because rounding
+their activations turns the smallest difference into a large one.
 """
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
-from eagle.kernels.cpu.elementwise import exp, f32
-from eagle.kernels.cpu.tile import NARROW, ROWS, WIDE, Array, add_product, kernel, parallel_kernel
+from eagle.kernels.cpu.block import Block, block_of, cached_vector, position_of
+from eagle.kernels.cpu.compiler import LANES, Array, floats, helper, rounded_up, start_of
+from eagle.kernels.cpu.elementwise import f32
+from eagle.kernels.cpu.float_tile import ROWS, add_products
+from eagle.kernels.cpu.program import address_of, lazy_step, share_count, unpack
+from eagle.kernels.cpu.vectors import FLOAT, FLOATS, INDEX, INT, WIDE, Value, Vectors, vector_loop
 
-_RUN = 64  # The scores in one vectorized loop. It is a multiple of both vector widths.
-_SLOTS = 96  # This many values fit in the L1 cache while all the queries read them.
-
-
-@kernel
-def extents(mask: Array) -> NDArray[np.int64]:
-    """Return [rows, tokens, 2]: each token's first masked slot, and its last visible one + 1."""
-    rows, _, tokens, span = mask.shape
-    found = np.empty((rows, tokens, 2), np.int64)
-    for row in range(rows):
-        for token in range(tokens):
-            first, end = 0, span
-            while first < span and mask[row, 0, token, first] == 0:
-                first += 1
-            while end > first and mask[row, 0, token, end - 1] != 0:
-                end -= 1
-            found[row, token, 0], found[row, token, 1] = first, end
-    return found
+_SLOTS = 32  # Values are read, and keys and values are prefetched, this many slots at a time.
 
 
-@parallel_kernel
-def attend(
-    queries: Array,  # [rows, kv_heads, tokens * group, head_dim] head_dim is a multiple of NARROW.
-    store: Array,  # [layers, 2, rows or more, kv_heads, capacity, head_dim]
-    layer: int,
-    mask: Array,  # [rows, 1, tokens, span] It is added to the scores.
-    seen: NDArray[np.int64],  # The result of `extents`.
-    out: Array,  # [rows * tokens, heads * head_dim]
+@lazy_step
+def attend(run: int, arguments: int, share: int) -> None:
+    """`source` starts with each token's rotated queries. A `window` of 0 is none."""
+    source, target, layer, heads, window = unpack(arguments, 5)
+    block, shares = block_of(run), share_count(run)
+    size, group, pairs = (
+        block.head_dim,
+        heads // block.kv_heads,
+        len(block.lengths) * block.kv_heads,
+    )
+    queries = block.tokens * group  # For each key head.
+    parts = -(-queries // ROWS)
+    if pairs * parts < 4 * shares and pairs * parts % shares:  # The threads get equal work.
+        parts = min(rounded_up(parts, shares), queries)
+    width = rounded_up(block.lengths.max() + block.scratch, LANES) // LANES | 1
+    scores = np.empty((min(ROWS, queries), width * LANES), f32)
+    mixed, totals = np.empty((-(-size // WIDE), ROWS, WIDE), f32), np.empty(ROWS, f32)
+    places, spare = np.empty((2, ROWS), np.int64), np.zeros((LANES + 1) * max(size, LANES), f32)
+    for task in range(share, pairs * parts, shares):
+        pair, part = divmod(task, parts)
+        row, head = divmod(pair, block.kv_heads)
+        first = part * queries // parts
+        count = (part + 1) * queries // parts - first
+        for query in range(count):
+            token, member = divmod(first + query, group)
+            flat, offset = row * block.tokens + token, 4 * size * (head * group + member)
+            places[0, query] = address_of(run, source, flat) + offset
+            places[1, query] = address_of(run, target, flat) + offset
+        # No token sees a slot after its own, or one before the window of the prefix's end.
+        end = block.lengths[row] + block.scratch - block.tokens + (first + count - 1) // group + 1
+        start = max(0, block.lengths[row] - window) // LANES * LANES if window else 0
+        keys, values = (
+            cached_vector(block, layer, 0, row, head, 0),
+            cached_vector(block, layer, 1, row, head, 0),
+        )
+        _score(places[0, :count], keys, values, size, start, end, scores, spare)
+        for query in range(count):
+            token = (first + query) // group
+            totals[query] = _weigh(scores[query], block, row, token, window, start, end, spare)
+        _mix(scores, count, values, size, start, end, mixed)
+        for query in range(count):
+            out = floats(places[1, query], size)
+            for column in range(len(mixed)):
+                own, results = mixed[column, query], out[column * WIDE :]
+                for i in range(min(WIDE, len(results))):
+                    results[i] = own[i] / totals[query]
+
+
+@helper
+def _score(
+    queries: np.ndarray,
+    keys: int,
+    values: int,
+    size: int,
+    start: int,
+    end: int,
+    scores: Array,
+    spare: Array,
 ) -> None:
-    rows, kv_heads, count, _ = queries.shape
-    width = WIDE if count > 2 * NARROW else NARROW
-    parts = -(-count // width)
-    for task in prange(rows * kv_heads * parts):
-        place, part = divmod(np.int64(task), parts)
-        row, head = divmod(place, kv_heads)
-        first = part * width
-        own = queries[row, head, first : first + width]
-        keys, values = store[layer, 0, row, head], store[layer, 1, row, head]
-        _attend_together(own, first, count, keys, values, mask[row, 0], seen[row], row, head, out)
+    lines = -(-size * LANES // (16 * len(queries)))
+    for slot in range(start, end, LANES):
+        here = keys + 4 * size * slot
+        if end - slot < LANES:  # A whole vector of keys might run past the end of the cache.
+            last = floats(here, (end - slot) * size)
+            for i in range(len(last)):
+                spare[i] = last[i]
+            here = start_of(spare)
+        # Each query prefetches a part of what comes later: more keys, or else the first values.
+        later = slot + _SLOTS
+        ahead = (
+            keys + 4 * size * later if later < end else values + 4 * size * (start + later - end)
+        )
+        for query in range(len(queries)):
+            _prefetch((ahead + 64 * lines * query, lines))
+            out = start_of(scores) + query * scores.strides[0] + 4 * slot
+            _dot_with_keys((queries[query], here, size, out))
 
 
-@kernel
-def _attend_together(
-    # [at most WIDE, head_dim] These start at query `first` of a key head's `total`.
-    queries: Array,
-    first: int,
-    total: int,
-    keys: Array,
-    values: Array,
-    mask: Array,
-    seen: NDArray[np.int64],
+@helper
+def _weigh(
+    scores: Array,
+    block: Block,
     row: int,
-    head: int,
-    out: Array,
+    token: int,
+    window: int,
+    start: int,
+    end: int,
+    spare: Array,
+) -> np.float32:
+    """Turn one query's scores into unnormalized weights, and return their sum."""
+    length, visible = block.lengths[row], block.visible[row, token]
+    oldest = (
+        position_of(block, row, block.scratch - block.tokens + token) - window + 1 if window else 0
+    )
+    for slot in range(start, min(oldest, length)):
+        scores[slot] = -np.inf
+    solid = end  # Before this slot, each slot is its own position.
+    for slot in range(end - length - 1, -1, -1):
+        if not visible[slot]:
+            solid = length + slot
+        if not visible[slot] or length + block.depths[row, slot] < oldest:
+            scores[length + slot] = -np.inf
+    whole = scores[start : rounded_up(end, LANES)]
+    whole[end - start :] = -np.inf
+    first, sums = start_of(whole), start_of(spare)
+    scale = f32(1 / np.sqrt(block.head_dim)).view(np.int32)
+    _exponentiate((first, len(whole) // LANES, scale))
+    # Position p is added to lane p % LANES.
+    solid = solid // LANES * LANES
+    _sum_lanes((first, (solid - start) // LANES, sums))
+    for slot in range(solid, end):
+        position = slot if slot < length else length + block.depths[row, slot - length]
+        spare[position % LANES] += scores[slot]
+    total = f32(0)
+    for lane in range(LANES):
+        total += spare[lane]
+    return total
+
+
+@helper
+def _mix(
+    weights: Array, count: int, values: int, size: int, start: int, end: int, mixed: Array
 ) -> None:
-    (count, size), tokens = queries.shape, len(mask)
-    group, width, span = total // tokens, WIDE if count > NARROW else NARROW, 0
-    for query in range(count):
-        span = max(span, seen[(first + query) // group, 1])
-    scores = _scores(queries, keys, span, width)
-    for query in range(count):
-        token = (first + query) // group
-        for slot in range(seen[token, 0], span):
-            scores[slot * width + query] += mask[token, slot]
-    totals = _exponentiate(scores, width)
-    mixed = _mix(scores, width, count, values, span)
-    for query in range(count):
-        token, member = divmod(first + query, group)
-        result = out[row * tokens + token, (head * group + member) * size :]
-        for i in range(size):
-            result[i] = mixed[query, i] / totals[query]
+    for column in range(len(mixed)):
+        mixed[column, :count] = 0
+    for slot in range(start, end, _SLOTS):
+        left, steps = start_of(weights) + 4 * slot, min(_SLOTS, end - slot)
+        for column in range(len(mixed)):
+            right, rest = values + 4 * (slot * size + column * WIDE), size - column * WIDE
+            sums = start_of(mixed) + column * mixed.strides[0]
+            _add_values((count, steps, left, weights.strides[0], right, 4 * size, rest, sums))
 
 
-@kernel
-def _scores(queries: Array, keys: Array, span: int, width: int) -> Array:
-    """Return the scores [span, width], flattened and padded with -inf to a multiple of _RUN."""
-    count, size = queries.shape
-    columns, scale = np.zeros((size, width), f32), f32(1 / np.sqrt(size))
-    for query in range(count):
-        for i in range(size):
-            columns[i, query] = queries[query, i] * scale
-    scores = np.zeros(-(-span * width // _RUN) * _RUN, f32)
-    for place in range(span * width, len(scores)):
-        scores[place] = -np.inf
-    for slot in range(0, span, ROWS):
-        left, right = (keys, slot * size, size, 1), (columns, 0, width)
-        out, ahead = (scores, slot * width, width), (keys, (slot + 3 * ROWS) * size, ROWS)
-        if width == WIDE:
-            add_product(WIDE, min(ROWS, span - slot), size, left, right, out, ahead)
-        else:
-            add_product(NARROW, min(ROWS, span - slot), size, left, right, out, ahead)
-    return scores
+@vector_loop
+def _dot_with_keys(v: Vectors, query: Value, keys: Value, size: Value, out: Value) -> None:
+    """Write the dot products of one query with LANES keys."""
+    b, totals = v.builder, [v.variable(FLOATS(None)) for _ in range(LANES)]
+    stride = b.mul(size, INDEX(4))
+    for offset, rest in v.parts(size):
+        first, factor = v.at(keys, offset), v.load_first(v.at(query, offset), rest)
+        for key, total in enumerate(totals):
+            v.add_product(total, factor, v.load_first(v.at(first, key, stride), rest))
+    sums = [b.load(total) for total in totals]
+    while len(sums) > 1:  # Neighbouring lanes are added, until each key has one lane left.
+        sums = [
+            b.fadd(*(v.pick(sums[n], sums[n + 1], range(odd, 2 * LANES, 2)) for odd in (0, 1)))
+            for n in range(0, len(sums), 2)
+        ]
+    v.store(sums[0], v.at(out, 0))
 
 
-@kernel
-def _exponentiate(scores: Array, width: int) -> Array:
-    """Exponentiate each column in place for a softmax, and return the columns' sums."""
-    runs = scores.reshape(-1, _RUN)
-    best, totals = runs[0].copy(), np.zeros(_RUN, f32)
-    for number in range(len(runs)):
-        _raise_to(best, runs[number])
-    for i in range(width, _RUN):
-        best[i] = max(best[i], best[i - width])
-    for i in range(_RUN - width - 1, -1, -1):
-        best[i] = best[i + width]
-    for number in range(len(runs)):
-        _exponentiate_run(runs[number], best, totals)
-    for i in range(_RUN - width - 1, -1, -1):
-        totals[i] += totals[i + width]
-    return totals
+@vector_loop
+def _add_values(
+    v: Vectors,
+    rows: Value,
+    steps: Value,
+    weights: Value,
+    stride: Value,
+    values: Value,
+    gap: Value,
+    rest: Value,
+    sums: Value,
+) -> None:
+    def columns(step: Value, _: int) -> list[Value]:
+        first = v.at(values, step, gap)
+        for line in range(0, 4 * WIDE, 64):
+            v.prefetch(v.at(v.at(first, _SLOTS, gap), line))
+        return [v.load_first(v.at(first, n, 4), v.builder.sub(rest, INDEX(n))) for n in (0, LANES)]
+
+    add_products(v, rows, steps, weights, stride, columns, sums)
 
 
-@kernel
-def _raise_to(best: Array, run: Array) -> None:
-    for i in range(len(run)):
-        best[i] = run[i] if run[i] > best[i] else best[i]
+@vector_loop
+def _exponentiate(v: Vectors, values: Value, count: Value, scale: Value) -> None:
+    """Replace `count` vectors with exp((value - largest) * scale)."""
+    b, best = v.builder, v.variable(v.load(v.at(values, 0)))
+    for number in v.loop(count):
+        new, old = v.load(v.at(values, number, 4 * LANES)), b.load(best)
+        b.store(b.select(b.fcmp_ordered(">", new, old), new, old), best)
+    largest = v.repeat(v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, [b.load(best)]))
+    factor = v.repeat(b.bitcast(b.trunc(scale, INT), FLOAT))
+    for number in v.loop(count):
+        place = v.at(values, number, 4 * LANES)
+        v.store(v.exp(b.fmul(b.fsub(v.load(place), largest), factor)), place)
 
 
-@kernel
-def _exponentiate_run(run: Array, best: Array, totals: Array) -> None:
-    for i in range(len(run)):
-        run[i] = exp(run[i] - best[i])
-        totals[i] += run[i]
+@vector_loop
+def _sum_lanes(v: Vectors, values: Value, count: Value, out: Value) -> None:
+    b, total = v.builder, v.variable(FLOATS(None))
+    for number in v.loop(count):
+        b.store(b.fadd(b.load(total), v.load(v.at(values, number, 4 * LANES))), total)
+    v.store(b.load(total), v.at(out, 0))
 
 
-@kernel
-def _mix(weights: Array, width: int, count: int, values: Array, span: int) -> Array:
-    size = values.shape[1]
-    mixed = np.zeros((count, size), f32)
-    step = NARROW if size % WIDE else WIDE
-    for slot in range(0, span, _SLOTS):
-        depth = min(_SLOTS, span - slot)
-        for query in range(0, count, ROWS):
-            rows, left = min(ROWS, count - query), (weights, slot * width + query, 1, width)
-            for i in range(0, size, step):
-                right, out = (values, slot * size + i, size), (mixed, query * size + i, size)
-                ahead = values, (slot + _SLOTS) * size + i * _SLOTS, step
-                if step == WIDE:
-                    add_product(WIDE, rows, depth, left, right, out, ahead)
-                else:
-                    add_product(NARROW, rows, depth, left, right, out, ahead)
-    return mixed
+@vector_loop
+def _prefetch(v: Vectors, first: Value, lines: Value) -> None:
+    for line in v.loop(lines):
+        v.prefetch(v.at(first, line, 64))

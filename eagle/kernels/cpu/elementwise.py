@@ -1,115 +1,130 @@
-"""Compiled float32 loops for the work between a layer's matrix products. See nn/fused_cpu.py."""
-
-from functools import partial
+"""Compiled steps for the work between a layer's matrix products. See nn/fused_cpu.py."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from eagle.kernels.cpu.tile import Array, kernel
+from eagle.kernels.cpu.block import block_of, cached_vector, position_of
+from eagle.kernels.cpu.compiler import LANES, Array, floats, helper, start_of
+from eagle.kernels.cpu.program import address_of, lazy_step, row_of, share_of, token_count, unpack
+from eagle.kernels.cpu.vectors import FLOAT, FLOATS, Value, Vectors, constant, vector_loop
 
 f32 = np.float32
 
 
-@partial(kernel, fastmath={"contract"})  # Reordering would undo the two-part value of log(2).
-def exp(x: np.float32) -> np.float32:
-    """Return exp(x) for x <= 0. Unlike the C library's function, this one can be vectorized."""
-    whole = np.floor(x * f32(1.4426950408889634) + f32(0.5))  # e**x = 2**whole * e**rest
-    whole = whole if whole > f32(-126) else f32(-126)
-    rest = x - whole * f32(0.693359375) + whole * f32(2.1219444005469057e-4)
-    series = f32(1 / 5040)
-    for term in (f32(1 / 720), f32(1 / 120), f32(1 / 24), f32(1 / 6), f32(0.5), f32(1), f32(1)):
-        series = series * rest + term
-    power = np.int32((np.int32(whole) + 127) << 23).view(np.float32)
-    return f32(0) if x < f32(-87) else series * power
+def float_bits(value: float) -> int:
+    """A step's arguments are integers, so a float goes as its bits."""
+    return int(f32(value).view(np.int32))
 
 
-@kernel
-def _normalize(vector: Array, weight: Array, eps: float, out: Array) -> None:
-    squares = f32(0)
+@helper
+def _normalize(vector: Array, weight: int, eps: int, out: Array) -> None:
+    first = out[0]  # `out` lends its first number to hold the sum, and may be `vector` itself.
+    _sum_squares((start_of(vector), len(vector), start_of(out)))
+    squares, out[0] = out[0], first
+    scale = f32(1 / np.sqrt(squares / len(vector) + np.int32(eps).view(f32)))
+    weights = floats(weight, len(vector))
     for i in range(len(vector)):
-        squares += vector[i] * vector[i]
-    scale = f32(1 / np.sqrt(squares / len(vector) + eps))
-    for i in range(len(vector)):
-        out[i] = vector[i] * scale * weight[i]
+        out[i] = vector[i] * scale * weights[i]
 
 
-@kernel
-def add_and_normalize(hidden: Array, update: Array, weight: Array, eps: float, out: Array) -> None:
-    """Add `update` to `hidden`, and write its RMS norm to `out`. An empty `weight` only copies."""
-    for token in range(len(hidden)):
-        for i in range(hidden.shape[1]):
-            hidden[token, i] += update[token, i]
-            out[token, i] = hidden[token, i]
-        if len(weight):
-            _normalize(hidden[token], weight, eps, out[token])
+@lazy_step
+def add_and_normalize(run: int, arguments: int, share: int) -> None:
+    """Write `first + second` to `total`, and its RMS norm to `normed`.
+
+    `second` may be -1, which adds nothing. A `weight` of 0 copies the sum in place of its norm.
+    """
+    first, second, total, normed, width, weight, eps = unpack(arguments, 7)
+    for token in share_of(run, share, token_count(run)):
+        sums, out = row_of(run, total, token, width), row_of(run, normed, token, width)
+        if first != total:
+            _copy(row_of(run, first, token, width), sums)
+        if second >= 0:
+            added = row_of(run, second, token, width)
+            for i in range(width):
+                sums[i] += added[i]
+        if weight:
+            _normalize(sums, weight, eps, out)
+        else:
+            _copy(sums, out)
 
 
-@kernel
-def gate(gate_up: Array, out: Array) -> None:
-    """Write silu(gate) * up to `out`. `gate_up` is [tokens, 2 * width]."""
-    width = out.shape[1]
-    for token in range(len(out)):
-        gates, ups, results = gate_up[token, :width], gate_up[token, width:], out[token]
-        for i in range(width):
-            small = exp(-abs(gates[i]))
-            results[i] = gates[i] * (f32(1) if gates[i] > 0 else small) / (f32(1) + small) * ups[i]
+@lazy_step
+def keep(run: int, arguments: int, share: int) -> None:
+    """Copy a buffer to the columns of another that begin at `start`."""
+    source, target, start, width = unpack(arguments, 4)
+    for token in share_of(run, share, token_count(run)):
+        _copy(row_of(run, source, token, width), row_of(run, target, token, start + width)[start:])
 
 
-@kernel
-def place(
-    lengths: NDArray[np.int64],  # [rows]
-    depths: NDArray[np.int64],  # [rows, scratch slots]
-    tokens: int,
-    frequencies: Array,
-    amplitude: np.float32,
-) -> tuple[NDArray[np.int64], Array, Array]:
-    """Return the tokens' slots, and RoPE's cosines and sines as [rows * tokens, head_dim / 2]."""
-    rows, earlier = len(lengths), depths.shape[1] - tokens
-    slots = np.empty((rows, tokens), np.int64)
-    cos, sin = (
-        np.empty((rows * tokens, len(frequencies)), f32),
-        np.empty((rows * tokens, len(frequencies)), f32),
-    )
-    for flat in range(rows * tokens):
-        row, token = divmod(flat, tokens)
-        slots[row, token] = lengths[row] + earlier + token
-        for i in range(len(frequencies)):
-            angle = f32(lengths[row] + depths[row, earlier + token]) * frequencies[i]
-            cos[flat, i], sin[flat, i] = np.cos(angle) * amplitude, np.sin(angle) * amplitude
-    return slots, cos, sin
+@lazy_step
+def gate(run: int, arguments: int, share: int) -> None:
+    """Write silu(gate) * up to a scratch buffer. The source holds the gates, and then the ups."""
+    source, target, width = unpack(arguments, 3)
+    for token in share_of(run, share, token_count(run)):
+        _gate((address_of(run, source, token), width, address_of(run, target, token)))
 
 
-@kernel
-def rotate_and_store(
-    qkv: Array,  # [rows * tokens, (heads + 2 * kv_heads) * head_dim] It is overwritten.
-    norms: Array,  # [2, head_dim] The norms of queries and keys. It may be empty.
-    eps: float,
-    cos: Array,  # [rows * tokens, head_dim / 2]
-    sin: Array,
-    slots: NDArray[np.int64],  # [rows, tokens]
-    store: Array,  # [layers, 2, rows or more, kv_heads, capacity, head_dim]
-    layer: int,
-    queries: Array,  # [rows, kv_heads, tokens * group, head_dim] The output.
-) -> None:
-    (rows, tokens), (_, kv_heads, count, size) = slots.shape, queries.shape
-    group, half = count // tokens, size // 2
-    heads = kv_heads * group
-    for row in range(rows):
-        for token in range(tokens):
-            flat, slot = row * tokens + token, slots[row, token]
-            for head in range(heads + kv_heads):
-                vector = qkv[flat, head * size : (head + 1) * size]
-                if len(norms):
-                    _normalize(vector, norms[int(head >= heads)], eps, vector)
-                if head < heads:
-                    out = queries[row, head // group, token * group + head % group]
-                else:
-                    out = store[layer, 0, row, head - heads, slot]
+@lazy_step
+def angles(run: int, arguments: int, share: int) -> None:
+    """Write each token's cosines for RoPE, and then its sines."""
+    target, half, table, amplitude = unpack(arguments, 4)
+    block, frequencies, scale = block_of(run), floats(table, half), np.int32(amplitude).view(f32)
+    for token in share_of(run, share, token_count(run)):
+        out, row = row_of(run, target, token, 2 * half), token // block.tokens
+        position = position_of(block, row, block.scratch - block.tokens + token % block.tokens)
+        for i in range(half):
+            angle = f32(position) * frequencies[i]
+            out[i], out[half + i] = np.cos(angle) * scale, np.sin(angle) * scale
+
+
+@lazy_step
+def rotate_and_store(run: int, arguments: int, share: int) -> None:
+    """Rotate the queries in place, and put the rotated keys and the values in the cache."""
+    source, rotation, layer, heads, query_norm, key_norm, eps = unpack(arguments, 7)
+    block = block_of(run)
+    kv_heads, size, half = block.kv_heads, block.head_dim, block.head_dim // 2
+    for token in share_of(run, share, token_count(run)):
+        projected = row_of(run, source, token, (heads + 2 * kv_heads) * size)
+        cos, row = row_of(run, rotation, token, size), token // block.tokens
+        sin, slot = (
+            cos[half:],
+            block.lengths[row] + block.scratch - block.tokens + token % block.tokens,
+        )
+        for head in range(heads + 2 * kv_heads):
+            vector = projected[head * size : (head + 1) * size]
+            if head < heads + kv_heads:
+                if query_norm:
+                    _normalize(vector, query_norm if head < heads else key_norm, eps, vector)
+                second = vector[half:]
                 for i in range(half):
-                    j = i + half
-                    out[i] = vector[i] * cos[flat, i] - vector[j] * sin[flat, i]
-                    out[j] = vector[j] * cos[flat, i] + vector[i] * sin[flat, i]
-            for head in range(kv_heads):
-                start = (heads + kv_heads + head) * size
-                for i in range(size):
-                    store[layer, 1, row, head, slot, i] = qkv[flat, start + i]
+                    a, b = vector[i], second[i]
+                    vector[i], second[i] = a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]
+            if head >= heads:
+                part, own = divmod(head - heads, kv_heads)
+                _copy(vector, floats(cached_vector(block, layer, part, row, own, slot), size))
+
+
+@vector_loop
+def _sum_squares(v: Vectors, values: Value, count: Value, out: Value) -> None:
+    total = v.variable(FLOATS(None))
+    for offset, rest in v.parts(count):
+        part = v.load_first(v.at(values, offset), rest)
+        v.add_product(total, part, part)
+    lanes = [FLOAT(0), v.builder.load(total)]
+    v.store(v.call(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lanes), v.at(out, 0))
+
+
+@vector_loop
+def _gate(v: Vectors, source: Value, width: Value, target: Value) -> None:
+    b = v.builder
+    for offset, rest in v.parts(width):
+        gates, ups = (v.load_first(v.at(v.at(source, offset), width, n), rest) for n in (0, 4))
+        is_positive = b.fcmp_ordered(">", gates, constant(0))
+        small = v.exp(b.select(is_positive, b.fneg(gates), gates))
+        sigmoid = b.fdiv(b.select(is_positive, constant(1), small), b.fadd(constant(1), small))
+        v.store(b.fmul(b.fmul(gates, sigmoid), ups), v.at(target, offset))
+
+
+@helper
+def _copy(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]

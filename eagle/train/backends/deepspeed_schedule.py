@@ -4,8 +4,6 @@ import inspect
 import logging
 from typing import Any
 
-import torch
-
 from eagle.errors import EagleError, some_of
 from eagle.train.options import Hyperparameters
 from eagle.train.schedule import Schedule, warm_up_steps
@@ -15,6 +13,7 @@ SCHEDULERS = {"linear": "WarmupDecayLR", "cosine": "WarmupCosineLR", "constant":
 
 def deepspeed_schedule(params: dict[str, Any], settings: Hyperparameters, steps: int) -> Schedule:
     """`settings` already hold the config's peak rate, warm-up and shape, or the flags' values."""
+    import torch
     from deepspeed.runtime import lr_schedules
 
     name = SCHEDULERS[settings.lr_schedule]

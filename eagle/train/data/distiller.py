@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -23,7 +24,7 @@ from eagle.engine.conversations import Conversation, run_conversations
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import checked_taps
-from eagle.options import DraftOptions, SamplingOptions, SamplingParams
+from eagle.options import UNQUANTIZED, DraftOptions, SamplingOptions, SamplingParams
 from eagle.targets.models import Models
 from eagle.targets.text import answer_text
 from eagle.train.data.conversations import read_conversations
@@ -102,8 +103,7 @@ class Distiller:
         self._answering = Method(self._models, _PLAIN, sampling)
         self._max_prompt_tokens = max_prompt_tokens
         self._made_with = {
-            "target": models.target.fingerprint,
-            **models.target.identity,
+            **models.identity,
             "dtype": models.placement.dtype_name,
             **asdict(sampling),
             "max_prompt_tokens": max_prompt_tokens,
@@ -116,7 +116,7 @@ class Distiller:
         """Save the features that decoding computes, so that training need not run the target."""
         target = self._models.target
         self._taps = checked_taps(taps, target.shape)
-        self._shards = Shards(folder, target, taps, dtype)
+        self._shards = Shards(folder, self._models.identity, taps, dtype)
 
     def jobs(self, prompts: str | None, count: int | None, **dataset: Any) -> Iterator[_Job]:
         if prompts is None:
@@ -127,13 +127,17 @@ class Distiller:
         """Append the conversations that `path` lacks, in order. Return how many it then holds."""
         with exclusive(path):
             done = self._read_done(path)
+            shared = self._opening()
             count, started = len(done), deque[_Job]()
             pending = (job for job in jobs if not _is_done(job, done, path))
 
             def conversations() -> Iterator[Conversation]:
                 while batch := list(islice(pending, batch_size)):
-                    self._write_prompts([j for j in batch if not j.asked], lambda: bar.update(0))
+                    self._write_prompts(
+                        [j for j in batch if not j.asked], lambda: bar.update(0), shared
+                    )
                     for job in batch:
+                        job.prefix = job.prefix if job.prefix.tokens else replace(shared)
                         started.append(job)
                         yield self._converse(job)
 
@@ -178,7 +182,7 @@ class Distiller:
                 and type(line.id) is int,
                 f"{path} was not written by this version's eagle distill; choose another --output",
             )
-            changed = changed_keys(line.made_with or {}, self._made_with)
+            changed = changed_keys(UNQUANTIZED | (line.made_with or {}), self._made_with)
             require(
                 not changed,
                 f"{path} was made with a different {some_of(changed)}; choose another --output",
@@ -187,7 +191,17 @@ class Distiller:
         prepare_to_append(path, torn=bool(torn))
         return done
 
-    def _write_prompts(self, jobs: Sequence[_Job], tick: Callable[[], object]) -> None:
+    def _opening(self) -> PrefixCache:
+        """Run the template's text before the first question once, for all the conversations."""
+        shared = PrefixCache()
+        with suppress(EagleError):  # A template need not have such a text.
+            opening, _ = self._chat.user_turn()
+            self._engine().generate([Request(opening, _PREFILL_ONLY, shared, update_prefix=True)])
+        return shared
+
+    def _write_prompts(
+        self, jobs: Sequence[_Job], tick: Callable[[], object], shared: PrefixCache
+    ) -> None:
         """Have the target continue an empty user turn, which makes it write a question."""
         if not jobs:
             return
@@ -195,8 +209,7 @@ class Distiller:
         seed = self._answering.sampling.seed
         stop = (closing,) if closing else ()
         sampling = SamplingParams(self._max_prompt_tokens, temperature=1.0, top_p=0.95, stop=stop)
-        engine, shared = self._engine(), PrefixCache()
-        engine.generate([Request(opening, _PREFILL_ONLY, shared, update_prefix=True)])
+        engine = self._engine()
         for attempt in range(_ATTEMPTS):
             requests = []
             for job in jobs:

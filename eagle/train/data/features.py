@@ -37,7 +37,7 @@ class CachedFeatures:
     def __init__(self, online: OnlineFeatures, folder: Path, corpus: Corpus, dtype: str) -> None:
         self._online, self._corpus = online, corpus
         target = online.models.target
-        self.shards = Shards(folder, target, online.taps, dtype)
+        self.shards = Shards(folder, online.models.identity, online.taps, dtype)
         width = (1 + len(online.taps)) * target.shape.hidden_size
         self._token_bytes = width * getattr(torch, dtype).itemsize
         blocks = range(-(-len(corpus) // SHARD_SAMPLES))

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle.errors import EagleError, require
-from eagle.targets.target import Target
+from eagle.options import UNQUANTIZED
 from eagle.train.data.corpus import Sample
 from eagle.utils.files import atomic
 from eagle.utils.records import changed_keys
@@ -32,10 +32,12 @@ class _Shard(NamedTuple):
 class Shards:
     """Reads the shards that match one target and one type, and that hold at least `taps`."""
 
-    def __init__(self, folder: Path, target: Target, taps: Sequence[int], dtype: str) -> None:
+    def __init__(
+        self, folder: Path, identity: dict[str, str], taps: Sequence[int], dtype: str
+    ) -> None:
         self.folder, self._taps, self._dtype = folder, tuple(taps), dtype
         # The template does not matter here, because a conversation is found by its tokens.
-        self._made_by = {"target": target.fingerprint, **target.identity}
+        self._made_by = dict(identity)
         self._made_by.pop("tokenizer_or_chat_template", None)
         self._seen: set[Path] = set()
         self._places: dict[bytes, tuple[_Shard, int]] = {}
@@ -91,7 +93,7 @@ class Shards:
                     "upgrade eagle-tree",
                 )
                 taps = json.loads(metadata["taps"])
-                made_by = self._made_by | metadata | {"target": metadata["target"]}
+                made_by = self._made_by | UNQUANTIZED | metadata | {"target": metadata["target"]}
                 if (
                     changed_keys(self._made_by, made_by)
                     or file.get_slice("0.features").get_dtype() != _STORED_TYPES[self._dtype]

@@ -7,7 +7,8 @@ another level if its expected tokens are above the tokens that the level costs.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,17 +17,20 @@ import torch
 from torch import Tensor
 
 from eagle.core.frontier import Frontier, MergedFrontier, TokenPath
-from eagle.core.policy import Limits, RoundResult, TreePolicy, Workload
+from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
 from eagle.core.tree import Candidates, Tree
 from eagle.tree.auto.calibration import Calibration
-from eagle.tree.auto.costs import Costs
+from eagle.tree.auto.costs import Costs, cost_class
 from eagle.tree.auto.drafter_estimates import DrafterEstimates
+from eagle.tree.auto.pacer import Pacer
 
 _DECAY = 0.98  # The recent tokens and steps are multiplied by this in each round.
 _MIN_NODE_COST = 0.01  # In tokens. It applies where the measured cost curve looks flat.
 _CHEAP_LEVEL = 0.15  # In steps. A drafter that abstains is always asked if it costs less.
 # The estimate covers only each node's best child. Siblings and deeper levels add about 30%.
 _GAIN_FACTOR = 1.3
+_MOST_DECIDING = 0.5  # In steps.
+_NO_DRAFT = NoDraft()
 
 
 class _Node(NamedTuple):
@@ -46,6 +50,9 @@ class CostSizedTree(TreePolicy):
         self._estimates: dict[str, DrafterEstimates] = {}
         self._tokens = self._steps = 1.0  # Decaying sums over recent rounds, for one row.
         self._verified, self._spent = 0, 0.0  # This round's nodes, and its cost in steps.
+        self._expected = 1.0  # The tokens that this round should give.
+        self._asking = self._usual = 0.0  # The seconds that its drafters took, and usually take.
+        self._pacers: dict[Hashable, Pacer] = defaultdict(Pacer)
         self._frontier: MergedFrontier | None = None
 
     @property
@@ -54,18 +61,24 @@ class CostSizedTree(TreePolicy):
 
     def plan(self, workload: Workload) -> TreePolicy:
         self._curve, self._clock = self._costs.curve(workload), workload.clock
-        return self
+        self._context, self._pacer = workload.context, self._pacers[cost_class(workload)]
+        return _NO_DRAFT if self._pacer.is_resting else self
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         self._frontier = merged = frontier.by_drafter()
         for name in merged.drafters:
             self._estimates.setdefault(name, DrafterEstimates(name, self._calibration))
-        on_trial = {name for name in merged.drafters if self._estimates[name].start_round()}
+        on_trial = {
+            name
+            for name in merged.drafters
+            if self._estimates[name].start_round(self._context, self._curve.step_seconds)
+        }
         # The cheapest drafter goes first, because its drafts may make the others unnecessary.
         drafters = sorted(merged.drafters, key=lambda n: self._estimates[n].seconds(first=True))
         rate, costs = max(1.0, self._tokens / self._steps), self._curve.steps()[: self.nodes + 1]
         found: list[list[_Node]] = [[] for _ in merged.paths]  # Each row's nodes, likeliest first.
         deepest, self._spent = [[_ROOT] for _ in found], 0.0
+        self._asking = self._usual = 0.0
         size, node_cost = _best_size(found, costs, rate)
         for level in range(self.levels):
             drafters = [
@@ -92,12 +105,23 @@ class CostSizedTree(TreePolicy):
                 [[node.path[-1] for node in row] for row in padded],
             )
         self._verified, self._spent = size, self._spent + costs[size]
+        self._expected = 1 + sum(node.chance for row in found for node in row[:size]) / len(found)
         return _as_tree(merged.roots, found, size)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
         merged, self._frontier = self._frontier, None  # It refers to the drafters' caches.
+        if self._pacer.is_resting:
+            self._pacer.rested()
+            self._curve.observe(0, seconds["verify"] + seconds["other"])
+            for estimates in self._estimates.values():
+                estimates.rested()
         if merged is None:
             return
+        # The time of deciding is clipped, so that one stall of the machine starts no rest.
+        step = self._curve.step_seconds
+        deciding = min(max(seconds["draft"] - self._asking, 0.0) / step, _MOST_DECIDING)
+        reading = (self._asking - self._usual) / step
+        self._pacer.drafted(self._expected - self._spent - deciding, reading)
         emitted = [path.tokens for path in result.accepted]
         for row, tokens in enumerate(emitted):
             for depth, token in enumerate(tokens):
@@ -140,6 +164,8 @@ class CostSizedTree(TreePolicy):
         confidence = max((each.get(name, 0.0) for each in known[best.path].values()), default=0.0)
         estimates.record(confidence, seconds, first=first)
         self._spent += steps
+        self._asking += seconds
+        self._usual += steps * self._curve.step_seconds
         return True
 
     def _children(self, merged: MergedFrontier, row: int, nodes: Sequence[_Node]) -> list[_Node]:

@@ -32,11 +32,12 @@ class CostCurve:
 
     @property
     def step_seconds(self) -> float:
-        return self._speed * self._seconds[0]
+        return self._speed * min(self._seconds)  # No tree costs less than a plain step.
 
     def steps(self) -> list[float]:
         """Return the cost in plain steps of each number of nodes. The list never decreases."""
-        return [each / self._seconds[0] for each in accumulate(self._seconds, max)]
+        step = min(self._seconds)
+        return [each / step for each in accumulate([step, *self._seconds[1:]], max)]
 
     def observe(self, nodes: int, seconds: float) -> None:
         # The error is clipped, so that one stall of the machine changes little.
@@ -68,17 +69,19 @@ def cost_class(workload: Workload) -> tuple[int, int, bool]:
 
 
 def _cached_or_measured(path: Path | None, time_verifying: Callable[[int], float]) -> list[float]:
-    def fastest(nodes: int) -> float:
-        return max(min(time_verifying(nodes) for _ in range(_REPEATS)), 1e-9)
+    def timed(nodes: int) -> float:
+        return max(time_verifying(nodes), 1e-9)
 
-    measured = [fastest(0)]
+    measured = [min(timed(0) for _ in range(_REPEATS))]
     cached = _read(path) if path else None
     if cached and 1 / _STALE < measured[0] / cached[0] < _STALE:
         return cached
     for nodes in SIZES[1:]:
-        measured.append(fastest(nodes))
-        if measured[-1] > _MAX_STEPS * measured[0]:
+        measured.append(timed(nodes))
+        if measured[-1] > _MAX_STEPS * measured[0] and timed(nodes) > _MAX_STEPS * measured[0]:
             break
+    for _ in range(_REPEATS - 1):  # The sizes take turns, so that a slow moment spoils none.
+        measured = [min(old, timed(nodes)) for old, nodes in zip(measured, SIZES, strict=False)]
     try:
         if path:
             with atomic(path) as scratch:

@@ -8,6 +8,9 @@ from eagle.tree.auto.calibration import Calibration
 
 # A drafter that does not pay is paused. It is tried again after a number of rounds that doubles.
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 128
+_READING_SHARE = (
+    0.02  # A trial waits until reading the missed tokens takes this share of the pause.
+)
 _TRUSTED_TIMINGS = 3  # The first timing may include a compilation.
 _KEPT_AFTER_A_PAUSE = 3
 
@@ -18,12 +21,17 @@ class DrafterEstimates:
         self._timings = {first: deque[float](maxlen=9) for first in (True, False)}
         self._confidences = deque[float](maxlen=32)  # Its highest probability at recent nodes.
         self._chances: list[float] = []  # Those confidences, calibrated at the start of the round.
+        self._readings = deque[float](maxlen=3)  # The seconds for each token that it had missed.
+        self._missed = 0
         self._idle, self._pause, self._resuming = 0, _FIRST_PAUSE, False
 
-    def start_round(self) -> bool:
+    def start_round(self, context: int, step_seconds: float) -> bool:
         """Return whether the drafter must be tried, because it is new or its pause is over."""
+        self._missed = min(self._idle, context)
+        reading = min(self._readings, default=0.0) * self._missed
+        is_due = self._idle >= self._pause and reading <= _READING_SHARE * self._idle * step_seconds
         # A trial lasts two rounds, because the first one mostly reads the missed tokens.
-        second_round, self._resuming = self._resuming, self._idle >= self._pause
+        second_round, self._resuming = self._resuming, is_due
         if self._resuming:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._calibration.forget(self._drafter)
@@ -32,6 +40,10 @@ class DrafterEstimates:
         self._idle += 1
         self._chances = [self._calibration.alone(self._drafter, p) for p in self._confidences]
         return self._resuming or second_round or len(self._timings[True]) < _TRUSTED_TIMINGS
+
+    def rested(self) -> None:
+        """Count a round in which nothing was drafted."""
+        self._idle += 1
 
     def seconds(self, *, first: bool) -> float:
         """Return a level's time. A round's `first` level also reads the last round's tokens."""
@@ -51,6 +63,8 @@ class DrafterEstimates:
     def record(self, confidence: float, seconds: float, *, first: bool) -> None:
         if not first or self._idle <= 1:
             self._timings[first].append(seconds)
+        elif self._missed >= _FIRST_PAUSE:
+            self._readings.append((seconds - self.seconds(first=True)) / self._missed)
         self._confidences.append(confidence)
         self._idle = 0
 

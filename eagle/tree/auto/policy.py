@@ -16,7 +16,7 @@ _MAX_LEVELS, _MAX_NODES, _MAX_WIDTH = 12, 63, 10
 class AutoTree(TreePolicy):
     """Under CUDA graphs it picks one of a few fixed sizes. Otherwise it sizes each tree freely."""
 
-    pauses_drafters = True
+    pauses_drafters = follows_timings = True
 
     def __init__(self, costs: Costs, max_levels: int = _MAX_LEVELS) -> None:
         self.levels, self.nodes, self._costs = max_levels, _MAX_NODES, costs

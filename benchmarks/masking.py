@@ -1,0 +1,50 @@
+"""Time reading and masking conversations, and ten times as many, each in a process of its own."""
+
+import json
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from eagle.options import DEFAULT_TARGET
+from eagle.targets.target import Target
+from eagle.train.data.reading import TrainingData
+from eagle.train.options import DataOptions, Hyperparameters
+from eagle.utils.terminal import peak_memory_gb
+
+COUNTS = (500, 5000)
+# This template drops earlier thoughts, so each of a conversation's turns is a sequence of its own.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def messages(number: int) -> Iterator[dict[str, Any]]:
+    for turn in range(3):
+        sentence = f"Row {number} has turn {turn}, whose product is {number * turn}. "
+        yield {"role": "user", "content": sentence * 2}
+        yield {"role": "assistant", "reasoning_content": sentence * 6, "content": sentence * 4}
+
+
+def measure(count: int) -> tuple[float, float | None]:
+    target = Target(DEFAULT_TARGET, TEMPLATE)
+    target.chat.template.require()  # This loads the tokenizer.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "data.jsonl"
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps({"messages": [*messages(n)]}) + "\n" for n in range(count))
+        started = time.perf_counter()
+        TrainingData(DataOptions(str(path)), Hyperparameters(), target, 0, audits=0)
+        return time.perf_counter() - started, peak_memory_gb()
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        results = pool.map(measure, COUNTS, chunksize=1)
+    for count, (seconds, memory) in zip(COUNTS, results, strict=True):
+        print(f"{count} rows: {seconds:.1f} s, {seconds / results[0][0]:.1f}x, {memory:.2f} GB")

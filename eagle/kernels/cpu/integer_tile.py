@@ -1,0 +1,122 @@
+"""The inner loop of a product of quantized weights and int8 activations.
+
+Both have one scale for each GROUP inputs. A group's dot product is an exact integer, so every
+instruction set gives the same one.
+
+The weights of a group and a panel are stored as WIDE bfloat16 scales, and then as 32-bit words. An
+int8 word holds four inputs of one output. An int4 word holds eight, with the first four in the low
+halves of its bytes. Half the range is added to each weight, because the instructions need one
+unsigned factor. A group of activations is stored as its int8 values, its float32 scale, and the
+int32 that cancels that addition.
+"""
+
+from llvmlite import ir
+
+from eagle.kernels.cpu.compiler import LANES, REGISTERS, IntegerDot
+from eagle.kernels.cpu.vectors import (
+    BYTE,
+    FLOAT,
+    FLOATS,
+    INT,
+    INTS,
+    SHORT,
+    WIDE,
+    Tile,
+    Value,
+    Vectors,
+    prefetches,
+)
+
+GROUP = 32
+ACTIVATION_BYTES = GROUP + 8
+ROWS = 6 if REGISTERS == 32 else 4  # Each token needs registers for integer and float sums.
+
+
+def group_bytes(bits: int) -> int:
+    return WIDE * (2 + GROUP * bits // 8)
+
+
+def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
+    def emit(v: Vectors, *integers: Value) -> None:
+        rows, steps, inputs, stride, weights, sums, ahead, pace = integers
+        b, lines = v.builder, group_bytes(bits) // 64
+        for totals in v.tile_of_sums(rows, ROWS, sums):
+            gap = b.sdiv(pace, pace.type(lines))
+            for step in v.loop(steps):
+                group, first = v.at(weights, step, group_bytes(bits)), v.at(ahead, step, pace)
+                coming = [
+                    v.at(first, line, gap) for line in range(lines) if prefetches(len(totals))
+                ]
+                start = v.at(inputs, step, ACTIVATION_BYTES)
+                tokens = [v.at(start, row, stride) for row in range(len(totals))]
+                dots = _dots(v, bits, instructions, v.at(group, 2 * WIDE), tokens, coming)
+                scales = v.bfloat16_pairs(group)
+                for token, held, halves in zip(tokens, totals, dots, strict=True):
+                    own = v.repeat(v.load(v.at(token, GROUP), FLOAT))
+                    for total, dot, scale in zip(held, halves, scales, strict=True):
+                        v.add_product(total, b.sitofp(dot, FLOATS), b.fmul(scale, own))
+
+    return Tile(emit, ROWS, ACTIVATION_BYTES, group_bytes(bits))
+
+
+def _dots(
+    v: Vectors,
+    bits: int,
+    instructions: IntegerDot,
+    words: Value,
+    tokens: list[Value],
+    coming: list[Value],
+) -> list[list[Value]]:
+    """Emit one group's integer dot products, as two vectors for each token."""
+    b = v.builder
+    is_signed = (bits, instructions) == (8, "avx2")  # That form removes the addition itself.
+    dots = [
+        [INTS(None) if is_signed else v.repeat(v.load(v.at(token, GROUP + 4), INT))] * 2
+        for token in tokens
+    ]
+    for quad in range(GROUP // 4):
+        for line in coming[quad * len(coming) // 8 : (quad + 1) * len(coming) // 8]:
+            v.prefetch(line)  # In one burst, these would stall the arithmetic.
+        word, part = divmod(quad, 8 // bits)
+        halves = [v.load(v.at(words, 2 * word + half, 4 * LANES), INTS) for half in (0, 1)]
+        if bits == 4:
+            shift, low = INTS([4 * part] * LANES), INTS([0x0F0F0F0F] * LANES)
+            halves = [b.and_(b.lshr(half, shift), low) for half in halves]
+        for row, token in enumerate(tokens):
+            four = v.repeat(v.load(v.at(token, quad, 4), INT))
+            dots[row] = [
+                _add_dot(v, instructions, is_signed, total, half, four)
+                for total, half in zip(dots[row], halves, strict=True)
+            ]
+    return dots
+
+
+def _add_dot(
+    v: Vectors, instructions: IntegerDot, is_signed: bool, total: Value, left: Value, right: Value
+) -> Value:
+    """Add to each lane the products of its four unsigned `left` and signed `right` bytes."""
+    b, lanes = v.builder, total.type.count
+    if instructions == "portable":
+        for shift in (24, 16, 8, 0):
+            up, down = INTS([shift] * LANES), INTS([24] * LANES)
+            factors = b.lshr(b.shl(left, up), down), b.ashr(b.shl(right, up), down)
+            total = b.add(total, b.mul(*factors))
+        return total
+    if instructions != "avx512vnni" and lanes == 16:  # These instructions take half a register.
+        halves = (
+            [v.pick(each, each, range(start, start + 8)) for each in (total, left, right)]
+            for start in (0, 8)
+        )
+        low, high = (_add_dot(v, instructions, is_signed, *half) for half in halves)
+        return v.pick(low, high, range(16))
+    if instructions != "avx2":
+        return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, left, right])
+    as_bytes, as_shorts = ir.VectorType(BYTE, 32), ir.VectorType(SHORT, 16)
+    left, right = b.bitcast(left, as_bytes), b.bitcast(right, as_bytes)
+    if is_signed:  # Sums of two full-range products would overflow 16 bits, so the signs move.
+        signs = b.xor(left, as_bytes([-128] * 32))
+        left, right = (
+            v.call("llvm.x86.avx2.psign.b", as_bytes, [x, signs]) for x in (signs, right)
+        )
+    pairs = v.call("llvm.x86.avx2.pmadd.ub.sw", as_shorts, [left, right])
+    return b.add(total, v.call("llvm.x86.avx2.pmadd.wd", total.type, [pairs, as_shorts([1] * 16)]))
