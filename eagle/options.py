@@ -90,9 +90,9 @@ class TargetOptions:
 class DraftOptions:
     """What drafts, and the tree that it fills. A plug-in is named as my_module:MyName."""
 
-    # head, eagle, medusa, mlp, model, lookup or a plug-in. Join several with +. none is plain
-    # decoding. auto uses the head or the draft model that is given, and adds lookup under --tree
-    # auto.
+    # head, eagle, dflash, dspark, medusa, mlp, model, lookup or a plug-in. Join several with +.
+    # none is plain decoding. auto uses the head or the draft model that is given, and adds lookup
+    # under --tree auto.
     drafter: PartName = "auto"
     ea_model_path: str | None = None
     """The trained head, as a folder or a Hub id. The default target has a bundled head."""
@@ -102,8 +102,8 @@ class DraftOptions:
     """The plug-in class of the head in --ea-model-path. A built-in head needs none."""
     taps: tuple[int, ...] = ()
     """The target's layers whose inputs an EAGLE-3 head reads. This overrides the head's config."""
-    # auto, dynamic, static, chain or a plug-in. The default is auto, which sizes each tree by its
-    # measured cost. A size implies dynamic, and --tree-choices implies static.
+    # auto, dynamic, best, static, chain or a plug-in. The default is auto, which sizes each tree by
+    # its measured cost. A size implies dynamic, and --tree-choices implies static.
     tree: PartName | None = None
     levels: int | None = None
     """The number of levels to draft."""

@@ -24,6 +24,8 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "eagle": "eagle.drafters.head:HeadLoader",
         "medusa": "eagle.drafters.head:HeadLoader",
         "mlp": "eagle.drafters.head:HeadLoader",
+        "dflash": "eagle.drafters.head:HeadLoader",
+        "dspark": "eagle.drafters.head:HeadLoader",
         "head": "eagle.drafters.head:HeadLoader",
         "model": "eagle.drafters.model:ModelLoader",
         "lookup": "eagle.drafters.lookup:LookupDrafter",
@@ -31,6 +33,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
     "tree": {
         "auto": "eagle.tree.auto.policy:AutoTree",
         "dynamic": "eagle.tree.dynamic:DynamicTree",
+        "best": "eagle.tree.best:BestTree",
         "static": "eagle.tree.static:StaticTree",
         "chain": "eagle.tree.static:ChainTree",
     },
@@ -50,10 +53,14 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "eagle3": "eagle.heads.eagle.eagle3:Eagle3Head",
         "medusa": "eagle.heads.medusa:MedusaHead",
         "mlp": "eagle.heads.mlp:MlpHead",
+        "dflash": "eagle.heads.block.dflash:DFlashHead",
+        "dflash2": "eagle.heads.block.dflash2:DFlash2Head",
+        "dspark": "eagle.heads.block.dspark:DSparkHead",
     },
     "loss": {
         "cross_entropy": "eagle.train.losses:cross_entropy",
         "total_variation": "eagle.train.losses:total_variation",
+        "lk": "eagle.train.losses:lk",
     },
 }
 

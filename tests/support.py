@@ -25,8 +25,10 @@ from eagle.builder.trees import build_tree
 from eagle.cli.main import main
 from eagle.core.records import Request
 from eagle.drafters import Committed, Drafter, Drafting, Guess
+from eagle.drafters.head import load_head, open_head
 from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation
+from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.storage import HeadKind, save_head
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams, TargetOptions
 from eagle.registry import REGISTRY
@@ -174,6 +176,33 @@ def random_steps(folder, target_shape, kind, levels=3, vocabulary=None, **change
     fields = kind.cls.new_fields(target_shape, unroll=levels, **sizes)
     config = replace(kind.cls.parse_config(fields, "test"), **changes)
     return _save_random(folder, kind, config.fields(), vocabulary)
+
+
+def random_block(folder, target_shape, kind, vocabulary=None, layer=(), **changes):
+    size, named = None if vocabulary is None else len(vocabulary), HeadKind.named(kind)
+    fields = DFlashHead.new_fields(target_shape, draft_vocab_size=size, num_layers=2, block_size=5)
+    fields["transformer_layer_config"].update(layer)
+    small = {"markov_rank": 8, "enable_confidence_head": False, "selector_rank": 8}
+    fields |= {key: value for key, value in small.items() if key in named.cls.own_keys}
+    fields |= {"speculators_model_type": kind, **changes}
+    return _save_random(folder, named, fields, vocabulary).requires_grad_(False)
+
+
+@torch.inference_mode()
+def block_drafts(models, folder, text, drafted):
+    """A head's log-probabilities [levels, vocab] after `text`, and down the chain `drafted`."""
+    drafter, decoder = load_head(models, open_head(models, str(folder))), models.decoder
+    cache, prompt = decoder.new_cache(1, 64), torch.tensor([text[:-1]])
+    features, _ = decoder.prefill(prompt, [len(text) - 1], cache, drafter.taps)
+    drafting, levels = drafter.start(1, 64), []
+    drafting.advance(prompt_committed(text, features))
+    for token in [*drafted, 0]:
+        guess, level = drafting.guess(), torch.full((decoder.vocab_size,), -torch.inf)
+        ids = slice(None) if guess.tokens is None else guess.tokens.flatten()
+        level[ids] = guess.log_probabilities.flatten()
+        levels.append(level)
+        drafting.descend(torch.tensor([[0]]), torch.tensor([[token]]))
+    return torch.stack(levels)
 
 
 def _save_random(folder, kind, fields, vocabulary):

@@ -1,5 +1,6 @@
 """Join drafters, a tree, a schedule and a rule into a decoding method, and make its engines."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -134,7 +135,11 @@ class Method:
             draft = replace(draft, quantize_drafter=FASTEST)
         self.loaders = open_drafters(models, draft, add_lookup=add_lookup)
         check_sound(tree, len(self.loaders), self._children, self.sampler)
-        tree = tree.limited_to(max(loader.levels for loader in self.loaders))
+        levels = max(loader.levels for loader in self.loaders)
+        if tree.levels > levels and not tree.follows_timings:
+            message = "this head drafts %d levels at most, so the tree's %d are cut"
+            logging.getLogger(__name__).warning(message, levels, tree.levels)
+        tree = tree.limited_to(levels)
         tokens = max(loader.vocab_size for loader in self.loaders)
         require(
             (tree.width or 1) <= tokens,

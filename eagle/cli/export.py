@@ -20,8 +20,8 @@ class ExportOptions:
 
     head: Positional[str]
     """The head's folder or Hub id. It may come from upstream EAGLE, SpecForge or speculators."""
-    to: Literal["eagle", "llama.cpp", "sglang", "vllm"]
-    """The engine to write for. eagle means upstream EAGLE."""
+    to: Literal["eagle", "dflash", "llama.cpp", "sglang", "speculators", "vllm"]
+    """The engine to write for. eagle means upstream EAGLE, and dflash z-lab's library."""
     output_dir: Annotated[Path, arg(aliases=["-o"])]
     """The folder to write. It must be new or empty."""
     base_model_path: str | None = None

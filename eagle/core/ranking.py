@@ -11,6 +11,9 @@ _BLOCK = 128
 def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return `scores.topk(count)`. Only the `count` blocks with the largest maxima are searched."""
     *front, size = scores.shape
+    if len(front) == 2 and front[1] > 1 and scores.stride(1) == 0:  # All nodes share one guess.
+        values, places = largest(scores[:, :1], count)
+        return values.repeat(1, front[1], 1), places.repeat(1, front[1], 1)
     if size % _BLOCK or size < 4 * count * _BLOCK:
         return scores.topk(count)
     blocks = scores.reshape(-1, size // _BLOCK, _BLOCK)

@@ -95,6 +95,7 @@ def load_head(
     embed: Layer = decoder.embed
     if (embeddings := stored.embeddings()) is not None:
         embed = partial(_look_up, embeddings.to(placement.device), placement.dtype)
+    head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
     layers: Sequence[Layer] = head.output_layers() or [models.draft_lm_head(ids, precision)]
     ids = None if ids is None else ids.to(placement.device)
     drafter = HeadDrafter(

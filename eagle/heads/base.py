@@ -85,6 +85,8 @@ class Head(nn.Module, ABC):
     # Its nn.Linear layers are only ever called, so a CPU may replace them with packed kernels.
     packs_linear_layers: ClassVar[bool] = False
     capturable: ClassVar[bool] = False  # `start_drafting` returns a `StaticDrafting`.
+    joins: ClassVar[bool] = False  # Its `Drafting` defines `join`, as every static one does.
+    draws_anchors: ClassVar[bool] = False  # Training drafts only from --anchors random tokens.
 
     if TYPE_CHECKING:
         config: Any
@@ -103,6 +105,13 @@ class Head(nn.Module, ABC):
         """Return one layer for all levels, or one for each level. They must have no bias."""
         return []
 
+    def bias_weight(self) -> Tensor | None:
+        """Return a matrix [draft vocab, n] that adds logits from a readout's last n numbers."""
+        return None
+
+    def read_embeddings(self, embed: Layer) -> None:
+        """Look up the target's embeddings of any tokens that the head adds to its input."""
+
     @abstractmethod
     def unroll(
         self,
@@ -117,6 +126,18 @@ class Head(nn.Module, ABC):
         Column t holds feature t, and token t + 1 with its embedding. At level k it continues the
         draft that began at column t - k, so the first k columns of that level are not used.
         """
+
+    def unroll_from(
+        self,
+        starts: Tensor,
+        tokens: Tensor,
+        embeddings: Tensor,
+        features: Tensor,
+        levels: int,
+        causal: Causal,
+    ) -> Iterator[Tensor]:
+        """Do what `unroll` does, for at least the drafts that begin at `starts` [rows, columns]."""
+        return self.unroll(tokens, embeddings, features, levels, causal)
 
     @abstractmethod
     def start_drafting(self, drafter: "HeadDrafter", rows: int, capacity: int) -> Drafting:
@@ -216,7 +237,7 @@ class HeadDrafter(Drafter):
 
     def __post_init__(self) -> None:
         self.vocabulary = None if self.ids is None else frozenset(self.ids.tolist())
-        self.joins = self.capturable = self.head.capturable
+        self.capturable, self.joins = self.head.capturable, self.head.capturable or self.head.joins
 
     def start(self, rows: int, capacity: int) -> Drafting:
         return self.head.start_drafting(self, rows, capacity)
@@ -233,6 +254,14 @@ def of_level(layers: Sequence[Any] | nn.ModuleList | Tensor, level: int) -> Any:
 
 def as_offsets(vocabulary: Tensor) -> Tensor:
     return vocabulary - torch.arange(len(vocabulary))
+
+
+def vocabulary_maps(vocabulary: Tensor, vocab_size: int) -> Tensors:
+    """Return d2t and t2d. A whole vocabulary has neither, because vLLM would refuse them."""
+    if len(vocabulary) == vocab_size:
+        return {}
+    members = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
+    return {MEMBERS: members, OFFSETS: as_offsets(vocabulary)}
 
 
 def refuse_taps(taps: Sequence[int], source: str) -> None:

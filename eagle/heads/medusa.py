@@ -57,6 +57,10 @@ class MedusaConfig(HeadConfig):
     def intermediate_size(self) -> int:
         return self.target_hidden_size
 
+    @property
+    def num_layers(self) -> int:
+        return self.blocks
+
     def fields(self) -> Fields:
         own = {key: getattr(self, name) for name, key in _KEYS.items()}
         return {"architectures": ["MedusaModel"], "model_type": "medusa", **own}
@@ -106,13 +110,19 @@ class MedusaHead(StepHead):
 
     @classmethod
     def new_fields(
-        cls, target: Architecture, *, unroll: int = 3, draft_vocab_size: int | None = None
+        cls,
+        target: Architecture,
+        *,
+        unroll: int = 3,
+        draft_vocab_size: int | None = None,
+        num_layers: int | None = None,
     ) -> Fields:
         return MedusaConfig(
             vocab_size=target.vocab_size,
             target_hidden_size=target.hidden_size,
             draft_vocab_size=checked_draft_vocab_size(target, draft_vocab_size),
             levels=unroll,
+            blocks=num_layers or 1,
         ).fields()
 
     @classmethod

@@ -49,11 +49,13 @@ class CachedAttention:
         return self.layout.positions
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.store[layer, :, : len(query), :, : self.layout.span].unbind()
+        return self.read(layer, query, *self.write(layer, key, value))
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Fill the scratch slots, and return the keys and values of all the slots in use."""
+        keys, values = self.store[layer, :, : len(key), :, : self.layout.span].unbind()
         places = self.layout.slots[:, None, :, None].expand_as(key)
-        return self.read(
-            layer, query, keys.scatter_(2, places, key), values.scatter_(2, places, value)
-        )
+        return keys.scatter_(2, places, key), values.scatter_(2, places, value)
 
     def read(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # The query heads that share a key head are passed as extra tokens. Otherwise, a GPU's

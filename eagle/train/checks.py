@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 from torch import Tensor
 
-from eagle.core.drafter import Committed
+from eagle.core.drafter import Committed, Guess
 from eagle.core.target import Decoder
 from eagle.drafters.head import load_head, open_head
 from eagle.errors import require
@@ -200,6 +200,16 @@ def _check_teacher(setup: Setup, probe: Sample) -> Finding:
     return Finding("teacher", "ok" if distance <= _MAX_FEATURE_ERROR else "warn", detail)
 
 
+def _disagreement(logits: Tensor, guess: Guess, vocabulary: Tensor) -> float:
+    """Only the gaps between the best tokens are compared, because a drafter may scale them all."""
+    scores = guess.log_probabilities.flatten()
+    best, places = scores.topk(min(8, len(scores)))
+    if guess.tokens is not None:
+        places = torch.searchsorted(vocabulary.to(places.device), guess.tokens.flatten()[places])
+    errors = logits[places] - best
+    return float((errors - errors[0]).abs().nan_to_num(torch.inf).max())
+
+
 @torch.no_grad()
 def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) -> Finding:
     """Compare the head's training unroll with the drafts of its saved files."""
@@ -225,17 +235,18 @@ def _check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) 
     trained = without_scaling(setup.kind, head).float().to(device)
     own: Sequence[Callable[[Tensor], Tensor]] = trained.output_layers()
     layers = own or [models.draft_lm_head(setup.vocabulary.ids)]
+    trained.read_embeddings(models.embeddings().__getitem__)
     gap = 0.0
     embeddings = models.embeddings()[tokens.cpu()].to(features)
     for level, guesses in enumerate(trained.unroll(tokens, embeddings, features, levels)):
         column = known - 1 + level
         if level:
             drafting.descend(torch.zeros_like(tokens[:, :1]), tokens[:, column, None])
-        guess = guesses[0, column]
+        guess, bias = guesses[0, column], trained.bias_weight()
+        guess, extra = guess.tensor_split([len(guess) - (0 if bias is None else bias.shape[1])])
         logits = of_level(layers, level)(guess if own else guess.to(dtype)).float()
-        best = drafting.guess().log_probabilities.flatten().topk(min(8, len(logits)))
-        errors = (logits.log_softmax(-1)[best.indices] - best.values).abs().nan_to_num(torch.inf)
-        gap = max(gap, float(errors.max()))
+        logits = logits if bias is None else logits + bias @ extra.float()
+        gap = max(gap, _disagreement(logits, drafting.guess(), setup.vocabulary.ids))
     detail = f"training and decoding log-probabilities differ by {gap:.1e} over {levels} levels"
     return Finding(
         "agreement", "ok" if gap < (0.02 if dtype.itemsize > 2 else 1) else "FAIL", detail

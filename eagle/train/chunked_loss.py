@@ -41,11 +41,16 @@ class ChunkedLoss(torch.autograd.Function):
         to_readouts = torch.zeros_like(readouts, dtype=torch.float32)
         to_lm_heads = torch.zeros_like(lm_heads, dtype=torch.float32) if learns_lm_head else None
         most = max(1, CHUNK_LOGITS["cpu" if features.is_cpu else "other"] // lm_heads.shape[1])
+        is_sparse = bool((weights[0] == 0).any())  # Drafts begin at only some of the tokens.
         for chunk in _even_chunks(len(features), most):
-            target = teacher(features[chunk]).float()
-            best = first_largest(target, may_read=True)
+            targets = teacher(features[chunk]).float()
+            bests = first_largest(targets, may_read=True)
             for level, level_factors in enumerate(factors):
-                readout, weight = readouts[level, chunk], weights[level, chunk]
+                own = weights[level, chunk] > 0 if is_sparse else slice(None)
+                readout, weight = readouts[level, chunk][own], weights[level, chunk][own]
+                target, best = targets[own], bests[own]
+                if not len(weight):
+                    continue
                 lm_head = of_level(lm_heads, level)
                 draft = F.linear(readout, lm_head).float()
                 agrees = first_largest(draft, may_read=True) == best
@@ -60,7 +65,7 @@ class ChunkedLoss(torch.autograd.Function):
                     continue
                 # The weights come after the products, because in half precision they underflow.
                 gradient = gradient.to(lm_head.dtype)
-                to_readouts[level, chunk] = (gradient @ lm_head) * weight[:, None]
+                to_readouts[level, chunk][own] = (gradient @ lm_head) * weight[:, None]
                 if to_lm_heads is not None:
                     largest = weight.max().clamp(min=1e-30)
                     weighted = (readout * (weight / largest)[:, None]).to(gradient.dtype)

@@ -20,7 +20,8 @@ class Acceptance(NamedTuple):
 
 def measure_acceptance(setup: Setup, folder: Path) -> Acceptance:
     settings, head = setup.settings, setup.kind.name
-    draft = DraftOptions(ea_model_path=str(folder), head=head, tree="chain", levels=PAPER_CHAIN)
+    levels = min(PAPER_CHAIN, setup.config.levels or PAPER_CHAIN)
+    draft = DraftOptions(ea_model_path=str(folder), head=head, tree="chain", levels=levels)
     method = Method(setup.models, draft, SamplingOptions(max_new_tokens=settings.eval_tokens))
     requests = []
     for sample in setup.held_out.spaced(settings.eval_prompts or _PROMPTS):

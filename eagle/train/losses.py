@@ -14,6 +14,7 @@ from eagle.core.tensors import describe
 from eagle.errors import EagleError, require
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+_LK_PACE = 3.0  # The paper's eta.
 
 
 def cross_entropy(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
@@ -25,6 +26,14 @@ def total_variation(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
     """This is the probability that rejection sampling rejects a sampled draft."""
     difference = draft_logits.softmax(-1) - target_logits.softmax(-1)
     return torch.linalg.vector_norm(difference, 1, -1) / 2
+
+
+def lk(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
+    """The LK loss (Samarin et al., 2026) moves from KL to total variation as drafts improve."""
+    rejection = total_variation(draft_logits, target_logits)
+    entropy = cross_entropy(target_logits, target_logits)
+    divergence = cross_entropy(draft_logits, target_logits) - entropy
+    return rejection.lerp(divergence, (-_LK_PACE * (1 - rejection.detach())).exp())
 
 
 def find_loss(name: str) -> Loss:

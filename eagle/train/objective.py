@@ -33,6 +33,7 @@ class Objective(nn.Module):
         self.head, self._embeddings, self._teacher = head, embeddings, teacher
         self._causal, self._losses = causal, [find_loss(settings.loss), total_variation]
         device = embeddings.device
+        head.read_embeddings(embeddings.__getitem__)
         std = statistics.std[-head.config.target_hidden_size :].to(device)
         self._feature_std = std if settings.input_scaling else torch.ones_like(std)
         self._readout_scale = head.readout_scale(statistics).to(device)
@@ -48,11 +49,15 @@ class Objective(nn.Module):
         counted = batch.weights > 0
         columns = counted.nonzero()[:, 1]
         reached = columns >= torch.arange(levels, device=columns.device)[:, None]
-        weights, wanted = batch.weights[counted] * reached, batch.next_features[counted]
+        starts = torch.ones_like(batch.weights) if batch.starts is None else batch.starts
+        begun = torch.stack([starts.roll(level, 1)[counted] for level in range(levels)])
+        weights, wanted = batch.weights[counted] * reached * begun, batch.next_features[counted]
         tokens, features = batch.next_tokens, batch.features.to(dtype)
         embeddings = self._embeddings[tokens].to(dtype)
         with without_cudnn():
-            unrolled = self.head.unroll(tokens, embeddings, features, levels, self._causal)
+            unrolled = self.head.unroll_from(
+                starts > 0, tokens, embeddings, features, levels, self._causal
+            )
             readouts = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
 
         feature_sums = weights.new_zeros(levels)
@@ -66,6 +71,8 @@ class Objective(nn.Module):
         teacher = self._teacher.among(chosen)
         own = [layer.weight[chosen] for layer in self.head.output_layers()] or [teacher.weight]
         lm_heads = torch.stack(own) if len(own) > 1 else own[0][None]
+        if (bias := self.head.bias_weight()) is not None:
+            lm_heads = torch.cat([lm_heads, bias[chosen].expand(len(lm_heads), -1, -1)], 2)
         token_loss, token_sums = ChunkedLoss.apply(
             readouts,
             lm_heads,

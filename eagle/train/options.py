@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from eagle.errors import require
-from eagle.options import SamplingOptions, TargetOptions, check_range
+from eagle.options import MAX_LEVELS, SamplingOptions, TargetOptions, check_range
 from eagle.registry import PartName, check_name
 from eagle.utils.flags import arg
 
@@ -18,19 +18,25 @@ class HeadOptions:
     """The head's kind and shape. The rest of its config is derived from the target's."""
 
     head: PartName = "eagle1"
-    """eagle1 (which EAGLE-2 also uses), eagle3, medusa, mlp, or a plug-in as my_module:MyHead."""
+    """eagle1 (also for EAGLE-2), eagle3, dflash, dspark, medusa, mlp, or my_module:MyHead."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
     """Start from this head, or from bundled. It keeps its kind, shape and draft vocabulary."""
     draft_vocab_size: int | None = None
     """Draft only this many of the commonest tokens, which is faster. The default is all tokens."""
     intermediate_size: int | None = None
     """The width of the head's MLP, or of an MLP speculator's state. The default is the target's."""
+    num_layers: int | None = None
+    """The head's layers, or the residual blocks in a Medusa head's level. The default is 1."""
+    block_size: int | None = None
+    """The slots in the block of a dflash or dspark head, with the root's. The default is 8."""
+    markov_rank: int | None = None
+    """The width of a dspark head's Markov embeddings. The default is 256."""
     rope_scaling: bool = True
     """Use the target's RoPE scaling. Upstream EAGLE cannot load llama3 or yarn scaling."""
     fc_bias: bool = True
     """Give an EAGLE-1 head's fc layer a bias. vLLM cannot load a head that has one."""
     taps: tuple[int, ...] = ()
-    """The layers whose inputs an EAGLE-3 head reads. The default is 2, L // 2 and L - 3."""
+    """The layers whose inputs the head reads. EAGLE-3's default is 2, L // 2 and L - 3."""
     fc_norm: bool = False
     """Normalize each tap of an EAGLE-3 head, as EAGLE 3.1 does."""
     norm_output: bool = False
@@ -38,7 +44,8 @@ class HeadOptions:
 
     def __post_init__(self) -> None:
         check_name("head", self.head)
-        check_range(self, "intermediate_size draft_vocab_size", 1)
+        check_range(self, "intermediate_size draft_vocab_size num_layers markov_rank", 1)
+        check_range(self, "block_size", 2, MAX_LEVELS)
 
 
 @dataclass(frozen=True)
@@ -56,10 +63,12 @@ class Hyperparameters:
     lr: float = 2e-3
     """The peak learning rate, for either optimizer."""
     loss: PartName = "cross_entropy"
-    """The token loss: cross_entropy, total_variation, or a plug-in as my_module:my_loss."""
+    """The token loss: cross_entropy, total_variation, lk, or a plug-in as my_module:my_loss."""
     # The number of draft levels to train. From the second level on, the head reads its own guesses.
-    # A medusa or mlp head gets this many levels.
+    # A medusa or mlp head gets this many levels, and a block head trains its whole block.
     unroll: int = 3
+    anchors: int = 512
+    """A block head is trained on drafts from at most this many random tokens of each sequence."""
     max_length: int = 2048
     """Conversations are cut to this many tokens."""
     held_out: float = 0.05
@@ -94,7 +103,7 @@ class Hyperparameters:
     input_scaling: bool = True
     """Scale the weights and the feature loss by the features' sizes. The papers do not."""
     train_lm_head: bool = False
-    """Also train an EAGLE-3 head's output layer, which starts as a copy of the target's."""
+    """Also train the head's own output layer, which starts as a copy of the target's."""
     bf16: bool = False
     """Compute in bfloat16 and keep float32 weights. This is faster on hardware with bfloat16."""
     save_dtype: Literal["float32", "float16", "bfloat16"] = "float16"
@@ -109,9 +118,9 @@ class Hyperparameters:
 
     def __post_init__(self) -> None:
         check_name("loss", self.loss)
-        check_range(self, "epochs max_steps batch_size gradient_accumulation_steps", 1)
+        check_range(self, "epochs max_steps batch_size gradient_accumulation_steps anchors", 1)
         check_range(self, "max_length eval_tokens", 2)
-        check_range(self, "unroll", 1, 8)
+        check_range(self, "unroll", 1, MAX_LEVELS)
         check_range(self, "held_out", 0, 0.5)
         check_range(self, "level_decay", 0, 1)
         check_range(self, "weight_decay max_grad_norm warmup_steps eval_prompts loss_vocab_size", 0)

@@ -29,7 +29,15 @@ from eagle.train.options import HeadOptions, Hyperparameters, TrainOptions
 # The features' statistics come from this many conversations, and this many tokens of each.
 _SCALE_SAMPLES, _SCALE_TOKENS = 32, 256
 # A head that does not take one of these options refuses it.
-_SHAPE_OPTIONS = ("intermediate_size", "draft_vocab_size", "fc_norm", "norm_output")
+_SHAPE_OPTIONS = (
+    "intermediate_size",
+    "draft_vocab_size",
+    "fc_norm",
+    "norm_output",
+    "num_layers",
+    "block_size",
+    "markov_rank",
+)
 
 
 class Setup:

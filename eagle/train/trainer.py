@@ -41,7 +41,13 @@ class Trainer:
         self.objective = Objective(
             self.head.to(device), embeddings, teacher, statistics, settings, causal
         )
-        self._plain = Batcher(setup.features, target.shape.hidden_size, settings.batch_size, device)
+        self._plain = Batcher(
+            setup.features,
+            target.shape.hidden_size,
+            settings.batch_size,
+            device,
+            anchors=settings.anchors if self.head.draws_anchors else None,
+        )
         noise = (settings.feature_noise * statistics.std).to(device)
         self._batcher = replace(
             self._plain,

@@ -13,6 +13,7 @@ from tests.support import eagle
 HEADS = {
     "eagle3-full": {"head": "eagle3"},
     "eagle3-reduced": {"head": "eagle3", "draft_vocab_size": 4096},
+    "dspark": {"head": "dspark", "draft_vocab_size": 4096, "block_size": 3, "markov_rank": 32},
 }
 
 
@@ -52,7 +53,7 @@ def test_llama_cpp_accepts_as_much_as_we_do(llama_cpp, model, trained, prompts, 
     compare(model, head, prompts, "llama.cpp", tokens, sum(len(t) - 1 for t in tokens) - accepted)
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", ["eagle3-full", "eagle3-reduced"])
 def test_vllm_accepts_as_much_as_we_do(vllm_python, model, trained, prompts, name):
     head, folder = exported(trained, name, "vllm")
     job = {"target": str(locate(DEFAULT_TARGET)), "prompts": prompts, "tokens": NEW_TOKENS}

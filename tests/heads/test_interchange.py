@@ -313,11 +313,11 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
         ({TAPS_KEY: [1, 2]}, {}, r"fc.weight is \[32, 96\], not \[32, 64\]"),
         ({TAPS_KEY: [1, 2, 8]}, {}, "ascending layers from 0 to 7"),
         ({TAPS_KEY: "2,4,5"}, {}, "must be a list of layer numbers"),
-        ({"logit_scale": 0.5}, {}, "has logit_scale: 0.5, which no EAGLE head here applies"),
+        ({"logit_scale": 0.5}, {}, "has logit_scale: 0.5, which no head here applies"),
         ({"eagle_config": {"parallel_draft_step": 4}}, {}, "has parallel_draft_step: 4"),
         ({"layer_types": ["chunked_attention"]}, {}, "layer_types must name"),
         ({"layer_types": ["sliding_attention"]}, {}, "sliding_window must be a positive"),
-        ({"speculators_model_type": "dflash"}, {}, "is a dflash speculator"),
+        ({"speculators_model_type": "peagle"}, {}, "is a peagle speculator"),
     ],
 )
 def test_an_inconsistent_eagle3_head_is_refused(shape, fields, tensors, cause):

@@ -19,6 +19,9 @@ class Cast:
         for kind in ("medusa", "mlp"):
             support.random_steps(folder / kind, self.target.models.target.shape, kind)
             self._paths[kind] = {"ea_model_path": str(folder / kind)}
+        for kind, changes in (("dflash", {}), ("dspark", {"markov_head_type": "rnn"})):
+            support.random_block(folder / kind, self.target.models.target.shape, kind, **changes)
+            self._paths[kind] = {"ea_model_path": str(folder / kind)}
 
     def engine(self, drafter, draft=(), device="cpu", **sampling):
         if drafter == "bigram":  # It stands for a plug-in.

@@ -47,8 +47,10 @@ def before_step(patch, number, action):
         ["--head", "medusa", "--draft-vocab-size", 90],
         ["--head", "mlp", "--intermediate-size", 48],
         ["--backend", "transformers"],
+        ["--head", "dflash", "--block-size", 4, "--num-layers", 2, "--anchors", 12],
+        ["--head", "dspark", "--block-size", 3, "--draft-vocab-size", 90, "--loss", "lk"],
     ],
-    ids=["eagle1-muon", "eagle1-adamw", "eagle3", "eagle3.1-tv", "medusa", "mlp", "stock-teacher"],
+    ids=lambda flags: "".join(map(str, flags[:4])),
 )
 def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
     assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 120, "--lr", 0.02, *flags) == 0

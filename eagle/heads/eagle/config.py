@@ -34,19 +34,25 @@ class EagleConfig(HeadConfig):
         return self.shape.intermediate_size
 
     @property
+    def num_layers(self) -> int:
+        return self.shape.layers
+
+    @property
     def rope_parameters(self) -> dict[str, Any]:
         return self.shape.rope.parameters
 
 
-def layer_fields(target: Architecture, intermediate_size: int | None, rope_scaling: bool) -> Fields:
-    """Describe one Llama layer of the target's shape, with the target's RoPE."""
+def layer_fields(
+    target: Architecture, intermediate_size: int | None, rope_scaling: bool, layers: int | None
+) -> Fields:
+    """Describe Llama layers of the target's shape, with the target's RoPE."""
     # Upstream's loader ignores head_dim, so the head's follows from its hidden size.
     require(
         target.hidden_size % (2 * target.heads) == 0,
         f"a head cannot split a hidden size of {target.hidden_size} "
         f"into {target.heads} attention heads of even size",
     )
-    fields = llama_fields(target) | {"num_hidden_layers": 1}
+    fields = llama_fields(target) | {"num_hidden_layers": layers or 1}
     fields["intermediate_size"] = intermediate_size or target.intermediate_size
     return fields if rope_scaling else without_rope_scaling(fields)
 
@@ -73,12 +79,19 @@ def llama_fields(shape: Architecture) -> Fields:
     }
 
 
+def window_fields(shape: Architecture) -> Fields:
+    if not any(shape.windows):
+        return {}
+    kinds = [_LAYER_TYPES[bool(window)] for window in shape.windows]
+    return {"layer_types": kinds, "sliding_window": max(filter(None, shape.windows))}
+
+
 def parse_sizes(fields: Fields, source: object) -> dict[str, Any]:
     """Return the fields of an `EagleConfig`."""
     _refuse_other_arithmetic(fields, source)
     if fields.get("model_type") == "llama":  # transformers' own Llama has no sliding window.
         shape = parse_architecture(fields | {"layer_types": None}, source)
-        shape = replace(shape, windows=_windows(fields, shape.layers, source))
+        shape = replace(shape, windows=layer_windows(fields, shape.layers, source))
     else:
         shape = parse_architecture(fields, source)
     hidden = fields.get("target_hidden_size") or shape.hidden_size
@@ -101,10 +114,10 @@ def nested_fields(fields: Fields) -> Fields:
 def _refuse_other_arithmetic(fields: Fields, source: object) -> None:
     given = fields | nested_fields(fields)
     found = [f"{k}: {given[k]}" for k, v in _NEUTRAL.items() if given.get(k) not in (None, v)]
-    require(not found, f"{source} has {', '.join(found)}, which no EAGLE head here applies")
+    require(not found, f"{source} has {', '.join(found)}, which no head here applies")
 
 
-def _windows(fields: Fields, layers: int, source: object) -> tuple[int | None, ...]:
+def layer_windows(fields: Fields, layers: int, source: object) -> tuple[int | None, ...]:
     """As in speculators and vLLM, only `layer_types` turns a window on."""
     kinds = fields.get("layer_types") or ["full_attention"] * layers
     require(

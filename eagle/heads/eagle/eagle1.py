@@ -91,8 +91,9 @@ class Eagle1Head(EagleHead):
         draft_vocab_size: int | None = None,
         rope_scaling: bool = True,
         fc_bias: bool = True,
+        num_layers: int | None = None,
     ) -> Fields:
-        fields = layer_fields(target, intermediate_size, rope_scaling)
+        fields = layer_fields(target, intermediate_size, rope_scaling, num_layers)
         if draft_vocab_size:
             fields["draft_vocab_size"] = checked_draft_vocab_size(target, draft_vocab_size)
         return fields | {"bias": fc_bias, "qkv_bias": False}

@@ -11,17 +11,15 @@ from torch import Tensor, nn
 from eagle.errors import require
 from eagle.heads.base import (
     EMBEDDINGS,
-    MEMBERS,
-    OFFSETS,
     OWN_KEY,
     Fields,
     HeadFiles,
     Layout,
     Tensors,
-    as_offsets,
     checked_draft_vocab_size,
     checked_taps,
     refuse_taps,
+    vocabulary_maps,
 )
 from eagle.heads.eagle.base import EagleHead
 from eagle.heads.eagle.config import EagleConfig, layer_fields, nested_fields, parse_sizes
@@ -158,8 +156,9 @@ class Eagle3Head(EagleHead):
         taps: Sequence[int] = (),
         fc_norm: bool = False,
         norm_output: bool = False,
+        num_layers: int | None = None,
     ) -> Fields:
-        fields = layer_fields(target, intermediate_size, rope_scaling)
+        fields = layer_fields(target, intermediate_size, rope_scaling, num_layers)
         fields["draft_vocab_size"] = checked_draft_vocab_size(target, draft_vocab_size)
         if taps and tuple(taps) != default_taps(target):
             fields[TAPS_KEY] = list(taps)
@@ -210,10 +209,7 @@ class Eagle3Head(EagleHead):
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in weights.items()}
-        if len(vocabulary) == config.vocab_size:  # vLLM then refuses d2t.
-            return tensors
-        members = torch.zeros(config.vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
-        return tensors | {MEMBERS: members, OFFSETS: as_offsets(vocabulary)}
+        return tensors | vocabulary_maps(vocabulary, config.vocab_size)
 
     @classmethod
     def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from eagle.errors import EagleError, require
 from eagle.heads.base import Fields, HeadFiles
-from eagle.heads.eagle.config import EagleConfig, llama_fields, without_rope_scaling
+from eagle.heads.eagle.config import EagleConfig, llama_fields, window_fields, without_rope_scaling
 
 _OUR_PREFIXES = {"midlayer.": "layers.0.", "transformer.": "layers.0.", "fusion_fc.": "fc."}
 _OUR_PREFIXES |= {
@@ -48,6 +48,7 @@ def speculators_layer(fields: Fields, source: str) -> Fields | None:
 
 def export_fields(files: HeadFiles, engine: str, unsupported: Mapping[str, object]) -> Fields:
     """Return the fields that both kinds export. Refuse a head with an `unsupported` trait."""
+    require(engine not in ("dflash", "speculators"), f"--to {engine} is for block heads")
     config: EagleConfig = files.config
     shape, rope = config.shape, config.rope_parameters
     extras = shape.qk_norm or shape.output_bias or shape.mlp_bias
@@ -71,9 +72,7 @@ def export_fields(files: HeadFiles, engine: str, unsupported: Mapping[str, objec
     dtype = str(files.weights["layers.0.mlp.up_proj.weight"].dtype).removeprefix("torch.")
     fields = llama_fields(shape)
     fields |= {"head_dim": shape.head_dim, "tie_word_embeddings": False, "torch_dtype": dtype}
-    if any(shape.windows):
-        kinds = ["sliding_attention" if window else "full_attention" for window in shape.windows]
-        fields |= {"layer_types": kinds, "sliding_window": max(filter(None, shape.windows))}
+    fields |= window_fields(shape)
     if engine == "eagle" and rope["rope_type"] == "dynamic":
         return without_rope_scaling(fields)  # It scales nothing within max_position_embeddings.
     if engine == "eagle" and fields["rope_scaling"]:  # It accepts exactly these two keys.

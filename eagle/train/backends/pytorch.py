@@ -121,6 +121,7 @@ def split_parameters(objective: Objective) -> tuple[list[Tensor], list[Tensor]]:
     tables = {
         id(each) for layer in [*embeddings, *head.output_layers()] for each in layer.parameters()
     }
+    tables.add(id(head.bias_weight()))
     matrices: list[Tensor] = []
     others: list[Tensor] = []
     for parameter in objective.parameters():

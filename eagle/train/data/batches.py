@@ -26,6 +26,8 @@ class Batch:
     next_features: Tensor  # [rows, n, hidden] The target's last hidden state.
     weights: Tensor  # [rows, n] Each column's share of the step's loss. Padding has 0.
     vocabulary: Tensor | None  # The draft ids that the softmax covers. None is all of them.
+    # [rows, n] The factor on the draft that begins at each column. None is 1 for all.
+    starts: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Batcher:
     device: torch.device
     prompt_weight: float = 0.0
     noise: Tensor | None = None  # [width] The standard deviation of the feature noise.
+    anchors: int | None = None  # Drafts begin at this many random columns. None is at all.
 
     def batches(
         self,
@@ -61,11 +64,23 @@ class Batcher:
                 next_features=self._padded([each[1:, -self.hidden_size :] for each in features]),
                 weights=self._padded([self._weights(sample) * scale for sample in group]),
                 vocabulary=vocabulary,
+                starts=self._padded([self._starts(s, seed) for s in group])
+                if self.anchors
+                else None,
             )
 
     def _weights(self, sample: Sample) -> Tensor:
         # The mask is shifted with the tokens, because a draft starts from a token of the answer.
         return torch.where(sample.answered[1:], 1.0, self.prompt_weight)
+
+    def _starts(self, sample: Sample, seed: int) -> Tensor:
+        """The chosen anchors stand for all the columns that could have been chosen."""
+        columns = self._weights(sample).nonzero()[:, 0]
+        generator = torch.Generator().manual_seed(derive_seed(seed, sample.index, "anchors"))
+        chosen = columns[torch.randperm(len(columns), generator=generator)[: self.anchors]]
+        return torch.zeros(len(sample.tokens) - 1).index_fill_(
+            0, chosen, len(columns) / len(chosen)
+        )
 
     def _noisy(self, features: Tensor, sample: Sample, seed: int) -> Tensor:
         if self.noise is None:

@@ -1,0 +1,1 @@
+"""Block drafters, which draft all their levels in one forward pass: DFlash, DFlash 2 and DSpark."""

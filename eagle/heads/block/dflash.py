@@ -1,0 +1,286 @@
+"""DFlash (Chen et al., 2026): one pass over a block of mask tokens drafts every level.
+
+The other block heads build on this one. They add a term to each level's logits that depends on the
+token before it.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from eagle.core.drafter import Committed, Drafting, Guess
+from eagle.core.tensors import take, to_device
+from eagle.errors import EagleError, require
+from eagle.heads.base import (
+    EMBEDDINGS,
+    Fields,
+    Head,
+    HeadDrafter,
+    HeadFiles,
+    Layer,
+    Layout,
+    Tensors,
+    vocabulary_maps,
+)
+from eagle.heads.block import layouts
+from eagle.heads.block.attention import AnchoredAttention, CachedBlockAttention, KeysAndValues
+from eagle.heads.block.config import LAYER, METHOD, TAPS, BlockConfig, new_block_fields, parse_block
+from eagle.heads.block.layer import BlockLayer
+from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
+from eagle.nn.architecture import Architecture
+from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.checkpoint import Checkpoint
+from eagle.nn.flash import Causal, torch_causal
+from eagle.nn.layer import Attend
+from eagle.nn.rope import Rope
+
+
+class DFlashHead(Head):
+    drafter_name, feature_weight, always_trains_output_layers = "dflash", None, False
+    packs_linear_layers = joins = draws_anchors = True
+    method: ClassVar[str] = "dflash"  # Its speculators_model_type.
+    architecture: ClassVar[str] = "DFlashDraftModel"
+    own_keys: ClassVar[Fields] = {}  # The config keys that only this kind has, with their defaults.
+
+    def __init__(self, config: BlockConfig) -> None:
+        super().__init__(config)
+        shape, hidden = config.shape, config.shape.hidden_size
+        self.fc = nn.Linear(len(config.taps) * hidden, hidden, bias=False)
+        self.hidden_norm = nn.RMSNorm(hidden, shape.norm_eps)
+        self.layers: Any = nn.ModuleList(BlockLayer(shape, index) for index in range(shape.layers))
+        self.norm = nn.RMSNorm(hidden, shape.norm_eps)
+        is_reduced = config.draft_vocab_size < config.vocab_size
+        self.lm_head = (
+            nn.Linear(hidden, config.draft_vocab_size, bias=False) if is_reduced else None
+        )
+        self._rope, self._mask_embedding = Rope(shape.rope), torch.zeros(hidden, device="cpu")
+
+    # The network.
+
+    def read_embeddings(self, embed: Layer) -> None:
+        self._mask_embedding = embed(torch.tensor(self.config.mask_token_id))
+
+    def context(self, features: Tensor, positions: Tensor) -> list[KeysAndValues]:
+        """Every layer projects the same context, which has no queries and no MLP."""
+        fused = self.hidden_norm(self.fc(features[..., : -self.config.target_hidden_size]))
+        rotation = self._rope.at(positions, fused.dtype)
+        return [layer.self_attn.keys_and_values(fused, rotation) for layer in self.layers]
+
+    def forward(self, roots: Tensor, attend: Attend) -> Tensor:
+        """Turn the roots' embeddings [rows, blocks, hidden] into [rows, blocks, slots, hidden]."""
+        masks = self._mask_embedding.to(roots).expand(
+            *roots.shape[:2], self.config.block_size - 1, -1
+        )
+        hidden = torch.cat([roots[:, :, None], masks], 2).flatten(1, 2)
+        hidden = hidden * self.config.input_embedding_scale
+        rotation = self._rope.at(attend.positions, hidden.dtype)
+        for layer in self.layers:
+            hidden = layer(hidden, rotation, attend)
+        return self.norm(hidden).unflatten(1, (roots.shape[1], -1))
+
+    def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
+        """Return the state [rows, n, width] that `follow` starts from."""
+        return blocks[:, :, 0, :0]
+
+    def follow(self, slot: Tensor, previous: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the input of `bias_weight` after the tokens `previous`, and the next state."""
+        return state, state
+
+    def guess(
+        self, slot: Tensor, logits: Tensor, previous: Tensor, extra: Tensor, ids: Tensor | None
+    ) -> Guess:
+        """Guess after each node. The level shares `slot` and its `logits` [rows, 1, width]."""
+        scores = logits.log_softmax(-1, dtype=torch.float32)
+        return Guess(scores.expand(-1, previous.shape[1], -1), ids)
+
+    def output_layers(self) -> list[nn.Linear]:
+        return [self.lm_head] if self.lm_head else []
+
+    def unroll(
+        self,
+        tokens: Tensor,
+        embeddings: Tensor,
+        features: Tensor,
+        levels: int,
+        causal: Causal = torch_causal,
+    ) -> Iterator[Tensor]:
+        starts = torch.ones_like(tokens, dtype=torch.bool)
+        return self.unroll_from(starts, tokens, embeddings, features, levels, causal)
+
+    def unroll_from(
+        self,
+        starts: Tensor,
+        tokens: Tensor,
+        embeddings: Tensor,
+        features: Tensor,
+        levels: int,
+        causal: Causal,
+    ) -> Iterator[Tensor]:
+        config, (rows, columns) = self.config, tokens.shape
+        require(
+            not config.final_logit_softcapping, "training does not apply final_logit_softcapping"
+        )
+        # A row with fewer starts is filled up with other columns, whose drafts have no weight.
+        count = max(int(starts.sum(1).max()), 1)
+        firsts = starts.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+        context = self.context(features, torch.arange(columns, device=tokens.device)[None])
+        blocks = self(take(embeddings, firsts), AnchoredAttention(config, firsts + 1, context))
+        state = self.first_state(blocks, take(tokens, firsts))
+        for level, slot in enumerate(blocks[:, :, -config.levels :].unbind(2)[:levels]):
+            previous = take(tokens, (firsts + level).clamp(max=columns - 1))
+            extra, state = self.follow(slot, previous, state)
+            readout = torch.cat([slot * config.output_multiplier, extra], -1)
+            places = (firsts + level)[..., None].expand_as(readout)
+            spread = readout.new_zeros(rows, columns + level, readout.shape[2])
+            yield spread.scatter(1, places, readout)[:, :columns]
+
+    def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
+        slots = capacity + self.config.block_size
+        cache = KVCache(self.config.shape, rows, slots, drafter.like, CachedAttention)
+        return BlockDrafting(self, drafter, cache)
+
+    # The start of training.
+
+    def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
+        return {"fc": 1 / channel_rms(statistics.features[:, : -self.config.target_hidden_size])}
+
+    def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
+        """The last norm takes a slot to the scale that the target's output layer expects."""
+        super().initialize(statistics, target_lm_head)
+        self.norm.weight.copy_(statistics.std[-self.config.target_hidden_size :])
+
+    # The config and the files.
+
+    @classmethod
+    def new_fields(
+        cls,
+        target: Architecture,
+        *,
+        intermediate_size: int | None = None,
+        draft_vocab_size: int | None = None,
+        rope_scaling: bool = True,
+        taps: Sequence[int] = (),
+        num_layers: int | None = None,
+        block_size: int | None = None,
+    ) -> Fields:
+        sizes = {"intermediate_size": intermediate_size, "draft_vocab_size": draft_vocab_size}
+        sizes |= {"num_layers": num_layers, "block_size": block_size}
+        return new_block_fields(cls.method, target, rope_scaling=rope_scaling, taps=taps, **sizes)
+
+    @classmethod
+    def parse_config(cls, fields: Fields, source: object) -> BlockConfig:
+        return BlockConfig(**parse_block(fields, source, from_anchor=False, non_causal=False))
+
+    @classmethod
+    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
+        if METHOD in fields:
+            return bool(fields[METHOD] == cls.method)
+        return cls.architecture in str(fields.get("architectures"))
+
+    @classmethod
+    def read_layout(
+        cls, fields: Fields, checkpoint: Checkpoint, source: str, taps: Sequence[int]
+    ) -> Layout:
+        require(
+            not (checkpoint.folder / "mask_embedding.pt").exists(),
+            f"{source} has a mask_embedding.pt, which no block head here applies",
+        )
+        if METHOD in fields:
+            fields = layouts.from_speculators(fields, cls.own_keys, source)
+        else:
+            fields = layouts.from_z_lab(fields, cls.method, cls.own_keys, source)
+        # Both libraries put the target's own tensors in place of these.
+        unused = {EMBEDDINGS, "verifier_norm.weight", "verifier_lm_head.weight"}
+        layer = fields.get(LAYER)
+        if isinstance(layer, dict) and fields.get("draft_vocab_size") in (
+            None,
+            layer.get("vocab_size"),
+        ):
+            unused.add("lm_head.weight")
+        names = {name: name for name in checkpoint.shapes if name not in unused}
+        return Layout(fields | ({TAPS: list(taps)} if taps else {}), names)
+
+    @classmethod
+    def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
+        return weights | vocabulary_maps(vocabulary, config.vocab_size)
+
+    @classmethod
+    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
+        own = {key: files.fields.get(key, default) for key, default in cls.own_keys.items()}
+        if engine in ("dflash", "llama.cpp", "sglang"):
+            fields = layouts.to_z_lab(
+                files, cls.architecture, own, target.layers if target else None
+            )
+        elif engine in ("speculators", "vllm"):
+            fields = layouts.to_speculators(files, cls.architecture, own)
+        else:
+            raise EagleError("upstream EAGLE runs no block heads")
+        return files._replace(fields=fields)
+
+
+class BlockDrafting(Drafting):
+    """The cache holds the context of every committed token. A block's own keys are dropped."""
+
+    _level: int
+    _tokens: Tensor  # [rows, nodes] The frontier.
+    _state: Tensor  # [rows, nodes, width] What `follow` knows of each node's path.
+    _next_state: Tensor | None
+
+    def __init__(self, head: DFlashHead, drafter: HeadDrafter, cache: KVCache) -> None:
+        self._head, self._drafter, self._cache = head, drafter, cache
+
+    def advance(self, committed: Committed) -> None:
+        for columns, attend in self._cache.extend(committed.counts):
+            context = self._head.context(committed.features[:, columns], attend.positions)
+            for layer, (key, value) in enumerate(context):
+                attend.write(layer, key, value)
+        last = to_device(committed.counts, committed.tokens.device)[:, None] - 1
+        self._start_at(take(committed.next_tokens, last))
+
+    def guess(self) -> Guess:
+        head, (slots, logits), level = self._head, self._block(), self._level
+        if level >= head.config.levels:  # The tree goes deeper than the block.
+            return Guess(slots.new_full((*self._tokens.shape, 1), -torch.inf, dtype=torch.float32))
+        slot = slots[:, level, None]
+        extra, self._next_state = head.follow(slot, self._tokens, self._state)
+        return head.guess(slot, logits[:, level, None], self._tokens, extra, self._drafter.ids)
+
+    def descend(self, parents: Tensor, tokens: Tensor) -> None:
+        if self._next_state is None:  # Another drafter made this level alone.
+            self.guess()
+        state = self._state if self._next_state is None else self._next_state
+        self._state, self._next_state = state.take_along_dim(parents[..., None], 1), None
+        self._tokens, self._level = tokens, self._level + 1
+
+    def join(self, other: Self) -> None:
+        self._cache.join(other._cache)
+        self._start_at(torch.cat([self._roots, other._roots]))
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        self._cache.keep_rows(rows)
+        self._start_at(self._roots[list(rows)])
+
+    def _start_at(self, roots: Tensor) -> None:
+        self._roots = self._tokens = roots
+        self._level = 0
+        self._drafted: tuple[Tensor, Tensor] | None = None
+        self._next_state = None
+
+    def _block(self) -> tuple[Tensor, Tensor]:
+        """Run the block once in a round. Return each level's slot and logits."""
+        if self._drafted is None:
+            head, config = self._head, self._head.config
+            blocks = head(
+                self._drafter.embed(self._roots), CachedBlockAttention(config, self._cache)
+            )
+            self._state, slots = (
+                head.first_state(blocks, self._roots),
+                blocks[:, 0, -config.levels :],
+            )
+            logits = self._drafter.output_layers[0](slots) * config.output_multiplier
+            if cap := config.final_logit_softcapping:
+                logits = (logits / cap).tanh() * cap
+            self._drafted = slots, logits
+        return self._drafted
