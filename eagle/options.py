@@ -24,6 +24,7 @@ UNQUANTIZED = {"quantize": "none"}
 
 DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
 Precision = Literal["none", "int8", "int4"]
+QuantizeDrafter = Literal["auto", "none", "int8", "int4"]
 Backend = Literal["auto", "fast", "transformers"]
 
 
@@ -133,7 +134,7 @@ class DraftOptions:
     """Upstream's name for --width. The top-k of sampling is --sample-top-k."""
     # The precision of a head or a draft model, on a CPU. auto takes the fastest under --tree auto,
     # and changes nothing under a fixed tree, whose rounds must stay reproducible.
-    quantize_drafter: Literal["auto", "none", "int8", "int4"] = "auto"
+    quantize_drafter: QuantizeDrafter = "auto"
 
     def __post_init__(self) -> None:
         names = drafter_names(self.drafter)

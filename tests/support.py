@@ -243,10 +243,18 @@ def make_request(prompt, max_new_tokens, seed=0, prefix=None, **fields):
     return Request(prompt, SamplingParams(max_new_tokens, seed=seed), prefix, **fields)
 
 
-def make_engine(models, head, tree="plain", **sampling):
+def make_method(models, head, tree="plain", **sampling):
     options = TREES[tree] if isinstance(tree, str) else tree
     draft = DraftOptions(**{"ea_model_path": head and str(head), **options})
-    engine = Method(models, draft, SamplingOptions(**sampling)).new_engine()
+    return Method(models, draft, SamplingOptions(**sampling))
+
+
+def make_engine(models, head, tree="plain", **sampling):
+    return preset_engine(make_method(models, head, tree, **sampling))
+
+
+def preset_engine(method):
+    engine = method.new_engine()
     return PresetEngine(
         **{each.name: getattr(engine, each.name) for each in dataclasses.fields(engine)}
     )

@@ -20,5 +20,9 @@ class ExactRule(AcceptRule):
         return True
 
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        drawn = target_tokens(tree, logits, sampler, noise)
-        return longest_path(tree, tree.tokens == tree.of_parents(drawn), drawn)
+        return follow(tree, target_tokens(tree, logits, sampler, noise))
+
+
+def follow(tree: Tree, drawn: Tensor) -> Verdict:
+    """Accept the drafts that equal the token `drawn` [rows, nodes] after their parent."""
+    return longest_path(tree, tree.tokens == tree.of_parents(drawn), drawn)

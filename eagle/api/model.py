@@ -14,9 +14,21 @@ from eagle.builder.trees import TREE_OPTIONS
 from eagle.core.records import Generation, Request
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
-from eagle.evaluation.analysis.summary import Summary
+from eagle.evaluation.analysis.summary import File, Summary
+from eagle.evaluation.experiments.sweep import Sweep
+from eagle.evaluation.questions.reader import read_questions
+from eagle.evaluation.replay.options import (
+    REPLAYED_ROWS,
+    DrafterOptions,
+    ReplayOptions,
+    TuneOptions,
+)
+from eagle.evaluation.replay.runner import replay_with
+from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.evaluation import evaluate_with
+from eagle.evaluation.run.grid import SweepOptions, grid_cells
 from eagle.evaluation.run.options import EvalOptions
+from eagle.evaluation.tuning.tune import tune_with
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.targets.models import Models
 from eagle.targets.text import answer_text
@@ -25,6 +37,7 @@ from eagle.utils.option_files import make_options
 
 T = TypeVar("T")
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # A text, messages, or token ids.
+Grid = dict[str, Any]
 _TARGET_OPTIONS = {each.name for each in fields(TargetOptions)}
 _COMMAND_ONLY = {"num_gpus_total", "num_gpus_per_model"}
 
@@ -120,6 +133,34 @@ class Model:
         self._method(settings)
         return evaluate_with(self._models, replace(settings, target=self._models.options))
 
+    def replay(self, answers: File, **options: Any) -> Summary:
+        """Run `eagle replay`, and return the `eagle.evaluation.stats` of its `answer_file`."""
+        source = Source(Path(answers))
+        stored = {"answers": answers, "batch_size": REPLAYED_ROWS, **vars(source.sampling)}
+        settings = self._options(ReplayOptions, stored | options, "replay()")
+        self._method(settings)
+        return replay_with(self._models, source, settings)
+
+    def tune(self, answers: File, **options: Any) -> dict[str, Any]:
+        """Run `eagle tune`, and return its report. The tree is written to `output`."""
+        named = {each.name for each in fields(DrafterOptions)}
+        drafter = {name: value for name, value in options.items() if name in named}
+        draft = self._options(_Decoding, drafter, "tune()").draft
+        values = {name: getattr(draft, name) for name in named} | {"answers": answers}
+        settings = make_options(TuneOptions, values | _without_target(options, "tune()"), "tune()")
+        return tune_with(self._models, Source(settings.answers), settings)
+
+    def sweep(self, grid: Grid | list[Grid], **options: Any) -> list[Summary]:
+        """Run `eagle sweep`, and return the `eagle.evaluation.stats` of each run.
+
+        A grid maps options to lists of values. With `replay=True`, only the baselines are decoded.
+        """
+        name = Path("sweep")  # It is the default folder, and names the grid in errors.
+        settings = self._options(SweepOptions, options, "sweep()")
+        settings = replace(settings, target=self._models.options, file=name)
+        sweep = Sweep(self._models, settings, grid_cells(grid, name))
+        return sweep.run(read_questions(settings.questions))
+
     def engine(self, **options: Any) -> Engine:
         """Return an idle engine, to drive with `add_request`, `step` and `abort`.
 
@@ -171,13 +212,14 @@ class Model:
         replaced += PATH_OPTIONS if "ea_model_path" in given else []
         if "drafter_path" in given and "drafter" not in defaults | given:
             replaced += PATH_OPTIONS
+        replaced += ["system_prompt"] if kind is ReplayOptions else []  # The file has its own.
         values = {k: v for k, v in defaults.items() if k not in replaced}
         values |= _without_target(given, caller)
         options: Any = make_options(kind, values, caller)
         unread = set(PATH_OPTIONS) - options_read(options.draft) - given.keys()
         return make_options(kind, {k: v for k, v in values.items() if k not in unread}, caller)
 
-    def _method(self, settings: _Decoding | EvalOptions) -> Method:
+    def _method(self, settings: _Decoding | EvalOptions | ReplayOptions) -> Method:
         """The last method is used again, so that an automatic tree keeps what it has learned."""
         options = vars(settings.draft) | vars(settings.sampling)
         key = tuple(map(registry.identity, options.values()))

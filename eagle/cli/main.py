@@ -11,8 +11,12 @@ from eagle.version import __version__
 _COMMANDS = {
     "demo": "compare plain, chain and tree decoding on a few two-turn questions",
     "generate": "stream the answer to a prompt",
+    "chat": "hold a conversation, with each token coloured by who earned it",
+    "serve": "serve OpenAI's API, metrics and a live page",
     "eval": "answer a question set and log every round of every turn",
     "sweep": "run a grid of drafters, rules, trees and temperatures, and report on it",
+    "replay": "log the rounds that another method would have had on finished answers",
+    "tune": "find the best static tree for a drafter, from finished answers",
     "stats": "print the tau, n-alpha and speed of answer files, and explain them",
     "equal": "check that two answer files hold the same output",
     "report": "write an HTML page that compares runs and shows their rounds",

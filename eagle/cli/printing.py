@@ -59,7 +59,7 @@ def print_remarks(summary: Summary) -> None:
 
 
 def print_stats(summary: Summary) -> None:
-    name = marked(summary["file"], summary["lossy"])
+    name = marked(summary["file"], summary)
     rule = (
         summary["accept"]
         and f", --accept {summary['accept']} at temperature {summary['temperature']}"

@@ -2,18 +2,23 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
-from eagle.cli.printing import print_stats
+from eagle.cli.printing import print_paragraph, print_stats, print_table
 from eagle.cli.running import parse
 from eagle.errors import require
-from eagle.evaluation.analysis.summary import stats_of
-from eagle.evaluation.questions.reader import look_up
+from eagle.evaluation.analysis.difference import difference, differences
+from eagle.evaluation.analysis.summary import Summary, stats_of
+from eagle.evaluation.questions.reader import Question, look_up
+from eagle.evaluation.report.display import differences_table, run_names
 from eagle.evaluation.report.flat import write_csv
+from eagle.evaluation.report.grid import labelled
+from eagle.evaluation.report.paper import latex, markdown
+from eagle.options import flag
 from eagle.utils.terminal import printable
 
 
@@ -55,21 +60,66 @@ class StatsOptions(FileOptions):
     """Print one line of JSON for each file."""
     csv: FlagCreatePairsOff[bool] = False
     """Print CSV, with a row for each task, category and turn of each file."""
+    markdown: FlagCreatePairsOff[bool] = False
+    """Print one Markdown table, with methods as rows and tasks as columns."""
+    latex: FlagCreatePairsOff[bool] = False
+    """Print that table as a LaTeX tabular."""
+    intervals: FlagCreatePairsOff[bool] = False
+    """Add 95% intervals to the table of --markdown or --latex."""
+    versus: Path | None = None
+    """Give each file's paired difference from this run. The default is the first file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        forms = [flag(name) for name in ("json", "csv", "markdown", "latex") if getattr(self, name)]
+        require(len(forms) < 2, f"give {' or '.join(forms[:2])}, not both")
+        require(
+            self.markdown or self.latex or not self.intervals,
+            "--intervals needs --markdown or --latex; the other forms always have intervals",
+        )
+        require(
+            not (self.versus and (self.csv or self.markdown or self.latex)),
+            f"--versus cannot be used with {''.join(forms)}; use --json",
+        )
 
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(StatsOptions, arguments, program)
-    require(not (options.json and options.csv), "give --json or --csv, not both")
     known = look_up(options.bench_name, options.question_file)
     summaries = stats_of(options.files, options.bases, known)
-    if options.csv:
+    if options.versus:
+        for summary in summaries:
+            summary["difference"] = difference(summary["file"], options.versus)
+    if options.json:
+        print(*map(json.dumps, summaries), sep="\n")
+    elif options.csv:
         write_csv(summaries, sys.stdout)
-    for number, summary in enumerate(summaries):
-        if options.json:
-            print(json.dumps(summary))
-        elif options.csv:
-            for remark in summary.get("warnings", []) + summary["notes"]:
-                print(printable(f"{summary['file']}: {remark}"), file=sys.stderr)
-        else:
+        _print_remarks_apart(summaries)
+    elif options.markdown or options.latex:
+        table = markdown if options.markdown else latex
+        print(table(*summaries, intervals=options.intervals))
+        _print_remarks_apart(summaries)
+    else:
+        for number, summary in enumerate(summaries):
             print("\n" * bool(number), end="")
             print_stats(summary)
+        _print_differences(options, summaries, known)
+
+
+def _print_remarks_apart(summaries: Sequence[Summary]) -> None:
+    for summary in summaries:
+        for remark in summary.get("warnings", []) + summary["notes"]:
+            print(printable(f"{summary['file']}: {remark}"), file=sys.stderr)
+
+
+def _print_differences(
+    options: StatsOptions, summaries: Sequence[Summary], known: Mapping[str, Question]
+) -> None:
+    found = [summary.get("difference") for summary in summaries]
+    if not options.versus and len(summaries) > 1:
+        found = differences(options.files, options.files[0], known)
+    versus = str(options.versus or options.files[0])
+    if table := differences_table(found, run_names(labelled(summaries)), versus):
+        print()
+        print_paragraph(table.title)
+        print_table(table.header, table.rows)

@@ -1,5 +1,6 @@
 """Answer question sets, and compute statistics from answer files. This does not import torch."""
 
+from eagle.evaluation.analysis.difference import difference
 from eagle.evaluation.analysis.summary import stats
 
-__all__ = ["stats"]
+__all__ = ["difference", "stats"]

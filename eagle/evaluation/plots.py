@@ -1,12 +1,25 @@
 """Plots of the results of `eagle.evaluation.stats`. Each takes one summary, or several."""
 
+from eagle.evaluation.report.grid_plots import against, heat_map, pareto
 from eagle.evaluation.report.plots import (
     accept_lengths,
     by_group,
     draft_endings,
     n_alpha,
     round_cost,
+    static_tree,
     time_split,
 )
 
-__all__ = ["accept_lengths", "by_group", "draft_endings", "n_alpha", "round_cost", "time_split"]
+__all__ = [
+    "accept_lengths",
+    "against",
+    "by_group",
+    "draft_endings",
+    "heat_map",
+    "n_alpha",
+    "pareto",
+    "round_cost",
+    "static_tree",
+    "time_split",
+]

@@ -13,11 +13,12 @@ from eagle.evaluation.answers.schema import Answer, Choice
 from eagle.evaluation.questions.sets import task_of
 from eagle.evaluation.report.display import file_names, marked, run_names
 from eagle.evaluation.report.flat import Record, flatten
+from eagle.evaluation.report.paper import latex, markdown
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["figures", "levels", "rounds", "turns"]
+__all__ = ["figures", "latex", "levels", "markdown", "rounds", "turns"]
 
 
 def rounds(*files: File) -> "DataFrame":
@@ -31,7 +32,7 @@ def turns(*files: File) -> "DataFrame":
     """Return a row for each turn that did not fail."""
     records = []
     for place, answer, choice in _choices(files):
-        for number, tally in tally_turns(choice, answer.levels).items():
+        for number, tally in tally_turns(choice, answer).items():
             turn = choice.per_turn[number] if choice.per_turn else None
             records.append(
                 place
@@ -81,7 +82,7 @@ def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, Answer, Choice]]
         reader = AnswerReader(Path(file))
         for answer in reader.answers():
             task = task_of(answer.category, answer.run.bench_name if answer.run else None)
-            run = marked(name, answer.is_lossy)
+            run = marked(name, {"lossy": answer.is_lossy})
             place = {"run": run, "question_id": answer.question_id, "task": task}
             for index, choice in enumerate(answer.choices):
                 yield place | {"category": answer.category, "choice": index}, answer, choice

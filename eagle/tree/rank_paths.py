@@ -9,13 +9,13 @@ from eagle.errors import EagleError, require
 from eagle.options import MAX_LEVELS, MAX_NODES, MAX_WIDTH
 from eagle.utils.records import read_json
 
-_EAGLE1_NAME = "mc_sim_7b_63"
+EAGLE1_TREE = "mc_sim_7b_63"
 # Each digit is a rank. EAGLE-1's tree has 25 nodes, and Medusa's has 63 under the same name.
 _NAMED = {
-    _EAGLE1_NAME: """
+    EAGLE1_TREE: """
         0 1 2 3 00 01 02 10 11 20 21 30 000 001 002 010 011 020 021 100 0000 0001 0002 00000 00001
     """,
-    f"medusa_{_EAGLE1_NAME}": """
+    f"medusa_{EAGLE1_TREE}": """
         0 1 2 3 4 5 6 7 8 9 00 01 02 03 04 05 06 07 08 09 10 11 12 13 14 15 16 20 21 22 30 31 40
         50 60 70 80 90 000 001 002 003 004 005 006 007 008 009 010 011 012 020 021 030 040 050 060
         070 100 101 200 0000 0001
@@ -46,7 +46,7 @@ def read_rank_paths(choices: str | Sequence[Sequence[int]] | None) -> RankPaths:
 
 def _parse(text: str | None) -> object:
     if text is None or text in _NAMED:
-        return [list(map(int, path)) for path in _NAMED[text or _EAGLE1_NAME].split()]
+        return [list(map(int, path)) for path in _NAMED[text or EAGLE1_TREE].split()]
     if not text.lstrip().startswith("["):
         require(
             Path(text).is_file(),

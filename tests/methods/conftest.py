@@ -23,7 +23,10 @@ class Cast:
             support.random_block(folder / kind, self.target.models.target.shape, kind, **changes)
             self._paths[kind] = {"ea_model_path": str(folder / kind)}
 
-    def engine(self, drafter, draft=(), device="cpu", **sampling):
+    def engine(self, *arguments, **options):
+        return support.preset_engine(self.method(*arguments, **options))
+
+    def method(self, drafter, draft=(), device="cpu", **sampling):
         if drafter == "bigram":  # It stands for a plug-in.
             options = {"drafter": support.BIGRAM}
         else:
@@ -32,7 +35,7 @@ class Cast:
         models = self.target.models
         if device != "cpu":
             models = support.load_models(self.target.folder, device=device)
-        return support.make_engine(models, None, options | dict(draft), **sampling)
+        return support.make_method(models, None, options | dict(draft), **sampling)
 
 
 @pytest.fixture(scope="session")

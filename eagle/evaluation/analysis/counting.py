@@ -2,26 +2,26 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, count_lengths
-from eagle.evaluation.answers.schema import Choice, Turn
+from eagle.evaluation.answers.schema import Answer, Choice, RoundCosts, Turn
 
 
-def tally_turns(choice: Choice, levels: int) -> dict[int, Totals]:
+def tally_turns(choice: Choice, answer: Answer) -> dict[int, Totals]:
     """Return the totals of each turn that did not fail."""
     if choice.per_turn is not None:
-        pairs = zip(choice.per_turn, choice.wall_time, strict=True)
-        return dict(enumerate(_own_turn(turn, seconds, levels) for turn, seconds in pairs))
+        turns = enumerate(choice.per_turn)
+        return {n: _own_turn(turn, choice.seconds(n), answer) for n, turn in turns}
     lengths, steps = accept_lengths(choice), _steps(choice)
     tallies = {}
     for turn in choice.answered():
         rounds = steps[turn] if steps else None
         # Upstream's older baselines record no token count. They emit one token in each step.
         tokens = choice.new_tokens[turn] or rounds or 0
-        tally = Totals(tokens, choice.wall_time[turn], rounds, None if rounds is None else tokens)
+        tally = Totals(tokens, choice.seconds(turn), rounds, None if rounds is None else tokens)
         if lengths:
             own = lengths[turn]
             tally = replace(
@@ -61,9 +61,27 @@ def _steps(choice: Choice) -> Sequence[int]:
     return choice.decoding_steps or [index + 1 for index in choice.idxs or []]
 
 
-def _own_turn(turn: Turn, seconds: float, levels: int) -> Totals:
+def predicted_steps(
+    costs: RoundCosts, sizes: Iterable[tuple[int, int]], prompt_tokens: int, round_tokens: int
+) -> dict[str, float]:
+    """Return a turn's predicted fields of `Totals`. `sizes` has each round's nodes and levels."""
+    largest = len(costs.verifying) - 1
+    rounds = (costs.verifying[min(n, largest)] + costs.per_level * (1 + d) for n, d in sizes)
+    return {
+        "round_steps": sum(max(1.0, steps) for steps in rounds),
+        "prefill_steps": costs.prefill * prompt_tokens,
+        "plain_steps": costs.plain_prefill * prompt_tokens + round_tokens,
+    }
+
+
+def _own_turn(turn: Turn, seconds: float | None, answer: Answer) -> Totals:
     rounds, count = turn.rounds, len(turn.accept_lengths)
-    endings = Counter[str](rounds.ended_by)
+    endings, levels = Counter[str](rounds.ended_by), rounds.levels or [answer.levels] * count
+    predicted = {}
+    if answer.replay and answer.replay.costs:
+        fresh = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
+        sizes = zip(rounds.nodes, levels, strict=True)
+        predicted = predicted_steps(answer.replay.costs, sizes, fresh, len(turn.token_ids) - 1)
     return Totals(
         new_tokens=len(turn.token_ids),
         wall_time=seconds,
@@ -76,9 +94,10 @@ def _own_turn(turn: Turn, seconds: float, levels: int) -> Totals:
         endings=None if rounds.ended_by is None else [endings[name] for name in ENDINGS],
         drafted=sum(rounds.nodes),
         passed=None if rounds.passed is None else sum(rounds.passed),
-        most_tokens=count + (count * levels if rounds.levels is None else sum(rounds.levels)),
+        most_tokens=count + sum(levels),
         log_probability=turn.log_probability,
         prefill_time=turn.prefill_time,
-        draft_time=sum(rounds.draft_time),
-        verify_time=sum(rounds.verify_time),
+        draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
+        verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
+        **predicted,
     )

@@ -61,7 +61,9 @@ def diagnose(
 
 def doubt_baseline(own: Totals, base: Totals, firsts: Sequence[Answer]) -> list[str]:
     """Return warnings about anything other than speculation that may have changed the speedup."""
-    doubts = []
+    doubts: list[str] = []
+    if own.wall_time is None or base.wall_time is None:  # A replay has no speedup to doubt.
+        return doubts
     if base.tokens_per_second and (evidence := _slow_baseline(own, base)):
         doubts.append(
             f"the baseline, at {base.tokens_per_second:.1f} tokens/s, looks slow and may inflate "
@@ -100,7 +102,7 @@ _HEAD = _Remedies(
     "train a cheaper head (--draft-vocab-size, --intermediate-size)",
 )
 _ANY_DRAFTER = _Remedies("Try another --drafter.", "another --drafter", "try another --drafter")
-_REMEDIES = dict.fromkeys(("head", "eagle", "medusa", "mlp"), _HEAD) | {
+_REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp"), _HEAD) | {
     "model": _Remedies(
         "The draft model may be too unlike the target.",
         "a closer draft model (--drafter-path)",

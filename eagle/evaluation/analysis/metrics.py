@@ -38,6 +38,10 @@ class Totals:
     prefill_time: Amount = None
     draft_time: Amount = None
     verify_time: Amount = None
+    # These three are in plain steps. Only a replay that measured its costs has them.
+    round_steps: Amount = None
+    prefill_steps: Amount = None
+    plain_steps: Amount = None  # What plain decoding would take for the same text.
     question_rates: Amount = 0.0  # The sum of each question's own tokens per second.
     questions: Amount = 0
 
@@ -108,13 +112,23 @@ class Totals:
     @property
     def phase_times(self) -> dict[str, Amount] | None:
         """Return the seconds that the rounds spent in each phase."""
-        if self.draft_time is None:
+        if None in (self.wall_time, self.prefill_time, self.draft_time, self.verify_time):
             return None
         other = self.wall_time - self.prefill_time - self.draft_time - self.verify_time
         return {"draft": self.draft_time, "verify": self.verify_time, "other": max(other, 0.0)}
 
     def speedup(self, base: "Totals") -> Amount:
         return ratio(self.tokens_per_second, base.tokens_per_second)
+
+    @property
+    def predicted_speedup(self) -> Amount:
+        if self.round_steps is None:
+            return None
+        return ratio(self.plain_steps, self.round_steps + self.prefill_steps)
+
+    @property
+    def predicted_break_even_tau(self) -> Amount:
+        return ratio(self.round_steps, self.rounds)
 
     def spec_bench_speedup(self, base: "Totals") -> Amount:
         return ratio(self.spec_bench_tokens_per_second, base.spec_bench_tokens_per_second)
@@ -124,7 +138,8 @@ class Totals:
 
         The prefill is left out if both files time it.
         """
-        if self.prefill_time is None or base.prefill_time is None:
+        times = self.wall_time, self.prefill_time, base.wall_time, base.prefill_time
+        if any(each is None for each in times):
             return ratio(self.wall_time, self.rounds), ratio(base.wall_time, base.new_tokens)
         return (
             ratio(self.wall_time - self.prefill_time, self.rounds),

@@ -1,7 +1,7 @@
 """Reduce an answer file to each turn's totals. The text is not kept."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -51,6 +51,9 @@ class RunLog:
     questions: dict[str, QuestionLog] = field(default_factory=dict)  # The keys are ids.
     failed_turns: int = 0
     earned: Counter[str] = field(default_factory=Counter)  # Each drafter's accepted tokens.
+    approximate: bool = False  # It is a replay, and a drafter missed some logits.
+    # The seconds of each served request: "ttft" and "tpot".
+    latencies: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     notes: list[str] = field(default_factory=list)
 
 
@@ -63,10 +66,14 @@ def read_run(path: Path, known: Mapping[str, Question]) -> RunLog:
         category = answer.category or (known[key].category if key in known else None)
         category = category and spellings.setdefault(category.casefold(), category)
         run.questions[key] = _reduce(answer, category)
+        run.approximate |= bool(answer.replay and answer.replay.approximate)
         for choice in answer.choices:
             run.failed_turns += choice.failed_turns
             for turn in choice.per_turn or ():
                 run.earned.update(chain.from_iterable(turn.rounds.sources or ()))
+                for name in ("ttft", "tpot"):
+                    if (seconds := getattr(turn, name)) is not None:
+                        run.latencies[name].append(seconds)
             uncounted |= any(choice.new_tokens[turn] == 0 for turn in choice.answered())
     require(any(each.tallies for each in run.questions.values()), f"every turn in {path} failed")
     if run.reader.truncation:
@@ -145,7 +152,7 @@ def _reduce(answer: Answer, category: str | None) -> QuestionLog:
         tallies={
             (index, turn): tally
             for index, choice in enumerate(choices)
-            for turn, tally in tally_turns(choice, answer.levels).items()
+            for turn, tally in tally_turns(choice, answer).items()
         },
         asked=_digest(answer.questions) if answer.questions else None,
         token_ids=token_ids,

@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, shares
@@ -81,20 +83,28 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
         "turns": sum(len(row[0].tallies) for row in rows),
         "failed_turns": run.failed_turns,
         "lossy": first.is_lossy,
+        "replayed": first.replay is not None,
+        "approximate": run.approximate,
+        "bench_name": first.bench_name,
+        "given_name": _given_name(first),
+        "swept": first.run and first.run.swept,
         "accept": first.options.get("accept") if first.tree else None,
         "temperature": first.options.get("temperature"),
         "alpha_kind": _alpha_kind(first),
         **_figures(tallies),
         "accepted_by_source": dict(run.earned.most_common()) or None,
+        "latency": {name: _percentiles(values) for name, values in run.latencies.items()} or None,
         "per_task": {task: per_task[task] for task in TASKS if task in per_task},
         "per_category": grouped(lambda question: question.category),
         "per_turn": _per_turn(rows),
         "published": published.model_dump() if published else None,
         "notes": list(dict.fromkeys(_sampling_notes(first) + notes + _limits(first, own))),
     }
+    summary["notes"] += _replay_notes(run, own)
     if baseline:
         launches = [(ours.launch_id, theirs.launch_id) for ours, theirs in rows]
         interleaved = all(a == b for a, b in launches) if all(map(all, launches)) else None
+        interleaved = None if first.replay or baseline.reader.first.replay else interleaved
         summary |= {
             "base_file": str(baseline.reader.path),
             "identical_questions": sum(ours.same_output(theirs) for ours, theirs in rows),
@@ -153,6 +163,9 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
         "tokens_per_second": own.tokens_per_second,
         "spec_bench_tokens_per_second": own.spec_bench_tokens_per_second,
     }
+    if own.round_steps is not None:
+        rates["predicted_speedup"] = own.predicted_speedup
+        rates["predicted_break_even_tau"] = own.predicted_break_even_tau
     if base:
         rates |= {
             "base_tokens_per_second": base.tokens_per_second,
@@ -164,6 +177,31 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
             "drift": own.drift(base),
         }
     return rates
+
+
+def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
+    return {f"p{rank}": float(np.percentile(seconds, rank)) for rank in (50, 95, 99)}
+
+
+def _given_name(first: Answer) -> str | None:
+    """Return the name from --model-id. A default name starts with the target's."""
+    target = Path(str(first.options.get("base_model_path"))).name
+    is_given = first.run and not (first.model_id or target).startswith(target)
+    return first.model_id if is_given else None
+
+
+def _replay_notes(run: RunLog, own: Totals) -> list[str]:
+    if not (replay := run.reader.first.replay):
+        return []
+    notes = [f"these rounds were replayed from {replay.source}, so they have no times"]
+    if own.round_steps is not None:
+        notes.append("the speedup is predicted from a cost model, for one row; it was not measured")
+    if run.approximate:
+        notes.append(
+            "the replay is approximate: the drafter reads the target's logits at rejected nodes, "
+            "which a replay never computes"
+        )
+    return notes
 
 
 def _has_alpha(tally: Totals) -> bool:
@@ -187,7 +225,7 @@ def _sampling_notes(first: Answer) -> list[str]:
 
 def _limits(first: Answer, own: Totals) -> list[str]:
     """Return notes about the figures that another program's file does not allow."""
-    if own.prefill_time is not None:
+    if own.prefill_time is not None or first.replay:
         return []
     notes = []
     if own.alpha_num:

@@ -12,6 +12,7 @@ from eagle.utils.records import changed_keys, stream_records
 # These may change, because fingerprints identify the weights.
 _MOVABLE = {"base_model_path", "ea_model_path"}
 _OF_SAMPLING = {"accept", "greedy_draft"}  # Greedy decoding is the same under every lossless rule.
+_MARKS = ("replayed", "served")
 _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template")
 
 
@@ -71,7 +72,10 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
         return set()
     moved = _MOVABLE | ({"drafter_path"} if stored.get("drafter_fingerprint") else set())
     is_greedy = stored.get("temperature") == 0 and not stored.get("lossy")
-    return set(changed_keys(stored, current)) - moved - (_OF_SAMPLING if is_greedy else set())
+    changed = set(changed_keys(stored, current))
+    # A live run does not record these marks, so a mark that only one side has is a change too.
+    changed |= {name for name in _MARKS if stored.get(name) != current.get(name)}
+    return changed - moved - (_OF_SAMPLING if is_greedy else set())
 
 
 def differing(names: Iterable[str], ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:

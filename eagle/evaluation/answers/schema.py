@@ -18,6 +18,7 @@ MAX_ACCEPT_LENGTH = 4096  # Other engines' lookup drafters draft far deeper than
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
 _Length = Annotated[int, Field(ge=0, le=MAX_ACCEPT_LENGTH)]
 _Seconds = Annotated[float, Field(ge=0, lt=1e9)]
+_Steps = Annotated[float, Field(gt=-1e9, lt=1e9)]
 _Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -42,8 +43,8 @@ class Rounds(BaseModel):
     accepted: list[_Length]
     offered: list[_Length]
     nodes: list[_Count]
-    draft_time: list[_Seconds]
-    verify_time: list[_Seconds]
+    draft_time: list[_Seconds] | None = None  # A replay has no times.
+    verify_time: list[_Seconds] | None = None
     round_time: list[_Seconds] | None = None
     passed: list[_Count] | None = None
     ended_by: list[Ending] | None = None
@@ -78,11 +79,16 @@ class Turn(_LevelCounts):
     token_ids: list[_Count]
     token_texts: list[str] | None = None
     stop_reason: str | None = None
-    prefill_time: _Seconds
+    prefill_time: _Seconds | None = None
     log_probability: Annotated[float, Field(gt=-1e30, lt=1)] | None = None
     accept_lengths: list[_Length]
     rounds: Rounds
     trees: list[Trace] | None = None
+    # Only a served request has these four.
+    prompt_ids: list[_Count] | None = None
+    sampling: dict[str, Any] | None = None
+    ttft: _Seconds | None = None
+    tpot: _Seconds | None = None
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
@@ -98,7 +104,7 @@ class Turn(_LevelCounts):
 class Choice(_LevelCounts):
     turns: list[str]
     new_tokens: list[_Count]
-    wall_time: list[_Seconds]
+    wall_time: list[_Seconds] | None = None
     idxs: list[Annotated[int, Field(ge=-1, lt=2**40)]] | None = None
     decoding_steps: list[_Count] | None = None
     accept_lengths: list[_Length] | None = None
@@ -128,6 +134,17 @@ class Choice(_LevelCounts):
         ours = self.per_turn is not None
         return [number for number, text in enumerate(self.turns) if ours or text != "ERROR"]
 
+    def seconds(self, turn: int) -> float | None:
+        return None if self.wall_time is None else self.wall_time[turn]
+
+    def untimed(self) -> list[str]:
+        """Return the names of the times that a live run must have, but that are missing."""
+        times = [("wall_time", self.wall_time)]
+        for turn in self.per_turn or ():
+            times += [("prefill_time", turn.prefill_time), ("draft_time", turn.rounds.draft_time)]
+            times += [("verify_time", turn.rounds.verify_time)]
+        return [name for name, value in times if value is None]
+
     @property
     def failed_turns(self) -> int:
         return len(self.turns) - len(self.answered()) + (self.failed is not None)
@@ -155,6 +172,21 @@ class TreeSizes(BaseModel):
         return self.kind == "auto"
 
 
+class RoundCosts(BaseModel):
+    """A method's costs in plain steps, on the machine that replayed it (docs/replay.md)."""
+
+    verifying: list[_Steps] = Field(min_length=1)  # For each number of drafted nodes.
+    per_level: _Steps  # The rest of a round, for each level and for the root.
+    prefill: _Steps  # For each token of a prompt.
+    plain_prefill: _Steps
+
+
+class Replay(BaseModel):
+    source: str
+    approximate: bool = False  # A drafter read logits, and missed those of the rejected nodes.
+    costs: RoundCosts | None = None
+
+
 class RunRecord(BaseModel):
     options: dict[str, Any]
     hardware: dict[str, Any] = {}
@@ -163,6 +195,8 @@ class RunRecord(BaseModel):
     launch_id: str | None = None
     planned: _Count | None = None
     published: Published | None = None
+    replay: Replay | None = None
+    swept: dict[str, Any] | None = None  # The options that a sweep gave this run.
     tree: TreeSizes | None = Field(None, validation_alias=AliasPath("options", "tree"))
 
 
@@ -187,6 +221,17 @@ class Answer(BaseModel):
     @classmethod
     def _is_a_question(cls, script: Script | None) -> Script | None:
         return script and Script(Question.model_validate(vars(script)).messages, script.variables)
+
+    @model_validator(mode="after")
+    def _is_timed(self) -> Self:
+        for number, choice in enumerate([] if self.replay else self.choices):
+            for name in choice.untimed():
+                raise ValueError(f"choices.{number}.{name}: Field required")
+        return self
+
+    @property
+    def replay(self) -> Replay | None:
+        return self.run.replay if self.run else None
 
     def script_in(self, known: Mapping[str, Question]) -> Script | None:
         """Return what was asked. If the line does not hold it, it comes from `known`."""

@@ -73,11 +73,13 @@ def run_names(summaries: Sequence[Summary]) -> list[str]:
             f"give each result of stats() as its own argument, such as stats({str(each)[:60]!r})",
         )
     names = file_names([summary["file"] for summary in summaries])
-    return [marked(name, each["lossy"]) for name, each in zip(names, summaries, strict=True)]
+    pairs = zip(names, summaries, strict=True)
+    return [marked(each.get("label") or name, each) for name, each in pairs]
 
 
-def marked(name: str, lossy: bool) -> str:
-    return f"{name} (lossy)" if lossy and "lossy" not in name.split("-") else name
+def marked(name: str, run: Summary) -> str:
+    marks = [key for key in ("lossy", "approximate") if run.get(key) and key not in name.split("-")]
+    return f"{name} ({', '.join(marks)})" if marks else name
 
 
 def groups(summary: Summary) -> Iterator[tuple[str, str, Summary]]:
@@ -95,6 +97,7 @@ def tables(summary: Summary) -> list[Table]:
     makers = (
         _acceptance,
         _speed,
+        _latency,
         _drift,
         levels_table,
         _sources,
@@ -106,15 +109,41 @@ def tables(summary: Summary) -> list[Table]:
 
 
 def leaderboard(summaries: Sequence[Summary], names: Sequence[str]) -> Table:
-    runs = sorted(
-        zip(names, summaries, strict=True), key=lambda run: -(run[1]["tokens_per_second"] or 0)
-    )
+    def speed(run: tuple[str, Summary]) -> list[float]:
+        return [-(run[1].get(key) or 0) for key in keys]
+
+    # Replayed runs have no speed of their own, so then the speedups give the order.
+    is_replayed = any(summary["replayed"] for summary in summaries)
+    keys = ["predicted_speedup", "speedup", "tau"] if is_replayed else ["tokens_per_second"]
+    runs = sorted(zip(names, summaries, strict=True), key=speed)
     columns = {"questions": _count("questions"), "tau": _bounded("tau")} | _SPEED_COLUMNS
     if any(summary["lossy"] for summary in summaries):
         columns["drift"] = _bounded("drift")
     columns["same output"] = _count("identical_questions")
     columns["limited by"] = lambda run: (run.get("diagnosis") or {}).get("cause", _UNKNOWN)
     return _table("Leaderboard", runs, columns)
+
+
+def differences_table(
+    found: Sequence[Summary | None], names: Sequence[str], versus: str
+) -> Table | None:
+    """`found` holds each run's result of `differences`."""
+    columns = {
+        "questions": _count("questions"),
+        "tau difference": _bounded("tau_difference"),
+        "speed ratio": _bounded("speed_ratio"),
+        "predicted speed ratio": _bounded("predicted_speed_ratio"),
+        "tau is": _verdict,
+    }
+    named = [(name, each) for name, each in zip(names, found, strict=True) if each]
+    title = f"Paired differences from {versus} (95% intervals over questions)"
+    return _table(title, named, columns) if named else None
+
+
+def _verdict(difference: Summary) -> str:
+    if not (bounds := difference["intervals"]["tau_difference"]):
+        return _UNKNOWN
+    return "higher" if bounds[0] > 0 else "lower" if bounds[1] < 0 else "within noise"
 
 
 def levels_table(summary: Summary) -> Table:
@@ -153,6 +182,8 @@ _SPEED_COLUMNS = {
     "speedup": _bounded("speedup"),
     "Spec-Bench speedup": _plain("spec_bench_speedup", 3),
     "break-even tau": _plain("break_even_tau"),
+    "predicted speedup": _bounded("predicted_speedup"),
+    "predicted break-even tau": _plain("predicted_break_even_tau"),
     "prefill": lambda figures: percent((figures["time_shares"] or {}).get("prefill")),
 }
 
@@ -174,6 +205,15 @@ def _acceptance(summary: Summary) -> Table:
 def _speed(summary: Summary) -> Table:
     columns = {"tokens": _count("new_tokens")} | _SPEED_COLUMNS
     return _table("Speed (prefill included)", _named_groups(summary), columns)
+
+
+def _latency(summary: Summary) -> Table:
+    rows = [
+        [name.upper(), *(number(1000 * seconds, 1) for seconds in percentiles.values())]
+        for name, percentiles in (summary["latency"] or {}).items()
+    ]
+    title = "Time to first token and per output token, in ms"
+    return Table(title, ["", "median", "p95", "p99"], rows)
 
 
 def _drift(summary: Summary) -> Table | None:

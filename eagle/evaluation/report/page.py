@@ -3,22 +3,26 @@
 import base64
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from eagle.errors import require
+from eagle.evaluation.analysis.difference import differences
 from eagle.evaluation.analysis.summary import Summary, stats_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.report import plots
-from eagle.evaluation.report.display import leaderboard, run_names, tables
+from eagle.evaluation.report import grid_plots, plots
+from eagle.evaluation.report.canvas import COLORS
+from eagle.evaluation.report.display import differences_table, leaderboard, run_names, tables
+from eagle.evaluation.report.grid import best_first, figure_of, grid_runs, labelled, swept_options
+from eagle.evaluation.report.html import template
 from eagle.evaluation.report.transcripts import Transcripts
 from eagle.utils.files import atomic
-from eagle.utils.terminal import printable
 from eagle.version import __version__
 
+_BEST_SHOWN = 4
+_HEAT_MAPS = 3  # This many pairs of options get heat maps.
 _SIGNATURE = b'<meta name="generator" content="eagle-tree'
 
 
@@ -28,9 +32,10 @@ def write_report(
     known: Mapping[str, Question],
     output: Path,
     max_answers: int,
-) -> None:
+) -> list[Summary]:
+    """Return the statistics of each file."""
     check_output(output)
-    summaries = stats_of(files, bases, known)
+    summaries = labelled(stats_of(files, bases, known))
     names = run_names(summaries)
     runs = [
         {
@@ -42,23 +47,27 @@ def write_report(
         }
         for name, summary, file in zip(names, summaries, files, strict=True)
     ]
-    environment = Environment(
-        loader=PackageLoader("eagle.evaluation.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"printable": printable, "token": _visible}
-    page = environment.get_template("report.html").render(
+    ranked = best_first(summaries)
+    best = summaries.index(ranked[0])
+    found = differences(files, files[best], known) if len(files) > 1 else [None]
+    order = [summaries.index(each) for each in ranked]
+    # More runs than colours cannot be told apart, so the plots of single runs show the best few.
+    is_crowded = len(summaries) > len(COLORS)
+    page = template("report.html").render(
+        is_crowded=is_crowded,
+        grid_plots=_images(_grid_plots(summaries)),
+        differences=differences_table(
+            [found[n] for n in order], [names[n] for n in order], names[best]
+        ),
         version=__version__,
         bases=list(dict.fromkeys(filter(None, bases))),
         leaderboard=leaderboard(summaries, names),
-        plots=_plots(summaries),
+        plots=_images(_plots(ranked[:_BEST_SHOWN] if is_crowded else summaries)),
         runs=runs,
     )
     with atomic(output) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
+    return summaries
 
 
 def check_output(output: Path) -> None:
@@ -68,15 +77,34 @@ def check_output(output: Path) -> None:
     )
 
 
-def _plots(summaries: Sequence[Summary]) -> list[dict[str, str]]:
-    """Return the plots that have data. They are images, so their text cannot affect the page."""
+def _grid_plots(summaries: Sequence[Summary]) -> list[Any]:
+    runs, options = grid_runs(summaries), swept_options(summaries)
+    metrics = [name for name in ("tau", "speedup") if any(figure_of(run, name) for run in runs)]
+    figures = [grid_plots.pareto(*runs)] if options and "speedup" in metrics else []
+    pairs = combinations(sorted(options, key=lambda name: -len(options[name])), 2)
+    for across, up in islice(pairs, _HEAT_MAPS):
+        figures += [grid_plots.heat_map(*runs, across=across, up=up, metric=m) for m in metrics]
+    return figures + [
+        grid_plots.against(*runs, option=o, metric=m) for o in options for m in metrics
+    ]
+
+
+def _plots(summaries: Sequence[Summary]) -> list[Any]:
+    """Return the plots that have data."""
     makers = plots.accept_lengths, plots.n_alpha, plots.time_split, plots.round_cost
     figures: list[Any] = [make(*summaries) for make in (*makers, plots.draft_endings)]
-    speed = "speedup" if "speedup" in summaries[0] else "tokens_per_second"
+    speed = "speedup" if all("speedup" in each for each in summaries) else "tokens_per_second"
+    if all("predicted_speedup" in each for each in summaries):
+        speed = "predicted_speedup"
     several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)
     for group in ("task" if several_tasks else "category", "turn"):
         if 1 < max(len(summary[f"per_{group}"]) for summary in summaries) <= 24:
             figures += [plots.by_group(*summaries, metric=m, group=group) for m in ("tau", speed)]
+    return [figure for figure in figures if figure.legends]
+
+
+def _images(figures: Sequence[Any]) -> list[dict[str, str]]:
+    """Plots are images, so that their text cannot affect the page."""
     with warnings.catch_warnings():  # The browser draws the text, so missing glyphs do not matter.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         return [
@@ -85,7 +113,6 @@ def _plots(summaries: Sequence[Summary]) -> list[dict[str, str]]:
                 "svg": base64.b64encode(figure._repr_svg_().encode()).decode(),
             }
             for figure in figures
-            if figure.legends
         ]
 
 
@@ -95,7 +122,3 @@ def _is_report(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(1024)
     return not start or _SIGNATURE in start
-
-
-def _visible(token: str) -> str:
-    return printable(token).replace(" ", "·").replace("\n", "↵").replace("\t", "→") or "…"

@@ -1,7 +1,7 @@
 """The plots of the report, which `eagle.evaluation.plots` also offers to notebooks."""
 
 from collections.abc import Mapping, Sequence
-from io import StringIO
+from itertools import accumulate
 from typing import Any
 
 import matplotlib
@@ -13,39 +13,17 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from eagle.errors import require
 from eagle.evaluation.analysis.metrics import shares
 from eagle.evaluation.analysis.summary import Summary
+from eagle.evaluation.report.canvas import COLORS, STYLE, finish, shortened, start
 from eagle.evaluation.report.display import ENDING_NAMES, groups, run_names
 
-# The Okabe-Ito palette.
-_COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777"]
 # These colour the parts of one run.
 _PART_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987"]
-_STYLE: Any = {
-    "text.parse_math": False,  # A name with dollar signs is not mathematics.
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.titlelocation": "left",
-    "axes.titleweight": "bold",
-    "legend.frameon": False,
-}
-_LONGEST_LABEL = 36
 
 
-class _Plot(Figure):
-    """A figure that a notebook can show without pyplot."""
-
-    def _repr_svg_(self) -> str:
-        text = StringIO()
-        with matplotlib.rc_context(_STYLE | {"svg.fonttype": "none", "svg.hashsalt": "eagle"}):
-            self.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-        return text.getvalue()
-
-
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def accept_lengths(*summaries: Summary) -> Figure:
     """Plot the share of rounds that emit 1, 2, ... tokens."""
-    figure, axes = _start("Accept length", "tokens that a round emits", "share of rounds")
+    figure, axes = start("Accept length", "tokens that a round emits", "share of rounds")
     runs, bars = _runs(summaries, "accept_length_counts"), {}
     for place, (name, color, run) in enumerate(runs):
         counts = np.array(run["accept_length_counts"])
@@ -55,13 +33,13 @@ def accept_lengths(*summaries: Summary) -> Figure:
         )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return _finish(figure, bars)
+    return finish(figure, bars)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def n_alpha(*summaries: Summary) -> Figure:
     """Plot each level's acceptance rate. A tree's line is dashed, because any sibling may match."""
-    figure, axes = _start("n-alpha", "n: drafted tokens already accepted", "accepted / offered")
+    figure, axes = start("n-alpha", "n: drafted tokens already accepted", "accepted / offered")
     lines = {}
     for name, color, run in _runs(summaries, "n_alpha"):
         values = np.array(run["n_alpha"], dtype=float)
@@ -74,10 +52,10 @@ def n_alpha(*summaries: Summary) -> Figure:
         axes.fill_between(range(len(values)), low, high, color=color, alpha=0.15, linewidth=0)
     axes.set_ylim(0, 1.02)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _finish(figure, lines)
+    return finish(figure, lines)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> Figure:
     """Plot one metric for each `task`, `category` or `turn`, with its interval."""
     require(
@@ -87,7 +65,7 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
     for *_, run in _runs(summaries, "intervals"):
         known = [key for key in run["intervals"] if key not in ("n_alpha", "per_position_rate")]
         require(metric in known, f"metric must be one of {', '.join(known)}, not {metric!r}")
-    figure, axes = _start(f"{metric.replace('_', ' ').capitalize()} by {group}", "", metric)
+    figure, axes = start(f"{metric.replace('_', ' ').capitalize()} by {group}", "", metric)
     runs, bars = [run for run in _runs(summaries, metric) if run[2][f"per_{group}"]], {}
     parts = [{name: of for kind, name, of in groups(run) if kind == group} for *_, run in runs]
     labels = list(dict.fromkeys(label for part in parts for label in part))
@@ -99,25 +77,25 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
         low, high = _bounds([of["intervals"][metric] for of in part.values()])
         axes.vlines(at, low, high, "black", linewidth=1)
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(labels) > 3 else {}
-    axes.set_xticks(range(len(labels)), list(map(_label, labels)), **slanted)
+    axes.set_xticks(range(len(labels)), list(map(shortened, labels)), **slanted)
     if metric in ("tau", "speedup", "spec_bench_speedup"):
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
-    return _finish(figure, bars)
+    return finish(figure, bars)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def time_split(*summaries: Summary) -> Figure:
     """Plot the shares of the wall time that the prefill and each phase of a round take."""
-    figure, axes = _start("Where the time goes", "share of wall time", "")
+    figure, axes = start("Where the time goes", "share of wall time", "")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     parts = {name: run["time_shares"] for name, _, run in _runs(summaries, "time_shares")}
-    return _finish(figure, _stack(axes, parts, ["draft", "verify", "other", "prefill"]))
+    return finish(figure, _stack(axes, parts, ["draft", "verify", "other", "prefill"]))
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def round_cost(*summaries: Summary) -> Figure:
     """Plot a round's cost in baseline steps against its tokens. The summaries need a baseline."""
-    figure, axes = _start("What a round costs and yields", "plain decoding steps", "")
+    figure, axes = start("What a round costs and yields", "plain decoding steps", "")
     runs = {name: run for name, _, run in _runs(summaries, "diagnosis")}
     parts = {
         name: run["diagnosis"]["round_steps"] or {"not split": run["break_even_tau"]}
@@ -127,45 +105,49 @@ def round_cost(*summaries: Summary) -> Figure:
     if runs:
         taus = [run["tau"] for run in runs.values()]
         (handles["tau"],) = axes.plot(taus, range(len(taus)), "D", color="black", mec="white")
-    return _finish(figure, handles)
+    return finish(figure, handles)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def draft_endings(*summaries: Summary) -> Figure:
     """Plot the reasons why rounds accepted no further token."""
-    figure, axes = _start("Why rounds end", "share of rounds", "")
+    figure, axes = start("Why rounds end", "share of rounds", "")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     parts = {
         name: {ENDING_NAMES[key]: share for key, share in shares(run["draft_endings"]).items()}
         for name, _, run in _runs(summaries, "draft_endings")
     }
-    return _finish(figure, _stack(axes, parts, list(ENDING_NAMES.values())))
+    return finish(figure, _stack(axes, parts, list(ENDING_NAMES.values())))
+
+
+@matplotlib.rc_context(STYLE)
+def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
+    """Draw the rank paths of a static tree, such as the `paths` of `Model.tune`."""
+    nodes = sorted({(), *map(tuple, paths)})
+    inner = {path[:-1] for path in nodes[1:]}
+    # A leaf takes the next row, and any other node shares the row of its first child.
+    rows = dict(
+        zip(nodes, accumulate((path not in inner for path in nodes), initial=0), strict=False)
+    )
+    figure, axes = start(f"A static tree of {len(nodes) - 1} nodes, by rank", "level", "")
+    figure.set_figheight(1.2 + 0.25 * rows[nodes[-1]])
+    for path in nodes:
+        depth, row = len(path), rows[path]
+        if path:
+            corner = [depth - 1, depth - 1, depth], [rows.get(path[:-1], row), row, row]
+            axes.plot(*corner, color=COLORS[-1], linewidth=0.8)
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": COLORS[0]}
+        axes.text(depth, row, str(path[-1]) if path else "root", ha="center", va="center", bbox=box)
+    axes.set(yticks=[], ylim=(rows[nodes[-1]] + 0.7, -0.7))
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
 
 
 def _runs(summaries: Sequence[Summary], key: str) -> list[tuple[str, str, Summary]]:
     """Return the runs that have `key`. Each run keeps its colour in every plot."""
     named = enumerate(zip(run_names(summaries), summaries, strict=True))
-    return [(name, _COLORS[n % len(_COLORS)], run) for n, (name, run) in named if run.get(key)]
-
-
-def _start(title: str, across: str, up: str) -> tuple[Figure, Axes]:
-    figure = _Plot(figsize=(5.4, 3.3), layout="constrained")
-    axes = figure.add_subplot()
-    axes.set(title=title, xlabel=across, ylabel=up)
-    return figure, axes
-
-
-def _finish(figure: Figure, handles: Mapping[str, Any]) -> Figure:
-    if handles:
-        labels = [_label(name, 2 * _LONGEST_LABEL) for name in handles]
-        columns = max(1, min(4, 84 // (max(map(len, labels)) + 6)))
-        figure.set_figheight(3.1 + 0.2 * -(-len(labels) // columns))
-        figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns)
-    else:
-        axes = figure.axes[0]
-        axes.set_axis_off()
-        axes.text(0.5, 0.5, "these files do not record this", ha="center", transform=axes.transAxes)
-    return figure
+    return [(name, COLORS[n % len(COLORS)], run) for n, (name, run) in named if run.get(key)]
 
 
 def _stack(
@@ -177,7 +159,7 @@ def _stack(
             widths = np.array([parts.get(part) or 0.0 for parts in runs.values()])
             bars[part] = axes.barh(range(len(runs)), widths, 0.6, left=left, color=color)
             left = left + widths
-    axes.set_yticks(range(len(runs)), list(map(_label, runs)))
+    axes.set_yticks(range(len(runs)), list(map(shortened, runs)))
     axes.set_ylim(max(len(runs), 2) - 0.4, -0.6)
     return bars
 
@@ -190,8 +172,3 @@ def _beside(count: int, place: int, runs: int) -> tuple[Any, float]:
 
 def _bounds(intervals: Sequence[Sequence[float] | None]) -> Any:
     return np.array([each or (np.nan, np.nan) for each in intervals]).T
-
-
-def _label(text: str, longest: int = _LONGEST_LABEL) -> str:
-    text = "".join(each if each.isprintable() else " " for each in text)
-    return text if len(text) <= longest else "…" + text[1 - longest :]

@@ -94,13 +94,16 @@ class Transcripts:
         if self._room < 0:
             self.trees_left_out += 1
             return None
-        nodes = [
-            Node(
-                text, trace.probabilities[n] if trace.probabilities and n else None, n in trace.path
-            )
-            for n, text in enumerate(trace.texts)
-        ]
-        for node, parent in zip(nodes[1:], trace.parents[1:], strict=True):
-            nodes[parent].children.append(node)
-        nodes[trace.path[-1]].own_token = own
-        return nodes[0]
+        return drawn_tree(trace, own)
+
+
+def drawn_tree(trace: Trace, own: str) -> Node:
+    """Return the root for templates/tree.html. `own` is the target's token after the path."""
+    nodes = [
+        Node(text, trace.probabilities[n] if trace.probabilities and n else None, n in trace.path)
+        for n, text in enumerate(trace.texts)
+    ]
+    for node, parent in zip(nodes[1:], trace.parents[1:], strict=True):
+        nodes[parent].children.append(node)
+    nodes[trace.path[-1]].own_token = own
+    return nodes[0]

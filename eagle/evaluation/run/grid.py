@@ -35,6 +35,17 @@ class SweepOptions(RunOptions):
     """The folder for the answer files and report.html. The default is the file's name."""
     peers: bool = False
     """Also run transformers' assisted generation with each draft model."""
+    # Decode only the baselines, and replay each method on their text. The speedups are then
+    # predicted from a cost model.
+    replay: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not (self.peers and self.replay), "the peers cannot be replayed; drop --peers")
+        require(
+            not self.replay or self.batch_size == 1,
+            "a replayed sweep predicts the speedup of one row; drop --batch-size",
+        )
 
 
 @dataclass(frozen=True)
@@ -47,14 +58,28 @@ class Setting:
     def values(self) -> Cell:
         return asdict(self.draft) | asdict(self.sampling)
 
+    def given(self) -> Cell:
+        """Return the options that have a value, as a sweep's answer files record them."""
+        values = vars(self.draft) | vars(self.sampling)
+        return {
+            name: str(value) if isinstance(value, str) else value
+            for name, value in values.items()
+            if value is not None and value != ()
+        }
+
     def baseline(self) -> "Setting":
         return Setting(DraftOptions(drafter="none"), _without_rule(self.sampling))
 
 
 def read_sweep(path: Path) -> tuple[SweepOptions, list[Cell]]:
     values = read_toml(path)
-    listed = values.pop("grid", None)
-    grids = listed if isinstance(listed, list) else [listed]
+    cells = grid_cells(values.pop("grid", None), path)
+    return replace(make_options(SweepOptions, values, path, "sweep"), file=path), cells
+
+
+def grid_cells(listed: object, path: Path) -> list[Cell]:
+    """Expand one grid, or a list of them, into all their combinations."""
+    grids: list[Any] = listed if isinstance(listed, list) else [listed]
     require(
         grids and all(isinstance(grid, dict) for grid in grids),
         f"{path} needs a [grid] table, or several [[grid]], such as: levels = [2, 4]",
@@ -62,12 +87,11 @@ def read_sweep(path: Path) -> tuple[SweepOptions, list[Cell]]:
     axes = [_axes(as_options(grid, path), path) for grid in grids]
     count = sum(math.prod(map(len, each.values())) for each in axes)
     require(count <= MAX_CELLS, f"{path} has {count} combinations; the limit is {MAX_CELLS}")
-    cells = [
+    return [
         dict(zip(each, values, strict=True))
         for each in axes
         for values in itertools.product(*each.values())
     ]
-    return replace(make_options(SweepOptions, values, path, "sweep"), file=path), cells
 
 
 def settings(options: SweepOptions, cells: list[Cell]) -> Iterator[tuple[Cell, Setting]]:
@@ -91,6 +115,7 @@ def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
         grid.keys() <= known,
         f"{path}: a grid varies draft and sampling options, not {some_of(grid.keys() - known)}",
     )
+    grid = {name: [*v] if isinstance(v, range) else v for name, v in grid.items()}
     empty = [name for name, values in grid.items() if values == []]
     require(not empty, f"{path}: the grid has no value for {some_of(empty)}")
     return {name: values if isinstance(values, list) else [values] for name, values in grid.items()}

@@ -22,6 +22,7 @@ from eagle.utils.appending import prepare_to_append
 Line = dict[str, Any]
 _COUNTS = ("accepted", "offered", "nodes", "passed")
 _TIMES = ("draft_time", "verify_time", "round_time")
+_ONLY_LIVE = {*_TIMES, "wall_time", "prefill_time", "passed"}
 
 
 class _AnotherRun(EagleError):
@@ -35,6 +36,7 @@ class AnswerFile:
     options: dict[str, Any]  # Everything that affects the answers or their timings.
     spell: Callable[[Sequence[int]], list[str]]  # It returns each token's part of the text.
     logs_levels: bool  # The tree's depth varies, so each round's levels are written.
+    is_replayed: bool = False  # Then nothing was timed, and no rejected node was verified.
 
     def answered(self, questions: Sequence[Question]) -> list[str]:
         """Prepare the file for more lines, and return its ids. Refuse a file from another run."""
@@ -91,7 +93,7 @@ class AnswerFile:
         tallies = [Totals.of(generation, levels) for generation in dialogue.generations]
         per_turn = list(map(self._turn, dialogue.generations, tallies))
         whole = pool(tallies)
-        return {
+        choice = {
             "index": dialogue.index,
             "turns": dialogue.texts,
             "new_tokens": [totals.new_tokens for totals in tallies],
@@ -104,10 +106,12 @@ class AnswerFile:
             "failed": dialogue.failed,
             "per_turn": per_turn,
         }
+        return self._measured(choice)
 
     def _turn(self, generation: Generation, totals: Totals) -> dict[str, Any]:
         rounds = generation.rounds
         columns = {name: [round(getattr(r, name), 7) for r in rounds] for name in _COUNTS + _TIMES}
+        columns = self._measured(columns)
         turn = {
             "prompt_tokens": len(generation.request.prompt),
             "reused_tokens": generation.reused_tokens,
@@ -133,7 +137,10 @@ class AnswerFile:
             columns["threshold"] = [round(each.threshold or 0.0, 7) for each in rounds]
         if self.options["trace_trees"]:
             turn["trees"] = [self._tree(each.tree) for each in rounds if each.tree]
-        return turn
+        return self._measured(turn)
+
+    def _measured(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in fields.items() if not (self.is_replayed and k in _ONLY_LIVE)}
 
     def _tree(self, tree: TreeTrace) -> dict[str, Any]:
         # Each token is decoded after its parent, because alone it may lose its leading space.

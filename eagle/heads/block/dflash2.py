@@ -95,7 +95,9 @@ class DFlash2Head(DFlashHead):
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> DFlash2Config:
-        own: Fields = {key: positive_integer(cls.own_keys | fields, key, source) for key in cls.own_keys}
+        own: Fields = {
+            key: positive_integer(cls.own_keys | fields, key, source) for key in cls.own_keys
+        }
         config = DFlash2Config(
             **parse_block(fields, source, from_anchor=False, non_causal=True), **own
         )

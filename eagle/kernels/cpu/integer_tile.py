@@ -30,6 +30,7 @@ from eagle.kernels.cpu.vectors import (
 GROUP = 32
 ACTIVATION_BYTES = GROUP + 8
 ROWS = 6 if REGISTERS == 32 else 4  # Each token needs registers for integer and float sums.
+_BYTES, _SHORTS = ir.VectorType(BYTE, 32), ir.VectorType(SHORT, 16)  # These fill an AVX2 register.
 
 
 def group_bytes(bits: int) -> int:
@@ -70,10 +71,13 @@ def _dots(
     """Emit one group's integer dot products, as two vectors for each token."""
     b = v.builder
     is_signed = (bits, instructions) == (8, "avx2")  # That form removes the addition itself.
-    dots = [
-        [INTS(None) if is_signed else v.repeat(v.load(v.at(token, GROUP + 4), INT))] * 2
+    # A whole group of int4 products fits in 16 bits, so AVX2 widens their sums only once.
+    is_narrow = (bits, instructions, LANES) == (4, "avx2", 8)
+    starts = [
+        INTS(None) if is_signed else v.repeat(v.load(v.at(token, GROUP + 4), INT))
         for token in tokens
     ]
+    dots = [[_SHORTS(None) if is_narrow else start] * 2 for start in starts]
     for quad in range(GROUP // 4):
         for line in coming[quad * len(coming) // 8 : (quad + 1) * len(coming) // 8]:
             v.prefetch(line)  # In one burst, these would stall the arithmetic.
@@ -85,9 +89,15 @@ def _dots(
         for row, token in enumerate(tokens):
             four = v.repeat(v.load(v.at(token, quad, 4), INT))
             dots[row] = [
-                _add_dot(v, instructions, is_signed, total, half, four)
+                b.add(total, _pairs(v, half, four))
+                if is_narrow
+                else _add_dot(v, instructions, is_signed, total, half, four)
                 for total, half in zip(dots[row], halves, strict=True)
             ]
+    if is_narrow:
+        return [
+            [_add_pairs(v, start, x) for x in row] for start, row in zip(starts, dots, strict=True)
+        ]
     return dots
 
 
@@ -111,12 +121,21 @@ def _add_dot(
         return v.pick(low, high, range(16))
     if instructions != "avx2":
         return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, left, right])
-    as_bytes, as_shorts = ir.VectorType(BYTE, 32), ir.VectorType(SHORT, 16)
-    left, right = b.bitcast(left, as_bytes), b.bitcast(right, as_bytes)
     if is_signed:  # Sums of two full-range products would overflow 16 bits, so the signs move.
-        signs = b.xor(left, as_bytes([-128] * 32))
+        signs = b.xor(b.bitcast(left, _BYTES), _BYTES([-128] * 32))
         left, right = (
-            v.call("llvm.x86.avx2.psign.b", as_bytes, [x, signs]) for x in (signs, right)
+            v.call("llvm.x86.avx2.psign.b", _BYTES, [x, signs])
+            for x in (signs, b.bitcast(right, _BYTES))
         )
-    pairs = v.call("llvm.x86.avx2.pmadd.ub.sw", as_shorts, [left, right])
-    return b.add(total, v.call("llvm.x86.avx2.pmadd.wd", total.type, [pairs, as_shorts([1] * 16)]))
+    return _add_pairs(v, total, _pairs(v, left, right))
+
+
+def _pairs(v: Vectors, left: Value, right: Value) -> Value:
+    """Return the 16-bit sums of each two neighbouring products of bytes."""
+    factors = [v.builder.bitcast(each, _BYTES) for each in (left, right)]
+    return v.call("llvm.x86.avx2.pmadd.ub.sw", _SHORTS, factors)
+
+
+def _add_pairs(v: Vectors, total: Value, pairs: Value) -> Value:
+    widened = v.call("llvm.x86.avx2.pmadd.wd", total.type, [pairs, _SHORTS([1] * 16)])
+    return v.builder.add(total, widened)

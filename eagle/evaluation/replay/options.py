@@ -1,0 +1,100 @@
+"""The options of `eagle replay` and `eagle tune`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from tyro.conf import FlagCreatePairsOff, Positional, arg
+
+from eagle.options import (
+    MAX_LEVELS,
+    MAX_NODES,
+    MAX_WIDTH,
+    DraftOptions,
+    QuantizeDrafter,
+    SamplingOptions,
+    TargetOptions,
+    check_range,
+)
+from eagle.registry import PartName
+
+REPLAYED_ROWS = 16
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    """Log the rounds that a method would have had on the text of an answer file.
+
+    The target runs once over each answer, and verifies nothing. The target, the sampling and the
+    stops default to those of the file. The output has no times. Run it again to resume.
+
+    Example:
+      eagle replay baseline.jsonl --answer-file chain.jsonl --tree chain --levels 4
+    """
+
+    answers: Positional[Path]
+    """One of this project's answer files. A plain baseline will do."""
+    answer_file: Path
+    """The file to write."""
+    model_id: str | None = None
+    """The name of the run. The default joins the names of the target and the method."""
+    predict: FlagCreatePairsOff[bool] = False
+    """Also time a few live rounds, so that `eagle stats` can predict the speedup."""
+    batch_size: int = REPLAYED_ROWS
+    """The number of turns that are replayed together. It does not change their rounds."""
+    trace_trees: bool = False
+    """Also log each round's tree, for `eagle report`."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self, "batch_size", 1)
+
+
+@dataclass(frozen=True)
+class DrafterOptions:
+    """What drafts. `eagle eval --help` describes each option."""
+
+    drafter: PartName = "auto"
+    ea_model_path: str | None = None
+    drafter_path: str | None = None
+    head: PartName | None = None
+    taps: tuple[int, ...] = ()
+    greedy_draft: bool = False
+    quantize_drafter: QuantizeDrafter = "auto"
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    """Find the best static tree for a drafter, and write it for --tree-choices.
+
+    The tree is fitted on three quarters of the file's questions. Its tau and its speedup are
+    predicted on the rest.
+
+    Example:
+      eagle tune baseline.jsonl -o tree.json --nodes 25
+    """
+
+    answers: Positional[Path]
+    """One of this project's answer files. A plain baseline will do."""
+    output: Annotated[Path, arg(aliases=["-o"])]
+    """The tree to write. An existing file is overwritten only if it holds a tree."""
+    nodes: int | None = None
+    """The number of drafted nodes. The default is the fastest under this machine's costs."""
+    levels: int = 8
+    """The most levels in the tree."""
+    width: int = 10
+    """The most children of a node."""
+    batch_size: int = REPLAYED_ROWS
+    """The number of turns that are replayed together."""
+    json: FlagCreatePairsOff[bool] = False
+    """Print the report as one JSON object."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DrafterOptions = field(default_factory=DrafterOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self, "nodes", 1, MAX_NODES)
+        check_range(self, "levels", 1, MAX_LEVELS)
+        check_range(self, "width", 1, MAX_WIDTH)
+        check_range(self, "batch_size", 1)

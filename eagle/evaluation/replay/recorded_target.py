@@ -1,0 +1,92 @@
+"""A stand-in for the target that answers from a finished text, and the rule that reads it.
+
+The engine's round runs unchanged. Only the accepted path's features are ever read, and that path
+is the recorded text. So a node at depth d gets the features of the d-th token after the root.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from eagle.acceptance.exact import follow
+from eagle.core.noise import Noise
+from eagle.core.rule import AcceptRule, Verdict
+from eagle.core.sampling import Sampler
+from eagle.core.target import DraftSupport, TargetOutput
+from eagle.core.tensors import to_device
+from eagle.core.tree import Tree
+from eagle.core.tree_mask import TreeMask
+
+
+class Cursor:
+    """The stand-in's cache. It holds each row's turn, and how far that turn has come."""
+
+    def __init__(self, rows: int) -> None:
+        self.turns, self.lengths = list(range(rows)), [0] * rows
+
+    def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
+        self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        self.turns, self.lengths = ([of[row] for row in rows] for of in (self.turns, self.lengths))
+
+    def join(self, other: Any, capacity: int = 0) -> None:
+        raise AssertionError("all the rows of a replay start together")
+
+    def save(self, row: int) -> None:
+        """Save nothing, because a replay has no prefill to shorten."""
+
+    def restore(self, row: int, saved: Any, length: int) -> None:
+        raise AssertionError("nothing was saved")
+
+
+class RecordedTarget:
+    """In place of logits, it returns the id of the recorded next token: [rows, nodes, 1]."""
+
+    supports: DraftSupport = "tree"
+
+    def __init__(
+        self, texts: Sequence[Sequence[int]], features: Sequence[Tensor], vocab_size: int
+    ) -> None:
+        self.device, self.vocab_size = features[0].device, vocab_size
+        self._turns = features
+        self._features = torch.cat(list(features))
+        self._following = to_device([token for text in texts for token in text[1:]], self.device)
+        counts = to_device(list(map(len, features)), self.device)
+        self._ends = counts.cumsum(0)
+        self._starts = self._ends - counts
+
+    def new_cache(self, rows: int, capacity: int) -> Cursor:
+        return Cursor(rows)
+
+    def prefill(
+        self, tokens: Tensor, counts: Sequence[int], cache: Cursor, taps: Sequence[int] = ()
+    ) -> TargetOutput:
+        cache.commit(None, counts)
+        prompts = [turn[:count] for turn, count in zip(self._turns, counts, strict=True)]
+        last = self._after(cache, tokens.new_full((len(counts), 1), -1))
+        return TargetOutput(pad_sequence(prompts, batch_first=True), last.logits)
+
+    def verify(
+        self, tokens: Tensor, mask: TreeMask, cache: Cursor, taps: Sequence[int] = ()
+    ) -> TargetOutput:
+        return self._after(cache, mask.depths)
+
+    def _after(self, cache: Cursor, depths: Tensor) -> TargetOutput:
+        """A node beyond a text's end gets its last token. The answer stops before that matters."""
+        turns = to_device(cache.turns, self.device)[:, None]
+        places = self._starts[turns] + to_device(cache.lengths, self.device)[:, None] + depths
+        places = places.minimum(self._ends[turns] - 1)
+        return TargetOutput(self._features[places], self._following[places][:, :, None])
+
+
+class RecordedRule(AcceptRule):
+    """The exact rule, with the tokens of a `RecordedTarget` in place of drawn ones."""
+
+    lossless = needs_whole_batch = True
+
+    def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
+        return follow(tree, logits[:, :, 0])

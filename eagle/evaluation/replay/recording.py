@@ -1,0 +1,148 @@
+"""Rebuild an answer's requests, and run the target once over its text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from eagle.core.records import Request
+from eagle.errors import require, some_of
+from eagle.evaluation.answers.schema import Answer, Turn
+from eagle.evaluation.questions.reader import Question
+from eagle.evaluation.replay.source import Source
+from eagle.evaluation.run.answering import turn_seed
+from eagle.options import TargetOptions
+from eagle.targets.chat_templates import read_template
+from eagle.targets.models import Models
+from eagle.targets.target import Target
+
+_MOST_TOKENS = 2**15  # A batch ends here, so that its features stay small.
+_NAMES = {"target_fingerprint": "weights", "target_weights": "weights", "target_config": "config"}
+
+
+class Recording(NamedTuple):
+    """One turn, as the engine was asked for it and as it was answered."""
+
+    request: Request
+    turn: Turn
+
+    @property
+    def text(self) -> list[int]:
+        return self.request.prompt + self.turn.token_ids
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One line of the source."""
+
+    question: Question
+    answer: Answer
+    choices: list[list[Recording]]
+
+    @property
+    def turns(self) -> list[Recording]:
+        return [turn for choice in self.choices for turn in choice]
+
+
+def models_for(source: Source, options: TargetOptions) -> Models:
+    """Open the target with the file's chat template, unless the options name one."""
+    given = options.chat_template
+    template = read_template(given) if given else source.options.get("chat_template")
+    target = Target(options.base_model_path, template, backend=options.wanted_backend)
+    return Models(options, target=target)
+
+
+def check_target(source: Source, models: Models) -> None:
+    target = models.target
+    own = {
+        "target_fingerprint": target.fingerprint,
+        **target.identity,
+        "chat_template": target.chat.given_template,
+        "quantize": models.placement.precision,
+    }
+    changed = {
+        _NAMES.get(name, name.replace("_", " "))
+        for name, value in own.items()
+        if source.options.get(name, value) != value
+    }
+    require(
+        not changed,
+        f"{source.path} was answered by another target or template than {target.name}: they "
+        f"differ in {some_of(changed)}; a replay needs the file's own target, "
+        f"{source.options.get('base_model_path')}",
+    )
+
+
+def rebuild(source: Source, models: Models, question: Question, answer: Answer) -> Recorded:
+    script = question.script.with_system(source.options.get("system_prompt"))
+    choices = []
+    for index, choice in enumerate(answer.choices):
+        turns = []
+        for number, turn in enumerate(choice.per_turn or ()):
+            label = f"{source.path}: turn {number + 1} of question {question.question_id}"
+            history = script.history(choice.turns[:number])
+            prompt = turn.prompt_ids or models.target.chat.prompt(history, script.variables)
+            require(
+                turn.prompt_tokens in (None, len(prompt)),
+                f"{label} had a prompt of {turn.prompt_tokens} tokens, but this target's chat "
+                f"template gives {len(prompt)}; give the file's own --chat-template",
+            )
+            seed = turn_seed(source.sampling.seed, question.question_id, index, number)
+            request = Request(prompt, source.sampling_with(turn.sampling or {"seed": seed}))
+            recording = Recording(request, turn)
+            # Every token but the last was once the end of a prompt that had to fit.
+            whole = replace(request, prompt=recording.text[:-1])
+            models.stops.check(whole, models.target.shape.vocab_size, label)
+            require(
+                len(turn.token_ids) <= request.sampling.max_new_tokens
+                and turn.token_ids[-1] < models.target.shape.vocab_size,
+                f"{label} is longer than its limit, or ends outside the vocabulary",
+            )
+            turns.append(recording)
+        choices.append(turns)
+    return Recorded(question, answer, choices)
+
+
+def in_batches(lines: Iterable[Recorded], rows: int) -> Iterator[list[Recorded]]:
+    batch: list[Recorded] = []
+    for line in lines:
+        batch.append(line)
+        turns = [turn for each in batch for turn in each.turns]
+        if len(turns) >= rows or sum(len(turn.text) for turn in turns) >= _MOST_TOKENS:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+class Features:
+    """The target's features of some turns, for every tap that any of the methods reads."""
+
+    @torch.inference_mode()
+    def __init__(self, models: Models, turns: Sequence[Recording], taps: Iterable[int]) -> None:
+        decoder, self.turns, self._taps = models.decoder, turns, sorted(set(taps))
+        self._rows = []
+        for turn in turns:
+            tokens = torch.tensor([turn.text[:-1]], device=decoder.device)
+            count = tokens.shape[1]
+            with models.lock:
+                output = decoder.prefill(tokens, [count], decoder.new_cache(1, count), self._taps)
+            self._rows.append(output.features[0])
+
+    def typical_requests(self, count: int) -> list[Request]:
+        """Return `count` requests whose prompts are near the median length. Some may repeat."""
+        requests = [turn.request for turn in self.turns]
+        middle = median(len(request.prompt) for request in requests)
+        requests.sort(key=lambda request: abs(len(request.prompt) - middle))
+        return list(islice(cycle(requests), count))
+
+    def at(self, taps: Sequence[int]) -> list[Tensor]:
+        """Return each turn's features [tokens - 1, width], as a pass with `taps` gives them."""
+        if list(taps) == self._taps:
+            return self._rows
+        parts = [*map(self._taps.index, taps), len(self._taps)]
+        return [row.unflatten(1, (parts[-1] + 1, -1))[:, parts].flatten(1) for row in self._rows]

@@ -1,0 +1,118 @@
+"""Replay an answer file with one method or with many, and write an answer file for each."""
+
+import logging
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from eagle.builder.method import Method
+from eagle.errors import require
+from eagle.evaluation.analysis.summary import Summary, stats
+from eagle.evaluation.answers.schema import Replay, RoundCosts
+from eagle.evaluation.questions.dialogue import Dialogue
+from eagle.evaluation.replay.costs import measure_costs
+from eagle.evaluation.replay.options import ReplayOptions
+from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
+from eagle.evaluation.replay.rounds import check_method, check_rule, replay_turns, taps_of
+from eagle.evaluation.replay.source import Source
+from eagle.evaluation.run.environment import environment
+from eagle.evaluation.run.runner import Run
+from eagle.evaluation.run.writer import AnswerFile, Line
+from eagle.targets.models import Models
+from eagle.utils.appending import append_records
+from eagle.utils.files import exclusive
+from eagle.utils.terminal import progress_bar
+
+_PROBES = 2  # The prompts on which each method's costs are measured.
+
+
+@dataclass(frozen=True)
+class ReplayedRun(Run):
+    predicts: bool = False
+
+    def __post_init__(self) -> None:
+        check_method(self.method)
+
+    @cached_property
+    def file(self) -> AnswerFile:
+        return replace(super().file, is_replayed=True)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"replayed": True, "predicted": self.predicts}
+
+
+def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summary:
+    """Run `eagle replay`, and return the statistics of the file that it wrote."""
+    path = options.answer_file
+    require(not path.is_dir(), f"--answer-file {path} is a folder")
+    source.check_sampling(options.sampling)
+    check_rule(options.sampling)
+    check_target(source, models)
+    method = Method(models, options.draft, options.sampling)
+    run = ReplayedRun(
+        *(method, path, options.model_id or method.name),
+        num_choices=source.options.get("num_choices", 1),
+        system_prompt=source.options.get("system_prompt"),
+        trace_trees=options.trace_trees,
+        labels={"bench_name": source.bench_name, "published": None},
+        predicts=options.predict,
+    )
+    replay([run], source, options.batch_size)
+    return stats(path)
+
+
+def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
+    """The target reads each batch of answers once, and then every method replays that batch."""
+    models = runs[0].method.models
+    if source.truncation:
+        logging.getLogger(__name__).warning("%s", source.truncation)
+    ids = {str(question.question_id) for question in source.questions}
+    with ExitStack() as stack:
+        missing = []
+        for run in runs:
+            stack.enter_context(exclusive(run.path))
+            missing.append(ids - set(run.file.answered(source.questions)))
+        needed = set[str]().union(*missing)
+        if not needed:
+            return
+        taps = [tap for run in runs for tap in taps_of(run.method)]
+        about = environment(models) | {"launch_id": uuid.uuid4().hex, "planned": len(ids)}
+        costs: dict[int, RoundCosts] = {}
+        bar = stack.enter_context(progress_bar("replaying", sum(map(len, missing)), "answer"))
+        lines = (rebuild(source, models, q, a) for q, a in source if str(q.question_id) in needed)
+        for batch in in_batches(lines, rows):
+            features = Features(models, [turn for line in batch for turn in line.turns], taps)
+            for number, (run, lacking) in enumerate(zip(runs, missing, strict=True)):
+                if lacking.isdisjoint(str(line.question.question_id) for line in batch):
+                    continue
+                if run.predicts and number not in costs and features.turns:
+                    costs[number] = measure_costs(run.method, features.typical_requests(_PROBES))
+                record = Replay(source=str(source.path), costs=costs.get(number))
+                made = _lines(run, batch, features, record, about)
+                new = [line for line in made if str(line["question_id"]) in lacking]
+                append_records(run.path, new)
+                bar.update(len(new))
+
+
+def _lines(
+    run: Run, batch: Sequence[Recorded], features: Features, record: Replay, about: dict[str, Any]
+) -> list[Line]:
+    replayed = replay_turns(run.method, features, traces=run.trace_trees)
+    record.approximate = replayed.approximate
+    about = run.labels | about | {"replay": record.model_dump()}
+    generations, lines = iter(replayed.generations), []
+    for line in batch:
+        choices = []
+        for index, choice in enumerate(line.answer.choices):
+            own = list(islice(generations, len(choice.turns)))
+            dialogue = Dialogue(line.question, index, None, choice.turns, own, choice.failed)
+            written = run.file.choice(dialogue)
+            for turn, stored in zip(written["per_turn"], choice.per_turn or (), strict=True):
+                turn |= stored.model_dump(include={"prompt_ids", "sampling"}, exclude_none=True)
+            choices.append(written)
+        lines.append(run.file.line(line.question, choices, about))
+    return lines

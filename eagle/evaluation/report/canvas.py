@@ -1,0 +1,58 @@
+"""The style and the frame that all the plots share."""
+
+from collections.abc import Mapping
+from io import StringIO
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# The Okabe-Ito palette.
+COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777"]
+STYLE: Any = {
+    "text.parse_math": False,  # A name with dollar signs is not mathematics.
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "legend.frameon": False,
+}
+_LONGEST_LABEL = 36
+
+
+class _Plot(Figure):
+    """A figure that a notebook can show without pyplot."""
+
+    def _repr_svg_(self) -> str:
+        text = StringIO()
+        with matplotlib.rc_context(STYLE | {"svg.fonttype": "none", "svg.hashsalt": "eagle"}):
+            self.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+        return text.getvalue()
+
+
+def start(title: str, across: str, up: str) -> tuple[Figure, Axes]:
+    figure = _Plot(figsize=(5.4, 3.3), layout="constrained")
+    axes = figure.add_subplot()
+    axes.set(title=title, xlabel=across, ylabel=up)
+    return figure, axes
+
+
+def finish(figure: Figure, handles: Mapping[str, Any]) -> Figure:
+    if handles:
+        labels = [shortened(name, 2 * _LONGEST_LABEL) for name in handles]
+        columns = max(1, min(4, 84 // (max(map(len, labels)) + 6)))
+        figure.set_figheight(3.1 + 0.2 * -(-len(labels) // columns))
+        figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns)
+    else:
+        axes = figure.axes[0]
+        axes.set_axis_off()
+        axes.text(0.5, 0.5, "these files do not record this", ha="center", transform=axes.transAxes)
+    return figure
+
+
+def shortened(text: str, longest: int = _LONGEST_LABEL) -> str:
+    text = "".join(each if each.isprintable() else " " for each in text)
+    return text if len(text) <= longest else "…" + text[1 - longest :]
