@@ -29,7 +29,6 @@ from eagle.kernels.cpu.vectors import (
 
 GROUP = 32
 ACTIVATION_BYTES = GROUP + 8
-ROWS = 6 if REGISTERS == 32 else 4  # Each token needs registers for integer and float sums.
 _BYTES, _SHORTS = ir.VectorType(BYTE, 32), ir.VectorType(SHORT, 16)  # These fill an AVX2 register.
 
 
@@ -38,10 +37,12 @@ def group_bytes(bits: int) -> int:
 
 
 def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
+    most = 6 if REGISTERS == 32 or bits == 4 else 4  # Each token needs registers for its sums.
+
     def emit(v: Vectors, *integers: Value) -> None:
         rows, steps, inputs, stride, weights, sums, ahead, pace = integers
         b, lines = v.builder, group_bytes(bits) // 64
-        for totals in v.tile_of_sums(rows, ROWS, sums):
+        for totals in v.tile_of_sums(rows, most, sums):
             gap = b.sdiv(pace, pace.type(lines))
             for step in v.loop(steps):
                 group, first = v.at(weights, step, group_bytes(bits)), v.at(ahead, step, pace)
@@ -57,7 +58,7 @@ def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
                     for total, dot, scale in zip(held, halves, scales, strict=True):
                         v.add_product(total, b.sitofp(dot, FLOATS), b.fmul(scale, own))
 
-    return Tile(emit, ROWS, ACTIVATION_BYTES, group_bytes(bits))
+    return Tile(emit, most, ACTIVATION_BYTES, group_bytes(bits))
 
 
 def _dots(
@@ -94,6 +95,8 @@ def _dots(
                 else _add_dot(v, instructions, is_signed, total, half, four)
                 for total, half in zip(dots[row], halves, strict=True)
             ]
+            if (instructions, LANES) == ("avx2", 8):  # Reordered sums would need more registers.
+                dots[row] = list(map(v.pinned, dots[row]))
     if is_narrow:
         return [
             [_add_pairs(v, start, x) for x in row] for start, row in zip(starts, dots, strict=True)

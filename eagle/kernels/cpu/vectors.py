@@ -23,8 +23,8 @@ _INTO_L2 = INT(2)
 
 
 def prefetches(tokens: int) -> bool:
-    """With no arithmetic in the way, an AMD CPU streams weights a third faster by itself."""
-    return tokens > 1 or "sse4a" not in FEATURES
+    """With no arithmetic in the way, Zen 4 streams weights faster by itself. Zen 3 does not."""
+    return tokens > 1 or not {"sse4a", "avx512f"} <= FEATURES
 
 
 def constant(number: float) -> Value:
@@ -123,6 +123,11 @@ class Vectors:
 
     def prefetch(self, place: Value) -> None:
         self.call("llvm.prefetch.p0", ir.VoidType(), [place, INT(0), _INTO_L2, INT(1)])
+
+    def pinned(self, value: Value) -> Value:
+        """Return an x86 vector as it is. LLVM cannot move arithmetic across this point."""
+        kind = ir.FunctionType(value.type, [value.type])
+        return self.builder.asm(kind, "", "=x,0", [value], side_effect=True)
 
     def call(self, name: str, result: Any, arguments: Sequence[Value]) -> Value:
         kind = ir.FunctionType(result, [each.type for each in arguments])
