@@ -31,7 +31,7 @@ from eagle.evaluation.run.options import EvalOptions
 from eagle.evaluation.tuning.tune import tune_with
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.targets.models import Models
-from eagle.targets.text import answer_text
+from eagle.targets.text import TextStream, answer_text
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
 
@@ -114,14 +114,8 @@ class Model:
         method, chat = self._method(settings), self._models.target.chat
         request = self._request(method, prompt, settings.system_prompt, "the prompt")
 
-        def pieces() -> Iterator[str]:
-            shown = 0
-            for (generation,) in _new_engine(method, settings).stream([request]):
-                if piece := answer_text(chat, generation)[shown:]:
-                    shown += len(piece)
-                    yield piece
-
-        return pieces()
+        text, steps = TextStream(chat), _new_engine(method, settings).stream([request])
+        return (piece for (generation,) in steps if (piece := text.new_text(generation)))
 
     def evaluate(self, **options: Any) -> Summary:
         """Run `eagle eval`, and return the `eagle.evaluation.stats` of its answer file."""

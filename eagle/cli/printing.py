@@ -4,16 +4,21 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 
+from eagle.core.records import Generation
+from eagle.evaluation.analysis.metrics import Totals
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import marked, tables
+from eagle.evaluation.report.display import marked, number, tables
 from eagle.utils.terminal import printable
+
+if TYPE_CHECKING:
+    from eagle.builder.method import Method
 
 _GAP = 2  # The spaces between two columns.
 
@@ -50,6 +55,15 @@ def print_paragraph(text: str) -> None:
         width = min(100, shutil.get_terminal_size().columns)
         text = textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False)
     print(text)
+
+
+def answer_figures(generation: Generation, method: "Method") -> str:
+    totals = Totals.of(generation, levels=0)
+    return (
+        f"{totals.new_tokens} tokens, {number(totals.tokens_per_second, 1)} tokens/s, "
+        f"tau {number(totals.tau)}, stopped at {generation.stop_reason}"
+        + (f"; lossy (--accept {method.sampling.accept})" if method.is_lossy else "")
+    )
 
 
 def print_remarks(summary: Summary) -> None:

@@ -31,6 +31,8 @@ class Request:
     prefix: PrefixCache | None = field(default=None, compare=False, repr=False)
     update_prefix: bool = False  # Overwrite `prefix` with this prompt and its answer.
     stop_when: Callable[["Generation"], bool] | None = None  # It is called after every token.
+    ignore_eos: bool = False  # The model's own EOS tokens do not end the answer.
+    trace: bool = False  # Record each round's tree, even if the engine does not.
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ def log_round(
         path, count = result.accepted[row], result.counts[row]
         accepted, stopped = min(path.accepted, count), answer.stop_reason is not None
         ending = _ending(path, count, stopped, speculation.can_draft)
+        is_traced = traces or answer.request.trace
         record = Round(
             accept_length=count,
             accepted=accepted,
@@ -34,7 +35,7 @@ def log_round(
             round_time=sum(seconds.values()) / rows,
             passed=path.passed,
             ended_by=ending if speculation.drafters else None,
-            tree=_trace(result.tree, row, result.path[row, : accepted + 1]) if traces else None,
+            tree=_trace(result.tree, row, result.path[row, : accepted + 1]) if is_traced else None,
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
             sources=proposer.sources(row, path.tokens[:accepted]),

@@ -45,14 +45,20 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
         """Return the ids that prompt the assistant's next answer."""
-        text = self.template.prompt(messages, variables)
+        return self.encode(self._fitting(self.template.prompt(messages, variables)))
+
+    def raw_prompt(self, text: str) -> list[int]:
+        """Return the ids of a text to continue, with any start token that the tokenizer adds."""
+        return self.encode(self._fitting(text), add_special=True)
+
+    def _fitting(self, text: str) -> str:
         # Tokenizing a huge text takes gigabytes, so one that cannot fit is refused by its length.
         require(
             len(self.clipped(text, self._context_length)) == len(text),
             f"the prompt has {len(text):,} characters, which cannot fit in a context of "
             f"{self._context_length} tokens; shorten it",
         )
-        return self.encode(text)
+        return text
 
     def clipped(self, text: str, tokens: int) -> str:
         """Cut a very long text at a point that lies beyond its first `tokens` tokens."""
@@ -84,9 +90,9 @@ class Chat:
             )
         )
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         require(is_unicode(text), "the text is not valid Unicode; give it as UTF-8")
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
         """Return the ids of a text, and the place in the text at which each token starts."""

@@ -81,9 +81,8 @@ class Transcripts:
         rounds, log = [], turn.rounds
         for n, texts in enumerate(round_texts(turn)):
             accepted = log.accepted[n]
-            summary = f"Round {n + 1}: {accepted} of {log.nodes[n]} nodes accepted"
-            if log.ended_by:
-                summary += f"; the next token was {ENDING_NAMES[log.ended_by[n]]}"
+            ending = log.ended_by[n] if log.ended_by else None
+            summary = round_summary(n + 1, accepted, log.nodes[n], ending)
             own = "".join(texts[accepted:])
             tree = self._tree(turn.trees[n], own) if turn.trees else None
             rounds.append(ShownRound(texts[:accepted], own, summary, tree))
@@ -95,6 +94,11 @@ class Transcripts:
             self.trees_left_out += 1
             return None
         return drawn_tree(trace, own)
+
+
+def round_summary(number: int, accepted: int, nodes: int, ending: str | None) -> str:
+    summary = f"Round {number}: {accepted} of {nodes} nodes accepted"
+    return f"{summary}; the next token was {ENDING_NAMES[ending]}" if ending else summary
 
 
 def drawn_tree(trace: Trace, own: str) -> Node:

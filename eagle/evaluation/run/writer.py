@@ -46,6 +46,12 @@ class AnswerFile:
             prepare_to_append(self.path, torn=reader.torn is not None)
         return asked
 
+    def prepare(self) -> None:
+        """Do what `answered` does, for questions that are not known yet."""
+        reader = AnswerReader(self.path)
+        self._asked(reader, [])
+        prepare_to_append(self.path, torn=reader.torn is not None)
+
     def is_taken(self, questions: Sequence[Question]) -> bool:
         """Say whether the file holds another run."""
         try:
@@ -136,22 +142,23 @@ class AnswerFile:
         if any(each.threshold is not None for each in rounds):
             columns["threshold"] = [round(each.threshold or 0.0, 7) for each in rounds]
         if self.options["trace_trees"]:
-            turn["trees"] = [self._tree(each.tree) for each in rounds if each.tree]
+            turn["trees"] = [spelled_tree(each.tree, self.spell) for each in rounds if each.tree]
         return self._measured(turn)
 
     def _measured(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in fields.items() if not (self.is_replayed and k in _ONLY_LIVE)}
 
-    def _tree(self, tree: TreeTrace) -> dict[str, Any]:
-        # Each token is decoded after its parent, because alone it may lose its leading space.
-        pairs = zip((tree.tokens[parent] for parent in tree.parents), tree.tokens, strict=True)
-        return {
-            "tokens": tree.tokens,
-            "texts": [self.spell(pair)[1] for pair in pairs],
-            "parents": tree.parents,
-            "probabilities": tree.probabilities and [round(p, 4) for p in tree.probabilities],
-            "path": tree.path,
-        }
+
+def spelled_tree(tree: TreeTrace, spell: Callable[[Sequence[int]], list[str]]) -> dict[str, Any]:
+    # Each token is decoded after its parent, because alone it may lose its leading space.
+    pairs = zip((tree.tokens[parent] for parent in tree.parents), tree.tokens, strict=True)
+    return {
+        "tokens": tree.tokens,
+        "texts": [spell(pair)[1] for pair in pairs],
+        "parents": tree.parents,
+        "probabilities": tree.probabilities and [round(p, 4) for p in tree.probabilities],
+        "path": tree.path,
+    }
 
 
 def _finite(value: float | None) -> float | None:

@@ -1,0 +1,95 @@
+"""The `eagle chat` command."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from eagle.cli.printing import answer_figures
+from eagle.cli.running import parse
+from eagle.conversations.script import Message
+from eagle.core.records import Generation, PrefixCache, Request
+from eagle.errors import EagleError
+from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle.utils.terminal import printable
+
+if TYPE_CHECKING:
+    from eagle.builder.method import Method
+
+_STYLES = {"target": "yellow", "lookup": "cyan"}  # Any other drafter is green, as on the page.
+_HELP = "/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """Hold a conversation. Each token is coloured by who earned it, and tau follows each answer.
+
+    Example:
+      eagle chat --temperature 0.7
+    """
+
+    system_prompt: str | None = None
+    """A system message for the conversation."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self.sampling, "max_new_tokens", 1)
+
+
+def command(arguments: Sequence[str], program: str) -> None:
+    options = parse(ChatOptions, arguments, program)
+    from eagle.builder.method import Method
+    from eagle.targets.models import Models
+    from eagle.targets.text import answer_text
+
+    method = Method(Models(options.target), options.draft, options.sampling)
+    chat, console = method.models.target.chat, Console(markup=False, highlight=False, emoji=False)
+    method.warm_up(chat.prompt([{"role": "user", "content": "Hello"}]))
+    if sys.stdin.isatty():
+        for source in [*(loader.name for loader in method.loaders), "target"]:
+            console.print(source, style=_STYLES.get(source, "green"), end="  ")
+        console.print(_HELP)
+    system = [{"role": "system", "content": options.system_prompt}] * bool(options.system_prompt)
+    history: list[Message] = list(system)
+    prefix = PrefixCache()
+    for line in _lines():
+        if line == "/clear":
+            history = list(system)
+            continue
+        asking = [*history, {"role": "user", "content": line}]
+        try:
+            request = method.request(chat.prompt(asking), "the conversation")
+        except EagleError as error:
+            print(printable(f"{error}, or type /clear"), file=sys.stderr)
+            continue
+        if answer := _answer(method, replace(request, prefix=prefix, update_prefix=True), console):
+            history = [*asking, {"role": "assistant", "content": answer_text(chat, answer).strip()}]
+            print(answer_figures(answer, method), file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    with suppress(ImportError):  # Importing it lets `input` edit lines. Windows does not have it.
+        import readline  # noqa: F401
+    with suppress(EOFError):
+        while (line := input("\n> " if sys.stdin.isatty() else "").strip()) != "/exit":
+            if line:
+                yield line
+
+
+def _answer(method: "Method", request: Request, console: Console) -> Generation | None:
+    from eagle.targets.text import TextStream
+
+    stream, answer = TextStream(method.models.target.chat, method.drafter), None
+    with suppress(KeyboardInterrupt), closing(method.new_engine().stream([request])) as steps:
+        for (answer,) in steps:
+            for shown in stream.new_rounds(answer):
+                for text, source in shown.pieces:
+                    style = _STYLES.get(source, "green")
+                    console.print(printable(text), style=style, end="", soft_wrap=True)
+    console.print()
+    return answer

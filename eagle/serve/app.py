@@ -1,0 +1,122 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from eagle.errors import EagleError
+from eagle.serve.bodies import Body, ChatBody, CompletionBody
+from eagle.serve.errors import ApiError
+from eagle.serve.guard import Guard
+from eagle.serve.jobs import Delta, Job
+from eagle.serve.options import MAX_BODY_BYTES
+from eagle.serve.replies import ChatReply, Reply
+from eagle.serve.service import Service
+
+_PAGE = files("eagle.serve") / "page"
+_STATIC = {
+    "/": (_PAGE / "index.html", "text/html"),
+    "/page.css": (_PAGE / "page.css", "text/css"),
+    "/page.js": (_PAGE / "page.js", "text/javascript"),
+    "/api.js": (_PAGE / "api.js", "text/javascript"),
+    "/answer.js": (_PAGE / "answer.js", "text/javascript"),
+    "/tree.css": (files("eagle.evaluation.report") / "templates" / "tree.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+
+def make_app(service: Service, key: str | None) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(Guard, key=key, host=service.options.host, public={"/health", *_STATIC})
+    for kind in (ApiError, EagleError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _as_response)
+    watchers: set[asyncio.Task[None]] = set()  # The event loop alone would not keep them alive.
+
+    async def answer(request: Request, kind: type[Body], reply_kind: type[Reply]) -> Response:
+        arrived_at, queue = time.perf_counter(), asyncio.Queue[Delta | None]()
+        body = kind.parse(await _read(request))
+        send = partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+        job = await run_in_threadpool(service.new_job, body, send, arrived_at)
+        service.worker.submit(job)
+        watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, service, job)))
+        watcher.add_done_callback(watchers.discard)
+        reply = reply_kind(job, service.name, service.chat)
+        if not body.stream:
+            return JSONResponse(await reply.whole(_until_none(queue)))
+        usage = bool(body.stream_options and body.stream_options.include_usage)
+        events = reply.events(_until_none(queue), usage)
+        return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return await answer(request, CompletionBody, Reply)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await answer(request, ChatBody, ChatReply)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [service.description()]}
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        if service.worker.is_stopping:
+            raise ApiError(503, "the server is shutting down")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def static(request: Request) -> Response:
+        file, media_type = _STATIC[request.url.path]
+        return Response(file.read_bytes(), 200, _PAGE_HEADERS, media_type)
+
+    for path in _STATIC:
+        app.get(path)(static)
+    return app
+
+
+async def _read(request: Request) -> bytes:
+    data = bytearray()
+    async for part in request.stream():
+        data += part
+        if len(data) > MAX_BODY_BYTES:
+            raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES // 1024**2} MiB")
+    return bytes(data)
+
+
+async def _cancel_on_disconnect(request: Request, service: Service, job: Job) -> None:
+    """The server also reports a disconnect once the reply has been sent."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    service.worker.cancel(job)
+
+
+async def _until_none(queue: asyncio.Queue[Delta | None]) -> AsyncIterator[Delta]:
+    while (delta := await queue.get()) is not None:
+        yield delta
+
+
+async def _as_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+    elif isinstance(error, EagleError | ClientDisconnect):
+        error = ApiError(400, str(error))
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "the server failed; its log has the cause")
+    return error.response

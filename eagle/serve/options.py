@@ -1,0 +1,55 @@
+"""The options of `eagle serve`, and its limits."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from eagle.errors import require
+from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+
+MAX_BODY_BYTES = 2 * 1024**2
+MAX_CHOICES = 16  # The answers that one request may ask for.
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+KEY_VARIABLE = "EAGLE_API_KEY"
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    """Serve OpenAI's completions and chat completions, metrics, and a page that shows each round.
+
+    The sampling options are the defaults for requests that give none.
+
+    Example:
+      eagle serve --port 8000 --answer-file traffic.jsonl
+    """
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Only this machine can reach the default."""
+    port: int = 8000
+    """The port to listen on. 0 takes a free one."""
+    api_key: str | None = None
+    """Clients must send this as a bearer token. The default is the variable EAGLE_API_KEY."""
+    answer_file: Path | None = None
+    """Append each request with all its rounds, for `eagle stats` and `eagle report`."""
+    model_id: str | None = None
+    """The name of the model in replies and in the answer file. The default is the target's."""
+    batch_size: int = 16
+    """The most answers that are decoded together."""
+    max_queue: int = 256
+    """The most answers that wait for a row. A request beyond that gets status 429."""
+    max_prompt_tokens: int | None = None
+    """The most tokens in a prompt. The default is what the context allows."""
+    prefill_chunk: int = 256
+    """The most prompt tokens that are read between two rounds of the running answers."""
+    trace_trees: bool = False
+    """Also log each round's tree in the answer file."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self, "port", 0, 65535)
+        check_range(self, "batch_size max_prompt_tokens prefill_chunk", 1)
+        check_range(self, "max_queue", 0)
+        check_range(self.sampling, "max_new_tokens", 1)
+        require(self.api_key != "", "--api-key is empty")

@@ -1,0 +1,99 @@
+"""The loaded method behind the routes. It turns a request's body into a job."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import count, product
+from typing import Any
+
+from eagle.builder.method import Method, build_rule
+from eagle.core.noise import derive_seed
+from eagle.core.records import Request
+from eagle.core.sampling import Sampler
+from eagle.engine.stops import Stops
+from eagle.errors import require
+from eagle.serve.bodies import Body
+from eagle.serve.jobs import Choice, Delta, Job
+from eagle.serve.metrics import Metrics
+from eagle.serve.options import ServeOptions
+from eagle.serve.request_log import RequestLog
+from eagle.serve.worker import Worker
+from eagle.targets.models import Models
+from eagle.targets.text import TextStream
+from eagle.utils.files import exclusive
+
+
+class Service:
+    def __init__(self, models: Models, options: ServeOptions, resources: ExitStack) -> None:
+        """`resources` holds the lock of the answer file."""
+        self.options, self.chat, sampling = options, models.target.chat, options.sampling
+        self.name = options.model_id or models.target.name
+        # Any request may sample, so the tree must suit the rule when it samples.
+        if not build_rule(sampling).is_exact(Sampler(temperature=1)):
+            sampling = replace(sampling, temperature=sampling.temperature or 1)
+        self.method = method = Method(models, options.draft, sampling)
+        self.metrics = Metrics(self.name, method.policy.shape.levels if method.policy else 0)
+        recorders = [self.metrics.record]
+        if path := options.answer_file:
+            resources.enter_context(exclusive(path))
+            recorders.append(RequestLog(path, method, self.name, options).record)
+        self.worker = Worker(method.new_engine(traces=options.trace_trees), options, recorders)
+        self.metrics.watch("running", lambda: len(self.worker.scheduler.running))
+        self.metrics.watch("waiting", lambda: len(self.worker.scheduler.waiting))
+        self._unseeded = count()
+
+    def warm_up(self) -> None:
+        """Compile the kernels, and measure each size of batch, so that no client waits for that."""
+        method, vocab = self.method, self.method.models.target.shape.vocab_size
+        prompt = [token % vocab for token in range(self._context // 2)][:80]
+        method.warm_up(prompt)
+        if method.policy and method.policy.follows_timings:
+            logging.getLogger(__name__).info("measuring the cost of each size of batch")
+            short = replace(self.options.sampling, max_new_tokens=3, stop=(), stop_token_ids=())
+            engine = method.new_engine(stops=Stops(self._context))
+            for power in range(1, (self.options.batch_size - 1).bit_length() + 1):
+                rows = min(2**power, self.options.batch_size)
+                engine.generate([Request(prompt[:16], short)] * rows)
+
+    def new_job(self, body: Body, send: Callable[[Delta | None], object], arrived_at: float) -> Job:
+        """Raise an `EagleError` if the request cannot be answered."""
+        prompts, most = body.prompts(self.chat), self.options.max_prompt_tokens
+        longest = max(map(len, prompts))
+        require(longest <= (most or longest), f"the prompt has {longest} tokens; the limit is {most}")
+        seed = body.seed
+        if seed is None:  # Each such request samples anew.
+            seed = derive_seed(self.options.sampling.seed, "request", next(self._unseeded))
+        sampling = {"temperature": self.options.sampling.temperature} | body.sampling()
+        requests = []
+        for prompt, n in product(prompts, range(body.n or 1)):
+            request = self.method.request(prompt, seed=derive_seed(seed, n) if n else seed, **sampling)
+            requests.append(replace(request, ignore_eos=bool(body.ignore_eos), trace=body.trace))
+        if self.method.speculation:
+            self.method.speculation.check(Sampler.of(requests[0].sampling))
+        job = Job(body.asked(self.chat), body.speculate, sum(map(len, prompts)), send, arrived_at)
+        job.choices = [
+            Choice(job, index, request, TextStream(self.chat, self.method.drafter))
+            for index, request in enumerate(requests)
+        ]
+        return job
+
+    def description(self) -> dict[str, Any]:
+        """Return the model's entry in /v1/models. The page reads the fields after OpenAI's."""
+        method, sampling = self.method, self.options.sampling
+        entry = {"id": self.name, "object": "model", "created": 0, "owned_by": "eagle-tree"}
+        return entry | {
+            "max_model_len": self._context,
+            "drafter": method.drafter,
+            "tree": method.policy and str(method.policy),
+            "lossy": method.is_lossy,
+            "defaults": {
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "max_tokens": sampling.max_new_tokens,
+            },
+        }
+
+    @property
+    def _context(self) -> int:
+        return self.method.models.stops.context_for(self.options.sampling)

@@ -1,0 +1,72 @@
+"""The decoding thread, and the queue through which the handlers reach it."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from eagle.engine.engine import Engine
+from eagle.serve.errors import ApiError
+from eagle.serve.jobs import Job
+from eagle.serve.options import ServeOptions
+from eagle.serve.scheduler import Scheduler
+
+
+class Worker:
+    """`run` decodes until `close`. The other methods may be called from any thread."""
+
+    def __init__(
+        self, engine: Engine, options: ServeOptions, recorders: Sequence[Callable[[Job], None]]
+    ) -> None:
+        self.scheduler = Scheduler(engine, options.batch_size, options.prefill_chunk, self._ended)
+        self._recorders, self._room = recorders, options.batch_size + options.max_queue
+        self._inbox = SimpleQueue[Callable[[], object] | None]()
+        self._jobs: set[Job] = set()
+        self._lock = threading.Lock()  # It guards the jobs.
+        self.is_stopping = False
+
+    def submit(self, job: Job) -> None:
+        with self._lock:
+            if self.is_stopping:
+                raise ApiError(503, "the server is shutting down")
+            if len(job.choices) > self._room:
+                raise ApiError(400, f"this server holds {self._room} answers at most", "n")
+            if sum(len(each.choices) for each in (job, *self._jobs)) > self._room:
+                raise ApiError(429, f"the queue is full, at {self._room} answers; try again soon")
+            self._jobs.add(job)
+            self._inbox.put(partial(self.scheduler.add, job))
+
+    def cancel(self, job: Job) -> None:
+        """It does nothing if the job has ended."""
+        self._inbox.put(partial(self.scheduler.abort, job))
+
+    def stop(self) -> None:
+        """End every answer where it is, and refuse new ones."""
+        with self._lock:
+            self.is_stopping = True
+            for job in self._jobs:
+                self.cancel(job)
+
+    def close(self) -> None:
+        self.stop()
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        scheduler = self.scheduler
+        while True:
+            while not (self._inbox.empty() and (scheduler.running or scheduler.waiting)):
+                if (task := self._inbox.get()) is None:
+                    return
+                task()
+            scheduler.step()
+
+    def _ended(self, job: Job) -> None:
+        for record in self._recorders:
+            try:
+                record(job)
+            except OSError as error:  # A full disk must not cost the client its answer.
+                logging.getLogger(__name__).warning("%s is not logged: %s", job.id, error)
+        with self._lock:
+            self._jobs.remove(job)
+        job.send(None)
