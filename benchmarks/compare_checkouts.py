@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,30 @@ def compare_training(checkouts: list[Path], data: Path, flags: list[str]) -> Non
     report(" ".join(["training", *flags]), runs)
 
 
+def compare_distilling(checkouts: list[Path], repeats: int) -> None:
+    """Each run is timed whole, from starting Python, and the two take turns."""
+    runs: list[list[dict[str, Any]]] = [[], []]
+    for turn in range(repeats):
+        for side in (turn % 2, 1 - turn % 2):
+            with tempfile.TemporaryDirectory() as folder:
+                output, started = Path(folder, "data.jsonl"), time.perf_counter()
+                sizes = ["--count", 64, "--max-new-tokens", NEW_TOKENS, "--max-prompt-tokens", 48]
+                process = start(checkouts[side], "-m", "eagle", "distill", "-o", output, *sizes)
+                usage = os.wait4(process.pid, 0)[2]
+                seconds, lines = time.perf_counter() - started, output.read_text().splitlines()
+            answers = [json.loads(line)["messages"][-1]["content"] for line in lines]
+            tokens = sum(len(tokenizer().encode(answer)) for answer in answers)
+            runs[side].append({"tokens": tokens, "seconds": seconds, "peak": usage.ru_maxrss / 1e6})
+    report("distilling", runs)
+
+
+@cache
+def tokenizer() -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
 def report(name: str, runs: list[list[dict[str, Any]]]) -> None:
     ours, theirs = (sum(e["tokens"] for e in run) / sum(e["seconds"] for e in run) for run in runs)
     peaks = " and ".join(f"{max(each['peak'] for each in run):.3f}" for run in runs)
@@ -119,13 +144,17 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="MT-bench's file. Every fifth one is asked.")
     parser.add_argument("data", type=Path, help="A file of training conversations.")
     parser.add_argument("--repeats", type=int, default=2, help="How often to ask each question.")
-    parser.add_argument("--only", choices=["decoding", "training"], help="Run only this part.")
+    parser.add_argument(
+        "--only", choices=["decoding", "distilling", "training"], help="Run only this part."
+    )
     options, training_flags = parser.parse_known_args()
     checkouts = [HERE, options.other.resolve()]
-    if options.only != "training":
+    if options.only in (None, "decoding"):
         lines = options.questions.read_text(encoding="utf-8").splitlines()[::5]
         compare_decoding(checkouts, [json.loads(e)["turns"][0] for e in lines], options.repeats)
-    if options.only != "decoding":
+    if options.only in (None, "distilling"):
+        compare_distilling(checkouts, options.repeats)
+    if options.only in (None, "training"):
         compare_training(checkouts, options.data, training_flags)
 
 

@@ -73,6 +73,10 @@ class TargetOptions:
     # Quantize the target's weights as they load, on a CPU. The text changes, but speculation still
     # gives the text of plain decoding at the same precision.
     quantize: Precision = "none"
+    task: Literal["transcribe", "translate"] | None = None
+    """What a Whisper target does with speech. The default is to transcribe it."""
+    language: str | None = None
+    """The language of that speech, such as de or german. By default it is detected."""
 
     def __post_init__(self) -> None:
         if self.kernels == "plain":

@@ -24,9 +24,10 @@ PUBLIC = {
     "eagle": "Answer Answers EagleError Model SamplingParams __version__ load",
     "eagle.acceptance": "AcceptRule Noise Sampler Tree Verdict longest_path target_tokens",
     "eagle.drafters": "Committed DraftContext Drafter Drafting Guess",
-    "eagle.evaluation": "stats",
-    "eagle.evaluation.plots": "accept_lengths by_group draft_endings n_alpha round_cost time_split",
-    "eagle.evaluation.tables": "figures levels rounds turns",
+    "eagle.evaluation": "difference stats",
+    "eagle.evaluation.plots": """accept_lengths against by_group draft_endings heat_map n_alpha
+        pareto round_cost static_tree time_split""",
+    "eagle.evaluation.tables": "figures latex levels markdown rounds turns",
     "eagle.heads": """Eagle1Head Eagle3Head FeatureStatistics Head HeadConfig HeadDrafter
         StepHead""",
     "eagle.model.ea_model": "EaModel",

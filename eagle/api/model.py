@@ -11,7 +11,9 @@ from eagle.api.answers import Answer, Answers
 from eagle.builder.drafters import PATH_OPTIONS, options_read
 from eagle.builder.method import Method
 from eagle.builder.trees import TREE_OPTIONS
+from eagle.conversations.audio import AUDIO
 from eagle.core.records import Generation, Request
+from eagle.core.source import SourcedPrompt
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.summary import File, Summary
@@ -36,7 +38,8 @@ from eagle.train import entry_points
 from eagle.utils.option_files import make_options
 
 T = TypeVar("T")
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]  # A text, messages, or token ids.
+# A prompt is a text, messages, token ids, or the path of a recording.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Path
 Grid = dict[str, Any]
 _TARGET_OPTIONS = {each.name for each in fields(TargetOptions)}
 _COMMAND_ONLY = {"num_gpus_total", "num_gpus_per_model"}
@@ -94,7 +97,7 @@ class Model:
         Every prompt is sampled with the same `seed`, so its answer does not depend on the others.
         """
         require(
-            not isinstance(prompts, str | Mapping),
+            not isinstance(prompts, str | Mapping | Path),
             "generate() takes a list of prompts; put a single prompt in a list",
         )
         settings = self._options(_Decoding, options, "generate()")
@@ -166,13 +169,19 @@ class Model:
 
     def encode(self, prompt: Prompt, system_prompt: str | None = None) -> list[int]:
         """Return a prompt's token ids. A text or a list of messages goes through the template."""
+        target = self._models.target
+        if isinstance(prompt, SourcedPrompt):
+            return prompt
+        if isinstance(prompt, Path):
+            return target.chat.prompt([], {AUDIO: prompt})
         items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(items, str):
             require(items.strip(), "the prompt is empty")
             items = [{"role": "user", "content": items}]
         if isinstance(items, list | tuple):
             if all(isinstance(item, Integral) for item in items):
-                return list(map(int, items))
+                ids = list(map(int, items))
+                return target.chat.from_ids(ids) if target.has_encoder else ids
             if all(isinstance(item, Mapping) and "role" in item for item in items):
                 adds_system = system_prompt and items[0]["role"] != "system"
                 system = [{"role": "system", "content": system_prompt}] if adds_system else []

@@ -60,7 +60,7 @@ class Method:
             "stop": (),
             "stop_token_ids": (),
         }
-        request = self.request(prompt[-_WARM_UP_PROMPT:], **endless)
+        request = self.request(self.models.target.short_prompt(prompt, _WARM_UP_PROMPT), **endless)
         self.new_engine(stops=Stops(self.models.stops.context_length)).generate([request])
 
     @cached_property
@@ -68,11 +68,11 @@ class Method:
         """None is plain decoding. A transformers model is loaded here, to probe what it can run."""
         if self._tree is None:
             return None
-        supported = {self.models.hf_decoder.supports} if self.models.hf_decoder else set()
+        supported = {self.models.decoder.supports} if self.models.target.is_probed else set()
         if "plain" in supported:
             return None
         for loader in self.loaders:
-            if loader.model and loader.model.backend != "fast":
+            if loader.model and loader.model.is_probed:
                 supported.add(cast(ModelDrafter, loader.drafter).decoder.supports)
                 require(
                     "plain" not in supported,

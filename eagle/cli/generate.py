@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tyro.conf import Positional
 
 from eagle.cli.printing import answer_figures
 from eagle.cli.running import parse
+from eagle.conversations.audio import AUDIO
 from eagle.errors import require
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 from eagle.utils.terminal import printable
@@ -21,8 +23,10 @@ class GenerateOptions:
       eagle generate "Why is the sea salty?" --tree chain --levels 3
     """
 
-    prompt: Positional[str]
+    prompt: Positional[str | None] = None
     """The user's message. It goes through the model's chat template."""
+    audio: Path | None = None
+    """Speech for a Whisper target, in place of the prompt: WAV, FLAC, MP3 or OGG."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
@@ -30,14 +34,18 @@ class GenerateOptions:
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(GenerateOptions, arguments, program)
-    require(options.prompt.strip(), "the prompt is empty")
+    require(
+        (options.prompt is None) != (options.audio is None),
+        "give a prompt or --audio, not both" if options.audio else "give a prompt, or --audio",
+    )
+    require(options.audio or (options.prompt or "").strip(), "the prompt is empty")
     from eagle.builder.method import Method
     from eagle.targets.models import Models
     from eagle.targets.text import TextStream
 
     method = Method(Models(options.target), options.draft, options.sampling)
-    chat = method.models.target.chat
-    prompt = chat.prompt([{"role": "user", "content": options.prompt}])
+    chat, variables = method.models.target.chat, {AUDIO: options.audio} if options.audio else {}
+    prompt = chat.prompt([{"role": "user", "content": options.prompt}], variables)
     request = method.request(prompt)
     method.warm_up(prompt)
     text = TextStream(chat)

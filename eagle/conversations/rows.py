@@ -9,7 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS
+from eagle.conversations.audio import AUDIO, AUDIO_SUFFIXES
+from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, is_recording
 from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.utils.files import open_text
 from eagle.utils.records import MAX_RECORD, stream_json
@@ -25,7 +26,10 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> R
     path = Path(source).expanduser()
     if path.is_dir() and not (path / "README.md").exists():  # A README names a data set's splits.
         files = sorted(f for f in path.rglob("[!.]*") if _suffix(f) in (*_JSON, _PARQUET))
-        require(files, f"{source} holds no JSON, JSON Lines, parquet or .ckpt files")
+        sounds = sorted(f for f in path.rglob("[!.]*") if _suffix(f) in AUDIO_SUFFIXES)
+        if sounds and not files:
+            return ((str(each), {AUDIO: str(each.absolute())}) for each in sounds)
+        require(files, f"{source} holds no JSON, JSON Lines, parquet, .ckpt or audio files")
         return chain.from_iterable(map(file_rows, files))
     if path.is_dir() or (not path.exists() and _may_be_hub_id(source)):
         return _data_set_rows(source, str(path), name=config, split=split)
@@ -33,6 +37,17 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> R
 
 
 def file_rows(path: Path) -> Rows:
+    """The path of a recording is relative to the file that names it."""
+
+    def located(row: Any) -> Any:
+        if not is_recording(row):
+            return row
+        return row | {AUDIO: str(path.absolute().parent / row[AUDIO].strip())}
+
+    return ((where, located(row)) for where, row in _stored_rows(path))
+
+
+def _stored_rows(path: Path) -> Rows:
     """The suffix decides the format, so that broken JSON is never read as prompts."""
     suffix = _suffix(path)
     if suffix == _PARQUET:
@@ -75,7 +90,7 @@ def _table_rows(path: Path) -> Rows:
         try:
             names = [name.strip().lower() for name in next(table, [])]
             require(
-                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, "text"},
+                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, "text", AUDIO},
                 f"{path} needs a column named prompt, turns or messages, "
                 f"but its first line has {some_of(names) or 'none'}",
             )

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message, Script
 
 DISTILLED_FORMAT_VERSION = 2
@@ -22,6 +24,12 @@ PROMPT_KEYS = ("turns", "prompt")
 _ROLES = {"human": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant")
 _ROLES |= dict.fromkeys(["function", "function_response", "observation", "ipython"], "tool")
+
+
+def is_recording(record: Any) -> bool:
+    """Say whether a record has `audio` in place of a prompt or of messages."""
+    has_audio = isinstance(record, dict) and isinstance(record.get(AUDIO), str)
+    return has_audio and not any(record.get(key) for key in (*MESSAGE_KEYS, *PROMPT_KEYS))
 
 
 def _standard_role(role: object) -> object:
@@ -114,6 +122,7 @@ class Decoded(BaseModel):
 
     token_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] = Field(min_length=1)
     stop_reason: str
+    prompt_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] | None = None  # After an encoder.
 
 
 class Conversation(_Fields):
@@ -134,6 +143,9 @@ class Conversation(_Fields):
         if type(version) is int and version > DISTILLED_FORMAT_VERSION:
             raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
         fields = {key: value for key, value in fields.items() if key != "decoded" or version}
+        if is_recording(fields):  # The file's name stands for the question's text.
+            variables = {AUDIO: fields[AUDIO]}
+            return fields | {"turns": Path(fields[AUDIO]).name, "chat_template_kwargs": variables}
         prompt = fields.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             fields = {"messages": prompt} | fields

@@ -7,6 +7,8 @@ from typing import Self
 
 from torch import Tensor
 
+from eagle.core.source import Encoded
+
 
 @dataclass(frozen=True, kw_only=True)
 class Committed:
@@ -22,6 +24,8 @@ class Committed:
     # These two cover every node of the round, accepted or not. They are None for a prompt.
     verified_tokens: Tensor | None = None  # [rows, nodes] Padding is -1.
     verified_logits: Tensor | None = None  # [rows, nodes, vocab]
+    # If the target has an encoder, its work on each row's source comes with the prompt.
+    encoded: Sequence[Encoded] = ()
 
 
 @dataclass(frozen=True)

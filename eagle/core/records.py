@@ -91,6 +91,7 @@ class Generation:
     tokens: list[int] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
     prefill_time: float = 0.0
+    encoder_time: float | None = None  # The part of the prefill that the target's encoder took.
     reused_tokens: int = 0  # The prompt's tokens that came from the prefix cache.
     stop_reason: StopReason | None = None  # It is None until the answer has ended.
     log_probability: float | None = None  # Of all the tokens, if the engine scores them.

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from eagle.core.source import Encoded, SourcedPrompt
 from eagle.core.tree_mask import TreeMask
 
 DraftSupport = Literal["tree", "chain", "plain"]  # The widest drafts that a decoder can verify.
@@ -61,3 +62,13 @@ class Decoder(Protocol):
         self, tokens: Tensor, mask: TreeMask, cache: Any, taps: Sequence[int] = ()
     ) -> TargetOutput:
         """Run `tokens` [rows, n] under `mask`, and leave them in the cache's scratch slots."""
+
+
+class EncoderDecoder(Decoder, Protocol):
+    """A `Decoder` whose prompts carry a source."""
+
+    def encode(self, prompt: SourcedPrompt, last: int | None = None) -> Encoded:
+        """Run the encoder. `last` is the position at which the answer must end."""
+
+    def attend_to(self, cache: Any, rows: Sequence[Encoded]) -> None:
+        """Give each row of an empty cache its source."""

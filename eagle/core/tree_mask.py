@@ -56,6 +56,12 @@ class TreeMask:
         """Return the tokens' positions [rows, tokens] after prefixes of `lengths` [rows]."""
         return lengths[:, None] + self.depths[:, -self.visible.shape[1] :]
 
+    def key_positions(self, lengths: Tensor, span: int) -> Tensor:
+        """Return the position [rows, span] in each slot. A node's is not its slot's number."""
+        slots = torch.arange(span, device=lengths.device).repeat(len(lengths), 1)
+        scratch = lengths[:, None] + slots[:, : self.depths.shape[1]]
+        return slots.scatter_(1, scratch, lengths[:, None] + self.depths)
+
     def dense(self, lengths: Tensor, span: int, window: int | None = None) -> Tensor:
         """Return which of the cache's first `span` slots each token sees: [rows, tokens, span]."""
         _, tokens, scratch_slots = self.visible.shape
@@ -65,8 +71,7 @@ class TreeMask:
         seen.scatter_(2, scratch[:, None].expand(-1, tokens, -1), self.visible)
         if window is None:
             return seen
-        # A sliding window counts positions, and a node's position differs from its slot.
-        keys = slots.repeat(len(seen), 1).scatter_(1, scratch, lengths[:, None] + self.depths)
+        keys = self.key_positions(lengths, span)
         return seen & (self.positions(lengths)[:, :, None] - keys[:, None] < window)
 
 

@@ -13,9 +13,11 @@ from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.core.target import Decoder
 from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
-from eagle.errors import EagleError
-from eagle.options import DraftOptions
+from eagle.engine.prefill import attend_to
+from eagle.errors import EagleError, require
+from eagle.options import DraftOptions, TargetOptions
 from eagle.targets.models import Models
+from eagle.targets.opening import open_target
 from eagle.targets.target import Target
 
 
@@ -30,11 +32,16 @@ class ModelLoader(DrafterLoader):
             raise EagleError(
                 "--drafter model needs --drafter-path, a small model's folder or Hub id"
             )
-        self.model = Target(path, backend=models.options.wanted_backend)
+        target = models.target
+        self.model = open_target(TargetOptions(path, backend=models.options.wanted_backend))
+        require(
+            (self.model.has_encoder, self.model.hears) == (target.has_encoder, target.hears),
+            f"{path} is another kind of model than {target.name}; choose one of its family",
+        )
         _check_tokenizers(models.target, self.model)
         self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
         self._path = path
-        self._choose_precision(self.model.backend, "int8")
+        self._choose_precision("transformers" if self.model.is_probed else "fast", "int8")
 
     @property
     def record(self) -> dict[str, Any]:
@@ -83,6 +90,7 @@ class ModelDrafting(Drafting):
         if not self._has_prompt:
             firsts = committed.tokens[:, 0].tolist()
             texts = [[first, *text] for first, text in zip(firsts, texts, strict=True)]
+            attend_to(self._decoder, self._cache, committed.encoded)
             self._has_prompt = True
         # The root is always run, because its logits are needed.
         paths = [self._slots_of(row, text[:-1]) for row, text in enumerate(texts)]

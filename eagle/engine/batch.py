@@ -9,11 +9,12 @@ from torch.nn.utils.rnn import pad_sequence
 from eagle.core.drafter import Committed
 from eagle.core.policy import RoundResult, Workload
 from eagle.core.records import Generation
+from eagle.core.source import Encoded
 from eagle.core.target import TargetOutput
 from eagle.core.tensors import take, to_device
 from eagle.core.tree import Tree
 from eagle.engine.accepted import Accepted, PathReader
-from eagle.engine.prefill import prefill
+from eagle.engine.prefill import attend_to, prefill
 from eagle.engine.proposer import Proposer
 from eagle.engine.rows import Rows
 from eagle.engine.stops import Stops
@@ -63,10 +64,11 @@ class Batch:
             self.proposer.advance(tree, output, accepted, counts)
         return RoundResult(self.answers, tree, output.logits, accepted.path, paths, counts)
 
-    def prefill(self) -> Tensor:
+    def prefill(self, encoded: Sequence[Encoded] = ()) -> Tensor:
         """Run the prompts and emit each row's first token. Return its logits [rows, 1, vocab]."""
         verifier, requests = self.verifier, [answer.request for answer in self.answers]
         device, counts = verifier.target.device, [len(request.prompt) for request in requests]
+        attend_to(verifier.target, verifier.cache, encoded)
         features, logits = prefill(verifier.target, requests, verifier.cache, verifier.taps)
         self._keep_features(features, counts)
         rows = self._rows()
@@ -78,7 +80,13 @@ class Batch:
             tokens, last = pad_sequence(prompts, True), to_device(counts, device)[:, None] - 1
             following = tokens.roll(-1, 1).scatter_(1, last, first.emitted)
             self.proposer.read(
-                Committed(counts=counts, tokens=tokens, next_tokens=following, features=features)
+                Committed(
+                    counts=counts,
+                    tokens=tokens,
+                    next_tokens=following,
+                    features=features,
+                    encoded=encoded,
+                )
             )
         return logits
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import torch
@@ -13,11 +13,12 @@ from eagle.core.policy import Clock
 from eagle.core.records import Generation, Request
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
+from eagle.core.source import Encoded, source_of, with_source
 from eagle.core.target import Decoder
 from eagle.engine.batch import Batch
 from eagle.engine.graph_round import GraphProposer, GraphVerifier
 from eagle.engine.graphs import Graphs
-from eagle.engine.prefill import group_by_length, reusable, slots_needed
+from eagle.engine.prefill import encode, group_by_length, reusable, slots_needed
 from eagle.engine.proposer import Proposer, Speculation
 from eagle.engine.round_log import log_round, score_tokens
 from eagle.engine.stops import Stops
@@ -55,7 +56,9 @@ class Engine:
 
     def add_request(self, prompt: Sequence[int], sampling: SamplingParams | None = None) -> int:
         """Queue the token ids `prompt`, and return the request's id. A later step starts it."""
-        return self.submit(Request(list(prompt), sampling or self.sampling)).request_id
+        return self.submit(
+            Request(with_source(prompt, source_of(prompt)), sampling or self.sampling)
+        ).request_id
 
     def submit(self, request: Request) -> Generation:
         """Queue a request, and return its answer, which the steps will fill."""
@@ -157,9 +160,10 @@ class Engine:
                 answer.stop_reason = "max_new_tokens"
         answers = [answer for answer in answers if answer.stop_reason is None]
         for group in group_by_length(answers) if self.can_join or not answers else [answers]:
+            encoded = [each for answer in group for each in self._encode(answer)]
             with self._stopwatch.phase("other"):
                 batch = self._new_batch(group)
-                logits = batch.prefill()
+                logits = batch.prefill(encoded)
                 batch.drop_finished()
                 if self._batch and self._running:
                     self._batch.join(batch)
@@ -168,9 +172,20 @@ class Engine:
                     batch.reserve()
             seconds = sum(self._stopwatch.read(wait=True).values())
             for answer in group:
-                answer.prefill_time = seconds / len(group)
+                answer.prefill_time = seconds / len(group) + (answer.encoder_time or 0)
             if self.scores:
                 score_tokens(group, logits, [1] * len(group))
+
+    def _encode(self, answer: Generation) -> list[Encoded]:
+        """The encoder may complete the prompt, as Whisper's does with the language."""
+        request, encoded = answer.request, list[Encoded]()
+        if source_of(request.prompt):
+            last = len(request.prompt) + request.sampling.max_new_tokens - 1
+            answer.encoder_time = self._stopwatch.measure(
+                lambda: encoded.extend(encode(self.target, request.prompt, last))
+            )
+            answer.request = replace(request, prompt=encoded[0].prompt)
+        return encoded
 
     def _run_round(self, batch: Batch) -> None:
         stopwatch, proposer = self._stopwatch, batch.proposer

@@ -48,7 +48,8 @@ class LazyDrafting(Drafting):
     def _catch_up(self) -> None:
         if len(self._missed) > 1:
             joined = {name: self._joined(name) for name in ("tokens", "next_tokens", "features")}
-            self._missed = [replace(self._missed[-1], counts=self._counts, **joined)]
+            last, encoded = self._missed[-1], self._missed[0].encoded
+            self._missed = [replace(last, counts=self._counts, encoded=encoded, **joined)]
         if self._missed:
             self._drafting.advance(self._missed.pop())
 

@@ -1,13 +1,15 @@
 """Run prompts in groups of similar length, and skip what a prefix cache already holds."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.records import Generation, Request
-from eagle.core.target import Cache, Decoder, TargetOutput
+from eagle.core.source import Encoded, SourcedPrompt
+from eagle.core.target import Cache, Decoder, EncoderDecoder, TargetOutput
 from eagle.utils.sequences import common_prefix_length
 
 _FREE_PADDING = 32  # This many padding tokens cost about as much as one more forward pass.
@@ -31,6 +33,26 @@ def group_by_length(rows: Sequence[Generation]) -> Iterator[list[Generation]]:
 
 def slots_needed(requests: Sequence[Request]) -> int:
     return max(map(reusable, requests)) + max(map(_fresh, requests))
+
+
+def encode(target: Decoder, prompt: Sequence[int], last: int | None = None) -> list[Encoded]:
+    """Run the target's encoder. The list is empty if the prompt has no source."""
+    is_sourced = isinstance(prompt, SourcedPrompt)
+    return [cast(EncoderDecoder, target).encode(prompt, last)] if is_sourced else []  # type: ignore[arg-type]
+
+
+def attend_to(target: Decoder, cache: Cache, encoded: Sequence[Encoded]) -> None:
+    if encoded:
+        cast(EncoderDecoder, target).attend_to(cache, encoded)
+
+
+def read_text(
+    target: Decoder, tokens: Tensor, encoded: Sequence[Encoded], taps: Sequence[int] = ()
+) -> TargetOutput:
+    """Run the target once over one whole text [length]."""
+    cache = target.new_cache(1, len(tokens))
+    attend_to(target, cache, encoded)
+    return target.prefill(tokens[None].to(target.device), [len(tokens)], cache, taps)
 
 
 def prefill(

@@ -68,7 +68,9 @@ class Stops:
 
     def _reason(self, answer: Generation) -> StopReason | None:
         request, sampling, token = answer.request, answer.request.sampling, answer.tokens[-1]
-        if (token in self.eos_token_ids and not request.ignore_eos) or token in sampling.stop_token_ids:
+        if (
+            token in self.eos_token_ids and not request.ignore_eos
+        ) or token in sampling.stop_token_ids:
             return "eos"
         if sampling.stop and self.decode:
             # Each token has at least one byte. Decoding may change the start of a text, so two

@@ -153,6 +153,10 @@ class CacheLayout:
     def positions(self) -> Tensor:
         return self.mask.positions(self.lengths)
 
+    @cached_property
+    def key_positions(self) -> Tensor:
+        return self.mask.key_positions(self.lengths, self.span)
+
     def additive_mask(
         self, window: int | None, dtype: torch.dtype, hidden: float = -torch.inf
     ) -> Tensor:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -48,7 +47,11 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     async def answer(request: Request, kind: type[Body], reply_kind: type[Reply]) -> Response:
         arrived_at, queue = time.perf_counter(), asyncio.Queue[Delta | None]()
         body = kind.parse(await _read(request))
-        send = partial(asyncio.get_running_loop().call_soon_threadsafe, queue.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def send(delta: Delta | None) -> None:
+            loop.call_soon_threadsafe(queue.put_nowait, delta)
+
         job = await run_in_threadpool(service.new_job, body, send, arrived_at)
         service.worker.submit(job)
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, service, job)))

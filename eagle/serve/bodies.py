@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's two requests. A parameter that would change the output is never ignored."""
+"""The bodies of OpenAI's two requests. No parameter that changes the output is ignored."""
 
 from typing import Annotated, Any, Self
 
@@ -93,7 +93,10 @@ class CompletionBody(Body):
     def prompts(self, chat: Chat) -> list[list[int]]:
         if len(self._listed) * (self.n or 1) > MAX_CHOICES:
             raise ApiError(400, f"a request may ask for {MAX_CHOICES} answers at most", "prompt")
-        return [chat.raw_prompt(each) if isinstance(each, str) else each for each in self._listed]
+        return [
+            chat.raw_prompt(each) if isinstance(each, str) else chat.from_ids(each)
+            for each in self._listed
+        ]
 
     def asked(self, chat: Chat) -> str:
         first = self._listed[0]

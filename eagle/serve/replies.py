@@ -25,7 +25,11 @@ class Reply:
 
     def __init__(self, job: Job, model: str, chat: Chat) -> None:
         self._job, self._chat = job, chat
-        self._head = {"id": f"{self.id_prefix}-{job.id}", "created": int(time.time()), "model": model}
+        self._head = {
+            "id": f"{self.id_prefix}-{job.id}",
+            "created": int(time.time()),
+            "model": model,
+        }
 
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
         parts: list[list[Delta]] = [[] for _ in self._job.choices]

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from eagle.builder.method import Method
+from eagle.core.source import source_of
 from eagle.errors import require
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
@@ -22,7 +23,9 @@ class RequestLog:
     def __init__(self, path: Path, method: Method, name: str, options: ServeOptions) -> None:
         """The caller must hold the file's lock."""
         require(not path.is_dir(), f"--answer-file {path} is a folder")
-        run = Run(method, path, name, batch_size=options.batch_size, trace_trees=options.trace_trees)
+        run = Run(
+            method, path, name, batch_size=options.batch_size, trace_trees=options.trace_trees
+        )
         own = {"served": True, "temperature": options.sampling.temperature}
         self._file, self._models = replace(run.file, options=run.file.options | own), method.models
         self._file.prepare()
@@ -46,7 +49,9 @@ class RequestLog:
         line = self._file.choice(Dialogue(question, choice.index, None, [text], [generation]))
         request = generation.request
         line["per_turn"][0] |= {
-            "prompt_ids": request.prompt,
+            "prompt_ids": source.tokens
+            if (source := source_of(request.prompt))
+            else request.prompt,
             "sampling": {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)},
             "ttft": choice.ttft,
             "tpot": choice.tpot,

@@ -52,7 +52,10 @@ class Scheduler:
         started, request = time.perf_counter(), choice.request
         try:
             engine = self._engines[choice.job.speculates]
-            self._reading = self._reading or (choice, ChunkedPrefill(engine, request.prompt, self._chunk))
+            self._reading = self._reading or (
+                choice,
+                ChunkedPrefill(engine, request.prompt, self._chunk),
+            )
             self._reading[1].read_next()
         except Exception as error:
             self._fail(choice, error)
@@ -69,7 +72,7 @@ class Scheduler:
 
     def _start_some(self) -> list[Engine]:
         """Submit the waiting answers that fit, and return their engines."""
-        budget, engines = self._chunk, []
+        budget, engines = self._chunk, list[Engine]()
         for choice in self.waiting[: self._rows - len(self.running)]:
             prefix = choice.request.prefix or PrefixCache()
             fresh = len(choice.request.prompt) - len(prefix.tokens)

@@ -30,7 +30,9 @@ class Server:
         self.service = Service(models, options, resources)
         key = options.api_key or os.environ.get(KEY_VARIABLE) or None
         if not (key or is_loopback(options.host)):
-            _log.warning("anyone who can reach %s can use this server; give --api-key", options.host)
+            _log.warning(
+                "anyone who can reach %s can use this server; give --api-key", options.host
+            )
         config = uvicorn.Config(
             make_app(self.service, key),
             log_config=None,
@@ -97,13 +99,15 @@ def _stopped_by_signals(server: Server) -> Iterator[None]:
 
 def _bind(host: str, port: int) -> socket.socket:
     """A port that is in use is reported before any weights load."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    )
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
         raise EagleError(
-            f"cannot listen on {host} port {port}: {error.strerror}; choose another --host or --port"
+            f"cannot listen on {host} port {port}: {error.strerror}; change --host or --port"
         ) from None
     return listener

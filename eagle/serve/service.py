@@ -28,6 +28,10 @@ class Service:
     def __init__(self, models: Models, options: ServeOptions, resources: ExitStack) -> None:
         """`resources` holds the lock of the answer file."""
         self.options, self.chat, sampling = options, models.target.chat, options.sampling
+        require(
+            not models.target.hears,
+            f"{models.target.name} reads speech, and OpenAI's completions carry only text",
+        )
         self.name = options.model_id or models.target.name
         # Any request may sample, so the tree must suit the rule when it samples.
         if not build_rule(sampling).is_exact(Sampler(temperature=1)):
@@ -54,20 +58,28 @@ class Service:
             engine = method.new_engine(stops=Stops(self._context))
             for power in range(1, (self.options.batch_size - 1).bit_length() + 1):
                 rows = min(2**power, self.options.batch_size)
-                engine.generate([Request(prompt[:16], short)] * rows)
+                engine.generate(
+                    [Request(method.models.target.short_prompt(prompt, 16), short)] * rows
+                )
 
     def new_job(self, body: Body, send: Callable[[Delta | None], object], arrived_at: float) -> Job:
         """Raise an `EagleError` if the request cannot be answered."""
         prompts, most = body.prompts(self.chat), self.options.max_prompt_tokens
         longest = max(map(len, prompts))
-        require(longest <= (most or longest), f"the prompt has {longest} tokens; the limit is {most}")
+        require(
+            longest <= (most or longest), f"the prompt has {longest} tokens; the limit is {most}"
+        )
         seed = body.seed
         if seed is None:  # Each such request samples anew.
             seed = derive_seed(self.options.sampling.seed, "request", next(self._unseeded))
-        sampling = {"temperature": self.options.sampling.temperature} | body.sampling()
+        sampling: dict[str, Any] = {
+            "temperature": self.options.sampling.temperature
+        } | body.sampling()
         requests = []
         for prompt, n in product(prompts, range(body.n or 1)):
-            request = self.method.request(prompt, seed=derive_seed(seed, n) if n else seed, **sampling)
+            request = self.method.request(
+                prompt, seed=derive_seed(seed, n) if n else seed, **sampling
+            )
             requests.append(replace(request, ignore_eos=bool(body.ignore_eos), trace=body.trace))
         if self.method.speculation:
             self.method.speculation.check(Sampler.of(requests[0].sampling))

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message
 from eagle.errors import EagleError, require
 from eagle.targets.chat_templates import for_tokenizer, guess_template, read_template
@@ -45,11 +46,22 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
         """Return the ids that prompt the assistant's next answer."""
+        self.refuse_audio(variables)
         return self.encode(self._fitting(self.template.prompt(messages, variables)))
 
     def raw_prompt(self, text: str) -> list[int]:
         """Return the ids of a text to continue, with any start token that the tokenizer adds."""
         return self.encode(self._fitting(text), add_special=True)
+
+    def from_ids(self, ids: Sequence[int]) -> list[int]:
+        """Return the prompt for token ids that a caller gave."""
+        return list(ids)
+
+    def require_template(self) -> None:
+        self.template.require()
+
+    def refuse_audio(self, variables: Variables | None) -> None:
+        require(AUDIO not in (variables or {}), f"{self._name} reads text, not speech")
 
     def _fitting(self, text: str) -> str:
         # Tokenizing a huge text takes gigabytes, so one that cannot fit is refused by its length.

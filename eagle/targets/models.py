@@ -19,6 +19,7 @@ from eagle.options import Precision, TargetOptions
 from eagle.targets.chat_templates import read_template
 from eagle.targets.devices import find_device, place
 from eagle.targets.hf.decoder import HfDecoder
+from eagle.targets.opening import open_target
 from eagle.targets.target import AnyDecoder, Target
 from eagle.tree.auto.costs import Costs
 from eagle.utils.files import cache_folder
@@ -38,9 +39,8 @@ class Models:
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
         template = read_template(options.chat_template) if options.chat_template else None
         self.options = options
-        self.target = target or Target(
-            options.base_model_path, template, fallback_template, options.wanted_backend
-        )
+        self.target = target or open_target(options, template, fallback_template)
+        self.target.warn_of_settings()
         self.placement = place(self.target, options)
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # A drafter stays loaded for as long as some method holds its loader.

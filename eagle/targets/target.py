@@ -1,6 +1,7 @@
 """A language model on disk. Opening it checks what it can, but reads no weights."""
 
 import logging
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,9 @@ _LM_HEAD = "lm_head.weight"
 
 
 class Target:
+    has_encoder = hears = False  # A model that hears reads speech, and no text.
+    speech: Mapping[str, str | None] = {}  # Its --task and --language.
+
     def __init__(
         self,
         name: str,
@@ -107,6 +111,18 @@ class Target:
             key=lambda name: (shapes[name][:1] == (self.shape.vocab_size,), len(shapes[name])),
         )
         return self._checkpoint.read(name, rows=1).dtype
+
+    @property
+    def is_probed(self) -> bool:
+        """Whether only loading it shows which drafts it can verify."""
+        return self.backend != "fast" and not self.has_encoder
+
+    def short_prompt(self, prompt: list[int], tokens: int) -> list[int]:
+        """Return a prompt of at most `tokens` tokens, for work whose text does not matter."""
+        return prompt[-tokens:]
+
+    def warn_of_settings(self) -> None:
+        """Name what the model's generation config asks for, and decoding does not do."""
 
     def embeddings(self) -> Tensor:
         """Read the embeddings from the file. This and `lm_head` need the fast back end."""

@@ -14,7 +14,6 @@ from rich.text import Text
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Guess
-from eagle.core.target import Decoder
 from eagle.drafters.head import load_head, open_head
 from eagle.errors import require
 from eagle.heads.base import Head, of_level
@@ -191,10 +190,9 @@ def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) ->
 @torch.no_grad()
 def _check_teacher(setup: Setup, probe: Sample) -> Finding:
     """A transformers model may change its logits in a way that `Teacher` does not reproduce."""
-    decoder: Decoder = setup.models.decoder
-    tokens, length = probe.tokens[None].to(decoder.device), len(probe.tokens)
-    features, logits = decoder.prefill(tokens, [length], decoder.new_cache(1, length))
-    rebuilt = Teacher.of(setup.models).to(decoder.device)(features[:, -1:])
+    features, logits = replace(setup.online, taps=()).run(probe)
+    rebuilt = Teacher.of(setup.models).to(features.device)(features[:, -1:])
+    rebuilt = rebuilt.masked_fill(logits.isneginf(), -torch.inf)  # A model may suppress tokens.
     distance = float((rebuilt.float().softmax(-1) - logits.float().softmax(-1)).abs().sum() / 2)
     detail = f"the distribution rebuilt from a feature is within {distance:.1e} of the target's"
     return Finding("teacher", "ok" if distance <= _MAX_FEATURE_ERROR else "warn", detail)

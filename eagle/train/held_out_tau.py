@@ -26,7 +26,7 @@ def measure_acceptance(setup: Setup, folder: Path) -> Acceptance:
     requests = []
     for sample in setup.held_out.spaced(settings.eval_prompts or _PROMPTS):
         first_answer = 1 + int(sample.answered[1:].nonzero()[0])
-        requests.append(method.request(sample.tokens[:first_answer].tolist()))
+        requests.append(method.request(sample.prompt(first_answer)))
     answers = method.new_engine(max_rows=_ROWS).generate(requests)
     totals = pool(Totals.of(answer, PAPER_CHAIN) for answer in answers)
     return Acceptance(totals.tau, totals.n_alpha, [len(answer.rounds) for answer in answers])

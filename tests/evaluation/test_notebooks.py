@@ -8,7 +8,7 @@ import pytest
 
 from eagle import EagleError
 from eagle.evaluation import plots, stats, tables
-from tests.support import ROOT, foreign, read_lines
+from tests.support import ROOT, TOY, foreign, read_lines
 
 NOTEBOOKS = ROOT / "evaluation" / "notebooks"
 
@@ -73,6 +73,20 @@ def test_a_mistake_in_a_notebook_is_named(ours):
     for function in (plots.n_alpha, tables.figures):
         with pytest.raises(EagleError, match=r"stats\('eagle.jsonl'\)"):
             function("eagle.jsonl")
+
+
+def test_the_tuning_notebook_goes_from_a_baseline_to_a_tree(questions, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(NOTEBOOKS / "tuning.ipynb", as_version=4)
+    model = {"base_model_path": str(TOY / "target"), "ea_model_path": str(TOY / "eagle1")}
+    asked = {"question_file": "questions.jsonl", "max_new_tokens": 16}
+    notebook.cells[1].source += f"\nMODEL, QUESTIONS = {model}, {asked}"
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    assert sum("image/svg+xml" in data for data in shown) == 2
+    assert stats("tuning/tuned.jsonl")["tau"] > 1
 
 
 @pytest.mark.parametrize("name", ["acceptance", "speedup", "comparison"])

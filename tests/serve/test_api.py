@@ -33,7 +33,9 @@ def test_both_routes_give_the_targets_text_streamed_or_not(serve, toy):
     assert (whole.choices[0].finish_reason, chat.choices[0].message.role) == ("length", "assistant")
     usage, details = whole.usage, whole.usage.completion_tokens_details
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (3, 12, 15)
-    rounds = support.run(support.toy_engine(toy, {"tree": "chain", "levels": 3}), [9, 88, 8], 12).rounds
+    rounds = support.run(
+        support.toy_engine(toy, {"tree": "chain", "levels": 3}), [9, 88, 8], 12
+    ).rounds
     assert details.accepted_prediction_tokens == sum(each.accepted for each in rounds) > 0
     assert details.rejected_prediction_tokens == sum(r.nodes - r.accepted for r in rounds) > 0
 
@@ -130,14 +132,20 @@ def test_a_parameter_is_refused_by_name(options, named):
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=2)
-    | st.dictionaries(st.sampled_from(["role", "content", "text", "tool_calls"]), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["role", "content", "text", "tool_calls"]), inner, max_size=3
+        )
+    ),
     max_leaves=5,
 )
 
 
 @settings(max_examples=150)
-@given(st.dictionaries(st.sampled_from([*Body.model_fields, "messages", "tools"]), JSON, max_size=2))
+@given(
+    st.dictionaries(st.sampled_from([*Body.model_fields, "messages", "tools"]), JSON, max_size=2)
+)
 def test_any_body_is_refused_or_gives_valid_sampling(fields):
     data = json.dumps({"messages": [{"role": "user", "content": "t1"}]} | fields).encode()
     with suppress(ApiError):
@@ -184,7 +192,9 @@ def test_other_origins_pages_are_refused(serve):
     server = serve()
 
     def status(**headers):
-        return server.http.post("/v1/completions", json={"prompt": "t1"}, headers=headers).status_code
+        return server.http.post(
+            "/v1/completions", json={"prompt": "t1"}, headers=headers
+        ).status_code
 
     assert status(origin=server.url) == 200
     assert status(origin="http://other.example") == status(origin="null") == 403

@@ -8,7 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests import support
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), "")
+CHROMIUM = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), ""
+)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 HTML = "<img src=x onerror=alert(1)><b>bold</b>"
 expect.set_options(timeout=30_000)

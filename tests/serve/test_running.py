@@ -86,13 +86,18 @@ def test_a_client_that_disconnects_frees_its_row(serve, monkeypatch, stream):
 def send_and_hold(server, body):
     data, port = json.dumps(body).encode(), int(server.url.rpartition(":")[2])
     connection = socket.create_connection(("127.0.0.1", port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+    )
     connection.sendall(head.encode() + data)
     return connection
 
 
 def test_one_failed_request_never_stops_the_others(serve, monkeypatch):
-    server, run_round = serve(answer_file="log.jsonl", tree="chain", max_new_tokens=30), Batch.run_round
+    server, run_round = (
+        serve(answer_file="log.jsonl", tree="chain", max_new_tokens=30),
+        Batch.run_round,
+    )
     expected = server.complete(PROMPT, temperature=1, seed=1).choices[0].text
 
     def break_on_t13(self):

@@ -16,6 +16,7 @@ from tests.support import ROOT, TOY_TARGET, read_lines
 
 ZERO1, ZERO2 = (ROOT / f"configs/deepspeed/zero{stage}.json" for stage in (1, 2))
 EAGLE3 = ["--head", "eagle3", "--train-lm-head", "--tv-weight", 0.5, "--loss-vocab-size", 20]
+DSPARK = ["--head", "dspark", "--markov-rank", 8, "--block-size", 3, "--loss", "lk"]
 COMMON = [*TOY_TARGET, "--optimizer", "adamw", "--eval-tokens", 8, "--save-dtype", "float32"]
 ONE_STEP = ["--max-steps", 1, "--max-grad-norm", 0, "--feature-dtype", "float32"]
 SIX_STEPS = ["--deepspeed_config", ZERO2, "--max-steps", 6, "--batch-size", 3, *EAGLE3]
@@ -46,6 +47,7 @@ def launched(tmp_path_factory, conversations):
     cases = [
         case("zero1", "--deepspeed_config", ZERO1, *ONE_STEP, "--features", "online"),
         case("zero2", "--deepspeed_config", ZERO2, *ONE_STEP, *EAGLE3),
+        case("block", "--deepspeed_config", ZERO2, *ONE_STEP, *DSPARK),
         case("bf16", "--deepspeed_config", "bf16.json", "--max-steps", 30, "--lr", 0.02, *EAGLE3),
         case("fp16", "--deepspeed_config", "fp16.json", "--max-steps", 1),
         case("whole", *SIX_STEPS),
@@ -73,10 +75,10 @@ def test_the_documented_command_trains_a_head_that_decodes(toy, data, tmp_path):
 def test_both_ranks_end_each_case_alike(launched):
     for rank in (0, 1):
         statuses = json.loads((launched / f"statuses.{rank}").read_text())
-        assert statuses == [0, 0, 0, 0, 0, 143, 0, 137, 0]
+        assert statuses == [0, 0, 0, 0, 0, 0, 143, 0, 137, 0]
 
 
-@pytest.mark.parametrize(("name", "head"), [("zero1", []), ("zero2", EAGLE3)])
+@pytest.mark.parametrize(("name", "head"), [("zero1", []), ("zero2", EAGLE3), ("block", DSPARK)])
 @pytest.mark.parametrize("rows", [8, 2])
 def test_two_ranks_accumulation_and_one_process_give_one_gradient(
     launched, data, make_trainer, name, head, rows

@@ -21,6 +21,12 @@ TARGETS = {
     "lmsys/vicuna-7b-v1.3": ((32000, 4096, 11008, 32, 32), 32, (2, 16, 29), 434),
     "meta-llama/Llama-3.1-8B-Instruct": ((128256, 4096, 14336, 32, 32), 8, (2, 16, 29), 425),
     "Qwen/Qwen3-8B": ((151936, 4096, 12288, 36, 32), 8, (2, 18, 33), 400),
+    "google/flan-t5-small": ((32128, 512, 1024, 8, 4), 4, (), 3),
+}
+OTHER_HEADS = {
+    "eagle1-paper": ((), 236),
+    "qwen3-8b-dflash": ((2, 10, 18, 26, 34), 1049),
+    "qwen3-8b-dspark": ((2, 10, 18, 26, 34), 1227),
 }
 # The keys and spellings of upstream EAGLE's config, with other values.
 UPSTREAM = {
@@ -54,8 +60,7 @@ def test_each_recipe_builds_its_head(path):
     kind = HeadKind.named(recipe.shape.head)
     sizes = registry.accepted_options(kind.cls.new_fields, vars(recipe.shape))
     head = kind.empty(config := kind.cls.parse_config(kind.cls.new_fields(target, **sizes), path))
-    if path.stem == "eagle1-paper":
-        taps, millions = (), 236
+    taps, millions = OTHER_HEADS.get(path.stem, (taps, millions))
     assert config.taps_in(target) == taps
     assert round(sum(each.numel() for each in head.parameters()) / 1e6) == millions
     assert recipe.target.chat_template is None or read_template(recipe.target.chat_template)

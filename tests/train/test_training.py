@@ -118,7 +118,11 @@ def test_a_tied_single_file_target_trains_saves_reloads_and_decodes(tiny):
     assert run(engine, [1, 2], 12).tokens == support.stock_greedy(model.stock, [1, 2], 12)
 
 
-@pytest.mark.parametrize("head", [[], EAGLE31], ids=["eagle1", "eagle3.1"])
+@pytest.mark.parametrize(
+    "head",
+    [[], EAGLE31, ["--head", "dspark", "--markov-rank", 8, "--anchors", 5]],
+    ids=["eagle1", "eagle3.1", "dspark"],
+)
 def test_sigterm_saves_and_a_rerun_resumes_exactly(data, monkeypatch, capsys, head):
     flags = [*TRAIN, *head, "--max-steps", 6, "--batch-size", 5, "--save-dtype", "float32"]
     assert eagle(*flags, "--output-dir", "whole") == 0

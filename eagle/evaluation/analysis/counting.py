@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from eagle.evaluation.analysis.metrics import ENDINGS, Totals, count_lengths
+from eagle.evaluation.analysis.metrics import ENDINGS, Amount, Totals, count_lengths
 from eagle.evaluation.answers.schema import Answer, Choice, RoundCosts, Turn
 
 
@@ -63,7 +63,7 @@ def _steps(choice: Choice) -> Sequence[int]:
 
 def predicted_steps(
     costs: RoundCosts, sizes: Iterable[tuple[int, int]], prompt_tokens: int, round_tokens: int
-) -> dict[str, float]:
+) -> dict[str, Amount]:
     """Return a turn's predicted fields of `Totals`. `sizes` has each round's nodes and levels."""
     largest = len(costs.verifying) - 1
     rounds = (costs.verifying[min(n, largest)] + costs.per_level * (1 + d) for n, d in sizes)
@@ -97,6 +97,7 @@ def _own_turn(turn: Turn, seconds: float | None, answer: Answer) -> Totals:
         most_tokens=count + sum(levels),
         log_probability=turn.log_probability,
         prefill_time=turn.prefill_time,
+        encoder_time=turn.encoder_time,
         draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
         verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
         **predicted,

@@ -36,6 +36,7 @@ class Totals:
     most_tokens: Amount = None  # The tokens that accepting every level would give.
     log_probability: Amount = None  # The target's log-probability of the new tokens.
     prefill_time: Amount = None
+    encoder_time: Amount = None  # It is a part of the prefill's time.
     draft_time: Amount = None
     verify_time: Amount = None
     # These three are in plain steps. Only a replay that measured its costs has them.
@@ -129,6 +130,20 @@ class Totals:
     @property
     def predicted_break_even_tau(self) -> Amount:
         return ratio(self.round_steps, self.rounds)
+
+    @property
+    def decoding_tokens_per_second(self) -> Amount:
+        """The speed without the time of the target's encoder. A drafter's encoder stays in."""
+        if self.encoder_time is None or self.wall_time is None:
+            return None
+        return ratio(self.new_tokens, self.wall_time - self.encoder_time)
+
+    @property
+    def prompt_times(self) -> dict[str, Amount]:
+        """Return the seconds before the first round, with any encoder's apart."""
+        if self.encoder_time is None:
+            return {"prefill": self.prefill_time}
+        return {"encoder": self.encoder_time, "prefill": self.prefill_time - self.encoder_time}
 
     def spec_bench_speedup(self, base: "Totals") -> Amount:
         return ratio(self.spec_bench_tokens_per_second, base.spec_bench_tokens_per_second)

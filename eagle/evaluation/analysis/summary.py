@@ -10,7 +10,7 @@ import numpy as np
 
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
-from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, shares
+from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, ratio, shares
 from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, own_baseline, pair_runs, read_run
 from eagle.evaluation.answers.schema import Answer
 from eagle.evaluation.questions.reader import Question, look_up
@@ -145,7 +145,7 @@ def _figures(questions: Sequence[Sequence[Totals]]) -> Summary:
         "alpha_num": list(own.alpha_num) if _has_alpha(own) else None,
         "accept_length_counts": None if own.lengths is None else list(own.lengths),
         "draft_endings": own.endings and dict(zip(ENDINGS, own.endings, strict=True)),
-        "time_shares": phases and shares({"prefill": own.prefill_time, **phases}),
+        "time_shares": phases and shares(own.prompt_times | phases),
         "round_shares": phases and shares(phases),
     }
 
@@ -163,6 +163,10 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
         "tokens_per_second": own.tokens_per_second,
         "spec_bench_tokens_per_second": own.spec_bench_tokens_per_second,
     }
+    if own.encoder_time is not None:
+        rates["decoding_tokens_per_second"] = speed = own.decoding_tokens_per_second
+        if base:
+            rates["decoding_speedup"] = ratio(speed, base.decoding_tokens_per_second)
     if own.round_steps is not None:
         rates["predicted_speedup"] = own.predicted_speedup
         rates["predicted_break_even_tau"] = own.predicted_break_even_tau

@@ -80,6 +80,7 @@ class Turn(_LevelCounts):
     token_texts: list[str] | None = None
     stop_reason: str | None = None
     prefill_time: _Seconds | None = None
+    encoder_time: _Seconds | None = None  # It is a part of the prefill's time.
     log_probability: Annotated[float, Field(gt=-1e30, lt=1)] | None = None
     accept_lengths: list[_Length]
     rounds: Rounds
@@ -139,7 +140,7 @@ class Choice(_LevelCounts):
 
     def untimed(self) -> list[str]:
         """Return the names of the times that a live run must have, but that are missing."""
-        times = [("wall_time", self.wall_time)]
+        times: list[tuple[str, object]] = [("wall_time", self.wall_time)]
         for turn in self.per_turn or ():
             times += [("prefill_time", turn.prefill_time), ("draft_time", turn.rounds.draft_time)]
             times += [("verify_time", turn.rounds.verify_time)]

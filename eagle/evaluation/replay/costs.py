@@ -70,7 +70,7 @@ def _decode(
     sampling = replace(
         request.sampling, stop=(), stop_token_ids=(), context_length=None, max_new_tokens=room
     )
-    prompt = request.prompt[-context // 2 :]
+    prompt = method.models.target.short_prompt(request.prompt, context // 2)
     engine = method.new_engine(stops=Stops(context), **settings)
     with closing(engine.stream([Request(prompt, sampling)])) as steps:
         *_, (answer,) = islice(steps, 1 + rounds)  # The first step is the prefill.

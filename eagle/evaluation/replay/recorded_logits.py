@@ -66,5 +66,5 @@ class _PathOnly(Committed):
         return result
 
     @cached_property
-    def verified_logits(self) -> Tensor:  # type: ignore[override]
+    def verified_logits(self) -> Tensor:
         return self._compute(self.features)

@@ -15,6 +15,7 @@ from eagle.acceptance.exact import follow
 from eagle.core.noise import Noise
 from eagle.core.rule import AcceptRule, Verdict
 from eagle.core.sampling import Sampler
+from eagle.core.source import Encoded, SourcedPrompt
 from eagle.core.target import DraftSupport, TargetOutput
 from eagle.core.tensors import to_device
 from eagle.core.tree import Tree
@@ -49,15 +50,25 @@ class RecordedTarget:
     supports: DraftSupport = "tree"
 
     def __init__(
-        self, texts: Sequence[Sequence[int]], features: Sequence[Tensor], vocab_size: int
+        self,
+        texts: Sequence[Sequence[int]],
+        features: Sequence[Tensor],
+        encoded: Sequence[Encoded],
+        vocab_size: int,
     ) -> None:
         self.device, self.vocab_size = features[0].device, vocab_size
-        self._turns = features
+        self._turns, self._encoded = features, iter(encoded)
         self._features = torch.cat(list(features))
         self._following = to_device([token for text in texts for token in text[1:]], self.device)
         counts = to_device(list(map(len, features)), self.device)
         self._ends = counts.cumsum(0)
         self._starts = self._ends - counts
+
+    def encode(self, prompt: SourcedPrompt, last: int | None = None) -> Encoded:
+        return next(self._encoded)  # The engine asks in the order of the turns.
+
+    def attend_to(self, cache: Cursor, rows: Sequence[Encoded]) -> None:
+        """The recorded features have already seen their sources."""
 
     def new_cache(self, rows: int, capacity: int) -> Cursor:
         return Cursor(rows)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from eagle.core.records import Request
+from eagle.core.source import Encoded
+from eagle.engine.prefill import encode, read_text
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.schema import Answer, Turn
 from eagle.evaluation.questions.reader import Question
@@ -18,7 +20,7 @@ from eagle.evaluation.run.answering import turn_seed
 from eagle.options import TargetOptions
 from eagle.targets.chat_templates import read_template
 from eagle.targets.models import Models
-from eagle.targets.target import Target
+from eagle.targets.opening import open_target
 
 _MOST_TOKENS = 2**15  # A batch ends here, so that its features stay small.
 _NAMES = {"target_fingerprint": "weights", "target_weights": "weights", "target_config": "config"}
@@ -52,8 +54,7 @@ def models_for(source: Source, options: TargetOptions) -> Models:
     """Open the target with the file's chat template, unless the options name one."""
     given = options.chat_template
     template = read_template(given) if given else source.options.get("chat_template")
-    target = Target(options.base_model_path, template, backend=options.wanted_backend)
-    return Models(options, target=target)
+    return Models(options, target=open_target(options, template))
 
 
 def check_target(source: Source, models: Models) -> None:
@@ -79,13 +80,17 @@ def check_target(source: Source, models: Models) -> None:
 
 def rebuild(source: Source, models: Models, question: Question, answer: Answer) -> Recorded:
     script = question.script.with_system(source.options.get("system_prompt"))
-    choices = []
+    chat, choices = models.target.chat, []
     for index, choice in enumerate(answer.choices):
         turns = []
         for number, turn in enumerate(choice.per_turn or ()):
             label = f"{source.path}: turn {number + 1} of question {question.question_id}"
             history = script.history(choice.turns[:number])
-            prompt = turn.prompt_ids or models.target.chat.prompt(history, script.variables)
+            prompt = (
+                chat.from_ids(turn.prompt_ids)
+                if turn.prompt_ids
+                else chat.prompt(history, script.variables)
+            )
             require(
                 turn.prompt_tokens in (None, len(prompt)),
                 f"{label} had a prompt of {turn.prompt_tokens} tokens, but this target's chat "
@@ -125,13 +130,16 @@ class Features:
     @torch.inference_mode()
     def __init__(self, models: Models, turns: Sequence[Recording], taps: Iterable[int]) -> None:
         decoder, self.turns, self._taps = models.decoder, turns, sorted(set(taps))
-        self._rows = []
-        for turn in turns:
-            tokens = torch.tensor([turn.text[:-1]], device=decoder.device)
-            count = tokens.shape[1]
+        self._rows: list[Tensor] = []
+        self.encoded: list[Encoded] = []  # It is empty unless the target has an encoder.
+        for request, turn in turns:
+            last = len(request.prompt) + request.sampling.max_new_tokens - 1
             with models.lock:
-                output = decoder.prefill(tokens, [count], decoder.new_cache(1, count), self._taps)
+                encoded = encode(decoder, request.prompt, last)
+                text = [*(encoded[0].prompt if encoded else request.prompt), *turn.token_ids[:-1]]
+                output = read_text(decoder, torch.tensor(text), encoded, self._taps)
             self._rows.append(output.features[0])
+            self.encoded += encoded
 
     def typical_requests(self, count: int) -> list[Request]:
         """Return `count` requests whose prompts are near the median length. Some may repeat."""

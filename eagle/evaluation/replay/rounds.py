@@ -56,7 +56,7 @@ def replay_turns(
     drafters = {name: WatchedDrafter(each, decoder.logits) for name, each in live.drafters.items()}
     texts = [turn.text for turn in turns]
     engine = method.new_engine(
-        target=RecordedTarget(texts, features.at(live.taps), decoder.vocab_size),
+        target=RecordedTarget(texts, features.at(live.taps), features.encoded, decoder.vocab_size),
         rule=RecordedRule(),
         speculation=replace(live, drafters=drafters, policy=policy or live.policy),
         stops=Stops(method.models.stops.context_length),

@@ -12,6 +12,7 @@ from eagle.evaluation.questions.reader import Question
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions, flag
 from eagle.utils.option_files import make_options
 
+_TARGET = ("base_model_path", "quantize", "task", "language")
 _SAMPLING = [each.name for each in fields(SamplingParams)]
 
 
@@ -30,7 +31,7 @@ class Source:
 
     @property
     def target(self) -> TargetOptions:
-        stored = {name: self.options.get(name) for name in ("base_model_path", "quantize")}
+        stored = {name: self.options.get(name) for name in _TARGET}
         return make_options(TargetOptions, stored, self.path)
 
     def sampling_with(self, own: Mapping[str, Any]) -> SamplingOptions:

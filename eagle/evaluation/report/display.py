@@ -180,10 +180,12 @@ _SPEED_COLUMNS = {
     "tokens/s": _plain("tokens_per_second", 1),
     "baseline's": _plain("base_tokens_per_second", 1),
     "speedup": _bounded("speedup"),
+    "decoding speedup": _bounded("decoding_speedup"),
     "Spec-Bench speedup": _plain("spec_bench_speedup", 3),
     "break-even tau": _plain("break_even_tau"),
     "predicted speedup": _bounded("predicted_speedup"),
     "predicted break-even tau": _plain("predicted_break_even_tau"),
+    "encoder": lambda figures: percent((figures["time_shares"] or {}).get("encoder")),
     "prefill": lambda figures: percent((figures["time_shares"] or {}).get("prefill")),
 }
 

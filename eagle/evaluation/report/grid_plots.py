@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -40,7 +41,7 @@ def against(*summaries: Summary, option: str, metric: str = "tau") -> Figure:
         handles["the other options held fixed" if is_crowded else name] = line
     if is_crowded:
         best = dict(sorted(point for points in lines.values() for point in points))
-        (handles["the best run"],) = axes.plot(best.keys(), best.values(), "o-", color=COLORS[0])
+        (handles["the best run"],) = axes.plot([*best], [*best.values()], "o-", color=COLORS[0])
     _ticks(axes.xaxis, values)
     if metric == "speedup":
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
@@ -61,7 +62,7 @@ def heat_map(*summaries: Summary, across: str, up: str, metric: str = "tau") -> 
     figure.colorbar(image)
     for (row, column), value in np.ndenumerate(cells if cells.size <= _MOST_WRITTEN else []):
         if np.isfinite(value):
-            color = "black" if image.norm(value) > 0.55 else "white"
+            color = "black" if value > (np.nanmin(cells) + np.nanmax(cells)) / 2 else "white"
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=color, size=8)
     _ticks(axes.xaxis, options[across])
     _ticks(axes.yaxis, options[up])
@@ -123,5 +124,5 @@ def _ticks(axis: matplotlib.axis.Axis, values: Sequence[object]) -> None:
     step = -(-len(values) // 16)
     texts = [shortened(str(value), 18) for value in values[::step]]
     is_long = axis is axis.axes.xaxis and sum(map(len, texts)) > 48
-    slant = {"rotation": 25, "ha": "right"} if is_long else {}
+    slant: dict[str, Any] = {"rotation": 25, "ha": "right"} if is_long else {}
     axis.set_ticks(range(0, len(values), step), texts, **slant)

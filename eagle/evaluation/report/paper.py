@@ -62,7 +62,9 @@ def _table(summaries: Sequence[Summary], intervals: bool) -> _Table:
     keys = [key for key in _METRICS if key == "tau" or any(run.get(key) for run in summaries)]
 
     def cell(figures: Summary, key: str) -> str:
-        return bounded(figures.get(key), intervals and figures.get("intervals", {}).get(key))
+        return bounded(
+            figures.get(key), figures.get("intervals", {}).get(key) if intervals else None
+        )
 
     rows = [
         [name, *(cell(figures.get(task, {}), key) for task in tasks for key in keys)]

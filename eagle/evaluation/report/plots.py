@@ -89,7 +89,7 @@ def time_split(*summaries: Summary) -> Figure:
     figure, axes = start("Where the time goes", "share of wall time", "")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     parts = {name: run["time_shares"] for name, _, run in _runs(summaries, "time_shares")}
-    return finish(figure, _stack(axes, parts, ["draft", "verify", "other", "prefill"]))
+    return finish(figure, _stack(axes, parts, ["draft", "verify", "other", "prefill", "encoder"]))
 
 
 @matplotlib.rc_context(STYLE)

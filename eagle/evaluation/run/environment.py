@@ -25,6 +25,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
         "target_fingerprint": target.fingerprint,
         **target.identity,
         "chat_template": target.chat.given_template,
+        **target.speech,
         "backend": target.backend,
         "drafter": method.drafter,
         **dict.fromkeys(_OF_DRAFTERS),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle.builder.method import Method
+from eagle.conversations.audio import AUDIO
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
@@ -139,6 +140,8 @@ def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> li
                 next_request(run.method, Dialogue(question, 0, run.system_prompt)).prompt
             )
         except EagleError as error:
+            if AUDIO in question.variables:  # A bad recording can be mended, so it is no result.
+                raise
             errors[question.question_id] = str(error)
     first_error = next(iter(errors.values()), "")
     require(prompts, first_error)

@@ -22,7 +22,7 @@ from eagle.utils.appending import prepare_to_append
 Line = dict[str, Any]
 _COUNTS = ("accepted", "offered", "nodes", "passed")
 _TIMES = ("draft_time", "verify_time", "round_time")
-_ONLY_LIVE = {*_TIMES, "wall_time", "prefill_time", "passed"}
+_ONLY_LIVE = {*_TIMES, "wall_time", "prefill_time", "encoder_time", "passed"}
 
 
 class _AnotherRun(EagleError):
@@ -133,6 +133,8 @@ class AnswerFile:
             "n_alpha": totals.n_alpha,
             "rounds": columns,
         }
+        if generation.encoder_time is not None:
+            turn["encoder_time"] = generation.encoder_time
         if self.options["tree"]:
             columns["ended_by"] = [each.ended_by for each in rounds]
         if len(drafter_names(self.options["drafter"])) > 1:

@@ -6,7 +6,7 @@ missed, and that depends on the tree, so the search is repeated with the last tr
 """
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice
 
@@ -69,9 +69,9 @@ class _Chances:
 
     def __init__(self, weights: dict[RankPath, float], width: int) -> None:
         self._width = width
-        self._reached: dict[RankPath, float] = Counter()
-        self._at_depth: dict[int, float] = Counter()
-        self._by_rank: dict[tuple[int, int], float] = Counter()
+        self._reached = defaultdict[RankPath, float](float)
+        self._at_depth = defaultdict[int, float](float)
+        self._by_rank = defaultdict[tuple[int, int], float](float)
         for path, weight in weights.items():
             for depth in range(len(path) + 1):
                 self._reached[path[:depth]] += weight

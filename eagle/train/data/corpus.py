@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle.core.noise import derive_seed
+from eagle.core.source import EncoderInput, with_source
 from eagle.errors import require
 
 MAX_HELD_OUT = 256
@@ -28,9 +30,21 @@ class Sample:
     answered: Tensor  # [length] It marks the tokens that the assistant wrote.
     file: Path | None = None  # The file of its features, if the data came with features.
     index: int = 0  # Its position in the whole corpus.
+    source: EncoderInput | None = None  # What the target's encoder reads.
+
+    @property
+    def key(self) -> Tensor:
+        """What decides its features: its tokens, after a negative hash of any source."""
+        if self.source is None:
+            return self.tokens
+        own = derive_seed(self.source.digest, *self.source.tokens)
+        return torch.cat([torch.tensor([-1 - own]), self.tokens])
 
     def digest(self) -> str:
-        return hashlib.sha256(self.tokens.numpy().tobytes()).hexdigest()
+        return hashlib.sha256(self.key.numpy().tobytes()).hexdigest()
+
+    def prompt(self, length: int) -> list[int]:
+        return with_source(self.tokens[:length].tolist(), self.source)
 
 
 def make_sample(
@@ -64,7 +78,8 @@ class Corpus:
             self._keys.append(key)
             self._numbers.append(number)
             self._digest.update(tokens.tobytes() + answered.tobytes())
-            pickle.dump((sample.where, tokens, answered, sample.file), self._file)
+            self._digest.update(sample.digest().encode() if sample.source else b"")
+            pickle.dump((sample.where, tokens, answered, sample.file, sample.source), self._file)
         self._members = range(len(self._offsets))
 
     @property
@@ -77,8 +92,12 @@ class Corpus:
     def __getitem__(self, place: int) -> Sample:
         index = int(self._members[place])
         self._file.seek(self._offsets[index])
-        where, tokens, answered, file = pickle.load(self._file)  # This process wrote the file.
-        return Sample(where, torch.tensor(tokens).long(), torch.tensor(answered), file, index)
+        where, tokens, answered, file, source = pickle.load(
+            self._file
+        )  # This process wrote the file.
+        return Sample(
+            where, torch.tensor(tokens).long(), torch.tensor(answered), file, index, source
+        )
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[place] for place in range(len(self)))

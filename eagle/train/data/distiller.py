@@ -20,6 +20,7 @@ from eagle.conversations.schema import Conversation as StoredConversation
 from eagle.conversations.script import Script
 from eagle.core.noise import derive_seed
 from eagle.core.records import PrefixCache, Request
+from eagle.core.source import source_of
 from eagle.engine.conversations import Conversation, run_conversations
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
@@ -29,10 +30,10 @@ from eagle.targets.models import Models
 from eagle.targets.text import answer_text
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.corpus import Sample
-from eagle.train.data.masks import Masker
 from eagle.train.data.masks_of_format_1 import messages_of_format_1
 from eagle.train.data.shards import SHARD_SAMPLES, Shards
 from eagle.train.data.skipped import Skipped
+from eagle.train.data.source_masks import masker_for
 from eagle.train.options import DistillOptions
 from eagle.utils.appending import append_records, prepare_to_append
 from eagle.utils.files import exclusive
@@ -73,7 +74,7 @@ class _Job:
         return {
             "messages": [*self.script.history(earlier), {"role": "assistant", "content": last}],
             **{name: value for name, value in given.items() if value},
-            "decoded": [each.model_dump() for each in self.decoded],
+            "decoded": [each.model_dump(exclude_none=True) for each in self.decoded],
         }
 
 
@@ -99,7 +100,7 @@ class Distiller:
     def __init__(self, models: Models, sampling: SamplingOptions, max_prompt_tokens: int) -> None:
         self._models = models
         self._chat = self._models.target.chat
-        self._chat.template.require()
+        self._chat.require_template()
         self._answering = Method(self._models, _PLAIN, sampling)
         self._max_prompt_tokens = max_prompt_tokens
         self._made_with = {
@@ -236,8 +237,10 @@ class Distiller:
                 break
             answer = yield replace(request, prefix=job.prefix, update_prefix=True)
             job.answers.append(answer_text(self._chat, answer).strip())
+            prompt = answer.request.prompt if source_of(answer.request.prompt) else None
+            reason = str(answer.stop_reason)
             job.decoded.append(
-                Decoded(token_ids=answer.tokens, stop_reason=str(answer.stop_reason))
+                Decoded(token_ids=answer.tokens, stop_reason=reason, prompt_ids=prompt)
             )
         if self._shards and job.answers:
             yield from self._capture(job, self._shards)
@@ -251,10 +254,17 @@ class Distiller:
         """
         context = self._models.stops.context_for(self._answering.sampling)
         stored = StoredConversation.model_validate(self._record(job))
-        for tokens, answered in reversed(Masker(self._chat, context).sequences(stored)):
+        for tokens, answered in reversed(
+            masker_for(self._models.target, context).sequences(stored)
+        ):
             if len(tokens) < context:
                 yield Request(tokens, _PREFILL_ONLY, job.prefix, update_prefix=True)
-                sample = Sample(job.where, torch.tensor(tokens), torch.tensor(answered))
+                sample = Sample(
+                    job.where,
+                    torch.tensor(tokens),
+                    torch.tensor(answered),
+                    source=source_of(tokens),
+                )
                 job.captured.append((sample, shards.narrowed(job.prefix.features, sample)))
 
     def _engine(self) -> Engine:

@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, TargetOutput
+from eagle.engine.prefill import encode, read_text
 from eagle.targets.models import Models
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.shards import SHARD_SAMPLES, Shards, checked
@@ -25,11 +26,12 @@ class OnlineFeatures:
     taps: tuple[int, ...]
 
     @torch.no_grad()
-    def read(self, sample: Sample) -> Tensor:
+    def run(self, sample: Sample) -> TargetOutput:
         decoder: Decoder = self.models.decoder
-        length = len(sample.tokens)
-        tokens = sample.tokens[None].to(decoder.device)
-        features, _ = decoder.prefill(tokens, [length], decoder.new_cache(1, length), self.taps)
+        return read_text(decoder, sample.tokens, encode(decoder, sample.prompt(1)), self.taps)
+
+    def read(self, sample: Sample) -> Tensor:
+        features = self.run(sample).features
         return checked(features[0].float(), sample, "; try --dtype float32 or bfloat16")
 
 

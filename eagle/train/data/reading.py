@@ -1,12 +1,14 @@
 """Read the data of a run into a corpus, and keep what went wrong on the way."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
 
+from eagle.core.source import source_of
 from eagle.errors import EagleError, require
 from eagle.targets.target import Target
 from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, make_sample
@@ -14,6 +16,7 @@ from eagle.train.data.feature_files import FeatureFiles, find_feature_files
 from eagle.train.data.mask_audit import audit
 from eagle.train.data.masks import Masker
 from eagle.train.data.skipped import Skipped
+from eagle.train.data.source_masks import masker_for
 from eagle.train.options import DataOptions, Hyperparameters
 from eagle.utils.terminal import progress_bar
 
@@ -59,8 +62,7 @@ class TrainingData:
 
     @cached_property
     def masker(self) -> Masker:
-        self._target.chat.template.require()
-        return self._masker(self._target.chat, self._length)
+        return masker_for(self._target, self._length, self._masker)
 
     def _add(self, source: str | None, limit: int | None) -> None:
         before, skipped_before = len(self.corpus), len(self.skipped.rows)
@@ -96,13 +98,18 @@ class TrainingData:
             try:
                 sequences = masker.sequences(conversation)
                 samples = [
-                    make_sample(where, torch.tensor(tokens), torch.tensor(answered), self._length)
+                    replace(
+                        make_sample(
+                            where, torch.tensor(tokens), torch.tensor(answered), self._length
+                        ),
+                        source=source_of(tokens),
+                    )
                     for tokens, answered in sequences
                 ]
             except EagleError as error:
                 self.skipped.add(where, error)
                 continue
-            if self.audited < self._audits:
+            if self.audited < self._audits and not self._target.has_encoder:
                 self.audited += 1
                 if fault := audit(masker.chat, conversation, sequences, self._length):
                     self.mask_faults.append(f"{where}: {fault}")

@@ -50,10 +50,10 @@ class Shards:
             self._take_in(path)
 
     def __contains__(self, sample: Sample) -> bool:
-        return _key(sample.tokens) in self._places
+        return _key(sample.key) in self._places
 
     def read(self, sample: Sample) -> Tensor:
-        shard, place = self._places[_key(sample.tokens)]
+        shard, place = self._places[_key(sample.key)]
         with safe_open(shard.path, "pt") as file:
             parts = file.get_tensor(f"{place}.features").unflatten(1, (shard.parts, -1))
         return checked(parts[:, shard.wanted].flatten(1).float(), sample, f"; delete {shard.path}")
@@ -67,7 +67,7 @@ class Shards:
         """Write one shard of `narrowed` features. Its name is a hash of what determines them."""
         tensors: dict[str, Tensor] = {}
         for place, (sample, features) in enumerate(captured):
-            tensors |= {f"{place}.features": features, f"{place}.tokens": sample.tokens}
+            tensors |= {f"{place}.features": features, f"{place}.tokens": sample.key}
         digests = "".join(sample.digest() for sample, _ in captured)
         contents = f"{self._made_by}{digests}{self._taps}{self._dtype}"
         name = hashlib.sha256(contents.encode()).hexdigest()[:_NAME_LENGTH]

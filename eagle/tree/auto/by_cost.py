@@ -22,6 +22,7 @@ from eagle.core.tree import Candidates, Tree
 from eagle.tree.auto.calibration import Calibration
 from eagle.tree.auto.costs import Costs, cost_class
 from eagle.tree.auto.drafter_estimates import DrafterEstimates
+from eagle.tree.auto.openings import Openings
 from eagle.tree.auto.pacer import Pacer
 
 _DECAY = 0.98  # The recent tokens and steps are multiplied by this in each round.
@@ -53,6 +54,7 @@ class CostSizedTree(TreePolicy):
         self._expected = 1.0  # The tokens that this round should give.
         self._asking = self._usual = 0.0  # The seconds that its drafters took, and usually take.
         self._pacers: dict[Hashable, Pacer] = defaultdict(Pacer)
+        self._openings = Openings()
         self._frontier: MergedFrontier | None = None
 
     @property
@@ -62,19 +64,21 @@ class CostSizedTree(TreePolicy):
     def plan(self, workload: Workload) -> TreePolicy:
         self._curve, self._clock = self._costs.curve(workload), workload.clock
         self._context, self._pacer = workload.context, self._pacers[cost_class(workload)]
+        self._openings.start_round(workload.answers)
         return _NO_DRAFT if self._pacer.is_resting else self
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         self._frontier = merged = frontier.by_drafter()
         for name in merged.drafters:
             self._estimates.setdefault(name, DrafterEstimates(name, self._calibration))
+        allowed = [n for n in merged.drafters if self._openings.allow(n, self._curve.step_seconds)]
         on_trial = {
             name
-            for name in merged.drafters
+            for name in allowed
             if self._estimates[name].start_round(self._context, self._curve.step_seconds)
         }
         # The cheapest drafter goes first, because its drafts may make the others unnecessary.
-        drafters = sorted(merged.drafters, key=lambda n: self._estimates[n].seconds(first=True))
+        drafters = sorted(allowed, key=lambda n: self._estimates[n].seconds(first=True))
         rate, costs = max(1.0, self._tokens / self._steps), self._curve.steps()[: self.nodes + 1]
         found: list[list[_Node]] = [[] for _ in merged.paths]  # Each row's nodes, likeliest first.
         deepest, self._spent = [[_ROOT] for _ in found], 0.0
@@ -162,10 +166,12 @@ class CostSizedTree(TreePolicy):
         seconds = self._clock() - started
         known, best = max(nodes, key=lambda pair: pair[1].chance)
         confidence = max((each.get(name, 0.0) for each in known[best.path].values()), default=0.0)
-        estimates.record(confidence, seconds, first=first)
+        # Running an encoder says nothing about what a level costs, and has been allowed for.
+        has_opened = self._openings.record(name, seconds)
+        estimates.record(confidence, None if has_opened else seconds, first=first)
         self._spent += steps
         self._asking += seconds
-        self._usual += steps * self._curve.step_seconds
+        self._usual += seconds if has_opened else steps * self._curve.step_seconds
         return True
 
     def _children(self, merged: MergedFrontier, row: int, nodes: Sequence[_Node]) -> list[_Node]:

@@ -60,10 +60,10 @@ class DrafterEstimates:
         gains = (max(0.0, a * b - node_cost) for a in open_chances for b in self._chances)
         return sum(gains) / len(self._chances)
 
-    def record(self, confidence: float, seconds: float, *, first: bool) -> None:
-        if not first or self._idle <= 1:
+    def record(self, confidence: float, seconds: float | None, *, first: bool) -> None:
+        if seconds is not None and (not first or self._idle <= 1):
             self._timings[first].append(seconds)
-        elif self._missed >= _FIRST_PAUSE:
+        elif seconds is not None and self._missed >= _FIRST_PAUSE:
             self._readings.append((seconds - self.seconds(first=True)) / self._missed)
         self._confidences.append(confidence)
         self._idle = 0

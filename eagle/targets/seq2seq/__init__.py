@@ -1,0 +1,1 @@
+"""Encoder-decoder targets: T5, BART and Whisper."""

@@ -1,0 +1,168 @@
+"""An encoder-decoder model on disk."""
+
+import hashlib
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from eagle.core.source import source_of
+from eagle.errors import EagleError, first_line, on_out_of_memory, require, some_of
+from eagle.nn.architecture import Architecture, parse_architecture, read_config
+from eagle.nn.checkpoint import Checkpoint, locate
+from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
+from eagle.options import Backend
+from eagle.targets.seq2seq.constraints import warn_of_unapplied
+from eagle.targets.seq2seq.decoder import Seq2SeqDecoder
+from eagle.targets.seq2seq.families import FAMILIES
+from eagle.targets.seq2seq.prompts import SourceChat, SpeechChat
+from eagle.targets.target import Target
+
+_RELATIVE_LIMIT = 4096  # The most tokens of a source or an answer, where a model sets no limit.
+_BIAS = "final_logits_bias"  # Most of BART's checkpoints leave it out, because it is zero.
+
+
+class Seq2SeqTarget(Target):
+    has_encoder = True
+
+    def __init__(
+        self,
+        name: str,
+        chat_template: str | None = None,
+        backend: Backend = "auto",
+        task: str | None = None,
+        language: str | None = None,
+    ) -> None:
+        self.name, self.folder, self.backend = name, locate(name), "transformers"
+        self._config = read_config(self.folder / "config.json")
+        kind = self._config.get("model_type")
+        require(
+            kind in FAMILIES,
+            f"{name} has an encoder and a decoder; of those, only {some_of(FAMILIES)} can be run",
+        )
+        require(backend != "fast", f"{name} has an encoder, so it needs --backend transformers")
+        self._family, self._template = FAMILIES[str(kind)], chat_template
+        self.hears, self.speech = self._family.hears, {"task": task, "language": language}
+        require(not (self.hears and chat_template), f"{name} reads speech, and takes no template")
+        model = self._empty_model()
+        self._settings = self._generation_config()
+        self.shape = self._describe(model.config)
+        self._checkpoint = Checkpoint(self.folder)
+        self._names = self._stored_names(model)
+        expected = {name: shape for name, shape in stored_shapes(model).items() if name != _BIAS}
+        found = {own: self._checkpoint.shapes[stored] for own, stored in self._names.items()}
+        check_shapes(expected, {own: found[own] for own in found.keys() & expected.keys()}, name)
+
+    @cached_property
+    def chat(self) -> SourceChat:
+        if self.hears:
+            return SpeechChat(self.folder, self.name, self._settings, **self.speech)
+        limit = self.shape.rope.positions
+        return SourceChat(self.folder, self.name, self._template, self._settings, limit)
+
+    @property
+    def rope_parameters(self) -> dict[str, Any]:
+        return self.shape.rope.parameters
+
+    @cached_property
+    def encoder_digest(self) -> str:
+        """Hash the encoder's weights. Two models with one digest can share its output."""
+        digest = hashlib.sha256()
+        for own in sorted(name for name in self._names if "encoder" in name.split(".")[:2]):
+            digest.update(self._read(own).float().numpy().data)
+        return digest.hexdigest()
+
+    def short_prompt(self, prompt: list[int], tokens: int) -> list[int]:
+        return prompt if source_of(prompt) else self.chat.blank_prompt()
+
+    def warn_of_settings(self) -> None:
+        warn_of_unapplied(self._settings, self.name)
+
+    def load(self, placement: Placement) -> Seq2SeqDecoder:  # type: ignore[override]
+        """The weights are read one at a time, and each linear layer is packed as it comes."""
+        require(not placement.device_map, f"{self.name} has an encoder, and takes no --device-map")
+        model = self._empty_model()
+        output_name = next(
+            n for n, m in model.named_modules() if m is model.get_output_embeddings()
+        )
+        encoder, decoder = model.get_encoder(), model.get_decoder()
+        base = getattr(model, "model", model)
+        if hasattr(base, "shared"):  # One table then stands for all three of its names.
+            if encoder.embed_tokens.weight is decoder.embed_tokens.weight:
+                encoder.embed_tokens = decoder.embed_tokens
+            base.shared = decoder.embed_tokens
+        with on_out_of_memory("use --dtype bfloat16 or a smaller target"):
+            load_frozen(model, self._read, placement, delicate=[output_name])
+        model.generation_config = self._settings
+        return Seq2SeqDecoder(
+            *(model, self._family.parts(model), self.chat.encoder_inputs),
+            lambda: self._read(f"{output_name}.weight"),
+            *(self.shape.rope.positions, f"{self.encoder_digest} {placement.dtype}"),
+        )
+
+    def load_hf_model(
+        self, device: torch.device, dtype: torch.dtype, device_map: str | None = None
+    ) -> Any:
+        raise EagleError(
+            "the peers run causal models only; leave them out, or run benchmarks/encoder_decoder.py"
+        )
+
+    def _empty_model(self) -> Any:
+        auto = "AutoModelForSpeechSeq2Seq" if self.hears else "AutoModelForSeq2SeqLM"
+        try:
+            with torch.device("meta"):
+                config = transformers.AutoConfig.for_model(**self._config)
+                return getattr(transformers, auto).from_config(config).eval()
+        except Exception as error:  # transformers' validators have no narrower common base class.
+            raise EagleError(f"{self.name}: {first_line(error)}") from None
+
+    def _generation_config(self) -> Any:
+        """An older model keeps these settings in its config.json."""
+        path = self.folder / "generation_config.json"
+        fields = read_config(path) if path.exists() else {}
+        if not fields:
+            known = vars(transformers.GenerationConfig())
+            fields = {key: value for key, value in self._config.items() if key in known}
+        older = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
+        settings = SimpleNamespace(min_length=None, min_new_tokens=None)
+        vars(settings).update({key: self._config.get(key) for key in older})
+        vars(settings).update({key: value for key, value in fields.items() if value is not None})
+        require(
+            type(settings.decoder_start_token_id) is int,
+            f"{self.name} has no decoder_start_token_id",
+        )
+        return settings
+
+    def _describe(self, config: Any) -> Architecture:
+        """Return the Llama-style sizes from which a head for the decoder is made."""
+        family, hidden = self._family, config.d_model
+        heads = range(getattr(config, family.heads), 0, -1)
+        fields = {
+            "model_type": "llama",
+            "vocab_size": config.vocab_size,
+            "hidden_size": hidden,
+            "intermediate_size": getattr(config, family.intermediate_size),
+            "num_hidden_layers": getattr(config, family.layers),
+            "num_attention_heads": next((n for n in heads if hidden % (2 * n) == 0), 1),
+            "max_position_embeddings": getattr(config, family.positions or "", _RELATIVE_LIMIT),
+        }
+        return parse_architecture(fields, self.name)
+
+    def _stored_names(self, model: Any) -> dict[str, str]:
+        """Map each tensor to its name in the files. Of tied tensors, only one need be stored."""
+        tensors, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
+        names = {}
+        for own, tensor in tensors.items():
+            tied = [own, *(name for name, other in tensors.items() if other is tensor)]
+            spellings = (each for name in tied for each in (name, name.removeprefix(prefix)))
+            if stored := next((n for n in spellings if n in self._checkpoint.shapes), None):
+                names[own] = stored
+        return names
+
+    def _read(self, name: str) -> Tensor:
+        if name == _BIAS and name not in self._names:
+            return torch.zeros(1, self.shape.vocab_size)
+        return self._checkpoint.read(self._names[name])
