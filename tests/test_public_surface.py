@@ -14,7 +14,8 @@ from eagle.model.ea_model import EaModel
 from eagle.model.speculator import Speculator
 from tests import support
 
-SCRIPTS = """alpha speed inference_baseline inference_sps
+SCRIPTS = """alpha equal speed inference_baseline inference_sps inference_pld inference_medusa
+    inference_eagle inference_eagle2 inference_eagle3
     gen_ea_alpha gen_ea_alpha_vicuna gen_ea_alpha_llama2chat
     gen_ea_answer gen_ea_answer_vicuna gen_ea_answer_llama2chat gen_ea_answer_llama3chat
     gen_ea_answer_mix gen_ea_answer_ds gen_ea_answer_qwen3 gen_baseline_answer
@@ -38,6 +39,7 @@ PUBLIC = {
     "eagle.tree": """ChainTree DynamicTree Frontier Limits Outcome RoundResult Schedule
         StaticTree Tree TreeBuilder TreeMask TreePolicy Workload""",
 } | {f"eagle.evaluation.{name}": "main" for name in SCRIPTS.split()}
+PUBLIC["eagle.evaluation.speed"] = "get_single_speedup main speed"
 GENERATE = "self input_ids temperature top_p top_k max_new_tokens max_length log is_llama3 extra"
 SIGNATURES = {
     stats: "file base bench_name question_file",
@@ -63,7 +65,8 @@ SIGNATURES = {
     Engine.add_request: "self prompt sampling",
     Engine.step: "self",
     Engine.abort: "self request_id",
-    drafters.Committed: "counts tokens next_tokens features verified_tokens verified_logits",
+    drafters.Committed: """counts tokens next_tokens features verified_tokens verified_logits
+        encoded""",
     drafters.DraftContext: "vocab_size hidden_size device dtype base_model_path drafter_path",
     drafters.Guess: "log_probabilities tokens",
     drafters.Drafter.start: "self rows capacity",
@@ -99,9 +102,17 @@ FLAGS = {
     "demo": "output-dir max-new-tokens ea-model-path" + TARGET,
     "generate": TARGET + DRAFT + SAMPLING,
     "eval": EVALUATION + QUESTIONS + TARGET + DRAFT + SAMPLING,
-    "sweep": "output-dir peers trace-trees system-prompt num-choices batch-size"
+    "sweep": "output-dir peers replay trace-trees system-prompt num-choices batch-size"
     + (QUESTIONS + TARGET + DRAFT + SAMPLING),
-    "stats": "base bench-name question-file json csv",
+    "replay": "answer-file model-id predict batch-size trace-trees" + TARGET + DRAFT + SAMPLING,
+    "tune": "output nodes levels width json drafter ea-model-path drafter-path" + TARGET,
+    "serve": """host port api-key answer-file model-id batch-size max-queue max-prompt-tokens
+        prefill-chunk trace-trees"""
+    + TARGET
+    + DRAFT
+    + SAMPLING,
+    "chat": "system-prompt" + TARGET + DRAFT + SAMPLING,
+    "stats": "base bench-name question-file json csv markdown latex intervals versus",
     "equal": "base-model-path allow-ties json bench-name question-file chat-template device dtype",
     "report": "base bench-name question-file output max-answers",
     "bench": "max-new-tokens peers no-peers no-fixed-trees json" + QUESTIONS + TARGET + DRAFT,

@@ -72,6 +72,9 @@ def load(**options: Any) -> "Model":
     model = Model(Models(make_options(TargetOptions, own, "eagle.load()")), defaults)
     names_a_drafter = draft.drafter != "auto" or draft.ea_model_path or draft.drafter_path
     model.engine(**({} if names_a_drafter else {"drafter": "none"}))
+    if names_a_drafter and not draft.drafter_path and draft.quantize_drafter == "auto":
+        # A fixed tree does not quantize its head, and trying one must not read the files again.
+        model.engine(tree="chain", levels=1)
     return model
 
 

@@ -4,7 +4,6 @@ from eagle.errors import require
 from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import locate
 from eagle.options import TargetOptions
-from eagle.targets.seq2seq.families import FAMILIES
 from eagle.targets.seq2seq.target import Seq2SeqTarget
 from eagle.targets.target import Target
 
@@ -15,7 +14,7 @@ def open_target(
     name, backend = options.base_model_path, options.wanted_backend
     config = read_config(locate(name) / "config.json")
     target: Target
-    if config.get("is_encoder_decoder", str(config.get("model_type")) in FAMILIES):
+    if config.get("is_encoder_decoder"):
         target = Seq2SeqTarget(name, template, backend, options.task, options.language)
     else:
         target = Target(name, template, fallback_template, backend)

@@ -31,6 +31,7 @@ class ChunkedLoss(torch.autograd.Function):
         weights: Tensor,  # [levels, n] Each token's weight.
         losses: Sequence[Loss],
         factors: Sequence[Sequence[float]],  # For each level, the weight of each loss.
+        is_sparse: bool = False,  # Most weights are 0, so those tokens are left out.
     ) -> tuple[Tensor, Tensor]:
         """Return the total loss, and weighted sums [losses + 1, levels].
 
@@ -41,7 +42,6 @@ class ChunkedLoss(torch.autograd.Function):
         to_readouts = torch.zeros_like(readouts, dtype=torch.float32)
         to_lm_heads = torch.zeros_like(lm_heads, dtype=torch.float32) if learns_lm_head else None
         most = max(1, CHUNK_LOGITS["cpu" if features.is_cpu else "other"] // lm_heads.shape[1])
-        is_sparse = bool((weights[0] == 0).any())  # Drafts begin at only some of the tokens.
         for chunk in _even_chunks(len(features), most):
             targets = teacher(features[chunk]).float()
             bests = first_largest(targets, may_read=True)
@@ -77,7 +77,7 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         own = (None if each is None else each * outer[0] for each in context.gradients)
-        return *own, None, None, None, None, None
+        return *own, None, None, None, None, None, None
 
 
 def _even_chunks(tokens: int, most: int) -> list[slice]:

@@ -81,6 +81,7 @@ class Objective(nn.Module):
             weights,
             self._losses,
             self._token_factors,
+            batch.starts is not None,
         )
         sums = torch.cat([feature_sums[None].detach(), token_sums, weights.sum(1)[None]])
         return self._mix[0] @ feature_sums + token_loss, sums

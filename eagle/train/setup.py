@@ -86,10 +86,10 @@ class Setup:
             head = self.kind.cls(self.config)
             if self.kind.is_plugin:
                 check_network(head.eval(), len(self.taps))
-        if self.start:
-            head.start_from(self.start.weights(), statistics)
-        else:
-            head.initialize(statistics, self.models.lm_head()[self.vocabulary.ids])
+            if self.start:
+                head.start_from(self.start.weights(), statistics)
+            else:
+                head.initialize(statistics, self.models.lm_head()[self.vocabulary.ids])
         return head.train(), statistics
 
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:

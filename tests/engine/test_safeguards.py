@@ -54,7 +54,9 @@ def test_a_training_step_moves_everything_to_the_heads_device(monkeypatch, head)
 
 def test_a_wrong_fused_layer_steps_down_and_says_so(monkeypatch, caplog, toy):
     wanted = support.run(support.toy_engine(toy), [9], 8).tokens
-    monkeypatch.setattr("eagle.kernels.cpu.elementwise.gate", lambda gate_up, out: out.fill(0))
+    monkeypatch.setattr(
+        "eagle.nn.fused_cpu.FusedLayers.__call__", lambda _, hidden, *rest: [hidden]
+    )
     models = support.load_models(TOY / "target")
     assert support.run(support.toy_engine(models), [9], 8).tokens == wanted
     assert "without fused layers: its logits are" in caplog.text
@@ -104,7 +106,7 @@ def test_an_overflow_in_float16_is_an_error_and_not_a_token(tree, rounds):
     ],
 )
 def test_running_out_of_memory_names_what_to_lower(monkeypatch, capsys, where, advice):
-    def greedy(*arguments):
+    def greedy(*arguments, **options):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9 GiB.\nSee the docs")
 
     monkeypatch.setattr(where, greedy)

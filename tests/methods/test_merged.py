@@ -44,7 +44,10 @@ def test_a_drafter_that_rested_guesses_as_if_it_had_not(cast, drafter, counts):
     own = cast.engine(drafter, TREES["chain"]).speculation.drafters[drafter]
     steady, rested = own.start(2, 40), LazyDrafting(own.start(2, 40), slack=5)
     for pair in counts:
-        tokens, features = torch.randint(4, (2, max(pair) + 1)), torch.randn(2, max(pair), 32)
+        tokens, features = (
+            torch.randint(4, (2, max(pair) + 1)),
+            torch.randn(2, max(pair), 32 * (1 + len(own.taps))),
+        )
         news = Committed(
             counts=pair, tokens=tokens[:, :-1], next_tokens=tokens[:, 1:], features=features
         )

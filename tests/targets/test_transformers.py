@@ -172,6 +172,7 @@ def test_weights_that_transformers_would_make_up_are_refused(tiny):
     [
         ({"model_type": "novel"}, [], "does not know the model type 'novel'"),
         ({"model_type": "t5"}, [], "is not a causal language model"),
+        ({"model_type": "marian", "is_encoder_decoder": True}, [], "only bart, t5, whisper"),
         ({}, ["--backend", "fast"], "or use --backend transformers"),
         ({}, ["--backend", "fast", "--device-map", "auto"], "needs --backend transformers"),
     ],

@@ -47,7 +47,7 @@ def launched(tmp_path_factory, conversations):
     cases = [
         case("zero1", "--deepspeed_config", ZERO1, *ONE_STEP, "--features", "online"),
         case("zero2", "--deepspeed_config", ZERO2, *ONE_STEP, *EAGLE3),
-        case("block", "--deepspeed_config", ZERO2, *ONE_STEP, *DSPARK),
+        case("zero2-block", "--deepspeed_config", ZERO2, *ONE_STEP, *DSPARK),
         case("bf16", "--deepspeed_config", "bf16.json", "--max-steps", 30, "--lr", 0.02, *EAGLE3),
         case("fp16", "--deepspeed_config", "fp16.json", "--max-steps", 1),
         case("whole", *SIX_STEPS),
@@ -78,7 +78,9 @@ def test_both_ranks_end_each_case_alike(launched):
         assert statuses == [0, 0, 0, 0, 0, 0, 143, 0, 137, 0]
 
 
-@pytest.mark.parametrize(("name", "head"), [("zero1", []), ("zero2", EAGLE3), ("block", DSPARK)])
+@pytest.mark.parametrize(
+    ("name", "head"), [("zero1", []), ("zero2", EAGLE3), ("zero2-block", DSPARK)]
+)
 @pytest.mark.parametrize("rows", [8, 2])
 def test_two_ranks_accumulation_and_one_process_give_one_gradient(
     launched, data, make_trainer, name, head, rows

@@ -62,7 +62,8 @@ def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
 
     assert tau("random") < 1.1
     # Medusa never sees the root token, on which the toy's next token mostly depends.
-    least_tau, least_accuracy = (1.6, 0.2) if "medusa" in flags else (1.8, 0.4)
+    # A slot of DFlash sees it only through attention, which takes longer to learn.
+    least_tau, least_accuracy = (1.6, 0.2) if {"medusa", "dflash"} & {*flags} else (1.8, 0.4)
     assert tau("head") > least_tau
     held_out = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
     assert len(held_out["accuracy"]) == 3

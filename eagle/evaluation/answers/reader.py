@@ -75,6 +75,8 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
     changed = set(changed_keys(stored, current))
     # A live run does not record these marks, so a mark that only one side has is a change too.
     changed |= {name for name in _MARKS if stored.get(name) != current.get(name)}
+    if "tree" in changed:  # The drafter's default precision follows from the tree.
+        changed.discard("quantize_drafter")
     return changed - moved - (_OF_SAMPLING if is_greedy else set())
 
 
