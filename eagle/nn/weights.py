@@ -1,5 +1,7 @@
 """Move weights between modules and checkpoints. A fused projection is stored as its parts."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +16,7 @@ from eagle.nn.stack import LayerStack
 from eagle.options import Precision
 
 Shapes = dict[str, tuple[int, ...]]
+_LARGE = 2**20  # In weights.
 
 
 class NarrowEmbedding(nn.Embedding):
@@ -96,6 +99,8 @@ def load_frozen(
             model.set_submodule(
                 path, packed(linear.weight, linear.bias, placement, path in delicate)
             )
+            if linear.weight.numel() > _LARGE:
+                _release_freed_memory()
     if placement.kernels and placement.device.type == "cpu" and placement.dtype == torch.float32:
         for stack in model.modules():
             if isinstance(stack, LayerStack):
@@ -108,6 +113,12 @@ def packed(
     if placement.precision == "none":
         return frozen_linear(weight, bias, placement.kernels, placement.dtype)
     return quantized_linear(weight, bias, "int8" if is_delicate else placement.precision)
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the copies that loading has freed, which come to a sixth of the weights."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _read_joined(

@@ -54,6 +54,14 @@ def test_bench_runs_every_arm_on_the_same_tokens(questions, capsys):
     assert arms["speculative"]["speedup_over"]["plain"]["pooled"] == pytest.approx(ratio)
 
 
+def test_bench_compares_each_precision_with_its_own_plain_decoding(questions, capsys):
+    flags = ["--max-new-tokens", 8, "--no-peers", "--no-fixed-trees", "--precisions", "int4"]
+    assert eagle("bench", *TOY_FLAGS, *questions, *flags, "--json") == 0
+    arms = json.loads(capsys.readouterr().out)["arms"]
+    assert list(arms) == ["plain", "speculative", "plain int4", "speculative int4"]
+    assert {arm["identical_to_plain"] for arm in arms.values()} == {3}
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
