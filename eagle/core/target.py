@@ -22,7 +22,7 @@ class Cache(Protocol):
         """
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        """Keep only these rows, in this order. No row may move to a later place."""
+        """Keep only these rows, in this order."""
 
     def join(self, other: Any, capacity: int = 0) -> None:
         """Append the rows of another cache. Grow to its capacity, or to `capacity` if larger."""

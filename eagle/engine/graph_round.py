@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle.core.drafter import Drafting
+from eagle.core.drafter import Drafter, Drafting
 from eagle.core.policy import Workload
 from eagle.core.sampling import Sampler
 from eagle.core.static_shapes import StaticCache, StaticDrafting, bucket
@@ -75,8 +75,8 @@ class GraphProposer(Proposer):
             self._drafting.cache.commit(None, counts)
         self._drafting.start_at(self._root_states.clone())
 
-    def _wrapped(self, drafting: Drafting, scratch: int) -> Drafting:
-        return drafting  # The head reads every round's tokens, even while nothing is drafted.
+    def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
+        return drafter.start(rows, capacity)  # The head reads every round's tokens, even while nothing is drafted.
 
     def _grow(self, rows: Rows) -> Tree:
         policy, drafting, grow_eagerly = self.policy, self._drafting, super()._grow

@@ -1,7 +1,10 @@
-"""Let a drafter pause. It reads the tokens that it missed when it is next asked for a guess."""
+"""Let a drafter pause. It reads the tokens that it missed when it is next asked for a guess.
 
-from collections.abc import Sequence
-from dataclasses import replace
+A request that comes and goes during a pause is never read at all.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -9,24 +12,39 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed, Drafting, Guess
-from eagle.core.tensors import to_device
+
+Start = Callable[[int, int], Drafting]  # It is a drafter's `start`.
+
+
+@dataclass(eq=False)
+class _Row:
+    capacity: int
+    missed: list[tuple[Committed, int]] = field(default_factory=list)  # Each has the row's place.
+    count: int = 0  # The tokens in those.
 
 
 class LazyDrafting(Drafting):
-    def __init__(self, drafting: Drafting, slack: int) -> None:
-        """Catching up pads each row to the longest. The cache has room for `slack` such tokens."""
-        self._drafting, self._slack = drafting, slack
-        self._missed: list[Committed] = []
-        self._counts: Sequence[int] = ()
+    def __init__(
+        self, drafting: Drafting, slack: int, start: Start | None = None, capacity: int = 0
+    ) -> None:
+        """Catching up pads each row to the longest. The cache has room for `slack` such tokens.
+
+        Without `start`, it also catches up whenever rows leave or join.
+        """
+        self._drafting, self._slack, self._start, self._capacity = drafting, slack, start, capacity
+        self._rows: list[_Row] = []
+        self._read: list[_Row] = []  # The rows of `_drafting`, once it has read their prompts.
+        self._last: Committed | None = None  # The last missed round, unless rows have changed.
+        self._has_changed = False  # Rows have left or joined since it last caught up.
 
     def advance(self, committed: Committed) -> None:
-        if self._missed:
-            self._counts = [a + b for a, b in zip(self._counts, committed.counts, strict=True)]
-            self._missed[-1] = replace(self._missed[-1], verified_tokens=None, verified_logits=None)
-        else:
-            self._counts = committed.counts
-        self._missed.append(committed)
-        if max(self._counts) - min(self._counts) > self._slack:
+        self._rows = self._rows or [_Row(self._capacity) for _ in committed.counts]
+        self._last, kept = committed, replace(committed, verified_tokens=None, verified_logits=None)
+        for place, (row, count) in enumerate(zip(self._rows, committed.counts, strict=True)):
+            row.missed.append((kept, place))
+            row.count += count
+        counts = [row.count for row in self._rows if row in self._read]
+        if counts and max(counts) - min(counts) > self._slack:
             self._catch_up()
 
     def guess(self) -> Guess:
@@ -37,29 +55,69 @@ class LazyDrafting(Drafting):
         self._drafting.descend(parents, tokens)
 
     def join(self, other: Self) -> None:
+        if self._start and not other._read:
+            self._change(self._rows + other._rows)
+            return
         self._catch_up()
         other._catch_up()
         self._drafting.join(other._drafting)
+        self._rows = self._read = self._rows + other._rows
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self._catch_up()
-        self._drafting.keep_rows(rows)
+        if not self._start:
+            self._catch_up()
+        self._change([self._rows[row] for row in rows])
+
+    def _change(self, rows: list[_Row]) -> None:
+        self._rows, self._has_changed, self._last = rows, True, None
 
     def _catch_up(self) -> None:
-        if len(self._missed) > 1:
-            joined = {name: self._joined(name) for name in ("tokens", "next_tokens", "features")}
-            last, encoded = self._missed[-1], self._missed[0].encoded
-            self._missed = [replace(last, counts=self._counts, encoded=encoded, **joined)]
-        if self._missed:
-            self._drafting.advance(self._missed.pop())
+        if not self._has_changed:
+            if self._last:
+                self._advance(self._drafting, self._rows, self._last)
+            self._read, self._last = self._rows, None
+            return
+        staying = [place for place, row in enumerate(self._read) if row in self._rows]
+        old, new = [self._read[n] for n in staying], [r for r in self._rows if r not in self._read]
+        if old:
+            if len(old) < len(self._read):
+                self._drafting.keep_rows(staying)
+            self._advance(self._drafting, old)
+        if new:
+            assert self._start
+            started = self._start(len(new), max(row.capacity for row in new))
+            self._advance(started, new)
+            if old:
+                self._drafting.join(started)
+            else:
+                self._drafting = started
+        if old + new != self._rows:
+            self._drafting.keep_rows([(old + new).index(row) for row in self._rows])
+        self._read, self._last, self._has_changed = self._rows, None, False
 
-    def _joined(self, name: str) -> Tensor:
-        parts = [getattr(each, name) for each in self._missed]
-        kept = [
-            [column < count for count in each.counts]
-            for each, part in zip(self._missed, parts, strict=True)
-            for column in range(part.shape[1])
-        ]
-        joined = torch.cat(parts, 1)
-        tokens = joined[to_device(kept, joined.device, torch.bool).T]
-        return pad_sequence(list(tokens.split(list(self._counts))), batch_first=True)
+    def _advance(
+        self, drafting: Drafting, rows: Sequence[_Row], last: Committed | None = None
+    ) -> None:
+        """`last` is the latest round of exactly these rows, with the nodes that it verified."""
+        if last and len(rows[0].missed) == 1:
+            drafting.advance(last)
+        elif rows[0].missed:
+            firsts = (row.missed[0] for row in rows)
+            fields = {name: _joined(rows, name) for name in ("tokens", "next_tokens", "features")}
+            whole = replace(
+                last or rows[0].missed[-1][0],
+                counts=[row.count for row in rows],
+                encoded=[first.encoded[place] for first, place in firsts if first.encoded],
+                **fields,
+            )
+            drafting.advance(whole)
+        for row in rows:
+            row.missed, row.count = [], 0
+
+
+def _joined(rows: Sequence[_Row], name: str) -> Tensor:
+    parts = (
+        [getattr(each, name)[place, : each.counts[place]] for each, place in row.missed]
+        for row in rows
+    )
+    return pad_sequence(list(map(torch.cat, parts)), batch_first=True)

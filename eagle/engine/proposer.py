@@ -76,7 +76,7 @@ class Proposer:
         # Advancing needs a slot for each token of a path, and growing one for each expansion.
         scratch = max(policy.nodes + 1, policy.levels + 1, policy.expansions)
         self._draftings = {
-            name: self._wrapped(drafter.start(rows, longest + scratch), scratch)
+            name: self._start(drafter, rows, longest + scratch, scratch)
             for name, drafter in self.speculation.drafters.items()
         }
         self._merged: MergedFrontier | None = None
@@ -151,10 +151,12 @@ class Proposer:
         for drafting in self._draftings.values():
             drafting.keep_rows(rows)
 
-    def _wrapped(self, drafting: Drafting, scratch: int) -> Drafting:
-        policy = self.speculation.policy
+    def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
+        policy, drafting = self.speculation.policy, drafter.start(rows, capacity)
+        if not policy.pauses_drafters:
+            return drafting
         slack = scratch - policy.levels - 1
-        return LazyDrafting(drafting, slack) if policy.pauses_drafters else drafting
+        return LazyDrafting(drafting, slack, drafter.start if drafter.joins else None, capacity)
 
     def _grow(self, rows: Rows) -> Tree:
         drafters, children = self.speculation.drafters, self.speculation.children

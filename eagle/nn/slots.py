@@ -65,6 +65,11 @@ class SlotCache:
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
 
     def keep_rows(self, rows: Sequence[int]) -> None:
+        if any(row < place for place, row in enumerate(rows)):  # It would be overwritten first.
+            for store in self.stores.values():
+                store[:, :, : len(rows)] = store[:, :, list(rows)]
+            self._set_lengths([self.host_lengths[row] for row in rows])
+            return
         for place, row in enumerate(rows):  # Rows move in place, so no second cache is allocated.
             length = self.host_lengths[row]
             for store in self.stores.values() if place != row else ():

@@ -56,6 +56,40 @@ def test_a_drafter_that_rested_guesses_as_if_it_had_not(cast, drafter, counts):
     torch.testing.assert_close(vars(rested.guess()), vars(steady.guess()), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("drafter", support.DRAFTERS)
+@settings(max_examples=12)
+@given(steps=st.lists(st.sampled_from(["round", "join", "leave", "guess"]), max_size=12))
+def test_a_drafter_that_rested_while_rows_came_and_went_guesses_the_same(cast, drafter, steps):
+    own = cast.engine(drafter, TREES["chain"]).speculation.drafters[drafter]
+
+    def both_read(pair, counts):
+        tokens = torch.randint(4, (len(counts), max(counts) + 1))
+        features = torch.randn(len(counts), max(counts), 32 * (1 + len(own.taps)))
+        for each in pair:
+            news = {"tokens": tokens[:, :-1], "next_tokens": tokens[:, 1:], "features": features}
+            each.advance(Committed(counts=counts, **news))
+        return pair
+
+    def started(counts):
+        lazy = LazyDrafting(own.start(len(counts), 60), 5, own.start, 60)
+        return both_read((own.start(len(counts), 60), lazy), counts)
+
+    pair, rows = started([3, 6]), 2
+    for step in [*["guess"] * (len(steps) % 2), "join", "round", "leave", *steps, "guess"]:
+        if step == "round":
+            both_read(pair, [1 + row % 3 for row in range(rows)])
+        elif step == "join":
+            rows += 1
+            for each, other in zip(pair, started([rows + 2]), strict=True):
+                each.join(other)
+        elif step == "leave" and rows > 1:
+            rows -= 1
+            for each in pair:
+                each.keep_rows([rows, *range(1, rows)])  # The last row takes the first's place.
+        elif step == "guess":
+            torch.testing.assert_close(*(vars(each.guess()) for each in pair), atol=1e-4, rtol=0)
+
+
 def test_the_default_merges_lookup_and_logs_which_drafter_earned_each_token(questions, capsys):
     assert (
         eagle("eval", *TOY_FLAGS, *questions, "--max-new-tokens", 80, "--answer-file", "a.jsonl")

@@ -121,6 +121,10 @@ def leaderboard(summaries: Sequence[Summary], names: Sequence[str]) -> Table:
         columns["drift"] = _bounded("drift")
     columns["same output"] = _count("identical_questions")
     columns["limited by"] = lambda run: (run.get("diagnosis") or {}).get("cause", _UNKNOWN)
+    if is_replayed and all(each["replayed"] or each["tau"] == 1 for each in summaries):
+        # Only the baselines were timed, so the columns of measured speed would be nearly empty.
+        kept = ("questions", "tau", "predicted speedup", "predicted break-even tau")
+        columns = {name: columns[name] for name in kept}
     return _table("Leaderboard", runs, columns)
 
 
