@@ -113,9 +113,12 @@ def main(options: Options) -> None:
     questions = read_questions(QuestionOptions(question_file=options.questions))
     spawn, names = multiprocessing.get_context("spawn"), [*OURS, *THEIRS]
     results: dict[str, list[Result]] = {name: [] for name in names}
-    with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
+    # The schedules keep the drafter in another precision, so they have a process of their own.
+    default, scheduled, theirs = (ProcessPoolExecutor(1, spawn) for _ in range(3))
+    with default, scheduled, theirs:
         for number, question in enumerate([questions[0], *questions]):  # The first one warms up.
             for name in names[number % len(names) :] + names[: number % len(names)]:
+                ours = default if name in ("plain", "auto") else scheduled
                 side, run = (ours, run_ours) if name in OURS else (theirs, run_theirs)
                 result = side.submit(run, options, name, question).result()
                 results[name] += [result] * bool(number)

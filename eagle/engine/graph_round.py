@@ -76,7 +76,8 @@ class GraphProposer(Proposer):
         self._drafting.start_at(self._root_states.clone())
 
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
-        return drafter.start(rows, capacity)  # The head reads every round's tokens, even while nothing is drafted.
+        """The head reads every round's tokens, even while nothing is drafted."""
+        return drafter.start(rows, capacity)
 
     def _grow(self, rows: Rows) -> Tree:
         policy, drafting, grow_eagerly = self.policy, self._drafting, super()._grow
