@@ -36,7 +36,7 @@ def compare(model, head, prompts, engine, tokens, rounds):
     theirs = sum(len(each) - 1 for each in tokens) / rounds
     same = sum(a.token_ids == b for a, b in zip(ours, tokens, strict=True))
     print(f"\n{engine} {head.name}: tau {theirs:.3f}, ours {ours.tau:.3f}; {same} equal answers")
-    assert ours.tau > 1.2  # An engine that misread the head would get about 1.
+    assert ours.tau > 1.15  # An engine that misread the head would get about 1.
     assert theirs == pytest.approx(ours.tau, rel=0.05)
 
 

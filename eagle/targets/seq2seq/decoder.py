@@ -22,6 +22,9 @@ from eagle.targets.seq2seq.constraints import Constraints
 from eagle.targets.seq2seq.families import Attention, Layer, Parts
 
 
+_FIRST_SLOTS = 32
+
+
 class _Context(NamedTuple):
     """What one row's decoder knows of its request."""
 
@@ -33,16 +36,21 @@ class _Context(NamedTuple):
 class CrossCache(SlotCache):
     """Sources differ in length, so each row keeps its own cross-attention keys and values."""
 
-    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
-        super().__init__(rows, capacity, device)
+    def __init__(self, rows: int, device: torch.device) -> None:
+        super().__init__(rows, _FIRST_SLOTS, device)
         self.contexts: list[_Context] = []
+
+    def store_for(self, layout: CacheLayout, like: Tensor) -> Tensor:
+        """It grows as needed, because most answers are far shorter than their limit."""
+        self._capacity = self._capacity if layout.span <= self._capacity else 2 * layout.span
+        return self.reserve("all", like)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         super().keep_rows(rows)
         self.contexts = [self.contexts[row] for row in rows]
 
     def join(self, other: Self, capacity: int = 0) -> None:
-        super().join(other, capacity)
+        super().join(other)
         self.contexts += other.contexts
 
     def save(self, row: int) -> None:  # type: ignore[override]
@@ -90,7 +98,7 @@ class Seq2SeqDecoder(HfDecoder):
             cache.contexts.append(_Context(cross, len(row.prompt), row.last or -1))
 
     def new_cache(self, rows: int, capacity: int) -> CrossCache:
-        return CrossCache(rows, capacity, self.device)
+        return CrossCache(rows, self.device)
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: CrossCache, taps: Sequence[int] = ()
@@ -165,7 +173,7 @@ class Seq2SeqDecoder(HfDecoder):
         hidden: Tensor,
     ) -> Tensor:
         key, value = self._split(attention.key(hidden)), self._split(attention.value(hidden))
-        store = cache.reserve("all", key.expand(len(self._parts.blocks), 2, *key.shape))
+        store = cache.store_for(layout, key.expand(len(self._parts.blocks), 2, *key.shape))
         keys, values = store[index, :, : len(key), :, : layout.span].unbind()
         slots = layout.slots[:, None, :, None].expand_as(key)
         known = keys.scatter_(2, slots, key), values.scatter_(2, slots, value)
