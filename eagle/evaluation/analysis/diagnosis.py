@@ -9,6 +9,7 @@ from eagle.evaluation.answers.schema import Answer, TreeSizes
 
 _HARDLY_ACCEPTED = 1.2  # Under this tau, acceptance is the main problem.
 _OFTEN_KEPT = 0.3  # A high share of accepted nodes.
+_SELDOM_DRAFTED = 0.2  # In nodes for each round.
 _WORTH_TUNING = 1.25  # A cost is the cause only if removing it would gain this factor.
 _NOISE = 1.25  # Two timings of the same work seldom differ by a larger factor.
 _SAME_IN_BOTH = """target_fingerprint chat_template system_prompt temperature top_p sample_top_k
@@ -34,6 +35,7 @@ def diagnose(
         cause, advice = "verifying", _DEAR_NODES
     elif tau < _HARDLY_ACCEPTED:
         cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
+        advice += f" {_PAUSED}" * (is_auto and (own.nodes_per_round or 0) < _SELDOM_DRAFTED)
     elif without and is_auto:
         slow_prefill = without.get("prefill", 0) > _WORTH_TUNING * speedup
         cause = "prefill" if slow_prefill else "acceptance"
@@ -111,6 +113,7 @@ _REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp")
     "lookup": _ANY_DRAFTER._replace(suspect="Lookup needs text that repeats its prompt or itself."),
 }
 _ACCEPTANCE = "The main cause is acceptance: almost no draft is kept."
+_PAUSED = "Or its drafts cost so much that --tree auto paused it; --tree chain shows which is so."
 _BEST_CASES = {
     "drafting": "Drafting at no cost",
     "verifying": "Verifying at the cost of one step",
