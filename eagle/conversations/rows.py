@@ -85,7 +85,9 @@ def _table_rows(path: Path) -> Rows:
     with open_text(path) as file:
         header = next((line for line in file if line.strip()), "")
         delimiter = max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
-        table = csv.reader(chain([header], file), delimiter=delimiter, strict=True)
+        table = csv.reader(
+            chain([header], file), delimiter=delimiter, strict=True, skipinitialspace=True
+        )
         line = 1
         try:
             names = [name.strip().lower() for name in next(table, [])]
