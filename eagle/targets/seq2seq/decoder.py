@@ -21,7 +21,6 @@ from eagle.targets.hf.decoder import HfDecoder
 from eagle.targets.seq2seq.constraints import Constraints
 from eagle.targets.seq2seq.families import Attention, Layer, Parts
 
-
 _FIRST_SLOTS = 32
 
 
