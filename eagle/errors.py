@@ -53,6 +53,11 @@ def memory_advice(error: BaseException) -> str | None:
     return next((note for note in notes if note.startswith(_OUT_OF_MEMORY)), None)
 
 
+def cause_of(error: BaseException) -> str:
+    """Say in one line why decoding failed."""
+    return memory_advice(error) or f"{type(error).__name__}: {first_line(error)}"
+
+
 def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -12,7 +12,7 @@ from eagle.evaluation.replay.source import Source
 def command(arguments: Sequence[str], program: str) -> None:
     given = parse(ReplayOptions, arguments, program)
     source = Source(given.answers)
-    # A repeated flag adds to its default, so --stop has none if it is given.
+    # --stop would add to the recorded stop strings. They are dropped, so that it replaces them.
     sampling = replace(source.sampling, stop=()) if given.sampling.stop else source.sampling
     defaults = ReplayOptions(
         given.answers, given.answer_file, target=source.target, sampling=sampling

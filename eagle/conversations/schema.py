@@ -122,7 +122,8 @@ class Decoded(BaseModel):
 
     token_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] = Field(min_length=1)
     stop_reason: str
-    prompt_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] | None = None  # After an encoder.
+    # These are the decoder's first tokens. Only an encoder-decoder target stores them.
+    prompt_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] | None = None
 
 
 class Conversation(_Fields):

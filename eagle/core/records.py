@@ -34,6 +34,11 @@ class Request:
     ignore_eos: bool = False  # The model's own EOS tokens do not end the answer.
     trace: bool = False  # Record each round's tree, even if the engine does not.
 
+    @property
+    def last_position(self) -> int:
+        """The position of the answer's last token, if the answer reaches its limit."""
+        return len(self.prompt) + self.sampling.max_new_tokens - 1
+
 
 @dataclass(frozen=True)
 class TreeTrace:

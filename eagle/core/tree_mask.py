@@ -57,7 +57,7 @@ class TreeMask:
         return lengths[:, None] + self.depths[:, -self.visible.shape[1] :]
 
     def key_positions(self, lengths: Tensor, span: int) -> Tensor:
-        """Return the position [rows, span] in each slot. A node's is not its slot's number."""
+        """Return each slot's position [rows, span]. A node's is the row's length plus its depth."""
         slots = torch.arange(span, device=lengths.device).repeat(len(lengths), 1)
         scratch = lengths[:, None] + slots[:, : self.depths.shape[1]]
         return slots.scatter_(1, scratch, lengths[:, None] + self.depths)

@@ -180,9 +180,8 @@ class Engine:
         """The encoder may complete the prompt, as Whisper's does with the language."""
         request, encoded = answer.request, list[Encoded]()
         if source_of(request.prompt):
-            last = len(request.prompt) + request.sampling.max_new_tokens - 1
             answer.encoder_time = self._stopwatch.measure(
-                lambda: encoded.extend(encode(self.target, request.prompt, last))
+                lambda: encoded.extend(encode(self.target, request.prompt, request.last_position))
             )
             answer.request = replace(request, prompt=encoded[0].prompt)
         return encoded

@@ -65,7 +65,8 @@ class SlotCache:
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        if any(row < place for place, row in enumerate(rows)):  # It would be overwritten first.
+        # Moving such rows in place could overwrite one before it is read, so they are copied.
+        if any(row < place for place, row in enumerate(rows)):
             for store in self.stores.values():
                 store[:, :, : len(rows)] = store[:, :, list(rows)]
             self._set_lengths([self.host_lengths[row] for row in rows])

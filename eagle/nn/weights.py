@@ -16,7 +16,7 @@ from eagle.nn.stack import LayerStack
 from eagle.options import Precision
 
 Shapes = dict[str, tuple[int, ...]]
-_LARGE = 2**20  # In weights.
+_LARGE = 2**20  # Freed memory is released after packing a layer with more weights than this.
 
 
 class NarrowEmbedding(nn.Embedding):

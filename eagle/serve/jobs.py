@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from eagle.core.records import Generation, Request
+from eagle.core.records import Generation, Request, Round
 from eagle.engine.engine import Engine
 from eagle.targets.text import ShownRound, TextStream
 
@@ -71,6 +71,14 @@ class Job:
     arrived_at: float = field(default_factory=time.perf_counter)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     choices: list[Choice] = field(default_factory=list)
+
+    @property
+    def rounds(self) -> list[Round]:
+        return [r for each in self.choices if each.generation for r in each.generation.rounds]
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
 
     @property
     def failure(self) -> str | None:

@@ -46,9 +46,8 @@ class Metrics:
         gauge.labels(self._model).set_function(count)
 
     def record(self, job: Job) -> None:
-        rounds = [r for each in job.choices if each.generation for r in each.generation.rounds]
+        rounds, tokens = job.rounds, job.completion_tokens
         accepted, nodes = [r.accepted for r in rounds], [r.nodes for r in rounds]
-        tokens = sum(len(choice.tokens) for choice in job.choices)
         amounts = job.prompt_tokens, tokens, sum(map(bool, nodes)), sum(nodes), sum(accepted)
         for counter, amount in zip(self._counters.values(), amounts, strict=True):
             counter.inc(amount)

@@ -75,8 +75,8 @@ class Reply:
 
     def _usage(self) -> Json:
         job = self._job
-        rounds = [r for each in job.choices if each.generation for r in each.generation.rounds]
-        tokens, accepted = sum(len(c.tokens) for c in job.choices), sum(r.accepted for r in rounds)
+        rounds, tokens = job.rounds, job.completion_tokens
+        accepted = sum(r.accepted for r in rounds)
         return {
             "prompt_tokens": job.prompt_tokens,
             "completion_tokens": tokens,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from eagle.core.records import PrefixCache
 from eagle.engine.chunked_prefill import ChunkedPrefill
 from eagle.engine.engine import Engine
-from eagle.errors import first_line, memory_advice
+from eagle.errors import cause_of
 from eagle.serve.jobs import Choice, Delta, Job
 from eagle.utils.terminal import printable
 
@@ -115,8 +115,7 @@ class Scheduler:
         self.waiting[:0] = broken
 
     def _fail(self, choice: Choice, error: Exception) -> None:
-        cause = memory_advice(error) or f"{type(error).__name__}: {first_line(error)}"
-        choice.failure = f"decoding broke down ({cause})"
+        choice.failure = f"decoding broke down ({cause_of(error)})"
         logging.getLogger(__name__).warning("%s: %s", choice.job.id, printable(choice.failure))
         self.abort(choice.job)
 

@@ -113,7 +113,7 @@ _REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp")
     "lookup": _ANY_DRAFTER._replace(suspect="Lookup needs text that repeats its prompt or itself."),
 }
 _ACCEPTANCE = "The main cause is acceptance: almost no draft is kept."
-_PAUSED = "Or its drafts cost so much that --tree auto paused it; --tree chain shows which is so."
+_PAUSED = "It may also be that --tree auto paused it as too slow; run --tree chain to find out."
 _BEST_CASES = {
     "drafting": "Drafting at no cost",
     "verifying": "Verifying at the cost of one step",

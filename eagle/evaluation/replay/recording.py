@@ -133,9 +133,8 @@ class Features:
         self._rows: list[Tensor] = []
         self.encoded: list[Encoded] = []  # It is empty unless the target has an encoder.
         for request, turn in turns:
-            last = len(request.prompt) + request.sampling.max_new_tokens - 1
             with models.lock:
-                encoded = encode(decoder, request.prompt, last)
+                encoded = encode(decoder, request.prompt, request.last_position)
                 text = [*(encoded[0].prompt if encoded else request.prompt), *turn.token_ids[:-1]]
                 output = read_text(decoder, torch.tensor(text), encoded, self._taps)
             self._rows.append(output.features[0])

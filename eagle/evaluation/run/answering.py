@@ -8,7 +8,7 @@ from eagle.builder.method import Method
 from eagle.core.noise import derive_seed
 from eagle.core.records import PrefixCache, Request
 from eagle.engine.conversations import Conversation, run_conversations
-from eagle.errors import EagleError, first_line, memory_advice
+from eagle.errors import EagleError, cause_of
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.targets.text import answer_text
 from eagle.utils.terminal import printable
@@ -47,7 +47,7 @@ def answer_all(
             for _ in run_conversations(engine, conversations, rows):
                 tick()
         except _BREAKDOWNS as error:
-            cause = memory_advice(error) or f"{type(error).__name__}: {first_line(error)}"
+            cause = cause_of(error)
         else:
             return
         # This is outside the handler, because a traceback would keep the failed batch in memory.

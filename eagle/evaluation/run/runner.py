@@ -140,7 +140,8 @@ def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> li
                 next_request(run.method, Dialogue(question, 0, run.system_prompt)).prompt
             )
         except EagleError as error:
-            if AUDIO in question.variables:  # A bad recording can be mended, so it is no result.
+            # A bad audio file stops the run, so that the user can replace it and start again.
+            if AUDIO in question.variables:
                 raise
             errors[question.question_id] = str(error)
     first_error = next(iter(errors.values()), "")

@@ -21,7 +21,7 @@ from eagle.targets.hf.decoder import HfDecoder
 from eagle.targets.seq2seq.constraints import Constraints
 from eagle.targets.seq2seq.families import Attention, Layer, Parts
 
-_FIRST_SLOTS = 32
+_FIRST_SLOTS = 32  # The cache starts with this many slots, and grows on demand.
 
 
 class _Context(NamedTuple):

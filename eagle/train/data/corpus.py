@@ -92,9 +92,8 @@ class Corpus:
     def __getitem__(self, place: int) -> Sample:
         index = int(self._members[place])
         self._file.seek(self._offsets[index])
-        where, tokens, answered, file, source = pickle.load(
-            self._file
-        )  # This process wrote the file.
+        # This process wrote the file, so it is safe to unpickle.
+        where, tokens, answered, file, source = pickle.load(self._file)
         return Sample(
             where, torch.tensor(tokens).long(), torch.tensor(answered), file, index, source
         )
