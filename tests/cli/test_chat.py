@@ -1,4 +1,5 @@
 import io
+import re
 
 from tests.support import TOY_FLAGS, eagle
 
@@ -11,7 +12,7 @@ def test_a_conversation_keeps_its_history_until_it_is_cleared(monkeypatch, capsy
     assert eagle("chat", *FLAGS) == 0
     printed = capsys.readouterr()
     first, second, fresh = printed.out.splitlines()
-    assert printed.err.count("8 tokens") == printed.err.count("tau") == 3
+    assert re.findall(r"^(\d+) tokens, .* tau ", printed.err, re.MULTILINE) == ["8"] * 3
     assert "no room for an answer" in printed.err
     for prompt, answer in (("t9 t88 t8", first), (f"t9 t88 t8 {first} t3", second), ("t3", fresh)):
         assert eagle("generate", prompt, *FLAGS) == 0
