@@ -189,7 +189,11 @@ def build_function(kind: Kind, name: str, *parameters: str) -> Callable[..., Any
     """Return a part that is a function of `parameters`, with the arguments in `name` applied."""
     found, written = find(kind, name), written_arguments(kind, name)
     try:
-        function: Any = found(**written) if inspect.isclass(found) else partial(found, **written)
+        function: Any = found
+        if inspect.isclass(found):
+            function = found(**written)
+        elif written:
+            function = partial(found, **written)
         inspect.signature(function).bind(*parameters)
     except (TypeError, ValueError) as error:
         expected = f"a function of ({', '.join(parameters)})"

@@ -220,6 +220,21 @@ class Head(nn.Module, ABC):
         raise EagleError(f"{engine} cannot run a {cls.__name__}")
 
 
+class AnchoredHead(Head):
+    """A head that defines `unroll_from`, and so computes only the drafts that training needs."""
+
+    def unroll(
+        self,
+        tokens: Tensor,
+        embeddings: Tensor,
+        features: Tensor,
+        levels: int,
+        causal: Causal = torch_causal,
+    ) -> Iterator[Tensor]:
+        starts = torch.ones_like(tokens, dtype=torch.bool)
+        return self.unroll_from(starts, tokens, embeddings, features, levels, causal)
+
+
 @dataclass(eq=False)
 class HeadDrafter(Drafter):
     """A loaded head, with the embeddings before it and the output layers after it."""

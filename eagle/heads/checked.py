@@ -29,6 +29,7 @@ def check_network(head: Head, tap_count: int) -> None:
     require(len(readouts) == levels, f"{name}: unroll() must yield one readout for each level")
     for level, readout in enumerate(readouts):
         width = of_level(layers, level).in_features if layers else config.target_hidden_size
+        width += 0 if (bias := head.bias_weight()) is None else bias.shape[1]
         require(
             isinstance(readout, Tensor) and readout.shape == (_ROWS, _COLUMNS, width),
             f"{name}: readout() returned {describe(readout)}, but its output layer reads "

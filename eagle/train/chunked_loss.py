@@ -14,7 +14,7 @@ from torch import Tensor
 
 from eagle.core.ranking import first_largest
 from eagle.heads.base import of_level
-from eagle.train.losses import Loss
+from eagle.train.losses import Loss, cross_entropy, total_variation
 
 # The logits in a chunk. Small chunks save memory on a CPU, but would leave a GPU waiting.
 CHUNK_LOGITS = {"cpu": 2**21, "other": 2**23}
@@ -42,9 +42,13 @@ class ChunkedLoss(torch.autograd.Function):
         to_readouts = torch.zeros_like(readouts, dtype=torch.float32)
         to_lm_heads = torch.zeros_like(lm_heads, dtype=torch.float32) if learns_lm_head else None
         most = max(1, CHUNK_LOGITS["cpu" if features.is_cpu else "other"] // lm_heads.shape[1])
+        # The default loss has a gradient in closed form, which is faster than autograd.
+        is_default = list(losses) == [cross_entropy, total_variation]
+        has_closed_form = is_default and not any(variation for _, variation in factors)
         for chunk in _even_chunks(len(features), most):
             targets = teacher(features[chunk]).float()
             bests = first_largest(targets, may_read=True)
+            targets = targets.softmax(-1) if has_closed_form else targets
             for level, level_factors in enumerate(factors):
                 own = weights[level, chunk] > 0 if is_sparse else slice(None)
                 readout, weight = readouts[level, chunk][own], weights[level, chunk][own]
@@ -58,7 +62,8 @@ class ChunkedLoss(torch.autograd.Function):
                 # A loss of weight 0 is only reported, and only for the first level.
                 used = [n for n, factor in enumerate(level_factors) if factor or level == 0]
                 terms = [(losses[n], level_factors[n] * learns) for n in used]
-                values, gradient = _differentiate(terms, draft, target)
+                differentiate = _closed_form if has_closed_form else _differentiate
+                values, gradient = differentiate(terms, draft, target)
                 for number, value in zip(used, values, strict=True):
                     sums[number, level] += value.float() @ weight
                 if gradient is None:
@@ -84,6 +89,20 @@ def _even_chunks(tokens: int, most: int) -> list[slice]:
     """A short last chunk would make its matrix products slow, so all have about the same size."""
     count = math.ceil(tokens / most)
     return [slice(tokens * n // count, tokens * (n + 1) // count) for n in range(count)]
+
+
+def _closed_form(
+    terms: Sequence[tuple[Loss, float]], draft: Tensor, target: Tensor
+) -> tuple[list[Tensor], Tensor | None]:
+    """Do what `_differentiate` does for the default losses. `target` holds probabilities here."""
+    if not terms:
+        return [], None
+    scores, factor = draft.log_softmax(-1), terms[0][1]
+    values = [-torch.mul(scores, target, out=draft).sum(-1)]
+    difference = scores.exp_().sub_(target)
+    if len(terms) > 1:
+        values.append(torch.abs(difference, out=draft).sum(-1) / 2)
+    return values, difference.mul_(factor) if factor else None
 
 
 def _differentiate(

@@ -12,6 +12,7 @@ from torch import Tensor
 _MOMENTUM = 0.95
 _QUINTIC = (3.4445, -4.7750, 2.0315)  # It moves every singular value towards 1.
 _ITERATIONS = 5
+_STRIP = 144  # A symmetric product is computed this many rows at a time.
 
 
 class Muon(torch.optim.Optimizer):
@@ -41,9 +42,31 @@ class Muon(torch.optim.Optimizer):
 def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
-    a, b, c = _QUINTIC
     matrix = matrix / (matrix.norm() + 1e-12)
-    for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    # Iterating on the small Gram matrix alone halves the work, but bfloat16 is too coarse for that.
+    at_once = _ITERATIONS if matrix.dtype == torch.float32 else 1
+    for _ in range(_ITERATIONS // at_once):
+        matrix = _factor(_symmetric_product(matrix, matrix.T), at_once) @ matrix
     return matrix
+
+
+def _factor(gram: Tensor, iterations: int) -> Tensor:
+    """Return what these Newton-Schulz iterations multiply a matrix by, given its Gram matrix."""
+    a, b, c = _QUINTIC
+    step = _symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
+    step.diagonal().add_(a)
+    if iterations == 1:
+        return step
+    following = _symmetric_product(_symmetric_product(step, gram), step)
+    return _symmetric_product(_factor(following, iterations - 1), step)
+
+
+def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices whose product is symmetric. A CPU computes only the upper part."""
+    size = len(left)
+    product, height = left.new_empty(size, size), _STRIP if left.is_cpu else size
+    for start in range(0, size, height):
+        strip = left[start : start + height] @ right[:, start:]
+        product[start:, start : start + height] = strip.T
+        product[start : start + height, start:] = strip
+    return product

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from eagle.heads.base import Head
 from eagle.heads.feature_statistics import FeatureStatistics
@@ -49,20 +50,24 @@ class Objective(nn.Module):
         counted = batch.weights > 0
         columns = counted.nonzero()[:, 1]
         reached = columns >= torch.arange(levels, device=columns.device)[:, None]
-        starts = torch.ones_like(batch.weights) if batch.starts is None else batch.starts
+        starts = batch.starts
+        if starts is None:  # These are the drafts that reach a counted column.
+            starts = F.pad(counted, (0, levels - 1)).unfold(1, levels, 1).any(2).float()
         begun = torch.stack([starts.roll(level, 1)[counted] for level in range(levels)])
         weights, wanted = batch.weights[counted] * reached * begun, batch.next_features[counted]
         tokens, features = batch.next_tokens, batch.features.to(dtype)
         embeddings = self._embeddings[tokens].to(dtype)
-        with without_cudnn():
+        with without_cudnn(), parametrize.cached():
             unrolled = self.head.unroll_from(
                 starts > 0, tokens, embeddings, features, levels, self._causal
             )
             readouts = torch.stack([level[counted] for level in unrolled])  # [levels, n, hidden]
 
         feature_sums = weights.new_zeros(levels)
-        if self.head.feature_weight is not None and readouts.shape[2] == wanted.shape[1]:
-            errors = (readouts * self._readout_scale - wanted) / self._feature_std
+        bias = self.head.bias_weight()
+        states = readouts if bias is None else readouts[..., : -bias.shape[1]]
+        if self.head.feature_weight is not None and states.shape[2] == wanted.shape[1]:
+            errors = (states * self._readout_scale - wanted) / self._feature_std
             errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
             feature_sums = (weights * errors).sum(1)
 
@@ -71,7 +76,7 @@ class Objective(nn.Module):
         teacher = self._teacher.among(chosen)
         own = [layer.weight[chosen] for layer in self.head.output_layers()] or [teacher.weight]
         lm_heads = torch.stack(own) if len(own) > 1 else own[0][None]
-        if (bias := self.head.bias_weight()) is not None:
+        if bias is not None:
             lm_heads = torch.cat([lm_heads, bias[chosen].expand(len(lm_heads), -1, -1)], 2)
         token_loss, token_sums = ChunkedLoss.apply(
             readouts,

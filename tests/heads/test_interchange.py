@@ -297,7 +297,8 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
     )
     hidden = hidden + layer.mlp(norm(hidden, "layers.0.post_attention_layernorm"))
 
-    fed_back = head(embeddings, head.project(features), UnrolledAttention(torch.arange(1), [None]))
+    attend = UnrolledAttention(torch.tensor([[True]]), [None])
+    fed_back = head(embeddings, head.project(features), attend)
     torch.testing.assert_close(
         fed_back, norm(hidden, "norm") if option == "norm_output" else hidden
     )

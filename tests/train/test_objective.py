@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle.heads.storage import HeadKind
+from eagle.nn.flash import torch_causal
 from eagle.train import chunked_loss
 from eagle.train.chunked_loss import ChunkedLoss
 from eagle.train.data.batches import Batcher
@@ -29,20 +30,24 @@ def one_batch(setup):
     )
 
 
+@pytest.mark.parametrize("variation", [0, 1])  # Without it, the gradient has a closed form.
 @given(st.integers(1, 3), st.integers(0, 9), st.integers(1, 60), st.integers(0, 99))
-def test_the_chunked_loss_has_autograds_value_and_gradients(monkeypatch, levels, n, chunk, seed):
+def test_the_chunked_loss_has_autograds_value_and_gradients(
+    monkeypatch, variation, levels, n, chunk, seed
+):
     monkeypatch.setitem(chunked_loss.CHUNK_LOGITS, "cpu", chunk)
     torch.manual_seed(seed)
     learnt = torch.randn(levels, n, 5, requires_grad=True), torch.randn(7, 5, requires_grad=True)
     features, target_lm_head = torch.randn(n, 5), torch.randn(7, 5)
-    weights, mix = torch.rand(levels, n), torch.rand(2, levels)
+    weights, mix = torch.rand(levels, n), torch.rand(2, levels) * torch.tensor([[1], [variation]])
     teacher, factors = Teacher(target_lm_head), mix.T.tolist()
-    ours, _ = ChunkedLoss.apply(
+    ours, sums = ChunkedLoss.apply(
         learnt[0], learnt[1][None], features, teacher, weights, LOSSES, factors
     )
 
     p, log_q = (features @ target_lm_head.T).softmax(-1), F.linear(*learnt).log_softmax(-1)
     losses = torch.stack([-(p * log_q).sum(-1), (p - log_q.exp()).abs().sum(-1) / 2])
+    torch.testing.assert_close(sums[:2, 0], losses[:, 0] @ weights[0], atol=1e-4, rtol=1e-4)
     plain = (mix[:, :, None] * weights * losses).sum()
     results = [(loss, torch.autograd.grad(3 * loss, learnt)) for loss in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -83,13 +88,13 @@ def test_each_level_learns_from_the_answers_columns_that_it_can_reach(
     flags, guesses = ["--head", head, "--unroll", 7], []
 
     trainer = make_trainer(*flags)
-    unroll = trainer.head.unroll
+    unroll = trainer.head.unroll_from
 
     def cut_off(*arguments):
         guesses.extend(level.detach().requires_grad_() for level in unroll(*arguments))
         return guesses
 
-    monkeypatch.setattr(trainer.head, "unroll", cut_off)
+    monkeypatch.setattr(trainer.head, "unroll_from", cut_off)
     trainer.objective(one_batch(make_setup(*flags)))[0].backward()
     columns = [level.grad[0].any(-1).nonzero()[:, 0].tolist() for level in guesses]
     assert columns == [[3, 4, 5]] * 4 + [[4, 5], [5], []]
@@ -163,3 +168,31 @@ def test_the_rate_warms_up_and_then_follows_its_schedule(schedule, late):
 def test_muon_brings_singular_values_near_one(size):
     values = torch.linalg.svdvals(orthogonalize(torch.randn(size) * 100))
     assert 0.6 < values.min() <= values.max() < 1.3
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 0.01), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("smallest", [-1, -3, -6])
+def test_muon_applies_the_quintic_five_times_to_each_singular_value(dtype, error, smallest):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(300, 500), full_matrices=False)
+    values = F.normalize(torch.logspace(0, smallest, 300), dim=0)
+    matrix = (left * values @ right).to(dtype)
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = left * values @ right
+    assert (orthogonalize(matrix) - expected).norm() < error * expected.norm()
+
+
+@HEADS
+def test_the_drafts_from_some_starts_equal_those_from_all(data, make_trainer, head):
+    width = {"eagle1": 32, "eagle3": 128}[head]
+    head = make_trainer("--head", head, "--num-layers", 2).head
+    torch.manual_seed(0)
+    for _ in range(10):
+        tokens, starts = torch.zeros(3, 9, dtype=torch.long), torch.rand(3, 9) < torch.rand(3, 1)
+        inputs = tokens, torch.randn(3, 9, 32), torch.randn(3, 9, width)
+        some = head.unroll_from(starts, *inputs, 3, torch_causal)
+        for level, (ours, whole) in enumerate(zip(some, head.unroll(*inputs, 3), strict=True)):
+            reached = F.pad(starts, (level, -level))
+            torch.testing.assert_close(ours[reached], whole[reached], atol=1e-4, rtol=1e-4)

@@ -15,8 +15,8 @@ from eagle.core.tensors import take, to_device
 from eagle.errors import EagleError, require
 from eagle.heads.base import (
     EMBEDDINGS,
+    AnchoredHead,
     Fields,
-    Head,
     HeadDrafter,
     HeadFiles,
     Layer,
@@ -32,12 +32,12 @@ from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.checkpoint import Checkpoint
-from eagle.nn.flash import Causal, torch_causal
+from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 from eagle.nn.rope import Rope
 
 
-class DFlashHead(Head):
+class DFlashHead(AnchoredHead):
     drafter_name, feature_weight, always_trains_output_layers = "dflash", None, False
     packs_linear_layers = joins = draws_anchors = True
     method: ClassVar[str] = "dflash"  # Its speculators_model_type.
@@ -97,17 +97,6 @@ class DFlashHead(Head):
 
     def output_layers(self) -> list[nn.Linear]:
         return [self.lm_head] if self.lm_head else []
-
-    def unroll(
-        self,
-        tokens: Tensor,
-        embeddings: Tensor,
-        features: Tensor,
-        levels: int,
-        causal: Causal = torch_causal,
-    ) -> Iterator[Tensor]:
-        starts = torch.ones_like(tokens, dtype=torch.bool)
-        return self.unroll_from(starts, tokens, embeddings, features, levels, causal)
 
     def unroll_from(
         self,

@@ -11,15 +11,15 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import Fields, Head, HeadDrafter
+from eagle.heads.base import AnchoredHead, Fields, HeadDrafter
 from eagle.heads.eagle.config import without_rope_scaling
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.nn.cache import CachedAttention, KVCache
-from eagle.nn.flash import Causal, torch_causal
+from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 
 
-class EagleHead(Head):
+class EagleHead(AnchoredHead):
     drafter_name = "eagle"
     capturable = packs_linear_layers = True
     trains_through_levels: ClassVar[bool]  # A deeper level's gradient flows into the level above.
@@ -32,22 +32,27 @@ class EagleHead(Head):
         """Return what the output layer reads."""
         return state
 
-    def unroll(
+    def unroll_from(
         self,
+        starts: Tensor,
         tokens: Tensor,
         embeddings: Tensor,
         features: Tensor,
         levels: int,
-        causal: Causal = torch_causal,
+        causal: Causal,
     ) -> Iterator[Tensor]:
-        columns = torch.arange(features.shape[1], device=features.device)
-        attend = UnrolledAttention(columns, self.config.shape.windows, causal)
-        state = self.project(features)
-        for _ in range(levels):
-            predicted = self(embeddings, state, attend)
-            yield self.readout(predicted)
-            fed_back = predicted if self.trains_through_levels else predicted.detach()
-            state = torch.cat([state[:, :1], fed_back[:, :-1]], 1)
+        rows, columns = tokens.shape
+        first_column = torch.arange(columns, device=starts.device) == 0  # It keeps every row in.
+        attend = UnrolledAttention(starts | first_column, self.config.shape.windows, causal)
+        state = self.project(features[attend.rows, attend.columns][None])
+        for level in range(levels):
+            # A draft may run past the end of the batch. What it guesses there is cut off.
+            read = embeddings[attend.rows, attend.columns.clamp(max=columns - 1)]
+            predicted = self(read[None], state, attend)
+            readout = self.readout(predicted)[0]
+            spread = readout.new_zeros(rows, columns + level, readout.shape[1])
+            yield spread.index_put((attend.rows, attend.columns), readout)[:, :columns]
+            state = attend.descend(predicted if self.trains_through_levels else predicted.detach())
 
     @classmethod
     def changed_fields(cls, fields: Fields, *, rope_scaling: bool = True) -> Fields:
