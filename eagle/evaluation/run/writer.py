@@ -23,6 +23,10 @@ Line = dict[str, Any]
 _COUNTS = ("accepted", "offered", "nodes", "passed")
 _TIMES = ("draft_time", "verify_time", "round_time")
 _ONLY_LIVE = {*_TIMES, "wall_time", "prefill_time", "encoder_time", "passed"}
+_OTHER_BUNDLED_HEAD = (
+    "was made with the bundled head of another version of eagle-tree, so it resumes only if "
+    "--ea-model-path names that version's eagle/heads/bundled/smollm2-135m-instruct"
+)
 
 
 class _AnotherRun(EagleError):
@@ -70,6 +74,10 @@ class AnswerFile:
             require_same(answer.run, "was written by another program")
             stored = {**answer.options, "model_id": answer.model_id}
             changed = changed_settings(stored, {**self.options, "model_id": self.model_id})
+            both_bundled = (
+                stored.get("ea_model_path") == self.options.get("ea_model_path") == "bundled"
+            )
+            require_same(not (both_bundled and "head_fingerprint" in changed), _OTHER_BUNDLED_HEAD)
             require_same(not changed, f"was made with a different {some_of(changed)}")
             asked[str(answer.question_id)] = answer.script_in({})
         for question in questions:
