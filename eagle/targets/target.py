@@ -125,11 +125,14 @@ class Target:
         """Name what the model's generation config asks for, and decoding does not do."""
 
     def embeddings(self) -> Tensor:
-        """Read the embeddings from the file. This and `lm_head` need the fast back end."""
+        """Read the embeddings from the file. This and the next two need the fast back end."""
         return self._read(_EMBEDDINGS)
 
     def lm_head(self) -> Tensor:
         return self._read(_LM_HEAD)
+
+    def layer_weight(self, layer: int, module: str) -> Tensor:
+        return self._read(f"layers.{layer}.{module}.weight")
 
     def load(self, placement: Placement) -> AnyDecoder:
         with on_out_of_memory("use --dtype bfloat16, --device-map auto or a smaller target"):

@@ -27,6 +27,8 @@ class HeadOptions:
     """The width of the head's MLP, or of an MLP speculator's state. The default is the target's."""
     num_layers: int | None = None
     """The head's layers, or the residual blocks in a Medusa head's level. The default is 1."""
+    copy_layers: tuple[int, ...] = ()
+    """Start each of a new head's layers from one of the target's, in place of random weights."""
     block_size: int | None = None
     """The slots in the block of a dflash or dspark head, with the root's. The default is 8."""
     markov_rank: int | None = None
@@ -46,6 +48,9 @@ class HeadOptions:
         check_name("head", self.head)
         check_range(self, "intermediate_size draft_vocab_size num_layers markov_rank", 1)
         check_range(self, "block_size", 2, MAX_LEVELS)
+        require(
+            not (self.init_from and self.copy_layers), "give --init-from or --copy-layers, not both"
+        )
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.storage import HeadKind, StoredHead, save_head
 from eagle.options import flag
 from eagle.targets.models import Models
+from eagle.train.copied_layers import check_copied_layers, copy_layers
 from eagle.train.data.corpus import Corpus
 from eagle.train.data.features import CachedFeatures, Features, OnlineFeatures
 from eagle.train.data.reading import AUDITED, TrainingData
@@ -89,6 +90,7 @@ class Setup:
             if self.start:
                 head.start_from(self.start.weights(), statistics)
             else:
+                copy_layers(self.options.shape.copy_layers, head, self.target)
                 head.initialize(statistics, self.models.lm_head()[self.vocabulary.ids])
         return head.train(), statistics
 
@@ -117,7 +119,10 @@ class Setup:
             self.fields = self.kind.cls.new_fields(self.target.shape, **taken)
         self.config = self.kind.cls.parse_config(self.fields, self.target.name)
         self.taps = self.config.taps_in(self.target.shape)
-        self.settings = self._settings_for(self.kind.empty(self.config))
+        empty = self.kind.empty(self.config)
+        if shape.copy_layers:
+            check_copied_layers(shape.copy_layers, empty, self.target)
+        self.settings = self._settings_for(empty)
 
     def _settings_for(self, head: Head) -> Hyperparameters:
         """Fill in the options whose values depend on the kind of head."""

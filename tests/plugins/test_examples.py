@@ -1,4 +1,4 @@
-"""The six plug-ins of examples/, and the contract tests that users run on their own."""
+"""The plug-ins of examples/, and the contract tests that users run on their own."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ import pytest
 from bigram_drafter import BigramDrafter
 from entropy_tree import EntropyTree
 from gru_head import GruHead
+from markov_eagle_head import MarkovEagleHead
 from patience_schedule import PatienceSchedule
 from reverse_kl_loss import reverse_kl
 from top_k_rule import TopKRule
@@ -89,6 +90,7 @@ def test_all_six_work_outside_the_checkout_against_a_wheel():
         {"accept": TopKRule(2)},
         {"accept": "rejection"},
         {"head": GruHead},
+        {"head": MarkovEagleHead},
         {"loss": reverse_kl},
     ],
     ids=lambda part: "-".join(part),

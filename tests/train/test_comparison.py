@@ -1,0 +1,99 @@
+"""The scripts that make the bundled head's prompts and compare heads, and what they compare."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks import compare_heads
+from eagle.nn.weights import stored_tensors
+from tests.support import TOY_TARGET, conversation, read_lines, refusal, write_lines
+from train import write_prompts
+
+PLAN = """
+minutes = 0.002
+training = { eval_prompts = 0 }
+tau = { tree = "chain", levels = 2, max-new-tokens = 12 }
+speed = { max_new_tokens = 12 }
+
+[heads]
+copied = { copy_layers = [7] }
+markov = { head = "markov_eagle_head:MarkovEagleHead" }
+block = { head = "dspark", block_size = 3, markov_rank = 4 }
+"""
+
+
+def run_script(script, *arguments):
+    return script.main(list(map(str, arguments)))
+
+
+def test_a_comparison_trains_each_head_once_and_tabulates_it(data, conversations, capsys):
+    def compare(plan):
+        Path("plan.toml").write_text(plan)
+        flags = ["--data", data, "--test-data", write_lines("test.jsonl", conversations[:3])]
+        return run_script(compare_heads, "plan.toml", *flags, *TOY_TARGET)
+
+    assert compare(PLAN.replace("block_size", "block")) == 2
+    assert "for block has unknown options: block" in capsys.readouterr().err
+    assert compare(PLAN) == 0
+    table = capsys.readouterr().out
+    assert [line.split()[1] for line in table.splitlines()[2:]] == ["copied", "markov", "block"]
+    for name, steps in json.loads(Path("comparison/steps.json").read_text()).items():
+        assert len(read_lines(f"comparison/{name}/training/metrics.jsonl")) == steps
+    assert compare(PLAN) == 0
+    assert capsys.readouterr().out == table
+    assert compare(PLAN.replace("0.002", "0.003")) == 2
+    assert "holds a comparison with other options" in capsys.readouterr().err
+
+
+def test_a_seed_fixes_the_prompts_and_passages_bring_the_kinds_that_quote(capsys):
+    def write(name, *flags):
+        assert run_script(write_prompts, "-o", name, "--count", 3000, *flags) == 0
+        return read_lines(name)
+
+    first = write("a.jsonl")
+    assert first == write("b.jsonl") != write("c.jsonl", "--seed", 1)
+    assert {len(each["messages"]) for each in first} == {1, 2}
+    passage = "It costs $5 or ${more}. " * 30
+    answers = write_lines("answers.jsonl", [conversation("Why?", passage + "And th")])
+    quoting = write("d.jsonl", "--passages", answers)
+    new = {each["kind"] for each in quoting} - {each["kind"] for each in first}
+    assert new == {"summary", "passage", "long"}
+    for each in quoting:
+        text = each["messages"][0]["content"]
+        assert (passage.strip() in text) == (each["kind"] in new)
+        assert "And th" not in text
+    assert run_script(write_prompts, "-o", "a.jsonl", "--seed", 2) == 2
+    assert "a.jsonl exists" in capsys.readouterr().err
+    assert read_lines("a.jsonl") == first
+
+
+@pytest.mark.parametrize("head", ["eagle3", "dflash"])
+def test_a_copied_layer_has_the_targets_direction_and_a_new_layers_size(data, make_setup, head):
+    setup = make_setup("--head", head, "--num-layers", 2, "--copy-layers", 3, 7)
+    copied, new = (
+        stored_tensors(each.first_head()[0])["layers.1.mlp.up_proj.weight"]
+        for each in (setup, make_setup("--head", head, "--num-layers", 2))
+    )
+    matrix, norm = (
+        setup.target.layer_weight(7, name).float()
+        for name in ("mlp.up_proj", "post_attention_layernorm")
+    )
+    torch.testing.assert_close(copied, F.normalize(matrix * norm, dim=(0, 1)) * new.norm())
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([8], "one layer from 0 to 7"),
+        ([1, 2], "the head has 1"),
+        ([1, "--head", "medusa"], "a head that has decoder layers"),
+        ([1, "--backend", "transformers"], "--backend fast"),
+        ([1, "--init-from", "bundled"], "not both"),
+    ],
+)
+def test_layers_that_cannot_be_copied_are_refused(data, capsys, flags, cause):
+    command = ["train", *TOY_TARGET, "--data", data, "--output-dir", "head"]
+    assert cause in refusal(capsys, *command, "--copy-layers", *flags)
