@@ -1,5 +1,6 @@
 """Real models: SmolLM2-135M-Instruct, the default target, with real heads; and GPT-2."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ pytestmark = pytest.mark.pretrained
 QUESTIONS = ["Name three uses of copper.", "Write a Python function that reverses a list.", "Hi"]
 TOKENS = 40
 END_OF_TURN = 2
+FIRST_HEADS_ANSWERS = support.ROOT / "tests/data/format-1/answers-first-bundled-head.jsonl"
+SHORT_RUN = ["--answer-file=answers.jsonl", "--max-new-tokens=8", "--tree=chain", "--levels=2"]
 
 
 def prompt(models, question):
@@ -62,6 +65,25 @@ def test_the_bundled_head_is_small_and_accepted(models, requests):
     assert sum(file.stat().st_size for file in BUNDLED_HEAD.iterdir()) <= 12e6
     generations = make_engine(models, None, "dynamic").generate(requests)
     assert pool(Totals.of(generation, 0) for generation in generations).tau > 2
+
+
+def test_answers_of_an_earlier_bundled_head_open_and_are_not_resumed(capsys):
+    (line,) = support.read_lines(FIRST_HEADS_ANSWERS)
+    line["run"]["options"]["head_fingerprint"] = "0" * 16  # No bundled head has this one.
+    file = Path(support.write_lines("answers.jsonl", [line]))
+    stored = file.read_bytes()
+    assert stats(file)["turns"] == stats(FIRST_HEADS_ANSWERS)["turns"] == 2
+    refusal = support.refusal(capsys, "eval", *SHORT_RUN, "--question-end", 2)
+    assert "the bundled head of another version" in refusal
+    assert "--ea-model-path" in refusal
+    assert file.read_bytes() == stored
+
+
+def test_answers_of_the_bundled_head_resume_with_a_copy_of_it():
+    assert support.eagle("eval", *SHORT_RUN, "--question-end", 1) == 0
+    copy = shutil.copytree(BUNDLED_HEAD, "head")
+    assert support.eagle("eval", *SHORT_RUN, "--question-end", 2, "--ea-model-path", copy) == 0
+    assert stats("answers.jsonl")["turns"] == 4
 
 
 def test_gen_ea_alpha_needs_no_model_no_head_and_no_question_file():
