@@ -3,22 +3,28 @@
 import json
 import random
 import sys
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from string import Template
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
 from eagle.cli.running import as_main, parse
 from eagle.conversations.script import text_of
-from eagle.errors import require
+from eagle.errors import require, some_of
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.skipped import Skipped
 from eagle.utils.files import atomic
 from eagle.utils.flags import arg
+from eagle.utils.option_files import read_toml
+from eagle.utils.records import validate
 
 _SHORTEST_PASSAGE = 500  # This counts characters.
+_PASSAGE = "passage"
+SomeForms = Annotated[list[str], Field(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -41,22 +47,78 @@ class Options:
     """The kinds of prompt, and the words that fill them."""
 
 
+class Kind(BaseModel, extra="forbid", allow_inf_nan=False):
+    weight: float = Field(default=1, gt=0)
+    first: SomeForms
+    second: list[str] = []
+    second_turn: float = Field(default=0, ge=0, le=1)
+
+
+class Numbers(BaseModel, extra="forbid"):
+    least: int
+    most: int
+
+
+class Forms(BaseModel, extra="forbid"):
+    kinds: dict[str, Kind] = Field(min_length=1)
+    words: dict[str, SomeForms | Numbers] = {}
+
+    @model_validator(mode="after")
+    def _every_form_can_be_filled(self) -> Self:
+        uses = {}
+        for name, words in self.words.items():
+            require(_entry(name) == name, f"the entry {name} of [words] ends in a digit")
+            if isinstance(words, Numbers):
+                require(words.least <= words.most, f"{name} has a least that is over its most")
+            else:
+                uses[name] = self._entries(words)
+        try:
+            TopologicalSorter(uses).prepare()
+        except CycleError as error:
+            raise ValueError(f"the entry {error.args[1][0]} of [words] draws on itself") from None
+        for name, kind in self.kinds.items():
+            require(kind.second or not kind.second_turn, f"{name} has a second_turn, but no second")
+            self._entries(kind.first + kind.second)
+        return self
+
+    def quotes(self, forms: list[str]) -> bool:
+        """Say whether filling these forms can draw a passage."""
+        entries = self._entries(forms)
+        inner = (self.words.get(name) for name in entries)
+        return _PASSAGE in entries or any(isinstance(e, list) and self.quotes(e) for e in inner)
+
+    def _entries(self, forms: list[str]) -> set[str]:
+        """Return the entries that these forms name. Each of them must exist."""
+        for form in forms:
+            require(Template(form).is_valid(), f"{form!r} has a $ without a name; write it as $$")
+        names = {_entry(name) for form in forms for name in Template(form).get_identifiers()}
+        unknown = sorted(names - {*self.words, _PASSAGE})
+        require(not unknown, f"[words] has no entry for {some_of(unknown)}")
+        return names
+
+
+def _entry(name: str) -> str:
+    """$topic and $topic2 are two draws from one entry."""
+    return name.rstrip("0123456789")
+
+
 class Writer:
-    def __init__(self, forms: dict[str, Any], passages: list[str], seed: int) -> None:
-        self._words, self._passages, self._random = forms["words"], passages, random.Random(seed)
+    def __init__(self, forms: Forms, passages: list[str], seed: int) -> None:
+        self._words, self._passages, self._random = forms.words, passages, random.Random(seed)
         self._kinds = {
             name: kind
-            for name, kind in forms["kinds"].items()
-            if passages or not kind.get("quotes")
+            for name, kind in forms.kinds.items()
+            if passages or not forms.quotes(kind.first + kind.second)
         }
+        require(self._kinds, "every kind of prompt quotes a passage, so give --passages")
 
     def conversation(self) -> dict[str, Any]:
-        weights = [kind["weight"] for kind in self._kinds.values()]
+        weights = [kind.weight for kind in self._kinds.values()]
         (name,) = self._random.choices(list(self._kinds), weights)
         kind = self._kinds[name]
-        turns = [self._filled(kind["first"])]
-        if self._random.random() < kind["second_turn"]:
-            turns.append(self._filled(kind["second"]))
+        turns = [self._filled(kind.first)]
+        if self._random.random() < kind.second_turn:
+            turns.append(self._filled(kind.second))
         return {"kind": name, "messages": [{"role": "user", "content": text} for text in turns]}
 
     def _filled(self, forms: list[str]) -> str:
@@ -65,12 +127,11 @@ class Writer:
         return form.substitute({name: self._value(name) for name in form.get_identifiers()})
 
     def _value(self, name: str) -> str:
-        name = name.rstrip("0123456789")  # So $topic and $topic2 are two draws from one list.
-        if name == "passage":
+        if _entry(name) == _PASSAGE:
             return self._random.choice(self._passages)
-        words = self._words[name]
-        if isinstance(words, dict):
-            return str(self._random.randint(words["least"], words["most"]))
+        words = self._words[_entry(name)]
+        if isinstance(words, Numbers):
+            return str(self._random.randint(words.least, words.most))
         return self._filled(words)
 
 
@@ -91,8 +152,10 @@ def read_passages(path: str) -> list[str]:
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(Options, arguments, program)
     require(not options.output.exists(), f"{options.output} exists; choose another --output")
+    require(options.count > 0, "--count must be 1 or more")
+    forms = validate(TypeAdapter(Forms), read_toml(options.forms), str(options.forms))
     passages = read_passages(options.passages) if options.passages else []
-    writer = Writer(tomllib.loads(options.forms.read_text("utf-8")), passages, options.seed)
+    writer = Writer(forms, passages, options.seed)
     lines = (json.dumps(writer.conversation()) + "\n" for _ in range(options.count))
     with atomic(options.output) as scratch:
         scratch.write_text("".join(lines))

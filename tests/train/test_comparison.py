@@ -70,6 +70,43 @@ def test_a_seed_fixes_the_prompts_and_passages_bring_the_kinds_that_quote(capsys
     assert read_lines("a.jsonl") == first
 
 
+FORMS = """
+kinds.sums.first = ["Add $n and $n2 for $who. It costs $$$n."]
+words.n = { least = 7, most = 7 }
+words.who = ["Zoë"]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_forms_of_ones_own_are_filled_however_they_were_saved(encoding):
+    Path("forms.toml").write_text(FORMS, encoding, newline="\r\n")
+    assert run_script(write_prompts, "-o", "a.jsonl", "--count", 1, "--forms", "forms.toml") == 0
+    message = {"role": "user", "content": "Add 7 and 7 for Zoë. It costs $7."}
+    assert read_lines("a.jsonl") == [{"kind": "sums", "messages": [message]}]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("$who", "$whom", "forms.toml: [words] has no entry for whom"),
+        ("$$$n", "$5", "write it as $$"),
+        ("Zoë", "a friend of $who2", "who of [words] draws on itself"),
+        ("Zoë", "$passage", "give --passages"),
+        ('["Zoë"]', "[]", "words.who"),
+        ("least = 7", "least = 8", "n has a least that is over its most"),
+        ("words.n", "words.n1 = ['1']\nwords.n", "n1 of [words] ends in a digit"),
+        ("words.n", "kinds.sums.second_turn = 0.5\nwords.n", "but no second"),
+        ("words.n", "kinds.sums.wieght = 2\nwords.n", "kinds.sums.wieght"),
+        ("}", "", "not valid TOML"),
+    ],
+)
+def test_forms_that_cannot_be_filled_are_refused(capsys, old, new, cause):
+    Path("forms.toml").write_text(FORMS.replace(old, new), "utf-8")
+    assert run_script(write_prompts, "-o", "a.jsonl", "--forms", "forms.toml") == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("a.jsonl").exists()
+
+
 @pytest.mark.parametrize("head", ["eagle3", "dflash"])
 def test_a_copied_layer_has_the_targets_direction_and_a_new_layers_size(data, make_setup, head):
     setup = make_setup("--head", head, "--num-layers", 2, "--copy-layers", 3, 7)
