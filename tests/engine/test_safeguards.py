@@ -46,7 +46,13 @@ def test_a_training_step_moves_everything_to_the_heads_device(monkeypatch, head)
     )
     assert setup.models.decoder.device.type == "cpu"
     setup.models.placement = replace(setup.models.placement, device=torch.device("meta"))
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda mix: [[1.0, 1.0]] * len(mix))
+    columns = 4  # On meta, a mask selects every column of the one row.
+
+    def tolist(tensor):
+        """A meta tensor has no values. A step reads the rows' lengths and the losses' factors."""
+        return [columns] if tensor.dim() == 1 else [[1.0, 1.0]] * len(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "tolist", tolist)
     trainer = Trainer(setup, backend := TorchBackend())
     sums = backend.step(trainer._plain.batches([setup.training[0]], vocabulary=torch.arange(9)), 1)
     assert sums.is_meta
