@@ -144,7 +144,7 @@ print({{"torch", "transformers"}} & sys.modules.keys())
 
 @pytest.mark.parametrize(
     "launcher",
-    [*ROOT.glob("train/main*.py"), ROOT / "evaluation/gen_ea_alpha.py"],
+    [*ROOT.glob("train/*.py"), ROOT / "evaluation/gen_ea_alpha.py"],
     ids=lambda path: path.name,
 )
 def test_a_launcher_runs_the_checkout_not_another_copy(launcher, tmp_path):

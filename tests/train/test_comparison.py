@@ -1,4 +1,4 @@
-"""The scripts that make the bundled head's prompts and compare heads, and what they compare."""
+"""The scripts that write training prompts and compare heads, and what they compare."""
 
 import json
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import write_prompts
 
 from benchmarks import compare_heads
 from eagle.nn.weights import stored_tensors
 from tests.support import TOY_TARGET, conversation, read_lines, refusal, write_lines
-from train import write_prompts
 
 PLAN = """
 minutes = 0.002
@@ -90,12 +90,20 @@ def test_forms_of_ones_own_are_filled_however_they_were_saved(encoding):
     [
         ("$who", "$whom", "forms.toml: [words] has no entry for whom"),
         ("$$$n", "$5", "write it as $$"),
-        ("Zoë", "a friend of $who2", "who of [words] draws on itself"),
+        ("Zoë", "a friend of $who2", "words.who refers to itself"),
         ("Zoë", "$passage", "give --passages"),
         ('["Zoë"]', "[]", "words.who"),
-        ("least = 7", "least = 8", "n has a least that is over its most"),
-        ("words.n", "words.n1 = ['1']\nwords.n", "n1 of [words] ends in a digit"),
-        ("words.n", "kinds.sums.second_turn = 0.5\nwords.n", "but no second"),
+        ("least = 7", "least = 8", "in words.n, `least` is greater than `most`"),
+        (
+            "words.n",
+            "words.n1 = ['1']\nwords.n",
+            "rename words.n1: a final digit means another draw",
+        ),
+        (
+            "words.n",
+            "kinds.sums.second_turn = 0.5\nwords.n",
+            "kinds.sums sets `second_turn`, so it needs forms in `second`",
+        ),
         ("words.n", "kinds.sums.wieght = 2\nwords.n", "kinds.sums.wieght"),
         ("}", "", "not valid TOML"),
     ],

@@ -32,7 +32,7 @@ class Options:
     """Write prompts for writing, code, arithmetic, translation and more. A seed fixes them.
 
     Example:
-      python train/write_prompts.py --count 1000 --seed 1 -o prompts.jsonl
+      python examples/write_prompts.py --count 1000 --seed 1 -o prompts.jsonl
     """
 
     output: Annotated[Path, arg(aliases=["-o"])]
@@ -67,17 +67,25 @@ class Forms(BaseModel, extra="forbid"):
     def _every_form_can_be_filled(self) -> Self:
         uses = {}
         for name, words in self.words.items():
-            require(_entry(name) == name, f"the entry {name} of [words] ends in a digit")
+            require(
+                _entry(name) == name,
+                f"rename words.{name}: a final digit means another draw, as in $topic2",
+            )
             if isinstance(words, Numbers):
-                require(words.least <= words.most, f"{name} has a least that is over its most")
+                require(
+                    words.least <= words.most, f"in words.{name}, `least` is greater than `most`"
+                )
             else:
                 uses[name] = self._entries(words)
         try:
             TopologicalSorter(uses).prepare()
         except CycleError as error:
-            raise ValueError(f"the entry {error.args[1][0]} of [words] draws on itself") from None
+            raise ValueError(f"words.{error.args[1][0]} refers to itself") from None
         for name, kind in self.kinds.items():
-            require(kind.second or not kind.second_turn, f"{name} has a second_turn, but no second")
+            require(
+                kind.second or not kind.second_turn,
+                f"kinds.{name} sets `second_turn`, so it needs forms in `second`",
+            )
             self._entries(kind.first + kind.second)
         return self
 
