@@ -68,11 +68,9 @@ def test_the_bundled_head_is_small_and_accepted(models, requests):
 
 
 def test_answers_of_an_earlier_bundled_head_open_and_are_not_resumed(capsys):
-    (line,) = support.read_lines(FIRST_HEADS_ANSWERS)
-    line["run"]["options"]["head_fingerprint"] = "0" * 16  # No bundled head has this one.
-    file = Path(support.write_lines("answers.jsonl", [line]))
+    file = Path(shutil.copy(FIRST_HEADS_ANSWERS, "answers.jsonl"))
     stored = file.read_bytes()
-    assert stats(file)["turns"] == stats(FIRST_HEADS_ANSWERS)["turns"] == 2
+    assert stats(file)["turns"] == 2
     refusal = support.refusal(capsys, "eval", *SHORT_RUN, "--question-end", 2)
     assert "the bundled head of another version" in refusal
     assert "--ea-model-path" in refusal
