@@ -159,9 +159,12 @@ from concurrent.futures import ThreadPoolExecutor
 from eagle.kernels.cpu.matmul import Panels
 weight, inputs = torch.randn(999, 256).half(), torch.randn(9, 256)
 product = Panels(weight, None)
+# Only this thread calls MKL. A thread that has called it takes a lock as it exits, and a child that
+# is forked at that moment would wait for the lock forever.
+expected = inputs @ weight.float().T
 
 def check(_=None):
-    torch.testing.assert_close(product(inputs), inputs @ weight.float().T, atol=1e-3, rtol=0)
+    torch.testing.assert_close(product(inputs), expected, atol=1e-3, rtol=0)
 
 check()
 list(ThreadPoolExecutor(4).map(check, range(200)))
@@ -169,7 +172,8 @@ if os.fork() == 0:
     signal.alarm(60)
     check()
     os._exit(0)
-assert os.wait()[1] == 0
+status = os.waitstatus_to_exitcode(os.wait()[1])
+assert status == 0, f"the child ended with status {status}"
 """
 
 
