@@ -13,7 +13,7 @@ from tyro.conf import Positional
 from eagle.cli.running import as_main, parse
 from eagle.errors import require
 from eagle.heads.base import EMBEDDINGS, OWN_KEY, HeadFiles
-from eagle.heads.storage import StoredHead, write_head
+from eagle.heads.storage import BUNDLED_HEAD, StoredHead, write_head
 from eagle.utils.flags import arg
 
 
@@ -23,12 +23,18 @@ class Options:
 
     Example:
       python examples/average_heads.py stage-1 stage-2 -o averaged
+      python examples/average_heads.py bundled fine-tuned -o averaged
     """
 
     heads: Positional[tuple[str, ...]]
     """Two or more heads of one shape and draft vocabulary. The result has the last one's config."""
     output_dir: Annotated[Path, arg(aliases=["-o"])]
     """The folder to write. It must not exist."""
+
+
+def _open(name: str) -> StoredHead:
+    is_bundled = name == "bundled" and not Path(name).exists()
+    return StoredHead(str(BUNDLED_HEAD) if is_bundled else name, None)
 
 
 def _tensors(head: StoredHead) -> dict[str, Tensor]:
@@ -63,7 +69,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     folder = options.output_dir
     require(len(options.heads) > 1, "give two or more heads")
     require(not folder.exists(), f"{folder} exists; choose another --output-dir")
-    heads = [StoredHead(name, None) for name in options.heads]
+    heads = [_open(name) for name in options.heads]
     write_head(folder, heads[-1].kind, average(heads))
 
 

@@ -6,7 +6,7 @@ import average_heads
 import pytest
 import torch
 
-from eagle.heads.storage import StoredHead
+from eagle.heads.storage import BUNDLED_HEAD, StoredHead
 from tests.support import random_head
 
 TOKENS = torch.arange(0, 40, 2)
@@ -32,6 +32,12 @@ def test_every_weight_is_the_mean_and_the_vocabulary_is_kept(write, kind):
     torch.testing.assert_close(mean.weights(), {n: (a[n] + b[n] + c[n]) / 3 for n in a})
     assert torch.equal(mean.vocabulary, TOKENS)
     assert mean.fields["eagle_tree"]["average_of"] == names
+
+
+def test_the_bundled_head_is_its_own_mean_in_its_own_precision():
+    assert average_heads.main(["bundled", "bundled", "-o", "mean"]) == 0
+    name = "model.safetensors"
+    assert Path("mean", name).read_bytes() == (BUNDLED_HEAD / name).read_bytes()
 
 
 @pytest.mark.parametrize(
