@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import Annotated
 
 import torch
-from torch import Tensor
 from tyro.conf import Positional
 
 from eagle.cli.running import as_main, parse
 from eagle.errors import require
-from eagle.heads.base import EMBEDDINGS, OWN_KEY, HeadFiles
-from eagle.heads.storage import BUNDLED_HEAD, StoredHead, write_head
+from eagle.heads.base import OWN_KEY, HeadFiles
+from eagle.heads.storage import BUNDLED_HEAD, StoredHead, names_bundled_head, write_head
 from eagle.utils.flags import arg
 
 
 @dataclass(frozen=True)
 class Options:
-    """Average the weights of heads. This helps only if each was trained on from another of them.
+    """Average the weights of heads. Use heads of which one was fine-tuned from another.
 
     Example:
       python examples/average_heads.py stage-1 stage-2 -o averaged
@@ -33,13 +32,7 @@ class Options:
 
 
 def _open(name: str) -> StoredHead:
-    is_bundled = name == "bundled" and not Path(name).exists()
-    return StoredHead(str(BUNDLED_HEAD) if is_bundled else name, None)
-
-
-def _tensors(head: StoredHead) -> dict[str, Tensor]:
-    embeddings = head.embeddings()
-    return head.weights() | ({} if embeddings is None else {EMBEDDINGS: embeddings})
+    return StoredHead(str(BUNDLED_HEAD) if names_bundled_head(name) else name, None)
 
 
 def _ids(head: StoredHead) -> list[int] | None:
@@ -47,7 +40,7 @@ def _ids(head: StoredHead) -> list[int] | None:
 
 
 def average(heads: Sequence[StoredHead]) -> HeadFiles:
-    last, tensors = heads[-1], [_tensors(head) for head in heads]
+    last, tensors = heads[-1], [head.files().weights for head in heads]
     for head, own in zip(heads, tensors, strict=True):
         require(
             head.config == last.config and own.keys() == tensors[-1].keys(),

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,7 +12,12 @@ from torch import Tensor
 from eagle.drafters.loader import DrafterLoader
 from eagle.errors import require
 from eagle.heads.base import HeadDrafter, Layer
-from eagle.heads.storage import BUNDLED_HEAD, StoredHead, bundled_target_fingerprint
+from eagle.heads.storage import (
+    BUNDLED_HEAD,
+    StoredHead,
+    bundled_target_fingerprint,
+    names_bundled_head,
+)
 from eagle.nn.elementwise import use_ops
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
 from eagle.targets.llama import LlamaDecoder
@@ -67,7 +71,7 @@ def open_head(
 ) -> StoredHead:
     """Open the head at `path`, or else the bundled head, and check it against the target."""
     target = models.target
-    path = None if path == "bundled" and not Path(path).exists() else path
+    path = None if names_bundled_head(path) else path
     require(
         path or target.fingerprint == bundled_target_fingerprint(),
         f"the bundled head fits only {DEFAULT_TARGET}; for {target.name} give --ea-model-path or "

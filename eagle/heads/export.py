@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eagle.errors import require
-from eagle.heads.base import EMBEDDINGS, OWN_KEY, HeadFiles
+from eagle.heads.base import OWN_KEY
 from eagle.heads.storage import StoredHead, write_head
 from eagle.nn.architecture import Architecture, read_config
 from eagle.nn.checkpoint import locate
@@ -23,8 +23,4 @@ def export(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} exists and is not an empty folder; choose another --output-dir",
     )
-    weights = head.weights()
-    if (embeddings := head.embeddings()) is not None:
-        weights[EMBEDDINGS] = embeddings
-    files = HeadFiles(head.config, head.fields, weights, head.vocabulary)
-    write_head(folder, head.kind, head.kind.cls.export(files, engine, target))
+    write_head(folder, head.kind, head.kind.cls.export(head.files(), engine, target))

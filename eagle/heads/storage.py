@@ -104,6 +104,13 @@ class StoredHead:
     def weights(self) -> Tensors:
         return {name: self._read(name) for name in self._shapes}
 
+    def files(self) -> HeadFiles:
+        """Return all that the folder holds, including any embeddings of its own."""
+        weights = self.weights()
+        if (embeddings := self.embeddings()) is not None:
+            weights[EMBEDDINGS] = embeddings
+        return HeadFiles(self.config, self.fields, weights, self.vocabulary)
+
     def load(self, placement: Placement) -> Head:
         head = self.kind.empty(self.config)
         load_frozen(head, self._read, placement, pack=head.packs_linear_layers)
@@ -213,6 +220,11 @@ def write_head(folder: Path, kind: HeadKind, files: HeadFiles) -> None:
         save_file({n: each.contiguous() for n, each in tensors.items()}, scratch, {"format": "pt"})
     with atomic(folder / "config.json") as scratch:
         scratch.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+
+def names_bundled_head(name: str | None) -> bool:
+    """The name `bundled` means the bundled head, unless a local path has that name."""
+    return name == "bundled" and not Path(name).exists()
 
 
 def bundled_target_fingerprint() -> str:
