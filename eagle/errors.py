@@ -16,6 +16,10 @@ class Unsupported(EagleError):
     """The model is valid, but the fast decoder cannot run it."""
 
 
+class PromptTooLong(EagleError):
+    """A prompt does not fit in the context, or is over a server's limit."""
+
+
 class UnsoundPair(EagleError):
     """A tree and a rule together would change the target's distribution."""
 

@@ -9,7 +9,7 @@ from eagle.core.records import Generation, Round, StopReason
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.report.display import number
 from eagle.targets.chat import Chat
-from eagle.targets.text import answer_text, token_texts
+from eagle.targets.text import detokenized
 
 _SHOWN_CHARACTERS = 60
 _SHOWN_ANSWERS = 20
@@ -29,12 +29,16 @@ class Answer:
 
     @staticmethod
     def of(generation: Generation, chat: Chat | None, levels: int, lossy: bool) -> "Answer":
-        tokens = generation.tokens
+        tokens, text = generation.tokens, detokenized(chat, generation) if chat else None
         return Answer(
-            answer_text(chat, generation) if chat else "",
-            *(list(tokens), generation.request.prompt, list(generation.rounds)),
-            *(generation.stop_reason, lossy, Totals.of(generation, levels)),
-            token_texts(chat, tokens) if chat else [f" {token}" for token in tokens],
+            text=text.read() if text else "",
+            token_ids=list(tokens),
+            prompt_ids=generation.request.prompt,
+            rounds=list(generation.rounds),
+            stop_reason=generation.stop_reason,
+            lossy=lossy,
+            _totals=Totals.of(generation, levels),
+            _token_texts=text.token_texts if text else [f" {token}" for token in tokens],
         )
 
     @property

@@ -17,7 +17,7 @@ from eagle.core.source import SourcedPrompt
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.summary import File, Summary
-from eagle.evaluation.experiments.sweep import Sweep
+from eagle.evaluation.experiments.sweep import Sweep, SweepRuns
 from eagle.evaluation.questions.reader import read_questions
 from eagle.evaluation.replay.options import (
     REPLAYED_ROWS,
@@ -150,8 +150,8 @@ class Model:
         settings = make_options(TuneOptions, values | _without_target(options, "tune()"), "tune()")
         return tune_with(self._models, Source(settings.answers), settings)
 
-    def sweep(self, grid: Grid | list[Grid], **options: Any) -> list[Summary]:
-        """Run `eagle sweep`, and return the `eagle.evaluation.stats` of each run.
+    def sweep(self, grid: Grid | list[Grid], **options: Any) -> SweepRuns:
+        """Run `eagle sweep`, and return the `eagle.evaluation.stats` of each run of the grid.
 
         A grid maps options to lists of values. With `replay=True`, only the baselines are decoded.
         """
@@ -159,7 +159,7 @@ class Model:
         settings = self._options(SweepOptions, options, "sweep()")
         settings = replace(settings, target=self._models.options, file=name)
         sweep = Sweep(self._models, settings, grid_cells(grid, name))
-        return sweep.run(read_questions(settings.questions))
+        return SweepRuns(sweep.run(read_questions(settings.questions)))
 
     def engine(self, **options: Any) -> Engine:
         """Return an idle engine, to drive with `add_request`, `step` and `abort`.
@@ -237,7 +237,9 @@ class Model:
         return method
 
     def _request(self, method: Method, prompt: Prompt, system: str | None, label: str) -> Request:
-        return method.request(self.encode(prompt, system), label)
+        ids = self.encode(prompt, system)
+        is_chat = isinstance(prompt, str | Path) or any(isinstance(x, Mapping) for x in prompt)
+        return method.request(ids, label, raw=not is_chat)
 
 
 def _new_engine(method: Method, settings: _Decoding) -> Engine:

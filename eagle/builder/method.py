@@ -46,9 +46,14 @@ class Method:
         parts = models.decoder, self.speculation, self.rule, models.stops, self.sampling
         return replace(Engine(*parts, graphs=models.graphs, lock=models.lock), **settings)
 
-    def request(self, prompt: list[int], label: str = "the prompt", **changes: Any) -> Request:
-        """Return a checked request with this method's sampling, apart from `changes`."""
-        request = Request(prompt, replace(self.sampling, **changes))
+    def request(
+        self, prompt: list[int], label: str = "the prompt", *, raw: bool = False, **changes: Any
+    ) -> Request:
+        """Return a checked request with this method's sampling, apart from `changes`.
+
+        A `raw` prompt is a text or ids to continue. Any other prompt asks for a chat message.
+        """
+        request = Request(prompt, replace(self.sampling, **changes), continues=raw)
         self.models.stops.check(request, self.models.target.shape.vocab_size, label)
         return request
 

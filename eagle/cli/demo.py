@@ -15,7 +15,6 @@ from eagle.cli.running import parse
 from eagle.evaluation.analysis.summary import stats
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.display import number, rates
-from eagle.evaluation.run.writer import Line
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.utils.terminal import printable
 
@@ -64,7 +63,10 @@ def command(arguments: Sequence[str], program: str) -> None:
     files = {name: folder / f"{name}.jsonl" for name in drafts}
     methods = {name: Method(models, draft, sampling) for name, draft in drafts.items()}
     labels = {"bench_name": "demo"}
-    runs = [Run(each, files[name], each.name, labels=labels) for name, each in methods.items()]
+    runs = [
+        Run(each, files[name], each.name, labels=labels, path_option="--output-dir")
+        for name, each in methods.items()
+    ]
     shown = set()
     for line in evaluate(runs, read_questions(QuestionOptions(question_end=_QUESTIONS))):
         if line["question_id"] not in shown:
@@ -82,7 +84,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     print(f"Every round of every turn is in {folder}/*.jsonl; try `eagle stats` or `eagle report`.")
 
 
-def _show(line: Line) -> None:
+def _show(line: dict[str, Any]) -> None:
     (choice,) = line["choices"]
     for asked, answer, turn in zip(
         line["questions"], choice["turns"], choice["per_turn"], strict=False

@@ -14,7 +14,8 @@ from rich.table import Column, Table
 from eagle.core.records import Generation
 from eagle.evaluation.analysis.metrics import Totals
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import marked, number, tables
+from eagle.evaluation.report import display
+from eagle.evaluation.report.display import FEW_QUESTIONS, marked, number, tables
 from eagle.utils.terminal import printable
 
 if TYPE_CHECKING:
@@ -49,6 +50,15 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         console.print(table)
 
 
+def print_titled(table: display.Table) -> None:
+    print()
+    print_paragraph(table.title)
+    if table.rows:
+        print_table(table.header, table.rows)
+    for note in table.notes:
+        print_paragraph(f"note: {note}")
+
+
 def print_paragraph(text: str) -> None:
     text = printable(text)
     if sys.stdout.isatty():
@@ -74,17 +84,14 @@ def print_remarks(summary: Summary) -> None:
 
 def print_stats(summary: Summary) -> None:
     name = marked(summary["file"], summary)
-    rule = (
-        summary["accept"]
-        and f", --accept {summary['accept']} at temperature {summary['temperature']}"
-    )
+    temperature = summary["temperature"]
+    at = "mixed temperatures" if summary["per_temperature"] else f"temperature {temperature}"
+    rule = summary["accept"] and f", --accept {summary['accept']} at {at}"
     print_paragraph(
         f"{name}: {summary['questions']} questions, {summary['turns']} turns{rule or ''}"
     )
     for table in tables(summary):
-        print()
-        print_paragraph(table.title)
-        print_table(table.header, table.rows)
+        print_titled(table)
     print()
     if "base_file" in summary:
         print_paragraph(
@@ -94,3 +101,7 @@ def print_stats(summary: Summary) -> None:
         if summary["diagnosis"]:
             print_paragraph(summary["diagnosis"]["explanation"])
     print_remarks(summary)
+    if 1 < summary["questions"] < FEW_QUESTIONS:
+        print_paragraph(
+            f"note: with fewer than {FEW_QUESTIONS} questions, intervals are too narrow"
+        )

@@ -83,7 +83,8 @@ def speed(
     lengths = [
         length
         for answer in AnswerReader(Path(jsonl_file))
-        if task
+        if not answer.is_plain_request
+        and task
         in (
             "overall",
             answer.category,

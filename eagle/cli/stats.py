@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
-from eagle.cli.printing import print_paragraph, print_stats, print_table
+from eagle.cli.printing import print_stats, print_titled
 from eagle.cli.running import parse
 from eagle.errors import require
 from eagle.evaluation.analysis.difference import difference, differences
@@ -115,11 +115,9 @@ def _print_remarks_apart(summaries: Sequence[Summary]) -> None:
 def _print_differences(
     options: StatsOptions, summaries: Sequence[Summary], known: Mapping[str, Question]
 ) -> None:
-    found = [summary.get("difference") for summary in summaries]
+    found: Sequence[Summary | str | None] = [summary.get("difference") for summary in summaries]
     if not options.versus and len(summaries) > 1:
-        found = differences(options.files, options.files[0], known)
+        found = differences(summaries, summaries[0], known)
     versus = str(options.versus or options.files[0])
     if table := differences_table(found, run_names(labelled(summaries)), versus):
-        print()
-        print_paragraph(table.title)
-        print_table(table.header, table.rows)
+        print_titled(table)

@@ -1,13 +1,15 @@
 """The `eagle sweep` command."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from eagle.cli.printing import print_paragraph, print_table
+from eagle.cli.printing import print_paragraph, print_titled
 from eagle.cli.running import parse
 from eagle.errors import require
 from eagle.evaluation.questions.reader import read_questions
-from eagle.evaluation.report.display import leaderboard, run_names
+from eagle.evaluation.report.display import run_names
+from eagle.evaluation.report.ranking import leaderboard, rankings
 from eagle.evaluation.run.grid import SweepOptions, read_sweep
 
 
@@ -26,6 +28,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     options = options.on_device(ranks.device(options.target.device))
     sweep = Sweep(Models(options.target), options, cells)
     if summaries := sweep.run(questions, ranks):
-        table = leaderboard(summaries, run_names(summaries))
-        print_table(table.header, table.rows)
+        names = dict(zip((run["file"] for run in summaries), run_names(summaries), strict=True))
+        for ranking in rankings(summaries):
+            print_titled(replace(leaderboard(ranking, names), notes=ranking.notes))
         print_paragraph(f"wrote {sweep.page}; `eagle stats FILE --base FILE` explains each run")

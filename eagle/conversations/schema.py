@@ -17,6 +17,7 @@ from pydantic import (
 
 from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message, Script
+from eagle.utils.records import from_text
 
 DISTILLED_FORMAT_VERSION = 2
 MESSAGE_KEYS = ("messages", "conversations", "conversation")
@@ -40,9 +41,10 @@ def _standard_role(role: object) -> object:
 
 def _decoded(value: Any) -> Any:
     """Tools and arguments are often stored as JSON text. Templates expect the objects."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(value) if value else None
-    return value
+    if isinstance(value, str):
+        with suppress(json.JSONDecodeError):
+            return from_text(value) if value else None
+    return value or None
 
 
 def _standard_call(call: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from eagle.core.answer_text import AnswerText
 from eagle.options import SamplingParams
 
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria", "abort"]
@@ -33,6 +34,9 @@ class Request:
     stop_when: Callable[["Generation"], bool] | None = None  # It is called after every token.
     ignore_eos: bool = False  # The model's own EOS tokens do not end the answer.
     trace: bool = False  # Record each round's tree, even if the engine does not.
+    # The answer's text goes on from the prompt's. A chat message does not: a tokenizer's space
+    # before its first word belongs to the template.
+    continues: bool = True
 
     @property
     def last_position(self) -> int:
@@ -46,7 +50,7 @@ class TreeTrace:
 
     tokens: list[int]
     parents: list[int]
-    probabilities: list[float] | None  # The drafter's probability of each node's whole path.
+    probabilities: list[float] | None  # The drafter's probability of each node, given its parent.
     path: list[int]  # The root, then the accepted nodes.
 
 
@@ -100,6 +104,8 @@ class Generation:
     reused_tokens: int = 0  # The prompt's tokens that came from the prefix cache.
     stop_reason: StopReason | None = None  # It is None until the answer has ended.
     log_probability: float | None = None  # Of all the tokens, if the engine scores them.
+    # The text of the tokens so far. `eagle.targets.text.detokenized` keeps it up to date.
+    detokenized: AnswerText | None = field(default=None, init=False, repr=False)
 
     @property
     def length(self) -> int:

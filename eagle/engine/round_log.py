@@ -68,9 +68,10 @@ def _ending(
 def _trace(tree: Tree, row: int, path: Tensor) -> TreeTrace:
     valid = tree.valid[row]
     numbers = valid.cumsum(0) - 1
+    own = None if tree.scores is None else tree.own_scores()[row, valid].double()
     return TreeTrace(
         tokens=tree.tokens[row, valid].tolist(),
         parents=numbers[tree.parents[row, valid]].tolist(),
-        probabilities=None if tree.scores is None else tree.scores[row, valid].exp().tolist(),
+        probabilities=None if own is None else own.exp().nan_to_num().tolist(),
         path=numbers[path].tolist(),
     )

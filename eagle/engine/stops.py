@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from eagle.core.answer_text import AnswerText
 from eagle.core.records import Generation, Request, StopReason
-from eagle.errors import require
+from eagle.errors import PromptTooLong, require
 from eagle.options import SamplingParams
 
 
@@ -14,7 +15,7 @@ class Stops:
 
     context_length: int  # The most tokens in a prompt and its answer together.
     eos_token_ids: frozenset[int] = frozenset()
-    decode: Callable[[Sequence[int]], str] | None = None  # Stop strings need this.
+    text_of: Callable[[Generation], AnswerText] | None = None  # Stop strings need this.
 
     def check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
         for token in (*sampling.suppress_token_ids, *sampling.stop_token_ids):
@@ -30,7 +31,7 @@ class Stops:
             self.context_for(sampling) <= self.context_length,
             f"--context-length {sampling.context_length} is over the model's {self.context_length}",
         )
-        require(self.decode or not sampling.stop, "--stop needs a model that has a tokenizer")
+        require(self.text_of or not sampling.stop, "--stop needs a model that has a tokenizer")
 
     def check(self, request: Request, vocab_size: int, label: str = "the prompt") -> None:
         """Refuse a request that cannot be answered. `label` names its prompt in the error."""
@@ -41,6 +42,7 @@ class Stops:
             len(prompt) < context,
             f"{label} has {len(prompt)} tokens, which leaves no room for an answer in a context "
             f"of {context}; shorten it",
+            PromptTooLong,
         )
         require(
             all(isinstance(token, int) and 0 <= token < vocab_size for token in prompt),
@@ -72,15 +74,8 @@ class Stops:
             token in self.eos_token_ids and not request.ignore_eos
         ) or token in sampling.stop_token_ids:
             return "eos"
-        if sampling.stop and self.decode:
-            # Each token has at least one byte. Decoding may change the start of a text, so two
-            # more tokens are decoded than the longest string can span.
-            window = max(len(string.encode()) for string in sampling.stop) + 2
-            tails = [self.decode(answer.tokens[-window:])]
-            if "\ufffd" in tails[0]:  # Byte tokens decode only from the start of a character.
-                tails += [self.decode(answer.tokens[-window - more :]) for more in (1, 2, 3)]
-            if any(string in tail for string in sampling.stop for tail in tails):
-                return "stop_string"
+        if sampling.stop and self.text_of and self.text_of(answer).has_stop_string:
+            return "stop_string"
         if request.stop_when and request.stop_when(answer):
             return "criteria"
         if len(answer.tokens) == sampling.max_new_tokens:

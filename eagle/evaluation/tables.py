@@ -45,7 +45,7 @@ def turns(*files: File) -> "DataFrame":
 
 def figures(*summaries: Summary, group: str = "all") -> "DataFrame":
     """Return a row for each `stats` result, or for each `task`, `category` or `turn` in it."""
-    kinds = ("all", "task", "category", "turn")
+    kinds = ("all", "task", "category", "temperature", "turn")
     require(group in kinds, f"group must be one of {', '.join(kinds)}, not {group!r}")
     keys = ["run"] if group == "all" else ["run", group]
     records = [
@@ -83,6 +83,7 @@ def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, Answer, Choice]]
         for answer in reader.answers():
             task = task_of(answer.category, answer.run.bench_name if answer.run else None)
             run = marked(name, {"lossy": answer.is_lossy})
+            run = f"{name} (plain requests)" if answer.is_plain_request else run
             place = {"run": run, "question_id": answer.question_id, "task": task}
             for index, choice in enumerate(answer.choices):
                 yield place | {"category": answer.category, "choice": index}, answer, choice

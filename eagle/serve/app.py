@@ -13,23 +13,27 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from eagle.errors import EagleError
+from eagle.errors import EagleError, PromptTooLong
 from eagle.serve.bodies import Body, ChatBody, CompletionBody
 from eagle.serve.errors import ApiError
 from eagle.serve.guard import Guard
 from eagle.serve.jobs import Delta, Job
-from eagle.serve.options import MAX_BODY_BYTES
+from eagle.serve.options import MAX_BODY_BYTES, MAX_BODY_SECONDS
 from eagle.serve.replies import ChatReply, Reply
 from eagle.serve.service import Service
 
 _PAGE = files("eagle.serve") / "page"
+_SHARED = files("eagle.evaluation.report") / "templates"
+_POLL_SECONDS = 0.1
 _STATIC = {
     "/": (_PAGE / "index.html", "text/html"),
     "/page.css": (_PAGE / "page.css", "text/css"),
     "/page.js": (_PAGE / "page.js", "text/javascript"),
     "/api.js": (_PAGE / "api.js", "text/javascript"),
     "/answer.js": (_PAGE / "answer.js", "text/javascript"),
-    "/tree.css": (files("eagle.evaluation.report") / "templates" / "tree.css", "text/css"),
+    "/saved.js": (_PAGE / "saved.js", "text/javascript"),
+    "/tree.css": (_SHARED / "tree.css", "text/css"),
+    "/colours.css": (_SHARED / "colours.css", "text/css"),
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -46,7 +50,7 @@ def make_app(service: Service, key: str | None) -> FastAPI:
 
     async def answer(request: Request, kind: type[Body], reply_kind: type[Reply]) -> Response:
         arrived_at, queue = time.perf_counter(), asyncio.Queue[Delta | None]()
-        body = kind.parse(await _read(request))
+        body = kind.parse(await _read_in_time(request, service))
         loop = asyncio.get_running_loop()
 
         def send(delta: Delta | None) -> None:
@@ -56,7 +60,7 @@ def make_app(service: Service, key: str | None) -> FastAPI:
         service.worker.submit(job)
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, service, job)))
         watcher.add_done_callback(watchers.discard)
-        reply = reply_kind(job, service.name, service.chat)
+        reply = reply_kind(job, service.name, service.method.drafter)
         if not body.stream:
             return JSONResponse(await reply.whole(_until_none(queue)))
         usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -79,6 +83,8 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     async def health() -> dict[str, str]:
         if service.worker.is_stopping:
             raise ApiError(503, "the server is shutting down")
+        if service.log and (fault := service.log.fault):
+            raise ApiError(503, fault)
         return {"status": "ok"}
 
     @app.get("/metrics")
@@ -92,6 +98,20 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     for path in _STATIC:
         app.get(path)(static)
     return app
+
+
+async def _read_in_time(request: Request, service: Service) -> bytes:
+    """A client that stalls must not hold its connection for ever, nor delay a shutdown."""
+    reading, deadline = asyncio.create_task(_read(request)), time.monotonic() + MAX_BODY_SECONDS
+    try:
+        while not (await asyncio.wait([reading], timeout=_POLL_SECONDS))[0]:
+            if service.worker.is_stopping:
+                raise ApiError(503, "the server is shutting down")
+            if time.monotonic() > deadline:
+                raise ApiError(408, f"the body did not arrive within {MAX_BODY_SECONDS} seconds")
+        return reading.result()
+    finally:
+        reading.cancel()
 
 
 async def _read(request: Request) -> bytes:
@@ -118,6 +138,8 @@ async def _until_none(queue: asyncio.Queue[Delta | None]) -> AsyncIterator[Delta
 async def _as_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+    elif isinstance(error, PromptTooLong):
+        error = ApiError(400, str(error), code="context_length_exceeded")
     elif isinstance(error, EagleError | ClientDisconnect):
         error = ApiError(400, str(error))
     elif not isinstance(error, ApiError):

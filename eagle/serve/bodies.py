@@ -1,6 +1,6 @@
 """The bodies of OpenAI's two requests. No parameter that changes the output is ignored."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
@@ -37,6 +37,8 @@ class _StreamOptions(BaseModel):
 
 
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
+    is_raw: ClassVar[bool] = True  # The answer continues the prompt, and is not a chat message.
+
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -82,8 +84,8 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     def prompts(self, chat: Chat) -> list[list[int]]:
         raise NotImplementedError
 
-    def asked(self, chat: Chat) -> str:
-        """Return the text that the answer file shows as the question."""
+    def asked(self, chat: Chat) -> list[str]:
+        """Return the text that the answer file shows as each prompt's question."""
         raise NotImplementedError
 
 
@@ -98,9 +100,11 @@ class CompletionBody(Body):
             for each in self._listed
         ]
 
-    def asked(self, chat: Chat) -> str:
-        first = self._listed[0]
-        return first if isinstance(first, str) else chat.decode(first, keep_special=True)
+    def asked(self, chat: Chat) -> list[str]:
+        return [
+            each if isinstance(each, str) else chat.decode(each, keep_special=True)
+            for each in self._listed
+        ]
 
     @property
     def _listed(self) -> list[Any]:
@@ -110,11 +114,13 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
+    is_raw = False
+
     messages: list[StoredMessage] = Field(min_length=1)
     chat_template_kwargs: dict[str, Any] | None = None
 
     def prompts(self, chat: Chat) -> list[list[int]]:
         return [chat.prompt([each.standard() for each in self.messages], self.chat_template_kwargs)]
 
-    def asked(self, chat: Chat) -> str:
-        return text_of(self.messages[-1].standard())
+    def asked(self, chat: Chat) -> list[str]:
+        return [text_of(self.messages[-1].standard())]

@@ -31,9 +31,10 @@ class Guard:
             return ApiError(403, "pages from other origins may not call this server")
         if self._key and scope["path"] not in self._public:
             scheme, _, token = headers.get("authorization", "").partition(" ")
-            matches = secrets.compare_digest(token.encode("latin-1"), self._key.encode())
+            matches = secrets.compare_digest(token.strip(" ").encode("latin-1"), self._key.encode())
             if scheme.lower() != "bearer" or not matches:
-                return ApiError(401, "send the server's API key as a bearer token")
+                fault = "the API key is wrong" if token else "send the API key as a bearer token"
+                return ApiError(401, fault, code="invalid_api_key")
         return None
 
 

@@ -63,7 +63,7 @@ class Choice:
 
 @dataclass(eq=False)
 class Job:
-    asked: str
+    asked: list[str]  # The text of each prompt. Each prompt has an equal run of the choices.
     speculates: bool
     prompt_tokens: int
     # The decoding thread calls it with each delta, and with None once the job has been logged.

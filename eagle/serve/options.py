@@ -7,9 +7,11 @@ from eagle.errors import require
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 
 MAX_BODY_BYTES = 2 * 1024**2
+MAX_BODY_SECONDS = 60  # A client must have sent its whole body by then.
 MAX_CHOICES = 16  # The answers that one request may ask for.
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
 KEY_VARIABLE = "EAGLE_API_KEY"
 
 
@@ -30,7 +32,7 @@ class ServeOptions:
     api_key: str | None = None
     """Clients must send this as a bearer token. The default is the variable EAGLE_API_KEY."""
     answer_file: Path | None = None
-    """Append each request with all its rounds, for `eagle stats` and `eagle report`."""
+    """Append each request with all its rounds, for `eagle stats`. Only you can read the file."""
     model_id: str | None = None
     """The name of the model in replies and in the answer file. The default is the target's."""
     batch_size: int = 16
@@ -52,4 +54,4 @@ class ServeOptions:
         check_range(self, "batch_size max_prompt_tokens prefill_chunk", 1)
         check_range(self, "max_queue", 0)
         check_range(self.sampling, "max_new_tokens", 1)
-        require(self.api_key != "", "--api-key is empty")
+        require(self.api_key is None or self.api_key.strip(), "--api-key is empty")

@@ -3,17 +3,15 @@
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 from typing import Any
 
 from eagle.evaluation.answers.schema import Trace
+from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
-from eagle.evaluation.report.transcripts import drawn_tree, round_summary
-from eagle.evaluation.run.writer import spelled_tree
+from eagle.evaluation.run.writer import stored_tree
 from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Delta, Job
-from eagle.targets.chat import Chat
-from eagle.targets.text import ShownRound, token_texts
+from eagle.targets.text import ShownRound
 
 Json = dict[str, Any]
 
@@ -23,8 +21,8 @@ class Reply:
 
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, job: Job, model: str, chat: Chat) -> None:
-        self._job, self._chat = job, chat
+    def __init__(self, job: Job, model: str, drafter: str) -> None:
+        self._job, self._colours = job, colours(drafter)
         self._head = {
             "id": f"{self.id_prefix}-{job.id}",
             "created": int(time.time()),
@@ -61,16 +59,15 @@ class Reply:
 
     def _round(self, shown: ShownRound) -> Json:
         """The first token comes from the prefill, and has no round."""
-        record, fields = shown.record, {"pieces": shown.pieces, "tokens": len(shown.tokens)}
+        record, fields = shown.record, {"pieces": shown.pieces, "tokens": len(shown.pieces)}
         if record is None or record.tree is None:
             return fields
-        spell = partial(token_texts, self._chat)
-        trace = Trace(**spelled_tree(record.tree, spell))
-        before = record.tree.tokens[record.tree.path[-1]]
-        own = "".join(spell([before, *shown.tokens[record.accepted :]])[1:])
+        trace = Trace(**stored_tree(record.tree, shown.labels))
+        root = drawn_tree(trace, "", [self._colours[name] for _, name in shown.pieces])
         return fields | {
             "summary": round_summary(shown.number, record.accepted, record.nodes, record.ended_by),
-            "tree": str(template("tree.html").module.branch(drawn_tree(trace, own))),  # type: ignore[attr-defined]
+            "blank": is_blank("".join(text for text, _ in shown.pieces)),
+            "tree": str(template("tree.html").module.branch(root)),  # type: ignore[attr-defined]
         }
 
     def _usage(self) -> Json:
@@ -91,8 +88,8 @@ class Reply:
 class ChatReply(Reply):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, chat: Chat) -> None:
-        super().__init__(job, model, chat)
+    def __init__(self, job: Job, model: str, drafter: str) -> None:
+        super().__init__(job, model, drafter)
         self._begun: set[int] = set()
 
     def _content(self, delta: Delta, streamed: bool) -> Json:

@@ -1,5 +1,7 @@
 """Append each served request to an answer file."""
 
+import json
+import logging
 import uuid
 from dataclasses import fields, replace
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 from eagle.builder.method import Method
 from eagle.core.source import source_of
 from eagle.errors import require
+from eagle.evaluation.answers.schema import PLAIN_REQUEST
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.run.environment import environment
@@ -14,9 +17,12 @@ from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import Line
 from eagle.options import SamplingParams
 from eagle.serve.jobs import Choice, Job
-from eagle.serve.options import ServeOptions
+from eagle.serve.options import MAX_UNWRITTEN_BYTES, ServeOptions
 from eagle.targets.text import answer_text
 from eagle.utils.appending import append_records
+from eagle.utils.files import PRIVATE
+
+_log = logging.getLogger(__name__)
 
 
 class RequestLog:
@@ -29,13 +35,50 @@ class RequestLog:
         own = {"served": True, "temperature": options.sampling.temperature}
         self._file, self._models = replace(run.file, options=run.file.options | own), method.models
         self._file.prepare()
+        if path.is_file():
+            path.chmod(PRIVATE)
         self._about = environment(method.models) | {"launch_id": uuid.uuid4().hex}
+        self._waiting: list[Line] = []  # These lines could not be written yet.
+        self._waiting_bytes = self._lost = 0
+        self.fault: str | None = None  # It says why lines are waiting. Any thread may read it.
 
     def record(self, job: Job) -> None:
-        question = Question.model_validate({"messages": [{"role": "user", "content": job.asked}]})
-        question.question_id, question.category = job.id, None if job.speculates else "plain"
-        choices = [self._choice(question, choice) for choice in job.choices]
-        append_records(self._file.path, [self._file.line(question, choices, self._about)])
+        """Write a line for each of the job's prompts. A full disk raises no error."""
+        count = len(job.choices) // len(job.asked)
+        for number, text in enumerate(job.asked):
+            question = Question.model_validate({"messages": [{"role": "user", "content": text}]})
+            question.question_id = job.id if len(job.asked) == 1 else f"{job.id}-{number}"
+            question.category = None if job.speculates else PLAIN_REQUEST
+            own = job.choices[number * count : (number + 1) * count]
+            choices = [self._choice(question, each) | {"index": n} for n, each in enumerate(own)]
+            self._keep(self._file.line(question, choices, self._about))
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._waiting:  # A disk with little room may take some of the lines.
+                gap = {"unlogged": self._lost} if self._lost else {}
+                append_records(self._file.path, [self._waiting[0] | gap], private=True)
+                self._waiting, self._lost = self._waiting[1:], 0
+        except OSError as error:
+            if not self.fault:
+                _log.warning("%s; requests are kept in memory until it can be written", error)
+            unwritten = len(self._waiting) + self._lost
+            self.fault = f"the answer file cannot be written, and lacks {unwritten} requests"
+        else:
+            self.fault, self._waiting_bytes = None, 0
+
+    def close(self) -> None:
+        self.flush()
+        if self.fault:
+            raise OSError(f"{self._file.path}: {self.fault}")
+
+    def _keep(self, line: Line) -> None:
+        self._waiting_bytes += len(json.dumps(line)) if self.fault else 0
+        if self._waiting_bytes > MAX_UNWRITTEN_BYTES:
+            self._lost += 1
+        else:
+            self._waiting.append(line)
 
     def _choice(self, question: Question, choice: Choice) -> Line:
         generation = choice.generation

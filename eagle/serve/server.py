@@ -28,7 +28,8 @@ class Server:
     def __init__(self, models: Models, options: ServeOptions, resources: ExitStack) -> None:
         self._socket = resources.enter_context(_bind(options.host, options.port))
         self.service = Service(models, options, resources)
-        key = options.api_key or os.environ.get(KEY_VARIABLE) or None
+        # A header cannot carry the newline that a key from a file often ends in.
+        key = (options.api_key or os.environ.get(KEY_VARIABLE, "")).strip() or None
         if not (key or is_loopback(options.host)):
             _log.warning(
                 "anyone who can reach %s can use this server; give --api-key", options.host

@@ -1,10 +1,11 @@
 """The loaded method behind the routes. It turns a request's body into a job."""
 
 import logging
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import count, product
+from itertools import product
 from typing import Any
 
 from eagle.builder.method import Method, build_rule
@@ -12,7 +13,8 @@ from eagle.core.noise import derive_seed
 from eagle.core.records import Request
 from eagle.core.sampling import Sampler
 from eagle.engine.stops import Stops
-from eagle.errors import require
+from eagle.errors import PromptTooLong, require
+from eagle.evaluation.report.drawn_trees import colours
 from eagle.serve.bodies import Body
 from eagle.serve.jobs import Choice, Delta, Job
 from eagle.serve.metrics import Metrics
@@ -22,6 +24,8 @@ from eagle.serve.worker import Worker
 from eagle.targets.models import Models
 from eagle.targets.text import TextStream
 from eagle.utils.files import exclusive
+
+_SEED_BITS = 53  # The log holds each seed, and every reader of JSON keeps this many bits.
 
 
 class Service:
@@ -38,14 +42,15 @@ class Service:
             sampling = replace(sampling, temperature=sampling.temperature or 1)
         self.method = method = Method(models, options.draft, sampling)
         self.metrics = Metrics(self.name, method.policy.shape.levels if method.policy else 0)
-        recorders = [self.metrics.record]
+        self.log: RequestLog | None = None
         if path := options.answer_file:
             resources.enter_context(exclusive(path))
-            recorders.append(RequestLog(path, method, self.name, options).record)
-        self.worker = Worker(method.new_engine(traces=options.trace_trees), options, recorders)
+            self.log = RequestLog(path, method, self.name, options)
+            resources.callback(self.log.close)
+        engine = method.new_engine(traces=options.trace_trees)
+        self.worker = Worker(engine, options, self.metrics, self.log)
         self.metrics.watch("running", lambda: len(self.worker.scheduler.running))
         self.metrics.watch("waiting", lambda: len(self.worker.scheduler.waiting))
-        self._unseeded = count()
 
     def warm_up(self) -> None:
         """Compile the kernels, and measure each size of batch, so that no client waits for that."""
@@ -64,21 +69,22 @@ class Service:
 
     def new_job(self, body: Body, send: Callable[[Delta | None], object], arrived_at: float) -> Job:
         """Raise an `EagleError` if the request cannot be answered."""
-        prompts, most = body.prompts(self.chat), self.options.max_prompt_tokens
+        most = self.options.max_prompt_tokens
+        prompts = body.prompts(self.chat.limited_to(most or self._context))
         longest = max(map(len, prompts))
         require(
-            longest <= (most or longest), f"the prompt has {longest} tokens; the limit is {most}"
+            longest <= (most or longest),
+            f"the prompt has {longest} tokens; the limit is {most}",
+            PromptTooLong,
         )
-        seed = body.seed
-        if seed is None:  # Each such request samples anew.
-            seed = derive_seed(self.options.sampling.seed, "request", next(self._unseeded))
+        seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed
         sampling: dict[str, Any] = {
             "temperature": self.options.sampling.temperature
         } | body.sampling()
         requests = []
         for prompt, n in product(prompts, range(body.n or 1)):
             request = self.method.request(
-                prompt, seed=derive_seed(seed, n) if n else seed, **sampling
+                prompt, raw=body.is_raw, seed=derive_seed(seed, n) if n else seed, **sampling
             )
             requests.append(replace(request, ignore_eos=bool(body.ignore_eos), trace=body.trace))
         if self.method.speculation:
@@ -97,6 +103,7 @@ class Service:
         return entry | {
             "max_model_len": self._context,
             "drafter": method.drafter,
+            "colours": colours(method.drafter),
             "tree": method.policy and str(method.policy),
             "lossy": method.is_lossy,
             "defaults": {

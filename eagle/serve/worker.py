@@ -1,26 +1,30 @@
 """The decoding thread, and the queue through which the handlers reach it."""
 
-import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from eagle.engine.engine import Engine
 from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Job
+from eagle.serve.metrics import Metrics
 from eagle.serve.options import ServeOptions
+from eagle.serve.request_log import RequestLog
 from eagle.serve.scheduler import Scheduler
+
+_RETRY_SECONDS = 1.0
 
 
 class Worker:
     """`run` decodes until `close`. The other methods may be called from any thread."""
 
     def __init__(
-        self, engine: Engine, options: ServeOptions, recorders: Sequence[Callable[[Job], None]]
+        self, engine: Engine, options: ServeOptions, metrics: Metrics, log: RequestLog | None
     ) -> None:
         self.scheduler = Scheduler(engine, options.batch_size, options.prefill_chunk, self._ended)
-        self._recorders, self._room = recorders, options.batch_size + options.max_queue
+        self._metrics, self._log = metrics, log
+        self._room = options.batch_size + options.max_queue
         self._inbox = SimpleQueue[Callable[[], object] | None]()
         self._jobs: set[Job] = set()
         self._lock = threading.Lock()  # It guards the jobs.
@@ -56,17 +60,24 @@ class Worker:
         scheduler = self.scheduler
         while True:
             while not (self._inbox.empty() and (scheduler.running or scheduler.waiting)):
-                if (task := self._inbox.get()) is None:
+                if (task := self._next_task()) is None:
                     return
                 task()
             scheduler.step()
 
+    def _next_task(self) -> Callable[[], object] | None:
+        """While the answer file cannot be written, an idle server keeps trying."""
+        if not (self._log and self._log.fault):
+            return self._inbox.get()
+        try:
+            return self._inbox.get(timeout=_RETRY_SECONDS)
+        except Empty:
+            return self._log.flush
+
     def _ended(self, job: Job) -> None:
-        for record in self._recorders:
-            try:
-                record(job)
-            except OSError as error:  # A full disk must not cost the client its answer.
-                logging.getLogger(__name__).warning("%s is not logged: %s", job.id, error)
+        self._metrics.record(job)
+        if self._log:
+            self._log.record(job)
         with self._lock:
             self._jobs.remove(job)
         job.send(None)

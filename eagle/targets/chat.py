@@ -1,22 +1,32 @@
 """A target's tokenizer and chat template, which turn conversations into token ids and back."""
 
+import copy
 import hashlib
 import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Self
 
+from tokenizers import Tokenizer
+from tokenizers.decoders import Decoder
+from tokenizers.models import WordLevel
 from transformers import AutoTokenizer
 
 from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message
-from eagle.errors import EagleError, require
+from eagle.core.detokenizer import Detokenizer, TokenTable
+from eagle.errors import EagleError, PromptTooLong, require
 from eagle.targets.chat_templates import for_tokenizer, guess_template, read_template
+from eagle.targets.control_tokens import BREAK
 from eagle.targets.template import CONTENT, Template, Variables
 from eagle.utils.files import is_unicode
 
-_LONG_PROMPT = 100_000  # In characters.
+_LONG_TEXT = 32_000  # A text of fewer characters is always tokenized whole.
+_CHARACTERS_PER_TOKEN = 8  # Most texts have half as many.
+_SPARE_TOKENS = 256  # Cutting a text changes only its last few tokens.
+_NOT_UNICODE = "the text is not valid Unicode; give it as UTF-8"
 
 
 class Chat:
@@ -29,7 +39,7 @@ class Chat:
         context_length: int = 2**20,
     ) -> None:
         """`template` replaces the model's own. `fallback` is used if the model has none."""
-        self._name, self._context_length = name, context_length
+        self._name, self._most_tokens = name, context_length
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         except Exception as error:  # The tokenizers library raises plain Exception.
@@ -51,7 +61,21 @@ class Chat:
 
     def raw_prompt(self, text: str) -> list[int]:
         """Return the ids of a text to continue, with any start token that the tokenizer adds."""
-        return self.encode(self._fitting(text), add_special=True)
+        require(is_unicode(text), _NOT_UNICODE)
+        return list(self.tokenizer.encode(self._fitting(text), verbose=False))
+
+    def limited_to(self, tokens: int) -> Self:
+        """Return a copy that refuses a far longer prompt without tokenizing all of it."""
+        other = copy.copy(self)
+        other._most_tokens = min(tokens, self._most_tokens)
+        return other
+
+    @cached_property
+    def without_escapes(self) -> Self:
+        """A copy in which a message may spell control tokens, as stored runs may have done."""
+        other = copy.copy(self)
+        other.template = Template(self.tokenizer, self._name, escapes=False)
+        return other
 
     def from_ids(self, ids: Sequence[int]) -> list[int]:
         """Return the prompt for token ids that a caller gave."""
@@ -64,19 +88,26 @@ class Chat:
         require(AUDIO not in (variables or {}), f"{self._name} reads text, not speech")
 
     def _fitting(self, text: str) -> str:
-        # Tokenizing a huge text takes gigabytes, so one that cannot fit is refused by its length.
+        """Tokenizing a huge text takes gigabytes, so its start alone may rule it out."""
         require(
-            len(self.clipped(text, self._context_length)) == len(text),
-            f"the prompt has {len(text):,} characters, which cannot fit in a context of "
-            f"{self._context_length} tokens; shorten it",
+            len(self.clipped(text, self._most_tokens)) == len(text),
+            f"the prompt has {len(text):,} characters, which cannot fit in "
+            f"{self._most_tokens} tokens; shorten it",
+            PromptTooLong,
         )
         return text
 
     def clipped(self, text: str, tokens: int) -> str:
-        """Cut a very long text at a point that lies beyond its first `tokens` tokens."""
-        if len(text) < _LONG_PROMPT:
-            return text
-        return text[: max(_LONG_PROMPT, tokens * self._longest_token)]
+        """Cut a very long text at a point that lies well beyond its first `tokens` tokens."""
+        size = max(_LONG_TEXT, _CHARACTERS_PER_TOKEN * tokens)
+        while size < len(text) and len(self.encode(text[:size])) < tokens + _SPARE_TOKENS:
+            size *= 2
+        return text[:size]
+
+    def count_tokens(self, text: str) -> int:
+        """The count for a very long text is estimated from its start."""
+        start = text[:_LONG_TEXT]
+        return round(len(self.encode(start)) * len(text) / max(1, len(start)))
 
     def user_turn(self) -> tuple[list[int], str]:
         """Return the ids that open a user's first turn, and the text that closes it."""
@@ -90,28 +121,75 @@ class Chat:
         return opening, after.strip()
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
-        """The special tokens that mark thoughts and calls are always kept."""
-        if not keep_special and (marks := self.template.special_marks):
-            hidden, keep_special = self.special_ids - marks, True
-            tokens = [token for token in tokens if token not in hidden]
-        return str(
-            self.tokenizer.decode(
-                list(tokens),
-                skip_special_tokens=not keep_special,
-                clean_up_tokenization_spaces=False,
-            )
-        )
+        """Return the tokenizer's own decoding. `eagle.targets.text` gives an answer's text."""
+        hidden = () if keep_special else self.token_table.hidden
+        shown = [token for token in tokens if token not in hidden]
+        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
-    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        require(is_unicode(text), "the text is not valid Unicode; give it as UTF-8")
-        return list(self.tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
+    def is_text_of(
+        self, tokens: Sequence[int], stop_reason: str | None, text: str, prompt: Sequence[int] = ()
+    ) -> bool:
+        """Say whether an answer's stored ids give its stored text, apart from outer whitespace."""
+        tokens, text = tokens[:-1] if stop_reason == "eos" else tokens, text.strip()
+
+        def fits(decoded: str) -> bool:
+            decoded = decoded.strip()
+            return decoded.startswith(text) if stop_reason == "stop_string" else decoded == text
+
+        if fits(self.decode(tokens)):
+            return True
+        # Around a broken character, the tokenizer's own decoding loses more than an answer does.
+        detokenizer, hidden = Detokenizer(self.token_table, prompt), self.token_table.hidden
+        pieces = [detokenizer.step(token) for token in tokens if token not in hidden]
+        return fits("".join(pieces) + detokenizer.finish())
+
+    def encode(self, text: str) -> list[int]:
+        first, *rest = text.split(BREAK)
+        ids = self._tokenized(first)["input_ids"]
+        return [*ids, *(token for part in rest for token in self._continuing(part)[0])]
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
         """Return the ids of a text, and the place in the text at which each token starts."""
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        first, *rest = text.split(BREAK)
+        encoded, place = self._tokenized(first, offsets=True), len(first) + 1
+        ids, starts = encoded["input_ids"], [start for start, _ in encoded["offset_mapping"]]
+        for part in rest:
+            own, own_starts = self._continuing(part)
+            ids, starts = ids + own, starts + [place + start for start in own_starts]
+            place += len(part) + 1
+        return ids, starts
+
+    def _tokenized(self, text: str, *, offsets: bool = False) -> Any:
+        require(is_unicode(text), _NOT_UNICODE)
+        return self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=offsets, verbose=False
         )
-        return encoded["input_ids"], [start for start, _ in encoded["offset_mapping"]]
+
+    def _continuing(self, text: str) -> tuple[list[int], list[int]]:
+        """Alone, a text could gain a leading space. So it is tokenized after a placeholder."""
+        encoded = self._tokenized(CONTENT + text, offsets=self.tokenizer.is_fast)
+        skipped = len(self._placeholder)
+        starts = [start - len(CONTENT) for start, _ in encoded.get("offset_mapping", ())]
+        return encoded["input_ids"][skipped:], starts[skipped:]
+
+    @cached_property
+    def _placeholder(self) -> list[int]:
+        return self.encode(CONTENT)
+
+    @cached_property
+    def token_table(self) -> TokenTable:
+        """The special tokens that mark thoughts and calls are part of an answer's text."""
+        tokenizer = self.tokenizer
+        hidden = {  # Whisper also hides its timestamps, which it does not call special.
+            number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+            or (
+                token.content[0] == "<" and not tokenizer.decode([number], skip_special_tokens=True)
+            )
+        }
+        backend = tokenizer.backend_tokenizer if tokenizer.is_fast else _as_backend(tokenizer)
+        return TokenTable(backend, hidden - self.template.special_marks, self.encode("a"))
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -124,6 +202,10 @@ class Chat:
         parts = self.tokenizer.chat_template, sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
+
+def _as_backend(tokenizer: Any) -> Tokenizer:
+    """Give a tokenizer that is written in Python, such as ByT5's, the type that a stream needs."""
+    backend = Tokenizer(WordLevel(tokenizer.get_vocab(), tokenizer.unk_token))
+    joined = SimpleNamespace(decode_chain=lambda names: [tokenizer.convert_tokens_to_string(names)])
+    backend.decoder = Decoder.custom(joined)
+    return backend

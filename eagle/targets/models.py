@@ -21,6 +21,7 @@ from eagle.targets.devices import find_device, place
 from eagle.targets.hf.decoder import HfDecoder
 from eagle.targets.opening import open_target
 from eagle.targets.target import AnyDecoder, Target
+from eagle.targets.text import detokenized
 from eagle.tree.auto.costs import Costs
 from eagle.utils.files import cache_folder
 from eagle.version import __version__
@@ -67,12 +68,9 @@ class Models:
     @cached_property
     def stops(self) -> Stops:
         target = self.target
-        decode = (
-            (lambda ids: target.chat.decode(ids, keep_special=True))
-            if target.has_tokenizer
-            else None
-        )
-        return Stops(target.shape.rope.positions, target.eos_token_ids, decode)
+        # The tokenizer loads only when a stop string first needs it.
+        text_of = (lambda each: detokenized(target.chat, each)) if target.has_tokenizer else None
+        return Stops(target.shape.rope.positions, target.eos_token_ids, text_of)
 
     @cached_property
     def costs(self) -> Costs:

@@ -12,12 +12,14 @@ from jinja2 import TemplateError
 
 from eagle.conversations.script import Message, text_of
 from eagle.errors import EagleError, require, some_of
+from eagle.targets.control_tokens import ControlTokens, unescaped
 from eagle.utils.sequences import common_prefix_length
 
 Variables = Mapping[str, Any]  # What a template gets beside the messages, such as `tools`.
 CONTENT, _THOUGHT = "\ue000", "\ue001"  # These are placeholders, which no template contains.
 _QUESTION = {"role": "user", "content": "Hello"}
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # A tag, a word or a character.
 _LITERAL = re.compile(r"""(?<=(['"]))[^'"\s]{2,40}(?=\1)""")
 
@@ -40,8 +42,9 @@ class Marks:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, name: str) -> None:
-        self._tokenizer, self.name = tokenizer, name
+    def __init__(self, tokenizer: Any, name: str, *, escapes: bool = True) -> None:
+        """Without `escapes`, a message's text may become control tokens."""
+        self._tokenizer, self.name, self._escapes = tokenizer, name, escapes
         self._forms: dict[tuple[str, type], bool] = {}
 
     def require(self) -> None:
@@ -53,10 +56,10 @@ class Template:
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         """Return the text that prompts the assistant's next answer."""
-        return self._apply(list(map(self._adapted, messages)), variables, prompts=True)
+        return self._apply(*self._prepared(messages, variables), prompts=True)
 
     def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
-        return self._apply(list(map(self._adapted, messages)), variables)
+        return self._apply(*self._prepared(messages, variables))
 
     def as_given(self, messages: Sequence[Message]) -> str:
         """Render messages without putting them in the form that the template reads."""
@@ -110,10 +113,36 @@ class Template:
         added = self._tokenizer.added_tokens_decoder.items()
         return frozenset(n for n, token in added if token.special and token.content in text)
 
-    def _adapted(self, message: Message) -> Message:
-        """Put a message's content and thought in the form that the template reads."""
-        is_answer = message["role"] == "assistant"
-        return self._in_form(self._with_thought_apart(message) if is_answer else message)
+    @cached_property
+    def _controls(self) -> tuple[ControlTokens, ControlTokens]:
+        """Return the tokens that a user may not write, and those that an answer may not."""
+        added = self._tokenizer.added_tokens_decoder if self._escapes else {}
+        marks, answer = self.marks, {"role": "assistant", "content": CONTENT}
+        # Some models, such as DeepSeek's, do not call the tokens that open their turns special.
+        turns = self._probe([_QUESTION, answer, _QUESTION], prompts=True)
+        thoughts = marks.thought_opening + marks.thought_closing
+        names = {
+            number: token.content
+            for number, token in added.items()
+            if token.special or _opens_turns(token.content, turns, thoughts)
+        }
+        in_answers = (name for number, name in names.items() if number not in self.special_marks)
+        return ControlTokens(names.values()), ControlTokens(in_answers)
+
+    def _prepared(
+        self, messages: Sequence[Message], variables: Variables | None
+    ) -> tuple[list[Message], Variables]:
+        """Put the messages in the form that the template reads, and keep their texts text."""
+        of_users, of_answers = self._controls
+        prepared = [
+            of_answers.escaped(self._in_form(self._with_thought_apart(message)))
+            if message["role"] == "assistant"
+            else of_users.escaped(self._in_form(message))
+            for message in messages
+        ]
+        given = dict(variables or {})
+        texts = {name: given[name] for name in given.keys() & {"tools", "documents"}}
+        return prepared, given | of_users.escaped(texts)
 
     def _in_form(self, message: Message) -> Message:
         message, role, content = dict(message), message["role"], message.get("content")
@@ -170,8 +199,9 @@ class Template:
                     messages, tokenize=False, add_generation_prompt=prompts, **(variables or {})
                 )
             )
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise EagleError(f"the chat template of {self.name} refuses this: {error}") from None
+        except _REFUSALS as error:
+            cause = unescaped(str(error))
+            raise EagleError(f"the chat template of {self.name} refuses this: {cause}") from None
 
     @cached_property
     def _reserved(self) -> set[str]:
@@ -183,6 +213,11 @@ class Template:
 def first_piece(text: str) -> str:
     """Return the tag or the word that starts a text."""
     return next(iter(_PIECE.findall(text.strip())), "")
+
+
+def _opens_turns(token: str, turns: str, thoughts: str) -> bool:
+    """A tokenizer may also add runs of spaces or plain words, and those are no control tokens."""
+    return token[0] in "<[" and token in turns and token not in thoughts
 
 
 def _shared_pieces(first: str, second: str) -> int:

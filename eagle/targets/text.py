@@ -1,40 +1,40 @@
-"""Decode an answer's text, when it is complete or while it grows."""
+"""Read an answer's text: whole, as a stream, round by round, or for the nodes of a tree."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
-from eagle.core.records import Generation, Round
+from eagle.core.answer_text import AnswerText
+from eagle.core.detokenizer import Detokenizer
+from eagle.core.records import Generation, Round, TreeTrace
 from eagle.targets.chat import Chat
 
-_LONGEST_CHARACTER = 16  # At most this many tokens are held back to complete a character.
+_BEFORE_A_ROOT = 4  # A tree's root may complete a character that began this many tokens earlier.
+
+
+def detokenized(chat: Chat, generation: Generation) -> AnswerText:
+    """Return the answer's text, after reading the tokens that are new since the last call."""
+    request, tokens = generation.request, generation.tokens
+    if generation.detokenized is None:
+        detokenizer = Detokenizer(chat.token_table, request.prompt if request.continues else ())
+        generation.detokenized = AnswerText(detokenizer, request.sampling.stop)
+    text, has_eos = generation.detokenized, generation.stop_reason == "eos"
+    for token in tokens[len(text.ends) : len(tokens) - has_eos]:
+        text.add(token)
+    if generation.stop_reason:
+        text.finish(tokens[-1] if has_eos else None)
+    return text
 
 
 def answer_text(chat: Chat, generation: Generation) -> str:
-    """Return the text that is certain so far, without the closing EOS or stop string.
-
-    While the answer grows, each result starts with the previous one. Half a character is held back,
-    and so is text that may become a stop string.
-    """
-    tokens = generation.tokens[:-1] if generation.stop_reason == "eos" else generation.tokens
-    text, stop_strings = chat.decode(tokens), generation.request.sampling.stop
-    ends = [text.find(string) for string in stop_strings if string in text]
-    if generation.stop_reason is None:
-        text = text.rstrip("\ufffd")
-        ends += [
-            len(text) - length
-            for string in stop_strings
-            for length in range(1, len(string))
-            if text.endswith(string[:length])
-        ]
-    return text[: min(ends, default=None)]
+    """Return the text that is certain so far. Each result starts with the previous one."""
+    return detokenized(chat, generation).read()
 
 
 class ShownRound(NamedTuple):
     number: int  # Rounds count from 1. The prefill is number 0, and has no record.
     record: Round | None
-    tokens: list[int]
     pieces: list[tuple[str, str]]  # Each token's text, and its drafter's name or "target".
+    labels: list[str]  # The result of `node_labels`, if the round has a tree.
 
 
 class TextStream:
@@ -43,43 +43,51 @@ class TextStream:
     def __init__(self, chat: Chat, drafter: str = "") -> None:
         """`drafter` names the source of accepted tokens, unless a round names its own."""
         self._chat, self._drafter = chat, drafter
-        self._characters = self._tokens = 0
+        self._characters = self._tokens = self._steps = 0
 
     def new_text(self, generation: Generation) -> str:
-        piece = answer_text(self._chat, generation)[self._characters :]
-        self._characters += len(piece)
-        return piece
+        return self._up_to(detokenized(self._chat, generation), None)
 
     def new_rounds(self, generation: Generation) -> list[ShownRound]:
         """Return the new text token by token, with who earned each."""
-        steps = [None, *generation.rounds] if generation.tokens else []
-        shown, start = [], 0
-        for number, record in enumerate(steps):
-            first, start = max(start, self._tokens), start + (record.accept_length if record else 1)
-            if first < start:
-                drafted = (record.sources or [self._drafter] * record.accepted) if record else []
-                sources = [*drafted, "target"][: record.accept_length if record else 1]
-                texts = [self._through(generation, end) for end in range(first + 1, start + 1)]
-                pieces = list(zip(texts, sources[-len(texts) :], strict=True))
-                shown.append(ShownRound(number, record, generation.tokens[first:start], pieces))
-                self._tokens = start
+        text, shown = detokenized(self._chat, generation), []
+        while generation.tokens and self._steps <= len(generation.rounds):
+            record = generation.rounds[self._steps - 1] if self._steps else None
+            drafted = (record.sources or [self._drafter] * record.accepted) if record else []
+            first, end = self._tokens, self._tokens + (record.accept_length if record else 1)
+            texts = [self._up_to(text, certain) for certain in text.ends[first:end]]
+            pieces = list(zip(texts, [*drafted, "target"], strict=False))
+            tree = record.tree if record else None
+            labels = node_labels(self._chat, generation, first - 1, tree) if tree else []
+            shown.append(ShownRound(self._steps, record, pieces, labels))
+            self._tokens, self._steps = end, self._steps + 1
         return shown
 
-    def _through(self, generation: Generation, end: int) -> str:
-        if end < len(generation.tokens):
-            generation = replace(generation, tokens=generation.tokens[:end], stop_reason=None)
-        return self.new_text(generation)
+    def _up_to(self, text: AnswerText, end: int | None) -> str:
+        piece = text.read(self._characters, end)
+        self._characters += len(piece)
+        return piece
 
 
-def token_texts(chat: Chat, tokens: Sequence[int]) -> list[str]:
-    """Return each token's text. A character that spans tokens belongs to the last of them."""
-    texts, start, done = [], 0, 0
-    for end in range(1, len(tokens) + 1):
-        # A token is decoded after the one before it, because alone it may lose a leading space.
-        text = chat.decode(tokens[start:end], keep_special=True)
-        if text.endswith("\ufffd") and end < min(len(tokens), done + _LONGEST_CHARACTER):
-            texts.append("")
-        else:
-            texts.append(text[len(chat.decode(tokens[start:done], keep_special=True)) :])
-            start, done = done, end
-    return texts
+def node_labels(chat: Chat, generation: Generation, root: int, tree: TreeTrace) -> list[str]:
+    """Return a label for each node, and then for the target's token after the accepted path.
+
+    `root` is the root's place in the answer. A node shows the characters that it completes, and
+    then the bytes that it adds to an unfinished one.
+    """
+    tokens = generation.tokens
+    before = Detokenizer(chat.token_table, _tokens_before(generation, root))
+    own = tokens[root + len(tree.path) : root + len(tree.path) + 1]
+    states, labels = list[Detokenizer](), []
+    for token, parent in zip([*tree.tokens, *own], [*tree.parents, tree.path[-1]], strict=False):
+        state = (states[parent] if states else before).branch()
+        text, fragment = state.step(token), chat.token_table.fragment(token) or b""
+        added = state.unfinished[-len(fragment) :] if fragment else b""
+        labels.append(text + "".join(f"<0x{byte:02X}>" for byte in added))
+        states.append(state)
+    return labels if own else [*labels, ""]
+
+
+def _tokens_before(generation: Generation, place: int) -> Sequence[int]:
+    earlier = generation.tokens[max(0, place - _BEFORE_A_ROOT) : place]
+    return [*generation.request.prompt[-_BEFORE_A_ROOT:], *earlier]

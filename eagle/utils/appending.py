@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from eagle.errors import require
-from eagle.utils.files import GZIP_START, write_error
+from eagle.utils.files import GZIP_START, PRIVATE, write_error
 
 _OWN_LINE = b'{"format_version"'
 
 
-def append_records(path: Path, records: Iterable[object]) -> None:
-    """If the write fails, the file is left as it was."""
-    path.touch()
+def append_records(path: Path, records: Iterable[object], *, private: bool = False) -> None:
+    """If the write fails, the file is left as it was. Only its owner can read a `private` file."""
+    path.touch(PRIVATE if private else 0o666)
     size = path.stat().st_size
     try:
         with path.open("ab+") as file:
@@ -50,7 +50,7 @@ def prepare_to_append(path: Path, *, torn: bool) -> None:
             _OWN_LINE.startswith(last[: len(_OWN_LINE)]),
             f"{path} ends in half a line that this program did not write",
         )
-        logging.getLogger(__name__).warning("%s ends in half a line, which is written again", path)
+        logging.getLogger(__name__).warning("%s ends in half a line, which is dropped", path)
         os.truncate(path, start)
 
 

@@ -17,6 +17,7 @@ from eagle.errors import EagleError, first_line, require
 
 _MAX_TEXT = 16 * 1024**2  # The most characters in a recipe or a template.
 UNDECODABLE = "\udcff"  # It is a lone surrogate, which no valid text contains.
+PRIVATE = 0o600  # The mode of a file that holds other people's prompts.
 GZIP_START = b"\x1f\x8b"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -62,12 +63,12 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, *, private: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once it is completely written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        scratch.touch()
+        scratch.touch(PRIVATE if private else 0o666)
         mode = scratch.stat().st_mode
         yield scratch
         scratch.chmod(mode)  # safetensors makes its files private, whatever the umask is.

@@ -38,6 +38,20 @@ def read_json(path: Path) -> Any:
     return values[0]
 
 
+def from_text(text: str) -> Any:
+    """Decode JSON that a record holds as a text, within the limits of a record.
+
+    A text that is not JSON raises `json.JSONDecodeError`.
+    """
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if fault := _fault(value, 0):
+        raise fault
+    return value
+
+
 def stream_records(
     path: Path, kind: type[T], on_torn: Callable[[str], object] | None = None
 ) -> Iterator[tuple[str, T]]:

@@ -1,7 +1,7 @@
 """Reduce an answer file to each turn's totals. The text is not kept."""
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -12,7 +12,7 @@ from eagle.evaluation.analysis.counting import tally_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.pairing import by_order, rekey
 from eagle.evaluation.answers.reader import AnswerReader
-from eagle.evaluation.answers.schema import Answer
+from eagle.evaluation.answers.schema import Answer, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.questions.sets import task_of
 
@@ -27,6 +27,11 @@ class QuestionLog:
     asked: bytes | None
     token_ids: list[bytes] | None
     texts: list[bytes]
+    # Only a served request has these: its temperature, a digest of all that decides its text, and
+    # the seconds of each of its answers under "ttft" and "tpot".
+    temperature: float | None = None
+    request: bytes | None = None
+    latencies: Mapping[str, list[float]] = field(default_factory=dict)
 
     @property
     def turns(self) -> set[int]:
@@ -49,32 +54,46 @@ class QuestionLog:
 class RunLog:
     reader: AnswerReader
     questions: dict[str, QuestionLog] = field(default_factory=dict)  # The keys are ids.
+    plain_requests: dict[str, QuestionLog] = field(default_factory=dict)  # A server's baseline.
     failed_turns: int = 0
     earned: Counter[str] = field(default_factory=Counter)  # Each drafter's accepted tokens.
     approximate: bool = False  # It is a replay, and a drafter missed some logits.
-    # The seconds of each served request: "ttft" and "tpot".
-    latencies: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is our own plain decoding, whose speedup is 1 by definition."""
+        return self.reader.first.options.get("drafter") == "none"
+
+    @property
+    def question_set(self) -> str:
+        """Return a digest of the questions' texts or, if the file has none, of their ids."""
+        questions = self.questions.items()
+        return _digest(sorted(each.asked or key.encode() for key, each in questions)).hex()
 
 
 def read_run(path: Path, known: Mapping[str, Question]) -> RunLog:
     """If the file has no categories, they are taken from the `known` questions."""
     spellings: dict[str, str] = {}  # Math and math are one category, under its first spelling.
-    run, uncounted = RunLog(AnswerReader(path)), False
+    run, uncounted, unlogged = RunLog(AnswerReader(path)), False, 0
     for answer in run.reader.answers():
         key = str(answer.question_id)
         category = answer.category or (known[key].category if key in known else None)
         category = category and spellings.setdefault(category.casefold(), category)
-        run.questions[key] = _reduce(answer, category)
+        logs = run.plain_requests if answer.is_plain_request else run.questions
+        logs[key] = _reduce(answer, category)
+        unlogged += answer.unlogged
         run.approximate |= bool(answer.replay and answer.replay.approximate)
         for choice in answer.choices:
             run.failed_turns += choice.failed_turns
             for turn in choice.per_turn or ():
                 run.earned.update(chain.from_iterable(turn.rounds.sources or ()))
-                for name in ("ttft", "tpot"):
-                    if (seconds := getattr(turn, name)) is not None:
-                        run.latencies[name].append(seconds)
             uncounted |= any(choice.new_tokens[turn] == 0 for turn in choice.answered())
+    if run.plain_requests and not any(each.tallies for each in run.questions.values()):
+        run.questions, run.plain_requests = run.plain_requests, {}
+        run.notes.append(f"every answer in {path} was asked for without speculation")
+    if unlogged:
+        run.notes.append(f"{path} lacks requests that came while its disk was full: {unlogged}")
     require(any(each.tallies for each in run.questions.values()), f"every turn in {path} failed")
     if run.reader.truncation:
         run.notes.append(run.reader.truncation)
@@ -112,14 +131,10 @@ def pair_runs(run: RunLog, base: RunLog) -> tuple[list[tuple[QuestionLog, Questi
         f"{precisions[1]}; speculation's speedup needs a baseline of the same precision",
     )
     ours, theirs = run.questions, rekey(run.questions, base.questions, readers)
-    # A file that was cut off already has a warning about its missing questions.
-    unmatched = set() if base.reader.torn else ours.keys() - theirs.keys()
-    unmatched |= set() if run.reader.torn else theirs.keys() - ours.keys()
+    unmatched = other_questions(run, base)
     pairs, unpaired = [], 0
     for key, own in ours.items():
         if other := theirs.get(key):
-            if own.asked and other.asked and own.asked != other.asked:
-                unmatched.add(key)
             unpaired += len(own.turns ^ other.turns)
             if turns := own.turns & other.turns:
                 pairs.append((own.only(turns), other.only(turns)))
@@ -140,11 +155,22 @@ def pair_runs(run: RunLog, base: RunLog) -> tuple[list[tuple[QuestionLog, Questi
     return pairs, notes
 
 
+def other_questions(run: RunLog, other: RunLog) -> set[str]:
+    """Return the ids of the questions that the two runs do not both ask."""
+    ours, theirs = run.questions, rekey(run.questions, other.questions, (run.reader, other.reader))
+    # A file that was cut off already has a warning about its missing questions.
+    found = set() if other.reader.torn else ours.keys() - theirs.keys()
+    found |= set() if run.reader.torn else theirs.keys() - ours.keys()
+    texts = {key: {ours[key].asked, theirs[key].asked} for key in ours.keys() & theirs.keys()}
+    return found | {key for key, asked in texts.items() if len(asked - {None}) > 1}
+
+
 def _reduce(answer: Answer, category: str | None) -> QuestionLog:
     choices = answer.choices
     token_ids = None
     if all(choice.per_turn is not None for choice in choices):
         token_ids = [_digest([turn.token_ids for turn in c.per_turn or []]) for c in choices]
+    served = [turn for choice in choices for turn in choice.per_turn or () if turn.sampling]
     return QuestionLog(
         category=category,
         task=task_of(category, answer.bench_name),
@@ -157,7 +183,19 @@ def _reduce(answer: Answer, category: str | None) -> QuestionLog:
         asked=_digest(answer.questions) if answer.questions else None,
         token_ids=token_ids,
         texts=[_digest(choice.turns) for choice in choices],
+        temperature=(served[0].sampling or {}).get("temperature") if served else None,
+        request=_digest(list(map(_deciding, served))) if served else None,
+        latencies={
+            name: [value for turn in served if (value := getattr(turn, name)) is not None]
+            for name in ("ttft", "tpot")
+        },
     )
+
+
+def _deciding(turn: Turn) -> object:
+    """Return what decides a served answer's text. A greedy answer does not depend on its seed."""
+    sampling = turn.sampling or {}
+    return turn.prompt_ids, sampling if sampling.get("temperature") else sampling | {"seed": 0}
 
 
 def _digest(value: object) -> bytes:

@@ -6,12 +6,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from eagle.errors import some_of
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, ratio, shares
-from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, own_baseline, pair_runs, read_run
+from eagle.evaluation.analysis.run_log import (
+    QuestionLog,
+    RunLog,
+    other_questions,
+    own_baseline,
+    pair_runs,
+    read_run,
+)
+from eagle.evaluation.analysis.served import latency, plain_requests
 from eagle.evaluation.answers.schema import Answer
 from eagle.evaluation.questions.reader import Question, look_up
 from eagle.evaluation.questions.sets import TASKS
@@ -52,10 +59,14 @@ def stats_of(
 ) -> list[Summary]:
     """`bases` holds each file's baseline. With None, a file that has its own is paired with it."""
     read = {base: read_run(Path(base), known) for base in dict.fromkeys(bases) if base is not None}
-    summaries = []
+    summaries, sets = [], list[RunLog]()
     for file, base in zip(files, bases, strict=True):
         run = read_run(Path(file), known)
-        summaries.append(_summarize(run, own_baseline(run, known) if base is None else read[base]))
+        summary = _summarize(run, own_baseline(run, known) if base is None else read[base])
+        # Another program's file may hold the same questions without their texts or ids.
+        first = next((each for each in sets if not other_questions(run, each)), run)
+        sets += [run] if first is run else []
+        summaries.append(summary | {"question_set": first.question_set})
     return summaries
 
 
@@ -76,6 +87,9 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
         return {name: _figures(group) for name, group in groups.items()}
 
     per_task = grouped(lambda question: question.task)
+    temperatures = sorted({own.temperature for own, *_ in rows if own.temperature is not None})
+    temperature = temperatures[0] if temperatures else first.options.get("temperature")
+    is_mixed = len(temperatures) > 1
     published = first.run and first.run.published
     summary = {
         "file": str(run.reader.path),
@@ -89,18 +103,28 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
         "given_name": _given_name(first),
         "swept": first.run and first.run.swept,
         "accept": first.options.get("accept") if first.tree else None,
-        "temperature": first.options.get("temperature"),
+        "plain": run.is_plain,
+        "temperature": None if is_mixed else temperature,
         "alpha_kind": _alpha_kind(first),
         **_figures(tallies),
         "accepted_by_source": dict(run.earned.most_common()) or None,
-        "latency": {name: _percentiles(values) for name, values in run.latencies.items()} or None,
+        "latency": latency(run.questions.values()),
+        "plain_requests": plain_requests(run),
         "per_task": {task: per_task[task] for task in TASKS if task in per_task},
         "per_category": grouped(lambda question: question.category),
+        "per_temperature": grouped(lambda each: f"{each.temperature or 0:g}") if is_mixed else {},
         "per_turn": _per_turn(rows),
         "published": published.model_dump() if published else None,
-        "notes": list(dict.fromkeys(_sampling_notes(first) + notes + _limits(first, own))),
+        "notes": list(
+            dict.fromkeys(_sampling_notes(first, temperatures) + notes + _limits(first, own))
+        ),
     }
     summary["notes"] += _replay_notes(run, own)
+    if plain := summary["plain_requests"]:
+        summary["notes"].append(
+            "requests without speculation are a baseline, and are left out of the other figures: "
+            f"{plain['questions']}"
+        )
     if baseline:
         launches = [(ours.launch_id, theirs.launch_id) for ours, theirs in rows]
         interleaved = all(a == b for a, b in launches) if all(map(all, launches)) else None
@@ -183,10 +207,6 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
     return rates
 
 
-def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
-    return {f"p{rank}": float(np.percentile(seconds, rank)) for rank in (50, 95, 99)}
-
-
 def _given_name(first: Answer) -> str | None:
     """Return the name from --model-id. A default name starts with the target's."""
     target = Path(str(first.options.get("base_model_path"))).name
@@ -198,6 +218,11 @@ def _replay_notes(run: RunLog, own: Totals) -> list[str]:
     if not (replay := run.reader.first.replay):
         return []
     notes = [f"these rounds were replayed from {replay.source}, so they have no times"]
+    if replay.source_dtype not in (None, dtype := run.reader.first.options.get("dtype")):
+        notes.append(
+            f"the source was decoded in {replay.source_dtype} and replayed in {dtype}, so the "
+            "drafter read slightly other features"
+        )
     if own.round_steps is not None:
         notes.append("the speedup is predicted from a cost model, for one row; it was not measured")
     if run.approximate:
@@ -219,12 +244,20 @@ def _alpha_kind(answer: Answer) -> str | None:
     return "chain" if answer.tree.width == 1 else "tree"
 
 
-def _sampling_notes(first: Answer) -> list[str]:
-    options = first.options
+def _sampling_notes(first: Answer, served: Sequence[float]) -> list[str]:
+    """`served` holds the temperatures of a server's requests."""
+    options, notes = first.options, []
+    if len(served) > 1:
+        listed = some_of((f"{each:g}" for each in served), 8)
+        notes.append(
+            f"the requests have different temperatures ({listed}), and tau depends on that"
+        )
+    samples = any(served) if served else options.get("temperature")
     if first.is_lossy:
-        return [LOSSY_NOTE]
-    note = _RULE_NOTES.get(str(options.get("accept")))
-    return [note] if note and first.tree and options.get("temperature") else []
+        notes.append(LOSSY_NOTE)
+    elif (note := _RULE_NOTES.get(str(options.get("accept")))) and first.tree and samples:
+        notes.append(note)
+    return notes
 
 
 def _limits(first: Answer, own: Totals) -> list[str]:

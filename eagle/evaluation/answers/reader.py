@@ -25,7 +25,7 @@ class AnswerReader:
         self.path = path
         self.count = 0
         self.torn: str | None = None  # It is set if the last line is half written.
-        self._planned = 0
+        self.planned = 0  # The questions that the finished file will hold.
         self._ids = Ids()
 
     def __iter__(self) -> Iterator[Answer]:
@@ -43,7 +43,7 @@ class AnswerReader:
                 "keep each in its own file",
             )
             answer.question_id = self._ids.admit(answer.question_id, where)
-            self._planned = (answer.run and answer.run.planned) or 0
+            self.planned = (answer.run and answer.run.planned) or 0
             self.count += 1
             yield answer
 
@@ -59,8 +59,8 @@ class AnswerReader:
     @property
     def truncation(self) -> str | None:
         """Return the evidence that the file ends early, if there is any."""
-        if self.torn is None and self.count < self._planned:
-            return f"{self.path} holds {self.count} of its run's {self._planned} questions"
+        if self.torn is None and self.count < self.planned:
+            return f"{self.path} holds {self.count} of its run's {self.planned} questions"
         return self.torn
 
     def _note_torn(self, report: str) -> None:

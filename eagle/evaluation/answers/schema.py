@@ -13,6 +13,7 @@ from eagle.evaluation.questions.reader import Question
 from eagle.options import MAX_LEVELS, UNQUANTIZED
 
 FORMAT_VERSION = 1
+PLAIN_REQUEST = "plain"  # The category of a served request that asked for no speculation.
 MAX_ACCEPT_LENGTH = 4096  # Other engines' lookup drafters draft far deeper than ours.
 
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
@@ -58,7 +59,10 @@ class Trace(BaseModel):
     texts: list[str]
     parents: list[_Count]
     probabilities: list[_Figure] | None = None
+    # Each probability is given the node's parent. Without this mark, it is that of the whole path.
+    conditional: bool = False
     path: list[_Count] = Field(min_length=1)
+    next_text: str | None = None  # The target's token after the path, written as `texts` are.
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> Self:
@@ -90,6 +94,13 @@ class Turn(_LevelCounts):
     sampling: dict[str, Any] | None = None
     ttft: _Seconds | None = None
     tpot: _Seconds | None = None
+
+    @field_validator("sampling")
+    @classmethod
+    def _has_a_temperature(cls, sampling: dict[str, Any] | None) -> dict[str, Any] | None:
+        if sampling and not isinstance(sampling.get("temperature", 0), int | float):
+            raise ValueError("temperature must be a number")
+        return sampling
 
     @model_validator(mode="after")
     def _rounds_agree(self) -> Self:
@@ -184,6 +195,8 @@ class RoundCosts(BaseModel):
 
 class Replay(BaseModel):
     source: str
+    answer_id: Any = None  # The line of the source that this line replays.
+    source_dtype: str | None = None
     approximate: bool = False  # A drafter read logits, and missed those of the rejected nodes.
     costs: RoundCosts | None = None
 
@@ -205,7 +218,9 @@ class Answer(BaseModel):
     format_version: int | None = None  # It is None in another program's file.
     question_id: QuestionId = None
     category: Category = None
+    answer_id: Any = None
     model_id: str | None = None
+    unlogged: _Count = 0  # The requests that a server could not log since its previous line.
     questions: list[str] | None = None
     script: Script | None = None  # It is stored if the question has more than the user's texts.
     run: RunRecord | None = None
@@ -260,6 +275,17 @@ class Answer(BaseModel):
     @property
     def is_lossy(self) -> bool:
         return self.options.get("lossy") is True
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the line holds a client's prompt, from a server's log or from a replay of one."""
+        turns = (turn for choice in self.choices for turn in choice.per_turn or ())
+        return bool(self.options.get("served")) or any(turn.prompt_ids for turn in turns)
+
+    @property
+    def is_plain_request(self) -> bool:
+        """Whether a server that drafts was asked to decode this request plainly."""
+        return bool(self.options.get("served") and self.tree) and self.category == PLAIN_REQUEST
 
     @property
     def tree(self) -> TreeSizes | None:

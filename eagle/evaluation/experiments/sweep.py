@@ -17,6 +17,7 @@ from eagle.evaluation.replay.options import REPLAYED_ROWS
 from eagle.evaluation.replay.rounds import check_rule
 from eagle.evaluation.replay.runner import ReplayedRun, replay
 from eagle.evaluation.replay.source import Source
+from eagle.evaluation.report.grid import grid_runs
 from eagle.evaluation.report.page import check_output, write_report
 from eagle.evaluation.run.grid import Cell, Setting, SweepOptions, settings
 from eagle.evaluation.run.ranks import Ranks
@@ -26,6 +27,16 @@ from eagle.targets.models import Models
 _IN_THE_LABEL = ("drafter", "tree", "schedule", "accept", "ea_model_path", "drafter_path")
 _LONGEST_NAME = 180
 _SHOWN_ANSWERS = 4  # The report shows only this many answers of each run.
+
+
+class SweepRuns(list[Summary]):
+    """The `stats` of a grid's runs. Its baselines and the other engines' runs stand apart."""
+
+    def __init__(self, summaries: Sequence[Summary]) -> None:
+        super().__init__(grid_runs(summaries))
+        others = [run for run in summaries if run["swept"] is None]
+        self.baselines = [run for run in others if run["plain"]]
+        self.peers = [run for run in others if not run["plain"]]
 
 
 class Sweep:
@@ -97,6 +108,7 @@ class Sweep:
             *(options.num_choices, options.batch_size, options.system_message),
             trace_trees=options.trace_trees and bool(method.policy) and not assisted,
             labels={"bench_name": options.questions.name, "published": None, "swept": swept},
+            path_option="--output-dir",
         )
         if isinstance(run, AssistedRun):
             run = replace(run, loaded=self._stock)

@@ -79,7 +79,7 @@ class TuneOptions:
     answers: Positional[Path]
     """One of this project's answer files. A plain baseline will do."""
     output: Annotated[Path, arg(aliases=["-o"])]
-    """The tree to write. An existing file is overwritten only if it holds a tree."""
+    """The tree to write. An existing file is overwritten only if this command wrote it."""
     nodes: int | None = None
     """The number of drafted nodes. The default is the fastest under this machine's costs."""
     levels: int = 8

@@ -91,6 +91,8 @@ def rebuild(source: Source, models: Models, question: Question, answer: Answer) 
                 if turn.prompt_ids
                 else chat.prompt(history, script.variables)
             )
+            if not turn.prompt_ids and turn.prompt_tokens not in (None, len(prompt)):
+                prompt = chat.without_escapes.prompt(history, script.variables)
             require(
                 turn.prompt_tokens in (None, len(prompt)),
                 f"{label} had a prompt of {turn.prompt_tokens} tokens, but this target's chat "
@@ -106,6 +108,10 @@ def rebuild(source: Source, models: Models, question: Question, answer: Answer) 
                 len(turn.token_ids) <= request.sampling.max_new_tokens
                 and turn.token_ids[-1] < models.target.shape.vocab_size,
                 f"{label} is longer than its limit, or ends outside the vocabulary",
+            )
+            require(
+                chat.is_text_of(turn.token_ids, turn.stop_reason, choice.turns[number], prompt),
+                f"{label} has token ids that do not give its text, so one of them was edited",
             )
             turns.append(recording)
         choices.append(turns)

@@ -27,6 +27,7 @@ from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
 from eagle.utils.terminal import progress_bar
 
+_FROM_THE_SOURCE = {"prompt_ids", "sampling", "token_texts"}
 _PROBES = 2  # The prompts on which each method's costs are measured.
 
 
@@ -75,12 +76,13 @@ def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
         missing = []
         for run in runs:
             stack.enter_context(exclusive(run.path))
+            source.check_output(run.path, run.path_option)
             missing.append(ids - set(run.file.answered(source.questions)))
         needed = set[str]().union(*missing)
         if not needed:
             return
         taps = [tap for run in runs for tap in taps_of(run.method)]
-        about = environment(models) | {"launch_id": uuid.uuid4().hex, "planned": len(ids)}
+        about = environment(models) | {"launch_id": uuid.uuid4().hex, "planned": source.planned}
         costs: dict[int, RoundCosts] = {}
         bar = stack.enter_context(progress_bar("replaying", sum(map(len, missing)), "answer"))
         lines = (rebuild(source, models, q, a) for q, a in source if str(q.question_id) in needed)
@@ -91,10 +93,14 @@ def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
                     continue
                 if run.predicts and number not in costs and features.turns:
                     costs[number] = measure_costs(run.method, features.typical_requests(_PROBES))
-                record = Replay(source=str(source.path), costs=costs.get(number))
+                record = Replay(
+                    source=str(source.path),
+                    source_dtype=source.options.get("dtype"),
+                    costs=costs.get(number),
+                )
                 made = _lines(run, batch, features, record, about)
                 new = [line for line in made if str(line["question_id"]) in lacking]
-                append_records(run.path, new)
+                append_records(run.path, new, private=source.is_served)
                 bar.update(len(new))
 
 
@@ -103,7 +109,6 @@ def _lines(
 ) -> list[Line]:
     replayed = replay_turns(run.method, features, traces=run.trace_trees)
     record.approximate = replayed.approximate
-    about = run.labels | about | {"replay": record.model_dump()}
     generations, lines = iter(replayed.generations), []
     for line in batch:
         choices = []
@@ -112,7 +117,10 @@ def _lines(
             dialogue = Dialogue(line.question, index, None, choice.turns, own, choice.failed)
             written = run.file.choice(dialogue)
             for turn, stored in zip(written["per_turn"], choice.per_turn or (), strict=True):
-                turn |= stored.model_dump(include={"prompt_ids", "sampling"}, exclude_none=True)
+                turn |= stored.model_dump(include=_FROM_THE_SOURCE, exclude_none=True)
             choices.append(written)
-        lines.append(run.file.line(line.question, choices, about))
+        own_record = record.model_dump() | {"answer_id": line.answer.answer_id}
+        lines.append(
+            run.file.line(line.question, choices, run.labels | about | {"replay": own_record})
+        )
     return lines

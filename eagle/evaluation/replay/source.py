@@ -12,7 +12,7 @@ from eagle.evaluation.questions.reader import Question
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions, flag
 from eagle.utils.option_files import make_options
 
-_TARGET = ("base_model_path", "quantize", "task", "language")
+_TARGET = ("base_model_path", "dtype", "quantize", "task", "language")
 _SAMPLING = [each.name for each in fields(SamplingParams)]
 
 
@@ -21,8 +21,13 @@ class Source:
 
     def __init__(self, path: Path) -> None:
         self.path, reader = path, AnswerReader(path)
-        self.questions = [self._checked(answer) for answer in reader.answers()]
-        self.truncation = reader.truncation
+        self.questions: list[Question] = []
+        self._lines: dict[str, tuple[object, int]] = {}  # Each line's id, and its tokens' hash.
+        for answer in reader.answers():
+            self.questions.append(self._checked(answer))
+            self._lines[str(answer.question_id)] = answer.answer_id, _hash_of_tokens(answer)
+        self.truncation, self.is_served = reader.truncation, reader.first.is_served
+        self.planned = max(reader.planned, reader.count + bool(reader.torn))
         self.options, self.bench_name = reader.first.options, reader.first.bench_name
         self.sampling = self.sampling_with({})
 
@@ -31,7 +36,7 @@ class Source:
 
     @property
     def target(self) -> TargetOptions:
-        stored = {name: self.options.get(name) for name in _TARGET}
+        stored = {name: self.options[name] for name in _TARGET if name in self.options}
         return make_options(TargetOptions, stored, self.path)
 
     def sampling_with(self, own: Mapping[str, Any]) -> SamplingOptions:
@@ -50,6 +55,17 @@ class Source:
             "the text; leave that out, or run `eagle eval`",
         )
 
+    def check_output(self, path: Path, option: str) -> None:
+        """Refuse a file that holds the replay of any answer that is not one of this file's."""
+        for answer in AnswerReader(path) if path.exists() else ():
+            line, tokens = self._lines.get(str(answer.question_id), (None, None))
+            if replay := answer.replay:
+                require(
+                    tokens == _hash_of_tokens(answer) and replay.answer_id in (None, line),
+                    f"{path} is a replay of other answers ({replay.source}) than those in "
+                    f"{self.path}; choose another {option}, or move that one away",
+                )
+
     def _checked(self, answer: Answer) -> Question:
         script, options = answer.script_in({}), answer.options
         turns = [turn for choice in answer.choices for turn in choice.per_turn or ()]
@@ -67,5 +83,10 @@ class Source:
         assert script is not None
         stored = {"messages": script.messages, "chat_template_kwargs": script.variables}
         question = Question.model_validate(stored)
-        known = {"question_id": answer.question_id, "category": answer.category}
-        return question.model_copy(update=known)
+        category = None if answer.is_plain_request else answer.category  # A replay drafts for all.
+        return question.model_copy(update={"question_id": answer.question_id, "category": category})
+
+
+def _hash_of_tokens(answer: Answer) -> int:
+    turns = (turn for choice in answer.choices for turn in choice.per_turn or ())
+    return hash(tuple((*(turn.prompt_ids or ()), -1, *turn.token_ids) for turn in turns))

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -12,6 +13,13 @@ from eagle.evaluation.analysis.summary import Summary
 
 _UNKNOWN = "-"
 _ALWAYS_SHOWN = 8  # This many levels are always shown.
+FEW_QUESTIONS = 10  # Under this many, a bootstrap's interval is too narrow.
+METRIC_NAMES = {
+    "tau": "tau",
+    "speedup": "speedup",
+    "predicted_speedup": "predicted speedup",
+    "tokens_per_second": "tokens/s",
+}
 ALPHA_NAMES = {"chain": "n-alpha", "tree": "hit rate per level (tree)", None: "alpha / alpha_num"}
 ENDING_NAMES = {
     "outside_vocabulary": "outside the draft vocabulary",
@@ -34,6 +42,7 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
 
 
 def number(value: float | None, digits: int = 2, unit: str = "") -> str:
@@ -84,7 +93,7 @@ def marked(name: str, run: Summary) -> str:
 
 def groups(summary: Summary) -> Iterator[tuple[str, str, Summary]]:
     """Yield the kind, name and figures of each group of turns. The whole run comes last."""
-    for kind in ("task", "category"):
+    for kind in ("task", "category", "temperature"):
         for name, figures in summary[f"per_{kind}"].items():
             yield kind, name, figures
     for figures in summary["per_turn"]:
@@ -98,6 +107,7 @@ def tables(summary: Summary) -> list[Table]:
         _acceptance,
         _speed,
         _latency,
+        _plain_requests,
         _drift,
         levels_table,
         _sources,
@@ -108,46 +118,30 @@ def tables(summary: Summary) -> list[Table]:
     return [table for make in makers if (table := make(summary)) and table.rows]
 
 
-def leaderboard(summaries: Sequence[Summary], names: Sequence[str]) -> Table:
-    def speed(run: tuple[str, Summary]) -> list[float]:
-        return [-(run[1].get(key) or 0) for key in keys]
-
-    # Replayed runs have no speed of their own, so then the speedups give the order.
-    is_replayed = any(summary["replayed"] for summary in summaries)
-    keys = ["predicted_speedup", "speedup", "tau"] if is_replayed else ["tokens_per_second"]
-    runs = sorted(zip(names, summaries, strict=True), key=speed)
-    columns = {"questions": _count("questions"), "tau": _bounded("tau")} | _SPEED_COLUMNS
-    if any(summary["lossy"] for summary in summaries):
-        columns["drift"] = _bounded("drift")
-    columns["same output"] = _count("identical_questions")
-    columns["limited by"] = lambda run: (run.get("diagnosis") or {}).get("cause", _UNKNOWN)
-    if is_replayed and all(each["replayed"] or each["tau"] == 1 for each in summaries):
-        # Only the baselines were timed, so the columns of measured speed would be nearly empty.
-        kept = ("questions", "tau", "predicted speedup", "predicted break-even tau")
-        columns = {name: columns[name] for name in kept}
-    return _table("Leaderboard", runs, columns)
-
-
 def differences_table(
-    found: Sequence[Summary | None], names: Sequence[str], versus: str
+    found: Sequence[Summary | str | None], names: Sequence[str], versus: str
 ) -> Table | None:
     """`found` holds each run's result of `differences`."""
-    columns = {
-        "questions": _count("questions"),
-        "tau difference": _bounded("tau_difference"),
-        "speed ratio": _bounded("speed_ratio"),
-        "predicted speed ratio": _bounded("predicted_speed_ratio"),
-        "tau is": _verdict,
-    }
-    named = [(name, each) for name, each in zip(names, found, strict=True) if each]
+    pairs = list(zip(names, found, strict=True))
+    named = [(name, each) for name, each in pairs if isinstance(each, dict)]
+    notes = [f"{name} is left out: {each}" for name, each in pairs if isinstance(each, str)]
+    columns = {"questions": count_column("questions")}
+    # A ratio of raw speeds also holds the difference between two machines, so it comes last.
+    kinds = ("speedup_ratio", "predicted_speed_ratio", "speed_ratio")
+    if key := next((key for key in kinds if any(each[key] for _, each in named)), None):
+        name = key.replace("_", " ")
+        columns[name] = bounded_column(key)
+        columns[f"{name.removesuffix(' ratio')} is"] = partial(_verdict, key, 1)
+    columns["tau difference"] = bounded_column("tau_difference")
+    columns["tau is"] = partial(_verdict, "tau_difference", 0)
     title = f"Paired differences from {versus} (95% intervals over questions)"
-    return _table(title, named, columns) if named else None
+    return replace(table_of(title, named, columns), notes=notes) if named or notes else None
 
 
-def _verdict(difference: Summary) -> str:
-    if not (bounds := difference["intervals"]["tau_difference"]):
+def _verdict(key: str, equal: float, difference: Summary) -> str:
+    if not (bounds := difference["intervals"][key]):
         return _UNKNOWN
-    return "higher" if bounds[0] > 0 else "lower" if bounds[1] < 0 else "within noise"
+    return "higher" if bounds[0] > equal else "lower" if bounds[1] < equal else "within noise"
 
 
 def levels_table(summary: Summary) -> Table:
@@ -165,30 +159,30 @@ def levels_table(summary: Summary) -> Table:
     return _without_unknown_columns(Table("Acceptance by level", header, rows))
 
 
-_Column = Callable[[Summary], str]
+Column = Callable[[Summary], str]
 
 
-def _count(key: str) -> _Column:
+def count_column(key: str) -> Column:
     return lambda figures: number(figures.get(key), 0)
 
 
-def _plain(key: str, digits: int = 2) -> _Column:
+def _number_column(key: str, digits: int = 2) -> Column:
     return lambda figures: number(figures.get(key), digits)
 
 
-def _bounded(key: str) -> _Column:
+def bounded_column(key: str) -> Column:
     return lambda figures: bounded(figures.get(key), figures["intervals"].get(key), 3)
 
 
-_SPEED_COLUMNS = {
-    "tokens/s": _plain("tokens_per_second", 1),
-    "baseline's": _plain("base_tokens_per_second", 1),
-    "speedup": _bounded("speedup"),
-    "decoding speedup": _bounded("decoding_speedup"),
-    "Spec-Bench speedup": _plain("spec_bench_speedup", 3),
-    "break-even tau": _plain("break_even_tau"),
-    "predicted speedup": _bounded("predicted_speedup"),
-    "predicted break-even tau": _plain("predicted_break_even_tau"),
+SPEED_COLUMNS = {
+    "tokens/s": _number_column("tokens_per_second", 1),
+    "baseline's": _number_column("base_tokens_per_second", 1),
+    "speedup": bounded_column("speedup"),
+    "decoding speedup": bounded_column("decoding_speedup"),
+    "Spec-Bench speedup": _number_column("spec_bench_speedup", 3),
+    "break-even tau": _number_column("break_even_tau"),
+    "predicted speedup": bounded_column("predicted_speedup"),
+    "predicted break-even tau": _number_column("predicted_break_even_tau"),
     "encoder": lambda figures: percent((figures["time_shares"] or {}).get("encoder")),
     "prefill": lambda figures: percent((figures["time_shares"] or {}).get("prefill")),
 }
@@ -196,21 +190,21 @@ _SPEED_COLUMNS = {
 
 def _acceptance(summary: Summary) -> Table:
     columns = {
-        "questions": _count("questions"),
-        "rounds": _count("rounds"),
-        "tau": _bounded("tau"),
+        "questions": count_column("questions"),
+        "rounds": count_column("rounds"),
+        "tau": bounded_column("tau"),
         ALPHA_NAMES[summary["alpha_kind"]]: lambda figures: rates(figures["n_alpha"]),
-        "draft acceptance": _plain("draft_acceptance_rate"),
-        "V0's rate": _plain("draft_acceptance_rate_v0"),
-        "system efficiency": _plain("system_efficiency"),
+        "draft acceptance": _number_column("draft_acceptance_rate"),
+        "V0's rate": _number_column("draft_acceptance_rate_v0"),
+        "system efficiency": _number_column("system_efficiency"),
     }
     title = "Acceptance (tau counts the target's own token; 95% intervals over questions)"
-    return _table(title, _named_groups(summary), columns)
+    return table_of(title, _named_groups(summary), columns)
 
 
 def _speed(summary: Summary) -> Table:
-    columns = {"tokens": _count("new_tokens")} | _SPEED_COLUMNS
-    return _table("Speed (prefill included)", _named_groups(summary), columns)
+    columns = {"tokens": count_column("new_tokens")} | SPEED_COLUMNS
+    return table_of("Speed (prefill included)", _named_groups(summary), columns)
 
 
 def _latency(summary: Summary) -> Table:
@@ -222,17 +216,30 @@ def _latency(summary: Summary) -> Table:
     return Table(title, ["", "median", "p95", "p99"], rows)
 
 
+def _plain_requests(summary: Summary) -> Table | None:
+    if not (plain := summary["plain_requests"]):
+        return None
+    columns = {
+        "requests": count_column("questions"),
+        "tokens": count_column("new_tokens"),
+        "tokens/s": _number_column("tokens_per_second", 1),
+        "also made with speculation": count_column("paired_questions"),
+        "speedup on those": _number_column("speedup"),
+    }
+    return table_of("Requests without speculation", [("plain", plain)], columns)
+
+
 def _drift(summary: Summary) -> Table | None:
     if not summary["lossy"] and summary.get("identical_questions") in (None, summary["questions"]):
         return None
     columns = {
-        "this run": _bounded("mean_log_probability"),
-        "baseline": _bounded("base_mean_log_probability"),
-        "drift": _bounded("drift"),
+        "this run": bounded_column("mean_log_probability"),
+        "baseline": bounded_column("base_mean_log_probability"),
+        "drift": bounded_column("drift"),
     }
     title = "The output's mean log-probability under the target"
     known = summary["mean_log_probability"] is not None
-    return _table(title, _named_groups(summary), columns) if known else None
+    return table_of(title, _named_groups(summary), columns) if known else None
 
 
 def _sources(summary: Summary) -> Table:
@@ -303,7 +310,7 @@ def _named_groups(summary: Summary) -> list[tuple[str, Summary]]:
     ]
 
 
-def _table(title: str, named: Sequence[tuple[str, Summary]], columns: dict[str, _Column]) -> Table:
+def table_of(title: str, named: Sequence[tuple[str, Summary]], columns: dict[str, Column]) -> Table:
     rows = [[name, *(cell(figures) for cell in columns.values())] for name, figures in named]
     return _without_unknown_columns(Table(title, ["", *columns], rows))
 

@@ -46,22 +46,22 @@ def labelled(summaries: Sequence[Summary]) -> list[Summary]:
     return [each | {"label": labels.get(each["file"])} for each in summaries]
 
 
-def figure_of(run: Summary, metric: str) -> float | None:
-    """A replayed run has only a prediction of its speedup and of its round's cost."""
-    return run.get(metric) or run.get(f"predicted_{metric}")
+def comparable(runs: Sequence[Summary], metric: str) -> tuple[list[Summary], str]:
+    """Return the runs that have a metric, and its key.
+
+    A prediction stands in only if no run measured the metric, so the two are never mixed.
+    """
+    for key in (metric, f"predicted_{metric}"):
+        if found := [run for run in runs if run.get(key)]:
+            return found, key
+    return [], metric
 
 
 def pareto_front(summaries: Sequence[Summary]) -> list[Summary]:
-    """Return the runs that no other run beats in both tau and a round's cost, cheapest first."""
-    costed = [run for run in summaries if run["tau"] and figure_of(run, "break_even_tau")]
+    """Return the lossless runs that none beats in both tau and a round's cost, cheapest first."""
+    costed, cost = comparable(summaries, "break_even_tau")
     front: list[Summary] = []
-    for run in sorted(costed, key=lambda run: (figure_of(run, "break_even_tau"), -run["tau"])):
-        if not front or run["tau"] > front[-1]["tau"]:
+    for run in sorted(costed, key=lambda run: (run[cost], -run["tau"])):
+        if not run["lossy"] and (not front or run["tau"] > front[-1]["tau"]):
             front.append(run)
     return front
-
-
-def best_first(summaries: Sequence[Summary]) -> list[Summary]:
-    """Order runs by their speedup, or else by their speed, or else by their tau."""
-    keys = ("speedup", "tokens_per_second", "tau")
-    return sorted(summaries, key=lambda run: [-(figure_of(run, key) or 0) for key in keys])

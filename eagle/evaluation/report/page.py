@@ -14,9 +14,10 @@ from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.report import grid_plots, plots
 from eagle.evaluation.report.canvas import COLORS
-from eagle.evaluation.report.display import differences_table, leaderboard, run_names, tables
-from eagle.evaluation.report.grid import best_first, figure_of, grid_runs, labelled, swept_options
+from eagle.evaluation.report.display import differences_table, levels_table, run_names, tables
+from eagle.evaluation.report.grid import comparable, grid_runs, labelled, swept_options
 from eagle.evaluation.report.html import template
+from eagle.evaluation.report.ranking import Ranking, leaderboard, rankings
 from eagle.evaluation.report.transcripts import Transcripts
 from eagle.utils.files import atomic
 from eagle.version import __version__
@@ -36,38 +37,58 @@ def write_report(
     """Return the statistics of each file."""
     check_output(output)
     summaries = labelled(stats_of(files, bases, known))
-    names = run_names(summaries)
-    runs = [
+    names = dict(zip((run["file"] for run in summaries), run_names(summaries), strict=True))
+    runs: list[dict[str, Any]] = [
         {
-            "name": name,
+            "name": names[summary["file"]],
             "summary": summary,
-            "tables": tables(summary),
+            "levels": levels_table(summary),
+            "tables": [each for each in tables(summary) if each != levels_table(summary)],
             "transcripts": Transcripts(file, summary["questions"], max_answers, known),
             "record": next(iter(AnswerReader(file))).run,
         }
-        for name, summary, file in zip(names, summaries, files, strict=True)
+        for summary, file in zip(summaries, files, strict=True)
     ]
-    ranked = best_first(summaries)
-    best = summaries.index(ranked[0])
-    found = differences(files, files[best], known) if len(files) > 1 else [None]
-    order = [summaries.index(each) for each in ranked]
-    # More runs than colours cannot be told apart, so the plots of single runs show the best few.
-    is_crowded = len(summaries) > len(COLORS)
     page = template("report.html").render(
-        is_crowded=is_crowded,
-        grid_plots=_images(_grid_plots(summaries)),
-        differences=differences_table(
-            [found[n] for n in order], [names[n] for n in order], names[best]
-        ),
         version=__version__,
-        bases=list(dict.fromkeys(filter(None, bases))),
-        leaderboard=leaderboard(summaries, names),
-        plots=_images(_plots(ranked[:_BEST_SHOWN] if is_crowded else summaries)),
+        boards=[_board(ranking, summaries, names, known) for ranking in rankings(summaries)],
+        bases=list(dict.fromkeys(run["base_file"] for run in summaries if "base_file" in run)),
+        is_crowded=len(summaries) > len(COLORS),
         runs=runs,
+        most_rounds=max(run["transcripts"].most_rounds for run in runs),
     )
-    with atomic(output) as scratch:
+    # A report of a server's log shows other people's prompts, as the log does.
+    is_private = any(run["transcripts"].is_served for run in runs)
+    with atomic(output, private=is_private) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
     return summaries
+
+
+def _board(
+    ranking: Ranking,
+    summaries: Sequence[Summary],
+    names: Mapping[str, str],
+    known: Mapping[str, Question],
+) -> dict[str, Any]:
+    """Return what the page shows of one ranking."""
+    runs, best = ranking.runs, ranking.runs[0]
+    found = differences(runs, best, known) if len(runs) > 1 else [None]
+    own_names = [names[run["file"]] for run in runs]
+    numbers = {run["file"]: number for number, run in enumerate(summaries, 1)}
+    # A replay has no times, so beside replays the baseline would be alone in most plots.
+    plotted = [run for run in runs if run["replayed"] or not ranking.is_replayed]
+    # More runs than colours cannot be told apart, so the plots of single runs show the best few.
+    is_crowded = len(plotted) > len(COLORS)
+    shown = plotted[:_BEST_SHOWN] if is_crowded else plotted
+    return {
+        "table": leaderboard(ranking, names),
+        "notes": ranking.notes,
+        "runs": [(numbers[run["file"]], names[run["file"]], run) for run in runs],
+        "differences": differences_table(found, own_names, names[best["file"]]),
+        "is_crowded": is_crowded,
+        "grid_plots": _images(_grid_plots(plotted)),
+        "plots": _images(_plots(shown, ranking.figure)),
+    }
 
 
 def check_output(output: Path) -> None:
@@ -79,7 +100,7 @@ def check_output(output: Path) -> None:
 
 def _grid_plots(summaries: Sequence[Summary]) -> list[Any]:
     runs, options = grid_runs(summaries), swept_options(summaries)
-    metrics = [name for name in ("tau", "speedup") if any(figure_of(run, name) for run in runs)]
+    metrics = [name for name in ("tau", "speedup") if comparable(runs, name)[0]]
     figures = [grid_plots.pareto(*runs)] if options and "speedup" in metrics else []
     pairs = combinations(sorted(options, key=lambda name: -len(options[name])), 2)
     for across, up in islice(pairs, _HEAT_MAPS):
@@ -89,17 +110,15 @@ def _grid_plots(summaries: Sequence[Summary]) -> list[Any]:
     ]
 
 
-def _plots(summaries: Sequence[Summary]) -> list[Any]:
-    """Return the plots that have data."""
+def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
+    """Return the plots that have data. `speed` is the figure that ranks these runs."""
     makers = plots.accept_lengths, plots.n_alpha, plots.time_split, plots.round_cost
     figures: list[Any] = [make(*summaries) for make in (*makers, plots.draft_endings)]
-    speed = "speedup" if all("speedup" in each for each in summaries) else "tokens_per_second"
-    if all("predicted_speedup" in each for each in summaries):
-        speed = "predicted_speedup"
+    metrics = dict.fromkeys(["tau", speed])
     several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)
     for group in ("task" if several_tasks else "category", "turn"):
         if 1 < max(len(summary[f"per_{group}"]) for summary in summaries) <= 24:
-            figures += [plots.by_group(*summaries, metric=m, group=group) for m in ("tau", speed)]
+            figures += [plots.by_group(*summaries, metric=m, group=group) for m in metrics]
     return [figure for figure in figures if figure.legends]
 
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from eagle.errors import require
 from eagle.evaluation.analysis.metrics import shares
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.canvas import COLORS, STYLE, finish, shortened, start
+from eagle.evaluation.report.canvas import COLORS, STYLE, finish, short_labels, start
 from eagle.evaluation.report.display import ENDING_NAMES, groups, run_names
 
 # These colour the parts of one run.
@@ -62,10 +62,11 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
         group in ("task", "category", "turn"),
         f"group must be task, category or turn, not {group!r}",
     )
-    for *_, run in _runs(summaries, "intervals"):
-        known = [key for key in run["intervals"] if key not in ("n_alpha", "per_position_rate")]
-        require(metric in known, f"metric must be one of {', '.join(known)}, not {metric!r}")
-    figure, axes = start(f"{metric.replace('_', ' ').capitalize()} by {group}", "", metric)
+    keys = (key for *_, run in _runs(summaries, "intervals") for key in run["intervals"])
+    known = [key for key in dict.fromkeys(keys) if key not in ("n_alpha", "per_position_rate")]
+    require(metric in known, f"metric must be one of {', '.join(known)}, not {metric!r}")
+    name = metric.replace("_", " ")
+    figure, axes = start(f"{name.capitalize()} by {group}", "", name)
     runs, bars = [run for run in _runs(summaries, metric) if run[2][f"per_{group}"]], {}
     parts = [{name: of for kind, name, of in groups(run) if kind == group} for *_, run in runs]
     labels = list(dict.fromkeys(label for part in parts for label in part))
@@ -77,8 +78,8 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
         low, high = _bounds([of["intervals"][metric] for of in part.values()])
         axes.vlines(at, low, high, "black", linewidth=1)
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(labels) > 3 else {}
-    axes.set_xticks(range(len(labels)), list(map(shortened, labels)), **slanted)
-    if metric in ("tau", "speedup", "spec_bench_speedup"):
+    axes.set_xticks(range(len(labels)), short_labels(labels), **slanted)
+    if metric == "tau" or metric.endswith("speedup"):
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
     return finish(figure, bars)
 
@@ -159,7 +160,7 @@ def _stack(
             widths = np.array([parts.get(part) or 0.0 for parts in runs.values()])
             bars[part] = axes.barh(range(len(runs)), widths, 0.6, left=left, color=color)
             left = left + widths
-    axes.set_yticks(range(len(runs)), list(map(shortened, runs)))
+    axes.set_yticks(range(len(runs)), short_labels([*runs]))
     axes.set_ylim(max(len(runs), 2) - 0.4, -0.6)
     return bars
 

@@ -2,32 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 from pathlib import Path
 
 from eagle.evaluation.analysis.counting import round_texts
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import Answer, Trace, Turn
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.report.display import ENDING_NAMES
+from eagle.evaluation.report.drawn_trees import Node, colours, drawn_tree, is_blank, round_summary
 
 MAX_TREE_NODES = 40_000  # This limit for each run keeps the page quick to open.
 
 
 @dataclass
-class Node:
-    text: str
-    probability: float | None
-    accepted: bool
-    children: list["Node"] = field(default_factory=list)
-    own_token: str | None = None  # The target's token after the last accepted node.
-
-
-@dataclass
 class ShownRound:
-    drafted: list[str]
+    drafted: list[tuple[str, str]]  # Each accepted token's text, and its drafter's colour.
     own: str  # The target's token. It is empty if the answer ended at a drafted token.
     summary: str
     tree: Node | None
+
+    @property
+    def is_blank(self) -> bool:
+        return is_blank("".join(text for text, _ in self.drafted) + self.own)
 
 
 @dataclass
@@ -57,12 +53,20 @@ class Transcripts:
         self._room, self._known = MAX_TREE_NODES, known
         self.trees_left_out = 0
         chosen = {n * total // min(count, total) for n in range(min(count, total))}
-        self.answers = [
-            self._answer(answer) for n, answer in enumerate(AnswerReader(path)) if n in chosen
-        ]
+        self.colours = colours("")
+        self.has_path_probabilities = False  # Some nodes hold their whole path's probability.
+        self.is_served = False  # The file holds the prompts of a server's clients.
+        drafted = (answer for answer in AnswerReader(path) if not answer.is_plain_request)
+        self.answers = [self._answer(answer) for n, answer in enumerate(drafted) if n in chosen]
+
+    @property
+    def most_rounds(self) -> int:
+        turns = (turn for answer in self.answers for turn in answer.turns if turn.best_round)
+        return max((len(turn.rounds) for turn in turns), default=0)
 
     def _answer(self, answer: Answer) -> ShownAnswer:
-        choice = answer.choices[0]
+        choice, self.colours = answer.choices[0], colours(str(answer.options.get("drafter")))
+        self.is_served |= answer.is_served
         asked = answer.asked(self._known) or []
         turns = [
             self._turn(
@@ -84,30 +88,17 @@ class Transcripts:
             ending = log.ended_by[n] if log.ended_by else None
             summary = round_summary(n + 1, accepted, log.nodes[n], ending)
             own = "".join(texts[accepted:])
-            tree = self._tree(turn.trees[n], own) if turn.trees else None
-            rounds.append(ShownRound(texts[:accepted], own, summary, tree))
+            sources = log.sources[n] if log.sources else [next(iter(self.colours))] * accepted
+            earned = [self.colours.get(source, "head") for source in sources]
+            tree = self._tree(turn.trees[n], own, earned) if turn.trees else None
+            drafted = list(zip(texts[:accepted], chain(earned, repeat("head")), strict=False))
+            rounds.append(ShownRound(drafted, own, summary, tree))
         return ShownTurn(asked, turn.token_texts[0], rounds)
 
-    def _tree(self, trace: Trace, own: str) -> Node | None:
+    def _tree(self, trace: Trace, own: str, earned: list[str]) -> Node | None:
         self._room -= len(trace.tokens)
         if self._room < 0:
             self.trees_left_out += 1
             return None
-        return drawn_tree(trace, own)
-
-
-def round_summary(number: int, accepted: int, nodes: int, ending: str | None) -> str:
-    summary = f"Round {number}: {accepted} of {nodes} nodes accepted"
-    return f"{summary}; the next token was {ENDING_NAMES[ending]}" if ending else summary
-
-
-def drawn_tree(trace: Trace, own: str) -> Node:
-    """Return the root for templates/tree.html. `own` is the target's token after the path."""
-    nodes = [
-        Node(text, trace.probabilities[n] if trace.probabilities and n else None, n in trace.path)
-        for n, text in enumerate(trace.texts)
-    ]
-    for node, parent in zip(nodes[1:], trace.parents[1:], strict=True):
-        nodes[parent].children.append(node)
-    nodes[trace.path[-1]].own_token = own
-    return nodes[0]
+        self.has_path_probabilities |= not trace.conditional
+        return drawn_tree(trace, own, earned)

@@ -57,7 +57,14 @@ def make_runs(
     plain = Method(models, DraftOptions(drafter="none"), options.sampling)
     return [
         replace(run, labels=labels | {"base_file": os.path.relpath(base, run.path.parent)}),
-        Run(plain, base, plain.name, *settings, labels=labels | {"published": None}),
+        Run(
+            plain,
+            base,
+            plain.name,
+            *settings,
+            labels=labels | {"published": None},
+            path_option="--base-file",
+        ),
     ]
 
 

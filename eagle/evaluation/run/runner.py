@@ -19,7 +19,6 @@ from eagle.evaluation.run.answering import answer_all, next_request
 from eagle.evaluation.run.environment import environment, resolved_options
 from eagle.evaluation.run.ranks import Ranks
 from eagle.evaluation.run.writer import AnswerFile, Line
-from eagle.targets.text import token_texts
 from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
 from eagle.utils.terminal import printable, progress_bar
@@ -43,12 +42,15 @@ class Run:
     system_prompt: str | None = None
     trace_trees: bool = False
     labels: dict[str, Any] = field(default_factory=dict)  # These are stored beside the options.
+    path_option: str = "--answer-file"  # The flag that chooses the file, for errors.
 
     @cached_property
     def file(self) -> AnswerFile:
-        spell = partial(token_texts, self.method.models.target.chat)
+        chat = self.method.models.target.chat
         logs_levels = bool(self.method.policy and self.method.policy.varies_depth)
-        return AnswerFile(self.path, self.model_id, self.settings(), spell, logs_levels)
+        return AnswerFile(
+            self.path, self.path_option, self.model_id, self.settings(), chat, logs_levels
+        )
 
     def settings(self) -> dict[str, Any]:
         return resolved_options(self.method) | {name: getattr(self, name) for name in _SETTINGS}

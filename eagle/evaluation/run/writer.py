@@ -3,8 +3,9 @@
 import math
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from eagle.evaluation.answers.schema import FORMAT_VERSION
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
 from eagle.options import drafter_names
+from eagle.targets.chat import Chat
+from eagle.targets.text import detokenized, node_labels
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
@@ -36,9 +39,10 @@ class _AnotherRun(EagleError):
 @dataclass(frozen=True)
 class AnswerFile:
     path: Path
+    path_option: str  # The flag that chooses the file.
     model_id: str
     options: dict[str, Any]  # Everything that affects the answers or their timings.
-    spell: Callable[[Sequence[int]], list[str]]  # It returns each token's part of the text.
+    chat: Chat
     logs_levels: bool  # The tree's depth varies, so each round's levels are written.
     is_replayed: bool = False  # Then nothing was timed, and no rejected node was verified.
 
@@ -66,7 +70,7 @@ class AnswerFile:
 
     def _asked(self, reader: AnswerReader, questions: Sequence[Question]) -> list[str]:
         def require_same(condition: object, fault: str) -> None:
-            advice = "choose another --answer-file, or move that one away"
+            advice = f"choose another {self.path_option}, or move that one away"
             require(condition, f"{self.path} {fault}; {advice}", _AnotherRun)
 
         asked = {}
@@ -130,7 +134,7 @@ class AnswerFile:
             "prompt_tokens": len(generation.request.prompt),
             "reused_tokens": generation.reused_tokens,
             "token_ids": generation.tokens,
-            "token_texts": self.spell(generation.tokens),
+            "token_texts": detokenized(self.chat, generation).token_texts,
             "stop_reason": generation.stop_reason,
             "prefill_time": generation.prefill_time,
             "log_probability": _finite(generation.log_probability),
@@ -152,22 +156,29 @@ class AnswerFile:
         if any(each.threshold is not None for each in rounds):
             columns["threshold"] = [round(each.threshold or 0.0, 7) for each in rounds]
         if self.options["trace_trees"]:
-            turn["trees"] = [spelled_tree(each.tree, self.spell) for each in rounds if each.tree]
+            roots = accumulate((each.accept_length for each in rounds), initial=0)
+            turn["trees"] = [
+                stored_tree(each.tree, node_labels(self.chat, generation, root, each.tree))
+                for each, root in zip(rounds, roots, strict=False)
+                if each.tree
+            ]
         return self._measured(turn)
 
     def _measured(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in fields.items() if not (self.is_replayed and k in _ONLY_LIVE)}
 
 
-def spelled_tree(tree: TreeTrace, spell: Callable[[Sequence[int]], list[str]]) -> dict[str, Any]:
-    # Each token is decoded after its parent, because alone it may lose its leading space.
-    pairs = zip((tree.tokens[parent] for parent in tree.parents), tree.tokens, strict=True)
+def stored_tree(tree: TreeTrace, labels: Sequence[str]) -> dict[str, Any]:
+    """`labels` is the result of `node_labels`."""
+    *texts, own = labels
     return {
         "tokens": tree.tokens,
-        "texts": [spell(pair)[1] for pair in pairs],
+        "texts": texts,
         "parents": tree.parents,
-        "probabilities": tree.probabilities and [round(p, 4) for p in tree.probabilities],
+        "probabilities": tree.probabilities and [float(f"{p:.6g}") for p in tree.probabilities],
+        "conditional": True,
         "path": tree.path,
+        "next_text": own,
     }
 
 

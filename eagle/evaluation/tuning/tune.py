@@ -1,14 +1,17 @@
 """Fit a static tree on most of a file's answers, and judge it on the others."""
 
+import hashlib
 import json
+import os
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
-from eagle.errors import EagleError, require
+from eagle.errors import require
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.counting import predicted_steps
 from eagle.evaluation.analysis.metrics import Totals, pool
@@ -24,7 +27,7 @@ from eagle.options import DraftOptions
 from eagle.targets.models import Models
 from eagle.tree.auto.costs import SIZES
 from eagle.tree.rank_paths import EAGLE1_TREE, read_rank_paths
-from eagle.utils.files import atomic
+from eagle.utils.files import atomic, cache_folder
 from eagle.utils.terminal import progress_bar
 
 _HELD_OUT = 4  # Every fourth question is held out.
@@ -41,6 +44,8 @@ def tune_with(models: Models, source: Source, options: TuneOptions) -> dict[str,
     tree = tuner.fit({*range(count)} - {*held_out})
     with atomic(options.output) as scratch:
         scratch.write_text(json.dumps(tree) + "\n")
+    with suppress(OSError), atomic(_mark_of(options.output)):
+        pass
     reference = [path for path in read_rank_paths(EAGLE1_TREE) if tuner.can_draft(path)]
     own, theirs = tuner.judge([tree, reference], held_out)
     return {
@@ -150,8 +155,14 @@ def _figures(tree: Sequence[RankPath], questions: Sequence[Totals]) -> dict[str,
 
 
 def _check_output(path: Path) -> None:
-    try:
-        if path.exists():
-            read_rank_paths(str(path.resolve()))
-    except EagleError:
-        raise EagleError(f"{path} exists and does not hold a tree; choose another -o") from None
+    """A tuned tree is a bare list like a hand-written one, so the cache remembers each one."""
+    require(
+        not path.exists() or (path.is_file() and _mark_of(path).exists()),
+        f"{path} exists and is not a tree that `eagle tune` wrote; choose another -o",
+    )
+
+
+def _mark_of(path: Path) -> Path:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(path.resolve())))
+    return cache_folder() / "tuned" / digest.hexdigest()

@@ -1,22 +1,36 @@
-// Calls to the server. A failure is thrown as an Error whose message can be shown as it is.
+// Calls to the server. A failure is thrown as an Error whose message a person can act on.
 
 const GONE = "The server cannot be reached. Start it again, and then send your message again.";
+const WHERE_THE_KEY_IS = "It is the value of --api-key or EAGLE_API_KEY that the server was started with.";
+
+// A pasted key may bring spaces, invisible characters, quotes or the word Bearer with it.
+function cleaned(key) {
+  const bare = key.replace(/[\p{Cf}\p{Cc}]/gu, "").trim().replace(/^["'“‘](.*)["'”’]$/, "$1");
+  return bare.replace(/^bearer\s+/i, "");
+}
 
 async function call(path, key, options = {}) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  // A header holds bytes, so each byte of the key's UTF-8 is sent as one character.
+  const token = String.fromCharCode(...new TextEncoder().encode(cleaned(key)));
+  const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
   const response = await fetch(path, { ...options, headers }).catch(asGone);
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? response.statusText;
-  throw Object.assign(new Error(`The server refused this: ${message}.`), { status: response.status });
+  const { error } = (await response.json().catch(() => null)) ?? {};
+  let message = `The server refused this: ${error?.message ?? response.statusText}.`;
+  if (response.status === 401) {
+    const fault = token ? "This API key is wrong. Enter it again below." : "This server needs an API key. Enter it below.";
+    message = `${fault} ${WHERE_THE_KEY_IS}`;
+  }
+  const isTooLong = response.status === 413 || error?.code === "context_length_exceeded";
+  throw Object.assign(new Error(message), { needsKey: response.status === 401, isTooLong });
 }
 
 function asGone(error) {
   throw error.name === "AbortError" ? error : new Error(GONE);
 }
 
-export async function describeModel(key) {
-  return (await (await call("v1/models", key)).json()).data[0];
+export async function describeModel(key, signal) {
+  return (await (await call("v1/models", key, { signal })).json()).data[0];
 }
 
 // Yields the one choice of each server-sent event.

@@ -14,7 +14,7 @@ from torch import Tensor
 from eagle.conversations.audio import AUDIO, read_audio
 from eagle.conversations.script import Message, text_of
 from eagle.core.source import EncoderInput, SourcedPrompt
-from eagle.errors import EagleError, first_line, require, some_of
+from eagle.errors import EagleError, PromptTooLong, first_line, require, some_of
 from eagle.targets.chat import Chat
 from eagle.targets.template import Variables
 
@@ -43,6 +43,7 @@ class SourceChat(Chat):
         require(
             0 < len(ids) <= self._limit,
             f"the prompt has {len(ids)} tokens, but the encoder reads 1 to {self._limit}",
+            PromptTooLong if ids else EagleError,
         )
         require(
             all(isinstance(token, int) and 0 <= token < len(self.tokenizer) for token in ids),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from eagle.conversations.script import Message, text_of
 from eagle.targets.chat import Chat
+from eagle.targets.control_tokens import unescaped
 from eagle.targets.template import CONTENT, Marks, Variables, first_piece
 
 
@@ -46,7 +47,7 @@ def written(chat: Chat, messages: Sequence[Message], variables: Variables, promp
 
 
 def squeezed(text: str) -> str:
-    return "".join(text.split())
+    return "".join(unescaped(text).split())
 
 
 def _as_decoded(content: str, marks: Marks) -> Written:

@@ -216,7 +216,9 @@ class Distiller:
             for job in jobs:
                 own = replace(sampling, seed=derive_seed(seed, job.id, "prompt", attempt))
                 job.prefix = replace(shared)
-                requests.append(Request(opening, own, job.prefix, update_prefix=True))
+                requests.append(
+                    Request(opening, own, job.prefix, update_prefix=True, continues=False)
+                )
             for job, generation in zip(jobs, engine.generate(requests, tick), strict=True):
                 text = answer_text(self._chat, generation).strip()
                 job.script = Script.of([text] if text else [])

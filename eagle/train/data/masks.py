@@ -101,13 +101,10 @@ class Masker:
 
     def _still_holds(self, decoded: Decoded, answer: Message) -> bool:
         """Stored ids are not used if the text was edited, or if they are another tokenizer's."""
-        tokens, content = decoded.token_ids, text_of(answer)
-        if max(tokens) < len(self.chat.tokenizer):
-            text = self.chat.decode(tokens[:-1] if decoded.stop_reason == "eos" else tokens).strip()
-            if text == content or (
-                decoded.stop_reason == "stop_string" and text.startswith(content)
-            ):
-                return True
+        tokens, chat = decoded.token_ids, self.chat
+        is_known = max(tokens) < len(chat.tokenizer)
+        if is_known and chat.is_text_of(tokens, decoded.stop_reason, text_of(answer)):
+            return True
         self.omissions["answers differ from their decoded ids, so their text is used"] += 1
         return False
 

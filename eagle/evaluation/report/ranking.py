@@ -1,0 +1,122 @@
+"""Rank runs, but only among those that are alike.
+
+Runs on other questions are ranked apart, and so are measured and predicted speedups. A lossy run
+comes after all the lossless ones.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from eagle.evaluation.analysis.summary import Summary
+from eagle.evaluation.report.display import (
+    FEW_QUESTIONS,
+    METRIC_NAMES,
+    SPEED_COLUMNS,
+    Column,
+    Table,
+    bounded_column,
+    count_column,
+    rates,
+    table_of,
+)
+
+_LIMITS = {
+    "no_drafts": "no drafts",
+    "round_cost": "a round's cost",
+    "overhead": "sampling and committing",
+}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    title: str
+    figure: str  # The key of the summaries that gives the order.
+    runs: list[Summary]  # The best comes first.
+    notes: list[str]
+
+    @property
+    def is_replayed(self) -> bool:
+        return any(run["replayed"] for run in self.runs)
+
+
+def rankings(summaries: Sequence[Summary]) -> list[Ranking]:
+    sets: dict[str, list[Summary]] = {}
+    for run in summaries:
+        sets.setdefault(run["question_set"], []).append(run)
+    found = []
+    for number, runs in enumerate(sets.values(), 1):
+        where = f" on {_name_of_set(runs[0], number)}" if len(sets) > 1 else ""
+        notes = ["the other runs answer different questions, and are ranked apart"] if where else []
+        if min(run["questions"] for run in runs) < FEW_QUESTIONS:
+            notes.append(
+                f"with fewer than {FEW_QUESTIONS} questions, the order may be chance, and the "
+                "intervals are too narrow"
+            )
+        live = [run for run in runs if not run["replayed"]]
+        replayed = [run for run in runs if run["replayed"]]
+        if not replayed or any(not run["plain"] for run in live):
+            figure = _first_known(live, "speedup", "tokens_per_second")
+            found.append(_ranked(live, figure, where, notes))
+        if replayed:
+            figure = _first_known(replayed, "predicted_speedup", "tau")
+            plain = [run for run in live if run["plain"]]
+            found.append(_ranked(replayed + plain, figure, where, notes))
+    return found
+
+
+def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
+    """`names` maps each file to its name. The figure that gives the order comes first."""
+    figure, runs = ranking.figure, [_with_figure(run, ranking.figure) for run in ranking.runs]
+    kind = "n-alpha" if all(run["alpha_kind"] != "tree" for run in runs) else "n-alpha (tree: *)"
+    columns: dict[str, Column] = {
+        METRIC_NAMES[figure]: SPEED_COLUMNS.get(METRIC_NAMES[figure], bounded_column(figure)),
+        "tau": bounded_column("tau"),
+        kind: lambda run: rates(run["n_alpha"]) + (" *" if run["alpha_kind"] == "tree" else ""),
+        "questions": count_column("questions"),
+    }
+    if ranking.is_replayed:  # Only the baselines were timed.
+        columns["predicted break-even tau"] = SPEED_COLUMNS["predicted break-even tau"]
+    else:
+        columns |= SPEED_COLUMNS
+        if any(run["lossy"] for run in runs):
+            columns["drift"] = bounded_column("drift")
+        columns["same output"] = count_column("identical_questions")
+        columns["limited by"] = _limit
+    return table_of(ranking.title, [(names[run["file"]], run) for run in runs], columns)
+
+
+def _ranked(runs: list[Summary], figure: str, where: str, notes: list[str]) -> Ranking:
+    def place(run: Summary) -> tuple[bool, float, float]:
+        value = _with_figure(run, figure).get(figure)
+        return run["lossy"], -(value or 0), -(run["tokens_per_second"] or run["tau"] or 0)
+
+    notes = [*notes]
+    if any(run["lossy"] for run in runs):
+        notes.append("a lossy run writes another text, so it comes after the lossless runs")
+    if not all(_with_figure(run, figure).get(figure) for run in runs):
+        notes.append(f"a run without a {METRIC_NAMES[figure]} comes after those that have one")
+    if figure == "tokens_per_second" and len(runs) > 1:
+        notes.append("tokens/s depend on the machine; `--base` or `--paired` gives a speedup")
+    kind = "Replayed runs" if any(run["replayed"] for run in runs) else "Leaderboard"
+    title = f"{kind}{where}, by {METRIC_NAMES[figure]}"
+    return Ranking(title, figure, sorted(runs, key=place), notes)
+
+
+def _with_figure(run: Summary, figure: str) -> Summary:
+    """Plain decoding has a speedup of 1, whether the others' are measured or predicted."""
+    is_unit = run["plain"] and figure.endswith("speedup") and not run.get(figure)
+    return run | {figure: 1.0} if is_unit else run
+
+
+def _first_known(runs: Sequence[Summary], figure: str, otherwise: str) -> str:
+    return figure if any(run.get(figure) for run in runs) else otherwise
+
+
+def _name_of_set(run: Summary, number: int) -> str:
+    about = ", ".join(filter(None, [run["bench_name"], f"{run['questions']} questions"]))
+    return f"question set {number} ({about})"
+
+
+def _limit(run: Summary) -> str:
+    cause = (run.get("diagnosis") or {}).get("cause", "-")
+    return _LIMITS.get(cause, cause)
