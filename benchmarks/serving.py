@@ -24,7 +24,7 @@ from tyro.conf import Positional
 import eagle
 from eagle.evaluation.peers.llama_server import LlamaCheckout
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.nn.checkpoint import locate
+from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
 
 ROWS = 16

@@ -8,7 +8,8 @@ import tyro
 
 import eagle
 from eagle.core.tensors import zeros_in_huge_pages
-from eagle.nn.checkpoint import Checkpoint, locate
+from eagle.nn.checkpoint import Checkpoint
+from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
 
 

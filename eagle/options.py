@@ -6,11 +6,12 @@ comment above it. Nothing here imports torch, so `--help` and mistakes in option
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from eagle.errors import require
+from eagle.errors import EagleError, require
 from eagle.registry import NamedObject, PartName, check_name
 from eagle.utils.flags import UseAppendAction, arg
 
@@ -159,6 +160,38 @@ class DraftOptions:
             check_range(self, "total_token", 2, MAX_NODES + 1)
 
 
+def _real(value: Any) -> float:
+    if isinstance(value, str | bytes | bool):
+        raise TypeError
+    return float(value)
+
+
+def _integer(value: Any) -> int:
+    if _real(value) % 1:  # It is NaN for an infinite value.
+        raise ValueError
+    return int(value)
+
+
+def _ids(value: Any) -> tuple[int, ...]:
+    return () if value is None else tuple(map(_integer, value))
+
+
+def _strings(value: Any) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else [] if value is None else list(value)
+    if not all(isinstance(each, str) for each in strings):
+        raise TypeError
+    return tuple(map(str, strings))
+
+
+_SAMPLING_TYPES: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(["max_new_tokens", "sample_top_k", "seed"], _integer),
+    **dict.fromkeys(["temperature", "top_p"], _real),
+    **dict.fromkeys(["stop_token_ids", "suppress_token_ids"], _ids),
+    "stop": _strings,
+    "context_length": lambda value: None if value is None else _integer(value),
+}
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How one request samples its tokens, and where its answer ends."""
@@ -183,9 +216,13 @@ class SamplingParams:
     """The most tokens in a prompt and its answer together. The default is the model's limit."""
 
     def __post_init__(self) -> None:
-        for name in ("stop", "stop_token_ids", "suppress_token_ids"):
-            value = getattr(self, name)  # Python callers may give a list, or one stop string.
-            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        # A Python caller may give numpy's numbers, a list, or one stop string.
+        for name, convert in _SAMPLING_TYPES.items():
+            value = getattr(self, name)
+            try:
+                object.__setattr__(self, name, convert(value))
+            except (TypeError, ValueError, OverflowError):
+                raise EagleError(f"{flag(name)} cannot be {value!r:.80}") from None
         check_range(self, "temperature sample_top_k max_new_tokens", 0)
         check_range(self, "context_length", 2)
         require(0 < self.top_p <= 1, f"--top-p must be above 0 and at most 1, not {self.top_p}")

@@ -47,7 +47,6 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "threshold": "eagle.tree.schedules.threshold:ThresholdSchedule",
         "adaptive": "eagle.tree.schedules.adaptive:AdaptiveSchedule",
     },
-    # A head's folder is offered to these from last to first, until one recognizes it.
     "head": {
         "eagle1": "eagle.heads.eagle.eagle1:Eagle1Head",
         "eagle3": "eagle.heads.eagle.eagle3:Eagle3Head",

@@ -12,7 +12,7 @@ from tyro.conf import Positional
 from eagle.cli.running import as_main, parse
 from eagle.errors import require
 from eagle.heads.base import OWN_KEY, HeadFiles
-from eagle.heads.storage import BUNDLED_HEAD, StoredHead, names_bundled_head, write_head
+from eagle.heads.storage import StoredHead, head_path, write_head
 from eagle.utils.flags import arg
 
 
@@ -32,7 +32,7 @@ class Options:
 
 
 def _open(name: str) -> StoredHead:
-    return StoredHead(str(BUNDLED_HEAD) if names_bundled_head(name) else name, None)
+    return StoredHead(head_path(name), None)
 
 
 def _ids(head: StoredHead) -> list[int] | None:

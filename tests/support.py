@@ -400,3 +400,7 @@ def start(*arguments, **environment):
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths, **environment}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment)
+
+
+def is_dark(css_colour):
+    return sum(map(float, re.findall(r"[\d.]+", css_colour)[:3])) < 3 * 100

@@ -17,10 +17,8 @@ READS_NAMES = {
     "eagle/builder/method.py",  # What a transformers model can verify.
     "eagle/cli/scripts.py",  # The value of --tree, to choose its default sizes.
     "eagle/evaluation/report/plots.py",  # The alpha_kind in an answer file's statistics.
-    "eagle/heads/eagle/layouts.py",  # The keys of an EAGLE head's own config.json.
-    "eagle/heads/block/dflash.py",  # The engine to export to, which is z-lab's `dflash`.
-    "eagle/heads/block/dspark.py",  # The same.
-    "eagle/heads/medusa.py",  # The same, for Medusa.
+    "eagle/heads/layouts/eagle_engines.py",  # The engine to export to, which is upstream's `eagle`.
+    "eagle/heads/layouts/medusa.py",  # The keys of Medusa's own config.json.
 }
 NAMES = {*REGISTRY["head"], *REGISTRY["tree"]} - {"auto"}  # Several other flags take auto.
 

@@ -26,7 +26,7 @@ class GenerateOptions:
     prompt: Positional[str | None] = None
     """The user's message. It goes through the model's chat template."""
     audio: Path | None = None
-    """Speech for a Whisper target, in place of the prompt: WAV, FLAC, MP3 or OGG."""
+    """Speech for a Whisper target, in place of the prompt: WAV, FLAC, MP3, OGG or M4A."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)

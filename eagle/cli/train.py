@@ -1,6 +1,7 @@
 """The `eagle train` command."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from eagle.cli.running import parse, parse_path
 from eagle.train.options import TrainOptions
@@ -18,4 +19,5 @@ def parse_training(
     arguments: Sequence[str], program: str, description: str | None = None
 ) -> TrainOptions:
     files = (parse_path(flag, arguments) for flag in ("--recipe", "--deepspeed-config"))
-    return parse(TrainOptions, arguments, program, training_defaults(*files), description)
+    options = parse(TrainOptions, arguments, program, training_defaults(*files), description)
+    return replace(options, length_is_given=parse_path("--max-length", arguments) is not None)

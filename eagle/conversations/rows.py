@@ -1,16 +1,15 @@
 """Read the rows of a file, a folder or a Hub data set, whatever their format."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from eagle.conversations.audio import AUDIO, AUDIO_SUFFIXES
-from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, is_recording
+from eagle.conversations.cells import list_in, looks_like_a_list
+from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, TOKEN_KEYS, is_recording
 from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.utils.files import open_text
 from eagle.utils.records import MAX_RECORD, stream_json
@@ -18,6 +17,7 @@ from eagle.utils.records import MAX_RECORD, stream_json
 Rows = Iterator[tuple[str, Any]]  # Each row comes with its place. A bad row is a ValueError.
 _JSON, _TABLES, _PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _TEXT = (".txt", ".text", "")
+_TEXT_COLUMNS = ("prompt", "completion")  # Their texts may begin and end with brackets.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
 
 
@@ -92,7 +92,7 @@ def _table_rows(path: Path) -> Rows:
         try:
             names = [name.strip().lower() for name in next(table, [])]
             require(
-                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, "text", AUDIO},
+                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, "instruction", "text", AUDIO},
                 f"{path} needs a column named prompt, turns or messages, "
                 f"but its first line has {some_of(names) or 'none'}",
             )
@@ -112,10 +112,15 @@ def _table_row(names: list[str], cells: list[str]) -> dict[str, Any] | ValueErro
     if any(map(str.strip, cells[len(names) :])):
         return ValueError("it has more cells than the header; put quotes around a text with commas")
     row: dict[str, Any] = {n: cell for n, cell in zip(names, cells, strict=False) if cell.strip()}
-    for name in row.keys() & {*MESSAGE_KEYS, "turns"}:  # Such a cell may hold a list, as JSON.
-        if _JSON_START.match(row[name]):
-            with suppress(ValueError, RecursionError):
-                row[name] = json.loads(row[name])
+    for name in row.keys() & {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, "completion"}:
+        try:
+            if looks_like_a_list(row[name]):
+                listed = list_in(row[name])
+                is_text = name in _TEXT_COLUMNS and not isinstance(listed[0], str | dict)
+                row[name] = row[name] if is_text else listed
+        except ValueError as error:
+            if name not in _TEXT_COLUMNS:
+                return ValueError(f"{name}: {error}")
     return row
 
 

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,11 +18,16 @@ from pydantic import (
 
 from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message, Script
+from eagle.errors import require
 from eagle.utils.records import from_text
 
 DISTILLED_FORMAT_VERSION = 2
 MESSAGE_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("turns", "prompt")
+TOKEN_KEYS = ("input_ids", "loss_mask", "assistant_masks", "labels")
+_ANSWER_KEYS = ("completion", "output", "response")
+_UNLABELLED = -100  # transformers gives this label to the tokens that it does not train on.
+_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"
 _ROLES = {"human": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant")
 _ROLES |= dict.fromkeys(["function", "function_response", "observation", "ipython"], "tool")
@@ -128,6 +134,40 @@ class Decoded(BaseModel):
     prompt_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] | None = None
 
 
+def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite Alpaca's rows, a prompt with its answer, and messages that are stored as a text."""
+    for key in MESSAGE_KEYS:
+        if isinstance(fields.get(key), str) and isinstance(messages := _decoded(fields[key]), list):
+            return fields | {key: messages, "rewritten": True}
+    if any(fields.get(key) for key in (*MESSAGE_KEYS, "turns")):
+        return fields
+    asked, answer = fields.get("prompt"), next(filter(None, map(fields.get, _ANSWER_KEYS)), None)
+    # A row that also has the whole `text` in a template is read as that text.
+    if not asked and not fields.get("text") and isinstance(fields.get("instruction"), str):
+        asked = "\n\n".join(str(fields[key]) for key in ("instruction", "input") if fields.get(key))
+    elif not (asked and answer) or fields.get("text"):
+        return fields
+    earlier = [text for pair in _pairs(fields.get("history")) for text in pair]
+    roles = cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": text} for text in earlier]
+    for role, part in (("user", asked), ("assistant", answer)):
+        is_messages = isinstance(part, list) and all(isinstance(each, dict) for each in part)
+        if not (is_messages or isinstance(part, str | None)):
+            return fields
+        messages += (
+            part if isinstance(part, list) else [{"role": role, "content": part}] if part else []
+        )
+    return fields | {"messages": messages, "prompt": None, "rewritten": True}
+
+
+def _pairs(history: Any) -> list[list[Any]]:
+    """Alpaca's rows may hold earlier turns, as pairs of a question and an answer."""
+    pairs = _decoded(history) or []
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        raise ValueError("history must be a list of [question, answer] pairs")
+    return pairs
+
+
 class Conversation(_Fields):
     stored: list[StoredMessage] = Field([], validation_alias=AliasChoices(*MESSAGE_KEYS))
     asked: list[str] = Field([], validation_alias=AliasChoices(*PROMPT_KEYS))
@@ -136,6 +176,10 @@ class Conversation(_Fields):
     chat_template_kwargs: dict[str, Any] = {}
     text: Any = None  # This text is already in a chat template.
     decoded: list[Decoded] = []
+    input_ids: Any = None  # These tokens are already in a chat template.
+    loss_mask: Any = Field(None, validation_alias=AliasChoices("loss_mask", "assistant_masks"))
+    labels: Any = None
+    rewritten: bool = False  # Its messages were stored in another form.
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
@@ -149,6 +193,7 @@ class Conversation(_Fields):
         if is_recording(fields):  # The file's name stands for the question's text.
             variables = {AUDIO: fields[AUDIO]}
             return fields | {"turns": Path(fields[AUDIO]).name, "chat_template_kwargs": variables}
+        fields = _with_messages(fields | {"rewritten": False})
         prompt = fields.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             fields = {"messages": prompt} | fields
@@ -167,6 +212,35 @@ class Conversation(_Fields):
         if not all(turn.strip() for turn in turns):
             raise ValueError("a turn is blank")
         return turns
+
+    def tokenized(self, vocab_size: int) -> tuple[list[int], list[bool]] | None:
+        """Return the row's own tokens and the marks of its answers, if it has nothing else."""
+        ids, mask = self.input_ids, self.loss_mask
+        if ids is None or self.stored or isinstance(self.text, str):
+            return None
+        require(
+            isinstance(ids, list) and all(type(n) is int and 0 <= n < vocab_size for n in ids),
+            f"its input_ids must be a list of ids from the target's vocabulary of {vocab_size}",
+        )
+        if mask is None and isinstance(self.labels, list):
+            mask = [label != _UNLABELLED for label in self.labels]
+        require(
+            isinstance(mask, list) and len(mask) == len(ids) and all(m in (0, 1) for m in mask),
+            "it needs a loss_mask that has a 0 or a 1 for each of its input_ids",
+        )
+        return ids, list(map(bool, mask))
+
+    @property
+    def is_new_form(self) -> bool:
+        """Whether the row is in a form that the runs of formats 1 and 2 skipped."""
+        return self.rewritten or not (self.kept or isinstance(self.text, str))
+
+    def refuse_placeholders(self) -> None:
+        require(
+            not any(turn.lstrip().startswith(_PLACEHOLDER) for turn in self.script.turns),
+            "it is a placeholder of SPEED-Bench, not a question; fetch the full data with that "
+            "benchmark's own script",
+        )
 
     @property
     def kept(self) -> list[StoredMessage]:

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from eagle.drafters.loader import DrafterLoader
+from eagle.drafters.readings import best_reading
 from eagle.errors import require
-from eagle.heads.base import HeadDrafter, Layer
+from eagle.heads.base import OWN_KEY, HeadDrafter, Layer
 from eagle.heads.storage import (
     BUNDLED_HEAD,
     StoredHead,
-    bundled_target_fingerprint,
-    names_bundled_head,
+    head_path,
 )
+from eagle.nn.architecture import read_config
 from eagle.nn.elementwise import use_ops
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
 from eagle.targets.llama import LlamaDecoder
 from eagle.targets.models import Models
+from eagle.targets.target import Target
 
 _BUNDLED_NAMES = ("head", "eagle")
 
@@ -44,6 +46,7 @@ class HeadLoader(DrafterLoader):
             "ea_model_path": "bundled" if head.name == str(BUNDLED_HEAD) else head.name,
             **head.identity,
             "taps": head.config.taps_in(self._models.target.shape),
+            **({"head_reading": head.reading} if head.reading else {}),
         }
 
     @classmethod
@@ -71,20 +74,39 @@ def open_head(
 ) -> StoredHead:
     """Open the head at `path`, or else the bundled head, and check it against the target."""
     target = models.target
-    path = None if names_bundled_head(path) else path
-    require(
-        path or target.fingerprint == bundled_target_fingerprint(),
-        f"the bundled head fits only {DEFAULT_TARGET}; for {target.name} give --ea-model-path or "
-        "--drafter-path, train a head with `eagle train`, or use --drafter lookup or none",
-    )
-    head = StoredHead(path or str(BUNDLED_HEAD), target.shape, taps, kind)
+    folder = head_path(path) if path else str(BUNDLED_HEAD)
+    if folder == str(BUNDLED_HEAD):
+        _check_bundled(target, is_named=bool(path))
+    head = StoredHead(folder, target.shape, taps, kind)
     if target.fingerprint and head.target_fingerprint not in (None, target.fingerprint):
         logging.getLogger(__name__).warning(
             "%s was trained on other weights than %s: the output stays exact, "
             "but acceptance may be low",
-            *(path, target.name),
+            path,
+            target.name,
         )
-    return head
+    return best_reading(models, head, partial(load_head, models))
+
+
+def _check_bundled(target: Target, *, is_named: bool) -> None:
+    """It is the default only for its own target, and a fine-tune must name it."""
+    config = read_config(BUNDLED_HEAD / "config.json")
+    fits = all(
+        config[size] == getattr(target.shape, size) for size in ("hidden_size", "vocab_size")
+    )
+    others = (
+        "another --ea-model-path or --drafter-path, train a head, or use --drafter lookup or none"
+    )
+    require(
+        fits,
+        f"the bundled head fits only {DEFAULT_TARGET} and its fine-tunes; for {target.name} give "
+        + others,
+    )
+    require(
+        is_named or target.fingerprint == config[OWN_KEY]["target_fingerprint"],
+        f"{target.name} has other weights than {DEFAULT_TARGET}. If it is a fine-tune of that, "
+        f"give --ea-model-path bundled. Otherwise give {others}",
+    )
 
 
 def load_head(

@@ -1,8 +1,9 @@
-"""The interface of a head. One class holds a kind's config, files, training unroll and drafter."""
+"""The interface of a head. One class holds a kind's config, training unroll and drafter."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from dataclasses import fields as dataclass_fields
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -15,7 +16,6 @@ from eagle.errors import EagleError, require
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
-from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.flash import Causal, torch_causal
 from eagle.nn.weights import stored_tensors
 
@@ -45,19 +45,14 @@ class HeadConfig:
     def rope_parameters(self) -> dict[str, Any] | None:
         return None
 
+    @property
+    def soft_cap(self) -> float:
+        """The logits are squashed to within this by a tanh. 0 leaves them as they are."""
+        return 0.0
+
     def taps_in(self, target: Architecture) -> tuple[int, ...]:
         """Return the target's layers whose inputs the head reads, beside the last state."""
         return ()
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A head's files, translated from the layout that they were written in into ours."""
-
-    fields: Fields
-    names: dict[str, str]  # It maps each tensor's name in our module to its name in the file.
-    vocabulary: Tensor | None = None  # It is set if the file has no d2t, but another list of ids.
-    rows: Tensors = field(default_factory=dict)  # The rows to take from some stored tensors.
 
 
 class HeadFiles(NamedTuple):
@@ -196,28 +191,10 @@ class Head(nn.Module, ABC):
             raise EagleError(f"{source} is not a config of {cls.__name__}: {error}") from None
 
     @classmethod
-    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
-        """Say whether a folder holds this kind. Only registered kinds are asked."""
-        return False
-
-    @classmethod
-    def read_layout(
-        cls, fields: Fields, checkpoint: Checkpoint, source: str, taps: Sequence[int]
-    ) -> Layout:
-        """Translate a folder into our layout. `taps` is the value of --taps."""
-        refuse_taps(taps, source)
-        return Layout(fields, {name: name for name in checkpoint.shapes})
-
-    @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         """Return the tensors to store, under their names in the file."""
         is_reduced = config.draft_vocab_size < config.vocab_size
         return weights | ({OFFSETS: as_offsets(vocabulary)} if is_reduced else {})
-
-    @classmethod
-    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
-        """Convert a head for another engine, or refuse what that engine would run wrongly."""
-        raise EagleError(f"{engine} cannot run a {cls.__name__}")
 
 
 class AnchoredHead(Head):
@@ -258,8 +235,12 @@ class HeadDrafter(Drafter):
         return self.head.start_drafting(self, rows, capacity)
 
     def guess(self, readout: Tensor, level: int = 0) -> Guess:
-        logits = of_level(self.output_layers, level)(readout)
+        logits = capped(of_level(self.output_layers, level)(readout), self.head.config.soft_cap)
         return Guess(logits.log_softmax(-1, dtype=torch.float32), self.ids)
+
+
+def capped(logits: Tensor, cap: float) -> Tensor:
+    return (logits / cap).tanh() * cap if cap else logits
 
 
 def of_level(layers: Sequence[Any] | nn.ModuleList | Tensor, level: int) -> Any:
@@ -279,15 +260,12 @@ def vocabulary_maps(vocabulary: Tensor, vocab_size: int) -> Tensors:
     return {MEMBERS: members, OFFSETS: as_offsets(vocabulary)}
 
 
-def refuse_taps(taps: Sequence[int], source: str) -> None:
-    require(not taps, f"--taps is for heads that read several layers, and {source} reads one")
-
-
-def checked_taps(taps: Sequence[int], target: Architecture) -> tuple[int, ...]:
+def checked_taps(taps: Sequence[int], layers: int | None) -> tuple[int, ...]:
+    """`layers` is the number of the target's layers, if that is known."""
+    last = "on" if layers is None else f"to {layers - 1}"
     require(
-        all(a < b for a, b in pairwise([-1, *taps, target.layers])),
-        f"the taps {list(taps)} must be ascending layers from 0 to {target.layers - 1}; "
-        "give --taps",
+        all(a < b for a, b in pairwise([-1, *taps, layers or math.inf])),
+        f"the taps {list(taps)} must be ascending layers from 0 {last}; give --taps",
     )
     return tuple(taps)
 

@@ -1,12 +1,6 @@
-"""The MLP speculator (Wertheimer et al., 2024): each level mixes the last token into the state.
+"""The MLP speculator (Wertheimer et al., 2024): each level mixes the last token into the state."""
 
-It reads the published layouts, and writes vLLM's (docs/interchange.md).
-"""
-
-import logging
 import math
-import re
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,26 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.errors import require
 from eagle.heads.base import (
     Fields,
     HeadConfig,
-    HeadFiles,
-    Layout,
     Tensors,
     of_level,
-    positive_integer,
-    refuse_taps,
 )
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.heads.step_head import StepHead, matrix_shape, translate_names
+from eagle.heads.step_head import StepHead
 from eagle.nn.architecture import Architecture
-from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.weights import NarrowEmbedding
-from eagle.options import MAX_LEVELS
 
 _EPS = 1e-6
-_OUR_NAMES = {r"head\.(\d+)\.weight": r"lm_heads.\1.weight"}
 _KEYS = {  # Each field of the config, and its key in config.json.
     "vocab_size": "vocab_size",
     "draft_vocab_size": "vocab_size",
@@ -125,43 +111,5 @@ class MlpHead(StepHead):
         return MlpConfig(**{name: fields[key] for name, key in _KEYS.items()})
 
     @classmethod
-    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
-        return fields.get("model_type") == "mlp_speculator"
-
-    @classmethod
-    def read_layout(
-        cls, fields: Fields, checkpoint: Checkpoint, source: str, taps: Sequence[int]
-    ) -> Layout:
-        refuse_taps(taps, source)
-        names = translate_names(checkpoint, _OUR_NAMES, source)
-        levels, tied = positive_integer(fields, "n_predict", source), fields.get("tie_weights")
-        require(levels <= MAX_LEVELS, f"{source}: n_predict must be at most {MAX_LEVELS}")
-        if tied:  # A file may hold any one copy of a shared tensor, or all of its copies.
-            copies, names = names, {}
-            for ours in sorted(copies):
-                first = "1" if ours.startswith("proj.") and ours != "proj.0.weight" else "0"
-                names.setdefault(re.sub(r"\d+", first, ours, count=1), copies[ours])
-        shapes = {ours: checkpoint.shapes[stored] for ours, stored in names.items()}
-        vocab, width = matrix_shape(shapes, "lm_heads.0.weight", source)
-        config = MlpConfig(
-            vocab_size=vocab,
-            target_hidden_size=matrix_shape(shapes, "proj.0.weight", source)[1],
-            draft_vocab_size=vocab,
-            levels=levels,
-            intermediate_size=width,
-            tied=bool(tied),
-            scale_input=bool(fields.get("scale_input")),
-        )
-        return Layout(config.fields(), names)
-
-    @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         return {name.replace("lm_heads.", "head."): each for name, each in weights.items()}
-
-    @classmethod
-    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
-        require(
-            engine == "vllm", "of the engines that --to offers, only vllm runs an MLP speculator"
-        )
-        logging.getLogger(__name__).warning("0.9.2 is the last version of vLLM that runs this head")
-        return files

@@ -1,9 +1,8 @@
 """A base for heads without attention. They carry one state from level to level, and no cache."""
 
 import math
-import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Self
 
 import torch
@@ -14,10 +13,7 @@ from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import describe, take, to_device
 from eagle.errors import require
 from eagle.heads.base import Head, HeadDrafter
-from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.flash import Causal, torch_causal
-
-_SAVED_BESIDE_A_TARGET = ("medusa_heads.", "medusa_head.", "speculator.")
 
 
 class StepHead(Head):
@@ -96,24 +92,3 @@ class StepDrafting(StaticDrafting):
 
     def _step(self, tokens: Tensor, states: Tensor, level: int) -> Tensor:
         return self._head(tokens, self._drafter.embed(tokens), states, level)
-
-
-def translate_names(
-    checkpoint: Checkpoint, patterns: Mapping[str, str], source: str
-) -> dict[str, str]:
-    """Map our tensor names to a published file's. `patterns` maps theirs to ours."""
-    stored = list(checkpoint.shapes)
-    if any(name.startswith("model.") for name in stored):  # The file holds the target too.
-        stored = [name for name in stored if name.startswith(_SAVED_BESIDE_A_TARGET)]
-    names = {}
-    for name in stored:
-        bare = name.partition(".")[2] if name.startswith(_SAVED_BESIDE_A_TARGET) else name
-        matches = ((re.fullmatch(theirs, bare), ours) for theirs, ours in patterns.items())
-        names[next((match.expand(ours) for match, ours in matches if match), bare)] = name
-    require(len(names) == len(stored), f"{source} holds a tensor under two names")
-    return names
-
-
-def matrix_shape(shapes: Mapping[str, tuple[int, ...]], name: str, source: str) -> tuple[int, ...]:
-    require(len(shapes.get(name, ())) == 2, f"{source} has no matrix for {name}")
-    return shapes[name]

@@ -1,8 +1,9 @@
 """Open, check, load and save a head of any kind. docs/formats.md describes the files."""
 
+import copy
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle import registry
-from eagle.errors import EagleError, require
+from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, Head, HeadFiles, Tensors
+from eagle.heads.layouts.base import Folder, Layout
+from eagle.heads.layouts.table import read_layout
 from eagle.nn.architecture import Architecture, config_digest, read_config
-from eagle.nn.checkpoint import Checkpoint, locate
+from eagle.nn.checkpoint import Checkpoint
+from eagle.nn.hub import locate
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes, stored_tensors
 from eagle.utils.files import atomic
 
@@ -46,6 +50,9 @@ class HeadKind:
     def is_plugin(self) -> bool:
         return not registry.is_built_in("head", self.name)
 
+    def extends(self, name: str) -> bool:
+        return issubclass(self.cls, registry.find("head", name))
+
     def empty(self, config: Any) -> Head:
         with torch.device("meta"):
             return self.cls(config)
@@ -70,17 +77,46 @@ class StoredHead:
             f"{name} is in a head format that this version cannot read; upgrade eagle-tree",
         )
         self._config_digest = config_digest(fields | {OWN_KEY: None})
+        self.provenance: Fields = own if OWN_KEY in fields else {}
         self.target_fingerprint: str | None = own.get("target_fingerprint")
-        self._checkpoint = Checkpoint(self._folder)
-        self.kind = self._find_kind(fields, own.get("head"), kind)
-        self._layout = layout = self.kind.cls.read_layout(fields, self._checkpoint, name, taps)
-        self.fields, self.config = layout.fields, self.kind.cls.parse_config(layout.fields, name)
+        self._checkpoint, self._target = Checkpoint(self._folder), target
+        folder = Folder(name, fields, self._checkpoint, taps, target)
+        self.kind, self._layout = self._find_layout(folder, own.get("head"), kind)
+        self.reading: Fields = {}  # How it differs from the usual reading of its config.
+        try:
+            self._parse(self._layout.fields)
+        except EagleError:  # The usual reading may name a layer that the target lacks.
+            self.fields = self._layout.fields
+            if not (other := next(filter(None, map(self._read_as, self._layout.readings)), None)):
+                raise
+            rest = [each for each in self._layout.readings if other.fields | each != other.fields]
+            self._layout = replace(self._layout, readings=rest)
+            self._parse(other.fields)
         self._shapes = stored_shapes(self.kind.empty(self.config))
-        if target:
-            self._check_fit(target)
         self._check_tensors()
         # It holds the target id of each logit, in ascending order. None stands for every token.
-        self.vocabulary = self._read_offsets() if self._needs_offsets else layout.vocabulary
+        self.vocabulary = self._read_offsets() if self._needs_offsets else self._layout.vocabulary
+
+    @property
+    def readings(self) -> list["StoredHead"]:
+        """Return the head in each way that its config can be meant. The usual way comes first."""
+        if not self._layout.readings:
+            return [self]
+        return list(filter(None, map(self._read_as, [{}, *self._layout.readings])))
+
+    def _read_as(self, changes: Fields) -> "StoredHead | None":
+        other = copy.copy(self)
+        other.reading, other._layout = changes, replace(self._layout, readings=())
+        try:
+            other._parse(self.fields | changes)
+        except EagleError:
+            return None
+        return other
+
+    def _parse(self, fields: Fields) -> None:
+        self.fields, self.config = fields, self.kind.cls.parse_config(fields, self.name)
+        if self._target:
+            self._check_fit(self._target)
 
     @property
     def has_changed(self) -> bool:
@@ -92,7 +128,7 @@ class StoredHead:
         """Return the hashes by which a resumed run knows that the head is the same."""
         return {
             "head_fingerprint": self._checkpoint.fingerprint(),
-            "head_weights": self._checkpoint.digest(),
+            "head_weights": self._checkpoint.digest(*self._layout.tensors.values()),
             "head_config": self._config_digest,
         }
 
@@ -116,7 +152,9 @@ class StoredHead:
         load_frozen(head, self._read, placement, pack=head.packs_linear_layers)
         return head.eval()
 
-    def _find_kind(self, fields: Fields, plugin: object, asked: str | None) -> HeadKind:
+    def _find_layout(
+        self, folder: Folder, plugin: object, asked: str | None
+    ) -> tuple[HeadKind, Layout]:
         """A config never imports code by itself, so a plug-in must be named again."""
         given = HeadKind.named(asked) if asked else None
         if plugin:
@@ -128,14 +166,27 @@ class StoredHead:
                 given.cls.__name__ == str(plugin).partition(":")[2],
                 f"{self.name} was trained with --head {plugin}, not with --head {given.name}",
             )
-        if given and given.is_plugin:
-            return given
-        kinds = map(HeadKind.named, reversed(registry.REGISTRY["head"]))
-        return next(each for each in kinds if each.cls.recognizes(fields, self._checkpoint.shapes))
+        # A plug-in that extends a built-in kind is stored as that kind is.
+        if given and given.is_plugin and not any(map(given.extends, registry.REGISTRY["head"])):
+            folder.refuse_taps()
+            return given, Layout(
+                given.name, folder.fields, {n: n for n in folder.checkpoint.shapes}
+            )
+        if (layout := read_layout(folder)) is None:
+            raise EagleError(
+                f"{self.name} is a head in an unknown layout "
+                f"({some_of(folder.architectures) or 'its config names no architecture'}); "
+                "docs/interchange.md lists the known ones"
+            )
+        return given if given and given.is_plugin else HeadKind.named(layout.kind), layout
 
     def _read(self, name: str) -> Tensor:
-        tensor, rows = self._checkpoint.read(self._layout.names[name]), self._layout.rows.get(name)
-        return tensor if rows is None else tensor[rows]
+        layout = self._layout
+        if name in layout.tensors:
+            return layout.tensors[name]
+        tensor = self._checkpoint.read(layout.names[name])
+        tensor = tensor[layout.rows[name]] if name in layout.rows else tensor
+        return tensor * layout.factors[name] if name in layout.factors else tensor
 
     def _modification_times(self) -> dict[str, tuple[int, int]]:
         files = {file.name: file.stat() for file in self._folder.glob("*.*") if file.is_file()}
@@ -171,8 +222,12 @@ class StoredHead:
         found = {stored: self._checkpoint.shapes[stored] for stored in names.values()}
         for name, rows in self._layout.rows.items():
             found[names[name]] = (len(rows), *found[names[name]][1:])
+        found |= {name: tuple(tensor.shape) for name, tensor in self._layout.tensors.items()}
         as_stored = {names.get(name, name): shape for name, shape in expected.items()}
         check_shapes(as_stored, found, self.name)
+        floating = stored_tensors(self.kind.empty(config))
+        weights = [name for name, each in floating.items() if each.is_floating_point()]
+        self._checkpoint.require_floating(names[n] for n in (*weights, EMBEDDINGS) if n in names)
 
     def _read_offsets(self) -> Tensor:
         offsets = self._read(OFFSETS).long()
@@ -203,29 +258,37 @@ def save_head(
         name: each.to("cpu", dtype if each.is_floating_point() else each.dtype, copy=True)
         for name, each in stored_tensors(head).items()
     }
-    for name, tensor in weights.items():
-        require(tensor.isfinite().all(), f"{name} is not finite in {dtype}; no head was written")
     own = {"format_version": FORMAT_VERSION, **provenance}
     if kind.is_plugin:
         own["head"] = f"{kind.cls.__module__}:{kind.cls.__name__}"
     write_head(folder, kind, HeadFiles(head.config, fields | {OWN_KEY: own}, weights, vocabulary))
 
 
+def file_tensors(kind: HeadKind, files: HeadFiles) -> Tensors:
+    config, _, weights, vocabulary = files
+    for name, tensor in weights.items():
+        require(
+            tensor.isfinite().all(), f"{name} is not finite in {tensor.dtype}; no head was written"
+        )
+    ids = torch.arange(config.draft_vocab_size) if vocabulary is None else vocabulary.cpu()
+    return kind.cls.file_tensors(config, weights, ids)
+
+
 def write_head(folder: Path, kind: HeadKind, files: HeadFiles) -> None:
     """The config is written last, so a folder that has a config holds a whole head."""
-    config, fields, weights, vocabulary = files
-    ids = torch.arange(config.draft_vocab_size) if vocabulary is None else vocabulary.cpu()
-    tensors = kind.cls.file_tensors(config, weights, ids)
+    tensors = file_tensors(kind, files)
     with atomic(folder / "model.safetensors") as scratch:
         save_file({n: each.contiguous() for n, each in tensors.items()}, scratch, {"format": "pt"})
     with atomic(folder / "config.json") as scratch:
-        scratch.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps(files.fields, indent=2) + "\n", encoding="utf-8")
 
 
-def names_bundled_head(name: str | None) -> bool:
+def head_path(name: str) -> str:
     """The name `bundled` means the bundled head, unless a local path has that name."""
-    return name == "bundled" and not Path(name).exists()
+    return str(BUNDLED_HEAD) if name == "bundled" and not Path(name).exists() else name
 
 
-def bundled_target_fingerprint() -> str:
-    return str(read_config(BUNDLED_HEAD / "config.json")[OWN_KEY]["target_fingerprint"])
+def plugin_of(name: str) -> object:
+    """Return the plug-in class that a head's config names, if it names one."""
+    own = read_config(locate(name) / "config.json").get(OWN_KEY)
+    return own.get("head") if isinstance(own, dict) else None

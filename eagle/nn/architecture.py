@@ -34,6 +34,12 @@ class Architecture:
     mlp_bias: bool = False
     qk_norm: bool = False
     tied_embeddings: bool = False
+    # A target multiplies its embeddings and its logits by these, as Gemma and Granite do.
+    embedding_scale: float = 1.0
+    logit_factor: float = 1.0
+    # Only a head has these two.
+    is_gemma4: bool = False
+    keys_are_values: bool = False
 
     @property
     def layers(self) -> int:

@@ -1,4 +1,4 @@
-"""Find a model's folder, and read its tensors one at a time."""
+"""Read the tensors of a model's folder, one at a time."""
 
 import gzip
 import hashlib
@@ -7,19 +7,16 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-from huggingface_hub.errors import GatedRepoError, HFValidationError
-from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from eagle.errors import EagleError, require
+from eagle.errors import EagleError, require, some_of
 from eagle.utils.files import atomic, cache_folder
 from eagle.utils.records import read_json
 
@@ -31,69 +28,34 @@ _MEDUSA_PICKLE = "medusa_lm_head.pt"
 _MEDUSA_SAFETENSORS = "medusa_lm_head.safetensors"
 _HASHED_AT_ONCE = 2**22  # In numbers.
 _QUICK_TO_HASH = 2**26  # In bytes.
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_FLOATING = ("F64", "F32", "F16", "BF16")
+MASK_EMBEDDING = "mask_embedding.pt"  # A block head may keep its mask's embedding in this file.
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# A folder's weights are in the first of these files that it has. An index names the shards.
+WEIGHT_FILES = (_SAFETENSORS, _INDEX, _MEDUSA_SAFETENSORS, _PICKLE_INDEX, _PICKLE, _MEDUSA_PICKLE)
 
 
-def locate(name: str) -> Path:
-    """Return the folder of a local path or a Hub id, downloading what is missing."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        require(not folder.exists(), f"{name} is a file; give the folder that holds config.json")
-        folder = _download(name, [*_SMALL_FILES, "model*.safetensors", _MEDUSA_SAFETENSORS])
-        if not any(folder.glob("*.safetensors")):
-            folder = _download(name, ["pytorch_model*.bin", _MEDUSA_PICKLE])
-    require((folder / "config.json").is_file(), f"{name} has no config.json")
-    return folder
-
-
-def _download(name: str, patterns: Sequence[str]) -> Path:
-    try:
-        with disable_progress_bars() if _is_cached(name) else nullcontext():
-            # A mirror may list one commit as main but serve another, so the served one is used.
-            commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
-            files = list(patterns)
-            return Path(
-                huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=files)
-            )
-    except HFValidationError:
-        raise EagleError(f"{name} is not a folder, nor a Hub id like owner/model") from None
-    except GatedRepoError:
-        raise EagleError(
-            f"{name} is a gated model; request access on its Hub page, and run `hf auth login`"
-        ) from None
-    except OSError as error:
-        cause = str(error).strip().splitlines()[0]
-        raise EagleError(f"{name} is not a folder, and the Hub did not serve it: {cause}") from None
-
-
-def _is_cached(name: str) -> bool:
-    return isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str)
+def weight_files(folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> list[Path]:
+    first = next((folder / name for name in choices if (folder / name).exists()), None)
+    if first is None:
+        return []
+    return [folder / name for name in _shard_names(first)] if first.suffix == ".json" else [first]
 
 
 class Checkpoint:
     """The tensors in a folder, from safetensors or weights-only pickles, in one or many files."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> None:
         self.folder = folder
         self._files: dict[str, Path] = {}
         self._unpickled: dict[str, Tensor] = {}
+        self._is_floating: dict[str, bool] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        if (folder / _SAFETENSORS).exists():
-            self._add_file(folder / _SAFETENSORS)
-        elif (folder / _INDEX).exists():
-            for shard in _shard_names(folder / _INDEX):
-                self._add_file(folder / shard)
-        elif (folder / _MEDUSA_SAFETENSORS).exists():
-            self._add_file(folder / _MEDUSA_SAFETENSORS)
-        else:
-            index = folder / _PICKLE_INDEX
-            whole = [name for name in (_PICKLE, _MEDUSA_PICKLE) if (folder / name).exists()]
-            require(index.exists() or whole, f"{folder} has no {_SAFETENSORS} or {_PICKLE}")
-            for shard in _shard_names(index) if index.exists() else whole[:1]:
-                tensors = _unpickle(folder / shard)
-                self._unpickled |= tensors
-                self._files |= dict.fromkeys(tensors, folder / shard)
-            self.shapes = {name: tuple(tensor.shape) for name, tensor in self._unpickled.items()}
+        files = weight_files(folder, choices)
+        require(files, f"{folder} has no {choices[0]}, nor weights under another known name")
+        for file in files:
+            (self._add_file if file.suffix == ".safetensors" else self._add_pickle)(file)
         # Older checkpoints also store RoPE's frequencies. They are ignored, and recomputed.
         self.shapes = {
             k: v for k, v in self.shapes.items() if not k.endswith("rotary_emb.inv_freq")
@@ -109,6 +71,15 @@ class Checkpoint:
             tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[:rows]
             return tensor
 
+    def require_floating(self, names: Iterable[str]) -> None:
+        """Quantized weights mean nothing without their scales."""
+        found = [name for name in names if not self._is_floating[name]]
+        require(
+            not found,
+            f"{self.folder} holds quantized weights without a quantization_config that says how "
+            f"to read them: {some_of(found)}",
+        )
+
     def fingerprint(self) -> str:
         """Hash one row of each tensor. Sharding, or a wider type, does not change the result."""
         digest = hashlib.sha256()
@@ -116,8 +87,14 @@ class Checkpoint:
             digest.update(name.encode() + self.read(name, rows=1).float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def digest(self) -> str:
-        """Hash every weight, as `fingerprint` hashes some. A large model's result is cached."""
+    def digest(self, *others: Tensor) -> str:
+        """Hash every weight, as `fingerprint` hashes some, and any `others` from other files."""
+        own = self._digest_of_files()
+        extra = b"".join(each.float().numpy().tobytes() for each in others)
+        return hashlib.sha256(own.encode() + extra).hexdigest()[:16] if others else own
+
+    def _digest_of_files(self) -> str:
+        """A large model's result is cached."""
         files = [(file.resolve(), file.stat()) for file in sorted(set(self._files.values()))]
         stamps = [(file, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in files]
         cached = cache_folder() / "digests" / hashlib.sha256(ascii(stamps).encode()).hexdigest()
@@ -134,12 +111,19 @@ class Checkpoint:
                 scratch.write_text(digest.hexdigest()[:16], "ascii")
         return digest.hexdigest()[:16]
 
+    def _add_pickle(self, path: Path) -> None:
+        for name, tensor in _unpickle(path).items():
+            self._files[name], self._unpickled[name] = path, tensor
+            self.shapes[name] = tuple(tensor.shape)
+            self._is_floating[name] = tensor.is_floating_point() and tensor.itemsize > 1
+
     def _add_file(self, path: Path) -> None:
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     self._files[name] = path
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._is_floating[name] = file.get_slice(name).get_dtype() in _FLOATING
         except (OSError, SafetensorError) as error:
             raise EagleError(f"{path} is missing or damaged: {error}") from None
 

@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from eagle.errors import Unsupported, require
 
 # "dynamic" rescales only past max_position_embeddings, and decoding stops before that.
-_SCALED = ("linear", "dynamic", "llama3", "yarn")
+_SCALED = ("linear", "dynamic", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,13 @@ class RopeTable:
     frequencies: tuple[float, ...]
     amplitude: float
     positions: int  # The longest context that the model supports.
+
+
+def text_rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Return RoPE parameters without their multimodal part, which changes nothing on text."""
+    kind = parameters.get("rope_type") or parameters.get("type") or "default"
+    kept = {key: value for key, value in parameters.items() if key != "type" and "mrope" not in key}
+    return kept | {"rope_type": "default" if kind == "mrope" else kind}
 
 
 def rope_table(config: Any, head_dim: int) -> RopeTable:
@@ -30,7 +37,8 @@ def rope_table(config: Any, head_dim: int) -> RopeTable:
         Unsupported,
     )
     require(
-        parameters.get("partial_rotary_factor", 1.0) == 1.0,
+        # The proportional type turns the other channels too, at a frequency of zero.
+        parameters.get("partial_rotary_factor", 1.0) == 1.0 or kind == "proportional",
         "a partial_rotary_factor other than 1 is not supported",
         Unsupported,
     )

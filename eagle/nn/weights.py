@@ -3,7 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import cast
 
@@ -81,7 +81,8 @@ def load_frozen(
     placement: Placement,
     *,
     pack: bool = True,
-    delicate: Collection[str] = (),  # These layers keep eight bits in an int4 model.
+    keep_int8: Collection[str] = (),  # These layers keep eight bits in an int4 model.
+    keep_float32: Collection[str] = (),
 ) -> None:
     """Fill a model that was built on the meta device. With `pack`, replace its linear layers.
 
@@ -89,16 +90,15 @@ def load_frozen(
     """
     for path in [path for path, _ in model.named_modules()]:
         module = model.get_submodule(path)
+        own = replace(placement, dtype=torch.float32) if path in keep_float32 else placement
         is_packed = pack and type(module) in (nn.Linear, FusedLinear)
         for attribute, parts in list(_stored(path, module)):
-            tensor = _read_joined(read, list(parts), module, placement, is_packed)
+            tensor = _read_joined(read, list(parts), module, own, is_packed)
             is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
             setattr(module, attribute, nn.Parameter(tensor, False) if is_parameter else tensor)
         if is_packed:
             linear = cast(nn.Linear, module)
-            model.set_submodule(
-                path, packed(linear.weight, linear.bias, placement, path in delicate)
-            )
+            model.set_submodule(path, packed(linear.weight, linear.bias, own, path in keep_int8))
             if linear.weight.numel() > _LARGE:
                 _release_freed_memory()
     if placement.kernels and placement.device.type == "cpu" and placement.dtype == torch.float32:
@@ -108,11 +108,11 @@ def load_frozen(
 
 
 def packed(
-    weight: Tensor, bias: Tensor | None, placement: Placement, is_delicate: bool = False
+    weight: Tensor, bias: Tensor | None, placement: Placement, keeps_int8: bool = False
 ) -> PackedLinear:
     if placement.precision == "none":
         return frozen_linear(weight, bias, placement.kernels, placement.dtype)
-    return quantized_linear(weight, bias, "int8" if is_delicate else placement.precision)
+    return quantized_linear(weight, bias, "int8" if keeps_int8 else placement.precision)
 
 
 def _release_freed_memory() -> None:

@@ -44,6 +44,12 @@ class Chat:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise EagleError(f"cannot load the tokenizer of {name}: {error}") from None
+        # Without its files, transformers makes a tokenizer that reads every word as <unk>.
+        require(
+            len(self.tokenizer) - len(self.tokenizer.added_tokens_decoder) > 1,
+            f"the tokenizer of {name} has no vocabulary; its folder lacks a file such as "
+            "tokenizer.json or spiece.model",
+        )
         fallback = fallback or guess_template(name)
         if template is None and fallback and not self.tokenizer.chat_template:
             logging.getLogger(__name__).info("%s ships no chat template; using %s", name, fallback)
@@ -91,7 +97,7 @@ class Chat:
         """Tokenizing a huge text takes gigabytes, so its start alone may rule it out."""
         require(
             len(self.clipped(text, self._most_tokens)) == len(text),
-            f"the prompt has {len(text):,} characters, which cannot fit in "
+            f"the prompt has {len(text):,} characters, which cannot fit in a context of "
             f"{self._most_tokens} tokens; shorten it",
             PromptTooLong,
         )

@@ -13,7 +13,8 @@ from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import load_weights_only
 from eagle.options import UNQUANTIZED
 from eagle.train.backends.pytorch import Backend, require_whole
-from eagle.train.data.masks_of_format_1 import MaskerOfFormat1
+from eagle.train.data.earlier_formats import masker_of
+from eagle.train.data.reading import TrainingData
 from eagle.train.data.skipped import Skipped
 from eagle.train.setup import Setup
 from eagle.utils.files import atomic
@@ -21,6 +22,7 @@ from eagle.utils.records import changed_keys
 
 FORMAT_VERSION = 2
 FILE = "checkpoint.pt"
+_log = logging.getLogger(__name__)
 # A checkpoint that lacks one of these options was trained with this value.
 _ADDED_OPTIONS = {"loss": "cross_entropy", "input_scaling": True, **UNQUANTIZED}
 
@@ -80,8 +82,15 @@ def read_checkpoint(setup: Setup, backend: Backend) -> dict[str, Any] | None:
         setup.settings = replace(setup.settings, eval_prompts=stored["eval_prompts"])
     changed = changed_keys(stored, identity_of(setup, backend))
     if state["format_version"] == 1:
-        state |= _from_format_1(setup, stored["data"], changed)
-        changed = [] if state["masks_changed"] else changed
+        state |= {"fields": _fields_of_format_1(setup), "vocabulary": setup.vocabulary.ids}
+    if changed == ["data"] and (before := _as_first_read(setup, state)):
+        _log.warning(
+            "this run began with a reading of its data that left out or misplaced parts of it, "
+            "such as thoughts, tool calls or system prompts; it continues with the corrected masks"
+        )
+        state["masks_changed"], changed = True, []
+        if state["format_version"] == 1:
+            state["vocabulary"] = setup.vocabulary_of(before.training)
     require(
         not changed,
         f"{path} is from a run with a different {some_of(changed)}; "
@@ -91,23 +100,20 @@ def read_checkpoint(setup: Setup, backend: Backend) -> dict[str, Any] | None:
     return dict(state)
 
 
-def _from_format_1(setup: Setup, data: str, changed: list[str]) -> dict[str, Any]:
-    """Format 1 stored neither the head's config nor its vocabulary, and had other masks."""
+def _fields_of_format_1(setup: Setup) -> dict[str, Any]:
+    """Format 1 stored neither the head's config nor its vocabulary."""
     fields = setup.start.fields if setup.start else setup.fields
     with suppress(EagleError):
         fields = read_config(setup.work / "best" / "config.json")
         fields.pop(OWN_KEY, None)
-    found = {"fields": fields, "vocabulary": setup.vocabulary.ids, "masks_changed": False}
-    if changed != ["data"]:
-        return found
+    return fields
+
+
+def _as_first_read(setup: Setup, state: dict[str, Any]) -> TrainingData | None:
+    """Return the data as the checkpoint's format read it, if that is the data that it recorded."""
     try:
-        before = setup.read_data(audits=0, masker=MaskerOfFormat1, skipped=Skipped(shown=0))
+        masker = masker_of(state["format_version"], setup.target, setup.data.length)
+        before = setup.read_data(audits=0, masker=masker, skipped=Skipped(shown=0))
     except EagleError:
-        return found
-    if before.corpus.digest() != data:
-        return found
-    logging.getLogger(__name__).warning(
-        "this run began with loss masks that left out or misplaced parts of its data, such as "
-        "thoughts, tool calls or system prompts; it continues with the corrected masks"
-    )
-    return found | {"vocabulary": setup.vocabulary_of(before.training), "masks_changed": True}
+        return None
+    return before if before.corpus.digest() == state["identity"]["data"] else None

@@ -27,6 +27,7 @@ from eagle.utils.terminal import printable
 
 _SHOWN_TOKENS = 120
 _PROBE_TOKENS = 48
+_MOST_CUT = 0.5  # A run that would lose a larger share of its answers does not start.
 _MIN_COVERAGE = 0.9
 _MAX_FEATURE_ERROR = 0.1  # A relative error. Rounding to half precision is far smaller.
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
@@ -49,7 +50,7 @@ def report(findings: Iterable[Finding]) -> None:
     require(not failed, "a check failed; " + "; ".join(failed))
 
 
-def check_plan(setup: Setup) -> Iterator[Finding]:
+def check_plan(setup: Setup, *, resumes: bool = False) -> Iterator[Finding]:
     """Run the checks that do not need the target's weights."""
     answers, total = setup.counts.answers, setup.counts.total
     skipped = len(setup.data.skipped.rows)
@@ -60,6 +61,7 @@ def check_plan(setup: Setup) -> Iterator[Finding]:
         f"{setup.held_out.conversations} held out, {skipped} skipped; "
         f"{answers} of {total} tokens are answers",
     )
+    yield _check_length(setup, is_settled=resumes or setup.options.length_is_given)
     yield Finding("mask", "ok", _first_conversation(setup))
     yield from _check_template(setup)
     # The vocabulary was chosen from the training data, so held-out text gives a fairer figure.
@@ -105,6 +107,21 @@ def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     states = stock(probe.tokens[None].to(placement.device), output_hidden_states=True).hidden_states
     theirs = torch.cat([states[layer][0].float() for layer in (*setup.taps, -1)], -1)
     yield from _compare_features(setup, setup.online.read(probe), theirs, "transformers'")
+
+
+def _check_length(setup: Setup, *, is_settled: bool) -> Finding:
+    length, share = setup.data.length, setup.data.cut_share
+    is_the_targets = length < setup.settings.max_length
+    limit = f"the target's context of {length}" if is_the_targets else f"--max-length {length}"
+    if not share:
+        return Finding("length", "ok", f"{limit} cuts no answer")
+    detail = f"{limit} cuts {share:.1%} of the answers' tokens"
+    if share <= _MOST_CUT or is_settled:
+        return Finding("length", "warn", detail)
+    fix = "use shorter conversations" if is_the_targets else "raise --max-length"
+    return Finding(
+        "length", "FAIL", f"{detail}; {fix}, or give --max-length {length} to accept that"
+    )
 
 
 def _start_of(sample: Sample) -> Sample:

@@ -33,6 +33,7 @@ def train_with(models: "Models | None", given: dict[str, Any]) -> Path:
     files = (given.pop("recipe", None), given.get("deepspeed_config"))
     defaults = training_defaults(*(file and Path(file) for file in files))
     options = make_options(TrainOptions, flat_values(defaults) | given, "train()", "train")
+    options = replace(options, length_is_given="max_length" in given)
     return run_training(replace(options, target=models.options) if models else options, models)
 
 

@@ -59,7 +59,7 @@ class _Run:
         self.progress = Progress(**state["progress"]) if state else Progress()
         self.best = BestHead(setup, self.progress, self.identity)
         if self.is_main:
-            checks.report(checks.check_plan(setup))
+            checks.report(checks.check_plan(setup, resumes=bool(state)))
             cleanup.enter_context(exclusive(setup.work / FILE))
             self._start_tracking(state["step"] if state else 0)
             cleanup.callback(self.tracker.close)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from eagle.errors import require
 from eagle.options import MAX_LEVELS, SamplingOptions, TargetOptions, check_range
 from eagle.registry import PartName, check_name
-from eagle.utils.flags import arg
+from eagle.utils.flags import Suppress, arg
 
 FeatureType = Literal["float16", "bfloat16", "float32"]
 DISTILL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9, max_new_tokens=256)
@@ -75,7 +75,7 @@ class Hyperparameters:
     anchors: int = 512
     """A block head is trained on drafts from at most this many random tokens of each sequence."""
     max_length: int = 2048
-    """Conversations are cut to this many tokens."""
+    """Conversations are cut to this many tokens. Only as a flag may it cut most of the answers."""
     held_out: float = 0.05
     """The share of the conversations that is kept for evaluation, up to 256 of them."""
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
@@ -179,6 +179,8 @@ class TrainOptions:
     """DeepSpeed's JSON config, which implies --deepspeed. It overrides a recipe, but not flags."""
     local_rank: int | None = None
     """DeepSpeed's launcher sets this."""
+    # --max-length was a flag or a keyword, and not a default or a recipe's value.
+    length_is_given: Suppress[bool] = False
     source: DataOptions = field(default_factory=DataOptions)
     shape: HeadOptions = field(default_factory=HeadOptions)
     target: TargetOptions = field(default_factory=TargetOptions)

@@ -51,6 +51,10 @@ class Setup:
         self.models = models or Models(options.target)
         self.target = self.models.target
         self._choose_head()
+        require(
+            not self.target.is_probed or self.models.decoder.supports != "plain",
+            f"{self.target.name} cannot verify drafts, so a head for it would never be used",
+        )
         self.data = data = self.read_data(audits=audits)
         self.corpus, self.training, self.held_out = data.corpus, data.training, data.held_out
         self.counts = TokenCounts.of(self.training, self.target.shape.vocab_size)
@@ -96,8 +100,16 @@ class Setup:
 
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:
         save_head(
-            *(folder, self.kind, without_scaling(self.kind, head), self.fields),
-            provenance={"target_fingerprint": self.target.fingerprint, **provenance},
+            folder,
+            self.kind,
+            without_scaling(self.kind, head),
+            self.fields,
+            provenance={
+                "target_fingerprint": self.target.fingerprint,
+                "target_layers": self.target.shape.layers,
+                "embedding_scale": self.target.shape.embedding_scale,
+                **provenance,
+            },
             vocabulary=self.vocabulary.ids,
             dtype=getattr(torch, dtype),
         )
@@ -118,6 +130,7 @@ class Setup:
                 require(applies, f"{flag(option)} does not apply to --head {shape.head}")
             self.fields = self.kind.cls.new_fields(self.target.shape, **taken)
         self.config = self.kind.cls.parse_config(self.fields, self.target.name)
+        require(not self.config.soft_cap, "training does not apply final_logit_softcapping")
         self.taps = self.config.taps_in(self.target.shape)
         empty = self.kind.empty(self.config)
         if shape.copy_layers:

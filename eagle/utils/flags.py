@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 try:
+    from tyro.conf import Suppress as Suppress
     from tyro.conf import UseAppendAction as UseAppendAction
     from tyro.conf import arg as arg
 except ImportError:
     if not TYPE_CHECKING:
-        UseAppendAction, arg = Annotated[TypeVar("T"), None], dict
+        Suppress = UseAppendAction = Annotated[TypeVar("T"), None]
+        arg = dict

@@ -13,7 +13,8 @@ from eagle.utils.files import read_text
 from eagle.utils.records import validate
 
 T = TypeVar("T")
-_FILE_OPTIONS = ("recipe", "preset", "file")  # A file of options cannot name another such file.
+# A file of options can neither name another such file, nor pass its values off as flags.
+_FILE_OPTIONS = ("recipe", "preset", "file", "length_is_given")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

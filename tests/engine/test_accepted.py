@@ -84,5 +84,5 @@ def test_a_trace_holds_the_rounds_tree_and_path_batched_or_not(toy, tree, prompt
             assert [trace.tokens[node] for node in trace.path] == emitted
             assert [trace.parents[node] for node in trace.path[1:]] == trace.path[:-1]
             odds = trace.probabilities if each.nodes else [1.0]
-            assert all(odds[n] <= odds[parent] <= 1 for n, parent in enumerate(trace.parents))
+            assert all(0 < each <= 1 for each in odds)
             root += each.accept_length

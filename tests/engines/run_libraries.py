@@ -21,7 +21,7 @@ def z_lab(folder, config, target, states, text, previous):
         target_hidden=library.extract_context_feature(states, head.target_layer_ids)[
             :, : len(text) - 1
         ],
-        noise_embedding=target.get_input_embeddings()(block) * scale,
+        noise_embedding=library._raw_input_embeddings(target, block, scale),
         position_ids=torch.arange(len(text) - 1 + head.block_size)[None],
     )[0, 1:]
     logits = head.compute_logits(hidden, target.lm_head)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from eagle.nn.checkpoint import locate
+from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
 from tests.engines.conftest import LEVELS, NEW_TOKENS
 from tests.support import eagle

@@ -1,5 +1,6 @@
-"""Block heads against z-lab's `dflash` and speculators, as installed for EAGLE_LIBRARY_PYTHON."""
+"""Heads against their own libraries, which EAGLE_LIBRARY_PYTHON must be able to import."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from tests.engines.conftest import from_environment
-from tests.support import TOY, block_drafts, eagle, random_block
+from tests.support import TOY, TinyModel, block_drafts, eagle, random_block
 
 TEXT, DRAFTED = list(range(20, 32)), [3, 5, 7, 9]
 SOME = torch.arange(1, 96, 2)
@@ -46,3 +47,30 @@ def test_each_package_loads_our_export_and_gives_our_logits_at_every_slot(toy):
         assert ours.exp().tolist() == [pytest.approx(row, abs=1e-5) for row in theirs.tolist()], (
             name
         )
+
+
+def test_a_gemma_head_that_we_export_gives_our_drafts_in_z_labs_package(tmp_path):
+    python, gemma = from_environment("EAGLE_LIBRARY_PYTHON"), TinyModel(tmp_path, "gemma2")
+    random_block("ours", gemma.models.target.shape, "dflash")
+    flags = ["--to", "dflash", "-o", "heads/gemma", "--base-model-path", gemma.folder]
+    assert eagle("export", "ours", *flags) == 0
+    torch.save({"target": str(gemma.folder), "text": TEXT, "drafted": DRAFTED}, "job.pt")
+    subprocess.run([python, Path(__file__).with_name("run_libraries.py")], check=True)
+    for folder in ("ours", "heads/gemma"):
+        ours = block_drafts(gemma.models, folder, TEXT, DRAFTED[:3]).exp()
+        torch.testing.assert_close(ours, torch.load("heads/gemma/drafts.pt"), atol=1e-5, rtol=0)
+
+
+def test_heads_that_deepspec_and_specforge_save_give_their_own_logits_here(toy):
+    python = from_environment("EAGLE_LIBRARY_PYTHON")
+    job = {"target": str(TOY / "target"), "text": TEXT, "drafted": DRAFTED}
+    Path("job.json").write_text(json.dumps(job))
+    subprocess.run([python, Path(__file__).with_name("save_heads.py")], check=True)
+    errors = {}
+    for file in sorted(Path("saved").glob("*.pt")):
+        theirs = torch.load(file)
+        ours = block_drafts(toy, file.with_suffix(""), TEXT, DRAFTED[: len(theirs) - 1])
+        errors[file.stem] = float((ours - theirs.log()).abs().max())
+    print(errors)
+    assert len(errors) == 14
+    assert max(errors.values()) < 1e-3, errors

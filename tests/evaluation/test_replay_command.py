@@ -137,7 +137,7 @@ def test_a_tuned_trees_predicted_tau_is_that_of_a_live_run(ours, questions, caps
 
 def test_tuning_overwrites_only_a_tree(ours, capsys):
     tune = ["tune", "plain.jsonl", *HEAD, "-o"]
-    assert "does not hold a tree" in refusal(capsys, *tune, "plain.jsonl")
+    assert "is not a tree that `eagle tune` wrote" in refusal(capsys, *tune, "plain.jsonl")
     assert "has only 6 nodes" in refusal(capsys, *tune, "t", "--nodes=7", "--levels=2", "--width=2")
     support.write_lines("plain.jsonl", read_lines("plain.jsonl")[:1])
     assert "has one question" in refusal(capsys, *tune, "t")

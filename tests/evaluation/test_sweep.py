@@ -116,7 +116,7 @@ def test_a_lossy_run_is_marked_wherever_it_appears_and_its_drift_is_the_targets(
     assert set(tables.rounds("a.jsonl").run) == set(tables.figures(summary).index) == {"a (lossy)"}
     assert "(lossy)" in plots.accept_lengths(summary).legends[0].texts[0].get_text()
     assert eagle("report", "a.jsonl", "--base", "a-baseline.jsonl") == 0
-    assert "<td>a (lossy)</td>" in Path("report.html").read_text()
+    assert ">a (lossy)</a></td>" in Path("report.html").read_text()
     capsys.readouterr()
     assert eagle("stats", "a.jsonl", "--csv") == 0
     assert {row["lossy"] for row in csv.DictReader(io.StringIO(capsys.readouterr().out))} == {

@@ -42,7 +42,7 @@ def test_every_round_equals_z_labs(toy, case):
     assert [each.accepted for each in answer.rounds][: len(case["accepted"])] == case["accepted"]
     first = answer.rounds[0].tree
     assert first.tokens[1:] == case["first_draft"]
-    own = [b / a for a, b in itertools.pairwise(first.probabilities)]
+    own = first.probabilities[1:]
     assert own == pytest.approx(case["first_probabilities"], abs=2e-5)
 
 
@@ -62,7 +62,10 @@ def test_the_best_tree_holds_the_likeliest_paths(toy):
     best = sorted(map(math.prod, itertools.chain(*paths)), reverse=True)[:12]
     tree = {"tree": "best", "nodes": 12, "levels": 4}
     engine = replace(support.make_engine(toy, TOY / "dflash", tree), traces=True)
-    drafted = support.run(engine, [9, 88, 8], 20).rounds[0].tree.probabilities[1:]
+    tree, whole = support.run(engine, [9, 88, 8], 20).rounds[0].tree, [1.0]
+    for own, parent in zip(tree.probabilities[1:], tree.parents[1:], strict=True):
+        whole.append(own * whole[parent])
+    drafted = whole[1:]
     assert sorted(drafted, reverse=True) == pytest.approx(best, rel=1e-3)
 
 

@@ -201,7 +201,7 @@ def test_an_eagle1_head_is_exported_without_its_draft_vocabulary(shape):
         ("eagle", {"kind": "eagle3", TAPS_KEY: [1, 2, 3]}, "taps other than its default"),
         ("eagle", {"rope_parameters": support.LLAMA3_ROPE}, "train with --no-rope-scaling"),
         ("eagle", {"rope_parameters": LINEAR}, "linear RoPE scaling and a rope_theta other than"),
-        ("llama.cpp", {}, "but not EAGLE-1 heads"),
+        ("llama.cpp", {}, "runs no head of the kind eagle1"),
         ("llama.cpp", {"kind": "eagle3", "fc_norm": True}, "with fc_norm"),
         ("llama.cpp", {"kind": "eagle3", TAPS_KEY: [1, 2]}, "other than three taps"),
         ("sglang", {"kind": "eagle3", TAPS_KEY: [2]}, "a single tap"),
@@ -241,7 +241,7 @@ def test_specforge_counts_taps_as_layer_outputs(shape, caplog):
 
     rewrite(HEAD, fields | {"eagle_config": {TAPS_KEY: [2, 4, 5]}})
     assert drafted(HEAD, shape)[0] == (3, 5, 6)
-    assert "try --taps 2 4 5" in caplog.text
+    assert [each.config.taps for each in StoredHead(str(HEAD), shape).readings][1] == (2, 4, 5)
     assert StoredHead(str(HEAD), shape, (2, 4, 5)).config.taps == (2, 4, 5)
 
 

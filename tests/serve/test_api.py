@@ -28,7 +28,7 @@ def alone(models, prompt, tokens=12, seed=0, **sampling):
 def test_both_routes_give_the_targets_text_streamed_or_not(serve, toy):
     server, expected = serve(tree="chain", levels=3), alone(toy, [9, 88, 8])
     whole, chat = server.complete(PROMPT), server.chat(PROMPT)
-    assert whole.choices[0].text == chat.choices[0].message.content == expected
+    assert whole.choices[0].text == f" {chat.choices[0].message.content}" == expected
     assert server.complete([9, 88, 8]).choices[0].text == expected
     assert (whole.choices[0].finish_reason, chat.choices[0].message.role) == ("length", "assistant")
     usage, details = whole.usage, whole.usage.completion_tokens_details
@@ -45,7 +45,7 @@ def test_both_routes_give_the_targets_text_streamed_or_not(serve, toy):
     messages = [{"role": "user", "content": [{"type": "text", "text": PROMPT}]}]
     with server.client.chat.completions.stream(model="m", messages=messages) as stream:
         message = stream.until_done().current_completion_snapshot.choices[0].message
-    assert (message.role, message.content) == ("assistant", expected)
+    assert (message.role, message.content) == ("assistant", expected.lstrip())
     assert server.http.post("/v1/completions", json={"prompt": PROMPT, **USAGE}).text.endswith(
         "data: [DONE]\n\n"
     )
@@ -66,13 +66,13 @@ def test_n_seed_stop_and_limits(serve, toy):
     streamed = ["", "", ""]
     for chunk in server.chat(PROMPT, n=3, stream=True, **sampled):
         streamed[chunk.choices[0].index] += chunk.choices[0].delta.content
-    assert streamed == texts
+    assert streamed == [text.lstrip() for text in texts]
     assert len({server.complete(PROMPT, temperature=1.5).choices[0].text for _ in "ab"}) == 2
     several = server.complete([PROMPT, "t5"], n=2, max_tokens=2)
-    assert [each.text for each in several.choices[::2]] == ["t2 t59", alone(toy, [5], 2)]
+    assert [each.text for each in several.choices[::2]] == [" t2 t59", alone(toy, [5], 2)]
 
     parts = [each.choices[0] for each in server.complete(PROMPT, stop=["t66 t1"], stream=True)]
-    assert ("".join(each.text for each in parts), parts[-1].finish_reason) == ("t2 t59 ", "stop")
+    assert ("".join(each.text for each in parts), parts[-1].finish_reason) == (" t2 t59 ", "stop")
     assert server.chat(PROMPT, max_completion_tokens=3, max_tokens=9).usage.completion_tokens == 3
     assert server.complete([1] * 250, max_tokens=99).usage.total_tokens == 256
 

@@ -1,34 +1,16 @@
 """The page, in a real browser."""
 
+import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests import support
 
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), ""
-)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
-HTML = "<img src=x onerror=alert(1)><b>bold</b>"
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
-    yield page
-    page.close()
-    assert not faults
+HTML = "<img/src=x/onerror=alert(1)><b>bold</b>"
 
 
 def say(page, text):
@@ -82,15 +64,156 @@ def test_waiting_stopping_and_a_server_that_has_gone(serve, page):
     expect(page.get_by_label("Your message")).to_have_value("t5")
 
 
-def test_html_in_a_prompt_an_answer_or_a_tree_stays_text(serve, page, tmp_path):
-    model = support.TinyModel(tmp_path, "llama")
-    chat = model.models.target.chat
-    chat.decode = lambda tokens, **_: HTML * len(tokens)  # Every token now spells the markup.
-    page.goto(serve(model.models, ea_model_path=model.head_folder, nodes=3).url)
+def spelling(words):
+    """The toy target, whose token i is now written `words[i]`."""
+    folder = shutil.copytree(support.TOY / "target", Path("spelling"))
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    renamed = {words.get(n, name): n for name, n in stored["model"]["vocab"].items()}
+    stored["model"] |= {"vocab": renamed, "unk_token": next(iter(renamed))}
+    stored["decoder"] = {"type": "ByteFallback"}
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+    return support.load_models(folder)
+
+
+def answered(page, count=1):
+    expect(page.get_by_role("button", name="Run without speculation")).to_have_count(count)
+
+
+def background(locator):
+    return locator.evaluate("node => getComputedStyle(node).backgroundColor")
+
+
+def test_html_in_a_prompt_an_answer_or_a_tree_stays_text(serve, page):
+    models = spelling({n: f"{HTML}{n}" for n in range(96)})
+    page.goto(serve(models, ea_model_path=support.TOY / "eagle1", nodes=3).url)
     say(page, HTML)
-    expect(page.locator(".figures")).to_contain_text("its limit")
+    answered(page)
     page.locator(".round").first.click()
     expect(page.locator("#round-tree")).to_contain_text("<b>bold</b>")
     assert page.locator(".question").text_content() == HTML
-    assert page.locator(".text").text_content() == HTML * 12
+    assert page.locator(".text").text_content().count(HTML) == 12
+    page.reload()
+    answered(page)
     assert page.locator("img, b").count() == 0
+
+
+def test_parts_of_characters_can_be_clicked_and_arabic_keeps_clear_of_its_number(serve, page):
+    """The toy's answer begins with the tokens 2, 59, 66 and 15."""
+    words = {2: "<0xE7>", 59: "<0x8C>", 66: "<0xAB>"}
+    words |= {
+        n: f"مرحبا{chr(0x628 + n // 10)}{chr(0x628 + n % 10)}"
+        for n in range(10, 96)
+        if n not in (*words, 88)
+    }
+    page.goto(serve(spelling(words), drafter="lookup", nodes=2, max_new_tokens=12).url)
+    say(page, "t9 t88 t8")
+    answered(page)
+    assert page.locator(".text").text_content().startswith("猫")
+    assert all(each.bounding_box()["width"] > 3 for each in page.locator(".round").all())
+    labels = []
+    for number in range(2):
+        page.locator(".round").nth(number).click()
+        labels += page.locator(
+            "#round-tree .taken > .node bdi, #round-tree .own"
+        ).all_text_contents()
+    assert labels == ["<0xE7>", "<0x8C>", "<0x8C>", "猫"]
+    page.locator(".round", has=page.locator(".lookup")).first.click()
+    node = page.locator("#round-tree .node[data-colour]").first
+    text, number = (node.locator(part).bounding_box() for part in ("bdi", "small"))
+    assert "مرحبا" in node.text_content()
+    assert text["x"] + text["width"] < number["x"]
+    assert background(node) == background(page.locator("#legend .lookup"))
+
+
+def test_a_message_that_fails_and_the_text_typed_since_both_survive_and_so_does_a_reload(
+    serve, page
+):
+    server = serve(nodes=3)
+    page.goto(server.url)
+    expect(page.locator("#intro")).to_contain_text(
+        re.compile("colour.*Tau is.*node's number", re.S)
+    )
+    say(page, "t9 t88 t8")
+    answered(page)
+    before = page.locator("main").inner_html()
+    with server.paused():
+        say(page, "t3")
+        server.wait_for("num_requests_running", 1)
+        page.keyboard.type("t4")
+        page.keyboard.press("Escape")
+        expect(page.get_by_label("Your message")).to_have_value("t3\n\nt4")
+    page.reload()
+    expect(page.get_by_label("Your message")).to_have_value("t3\n\nt4")
+    assert page.locator("main").inner_html() == before
+    with page.expect_request("**/chat/completions") as asked:
+        say(page, "t5")
+    assert len(asked.value.post_data_json["messages"]) == 3
+    answered(page, 2)
+    page.get_by_role("button", name="New conversation").click()
+    page.reload()
+    assert page.locator(".question").count() == 0
+
+
+def test_a_comparison_that_ends_leaves_the_focus_where_the_user_types(serve, page):
+    server = serve(nodes=3)
+    page.goto(server.url)
+    say(page, "t9")
+    answered(page)
+    with server.paused():
+        page.get_by_role("button", name="Run without speculation").click()
+        page.get_by_label("Your message").click()
+    expect(page.locator(".figures").last).to_contain_text("the same text")
+    expect(page.get_by_label("Your message")).to_be_focused()
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (390, 844), (667, 375)], ids=str)
+def test_the_accepted_path_is_in_view_in_its_drafters_colours(serve, page, size):
+    page.set_viewport_size({"width": size[0], "height": size[1]})
+    page.goto(serve(drafter="eagle+lookup", tree="dynamic", max_new_tokens=40).url)
+    say(page, "t9 t88 t8")
+    answered(page)
+    page.locator(".text").focus()
+    for each in page.locator(".round").all():
+        page.keyboard.press("ArrowRight")
+        path = page.locator("#round-tree .taken > .node, #round-tree .own").all()
+        for node in path:
+            expect(node).to_be_in_viewport(ratio=0.99, timeout=2000)
+        assert list(map(background, path[1:])) == list(map(background, each.locator("span").all()))
+    assert page.evaluate("document.documentElement.scrollWidth") <= size[0]
+
+
+def test_a_key_and_a_full_context_get_messages_that_a_person_can_act_on(serve, page):
+    page.goto(serve(api_key="secret", nodes=3, context_length=20).url)
+    expect(page.get_by_role("alert")).to_contain_text("needs an API key. Enter it below")
+    page.get_by_label("API key").fill("猫")
+    say(page, "t9")
+    expect(page.get_by_role("alert")).to_contain_text("API key is wrong")
+    page.get_by_label("API key").fill(' \u200b"Bearer secret" ')
+    say(page, "t1 " * 30)
+    expect(page.get_by_role("alert")).to_contain_text("message is too long")
+    say(page, "t9")
+    answered(page)
+    say(page, "t1 " * 9)
+    expect(page.get_by_role("alert")).to_contain_text("Choose New conversation")
+
+
+def test_the_header_follows_a_restart_with_another_method(serve, page):
+    first = serve(nodes=3)
+    page.goto(first.url)
+    expect(page.locator("#method")).to_contain_text("eagle, ")
+    first.stop()
+    serve(drafter="none", port=int(first.url.rpartition(":")[2]), max_new_tokens=5)
+    say(page, "t9")
+    expect(page.locator(".figures")).to_contain_text("5 tokens")
+    expect(page.locator("header")).to_contain_text(
+        re.compile(r"plain decoding\s+Earned by the target")
+    )
+
+
+def test_the_page_follows_a_dark_system(serve, page):
+    page.emulate_media(color_scheme="dark")
+    page.goto(serve(drafter="eagle+lookup", nodes=3).url)
+    expect(page.locator("#legend span")).to_have_count(3)
+    for each in page.locator("body, #legend span").all():
+        assert support.is_dark(background(each))
+        assert not support.is_dark(each.evaluate("node => getComputedStyle(node).color"))

@@ -37,7 +37,7 @@ def test_the_log_explains_and_replays_real_traffic(serve, capsys):
     assert eagle("replay", "log.jsonl", "--answer-file", "r.jsonl", *TOY_FLAGS, "--tree=chain") == 0
     assert stats("r.jsonl")["alpha"] == summary["alpha"]
     server.chat(PROMPT, extra_body={"speculate": False})
-    assert stats("log.jsonl")["per_category"]["plain"]["tau"] == 1
+    assert stats("log.jsonl")["plain_requests"]["questions"] == 1
     assert eagle("stats", "log.jsonl") == eagle("report", "log.jsonl") == 0
     assert "TPOT" in capsys.readouterr().out
     assert "<td>TTFT</td>" in Path("report.html").read_text()

@@ -32,7 +32,7 @@ def test_an_eos_id_is_found_in_the_text_config():
 
 
 def test_a_gated_model_says_how_to_get_access(monkeypatch):
-    def download(*arguments):
+    def download(*arguments, **options):
         raise GatedRepoError(
             "401 Client Error.", response=SimpleNamespace(headers={}, request=None)
         )
@@ -48,8 +48,10 @@ def test_a_prompt_in_another_encoding_is_named(capsys):
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenized(capsys, monkeypatch):
-    monkeypatch.setattr(Chat, "encode", lambda *arguments: pytest.fail("it was tokenized"))
+    encode, sizes = Chat.encode, []
+    monkeypatch.setattr(Chat, "encode", lambda *call: sizes.append(len(call[1])) or encode(*call))
     assert "cannot fit in a context" in refusal(capsys, "generate", "t1 " * 3_000_000, *TOY_FLAGS)
+    assert sum(sizes) < 100_000
 
 
 def test_a_huge_question_fails_alone():

@@ -199,7 +199,7 @@ def test_wrong_inputs_are_refused_before_any_weights_load(made, monkeypatch, cap
     tone("silent.wav", seconds=0)
     tone("long.wav", seconds=1.5)
     causes = {"absent.wav": "no such file", "empty.wav": "empty", "silent.wav": "holds no sound"}
-    causes |= {"damaged.flac": "damaged", "long.wav": "hears 1 seconds at most"}
+    causes |= {"damaged.flac": "damaged", "long.wav": "reads 1 seconds at most"}
     for name, cause in causes.items():
         assert cause in refusal(capsys, "generate", "--audio", name, *whisper)
         questions = write_lines("q.jsonl", [{"audio": "whole.flac"}, {"audio": name}])
@@ -222,7 +222,7 @@ def test_wrong_inputs_are_refused_before_any_weights_load(made, monkeypatch, cap
 def test_any_format_rate_and_channels_give_the_same_sound(name):
     clean = read_audio(tone("clean.wav"), 16000, 30)
     other = read_audio(tone(name, rate=44100, channels=2), 16000, 30)
-    assert other[500:-500] == pytest.approx(clean[500:-500], abs=0.03)
+    assert other[500 : len(clean) - 500] == pytest.approx(clean[500:-500], abs=0.03)
 
 
 @pytest.mark.pretrained

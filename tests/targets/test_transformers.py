@@ -141,7 +141,7 @@ def test_the_teacher_rebuilds_the_models_logits_from_its_features(tiny, variant)
 
 @pytest.mark.parametrize(
     ("variant", "head"),
-    [("gemma2", "eagle1"), ("codegen", "eagle3"), ("opt", "medusa"), ("mamba", "mlp")],
+    [("gemma2", "eagle1"), ("codegen", "eagle3"), ("opt", "medusa"), ("bloom", "mlp")],
 )
 def test_any_model_teaches_a_head(tiny, variant, head, capsys):
     support.write_lines(

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from eagle.conversations.schema import Conversation
 from eagle.targets.chat import Chat
 from eagle.train.data import masks
+from eagle.train.data.earlier_formats import MaskerOfFormat1
 from eagle.train.data.mask_audit import audit
 from eagle.train.data.masks import Masked, Masker
-from eagle.train.data.masks_of_format_1 import MaskerOfFormat1
 from tests.support import (
     byte_tokenizer,
     conversation,

@@ -27,6 +27,8 @@ def obstacle(models: Models) -> str | None:
         return "it is not installed; pip install '.[peers]' builds it"
     if models.placement.device.type != "cpu":
         return "it is timed on a CPU only"
+    if models.target.files.lora:
+        return "a LoRA adapter is not converted for it"
     extras = shape.qkv_bias or shape.mlp_bias or shape.qk_norm or any(shape.windows)
     if models.target.backend != "fast" or extras or shape.rope.parameters["rope_type"] != "default":
         return "only plain Llama models are converted for it"

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from eagle.conversations.rows import file_rows
 from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
-from eagle.errors import require
+from eagle.errors import EagleError, require
 from eagle.evaluation.questions.ids import Category, Ids, QuestionId
 from eagle.evaluation.questions.sets import find_set
 from eagle.options import check_range
@@ -69,24 +69,34 @@ class QuestionOptions:
 
 
 def read_questions(options: QuestionOptions) -> list[Question]:
-    path = options.question_file or find_set(options.name)
+    """Return the questions to ask."""
+    questions = _read(options.question_file or find_set(options.name))
+    chosen = questions[options.question_begin : options.question_end : options.question_step]
+    require(
+        chosen, f"--question-begin and --question-end leave none of the {len(questions)} questions"
+    )
+    for where, question in chosen:
+        try:
+            question.refuse_placeholders()
+        except EagleError as error:
+            raise EagleError(f"{where}: {error}") from None
+    return [question for _, question in chosen]
+
+
+def _read(path: Path) -> list[tuple[str, Question]]:
     questions, ids = [], Ids()
     for where, question in as_records(
         file_rows(path), Question, logging.getLogger(__name__).warning
     ):
         question.question_id = ids.admit(question.question_id, where)
-        questions.append(question)
+        questions.append((where, question))
     require(questions, f"{path} holds no questions")
-    chosen = questions[options.question_begin : options.question_end : options.question_step]
-    require(
-        chosen, f"--question-begin and --question-end leave none of the {len(questions)} questions"
-    )
-    return chosen
+    return questions
 
 
 def look_up(bench_name: str | None, question_file: Path | None) -> dict[str, Question]:
     """Return the questions by id, for answer files that do not hold them."""
     if bench_name is None and question_file is None:
         return {}
-    questions = read_questions(QuestionOptions(bench_name, question_file))
-    return {str(question.question_id): question for question in questions}
+    questions = _read(question_file or find_set(str(bench_name)))
+    return {str(question.question_id): question for _, question in questions}

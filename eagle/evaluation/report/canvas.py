@@ -64,7 +64,7 @@ def short_labels(texts: Sequence[str], longest: int = _LONGEST_LABEL) -> list[st
         for n in alike:
             others = [texts[other] for other in alike if other != n]
             shared = max(common_prefix_length(texts[n], other) for other in others)
-            labels[n] = _excerpt(texts[n], max(0, shared - longest // 4), longest)
+            labels[n] = _excerpt(texts[n], max(0, shared - longest // 8), longest)
     is_unique = len({*labels}) == len(labels)
     return labels if is_unique else [f"{n}: {label}" for n, label in enumerate(labels, 1)]
 
@@ -74,5 +74,5 @@ def _excerpt(text: str, start: int, longest: int) -> str:
     if len(text) <= longest:
         return text
     text = f"…{text[start:]}" if start else text
-    head = longest // 3
+    head = longest // 2 if start else longest // 3
     return text if len(text) <= longest else f"{text[:head]}…{text[head + 1 - longest :]}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from eagle.errors import EagleError, require
 from eagle.heads.base import Fields, checked_draft_vocab_size, checked_taps, positive_integer
-from eagle.heads.eagle.config import EagleConfig, layer_fields, layer_windows, parse_sizes
+from eagle.heads.eagle.config import GEMMA4, EagleConfig, layer_fields, layer_windows, parse_sizes
 from eagle.nn.architecture import Architecture
 from eagle.options import MAX_LEVELS
 
@@ -14,6 +14,7 @@ METHOD, LAYER, TAPS = (
     "transformer_layer_config",
     "aux_hidden_state_layer_ids",
 )
+OWN_OUTPUT, OWN_MASK = "own_lm_head", "own_mask_embedding"  # These two keys are ours alone.
 # Only z-lab's layout has these keys. Each is given with the value that changes nothing.
 Z_LAB_ONLY = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
 _DEFAULT_BLOCK = 8
@@ -31,9 +32,15 @@ class BlockConfig(EagleConfig):
     input_embedding_scale: float
     output_multiplier: float
     final_logit_softcapping: float
+    own_lm_head: bool  # It has its own output layer, even for the whole vocabulary.
+    own_mask_embedding: bool
+
+    @property
+    def soft_cap(self) -> float:
+        return self.final_logit_softcapping
 
     def taps_in(self, target: Architecture) -> tuple[int, ...]:
-        return checked_taps(self.taps, target)
+        return checked_taps(self.taps, target.layers)
 
 
 def default_taps(target_layers: int, layers: int) -> list[int]:
@@ -58,7 +65,7 @@ def new_block_fields(method: str, target: Architecture, **options: Any) -> Field
         LAYER: layer,
         TAPS: list(options["taps"]) or usable,
         "block_size": options["block_size"] or _DEFAULT_BLOCK,
-        "mask_token_id": target.vocab_size - 1,  # Its place in the block tells it from that token.
+        "mask_token_id": target.vocab_size - 1,  # A mask's place in the block sets it apart.
         "draft_vocab_size": checked_draft_vocab_size(target, options["draft_vocab_size"]),
     }
 
@@ -67,9 +74,8 @@ def parse_block(fields: Fields, source: object, *, from_anchor: bool, non_causal
     """Return the fields of a `BlockConfig`. The keywords are the defaults of this kind."""
     if not isinstance(layer := fields.get(LAYER), dict):
         raise EagleError(f"{source}: {LAYER} must be an object")
-    # The layers are Qwen3's, whatever the config says.
     plain = {
-        "model_type": "qwen3",
+        "model_type": GEMMA4 if layer.get("model_type") == GEMMA4 else "qwen3",
         "layer_types": None,
         "use_sliding_window": False,
         "is_causal": None,
@@ -112,6 +118,7 @@ def parse_block(fields: Fields, source: object, *, from_anchor: bool, non_causal
         f"{source}: {', '.join(scales)} must be positive numbers",
     )
     own = {"levels": levels, "block_size": block, "sample_from_anchor": from_anchor}
+    own |= {key: bool(fields.get(key)) for key in (OWN_OUTPUT, OWN_MASK)}
     return (
         sizes
         | scales

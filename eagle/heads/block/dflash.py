@@ -4,7 +4,7 @@ The other block heads build on this one. They add a term to each level's logits 
 token before it.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,26 +12,22 @@ from torch import Tensor, nn
 
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.tensors import take, to_device
-from eagle.errors import EagleError, require
 from eagle.heads.base import (
-    EMBEDDINGS,
     AnchoredHead,
     Fields,
     HeadDrafter,
-    HeadFiles,
     Layer,
-    Layout,
     Tensors,
+    capped,
     vocabulary_maps,
 )
-from eagle.heads.block import layouts
 from eagle.heads.block.attention import AnchoredAttention, CachedBlockAttention, KeysAndValues
-from eagle.heads.block.config import LAYER, METHOD, TAPS, BlockConfig, new_block_fields, parse_block
+from eagle.heads.block.config import BlockConfig, new_block_fields, parse_block
 from eagle.heads.block.layer import BlockLayer
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
+from eagle.heads.gemma4 import Gemma4BlockLayer
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
-from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 from eagle.nn.rope import Rope
@@ -41,7 +37,6 @@ class DFlashHead(AnchoredHead):
     drafter_name, feature_weight, always_trains_output_layers = "dflash", None, False
     packs_linear_layers = joins = draws_anchors = True
     method: ClassVar[str] = "dflash"  # Its speculators_model_type.
-    architecture: ClassVar[str] = "DFlashDraftModel"
     own_keys: ClassVar[Fields] = {}  # The config keys that only this kind has, with their defaults.
 
     def __init__(self, config: BlockConfig) -> None:
@@ -49,11 +44,13 @@ class DFlashHead(AnchoredHead):
         shape, hidden = config.shape, config.shape.hidden_size
         self.fc = nn.Linear(len(config.taps) * hidden, hidden, bias=False)
         self.hidden_norm = nn.RMSNorm(hidden, shape.norm_eps)
-        self.layers: Any = nn.ModuleList(BlockLayer(shape, index) for index in range(shape.layers))
+        layer = Gemma4BlockLayer if shape.is_gemma4 else BlockLayer
+        self.layers: Any = nn.ModuleList(layer(shape, index) for index in range(shape.layers))
         self.norm = nn.RMSNorm(hidden, shape.norm_eps)
-        is_reduced = config.draft_vocab_size < config.vocab_size
-        self.lm_head = (
-            nn.Linear(hidden, config.draft_vocab_size, bias=False) if is_reduced else None
+        has_output = config.own_lm_head or config.draft_vocab_size < config.vocab_size
+        self.lm_head = nn.Linear(hidden, config.draft_vocab_size, False) if has_output else None
+        self.mask_embedding = (
+            nn.Parameter(torch.zeros(hidden)) if config.own_mask_embedding else None
         )
         self._rope, self._mask_embedding = Rope(shape.rope), torch.zeros(hidden, device="cpu")
 
@@ -70,9 +67,8 @@ class DFlashHead(AnchoredHead):
 
     def forward(self, roots: Tensor, attend: Attend) -> Tensor:
         """Turn the roots' embeddings [rows, blocks, hidden] into [rows, blocks, slots, hidden]."""
-        masks = self._mask_embedding.to(roots).expand(
-            *roots.shape[:2], self.config.block_size - 1, -1
-        )
+        mask = self._mask_embedding if self.mask_embedding is None else self.mask_embedding
+        masks = mask.to(roots).expand(*roots.shape[:2], self.config.block_size - 1, -1)
         hidden = torch.cat([roots[:, :, None], masks], 2).flatten(1, 2)
         hidden = hidden * self.config.input_embedding_scale
         rotation = self._rope.at(attend.positions, hidden.dtype)
@@ -108,9 +104,6 @@ class DFlashHead(AnchoredHead):
         causal: Causal,
     ) -> Iterator[Tensor]:
         config, (rows, columns) = self.config, tokens.shape
-        require(
-            not config.final_logit_softcapping, "training does not apply final_logit_softcapping"
-        )
         # A row with fewer starts is filled up with other columns, whose drafts have no weight.
         count = max(int(starts.sum(1).max()), 1)
         firsts = starts.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
@@ -163,50 +156,8 @@ class DFlashHead(AnchoredHead):
         return BlockConfig(**parse_block(fields, source, from_anchor=False, non_causal=False))
 
     @classmethod
-    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
-        if METHOD in fields:
-            return bool(fields[METHOD] == cls.method)
-        return cls.architecture in str(fields.get("architectures"))
-
-    @classmethod
-    def read_layout(
-        cls, fields: Fields, checkpoint: Checkpoint, source: str, taps: Sequence[int]
-    ) -> Layout:
-        require(
-            not (checkpoint.folder / "mask_embedding.pt").exists(),
-            f"{source} has a mask_embedding.pt, which no block head here applies",
-        )
-        if METHOD in fields:
-            fields = layouts.from_speculators(fields, cls.own_keys, source)
-        else:
-            fields = layouts.from_z_lab(fields, cls.method, cls.own_keys, source)
-        # Both libraries put the target's own tensors in place of these.
-        unused = {EMBEDDINGS, "verifier_norm.weight", "verifier_lm_head.weight"}
-        layer = fields.get(LAYER)
-        if isinstance(layer, dict) and fields.get("draft_vocab_size") in (
-            None,
-            layer.get("vocab_size"),
-        ):
-            unused.add("lm_head.weight")
-        names = {name: name for name in checkpoint.shapes if name not in unused}
-        return Layout(fields | ({TAPS: list(taps)} if taps else {}), names)
-
-    @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         return weights | vocabulary_maps(vocabulary, config.vocab_size)
-
-    @classmethod
-    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
-        own = {key: files.fields.get(key, default) for key, default in cls.own_keys.items()}
-        if engine in ("dflash", "llama.cpp", "sglang"):
-            fields = layouts.to_z_lab(
-                files, cls.architecture, own, target.layers if target else None
-            )
-        elif engine in ("speculators", "vllm"):
-            fields = layouts.to_speculators(files, cls.architecture, own)
-        else:
-            raise EagleError("upstream EAGLE runs no block heads")
-        return files._replace(fields=fields)
 
 
 class BlockDrafting(Drafting):
@@ -269,7 +220,5 @@ class BlockDrafting(Drafting):
                 blocks[:, 0, -config.levels :],
             )
             logits = self._drafter.output_layers[0](slots) * config.output_multiplier
-            if cap := config.final_logit_softcapping:
-                logits = (logits / cap).tanh() * cap
-            self._drafted = slots, logits
+            self._drafted = slots, capped(logits, config.soft_cap)
         return self._drafted

@@ -1,6 +1,5 @@
 """DFlash 2 adds convolutions along the block, and rescores each slot's best tokens in context."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -61,7 +60,7 @@ class _Selector(nn.Module):
 
 
 class DFlash2Head(DFlashHead):
-    method, architecture = "dflash2", "DFlash2DraftModel"
+    method = "dflash2"
     own_keys: ClassVar[Fields] = {
         "conv_kernel_size": 2,
         "conv_group_size": 16,
@@ -107,8 +106,3 @@ class DFlash2Head(DFlashHead):
             f"{source}: conv_group_size must divide hidden_size, and the vocabulary must be whole",
         )
         return config
-
-    @classmethod
-    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
-        has_selector = "candidate_selector.successor_codebook" in tensors
-        return has_selector or super().recognizes(fields, tensors)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from eagle.core.drafter import Guess
 from eagle.errors import require
-from eagle.heads.base import Fields, HeadFiles
+from eagle.heads.base import Fields
 from eagle.heads.block.config import BlockConfig, parse_block
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.feature_statistics import FeatureStatistics
@@ -54,7 +54,7 @@ class _ConfidenceHead(nn.Module):
 
 
 class DSparkHead(DFlashHead):
-    drafter_name, method, architecture = "dspark", "dspark", "DSparkSpeculator"
+    drafter_name = method = "dspark"
     own_keys: ClassVar[Fields] = {
         "markov_rank": 256,
         "markov_head_type": "vanilla",
@@ -140,15 +140,3 @@ class DSparkHead(DFlashHead):
         return DSparkConfig(
             **parse_block(fields, source, from_anchor=True, non_causal=False), **own
         )
-
-    @classmethod
-    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
-        """llama.cpp reads this kind in the layout of speculators."""
-        require(
-            engine not in ("dflash", "sglang"), "z-lab's layout has no DSpark; use --to speculators"
-        )
-        require(
-            engine != "llama.cpp" or files.config.markov_head_type == "vanilla",
-            "llama.cpp runs only the vanilla Markov head",
-        )
-        return super().export(files, "speculators" if engine == "llama.cpp" else engine, target)

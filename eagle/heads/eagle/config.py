@@ -6,7 +6,9 @@ from typing import Any
 from eagle.errors import require
 from eagle.heads.base import Fields, HeadConfig, positive_integer
 from eagle.nn.architecture import Architecture, parse_architecture
+from eagle.nn.rope import text_rope
 
+GEMMA4 = "gemma4_text"
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # In other engines these keys change a head's arithmetic, but bring no tensor that would show it.
 # Each has the value that changes nothing.
@@ -15,7 +17,8 @@ _NEUTRAL = {
     **dict.fromkeys(["residual_multiplier", "parallel_draft_step"], 1),
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]),
     **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size"]),
-    **dict.fromkeys(["parallel_drafting", "rope_interleaved"], False),
+    **dict.fromkeys(["parallel_drafting", "rope_interleaved", "attention_sink_bias"], False),
+    **dict.fromkeys(["attention_value_scale", "partial_rotary_factor"], 1),
     "no_rope_layers": [1],
     "is_causal": True,
 }
@@ -89,7 +92,10 @@ def window_fields(shape: Architecture) -> Fields:
 def parse_sizes(fields: Fields, source: object) -> dict[str, Any]:
     """Return the fields of an `EagleConfig`."""
     _refuse_other_arithmetic(fields, source)
-    if fields.get("model_type") == "llama":  # transformers' own Llama has no sliding window.
+    fields = _for_text(fields)
+    if fields.get("model_type") == GEMMA4:
+        shape = _gemma4_shape(fields, source)
+    elif fields.get("model_type") == "llama":  # transformers' own Llama has no sliding window.
         shape = parse_architecture(fields | {"layer_types": None}, source)
         shape = replace(shape, windows=layer_windows(fields, shape.layers, source))
     else:
@@ -109,6 +115,25 @@ def nested_fields(fields: Fields) -> Fields:
     """Return `eagle_config`, where SpecForge and TensorRT's heads keep some of their keys."""
     nested = fields.get("eagle_config")
     return nested if isinstance(nested, dict) else {}
+
+
+def _for_text(fields: Fields) -> Fields:
+    """On text, the sections of a multimodal RoPE all get the same position, as in a plain RoPE."""
+    fields = dict(fields)
+    for key in ("rope_scaling", "rope_parameters"):
+        if isinstance(rope := fields.get(key), dict) and "mrope" in str(rope):
+            fields[key] = text_rope(rope)
+    return fields
+
+
+def _gemma4_shape(fields: Fields, source: object) -> Architecture:
+    require(
+        fields.get("hidden_activation", "gelu_pytorch_tanh") == "gelu_pytorch_tanh",
+        f"{source}: Gemma 4's layers need the hidden_activation gelu_pytorch_tanh",
+    )
+    plain = {"model_type": "qwen3", "layer_types": None, "use_sliding_window": False}
+    shape = parse_architecture(fields | plain, source)
+    return replace(shape, is_gemma4=True, keys_are_values=bool(fields.get("attention_k_eq_v")))
 
 
 def _refuse_other_arithmetic(fields: Fields, source: object) -> None:

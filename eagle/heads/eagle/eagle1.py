@@ -1,28 +1,19 @@
 """The head of EAGLE-1 and EAGLE-2. It predicts the target's next last hidden state."""
 
-import logging
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from eagle.errors import require
 from eagle.heads.base import (
-    OWN_KEY,
     Fields,
-    HeadFiles,
-    Layout,
     Tensors,
     checked_draft_vocab_size,
-    refuse_taps,
 )
 from eagle.heads.eagle.base import EagleHead
 from eagle.heads.eagle.config import EagleConfig, layer_fields, parse_sizes
-from eagle.heads.eagle.layouts import export_fields, speculators_layer, translate_names
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.architecture import Architecture
-from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.layer import Attend
 from eagle.nn.stack import LayerStack
 
@@ -104,41 +95,3 @@ class Eagle1Head(EagleHead):
         shape = replace(sizes["shape"], qkv_bias=qkv_bias, output_bias=False, mlp_bias=False)
         sizes |= {"shape": shape, "target_hidden_size": shape.hidden_size}
         return Eagle1Config(**sizes, fc_bias=bool(fields.get("bias", True)))
-
-    @classmethod
-    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
-        """Upstream's config has no mark of its own, so this kind takes what no other kind does."""
-        return True
-
-    @classmethod
-    def read_layout(
-        cls, fields: Fields, checkpoint: Checkpoint, source: str, taps: Sequence[int]
-    ) -> Layout:
-        names = translate_names(checkpoint.shapes, source)
-        refuse_taps(taps, source)
-        if (layer := speculators_layer(fields, source)) is not None:
-            require(
-                not fields.get("layernorms"), f"{source} has HASS's extra norms, which EAGLE lacks"
-            )
-            names.pop("lm_head.weight", None)  # It is a copy of the target's.
-            own = {"num_hidden_layers": 1, "bias": fields.get("fusion_bias", False)}
-            return Layout({"model_type": "llama", **layer, **own}, names)
-        # Upstream ignores head_dim, and builds a Llama layer whatever the config says.
-        as_llama = {} if OWN_KEY in fields else {"model_type": "llama"}
-        return Layout(fields | as_llama | {"head_dim": None}, names)
-
-    @classmethod
-    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
-        require(engine != "llama.cpp", "llama.cpp runs EAGLE-3 heads, but not EAGLE-1 heads")
-        config, weights = files.config, dict(files.weights)
-        bias = weights.pop("fc.bias", None) if engine == "vllm" else None
-        unsupported = {"a bias in fc (train with --no-fc-bias)": bias is not None and bias.any()}
-        fields = export_fields(files, engine, unsupported)
-        if engine == "sglang":  # Its fc always has a bias.
-            weights.setdefault("fc.bias", weights["fc.weight"].new_zeros(config.shape.hidden_size))
-            fields["architectures"] = ["LlamaForCausalLMEagle"]
-        fields |= {"bias": "fc.bias" in weights, "qkv_bias": config.shape.qkv_bias}
-        if files.vocabulary is not None:
-            message = "%s has no draft vocabulary for EAGLE-1, so it will draft every token"
-            logging.getLogger(__name__).info(message, engine)
-        return HeadFiles(replace(config, draft_vocab_size=config.vocab_size), fields, weights, None)

@@ -1,8 +1,7 @@
 """The EAGLE-3 head. It fuses several of the target's layers, and has its own output layer."""
 
-import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,37 +9,25 @@ from torch import Tensor, nn
 
 from eagle.errors import require
 from eagle.heads.base import (
-    EMBEDDINGS,
-    OWN_KEY,
     Fields,
-    HeadFiles,
-    Layout,
     Tensors,
     checked_draft_vocab_size,
     checked_taps,
-    refuse_taps,
     vocabulary_maps,
 )
 from eagle.heads.eagle.base import EagleHead
 from eagle.heads.eagle.config import EagleConfig, layer_fields, nested_fields, parse_sizes
-from eagle.heads.eagle.layouts import export_fields, our_name, speculators_layer, translate_names
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
+from eagle.heads.gemma4 import Gemma4FusionLayer
 from eagle.nn.architecture import Architecture
-from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend, DecoderLayer, GatedMlp, SelfAttention
 from eagle.nn.rope import Rope, Rotation
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-_NORMS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
-_UNSUPPORTED_NORMS = {
-    "eagle": _NORMS,
-    "llama.cpp": ("fc_norm", "norm_output"),
-    "sglang": ("norm_before_residual",),
-}
-_USES_TAPS = "use_aux_hidden_state"
-_SHARED_OUTPUT = "target_lm_head"
-_log = logging.getLogger(__name__)
+NORMS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
+USES_TAPS = "use_aux_hidden_state"
+SHARED_OUTPUT = "target_lm_head"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +40,14 @@ class Eagle3Config(EagleConfig):
     norm_before_fc: bool  # One norm covers the joined taps.
     norm_output: bool  # The next level reads the normalized output.
     norm_before_residual: bool
+    final_logit_softcapping: float
+
+    @property
+    def soft_cap(self) -> float:
+        return self.final_logit_softcapping
 
     def taps_in(self, target: Architecture) -> tuple[int, ...]:
-        return checked_taps(default_taps(target) if self.taps is None else self.taps, target)
+        return checked_taps(default_taps(target) if self.taps is None else self.taps, target.layers)
 
 
 def default_taps(target: Architecture) -> tuple[int, ...]:
@@ -105,7 +97,8 @@ class Eagle3Head(EagleHead):
         )
         self.fc = nn.Linear(taps * width, shape.hidden_size, bias=False) if taps else None
         further = (DecoderLayer(shape, index) for index in range(1, shape.layers))
-        self.layers = nn.ModuleList([_FusionLayer(config), *further])
+        first = Gemma4FusionLayer(shape) if shape.is_gemma4 else _FusionLayer(config)
+        self.layers = nn.ModuleList([first, *further])
         self.norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         if not config.target_lm_head:
             self.lm_head = nn.Linear(shape.hidden_size, config.draft_vocab_size, bias=False)
@@ -168,9 +161,15 @@ class Eagle3Head(EagleHead):
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> Eagle3Config:
         given = {"fc_norm": fields.get("use_aux_norm")} | fields | nested_fields(fields)
-        switches: Fields = {name: bool(given.get(name)) for name in (*_NORMS, _SHARED_OUTPUT)}
-        taps = _read_taps(fields, source) if given.get(_USES_TAPS, True) else ()
-        config = Eagle3Config(**parse_sizes(fields, source), taps=taps, **switches)
+        switches: Fields = {name: bool(given.get(name)) for name in (*NORMS, SHARED_OUTPUT)}
+        taps = _read_taps(fields, source) if given.get(USES_TAPS, True) else ()
+        cap = fields.get("final_logit_softcapping") or 0
+        require(
+            isinstance(cap, int | float) and cap >= 0,
+            f"{source}: final_logit_softcapping must be a positive number",
+        )
+        sizes = parse_sizes(fields | {"final_logit_softcapping": None}, source)
+        config = Eagle3Config(**sizes, taps=taps, final_logit_softcapping=cap, **switches)
         require(
             config.target_hidden_size == config.shape.hidden_size
             or not (taps == () or config.target_lm_head),
@@ -179,106 +178,9 @@ class Eagle3Head(EagleHead):
         return config
 
     @classmethod
-    def recognizes(cls, fields: Fields, tensors: Collection[str]) -> bool:
-        """Either tensor is enough, so that a head which lacks the other is told so."""
-        has_norm = "layers.0.hidden_norm.weight" in map(our_name, tensors)
-        return has_norm or "midlayer.mlp.up_proj.weight" in tensors
-
-    @classmethod
-    def read_layout(
-        cls, fields: Fields, checkpoint: Checkpoint, source: str, taps: Sequence[int]
-    ) -> Layout:
-        names = translate_names(checkpoint.shapes, source)
-        if (layer := speculators_layer(fields, source)) is not None:
-            keys = {"draft_vocab_size", "target_hidden_size", TAPS_KEY, *_NORMS} & fields.keys()
-            fields = {"model_type": "qwen3", **layer, **{key: fields[key] for key in sorted(keys)}}
-        elif OWN_KEY not in fields:
-            fields = _from_upstream(fields, checkpoint.shapes, source)
-        if not (fields | nested_fields(fields)).get(_USES_TAPS, True):
-            refuse_taps(taps, source)
-            names.pop("fc.weight", None)  # vLLM skips it too.
-        is_whole = fields.get("draft_vocab_size") in (None, fields.get("vocab_size"))
-        if is_whole and "lm_head.weight" not in names:
-            require(
-                not (fields.get("tie_word_embeddings") and EMBEDDINGS in names),
-                f"{source} has tie_word_embeddings and no lm_head, which engines read differently",
-            )
-            fields = fields | {_SHARED_OUTPUT: True}
-        return Layout(fields | ({TAPS_KEY: list(taps)} if taps else {}), names)
-
-    @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         tensors = {name.replace("layers.0.", "midlayer."): each for name, each in weights.items()}
         return tensors | vocabulary_maps(vocabulary, config.vocab_size)
-
-    @classmethod
-    def export(cls, files: HeadFiles, engine: str, target: Architecture | None) -> HeadFiles:
-        config: Eagle3Config = files.config
-        if target and config.taps == default_taps(target):
-            config = replace(config, taps=None)
-        # The fields have no `bias` key, because each server gives it another meaning here.
-        fields = export_fields(files, engine, _unsupported(config, engine))
-        fields |= {name: getattr(config, name) for name in (*_NORMS, "draft_vocab_size")}
-        if config.target_hidden_size != config.shape.hidden_size:
-            fields["target_hidden_size"] = config.target_hidden_size
-        if engine != "eagle":
-            fields["architectures"] = ["LlamaForCausalLMEagle3"]
-        if config.target_lm_head and engine == "sglang":  # It then takes the target's layer.
-            fields["draft_vocab_size"] = None
-        if config.taps == ():
-            fields["eagle_config"] = {_USES_TAPS: False}
-        elif config.taps and engine == "sglang":
-            outputs = [layer - 1 for layer in config.taps]
-            fields["eagle_config"] = {_USES_TAPS: True, TAPS_KEY: outputs}
-            if outputs[0] != 1:
-                _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
-        elif config.taps:
-            fields |= {TAPS_KEY: list(config.taps), "num_aux_hidden_states": len(config.taps)}
-        return files._replace(config=config, fields=fields)
-
-
-def _unsupported(config: Eagle3Config, engine: str) -> dict[str, object]:
-    traits = {name: getattr(config, name) for name in _UNSUPPORTED_NORMS.get(engine, ())}
-    traits["a second EAGLE-3 layer"] = engine != "vllm" and config.shape.layers > 1
-    if engine == "eagle":
-        hint = "if these are the default, give --base-model-path"
-        traits[f"taps other than its default ({hint})"] = config.taps
-        traits["no lm_head of its own"] = config.target_lm_head
-    if engine in ("eagle", "llama.cpp"):
-        traits["other than three taps"] = config.taps is not None and len(config.taps) != 3
-    if engine == "sglang":  # It skips fc if the features have the width of the head.
-        width = len(config.taps or ()) * config.target_hidden_size
-        traits["a single tap"] = width == config.shape.hidden_size
-    return traits
-
-
-def _from_upstream(fields: Fields, stored: Collection[str], source: str) -> Fields:
-    """Translate a config that upstream EAGLE or SpecForge wrote."""
-    # Upstream builds one Llama layer, whatever the config says. Some give the target's layers.
-    fields = fields | {"model_type": "llama"}
-    if not any(name.startswith("layers.") for name in stored):
-        fields["num_hidden_layers"] = 1
-    if fields.get("norm_output") and "eagle_config" in fields:
-        _log.warning(
-            "%s has norm_output, which SpecForge before September 2026 wrote with another "
-            "meaning; if acceptance falls after the first level, set it to false",
-            source,
-        )
-    # SpecForge and SGLang number a tap by the layer that outputs it, so theirs is one lower.
-    outputs = (
-        _read_taps(nested_fields(fields), source)
-        if nested_fields(fields).get(_USES_TAPS, True)
-        else None
-    )
-    if outputs is None or fields.get(TAPS_KEY):
-        return fields
-    fields[TAPS_KEY] = taps = [layer + 1 for layer in outputs]
-    if outputs[0] != 1:  # Published heads use both conventions under this key.
-        _log.warning(
-            "%s: reading its taps as the inputs of layers %s; if acceptance is low, try --taps %s",
-            *(source, taps, " ".join(map(str, outputs))),
-        )
-    return fields
 
 
 def _read_taps(fields: Fields, source: object) -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
 """Describe any causal language model with the Llama-style sizes from which heads are made."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ import transformers
 
 from eagle.errors import EagleError, require
 from eagle.nn.architecture import Architecture, parse_architecture
+from eagle.nn.rope import text_rope
+from eagle.targets.files import TargetFiles
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "context_length")
 _NO_LIMIT = 2**20
@@ -23,15 +26,37 @@ def auto_class(family: str) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def text_rope(config: Any) -> dict[str, Any]:
-    """Return a config's RoPE. On text, multimodal RoPE equals the ordinary one."""
-    rope = getattr(config, "rope_parameters", None) or {}
+def rope_of(config: Any) -> dict[str, Any]:
+    """Return the RoPE that a config's full-attention layers apply to text."""
+    rope = global_value(config, "rope_parameters") or {}
     rope = rope.get("full_attention") or rope
-    return {key: value for key, value in rope.items() if key != "type" and "mrope" not in key}
+    return text_rope(rope) if rope else {}
 
 
-def empty_model(fields: dict[str, Any], name: str) -> Any:
-    """Return transformers' model for a config.json, without weights."""
+def global_value(config: Any, key: str) -> Any:
+    """Return a config's value. One that varies by layer, as in Gemma 4, is the first layer's."""
+    if key in (getattr(config, "per_layer_attributes", None) or ()):
+        config = config.per_layer_config[0]
+    return getattr(config, key, None)
+
+
+def logit_factor(config: Any) -> float:
+    """Cohere multiplies its logits, and Granite divides them."""
+    return float(
+        (global_value(config, "logit_scale") or 1) / (global_value(config, "logits_scaling") or 1)
+    )
+
+
+def output_sizes(layer: Any) -> tuple[int, int]:
+    """Return an output layer's tokens and width. A quantized layer's weight has another shape."""
+    if hasattr(layer, "out_features"):
+        return layer.out_features, layer.in_features
+    return layer.weight.shape
+
+
+def empty_model(files: TargetFiles) -> Any:
+    """Return transformers' model for a target, without weights."""
+    fields, name = files.config, files.name
     family = fields.get("model_type")
     require(
         isinstance(family, str) and family in transformers.CONFIG_MAPPING,
@@ -45,8 +70,7 @@ def empty_model(fields: dict[str, Any], name: str) -> Any:
     )
     try:
         with torch.device("meta"):
-            config = transformers.AutoConfig.for_model(**fields)
-            return auto_class(str(family)).from_config(config)
+            return auto_class(str(family)).from_config(files.transformers_config())
     except Exception as error:  # transformers' validators have no narrower common base class.
         cause = " ".join(str(error).split())[:300]
         raise EagleError(
@@ -60,17 +84,17 @@ def describe(model: Any, name: str) -> Architecture:
         output_layer is not None and not model.config.is_encoder_decoder,
         f"{name} is not a causal language model",
     )
-    vocab, hidden = output_layer.weight.shape
+    vocab, hidden = output_sizes(output_layer)
 
     def size(key: str, default: int) -> int:
-        value = getattr(config, key, None)
+        value = global_value(config, key)
         return value if type(value) is int and value > 0 else default
 
     heads = next(
         (n for n in range(size("num_attention_heads", 8), 0, -1) if hidden % (2 * n) == 0), 1
     )
     kv_heads = size("num_key_value_heads", heads)
-    rope = text_rope(config)
+    rope = rope_of(config)
     positions = min(size(key, _NO_LIMIT) for key in _LIMITS)
     if rope.get("rope_type") == "longrope":  # Past this length, all cached keys would change.
         positions = rope.get("original_max_position_embeddings", positions)
@@ -85,6 +109,11 @@ def describe(model: Any, name: str) -> Architecture:
         "max_position_embeddings": positions,
         "rope_parameters": {"rope_type": "default", "rope_theta": rope.get("rope_theta", 1e4)},
     }
+    shape = parse_architecture(fields, name)
     with suppress(EagleError):  # If a head cannot have the target's RoPE, it gets the plain one.
-        return parse_architecture(fields | ({"rope_parameters": rope} if rope else {}), name)
-    return parse_architecture(fields, name)
+        if rope.get("rope_type") not in (None, "proportional"):
+            shape = parse_architecture(fields | {"rope_parameters": rope}, name)
+    table = model.get_input_embeddings()
+    scale = getattr(table, "scalar_embed_scale", None) or getattr(table, "embed_scale", 1)
+    scale = hidden**0.5 if isinstance(scale, torch.Tensor) else scale  # It may be on no device.
+    return replace(shape, embedding_scale=float(scale), logit_factor=logit_factor(config))

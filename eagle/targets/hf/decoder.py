@@ -4,19 +4,19 @@ import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from eagle.core.target import DraftSupport, TargetOutput
 from eagle.core.tensors import take
 from eagle.errors import require
 from eagle.nn.sdpa import without_cudnn
+from eagle.targets.hf.architecture import logit_factor, output_sizes
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # The name varies.
-_LOGIT_FACTORS = {"logit_scale": 1, "logits_scaling": -1}  # Cohere multiplies, and Granite divides.
 
 
 class HfDecoder:
@@ -28,7 +28,7 @@ class HfDecoder:
         self.model, self.positions = model, positions
         self.config = model.config.get_text_config()
         self._output_layer = model.get_output_embeddings()
-        self.vocab_size: int = self._output_layer.weight.shape[0]
+        self.vocab_size: int = output_sizes(self._output_layer)[0]
         table = model.get_input_embeddings()
         # Weights that `device_map` offloaded run on their hook's device.
         place = table._hf_hook.execution_device if table.weight.is_meta else table.weight.device
@@ -45,12 +45,8 @@ class HfDecoder:
 
     @cached_property
     def output_weight(self) -> Tensor:
-        weight = self._read("weight")
-        assert weight is not None
-        for name, power in _LOGIT_FACTORS.items():
-            if factor := getattr(self.config, name, None):
-                weight = weight * factor**power
-        return weight
+        weight, factor = self._plain_weight(), logit_factor(self.config)
+        return weight if factor == 1 else weight * factor
 
     @cached_property
     def output_bias(self) -> Tensor | None:
@@ -79,9 +75,18 @@ class HfDecoder:
         cache = getattr(result, self.cache_argument or "", None)
         return TargetOutput(features, result.logits.to(self.device)), cache
 
+    @torch.no_grad()
+    def _plain_weight(self) -> Tensor:
+        """A quantized layer shows its weights when it is applied to the identity matrix."""
+        layer, dtype = self._output_layer, self.model.dtype
+        if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter:
+            return cast(Tensor, self._read("weight"))
+        identity = torch.eye(output_sizes(layer)[1], dtype=dtype, device=self.device)
+        return (layer(identity) - layer(identity[:1] * 0)).T.contiguous().to(self.device, dtype)
+
     def _read(self, name: str) -> Tensor | None:
         present: Any = nullcontext()
-        if self._output_layer.weight.is_meta:
+        if any(each.is_meta for each in self._output_layer.parameters()):
             from accelerate.utils import align_module_device
 
             present = align_module_device(self._output_layer)

@@ -43,7 +43,9 @@ def probed_decoder(model: Any, positions: int, name: str) -> AnyHfDecoder:
         except Exception as failure:  # A model may refuse a mask or a cache with any error.
             fault = first_line(failure)
         else:
-            if error <= tolerance(model.dtype):
+            # A quantized model may round its activations, which magnifies every small difference.
+            is_coarse = getattr(model, "is_quantized", False)
+            if error <= tolerance(torch.bfloat16 if is_coarse else model.dtype):
                 if faults:
                     message = "%s falls back to %s, because it cannot run %s"
                     logging.getLogger(__name__).warning(message, name, way, " or ".join(faults))

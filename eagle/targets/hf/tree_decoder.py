@@ -12,6 +12,7 @@ from eagle.core.target import TargetOutput
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import require, some_of
 from eagle.nn.slots import CacheLayout, SlotCache
+from eagle.targets.hf.architecture import global_value
 from eagle.targets.hf.decoder import HfDecoder
 
 
@@ -70,7 +71,7 @@ class TreeDecoder(HfDecoder):
 
 def _windows(config: Any) -> dict[str, int | None]:
     """Return each layer type's window. The probe is too short to check a long window."""
-    window = getattr(config, "sliding_window", None) or None
+    window = global_value(config, "sliding_window") or None
     known = {"full_attention": None, "sliding_attention": window}
     kinds = set(getattr(config, "layer_types", None) or ())
     own = (kinds - known.keys()) | ({"local"} & {*getattr(config, "attention_layers", ())})

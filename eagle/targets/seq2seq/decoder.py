@@ -155,6 +155,8 @@ class Seq2SeqDecoder(HfDecoder):
                 )
                 hidden = self._add(hidden, cross.norm, partial(self._across, cross, index, cache))
                 hidden = self._add(hidden, norm, feed_forward)
+        most = torch.finfo(self._dtype).max  # T5's residual stream may be wider than its type.
+        tapped = [each.clamp(-most, most).to(self._dtype) for each in tapped]
         return torch.cat([*tapped, parts.finish(hidden)], -1)
 
     def _add(self, hidden: Tensor, norm: Layer, sublayer: Layer) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -51,6 +52,8 @@ def t5(model: Any) -> Parts:
 
     def norm(layer: Any) -> Layer:
         weight, eps = layer.weight, layer.variance_epsilon
+        if weight.dtype == torch.float16:  # The layer itself narrows the float32 residual stream.
+            return layer
         return lambda hidden: F.rms_norm(hidden, weight.shape, weight, eps)
 
     def attention(layer: Any, name: str) -> Attention:
@@ -65,11 +68,12 @@ def t5(model: Any) -> Parts:
 
     blocks = []
     for own, cross, dense in (block.layer for block in decoder.block):
-        dense.DenseReluDense.wo.weight = None  # transformers would cast to a weight's type.
         both = attention(own, "SelfAttention"), attention(cross, "EncDecAttention")
         blocks.append(Block(*both, norm(dense.layer_norm), dense.DenseReluDense))
-    for block in model.encoder.block:
-        block.layer[-1].DenseReluDense.wo.weight = None
+    # transformers casts the input of `wo` to the type of its weight, which a packed layer lacks.
+    is_half = decoder.final_layer_norm.weight.dtype == torch.float16
+    for block in (*model.encoder.block, *decoder.block):
+        block.layer[-1].DenseReluDense.wo.weight = torch.empty(0) if is_half else None
     last = norm(decoder.final_layer_norm)
     return Parts(
         config.num_heads, 1.0, True, lambda x, _: x, blocks, lambda x: last(x) * factor, bias

@@ -1,7 +1,7 @@
 """Turn a question into an encoder's input, and the decoder's first tokens."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,7 @@ class SpeechChat(SourceChat):
             self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
         except OSError as error:
             raise EagleError(f"{name} has no feature extractor: {first_line(error)}") from None
+        self.read_audio: Callable[[Path, int, float], np.ndarray] = read_audio
         self._tokens, self._detects = self._first_tokens(task, language)
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
@@ -106,7 +107,7 @@ class SpeechChat(SourceChat):
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
     def _samples(self, path: Path) -> np.ndarray:
-        return read_audio(path, self._extractor.sampling_rate, self._extractor.chunk_length)
+        return self.read_audio(path, self._extractor.sampling_rate, self._extractor.chunk_length)
 
     def _first_tokens(self, task: str | None, language: str | None) -> tuple[list[int], bool]:
         """Return the tokens that transformers starts from, and whether the language is open."""

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from eagle.core.source import source_of
 from eagle.errors import EagleError, first_line, on_out_of_memory, require, some_of
-from eagle.nn.architecture import Architecture, parse_architecture, read_config
-from eagle.nn.checkpoint import Checkpoint, locate
+from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
 from eagle.options import Backend
+from eagle.targets.files import TargetFiles
+from eagle.targets.hf.loading import refuse_unused
 from eagle.targets.seq2seq.constraints import warn_of_unapplied
 from eagle.targets.seq2seq.decoder import Seq2SeqDecoder
 from eagle.targets.seq2seq.families import FAMILIES
@@ -30,14 +31,14 @@ class Seq2SeqTarget(Target):
 
     def __init__(
         self,
-        name: str,
+        files: TargetFiles,
         chat_template: str | None = None,
         backend: Backend = "auto",
         task: str | None = None,
         language: str | None = None,
     ) -> None:
-        self.name, self.folder, self.backend = name, locate(name), "transformers"
-        self._config = read_config(self.folder / "config.json")
+        self.files, self.name, self.backend = files, files.name, "transformers"
+        self._config, name = files.config, files.name
         kind = self._config.get("model_type")
         require(
             kind in FAMILIES,
@@ -50,18 +51,25 @@ class Seq2SeqTarget(Target):
         model = self._empty_model()
         self._settings = self._generation_config()
         self.shape = self._describe(model.config)
-        self._checkpoint = Checkpoint(self.folder)
+        self._checkpoint = files.checkpoint
         self._names = self._stored_names(model)
         expected = {name: shape for name, shape in stored_shapes(model).items() if name != _BIAS}
         found = {own: self._checkpoint.shapes[stored] for own, stored in self._names.items()}
         check_shapes(expected, {own: found[own] for own in found.keys() & expected.keys()}, name)
+        self._checkpoint.require_floating(self._names.values())
+        prefix, used = f"{model.base_model_prefix}.", {*self._names.values(), *model.state_dict()}
+        unused = (n for n in self._checkpoint.shapes if not used & {n, prefix + n})
+        refuse_unused(files, unused, model)
+        if files.lora:
+            files.lora.check_fit(model.state_dict())
 
     @cached_property
     def chat(self) -> SourceChat:
+        folder = self.files.tokenizer_folder or self.folder
         if self.hears:
-            return SpeechChat(self.folder, self.name, self._settings, **self.speech)
+            return SpeechChat(folder, self.name, self._settings, **self.speech)
         limit = self.shape.rope.positions
-        return SourceChat(self.folder, self.name, self._template, self._settings, limit)
+        return SourceChat(folder, self.name, self._template, self._settings, limit)
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
@@ -94,13 +102,19 @@ class Seq2SeqTarget(Target):
             if encoder.embed_tokens.weight is decoder.embed_tokens.weight:
                 encoder.embed_tokens = decoder.embed_tokens
             base.shared = decoder.embed_tokens
+        # T5's activations overflow float16 in these layers, so transformers leaves them wide.
+        kept = model._keep_in_fp32_modules or () if placement.dtype == torch.float16 else ()
+        wide = [path for path, _ in model.named_modules() if path.rpartition(".")[2] in kept]
         with on_out_of_memory("use --dtype bfloat16 or a smaller target"):
-            load_frozen(model, self._read, placement, delicate=[output_name])
+            load_frozen(model, self._read, placement, keep_int8=[output_name], keep_float32=wide)
         model.generation_config = self._settings
         return Seq2SeqDecoder(
-            *(model, self._family.parts(model), self.chat.encoder_inputs),
-            lambda: self._read(f"{output_name}.weight"),
-            *(self.shape.rope.positions, f"{self.encoder_digest} {placement.dtype}"),
+            model,
+            self._family.parts(model),
+            self.chat.encoder_inputs,
+            read_output_weight=lambda: self._read(f"{output_name}.weight"),
+            positions=self.shape.rope.positions,
+            encoder_digest=f"{self.encoder_digest} {placement.dtype}",
         )
 
     def load_hf_model(
@@ -114,16 +128,14 @@ class Seq2SeqTarget(Target):
         auto = "AutoModelForSpeechSeq2Seq" if self.hears else "AutoModelForSeq2SeqLM"
         try:
             with torch.device("meta"):
-                config = transformers.AutoConfig.for_model(**self._config)
+                config = self.files.transformers_config()
                 return getattr(transformers, auto).from_config(config).eval()
         except Exception as error:  # transformers' validators have no narrower common base class.
             raise EagleError(f"{self.name}: {first_line(error)}") from None
 
     def _generation_config(self) -> Any:
         """An older model keeps these settings in its config.json."""
-        path = self.folder / "generation_config.json"
-        fields = read_config(path) if path.exists() else {}
-        if not fields:
+        if not (fields := self.files.generation_config):
             known = vars(transformers.GenerationConfig())
             fields = {key: value for key, value in self._config.items() if key in known}
         older = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
@@ -165,4 +177,5 @@ class Seq2SeqTarget(Target):
     def _read(self, name: str) -> Tensor:
         if name == _BIAS and name not in self._names:
             return torch.zeros(1, self.shape.vocab_size)
-        return self._checkpoint.read(self._names[name])
+        weight, lora = self._checkpoint.read(self._names[name]), self.files.lora
+        return lora.merged(name, weight) if lora else weight

@@ -21,10 +21,11 @@ def read_conversations(
                 raise EagleError(row)
             conversation = validate(adapter, row, "")
             require(
-                conversation.kept or isinstance(conversation.text, str),
-                "it has no user's message in `messages`, `conversations`, `turns` or `prompt`, "
-                "and no `text`",
+                conversation.kept or isinstance(conversation.text, str) or conversation.input_ids,
+                "it has no user's message in `messages`, `conversations`, `turns`, `prompt` or "
+                "`instruction`, and no `text` or `input_ids`",
             )
+            conversation.refuse_placeholders()
         except EagleError as error:
             skipped.add(where, error)
         else:

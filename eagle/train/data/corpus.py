@@ -18,7 +18,7 @@ from torch import Tensor
 
 from eagle.core.noise import derive_seed
 from eagle.core.source import EncoderInput, with_source
-from eagle.errors import require
+from eagle.errors import EagleError, require
 
 MAX_HELD_OUT = 256
 
@@ -31,6 +31,7 @@ class Sample:
     file: Path | None = None  # The file of its features, if the data came with features.
     index: int = 0  # Its position in the whole corpus.
     source: EncoderInput | None = None  # What the target's encoder reads.
+    cut: int = 0  # The answers' tokens that --max-length took from it.
 
     @property
     def key(self) -> Tensor:
@@ -51,12 +52,16 @@ def make_sample(
     where: str, tokens: Tensor, answered: Tensor, max_length: int, file: Path | None = None
 ) -> Sample:
     require(answered[1:].any(), "it has no assistant's answer")  # Token 0 has no feature before it.
-    require(answered[1:max_length].any(), late_answer(max_length))
-    return Sample(where, tokens[:max_length], answered[:max_length], file)
+    cut = int(answered[max_length:].sum())
+    if not answered[1:max_length].any():
+        raise LateAnswer(max_length, cut)
+    return Sample(where, tokens[:max_length], answered[:max_length], file, cut=cut)
 
 
-def late_answer(max_length: int) -> str:
-    return f"its first answer starts after {max_length} tokens; raise --max-length"
+class LateAnswer(EagleError):
+    def __init__(self, max_length: int, cut: int) -> None:
+        super().__init__(f"its first answer starts after {max_length} tokens; raise --max-length")
+        self.cut = cut  # The tokens of all its answers.
 
 
 class Corpus:

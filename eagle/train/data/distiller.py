@@ -30,7 +30,7 @@ from eagle.targets.models import Models
 from eagle.targets.text import answer_text
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.corpus import Sample
-from eagle.train.data.masks_of_format_1 import messages_of_format_1
+from eagle.train.data.earlier_formats import messages_of_format_1
 from eagle.train.data.shards import SHARD_SAMPLES, Shards
 from eagle.train.data.skipped import Skipped
 from eagle.train.data.source_masks import masker_for
@@ -116,7 +116,7 @@ class Distiller:
     def keep_features(self, folder: Path, taps: Sequence[int], dtype: str) -> None:
         """Save the features that decoding computes, so that training need not run the target."""
         target = self._models.target
-        self._taps = checked_taps(taps, target.shape)
+        self._taps = checked_taps(taps, target.shape.layers)
         self._shards = Shards(folder, self._models.identity, taps, dtype)
 
     def jobs(self, prompts: str | None, count: int | None, **dataset: Any) -> Iterator[_Job]:
@@ -172,7 +172,9 @@ class Distiller:
                 asked = vars(script) if script.variables else script.messages
                 yield _Job(number, where, script, _digest(asked), _digest(before))
             else:
-                self.skipped.add(where, "preformatted text has no prompt to answer again")
+                self.skipped.add(
+                    where, "preformatted or tokenized text has no prompt to answer again"
+                )
 
     def _read_done(self, path: Path) -> dict[int, str | None]:
         done, torn = {}, list[str]()

@@ -7,6 +7,7 @@ thoughts breaks that, and the next turn then starts a new sequence.
 
 from __future__ import annotations
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from eagle.errors import require
 from eagle.targets.chat import Chat
 from eagle.targets.template import CONTENT
 from eagle.train.data.answer_texts import Written, squeezed, written
-from eagle.train.data.corpus import late_answer
+from eagle.train.data.corpus import LateAnswer
 from eagle.utils.sequences import common_prefix_length
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Masker:
     def __init__(self, chat: Chat, max_length: int) -> None:
         self.chat, self.max_length = chat, max_length
         self.omissions = Counter[str]()  # What the data holds but training cannot use, how often.
+        self.unread = 0  # The answers' tokens that lie so far out that no sequence holds them.
 
     def sequences(self, conversation: Conversation) -> list[Masked]:
         """A sequence may be longer than `max_length`, but no answer after that point is read."""
@@ -67,7 +69,10 @@ class Masker:
             text = chat.clipped(chat.template.prompt(messages[:place], variables), self.max_length)
             prompt, answer = chat.encode(text), messages[place]
             if len(prompt) >= self.max_length:
-                require(place != places[0], late_answer(self.max_length))
+                late = sum(chat.count_tokens(_said(messages[n])) for n in places if n >= place)
+                if place == places[0]:
+                    raise LateAnswer(self.max_length, late)
+                self.unread += late
                 yield _Turn(prompt, [], [])
                 self.omissions["conversations have answers that start after --max-length"] += 1
                 return
@@ -91,6 +96,7 @@ class Masker:
         Alone, the answer could gain a leading space. So it follows its prompt or a placeholder.
         """
         body = self.chat.clipped(answer.text, self.max_length)
+        self.unread += self.chat.count_tokens(answer.text[len(body) :])
         for before in (text, CONTENT, ""):
             head = prompt if before is text else self.chat.encode(before)
             tokens, starts = self.chat.encode_with_starts(before + body + answer.closing)
@@ -151,6 +157,11 @@ def masked_spans(chat: Chat, text: str, spans: Sequence[tuple[int, int]]) -> Mas
 def _is_answer(message: Message) -> bool:
     parts = text_of(message), message.get("reasoning_content"), message.get("tool_calls")
     return message["role"] == "assistant" and any(parts)
+
+
+def _said(answer: Message) -> str:
+    calls = json.dumps(answer["tool_calls"]) if answer.get("tool_calls") else ""
+    return str(answer.get("reasoning_content", "")) + text_of(answer) + calls
 
 
 def _padded(tokens: list[int], answered: list[bool]) -> Masked:

@@ -14,7 +14,7 @@ from eagle.targets.target import Target
 from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, make_sample
 from eagle.train.data.feature_files import FeatureFiles, find_feature_files
 from eagle.train.data.mask_audit import audit
-from eagle.train.data.masks import Masker
+from eagle.train.data.masks import Masked, Masker
 from eagle.train.data.skipped import Skipped
 from eagle.train.data.source_masks import masker_for
 from eagle.train.options import DataOptions, Hyperparameters
@@ -41,15 +41,18 @@ class TrainingData:
         taps: int,
         *,
         audits: float = AUDITED,
-        masker: type[Masker] = Masker,
+        masker: Masker | None = None,  # It reads the data as an earlier format did.
         skipped: Skipped | None = None,
     ) -> None:
         self._options, self._target, self._masker, self._audits = options, target, masker, audits
-        self._length = min(settings.max_length, target.shape.rope.positions)
+        self.length = min(settings.max_length, target.shape.rope.positions)
         self.skipped, self.files = skipped or Skipped(), FeatureFiles(target.shape, taps)
         self.audited, self.mask_faults = 0, list[str]()
+        self._kept = self._cut = 0  # These count the answers' tokens.
         self.corpus = Corpus()
         self._add(options.data, None)
+        cut = self._cut + self.skipped.cut + (0 if self.corpus[0].file else self.masker.unread)
+        self.cut_share = cut / (cut + self._kept)  # Of the answers' tokens in --data.
         test_from = len(self.corpus) if options.test_data else None
         if options.test_data:
             self._add(options.test_data, MAX_HELD_OUT)
@@ -62,13 +65,15 @@ class TrainingData:
 
     @cached_property
     def masker(self) -> Masker:
-        return masker_for(self._target, self._length, self._masker)
+        return self._masker or masker_for(self._target, self.length)
 
     def _add(self, source: str | None, limit: int | None) -> None:
         before, skipped_before = len(self.corpus), len(self.skipped.rows)
         with progress_bar("reading", None, "conversation") as bar:
             for samples in islice(self._conversations(source), limit):
                 self.corpus.append(*samples)
+                self._kept += sum(int(sample.answered.sum()) for sample in samples)
+                self._cut += sum(sample.cut for sample in samples)
                 bar.update()
         skipped = self.skipped.rows[skipped_before:]
         first = f"; the first is {skipped[0]}" if skipped else ""
@@ -80,7 +85,7 @@ class TrainingData:
 
     def _conversations(self, source: str | None) -> Iterator[list[Sample]]:
         if source and (files := find_feature_files(source)):
-            return ([each] for each in self.files.samples(files, self._length, self.skipped))
+            return ([each] for each in self.files.samples(files, self.length, self.skipped))
         # These need pydantic, which the GPU check does without.
         from eagle.conversations.schema import Conversation
         from eagle.train.data.conversations import read_conversations
@@ -95,12 +100,19 @@ class TrainingData:
     def _masked(self, rows: Iterable[tuple[str, "Conversation"]]) -> Iterator[list[Sample]]:
         masker = self.masker
         for where, conversation in rows:
+            if self._masker and conversation.is_new_form:
+                continue
             try:
-                sequences = masker.sequences(conversation)
+                given = conversation.tokenized(self._target.shape.vocab_size)
+                require(
+                    not (given and self._target.has_encoder),
+                    "its input_ids lack what this target's encoder reads",
+                )
+                sequences = [Masked(*given)] if given else masker.sequences(conversation)
                 samples = [
                     replace(
                         make_sample(
-                            where, torch.tensor(tokens), torch.tensor(answered), self._length
+                            where, torch.tensor(tokens), torch.tensor(answered), self.length
                         ),
                         source=source_of(tokens),
                     )
@@ -109,8 +121,8 @@ class TrainingData:
             except EagleError as error:
                 self.skipped.add(where, error)
                 continue
-            if self.audited < self._audits and not self._target.has_encoder:
+            if self.audited < self._audits and not (self._target.has_encoder or given):
                 self.audited += 1
-                if fault := audit(masker.chat, conversation, sequences, self._length):
+                if fault := audit(masker.chat, conversation, sequences, self.length):
                     self.mask_faults.append(f"{where}: {fault}")
             yield samples

@@ -36,6 +36,6 @@ class SourceMasker(Masker):
         return sequences
 
 
-def masker_for(target: Target, max_length: int, usual: type[Masker] = Masker) -> Masker:
+def masker_for(target: Target, max_length: int) -> Masker:
     target.chat.require_template()
-    return (SourceMasker if target.has_encoder else usual)(target.chat, max_length)
+    return (SourceMasker if target.has_encoder else Masker)(target.chat, max_length)

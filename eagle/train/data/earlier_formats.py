@@ -1,13 +1,21 @@
-"""Read conversations as format 1 did, to recognize the data of the runs that it began.
+"""Read conversations as earlier formats did, to recognize the data of the runs that they began.
 
-Format 1 rendered a whole conversation once, from the messages' roles and texts alone.
+Format 1 rendered a whole conversation once, from the messages' roles and texts alone. Format 2 let
+a message spell control tokens, and read recordings with libsndfile.
 """
+
+import copy
+from pathlib import Path
+from typing import Any
 
 from eagle.conversations.schema import Conversation
 from eagle.conversations.script import Message
-from eagle.errors import require
+from eagle.errors import EagleError, import_extra, require
+from eagle.targets.seq2seq.prompts import SpeechChat
+from eagle.targets.target import Target
 from eagle.targets.template import CONTENT
 from eagle.train.data.masks import Masked, Masker, masked_spans
+from eagle.train.data.source_masks import SourceMasker
 from eagle.utils.sequences import common_prefix_length
 
 
@@ -20,6 +28,24 @@ def messages_of_format_1(conversation: Conversation) -> list[Message]:
         text = content if isinstance(content, str) else "".join(part["text"] for part in content)
         messages.append({"role": message.role, "content": text})
     return messages
+
+
+def masker_of(version: int, target: Target, max_length: int) -> Masker:
+    chat = copy.copy(target.chat.without_escapes)
+    if isinstance(chat, SpeechChat):
+        chat.read_audio = _audio_of_format_2
+    usual = MaskerOfFormat1 if version == 1 else Masker
+    return (SourceMasker if target.has_encoder else usual)(chat, max_length)
+
+
+def _audio_of_format_2(path: Path, rate: int, most_seconds: float) -> Any:
+    soundfile, soxr = (import_extra(name, "audio") for name in ("soundfile", "soxr"))
+    try:
+        samples, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    except soundfile.SoundFileError:
+        raise EagleError(f"{path} could not be read") from None
+    require(0 < len(samples) <= most_seconds * own_rate, f"{path} was empty or too long")
+    return soxr.resample(samples.mean(1), own_rate, rate)
 
 
 class MaskerOfFormat1(Masker):
