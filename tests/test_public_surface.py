@@ -1,4 +1,8 @@
-"""Programs are written against these names (docs/api.md). The lists may grow, but never shrink."""
+"""The names that the manual shows, which programs are written against (docs/api.md).
+
+A name leaves these lists only where users gain, and with its upgrade step in CHANGELOG.md. A name
+that the manual does not show may change freely.
+"""
 
 import importlib
 import inspect

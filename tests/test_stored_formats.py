@@ -97,3 +97,26 @@ def test_scheduled_merged_and_lossy_answers_of_format_1_open_whole():
     assert summary["mean_log_probability"] < 0
     assert sum(summary["accepted_by_source"].values()) == rounds.accepted.sum() > 0
     assert (rounds.threshold[0], list(rounds.levels)) == (0.4, list(rounds.nodes))
+
+
+def test_a_served_log_of_format_2_loses_only_its_wrong_figures():
+    """That release pooled the plain request, and reported a tau of 22 / 15."""
+    summary = stats(FORMAT_2 / "served.jsonl")
+    assert (summary["tau"], summary["plain_requests"]["new_tokens"]) == (11 / 4, 12)
+    flags = [*TOY_FLAGS, "--tree", "chain", "--answer-file"]
+    replayed = Path(shutil.copy(FORMAT_2 / "served-replayed.jsonl", "."))
+    for file in (replayed, "new.jsonl"):
+        assert eagle("replay", FORMAT_2 / "served.jsonl", *flags, file) == 0
+        assert stats(file)["tau"] == 11 / 4
+    assert replayed.read_bytes() == (FORMAT_2 / replayed.name).read_bytes()
+
+
+def test_a_run_of_format_2_whose_data_spelled_control_tokens_resumes(capsys):
+    """Its data also has an Alpaca row, which that release skipped."""
+    stored = shutil.copytree(FORMAT_2 / "control-tokens", Path("stored"))
+    flags = ["--base-model-path", stored / "target", "--data", stored / "data.jsonl"]
+    flags += ["--max-steps", 2, "--eval-prompts", 0, "--features", "online"]
+    assert eagle("train", *flags, "--output-dir", stored / "head") == 0
+    assert "resuming after step 2" in capsys.readouterr().err
+    flags = ["--base-model-path", stored / "target", "--drafter", "lookup", "--tree", "chain"]
+    assert eagle("replay", stored / "answers.jsonl", *flags, "--answer-file", "r.jsonl") == 0

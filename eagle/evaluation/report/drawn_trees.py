@@ -63,4 +63,4 @@ def round_summary(number: int, accepted: int, nodes: int, ending: str | None) ->
 
 def is_blank(text: str) -> bool:
     """Say whether a round's text may have no width, so that it needs a mark to be clicked."""
-    return all(char.isspace() or unicodedata.category(char)[0] in "MC" for char in text)
+    return all(unicodedata.category(char)[0] in "MC" for char in text)

@@ -20,6 +20,7 @@ from eagle.evaluation.report.display import (
     table_of,
 )
 
+_MEASURED = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
 _LIMITS = {
     "no_drafts": "no drafts",
     "round_cost": "a round's cost",
@@ -77,7 +78,7 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
     if ranking.is_replayed:  # Only the baselines were timed.
         columns["predicted break-even tau"] = SPEED_COLUMNS["predicted break-even tau"]
     else:
-        columns |= SPEED_COLUMNS
+        columns |= {name: SPEED_COLUMNS[name] for name in _MEASURED}
         if any(run["lossy"] for run in runs):
             columns["drift"] = bounded_column("drift")
         columns["same output"] = count_column("identical_questions")
