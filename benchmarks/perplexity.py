@@ -38,7 +38,7 @@ def ours(options: Options, models: Models) -> float:
     ids = models.target.chat.encode(read_text(options.text))[: options.chunks * CHUNK]
     decoder, losses = models.decoder, []
     for chunk in torch.tensor(ids).view(options.chunks, CHUNK):
-        features = decoder.prefill(chunk[None], [CHUNK], decoder.new_cache(1, CHUNK)).features  # type: ignore[arg-type]
+        features = decoder.prefill(chunk[None], [CHUNK], decoder.new_cache(1)).features  # type: ignore[arg-type]
         logits = decoder.logits(features[0, CHUNK // 2 : -1])
         losses.append(F.cross_entropy(logits, chunk[CHUNK // 2 + 1 :]))
     return float(torch.stack(losses).mean().exp())

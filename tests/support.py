@@ -23,6 +23,7 @@ from eagle.acceptance.rejection import RejectionRule
 from eagle.builder.method import Method, build_rule
 from eagle.builder.trees import build_tree
 from eagle.cli.main import main
+from eagle.core.pages import PageStore
 from eagle.core.records import Request
 from eagle.drafters import Committed, Drafter, Drafting, Guess
 from eagle.drafters.head import load_head, open_head
@@ -30,6 +31,7 @@ from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.storage import HeadKind, save_head
+from eagle.nn.cache import KVCache
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams, TargetOptions
 from eagle.registry import REGISTRY
 from eagle.targets.models import Models
@@ -192,7 +194,7 @@ def random_block(folder, target_shape, kind, vocabulary=None, layer=(), **change
 def block_drafts(models, folder, text, drafted):
     """A head's log-probabilities [levels, vocab] after `text`, and down the chain `drafted`."""
     drafter, decoder = load_head(models, open_head(models, str(folder))), models.decoder
-    cache, prompt = decoder.new_cache(1, 64), torch.tensor([text[:-1]])
+    cache, prompt = decoder.new_cache(1), torch.tensor([text[:-1]])
     features, _ = decoder.prefill(prompt, [len(text) - 1], cache, drafter.taps)
     drafting, levels = drafter.start(1, 64), []
     drafting.advance(prompt_committed(text, features))
@@ -404,3 +406,15 @@ def start(*arguments, **environment):
 
 def is_dark(css_colour):
     return sum(map(float, re.findall(r"[\d.]+", css_colour)[:3])) < 3 * 100
+
+
+def random_cache(shape, lengths, like, attention):
+    """A cache of random keys and values, whose rows' pages lie scattered in their store."""
+    store = PageStore()
+    cache = KVCache(shape, len(lengths), store, like, attention)
+    spare = store.take(64)
+    cache.tensor.normal_(generator=torch.Generator(like.device).manual_seed(0))
+    random.Random(0).shuffle(spare)
+    cache.pages = [spare[16 * row :][:16] for row in range(len(lengths))]
+    cache.commit(None, lengths)
+    return cache

@@ -1,14 +1,13 @@
 """What a CUDA graph needs from a cache and a drafter: static shapes at fixed addresses."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from eagle.core.drafter import Drafting
+from eagle.core.pages import PageStore
 from eagle.core.target import Cache
 
 
@@ -18,25 +17,29 @@ def bucket(size: int) -> int:
     return -(-size // step) * step
 
 
-@dataclass
-class CacheStorage:
-    """Memory that one batch's cache after another uses, so that captured graphs stay valid."""
+class FixedRows(NamedTuple):
+    """The tensors through which a graph finds a cache's rows."""
 
-    stores: dict[Hashable, Tensor] = field(default_factory=dict)
-    user: Callable[[], Any] = lambda: None  # A weak reference to the cache that uses it now.
-    addresses: list[Hashable] = field(default_factory=list)
-    version: int = 0  # It rises whenever the addresses change.
+    lengths: Tensor  # [rows]
+    table: Tensor  # [rows, pages]
+    span: int  # Attention covers this many slots.
 
 
 class StaticCache(Cache, Protocol):
+    """A `PageTable` that can run under a graph."""
+
+    store: PageStore
     host_lengths: list[int]
-    lengths: Tensor  # [rows]
 
-    def attach(self, storage: CacheStorage, rows: int, capacity: int) -> None:
-        """Move the cache's contents into `storage`, and make that at least this large."""
+    @property
+    def lengths(self) -> Tensor: ...
 
-    def fixed(self, lengths: Tensor, span: int) -> AbstractContextManager[None]:
-        """Within this context, a forward pass reads `lengths` and attends over `span` slots."""
+    def make_room(self, scratch: int) -> None: ...
+
+    def table(self, span: int) -> Tensor: ...
+
+    def fixed(self, rows: FixedRows) -> AbstractContextManager[None]:
+        """Within this context, a forward pass reads `rows` in place of the cache's own."""
 
 
 class StaticDrafting(Drafting):

@@ -15,6 +15,10 @@ DraftSupport = Literal["tree", "chain", "plain"]  # The widest drafts that a dec
 class Cache(Protocol):
     """Each row is a committed prefix, followed by scratch slots that a forward pass fills."""
 
+    @property
+    def is_shareable(self) -> bool:
+        """Whether rows can be saved, and prompts be read in parts."""
+
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
         """Add the first `counts[row]` scratch slots of `path` [rows, n] to each row's prefix.
 
@@ -24,14 +28,16 @@ class Cache(Protocol):
     def keep_rows(self, rows: Sequence[int]) -> None:
         """Keep only these rows, in this order."""
 
-    def join(self, other: Any, capacity: int = 0) -> None:
-        """Append the rows of another cache. Grow to its capacity, or to `capacity` if larger."""
+    def join(self, other: Any) -> None:
+        """Append the rows of another cache of the same model."""
 
+
+class ShareableCache(Cache, Protocol):
     def save(self, row: int) -> object:
-        """Return a copy of a row's prefix, or None if this cache cannot make one."""
+        """Return a row's prefix. It stays as it is, whatever the row does later."""
 
     def restore(self, row: int, saved: Any, length: int) -> None:
-        """Fill an empty row with the first `length` tokens of a saved prefix."""
+        """Start an empty row from the first `length` tokens of a saved prefix."""
 
 
 class TargetOutput(NamedTuple):
@@ -51,7 +57,8 @@ class Decoder(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
-    def new_cache(self, rows: int, capacity: int) -> Cache: ...
+    def new_cache(self, rows: int, tokens: int = 0) -> Cache:
+        """Return empty rows. The model's store makes room for `tokens` now, and grows later."""
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: Any, taps: Sequence[int] = ()

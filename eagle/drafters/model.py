@@ -68,7 +68,7 @@ class ModelDrafter(Drafter):
         self.vocabulary = range(self.shared)
 
     def start(self, rows: int, capacity: int) -> "ModelDrafting":
-        return ModelDrafting(self, rows, capacity)
+        return ModelDrafting(self, rows)
 
 
 class ModelDrafting(Drafting):
@@ -77,9 +77,9 @@ class ModelDrafting(Drafting):
     _logits: Tensor  # [rows, nodes, vocab] After each node of the frontier.
     _mask: TreeMask
 
-    def __init__(self, drafter: ModelDrafter, rows: int, capacity: int) -> None:
+    def __init__(self, drafter: ModelDrafter, rows: int) -> None:
         self._decoder, self._shared = drafter.decoder, drafter.shared
-        self._cache = drafter.decoder.new_cache(rows, capacity)
+        self._cache = drafter.decoder.new_cache(rows)
         self._levels: list[tuple[Tensor, Tensor]] = []  # Each level's parents and tokens.
         self._has_prompt = False
 

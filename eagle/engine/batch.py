@@ -1,6 +1,7 @@
 """The running batch, and one round of speculative decoding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,10 +31,9 @@ class Batch:
         proposer: Proposer,
         verifier: Verifier,
         stops: Stops,
-        capacity: int,  # The cache slots that the longest row may come to need.
     ) -> None:
         self.answers, self.proposer, self.verifier = answers, proposer, verifier
-        self._stops, self._capacity = stops, capacity
+        self._stops = stops
         # These are collected for the answers that will update a prefix cache.
         self._features: dict[Generation, list[Tensor]] = {
             answer: [] for answer in answers if answer.request.update_prefix
@@ -100,14 +100,9 @@ class Batch:
             time_verifying=lambda nodes: self.verifier.measure(self._rows(), nodes),
         )
 
-    def reserve(self) -> None:
-        """Make room in the target's cache for the whole of every answer."""
-        if self.answers:
-            self.verifier.reserve(len(self.answers), self._capacity)
-
     def join(self, other: "Batch") -> None:
         if other.answers:
-            self.verifier.cache.join(other.verifier.cache, other._capacity)
+            self.verifier.cache.join(other.verifier.cache)
             self.proposer.join(other.proposer)
             self.answers = self.answers + other.answers
             self._features |= other._features
@@ -142,4 +137,6 @@ class Batch:
         features = self._features.pop(answer)
         if prefix := answer.request.prefix:
             prefix.tokens = [*answer.request.prompt, *answer.tokens[:-1]]
-            prefix.features, prefix.cache = torch.cat(features), self.verifier.cache.save(row)
+            cache: Any = self.verifier.cache
+            prefix.features = torch.cat(features)
+            prefix.cache = cache.save(row) if cache.is_shareable else None

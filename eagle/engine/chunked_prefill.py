@@ -1,6 +1,7 @@
 """Read a long prompt a chunk at a time, so that other answers' rounds can run in between."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,10 @@ class ChunkedPrefill:
     def __init__(self, engine: Engine, prompt: Sequence[int], chunk: int) -> None:
         self._engine, self._chunk = engine, chunk
         self._tokens = list(prompt[: (len(prompt) - 1) // chunk * chunk])
-        self._cache = engine.target.new_cache(1, len(self._tokens))
+        self._cache: Any = engine.target.new_cache(1)
         self._features: list[Tensor] = []
         # A cache that cannot be saved cannot be handed over, so the engine then reads everything.
-        self.prefix = None if self._cache.save(0) is not None else PrefixCache()
+        self.prefix = None if self._cache.is_shareable else PrefixCache()
 
     @torch.inference_mode()
     def read_next(self) -> None:

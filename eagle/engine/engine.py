@@ -18,7 +18,7 @@ from eagle.core.target import Decoder
 from eagle.engine.batch import Batch
 from eagle.engine.graph_round import GraphProposer, GraphVerifier
 from eagle.engine.graphs import Graphs
-from eagle.engine.prefill import encode, group_by_length, reusable, slots_needed
+from eagle.engine.prefill import encode, group_by_length, reusable
 from eagle.engine.proposer import Proposer, Speculation
 from eagle.engine.round_log import log_round, score_tokens
 from eagle.engine.stops import Stops
@@ -169,7 +169,6 @@ class Engine:
                     self._batch.join(batch)
                 else:
                     self._batch = batch
-                    batch.reserve()
             seconds = sum(self._stopwatch.read(wait=True).values())
             for answer in group:
                 answer.prefill_time = seconds / len(group) + (answer.encoder_time or 0)
@@ -200,11 +199,7 @@ class Engine:
     def _new_batch(self, answers: list[Generation]) -> Batch:
         speculation, graphs, rows = self.speculation, self.graphs, len(answers)
         longest = max(answer.length + self.stops.room(answer) for answer in answers)
-        capacity = longest + 1 + (speculation.policy.nodes if speculation else 0)
-        slots = slots_needed([answer.request for answer in answers])
-        # A cache that is about to be copied elsewhere needs room for the prompts only.
-        slots = slots if self._running or graphs else max(slots, capacity)
-        cache = self.target.new_cache(rows, slots)
+        cache = self.target.new_cache(rows)
         taps = speculation.taps if speculation else self.taps
         verifying = self.target, cache, taps, self.rule, self._stopwatch
         drafting = speculation, rows, longest, self._stopwatch
@@ -213,4 +208,4 @@ class Engine:
         proposer = (
             GraphProposer(*drafting, graphs) if graphs and replays_drafts else Proposer(*drafting)
         )
-        return Batch(answers, proposer, verifier, self.stops, capacity)
+        return Batch(answers, proposer, verifier, self.stops)

@@ -130,9 +130,6 @@ class GraphVerifier(Verifier):
         key = "accept", _ByIdentity(rule), sampler
         return self.graphs.run(self.target, key, accept, inputs, self.stopwatch)
 
-    def reserve(self, rows: int, capacity: int) -> None:
-        self.graphs.attach(self.target, cast(StaticCache, self.cache), rows, capacity)
-
     def _is_static(self, tree: Tree) -> bool:
         """Only a few shapes are static, so each of them can have graphs of its own."""
         return tree.is_plain or tree.is_static

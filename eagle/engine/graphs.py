@@ -15,7 +15,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from eagle.core.static_shapes import CacheStorage, StaticCache, bucket
+from eagle.core.pages import PageStore
+from eagle.core.static_shapes import FixedRows, StaticCache, bucket
 from eagle.core.tensors import map_tensors
 from eagle.engine.cuda_capture import Capture, CudaCapture, Replay
 from eagle.engine.stopwatch import Stopwatch
@@ -34,13 +35,9 @@ class _Captured:
     buffers: list[Tensor]  # The tensors in `inputs`.
     outputs: Any = None
     replays: dict[int, Replay] = field(default_factory=dict)  # By the span of cache slots.
-    version: int = 0  # The version of the cache's storage when the graphs were captured.
-
-
-@dataclass
-class _ModelGraphs:
-    storage: CacheStorage = field(default_factory=CacheStorage)
-    functions: dict[Hashable, _Captured] = field(default_factory=dict)
+    tables: dict[int, Tensor] = field(default_factory=dict)  # The cache's pages, by the span too.
+    store: PageStore | None = None  # The graphs hold its addresses, so it must stay alive.
+    version: int = 0  # The version of the store when the graphs were captured.
 
 
 class Graphs:
@@ -48,13 +45,8 @@ class Graphs:
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._models = WeakKeyDictionary[Any, _ModelGraphs]()
+        self._models = WeakKeyDictionary[Any, dict[Hashable, _Captured]]()
         self.fault: str | None = None  # Once it is set, every function runs eagerly.
-
-    def attach(self, model: object, cache: StaticCache, rows: int, slots: int) -> None:
-        """Move `cache` to the addresses that the model's graphs use, with room for the buckets."""
-        storage = self._models.setdefault(model, _ModelGraphs()).storage
-        cache.attach(storage, bucket(rows), bucket(max(slots, _SHORTEST_SPAN)))
 
     def run(
         self,
@@ -66,19 +58,27 @@ class Graphs:
         cache: StaticCache | None = None,
         scratch: int = 0,  # The scratch slots that the function uses.
     ) -> T:
+        if self.fault:
+            return function(*inputs)
         tensors: list[Tensor] = []
         given = inputs, cache and cache.lengths
         form = _flatten(given, tensors)
         rows, span = len(tensors[0]), 0
+        functions = self._models.setdefault(model, {})
+        if (key := (key, form, bucket(rows))) not in functions:
+            buffers = map_tensors(_buffer_for, given)
+            functions[key] = _Captured(buffers, _tensors(buffers))
+        captured = functions[key]
+        _fill(captured.buffers, tensors)
         if cache:
             span = bucket(max(max(cache.host_lengths) + scratch, _SHORTEST_SPAN))
-            self.attach(model, cache, rows, span)
-        if self.fault:
-            return function(*inputs)
-        graphs = self._models.setdefault(model, _ModelGraphs())
-        captured = _with_inputs(graphs.functions, (key, form, bucket(rows)), given, tensors)
-        if cache and captured.version != graphs.storage.version:
-            captured.replays, captured.version = {}, graphs.storage.version
+            cache.make_room(scratch)
+            if span not in captured.tables:
+                captured.tables[span] = _buffer_for(cache.table(span))
+            _fill([captured.tables[span]], [cache.table(span)])
+            if (captured.store, captured.version) != (cache.store, cache.store.version):
+                captured.store, captured.version = cache.store, cache.store.version
+                captured.replays = {}
         if span not in captured.replays:
             with stopwatch.phase(None):
                 self._add(captured, function, cache, span)
@@ -98,9 +98,10 @@ class Graphs:
     ) -> None:
         """Capture a graph, and compare its first replay with an eager run."""
         inputs, lengths = captured.inputs
+        rows = FixedRows(lengths, captured.tables[span], span) if cache else None
 
         def run() -> Any:
-            with cache.fixed(lengths, span) if cache else nullcontext():
+            with cache.fixed(rows) if cache and rows else nullcontext():
                 return function(*inputs)
 
         try:
@@ -119,8 +120,7 @@ class Graphs:
             self.fault = "a replay differs from the eager run"
         except Exception as error:  # torch has no single class for what a capture refuses.
             self.fault = first_line(error)
-        for graphs in self._models.values():
-            graphs.functions.clear()
+        self._models.clear()
         logging.getLogger(__name__).warning("decoding more slowly, without graphs: %s", self.fault)
 
 
@@ -128,21 +128,17 @@ def graphs_on(device: torch.device) -> Graphs | None:
     return Graphs(CudaCapture(device)) if device.type == "cuda" else None
 
 
-def _with_inputs(
-    functions: dict[Hashable, _Captured], key: Hashable, given: Any, tensors: list[Tensor]
-) -> _Captured:
-    """Return the buffers for `key`, with `tensors` copied into them."""
+def _buffer_for(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(bucket(len(tensor)), *tensor.shape[1:])
+
+
+def _fill(buffers: list[Tensor], tensors: list[Tensor]) -> None:
     rows = len(tensors[0])
-    if key not in functions:
-        inputs = map_tensors(lambda each: each.new_empty(bucket(rows), *each.shape[1:]), given)
-        functions[key] = _Captured(inputs, _tensors(inputs))
-    buffers = functions[key].buffers
     if rows == bucket(rows):
         _copy(buffers, tensors)
-    else:  # The padding rows repeat the first row, and write to spare rows of the cache.
+    else:  # The padding rows repeat the first row, and write to the cache what that row writes.
         _copy([each[:rows] for each in buffers], tensors)
         _copy([each[rows:] for each in buffers], [each[:1] for each in tensors])
-    return functions[key]
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

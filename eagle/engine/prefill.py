@@ -1,7 +1,7 @@
 """Run prompts in groups of similar length, and skip what a prefix cache already holds."""
 
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -31,10 +31,6 @@ def group_by_length(rows: Sequence[Generation]) -> Iterator[list[Generation]]:
         yield group
 
 
-def slots_needed(requests: Sequence[Request]) -> int:
-    return max(map(reusable, requests)) + max(map(_fresh, requests))
-
-
 def encode(target: Decoder, prompt: Sequence[int], last: int | None = None) -> list[Encoded]:
     """Run the target's encoder. The list is empty if the prompt has no source."""
     is_sourced = isinstance(prompt, SourcedPrompt)
@@ -50,13 +46,13 @@ def read_text(
     target: Decoder, tokens: Tensor, encoded: Sequence[Encoded], taps: Sequence[int] = ()
 ) -> TargetOutput:
     """Run the target once over one whole text [length]."""
-    cache = target.new_cache(1, len(tokens))
+    cache = target.new_cache(1)
     attend_to(target, cache, encoded)
     return target.prefill(tokens[None].to(target.device), [len(tokens)], cache, taps)
 
 
 def prefill(
-    target: Decoder, requests: Sequence[Request], cache: Cache, taps: Sequence[int]
+    target: Decoder, requests: Sequence[Request], cache: Any, taps: Sequence[int]
 ) -> TargetOutput:
     """Return what `Decoder.prefill` would return for the whole prompts."""
     fresh: list[Tensor] = []

@@ -39,9 +39,6 @@ class Verifier:
     def accept_eagerly(self, tree: Tree, logits: Tensor, rows: Rows) -> Accepted:
         return accepted_paths(tree, logits, rows.by_sampler(self._judge, tree, logits))
 
-    def reserve(self, rows: int, capacity: int) -> None:
-        """Prepare the cache for the rounds. Without graphs, it was made large enough."""
-
     def measure(self, rows: Rows, nodes: int) -> float:
         """Return the seconds that verifying `nodes` drafts takes. Only scratch slots change."""
         device, count = self.target.device, len(rows.roots)

@@ -69,7 +69,7 @@ def write_features(models: Models, folder: Path) -> None:
     tokens = torch.tensor([each.request.prompt + each.tokens for each in answers])
     length, decoder = tokens.shape[1], method.new_engine().target
     with torch.no_grad():
-        cache = decoder.new_cache(_TEXTS, length)
+        cache = decoder.new_cache(_TEXTS)
         output = decoder.prefill(tokens.to(decoder.device), [length] * _TEXTS, cache, _TAPS)
     folder.mkdir()
     for number, (ids, features) in enumerate(zip(tokens, output.features.cpu(), strict=True)):

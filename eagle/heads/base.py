@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from dataclasses import fields as dataclass_fields
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle.core.drafter import Drafter, Drafting, Guess
+from eagle.core.pages import ModelPages
 from eagle.errors import EagleError, require
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.architecture import Architecture
@@ -226,6 +227,7 @@ class HeadDrafter(Drafter):
     # A head's distribution has a heavier tail than the target's. With the full noise, it would
     # pick tokens from that tail too often.
     noise_share: float = 0.75
+    pages: ModelPages = field(default_factory=ModelPages)
 
     def __post_init__(self) -> None:
         self.vocabulary = None if self.ids is None else frozenset(self.ids.tolist())

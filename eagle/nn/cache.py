@@ -1,4 +1,4 @@
-"""A preallocated key-value cache. A forward pass writes scratch slots, and a commit keeps some."""
+"""A paged key-value cache. A forward pass writes scratch slots, and a commit keeps some."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -7,6 +7,7 @@ from functools import cached_property
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle.core.pages import PageStore
 from eagle.core.tree_mask import TreeMask
 from eagle.nn.architecture import Architecture
 from eagle.nn.sdpa import without_cudnn
@@ -17,17 +18,17 @@ Attention = Callable[["KVCache", TreeMask], "CachedAttention"]
 
 class KVCache(SlotCache):
     def __init__(
-        self, shape: Architecture, rows: int, capacity: int, like: Tensor, attention: Attention
+        self, shape: Architecture, rows: int, store: PageStore, like: Tensor, attention: Attention
     ) -> None:
-        super().__init__(rows, capacity, like.device)
+        super().__init__(store, rows, like.device)
         self.windows, self.group = shape.windows, shape.heads // shape.kv_heads
         self._attention = attention
-        self.reserve("all", like.new_empty(shape.layers, 2, 0, shape.kv_heads, 0, shape.head_dim))
+        store.tensor("all", 2 * shape.layers, like.new_empty(0, shape.kv_heads, 0, shape.head_dim))
 
     @property
-    def store(self) -> Tensor:
-        """[layers, 2, rows or more, kv_heads, capacity, head_dim]"""
-        return self.stores["all"]
+    def tensor(self) -> Tensor:
+        """[pages, 2 * layers, kv_heads, PAGE, head_dim] A layer has its keys, then its values."""
+        return self.store.tensors["all"]
 
     def attention(self, mask: TreeMask) -> "CachedAttention":
         return self._attention(self, mask)
@@ -40,24 +41,25 @@ class CachedAttention:
     """The `Attend` of one forward pass over a cache."""
 
     def __init__(self, cache: KVCache, mask: TreeMask) -> None:
-        self.layout, self.store = CacheLayout(cache, mask), cache.store
+        self.layout = CacheLayout(cache, mask)
+        self.tensor = cache.tensor  # The layout may have made the store grow.
         self.windows, self._group = cache.windows, cache.group
-        self._grows = cache.span is None
+        self._grows = cache.fixed_rows is None
 
     @property
     def positions(self) -> Tensor:
         return self.layout.positions
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self.read(layer, query, *self.write(layer, key, value))
+        self.write(layer, key, value)
+        keys, values = (self.layout.read(self.tensor, 2 * layer + part) for part in (0, 1))
+        return self.attend(layer, query, keys, values)
 
-    def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Fill the scratch slots, and return the keys and values of all the slots in use."""
-        keys, values = self.store[layer, :, : len(key), :, : self.layout.span].unbind()
-        places = self.layout.slots[:, None, :, None].expand_as(key)
-        return keys.scatter_(2, places, key), values.scatter_(2, places, value)
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        self.layout.write(self.tensor, 2 * layer, key)
+        self.layout.write(self.tensor, 2 * layer + 1, value)
 
-    def read(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # The query heads that share a key head are passed as extra tokens. Otherwise, a GPU's
         # masked kernels would copy the keys for each of those heads.
         folded = query.unflatten(1, (-1, self._group)).flatten(2, 3)
@@ -69,6 +71,6 @@ class CachedAttention:
     @cached_property
     def _masks(self) -> dict[int | None, Tensor]:
         masks = {
-            each: self.layout.additive_mask(each, self.store.dtype) for each in set(self.windows)
+            each: self.layout.additive_mask(each, self.tensor.dtype) for each in set(self.windows)
         }
         return {window: mask.repeat(1, 1, self._group, 1) for window, mask in masks.items()}

@@ -46,11 +46,11 @@ class FlashAttention(CachedAttention):
     def __init__(self, cache: KVCache, mask: TreeMask) -> None:
         super().__init__(cache, mask)
         self._kernel = load_flash().flash_attn_with_kvcache
-        self._mask, self._prefix = mask, cache.lengths.int()
+        self._mask, self._prefix = mask, self.layout.lengths.int()
 
-    def read(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self.windows[layer] is not None:  # Its window counts slots, but a tree needs positions.
-            return super().read(layer, query, keys, values)
+            return super().attend(layer, query, keys, values)
         inputs = [each.transpose(1, 2) for each in (query, keys, values)]
         if self._mask.is_causal:  # flash-attn aligns its causal mask with the end of each row.
             return self._kernel(*inputs, cache_seqlens=self._ends, causal=True).transpose(1, 2)

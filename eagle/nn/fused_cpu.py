@@ -37,16 +37,12 @@ class FusedLayers:
     ) -> list[Tensor]:
         if (key := tuple(taps)) not in self._programs:
             self._programs[key] = self._program(key)
-        layout, store = cached.layout, cached.store
-        layout.check_fits(store.shape[4])
-        rows, mask = len(inputs), layout.mask
-        tensors = layout.lengths, mask.depths.contiguous(), mask.visible.contiguous(), store
-        if (
-            mask.visible.shape[:2] != inputs.shape[:2]
-            or not len(layout.lengths) == rows <= store.shape[2]
-        ):
+        layout, mask = cached.layout, cached.layout.mask
+        if mask.visible.shape[:2] != inputs.shape[:2] or len(layout.lengths) != len(inputs):
             raise IndexError("the tokens, the mask and the cache have different sizes")
-        output = self._programs[key].run(inputs, describe_block(*tensors))
+        depths, visible = mask.depths.contiguous(), mask.visible.contiguous()
+        block = describe_block(layout.lengths, depths, visible, layout.table, cached.tensor)
+        output = self._programs[key].run(inputs, block)
         return list(output.chunk(len(key) + 1, -1)) if key else [output]
 
     def _program(self, taps: tuple[int, ...]) -> Program:

@@ -15,7 +15,6 @@ class TritonAttention(CachedAttention):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.windows[layer] is not None or query.shape[2] > _MOST_TOKENS:
             return super().__call__(layer, query, key, value)
-        layout, cache = self.layout, self.store[layer]
-        layout.check_fits(cache.shape[3])
-        visible = layout.mask.visible
-        return tree_attention(query, key, value, cache, layout.lengths, visible, layout.span)
+        layout, visible = self.layout, self.layout.mask.visible
+        cache = self.tensor[:, 2 * layer : 2 * layer + 2]
+        return tree_attention(query, key, value, cache, layout.table, layout.lengths, visible)

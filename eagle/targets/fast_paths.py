@@ -79,7 +79,7 @@ def _compile(decoder: LlamaDecoder) -> None:
     use_ops(decoder, compiled_ops())
     for rows, count in product((3, 1), (5, 1)):
         tokens = torch.zeros(rows, count, dtype=torch.long, device=decoder.device)
-        decoder.prefill(tokens, [count] * rows, decoder.new_cache(rows, count))
+        decoder.prefill(tokens, [count] * rows, decoder.new_cache(rows))
     use_ops(decoder, without_recompiling(compiled_ops()))
     decoder.layers.fused = fused
 
@@ -96,7 +96,7 @@ def _logits(decoder: LlamaDecoder) -> Tensor:
     rows, longest, nodes = len(_PROMPTS), max(_PROMPTS), len(_PARENTS)
     ids = torch.arange(rows * (longest + nodes), device=decoder.device).view(rows, -1)
     prompts, drafts = (ids * 7919 % decoder.vocab_size).split([longest, nodes], 1)
-    cache = decoder.new_cache(rows, longest + nodes)
+    cache = decoder.new_cache(rows)
     first = decoder.prefill(prompts, _PROMPTS, cache).logits
     tree = Tree.build(drafts, ids.new_tensor([_PARENTS] * rows), drafts >= 0, levels=2)
     return torch.cat([first, decoder.verify(drafts, tree.mask(), cache).logits], 1).flatten(0, 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from eagle.core.pages import ModelPages
 from eagle.core.target import DraftSupport, TargetOutput
 from eagle.core.tensors import last_of
 from eagle.core.tree_mask import TreeMask
@@ -21,7 +22,7 @@ class LlamaDecoder(nn.Module):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self._pages = shape, ModelPages()
         self.attention: Attention = CachedAttention
         self.fast_paths: list[str] = []
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
@@ -37,8 +38,10 @@ class LlamaDecoder(nn.Module):
     def vocab_size(self) -> int:
         return self.shape.vocab_size
 
-    def new_cache(self, rows: int, capacity: int) -> KVCache:
-        return KVCache(self.shape, rows, capacity, self.norm.weight, self.attention)
+    def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
+        return KVCache(
+            self.shape, rows, self._pages.store(tokens), self.norm.weight, self.attention
+        )
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: KVCache, taps: Sequence[int] = ()

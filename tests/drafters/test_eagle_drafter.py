@@ -25,7 +25,7 @@ def test_each_round_accepts_what_upstream_eagle_accepts(toy, case):
 
 
 def true_features(decoder, text, taps):
-    cache = decoder.new_cache(1, len(text))
+    cache = decoder.new_cache(1)
     return decoder.prefill(torch.tensor([text]), [len(text)], cache, taps).features
 
 

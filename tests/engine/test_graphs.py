@@ -70,8 +70,7 @@ def test_heads_without_a_cache_are_replayed(models, kind):
 
 def test_a_later_batch_captures_nothing_and_reads_once_a_round(models, recorder):
     engine = support.toy_engine(models, "dynamic")
-    for _ in range(2):  # in the first, the head's cache outgrows its storage
-        first = support.run(engine, [9, 88, 8], 30)
+    first = support.run(engine, [9, 88, 8], 30)
     captures, stream = recorder.captures, engine.stream([first.request])
     (again,), reads = next(stream), recorder.reads
     assert len(list(stream)) == recorder.reads - reads
@@ -84,7 +83,7 @@ def test_buffers_and_the_cache_stay_at_their_addresses(models):
 
     def watched(owner, key, function, inputs, stopwatch, cache=None, *more, **named):
         outputs = run(owner, key, function, inputs, stopwatch, cache, *more, **named)
-        seen.add((key[0], cache and cache.store.data_ptr(), *(t.data_ptr() for t in outputs)))
+        seen.add((key[0], cache and cache.tensor.data_ptr(), *(t.data_ptr() for t in outputs)))
         return outputs
 
     engine.graphs.run = watched
@@ -133,21 +132,16 @@ def test_the_automatic_tree_picks_among_fixed_sizes_for_the_head_alone(models, t
 def test_an_overflow_does_not_reach_later_requests(models, toy):
     engine = support.toy_engine(models, "chain")
     wanted = counts(support.run(engine, [9, 88, 8], 12))
-    for graphs in models.graphs._models.values():
-        for store in graphs.storage.stores.values():
-            store.data.fill_(torch.nan)
+    for functions in models.graphs._models.values():
+        for store in filter(None, (each.store for each in functions.values())):
+            store.tensors["all"].fill_(torch.nan)
     assert counts(support.run(engine, [9, 88, 8], 12)) == wanted
 
 
-@torch.inference_mode()
-def test_an_overflow_does_not_reach_the_next_user_of_its_row(toy):
-    cache, newcomer = toy.decoder.new_cache(3, 9), toy.decoder.new_cache(1, 9)
-    for each, rows in ((cache, 3), (newcomer, 1)):
-        toy.decoder.prefill(torch.ones(rows, 2, dtype=torch.long), [2] * rows, each)
-    cache.store[:, :, :2] = torch.nan
-    cache.keep_rows([2])
-    cache.join(newcomer)
-    assert cache.store[:, :, :2].isfinite().all()
+def test_graphs_are_captured_again_when_the_store_has_moved(models, monkeypatch):
+    monkeypatch.setattr("eagle.core.pages._FIRST_PAGES", 1)
+    assert_replays_as_eager(support.toy_engine(models, "chain"), [make_request([9, 88, 8], 140)])
+    assert models.decoder.new_cache(1).store.version > 2
 
 
 def test_captures_are_in_no_timing(models, recorder):

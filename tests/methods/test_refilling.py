@@ -80,7 +80,7 @@ def test_a_memory_holds_the_features_of_its_tokens(toy):
     (second,) = engine.generate([make_request(prompt, 12, prefix=memory, update_prefix=True)])
     assert memory.tokens == prompt + second.tokens[:-1]
     count, target = len(memory.tokens), engine.target
-    tokens, cache = torch.tensor([memory.tokens]), target.new_cache(1, count)
+    tokens, cache = torch.tensor([memory.tokens]), target.new_cache(1)
     whole = target.prefill(tokens, [count], cache, engine.speculation.taps).features[0]
     torch.testing.assert_close(memory.features, whole, atol=1e-4, rtol=1e-4)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from eagle import EagleError
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
-from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.cache import CachedAttention
 from eagle.nn.flash import (
     FlashAttention,
     checked_flash_causal,
@@ -78,9 +78,7 @@ def test_the_merge_equals_dense_masked_attention(flash, toy, lengths, kv_heads, 
     level = tree.below(parents[:, :2], nodes)  # as in drafting: more slots than tokens
     block = data.draw(st.sampled_from([tree, level, TreeMask.causal(rows, nodes, CPU)]))
     shape = replace(toy.target.shape, heads=4, kv_heads=kv_heads, head_dim=8, windows=(None,))
-    cache = KVCache(shape, rows, 32, torch.empty(0), CachedAttention)
-    cache.store.normal_()
-    cache.commit(None, lengths)
+    cache = support.random_cache(shape, lengths, torch.empty(0), CachedAttention)
     tokens = block.visible.shape[1]
     inputs = torch.randn(rows, 4 + 2 * kv_heads, tokens, 8).split([4, kv_heads, kv_heads], 1)
     merged, dense = (kind(cache, block)(0, *inputs) for kind in (FlashAttention, CachedAttention))

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from eagle.core.pages import PAGE
 from eagle.core.tree_mask import TreeMask
 from eagle.kernels.cpu import elementwise
 from eagle.kernels.cpu.attention import attend
@@ -62,13 +63,15 @@ def test_compiled_attention_equals_torchs_under_any_tree(rows, tokens, group, lo
     torch.set_num_threads(data.draw(st.integers(1, 2)))
     lengths, span = torch.randint(longest, (rows,)), longest + tokens
     mask = TreeMask.of_tree((torch.rand(rows, tokens) * torch.arange(tokens)).long(), tokens)
-    queries, store = torch.randn(rows, tokens, 2 * group, size), torch.randn(1, 2, 3, 2, span, size)
+    queries, store = torch.randn(rows, tokens, 2 * group, size), torch.randn(30, 2, 2, PAGE, size)
+    table = torch.randperm(30).view(3, 10)[:rows]
     program = Program(2 * group * size, 2 * group * size)
     program.add(attend(), program.input, program.output, 0, 2 * group, window)
     ours = program.run(
-        queries.flatten(2), describe_block(lengths, mask.depths, mask.visible, store)
+        queries.flatten(2), describe_block(lengths, mask.depths, mask.visible, table, store)
     )
-    seen, cached = mask.dense(lengths, span, window or None)[:, None], store[0, :, :rows]
+    seen = mask.dense(lengths, span, window or None)[:, None]
+    cached = store[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, :span]
     wanted = F.scaled_dot_product_attention(queries.transpose(1, 2), *cached, seen, enable_gqa=True)
     torch.testing.assert_close(ours, wanted.transpose(1, 2).flatten(2), atol=1e-5, rtol=0)
 
@@ -123,10 +126,11 @@ def test_fused_layers_equal_their_definition(tiny, variant, tokens, lengths):
     results = []
     for models in (model.models, support.load_models(model.folder, kernels="plain")):
         decoder = models.decoder
-        cache = decoder.new_cache(rows, 128)
+        cache = decoder.new_cache(rows)
         decoder.prefill(text, lengths, cache)
         block = TreeMask.causal(rows, tokens, decoder.device)
-        results.append((decoder.verify(text[:, -tokens:], block, cache).features, cache.store))
+        features = decoder.verify(text[:, -tokens:], block, cache).features
+        results.append((features, cache.tensor[cache.table(max(lengths) + tokens)]))
     assert model.models.decoder.layers.fused is not None
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
@@ -199,6 +203,6 @@ def successor(number):
     return number + 1
 
 
-def test_a_block_past_the_caches_end_is_an_error(toy):
-    with pytest.raises(IndexError, match="5 slots are in use"):
-        toy.decoder.prefill(torch.ones(1, 5, dtype=torch.long), [5], toy.decoder.new_cache(1, 4))
+def test_tokens_that_do_not_match_the_caches_rows_are_an_error(toy):
+    with pytest.raises(IndexError, match="different sizes"):
+        toy.decoder.prefill(torch.ones(2, 5, dtype=torch.long), [5, 5], toy.decoder.new_cache(1))

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle.core.tree_mask import TreeMask
-from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.cache import CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS
+from tests import support
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -65,8 +66,7 @@ def test_tree_attention_equals_dense_masked_attention(
     inputs = like.new_empty(rows, tokens, 2 * group + 4, size).normal_().transpose(1, 2)
     results = []
     for kind in (kernels.TritonAttention, CachedAttention):
-        cache = KVCache(shape, rows, 380, like, kind)
-        cache.store.normal_(generator=torch.Generator(DEVICE).manual_seed(0))
-        cache.commit(None, lengths)
-        results.append((cache.attention(mask)(0, *inputs.split([2 * group, 2, 2], 1)), cache.store))
+        cache = support.random_cache(shape, lengths, like, kind)
+        mixed = cache.attention(mask)(0, *inputs.split([2 * group, 2, 2], 1))
+        results.append((mixed, cache.tensor))
     assert_close(*results, dtype)

@@ -31,7 +31,7 @@ class World:
     def __init__(self, node_cost=0.1):
         self.now, self.node_cost = 0.0, node_cost
 
-    def new_cache(self, rows, capacity):
+    def new_cache(self, rows, tokens=0):
         return self
 
     def commit(self, path, counts): ...

@@ -25,6 +25,8 @@ from eagle.core.tree_mask import TreeMask
 class Cursor:
     """The stand-in's cache. It holds each row's turn, and how far that turn has come."""
 
+    is_shareable = False
+
     def __init__(self, rows: int) -> None:
         self.turns, self.lengths = list(range(rows)), [0] * rows
 
@@ -34,14 +36,8 @@ class Cursor:
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.turns, self.lengths = ([of[row] for row in rows] for of in (self.turns, self.lengths))
 
-    def join(self, other: Any, capacity: int = 0) -> None:
+    def join(self, other: Any) -> None:
         raise AssertionError("all the rows of a replay start together")
-
-    def save(self, row: int) -> None:
-        """Save nothing, because a replay has no prefill to shorten."""
-
-    def restore(self, row: int, saved: Any, length: int) -> None:
-        raise AssertionError("nothing was saved")
 
 
 class RecordedTarget:
@@ -70,7 +66,7 @@ class RecordedTarget:
     def attend_to(self, cache: Cursor, rows: Sequence[Encoded]) -> None:
         """The recorded features have already seen their sources."""
 
-    def new_cache(self, rows: int, capacity: int) -> Cursor:
+    def new_cache(self, rows: int, tokens: int = 0) -> Cursor:
         return Cursor(rows)
 
     def prefill(

@@ -86,7 +86,7 @@ class TieJudge:
     def _logits_after(self, tokens: list[int]) -> Tensor:
         decoder = self._decoder
         block = torch.tensor([tokens], device=decoder.device)
-        _, logits = decoder.prefill(block, [len(tokens)], decoder.new_cache(1, len(tokens)))
+        _, logits = decoder.prefill(block, [len(tokens)], decoder.new_cache(1))
         return logits[0, 0].float()
 
     def _scores(self, logits: Tensor, divergence: Divergence, position: int) -> Tensor:

@@ -119,8 +119,8 @@ class DFlashHead(AnchoredHead):
             yield spread.scatter(1, places, readout)[:, :columns]
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
-        slots = capacity + self.config.block_size
-        cache = KVCache(self.config.shape, rows, slots, drafter.like, CachedAttention)
+        store = drafter.pages.store()
+        cache = KVCache(self.config.shape, rows, store, drafter.like, CachedAttention)
         return BlockDrafting(self, drafter, cache)
 
     # The start of training.

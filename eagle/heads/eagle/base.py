@@ -59,7 +59,8 @@ class EagleHead(AnchoredHead):
         return fields if rope_scaling else without_rope_scaling(fields)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
-        cache = KVCache(self.config.shape, rows, capacity, drafter.like, drafter.attention)
+        store = drafter.pages.store()
+        cache = KVCache(self.config.shape, rows, store, drafter.like, drafter.attention)
         return EagleDrafting(self, drafter, cache)
 
 

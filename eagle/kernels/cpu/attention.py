@@ -7,14 +7,13 @@ their activations turns the smallest difference into a large one.
 
 import numpy as np
 
+from eagle.core.pages import PAGE
 from eagle.kernels.cpu.block import Block, block_of, cached_vector, position_of
 from eagle.kernels.cpu.compiler import LANES, Array, floats, helper, rounded_up, start_of
 from eagle.kernels.cpu.elementwise import f32
 from eagle.kernels.cpu.float_tile import ROWS, add_products
 from eagle.kernels.cpu.program import address_of, lazy_step, share_count, unpack
 from eagle.kernels.cpu.vectors import FLOAT, FLOATS, INDEX, INT, WIDE, Value, Vectors, vector_loop
-
-_SLOTS = 32  # Values are read, and keys and values are prefetched, this many slots at a time.
 
 
 @lazy_step
@@ -34,7 +33,8 @@ def attend(run: int, arguments: int, share: int) -> None:
     width = rounded_up(block.lengths.max() + block.scratch, LANES) // LANES | 1
     scores = np.empty((min(ROWS, queries), width * LANES), f32)
     mixed, totals = np.empty((-(-size // WIDE), ROWS, WIDE), f32), np.empty(ROWS, f32)
-    places, spare = np.empty((2, ROWS), np.int64), np.zeros((LANES + 1) * max(size, LANES), f32)
+    places, spare = np.empty((2, ROWS), np.int64), np.zeros(LANES, f32)
+    pages = np.empty((2, block.table.shape[1]), np.int64)  # The addresses of keys and of values.
     for task in range(share, pairs * parts, shares):
         pair, part = divmod(task, parts)
         row, head = divmod(pair, block.kv_heads)
@@ -48,15 +48,14 @@ def attend(run: int, arguments: int, share: int) -> None:
         # No token sees a slot after its own, or one before the window of the prefix's end.
         end = block.lengths[row] + block.scratch - block.tokens + (first + count - 1) // group + 1
         start = max(0, block.lengths[row] - window) // LANES * LANES if window else 0
-        keys, values = (
-            cached_vector(block, layer, 0, row, head, 0),
-            cached_vector(block, layer, 1, row, head, 0),
-        )
-        _score(places[0, :count], keys, values, size, start, end, scores, spare)
+        for page in range(start // PAGE, (end - 1) // PAGE + 1):
+            pages[0, page] = cached_vector(block, layer, 0, row, head, page * PAGE)
+            pages[1, page] = cached_vector(block, layer, 1, row, head, page * PAGE)
+        _score(places[0, :count], pages, size, start, end, scores)
         for query in range(count):
             token = (first + query) // group
             totals[query] = _weigh(scores[query], block, row, token, window, start, end, spare)
-        _mix(scores, count, values, size, start, end, mixed)
+        _mix(scores, count, pages[1], size, start, end, mixed)
         for query in range(count):
             out = floats(places[1, query], size)
             for column in range(len(mixed)):
@@ -67,28 +66,16 @@ def attend(run: int, arguments: int, share: int) -> None:
 
 @helper
 def _score(
-    queries: np.ndarray,
-    keys: int,
-    values: int,
-    size: int,
-    start: int,
-    end: int,
-    scores: Array,
-    spare: Array,
+    queries: np.ndarray, pages: np.ndarray, size: int, start: int, end: int, scores: Array
 ) -> None:
+    """LANES divides PAGE, so a vector of keys never leaves its page."""
     lines = -(-size * LANES // (16 * len(queries)))
     for slot in range(start, end, LANES):
-        here = keys + 4 * size * slot
-        if end - slot < LANES:  # A whole vector of keys might run past the end of the cache.
-            last = floats(here, (end - slot) * size)
-            for i in range(len(last)):
-                spare[i] = last[i]
-            here = start_of(spare)
+        page, within = slot // PAGE, 4 * size * (slot % PAGE)
+        here = pages[0, page] + within
         # Each query prefetches a part of what comes later: more keys, or else the first values.
-        later = slot + _SLOTS
-        ahead = (
-            keys + 4 * size * later if later < end else values + 4 * size * (start + later - end)
-        )
+        is_last = (page + 1) * PAGE >= end
+        ahead = (pages[1, start // PAGE] if is_last else pages[0, page + 1]) + within
         for query in range(len(queries)):
             _prefetch((ahead + 64 * lines * query, lines))
             out = start_of(scores) + query * scores.strides[0] + 4 * slot
@@ -138,16 +125,19 @@ def _weigh(
 
 @helper
 def _mix(
-    weights: Array, count: int, values: int, size: int, start: int, end: int, mixed: Array
+    weights: Array, count: int, pages: np.ndarray, size: int, start: int, end: int, mixed: Array
 ) -> None:
     for column in range(len(mixed)):
         mixed[column, :count] = 0
-    for slot in range(start, end, _SLOTS):
-        left, steps = start_of(weights) + 4 * slot, min(_SLOTS, end - slot)
+    last = (end - 1) // PAGE
+    for page in range(start // PAGE, last + 1):
+        slot = max(start, page * PAGE)
+        left, steps = start_of(weights) + 4 * slot, min(end, (page + 1) * PAGE) - slot
+        stride, ahead = weights.strides[0], pages[min(page + 1, last)] - pages[page]
         for column in range(len(mixed)):
-            right, rest = values + 4 * (slot * size + column * WIDE), size - column * WIDE
-            sums = start_of(mixed) + column * mixed.strides[0]
-            _add_values((count, steps, left, weights.strides[0], right, 4 * size, rest, sums))
+            right = pages[page] + 4 * (slot % PAGE * size + column * WIDE)
+            rest, sums = size - column * WIDE, start_of(mixed) + column * mixed.strides[0]
+            _add_values((count, steps, left, stride, right, 4 * size, ahead, rest, sums))
 
 
 @vector_loop
@@ -177,13 +167,14 @@ def _add_values(
     stride: Value,
     values: Value,
     gap: Value,
+    ahead: Value,  # The distance to the next page, which is prefetched.
     rest: Value,
     sums: Value,
 ) -> None:
     def columns(step: Value, _: int) -> list[Value]:
         first = v.at(values, step, gap)
         for line in range(0, 4 * WIDE, 64):
-            v.prefetch(v.at(v.at(first, _SLOTS, gap), line))
+            v.prefetch(v.at(v.at(first, ahead), line))
         return [v.load_first(v.at(first, n, 4), v.builder.sub(rest, INDEX(n))) for n in (0, LANES)]
 
     add_products(v, rows, steps, weights, stride, columns, sums)

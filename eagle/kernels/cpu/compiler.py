@@ -13,6 +13,8 @@ from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from eagle.core.pages import PAGE
+
 Array = NDArray[np.float32]
 # These name the instructions for integer dot products. The fastest comes first.
 IntegerDot = Literal["avx512vnni", "avxvnni", "avx2", "portable"]
@@ -36,6 +38,7 @@ LANES, REGISTERS = (16, 32) if "avx512f" in FEATURES else (8, 16)  # LANES is in
 WIDENS_FLOAT16 = "f16c" in FEATURES or "neon" in FEATURES
 
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES += b"%d" % PAGE
 # Sums are never reordered, so a token's result does not depend on its place in a block.
 _OPTIONS = {"error_model": "numpy", "fastmath": False}
 

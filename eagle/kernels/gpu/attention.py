@@ -19,25 +19,55 @@ def tree_attention(
     query: Tensor,  # [rows, heads, tokens, head_dim]
     key: Tensor,  # [rows, kv_heads, tokens, head_dim]
     value: Tensor,
-    cache: Tensor,  # [2, rows or more, kv_heads, capacity, head_dim], contiguous
+    cache: Tensor,  # [pages, 2, kv_heads, slots, head_dim] One layer's part of a `PageStore`.
+    table: Tensor,  # [rows, n] Each row's pages.
     lengths: Tensor,  # [rows] The lengths of the prefixes.
     visible: Tensor,  # [rows, tokens, scratch slots] from a `TreeMask`.
-    span: int,  # No row uses more slots than this.
 ) -> Tensor:
     """Store `key` and `value` in the cache. Return the attention's output, shaped like `query`."""
     (rows, heads, tokens, size), kv_heads = query.shape, key.shape[1]
     group, channels = heads // kv_heads, max(16, triton.next_power_of_2(size))
     queries = 16 if tokens * group <= 48 else 64
     blocks = triton.cdiv(tokens * group, queries)
+    span = table.shape[1] * cache.shape[3]
     wanted = min(_ENOUGH_PROGRAMS // (rows * kv_heads * blocks), 1 + triton.cdiv(span, _KEYS))
     parts = max(2, min(wanted, _MOST_PARTS))
     partial = query.new_empty(rows * tokens * heads, parts, size, dtype=torch.float32)
     log_sums = partial.new_empty(len(partial), parts)
     _attend[rows * kv_heads, blocks, parts](
-        *(query, key, value, cache[0], cache[1], lengths, visible, partial, log_sums),
-        *(*query.stride()[:3], *key.stride()[:3], *value.stride()[:3], *visible.stride()[:2]),
-        *(tokens, visible.shape[2] - tokens, cache.shape[3], size**-0.5),
-        *(kv_heads, group, size, channels, queries, _KEYS),
+        query=query,
+        key=key,
+        value=value,
+        cached_keys=cache[:, 0],
+        cached_values=cache[:, 1],
+        table=table,
+        lengths=lengths,
+        visible=visible,
+        partial=partial,
+        log_sums=log_sums,
+        query_row=query.stride(0),
+        query_head=query.stride(1),
+        query_token=query.stride(2),
+        key_row=key.stride(0),
+        key_head=key.stride(1),
+        key_token=key.stride(2),
+        value_row=value.stride(0),
+        value_head=value.stride(1),
+        value_token=value.stride(2),
+        mask_row=visible.stride(0),
+        mask_token=visible.stride(1),
+        tokens=tokens,
+        earlier=visible.shape[2] - tokens,
+        pages=table.shape[1],
+        page_stride=cache.stride(0),
+        scale=size**-0.5,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        SIZE=size,
+        CHANNELS=channels,
+        QUERIES=queries,
+        KEYS=_KEYS,
+        PAGE=cache.shape[3],
         num_stages=2,
     )
     out = query.new_empty(rows, tokens, heads, size)
@@ -45,13 +75,14 @@ def tree_attention(
     return out.transpose(1, 2)
 
 
-@triton.jit(do_not_specialize=["mask_row", "mask_token", "tokens", "earlier", "capacity"])
+@triton.jit(do_not_specialize=["mask_row", "mask_token", "tokens", "earlier", "pages"])
 def _attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     cached_keys: tl.tensor,
     cached_values: tl.tensor,
+    table: tl.tensor,
     lengths: tl.tensor,
     visible: tl.tensor,
     partial: tl.tensor,
@@ -69,7 +100,8 @@ def _attend(
     mask_token: int,
     tokens: int,
     earlier: int,  # The scratch slots that the tree's upper levels fill.
-    capacity: int,
+    pages: int,  # The width of the table.
+    page_stride: int,
     scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -77,6 +109,7 @@ def _attend(
     CHANNELS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
 ) -> None:
     pair, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
     row, kv_head = pair // KV_HEADS, pair % KV_HEADS
@@ -89,7 +122,7 @@ def _attend(
     mask = visible + row * mask_row + token[:, None] * mask_token
     length = tl.load(lengths + row).to(tl.int32)
     cached = length + earlier
-    in_cache = pair * capacity * SIZE + channel
+    own_pages, in_page = table + row * pages, kv_head * PAGE * SIZE + channel
 
     best = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
@@ -99,8 +132,10 @@ def _attend(
         for start in range(part * share, tl.minimum(cached, (part + 1) * share), KEYS):
             slot = start + tl.arange(0, KEYS)
             exists = (slot < cached)[:, None] & (channel < SIZE)
-            keys = tl.load(cached_keys + in_cache + slot[:, None] * SIZE, exists, 0)
-            values = tl.load(cached_values + in_cache + slot[:, None] * SIZE, exists, 0)
+            page = tl.load(own_pages + slot // PAGE, slot < cached, 0)
+            read = (page * page_stride + slot % PAGE * SIZE)[:, None] + in_page
+            keys = tl.load(cached_keys + read, exists, 0)
+            values = tl.load(cached_values + read, exists, 0)
             in_tree = is_query & ((slot >= length) & (slot < cached))[None, :]
             seen = (slot < length)[None, :] | tl.load(mask + (slot - length)[None, :], in_tree, 0)
             best, total, mixed = _accumulate(queries, keys, values, seen, scale, best, total, mixed)
@@ -116,9 +151,11 @@ def _attend(
                 exists,
                 0,
             )
-            writes = exists & (tl.program_id(1) == 0)
-            tl.store(cached_keys + in_cache + (cached + new) * SIZE, keys, writes)
-            tl.store(cached_values + in_cache + (cached + new) * SIZE, values, writes)
+            if tl.program_id(1) == 0:
+                new_page = tl.load(own_pages + (cached + new) // PAGE, new < tokens, 0)
+                written = new_page * page_stride + (cached + new) % PAGE * SIZE + in_page
+                tl.store(cached_keys + written, keys, exists)
+                tl.store(cached_values + written, values, exists)
             column = (start + tl.arange(0, KEYS))[None, :]
             seen = tl.load(mask + earlier + column, is_query & (column < tokens), 0)
             best, total, mixed = _accumulate(queries, keys, values, seen, scale, best, total, mixed)

@@ -65,7 +65,7 @@ def largest_error(decoder: AnyHfDecoder) -> float:
     ).to(decoder.device)
     prompts, drafts, last = ids.split([longest, nodes, 1], 1)
     texts = [tuple(row[:count]) for row, count in zip(prompts.tolist(), _PROMPTS, strict=True)]
-    cache = decoder.new_cache(rows, ids.shape[1])
+    cache = decoder.new_cache(rows)
     found = dict(zip(texts, decoder.prefill(prompts, _PROMPTS, cache).logits[:, 0], strict=True))  # type: ignore[arg-type]
 
     def verify(tree: Tree) -> None:

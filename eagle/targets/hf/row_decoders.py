@@ -27,6 +27,8 @@ class _Row:
 
 
 class RowCache:
+    is_shareable = False  # The model's cache may be unable to drop tokens.
+
     def __init__(self, rows: int) -> None:
         self.rows = [_Row() for _ in range(rows)]
 
@@ -38,14 +40,8 @@ class RowCache:
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.rows = [self.rows[row] for row in rows]
 
-    def join(self, other: "RowCache", capacity: int = 0) -> None:
+    def join(self, other: "RowCache") -> None:
         self.rows += other.rows
-
-    def save(self, row: int) -> None:
-        """Save nothing, because the model's cache may be unable to drop tokens."""
-
-    def restore(self, row: int, saved: object, length: int) -> None:
-        raise AssertionError("nothing was saved")
 
 
 class PlainDecoder(HfDecoder):
@@ -53,7 +49,7 @@ class PlainDecoder(HfDecoder):
 
     supports: DraftSupport = "plain"
 
-    def new_cache(self, rows: int, capacity: int) -> RowCache:
+    def new_cache(self, rows: int, tokens: int = 0) -> RowCache:
         return RowCache(rows)
 
     def prefill(

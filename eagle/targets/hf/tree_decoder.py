@@ -1,13 +1,13 @@
 """Run a transformers model on trees, with our cache, our positions and a 4D mask."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from eagle.core.pages import ModelPages, PageStore
 from eagle.core.target import TargetOutput
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import require, some_of
@@ -22,13 +22,13 @@ class TreeDecoder(HfDecoder):
     def __init__(self, model: Any, positions: int) -> None:
         super().__init__(model, positions)
         require(self.cache_argument, "it takes no cache")
-        self.windows = _windows(self.config)
+        self.windows, self._pages = _windows(self.config), ModelPages()
 
-    def new_cache(self, rows: int, capacity: int) -> "HfCache":
-        return HfCache(rows, capacity, self.config.num_hidden_layers, self.device)
+    def new_cache(self, rows: int, tokens: int = 0) -> SlotCache:
+        return SlotCache(self._pages.store(tokens), rows, self.device)
 
     def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: "HfCache", taps: Sequence[int] = ()
+        self, tokens: Tensor, counts: Sequence[int], cache: SlotCache, taps: Sequence[int] = ()
     ) -> TargetOutput:
         last, parts, logits = tokens.new_tensor(counts)[:, None] - 1, [], None
         for columns, mask in cache.chunks(counts):
@@ -40,7 +40,7 @@ class TreeDecoder(HfDecoder):
         return TargetOutput(torch.cat(parts, 1), logits)
 
     def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: "HfCache", taps: Sequence[int] = ()
+        self, tokens: Tensor, mask: TreeMask, cache: SlotCache, taps: Sequence[int] = ()
     ) -> TargetOutput:
         return self._run(tokens, mask, cache, taps, None)
 
@@ -48,7 +48,7 @@ class TreeDecoder(HfDecoder):
         self,
         tokens: Tensor,
         mask: TreeMask,
-        cache: "HfCache",
+        cache: SlotCache,
         taps: Sequence[int],
         scored: Tensor | None,
     ) -> TargetOutput:
@@ -59,12 +59,13 @@ class TreeDecoder(HfDecoder):
             kind: layout.additive_mask(window, dtype, torch.finfo(dtype).min)
             for kind, window in self.windows.items()
         }
+        layers = [_Layer(cache.store, n, layout) for n in range(self.config.num_hidden_layers)]
         inputs = {
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
             # A padding token's position may be past the end of a table of learned positions.
             "position_ids": layout.positions.clamp(max=self.positions - 1),
             "use_cache": True,
-            str(self.cache_argument): cache.bound_to(layout),
+            str(self.cache_argument): Cache(layers=layers),
         }
         return self.run(tokens, taps, scored, **inputs)[0]
 
@@ -79,40 +80,23 @@ def _windows(config: Any) -> dict[str, int | None]:
     return {kind: known[kind] for kind in kinds} if kinds else {"any": window}
 
 
-class HfCache(SlotCache):
-    def __init__(self, rows: int, capacity: int, layers: int, device: torch.device) -> None:
-        super().__init__(rows, capacity, device)
-        self._layers = layers
-
-    def bound_to(self, layout: CacheLayout) -> Any:
-        """Return the object that one forward pass takes as its cache."""
-        stores = (partial(self._store, index) for index in range(self._layers))
-        return Cache(layers=[_Layer(each, layout, self._capacity) for each in stores])
-
-    def _store(self, layer: int, kind: str, like: Tensor) -> Tensor:
-        """Allocate a layer's store at its first use, with that layer's shape and device."""
-        return self.reserve((layer, kind), like[None, None])[0, 0]
-
-
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
+    """One layer's cache, for one forward pass."""
+
     is_sliding = False  # Nothing is trimmed, because the mask applies the window.
 
-    def __init__(
-        self, store: Callable[[str, Tensor], Tensor], layout: CacheLayout, capacity: int
-    ) -> None:
+    def __init__(self, store: PageStore, index: int, layout: CacheLayout) -> None:
         super().__init__()
-        self._store, self.layout, self._capacity = store, layout, capacity
+        self._store, self._index, self.layout = store, index, layout
 
     def lazy_initialization(self, key: Tensor, value: Tensor) -> None:
-        self.keys, self.values = self._store("keys", key), self._store("values", value)
         self.is_initialized = True
 
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.lazy_initialization(key, value)
-        slots, in_use = self.layout.slots.to(key.device)[:, None, :, None], self.layout.span
+        """A layer's tensors are made at their first use, with that layer's shape and device."""
         keys, values = (
-            store[: len(new), :, :in_use].scatter_(2, slots.expand_as(new), new)
-            for store, new in ((self.keys, key), (self.values, value))
+            self.layout.update(self._store.tensor((self._index, name), 1, new), 0, new)
+            for name, new in (("keys", key), ("values", value))
         )
         return keys, values
 
@@ -123,4 +107,4 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
         return self.layout.span - self.layout.slots.shape[1]
 
     def get_max_length(self) -> int:
-        return self._capacity
+        return self.layout.span

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from eagle.core.pages import ModelPages, PageStore
 from eagle.core.source import Encoded, EncoderInput, SourcedPrompt
 from eagle.core.target import TargetOutput
 from eagle.core.tensors import last_of, to_device
@@ -20,8 +21,6 @@ from eagle.nn.slots import CacheLayout, SlotCache
 from eagle.targets.hf.decoder import HfDecoder
 from eagle.targets.seq2seq.constraints import Constraints
 from eagle.targets.seq2seq.families import Attention, Layer, Parts
-
-_FIRST_SLOTS = 32  # The cache starts with this many slots, and grows on demand.
 
 
 class _Context(NamedTuple):
@@ -35,25 +34,19 @@ class _Context(NamedTuple):
 class CrossCache(SlotCache):
     """Sources differ in length, so each row keeps its own cross-attention keys and values."""
 
-    def __init__(self, rows: int, device: torch.device) -> None:
-        super().__init__(rows, _FIRST_SLOTS, device)
-        self.contexts: list[_Context] = []
+    is_shareable = False  # Every cached token depends on the source.
 
-    def store_for(self, layout: CacheLayout, like: Tensor) -> Tensor:
-        """It grows as needed, because most answers are far shorter than their limit."""
-        self._capacity = self._capacity if layout.span <= self._capacity else 2 * layout.span
-        return self.reserve("all", like)
+    def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:
+        super().__init__(store, rows, device)
+        self.contexts: list[_Context] = []
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         super().keep_rows(rows)
         self.contexts = [self.contexts[row] for row in rows]
 
-    def join(self, other: Self, capacity: int = 0) -> None:
+    def join(self, other: Self) -> None:
         super().join(other)
         self.contexts += other.contexts
-
-    def save(self, row: int) -> None:  # type: ignore[override]
-        """Save nothing, because every cached token depends on the source."""
 
 
 class Seq2SeqDecoder(HfDecoder):
@@ -74,7 +67,7 @@ class Seq2SeqDecoder(HfDecoder):
         self._embeddings = model.get_decoder().embed_tokens
         self._output_layer = model.get_output_embeddings()
         self.device, self._dtype = self._embeddings.weight.device, self._embeddings.weight.dtype
-        self.vocab_size = self.config.vocab_size
+        self.vocab_size, self._pages = self.config.vocab_size, ModelPages()
         # Detecting a language needs the keys and values that the answer is about to need.
         self._kept = WeakIdKeyDictionary()
         self._constraints = Constraints(model.generation_config, self.vocab_size, self.device)
@@ -96,8 +89,8 @@ class Seq2SeqDecoder(HfDecoder):
             cross = self._kept.pop(row.states, None) or self._cross(row.states)
             cache.contexts.append(_Context(cross, len(row.prompt), row.last or -1))
 
-    def new_cache(self, rows: int, capacity: int) -> CrossCache:
-        return CrossCache(rows, self.device)
+    def new_cache(self, rows: int, tokens: int = 0) -> CrossCache:
+        return CrossCache(self._pages.store(tokens), rows, self.device)
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: CrossCache, taps: Sequence[int] = ()
@@ -174,10 +167,8 @@ class Seq2SeqDecoder(HfDecoder):
         hidden: Tensor,
     ) -> Tensor:
         key, value = self._split(attention.key(hidden)), self._split(attention.value(hidden))
-        store = cache.store_for(layout, key.expand(len(self._parts.blocks), 2, *key.shape))
-        keys, values = store[index, :, : len(key), :, : layout.span].unbind()
-        slots = layout.slots[:, None, :, None].expand_as(key)
-        known = keys.scatter_(2, slots, key), values.scatter_(2, slots, value)
+        tensor = cache.store.tensor("all", 2 * len(self._parts.blocks), key)
+        known = layout.update(tensor, 2 * index, key), layout.update(tensor, 2 * index + 1, value)
         query = self._split(attention.query(hidden))
         mixed = F.scaled_dot_product_attention(query, *known, mask, scale=self._parts.scale)
         return attention.output(mixed.transpose(1, 2).flatten(2))
@@ -203,7 +194,7 @@ class Seq2SeqDecoder(HfDecoder):
 
     def _with_language(self, encoded: Encoded) -> Encoded:
         """The language is the likeliest of the language tokens after the start token."""
-        prompt, cache = encoded.prompt, self.new_cache(1, 1)
+        prompt, cache = encoded.prompt, self.new_cache(1)
         self.attend_to(cache, [encoded])
         self._kept[encoded.states] = cache.contexts[0].cross
         features = self.prefill(to_device([prompt[:1]], self.device), [1], cache).features

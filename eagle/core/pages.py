@@ -1,0 +1,191 @@
+"""Cache memory in pages. A row is a list of pages, so rows join, leave and share without a copy."""
+
+import heapq
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from eagle.core.tensors import to_device, zeros_in_huge_pages
+
+PAGE = 32  # The slots in a page. Each slot holds one token.
+_FIRST_PAGES = 64
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE)
+
+
+class Page:
+    """A page is free again once no row and no saved prefix refers to it."""
+
+    __slots__ = ("_store", "number")
+
+    def __init__(self, store: "PageStore", number: int) -> None:
+        self._store, self.number = store, number
+
+    def __del__(self) -> None:
+        self._store.release(self.number)
+
+
+class PageStore:
+    """Tensors of [pages, planes, heads, PAGE, width]. A plane is one layer's keys or values.
+
+    A CPU backs a page with memory only when it is first written.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[Hashable, Tensor] = {}
+        self.version = 0  # It rises whenever the tensors move.
+        self._room = self._made = 0  # The pages that the tensors have, and those ever taken.
+        self._free: list[
+            int
+        ] = []  # A heap. Taking the lowest pages first touches the least memory.
+
+    @property
+    def pages_in_use(self) -> int:
+        return self._made - len(self._free)
+
+    def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
+        """Return the tensor `name`. A new one is for vectors `like` [rows, heads, n, width]."""
+        if name not in self.tensors:
+            size = self._room, planes, like.shape[1], PAGE, like.shape[3]
+            self.tensors[name] = _zeros(like, size)
+        return self.tensors[name]
+
+    def reserve(self, pages: int) -> None:
+        """Make room for this many pages. The pages so far are copied if the tensors must move."""
+        if pages > self._room:
+            self.version += 1
+            for name, old in self.tensors.items():
+                new = _zeros(old, (pages, *old.shape[1:]))
+                new[: self._made] = old[: self._made]
+                self.tensors[name] = new
+            self._room = pages
+
+    def take(self, count: int) -> list[Page]:
+        """The pages hold zeros, because a masked slot is still multiplied and must not be NaN."""
+        reused = min(count, len(self._free))
+        made = self._made + count - reused
+        if made > self._room:
+            self.reserve(max(made, 2 * self._room, _FIRST_PAGES))
+        numbers = [heapq.heappop(self._free) for _ in range(reused)]
+        pages = [Page(self, number) for number in (*numbers, *range(self._made, made))]
+        self._made = made
+        for tensor in self.tensors.values() if numbers else ():
+            tensor.index_fill_(0, to_device(numbers, tensor.device), 0)
+        return pages
+
+    def release(self, number: int) -> None:
+        heapq.heappush(self._free, number)
+
+
+class ModelPages:
+    """The store that all of a model's caches share. It is freed when nothing uses it."""
+
+    def __init__(self) -> None:
+        self._store: Callable[[], PageStore | None] = lambda: None
+
+    def store(self, tokens: int = 0) -> PageStore:
+        """Return the store, with room for at least `tokens`."""
+        store = self._store() or PageStore()
+        self._store = weakref.ref(store)
+        store.reserve(pages_for(tokens))
+        return store
+
+
+class SavedRow(NamedTuple):
+    pages: Sequence[Page]
+    length: int
+
+
+class PageTable:
+    """Each row is a committed prefix, then scratch slots that the next forward overwrites.
+
+    A row writes only beyond its prefix, so other rows may share the pages that the prefix fills.
+    """
+
+    is_shareable = True
+    _lengths: Tensor | None
+
+    def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:
+        self.store, self.device = store, device
+        self.pages: list[list[Page]] = [[] for _ in range(rows)]
+        self._tables: dict[int, Tensor] = {}
+        self._set_lengths([0] * rows)
+
+    @property
+    def lengths(self) -> Tensor:
+        """[rows] The length of each prefix."""
+        if self._lengths is None:
+            self._lengths = to_device(self.host_lengths, self.device)
+        return self._lengths
+
+    def make_room(self, scratch: int) -> None:
+        """Give each row the pages for this many scratch slots."""
+        for pages, length in zip(self.pages, self.host_lengths, strict=True):
+            if (lacking := pages_for(length + scratch) - len(pages)) > 0:
+                pages += self.store.take(lacking)
+                self._tables.clear()
+
+    def table(self, span: int) -> Tensor:
+        """Return the pages [rows, n] of the first `span` slots. A short row repeats its first."""
+        width = pages_for(span)
+        if width not in self._tables:
+            numbers = ([page.number for page in pages[:width]] for pages in self.pages)
+            padded = [row + row[:1] * (width - len(row)) for row in numbers]
+            self._tables[width] = to_device(padded, self.device)
+        return self._tables[width]
+
+    def locate(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the page of each of the `slots` [rows, n], and its place in that page."""
+        table = self.table(PAGE * max(map(len, self.pages)))
+        return table.gather(1, slots // PAGE), slots % PAGE
+
+    def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
+        """Make the first `counts[row]` scratch slots of `path` [rows, n] part of the prefix."""
+        if path is not None:
+            path = path[:, : max(counts)]
+            in_order = torch.arange(path.shape[1], device=path.device).expand_as(path)
+            located = self.locate(self.lengths[:, None] + torch.cat([in_order, path], 1))
+            for tensor in self.store.tensors.values():
+                pages, places = (each.to(tensor.device).chunk(2, 1) for each in located)
+                tensor[pages[0], :, :, places[0]] = tensor[pages[1], :, :, places[1]]
+        self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        self.pages, self._tables = [self.pages[row] for row in rows], {}
+        self._set_lengths([self.host_lengths[row] for row in rows])
+
+    def join(self, other: Self) -> None:
+        self.pages, self._tables = self.pages + other.pages, {}
+        self._set_lengths(self.host_lengths + other.host_lengths)
+
+    def save(self, row: int) -> SavedRow:
+        length = self.host_lengths[row]
+        return SavedRow(self.pages[row][: pages_for(length)], length)
+
+    def restore(self, row: int, saved: SavedRow, length: int) -> None:
+        """Only a page that the `length` tokens do not fill is copied."""
+        whole, rest = divmod(length, PAGE)
+        self.pages[row], self._tables = list(saved.pages[:whole]), {}
+        if rest:
+            self.pages[row] += self.store.take(1)
+            own, shared = self.pages[row][whole].number, saved.pages[whole].number
+            for tensor in self.store.tensors.values():
+                tensor[own, :, :, :rest] = tensor[shared, :, :, :rest]
+        self._set_lengths([*self.host_lengths[:row], length, *self.host_lengths[row + 1 :]])
+
+    def _set_lengths(self, lengths: list[int]) -> None:
+        self.host_lengths = lengths  # With this copy, a forward pass reads nothing from the device.
+        self._lengths = None
+
+
+@torch.inference_mode(False)  # A later caller may write to the tensor in any mode.
+def _zeros(like: Tensor, size: tuple[int, ...]) -> Tensor:
+    if not like.is_cpu or 0 in size:
+        return torch.zeros(size, dtype=like.dtype, device=like.device)
+    return zeros_in_huge_pages(math.prod(size) * like.itemsize).view(like.dtype).view(size)
