@@ -4,24 +4,33 @@ Each field is a flag. Its help is the docstring below it or, if that needs sever
 comment above it. Nothing here imports torch, so `--help` and mistakes in options are quick.
 """
 
+import json
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from eagle.errors import EagleError, require
 from eagle.registry import NamedObject, PartName, check_name
-from eagle.utils.flags import UseAppendAction, arg
+from eagle.utils.files import read_text
+from eagle.utils.flags import Suppress, UseAppendAction, arg
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_LEVELS = 64
 MAX_NODES = 1024
 MAX_WIDTH = 64
 PAPER_CHAIN = 5  # The papers measure n-alpha on a chain of this many levels.
-# Files from before --quantize existed were made with this value.
-UNQUANTIZED = {"quantize": "none"}
+# A checkpoint's generation config may set these options. If it does not, they have these values.
+FROM_THE_CHECKPOINT = {
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "min_p": 0.0,
+}
+MAX_SCHEMA_CHARACTERS = 2**20
 
 DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
 Precision = Literal["none", "int8", "int4"]
@@ -40,6 +49,13 @@ def check_range(options: object, names: str, low: float, high: float = math.inf)
         value = getattr(options, name)
         fits = value is None or (low <= value <= high and value != math.inf)
         require(fits, f"{flag(name)} must be {bounds}, not {value}")
+
+
+def check_ids(tokens: Iterable[int], vocab_size: int) -> None:
+    for token in tokens:
+        require(
+            0 <= token < vocab_size, f"token id {token} is outside the vocabulary of {vocab_size}"
+        )
 
 
 def drafter_names(drafter: str) -> list[str]:
@@ -78,8 +94,12 @@ class TargetOptions:
     """What a Whisper target does with speech. The default is to transcribe it."""
     language: str | None = None
     """The language of that speech, such as de or german. By default it is detected."""
+    # The size of the cache's pool, in tokens. Requests wait while it is full, and none can outgrow
+    # it. The default is a share of the device's memory, which a lone request may exceed.
+    cache_tokens: int | None = None
 
     def __post_init__(self) -> None:
+        check_range(self, "cache_tokens", 2)
         if self.kernels == "plain":
             asked = self.compile or self.attention == "flash"
             require(not asked, "--kernels plain rules out --compile and --attention flash")
@@ -183,12 +203,45 @@ def _strings(value: Any) -> tuple[str, ...]:
     return tuple(map(str, strings))
 
 
+def _biases(value: Any) -> tuple[tuple[int, float], ...]:
+    pairs = value.items() if isinstance(value, Mapping) else value or ()
+    return tuple((_integer(token), _real(bias)) for token, bias in pairs)
+
+
+def _schema(value: Any) -> str:
+    """Return a schema's text. The value is the schema, its text, or the path of its file."""
+    if isinstance(value, Mapping):
+        source, text = "--json-schema", json.dumps(value, allow_nan=False)
+    elif isinstance(value, str) and value.lstrip().startswith("{"):
+        source, text = "--json-schema", value
+    else:
+        source, text = os.fspath(value), read_text(Path(value))
+    limit = MAX_SCHEMA_CHARACTERS
+    require(len(text) <= limit, f"{source} is over the limit of {limit:,} characters")
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise EagleError(f"{source} is not valid JSON: {error}") from None
+    require(isinstance(schema, dict), f"{source} must hold a JSON schema, which is an object")
+    return json.dumps(schema)
+
+
+def _optional(convert: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda value: None if value is None else convert(value)
+
+
 _SAMPLING_TYPES: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(["max_new_tokens", "sample_top_k", "seed"], _integer),
-    **dict.fromkeys(["temperature", "top_p"], _real),
+    **dict.fromkeys(["temperature", "top_p", "presence_penalty", "frequency_penalty"], _real),
     **dict.fromkeys(["stop_token_ids", "suppress_token_ids"], _ids),
-    "stop": _strings,
-    "context_length": lambda value: None if value is None else _integer(value),
+    **dict.fromkeys(["stop", "bad_words"], _strings),
+    **dict.fromkeys(["repetition_penalty", "min_p"], _optional(_real)),
+    **dict.fromkeys(
+        ["context_length", "no_repeat_ngram_size", "min_new_tokens"], _optional(_integer)
+    ),
+    "logit_bias": _biases,
+    "bad_words_ids": lambda words: tuple(map(_ids, words or ())),
+    "json_schema": _optional(_schema),
 }
 
 
@@ -214,6 +267,26 @@ class SamplingParams:
     """Tokens that are never emitted."""
     context_length: int | None = None
     """The most tokens in a prompt and its answer together. The default is the model's limit."""
+    # Divide the logits of the tokens that the prompt or the answer has by this. 1 is off. This and
+    # the next three take their defaults from the checkpoint.
+    repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    """No run of this many tokens may occur twice. 0 is off."""
+    min_new_tokens: int | None = None
+    """Ban the tokens that end an answer until it has this many."""
+    min_p: float | None = None
+    """Sample only from tokens with at least this share of the likeliest token's probability."""
+    presence_penalty: float = 0.0
+    """Subtract this from the logit of each token that the answer has."""
+    frequency_penalty: float = 0.0
+    """Subtract this from a token's logit for each time that the answer has it."""
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """Pairs of a token's id and a number to add to its logit."""
+    bad_words: UseAppendAction[tuple[str, ...]] = ()
+    """A word or a phrase whose usual tokens are never emitted."""
+    bad_words_ids: Suppress[tuple[tuple[int, ...], ...]] = ()
+    json_schema: Annotated[str | None, arg(metavar="FILE")] = None
+    """Every answer is JSON that follows the schema in this file."""
 
     def __post_init__(self) -> None:
         # A Python caller may give numpy's numbers, a list, or one stop string.
@@ -221,10 +294,18 @@ class SamplingParams:
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, convert(value))
-            except (TypeError, ValueError, OverflowError):
+            except EagleError:
+                raise
+            except (TypeError, ValueError, OverflowError, RecursionError):
                 raise EagleError(f"{flag(name)} cannot be {value!r:.80}") from None
         check_range(self, "temperature sample_top_k max_new_tokens", 0)
         check_range(self, "context_length", 2)
+        check_range(self, "no_repeat_ngram_size min_new_tokens", 0)
+        check_range(self, "min_p", 0, 1)
+        check_range(self, "repetition_penalty", 0.001, 1000)
+        check_range(self, "presence_penalty frequency_penalty", -1000, 1000)
+        require(all(abs(bias) <= 1e6 for _, bias in self.logit_bias), "--logit-bias is too large")
+        require(all(map(str.strip, self.bad_words)), "--bad-words cannot be empty")
         require(0 < self.top_p <= 1, f"--top-p must be above 0 and at most 1, not {self.top_p}")
         require(all(self.stop), "--stop cannot be an empty string")
 
@@ -241,6 +322,9 @@ class SamplingOptions(SamplingParams):
     posterior_threshold: float = 0.09
     posterior_alpha: float = 0.3
     """The alpha in the typical rule's formula, which --posterior-threshold describes."""
+    # auto applies the logits processors of the checkpoint's generation config, as transformers
+    # does. none leaves them out, as upstream EAGLE does.
+    generation_config: Literal["auto", "none"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()

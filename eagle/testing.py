@@ -6,6 +6,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,7 @@ def _check_batches(model: Model, method: dict[str, Any]) -> str:
     """Requests with different sampling join a batch one by one, and end at different times."""
     cases = list(zip(_PROMPTS, _SAMPLINGS, strict=True))
     alone = [model.generate([prompt], **method | vars(sampling))[0] for prompt, sampling in cases]
-    engine = model.engine(**method)
+    engine = replace(model.engine(**method), retries=())  # A batch that fails must not be hidden.
     batched: dict[int, Any] = {}
     while cases or engine.has_unfinished_requests:
         if cases:

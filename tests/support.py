@@ -241,8 +241,8 @@ class PresetEngine(Engine):
         return super().submit(replace(request, sampling=replace(self.sampling, **own)))
 
 
-def make_request(prompt, max_new_tokens, seed=0, prefix=None, **fields):
-    return Request(prompt, SamplingParams(max_new_tokens, seed=seed), prefix, **fields)
+def make_request(prompt, max_new_tokens, seed=0, **fields):
+    return Request(prompt, SamplingParams(max_new_tokens, seed=seed), **fields)
 
 
 def make_method(models, head, tree="plain", **sampling):

@@ -58,8 +58,7 @@ SIGNATURES = {
     plots.round_cost: "summaries",
     plots.draft_endings: "summaries",
     EaModel.from_pretrained: """use_eagle3 base_model_path ea_model_path total_token depth top_k
-        threshold tree levels nodes width tree_choices taps torch_dtype dtype device_map
-        low_cpu_mem_usage backend drafter drafter_path schedule confidence_threshold""",
+        threshold torch_dtype dtype device_map low_cpu_mem_usage options""",
     Speculator: "options",
     eagle.load: "options",
     eagle.Model.generate: "self prompts options",
@@ -70,7 +69,7 @@ SIGNATURES = {
     Engine.step: "self",
     Engine.abort: "self request_id",
     drafters.Committed: """counts tokens next_tokens features verified_tokens verified_logits
-        encoded""",
+        encoded shared""",
     drafters.DraftContext: "vocab_size hidden_size device dtype base_model_path drafter_path",
     drafters.Guess: "log_probabilities tokens",
     drafters.Drafter.start: "self rows capacity",

@@ -1,7 +1,7 @@
 """Join drafters, a tree, a schedule and a rule into a decoding method, and make its engines."""
 
 import logging
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -27,24 +27,40 @@ from eagle.tree.static import ChainTree
 
 _WARM_UP_PROMPT = 80  # This many tokens also run the kernels for long inputs.
 _WARM_UP_TOKENS = 8
+_PREFIXES_PER_ROW = 2  # A row's last text is still there when its conversation asks again.
 
 
 class Method:
     """One way to decode. The constructor checks the options, and `new_engine` loads the weights."""
 
     def __init__(self, models: Models, draft: DraftOptions, sampling: SamplingOptions) -> None:
+        self.processors = models.processors(sampling.generation_config)
+        sampling = self.processors.resolved(sampling)
         self.models, self.draft, self.sampling = models, draft, sampling
         self.rule, self.sampler = build_rule(sampling), Sampler.of(sampling)
         self._children: ChildSelection = "likeliest" if draft.greedy_draft else self.rule.children
         self.loaders: list[DrafterLoader] = []
         self._tree = None if draft.drafter == "none" else self._open_drafters()
         models.stops.check_sampling(sampling, models.target.shape.vocab_size)
+        self.processors.check(sampling, models.target.shape.vocab_size)
 
-    def new_engine(self, **settings: Any) -> Engine:
+    def new_engine(self, max_rows: int | None = None, **settings: Any) -> Engine:
         """Return an idle engine. `settings` are further fields of `Engine`, such as `traces`."""
         models = self.models
-        parts = models.decoder, self.speculation, self.rule, models.stops, self.sampling
-        return replace(Engine(*parts, graphs=models.graphs, lock=models.lock), **settings)
+        usual: dict[str, Any] = {
+            "target": models.decoder,
+            "speculation": self.speculation,
+            "rule": self.rule,
+            "stops": models.stops,
+            "sampling": self.sampling,
+            "processors": self.processors,
+            "limits": replace(
+                models.pool_limits, prefixes=max_rows and _PREFIXES_PER_ROW * max_rows
+            ),
+            "graphs": models.graphs,
+            "lock": models.lock,
+        }
+        return Engine(max_rows=max_rows, **usual | settings)
 
     def request(
         self, prompt: list[int], label: str = "the prompt", *, raw: bool = False, **changes: Any
@@ -55,6 +71,7 @@ class Method:
         """
         request = Request(prompt, replace(self.sampling, **changes), continues=raw)
         self.models.stops.check(request, self.models.target.shape.vocab_size, label)
+        self.processors.check(request.sampling, self.models.target.shape.vocab_size)
         return request
 
     def warm_up(self, prompt: list[int]) -> None:
@@ -96,6 +113,11 @@ class Method:
             f"the drafters of --drafter {self.draft.drafter} read different taps",
         )
         return Speculation(drafters, self.policy, self._children)
+
+    @property
+    def sampling_record(self) -> dict[str, Any]:
+        """The sampling, the stops and the checkpoint's processors, as a file records them."""
+        return asdict(self.sampling) | {"own_processors": dict(self.processors.own) or None}
 
     @property
     def is_stale(self) -> bool:

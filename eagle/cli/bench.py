@@ -54,7 +54,8 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.experiments.benchmark import benchmark, plain_arm_of
     from eagle.targets.models import Models
 
-    sampling = SamplingOptions(max_new_tokens=options.max_new_tokens)
+    # Every engine must do the same work, so none applies the checkpoint's processors.
+    sampling = SamplingOptions(max_new_tokens=options.max_new_tokens, generation_config="none")
     method = Method(Models(options.target), options.draft, sampling)
     result = benchmark(
         method,

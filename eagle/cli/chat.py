@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -11,13 +11,14 @@ from rich.console import Console
 from eagle.cli.printing import answer_figures
 from eagle.cli.running import parse
 from eagle.conversations.script import Message
-from eagle.core.records import Generation, PrefixCache, Request
+from eagle.core.records import Generation, Request
 from eagle.errors import EagleError
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.utils.terminal import printable
 
 if TYPE_CHECKING:
     from eagle.builder.method import Method
+    from eagle.engine.engine import Engine
 
 _STYLES = {"target": "yellow", "lookup": "cyan"}  # Any other drafter is green, as on the page.
 _HELP = "/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
@@ -56,7 +57,7 @@ def command(arguments: Sequence[str], program: str) -> None:
         console.print(_HELP)
     system = [{"role": "system", "content": options.system_prompt}] * bool(options.system_prompt)
     history: list[Message] = list(system)
-    prefix = PrefixCache()
+    engine = method.new_engine(max_rows=1)  # Each turn starts from the cache of the turn before.
     for line in _lines():
         if line == "/clear":
             history = list(system)
@@ -67,7 +68,7 @@ def command(arguments: Sequence[str], program: str) -> None:
         except EagleError as error:
             print(printable(f"{error}, or type /clear"), file=sys.stderr)
             continue
-        if answer := _answer(method, replace(request, prefix=prefix, update_prefix=True), console):
+        if answer := _answer(method, engine, request, console):
             history = [*asking, {"role": "assistant", "content": answer_text(chat, answer).strip()}]
             print(answer_figures(answer, method), file=sys.stderr)
 
@@ -81,11 +82,13 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(method: "Method", request: Request, console: Console) -> Generation | None:
+def _answer(
+    method: "Method", engine: "Engine", request: Request, console: Console
+) -> Generation | None:
     from eagle.targets.text import TextStream
 
     stream, answer = TextStream(method.models.target.chat, method.drafter), None
-    with suppress(KeyboardInterrupt), closing(method.new_engine().stream([request])) as steps:
+    with suppress(KeyboardInterrupt), closing(engine.stream([request])) as steps:
         for (answer,) in steps:
             for shown in stream.new_rounds(answer):
                 for text, source in shown.pieces:

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def command(arguments: Sequence[str], program: str, script: Script | None = None) -> None:
-    script = script or Script()
+    script = script or Script(generation_config="auto")
     path = parse_path("--preset", arguments)
     preset = read_preset(path) if path else None
     defaults = preset.options if preset else script.defaults()

@@ -24,11 +24,16 @@ class Script:
     tree_choices: str | None = None  # It is the default tree, and what mc_sim_7b_63 means here.
     draft: DraftOptions = field(default_factory=DraftOptions)
     accept: str = "exact"
+    generation_config: Literal["auto", "none"] = "none"  # Upstream takes the raw logits.
     spellings: Mapping[str, str] = field(default_factory=dict)  # Our flag for each of its own.
     answer_file: str = DEFAULT_ANSWER_FILE
 
     def defaults(self) -> EvalOptions:
-        sampling = SamplingOptions(temperature=self.temperature, accept=self.accept)
+        sampling = SamplingOptions(
+            temperature=self.temperature,
+            accept=self.accept,
+            generation_config=self.generation_config,
+        )
         return EvalOptions(system_prompt=self.system_prompt, draft=self.draft, sampling=sampling)
 
     def respelled(self, arguments: Sequence[str]) -> list[str]:

@@ -2,12 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.source import Encoded
+
+
+class Shared(NamedTuple):
+    """A drafter's work on an earlier text that begins as this prompt does."""
+
+    saved: Any  # The result of `Drafting.save`.
+    length: int  # The texts agree in this many tokens, and in the token after them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +34,25 @@ class Committed:
     verified_logits: Tensor | None = None  # [rows, nodes, vocab]
     # If the target has an encoder, its work on each row's source comes with the prompt.
     encoded: Sequence[Encoded] = ()
+    # A prompt is always given whole. A drafter that defines `save` may skip what is shared.
+    shared: Sequence[Shared | None] = ()
+
+    def without_first(self, skipped: Sequence[int]) -> "Committed":
+        """Return what follows each row's first `skipped[row]` tokens."""
+        if not any(skipped):
+            return self
+        spans = list(map(slice, skipped, self.counts))
+
+        def rest(values: Tensor) -> Tensor:
+            return pad_sequence([row[span] for row, span in zip(values, spans, strict=True)], True)
+
+        return replace(
+            self,
+            counts=[span.stop - span.start for span in spans],
+            tokens=rest(self.tokens),
+            next_tokens=rest(self.next_tokens),
+            features=rest(self.features),
+        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +89,10 @@ class Drafting(ABC):
     def join(self, other: Self) -> None:
         """Append another batch's rows between rounds. Only a drafter that `joins` needs this."""
         raise NotImplementedError
+
+    def save(self, row: int) -> object:
+        """Return a row's work on its text, for a later `Committed.shared`. None shares nothing."""
+        return None
 
 
 class Drafter(ABC):

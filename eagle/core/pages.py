@@ -108,7 +108,6 @@ class PageTable:
     A row writes only beyond its prefix, so other rows may share the pages that the prefix fills.
     """
 
-    is_shareable = True
     _lengths: Tensor | None
 
     def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:

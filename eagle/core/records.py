@@ -12,31 +12,20 @@ StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "c
 Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_ended", "stopped"]
 
 
-@dataclass
-class PrefixCache:
-    """The target's work on a conversation so far, which its next turn can reuse."""
-
-    tokens: list[int] = field(default_factory=list)
-    features: Any = None  # [tokens, width]
-    cache: object = None  # The result of `Cache.save`.
-
-    def clear(self) -> None:
-        self.tokens, self.features, self.cache = [], None, None
-
-
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    # It must come from the same target and the same taps.
-    prefix: PrefixCache | None = field(default=None, compare=False, repr=False)
-    update_prefix: bool = False  # Overwrite `prefix` with this prompt and its answer.
     stop_when: Callable[["Generation"], bool] | None = None  # It is called after every token.
     ignore_eos: bool = False  # The model's own EOS tokens do not end the answer.
     trace: bool = False  # Record each round's tree, even if the engine does not.
     # The answer's text goes on from the prompt's. A chat message does not: a tokenizer's space
     # before its first word belongs to the template.
     continues: bool = True
+    speculates: bool = True  # If not, it is decoded plainly, even by an engine that drafts.
+    cache_salt: str = ""  # Only requests with the same salt share their prefixes.
+    logprobs: int | None = None  # Score each token of the answer, and this many of the likeliest.
+    scores_prompt: bool = False  # Score the prompt's tokens too. Nothing is then drafted.
 
     @property
     def last_position(self) -> int:
@@ -91,6 +80,13 @@ class Round:
     sources: tuple[str, ...] | None = None  # Which merged drafter proposed each accepted token.
 
 
+class TokenScore(NamedTuple):
+    """The target's log-probabilities at one position, before any processor or temperature."""
+
+    log_probability: float
+    likeliest: dict[int, float]
+
+
 @dataclass(eq=False)
 class Generation:
     """A request's answer, which grows with every step. Its first token comes from the prefill."""
@@ -101,15 +97,33 @@ class Generation:
     rounds: list[Round] = field(default_factory=list)
     prefill_time: float = 0.0
     encoder_time: float | None = None  # The part of the prefill that the target's encoder took.
-    reused_tokens: int = 0  # The prompt's tokens that came from the prefix cache.
+    reused_tokens: int = 0  # The prompt's tokens that came from an earlier request's cache.
     stop_reason: StopReason | None = None  # It is None until the answer has ended.
     log_probability: float | None = None  # Of all the tokens, if the engine scores them.
+    token_scores: list[TokenScore] = field(default_factory=list)  # If the request asks for them.
+    prompt_scores: list[TokenScore] = field(default_factory=list)  # The first token has none.
+    failure: str | None = None  # Why it was aborted, if it broke down even when it ran alone.
+    # [length - 1, width] An ended answer has them if the engine has `taps`.
+    features: Any = field(default=None, repr=False)
+    processors: Sequence[Any] = field(default=(), repr=False)  # Its logits processors, as it runs.
     # The text of the tokens so far. `eagle.targets.text.detokenized` keeps it up to date.
     detokenized: AnswerText | None = field(default=None, init=False, repr=False)
 
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.tokens)
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that the caches must hold before the next token can be drafted or drawn."""
+        return self.request.prompt + self.tokens[:-1]
+
+    def rewind(self) -> None:
+        """Forget the tokens of a round that broke down before it was logged."""
+        logged = 1 + sum(each.accept_length for each in self.rounds)
+        if len(self.tokens) > logged:
+            del self.tokens[logged:]
+            self.stop_reason = self.detokenized = None
 
     @property
     def wall_time(self) -> float:

@@ -1,7 +1,7 @@
 """Choose the target's next token from its logits."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -17,15 +17,15 @@ class Sampler:
     temperature: float = 0.0  # 0 is greedy.
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token.
-    suppressed: tuple[int, ...] = ()
+    min_p: float = 0.0
     may_read: bool = True  # It may read tensors from the host. This is false in a CUDA graph.
 
     @staticmethod
     def of(sampling: SamplingParams) -> "Sampler":
         if sampling.temperature == 0:  # The filters cannot change the likeliest token.
-            return Sampler(suppressed=sampling.suppress_token_ids)
-        filters = sampling.top_p, sampling.sample_top_k, sampling.suppress_token_ids
-        return Sampler(sampling.temperature, *filters)
+            return Sampler()
+        min_p = sampling.min_p or 0.0
+        return Sampler(sampling.temperature, sampling.top_p, sampling.sample_top_k, min_p)
 
     @property
     def is_greedy(self) -> bool:
@@ -36,12 +36,10 @@ class Sampler:
 
     def scores(self, logits: Tensor) -> Tensor:
         """The next token has the largest of these scores, after any Gumbel noise is added."""
-        if self.suppressed:
-            logits = logits.index_fill(-1, _ids(self.suppressed, logits.device), -torch.inf)
         return logits if self.is_greedy else self.filtered(logits)
 
     def filtered(self, logits: Tensor) -> Tensor:
-        """Apply the temperature, then top-k, then top-p, in transformers' order."""
+        """Apply the temperature, top-k, top-p and min-p, in transformers' order."""
         scores = logits.float()
         scores = (scores - scores.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
         if 0 < self.top_k < scores.shape[-1]:
@@ -50,13 +48,9 @@ class Sampler:
         if self.top_p < 1:
             kept = _nucleus(scores.softmax(-1), self.top_p, self.may_read and scores.is_cpu)
             scores = scores.masked_fill(~kept, -torch.inf)
+        if self.min_p:  # The likeliest token's score is 0.
+            scores = scores.masked_fill(scores < math.log(self.min_p), -torch.inf)
         return scores
-
-
-@cache  # The tensor is never freed, because a CUDA graph may hold its address.
-def _ids(tokens: tuple[int, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(tokens, device=device)
 
 
 def _nucleus(probabilities: Tensor, mass: float, may_read: bool) -> Tensor:

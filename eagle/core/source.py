@@ -27,7 +27,6 @@ class Encoded:
     """One request after its encoder has run."""
 
     prompt: SourcedPrompt  # Its language has been detected.
-    last: int | None  # The position of the last token that the request's limit allows.
     states: Any  # [1, length, width] The encoder's output.
     encoder: Hashable  # Models with an equal value here have the same encoder.
 

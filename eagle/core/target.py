@@ -15,10 +15,6 @@ DraftSupport = Literal["tree", "chain", "plain"]  # The widest drafts that a dec
 class Cache(Protocol):
     """Each row is a committed prefix, followed by scratch slots that a forward pass fills."""
 
-    @property
-    def is_shareable(self) -> bool:
-        """Whether rows can be saved, and prompts be read in parts."""
-
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
         """Add the first `counts[row]` scratch slots of `path` [rows, n] to each row's prefix.
 
@@ -52,6 +48,10 @@ class Decoder(Protocol):
     def supports(self) -> DraftSupport: ...
 
     @property
+    def shares_prefixes(self) -> bool:
+        """Whether its caches are a `ShareableCache`, which can also take a prompt in parts."""
+
+    @property
     def device(self) -> torch.device: ...
 
     @property
@@ -74,8 +74,8 @@ class Decoder(Protocol):
 class EncoderDecoder(Decoder, Protocol):
     """A `Decoder` whose prompts carry a source."""
 
-    def encode(self, prompt: SourcedPrompt, last: int | None = None) -> Encoded:
-        """Run the encoder. `last` is the position at which the answer must end."""
+    def encode(self, prompt: SourcedPrompt) -> Encoded:
+        """Run the encoder."""
 
     def attend_to(self, cache: Any, rows: Sequence[Encoded]) -> None:
         """Give each row of an empty cache its source."""

@@ -14,6 +14,12 @@ def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.l
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """Return rows of ids as one tensor, with zeros on the right."""
+    longest = max(map(len, rows))
+    return to_device([[*row, *[0] * (longest - len(row))] for row in rows], device)
+
+
 def zeros_in_huge_pages(size: int) -> Tensor:
     """Return `size` bytes on the CPU that start at a cache line.
 

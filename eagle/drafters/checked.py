@@ -72,3 +72,6 @@ class _CheckedDrafting(Drafting):
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._frontier = [len(rows), 1]
         self._drafting.keep_rows(rows)
+
+    def save(self, row: int) -> object:
+        return self._drafting.save(row) if isinstance(self._drafting, Drafting) else None

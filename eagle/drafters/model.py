@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.core.target import Decoder
+from eagle.core.tensors import padded
 from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
-from eagle.engine.prefill import attend_to
+from eagle.engine.encoding import attend_to
 from eagle.errors import EagleError, require
 from eagle.options import DraftOptions, TargetOptions
 from eagle.targets.models import Models
@@ -79,7 +79,7 @@ class ModelDrafting(Drafting):
 
     def __init__(self, drafter: ModelDrafter, rows: int) -> None:
         self._decoder, self._shared = drafter.decoder, drafter.shared
-        self._cache = drafter.decoder.new_cache(rows)
+        self._cache: Any = drafter.decoder.new_cache(rows)
         self._levels: list[tuple[Tensor, Tensor]] = []  # Each level's parents and tokens.
         self._has_prompt = False
 
@@ -91,13 +91,16 @@ class ModelDrafting(Drafting):
             firsts = committed.tokens[:, 0].tolist()
             texts = [[first, *text] for first, text in zip(firsts, texts, strict=True)]
             attend_to(self._decoder, self._cache, committed.encoded)
+            if self._decoder.shares_prefixes:
+                skipped = self._cache.resume(committed)
+                texts = [text[count:] for text, count in zip(texts, skipped, strict=True)]
             self._has_prompt = True
         # The root is always run, because its logits are needed.
         paths = [self._slots_of(row, text[:-1]) for row, text in enumerate(texts)]
         if any(paths):
-            self._cache.commit(self._padded(paths), list(map(len, paths)))
+            self._cache.commit(padded(paths, self._decoder.device), list(map(len, paths)))
         rest = [text[len(path) :] for text, path in zip(texts, paths, strict=True)]
-        tokens = self._readable(self._padded(rest))
+        tokens = self._readable(padded(rest, self._decoder.device))
         self._start_at(self._decoder.prefill(tokens, list(map(len, rest)), self._cache).logits)
 
     def guess(self) -> Guess:
@@ -115,6 +118,9 @@ class ModelDrafting(Drafting):
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._cache.keep_rows(rows)
         self._start_at(self._logits[list(rows)])
+
+    def save(self, row: int) -> object:
+        return self._cache.save(row) if self._decoder.shares_prefixes else None
 
     def _start_at(self, logits: Tensor) -> None:
         self._logits, self._levels = logits, []
@@ -135,10 +141,6 @@ class ModelDrafting(Drafting):
     def _readable(self, tokens: Tensor) -> Tensor:
         """An id that only the target has is read as 0. This can cost only acceptance."""
         return tokens.where(tokens < self._shared, 0).to(self._decoder.device)
-
-    def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        return pad_sequence(tensors, batch_first=True).to(self._decoder.device)
 
 
 def _check_tokenizers(target: Target, draft: Target) -> None:

@@ -9,8 +9,8 @@ import torch
 from eagle.acceptance.exact import ExactRule
 from eagle.core.drafter import Committed
 from eagle.core.records import Request
+from eagle.engine.encoding import encode, read_text
 from eagle.engine.engine import Engine
-from eagle.engine.prefill import encode, read_text
 from eagle.engine.stops import Stops
 from eagle.heads.base import HeadDrafter
 from eagle.heads.storage import StoredHead

@@ -21,7 +21,8 @@ class Accepted(NamedTuple):
     table: Tensor  # [rows, n] All that the host needs. A row is -1 if its logits overflowed.
 
 
-def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict) -> Accepted:
+def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dtype) -> Accepted:
+    """The target computed the logits in `dtype`. A processor may have widened them since."""
     last, token = verdict.last, verdict.next_token
     if tree.is_plain:  # The baseline must not pay for bookkeeping that it does not need.
         depth = path = tree.parents
@@ -35,7 +36,7 @@ def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict) -> Accepted:
         if tree.scores is not None:
             columns.append((tree.scores[:, None] > take(tree.scores, path)[:, 1:, None]).sum(2))
         table = torch.cat(columns, 1)
-    if logits.itemsize < 4:
+    if dtype.itemsize < 4:
         table = table.where(take(logits, last[:, None]).amax(2).isfinite(), -1)
     return Accepted(depth, path, emitted, table)
 

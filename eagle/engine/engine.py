@@ -1,5 +1,7 @@
 """The step-based engine. Requests join and leave its running batch between steps."""
 
+import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -13,46 +15,72 @@ from eagle.core.policy import Clock
 from eagle.core.records import Generation, Request
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
-from eagle.core.source import Encoded, source_of, with_source
+from eagle.core.source import source_of, with_source
 from eagle.core.target import Decoder
-from eagle.engine.batch import Batch
-from eagle.engine.graph_round import GraphProposer, GraphVerifier
 from eagle.engine.graphs import Graphs
-from eagle.engine.prefill import encode, group_by_length, reusable
-from eagle.engine.proposer import Proposer, Speculation
-from eagle.engine.round_log import log_round, score_tokens
+from eagle.engine.pool import CachePool, PoolLimits
+from eagle.engine.proposer import Speculation
+from eagle.engine.runner import Runner
+from eagle.engine.scheduler import Policy, Scheduler
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Stopwatch
-from eagle.engine.verifier import Verifier
-from eagle.errors import on_out_of_memory
+from eagle.errors import cause_of, on_out_of_memory
+from eagle.logits.processors import Processors
 from eagle.options import SamplingParams
+from eagle.utils.terminal import printable
 
-_LESS_MEMORY = "lower --batch-size, --max-new-tokens, --context-length or --nodes"
+BREAKDOWNS = (RuntimeError, MemoryError)  # These include torch's out-of-memory errors.
+_LESS_MEMORY = "lower --batch-size, --cache-tokens, --max-new-tokens, --context-length or --nodes"
 
 
 @dataclass(eq=False)
 class Engine:
-    """`dataclasses.replace(engine)` gives an idle engine that shares this one's models."""
+    """`dataclasses.replace(engine)` gives an idle engine that shares only this one's models."""
 
     target: Decoder
     speculation: Speculation | None  # None is plain decoding.
     rule: AcceptRule
     stops: Stops
     sampling: SamplingParams = field(default_factory=SamplingParams)  # The default for a request.
+    processors: Processors = field(default_factory=Processors)
+    limits: PoolLimits = field(default_factory=PoolLimits)
     max_rows: int | None = None  # Further requests wait until a row is free.
-    traces: bool = False  # Record each round's tree. This is not timed.
-    scores: bool = False  # Sum each answer's log-probability under the target. Nor is this.
-    taps: Sequence[int] = ()  # The layers to keep in prefix caches during plain decoding.
+    prefill_chunk: int | None = None  # The most prompt tokens that are read between two rounds.
+    # If a batch raises one of these errors, each of its requests goes on alone.
+    retries: tuple[type[Exception], ...] = BREAKDOWNS
+    records_failures: bool = False  # One that fails alone gets a `failure`, and nothing is raised.
+    traces: bool = False  # Record each round's tree. Recording is not timed.
+    scores: bool = False  # Sum each answer's log-probability under the target, also untimed.
+    taps: Sequence[int] | None = None  # Plain decoding then gives each answer its `features`.
     graphs: Graphs | None = None
     clock: Clock = time.perf_counter
     # Engines that share models and trees hold one lock, so each may be driven by its own thread.
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
-        self._ids = count()
-        self._waiting: list[Generation] = []
-        self._batch: Batch | None = None
-        self._stopwatch = Stopwatch(self.target.device, self.clock)
+        self._ids, self._has_just_read = count(), False
+        self.pool = CachePool(PoolLimits() if self._is_whole else self.limits, self.target.device)
+        policy = Policy(
+            max_rows=self.max_rows,
+            chunk=self.prefill_chunk,
+            scratch=self.speculation.scratch if self.speculation else 1,
+            drafters_join=self.can_join,
+            shares_prefixes=self.target.shares_prefixes,
+        )
+        self.scheduler = Scheduler(self.pool, policy)
+        self._runner = Runner(
+            target=self.target,
+            speculation=self.speculation,
+            rule=self.rule,
+            processors=self.processors,
+            stops=self.stops,
+            traces=self.traces,
+            scores=self.scores,
+            taps=self.taps,
+            graphs=self.graphs,
+            pool=self.pool,
+            stopwatch=Stopwatch(self.target.device, self.clock),
+        )
 
     def add_request(self, prompt: Sequence[int], sampling: SamplingParams | None = None) -> int:
         """Queue the token ids `prompt`, and return the request's id. A later step starts it."""
@@ -62,10 +90,14 @@ class Engine:
 
     def submit(self, request: Request) -> Generation:
         """Queue a request, and return its answer, which the steps will fill."""
+        sampling = self.processors.resolved(request.sampling)
+        speculates = request.speculates and not request.scores_prompt
+        request = replace(request, sampling=sampling, speculates=speculates)
         self.stops.check(request, self.target.vocab_size)
+        self.processors.check(sampling, self.target.vocab_size)
         if self.speculation:
-            self.speculation.check(Sampler.of(request.sampling))
-        self._waiting.append(answer := Generation(request, next(self._ids)))
+            self.speculation.check(Sampler.of(sampling))
+        self.scheduler.waiting.append(answer := Generation(request, next(self._ids)))
         return answer
 
     @torch.inference_mode()
@@ -75,47 +107,39 @@ class Engine:
         Return the answers that changed. One that has ended has a `stop_reason`, and is not
         returned again. If the step raises, the requests that had started are aborted.
         """
-        starting, running = self._admit(), self._running
         try:
             with self.lock, on_out_of_memory(_LESS_MEMORY):
-                if starting:
-                    self._prefill(starting)
-                elif self._batch and running:
-                    self._run_round(self._batch)
-        except BaseException:
-            for answer in starting + running:
-                answer.stop_reason = answer.stop_reason or "abort"
-            self._batch = None
-            raise
-        if not self._running:
-            self._batch = None  # This frees the caches.
-        return starting or running
+                changed = self._read_prompts()
+                changed = self._run_rounds() if changed is None else changed
+        except BaseException as error:
+            changed = self._recover(error)
+        for answer in changed:
+            if answer.stop_reason:
+                self._end(answer)
+        return changed
 
     @torch.inference_mode()
     def abort(self, request_id: int) -> Generation | None:
         """End a request now, and return its answer so far. Return None if it has already ended."""
-        unfinished = self._waiting + self._running
+        unfinished = (*self.scheduler.started, *self.scheduler.waiting)
         answer = next((each for each in unfinished if each.request_id == request_id), None)
         if answer is None:
             return None
         answer.stop_reason = "abort"
-        if answer in self._waiting:
-            self._waiting.remove(answer)
-        elif self._batch:
+        if answer in self.scheduler.started:
             with self.lock:
-                self._batch.drop_finished()
-            self._batch = self._batch if self._running else None
+                self._runner.drop(answer, keep_prefix=True)
+        self._end(answer)
         return answer
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self.scheduler.waiting or self.scheduler.started)
 
     @property
     def can_join(self) -> bool:
         """Whether requests can join a running batch. If not, they wait until it is empty."""
-        drafters_join = self.speculation is None or self.speculation.joins
-        return drafters_join and not self.rule.needs_whole_batch
+        return (self.speculation is None or self.speculation.joins) and not self._is_whole
 
     def stream(self, requests: Sequence[Request]) -> Generator[list[Generation], None, None]:
         """Yield the growing answers after every step. Closing the stream aborts them."""
@@ -140,72 +164,58 @@ class Engine:
         return answers
 
     @property
-    def _running(self) -> list[Generation]:
-        return list(self._batch.answers) if self._batch else []
+    def _is_whole(self) -> bool:
+        """Whether all the requests must start together, and none may be interrupted."""
+        return self.rule.needs_whole_batch or self.processors.needs_whole_batch
 
-    def _admit(self) -> list[Generation]:
-        running = len(self._running)
-        if running and not self.can_join:
-            return []
-        room = len(self._waiting) if self.max_rows is None else self.max_rows - running
-        admitted, self._waiting = self._waiting[:room], self._waiting[room:]
-        return admitted
+    def _read_prompts(self) -> list[Generation] | None:
+        """Return None if there is nothing to read, or if it is the turn of a round."""
+        runner, scheduler, chunk = self._runner, self.scheduler, self.prefill_chunk
+        if chunk and self._has_just_read and runner.batches:
+            return None
+        has_read = runner.reading is not None
+        changed = runner.read(runner.reading, chunk) if runner.reading else []
+        budget = chunk or math.inf
+        while budget > 0:
+            reading = runner.reading.batch.answers[0] if runner.reading else None
+            if not (admitted := scheduler.admit(runner.held_pages(), budget, reading)):
+                break
+            for group in scheduler.groups(admitted):
+                most = chunk if scheduler.is_long(group[0]) else None
+                changed += runner.read(runner.begin(group), most)
+            budget, has_read = budget - sum(each.fresh for each in admitted), True
+        self._has_just_read = has_read
+        return changed if has_read else None
 
-    def _prefill(self, answers: list[Generation]) -> None:
-        """Prefill each group of similar lengths as a new batch, and join it to the running one."""
-        for answer in answers:
-            if answer.request.sampling.max_new_tokens:
-                answer.reused_tokens = reusable(answer.request)
-            else:
-                answer.stop_reason = "max_new_tokens"
-        answers = [answer for answer in answers if answer.stop_reason is None]
-        for group in group_by_length(answers) if self.can_join or not answers else [answers]:
-            encoded = [each for answer in group for each in self._encode(answer)]
-            with self._stopwatch.phase("other"):
-                batch = self._new_batch(group)
-                logits = batch.prefill(encoded)
-                batch.drop_finished()
-                if self._batch and self._running:
-                    self._batch.join(batch)
-                else:
-                    self._batch = batch
-            seconds = sum(self._stopwatch.read(wait=True).values())
-            for answer in group:
-                answer.prefill_time = seconds / len(group) + (answer.encoder_time or 0)
-            if self.scores:
-                score_tokens(group, logits, [1] * len(group))
+    def _run_rounds(self) -> list[Generation]:
+        self._has_just_read, started = False, self.scheduler.started
+        while not self._runner.make_room() and len(started) > 1:
+            youngest = next(reversed(started))
+            self._runner.drop(youngest, keep_prefix=False)
+            self.scheduler.interrupt([youngest])
+        return self._runner.run_rounds()
 
-    def _encode(self, answer: Generation) -> list[Encoded]:
-        """The encoder may complete the prompt, as Whisper's does with the language."""
-        request, encoded = answer.request, list[Encoded]()
-        if source_of(request.prompt):
-            answer.encoder_time = self._stopwatch.measure(
-                lambda: encoded.extend(encode(self.target, request.prompt, request.last_position))
-            )
-            answer.request = replace(request, prompt=encoded[0].prompt)
-        return encoded
+    def _recover(self, error: BaseException) -> list[Generation]:
+        """Let the requests of a failed step go on alone, or end them. Return those that changed."""
+        self._runner.clear()
+        started = list(self.scheduler.started)
+        for answer in started:
+            answer.rewind()
+        broken = [answer for answer in started if not answer.stop_reason]
+        may_retry = isinstance(error, self.retries) and not self._is_whole
+        if may_retry and len(broken) > 1:
+            message = "a batch failed, so its rows are run one at a time (%s)"
+            logging.getLogger(__name__).warning(message, printable(cause_of(error)))
+            self.scheduler.interrupt(broken, suspected=True)
+            return [answer for answer in started if answer.tokens]
+        for answer in broken:
+            answer.stop_reason, answer.failure = "abort", cause_of(error)
+        if may_retry and self.records_failures:
+            return started
+        for answer in started:
+            self._end(answer)
+        raise error
 
-    def _run_round(self, batch: Batch) -> None:
-        stopwatch, proposer = self._stopwatch, batch.proposer
-        proposer.plan(batch.workload())
-        with stopwatch.phase("other"):
-            result = batch.run_round()
-            batch.drop_finished()
-        seconds = stopwatch.read()
-        log_round(result, seconds, proposer, traces=self.traces, scores=self.scores)
-        if batch.answers:
-            proposer.observe(result, seconds)
-
-    def _new_batch(self, answers: list[Generation]) -> Batch:
-        speculation, graphs, rows = self.speculation, self.graphs, len(answers)
-        longest = max(answer.length + self.stops.room(answer) for answer in answers)
-        cache = self.target.new_cache(rows)
-        taps = speculation.taps if speculation else self.taps
-        verifying = self.target, cache, taps, self.rule, self._stopwatch
-        drafting = speculation, rows, longest, self._stopwatch
-        replays_drafts = speculation is not None and speculation.capturable
-        verifier = GraphVerifier(*verifying, graphs) if graphs else Verifier(*verifying)
-        proposer = (
-            GraphProposer(*drafting, graphs) if graphs and replays_drafts else Proposer(*drafting)
-        )
-        return Batch(answers, proposer, verifier, self.stops)
+    def _end(self, answer: Generation) -> None:
+        self.scheduler.remove(answer)
+        answer.processors = ()

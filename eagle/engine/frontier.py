@@ -14,6 +14,7 @@ from eagle.core.ranking import largest
 from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
 from eagle.core.tree import Tree
+from eagle.engine.grammar_drafts import GrammarFrontier
 from eagle.engine.rows import Rows
 
 # The children's tokens, their log-probabilities, and the distribution that they were sampled from.
@@ -29,19 +30,28 @@ class DrafterFrontier(Frontier):
         all_greedy = all(group.sampler.is_greedy for group in rows.groups)
         self._selection = "likeliest" if all_greedy else selection
         self._depth = 0
+        self._grammars = GrammarFrontier(rows.grammars) if rows.grammars else None
         self._sampled_from: list[Tensor] = []  # For each level, [rows, nodes, vocab].
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
         guess = self._drafting.guess()
+        if self._grammars:  # The probabilities of a drafter that abstains never summed to 1.
+            own = guess.log_probabilities
+            own = self._grammars.masked(own, _ids(guess), normalize=not self.abstains)
+            guess = Guess(own, guess.tokens)
         if len(self._rows.groups) > 1:  # To be split by rows, the tokens need an axis of rows.
             guess = Guess(guess.log_probabilities, _ids(guess))
         tokens, scores, sampled_from = self._rows.by_sampler(partial(self._select, count), guess)
+        if self._grammars:
+            self._grammars.force(tokens, scores, sampled_from)
         if sampled_from is not None:
             self._sampled_from.append(sampled_from)
         return tokens, scores
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._drafting.descend(parents, tokens)
+        if self._grammars:
+            self._grammars.descend(parents, tokens)
         self._depth += 1
 
     def with_distributions(self, tree: Tree) -> Tree:

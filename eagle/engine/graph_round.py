@@ -47,9 +47,9 @@ class GraphProposer(Proposer):
 
     def plan(self, workload: Workload) -> None:
         sampler, *others = {Sampler.of(each.request.sampling) for each in workload.answers}
-        self._replayed = not others and (
-            sampler.is_greedy or self.speculation.children != "sampled"
-        )
+        has_grammar = any(each.request.sampling.json_schema for each in workload.answers)
+        samples_children = not sampler.is_greedy and self.speculation.children == "sampled"
+        self._replayed = not (others or has_grammar or samples_children)
         super().plan(workload._replace(replayed=self._replayed))
 
     @timed("draft")
@@ -117,14 +117,15 @@ class GraphVerifier(Verifier):
         tokens, mask = tree.tokens, tree.mask()
         return self._replay(tokens, mask) if self._is_static(tree) else self._forward(tokens, mask)
 
-    def accept(self, tree: Tree, logits: Tensor, rows: Rows) -> Accepted:
+    def accept(self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype) -> Accepted:
         sampler = rows.groups[0].sampler
         rule = self._rule_for(tree, sampler)
         if not (len(rows.groups) == 1 and rule.capturable and self._is_static(tree)):
-            return self.accept_eagerly(tree, logits, rows)
+            return self.accept_eagerly(tree, logits, rows, dtype)
 
         def accept(tree: Tree, logits: Tensor, noise_keys: Tensor | None) -> Accepted:
-            return self.accept_eagerly(tree, logits, rows.for_graph(tree.tokens[:, 0], noise_keys))
+            fixed = rows.for_graph(tree.tokens[:, 0], noise_keys)
+            return self.accept_eagerly(tree, logits, fixed, dtype)
 
         inputs = tree, logits, rows.noise_keys(tree.levels + 1)
         key = "accept", _ByIdentity(rule), sampler

@@ -68,6 +68,11 @@ class LazyDrafting(Drafting):
             self._catch_up()
         self._change([self._rows[row] for row in rows])
 
+    def save(self, row: int) -> object:
+        """Only what the drafter has read is saved. Catching up for that would waste the pause."""
+        own = self._rows[row]
+        return self._drafting.save(self._read.index(own)) if own in self._read else None
+
     def _change(self, rows: list[_Row]) -> None:
         self._rows, self._has_changed, self._last = rows, True, None
 
@@ -102,12 +107,13 @@ class LazyDrafting(Drafting):
         if last and len(rows[0].missed) == 1:
             drafting.advance(last)
         elif rows[0].missed:
-            firsts = (row.missed[0] for row in rows)
+            firsts = [row.missed[0] for row in rows]
             fields = {name: _joined(rows, name) for name in ("tokens", "next_tokens", "features")}
             whole = replace(
                 last or rows[0].missed[-1][0],
                 counts=[row.count for row in rows],
                 encoded=[first.encoded[place] for first, place in firsts if first.encoded],
+                shared=[first.shared[place] for first, place in firsts if first.shared],
                 **fields,
             )
             drafting.advance(whole)

@@ -1,84 +1,102 @@
-"""Run prompts in groups of similar length, and skip what a prefix cache already holds."""
+"""Read a new batch's prompts, whole or a chunk at a time, and skip what the pool already holds."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from eagle.core.records import Generation, Request
-from eagle.core.source import Encoded, SourcedPrompt
-from eagle.core.target import Cache, Decoder, EncoderDecoder, TargetOutput
-from eagle.utils.sequences import common_prefix_length
+from eagle.core.drafter import Committed, Shared
+from eagle.core.source import Encoded
+from eagle.core.target import TargetOutput
+from eagle.core.tensors import padded
+from eagle.core.tree import Tree
+from eagle.core.tree_mask import TreeMask
+from eagle.engine.accepted import PathReader
+from eagle.engine.batch import Batch
+from eagle.engine.encoding import attend_to
+from eagle.engine.prefixes import Match
+from eagle.engine.scoring import score_prompt
 
-_FREE_PADDING = 32  # This many padding tokens cost about as much as one more forward pass.
-
-
-def group_by_length(rows: Sequence[Generation]) -> Iterator[list[Generation]]:
-    """Split `rows` so that little of a group's prefill is padding."""
-    group: list[Generation] = []
-    counts: list[int] = []
-    sized = sorted(((_fresh(row.request), row) for row in rows), key=lambda pair: -pair[0])
-    for count, row in sized:
-        tokens = sum(counts) + count
-        if group and counts[0] * (len(group) + 1) - tokens > _FREE_PADDING + tokens // 8:
-            yield group
-            group, counts = [], []
-        group.append(row)
-        counts.append(count)
-    if group:
-        yield group
+_SCORED = 256  # The logits of this many tokens of a prompt are held at once.
 
 
-def encode(target: Decoder, prompt: Sequence[int], last: int | None = None) -> list[Encoded]:
-    """Run the target's encoder. The list is empty if the prompt has no source."""
-    is_sourced = isinstance(prompt, SourcedPrompt)
-    return [cast(EncoderDecoder, target).encode(prompt, last)] if is_sourced else []  # type: ignore[arg-type]
+class Prefill:
+    """An interrupted answer comes back the same way. Its tokens so far are part of its context."""
 
+    logits: Tensor  # [rows, 1, vocab] After the last token that was read.
 
-def attend_to(target: Decoder, cache: Cache, encoded: Sequence[Encoded]) -> None:
-    if encoded:
-        cast(EncoderDecoder, target).attend_to(cache, encoded)
+    def __init__(
+        self, batch: Batch, matches: Sequence[Match | None], encoded: Sequence[Encoded]
+    ) -> None:
+        self.batch, self._encoded = batch, encoded
+        self._contexts = [answer.context for answer in batch.answers]
+        self._shared: list[Shared | None] = []
+        cache: Any = batch.verifier.cache
+        attend_to(batch.verifier.target, cache, encoded)
+        for row, (answer, match) in enumerate(zip(batch.answers, matches, strict=True)):
+            # A head's state at a token depends on the next token, so it shares one token less.
+            self._shared.append(match and Shared(match.prefix.drafters, match.length - 1))
+            if match:
+                cache.restore(row, match.prefix.target, match.length)
+                batch.features.restore(row, match.prefix.features, match.length)
+            if match and not answer.tokens:
+                answer.reused_tokens = match.length
 
+    @property
+    def left(self) -> list[int]:
+        """The tokens of each row that have not been read."""
+        read = self.batch.features.host_lengths
+        return [len(text) - count for text, count in zip(self._contexts, read, strict=True)]
 
-def read_text(
-    target: Decoder, tokens: Tensor, encoded: Sequence[Encoded], taps: Sequence[int] = ()
-) -> TargetOutput:
-    """Run the target once over one whole text [length]."""
-    cache = target.new_cache(1)
-    attend_to(target, cache, encoded)
-    return target.prefill(tokens[None].to(target.device), [len(tokens)], cache, taps)
+    def read(self, most: int | None = None) -> None:
+        """Run the next `most` tokens, or all. Only a batch of one row is read in parts."""
+        batch, verifier, first = self.batch, self.batch.verifier, self.batch.answers[0]
+        starts = batch.features.host_lengths
+        texts = [text[start:][:most] for text, start in zip(self._contexts, starts, strict=True)]
+        tokens, counts = padded(texts, verifier.target.device), list(map(len, texts))
+        if not (first.request.scores_prompt and len(first.prompt_scores) < len(first.context) - 1):
+            self._keep(
+                verifier.target.prefill(tokens, counts, verifier.cache, verifier.taps), counts
+            )
+            return
+        for part in tokens.split(_SCORED if verifier.target.shares_prefixes else counts[0], 1):
+            start, count = batch.features.host_lengths[0], part.shape[1]
+            mask = TreeMask.causal(1, count, part.device)
+            features, logits = verifier.target.verify(part, mask, verifier.cache, verifier.taps)
+            verifier.cache.commit(None, [count])
+            score_prompt(first, logits[0], start)
+            self._keep(TargetOutput(features, logits[:, -1:]), [count])
 
+    def emit(self) -> list[int]:
+        """Give each new answer its first token. Return how many tokens each row got."""
+        batch = self.batch
+        counts = [int(not each.tokens and batch.stops.room(each) > 0) for each in batch.answers]
+        if any(counts):
+            rows = batch.rows()
+            tree, logits = batch.processors(batch.answers, Tree.of_roots(rows.roots), self.logits)
+            first = batch.verifier.accept_eagerly(tree, logits, rows, self.logits.dtype)
+            paths = PathReader(first).read()
+            for answer, path, count in zip(batch.answers, paths, counts, strict=True):
+                batch.stops.append(answer, path.tokens[:count])
+        for answer in batch.answers:
+            if not answer.tokens:
+                answer.stop_reason = "max_new_tokens"
+        return counts
 
-def prefill(
-    target: Decoder, requests: Sequence[Request], cache: Any, taps: Sequence[int]
-) -> TargetOutput:
-    """Return what `Decoder.prefill` would return for the whole prompts."""
-    fresh: list[Tensor] = []
-    known: dict[int, Tensor] = {}
-    for row, request in enumerate(requests):
-        reused = reusable(request)
-        fresh.append(torch.tensor(request.prompt[reused:], device=target.device))
-        if reused and request.prefix:
-            cache.restore(row, request.prefix.cache, reused)
-            known[row] = request.prefix.features[:reused]
-    counts = list(map(len, fresh))
-    features, logits = target.prefill(pad_sequence(fresh, batch_first=True), counts, cache, taps)
-    if known:
-        rows = [each[:count] for each, count in zip(features, counts, strict=True)]
-        whole = [torch.cat([known.get(row, each[:0]), each]) for row, each in enumerate(rows)]
-        features = pad_sequence(whole, batch_first=True)
-    return TargetOutput(features, logits)
+    def start_drafters(self) -> None:
+        batch, device = self.batch, self.batch.verifier.target.device
+        if batch.proposer.speculation.drafters and batch.continues:
+            pairs = zip(self._contexts, batch.answers, strict=True)
+            following = [text[1:] + (answer.tokens[-1:] or [0]) for text, answer in pairs]
+            committed = Committed(
+                counts=list(map(len, self._contexts)),
+                tokens=padded(self._contexts, device),
+                next_tokens=padded(following, device),
+                features=batch.features.read(),
+                encoded=self._encoded,
+            )
+            batch.proposer.read(committed, self._shared)
 
-
-def reusable(request: Request) -> int:
-    """Count the prompt's cached tokens. The last token always runs, to give its logits."""
-    prefix = request.prefix
-    return (
-        common_prefix_length(prefix.tokens, request.prompt[:-1]) if prefix and prefix.cache else 0
-    )
-
-
-def _fresh(request: Request) -> int:
-    return len(request.prompt) - reusable(request)
+    def _keep(self, output: TargetOutput, counts: Sequence[int]) -> None:
+        self.logits = output.logits
+        self.batch.features.append(output.features if self.batch.keeps_features else None, counts)

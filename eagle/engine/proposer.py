@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eagle.core.drafter import Committed, Drafter, Drafting
+from eagle.core.drafter import Committed, Drafter, Drafting, Shared
 from eagle.core.frontier import MergedFrontier
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
 from eagle.core.rule import ChildSelection
@@ -17,6 +17,7 @@ from eagle.core.tensors import take, to_device
 from eagle.core.tree import Tree
 from eagle.engine.accepted import Accepted
 from eagle.engine.frontier import DrafterFrontier
+from eagle.engine.grammar_drafts import without_forbidden
 from eagle.engine.lazy_drafting import LazyDrafting
 from eagle.engine.rows import Rows
 from eagle.engine.stopwatch import Stopwatch, timed
@@ -38,6 +39,11 @@ class Speculation:
     @property
     def joins(self) -> bool:
         return all(drafter.joins for drafter in self.drafters.values())
+
+    @property
+    def scratch(self) -> int:
+        """The slots that the target needs beyond a row's text."""
+        return self.policy.nodes + 1
 
     @property
     def capturable(self) -> bool:
@@ -89,7 +95,7 @@ class Proposer:
         self._merged = None
         if self.policy.levels == 0 or max(rows.max_depths) == 0:
             return Tree.of_roots(rows.roots)
-        tree = self._grow(rows)
+        tree = without_forbidden(self._grow(rows), rows.grammars)
         if min(rows.max_depths) < tree.levels:
             return tree.pruned_to(to_device(rows.max_depths, rows.roots.device))
         return tree
@@ -123,14 +129,19 @@ class Proposer:
         )
         self.read(committed)
 
-    def read(self, committed: Committed) -> None:
+    def read(self, committed: Committed, shared: Sequence[Shared | None] = ()) -> None:
+        """With a prompt, `shared` has each row's result of `save` for an earlier text."""
         parts = 1 + len(self.speculation.taps)
         for name, drafting in self._draftings.items():
+            own = committed
             if parts > 1 and not self.speculation.drafters[name].taps:
-                last_state = committed.features.chunk(parts, -1)[-1]
-                drafting.advance(replace(committed, features=last_state))
-            else:
-                drafting.advance(committed)
+                own = replace(own, features=own.features.chunk(parts, -1)[-1])
+            if shared:
+                own = replace(own, shared=[_part_of(each, name) for each in shared])
+            drafting.advance(own)
+
+    def save(self, row: int) -> dict[str, object]:
+        return {name: drafting.save(row) for name, drafting in self._draftings.items()}
 
     @timed("draft")
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
@@ -176,3 +187,8 @@ class Proposer:
             return None
         floors = roots.new_full((1,), -math.inf, dtype=torch.float32)
         return Limits(roots.new_full((1,), self.policy.levels), floors)
+
+
+def _part_of(shared: Shared | None, drafter: str) -> Shared | None:
+    saved = shared.saved.get(drafter) if shared else None
+    return Shared(saved, shared.length) if shared and saved is not None else None

@@ -1,14 +1,15 @@
 """Write each row's record of a finished round. None of this is timed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from eagle.core.policy import RoundResult
-from eagle.core.records import AcceptedPath, Ending, Generation, Round, TreeTrace
+from eagle.core.records import AcceptedPath, Ending, Round, TreeTrace
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.engine.proposer import Proposer
+from eagle.engine.scoring import score_tokens
 
 
 def log_round(
@@ -19,6 +20,8 @@ def log_round(
     traces: bool,
     scores: bool,
 ) -> None:
+    if scores or any(each.request.logprobs is not None for each in result.answers):
+        score_tokens(result.answers, take(result.logits, result.path), result.counts)
     speculation, rows = proposer.speculation, len(result.answers)
     for row, answer in enumerate(result.answers):
         path, count = result.accepted[row], result.counts[row]
@@ -41,16 +44,6 @@ def log_round(
             sources=proposer.sources(row, path.tokens[:accepted]),
         )
         answer.rounds.append(record)
-    if scores:
-        score_tokens(result.answers, take(result.logits, result.path), result.counts)
-
-
-def score_tokens(answers: Sequence[Generation], logits: Tensor, counts: Sequence[int]) -> None:
-    """Add the log-probability of each answer's last `counts[row]` tokens, at temperature 1."""
-    log_probabilities = logits[:, : max(counts)].float().log_softmax(-1)
-    for answer, row, count in zip(answers, log_probabilities, counts, strict=True):
-        values = row[list(range(count)), answer.tokens[-count:]].tolist()
-        answer.log_probability = (answer.log_probability or 0.0) + sum(values)
 
 
 def _ending(

@@ -1,8 +1,8 @@
 """The inputs of one round. Rows may sample differently, so they are grouped by their sampler."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from eagle.core.sampling import Sampler
 from eagle.core.target import Decoder
 from eagle.core.tensors import map_tensors, to_device
 from eagle.engine.stops import Stops
+from eagle.logits.grammar import Grammar
 
 T = TypeVar("T")
 
@@ -29,6 +30,7 @@ class Rows:
     roots: Tensor  # [rows] Each row's last token.
     max_depths: Sequence[int]  # A deeper draft would run past the row's limits.
     groups: Sequence[RowGroup]
+    grammars: Mapping[int, Grammar] = field(default_factory=dict)  # By row.
 
     @staticmethod
     def of(answers: Sequence[Generation], stops: Stops, target: Decoder) -> "Rows":
@@ -44,7 +46,13 @@ class Rows:
         roots = [(answer.tokens or answer.request.prompt)[-1] for answer in answers]
         # One token of a row's remaining room is the target's own.
         max_depths = [stops.room(answer) - 1 for answer in answers]
-        return Rows(to_device(roots, target.device), max_depths, groups)
+        grammars = {
+            row: processor
+            for row, answer in enumerate(answers)
+            for processor in answer.processors
+            if isinstance(processor, Grammar)
+        }
+        return Rows(to_device(roots, target.device), max_depths, groups, grammars)
 
     def by_sampler(self, function: Callable[..., T], *inputs: Any) -> T:
         """Call `function(sampler, noise, *inputs)` on each group's rows, and join the results."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from eagle.core.answer_text import AnswerText
 from eagle.core.records import Generation, Request, StopReason
 from eagle.errors import PromptTooLong, require
-from eagle.options import SamplingParams
+from eagle.options import SamplingParams, check_ids
 
 
 @dataclass(frozen=True)
@@ -16,17 +16,10 @@ class Stops:
     context_length: int  # The most tokens in a prompt and its answer together.
     eos_token_ids: frozenset[int] = frozenset()
     text_of: Callable[[Generation], AnswerText] | None = None  # Stop strings need this.
+    cache_tokens: int | None = None  # A request cannot outgrow a pool whose size the user gave.
 
     def check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
-        for token in (*sampling.suppress_token_ids, *sampling.stop_token_ids):
-            require(
-                0 <= token < vocab_size,
-                f"token id {token} is outside the vocabulary of {vocab_size}",
-            )
-        require(
-            len(set(sampling.suppress_token_ids)) < vocab_size,
-            "--suppress-token-ids leaves no token to emit",
-        )
+        check_ids(sampling.stop_token_ids, vocab_size)
         require(
             self.context_for(sampling) <= self.context_length,
             f"--context-length {sampling.context_length} is over the model's {self.context_length}",
@@ -45,6 +38,12 @@ class Stops:
             PromptTooLong,
         )
         require(
+            len(prompt) < (self.cache_tokens or context),
+            f"{label} has {len(prompt)} tokens, which leaves no room for an answer in a cache of "
+            f"{self.cache_tokens}; raise --cache-tokens",
+            PromptTooLong,
+        )
+        require(
             all(isinstance(token, int) and 0 <= token < vocab_size for token in prompt),
             f"{label} must hold token ids from the model's vocabulary of {vocab_size}",
         )
@@ -55,9 +54,8 @@ class Stops:
     def room(self, answer: Generation) -> int:
         """Return how many more tokens the limits allow."""
         sampling = answer.request.sampling
-        return min(
-            sampling.max_new_tokens - len(answer.tokens), self.context_for(sampling) - answer.length
-        )
+        context = min(self.context_for(sampling), self.cache_tokens or self.context_length)
+        return min(sampling.max_new_tokens - len(answer.tokens), context - answer.length)
 
     def append(self, answer: Generation, tokens: Sequence[int]) -> int:
         """Add `tokens` up to and including one that ends the answer. Return how many were added."""
@@ -80,4 +78,4 @@ class Stops:
             return "criteria"
         if len(answer.tokens) == sampling.max_new_tokens:
             return "max_new_tokens"
-        return "context_limit" if answer.length == self.context_for(sampling) else None
+        return "context_limit" if self.room(answer) == 0 else None

@@ -58,6 +58,10 @@ class Stopwatch:
             seconds[phase] += start.elapsed_time(end) / 1000 if on_gpu else end - start
         return seconds
 
+    def forget(self) -> None:
+        """Drop the times since the last reading."""
+        self._laps.clear()
+
     def measure(self, work: Callable[[], object]) -> float:
         """Return the seconds that `work` takes, and keep them out of every round's time."""
         laps, self._laps = self._laps, deque()

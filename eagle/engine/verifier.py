@@ -33,11 +33,13 @@ class Verifier:
     def verify(self, tree: Tree) -> TargetOutput:
         return self._forward(tree.tokens, tree.mask())
 
-    def accept(self, tree: Tree, logits: Tensor, rows: Rows) -> Accepted:
-        return self.accept_eagerly(tree, logits, rows)
+    def accept(self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype) -> Accepted:
+        return self.accept_eagerly(tree, logits, rows, dtype)
 
-    def accept_eagerly(self, tree: Tree, logits: Tensor, rows: Rows) -> Accepted:
-        return accepted_paths(tree, logits, rows.by_sampler(self._judge, tree, logits))
+    def accept_eagerly(
+        self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype
+    ) -> Accepted:
+        return accepted_paths(tree, logits, rows.by_sampler(self._judge, tree, logits), dtype)
 
     def measure(self, rows: Rows, nodes: int) -> float:
         """Return the seconds that verifying `nodes` drafts takes. Only scratch slots change."""

@@ -15,7 +15,7 @@ from eagle.core.noise import derive_seed
 from eagle.core.records import Generation, Request
 from eagle.errors import require, some_of
 from eagle.model.prompts import unpadded
-from eagle.options import DEFAULT_TARGET, DraftOptions, SamplingParams
+from eagle.options import DEFAULT_TARGET, SamplingParams
 from eagle.targets.target import Target
 
 __all__ = ["EaModel"]
@@ -41,50 +41,40 @@ class EaModel:
         top_k: int | None = None,
         threshold: float | None = None,
         *,
-        tree: str | None = None,
-        levels: int | None = None,
-        nodes: int | None = None,
-        width: int | None = None,
-        tree_choices: str | Sequence[Sequence[int]] | None = None,
-        taps: Sequence[int] = (),
         torch_dtype: torch.dtype | str | None = None,
         dtype: torch.dtype | str | None = None,
         device_map: torch.device | str | None = None,
         low_cpu_mem_usage: bool = True,
-        backend: str = "auto",
-        drafter: str = "auto",
-        drafter_path: str | PathLike[str] | None = None,
-        schedule: str = "fixed",
-        confidence_threshold: float = DraftOptions.confidence_threshold,
+        **options: Any,
     ) -> Self:
         """Load a target and a head. Without arguments, these are the default target and its head.
 
         The head's kind is read from its tensors, so `use_eagle3` has no effect. `threshold` and
-        `low_cpu_mem_usage` have no effect either.
+        `low_cpu_mem_usage` have no effect either. Further `options` are those of `eagle.load`.
         """
         require(
             use_eagle3 is None or isinstance(use_eagle3, bool),
             "the first argument is use_eagle3, as upstream; give base_model_path by keyword",
         )
-        if depth is None and levels is None and (top_k or total_token) and total_token != -1:
+        has_levels = depth is not None or options.get("levels") is not None
+        if not has_levels and (top_k or total_token) and total_token != -1:
             depth = _UPSTREAM_DEPTH
         # Upstream's examples all pass "auto". The fast decoder runs on one device even then.
         path = fspath(base_model_path or DEFAULT_TARGET)
         spread = device_map in ("balanced", "sequential") or (
-            device_map == "auto" and _spreads(path, backend)
+            device_map == "auto" and _spreads(path, options.get("backend", "auto"))
         )
-        options: dict[str, Any] = {
+        upstream = {
             "base_model_path": path,
-            "backend": backend,
+            "ea_model_path": ea_model_path,
+            "total_token": total_token,
+            "depth": depth,
+            "top_k": top_k,
             "device_map" if spread else "device": str(device_map or "auto"),
             "dtype": dtype or torch_dtype or "auto",
-            **{"drafter": drafter, "ea_model_path": ea_model_path, "drafter_path": drafter_path},
-            **{"tree": tree, "levels": levels, "nodes": nodes, "width": width, "taps": taps},
-            **{"total_token": total_token, "depth": depth, "top_k": top_k},
-            **{"tree_choices": tree_choices, "schedule": schedule},
-            "confidence_threshold": confidence_threshold,
+            "generation_config": "none",  # Upstream takes the raw logits.
         }
-        return cls(load(**options))
+        return cls(load(**upstream | options))
 
     @property
     def tokenizer(self) -> Any:

@@ -1,30 +1,31 @@
-"""Accept drafts by running a caller's logits processors and stopping criteria down the tree.
+"""Run a caller's logits processors and stopping criteria down the tree.
 
 They get the same calls as under transformers' `generate`: the whole batch, once for each position,
 in order, and never a rejected draft. Those that keep state therefore still work. In return, a batch
 advances only as far as all its rows accept their drafts.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eagle.core.noise import Noise
 from eagle.core.records import Generation
-from eagle.core.rule import AcceptRule, Verdict
-from eagle.core.sampling import Sampler
 from eagle.core.tree import Tree
+from eagle.logits.processors import Processors
 
 
-class Lockstep(AcceptRule):
-    """The acceptance rule for one call of `generate`. A request's seed must be its row in `ids`."""
+class Lockstep(Processors):
+    """The processors of one call of `generate`. The engine must get its rows in their order."""
 
-    lossless = needs_whole_batch = True
+    needs_whole_batch = True
 
     def __init__(
         self, ids: Tensor, processors: Any, criteria: Any, config: Any, room: int, streamer: Any
     ) -> None:
+        super().__init__()
         # [batch, length] These are the ids that transformers' `generate` would have.
         self.ids = ids
         self.scores: tuple[Tensor, ...] = ()
@@ -38,10 +39,14 @@ class Lockstep(AcceptRule):
         self._padding = config._pad_token_tensor if has_eos else None
 
     def has_ended(self, generation: Generation) -> bool:
-        return self._lengths.get(generation.request.sampling.seed) == len(generation.tokens)
+        return self._lengths.get(generation.request_id) == len(generation.tokens)
 
-    def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        at_work = self.ids.new_tensor(noise.seeds)  # The seeds identify the engine's rows.
+    def __call__(
+        self, answers: Sequence[Generation], tree: Tree, logits: Tensor
+    ) -> tuple[Tree, Tensor]:
+        """Leave each node on the way only its chosen token, and let no deeper draft match."""
+        at_work = self.ids.new_tensor([answer.request_id for answer in answers])
+        chosen = torch.zeros_like(logits)
         rows = torch.arange(len(at_work), device=logits.device)
         node, token = torch.zeros_like(rows), torch.zeros_like(rows)
         walking = torch.ones_like(rows, dtype=torch.bool)
@@ -49,10 +54,12 @@ class Lockstep(AcceptRule):
             whole = logits.new_zeros(len(self.ids), logits.shape[2], dtype=torch.float32)
             whole[at_work] = logits[rows, node].float()
             token = self._step(whole.to(self.ids.device))[at_work].to(token).where(walking, token)
+            chosen[rows, node, token] = 1
             walking = self._at_work()[at_work].to(walking)
             found, child = (tree.children_of(node) & (tree.tokens == token[:, None])).max(1)
             if not (walking.any() and found[walking].all()):
-                return Verdict(node, token, passed=tree.depths[rows, node])
+                is_reached = tree.depths <= tree.depths[rows, node, None]
+                return replace(tree, tokens=tree.tokens.where(is_reached, -1)), chosen
             node = child.where(walking, node)
 
     def _at_work(self) -> Tensor:

@@ -59,14 +59,12 @@ class Speculator:
             generation_config.max_length - input_ids.shape[1],
             engine.stops.context_length - max(map(len, prompts)),
         )
-        rule = Lockstep(
+        lockstep = Lockstep(
             input_ids, logits_processor, stopping_criteria, generation_config, room, stream_to
         )
-        engine = replace(engine, rule=rule)
-        requests = [
-            Request(prompt, SamplingParams(max(room, 0), seed=row), stop_when=rule.has_ended)
-            for row, prompt in enumerate(prompts)
-        ]
+        engine = replace(engine, processors=lockstep)
+        sampling = SamplingParams(max(room, 0))
+        requests = [Request(each, sampling, stop_when=lockstep.has_ended) for each in prompts]
         try:
             if stream_to is not None:
                 stream_to.put(input_ids.cpu())
@@ -76,11 +74,11 @@ class Speculator:
                 stream_to.end()
         self.accept_lengths = [[each.accept_length for each in row.rounds] for row in answers]
         # The ids are cloned, because a tensor from inference mode cannot be changed.
-        ids = rule.ids.clone()
+        ids = lockstep.ids.clone()
         if not generation_config.return_dict_in_generate:
             return ids
         scores, logits = (
-            tuple(map(torch.clone, each)) or None for each in (rule.scores, rule.logits)
+            tuple(map(torch.clone, each)) or None for each in (lockstep.scores, lockstep.logits)
         )
         return GenerateDecoderOnlyOutput(sequences=ids, scores=scores, logits=logits)
 

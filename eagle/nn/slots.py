@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from eagle.core.drafter import Committed
 from eagle.core.pages import PAGE, PageTable
 from eagle.core.static_shapes import FixedRows
 from eagle.core.tree_mask import TreeMask
@@ -28,6 +29,15 @@ class SlotCache(PageTable):
             width = min(CHUNK, max(counts) - start)
             yield slice(start, start + width), TreeMask.causal(len(counts), width, self.device)
             self.commit(None, [min(max(count - start, 0), width) for count in counts])
+
+    def resume(self, committed: Committed) -> list[int]:
+        """Start a drafter's rows from what they share. Return the tokens that each may skip."""
+        skipped = [0] * len(committed.counts)
+        for row, shared in enumerate(committed.shared):
+            if shared:
+                skipped[row] = min(shared.length, shared.saved.length)
+                self.restore(row, shared.saved, skipped[row])
+        return skipped
 
     @contextmanager
     def fixed(self, rows: FixedRows) -> Iterator[None]:

@@ -43,7 +43,9 @@ _PAGE_HEADERS = {
 
 def make_app(service: Service, key: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.add_middleware(Guard, key=key, host=service.options.host, public={"/health", *_STATIC})
+    app.add_middleware(
+        Guard, key=key, host=service.options.host, public={"/health", "/metrics", *_STATIC}
+    )
     for kind in (ApiError, EagleError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _as_response)
     watchers: set[asyncio.Task[None]] = set()  # The event loop alone would not keep them alive.
@@ -60,7 +62,7 @@ def make_app(service: Service, key: str | None) -> FastAPI:
         service.worker.submit(job)
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, service, job)))
         watcher.add_done_callback(watchers.discard)
-        reply = reply_kind(job, service.name, service.method.drafter)
+        reply = reply_kind(job, service.name, service.method.drafter, service.chat.token_table)
         if not body.stream:
             return JSONResponse(await reply.whole(_until_none(queue)))
         usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -78,6 +80,12 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": [service.description()]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != service.name:
+            raise ApiError(404, f"this server has only {service.name}", "model", "model_not_found")
+        return service.description()
 
     @app.get("/health")
     async def health() -> dict[str, str]:

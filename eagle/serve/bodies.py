@@ -1,34 +1,50 @@
 """The bodies of OpenAI's two requests. No parameter that changes the output is ignored."""
 
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 
 from eagle.conversations.schema import StoredMessage
 from eagle.conversations.script import text_of
 from eagle.serve.errors import ApiError
-from eagle.serve.options import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from eagle.serve.messages import MarkParser, MessageParser, ResponseTemplateParser
+from eagle.serve.options import (
+    MAX_ANSWERS,
+    MAX_BAD_WORDS,
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+)
+from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools
 from eagle.targets.chat import Chat
+from eagle.targets.template import Marks
+from eagle.targets.tool_calls import JsonCalls, Tools
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_Positive = Annotated[StrictInt, Field(ge=1, lt=2**31)]
+_Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+_Logprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_NO_MARKS = Marks("", "", "")
+# A request's fields that `SamplingParams` has under the same names.
+_SAMPLING = """temperature top_p stop stop_token_ids presence_penalty frequency_penalty logit_bias
+    repetition_penalty min_p no_repeat_ngram_size bad_words""".split()  # noqa: SIM905
 # These are not implemented. Each is accepted with the values that change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens"), (0,)),
-    **dict.fromkeys(("repetition_penalty", "length_penalty", "best_of"), (1,)),
-    **dict.fromkeys(("echo", "logprobs", "use_beam_search", "continue_final_message"), (False,)),
+    **dict.fromkeys(("length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
     "include_stop_str_in_output": (False,),
     **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
     **dict.fromkeys(("tools", "functions"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     "top_logprobs": (0,),
-    "logit_bias": ({},),
     "suffix": ("",),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
 # These cannot change the output. There is one model, so its name selects nothing.
-_WITHOUT_EFFECT = """model user metadata store service_tier parallel_tool_calls prediction priority
+_WITHOUT_EFFECT = """model user metadata store service_tier prediction priority
     prompt_cache_key prompt_cache_retention safety_identifier request_id""".split()  # noqa: SIM905
 
 
@@ -36,11 +52,26 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class _NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field({}, alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    asked: str  # The text that the answer file shows as the question, and that `echo` repeats.
+    new_parser: Callable[[], MessageParser] | None = None  # A chat's answers are parsed.
+
+
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
     is_raw: ClassVar[bool] = True  # The answer continues the prompt, and is not a chat message.
 
-    max_tokens: _Positive | None = None
-    max_completion_tokens: _Positive | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MAX_CHOICES)] | None = None
@@ -48,7 +79,19 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    # These three are vLLM's.
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: _ResponseFormat | None = None
+    no_repeat_ngram_size: Annotated[StrictInt, Field(ge=0, le=64)] | None = None  # transformers'.
+    # These are vLLM's.
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_tokens: _Count | None = None
+    bad_words: Annotated[list[_Stop], Field(max_length=MAX_BAD_WORDS)] | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: Annotated[str, Field(max_length=MAX_STOP_LENGTH)] | None = None
     top_k: Annotated[StrictInt, Field(ge=-1, lt=2**31)] | None = None
     stop_token_ids: Annotated[list[StrictInt], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool | None = None
@@ -67,50 +110,71 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
             param = str(first["loc"][0]) if first["loc"] else None
             raise ApiError(400, f"{place or 'the body'}: {cause}", param) from None
         for name, value in (body.model_extra or {}).items():
-            # In a completion, logprobs is a count, and even 0 asks for the chosen token's.
-            is_neutral = value in _NEUTRAL.get(name, ()) and (name != "logprobs" or value is False)
-            if not (value is None or is_neutral or name in _WITHOUT_EFFECT):
+            if not (value is None or value in _NEUTRAL.get(name, ()) or name in _WITHOUT_EFFECT):
                 raise ApiError(400, f"{name[:80]} is not supported; leave it out", name[:80])
+        if body.sampling().get("max_new_tokens") == 0 and not body.echoes:
+            raise ApiError(400, "max_tokens: it must be at least 1, without echo", "max_tokens")
         return body
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    @property
+    def likeliest(self) -> int | None:
+        """How many of the likeliest tokens are scored. None asks for no log-probabilities."""
+        raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
         """Return the fields of `SamplingParams` that the request gives, apart from the seed."""
-        given = {name: getattr(self, name) for name in ("temperature", "top_p", "stop")}
-        given["stop_token_ids"] = self.stop_token_ids
-        given["max_new_tokens"] = self.max_completion_tokens or self.max_tokens
+        given = {name: getattr(self, name) for name in _SAMPLING}
+        most = self.max_completion_tokens
+        given["max_new_tokens"] = self.max_tokens if most is None else most
+        given["min_new_tokens"] = self.min_tokens
         given["sample_top_k"] = self.top_k and max(self.top_k, 0)
+        given["json_schema"] = self._schema()
         return {name: value for name, value in given.items() if value is not None}
 
-    def prompts(self, chat: Chat) -> list[list[int]]:
+    def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
+        """`has_schema` says that this request, or the server's flag, makes the answers JSON."""
         raise NotImplementedError
 
-    def asked(self, chat: Chat) -> list[str]:
-        """Return the text that the answer file shows as each prompt's question."""
-        raise NotImplementedError
+    def _schema(self) -> dict[str, Any] | None:
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return {"type": "object"}
+        if wanted.json_schema is None:
+            raise ApiError(400, "response_format: json_schema is missing", "response_format")
+        return wanted.json_schema.definition
 
 
 class CompletionBody(Body):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-
-    def prompts(self, chat: Chat) -> list[list[int]]:
-        if len(self._listed) * (self.n or 1) > MAX_CHOICES:
-            raise ApiError(400, f"a request may ask for {MAX_CHOICES} answers at most", "prompt")
-        return [
-            chat.raw_prompt(each) if isinstance(each, str) else chat.from_ids(each)
-            for each in self._listed
-        ]
-
-    def asked(self, chat: Chat) -> list[str]:
-        return [
-            each if isinstance(each, str) else chat.decode(each, keep_special=True)
-            for each in self._listed
-        ]
+    echo: bool | None = None
+    logprobs: _Logprobs | Literal[False] | None = None
 
     @property
-    def _listed(self) -> list[Any]:
-        prompt = self.prompt
-        is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        return [prompt] if is_one else list(prompt)
+    def echoes(self) -> bool:
+        return bool(self.echo)
+
+    @property
+    def likeliest(self) -> int | None:
+        return None if self.logprobs is False else self.logprobs
+
+    def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
+        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        listed: list[Any] = [self.prompt] if is_one else list(self.prompt)
+        if len(listed) * (self.n or 1) > MAX_ANSWERS:
+            raise ApiError(400, f"a request may ask for {MAX_ANSWERS} answers at most", "prompt")
+        adds_special = self.add_special_tokens is not False
+        return [
+            Prompt(chat.raw_prompt(each, add_special_tokens=adds_special), each)
+            if isinstance(each, str)
+            else Prompt(chat.from_ids(each), chat.decode_given(each))
+            for each in listed
+        ]
 
 
 class ChatBody(Body):
@@ -118,9 +182,54 @@ class ChatBody(Body):
 
     messages: list[StoredMessage] = Field(min_length=1)
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
+    logprobs: StrictBool | None = None
+    top_logprobs: _Logprobs | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
 
-    def prompts(self, chat: Chat) -> list[list[int]]:
-        return [chat.prompt([each.standard() for each in self.messages], self.chat_template_kwargs)]
+    @property
+    def likeliest(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return (self.top_logprobs or 0) if self.logprobs else None
 
-    def asked(self, chat: Chat) -> list[str]:
-        return [text_of(self.messages[-1].standard())]
+    def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
+        messages, variables = [each.standard() for each in self.messages], self._variables()
+        marks = chat.marks_with(variables)
+        if self._callable:
+            variables["tools"] = [each.model_dump(exclude_none=True) for each in self.tools or ()]
+        ids = chat.prompt(messages, variables)
+        if self.add_special_tokens:
+            ids = chat.with_start_tokens(ids)
+        if has_schema and marks.prompt_opens_thought:  # JSON starts at once, so the thought ends.
+            ids = ids + chat.encode(marks.thought_closing)
+        parser: Callable[[], MessageParser]
+        if has_schema or (self.trace and not self._callable):  # The page colours the whole text.
+            calls = JsonCalls("") if self._forces_a_call else None
+            parser = partial(MarkParser, _NO_MARKS, calls, self._callable)
+        elif getattr(chat.tokenizer, "response_template", None):
+            text = chat.decode(ids, keep_special=True)
+            parser = partial(ResponseTemplateParser, chat.tokenizer, text, self._callable)
+        else:
+            parser = partial(MarkParser, marks, chat.call_format, self._callable)
+        return [Prompt(ids, text_of(messages[-1]), parser)]
+
+    @property
+    def _callable(self) -> Tools:
+        return callable_tools(self.tools or (), self.tool_choice or "auto")
+
+    @property
+    def _forces_a_call(self) -> bool:
+        return self.tool_choice not in (None, "none", "auto")
+
+    def _schema(self) -> dict[str, Any] | None:
+        return call_schema(self._callable) if self._forces_a_call else super()._schema()
+
+    def _variables(self) -> dict[str, Any]:
+        """Templates that know no efforts may still have a switch for thinking."""
+        effort = self.reasoning_effort
+        implied = (
+            {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        )
+        return implied | (self.chat_template_kwargs or {})

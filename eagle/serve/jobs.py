@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from eagle.core.records import Generation, Request, Round
-from eagle.engine.engine import Engine
-from eagle.targets.text import ShownRound, TextStream
+from eagle.serve.bodies import Body, Prompt
+from eagle.targets.text import ScoredToken, ShownRound, TextStream
 
 _FINISH_REASONS = {"eos": "stop", "stop_string": "stop", "abort": "abort"}
 
@@ -20,6 +20,7 @@ class Delta(NamedTuple):
     text: str
     finish_reason: str | None
     rounds: list[ShownRound]  # It is empty unless the request is traced.
+    scored: list[ScoredToken]  # It is empty unless the request asks for log-probabilities.
 
 
 @dataclass(eq=False)
@@ -28,16 +29,30 @@ class Choice:
 
     job: "Job"
     index: int
+    prompt: Prompt
     request: Request
     stream: TextStream
-    engine: Engine | None = None
     generation: Generation | None = None
-    is_suspect: bool = False  # It was in a batch that broke down, so it now runs alone.
-    chunk_seconds: float = 0.0  # The time that reading its prompt in chunks took.
-    first_token_at: float | None = None
-    last_token_at: float = 0.0
-    failure: str | None = None
+    sent_tokens: int = 0
+    arrivals: list[float] = field(default_factory=list)  # The end of each step that gave it tokens.
     is_over: bool = False
+
+    def delta(self) -> Delta:
+        """Return what has not been sent yet."""
+        generation, stream = self.generation, self.stream
+        if generation is None:
+            return Delta(self.index, "", self.finish_reason, [], [])
+        rounds = stream.new_rounds(generation) if self.request.trace else []
+        text = "".join(piece for each in rounds for piece, _ in each.pieces)
+        text += stream.new_text(generation)
+        scored = stream.scored_tokens(generation, self.sent_tokens)
+        self.sent_tokens = len(generation.tokens)
+        return Delta(self.index, text, self.finish_reason, rounds, scored)
+
+    @property
+    def failure(self) -> str | None:
+        cause = self.generation.failure if self.generation else None
+        return cause and f"decoding broke down ({cause})"
 
     @property
     def tokens(self) -> list[int]:
@@ -51,21 +66,20 @@ class Choice:
     @property
     def ttft(self) -> float | None:
         """The time to the first token, which includes the wait in the queue."""
-        return self.first_token_at and self.first_token_at - self.job.arrived_at
+        return self.arrivals[0] - self.job.arrived_at if self.arrivals else None
 
     @property
     def tpot(self) -> float | None:
         """The mean time of each token after the first."""
-        if self.first_token_at is None or len(self.tokens) < 2:
+        if not self.arrivals or len(self.tokens) < 2:
             return None
-        return (self.last_token_at - self.first_token_at) / (len(self.tokens) - 1)
+        return (self.arrivals[-1] - self.arrivals[0]) / (len(self.tokens) - 1)
 
 
 @dataclass(eq=False)
 class Job:
-    asked: list[str]  # The text of each prompt. Each prompt has an equal run of the choices.
-    speculates: bool
-    prompt_tokens: int
+    body: Body
+    prompts: list[Prompt]  # Each has an equal run of the choices.
     # The decoding thread calls it with each delta, and with None once the job has been logged.
     send: Callable[[Delta | None], object]
     arrived_at: float = field(default_factory=time.perf_counter)
@@ -75,6 +89,16 @@ class Job:
     @property
     def rounds(self) -> list[Round]:
         return [r for each in self.choices if each.generation for r in each.generation.rounds]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(each.ids) for each in self.prompts)
+
+    @property
+    def cached_tokens(self) -> int:
+        """A prompt counts once, so the work that its own answers share is left out."""
+        firsts = self.choices[:: len(self.choices) // len(self.prompts)]
+        return sum(each.generation.reused_tokens for each in firsts if each.generation)
 
     @property
     def completion_tokens(self) -> int:

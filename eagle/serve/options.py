@@ -8,7 +8,11 @@ from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_ra
 
 MAX_BODY_BYTES = 2 * 1024**2
 MAX_BODY_SECONDS = 60  # A client must have sent its whole body by then.
-MAX_CHOICES = 16  # The answers that one request may ask for.
+MAX_CHOICES = 16  # The answers to each prompt.
+MAX_ANSWERS = 1024  # The answers that one request may ask for.
+MAX_LOGPROBS = 20
+MAX_BAD_WORDS = 256
+MAX_PREFIXES = 1024  # The texts whose caches are kept, while the pool has room.
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
@@ -37,7 +41,7 @@ class ServeOptions:
     """The name of the model in replies and in the answer file. The default is the target's."""
     batch_size: int = 16
     """The most answers that are decoded together."""
-    max_queue: int = 256
+    max_queue: int = 4096
     """The most answers that wait for a row. A request beyond that gets status 429."""
     max_prompt_tokens: int | None = None
     """The most tokens in a prompt. The default is what the context allows."""

@@ -1,17 +1,24 @@
 """Put a job's deltas in the shape of OpenAI's replies."""
 
+import asyncio
 import json
 import time
+import uuid
 from collections.abc import AsyncIterator, Sequence
+from functools import cached_property
 from typing import Any
 
+from eagle.core.detokenizer import TokenTable
 from eagle.evaluation.answers.schema import Trace
 from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
 from eagle.evaluation.run.writer import stored_tree
+from eagle.serve import logprobs
 from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Delta, Job
+from eagle.serve.messages import MessageParser
 from eagle.targets.text import ShownRound
+from eagle.targets.tool_calls import Call
 
 Json = dict[str, Any]
 
@@ -21,8 +28,9 @@ class Reply:
 
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, job: Job, model: str, drafter: str) -> None:
-        self._job, self._colours = job, colours(drafter)
+    def __init__(self, job: Job, model: str, drafter: str, table: TokenTable) -> None:
+        self._job, self._colours, self._table = job, colours(drafter), table
+        self._offsets: dict[int, int] = {}  # The length of each begun choice's tokens so far.
         self._head = {
             "id": f"{self.id_prefix}-{job.id}",
             "created": int(time.time()),
@@ -35,7 +43,9 @@ class Reply:
             parts[delta.choice].append(delta)
         if self._job.failure:
             raise ApiError(500, self._job.failure)
-        choices = [self._choice(_joined(own), streamed=False) for own in parts]
+        choices = await asyncio.to_thread(
+            lambda: [self._choice(_joined(own), streamed=False) for own in parts]
+        )
         return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
 
     async def events(self, deltas: AsyncIterator[Delta], usage: bool) -> AsyncIterator[str]:
@@ -50,7 +60,17 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
-        return {"text": delta.text}
+        choice, text, scored = self._job.choices[delta.choice], delta.text, delta.scored
+        if self._job.body.echoes and delta.choice not in self._offsets:
+            text = choice.prompt.asked + text
+            if choice.generation and choice.request.scores_prompt:
+                echoed = logprobs.scored_prompt(self._table, choice.generation, choice.prompt.asked)
+                scored = echoed + scored
+        offset = self._offsets.get(delta.choice, 0)
+        self._offsets[delta.choice] = offset + sum(len(each.text) for each in scored)
+        if choice.request.logprobs is None:
+            return {"text": text}
+        return {"text": text, "logprobs": logprobs.of_completion(self._table, scored, offset)}
 
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         choice = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}
@@ -78,6 +98,7 @@ class Reply:
             "prompt_tokens": job.prompt_tokens,
             "completion_tokens": tokens,
             "total_tokens": job.prompt_tokens + tokens,
+            "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,
                 "rejected_prediction_tokens": sum(r.nodes for r in rounds) - accepted,
@@ -88,20 +109,44 @@ class Reply:
 class ChatReply(Reply):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, model: str, drafter: str) -> None:
-        super().__init__(job, model, drafter)
-        self._begun: set[int] = set()
+    @cached_property
+    def _parsers(self) -> dict[int, MessageParser]:
+        return {}
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
+        choice, message = self._job.choices[delta.choice], Json()
         # Clients join the fields of a choice's deltas, so only the first one has the role.
-        role = {} if delta.choice in self._begun else {"role": "assistant"}
-        self._begun.add(delta.choice)
-        return {"delta" if streamed else "message": role | {"content": delta.text}}
+        if choice.prompt.new_parser and delta.choice not in self._parsers:
+            self._parsers[delta.choice], message["role"] = choice.prompt.new_parser(), "assistant"
+        parts = self._parsers[delta.choice].feed(delta.text, is_last=bool(delta.finish_reason))
+        message["content"] = parts.content or (None if parts.calls else "")
+        fields: Json = {"delta" if streamed else "message": message}
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            calls = parts.calls[: 1 if self._job.body.parallel_tool_calls is False else None]
+            message["tool_calls"] = [
+                _call(each) | ({"index": n} if streamed else {}) for n, each in enumerate(calls)
+            ]
+            if delta.finish_reason == "stop":
+                fields["finish_reason"] = "tool_calls"
+        if choice.request.logprobs is not None:
+            fields["logprobs"] = logprobs.of_chat(self._table, delta.scored)
+        return fields
+
+
+def _call(call: Call) -> Json:
+    """Some templates insist on an id of nine letters and digits, so that is what a call gets."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
 
 
 def _joined(deltas: Sequence[Delta]) -> Delta:
-    rounds = [each for delta in deltas for each in delta.rounds]
-    return deltas[-1]._replace(text="".join(delta.text for delta in deltas), rounds=rounds)
+    return deltas[-1]._replace(
+        text="".join(delta.text for delta in deltas),
+        rounds=[each for delta in deltas for each in delta.rounds],
+        scored=[each for delta in deltas for each in delta.scored],
+    )
 
 
 def _event(data: Json) -> str:

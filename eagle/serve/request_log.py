@@ -44,11 +44,13 @@ class RequestLog:
 
     def record(self, job: Job) -> None:
         """Write a line for each of the job's prompts. A full disk raises no error."""
-        count = len(job.choices) // len(job.asked)
-        for number, text in enumerate(job.asked):
+        if job.choices[0].request.sampling.max_new_tokens == 0:  # It only had its prompts scored.
+            return
+        count = len(job.choices) // len(job.prompts)
+        for number, (_, text, _) in enumerate(job.prompts):
             question = Question.model_validate({"messages": [{"role": "user", "content": text}]})
-            question.question_id = job.id if len(job.asked) == 1 else f"{job.id}-{number}"
-            question.category = None if job.speculates else PLAIN_REQUEST
+            question.question_id = job.id if len(job.prompts) == 1 else f"{job.id}-{number}"
+            question.category = None if job.choices[0].request.speculates else PLAIN_REQUEST
             own = job.choices[number * count : (number + 1) * count]
             choices = [self._choice(question, each) | {"index": n} for n, each in enumerate(own)]
             self._keep(self._file.line(question, choices, self._about))
@@ -85,7 +87,7 @@ class RequestLog:
         if choice.failure or not (generation and generation.tokens):
             reason = choice.failure or "the request was aborted before its first token"
             return self._file.choice(Dialogue(question, choice.index, failed=reason))
-        if not choice.job.speculates:  # In this file's terms, each of its trees ended at the root.
+        if not choice.request.speculates:  # In this file's terms, its trees ended at the root.
             rounds = [replace(r, ended_by="tree_ended", sources=()) for r in generation.rounds]
             generation = replace(generation, rounds=rounds)
         text = answer_text(self._models.target.chat, generation)

@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import uvicorn
 
@@ -78,11 +78,21 @@ class Server:
 
 
 def serve(options: ServeOptions) -> None:
+    _allow_many_connections()
     with ExitStack() as resources:
         server = Server(Models(options.target), options, resources)
         server.listen()
         with _stopped_by_signals(server):
             server.run()
+
+
+def _allow_many_connections() -> None:
+    """Each waiting request holds a socket, and the usual limit is 1,024 open files."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse.
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextmanager

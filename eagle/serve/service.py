@@ -12,13 +12,14 @@ from eagle.builder.method import Method, build_rule
 from eagle.core.noise import derive_seed
 from eagle.core.records import Request
 from eagle.core.sampling import Sampler
+from eagle.engine.pool import PoolLimits
 from eagle.engine.stops import Stops
 from eagle.errors import PromptTooLong, require
 from eagle.evaluation.report.drawn_trees import colours
 from eagle.serve.bodies import Body
 from eagle.serve.jobs import Choice, Delta, Job
 from eagle.serve.metrics import Metrics
-from eagle.serve.options import ServeOptions
+from eagle.serve.options import MAX_PREFIXES, ServeOptions
 from eagle.serve.request_log import RequestLog
 from eagle.serve.worker import Worker
 from eagle.targets.models import Models
@@ -37,6 +38,8 @@ class Service:
             f"{models.target.name} reads speech, and OpenAI's completions carry only text",
         )
         self.name = options.model_id or models.target.name
+        if options.answer_file:
+            sampling = models.as_begun(sampling, options.answer_file)
         # Any request may sample, so the tree must suit the rule when it samples.
         if not build_rule(sampling).is_exact(Sampler(temperature=1)):
             sampling = replace(sampling, temperature=sampling.temperature or 1)
@@ -47,10 +50,16 @@ class Service:
             resources.enter_context(exclusive(path))
             self.log = RequestLog(path, method, self.name, options)
             resources.callback(self.log.close)
-        engine = method.new_engine(traces=options.trace_trees)
+        engine = method.new_engine(
+            options.batch_size,
+            limits=replace(models.pool_limits, prefixes=MAX_PREFIXES),
+            prefill_chunk=options.prefill_chunk,
+            retries=(Exception,),
+            records_failures=True,
+            traces=options.trace_trees,
+        )
         self.worker = Worker(engine, options, self.metrics, self.log)
-        self.metrics.watch("running", lambda: len(self.worker.scheduler.running))
-        self.metrics.watch("waiting", lambda: len(self.worker.scheduler.waiting))
+        self.metrics.watch(engine)
 
     def warm_up(self) -> None:
         """Compile the kernels, and measure each size of batch, so that no client waits for that."""
@@ -60,7 +69,7 @@ class Service:
         if method.policy and method.policy.follows_timings:
             logging.getLogger(__name__).info("measuring the cost of each size of batch")
             short = replace(self.options.sampling, max_new_tokens=3, stop=(), stop_token_ids=())
-            engine = method.new_engine(stops=Stops(self._context))
+            engine = method.new_engine(stops=Stops(self._context), limits=PoolLimits())
             for power in range(1, (self.options.batch_size - 1).bit_length() + 1):
                 rows = min(2**power, self.options.batch_size)
                 engine.generate(
@@ -69,31 +78,38 @@ class Service:
 
     def new_job(self, body: Body, send: Callable[[Delta | None], object], arrived_at: float) -> Job:
         """Raise an `EagleError` if the request cannot be answered."""
-        most = self.options.max_prompt_tokens
-        prompts = body.prompts(self.chat.limited_to(most or self._context))
-        longest = max(map(len, prompts))
+        most, given = self.options.max_prompt_tokens, body.sampling()
+        has_schema = "json_schema" in given or bool(self.options.sampling.json_schema)
+        prompts = body.prompts(self.chat.limited_to(most or self._context), has_schema=has_schema)
+        longest = max(len(each.ids) for each in prompts)
         require(
             longest <= (most or longest),
             f"the prompt has {longest} tokens; the limit is {most}",
             PromptTooLong,
         )
+        scores_prompt = body.echoes and body.likeliest is not None
+        require(
+            not (scores_prompt and self.method.models.target.has_encoder),
+            "an encoder gives no log-probabilities, so echo cannot go with logprobs",
+        )
         seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed
-        sampling: dict[str, Any] = {
-            "temperature": self.options.sampling.temperature
-        } | body.sampling()
-        requests = []
-        for prompt, n in product(prompts, range(body.n or 1)):
-            request = self.method.request(
-                prompt, raw=body.is_raw, seed=derive_seed(seed, n) if n else seed, **sampling
+        sampling: dict[str, Any] = {"temperature": self.options.sampling.temperature} | given
+        job = Job(body, prompts, send, arrived_at)
+        for index, (prompt, n) in enumerate(product(prompts, range(body.n or 1))):
+            own_seed = derive_seed(seed, n) if n else seed
+            request = replace(
+                self.method.request(prompt.ids, raw=body.is_raw, seed=own_seed, **sampling),
+                ignore_eos=bool(body.ignore_eos),
+                trace=body.trace,
+                speculates=body.speculate and not scores_prompt,
+                cache_salt=body.cache_salt or "",
+                logprobs=body.likeliest,
+                scores_prompt=scores_prompt,
             )
-            requests.append(replace(request, ignore_eos=bool(body.ignore_eos), trace=body.trace))
+            stream = TextStream(self.chat, self.method.drafter)
+            job.choices.append(Choice(job, index, prompt, request, stream))
         if self.method.speculation:
-            self.method.speculation.check(Sampler.of(requests[0].sampling))
-        job = Job(body.asked(self.chat), body.speculate, sum(map(len, prompts)), send, arrived_at)
-        job.choices = [
-            Choice(job, index, request, TextStream(self.chat, self.method.drafter))
-            for index, request in enumerate(requests)
-        ]
+            self.method.speculation.check(Sampler.of(job.choices[0].request.sampling))
         return job
 
     def description(self) -> dict[str, Any]:
@@ -101,6 +117,7 @@ class Service:
         method, sampling = self.method, self.options.sampling
         entry = {"id": self.name, "object": "model", "created": 0, "owned_by": "eagle-tree"}
         return entry | {
+            "root": method.models.target.name,  # A load generator finds the tokenizer by it.
             "max_model_len": self._context,
             "drafter": method.drafter,
             "colours": colours(method.drafter),

@@ -10,8 +10,8 @@ from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Job
 from eagle.serve.metrics import Metrics
 from eagle.serve.options import ServeOptions
+from eagle.serve.relay import Relay
 from eagle.serve.request_log import RequestLog
-from eagle.serve.scheduler import Scheduler
 
 _RETRY_SECONDS = 1.0
 
@@ -22,7 +22,7 @@ class Worker:
     def __init__(
         self, engine: Engine, options: ServeOptions, metrics: Metrics, log: RequestLog | None
     ) -> None:
-        self.scheduler = Scheduler(engine, options.batch_size, options.prefill_chunk, self._ended)
+        self._relay = Relay(engine, self._ended)
         self._metrics, self._log = metrics, log
         self._room = options.batch_size + options.max_queue
         self._inbox = SimpleQueue[Callable[[], object] | None]()
@@ -39,11 +39,11 @@ class Worker:
             if sum(len(each.choices) for each in (job, *self._jobs)) > self._room:
                 raise ApiError(429, f"the queue is full, at {self._room} answers; try again soon")
             self._jobs.add(job)
-            self._inbox.put(partial(self.scheduler.add, job))
+            self._inbox.put(partial(self._relay.add, job))
 
     def cancel(self, job: Job) -> None:
         """It does nothing if the job has ended."""
-        self._inbox.put(partial(self.scheduler.abort, job))
+        self._inbox.put(partial(self._relay.abort, job))
 
     def stop(self) -> None:
         """End every answer where it is, and refuse new ones."""
@@ -57,13 +57,12 @@ class Worker:
         self._inbox.put(None)
 
     def run(self) -> None:
-        scheduler = self.scheduler
         while True:
-            while not (self._inbox.empty() and (scheduler.running or scheduler.waiting)):
+            while not (self._inbox.empty() and self._relay.engine.has_unfinished_requests):
                 if (task := self._next_task()) is None:
                     return
                 task()
-            scheduler.step()
+            self._relay.step()
 
     def _next_task(self) -> Callable[[], object] | None:
         """While the answer file cannot be written, an idle server keeps trying."""

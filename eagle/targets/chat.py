@@ -20,7 +20,8 @@ from eagle.core.detokenizer import Detokenizer, TokenTable
 from eagle.errors import EagleError, PromptTooLong, require
 from eagle.targets.chat_templates import for_tokenizer, guess_template, read_template
 from eagle.targets.control_tokens import BREAK
-from eagle.targets.template import CONTENT, Template, Variables
+from eagle.targets.template import CONTENT, Marks, Template, Variables
+from eagle.targets.tool_calls import CallFormat, call_format
 from eagle.utils.files import is_unicode
 
 _LONG_TEXT = 32_000  # A text of fewer characters is always tokenized whole.
@@ -65,13 +66,27 @@ class Chat:
         self.refuse_audio(variables)
         return self.encode(self._fitting(self.template.prompt(messages, variables)))
 
-    def raw_prompt(self, text: str) -> list[int]:
+    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of a text to continue, with any start token that the tokenizer adds."""
         require(is_unicode(text), _NOT_UNICODE)
-        return list(self.tokenizer.encode(self._fitting(text), verbose=False))
+        settings = {"add_special_tokens": add_special_tokens, "verbose": False}
+        return list(self.tokenizer.encode(self._fitting(text), **settings))
+
+    def with_start_tokens(self, prompt: list[int]) -> list[int]:
+        """Add the tokens that the tokenizer puts before a raw text."""
+        whole = self.tokenizer.encode("a")
+        return [*whole[: whole.index(self.encode("a")[0])], *prompt]
+
+    def marks_with(self, variables: Variables) -> Marks:
+        return self.template.marks_with(variables) if variables else self.template.marks
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        return call_format(self.template)
 
     def limited_to(self, tokens: int) -> Self:
         """Return a copy that refuses a far longer prompt without tokenizing all of it."""
+        _ = self.token_table, self.call_format  # The copies share these, and do not each make them.
         other = copy.copy(self)
         other._most_tokens = min(tokens, self._most_tokens)
         return other
@@ -131,6 +146,11 @@ class Chat:
         hidden = () if keep_special else self.token_table.hidden
         shown = [token for token in tokens if token not in hidden]
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    def decode_given(self, tokens: Sequence[int]) -> str:
+        """Return the text of a caller's ids, which have not been checked yet."""
+        size = len(self.tokenizer)
+        return self.decode([token for token in tokens if 0 <= token < size], keep_special=True)
 
     def is_text_of(
         self, tokens: Sequence[int], stop_reason: str | None, text: str, prompt: Sequence[int] = ()

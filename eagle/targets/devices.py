@@ -1,16 +1,25 @@
-"""Turn --device, --dtype and --kernels into a placement."""
+"""Turn --device, --dtype and --kernels into a placement, and size the cache for it."""
 
 import re
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
 from eagle.errors import require
+from eagle.nn.architecture import Architecture
 from eagle.nn.flash import HALF_TYPES, has_flash, load_flash
 from eagle.nn.linear import CPU_KERNELS, can_quantize
 from eagle.nn.weights import Placement
 from eagle.options import TargetOptions
 from eagle.targets.target import Target
+
+# A GPU's store doubles when it grows, and holds both sizes for a moment.
+_CACHE_SHARES = {"cpu": 1 / 4, "cuda": 1 / 3}
+_MOST_CACHE_TOKENS = 2**21
+_FEATURES = 4  # An EAGLE-3 head reads this many of the target's states for each token.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def find_device(name: str, asked_by: str = "--device") -> torch.device:
@@ -59,7 +68,10 @@ def place(target: Target, options: TargetOptions) -> Placement:
         load_flash()
     triton = fast and on_gpu and dtype != torch.float64 and find_spec("triton") is not None
     return Placement(
-        *(device, dtype, CPU_KERNELS, options.device_map),
+        device,
+        dtype,
+        CPU_KERNELS,
+        options.device_map,
         precision=options.quantize,
         graphs=fast and on_gpu and options.graphs,
         flash=flash and options.attention != "torch" and has_flash(),
@@ -67,3 +79,23 @@ def place(target: Target, options: TargetOptions) -> Placement:
         triton=triton,
         triton_attention=triton and options.attention == "auto",
     )
+
+
+def default_cache_tokens(shape: Architecture, device: torch.device, dtype: torch.dtype) -> int:
+    numbers = 2 * shape.layers * shape.kv_heads * shape.head_dim + _FEATURES * shape.hidden_size
+    room = _CACHE_SHARES[device.type] * _memory(device)
+    return min(int(room / (numbers * dtype.itemsize)), _MOST_CACHE_TOKENS)
+
+
+def _memory(device: torch.device) -> int:
+    """Return the bytes that a GPU has free, or those that this machine or its container has."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    import psutil
+
+    limits = [int(psutil.virtual_memory().total)]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # Without a limit, the file holds the word "max".
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -32,6 +32,10 @@ class InMemoryTarget(Target):
         return self._stored.fingerprint if self._stored else ""
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        return {}  # The caller's `generate` has already turned it into processors.
+
+    @property
     def has_tokenizer(self) -> bool:
         return self._stored is not None and self._stored.has_tokenizer
 

@@ -18,6 +18,7 @@ from eagle.nn.weights import NarrowEmbedding
 
 class LlamaDecoder(nn.Module):
     supports: DraftSupport = "tree"
+    shares_prefixes = True
     ops = PLAIN_OPS  # The operations that its layers use.
 
     def __init__(self, shape: Architecture) -> None:

@@ -1,10 +1,12 @@
 """A target on its device, with everything that the methods which run on it share."""
 
+import logging
 import platform
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,12 +14,18 @@ import torch
 from torch import Tensor
 
 from eagle.engine.graphs import Graphs, graphs_on
+from eagle.engine.pool import PoolLimits
 from eagle.engine.stops import Stops
+from eagle.errors import some_of
+from eagle.logits.grammar import Grammars
+from eagle.logits.processors import Processors
+from eagle.migrations import began_with_raw_logits
 from eagle.nn.linear import rounded_linear
 from eagle.nn.weights import Placement, packed
-from eagle.options import Precision, TargetOptions
+from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.targets.chat_templates import read_template
-from eagle.targets.devices import find_device, place
+from eagle.targets.devices import default_cache_tokens, find_device, place
+from eagle.targets.generation_config import OF_THE_FORMAT, read_processors, warn_of_unapplied
 from eagle.targets.hf.decoder import HfDecoder
 from eagle.targets.opening import open_target
 from eagle.targets.target import AnyDecoder, Target
@@ -41,7 +49,7 @@ class Models:
         template = read_template(options.chat_template) if options.chat_template else None
         self.options = options
         self.target = target or open_target(options, template, fallback_template)
-        self.target.warn_of_settings()
+        warn_of_unapplied(self.target.generation_config, self.target.name)
         self.placement = place(self.target, options)
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # A drafter stays loaded for as long as some method holds its loader.
@@ -70,7 +78,51 @@ class Models:
         target = self.target
         # The tokenizer loads only when a stop string first needs it.
         text_of = (lambda each: detokenized(target.chat, each)) if target.has_tokenizer else None
-        return Stops(target.shape.rope.positions, target.eos_token_ids, text_of)
+        context = target.shape.rope.positions
+        return Stops(context, target.eos_token_ids, text_of, self.options.cache_tokens)
+
+    def processors(self, generation_config: str) -> Processors:
+        """`generation_config` is the value of --generation-config."""
+        target = self.target
+        config, vocab_size = dict(target.generation_config), target.shape.vocab_size
+        always = {key: config.pop(key, None) for key in OF_THE_FORMAT if target.has_encoder}
+        return Processors(
+            own=read_processors(
+                config if generation_config == "auto" else {}, vocab_size, target.name
+            ),
+            of_format=read_processors(always, vocab_size, target.name),
+            eos_token_ids=target.eos_token_ids,
+            encode=self._encode if target.has_tokenizer else None,
+            grammars=self._grammars if target.has_tokenizer else None,
+        )
+
+    def as_begun(self, sampling: SamplingOptions, *files: Path) -> SamplingOptions:
+        """A run that began before the checkpoint's processors applied goes on without them."""
+        applies = self.processors(sampling.generation_config).own
+        if applies and (old := next(filter(began_with_raw_logits, files), None)):
+            message = "%s began without the checkpoint's %s, so adding to it leaves that out"
+            logging.getLogger(__name__).warning(message, old, some_of(applies))
+            return replace(sampling, generation_config="none")
+        return sampling
+
+    @cached_property
+    def pool_limits(self) -> PoolLimits:
+        """A GPU's store grows with its tokens, unless the pool's size is given."""
+        device, given = self.decoder.device, self.options.cache_tokens
+        tokens = given or default_cache_tokens(self.target.shape, device, self.placement.dtype)
+        # Padding and scratch slots may take a little more than the pool counts.
+        reserved = tokens + tokens // 8 if given or device.type == "cpu" else 0
+        return PoolLimits(tokens, reserved)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.target.chat.encode(text)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        target = self.target
+        return Grammars(
+            lambda: target.chat.tokenizer, target.eos_token_ids, target.shape.vocab_size
+        )
 
     @cached_property
     def costs(self) -> Costs:

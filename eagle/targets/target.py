@@ -124,8 +124,11 @@ class Target:
         """Return a prompt of at most `tokens` tokens, for work whose text does not matter."""
         return prompt[-tokens:]
 
-    def warn_of_settings(self) -> None:
-        """Name what the model's generation config asks for, and decoding does not do."""
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        """An older model keeps these settings in its config.json."""
+        own = self.files.generation_config
+        return self.files.config if own is None else own
 
     def embeddings(self) -> Tensor:
         """Read the embeddings from the file. This and the next two need the fast back end."""

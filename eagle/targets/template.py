@@ -81,7 +81,7 @@ class Template:
         if CONTENT not in plain:
             return Marks("", "", "")
         # The turn starts where the prompt, the last answer and an earlier answer begin to differ.
-        start = min(_shared_pieces(prompt, text or plain) for text in (plain, turn(_QUESTION)))
+        start = min(shared_pieces(prompt, text or plain) for text in (plain, turn(_QUESTION)))
         lead, _, closing = plain[start:].partition(CONTENT)
         marks = Marks(prompt[start:], lead, closing)
         for name in _THOUGHT_FIELDS:
@@ -103,15 +103,22 @@ class Template:
     def special_marks(self) -> frozenset[int]:
         """Return the special tokens that mark thoughts and calls inside an answer."""
         marks = self.marks
-        call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}
-        calling = self._probe(
-            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        )
-        after_prompt = calling[_shared_pieces(calling, self._probe([_QUESTION], prompts=True)) :]
-        inside = after_prompt.removesuffix(marks.closing) if marks.closing else ""
+        calling = self.calling("call12345", "f", {"key": "value"})
+        inside = calling.removesuffix(marks.closing) if marks.closing else ""
         text = marks.lead + marks.thought_opening + marks.thought_closing + inside
         added = self._tokenizer.added_tokens_decoder.items()
         return frozenset(n for n, token in added if token.special and token.content in text)
+
+    def calling(self, call_id: str, name: str, arguments: Mapping[str, str]) -> str:
+        """Return the text that a target would write, after any thought, to make this one call."""
+        call = {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+        text = self._probe([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        plain = self._probe([_QUESTION, {"role": "assistant", "content": CONTENT}])
+        return text[shared_pieces(text, plain) :]
 
     @cached_property
     def _controls(self) -> tuple[ControlTokens, ControlTokens]:
@@ -220,7 +227,7 @@ def _opens_turns(token: str, turns: str, thoughts: str) -> bool:
     return token[0] in "<[" and token in turns and token not in thoughts
 
 
-def _shared_pieces(first: str, second: str) -> int:
+def shared_pieces(first: str, second: str) -> int:
     """Return the length of the texts' common start, without cutting a tag or a word."""
     pieces = _PIECE.findall(first)
     return sum(map(len, pieces[: common_prefix_length(pieces, _PIECE.findall(second))]))

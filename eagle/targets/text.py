@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from eagle.core.answer_text import AnswerText
 from eagle.core.detokenizer import Detokenizer
-from eagle.core.records import Generation, Round, TreeTrace
+from eagle.core.records import Generation, Round, TokenScore, TreeTrace
 from eagle.targets.chat import Chat
 
 _BEFORE_A_ROOT = 4  # A tree's root may complete a character that began this many tokens earlier.
@@ -37,6 +37,12 @@ class ShownRound(NamedTuple):
     labels: list[str]  # The result of `node_labels`, if the round has a tree.
 
 
+class ScoredToken(NamedTuple):
+    token: int
+    text: str  # What it adds to the text.
+    score: TokenScore | None  # A prompt's first token has none.
+
+
 class TextStream:
     """Hands out a growing answer's text once, in pieces. No character is ever split."""
 
@@ -62,6 +68,20 @@ class TextStream:
             shown.append(ShownRound(self._steps, record, pieces, labels))
             self._tokens, self._steps = end, self._steps + 1
         return shown
+
+    def scored_tokens(self, generation: Generation, start: int) -> list[ScoredToken]:
+        """Return the answer's tokens from `start` on, if the request asks for their scores."""
+        texts, hidden = (
+            detokenized(self._chat, generation).token_texts,
+            self._chat.token_table.hidden,
+        )
+        rows = zip(
+            generation.tokens[start:], texts[start:], generation.token_scores[start:], strict=False
+        )
+        return [
+            ScoredToken(token, "" if token in hidden else text, score)
+            for token, text, score in rows
+        ]
 
     def _up_to(self, text: AnswerText, end: int | None) -> str:
         piece = text.read(self._characters, end)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from eagle import migrations
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import OWN_KEY
 from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import load_weights_only
-from eagle.options import UNQUANTIZED
 from eagle.train.backends.pytorch import Backend, require_whole
 from eagle.train.data.earlier_formats import masker_of
 from eagle.train.data.reading import TrainingData
@@ -23,8 +23,6 @@ from eagle.utils.records import changed_keys
 FORMAT_VERSION = 2
 FILE = "checkpoint.pt"
 _log = logging.getLogger(__name__)
-# A checkpoint that lacks one of these options was trained with this value.
-_ADDED_OPTIONS = {"loss": "cross_entropy", "input_scaling": True, **UNQUANTIZED}
 
 
 @dataclass
@@ -77,7 +75,7 @@ def read_checkpoint(setup: Setup, backend: Backend) -> dict[str, Any] | None:
         isinstance(state, dict) and state.get("format_version") in range(1, FORMAT_VERSION + 1),
         f"{path} is in a checkpoint format that this version cannot read; upgrade eagle-tree",
     )
-    stored = _ADDED_OPTIONS | state["identity"]
+    stored = migrations.training_options(state["identity"])
     if setup.settings.eval_prompts is None:  # The default was smaller in format 1.
         setup.settings = replace(setup.settings, eval_prompts=stored["eval_prompts"])
     changed = changed_keys(stored, identity_of(setup, backend))

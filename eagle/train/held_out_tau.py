@@ -22,7 +22,9 @@ def measure_acceptance(setup: Setup, folder: Path) -> Acceptance:
     settings, head = setup.settings, setup.kind.name
     levels = min(PAPER_CHAIN, setup.config.levels or PAPER_CHAIN)
     draft = DraftOptions(ea_model_path=str(folder), head=head, tree="chain", levels=levels)
-    method = Method(setup.models, draft, SamplingOptions(max_new_tokens=settings.eval_tokens))
+    # The head learns the raw logits, so it is judged on them.
+    sampling = SamplingOptions(max_new_tokens=settings.eval_tokens, generation_config="none")
+    method = Method(setup.models, draft, sampling)
     requests = []
     for sample in setup.held_out.spaced(settings.eval_prompts or _PROMPTS):
         first_answer = 1 + int(sample.answered[1:].nonzero()[0])

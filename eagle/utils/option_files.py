@@ -1,5 +1,6 @@
 """Make a command's options from a TOML file, or from the keywords of a Python call."""
 
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -79,8 +80,12 @@ def _plain(name: str, value: Any) -> Any:
         return os.fspath(value)
     if type(value).__module__ == "torch" and name.endswith(("device", "dtype")):
         return str(value).removeprefix("torch.")
-    if name == "stop" and isinstance(value, str):
+    if name in ("stop", "bad_words") and isinstance(value, str):
         return (value,)
+    if name == "logit_bias" and isinstance(value, Mapping):
+        return tuple(value.items())
+    if name == "json_schema" and isinstance(value, Mapping):
+        return json.dumps(value, default=repr)
     if name == "tree_choices" and isinstance(value, list | tuple):
         return str([list(path) if isinstance(path, tuple) else path for path in value])
     return value

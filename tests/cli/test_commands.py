@@ -102,7 +102,7 @@ def test_a_mistake_is_named_before_any_work(questions, tiny, capsys, monkeypatch
 
 
 def test_the_bundled_head_is_never_used_for_another_target(capsys):
-    assert "give --ea-model-path" in refusal(capsys, "generate", "t1", *TOY_TARGET)
+    assert "give another --ea-model-path" in refusal(capsys, "generate", "t1", *TOY_TARGET)
 
 
 def test_a_set_that_is_not_built_in_asks_for_its_file(capsys):

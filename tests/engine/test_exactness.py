@@ -95,7 +95,7 @@ def test_the_rows_times_add_up_to_the_batchs(toy, monkeypatch):
     monkeypatch.setattr("eagle.engine.stopwatch.Stopwatch._mark", lambda self: next(clock))
     short, long = toy_engine(toy).generate([make_request([1], 3), make_request([2, 3], 6)])
     # The two rows share the prefill and the first two rounds.
-    assert short.prefill_time == long.prefill_time == 0.5
+    assert short.prefill_time == long.prefill_time == 1  # Making the batch, and reading.
     assert [each.round_time for each in short.rounds] == [
         each.round_time for each in long.rounds[:2]
     ]

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle.core.records import PrefixCache
 from eagle.core.static_shapes import bucket
 from eagle.engine.conversations import run_conversations
 from eagle.engine.graphs import Graphs
+from eagle.engine.pool import PoolLimits
 from tests import support
 from tests.engine.recording import Recorder
 from tests.support import TOY, counts, make_request
@@ -97,9 +97,8 @@ def test_refilled_rows_and_remembered_turns_are_replayed(models):
         found = []
 
         def script(request):
-            memory = PrefixCache()
-            first = yield replace(request, prefix=memory, update_prefix=True)
-            second = yield make_request([*request.prompt, *first.tokens, 7], 4, prefix=memory)
+            first = yield request
+            second = yield make_request([*request.prompt, *first.tokens, 7], 4)
             found.append((counts(first), counts(second)))
 
         list(run_conversations(engine, map(script, REQUESTS), 3))
@@ -132,6 +131,7 @@ def test_the_automatic_tree_picks_among_fixed_sizes_for_the_head_alone(models, t
 def test_an_overflow_does_not_reach_later_requests(models, toy):
     engine = support.toy_engine(models, "chain")
     wanted = counts(support.run(engine, [9, 88, 8], 12))
+    engine.pool.clear()  # An engine does this after the error that an overflow raises.
     for functions in models.graphs._models.values():
         for store in filter(None, (each.store for each in functions.values())):
             store.tensors["all"].fill_(torch.nan)
@@ -140,7 +140,8 @@ def test_an_overflow_does_not_reach_later_requests(models, toy):
 
 def test_graphs_are_captured_again_when_the_store_has_moved(models, monkeypatch):
     monkeypatch.setattr("eagle.core.pages._FIRST_PAGES", 1)
-    assert_replays_as_eager(support.toy_engine(models, "chain"), [make_request([9, 88, 8], 140)])
+    engine = replace(support.toy_engine(models, "chain"), limits=PoolLimits())
+    assert_replays_as_eager(engine, [make_request([9, 88, 8], 140)])
     assert models.decoder.new_cache(1).store.version > 2
 
 

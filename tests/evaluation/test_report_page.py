@@ -45,7 +45,7 @@ def test_long_names_keep_what_differs_and_leave_the_speedup_in_view(report):
     report.set_viewport_size({"width": 390, "height": 844})
     assert report.locator("#leaderboard th").nth(1).text_content() == "speedup"
     cell = report.locator("#leaderboard td").nth(1)
-    cell.evaluate("node => scrollTo(0, node.getBoundingClientRect().top)")
+    cell.evaluate("node => scrollBy(0, node.getBoundingClientRect().top - 20)")
     expect(cell).to_be_in_viewport(ratio=1)
     assert [label[0] for label in short_labels(NAMES)] == ["a", "b"]
     middles = [f"{'x' * 50}-{each}-{'y' * 50}" for each in ("one", "two")]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from eagle.engine.prefill import prefill
+from eagle.engine.prefill import Prefill
 from eagle.evaluation import stats
 from eagle.evaluation.run.ranks import Ranks
 from eagle.evaluation.run.runner import Run
@@ -20,12 +20,14 @@ def command(questions):
 
 
 def break_down(monkeypatch, when):
-    def fragile(target, requests, *more):
-        if any(when(request.prompt) for request in requests):
-            raise torch.OutOfMemoryError("out of memory\nand advice")
-        return prefill(target, requests, *more)
+    read = Prefill.read
 
-    monkeypatch.setattr("eagle.engine.batch.prefill", fragile)
+    def fragile(prefill, most):
+        if any(when(answer.request.prompt) for answer in prefill.batch.answers):
+            raise torch.OutOfMemoryError("out of memory\nand advice")
+        return read(prefill, most)
+
+    monkeypatch.setattr(Prefill, "read", fragile)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
@@ -35,7 +37,7 @@ def test_a_turn_that_breaks_down_is_recorded_and_costs_no_other(command, monkeyp
     choices = [line["choices"][0] for line in read_lines("a.jsonl")]
     assert [choice["new_tokens"] for choice in choices] == [[6, 6], [6], [6]]
     failure = "turn 2 of question 9 broke down (out of memory; lower --batch-size, "
-    failure += "--max-new-tokens, --context-length or --nodes)"
+    failure += "--cache-tokens, --max-new-tokens, --context-length or --nodes)"
     assert [choice["failed"] for choice in choices] == [None, None, failure]
     summary = stats("a.jsonl")
     assert (summary["turns"], summary["failed_turns"], summary["new_tokens"]) == (4, 1, 24)

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle.core.records import Generation, PrefixCache
 from eagle.engine.conversations import run_conversations
-from eagle.engine.prefill import group_by_length
+from eagle.engine.encoding import read_text
+from eagle.engine.scheduler import Admitted, group_by_length
 from tests import support
 from tests.support import DRAFTERS, make_request
 
@@ -22,10 +22,10 @@ def converse(engine, rows, turns=2):
     answers = [[] for _ in PROMPTS]
 
     def script(number):
-        prompt, memory = PROMPTS[number], PrefixCache()
+        prompt = PROMPTS[number]
         for turn in range(turns):
             answer = yield make_request(
-                prompt, LIMITS[number], number + turn, memory, update_prefix=True
+                prompt, LIMITS[number], number + turn, cache_salt=str(number)
             )
             answers[number].append(answer)
             prompt = [*prompt, *answer.tokens[: number % 2 * 2 or None], 1, 2]
@@ -37,7 +37,7 @@ def converse(engine, rows, turns=2):
 
 def assert_as_if_alone(engine, answers):
     for answer in (each for script in answers for each in script):
-        (alone,) = engine.generate([replace(answer.request, prefix=None, update_prefix=False)])
+        (alone,) = replace(engine).generate([answer.request])
         assert support.counts(answer) == support.counts(alone)
 
 
@@ -73,24 +73,18 @@ def test_a_finished_row_does_not_wait_for_the_others(toy):
     assert converse(support.toy_engine(toy), rows=2, turns=1)[1] == rounds + prefills
 
 
-def test_a_memory_holds_the_features_of_its_tokens(toy):
-    engine, memory = support.make_engine(toy, support.TOY / "eagle3", "dynamic"), PrefixCache()
-    (first,) = engine.generate([make_request([9, 88, 8], 12, prefix=memory, update_prefix=True)])
-    prompt = [9, 88, 8, *first.tokens[:7], 5]
-    (second,) = engine.generate([make_request(prompt, 12, prefix=memory, update_prefix=True)])
-    assert memory.tokens == prompt + second.tokens[:-1]
-    count, target = len(memory.tokens), engine.target
-    tokens, cache = torch.tensor([memory.tokens]), target.new_cache(1)
-    whole = target.prefill(tokens, [count], cache, engine.speculation.taps).features[0]
-    torch.testing.assert_close(memory.features, whole, atol=1e-4, rtol=1e-4)
+def test_an_answer_has_the_features_of_its_tokens_after_a_shared_prefix(toy):
+    engine = replace(support.toy_engine(toy), taps=(0, 1))
+    first = support.run(engine, [9, 88, 8], 50)
+    second = support.run(engine, [9, 88, 8, *first.tokens[:37], 5], 12)
+    assert second.reused_tokens >= 40
+    whole = read_text(engine.target, torch.tensor(second.context), [], (0, 1)).features[0]
+    assert torch.equal(second.features, whole)
 
 
 @given(st.lists(st.integers(1, 500), max_size=20))
 def test_groups_hold_every_row_once_and_little_padding(lengths):
-    rows = [Generation(make_request([0] * length, 1, seed)) for seed, length in enumerate(lengths)]
-    found = list(group_by_length(rows))
-    assert sorted(row.request.sampling.seed for group in found for row in group) == list(
-        range(len(rows))
-    )
-    for sizes in ([row.length for row in group] for group in found):
+    found = list(group_by_length([Admitted(n, None, length) for n, length in enumerate(lengths)]))
+    assert sorted(row.answer for group in found for row in group) == list(range(len(lengths)))
+    for sizes in ([row.fresh for row in group] for group in found):
         assert max(sizes) * len(sizes) <= 32 + 1.125 * sum(sizes)

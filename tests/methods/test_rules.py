@@ -36,6 +36,8 @@ FULL = StaticTree([[a] for a in range(3)] + [[a, b] for a in range(3) for b in r
 class MarkovTarget:
     device, vocab_size = torch.device("cpu"), 4
 
+    shares_prefixes = False
+
     def new_cache(self, rows, tokens=0):
         return self
 

@@ -40,6 +40,8 @@ def test_both_routes_give_the_targets_text_streamed_or_not(serve, toy):
     assert details.rejected_prediction_tokens == sum(r.nodes - r.accepted for r in rounds) > 0
 
     *parts, last = server.complete(PROMPT, **USAGE)
+    assert usage.prompt_tokens_details.cached_tokens == 0
+    usage.prompt_tokens_details.cached_tokens = 2
     assert "".join(part.choices[0].text for part in parts) == expected
     assert (last.choices, last.usage, parts[-1].choices[0].finish_reason) == ([], usage, "length")
     messages = [{"role": "user", "content": [{"type": "text", "text": PROMPT}]}]
@@ -113,9 +115,10 @@ def test_concurrent_requests_get_the_text_that_each_gets_alone(serve, toy, tree)
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"echo": True}, "echo"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"suffix": "a"}, "suffix"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"guided_json": {"a": 1}}, "guided_json"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
@@ -157,8 +160,8 @@ def test_errors_have_openais_shape_and_stop_nothing(serve):
     for prompt, cause in (("t1 " * 21, "the limit is 20"), ([96], "vocabulary"), ("", "empty")):
         with pytest.raises(openai.BadRequestError, match=cause):
             server.complete(prompt, stream=True)
-    with pytest.raises(openai.BadRequestError, match="tools is not supported"):
-        server.chat(PROMPT, tools=[{"type": "function", "function": {"name": "f"}}])
+    with pytest.raises(openai.BadRequestError, match="functions is not supported"):
+        server.chat(PROMPT, functions=[{"name": "f"}])
     bodies = [b"", b"{", b"[]", b"\xff", b"[" * 9999, b'{"prompt": "\\ud800"}']
     for data in [*bodies, b" " * (MAX_BODY_BYTES + 1)]:
         reply = server.http.post("/v1/completions", content=data)
@@ -178,10 +181,15 @@ def test_a_full_queue_gets_429(serve):
     assert server.complete(PROMPT).choices
 
 
-def test_the_key_guards_all_but_health_and_the_page(serve):
+def test_the_key_guards_all_but_health_the_metrics_and_the_page(serve):
     server = serve(api_key="secret")
     wrong = {"Authorization": "Bearer other"}
-    for path, status in {"/": 200, "/page.js": 200, "/health": 200, "/metrics": 401}.items():
+    for path, status in {
+        "/page.js": 200,
+        "/health": 200,
+        "/metrics": 200,
+        "/v1/models": 401,
+    }.items():
         assert server.http.get(path, headers=wrong).status_code == status
     with pytest.raises(openai.AuthenticationError):
         server.complete(PROMPT, extra_headers=wrong)

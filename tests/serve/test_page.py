@@ -53,7 +53,7 @@ def test_waiting_stopping_and_a_server_that_has_gone(serve, page):
     with server.paused():
         say(page, "t9")
         expect(page.get_by_role("status")).to_contain_text("Waiting")
-        server.wait_for("num_requests_running", 1)
+        server.wait_for("num_requests_waiting", 1)
         page.get_by_role("button", name="Stop").click()
         expect(page.get_by_label("Your message")).to_have_value("t9")
         expect(page.get_by_role("button", name="Stop")).to_be_disabled()
@@ -138,7 +138,7 @@ def test_a_message_that_fails_and_the_text_typed_since_both_survive_and_so_does_
     before = page.locator("main").inner_html()
     with server.paused():
         say(page, "t3")
-        server.wait_for("num_requests_running", 1)
+        server.wait_for("num_requests_waiting", 1)
         page.keyboard.type("t4")
         page.keyboard.press("Escape")
         expect(page.get_by_label("Your message")).to_have_value("t3\n\nt4")

@@ -74,7 +74,7 @@ def test_a_client_that_disconnects_frees_its_row(serve, monkeypatch, stream):
     cancel = worker.cancel
     with server.paused():
         connection = send_and_hold(server, {"prompt": PROMPT, "max_tokens": 200, "stream": stream})
-        server.wait_for("num_requests_running", 1)
+        server.wait_for("num_requests_waiting", 1)
         monkeypatch.setattr(worker, "cancel", lambda job: (cancel(job), cancelled.set()))
         connection.close()
         assert cancelled.wait(60)
@@ -117,7 +117,8 @@ def test_one_failed_request_never_stops_the_others(serve, monkeypatch):
     assert (stats("log.jsonl")["turns"], stats("log.jsonl")["failed_turns"]) == (2, 2)
 
 
-def test_a_soak_answers_and_logs_each_good_request_once_in_flat_memory(serve):
+def test_a_soak_answers_and_logs_each_good_request_once_in_flat_memory(serve, monkeypatch):
+    monkeypatch.setattr("eagle.serve.service.MAX_PREFIXES", 16)
     server = serve(answer_file="log.jsonl", batch_size=8, max_new_tokens=4, prefill_chunk=16)
 
     def ask(n):

@@ -31,6 +31,8 @@ class World:
     def __init__(self, node_cost=0.1):
         self.now, self.node_cost = 0.0, node_cost
 
+    shares_prefixes = False
+
     def new_cache(self, rows, tokens=0):
         return self
 

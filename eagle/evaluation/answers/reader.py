@@ -7,7 +7,8 @@ from typing import Any
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.schema import Answer
 from eagle.evaluation.questions.ids import Ids
-from eagle.utils.records import changed_keys, stream_records
+from eagle.migrations import PROCESSOR_OPTIONS, changed_options
+from eagle.utils.records import stream_records
 
 # These may change, because fingerprints identify the weights.
 _MOVABLE = {"base_model_path", "ea_model_path"}
@@ -72,7 +73,7 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
         return set()
     moved = _MOVABLE | ({"drafter_path"} if stored.get("drafter_fingerprint") else set())
     is_greedy = stored.get("temperature") == 0 and not stored.get("lossy")
-    changed = set(changed_keys(stored, current))
+    changed = changed_options(stored, current)
     # A live run does not record these marks, so a mark that only one side has is a change too.
     changed |= {name for name in _MARKS if stored.get(name) != current.get(name)}
     if "tree" in changed:  # The drafter's default precision follows from the tree.
@@ -81,6 +82,7 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
 
 
 def differing(names: Iterable[str], ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
-    """Return the options, and the hashes of the target, in which two runs differ."""
+    """Return the `names`, the processors and the hashes of the target in which two runs differ."""
     hashes = [name for name in _TARGET_HASHES if name in ours and name in theirs]
+    names = [*names, *PROCESSOR_OPTIONS] if ours and theirs else names
     return [name for name in (*names, *hashes) if ours.get(name) != theirs.get(name)]

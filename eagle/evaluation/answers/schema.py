@@ -4,13 +4,22 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    Field,
+    field_validator,
+    model_validator,
+)
 
+from eagle import migrations
 from eagle.conversations.script import Script
 from eagle.core.records import Ending
 from eagle.evaluation.questions.ids import Category, QuestionId
 from eagle.evaluation.questions.reader import Question
-from eagle.options import MAX_LEVELS, UNQUANTIZED
+from eagle.options import MAX_LEVELS
 
 FORMAT_VERSION = 1
 PLAIN_REQUEST = "plain"  # The category of a served request that asked for no speculation.
@@ -202,7 +211,7 @@ class Replay(BaseModel):
 
 
 class RunRecord(BaseModel):
-    options: dict[str, Any]
+    options: Annotated[dict[str, Any], AfterValidator(migrations.answer_options)]
     hardware: dict[str, Any] = {}
     bench_name: str | None = None
     base_file: str | None = None  # The baseline that ran beside it, relative to this file.
@@ -262,11 +271,7 @@ class Answer(BaseModel):
 
     @property
     def options(self) -> dict[str, Any]:
-        if self.run is None:
-            return {}
-        # Before --quantize-drafter, no drafter was quantized. Only a fixed tree's rounds show that.
-        is_fixed = not (self.tree and self.tree.sized_by_cost)
-        return UNQUANTIZED | ({"quantize_drafter": None} if is_fixed else {}) | self.run.options
+        return self.run.options if self.run else {}
 
     @property
     def bench_name(self) -> str | None:

@@ -50,6 +50,8 @@ class Sweep:
         )
         self.page = self._folder / "report.html"
         check_output(self.page)
+        stored = sorted(self._folder.glob("*.jsonl"))
+        options = replace(options, sampling=models.as_begun(options.sampling, *stored))
         self._models, self._stock = models, dict[str, Any]()
         self._common = Setting(options.draft, options.sampling).values()
         self.runs: list[Run] = []

@@ -2,7 +2,7 @@
 
 import importlib.util
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
-from eagle.errors import EagleError
+from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.run.answering import next_request
 from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import Line
+from eagle.options import SamplingParams, flag
 from eagle.targets.target import Target
 from eagle.targets.text import answer_text
 
@@ -38,7 +39,7 @@ class _Steps:
 
 def load_peer(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
     model = target.load_hf_model(device, dtype)
-    # This drops the model's own penalties.
+    # Each call names the processors that our own method applies.
     model.generation_config = transformers.GenerationConfig()
     return model
 
@@ -53,6 +54,7 @@ def hf_generate(
             "temperature": sampler.temperature,
             "top_p": sampler.top_p,
             "top_k": sampler.top_k,
+            "min_p": sampler.min_p or None,
         }
     sampling, stops = request.sampling, method.models.stops
     if sampling.stop:
@@ -60,19 +62,39 @@ def hf_generate(
             "stop_strings": sampling.stop,
             "tokenizer": method.models.target.chat.tokenizer,
         }
-    torch.manual_seed(sampling.seed)
-    started = time.perf_counter()
-    output = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=stops.room(Generation(request)),
-        do_sample=not sampler.is_greedy,
-        suppress_tokens=list(sampler.suppressed) or None,
-        eos_token_id=sorted({*stops.eos_token_ids, *sampling.stop_token_ids}) or None,
-        pad_token_id=0,
-        **extra,
-    )
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        torch.manual_seed(sampling.seed)
+        started = time.perf_counter()
+        output = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=stops.room(Generation(request)),
+            do_sample=not sampler.is_greedy,
+            eos_token_id=sorted({*stops.eos_token_ids, *sampling.stop_token_ids}) or None,
+            pad_token_id=0,
+            **_processors(method, sampling) | extra,
+        )
     return output[0, prompt.shape[1] :].tolist(), time.perf_counter() - started
+
+
+def _processors(method: Method, sampling: SamplingParams) -> dict[str, Any]:
+    """Return the arguments with which `generate` applies the processors of `sampling`."""
+    ours_alone = ("presence_penalty", "frequency_penalty", "bad_words", "json_schema")
+    given = [flag(name) for name in ours_alone if getattr(sampling, name)]
+    require(not given, f"transformers' generate has no {some_of(given)}; drop that, or the peers")
+    settings = dict(method.processors.own)
+    settings.pop("min_p", None)
+    added: dict[str, Sequence[object]] = {
+        "suppress_tokens": sampling.suppress_token_ids,
+        "sequence_bias": [[[token], bias] for token, bias in sampling.logit_bias],
+        "bad_words_ids": list(map(list, sampling.bad_words_ids)),
+    }
+    return settings | {
+        **{name: [*settings.get(name, ()), *values] or None for name, values in added.items()},
+        "repetition_penalty": sampling.repetition_penalty,
+        "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
+        "min_new_tokens": sampling.min_new_tokens or None,
+    }
 
 
 @dataclass(frozen=True)

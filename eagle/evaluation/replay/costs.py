@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from statistics import fmean, median
+from typing import Any
 
 from eagle.builder.method import Method
 from eagle.core.policy import NoDraft, TreePolicy, Workload
@@ -61,9 +62,7 @@ class _CurveReader(NoDraft):
         return self
 
 
-def _decode(
-    method: Method, request: Request, rounds: int = _ROUNDS, **settings: object
-) -> Generation:
+def _decode(method: Method, request: Request, rounds: int = _ROUNDS, **settings: Any) -> Generation:
     """Decode live, without the stops and limits that could end the answer too soon."""
     context = method.models.stops.context_length
     room = (rounds + 1) * (method.policy.levels + 1 if method.policy else 1)

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle.acceptance.exact import follow
 from eagle.core.noise import Noise
+from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule, Verdict
 from eagle.core.sampling import Sampler
 from eagle.core.source import Encoded, SourcedPrompt
@@ -20,12 +21,11 @@ from eagle.core.target import DraftSupport, TargetOutput
 from eagle.core.tensors import to_device
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
+from eagle.logits.processors import Processors
 
 
 class Cursor:
     """The stand-in's cache. It holds each row's turn, and how far that turn has come."""
-
-    is_shareable = False
 
     def __init__(self, rows: int) -> None:
         self.turns, self.lengths = list(range(rows)), [0] * rows
@@ -44,6 +44,7 @@ class RecordedTarget:
     """In place of logits, it returns the id of the recorded next token: [rows, nodes, 1]."""
 
     supports: DraftSupport = "tree"
+    shares_prefixes = False
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class RecordedTarget:
         self._ends = counts.cumsum(0)
         self._starts = self._ends - counts
 
-    def encode(self, prompt: SourcedPrompt, last: int | None = None) -> Encoded:
+    def encode(self, prompt: SourcedPrompt) -> Encoded:
         return next(self._encoded)  # The engine asks in the order of the turns.
 
     def attend_to(self, cache: Cursor, rows: Sequence[Encoded]) -> None:
@@ -97,3 +98,12 @@ class RecordedRule(AcceptRule):
 
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
         return follow(tree, logits[:, :, 0])
+
+
+class RecordedProcessors(Processors):
+    """The recorded tokens have been through the processors. A grammar still limits the drafts."""
+
+    def __call__(
+        self, answers: Sequence[Generation], tree: Tree, logits: Tensor
+    ) -> tuple[Tree, Tensor]:
+        return tree, logits

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from eagle.core.records import Request
 from eagle.core.source import Encoded
-from eagle.engine.prefill import encode, read_text
+from eagle.engine.encoding import encode, read_text
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.schema import Answer, Turn
 from eagle.evaluation.questions.reader import Question
@@ -140,7 +140,7 @@ class Features:
         self.encoded: list[Encoded] = []  # It is empty unless the target has an encoder.
         for request, turn in turns:
             with models.lock:
-                encoded = encode(decoder, request.prompt, request.last_position)
+                encoded = encode(decoder, request.prompt)
                 text = [*(encoded[0].prompt if encoded else request.prompt), *turn.token_ids[:-1]]
                 output = read_text(decoder, torch.tensor(text), encoded, self._taps)
             self._rows.append(output.features[0])

@@ -11,7 +11,7 @@ from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
 from eagle.errors import require
 from eagle.evaluation.replay.recorded_logits import WatchedDrafter
-from eagle.evaluation.replay.recorded_target import RecordedRule, RecordedTarget
+from eagle.evaluation.replay.recorded_target import RecordedProcessors, RecordedRule, RecordedTarget
 from eagle.evaluation.replay.recording import Features, Recording
 from eagle.options import SamplingOptions, SamplingParams
 
@@ -58,6 +58,7 @@ def replay_turns(
     engine = method.new_engine(
         target=RecordedTarget(texts, features.at(live.taps), features.encoded, decoder.vocab_size),
         rule=RecordedRule(),
+        processors=RecordedProcessors(**vars(method.processors)),
         speculation=replace(live, drafters=drafters, policy=policy or live.policy),
         stops=Stops(method.models.stops.context_length),
         graphs=None,

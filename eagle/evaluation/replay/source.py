@@ -13,7 +13,7 @@ from eagle.options import SamplingOptions, SamplingParams, TargetOptions, flag
 from eagle.utils.option_files import make_options
 
 _TARGET = ("base_model_path", "dtype", "quantize", "task", "language")
-_SAMPLING = [each.name for each in fields(SamplingParams)]
+_SAMPLING = [*(each.name for each in fields(SamplingParams)), "generation_config"]
 
 
 class Source:

@@ -36,7 +36,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
             for name in ("schedule", "confidence_threshold", "greedy_draft")
         },
         "lossy": method.is_lossy,
-        **asdict(method.sampling),
+        **method.sampling_record,
         "context_length": method.models.stops.context_for(method.sampling),
         "device": placement.device.type,
         "dtype": placement.dtype_name,

@@ -44,8 +44,11 @@ def make_runs(
     settings = options.num_choices, options.batch_size, options.system_message
     labels = {"bench_name": bench, "published": published}
     run = Run(method, path, model_id, *settings, options.trace_trees, labels)
-    if options.answer_file is None:
-        run = next(each for each in _numbered(run) if not each.file.is_taken(questions))
+    if options.answer_file:
+        run = _as_begun(run, options)
+    else:
+        numbered = (_as_begun(each, options) for each in _numbered(run))
+        run = next(each for each in numbered if not each.file.is_taken(questions))
         if run.path != path:
             logging.getLogger(__name__).warning("%s holds another run; using %s", path, run.path)
     if not (options.paired or options.base_file):
@@ -54,7 +57,7 @@ def make_runs(
     base = options.base_file or baseline_beside(run.path)
     require(not base.is_dir(), f"--base-file {base} is a folder")
     require(base.resolve() != run.path.resolve(), "--base-file and --answer-file must differ")
-    plain = Method(models, DraftOptions(drafter="none"), options.sampling)
+    plain = Method(models, DraftOptions(drafter="none"), run.method.sampling)
     return [
         replace(run, labels=labels | {"base_file": os.path.relpath(base, run.path.parent)}),
         Run(
@@ -66,6 +69,14 @@ def make_runs(
             path_option="--base-file",
         ),
     ]
+
+
+def _as_begun(run: Run, options: EvalOptions) -> Run:
+    models = run.method.models
+    sampling = models.as_begun(options.sampling, run.path)
+    if sampling is options.sampling:
+        return run
+    return replace(run, method=Method(models, options.draft, sampling))
 
 
 def _numbered(run: Run) -> Iterator[Run]:

@@ -134,10 +134,11 @@ class Preset:
 
 
 def read_preset(path: Path) -> Preset:
+    """Unless it says otherwise, a preset takes the raw logits, as the papers do."""
     values = read_toml(path)
     where = f"{path}, [published]"
     published = validate(TypeAdapter[Any](Published | None), values.pop("published", None), where)
-    options = make_options(EvalOptions, values, path, "eval")
+    options = make_options(EvalOptions, {"generation_config": "none"} | values, path, "eval")
     return Preset(replace(options, preset=path), published)
 
 

@@ -1,21 +1,23 @@
 """Ask the target whether a divergence is a rounding tie or a real difference."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from eagle.core.noise import Noise
+from eagle.core.records import Generation, Request
 from eagle.core.target import Decoder
+from eagle.core.tree import Tree
 from eagle.errors import require
 from eagle.evaluation.analysis.equality import Divergence
 from eagle.evaluation.run.answering import turn_seed
-from eagle.options import TargetOptions
+from eagle.options import SamplingParams, TargetOptions
 from eagle.targets.chat_templates import read_template
-from eagle.targets.devices import place
+from eagle.targets.models import Models
 from eagle.targets.target import Target
 from eagle.utils.sequences import common_prefix_length
 
@@ -32,6 +34,7 @@ class TieJudge:
         given = options.chat_template
         template = read_template(Path(given)) if given else settings.get("chat_template")
         self._target = Target(options.base_model_path, template)
+        models = Models(replace(options, kernels="plain"), target=self._target)
         own = self._target.fingerprint, self._target.identity["target_weights"]
         stored = [(r.get("target_fingerprint"), r.get("target_weights", own[1])) for r in runs if r]
         require(
@@ -39,8 +42,12 @@ class TieJudge:
             f"{options.base_model_path} has other weights than the target of these answers, "
             f"{settings.get('base_model_path')}",
         )
-        placement = place(self._target, replace(options, kernels="plain"))
-        self._decoder: Decoder = self._target.load(placement)
+        placement, self._decoder = models.placement, cast(Decoder, models.decoder)
+        self._processors = models.processors(settings.get("generation_config", "none"))
+        stored_sampling = {
+            f.name: settings[f.name] for f in fields(SamplingParams) if f.name in settings
+        }
+        self._sampling = self._processors.resolved(SamplingParams(**stored_sampling))
         types = [getattr(torch, run.get("dtype", _FOREIGN_DTYPE)) for run in runs]
         self._unit = max(_FINEST, *(torch.finfo(each).eps for each in [*types, placement.dtype]))
         self._temperature = settings.get("temperature", 0.0)
@@ -74,7 +81,9 @@ class TieJudge:
             f"question {divergence.question_id} has ids outside the target's vocabulary",
         )
         logits = self._logits_after(tokens[:-2])
-        scores = self._scores(logits, divergence, position=len(tokens) - 2)
+        scores = self._scores(
+            logits, divergence, Generation(Request(prompt, self._sampling), 0, answers[0][:at])
+        )
         # Both tokens are compared with the best one, so two equally wrong tokens are not a tie.
         gap = float(scores.max() - scores[tokens[-2:]].min())
         tolerance = _UNITS * self._unit * float(logits.abs().max())
@@ -89,15 +98,18 @@ class TieJudge:
         _, logits = decoder.prefill(block, [len(tokens)], decoder.new_cache(1))
         return logits[0, 0].float()
 
-    def _scores(self, logits: Tensor, divergence: Divergence, position: int) -> Tensor:
+    def _scores(self, logits: Tensor, divergence: Divergence, answer: Generation) -> Tensor:
         """Return the scores whose maximum the run chose, in units of logits."""
         settings = self._settings
         seed = turn_seed(
             settings.get("seed", 0), divergence.question_id, divergence.choice, divergence.turn
         )
-        noise = Noise([seed], [position], len(logits), logits.device)
-        scores = logits + self._temperature * noise.after(0)[0]
-        scores[settings.get("suppress_token_ids", [])] = -torch.inf
+        noise = Noise([seed], [answer.length], len(logits), logits.device)
+        answer.processors = self._processors.start(answer, self._decoder)
+        root = Tree.of_roots(torch.zeros(1, dtype=torch.long, device=logits.device))
+        with torch.inference_mode():
+            _, processed = self._processors([answer], root, logits[None, None])
+        scores = processed[0, 0] + self._temperature * noise.after(0)[0]
         return scores.nan_to_num(neginf=-1e30)
 
 
@@ -110,6 +122,6 @@ def _obstacle(runs: Sequence[dict[str, Any]], device: str) -> str | None:
         return "only --accept exact draws plain sampling's tokens, so they are expected to differ"
     if ours.get("device") != device:
         return f"the random numbers can be reproduced only with --device {ours.get('device')}"
-    if ours.get("top_p") != 1 or ours.get("sample_top_k"):
-        return "rounding may also move the edge of --top-p or --sample-top-k, which is not judged"
+    if ours.get("top_p") != 1 or ours.get("sample_top_k") or ours.get("min_p"):
+        return "rounding may also move the edge of a filter such as --top-p, which is not judged"
     return None

@@ -172,6 +172,7 @@ class BlockDrafting(Drafting):
         self._head, self._drafter, self._cache = head, drafter, cache
 
     def advance(self, committed: Committed) -> None:
+        committed = committed.without_first(self._cache.resume(committed))
         for columns, attend in self._cache.extend(committed.counts):
             context = self._head.context(committed.features[:, columns], attend.positions)
             for layer, (key, value) in enumerate(context):
@@ -201,6 +202,9 @@ class BlockDrafting(Drafting):
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._cache.keep_rows(rows)
         self._start_at(self._roots[list(rows)])
+
+    def save(self, row: int) -> object:
+        return self._cache.save(row)
 
     def _start_at(self, roots: Tensor) -> None:
         self._roots = self._tokens = roots

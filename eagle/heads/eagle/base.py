@@ -77,6 +77,7 @@ class EagleDrafting(StaticDrafting):
         self._head, self._drafter, self.cache = head, drafter, cache
 
     def advance(self, committed: Committed) -> None:
+        committed = committed.without_first(self.cache.resume(committed))
         tokens, features = committed.next_tokens, committed.features
         predicted = [
             self._read(tokens[:, columns], features[:, columns], attend)
@@ -108,6 +109,9 @@ class EagleDrafting(StaticDrafting):
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.cache.keep_rows(rows)
         self.start_at(self.states[list(rows)])
+
+    def save(self, row: int) -> object:
+        return self.cache.save(row)
 
     def _read(self, next_tokens: Tensor, features: Tensor, attend: CachedAttention) -> Tensor:
         return self._head(self._drafter.embed(next_tokens), self._head.project(features), attend)

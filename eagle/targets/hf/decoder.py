@@ -23,6 +23,7 @@ class HfDecoder:
     """The base of the transformers decoders. Subclasses add the cache, `prefill` and `verify`."""
 
     supports: DraftSupport
+    shares_prefixes = False  # A model's own cache may be unable to drop tokens.
 
     def __init__(self, model: Any, positions: int) -> None:
         self.model, self.positions = model, positions

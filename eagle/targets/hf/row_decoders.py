@@ -27,8 +27,6 @@ class _Row:
 
 
 class RowCache:
-    is_shareable = False  # The model's cache may be unable to drop tokens.
-
     def __init__(self, rows: int) -> None:
         self.rows = [_Row() for _ in range(rows)]
 

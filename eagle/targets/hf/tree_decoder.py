@@ -17,7 +17,7 @@ from eagle.targets.hf.decoder import HfDecoder
 
 
 class TreeDecoder(HfDecoder):
-    supports = "tree"
+    supports, shares_prefixes = "tree", True
 
     def __init__(self, model: Any, positions: int) -> None:
         super().__init__(model, positions)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -19,26 +19,17 @@ from eagle.errors import require
 from eagle.nn.sdpa import without_cudnn
 from eagle.nn.slots import CacheLayout, SlotCache
 from eagle.targets.hf.decoder import HfDecoder
-from eagle.targets.seq2seq.constraints import Constraints
 from eagle.targets.seq2seq.families import Attention, Layer, Parts
 
-
-class _Context(NamedTuple):
-    """What one row's decoder knows of its request."""
-
-    cross: list[tuple[Tensor, Tensor]]  # Each layer's keys and values [1, heads, length, width].
-    first: int  # The places of the answer's first and last possible token.
-    last: int
+_Cross = list[tuple[Tensor, Tensor]]  # Each layer's keys and values [1, heads, length, width].
 
 
 class CrossCache(SlotCache):
     """Sources differ in length, so each row keeps its own cross-attention keys and values."""
 
-    is_shareable = False  # Every cached token depends on the source.
-
     def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:
         super().__init__(store, rows, device)
-        self.contexts: list[_Context] = []
+        self.contexts: list[_Cross] = []
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         super().keep_rows(rows)
@@ -51,6 +42,7 @@ class CrossCache(SlotCache):
 
 class Seq2SeqDecoder(HfDecoder):
     supports = "tree"
+    shares_prefixes = False  # Every cached token depends on the source.
 
     def __init__(
         self,
@@ -70,24 +62,23 @@ class Seq2SeqDecoder(HfDecoder):
         self.vocab_size, self._pages = self.config.vocab_size, ModelPages()
         # Detecting a language needs the keys and values that the answer is about to need.
         self._kept = WeakIdKeyDictionary()
-        self._constraints = Constraints(model.generation_config, self.vocab_size, self.device)
 
-    def encode(self, prompt: SourcedPrompt, last: int | None = None) -> Encoded:
+    def encode(self, prompt: SourcedPrompt) -> Encoded:
         inputs = self._read_source(prompt.source).to(self.device)
         with without_cudnn():
             states = self.model.get_encoder()(
                 inputs.to(self._dtype) if inputs.dim() == 3 else inputs
             )
-        encoded = Encoded(prompt, last, states.last_hidden_state, self._digest)
+        encoded = Encoded(prompt, states.last_hidden_state, self._digest)
         return self._with_language(encoded) if prompt.source.detects_language else encoded
 
     def attend_to(self, cache: CrossCache, rows: Sequence[Encoded]) -> None:
         """Another model's output is used as it is if that model has the same encoder."""
         for row in rows:
             if row.encoder != self._digest:
-                row = self.encode(row.prompt, row.last)
+                row = self.encode(row.prompt)
             cross = self._kept.pop(row.states, None) or self._cross(row.states)
-            cache.contexts.append(_Context(cross, len(row.prompt), row.last or -1))
+            cache.contexts.append(cross)
 
     def new_cache(self, rows: int, tokens: int = 0) -> CrossCache:
         return CrossCache(self._pages.store(tokens), rows, self.device)
@@ -101,7 +92,7 @@ class Seq2SeqDecoder(HfDecoder):
             for columns, mask in cache.chunks(counts)
         ]
         features = torch.cat(parts, 1)
-        logits = self._scores(last_of(features, counts), cache.lengths[:, None], cache)
+        logits = self.logits(last_of(features, counts))
         return TargetOutput(features, logits)
 
     def verify(
@@ -109,7 +100,7 @@ class Seq2SeqDecoder(HfDecoder):
     ) -> TargetOutput:
         layout = CacheLayout(cache, mask)
         features = self._forward(tokens, layout, cache, taps)
-        return TargetOutput(features, self._scores(features, layout.positions + 1, cache))
+        return TargetOutput(features, self.logits(features))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embeddings(tokens.to(self.device))
@@ -126,10 +117,6 @@ class Seq2SeqDecoder(HfDecoder):
     def output_bias(self) -> Tensor | None:
         bias = getattr(self.model, "final_logits_bias", None)
         return None if bias is None else bias[0]
-
-    def _scores(self, features: Tensor, places: Tensor, cache: CrossCache) -> Tensor:
-        limits = to_device([(each.first, each.last) for each in cache.contexts], self.device)
-        return self._constraints.apply(self.logits(features), places, *limits.split(1, 1))
 
     def _forward(
         self, tokens: Tensor, layout: CacheLayout, cache: CrossCache, taps: Sequence[int]
@@ -178,12 +165,12 @@ class Seq2SeqDecoder(HfDecoder):
     ) -> Tensor:
         queries = self._split(attention.query(hidden)).split(1)
         mixed = [
-            F.scaled_dot_product_attention(query, *row.cross[index], scale=self._parts.scale)
+            F.scaled_dot_product_attention(query, *row[index], scale=self._parts.scale)
             for query, row in zip(queries, cache.contexts, strict=True)
         ]
         return attention.output(torch.cat(mixed).transpose(1, 2).flatten(2))
 
-    def _cross(self, states: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _cross(self, states: Tensor) -> _Cross:
         def project(layer: Layer) -> Tensor:
             return self._split(layer(states)).contiguous()
 
@@ -196,7 +183,7 @@ class Seq2SeqDecoder(HfDecoder):
         """The language is the likeliest of the language tokens after the start token."""
         prompt, cache = encoded.prompt, self.new_cache(1)
         self.attend_to(cache, [encoded])
-        self._kept[encoded.states] = cache.contexts[0].cross
+        self._kept[encoded.states] = cache.contexts[0]
         features = self.prefill(to_device([prompt[:1]], self.device), [1], cache).features
         languages = sorted(self.model.generation_config.lang_to_id.values())
         language = languages[int(self.logits(features)[0, 0, languages].argmax())]

@@ -36,8 +36,11 @@ class SourceChat(Chat):
         self.refuse_audio(variables)
         return self.raw_prompt("\n".join(map(text_of, messages)))
 
-    def raw_prompt(self, text: str) -> list[int]:
-        return self.from_ids(super().raw_prompt(text))
+    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return self.from_ids(super().raw_prompt(text, add_special_tokens=add_special_tokens))
+
+    def with_start_tokens(self, prompt: list[int]) -> list[int]:
+        return prompt  # A source has its special tokens already.
 
     def from_ids(self, ids: Sequence[int]) -> list[int]:
         require(
@@ -85,7 +88,7 @@ class SpeechChat(SourceChat):
         digest = hashlib.sha256(self._samples(path).tobytes()).hexdigest()[:16]
         return SourcedPrompt(self._tokens, EncoderInput((), path, digest, self._detects))
 
-    def raw_prompt(self, text: str) -> list[int]:
+    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self.from_ids(())
 
     def from_ids(self, ids: Sequence[int]) -> list[int]:

@@ -16,7 +16,6 @@ from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
 from eagle.options import Backend
 from eagle.targets.files import TargetFiles
 from eagle.targets.hf.loading import refuse_unused
-from eagle.targets.seq2seq.constraints import warn_of_unapplied
 from eagle.targets.seq2seq.decoder import Seq2SeqDecoder
 from eagle.targets.seq2seq.families import FAMILIES
 from eagle.targets.seq2seq.prompts import SourceChat, SpeechChat
@@ -86,8 +85,9 @@ class Seq2SeqTarget(Target):
     def short_prompt(self, prompt: list[int], tokens: int) -> list[int]:
         return prompt if source_of(prompt) else self.chat.blank_prompt()
 
-    def warn_of_settings(self) -> None:
-        warn_of_unapplied(self._settings, self.name)
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return vars(self._settings)
 
     def load(self, placement: Placement) -> Seq2SeqDecoder:  # type: ignore[override]
         """The weights are read one at a time, and each linear layer is packed as it comes."""
@@ -139,7 +139,7 @@ class Seq2SeqTarget(Target):
             known = vars(transformers.GenerationConfig())
             fields = {key: value for key, value in self._config.items() if key in known}
         older = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
-        settings = SimpleNamespace(min_length=None, min_new_tokens=None)
+        settings = SimpleNamespace()
         vars(settings).update({key: self._config.get(key) for key in older})
         vars(settings).update({key: value for key, value in fields.items() if value is not None})
         require(

@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,13 @@ from eagle.conversations.schema import DISTILLED_FORMAT_VERSION, Decoded
 from eagle.conversations.schema import Conversation as StoredConversation
 from eagle.conversations.script import Script
 from eagle.core.noise import derive_seed
-from eagle.core.records import PrefixCache, Request
+from eagle.core.records import Request
 from eagle.core.source import source_of
 from eagle.engine.conversations import Conversation, run_conversations
-from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import checked_taps
-from eagle.options import UNQUANTIZED, DraftOptions, SamplingOptions, SamplingParams
+from eagle.migrations import changed_options, distillation_options
+from eagle.options import DraftOptions, SamplingOptions, SamplingParams
 from eagle.targets.models import Models
 from eagle.targets.text import answer_text
 from eagle.train.data.conversations import read_conversations
@@ -37,7 +37,7 @@ from eagle.train.data.source_masks import masker_for
 from eagle.train.options import DistillOptions
 from eagle.utils.appending import append_records, prepare_to_append
 from eagle.utils.files import exclusive
-from eagle.utils.records import changed_keys, stream_records
+from eagle.utils.records import stream_records
 from eagle.utils.terminal import progress_bar
 
 _ATTEMPTS = 5  # The target gets this many tries to write a prompt that is not empty.
@@ -62,7 +62,6 @@ class _Job:
     asked_in_format_1: str | None = None
     answers: list[str] = field(default_factory=list)
     decoded: list[Decoded] = field(default_factory=list)
-    prefix: PrefixCache = field(default_factory=PrefixCache)
     captured: list[tuple[Sample, Tensor]] = field(default_factory=list)
     ended: bool = False
 
@@ -82,7 +81,8 @@ def run_distillation(options: DistillOptions, models: Models | None = None) -> t
     """Return how many conversations the file now holds, and how many were skipped."""
     require(not options.output.is_dir(), f"--output {options.output} is a folder")
     models = models or Models(options.target)
-    distiller = Distiller(models, options.sampling, options.max_prompt_tokens)
+    sampling = models.as_begun(options.sampling, options.output)
+    distiller = Distiller(models, sampling, options.max_prompt_tokens)
     if folder := options.feature_dir:
         require(folder.is_dir() or not folder.exists(), f"--feature-dir {folder} is a file")
         distiller.keep_features(folder, options.taps, options.feature_dtype)
@@ -106,12 +106,12 @@ class Distiller:
         self._made_with = {
             **models.identity,
             "dtype": models.placement.dtype_name,
-            **asdict(sampling),
+            **self._answering.sampling_record,
             "max_prompt_tokens": max_prompt_tokens,
         }
         self.skipped = Skipped()
         self._shards: Shards | None = None
-        self._taps: Sequence[int] = ()
+        self._taps: Sequence[int] | None = None
 
     def keep_features(self, folder: Path, taps: Sequence[int], dtype: str) -> None:
         """Save the features that decoding computes, so that training need not run the target."""
@@ -128,17 +128,12 @@ class Distiller:
         """Append the conversations that `path` lacks, in order. Return how many it then holds."""
         with exclusive(path):
             done = self._read_done(path)
-            shared = self._opening()
             count, started = len(done), deque[_Job]()
-            pending = (job for job in jobs if not _is_done(job, done, path))
+            engine = self._answering.new_engine(batch_size, taps=self._taps)
 
             def conversations() -> Iterator[Conversation]:
-                while batch := list(islice(pending, batch_size)):
-                    self._write_prompts(
-                        [j for j in batch if not j.asked], lambda: bar.update(0), shared
-                    )
-                    for job in batch:
-                        job.prefix = job.prefix if job.prefix.tokens else replace(shared)
+                for job in jobs:
+                    if not _is_done(job, done, path):
                         started.append(job)
                         yield self._converse(job)
 
@@ -148,7 +143,7 @@ class Distiller:
                 return self._append(path, ended)
 
             with progress_bar("distilling", total, "conversation", done=count) as bar:
-                for _ in run_conversations(self._engine(), conversations(), batch_size):
+                for _ in run_conversations(engine, conversations(), batch_size):
                     while sum(job.ended for job in islice(started, SHARD_SAMPLES)) == SHARD_SAMPLES:
                         count += flush()
                     bar.update(0)
@@ -185,7 +180,7 @@ class Distiller:
                 and type(line.id) is int,
                 f"{path} was not written by this version's eagle distill; choose another --output",
             )
-            changed = changed_keys(UNQUANTIZED | (line.made_with or {}), self._made_with)
+            changed = changed_options(distillation_options(line.made_with or {}), self._made_with)
             require(
                 not changed,
                 f"{path} was made with a different {some_of(changed)}; choose another --output",
@@ -194,41 +189,26 @@ class Distiller:
         prepare_to_append(path, torn=bool(torn))
         return done
 
-    def _opening(self) -> PrefixCache:
-        """Run the template's text before the first question once, for all the conversations."""
-        shared = PrefixCache()
-        with suppress(EagleError):  # A template need not have such a text.
-            opening, _ = self._chat.user_turn()
-            self._engine().generate([Request(opening, _PREFILL_ONLY, shared, update_prefix=True)])
-        return shared
-
-    def _write_prompts(
-        self, jobs: Sequence[_Job], tick: Callable[[], object], shared: PrefixCache
-    ) -> None:
+    def _write_prompt(self, job: _Job) -> Conversation:
         """Have the target continue an empty user turn, which makes it write a question."""
-        if not jobs:
-            return
-        opening, closing = self._chat.user_turn()
-        seed = self._answering.sampling.seed
+        opening, closing = self._user_turn
         stop = (closing,) if closing else ()
         sampling = SamplingParams(self._max_prompt_tokens, temperature=1.0, top_p=0.95, stop=stop)
-        engine = self._engine()
         for attempt in range(_ATTEMPTS):
-            requests = []
-            for job in jobs:
-                own = replace(sampling, seed=derive_seed(seed, job.id, "prompt", attempt))
-                job.prefix = replace(shared)
-                requests.append(
-                    Request(opening, own, job.prefix, update_prefix=True, continues=False)
-                )
-            for job, generation in zip(jobs, engine.generate(requests, tick), strict=True):
-                text = answer_text(self._chat, generation).strip()
-                job.script = Script.of([text] if text else [])
-            jobs = [job for job in jobs if not job.script.messages]
-        for job in jobs:
-            self.skipped.add(job.where, "the target wrote only empty prompts; give --prompts")
+            seed = derive_seed(self._answering.sampling.seed, job.id, "prompt", attempt)
+            written = yield Request(opening, replace(sampling, seed=seed), continues=False)
+            if text := answer_text(self._chat, written).strip():
+                job.script = Script.of([text])
+                return
+        self.skipped.add(job.where, "the target wrote only empty prompts; give --prompts")
+
+    @cached_property
+    def _user_turn(self) -> tuple[list[int], str]:
+        return self._chat.user_turn()
 
     def _converse(self, job: _Job) -> Conversation:
+        if not job.asked:
+            yield from self._write_prompt(job)
         method, script = self._answering, job.script
         for _ in script.turns:
             history = script.history(job.answers)
@@ -239,7 +219,7 @@ class Distiller:
                 if not job.answers:  # Otherwise the turns so far are kept.
                     self.skipped.add(job.where, error)
                 break
-            answer = yield replace(request, prefix=job.prefix, update_prefix=True)
+            answer = yield request
             job.answers.append(answer_text(self._chat, answer).strip())
             prompt = answer.request.prompt if source_of(answer.request.prompt) else None
             reason = str(answer.stop_reason)
@@ -248,13 +228,12 @@ class Distiller:
             )
         if self._shards and job.answers:
             yield from self._capture(job, self._shards)
-        job.prefix.clear()
         job.ended = True
 
     def _capture(self, job: _Job, shards: Shards) -> Conversation:
         """Store the features of each sequence that training will read.
 
-        The last one comes first, because the prefix cache holds all but its last token.
+        The last one comes first, because the engine's pool holds all but its last token.
         """
         context = self._models.stops.context_for(self._answering.sampling)
         stored = StoredConversation.model_validate(self._record(job))
@@ -262,17 +241,14 @@ class Distiller:
             masker_for(self._models.target, context).sequences(stored)
         ):
             if len(tokens) < context:
-                yield Request(tokens, _PREFILL_ONLY, job.prefix, update_prefix=True)
+                read = yield Request(tokens, _PREFILL_ONLY)
                 sample = Sample(
                     job.where,
                     torch.tensor(tokens),
                     torch.tensor(answered),
                     source=source_of(tokens),
                 )
-                job.captured.append((sample, shards.narrowed(job.prefix.features, sample)))
-
-    def _engine(self) -> Engine:
-        return self._answering.new_engine(taps=self._taps)
+                job.captured.append((sample, shards.narrowed(read.features, sample)))
 
     def _record(self, job: _Job) -> dict[str, Any]:
         return {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.target import Decoder, TargetOutput
-from eagle.engine.prefill import encode, read_text
+from eagle.engine.encoding import encode, read_text
 from eagle.targets.models import Models
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.shards import SHARD_SAMPLES, Shards, checked

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from eagle.errors import EagleError, require
-from eagle.options import UNQUANTIZED
+from eagle.migrations import shard_options
 from eagle.train.data.corpus import Sample
 from eagle.utils.files import atomic
 from eagle.utils.records import changed_keys
@@ -93,7 +93,7 @@ class Shards:
                     "upgrade eagle-tree",
                 )
                 taps = json.loads(metadata["taps"])
-                made_by = self._made_by | UNQUANTIZED | metadata | {"target": metadata["target"]}
+                made_by = self._made_by | shard_options(metadata) | {"target": metadata["target"]}
                 if (
                     changed_keys(self._made_by, made_by)
                     or file.get_slice("0.features").get_dtype() != _STORED_TYPES[self._dtype]

@@ -1,0 +1,86 @@
+"""An engine's pool of cache: how many pages it holds, and which prefixes it keeps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from eagle.core.pages import PAGE, PageStore, PageTable, pages_for
+from eagle.core.records import Generation
+from eagle.engine.prefixes import Match, Prefix, Prefixes
+
+
+@dataclass(frozen=True)
+class PoolLimits:
+    tokens: int | None = None  # Requests wait rather than hold more. A lone request never waits.
+    reserved: int = 0  # The target's store starts with room for this many tokens.
+    prefixes: int | None = None  # The most texts that are kept for later prompts.
+
+
+class FeatureRows(PageTable):
+    """The target's features of each row. A drafter reads those of a shared prefix from here.
+
+    These pages are taken and shared as the target's are, so they also measure the pool. In plain
+    decoding they do only that, and hold nothing.
+    """
+
+    def append(self, features: Tensor | None, counts: Sequence[int]) -> None:
+        """Add the first `counts[row]` of `features` [rows, n, width] to each row."""
+        self.make_room(max(counts))
+        if features is not None:
+            slots = self.lengths[:, None] + torch.arange(max(counts), device=self.device)
+            pages, places = self.locate(slots)
+            tensor = self.store.tensor("features", 1, features[:, None])
+            tensor[:, 0, 0][pages, places] = features[:, : max(counts)]
+        self.commit(None, counts)
+
+    def read(self, rows: slice = slice(None)) -> Tensor:
+        """Return [rows, longest, width]."""
+        longest = max(self.host_lengths[rows])
+        table = self.table(longest)[rows]
+        found = self.store.tensors["features"].index_select(0, table.flatten())
+        return found.view(len(table), table.shape[1] * PAGE, -1)[:, :longest]
+
+
+class CachePool:
+    """Each engine has its own, so two engines never share a prefix."""
+
+    def __init__(self, limits: PoolLimits, device: torch.device) -> None:
+        self.limits, self._device = limits, device
+        self.pages = math.inf if limits.tokens is None else pages_for(limits.tokens)
+        self._store, self._prefixes = PageStore(), Prefixes()
+
+    @property
+    def tokens_held(self) -> int:
+        """The slots of the running rows and of the kept prefixes. Shared ones count once."""
+        return self._store.pages_in_use * PAGE
+
+    def new_rows(self, rows: int) -> FeatureRows:
+        return FeatureRows(self._store, rows, self._device)
+
+    def match(self, answer: Generation) -> Match | None:
+        """The last token of the context always runs, because its logits are needed."""
+        if answer.request.scores_prompt and not answer.tokens:
+            return None
+        return self._prefixes.match(scope_of(answer), answer.context[:-1])
+
+    def keep(self, answer: Generation, tokens: Sequence[int], prefix: Prefix) -> None:
+        self._prefixes.add(scope_of(answer), tokens, prefix)
+        if self.limits.prefixes is not None and len(self._prefixes) > self.limits.prefixes:
+            self._prefixes.drop_oldest()
+
+    def shrink(self) -> bool:
+        """Drop prefixes until the pool is within its size. Return whether that was enough."""
+        while self._store.pages_in_use > self.pages and self._prefixes:
+            self._prefixes.drop_oldest()
+        return self._store.pages_in_use <= self.pages
+
+    def clear(self) -> None:
+        self._prefixes = Prefixes()
+
+
+def scope_of(answer: Generation) -> str:
+    """A plain request keeps no features, so it shares nothing with one that drafts."""
+    return f"{answer.request.speculates} {answer.request.cache_salt}"

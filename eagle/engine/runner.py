@@ -1,0 +1,178 @@
+"""Run the batches of the requests that have started: their prefills, and their rounds."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from eagle.core.pages import Page
+from eagle.core.records import Generation
+from eagle.core.rule import AcceptRule
+from eagle.core.source import Encoded, source_of
+from eagle.core.target import Decoder
+from eagle.engine.batch import Batch
+from eagle.engine.encoding import encode
+from eagle.engine.graph_round import GraphProposer, GraphVerifier
+from eagle.engine.graphs import Graphs
+from eagle.engine.pool import CachePool
+from eagle.engine.prefill import Prefill
+from eagle.engine.proposer import Proposer, Speculation
+from eagle.engine.round_log import log_round
+from eagle.engine.scheduler import Admitted
+from eagle.engine.scoring import score_tokens
+from eagle.engine.stops import Stops
+from eagle.engine.stopwatch import Stopwatch
+from eagle.engine.verifier import Verifier
+from eagle.logits.processors import Processors
+
+
+@dataclass(eq=False, kw_only=True)
+class Runner:
+    """`Engine` describes the settings."""
+
+    target: Decoder
+    speculation: Speculation | None
+    rule: AcceptRule
+    processors: Processors
+    stops: Stops
+    traces: bool
+    scores: bool
+    taps: Sequence[int] | None
+    graphs: Graphs | None
+    pool: CachePool
+    stopwatch: Stopwatch
+    # One batch has the requests that speculate, and one has the others.
+    batches: dict[bool, Batch] = field(default_factory=dict)
+    reading: Prefill | None = None  # A long prompt that is half read.
+
+    def held_pages(self) -> Iterator[Page]:
+        batches = [*self.batches.values(), *([self.reading.batch] if self.reading else [])]
+        return (page for batch in batches for row in batch.features.pages for page in row)
+
+    def begin(self, group: Sequence[Admitted]) -> Prefill:
+        """Make a batch of new requests, and take the pool's pages for their prompts."""
+        answers = [each.answer for each in group]
+        encoded = [each for answer in answers for each in self._encode(answer)]
+        for answer in answers:
+            answer.processors = self.processors.start(answer, self.target)
+        with self.stopwatch.phase("other"):
+            prefill = Prefill(self._new_batch(answers), [each.match for each in group], encoded)
+            prefill.batch.features.make_room(max(prefill.left))
+            self.pool.shrink()
+        return prefill
+
+    def read(self, prefill: Prefill, most: int | None = None) -> list[Generation]:
+        """Read up to `most` tokens. After the last, return the answers that got a first token."""
+        answers = prefill.batch.answers
+        new = [answer for answer in answers if not answer.tokens]
+        with self.stopwatch.phase("other"):
+            prefill.read(most)
+            if is_done := not any(prefill.left):
+                self._start_rounds(prefill)
+        seconds = sum(self.stopwatch.read(wait=True).values())
+        for answer in answers:
+            answer.prefill_time += seconds / len(answers)
+        if most:
+            self.reading = None if is_done else prefill
+        return new if is_done else []
+
+    def make_room(self) -> bool:
+        """Take the pool's pages for the next round. Return whether the pool has enough."""
+        for speculates, batch in self.batches.items():
+            batch.features.make_room(
+                self.speculation.scratch if speculates and self.speculation else 1
+            )
+        return self.pool.shrink()
+
+    def run_rounds(self) -> list[Generation]:
+        return [answer for batch in list(self.batches.values()) for answer in self._round(batch)]
+
+    def drop(self, answer: Generation, *, keep_prefix: bool) -> None:
+        """Take a started request out of its batch, between two steps."""
+        if self.reading and answer in self.reading.batch.answers:
+            self.reading = None
+            return
+        batch = self.batches[answer.request.speculates]
+        if keep_prefix:
+            self._keep_prefixes(batch, [answer])
+        self._drop(batch, [answer])
+
+    def clear(self) -> None:
+        """Forget every batch and prefix. After an error, any of them may be half written."""
+        self.batches, self.reading = {}, None
+        self.pool.clear()
+        self.stopwatch.forget()
+
+    def _start_rounds(self, prefill: Prefill) -> None:
+        batch, counts = prefill.batch, prefill.emit()
+        if self.scores or any(each.request.logprobs is not None for each in batch.answers):
+            with self.stopwatch.phase(None):
+                score_tokens(batch.answers, prefill.logits, counts)
+        prefill.start_drafters()
+        self._keep_prefixes(batch, batch.answers, with_drafters=batch.continues)
+        self._release(batch, [each for each in batch.answers if each.stop_reason])
+        if batch.answers:
+            running = self.batches.setdefault(batch.answers[0].request.speculates, batch)
+            if running is not batch:
+                running.join(batch)
+
+    def _round(self, batch: Batch) -> Sequence[Generation]:
+        stopwatch, proposer = self.stopwatch, batch.proposer
+        proposer.plan(batch.workload())
+        with stopwatch.phase("other"):
+            result = batch.run_round()
+            if ended := [answer for answer in batch.answers if answer.stop_reason]:
+                self._keep_prefixes(batch, ended)
+                self._release(batch, ended)
+        seconds = stopwatch.read()
+        log_round(result, seconds, proposer, traces=self.traces, scores=self.scores)
+        if batch.answers:
+            proposer.observe(result, seconds)
+        return result.answers
+
+    def _keep_prefixes(
+        self, batch: Batch, answers: Collection[Generation], *, with_drafters: bool = True
+    ) -> None:
+        wanted = set(answers) if self.target.shares_prefixes else set()
+        for row, answer in enumerate(batch.answers):
+            if answer in wanted:
+                self.pool.keep(answer, answer.context, batch.save(row, with_drafters=with_drafters))
+
+    def _release(self, batch: Batch, ended: Sequence[Generation]) -> None:
+        for answer in ended if self.taps is not None else ():
+            row = batch.answers.index(answer)
+            answer.features = batch.features.read(slice(row, row + 1))[0]
+        self._drop(batch, ended)
+
+    def _drop(self, batch: Batch, leaving: Sequence[Generation]) -> None:
+        batch.drop(set(leaving))
+        self.batches = {key: each for key, each in self.batches.items() if each.answers}
+
+    def _encode(self, answer: Generation) -> list[Encoded]:
+        """The encoder may complete the prompt, as Whisper's does with the language."""
+        request, encoded = answer.request, list[Encoded]()
+        if source_of(request.prompt):
+            seconds = self.stopwatch.measure(
+                lambda: encoded.extend(encode(self.target, request.prompt))
+            )
+            answer.request = replace(request, prompt=encoded[0].prompt)
+            answer.encoder_time = (answer.encoder_time or 0.0) + seconds
+            answer.prefill_time += seconds
+        return encoded
+
+    def _new_batch(self, answers: list[Generation]) -> Batch:
+        speculation = self.speculation if answers[0].request.speculates else None
+        graphs, rows = self.graphs, len(answers)
+        longest = max(answer.length + self.stops.room(answer) for answer in answers)
+        cache = self.target.new_cache(rows, self.pool.limits.reserved)
+        taps = speculation.taps if speculation else self.taps or ()
+        verifying = self.target, cache, taps, self.rule, self.stopwatch
+        drafting = speculation, rows, longest, self.stopwatch
+        replays_drafts = speculation is not None and speculation.capturable
+        verifier = GraphVerifier(*verifying, graphs) if graphs else Verifier(*verifying)
+        proposer = (
+            GraphProposer(*drafting, graphs) if graphs and replays_drafts else Proposer(*drafting)
+        )
+        keeps_features = speculation is not None or self.taps is not None
+        features = self.pool.new_rows(rows)
+        return Batch(
+            answers, proposer, verifier, self.processors, self.stops, features, keeps_features
+        )

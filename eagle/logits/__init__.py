@@ -1,0 +1,1 @@
+"""The logits processors. `processors.py` gives each request its own."""

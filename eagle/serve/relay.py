@@ -1,0 +1,49 @@
+"""Pass jobs to the engine, and its answers back to their handlers, on the decoding thread."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from eagle.core.records import Generation
+from eagle.engine.engine import Engine
+from eagle.serve.jobs import Choice, Job
+from eagle.utils.terminal import printable
+
+
+class Relay:
+    def __init__(self, engine: Engine, on_end: Callable[[Job], object]) -> None:
+        self.engine, self._on_end = engine, on_end
+        self._choices: dict[Generation, Choice] = {}
+
+    def add(self, job: Job) -> None:
+        for choice in job.choices:
+            choice.generation = self.engine.submit(choice.request)
+            self._choices[choice.generation] = choice
+
+    def abort(self, job: Job) -> None:
+        for choice in job.choices:
+            if choice.generation and not choice.is_over:
+                self.engine.abort(choice.generation.request_id)
+                self._send(choice)
+
+    def step(self) -> None:
+        changed, now = self.engine.step(), time.perf_counter()
+        choices = [self._choices[answer] for answer in changed]
+        for choice in choices:
+            if len(choice.tokens) > choice.sent_tokens:
+                choice.arrivals.append(now)
+            self._send(choice)
+        for choice in choices:
+            if failure := choice.failure:
+                logging.getLogger(__name__).warning("%s: %s", choice.job.id, printable(failure))
+                self.abort(choice.job)
+
+    def _send(self, choice: Choice) -> None:
+        if choice.generation and choice.generation.stop_reason:
+            choice.is_over = True
+            del self._choices[choice.generation]
+        delta = choice.delta()
+        if delta.text or delta.rounds or delta.scored or choice.is_over:
+            choice.job.send(delta)
+        if choice.is_over and all(each.is_over for each in choice.job.choices):
+            self._on_end(choice.job)

@@ -1,0 +1,230 @@
+"""What real clients send: tools, thoughts, schemas, log-probabilities and many requests."""
+
+import asyncio
+import json
+from typing import Literal
+
+import httpx
+import openai
+import pydantic
+import pytest
+import torch
+
+from eagle.logits.processors import Processors
+from tests import support
+from tests.train.templates import TEMPLATES
+
+EOS = 257
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"$ref": "#/$defs/city"}},
+    "required": ["city"],
+    "additionalProperties": False,
+    "$defs": {"city": {"enum": ["Oslo", "Lima"]}},
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
+ASKED = [{"role": "user", "content": "Rain?"}]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"eos_token_id": EOS, "max_position_embeddings": 1024}
+    return support.TinyModel(tmp_path_factory.mktemp("clients"), "llama", **sizes)
+
+
+@pytest.fixture
+def start(serve, model, tmp_path):
+    def started(template="thought-dropping", **options):
+        (tmp_path / "template.jinja").write_text(TEMPLATES[template])
+        models = support.load_models(model.folder, chat_template=tmp_path / "template.jinja")
+        method = {"ea_model_path": model.head_folder, "tree": "chain", "max_new_tokens": 200}
+        return serve(models, **method | options)
+
+    return started
+
+
+@pytest.fixture
+def says(model, monkeypatch):
+    """says(text) makes the random target write `text`. It returns the prompts that it then gets."""
+
+    def script(text):
+        chat, prompts = model.models.target.chat, []
+        tokens = [*chat.encode(text), EOS]
+
+        def write(nodes, logits):
+            for node, path in nodes.paths.items():
+                logits[node, tokens[min(len(nodes.answer.tokens) + len(path), len(tokens) - 1)]] = (
+                    99
+                )
+
+        def start(self, answer, target):
+            prompts.append(chat.decode(answer.request.prompt, keep_special=True))
+            return [write]
+
+        monkeypatch.setattr(Processors, "start", start)
+        return prompts
+
+    return script
+
+
+def complete(server, messages, stream, **options):
+    """The client itself joins a stream's deltas."""
+    chat, options = server.client.chat.completions, {"model": "any", "messages": messages} | options
+    if not stream:
+        return chat.create(**options)
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in chat.create(stream=True, stream_options={"include_usage": True}, **options):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_client_completes_a_tool_call_and_its_follow_up(start, says, stream):
+    server = start()
+    prompts = says('<think> Look it up. </think> <call>weather{"city": "Oslo"}</call>')
+    calling = complete(server, ASKED, stream, tools=TOOLS)
+    (first,) = calling.choices
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, first.message.reasoning_content) == ("tool_calls", "Look it up.")
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    assert (bool(first.message.content), '"name": "weather"' in prompts[0]) == (False, True)
+
+    prompts = says("<think> Fine. </think> It is dry.")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "0 mm"}
+    reply = complete(server, [*ASKED, first.message, result], stream, tools=TOOLS)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (
+        "It is dry.",
+        "stop",
+    )
+    assert '<call>weather{"city": "Oslo"}</call><|e|>\n<|s|>tool\n0 mm' in prompts[0]
+    assert reply.usage.prompt_tokens_details.cached_tokens == calling.usage.total_tokens - 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+)
+def test_a_call_can_be_forced_from_any_model(start, stream, choice):
+    server = start("plain")
+    (first,) = complete(server, ASKED, stream, tools=TOOLS, tool_choice=choice).choices
+    (call,) = first.message.tool_calls
+    assert json.loads(call.function.arguments)["city"] in ("Oslo", "Lima")
+    result = {"role": "tool", "tool_call_id": call.id, "content": "0 mm"}
+    reply = complete(server, [*ASKED, first.message, result], stream, tools=TOOLS, max_tokens=4)
+    assert reply.usage.completion_tokens == 4
+
+
+def test_tools_that_may_not_be_called_change_nothing(start):
+    server = start(max_new_tokens=8)
+    plain, barred = server.chat("Hi"), server.chat("Hi", tools=TOOLS, tool_choice="none")
+    assert plain.choices == barred.choices
+    with pytest.raises(openai.BadRequestError, match="not in tools"):
+        server.chat("Hi", tools=TOOLS, tool_choice={"type": "function", "function": {"name": "x"}})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_thought_that_the_prompt_opened_is_reasoning(start, says, stream):
+    server = start("thought-opening")
+    says("red fox</think> home.")
+    message = complete(server, ASKED, stream).choices[0].message
+    assert (message.reasoning_content, message.content) == ("red fox", "home.")
+
+
+def test_the_effort_and_the_schema_reach_the_prompt(serve, model, says, tmp_path):
+    text = "{{ reasoning_effort }} {{ enable_thinking }}" + TEMPLATES["thought-opening"]
+    (tmp_path / "t.jinja").write_text(text)
+    server = serve(
+        support.load_models(model.folder, chat_template=tmp_path / "t.jinja"), drafter="none"
+    )
+    prompts = says("{}")
+    reply = server.chat("Hi", reasoning_effort="low", response_format={"type": "json_object"})
+    assert (prompts[0][:8], prompts[0][-15:]) == ("low True", "<think></think>")
+    assert reply.choices[0].message.content == "{}"
+
+
+def test_the_client_parses_an_answer_under_its_schema(start):
+    class Sky(pydantic.BaseModel):
+        colour: Literal["grey", "blue"]
+        rains: bool
+
+    reply = start().client.chat.completions.parse(model="any", messages=ASKED, response_format=Sky)
+    assert isinstance(reply.choices[0].message.parsed, Sky)
+
+
+@pytest.mark.parametrize("backend", ["fast", "transformers"])
+@pytest.mark.parametrize("max_tokens", [0, 1, 6])
+def test_echoed_log_probabilities_are_transformers(serve, tiny, backend, max_tokens):
+    model = tiny("llama" if backend == "fast" else "gemma2")  # Gemma 2 caps its logits.
+    server = serve(model.models, ea_model_path=model.head_folder, prefill_chunk=16, answer_file="a")
+    prompts = [[n % 90 for n in range(first, first + 3 * first)] for first in range(1, 21)]
+    reply = server.complete(prompts, echo=True, logprobs=2, max_tokens=max_tokens)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        text = prompt + (
+            support.stock_greedy(model.stock, prompt, max_tokens) if max_tokens else []
+        )
+        wanted = model.stock(torch.tensor([text])).logits[0, :-1].log_softmax(-1)
+        found = choice.logprobs
+        assert (found.token_logprobs[0], found.top_logprobs[0]) == (None, None)
+        own, best = wanted[range(len(wanted)), text[1:]].tolist(), wanted.amax(1).tolist()
+        assert found.token_logprobs[1:] == pytest.approx(own, abs=1e-4)
+        assert [max(each.values()) for each in found.top_logprobs[1:]] == pytest.approx(
+            best, abs=1e-4
+        )
+        assert found.text_offset[: len(prompt)] == list(range(len(prompt)))
+        assert choice.text.startswith("".join(found.tokens[: len(prompt)]))
+
+
+def test_a_chats_log_probabilities_are_the_same_streamed_and_plain(start):
+    server, options = start("plain"), {"logprobs": True, "top_logprobs": 3, "max_tokens": 20}
+    whole, streamed = (complete(server, ASKED, s, **options).choices[0] for s in (False, True))
+    plain = complete(server, ASKED, False, extra_body={"speculate": False}, **options).choices[0]
+    tokens = whole.logprobs.content
+    assert (
+        whole.logprobs.model_dump() == streamed.logprobs.model_dump() == plain.logprobs.model_dump()
+    )
+    assert [each.logprob for each in tokens] == [each.top_logprobs[0].logprob for each in tokens]
+    assert (
+        b"".join(bytes(t.bytes) for t in tokens).decode(errors="replace") == whole.message.content
+    )
+
+
+def test_a_requests_processors_are_those_of_the_engine(serve, toy):
+    ours = {"presence_penalty": 1.0, "frequency_penalty": 0.5, "logit_bias": {"7": 3}}
+    vllms = {"repetition_penalty": 1.4, "min_p": 0.1, "bad_words": ["t7 t7"]}
+    options = {"temperature": 1.0, "seed": 3}
+    reply = serve().complete([9, 88], **ours, **options, extra_body=vllms | {"min_tokens": 9})
+    sampling = ours | vllms | {"logit_bias": {7: 3}, "min_new_tokens": 9, "temperature": 1.0}
+    wanted = support.run(support.toy_engine(toy, **sampling), [9, 88], 12, seed=3)
+    assert reply.choices[0].text.strip() == support.words(wanted.tokens)
+
+
+def test_a_load_generator_finds_what_it_reads(serve):
+    server = serve(api_key="secret", model_id="org/name", max_new_tokens=3, batch_size=16)
+    assert server.client.models.retrieve("org/name").root.endswith("target")
+    with pytest.raises(openai.NotFoundError):
+        server.client.models.retrieve("other")
+
+    async def ask(reader, writer, n):
+        body = json.dumps({"prompt": [1 + n % 90], "ignore_eos": True})
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer secret"
+        writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        status = await reader.readline()
+        writer.close()
+        return status.split()[1]
+
+    async def flood():
+        port = int(server.url.rpartition(":")[2])
+        with server.paused():
+            links = [await asyncio.open_connection("127.0.0.1", port) for _ in range(400)]
+            asking = asyncio.gather(*(ask(*link, n) for n, link in enumerate(links)))
+            while len(server.server.service.worker._jobs) < len(links):
+                await asyncio.sleep(0.05)
+        return await asking
+
+    assert asyncio.run(asyncio.wait_for(flood(), 100)) == [b"200"] * 400
+    assert "vllm:" in httpx.get(f"{server.url}/metrics", trust_env=False).text
+    assert server.metric("e2e_request_latency_seconds_count") == 400
+    assert 400 <= server.metric("inter_token_latency_seconds_count") <= 800
