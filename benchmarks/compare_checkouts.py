@@ -2,7 +2,7 @@
 
 Both run in this Python environment, through the released API and commands only.
 
-    git worktree add ../old e082e9e
+    git worktree add ../old a62c78a
     python benchmarks/compare_checkouts.py ../old questions.jsonl conversations.jsonl
 """
 
@@ -16,27 +16,26 @@ import sys
 import tempfile
 import time
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parents[1]
 NEW_TOKENS, TRAINING_STEPS, WARM_UP_STEPS = 128, 40, 3
-METHODS = {"plain": "naivegenerate", "default": "eagenerate"}
+METHODS = {"plain": "none", "default": "auto"}
+ROWS = 16
 
 
 def decode_on_request() -> None:
-    """Answer each line of standard input, which holds a method's name and a prompt."""
-    from eagle.model.ea_model import EaModel
+    """Answer each line of standard input, which holds a drafter's name and a batch of prompts."""
+    import eagle
 
-    model = EaModel.from_pretrained()
+    model = eagle.load(max_new_tokens=NEW_TOKENS)
     for line in sys.stdin:
-        method, prompt = json.loads(line)
-        ids = model.tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-        )["input_ids"]
+        drafter, prompts = json.loads(line)
         started = time.perf_counter()
-        output = getattr(model, method)(ids, max_new_tokens=NEW_TOKENS)
-        seconds, tokens = time.perf_counter() - started, output[0, ids.shape[1] :].tolist()
+        answers = model.generate(prompts, drafter=drafter, batch_size=len(prompts))
+        seconds, tokens = time.perf_counter() - started, [each.token_ids for each in answers]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         print(json.dumps({"ids": tokens, "seconds": seconds, "peak": peak}), flush=True)
 
@@ -51,23 +50,24 @@ def compare_decoding(checkouts: list[Path], prompts: list[str], repeats: int) ->
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     workers = [start(checkout, __file__, "--worker", **pipes) for checkout in checkouts]
 
-    def ask(side: int, method: str, prompt: str) -> dict[str, Any]:
+    def ask(side: int, method: str, prompt: list[str]) -> dict[str, Any]:
         worker = workers[side]
         assert worker.stdin is not None
         assert worker.stdout is not None
         print(json.dumps([method, prompt]), file=worker.stdin, flush=True)
         answer = json.loads(worker.stdout.readline())
-        return answer | {"tokens": len(answer["ids"])}
+        return answer | {"tokens": sum(map(len, answer["ids"]))}
 
-    for name, method in METHODS.items():
+    for rows, (name, method) in product((1, ROWS), METHODS.items()):
+        batches = [prompts[start : start + rows] for start in range(0, len(prompts), rows)]
         for side in (0, 1):
-            ask(side, method, prompts[0])  # This warms up.
+            ask(side, method, batches[0])  # This warms up.
         runs: list[list[dict[str, Any]]] = [[], []]
-        for turn, prompt in enumerate(prompts * repeats):
+        for turn, prompt in enumerate(batches * (repeats if rows == 1 else 3 * repeats)):
             for side in (turn % 2, 1 - turn % 2):
                 runs[side].append(ask(side, method, prompt))
         same = sum(ours["ids"] == theirs["ids"] for ours, theirs in zip(*runs, strict=True))
-        report(f"{name} decoding (same ids in {same} of {len(runs[0])})", runs)
+        report(f"{name} decoding, {rows} at a time (same ids in {same} of {len(runs[0])})", runs)
     for worker in workers:
         worker.communicate()
 

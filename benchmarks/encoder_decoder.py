@@ -75,12 +75,16 @@ def run_ours(options: Options, arm: str, question: Question) -> Result:
 
 
 @cache
-def their_parts(options: Options, hears: bool) -> tuple[Any, Any, Any]:
+def their_parts(options: Options, reads_speech: bool) -> tuple[Any, Any, Any]:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    auto = transformers.AutoModelForSpeechSeq2Seq if hears else transformers.AutoModelForSeq2SeqLM
-    reader = transformers.AutoFeatureExtractor if hears else transformers.AutoTokenizer
+    auto = (
+        transformers.AutoModelForSpeechSeq2Seq
+        if reads_speech
+        else transformers.AutoModelForSeq2SeqLM
+    )
+    reader = transformers.AutoFeatureExtractor if reads_speech else transformers.AutoTokenizer
     target, drafter = map(auto.from_pretrained, (options.target, options.drafter))
     return target, drafter, reader.from_pretrained(options.target)
 

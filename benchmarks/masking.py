@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from eagle.options import DEFAULT_TARGET
-from eagle.targets.target import Target
+from eagle.options import TargetOptions
+from eagle.targets.opening import open_target
 from eagle.train.data.reading import TrainingData
 from eagle.train.options import DataOptions, Hyperparameters
 from eagle.utils.terminal import peak_memory_gb
@@ -32,7 +32,7 @@ def messages(number: int) -> Iterator[dict[str, Any]]:
 
 
 def measure(count: int) -> tuple[float, float | None]:
-    target = Target(DEFAULT_TARGET, TEMPLATE)
+    target = open_target(TargetOptions(), TEMPLATE)
     target.chat.template.require()  # This loads the tokenizer.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "data.jsonl"

@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from eagle.acceptance.exact import ExactRule
 from eagle.acceptance.rejection import RejectionRule
 from eagle.builder.method import Method, build_rule
+from eagle.builder.resolve import resolve
 from eagle.builder.trees import build_tree
 from eagle.cli.main import main
 from eagle.core.pages import PageStore
@@ -35,6 +36,7 @@ from eagle.nn.cache import KVCache
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams, TargetOptions
 from eagle.registry import REGISTRY
 from eagle.targets.models import Models
+from eagle.targets.opening import open_target
 from eagle.tree.auto.costs import Costs
 from eagle.tree.static import StaticTree
 
@@ -229,6 +231,10 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHATML)
 
 
+def opened(name, **options):
+    return open_target(TargetOptions(name, **options))
+
+
 def load_models(folder, **options):
     return Models(TargetOptions(str(folder), **{"device": "cpu", **options}))
 
@@ -285,7 +291,10 @@ def stock_greedy(model, prompt, max_new_tokens):
 
 
 def tree_shape(**options):
-    return build_tree(SimpleNamespace(costs=Costs("", None)), DraftOptions(**options)).shape
+    return build_tree(
+        SimpleNamespace(costs=Costs("", None)),
+        resolve(DraftOptions(**options), is_exact=True, has_graphs=False),
+    ).shape
 
 
 def chain(levels):

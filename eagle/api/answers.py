@@ -60,7 +60,7 @@ class Answer:
         return self.text
 
     def __repr__(self) -> str:
-        text = self.text[:_SHOWN_CHARACTERS] + "..." * (len(self.text) > _SHOWN_CHARACTERS)
+        text = self.text[:_SHOWN_CHARACTERS] + ("..." if len(self.text) > _SHOWN_CHARACTERS else "")
         return f"Answer({text!r}, {self._figures()})"
 
     def _repr_html_(self) -> str:
@@ -105,7 +105,7 @@ class Answers(list[Answer]):
 
     def _repr_html_(self) -> str:
         figures = _figures(self._totals, any(answer.lossy for answer in self))
-        shown = f"; the first {_SHOWN_ANSWERS} are shown" * (len(self) > _SHOWN_ANSWERS)
+        shown = f"; the first {_SHOWN_ANSWERS} are shown" if len(self) > _SHOWN_ANSWERS else ""
         parts = [f"<b>{len(self)} answers: {figures}{shown}</b>"]
         return "<hr>".join(parts + [answer._repr_html_() for answer in self[:_SHOWN_ANSWERS]])
 
@@ -113,5 +113,5 @@ class Answers(list[Answer]):
 def _figures(totals: Totals, lossy: bool) -> str:
     return (
         f"{totals.new_tokens} tokens, {totals.rounds} rounds, tau {number(totals.tau)}, "
-        f"{number(totals.tokens_per_second, 1)} tokens/s" + ", lossy" * lossy
+        f"{number(totals.tokens_per_second, 1)} tokens/s" + (", lossy" if lossy else "")
     )

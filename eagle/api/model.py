@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from eagle import registry
 from eagle.api.answers import Answer, Answers
 from eagle.builder.drafters import PATH_OPTIONS, options_read
-from eagle.builder.method import Method
-from eagle.builder.trees import TREE_OPTIONS
+from eagle.builder.method import Method, resolved_for
+from eagle.builder.resolve import TREE_OPTIONS
 from eagle.conversations.audio import AUDIO
 from eagle.core.records import Generation, Request
 from eagle.core.source import SourcedPrompt
@@ -50,13 +50,14 @@ class _Decoding:
     """The options of `Model.generate`."""
 
     batch_size: int = 1
+    prefill_chunk: int | None = None
     trace_trees: bool = False
     system_prompt: str | None = None
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size", 1)
+        check_range(self, "batch_size prefill_chunk", 1)
 
 
 def load(**options: Any) -> "Model":
@@ -71,10 +72,10 @@ def load(**options: Any) -> "Model":
     draft = make_options(_Decoding, defaults, "eagle.load()").draft
     model = Model(Models(make_options(TargetOptions, own, "eagle.load()")), defaults)
     names_a_drafter = draft.drafter != "auto" or draft.ea_model_path or draft.drafter_path
-    model.engine(**({} if names_a_drafter else {"drafter": "none"}))
+    model._load({} if names_a_drafter else {"drafter": "none"})
     if names_a_drafter and not draft.drafter_path and draft.quantize_drafter == "auto":
         # A fixed tree does not quantize its head, and trying one must not read the files again.
-        model.engine(tree="chain", levels=1)
+        model._load({"tree": "chain", "levels": 1})
     return model
 
 
@@ -109,7 +110,7 @@ class Model:
             self._request(method, prompt, settings.system_prompt, f"prompt {number}")
             for number, prompt in enumerate(prompts)
         ]
-        generations = _new_engine(method, settings).generate(requests)
+        generations = _new_engine(method, settings, settings.batch_size).generate(requests)
         levels = method.policy.shape.levels if method.policy else 0
         chat = self._models.target.chat if self._models.target.has_tokenizer else None
         return Answers(Answer.of(each, chat, levels, method.is_lossy) for each in generations)
@@ -120,7 +121,7 @@ class Model:
         method, chat = self._method(settings), self._models.target.chat
         request = self._request(method, prompt, settings.system_prompt, "the prompt")
 
-        text, steps = TextStream(chat), _new_engine(method, settings).stream([request])
+        text, steps = TextStream(chat), _new_engine(method, settings, 1).stream([request])
         return (piece for (generation,) in steps if (piece := text.new_text(generation)))
 
     def evaluate(self, **options: Any) -> Summary:
@@ -168,7 +169,7 @@ class Model:
         """
         settings = self._options(_Decoding, options, "engine()")
         rows = settings.batch_size if "batch_size" in self._defaults | options else None
-        return self._method(settings).new_engine(traces=settings.trace_trees, max_rows=rows)
+        return _new_engine(self._method(settings), settings, rows)
 
     def encode(self, prompt: Prompt, system_prompt: str | None = None) -> list[int]:
         """Return a prompt's token ids. A text or a list of messages goes through the template."""
@@ -211,6 +212,9 @@ class Model:
         placement = self._models.placement
         return f"eagle.Model({self._models.target.name!r}, {placement.device}, {placement.dtype})"
 
+    def _load(self, options: dict[str, Any]) -> None:
+        self._method(self._options(_Decoding, options, "eagle.load()")).load()
+
     def _options(self, kind: type[T], given: dict[str, Any], caller: str) -> T:
         """Combine a call's options with those defaults from `load` that still apply."""
         defaults = dict(self._defaults)
@@ -227,7 +231,8 @@ class Model:
 
     def _method(self, settings: _Decoding | EvalOptions | ReplayOptions) -> Method:
         """The last method is used again, so that an automatic tree keeps what it has learned."""
-        options = vars(settings.draft) | vars(settings.sampling)
+        options = vars(resolved_for(self._models, settings.draft, settings.sampling))
+        options = options | vars(settings.sampling)
         key = tuple(map(registry.identity, options.values()))
         with self._models.lock:
             if not (self._last and self._last[0] == key and not self._last[1].is_stale):
@@ -242,8 +247,10 @@ class Model:
         return method.request(ids, label, raw=not is_chat)
 
 
-def _new_engine(method: Method, settings: _Decoding) -> Engine:
-    return method.new_engine(traces=settings.trace_trees, max_rows=settings.batch_size)
+def _new_engine(method: Method, settings: _Decoding, rows: int | None) -> Engine:
+    return method.new_engine(
+        rows, traces=settings.trace_trees, prefill_chunk=settings.prefill_chunk
+    )
 
 
 def _without_target(options: dict[str, Any], caller: str) -> dict[str, Any]:

@@ -9,12 +9,14 @@ from typing import Any, cast
 from eagle import registry
 from eagle.acceptance.checked import CheckedRule
 from eagle.builder.drafters import open_drafters
+from eagle.builder.resolve import resolve
 from eagle.builder.trees import build_tree, with_schedule
+from eagle.core.forks import use_one_thread_if_forked
 from eagle.core.policy import TreePolicy
 from eagle.core.records import Request
 from eagle.core.rule import AcceptRule, ChildSelection
 from eagle.core.sampling import Sampler
-from eagle.drafters.loader import FASTEST, DrafterLoader
+from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.model import ModelDrafter
 from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation, check_sound
@@ -34,15 +36,22 @@ class Method:
     """One way to decode. The constructor checks the options, and `new_engine` loads the weights."""
 
     def __init__(self, models: Models, draft: DraftOptions, sampling: SamplingOptions) -> None:
+        use_one_thread_if_forked()
         self.processors = models.processors(sampling.generation_config)
         sampling = self.processors.resolved(sampling)
         self.models, self.draft, self.sampling = models, draft, sampling
         self.rule, self.sampler = build_rule(sampling), Sampler.of(sampling)
         self._children: ChildSelection = "likeliest" if draft.greedy_draft else self.rule.children
+        is_exact, has_graphs = self.rule.is_exact(self.sampler), bool(models.graphs)
+        self.resolved = resolve(draft, is_exact=is_exact, has_graphs=has_graphs)
         self.loaders: list[DrafterLoader] = []
         self._tree = None if draft.drafter == "none" else self._open_drafters()
         models.stops.check_sampling(sampling, models.target.shape.vocab_size)
         self.processors.check(sampling, models.target.shape.vocab_size)
+
+    def load(self) -> None:
+        """Read the target's and the drafters' weights now, and not at the first engine."""
+        _ = self.models.decoder, self.speculation
 
     def new_engine(self, max_rows: int | None = None, **settings: Any) -> Engine:
         """Return an idle engine. `settings` are further fields of `Engine`, such as `traces`."""
@@ -143,9 +152,12 @@ class Method:
         if self.policy is None:
             return "baseline"
         parts = [self.drafter, self.policy.shape.kind]
-        parts += [self.draft.schedule] * (self.draft.schedule != "fixed")
-        parts += [self.sampling.accept] * (self.sampling.accept != "exact")
-        return "-".join([*map(registry.short_name, parts), *["lossy"] * self.is_lossy])
+        if self.draft.schedule != "fixed":
+            parts.append(self.draft.schedule)
+        if self.sampling.accept != "exact":
+            parts.append(self.sampling.accept)
+        label = "-".join(map(registry.short_name, parts))
+        return f"{label}-lossy" if self.is_lossy else label
 
     @property
     def name(self) -> str:
@@ -153,14 +165,9 @@ class Method:
 
     def _open_drafters(self) -> TreePolicy:
         """Set `loaders`, and return the tree that they can fill."""
-        models, draft = self.models, self.draft
-        # Unless the rule is exact, the output depends on the tree, and must not follow timings.
-        tree = build_tree(models, draft, reproducible=not self.rule.is_exact(self.sampler))
-        # Lookup is nearly free under a tree that can pause it, but no CUDA graph can hold it.
-        add_lookup = tree.pauses_drafters and not models.graphs
-        if tree.follows_timings and draft.quantize_drafter == "auto":
-            draft = replace(draft, quantize_drafter=FASTEST)
-        self.loaders = open_drafters(models, draft, add_lookup=add_lookup)
+        models, draft = self.models, self.resolved
+        tree = build_tree(models, draft)
+        self.loaders = open_drafters(models, draft)
         check_sound(tree, len(self.loaders), self._children, self.sampler)
         levels = max(loader.levels for loader in self.loaders)
         if tree.levels > levels and not tree.follows_timings:
@@ -175,6 +182,11 @@ class Method:
         )
         with_schedule(tree, draft)  # A broken schedule is refused before any weights load.
         return tree
+
+
+def resolved_for(models: Models, draft: DraftOptions, sampling: SamplingOptions) -> DraftOptions:
+    is_exact = build_rule(sampling).is_exact(Sampler.of(sampling))
+    return resolve(draft, is_exact=is_exact, has_graphs=bool(models.graphs))
 
 
 def build_rule(options: SamplingOptions) -> AcceptRule:

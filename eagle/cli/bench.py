@@ -74,7 +74,9 @@ def command(arguments: Sequence[str], program: str) -> None:
         ["", "tokens/s", "tau", "over plain", f"{method.label} over this", "same as plain"],
         [
             [
-                *(name, number(arm["tokens_per_second"], 1), number(arm["tau"])),
+                name,
+                number(arm["tokens_per_second"], 1),
+                number(arm["tau"]),
                 _ratios(arm["speedup_over"].get(plain_arm_of(name))),
                 _ratios(ours["speedup_over"].get(name)),
                 f"{arm['identical_to_plain']} of {result['questions']}",

@@ -55,7 +55,7 @@ def command(arguments: Sequence[str], program: str) -> None:
         for source in [*(loader.name for loader in method.loaders), "target"]:
             console.print(source, style=_STYLES.get(source, "green"), end="  ")
         console.print(_HELP)
-    system = [{"role": "system", "content": options.system_prompt}] * bool(options.system_prompt)
+    system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     history: list[Message] = list(system)
     engine = method.new_engine(max_rows=1)  # Each turn starts from the cache of the turn before.
     for line in _lines():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from eagle.cli.printing import print_stats
 from eagle.cli.running import Main, as_main, parse, parse_path, run_command
-from eagle.cli.scripts import SCRIPTS, Script
+from eagle.cli.scripts import SCRIPTS, EvalScript
 from eagle.evaluation.analysis.summary import stats
 from eagle.evaluation.questions.reader import read_questions
 from eagle.evaluation.run.options import EvalOptions, read_preset
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-def command(arguments: Sequence[str], program: str, script: Script | None = None) -> None:
-    script = script or Script(generation_config="auto")
+def command(arguments: Sequence[str], program: str, script: EvalScript | None = None) -> None:
+    script = script or EvalScript(generation_config="auto")
     path = parse_path("--preset", arguments)
     preset = read_preset(path) if path else None
     defaults = preset.options if preset else script.defaults()
@@ -71,7 +71,7 @@ def _announce(options: EvalOptions, runs: Sequence["Run"]) -> None:
         _log.info("%s -> %s", what, run.path)
 
 
-def _run_rank(arguments: Sequence[str], program: str, script: Script) -> None:
+def _run_rank(arguments: Sequence[str], program: str, script: EvalScript) -> None:
     if status := run_command(partial(command, script=script), arguments, program):
         sys.exit(status)
 

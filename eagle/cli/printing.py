@@ -46,7 +46,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         )
         for row in cells:
             table.add_row(*(row[n] for n in part))
-        print("\n" * (part is not parts[0]), end="")
+        if part is not parts[0]:
+            print()
         console.print(table)
 
 

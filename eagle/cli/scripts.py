@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Script:
+class EvalScript:
     job: Literal["answer", "alpha", "baseline"] = "answer"
     bench_name: str | None = None
     temperature: float = 0.0
@@ -25,7 +25,7 @@ class Script:
     draft: DraftOptions = field(default_factory=DraftOptions)
     accept: str = "exact"
     generation_config: Literal["auto", "none"] = "none"  # Upstream takes the raw logits.
-    spellings: Mapping[str, str] = field(default_factory=dict)  # Our flag for each of its own.
+    spellings: Mapping[str, str] = field(default_factory=dict)  # The script's flags, as ours.
     answer_file: str = DEFAULT_ANSWER_FILE
 
     def defaults(self) -> EvalOptions:
@@ -78,13 +78,13 @@ class Script:
         return replace(draft, total_token=total_token, depth=depth, top_k=top_k)
 
 
-_UPSTREAM = Script(bench_name="mt_bench", tree=(60, 5, 10))
+_UPSTREAM = EvalScript(bench_name="mt_bench", tree=(60, 5, 10))
 _OLDER = replace(_UPSTREAM, in_eagle1=True)
 _VICUNA = replace(_OLDER, template="vicuna", temperature=1.0)
 _LLAMA2 = replace(_OLDER, template="llama2", system_prompt="llama2", temperature=1.0)
 _LLAMA3 = replace(_UPSTREAM, system_prompt="llama2")
 _MIXTRAL = replace(_OLDER, template="llama2", temperature=1.0)
-_SPEC_BENCH = Script(
+_SPEC_BENCH = EvalScript(
     bench_name="mt_bench",
     template="vicuna",
     answer_file="data/{bench}/model_answer/{model_id}.jsonl",
@@ -99,17 +99,17 @@ _SPEC_BENCH_DYNAMIC = replace(
 )
 
 SCRIPTS = {
-    "gen_ea_alpha": Script("alpha"),
+    "gen_ea_alpha": EvalScript("alpha"),
     "gen_ea_alpha_vicuna": replace(_VICUNA, job="alpha"),
     "gen_ea_alpha_llama2chat": replace(_LLAMA2, job="alpha"),
-    "gen_ea_answer": Script(),
+    "gen_ea_answer": EvalScript(),
     "gen_ea_answer_vicuna": _VICUNA,
     "gen_ea_answer_llama2chat": replace(_LLAMA2, temperature=0.0),
     "gen_ea_answer_llama3chat": _LLAMA3,
     "gen_ea_answer_mix": _MIXTRAL,
     "gen_ea_answer_ds": _UPSTREAM,
     "gen_ea_answer_qwen3": replace(_UPSTREAM, temperature=1.0, tree=(32, 8, 4)),
-    "gen_baseline_answer": Script("baseline"),
+    "gen_baseline_answer": EvalScript("baseline"),
     "gen_baseline_answer_vicuna": replace(_VICUNA, job="baseline"),
     "gen_baseline_answer_llama2chat": replace(_LLAMA2, job="baseline"),
     "gen_baseline_answer_llama3chat": replace(_LLAMA3, job="baseline"),

@@ -101,7 +101,8 @@ def command(arguments: Sequence[str], program: str) -> None:
         _print_remarks_apart(summaries)
     else:
         for number, summary in enumerate(summaries):
-            print("\n" * bool(number), end="")
+            if number:
+                print()
             print_stats(summary)
         _print_differences(options, summaries, known)
 

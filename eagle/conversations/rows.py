@@ -14,14 +14,14 @@ from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.utils.files import open_text
 from eagle.utils.records import MAX_RECORD, stream_json
 
-Rows = Iterator[tuple[str, Any]]  # Each row comes with its place. A bad row is a ValueError.
+PlacedRows = Iterator[tuple[str, Any]]  # Each row comes with its place. A bad row is a ValueError.
 _JSON, _TABLES, _PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _TEXT = (".txt", ".text", "")
 _TEXT_COLUMNS = ("prompt", "completion")  # Their texts may begin and end with brackets.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
 
 
-def read_rows(source: str, config: str | None = None, split: str = "train") -> Rows:
+def read_rows(source: str, config: str | None = None, split: str = "train") -> PlacedRows:
     """`config` and `split` choose a part of a Hub data set."""
     path = Path(source).expanduser()
     if path.is_dir() and not (path / "README.md").exists():  # A README names a data set's splits.
@@ -36,7 +36,7 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> R
     return file_rows(path)
 
 
-def file_rows(path: Path) -> Rows:
+def file_rows(path: Path) -> PlacedRows:
     """The path of a recording is relative to the file that names it."""
 
     def located(row: Any) -> Any:
@@ -47,7 +47,7 @@ def file_rows(path: Path) -> Rows:
     return ((where, located(row)) for where, row in _stored_rows(path))
 
 
-def _stored_rows(path: Path) -> Rows:
+def _stored_rows(path: Path) -> PlacedRows:
     """The suffix decides the format, so that broken JSON is never read as prompts."""
     suffix = _suffix(path)
     if suffix == _PARQUET:
@@ -71,7 +71,7 @@ def _may_be_hub_id(source: str) -> bool:
     return source.count("/") == 1 and source[0].isalnum() and not is_file
 
 
-def _lines(path: Path) -> Rows:
+def _lines(path: Path) -> PlacedRows:
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
             require(len(line) <= MAX_RECORD, f"{path}, line {number} is over the limit of 256 MiB")
@@ -79,7 +79,7 @@ def _lines(path: Path) -> Rows:
                 yield f"{path}, line {number}", prompt
 
 
-def _table_rows(path: Path) -> Rows:
+def _table_rows(path: Path) -> PlacedRows:
     """Spreadsheets separate the cells with commas, semicolons or tabs, as the header shows."""
     csv.field_size_limit(MAX_RECORD)
     with open_text(path) as file:
@@ -124,7 +124,7 @@ def _table_row(names: list[str], cells: list[str]) -> dict[str, Any] | ValueErro
     return row
 
 
-def _data_set_rows(source: str, path: str, **arguments: Any) -> Rows:
+def _data_set_rows(source: str, path: str, **arguments: Any) -> PlacedRows:
     datasets = import_extra("datasets", "train")
     try:
         for number, row in enumerate(datasets.load_dataset(path, streaming=True, **arguments), 1):

@@ -1,6 +1,5 @@
 """Cache memory in pages. A row is a list of pages, so rows join, leave and share without a copy."""
 
-import heapq
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -41,9 +40,7 @@ class PageStore:
         self.tensors: dict[Hashable, Tensor] = {}
         self.version = 0  # It rises whenever the tensors move.
         self._room = self._made = 0  # The pages that the tensors have, and those ever taken.
-        self._free: list[
-            int
-        ] = []  # A heap. Taking the lowest pages first touches the least memory.
+        self._free: list[int] = []
 
     @property
     def pages_in_use(self) -> int:
@@ -72,7 +69,8 @@ class PageStore:
         made = self._made + count - reused
         if made > self._room:
             self.reserve(max(made, 2 * self._room, _FIRST_PAGES))
-        numbers = [heapq.heappop(self._free) for _ in range(reused)]
+        self._free.sort(reverse=True)  # Taking the lowest pages first touches the least memory.
+        numbers = [self._free.pop() for _ in range(reused)]
         pages = [Page(self, number) for number in (*numbers, *range(self._made, made))]
         self._made = made
         for tensor in self.tensors.values() if numbers else ():
@@ -80,7 +78,7 @@ class PageStore:
         return pages
 
     def release(self, number: int) -> None:
-        heapq.heappush(self._free, number)
+        self._free.append(number)
 
 
 class ModelPages:

@@ -9,7 +9,7 @@ from typing import Any
 @dataclass(frozen=True)
 class EncoderInput:
     tokens: tuple[int, ...] = ()
-    audio: Path | None = None  # With neither tokens nor audio, a speech model hears silence.
+    audio: Path | None = None  # With neither tokens nor audio, a speech model gets silence.
     digest: str = ""  # A hash of the recording.
     detects_language: bool = False  # The prompt's language token is only a placeholder so far.
 

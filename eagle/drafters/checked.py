@@ -20,7 +20,9 @@ class CheckedDrafter(Drafter):
 
     def start(self, rows: int, capacity: int) -> Drafting:
         drafting = self._drafter.start(rows, capacity)
-        needed = ["advance", "guess", "descend", "keep_rows"] + ["join"] * self.joins
+        needed = ["advance", "guess", "descend", "keep_rows"]
+        if self.joins:
+            needed.append("join")
         registry.check_methods(f"{self.name}: the result of start()", drafting, Drafting, needed)
         return _CheckedDrafting(self, drafting)
 

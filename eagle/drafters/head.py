@@ -21,7 +21,6 @@ from eagle.heads.storage import (
 from eagle.nn.architecture import read_config
 from eagle.nn.elementwise import use_ops
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
-from eagle.targets.llama import LlamaDecoder
 from eagle.targets.models import Models
 from eagle.targets.target import Target
 
@@ -127,9 +126,8 @@ def load_head(
     drafter = HeadDrafter(
         head, embed, layers, ids, like, stored.config.taps_in(models.target.shape)
     )
-    if isinstance(decoder, LlamaDecoder):  # The head uses the fast paths that passed its check.
-        use_ops(head, decoder.ops)
-        drafter.attention = decoder.attention
+    use_ops(head, decoder.ops)  # The head uses the fast paths that passed the target's check.
+    drafter.attention = decoder.attention
     return drafter
 
 

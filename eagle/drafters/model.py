@@ -35,7 +35,8 @@ class ModelLoader(DrafterLoader):
         target = models.target
         self.model = open_target(TargetOptions(path, backend=models.options.wanted_backend))
         require(
-            (self.model.has_encoder, self.model.hears) == (target.has_encoder, target.hears),
+            (self.model.has_encoder, self.model.reads_speech)
+            == (target.has_encoder, target.reads_speech),
             f"{path} is another kind of model than {target.name}; choose one of its family",
         )
         _check_tokenizers(models.target, self.model)
@@ -149,7 +150,8 @@ def _check_tokenizers(target: Target, draft: Target) -> None:
         logging.getLogger(__name__).warning(
             "cannot compare the tokenizers of %s and %s, because files are missing: the output "
             "stays exact, but acceptance may be low",
-            *(target.name, draft.name),
+            target.name,
+            draft.name,
         )
         return
     ours, theirs = (

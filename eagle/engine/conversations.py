@@ -6,18 +6,16 @@ from contextlib import suppress
 from eagle.core.records import Generation, Request
 from eagle.engine.engine import Engine
 
-# A conversation is a generator. It yields each request, and is sent the answer.
-Conversation = Generator[Request, Generation, None]
+# An asker holds one conversation. It yields each request, and is sent the answer.
+Asker = Generator[Request, Generation, None]
 
 
-def run_conversations(
-    engine: Engine, conversations: Iterable[Conversation], rows: int
-) -> Iterator[None]:
+def run_conversations(engine: Engine, conversations: Iterable[Asker], rows: int) -> Iterator[None]:
     """Keep `rows` conversations open at a time, and yield after every step of the engine."""
     unstarted = iter(conversations)
-    asking: dict[Generation, Conversation] = {}
+    asking: dict[Generation, Asker] = {}
 
-    def ask(conversation: Conversation, answer: Generation | None = None) -> None:
+    def ask(conversation: Asker, answer: Generation | None = None) -> None:
         with suppress(StopIteration):
             request = conversation.send(answer) if answer else next(conversation)
             asking[engine.submit(request)] = conversation

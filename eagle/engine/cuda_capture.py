@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-Replay = Callable[[], object]
-Capture = Callable[[Callable[[], object]], Replay]
+GraphReplay = Callable[[], object]
+Capture = Callable[[Callable[[], object]], GraphReplay]
 
 
 class CudaCapture:
@@ -21,7 +21,7 @@ class CudaCapture:
         # (pytorch issue 193402). So every graph, even a failed one, lives as long as this object.
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
-    def __call__(self, function: Callable[[], object]) -> Replay:
+    def __call__(self, function: Callable[[], object]) -> GraphReplay:
         torch.cuda.synchronize(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             # cuBLAS allocates a workspace at a stream's first call, which must not be captured.

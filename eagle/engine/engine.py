@@ -11,6 +11,7 @@ from itertools import count
 
 import torch
 
+from eagle.core.forks import use_one_thread_if_forked
 from eagle.core.policy import Clock
 from eagle.core.records import Generation, Request
 from eagle.core.rule import AcceptRule
@@ -21,7 +22,7 @@ from eagle.engine.graphs import Graphs
 from eagle.engine.pool import CachePool, PoolLimits
 from eagle.engine.proposer import Speculation
 from eagle.engine.runner import Runner
-from eagle.engine.scheduler import Policy, Scheduler
+from eagle.engine.scheduler import Scheduler, SchedulerSettings
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Stopwatch
 from eagle.errors import cause_of, on_out_of_memory
@@ -60,14 +61,14 @@ class Engine:
     def __post_init__(self) -> None:
         self._ids, self._has_just_read = count(), False
         self.pool = CachePool(PoolLimits() if self._is_whole else self.limits, self.target.device)
-        policy = Policy(
+        settings = SchedulerSettings(
             max_rows=self.max_rows,
             chunk=self.prefill_chunk,
             scratch=self.speculation.scratch if self.speculation else 1,
             drafters_join=self.can_join,
             shares_prefixes=self.target.shares_prefixes,
         )
-        self.scheduler = Scheduler(self.pool, policy)
+        self.scheduler = Scheduler(self.pool, settings)
         self._runner = Runner(
             target=self.target,
             speculation=self.speculation,
@@ -107,6 +108,7 @@ class Engine:
         Return the answers that changed. One that has ended has a `stop_reason`, and is not
         returned again. If the step raises, the requests that had started are aborted.
         """
+        use_one_thread_if_forked()
         try:
             with self.lock, on_out_of_memory(_LESS_MEMORY):
                 changed = self._read_prompts()

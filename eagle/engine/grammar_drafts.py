@@ -29,7 +29,7 @@ class GrammarFrontier:
         scores = scores.clone()
         for row, paths in self._paths.items():
             for node, path in enumerate(paths):
-                if allowed := self._grammars[row].after(path):
+                if allowed := self._grammars[row].drafts_after(path):
                     forbidden = allowed.forbidden.to(ids.device).index_select(0, ids[row, node])
                     scores[row, node].masked_fill_(forbidden, -torch.inf)
                 else:
@@ -42,7 +42,7 @@ class GrammarFrontier:
         """Where a grammar leaves no choice, draft its token, even if the drafter lacks it."""
         for row, paths in self._paths.items():
             for node, path in enumerate(paths):
-                allowed = self._grammars[row].after(path)
+                allowed = self._grammars[row].drafts_after(path)
                 if allowed and allowed.only is not None:
                     scores[row, node] = -torch.inf
                     tokens[row, node, 0], scores[row, node, 0] = allowed.only, 0.0

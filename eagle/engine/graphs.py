@@ -18,7 +18,7 @@ from torch import Tensor
 from eagle.core.pages import PageStore
 from eagle.core.static_shapes import FixedRows, StaticCache, bucket
 from eagle.core.tensors import map_tensors
-from eagle.engine.cuda_capture import Capture, CudaCapture, Replay
+from eagle.engine.cuda_capture import Capture, CudaCapture, GraphReplay
 from eagle.engine.stopwatch import Stopwatch
 from eagle.errors import first_line
 
@@ -34,7 +34,7 @@ class _Captured:
     inputs: Any
     buffers: list[Tensor]  # The tensors in `inputs`.
     outputs: Any = None
-    replays: dict[int, Replay] = field(default_factory=dict)  # By the span of cache slots.
+    replays: dict[int, GraphReplay] = field(default_factory=dict)  # By the span of cache slots.
     tables: dict[int, Tensor] = field(default_factory=dict)  # The cache's pages, by the span too.
     store: PageStore | None = None  # The graphs hold its addresses, so it must stay alive.
     version: int = 0  # The version of the store when the graphs were captured.

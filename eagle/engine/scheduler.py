@@ -22,7 +22,7 @@ class Admitted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class SchedulerSettings:
     max_rows: int | None = None
     chunk: int | None = None  # The most tokens that are read between two rounds.
     scratch: int = 1  # The slots that a round needs beyond a row's text.
@@ -33,8 +33,8 @@ class Policy:
 class Scheduler:
     """Requests start in their order. One that is interrupted goes on later from its last token."""
 
-    def __init__(self, pool: CachePool, policy: Policy) -> None:
-        self._pool, self._policy = pool, policy
+    def __init__(self, pool: CachePool, settings: SchedulerSettings) -> None:
+        self._pool, self._settings = pool, settings
         self.waiting = deque[Generation]()
         self.started: dict[Generation, None] = {}  # It is a set, with the oldest first.
         self._suspects: set[Generation] = set()  # Their batch broke down, so each runs alone.
@@ -50,7 +50,7 @@ class Scheduler:
             return []
         in_use, admitted, passed = set(held), list[Admitted](), list[Generation]()
         promised, openings, spent = len(self.started), set[Hashable](), 0
-        is_closed = not self._policy.drafters_join and any(map(_speculates, self.started))
+        is_closed = not self._settings.drafters_join and any(map(_speculates, self.started))
         while self.waiting and len(admitted) + len(passed) < rows:
             answer = self.waiting[0]
             if (is_closed and _speculates(answer)) or (answer in self._suspects and self.started):
@@ -67,7 +67,7 @@ class Scheduler:
                 continue
             in_use.update(match.prefix.features.pages[: reused // PAGE] if match else ())
             # Each row is promised a spare page, so that the next round interrupts none.
-            promised += 1 + pages_for(reused % PAGE + new.fresh + self._policy.scratch)
+            promised += 1 + pages_for(reused % PAGE + new.fresh + self._settings.scratch)
             if self.started and len(in_use) + promised > self._pool.pages:
                 break
             if self.is_long(new):
@@ -87,7 +87,7 @@ class Scheduler:
         alone = [n for n in admitted if self.is_long(n) or n.answer.request.scores_prompt]
         for speculates in (True, False):
             own = [n for n in admitted if _speculates(n.answer) == speculates and n not in alone]
-            if own and speculates and not self._policy.drafters_join:
+            if own and speculates and not self._settings.drafters_join:
                 yield own
             else:
                 yield from group_by_length(own)
@@ -95,7 +95,7 @@ class Scheduler:
 
     def is_long(self, new: Admitted) -> bool:
         """Say whether a prompt is read in chunks."""
-        return self._may_wait(new.answer) and new.fresh > (self._policy.chunk or math.inf)
+        return self._may_wait(new.answer) and new.fresh > (self._settings.chunk or math.inf)
 
     def interrupt(self, answers: Sequence[Generation], *, suspected: bool = False) -> None:
         """Put started requests at the front of the queue."""
@@ -112,7 +112,7 @@ class Scheduler:
         self._suspects.discard(answer)
 
     def _free_rows(self) -> float:
-        most = self._policy.max_rows
+        most = self._settings.max_rows
         if not self._suspects.isdisjoint(self.started):
             return 0
         if most is None:
@@ -121,8 +121,8 @@ class Scheduler:
         return free if free * _REFILL_SHARE >= most else 0
 
     def _may_wait(self, answer: Generation) -> bool:
-        joins = self._policy.drafters_join or not _speculates(answer)
-        return joins and self._policy.shares_prefixes
+        joins = self._settings.drafters_join or not _speculates(answer)
+        return joins and self._settings.shares_prefixes
 
     def _opening(self, answer: Generation | None, reused: int) -> Hashable:
         """Return the context up to a page beyond its cached part, or None if it cannot share."""

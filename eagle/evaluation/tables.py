@@ -9,7 +9,7 @@ from eagle.errors import import_extra, require
 from eagle.evaluation.analysis.counting import accept_lengths, round_texts, tally_turns
 from eagle.evaluation.analysis.summary import File, Summary
 from eagle.evaluation.answers.reader import AnswerReader
-from eagle.evaluation.answers.schema import Answer, Choice
+from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.sets import task_of
 from eagle.evaluation.report.display import file_names, marked, run_names
 from eagle.evaluation.report.flat import Record, flatten
@@ -77,7 +77,7 @@ _TURN_FIGURES = """new_tokens rounds tau wall_time prefill_time draft_time verif
 _LEVEL_FIGURES = ("alpha_num", "alpha", "per_position_rate", "n_alpha")
 
 
-def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, Answer, Choice]]:
+def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, AnswerLine, Choice]]:
     for name, file in zip(file_names(list(map(str, files))), files, strict=True):
         reader = AnswerReader(Path(file))
         for answer in reader.answers():

@@ -67,8 +67,13 @@ class SpeedTest:
         use_ops(head, decoder.ops)
         ids = torch.arange(config.draft_vocab_size, device=decoder.device)
         self._drafter = HeadDrafter(
-            *(head, decoder.embed, head.output_layers(), ids, decoder.norm.weight),
-            *(config.taps_in(shape), decoder.attention),
+            head,
+            decoder.embed,
+            head.output_layers(),
+            ids,
+            decoder.norm.weight,
+            config.taps_in(shape),
+            decoder.attention,
         )
         stops, graphs = Stops(shape.rope.positions), graphs_on(decoder.device)
         self._plain = Engine(decoder, None, ExactRule(), stops, graphs=graphs)

@@ -36,7 +36,12 @@ class Grammar(LogitsProcessor):
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         for node, path in nodes.paths.items():
-            forbidden = (self.after(path) or self._at_the_end).forbidden.to(logits.device)
+            allowed = self.after(path) or self._at_the_end
+            if allowed.only is not None:
+                logits[node] = -torch.inf
+                logits[node, allowed.only] = 0.0
+                continue
+            forbidden = allowed.forbidden.to(logits.device)
             logits[node].masked_fill_(forbidden, -torch.inf)
             # The schema wins over processors that have banned all that it allows.
             if logits[node].amax() == -torch.inf:
@@ -53,6 +58,11 @@ class Grammar(LogitsProcessor):
             is_open = is_open and not (path and path[-1] in self._eos)
             self._known[path] = self._compute(path) if is_open else None
         return self._known[path]
+
+    def drafts_after(self, path: TokenPath) -> Allowed | None:
+        """Do what `after` does, but leave a certain EOS to the target. It would cost a node."""
+        allowed = self.after(path)
+        return None if allowed and allowed.only in self._eos else allowed
 
     def permits(self, path: TokenPath) -> bool:
         allowed = self.after(path[:-1])

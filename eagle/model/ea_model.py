@@ -15,8 +15,8 @@ from eagle.core.noise import derive_seed
 from eagle.core.records import Generation, Request
 from eagle.errors import require, some_of
 from eagle.model.prompts import unpadded
-from eagle.options import DEFAULT_TARGET, SamplingParams
-from eagle.targets.target import Target
+from eagle.options import DEFAULT_TARGET, SamplingParams, TargetOptions
+from eagle.targets.opening import open_target
 
 __all__ = ["EaModel"]
 
@@ -204,4 +204,4 @@ def _spreads(path: str, backend: str) -> bool:
     """Say whether device_map="auto" should spread this model over several devices."""
     if backend != "auto":
         return backend == "transformers"
-    return torch.cuda.device_count() > 1 and Target(path).backend != "fast"
+    return torch.cuda.device_count() > 1 and open_target(TargetOptions(path)).is_probed

@@ -1,25 +1,34 @@
 """Keep `generate(tokenizer=...)` working with a `Speculator`.
 
 transformers drops that argument when `custom_generate` is given, and then refuses `stop_strings`
-for lack of it. The wrapper here changes nothing for any other call of `generate`.
+for lack of it. The wrapper here changes nothing for any other call of `generate`, and it is taken
+away with the last `Speculator`.
 """
 
-from functools import cache, wraps
+import weakref
 from typing import Any
 
 from transformers import GenerationMixin
 
+_NAME = "_extract_generation_mode_kwargs"
+_original: Any = getattr(GenerationMixin, _NAME, None)
+_speculators: set[int] = set()
 
-@cache
-def keep_tokenizer_for(kind: type) -> None:
-    extract: Any = getattr(GenerationMixin, "_extract_generation_mode_kwargs", None)
-    if extract is None:
-        return
 
-    @wraps(extract)
-    def keeping(self: Any, custom_generate: Any, kwargs: dict[str, Any], *rest: Any) -> Any:
-        tokenizer = kwargs.get("tokenizer") if isinstance(custom_generate, kind) else None
-        extracted = extract(self, custom_generate, kwargs, *rest)
-        return extracted if tokenizer is None else extracted | {"tokenizer": tokenizer}
+def keep_tokenizer_for(speculator: object) -> None:
+    if _original:
+        _speculators.add(id(speculator))
+        setattr(GenerationMixin, _NAME, _keeping)
+        weakref.finalize(speculator, _forget, id(speculator))
 
-    setattr(GenerationMixin, extract.__name__, keeping)
+
+def _forget(speculator: int) -> None:
+    _speculators.discard(speculator)
+    if not _speculators:
+        setattr(GenerationMixin, _NAME, _original)
+
+
+def _keeping(model: Any, custom_generate: Any, kwargs: dict[str, Any], *rest: Any) -> Any:
+    tokenizer = kwargs.get("tokenizer") if id(custom_generate) in _speculators else None
+    extracted = _original(model, custom_generate, kwargs, *rest)
+    return extracted if tokenizer is None else extracted | {"tokenizer": tokenizer}

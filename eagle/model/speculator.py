@@ -36,7 +36,7 @@ class Speculator:
         unknown = options.keys() - {each.name for each in fields(DraftOptions)}
         require(not unknown, f"Speculator has no option {some_of(unknown)}")
         make_options(DraftOptions, options, "Speculator")  # A mistake is reported now.
-        keep_tokenizer_for(Speculator)
+        keep_tokenizer_for(self)
         self._options = options
         self._bound: tuple[tuple[Any, ...], Engine] | None = None
         self.accept_lengths: list[list[int]] = []  # Each row's accept lengths in the last call.

@@ -24,7 +24,7 @@ class Delta(NamedTuple):
 
 
 @dataclass(eq=False)
-class Choice:
+class ServedAnswer:
     """One answer of a request. Its times are readings of `time.perf_counter`."""
 
     job: "Job"
@@ -84,7 +84,7 @@ class Job:
     send: Callable[[Delta | None], object]
     arrived_at: float = field(default_factory=time.perf_counter)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[ServedAnswer] = field(default_factory=list)
 
     @property
     def rounds(self) -> list[Round]:

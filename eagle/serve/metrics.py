@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from eagle.core.pages import PAGE
 from eagle.engine.engine import Engine
-from eagle.evaluation.analysis.metrics import count_per_level
+from eagle.evaluation.answers.turns import count_per_level
 from eagle.serve.jobs import Job
 
 _BUCKETS = [base * 10**power for power in range(-3, 3) for base in (1, 2, 3.5, 6)]  # In seconds.

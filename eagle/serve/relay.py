@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from eagle.core.records import Generation
 from eagle.engine.engine import Engine
-from eagle.serve.jobs import Choice, Job
+from eagle.serve.jobs import Job, ServedAnswer
 from eagle.utils.terminal import printable
 
 
 class Relay:
     def __init__(self, engine: Engine, on_end: Callable[[Job], object]) -> None:
         self.engine, self._on_end = engine, on_end
-        self._choices: dict[Generation, Choice] = {}
+        self._choices: dict[Generation, ServedAnswer] = {}
 
     def add(self, job: Job) -> None:
         for choice in job.choices:
@@ -38,7 +38,7 @@ class Relay:
                 logging.getLogger(__name__).warning("%s: %s", choice.job.id, printable(failure))
                 self.abort(choice.job)
 
-    def _send(self, choice: Choice) -> None:
+    def _send(self, choice: ServedAnswer) -> None:
         if choice.generation and choice.generation.stop_reason:
             choice.is_over = True
             del self._choices[choice.generation]

@@ -9,10 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from eagle.core.detokenizer import TokenTable
-from eagle.evaluation.answers.schema import Trace
+from eagle.evaluation.answers.turns import trace_of
 from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
-from eagle.evaluation.run.writer import stored_tree
 from eagle.serve import logprobs
 from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Delta, Job
@@ -82,7 +81,7 @@ class Reply:
         record, fields = shown.record, {"pieces": shown.pieces, "tokens": len(shown.pieces)}
         if record is None or record.tree is None:
             return fields
-        trace = Trace(**stored_tree(record.tree, shown.labels))
+        trace = trace_of(record.tree, shown.labels)
         root = drawn_tree(trace, "", [self._colours[name] for _, name in shown.pieces])
         return fields | {
             "summary": round_summary(shown.number, record.accepted, record.nodes, record.ended_by),

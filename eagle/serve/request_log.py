@@ -7,16 +7,15 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from eagle.builder.method import Method
+from eagle.conversations.script import Script
 from eagle.core.source import source_of
 from eagle.errors import require
 from eagle.evaluation.answers.schema import PLAIN_REQUEST
-from eagle.evaluation.questions.dialogue import Dialogue
-from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.run.environment import environment
 from eagle.evaluation.run.runner import Run
-from eagle.evaluation.run.writer import Line
+from eagle.evaluation.run.writer import Asked, Line
 from eagle.options import SamplingParams
-from eagle.serve.jobs import Choice, Job
+from eagle.serve.jobs import Job, ServedAnswer
 from eagle.serve.options import MAX_UNWRITTEN_BYTES, ServeOptions
 from eagle.targets.text import answer_text
 from eagle.utils.appending import append_records
@@ -47,13 +46,13 @@ class RequestLog:
         if job.choices[0].request.sampling.max_new_tokens == 0:  # It only had its prompts scored.
             return
         count = len(job.choices) // len(job.prompts)
-        for number, (_, text, _) in enumerate(job.prompts):
-            question = Question.model_validate({"messages": [{"role": "user", "content": text}]})
-            question.question_id = job.id if len(job.prompts) == 1 else f"{job.id}-{number}"
-            question.category = None if job.choices[0].request.speculates else PLAIN_REQUEST
+        category = None if job.choices[0].request.speculates else PLAIN_REQUEST
+        for number, prompt in enumerate(job.prompts):
+            name = job.id if len(job.prompts) == 1 else f"{job.id}-{number}"
             own = job.choices[number * count : (number + 1) * count]
-            choices = [self._choice(question, each) | {"index": n} for n, each in enumerate(own)]
-            self._keep(self._file.line(question, choices, self._about))
+            choices = [self._choice(index, each) for index, each in enumerate(own)]
+            asked = Asked(name, category, Script.of([prompt.asked]))
+            self._keep(self._file.line(asked, choices, self._about))
         self.flush()
 
     def flush(self) -> None:
@@ -82,23 +81,17 @@ class RequestLog:
         else:
             self._waiting.append(line)
 
-    def _choice(self, question: Question, choice: Choice) -> Line:
+    def _choice(self, index: int, choice: ServedAnswer) -> Line:
         generation = choice.generation
         if choice.failure or not (generation and generation.tokens):
             reason = choice.failure or "the request was aborted before its first token"
-            return self._file.choice(Dialogue(question, choice.index, failed=reason))
+            return self._file.choice(index, [], [], reason)
         if not choice.request.speculates:  # In this file's terms, its trees ended at the root.
             rounds = [replace(r, ended_by="tree_ended", sources=()) for r in generation.rounds]
             generation = replace(generation, rounds=rounds)
-        text = answer_text(self._models.target.chat, generation)
-        line = self._file.choice(Dialogue(question, choice.index, None, [text], [generation]))
-        request = generation.request
-        line["per_turn"][0] |= {
-            "prompt_ids": source.tokens
-            if (source := source_of(request.prompt))
-            else request.prompt,
-            "sampling": {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)},
-            "ttft": choice.ttft,
-            "tpot": choice.tpot,
-        }
-        return line
+        turn, request = self._file.turn(generation), generation.request
+        source = source_of(request.prompt)
+        turn.prompt_ids = list(source.tokens if source else request.prompt)
+        turn.sampling = {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)}
+        turn.ttft, turn.tpot = choice.ttft, choice.tpot
+        return self._file.choice(index, [answer_text(self._models.target.chat, generation)], [turn])

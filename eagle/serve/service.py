@@ -17,7 +17,7 @@ from eagle.engine.stops import Stops
 from eagle.errors import PromptTooLong, require
 from eagle.evaluation.report.drawn_trees import colours
 from eagle.serve.bodies import Body
-from eagle.serve.jobs import Choice, Delta, Job
+from eagle.serve.jobs import Delta, Job, ServedAnswer
 from eagle.serve.metrics import Metrics
 from eagle.serve.options import MAX_PREFIXES, ServeOptions
 from eagle.serve.request_log import RequestLog
@@ -34,7 +34,7 @@ class Service:
         """`resources` holds the lock of the answer file."""
         self.options, self.chat, sampling = options, models.target.chat, options.sampling
         require(
-            not models.target.hears,
+            not models.target.reads_speech,
             f"{models.target.name} reads speech, and OpenAI's completions carry only text",
         )
         self.name = options.model_id or models.target.name
@@ -107,7 +107,7 @@ class Service:
                 scores_prompt=scores_prompt,
             )
             stream = TextStream(self.chat, self.method.drafter)
-            job.choices.append(Choice(job, index, prompt, request, stream))
+            job.choices.append(ServedAnswer(job, index, prompt, request, stream))
         if self.method.speculation:
             self.method.speculation.check(Sampler.of(job.choices[0].request.sampling))
         return job

@@ -1,26 +1,47 @@
 """Use a model that the caller has already loaded as the target."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from eagle.errors import EagleError
 from eagle.nn.weights import Placement
+from eagle.options import TargetOptions
 from eagle.targets.chat import Chat
 from eagle.targets.hf.architecture import describe
 from eagle.targets.hf.probe import probed_decoder
+from eagle.targets.opening import open_target
 from eagle.targets.target import AnyDecoder, Target
 
 
 class InMemoryTarget(Target):
     """The tokenizer and the fingerprint come from the model's folder, if it has one."""
 
+    is_probed = True
+
     def __init__(self, model: Any) -> None:
-        self._model, self.backend = model, "transformers"
-        self.name = model.name_or_path or type(model).__name__
-        self.shape = describe(model, self.name)
-        self.eos_token_ids = frozenset()  # The caller's stopping criteria already check for EOS.
+        name = model.name_or_path or type(model).__name__
+        super().__init__(name, describe(model, name))
+        self._model = model
+
+    def load_hf_model(
+        self, device: torch.device, dtype: torch.dtype, device_map: str | None = None
+    ) -> Any:
+        return self._model
+
+    @property
+    def folder(self) -> Path:
+        return self._stored.folder if self._stored else Path(self.name)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return {}  # The caller may have changed the weights since they were read.
+
+    @property
+    def eos_token_ids(self) -> frozenset[int]:
+        return frozenset()  # The caller's stopping criteria already check for EOS.
 
     @cached_property
     def chat(self) -> Chat:
@@ -49,6 +70,7 @@ class InMemoryTarget(Target):
     @cached_property
     def _stored(self) -> Target | None:
         try:
-            return Target(self.name, backend="transformers") if self._model.name_or_path else None
+            options = TargetOptions(self.name, backend="transformers")
+            return open_target(options) if self._model.name_or_path else None
         except EagleError:
             return None

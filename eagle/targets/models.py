@@ -26,9 +26,8 @@ from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.targets.chat_templates import read_template
 from eagle.targets.devices import default_cache_tokens, find_device, place
 from eagle.targets.generation_config import OF_THE_FORMAT, read_processors, warn_of_unapplied
-from eagle.targets.hf.decoder import HfDecoder
 from eagle.targets.opening import open_target
-from eagle.targets.target import AnyDecoder, Target
+from eagle.targets.target import AnyDecoder, OutputLayer, Target
 from eagle.targets.text import detokenized
 from eagle.tree.auto.costs import Costs
 from eagle.utils.files import cache_folder
@@ -140,23 +139,16 @@ class Models:
             self.placement, device=self.decoder.device, device_map=None, precision="none"
         )
 
-    @property
-    def hf_decoder(self) -> HfDecoder | None:
-        """The loaded decoder if transformers runs the target. The native one is not loaded."""
-        decoder = None if self.target.backend == "fast" else self.decoder
-        return decoder if isinstance(decoder, HfDecoder) else None
-
     @torch.no_grad()
     def embeddings(self) -> Tensor:
-        """Return the embeddings [vocab, hidden] on the CPU, as the first layer receives them."""
-        if decoder := self.hf_decoder:
-            return decoder.embed(torch.arange(self.target.shape.vocab_size)).cpu()
-        return self.target.embeddings()
+        return self.target.embeddings(lambda: self.decoder)
+
+    def output_layer(self) -> OutputLayer:
+        return self.target.output_layer(lambda: self.decoder)
 
     def lm_head(self) -> Tensor:
         """Return the output layer's weight [vocab, hidden] on the CPU."""
-        decoder = self.hf_decoder
-        return decoder.output_weight.cpu() if decoder else self.target.lm_head()
+        return self.output_layer().weight.cpu()
 
     def draft_lm_head(
         self, ids: Tensor | None, precision: Precision | None = None

@@ -1,24 +1,42 @@
 """Open a model's folder as the kind of target that it holds."""
 
-from eagle.errors import require
-from eagle.options import TargetOptions
+import logging
+
+from eagle.errors import EagleError, Unsupported, require
+from eagle.options import Backend, TargetOptions
+from eagle.targets.fast_target import FastTarget
 from eagle.targets.files import TargetFiles
 from eagle.targets.seq2seq.target import Seq2SeqTarget
-from eagle.targets.target import Target
+from eagle.targets.stored import StoredTarget, Templates
+from eagle.targets.transformers_target import TransformersTarget
 
 
 def open_target(
     options: TargetOptions, template: str | None = None, fallback_template: str | None = None
-) -> Target:
+) -> StoredTarget:
     name, backend = options.base_model_path, options.wanted_backend
-    files = TargetFiles(name)
-    target: Target
+    files, templates = TargetFiles(name), Templates(template, fallback_template)
+    target: StoredTarget
     if files.config.get("is_encoder_decoder"):
-        target = Seq2SeqTarget(files, template, backend, options.task, options.language)
+        require(backend != "fast", f"{name} has an encoder, so it needs --backend transformers")
+        target = Seq2SeqTarget(files, templates, options.task, options.language)
     else:
-        target = Target(files, template, fallback_template, backend)
+        target = _causal(files, templates, backend)
     require(
-        target.hears or not (options.task or options.language),
+        target.reads_speech or not (options.task or options.language),
         f"--task and --language are for speech, and {name} reads text",
     )
     return target
+
+
+def _causal(files: TargetFiles, templates: Templates, backend: Backend) -> StoredTarget:
+    if backend == "transformers":
+        return TransformersTarget(files, templates)
+    try:
+        return FastTarget(files, templates)
+    except Unsupported as unsupported:
+        if backend == "fast":
+            raise EagleError(f"{unsupported}; or use --backend transformers") from None
+        target = TransformersTarget(files, templates)
+        logging.getLogger(__name__).info("using --backend transformers (%s)", unsupported)
+        return target

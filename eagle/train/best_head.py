@@ -59,7 +59,9 @@ class BestHead:
             return
         _log.warning(
             "%s, the head of step %d, is missing or damaged; the choice starts again from step %d",
-            *(self._folder, progress.best_step, step),
+            self._folder,
+            progress.best_step,
+            step,
         )
         progress.best_step = progress.best_tau = None
         self.offer_start()

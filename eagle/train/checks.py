@@ -138,16 +138,16 @@ def _first_conversation(setup: Setup) -> Text:
 def _coloured(setup: Setup, sample: Sample) -> Text:
     """Long runs of tokens are shown without their middle."""
 
-    def spelled(ids: list[int]) -> str:
+    def decoded(ids: list[int]) -> str:
         if len(ids) > _SHOWN_TOKENS:
-            return f"{spelled(ids[: _SHOWN_TOKENS // 2])}...{spelled(ids[-_SHOWN_TOKENS // 2 :])}"
+            return f"{decoded(ids[: _SHOWN_TOKENS // 2])}...{decoded(ids[-_SHOWN_TOKENS // 2 :])}"
         target = setup.target
         words = target.chat.decode(ids, keep_special=True) if target.has_tokenizer else f"{ids}"
         return printable(words).replace("\n", "\\n")
 
     text, pairs = Text(), zip(sample.tokens.tolist(), sample.answered.tolist(), strict=True)
     for answered, run in groupby(pairs, lambda pair: pair[1]):
-        words = spelled([token for token, _ in run])
+        words = decoded([token for token, _ in run])
         text.append(f"[[{words}]]" if answered else words, "green" if answered else "dim")
     return text
 

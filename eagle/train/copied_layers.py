@@ -1,10 +1,12 @@
 """Start a new head's layers from the target's own (--copy-layers)."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from eagle.errors import require
 from eagle.heads.base import Head
 from eagle.nn.weights import stored_tensors
+from eagle.targets.fast_target import FastTarget
 from eagle.targets.target import Target
 
 # Each matrix of a layer, with the norm that comes before it.
@@ -16,7 +18,7 @@ _MATRICES = {
 
 
 def check_copied_layers(layers: Sequence[int], head: Head, target: Target) -> None:
-    require(target.backend == "fast", "--copy-layers needs a target that --backend fast runs")
+    require(isinstance(target, FastTarget), "--copy-layers needs a target that --backend fast runs")
     count = sum(name.endswith(".mlp.up_proj.weight") for name in stored_tensors(head))
     require(count, "--copy-layers needs a head that has decoder layers")
     require(
@@ -35,7 +37,7 @@ def copy_layers(layers: Sequence[int], head: Head, target: Target) -> None:
     own = stored_tensors(head)
     for index, layer in enumerate(layers):
         for name, norm in _MATRICES.items():
-            theirs = target.layer_weight(layer, name).float()
-            theirs = theirs * target.layer_weight(layer, norm) if norm else theirs
+            theirs = cast(FastTarget, target).layer_weight(layer, name).float()
+            theirs = theirs * cast(FastTarget, target).layer_weight(layer, norm) if norm else theirs
             if (matrix := own[f"layers.{index}.{name}.weight"]).shape == theirs.shape:
                 matrix.copy_(theirs * (matrix.norm() / theirs.norm()))

@@ -12,7 +12,7 @@ from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.flash import Causal, torch_causal
 from eagle.nn.sdpa import without_cudnn
 from eagle.train.chunked_loss import ChunkedLoss
-from eagle.train.data.batches import Batch
+from eagle.train.data.batches import TrainingBatch
 from eagle.train.losses import find_loss, total_variation
 from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
@@ -44,7 +44,7 @@ class Objective(nn.Module):
         mix = torch.outer(torch.tensor(factors), decay)
         self._mix, self._token_factors = mix.to(device), mix[1:].T.tolist()
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         """Return the loss, and weighted sums [5, levels] that `summarize` reads."""
         dtype, levels = next(self.head.parameters()).dtype, self._mix.shape[1]
         counted = batch.weights > 0

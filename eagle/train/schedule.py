@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from eagle.train.options import Hyperparameters
 
-Schedule = Callable[[int], float]  # Steps count from 0.
+RateSchedule = Callable[[int], float]  # Steps count from 0.
 _WARM_UP_SHARE = 0.02
 
 

@@ -17,10 +17,7 @@ class Teacher:
 
     @staticmethod
     def of(models: Models) -> "Teacher":
-        if (decoder := models.hf_decoder) is None:
-            return Teacher(models.lm_head())
-        soft_cap = getattr(decoder.config, "final_logit_softcapping", None)
-        return Teacher(decoder.output_weight, decoder.output_bias, soft_cap)
+        return Teacher(*models.output_layer())
 
     def __call__(self, features: Tensor) -> Tensor:
         logits = F.linear(features, self.weight, self.bias)

@@ -107,7 +107,7 @@ def test_an_overflow_in_float16_is_an_error_and_not_a_token(tree, rounds):
 @pytest.mark.parametrize(
     ("where", "advice"),
     [
-        ("eagle.targets.target.load_frozen", "--device-map auto"),
+        ("eagle.targets.fast_target.load_frozen", "--device-map auto"),
         ("eagle.targets.llama.LlamaDecoder.new_cache", "--max-new-tokens"),
     ],
 )

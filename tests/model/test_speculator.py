@@ -1,8 +1,10 @@
 """model.generate(..., custom_generate=Speculator(...)) gives what stock generate gives."""
 
+import gc
+
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationMixin
 
 from eagle import EagleError
 from eagle.model.speculator import Speculator
@@ -128,3 +130,11 @@ def test_what_it_would_silently_ignore_is_refused(model, arguments, cause):
 def test_an_unknown_option_is_refused():
     with pytest.raises(EagleError, match="no option temperature"):
         Speculator(temperature=1)
+
+
+def test_transformers_is_left_as_it_was_after_the_last_speculator():
+    speculator = Speculator(drafter="lookup")
+    assert GenerationMixin._extract_generation_mode_kwargs.__module__.startswith("eagle")
+    del speculator
+    gc.collect()
+    assert GenerationMixin._extract_generation_mode_kwargs.__module__.startswith("transformers")

@@ -174,6 +174,7 @@ check()
 list(ThreadPoolExecutor(4).map(check, range(200)))
 if os.fork() == 0:
     signal.alarm(60)
+    assert torch.get_num_threads() == 2
     check()
     os._exit(0)
 status = os.waitstatus_to_exitcode(os.wait()[1])

@@ -12,23 +12,22 @@ from transformers import AutoConfig
 from eagle import EagleError
 from eagle.evaluation import stats
 from eagle.targets.chat import Chat
-from eagle.targets.target import Target
 from tests import support
-from tests.support import TOY, TOY_FLAGS, edit_json, refusal
+from tests.support import TOY, TOY_FLAGS, edit_json, opened, refusal
 
 
 @pytest.mark.parametrize("family", ["whisper", "bart", "t5"])
 def test_a_model_with_an_encoder_is_refused(family):
     AutoConfig.for_model(family).save_pretrained("model")
     with pytest.raises(EagleError, match="it has an encoder and a decoder"):
-        Target("model")
+        opened("model")
 
 
 def test_an_eos_id_is_found_in_the_text_config():
     folder = Path(shutil.copytree(TOY / "target", "model"))
     (folder / "generation_config.json").unlink(missing_ok=True)
     edit_json(folder / "config.json", eos_token_id=None, text_config={"eos_token_id": [5, 7]})
-    assert Target("model").eos_token_ids == {5, 7}
+    assert opened("model").eos_token_ids == {5, 7}
 
 
 def test_a_gated_model_says_how_to_get_access(monkeypatch):
@@ -39,7 +38,7 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(EagleError, match="gated model; request access"):
-        Target("owner/model")
+        opened("owner/model")
 
 
 def test_a_prompt_in_another_encoding_is_named(capsys):

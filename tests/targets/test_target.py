@@ -7,9 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle import EagleError
-from eagle.targets.target import Target
 from tests import support
-from tests.support import LLAMA3_ROPE, edit_json, load_models
+from tests.support import LLAMA3_ROPE, edit_json, load_models, opened
 
 
 def logits_of(decoder, rows):
@@ -53,18 +52,18 @@ def test_the_variants_cover_shards_and_a_tied_single_file(tiny):
 def test_the_fingerprint_follows_the_weights_not_the_files(tiny, tmp_path):
     model = tiny()
     model.stock.save_pretrained(tmp_path)
-    assert Target(str(tmp_path)).fingerprint == model.models.target.fingerprint
+    assert opened(str(tmp_path)).fingerprint == model.models.target.fingerprint
     tensors = load_file(tmp_path / "model.safetensors")
     tensors["model.layers.1.self_attn.v_proj.weight"] += 1e-3
     save_file(tensors, tmp_path / "model.safetensors")
-    assert Target(str(tmp_path)).fingerprint != model.models.target.fingerprint
+    assert opened(str(tmp_path)).fingerprint != model.models.target.fingerprint
 
 
 @pytest.mark.parametrize(("eos", "expected"), [(7, {7}), ([7, 9], {7, 9}), (None, set())])
 def test_eos_ids_come_from_the_generation_config(copy, eos, expected):
     folder = copy()
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": eos}))
-    assert Target(str(folder)).eos_token_ids == expected
+    assert opened(str(folder)).eos_token_ids == expected
 
 
 @pytest.mark.parametrize(
@@ -86,7 +85,7 @@ def test_a_model_that_would_run_wrongly_is_refused(copy, changes, cause):
     folder = copy()
     edit_json(folder / "config.json", **changes)
     with pytest.raises(EagleError, match=cause):
-        Target(str(folder), backend="fast")
+        opened(str(folder), backend="fast")
 
 
 def test_a_missing_or_truncated_shard_is_named(copy):
@@ -94,10 +93,10 @@ def test_a_missing_or_truncated_shard_is_named(copy):
     shard = min(folder.glob("model-*"))
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(EagleError, match=f"{shard.name} is missing or damaged"):
-        Target(str(folder))
+        opened(str(folder))
     shard.unlink()
     with pytest.raises(EagleError, match=f"{shard.name} is missing or damaged"):
-        Target(str(folder))
+        opened(str(folder))
 
 
 def test_weights_that_overflow_the_dtype_are_named(copy):
@@ -113,7 +112,7 @@ def test_a_model_without_a_chat_template_is_refused_by_name(copy):
     folder = copy()
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(EagleError, match="has no chat template"):
-        Target(str(folder)).chat.prompt([{"role": "user", "content": "hi"}])
+        opened(str(folder)).chat.prompt([{"role": "user", "content": "hi"}])
 
 
 @pytest.mark.parametrize("length", [5, 90], ids=["fused", "stock"])

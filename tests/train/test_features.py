@@ -50,7 +50,7 @@ def test_stored_features_give_transformers_taps_and_logits(tiny, make_setup):
     output = model.stock(shard["0.tokens"][None], output_hidden_states=True)
     expected = [output.hidden_states[1][0], output.hidden_states[2][0], output.logits[0]]
     torch.testing.assert_close(
-        [*taps, last @ setup.target.lm_head().T], expected, atol=1e-2, rtol=0
+        [*taps, last @ setup.models.lm_head().T], expected, atol=1e-2, rtol=0
     )
 
 

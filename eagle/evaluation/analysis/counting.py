@@ -1,16 +1,15 @@
 """Turn an answer into totals, with None for what its file does not record (docs/metrics.md)."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 
-from eagle.evaluation.analysis.metrics import ENDINGS, Amount, Totals, count_lengths
-from eagle.evaluation.answers.schema import Answer, Choice, RoundCosts, Turn
+from eagle.evaluation.analysis.metrics import Amount, Totals, count_lengths
+from eagle.evaluation.answers.schema import AnswerLine, Choice, RoundCosts, Turn
 
 
-def tally_turns(choice: Choice, answer: Answer) -> dict[int, Totals]:
+def tally_turns(choice: Choice, answer: AnswerLine) -> dict[int, Totals]:
     """Return the totals of each turn that did not fail."""
     if choice.per_turn is not None:
         turns = enumerate(choice.per_turn)
@@ -74,31 +73,12 @@ def predicted_steps(
     }
 
 
-def _own_turn(turn: Turn, seconds: float | None, answer: Answer) -> Totals:
-    rounds, count = turn.rounds, len(turn.accept_lengths)
-    endings, levels = Counter[str](rounds.ended_by), rounds.levels or [answer.levels] * count
-    predicted = {}
-    if answer.replay and answer.replay.costs:
-        fresh = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
-        sizes = zip(rounds.nodes, levels, strict=True)
-        predicted = predicted_steps(answer.replay.costs, sizes, fresh, len(turn.token_ids) - 1)
-    return Totals(
-        new_tokens=len(turn.token_ids),
-        wall_time=seconds,
-        rounds=count,
-        round_tokens=len(turn.token_ids) - 1,
-        alpha=turn.alpha,
-        alpha_num=turn.alpha_num,
-        alpha_rounds=count,
-        lengths=count_lengths(turn.accept_lengths),
-        endings=None if rounds.ended_by is None else [endings[name] for name in ENDINGS],
-        drafted=sum(rounds.nodes),
-        passed=None if rounds.passed is None else sum(rounds.passed),
-        most_tokens=count + sum(levels),
-        log_probability=turn.log_probability,
-        prefill_time=turn.prefill_time,
-        encoder_time=turn.encoder_time,
-        draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
-        verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
-        **predicted,
+def _own_turn(turn: Turn, seconds: float | None, answer: AnswerLine) -> Totals:
+    totals = Totals.of_turn(turn, seconds, answer.levels)
+    if not (answer.replay and answer.replay.costs):
+        return totals
+    fresh = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
+    sizes = zip(turn.rounds.nodes, turn.rounds.levels or repeat(answer.levels), strict=False)
+    return replace(
+        totals, **predicted_steps(answer.replay.costs, sizes, fresh, totals.round_tokens)
     )

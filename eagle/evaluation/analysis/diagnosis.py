@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from eagle.evaluation.analysis.metrics import Totals, ratio, shares
 from eagle.evaluation.answers.reader import differing
-from eagle.evaluation.answers.schema import Answer, TreeSizes
+from eagle.evaluation.answers.schema import AnswerLine, TreeSizes
 
 _HARDLY_ACCEPTED = 1.2  # Under this tau, acceptance is the main problem.
 _OFTEN_KEPT = 0.3  # A high share of accepted nodes.
@@ -35,7 +35,8 @@ def diagnose(
         cause, advice = "verifying", _DEAR_NODES
     elif tau < _HARDLY_ACCEPTED:
         cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
-        advice += f" {_PAUSED}" * (is_auto and (own.nodes_per_round or 0) < _SELDOM_DRAFTED)
+        if is_auto and (own.nodes_per_round or 0) < _SELDOM_DRAFTED:
+            advice += f" {_PAUSED}"
     elif without and is_auto:
         slow_prefill = without.get("prefill", 0) > _WORTH_TUNING * speedup
         cause = "prefill" if slow_prefill else "acceptance"
@@ -61,7 +62,7 @@ def diagnose(
     }
 
 
-def doubt_baseline(own: Totals, base: Totals, firsts: Sequence[Answer]) -> list[str]:
+def doubt_baseline(own: Totals, base: Totals, firsts: Sequence[AnswerLine]) -> list[str]:
     """Return warnings about anything other than speculation that may have changed the speedup."""
     doubts: list[str] = []
     if own.wall_time is None or base.wall_time is None:  # A replay has no speedup to doubt.
@@ -76,9 +77,8 @@ def doubt_baseline(own: Totals, base: Totals, firsts: Sequence[Answer]) -> list[
     ours, theirs = (answer.run for answer in firsts)
     if ours and theirs:
         names = differing(_SAME_IN_BOTH, ours.options, theirs.options)
-        names += ["backend"] * (
-            ours.options.get("backend", "fast") != theirs.options.get("backend", "fast")
-        )
+        if ours.options.get("backend", "fast") != theirs.options.get("backend", "fast"):
+            names.append("backend")
         names += [
             name
             for name in ("system", "cpu_capability", "threads", "gpu", "ranks")

@@ -11,7 +11,7 @@ from eagle.conversations.script import Message, Script
 from eagle.errors import some_of
 from eagle.evaluation.answers.pairing import by_order, rekey
 from eagle.evaluation.answers.reader import AnswerReader, differing
-from eagle.evaluation.answers.schema import Answer, Choice
+from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.reader import Question
 from eagle.utils.sequences import common_prefix_length
 
@@ -133,7 +133,7 @@ def _same(ours: Output | None, theirs: Output | None) -> bool:
     return by_tokens and ours.text == theirs.text
 
 
-def _outputs(answer: Answer, known: Mapping[str, Question]) -> _Answered:
+def _outputs(answer: AnswerLine, known: Mapping[str, Question]) -> _Answered:
     assert answer.question_id is not None
     return _Answered(answer.question_id, answer.script_in(known), list(map(_turns, answer.choices)))
 

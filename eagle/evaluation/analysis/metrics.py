@@ -10,6 +10,8 @@ from typing import Any, get_args
 import numpy as np
 
 from eagle.core.records import Ending, Generation
+from eagle.evaluation.answers.schema import Turn
+from eagle.evaluation.answers.turns import turn_of
 
 # An amount is a number, or None if the file does not record it. In a bootstrap it is an array with
 # a value for each resample.
@@ -48,16 +50,31 @@ class Totals:
 
     @staticmethod
     def of(generation: Generation, levels: int) -> "Totals":
-        rounds = generation.rounds
+        return Totals.of_turn(turn_of(generation, levels), generation.wall_time, levels)
+
+    @staticmethod
+    def of_turn(turn: Turn, seconds: float | None, levels: int) -> "Totals":
+        """`levels` is the depth of every tree, if the turn does not record each one's."""
+        rounds, count = turn.rounds, len(turn.accept_lengths)
+        endings = Counter[str](rounds.ended_by)
         return Totals(
-            new_tokens=len(generation.tokens),
-            wall_time=generation.wall_time,
-            rounds=len(rounds),
-            round_tokens=sum(each.accept_length for each in rounds),
-            alpha=count_per_level([each.accepted for each in rounds], levels),
-            alpha_num=count_per_level([each.offered for each in rounds], levels),
-            alpha_rounds=len(rounds),
-            prefill_time=generation.prefill_time,
+            new_tokens=len(turn.token_ids),
+            wall_time=seconds,
+            rounds=count,
+            round_tokens=sum(turn.accept_lengths),
+            alpha=turn.alpha,
+            alpha_num=turn.alpha_num,
+            alpha_rounds=count,
+            lengths=count_lengths(turn.accept_lengths),
+            endings=None if rounds.ended_by is None else [endings[name] for name in ENDINGS],
+            drafted=sum(rounds.nodes),
+            passed=None if rounds.passed is None else sum(rounds.passed),
+            most_tokens=count + sum(rounds.levels or [levels] * count),
+            log_probability=turn.log_probability,
+            prefill_time=turn.prefill_time,
+            encoder_time=turn.encoder_time,
+            draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
+            verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
         )
 
     @property
@@ -190,11 +207,6 @@ def pool(tallies: Iterable[Totals]) -> Totals:
         else:
             sums[name] = sum(values)
     return Totals(**sums)
-
-
-def count_per_level(depths: Sequence[int], levels: int) -> list[int]:
-    """Return, for each level n, the number of rounds whose depth is over n."""
-    return [sum(depth > level for depth in depths) for level in range(levels)]
 
 
 def count_lengths(accept_lengths: Sequence[int]) -> list[int]:

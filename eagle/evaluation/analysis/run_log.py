@@ -12,7 +12,7 @@ from eagle.evaluation.analysis.counting import tally_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.pairing import by_order, rekey
 from eagle.evaluation.answers.reader import AnswerReader
-from eagle.evaluation.answers.schema import Answer, Turn
+from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.questions.sets import task_of
 
@@ -165,7 +165,7 @@ def other_questions(run: RunLog, other: RunLog) -> set[str]:
     return found | {key for key, asked in texts.items() if len(asked - {None}) > 1}
 
 
-def _reduce(answer: Answer, category: str | None) -> QuestionLog:
+def _reduce(answer: AnswerLine, category: str | None) -> QuestionLog:
     choices = answer.choices
     token_ids = None
     if all(choice.per_turn is not None for choice in choices):

@@ -19,7 +19,7 @@ from eagle.evaluation.analysis.run_log import (
     read_run,
 )
 from eagle.evaluation.analysis.served import latency, plain_requests
-from eagle.evaluation.answers.schema import Answer
+from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question, look_up
 from eagle.evaluation.questions.sets import TASKS
 
@@ -207,7 +207,7 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
     return rates
 
 
-def _given_name(first: Answer) -> str | None:
+def _given_name(first: AnswerLine) -> str | None:
     """Return the name from --model-id. A default name starts with the target's."""
     target = Path(str(first.options.get("base_model_path"))).name
     is_given = first.run and not (first.model_id or target).startswith(target)
@@ -238,13 +238,13 @@ def _has_alpha(tally: Totals) -> bool:
     return bool(tally.alpha_num) or tally.drafted is not None
 
 
-def _alpha_kind(answer: Answer) -> str | None:
+def _alpha_kind(answer: AnswerLine) -> str | None:
     if answer.tree is None:
         return None
     return "chain" if answer.tree.width == 1 else "tree"
 
 
-def _sampling_notes(first: Answer, served: Sequence[float]) -> list[str]:
+def _sampling_notes(first: AnswerLine, served: Sequence[float]) -> list[str]:
     """`served` holds the temperatures of a server's requests."""
     options, notes = first.options, []
     if len(served) > 1:
@@ -260,7 +260,7 @@ def _sampling_notes(first: Answer, served: Sequence[float]) -> list[str]:
     return notes
 
 
-def _limits(first: Answer, own: Totals) -> list[str]:
+def _limits(first: AnswerLine, own: Totals) -> list[str]:
     """Return notes about the figures that another program's file does not allow."""
     if own.prefill_time is not None or first.replay:
         return []

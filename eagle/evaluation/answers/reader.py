@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle.errors import require, some_of
-from eagle.evaluation.answers.schema import Answer
+from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.ids import Ids
 from eagle.migrations import PROCESSOR_OPTIONS, changed_options
 from eagle.utils.records import stream_records
@@ -20,7 +20,7 @@ _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template
 class AnswerReader:
     """After one iteration, the attributes describe the whole file."""
 
-    first: Answer
+    first: AnswerLine
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,8 +29,8 @@ class AnswerReader:
         self.planned = 0  # The questions that the finished file will hold.
         self._ids = Ids()
 
-    def __iter__(self) -> Iterator[Answer]:
-        for where, answer in stream_records(self.path, Answer, self._note_torn):
+    def __iter__(self) -> Iterator[AnswerLine]:
+        for where, answer in stream_records(self.path, AnswerLine, self._note_torn):
             if not self.count:
                 self.first = answer
             require(
@@ -48,7 +48,7 @@ class AnswerReader:
             self.count += 1
             yield answer
 
-    def answers(self) -> Iterator[Answer]:
+    def answers(self) -> Iterator[AnswerLine]:
         """Iterate over the answers, and refuse a file that has none."""
         yield from self
         require(self.count, ": ".join(filter(None, [f"{self.path} holds no answers", self.torn])))

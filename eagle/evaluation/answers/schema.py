@@ -104,6 +104,11 @@ class Turn(_LevelCounts):
     ttft: _Seconds | None = None
     tpot: _Seconds | None = None
 
+    @property
+    def seconds(self) -> float | None:
+        times = self.rounds.round_time
+        return None if times is None else (self.prefill_time or 0.0) + sum(times)
+
     @field_validator("sampling")
     @classmethod
     def _has_a_temperature(cls, sampling: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -223,7 +228,7 @@ class RunRecord(BaseModel):
     tree: TreeSizes | None = Field(None, validation_alias=AliasPath("options", "tree"))
 
 
-class Answer(BaseModel):
+class AnswerLine(BaseModel):
     format_version: int | None = None  # It is None in another program's file.
     question_id: QuestionId = None
     category: Category = None

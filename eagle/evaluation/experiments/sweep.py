@@ -106,8 +106,12 @@ class Sweep:
         name = self._name("transformers-assisted" if assisted else method.label, setting, kind)
         swept = setting.given() if method.policy and not assisted else None
         run = kind(
-            *(method, self._folder / f"{name}.jsonl", name),
-            *(options.num_choices, options.batch_size, options.system_message),
+            method,
+            self._folder / f"{name}.jsonl",
+            name,
+            options.num_choices,
+            options.batch_size,
+            options.system_message,
             trace_trees=options.trace_trees and bool(method.policy) and not assisted,
             labels={"bench_name": options.questions.name, "published": None, "swept": swept},
             path_option="--output-dir",
@@ -132,7 +136,8 @@ class Sweep:
             if (varies and name not in _IN_THE_LABEL) or (name == "temperature" and value):
                 parts += [name, str(value)]
         name = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(parts)).strip("-")[:_LONGEST_NAME]
-        name += "-replayed" * (kind is ReplayedRun)  # A live sweep may use the same folder.
+        if kind is ReplayedRun:  # A live sweep may use the same folder.
+            name += "-replayed"
         taken = {run.model_id.lower() for run in self.runs}
         names = (name, *(f"{name}-{number}" for number in range(2, len(taken) + 3)))
         return next(each for each in names if each.lower() not in taken)

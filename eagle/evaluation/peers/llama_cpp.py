@@ -14,6 +14,7 @@ from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
 from eagle.errors import import_extra, require
 from eagle.nn.checkpoint import Checkpoint
+from eagle.targets.fast_target import FastTarget
 from eagle.targets.models import Models
 from eagle.targets.target import Target
 
@@ -27,12 +28,11 @@ def obstacle(models: Models) -> str | None:
         return "it is not installed; pip install '.[peers]' builds it"
     if models.placement.device.type != "cpu":
         return "it is timed on a CPU only"
-    if models.target.files.lora:
-        return "a LoRA adapter is not converted for it"
     extras = shape.qkv_bias or shape.mlp_bias or shape.qk_norm or any(shape.windows)
-    if models.target.backend != "fast" or extras or shape.rope.parameters["rope_type"] != "default":
+    is_plain = not extras and shape.rope.parameters["rope_type"] == "default"
+    if not (isinstance(models.target, FastTarget) and is_plain):
         return "only plain Llama models are converted for it"
-    return None
+    return "a LoRA adapter is not converted for it" if models.target.files.lora else None
 
 
 class LlamaCpp:

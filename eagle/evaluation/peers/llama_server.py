@@ -65,7 +65,7 @@ class LlamaCheckout:
                 kind,
                 "--outfile",
                 path,
-                *["--target-model-dir", target] * bool(target),
+                *(["--target-model-dir", target] if target else []),
             ]
             _run(sys.executable, self._converter, model, *flags)
         else:

@@ -13,7 +13,7 @@ from eagle.core.records import Request
 from eagle.core.source import Encoded
 from eagle.engine.encoding import encode, read_text
 from eagle.errors import require, some_of
-from eagle.evaluation.answers.schema import Answer, Turn
+from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.answering import turn_seed
@@ -42,7 +42,7 @@ class Recorded:
     """One line of the source."""
 
     question: Question
-    answer: Answer
+    answer: AnswerLine
     choices: list[list[Recording]]
 
     @property
@@ -78,7 +78,7 @@ def check_target(source: Source, models: Models) -> None:
     )
 
 
-def rebuild(source: Source, models: Models, question: Question, answer: Answer) -> Recorded:
+def rebuild(source: Source, models: Models, question: Question, answer: AnswerLine) -> Recorded:
     script = question.script.with_system(source.options.get("system_prompt"))
     chat, choices = models.target.chat, []
     for index, choice in enumerate(answer.choices):

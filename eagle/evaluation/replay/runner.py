@@ -13,7 +13,6 @@ from eagle.builder.method import Method
 from eagle.errors import require
 from eagle.evaluation.analysis.summary import Summary, stats
 from eagle.evaluation.answers.schema import Replay, RoundCosts
-from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.replay.costs import measure_costs
 from eagle.evaluation.replay.options import ReplayOptions
 from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
@@ -21,7 +20,7 @@ from eagle.evaluation.replay.rounds import check_method, check_rule, replay_turn
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.environment import environment
 from eagle.evaluation.run.runner import Run
-from eagle.evaluation.run.writer import AnswerFile, Line
+from eagle.evaluation.run.writer import AnswerFile, Asked, Line
 from eagle.targets.models import Models
 from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
@@ -55,7 +54,9 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
     check_target(source, models)
     method = Method(models, options.draft, options.sampling)
     run = ReplayedRun(
-        *(method, path, options.model_id or method.name),
+        method,
+        path,
+        options.model_id or method.name,
         num_choices=source.options.get("num_choices", 1),
         system_prompt=source.options.get("system_prompt"),
         trace_trees=options.trace_trees,
@@ -113,14 +114,18 @@ def _lines(
     for line in batch:
         choices = []
         for index, choice in enumerate(line.answer.choices):
-            own = list(islice(generations, len(choice.turns)))
-            dialogue = Dialogue(line.question, index, None, choice.turns, own, choice.failed)
-            written = run.file.choice(dialogue)
-            for turn, stored in zip(written["per_turn"], choice.per_turn or (), strict=True):
-                turn |= stored.model_dump(include=_FROM_THE_SOURCE, exclude_none=True)
-            choices.append(written)
+            own = map(run.file.turn, islice(generations, len(choice.turns)))
+            turns = [
+                turn.model_copy(
+                    update=stored.model_dump(include=_FROM_THE_SOURCE, exclude_none=True)
+                )
+                for turn, stored in zip(own, choice.per_turn or (), strict=True)
+            ]
+            choices.append(run.file.choice(index, choice.turns, turns, choice.failed))
         own_record = record.model_dump() | {"answer_id": line.answer.answer_id}
         lines.append(
-            run.file.line(line.question, choices, run.labels | about | {"replay": own_record})
+            run.file.line(
+                Asked.of(line.question), choices, run.labels | about | {"replay": own_record}
+            )
         )
     return lines

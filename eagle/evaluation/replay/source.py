@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.reader import AnswerReader
-from eagle.evaluation.answers.schema import Answer
+from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions, flag
 from eagle.utils.option_files import make_options
@@ -31,7 +31,7 @@ class Source:
         self.options, self.bench_name = reader.first.options, reader.first.bench_name
         self.sampling = self.sampling_with({})
 
-    def __iter__(self) -> Iterator[tuple[Question, Answer]]:
+    def __iter__(self) -> Iterator[tuple[Question, AnswerLine]]:
         return zip(self.questions, AnswerReader(self.path), strict=False)
 
     @property
@@ -66,7 +66,7 @@ class Source:
                     f"{self.path}; choose another {option}, or move that one away",
                 )
 
-    def _checked(self, answer: Answer) -> Question:
+    def _checked(self, answer: AnswerLine) -> Question:
         script, options = answer.script_in({}), answer.options
         turns = [turn for choice in answer.choices for turn in choice.per_turn or ()]
         require(
@@ -87,6 +87,6 @@ class Source:
         return question.model_copy(update={"question_id": answer.question_id, "category": category})
 
 
-def _hash_of_tokens(answer: Answer) -> int:
+def _hash_of_tokens(answer: AnswerLine) -> int:
     turns = (turn for choice in answer.choices for turn in choice.per_turn or ())
     return hash(tuple((*(turn.prompt_ids or ()), -1, *turn.token_ids) for turn in turns))

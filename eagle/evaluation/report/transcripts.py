@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eagle.evaluation.analysis.counting import round_texts
 from eagle.evaluation.answers.reader import AnswerReader
-from eagle.evaluation.answers.schema import Answer, Trace, Turn
+from eagle.evaluation.answers.schema import AnswerLine, Trace, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.report.drawn_trees import Node, colours, drawn_tree, is_blank, round_summary
 
@@ -64,7 +64,7 @@ class Transcripts:
         turns = (turn for answer in self.answers for turn in answer.turns if turn.best_round)
         return max((len(turn.rounds) for turn in turns), default=0)
 
-    def _answer(self, answer: Answer) -> ShownAnswer:
+    def _answer(self, answer: AnswerLine) -> ShownAnswer:
         choice, self.colours = answer.choices[0], colours(str(answer.options.get("drafter")))
         self.is_served |= answer.is_served
         asked = answer.asked(self._known) or []

@@ -7,7 +7,7 @@ from dataclasses import replace
 from eagle.builder.method import Method
 from eagle.core.noise import derive_seed
 from eagle.core.records import Request
-from eagle.engine.conversations import Conversation, run_conversations
+from eagle.engine.conversations import Asker, run_conversations
 from eagle.engine.engine import BREAKDOWNS
 from eagle.errors import EagleError
 from eagle.evaluation.questions.dialogue import Dialogue
@@ -44,7 +44,7 @@ def answer_all(
         tick()
 
 
-def _converse(method: Method, dialogue: Dialogue, salt: str) -> Conversation:
+def _converse(method: Method, dialogue: Dialogue, salt: str) -> Asker:
     """A turn shares only its own dialogue's cache, so no time depends on the other questions."""
     while not dialogue.is_over:
         try:

@@ -9,8 +9,6 @@ import transformers
 
 from eagle.builder.method import Method
 from eagle.options import DraftOptions
-from eagle.targets.fast_paths import fast_paths
-from eagle.targets.llama import LlamaDecoder
 from eagle.targets.models import Models
 from eagle.version import __version__
 
@@ -48,9 +46,9 @@ def resolved_options(method: Method) -> dict[str, Any]:
 
 def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
     device = models.placement.device
-    decoder, kernels = models.decoder, []
-    if isinstance(decoder, LlamaDecoder):
-        kernels = fast_paths(decoder) + ["graphs"] * bool(models.graphs and not models.graphs.fault)
+    kernels = models.target.fast_paths(lambda: models.decoder)
+    if models.graphs and not models.graphs.fault:
+        kernels.append("graphs")
     return {
         "versions": {
             "eagle-tree": __version__,
@@ -66,5 +64,6 @@ def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]
             "ranks": ranks,
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "kernels": kernels,
+            "cache_tokens": models.pool_limits.tokens,
         },
     }

@@ -18,7 +18,7 @@ from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.run.answering import answer_all, next_request
 from eagle.evaluation.run.environment import environment, resolved_options
 from eagle.evaluation.run.ranks import Ranks
-from eagle.evaluation.run.writer import AnswerFile, Line
+from eagle.evaluation.run.writer import AnswerFile, Asked, Line
 from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
 from eagle.utils.terminal import printable, progress_bar
@@ -65,13 +65,20 @@ class Run:
         dialogues = [Dialogue(q, n, self.system_prompt) for q in questions for n in range(count)]
         choices = self.choices(dialogues, tick)
         return [
-            self.file.line(question, choices[number * count :][:count], self.labels | about)
+            self.file.line(
+                Asked.of(question), choices[number * count :][:count], self.labels | about
+            )
             for number, question in enumerate(questions)
         ]
 
     def choices(self, dialogues: list[Dialogue], tick: Callable[[], object]) -> list[Line]:
         answer_all(self.method, dialogues, self.batch_size, tick, traces=self.trace_trees)
-        return list(map(self.file.choice, dialogues))
+        return [
+            self.file.choice(
+                each.index, each.texts, list(map(self.file.turn, each.generations)), each.failed
+            )
+            for each in dialogues
+        ]
 
 
 def evaluate(

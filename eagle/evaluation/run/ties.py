@@ -18,7 +18,7 @@ from eagle.evaluation.run.answering import turn_seed
 from eagle.options import SamplingParams, TargetOptions
 from eagle.targets.chat_templates import read_template
 from eagle.targets.models import Models
-from eagle.targets.target import Target
+from eagle.targets.opening import open_target
 from eagle.utils.sequences import common_prefix_length
 
 # A tie is a gap of at most this many times epsilon times the largest logit. Epsilon is that of the
@@ -33,7 +33,11 @@ class TieJudge:
         self._settings = settings = runs[0] or runs[1]
         given = options.chat_template
         template = read_template(Path(given)) if given else settings.get("chat_template")
-        self._target = Target(options.base_model_path, template)
+        self._target = open_target(options, template)
+        require(
+            not self._target.has_encoder,
+            f"{self._target.name} has an encoder, and ties are judged only for causal models",
+        )
         models = Models(replace(options, kernels="plain"), target=self._target)
         own = self._target.fingerprint, self._target.identity["target_weights"]
         stored = [(r.get("target_fingerprint"), r.get("target_weights", own[1])) for r in runs if r]

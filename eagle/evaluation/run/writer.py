@@ -1,21 +1,20 @@
 """Write answer files (format: docs/formats.md). Lines are only ever appended."""
 
-import math
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagle.conversations.script import Script
-from eagle.core.records import Generation, TreeTrace
+from eagle.core.records import Generation
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.reader import AnswerReader, changed_settings
-from eagle.evaluation.answers.schema import FORMAT_VERSION
-from eagle.evaluation.questions.dialogue import Dialogue
+from eagle.evaluation.answers.schema import FORMAT_VERSION, Turn
+from eagle.evaluation.answers.turns import trace_of, turn_of
 from eagle.evaluation.questions.reader import Question
 from eagle.options import drafter_names
 from eagle.targets.chat import Chat
@@ -23,13 +22,23 @@ from eagle.targets.text import detokenized, node_labels
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
-_COUNTS = ("accepted", "offered", "nodes", "passed")
-_TIMES = ("draft_time", "verify_time", "round_time")
-_ONLY_LIVE = {*_TIMES, "wall_time", "prefill_time", "encoder_time", "passed"}
+_ONLY_LIVE = ("draft_time", "verify_time", "round_time", "prefill_time", "encoder_time", "passed")
 _OTHER_BUNDLED_HEAD = (
     "was made with the bundled head of another version of eagle-tree, so it resumes only if "
     "--ea-model-path names that version's eagle/heads/bundled/smollm2-135m-instruct"
 )
+
+
+class Asked(NamedTuple):
+    """What a line answers: a question of a set, or a client's prompt."""
+
+    question_id: int | str | None
+    category: str | None
+    script: Script
+
+    @staticmethod
+    def of(question: Question) -> "Asked":
+        return Asked(question.question_id, question.category, question.script)
 
 
 class _AnotherRun(EagleError):
@@ -91,97 +100,70 @@ class AnswerFile:
             )
         return list(asked)
 
-    def line(self, question: Question, choices: list[Line], about_run: dict[str, Any]) -> Line:
-        is_plain = question.script == Script.of(question.turns)
+    def line(self, asked: Asked, choices: list[Line], about_run: dict[str, Any]) -> Line:
+        script = asked.script
         return {
             "format_version": FORMAT_VERSION,
-            "question_id": question.question_id,
-            "category": question.category,
+            "question_id": asked.question_id,
+            "category": asked.category,
             "answer_id": uuid.uuid4().hex,
             "model_id": self.model_id,
             "tstamp": time.time(),
-            "questions": question.turns,
-            **({} if is_plain else {"script": vars(question.script)}),
+            "questions": script.turns,
+            **({} if script == Script.of(script.turns) else {"script": vars(script)}),
             "run": {"options": self.options, **about_run},
             "choices": choices,
         }
 
-    def choice(self, dialogue: Dialogue) -> dict[str, Any]:
-        levels = (self.options["tree"] or {"levels": 0})["levels"]
-        tallies = [Totals.of(generation, levels) for generation in dialogue.generations]
-        per_turn = list(map(self._turn, dialogue.generations, tallies))
+    def choice(
+        self, index: int, texts: Sequence[str], turns: Sequence[Turn], failed: str | None = None
+    ) -> Line:
+        """The fields beside `per_turn` are those that upstream's and Spec-Bench's scripts read."""
+        tallies = [Totals.of_turn(turn, turn.seconds, self._levels) for turn in turns]
         whole = pool(tallies)
         choice = {
-            "index": dialogue.index,
-            "turns": dialogue.texts,
+            "index": index,
+            "turns": list(texts),
             "new_tokens": [totals.new_tokens for totals in tallies],
             "wall_time": [totals.wall_time for totals in tallies],
             "decoding_steps": [totals.rounds for totals in tallies],
             "idxs": [totals.rounds - 1 for totals in tallies],
-            "accept_lengths": [length for turn in per_turn for length in turn["accept_lengths"]],
+            "accept_lengths": [length for turn in turns for length in turn.accept_lengths],
             "alpha": whole.alpha,
             "alpha_num": whole.alpha_num,
-            "failed": dialogue.failed,
-            "per_turn": per_turn,
+            "failed": failed,
+            "per_turn": list(map(self._dumped, turns, tallies)),
         }
-        return self._measured(choice)
+        if self.is_replayed:
+            del choice["wall_time"]
+        return choice
 
-    def _turn(self, generation: Generation, totals: Totals) -> dict[str, Any]:
-        rounds = generation.rounds
-        columns = {name: [round(getattr(r, name), 7) for r in rounds] for name in _COUNTS + _TIMES}
-        columns = self._measured(columns)
-        turn = {
-            "prompt_tokens": len(generation.request.prompt),
-            "reused_tokens": generation.reused_tokens,
-            "token_ids": generation.tokens,
-            "token_texts": detokenized(self.chat, generation).token_texts,
-            "stop_reason": generation.stop_reason,
-            "prefill_time": generation.prefill_time,
-            "log_probability": _finite(generation.log_probability),
-            "accept_lengths": [each.accept_length for each in rounds],
-            "mean_accept_length": totals.tau,
-            "alpha": totals.alpha,
-            "alpha_num": totals.alpha_num,
-            "n_alpha": totals.n_alpha,
-            "rounds": columns,
-        }
-        if generation.encoder_time is not None:
-            turn["encoder_time"] = generation.encoder_time
-        if self.options["tree"]:
-            columns["ended_by"] = [each.ended_by for each in rounds]
-        if len(drafter_names(self.options["drafter"])) > 1:
-            columns["sources"] = [each.sources for each in rounds]
-        if self.logs_levels:
-            columns["levels"] = [each.levels for each in rounds]
-        if any(each.threshold is not None for each in rounds):
-            columns["threshold"] = [round(each.threshold or 0.0, 7) for each in rounds]
+    def turn(self, generation: Generation) -> Turn:
+        """Return an answer's record, with the texts of its tokens and of its trees."""
+        turn = turn_of(generation, self._levels)
+        turn.token_texts = detokenized(self.chat, generation).token_texts
         if self.options["trace_trees"]:
-            roots = accumulate((each.accept_length for each in rounds), initial=0)
-            turn["trees"] = [
-                stored_tree(each.tree, node_labels(self.chat, generation, root, each.tree))
-                for each, root in zip(rounds, roots, strict=False)
+            roots = accumulate(turn.accept_lengths, initial=0)
+            turn.trees = [
+                trace_of(each.tree, node_labels(self.chat, generation, root, each.tree))
+                for each, root in zip(generation.rounds, roots, strict=False)
                 if each.tree
             ]
-        return self._measured(turn)
+        return turn
 
-    def _measured(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in fields.items() if not (self.is_replayed and k in _ONLY_LIVE)}
+    @property
+    def _levels(self) -> int:
+        return (self.options["tree"] or {"levels": 0})["levels"]
 
-
-def stored_tree(tree: TreeTrace, labels: Sequence[str]) -> dict[str, Any]:
-    """`labels` is the result of `node_labels`."""
-    *texts, own = labels
-    return {
-        "tokens": tree.tokens,
-        "texts": texts,
-        "parents": tree.parents,
-        "probabilities": tree.probabilities and [float(f"{p:.6g}") for p in tree.probabilities],
-        "conditional": True,
-        "path": tree.path,
-        "next_text": own,
-    }
-
-
-def _finite(value: float | None) -> float | None:
-    """Replace an infinite value with None, because JSON has no infinity."""
-    return value if value is not None and math.isfinite(value) else None
+    def _dumped(self, turn: Turn, totals: Totals) -> Line:
+        is_logged = {
+            "ended_by": self.options["tree"],
+            "sources": len(drafter_names(self.options["drafter"])) > 1,
+            "levels": self.logs_levels,
+            "threshold": turn.rounds.threshold,
+        }
+        unmeasured = _ONLY_LIVE if self.is_replayed else ()
+        columns = {*unmeasured, *(name for name, logged in is_logged.items() if not logged)}
+        left_out: dict[str, Any] = {**dict.fromkeys(unmeasured, True), "rounds": columns}
+        fields = turn.model_dump(exclude=left_out, exclude_unset=True)
+        return fields | {"mean_accept_length": totals.tau, "n_alpha": totals.n_alpha}

@@ -18,10 +18,10 @@ from eagle.evaluation.replay.recording import Features
 from eagle.evaluation.replay.rounds import replay_turns
 
 RankPath = tuple[int, ...]
-Ranks = list[RankPath]  # One answer's paths, for each token that can be a round's root.
+AnswerRanks = list[RankPath]  # One answer's paths, for each token that can be a round's root.
 
 
-def true_ranks(method: Method, features: Features, levels: int, width: int) -> list[Ranks]:
+def true_ranks(method: Method, features: Features, levels: int, width: int) -> list[AnswerRanks]:
     recorder = _Recorder([turn.turn.token_ids for turn in features.turns], levels, width)
     replay_turns(method, features, policy=recorder)
     return recorder.ranks
@@ -33,7 +33,7 @@ class _Recorder(TreePolicy):
     def __init__(self, texts: Sequence[Sequence[int]], levels: int, width: int) -> None:
         self.levels = self.nodes = levels
         self._texts, self._width = texts, width
-        self.ranks: list[Ranks] = [[()] * (len(text) - 1) for text in texts]
+        self.ranks: list[AnswerRanks] = [[()] * (len(text) - 1) for text in texts]
         self._known: dict[RankPath, RankPath] = {}  # Equal paths share one tuple, to save memory.
         self._answers: Sequence[Generation] = ()
 

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice
 
-from eagle.evaluation.tuning.ranks import RankPath, Ranks
+from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath
 
 Cost = Callable[[int, int], float]  # It gives a round's plain steps from its nodes and levels.
 _PASSES = 4
@@ -18,7 +18,9 @@ _OTHER_ROOTS = 0.25  # The weight of a token at which none of the last tree's ro
 _PRIOR = 8.0  # A node's children start from this many rounds of their level's mean rates.
 
 
-def best_tree(answers: Sequence[Ranks], nodes: int, levels: int, width: int) -> list[RankPath]:
+def best_tree(
+    answers: Sequence[AnswerRanks], nodes: int, levels: int, width: int
+) -> list[RankPath]:
     def pick(chances: _Chances) -> list[RankPath]:
         return [path for path, _ in islice(chances.best_first(levels), nodes)]
 
@@ -26,7 +28,7 @@ def best_tree(answers: Sequence[Ranks], nodes: int, levels: int, width: int) -> 
 
 
 def fastest_tree(
-    answers: Sequence[Ranks], cost: Cost, most_nodes: int, levels: int, width: int
+    answers: Sequence[AnswerRanks], cost: Cost, most_nodes: int, levels: int, width: int
 ) -> list[RankPath]:
     def candidates(chances: _Chances) -> Iterator[tuple[float, list[RankPath]]]:
         for deepest in range(1, levels + 1):
@@ -38,7 +40,7 @@ def fastest_tree(
     return _search(answers, width, lambda chances: max(candidates(chances))[1], cost)
 
 
-def round_starts(answers: Iterable[Ranks], tree: Iterable[RankPath]) -> Iterator[RankPath]:
+def round_starts(answers: Iterable[AnswerRanks], tree: Iterable[RankPath]) -> Iterator[RankPath]:
     """Yield the true path of each round that `tree` would have."""
     paths = set(tree)
     for ranks in answers:
@@ -49,7 +51,10 @@ def round_starts(answers: Iterable[Ranks], tree: Iterable[RankPath]) -> Iterator
 
 
 def _search(
-    answers: Sequence[Ranks], width: int, pick: Callable[["_Chances"], list[RankPath]], cost: Cost
+    answers: Sequence[AnswerRanks],
+    width: int,
+    pick: Callable[["_Chances"], list[RankPath]],
+    cost: Cost,
 ) -> list[RankPath]:
     everywhere = Counter(chain.from_iterable(answers))
     starts, tried = everywhere, []

@@ -21,7 +21,7 @@ from eagle.evaluation.replay.options import TuneOptions
 from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
 from eagle.evaluation.replay.rounds import replay_turns, taps_of
 from eagle.evaluation.replay.source import Source
-from eagle.evaluation.tuning.ranks import RankPath, Ranks, true_ranks
+from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath, true_ranks
 from eagle.evaluation.tuning.search import best_tree, fastest_tree
 from eagle.options import DraftOptions
 from eagle.targets.models import Models
@@ -71,7 +71,7 @@ class _Tuner:
         return len(path) <= self._deepest and max(path) < self._widest
 
     def fit(self, numbers: Collection[int]) -> list[RankPath]:
-        options, answers, probes = self._options, list[Ranks](), list[Request]()
+        options, answers, probes = self._options, list[AnswerRanks](), list[Request]()
         levels, width = min(options.levels, self._deepest), min(options.width, self._widest)
         room = sum(width**depth for depth in range(1, levels + 1))
         require(

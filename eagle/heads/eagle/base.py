@@ -42,7 +42,7 @@ class EagleHead(AnchoredHead):
         causal: Causal,
     ) -> Iterator[Tensor]:
         rows, columns = tokens.shape
-        first_column = torch.arange(columns, device=starts.device) == 0  # It keeps every row in.
+        first_column = torch.arange(columns, device=starts.device) == 0  # With it, no row is empty.
         attend = UnrolledAttention(starts | first_column, self.config.shape.windows, causal)
         state = self.project(features[attend.rows, attend.columns][None])
         for level in range(levels):

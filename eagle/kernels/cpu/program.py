@@ -22,6 +22,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
+from eagle.core.forks import use_one_thread_if_forked
 from eagle.kernels.cpu.compiler import FEATURES, Array, compiled, floats, helper, pointer, start_of
 
 Step = tuple[int, ...]  # The address of a compiled function, and then its arguments.
@@ -37,7 +38,6 @@ _INT64 = ir.IntType(64)
 # One of numba's threading layers aborts the process if two threads start parallel work at once.
 _lock = threading.Lock()
 _threads = threading.local()
-_was_forked = False
 
 
 class Buffer(NamedTuple):
@@ -146,7 +146,7 @@ def unpack(typing: Any, address: Any, count: Any) -> Any:
 def _share_threads() -> int:
     """Give numba as many threads as torch has, and return that number."""
     count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    if _was_forked:
+    if use_one_thread_if_forked():
         return 1
     if count > 1 and getattr(_threads, "count", None) != count:
         asked = torch.get_num_threads()
@@ -157,10 +157,9 @@ def _share_threads() -> int:
 
 
 def _after_fork() -> None:
-    """OpenMP's threads do not survive a fork, and the child would wait for them or be killed."""
-    global _lock, _was_forked
-    _lock, _was_forked = threading.Lock(), True
-    torch.set_num_threads(1)
+    """Another thread of the parent may have held the lock."""
+    global _lock
+    _lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -46,8 +46,16 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = heads.new_empty(rows, tokens, count, size)
     cos, sin = (each.expand(rows, 1, tokens, size).contiguous() for each in (cos, sin))
     _rotate[rows * tokens, triton.cdiv(count, _ROTATED_HEADS)](
-        *(heads, cos, sin, out, *heads.stride()[:3], tokens),
-        *(count, size, _ROTATED_HEADS, triton.next_power_of_2(size)),
+        heads,
+        cos,
+        sin,
+        out,
+        *heads.stride()[:3],
+        tokens,
+        count,
+        size,
+        _ROTATED_HEADS,
+        triton.next_power_of_2(size),
     )
     return out.transpose(1, 2)
 

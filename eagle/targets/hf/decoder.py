@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from eagle.core.target import DraftSupport, TargetOutput
 from eagle.core.tensors import take
 from eagle.errors import require
+from eagle.nn.cache import Attention, CachedAttention
+from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.sdpa import without_cudnn
 from eagle.targets.hf.architecture import logit_factor, output_sizes
 
@@ -24,6 +26,9 @@ class HfDecoder:
 
     supports: DraftSupport
     shares_prefixes = False  # A model's own cache may be unable to drop tokens.
+    # A head of this target runs with these.
+    ops = PLAIN_OPS
+    attention: Attention = CachedAttention
 
     def __init__(self, model: Any, positions: int) -> None:
         self.model, self.positions = model, positions

@@ -129,7 +129,8 @@ class Seq2SeqDecoder(HfDecoder):
             mask = mask + parts.bias(layout.key_positions[:, None] - layout.positions[:, :, None])
         with without_cudnn():
             for index, (own, cross, norm, feed_forward) in enumerate(parts.blocks):
-                tapped += [hidden] * (index in taps)
+                if index in taps:
+                    tapped.append(hidden)
                 hidden = self._add(
                     hidden, own.norm, partial(self._own, own, index, layout, mask, cache)
                 )

@@ -118,12 +118,12 @@ class Family(NamedTuple):
     heads: str
     intermediate_size: str
     positions: str | None = None  # T5 has no limit of its own.
-    hears: bool = False
+    reads_speech: bool = False
 
 
 _BART_SIZES = "decoder_layers", "decoder_attention_heads", "decoder_ffn_dim"
 FAMILIES = {
     "t5": Family(t5, "num_decoder_layers", "num_heads", "d_ff"),
     "bart": Family(bart, *_BART_SIZES, "max_position_embeddings"),
-    "whisper": Family(whisper, *_BART_SIZES, "max_target_positions", hears=True),
+    "whisper": Family(whisper, *_BART_SIZES, "max_target_positions", reads_speech=True),
 }

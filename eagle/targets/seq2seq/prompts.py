@@ -129,7 +129,9 @@ class SpeechChat(SourceChat):
         detects = bool(languages) and (not forced or forced[0] is None)
         forced = [min(languages.values()), *forced[1:]] if detects else forced
         last = getattr(settings, "no_timestamps_token_id", None)
-        tokens = [settings.decoder_start_token_id, *forced, *[last] * (last not in forced[-1:])]
+        tokens = [settings.decoder_start_token_id, *forced]
+        if last not in forced[-1:]:
+            tokens.append(last)
         return [token for token in tokens if token is not None], detects
 
 

@@ -13,44 +13,37 @@ from eagle.core.source import source_of
 from eagle.errors import EagleError, first_line, on_out_of_memory, require, some_of
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
-from eagle.options import Backend
 from eagle.targets.files import TargetFiles
 from eagle.targets.hf.loading import refuse_unused
 from eagle.targets.seq2seq.decoder import Seq2SeqDecoder
-from eagle.targets.seq2seq.families import FAMILIES
+from eagle.targets.seq2seq.families import FAMILIES, Family
 from eagle.targets.seq2seq.prompts import SourceChat, SpeechChat
-from eagle.targets.target import Target
+from eagle.targets.stored import StoredTarget, Templates
 
 _RELATIVE_LIMIT = 4096  # The most tokens of a source or an answer, where a model sets no limit.
 _BIAS = "final_logits_bias"  # Most of BART's checkpoints leave it out, because it is zero.
 
 
-class Seq2SeqTarget(Target):
+class Seq2SeqTarget(StoredTarget):
     has_encoder = True
 
     def __init__(
-        self,
-        files: TargetFiles,
-        chat_template: str | None = None,
-        backend: Backend = "auto",
-        task: str | None = None,
-        language: str | None = None,
+        self, files: TargetFiles, templates: Templates, task: str | None, language: str | None
     ) -> None:
-        self.files, self.name, self.backend = files, files.name, "transformers"
-        self._config, name = files.config, files.name
-        kind = self._config.get("model_type")
+        kind, name = files.config.get("model_type"), files.name
         require(
             kind in FAMILIES,
             f"{name} has an encoder and a decoder; of those, only {some_of(FAMILIES)} can be run",
         )
-        require(backend != "fast", f"{name} has an encoder, so it needs --backend transformers")
-        self._family, self._template = FAMILIES[str(kind)], chat_template
-        self.hears, self.speech = self._family.hears, {"task": task, "language": language}
-        require(not (self.hears and chat_template), f"{name} reads speech, and takes no template")
-        model = self._empty_model()
-        self._settings = self._generation_config()
-        self.shape = self._describe(model.config)
-        self._checkpoint = files.checkpoint
+        self._family = family = FAMILIES[str(kind)]
+        self.reads_speech, self.speech = family.reads_speech, {"task": task, "language": language}
+        require(
+            not (self.reads_speech and templates.given),
+            f"{name} reads speech, and takes no template",
+        )
+        model = _empty_model(files, family)
+        self._settings = _settings(files)
+        super().__init__(files, _describe(model.config, family, name), templates)
         self._names = self._stored_names(model)
         expected = {name: shape for name, shape in stored_shapes(model).items() if name != _BIAS}
         found = {own: self._checkpoint.shapes[stored] for own, stored in self._names.items()}
@@ -65,14 +58,10 @@ class Seq2SeqTarget(Target):
     @cached_property
     def chat(self) -> SourceChat:
         folder = self.files.tokenizer_folder or self.folder
-        if self.hears:
+        if self.reads_speech:
             return SpeechChat(folder, self.name, self._settings, **self.speech)
         limit = self.shape.rope.positions
-        return SourceChat(folder, self.name, self._template, self._settings, limit)
-
-    @property
-    def rope_parameters(self) -> dict[str, Any]:
-        return self.shape.rope.parameters
+        return SourceChat(folder, self.name, self._templates.given, self._settings, limit)
 
     @cached_property
     def encoder_digest(self) -> str:
@@ -92,7 +81,7 @@ class Seq2SeqTarget(Target):
     def load(self, placement: Placement) -> Seq2SeqDecoder:  # type: ignore[override]
         """The weights are read one at a time, and each linear layer is packed as it comes."""
         require(not placement.device_map, f"{self.name} has an encoder, and takes no --device-map")
-        model = self._empty_model()
+        model = _empty_model(self.files, self._family)
         output_name = next(
             n for n, m in model.named_modules() if m is model.get_output_embeddings()
         )
@@ -124,45 +113,6 @@ class Seq2SeqTarget(Target):
             "the peers run causal models only; leave them out, or run benchmarks/encoder_decoder.py"
         )
 
-    def _empty_model(self) -> Any:
-        auto = "AutoModelForSpeechSeq2Seq" if self.hears else "AutoModelForSeq2SeqLM"
-        try:
-            with torch.device("meta"):
-                config = self.files.transformers_config()
-                return getattr(transformers, auto).from_config(config).eval()
-        except Exception as error:  # transformers' validators have no narrower common base class.
-            raise EagleError(f"{self.name}: {first_line(error)}") from None
-
-    def _generation_config(self) -> Any:
-        """An older model keeps these settings in its config.json."""
-        if not (fields := self.files.generation_config):
-            known = vars(transformers.GenerationConfig())
-            fields = {key: value for key, value in self._config.items() if key in known}
-        older = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
-        settings = SimpleNamespace()
-        vars(settings).update({key: self._config.get(key) for key in older})
-        vars(settings).update({key: value for key, value in fields.items() if value is not None})
-        require(
-            type(settings.decoder_start_token_id) is int,
-            f"{self.name} has no decoder_start_token_id",
-        )
-        return settings
-
-    def _describe(self, config: Any) -> Architecture:
-        """Return the Llama-style sizes from which a head for the decoder is made."""
-        family, hidden = self._family, config.d_model
-        heads = range(getattr(config, family.heads), 0, -1)
-        fields = {
-            "model_type": "llama",
-            "vocab_size": config.vocab_size,
-            "hidden_size": hidden,
-            "intermediate_size": getattr(config, family.intermediate_size),
-            "num_hidden_layers": getattr(config, family.layers),
-            "num_attention_heads": next((n for n in heads if hidden % (2 * n) == 0), 1),
-            "max_position_embeddings": getattr(config, family.positions or "", _RELATIVE_LIMIT),
-        }
-        return parse_architecture(fields, self.name)
-
     def _stored_names(self, model: Any) -> dict[str, str]:
         """Map each tensor to its name in the files. Of tied tensors, only one need be stored."""
         tensors, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
@@ -179,3 +129,45 @@ class Seq2SeqTarget(Target):
             return torch.zeros(1, self.shape.vocab_size)
         weight, lora = self._checkpoint.read(self._names[name]), self.files.lora
         return lora.merged(name, weight) if lora else weight
+
+
+def _empty_model(files: TargetFiles, family: Family) -> Any:
+    auto = "AutoModelForSpeechSeq2Seq" if family.reads_speech else "AutoModelForSeq2SeqLM"
+    try:
+        with torch.device("meta"):
+            config = files.transformers_config()
+            return getattr(transformers, auto).from_config(config).eval()
+    except Exception as error:  # transformers' validators have no narrower common base class.
+        raise EagleError(f"{files.name}: {first_line(error)}") from None
+
+
+def _settings(files: TargetFiles) -> Any:
+    """An older model keeps these settings in its config.json."""
+    if not (fields := files.generation_config):
+        known = vars(transformers.GenerationConfig())
+        fields = {key: value for key, value in files.config.items() if key in known}
+    older = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
+    settings = SimpleNamespace()
+    vars(settings).update({key: files.config.get(key) for key in older})
+    vars(settings).update({key: value for key, value in fields.items() if value is not None})
+    require(
+        type(settings.decoder_start_token_id) is int,
+        f"{files.name} has no decoder_start_token_id",
+    )
+    return settings
+
+
+def _describe(config: Any, family: Family, name: str) -> Architecture:
+    """Return the Llama-style sizes from which a head for the decoder is made."""
+    hidden = config.d_model
+    heads = range(getattr(config, family.heads), 0, -1)
+    fields = {
+        "model_type": "llama",
+        "vocab_size": config.vocab_size,
+        "hidden_size": hidden,
+        "intermediate_size": getattr(config, family.intermediate_size),
+        "num_hidden_layers": getattr(config, family.layers),
+        "num_attention_heads": next((n for n in heads if hidden % (2 * n) == 0), 1),
+        "max_position_embeddings": getattr(config, family.positions or "", _RELATIVE_LIMIT),
+    }
+    return parse_architecture(fields, name)

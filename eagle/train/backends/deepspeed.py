@@ -15,10 +15,10 @@ from eagle.targets.devices import find_device
 from eagle.train.backends.deepspeed_config import adam_extras, engine_config, read_config
 from eagle.train.backends.deepspeed_schedule import deepspeed_schedule
 from eagle.train.backends.pytorch import adamw, require_whole, set_rate, split_parameters
-from eagle.train.data.batches import Batch
+from eagle.train.data.batches import TrainingBatch
 from eagle.train.objective import Objective
 from eagle.train.options import Hyperparameters, TrainOptions
-from eagle.train.schedule import Schedule, learning_rate
+from eagle.train.schedule import RateSchedule, learning_rate
 
 _FOLDER = "deepspeed"
 
@@ -51,7 +51,7 @@ class DeepSpeedBackend:
             f"DeepSpeed ZeRO-{self._config['zero_optimization'].get('stage', 0)} {precision}"
         )
 
-    def schedule(self, settings: Hyperparameters, steps: int) -> Schedule:
+    def schedule(self, settings: Hyperparameters, steps: int) -> RateSchedule:
         if self.scheduler is None:
             return lambda step: learning_rate(settings, step, steps)
         return deepspeed_schedule(self.scheduler, settings, steps)
@@ -70,7 +70,7 @@ class DeepSpeedBackend:
         # weights already add up to 1.
         self._parts = self.ranks * settings.gradient_accumulation_steps
 
-    def step(self, batches: Iterable[Batch], rate: float) -> Tensor:
+    def step(self, batches: Iterable[TrainingBatch], rate: float) -> Tensor:
         set_rate(self.engine.optimizer, rate)
         parts = []
         for batch in batches:

@@ -6,12 +6,14 @@ from typing import Any
 
 from eagle.errors import EagleError, some_of
 from eagle.train.options import Hyperparameters
-from eagle.train.schedule import Schedule, warm_up_steps
+from eagle.train.schedule import RateSchedule, warm_up_steps
 
 SCHEDULERS = {"linear": "WarmupDecayLR", "cosine": "WarmupCosineLR", "constant": "WarmupLR"}
 
 
-def deepspeed_schedule(params: dict[str, Any], settings: Hyperparameters, steps: int) -> Schedule:
+def deepspeed_schedule(
+    params: dict[str, Any], settings: Hyperparameters, steps: int
+) -> RateSchedule:
     """`settings` already hold the config's peak rate, warm-up and shape, or the flags' values."""
     import torch
     from deepspeed.runtime import lr_schedules

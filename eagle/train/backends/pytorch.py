@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from eagle.errors import require
-from eagle.train.data.batches import Batch
+from eagle.train.data.batches import TrainingBatch
 from eagle.train.muon import Muon
 from eagle.train.objective import Objective
 from eagle.train.options import Hyperparameters
-from eagle.train.schedule import Schedule, learning_rate
+from eagle.train.schedule import RateSchedule, learning_rate
 
 
 class Backend(Protocol):
@@ -25,11 +25,11 @@ class Backend(Protocol):
     ranks: int
     scheduler: dict[str, Any] | None  # The params of a DeepSpeed config's scheduler.
 
-    def schedule(self, settings: Hyperparameters, steps: int) -> Schedule: ...
+    def schedule(self, settings: Hyperparameters, steps: int) -> RateSchedule: ...
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None: ...
 
-    def step(self, batches: Iterable[Batch], rate: float) -> Tensor:
+    def step(self, batches: Iterable[TrainingBatch], rate: float) -> Tensor:
         """Update the weights with the gradient of all ranks' batches.
 
         Return this rank's loss sums.
@@ -57,7 +57,7 @@ class TorchBackend:
             "several ranks were launched, but plain torch trains on one; add --deepspeed",
         )
 
-    def schedule(self, settings: Hyperparameters, steps: int) -> Schedule:
+    def schedule(self, settings: Hyperparameters, steps: int) -> RateSchedule:
         return lambda step: learning_rate(settings, step, steps)
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
@@ -70,7 +70,7 @@ class TorchBackend:
             muon = Muon(matrices, settings.lr, settings.weight_decay, self._dtype)
             self._optimizers = [muon, adamw([], others, settings)]
 
-    def step(self, batches: Iterable[Batch], rate: float) -> Tensor:
+    def step(self, batches: Iterable[TrainingBatch], rate: float) -> Tensor:
         parts = []
         for batch in batches:
             cast = {name: each.to(self._dtype) for name, each in self._objective.named_parameters()}

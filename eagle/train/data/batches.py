@@ -18,7 +18,7 @@ from eagle.train.data.features import Features
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     """Column t holds feature t and token t + 1. Its target is feature t + 1."""
 
     features: Tensor  # [rows, n, width]
@@ -46,7 +46,7 @@ class Batcher:
         forwards: Sequence[int] | None = None,
         vocabulary: Tensor | None = None,
         seed: int = 0,
-    ) -> Iterator[Batch]:
+    ) -> Iterator[TrainingBatch]:
         """Yield the batches whose numbers are in `forwards`. A step's weights add up to 1."""
         total = sum(self._weights(sample).sum() for sample in samples)
         # Sorting reduces the padding.
@@ -58,7 +58,7 @@ class Batcher:
             scale, group = (1 / total, group) if group else (0.0, ordered[:1])
             features = [self.features.read(sample).to(self.device) for sample in group]
             noisy = [self._noisy(*pair, seed) for pair in zip(features, group, strict=True)]
-            yield Batch(
+            yield TrainingBatch(
                 features=self._padded([each[:-1] for each in noisy]),
                 next_tokens=self._padded([sample.tokens[1:] for sample in group]),
                 next_features=self._padded([each[1:, -self.hidden_size :] for each in features]),

@@ -21,7 +21,7 @@ from eagle.conversations.script import Script
 from eagle.core.noise import derive_seed
 from eagle.core.records import Request
 from eagle.core.source import source_of
-from eagle.engine.conversations import Conversation, run_conversations
+from eagle.engine.conversations import Asker, run_conversations
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import checked_taps
 from eagle.migrations import changed_options, distillation_options
@@ -131,7 +131,7 @@ class Distiller:
             count, started = len(done), deque[_Job]()
             engine = self._answering.new_engine(batch_size, taps=self._taps)
 
-            def conversations() -> Iterator[Conversation]:
+            def conversations() -> Iterator[Asker]:
                 for job in jobs:
                     if not _is_done(job, done, path):
                         started.append(job)
@@ -189,7 +189,7 @@ class Distiller:
         prepare_to_append(path, torn=bool(torn))
         return done
 
-    def _write_prompt(self, job: _Job) -> Conversation:
+    def _write_prompt(self, job: _Job) -> Asker:
         """Have the target continue an empty user turn, which makes it write a question."""
         opening, closing = self._user_turn
         stop = (closing,) if closing else ()
@@ -206,7 +206,7 @@ class Distiller:
     def _user_turn(self) -> tuple[list[int], str]:
         return self._chat.user_turn()
 
-    def _converse(self, job: _Job) -> Conversation:
+    def _converse(self, job: _Job) -> Asker:
         if not job.asked:
             yield from self._write_prompt(job)
         method, script = self._answering, job.script
@@ -230,7 +230,7 @@ class Distiller:
             yield from self._capture(job, self._shards)
         job.ended = True
 
-    def _capture(self, job: _Job, shards: Shards) -> Conversation:
+    def _capture(self, job: _Job, shards: Shards) -> Asker:
         """Store the features of each sequence that training will read.
 
         The last one comes first, because the engine's pool holds all but its last token.

@@ -50,17 +50,17 @@ def _runs(sequence: Masked, prompts: Sequence[list[int]]) -> Iterator[_Run]:
 def _compare(chat: Chat, answer: Message, run: _Run | None, max_length: int) -> str | None:
     """The texts are compared as the tokenizer spells them, and without whitespace."""
 
-    def spelled(tokens: list[int]) -> str:
+    def decoded(tokens: list[int]) -> str:
         return squeezed(chat.decode(tokens).replace("\ufffd", ""))
 
     prompt, trained = run or ([], [])
     if len(prompt) + len(trained) >= max_length:
         return None
     # The prompt may already hold the mark that opens a thought.
-    seen = spelled(chat.encode(chat.template.marks.given)) + spelled(trained)
+    seen = decoded(chat.encode(chat.template.marks.given)) + decoded(trained)
     content = answer["content"]
     for text in [part["text"] for part in content] if isinstance(content, list) else [content]:
-        if spelled(chat.encode(text)) not in seen:
+        if decoded(chat.encode(text)) not in seen:
             lacking = f"is trained as {chat.decode(trained)[:60]!r}, which lacks some of its text"
             return lacking if run else "is not trained after its own prompt"
     return None

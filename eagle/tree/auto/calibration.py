@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from eagle.core.frontier import Proposals, merged_probability
 
-_BIN_EDGES = (0.05, 0.15, 0.3, 0.5, 0.75)
+_BIN_EDGES = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)  # A token that a grammar forces has its own bin.
 _DECAY = 0.995  # A bin's counts are multiplied by this for each new sample.
 _PRIOR = 0.5  # Each bin starts as if it had predicted and scored this many hits.
 _MAX_CHANCE = 0.98
