@@ -54,7 +54,7 @@ class Prefill:
         starts = batch.features.host_lengths
         texts = [text[start:][:most] for text, start in zip(self._contexts, starts, strict=True)]
         tokens, counts = padded(texts, verifier.target.device), list(map(len, texts))
-        if not (first.request.scores_prompt and len(first.prompt_scores) < len(first.context) - 1):
+        if first.tokens or not first.request.scores_prompt:
             self._keep(
                 verifier.target.prefill(tokens, counts, verifier.cache, verifier.taps), counts
             )

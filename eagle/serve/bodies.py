@@ -18,7 +18,7 @@ from eagle.serve.options import (
     MAX_STOP_LENGTH,
     MAX_STOPS,
 )
-from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools
+from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools, with_text_arguments
 from eagle.targets.chat import Chat
 from eagle.targets.template import Marks
 from eagle.targets.tool_calls import JsonCalls, Tools
@@ -197,12 +197,16 @@ class ChatBody(Body):
     def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
         messages, variables = [each.standard() for each in self.messages], self._variables()
         marks = chat.marks_with(variables)
+        if chat.template.wants_text_arguments:
+            messages = list(map(with_text_arguments, messages))
         if self._callable:
             variables["tools"] = [each.model_dump(exclude_none=True) for each in self.tools or ()]
         ids = chat.prompt(messages, variables)
         if self.add_special_tokens:
             ids = chat.with_start_tokens(ids)
-        if has_schema and marks.prompt_opens_thought:  # JSON starts at once, so the thought ends.
+        if (
+            has_schema and marks.answer_starts_in_thought
+        ):  # JSON starts at once, so the thought ends.
             ids = ids + chat.encode(marks.thought_closing)
         parser: Callable[[], MessageParser]
         if has_schema or (self.trace and not self._callable):  # The page colours the whole text.

@@ -30,7 +30,7 @@ class MarkParser:
         self._state: Literal["start", "thought", "content", "calls"] = "start"
         self._may_think = True
         self._rest, self._strips = "", False  # The whitespace around a mark is not content.
-        if marks.prompt_opens_thought:
+        if marks.answer_starts_in_thought:
             self._state, self._strips = "thought", True
 
     def feed(self, text: str, *, is_last: bool) -> Parts:

@@ -1,10 +1,12 @@
 """A chat request's tools, and the schema that forces a call of one."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from eagle.conversations.script import Message
 from eagle.serve.errors import ApiError
 from eagle.targets.tool_calls import Tools
 
@@ -50,3 +52,12 @@ def call_schema(tools: Tools) -> dict[str, Any]:
         call = {"type": "object", "properties": properties, "required": list(properties)}
         schema["anyOf"].append(call | {"additionalProperties": False})
     return schema
+
+
+def with_text_arguments(message: Message) -> Message:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+
+    calls = list(map(as_text, message.get("tool_calls", ())))
+    return message | {"tool_calls": calls} if calls else message

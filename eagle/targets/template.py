@@ -1,6 +1,7 @@
 """A chat template, and what rendering a few probes shows about how it marks thoughts and calls."""
 
 import inspect
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,13 @@ class Marks:
     def prompt_opens_thought(self) -> bool:
         opening, closing = self.thought_opening.strip(), self.thought_closing.strip()
         return bool(opening) and opening in self.given and closing not in self.given
+
+    @property
+    def answer_starts_in_thought(self) -> bool:
+        """If every turn opens a thought, that mark comes before the turn's start, and is empty."""
+        always_opens = self.thought_field and not self.thought_opening.strip()
+        is_closed = self.thought_closing.strip() in self.given
+        return self.prompt_opens_thought or bool(always_opens and not is_closed)
 
 
 class Template:
@@ -109,16 +117,22 @@ class Template:
         added = self._tokenizer.added_tokens_decoder.items()
         return frozenset(n for n, token in added if token.special and token.content in text)
 
-    def calling(self, call_id: str, name: str, arguments: Mapping[str, str]) -> str:
+    def calling(self, call_id: str, name: str, arguments: Mapping[str, Any]) -> str:
         """Return the text that a target would write, after any thought, to make this one call."""
-        call = {
-            "id": call_id,
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }
-        text = self._probe([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        given = json.dumps(arguments) if self.wants_text_arguments else arguments
+        text = self._with_call(call_id, name, given)
         plain = self._probe([_QUESTION, {"role": "assistant", "content": CONTENT}])
         return text[shared_pieces(text, plain) :]
+
+    @cached_property
+    def wants_text_arguments(self) -> bool:
+        """Whether it takes a call's arguments only as JSON text, as DeepSeek-V3's does."""
+        return not self._with_call("call12345", "f", {"key": "value"})
+
+    def _with_call(self, call_id: str, name: str, arguments: object) -> str:
+        function = {"name": name, "arguments": arguments}
+        calls = [{"id": call_id, "type": "function", "function": function}]
+        return self._probe([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}])
 
     @cached_property
     def _controls(self) -> tuple[ControlTokens, ControlTokens]:

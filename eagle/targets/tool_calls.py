@@ -1,5 +1,6 @@
 """Read the tool calls in an answer. The template shows their form, by rendering a probe."""
 
+import ast
 import json
 import re
 from abc import ABC, abstractmethod
@@ -13,6 +14,10 @@ from eagle.targets.template import Template, first_piece, shared_pieces
 Tools = Mapping[str, Mapping[str, Any]]  # The JSON schema of each tool's arguments, by its name.
 _NAME, _ID = "zqname", "zqcallid1"  # Some templates insist on an id of nine characters.
 _ARGUMENTS = {"zqkey": "zqvalue", "zqlater": "zqlast"}
+_CHECK = {"count": 3, "text": "two words", "word": "4"}
+_CHECK_SCHEMA = {"properties": {"count": {"type": "integer"}}}
+# Calls start with a tag, or with their JSON. A plain word would also occur in other text.
+_OPENING = re.compile(r"<[^<>]*>|\[[^\[\]{}\s]+\]|<\w+=|(?=\[?\s*\{)")
 
 
 class Call(NamedTuple):
@@ -26,7 +31,7 @@ class CallFormat(ABC):
 
     def read(self, text: str, tools: Tools) -> list[Call]:
         """Return the calls in the text from `opening` on, or none if any is malformed."""
-        with suppress(ValueError, RecursionError):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             calls = list(self._calls(text, tools))
             if all(name in tools and isinstance(given, dict) for name, given in calls):
                 json.dumps(calls, allow_nan=False)
@@ -80,30 +85,58 @@ class TaggedCalls(CallFormat):
             yield Call(found[1], {key: _typed(value, schemas, key) for key, value in pairs})
 
 
+@dataclass(frozen=True)
+class PythonCalls(CallFormat):
+    """The calls are Python's, as in <calls>[f(x=1), g()]</calls>. They are parsed, not run."""
+
+    closing: str
+
+    def _calls(self, text: str, tools: Tools) -> Iterator[Call]:
+        source = text[len(self.opening) : text.index(self.closing)].strip()
+        for statement in ast.parse(source).body:
+            value = getattr(statement, "value", None)
+            for call in value.elts if isinstance(value, ast.List) else [value]:
+                if not isinstance(call, ast.Call) or call.args:
+                    raise ValueError("it is not a call with keywords")
+                arguments = {str(each.arg): _literal(each.value) for each in call.keywords}
+                yield Call(ast.unparse(call.func), arguments)
+
+
 def call_format(template: Template) -> CallFormat | None:
-    """Return None if the template renders no calls, or does so in another form."""
-    text = template.calling(_ID, _NAME, _ARGUMENTS)
+    """Return the first form that reads a second probe right. There may be none."""
+    check = template.calling(_ID, _NAME, _CHECK).removesuffix(template.marks.closing)
+    for form in _candidates(template.calling(_ID, _NAME, _ARGUMENTS)):
+        calls = form.read(check[check.find(form.opening) :], {_NAME: _CHECK_SCHEMA})
+        if calls == [Call(_NAME, _CHECK)]:
+            return form
+    return None
+
+
+def _candidates(text: str) -> Iterator[CallFormat]:
     before, found, after = text.partition(_NAME)
-    if not found:
-        return None
+    opening = _OPENING.match(before.lstrip())
+    if not (found and opening):
+        return
     for brace in re.finditer(r"\{", text):
         with suppress(ValueError):
             value, _ = _json_at(text, brace.start())
-            if value == _ARGUMENTS and brace.start() > len(before):
-                between = after[: brace.start() - len(before) - len(_NAME)]
-                pattern = r"\s*".join(map(re.escape, between.split())).replace(_ID, r"[\w-]*")
-                return NamedJsonCalls(first_piece(before), rf"\s*{pattern}\s*")
             keys = {json.dumps(part): key for key, part in value.items()}
             wanted = json.dumps(_NAME), json.dumps(_ARGUMENTS)
             if all(each in keys for each in wanted):
-                opening = text[: brace.start()].rstrip(" \n[")
-                return JsonCalls(first_piece(opening), keys[wanted[0]], keys[wanted[1]])
-    return _tagged(before, after)
+                yield JsonCalls(opening[0], keys[wanted[0]], keys[wanted[1]])
+            if value == _ARGUMENTS and opening[0]:
+                between = text[len(before) + len(_NAME) : brace.start()]
+                pattern = r"\s*".join(map(re.escape, between.split())).replace(_ID, r"[\w-]*")
+                yield NamedJsonCalls(opening[0], rf"\s*{pattern}\s*")
+    if opening[0] and after.startswith("("):
+        yield PythonCalls(opening[0], first_piece(after.partition(")")[2].lstrip("]")))
+    if opening[0] and (tagged := _tagged(opening[0], after)):
+        yield tagged
 
 
-def _tagged(before: str, after: str) -> TaggedCalls | None:
+def _tagged(opening: str, after: str) -> TaggedCalls | None:
     parts = re.split("|".join(each for pair in _ARGUMENTS.items() for each in pair), after)
-    if len(parts) != 5 or not first_piece(before):
+    if len(parts) != 5:
         return None
     _, middle, between, _, rest = parts
     shared = shared_pieces(between, rest)
@@ -112,11 +145,16 @@ def _tagged(before: str, after: str) -> TaggedCalls | None:
         return None
     key, value, end = (re.escape(mark).replace("\n", "\n?") for mark in marks)
     argument = rf"{key}([^\n]*?){value}(.*?){end}"
-    return TaggedCalls(first_piece(before), argument, first_piece(rest[shared:]))
+    return TaggedCalls(opening, argument, first_piece(rest[shared:]))
 
 
 def _json_at(text: str, start: int) -> tuple[dict[str, Any], int]:
     return json.JSONDecoder(strict=False).raw_decode(text, start)
+
+
+def _literal(node: ast.expr) -> Any:
+    """A model may write JSON's true, false and null in Python's syntax."""
+    return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
 def _any_name(tools: Tools) -> str:

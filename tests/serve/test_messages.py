@@ -32,6 +32,11 @@ FORMS = {
         "{% endfor %}</function>\n</call>",
         "",
     ),
+    "python": (
+        "<calls>[",
+        "NAME(" + _EACH + "{{ key }}={{ value | tojson }}, {% endfor %}), ",
+        "]</calls>",
+    ),
     "keys": (
         "",
         "<call>NAME\n" + _EACH + "<key>{{ key }}</key>\n<value>{{ value }}</value>\n"
@@ -88,6 +93,29 @@ def test_calls_are_read_as_the_template_writes_them(form, content, city, more, c
     assert parsed(parser(), cut, cuts) == ("", cut, [])
     assert parsed(parser({"other": {}}), text, cuts) == ("", text, [])
     assert parsed(parser({}), text, cuts) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "<call>NAME{" + _EACH + "{{ key }}:{{ value | tojson }}{{ '' if loop.last else ',' }}"
+        "{% endfor %}}</call>",
+        "to NAME {{ c.function.arguments | tojson }}",
+    ],
+)
+def test_a_form_that_would_be_misread_is_not_read(call, monkeypatch):
+    monkeypatch.setitem(FORMS, "other", ("", call, ""))
+    assert call_format(template_of(calling_template("other"))) is None
+
+
+@pytest.mark.parametrize(("given", "wanted"), [("", ("a", "b")), ("</t>", ("", "a</t>b"))])
+def test_a_thought_that_every_turn_opens_is_set_apart(given, wanted):
+    template = template_of(
+        "{% for m in messages %}<|s|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "<t>{{ m.reasoning_content }}</t>{% endif %}{{ m.content }}<|e|>{% endfor %}"
+        "{% if add_generation_prompt %}<|s|>assistant\n<t>" + given + "{% endif %}"
+    )
+    assert parsed(MarkParser(template.marks, None, {}), "a</t>b", [2])[:2] == wanted
 
 
 @pytest.mark.parametrize("kind", THOUGHT_MARKS)
