@@ -13,7 +13,7 @@ class EagleError(ValueError):
 
 
 class Unsupported(EagleError):
-    """The model is valid, but the fast decoder cannot run it."""
+    """The model is valid, but this way of running it cannot."""
 
 
 class PromptTooLong(EagleError):

@@ -107,12 +107,6 @@ STOCK_VARIANTS = {
         "tie_word_embeddings": False,
     },
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4},
-    "qwen3-moe": {
-        "model_type": "qwen3_moe",
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
-    },
     "cohere": {"model_type": "cohere", "logit_scale": 0.5, "tie_word_embeddings": False},
     "bloom": {"model_type": "bloom", "tie_word_embeddings": False},
     "gpt-neo": {
@@ -121,8 +115,93 @@ STOCK_VARIANTS = {
         "num_layers": 3,
         "window_size": 20,
     },
+    "rwkv": {"model_type": "rwkv", "max_position_embeddings": ..., "context_length": 128},
     "mamba": {"model_type": "mamba", "state_size": 4, "tie_word_embeddings": False},
 }
+_DELTA = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 16}
+_GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+_GROUPED |= {"moe_intermediate_size": 24}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+_ALTERNATING |= {"head_dim": 8, "sliding_window": 5, "tie_word_embeddings": False}
+_GEMMA4 = {"model_type": "gemma4_text", "global_head_dim": 16, **_ALTERNATING}
+_GEMMA4 |= {"vocab_size_per_layer_input": 258, "hidden_size_per_layer_input": 8}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# The families of docs/models.md that have recurrent layers, experts or more than one kind of layer.
+MODERN_VARIANTS = {
+    "qwen3.5": {"model_type": "qwen3_5_text", **_DELTA},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe_text", **_DELTA, **_SHARED},
+    "qwen3-next": {"model_type": "qwen3_next", **_DELTA, **_SHARED},
+    "qwen3-moe": {"model_type": "qwen3_moe", **_EXPERTS},
+    "nemotron-h": {
+        "model_type": "nemotron_h",
+        "layers_block_type": ["mamba", "attention", "mlp", "mamba", "moe"],
+        "num_hidden_layers": ...,
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 6,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "moe_shared_expert_intermediate_size": 16,
+        **_GROUPED,
+    },
+    "granite-4": {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["mamba", "attention", "mamba"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+        "logits_scaling": 0.5,
+        **_MAMBA2,
+    },
+    "lfm2": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_multiple_of": 8,
+        "tie_word_embeddings": False,
+    },
+    "gemma3": {"model_type": "gemma3_text", "query_pre_attn_scalar": 12, **_ALTERNATING},
+    "gemma4": {"num_kv_shared_layers": 2, "final_logit_softcapping": 3.0, **_GEMMA4},
+    "gemma4-moe": {
+        **_GEMMA4,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "rope_parameters": YARN,
+        **_ALTERNATING,
+    },
+    "glm4-moe": {"model_type": "glm4_moe", "head_dim": 16, "use_qk_norm": True, **_GROUPED},
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 12,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+        **_GROUPED,
+    },
+    "jamba": {
+        "model_type": "jamba",
+        "attn_layer_period": 3,
+        "attn_layer_offset": 1,
+        "num_experts": 4,
+        "mamba_d_state": 4,
+    },
+}
+ALL_VARIANTS = VARIANTS | STOCK_VARIANTS | MODERN_VARIANTS
 TREES = {
     "plain": {"drafter": "none"},
     "chain": {"tree": "chain", "levels": 4},
@@ -141,7 +220,7 @@ class TinyModel:
         sizes = {"vocab_size": 258, "hidden_size": 32, "intermediate_size": 40}
         sizes |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
         fields = {"max_position_embeddings": 128, "eos_token_id": None, "bos_token_id": None}
-        fields = sizes | fields | (VARIANTS | STOCK_VARIANTS)[variant] | overrides
+        fields = sizes | fields | ALL_VARIANTS[variant] | overrides
         fields = deepcopy({name: value for name, value in fields.items() if value is not ...})
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -156,6 +235,13 @@ class TinyModel:
     def models(self):
         return load_models(self.folder)
 
+    def with_kernels(self, kernels):
+        return self.models if kernels == "auto" else self._plain_models
+
+    @cached_property
+    def _plain_models(self):
+        return load_models(self.folder, kernels="plain")
+
     def engine(self, tree="plain", **sampling):
         return make_engine(self.models, self.head_folder, tree, **sampling)
 
@@ -164,7 +250,7 @@ def randomize(module):
     """Norms and biases too: at their defaults, dropping them would go unnoticed."""
     with torch.no_grad():
         for name, parameter in module.named_parameters():
-            parameter.normal_(float(bool(re.search(r"(norm|\bln).*weight", name))), 0.2)
+            parameter.normal_(float(bool(re.search(r"(norm|\bln).*weight|scale$", name))), 0.2)
 
 
 def random_head(folder, target_shape, vocabulary=None, kind="eagle1", **overrides):
@@ -422,7 +508,7 @@ def random_cache(shape, lengths, like, attention):
     store = PageStore()
     cache = KVCache(shape, len(lengths), store, like, attention)
     spare = store.take(64)
-    cache.tensor.normal_(generator=torch.Generator(like.device).manual_seed(0))
+    cache.tensors[0].normal_(generator=torch.Generator(like.device).manual_seed(0))
     random.Random(0).shuffle(spare)
     cache.pages = [spare[16 * row :][:16] for row in range(len(lengths))]
     cache.commit(None, lengths)

@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 # These compare other things that have the same names, and never a head or a policy.
 READS_NAMES = {
-    "eagle/builder/trees.py",  # The value of --tree, to choose its default.
+    "eagle/builder/resolve.py",  # The value of --tree, to choose its default.
     "eagle/builder/method.py",  # What a transformers model can verify.
     "eagle/cli/scripts.py",  # The value of --tree, to choose its default sizes.
     "eagle/evaluation/report/plots.py",  # The alpha_kind in an answer file's statistics.

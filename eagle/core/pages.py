@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ class PageStore:
     A CPU backs a page with memory only when it is first written.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_pages: int = _FIRST_PAGES) -> None:
+        self._first_pages = first_pages
         self.tensors: dict[Hashable, Tensor] = {}
         self.version = 0  # It rises whenever the tensors move.
         self._room = self._made = 0  # The pages that the tensors have, and those ever taken.
@@ -48,9 +49,12 @@ class PageStore:
 
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
         """Return the tensor `name`. A new one is for vectors `like` [rows, heads, n, width]."""
+        return self.shaped(name, (planes, like.shape[1], PAGE, like.shape[3]), like)
+
+    def shaped(self, name: Hashable, page: Sequence[int], like: Tensor) -> Tensor:
+        """Return the tensor `name`. A new one has pages of the shape `page`."""
         if name not in self.tensors:
-            size = self._room, planes, like.shape[1], PAGE, like.shape[3]
-            self.tensors[name] = _zeros(like, size)
+            self.tensors[name] = _zeros(like, (self._room, *page))
         return self.tensors[name]
 
     def reserve(self, pages: int) -> None:
@@ -68,7 +72,7 @@ class PageStore:
         reused = min(count, len(self._free))
         made = self._made + count - reused
         if made > self._room:
-            self.reserve(max(made, 2 * self._room, _FIRST_PAGES))
+            self.reserve(max(made, 2 * self._room, self._first_pages))
         self._free.sort(reverse=True)  # Taking the lowest pages first touches the least memory.
         numbers = [self._free.pop() for _ in range(reused)]
         pages = [Page(self, number) for number in (*numbers, *range(self._made, made))]
@@ -84,12 +88,13 @@ class PageStore:
 class ModelPages:
     """The store that all of a model's caches share. It is freed when nothing uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, new_store: Callable[[], PageStore] = PageStore) -> None:
+        self._new_store = new_store
         self._store: Callable[[], PageStore | None] = lambda: None
 
     def store(self, tokens: int = 0) -> PageStore:
         """Return the store, with room for at least `tokens`."""
-        store = self._store() or PageStore()
+        store = self._store() or self._new_store()
         self._store = weakref.ref(store)
         store.reserve(pages_for(tokens))
         return store
@@ -98,6 +103,9 @@ class ModelPages:
 class SavedRow(NamedTuple):
     pages: Sequence[Page]
     length: int
+
+    def reusable(self, length: int) -> int:
+        return min(length, self.length)
 
 
 class PageTable:
@@ -161,12 +169,13 @@ class PageTable:
         self.pages, self._tables = self.pages + other.pages, {}
         self._set_lengths(self.host_lengths + other.host_lengths)
 
-    def save(self, row: int) -> SavedRow:
+    def save(self, row: int) -> Any:
         length = self.host_lengths[row]
         return SavedRow(self.pages[row][: pages_for(length)], length)
 
-    def restore(self, row: int, saved: SavedRow, length: int) -> None:
-        """Only a page that the `length` tokens do not fill is copied."""
+    def restore(self, row: int, saved: Any, length: int) -> None:
+        """Only a page that the reused tokens do not fill is copied."""
+        length = saved.reusable(length)
         whole, rest = divmod(length, PAGE)
         self.pages[row], self._tables = list(saved.pages[:whole]), {}
         if rest:

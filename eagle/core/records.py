@@ -78,6 +78,7 @@ class Round:
     levels: int = 0  # The depth of the deepest drafted node.
     threshold: float | None = None  # The schedule's confidence threshold in this round.
     sources: tuple[str, ...] | None = None  # Which merged drafter proposed each accepted token.
+    experts: float | None = None  # The distinct experts that a layer read, for the whole batch.
 
 
 class TokenScore(NamedTuple):

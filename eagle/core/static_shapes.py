@@ -20,7 +20,7 @@ def bucket(size: int) -> int:
 class FixedRows(NamedTuple):
     """The tensors through which a graph finds a cache's rows."""
 
-    lengths: Tensor  # [rows]
+    numbers: tuple[Tensor, ...]  # The cache's `row_numbers`.
     table: Tensor  # [rows, pages]
     span: int  # Attention covers this many slots.
 
@@ -32,9 +32,10 @@ class StaticCache(Cache, Protocol):
     host_lengths: list[int]
 
     @property
-    def lengths(self) -> Tensor: ...
+    def row_numbers(self) -> tuple[Tensor, ...]: ...
 
-    def make_room(self, scratch: int) -> None: ...
+    def make_fixed_room(self, rows: int, scratch: int) -> None:
+        """Prepare scratch slots that a graph of this many rows can address."""
 
     def table(self, span: int) -> Tensor: ...
 

@@ -29,11 +29,16 @@ class Cache(Protocol):
 
 
 class ShareableCache(Cache, Protocol):
-    def save(self, row: int) -> object:
+    def save(self, row: int) -> "SavedPrefix":
         """Return a row's prefix. It stays as it is, whatever the row does later."""
 
     def restore(self, row: int, saved: Any, length: int) -> None:
-        """Start an empty row from the first `length` tokens of a saved prefix."""
+        """Start an empty row from what is `reusable` of a prefix's first `length` tokens."""
+
+
+class SavedPrefix(Protocol):
+    def reusable(self, length: int) -> int:
+        """Return how many of its first `length` tokens a row can start from."""
 
 
 class TargetOutput(NamedTuple):
@@ -44,31 +49,32 @@ class TargetOutput(NamedTuple):
 class Decoder(Protocol):
     """A loaded language model. `taps` names the layers whose inputs it returns as features."""
 
-    @property
-    def supports(self) -> DraftSupport: ...
+    supports: DraftSupport
+    # Its caches are a `ShareableCache`, which can also take a prompt in parts.
+    shares_prefixes: bool = False
+    state_tokens: int = 0  # The recurrent states of a text take the memory of this many tokens.
+    device: torch.device
+    vocab_size: int
 
-    @property
-    def shares_prefixes(self) -> bool:
-        """Whether its caches are a `ShareableCache`, which can also take a prompt in parts."""
-
-    @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def vocab_size(self) -> int: ...
+    def experts_read(self) -> float | None:
+        """Return the distinct experts that a layer read in the last forward pass, on average."""
+        return None
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cache:
         """Return empty rows. The model's store makes room for `tokens` now, and grows later."""
+        raise NotImplementedError
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: Any, taps: Sequence[int] = ()
     ) -> TargetOutput:
         """Run the right-padded `tokens` [rows, n], and commit them to the cache."""
+        raise NotImplementedError
 
     def verify(
         self, tokens: Tensor, mask: TreeMask, cache: Any, taps: Sequence[int] = ()
     ) -> TargetOutput:
         """Run `tokens` [rows, n] under `mask`, and leave them in the cache's scratch slots."""
+        raise NotImplementedError
 
 
 class EncoderDecoder(Decoder, Protocol):

@@ -36,7 +36,7 @@ class HeadLoader(DrafterLoader):
         self._head = head = open_head(models, options.ea_model_path, options.taps, options.head)
         self.name, config = head.kind.cls.drafter_name, head.config
         self.vocab_size, self.levels = config.draft_vocab_size, config.levels or MAX_LEVELS
-        self._choose_precision("fast", "int8")
+        self._choose_precision("int8")
 
     @property
     def record(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -82,10 +82,12 @@ class DrafterLoader(ABC):
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
         return tuple(registry.identity(getattr(options, option)) for option in cls.reads)
 
-    def _choose_precision(self, backend: str, fastest: Precision) -> None:
+    def _choose_precision(self, fastest: Precision | None, *, is_tuned: bool = True) -> None:
         """A precision that was asked for must be possible. The fastest one need not be."""
         models, asked = self._models, self._quantize
-        obstacle = quantizing_obstacle(models.placement, models.options.kernels, backend)
+        obstacle = quantizing_obstacle(
+            replace(models.placement, device_map=None), models.options.kernels, is_tuned
+        )
         if asked == FASTEST:
             self.precision = None if obstacle else fastest
         elif asked != "auto":

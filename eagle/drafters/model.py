@@ -15,7 +15,7 @@ from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
 from eagle.engine.encoding import attend_to
 from eagle.errors import EagleError, require
-from eagle.options import DraftOptions, TargetOptions
+from eagle.options import DraftOptions, Precision, TargetOptions
 from eagle.targets.models import Models
 from eagle.targets.opening import open_target
 from eagle.targets.target import Target
@@ -42,7 +42,9 @@ class ModelLoader(DrafterLoader):
         _check_tokenizers(models.target, self.model)
         self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
         self._path = path
-        self._choose_precision("transformers" if self.model.is_probed else "fast", "int8")
+        # Only loading a transformers model shows whether it can be quantized.
+        fastest: Precision | None = None if self.model.is_probed else "int8"
+        self._choose_precision(fastest, is_tuned=self.model.is_tuned)
 
     @property
     def record(self) -> dict[str, Any]:

@@ -60,7 +60,8 @@ class Engine:
 
     def __post_init__(self) -> None:
         self._ids, self._has_just_read = count(), False
-        self.pool = CachePool(PoolLimits() if self._is_whole else self.limits, self.target.device)
+        limits = PoolLimits() if self._is_whole else self.limits
+        self.pool = CachePool(limits, self.target.device, self.target.state_tokens)
         settings = SchedulerSettings(
             max_rows=self.max_rows,
             chunk=self.prefill_chunk,

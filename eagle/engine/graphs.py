@@ -61,7 +61,7 @@ class Graphs:
         if self.fault:
             return function(*inputs)
         tensors: list[Tensor] = []
-        given = inputs, cache and cache.lengths
+        given = inputs, cache and cache.row_numbers
         form = _flatten(given, tensors)
         rows, span = len(tensors[0]), 0
         functions = self._models.setdefault(model, {})
@@ -72,7 +72,7 @@ class Graphs:
         _fill(captured.buffers, tensors)
         if cache:
             span = bucket(max(max(cache.host_lengths) + scratch, _SHORTEST_SPAN))
-            cache.make_room(scratch)
+            cache.make_fixed_room(bucket(rows), scratch)
             if span not in captured.tables:
                 captured.tables[span] = _buffer_for(cache.table(span))
             _fill([captured.tables[span]], [cache.table(span)])
@@ -97,8 +97,8 @@ class Graphs:
         span: int,
     ) -> None:
         """Capture a graph, and compare its first replay with an eager run."""
-        inputs, lengths = captured.inputs
-        rows = FixedRows(lengths, captured.tables[span], span) if cache else None
+        inputs, numbers = captured.inputs
+        rows = FixedRows(numbers, captured.tables[span], span) if cache else None
 
         def run() -> Any:
             with cache.fixed(rows) if cache and rows else nullcontext():

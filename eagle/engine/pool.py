@@ -47,8 +47,9 @@ class FeatureRows(PageTable):
 class CachePool:
     """Each engine has its own, so two engines never share a prefix."""
 
-    def __init__(self, limits: PoolLimits, device: torch.device) -> None:
+    def __init__(self, limits: PoolLimits, device: torch.device, state_tokens: int = 0) -> None:
         self.limits, self._device = limits, device
+        self.state_pages = pages_for(state_tokens)  # Each row and each prefix counts these too.
         self.pages = math.inf if limits.tokens is None else pages_for(limits.tokens)
         self._store, self._prefixes = PageStore(), Prefixes()
 
@@ -71,11 +72,15 @@ class CachePool:
         if self.limits.prefixes is not None and len(self._prefixes) > self.limits.prefixes:
             self._prefixes.drop_oldest()
 
-    def shrink(self) -> bool:
-        """Drop prefixes until the pool is within its size. Return whether that was enough."""
-        while self._store.pages_in_use > self.pages and self._prefixes:
+    def shrink(self, rows: int) -> bool:
+        """Drop prefixes until they and the running `rows` fit. Return whether that was enough."""
+        while self._is_full(rows) and self._prefixes:
             self._prefixes.drop_oldest()
-        return self._store.pages_in_use <= self.pages
+        return not self._is_full(rows)
+
+    def _is_full(self, rows: int) -> bool:
+        states = self.state_pages * (rows + len(self._prefixes))
+        return self._store.pages_in_use + states > self.pages
 
     def clear(self) -> None:
         self._prefixes = Prefixes()

@@ -35,9 +35,9 @@ class Prefill:
         attend_to(batch.verifier.target, cache, encoded)
         for row, (answer, match) in enumerate(zip(batch.answers, matches, strict=True)):
             # A head's state at a token depends on the next token, so it shares one token less.
-            self._shared.append(match and Shared(match.prefix.drafters, match.length - 1))
+            self._shared.append(match and Shared(match.prefix.drafters, match.common - 1))
             if match:
-                cache.restore(row, match.prefix.target, match.length)
+                cache.restore(row, match.prefix.target, match.common)
                 batch.features.restore(row, match.prefix.features, match.length)
             if match and not answer.tokens:
                 answer.reused_tokens = match.length

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from eagle.core.pages import SavedRow
+from eagle.core.target import SavedPrefix
 from eagle.utils.sequences import common_prefix_length
 
 Key = tuple[str, tuple[int, ...]]  # Only texts with the same first part are compared.
@@ -13,14 +14,15 @@ Key = tuple[str, tuple[int, ...]]  # Only texts with the same first part are com
 class Prefix(NamedTuple):
     """All that was computed for one text. It refers to pages, and holds no copy."""
 
-    target: Any  # The result of the target's `ShareableCache.save`.
+    target: SavedPrefix
     features: SavedRow
     drafters: dict[str, object]
 
 
 class Match(NamedTuple):
     prefix: Prefix
-    length: int
+    length: int  # The tokens that need not run again.
+    common: int  # The tokens that the texts share. A recurrent state may be kept for fewer.
 
 
 class Prefixes:
@@ -46,12 +48,16 @@ class Prefixes:
 
     def match(self, scope: str, tokens: Sequence[int]) -> Match | None:
         """Return the text that shares the longest start with `tokens`."""
-        found = self._neighbours((scope, tuple(tokens)))
-        key, length = max(found, key=lambda pair: pair[1], default=(None, 0))
-        if not (key and length):
+        found = [
+            (self._kept[key].target.reusable(common), common, key)
+            for key, common in self._neighbours((scope, tuple(tokens)))
+            if common
+        ]
+        if not found:
             return None
+        length, common, key = max(found)
         self._kept[key] = self._kept.pop(key)
-        return Match(self._kept[key], length)
+        return Match(self._kept[key], length, common)
 
     def drop_oldest(self) -> None:
         self._remove(next(iter(self._kept)))

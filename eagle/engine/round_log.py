@@ -16,6 +16,7 @@ def log_round(
     result: RoundResult,
     seconds: Mapping[str, float],
     proposer: Proposer,
+    experts: float | None,
     *,
     traces: bool,
     scores: bool,
@@ -42,6 +43,7 @@ def log_round(
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
             sources=proposer.sources(row, path.tokens[:accepted]),
+            experts=experts,
         )
         answer.rounds.append(record)
 

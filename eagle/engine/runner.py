@@ -47,6 +47,10 @@ class Runner:
         batches = [*self.batches.values(), *([self.reading.batch] if self.reading else [])]
         return (page for batch in batches for row in batch.features.pages for page in row)
 
+    @property
+    def _rows(self) -> int:
+        return sum(len(batch.answers) for batch in self.batches.values()) + bool(self.reading)
+
     def begin(self, group: Sequence[Admitted]) -> Prefill:
         """Make a batch of new requests, and take the pool's pages for their prompts."""
         answers = [each.answer for each in group]
@@ -56,7 +60,7 @@ class Runner:
         with self.stopwatch.phase("other"):
             prefill = Prefill(self._new_batch(answers), [each.match for each in group], encoded)
             prefill.batch.features.make_room(max(prefill.left))
-            self.pool.shrink()
+            self.pool.shrink(self._rows + len(answers))
         return prefill
 
     def read(self, prefill: Prefill, most: int | None = None) -> list[Generation]:
@@ -80,7 +84,7 @@ class Runner:
             batch.features.make_room(
                 self.speculation.scratch if speculates and self.speculation else 1
             )
-        return self.pool.shrink()
+        return self.pool.shrink(self._rows)
 
     def run_rounds(self) -> list[Generation]:
         return [answer for batch in list(self.batches.values()) for answer in self._round(batch)]
@@ -123,7 +127,8 @@ class Runner:
                 self._keep_prefixes(batch, ended)
                 self._release(batch, ended)
         seconds = stopwatch.read()
-        log_round(result, seconds, proposer, traces=self.traces, scores=self.scores)
+        experts = self.target.experts_read()
+        log_round(result, seconds, proposer, experts, traces=self.traces, scores=self.scores)
         if batch.answers:
             proposer.observe(result, seconds)
         return result.answers

@@ -49,7 +49,8 @@ class Scheduler:
         if not (self.waiting and (rows := self._free_rows())):
             return []
         in_use, admitted, passed = set(held), list[Admitted](), list[Generation]()
-        promised, openings, spent = len(self.started), set[Hashable](), 0
+        per_row = 1 + self._pool.state_pages
+        promised, openings, spent = per_row * len(self.started), set[Hashable](), 0
         is_closed = not self._settings.drafters_join and any(map(_speculates, self.started))
         while self.waiting and len(admitted) + len(passed) < rows:
             answer = self.waiting[0]
@@ -67,7 +68,7 @@ class Scheduler:
                 continue
             in_use.update(match.prefix.features.pages[: reused // PAGE] if match else ())
             # Each row is promised a spare page, so that the next round interrupts none.
-            promised += 1 + pages_for(reused % PAGE + new.fresh + self._settings.scratch)
+            promised += per_row + pages_for(reused % PAGE + new.fresh + self._settings.scratch)
             if self.started and len(in_use) + promised > self._pool.pages:
                 break
             if self.is_long(new):

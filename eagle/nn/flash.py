@@ -49,7 +49,9 @@ class FlashAttention(CachedAttention):
         self._mask, self._prefix = mask, self.layout.lengths.int()
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self.windows[layer] is not None:  # Its window counts slots, but a tree needs positions.
+        shape = self.cache.layers.shapes[layer]
+        # Its window counts slots, but a tree needs positions.
+        if shape.window is not None or shape.sinks is not None:
             return super().attend(layer, query, keys, values)
         inputs = [each.transpose(1, 2) for each in (query, keys, values)]
         if self._mask.is_causal:  # flash-attn aligns its causal mask with the end of each row.

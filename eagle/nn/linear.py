@@ -35,6 +35,11 @@ class PackedLinear(nn.Module):
         self.kernel = kernel
         self.product = product
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it can be a step of a compiled program."""
+        return hasattr(self.product, "add_to")
+
     def forward(self, inputs: Tensor) -> Tensor:
         return self.product(inputs)
 

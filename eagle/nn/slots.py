@@ -20,13 +20,25 @@ class SlotCache(PageTable):
 
     fixed_rows: FixedRows | None = None  # It is set while a CUDA graph is captured.
 
+    @property
+    def chunk(self) -> int:
+        return CHUNK
+
+    @property
+    def row_numbers(self) -> tuple[Tensor, ...]:
+        """The tensors [rows] that a forward pass reads. The first holds the lengths."""
+        return self.fixed_rows.numbers if self.fixed_rows else (self.lengths,)
+
+    def make_fixed_room(self, rows: int, scratch: int) -> None:
+        self.make_room(scratch)
+
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, TreeMask]]:
         """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
 
         The caller runs the model on the yielded columns; the chunk is committed afterwards.
         """
-        for start in range(0, max(counts), CHUNK):
-            width = min(CHUNK, max(counts) - start)
+        for start in range(0, max(counts), self.chunk):
+            width = min(self.chunk, max(counts) - start)
             yield slice(start, start + width), TreeMask.causal(len(counts), width, self.device)
             self.commit(None, [min(max(count - start, 0), width) for count in counts])
 
@@ -35,8 +47,8 @@ class SlotCache(PageTable):
         skipped = [0] * len(committed.counts)
         for row, shared in enumerate(committed.shared):
             if shared:
-                skipped[row] = min(shared.length, shared.saved.length)
-                self.restore(row, shared.saved, skipped[row])
+                skipped[row] = shared.saved.reusable(shared.length)
+                self.restore(row, shared.saved, shared.length)
         return skipped
 
     @contextmanager
@@ -54,7 +66,7 @@ class CacheLayout:
     def __init__(self, cache: SlotCache, mask: TreeMask) -> None:
         self.mask, scratch = mask, mask.depths.shape[1]
         if cache.fixed_rows:
-            self.lengths, self.table, self.span = cache.fixed_rows
+            (self.lengths, *_), self.table, self.span = cache.fixed_rows
         else:
             cache.make_room(scratch)
             self.span = max(cache.host_lengths) + scratch  # The slots in use.

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from eagle.nn.architecture import Architecture
-from eagle.nn.cache import CachedAttention
+from eagle.nn.cache import AttentionLayers, CachedAttention
 from eagle.nn.layer import Attend, DecoderLayer
+from eagle.nn.linear import PackedLinear
 from eagle.nn.rope import Rope
 
 
@@ -22,19 +24,32 @@ class LayerStack(nn.ModuleList):
         self.fused: Callable[..., list[Tensor]] | None = None
 
     def fuse(self) -> None:
-        """Decode through compiled loops. The layers must be frozen float32, on a CPU."""
+        """Decode through one compiled program. The layers must be frozen float32, on a CPU."""
         try:
-            from eagle.nn.fused_cpu import FusedLayers
+            from eagle.nn.tracing.forward import TracedForward, run_over
         except ImportError as error:
             logging.getLogger(__name__).warning("decoding more slowly, without numba: %s", error)
-        else:
-            if FusedLayers.suits(self):
-                self.fused = FusedLayers(list(self), self._shape)
+            return
+        if not all(each.is_compiled for each in self.modules() if isinstance(each, PackedLinear)):
+            return
+        traced = TracedForward(self, AttentionLayers.of(self._shape))
+        with traced.recording(source := torch.zeros(1, 1, self._shape.hidden_size)):
+            states = self._run(source, traced, range(len(self)))
+
+        def fused(hidden: Tensor, cached: CachedAttention, taps: Sequence[int]) -> list[Tensor]:
+            results = lambda: [*(states[tap] for tap in taps), states[-1]]  # noqa: E731
+            output = run_over(traced.program(tuple(taps), source, results), hidden, cached)
+            return list(output.chunk(len(taps) + 1, -1)) if taps else [output]
+
+        self.fused = fused
 
     def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> list[Tensor]:
         """Return the inputs of the layers in `taps`, and then the last layer's output."""
         if self.fused and isinstance(attend, CachedAttention):
             return self.fused(hidden, attend, taps)
+        return self._run(hidden, attend, taps)
+
+    def _run(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
         rotation = self._rope.at(attend.positions, hidden.dtype)
         tapped, update = [], None
         for index, layer in enumerate(self):

@@ -13,8 +13,18 @@ _MOST_TOKENS = 128  # More tokens, as in a prefill, fill the GPU without splitti
 
 class TritonAttention(CachedAttention):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self.windows[layer] is not None or query.shape[2] > _MOST_TOKENS:
+        if query.shape[2] > _MOST_TOKENS:
             return super().__call__(layer, query, key, value)
-        layout, visible = self.layout, self.layout.mask.visible
-        cache = self.tensor[:, 2 * layer : 2 * layer + 2]
-        return tree_attention(query, key, value, cache, layout.table, layout.lengths, visible)
+        layout, (tensor, plane) = self.layout, self.cache.place_of(layer)
+        pages, shape = tensor[:, plane : plane + 2], self.cache.layers.shapes[layer]
+        return tree_attention(
+            query,
+            key,
+            value,
+            pages,
+            layout.table,
+            layout.lengths,
+            layout.mask,
+            shape.window,
+            shape.sinks,
+        )

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import cast
 
@@ -11,7 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from eagle.errors import EagleError, require, some_of
-from eagle.nn.linear import CPU_KERNELS, FusedLinear, PackedLinear, frozen_linear, quantized_linear
+from eagle.nn.experts import PackedExperts, can_pack
+from eagle.nn.linear import (
+    CPU_KERNELS,
+    FusedLinear,
+    PackedLinear,
+    can_quantize,
+    frozen_linear,
+    quantized_linear,
+)
 from eagle.nn.stack import LayerStack
 from eagle.options import Precision
 
@@ -33,12 +42,18 @@ class Placement:
     # This spreads a transformers model over devices. `device` then holds its embeddings.
     device_map: str | None = None
     precision: Precision = "none"  # What the weights of linear layers are quantized to.
-    # The rest are the native decoder's fast paths.
+    # The rest are a GPU's fast paths, and torch.compile.
     graphs: bool = False
     flash: bool = False
     compile: bool = False
     triton: bool = False
     triton_attention: bool = False
+
+    @property
+    def compiles(self) -> bool:
+        """Whether a model's layers can be packed for the CPU's compiled kernels."""
+        is_plain = self.device.type == "cpu" and self.dtype == torch.float32
+        return is_plain and "panels" in self.kernels and not self.device_map and can_quantize()
 
     @property
     def dtype_name(self) -> str:
@@ -88,20 +103,28 @@ def load_frozen(
 
     Each layer is packed as soon as it is read, which keeps the peak memory low.
     """
-    for path in [path for path, _ in model.named_modules()]:
-        module = model.get_submodule(path)
+    for path, module in list(model.named_modules()):
         own = replace(placement, dtype=torch.float32) if path in keep_float32 else placement
-        is_packed = pack and type(module) in (nn.Linear, FusedLinear)
+        has_experts = pack and own.compiles and can_pack(module)
+        is_packed = has_experts or (pack and type(module) in (nn.Linear, FusedLinear))
         for attribute, parts in list(_stored(path, module)):
             tensor = _read_joined(read, list(parts), module, own, is_packed)
             is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
             setattr(module, attribute, nn.Parameter(tensor, False) if is_parameter else tensor)
-        if is_packed:
+        if has_experts:
+            model.set_submodule(path, PackedExperts(module, partial(packed, placement=own)))
+        elif is_packed:
             linear = cast(nn.Linear, module)
             model.set_submodule(path, packed(linear.weight, linear.bias, own, path in keep_int8))
-            if linear.weight.numel() > _LARGE:
-                _release_freed_memory()
-    if placement.kernels and placement.device.type == "cpu" and placement.dtype == torch.float32:
+            is_large, linear.weight = linear.weight.numel() > _LARGE, nn.Parameter(torch.empty(0))
+            if is_large:
+                release_freed_memory()
+    if (
+        pack
+        and placement.kernels
+        and placement.device.type == "cpu"
+        and placement.dtype == torch.float32
+    ):
         for stack in model.modules():
             if isinstance(stack, LayerStack):
                 stack.fuse()
@@ -115,7 +138,7 @@ def packed(
     return quantized_linear(weight, bias, "int8" if keeps_int8 else placement.precision)
 
 
-def _release_freed_memory() -> None:
+def release_freed_memory() -> None:
     """glibc would keep the copies that loading has freed, which come to a sixth of the weights."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

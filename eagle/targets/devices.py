@@ -38,12 +38,12 @@ def find_device(name: str, asked_by: str = "--device") -> torch.device:
     return device
 
 
-def quantizing_obstacle(placement: Placement, kernels: str, backend: str) -> str | None:
+def quantizing_obstacle(placement: Placement, kernels: str, is_tuned: bool = True) -> str | None:
     """Return what quantizing needs and does not have, or None if it is possible."""
     if placement.device.type != "cpu":
         return "runs only on a CPU; add --device cpu, or load a quantized checkpoint"
-    if backend != "fast":
-        return "needs a model that --backend fast runs"
+    if not is_tuned or placement.device_map:
+        return "needs a causal language model, and no --device-map"
     if placement.dtype != torch.float32 or kernels == "plain":
         return "needs --dtype float32 and --kernels auto"
     return None if can_quantize() else "needs numba, which does not work here"
@@ -56,24 +56,28 @@ def place(target: Target, options: TargetOptions) -> Placement:
     else:
         dtype = torch.float32 if device.type == "cpu" else target.stored_dtype
     if options.quantize != "none":
-        obstacle = quantizing_obstacle(Placement(device, dtype), options.kernels, target.backend)
+        obstacle = quantizing_obstacle(
+            Placement(device, dtype, device_map=options.device_map),
+            options.kernels,
+            target.is_tuned,
+        )
         require(not obstacle, f"--quantize {options.quantize} {obstacle}")
     if options.kernels == "plain":
         return Placement(device, dtype, (), options.device_map)
-    fast, on_gpu = target.backend == "fast", device.type == "cuda"
-    require(fast or not options.compile, "--compile needs --backend fast")
-    flash = fast and on_gpu and dtype in HALF_TYPES
+    on_gpu = device.type == "cuda" and target.is_tuned and not options.device_map
+    require(target.backend == "fast" or not options.compile, "--compile needs --backend fast")
+    flash = on_gpu and dtype in HALF_TYPES
     if options.attention == "flash":
-        require(flash, "--attention flash needs a GPU, --backend fast, and float16 or bfloat16")
+        require(flash, "--attention flash needs one GPU, a causal model, and float16 or bfloat16")
         load_flash()
-    triton = fast and on_gpu and dtype != torch.float64 and find_spec("triton") is not None
+    triton = on_gpu and dtype != torch.float64 and find_spec("triton") is not None
     return Placement(
         device,
         dtype,
         CPU_KERNELS,
         options.device_map,
         precision=options.quantize,
-        graphs=fast and on_gpu and options.graphs,
+        graphs=on_gpu and options.graphs,
         flash=flash and options.attention != "torch" and has_flash(),
         compile=options.compile,
         triton=triton,

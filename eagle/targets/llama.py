@@ -1,29 +1,31 @@
 """The fast decoder for Llama, Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from eagle.core.pages import ModelPages
-from eagle.core.target import DraftSupport, TargetOutput
+from eagle.core.target import Decoder, DraftSupport, TargetOutput
 from eagle.core.tensors import last_of
 from eagle.core.tree_mask import TreeMask
 from eagle.nn.architecture import Architecture
-from eagle.nn.cache import Attention, CachedAttention, KVCache
+from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.stack import LayerStack
 from eagle.nn.weights import NarrowEmbedding
 
 
-class LlamaDecoder(nn.Module):
+class LlamaDecoder(nn.Module, Decoder):
     supports: DraftSupport = "tree"
-    shares_prefixes = True
+    shares_prefixes = capturable = True
     ops = PLAIN_OPS  # The operations that its layers use.
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.shape, self._pages = shape, ModelPages()
+        self.shape, self.vocab_size, self._pages = shape, shape.vocab_size, ModelPages()
+        self._layers = AttentionLayers.of(shape)
         self.attention: Attention = CachedAttention
         self.fast_paths: list[str] = []
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
@@ -32,16 +34,21 @@ class LlamaDecoder(nn.Module):
         self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> torch.device:  # type: ignore[override]
         return self.norm.weight.device
 
     @property
-    def vocab_size(self) -> int:
-        return self.shape.vocab_size
+    def fused(self) -> Any:
+        """The compiled program that runs its layers, if it has one."""
+        return self.layers.fused
+
+    @fused.setter
+    def fused(self, program: Any) -> None:
+        self.layers.fused = program
 
     def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
         return KVCache(
-            self.shape, rows, self._pages.store(tokens), self.norm.weight, self.attention
+            self._layers, rows, self._pages.store(tokens), self.norm.weight, self.attention
         )
 
     def prefill(

@@ -70,7 +70,8 @@ class Models:
 
     @cached_property
     def graphs(self) -> Graphs | None:
-        return graphs_on(self.placement.device) if self.placement.graphs else None
+        wanted = self.placement.graphs and (not self.target.is_probed or self.decoder.capturable)
+        return graphs_on(self.placement.device) if wanted else None
 
     @cached_property
     def stops(self) -> Stops:

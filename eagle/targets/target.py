@@ -30,6 +30,7 @@ class Target(ABC):
 
     backend: ClassVar[Backend] = "transformers"  # As an answer file records it.
     is_probed: ClassVar[bool] = False  # Only loading it shows which drafts it can verify.
+    is_tuned: ClassVar[bool] = False  # It may use our kernels, quantization and CUDA graphs.
     has_encoder: ClassVar[bool] = False
     reads_speech = False
     speech: Mapping[str, str | None] = {}  # Its --task and --language.

@@ -129,7 +129,7 @@ def _candidates(text: str) -> Iterator[CallFormat]:
                 pattern = r"\s*".join(map(re.escape, between.split())).replace(_ID, r"[\w-]*")
                 yield NamedJsonCalls(opening[0], rf"\s*{pattern}\s*")
     if opening[0] and after.startswith("("):
-        yield PythonCalls(opening[0], first_piece(after.partition(")")[2].lstrip("]")))
+        yield PythonCalls(opening[0], first_piece(after.partition(")")[2].lstrip(", ]")))
     if opening[0] and (tagged := _tagged(opening[0], after)):
         yield tagged
 

@@ -60,9 +60,7 @@ def test_a_training_step_moves_everything_to_the_heads_device(monkeypatch, head)
 
 def test_a_wrong_fused_layer_steps_down_and_says_so(monkeypatch, caplog, toy):
     wanted = support.run(support.toy_engine(toy), [9], 8).tokens
-    monkeypatch.setattr(
-        "eagle.nn.fused_cpu.FusedLayers.__call__", lambda _, hidden, *rest: [hidden]
-    )
+    monkeypatch.setattr("eagle.nn.tracing.forward.run_over", lambda _, hidden, cached: hidden)
     models = support.load_models(TOY / "target")
     assert support.run(support.toy_engine(models), [9], 8).tokens == wanted
     assert "without fused layers: its logits are" in caplog.text

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from eagle.evaluation import plots, stats, tables
 from eagle.evaluation.run.grid import read_sweep, settings
-from eagle.targets.target import Target
+from eagle.targets.fast_target import FastTarget
 from tests import support
 from tests.support import TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
 
@@ -37,8 +37,8 @@ FILES = """baseline baseline-temperature-0.9 eagle-chain eagle-dynamic eagle-cha
 
 
 def test_a_sweep_runs_each_sound_method_once_resumes_and_reports(questions, monkeypatch, capsys):
-    loaded, load = [], Target.load
-    monkeypatch.setattr(Target, "load", lambda *call: loaded.append(1) or load(*call))
+    loaded, load = [], FastTarget.load
+    monkeypatch.setattr(FastTarget, "load", lambda *call: loaded.append(1) or load(*call))
     Path("grid.toml").write_text(GRID)
     sweep = ["sweep", "grid.toml", *TOY_TARGET, *questions]
     assert eagle(*sweep, "--question-end", 2) == 0

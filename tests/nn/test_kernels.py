@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,6 @@ from hypothesis import strategies as st
 
 from eagle.core.pages import PAGE
 from eagle.core.tree_mask import TreeMask
-from eagle.kernels.cpu import elementwise
 from eagle.kernels.cpu.attention import attend
 from eagle.kernels.cpu.block import describe_block
 from eagle.kernels.cpu.compiler import FEATURES, compiled
@@ -66,9 +64,10 @@ def test_compiled_attention_equals_torchs_under_any_tree(rows, tokens, group, lo
     queries, store = torch.randn(rows, tokens, 2 * group, size), torch.randn(30, 2, 2, PAGE, size)
     table = torch.randperm(30).view(3, 10)[:rows]
     program = Program(2 * group * size, 2 * group * size)
-    program.add(attend(), program.input, program.output, 0, 2 * group, window)
+    program.add(attend(), program.input, program.output, 0, 0, 2 * group, window)
     ours = program.run(
-        queries.flatten(2), describe_block(lengths, mask.depths, mask.visible, table, store)
+        queries.flatten(2),
+        describe_block(lengths, mask.depths, mask.visible, table, lengths, [store]),
     )
     seen = mask.dense(lengths, span, window or None)[:, None]
     cached = store[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, :span]
@@ -100,21 +99,11 @@ def test_a_kernel_that_fails_its_probe_is_passed_over(monkeypatch, fault):
 def test_without_numba_the_stock_layers_run(monkeypatch, caplog, toy):
     expected = support.run(support.toy_engine(toy), [1, 2], 8).tokens
     monkeypatch.setattr(linear, "_works", linear._works.__wrapped__)
-    for module in ("nn.fused_cpu", "kernels.cpu.matmul"):
+    for module in ("nn.tracing.forward", "kernels.cpu.matmul"):
         monkeypatch.setitem(sys.modules, f"eagle.{module}", None)
     models = support.load_models(support.TOY / "target")
     assert support.run(support.toy_engine(models, "dynamic"), [1, 2], 8).tokens == expected
     assert "without numba" in caplog.text
-
-
-def test_the_fused_gate_is_accurate_over_float32s_whole_range():
-    gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e30, -100, 100, 1e30])])
-    program = Program(2 * len(gates), len(gates))
-    gated = program.buffer("gated", len(gates))
-    program.add(elementwise.gate(), program.input, gated, len(gates))
-    program.add(elementwise.keep(), gated, program.output, 0, len(gates))
-    result = program.run(torch.cat([gates, torch.ones_like(gates)]))
-    np.testing.assert_allclose(result, F.silu(gates.double()), rtol=4e-7, atol=1e-37)
 
 
 @pytest.mark.parametrize("lengths", [[1], [3, 17, 6], [90, 120]])
@@ -130,7 +119,7 @@ def test_fused_layers_equal_their_definition(tiny, variant, tokens, lengths):
         decoder.prefill(text, lengths, cache)
         block = TreeMask.causal(rows, tokens, decoder.device)
         features = decoder.verify(text[:, -tokens:], block, cache).features
-        results.append((features, cache.tensor[cache.table(max(lengths) + tokens)]))
+        results.append((features, cache.tensors[0][cache.table(max(lengths) + tokens)]))
     assert model.models.decoder.layers.fused is not None
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 

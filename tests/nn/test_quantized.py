@@ -23,7 +23,7 @@ def unpacked(product, bits):
     """The stored integers [outputs, groups, 32] and scales, read as integer_tile.py describes."""
     groups, wide = -(-product.inputs // 32), 2 * LANES
     size = wide * (2 + 4 * bits)
-    stored = product._panels[: len(product._bias) // wide * groups * size].view(-1, groups, size)
+    stored = product.panels[: len(product.bias) // wide * groups * size].view(-1, groups, size)
     scales = stored[..., : 2 * wide].view(torch.bfloat16).unflatten(2, (LANES, 2)).mT.flatten(2)
     words = stored[..., 2 * wide :].unflatten(2, (-1, wide, 4)).int()
     if bits == 4:

@@ -68,5 +68,5 @@ def test_tree_attention_equals_dense_masked_attention(
     for kind in (kernels.TritonAttention, CachedAttention):
         cache = support.random_cache(shape, lengths, like, kind)
         mixed = cache.attention(mask)(0, *inputs.split([2 * group, 2, 2], 1))
-        results.append((mixed, cache.tensor))
+        results.append((mixed, cache.tensors[0]))
     assert_close(*results, dtype)

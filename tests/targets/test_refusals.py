@@ -12,15 +12,17 @@ from transformers import AutoConfig
 from eagle import EagleError
 from eagle.evaluation import stats
 from eagle.targets.chat import Chat
+from eagle.targets.files import TargetFiles
+from eagle.targets.hf.architecture import empty_model
 from tests import support
 from tests.support import TOY, TOY_FLAGS, edit_json, opened, refusal
 
 
 @pytest.mark.parametrize("family", ["whisper", "bart", "t5"])
-def test_a_model_with_an_encoder_is_refused(family):
+def test_a_model_with_an_encoder_is_never_built_as_a_causal_one(family):
     AutoConfig.for_model(family).save_pretrained("model")
     with pytest.raises(EagleError, match="it has an encoder and a decoder"):
-        opened("model")
+        empty_model(TargetFiles("model"))
 
 
 def test_an_eos_id_is_found_in_the_text_config():

@@ -27,7 +27,7 @@ from tests.support import (
 )
 
 PROMPTS = [[5, 9, 77], list(range(40, 57)), [200]]
-REACHES = {"bloom": "chain", "gpt-neo": "chain", "mamba": "plain"}
+REACHES = {"bloom": "chain", "gpt-neo": "chain", "mamba": "chain", "rwkv": "plain"}
 
 
 def check_ids(model, models):
@@ -74,7 +74,7 @@ def test_the_probe_catches_a_mask_that_goes_silently_wrong(tiny, fault, monkeypa
     if fault == "boolean mask":
         monkeypatch.setattr(CacheLayout, "additive_mask", lambda *call: mask(*call) == 0)
     elif fault == "no window":
-        monkeypatch.setattr(tree_decoder, "_windows", lambda config: {"any": None})
+        monkeypatch.setattr(tree_decoder, "windows_of", lambda *_: {"any": None})
     else:
         monkeypatch.setattr(CacheLayout, "__init__", by_slot)
     models, stock = support.load_models(tiny("gemma2").folder), deepcopy(tiny("gemma2").stock)
@@ -91,7 +91,7 @@ def test_a_model_whose_cache_is_wrong_runs_without_one(tiny, monkeypatch, caplog
         "_forward",
         lambda self, row, *rest: forward(self, replace(row), *rest),
     )
-    check_ids(tiny("mamba"), support.load_models(tiny("mamba").folder))
+    check_ids(tiny("rwkv"), support.load_models(tiny("rwkv").folder))
     assert "falls back to plain decoding without a cache" in caplog.text
 
 

@@ -61,6 +61,7 @@ class Rounds(BaseModel):
     levels: list[_Length] | None = None  # It is recorded if the depth varies from round to round.
     threshold: list[_Figure] | None = None
     sources: list[list[str]] | None = None
+    experts: list[_Figure] | None = None
 
 
 class Trace(BaseModel):

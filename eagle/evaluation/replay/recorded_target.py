@@ -17,7 +17,7 @@ from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule, Verdict
 from eagle.core.sampling import Sampler
 from eagle.core.source import Encoded, SourcedPrompt
-from eagle.core.target import DraftSupport, TargetOutput
+from eagle.core.target import Decoder, DraftSupport, TargetOutput
 from eagle.core.tensors import to_device
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
@@ -40,11 +40,10 @@ class Cursor:
         raise AssertionError("all the rows of a replay start together")
 
 
-class RecordedTarget:
+class RecordedTarget(Decoder):
     """In place of logits, it returns the id of the recorded next token: [rows, nodes, 1]."""
 
     supports: DraftSupport = "tree"
-    shares_prefixes = False
 
     def __init__(
         self,

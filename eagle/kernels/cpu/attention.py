@@ -8,24 +8,25 @@ their activations turns the smallest difference into a large one.
 import numpy as np
 
 from eagle.core.pages import PAGE
-from eagle.kernels.cpu.block import Block, block_of, cached_vector, position_of
+from eagle.kernels.cpu.block import Block, block_of, cached_vector, position_of, tensor_of
 from eagle.kernels.cpu.compiler import LANES, Array, floats, helper, rounded_up, start_of
-from eagle.kernels.cpu.elementwise import f32
 from eagle.kernels.cpu.float_tile import ROWS, add_products
 from eagle.kernels.cpu.program import address_of, lazy_step, share_count, unpack
-from eagle.kernels.cpu.vectors import FLOAT, FLOATS, INDEX, INT, WIDE, Value, Vectors, vector_loop
+from eagle.kernels.cpu.vectors import FLOAT, FLOATS, INDEX, WIDE, Value, Vectors, vector_loop
+
+f32 = np.float32
 
 
 @lazy_step
 def attend(run: int, arguments: int, share: int) -> None:
-    """`source` starts with each token's rotated queries. A `window` of 0 is none."""
-    source, target, layer, heads, window = unpack(arguments, 5)
-    block, shares = block_of(run), share_count(run)
-    size, group, pairs = (
-        block.head_dim,
-        heads // block.kv_heads,
-        len(block.lengths) * block.kv_heads,
-    )
+    """`source` starts with each token's queries. A `window` of 0 is none.
+
+    `sinks` is 0, or the address of one more score for each head, which only takes weight away.
+    """
+    source, target, tensor, plane, heads, window, sinks = unpack(arguments, 7)
+    block, stored, shares = block_of(run), tensor_of(run, tensor), share_count(run)
+    size, kv_heads = stored.size // PAGE, stored.third
+    group, pairs, scale = heads // kv_heads, len(block.lengths) * kv_heads, f32(1 / np.sqrt(size))
     queries = block.tokens * group  # For each key head.
     parts = -(-queries // ROWS)
     if pairs * parts < 4 * shares and pairs * parts % shares:  # The threads get equal work.
@@ -37,7 +38,7 @@ def attend(run: int, arguments: int, share: int) -> None:
     pages = np.empty((2, block.table.shape[1]), np.int64)  # The addresses of keys and of values.
     for task in range(share, pairs * parts, shares):
         pair, part = divmod(task, parts)
-        row, head = divmod(pair, block.kv_heads)
+        row, head = divmod(pair, kv_heads)
         first = part * queries // parts
         count = (part + 1) * queries // parts - first
         for query in range(count):
@@ -49,12 +50,17 @@ def attend(run: int, arguments: int, share: int) -> None:
         end = block.lengths[row] + block.scratch - block.tokens + (first + count - 1) // group + 1
         start = max(0, block.lengths[row] - window) // LANES * LANES if window else 0
         for page in range(start // PAGE, (end - 1) // PAGE + 1):
-            pages[0, page] = cached_vector(block, layer, 0, row, head, page * PAGE)
-            pages[1, page] = cached_vector(block, layer, 1, row, head, page * PAGE)
+            pages[0, page] = cached_vector(block, stored, plane, row, head, page * PAGE)
+            pages[1, page] = cached_vector(block, stored, plane + 1, row, head, page * PAGE)
         _score(places[0, :count], pages, size, start, end, scores)
         for query in range(count):
-            token = (first + query) // group
-            totals[query] = _weigh(scores[query], block, row, token, window, start, end, spare)
+            token, member = divmod(first + query, group)
+            totals[query], largest = _weigh(
+                scores[query], block, row, token, window, start, end, scale, spare
+            )
+            if sinks:
+                sink = floats(sinks, heads)[head * group + member]
+                totals[query] += np.exp(sink - largest * scale)
         _mix(scores, count, pages[1], size, start, end, mixed)
         for query in range(count):
             out = floats(places[1, query], size)
@@ -91,9 +97,10 @@ def _weigh(
     window: int,
     start: int,
     end: int,
+    scale: np.float32,
     spare: Array,
-) -> np.float32:
-    """Turn one query's scores into unnormalized weights, and return their sum."""
+) -> tuple[np.float32, np.float32]:
+    """Turn one query's scores into unnormalized weights. Return their sum and the largest score."""
     length, visible = block.lengths[row], block.visible[row, token]
     oldest = (
         position_of(block, row, block.scratch - block.tokens + token) - window + 1 if window else 0
@@ -109,8 +116,8 @@ def _weigh(
     whole = scores[start : rounded_up(end, LANES)]
     whole[end - start :] = -np.inf
     first, sums = start_of(whole), start_of(spare)
-    scale = f32(1 / np.sqrt(block.head_dim)).view(np.int32)
-    _exponentiate((first, len(whole) // LANES, scale))
+    _exponentiate((first, len(whole) // LANES, f32(scale).view(np.int32), sums))
+    largest = spare[0]
     # Position p is added to lane p % LANES.
     solid = solid // LANES * LANES
     _sum_lanes((first, (solid - start) // LANES, sums))
@@ -120,7 +127,7 @@ def _weigh(
     total = f32(0)
     for lane in range(LANES):
         total += spare[lane]
-    return total
+    return total, largest
 
 
 @helper
@@ -181,14 +188,15 @@ def _add_values(
 
 
 @vector_loop
-def _exponentiate(v: Vectors, values: Value, count: Value, scale: Value) -> None:
-    """Replace `count` vectors with exp((value - largest) * scale)."""
+def _exponentiate(v: Vectors, values: Value, count: Value, scale: Value, out: Value) -> None:
+    """Replace `count` vectors with exp((value - largest) * scale). Write the largest to `out`."""
     b, best = v.builder, v.variable(v.load(v.at(values, 0)))
     for number in v.loop(count):
         new, old = v.load(v.at(values, number, 4 * LANES)), b.load(best)
         b.store(b.select(b.fcmp_ordered(">", new, old), new, old), best)
     largest = v.repeat(v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, [b.load(best)]))
-    factor = v.repeat(b.bitcast(b.trunc(scale, INT), FLOAT))
+    v.store(largest, v.at(out, 0))
+    factor = v.repeat_bits(scale)
     for number in v.loop(count):
         place = v.at(values, number, 4 * LANES)
         v.store(v.exp(b.fmul(b.fsub(v.load(place), largest), factor)), place)

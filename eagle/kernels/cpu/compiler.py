@@ -97,6 +97,13 @@ def floats(address: int, count: int) -> Array:
 
 
 @helper
+def copy_floats(source: int, target: int, count: int) -> None:
+    values, copy = floats(source, count), floats(target, count)
+    for i in range(count):
+        copy[i] = values[i]
+
+
+@helper
 def start_of(array: NDArray[Any]) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
 

@@ -19,12 +19,11 @@ from eagle.kernels.cpu.compiler import (
     INTEGER_DOTS,
     LANES,
     WIDENS_FLOAT16,
-    floats,
-    helper,
+    copy_floats,
     rounded_up,
     start_of,
 )
-from eagle.kernels.cpu.elementwise import keep
+from eagle.kernels.cpu.copies import keep
 from eagle.kernels.cpu.float_tile import float_tile
 from eagle.kernels.cpu.integer_tile import integer_tile
 from eagle.kernels.cpu.program import (
@@ -42,23 +41,19 @@ from eagle.kernels.cpu.weight_memory import allocate
 
 TILES = {stored: float_tile(stored) for stored in ("float32", "float16", "bfloat16", "int8")}
 TILES |= {f"int{n} {dot}": integer_tile(n, dot) for n in (8, 4) for dot in INTEGER_DOTS}
-_BLOCK = 96  # This many tokens are multiplied in one reading of the weights.
+BLOCK = 96  # This many tokens are multiplied in one reading of the weights.
 _CHUNK = 16384  # This many bytes of a panel stay in the L1 cache while all the tokens use them.
 _CHECKED_AT_ONCE = 1024  # In rows.
 
 
 class Product:
-    """The base of the packed matrices. A subclass stores `_panels`, and defines `add_to`."""
+    """A function of each token's vector that can run as steps of a program, or by itself."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.outputs, self.inputs = weight.shape
-        self._bias = torch.zeros(self.outputs + -self.outputs % WIDE, device="cpu")
-        if bias is not None:
-            self._bias[: self.outputs] = bias
+    def __init__(self, inputs: int, outputs: int) -> None:
+        self.inputs, self.outputs = inputs, outputs
         self._alone: Program | None = None
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
-        """Add the steps that write `source @ weight.T + bias` to `target`."""
         raise NotImplementedError
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -69,30 +64,52 @@ class Product:
         return self._alone.run(inputs)
 
 
-class Panels(Product):
+class PackedMatrix(Product):
+    """It computes `source @ weight.T + bias`."""
+
+    tile: str  # One of the TILES.
+    steps: int  # The tile's steps over all the inputs.
+    panels: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight.shape[1], weight.shape[0])
+        self.bias = torch.zeros(self.outputs + -self.outputs % WIDE, device="cpu")
+        if bias is not None:
+            self.bias[: self.outputs] = bias
+
+    def prepare(self, program: Program, source: Buffer, width: int) -> Buffer:
+        """Return a buffer that holds the first `width` numbers as the tile reads them."""
+        raise NotImplementedError
+
+    def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
+        source, step = self.prepare(program, source, self.inputs), multiplying_step(self.tile)
+        addresses = self.panels.data_ptr(), self.bias.data_ptr()
+        program.add(step, source, target, *addresses, self.steps, self.outputs)
+
+
+class Panels(PackedMatrix):
     """The arithmetic is float32. The weights are stored in the narrowest type that is exact."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
-        dtype = _narrowest(weight)
-        self.stored = str(dtype).removeprefix("torch.")
+        dtype = narrowest(weight)
+        self.tile, self.steps = str(dtype).removeprefix("torch."), self.inputs
         padded = F.pad(weight, (0, 0, 0, -self.outputs % WIDE)) if self.outputs % WIDE else weight
         halves = padded.reshape(-1, 2, LANES, self.inputs)
         ordered = halves.permute((0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2))
-        self._panels = allocate(ordered.numel() * dtype.itemsize)
-        self._panels.view(dtype)[: ordered.numel()].view(ordered.shape).copy_(ordered)
+        self.panels = allocate(ordered.numel() * dtype.itemsize)
+        self.panels.view(dtype)[: ordered.numel()].view(ordered.shape).copy_(ordered)
 
-    def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
-        if source == program.input:  # A scratch buffer's rows are spaced to suit the CPU's cache.
-            source = program.buffer("spaced", source.width)
-            program.add(keep(), program.input, source, 0, source.width)
-        addresses = self._panels.data_ptr(), self._bias.data_ptr()
-        program.add(
-            multiplying_step(self.stored), source, target, *addresses, self.inputs, self.outputs
-        )
+    def prepare(self, program: Program, source: Buffer, width: int) -> Buffer:
+        if source != program.input:
+            return source
+        spaced = program.buffer("spaced", width)  # Its rows are spaced to suit the CPU's cache.
+        program.add(keep(), source, spaced, width)
+        return spaced
 
 
-def _narrowest(weight: Tensor) -> torch.dtype:
+def narrowest(weight: Tensor) -> torch.dtype:
+    """Return the narrowest type that holds the weights exactly."""
     if weight.dtype == torch.int8:
         return weight.dtype
     narrow = [torch.bfloat16, *[torch.float16] * WIDENS_FLOAT16]
@@ -112,46 +129,54 @@ def _tile(typing: Any, name: Any, integers: Any) -> Any:
     return typed_loop(TILES[name.literal_value].emit, name, integers) if is_known else None
 
 
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def multiply_panel(
+    name: str,
+    sizes: tuple[int, int, int],  # The tile's own.
+    count: int,
+    inputs: int,
+    stride: int,
+    weights: int,
+    bias: int,
+    steps: int,
+    sums: int,
+) -> None:
+    """Write the products of `count` tokens with one panel to `sums` [count, WIDE]."""
+    rows, input_bytes, step_bytes = sizes
+    chunk, passes = _CHUNK // step_bytes, -(-count // rows)
+    pace, fewer, longer = -(-step_bytes // passes), count // passes, count % passes
+    for token in range(count):
+        copy_floats(bias, sums + 4 * WIDE * token, WIDE)
+    for start in range(0, steps, chunk):
+        length, low, here = min(chunk, steps - start), 0, weights + start * step_bytes
+        for part in range(passes):  # Each pass prefetches a part of a later chunk.
+            height = fewer + (part < longer)
+            first = inputs + low * stride + start * input_bytes
+            ahead = here + chunk * step_bytes + part * length * pace
+            _tile(name, (height, length, first, stride, here, sums + 4 * WIDE * low, ahead, pace))
+            low += height
+
+
 @cache
 def multiplying_step(name: str) -> Any:
     """Compile the loops around one of the TILES."""
-    _, rows, input_bytes, step_bytes = TILES[name]
-    chunk = _CHUNK // step_bytes
+    sizes = TILES[name][1:]
 
     def multiply(run: int, arguments: int, share: int) -> None:
         source, target, weights, bias, steps, outputs = unpack(arguments, 6)
         tokens, stride = token_count(run), stride_of(run, source)
-        blocks, held = -(-tokens // _BLOCK), np.empty((_BLOCK + 1) * WIDE, np.float32)
+        blocks, held = -(-tokens // BLOCK), np.empty((BLOCK + 1) * WIDE, np.float32)
         sums = rounded_up(start_of(held), 64)
         for block in range(blocks):
             first = block * tokens // blocks
-            count = (block + 1) * tokens // blocks - first
-            passes = -(-count // rows)
-            pace, fewer, longer = -(-step_bytes // passes), count // passes, count % passes
+            count, inputs = (block + 1) * tokens // blocks - first, address_of(run, source, first)
             for panel in share_of(run, share, -(-outputs // WIDE)):
-                for token in range(count):
-                    _copy(floats(bias + 4 * WIDE * panel, WIDE), sums + 4 * WIDE * token)
-                for start in range(0, steps, chunk):
-                    length, low = min(chunk, steps - start), 0
-                    here = weights + (panel * steps + start) * step_bytes
-                    for part in range(passes):  # Each pass prefetches a part of a later chunk.
-                        height = fewer + (part < longer)
-                        inputs = address_of(run, source, first + low) + start * input_bytes
-                        ahead = here + chunk * step_bytes + part * length * pace
-                        own = sums + 4 * WIDE * low
-                        _tile(name, (height, length, inputs, stride, here, own, ahead, pace))
-                        low += height
+                own, offset = weights + panel * steps * sizes[2], 4 * WIDE * panel
+                multiply_panel(name, sizes, count, inputs, stride, own, bias + offset, steps, sums)
                 width = min(WIDE, outputs - panel * WIDE)
                 for token in range(count):
-                    place = address_of(run, target, first + token) + 4 * WIDE * panel
-                    _copy(floats(sums + 4 * WIDE * token, width), place)
+                    place = address_of(run, target, first + token) + offset
+                    copy_floats(sums + 4 * WIDE * token, place, width)
         held[0] = 0  # This keeps the array alive until now.
 
     return step(multiply, name)
-
-
-@helper
-def _copy(values: np.ndarray, address: int) -> None:
-    copy = floats(address, len(values))
-    for i in range(len(values)):
-        copy[i] = values[i]

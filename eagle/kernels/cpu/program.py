@@ -28,7 +28,7 @@ from eagle.kernels.cpu.compiler import FEATURES, Array, compiled, floats, helper
 Step = tuple[int, ...]  # The address of a compiled function, and then its arguments.
 # A step is called with the addresses of its run's table and of its arguments, and with its share.
 _STEP_SIGNATURE = "void(int64, int64, int64)"
-_MAX_ARGUMENTS = 11
+_MAX_ARGUMENTS = 12
 _LINE = 16  # The float32 numbers in a cache line.
 _SPINS = 2000  # A thread that has waited for this many turns lets other processes run.
 # A run's table holds these three numbers, and then each buffer's address and bytes per token.
@@ -53,6 +53,7 @@ class Program:
         self._strides = np.array([input_width, output_width])
         self._steps = np.empty((0, 1 + _MAX_ARGUMENTS), np.int64)
         self._named: dict[tuple[str, int], Buffer] = {}
+        self.owned: list[object] = []  # Its steps hold the addresses of these.
 
     def buffer(self, name: str, width: int) -> Buffer:
         """Return the scratch buffer with this name and width."""

@@ -18,7 +18,7 @@ from eagle.kernels.cpu.compiler import (
     pointer,
 )
 from eagle.kernels.cpu.integer_tile import ACTIVATION_BYTES, GROUP, group_bytes
-from eagle.kernels.cpu.matmul import Product, multiplying_step
+from eagle.kernels.cpu.matmul import PackedMatrix
 from eagle.kernels.cpu.program import (
     Buffer,
     Program,
@@ -38,7 +38,7 @@ _TRIALS = 4  # An int4 group tries this many scales on each side of the one that
 _ROUNDER = f32(1.5 * 2**23)  # Adding and subtracting this rounds to the nearest even integer.
 
 
-class QuantizedPanels(Product):
+class QuantizedPanels(PackedMatrix):
     def __init__(
         self,
         weight: Tensor,
@@ -47,23 +47,22 @@ class QuantizedPanels(Product):
         instructions: IntegerDot = INTEGER_DOTS[0],
     ) -> None:
         super().__init__(weight, bias)
-        self._bits, self._instructions, self._groups = bits, instructions, -(-self.inputs // GROUP)
-        panel_bytes = self._groups * group_bytes(bits)
-        self._panels = allocate(len(self._bias) // WIDE * panel_bytes)
-        packing = Program(WIDE * self._groups * GROUP, 1)  # Its "tokens" are panels.
-        packing.add(_pack(), packing.input, bits, self._groups)
+        self._bits, self.tile = bits, f"int{bits} {instructions}"
+        self.steps = -(-self.inputs // GROUP)
+        panel_bytes = self.steps * group_bytes(bits)
+        self.panels = allocate(len(self.bias) // WIDE * panel_bytes)
+        packing = Program(WIDE * self.steps * GROUP, 1)  # Its "tokens" are panels.
+        packing.add(_pack(), packing.input, bits, self.steps)
         for start in range(0, self.outputs, _ROUNDED_AT_ONCE):
             rows = weight[start : start + _ROUNDED_AT_ONCE].float()
             rows = F.pad(rows, (0, -self.inputs % GROUP, 0, -len(rows) % WIDE))
-            address = self._panels.data_ptr() + start // WIDE * panel_bytes
+            address = self.panels.data_ptr() + start // WIDE * panel_bytes
             packing.run(rows.reshape(-1, packing.input.width), [address])
 
-    def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
-        rounded = program.buffer("rounded", self._groups * ACTIVATION_BYTES // 4)
-        program.add(_round_activations(), source, rounded, self.inputs, 2 ** (self._bits - 1))
-        addresses = self._panels.data_ptr(), self._bias.data_ptr()
-        multiply = multiplying_step(f"int{self._bits} {self._instructions}")
-        program.add(multiply, rounded, target, *addresses, self._groups, self.outputs)
+    def prepare(self, program: Program, source: Buffer, width: int) -> Buffer:
+        rounded = program.buffer("rounded", -(-width // GROUP) * ACTIVATION_BYTES // 4)
+        program.add(_round_activations(), source, rounded, width, 2 ** (self._bits - 1))
+        return rounded
 
 
 @lazy_step

@@ -92,6 +92,10 @@ class Vectors:
         first = self.builder.insert_element(ir.VectorType(number.type, LANES)(None), number, INT(0))
         return self.pick(first, first, [0] * LANES)
 
+    def repeat_bits(self, bits: Value) -> Value:
+        """A loop's arguments are integers, so a float goes as its bits."""
+        return self.repeat(self.builder.bitcast(self.builder.trunc(bits, INT), FLOAT))
+
     def pick(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         """Select lanes of two vectors that are laid end to end."""
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT, len(lanes))([*lanes]))
@@ -107,17 +111,17 @@ class Vectors:
 
     def add_product(self, total: Value, left: Value, right: Value) -> None:
         """Add to a variable. The CPU rounds once if it has the instruction for that."""
-        self.builder.store(self._multiply_add(left, right, self.builder.load(total)), total)
+        self.builder.store(self.multiply_add(left, right, self.builder.load(total)), total)
 
     def exp(self, x: Value) -> Value:
         """Return exp(x) for x <= 0, as 2**whole * exp(rest)."""
         b, rounder = self.builder, constant(1.5 * 2**23 + 127)  # Its last bits become an exponent.
-        shifted = self._multiply_add(x, constant(1 / math.log(2)), rounder)
+        shifted = self.multiply_add(x, constant(1 / math.log(2)), rounder)
         whole, rest, series = b.fsub(shifted, rounder), x, constant(1 / math.factorial(7))
         for part in (0.693359375, math.log(2) - 0.693359375):  # The first product is exact.
-            rest = self._multiply_add(whole, constant(-part), rest)
+            rest = self.multiply_add(whole, constant(-part), rest)
         for power in reversed(range(7)):
-            series = self._multiply_add(series, rest, constant(1 / math.factorial(power)))
+            series = self.multiply_add(series, rest, constant(1 / math.factorial(power)))
         scale = b.bitcast(b.shl(b.bitcast(shifted, INTS), INTS([23] * LANES)), FLOATS)
         return b.select(b.fcmp_ordered("<", x, constant(-87)), constant(0), b.fmul(series, scale))
 
@@ -168,5 +172,5 @@ class Vectors:
                 for place, total in zip(row, held, strict=True):
                     self.store(self.builder.load(total), place)
 
-    def _multiply_add(self, *operands: Value) -> Value:
+    def multiply_add(self, *operands: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, operands)

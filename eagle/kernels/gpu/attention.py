@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_KEYS = 64  # A program reads this many keys in each step.
+from eagle.core.tree_mask import TreeMask
+
+_KEYS = 64  # A program reads this many keys in each step, or fewer if they are wide.
+_USUAL_WIDTH = 128
 _MOST_PARTS = 16
 _ENOUGH_PROGRAMS = 256
 
@@ -22,14 +25,17 @@ def tree_attention(
     cache: Tensor,  # [pages, 2, kv_heads, slots, head_dim] One layer's part of a `PageStore`.
     table: Tensor,  # [rows, n] Each row's pages.
     lengths: Tensor,  # [rows] The lengths of the prefixes.
-    visible: Tensor,  # [rows, tokens, scratch slots] from a `TreeMask`.
+    mask: TreeMask,
+    window: int | None = None,
+    sinks: Tensor | None = None,  # [heads] A score that only takes weight from the keys.
 ) -> Tensor:
     """Store `key` and `value` in the cache. Return the attention's output, shaped like `query`."""
     (rows, heads, tokens, size), kv_heads = query.shape, key.shape[1]
     group, channels = heads // kv_heads, max(16, triton.next_power_of_2(size))
-    queries = 16 if tokens * group <= 48 else 64
+    visible, keys = mask.visible, max(16, min(_KEYS, _KEYS * _USUAL_WIDTH // channels))
+    queries = 16 if tokens * group <= 48 else keys
     blocks = triton.cdiv(tokens * group, queries)
-    span = table.shape[1] * cache.shape[3]
+    span = min(table.shape[1] * cache.shape[3], window or 2**31)
     wanted = min(_ENOUGH_PROGRAMS // (rows * kv_heads * blocks), 1 + triton.cdiv(span, _KEYS))
     parts = max(2, min(wanted, _MOST_PARTS))
     partial = query.new_empty(rows * tokens * heads, parts, size, dtype=torch.float32)
@@ -43,6 +49,7 @@ def tree_attention(
         table=table,
         lengths=lengths,
         visible=visible,
+        depths=mask.depths,
         partial=partial,
         log_sums=log_sums,
         query_row=query.stride(0),
@@ -56,6 +63,7 @@ def tree_attention(
         value_token=value.stride(2),
         mask_row=visible.stride(0),
         mask_token=visible.stride(1),
+        depth_row=mask.depths.stride(0),
         tokens=tokens,
         earlier=visible.shape[2] - tokens,
         pages=table.shape[1],
@@ -66,16 +74,19 @@ def tree_attention(
         SIZE=size,
         CHANNELS=channels,
         QUERIES=queries,
-        KEYS=_KEYS,
+        KEYS=keys,
+        WINDOW=window or 0,
         PAGE=cache.shape[3],
         num_stages=2,
     )
     out = query.new_empty(rows, tokens, heads, size)
-    _merge[(len(partial),)](partial, log_sums, out, parts, size, channels, _MOST_PARTS, num_warps=1)
+    sizes = 0 if sinks is None else heads, size, channels, _MOST_PARTS
+    sinks = log_sums if sinks is None else sinks
+    _merge[(len(partial),)](partial, log_sums, sinks, out, parts, *sizes, num_warps=1)
     return out.transpose(1, 2)
 
 
-@triton.jit(do_not_specialize=["mask_row", "mask_token", "tokens", "earlier", "pages"])
+@triton.jit(do_not_specialize=["mask_row", "mask_token", "depth_row", "tokens", "earlier", "pages"])
 def _attend(
     query: tl.tensor,
     key: tl.tensor,
@@ -85,9 +96,10 @@ def _attend(
     table: tl.tensor,
     lengths: tl.tensor,
     visible: tl.tensor,
+    depths: tl.tensor,
     partial: tl.tensor,
     log_sums: tl.tensor,
-    query_row: int,  # These eleven are strides.
+    query_row: int,  # These twelve are strides.
     query_head: int,
     query_token: int,
     key_row: int,
@@ -98,6 +110,7 @@ def _attend(
     value_token: int,
     mask_row: int,
     mask_token: int,
+    depth_row: int,
     tokens: int,
     earlier: int,  # The scratch slots that the tree's upper levels fill.
     pages: int,  # The width of the table.
@@ -109,6 +122,7 @@ def _attend(
     CHANNELS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,  # 0 is none.
     PAGE: tl.constexpr,
 ) -> None:
     pair, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
@@ -122,14 +136,19 @@ def _attend(
     mask = visible + row * mask_row + token[:, None] * mask_token
     length = tl.load(lengths + row).to(tl.int32)
     cached = length + earlier
+    own_depths, first = depths + row * depth_row, 0
+    if WINDOW:  # `oldest` is the first position that a token sees, counted from the prefix's end.
+        oldest = tl.load(own_depths + earlier + token, token < tokens, 0)[:, None] - WINDOW + 1
+        first = tl.maximum(length - WINDOW, 0)
     own_pages, in_page = table + row * pages, kv_head * PAGE * SIZE + channel
 
     best = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, CHANNELS], tl.float32)
     if part < parts - 1:
-        share = tl.cdiv(tl.cdiv(cached, parts - 1), KEYS) * KEYS
-        for start in range(part * share, tl.minimum(cached, (part + 1) * share), KEYS):
+        share = tl.cdiv(tl.cdiv(cached - first, parts - 1), KEYS) * KEYS
+        begin = first + part * share
+        for start in range(begin, tl.minimum(cached, begin + share), KEYS):
             slot = start + tl.arange(0, KEYS)
             exists = (slot < cached)[:, None] & (channel < SIZE)
             page = tl.load(own_pages + slot // PAGE, slot < cached, 0)
@@ -138,6 +157,9 @@ def _attend(
             values = tl.load(cached_values + read, exists, 0)
             in_tree = is_query & ((slot >= length) & (slot < cached))[None, :]
             seen = (slot < length)[None, :] | tl.load(mask + (slot - length)[None, :], in_tree, 0)
+            if WINDOW:
+                depth = tl.load(own_depths + slot - length, (slot >= length) & (slot < cached), 0)
+                seen &= tl.where(slot < length, slot - length, depth)[None, :] >= oldest
             best, total, mixed = _accumulate(queries, keys, values, seen, scale, best, total, mixed)
     else:
         for start in range(0, tokens, KEYS):
@@ -158,6 +180,8 @@ def _attend(
                 tl.store(cached_values + written, values, exists)
             column = (start + tl.arange(0, KEYS))[None, :]
             seen = tl.load(mask + earlier + column, is_query & (column < tokens), 0)
+            if WINDOW:
+                seen &= tl.load(own_depths + earlier + column, column < tokens, 0) >= oldest
             best, total, mixed = _accumulate(queries, keys, values, seen, scale, best, total, mixed)
 
     # A part that saw no key keeps a very low log-sum, so the merge gives it no weight.
@@ -192,8 +216,10 @@ def _accumulate(
 def _merge(
     partial: tl.tensor,
     log_sums: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     parts: int,
+    SINKS: tl.constexpr,  # Their number, which is 0 or that of the heads.
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -209,5 +235,8 @@ def _merge(
         partial + (query * parts + part)[:, None] * SIZE + channel[None, :], exists, 0
     )
     weights = tl.exp(logs - tl.max(logs))
-    merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+    total = tl.sum(weights)
+    if SINKS:
+        total += tl.exp(tl.load(sinks + query % SINKS).to(tl.float32) - tl.max(logs))
+    merged = tl.sum(outputs * weights[:, None], 0) / total
     tl.store(out + query * SIZE + channel, merged, channel < SIZE)

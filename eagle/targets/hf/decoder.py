@@ -10,22 +10,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.core.target import DraftSupport, TargetOutput
+from eagle.core.target import Decoder, DraftSupport, TargetOutput
 from eagle.core.tensors import take
 from eagle.errors import require
 from eagle.nn.cache import Attention, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS
+from eagle.nn.linear import PackedLinear
 from eagle.nn.sdpa import without_cudnn
 from eagle.targets.hf.architecture import logit_factor, output_sizes
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # The name varies.
 
 
-class HfDecoder:
+class HfDecoder(Decoder):
     """The base of the transformers decoders. Subclasses add the cache, `prefill` and `verify`."""
 
     supports: DraftSupport
     shares_prefixes = False  # A model's own cache may be unable to drop tokens.
+    capturable = False  # A CUDA graph can replay its forward pass.
     # A head of this target runs with these.
     ops = PLAIN_OPS
     attention: Attention = CachedAttention
@@ -47,7 +49,11 @@ class HfDecoder:
 
     def logits(self, features: Tensor) -> Tensor:
         """Apply only the output layer, without any scale or cap. A head shares this layer."""
-        return F.linear(features[..., -self.output_weight.shape[1] :], self.output_weight)
+        layer, factor = self._output_layer, logit_factor(self.config)
+        states = features[..., -output_sizes(layer)[1] :]
+        if isinstance(layer, PackedLinear) and self.output_bias is None:
+            return layer(states if factor == 1 else states * factor)
+        return F.linear(states, self.output_weight)
 
     @cached_property
     def output_weight(self) -> Tensor:
@@ -83,12 +89,12 @@ class HfDecoder:
 
     @torch.no_grad()
     def _plain_weight(self) -> Tensor:
-        """A quantized layer shows its weights when it is applied to the identity matrix."""
+        """A packed or quantized layer shows its weights when it is given the identity matrix."""
         layer, dtype = self._output_layer, self.model.dtype
         if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter:
             return cast(Tensor, self._read("weight"))
         identity = torch.eye(output_sizes(layer)[1], dtype=dtype, device=self.device)
-        return (layer(identity) - layer(identity[:1] * 0)).T.contiguous().to(self.device, dtype)
+        return layer(identity).sub_(layer(identity[:1] * 0)).T.contiguous().to(self.device, dtype)
 
     def _read(self, name: str) -> Tensor | None:
         present: Any = nullcontext()

@@ -28,7 +28,7 @@ def load_model(
     # A quantized model is loaded in its place, because some cannot be moved afterwards.
     place = device_map or ({"": device} if files.config.get("quantization_config") else None)
     try:
-        with _without_progress_bars():
+        with without_progress_bars():
             model, report = auto_class(files.config["model_type"]).from_pretrained(
                 files.base,
                 dtype=dtype,
@@ -91,7 +91,7 @@ def _merge(files: TargetFiles, model: Any) -> None:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     was_enabled = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:

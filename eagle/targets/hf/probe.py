@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from eagle.core.tree import Tree
-from eagle.errors import EagleError, first_line
+from eagle.errors import Unsupported, first_line, require
 from eagle.targets.hf.row_decoders import ChainDecoder, PlainDecoder, UncachedDecoder
 from eagle.targets.hf.tree_decoder import TreeDecoder
+from eagle.targets.hf.tuned_decoder import TunedDecoder
 
 AnyHfDecoder = TreeDecoder | PlainDecoder
 _WAYS: dict[type[AnyHfDecoder], str] = {
+    TunedDecoder: "trees",
     TreeDecoder: "trees",
     ChainDecoder: "chains",
     PlainDecoder: "plain decoding",
@@ -32,32 +34,51 @@ _FINEST = 3e-4  # A relative error. Rounding in float32 is a hundred times small
 _UNITS = 16  # A less precise type may be off by this many epsilons.
 
 
-def probed_decoder(model: Any, positions: int, name: str) -> AnyHfDecoder:
-    faults: list[str] = []
+def probed_decoder(
+    model: Any, positions: int, name: str, *, is_quantized: bool = False
+) -> AnyHfDecoder:
+    """`is_quantized` says that we quantized it. Only the tuned decoder then gives equal bits."""
+    faults: dict[str, str] = {}
+    is_coarse = is_quantized or getattr(model, "is_quantized", False)
     for kind, way in _WAYS.items():
         try:
             decoder = kind(model, positions)
-            error = largest_error(decoder)
+            fault = fault_of(*_probe(decoder), model.dtype, is_quantized=is_coarse)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # A model may refuse a mask or a cache with any error.
             fault = first_line(failure)
-        else:
-            # A quantized model may round its activations, which magnifies every small difference.
-            is_coarse = getattr(model, "is_quantized", False)
-            if error <= tolerance(torch.bfloat16 if is_coarse else model.dtype):
-                if faults:
-                    message = "%s falls back to %s, because it cannot run %s"
-                    logging.getLogger(__name__).warning(message, name, way, " or ".join(faults))
-                return decoder
-            fault = f"its logits are {error:.1%} away from those of one forward pass per token"
-        faults.append(f"{way} ({fault})")
-    raise EagleError(f"{name} cannot run {faults[-1]}")
+        if not fault:
+            if causes := [f"{each} ({cause})" for each, cause in faults.items() if each != way]:
+                message = "%s falls back to %s, because it cannot run %s"
+                logging.getLogger(__name__).warning(message, name, way, " or ".join(causes))
+            return decoder
+        require(not is_quantized, f"it cannot run with our attention: {fault}", Unsupported)
+        faults[way] = fault
+    raise Unsupported(f"{name} cannot run {way} ({fault})")
+
+
+def fault_of(
+    ours: Tensor, theirs: Tensor, dtype: torch.dtype, *, is_quantized: bool = False
+) -> str | None:
+    """Say how logits [n, vocab] are wrong, if they are.
+
+    Rounding a quantized model's activations magnifies every small difference, and may send a token
+    to another expert. So it gets the bound of half precision, for its median token.
+    """
+    errors = _errors(ours, theirs)
+    error = float(errors.median() if is_quantized else errors.max())
+    if error <= tolerance(torch.bfloat16 if is_quantized else dtype):
+        return None
+    return f"its logits are {error:.1%} away from the reference's"
 
 
 @torch.inference_mode()
-def largest_error(decoder: AnyHfDecoder) -> float:
-    """Prefill two unequal rows, verify a small tree, commit a path and take a step."""
+def _probe(decoder: AnyHfDecoder) -> tuple[Tensor, Tensor]:
+    """Prefill two unequal rows, verify a small tree, commit a path and take a step.
+
+    Return the logits, and those of the model's own forward pass over each whole text.
+    """
     parents, path = _SHAPES[decoder.supports]
     rows, nodes, longest = len(_PROMPTS), len(parents), max(_PROMPTS)
     ids = torch.randint(
@@ -89,7 +110,7 @@ def largest_error(decoder: AnyHfDecoder) -> float:
     ours, theirs = (
         torch.stack([each[text].to(decoder.device) for text in found]) for each in (found, wanted)
     )
-    return logit_error(ours, theirs)
+    return ours, theirs
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -98,6 +119,10 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def logit_error(ours: Tensor, theirs: Tensor) -> float:
     """Return the largest difference of logits [n, vocab], relative to the spread of `theirs`."""
+    return float(_errors(ours, theirs).max())
+
+
+def _errors(ours: Tensor, theirs: Tensor) -> Tensor:
     ours, theirs = ours.float(), theirs.float()
     spread = (theirs - theirs.mean(1, keepdim=True)).norm(dim=1)
-    return float(((ours - theirs).norm(dim=1) / spread).nan_to_num(torch.inf).max())
+    return ((ours - theirs).norm(dim=1) / spread).nan_to_num(torch.inf)

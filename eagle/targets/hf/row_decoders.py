@@ -5,6 +5,7 @@ This is for models that cannot follow a tree's mask, such as those with ALiBi or
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -107,13 +108,21 @@ class ChainDecoder(PlainDecoder):
 
     supports = "chain"
 
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return any(hasattr(each, "conv_states") for each in DynamicCache(config=self.config).layers)
+
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
     ) -> TargetOutput:
-        if row.cache is None:
-            row.cache = DynamicCache()  # With a config, it would trim the sliding layers.
-        elif start < len(row.text):
-            row.cache.crop(start - len(row.text))
+        dropped = len(row.text) - start
+        if row.cache is None:  # With a config, it has recurrent layers, but trims the sliding ones.
+            row.cache = DynamicCache(config=self.config if self._is_recurrent else None)
+        elif dropped or (self._is_recurrent and start == row.committed):
+            row.cache.crop(-dropped)
+        if self._is_recurrent and start == row.committed:
+            # A state is kept after each token that follows the prompt, until the next crop.
+            row.cache.activate_past_recording(recurrent_states_to_keep=len(tokens) if start else 0)
         return super()._forward(row, start, tokens, taps, scored)
 
 

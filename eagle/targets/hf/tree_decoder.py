@@ -1,6 +1,7 @@
 """Run a transformers model on trees, with our cache, our positions and a 4D mask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from eagle.core.pages import ModelPages, PageStore
 from eagle.core.target import TargetOutput
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import require, some_of
+from eagle.nn.experts import ExpertTally
 from eagle.nn.slots import CacheLayout, SlotCache
 from eagle.targets.hf.architecture import global_value
 from eagle.targets.hf.decoder import HfDecoder
@@ -21,8 +23,10 @@ class TreeDecoder(HfDecoder):
 
     def __init__(self, model: Any, positions: int) -> None:
         super().__init__(model, positions)
-        require(self.cache_argument, "it takes no cache")
-        self.windows, self._pages = _windows(self.config), ModelPages()
+        self._pages, self._tally = ModelPages(), ExpertTally(model, self.device)
+
+    def experts_read(self) -> float | None:
+        return self._tally.mean()
 
     def new_cache(self, rows: int, tokens: int = 0) -> SlotCache:
         return SlotCache(self._pages.store(tokens), rows, self.device)
@@ -52,12 +56,13 @@ class TreeDecoder(HfDecoder):
         taps: Sequence[int],
         scored: Tensor | None,
     ) -> TargetOutput:
+        require(self.cache_argument, "it takes no cache")
         layout, dtype = CacheLayout(cache, mask), self.model.dtype
         # The mask is additive, because eager attention silently misreads a boolean one. A 4D mask
         # replaces the model's sliding window, so it must include that window.
         masks = {
             kind: layout.additive_mask(window, dtype, torch.finfo(dtype).min)
-            for kind, window in self.windows.items()
+            for kind, window in self._windows.items()
         }
         layers = [_Layer(cache.store, n, layout) for n in range(self.config.num_hidden_layers)]
         inputs = {
@@ -67,14 +72,19 @@ class TreeDecoder(HfDecoder):
             "use_cache": True,
             str(self.cache_argument): Cache(layers=layers),
         }
-        return self.run(tokens, taps, scored, **inputs)[0]
+        with self._tally.counting():
+            return self.run(tokens, taps, scored, **inputs)[0]
+
+    @cached_property
+    def _windows(self) -> dict[str, int | None]:
+        return windows_of(self.config, getattr(self.config, "layer_types", None) or ())
 
 
-def _windows(config: Any) -> dict[str, int | None]:
+def windows_of(config: Any, layer_types: Iterable[str]) -> dict[str, int | None]:
     """Return each layer type's window. The probe is too short to check a long window."""
     window = global_value(config, "sliding_window") or None
-    known = {"full_attention": None, "sliding_attention": window}
-    kinds = set(getattr(config, "layer_types", None) or ())
+    known = {"full_attention": None, "hybrid": None, "sliding_attention": window}
+    kinds = set(layer_types)
     own = (kinds - known.keys()) | ({"local"} & {*getattr(config, "attention_layers", ())})
     require(not own, f"it has {some_of(own)} layers")
     return {kind: known[kind] for kind in kinds} if kinds else {"any": window}

@@ -1,0 +1,214 @@
+"""Run transformers' own modules with our token mixers: attention, convolutions and scans.
+
+All else in a decoder treats each token by itself, so it needs no change for a tree. Attention goes
+through transformers' attention interface. Its recurrent families all call the few functions in
+`_REPLACEMENTS`, and a module that does so runs with those names bound to ours.
+"""
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
+from types import FunctionType, MethodType
+from typing import Any, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+from transformers.activations import ACT2FN
+
+from eagle.errors import Unsupported, require
+from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
+from eagle.nn.layer import Attend
+from eagle.nn.recurrent import ConvolutionShape, ScanShape
+from eagle.nn.state_cache import RecurrentLayers
+
+_NAME = "eagle_tree"
+_VECTOR = 16  # The CPU's kernel needs a state's rows in whole vectors.
+
+
+class Mix(Attend, Protocol):
+    """nn/recurrent.py describes these two. Each kind of mixer numbers its layers from 0."""
+
+    def convolve(
+        self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor: ...
+
+    def scan(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        gate: Tensor | None,
+    ) -> Tensor: ...
+
+
+class CachedMix:
+    """The `Mix` of one forward pass over a `KVCache`, or over a `StateCache`."""
+
+    def __init__(self, cached: CachedAttention) -> None:
+        self._cached, self._visible = cached, cached.layout.mask.visible
+        self._cache: Any = cached.cache
+
+    @property
+    def positions(self) -> Tensor:
+        return self._cached.positions
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._cached(layer, query, key, value)
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        pages = self._cache.row_numbers[1]
+        mixed = self._cache.recurrent.convolve(layer, pages, self._visible, inputs, weight)
+        return (mixed if bias is None else mixed + bias).to(inputs.dtype)
+
+    def scan(self, layer: int, *inputs: Any) -> Tensor:
+        pages = self._cache.row_numbers[1]
+        return self._cache.recurrent.scan(layer, pages, self._visible, *inputs)
+
+
+class Survey:
+    """A `Mix` that mixes nothing, and notes the shapes that a cache must have."""
+
+    def __init__(self) -> None:
+        self.modules: list[Any] = []  # The module of each attention layer.
+        self._shapes: list[AttentionShape] = []
+        self._keys: list[Tensor] = []
+        self._convolutions: list[ConvolutionShape] = []
+        self._scans: list[ScanShape] = []
+
+    def note(self, module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
+        require(not options.get("softcap"), "it caps its attention's scores", Unsupported)
+        require(key.shape == value.shape, "its keys and values differ in size", Unsupported)
+        reads = next((n for n, earlier in enumerate(self._keys) if earlier is key), None)
+        self._shapes.append(AttentionShape(*key.shape[1::2], None, options.get("s_aux"), reads))
+        self._keys.append(key)
+        self.modules.append(module)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return query
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._convolutions.append(ConvolutionShape(*weight.shape))
+        return inputs
+
+    def scan(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+        self._scans.append(ScanShape(value.shape[2], key.shape[2], key.shape[3], value.shape[3]))
+        return value
+
+    def attention_layers(self, windows: list[int | None]) -> AttentionLayers:
+        pairs = zip(self._shapes, windows, strict=True)
+        return AttentionLayers([shape._replace(window=window) for shape, window in pairs])
+
+    def recurrent_layers(self) -> RecurrentLayers:
+        found = RecurrentLayers()
+        is_uniform = len({*self._convolutions}) < 2 and len({*self._scans}) < 2
+        require(is_uniform, "its recurrent layers differ in size", Unsupported)
+        if self._convolutions:
+            own = self._convolutions
+            found = found._replace(convolutions=len(own), convolution=own[0])
+        return found._replace(scans=len(self._scans), scan=self._scans[0]) if self._scans else found
+
+
+@dataclass
+class Pass:
+    mix: Any
+    keys_and_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Of each layer.
+    convolutions: Iterator[int] = field(default_factory=count)
+    scans: Iterator[int] = field(default_factory=count)
+
+
+_current: ContextVar[Pass] = ContextVar("pass")
+
+
+class Mixers:
+    """The model must run without a cache or a mask of its own. Outside `using`, it is unchanged."""
+
+    def __init__(self, model: nn.Module) -> None:
+        AttentionInterface.register(_NAME, _attend)
+        configs = (getattr(module, "config", None) for module in model.modules())
+        unique = {id(each): each for each in configs if isinstance(each, PreTrainedConfig)}
+        self._changes: list[tuple[dict[str, Any], str, object]] = [
+            (vars(config), "_attn_implementation_internal", _NAME) for config in unique.values()
+        ]
+        for module in model.modules():
+            own = inspect.unwrap(type(module).forward)
+            if isinstance(own, FunctionType) and _REPLACEMENTS.keys() & own.__code__.co_names:
+                names = own.__globals__ | _REPLACEMENTS
+                ours = FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
+                self._changes.append((vars(module), "forward", MethodType(ours, module)))
+
+    @contextmanager
+    def using(self, mix: object) -> Iterator[Pass]:
+        """`mix` is a `Mix`. An `Attend` is enough for a model without recurrent layers."""
+        before = [{key: place[key]} if key in place else {} for place, key, _ in self._changes]
+        token = _current.set(Pass(mix))
+        for place, key, value in self._changes:
+            place[key] = value
+        try:
+            yield _current.get()
+        finally:
+            _current.reset(token)
+            for (place, key, _), old in zip(self._changes, before, strict=True):
+                del place[key]
+                place.update(old)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    own, size = _current.get(), query.shape[3]
+    if isinstance(own.mix, Survey):
+        own.mix.note(module, key, value, options)
+    own.keys_and_values.append((key, value))
+    factor = (options.get("scaling") or size**-0.5) * size**0.5  # Ours divides by that root.
+    query = query if math.isclose(factor, 1) else query * factor
+    widened = F.pad(value, (0, size - value.shape[3])) if value.shape[3] < size else value
+    mixed = own.mix(len(own.keys_and_values) - 1, query, key, widened)
+    return mixed[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+
+
+def _convolve(
+    layer: nn.Conv1d, inputs: Tensor, *_: Any, activation: str | None = None, **__: Any
+) -> Tensor:
+    own, weight = _current.get(), layer.weight[:, 0]
+    mixed = own.mix.convolve(next(own.convolutions), inputs.mT, weight, layer.bias)
+    return (ACT2FN[activation](mixed) if activation else mixed).mT
+
+
+def _scan(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, gate: Any) -> Tensor:
+    own, size = _current.get(), value.shape[3]
+    widened = F.pad(value, (0, -size % _VECTOR)) if size % _VECTOR else value
+    return own.mix.scan(next(own.scans), query, key, widened, log_decay, gate)[..., :size]
+
+
+def _delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    query, key = query.float(), key.float()
+    if options.get("use_qk_l2norm_in_kernel"):
+        query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+    return _scan(query * query.shape[3] ** -0.5, key, value, g, beta).to(value.dtype), None
+
+
+def _mamba2(
+    module: Any, inputs: Tensor, keys: Tensor, queries: Tensor, steps: Tensor, *_: Any, **__: Any
+) -> Tensor:
+    steps = F.softplus(steps.float() + module.dt_bias).clamp(*module.time_step_limit)
+    queries, keys = (each.unflatten(2, (module.n_groups, -1)) for each in (queries, keys))
+    heads = inputs.unflatten(2, (module.num_heads, -1))
+    log_decay = -module.A_log.float().exp() * steps
+    mixed = _scan(queries, keys, heads * steps[..., None], log_decay, None)
+    return (mixed + heads * module.D[:, None]).flatten(2).to(inputs.dtype)
+
+
+_REPLACEMENTS = {
+    "causal_conv1d_forward": _convolve,
+    "mamba2_scan_forward": _mamba2,
+    "torch_chunk_gated_delta_rule": _delta_rule,
+}

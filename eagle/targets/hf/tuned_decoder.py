@@ -1,0 +1,128 @@
+"""Run a transformers model on trees with our own attention, convolutions and scans.
+
+The model keeps no cache and makes no mask. On a CPU, its forward pass becomes one compiled program.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle.core.pages import ModelPages
+from eagle.core.target import TargetOutput
+from eagle.core.tensors import take
+from eagle.core.tree_mask import TreeMask
+from eagle.errors import Unsupported, require
+from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.mixers import CachedMix, Mixers, Survey
+from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore
+from eagle.targets.hf.architecture import output_sizes
+from eagle.targets.hf.tree_decoder import TreeDecoder, windows_of
+
+Fused = Callable[[Tensor, CachedAttention, Sequence[int], Tensor | None], TargetOutput]
+
+
+class TunedDecoder(TreeDecoder):
+    """Taps beyond the last state name pieces of keys and values, for Gemma 4's assistant."""
+
+    capturable = True
+
+    def __init__(self, model: Any, positions: int) -> None:
+        super().__init__(model, positions)
+        places = set(getattr(model, "hf_device_map", {}).values())
+        require(len(places) < 2, "it is spread over several devices", Unsupported)
+        self.fused: Fused | None = None
+        self.fast_paths: list[str] = []
+        self._mixers, survey = Mixers(model), Survey()
+        self._like = torch.empty(0, device=self.device, dtype=model.dtype)
+        self._width = output_sizes(self._output_layer)[1]
+        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        with torch.inference_mode(), self._mixers.using(survey):
+            model(input_ids=zero, position_ids=zero, use_cache=False)
+        self._layers = survey.attention_layers(self._windows_of(survey.modules))
+        self._recurrent = survey.recurrent_layers()
+        if self._recurrent.numbers:
+            self._pages = ModelPages(StateStore)
+            keys = sum(heads * size * n for (heads, size), n in self._layers.planes.items())
+            self.state_tokens = -(
+                -STATES_PER_TEXT * self._recurrent.numbers // (keys + self._width)
+            )
+        require(self._layers.shapes or self.state_tokens, "it has its own attention", Unsupported)
+
+    def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
+        own = rows, self._pages.store(tokens), self._like, self.attention
+        if not self.state_tokens:
+            return KVCache(self._layers, *own)
+        return StateCache(self._layers, self._recurrent, *own, is_compiled=bool(self.fused))
+
+    def fuse(self) -> None:
+        """Compile the forward pass. Its layers must be packed."""
+        from eagle.nn.tracing.forward import TracedForward, run_over
+
+        traced, source, lasts = TracedForward(self.model, self._layers), torch.zeros(1, 1, 1), []
+
+        def keep_last(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            lasts.append(arguments[0].clone())
+            return lasts[0]
+
+        hook = self._output_layer.register_forward_pre_hook(keep_last)
+        with hook, self._mixers.using(traced) as done, traced.recording(source):
+            inputs = self._inputs(traced.positions) | {"input_ids": traced.as_ids(source)}
+            result = self.model(**inputs, output_hidden_states=True)
+        score = traced.program("logits", lasts[0], lambda: [result.logits])
+
+        def fused(
+            tokens: Tensor, cached: CachedAttention, taps: Sequence[int], scored: Tensor | None
+        ) -> TargetOutput:
+            def parts() -> list[Tensor]:
+                states, keys = self._split(taps)
+                tapped = [result.hidden_states[tap] for tap in states]
+                return [*tapped, *self._pieces(done.keys_and_values, keys), lasts[0]]
+
+            program = traced.program(tuple(taps), source, parts)
+            features = run_over(program, tokens[..., None].float(), cached)
+            last = features[..., -self._width :]
+            return TargetOutput(features, score.run(last if scored is None else take(last, scored)))
+
+        self.fused = fused
+
+    def _run(
+        self, tokens: Tensor, mask: TreeMask, cache: Any, taps: Sequence[int], scored: Tensor | None
+    ) -> TargetOutput:
+        cached = cache.attention(mask)
+        if self.fused:
+            return self.fused(tokens, cached, taps, scored)
+        states, keys = self._split(taps)
+        with self._mixers.using(CachedMix(cached)) as done, self._tally.counting():
+            output = self.run(tokens, states, scored, **self._inputs(cached.positions))[0]
+        if not keys:
+            return output
+        tapped, last = output.features.tensor_split([-self._width], -1)
+        features = torch.cat([tapped, *self._pieces(done.keys_and_values, keys), last], -1)
+        return output._replace(features=features)
+
+    def _inputs(self, positions: Tensor) -> dict[str, Any]:
+        # A padding token's position may be past the end of a table of learned positions.
+        return {"position_ids": positions.clamp(max=self.positions - 1), "use_cache": False}
+
+    def _windows_of(self, modules: Sequence[Any]) -> list[int | None]:
+        listed = getattr(self.config, "layer_types", None)
+        kinds = [listed[each.layer_idx] for each in modules] if listed else []
+        windows = windows_of(self.config, kinds)
+        return [windows[kind] for kind in kinds or ["any"] * len(modules)]
+
+    def _split(self, taps: Sequence[int]) -> tuple[list[int], list[int]]:
+        first = self.config.num_hidden_layers + 1
+        return [tap for tap in taps if tap < first], [tap - first for tap in taps if tap >= first]
+
+    def _pieces(self, layers: Sequence[tuple[Tensor, Tensor]], wanted: list[int]) -> list[Tensor]:
+        """Cut up the keys and values of the last full layer, and then of the last sliding one."""
+        if not wanted:
+            return []
+        last = {each.window is None: n for n, each in enumerate(self._layers.shapes)}
+        parts = [each.transpose(1, 2).flatten(2) for n in (True, False) for each in layers[last[n]]]
+        joined = torch.cat(parts, -1)
+        pieces = F.pad(joined, (0, -joined.shape[2] % self._width)).split(self._width, -1)
+        return [pieces[n] for n in wanted]
