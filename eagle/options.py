@@ -116,14 +116,14 @@ class TargetOptions:
 class DraftOptions:
     """What drafts, and the tree that it fills. A plug-in is named as my_module:MyName."""
 
-    # head, eagle, dflash, dspark, medusa, mlp, model, lookup or a plug-in. Join several with +.
-    # none is plain decoding. auto uses the head or the draft model that is given, and adds lookup
-    # under --tree auto.
+    # head, eagle, dflash, dspark, medusa, mlp, mtp, assistant, model, lookup or a plug-in. Join
+    # several with +. none is plain decoding. auto uses the head or the draft model that is given,
+    # or else the target's own MTP head, and adds lookup under --tree auto.
     drafter: PartName = "auto"
     ea_model_path: str | None = None
     """The trained head, as a folder or a Hub id. The default target has a bundled head."""
     drafter_path: str | None = None
-    """A small draft model with the target's tokenizer, as a folder or a Hub id."""
+    """A small draft model, as a folder or a Hub id. It may have another tokenizer."""
     head: PartName | None = None
     """The plug-in class of the head in --ea-model-path. A built-in head needs none."""
     taps: tuple[int, ...] = ()

@@ -26,6 +26,8 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "mlp": "eagle.drafters.head:HeadLoader",
         "dflash": "eagle.drafters.head:HeadLoader",
         "dspark": "eagle.drafters.head:HeadLoader",
+        "mtp": "eagle.drafters.head:HeadLoader",
+        "assistant": "eagle.drafters.assistant:AssistantLoader",
         "head": "eagle.drafters.head:HeadLoader",
         "model": "eagle.drafters.model:ModelLoader",
         "lookup": "eagle.drafters.lookup:LookupDrafter",
@@ -55,6 +57,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "dflash": "eagle.heads.block.dflash:DFlashHead",
         "dflash2": "eagle.heads.block.dflash2:DFlash2Head",
         "dspark": "eagle.heads.block.dspark:DSparkHead",
+        "mtp": "eagle.heads.mtp.head:MtpHead",
     },
     "loss": {
         "cross_entropy": "eagle.train.losses:cross_entropy",

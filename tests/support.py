@@ -50,7 +50,7 @@ TOY_QUESTIONS = [
     {"question_id": 9, "turns": ["t5", "t6 t7", "t8"]},
 ]
 
-DRAFTERS = [name for name in REGISTRY["drafter"] if name != "head"]
+DRAFTERS = [name for name in REGISTRY["drafter"] if name not in ("head", "assistant")]
 BIGRAM = "bigram_drafter:BigramDrafter"
 SCHEDULES = ["fixed", *REGISTRY["schedule"]]
 RULES = {name: build_rule(SamplingOptions(accept=name)) for name in REGISTRY["accept"]}
@@ -120,7 +120,7 @@ STOCK_VARIANTS = {
 }
 _DELTA = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
 _DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_DELTA |= {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 16}
 _GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}

@@ -25,7 +25,13 @@ def open_drafters(models: Models, options: DraftOptions) -> list[DrafterLoader]:
         )
     heads = [name for name in names if "ea_model_path" in _reads(name)]
     require(len(heads) < 2, f"--drafter {options.drafter} has two heads, but one --ea-model-path")
-    return [_loader(name).open(name, models, options) for name in names]
+    named = [_claimant(options) if name == "head" else name for name in names]
+    return [_loader(name).open(name, models, options) for name in named]
+
+
+def _claimant(options: DraftOptions) -> str:
+    claims = (name for name in registry.REGISTRY["drafter"] if _loader(name).claims(options))
+    return next(claims, "head")
 
 
 def options_read(options: DraftOptions) -> set[str]:

@@ -13,6 +13,7 @@ from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
 from eagle.errors import require
 from eagle.heads.base import OWN_KEY, HeadDrafter, Layer
+from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import (
     BUNDLED_HEAD,
     StoredHead,
@@ -24,7 +25,8 @@ from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
 from eagle.targets.models import Models
 from eagle.targets.target import Target
 
-_BUNDLED_NAMES = ("head", "eagle")
+# These values of --drafter need no path, for the bundled head and for a target's own.
+_BUNDLED_NAMES, _OWN_NAMES = ("head", "eagle"), ("head", "mtp")
 
 
 class HeadLoader(DrafterLoader):
@@ -50,14 +52,14 @@ class HeadLoader(DrafterLoader):
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
+        path = options.ea_model_path
+        may_default = _BUNDLED_NAMES if path or not own_head(models.target) else _OWN_NAMES
         require(
-            options.ea_model_path or name in _BUNDLED_NAMES,
+            path or name in may_default,
             f"--drafter {name} needs --ea-model-path; `eagle train --head {name}` makes a head",
         )
         loader = super().open(name, models, options)
-        require(
-            name in ("head", loader.name), f"{options.ea_model_path} needs --drafter {loader.name}"
-        )
+        require(name in ("head", loader.name), f"{path} needs --drafter {loader.name}")
         return loader
 
     @property
@@ -71,9 +73,9 @@ class HeadLoader(DrafterLoader):
 def open_head(
     models: Models, path: str | None, taps: Sequence[int] = (), kind: str | None = None
 ) -> StoredHead:
-    """Open the head at `path`, or else the bundled head, and check it against the target."""
+    """Open the head at `path`, or else the target's own or the bundled one, and check it."""
     target = models.target
-    folder = head_path(path) if path else str(BUNDLED_HEAD)
+    folder = head_path(path) if path else own_head(target) or str(BUNDLED_HEAD)
     if folder == str(BUNDLED_HEAD):
         _check_bundled(target, is_named=bool(path))
     head = StoredHead(folder, target.shape, taps, kind)
@@ -85,6 +87,12 @@ def open_head(
             target.name,
         )
     return best_reading(models, head, partial(load_head, models))
+
+
+def own_head(target: Target) -> str | None:
+    """Return the target's folder, if its checkpoint holds an MTP head."""
+    folder = target.weights_folder
+    return str(folder) if folder and holds_mtp_head(folder) else None
 
 
 def _check_bundled(target: Target, *, is_named: bool) -> None:

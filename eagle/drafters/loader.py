@@ -61,6 +61,11 @@ class DrafterLoader(ABC):
 
     key: Hashable = None
 
+    @classmethod
+    def claims(cls, options: DraftOptions) -> bool:
+        """Say whether --ea-model-path holds this drafter, so that --drafter need not name it."""
+        return False
+
     @property
     def record(self) -> dict[str, Any]:
         """Return what an answer file records about the drafter's files."""

@@ -1,4 +1,4 @@
-"""Draft with a small language model that shares the target's tokenizer (speculative sampling)."""
+"""Draft with a small language model (speculative sampling)."""
 
 import logging
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from eagle.core.target import Decoder
 from eagle.core.tensors import padded
 from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
+from eagle.drafters.retokenized import Codec, RetokenizedDrafter
 from eagle.engine.encoding import attend_to
 from eagle.errors import EagleError, require
 from eagle.options import DraftOptions, Precision, TargetOptions
@@ -39,7 +40,11 @@ class ModelLoader(DrafterLoader):
             == (target.has_encoder, target.reads_speech),
             f"{path} is another kind of model than {target.name}; choose one of its family",
         )
-        _check_tokenizers(models.target, self.model)
+        self._retokenizes = _has_another_tokenizer(target, self.model)
+        require(
+            not (self._retokenizes and target.has_encoder),
+            f"{path} has another tokenizer than {target.name}; choose one of its family",
+        )
         self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
         self._path = path
         # Only loading a transformers model shows whether it can be quantized.
@@ -58,7 +63,16 @@ class ModelLoader(DrafterLoader):
 
     def load(self) -> Drafter:
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
-        return ModelDrafter(self.model.load(placement), self.vocab_size)
+        decoder, target = self.model.load(placement), self._models.target
+        if not self._retokenizes:
+            return ModelDrafter(decoder, self.vocab_size)
+        require(
+            decoder.supports == "tree",
+            f"{self._path} has another tokenizer than {target.name}, which needs a draft model "
+            "that runs trees",
+        )
+        own, theirs = Codec(self.model.chat.tokenizer), Codec(target.chat.tokenizer)
+        return RetokenizedDrafter(decoder, own, theirs, target.shape.vocab_size)
 
 
 class ModelDrafter(Drafter):
@@ -146,7 +160,7 @@ class ModelDrafting(Drafting):
         return tokens.where(tokens < self._shared, 0).to(self._decoder.device)
 
 
-def _check_tokenizers(target: Target, draft: Target) -> None:
+def _has_another_tokenizer(target: Target, draft: Target) -> bool:
     """Either tokenizer may have further ids at its end, such as padding or chat tokens."""
     if not (target.has_tokenizer and draft.has_tokenizer):
         logging.getLogger(__name__).warning(
@@ -155,18 +169,11 @@ def _check_tokenizers(target: Target, draft: Target) -> None:
             target.name,
             draft.name,
         )
-        return
+        return False
     ours, theirs = (
         {number: token for token, number in each.chat.tokenizer.get_vocab().items()}
         for each in (target, draft)
     )
     # Models of one family may name their reserved special tokens differently.
     special = target.chat.special_ids & draft.chat.special_ids
-    shared = sorted(ours.keys() & theirs.keys() - special)
-    if differing := [n for n in shared if ours[n] != theirs[n]]:
-        first = differing[0]
-        raise EagleError(
-            f"the draft model {draft.name} has another tokenizer than {target.name}: "
-            f"{len(differing)} ids differ, such as {first}, which is {theirs[first]!r} there and "
-            f"{ours[first]!r} in the target; choose a --drafter-path of the target's family"
-        )
+    return any(ours[n] != theirs[n] for n in ours.keys() & theirs.keys() - special)

@@ -82,6 +82,7 @@ class Head(nn.Module, ABC):
     packs_linear_layers: ClassVar[bool] = False
     capturable: ClassVar[bool] = False  # `start_drafting` returns a `StaticDrafting`.
     joins: ClassVar[bool] = False  # Its `Drafting` defines `join`, as every static one does.
+    ships_with_targets: ClassVar[bool] = False  # Training starts from the target's own, if any.
     draws_anchors: ClassVar[bool] = False  # Training drafts only from --anchors random tokens.
 
     if TYPE_CHECKING:

@@ -26,6 +26,7 @@ def export(
     folder: Path,
     target: Architecture | None,
     target_tensors: Mapping[str, Callable[[], Tensor]],
+    write: Callable[[HeadFiles], None] | None = None,  # It replaces writing a head's own folder.
 ) -> None:
     """`target_tensors` reads the target's embeddings and output layer, if the target is given."""
     require(
@@ -38,6 +39,9 @@ def export(
     files = _without_copies(head.files(), target_tensors)
     files = write_layout(Export(head.kind.name, files, engine, target, _scale(head, target)))
     tensors = file_tensors(head.kind, files)
+    if write:
+        write(files)
+        return
     require(
         not folder.exists() or (folder.is_dir() and _is_unfinished(folder, tensors)),
         f"{folder} exists and is not an empty folder; choose another --output-dir",

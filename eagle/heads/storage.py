@@ -82,6 +82,7 @@ class StoredHead:
         self._checkpoint, self._target = Checkpoint(self._folder), target
         folder = Folder(name, fields, self._checkpoint, taps, target)
         self.kind, self._layout = self._find_layout(folder, own.get("head"), kind)
+        self._checkpoint = self._layout.checkpoint or self._checkpoint
         self.reading: Fields = {}  # How it differs from the usual reading of its config.
         try:
             self._parse(self._layout.fields)
@@ -254,8 +255,13 @@ def save_head(
     vocabulary: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
+    untrained = dict(head.named_buffers())  # Rounding a router's bias would change its choices.
     weights = {
-        name: each.to("cpu", dtype if each.is_floating_point() else each.dtype, copy=True)
+        name: each.to(
+            "cpu",
+            dtype if each.is_floating_point() and name not in untrained else each.dtype,
+            copy=True,
+        )
         for name, each in stored_tensors(head).items()
     }
     own = {"format_version": FORMAT_VERSION, **provenance}

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ class Architecture:
     # A target multiplies its embeddings and its logits by these, as Gemma and Granite do.
     embedding_scale: float = 1.0
     logit_factor: float = 1.0
+    # If these sizes stand for another family's, this is that family's config of the text model.
+    family: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     # Only a head has these two.
     is_gemma4: bool = False
     keys_are_values: bool = False

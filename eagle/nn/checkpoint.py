@@ -97,7 +97,8 @@ class Checkpoint:
         """A large model's result is cached."""
         files = [(file.resolve(), file.stat()) for file in sorted(set(self._files.values()))]
         stamps = [(file, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for file, each in files]
-        cached = cache_folder() / "digests" / hashlib.sha256(ascii(stamps).encode()).hexdigest()
+        key = ascii((stamps, len(self.shapes)))  # An MTP head shares its files with its target.
+        cached = cache_folder() / "digests" / hashlib.sha256(key.encode()).hexdigest()
         with suppress(OSError, UnicodeError):
             if re.fullmatch("[0-9a-f]{16}", known := cached.read_text("ascii")):
                 return known

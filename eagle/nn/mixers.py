@@ -26,7 +26,7 @@ from eagle.nn.layer import Attend
 from eagle.nn.recurrent import ConvolutionShape, ScanShape
 from eagle.nn.state_cache import RecurrentLayers
 
-_NAME = "eagle_tree"
+ATTENTION = "eagle_tree"  # The name of ours in transformers' attention interface.
 _VECTOR = 16  # The CPU's kernel needs a state's rows in whole vectors.
 
 
@@ -86,7 +86,9 @@ class Survey:
         require(not options.get("softcap"), "it caps its attention's scores", Unsupported)
         require(key.shape == value.shape, "its keys and values differ in size", Unsupported)
         reads = next((n for n, earlier in enumerate(self._keys) if earlier is key), None)
-        self._shapes.append(AttentionShape(*key.shape[1::2], None, options.get("s_aux"), reads))
+        self._shapes.append(
+            AttentionShape(key.shape[1], key.shape[3], None, options.get("s_aux"), reads)
+        )
         self._keys.append(key)
         self.modules.append(module)
 
@@ -126,15 +128,24 @@ class Pass:
 _current: ContextVar[Pass] = ContextVar("pass")
 
 
+@contextmanager
+def mixing(mix: object) -> Iterator[Pass]:
+    """Send the calls of ATTENTION to a `Mix`. Without recurrent layers, an `Attend` is enough."""
+    token = _current.set(Pass(mix))
+    try:
+        yield _current.get()
+    finally:
+        _current.reset(token)
+
+
 class Mixers:
     """The model must run without a cache or a mask of its own. Outside `using`, it is unchanged."""
 
     def __init__(self, model: nn.Module) -> None:
-        AttentionInterface.register(_NAME, _attend)
         configs = (getattr(module, "config", None) for module in model.modules())
         unique = {id(each): each for each in configs if isinstance(each, PreTrainedConfig)}
         self._changes: list[tuple[dict[str, Any], str, object]] = [
-            (vars(config), "_attn_implementation_internal", _NAME) for config in unique.values()
+            (vars(config), "_attn_implementation_internal", ATTENTION) for config in unique.values()
         ]
         for module in model.modules():
             own = inspect.unwrap(type(module).forward)
@@ -145,15 +156,13 @@ class Mixers:
 
     @contextmanager
     def using(self, mix: object) -> Iterator[Pass]:
-        """`mix` is a `Mix`. An `Attend` is enough for a model without recurrent layers."""
         before = [{key: place[key]} if key in place else {} for place, key, _ in self._changes]
-        token = _current.set(Pass(mix))
         for place, key, value in self._changes:
             place[key] = value
         try:
-            yield _current.get()
+            with mixing(mix) as done:
+                yield done
         finally:
-            _current.reset(token)
             for (place, key, _), old in zip(self._changes, before, strict=True):
                 del place[key]
                 place.update(old)
@@ -207,6 +216,7 @@ def _mamba2(
     return (mixed + heads * module.D[:, None]).flatten(2).to(inputs.dtype)
 
 
+AttentionInterface.register(ATTENTION, _attend)
 _REPLACEMENTS = {
     "causal_conv1d_forward": _convolve,
     "mamba2_scan_forward": _mamba2,

@@ -72,7 +72,7 @@ class Recurrent(NamedTuple):
         output = query @ S
         """
         (rows, tokens, slots), heads = visible.shape, value.shape[2]
-        shape = ScanShape(heads, *key.shape[2:], value.shape[3])
+        shape = ScanShape(heads, key.shape[2], key.shape[3], value.shape[3])
         keys, updates, decays = _parts(self.steps[:rows, :slots, layer], shape)
         keys[:, -tokens:], decays[:, -tokens:] = key, log_decay
         state, earlier = self.states[:, layer][pages], slots - tokens

@@ -86,6 +86,8 @@ class _Row:
 
 class StateCache(KVCache):
     store: StateStore
+    _numbers: Tensor | None
+    _scratch: list[Tensor]
 
     def __init__(
         self,
@@ -191,9 +193,7 @@ class StateCache(KVCache):
         self._set_rows(self._rows)
 
     def _set_rows(self, rows: list[_Row]) -> None:
-        self._rows = rows
-        self._numbers: Tensor | None = None
-        self._scratch: list[Tensor] = []
+        self._rows, self._numbers, self._scratch = rows, None, []
 
     def _advance(self, moves: Tensor) -> None:
         if not self._is_compiled:

@@ -13,6 +13,7 @@ from eagle.core.tree import Tree
 from eagle.errors import first_line, require
 from eagle.nn.elementwise import ElementwiseOps, compiled_ops, use_ops, without_recompiling
 from eagle.nn.flash import FlashAttention
+from eagle.nn.linear import kernels_in
 from eagle.nn.weights import Placement
 from eagle.targets.hf.probe import fault_of
 from eagle.targets.hf.tuned_decoder import TunedDecoder
@@ -101,3 +102,8 @@ def _logits(decoder: Decoder) -> Tensor:
     first = decoder.prefill(prompts, _PROMPTS, cache).logits
     tree = Tree.build(drafts, ids.new_tensor([_PARENTS] * rows), drafts >= 0, levels=2)
     return torch.cat([first, decoder.verify(drafts, tree.mask(), cache).logits], 1).flatten(0, 1)
+
+
+def fast_paths(decoder: LlamaDecoder) -> list[str]:
+    """Name the kernels and fast paths that are switched on, as an answer file records them."""
+    return kernels_in(decoder) + decoder.fast_paths

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from eagle.errors import on_out_of_memory
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.linear import kernels_in
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
-from eagle.targets.fast_paths import speed_up
+from eagle.targets.fast_paths import fast_paths, speed_up
 from eagle.targets.files import TargetFiles
 from eagle.targets.llama import LlamaDecoder
 from eagle.targets.stored import LESS_MEMORY, StoredTarget, Templates
@@ -47,7 +46,7 @@ class FastTarget(StoredTarget):
         return OutputLayer(self._read(_LM_HEAD))
 
     def fast_paths(self, loaded: Loaded) -> list[str]:
-        return kernels_in(loaded()) + loaded().fast_paths
+        return fast_paths(loaded())
 
     def layer_weight(self, layer: int, module: str) -> Tensor:
         return self._read(f"layers.{layer}.{module}.weight")

@@ -36,6 +36,10 @@ class InMemoryTarget(Target):
         return self._stored.folder if self._stored else Path(self.name)
 
     @property
+    def weights_folder(self) -> Path | None:
+        return self._stored.weights_folder if self._stored else None
+
+    @property
     def identity(self) -> dict[str, str]:
         return {}  # The caller may have changed the weights since they were read.
 

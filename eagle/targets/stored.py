@@ -32,6 +32,10 @@ class StoredTarget(Target):
     def folder(self) -> Path:
         return self.files.folder
 
+    @property
+    def weights_folder(self) -> Path:
+        return self.files.base
+
     @cached_property
     def chat(self) -> Chat:
         folder = self.files.tokenizer_folder or self.folder

@@ -53,6 +53,11 @@ class Target(ABC):
 
     @property
     @abstractmethod
+    def weights_folder(self) -> Path | None:
+        """It is the base model's for an adapter, and None if the weights have no files."""
+
+    @property
+    @abstractmethod
     def has_tokenizer(self) -> bool: ...
 
     @property

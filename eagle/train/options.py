@@ -17,8 +17,9 @@ DISTILL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9, max_new_tokens=25
 class HeadOptions:
     """The head's kind and shape. The rest of its config is derived from the target's."""
 
+    # eagle1 (also for EAGLE-2), eagle3, dflash, dspark, medusa, mlp, mtp, or my_module:MyHead. An
+    # mtp head starts from the target's own, if it has one.
     head: PartName = "eagle1"
-    """eagle1 (also for EAGLE-2), eagle3, dflash, dspark, medusa, mlp, or my_module:MyHead."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
     """Start from this head, or from bundled. It keeps its kind, shape and draft vocabulary."""
     draft_vocab_size: int | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagle import registry
 from eagle.core.noise import derive_seed
-from eagle.drafters.head import open_head
+from eagle.drafters.head import open_head, own_head
 from eagle.errors import require
 from eagle.heads.base import Fields, Head
 from eagle.heads.checked import check_network
@@ -116,7 +116,10 @@ class Setup:
 
     def _choose_head(self) -> None:
         shape = self.options.shape
-        self.start = self._open_start(shape.init_from) if shape.init_from else None
+        start = shape.init_from
+        if not start and HeadKind.named(shape.head).cls.ships_with_targets:
+            start = own_head(self.target)
+        self.start = self._open_start(start) if start else None
         if self.start:
             self.kind = self.start.kind
             changes = registry.accepted_options(self.kind.cls.changed_fields, vars(shape))

@@ -1,4 +1,3 @@
-import json
 import shutil
 from pathlib import Path
 
@@ -64,17 +63,6 @@ def test_a_draft_model_with_a_shorter_context_costs_only_acceptance(tiny, tmp_pa
     draft = TinyModel(tmp_path, variant, max_position_embeddings=24)
     expected = run(tiny().engine(), [5, 9], 50).tokens
     assert run(drafted_by(tiny(), draft, tree="dynamic"), [5, 9], 50).tokens == expected
-
-
-def test_another_tokenizer_is_refused_by_name(tiny, capsys):
-    draft = Path(shutil.copytree(tiny().folder, "swapped"))
-    stored = json.loads((draft / "tokenizer.json").read_text())
-    vocab = stored["model"]["vocab"]
-    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
-    (draft / "tokenizer.json").write_text(json.dumps(stored))
-    flags = ["--base-model-path", tiny().folder, "--drafter-path", draft]
-    message = support.refusal(capsys, "generate", "hi", *flags)
-    assert f"swapped has another tokenizer than {tiny().folder}: 2 ids differ" in message
 
 
 def test_special_tokens_may_have_other_names(tiny):

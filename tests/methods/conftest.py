@@ -19,6 +19,8 @@ class Cast:
         for kind in ("medusa", "mlp"):
             support.random_steps(folder / kind, self.target.models.target.shape, kind)
             self._paths[kind] = {"ea_model_path": str(folder / kind)}
+        support.random_head(folder / "mtp", self.target.models.target.shape, kind="mtp")
+        self._paths["mtp"] = {"ea_model_path": str(folder / "mtp")}
         for kind, changes in (("dflash", {}), ("dspark", {"markov_head_type": "rnn"})):
             support.random_block(folder / kind, self.target.models.target.shape, kind, **changes)
             self._paths[kind] = {"ea_model_path": str(folder / kind)}

@@ -16,6 +16,9 @@ from eagle.drafters import Committed
 from eagle.engine.graphs import Graphs
 from eagle.engine.pool import PoolLimits
 from eagle.engine.proposer import Speculation
+from eagle.evaluation.analysis.diagnosis import diagnose
+from eagle.evaluation.analysis.metrics import Totals
+from eagle.evaluation.answers.schema import TreeSizes
 from eagle.nn.state_cache import StateCache
 from eagle.tree.static import StaticTree
 from tests import support
@@ -262,3 +265,14 @@ def test_the_table_of_families_is_true(tiny, family):
     trains = support.eagle("train", *flags, "--output-dir", "head") == 0
     found = [drafts, *("yes" if each else "no" for each in (is_tuned, trains))]
     assert documented_families()[family][:3] == found
+
+
+def test_stats_blames_the_experts_only_if_a_round_reads_more_of_them():
+    def totals(tokens, seconds, experts, **more):
+        times = {"prefill_time": 0.0, "draft_time": 0.0, "verify_time": seconds}
+        return Totals(tokens + 1, seconds, 10, tokens, experts=experts, **times, **more)
+
+    base, tree = totals(10, 1.0, 80), TreeSizes(kind="dynamic", levels=3, nodes=20, width=4)
+    many, few = (diagnose(totals(20, 3.0, n, drafted=200), base, tree, {}) for n in (400, 90))
+    assert (many["cause"], few["cause"]) == ("experts", "verifying")
+    assert "a round reads 40.0 in each layer, where a plain step reads 8.0" in many["explanation"]

@@ -46,7 +46,7 @@ def before_step(patch, number, action):
         [*EAGLE31, "--token-weight", 0.1, "--tv-weight", 1],
         ["--head", "medusa", "--draft-vocab-size", 90],
         ["--head", "mlp", "--intermediate-size", 48],
-        ["--backend", "transformers"],
+        ["--head", "mtp", "--backend", "transformers"],
         ["--head", "dflash", "--block-size", 4, "--num-layers", 2, "--anchors", 12],
         ["--head", "dspark", "--block-size", 3, "--draft-vocab-size", 90, "--loss", "lk"],
     ],

@@ -50,6 +50,11 @@ def diagnose(
             advice += f" {_BEST_CASES[cause]} would give {without[cause]:.2f}x."
     else:
         cause, advice = "round_cost", _UNSPLIT
+    # The automatic tree has already given up the nodes that cost too much.
+    is_dear = is_auto and without and without["verifying"] > _WORTH_TUNING * speedup
+    if steps and (cause == "verifying" or is_dear):
+        of_experts = _experts_advice(own, base, steps["verify"], is_auto=is_auto)
+        cause, advice = ("experts", of_experts) if of_experts else (cause, advice)
     verdict = "pay" if tau > cost else "break even" if tau == cost else "lose time"
     return {
         "cause": cause,
@@ -104,7 +109,7 @@ _HEAD = _Remedies(
     "train a cheaper head (--draft-vocab-size, --intermediate-size)",
 )
 _ANY_DRAFTER = _Remedies("Try another --drafter.", "another --drafter", "try another --drafter")
-_REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp"), _HEAD) | {
+_REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp", "mtp"), _HEAD) | {
     "model": _Remedies(
         "The draft model may be too unlike the target.",
         "a closer draft model (--drafter-path)",
@@ -183,6 +188,21 @@ def _advice(
             f"which grows with the tree and with --top-p. Lower {smaller}."
         )
     return _prefill_advice(own)
+
+
+def _experts_advice(own: Totals, base: Totals, verifying: float, *, is_auto: bool) -> str | None:
+    """Return None unless a round's further experts explain most of its further time."""
+    ours, theirs = ratio(own.experts, own.rounds), ratio(base.experts, base.rounds)
+    if not (ours and theirs and ours / theirs - 1 > max(verifying - 1, 0) / 2):
+        return None
+    smaller = (
+        "The tree is already sized for that" if is_auto else "Lower --nodes, or use --tree auto"
+    )
+    return (
+        f"The main cost is the experts: the nodes choose different ones, so a round reads "
+        f"{ours:.1f} in each layer, where a plain step reads {theirs:.1f}, and verifying takes "
+        f"{verifying:.2f} steps. {smaller}. A larger batch reads most experts anyway."
+    )
 
 
 def _prefill_advice(own: Totals) -> str:

@@ -41,6 +41,7 @@ class Totals:
     encoder_time: Amount = None  # It is a part of the prefill's time.
     draft_time: Amount = None
     verify_time: Amount = None
+    experts: Amount = None  # The sum over the rounds of the distinct experts that a layer read.
     # These three are in plain steps. Only a replay that measured its costs has them.
     round_steps: Amount = None
     prefill_steps: Amount = None
@@ -75,6 +76,7 @@ class Totals:
             encoder_time=turn.encoder_time,
             draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
             verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
+            experts=None if rounds.experts is None else sum(rounds.experts),
         )
 
     @property

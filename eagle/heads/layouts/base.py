@@ -58,6 +58,7 @@ class Layout:
     rows: Tensors = field(default_factory=dict)  # The rows to take from some stored tensors.
     factors: Tensors = field(default_factory=dict)  # What some stored tensors are multiplied by.
     tensors: Tensors = field(default_factory=dict)  # These come from other files of the folder.
+    checkpoint: Checkpoint | None = None  # It is set if the head is only a part of the files.
     # Projects give some keys different meanings. Each entry changes `fields` to another reading.
     readings: Sequence[Fields] = ()
 

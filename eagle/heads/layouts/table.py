@@ -10,6 +10,7 @@ from eagle.heads.layouts import (
     eagle_engines,
     medusa,
     mlp,
+    mtp,
     rotary,
     specforge,
     speculators,
@@ -28,6 +29,7 @@ _READERS: list[Callable[[Folder], Layout | None]] = [
     medusa.read,
     upstream.read,
 ]
+_IN_THE_TARGET = "engines read an MTP head from its target's own files; use --to target"
 _EAGLE_ENGINES = ("eagle", "sglang", "vllm")
 _OF_BLOCKS: dict[str, Callable[[Export], HeadFiles]] = {
     **dict.fromkeys(["dflash", "llama.cpp", "sglang"], z_lab.write),
@@ -42,11 +44,14 @@ _WRITERS: dict[str, dict[str, Callable[[Export], HeadFiles]]] = {
     "dspark": dict.fromkeys(["speculators", "vllm", "llama.cpp"], speculators.write),
     "medusa": {"vllm": medusa.write},
     "mlp": {"vllm": mlp.write},
+    "mtp": {"target": lambda head: head.files},
 }
 
 
 def read_layout(folder: Folder) -> Layout | None:
     """Return None if no adapter knows the folder's layout."""
+    if layout := mtp.read(folder):  # transformers reads the rotary keys of its layer.
+        return layout
     # A head that was trained here has our order of channels, whatever keys it inherited.
     fields, is_interleaved = rotary.without_style(folder.fields)
     folder = folder if OWN_KEY in folder.fields else replace(folder, fields=fields)
@@ -60,5 +65,6 @@ def write_layout(head: Export) -> HeadFiles:
     """Convert a head for another engine, or refuse what that engine would run wrongly."""
     writers = _WRITERS[head.kind]
     fix = f"use --to {' or '.join(writers)}" if len(writers) > 1 else f"only {min(writers)} does"
+    require("target" not in writers or head.engine == "target", _IN_THE_TARGET)
     require(head.engine in writers, f"{head.engine} runs no head of the kind {head.kind}; {fix}")
     return writers[head.engine](head)

@@ -97,7 +97,7 @@ def _by_expert(
     ends, numbers = np.zeros(experts + 2, np.int64), np.empty((2, count), np.int64)
     for pair in range(count):
         named = floats(address_of(run, choices, pair // chosen) + 4 * start, chosen)[pair % chosen]
-        numbers[0, pair] = min(max(np.int64(named), 0), experts - 1)
+        numbers[0, pair] = min(max(int(named), 0), experts - 1)
         ends[numbers[0, pair] + 2] += 1
     for expert in range(experts):
         ends[expert + 2] += ends[expert + 1]

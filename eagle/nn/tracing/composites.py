@@ -66,7 +66,7 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 
 def _mean(x: Tensor, dim: Sequence[int], keepdim: bool = False, dtype: Any = None) -> Tensor:
-    total = x.sum(dim, keepdim)
+    total = x.sum(list(dim), keepdim)
     return total / (x.numel() // total.numel())
 
 

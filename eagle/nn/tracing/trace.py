@@ -55,7 +55,7 @@ class Trace(TorchDispatchMode):
     """Within this context, it records the operations on tensors that are `marked`."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.records: list[Operation | Call] = []
         self._memories: dict[int, Memory] = {}
 

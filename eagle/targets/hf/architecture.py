@@ -116,4 +116,9 @@ def describe(model: Any, name: str) -> Architecture:
     table = model.get_input_embeddings()
     scale = getattr(table, "scalar_embed_scale", None) or getattr(table, "embed_scale", 1)
     scale = hidden**0.5 if isinstance(scale, torch.Tensor) else scale  # It may be on no device.
-    return replace(shape, embedding_scale=float(scale), logit_factor=logit_factor(config))
+    return replace(
+        shape,
+        embedding_scale=float(scale),
+        logit_factor=logit_factor(config),
+        family=config.to_dict(),
+    )

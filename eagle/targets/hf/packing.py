@@ -47,26 +47,23 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
             raise Unsupported(
                 f"this version of transformers cannot load by layer: {error}"
             ) from None
-    return pack_model(model, placement)
+    _narrow_embeddings(model)
+    pack_layers(model, placement, None)
+    return model.requires_grad_(False).eval()
 
 
-def pack_model(model: Any, placement: Placement) -> Any:
-    """Pack all the linear layers and experts that are left, and narrow the embeddings."""
+def _narrow_embeddings(model: Any) -> None:
     from eagle.kernels.cpu.matmul import narrowest
 
     output = model.get_output_embeddings()
     for module in model.modules():
         if isinstance(module, nn.Embedding):
-            own = module._parameters.pop("weight")
-            assert own is not None
+            own: Any = module._parameters.pop("weight")
             table = own.data.to(narrowest(own), copy=True)
-            module.weight = _stand_in(table).as_subclass(_NarrowTable)  # type: ignore[assignment]
-            module.weight.table = table  # type: ignore[attr-defined]
+            narrow: Any = _stand_in(table).as_subclass(_NarrowTable)
+            module.weight, narrow.table = narrow, table
             if output.weight is own:
                 output.weight = nn.Parameter(table, requires_grad=False)
-    own = None
-    _pack_layers(model, placement, None)
-    return model.requires_grad_(False).eval()
 
 
 def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
@@ -101,7 +98,7 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
         require(is_whole, "its tensors do not match its config.json", Unsupported)
         unused += report.unexpected_keys
         del tensors, matrices
-        _pack_layers(model, placement, model.get_output_embeddings())
+        pack_layers(model, placement, model.get_output_embeddings())
     missing = {name for name, each in model.state_dict().items() if each.is_meta}
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     require(not missing, "it lacks tensors", Unsupported)
@@ -118,26 +115,26 @@ def _is_packed(module: nn.Module, *, tables: bool = False) -> bool:
     return is_table or type(module) in (nn.Linear, Conv1D) or can_pack(module)
 
 
-def _pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
+def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
+    """Pack the linear layers and the experts whose weights have been read."""
     output = model.get_output_embeddings()
     for path in [path for path, each in model.named_modules() if _is_packed(each)]:
         module = model.get_submodule(path)
-        if module is apart_from or any(each.is_meta for each in module.parameters()):
-            continue
-        if can_pack(module):
-            model.set_submodule(path, PackedExperts(module, partial(packed, placement=placement)))
-            continue
-        weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-        is_narrow = module is not output and _NARROW * len(weight) < weight.shape[1]
-        own = replace(placement, precision="none") if is_narrow else placement
-        layer = packed(
-            weight, None if module.bias is None else module.bias.data, own, module is output
-        )
-        bias = None if module.bias is None else module.bias.data.clone()
-        vars(layer).update(weight=_stand_in(weight), bias=bias)
-        model.set_submodule(path, layer)
-    module = weight = None
+        if module is not apart_from and not any(each.is_meta for each in module.parameters()):
+            model.set_submodule(path, _packed(module, placement, is_output=module is output))
     release_freed_memory()
+
+
+def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
+    if can_pack(module):
+        return PackedExperts(module, partial(packed, placement=placement))
+    weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+    bias = None if module.bias is None else module.bias.data.clone()
+    is_narrow = not is_output and _NARROW * len(weight) < weight.shape[1]
+    own = replace(placement, precision="none") if is_narrow else placement
+    layer = packed(weight, bias, own, keeps_int8=is_output)
+    vars(layer).update(weight=_stand_in(weight), bias=bias)
+    return layer
 
 
 def _stand_in(weight: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from eagle.core.target import TargetOutput
 from eagle.core.tensors import take
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import Unsupported, require
-from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.cache import AttentionShape, CachedAttention, KVCache
 from eagle.nn.mixers import CachedMix, Mixers, Survey
 from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore
 from eagle.targets.hf.architecture import output_sizes
@@ -56,6 +56,18 @@ class TunedDecoder(TreeDecoder):
         if not self.state_tokens:
             return KVCache(self._layers, *own)
         return StateCache(self._layers, self._recurrent, *own, is_compiled=bool(self.fused))
+
+    @property
+    def last_layers(self) -> list[AttentionShape]:
+        """The last full layer and the last sliding one."""
+        return [self._layers.shapes[n] for n in self._last_numbers()]
+
+    @property
+    def key_taps(self) -> range:
+        """The taps whose pieces hold the keys and then the values of each of the `last_layers`."""
+        numbers = sum(2 * each.kv_heads * each.head_dim for each in self.last_layers)
+        first = self.config.num_hidden_layers + 1
+        return range(first, first - (-numbers // self._width))
 
     def fuse(self) -> None:
         """Compile the forward pass. Its layers must be packed."""
@@ -118,11 +130,16 @@ class TunedDecoder(TreeDecoder):
         return [tap for tap in taps if tap < first], [tap - first for tap in taps if tap >= first]
 
     def _pieces(self, layers: Sequence[tuple[Tensor, Tensor]], wanted: list[int]) -> list[Tensor]:
-        """Cut up the keys and values of the last full layer, and then of the last sliding one."""
         if not wanted:
             return []
-        last = {each.window is None: n for n, each in enumerate(self._layers.shapes)}
-        parts = [each.transpose(1, 2).flatten(2) for n in (True, False) for each in layers[last[n]]]
+        parts = [
+            each.transpose(1, 2).flatten(2) for n in self._last_numbers() for each in layers[n]
+        ]
         joined = torch.cat(parts, -1)
         pieces = F.pad(joined, (0, -joined.shape[2] % self._width)).split(self._width, -1)
         return [pieces[n] for n in wanted]
+
+    def _last_numbers(self) -> list[int]:
+        last = {each.window is None: n for n, each in enumerate(self._layers.shapes)}
+        require(len(last) == 2, "the target does not have both full and sliding layers")
+        return [last[True], last[False]]

@@ -1,0 +1,1 @@
+"""Multi-token prediction (MTP) heads, which some targets ship in their own checkpoints."""
