@@ -27,7 +27,11 @@ from eagle.core.records import Request
 from eagle.core.target import Decoder
 from eagle.core.tree_mask import TreeMask
 from eagle.evaluation.peers.llama_server import LlamaCheckout, LlamaServer
+from eagle.heads.base import HeadFiles
+from eagle.heads.mtp.export import write_into_target
+from eagle.heads.mtp.head import MtpHead
 from eagle.nn.checkpoint import Checkpoint, weight_files
+from eagle.nn.weights import stored_tensors
 from eagle.options import (
     DEFAULT_TARGET,
     DraftOptions,
@@ -75,6 +79,16 @@ def saved(name: str, folder: Path) -> Path:
     return folder
 
 
+def with_mtp_head(model: Path) -> Path:
+    """llama.cpp converts Qwen3.5 only with its MTP head."""
+    if not (folder := model.with_name(f"{model.name}-mtp")).exists():
+        fields = MtpHead.new_fields(load(model).target.shape)
+        head = MtpHead(MtpHead.parse_config(fields, model))
+        files = HeadFiles(head.config, fields, stored_tensors(head), None)
+        write_into_target(files, model, folder, torch.bfloat16, [])
+    return folder
+
+
 def load(folder: Path | str, **options: Any) -> Models:
     return Models(TargetOptions(str(folder), device="cpu", **options))
 
@@ -106,8 +120,8 @@ def our_tree(models: Models, nodes: int) -> Timer:
     return timed
 
 
-def transformers_step(folder: Path, dtype: torch.dtype) -> Timer:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+def transformers_step(folder: Path) -> Timer:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     cache = model(torch.tensor([PROMPT[:16]]), logits_to_keep=1).cache
 
     @torch.inference_mode()
@@ -149,14 +163,14 @@ def report(timers: dict[str, Timer]) -> None:
 
 
 def hybrid(folder: Path, llama_cpp: Path | None) -> None:
-    model = saved("qwen3.5-0.8b", folder)
+    model = with_mtp_head(saved("qwen3.5-0.8b", folder))
     for precision, kind in (("none", "f16"), ("int4", "q4_0")):
         models = load(model, quantize=precision)
         timers = {f"ours, {precision}": our_step(models)}
-        timers |= {f"verifying {n} drafts": our_tree(models, n) for n in (3, 4, 15)}
+        timers |= {f"verifying {n} drafts": our_tree(models, n) for n in (3, 4)}
         with ExitStack() as stack, torch.inference_mode():
-            for dtype in (torch.float32, torch.bfloat16) if precision == "none" else ():
-                timers[f"transformers, {dtype}"] = transformers_step(model, dtype)
+            if precision == "none":  # Without instructions for it, bfloat16 is slower.
+                timers["transformers, float32"] = transformers_step(model)
             if llama_cpp:
                 checkout = LlamaCheckout(llama_cpp, folder)
                 server = stack.enter_context(checkout.serve(checkout.gguf(model, kind), 1024))
@@ -176,7 +190,7 @@ def experts(folder: Path) -> None:
         for name, size in shapes.items()
     )
     timers = {f"reading {2 * used / 1e6:.0f} MB": reading(int(2 * used)), "ours": our_step(models)}
-    report(timers | {f"verifying {n} drafts": our_tree(models, n) for n in (1, 4, 15)})
+    report(timers)
 
 
 def memory(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """MTP, EAGLE-3 and DFlash heads on one hybrid target, compared in one sweep."""
 
 import random
+from pathlib import Path
 
 import torch
 
@@ -41,7 +42,7 @@ def test_one_sweep_compares_three_heads_and_its_replay_gives_the_live_rounds(tmp
     model.sweep(grid, **asking, output_dir="live")
     model.sweep(grid, **asking, output_dir="replayed", replay=True)
     for drafter in ("mtp", "eagle", "dflash"):
-        live, replayed = (f"{folder}/{drafter}-dynamic.jsonl" for folder in ("live", "replayed"))
+        live, replayed = (next(Path(n).glob(f"{drafter}-*.jsonl")) for n in ("live", "replayed"))
         assert stats(live)["tau"] > 1.3
         assert [(t[0], *t[3:]) for t in rounds_in(live)] == [
             (t[0], *t[3:]) for t in rounds_in(replayed)

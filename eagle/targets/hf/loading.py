@@ -99,3 +99,13 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if was_enabled:
             transformers.logging.enable_progress_bar()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)

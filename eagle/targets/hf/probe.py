@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eagle.core.tree import Tree
 from eagle.errors import Unsupported, first_line, require
+from eagle.targets.hf.loading import quietly
 from eagle.targets.hf.row_decoders import ChainDecoder, PlainDecoder, UncachedDecoder
 from eagle.targets.hf.tree_decoder import TreeDecoder
 from eagle.targets.hf.tuned_decoder import TunedDecoder
@@ -43,7 +44,8 @@ def probed_decoder(
     for kind, way in _WAYS.items():
         try:
             decoder = kind(model, positions)
-            fault = fault_of(*_probe(decoder), model.dtype, is_quantized=is_coarse)
+            with quietly():  # transformers would warn of slow code that only the probe runs.
+                fault = fault_of(*_probe(decoder), model.dtype, is_quantized=is_coarse)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # A model may refuse a mask or a cache with any error.
