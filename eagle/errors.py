@@ -24,6 +24,10 @@ class UnsoundPair(EagleError):
     """A tree and a rule together would change the target's distribution."""
 
 
+class ServerError(EagleError):
+    """Another server has failed, and trying again has not helped or cannot help."""
+
+
 def require(condition: object, message: str, error: type[EagleError] = EagleError) -> None:
     if not condition:
         raise error(message)

@@ -38,11 +38,15 @@ def answer_options(stored: Options) -> Options:
 
 
 def distillation_options(stored: Options) -> Options:
-    return _TARGET | _PROCESSORS | stored
+    if "server_model" in stored:
+        return stored
+    return _TARGET | _PROCESSORS | {"chat_template_kwargs": None} | stored
 
 
 def training_options(stored: Options) -> Options:
-    return _TARGET | {"loss": "cross_entropy", "input_scaling": True} | stored
+    later: Options = {"loss": "cross_entropy", "input_scaling": True, "level_weights": "decay"}
+    later |= {"batch_tokens": None, "confidence_weight": 0.0, "eval_text": "decoded"}
+    return _TARGET | later | stored
 
 
 def shard_options(stored: Mapping[str, str]) -> dict[str, str]:

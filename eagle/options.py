@@ -58,6 +58,16 @@ def check_ids(tokens: Iterable[int], vocab_size: int) -> None:
         )
 
 
+def template_variables(given: str | None) -> dict[str, Any]:
+    """Read --chat-template-kwargs."""
+    try:
+        variables = json.loads(given or "{}")
+    except (ValueError, RecursionError) as error:
+        raise EagleError(f"--chat-template-kwargs is not valid JSON: {error}") from None
+    require(isinstance(variables, Mapping), "--chat-template-kwargs must be a JSON object")
+    return dict(variables)
+
+
 def drafter_names(drafter: str) -> list[str]:
     """Split --drafter at each + that is not inside a drafter's arguments."""
     return [drafter] if isinstance(drafter, NamedObject) else re.split(r"\+(?![^(]*\))", drafter)

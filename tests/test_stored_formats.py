@@ -49,7 +49,7 @@ def test_a_head_of_format_1_drafts_as_it_did(toy):
 def test_a_checkpoint_and_features_resume_to_the_same_head(monkeypatch, caplog, version):
     shutil.copytree(version / "interrupted", "head")
     monkeypatch.setattr(
-        OnlineFeatures, "read", lambda *_: pytest.fail("features were captured again")
+        OnlineFeatures, "read_all", lambda *_: pytest.fail("features were captured again")
     )
     flags = ["--data", STORED / "conversations.jsonl", "--recipe", STORED / "recipe.toml"]
     assert eagle("train", *TOY_TARGET, *flags, "--output-dir", "head") == 0

@@ -3,13 +3,19 @@
 import argparse
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eagle.errors import require
 
+if TYPE_CHECKING:
+    from eagle.train.options import TrainOptions
+
 _DESCRIPTION = """Check a target, a head and data for faults that would waste a training run.
-It takes the options of `eagle train`, and writes nothing.
+It takes the options of `eagle train`, and writes nothing. It also states the run's tokens, steps,
+disk and memory. With --plan it stops there, and needs only the target's config and tokenizer.
 
 Example:
   eagle check --data data.jsonl --ea-model-path head
@@ -46,12 +52,27 @@ def _check_training(arguments: Sequence[str], program: str) -> None:
 
     options = parse_training(arguments, program, _DESCRIPTION)
     from eagle.train import checks
+    from eagle.train.plan import plan
+    from eagle.train.server_checks import check_server
     from eagle.train.setup import Setup
 
-    setup = Setup(options, audits=math.inf)
-    checks.report(checks.check_plan(setup))
+    # One process cannot run a sharded target.
+    only_plans = options.plan or options.tensor_parallel > 1 or _lacks_weights(options)
+    setup = Setup(replace(options, plan=only_plans), audits=math.inf)
+    checks.report(chain(checks.check_plan(setup), plan(setup)))
+    if only_plans:
+        print("every check that needs no weights passed")
+        return
+    checks.report(check_server(setup))
     head, _ = setup.first_head(scale_samples=4)
     checks.report(
         chain(checks.check_numbers(setup, head), checks.check_against_transformers(setup))
     )
     print(f"every check passed on {setup.models.placement.device}")
+
+
+def _lacks_weights(options: "TrainOptions") -> bool:
+    from eagle.nn.checkpoint import weight_files
+
+    folder = Path(options.target.base_model_path).expanduser()
+    return (folder / "config.json").exists() and not any(map(Path.exists, weight_files(folder)))

@@ -1,14 +1,17 @@
 """The `eagle distill` command."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from eagle.cli.running import parse
+from eagle.cli.running import parse, parse_path
 from eagle.train.options import DistillOptions
 
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(DistillOptions, arguments, program)
-    from eagle.train.data.distiller import run_distillation
+    limits = (parse_path(flag, arguments) for flag in ("--max-new-tokens", "--max-new-token"))
+    from eagle.train.distilling.run import run_distillation
 
-    written, skipped = run_distillation(options)
-    print(f"{options.output} holds {written} conversations; {skipped} were skipped")
+    if counts := run_distillation(replace(options, limit_is_given=any(limits))):
+        held = f"{options.output} holds {counts.written} conversations"
+        print(f"{held}; {counts.skipped} were skipped")

@@ -40,7 +40,7 @@ class Script:
         system = {"role": "system", "content": system_prompt}
         return replace(self, messages=[system, *self.messages[has_own:]])
 
-    def history(self, answers: Sequence[str]) -> list[Message]:
+    def history(self, answers: Sequence[str | Message]) -> list[Message]:
         """Return the messages that prompt the next answer, after those that were given."""
         history, pending = [], iter(answers)
         for message in self.messages:
@@ -48,5 +48,7 @@ class Script:
             if message["role"] == "user":
                 if (answer := next(pending, None)) is None:
                     break
-                history.append({"role": "assistant", "content": answer})
+                history.append(
+                    {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
+                )
         return history

@@ -27,4 +27,6 @@ def read_text(
     """Run the target once over one whole text [length]."""
     cache = target.new_cache(1, len(tokens))
     attend_to(target, cache, encoded)
-    return target.prefill(tokens[None].to(target.device), [len(tokens)], cache, taps)
+    return target.prefill(
+        tokens[None].to(target.device, non_blocking=True), [len(tokens)], cache, taps
+    )

@@ -3,7 +3,7 @@
 docs/plugins.md shows how to add a head.
 """
 
-from eagle.heads.base import Head, HeadConfig, HeadDrafter
+from eagle.heads.base import Head, HeadConfig, HeadDrafter, Level
 from eagle.heads.eagle.eagle1 import Eagle1Head
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics
@@ -16,5 +16,6 @@ __all__ = [
     "Head",
     "HeadConfig",
     "HeadDrafter",
+    "Level",
     "StepHead",
 ]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from dataclasses import fields as dataclass_fields
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -18,6 +18,7 @@ from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
 from eagle.nn.flash import Causal, torch_causal
+from eagle.nn.packing import Packing
 from eagle.nn.weights import stored_tensors
 
 Fields = dict[str, Any]  # The contents of a config.json.
@@ -65,6 +66,18 @@ class HeadFiles(NamedTuple):
     vocabulary: Tensor | None  # The target id of each logit, ascending. None is every token.
 
 
+class Level(NamedTuple):
+    """One level of the drafts that a training step makes, for the n tokens that it trains on."""
+
+    number: int  # Levels count from 0.
+    state: Tensor  # [n, width] The head's readout.
+    tokens: Tensor  # [n] The token that the head read last.
+    next_features: Tensor  # [n, hidden] The target's last hidden state after that token.
+    mask: Tensor  # [n] It marks the tokens that a draft has reached at this level.
+    # [n] The chance that a sampled draft is accepted. It needs `Head.reads_acceptance`.
+    acceptance: Tensor | None
+
+
 class Head(nn.Module, ABC):
     """A head reads the target's features at position t and token t + 1, and guesses token t + 2.
 
@@ -84,6 +97,9 @@ class Head(nn.Module, ABC):
     joins: ClassVar[bool] = False  # Its `Drafting` defines `join`, as every static one does.
     ships_with_targets: ClassVar[bool] = False  # Training starts from the target's own, if any.
     draws_anchors: ClassVar[bool] = False  # Training drafts only from --anchors random tokens.
+    # Drafting chooses its candidates before it adds the bias, so training also scores without it.
+    ranks_without_bias: ClassVar[bool] = False
+    reads_acceptance = False  # Its `terms` need `Level.acceptance`.
 
     if TYPE_CHECKING:
         config: Any
@@ -133,8 +149,30 @@ class Head(nn.Module, ABC):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        """Do what `unroll` does, for at least the drafts that begin at `starts` [rows, columns]."""
-        return self.unroll(tokens, embeddings, features, levels, causal)
+        """Do what `unroll` does, for at least the drafts that begin at `starts` [rows, columns].
+
+        `starts` is on the CPU. In training there is one row, in which several texts lie end to end,
+        and `causal` is their `Packing`. By default, `unroll` gets each text by itself.
+        """
+        packing = Packing.of(causal, tokens)
+        inputs = (
+            each.flatten(0, 1).split(packing.lengths) for each in (tokens, embeddings, features)
+        )
+        texts = [
+            self.unroll(
+                ids[None], read[None], own[None], levels, replace(packing, lengths=[len(ids)])
+            )
+            for ids, read, own in zip(*inputs, strict=True)
+        ]
+        for parts in zip(*texts, strict=True):
+            yield torch.cat(parts, 1)[0].unflatten(0, tokens.shape)
+
+    def terms(self, level: "Level") -> Tensors:
+        """Return further losses of one level by their names, with a value for each token.
+
+        They are weighted along the levels as the token loss is, and logged.
+        """
+        return {}
 
     @abstractmethod
     def start_drafting(self, drafter: "HeadDrafter", rows: int, capacity: int) -> Drafting:
@@ -157,6 +195,9 @@ class Head(nn.Module, ABC):
         for layer in self.output_layers():
             if layer.weight.shape == target_lm_head.shape:
                 layer.weight.copy_(target_lm_head).mul_(self.readout_scale(statistics))
+
+    def begin_training(self) -> None:
+        """An override may take any option of `eagle train` that is a hyperparameter."""
 
     def start_from(self, weights: Tensors, statistics: FeatureStatistics) -> None:
         """Take the weights of a stored head, whose config `changed_fields` may have changed."""
@@ -200,7 +241,7 @@ class Head(nn.Module, ABC):
 
 
 class AnchoredHead(Head):
-    """A head that defines `unroll_from`, and so computes only the drafts that training needs."""
+    """A head that defines `unroll_from`, and so reads all the texts of a batch at once."""
 
     def unroll(
         self,
@@ -210,7 +251,7 @@ class AnchoredHead(Head):
         levels: int,
         causal: Causal = torch_causal,
     ) -> Iterator[Tensor]:
-        starts = torch.ones_like(tokens, dtype=torch.bool)
+        starts = torch.ones_like(tokens, dtype=torch.bool, device="cpu")
         return self.unroll_from(starts, tokens, embeddings, features, levels, causal)
 
 
@@ -240,6 +281,12 @@ class HeadDrafter(Drafter):
     def guess(self, readout: Tensor, level: int = 0) -> Guess:
         logits = capped(of_level(self.output_layers, level)(readout), self.head.config.soft_cap)
         return Guess(logits.log_softmax(-1, dtype=torch.float32), self.ids)
+
+
+def spread(readouts: Tensor, columns: Tensor, tokens: Tensor, level: int) -> Tensor:
+    """Put one level's readouts [n, width] at their `columns` of the flattened `tokens`."""
+    everywhere = readouts.new_zeros(tokens.numel() + level, readouts.shape[1])
+    return everywhere.index_copy(0, columns, readouts)[: tokens.numel()].unflatten(0, tokens.shape)
 
 
 def capped(logits: Tensor, cap: float) -> Tensor:

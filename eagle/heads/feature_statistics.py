@@ -26,4 +26,4 @@ def channel_rms(values: Tensor) -> Tensor:
 
 def _floored(scale: Tensor, values: Tensor) -> Tensor:
     """Weights are divided by these scales, so a nearly constant channel gets a lower bound."""
-    return scale.clamp(min=max(0.01 * float(values.abs().median()), 1e-6))
+    return scale.maximum((0.01 * values.abs().median()).clamp(min=1e-6))

@@ -12,11 +12,11 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import describe, take, to_device
 from eagle.errors import require
-from eagle.heads.base import Head, HeadDrafter
-from eagle.nn.flash import Causal, torch_causal
+from eagle.heads.base import AnchoredHead, HeadDrafter
+from eagle.nn.flash import Causal
 
 
-class StepHead(Head):
+class StepHead(AnchoredHead):
     """A subclass defines `forward`. Training, saving, loading and drafting then follow."""
 
     capturable = True
@@ -33,13 +33,14 @@ class StepHead(Head):
         """Return what the level's output layer reads."""
         return state
 
-    def unroll(
+    def unroll_from(
         self,
+        starts: Tensor,
         tokens: Tensor,
         embeddings: Tensor,
         features: Tensor,
         levels: int,
-        causal: Causal = torch_causal,
+        causal: Causal,
     ) -> Iterator[Tensor]:
         state = self.project(features)
         for level in range(levels):

@@ -21,7 +21,7 @@ from eagle.utils.files import atomic, cache_folder
 from eagle.utils.records import read_json
 
 _SAFETENSORS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 _MEDUSA_PICKLE = "medusa_lm_head.pt"
@@ -33,26 +33,31 @@ MASK_EMBEDDING = "mask_embedding.pt"  # A block head may keep its mask's embeddi
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # A folder's weights are in the first of these files that it has. An index names the shards.
-WEIGHT_FILES = (_SAFETENSORS, _INDEX, _MEDUSA_SAFETENSORS, _PICKLE_INDEX, _PICKLE, _MEDUSA_PICKLE)
+WEIGHT_FILES = (_SAFETENSORS, INDEX, _MEDUSA_SAFETENSORS, _PICKLE_INDEX, _PICKLE, _MEDUSA_PICKLE)
 
 
 def weight_files(folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> list[Path]:
     first = next((folder / name for name in choices if (folder / name).exists()), None)
     if first is None:
         return []
-    return [folder / name for name in _shard_names(first)] if first.suffix == ".json" else [first]
+    if first.suffix != ".json":
+        return [first]
+    return [folder / name for name in sorted({*weight_map(first).values()})]
 
 
 class Checkpoint:
     """The tensors in a folder, from safetensors or weights-only pickles, in one or many files."""
 
-    def __init__(self, folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> None:
+    def __init__(
+        self, folder: Path, choices: Sequence[str] = WEIGHT_FILES, *, is_partial: bool = False
+    ) -> None:
+        """A partial checkpoint may lack some of its shards."""
         self.folder = folder
         self._files: dict[str, Path] = {}
         self._unpickled: dict[str, Tensor] = {}
         self._is_floating: dict[str, bool] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        files = weight_files(folder, choices)
+        files = [each for each in weight_files(folder, choices) if each.exists() or not is_partial]
         require(files, f"{folder} has no {choices[0]}, nor weights under another known name")
         for file in files:
             (self._add_file if file.suffix == ".safetensors" else self._add_pickle)(file)
@@ -129,12 +134,13 @@ class Checkpoint:
             raise EagleError(f"{path} is missing or damaged: {error}") from None
 
 
-def _shard_names(index: Path) -> list[str]:
+def weight_map(index: Path) -> dict[str, str]:
+    """Return the name of the file that holds each tensor."""
     fields = read_json(index)
     shards = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(shards, dict):
         raise EagleError(f"{index} has no weight_map")
-    return sorted(set(map(str, shards.values())))
+    return {name: str(file) for name, file in shards.items()}
 
 
 def load_weights_only(path: Path, *, mmap: bool = False) -> Any:

@@ -2,10 +2,9 @@
 
 flash-attn takes no tree mask, so it attends only to the committed tokens. torch attends to the
 tree's slots, and the two results are merged by their log-sum-exps. flash-attn has no gradient for
-that sum, so training uses it only for causal text.
+that sum, so training uses flex attention.
 """
 
-import logging
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.core.tree_mask import TreeMask
-from eagle.errors import EagleError, first_line, import_extra, require
+from eagle.errors import EagleError, import_extra, require
 from eagle.nn.cache import CachedAttention, KVCache
 
 Causal = Callable[[Tensor, Tensor, Tensor], Tensor]  # All are [rows, heads, tokens, head_dim].
@@ -79,31 +78,3 @@ class FlashAttention(CachedAttention):
 
 def torch_causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
-
-
-def flash_causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.dtype not in HALF_TYPES:
-        return torch_causal(query, key, value)
-    inputs = (each.transpose(1, 2) for each in (query, key, value))
-    return load_flash().flash_attn_func(*inputs, causal=True).transpose(1, 2)
-
-
-def checked_flash_causal(device: torch.device, head_dim: int) -> Causal:
-    """Return `flash_causal` if its output and gradient match torch's on a small input."""
-    seeded = torch.Generator("cpu").manual_seed(0)
-    inputs = torch.randn(2, 8, 9, head_dim, generator=seeded, device="cpu")
-    inputs = inputs.to(device, torch.bfloat16).requires_grad_()
-
-    def outcome(attend: Causal) -> Tensor:
-        output = attend(*inputs.split([4, 2, 2], 1))
-        return torch.cat([output, *torch.autograd.grad(output.square().sum(), inputs)], 1).float()
-
-    try:
-        ours, theirs = outcome(flash_causal), outcome(torch_causal)
-        if (ours - theirs).norm() <= 0.05 * theirs.norm():
-            return flash_causal
-        fault = "it differs from torch's attention"
-    except Exception as error:  # A build for another torch or GPU may raise any error.
-        fault = first_line(error)
-    logging.getLogger(__name__).warning("training without flash-attn: %s", fault)
-    return torch_causal

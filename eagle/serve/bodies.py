@@ -95,6 +95,7 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     top_k: Annotated[StrictInt, Field(ge=-1, lt=2**31)] | None = None
     stop_token_ids: Annotated[list[StrictInt], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool | None = None
+    return_token_ids: bool | None = None
     # These two are ours, and the page uses them.
     speculate: bool = True
     trace: bool = False

@@ -21,6 +21,7 @@ class Delta(NamedTuple):
     finish_reason: str | None
     rounds: list[ShownRound]  # It is empty unless the request is traced.
     scored: list[ScoredToken]  # It is empty unless the request asks for log-probabilities.
+    token_ids: list[int]
 
 
 @dataclass(eq=False)
@@ -41,13 +42,13 @@ class ServedAnswer:
         """Return what has not been sent yet."""
         generation, stream = self.generation, self.stream
         if generation is None:
-            return Delta(self.index, "", self.finish_reason, [], [])
+            return Delta(self.index, "", self.finish_reason, [], [], [])
         rounds = stream.new_rounds(generation) if self.request.trace else []
         text = "".join(piece for each in rounds for piece, _ in each.pieces)
         text += stream.new_text(generation)
         scored = stream.scored_tokens(generation, self.sent_tokens)
-        self.sent_tokens = len(generation.tokens)
-        return Delta(self.index, text, self.finish_reason, rounds, scored)
+        tokens, self.sent_tokens = generation.tokens[self.sent_tokens :], len(generation.tokens)
+        return Delta(self.index, text, self.finish_reason, rounds, scored, tokens)
 
     @property
     def failure(self) -> str | None:

@@ -74,7 +74,8 @@ class Reply:
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         choice = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}
         rounds = {"rounds": list(map(self._round, delta.rounds))} if delta.rounds else {}
-        return choice | self._content(delta, streamed) | rounds
+        ids = {"token_ids": delta.token_ids} if self._job.body.return_token_ids else {}
+        return choice | self._content(delta, streamed) | rounds | ids
 
     def _round(self, shown: ShownRound) -> Json:
         """The first token comes from the prefill, and has no round."""
@@ -145,6 +146,7 @@ def _joined(deltas: Sequence[Delta]) -> Delta:
         text="".join(delta.text for delta in deltas),
         rounds=[each for delta in deltas for each in delta.rounds],
         scored=[each for delta in deltas for each in delta.scored],
+        token_ids=[each for delta in deltas for each in delta.token_ids],
     )
 
 

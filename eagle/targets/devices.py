@@ -87,11 +87,11 @@ def place(target: Target, options: TargetOptions) -> Placement:
 
 def default_cache_tokens(shape: Architecture, device: torch.device, dtype: torch.dtype) -> int:
     numbers = 2 * shape.layers * shape.kv_heads * shape.head_dim + _FEATURES * shape.hidden_size
-    room = _CACHE_SHARES[device.type] * _memory(device)
+    room = _CACHE_SHARES[device.type] * memory_of(device)
     return min(int(room / (numbers * dtype.itemsize)), _MOST_CACHE_TOKENS)
 
 
-def _memory(device: torch.device) -> int:
+def memory_of(device: torch.device) -> int:
     """Return the bytes that a GPU has free, or those that this machine or its container has."""
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -27,8 +27,8 @@ class FastTarget(StoredTarget):
         super().__init__(files, parse_architecture(files.config, files.name), templates)
         shapes = stored_shapes(self._empty_decoder())
         expected = {self._stored_name(name): shape for name, shape in shapes.items()}
-        check_shapes(expected, self._checkpoint.shapes, self.name)
-        self._checkpoint.require_floating(expected)
+        check_shapes(expected, files.checkpoint.shapes, self.name)
+        files.checkpoint.require_floating(expected)
         if files.lora:
             files.lora.check_fit([*expected, _LM_HEAD])
 

@@ -1,6 +1,7 @@
 """The files of a target: its config, its weights, its tokenizer and any LoRA adapter."""
 
 import hashlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "tekken.json")
 
 
 class TargetFiles:
-    def __init__(self, name: str) -> None:
-        self.name, self.folder = name, locate(name)
+    def __init__(self, name: str, only: Callable[[str], bool] | None = None) -> None:
+        """With `only`, just the tensors whose names it accepts need to be there."""
+        self.name, self.folder, self.is_partial = name, locate(name, only), bool(only)
         self.lora = Lora(self.folder, name) if (self.folder / ADAPTER_CONFIG).exists() else None
         self.base = self.folder  # The folder of the config and the weights.
         if self.lora:
@@ -28,7 +30,7 @@ class TargetFiles:
                 "adapter is already merged; keep each in its own folder",
             )
             try:
-                self.base = locate(self.lora.base)
+                self.base = locate(self.lora.base, only)
             except EagleError as error:
                 raise EagleError(f"{name} is a LoRA adapter, and needs its base: {error}") from None
         self.config = read_config(self.base / "config.json")
@@ -40,7 +42,7 @@ class TargetFiles:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.base)
+        return Checkpoint(self.base, is_partial=self.is_partial)
 
     @property
     def tokenizer_folder(self) -> Path | None:

@@ -13,6 +13,8 @@ from eagle.core.tree_mask import TreeMask
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
 from eagle.nn.elementwise import PLAIN_OPS
+from eagle.nn.layer import Attend
+from eagle.nn.packing import PackedAttention, Packing
 from eagle.nn.stack import LayerStack
 from eagle.nn.weights import NarrowEmbedding
 
@@ -64,12 +66,21 @@ class LlamaDecoder(nn.Module, Decoder):
         features = self(tokens, cache.attention(mask), taps)
         return TargetOutput(features, self.logits(features))
 
+    @property
+    def packs_texts(self) -> bool:
+        """The CPU's compiled program reads one text at a time, and is faster even so."""
+        return not self.fused
+
+    def read_packed(self, tokens: Tensor, packing: Packing, taps: Sequence[int]) -> Tensor:
+        """Return the features of the texts that lie end to end in `tokens` [1, n]."""
+        return self(tokens, PackedAttention(packing, self.shape.windows, self.device), taps)
+
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens).to(self.norm.weight.dtype)
 
     def logits(self, features: Tensor) -> Tensor:
         return self.lm_head(features[..., -self.shape.hidden_size :])
 
-    def forward(self, tokens: Tensor, attend: CachedAttention, taps: Sequence[int]) -> Tensor:
+    def forward(self, tokens: Tensor, attend: Attend, taps: Sequence[int]) -> Tensor:
         *tapped, last = self.layers(self.embed(tokens), attend, taps)
         return torch.cat([*tapped, self.norm(last)], -1)

@@ -43,11 +43,12 @@ class Models:
         *,
         fallback_template: str | None = None,
         target: Target | None = None,  # It replaces the target that `options` name.
+        only: Callable[[str], bool] | None = None,  # As in `open_target`.
     ) -> None:
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
         template = read_template(options.chat_template) if options.chat_template else None
         self.options = options
-        self.target = target or open_target(options, template, fallback_template)
+        self.target = target or open_target(options, template, fallback_template, only)
         warn_of_unapplied(self.target.generation_config, self.target.name)
         self.placement = place(self.target, options)
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.

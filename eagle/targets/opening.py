@@ -1,23 +1,31 @@
 """Open a model's folder as the kind of target that it holds."""
 
 import logging
+from collections.abc import Callable
 
 from eagle.errors import EagleError, Unsupported, require
 from eagle.options import Backend, TargetOptions
 from eagle.targets.fast_target import FastTarget
 from eagle.targets.files import TargetFiles
+from eagle.targets.outer import OuterTarget
 from eagle.targets.seq2seq.target import Seq2SeqTarget
 from eagle.targets.stored import StoredTarget, Templates
 from eagle.targets.transformers_target import TransformersTarget
 
 
 def open_target(
-    options: TargetOptions, template: str | None = None, fallback_template: str | None = None
+    options: TargetOptions,
+    template: str | None = None,
+    fallback_template: str | None = None,
+    only: Callable[[str], bool] | None = None,
 ) -> StoredTarget:
+    """With `only`, the layers do not run here, and it says which tensors must be at hand."""
     name, backend = options.base_model_path, options.wanted_backend
-    files, templates = TargetFiles(name), Templates(template, fallback_template)
+    files, templates = TargetFiles(name, only), Templates(template, fallback_template)
     target: StoredTarget
-    if files.config.get("is_encoder_decoder"):
+    if only:
+        target = OuterTarget(files, templates)
+    elif files.config.get("is_encoder_decoder"):
         require(backend != "fast", f"{name} has an encoder, so it needs --backend transformers")
         target = Seq2SeqTarget(files, templates, options.task, options.language)
     else:

@@ -26,7 +26,8 @@ class StoredTarget(Target):
     def __init__(self, files: TargetFiles, shape: Architecture, templates: Templates) -> None:
         super().__init__(files.name, shape)
         self.files, self._templates = files, templates
-        self._checkpoint = files.checkpoint  # Missing weights are reported now.
+        if not files.is_partial:
+            _ = files.checkpoint  # Missing weights are reported now.
 
     @property
     def folder(self) -> Path:

@@ -4,12 +4,11 @@ import logging
 from typing import Any
 
 from eagle.errors import Unsupported, on_out_of_memory, require
-from eagle.nn.architecture import parse_architecture
 from eagle.nn.linear import kernels_in
 from eagle.nn.weights import Placement
 from eagle.targets.fast_paths import speed_up
 from eagle.targets.files import TargetFiles
-from eagle.targets.hf.architecture import describe, empty_model, rope_of
+from eagle.targets.hf.architecture import own_rope, shape_of
 from eagle.targets.hf.packing import load_packed
 from eagle.targets.hf.probe import AnyHfDecoder, probed_decoder
 from eagle.targets.hf.tuned_decoder import TunedDecoder
@@ -21,11 +20,7 @@ class TransformersTarget(StoredTarget):
     is_probed = is_tuned = True
 
     def __init__(self, files: TargetFiles, templates: Templates) -> None:
-        try:  # A family that the fast decoder knows has one description on both back ends.
-            shape = parse_architecture(files.config, files.name)
-        except Unsupported:
-            shape = describe(empty_model(files), files.name)
-        super().__init__(files, shape, templates)
+        super().__init__(files, shape_of(files), templates)
 
     def load(self, placement: Placement) -> AnyHfDecoder:
         with on_out_of_memory(LESS_MEMORY):
@@ -42,8 +37,7 @@ class TransformersTarget(StoredTarget):
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
-        own = rope_of(self.files.transformers_config().get_text_config())
-        return own or self.shape.rope.parameters
+        return own_rope(self.files) or self.shape.rope.parameters
 
     def _packed(self, placement: Placement) -> AnyHfDecoder | None:
         """Return None if the model cannot run with packed layers."""

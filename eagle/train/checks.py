@@ -19,7 +19,7 @@ from eagle.errors import require
 from eagle.heads.base import Head, of_level
 from eagle.options import PAPER_CHAIN
 from eagle.train.data.corpus import Sample
-from eagle.train.data.features import CachedFeatures
+from eagle.train.data.features import SAME, CachedFeatures, relative_errors
 from eagle.train.input_scaling import without_scaling
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher
@@ -29,7 +29,6 @@ _SHOWN_TOKENS = 120
 _PROBE_TOKENS = 48
 _MOST_CUT = 0.5  # A run that would lose a larger share of its answers does not start.
 _MIN_COVERAGE = 0.9
-_MAX_FEATURE_ERROR = 0.1  # A relative error. Rounding to half precision is far smaller.
 _COLOURS = {"ok": "green", "warn": "yellow", "FAIL": "red"}
 
 
@@ -84,14 +83,14 @@ def check_plan(setup: Setup, *, resumes: bool = False) -> Iterator[Finding]:
 def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     """Run the target and the head on the start of one conversation."""
     sample = setup.training[0]
-    probe = _start_of(sample)
+    probe = start_of(sample)
     features = setup.features.read(sample)[: len(probe.tokens)]
     largest = float(features.abs().max())  # The reader has already refused infinite values.
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.where}")
     cached = isinstance(setup.features, CachedFeatures) and sample in setup.features.shards
-    if sample.file or cached:
+    if (sample.file or cached) and setup.options.source.features != "server":
         yield from _compare_features(setup, features, setup.online.read(probe), "the target's")
-    if setup.target.backend != "fast":
+    if setup.target.backend != "fast" and setup.options.runs_target:
         yield _check_teacher(setup, probe)
     yield _check_agreement(setup, head, probe, features)
 
@@ -102,7 +101,7 @@ def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     # The features may already come from transformers, or be meant to differ from its own.
     if setup.target.backend != "fast" or setup.models.placement.precision != "none":
         return
-    probe, placement = _start_of(setup.training[0]), setup.models.placement
+    probe, placement = start_of(setup.training[0]), setup.models.placement
     stock = setup.target.load_hf_model(placement.device, placement.dtype)
     states = stock(probe.tokens[None].to(placement.device), output_hidden_states=True).hidden_states
     theirs = torch.cat([states[layer][0].float() for layer in (*setup.taps, -1)], -1)
@@ -124,8 +123,8 @@ def _check_length(setup: Setup, *, is_settled: bool) -> Finding:
     )
 
 
-def _start_of(sample: Sample) -> Sample:
-    return replace(sample, tokens=sample.tokens[:_PROBE_TOKENS])
+def start_of(sample: Sample, tokens: int = _PROBE_TOKENS) -> Sample:
+    return replace(sample, tokens=sample.tokens[:tokens])
 
 
 def _first_conversation(setup: Setup) -> Text:
@@ -182,7 +181,7 @@ def _check_disk(setup: Setup) -> Iterator[Finding]:
         disk = existing.stat().st_dev
         free = shutil.disk_usage(existing).free - claimed.get(disk, 0)
         claimed[disk] = size
-        detail = f"{purpose} need {size / 1e9:.2f} GB, and {free / 1e9:.1f} GB is free"
+        detail = f"{purpose} need {size / 1e9:,.2f} GB, and {free / 1e9:.1f} GB is free"
         if size < free:
             yield Finding("disk", "ok", detail)
         else:
@@ -192,12 +191,10 @@ def _check_disk(setup: Setup) -> Iterator[Finding]:
 def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) -> Iterator[Finding]:
     names = [("taps", f"the input of layer {layer}") for layer in setup.taps]
     names.append(("norm", "the last state, after the final norm,"))
-    pairs = zip(ours.cpu().chunk(len(names), -1), theirs.cpu().chunk(len(names), -1), strict=True)
-    for (name, what), (found, wanted) in zip(names, pairs, strict=True):
-        sizes = wanted.norm(dim=-1).clamp(min=1e-12)  # A padding token's state can be all zeros.
-        error = float(((found - wanted).norm(dim=-1) / sizes).median())
+    errors = relative_errors(ours, theirs, len(names)).tolist()
+    for (name, what), error in zip(names, errors, strict=True):
         detail = f"{what} is within {error:.1e} of {whose}"
-        if error <= _MAX_FEATURE_ERROR:
+        if error <= SAME:
             yield Finding(name, "ok", detail)
         else:
             cause = "features from another model, another layer, or the wrong side of the norm"
@@ -207,12 +204,12 @@ def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) ->
 @torch.no_grad()
 def _check_teacher(setup: Setup, probe: Sample) -> Finding:
     """A transformers model may change its logits in a way that `Teacher` does not reproduce."""
-    features, logits = replace(setup.online, taps=()).run(probe)
+    features, logits = setup.online.run(probe, ())
     rebuilt = Teacher.of(setup.models).to(features.device)(features[:, -1:])
     rebuilt = rebuilt.masked_fill(logits.isneginf(), -torch.inf)  # A model may suppress tokens.
     distance = float((rebuilt.float().softmax(-1) - logits.float().softmax(-1)).abs().sum() / 2)
     detail = f"the distribution rebuilt from a feature is within {distance:.1e} of the target's"
-    return Finding("teacher", "ok" if distance <= _MAX_FEATURE_ERROR else "warn", detail)
+    return Finding("teacher", "ok" if distance <= SAME else "warn", detail)
 
 
 def _disagreement(logits: Tensor, guess: Guess, vocabulary: Tensor) -> float:

@@ -38,9 +38,10 @@ def train_with(models: "Models | None", given: dict[str, Any]) -> Path:
 
 
 def distill_with(models: "Models | None", given: dict[str, Any]) -> Path:
-    from eagle.train.data.distiller import run_distillation
+    from eagle.train.distilling.run import run_distillation
 
     values = flat_values(DISTILL_SAMPLING) | given
     options = make_options(DistillOptions, values, "distill()", "distill")
-    run_distillation(options, models)
+    options = replace(options, limit_is_given="max_new_tokens" in given)
+    run_distillation(replace(options, target=models.options) if models else options, models)
     return options.output

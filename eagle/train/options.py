@@ -1,11 +1,18 @@
 """The options of `eagle train` and `eagle distill`."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
 from eagle.errors import require
-from eagle.options import MAX_LEVELS, SamplingOptions, TargetOptions, check_range
+from eagle.options import (
+    MAX_LEVELS,
+    SamplingOptions,
+    TargetOptions,
+    check_range,
+    template_variables,
+)
 from eagle.registry import PartName, check_name
 from eagle.utils.flags import Suppress, arg
 
@@ -17,8 +24,8 @@ DISTILL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9, max_new_tokens=25
 class HeadOptions:
     """The head's kind and shape. The rest of its config is derived from the target's."""
 
-    # eagle1 (also for EAGLE-2), eagle3, dflash, dspark, medusa, mlp, mtp, or my_module:MyHead. An
-    # mtp head starts from the target's own, if it has one.
+    # eagle1 (also for EAGLE-2), eagle3, dflash, dflash2, dspark, medusa, mlp, mtp, or
+    # my_module:MyHead. An mtp head starts from the target's own, if it has one.
     head: PartName = "eagle1"
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
     """Start from this head, or from bundled. It keeps its kind, shape and draft vocabulary."""
@@ -59,11 +66,13 @@ class Hyperparameters:
     """How the head is trained. A run can only be resumed with the same values."""
 
     epochs: int = 4
-    """The number of passes over the data."""
+    """The number of passes over the data. A higher number extends a run, also a finished one."""
     max_steps: int | None = None
     """Train for exactly this many steps. This overrides --epochs."""
     batch_size: Annotated[int, arg(aliases=["--bs"])] = 2
     """The conversations in each forward pass, on each rank."""
+    batch_tokens: int | None = None
+    """Fill each forward pass with up to this many tokens. This overrides --batch-size."""
     gradient_accumulation_steps: int = 2
     """The forward passes in each optimizer step."""
     lr: float = 2e-3
@@ -104,6 +113,14 @@ class Hyperparameters:
     """Compute the token losses over a sample of about this many tokens. 0 uses all tokens."""
     level_decay: float = 0.6
     """Each level's loss has this weight, relative to the level above it."""
+    # decay applies --level-decay. d-pace weighs each level of a draft by the accepted length that
+    # depends on it.
+    level_weights: Literal["decay", "d-pace"] = "decay"
+    d_pace_alpha: float = 0.5
+    """D-PACE first moves each level's chance of being right towards 1 by this share."""
+    # The weight of the loss of a dspark head's confidence. The default is 1. With 0, a new head has
+    # no confidence.
+    confidence_weight: float | None = None
     feature_noise: float = 0.1
     """Add Gaussian noise to the input features, scaled by this times their standard deviation."""
     input_scaling: bool = True
@@ -119,16 +136,20 @@ class Hyperparameters:
     eval_prompts: int | None = None
     eval_tokens: int = 64
     """The tokens to decode for each of those prompts."""
+    # The text on which tau is measured. decoded is the start of a new answer to each prompt. stored
+    # is each whole held-out conversation, and is the default if the target does not run here.
+    eval_text: Literal["decoded", "stored"] | None = None
     seed: int = 0
     """The seed of the initial weights, the order of the data and the noise."""
 
     def __post_init__(self) -> None:
         check_name("loss", self.loss)
         check_range(self, "epochs max_steps batch_size gradient_accumulation_steps anchors", 1)
-        check_range(self, "max_length eval_tokens", 2)
+        check_range(self, "max_length eval_tokens batch_tokens", 2)
         check_range(self, "unroll", 1, MAX_LEVELS)
         check_range(self, "held_out", 0, 0.5)
-        check_range(self, "level_decay", 0, 1)
+        check_range(self, "level_decay d_pace_alpha", 0, 1)
+        check_range(self, "confidence_weight", 0)
         check_range(self, "weight_decay max_grad_norm warmup_steps eval_prompts loss_vocab_size", 0)
         check_range(self, "token_weight tv_weight feature_weight prompt_weight feature_noise", 0)
         require(0 < self.lr <= 1, f"--lr must be above 0 and at most 1, not {self.lr}")
@@ -148,12 +169,34 @@ class DataOptions:
     """The configuration of a Hub data set."""
     data_split: str = "train"
     """The split of a Hub data set."""
-    features: Literal["cached", "online"] = "cached"
-    """cached runs the target once and stores its features on disk. online runs it at each step."""
+    # cached runs the target once and stores its features on disk. online runs it at each step.
+    # server reads them from the vLLM at --server.
+    features: Literal["cached", "online", "server"] = "cached"
+    # The cache of features, which runs can share. The default is OUTPUT_DIR/training/features. For
+    # --features server it is vLLM's shared_storage_path, by default the folder of temporary files.
     feature_dir: Path | None = None
-    """The cache of features, which runs can share. The default is OUTPUT_DIR/training/features."""
     feature_dtype: FeatureType = "float16"
     """The type in which features are stored."""
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """A server that runs the target."""
+
+    server: Annotated[str | None, arg(metavar="URL")] = None
+    """Any OpenAI-compatible server for `eagle distill`, or vLLM for --features server."""
+    server_model: str | None = None
+    """The model to ask for, if the server has several."""
+    api_key: str | None = field(default=None, repr=False)
+    """The server's key. The default is the variable EAGLE_API_KEY, or else OPENAI_API_KEY."""
+    server_timeout: float | None = None
+    """The seconds to wait for one reply. The default is 120 for features, and 3600 for answers."""
+    server_retries: int = 6
+    """How often a request is tried again. The pauses double, from half a second to a minute."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "server_retries", 0)
+        check_range(self, "server_timeout", 0.001, 10**6)
 
 
 @dataclass(frozen=True)
@@ -170,6 +213,14 @@ class TrainOptions:
     """A TOML file of options. Flags override it."""
     save_every: int = 200
     """The steps between checkpoints. Each checkpoint also evaluates the head."""
+    recompute: bool = False
+    """Compute the head's activations again in the backward pass. This saves much memory."""
+    tensor_parallel: int = 1
+    """Shard the target over groups of this many of DeepSpeed's ranks."""
+    num_gpus_total: int | None = None
+    """The number of ranks that `eagle check` plans for. A launcher starts those of a real run."""
+    plan: bool = False
+    """State the tokens, steps, disk and memory, and stop. No weights are downloaded or read."""
     wandb: bool = False
     """Also log to Weights & Biases, under your own login."""
     wandb_project: str | None = None
@@ -186,14 +237,43 @@ class TrainOptions:
     shape: HeadOptions = field(default_factory=HeadOptions)
     target: TargetOptions = field(default_factory=TargetOptions)
     training: Hyperparameters = field(default_factory=Hyperparameters)
+    client: ServerOptions = field(default_factory=ServerOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "save_every", 1)
+        check_range(self, "save_every tensor_parallel num_gpus_total", 1)
+
+    def check(self) -> None:
+        """A recipe alone need not pass this, because flags may complete it."""
+        is_served = self.source.features == "server"
+        require(
+            is_served == bool(self.client.server) or self.plan,
+            "--features server and --server go together",
+        )
+        require(
+            self.tensor_parallel == 1 or not (is_served or self.target.device_map),
+            "--tensor-parallel rules out --features server and --device-map",
+        )
+        require(
+            self.runs_target or self.training.eval_text != "decoded",
+            "--eval-text decoded needs the whole target on one rank; use --eval-text stored",
+        )
+
+    @property
+    def runs_target(self) -> bool:
+        """Whether each rank can run the target by itself."""
+        return self.source.features != "server" and self.tensor_parallel == 1
+
+    @property
+    def uses_deepspeed(self) -> bool:
+        return self.deepspeed or bool(self.deepspeed_config)
 
 
 @dataclass(frozen=True)
 class DistillOptions:
     """Let the target write training conversations. Run it again to resume, or to add more.
+
+    Without --max-new-tokens, an answer of a target that thinks may have 32,768 tokens, and a server
+    applies its own limit.
 
     Example:
       eagle distill --prompts chats.jsonl --count 500 -o data.jsonl
@@ -207,6 +287,10 @@ class DistillOptions:
     """The number of conversations. The default is all of --prompts, or else 1000."""
     batch_size: int = 64
     """The conversations that are decoded together. When one ends, the next takes its row."""
+    num_gpus_total: int = 1
+    """Share the work among this many processes. Each gets its own GPU, if there are GPUs."""
+    chat_template_kwargs: Annotated[str | None, arg(metavar="JSON")] = None
+    """Options for the chat template, such as {"enable_thinking": false}."""
     max_prompt_tokens: int = 96
     """The most tokens in a prompt that the target writes itself."""
     feature_dir: Path | None = None
@@ -221,8 +305,22 @@ class DistillOptions:
     """The split of a Hub data set."""
     target: TargetOptions = field(default_factory=TargetOptions)
     sampling: SamplingOptions = DISTILL_SAMPLING
+    client: ServerOptions = field(default_factory=ServerOptions)
+    limit_is_given: Suppress[bool] = False  # --max-new-tokens was a flag or a keyword.
 
     def __post_init__(self) -> None:
-        check_range(self, "count batch_size max_prompt_tokens", 1)
+        check_range(self, "count batch_size max_prompt_tokens num_gpus_total", 1)
+        template_variables(self.chat_template_kwargs)
         check_range(self.sampling, "max_new_tokens", 1)
         require(self.feature_dir or not self.taps, "--taps needs --feature-dir")
+        if self.client.server:
+            require(self.prompts, "--server needs --prompts")
+            require(
+                not self.feature_dir, "--server gives no features, so it rules out --feature-dir"
+            )
+
+    @property
+    def variables_text(self) -> str | None:
+        """--chat-template-kwargs in one spelling, as the output records it."""
+        variables = template_variables(self.chat_template_kwargs)
+        return json.dumps(variables, sort_keys=True) if variables else None

@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,16 +17,25 @@ from eagle.heads.base import Fields, Head
 from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.storage import HeadKind, StoredHead, save_head
-from eagle.options import flag
+from eagle.nn.flex import checked_flex
+from eagle.nn.hub import no_tensor
+from eagle.nn.packing import Packing
+from eagle.nn.ranges import RangeAttention, attend_in_tiles
+from eagle.options import TargetOptions, flag
 from eagle.targets.models import Models
+from eagle.targets.outer import OuterTarget, is_outer
 from eagle.train.copied_layers import check_copied_layers, copy_layers
+from eagle.train.data.batches import Batcher
 from eagle.train.data.corpus import Corpus
 from eagle.train.data.features import CachedFeatures, Features, OnlineFeatures
 from eagle.train.data.reading import AUDITED, TrainingData
+from eagle.train.data.sharded_features import ShardedFeatures
 from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts
+from eagle.train.drafts import Unroller
 from eagle.train.input_scaling import without_scaling
 from eagle.train.losses import find_loss
 from eagle.train.options import HeadOptions, Hyperparameters, TrainOptions
+from eagle.train.teacher import Teacher
 
 # The features' statistics come from this many conversations, and this many tokens of each.
 _SCALE_SAMPLES, _SCALE_TOKENS = 32, 256
@@ -39,6 +49,22 @@ _SHAPE_OPTIONS = (
     "block_size",
     "markov_rank",
 )
+_ALSO_OF_THE_SHAPE = ("unroll", "confidence_weight")
+
+
+def open_models(options: TrainOptions) -> Models:
+    """Only the weights that this rank needs are downloaded."""
+    if options.plan:  # A plan for a GPU can be made on a machine that has none.
+        on_the_cpu = TargetOptions(
+            options.target.base_model_path, options.target.chat_template, "cpu"
+        )
+        return Models(on_the_cpu, only=no_tensor)
+    if options.runs_target:
+        return Models(options.target)
+    needs_layers = (
+        options.tensor_parallel > 1 or HeadKind.named(options.shape.head).cls.ships_with_targets
+    )
+    return Models(options.target, only=(lambda _: True) if needs_layers else is_outer)
 
 
 class Setup:
@@ -46,9 +72,10 @@ class Setup:
         self, options: TrainOptions, models: Models | None = None, audits: float = AUDITED
     ) -> None:
         """`audits` is the number of conversations whose masks are checked."""
+        options.check()
         self.options = options
         self.work = (options.output_dir or Path()) / "training"
-        self.models = models or Models(options.target)
+        self.models = models or open_models(options)
         self.target = self.models.target
         self._choose_head()
         require(
@@ -59,8 +86,34 @@ class Setup:
         self.corpus, self.training, self.held_out = data.corpus, data.training, data.held_out
         self.counts = TokenCounts.of(self.training, self.target.shape.vocab_size)
         self.vocabulary = self._choose_vocabulary(self.counts)
-        self.online = OnlineFeatures(self.models, self.taps)
+        self.online = self._choose_online()
         self.features = self._choose_features()
+
+    @property
+    def width(self) -> int:
+        """The numbers in one token's features."""
+        return (1 + len(self.taps)) * self.target.shape.hidden_size
+
+    @cached_property
+    def packing(self) -> Packing:
+        """How training attends. On a GPU, this compiles flex attention and checks it."""
+        device, shape, target = self.models.placement.device, self.target.shape, self.options.target
+        attention: RangeAttention = attend_in_tiles
+        if device.type == "cuda" and target.kernels != "plain" and target.attention != "torch":
+            attention = checked_flex(device, shape.heads, shape.kv_heads, shape.head_dim)
+        return Packing((), attention, self.options.recompute)
+
+    @cached_property
+    def unroller(self) -> Unroller:
+        device, ids = self.models.placement.device, self.vocabulary.ids
+        teacher = Teacher.of(self.models).among(ids).to(device)
+        return Unroller(self.models.embeddings().to(device), teacher, ids.to(device), self.packing)
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        """It makes batches without noise."""
+        anchors = self.settings.anchors if self.kind.cls.draws_anchors else None
+        return Batcher(self.target.shape.hidden_size, self.models.placement.device, anchors=anchors)
 
     def read_data(self, **how: Any) -> TrainingData:
         return TrainingData(self.options.source, self.settings, self.target, len(self.taps), **how)
@@ -80,7 +133,7 @@ class Setup:
         samples = self.training.spaced(scale_samples)
         features = [
             # The first token is left out, because its states are thousands of times larger.
-            self.features.read(sample).cpu()[1:][sample.answered[1:]][:_SCALE_TOKENS]
+            self.features.read(sample).cpu()[1:][sample.answered[1:]][:_SCALE_TOKENS].clone()
             for sample in samples
         ]
         tokens = torch.cat([sample.tokens[:_SCALE_TOKENS] for sample in samples])
@@ -126,7 +179,9 @@ class Setup:
             self.fields = self.kind.cls.changed_fields(self.start.fields, **changes)
         else:
             self.kind = HeadKind.named(shape.head)
-            offered = vars(shape) | {"unroll": self.options.training.unroll}
+            offered = vars(shape) | {
+                name: getattr(self.options.training, name) for name in _ALSO_OF_THE_SHAPE
+            }
             taken = registry.accepted_options(self.kind.cls.new_fields, offered)
             for option in (*_SHAPE_OPTIONS, "taps"):
                 applies = option in taken or not offered[option]
@@ -164,7 +219,20 @@ class Setup:
             bool(widths) and head.always_trains_output_layers
         )
         unroll = self.config.levels or settings.unroll
-        return replace(settings, unroll=unroll, train_lm_head=trains_output)
+        confidence = registry.accepted_options(head.begin_training, vars(settings))
+        require(
+            "confidence_weight" in confidence or not settings.confidence_weight,
+            f"--head {name} has no confidence, so it has no --confidence-weight",
+        )
+        return replace(
+            settings,
+            unroll=unroll,
+            train_lm_head=trains_output,
+            confidence_weight=1.0
+            if settings.confidence_weight is None
+            else settings.confidence_weight,
+            eval_text=settings.eval_text or ("decoded" if self.options.runs_target else "stored"),
+        )
 
     def _open_start(self, name: str) -> StoredHead:
         shape = self.options.shape
@@ -187,11 +255,23 @@ class Setup:
         kept = self.start.vocabulary if self.start else None
         return DraftVocabulary(counts, self.config.draft_vocab_size, kept)
 
+    def _choose_online(self) -> OnlineFeatures:
+        packing, size = (lambda: self.packing), self.options.tensor_parallel
+        if size == 1:
+            return OnlineFeatures(self.models, self.taps, packing)
+        return ShardedFeatures(self.models, self.taps, packing, size)
+
     def _choose_features(self) -> Features:
         source = self.options.source
         if self.corpus[0].file:
             return self.data.files
-        if source.features == "online":
+        if source.features == "online" or (source.features == "server" and self.options.plan):
             return self.online
+        if source.features == "server":
+            from eagle.train.data.served_features import ServedFeatures  # It needs pydantic.
+
+            require(isinstance(self.target, OuterTarget), "use eagle.train() for --features server")
+            target = cast(OuterTarget, self.target)
+            return ServedFeatures(target, self.taps, self.options.client, source.feature_dir)
         folder = source.feature_dir or self.work / "features"
         return CachedFeatures(self.online, folder, self.corpus, source.feature_dtype)

@@ -1,13 +1,37 @@
 """Log each step's metrics to a file, and optionally to Weights & Biases."""
 
 import json
+import logging
 import os
+from collections import deque
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from eagle.errors import EagleError, import_extra
 from eagle.utils.files import atomic
+
+_FEW_STEPS, _RECENT_STEPS = 5, 200
+
+
+class Pace:
+    """States the speed and the time left, after a few steps and then at each checkpoint."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
+        self._count = 0
+
+    def add(self, tokens: int, seconds: float, steps_left: int, *, is_due: bool) -> None:
+        self._count += 1
+        if self._count == 2:  # The first step is slow, because it warms up.
+            self._steps.clear()
+        self._steps.append((tokens, seconds))
+        if is_due or self._count == _FEW_STEPS:
+            recent_tokens, recent_seconds = map(sum, zip(*self._steps, strict=True))
+            left = timedelta(seconds=round(steps_left * recent_seconds / len(self._steps)))
+            speed = f"{recent_tokens / recent_seconds:,.0f} tokens/s"
+            logging.getLogger(__name__).info("%s, and about %s left", speed, left)
 
 
 class Tracker:

@@ -15,7 +15,7 @@ from eagle.utils.records import validate
 
 T = TypeVar("T")
 # A file of options can neither name another such file, nor pass its values off as flags.
-_FILE_OPTIONS = ("recipe", "preset", "file", "length_is_given")
+_FILE_OPTIONS = ("recipe", "preset", "file", "length_is_given", "limit_is_given")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _plain(name: str, value: Any) -> Any:
         return (value,)
     if name == "logit_bias" and isinstance(value, Mapping):
         return tuple(value.items())
-    if name == "json_schema" and isinstance(value, Mapping):
+    if name in ("json_schema", "chat_template_kwargs") and isinstance(value, Mapping):
         return json.dumps(value, default=repr)
     if name == "tree_choices" and isinstance(value, list | tuple):
         return str([list(path) if isinstance(path, tuple) else path for path in value])

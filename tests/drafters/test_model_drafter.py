@@ -75,7 +75,7 @@ def test_special_tokens_may_have_other_names(tiny):
 
 def test_a_model_that_cannot_take_back_a_token_cannot_draft(tiny):
     with pytest.raises(EagleError, match="cannot remove a token from its cache"):
-        drafted_by(tiny(), tiny("mamba"))
+        drafted_by(tiny(), tiny("rwkv"))
 
 
 @pytest.mark.parametrize(

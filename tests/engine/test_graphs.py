@@ -134,12 +134,13 @@ def test_an_overflow_does_not_reach_later_requests(models, toy):
     engine.pool.clear()  # An engine does this after the error that an overflow raises.
     for functions in models.graphs._models.values():
         for store in filter(None, (each.store for each in functions.values())):
-            store.tensors["all"].fill_(torch.nan)
+            for tensor in store.tensors.values():
+                tensor.fill_(torch.nan)
     assert counts(support.run(engine, [9, 88, 8], 12)) == wanted
 
 
 def test_graphs_are_captured_again_when_the_store_has_moved(models, monkeypatch):
-    monkeypatch.setattr("eagle.core.pages._FIRST_PAGES", 1)
+    monkeypatch.setattr("eagle.core.pages.PageStore.__init__.__defaults__", (1,))
     engine = replace(support.toy_engine(models, "chain"), limits=PoolLimits())
     assert_replays_as_eager(engine, [make_request([9, 88, 8], 140)])
     assert models.decoder.new_cache(1).store.version > 2

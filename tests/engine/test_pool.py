@@ -1,6 +1,7 @@
 """The scheduler and its pool: each request gets what it gets alone, in whatever company."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle import EagleError, SamplingParams
-from eagle.core.pages import PAGE
+from eagle.core.pages import PAGE, SavedRow
 from eagle.core.records import Request
 from eagle.engine.batch import Batch
 from eagle.engine.graphs import Graphs
@@ -219,7 +220,7 @@ def test_the_longest_shared_prefix_is_found(texts):
     prefixes = Prefixes()
     for number, text in enumerate(texts):
         longest = max((common_prefix_length(text, each) for each in texts[:number]), default=0)
-        prefix, length = prefixes.match("", text) or ([], 0)
-        assert (length, prefix[:length]) == (longest, text[:longest])
+        prefix, length, _ = prefixes.match("", text) or (SimpleNamespace(text=[]), 0, 0)
+        assert (length, prefix.text[:length]) == (longest, text[:longest])
         assert prefixes.match("another scope", text) is None
-        prefixes.add("", text, text)
+        prefixes.add("", text, SimpleNamespace(text=text, target=SavedRow([], len(text))))

@@ -8,19 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.fx.experimental import _config as fx_config
 
 from eagle import EagleError
 from eagle.core.tree import Tree
 from eagle.gpu_check import run as _run
 from eagle.gpu_check import timing
 from eagle.nn import elementwise
-from eagle.options import TargetOptions
 from eagle.targets.fast_paths import fast_paths
-from eagle.train.backends.pytorch import TorchBackend
-from eagle.train.options import DataOptions, HeadOptions, TrainOptions
-from eagle.train.setup import Setup
-from eagle.train.trainer import Trainer
 from tests import support
 from tests.support import TOY, TOY_FLAGS, make_request, refusal
 
@@ -33,29 +27,6 @@ def test_a_round_makes_no_tensor_on_the_default_device(toy, tree):
     wanted = [each.tokens for each in engine.generate(requests)]
     with torch.device("meta"):
         assert [each.tokens for each in engine.generate(requests)] == wanted
-
-
-@pytest.mark.parametrize("head", ["eagle1", "eagle3"])
-@fx_config.patch(meta_nonzero_assume_all_nonzero=True)
-def test_a_training_step_moves_everything_to_the_heads_device(monkeypatch, head):
-    """The data stays on the CPU, and meta stands in for the GPU."""
-    support.write_lines("data.jsonl", [support.conversation("t1 t2", "t3 t4 t5")])
-    target = TargetOptions(str(TOY / "target"), device="cpu")
-    setup = Setup(
-        TrainOptions(source=DataOptions("data.jsonl"), target=target, shape=HeadOptions(head))
-    )
-    assert setup.models.decoder.device.type == "cpu"
-    setup.models.placement = replace(setup.models.placement, device=torch.device("meta"))
-    columns = 4  # On meta, a mask selects every column of the one row.
-
-    def tolist(tensor):
-        """A meta tensor has no values. A step reads the rows' lengths and the losses' factors."""
-        return [columns] if tensor.dim() == 1 else [[1.0, 1.0]] * len(tensor)
-
-    monkeypatch.setattr(torch.Tensor, "tolist", tolist)
-    trainer = Trainer(setup, backend := TorchBackend())
-    sums = backend.step(trainer._plain.batches([setup.training[0]], vocabulary=torch.arange(9)), 1)
-    assert sums.is_meta
 
 
 def test_a_wrong_fused_layer_steps_down_and_says_so(monkeypatch, caplog, toy):

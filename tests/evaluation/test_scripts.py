@@ -87,14 +87,34 @@ def test_a_sampled_summary_names_its_rule(questions, capsys):
 
 
 def test_the_presets_have_the_papers_rule_and_length():
-    for path in PAPERS.iterdir():
+    for path in PAPERS.glob("eagle*"):
         options, is_first = read_preset(path).options, path.name.startswith("eagle1")
         assert (options.sampling.accept, options.draft.greedy_draft) == ("rejection", not is_first)
         assert options.sampling.max_new_tokens == (1024 if is_first else 512)
 
 
+def test_dsparks_table_has_a_preset_for_each_cell():
+    presets = list(map(read_preset, PAPERS.glob("dspark-table-*")))
+    cells = {(p.options.model_id, p.options.questions.name): p.published.tau for p in presets}
+    assert (len(cells), cells["dspark-qwen3-8b", "dspark_gsm8k"]) == (12, 6.17)
+    for options in (each.options for each in presets):
+        assert shape(options.draft) == ("chain", 7, 7, 1)
+        assert options.questions.chat_template_kwargs == '{"enable_thinking": false}'
+
+
+def test_template_options_reach_the_prompt_and_the_answer_file(questions):
+    Path("t.jinja").write_text("{{ messages[-1].content }} {{ extra }}")
+    flags = ["eval", *TOY_FLAGS, *questions, "--chat-template", "t.jinja"]
+    flags += ["--max-new-tokens", 2, "--answer-file", "a.jsonl", "--chat-template-kwargs"]
+    assert eagle(*flags, '{"extra": "t1 t2"}') == 0
+    line = read_lines("a.jsonl")[0]
+    assert line["script"]["variables"] == {"extra": "t1 t2"}
+    assert line["choices"][0]["per_turn"][0]["prompt_tokens"] == 5
+    assert eagle(*flags, '{"extra": "t1"}') == eagle(*flags, "[") == 2
+
+
 def test_the_presets_have_the_papers_trees():
-    trees = {path.stem: shape(read_preset(path).options.draft) for path in PAPERS.iterdir()}
+    trees = {path.stem: shape(read_preset(path).options.draft) for path in PAPERS.glob("eagle*")}
     assert trees == {
         **{f"eagle1-vicuna-{size}-chain": CHAIN for size in ("7b", "13b")},
         **{f"eagle1-vicuna-{size}-static": ("static", 5, 25, 4) for size in ("7b", "13b")},

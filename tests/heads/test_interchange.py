@@ -10,6 +10,7 @@ from eagle import EagleError
 from eagle.heads.eagle.eagle3 import TAPS_KEY
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.heads.storage import StoredHead
+from eagle.nn.packing import Packing
 from eagle.nn.weights import Placement
 from tests import support
 from tests.support import TOY, eagle, edit_json, random_head, refusal, unroll
@@ -297,7 +298,7 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
     )
     hidden = hidden + layer.mlp(norm(hidden, "layers.0.post_attention_layernorm"))
 
-    attend = UnrolledAttention(torch.tensor([[True]]), [None])
+    attend = UnrolledAttention(Packing([1]), torch.tensor([0]), [None], features.device)
     fed_back = head(embeddings, head.project(features), attend)
     torch.testing.assert_close(
         fed_back, norm(hidden, "norm") if option == "norm_output" else hidden

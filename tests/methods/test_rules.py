@@ -14,7 +14,7 @@ from eagle.acceptance.typical import TypicalRule
 from eagle.core.noise import Noise
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
-from eagle.core.target import TargetOutput
+from eagle.core.target import Decoder, TargetOutput
 from eagle.core.tensors import last_of
 from eagle.core.tree import Tree
 from eagle.drafters import Drafter, Drafting, Guess
@@ -33,10 +33,8 @@ LAST_SIBLINGS = StaticTree([[0], [0, 0], [0, 1]])
 FULL = StaticTree([[a] for a in range(3)] + [[a, b] for a in range(3) for b in range(3)])
 
 
-class MarkovTarget:
+class MarkovTarget(Decoder):
     device, vocab_size = torch.device("cpu"), 4
-
-    shares_prefixes = False
 
     def new_cache(self, rows, tokens=0):
         return self

@@ -15,10 +15,7 @@ from eagle.core.tree_mask import TreeMask
 from eagle.nn.cache import CachedAttention
 from eagle.nn.flash import (
     FlashAttention,
-    checked_flash_causal,
-    flash_causal,
     load_flash,
-    torch_causal,
 )
 from eagle.targets.fast_paths import fast_paths
 from tests import support
@@ -48,16 +45,9 @@ def with_kvcache(q, k_cache, v_cache, *, cache_seqlens, causal=False, return_sof
     return (out, lse) if return_softmax_lse else out
 
 
-def func(q, k, v, *, causal):
-    assert causal
-    return torch_causal(*(each.transpose(1, 2) for each in (q, k, v))).transpose(1, 2)
-
-
 @pytest.fixture
 def flash(monkeypatch):
-    module = SimpleNamespace(
-        __version__="2.8.3.post2", flash_attn_with_kvcache=with_kvcache, flash_attn_func=func
-    )
+    module = SimpleNamespace(__version__="2.8.3.post2", flash_attn_with_kvcache=with_kvcache)
     monkeypatch.setitem(sys.modules, "flash_attn", module)
     return module
 
@@ -109,13 +99,6 @@ def test_a_faulty_kernel_steps_down_and_says_so(flash, tiny, caplog, fault):
     assert fault in caplog.text
 
 
-def test_training_takes_it_only_if_it_agrees_with_torch(flash, caplog):
-    assert checked_flash_causal(CPU, 8) is flash_causal
-    flash.flash_attn_func = lambda q, k, v, causal: func(q, k.detach() + 0 * k, v, causal=causal)
-    assert checked_flash_causal(CPU, 8) is torch_causal
-    assert "training without flash-attn" in caplog.text
-
-
 @pytest.mark.parametrize("module", [{}, {"__version__": "2.5.9", "flash_attn_with_kvcache": 0}])
 def test_another_package_of_that_name_is_refused(monkeypatch, module):
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(**module))
@@ -125,4 +108,4 @@ def test_another_package_of_that_name_is_refused(monkeypatch, module):
 
 def test_asking_for_it_on_a_cpu_is_refused(capsys):
     flags = ["generate", *support.TOY_FLAGS, "--attention", "flash", "t1"]
-    assert "--attention flash needs a GPU" in support.refusal(capsys, *flags)
+    assert "--attention flash needs one GPU" in support.refusal(capsys, *flags)

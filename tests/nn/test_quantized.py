@@ -140,7 +140,7 @@ def test_precisions_are_never_mixed(ours, questions, capsys):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--quantize", "int8", "--backend", "transformers"], "needs a model that --backend fast"),
+        (["--quantize", "int8", "--device-map", "auto", "--device", "auto"], "no --device-map"),
         (["--quantize", "int4", "--dtype", "bfloat16"], "int4 needs --dtype float32"),
         (
             ["--quantize-drafter", "int8", "--kernels", "plain"],

@@ -199,6 +199,6 @@ def test_the_bundled_head_runs_on_a_fine_tune_when_it_is_named(monkeypatch, caps
 
 def test_training_for_a_target_that_cannot_verify_is_refused_before_any_work(tiny, capsys):
     data = support.write_lines("d.jsonl", [support.conversation("a", "b c")])
-    flags = ["--base-model-path", tiny("mamba").folder, "--data", data, "--output-dir", "head"]
+    flags = ["--base-model-path", tiny("rwkv").folder, "--data", data, "--output-dir", "head"]
     assert "cannot verify drafts" in refusal(capsys, "train", *flags)
     assert not Path("head").exists()

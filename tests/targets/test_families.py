@@ -94,7 +94,7 @@ def documented_families():
     return {
         family: [cell.strip() for cell in row[2:]]
         for row in rows
-        if row
+        if row and row[0].strip() != "Family"
         for family in re.findall(r"`(\w+)`", row[1])
     }
 

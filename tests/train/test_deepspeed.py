@@ -20,6 +20,8 @@ DSPARK = ["--head", "dspark", "--markov-rank", 8, "--block-size", 3, "--loss", "
 COMMON = [*TOY_TARGET, "--optimizer", "adamw", "--eval-tokens", 8, "--save-dtype", "float32"]
 ONE_STEP = ["--max-steps", 1, "--max-grad-norm", 0, "--feature-dtype", "float32"]
 SIX_STEPS = ["--deepspeed_config", ZERO2, "--max-steps", 6, "--batch-size", 3, *EAGLE3]
+SHARDED = ["--max-steps", 4, "--batch-tokens", 60, "--eval-text", "stored", "--save-every", 2]
+SHARDED += ["--feature-dtype", "float32", *EAGLE3]
 
 
 def launch(folder, *arguments):
@@ -55,6 +57,9 @@ def launched(tmp_path_factory, conversations):
         case("terminated", *SIX_STEPS),
         case("crashed", *SIX_STEPS, "--save-every", 3, "--eval-prompts", 0, crash_in_save=6),
         case("crashed", *SIX_STEPS, "--save-every", 3, "--eval-prompts", 0),
+        case("moved", *SIX_STEPS, terminate_at=3),
+        case("sharded", *SHARDED, "--features", "online", "--tensor-parallel", 2, "--deepspeed"),
+        case("sharded-cached", *SHARDED, "--tensor-parallel", 2, "--deepspeed"),
     ]
     (folder / "cases.json").write_text(json.dumps(cases))
     launch(folder, Path(__file__).with_name("deepspeed_cases.py"), "cases.json")
@@ -75,7 +80,7 @@ def test_the_documented_command_trains_a_head_that_decodes(toy, data, tmp_path):
 def test_both_ranks_end_each_case_alike(launched):
     for rank in (0, 1):
         statuses = json.loads((launched / f"statuses.{rank}").read_text())
-        assert statuses == [0, 0, 0, 0, 0, 0, 143, 0, 137, 0]
+        assert statuses == [0, 0, 0, 0, 0, 0, 143, 0, 137, 0, 143, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,31 @@ def test_six_steps_equal_three_and_a_kill_and_three(launched, name):
 
     torch.testing.assert_close(outcome(name), outcome("whole"), atol=0, rtol=0)
     assert [each.name for each in launched.glob(f"{name}/training/deepspeed/step-*")] == ["step-6"]
+
+
+def losses(folder):
+    log = read_lines(folder / "training/metrics.jsonl")
+    return [(line["tokens"], line["loss"], line.get("held_out", {}).get("tau", 0)) for line in log]
+
+
+def test_a_run_that_stopped_on_two_ranks_ends_on_one_as_an_unbroken_run(launched):
+    flags = ["train", *COMMON, "--data", "data.jsonl", *SIX_STEPS, "--output-dir", "moved"]
+    os.chdir(launched)
+    assert support.start("-m", "eagle", *flags, CUDA_VISIBLE_DEVICES="").wait() == 0
+    moved, whole = (launched / name for name in ("moved", "whole"))
+    torch.testing.assert_close(
+        [s[:2] for s in losses(moved)], [s[:2] for s in losses(whole)], atol=1e-5, rtol=0
+    )
+    weights = (load_file(each / "model.safetensors") for each in (moved, whole))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["sharded", "sharded-cached"])
+def test_a_target_sharded_over_two_ranks_gives_the_losses_of_one(launched, data, name):
+    flags = ["--data", data, "--gradient-accumulation-steps", 4, "--output-dir", "one"]
+    assert support.eagle("train", *COMMON, *SHARDED, *flags) == 0
+    torch.testing.assert_close(losses(launched / name), losses(Path("one")), atol=1e-4, rtol=0)
+    assert all(0.5 < float((launched / f"{name}.share.{n}").read_text()) < 0.56 for n in (0, 1))
 
 
 def test_bfloat16_learns(launched):

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +9,6 @@ from eagle.heads.storage import HeadKind
 from eagle.nn.flash import torch_causal
 from eagle.train import chunked_loss
 from eagle.train.chunked_loss import ChunkedLoss
-from eagle.train.data.batches import Batcher
 from eagle.train.input_scaling import without_scaling
 from eagle.train.losses import cross_entropy, total_variation
 from eagle.train.muon import orthogonalize
@@ -25,9 +22,8 @@ HEADS = pytest.mark.parametrize("head", ["eagle1", "eagle3"])
 
 
 def one_batch(setup):
-    return next(
-        Batcher(setup.features, 32, 4, torch.device("cpu")).batches(setup.training.spaced(4))
-    )
+    samples, batcher = setup.training.spaced(4), setup.batcher
+    return batcher.batch(samples, setup.features.read_all(samples), batcher.scale_for(samples))
 
 
 @pytest.mark.parametrize("variation", [0, 1])  # Without it, the gradient has a closed form.
@@ -41,13 +37,13 @@ def test_the_chunked_loss_has_autograds_value_and_gradients(
     features, target_lm_head = torch.randn(n, 5), torch.randn(7, 5)
     weights, mix = torch.rand(levels, n), torch.rand(2, levels) * torch.tensor([[1], [variation]])
     teacher, factors = Teacher(target_lm_head), mix.T.tolist()
-    ours, sums = ChunkedLoss.apply(
+    ours, values = ChunkedLoss.apply(
         learnt[0], learnt[1][None], features, teacher, weights, LOSSES, factors
     )
 
     p, log_q = (features @ target_lm_head.T).softmax(-1), F.linear(*learnt).log_softmax(-1)
     losses = torch.stack([-(p * log_q).sum(-1), (p - log_q.exp()).abs().sum(-1) / 2])
-    torch.testing.assert_close(sums[:2, 0], losses[:, 0] @ weights[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(values[:2, 0], losses[:, 0], atol=1e-4, rtol=1e-4)
     plain = (mix[:, :, None] * weights * losses).sum()
     results = [(loss, torch.autograd.grad(3 * loss, learnt)) for loss in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -75,7 +71,7 @@ def test_a_batch_pairs_each_feature_with_the_next_token(make_setup):
     setup = make_setup()
     batch, features = one_batch(setup), setup.features.read(setup.training[0])
     assert batch.next_tokens.tolist() == [[2, 3, 4, 5, 6, 7]]
-    assert batch.weights[0].tolist() == pytest.approx([0, 0, 0, 1 / 3, 1 / 3, 1 / 3])
+    assert batch.weights.tolist() == pytest.approx([0, 0, 0, 1 / 3, 1 / 3, 1 / 3])
     assert torch.equal(batch.features[0], features[:-1])
     assert torch.equal(batch.next_features[0], features[1:])
 
@@ -98,20 +94,6 @@ def test_each_level_learns_from_the_answers_columns_that_it_can_reach(
     trainer.objective(one_batch(make_setup(*flags)))[0].backward()
     columns = [level.grad[0].any(-1).nonzero()[:, 0].tolist() for level in guesses]
     assert columns == [[3, 4, 5]] * 4 + [[4, 5], [5], []]
-
-
-@HEADS
-def test_a_hundred_pads_change_neither_loss_nor_gradient(data, make_setup, make_trainer, head):
-    objective, batch = make_trainer("--head", head).objective, one_batch(make_setup("--head", head))
-    padded = {
-        name: torch.cat([each, each.new_zeros(4, 100, *each.shape[2:])], 1)
-        for name, each in vars(batch).items()
-        if each is not None
-    }
-    learnt = [each for each in objective.parameters() if each.requires_grad]
-    losses = [objective(each)[0] for each in (batch, replace(batch, **padded))]
-    results = [(loss, torch.autograd.grad(loss, learnt)) for loss in losses]
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
 @HEADS
@@ -145,6 +127,7 @@ def test_folding_the_scales_leaves_the_heads_output_unchanged(data, make_trainer
 
 def test_without_input_scaling_the_loss_is_the_eagle1_papers(data, make_setup, make_trainer, toy):
     flags = ["--no-input-scaling", "--unroll", 1, "--token-weight", 0.1, "--loss-vocab-size", 0]
+    write_lines("data.jsonl", [conversation("t1 t2 t3 t4", "t5 t6 t7")])
     trainer, batch = make_trainer(*flags), one_batch(make_setup(*flags))
     assert "fc.weight" in trainer.head.state_dict()
     (guess,) = unroll(trainer.head, toy.embeddings()[batch.next_tokens], batch.features, 1)

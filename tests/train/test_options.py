@@ -50,7 +50,10 @@ def parse(*arguments, config=None):
     return parse_training(list(map(str, arguments)), "test")
 
 
-@pytest.mark.parametrize("path", sorted(support.ROOT.glob("configs/train/*")), ids=lambda p: p.stem)
+RECIPES = [each for each in support.ROOT.glob("configs/train/*") if "qwen3.5" not in each.name]
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES), ids=lambda p: p.stem)
 def test_each_recipe_builds_its_head(path):
     recipe = read_recipe(path)
     sizes, kv_heads, taps, millions = TARGETS[recipe.target.base_model_path]

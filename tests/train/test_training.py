@@ -48,6 +48,7 @@ def before_step(patch, number, action):
         ["--head", "mlp", "--intermediate-size", 48],
         ["--head", "mtp", "--backend", "transformers"],
         ["--head", "dflash", "--block-size", 4, "--num-layers", 2, "--anchors", 12],
+        ["--head", "dflash2", "--block-size", 4, "--level-weights", "d-pace", "--batch-tokens", 60],
         ["--head", "dspark", "--block-size", 3, "--draft-vocab-size", 90, "--loss", "lk"],
     ],
     ids=lambda flags: "".join(map(str, flags[:4])),
@@ -159,6 +160,26 @@ main(sys.argv[1:])
     torch.testing.assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
     assert steps("parts") == steps("whole")
     assert not list(Path("parts").rglob("*.partial"))
+
+
+def test_a_finished_run_is_extended_as_if_it_had_been_longer(data, capsys):
+    flags = [*TRAIN, "--lr-schedule", "constant", "--warmup-steps", 1, "--batch-tokens", 200]
+    flags += ["--eval-prompts", 0, "--save-dtype", "float32", "--output-dir"]
+    assert eagle(*flags, "whole", "--epochs", 2) == eagle(*flags, "parts", "--epochs", 1) == 0
+    assert "raise --epochs" in refusal(capsys, *flags, "parts", "--epochs", 1)
+    assert "a different max_steps" in refusal(capsys, *flags, "parts", "--max-steps", 1)
+    assert eagle(*flags, "parts", "--epochs", 2) == 0
+    torch.testing.assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
+    assert steps("parts") == steps("whole")
+    shutil.copytree(TOY / "eagle1", "parts", dirs_exist_ok=True)
+    assert "already holds a head" in refusal(capsys, *flags, "parts", "--epochs", 3)
+
+
+def test_a_run_resumes_with_another_division_of_the_same_global_batch(interrupted, capsys):
+    assert "a different batch_size" in refusal(capsys, *interrupted, "--batch-size", 1)
+    assert eagle(*interrupted, "--batch-size", 1, "--gradient-accumulation-steps", 4) == 0
+    assert eagle(*interrupted, "--output-dir", "whole") == 0
+    torch.testing.assert_close(steps("head"), steps("whole"), atol=1e-5, rtol=0)
 
 
 def test_a_head_or_a_model_is_never_overwritten(data, capsys):

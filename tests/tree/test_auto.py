@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle.core.target import TargetOutput
+from eagle.core.target import Decoder, TargetOutput
 from eagle.core.tensors import last_of
 from eagle.drafters import Drafter, Drafting, Guess
 from eagle.engine.engine import Engine
@@ -23,15 +23,13 @@ pytestmark = pytest.mark.usefixtures("own_clock")
 VOCAB = 2048
 
 
-class World:
+class World(Decoder):
     """A target that counts, so a token is its own position; and the clock that all work moves."""
 
     device, vocab_size = torch.device("cpu"), VOCAB
 
     def __init__(self, node_cost=0.1):
         self.now, self.node_cost = 0.0, node_cost
-
-    shares_prefixes = False
 
     def new_cache(self, rows, tokens=0):
         return self

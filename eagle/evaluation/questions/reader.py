@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
@@ -12,7 +12,8 @@ from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
 from eagle.errors import EagleError, require
 from eagle.evaluation.questions.ids import Category, Ids, QuestionId
 from eagle.evaluation.questions.sets import find_set
-from eagle.options import check_range
+from eagle.options import check_range, template_variables
+from eagle.utils.flags import arg
 from eagle.utils.records import as_records
 
 
@@ -46,8 +47,9 @@ def _is_text(turns: object) -> bool:
 class QuestionOptions:
     """The questions to ask."""
 
+    # demo (the default), mt_bench, spec_bench, humaneval, gsm8k, alpaca, sum or qa; or one of
+    # DSpark's: dspark_gsm8k, dspark_math500, dspark_humaneval or dspark_mt_bench.
     bench_name: str | None = None
-    """demo (the default), mt_bench, spec_bench, humaneval, gsm8k, alpaca, sum or qa."""
     question_file: Path | None = None
     """A JSON Lines file with turns, question_id and category, or a .txt file of prompts."""
     question_begin: int | None = None
@@ -56,9 +58,12 @@ class QuestionOptions:
     """Stop before the question with this index."""
     question_step: int = 1
     """Take every n-th question."""
+    chat_template_kwargs: Annotated[str | None, arg(metavar="JSON")] = None
+    """Options for the chat template, such as {"enable_thinking": false}."""
 
     def __post_init__(self) -> None:
         check_range(self, "question_step", 1)
+        template_variables(self.chat_template_kwargs)
 
     @property
     def name(self) -> str:
@@ -76,6 +81,7 @@ def read_questions(options: QuestionOptions) -> list[Question]:
         chosen, f"--question-begin and --question-end leave none of the {len(questions)} questions"
     )
     for where, question in chosen:
+        question.chat_template_kwargs |= template_variables(options.chat_template_kwargs)
         try:
             question.refuse_placeholders()
         except EagleError as error:

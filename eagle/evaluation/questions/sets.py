@@ -12,6 +12,7 @@ from eagle.utils.files import atomic, cache_folder, read_text
 _HOST = "https://raw.githubusercontent.com"
 _SPEC_BENCH = "hemingkx/Spec-Bench/fd2c1cd7d2201ef71db4c5f4e455008f017967bf/data"
 _EAGLE = "SafeAILab/EAGLE/cb7e0841fe0c206c6ed74a197ad5e2a1f13f5a2b/eagle/data"
+_DEEPSPEC = "deepseek-ai/DeepSpec/afdfa7c9382a3341a3e6f17756dd816da79f132c/eval_datasets"
 _MAX_BYTES = 16 * 1024**2
 _TIMEOUT = 30  # In seconds.
 
@@ -19,6 +20,7 @@ _TIMEOUT = 30  # In seconds.
 class _Pin(NamedTuple):
     folder: str
     sha256: str
+    file: str | None = None  # The default is NAME/question.jsonl.
 
 
 PUBLIC_SETS = {
@@ -31,6 +33,24 @@ PUBLIC_SETS = {
     "humaneval": _Pin(_EAGLE, "ce0244e2b228339e9a11afc63a151719beede1e389fdaec7cd9751d33902180e"),
     "qa": _Pin(_EAGLE, "04252e41ab00bcc03b11940b4a3766cf40ae0b76a09c4f56968ba952f0b029f3"),
     "sum": _Pin(_EAGLE, "916876f0c42f938a944de96eed16e51425f29f27438cca5c9ef4737c0fedf771"),
+    "dspark_gsm8k": _Pin(
+        _DEEPSPEC, "63330a20a17f416fdfca978ebcd5124f8da5546affb3a079b65a6e8daf42b41f", "gsm8k.jsonl"
+    ),
+    "dspark_math500": _Pin(
+        _DEEPSPEC,
+        "4f530d9d3126dca41c12a96e78ec0dd460b7202052ba86101c4da159cea33aac",
+        "math500.jsonl",
+    ),
+    "dspark_humaneval": _Pin(
+        _DEEPSPEC,
+        "7aaed6a3987007ecee4851ee4572fde214aa2a36ae83fa21be9c5f443aa71675",
+        "humaneval.jsonl",
+    ),
+    "dspark_mt_bench": _Pin(
+        _DEEPSPEC,
+        "df05defbcea350dff39f7d2996a7cba8a029e6e06069dfcdab11ceb998d743b0",
+        "mt-bench.jsonl",
+    ),
 }
 TASKS = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 _MT_BENCH = (
@@ -70,7 +90,7 @@ def find_set(name: str) -> Path:
 def _public_set(name: str) -> Path:
     pin, path = PUBLIC_SETS[name], cache_folder() / "questions" / name / "question.jsonl"
     host = os.environ.get("EAGLE_QUESTIONS_URL") or _HOST
-    url = f"{host.rstrip('/')}/{pin.folder}/{name}/question.jsonl"
+    url = f"{host.rstrip('/')}/{pin.folder}/{pin.file or f'{name}/question.jsonl'}"
     if path.exists():
         # A copy that the user put there may have a byte-order mark or other line ends.
         text = read_text(path).rstrip("\n")

@@ -1,17 +1,19 @@
-"""Share jobs among the processes that torchrun starts. Only rank 0 touches the answer files."""
+"""Share jobs among the processes that torchrun starts. Only rank 0 touches the output."""
 
 import json
 import os
 import signal
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from itertools import count
+from itertools import chain, count
 from typing import Any, TypeVar
 
 import torch
 
 from eagle.errors import EagleError
+from eagle.utils.terminal import printable
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")  # It must be serializable as JSON.
@@ -50,18 +52,29 @@ class Ranks:
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
         """Each rank does its share of the jobs. Rank 0 yields all the results, in order."""
+        return self.merge(map(work, jobs[self.rank :: self.count]))
+
+    def merge(self, results: Iterator[Result]) -> Iterator[Result]:
+        """Rank 0 yields a result of each rank in turn. The jobs must have been dealt out so."""
         if self.count == 1:
-            yield from map(work, jobs)
+            yield from results
             return
         batch = next(_keys)
-        keys, merged = [f"result/{batch}/{number}" for number in range(len(jobs))], 0
-        for number in range(self.rank, len(jobs), self.count):
-            self._send(keys[number], work(jobs[number]))
-            while self.rank == 0 and merged < len(jobs) and self._store.check([keys[merged]]):
-                yield self._receive(keys[merged], last=True)
+        # A result travels in a list, and an empty list says that a rank has no more.
+        messages = chain(([result] for result in results), [[]])
+        merged = 0
+        for turn, message in enumerate(messages):
+            self._send(f"result/{batch}/{turn * self.count + self.rank}", message)
+            while self.rank == 0:
+                key = f"result/{batch}/{merged}"
+                if message and not self._store.check([key]):
+                    break
+                if not (received := self._receive(key)):
+                    break
+                self._store.delete_key(f"{key}/text")
+                yield received[0]
                 merged += 1
-        if self.rank == 0:
-            yield from (self._receive(key, last=True) for key in keys[merged:])
+        self.agree(lambda: None)
 
     def _send(self, key: str, value: object) -> None:
         text = json.dumps(value)
@@ -69,20 +82,17 @@ class Ranks:
             self._store.append(f"{key}/text", text[start : start + _PIECE])
         self._store.set(key, "")
 
-    def _receive(self, key: str, *, last: bool = False) -> Any:
+    def _receive(self, key: str) -> Any:
         self._store.wait([key])
-        value = json.loads(self._store.get(f"{key}/text"))
-        if last:
-            self._store.delete_key(f"{key}/text")
-        return value
+        return json.loads(self._store.get(f"{key}/text"))
 
 
 def was_launched() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def launch(processes: int, main: Callable[..., object], *arguments: object) -> None:
-    """Run `main` in several processes, as `torchrun --standalone --nproc-per-node` would."""
+def launch(processes: int, main: Callable[..., object], *arguments: object) -> Any:
+    """Run `main` in several processes, as `torchrun --standalone` would. Return rank 0's result."""
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -101,7 +111,7 @@ def launch(processes: int, main: Callable[..., object], *arguments: object) -> N
     stops = [each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "QUIT")]
     handlers = [signal.getsignal(each) for each in stops]
     try:
-        elastic_launch(config, _start_rank)(threads, main, *arguments)
+        return elastic_launch(config, _start_rank)(threads, main, *arguments)[0]
     except SignalException:
         raise KeyboardInterrupt from None
     except ChildFailedError as error:
@@ -113,7 +123,11 @@ def launch(processes: int, main: Callable[..., object], *arguments: object) -> N
             signal.signal(each, handler)  # The launcher leaves its own handlers installed.
 
 
-def _start_rank(threads: int, main: Callable[..., object], *arguments: object) -> None:
+def _start_rank(threads: int, main: Callable[..., object], *arguments: object) -> object:
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # The launcher already reports an interrupt.
-    main(*arguments)
+    try:
+        return main(*arguments)
+    except (EagleError, OSError) as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
+        sys.exit(2)

@@ -4,6 +4,7 @@ The other block heads build on this one. They add a term to each level's logits 
 token before it.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -19,9 +20,10 @@ from eagle.heads.base import (
     Layer,
     Tensors,
     capped,
+    spread,
     vocabulary_maps,
 )
-from eagle.heads.block.attention import AnchoredAttention, CachedBlockAttention, KeysAndValues
+from eagle.heads.block.attention import AnchoredAttention, CachedBlockAttention
 from eagle.heads.block.config import BlockConfig, new_block_fields, parse_block
 from eagle.heads.block.layer import BlockLayer
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
@@ -30,6 +32,8 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
+from eagle.nn.packing import Packing
+from eagle.nn.ranges import KeysAndValues
 from eagle.nn.rope import Rope
 
 
@@ -65,7 +69,7 @@ class DFlashHead(AnchoredHead):
         rotation = self._rope.at(positions, fused.dtype)
         return [layer.self_attn.keys_and_values(fused, rotation) for layer in self.layers]
 
-    def forward(self, roots: Tensor, attend: Attend) -> Tensor:
+    def forward(self, roots: Tensor, attend: Attend, run: Any = operator.call) -> Tensor:
         """Turn the roots' embeddings [rows, blocks, hidden] into [rows, blocks, slots, hidden]."""
         mask = self._mask_embedding if self.mask_embedding is None else self.mask_embedding
         masks = mask.to(roots).expand(*roots.shape[:2], self.config.block_size - 1, -1)
@@ -73,7 +77,7 @@ class DFlashHead(AnchoredHead):
         hidden = hidden * self.config.input_embedding_scale
         rotation = self._rope.at(attend.positions, hidden.dtype)
         for layer in self.layers:
-            hidden = layer(hidden, rotation, attend)
+            hidden = run(layer, hidden, rotation, attend)
         return self.norm(hidden).unflatten(1, (roots.shape[1], -1))
 
     def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
@@ -103,20 +107,20 @@ class DFlashHead(AnchoredHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        config, (rows, columns) = self.config, tokens.shape
-        # A row with fewer starts is filled up with other columns, whose drafts have no weight.
-        count = max(int(starts.sum(1).max()), 1)
-        firsts = starts.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
-        context = self.context(features, torch.arange(columns, device=tokens.device)[None])
-        blocks = self(take(embeddings, firsts), AnchoredAttention(config, firsts + 1, context))
-        state = self.first_state(blocks, take(tokens, firsts))
+        config, packing, device = self.config, Packing.of(causal, tokens), tokens.device
+        begun, ids = starts.flatten().nonzero()[:, 0], tokens.flatten()
+        firsts, positions = (
+            each.to(device, non_blocking=True) for each in (begun, packing.positions)
+        )
+        context = self.context(features.flatten(0, 1)[None], positions[None])
+        attend = AnchoredAttention(config, packing, begun, context)
+        blocks = self(embeddings.flatten(0, 1)[None, firsts], attend, packing.run)
+        state = self.first_state(blocks, ids[None, firsts])
         for level, slot in enumerate(blocks[:, :, -config.levels :].unbind(2)[:levels]):
-            previous = take(tokens, (firsts + level).clamp(max=columns - 1))
+            previous = ids[None, (firsts + level).clamp(max=len(ids) - 1)]
             extra, state = self.follow(slot, previous, state)
             readout = torch.cat([slot * config.output_multiplier, extra], -1)
-            places = (firsts + level)[..., None].expand_as(readout)
-            spread = readout.new_zeros(rows, columns + level, readout.shape[2])
-            yield spread.scatter(1, places, readout)[:, :columns]
+            yield spread(readout[0], firsts + level, tokens, level)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
         store = drafter.pages.store()

@@ -1,19 +1,21 @@
 """DFlash 2 adds convolutions along the block, and rescores each slot's best tokens in context."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.core.drafter import Guess
-from eagle.errors import EagleError, require
+from eagle.errors import require
 from eagle.heads.base import Fields, positive_integer
 from eagle.heads.block.config import BlockConfig, parse_block
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.block.layer import Sublayer
-from eagle.nn.architecture import Architecture
+from eagle.heads.feature_statistics import FeatureStatistics
+
+_FIRST_SCALE = 0.1  # The standard deviation of a new predecessor codebook.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +62,7 @@ class _Selector(nn.Module):
 
 
 class DFlash2Head(DFlashHead):
-    method = "dflash2"
+    method, ranks_without_bias = "dflash2", True
     own_keys: ClassVar[Fields] = {
         "conv_kernel_size": 2,
         "conv_group_size": 16,
@@ -88,9 +90,14 @@ class DFlash2Head(DFlashHead):
     def bias_weight(self) -> Tensor:
         return self.candidate_selector.successor_codebook
 
-    @classmethod
-    def new_fields(cls, target: Architecture, **options: Any) -> Fields:
-        raise EagleError("a DFlash 2 head cannot be trained from the start; use --head dspark")
+    def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
+        """At first the convolutions and the selector change nothing, as in DFlash."""
+        super().initialize(statistics, target_lm_head)
+        for module in self.modules():
+            if isinstance(module, _Convolution):
+                module.base_kernel[:, 0] = 1
+                module.kernel_projection.weight.zero_()
+        self.candidate_selector.predecessor_codebook.normal_(std=_FIRST_SCALE)
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> DFlash2Config:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.core.drafter import Guess
 from eagle.errors import require
-from eagle.heads.base import Fields
+from eagle.heads.base import Fields, Level, Tensors
 from eagle.heads.block.config import BlockConfig, parse_block
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.feature_statistics import FeatureStatistics
@@ -50,7 +51,7 @@ class _MarkovHead(nn.Module):
 class _ConfidenceHead(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.proj = nn.Linear(width, 1).requires_grad_(False)  # No loss here trains it.
+        self.proj = nn.Linear(width, 1)
 
 
 class DSparkHead(DFlashHead):
@@ -101,6 +102,20 @@ class DSparkHead(DFlashHead):
             inputs.append(self.markov_head.markov_w1(previous).to(slot.dtype))
         return self.confidence_head.proj(torch.cat(inputs, -1))
 
+    def begin_training(self, *, confidence_weight: float = 0.0) -> None:
+        self._confidence_weight = confidence_weight
+        if self.confidence_head:
+            self.reads_acceptance = confidence_weight > 0
+            self.confidence_head.requires_grad_(self.reads_acceptance)
+
+    def terms(self, level: Level) -> Tensors:
+        if level.acceptance is None:
+            return {}
+        slots = level.state[:, : self.config.shape.hidden_size] / self.config.output_multiplier
+        logits = self.confidence(slots, level.tokens)[:, 0].float()
+        errors = F.binary_cross_entropy_with_logits(logits, level.acceptance, reduction="none")
+        return {"confidence": self._confidence_weight * errors}
+
     def bias_weight(self) -> Tensor | None:
         return self.markov_head.markov_w2.weight if self.markov_head else None
 
@@ -121,12 +136,13 @@ class DSparkHead(DFlashHead):
         num_layers: int | None = None,
         block_size: int | None = None,
         markov_rank: int | None = None,
+        confidence_weight: float | None = None,
     ) -> Fields:
         sizes: dict[str, Any] = {"intermediate_size": intermediate_size, "num_layers": num_layers}
         sizes |= {"draft_vocab_size": draft_vocab_size, "block_size": block_size}
         fields = super().new_fields(target, rope_scaling=rope_scaling, taps=taps, **sizes)
         rank = markov_rank or cls.own_keys["markov_rank"]
-        return fields | {"markov_rank": rank, "enable_confidence_head": False}
+        return fields | {"markov_rank": rank, "enable_confidence_head": confidence_weight != 0}
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> DSparkConfig:

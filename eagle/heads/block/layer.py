@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from eagle.heads.block.attention import KeysAndValues
 from eagle.nn.architecture import Architecture
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend, GatedMlp
 from eagle.nn.linear import FusedLinear
+from eagle.nn.ranges import KeysAndValues
 from eagle.nn.rope import Rotation
 
 Sublayer = Callable[[Tensor], Tensor]

@@ -11,12 +11,13 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import AnchoredHead, Fields, HeadDrafter
+from eagle.heads.base import AnchoredHead, Fields, HeadDrafter, spread
 from eagle.heads.eagle.config import without_rope_scaling
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
+from eagle.nn.packing import Packing
 
 
 class EagleHead(AnchoredHead):
@@ -41,18 +42,18 @@ class EagleHead(AnchoredHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        rows, columns = tokens.shape
-        first_column = torch.arange(columns, device=starts.device) == 0  # With it, no row is empty.
-        attend = UnrolledAttention(starts | first_column, self.config.shape.windows, causal)
-        state = self.project(features[attend.rows, attend.columns][None])
+        packing, device, count = Packing.of(causal, tokens), tokens.device, tokens.numel()
+        begun, everywhere = starts.flatten().nonzero()[:, 0], torch.arange(count, device="cpu")
+        attend = UnrolledAttention(packing, everywhere, self.config.shape.windows, device)
+        embeddings, state = embeddings.flatten(0, 1), self.project(features.flatten(0, 1)[None])
         for level in range(levels):
-            # A draft may run past the end of the batch. What it guesses there is cut off.
-            read = embeddings[attend.rows, attend.columns.clamp(max=columns - 1)]
-            predicted = self(read[None], state, attend)
-            readout = self.readout(predicted)[0]
-            spread = readout.new_zeros(rows, columns + level, readout.shape[1])
-            yield spread.index_put((attend.rows, attend.columns), readout)[:, :columns]
-            state = attend.descend(predicted if self.trains_through_levels else predicted.detach())
+            # A draft may run past the end of its text. No loss reads what it guesses there.
+            read = embeddings[attend.columns.clamp(max=count - 1)]
+            state = packing.run(self, read[None], state, attend)
+            yield spread(self.readout(state)[0], attend.columns, tokens, level)
+            state = state if self.trains_through_levels else state.detach()
+            state = state if level else state[:, begun.to(device, non_blocking=True)]
+            attend = attend.below(begun)
 
     @classmethod
     def changed_fields(cls, fields: Fields, *, rope_scaling: bool = True) -> Fields:

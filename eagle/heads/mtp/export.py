@@ -17,11 +17,10 @@ from eagle.heads.mtp.families import family_of, layer_config, text_fields
 from eagle.heads.mtp.head import MtpHead
 from eagle.heads.mtp.tensors import as_stored, mtp_tensors
 from eagle.nn.architecture import read_config
-from eagle.nn.checkpoint import Checkpoint, weight_files
+from eagle.nn.checkpoint import INDEX, Checkpoint, weight_files
 from eagle.nn.weights import check_shapes, stored_shapes
 from eagle.utils.files import atomic
 
-_INDEX = "model.safetensors.index.json"
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # They would hold the old head.
 
 
@@ -88,7 +87,7 @@ def _copy_shard(source: Path, copy: Path, new: Tensors, added: Tensors) -> None:
 
 def _list_new_tensors(copy: Path, config: dict[str, object], shards: dict[str, str]) -> None:
     (copy / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    if (copy / _INDEX).exists():
-        index = read_config(copy / _INDEX)
+    if (copy / INDEX).exists():
+        index = read_config(copy / INDEX)
         index["weight_map"] |= shards
-        (copy / _INDEX).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+        (copy / INDEX).write_text(json.dumps(index, indent=2) + "\n", "utf-8")

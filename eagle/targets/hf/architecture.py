@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from eagle.errors import EagleError, require
+from eagle.errors import EagleError, Unsupported, require
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.rope import text_rope
 from eagle.targets.files import TargetFiles
@@ -76,6 +76,18 @@ def empty_model(files: TargetFiles) -> Any:
         raise EagleError(
             f"{name} is not a causal language model of transformers: {cause}"
         ) from None
+
+
+def shape_of(files: TargetFiles) -> Architecture:
+    """A family that the fast decoder knows has one description on both back ends."""
+    try:
+        return parse_architecture(files.config, files.name)
+    except Unsupported:
+        return describe(empty_model(files), files.name)
+
+
+def own_rope(files: TargetFiles) -> dict[str, Any]:
+    return rope_of(files.transformers_config().get_text_config())
 
 
 def describe(model: Any, name: str) -> Architecture:

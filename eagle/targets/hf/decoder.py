@@ -80,7 +80,7 @@ class HfDecoder(Decoder):
             return None if scored is None else take(arguments[0], scored.to(arguments[0].device))
 
         with self._output_layer.register_forward_pre_hook(intercept), without_cudnn():
-            result = self.model(input_ids=tokens, output_hidden_states=bool(taps), **inputs)
+            result = self.model(input_ids=tokens, output_hidden_states=[*taps] or False, **inputs)
         require(len(states) == 1, "the model does not call its output layer once in a forward pass")
         parts = [*(result.hidden_states[layer] for layer in taps), *states]
         features = torch.cat([part.to(self.device) for part in parts], -1)

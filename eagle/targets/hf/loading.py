@@ -21,20 +21,26 @@ _LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 
 
 def load_model(
-    files: TargetFiles, device: torch.device, dtype: torch.dtype, device_map: str | None
+    files: TargetFiles,
+    device: torch.device,
+    dtype: torch.dtype,
+    device_map: str | None,
+    sharding: Any = None,
 ) -> Any:
+    """`sharding` is transformers' `DistributedConfig`."""
     if device_map:
         import_extra("accelerate", "split")
     # A quantized model is loaded in its place, because some cannot be moved afterwards.
     place = device_map or ({"": device} if files.config.get("quantization_config") else None)
+    placing = {"distributed_config": sharding} if sharding else {"device_map": place}
     try:
         with without_progress_bars():
             model, report = auto_class(files.config["model_type"]).from_pretrained(
                 files.base,
                 dtype=dtype,
-                device_map=place,
                 output_loading_info=True,
                 trust_remote_code=False,
+                **placing,
             )
     except torch.OutOfMemoryError:
         raise
@@ -52,7 +58,7 @@ def load_model(
         files.checkpoint.require_floating(
             name for name in matrices if name.endswith("weight") and name not in integers
         )
-    model = (model if place else model.to(device)).requires_grad_(False)
+    model = (model if place or sharding else model.to(device)).requires_grad_(False)
     if files.lora:
         _merge(files, model)
     return model

@@ -17,6 +17,7 @@ from eagle.core.tree_mask import TreeMask
 from eagle.errors import Unsupported, require
 from eagle.nn.cache import AttentionShape, CachedAttention, KVCache
 from eagle.nn.mixers import CachedMix, Mixers, Survey
+from eagle.nn.packing import PackedAttention, Packing
 from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore
 from eagle.targets.hf.architecture import output_sizes
 from eagle.targets.hf.tree_decoder import TreeDecoder, windows_of
@@ -68,6 +69,18 @@ class TunedDecoder(TreeDecoder):
         numbers = sum(2 * each.kv_heads * each.head_dim for each in self.last_layers)
         first = self.config.num_hidden_layers + 1
         return range(first, first - (-numbers // self._width))
+
+    @property
+    def packs_texts(self) -> bool:
+        has_sinks = any(each.sinks is not None for each in self._layers.shapes)
+        return not (self.fused or self.state_tokens or has_sinks)
+
+    def read_packed(self, tokens: Tensor, packing: Packing, taps: Sequence[int]) -> Tensor:
+        """Return the features of the texts that lie end to end in `tokens` [1, n]."""
+        windows = [each.window for each in self._layers.shapes]
+        attend, first = PackedAttention(packing, windows, self.device), tokens.new_zeros(1, 1)
+        with self._mixers.using(attend):
+            return self.run(tokens, taps, first, **self._inputs(attend.positions))[0].features
 
     def fuse(self) -> None:
         """Compile the forward pass. Its layers must be packed."""

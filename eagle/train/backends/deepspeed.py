@@ -3,6 +3,8 @@
 import os
 import shutil
 import socket
+import subprocess
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from eagle.train.backends.deepspeed_config import adam_extras, engine_config, re
 from eagle.train.backends.deepspeed_schedule import deepspeed_schedule
 from eagle.train.backends.pytorch import adamw, require_whole, set_rate, split_parameters
 from eagle.train.data.batches import TrainingBatch
+from eagle.train.data.sharded_features import PATIENCE
 from eagle.train.objective import Objective
 from eagle.train.options import Hyperparameters, TrainOptions
 from eagle.train.schedule import RateSchedule, learning_rate
@@ -42,7 +45,7 @@ class DeepSpeedBackend:
         section = config.get("scheduler", {})
         self.scheduler = section.get("params", {}) if section.get("type") else None
         self._deepspeed = self._import_deepspeed()
-        self._deepspeed.init_distributed()
+        self._deepspeed.init_distributed(timeout=PATIENCE)
         self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         precision = next(
             (name for name in ("fp16", "bf16") if self._config[name]["enabled"]), "fp32"
@@ -56,10 +59,26 @@ class DeepSpeedBackend:
             return lambda step: learning_rate(settings, step, steps)
         return deepspeed_schedule(self.scheduler, settings, steps)
 
+    def prepare(self, folder: Path, state: dict[str, Any]) -> None:
+        """ZeRO's pieces fit one number of ranks. DeepSpeed's universal checkpoint fits any."""
+        stored = folder / _FOLDER / state[_FOLDER]
+        require(stored.is_dir(), f"{stored} is missing, so the run cannot resume")
+        for file in sorted(stored.glob("*.pt"))[self.rank :: self.ranks]:
+            require_whole(file)
+        if state["identity"]["ranks"] == self.ranks or not any(stored.glob("*optim_states.pt")):
+            return
+        universal = stored.with_name(f"{stored.name}-universal")
+        if self.rank == 0:
+            _convert(stored, universal)
+        torch.distributed.barrier()
+        state[_FOLDER] = universal.name
+        self._config["checkpoint"] = self._config.get("checkpoint", {}) | {"load_universal": True}
+
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
         optimizer = adamw(*split_parameters(objective), settings)
         for group in optimizer.param_groups:
             group.update(self._adam)
+        self._config["gradient_accumulation_steps"] = settings.gradient_accumulation_steps
         try:
             self.engine = self._deepspeed.initialize(
                 model=objective, optimizer=optimizer, config=self._config
@@ -99,8 +118,6 @@ class DeepSpeedBackend:
         torch.distributed.barrier()
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
-        for file in (folder / _FOLDER / state[_FOLDER]).glob("*.pt"):
-            require_whole(file)
         loaded, _ = self.engine.load_checkpoint(str(folder / _FOLDER), state[_FOLDER])
         require(loaded, f"{folder / _FOLDER / state[_FOLDER]} is missing, so the run cannot resume")
 
@@ -116,6 +133,20 @@ class DeepSpeedBackend:
         # Otherwise DeepSpeed spends minutes compiling an extension that leaves files in /dev/shm.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         return deepspeed
+
+
+def _convert(stored: Path, universal: Path) -> None:
+    shutil.rmtree(universal, ignore_errors=True)
+    command = [
+        sys.executable,
+        "-m",
+        "deepspeed.checkpoint.ds_to_universal",
+        "--inject_missing_state",
+    ]
+    command += ["--input_folder", str(stored), "--output_folder", str(universal)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    cause = result.stderr.strip().rpartition("\n")[2]
+    require(not result.returncode, f"DeepSpeed cannot convert {stored} for other ranks: {cause}")
 
 
 def _free_port() -> int:

@@ -100,7 +100,7 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
     if zero.get("stage") == 3:
         _log.warning(
             "ZeRO-3 runs as ZeRO-2, because only the head is trained; "
-            "to spread a large target over GPUs, run one rank with --device-map auto"
+            "to spread a large target over GPUs, give --tensor-parallel"
         )
         zero = {k: v for k, v in zero.items() if "stage3" not in k and k != "offload_param"}
         zero["stage"] = 2

@@ -27,6 +27,9 @@ class Backend(Protocol):
 
     def schedule(self, settings: Hyperparameters, steps: int) -> RateSchedule: ...
 
+    def prepare(self, folder: Path, state: dict[str, Any]) -> None:
+        """Make a stored state fit these ranks. Call this before `start`, and `load` after it."""
+
     def start(self, objective: Objective, settings: Hyperparameters) -> None: ...
 
     def step(self, batches: Iterable[TrainingBatch], rate: float) -> Tensor:
@@ -59,6 +62,9 @@ class TorchBackend:
 
     def schedule(self, settings: Hyperparameters, steps: int) -> RateSchedule:
         return lambda step: learning_rate(settings, step, steps)
+
+    def prepare(self, folder: Path, state: dict[str, Any]) -> None:
+        """There is always one rank."""
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
         self._objective, self._max_norm = objective, settings.max_grad_norm or torch.inf

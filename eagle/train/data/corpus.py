@@ -71,6 +71,7 @@ class Corpus:
         self._whole: Corpus | None = None  # A subset holds the whole corpus, to keep its file open.
         # Each sample has its place in the file, and the hash and the number of its conversation.
         self._offsets, self._keys, self._numbers = array("q"), array("Q"), array("q")
+        self._lengths = array("q")
         self._members: np.ndarray | range = range(0)
         self._digest = hashlib.sha256()
 
@@ -82,6 +83,7 @@ class Corpus:
             self._offsets.append(self._file.seek(0, os.SEEK_END))
             self._keys.append(key)
             self._numbers.append(number)
+            self._lengths.append(len(tokens))
             self._digest.update(tokens.tobytes() + answered.tobytes())
             self._digest.update(sample.digest().encode() if sample.source else b"")
             pickle.dump((sample.where, tokens, answered, sample.file, sample.source), self._file)
@@ -90,6 +92,10 @@ class Corpus:
     @property
     def conversations(self) -> int:
         return len(np.unique(np.array(self._numbers)[self._members]))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array(self._lengths)[self._members]
 
     def __len__(self) -> int:
         return len(self._members)

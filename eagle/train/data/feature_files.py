@@ -11,6 +11,7 @@ from eagle.errors import EagleError, require
 from eagle.nn.architecture import Architecture
 from eagle.nn.checkpoint import load_weights_only
 from eagle.train.data.corpus import Sample, make_sample
+from eagle.train.data.features import Features
 from eagle.train.data.shards import checked
 from eagle.train.data.skipped import Skipped
 
@@ -21,7 +22,7 @@ def find_feature_files(source: str) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class FeatureFiles:
+class FeatureFiles(Features):
     target: Architecture
     tap_count: int
 

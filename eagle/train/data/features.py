@@ -1,41 +1,91 @@
 """The target's features, which are computed when they are needed or cached on disk."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from eagle.core.target import Decoder, TargetOutput
 from eagle.engine.encoding import encode, read_text
+from eagle.nn.packing import Packing
+from eagle.nn.sdpa import without_cudnn
+from eagle.targets.hf.tuned_decoder import TunedDecoder
+from eagle.targets.llama import LlamaDecoder
 from eagle.targets.models import Models
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.shards import SHARD_SAMPLES, Shards, checked
 from eagle.utils.terminal import progress_bar
 
+SAME = 0.1  # Features are equal within this relative error. Rounding to half precision is far less.
 
-class Features(Protocol):
+
+class Features(ABC):
+    """A conversation's features are [length, width]. Row t has the taps and the last state of t."""
+
+    reads_ahead = False  # It has a use for `request`.
+
+    @abstractmethod
     def read(self, sample: Sample) -> Tensor:
-        """Return [length, width] in float32. Row t holds the taps and the last state of token t."""
+        """Return them in float32, or raise if they are not finite."""
+
+    def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """Return those of one forward pass. They may have any type, and need not be checked."""
+        return list(map(self.read, samples))
+
+    def request(self, samples: Sequence[Sample]) -> None:  # noqa: B027
+        """Begin to fetch features that will soon be read."""
+
+    def wait_for(self, samples: Sequence[Sample]) -> None:  # noqa: B027
+        """Wait for requested features, and raise if they could not be fetched."""
+
+    def close(self) -> None:  # noqa: B027
+        """The run has ended."""
 
 
-@dataclass(frozen=True)
-class OnlineFeatures:
-    models: Models
-    taps: tuple[int, ...]
+class OnlineFeatures(Features):
+    def __init__(
+        self, models: Models, taps: tuple[int, ...], packing: Callable[[], Packing]
+    ) -> None:
+        self.models, self.taps, self._packing = models, taps, packing
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.models.decoder
 
     @torch.no_grad()
-    def run(self, sample: Sample) -> TargetOutput:
-        decoder: Decoder = self.models.decoder
-        return read_text(decoder, sample.tokens, encode(decoder, sample.prompt(1)), self.taps)
+    def run(self, sample: Sample, taps: Sequence[int]) -> TargetOutput:
+        return read_text(self.decoder, sample.tokens, encode(self.decoder, sample.prompt(1)), taps)
 
     def read(self, sample: Sample) -> Tensor:
-        features = self.run(sample).features
-        return checked(features[0].float(), sample, "; try --dtype float32 or bfloat16")
+        (features,) = self.read_all([sample])
+        return checked(features.float(), sample, "; try --dtype float32 or bfloat16")
+
+    @torch.no_grad()
+    def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
+        decoder = self.decoder
+        if not (
+            samples and isinstance(decoder, LlamaDecoder | TunedDecoder) and decoder.packs_texts
+        ):
+            return [self.run(sample, self.taps).features[0] for sample in samples]
+        lengths, tokens = [len(s.tokens) for s in samples], torch.cat([s.tokens for s in samples])
+        tokens = tokens[None].to(decoder.device, non_blocking=True)
+        with without_cudnn():
+            features = decoder.read_packed(
+                tokens, replace(self._packing(), lengths=lengths), self.taps
+            )
+        return list(features[0].split(lengths))
+
+    def start(self) -> None:
+        """Every rank calls this before any of them reads."""
+
+    def join(self) -> None:
+        """If ranks share the target, help the others to read until each has called this."""
 
 
-class CachedFeatures:
+class CachedFeatures(Features):
     def __init__(self, online: OnlineFeatures, folder: Path, corpus: Corpus, dtype: str) -> None:
         self._online, self._corpus = online, corpus
         target = online.models.target
@@ -71,3 +121,10 @@ class CachedFeatures:
         places = range(block * SHARD_SAMPLES, len(self._corpus))[:SHARD_SAMPLES]
         samples = (self._corpus[place] for place in places)
         return [sample for sample in samples if sample not in self.shards]
+
+
+def relative_errors(found: Tensor, wanted: Tensor, parts: int) -> Tensor:
+    """Return the median token's error in each of the `parts` of its features."""
+    found, wanted = (each.float().cpu().unflatten(1, (parts, -1)) for each in (found, wanted))
+    sizes = wanted.norm(dim=2).clamp(min=1e-12)  # A padding token's state can be all zeros.
+    return ((found - wanted).norm(dim=2) / sizes).median(0).values

@@ -10,8 +10,9 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from eagle.conversations.script import Message, text_of
@@ -76,12 +77,13 @@ class Masker:
                 yield _Turn(prompt, [], [])
                 self.omissions["conversations have answers that start after --max-length"] += 1
                 return
-            if place in decoded and self._still_holds(decoded[place], answer):
+            as_written = partial(written, chat, messages[: place + 1], variables, text)
+            if place in decoded and self._still_holds(decoded[place], answer, as_written):
                 tokens = decoded[place].token_ids
                 end = len(tokens) - (decoded[place].stop_reason == "eos")
                 yield _Turn(prompt, tokens[:end], tokens[end:])
             elif _is_answer(answer):
-                found = written(chat, messages[: place + 1], variables, text)
+                found = as_written()
                 self._note_omissions(answer, found.text, variables.get("tools", ()), text)
                 yield _Turn(prompt, *self._tokens_after(text, prompt, found))
         if not _is_answer(messages[-1]):
@@ -105,11 +107,18 @@ class Masker:
         end = max(len(head), sum(start < len(before) + len(body) for start in starts))
         return tokens[len(head) : end], tokens[end:]
 
-    def _still_holds(self, decoded: Decoded, answer: Message) -> bool:
+    def _still_holds(
+        self, decoded: Decoded, answer: Message, as_written: Callable[[], Written]
+    ) -> bool:
         """Stored ids are not used if the text was edited, or if they are another tokenizer's."""
         tokens, chat = decoded.token_ids, self.chat
         is_known = max(tokens) < len(chat.tokenizer)
-        if is_known and chat.is_text_of(tokens, decoded.stop_reason, text_of(answer)):
+        if is_known and (answer.get("reasoning_content") or answer.get("tool_calls")):
+            # A server has taken the answer apart, and may have changed its whitespace.
+            own = tokens[: len(tokens) - (decoded.stop_reason == "eos")]
+            if squeezed(chat.decode(own)) == squeezed(as_written().text):
+                return True
+        elif is_known and chat.is_text_of(tokens, decoded.stop_reason, text_of(answer)):
             return True
         self.omissions["answers differ from their decoded ids, so their text is used"] += 1
         return False

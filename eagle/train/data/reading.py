@@ -28,6 +28,7 @@ _STAND_IN = [
     {"role": "user", "content": "Which planet is nearest to the sun?"},
     {"role": "assistant", "content": "Mercury is nearest to the sun, and Venus comes next."},
 ]
+_STAND_IN_IDS = {"input_ids": list(range(8)), "loss_mask": [0, 0, 0, 0, 1, 1, 1, 1]}
 
 
 class TrainingData:
@@ -51,7 +52,8 @@ class TrainingData:
         self._kept = self._cut = 0  # These count the answers' tokens.
         self.corpus = Corpus()
         self._add(options.data, None)
-        cut = self._cut + self.skipped.cut + (0 if self.corpus[0].file else self.masker.unread)
+        is_masked = "masker" in vars(self)  # Feature files and token ids need no tokenizer.
+        cut = self._cut + self.skipped.cut + (self.masker.unread if is_masked else 0)
         self.cut_share = cut / (cut + self._kept)  # Of the answers' tokens in --data.
         test_from = len(self.corpus) if options.test_data else None
         if options.test_data:
@@ -91,14 +93,12 @@ class TrainingData:
         from eagle.train.data.conversations import read_conversations
 
         if source is None:
-            return self._masked(
-                [("built in", Conversation.model_validate({"messages": _STAND_IN}))]
-            )
+            row = {"messages": _STAND_IN} if self._target.has_tokenizer else _STAND_IN_IDS
+            return self._masked([("built in", Conversation.model_validate(row))])
         part = self._options.data_config, self._options.data_split
         return self._masked(read_conversations(source, self.skipped, *part))
 
     def _masked(self, rows: Iterable[tuple[str, "Conversation"]]) -> Iterator[list[Sample]]:
-        masker = self.masker
         for where, conversation in rows:
             if self._masker and conversation.is_new_form:
                 continue
@@ -108,7 +108,7 @@ class TrainingData:
                     not (given and self._target.has_encoder),
                     "its input_ids lack what this target's encoder reads",
                 )
-                sequences = [Masked(*given)] if given else masker.sequences(conversation)
+                sequences = [Masked(*given)] if given else self.masker.sequences(conversation)
                 samples = [
                     replace(
                         make_sample(
@@ -123,6 +123,6 @@ class TrainingData:
                 continue
             if self.audited < self._audits and not (self._target.has_encoder or given):
                 self.audited += 1
-                if fault := audit(masker.chat, conversation, sequences, self.length):
+                if fault := audit(self.masker.chat, conversation, sequences, self.length):
                     self.mask_faults.append(f"{where}: {fault}")
             yield samples

@@ -1,0 +1,1 @@
+"""Have the target write training conversations, here or on a server."""
