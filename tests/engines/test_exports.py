@@ -8,7 +8,7 @@ import torch
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
 from tests.engines.conftest import LEVELS, NEW_TOKENS
-from tests.support import eagle
+from tests.support import eagle, read_lines
 
 HEADS = {
     "eagle3-full": {"head": "eagle3"},
@@ -64,13 +64,13 @@ def test_vllm_accepts_as_much_as_we_do(vllm_python, model, trained, prompts, nam
     compare(model, head, prompts, "vLLM", result["tokens"], result["rounds"])
 
 
-def test_llama_cpp_distills_the_same_conversations_on_two_ranks_and_on_one(llama_cpp, model):
+def test_llama_cpp_distills_the_same_conversations_on_two_ranks_and_on_one(llama_cpp):
     Path("prompts.txt").write_text("".join(f"Name {n} fruits.\n" for n in range(2, 10)))
     flags = ["distill", "--prompts", "prompts.txt", "--temperature", 0, "--max-new-tokens", 16]
-    with llama_cpp.serve(llama_cpp.gguf(model.models.target.folder, "f16"), 1024) as server:
+    with llama_cpp.serve(llama_cpp.gguf(locate(DEFAULT_TARGET), "f16"), 1024) as server:
         flags += ["--server", server.url, "--batch-size", 1]
-        assert support.eagle(*flags, "-o", "one.jsonl") == 0
-        assert support.eagle(*flags, "-o", "two.jsonl", "--count", 3) == 0
-        assert support.eagle(*flags, "-o", "two.jsonl", "--num-gpus-total", 2) == 0
+        assert eagle(*flags, "-o", "one.jsonl") == 0
+        assert eagle(*flags, "-o", "two.jsonl", "--count", 3) == 0
+        assert eagle(*flags, "-o", "two.jsonl", "--num-gpus-total", 2) == 0
     assert Path("one.jsonl").read_text() == Path("two.jsonl").read_text()
-    assert all(line["messages"][1]["content"] for line in support.read_lines("one.jsonl"))
+    assert all(line["messages"][1]["content"] for line in read_lines("one.jsonl"))

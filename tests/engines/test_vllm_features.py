@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import eagle
+from eagle.nn.hub import locate
+from eagle.options import DEFAULT_TARGET
 from eagle.train.backends.deepspeed import _free_port
 from eagle.train.client import Client
 from eagle.train.data.features import relative_errors
@@ -18,13 +20,13 @@ from tests.support import read_lines
 
 
 @pytest.fixture
-def vllm(vllm_python, model):
+def vllm(vllm_python):
     taps = {"eagle_aux_hidden_state_layer_ids": [2, 15, 27, 30]}
     method = {"method": "extract_hidden_states", "num_speculative_tokens": 1}
     connector = {"kv_connector": "CpuConnector", "kv_connector_module_path": "cpu_connector"}
     connector |= {"kv_role": "kv_producer"}
     connector["kv_connector_extra_config"] = {"shared_storage_path": str(Path("shared").resolve())}
-    command = [vllm_python, "-m", "vllm.entrypoints.cli.main", "serve", model.models.target.folder]
+    command = [vllm_python, "-m", "vllm.entrypoints.cli.main", "serve", locate(DEFAULT_TARGET)]
     command += ["--host", "127.0.0.1", "--port", port := _free_port(), "--dtype", "float32"]
     command += ["--max-model-len", 1024, "--enforce-eager", "--no-enable-chunked-prefill"]
     command += [
