@@ -1,8 +1,14 @@
+import os
 import shutil
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
+
+# Triton reads this when it is first imported, which transformers may do.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+
 import transformers
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +16,7 @@ from eagle.engine.verifier import Verifier
 from eagle.tree.auto.costs import CostCurve
 from eagle.tree.auto.drafter_estimates import DrafterEstimates
 from tests import support
+from tests.simulated_gpu import SimulatedGpu
 
 settings.register_profile(
     "quick",
@@ -26,6 +33,15 @@ transformers.logging.disable_progress_bar()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    for marker in item.iter_markers("needs"):
+        if lacking := [name for name in marker.args if not find_spec(name)]:
+            pytest.skip(f"needs {', '.join(lacking)}")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    with SimulatedGpu(monkeypatch).running() as simulated:
+        yield simulated
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,8 @@ disk and memory. With --plan it stops there, and needs only the target's config 
 Example:
   eagle check --data data.jsonl --ea-model-path head
 
-With --device cuda and no other option but --report-file FILE, it tests and times the GPU's fast
-paths instead."""
+With --device cuda and no other option but --report-file FILE and --part NAME, it tests and times
+the GPU's fast paths instead."""
 
 
 def command(arguments: Sequence[str], program: str) -> int:
@@ -29,15 +29,17 @@ def command(arguments: Sequence[str], program: str) -> int:
     parser = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--report-file", "--report_file", type=Path)
+    parser.add_argument("--part", action="append", default=[])
     own, others = parser.parse_known_args(arguments)
     if others or not own.device.startswith("cuda"):
-        require(not own.report_file, "--report-file goes with --device cuda and no other option")
+        fits = not (own.report_file or own.part)
+        require(fits, "--report-file and --part go with --device cuda and no other option")
         _check_training(arguments, program)
         return 0
     from eagle.gpu_check.run import run_gpu_check
 
     report_file = own.report_file or _unused_name()
-    passed = run_gpu_check(own.device, report_file)
+    passed = run_gpu_check(own.device, report_file, own.part)
     print(f"{'nothing failed' if passed else 'some checks failed'}; see {report_file}")
     return 0 if passed else 1
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.source import Encoded
+from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
 
 class Shared(NamedTuple):
@@ -104,6 +105,7 @@ class Drafter(ABC):
     noise_share: float = 1.0  # The factor on the target's sampling noise when drafts are ranked.
     joins: bool = False  # It defines `Drafting.join`, so requests can join a running batch.
     capturable: bool = False  # Its state is a `StaticDrafting`, which a CUDA graph can replay.
+    tree_ops: TreeOps = PLAIN_TREE_OPS  # Its trees are grown with these.
 
     @abstractmethod
     def start(self, rows: int, capacity: int) -> Drafting:

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
+
 TokenPath = tuple[int, ...]  # The tokens from below the root down to a node.
 Proposals = dict[int, dict[str, float]]  # For each child of one node, each drafter's probability.
 
@@ -16,6 +18,7 @@ class Frontier(ABC):
 
     roots: Tensor  # [rows] Each row's last token.
     abstains: bool = False  # Its drafters often have no guess.
+    ops: TreeOps = PLAIN_TREE_OPS
 
     @abstractmethod
     def children(self, count: int) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from eagle.core.pages import Ahead
 from eagle.core.tensors import take, to_device
 
 
@@ -20,26 +21,35 @@ class Noise:
     """
 
     def __init__(
-        self, seeds: Sequence[int], positions: Sequence[int], vocab: int, device: torch.device
+        self,
+        seeds: Sequence[int],
+        positions: Sequence[int],
+        vocab: int,
+        device: torch.device,
+        ahead: Ahead | None = None,
     ) -> None:
-        """`positions` holds the position of each row's next token."""
-        self.seeds = seeds
+        """`positions` holds the position of each row's next token, unless the device is `ahead`."""
+        self.seeds, self._ahead = seeds, ahead
         self._places = list(zip(seeds, positions, strict=True))
         self.vocab, self._device = vocab, device
         self._drawn: dict[int, Tensor] = {}
 
     def keys(self, depths: int, first: int = 0) -> Tensor:
         """Return the hash keys [rows, depths] that determine the noise at each depth."""
+        span = depths + (self._ahead.most if self._ahead else 0)
         table = [
-            [derive_seed(seed, position + first + n) % 2**32 - 2**31 for n in range(depths)]
+            [derive_seed(seed, position + first + n) % 2**32 - 2**31 for n in range(span)]
             for seed, position in self._places
         ]
-        return to_device(table, self._device, torch.int32)
+        keys = to_device(table, self._device, torch.int32)
+        if self._ahead is None:
+            return keys
+        return take(keys, self._ahead.counts[:, None] + torch.arange(depths, device=self._device))
 
-    def using(self, keys: Tensor | None) -> "Noise":
+    def using(self, keys: Tensor, is_sampled: Tensor) -> "Noise":
         """Return the same noise, computed from `keys` on the device, as a CUDA graph needs."""
         noise = copy.copy(self)
-        noise._drawn = {} if keys is None else dict(enumerate(_gumbel(keys, self.vocab).unbind(1)))
+        noise._drawn = dict(enumerate(_gumbel(keys, self.vocab).mul_(is_sampled).unbind(1)))
         return noise
 
     def after(self, depth: int) -> Tensor:
@@ -90,4 +100,4 @@ def _gumbel(keys: Tensor, vocab: int) -> Tensor:
 @cache
 def _token_keys(vocab: int, device: torch.device) -> Tensor:
     digest = hashlib.shake_128(b"tokens").digest(4 * vocab)
-    return torch.frombuffer(bytearray(digest), dtype=torch.int32).to(device)
+    return torch.frombuffer(bytearray(digest), dtype=torch.int32).to(device, non_blocking=True)

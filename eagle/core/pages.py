@@ -100,6 +100,14 @@ class ModelPages:
         return store
 
 
+class Ahead(NamedTuple):
+    """The tokens of a round that the device has committed, and that the host has not read yet."""
+
+    counts: Tensor  # [rows]
+    most: int  # No count is larger.
+    roots: Tensor  # [rows] The last token of each row.
+
+
 class SavedRow(NamedTuple):
     pages: Sequence[Page]
     length: int
@@ -120,6 +128,7 @@ class PageTable:
         self.store, self.device = store, device
         self.pages: list[list[Page]] = [[] for _ in range(rows)]
         self._tables: dict[int, Tensor] = {}
+        self._ahead = 0  # The device's rows may be this much longer than `host_lengths` say.
         self._set_lengths([0] * rows)
 
     @property
@@ -129,10 +138,14 @@ class PageTable:
             self._lengths = to_device(self.host_lengths, self.device)
         return self._lengths
 
+    @property
+    def longest(self) -> int:
+        return max(self.host_lengths) + self._ahead
+
     def make_room(self, scratch: int) -> None:
         """Give each row the pages for this many scratch slots."""
         for pages, length in zip(self.pages, self.host_lengths, strict=True):
-            if (lacking := pages_for(length + scratch) - len(pages)) > 0:
+            if (lacking := pages_for(length + self._ahead + scratch) - len(pages)) > 0:
                 pages += self.store.take(lacking)
                 self._tables.clear()
 
@@ -153,13 +166,20 @@ class PageTable:
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
         """Make the first `counts[row]` scratch slots of `path` [rows, n] part of the prefix."""
         if path is not None:
-            path = path[:, : max(counts)]
-            in_order = torch.arange(path.shape[1], device=path.device).expand_as(path)
-            located = self.locate(self.lengths[:, None] + torch.cat([in_order, path], 1))
-            for tensor in self.store.tensors.values():
-                pages, places = (each.to(tensor.device).chunk(2, 1) for each in located)
-                tensor[pages[0], :, :, places[0]] = tensor[pages[1], :, :, places[1]]
+            self._gather(path[:, : max(counts)])
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
+
+    def commit_ahead(self, path: Tensor | None, ahead: Ahead) -> None:
+        """Until this is settled, no forward pass may follow a change of the rows."""
+        if path is not None:
+            self._gather(path)
+        self._lengths, self._ahead = self.lengths + ahead.counts, self._ahead + ahead.most
+
+    def settle(self, counts: Sequence[int], most: int) -> None:
+        on_device, self._ahead = self._lengths, self._ahead - most
+        self.commit(None, counts)
+        if self._ahead:
+            self._lengths = on_device
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.pages, self._tables = [self.pages[row] for row in rows], {}
@@ -184,6 +204,13 @@ class PageTable:
             for tensor in self.store.tensors.values():
                 tensor[own, :, :, :rest] = tensor[shared, :, :, :rest]
         self._set_lengths([*self.host_lengths[:row], length, *self.host_lengths[row + 1 :]])
+
+    def _gather(self, path: Tensor) -> None:
+        in_order = torch.arange(path.shape[1], device=path.device).expand_as(path)
+        located = self.locate(self.lengths[:, None] + torch.cat([in_order, path], 1))
+        for tensor in self.store.tensors.values():
+            pages, places = (each.to(tensor.device).chunk(2, 1) for each in located)
+            tensor[pages[0], :, :, places[0]] = tensor[pages[1], :, :, places[1]]
 
     def _set_lengths(self, lengths: list[int]) -> None:
         self.host_lengths = lengths  # With this copy, a forward pass reads nothing from the device.

@@ -52,6 +52,7 @@ class RoundResult(NamedTuple):
     path: Tensor  # [rows, levels + 1] The root and the accepted nodes, padded with the root.
     accepted: Sequence[AcceptedPath]
     counts: Sequence[int]  # The tokens that each row emitted. A stop may cut its path short.
+    policy: "TreePolicy | None" = None  # What `plan` returned for this round.
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,15 @@ class TreePolicy(ABC):
         return None
 
     @property
+    def runs_ahead(self) -> bool:
+        """Whether a GPU may draft a round before the last one has been observed."""
+        kind = type(self)
+        return self.capturable and (kind.plan, kind.observe) == (
+            TreePolicy.plan,
+            TreePolicy.observe,
+        )
+
+    @property
     def expansions(self) -> int:
         """The most nodes that it passes to `Frontier.descend` for one tree."""
         return self.nodes
@@ -133,6 +143,7 @@ class NoDraft(TreePolicy):
     """Plain decoding: the tree is the root alone."""
 
     levels = nodes = 0
+    capturable = True
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         return Tree.of_roots(frontier.roots)

@@ -1,12 +1,15 @@
 """Choose the target's next token from its logits."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from eagle.core.tensors import to_device
 from eagle.options import SamplingParams
 
 _NUCLEUS_GUESS = 512  # Most nuclei have fewer tokens than this, so a full sort is seldom needed.
@@ -31,9 +34,6 @@ class Sampler:
     def is_greedy(self) -> bool:
         return self.temperature == 0
 
-    def without_reads(self) -> "Sampler":
-        return replace(self, may_read=False)
-
     def scores(self, logits: Tensor) -> Tensor:
         """The next token has the largest of these scores, after any Gumbel noise is added."""
         return logits if self.is_greedy else self.filtered(logits)
@@ -51,6 +51,67 @@ class Sampler:
         if self.min_p:  # The likeliest token's score is 0.
             scores = scores.masked_fill(scores < math.log(self.min_p), -torch.inf)
         return scores
+
+    def where_sampled(self, sampled: Tensor, greedy: Tensor) -> Tensor:
+        """Choose for each row between two results [rows, nodes, n]. It is not called if greedy."""
+        return sampled
+
+
+class Filters(NamedTuple):
+    """The filters that some row of a batch uses. A graph runs only those."""
+
+    top_k: bool
+    top_p: bool
+    min_p: bool
+
+
+class RowSampler(Sampler):
+    """The samplers of a batch's rows, as tensors [rows, 1, 1]. One graph then serves all values.
+
+    A greedy row has a temperature of 1 and no filter, and gets no noise.
+    """
+
+    temperature: Any
+    top_p: Any
+    top_k: Any
+    min_p: Any
+    is_sampled: Tensor
+    _filters: Filters
+
+    def __init__(self, table: Tensor, filters: Filters) -> None:
+        """The arguments come from `tabulate`."""
+        is_sampled, *values = table[:, :, None, None].unbind(1)
+        super().__init__(*values, may_read=False)  # type: ignore[arg-type, misc]
+        vars(self).update(is_sampled=is_sampled > 0, _filters=filters)
+
+    @staticmethod
+    def tabulate(samplers: Sequence[Sampler], device: torch.device) -> tuple[Tensor, Filters]:
+        rows = [
+            (s.temperature > 0, s.temperature or 1, s.top_p, s.top_k, s.min_p) for s in samplers
+        ]
+        used = zip(*((s.top_k > 0, s.top_p < 1, s.min_p > 0) for s in samplers), strict=True)
+        return to_device(rows, device, torch.float32), Filters(*map(any, used))
+
+    @property
+    def is_greedy(self) -> bool:
+        return False
+
+    def filtered(self, logits: Tensor) -> Tensor:
+        scores, size = logits.float(), logits.shape[-1]
+        scores = (scores - scores.amax(-1, keepdim=True)) / self.temperature.clamp(min=1e-30)
+        if self._filters.top_k:
+            place = (self.top_k.long() - 1).clamp(max=size - 1) % size  # 0 keeps every token.
+            lowest = scores.sort(-1, True).values.gather(-1, place.expand(-1, scores.shape[1], -1))
+            scores = scores.masked_fill(scores < lowest, -torch.inf)
+        if self._filters.top_p:
+            kept = _nucleus(scores.softmax(-1), self.top_p, False) | (self.top_p >= 1)
+            scores = scores.masked_fill(~kept, -torch.inf)
+        if self._filters.min_p:
+            scores = scores.masked_fill(scores < self.min_p.log(), -torch.inf)
+        return scores
+
+    def where_sampled(self, sampled: Tensor, greedy: Tensor) -> Tensor:
+        return sampled.where(self.is_sampled, greedy)
 
 
 def _nucleus(probabilities: Tensor, mass: float, may_read: bool) -> Tensor:

@@ -1,13 +1,14 @@
 """What a CUDA graph needs from a cache and a drafter: static shapes at fixed addresses."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from eagle.core.drafter import Drafting
-from eagle.core.pages import PageStore
+from eagle.core.pages import Ahead, PageStore
 from eagle.core.target import Cache
 
 
@@ -29,7 +30,16 @@ class StaticCache(Cache, Protocol):
     """A `PageTable` that can run under a graph."""
 
     store: PageStore
-    host_lengths: list[int]
+
+    @property
+    def longest(self) -> int:
+        """No row is longer than this, even on a device that is ahead of the host."""
+
+    def commit_ahead(self, path: Tensor | None, ahead: Ahead) -> None:
+        """Do what `commit` does, before the host knows the counts."""
+
+    def settle(self, counts: Sequence[int], most: int) -> None:
+        """Give the host the counts of the oldest `commit_ahead`. A stop may have lowered them."""
 
     @property
     def row_numbers(self) -> tuple[Tensor, ...]: ...
@@ -48,6 +58,10 @@ class StaticDrafting(Drafting):
 
     cache: StaticCache | None = None
     states: Tensor  # [rows, nodes, width] One state for each node of the frontier.
+
+    def scratch(self, expansions: int) -> int:
+        """Return the cache's scratch slots for a tree in which so many nodes get children."""
+        return expansions
 
     @abstractmethod
     def start_at(self, states: Tensor) -> None:

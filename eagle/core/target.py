@@ -56,7 +56,7 @@ class Decoder(Protocol):
     device: torch.device
     vocab_size: int
 
-    def experts_read(self) -> float | None:
+    def experts_read(self) -> Tensor | None:
         """Return the distinct experts that a layer read in the last forward pass, on average."""
         return None
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from eagle.drafters.fused_trees import checked_tree_ops
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
 from eagle.errors import require
@@ -21,9 +22,10 @@ from eagle.heads.storage import (
 )
 from eagle.nn.architecture import read_config
 from eagle.nn.elementwise import use_ops
+from eagle.nn.weights import Placement
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
 from eagle.targets.models import Models
-from eagle.targets.target import Target
+from eagle.targets.target import AnyDecoder, Target
 
 # These values of --drafter need no path, for the bundled head and for a target's own.
 _BUNDLED_NAMES, _OWN_NAMES = ("head", "eagle"), ("head", "mtp")
@@ -128,14 +130,22 @@ def load_head(
     embed: Layer = decoder.embed
     if (embeddings := stored.embeddings()) is not None:
         embed = partial(_look_up, embeddings.to(placement.device), placement.dtype)
-    head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
     layers: Sequence[Layer] = head.output_layers() or [models.draft_lm_head(ids, precision)]
     ids = None if ids is None else ids.to(placement.device)
     drafter = HeadDrafter(
         head, embed, layers, ids, like, stored.config.taps_in(models.target.shape)
     )
-    use_ops(head, decoder.ops)  # The head uses the fast paths that passed the target's check.
+    return beside(decoder, drafter, placement)
+
+
+def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
+    """Give a head the target's embeddings, and the fast paths that passed the target's check."""
+    embed = drafter.embed
+    drafter.head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
+    use_ops(drafter.head, decoder.ops)
     drafter.attention = decoder.attention
+    if placement.triton:
+        drafter.tree_ops = checked_tree_ops(placement.device)
     return drafter
 
 

@@ -9,6 +9,7 @@ from eagle.core.records import AcceptedPath
 from eagle.core.rule import Verdict
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
+from eagle.engine.host_copy import HostCopy
 from eagle.errors import require
 
 _COUNTS = 6  # The fields of an `AcceptedPath` from `nodes` on.
@@ -42,19 +43,14 @@ def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dt
 
 
 class PathReader:
-    """Makes the round's one read from the device, without waiting for work that is queued later."""
+    """Makes the round's one read from the device."""
 
     def __init__(self, accepted: Accepted) -> None:
-        self._width, device = accepted.path.shape[1], accepted.table.device
-        self._table = accepted.table.to("cpu", non_blocking=True)
-        self._copied = (
-            torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        )
+        self._width = accepted.path.shape[1]
+        self._table = HostCopy(accepted.table, accepted.table.device)
 
     def read(self) -> list[AcceptedPath]:
-        if self._copied:
-            self._copied.synchronize()
-        table = self._table.tolist()
+        table = self._table.read().tolist()
         require(
             all(row[0] >= 0 for row in table),
             "the target overflowed, and its logits are not finite; use --dtype bfloat16 or float32",

@@ -1,11 +1,15 @@
 """A running batch, and one round of speculative decoding."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from eagle.core.policy import RoundResult, Workload
-from eagle.core.records import Generation
+from torch import Tensor
+
+from eagle.core.pages import Ahead
+from eagle.core.policy import RoundResult, TreePolicy, Workload
+from eagle.core.records import AcceptedPath, Generation
+from eagle.core.static_shapes import StaticCache
 from eagle.core.target import ShareableCache, TargetOutput
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
@@ -20,6 +24,26 @@ from eagle.logits.processors import Processors
 
 
 @dataclass(eq=False)
+class Launched:
+    """A round whose work the device has been given. The next round may overwrite its tensors."""
+
+    answers: list[Generation]
+    policy: TreePolicy
+    tree: Tree
+    logits: Tensor
+    accepted: Accepted
+    reader: PathReader
+    ahead: Ahead | None = None  # It is set if the device committed the paths by itself.
+    paths: Sequence[AcceptedPath] = ()  # These two are empty until the host has read the round.
+    counts: Sequence[int] = ()
+
+    @property
+    def result(self) -> RoundResult:
+        tensors = self.tree, self.logits, self.accepted.path
+        return RoundResult(self.answers, *tensors, self.paths, self.counts, self.policy)
+
+
+@dataclass(eq=False)
 class Batch:
     """Its caches hold every token of each row except the last, which is the next tree's root."""
 
@@ -31,34 +55,71 @@ class Batch:
     features: FeatureRows
     keeps_features: bool
 
-    def run_round(self) -> RoundResult:
-        """Draft a tree, verify it in one pass of the target, accept a path, and commit it."""
-        rows = self.rows()
+    def run_round(self, ahead: Ahead | None = None) -> Launched:
+        """Draft a tree, verify it in one pass of the target, accept a path, and commit it.
+
+        `ahead` is from the round before, if the host has not read that yet.
+        """
+        rows = self.rows(ahead)
         tree = self.proposer.draft(rows)
         output = self.verifier.verify(tree)
         judged, logits = self.processors(self.answers, tree, output.logits)
         accepted = self.verifier.accept(judged, logits, rows, output.logits.dtype)
         return self.commit(tree, output, accepted)
 
-    def commit(self, tree: Tree, output: TargetOutput, accepted: Accepted) -> RoundResult:
-        """Append each accepted path to its answer, to the target's cache and to the drafters."""
-        reader = PathReader(accepted)
-        self.proposer.start_advancing(accepted, output.features)
-        paths = reader.read()
-        # The stops come first, so that the cache, the stream and the log end at the same token.
-        counts = [
-            self.stops.append(answer, path.tokens)
-            for answer, path in zip(self.answers, paths, strict=True)
-        ]
-        self.verifier.cache.commit(accepted.path if max(counts) > 1 else None, counts)
+    def commit(self, tree: Tree, output: TargetOutput, accepted: Accepted) -> Launched:
+        """Append each accepted path to the target's cache, to the drafters and to its answer.
+
+        A batch that runs ahead leaves the answers to `settle`.
+        """
+        proposer, cache, reader = self.proposer, self.verifier.cache, PathReader(accepted)
+        round_ = Launched(self.answers, proposer.policy, tree, output.logits, accepted, reader)
+        proposer.start_advancing(accepted, output.features)
         features = take(output.features, accepted.path) if self.keeps_features else None
+        if self.runs_ahead:
+            roots = take(accepted.emitted, accepted.depth)[:, 0]
+            round_.ahead = ahead = Ahead(accepted.depth[:, 0] + 1, accepted.path.shape[1], roots)
+            cast(StaticCache, cache).commit_ahead(accepted.path if tree.levels else None, ahead)
+            self.features.append_ahead(features, ahead)
+            proposer.advance_ahead(ahead)
+            return round_
+        # The stops come first, so that the cache, the stream and the log end at the same token.
+        counts = self._emit(round_)
+        cache.commit(accepted.path if max(counts) > 1 else None, counts)
         self.features.append(features, counts)
         if self.continues:
-            self.proposer.advance(tree, output, accepted, counts)
-        return RoundResult(self.answers, tree, output.logits, accepted.path, paths, counts)
+            proposer.advance(tree, output, accepted, counts)
+        return round_
 
-    def rows(self) -> Rows:
-        return Rows.of(self.answers, self.stops, self.verifier.target)
+    def settle(self, round_: Launched) -> None:
+        """Read a round that the device committed by itself. Rows may have left or joined since."""
+        if round_.ahead is None:
+            return
+        emitted = dict(zip(round_.answers, self._emit(round_), strict=True))
+        counts = [emitted.get(answer, 0) for answer in self.answers]
+        for each in (cast(StaticCache, self.verifier.cache), self.features, self.proposer):
+            each.settle(counts, round_.ahead.most)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a round needs nothing from the host that depends on the round before."""
+        answers, policy = self.answers, self.proposer.speculation.policy
+        return (
+            self.verifier.replays(answers, policy.levels)
+            and policy.runs_ahead
+            and self.proposer.replays(answers)
+            and not (self.processors.needs_whole_batch or any(each.processors for each in answers))
+        )
+
+    def may_follow(self, round_: Launched) -> bool:
+        """Say whether the next round is the same, whatever the unread `round_` has accepted."""
+        if round_.ahead is None or round_.answers != self.answers or not self.runs_ahead:
+            return False
+        needed = round_.ahead.most + self.proposer.speculation.policy.levels
+        return all(self.stops.room(answer) > needed for answer in self.answers)
+
+    def rows(self, ahead: Ahead | None = None) -> Rows:
+        return Rows.of(self.answers, self.stops, self.verifier.target, ahead)
 
     @property
     def continues(self) -> bool:
@@ -92,3 +153,11 @@ class Batch:
             self.features.keep_rows(kept)
             self.proposer.keep_rows(kept)
         self.answers = [self.answers[row] for row in kept]
+
+    def _emit(self, round_: Launched) -> Sequence[int]:
+        present, round_.paths = set(self.answers), round_.reader.read()
+        round_.counts = [
+            self.stops.append(answer, path.tokens) if answer in present else 0
+            for answer, path in zip(round_.answers, round_.paths, strict=True)
+        ]
+        return round_.counts

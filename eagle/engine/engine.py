@@ -110,6 +110,8 @@ class Engine:
         returned again. If the step raises, the requests that had started are aborted.
         """
         use_one_thread_if_forked()
+        if self.target.device.type == "cuda":  # Each thread has a current device of its own.
+            torch.cuda.set_device(self.target.device.index or 0)
         try:
             with self.lock, on_out_of_memory(_LESS_MEMORY):
                 changed = self._read_prompts()

@@ -10,10 +10,10 @@ from torch import Tensor
 from eagle.core.drafter import Drafter, Drafting, Guess
 from eagle.core.frontier import Frontier
 from eagle.core.noise import Noise
-from eagle.core.ranking import largest
 from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
 from eagle.core.tree import Tree
+from eagle.core.tree_ops import in_order
 from eagle.engine.grammar_drafts import GrammarFrontier
 from eagle.engine.rows import Rows
 
@@ -25,7 +25,7 @@ class DrafterFrontier(Frontier):
     def __init__(
         self, drafter: Drafter, drafting: Drafting, rows: Rows, selection: ChildSelection
     ) -> None:
-        self.roots, self.abstains = rows.roots, drafter.abstains
+        self.roots, self.abstains, self.ops = rows.roots, drafter.abstains, drafter.tree_ops
         self._drafting, self._rows, self._noise_share = drafting, rows, drafter.noise_share
         all_greedy = all(group.sampler.is_greedy for group in rows.groups)
         self._selection = "likeliest" if all_greedy else selection
@@ -71,10 +71,9 @@ class DrafterFrontier(Frontier):
                 sampled_from = ranking.new_zeros(*ranking.shape[:2], noise.vocab)
             elif self._selection == "shared_noise" and not sampler.is_greedy:
                 ranking = self._with_target_noise(sampler, noise, guess)
-            scores, places = largest(ranking, min(count, ranking.shape[2]))
-            tokens = places if guess.tokens is None else _ids(guess).gather(2, places)
-        # An overflow in a drafter may cost acceptance, but it must not break the tree's order.
-        scores = scores.nan_to_num(-torch.inf, 0.0, -torch.inf).clamp_(max=0)
+            tokens, scores = self.ops.best_children(
+                ranking, guess.tokens, min(count, ranking.shape[2])
+            )
         if lacking := count - tokens.shape[2]:
             tokens = F.pad(tokens, (0, lacking))
             scores = F.pad(scores, (0, lacking), value=-torch.inf)
@@ -91,7 +90,8 @@ class DrafterFrontier(Frontier):
         else:
             gumbel = gumbel.expand(-1, guess.log_probabilities.shape[1], -1).gather(2, _ids(guess))
         scores = sampler.filtered(guess.log_probabilities).add_(gumbel, alpha=self._noise_share)
-        return (scores * sampler.temperature).log_softmax(-1) + _log_mass(guess)
+        ranking = (scores * sampler.temperature).log_softmax(-1) + _log_mass(guess)
+        return sampler.where_sampled(ranking, guess.log_probabilities)
 
     def _sample(self, count: int, sampler: Sampler, noise: Noise, guess: Guess) -> _Children:
         """The largest values of log q + Gumbel noise are a sample without replacement, in order."""
@@ -99,7 +99,7 @@ class DrafterFrontier(Frontier):
         q = own.new_zeros(*own.shape[:2], noise.vocab).scatter_add_(2, _ids(guess), own)
         log_q, gumbel = q.log(), noise.independent("draft").after(self._depth)[:, None]
         tokens = (log_q + gumbel).topk(min(count, noise.vocab)).indices
-        return tokens, log_q.gather(2, tokens) + _log_mass(guess), q
+        return tokens, in_order(log_q.gather(2, tokens) + _log_mass(guess)), q
 
 
 def _ids(guess: Guess) -> Tensor:

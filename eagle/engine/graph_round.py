@@ -4,7 +4,7 @@ A round replays four graphs: one grows the tree, one verifies it, one accepts a 
 the head read that path. A step whose shapes or control flow vary runs eagerly instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -13,17 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.core.drafter import Drafter, Drafting
+from eagle.core.pages import Ahead
 from eagle.core.policy import Workload
+from eagle.core.records import Generation
+from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.core.static_shapes import StaticCache, StaticDrafting, bucket
 from eagle.core.target import TargetOutput
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
-from eagle.engine.accepted import Accepted
+from eagle.engine.accepted import Accepted, accepted_paths
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer, Speculation
-from eagle.engine.rows import Rows
+from eagle.engine.rows import Rows, SamplingInputs
 from eagle.engine.stopwatch import Stopwatch, timed
 from eagle.engine.verifier import Verifier
 
@@ -46,11 +49,13 @@ class GraphProposer(Proposer):
         self._root_states: Tensor | None = None
 
     def plan(self, workload: Workload) -> None:
-        sampler, *others = {Sampler.of(each.request.sampling) for each in workload.answers}
-        has_grammar = any(each.request.sampling.json_schema for each in workload.answers)
-        samples_children = not sampler.is_greedy and self.speculation.children == "sampled"
-        self._replayed = not (others or has_grammar or samples_children)
+        self._replayed = self.replays(workload.answers)
         super().plan(workload._replace(replayed=self._replayed))
+
+    def replays(self, answers: Sequence[Generation]) -> bool:
+        sampling = [each.request.sampling for each in answers]
+        samples_children = self.speculation.children == "sampled"
+        return not any(s.json_schema or (samples_children and s.temperature) for s in sampling)
 
     @timed("draft")
     def start_advancing(self, accepted: Accepted, features: Tensor) -> None:
@@ -75,6 +80,16 @@ class GraphProposer(Proposer):
             self._drafting.cache.commit(None, counts)
         self._drafting.start_at(self._root_states.clone())
 
+    def advance_ahead(self, ahead: Ahead) -> None:
+        assert self._root_states is not None
+        if self._drafting.cache:
+            self._drafting.cache.commit_ahead(None, ahead)
+        self._drafting.start_at(self._root_states.clone())
+
+    def settle(self, counts: Sequence[int], most: int) -> None:
+        if self._drafting.cache:
+            self._drafting.cache.settle(counts, most)
+
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
         """The head reads every round's tokens, even while nothing is drafted."""
         return drafter.start(rows, capacity)
@@ -84,14 +99,15 @@ class GraphProposer(Proposer):
         if not (self._replayed and policy.capturable):
             return grow_eagerly(rows)
 
-        def grow(roots: Tensor, states: Tensor, noise_keys: Tensor | None) -> Tree:
+        def grow(roots: Tensor, states: Tensor, sampling: SamplingInputs | None) -> Tree:
             drafting.start_at(states)
-            return replace(grow_eagerly(rows.for_graph(roots, noise_keys)), is_static=True)
+            return replace(grow_eagerly(rows.for_graph(roots, sampling)), is_static=True)
 
-        key = "grow", _ByIdentity(policy), rows.groups[0].sampler, self.speculation.children
-        inputs = rows.roots, drafting.states, rows.noise_keys(policy.levels)
+        key = "grow", _ByIdentity(policy), self.speculation.children
+        inputs = rows.roots, drafting.states, rows.sampling(policy.levels)
+        slots = drafting.scratch(policy.expansions)
         return self._graphs.run(
-            self._drafter, key, grow, inputs, self.stopwatch, drafting.cache, policy.expansions
+            self._drafter, key, grow, inputs, self.stopwatch, drafting.cache, slots
         )
 
 
@@ -118,18 +134,27 @@ class GraphVerifier(Verifier):
         return self._replay(tokens, mask) if self._is_static(tree) else self._forward(tokens, mask)
 
     def accept(self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype) -> Accepted:
-        sampler = rows.groups[0].sampler
-        rule = self._rule_for(tree, sampler)
-        if not (len(rows.groups) == 1 and rule.capturable and self._is_static(tree)):
+        rule = self._one_rule(tree.levels, [group.sampler for group in rows.groups])
+        if not (rule and self._is_static(tree)):
             return self.accept_eagerly(tree, logits, rows, dtype)
 
-        def accept(tree: Tree, logits: Tensor, noise_keys: Tensor | None) -> Accepted:
-            fixed = rows.for_graph(tree.tokens[:, 0], noise_keys)
-            return self.accept_eagerly(tree, logits, fixed, dtype)
+        def accept(tree: Tree, logits: Tensor, sampling: SamplingInputs | None) -> Accepted:
+            ((sampler, noise, _),) = rows.for_graph(tree.tokens[:, 0], sampling).groups
+            return accepted_paths(tree, logits, rule(tree, logits, sampler, noise), dtype)
 
-        inputs = tree, logits, rows.noise_keys(tree.levels + 1)
-        key = "accept", _ByIdentity(rule), sampler
+        inputs = tree, logits, rows.sampling(tree.levels + 1)
+        key = "accept", _ByIdentity(rule), dtype
         return self.graphs.run(self.target, key, accept, inputs, self.stopwatch)
+
+    def replays(self, answers: Sequence[Generation], levels: int) -> bool:
+        """A recurrent state cannot be cut back to a stop that the host finds only later."""
+        rule = self._one_rule(levels, {Sampler.of(each.request.sampling) for each in answers})
+        return bool(rule) and not (self.graphs.fault or self.target.state_tokens)
+
+    def _one_rule(self, levels: int, samplers: Iterable[Sampler]) -> AcceptRule | None:
+        """Return the rule that judges every row, if there is one and a graph can hold it."""
+        first, *others = (self._rule_for(levels, sampler) for sampler in samplers)
+        return first if first.capturable and all(each is first for each in others) else None
 
     def _is_static(self, tree: Tree) -> bool:
         """Only a few shapes are static, so each of them can have graphs of its own."""

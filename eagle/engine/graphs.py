@@ -71,7 +71,7 @@ class Graphs:
         captured = functions[key]
         _fill(captured.buffers, tensors)
         if cache:
-            span = bucket(max(max(cache.host_lengths) + scratch, _SHORTEST_SPAN))
+            span = bucket(max(cache.longest + scratch, _SHORTEST_SPAN))
             cache.make_fixed_room(bucket(rows), scratch)
             if span not in captured.tables:
                 captured.tables[span] = _buffer_for(cache.table(span))

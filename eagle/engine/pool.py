@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from eagle.core.pages import PAGE, PageStore, PageTable, pages_for
+from eagle.core.pages import PAGE, Ahead, PageStore, PageTable, pages_for
 from eagle.core.records import Generation
 from eagle.engine.prefixes import Match, Prefix, Prefixes
 
@@ -28,13 +28,21 @@ class FeatureRows(PageTable):
 
     def append(self, features: Tensor | None, counts: Sequence[int]) -> None:
         """Add the first `counts[row]` of `features` [rows, n, width] to each row."""
-        self.make_room(max(counts))
-        if features is not None:
-            slots = self.lengths[:, None] + torch.arange(max(counts), device=self.device)
-            pages, places = self.locate(slots)
-            tensor = self.store.tensor("features", 1, features[:, None])
-            tensor[:, 0, 0][pages, places] = features[:, : max(counts)]
+        self._write(features, max(counts))
         self.commit(None, counts)
+
+    def append_ahead(self, features: Tensor | None, ahead: Ahead) -> None:
+        self._write(features, ahead.most)
+        self.commit_ahead(None, ahead)
+
+    def _write(self, features: Tensor | None, count: int) -> None:
+        self.make_room(count)
+        if features is not None:
+            pages, places = self.locate(
+                self.lengths[:, None] + torch.arange(count, device=self.device)
+            )
+            tensor = self.store.tensor("features", 1, features[:, None])
+            tensor[:, 0, 0][pages, places] = features[:, :count]
 
     def read(self, rows: slice = slice(None)) -> Tensor:
         """Return [rows, longest, width]."""

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Shared
 from eagle.core.frontier import MergedFrontier
+from eagle.core.pages import Ahead
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
+from eagle.core.records import Generation
 from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
 from eagle.core.target import TargetOutput
@@ -90,6 +92,10 @@ class Proposer:
     def plan(self, workload: Workload) -> None:
         self.policy = self.speculation.policy.plan(workload._replace(clock=self.stopwatch.clock))
 
+    def replays(self, answers: Sequence[Generation]) -> bool:
+        """Say whether drafting needs nothing that the host has yet to read."""
+        return not self._draftings
+
     @timed("draft")
     def draft(self, rows: Rows) -> Tree:
         self._merged = None
@@ -128,6 +134,12 @@ class Proposer:
             verified_logits=logits,
         )
         self.read(committed)
+
+    def advance_ahead(self, ahead: Ahead) -> None:
+        """A proposer that `replays` does this in place of `advance`, and `settle`s it later."""
+
+    def settle(self, counts: Sequence[int], most: int) -> None:
+        """As in `StaticCache`."""
 
     def read(self, committed: Committed, shared: Sequence[Shared | None] = ()) -> None:
         """With a prompt, `shared` has each row's result of `save` for an earlier text."""

@@ -1,30 +1,58 @@
 """Write each row's record of a finished round. None of this is timed."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from eagle.core.policy import RoundResult
 from eagle.core.records import AcceptedPath, Ending, Round, TreeTrace
+from eagle.core.target import Decoder
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
+from eagle.engine.batch import Launched
 from eagle.engine.proposer import Proposer
-from eagle.engine.scoring import score_tokens
+from eagle.engine.scoring import Scores, add_scores, wanted_scores
+
+
+class Details(NamedTuple):
+    """What the log needs of a round's tensors. A GPU copies it before the next round runs."""
+
+    scores: Scores | None
+    tree: Tree | None  # It is None unless some row is traced.
+    path: Tensor | None
+    experts: Tensor | None
+
+    @staticmethod
+    def of(round_: Launched, target: Decoder, *, traces: bool, scores: bool) -> "Details":
+        answers, (_, path, emitted, _) = round_.answers, round_.accepted
+        scored = None
+        if (likeliest := wanted_scores(answers, scores=scores)) is not None:
+            width = max(round_.counts) if round_.counts else path.shape[1]
+            scored = Scores.of(take(round_.logits, path[:, :width]), emitted[:, :width], likeliest)
+        if not (traces or any(each.request.trace for each in answers)):
+            return Details(scored, None, None, target.experts_read())
+        tree = replace(round_.tree, sampled_from=None)
+        return Details(scored, tree, path, target.experts_read())
 
 
 def log_round(
     result: RoundResult,
+    details: Details,
     seconds: Mapping[str, float],
     proposer: Proposer,
-    experts: float | None,
     *,
     traces: bool,
-    scores: bool,
 ) -> None:
-    if scores or any(each.request.logprobs is not None for each in result.answers):
-        score_tokens(result.answers, take(result.logits, result.path), result.counts)
-    speculation, rows = proposer.speculation, len(result.answers)
+    """A row that had ended or left before the round was read has a count of 0."""
+    speculation, rows = proposer.speculation, sum(map(bool, result.counts))
+    experts = None if details.experts is None else float(details.experts)
     for row, answer in enumerate(result.answers):
+        if not result.counts[row]:
+            continue
+        if details.scores:
+            add_scores(answer, details.scores, row, result.counts[row])
         path, count = result.accepted[row], result.counts[row]
         accepted, stopped = min(path.accepted, count), answer.stop_reason is not None
         ending = _ending(path, count, stopped, speculation.can_draft)
@@ -39,7 +67,7 @@ def log_round(
             round_time=sum(seconds.values()) / rows,
             passed=path.passed,
             ended_by=ending if speculation.drafters else None,
-            tree=_trace(result.tree, row, result.path[row, : accepted + 1]) if is_traced else None,
+            tree=_trace(details, row, accepted) if is_traced else None,
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
             sources=proposer.sources(row, path.tokens[:accepted]),
@@ -60,7 +88,10 @@ def _ending(
     return "not_among_children" if can_draft(path.tokens[-1]) else "outside_vocabulary"
 
 
-def _trace(tree: Tree, row: int, path: Tensor) -> TreeTrace:
+def _trace(details: Details, row: int, accepted: int) -> TreeTrace:
+    assert details.tree is not None
+    assert details.path is not None
+    tree, path = details.tree, details.path[row, : accepted + 1]
     valid = tree.valid[row]
     numbers = valid.cumsum(0) - 1
     own = None if tree.scores is None else tree.own_scores()[row, valid].double()

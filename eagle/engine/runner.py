@@ -2,26 +2,35 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from eagle.core.pages import Page
+from eagle.core.pages import Ahead, Page
 from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule
 from eagle.core.source import Encoded, source_of
 from eagle.core.target import Decoder
-from eagle.engine.batch import Batch
+from eagle.core.tensors import padded
+from eagle.engine.batch import Batch, Launched
 from eagle.engine.encoding import encode
 from eagle.engine.graph_round import GraphProposer, GraphVerifier
 from eagle.engine.graphs import Graphs
+from eagle.engine.host_copy import HostCopy
 from eagle.engine.pool import CachePool
 from eagle.engine.prefill import Prefill
 from eagle.engine.proposer import Proposer, Speculation
-from eagle.engine.round_log import log_round
+from eagle.engine.round_log import Details, log_round
 from eagle.engine.scheduler import Admitted
-from eagle.engine.scoring import score_tokens
+from eagle.engine.scoring import Scores, add_scores, wanted_scores
 from eagle.engine.stops import Stops
-from eagle.engine.stopwatch import Stopwatch
+from eagle.engine.stopwatch import Laps, Stopwatch
 from eagle.engine.verifier import Verifier
 from eagle.logits.processors import Processors
+
+
+class _Unread(NamedTuple):
+    round: Launched
+    details: HostCopy[Details]
+    laps: Laps
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,6 +51,7 @@ class Runner:
     # One batch has the requests that speculate, and one has the others.
     batches: dict[bool, Batch] = field(default_factory=dict)
     reading: Prefill | None = None  # A long prompt that is half read.
+    _unread: dict[Batch, _Unread] = field(default_factory=dict)
 
     def held_pages(self) -> Iterator[Page]:
         batches = [*self.batches.values(), *([self.reading.batch] if self.reading else [])]
@@ -101,15 +111,20 @@ class Runner:
 
     def clear(self) -> None:
         """Forget every batch and prefix. After an error, any of them may be half written."""
-        self.batches, self.reading = {}, None
+        self.batches, self.reading, self._unread = {}, None, {}
         self.pool.clear()
         self.stopwatch.forget()
 
     def _start_rounds(self, prefill: Prefill) -> None:
         batch, counts = prefill.batch, prefill.emit()
-        if self.scores or any(each.request.logprobs is not None for each in batch.answers):
+        if (likeliest := wanted_scores(batch.answers, scores=self.scores)) is not None:
             with self.stopwatch.phase(None):
-                score_tokens(batch.answers, prefill.logits, counts)
+                last = padded(
+                    [each.tokens[-1:] or [0] for each in batch.answers], self.target.device
+                )
+                scores = HostCopy(Scores.of(prefill.logits, last, likeliest), last.device).read()
+                for row, (answer, count) in enumerate(zip(batch.answers, counts, strict=True)):
+                    add_scores(answer, scores, row, count)
         prefill.start_drafters()
         self._keep_prefixes(batch, batch.answers, with_drafters=batch.continues)
         self._release(batch, [each for each in batch.answers if each.stop_reason])
@@ -119,19 +134,30 @@ class Runner:
                 running.join(batch)
 
     def _round(self, batch: Batch) -> Sequence[Generation]:
-        stopwatch, proposer = self.stopwatch, batch.proposer
-        proposer.plan(batch.workload())
+        """On a GPU the next round is launched first, so that it runs while the host reads."""
+        unread = self._unread.pop(batch, None) or self._launch(batch)
+        if batch.may_follow(unread.round):
+            self._unread[batch] = self._launch(batch, unread.round.ahead)
+        round_, stopwatch = unread.round, self.stopwatch
+        details = unread.details.read()
         with stopwatch.phase("other"):
-            result = batch.run_round()
+            batch.settle(round_)
             if ended := [answer for answer in batch.answers if answer.stop_reason]:
                 self._keep_prefixes(batch, ended)
                 self._release(batch, ended)
+        stopwatch.put_back(unread.laps)
         seconds = stopwatch.read()
-        experts = self.target.experts_read()
-        log_round(result, seconds, proposer, experts, traces=self.traces, scores=self.scores)
+        log_round(round_.result, details, seconds, batch.proposer, traces=self.traces)
         if batch.answers:
-            proposer.observe(result, seconds)
-        return result.answers
+            batch.proposer.observe(round_.result, seconds)
+        return [each for each, count in zip(round_.answers, round_.counts, strict=True) if count]
+
+    def _launch(self, batch: Batch, ahead: Ahead | None = None) -> _Unread:
+        batch.proposer.plan(batch.workload())
+        with self.stopwatch.phase("other"):
+            round_ = batch.run_round(ahead)
+        details = Details.of(round_, self.target, traces=self.traces, scores=self.scores)
+        return _Unread(round_, HostCopy(details, self.target.device), self.stopwatch.take())
 
     def _keep_prefixes(
         self, batch: Batch, answers: Collection[Generation], *, with_drafters: bool = True
@@ -149,6 +175,10 @@ class Runner:
 
     def _drop(self, batch: Batch, leaving: Sequence[Generation]) -> None:
         batch.drop(set(leaving))
+        if (
+            not batch.answers and batch in self._unread
+        ):  # A round ran for nothing, and still counts.
+            self.stopwatch.put_back(self._unread.pop(batch).laps)
         self.batches = {key: each for key, each in self.batches.items() if each.answers}
 
     def _encode(self, answer: Generation) -> list[Encoded]:

@@ -11,6 +11,7 @@ import torch
 from eagle.core.policy import Clock
 
 Phase = Literal["draft", "verify", "other"]
+Laps = deque[tuple[Phase, Any, Any]]  # Each has its start and its end.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -31,7 +32,7 @@ def timed(phase: Phase) -> Callable[[_Method], _Method]:
 class Stopwatch:
     def __init__(self, device: torch.device, clock: Clock) -> None:
         self._device, self.clock = device, clock
-        self._laps: deque[tuple[Phase, Any, Any]] = deque()  # Each has its start and its end.
+        self._laps: Laps = deque()
         self._phase: Phase | None = None
         self._since: Any = None
 
@@ -43,6 +44,14 @@ class Stopwatch:
             yield
         finally:
             self._switch(enclosing)
+
+    def take(self) -> Laps:
+        """Keep the times so far out of every reading, until they are put back."""
+        laps, self._laps = self._laps, deque()
+        return laps
+
+    def put_back(self, laps: Laps) -> None:
+        self._laps.extendleft(reversed(laps))
 
     def read(self, *, wait: bool = False) -> dict[str, float]:
         """Return each phase's seconds since the last reading.
@@ -64,7 +73,7 @@ class Stopwatch:
 
     def measure(self, work: Callable[[], object]) -> float:
         """Return the seconds that `work` takes, and keep them out of every round's time."""
-        laps, self._laps = self._laps, deque()
+        laps = self.take()
         with self.phase("other"):
             work()
         seconds, self._laps = sum(self.read(wait=True).values()), laps

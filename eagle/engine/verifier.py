@@ -9,6 +9,7 @@ from torch import Tensor
 from eagle.acceptance.exact import ExactRule
 from eagle.core.noise import Noise
 from eagle.core.ranking import first_largest
+from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule, Verdict
 from eagle.core.sampling import Sampler
 from eagle.core.target import Cache, Decoder, TargetOutput
@@ -41,6 +42,10 @@ class Verifier:
     ) -> Accepted:
         return accepted_paths(tree, logits, rows.by_sampler(self._judge, tree, logits), dtype)
 
+    def replays(self, answers: Sequence[Generation], levels: int) -> bool:
+        """Say whether verifying and accepting need nothing that the host has yet to read."""
+        return False
+
     def measure(self, rows: Rows, nodes: int) -> float:
         """Return the seconds that verifying `nodes` drafts takes. Only scratch slots change."""
         device, count = self.target.device, len(rows.roots)
@@ -58,10 +63,10 @@ class Verifier:
         return self.target.verify(tokens, mask, self.cache, self.taps)
 
     def _judge(self, sampler: Sampler, noise: Noise, tree: Tree, logits: Tensor) -> Verdict:
-        return self._rule_for(tree, sampler)(tree, logits, sampler, noise)
+        return self._rule_for(tree.levels, sampler)(tree, logits, sampler, noise)
 
-    def _rule_for(self, tree: Tree, sampler: Sampler) -> AcceptRule:
-        nothing_drafted = tree.levels == 0 and not self.rule.needs_whole_batch
+    def _rule_for(self, levels: int, sampler: Sampler) -> AcceptRule:
+        nothing_drafted = levels == 0 and not self.rule.needs_whole_batch
         return _EXACT if nothing_drafted or self.rule.is_exact(sampler) else self.rule
 
 

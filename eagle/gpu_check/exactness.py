@@ -10,11 +10,10 @@ from eagle.builder.method import Method
 from eagle.core.noise import Noise
 from eagle.core.records import Generation
 from eagle.core.sampling import Sampler
+from eagle.core.tree_ops import PLAIN_TREE_OPS
 from eagle.errors import require
 from eagle.gpu_check.tiny_models import prompts
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
-from eagle.targets.fast_paths import fast_paths
-from eagle.targets.llama import LlamaDecoder
 from eagle.targets.models import Models
 
 _LENGTHS = [215, 3, 40, 9, 17]  # The first prompt grows past a bucket of context.
@@ -51,6 +50,14 @@ CASES = {
     "graphs, torch.compile": Case({"dtype": "bfloat16", "compile": True}, rows=1, needs="compiled"),
     "graphs, flash-attn": Case({"dtype": "bfloat16", "attention": "flash"}, needs="flash"),
 }
+_SMALL_TREE = DraftOptions(levels=3, nodes=12, width=4)
+# Each of these has a target of tiny_models.py, and the kind of head that is trained for it.
+FAMILY_CASES = {
+    "a hybrid": ("hybrid", "eagle3", Case(draft=_SMALL_TREE)),
+    "a hybrid's MTP head": ("hybrid", "mtp", Case(draft=_SMALL_TREE, temperature=0.8, mixed=True)),
+    "experts": ("experts", "eagle3", Case({"dtype": "bfloat16"}, _SMALL_TREE)),
+    "a block head": ("llama", "dspark", Case(draft=_SMALL_TREE)),
+}
 
 
 def check_case(case: Case, target: TargetOptions, head: Path) -> dict[str, Any]:
@@ -69,22 +76,29 @@ def check_case(case: Case, target: TargetOptions, head: Path) -> dict[str, Any]:
         ]
     answers = engine.generate(requests)
 
-    assert isinstance(engine.target, LlamaDecoder)
-    require(case.needs in (None, *fast_paths(engine.target)), f"{case.needs} stepped down")
+    paths = {*models.target.fast_paths(lambda: models.decoder)}
+    require(case.needs in (None, *paths), f"{case.needs} stepped down")
     if models.placement.triton_attention:
-        require(
-            {"triton", "triton attention"} <= {*fast_paths(engine.target)}, "Triton stepped down"
-        )
-    require(not (engine.graphs and engine.graphs.fault), "graphs stepped down")
-    stock = models.target.load_hf_model(torch.device("cpu"), torch.float32)
-    unit = max(_FINEST, torch.finfo(models.placement.dtype).eps)
-    gaps = torch.cat([_gaps(stock, answer) for answer in answers]) / unit
-    require(gaps.max() <= _TIE, f"{int((gaps > _TIE).sum())} of {len(gaps)} tokens are wrong")
+        wanted = {"triton attention", *(["triton"] if models.target.backend == "fast" else [])}
+        drafters = engine.speculation.drafters.values() if engine.speculation else ()
+        has_trees = all(d.tree_ops is not PLAIN_TREE_OPS for d in drafters if d.capturable)
+        require(wanted <= paths and has_trees, "Triton stepped down")
+    fault = engine.graphs and engine.graphs.fault
+    require(not fault, f"graphs stepped down: {fault}")
+    figures = compare_with_transformers(models, answers)
     rounds = [each.accept_length for answer in answers for each in answer.rounds]
     tau = sum(rounds) / len(rounds)
     # An automatic tree may correctly stop drafting for such a small target.
     require(case.draft.tree is None or tau >= _LEAST_TAU, f"tau is only {tau:.2f}")
-    return {"tokens": len(gaps), "ties": int((gaps > 0).sum()), "tau": round(tau, 2)}
+    return figures | {"tau": round(tau, 2)}
+
+
+def compare_with_transformers(models: Models, answers: list[Generation]) -> dict[str, Any]:
+    stock = models.target.load_hf_model(torch.device("cpu"), torch.float32)
+    unit = max(_FINEST, torch.finfo(models.placement.dtype).eps)
+    gaps = torch.cat([_gaps(stock, answer) for answer in answers]) / unit
+    require(gaps.max() <= _TIE, f"{int((gaps > _TIE).sum())} of {len(gaps)} tokens are wrong")
+    return {"tokens": len(gaps), "ties": int((gaps > 0).sum())}
 
 
 @torch.no_grad()

@@ -1,107 +1,123 @@
-"""Run every check, and write down what passed, what failed and what was skipped."""
+"""Run the parts of the check, and write down what passed, what failed and what was skipped.
+
+Each part has a process of its own. So a crashed GPU or a stall costs only that part.
+"""
 
 import json
+import multiprocessing
 import platform
 import tempfile
 import time
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from eagle.errors import first_line, require
-from eagle.gpu_check.exactness import CASES, check_case
-from eagle.gpu_check.timing import LLAMA_8B, SpeedTest
-from eagle.gpu_check.tiny_models import train_head, write_target
-from eagle.nn.flash import has_flash
-from eagle.nn.weights import Placement
-from eagle.options import TargetOptions
+from eagle.errors import first_line, require, some_of
+from eagle.gpu_check.parts import PARTS, Check
 from eagle.targets.devices import find_device
 from eagle.utils.files import atomic
 from eagle.version import __version__
 
 FORMAT_VERSION = 1
-TRAINING_STEPS = 150
-TIMED_ROWS = (1, 8)
-_TIMING_BYTES = 42e9  # This fits our weights, transformers' copy of them, and working memory.
+PART_SECONDS = 470.0  # With its start, a part then ends within eight minutes.
+START_METHOD = "spawn"  # CUDA does not survive a fork.
+Result = dict[str, Any]
 
 
-def run_gpu_check(device_name: str, report_file: Path) -> bool:
+def run_gpu_check(device_name: str, report_file: Path, parts: Sequence[str] = ()) -> bool:
     """Return whether nothing failed. A missed speed target is reported, but is not a failure."""
+    unknown = set(parts) - PARTS.keys()
+    require(not unknown, f"--part {some_of(unknown)} is not one of {', '.join(PARTS)}")
     require(not report_file.exists(), f"{report_file} exists; give another --report-file")
-    device = find_device(device_name)
-    report = _Report(device, report_file)
-    transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        write_target(work / "target")
-        target = TargetOptions(str(work / "target"), device=device_name)
-        report.run("training", partial(_training, target, work))
-        for name, case in CASES.items():
-            lacking = "training failed" if not (work / "head").exists() else None
-            if case.needs == "flash" and not has_flash():
-                lacking = "flash-attn 2 is not installed"
-            report.run(
-                f"lossless: {name}", partial(check_case, case, target, work / "head"), lacking
+    device, checks = find_device(device_name), list[Result]()
+    report = {
+        "format_version": FORMAT_VERSION,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "versions": {
+            "eagle-tree": __version__,
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+            "python": platform.python_version(),
+        },
+        "checks": checks,
+    }
+    for part in parts or PARTS:
+        for result in _results_of(part, device_name):
+            checks.append({"part": part, **result})
+            shown = {key: value for key, value in result.items() if key not in _NOT_SHOWN}
+            figures = ", ".join(f"{key} {value}" for key, value in shown.items())
+            print(
+                f"{result['status']:8}{part}: {result['name']} ({result['seconds']} s): {figures}",
+                flush=True,
             )
-    _time(report, device)
-    return all(each["status"] != "failed" for each in report.checks)
+            with atomic(report_file) as scratch:
+                scratch.write_text(json.dumps(report, indent=2) + "\n")
+    return all(each["status"] != "failed" for each in checks)
 
 
-def _training(target: TargetOptions, work: Path) -> dict[str, Any]:
-    losses = train_head(target, work, TRAINING_STEPS)
-    require(losses[-1] < 0.8 * losses[0], f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
-    return {"steps": len(losses), "first_loss": round(losses[0], 3), "loss": round(losses[-1], 3)}
+_NOT_SHOWN = ("name", "status", "seconds", "kernels")
 
 
-def _time(report: "_Report", device: torch.device) -> None:
-    lacking = None
-    if device.type == "cuda" and (free := torch.cuda.mem_get_info(device)[0]) < _TIMING_BYTES:
-        lacking = f"it needs {_TIMING_BYTES / 1e9:.0f} GB, and {free / 1e9:.0f} GB is free"
-    triton = device.type == "cuda"
-    placement = Placement(device, torch.bfloat16, triton=triton, triton_attention=triton)
-    speed_test = cache(lambda: SpeedTest(LLAMA_8B, placement))
-
-    def measure(rows: int) -> dict[str, Any]:
-        return speed_test().measure(rows)
-
-    for rows in TIMED_ROWS:
-        report.run(f"speed at 8B: {rows} row{'s' * (rows > 1)}", partial(measure, rows), lacking)
-
-
-class _Report:
-    def __init__(self, device: torch.device, path: Path) -> None:
-        self.checks: list[dict[str, Any]] = []
-        self._path = path
-        self._about = {
-            "format_version": FORMAT_VERSION,
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            "versions": {
-                "eagle-tree": __version__,
-                "torch": str(torch.__version__),
-                "transformers": transformers.__version__,
-                "python": platform.python_version(),
-            },
-        }
-        self._write()
-
-    def run(
-        self, name: str, check: Callable[[], dict[str, Any]], lacking: str | None = None
-    ) -> None:
-        started = time.perf_counter()
+def _results_of(part: str, device: str) -> Iterator[Result]:
+    context: Any = multiprocessing.get_context(START_METHOD)
+    ours, theirs = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder:
+        process = context.Process(target=_run_part, args=(part, device, Path(folder), theirs))
+        process.start()
+        theirs.close()
+        started, running = time.monotonic(), "its start"
+        cause = f"it had not ended after {PART_SECONDS:g} s"
         try:
-            status, found = ("skipped", {"reason": lacking}) if lacking else ("passed", check())
-        except Exception as error:  # The remaining checks still run.
-            status, found = "failed", {"reason": f"{type(error).__name__}: {first_line(error)}"}
-        seconds = round(time.perf_counter() - started, 1)
-        self.checks.append({"name": name, "status": status, "seconds": seconds, **found})
-        figures = ", ".join(f"{key} {value}" for key, value in found.items())
-        print(f"{status:8}{name} ({seconds} s): {figures}", flush=True)
-        self._write()
+            while ours.poll(max(0, started + PART_SECONDS - time.monotonic())):
+                if (message := ours.recv()) is None:
+                    return
+                if isinstance(message, str):
+                    running = message
+                else:
+                    yield message
+        except EOFError:
+            cause = "its process died"
+        finally:
+            _kill_with_children(process)
+        seconds = round(time.monotonic() - started, 1)
+        yield {"name": running, "status": "failed", "seconds": seconds, "reason": cause}
 
-    def _write(self) -> None:
-        with atomic(self._path) as scratch:
-            scratch.write_text(json.dumps(self._about | {"checks": self.checks}, indent=2) + "\n")
+
+def _run_part(part: str, device: str, work: Path, pipe: Connection) -> None:
+    """Send each check's name and then its result, and None at the end."""
+    transformers.logging.disable_progress_bar()
+    if (index := torch.device(device).index) is not None:
+        torch.cuda.set_device(index)
+    for check in PARTS[part](device, work):
+        pipe.send(check.name)
+        pipe.send(_result_of(check))
+    pipe.send(None)
+
+
+def _result_of(check: Check) -> Result:
+    started, missing = time.perf_counter(), [n for n in check.packages if not find_spec(n)]
+    lacking = f"it needs {', '.join(missing)}" if missing else check.lacking
+    try:
+        status, found = ("skipped", {"reason": lacking}) if lacking else ("passed", check.run())
+    except Exception as error:  # The remaining checks still run.
+        status, found = "failed", {"reason": f"{type(error).__name__}: {first_line(error)}"}
+    seconds = round(time.perf_counter() - started, 1)
+    return {"name": check.name, "status": status, "seconds": seconds, **found}
+
+
+def _kill_with_children(process: Any) -> None:
+    """A part may have started a server or DeepSpeed's ranks."""
+    if find_spec("psutil"):
+        import psutil
+
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+    process.kill()
+    process.join()

@@ -5,8 +5,8 @@ takes the same time whatever it accepts, so the head is random too.
 """
 
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,21 +16,24 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from eagle.acceptance.exact import ExactRule
-from eagle.core.records import Request
+from eagle.core.records import Generation, Request
+from eagle.drafters.head import beside
 from eagle.engine.engine import Engine
 from eagle.engine.graphs import graphs_on
 from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
-from eagle.heads.base import HeadDrafter
+from eagle.gpu_check.profiling import by_kernel, seconds_of
+from eagle.heads.base import Head, HeadDrafter
+from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.elementwise import use_ops
 from eagle.nn.weights import Placement, load_frozen, stored_shapes
 from eagle.options import SamplingParams
 from eagle.targets.fast_paths import fast_paths, speed_up
 from eagle.targets.llama import LlamaDecoder
 from eagle.tree.auto.by_bucket import SIZES
 from eagle.tree.dynamic import DynamicTree
+from eagle.tree.static import ChainTree
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -51,30 +54,24 @@ class SpeedTest:
     def __init__(self, fields: dict[str, Any], placement: Placement) -> None:
         self._placement = placement
         shape = parse_architecture(fields, "the timed model")
-        head_fields = Eagle3Head.new_fields(
-            shape, draft_vocab_size=min(DRAFT_VOCAB, shape.vocab_size)
-        )
-        config = Eagle3Head.parse_config(head_fields, "the timed head")
         with torch.device("meta"):
-            self._decoder, head = LlamaDecoder(shape), Eagle3Head(config)
+            self._decoder = decoder = LlamaDecoder(shape)
         # A step reads every weight, except for the embeddings.
-        self._weights_read = sum(each.numel() for each in self._decoder.parameters())
-        self._weights_read -= self._decoder.embed_tokens.weight.numel()
-        decoder = self._decoder
-        for model in (decoder, head):
-            self._randomize(model)
+        self._weights_read = sum(each.numel() for each in decoder.parameters())
+        self._weights_read -= decoder.embed_tokens.weight.numel()
+        randomize(decoder, placement)
         speed_up(decoder, placement)
-        use_ops(head, decoder.ops)
-        ids = torch.arange(config.draft_vocab_size, device=decoder.device)
-        self._drafter = HeadDrafter(
-            head,
-            decoder.embed,
-            head.output_layers(),
-            ids,
-            decoder.norm.weight,
-            config.taps_in(shape),
-            decoder.attention,
-        )
+        eagle = self._drafter(Eagle3Head, draft_vocab_size=min(DRAFT_VOCAB, shape.vocab_size))
+        block = self._drafter(DFlashHead, num_layers=5, block_size=16)
+        self._speculations = {
+            "plain_step": None,
+            "round": Speculation({"eagle": eagle}, DynamicTree()),
+            "block_round": Speculation({"dflash": block}, ChainTree(15)),
+            **{
+                f"round_of_{size[1]}": Speculation({"eagle": eagle}, DynamicTree(*size))
+                for size in SIZES[:-1]
+            },
+        }
         stops, graphs = Stops(shape.rope.positions), graphs_on(decoder.device)
         self._plain = Engine(decoder, None, ExactRule(), stops, graphs=graphs)
         with torch.device(placement.device):
@@ -85,10 +82,8 @@ class SpeedTest:
 
     def measure(self, rows: int) -> dict[str, Any]:
         """Return medians over interleaved repeats, in milliseconds, and ratios of them."""
-        plain, upstream = self._plain, self.drafting(DynamicTree())
-        smaller = {f"round_of_{size[1]}": self.drafting(DynamicTree(*size)) for size in SIZES[:-1]}
-        engines = {"plain_step": plain, "round": upstream, **smaller}
-        engines["eager_round"] = replace(upstream, graphs=None)
+        plain, engines = self._plain, {name: self._engine(name) for name in self._speculations}
+        engines["eager_round"] = replace(engines["round"], graphs=None)
         arms: dict[str, _Arm] = {name: partial(self.rounds, each) for name, each in engines.items()}
         arms |= {"transformers_step": self._hf_step, "floor": self._floor}
         runs = [{name: arm(rows) for name, arm in arms.items()} for _ in range(1 + REPEATS)][1:]
@@ -102,27 +97,48 @@ class SpeedTest:
             "plain_step_over_floor": step / times["floor_ms"],
             "speedup_over_transformers": times["transformers_step_ms"] / step,
             **{
-                f"{name}_in_plain_steps": times[f"{name}_ms"] / step for name in ("round", *smaller)
+                f"{name}_in_plain_steps": times[f"{name}_ms"] / step
+                for name, own in self._speculations.items()
+                if own
             },
         }
         graphs = ["graphs"] if plain.graphs and not plain.graphs.fault else []
         about = {"rows": rows, "paths": fast_paths(self._decoder) + graphs}
         return about | {name: round(value, 3) for name, value in (times | ratios).items()}
 
-    def drafting(self, tree: DynamicTree) -> Engine:
-        return replace(self._plain, speculation=Speculation({"eagle": self._drafter}, tree))
+    def profile(self, name: str) -> dict[str, Any]:
+        with closing(self._stream(self._engine(name), 1)) as stream:
+            next(stream), next(stream)
+            return by_kernel(lambda: next(stream), STEPS // 2, self._placement.device)
 
     def rounds(self, engine: Engine, rows: int) -> dict[str, float]:
         """Time the steps by the host's clock, so that the work between rounds counts too."""
-        sampling = SamplingParams(max_new_tokens=8 * (STEPS + 2))
-        stream = engine.stream([Request(each, sampling) for each in self._prompts(rows).tolist()])
-        answers, _ = next(stream), next(stream)
-        times = {"": self._seconds(lambda: [next(stream) for _ in range(STEPS)]) / STEPS}
-        stream.close()
+        with closing(self._stream(engine, rows)) as stream:
+            answers, _ = next(stream), next(stream)
+            times = {"": self._seconds(lambda: [next(stream) for _ in range(STEPS)]) / STEPS}
         for phase in ("draft", "verify"):
             seconds = (getattr(each, f"{phase}_time") for each in answers[0].rounds[1:])
             times[f"_{phase}"] = rows * statistics.median(seconds)
         return {part: 1000 * seconds for part, seconds in times.items()}
+
+    def _engine(self, name: str) -> Engine:
+        return replace(self._plain, speculation=self._speculations[name])
+
+    def _stream(self, engine: Engine, rows: int) -> Generator[list[Generation], None, None]:
+        sampling = SamplingParams(max_new_tokens=16 * (STEPS + 4))
+        return engine.stream([Request(each, sampling) for each in self._prompts(rows).tolist()])
+
+    def _drafter(self, kind: type[Head], **options: Any) -> HeadDrafter:
+        decoder, placement = self._decoder, self._placement
+        config = kind.parse_config(kind.new_fields(decoder.shape, **options), "the timed head")
+        with torch.device("meta"):
+            head = kind(config)
+        randomize(head, placement)
+        layers = head.output_layers()
+        ids = torch.arange(config.draft_vocab_size, device=decoder.device) if layers else None
+        taps, like = config.taps_in(decoder.shape), decoder.norm.weight
+        drafter = HeadDrafter(head, decoder.embed, layers or [decoder.logits], ids, like, taps)
+        return beside(decoder, drafter, placement)
 
     def _hf_step(self, rows: int) -> dict[str, float]:
         ids = self._prompts(rows).to(self._placement.device)
@@ -144,19 +160,14 @@ class SpeedTest:
         return torch.randint(self._decoder.vocab_size, (rows, PROMPT_TOKENS), generator=seeded)
 
     def _seconds(self, work: Callable[[], object]) -> float:
-        def now() -> float:
-            torch.ones((), device=self._placement.device).item()  # This waits for the device.
-            return time.perf_counter()
+        return seconds_of(work, self._placement.device)
 
-        started = now()
-        work()
-        return now() - started
 
-    def _randomize(self, model: nn.Module) -> None:
-        shapes, placement = stored_shapes(model), self._placement
+def randomize(model: nn.Module, placement: Placement) -> None:
+    shapes = stored_shapes(model)
 
-        def read(name: str) -> Tensor:
-            weight = torch.empty(shapes[name], device=placement.device, dtype=placement.dtype)
-            return weight.normal_(float(weight.dim() == 1), 0.02)
+    def read(name: str) -> Tensor:
+        weight = torch.empty(shapes[name], device=placement.device, dtype=placement.dtype)
+        return weight.normal_(float(weight.dim() == 1), 0.02)
 
-        load_frozen(model, read, placement)
+    load_frozen(model, read, placement)

@@ -1,10 +1,13 @@
-"""A tiny random target, its features, and an EAGLE-3 head that is trained for it on the spot."""
+"""A tiny random target, its features, and a head that is trained for it on the spot."""
 
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, logging
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
 from eagle.builder.method import Method
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
@@ -18,15 +21,25 @@ _VOCAB, _TEXTS, _TEXT_TOKENS = 96, 64, 40
 _TAPS = (2, 3, 4)  # These are EAGLE-3's default taps for seven layers.
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 7}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"model_type": "llama"},
+    "hybrid": {"model_type": "qwen3_5_text", **_DELTA},
+    "experts": {"model_type": "qwen3_moe", **_EXPERTS},
+}
 
 
-def write_target(folder: Path, vocab_size: int = _VOCAB, seed: int = 0) -> None:
+def write_target(
+    folder: Path, vocab_size: int = _VOCAB, seed: int = 0, family: str = "llama"
+) -> None:
     """Write a model whose next token depends mostly on the last one, so a head learns it quickly.
 
     The rest of the text still matters enough that a wrong mask or cache changes the output.
     """
     sizes = {"vocab_size": vocab_size, **_SIZES, **_HEADS}
-    config = AutoConfig.for_model("llama", eos_token_id=None, **sizes)
+    config = AutoConfig.for_model(**_FAMILIES[family], eos_token_id=None, **sizes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config)
@@ -37,18 +50,25 @@ def write_target(folder: Path, vocab_size: int = _VOCAB, seed: int = 0) -> None:
     model.save_pretrained(folder)
 
 
+def write_tokenizer(folder: Path) -> None:
+    backend = Tokenizer(WordLevel({f"t{n}": n for n in range(_VOCAB)}, "t0"))
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+
+
 def prompts(lengths: list[int], seed: int, vocab_size: int = _VOCAB) -> list[list[int]]:
     generator = random.Random(seed)
     return [generator.choices(range(vocab_size), k=length) for length in lengths]
 
 
-def train_head(target: TargetOptions, work: Path, steps: int) -> list[float]:
+def train_head(target: TargetOptions, work: Path, steps: int, head: str = "eagle3") -> list[float]:
     """Write the head to `work`/head, and return each step's loss."""
     write_features(Models(target), work / "features")
     options = TrainOptions(
         source=DataOptions(str(work / "features")),
         target=target,
-        shape=HeadOptions("eagle3"),
+        shape=HeadOptions(
+            head, taps=() if head == "mtp" else _TAPS, block_size=4 if head == "dspark" else None
+        ),
         training=Hyperparameters(
             max_steps=steps, batch_size=8, gradient_accumulation_steps=1, lr=0.02, unroll=2
         ),

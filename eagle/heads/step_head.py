@@ -89,7 +89,7 @@ class StepDrafting(StaticDrafting):
         self.states = torch.cat([self.states, other.states])
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self.states = self.states[list(rows)]
+        self.states = self.states[to_device(rows, self.states.device)]
 
     def _step(self, tokens: Tensor, states: Tensor, level: int) -> Tensor:
         return self._head(tokens, self._drafter.embed(tokens), states, level)

@@ -25,13 +25,24 @@ def _add_and_norm(
     return hidden, F.rms_norm(hidden, weight.shape, weight, eps)
 
 
+def _cos_and_sin(
+    positions: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    angles = positions[:, None, :, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    if amplitude != 1:
+        cos, sin = cos * amplitude, sin * amplitude
+    return cos.to(dtype), sin.to(dtype)
+
+
 class ElementwiseOps(NamedTuple):
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     gate: Callable[[Tensor], Tensor]
     add_and_norm: Callable[[Tensor, Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
+    cos_and_sin: Callable[[Tensor, Tensor, float, torch.dtype], tuple[Tensor, Tensor]]
 
 
-PLAIN_OPS = ElementwiseOps(_rotate, _gate, _add_and_norm)
+PLAIN_OPS = ElementwiseOps(_rotate, _gate, _add_and_norm, _cos_and_sin)
 
 
 @cache

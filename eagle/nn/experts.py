@@ -86,10 +86,10 @@ class ExpertTally:
                 stack.enter_context(module.register_forward_pre_hook(self._count))
             yield
 
-    def mean(self) -> float | None:
+    def mean(self) -> Tensor | None:
         """Return None for a model without experts."""
         counts = [*self._packed, *self._plain.values()]
-        return float(torch.stack(counts).mean()) if counts else None
+        return torch.stack(counts).mean() if counts else None
 
     def _count(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if len(inputs) > 1:  # Unlike `unique`, this has one shape, so a CUDA graph can replay it.

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from eagle.errors import Unsupported, require
+from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 
 # "dynamic" rescales only past max_position_embeddings, and decoding stops before that.
 _SCALED = ("linear", "dynamic", "llama3", "yarn", "proportional")
@@ -68,10 +69,8 @@ class Rope:
         self._frequencies = torch.cat([-half, half])  # The sign changes only the sine.
         self._amplitude = table.amplitude
 
-    def at(self, positions: Tensor, dtype: torch.dtype) -> Rotation:
-        self._frequencies = self._frequencies.to(positions.device)
-        angles = positions[:, None, :, None] * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        if self._amplitude != 1:
-            cos, sin = cos * self._amplitude, sin * self._amplitude
-        return Rotation(cos.to(dtype), sin.to(dtype))
+    def at(
+        self, positions: Tensor, dtype: torch.dtype, ops: ElementwiseOps = PLAIN_OPS
+    ) -> Rotation:
+        self._frequencies = self._frequencies.to(positions.device, non_blocking=positions.is_cuda)
+        return Rotation(*ops.cos_and_sin(positions, self._frequencies, self._amplitude, dtype))

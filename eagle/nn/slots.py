@@ -69,7 +69,7 @@ class CacheLayout:
             (self.lengths, *_), self.table, self.span = cache.fixed_rows
         else:
             cache.make_room(scratch)
-            self.span = max(cache.host_lengths) + scratch  # The slots in use.
+            self.span = cache.longest + scratch  # The slots in use.
             self.lengths, self.table = cache.lengths, cache.table(self.span)
         self._blocks: dict[Hashable, Tensor] = {}
 

@@ -8,12 +8,15 @@ from torch import Tensor, nn
 
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import AttentionLayers, CachedAttention
+from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend, DecoderLayer
 from eagle.nn.linear import PackedLinear
 from eagle.nn.rope import Rope
 
 
 class LayerStack(nn.ModuleList):
+    ops = PLAIN_OPS
+
     def __init__(self, shape: Architecture, *, first_input_norm: bool = True) -> None:
         super().__init__(
             DecoderLayer(shape, index, input_norm=first_input_norm or index > 0)
@@ -50,7 +53,7 @@ class LayerStack(nn.ModuleList):
         return self._run(hidden, attend, taps)
 
     def _run(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
-        rotation = self._rope.at(attend.positions, hidden.dtype)
+        rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
         tapped, update = [], None
         for index, layer in enumerate(self):
             inputs, hidden, update = layer(hidden, update, rotation, attend)

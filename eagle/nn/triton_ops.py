@@ -7,7 +7,9 @@ from eagle.kernels.gpu.attention import tree_attention
 from eagle.nn.cache import CachedAttention
 from eagle.nn.elementwise import ElementwiseOps
 
-TRITON_OPS = ElementwiseOps(elementwise.rotate, elementwise.gate, elementwise.add_and_norm)
+TRITON_OPS = ElementwiseOps(
+    elementwise.rotate, elementwise.gate, elementwise.add_and_norm, elementwise.cos_and_sin
+)
 _MOST_TOKENS = 128  # More tokens, as in a prefill, fill the GPU without splitting the keys.
 
 

@@ -25,6 +25,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def find_device(name: str, asked_by: str = "--device") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    require(name != "mps", "a Mac's GPU is not used; give --device cpu, which has compiled kernels")
     known = re.fullmatch(r"cpu|cuda(:[1-9]?[0-9])?", name)
     require(known, f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
     device = torch.device(name)
@@ -51,6 +52,8 @@ def quantizing_obstacle(placement: Placement, kernels: str, is_tuned: bool = Tru
 
 def place(target: Target, options: TargetOptions) -> Placement:
     device = find_device(options.device)
+    if device.index is not None:  # Otherwise every process would also take memory on GPU 0.
+        torch.cuda.set_device(device)
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)
     else:

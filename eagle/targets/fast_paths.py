@@ -22,6 +22,7 @@ from eagle.targets.llama import LlamaDecoder
 Decoder = LlamaDecoder | TunedDecoder
 _PROMPTS = (7, 2)  # The number of tokens in each row.
 _PARENTS = [0, 0, 0, 1, 2]
+_LARGE_TREE = 64  # A GPU's attention takes larger tiles for such a tree, which need more memory.
 _DESCRIPTIONS = {
     "fused": "fused layers",
     "flash": "flash-attn",
@@ -95,12 +96,13 @@ def _triton() -> ModuleType:
 @torch.inference_mode()
 def _logits(decoder: Decoder) -> Tensor:
     """Return the logits [n, vocab] of two prompts of different lengths, each with a tree."""
-    rows, longest, nodes = len(_PROMPTS), max(_PROMPTS), len(_PARENTS)
+    parents = _PARENTS + [0] * (_LARGE_TREE - len(_PARENTS) if decoder.device.type == "cuda" else 0)
+    rows, longest, nodes = len(_PROMPTS), max(_PROMPTS), len(parents)
     ids = torch.arange(rows * (longest + nodes), device=decoder.device).view(rows, -1)
     prompts, drafts = (ids * 7919 % decoder.vocab_size).split([longest, nodes], 1)
     cache = decoder.new_cache(rows)
     first = decoder.prefill(prompts, _PROMPTS, cache).logits
-    tree = Tree.build(drafts, ids.new_tensor([_PARENTS] * rows), drafts >= 0, levels=2)
+    tree = Tree.build(drafts, ids.new_tensor([parents] * rows), drafts >= 0, levels=2)
     return torch.cat([first, decoder.verify(drafts, tree.mask(), cache).logits], 1).flatten(0, 1)
 
 

@@ -28,6 +28,10 @@ class CheckedTree(PolicyWrapper):
         self._name, self.varies_depth = name, inner.varies_depth
 
     @property
+    def runs_ahead(self) -> bool:
+        return self.inner.runs_ahead
+
+    @property
     def shape(self) -> TreeShape:
         shape = self.inner.shape
         is_own = type(self.inner).__module__.startswith("eagle.")

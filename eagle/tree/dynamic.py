@@ -1,17 +1,13 @@
 """EAGLE-2's dynamic tree: expand the most confident paths, then rerank all the candidates."""
 
 import math
-from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from eagle.core.frontier import Frontier
 from eagle.core.policy import Limits, TreePolicy, TreeShape
-from eagle.core.tensors import take
-from eagle.core.tree import Candidates, Tree
-
-_LOWEST = torch.finfo(torch.float32).min
+from eagle.core.tree import Tree
+from eagle.core.tree_ops import LOWEST, Expanded, best_of
 
 
 class DynamicTree(TreePolicy):
@@ -46,41 +42,34 @@ class DynamicTree(TreePolicy):
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         floor, expansion_floor = self._floor, self._expansion_floor
         if limits:  # Leave out the nodes that are padding in every row.
-            floor, expansion_floor = (_LOWEST if f is None else f for f in (floor, expansion_floor))
+            floor, expansion_floor = (LOWEST if f is None else f for f in (floor, expansion_floor))
 
-        # Expansion. These hold every candidate so far, root first, and `expanded` indexes them.
-        tokens = frontier.roots[:, None]
-        parents = expanded = torch.zeros_like(tokens)
-        scores = parent_scores = torch.zeros_like(tokens, dtype=torch.float32)
+        # Expansion. These hold every candidate so far, root first, with a part for each level.
+        ops, roots = frontier.ops, frontier.roots[:, None]
+        tokens, parents = [roots], [torch.zeros_like(roots)]
+        scores = [torch.zeros_like(roots, dtype=torch.float32)]
+        expanded, first = Expanded(parents[0], scores[0], parents[0], roots), 1
         for level in range(1, self.levels + 1):
             children, log_probabilities = frontier.children(self.width)
-            level_scores = (parent_scores[:, :, None] + log_probabilities).flatten(1)
-            first = tokens.shape[1]
-            tokens = torch.cat([tokens, children.flatten(1)], 1)
-            parents = torch.cat([parents, expanded.repeat_interleave(self.width, 1)], 1)
-            scores = torch.cat([scores, level_scores], 1)
-            if level == self.levels:
+            may_grow = limits.let_grow(level, log_probabilities.flatten(1)) if limits else None
+            level_parents, level_scores, expanded = ops.expand(
+                expanded, children, log_probabilities, first, expansion_floor, may_grow
+            )
+            tokens.append(children.flatten(1))
+            parents.append(level_parents)
+            scores.append(level_scores)
+            first += level_scores.shape[1]
+            if level == self.levels or expanded.tokens.shape[1] == 0:
                 break
-            if limits:
-                growing = limits.let_grow(level, log_probabilities.flatten(1))
-                level_scores = level_scores.where(growing, -math.inf)
-            best = _best(level_scores, self.width, expansion_floor)
-            if best.shape[1] == 0:
-                break
-            expanded, parent_scores = first + best, take(level_scores, best)
-            if expansion_floor is not None:  # Another row may be the only one that needs a node.
-                parent_scores = parent_scores.where(parent_scores >= expansion_floor, -math.inf)
-            frontier.descend(best // self.width, take(tokens, expanded))
+            frontier.descend(expanded.parents, expanded.tokens)
 
         # Reranking. A child never scores above its parent, so the best nodes form a tree.
-        kept = _best(scores, 1 + self.nodes, floor).sort().values
-        kept_scores = take(scores, kept)
-        valid = kept_scores >= (_LOWEST if floor is None else floor)
-        numbers = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
-        parents = take(torch.full_like(tokens, -1).scatter_(1, kept, numbers), parents)
-        tree = Tree.build(take(tokens, kept), take(parents, kept), valid, level, kept_scores)
-        candidates = Candidates(tokens[:, 1:], parents.where(scores > -math.inf, -1)[:, 1:])
-        return replace(tree, candidates=candidates)
+        all_tokens, all_parents, all_scores = (
+            torch.cat(each, 1) for each in (tokens, parents, scores)
+        )
+        kept = best_of(all_scores, 1 + self.nodes, floor).sort().values
+        lowest = LOWEST if floor is None else floor
+        return ops.subtree(all_tokens, all_parents, all_scores, kept, level, lowest)
 
     @property
     def expansions(self) -> int:
@@ -96,10 +85,3 @@ class DynamicTree(TreePolicy):
             return self
         floors = shape.min_probability, shape.min_to_expand
         return DynamicTree(levels, shape.nodes, shape.width or self.width, *floors)
-
-
-def _best(scores: Tensor, count: int, floor: float | None) -> Tensor:
-    if floor is not None:
-        count = min(count, int((scores >= floor).sum(1).max()))
-    # A child of probability 1 ties with its parent. A stable sort keeps the parent first.
-    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]

@@ -49,6 +49,7 @@ def test_half_precision_decodes_with_a_head(dtype, toy):
     assert len(generation.rounds) < 7
 
 
+@pytest.mark.needs("pydantic", "accelerate")
 def test_ea_model_answers_on_the_device_of_its_input(toy):
     model = EaModel.from_pretrained(
         base_model_path=TOY / "target", ea_model_path=TOY / "eagle3", device_map="auto"
@@ -58,9 +59,11 @@ def test_ea_model_answers_on_the_device_of_its_input(toy):
     assert ids[0, 3:].tolist() == run(toy_engine(toy), [9, 88, 8], 12).tokens
 
 
+@pytest.mark.needs("tyro", "pydantic", "ijson")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_two_ranks_on_one_gpu_answer_as_plain_decoding_does_up_to_ties(questions, dtype):
-    target = ["--base-model-path", TOY / "target", "--device", "cuda:0"]
+def test_two_ranks_answer_as_plain_decoding_does_up_to_ties(questions, dtype):
+    device = "cuda" if torch.cuda.device_count() > 1 else "cuda:0"
+    target = ["--base-model-path", TOY / "target", "--device", device]
     flags = [*target, "--ea-model-path", TOY / "eagle3", *questions, "--dtype", dtype]
     flags += ["--max-new-tokens", 40, "--paired", "--trace-trees", "--num-gpus-total", 2]
     assert support.start("-m", "eagle", "eval", *flags, "--answer-file", "a.jsonl").wait(200) == 0

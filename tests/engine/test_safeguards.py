@@ -1,7 +1,9 @@
 """What protects a user whose device is not the one that the tests run on."""
 
 import json
+import os
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +13,8 @@ import torch
 
 from eagle import EagleError
 from eagle.core.tree import Tree
+from eagle.gpu_check import parts, timing, training_speed
 from eagle.gpu_check import run as _run
-from eagle.gpu_check import timing
 from eagle.nn import elementwise
 from eagle.targets.fast_paths import fast_paths
 from tests import support
@@ -99,27 +101,63 @@ def test_the_gpu_check_without_a_gpu_is_an_error_even_without_tyro_and_pydantic(
     assert not list(Path().glob("*.json"))
 
 
+def check_on_the_cpu(monkeypatch, *names):
+    monkeypatch.setattr(_run, "START_METHOD", "fork")  # A part then sees what the test has changed.
+    passed = _run.run_gpu_check("cpu", Path("report.json"), names)
+    return passed, json.loads(Path("report.json").read_text())["checks"]
+
+
 def test_the_gpu_check_lists_what_passed_failed_and_was_skipped(monkeypatch):
     """On the CPU, at a small shape. In one case, a wrong mask is planted."""
     names = ["eager, batched", "graphs, sampled", "graphs, flash-attn", "graphs, static tree"]
-    monkeypatch.setattr(_run, "CASES", {name: _run.CASES[name] for name in names})
+    monkeypatch.setattr(parts, "CASES", {name: parts.CASES[name] for name in names})
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    monkeypatch.setattr(_run, "TRAINING_STEPS", 40)
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    monkeypatch.setattr(parts, "TRAINING_STEPS", 40)
+    monkeypatch.setattr(parts, "TIMED_ROWS", [2])
     small = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 7}
-    monkeypatch.setattr(_run, "LLAMA_8B", timing.LLAMA_8B | small)
-    monkeypatch.setattr(_run, "TIMED_ROWS", [2])
-    for name, value in {"PROMPT_TOKENS": 8, "STEPS": 2, "REPEATS": 1}.items():
+    sizes = {"PROMPT_TOKENS": 8, "STEPS": 2, "REPEATS": 1, "LLAMA_8B": timing.LLAMA_8B | small}
+    for name, value in sizes.items():
         monkeypatch.setattr(timing, name, value)
+    monkeypatch.setattr(training_speed, "LENGTHS", (9, 5))
+    monkeypatch.setattr(training_speed, "PRODUCT", 32)
     block = Tree.mask
     monkeypatch.setattr(  # EAGLE-1's static tree alone has 26 nodes: there, siblings see each other
         Tree,
         "mask",
         lambda t: block(replace(t, ancestors=t.ancestors | (t.tokens.shape[1] == 26))),
     )
-    assert not _run.run_gpu_check("cpu", Path("report.json"))
-    checks = json.loads(Path("report.json").read_text())["checks"]
-    statuses = ["passed", "passed", "passed", "skipped", "failed", "passed"]
-    assert [each["status"] for each in checks] == statuses, checks
+    passed, checks = check_on_the_cpu(monkeypatch, "lossless", "server", "speed", "training-speed")
+    statuses = [*["passed"] * 3, "skipped", "failed", "skipped", *["passed"] * 5]
+    assert (passed, [each["status"] for each in checks]) == (False, statuses), checks
     assert "tokens are wrong" in checks[4]["reason"]
+    assert checks[5]["reason"] == "it needs fastapi"
+    assert checks[6]["block_round_in_plain_steps"] > 0 < checks[9]["tokens_per_second"]
+    assert all(checks[n]["kernels"][0]["ms"] > 0 for n in (7, 8, 10))
     with pytest.raises(EagleError, match="exists"):
         _run.run_gpu_check("cpu", Path("report.json"))
+
+
+def test_a_part_that_stalls_or_dies_costs_only_itself(monkeypatch):
+    def part(last):
+        return lambda device, work: iter([parts.Check("first", dict), parts.Check("last", last)])
+
+    own = {
+        "stalls": part(lambda: time.sleep(99)),
+        "dies": part(lambda: os._exit(1)),
+        "ends": part(dict),
+    }
+    monkeypatch.setattr(_run, "PARTS", own)
+    monkeypatch.setattr(_run, "PART_SECONDS", 2)
+    _, checks = check_on_the_cpu(monkeypatch)
+    reasons = [None, "it had not ended after 2 s", None, "its process died", None, None]
+    assert [each.get("reason") for each in checks] == reasons
+
+
+@pytest.mark.skipif(not os.environ.get("EAGLE_SLOW_TESTS"), reason="EAGLE_SLOW_TESTS is not set")
+def test_the_other_parts_of_the_gpu_check_pass_on_a_cpu(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert _run.run_gpu_check("cpu", Path("report.json"), ["families", "server", "deepspeed"])
+    assert {each["status"] for each in json.loads(Path("report.json").read_text())["checks"]} == {
+        "passed"
+    }

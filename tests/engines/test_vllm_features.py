@@ -2,7 +2,9 @@
 
 import json
 import os
+import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,13 +12,17 @@ import pytest
 import eagle
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
-from eagle.train.backends.deepspeed import _free_port
-from eagle.train.client import Client
 from eagle.train.data.features import relative_errors
-from eagle.train.options import ServerOptions, TrainOptions
+from eagle.train.options import TrainOptions
 from eagle.train.setup import Setup
 from eagle.utils.option_files import make_options
+from eagle.utils.ports import free_port
 from tests.support import read_lines
+
+
+def is_up(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture
@@ -26,8 +32,14 @@ def vllm(vllm_python):
     connector = {"kv_connector": "CpuConnector", "kv_connector_module_path": "cpu_connector"}
     connector |= {"kv_role": "kv_producer"}
     connector["kv_connector_extra_config"] = {"shared_storage_path": str(Path("shared").resolve())}
-    command = [vllm_python, "-m", "vllm.entrypoints.cli.main", "serve", locate(DEFAULT_TARGET)]
-    command += ["--host", "127.0.0.1", "--port", port := _free_port(), "--dtype", "float32"]
+    command = [
+        vllm_python,
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--model",
+        locate(DEFAULT_TARGET),
+    ]
+    command += ["--host", "127.0.0.1", "--port", port := free_port(), "--dtype", "float32"]
     command += ["--max-model-len", 1024, "--enforce-eager", "--no-enable-chunked-prefill"]
     command += [
         "--speculative-config",
@@ -39,8 +51,10 @@ def vllm(vllm_python):
     own |= {"PYTHONPATH": str(Path(__file__).parent), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(list(map(str, command)), env=os.environ | own) as server:
         try:
-            Client(ServerOptions(url := f"http://127.0.0.1:{port}", server_retries=9), 9).model()
-            yield url
+            while not is_up(port):
+                assert server.poll() is None
+                time.sleep(1)
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
 

@@ -25,6 +25,7 @@ def test_a_batch_equals_singles_and_greedy_equals_the_cpu(cast, drafter, rule):
     assert tokens(REQUESTS, **sampled) == [tokens([each], **sampled)[0] for each in REQUESTS]
 
 
+@pytest.mark.needs("pydantic", "accelerate")
 @pytest.mark.parametrize("variant", support.STOCK_VARIANTS)
 def test_a_stock_model_gives_its_own_generates_ids(tiny, variant):
     model, ids = deepcopy(tiny(variant).stock).cuda(), torch.tensor([[5, 9, 77]]).cuda()

@@ -56,7 +56,7 @@ def test_a_long_prompt_is_read_between_the_others_rounds(serve, monkeypatch):
     server.complete("t1")
     prefill, run_round = LlamaDecoder.prefill, Batch.run_round
     monkeypatch.setattr(LlamaDecoder, "prefill", lambda *a: calls.append(a[2][0]) or prefill(*a))
-    monkeypatch.setattr(Batch, "run_round", lambda self: calls.append("round") or run_round(self))
+    monkeypatch.setattr(Batch, "run_round", lambda *own: calls.append("round") or run_round(*own))
     with server.paused():
         short = server.complete("t1", max_tokens=40, stream=True)
         long = server.complete([5] * 70, stream=True)
@@ -100,7 +100,7 @@ def test_one_failed_request_never_stops_the_others(serve, monkeypatch):
     )
     expected = server.complete(PROMPT, temperature=1, seed=1).choices[0].text
 
-    def break_on_t13(self):
+    def break_on_t13(self, ahead):
         if any(each.request.prompt == [13] and len(each.rounds) == 2 for each in self.answers):
             raise RuntimeError("planted")
         return run_round(self)

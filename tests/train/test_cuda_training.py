@@ -9,7 +9,7 @@ from eagle.evaluation.analysis.metrics import Totals, pool
 from tests import support
 from tests.support import TOY, eagle, read_lines
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.needs("tyro", "pydantic", "ijson")]
 
 ON_GPU = ["--base-model-path", TOY / "target", "--device", "cuda"]
 TRAIN = ["train", *ON_GPU, "--data", "data.jsonl", "--output-dir", "head", "--max-steps", 120]
@@ -24,7 +24,9 @@ def trained_tau(toy):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize(("head", "features"), [("eagle1", "cached"), ("eagle3", "online")])
+@pytest.mark.parametrize(
+    ("head", "features"), [("eagle1", "cached"), ("eagle3", "online"), ("dspark", "online")]
+)
 def test_a_head_learns(toy, data, head, features, dtype):
     assert eagle(*TRAIN, "--head", head, "--features", features, "--dtype", dtype) == 0
     assert trained_tau(toy) > 1.5
@@ -35,6 +37,7 @@ def test_a_head_learns_in_bfloat16(toy, data):
     assert trained_tau(toy) > 1.5
 
 
+@pytest.mark.needs("deepspeed")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("stage", [1, 2])
 def test_a_head_learns_under_deepspeed(toy, data, stage, precision):
@@ -48,7 +51,7 @@ def test_a_head_learns_under_deepspeed(toy, data, stage, precision):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_check_passes(data, dtype, capsys):
     assert eagle("check", *ON_GPU, "--data", data, "--dtype", dtype) == 0
-    assert "sound on cuda" in capsys.readouterr().out
+    assert "every check passed on cuda" in capsys.readouterr().out
 
 
 def test_distill_writes_the_cpus_greedy_answers(data):

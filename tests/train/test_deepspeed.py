@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from eagle.evaluation.analysis.metrics import Totals
-from eagle.train.backends.deepspeed import _free_port
+from eagle.utils.ports import free_port
 from tests import support
 from tests.support import ROOT, TOY_TARGET, read_lines
 
@@ -26,7 +26,7 @@ SHARDED += ["--feature-dtype", "float32", *EAGLE3]
 
 def launch(folder, *arguments):
     launcher = Path(sys.executable).with_name("deepspeed")
-    ranks = ["--num_gpus", 2, "--master_addr", "127.0.0.1", "--master_port", _free_port()]
+    ranks = ["--num_gpus", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {"GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
     os.chdir(folder)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import torch
 
 from eagle.core.records import Request
 from eagle.errors import EagleError, require
+from eagle.utils.ports import free_port
 
 GGUF_TYPES = {"none": "f16", "int8": "q8_0", "int4": "q4_0"}  # The peer of each precision.
 _START_SECONDS = 600
@@ -74,9 +74,7 @@ class LlamaCheckout:
 
     @contextmanager
     def serve(self, model: Path, context: int, *flags: object) -> Iterator[LlamaServer]:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         place = ["--host", "127.0.0.1", "--port", port, "--threads", torch.get_num_threads()]
         sizes = ["--ctx-size", context, "--parallel", 1, "--cache-ram", 0]
         command = [self.programs / "llama-server", "--model", model, *place, *sizes, *flags]

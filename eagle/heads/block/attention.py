@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eagle.core.tree_mask import TreeMask
 from eagle.heads.block.config import BlockConfig
-from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.cache import KVCache
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import KeysAndValues
 
@@ -19,7 +19,7 @@ class CachedBlockAttention:
     def __init__(self, config: BlockConfig, cache: KVCache) -> None:
         chain = TreeMask.causal(len(cache.lengths), config.block_size, cache.lengths.device)
         masks = {True: chain, False: TreeMask(chain.depths, torch.ones_like(chain.visible))}
-        by_kind = {causal: CachedAttention(cache, masks[causal]) for causal in {*config.causal}}
+        by_kind = {causal: cache.attention(masks[causal]) for causal in {*config.causal}}
         self._of_layers = [by_kind[causal] for causal in config.causal]
         self.positions = self._of_layers[0].positions
 

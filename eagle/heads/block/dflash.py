@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from eagle.core.drafter import Committed, Drafting, Guess
-from eagle.core.tensors import take, to_device
+from eagle.core.static_shapes import StaticDrafting
+from eagle.core.tensors import last_of, take, to_device
+from eagle.core.tree_mask import TreeMask
 from eagle.heads.base import (
     AnchoredHead,
     Fields,
@@ -30,6 +32,7 @@ from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
 from eagle.heads.gemma4 import Gemma4BlockLayer
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 from eagle.nn.packing import Packing
@@ -39,7 +42,8 @@ from eagle.nn.rope import Rope
 
 class DFlashHead(AnchoredHead):
     drafter_name, feature_weight, always_trains_output_layers = "dflash", None, False
-    packs_linear_layers = joins = draws_anchors = True
+    packs_linear_layers = capturable = draws_anchors = True
+    ops = PLAIN_OPS
     method: ClassVar[str] = "dflash"  # Its speculators_model_type.
     own_keys: ClassVar[Fields] = {}  # The config keys that only this kind has, with their defaults.
 
@@ -66,7 +70,7 @@ class DFlashHead(AnchoredHead):
     def context(self, features: Tensor, positions: Tensor) -> list[KeysAndValues]:
         """Every layer projects the same context, which has no queries and no MLP."""
         fused = self.hidden_norm(self.fc(features[..., : -self.config.target_hidden_size]))
-        rotation = self._rope.at(positions, fused.dtype)
+        rotation = self._rope.at(positions, fused.dtype, self.ops)
         return [layer.self_attn.keys_and_values(fused, rotation) for layer in self.layers]
 
     def forward(self, roots: Tensor, attend: Attend, run: Any = operator.call) -> Tensor:
@@ -75,7 +79,7 @@ class DFlashHead(AnchoredHead):
         masks = mask.to(roots).expand(*roots.shape[:2], self.config.block_size - 1, -1)
         hidden = torch.cat([roots[:, :, None], masks], 2).flatten(1, 2)
         hidden = hidden * self.config.input_embedding_scale
-        rotation = self._rope.at(attend.positions, hidden.dtype)
+        rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
         for layer in self.layers:
             hidden = run(layer, hidden, rotation, attend)
         return self.norm(hidden).unflatten(1, (roots.shape[1], -1))
@@ -124,7 +128,7 @@ class DFlashHead(AnchoredHead):
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
         store = drafter.pages.store()
-        cache = KVCache(self.config.shape, rows, store, drafter.like, CachedAttention)
+        cache = KVCache(self.config.shape, rows, store, drafter.like, drafter.attention)
         return BlockDrafting(self, drafter, cache)
 
     # The start of training.
@@ -164,25 +168,37 @@ class DFlashHead(AnchoredHead):
         return weights | vocabulary_maps(vocabulary, config.vocab_size)
 
 
-class BlockDrafting(Drafting):
+class BlockDrafting(StaticDrafting):
     """The cache holds the context of every committed token. A block's own keys are dropped."""
 
+    cache: KVCache
     _level: int
     _tokens: Tensor  # [rows, nodes] The frontier.
     _state: Tensor  # [rows, nodes, width] What `follow` knows of each node's path.
     _next_state: Tensor | None
 
     def __init__(self, head: DFlashHead, drafter: HeadDrafter, cache: KVCache) -> None:
-        self._head, self._drafter, self._cache = head, drafter, cache
+        self._head, self._drafter, self.cache = head, drafter, cache
 
     def advance(self, committed: Committed) -> None:
-        committed = committed.without_first(self._cache.resume(committed))
-        for columns, attend in self._cache.extend(committed.counts):
-            context = self._head.context(committed.features[:, columns], attend.positions)
-            for layer, (key, value) in enumerate(context):
-                attend.write(layer, key, value)
-        last = to_device(committed.counts, committed.tokens.device)[:, None] - 1
-        self._start_at(take(committed.next_tokens, last))
+        committed = committed.without_first(self.cache.resume(committed))
+        for columns, attend in self.cache.extend(committed.counts):
+            self._read(committed.features[:, columns], attend)
+        self.start_at(last_of(committed.next_tokens, committed.counts)[..., None])
+
+    def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
+        """A root's state is its token."""
+        mask = TreeMask.causal(len(last), next_tokens.shape[1], last.device)
+        self._read(features, self.cache.attention(mask))
+        return take(next_tokens, last)[..., None]
+
+    def start_at(self, states: Tensor) -> None:
+        self.states, self._tokens, self._level = states, states[..., 0], 0
+        self._drafted: tuple[Tensor, Tensor] | None = None
+        self._next_state = None
+
+    def scratch(self, expansions: int) -> int:
+        return int(self._head.config.block_size)
 
     def guess(self) -> Guess:
         head, (slots, logits), level = self._head, self._block(), self._level
@@ -200,31 +216,27 @@ class BlockDrafting(Drafting):
         self._tokens, self._level = tokens, self._level + 1
 
     def join(self, other: Self) -> None:
-        self._cache.join(other._cache)
-        self._start_at(torch.cat([self._roots, other._roots]))
+        self.cache.join(other.cache)
+        self.start_at(torch.cat([self.states, other.states]))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self._cache.keep_rows(rows)
-        self._start_at(self._roots[list(rows)])
+        self.cache.keep_rows(rows)
+        self.start_at(self.states[to_device(rows, self.states.device)])
 
     def save(self, row: int) -> object:
-        return self._cache.save(row)
+        return self.cache.save(row)
 
-    def _start_at(self, roots: Tensor) -> None:
-        self._roots = self._tokens = roots
-        self._level = 0
-        self._drafted: tuple[Tensor, Tensor] | None = None
-        self._next_state = None
+    def _read(self, features: Tensor, attend: CachedAttention) -> None:
+        for layer, (key, value) in enumerate(self._head.context(features, attend.positions)):
+            attend.write(layer, key, value)
 
     def _block(self) -> tuple[Tensor, Tensor]:
         """Run the block once in a round. Return each level's slot and logits."""
         if self._drafted is None:
-            head, config = self._head, self._head.config
-            blocks = head(
-                self._drafter.embed(self._roots), CachedBlockAttention(config, self._cache)
-            )
+            head, config, roots = self._head, self._head.config, self.states[..., 0]
+            blocks = head(self._drafter.embed(roots), CachedBlockAttention(config, self.cache))
             self._state, slots = (
-                head.first_state(blocks, self._roots),
+                head.first_state(blocks, roots),
                 blocks[:, 0, -config.levels :],
             )
             logits = self._drafter.output_layers[0](slots) * config.output_multiplier

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
-from eagle.core.tensors import last_of, take
+from eagle.core.tensors import last_of, take, to_device
 from eagle.core.tree_mask import TreeMask
 from eagle.heads.base import AnchoredHead, Fields, HeadDrafter, spread
 from eagle.heads.eagle.config import without_rope_scaling
@@ -98,7 +98,7 @@ class EagleDrafting(StaticDrafting):
         return self._drafter.guess(self._head.readout(self.states))
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        self._mask = self._mask.below(parents, self._depth)
+        self._mask = self._drafter.tree_ops.below(self._mask, parents, self._depth)
         embeddings, attend = self._drafter.embed(tokens), self.cache.attention(self._mask)
         self.states = self._head(embeddings, take(self.states, parents), attend)
         self._depth += 1
@@ -109,7 +109,7 @@ class EagleDrafting(StaticDrafting):
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.cache.keep_rows(rows)
-        self.start_at(self.states[list(rows)])
+        self.start_at(self.states[to_device(rows, self.states.device)])
 
     def save(self, row: int) -> object:
         return self.cache.save(row)

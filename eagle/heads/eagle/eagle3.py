@@ -82,6 +82,7 @@ class _FusionLayer(nn.Module):
 
 class Eagle3Head(EagleHead):
     trains_through_levels, always_trains_output_layers = True, False
+    ops = PLAIN_OPS
 
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__(config)
@@ -108,7 +109,7 @@ class Eagle3Head(EagleHead):
         return self.fc(self._fc_inputs(features)) if self.fc else features
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
-        rotation = self._rope.at(attend.positions, state.dtype)
+        rotation = self._rope.at(attend.positions, state.dtype, self.ops)
         first, *further = self.layers
         state = first(embeddings, state, rotation, attend)
         for layer in further:

@@ -11,13 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from eagle.core.tree_mask import TreeMask
+from eagle.kernels.gpu.launching import on_its_device
 
 _KEYS = 64  # A program reads this many keys in each step, or fewer if they are wide.
-_USUAL_WIDTH = 128
+_TILE_BYTES = 16384  # Five such tiles fit in the 99 kB of shared memory that sm_86 and sm_89 have.
 _MOST_PARTS = 16
 _ENOUGH_PROGRAMS = 256
 
 
+@on_its_device
 def tree_attention(
     query: Tensor,  # [rows, heads, tokens, head_dim]
     key: Tensor,  # [rows, kv_heads, tokens, head_dim]
@@ -32,7 +34,7 @@ def tree_attention(
     """Store `key` and `value` in the cache. Return the attention's output, shaped like `query`."""
     (rows, heads, tokens, size), kv_heads = query.shape, key.shape[1]
     group, channels = heads // kv_heads, max(16, triton.next_power_of_2(size))
-    visible, keys = mask.visible, max(16, min(_KEYS, _KEYS * _USUAL_WIDTH // channels))
+    visible, keys = mask.visible, max(16, min(_KEYS, _TILE_BYTES // (channels * query.itemsize)))
     queries = 16 if tokens * group <= 48 else keys
     blocks = triton.cdiv(tokens * group, queries)
     span = min(table.shape[1] * cache.shape[3], window or 2**31)
@@ -77,7 +79,7 @@ def tree_attention(
         KEYS=keys,
         WINDOW=window or 0,
         PAGE=cache.shape[3],
-        num_stages=2,
+        num_stages=2 if keys * channels * query.itemsize <= _TILE_BYTES else 1,
     )
     out = query.new_empty(rows, tokens, heads, size)
     sizes = 0 if sinks is None else heads, size, channels, _MOST_PARTS

@@ -8,10 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from eagle.kernels.gpu.launching import on_its_device
+
 _GATE_BLOCK = 1024
 _ROTATED_HEADS = 8  # One program rotates this many heads of one token.
 
 
+@on_its_device
 def add_and_norm(
     hidden: Tensor, update: Tensor, weight: Tensor, eps: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -32,6 +35,7 @@ def add_and_norm(
     return total, normed
 
 
+@on_its_device
 def gate(gate_up: Tensor) -> Tensor:
     width = gate_up.shape[-1] // 2
     out = gate_up.new_empty(*gate_up.shape[:-1], width)
@@ -40,6 +44,7 @@ def gate(gate_up: Tensor) -> Tensor:
     return out
 
 
+@on_its_device
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`heads` is [rows, heads, tokens, head_dim], with its last axis contiguous."""
     rows, count, tokens, size = heads.shape
@@ -58,6 +63,35 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         triton.next_power_of_2(size),
     )
     return out.transpose(1, 2)
+
+
+@on_its_device
+def cos_and_sin(
+    positions: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    (rows, tokens), size = positions.shape, len(frequencies)
+    cos, sin = positions.new_empty(2, rows, 1, tokens, size, dtype=dtype)
+    _cos_and_sin[(rows * tokens,)](
+        positions.contiguous(), frequencies, cos, sin, amplitude, size, triton.next_power_of_2(size)
+    )
+    return cos, sin
+
+
+@triton.jit
+def _cos_and_sin(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    amplitude: float,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = channel < SIZE
+    angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + channel, inside, 0)
+    tl.store(cos + token * SIZE + channel, tl.cos(angles) * amplitude, inside)
+    tl.store(sin + token * SIZE + channel, tl.sin(angles) * amplitude, inside)
 
 
 @triton.jit

@@ -25,7 +25,7 @@ class TreeDecoder(HfDecoder):
         super().__init__(model, positions)
         self._pages, self._tally = ModelPages(), ExpertTally(model, self.device)
 
-    def experts_read(self) -> float | None:
+    def experts_read(self) -> Tensor | None:
         return self._tally.mean()
 
     def new_cache(self, rows: int, tokens: int = 0) -> SlotCache:

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -22,6 +21,7 @@ from eagle.train.data.sharded_features import PATIENCE
 from eagle.train.objective import Objective
 from eagle.train.options import Hyperparameters, TrainOptions
 from eagle.train.schedule import RateSchedule, learning_rate
+from eagle.utils.ports import free_port
 
 _FOLDER = "deepspeed"
 
@@ -35,7 +35,7 @@ class DeepSpeedBackend:
         self.device = find_device(options.target.device)
         if "RANK" not in os.environ:  # Without a launcher, this process is the only rank.
             alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-            os.environ.update(alone, MASTER_PORT=str(_free_port()))
+            os.environ.update(alone, MASTER_PORT=str(free_port()))
         elif self.device.type == "cuda":
             self.device = find_device(f"cuda:{os.environ['LOCAL_RANK']}")
         bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
@@ -147,9 +147,3 @@ def _convert(stored: Path, universal: Path) -> None:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     cause = result.stderr.strip().rpartition("\n")[2]
     require(not result.returncode, f"DeepSpeed cannot convert {stored} for other ranks: {cause}")
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

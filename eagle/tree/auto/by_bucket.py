@@ -45,9 +45,11 @@ class BucketedTree(TreePolicy):
         return self._trees[self._picked].grow(frontier, limits)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        self._times[self._picked].append(sum(seconds.values()))
-        smaller = 0.0
-        for tree, gain in zip(self._trees[1 : self._picked + 1], self._gains, strict=False):
+        if result.policy not in self._trees:
+            return
+        picked, smaller = self._trees.index(result.policy), 0.0  # A later round may be planned.
+        self._times[picked].append(sum(seconds.values()))
+        for tree, gain in zip(self._trees[1 : picked + 1], self._gains, strict=False):
             ranks = (rank for path in result.accepted for rank in path.ranks[: tree.levels])
             accepted = sum(rank <= tree.nodes for rank in ranks) / len(result.accepted)
             gain[:] = _DECAY * gain[0] + accepted - smaller, _DECAY * gain[1] + 1

@@ -35,6 +35,11 @@ class AutoTree(TreePolicy):
         self._current.observe(result, seconds)
 
     @property
+    def runs_ahead(self) -> bool:
+        """Its replayed trees need only the counts and times of earlier rounds."""
+        return True
+
+    @property
     def expansions(self) -> int:
         return max(self._by_cost.expansions, self._by_bucket.expansions)
 
