@@ -92,7 +92,7 @@ def count_graphs(folder: Path) -> None:
 
     engine = method.new_engine(graphs=Graphs(capture))
     for number in range(100):
-        sampling = {"temperature": 0.5 + number / 100, "max_new_tokens": 6}
+        sampling: dict[str, Any] = {"temperature": 0.5 + number / 100, "max_new_tokens": 6}
         engine.generate([method.request([1, 2, 3], **sampling)])
         if number in (0, 99):
             print(f"after temperature {number + 1}, there are {len(graphs)} graphs")

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -55,6 +56,12 @@ class SimulatedGpu:
         monkeypatch.setattr(torch, "Generator", _Generator)
         monkeypatch.setattr("eagle.engine.graphs.CudaCapture", lambda device: self.recorder)
         monkeypatch.setattr("eagle.targets.devices.find_spec", lambda name: None)  # No Triton.
+        # autograd's hooks see the real device of a saved tensor, but not of a recomputed one.
+        monkeypatch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", Tensor.size)
+        monkeypatch.setattr(  # This too reads the real device, in C++.
+            "torch.nn.utils.clip_grad._group_tensors_by_device_and_dtype",
+            lambda lists: {(lists[0][0].device, None): (lists, None)},
+        )
         run = threading.Thread.run
 
         def run_in_it(thread):
@@ -163,7 +170,7 @@ class _Functions(TorchFunctionMode):
                 gpu.wait(name)
         if name == "backward":  # Custom functions and recomputed layers must see this mode too.
             with self:
-                run = Tensor._execution_engine.run_backward
+                run = torch.autograd.Variable._execution_engine.run_backward
                 return run((first,), (torch.ones_like(first),), False, False, (), True, True)
         wanted = kwargs.get("device")
         is_from_host = name in ("tensor", "new_tensor", "as_tensor")

@@ -1,5 +1,7 @@
 """Decoding, replay and training on a simulated second GPU. tests/serve/ has its server."""
 
+from traceback import extract_stack
+
 import pytest
 import torch
 
@@ -90,9 +92,12 @@ def test_training_reads_from_the_device_once_in_a_step(gpu, monkeypatch, head):
     rows = [support.conversation(f"t{n} t1", "t3 t4 t5 t6") for n in range(3)]
     step, move, reads = Trainer.train_step, gpu.wait, []
 
+    def note(cause):
+        reads.append([f.name for f in extract_stack() if "/eagle/" in f.filename][-1])
+
     def watched(trainer):
         with monkeypatch.context() as patch:
-            patch.setattr(gpu, "wait", reads.append if trainer.step else move)
+            patch.setattr(gpu, "wait", note if trainer.step else move)
             return step(trainer)
 
     monkeypatch.setattr(Trainer, "train_step", watched)
@@ -106,4 +111,4 @@ def test_training_reads_from_the_device_once_in_a_step(gpu, monkeypatch, head):
     ]
     flags += ["--max-steps", 2, "--features", "online", "--eval-tokens", 3, "--attention", "torch"]
     assert eagle("train", *ON_GPU, *flags, "--no-graphs") == 0
-    assert reads == ["a blocking copy"]
+    assert reads == ["train_step"]

@@ -51,7 +51,7 @@ def block_mask(ranges: Ranges, context: int, sets: int, device: torch.device) ->
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return is_within(places[key], (first[query], end[query], own_first[query], own_end[query]))
 
-    return BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=_BLOCK, mask_mod=sees)  # type: ignore[misc]
+    return BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=_BLOCK, mask_mod=sees)  # type: ignore[misc, arg-type]
 
 
 @cache

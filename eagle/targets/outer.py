@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.core.target import Cache, Decoder
+from eagle.core.target import Decoder
 from eagle.errors import EagleError, require
 from eagle.nn.architecture import config_digest
 from eagle.nn.cache import CachedAttention
@@ -136,8 +136,10 @@ class _OuterDecoder(Decoder):
     def logits(self, features: Tensor) -> Tensor:
         return F.linear(features[..., -self._output.shape[1] :], self._output.to(features))
 
-    def new_cache(self, rows: int, tokens: int = 0) -> Cache:
+    def _refuse(self, *arguments: Any, **options: Any) -> Any:
         raise EagleError(
             f"this step must run {self._target.name}, whose layers are not loaded here; if a "
             "head's config leaves its taps open, give --taps"
         )
+
+    new_cache = prefill = verify = _refuse

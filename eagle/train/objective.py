@@ -75,7 +75,7 @@ class Objective(nn.Module):
             loss = loss + ChunkedLoss.apply(states, lm_heads[..., : states.shape[2]], *rest)[0]
         errors = self._feature_errors(states, wanted)
         terms = self._terms(drafts, batch, wanted, (1 - values[1]).clamp(0, 1))
-        others = sum(terms.values(), settings.feature_weight * errors)
+        others = sum(terms.values(), (settings.feature_weight or 0) * errors)
         loss = loss + self._decay @ (weights * others).sum(1)
 
         self._names = [*_PARTS, *(f"{name}_loss" for name in terms)]

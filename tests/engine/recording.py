@@ -58,7 +58,7 @@ class Recorder:
                 fresh = operation(*args, **kwargs)
                 for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
                     if old is not None and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
+                        old.copy_(new, non_blocking=True)
 
         return replay
 

@@ -122,8 +122,8 @@ def test_two_engines_take_turns_in_one_cache_storage(models, toy):
 def test_the_automatic_tree_picks_among_fixed_sizes_for_the_head_alone(models, toy):
     engine = support.toy_engine(models, "auto")
     assert list(engine.speculation.drafters) == ["eagle"]
-    answer = support.run(engine, [9, 88, 8], 50)
-    assert answer.tokens == support.run(support.toy_engine(toy), [9, 88, 8], 50).tokens
+    answer = support.run(engine, [9, 88, 8], 80)
+    assert answer.tokens == support.run(support.toy_engine(toy), [9, 88, 8], 80).tokens
     assert {each.nodes for each in answer.rounds} >= {0, 3, 63}
     assert engine.graphs.fault is None
 

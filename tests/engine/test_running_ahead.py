@@ -130,10 +130,8 @@ def test_each_head_is_replayed_and_runs_ahead_with_mixed_sampling(
         ([9, 88, 8], SamplingParams(16), 2, None),
         ([5], SamplingParams(14, 0.7, 0.9, 20), 0, None),
     ]
-    ahead, eager = (
-        play(support.make_method(each, head, TREES[2]).new_engine(), plans)
-        for each in (models, toy)
-    )
+    methods = [support.make_method(each, head, TREES[2]) for each in (models, toy)]
+    ahead, eager = (play(each.new_engine(), plans) for each in methods)
     assert list(map(logged, ahead)) == list(map(logged, eager))
     assert models.graphs.fault is None
     assert any(launched_ahead)

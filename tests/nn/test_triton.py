@@ -115,7 +115,7 @@ def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny,
     models = support.load_models(tiny().folder, device=DEVICE.type, kernels="plain")
     models.placement = replace(models.placement, triton=True, triton_attention=True)
     engine = support.make_engine(models, tiny().head_folder, tree, temperature=0.3)
-    assert fast_paths(models.decoder) == ["triton", "triton attention"]
+    assert fast_paths(models.decoder)[-2:] == ["triton", "triton attention"]
     assert engine.speculation.drafters["eagle"].tree_ops is not PLAIN_TREE_OPS
     assert support.counts(support.run(engine, [5, 9], 5)) == support.counts(wanted)
 

@@ -46,11 +46,11 @@ class Seq2SeqTarget(StoredTarget):
         super().__init__(files, _describe(model.config, family, name), templates)
         self._names = self._stored_names(model)
         expected = {name: shape for name, shape in stored_shapes(model).items() if name != _BIAS}
-        found = {own: self._checkpoint.shapes[stored] for own, stored in self._names.items()}
+        found = {own: self.files.checkpoint.shapes[stored] for own, stored in self._names.items()}
         check_shapes(expected, {own: found[own] for own in found.keys() & expected.keys()}, name)
-        self._checkpoint.require_floating(self._names.values())
+        self.files.checkpoint.require_floating(self._names.values())
         prefix, used = f"{model.base_model_prefix}.", {*self._names.values(), *model.state_dict()}
-        unused = (n for n in self._checkpoint.shapes if not used & {n, prefix + n})
+        unused = (n for n in self.files.checkpoint.shapes if not used & {n, prefix + n})
         refuse_unused(files, unused, model)
         if files.lora:
             files.lora.check_fit(model.state_dict())
@@ -120,14 +120,14 @@ class Seq2SeqTarget(StoredTarget):
         for own, tensor in tensors.items():
             tied = [own, *(name for name, other in tensors.items() if other is tensor)]
             spellings = (each for name in tied for each in (name, name.removeprefix(prefix)))
-            if stored := next((n for n in spellings if n in self._checkpoint.shapes), None):
+            if stored := next((n for n in spellings if n in self.files.checkpoint.shapes), None):
                 names[own] = stored
         return names
 
     def _read(self, name: str) -> Tensor:
         if name == _BIAS and name not in self._names:
             return torch.zeros(1, self.shape.vocab_size)
-        weight, lora = self._checkpoint.read(self._names[name]), self.files.lora
+        weight, lora = self.files.checkpoint.read(self._names[name]), self.files.lora
         return lora.merged(name, weight) if lora else weight
 
 

@@ -108,12 +108,13 @@ class Masker:
         return tokens[len(head) : end], tokens[end:]
 
     def _still_holds(
-        self, decoded: Decoded, answer: Message, as_written: Callable[[], Written]
+        self, decoded: Decoded, answer: Message, as_written: Callable[[], Written] | None = None
     ) -> bool:
         """Stored ids are not used if the text was edited, or if they are another tokenizer's."""
         tokens, chat = decoded.token_ids, self.chat
         is_known = max(tokens) < len(chat.tokenizer)
-        if is_known and (answer.get("reasoning_content") or answer.get("tool_calls")):
+        has_parts = answer.get("reasoning_content") or answer.get("tool_calls")
+        if is_known and has_parts and as_written:
             # A server has taken the answer apart, and may have changed its whitespace.
             own = tokens[: len(tokens) - (decoded.stop_reason == "eos")]
             if squeezed(chat.decode(own)) == squeezed(as_written().text):

@@ -27,13 +27,12 @@ from eagle.train.options import ServerOptions
 
 _TIMEOUT = 120.0  # In seconds.
 _AT_ONCE = 8  # The requests that each rank keeps open.
-_CHOICE = AliasPath("choices", 0).path
 
 
 class _Completion(BaseModel):
     path: str = Field(validation_alias=AliasPath("kv_transfer_params", "hidden_states_path"))
-    prompt: list[int] = Field(validation_alias=AliasPath(*_CHOICE, "prompt_token_ids"))
-    written: list[int] = Field([], validation_alias=AliasPath(*_CHOICE, "token_ids"))
+    prompt: list[int] = Field(validation_alias=AliasPath("choices", 0, "prompt_token_ids"))
+    written: list[int] = Field([], validation_alias=AliasPath("choices", 0, "token_ids"))
 
 
 class Served(NamedTuple):

@@ -73,7 +73,7 @@ def _answerer(options: DistillOptions, models: Models | None, ranks: Ranks) -> A
     lines = (
         stream_records(options.output, _Written, lambda _: None) if options.output.exists() else []
     )
-    return LocalAnswerer(models, options, next((line.made_with for _, line in lines), None) or {})
+    return LocalAnswerer(models, options, next((line.made_with or {} for _, line in lines), {}))
 
 
 def _result(job: Job, made_with: dict[str, Any]) -> dict[str, Any]:
