@@ -16,13 +16,14 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from triton.runtime.interpreter import GridExecutor
+from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 from eagle.builder.method import Method
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer
 from eagle.gpu_check.tiny_models import write_target
-from eagle.heads.storage import HeadKind, save_head
+from eagle.heads.kind import HeadKind
+from eagle.heads.storage import save_head
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 from eagle.targets.models import Models
 
@@ -99,6 +100,13 @@ def count_graphs(folder: Path) -> None:
 
 
 def main() -> None:
+    load = InterpreterBuilder.create_masked_load
+
+    def with_any_mask(builder: Any, places: Any, mask: Any, *rest: Any) -> Any:
+        """Another checkout's attention may use masks of bytes, as a GPU allows."""
+        return load(builder, places, type(mask)(mask.data.astype(bool), mask.dtype), *rest)
+
+    InterpreterBuilder.create_masked_load = with_any_mask
     with tempfile.TemporaryDirectory() as name:
         write_target(Path(name) / "target", VOCAB + 128)
         count_drafting(Path(name))

@@ -58,14 +58,17 @@ def check_ids(tokens: Iterable[int], vocab_size: int) -> None:
         )
 
 
-def template_variables(given: str | None) -> dict[str, Any]:
-    """Read --chat-template-kwargs."""
+def json_object(given: str | None, option: str) -> dict[str, Any]:
     try:
-        variables = json.loads(given or "{}")
+        values = json.loads(given or "{}")
     except (ValueError, RecursionError) as error:
-        raise EagleError(f"--chat-template-kwargs is not valid JSON: {error}") from None
-    require(isinstance(variables, Mapping), "--chat-template-kwargs must be a JSON object")
-    return dict(variables)
+        raise EagleError(f"{flag(option)} is not valid JSON: {error}") from None
+    require(isinstance(values, Mapping), f"{flag(option)} must be a JSON object")
+    return dict(values)
+
+
+def template_variables(given: str | None) -> dict[str, Any]:
+    return json_object(given, "chat_template_kwargs")
 
 
 def drafter_names(drafter: str) -> list[str]:
@@ -80,7 +83,7 @@ class TargetOptions:
     base_model_path: Annotated[str, arg(aliases=["--basepath", "--model-path"])] = DEFAULT_TARGET
     """The target model, as a folder or a Hub id."""
     chat_template: Path | None = None
-    """Use this chat template in place of the model's own: plain, vicuna, llama2 or a Jinja file."""
+    """The chat template: own, which is the default, plain, vicuna, llama2 or a Jinja file."""
     device: str = "auto"
     """Run on cpu, cuda or cuda:N. auto takes a GPU if there is one."""
     dtype: DType = "auto"
@@ -138,6 +141,8 @@ class DraftOptions:
     """The plug-in class of the head in --ea-model-path. A built-in head needs none."""
     taps: tuple[int, ...] = ()
     """The target's layers whose inputs an EAGLE-3 head reads. This overrides the head's config."""
+    head_config: Annotated[str | None, arg(metavar="JSON")] = None
+    """Replace keys of the head's config, as in {"rope_theta": 10000}. `eagle doctor` finds such."""
     # auto, dynamic, best, static, chain or a plug-in. The default is auto, which sizes each tree by
     # its measured cost. A size implies dynamic, and --tree-choices implies static.
     tree: PartName | None = None
@@ -176,6 +181,7 @@ class DraftOptions:
         for name in names:
             check_name("drafter", name, *(("auto", "none") if len(names) == 1 else ()))
         require(len({*names}) == len(names), f"--drafter {self.drafter} names a drafter twice")
+        json_object(self.head_config, "head_config")
         check_name("schedule", self.schedule, "fixed")
         if self.tree is not None:
             check_name("tree", self.tree)
@@ -324,8 +330,8 @@ class SamplingParams:
 class SamplingOptions(SamplingParams):
     """How tokens are sampled, where an answer ends, and which drafts are accepted."""
 
-    # The acceptance rule. exact gives plain decoding's tokens, rejection keeps the target's
-    # distribution, and typical is lossy when sampling. It may also name a plug-in.
+    # The acceptance rule. exact gives plain decoding's tokens, rejection and block keep the
+    # target's distribution, and typical is lossy when sampling. It may name a plug-in.
     accept: PartName = "exact"
     # The typical rule keeps a draft if its probability is over min(threshold, alpha *
     # exp(-entropy)). This is the threshold.

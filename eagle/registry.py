@@ -17,7 +17,8 @@ from typing import Annotated, Any, Literal, Self
 
 from eagle.errors import EagleError, require
 
-Kind = Literal["drafter", "tree", "accept", "schedule", "head", "loss"]  # Each is also a flag.
+# Each of these is also a flag.
+Kind = Literal["drafter", "tree", "accept", "schedule", "head", "loss", "scorer"]
 
 REGISTRY: dict[Kind, dict[str, str]] = {
     "drafter": {
@@ -42,6 +43,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
     "accept": {
         "exact": "eagle.acceptance.exact:ExactRule",
         "rejection": "eagle.acceptance.rejection:RejectionRule",
+        "block": "eagle.acceptance.block:BlockRule",
         "typical": "eagle.acceptance.typical:TypicalRule",
     },
     "schedule": {
@@ -63,6 +65,11 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "cross_entropy": "eagle.train.losses:cross_entropy",
         "total_variation": "eagle.train.losses:total_variation",
         "lk": "eagle.train.losses:lk",
+    },
+    "scorer": {
+        "number": "eagle.evaluation.analysis.scorers:number",
+        "exact": "eagle.evaluation.analysis.scorers:exact",
+        "wer": "eagle.evaluation.analysis.scorers:wer",
     },
 }
 

@@ -6,6 +6,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -13,17 +14,25 @@ from typing import Any
 
 import torch
 
+from eagle.acceptance.enumeration import CHAIN, FORK, NotEnumerable, exact_law
 from eagle.api import Answer, Model, load
 from eagle.builder.method import build_rule
+from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.errors import EagleError, UnsoundPair, require
-from eagle.gpu_check.tiny_models import write_features, write_target
+from eagle.gpu_check.tiny_models import shape_with, write_features, write_target
+from eagle.heads.base import checked_taps
+from eagle.heads.kind import HeadKind
+from eagle.nn.architecture import Architecture
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions
+from eagle.registry import accepted_options
 from eagle.targets.models import Models
+from eagle.train.options import HeadOptions
 from eagle.utils.option_files import make_options
 
 __all__ = ["ContractError", "check_plugin"]
 
+_DEPTHS = (7, 12, 24, 48, 96)
 _VOCAB = 8  # With so few tokens, any drafter is often right.
 _PROMPTS = [[1, 2], [3, 0, 0, 2, 1, 7, 3], [5]]
 _SAMPLINGS = [
@@ -32,6 +41,7 @@ _SAMPLINGS = [
     SamplingParams(max_new_tokens=17, temperature=2.0, top_p=0.9, seed=2),
 ]
 _SAMPLES, _HEAT = 3000, 3.0
+_ROUNDING = 2e-4  # The enumeration itself errs by less than this total variation.
 _Z = 4.3  # A correct rule fails the distribution test about once in 100,000 runs.
 _TRAINING = {"max_steps": 30, "batch_size": 8, "gradient_accumulation_steps": 1, "lr": 0.02}
 _HEAD_DRAFTS = {"levels": 3, "nodes": 6, "width": 2}
@@ -49,7 +59,7 @@ def check_plugin(*, head: Any = None, loss: Any = None, **method: Any) -> list[s
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_target(folder / "target", _VOCAB)
+        write_target(folder / "target", _VOCAB, layers=_layers_for(head))
         model, passed = load(base_model_path=folder / "target", device="cpu"), []
         if head or loss:
             method |= _train(model, folder, head, loss)
@@ -62,11 +72,26 @@ def check_plugin(*, head: Any = None, loss: Any = None, **method: Any) -> list[s
         return [*passed, _check_lossless(model, method), _check_batches(model, method)]
 
 
+def _layers_for(head: Any) -> int:
+    """A head may name its taps by their numbers in a real target, so the tiny one grows to fit."""
+    for layers in _DEPTHS[:-1]:
+        with suppress(EagleError):
+            _taps_of(head or "eagle1", shape_with(layers, _VOCAB))
+            return layers
+    return _DEPTHS[-1]
+
+
+def _taps_of(head: Any, target: Architecture) -> tuple[int, ...]:
+    kind = HeadKind.named(make_options(HeadOptions, {"head": head}, "check_plugin()").head)
+    fields = kind.new_fields(target, **accepted_options(kind.cls.new_fields, {"unroll": 3}))
+    return checked_taps(kind.parse_config(fields, "the head").taps_in(target), target.layers)
+
+
 def _train(model: Model, folder: Path, head: Any, loss: Any) -> dict[str, Any]:
     """Before its first step, training compares the head's unroll with its saved files' drafts."""
     models = Models(TargetOptions(str(folder / "target"), device="cpu"))
-    write_features(models, folder / "features")
     parts = {"head": head or "eagle1", "loss": loss or "cross_entropy"}
+    write_features(models, folder / "features", _taps_of(parts["head"], models.target.shape))
     try:
         trained = model.train(
             data=folder / "features", output_dir=folder / "head", **parts, **_TRAINING
@@ -100,9 +125,25 @@ def _check_lossless(model: Model, method: dict[str, Any]) -> str:
         raise ContractError("drafting: no draft was ever accepted, so nothing else was tested")
     if not rule.lossless:
         return "lossless: not tested in full, because the rule says that it is lossy"
-    if not rule.is_exact(Sampler(_HEAT)):
-        _check_distribution(model, method)
-    return f"lossless: the output is the target's own, with {accepted} drafts accepted"
+    passed = f"lossless: the output is the target's own, with {accepted} drafts accepted"
+    if rule.is_exact(Sampler(_HEAT)):
+        return passed
+    exactly = _check_law(rule)
+    _check_distribution(model, method)
+    return f"{passed}; {exactly}"
+
+
+def _check_law(rule: AcceptRule) -> str:
+    try:
+        for (name, parents), seed in product({"chain": CHAIN, "tree": FORK}.items(), range(2)):
+            if (distance := exact_law(rule, parents, seed).distance) > _ROUNDING:
+                raise ContractError(
+                    "lossless: the sampled output does not follow the target's distribution "
+                    f"(on a tiny {name}, their total variation is {distance:.2g})"
+                )
+    except NotEnumerable:
+        return "its randomness could not be enumerated, so a bias under 5% may go unnoticed"
+    return "a round's distribution is exact, by enumeration"
 
 
 def _check_distribution(model: Model, method: dict[str, Any]) -> None:

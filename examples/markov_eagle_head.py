@@ -10,11 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from eagle.core.drafter import Drafting
-from eagle.heads.base import HeadDrafter
-from eagle.heads.eagle.eagle1 import Eagle1Config, Eagle1Head
-from eagle.nn.flash import Causal
-from eagle.nn.layer import Attend
+from eagle.drafters import Drafting
+from eagle.heads import Attend, Causal, Eagle1Config, Eagle1Head, HeadDrafter
 
 RANK = 64
 

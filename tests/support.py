@@ -31,7 +31,8 @@ from eagle.drafters.head import load_head, open_head
 from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation
 from eagle.heads.block.dflash import DFlashHead
-from eagle.heads.storage import HeadKind, save_head
+from eagle.heads.kind import HeadKind
+from eagle.heads.storage import save_head
 from eagle.nn.cache import KVCache
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams, TargetOptions
 from eagle.registry import REGISTRY

@@ -63,3 +63,16 @@ def test_the_papers_table_names_code_that_exists():
     assert len(names) > 10
     for path, name in names:
         assert attrgetter(name)(import_module(f"eagle.{path.replace('/', '.')}"))
+
+
+def test_the_head_with_attention_is_the_example_and_uses_public_names_alone(monkeypatch, capsys):
+    run_section(
+        "docs/walkthroughs.md",
+        "A head with attention, four taps and a loss of its own",
+        monkeypatch,
+    )
+    assert "save and load" in capsys.readouterr().out
+    example = (ROOT / "examples" / "gated_head.py").read_text().split('"""\n\n', 1)[1]
+    assert example in (ROOT / "docs" / "walkthroughs.md").read_text()
+    for path in ROOT.glob("examples/*_head.py"):
+        assert not re.search(r"from eagle\.\w+\.", path.read_text()), path

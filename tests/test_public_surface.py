@@ -29,12 +29,13 @@ PUBLIC = {
     "eagle": "Answer Answers EagleError Model SamplingParams __version__ load",
     "eagle.acceptance": "AcceptRule Noise Sampler Tree Verdict longest_path target_tokens",
     "eagle.drafters": "Committed DraftContext Drafter Drafting Guess",
-    "eagle.evaluation": "difference stats",
+    "eagle.evaluation": "difference score stats",
     "eagle.evaluation.plots": """accept_lengths against by_group draft_endings heat_map n_alpha
-        pareto round_cost static_tree time_split""",
-    "eagle.evaluation.tables": "figures latex levels markdown rounds turns",
-    "eagle.heads": """Eagle1Head Eagle3Head FeatureStatistics Head HeadConfig HeadDrafter
-        StepHead""",
+        pareto round_cost static_tree time_split by_context by_position calibration over_time
+        rejected_tokens repeats""",
+    "eagle.evaluation.tables": "figures latex levels markdown rounds tokens turns",
+    "eagle.heads": """Architecture Attend Causal Eagle1Config Eagle1Head Eagle3Config Eagle3Head
+        FeatureStatistics Head HeadConfig HeadDrafter Level StepHead""",
     "eagle.model.ea_model": "EaModel",
     "eagle.model.speculator": "Speculator",
     "eagle.testing": "ContractError check_plugin",
@@ -46,7 +47,7 @@ PUBLIC = {
 PUBLIC["eagle.evaluation.speed"] = "get_single_speedup main speed"
 GENERATE = "self input_ids temperature top_p top_k max_new_tokens max_length log is_llama3 extra"
 SIGNATURES = {
-    stats: "file base bench_name question_file",
+    stats: "file base bench_name question_file by scorer",
     tables.rounds: "files",
     tables.turns: "files",
     tables.figures: "summaries group",
@@ -69,7 +70,7 @@ SIGNATURES = {
     Engine.step: "self",
     Engine.abort: "self request_id",
     drafters.Committed: """counts tokens next_tokens features verified_tokens verified_logits
-        encoded shared""",
+        encoded shared owners""",
     drafters.DraftContext: "vocab_size hidden_size device dtype base_model_path drafter_path",
     drafters.Guess: "log_probabilities tokens",
     drafters.Drafter.start: "self rows capacity",

@@ -13,7 +13,7 @@ from eagle.errors import require
 class CheckedRule(AcceptRule):
     def __init__(self, name: str, rule: AcceptRule) -> None:
         self._name, self._rule = name, rule
-        self.lossless, self.children = rule.lossless, rule.children
+        self.lossless, self.children, self.reads_q = rule.lossless, rule.children, rule.reads_q
         self.capturable, self.needs_whole_batch = rule.capturable, rule.needs_whole_batch
 
     def is_exact(self, sampler: Sampler) -> bool:

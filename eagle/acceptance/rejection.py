@@ -29,11 +29,7 @@ class RejectionRule(AcceptRule):
         target = sampler.scores(logits).softmax(-1)  # [rows, nodes, vocab]
         draft = tree.sampled_from
         rows = torch.arange(len(logits), device=logits.device)
-        # Padding depends on the other rows, so it is skipped when the random numbers are assigned.
-        uniform = noise.independent("accept").uniform(tree.valid.shape[1])
-        uniform = take(uniform, tree.valid.cumsum(1) - 1)
-        own_q = 1.0 if draft is None else tree.of_tokens(draft)
-        passes = tree.drafted(uniform * own_q < tree.of_tokens(target))
+        uniform, passes = own_tests(tree, target, noise)
 
         node, untried = torch.zeros_like(rows), tree.drafted()
         p, q = target[:, 0], None if draft is None else draft[:, 0]
@@ -46,17 +42,26 @@ class RejectionRule(AcceptRule):
             untried[rows, child] &= ~trying
             passes[rows, child] |= kept
             node = child.where(kept, node)
-            p = _residual(p, source).where((trying & ~kept)[:, None], p)
+            p = residual(p, source).where((trying & ~kept)[:, None], p)
             p = target[rows, child].where(kept[:, None], p)  # A new level starts from a fresh p.
             if draft is not None:
-                q = draft[rows, child].where(kept[:, None], _residual(source, one_hot))
+                q = draft[rows, child].where(kept[:, None], residual(source, one_hot))
 
         depths = take(tree.depths, node[:, None])
         drawn = (p.log() + noise.after_each(depths, int(depths.max()))[:, 0]).argmax(1)
         return Verdict(node, drawn, passes.sum(1))
 
 
-def _residual(whole: Tensor, part: Tensor) -> Tensor:
+def own_tests(tree: Tree, target: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    """Return each node's random number, and whether it would pass as its parent's only child."""
+    # Padding depends on the other rows, so it is skipped when the random numbers are assigned.
+    uniform = noise.independent("accept").uniform(tree.valid.shape[1])
+    uniform = take(uniform, tree.valid.cumsum(1) - 1)
+    q = 1.0 if tree.sampled_from is None else tree.of_tokens(tree.sampled_from)
+    return uniform, tree.drafted(uniform * q < tree.of_tokens(target))
+
+
+def residual(whole: Tensor, part: Tensor) -> Tensor:
     """Return the normalized max(whole - part, 0), or `whole` if rounding leaves nothing."""
     rest = (whole - part).clamp_(min=0)
     mass = rest.sum(-1, keepdim=True)

@@ -17,11 +17,14 @@ from eagle.core.source import SourcedPrompt
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.summary import File, Summary
+from eagle.evaluation.doctor.examination import examine
+from eagle.evaluation.doctor.options import DOCTOR_SAMPLING, DoctorOptions
 from eagle.evaluation.experiments.sweep import Sweep, SweepRuns
 from eagle.evaluation.questions.reader import read_questions
 from eagle.evaluation.replay.options import (
     REPLAYED_ROWS,
     DrafterOptions,
+    OracleOptions,
     ReplayOptions,
     TuneOptions,
 )
@@ -30,6 +33,7 @@ from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.evaluation import evaluate_with
 from eagle.evaluation.run.grid import SweepOptions, grid_cells
 from eagle.evaluation.run.options import EvalOptions
+from eagle.evaluation.tuning.oracle import oracle_with
 from eagle.evaluation.tuning.tune import tune_with
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.targets.models import Models
@@ -144,12 +148,21 @@ class Model:
 
     def tune(self, answers: File, **options: Any) -> dict[str, Any]:
         """Run `eagle tune`, and return its report. The tree is written to `output`."""
-        named = {each.name for each in fields(DrafterOptions)}
-        drafter = {name: value for name, value in options.items() if name in named}
-        draft = self._options(_Decoding, drafter, "tune()").draft
-        values = {name: getattr(draft, name) for name in named} | {"answers": answers}
-        settings = make_options(TuneOptions, values | _without_target(options, "tune()"), "tune()")
+        settings = self._with_drafter(TuneOptions, answers, options, "tune()")
         return tune_with(self._models, Source(settings.answers), settings)
+
+    def oracle(self, answers: File, **options: Any) -> dict[str, Any]:
+        """Run `eagle oracle` with this model's drafter, and return its report."""
+        settings = self._with_drafter(OracleOptions, answers, options, "oracle()")
+        return oracle_with(self._models, Source(settings.answers), settings)
+
+    def doctor(self, **options: Any) -> dict[str, Any]:
+        """Run `eagle doctor`, and return its report."""
+        limit = {
+            "max_new_tokens": self._defaults.get("max_new_tokens", DOCTOR_SAMPLING.max_new_tokens)
+        }
+        settings = self._options(DoctorOptions, limit | options, "doctor()")
+        return examine(self._models, replace(settings, target=self._models.options))
 
     def sweep(self, grid: Grid | list[Grid], **options: Any) -> SweepRuns:
         """Run `eagle sweep`, and return the `eagle.evaluation.stats` of each run of the grid.
@@ -228,6 +241,14 @@ class Model:
         options: Any = make_options(kind, values, caller)
         unread = set(PATH_OPTIONS) - options_read(options.draft) - given.keys()
         return make_options(kind, {k: v for k, v in values.items() if k not in unread}, caller)
+
+    def _with_drafter(self, kind: type[T], answers: File, given: dict[str, Any], caller: str) -> T:
+        """These commands take the drafter of `load`, but sizes of their own."""
+        named = {each.name for each in fields(DrafterOptions)}
+        drafter = {name: value for name, value in given.items() if name in named}
+        draft = self._options(_Decoding, drafter, caller).draft
+        values = {name: getattr(draft, name) for name in named} | {"answers": answers}
+        return make_options(kind, values | _without_target(given, caller), caller)
 
     def _method(self, settings: _Decoding | EvalOptions | ReplayOptions) -> Method:
         """The last method is used again, so that an automatic tree keeps what it has learned."""

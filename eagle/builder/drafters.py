@@ -7,7 +7,7 @@ from eagle.errors import require
 from eagle.options import DraftOptions, flag
 from eagle.targets.models import Models
 
-PATH_OPTIONS = ("ea_model_path", "head", "taps", "drafter_path")
+PATH_OPTIONS = ("ea_model_path", "head", "taps", "head_config", "drafter_path")
 
 
 def open_drafters(models: Models, options: DraftOptions) -> list[DrafterLoader]:

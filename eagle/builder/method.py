@@ -42,8 +42,7 @@ class Method:
         self.models, self.draft, self.sampling = models, draft, sampling
         self.rule, self.sampler = build_rule(sampling), Sampler.of(sampling)
         self._children: ChildSelection = "likeliest" if draft.greedy_draft else self.rule.children
-        is_exact, has_graphs = self.rule.is_exact(self.sampler), bool(models.graphs)
-        self.resolved = resolve(draft, is_exact=is_exact, has_graphs=has_graphs)
+        self.resolved = resolved_for(models, draft, sampling)
         self.loaders: list[DrafterLoader] = []
         self._tree = None if draft.drafter == "none" else self._open_drafters()
         models.stops.check_sampling(sampling, models.target.shape.vocab_size)
@@ -121,7 +120,7 @@ class Method:
             len({tuple(each.taps) for each in drafters.values() if each.taps}) < 2,
             f"the drafters of --drafter {self.draft.drafter} read different taps",
         )
-        return Speculation(drafters, self.policy, self._children)
+        return Speculation(drafters, self.policy, self._children, self.rule.reads_q)
 
     @property
     def sampling_record(self) -> dict[str, Any]:
@@ -169,6 +168,10 @@ class Method:
         tree = build_tree(models, draft)
         self.loaders = open_drafters(models, draft)
         check_sound(tree, len(self.loaders), self._children, self.sampler)
+        require(
+            not self.rule.reads_q or not (len(self.loaders) > 1 or tree.follows_timings),
+            f"--accept {self.sampling.accept} reads q, so it needs one drafter and a fixed tree",
+        )
         levels = max(loader.levels for loader in self.loaders)
         if tree.levels > levels and not tree.follows_timings:
             message = "this head drafts %d levels at most, so the tree's %d are cut"
@@ -185,7 +188,8 @@ class Method:
 
 
 def resolved_for(models: Models, draft: DraftOptions, sampling: SamplingOptions) -> DraftOptions:
-    is_exact = build_rule(sampling).is_exact(Sampler.of(sampling))
+    rule = build_rule(sampling)
+    is_exact = rule.is_exact(Sampler.of(sampling)) and not rule.reads_q
     return resolve(draft, is_exact=is_exact, has_graphs=bool(models.graphs))
 
 

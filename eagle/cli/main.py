@@ -18,6 +18,9 @@ _COMMANDS = {
     "replay": "log the rounds that another method would have had on finished answers",
     "tune": "find the best static tree for a drafter, from finished answers",
     "stats": "print the tau, n-alpha and speed of answer files, and explain them",
+    "score": "print the task accuracy of an answer file",
+    "oracle": "find the tau of the best tree and the best draft length, with hindsight",
+    "doctor": "find the mistake that keeps a head's acceptance low",
     "equal": "check that two answer files hold the same output",
     "report": "write an HTML page that compares runs and shows their rounds",
     "bench": "compare this engine's speed with transformers and llama.cpp",
@@ -25,6 +28,7 @@ _COMMANDS = {
     "train": "train a head on a target's features",
     "check": "check a target, a head, its data and the device before training",
     "export": "write a head for another engine",
+    "push": "upload a head and its model card to the Hub",
     "test-plugin": "run the contract tests on your own drafter, tree, rule, schedule, head or loss",
 }
 

@@ -15,6 +15,7 @@ from eagle.core.records import Generation
 from eagle.evaluation.analysis.metrics import Totals
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report import display
+from eagle.evaluation.report.breakdown_tables import breakdown_tables
 from eagle.evaluation.report.display import FEW_QUESTIONS, marked, number, tables
 from eagle.utils.terminal import printable
 
@@ -91,7 +92,7 @@ def print_stats(summary: Summary) -> None:
     print_paragraph(
         f"{name}: {summary['questions']} questions, {summary['turns']} turns{rule or ''}"
     )
-    for table in tables(summary):
+    for table in tables(summary) + breakdown_tables(summary):
         print_titled(table)
     print()
     if "base_file" in summary:

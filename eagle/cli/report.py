@@ -34,5 +34,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.report.page import write_report
 
     known = look_up(options.bench_name, options.question_file)
-    write_report(options.files, options.bases, known, options.output, options.max_answers)
+    write_report(
+        options.files, options.bases, known, options.output, options.max_answers, options.scorer
+    )
     print_paragraph(f"wrote {options.output}")

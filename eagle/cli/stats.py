@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
@@ -34,6 +35,8 @@ class FileOptions:
     """The name of the question set. It gives the categories that upstream's files lack."""
     question_file: Path | None = None
     """The question set as a file, in place of --bench-name."""
+    scorer: str = "auto"
+    """How answers are judged against their references, as in `eagle score`."""
 
     def __post_init__(self) -> None:
         require(self.files, "give at least one answer file")
@@ -56,6 +59,10 @@ class StatsOptions(FileOptions):
       eagle stats eagle.jsonl --base baseline.jsonl
     """
 
+    by: UseAppendAction[
+        tuple[Literal["context", "position", "token", "confidence", "choice", "all"], ...]
+    ] = ()
+    """Also break acceptance down by this. all gives each breakdown that the file allows."""
     json: FlagCreatePairsOff[bool] = False
     """Print one line of JSON for each file."""
     csv: FlagCreatePairsOff[bool] = False
@@ -81,12 +88,16 @@ class StatsOptions(FileOptions):
             not (self.versus and (self.csv or self.markdown or self.latex)),
             f"--versus cannot be used with {''.join(forms)}; use --json",
         )
+        require(
+            not (self.by and (self.csv or self.markdown or self.latex)),
+            f"--by cannot be used with {''.join(forms)}; use --json",
+        )
 
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(StatsOptions, arguments, program)
     known = look_up(options.bench_name, options.question_file)
-    summaries = stats_of(options.files, options.bases, known)
+    summaries = stats_of(options.files, options.bases, known, options.by, options.scorer)
     if options.versus:
         for summary in summaries:
             summary["difference"] = difference(summary["file"], options.versus)

@@ -29,6 +29,7 @@ class AcceptRule(ABC):
 
     lossless: bool = False  # The output always follows the target's distribution.
     children: ChildSelection = "likeliest"  # How the drafts are chosen when sampling.
+    reads_q: bool = False  # It needs `Tree.q`, however the children are chosen.
     capturable: bool = False  # It never reads a tensor from the host, so a CUDA graph can hold it.
     needs_whole_batch: bool = False  # It must choose every token, for all the rows at once.
 

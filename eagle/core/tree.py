@@ -33,8 +33,10 @@ class Tree:
     levels: int  # No node is deeper than this.
     scores: Tensor | None = None  # [rows, nodes] The drafter's log-probability of each path.
     candidates: Candidates | None = None  # It is None if the policy prunes nothing.
-    # [rows, nodes, vocab] The distribution that each node's children were sampled from, if any.
-    sampled_from: Tensor | None = None
+    # [rows, nodes, vocab] The drafter's distribution after each node, or zeros where it was not
+    # asked. It is there if the children were sampled from it, or if the rule sets `reads_q`.
+    q: Tensor | None = None
+    is_sampled: bool = False
     is_static: bool = False  # It came from a CUDA graph, so its shape is one of a few.
 
     @staticmethod
@@ -55,6 +57,10 @@ class Tree:
     def is_plain(self) -> bool:
         """Whether nothing was drafted, not even a candidate that was then pruned."""
         return self.levels == 0 and self.candidates is None
+
+    @property
+    def sampled_from(self) -> Tensor | None:
+        return self.q if self.is_sampled else None
 
     def mask(self) -> TreeMask:
         return TreeMask(self.depths, self.ancestors, is_causal=self.tokens.shape[1] == 1)

@@ -13,7 +13,7 @@ from eagle.drafters.fused_trees import checked_tree_ops
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
 from eagle.errors import require
-from eagle.heads.base import OWN_KEY, HeadDrafter, Layer
+from eagle.heads.base import OWN_KEY, Fields, HeadDrafter, Layer
 from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import (
     BUNDLED_HEAD,
@@ -23,7 +23,7 @@ from eagle.heads.storage import (
 from eagle.nn.architecture import read_config
 from eagle.nn.elementwise import use_ops
 from eagle.nn.weights import Placement
-from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision
+from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision, json_object
 from eagle.targets.models import Models
 from eagle.targets.target import AnyDecoder, Target
 
@@ -32,24 +32,28 @@ _BUNDLED_NAMES, _OWN_NAMES = ("head", "eagle"), ("head", "mtp")
 
 
 class HeadLoader(DrafterLoader):
-    reads = ("ea_model_path", "head", "taps")
+    reads = ("ea_model_path", "head", "taps", "head_config")
     quantizes = True
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
-        self._head = head = open_head(models, options.ea_model_path, options.taps, options.head)
+        self._changes = options.head_config
+        changes = None if self._changes is None else json_object(self._changes, "head_config")
+        head = open_head(models, options.ea_model_path, options.taps, options.head, changes)
+        self.head = head
         self.name, config = head.kind.cls.drafter_name, head.config
         self.vocab_size, self.levels = config.draft_vocab_size, config.levels or MAX_LEVELS
         self._choose_precision("int8")
 
     @property
     def record(self) -> dict[str, Any]:
-        head = self._head
+        head = self.head
         return {
             "ea_model_path": "bundled" if head.name == str(BUNDLED_HEAD) else head.name,
             **head.identity,
             "taps": head.config.taps_in(self._models.target.shape),
             **({"head_reading": head.reading} if head.reading else {}),
+            "head_config": self._changes,
         }
 
     @classmethod
@@ -66,14 +70,18 @@ class HeadLoader(DrafterLoader):
 
     @property
     def is_stale(self) -> bool:
-        return self._head.has_changed
+        return self.head.has_changed
 
     def load(self) -> HeadDrafter:
-        return load_head(self._models, self._head, self.precision)
+        return load_head(self._models, self.head, self.precision)
 
 
 def open_head(
-    models: Models, path: str | None, taps: Sequence[int] = (), kind: str | None = None
+    models: Models,
+    path: str | None,
+    taps: Sequence[int] = (),
+    kind: str | None = None,
+    changes: Fields | None = None,  # They settle how its config is read.
 ) -> StoredHead:
     """Open the head at `path`, or else the target's own or the bundled one, and check it."""
     target = models.target
@@ -88,6 +96,8 @@ def open_head(
             path,
             target.name,
         )
+    if changes is not None:
+        return head.changed(changes)
     return best_reading(models, head, partial(load_head, models))
 
 
@@ -130,6 +140,8 @@ def load_head(
     embed: Layer = decoder.embed
     if (embeddings := stored.embeddings()) is not None:
         embed = partial(_look_up, embeddings.to(placement.device), placement.dtype)
+    if stored.embedding_multiplier != 1:
+        embed = partial(_scaled, embed, stored.embedding_multiplier)
     layers: Sequence[Layer] = head.output_layers() or [models.draft_lm_head(ids, precision)]
     ids = None if ids is None else ids.to(placement.device)
     drafter = HeadDrafter(
@@ -151,3 +163,7 @@ def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> H
 
 def _look_up(table: Tensor, dtype: torch.dtype, tokens: Tensor) -> Tensor:
     return table[tokens].to(dtype)
+
+
+def _scaled(embed: Layer, factor: float, tokens: Tensor) -> Tensor:
+    return embed(tokens) * factor

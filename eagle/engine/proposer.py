@@ -33,6 +33,7 @@ class Speculation:
     drafters: Mapping[str, Drafter]  # By name. All that have taps have the same ones.
     policy: TreePolicy
     children: ChildSelection = "likeliest"
+    keeps_q: bool = False
 
     @property
     def taps(self) -> Sequence[int]:
@@ -183,8 +184,9 @@ class Proposer:
 
     def _grow(self, rows: Rows) -> Tree:
         drafters, children = self.speculation.drafters, self.speculation.children
+        keeps_q = self.speculation.keeps_q
         frontiers = {
-            name: DrafterFrontier(drafters[name], drafting, rows, children)
+            name: DrafterFrontier(drafters[name], drafting, rows, children, keeps_q)
             for name, drafting in self._draftings.items()
         }
         if len(frontiers) > 1:

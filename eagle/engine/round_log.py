@@ -33,7 +33,7 @@ class Details(NamedTuple):
             scored = Scores.of(take(round_.logits, path[:, :width]), emitted[:, :width], likeliest)
         if not (traces or any(each.request.trace for each in answers)):
             return Details(scored, None, None, target.experts_read())
-        tree = replace(round_.tree, sampled_from=None)
+        tree = replace(round_.tree, q=None)
         return Details(scored, tree, path, target.experts_read())
 
 

@@ -10,15 +10,27 @@ from eagle.evaluation.report.plots import (
     static_tree,
     time_split,
 )
+from eagle.evaluation.report.token_plots import (
+    by_context,
+    by_position,
+    calibration,
+    rejected_tokens,
+    repeats,
+)
 
 __all__ = [
     "accept_lengths",
     "against",
+    "by_context",
     "by_group",
+    "by_position",
+    "calibration",
     "draft_endings",
     "heat_map",
     "n_alpha",
     "pareto",
+    "rejected_tokens",
+    "repeats",
     "round_cost",
     "static_tree",
     "time_split",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from eagle.errors import import_extra, require
 from eagle.evaluation.analysis.counting import accept_lengths, round_texts, tally_turns
 from eagle.evaluation.analysis.summary import File, Summary
+from eagle.evaluation.analysis.tokens import Token, tokens_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.sets import task_of
@@ -18,7 +19,7 @@ from eagle.evaluation.report.paper import latex, markdown
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["figures", "latex", "levels", "markdown", "rounds", "turns"]
+__all__ = ["figures", "latex", "levels", "markdown", "rounds", "tokens", "turns"]
 
 
 def rounds(*files: File) -> "DataFrame":
@@ -26,6 +27,22 @@ def rounds(*files: File) -> "DataFrame":
     return _frame(
         record for place, answer, choice in _choices(files) for record in _rounds(place, choice)
     )
+
+
+def tokens(*files: File) -> "DataFrame":
+    """Return a row for each token of each answer (docs/analysis.md)."""
+    records = []
+    for place, answer, choice in _choices(files):
+        require(
+            choice.per_turn is not None,
+            f"{place['run']} holds no token ids; answer its questions with `eagle eval`",
+        )
+        for number, turn in enumerate(choice.per_turn or (), 1):
+            own = place | {"turn": number}
+            records += [own | t._asdict() for t in tokens_of(turn, answer.options.get("drafter"))]
+    table = _frame(records, [*_PLACE, "turn", *Token._fields])
+    kinds = {"round": "Int64", "rank": "Int64", "draft_probability": "float"}
+    return table.astype(kinds).rename(columns={"token_class": "class"})
 
 
 def turns(*files: File) -> "DataFrame":
@@ -74,6 +91,7 @@ def levels(*summaries: Summary) -> "DataFrame":
 
 _TURN_FIGURES = """new_tokens rounds tau wall_time prefill_time draft_time verify_time
     tokens_per_second mean_log_probability""".split()  # noqa: SIM905
+_PLACE = ("run", "question_id", "task", "category", "choice")
 _LEVEL_FIGURES = ("alpha_num", "alpha", "per_position_rate", "n_alpha")
 
 
@@ -108,5 +126,5 @@ def _rounds(place: Record, choice: Choice) -> Iterator[Record]:
             )
 
 
-def _frame(records: Iterable[Record]) -> "DataFrame":
-    return import_extra("pandas", "notebooks").DataFrame(list(records))
+def _frame(records: Iterable[Record], columns: list[str] | None = None) -> "DataFrame":
+    return import_extra("pandas", "notebooks").DataFrame(list(records), columns=columns)

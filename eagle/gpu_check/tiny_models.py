@@ -1,6 +1,7 @@
 """A tiny random target, its features, and a head that is trained for it on the spot."""
 
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
 from eagle.builder.method import Method
+from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 from eagle.targets.models import Models
 from eagle.train.backends.pytorch import TorchBackend
@@ -19,7 +21,7 @@ from eagle.train.trainer import Trainer
 
 _VOCAB, _TEXTS, _TEXT_TOKENS = 96, 64, 40
 _TAPS = (2, 3, 4)  # These are EAGLE-3's default taps for seven layers.
-_SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 7}
+_SIZES = {"hidden_size": 64, "intermediate_size": 128}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
 _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -32,13 +34,13 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def write_target(
-    folder: Path, vocab_size: int = _VOCAB, seed: int = 0, family: str = "llama"
+    folder: Path, vocab_size: int = _VOCAB, seed: int = 0, family: str = "llama", layers: int = 7
 ) -> None:
     """Write a model whose next token depends mostly on the last one, so a head learns it quickly.
 
     The rest of the text still matters enough that a wrong mask or cache changes the output.
     """
-    sizes = {"vocab_size": vocab_size, **_SIZES, **_HEADS}
+    sizes = {"vocab_size": vocab_size, "num_hidden_layers": layers, **_SIZES, **_HEADS}
     config = AutoConfig.for_model(**_FAMILIES[family], eos_token_id=None, **sizes)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
@@ -48,6 +50,11 @@ def write_target(
                 weight.normal_(0, 1.0 if "embed" in name else 0.4 if "lm_head" in name else 0.07)
     logging.disable_progress_bar()
     model.save_pretrained(folder)
+
+
+def shape_with(layers: int, vocab_size: int) -> Architecture:
+    sizes = {"vocab_size": vocab_size, "num_hidden_layers": layers, **_SIZES, **_HEADS}
+    return parse_architecture(_FAMILIES["llama"] | sizes, "the tiny target")
 
 
 def write_tokenizer(folder: Path) -> None:
@@ -80,7 +87,7 @@ def train_head(target: TargetOptions, work: Path, steps: int, head: str = "eagle
     return losses
 
 
-def write_features(models: Models, folder: Path) -> None:
+def write_features(models: Models, folder: Path, taps: Sequence[int] = _TAPS) -> None:
     """Write sampled texts as upstream's feature files, which need no tokenizer."""
     sampling, shape = SamplingOptions(_TEXT_TOKENS, temperature=0.7), models.target.shape
     method = Method(models, DraftOptions("none"), sampling)
@@ -90,10 +97,10 @@ def write_features(models: Models, folder: Path) -> None:
     length, decoder = tokens.shape[1], method.new_engine().target
     with torch.no_grad():
         cache = decoder.new_cache(_TEXTS)
-        output = decoder.prefill(tokens.to(decoder.device), [length] * _TEXTS, cache, _TAPS)
+        output = decoder.prefill(tokens.to(decoder.device), [length] * _TEXTS, cache, taps)
     folder.mkdir()
     for number, (ids, features) in enumerate(zip(tokens, output.features.cpu(), strict=True)):
-        taps, last = features.split([len(_TAPS) * shape.hidden_size, shape.hidden_size], 1)
-        stored = {"aux_hidden_state": taps, "hidden_state": last, "input_ids": ids}
-        stored["loss_mask"] = torch.ones_like(ids)
+        tapped, last = features.split([len(taps) * shape.hidden_size, shape.hidden_size], 1)
+        stored = {"hidden_state": last, "input_ids": ids, "loss_mask": torch.ones_like(ids)}
+        stored |= {"aux_hidden_state": tapped} if taps else {}
         torch.save({name: each.clone() for name, each in stored.items()}, folder / f"{number}.ckpt")

@@ -65,6 +65,7 @@ class _Blocks(nn.Module):
 
 
 class MedusaHead(StepHead):
+    Config = MedusaConfig
     drafter_name, feature_weight = "medusa", None
     reads_tokens, packs_linear_layers = False, True
 

@@ -57,6 +57,7 @@ class _NormWithBias(nn.Module):
 
 
 class MlpHead(StepHead):
+    Config = MlpConfig
     drafter_name, feature_weight, packs_linear_layers = "mlp", None, True
 
     def __init__(self, config: MlpConfig) -> None:

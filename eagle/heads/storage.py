@@ -2,8 +2,10 @@
 
 import copy
 import json
+import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from torch import Tensor
 from eagle import registry
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, Head, HeadFiles, Tensors
+from eagle.heads.changes import with_changes
+from eagle.heads.kind import HeadKind
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.layouts.table import read_layout
 from eagle.nn.architecture import Architecture, config_digest, read_config
@@ -25,37 +29,7 @@ from eagle.utils.files import atomic
 
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
-
-
-@dataclass(frozen=True)
-class HeadKind:
-    name: str  # As --head spells it.
-    cls: type[Head]
-
-    @staticmethod
-    def named(name: str) -> "HeadKind":
-        found = registry.find("head", name)
-        registry.check_interface("head", name, found, Head)
-        require(isinstance(found, type), f"--head {name} must be a class, not an instance of one")
-        require(
-            not registry.written_arguments("head", name),
-            f"--head {name}: a head takes no arguments; give its Config class more fields",
-        )
-        for built_in, path in registry.REGISTRY["head"].items():
-            if path == f"{found.__module__}:{found.__name__}":
-                return HeadKind(built_in, found)
-        return HeadKind(name, found)
-
-    @property
-    def is_plugin(self) -> bool:
-        return not registry.is_built_in("head", self.name)
-
-    def extends(self, name: str) -> bool:
-        return issubclass(self.cls, registry.find("head", name))
-
-    def empty(self, config: Any) -> Head:
-        with torch.device("meta"):
-            return self.cls(config)
+_log = logging.getLogger(__name__)
 
 
 class StoredHead:
@@ -84,6 +58,7 @@ class StoredHead:
         self.kind, self._layout = self._find_layout(folder, own.get("head"), kind)
         self._checkpoint = self._layout.checkpoint or self._checkpoint
         self.reading: Fields = {}  # How it differs from the usual reading of its config.
+        self.embedding_multiplier: float = 1
         try:
             self._parse(self._layout.fields)
         except EagleError:  # The usual reading may name a layer that the target lacks.
@@ -105,6 +80,35 @@ class StoredHead:
             return [self]
         return list(filter(None, map(self._read_as, [{}, *self._layout.readings])))
 
+    def changed(self, changes: Fields) -> "StoredHead":
+        """Return the head with some keys of its config replaced. Its tensors must still fit."""
+        other, changes = copy.copy(self), dict(changes)
+        other._layout = replace(self._layout, readings=())
+        other.embedding_multiplier = factor = changes.pop("embedding_multiplier", 1)
+        require(
+            type(factor) in (int, float) and 0 < factor < math.inf,
+            "--head-config: embedding_multiplier must be a positive number",
+        )
+        if changes.get("draft_vocab_size", ...) is None and not self.has_output_layers:
+            names = {k: v for k, v in self._layout.names.items() if k not in (OFFSETS, MEMBERS)}
+            other._layout, other.vocabulary = replace(other._layout, names=names), None
+        rope = self.config.rope_parameters
+        other._parse(with_changes(self.fields, changes, rope))
+        for key in changes.keys() - self.fields.keys():
+            without = with_changes(
+                self.fields, {k: changes[k] for k in changes.keys() - {key}}, rope
+            )
+            is_read = self.kind.parse_config(without, self.name) != other.config
+            if not (is_read or hasattr(other.config, key)):
+                _log.warning("--head-config: %s changes nothing in %s", key, self.name)
+        other._shapes = stored_shapes(self.kind.empty(other.config))
+        other._check_tensors()
+        return other
+
+    @property
+    def has_output_layers(self) -> bool:
+        return bool(self.kind.empty(self.config).output_layers())
+
     def _read_as(self, changes: Fields) -> "StoredHead | None":
         other = copy.copy(self)
         other.reading, other._layout = changes, replace(self._layout, readings=())
@@ -115,7 +119,7 @@ class StoredHead:
         return other
 
     def _parse(self, fields: Fields) -> None:
-        self.fields, self.config = fields, self.kind.cls.parse_config(fields, self.name)
+        self.fields, self.config = fields, self.kind.parse_config(fields, self.name)
         if self._target:
             self._check_fit(self._target)
 

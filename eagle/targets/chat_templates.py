@@ -16,6 +16,12 @@ def read_template(choice: Path) -> str:
     return read_text(choice)
 
 
+def given_template(choice: Path | None) -> str | None:
+    """Read --chat-template. None stands for the model's own."""
+    is_own = choice is None or (str(choice) == "own" and not choice.is_file())
+    return None if choice is None or is_own else read_template(choice)
+
+
 def for_tokenizer(template: str, folder: Path) -> str:
     """Give Vicuna's later turns the ids that upstream's scripts give them.
 

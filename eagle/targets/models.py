@@ -23,7 +23,7 @@ from eagle.migrations import began_with_raw_logits
 from eagle.nn.linear import rounded_linear
 from eagle.nn.weights import Placement, packed
 from eagle.options import Precision, SamplingOptions, TargetOptions
-from eagle.targets.chat_templates import read_template
+from eagle.targets.chat_templates import given_template
 from eagle.targets.devices import default_cache_tokens, find_device, place
 from eagle.targets.generation_config import OF_THE_FORMAT, read_processors, warn_of_unapplied
 from eagle.targets.opening import open_target
@@ -46,7 +46,7 @@ class Models:
         only: Callable[[str], bool] | None = None,  # As in `open_target`.
     ) -> None:
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
-        template = read_template(options.chat_template) if options.chat_template else None
+        template = given_template(options.chat_template)
         self.options = options
         self.target = target or open_target(options, template, fallback_template, only)
         warn_of_unapplied(self.target.generation_config, self.target.name)

@@ -1,6 +1,7 @@
 """Keep the head with the best held-out tau, and deliver it when the run ends."""
 
 import hashlib
+import json
 import logging
 import shutil
 import statistics
@@ -9,8 +10,10 @@ from typing import Any
 
 from eagle.errors import EagleError
 from eagle.heads.base import OWN_KEY, Head
+from eagle.heads.card import without_paths, write_card
 from eagle.heads.storage import StoredHead
 from eagle.nn.architecture import read_config
+from eagle.options import PAPER_CHAIN
 from eagle.train.checkpoint import Progress
 from eagle.train.held_out_tau import measure_acceptance
 from eagle.train.setup import Setup
@@ -30,7 +33,13 @@ class BestHead:
     def offer(self, head: Head, step: int) -> dict[str, Any]:
         """Measure a head as it is saved, and keep it if it is the best so far."""
         setup, progress, latest = self._setup, self._progress, self._setup.work / "latest"
-        setup.save(latest, head, setup.settings.save_dtype, training=self._identity, step=step)
+        setup.save(
+            latest,
+            head,
+            setup.settings.save_dtype,
+            training=without_paths(self._identity),
+            step=step,
+        )
         measured = measure_acceptance(setup, latest) if self.is_measured else None
         if measured and step == 0:
             progress.first_tau, progress.first_rounds = measured.tau, measured.rounds
@@ -73,10 +82,13 @@ class BestHead:
             self._progress.best_tau = measure_acceptance(self._setup, self._folder).tau
 
     def deliver(self, folder: Path) -> None:
-        for name in _FILES:
-            with atomic(folder / name) as scratch:
-                shutil.copyfile(self._folder / name, scratch)
-        progress = self._progress
+        progress, fields = self._progress, read_config(self._folder / _CONFIG)
+        fields[OWN_KEY]["about"] = self._about()
+        with atomic(folder / _WEIGHTS) as scratch:
+            shutil.copyfile(self._folder / _WEIGHTS, scratch)
+        write_card(folder, fields)
+        with atomic(folder / _CONFIG) as scratch:
+            scratch.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
         if progress.best_step == 0:
             _log.warning("no step beat the starting head's tau beyond the noise, so it is kept")
         if progress.first_tau and progress.best_tau:
@@ -84,6 +96,18 @@ class BestHead:
             change = f"from {progress.first_tau:.2f} to {progress.best_tau:.2f}"
             _log.info("held-out tau: %s (a gain of %s)", change, f"{gain:.1%}")
         _log.info("the head of step %s is ready: --ea-model-path %s", progress.best_step, folder)
+
+    def _about(self) -> dict[str, Any]:
+        """Return what the model card says beside the options."""
+        setup = self._setup
+        return {
+            "target": without_paths(setup.target.name),
+            "data": without_paths(setup.options.source.data),
+            "conversations": len(setup.training),
+            "tokens": int(setup.counts.total),
+            "held_out_tau": self._progress.best_tau,
+            "levels": min(PAPER_CHAIN, setup.config.levels or PAPER_CHAIN),
+        }
 
     def _beats_start(self, rounds: list[int]) -> bool:
         """Both heads draft the same texts. The rounds saved must exceed their standard error."""

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 from eagle.heads.base import Head
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.heads.storage import HeadKind
+from eagle.heads.kind import HeadKind
 
 
 class _Scaled(nn.Module):

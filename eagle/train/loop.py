@@ -15,6 +15,7 @@ import torch
 
 from eagle.errors import EagleError, ServerError, import_extra, require
 from eagle.heads.base import OWN_KEY, Fields
+from eagle.heads.card import without_paths
 from eagle.nn.architecture import read_config
 from eagle.targets.models import Models
 from eagle.train import checks
@@ -224,7 +225,7 @@ def _check_extension(setup: Setup, state: dict[str, Any]) -> None:
     trained = own.get("training") if isinstance(own, dict) else None
     keys = "target", "data", "head", "seed", "lr"
     is_ours = isinstance(trained, dict) and all(
-        trained.get(k) == state["identity"][k] for k in keys
+        without_paths(trained.get(k)) == without_paths(state["identity"][k]) for k in keys
     )
     require(is_ours, f"{folder} {_OCCUPIED}")
     settings, progress = setup.settings, state["progress"]

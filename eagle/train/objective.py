@@ -36,9 +36,12 @@ class Objective(nn.Module):
         super().__init__()
         self.head, self._unroller, self._settings = head, unroller, settings
         self._losses, self._names = [find_loss(settings.loss), total_variation], list(_PARTS)
+        self._loss_terms: Any = getattr(self._losses[0], "terms", lambda level: {})
+        self._reports_all = getattr(self._losses[0], "reads_acceptance", False)
         for layer in head.output_layers():
             layer.requires_grad_(settings.train_lm_head)
         head.begin_training(**registry.accepted_options(head.begin_training, vars(settings)))
+        self._reports_all |= head.reads_acceptance
         head.read_embeddings(unroller.embeddings.__getitem__)
         device = unroller.embeddings.device
         std = statistics.std[-head.config.target_hidden_size :].to(device)
@@ -69,7 +72,7 @@ class Objective(nn.Module):
             slice(None) if batch.vocabulary is None else batch.vocabulary
         )
         rest = wanted.to(dtype), teacher, weights, self._losses, self._token_factors, drafts.active
-        loss, values = ChunkedLoss.apply(drafts.readouts, lm_heads, *rest, head.reads_acceptance)
+        loss, values = ChunkedLoss.apply(drafts.readouts, lm_heads, *rest, self._reports_all)
         states = drafts.readouts if bias is None else drafts.readouts[..., : -bias.shape[1]]
         if head.ranks_without_bias:
             loss = loss + ChunkedLoss.apply(states, lm_heads[..., : states.shape[2]], *rest)[0]
@@ -102,17 +105,18 @@ class Objective(nn.Module):
     def _terms(
         self, drafts: Drafts, batch: TrainingBatch, wanted: Tensor, acceptance: Tensor
     ) -> dict[str, Tensor]:
-        """Return the head's own losses, each as [levels, n]. A level may leave some of them out."""
+        """Return the head's and the loss's terms as [levels, n]. A level may leave some out."""
         tokens, found = batch.next_tokens[0, drafts.columns], dict[str, list[Tensor]]()
         for number, state in enumerate(drafts.readouts):
-            chances = acceptance[number] if self.head.reads_acceptance else None
+            chances = acceptance[number] if self._reports_all else None
             level = Level(number, state, tokens, wanted, drafts.weights[number] > 0, chances)
-            for name, values in self.head.terms(level).items():
+            for name, values in (self.head.terms(level) | self._loss_terms(level)).items():
                 require(
                     isinstance(values, Tensor) and values.shape == tokens.shape,
                     f"the term {name} is {describe(values)}, but it must have one value for each "
                     f"token: {list(tokens.shape)}",
                 )
+                require(f"{name}_loss" not in _PARTS, f"the term {name} has a built-in one's name")
                 levels = found.setdefault(name, list(torch.zeros_like(drafts.weights)))
                 levels[number] = values.float().where(level.mask, 0)
         return {name: torch.stack(levels) for name, levels in found.items()}

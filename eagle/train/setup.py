@@ -16,7 +16,8 @@ from eagle.errors import require
 from eagle.heads.base import Fields, Head
 from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.heads.storage import HeadKind, StoredHead, save_head
+from eagle.heads.kind import HeadKind
+from eagle.heads.storage import StoredHead, save_head
 from eagle.nn.flex import checked_flex
 from eagle.nn.hub import no_tensor
 from eagle.nn.packing import Packing
@@ -124,7 +125,7 @@ class Setup:
 
     def continue_with(self, fields: Fields, vocabulary: Tensor) -> None:
         """A resumed head keeps the config and the draft vocabulary that it began with."""
-        self.fields, self.config = fields, self.kind.cls.parse_config(fields, self.work)
+        self.fields, self.config = fields, self.kind.parse_config(fields, self.work)
         self.vocabulary = DraftVocabulary(self.counts, len(vocabulary), vocabulary)
 
     @torch.no_grad()
@@ -186,8 +187,8 @@ class Setup:
             for option in (*_SHAPE_OPTIONS, "taps"):
                 applies = option in taken or not offered[option]
                 require(applies, f"{flag(option)} does not apply to --head {shape.head}")
-            self.fields = self.kind.cls.new_fields(self.target.shape, **taken)
-        self.config = self.kind.cls.parse_config(self.fields, self.target.name)
+            self.fields = self.kind.new_fields(self.target.shape, **taken)
+        self.config = self.kind.parse_config(self.fields, self.target.name)
         require(not self.config.soft_cap, "training does not apply final_logit_softcapping")
         self.taps = self.config.taps_in(self.target.shape)
         empty = self.kind.empty(self.config)

@@ -84,7 +84,9 @@ def _plain(name: str, value: Any) -> Any:
         return (value,)
     if name == "logit_bias" and isinstance(value, Mapping):
         return tuple(value.items())
-    if name in ("json_schema", "chat_template_kwargs") and isinstance(value, Mapping):
+    if name in ("json_schema", "chat_template_kwargs", "head_config") and isinstance(
+        value, Mapping
+    ):
         return json.dumps(value, default=repr)
     if name == "tree_choices" and isinstance(value, list | tuple):
         return str([list(path) if isinstance(path, tuple) else path for path in value])

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-import eagle
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
+from eagle.train import train
 from eagle.train.data.features import relative_errors
 from eagle.train.options import TrainOptions
 from eagle.train.setup import Setup
@@ -71,7 +71,7 @@ def test_vllms_features_equal_ours_and_train_a_head(vllm, model):
     errors = relative_errors(theirs.features.probe(sample).features, ours.features.read(sample), 4)
     print("relative errors of the taps and the last state:", errors.tolist())
     assert errors.max() < 1e-4
-    eagle.train(**served, output_dir="head", epochs=3)
+    train(**served, output_dir="head", epochs=3)
     log = read_lines("head/training/metrics.jsonl")
     print("loss:", log[0]["loss"], log[-1]["loss"])
     assert log[-1]["loss"] < 0.8 * log[0]["loss"]

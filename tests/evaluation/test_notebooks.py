@@ -89,7 +89,7 @@ def test_the_tuning_notebook_goes_from_a_baseline_to_a_tree(questions, monkeypat
     assert stats("tuning/tuned.jsonl")["tau"] > 1
 
 
-@pytest.mark.parametrize("name", ["acceptance", "speedup", "comparison"])
+@pytest.mark.parametrize("name", ["acceptance", "speedup", "comparison", "tokens"])
 def test_a_notebook_runs_on_the_sample_without_torch(name, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)

@@ -52,7 +52,7 @@ def test_greedy_output_is_plain_decodings_under_every_rule_and_tree(cast, drafte
 @EVERY_SCHEDULE
 @pytest.mark.parametrize("rule", RULES)
 def test_a_batch_has_the_tokens_and_rounds_of_single_runs(cast, drafter, schedule, rule):
-    tree = STATIC if rule == "rejection" else DYNAMIC
+    tree = STATIC if RULES[rule].children == "sampled" else DYNAMIC
     for shape, temperature in ((tree, HEAT), (CHAIN, 0.0 if rule == "exact" else HEAT)):
         options = shape | {"schedule": schedule}
         engine = cast.engine(drafter, options, accept=rule, temperature=temperature)
@@ -115,7 +115,7 @@ def test_a_planted_rule_with_the_wrong_q_fails_that_test(cast, fit):
     class Wrong(type(engine.rule)):
         def __call__(self, tree, *arguments):
             sharper = tree.sampled_from is not None and (3 * tree.sampled_from.log()).softmax(-1)
-            return super().__call__(replace(tree, sampled_from=sharper), *arguments)
+            return super().__call__(replace(tree, q=sharper), *arguments)
 
     assert fit(replace(engine, rule=Wrong())) < 1e-6
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.support import ROOT, TOY_TARGET, read_lines
 ZERO1, ZERO2 = (ROOT / f"configs/deepspeed/zero{stage}.json" for stage in (1, 2))
 EAGLE3 = ["--head", "eagle3", "--train-lm-head", "--tv-weight", 0.5, "--loss-vocab-size", 20]
 DSPARK = ["--head", "dspark", "--markov-rank", 8, "--block-size", 3, "--loss", "lk"]
+GATED = "gated_head:GatedHead(feature_share=0.2)"
 COMMON = [*TOY_TARGET, "--optimizer", "adamw", "--eval-tokens", 8, "--save-dtype", "float32"]
 ONE_STEP = ["--max-steps", 1, "--max-grad-norm", 0, "--feature-dtype", "float32"]
 SIX_STEPS = ["--deepspeed_config", ZERO2, "--max-steps", 6, "--batch-size", 3, *EAGLE3]
@@ -37,6 +39,7 @@ def launch(folder, *arguments):
 def launched(tmp_path_factory, conversations):
     folder = tmp_path_factory.mktemp("deepspeed")
     support.write_lines(folder / "data.jsonl", conversations)
+    shutil.copy(ROOT / "examples" / "gated_head.py", folder)
     (folder / "bf16.json").write_text(
         '{"bf16": {"enabled": true}, "zero_optimization": {"stage": 2}}'
     )
@@ -52,6 +55,7 @@ def launched(tmp_path_factory, conversations):
         case("zero2-block", "--deepspeed_config", ZERO2, *ONE_STEP, *DSPARK),
         case("bf16", "--deepspeed_config", "bf16.json", "--max-steps", 30, "--lr", 0.02, *EAGLE3),
         case("fp16", "--deepspeed_config", "fp16.json", "--max-steps", 1),
+        case("gated", "--deepspeed", "--max-steps", 30, "--lr", 0.02, "--head", GATED),
         case("whole", *SIX_STEPS),
         case("terminated", *SIX_STEPS, terminate_at=3),
         case("terminated", *SIX_STEPS),
@@ -80,7 +84,7 @@ def test_the_documented_command_trains_a_head_that_decodes(toy, data, tmp_path):
 def test_both_ranks_end_each_case_alike(launched):
     for rank in (0, 1):
         statuses = json.loads((launched / f"statuses.{rank}").read_text())
-        assert statuses == [0, 0, 0, 0, 0, 0, 143, 0, 137, 0, 143, 0, 0]
+        assert statuses == [0, 0, 0, 0, 0, 0, 0, 143, 0, 137, 0, 143, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -146,3 +150,13 @@ def test_bfloat16_learns(launched):
     assert log[-1]["held_out"]["tau"] > 1.1
     config = json.loads((launched / "bf16/config.json").read_text())
     assert config["eagle_tree"]["training"]["backend"] == "DeepSpeed ZeRO-2 bf16"
+
+
+def test_a_plug_in_trains_with_its_own_taps_options_and_term(launched):
+    config = json.loads((launched / "gated/config.json").read_text())
+    assert (config["eagle_aux_hidden_state_layer_ids"], config["feature_share"]) == (
+        [1, 3, 4, 6],
+        0.2,
+    )
+    first, *_, last = read_lines(launched / "gated/training/metrics.jsonl")
+    assert 0 < last["direction_loss"] < 0.9 * first["direction_loss"]

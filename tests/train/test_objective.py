@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eagle.heads.storage import HeadKind
+from eagle.heads.kind import HeadKind
 from eagle.nn.flash import torch_causal
 from eagle.train import chunked_loss
 from eagle.train.chunked_loss import ChunkedLoss

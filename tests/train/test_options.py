@@ -5,7 +5,7 @@ import pytest
 
 from eagle import EagleError, registry
 from eagle.cli.train import parse_training
-from eagle.heads.storage import HeadKind
+from eagle.heads.kind import HeadKind
 from eagle.nn.architecture import parse_architecture
 from eagle.targets.chat_templates import read_template
 from eagle.train.backends.deepspeed_config import engine_config, read_config

@@ -48,6 +48,10 @@ class Totals:
     plain_steps: Amount = None  # What plain decoding would take for the same text.
     question_rates: Amount = 0.0  # The sum of each question's own tokens per second.
     questions: Amount = 0
+    # These are a scorer's points, and the turns that it judged.
+    earned: Amount = 0.0
+    possible: Amount = 0.0
+    scored_turns: Amount = 0
 
     @staticmethod
     def of(generation: Generation, levels: int) -> "Totals":
@@ -82,6 +86,20 @@ class Totals:
     @property
     def tau(self) -> Amount:
         return ratio(self.round_tokens, self.rounds)
+
+    @property
+    def accuracy(self) -> Amount:
+        return ratio(self.earned, self.possible)
+
+    def accuracies(self, base: "Totals | None") -> dict[str, Amount]:
+        """Return the accuracy, and its difference from a baseline that was scored too."""
+        if base is None or base.accuracy is None:
+            return {"accuracy": self.accuracy}
+        paired = {
+            "base_accuracy": base.accuracy,
+            "accuracy_difference": self.accuracy - base.accuracy,
+        }
+        return {"accuracy": self.accuracy, **paired}
 
     @property
     def n_alpha(self) -> list[Amount]:

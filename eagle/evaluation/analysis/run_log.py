@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.counting import tally_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
+from eagle.evaluation.analysis.scorers import score_turn
 from eagle.evaluation.answers.pairing import by_order, rekey
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Turn
@@ -19,6 +21,7 @@ from eagle.evaluation.questions.sets import task_of
 
 @dataclass(frozen=True, slots=True)
 class QuestionLog:
+    key: str  # The question's id.
     category: str | None
     task: str | None
     launch_id: str | None
@@ -37,6 +40,14 @@ class QuestionLog:
     def turns(self) -> set[int]:
         return {turn for _, turn in self.tallies}
 
+    @property
+    def choices(self) -> set[int]:
+        return {choice for choice, _ in self.tallies}
+
+    def of_choice(self, choice: int) -> "QuestionLog":
+        own = {(0, turn): each for (n, turn), each in self.tallies.items() if n == choice}
+        return replace(self, tallies=own)
+
     def only(self, turns: set[int]) -> "QuestionLog":
         return replace(self, tallies={at: t for at, t in self.tallies.items() if at[1] in turns})
 
@@ -53,6 +64,7 @@ class QuestionLog:
 @dataclass
 class RunLog:
     reader: AnswerReader
+    scorer: str | None = None
     questions: dict[str, QuestionLog] = field(default_factory=dict)  # The keys are ids.
     plain_requests: dict[str, QuestionLog] = field(default_factory=dict)  # A server's baseline.
     failed_turns: int = 0
@@ -72,16 +84,18 @@ class RunLog:
         return _digest(sorted(each.asked or key.encode() for key, each in questions)).hex()
 
 
-def read_run(path: Path, known: Mapping[str, Question]) -> RunLog:
-    """If the file has no categories, they are taken from the `known` questions."""
+def read_run(path: Path, known: Mapping[str, Question], scorer: str | None = None) -> RunLog:
+    """If the file has no categories or references, they are taken from the `known` questions."""
     spellings: dict[str, str] = {}  # Math and math are one category, under its first spelling.
-    run, uncounted, unlogged = RunLog(AnswerReader(path)), False, 0
+    run, uncounted, unlogged = RunLog(AnswerReader(path), scorer), False, 0
     for answer in run.reader.answers():
         key = str(answer.question_id)
         category = answer.category or (known[key].category if key in known else None)
         category = category and spellings.setdefault(category.casefold(), category)
         logs = run.plain_requests if answer.is_plain_request else run.questions
         logs[key] = _reduce(answer, category)
+        if scorer:
+            _add_scores(logs[key].tallies, answer, answer.references(known), scorer)
         unlogged += answer.unlogged
         run.approximate |= bool(answer.replay and answer.replay.approximate)
         for choice in answer.choices:
@@ -114,19 +128,21 @@ def own_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
     recorded = [path.parent / record.base_file] if record and record.base_file else []
     for candidate in filter(Path.is_file, [baseline_beside(path), *recorded]):
         try:
-            pair_runs(run, baseline := read_run(candidate, known))
+            pair_runs(run, baseline := read_run(candidate, known, run.scorer))
             return baseline
         except EagleError as error:
             run.notes.append(f"{candidate} is not used as the baseline: {error}")
     return None
 
 
-def pair_runs(run: RunLog, base: RunLog) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
+def pair_runs(
+    run: RunLog, base: RunLog, *, for_speed: bool = True
+) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
     """Return the turns that both runs answered, and notes about the turns that are left out."""
     readers = run.reader, base.reader
     precisions = [reader.first.options.get("quantize", "none") for reader in readers]
     require(
-        precisions[0] == precisions[1],
+        precisions[0] == precisions[1] or not for_speed,
         f"{run.reader.path} has --quantize {precisions[0]}, but {base.reader.path} has "
         f"{precisions[1]}; speculation's speedup needs a baseline of the same precision",
     )
@@ -142,7 +158,7 @@ def pair_runs(run: RunLog, base: RunLog) -> tuple[list[tuple[QuestionLog, Questi
     require(
         not unmatched,
         f"{names} answer different questions ({some_of(unmatched)}); "
-        "a speedup needs the same ones in both",
+        f"{'a speedup' if for_speed else 'a difference'} needs the same ones in both",
     )
     require(pairs, f"{names} have no answered turn in common")
     notes = []
@@ -172,6 +188,7 @@ def _reduce(answer: AnswerLine, category: str | None) -> QuestionLog:
         token_ids = [_digest([turn.token_ids for turn in c.per_turn or []]) for c in choices]
     served = [turn for choice in choices for turn in choice.per_turn or () if turn.sampling]
     return QuestionLog(
+        key=str(answer.question_id),
         category=category,
         task=task_of(category, answer.bench_name),
         launch_id=answer.run.launch_id if answer.run else None,
@@ -190,6 +207,15 @@ def _reduce(answer: AnswerLine, category: str | None) -> QuestionLog:
             for name in ("ttft", "tpot")
         },
     )
+
+
+def _add_scores(
+    tallies: dict[tuple[int, int], Totals], answer: AnswerLine, references: list[Any], scorer: str
+) -> None:
+    for (choice, turn), tally in tallies.items():
+        text, reference = answer.choices[choice].turns[turn], dict(enumerate(references)).get(turn)
+        if score := score_turn(scorer, answer, text, reference):
+            tallies[choice, turn] = replace(tally, **score._asdict(), scored_turns=1)
 
 
 def _deciding(turn: Turn) -> object:

@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
-from eagle.errors import some_of
+import numpy as np
+
+from eagle.errors import require, some_of
 from eagle.evaluation.analysis.bootstrap import interval, resample
+from eagle.evaluation.analysis.breakdowns import BREAKDOWNS, breakdowns
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, ratio, shares
 from eagle.evaluation.analysis.run_log import (
@@ -22,6 +26,7 @@ from eagle.evaluation.analysis.served import latency, plain_requests
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question, look_up
 from eagle.evaluation.questions.sets import TASKS
+from eagle.registry import NamedObject, check_name
 
 LOSSY_NOTE = (
     "this run is lossy: its acceptance rule does not keep the target's distribution, so its tau "
@@ -30,9 +35,11 @@ LOSSY_NOTE = (
 _RULE_NOTES = {
     "exact": "these drafts were accepted under --accept exact; upstream EAGLE's figures at a "
     "temperature come from --accept rejection, which accepts at another rate",
-    "rejection": "--accept rejection keeps the target's distribution, "
-    "but not plain sampling's tokens",
+} | {
+    name: f"--accept {name} keeps the target's distribution, but not plain sampling's tokens"
+    for name in ("rejection", "block")
 }
+GROUPINGS = (*BREAKDOWNS, "choice")
 File = str | PathLike[str]
 Summary = dict[str, Any]
 _Row = Sequence[QuestionLog]  # One question's log in the run, and in its baseline if there is one.
@@ -44,33 +51,54 @@ def stats(
     *,
     bench_name: str | None = None,
     question_file: File | None = None,
+    by: str | Sequence[str] = (),
+    scorer: Any = "auto",
 ) -> Summary:
     """Return what `eagle stats FILE [--base BASE] --json` prints.
 
     docs/metrics.md defines the keys. `bench_name` or `question_file` gives the categories for a
-    file that has none.
+    file that has none. `by` names further breakdowns (docs/analysis.md).
     """
     known = look_up(bench_name, None if question_file is None else Path(question_file))
-    return stats_of([file], [base], known)[0]
+    return stats_of([file], [base], known, [by] if isinstance(by, str) else by, scorer)[0]
 
 
 def stats_of(
-    files: Sequence[File], bases: Sequence[File | None], known: Mapping[str, Question]
+    files: Sequence[File],
+    bases: Sequence[File | None],
+    known: Mapping[str, Question],
+    by: Sequence[str] = (),
+    scorer: Any = "auto",
 ) -> list[Summary]:
     """`bases` holds each file's baseline. With None, a file that has its own is paired with it."""
-    read = {base: read_run(Path(base), known) for base in dict.fromkeys(bases) if base is not None}
+    require({*by} <= {*GROUPINGS, "all"}, f"--by must be {', '.join(GROUPINGS)} or all")
+    scorer, given = as_scorer(scorer), (base for base in dict.fromkeys(bases) if base is not None)
+    read = {base: read_run(Path(base), known, scorer) for base in given}
     summaries, sets = [], list[RunLog]()
+    by_method = defaultdict[str, dict[object, Summary]](dict)
     for file, base in zip(files, bases, strict=True):
-        run = read_run(Path(file), known)
-        summary = _summarize(run, own_baseline(run, known) if base is None else read[base])
+        run = read_run(Path(file), known, scorer)
+        summary = _summarize(run, own_baseline(run, known) if base is None else read[base], by)
         # Another program's file may hold the same questions without their texts or ids.
         first = next((each for each in sets if not other_questions(run, each)), run)
         sets += [run] if first is run else []
-        summaries.append(summary | {"question_set": first.question_set})
+        summaries.append(summary := summary | {"question_set": first.question_set})
+        options = run.reader.first.options
+        method = repr((sorted((options | {"seed": 0}).items()), first.question_set))
+        by_method[method].setdefault(repr(options.get("seed")), summary)
+    for seeds in (list(each.values()) for each in by_method.values() if len(each) > 1):
+        for summary in seeds:
+            summary["over_seeds"] = _spread(seeds)
     return summaries
 
 
-def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
+def as_scorer(scorer: Any) -> str:
+    name = scorer if isinstance(scorer, str) else NamedObject.of(scorer)
+    check_name("scorer", name, "auto")
+    return name
+
+
+def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summary:
     first, notes = run.reader.first, [*run.notes]
     rows: Sequence[_Row] = [[each] for each in run.questions.values() if each.tallies]
     if baseline:
@@ -119,6 +147,7 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
             dict.fromkeys(_sampling_notes(first, temperatures) + notes + _limits(first, own))
         ),
     }
+    summary |= _further_groups(run, rows, by)
     summary["notes"] += _replay_notes(run, own)
     if plain := summary["plain_requests"]:
         summary["notes"].append(
@@ -144,6 +173,35 @@ def _summarize(run: RunLog, baseline: RunLog | None) -> Summary:
     return summary
 
 
+def _further_groups(run: RunLog, rows: Sequence[_Row], by: Sequence[str]) -> Summary:
+    """`all` stands for those that the file allows."""
+    found, wanted = {}, GROUPINGS if "all" in by else by
+    if {*wanted} & {*BREAKDOWNS}:
+        turns = {row[0].key: row[0].turns for row in rows}
+        found = breakdowns(run.reader.path, turns, wanted, required="all" not in by)
+    if "choice" in wanted:
+        groups = defaultdict(list)
+        for row in rows:
+            for choice in row[0].choices:
+                # A baseline may have fewer choices, and then its first stands for the others.
+                own = (each.of_choice(choice if choice in each.choices else 0) for each in row)
+                groups[choice].append([each.tally() for each in own])
+        choices = [{"choice": n, **_figures(groups[n])} for n in sorted(groups)]
+        found |= {"per_choice": choices, "over_choices": _spread(choices)}
+    return found
+
+
+def _spread(repeats: Sequence[Summary]) -> Summary:
+    """Return the mean and the sample's standard deviation of each main figure."""
+    found: Summary = {"count": len(repeats)}
+    for name in ("tau", "accuracy", "speedup", "tokens_per_second"):
+        values: list[Any] = [each.get(name) for each in repeats]
+        if None not in values:
+            deviation = stdev(values) if len(values) > 1 else None
+            found[name] = {"mean": fmean(values), "deviation": deviation}
+    return found
+
+
 def _per_turn(rows: Sequence[_Row]) -> list[Summary]:
     groups = defaultdict(list)
     for row in rows:
@@ -157,7 +215,8 @@ def _figures(questions: Sequence[Sequence[Totals]]) -> Summary:
     arms = list(zip(*questions, strict=True))
     own, *base = map(pool, arms)
     rates, phases = _rates(own, *base), own.phase_times
-    resampled = _rates(*resample(*arms)) if len(questions) > 1 else dict.fromkeys(rates)
+    drawn = _rates(*resample(*arms)) if len(questions) > 1 else {}
+    resampled = {name: drawn.get(name) for name in rates}
     return {
         "questions": len(questions),
         "rounds": own.rounds,
@@ -187,6 +246,8 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
         "tokens_per_second": own.tokens_per_second,
         "spec_bench_tokens_per_second": own.spec_bench_tokens_per_second,
     }
+    if np.any(own.scored_turns):
+        rates |= own.accuracies(base)
     if own.encoder_time is not None:
         rates["decoding_tokens_per_second"] = speed = own.decoding_tokens_per_second
         if base:

@@ -17,7 +17,7 @@ from pydantic import (
 from eagle import migrations
 from eagle.conversations.script import Script
 from eagle.core.records import Ending
-from eagle.evaluation.questions.ids import Category, QuestionId
+from eagle.evaluation.questions.ids import Category, QuestionId, Reference
 from eagle.evaluation.questions.reader import Question
 from eagle.options import MAX_LEVELS
 
@@ -238,6 +238,7 @@ class AnswerLine(BaseModel):
     unlogged: _Count = 0  # The requests that a server could not log since its previous line.
     questions: list[str] | None = None
     script: Script | None = None  # It is stored if the question has more than the user's texts.
+    reference: Reference = None
     run: RunRecord | None = None
     choices: list[Choice] = Field(min_length=1)
 
@@ -270,6 +271,18 @@ class AnswerLine(BaseModel):
             return self.script or Script.of(self.questions or [])
         question = known.get(str(self.question_id))
         return question.script if question else None
+
+    def references(self, known: Mapping[str, Question]) -> list[Any]:
+        """Return each turn's reference. One that `known` holds replaces the line's own."""
+        question = known.get(str(self.question_id))
+        given = (
+            self.reference if question is None or question.reference is None else question.reference
+        )
+        turns = len(self.asked(known) or self.choices[0].turns)
+        # For a single turn, a list of several texts holds alternatives.
+        if isinstance(given, list) and (turns > 1 or len(given) == 1):
+            return [*given, *[None] * turns][:turns]
+        return [*[None] * (turns - 1), given]
 
     def asked(self, known: Mapping[str, Question]) -> list[str] | None:
         script = self.script_in(known)

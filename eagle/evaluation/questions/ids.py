@@ -1,6 +1,7 @@
-"""Normalize question ids and categories that were saved by a spreadsheet or a data frame."""
+"""Normalize the ids, categories and references that a spreadsheet or a data frame saved."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, StrictInt
 
@@ -45,3 +46,12 @@ class Ids:
         )
         self._places[str(chosen)] = where.rpartition(", ")[2]
         return chosen
+
+
+def _as_json(value: Any) -> Any:
+    """A table's empty cell is NaN, and its other cells may be dates or decimals."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda name: None)
+
+
+# It is the right answer to the last turn, or a list with an entry for each turn.
+Reference = Annotated[Any, BeforeValidator(_as_json)]

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, model_validator
 from eagle.conversations.rows import file_rows
 from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
 from eagle.errors import EagleError, require
-from eagle.evaluation.questions.ids import Category, Ids, QuestionId
+from eagle.evaluation.questions.ids import Category, Ids, QuestionId, Reference
 from eagle.evaluation.questions.sets import find_set
 from eagle.options import check_range, template_variables
 from eagle.utils.flags import arg
@@ -20,6 +20,7 @@ from eagle.utils.records import as_records
 class Question(Conversation):
     question_id: QuestionId = Field(None, validation_alias=AliasChoices("question_id", "id"))
     category: Category = None
+    reference: Reference = None
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:

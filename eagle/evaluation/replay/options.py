@@ -1,4 +1,4 @@
-"""The options of `eagle replay` and `eagle tune`."""
+"""The options of `eagle replay`, `eagle tune` and `eagle oracle`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +61,7 @@ class DrafterOptions:
     drafter_path: str | None = None
     head: PartName | None = None
     taps: tuple[int, ...] = ()
+    head_config: Annotated[str | None, arg(metavar="JSON")] = None
     greedy_draft: bool = False
     quantize_drafter: QuantizeDrafter = "auto"
 
@@ -97,4 +98,35 @@ class TuneOptions:
         check_range(self, "nodes", 1, MAX_NODES)
         check_range(self, "levels", 1, MAX_LEVELS)
         check_range(self, "width", 1, MAX_WIDTH)
+        check_range(self, "batch_size", 1)
+
+
+@dataclass(frozen=True)
+class OracleOptions:
+    """Find the tau of the best tree and of the best draft length, each chosen with hindsight.
+
+    The target and the drafter default to those of the file.
+
+    Example:
+      eagle oracle run.jsonl --nodes 8
+    """
+
+    answers: Positional[Path]
+    """One of this project's answer files. A plain baseline will do."""
+    nodes: int = 16
+    """The most drafted nodes in a round."""
+    levels: int | None = None
+    """The most levels in a tree. By default only --nodes limits them."""
+    width: int | None = None
+    """The most children of a node. By default only --nodes limits them."""
+    batch_size: int = REPLAYED_ROWS
+    """The number of turns that are replayed together."""
+    json: FlagCreatePairsOff[bool] = False
+    """Print the report as one JSON object."""
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DrafterOptions = field(default_factory=DrafterOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self, "nodes width", 1, MAX_NODES)
+        check_range(self, "levels", 1, MAX_LEVELS)
         check_range(self, "batch_size", 1)

@@ -18,7 +18,7 @@ from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.answering import turn_seed
 from eagle.options import TargetOptions
-from eagle.targets.chat_templates import read_template
+from eagle.targets.chat_templates import given_template
 from eagle.targets.models import Models
 from eagle.targets.opening import open_target
 
@@ -53,7 +53,7 @@ class Recorded:
 def models_for(source: Source, options: TargetOptions) -> Models:
     """Open the target with the file's chat template, unless the options name one."""
     given = options.chat_template
-    template = read_template(given) if given else source.options.get("chat_template")
+    template = given_template(given) if given else source.options.get("chat_template")
     return Models(options, target=open_target(options, template))
 
 

@@ -9,7 +9,9 @@ from eagle.errors import require, some_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question
-from eagle.options import SamplingOptions, SamplingParams, TargetOptions, flag
+from eagle.evaluation.replay.options import DrafterOptions
+from eagle.options import SamplingOptions, SamplingParams, TargetOptions, drafter_names, flag
+from eagle.registry import REGISTRY
 from eagle.utils.option_files import make_options
 
 _TARGET = ("base_model_path", "dtype", "quantize", "task", "language")
@@ -38,6 +40,18 @@ class Source:
     def target(self) -> TargetOptions:
         stored = {name: self.options[name] for name in _TARGET if name in self.options}
         return make_options(TargetOptions, stored, self.path)
+
+    @property
+    def drafter(self) -> DrafterOptions:
+        """Return the file's own drafter. A file never makes a plug-in's code run."""
+        options = self.options
+        names = drafter_names(str(options.get("drafter")))
+        if not all(name in REGISTRY["drafter"] for name in names):
+            return DrafterOptions()
+        stored = {name: options.get(name) for name in ("drafter", "ea_model_path", "drafter_path")}
+        stored |= {"taps": options.get("taps") or (), "head_config": options.get("head_config")}
+        stored |= {"quantize_drafter": options.get("quantize_drafter") or "auto"}
+        return make_options(DrafterOptions, stored, self.path)
 
     def sampling_with(self, own: Mapping[str, Any]) -> SamplingOptions:
         """Return the file's sampling and stops. A served request has its `own`."""
@@ -84,7 +98,8 @@ class Source:
         stored = {"messages": script.messages, "chat_template_kwargs": script.variables}
         question = Question.model_validate(stored)
         category = None if answer.is_plain_request else answer.category  # A replay drafts for all.
-        return question.model_copy(update={"question_id": answer.question_id, "category": category})
+        own = {"question_id": answer.question_id, "reference": answer.reference}
+        return question.model_copy(update=own | {"category": category})
 
 
 def _hash_of_tokens(answer: AnswerLine) -> int:

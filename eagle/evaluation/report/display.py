@@ -105,6 +105,7 @@ def tables(summary: Summary) -> list[Table]:
     """Return the tables for which the file has data."""
     makers = (
         _acceptance,
+        _accuracy,
         _speed,
         _latency,
         _plain_requests,
@@ -188,11 +189,27 @@ SPEED_COLUMNS = {
 }
 
 
+ACCURACY_COLUMNS = {
+    "tau": bounded_column("tau"),
+    "accuracy": bounded_column("accuracy"),
+    "baseline's": bounded_column("base_accuracy"),
+    "difference": bounded_column("accuracy_difference"),
+}
+
+
+def _accuracy(summary: Summary) -> Table | None:
+    if "accuracy_difference" not in summary:
+        return None
+    scored = [(name, each) for name, each in _named_groups(summary) if "accuracy" in each]
+    return table_of("Accuracy, paired with the baseline's", scored, ACCURACY_COLUMNS)
+
+
 def _acceptance(summary: Summary) -> Table:
     columns = {
         "questions": count_column("questions"),
         "rounds": count_column("rounds"),
         "tau": bounded_column("tau"),
+        "accuracy": bounded_column("accuracy"),
         ALPHA_NAMES[summary["alpha_kind"]]: lambda figures: rates(figures["n_alpha"]),
         "draft acceptance": _number_column("draft_acceptance_rate"),
         "V0's rate": _number_column("draft_acceptance_rate_v0"),

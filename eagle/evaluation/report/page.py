@@ -12,7 +12,8 @@ from eagle.evaluation.analysis.difference import differences
 from eagle.evaluation.analysis.summary import Summary, stats_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.report import grid_plots, plots
+from eagle.evaluation.report import grid_plots, plots, token_plots
+from eagle.evaluation.report.breakdown_tables import breakdown_tables
 from eagle.evaluation.report.canvas import COLORS
 from eagle.evaluation.report.display import differences_table, levels_table, run_names, tables
 from eagle.evaluation.report.grid import comparable, grid_runs, labelled, swept_options
@@ -33,17 +34,19 @@ def write_report(
     known: Mapping[str, Question],
     output: Path,
     max_answers: int,
+    scorer: str = "auto",
 ) -> list[Summary]:
     """Return the statistics of each file."""
     check_output(output)
-    summaries = labelled(stats_of(files, bases, known))
+    summaries = labelled(stats_of(files, bases, known, ["all"], scorer))
     names = dict(zip((run["file"] for run in summaries), run_names(summaries), strict=True))
     runs: list[dict[str, Any]] = [
         {
             "name": names[summary["file"]],
             "summary": summary,
             "levels": levels_table(summary),
-            "tables": [each for each in tables(summary) if each != levels_table(summary)],
+            "tables": [each for each in tables(summary) if each != levels_table(summary)]
+            + breakdown_tables(summary),
             "transcripts": Transcripts(file, summary["questions"], max_answers, known),
             "record": next(iter(AnswerReader(file))).run,
         }
@@ -112,9 +115,14 @@ def _grid_plots(summaries: Sequence[Summary]) -> list[Any]:
 
 def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
     """Return the plots that have data. `speed` is the figure that ranks these runs."""
-    makers = plots.accept_lengths, plots.n_alpha, plots.time_split, plots.round_cost
+    makers: Sequence[Any] = plots.accept_lengths, plots.n_alpha, plots.time_split, plots.round_cost
     figures: list[Any] = [make(*summaries) for make in (*makers, plots.draft_endings)]
-    metrics = dict.fromkeys(["tau", speed])
+    if any(len(summary["per_position"]) > 1 for summary in summaries):
+        figures += [token_plots.by_position(*summaries), token_plots.by_context(*summaries)]
+    makers = token_plots.rejected_tokens, token_plots.calibration, token_plots.repeats
+    figures += [make(*summaries) for make in makers]
+    is_scored = any("accuracy" in summary for summary in summaries)
+    metrics = dict.fromkeys(["tau", speed, *["accuracy"] * is_scored])
     several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)
     for group in ("task" if several_tasks else "category", "turn"):
         if 1 < max(len(summary[f"per_{group}"]) for summary in summaries) <= 24:

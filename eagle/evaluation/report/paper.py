@@ -10,7 +10,12 @@ from eagle.evaluation.report.display import bounded, marked, run_names
 from eagle.evaluation.report.grid import labelled
 from eagle.utils.terminal import printable
 
-_METRICS = {"tau": "tau", "speedup": "speedup", "predicted_speedup": "predicted speedup"}
+_METRICS = {
+    "tau": "tau",
+    "accuracy": "accuracy",
+    "speedup": "speedup",
+    "predicted_speedup": "predicted speedup",
+}
 _ALL = "all"
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -59,7 +64,11 @@ def _table(summaries: Sequence[Summary], intervals: bool) -> _Table:
     methods = _methods(summaries)
     tasks = list(dict.fromkeys(task for _, figures in methods for task in figures))
     tasks.sort(key=lambda task: task == _ALL)
-    keys = [key for key in _METRICS if key == "tau" or any(run.get(key) for run in summaries)]
+    keys = [
+        key
+        for key in _METRICS
+        if key == "tau" or any(run.get(key) is not None for run in summaries)
+    ]
 
     def cell(figures: Summary, key: str) -> str:
         return bounded(

@@ -24,10 +24,10 @@ _PART_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987"]
 def accept_lengths(*summaries: Summary) -> Figure:
     """Plot the share of rounds that emit 1, 2, ... tokens."""
     figure, axes = start("Accept length", "tokens that a round emits", "share of rounds")
-    runs, bars = _runs(summaries, "accept_length_counts"), {}
+    runs, bars = runs_with(summaries, "accept_length_counts"), {}
     for place, (name, color, run) in enumerate(runs):
         counts = np.array(run["accept_length_counts"])
-        at, width = _beside(len(counts), place, len(runs))
+        at, width = beside(len(counts), place, len(runs))
         bars[f"{name} (tau {run['tau']:.2f})"] = axes.bar(
             at + 1, counts / counts.sum(), width, color=color
         )
@@ -41,9 +41,9 @@ def n_alpha(*summaries: Summary) -> Figure:
     """Plot each level's acceptance rate. A tree's line is dashed, because any sibling may match."""
     figure, axes = start("n-alpha", "n: drafted tokens already accepted", "accepted / offered")
     lines = {}
-    for name, color, run in _runs(summaries, "n_alpha"):
+    for name, color, run in runs_with(summaries, "n_alpha"):
         values = np.array(run["n_alpha"], dtype=float)
-        low, high = _bounds(run["intervals"]["n_alpha"] or [None] * len(values))
+        low, high = bounds_of(run["intervals"]["n_alpha"] or [None] * len(values))
         kind = {"chain": "chain", "tree": "tree: hit rate", None: "shape unknown"}[
             run["alpha_kind"]
         ]
@@ -62,20 +62,20 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
         group in ("task", "category", "turn"),
         f"group must be task, category or turn, not {group!r}",
     )
-    keys = (key for *_, run in _runs(summaries, "intervals") for key in run["intervals"])
+    keys = (key for *_, run in runs_with(summaries, "intervals") for key in run["intervals"])
     known = [key for key in dict.fromkeys(keys) if key not in ("n_alpha", "per_position_rate")]
     require(metric in known, f"metric must be one of {', '.join(known)}, not {metric!r}")
     name = metric.replace("_", " ")
     figure, axes = start(f"{name.capitalize()} by {group}", "", name)
-    runs, bars = [run for run in _runs(summaries, metric) if run[2][f"per_{group}"]], {}
+    runs, bars = [run for run in runs_with(summaries, metric) if run[2][f"per_{group}"]], {}
     parts = [{name: of for kind, name, of in groups(run) if kind == group} for *_, run in runs]
     labels = list(dict.fromkeys(label for part in parts for label in part))
     for place, ((name, color, _), part) in enumerate(zip(runs, parts, strict=True)):
-        at, width = _beside(len(labels), place, len(runs))
+        at, width = beside(len(labels), place, len(runs))
         at = at[[labels.index(label) for label in part]]
-        values = np.array([of[metric] for of in part.values()], dtype=float)
+        values = np.array([of.get(metric) for of in part.values()], dtype=float)
         bars[name] = axes.bar(at, values, width, color=color)
-        low, high = _bounds([of["intervals"][metric] for of in part.values()])
+        low, high = bounds_of([of["intervals"].get(metric) for of in part.values()])
         axes.vlines(at, low, high, "black", linewidth=1)
     slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(labels) > 3 else {}
     axes.set_xticks(range(len(labels)), short_labels(labels), **slanted)
@@ -89,7 +89,7 @@ def time_split(*summaries: Summary) -> Figure:
     """Plot the shares of the wall time that the prefill and each phase of a round take."""
     figure, axes = start("Where the time goes", "share of wall time", "")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    parts = {name: run["time_shares"] for name, _, run in _runs(summaries, "time_shares")}
+    parts = {name: run["time_shares"] for name, _, run in runs_with(summaries, "time_shares")}
     return finish(figure, _stack(axes, parts, ["draft", "verify", "other", "prefill", "encoder"]))
 
 
@@ -97,7 +97,7 @@ def time_split(*summaries: Summary) -> Figure:
 def round_cost(*summaries: Summary) -> Figure:
     """Plot a round's cost in baseline steps against its tokens. The summaries need a baseline."""
     figure, axes = start("What a round costs and yields", "plain decoding steps", "")
-    runs = {name: run for name, _, run in _runs(summaries, "diagnosis")}
+    runs = {name: run for name, _, run in runs_with(summaries, "diagnosis")}
     parts = {
         name: run["diagnosis"]["round_steps"] or {"not split": run["break_even_tau"]}
         for name, run in runs.items()
@@ -116,7 +116,7 @@ def draft_endings(*summaries: Summary) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     parts = {
         name: {ENDING_NAMES[key]: share for key, share in shares(run["draft_endings"]).items()}
-        for name, _, run in _runs(summaries, "draft_endings")
+        for name, _, run in runs_with(summaries, "draft_endings")
     }
     return finish(figure, _stack(axes, parts, list(ENDING_NAMES.values())))
 
@@ -145,10 +145,14 @@ def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
     return figure
 
 
-def _runs(summaries: Sequence[Summary], key: str) -> list[tuple[str, str, Summary]]:
+def runs_with(summaries: Sequence[Summary], key: str) -> list[tuple[str, str, Summary]]:
     """Return the runs that have `key`. Each run keeps its colour in every plot."""
     named = enumerate(zip(run_names(summaries), summaries, strict=True))
-    return [(name, COLORS[n % len(COLORS)], run) for n, (name, run) in named if run.get(key)]
+    return [
+        (name, COLORS[n % len(COLORS)], run)
+        for n, (name, run) in named
+        if run.get(key) or run.get(key) == 0
+    ]
 
 
 def _stack(
@@ -165,11 +169,11 @@ def _stack(
     return bars
 
 
-def _beside(count: int, place: int, runs: int) -> tuple[Any, float]:
+def beside(count: int, place: int, runs: int) -> tuple[Any, float]:
     """Return the centres and the width of one run's bars in a grouped bar chart."""
     width = 0.8 / runs
     return np.arange(count) - 0.4 + width * (place + 0.5), width
 
 
-def _bounds(intervals: Sequence[Sequence[float] | None]) -> Any:
+def bounds_of(intervals: Sequence[Sequence[float] | None]) -> Any:
     return np.array([each or (np.nan, np.nan) for each in intervals]).T

@@ -72,6 +72,7 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
     columns: dict[str, Column] = {
         METRIC_NAMES[figure]: SPEED_COLUMNS.get(METRIC_NAMES[figure], bounded_column(figure)),
         "tau": bounded_column("tau"),
+        "accuracy": bounded_column("accuracy"),
         kind: lambda run: rates(run["n_alpha"]) + (" *" if run["alpha_kind"] == "tree" else ""),
         "questions": count_column("questions"),
     }

@@ -12,7 +12,14 @@ from eagle.options import DraftOptions
 from eagle.targets.models import Models
 from eagle.version import __version__
 
-_OF_DRAFTERS = ("ea_model_path", "head_fingerprint", "taps", "drafter_path", "drafter_fingerprint")
+_OF_DRAFTERS = (
+    "ea_model_path",
+    "head_fingerprint",
+    "taps",
+    "head_config",
+    "drafter_path",
+    "drafter_fingerprint",
+)
 
 
 def resolved_options(method: Method) -> dict[str, Any]:

@@ -28,6 +28,10 @@ _LLAMA2_SYSTEM_PROMPT = (
 DEFAULT_ANSWER_FILE = "{bench}/{model_id}-temperature-{temperature}.jsonl"
 
 
+def system_message(system_prompt: str | None) -> str | None:
+    return _LLAMA2_SYSTEM_PROMPT if system_prompt == "llama2" else system_prompt or None
+
+
 @dataclass(frozen=True)
 class UpstreamOptions:
     """Flags that upstream EAGLE's scripts take."""
@@ -65,9 +69,7 @@ class RunOptions:
 
     @property
     def system_message(self) -> str | None:
-        return (
-            _LLAMA2_SYSTEM_PROMPT if self.system_prompt == "llama2" else self.system_prompt or None
-        )
+        return system_message(self.system_prompt)
 
     def on_device(self, device: str) -> Self:
         return replace(self, target=replace(self.target, device=device))

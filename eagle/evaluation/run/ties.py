@@ -16,7 +16,7 @@ from eagle.errors import require
 from eagle.evaluation.analysis.equality import Divergence
 from eagle.evaluation.run.answering import turn_seed
 from eagle.options import SamplingParams, TargetOptions
-from eagle.targets.chat_templates import read_template
+from eagle.targets.chat_templates import given_template
 from eagle.targets.models import Models
 from eagle.targets.opening import open_target
 from eagle.utils.sequences import common_prefix_length
@@ -32,7 +32,7 @@ class TieJudge:
     def __init__(self, options: TargetOptions, runs: Sequence[dict[str, Any]]) -> None:
         self._settings = settings = runs[0] or runs[1]
         given = options.chat_template
-        template = read_template(Path(given)) if given else settings.get("chat_template")
+        template = given_template(Path(given)) if given else settings.get("chat_template")
         self._target = open_target(options, template)
         require(
             not self._target.has_encoder,

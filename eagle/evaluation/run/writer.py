@@ -35,10 +35,11 @@ class Asked(NamedTuple):
     question_id: int | str | None
     category: str | None
     script: Script
+    reference: Any = None
 
     @staticmethod
     def of(question: Question) -> "Asked":
-        return Asked(question.question_id, question.category, question.script)
+        return Asked(question.question_id, question.category, question.script, question.reference)
 
 
 class _AnotherRun(EagleError):
@@ -111,6 +112,7 @@ class AnswerFile:
             "tstamp": time.time(),
             "questions": script.turns,
             **({} if script == Script.of(script.turns) else {"script": vars(script)}),
+            **({} if asked.reference is None else {"reference": asked.reference}),
             "run": {"options": self.options, **about_run},
             "choices": choices,
         }

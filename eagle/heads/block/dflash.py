@@ -18,6 +18,7 @@ from eagle.core.tree_mask import TreeMask
 from eagle.heads.base import (
     AnchoredHead,
     Fields,
+    HeadConfig,
     HeadDrafter,
     Layer,
     Tensors,
@@ -41,6 +42,7 @@ from eagle.nn.rope import Rope
 
 
 class DFlashHead(AnchoredHead):
+    Config: ClassVar[type[HeadConfig]] = BlockConfig
     drafter_name, feature_weight, always_trains_output_layers = "dflash", None, False
     packs_linear_layers = capturable = draws_anchors = True
     ops = PLAIN_OPS

@@ -62,6 +62,7 @@ class _Selector(nn.Module):
 
 
 class DFlash2Head(DFlashHead):
+    Config = DFlash2Config
     method, ranks_without_bias = "dflash2", True
     own_keys: ClassVar[Fields] = {
         "conv_kernel_size": 2,

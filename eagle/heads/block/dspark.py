@@ -55,6 +55,7 @@ class _ConfidenceHead(nn.Module):
 
 
 class DSparkHead(DFlashHead):
+    Config = DSparkConfig
     drafter_name = method = "dspark"
     own_keys: ClassVar[Fields] = {
         "markov_rank": 256,

@@ -62,7 +62,7 @@ def layer_fields(
 
 def without_rope_scaling(fields: Fields) -> Fields:
     theta = parse_sizes(fields, "the head")["shape"].rope.parameters["rope_theta"]
-    return fields | _rope_fields({"rope_type": "default", "rope_theta": theta})
+    return fields | rope_fields({"rope_type": "default", "rope_theta": theta})
 
 
 def llama_fields(shape: Architecture) -> Fields:
@@ -78,7 +78,7 @@ def llama_fields(shape: Architecture) -> Fields:
         "num_key_value_heads": shape.kv_heads,
         "max_position_embeddings": shape.rope.positions,
         "rms_norm_eps": shape.norm_eps,
-        **_rope_fields(shape.rope.parameters),
+        **rope_fields(shape.rope.parameters),
     }
 
 
@@ -157,7 +157,7 @@ def layer_windows(fields: Fields, layers: int, source: object) -> tuple[int | No
     )
 
 
-def _rope_fields(rope: dict[str, Any]) -> Fields:
+def rope_fields(rope: dict[str, Any]) -> Fields:
     """Write both of transformers' layouts. A loader that misses its own silently uses defaults."""
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     return {

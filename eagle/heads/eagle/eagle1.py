@@ -26,6 +26,7 @@ class Eagle1Config(EagleConfig):
 
 
 class Eagle1Head(EagleHead):
+    Config = Eagle1Config
     # Each level's state is trained to match the target's feature, and not to help deeper levels.
     feature_weight, trains_through_levels = 1.0, False
 

@@ -81,6 +81,7 @@ class _FusionLayer(nn.Module):
 
 
 class Eagle3Head(EagleHead):
+    Config = Eagle3Config
     trains_through_levels, always_trains_output_layers = True, False
     ops = PLAIN_OPS
 

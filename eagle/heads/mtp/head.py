@@ -31,6 +31,7 @@ class MtpConfig(EagleConfig):
 
 
 class MtpHead(EagleHead):
+    Config = MtpConfig
     drafter_name = "mtp"
     trains_through_levels = ships_with_targets = True
 

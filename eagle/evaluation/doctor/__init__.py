@@ -1,0 +1,1 @@
+"""Find the mistake that keeps a head's acceptance low."""

@@ -1,0 +1,36 @@
+"""The options of `eagle doctor`."""
+
+from dataclasses import dataclass, field
+
+from tyro.conf import FlagCreatePairsOff
+
+from eagle.evaluation.questions.reader import QuestionOptions
+from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+
+DOCTOR_SAMPLING = SamplingOptions(max_new_tokens=96)
+
+
+@dataclass(frozen=True)
+class DoctorOptions:
+    """Try each usual mistake on a few answers, and name the change that raises a head's tau.
+
+    Give the options with which tau is low. Without a tree, it drafts a chain of four.
+
+    Example:
+      eagle doctor --base-model-path MODEL --ea-model-path head --bench-name mt_bench
+    """
+
+    answers: int = 16
+    """The most answers to try each change on. More of them show smaller gains."""
+    system_prompt: str | None = None
+    """A system message for every conversation. llama2 stands for Llama-2-Chat's default message."""
+    json: FlagCreatePairsOff[bool] = False
+    """Print the report as one JSON object."""
+    questions: QuestionOptions = field(default_factory=QuestionOptions)
+    target: TargetOptions = field(default_factory=TargetOptions)
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: SamplingOptions = DOCTOR_SAMPLING
+
+    def __post_init__(self) -> None:
+        check_range(self, "answers", 3)
+        check_range(self.sampling, "max_new_tokens", 2)

@@ -1,0 +1,107 @@
+"""Plots of acceptance along the text, by token, and against the drafter's confidence."""
+
+from collections import Counter
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from eagle.errors import require
+from eagle.evaluation.analysis.summary import Summary
+from eagle.evaluation.report.breakdown_tables import span_label, token_label
+from eagle.evaluation.report.canvas import STYLE, finish, short_labels, start
+from eagle.evaluation.report.plots import beside, bounds_of, runs_with
+
+_SHOWN_TOKENS = 12
+
+
+def by_context(*summaries: Summary) -> Figure:
+    """Plot tau against the length of the text. The summaries need `by="context"`."""
+    return _by_span(summaries, "context", "tokens of context")
+
+
+def by_position(*summaries: Summary) -> Figure:
+    """Plot tau against the position in the answer. The summaries need `by="position"`."""
+    return _by_span(summaries, "position", "tokens of the answer so far")
+
+
+@matplotlib.rc_context(STYLE)
+def rejected_tokens(*summaries: Summary) -> Figure:
+    """Plot the tokens at which most rounds ended. The summaries need `by="token"`."""
+    figure, axes = start("The most rejected tokens", "rounds that ended at the token", "")
+    runs, bars = _runs(summaries, "most_rejected", "token"), {}
+    counts = [
+        Counter(
+            {
+                (each["token_id"], token_label(each)): each["rejected"]
+                for each in run["most_rejected"]
+            }
+        )
+        for *_, run in runs
+    ]
+    tokens = [token for token, _ in sum(counts, Counter()).most_common(_SHOWN_TOKENS)]
+    for place, ((name, color, _), own) in enumerate(zip(runs, counts, strict=True)):
+        at, width = beside(len(tokens), place, len(runs))
+        bars[name] = axes.barh(at, [own[token] for token in tokens], width, color=color)
+    axes.set_yticks(range(len(tokens)), short_labels([label for _, label in tokens]))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.invert_yaxis()
+    return finish(figure, bars)
+
+
+@matplotlib.rc_context(STYLE)
+def calibration(*summaries: Summary) -> Figure:
+    """Plot how often drafts of each probability are accepted. It needs `by="confidence"`."""
+    figure, axes = start("Calibration", "draft probability", "share that was accepted")
+    lines = {}
+    for name, color, run in _runs(summaries, "calibration", "confidence"):
+        points = ([each[key] for each in run["calibration"]] for key in ("probability", "accepted"))
+        (lines[name],) = axes.plot(*points, "o-", color=color, markersize=4)
+    if lines:
+        axes.plot([0, 1], [0, 1], color="black", linewidth=0.6, linestyle=":")
+    return finish(figure, lines)
+
+
+@matplotlib.rc_context(STYLE)
+def repeats(*summaries: Summary, metric: str = "tau") -> Figure:
+    """Plot a metric's mean and deviation over seeds, or with `by="choice"` over choices."""
+    figure, axes = start(f"Mean and deviation of {metric.replace('_', ' ')}", "", metric)
+    marks, seen = {}, list[Summary]()
+    for name, color, run in runs_with(summaries, "file"):
+        over = "seeds" if "over_seeds" in run else "choices"
+        spread = run.get(f"over_{over}", {})
+        if spread.get("count", 0) > 1 and metric in spread and spread not in seen:
+            seen.append(spread)
+            marks[f"{name} ({spread['count']} {over})"] = axes.errorbar(
+                len(seen),
+                spread[metric]["mean"],
+                spread[metric]["deviation"],
+                fmt="o",
+                color=color,
+                capsize=4,
+            )
+    axes.set(xticks=[], xlim=(0, len(seen) + 1))
+    return finish(figure, marks)
+
+
+@matplotlib.rc_context(STYLE)
+def _by_span(summaries: tuple[Summary, ...], axis: str, label: str) -> Figure:
+    figure, axes = start(f"Tau by {axis}", label, "tau")
+    runs, lines = _runs(summaries, f"per_{axis}", axis), {}
+    spans = {each["start"]: span_label(each) for *_, run in runs for each in run[f"per_{axis}"]}
+    starts = sorted(spans)
+    for name, color, run in runs:
+        own = run[f"per_{axis}"]
+        at, taus = [starts.index(each["start"]) for each in own], [each["tau"] for each in own]
+        (lines[name],) = axes.plot(at, np.array(taus, float), "o-", color=color, markersize=4)
+        low, high = bounds_of([each["intervals"]["tau"] for each in own])
+        axes.fill_between(at, low, high, color=color, alpha=0.15, linewidth=0)
+    axes.set_xticks(range(len(starts)), [spans[n] for n in starts], rotation=25 * (len(starts) > 5))
+    return finish(figure, lines)
+
+
+def _runs(summaries: tuple[Summary, ...], key: str, by: str) -> list[tuple[str, str, Summary]]:
+    runs = runs_with(summaries, key)
+    require(all(key in each for each in summaries), f"this plot needs stats(file, by={by!r})")
+    return runs

@@ -1,0 +1,103 @@
+"""Task accuracy, against each question's reference."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from eagle import EagleError
+from eagle.evaluation import score, stats, tables
+from eagle.evaluation.analysis import scorers
+from tests.support import TOY_FLAGS, TOY_QUESTIONS, eagle, read_lines, refusal, write_lines
+
+
+def answers(name, texts, references):
+    choices = ({"turns": [text], "new_tokens": [3], "wall_time": [1.0]} for text in texts)
+    lines = enumerate(zip(choices, references, strict=True))
+    return write_lines(
+        name, [{"question_id": n, "choices": [c], "reference": r} for n, (c, r) in lines]
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "right"),
+    [
+        ("So she pays $1,000 in total.", "400 + 600 = <<400+600=1000>>1000\n#### 1000", 1),
+        ("The answer is 17.", ["#### 18"], 0),
+        (r"It is \boxed{\frac{1}{2}}.", 0.5, 1),
+        ("The answer is 0.5", r"\frac{1}{2}", 1),
+        ("<think>Is it 7?</think>I cannot say.", 7, 0),
+        ("It is 0.", 0, 1),
+        (' "PARIS." ', "Paris", 1),
+        ("Lutetia", ["Paris", "Lutetia"], 1),
+        ("Not Paris", [["Paris"]], 0),
+    ],
+)
+def test_numbers_are_compared_by_value_and_texts_as_they_are(answer, reference, right):
+    assert score(answers("a.jsonl", [answer], [reference]))["accuracy"] == right
+
+
+@pytest.mark.parametrize(
+    "form", ["{}", "${}$", r"\boxed{{{}}}", "answer: 1+{}", r"$\text{{{}}}+1$"]
+)
+def test_no_code_in_an_answer_is_run(form):
+    text = form.format("__import__('pathlib').Path('ran').touch()")
+    score(answers("a.jsonl", [text, "1"], ["5", f"#### {text}"]))
+    assert not Path("ran").exists()
+
+
+def test_the_word_error_rate_is_pooled_over_words():
+    file = answers("a.jsonl", ["The cat, sat!", "x b c d e f g"], ["the cat sat", "a b c d e f"])
+    assert score(file, scorer="wer")["word_error_rate"] == pytest.approx(2 / 9)
+
+
+@given(*[st.lists(st.sampled_from("abc"), max_size=5)] * 2)
+def test_the_edit_distance_is_that_of_its_definition(ours, theirs):
+    def slowly(a, b):
+        if not (a and b):
+            return len(a) + len(b)
+        return min(
+            slowly(a[1:], b[1:]) + (a[0] != b[0]), 1 + slowly(a[1:], b), 1 + slowly(a, b[1:])
+        )
+
+    assert scorers.edit_distance(ours, theirs) == slowly(ours, theirs)
+
+
+def test_the_difference_is_paired_and_so_has_a_narrow_interval(capsys):
+    texts = ["yes", "no"] * 30
+    own = answers("a.jsonl", ["no"] * 12 + texts[12:], ["yes"] * 60)
+    assert eagle("score", own, "--base", answers("b.jsonl", texts, ["yes"] * 60), "--json") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["accuracy"], found["base_accuracy"]) == (0.4, 0.5)
+    low, high = found["intervals"]["accuracy_difference"]
+    assert -0.2 < low < found["accuracy_difference"] == pytest.approx(-0.1)
+    assert high < 0
+    assert found["intervals"]["accuracy"][1] > 0.5
+
+
+def test_a_run_keeps_its_references_and_shows_accuracy_beside_tau(ours, capsys):
+    said = [line["choices"][0]["turns"] for line in read_lines("eagle.jsonl")]
+    references = [said[0][0], "t1"], None, said[2][2]
+    asked = [q | {"reference": r} for q, r in zip(TOY_QUESTIONS, references, strict=True)]
+    flags = ["--question-file", write_lines("q.jsonl", asked)]
+    assert "--question-file" in refusal(capsys, "score", "eagle.jsonl")
+    assert score("eagle.jsonl", question_file="q.jsonl")["accuracy_difference"] == 0
+    assert (
+        eagle("eval", *TOY_FLAGS, *flags, "--max-new-tokens", 12, "--answer-file", "a.jsonl") == 0
+    )
+    assert eagle("score", "a.jsonl") == eagle("report", "a.jsonl") == 0
+    assert capsys.readouterr().out.count("0.667") > 1
+    assert stats("a.jsonl")["accuracy"] == pytest.approx(2 / 3)
+    assert "0.667" in Path("report.html").read_text()
+    assert "accuracy" in tables.markdown(stats("a.jsonl"))
+
+
+def test_a_scorer_of_the_users_own(capsys):
+    file = answers("a.jsonl", ["ab", "abcd"], [4, 4])
+    Path("mine.py").write_text("def length(answer, reference): return len(answer) / reference")
+    assert eagle("score", file, "--scorer", "mine:length", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == 0.75
+    with pytest.raises(EagleError, match="must return a finite number"):
+        score(file, scorer=lambda answer, reference: "right")
