@@ -129,9 +129,9 @@ class TargetOptions:
 class DraftOptions:
     """What drafts, and the tree that it fills. A plug-in is named as my_module:MyName."""
 
-    # head, eagle, dflash, dspark, medusa, mlp, mtp, assistant, model, lookup or a plug-in. Join
-    # several with +. none is plain decoding. auto uses the head or the draft model that is given,
-    # or else the target's own MTP head, and adds lookup under --tree auto.
+    # head, eagle, dflash, dspark, medusa, mlp, mtp, assistant, model, lookup, memory or a plug-in.
+    # Join several with +. none is plain decoding. auto uses the head or the draft model that
+    # is given, or else the target's own MTP head, and adds lookup under --tree auto.
     drafter: PartName = "auto"
     ea_model_path: str | None = None
     """The trained head, as a folder or a Hub id. The default target has a bundled head."""
@@ -175,6 +175,14 @@ class DraftOptions:
     # The precision of a head or a draft model, on a CPU. auto takes the fastest under --tree auto,
     # and changes nothing under a fixed tree, whose rounds must stay reproducible.
     quantize_drafter: QuantizeDrafter = "auto"
+    adapt: Annotated[Path | None, arg(metavar="DIR")] = None
+    """Let the head learn from the answers, and keep it in this folder for a restart."""
+    adapt_tokens: int = 32768
+    """The most tokens whose features are kept for --adapt."""
+    memory_tokens: int = 65536
+    """The most tokens of earlier answers that --drafter memory keeps."""
+    memory_file: Path | None = None
+    """An answer file with which --drafter memory starts."""
 
     def __post_init__(self) -> None:
         names = drafter_names(self.drafter)
@@ -188,6 +196,7 @@ class DraftOptions:
         if self.head is not None:
             check_name("head", self.head)
         check_range(self, "confidence_threshold min_probability min_to_expand", 0, 1)
+        check_range(self, "adapt_tokens memory_tokens", 64)
         check_range(self, "levels", 1, MAX_LEVELS)
         check_range(self, "depth", 0, MAX_LEVELS - 1)
         check_range(self, "nodes", 1, MAX_NODES)

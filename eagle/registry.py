@@ -32,6 +32,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "head": "eagle.drafters.head:HeadLoader",
         "model": "eagle.drafters.model:ModelLoader",
         "lookup": "eagle.drafters.lookup:LookupDrafter",
+        "memory": "eagle.evaluation.answers.memory:MemoryLoader",
     },
     "tree": {
         "auto": "eagle.tree.auto.policy:AutoTree",
@@ -72,6 +73,9 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "wer": "eagle.evaluation.analysis.scorers:wer",
     },
 }
+
+# --adapt puts this loader in the place of a head's own.
+ADAPTING_LOADER = "eagle.train.adapting.loader:AdaptingLoader"
 
 _SPELLING = re.compile(r"(?P<name>\w+|\w+(\.\w+)*:\w+)(\((?P<arguments>.*)\))?", re.DOTALL)
 _LITERALS = (bool, int, float, str, tuple, list, type(None))

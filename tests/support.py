@@ -51,7 +51,7 @@ TOY_QUESTIONS = [
     {"question_id": 9, "turns": ["t5", "t6 t7", "t8"]},
 ]
 
-DRAFTERS = [name for name in REGISTRY["drafter"] if name not in ("head", "assistant")]
+DRAFTERS = [name for name in REGISTRY["drafter"] if name not in ("head", "assistant", "memory")]
 BIGRAM = "bigram_drafter:BigramDrafter"
 SCHEDULES = ["fixed", *REGISTRY["schedule"]]
 RULES = {name: build_rule(SamplingOptions(accept=name)) for name in REGISTRY["accept"]}

@@ -75,9 +75,14 @@ def load(**options: Any) -> "Model":
     defaults = {name: value for name, value in options.items() if name not in own}
     draft = make_options(_Decoding, defaults, "eagle.load()").draft
     model = Model(Models(make_options(TargetOptions, own, "eagle.load()")), defaults)
-    names_a_drafter = draft.drafter != "auto" or draft.ea_model_path or draft.drafter_path
+    paths = draft.ea_model_path, draft.drafter_path, draft.adapt
+    names_a_drafter = draft.drafter != "auto" or any(paths)
     model._load({} if names_a_drafter else {"drafter": "none"})
-    if names_a_drafter and not draft.drafter_path and draft.quantize_drafter == "auto":
+    if (
+        names_a_drafter
+        and not (draft.drafter_path or draft.adapt)
+        and draft.quantize_drafter == "auto"
+    ):
         # A fixed tree does not quantize its head, and trying one must not read the files again.
         model._load({"tree": "chain", "levels": 1})
     return model
@@ -92,7 +97,7 @@ class Model:
 
     def __init__(self, models: Models, defaults: Mapping[str, Any]) -> None:
         self._models, self._defaults = models, dict(defaults)
-        self._loaders: dict[Hashable, object] = {}  # Holding them keeps their drafters loaded.
+        self._loaders: dict[Hashable, Any] = {}  # Holding them keeps their drafters loaded.
         self._last: tuple[Hashable, Method] | None = None
 
     @property
@@ -259,6 +264,11 @@ class Model:
             if not (self._last and self._last[0] == key and not self._last[1].is_stale):
                 self._last = key, Method(self._models, settings.draft, settings.sampling)
             method = self._last[1]
+            # One model has one memory, whatever its sampling is.
+            method.loaders = [
+                each if each.is_shared else self._loaders.get(each.key, each)
+                for each in method.loaders
+            ]
             self._loaders |= {loader.key: loader for loader in method.loaders}
         return method
 

@@ -5,9 +5,18 @@ from eagle.builder.resolve import named_drafters
 from eagle.drafters.loader import ClassLoader, DrafterLoader
 from eagle.errors import require
 from eagle.options import DraftOptions, flag
+from eagle.registry import ADAPTING_LOADER
 from eagle.targets.models import Models
 
-PATH_OPTIONS = ("ea_model_path", "head", "taps", "head_config", "drafter_path")
+PATH_OPTIONS = (
+    "ea_model_path",
+    "head",
+    "taps",
+    "head_config",
+    "adapt",
+    "drafter_path",
+    "memory_file",
+)
 
 
 def open_drafters(models: Models, options: DraftOptions) -> list[DrafterLoader]:
@@ -26,7 +35,13 @@ def open_drafters(models: Models, options: DraftOptions) -> list[DrafterLoader]:
     heads = [name for name in names if "ea_model_path" in _reads(name)]
     require(len(heads) < 2, f"--drafter {options.drafter} has two heads, but one --ea-model-path")
     named = [_claimant(options) if name == "head" else name for name in names]
-    return [_loader(name).open(name, models, options) for name in named]
+    if options.adapt:
+        named = [ADAPTING_LOADER if "adapt" in _reads(name) else name for name in named]
+        require(ADAPTING_LOADER in named, "--adapt needs a head that `eagle train` can train")
+    loaders = [_loader(name).open(name, models, options) for name in named]
+    if any(each.starts_empty for each in loaders) and "lookup" not in named:
+        loaders.append(_loader("lookup").open("lookup", models, options))
+    return loaders
 
 
 def _claimant(options: DraftOptions) -> str:

@@ -91,7 +91,8 @@ class Method:
             "stop_token_ids": (),
         }
         request = self.request(self.models.target.short_prompt(prompt, _WARM_UP_PROMPT), **endless)
-        self.new_engine(stops=Stops(self.models.stops.context_length)).generate([request])
+        stops = Stops(self.models.stops.context_length)
+        self.new_engine(stops=stops, learns="never").generate([request])
 
     @cached_property
     def policy(self) -> TreePolicy | None:
@@ -115,12 +116,16 @@ class Method:
     def speculation(self) -> Speculation | None:
         if self.policy is None:
             return None
-        drafters = {loader.name: loader.drafter for loader in self.loaders}
+        learners = [loader.learner for loader in self.loaders if loader.learns]
+        drafters = {each.name: each.drafter for each in self.loaders if not each.learns}
+        drafters |= {each.name: own for each in learners if (own := each.in_use.drafter)}
         require(
             len({tuple(each.taps) for each in drafters.values() if each.taps}) < 2,
             f"the drafters of --drafter {self.draft.drafter} read different taps",
         )
-        return Speculation(drafters, self.policy, self._children, self.rule.reads_q)
+        return Speculation(
+            drafters, self.policy, self._children, self.rule.reads_q, learners
+        ).latest()
 
     @property
     def sampling_record(self) -> dict[str, Any]:
@@ -142,6 +147,10 @@ class Method:
         return "+".join(loader.name for loader in self.loaders) if self.policy else "none"
 
     @property
+    def learns(self) -> bool:
+        return any(loader.learns for loader in self.loaders) and bool(self.policy)
+
+    @property
     def is_lossy(self) -> bool:
         return bool(self.policy) and not (self.rule.lossless or self.rule.is_exact(self.sampler))
 
@@ -155,7 +164,7 @@ class Method:
             parts.append(self.draft.schedule)
         if self.sampling.accept != "exact":
             parts.append(self.sampling.accept)
-        label = "-".join(map(registry.short_name, parts))
+        label = "-".join(map(registry.short_name, parts + ["learning"] * self.learns))
         return f"{label}-lossy" if self.is_lossy else label
 
     @property

@@ -10,6 +10,7 @@ from tyro.conf import FlagCreatePairsOff
 
 from eagle.cli.printing import print_table
 from eagle.cli.running import parse
+from eagle.errors import require
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.display import bounded, number
 from eagle.options import DraftOptions, Precision, SamplingOptions, TargetOptions, check_range
@@ -57,6 +58,9 @@ def command(arguments: Sequence[str], program: str) -> None:
     # Every engine must do the same work, so none applies the checkpoint's processors.
     sampling = SamplingOptions(max_new_tokens=options.max_new_tokens, generation_config="none")
     method = Method(Models(options.target), options.draft, sampling)
+    require(
+        not method.learns, "this repeats its questions, so it cannot time a drafter that learns"
+    )
     result = benchmark(
         method,
         questions,

@@ -57,7 +57,8 @@ def command(arguments: Sequence[str], program: str) -> None:
         console.print(_HELP)
     system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
     history: list[Message] = list(system)
-    engine = method.new_engine(max_rows=1)  # Each turn starts from the cache of the turn before.
+    # Each turn starts from the cache of the turn before. A head learns while the user types.
+    engine = method.new_engine(max_rows=1, learns="while_idle")
     for line in _lines():
         if line == "/clear":
             history = list(system)
@@ -71,6 +72,7 @@ def command(arguments: Sequence[str], program: str) -> None:
         if answer := _answer(method, engine, request, console):
             history = [*asking, {"role": "assistant", "content": answer_text(chat, answer).strip()}]
             print(answer_figures(answer, method), file=sys.stderr)
+    engine.teaching.close()
 
 
 def _lines() -> Iterator[str]:

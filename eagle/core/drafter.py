@@ -37,6 +37,7 @@ class Committed:
     encoded: Sequence[Encoded] = ()
     # A prompt is always given whole. A drafter that defines `save` may skip what is shared.
     shared: Sequence[Shared | None] = ()
+    owners: Sequence[str] = ()  # With a prompt, each row's `Request.owner`.
 
     def without_first(self, skipped: Sequence[int]) -> "Committed":
         """Return what follows each row's first `skipped[row]` tokens."""

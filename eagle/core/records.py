@@ -24,6 +24,7 @@ class Request:
     continues: bool = True
     speculates: bool = True  # If not, it is decoded plainly, even by an engine that drafts.
     cache_salt: str = ""  # Only requests with the same salt share their prefixes.
+    owner: str = ""  # A drafter that learns keeps the texts of different owners apart.
     logprobs: int | None = None  # Score each token of the answer, and this many of the likeliest.
     scores_prompt: bool = False  # Score the prompt's tokens too. Nothing is then drafted.
 
@@ -79,6 +80,7 @@ class Round:
     threshold: float | None = None  # The schedule's confidence threshold in this round.
     sources: tuple[str, ...] | None = None  # Which merged drafter proposed each accepted token.
     experts: float | None = None  # The distinct experts that a layer read, for the whole batch.
+    version: int | None = None  # That of the head that drafted it, if the head learns.
 
 
 class TokenScore(NamedTuple):
@@ -98,6 +100,7 @@ class Generation:
     rounds: list[Round] = field(default_factory=list)
     prefill_time: float = 0.0
     encoder_time: float | None = None  # The part of the prefill that the target's encoder took.
+    learning_time: float | None = None  # What a drafter took to learn, after this answer.
     reused_tokens: int = 0  # The prompt's tokens that came from an earlier request's cache.
     stop_reason: StopReason | None = None  # It is None until the answer has ended.
     log_probability: float | None = None  # Of all the tokens, if the engine scores them.

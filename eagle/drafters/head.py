@@ -32,7 +32,7 @@ _BUNDLED_NAMES, _OWN_NAMES = ("head", "eagle"), ("head", "mtp")
 
 
 class HeadLoader(DrafterLoader):
-    reads = ("ea_model_path", "head", "taps", "head_config")
+    reads = ("ea_model_path", "head", "taps", "head_config", "adapt")
     quantizes = True
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
@@ -105,6 +105,11 @@ def own_head(target: Target) -> str | None:
     """Return the target's folder, if its checkpoint holds an MTP head."""
     folder = target.weights_folder
     return str(folder) if folder and holds_mtp_head(folder) else None
+
+
+def has_default_head(target: Target) -> bool:
+    bundled = read_config(BUNDLED_HEAD / "config.json")[OWN_KEY]["target_fingerprint"]
+    return bool(own_head(target)) or target.fingerprint == bundled
 
 
 def _check_bundled(target: Target, *, is_named: bool) -> None:

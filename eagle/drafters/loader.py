@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 
 from eagle import registry
 from eagle.core.drafter import Drafter
+from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
 from eagle.errors import require
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
@@ -45,6 +47,9 @@ class DrafterLoader(ABC):
     model: Target | None = None  # It is set for a draft model.
     # None leaves its weights exact, but rounds a head's copy of the target's output layer.
     precision: Precision | None = None
+    learns: ClassVar[bool] = False  # It has a `learner`, so its rounds depend on earlier answers.
+    is_shared: ClassVar[bool] = True  # If not, each method gets a loader of its own.
+    starts_empty = False  # Its learner may have no drafter in use, so lookup is added.
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         self.name, self.vocab_size = name, models.target.shape.vocab_size
@@ -54,7 +59,7 @@ class DrafterLoader(ABC):
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
         key = cls, *cls._key(name, options), options.quantize_drafter if cls.quantizes else None
         loader = models.drafter_loaders.get(key)
-        if loader is None or loader.is_stale:
+        if loader is None or loader.is_stale or not cls.is_shared:
             loader = models.drafter_loaders[key] = cls(name, models, options)
         loader.key = key
         return loader
@@ -79,6 +84,13 @@ class DrafterLoader(ABC):
     @cached_property
     def drafter(self) -> Drafter:
         return self.load()
+
+    @property
+    def learner(self) -> Learner:
+        raise NotImplementedError
+
+    def resume(self, answer_file: Path) -> None:  # noqa: B027
+        """A run goes on whose earlier answers are in this file."""
 
     @abstractmethod
     def load(self) -> Drafter: ...

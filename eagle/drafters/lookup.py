@@ -67,13 +67,7 @@ class LookupDrafting(Drafting):
 
     def guess(self) -> Guess:
         found = [row.candidates(*node, self._depth) for row in self._rows for node in row.nodes]
-        shape, width = (len(self._rows), -1, CANDIDATES + 1), CANDIDATES + 1
-        tokens = [[*each, *[0] * width][:width] for each in found]
-        chances = [[*each.values(), *[0.0] * width][:width] for each in found]
-        return Guess(
-            torch.tensor(chances, dtype=torch.float32, device=self._device).log().view(shape),
-            torch.tensor(tokens, device=self._device).view(shape),
-        )
+        return guess_of(found, len(self._rows), self._device)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         for row, above, level in zip(self._rows, parents.tolist(), tokens.tolist(), strict=True):
@@ -99,3 +93,14 @@ class LookupDrafting(Drafting):
             for token, candidates, odds in reversed(list(zip(*table, strict=True))):
                 if token >= 0:
                     row.recycled[token] = dict(zip(candidates, odds, strict=True))
+
+
+def guess_of(found: Sequence[dict[int, float]], rows: int, device: torch.device) -> Guess:
+    """`found` holds the probability of each candidate, for the nodes of all the rows in turn."""
+    shape, width = (rows, -1, CANDIDATES + 1), CANDIDATES + 1
+    tokens = [[*each, *[0] * width][:width] for each in found]
+    chances = [[*each.values(), *[0.0] * width][:width] for each in found]
+    return Guess(
+        torch.tensor(chances, dtype=torch.float32, device=device).log().view(shape),
+        torch.tensor(tokens, device=device).view(shape),
+    )

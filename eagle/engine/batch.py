@@ -1,17 +1,19 @@
 """A running batch, and one round of speculative decoding."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 from torch import Tensor
 
+from eagle.core.drafter import Committed, Shared
 from eagle.core.pages import Ahead
 from eagle.core.policy import RoundResult, TreePolicy, Workload
 from eagle.core.records import AcceptedPath, Generation
+from eagle.core.source import Encoded
 from eagle.core.static_shapes import StaticCache
 from eagle.core.target import ShareableCache, TargetOutput
-from eagle.core.tensors import take
+from eagle.core.tensors import padded, take
 from eagle.core.tree import Tree
 from eagle.engine.accepted import Accepted, PathReader
 from eagle.engine.pool import FeatureRows
@@ -54,6 +56,25 @@ class Batch:
     stops: Stops
     features: FeatureRows
     keeps_features: bool
+    encoded: dict[Generation, Encoded] = field(default_factory=dict)  # Of an encoder's sources.
+
+    def start_drafters(self, shared: Sequence[Shared | None] = ()) -> None:
+        """Let a new proposer read each row's whole text."""
+        answers, device = self.answers, self.verifier.target.device
+        if self.proposer.speculation.drafters and self.continues:
+            contexts = [answer.context for answer in answers]
+            pairs = zip(contexts, answers, strict=True)
+            committed = Committed(
+                counts=list(map(len, contexts)),
+                tokens=padded(contexts, device),
+                next_tokens=padded(
+                    [text[1:] + (a.tokens[-1:] or [0]) for text, a in pairs], device
+                ),
+                features=self.features.read(),
+                encoded=[self.encoded[answer] for answer in answers if self.encoded],
+                owners=[answer.request.owner for answer in answers],
+            )
+            self.proposer.read(committed, shared)
 
     def run_round(self, ahead: Ahead | None = None) -> Launched:
         """Draft a tree, verify it in one pass of the target, accept a path, and commit it.
@@ -144,7 +165,7 @@ class Batch:
         self.verifier.cache.join(other.verifier.cache)
         self.features.join(other.features)
         self.proposer.join(other.proposer)
-        self.answers = self.answers + other.answers
+        self.answers, self.encoded = self.answers + other.answers, self.encoded | other.encoded
 
     def drop(self, leaving: Collection[Generation]) -> None:
         kept = [row for row, answer in enumerate(self.answers) if answer not in leaving]
@@ -153,6 +174,7 @@ class Batch:
             self.features.keep_rows(kept)
             self.proposer.keep_rows(kept)
         self.answers = [self.answers[row] for row in kept]
+        self.encoded = {key: each for key, each in self.encoded.items() if key not in leaving}
 
     def _emit(self, round_: Launched) -> Sequence[int]:
         present, round_.paths = set(self.answers), round_.reader.read()

@@ -25,6 +25,7 @@ from eagle.engine.runner import Runner
 from eagle.engine.scheduler import Scheduler, SchedulerSettings
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Stopwatch
+from eagle.engine.teaching import Teaching, When
 from eagle.errors import cause_of, on_out_of_memory
 from eagle.logits.processors import Processors
 from eagle.options import SamplingParams
@@ -53,6 +54,7 @@ class Engine:
     traces: bool = False  # Record each round's tree. Recording is not timed.
     scores: bool = False  # Sum each answer's log-probability under the target, also untimed.
     taps: Sequence[int] | None = None  # Plain decoding then gives each answer its `features`.
+    learns: When = "between_answers"  # When a drafter that learns does so.
     graphs: Graphs | None = None
     clock: Clock = time.perf_counter
     # Engines that share models and trees hold one lock, so each may be driven by its own thread.
@@ -70,6 +72,7 @@ class Engine:
             shares_prefixes=self.target.shares_prefixes,
         )
         self.scheduler = Scheduler(self.pool, settings)
+        self.teaching = Teaching(self.speculation.learners if self.speculation else (), self.learns)
         self._runner = Runner(
             target=self.target,
             speculation=self.speculation,
@@ -79,6 +82,7 @@ class Engine:
             traces=self.traces,
             scores=self.scores,
             taps=self.taps,
+            gives_features=self.taps is not None or self.teaching.reads_features,
             graphs=self.graphs,
             pool=self.pool,
             stopwatch=Stopwatch(self.target.device, self.clock),
@@ -99,6 +103,7 @@ class Engine:
         self.processors.check(sampling, self.target.vocab_size)
         if self.speculation:
             self.speculation.check(Sampler.of(sampling))
+        self.teaching.pause()
         self.scheduler.waiting.append(answer := Generation(request, next(self._ids)))
         return answer
 
@@ -114,13 +119,13 @@ class Engine:
             torch.cuda.set_device(self.target.device.index or 0)
         try:
             with self.lock, on_out_of_memory(_LESS_MEMORY):
+                self._runner.take_up_learning()
                 changed = self._read_prompts()
                 changed = self._run_rounds() if changed is None else changed
         except BaseException as error:
             changed = self._recover(error)
-        for answer in changed:
-            if answer.stop_reason:
-                self._end(answer)
+        if ended := [answer for answer in changed if answer.stop_reason]:
+            self._end(*ended)
         return changed
 
     @torch.inference_mode()
@@ -217,10 +222,12 @@ class Engine:
             answer.stop_reason, answer.failure = "abort", cause_of(error)
         if may_retry and self.records_failures:
             return started
-        for answer in started:
-            self._end(answer)
+        self._end(*started)
         raise error
 
-    def _end(self, answer: Generation) -> None:
-        self.scheduler.remove(answer)
-        answer.processors = ()
+    def _end(self, *answers: Generation) -> None:
+        for answer in answers:
+            self.scheduler.remove(answer)
+            answer.processors = ()
+        with self.lock:
+            self.teaching.after_step(answers, is_idle=not self.has_unfinished_requests)

@@ -114,6 +114,7 @@ class LazyDrafting(Drafting):
                 counts=[row.count for row in rows],
                 encoded=[first.encoded[place] for first, place in firsts if first.encoded],
                 shared=[first.shared[place] for first, place in firsts if first.shared],
+                owners=[first.owners[place] for first, place in firsts if first.owners],
                 **fields,
             )
             drafting.advance(whole)

@@ -90,6 +90,10 @@ class CachePool:
         states = self.state_pages * (rows + len(self._prefixes))
         return self._store.pages_in_use + states > self.pages
 
+    def forget_drafters(self) -> None:
+        """A drafter has been replaced, so its work on the prefixes no longer holds."""
+        self._prefixes.forget_drafters()
+
     def clear(self) -> None:
         self._prefixes = Prefixes()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from eagle.core.drafter import Committed, Shared
+from eagle.core.drafter import Shared
 from eagle.core.source import Encoded
 from eagle.core.target import TargetOutput
 from eagle.core.tensors import padded
@@ -28,7 +28,7 @@ class Prefill:
     def __init__(
         self, batch: Batch, matches: Sequence[Match | None], encoded: Sequence[Encoded]
     ) -> None:
-        self.batch, self._encoded = batch, encoded
+        self.batch, batch.encoded = batch, dict(zip(batch.answers, encoded, strict=False))
         self._contexts = [answer.context for answer in batch.answers]
         self._shared: list[Shared | None] = []
         cache: Any = batch.verifier.cache
@@ -84,18 +84,7 @@ class Prefill:
         return counts
 
     def start_drafters(self) -> None:
-        batch, device = self.batch, self.batch.verifier.target.device
-        if batch.proposer.speculation.drafters and batch.continues:
-            pairs = zip(self._contexts, batch.answers, strict=True)
-            following = [text[1:] + (answer.tokens[-1:] or [0]) for text, answer in pairs]
-            committed = Committed(
-                counts=list(map(len, self._contexts)),
-                tokens=padded(self._contexts, device),
-                next_tokens=padded(following, device),
-                features=batch.features.read(),
-                encoded=self._encoded,
-            )
-            batch.proposer.read(committed, self._shared)
+        self.batch.start_drafters(self._shared)
 
     def _keep(self, output: TargetOutput, counts: Sequence[int]) -> None:
         self.logits = output.logits

@@ -59,6 +59,9 @@ class Prefixes:
         self._kept[key] = self._kept.pop(key)
         return Match(self._kept[key], length, common)
 
+    def forget_drafters(self) -> None:
+        self._kept = {key: each._replace(drafters={}) for key, each in self._kept.items()}
+
     def drop_oldest(self) -> None:
         self._remove(next(iter(self._kept)))
 

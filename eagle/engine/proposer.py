@@ -9,6 +9,7 @@ from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Shared
 from eagle.core.frontier import MergedFrontier
+from eagle.core.learning import Learner
 from eagle.core.pages import Ahead
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
 from eagle.core.records import Generation
@@ -34,6 +35,20 @@ class Speculation:
     policy: TreePolicy
     children: ChildSelection = "likeliest"
     keeps_q: bool = False
+    learners: Sequence[Learner] = ()
+    version: int | None = None
+
+    def latest(self) -> "Speculation":
+        """Return this speculation with the drafters that its learners now have in use."""
+        for learner in self.learners:
+            drafter, version = learner.in_use
+            if version not in (None, self.version):
+                others = {
+                    name: each for name, each in self.drafters.items() if name != learner.name
+                }
+                own = {learner.name: drafter} if drafter else {}
+                return replace(self, drafters=own | others, version=version)
+        return self
 
     @property
     def taps(self) -> Sequence[int]:
@@ -50,7 +65,8 @@ class Speculation:
 
     @property
     def capturable(self) -> bool:
-        return [drafter.capturable for drafter in self.drafters.values()] == [True]
+        """A learner's every version would leave graphs behind, so it drafts eagerly."""
+        return not self.learners and [each.capturable for each in self.drafters.values()] == [True]
 
     def can_draft(self, token: int) -> bool:
         vocabularies = (drafter.vocabulary for drafter in self.drafters.values())
@@ -163,8 +179,8 @@ class Proposer:
 
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...] | None:
         """Name the drafter of each accepted token. Return None unless drafters are merged."""
-        if len(self._draftings) < 2:
-            return None
+        if len(self._draftings) < 2:  # A learner may add a drafter later.
+            return tuple(self._draftings) * len(accepted) if self.speculation.learners else None
         return self._merged.sources(row, accepted) if self._merged else ()
 
     def join(self, other: "Proposer") -> None:

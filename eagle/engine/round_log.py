@@ -57,6 +57,7 @@ def log_round(
         accepted, stopped = min(path.accepted, count), answer.stop_reason is not None
         ending = _ending(path, count, stopped, speculation.can_draft)
         is_traced = traces or answer.request.trace
+        trace = _trace(details, row, accepted) if is_traced else None
         record = Round(
             accept_length=count,
             accepted=accepted,
@@ -67,7 +68,8 @@ def log_round(
             round_time=sum(seconds.values()) / rows,
             passed=path.passed,
             ended_by=ending if speculation.drafters else None,
-            tree=_trace(details, row, accepted) if is_traced else None,
+            tree=trace and (_only_path(trace) if speculation.learners else trace),
+            version=speculation.version,
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
             sources=proposer.sources(row, path.tokens[:accepted]),
@@ -101,3 +103,9 @@ def _trace(details: Details, row: int, accepted: int) -> TreeTrace:
         probabilities=None if own is None else own.exp().nan_to_num().tolist(),
         path=numbers[path].tolist(),
     )
+
+
+def _only_path(trace: TreeTrace) -> TreeTrace:
+    """A learner's other drafts, and its probabilities, may come from someone else's text."""
+    places = list(range(len(trace.path)))
+    return TreeTrace([trace.tokens[node] for node in trace.path], [0, *places[:-1]], None, places)

@@ -45,6 +45,7 @@ class Runner:
     traces: bool
     scores: bool
     taps: Sequence[int] | None
+    gives_features: bool  # An ended answer gets its `features`.
     graphs: Graphs | None
     pool: CachePool
     stopwatch: Stopwatch
@@ -87,6 +88,18 @@ class Runner:
         if most:
             self.reading = None if is_done else prefill
         return new if is_done else []
+
+    def take_up_learning(self) -> None:
+        """Between two steps, let a learner's new drafter read the running rows from their start."""
+        if self.reading or not self.speculation:
+            return
+        if (latest := self.speculation.latest()) is not self.speculation:
+            self.speculation = latest
+            self.pool.forget_drafters()
+            if batch := self.batches.get(True):
+                batch.proposer = self._new_proposer(latest, batch.answers)
+                with self.stopwatch.phase("draft"):
+                    batch.start_drafters()
 
     def make_room(self) -> bool:
         """Take the pool's pages for the next round. Return whether the pool has enough."""
@@ -168,7 +181,7 @@ class Runner:
                 self.pool.keep(answer, answer.context, batch.save(row, with_drafters=with_drafters))
 
     def _release(self, batch: Batch, ended: Sequence[Generation]) -> None:
-        for answer in ended if self.taps is not None else ():
+        for answer in ended if self.gives_features and batch.keeps_features else ():
             row = batch.answers.index(answer)
             answer.features = batch.features.read(slice(row, row + 1))[0]
         self._drop(batch, ended)
@@ -196,18 +209,20 @@ class Runner:
     def _new_batch(self, answers: list[Generation]) -> Batch:
         speculation = self.speculation if answers[0].request.speculates else None
         graphs, rows = self.graphs, len(answers)
-        longest = max(answer.length + self.stops.room(answer) for answer in answers)
         cache = self.target.new_cache(rows, self.pool.limits.reserved)
         taps = speculation.taps if speculation else self.taps or ()
         verifying = self.target, cache, taps, self.rule, self.stopwatch
-        drafting = speculation, rows, longest, self.stopwatch
-        replays_drafts = speculation is not None and speculation.capturable
         verifier = GraphVerifier(*verifying, graphs) if graphs else Verifier(*verifying)
-        proposer = (
-            GraphProposer(*drafting, graphs) if graphs and replays_drafts else Proposer(*drafting)
-        )
+        proposer = self._new_proposer(speculation, answers)
         keeps_features = speculation is not None or self.taps is not None
         features = self.pool.new_rows(rows)
         return Batch(
             answers, proposer, verifier, self.processors, self.stops, features, keeps_features
         )
+
+    def _new_proposer(self, speculation: Speculation | None, answers: list[Generation]) -> Proposer:
+        longest = max(answer.length + self.stops.room(answer) for answer in answers)
+        drafting = speculation, len(answers), longest, self.stopwatch
+        if self.graphs and speculation and speculation.capturable:
+            return GraphProposer(*drafting, self.graphs)
+        return Proposer(*drafting)

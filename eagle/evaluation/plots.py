@@ -14,6 +14,7 @@ from eagle.evaluation.report.token_plots import (
     by_context,
     by_position,
     calibration,
+    over_time,
     rejected_tokens,
     repeats,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "draft_endings",
     "heat_map",
     "n_alpha",
+    "over_time",
     "pareto",
     "rejected_tokens",
     "repeats",

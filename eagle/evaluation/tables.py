@@ -100,7 +100,7 @@ def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, AnswerLine, Choi
         reader = AnswerReader(Path(file))
         for answer in reader.answers():
             task = task_of(answer.category, answer.run.bench_name if answer.run else None)
-            run = marked(name, {"lossy": answer.is_lossy})
+            run = marked(name, {"lossy": answer.is_lossy, "learning": answer.learns})
             run = f"{name} (plain requests)" if answer.is_plain_request else run
             place = {"run": run, "question_id": answer.question_id, "task": task}
             for index, choice in enumerate(answer.choices):

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-import eagle
 from eagle.core.records import Generation, Request
 from eagle.errors import EagleError, require
 from eagle.gpu_check.exactness import compare_with_transformers
@@ -109,7 +108,7 @@ def _command(target: TargetOptions, *program: str) -> list[str]:
 
 def _environment() -> dict[str, str]:
     """The checkout need not be installed."""
-    paths = str(Path(eagle.__file__).parents[1]), os.environ.get("PYTHONPATH")
+    paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 

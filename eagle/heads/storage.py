@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -142,6 +142,15 @@ class StoredHead:
         stored = EMBEDDINGS in self._layout.names and EMBEDDINGS not in self._shapes
         return self._read(EMBEDDINGS) if stored else None
 
+    def require_embeddings(self, of_target: Callable[[], Tensor]) -> None:
+        """Refuse to train a head whose own embeddings are not the target's."""
+        if (table := self.embeddings()) is not None:
+            theirs = of_target().to(table)
+            require(
+                table.shape == theirs.shape and torch.allclose(table, theirs, 1e-2, 1e-6),
+                f"{self.name} has other embeddings than the target's, which training uses",
+            )
+
     def weights(self) -> Tensors:
         return {name: self._read(name) for name in self._shapes}
 
@@ -259,8 +268,16 @@ def save_head(
     vocabulary: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
+    weights = rounded_weights(head, dtype)
+    own = {"format_version": FORMAT_VERSION, **provenance}
+    if kind.is_plugin:
+        own["head"] = f"{kind.cls.__module__}:{kind.cls.__name__}"
+    write_head(folder, kind, HeadFiles(head.config, fields | {OWN_KEY: own}, weights, vocabulary))
+
+
+def rounded_weights(head: Head, dtype: torch.dtype) -> Tensors:
     untrained = dict(head.named_buffers())  # Rounding a router's bias would change its choices.
-    weights = {
+    return {
         name: each.to(
             "cpu",
             dtype if each.is_floating_point() and name not in untrained else each.dtype,
@@ -268,10 +285,6 @@ def save_head(
         )
         for name, each in stored_tensors(head).items()
     }
-    own = {"format_version": FORMAT_VERSION, **provenance}
-    if kind.is_plugin:
-        own["head"] = f"{kind.cls.__module__}:{kind.cls.__name__}"
-    write_head(folder, kind, HeadFiles(head.config, fields | {OWN_KEY: own}, weights, vocabulary))
 
 
 def file_tensors(kind: HeadKind, files: HeadFiles) -> Tensors:

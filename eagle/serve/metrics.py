@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from eagle.core.pages import PAGE
 from eagle.engine.engine import Engine
 from eagle.evaluation.answers.turns import count_per_level
+from eagle.serve.history import History
 from eagle.serve.jobs import Job
 
 _BUCKETS = [base * 10**power for power in range(-3, 3) for base in (1, 2, 3.5, 6)]  # In seconds.
@@ -33,6 +34,7 @@ class Metrics:
     """An answer is counted when its request ends."""
 
     def __init__(self, model: str, levels: int) -> None:
+        self.history = History()
         self._model, self._levels, self._registry = model, levels, CollectorRegistry()
         self._counters = {
             name: self._new(Counter, name, text).labels(model) for name, text in _COUNTERS.items()
@@ -65,6 +67,8 @@ class Metrics:
 
     def record(self, job: Job) -> None:
         rounds, tokens = job.rounds, job.completion_tokens
+        if rounds and job.choices[0].request.speculates:
+            self.history.add(sum(each.accept_length for each in rounds), len(rounds))
         accepted, nodes = [r.accepted for r in rounds], [r.nodes for r in rounds]
         amounts = [job.prompt_tokens, job.prompt_tokens, job.cached_tokens, tokens]
         amounts += [sum(map(bool, nodes)), sum(nodes), sum(accepted)]

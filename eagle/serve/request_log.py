@@ -93,5 +93,7 @@ class RequestLog:
         source = source_of(request.prompt)
         turn.prompt_ids = list(source.tokens if source else request.prompt)
         turn.sampling = {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)}
+        if request.owner:
+            turn.owner = request.owner
         turn.ttft, turn.tpot = choice.ttft, choice.tpot
         return self._file.choice(index, [answer_text(self._models.target.chat, generation)], [turn])

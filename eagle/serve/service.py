@@ -1,5 +1,6 @@
 """The loaded method behind the routes. It turns a request's body into a job."""
 
+import hashlib
 import logging
 import secrets
 from collections.abc import Callable
@@ -57,7 +58,9 @@ class Service:
             retries=(Exception,),
             records_failures=True,
             traces=options.trace_trees,
+            learns="while_idle",
         )
+        resources.callback(engine.teaching.close)
         self.worker = Worker(engine, options, self.metrics, self.log)
         self.metrics.watch(engine)
 
@@ -69,7 +72,9 @@ class Service:
         if method.policy and method.policy.follows_timings:
             logging.getLogger(__name__).info("measuring the cost of each size of batch")
             short = replace(self.options.sampling, max_new_tokens=3, stop=(), stop_token_ids=())
-            engine = method.new_engine(stops=Stops(self._context), limits=PoolLimits())
+            engine = method.new_engine(
+                stops=Stops(self._context), limits=PoolLimits(), learns="never"
+            )
             for power in range(1, (self.options.batch_size - 1).bit_length() + 1):
                 rows = min(2**power, self.options.batch_size)
                 engine.generate(
@@ -103,6 +108,7 @@ class Service:
                 trace=body.trace,
                 speculates=body.speculate and not scores_prompt,
                 cache_salt=body.cache_salt or "",
+                owner=_owner_of(body.cache_salt),
                 logprobs=body.likeliest,
                 scores_prompt=scores_prompt,
             )
@@ -123,6 +129,8 @@ class Service:
             "colours": colours(method.drafter),
             "tree": method.policy and str(method.policy),
             "lossy": method.is_lossy,
+            "learns": method.learns,
+            "tau_over_time": self.metrics.history.taus() if method.learns else None,
             "defaults": {
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
@@ -133,3 +141,8 @@ class Service:
     @property
     def _context(self) -> int:
         return self.method.models.stops.context_for(self.options.sampling)
+
+
+def _owner_of(salt: str | None) -> str:
+    """The log holds the owner, and must not give the salt away."""
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest() if salt else ""

@@ -34,7 +34,7 @@ class Objective(nn.Module):
         settings: Hyperparameters,
     ) -> None:
         super().__init__()
-        self.head, self._unroller, self._settings = head, unroller, settings
+        self.head, self.unroller, self._settings = head, unroller, settings
         self._losses, self._names = [find_loss(settings.loss), total_variation], list(_PARTS)
         self._loss_terms: Any = getattr(self._losses[0], "terms", lambda level: {})
         self._reports_all = getattr(self._losses[0], "reads_acceptance", False)
@@ -56,9 +56,7 @@ class Objective(nn.Module):
         """Return the loss, and weighted sums that `summarize` reads."""
         head, settings = self.head, self._settings
         dtype = next(head.parameters()).dtype
-        self._unroller = unroller = replace(
-            self._unroller, teacher=self._unroller.teacher.to(dtype)
-        )
+        self.unroller = unroller = replace(self.unroller, teacher=self.unroller.teacher.to(dtype))
         # A level that is recomputed must find the same state of this cache as at first.
         with nullcontext() if unroller.packing.recomputes else parametrize.cached():
             drafts = unroller.drafts(head, batch, settings.unroll)

@@ -244,12 +244,7 @@ class Setup:
         for option in _SHAPE_OPTIONS:
             asked, own = getattr(shape, option), getattr(start.config, option, None)
             require(not asked or asked == own, f"{name} has {option} {own}, which training keeps")
-        if (table := start.embeddings()) is not None:
-            theirs = self.models.embeddings().to(table.dtype)
-            require(
-                table.shape == theirs.shape and torch.allclose(table, theirs, 1e-2, 1e-6),
-                f"{name} has other embeddings than the target's, which training uses",
-            )
+        start.require_embeddings(self.models.embeddings)
         return start
 
     def _choose_vocabulary(self, counts: TokenCounts) -> DraftVocabulary:

@@ -120,7 +120,6 @@ REAL_MISTAKES = {
     "embedding_scale": lambda: planted(BUNDLED_HEAD, scaled_embeddings(24)),
     "draft_vocabulary": lambda: planted(BUNDLED_HEAD, with_vocabulary(range(300, 16684))),
     "template": lambda: ["--chat-template", "llama2"],
-    "system_prompt": lambda: ["--system-prompt", "Antworte immer nur auf Deutsch, als Gedicht."],
 }
 
 

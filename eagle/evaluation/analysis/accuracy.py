@@ -58,6 +58,7 @@ def score(
         "file": str(file),
         "scorer": str(name),
         "lossy": first.is_lossy,
+        "learning": first.learns,
         **({"base_file": str(other.reader.path)} if other else {}),
         **figures,
         **({"word_error_rate": 1 - figures["accuracy"]} if name == "wer" else {}),

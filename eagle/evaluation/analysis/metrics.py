@@ -52,6 +52,7 @@ class Totals:
     earned: Amount = 0.0
     possible: Amount = 0.0
     scored_turns: Amount = 0
+    learning_time: Amount = 0.0
 
     @staticmethod
     def of(generation: Generation, levels: int) -> "Totals":
@@ -78,6 +79,7 @@ class Totals:
             log_probability=turn.log_probability,
             prefill_time=turn.prefill_time,
             encoder_time=turn.encoder_time,
+            learning_time=turn.learning_time or 0.0,
             draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
             verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
             experts=None if rounds.experts is None else sum(rounds.experts),

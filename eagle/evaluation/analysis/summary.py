@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from statistics import fmean, stdev
@@ -39,6 +40,8 @@ _RULE_NOTES = {
     name: f"--accept {name} keeps the target's distribution, but not plain sampling's tokens"
     for name in ("rejection", "block")
 }
+_LEARNING_NOTE = "the drafter learnt from earlier answers, so these figures depend on their order"
+_STRETCHES, _STRETCH = 20, 10  # The most stretches over time, and the usual questions in one.
 GROUPINGS = (*BREAKDOWNS, "choice")
 File = str | PathLike[str]
 Summary = dict[str, Any]
@@ -125,6 +128,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         "turns": sum(len(row[0].tallies) for row in rows),
         "failed_turns": run.failed_turns,
         "lossy": first.is_lossy,
+        "learning": first.learns,
         "replayed": first.replay is not None,
         "approximate": run.approximate,
         "bench_name": first.bench_name,
@@ -148,6 +152,10 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         ),
     }
     summary |= _further_groups(run, rows, by)
+    if first.learns:
+        summary |= {"learning_time": own.learning_time, "over_time": _over_time(tallies)}
+        apart = f"; learning took {own.learning_time:.1f} s, which no speed includes"
+        summary["notes"].append(_LEARNING_NOTE + apart * bool(own.learning_time))
     summary["notes"] += _replay_notes(run, own)
     if plain := summary["plain_requests"]:
         summary["notes"].append(
@@ -200,6 +208,14 @@ def _spread(repeats: Sequence[Summary]) -> Summary:
             deviation = stdev(values) if len(values) > 1 else None
             found[name] = {"mean": fmean(values), "deviation": deviation}
     return found
+
+
+def _over_time(questions: Sequence[Sequence[Totals]]) -> list[Summary]:
+    """Return the figures of consecutive stretches of the file."""
+    count = len(questions)
+    stretches = min(_STRETCHES, max(min(count, 2), count // _STRETCH))
+    ends = [count * number // stretches for number in range(stretches + 1)]
+    return [{"start": a, "end": b, **_figures(questions[a:b])} for a, b in pairwise(ends)]
 
 
 def _per_turn(rows: Sequence[_Row]) -> list[Summary]:

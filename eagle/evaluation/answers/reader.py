@@ -11,7 +11,7 @@ from eagle.migrations import PROCESSOR_OPTIONS, changed_options
 from eagle.utils.records import stream_records
 
 # These may change, because fingerprints identify the weights.
-_MOVABLE = {"base_model_path", "ea_model_path"}
+_MOVABLE = {"base_model_path", "ea_model_path", "memory_file"}
 _OF_SAMPLING = {"accept", "greedy_draft"}  # Greedy decoding is the same under every lossless rule.
 _MARKS = ("replayed", "served")
 _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template")

@@ -62,6 +62,7 @@ class Rounds(BaseModel):
     threshold: list[_Figure] | None = None
     sources: list[list[str]] | None = None
     experts: list[_Figure] | None = None
+    version: list[_Count] | None = None
 
 
 class Trace(BaseModel):
@@ -99,7 +100,9 @@ class Turn(_LevelCounts):
     accept_lengths: list[_Length]
     rounds: Rounds
     trees: list[Trace] | None = None
-    # Only a served request has these four.
+    learning_time: _Seconds | None = None  # It follows the answer, and is in no other time.
+    # Only a served request has these five.
+    owner: str | None = None
     prompt_ids: list[_Count] | None = None
     sampling: dict[str, Any] | None = None
     ttft: _Seconds | None = None
@@ -299,6 +302,10 @@ class AnswerLine(BaseModel):
     @property
     def is_lossy(self) -> bool:
         return self.options.get("lossy") is True
+
+    @property
+    def learns(self) -> bool:
+        return self.options.get("learns") is True
 
     @property
     def is_served(self) -> bool:

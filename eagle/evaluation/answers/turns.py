@@ -29,6 +29,8 @@ def turn_of(generation: Generation, levels: int) -> Turn:
     )
     if generation.encoder_time is not None:
         turn.encoder_time = generation.encoder_time
+    if generation.learning_time is not None:
+        turn.learning_time = generation.learning_time
     if any(columns["threshold"]):
         turn.rounds.threshold = [each or 0.0 for each in columns["threshold"]]
     return turn

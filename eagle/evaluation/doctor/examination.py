@@ -95,9 +95,9 @@ def _standard_error(trial: Trial, first: Trial) -> float:
 
 
 def _variety(answers: Sequence[Generation]) -> float:
-    """Return the share of each answer's runs of four tokens that are not repeats."""
-    runs = [[tuple(each.tokens[n : n + 4]) for n in range(len(each.tokens))] for each in answers]
-    return sum(len(set(each)) for each in runs) / sum(map(len, runs))
+    """Return the share of the answers' runs of four tokens that are not repeats."""
+    runs = [tuple(each.tokens[n : n + 4]) for each in answers for n in range(len(each.tokens))]
+    return len(set(runs)) / len(runs)
 
 
 def _of_its_own_vocabulary(first: Trial, levels: int, vocabulary: set[int]) -> Iterator[Finding]:

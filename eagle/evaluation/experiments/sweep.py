@@ -83,6 +83,9 @@ class Sweep:
         return write_report(files, bases, {}, self.page, _SHOWN_ANSWERS)
 
     def _add_cell(self, setting: Setting) -> None:
+        require(
+            not setting.draft.adapt, "the runs of a sweep cannot share --adapt; use `eagle eval`"
+        )
         if self._options.replay:  # This comes first, because an unsound pair would be skipped.
             check_rule(setting.sampling)
         method = Method(self._models, setting.draft, setting.sampling)

@@ -15,6 +15,8 @@ from eagle.evaluation.replay.recorded_target import RecordedProcessors, Recorded
 from eagle.evaluation.replay.recording import Features, Recording
 from eagle.options import SamplingOptions, SamplingParams
 
+_LEARNS = "a drafter that learns cannot be replayed; run `eagle eval`"
+
 
 class Replayed(NamedTuple):
     generations: list[Generation]  # One for each turn. Their times mean nothing.
@@ -33,6 +35,7 @@ def check_rule(options: SamplingOptions, *others: SamplingParams) -> None:
 
 def check_method(method: Method) -> None:
     require(method.policy, "nothing drafts, so there are no rounds to replay; give a --drafter")
+    require(not method.learns, _LEARNS)
     require(
         not (method.policy and method.policy.follows_timings),
         "--tree auto follows live timings, so it cannot be replayed; it is the default, so give "
@@ -51,6 +54,7 @@ def replay_turns(
     turns, decoder = features.turns, method.models.decoder
     if not turns:
         return Replayed([], False)
+    require(not method.learns, _LEARNS)
     check_rule(method.sampling, *(turn.request.sampling for turn in turns))
     live = cast(Speculation, method.speculation)
     drafters = {name: WatchedDrafter(each, decoder.logits) for name, each in live.drafters.items()}

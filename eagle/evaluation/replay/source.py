@@ -46,7 +46,7 @@ class Source:
         """Return the file's own drafter. A file never makes a plug-in's code run."""
         options = self.options
         names = drafter_names(str(options.get("drafter")))
-        if not all(name in REGISTRY["drafter"] for name in names):
+        if options.get("learns") or not all(name in REGISTRY["drafter"] for name in names):
             return DrafterOptions()
         stored = {name: options.get(name) for name in ("drafter", "ea_model_path", "drafter_path")}
         stored |= {"taps": options.get("taps") or (), "head_config": options.get("head_config")}

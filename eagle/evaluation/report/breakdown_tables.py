@@ -23,7 +23,7 @@ def breakdown_tables(summary: Summary) -> list[Table]:
     rejected = [(token_label(each), each) for each in summary.get("most_rejected", [])]
     if not summary["plain"]:
         found += [_outcomes("Tokens by class", by_class), _outcomes("The most rejected", rejected)]
-    found += [_calibration(summary), _per_choice(summary)]
+    found += [_calibration(summary), _per_choice(summary), _over_time(summary)]
     found += [_spread(summary.get(f"over_{name}"), name) for name in ("choices", "seeds")]
     return [table for table in found if table.rows]
 
@@ -60,6 +60,14 @@ def _per_choice(summary: Summary) -> Table:
     choices = [(f"choice {each['choice']}", each) for each in summary.get("per_choice", [])]
     columns = {name: bounded_column(name) for name in ("tau", "accuracy", "speedup")}
     return table_of("Each choice", choices if len(choices) > 1 else [], columns)
+
+
+def _over_time(summary: Summary) -> Table:
+    stretches = [
+        (f"{each['start'] + 1}-{each['end']}", each) for each in summary.get("over_time", [])
+    ]
+    columns = {name: bounded_column(name) for name in ("tau", "speedup")}
+    return table_of("Over time, by the answers' order", stretches, columns)
 
 
 def _spread(spread: Summary | None, over: str) -> Table:

@@ -87,7 +87,11 @@ def run_names(summaries: Sequence[Summary]) -> list[str]:
 
 
 def marked(name: str, run: Summary) -> str:
-    marks = [key for key in ("lossy", "approximate") if run.get(key) and key not in name.split("-")]
+    marks = [
+        key
+        for key in ("lossy", "approximate", "learning")
+        if run.get(key) and key not in name.split("-")
+    ]
     return f"{name} ({', '.join(marks)})" if marks else name
 
 

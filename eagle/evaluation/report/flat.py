@@ -16,6 +16,8 @@ _BREAKDOWNS = ("time_shares", "round_shares", "draft_endings")
 def flatten(summary: Summary) -> Iterator[Record]:
     """Yield a record for each group, with keys such as n_alpha_0, tau_low and tau_high."""
     run = {key: summary[key] for key in ("file", "model_id", "lossy", "alpha_kind")}
+    if summary["learning"]:
+        run["learning"] = True
     if summary["replayed"]:
         run |= {key: summary[key] for key in ("replayed", "approximate")}
     for kind, name, figures in groups(summary):

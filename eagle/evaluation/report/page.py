@@ -120,7 +120,7 @@ def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
     if any(len(summary["per_position"]) > 1 for summary in summaries):
         figures += [token_plots.by_position(*summaries), token_plots.by_context(*summaries)]
     makers = token_plots.rejected_tokens, token_plots.calibration, token_plots.repeats
-    figures += [make(*summaries) for make in makers]
+    figures += [make(*summaries) for make in (token_plots.over_time, *makers)]
     is_scored = any("accuracy" in summary for summary in summaries)
     metrics = dict.fromkeys(["tau", speed, *["accuracy"] * is_scored])
     several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)

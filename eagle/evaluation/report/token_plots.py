@@ -1,10 +1,13 @@
 """Plots of acceptance along the text, by token, and against the drafter's confidence."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from eagle.errors import require
@@ -24,6 +27,17 @@ def by_context(*summaries: Summary) -> Figure:
 def by_position(*summaries: Summary) -> Figure:
     """Plot tau against the position in the answer. The summaries need `by="position"`."""
     return _by_span(summaries, "position", "tokens of the answer so far")
+
+
+@matplotlib.rc_context(STYLE)
+def over_time(*summaries: Summary) -> Figure:
+    """Plot tau against the number of questions that a run that learns has answered."""
+    figure, axes = start("Tau over time", "questions answered", "tau")
+    lines = {}
+    for name, color, run in runs_with(summaries, "over_time"):
+        at = [(each["start"] + each["end"]) / 2 for each in run["over_time"]]
+        lines[name] = _band(axes, at, run["over_time"], color)
+    return finish(figure, lines)
 
 
 @matplotlib.rc_context(STYLE)
@@ -93,12 +107,16 @@ def _by_span(summaries: tuple[Summary, ...], axis: str, label: str) -> Figure:
     starts = sorted(spans)
     for name, color, run in runs:
         own = run[f"per_{axis}"]
-        at, taus = [starts.index(each["start"]) for each in own], [each["tau"] for each in own]
-        (lines[name],) = axes.plot(at, np.array(taus, float), "o-", color=color, markersize=4)
-        low, high = bounds_of([each["intervals"]["tau"] for each in own])
-        axes.fill_between(at, low, high, color=color, alpha=0.15, linewidth=0)
+        lines[name] = _band(axes, [starts.index(each["start"]) for each in own], own, color)
     axes.set_xticks(range(len(starts)), [spans[n] for n in starts], rotation=25 * (len(starts) > 5))
     return finish(figure, lines)
+
+
+def _band(axes: Axes, at: Sequence[float], groups: Sequence[Summary], color: str) -> Line2D:
+    low, high = bounds_of([each["intervals"]["tau"] for each in groups])
+    axes.fill_between(at, low, high, color=color, alpha=0.15, linewidth=0)
+    taus = np.array([each["tau"] for each in groups], float)
+    return axes.plot(at, taus, "o-", color=color, markersize=4)[0]
 
 
 def _runs(summaries: tuple[Summary, ...], key: str, by: str) -> list[tuple[str, str, Summary]]:

@@ -41,6 +41,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
             for name in ("schedule", "confidence_threshold", "greedy_draft")
         },
         "lossy": method.is_lossy,
+        "learns": method.learns,
         **method.sampling_record,
         "context_length": method.models.stops.context_for(method.sampling),
         "device": placement.device.type,

@@ -90,6 +90,7 @@ def evaluate(
     first. A change in the machine's speed therefore affects them all equally.
     """
     ranks = ranks or Ranks()
+    _check_ranks(runs, ranks.count)
     prompt = _check_prompts(runs[0], questions, warn=ranks.rank == 0)
     with ExitStack() as locks:
         launch_id, answered = ranks.agree(partial(_open_files, runs, questions, locks))
@@ -105,6 +106,8 @@ def evaluate(
                 _log.info(
                     "%s already answers %d of %d", run.path, len(ids) - len(lacking), len(ids)
                 )
+            for loader in run.method.loaders if lacking and run.path.exists() else ():
+                loader.resume(run.path)
             if lacking and ranks.rank < len(batches):
                 run.warm_up(prompt)
 
@@ -133,8 +136,16 @@ def _questions_at_once(run: Run, for_each_rank: int) -> int:
     return max(one_filling, min(most, for_each_rank))
 
 
+def _check_ranks(runs: Sequence[Run], ranks: int) -> None:
+    require(
+        ranks == 1 or not any(run.method.learns for run in runs),
+        "a drafter that learns needs all the questions in their order, so it runs on one rank",
+    )
+
+
 def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:
     """Raise the errors that `evaluate` would raise, before other processes are started."""
+    _check_ranks(runs, 2)
     _check_prompts(runs[0], questions, warn=False)
     with ExitStack() as locks:
         _open_files(runs, questions, locks)

@@ -39,11 +39,22 @@ async function connect(signal) {
   model = await describeModel($("key").value, signal);
   const method = model.tree ? `${model.drafter}, ${model.tree}` : "plain decoding";
   $("method").textContent = `${model.id} · ${method}${model.lossy ? " · lossy when sampling" : ""}`;
+  showLearning(model);
   const sources = Object.entries(model.colours).filter(([name]) => model.tree || name === "target");
   $("legend").replaceChildren(...sources.map(([name, colour]) => element("span", colour, name === "target" ? "the target" : name)));
   for (const [name, value] of Object.entries(model.defaults)) {
     if (!(name in before) ? $(name).value === "" : $(name).value === String(before[name])) $(name).value = value;
   }
+}
+
+function showLearning({ learns, tau_over_time: taus }) {
+  $("learning").hidden = !learns;
+  if (!learns) return;
+  const [low, high] = [Math.min(...taus), Math.max(...taus)];
+  const points = taus.map((tau, n) => `${(120 * n) / (taus.length - 1 || 1)},${22 - (20 * (tau - low)) / (high - low || 1)}`);
+  $("tau-line").setAttribute("points", points.join(" "));
+  const course = taus.length > 1 ? `tau from ${taus[0].toFixed(2)} to ${taus.at(-1).toFixed(2)}` : "tau is plotted after eight answers";
+  $("tau-course").textContent = `Learning from its traffic, so only accepted drafts are shown · ${course}`;
 }
 
 function requestFor(turn) {
@@ -76,6 +87,7 @@ async function stream(answer, request) {
   }
   answer.showFigures(reason);
   setRunning(null);
+  if (model?.learns) connect().catch(() => {});
   return reason;
 }
 

@@ -1,6 +1,6 @@
 """The draft vocabulary, and the part of it that one step's softmax covers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ class TokenCounts:
     total: int
 
     @staticmethod
-    def of(corpus: Corpus, vocab_size: int) -> "TokenCounts":
+    def of(corpus: Iterable[Sample], vocab_size: int) -> "TokenCounts":
         conversations = torch.zeros(vocab_size, dtype=torch.long)
         answers = total = 0
         for sample in corpus:

@@ -1,0 +1,1 @@
+"""--adapt: a head that learns from its own traffic (docs/learning.md)."""

@@ -1,0 +1,54 @@
+"""A server that learns, and keeps its users' texts apart."""
+
+import re
+import time
+
+from playwright.sync_api import expect
+
+from eagle.serve.history import History
+from tests.support import TOY, read_lines
+
+
+def test_an_idle_server_learns_and_its_page_plots_tau(serve, page, monkeypatch):
+    monkeypatch.setattr("eagle.train.adapting.student._RATE", 0.03)
+    own = {"ea_model_path": TOY / "eagle3", "adapt": "head", "answer_file": "log.jsonl"}
+    server, deadline = serve(**own, tree="chain", max_new_tokens=32), time.monotonic() + 120
+    (learner,) = server.server.service.method.speculation.learners
+    plain = server.complete([9, 88, 8], extra_body={"speculate": False}).choices[0].text
+    while not learner.in_use.version:
+        assert time.monotonic() < deadline
+        assert server.complete([9, 88, 8]).choices[0].text == plain
+        time.sleep(0.05)
+    assert server.complete([9, 88, 8]).choices[0].text == plain
+    assert min(read_lines("log.jsonl")[-1]["choices"][0]["per_turn"][0]["rounds"]["version"]) > 0
+    page.goto(server.url)
+    expect(page.locator("#learning")).to_contain_text(re.compile(r"tau from \d"))
+    assert len(page.locator("#tau-line").get_attribute("points").split()) > 2
+
+
+def test_no_trace_shows_anothers_text_and_a_salt_keeps_it_out_of_the_drafts(serve):
+    own = {"drafter": "eagle+memory", "adapt": "head", "nodes": 12, "answer_file": "log.jsonl"}
+    server = serve(**own, trace_trees=True)
+    (learner, _) = server.server.service.method.speculation.learners
+    secret = server.complete([9, 88, 8], temperature=5, seed=1).choices[0].text.split()
+    prompt = [9, 88, 8, *(int(word[1:]) for word in secret[:4])]
+    for salt in (None, "other", "other"):
+        reply = server.complete(prompt, extra_body={"trace": True, "cache_salt": salt})
+        shown = set(re.findall(r"\bt\d+\b", str(reply.choices[0].rounds)))
+        assert shown <= {*reply.choices[0].text.split()} != shown | {*secret}
+    turns = [line["choices"][0]["per_turn"][0] for line in read_lines("log.jsonl")]
+    used = [any("memory" in each for each in turn["rounds"]["sources"]) for turn in turns]
+    assert used[2:] == [False, True]
+    assert len(learner.traffic.fresh) == 2
+    assert "other" not in str(turns)
+    assert all(
+        {*tree["tokens"]} <= {*turn["token_ids"]} for turn in turns for tree in turn["trees"]
+    )
+
+
+def test_the_history_stays_bounded():
+    history = History()
+    for number in range(4000):
+        history.add(10 + (number >= 2048) * 10, 10)
+    assert 30 <= len(taus := history.taus()) < 60
+    assert (taus[0], taus[-1]) == (1, 2)

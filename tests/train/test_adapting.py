@@ -1,0 +1,221 @@
+"""--adapt: a head that learns from its traffic, and is used only when that is proven."""
+
+import gc
+import json
+import random
+import shutil
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import eagle as package
+from eagle import SamplingParams
+from eagle.core.records import Request
+from eagle.evaluation import plots, stats, tables
+from eagle.heads.storage import StoredHead
+from eagle.train.adapting import learner
+from eagle.train.adapting.student import Student
+from tests import support
+from tests.support import TOY, TOY_TARGET, eagle, refusal
+
+CHAIN = {"tree": "chain", "levels": 3}
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    """A tiny head takes a high rate."""
+    for name in ("_RATE", "_NEW_RATE"):
+        monkeypatch.setattr(f"eagle.train.adapting.student.{name}", 0.03)
+    monkeypatch.setattr("eagle.train.adapting.student._has_bfloat16", lambda device: False)
+
+
+def load(**options):
+    return package.load(base_model_path=TOY / "target", device="cpu", max_new_tokens=32, **options)
+
+
+def traffic(count, seed=0):
+    generator = random.Random(seed)
+    return [[generator.choice([9, 55]), 88, generator.randrange(4, 12)] for _ in range(count)]
+
+
+def versions(answers):
+    return [[each.version for each in answer.rounds] for answer in answers]
+
+
+def tau_of(folder, prompts, **options):
+    return load().generate(prompts, ea_model_path=folder, batch_size=8, **CHAIN, **options).tau
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"ea_model_path": TOY / "eagle3", **CHAIN}, {"temperature": 0.3}],
+    ids=["head", "nothing"],
+)
+def test_the_output_is_plain_decodings_across_swaps_within_answers(options):
+    model, prompts = load(adapt="head", **options), traffic(72)
+    engine = model.engine(batch_size=5)
+    sampling = [
+        SamplingParams(20 + n % 13, options.get("temperature", 0), seed=n) for n in range(72)
+    ]
+    answers = engine.generate(list(map(Request, prompts, sampling)))
+    plain = model.engine(drafter="none").generate(list(map(Request, prompts, sampling)))
+    assert [each.tokens for each in answers] == [each.tokens for each in plain]
+    assert any(len(set(each)) > 1 for each in versions(answers))
+    sources = [{s for r in answer.rounds for s in r.sources} for answer in answers]
+    assert ("eagle" in set().union(*sources[:8])) == ("ea_model_path" in options)
+    assert "eagle" in set().union(*sources[-8:])
+
+
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_an_update_reaches_the_drafter_also_in_the_middle_of_an_answer(monkeypatch, is_planted):
+    """After a swap, every round is the one that the folder's head has by itself."""
+    model = load(adapt="head", ea_model_path=TOY / "eagle3", **CHAIN)
+    engine, long = model.engine(), Request([9, 88, 8], SamplingParams(60))
+    if is_planted:
+        first = engine.speculation.drafters["eagle"]
+        monkeypatch.setattr(learner, "load_head", lambda *arguments: first)
+    running = engine.submit(long)
+    engine.step(), engine.step()
+    model.generate(traffic(48), batch_size=8)
+    while engine.has_unfinished_requests:
+        engine.step()
+    assert 0 == running.rounds[0].version < running.rounds[1].version
+    rest = long.prompt + running.tokens[: running.rounds[0].accept_length]
+    limit = 60 - running.rounds[0].accept_length
+    (alone,) = load().generate([rest], ea_model_path="head", max_new_tokens=limit, **CHAIN)
+    is_same = [r.accepted for r in running.rounds[1:]] == [r.accepted for r in alone.rounds]
+    assert is_same != is_planted
+    assert tau_of("head", traffic(16, 1)) > 1.1 * tau_of(TOY / "eagle3", traffic(16, 1))
+
+
+@pytest.mark.parametrize("damage", [torch.randn_like, lambda weight: weight * torch.nan])
+def test_a_planted_update_that_is_worse_is_rejected(monkeypatch, damage):
+    files = Student.files
+    monkeypatch.setattr(
+        Student,
+        "files",
+        lambda own: (made := files(own))._replace(
+            weights={k: damage(v) for k, v in made.weights.items()}
+        ),
+    )
+    answers = load(adapt="head", ea_model_path=TOY / "eagle1", **CHAIN).generate(
+        traffic(32), batch_size=8
+    )
+    assert {version for each in versions(answers) for version in each} == {0}
+    assert (
+        Path("head/model.safetensors").read_bytes()
+        == Path("head/start/model.safetensors").read_bytes()
+    )
+
+
+def test_a_head_that_the_traffic_has_left_behind_gives_way_to_its_start(monkeypatch):
+    model = load(adapt="head", ea_model_path=TOY / "eagle1", **CHAIN)
+    assert versions(model.generate([[5, 5]] * 64, batch_size=8))[-1][-1] > 0
+    monkeypatch.setattr(Student, "train", lambda *arguments: None)
+    others = [[n, 95 - n, 3 * n % 96] for n in range(10, 90, 5)]
+    assert tau_of("head", others) < tau_of(TOY / "eagle1", others)
+    model.generate(others[:8], batch_size=8)
+    assert {*versions(model.generate(others[8:9]))[0]} == {0}
+    assert tau_of("head", others) == tau_of(TOY / "eagle1", others)
+
+
+def test_eval_records_versions_and_times_and_a_restart_goes_on(capsys):
+    asked = [{"turns": [support.words(each)]} for each in traffic(56)]
+    flags = [
+        *TOY_TARGET,
+        "--question-file",
+        support.write_lines("q.jsonl", asked),
+        "--adapt",
+        "head",
+    ]
+    flags += ["--max-new-tokens", 24, "--nodes", 4, "--answer-file", "a.jsonl", "--trace-trees"]
+    assert eagle("eval", *flags, "--ea-model-path", TOY / "eagle3", "--question-end", 40) == 0
+    assert "a.jsonl (learning)" in capsys.readouterr().out
+    version = json.loads(Path("head/config.json").read_text())["eagle_tree"]["adapted"]["version"]
+    assert "another head" in refusal(capsys, "eval", *flags, "--ea-model-path", TOY / "eagle1")
+    assert eagle("eval", *flags) == eagle("report", "a.jsonl") == 0
+    rounds, run = tables.rounds("a.jsonl"), stats("a.jsonl")
+    assert (
+        rounds.groupby("question_id")["version"].first()[[1, 41]].tolist() == [0, version] != [0, 0]
+    )
+    assert run["over_time"][-1]["tau"] > run["over_time"][0]["tau"]
+    assert run["learning_time"] > 0
+    assert plots.over_time(run).legends
+    assert 'alt="Tau over time"' in Path("report.html").read_text()
+    assert Path("head").stat().st_mode & 0o077 == 0
+    assert eagle("export", "head", "--to", "vllm", "-o", "out", *TOY_TARGET[:2]) == 0
+
+
+@pytest.mark.parametrize("survived", range(7))
+def test_the_folder_loads_after_a_kill_at_any_rename(survived):
+    rename, calls = Path.replace, iter(range(survived))
+
+    def dying(path, other):
+        if "head" in str(other) and next(calls, None) is None:
+            raise KeyboardInterrupt
+        return rename(path, other)
+
+    with mock.patch.object(Path, "replace", dying), pytest.raises(KeyboardInterrupt):
+        load(adapt="head", ea_model_path=TOY / "eagle3", **CHAIN).generate(
+            traffic(48), batch_size=8
+        )
+    assert not Path("head").exists() or StoredHead("head", None)
+    assert load(adapt="head", ea_model_path=TOY / "eagle3", **CHAIN).generate(traffic(1)).tau > 1
+
+
+def test_no_folder_of_anyone_else_is_overwritten(questions, capsys):
+    flags = ["eval", *support.TOY_FLAGS, *questions]
+    assert "would overwrite" in refusal(
+        capsys, *flags, "--adapt", shutil.copytree(TOY / "eagle1", "old")
+    )
+    assert "new folder" in refusal(capsys, *flags, "--adapt", "questions.jsonl")
+    held = load(adapt="head")
+    assert "another run" in refusal(capsys, *flags, "--adapt", "head")
+    assert held.generate([[5]])
+
+
+def test_an_idle_engine_learns_and_a_request_pauses_that_at_the_next_operator(monkeypatch):
+    model = load(adapt="head", ea_model_path=TOY / "eagle3", **CHAIN)
+    engine = support.replace(model.engine(), learns="while_idle")
+    began, arrived, went_on = threading.Event(), threading.Event(), threading.Event()
+
+    def train(*arguments):
+        began.set(), arrived.wait(60), torch.zeros(1), went_on.set()
+
+    monkeypatch.setattr(Student, "train", train)
+    engine.generate([Request(each, SamplingParams(8)) for each in traffic(8)])
+    assert began.wait(60)
+    engine.add_request([5], SamplingParams(40))
+    arrived.set()
+    for _ in range(4):
+        engine.step()
+    assert not went_on.wait(0.2)
+    while engine.has_unfinished_requests:
+        engine.step()
+    assert went_on.wait(60)
+    engine.teaching.close()
+
+
+def test_memory_is_flat_once_the_buffers_are_full():
+    sizes = {"adapt_tokens": 256, "memory_tokens": 128, "drafter": "eagle+lookup+memory"}
+    engine = load(adapt="head", ea_model_path=TOY / "eagle3", **sizes).engine(batch_size=16)
+
+    def held_after(count, seed):
+        for start in range(0, count, 16):
+            requests = [
+                Request(p, SamplingParams(12, 1.0, seed=seed + start + n))
+                for n, p in enumerate(traffic(16))
+            ]
+            engine.generate(requests)
+        gc.collect()
+        found = gc.get_objects()
+        return len(found), sum(
+            each.nbytes for each in found if type(each) is torch.Tensor and not each.is_meta
+        )
+
+    full, later = held_after(32, 0), held_after(320, 1000)
+    assert later[0] < full[0] + 3000
+    assert later[1] < full[1] + 200_000
