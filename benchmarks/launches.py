@@ -22,8 +22,7 @@ from eagle.builder.method import Method
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer
 from eagle.gpu_check.tiny_models import write_target
-from eagle.heads.kind import HeadKind
-from eagle.heads.storage import save_head
+from eagle.heads.storage import HeadKind, save_head  # type: ignore[attr-defined]
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 from eagle.targets.models import Models
 

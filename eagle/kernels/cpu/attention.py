@@ -9,12 +9,23 @@ import numpy as np
 
 from eagle.core.pages import PAGE
 from eagle.kernels.cpu.block import Block, block_of, cached_vector, position_of, tensor_of
-from eagle.kernels.cpu.compiler import LANES, Array, floats, helper, rounded_up, start_of
+from eagle.kernels.cpu.compiler import (
+    LANES,
+    Array,
+    aligned,
+    copy_floats,
+    floats,
+    helper,
+    rounded_up,
+    start_of,
+)
 from eagle.kernels.cpu.float_tile import ROWS, add_products
 from eagle.kernels.cpu.program import address_of, lazy_step, share_count, unpack
 from eagle.kernels.cpu.vectors import FLOAT, FLOATS, INDEX, WIDE, Value, Vectors, vector_loop
 
 f32 = np.float32
+_QUERIES = 24  # This many queries share one reading of the cache.
+_AHEAD = 2  # A page is prefetched this many pages before it is read.
 
 
 @lazy_step
@@ -28,31 +39,43 @@ def attend(run: int, arguments: int, share: int) -> None:
     size, kv_heads = stored.size // PAGE, stored.third
     group, pairs, scale = heads // kv_heads, len(block.lengths) * kv_heads, f32(1 / np.sqrt(size))
     queries = block.tokens * group  # For each key head.
-    parts = -(-queries // ROWS)
-    if pairs * parts < 4 * shares and pairs * parts % shares:  # The threads get equal work.
-        parts = min(rounded_up(parts, shares), queries)
-    width = rounded_up(block.lengths.max() + block.scratch, LANES) // LANES | 1
-    scores = np.empty((min(ROWS, queries), width * LANES), f32)
-    mixed, totals = np.empty((-(-size // WIDE), ROWS, WIDE), f32), np.empty(ROWS, f32)
-    places, spare = np.empty((2, ROWS), np.int64), np.zeros(LANES, f32)
-    pages = np.empty((2, block.table.shape[1]), np.int64)  # The addresses of keys and of values.
-    for task in range(share, pairs * parts, shares):
+    parts = -(-queries // _QUERIES)
+    # Each thread takes whole tasks. If only a few are left over, all threads share their queries.
+    tasks = pairs * parts
+    whole = tasks - tasks % shares if tasks < 4 * shares else tasks
+    width = rounded_up(block.lengths.max() + block.scratch, WIDE) // LANES | 1
+    scores, spare = aligned(min(_QUERIES, queries), width * LANES), np.zeros(LANES, f32)
+    columns, totals = -(-size // WIDE), np.empty(_QUERIES, f32)
+    own, mixed = aligned(_QUERIES, columns * WIDE), aligned(_QUERIES, columns * WIDE)
+    turned, places = aligned(columns * WIDE, WIDE), np.empty(_QUERIES, np.int64)
+    # These are the addresses of the keys' pages and then of the values', in the order of reading.
+    pages = np.empty(2 * block.table.shape[1] + _AHEAD, np.int64)
+    for task in range(tasks):
         pair, part = divmod(task, parts)
         row, head = divmod(pair, kv_heads)
-        first = part * queries // parts
-        count = (part + 1) * queries // parts - first
+        first, last = part * queries // parts, (part + 1) * queries // parts
+        if task >= whole:
+            first, last = (
+                first + share * (last - first) // shares,
+                first + (share + 1) * (last - first) // shares,
+            )
+        count = last - first
+        if count == 0 or (task < whole and task % shares != share):
+            continue
         for query in range(count):
             token, member = divmod(first + query, group)
             flat, offset = row * block.tokens + token, 4 * size * (head * group + member)
-            places[0, query] = address_of(run, source, flat) + offset
-            places[1, query] = address_of(run, target, flat) + offset
+            copy_floats(address_of(run, source, flat) + offset, start_of(own[query]), size)
+            places[query] = address_of(run, target, flat) + offset
         # No token sees a slot after its own, or one before the window of the prefix's end.
         end = block.lengths[row] + block.scratch - block.tokens + (first + count - 1) // group + 1
-        start = max(0, block.lengths[row] - window) // LANES * LANES if window else 0
-        for page in range(start // PAGE, (end - 1) // PAGE + 1):
-            pages[0, page] = cached_vector(block, stored, plane, row, head, page * PAGE)
-            pages[1, page] = cached_vector(block, stored, plane + 1, row, head, page * PAGE)
-        _score(places[0, :count], pages, size, start, end, scores)
+        start = max(0, block.lengths[row] - window) // PAGE * PAGE if window else 0
+        used = (end - 1 - start) // PAGE + 1
+        for page in range(used):
+            pages[page] = cached_vector(block, stored, plane, row, head, start + page * PAGE)
+            pages[used + page] = pages[page] + 4 * stored.size * kv_heads
+        pages[2 * used : 2 * used + _AHEAD] = pages[2 * used - 1]
+        _score(own[:count], pages, size, start, end, turned, scores)
         for query in range(count):
             token, member = divmod(first + query, group)
             totals[query], largest = _weigh(
@@ -61,31 +84,39 @@ def attend(run: int, arguments: int, share: int) -> None:
             if sinks:
                 sink = floats(sinks, heads)[head * group + member]
                 totals[query] += np.exp(sink - largest * scale)
-        _mix(scores, count, pages[1], size, start, end, mixed)
+        _mix(scores, pages[used:], size, start, end, mixed[:count])
         for query in range(count):
-            out = floats(places[1, query], size)
-            for column in range(len(mixed)):
-                own, results = mixed[column, query], out[column * WIDE :]
-                for i in range(min(WIDE, len(results))):
-                    results[i] = own[i] / totals[query]
+            out, sums = floats(places[query], size), mixed[query]
+            for i in range(size):
+                out[i] = sums[i] / totals[query]
 
 
 @helper
 def _score(
-    queries: np.ndarray, pages: np.ndarray, size: int, start: int, end: int, scores: Array
+    queries: Array, pages: np.ndarray, size: int, start: int, end: int, turned: Array, scores: Array
 ) -> None:
-    """LANES divides PAGE, so a vector of keys never leaves its page."""
-    lines = -(-size * LANES // (16 * len(queries)))
-    for slot in range(start, end, LANES):
-        page, within = slot // PAGE, 4 * size * (slot % PAGE)
-        here = pages[0, page] + within
-        # Each query prefetches a part of what comes later: more keys, or else the first values.
-        is_last = (page + 1) * PAGE >= end
-        ahead = (pages[1, start // PAGE] if is_last else pages[0, page + 1]) + within
-        for query in range(len(queries)):
-            _prefetch((ahead + 64 * lines * query, lines))
-            out = start_of(scores) + query * scores.strides[0] + 4 * slot
-            _dot_with_keys((queries[query], here, size, out))
+    """WIDE keys at a time are transposed, and then multiplied as a panel of weights is."""
+    count, tiles = len(queries), -(-len(queries) // ROWS)
+    for slot in range(start, end, WIDE):
+        page, within = (slot - start) // PAGE, 4 * size * (slot % PAGE)
+        _transpose(
+            (pages[page] + within, size, pages[page + _AHEAD] - pages[page], start_of(turned))
+        )
+        for tile in range(tiles):
+            low, high = tile * count // tiles, (tile + 1) * count // tiles
+            left = start_of(queries) + low * queries.strides[0]
+            out = start_of(scores) + low * scores.strides[0] + 4 * slot
+            _dot_with_keys(
+                (
+                    high - low,
+                    size,
+                    left,
+                    queries.strides[0],
+                    start_of(turned),
+                    out,
+                    scores.strides[0],
+                )
+            )
 
 
 @helper
@@ -131,38 +162,45 @@ def _weigh(
 
 
 @helper
-def _mix(
-    weights: Array, count: int, pages: np.ndarray, size: int, start: int, end: int, mixed: Array
-) -> None:
-    for column in range(len(mixed)):
-        mixed[column, :count] = 0
-    last = (end - 1) // PAGE
-    for page in range(start // PAGE, last + 1):
-        slot = max(start, page * PAGE)
-        left, steps = start_of(weights) + 4 * slot, min(end, (page + 1) * PAGE) - slot
-        stride, ahead = weights.strides[0], pages[min(page + 1, last)] - pages[page]
-        for column in range(len(mixed)):
-            right = pages[page] + 4 * (slot % PAGE * size + column * WIDE)
-            rest, sums = size - column * WIDE, start_of(mixed) + column * mixed.strides[0]
-            _add_values((count, steps, left, stride, right, 4 * size, ahead, rest, sums))
+def _mix(weights: Array, pages: np.ndarray, size: int, start: int, end: int, mixed: Array) -> None:
+    count, tiles, stride = len(mixed), -(-len(mixed) // ROWS), weights.strides[0]
+    mixed[:] = 0
+    for page in range((end - 1 - start) // PAGE + 1):
+        slot = start + page * PAGE
+        steps, ahead = min(end - slot, PAGE), pages[page + _AHEAD] - pages[page]
+        for tile in range(tiles):
+            low, high = tile * count // tiles, (tile + 1) * count // tiles
+            left = start_of(weights) + low * stride + 4 * slot
+            for column in range(0, size, WIDE):
+                sums = start_of(mixed) + low * mixed.strides[0] + 4 * column
+                right = pages[page] + 4 * column, 4 * size, ahead, size - column
+                _add_values((high - low, steps, left, stride, *right, sums, mixed.strides[0]))
 
 
 @vector_loop
-def _dot_with_keys(v: Vectors, query: Value, keys: Value, size: Value, out: Value) -> None:
-    """Write the dot products of one query with LANES keys."""
-    b, totals = v.builder, [v.variable(FLOATS(None)) for _ in range(LANES)]
-    stride = b.mul(size, INDEX(4))
-    for offset, rest in v.parts(size):
-        first, factor = v.at(keys, offset), v.load_first(v.at(query, offset), rest)
-        for key, total in enumerate(totals):
-            v.add_product(total, factor, v.load_first(v.at(first, key, stride), rest))
-    sums = [b.load(total) for total in totals]
-    while len(sums) > 1:  # Neighbouring lanes are added, until each key has one lane left.
-        sums = [
-            b.fadd(*(v.pick(sums[n], sums[n + 1], range(odd, 2 * LANES, 2)) for odd in (0, 1)))
-            for n in range(0, len(sums), 2)
-        ]
-    v.store(sums[0], v.at(out, 0))
+def _transpose(v: Vectors, keys: Value, size: Value, ahead: Value, out: Value) -> None:
+    """Write WIDE keys of `size` numbers as [size, WIDE]. Prefetch what lies `ahead` of them."""
+    stride = v.builder.mul(size, INDEX(4))
+    for half in v.loop(INDEX(2)):
+        first = v.at(keys, v.builder.mul(half, INDEX(LANES)), stride)
+        for offset, rest in v.parts(size):
+            coming = v.at(v.at(first, ahead), offset, LANES)  # These lines are asked for in order.
+            for line in range(0, 4 * LANES * LANES, 64):
+                v.prefetch(v.at(coming, line))
+            rows = [v.load_first(v.at(v.at(first, offset), n, stride), rest) for n in range(LANES)]
+            for number, column in enumerate(v.transposed(rows)):
+                place = v.at(v.at(out, offset, WIDE), half, 4 * LANES)
+                v.store(column, v.at(place, number, 4 * WIDE))
+
+
+@vector_loop
+def _dot_with_keys(
+    v: Vectors, rows: Value, size: Value, queries: Value, stride: Value, keys: Value, *out: Value
+) -> None:
+    def columns(step: Value, _: int) -> list[Value]:
+        return [v.load(v.at(v.at(keys, step, 4 * WIDE), half, 4 * LANES)) for half in (0, 1)]
+
+    add_products(v, rows, size, queries, stride, columns, *out, starts_at_zero=True)
 
 
 @vector_loop
@@ -174,9 +212,9 @@ def _add_values(
     stride: Value,
     values: Value,
     gap: Value,
-    ahead: Value,  # The distance to the next page, which is prefetched.
+    ahead: Value,  # The distance to a later page, which is prefetched.
     rest: Value,
-    sums: Value,
+    *sums: Value,
 ) -> None:
     def columns(step: Value, _: int) -> list[Value]:
         first = v.at(values, step, gap)
@@ -184,7 +222,7 @@ def _add_values(
             v.prefetch(v.at(v.at(first, ahead), line))
         return [v.load_first(v.at(first, n, 4), v.builder.sub(rest, INDEX(n))) for n in (0, LANES)]
 
-    add_products(v, rows, steps, weights, stride, columns, sums)
+    add_products(v, rows, steps, weights, stride, columns, *sums)
 
 
 @vector_loop
@@ -208,9 +246,3 @@ def _sum_lanes(v: Vectors, values: Value, count: Value, out: Value) -> None:
     for number in v.loop(count):
         b.store(b.fadd(b.load(total), v.load(v.at(values, number, 4 * LANES))), total)
     v.store(b.load(total), v.at(out, 0))
-
-
-@vector_loop
-def _prefetch(v: Vectors, first: Value, lines: Value) -> None:
-    for line in v.loop(lines):
-        v.prefetch(v.at(first, line, 64))

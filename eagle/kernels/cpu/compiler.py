@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
@@ -16,8 +18,8 @@ from numpy.typing import NDArray
 from eagle.core.pages import PAGE
 
 Array = NDArray[np.float32]
-# These name the instructions for integer dot products. The fastest comes first.
-IntegerDot = Literal["avx512vnni", "avxvnni", "avx2", "portable"]
+# These name the instructions for integer dot products, fastest first. dotprod is ARM's.
+IntegerDot = Literal["avx512vnni", "avxvnni", "avx2", "dotprod", "portable"]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # The features that numba compiles for, which NUMBA_CPU_FEATURES can restrict.
@@ -29,8 +31,10 @@ FEATURES = {
     )
     if name.startswith("+")
 }
+if _LISTED is None and (sys.platform, platform.machine()) == ("darwin", "arm64"):
+    FEATURES |= {"neon", "dotprod"}  # LLVM knows Apple's CPUs by name, and may list nothing.
 INTEGER_DOTS: list[IntegerDot] = [
-    *(name for name in ("avx512vnni", "avxvnni", "avx2") if name in FEATURES),
+    *(name for name in ("avx512vnni", "avxvnni", "avx2", "dotprod") if name in FEATURES),
     "portable",
 ]
 LANES, REGISTERS = (16, 32) if "avx512f" in FEATURES else (8, 16)  # LANES is in float32 numbers.
@@ -111,3 +115,11 @@ def start_of(array: NDArray[Any]) -> int:
 @helper
 def rounded_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+@helper
+def aligned(rows: int, width: int) -> Array:
+    """Return an empty array that starts at a cache line."""
+    memory = np.empty(rows * width + 16, np.float32)
+    first = -start_of(memory) % 64 // 4
+    return memory[first : first + rows * width].reshape(rows, width)

@@ -35,9 +35,12 @@ def add_products(
     stride: Value,
     columns: Callable[[Value, int], list[Value]],  # It takes the step and the number of rows.
     sums: Value,
+    sums_stride: Value | int = 4 * WIDE,
+    *,
+    starts_at_zero: bool = False,
 ) -> None:
     """Emit sums[row] += inputs[row, step] * columns(step), for each step in order."""
-    for totals in v.tile_of_sums(rows, ROWS, sums):
+    for totals in v.tile_of_sums(rows, ROWS, sums, sums_stride, starts_at_zero=starts_at_zero):
         for step in v.loop(steps):
             halves, first = columns(step, len(totals)), v.at(inputs, step, 4)
             for row, held in enumerate(totals):

@@ -29,6 +29,7 @@ from eagle.kernels.cpu.vectors import (
 
 GROUP = 32
 ACTIVATION_BYTES = GROUP + 8
+_NATIVE_LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "dotprod": 4}
 _BYTES, _SHORTS = ir.VectorType(BYTE, 32), ir.VectorType(SHORT, 16)  # These fill an AVX2 register.
 
 
@@ -71,7 +72,7 @@ def _dots(
 ) -> list[list[Value]]:
     """Emit one group's integer dot products, as two vectors for each token."""
     b = v.builder
-    is_signed = (bits, instructions) == (8, "avx2")  # That form removes the addition itself.
+    is_signed = bits == 8 and instructions in ("avx2", "dotprod")  # These remove the addition.
     # A whole group of int4 products fits in 16 bits, so AVX2 widens their sums only once.
     is_narrow = (bits, instructions, LANES) == (4, "avx2", 8)
     starts = [
@@ -115,13 +116,18 @@ def _add_dot(
             factors = b.lshr(b.shl(left, up), down), b.ashr(b.shl(right, up), down)
             total = b.add(total, b.mul(*factors))
         return total
-    if instructions != "avx512vnni" and lanes == 16:  # These instructions take half a register.
+    if lanes > _NATIVE_LANES[instructions]:
+        half = lanes // 2
         halves = (
-            [v.pick(each, each, range(start, start + 8)) for each in (total, left, right)]
-            for start in (0, 8)
+            [v.pick(each, each, range(start, start + half)) for each in (total, left, right)]
+            for start in (0, half)
         )
-        low, high = (_add_dot(v, instructions, is_signed, *half) for half in halves)
-        return v.pick(low, high, range(16))
+        low, high = (_add_dot(v, instructions, is_signed, *each) for each in halves)
+        return v.pick(low, high, range(lanes))
+    if instructions == "dotprod":  # Both of its factors are signed. An int4 weight fits as it is.
+        weights, inputs = (b.bitcast(each, ir.VectorType(BYTE, 16)) for each in (left, right))
+        weights = b.xor(weights, weights.type([-128] * 16)) if is_signed else weights
+        return v.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [total, weights, inputs])
     if instructions != "avx2":
         return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, left, right])
     if is_signed:  # Sums of two full-range products would overflow 16 bits, so the signs move.

@@ -100,6 +100,18 @@ class Vectors:
         """Select lanes of two vectors that are laid end to end."""
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT, len(lanes))([*lanes]))
 
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """Transpose LANES vectors. Each stage swaps one bit of the row's and the lane's numbers."""
+        rows, lanes = list(rows), range(LANES)
+        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+            low = [LANES + lane - bit if lane & bit else lane for lane in lanes]
+            for row in (row for row in lanes if not row & bit):
+                pair = rows[row], rows[row + bit]
+                rows[row], rows[row + bit] = (
+                    self.pick(*pair, [n + k for n in low]) for k in (0, bit)
+                )
+        return rows
+
     def bfloat16_pairs(self, place: Value) -> list[Value]:
         """Widen WIDE numbers, of which number n is stored beside number n + LANES."""
         b, pairs = self.builder, self.load(place, INTS)
@@ -160,13 +172,28 @@ class Vectors:
             self.builder.branch(done)
         self.builder.position_at_end(done)
 
-    def tile_of_sums(self, rows: Value, most: int, sums: Value) -> Iterator[list[list[Value]]]:
+    def tile_of_sums(
+        self,
+        rows: Value,
+        most: int,
+        sums: Value,
+        stride: Value | int = 4 * WIDE,
+        *,
+        starts_at_zero: bool = False,
+    ) -> Iterator[list[list[Value]]]:
         """Hold `rows` rows of WIDE sums in registers during the body of a `for` over this."""
         for height in self.cases(rows, most):
             places = [
-                [self.at(sums, 2 * row + n, 4 * LANES) for n in (0, 1)] for row in range(height)
+                [self.at(self.at(sums, row, stride), n, 4 * LANES) for n in (0, 1)]
+                for row in range(height)
             ]
-            totals = [[self.variable(self.load(place)) for place in row] for row in places]
+            totals = [
+                [
+                    self.variable(FLOATS(None) if starts_at_zero else self.load(place))
+                    for place in row
+                ]
+                for row in places
+            ]
             yield totals
             for row, held in zip(places, totals, strict=True):
                 for place, total in zip(row, held, strict=True):
