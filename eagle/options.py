@@ -110,8 +110,12 @@ class TargetOptions:
     # The size of the cache's pool, in tokens. Requests wait while it is full, and none can outgrow
     # it. The default is a share of the device's memory, which a lone request may exceed.
     cache_tokens: int | None = None
+    # The threads to compute with on a CPU. The default is one for each core that a container's
+    # quota allows. Decoding then uses fewer while other processes keep cores busy.
+    threads: int | None = None
 
     def __post_init__(self) -> None:
+        check_range(self, "threads", 1, 1024)
         check_range(self, "cache_tokens", 2)
         if self.kernels == "plain":
             asked = self.compile or self.attention == "flash"
@@ -175,6 +179,10 @@ class DraftOptions:
     # The precision of a head or a draft model, on a CPU. auto takes the fastest under --tree auto,
     # and changes nothing under a fixed tree, whose rounds must stay reproducible.
     quantize_drafter: QuantizeDrafter = "auto"
+    # The most tokens that a head reads. Beyond that it starts again, from the first four and the
+    # last quarter of this many. 0 is no limit. The default is the length that the head was trained
+    # on under --tree auto, and no limit under a fixed tree.
+    head_window: int | None = None
     adapt: Annotated[Path | None, arg(metavar="DIR")] = None
     """Let the head learn from the answers, and keep it in this folder for a restart."""
     adapt_tokens: int = 32768
@@ -196,6 +204,10 @@ class DraftOptions:
         if self.head is not None:
             check_name("head", self.head)
         check_range(self, "confidence_threshold min_probability min_to_expand", 0, 1)
+        require(
+            self.head_window in (None, 0) or (self.head_window or 0) >= 16,
+            "--head-window must be 0 or at least 16",
+        )
         check_range(self, "adapt_tokens memory_tokens", 64)
         check_range(self, "levels", 1, MAX_LEVELS)
         check_range(self, "depth", 0, MAX_LEVELS - 1)

@@ -1,6 +1,7 @@
 """Join drafters, a tree, a schedule and a rule into a decoding method, and make its engines."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from eagle.drafters.model import ModelDrafter
 from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation, check_sound
 from eagle.engine.stops import Stops
+from eagle.engine.window import Window
 from eagle.errors import require
 from eagle.options import DraftOptions, SamplingOptions
 from eagle.targets.models import Models
@@ -67,6 +69,7 @@ class Method:
             ),
             "graphs": models.graphs,
             "lock": models.lock,
+            "cores": models.cores.share if models.placement.device.type == "cpu" else nullcontext,
         }
         return Engine(max_rows=max_rows, **usual | settings)
 
@@ -123,9 +126,17 @@ class Method:
             len({tuple(each.taps) for each in drafters.values() if each.taps}) < 2,
             f"the drafters of --drafter {self.draft.drafter} read different taps",
         )
-        return Speculation(
-            drafters, self.policy, self._children, self.rule.reads_q, learners
-        ).latest()
+        own = drafters, self.policy, self._children, self.rule.reads_q, learners
+        return Speculation(*own, window=self.window).latest()
+
+    @property
+    def window(self) -> Window | None:
+        """A fixed tree's rounds stay as they are, unless a window is asked for."""
+        head = next((each for each in self.loaders if each.trained_length), None)
+        most = self.draft.head_window
+        if head and most is None and self.policy and self.policy.follows_timings:
+            most = head.trained_length
+        return Window(head.name, most) if head and most else None
 
     @property
     def sampling_record(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,7 +60,10 @@ class Noise:
         in the logits would then change the drawn token far more often.
         """
         if depth not in self._drawn:
-            self._drawn[depth] = _gumbel(self.keys(1, depth), self.vocab)[:, 0]
+            keys = self.keys(1, depth)
+            self._drawn[depth] = (_gumbel_in_numpy if keys.is_cpu else _gumbel)(keys, self.vocab)[
+                :, 0
+            ]
         return self._drawn[depth]
 
     def after_each(self, depths: Tensor, deepest: int) -> Tensor:
@@ -95,6 +99,19 @@ def _gumbel(keys: Tensor, vocab: int) -> Tensor:
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
     uniform = bits.mul_(0x846CA68B - 2**32).bitwise_right_shift_(9).float().add_(2**22 + 0.5)
     return uniform.mul_(2**-23).log_().neg_().log_().neg_()
+
+
+def _gumbel_in_numpy(keys: Tensor, vocab: int) -> Tensor:
+    """Do what `_gumbel` does. At one row's size, NumPy takes a third of torch's time."""
+    bits = (keys.numpy()[:, :, None] ^ _token_keys(vocab, keys.device).numpy()).view(np.uint32)
+    bits *= np.uint32(0x7FEB352D)
+    bits ^= bits >> 15
+    bits *= np.uint32(0x846CA68B)
+    values = np.add(bits.view(np.int32) >> 9, np.float32(2**22 + 0.5), dtype=np.float32)
+    values *= np.float32(2**-23)
+    for _ in range(2):
+        np.negative(np.log(values, values), values)
+    return torch.from_numpy(values)
 
 
 @cache

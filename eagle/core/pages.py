@@ -165,7 +165,7 @@ class PageTable:
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
         """Make the first `counts[row]` scratch slots of `path` [rows, n] part of the prefix."""
-        if path is not None:
+        if path is not None and not (path.is_cpu and _is_in_place(path.tolist(), counts)):
             self._gather(path[:, : max(counts)])
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
 
@@ -222,3 +222,8 @@ def _zeros(like: Tensor, size: tuple[int, ...]) -> Tensor:
     if not like.is_cpu or 0 in size:
         return torch.zeros(size, dtype=like.dtype, device=like.device)
     return zeros_in_huge_pages(math.prod(size) * like.itemsize).view(like.dtype).view(size)
+
+
+def _is_in_place(paths: Sequence[Sequence[int]], counts: Sequence[int]) -> bool:
+    """A path ascends, so its last slot tells whether it fills the first ones."""
+    return all(not n or path[n - 1] == n - 1 for path, n in zip(paths, counts, strict=True))

@@ -49,7 +49,7 @@ def target_tokens(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) ->
     """Return the token that plain decoding would emit after each node: [rows, nodes]."""
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
-        scores = scores + noise.after_each(tree.depths, tree.levels)
+        scores += noise.after_each(tree.depths, tree.levels)
     return first_largest(scores, may_read=sampler.may_read)
 
 

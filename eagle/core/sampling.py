@@ -41,7 +41,9 @@ class Sampler:
     def filtered(self, logits: Tensor) -> Tensor:
         """Apply the temperature, top-k, top-p and min-p, in transformers' order."""
         scores = logits.float()
-        scores = (scores - scores.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)
+        scores = scores - scores.amax(-1, keepdim=True)
+        if self.temperature != 1:
+            scores /= max(self.temperature, 1e-30)
         if 0 < self.top_k < scores.shape[-1]:
             lowest = scores.topk(self.top_k).values[..., -1:]
             scores = scores.masked_fill(scores < lowest, -torch.inf)

@@ -43,6 +43,7 @@ class HeadLoader(DrafterLoader):
         self.head = head
         self.name, config = head.kind.cls.drafter_name, head.config
         self.vocab_size, self.levels = config.draft_vocab_size, config.levels or MAX_LEVELS
+        self.trained_length = head.trained_length
         self._choose_precision("int8")
 
     @property

@@ -49,6 +49,8 @@ class DrafterLoader(ABC):
     precision: Precision | None = None
     learns: ClassVar[bool] = False  # It has a `learner`, so its rounds depend on earlier answers.
     is_shared: ClassVar[bool] = True  # If not, each method gets a loader of its own.
+    # The longest text that a head with attention was trained on. It is None for other drafters.
+    trained_length: int | None = None
     starts_empty = False  # Its learner may have no drafter in use, so lookup is added.
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:

@@ -57,6 +57,7 @@ class Batch:
     features: FeatureRows
     keeps_features: bool
     encoded: dict[Generation, Encoded] = field(default_factory=dict)  # Of an encoder's sources.
+    skipped: dict[Generation, int] = field(default_factory=dict)  # By a head's window.
 
     def start_drafters(self, shared: Sequence[Shared | None] = ()) -> None:
         """Let a new proposer read each row's whole text."""
@@ -74,7 +75,16 @@ class Batch:
                 encoded=[self.encoded[answer] for answer in answers if self.encoded],
                 owners=[answer.request.owner for answer in answers],
             )
-            self.proposer.read(committed, shared)
+            if window := self.proposer.speculation.window:
+                self.skipped = dict(
+                    zip(answers, map(window.skipped, committed.counts), strict=True)
+                )
+            self.proposer.read(committed, shared, list(self.skipped.values()))
+
+    @property
+    def has_outgrown_window(self) -> bool:
+        window, rows = self.proposer.speculation.window, self.skipped.items()
+        return bool(window and any(answer.length - gap > window.most for answer, gap in rows))
 
     def run_round(self, ahead: Ahead | None = None) -> Launched:
         """Draft a tree, verify it in one pass of the target, accept a path, and commit it.
@@ -136,6 +146,8 @@ class Batch:
         """Say whether the next round is the same, whatever the unread `round_` has accepted."""
         if round_.ahead is None or round_.answers != self.answers or not self.runs_ahead:
             return False
+        if self.has_outgrown_window:
+            return False
         needed = round_.ahead.most + self.proposer.speculation.policy.levels
         return all(self.stops.room(answer) > needed for answer in self.answers)
 
@@ -158,13 +170,15 @@ class Batch:
 
     def save(self, row: int, *, with_drafters: bool = True) -> Prefix:
         target = cast(ShareableCache, self.verifier.cache).save(row)
-        drafters = self.proposer.save(row) if with_drafters else {}
+        is_whole = with_drafters and not self.skipped.get(self.answers[row])
+        drafters = self.proposer.save(row) if is_whole else {}
         return Prefix(target, self.features.save(row), drafters)
 
     def join(self, other: "Batch") -> None:
         self.verifier.cache.join(other.verifier.cache)
         self.features.join(other.features)
         self.proposer.join(other.proposer)
+        self.skipped |= other.skipped
         self.answers, self.encoded = self.answers + other.answers, self.encoded | other.encoded
 
     def drop(self, leaving: Collection[Generation]) -> None:
@@ -174,7 +188,9 @@ class Batch:
             self.features.keep_rows(kept)
             self.proposer.keep_rows(kept)
         self.answers = [self.answers[row] for row in kept]
-        self.encoded = {key: each for key, each in self.encoded.items() if key not in leaving}
+        for answer in leaving:
+            self.encoded.pop(answer, None)
+            self.skipped.pop(answer, None)
 
     def _emit(self, round_: Launched) -> Sequence[int]:
         present, round_.paths = set(self.answers), round_.reader.read()

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -57,6 +57,7 @@ class Engine:
     learns: When = "between_answers"  # When a drafter that learns does so.
     graphs: Graphs | None = None
     clock: Clock = time.perf_counter
+    cores: Callable[[], AbstractContextManager[object]] = nullcontext  # It sets a step's threads.
     # Engines that share models and trees hold one lock, so each may be driven by its own thread.
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
 
@@ -118,8 +119,8 @@ class Engine:
         if self.target.device.type == "cuda":  # Each thread has a current device of its own.
             torch.cuda.set_device(self.target.device.index or 0)
         try:
-            with self.lock, on_out_of_memory(_LESS_MEMORY):
-                self._runner.take_up_learning()
+            with self.lock, self.cores(), on_out_of_memory(_LESS_MEMORY):
+                self._runner.restart_drafters()
                 changed = self._read_prompts()
                 changed = self._run_rounds() if changed is None else changed
         except BaseException as error:

@@ -37,11 +37,16 @@ class FeatureRows(PageTable):
 
     def _write(self, features: Tensor | None, count: int) -> None:
         self.make_room(count)
-        if features is not None:
+        if features is None:
+            return
+        tensor, start = self.store.tensor("features", 1, features[:, None]), self.host_lengths[0]
+        if len(features) == 1 and start == self.longest and start % PAGE + count <= PAGE:
+            page, first = self.pages[0][start // PAGE].number, start % PAGE
+            tensor[page, 0, 0, first : first + count] = features[0, :count]
+        else:
             pages, places = self.locate(
                 self.lengths[:, None] + torch.arange(count, device=self.device)
             )
-            tensor = self.store.tensor("features", 1, features[:, None])
             tensor[:, 0, 0][pages, places] = features[:, :count]
 
     def read(self, rows: slice = slice(None)) -> Tensor:

@@ -24,6 +24,7 @@ from eagle.engine.grammar_drafts import without_forbidden
 from eagle.engine.lazy_drafting import LazyDrafting
 from eagle.engine.rows import Rows
 from eagle.engine.stopwatch import Stopwatch, timed
+from eagle.engine.window import Window, without_middle
 from eagle.errors import UnsoundPair, require
 
 
@@ -37,6 +38,7 @@ class Speculation:
     keeps_q: bool = False
     learners: Sequence[Learner] = ()
     version: int | None = None
+    window: Window | None = None
 
     def latest(self) -> "Speculation":
         """Return this speculation with the drafters that its learners now have in use."""
@@ -158,8 +160,17 @@ class Proposer:
     def settle(self, counts: Sequence[int], most: int) -> None:
         """As in `StaticCache`."""
 
-    def read(self, committed: Committed, shared: Sequence[Shared | None] = ()) -> None:
-        """With a prompt, `shared` has each row's result of `save` for an earlier text."""
+    def read(
+        self,
+        committed: Committed,
+        shared: Sequence[Shared | None] = (),
+        skipped: Sequence[int] = (),
+    ) -> None:
+        """With a prompt, `shared` has each row's result of `save` for an earlier text.
+
+        `skipped` has the tokens that the window leaves out of each row.
+        """
+        window = self.speculation.window
         parts = 1 + len(self.speculation.taps)
         for name, drafting in self._draftings.items():
             own = committed
@@ -167,6 +178,8 @@ class Proposer:
                 own = replace(own, features=own.features.chunk(parts, -1)[-1])
             if shared:
                 own = replace(own, shared=[_part_of(each, name) for each in shared])
+            if window and window.drafter == name and any(skipped):
+                own = without_middle(own, skipped)
             drafting.advance(own)
 
     def save(self, row: int) -> dict[str, object]:

@@ -89,17 +89,18 @@ class Runner:
             self.reading = None if is_done else prefill
         return new if is_done else []
 
-    def take_up_learning(self) -> None:
-        """Between two steps, let a learner's new drafter read the running rows from their start."""
+    def restart_drafters(self) -> None:
+        """Between two steps, they read the rows anew if a learner or a window needs that."""
         if self.reading or not self.speculation:
             return
-        if (latest := self.speculation.latest()) is not self.speculation:
-            self.speculation = latest
+        before, self.speculation = self.speculation, self.speculation.latest()
+        if has_changed := self.speculation is not before:
             self.pool.forget_drafters()
-            if batch := self.batches.get(True):
-                batch.proposer = self._new_proposer(latest, batch.answers)
-                with self.stopwatch.phase("draft"):
-                    batch.start_drafters()
+        batch = self.batches.get(True)
+        if batch and batch not in self._unread and (has_changed or batch.has_outgrown_window):
+            batch.proposer = self._new_proposer(self.speculation, batch.answers)
+            with self.stopwatch.phase("draft"):
+                batch.start_drafters()
 
     def make_room(self) -> bool:
         """Take the pool's pages for the next round. Return whether the pool has enough."""

@@ -29,6 +29,7 @@ from eagle.utils.files import atomic
 
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
+_SHORTEST = 512  # Under a smaller window than this, a head would lose more than it gains.
 _log = logging.getLogger(__name__)
 
 
@@ -104,6 +105,13 @@ class StoredHead:
         other._shapes = stored_shapes(self.kind.empty(other.config))
         other._check_tensors()
         return other
+
+    @property
+    def trained_length(self) -> int | None:
+        """A head that does not record it is taken at its config's word."""
+        shape, training = getattr(self.config, "shape", None), self.provenance.get("training")
+        length = training.get("max_length") if isinstance(training, dict) else None
+        return shape and max(length if type(length) is int else shape.rope.positions, _SHORTEST)
 
     @property
     def has_output_layers(self) -> bool:

@@ -17,14 +17,20 @@ from eagle.nn.rope import Rope
 class LayerStack(nn.ModuleList):
     ops = PLAIN_OPS
 
-    def __init__(self, shape: Architecture, *, first_input_norm: bool = True) -> None:
+    def __init__(
+        self,
+        shape: Architecture,
+        *,
+        first_input_norm: bool = True,
+        last_norm: Callable[[Tensor], Tensor] = lambda state: state,
+    ) -> None:
         super().__init__(
             DecoderLayer(shape, index, input_norm=first_input_norm or index > 0)
             for index in range(shape.layers)
         )
-        self._shape = shape
+        self._shape, self._last_norm = shape, last_norm
         self._rope = Rope(shape.rope)
-        self.fused: Callable[..., list[Tensor]] | None = None
+        self.fused: Callable[..., Tensor] | None = None
 
     def fuse(self) -> None:
         """Decode through one compiled program. The layers must be frozen float32, on a CPU."""
@@ -39,18 +45,18 @@ class LayerStack(nn.ModuleList):
         with traced.recording(source := torch.zeros(1, 1, self._shape.hidden_size)):
             states = self._run(source, traced, range(len(self)))
 
-        def fused(hidden: Tensor, cached: CachedAttention, taps: Sequence[int]) -> list[Tensor]:
+        def fused(hidden: Tensor, cached: CachedAttention, taps: Sequence[int]) -> Tensor:
             results = lambda: [*(states[tap] for tap in taps), states[-1]]  # noqa: E731
-            output = run_over(traced.program(tuple(taps), source, results), hidden, cached)
-            return list(output.chunk(len(taps) + 1, -1)) if taps else [output]
+            return run_over(traced.program(tuple(taps), source, results), hidden, cached)
 
         self.fused = fused
 
-    def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> list[Tensor]:
-        """Return the inputs of the layers in `taps`, and then the last layer's output."""
+    def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> Tensor:
+        """Return the inputs of the layers in `taps` and the last state, side by side."""
         if self.fused and isinstance(attend, CachedAttention):
             return self.fused(hidden, attend, taps)
-        return self._run(hidden, attend, taps)
+        states = self._run(hidden, attend, taps)
+        return torch.cat(states, -1) if taps else states[0]
 
     def _run(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
         rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
@@ -59,4 +65,4 @@ class LayerStack(nn.ModuleList):
             inputs, hidden, update = layer(hidden, update, rotation, attend)
             if index in taps:
                 tapped.append(inputs)
-        return [*tapped, hidden if update is None else hidden + update]
+        return [*tapped, self._last_norm(hidden if update is None else hidden + update)]

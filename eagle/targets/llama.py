@@ -31,8 +31,8 @@ class LlamaDecoder(nn.Module, Decoder):
         self.attention: Attention = CachedAttention
         self.fast_paths: list[str] = []
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
-        self.layers = LayerStack(shape)
-        self.norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
+        norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
+        self.layers, self.norm = LayerStack(shape, last_norm=norm.forward), norm
         self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
 
     @property
@@ -82,5 +82,4 @@ class LlamaDecoder(nn.Module, Decoder):
         return self.lm_head(features[..., -self.shape.hidden_size :])
 
     def forward(self, tokens: Tensor, attend: Attend, taps: Sequence[int]) -> Tensor:
-        *tapped, last = self.layers(self.embed(tokens), attend, taps)
-        return torch.cat([*tapped, self.norm(last)], -1)
+        return self.layers(self.embed(tokens), attend, taps)

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from eagle.core.threads import Cores
 from eagle.engine.graphs import Graphs, graphs_on
 from eagle.engine.pool import PoolLimits
 from eagle.engine.stops import Stops
@@ -47,7 +48,7 @@ class Models:
     ) -> None:
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
         template = given_template(options.chat_template)
-        self.options = options
+        self.options, self.cores = options, Cores(options.threads)
         self.target = target or open_target(options, template, fallback_template, only)
         warn_of_unapplied(self.target.generation_config, self.target.name)
         self.placement = place(self.target, options)

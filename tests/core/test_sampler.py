@@ -73,3 +73,9 @@ def test_the_noise_is_gumbel_and_independent_across_tokens_and_positions():
     assert chisquare(noise.view(-1, 10).argmax(1).bincount()).pvalue > 0.001
     for table in (noise, noise.T):
         assert table.corrcoef().triu(1).abs().max() < 6 / table.shape[1] ** 0.5
+
+
+def test_numpy_and_torch_draw_the_same_noise():
+    noise = Noise([3, 4], [0, 90], 5000, torch.device("cpu"))
+    of_a_graph = noise.using(noise.keys(2), torch.ones(2, 1, 1))
+    torch.testing.assert_close(noise.after(1), of_a_graph.after(1), atol=2e-6, rtol=1e-6)

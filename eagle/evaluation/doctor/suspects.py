@@ -83,7 +83,7 @@ def context(patient: Patient) -> Iterator[Change]:
     if patient.head.config.rope_parameters:
         widest = (2 * patient.longest // 3).bit_length() - 1
         for power in range(widest, max(3, widest - _WINDOWS), -1):
-            yield {"head_config": {"sliding_window": 2**power}}
+            yield {"head_window": 2**power}
 
 
 def template(patient: Patient) -> Iterator[Change]:

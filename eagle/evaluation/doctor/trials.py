@@ -82,10 +82,13 @@ class Trials:
     def _on_same_text(self, change: Change) -> Trial:
         config, taps = json.dumps(self._config | change.get("head_config", {})), change.get("taps")
         draft = replace(self._method.draft, head_config=config, taps=taps or self.taps)
+        window = change.get("head_window")
+        draft = replace(draft, head_window=window or draft.head_window)
         method = Method(self._models, draft, self._sampling)
         names_taps = taps or (self.head.reading and self.taps)
         flags = ["--taps", *map(str, draft.taps)] if names_taps else []
         flags += ["--head-config", config] if "head_config" in change or self.head.reading else []
+        flags += ["--head-window", str(window)] if window else []
         return Trial(replay_turns(method, self._features).generations, flags)
 
     def _with_other_text(self, change: Change) -> Trial | None:
@@ -108,6 +111,7 @@ class Trials:
         if method.policy and not method.policy.follows_timings:
             return method
         chain: Change = {"tree": "chain", "levels": min(_CHAIN, method.loaders[0].levels)}
+        chain["head_window"] = method.window and method.window.most
         return Method(self._models, replace(draft, total_token=None, **chain), self._sampling)
 
     def _fitting(self, options: DoctorOptions) -> dict[int, int]:

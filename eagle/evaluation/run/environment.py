@@ -40,6 +40,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
             name: getattr(draft, name)
             for name in ("schedule", "confidence_threshold", "greedy_draft")
         },
+        "head_window": draft.head_window,
         "lossy": method.is_lossy,
         "learns": method.learns,
         **method.sampling_record,

@@ -37,7 +37,7 @@ class Eagle1Head(EagleHead):
         self.layers = LayerStack(config.shape, first_input_norm=False)
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
-        return self.layers(self.fc(torch.cat([embeddings, state], -1)), attend)[-1]
+        return self.layers(self.fc(torch.cat([embeddings, state], -1)), attend)
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
         std, rms = statistics.std, statistics.features.square().mean().sqrt()

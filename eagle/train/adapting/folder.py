@@ -82,7 +82,9 @@ class Folder:
         self, kind: HeadKind, files: HeadFiles, version: int, updates: int, origin: object
     ) -> HeadFiles:
         shape = self._target.shape
+        before = files.fields.get(OWN_KEY) or {}
         own = {
+            **({"training": before["training"]} if "training" in before else {}),
             "format_version": FORMAT_VERSION,
             "target_fingerprint": self._target.fingerprint,
             "target_layers": shape.layers,

@@ -43,6 +43,7 @@ class AdaptingLoader(DrafterLoader):
             head.config.levels or MAX_LEVELS,
         )
         self._taps = head.config.taps_in(models.target.shape)
+        self.trained_length = head.trained_length
         self._choose_precision("int8")
 
     @classmethod

@@ -9,10 +9,10 @@ another level if its expected tokens are above the tokens that the level costs.
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -202,15 +202,30 @@ def _as_tree(roots: Tensor, found: Sequence[Sequence[_Node]], size: int) -> Tree
     """Make a tree of each row's first `size` nodes. The other nodes are its pruned candidates."""
     if not any(found):
         return Tree.of_roots(roots)
-    longest, table = max(map(len, found)), []
-    for row in found:
-        numbers = {(): 0} | {node.path: number for number, node in enumerate(row[:size], 1)}
-        entries = [(node.path[-1], numbers.get(node.path[:-1], -1), node.chance) for node in row]
-        table.append([(0, 0, 1.0), *entries, *[(0, -1, 0.0)] * (longest - len(row))])
-    columns = roots.new_tensor(table, dtype=torch.float64)
-    tokens, parents = columns[:, :, :2].long().unbind(2)
-    tokens[:, 0], kept = roots, slice(size + 1)
+    shape = len(found), 1 + max(map(len, found))
+    tokens, parents, depths = np.zeros((3, *shape), np.int64)
+    scores = np.full(shape, -np.inf, np.float32)
+    ancestors = np.tile(np.eye(size + 1, dtype=bool), (len(found), 1, 1))
+    tokens[:, 0], scores[:, 0], parents[:, 1:] = roots.tolist(), 0, -1
+    for row, nodes in enumerate(found):
+        numbers: dict[TokenPath, int] = {(): 0}
+        for number, (chance, path, _) in enumerate(nodes, 1):
+            tokens[row, number], parents[row, number] = path[-1], numbers.get(path[:-1], -1)
+            scores[row, number] = math.log(chance) if chance else -math.inf
+            if number <= size:
+                numbers[path] = number
+        for number, parent in enumerate(parents[row, 1 : size + 1].clip(0).tolist(), 1):
+            ancestors[row, number] |= ancestors[row, parent]
+            depths[row, number] = depths[row, parent] + 1
+    kept = slice(size + 1)
     levels = max((len(node.path) for row in found for node in row[:size]), default=0)
-    valid, scores = parents[:, kept] >= 0, columns[:, kept, 2].log().float()
-    tree = Tree.build(tokens[:, kept], parents[:, kept].clamp(min=0), valid, levels, scores)
-    return replace(tree, candidates=Candidates(tokens[:, 1:], parents[:, 1:]))
+
+    def moved(*arrays: np.ndarray) -> list[Tensor]:
+        return [
+            torch.from_numpy(each.copy()).to(roots.device, non_blocking=True) for each in arrays
+        ]
+
+    own = parents[:, kept]
+    fields = moved(tokens[:, kept], own.clip(0), own >= 0, depths[:, kept], ancestors)
+    (kept_scores,), candidates = moved(scores[:, kept]), moved(tokens[:, 1:], parents[:, 1:])
+    return Tree(*fields, levels, kept_scores, Candidates(*candidates))  # type: ignore[arg-type, call-arg, misc]
