@@ -34,7 +34,7 @@ def answer_options(stored: Options) -> Options:
     # No drafter was quantized at first. Only a fixed tree's rounds show that.
     tree = stored.get("tree")
     is_fixed = not (isinstance(tree, dict) and tree.get("kind") == "auto")
-    later = {"head_config": None, "head_window": None, "learns": False} | (
+    later = {"head_changes": None, "head_window": None, "learns": False} | (
         {"quantize_drafter": None} if is_fixed else {}
     )
     return _TARGET | _PROCESSORS | later | stored

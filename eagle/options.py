@@ -180,7 +180,7 @@ class DraftOptions:
     # and changes nothing under a fixed tree, whose rounds must stay reproducible.
     quantize_drafter: QuantizeDrafter = "auto"
     # The most tokens that a head reads. Beyond that it starts again, from the first four and the
-    # last quarter of this many. 0 is no limit. The default is the length that the head was trained
+    # last eighth of this many. 0 is no limit. The default is the length that the head was trained
     # on under --tree auto, and no limit under a fixed tree.
     head_window: int | None = None
     adapt: Annotated[Path | None, arg(metavar="DIR")] = None

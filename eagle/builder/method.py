@@ -126,8 +126,8 @@ class Method:
             len({tuple(each.taps) for each in drafters.values() if each.taps}) < 2,
             f"the drafters of --drafter {self.draft.drafter} read different taps",
         )
-        own = drafters, self.policy, self._children, self.rule.reads_q, learners
-        return Speculation(*own, window=self.window).latest()
+        drafting = drafters, self.policy, self._children, self.rule.reads_q
+        return Speculation(*drafting, learners, window=self.window).latest()
 
     @property
     def window(self) -> Window | None:

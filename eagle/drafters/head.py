@@ -54,7 +54,7 @@ class HeadLoader(DrafterLoader):
             **head.identity,
             "taps": head.config.taps_in(self._models.target.shape),
             **({"head_reading": head.reading} if head.reading else {}),
-            "head_config": self._changes,
+            "head_changes": self._changes,
         }
 
     @classmethod

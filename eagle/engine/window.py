@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
     def skipped(self, length: int) -> int:
         """Return how many tokens are left out of a text that the head starts on."""
-        return length - _FIRST - self.most // 4 if length >= self.most else 0
+        return length - _FIRST - self.most // 8 if length >= self.most else 0
 
 
 def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:

@@ -21,6 +21,11 @@ from eagle.train.trainer import Trainer
 
 _VOCAB, _TEXTS, _TEXT_TOKENS = 96, 64, 40
 _TAPS = (2, 3, 4)  # These are EAGLE-3's default taps for seven layers.
+_SHAPES = {
+    "eagle3": HeadOptions("eagle3", taps=_TAPS),
+    "dspark": HeadOptions("dspark", taps=_TAPS, block_size=4),
+    "mtp": HeadOptions("mtp"),
+}
 _SIZES = {"hidden_size": 64, "intermediate_size": 128}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
@@ -73,9 +78,7 @@ def train_head(target: TargetOptions, work: Path, steps: int, head: str = "eagle
     options = TrainOptions(
         source=DataOptions(str(work / "features")),
         target=target,
-        shape=HeadOptions(
-            head, taps=() if head == "mtp" else _TAPS, block_size=4 if head == "dspark" else None
-        ),
+        shape=_SHAPES[head],
         training=Hyperparameters(
             max_steps=steps, batch_size=8, gradient_accumulation_steps=1, lr=0.02, unroll=2
         ),

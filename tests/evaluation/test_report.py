@@ -43,6 +43,7 @@ def test_the_page_shows_the_figures_the_drafted_tokens_and_every_rounds_tree(our
     assert set(page.images()) == {
         *("Accept length", "n-alpha", "Where the time goes", "What a round costs and yields"),
         *("Why rounds end", "Tau by turn", "Speedup by turn"),
+        *("Calibration", "The most rejected tokens"),
     }
     turns = [turn for line in read_lines("eagle.jsonl") for turn in line["choices"][0]["per_turn"]]
     trees = [tree for turn in turns for tree in turn["trees"]]

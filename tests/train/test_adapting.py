@@ -216,6 +216,6 @@ def test_memory_is_flat_once_the_buffers_are_full():
             each.nbytes for each in found if type(each) is torch.Tensor and not each.is_meta
         )
 
-    full, later = held_after(32, 0), held_after(320, 1000)
+    full, later = held_after(64, 0), held_after(640, 1000)
     assert later[0] < full[0] + 3000
     assert later[1] < full[1] + 200_000

@@ -47,4 +47,4 @@ def test_zero_3_runs_as_zero_2_and_names_the_way_to_shard_a_target(caplog):
     config = engine_config({"zero_optimization": zero}, Hyperparameters(), "cpu", bf16=False)
     assert zero.keys() & config["zero_optimization"].keys() == {"stage"}
     assert config["zero_optimization"]["stage"] == 2
-    assert "--device-map auto" in caplog.text
+    assert "--tensor-parallel" in caplog.text

@@ -167,7 +167,7 @@ def test_a_finished_run_is_extended_as_if_it_had_been_longer(data, capsys):
     flags += ["--eval-prompts", 0, "--save-dtype", "float32", "--output-dir"]
     assert eagle(*flags, "whole", "--epochs", 2) == eagle(*flags, "parts", "--epochs", 1) == 0
     assert "raise --epochs" in refusal(capsys, *flags, "parts", "--epochs", 1)
-    assert "a different max_steps" in refusal(capsys, *flags, "parts", "--max-steps", 1)
+    assert "max_steps; give the same" in refusal(capsys, *flags, "parts", "--max-steps", 1)
     assert eagle(*flags, "parts", "--epochs", 2) == 0
     torch.testing.assert_close(weights("parts"), weights("whole"), atol=0, rtol=0)
     assert steps("parts") == steps("whole")

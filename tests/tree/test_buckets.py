@@ -22,7 +22,7 @@ def play(ladder, ranks, node_cost, rows=1, rounds=300):
         tree = ladder.plan(Workload(rows, 100, False))
         nodes, levels = tree.nodes, tree.levels
         accepted = [rank for rank in ranks[:levels] if rank <= nodes]
-        result = SimpleNamespace(accepted=[AcceptedPath([], accepted)] * rows)
+        result = SimpleNamespace(policy=tree, accepted=[AcceptedPath([], accepted)] * rows)
         ladder.observe(result, {"draft": 0.05 * levels, "verify": 1 + node_cost * nodes})
         picked[nodes] += 1
     ((nodes, count),) = picked.most_common(1)

@@ -49,7 +49,7 @@ class Source:
         if options.get("learns") or not all(name in REGISTRY["drafter"] for name in names):
             return DrafterOptions()
         stored = {name: options.get(name) for name in ("drafter", "ea_model_path", "drafter_path")}
-        stored |= {"taps": options.get("taps") or (), "head_config": options.get("head_config")}
+        stored |= {"taps": options.get("taps") or (), "head_config": options.get("head_changes")}
         stored |= {"quantize_drafter": options.get("quantize_drafter") or "auto"}
         return make_options(DrafterOptions, stored, self.path)
 

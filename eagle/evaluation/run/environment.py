@@ -16,7 +16,7 @@ _OF_DRAFTERS = (
     "ea_model_path",
     "head_fingerprint",
     "taps",
-    "head_config",
+    "head_changes",
     "drafter_path",
     "drafter_fingerprint",
 )

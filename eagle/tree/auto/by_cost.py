@@ -228,4 +228,4 @@ def _as_tree(roots: Tensor, found: Sequence[Sequence[_Node]], size: int) -> Tree
     own = parents[:, kept]
     fields = moved(tokens[:, kept], own.clip(0), own >= 0, depths[:, kept], ancestors)
     (kept_scores,), candidates = moved(scores[:, kept]), moved(tokens[:, 1:], parents[:, 1:])
-    return Tree(*fields, levels, kept_scores, Candidates(*candidates))  # type: ignore[arg-type, call-arg, misc]
+    return Tree(*fields, levels, kept_scores, Candidates(*candidates))  # type: ignore[arg-type, call-arg]
