@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from collections import Counter
 from functools import cache
 from importlib.util import find_spec
 
@@ -28,6 +30,26 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Run the slow tests too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    cases = Counter()
+    for item in items:
+        if (marker := item.get_closest_marker("slow")) and not config.getoption("--slow"):
+            every = marker.kwargs.get("every")
+            if not every or cases[item.function] % every:
+                item.add_marker(pytest.mark.skip("needs --slow"))
+            cases[item.function] += 1
+
+
+def pytest_collection_finish():
+    """Searching the libraries' objects for garbage would take a sixth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -77,6 +77,7 @@ def test_answers_of_an_earlier_bundled_head_open_and_are_not_resumed(capsys):
     assert file.read_bytes() == stored
 
 
+@pytest.mark.slow
 def test_answers_of_the_bundled_head_resume_with_a_copy_of_it():
     assert support.eagle("eval", *SHORT_RUN, "--question-end", 1) == 0
     copy = shutil.copytree(BUNDLED_HEAD, "head")
@@ -108,6 +109,7 @@ def test_each_round_accepts_what_upstream_accepts_with_the_reference_head(models
 
 
 @pytest.mark.parametrize("tree", [{"schedule": "adaptive"}, {"nodes": 12, "levels": 4, "width": 3}])
+@pytest.mark.slow(every=2)
 def test_gpt2_drafted_by_distilgpt2_gives_stock_generates_ids(tree):
     models = support.load_models("openai-community/gpt2", chat_template=Path("plain"))
     requests = [make_request(prompt(models, text), 24) for text in QUESTIONS[:2]]

@@ -107,6 +107,7 @@ def check_on_the_cpu(monkeypatch, *names):
     return passed, json.loads(Path("report.json").read_text())["checks"]
 
 
+@pytest.mark.slow
 def test_the_gpu_check_lists_what_passed_failed_and_was_skipped(monkeypatch):
     """On the CPU, at a small shape. In one case, a wrong mask is planted."""
     names = ["eager, batched", "graphs, sampled", "graphs, flash-attn", "graphs, static tree"]
@@ -154,7 +155,7 @@ def test_a_part_that_stalls_or_dies_costs_only_itself(monkeypatch):
     assert [each.get("reason") for each in checks] == reasons
 
 
-@pytest.mark.skipif(not os.environ.get("EAGLE_SLOW_TESTS"), reason="EAGLE_SLOW_TESTS is not set")
+@pytest.mark.slow
 def test_the_other_parts_of_the_gpu_check_pass_on_a_cpu(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert _run.run_gpu_check("cpu", Path("report.json"), ["families", "server", "deepspeed"])

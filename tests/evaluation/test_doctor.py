@@ -1,7 +1,6 @@
 """The doctor names a planted mistake first, and its flags undo it."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,6 +95,7 @@ def test_the_search_reaches_taps_that_no_engine_uses():
     assert max(each.tau for each in _nearby_taps(trials, [run({"taps": trials.taps})])) == 0
 
 
+@pytest.mark.slow
 def test_a_stale_map_of_an_own_output_layer_is_named_without_flags(toy_run, capsys):
     head = planted(
         TOY / "eagle3", lambda stored: {"lm_head.weight": stored["lm_head.weight"].roll(1, 0)}
@@ -124,7 +124,7 @@ REAL_MISTAKES = {
 
 
 @pytest.mark.pretrained
-@pytest.mark.skipif(not os.environ.get("EAGLE_SLOW_TESTS"), reason="EAGLE_SLOW_TESTS is not set")
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", REAL_MISTAKES)
 def test_the_bundled_head_with_each_mistake(capsys, cause):
     report = examined(capsys, *REAL_MISTAKES[cause]())

@@ -90,6 +90,7 @@ def test_foreign_files_are_compared_by_text_and_judged_with_their_questions(ours
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.slow(every=5)
 def test_a_planted_mask_bug_is_not_classed_as_a_tie(
     questions, equal, monkeypatch, dtype, temperature
 ):

@@ -75,6 +75,7 @@ def test_a_mistake_in_a_notebook_is_named(ours):
             function("eagle.jsonl")
 
 
+@pytest.mark.slow
 def test_the_tuning_notebook_goes_from_a_baseline_to_a_tree(questions, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.read(NOTEBOOKS / "tuning.ipynb", as_version=4)

@@ -51,6 +51,7 @@ def test_greedy_output_is_plain_decodings_under_every_rule_and_tree(cast, drafte
 @EVERY_DRAFTER
 @EVERY_SCHEDULE
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow(every=5)
 def test_a_batch_has_the_tokens_and_rounds_of_single_runs(cast, drafter, schedule, rule):
     tree = STATIC if RULES[rule].children == "sampled" else DYNAMIC
     for shape, temperature in ((tree, HEAT), (CHAIN, 0.0 if rule == "exact" else HEAT)):
@@ -92,6 +93,7 @@ def fit(cast):
 
 @EVERY_DRAFTER
 @pytest.mark.parametrize("rule", LOSSLESS)
+@pytest.mark.slow(every=4)
 def test_a_lossless_rule_keeps_the_law_with_every_drafter(cast, fit, drafter, rule):
     assert fit(cast.engine(drafter, STATIC, accept=rule, temperature=HEAT)) > 0.001
 
@@ -99,6 +101,7 @@ def test_a_lossless_rule_keeps_the_law_with_every_drafter(cast, fit, drafter, ru
 @EVERY_SCHEDULE
 @pytest.mark.parametrize("rule", LOSSLESS)
 @pytest.mark.parametrize("tree", [CHAIN, STATIC], ids=["chain", "static"])
+@pytest.mark.slow(every=5)
 def test_a_lossless_rule_keeps_the_law_under_every_schedule(cast, fit, schedule, rule, tree):
     options = tree | {"schedule": schedule, "confidence_threshold": 0.25}
     assert fit(cast.engine("model", options, accept=rule, temperature=HEAT)) > 0.001

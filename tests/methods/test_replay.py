@@ -49,6 +49,7 @@ def live(method):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("drafter", EXACT_DRAFTERS)
+@pytest.mark.slow(every=3)
 def test_replayed_rounds_equal_live_ones(cast, drafter, temperature):
     accepted = 0
     for tree in TREES:

@@ -171,6 +171,7 @@ assert status == 0, f"the child ended with status {status}"
 """
 
 
+@pytest.mark.slow
 def test_the_kernels_work_in_threads_after_a_fork_and_without_f16c():
     old_cpu = (
         {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"} if "sse2" in FEATURES else {}

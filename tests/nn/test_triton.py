@@ -63,6 +63,7 @@ def test_each_elementwise_kernel_equals_its_definition(kernels, dtype, rows, tok
 )
 @settings(max_examples=4 if INTERPRETED else 12)
 @given(lengths=st.lists(st.integers(0, 300), min_size=1, max_size=3), data=st.data())
+@pytest.mark.slow(every=3)
 def test_tree_attention_equals_dense_masked_attention(
     kernels, dtype, group, size, window, lengths, data
 ):
@@ -107,6 +108,7 @@ def test_the_best_children_are_those_of_the_definition(size, count, axes):
 @pytest.mark.parametrize(
     "tree", [{"levels": 4, "nodes": 14, "width": 3}, {"tree": "chain"}, "pruned"]
 )
+@pytest.mark.slow(every=3)
 def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny, tree):
     models = support.load_models(tiny().folder, device=DEVICE.type, kernels="plain")
     wanted = support.run(
@@ -133,10 +135,9 @@ def test_tree_kernels_that_grow_another_tree_step_down(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("architectures", [[89], [80, 90]], ids=str)
-def test_every_kernel_compiles_within_the_shared_memory(architectures):
+@pytest.mark.slow(every=2)
+def test_every_kernel_compiles_within_the_shared_memory(architectures, request):
     """sm_89 has the least. The others, and further types and sizes, take minutes."""
-    is_full = bool(os.environ.get("EAGLE_SLOW_TESTS"))
-    if architectures != [89] and not is_full:
-        pytest.skip("EAGLE_SLOW_TESTS is not set")
+    is_full = request.config.getoption("--slow")
     script = support.ROOT / "tests" / "nn" / "compile_kernels.py"
     assert support.start(script, int(is_full), *architectures, TRITON_INTERPRET="0").wait() == 0

@@ -167,6 +167,7 @@ def test_a_comparison_that_ends_leaves_the_focus_where_the_user_types(serve, pag
 
 
 @pytest.mark.parametrize("size", [(1280, 720), (390, 844), (667, 375)], ids=str)
+@pytest.mark.slow(every=3)
 def test_the_accepted_path_is_in_view_in_its_drafters_colours(serve, page, size):
     page.set_viewport_size({"width": size[0], "height": size[1]})
     page.goto(serve(drafter="eagle+lookup", tree="dynamic", max_new_tokens=40).url)

@@ -199,6 +199,7 @@ def test_an_idle_engine_learns_and_a_request_pauses_that_at_the_next_operator(mo
     engine.teaching.close()
 
 
+@pytest.mark.slow
 def test_memory_is_flat_once_the_buffers_are_full():
     sizes = {"adapt_tokens": 256, "memory_tokens": 128, "drafter": "eagle+lookup+memory"}
     engine = load(adapt="head", ea_model_path=TOY / "eagle3", **sizes).engine(batch_size=16)

@@ -69,6 +69,7 @@ def test_a_faulty_server_trains_the_same_head_without_the_targets_layers(
 @pytest.mark.parametrize(
     ("failure", "cause"), [("drop", "cannot be reached"), ("restart", "now runs another")]
 )
+@pytest.mark.slow(every=2)
 def test_a_server_that_stays_broken_ends_the_run_saved_and_resumable(vllm, capsys, failure, cause):
     def fault(number):
         is_late = (

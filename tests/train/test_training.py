@@ -53,6 +53,7 @@ def before_step(patch, number, action):
     ],
     ids=lambda flags: "".join(map(str, flags[:4])),
 )
+@pytest.mark.slow(every=3)
 def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
     assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 120, "--lr", 0.02, *flags) == 0
     support.random_head(Path("random"), toy.target.shape)
