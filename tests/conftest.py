@@ -46,10 +46,13 @@ def pytest_collection_modifyitems(config, items):
             cases[item.function] += 1
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="session")
+def _frozen_libraries():
     """Searching the libraries' objects for garbage would take a sixth of the tests' time."""
     gc.freeze()
     gc.set_threshold(20_000)
+    yield
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
