@@ -5,13 +5,14 @@ python benchmarks/decoding.py default    # or rows, long, precisions, busy or me
 
 import argparse
 import math
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from eagle.builder.method import Method
 from eagle.core.records import Generation
 from eagle.core.tensors import zeros_in_huge_pages
 from eagle.core.threads import Cores
-from eagle.drafters.lookup import LookupDrafting
+from eagle.drafters.lookup import LookupDrafter, LookupDrafting
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
@@ -35,9 +36,8 @@ from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET, DraftOptions, Precision, SamplingOptions, TargetOptions
 from eagle.targets.models import Models
-from eagle.tree.auto import by_cost
+from eagle.tree.auto import by_cost, costs
 from eagle.tree.auto.calibration import Calibration
-from eagle.tree.auto.costs import CostCurve
 from eagle.tree.auto.pacer import Pacer
 
 NEW_TOKENS, CONTEXT = 128, 4000
@@ -73,9 +73,9 @@ def race(title: str, arms: dict[str, Arm], batches: Sequence[Prompts]) -> list[T
     names, results = list(arms), {name: list[Any]() for name in arms}
     for each in arms.values():
         each.run(batches[0], 8)
-    for number, batch in enumerate(batches):
-        for turn in range(len(names)):
-            name = names[(number + turn) % len(names)]
+    shuffle = random.Random(0).sample
+    for batch in batches:
+        for name in shuffle(names, len(names)):
             results[name].append(arms[name].run(batch))
     wanted, base = zip(*results[names[0]], strict=True)
     for name, own in results.items():
@@ -102,23 +102,27 @@ def standard(models: Models) -> list[Prompts]:
     return [[prompt] for prompt in asked(models, "mt_bench", 5)]
 
 
-def default(models: Models) -> None:
+@contextmanager
+def untrained_head(models: Models) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         kind = HeadKind.named("eagle1")
         fields = kind.new_fields(models.target.shape)
-        save_head(
-            Path(folder), kind, kind.cls(kind.parse_config(fields, "")), fields, provenance={}
-        )
+        head = kind.cls(kind.parse_config(fields, ""))
+        save_head(Path(folder), kind, head, fields, provenance={})
+        yield {"drafter": "eagle", "ea_model_path": folder}
+
+
+def default(models: Models) -> None:
+    with untrained_head(models) as useless:
         arms = {"plain": arm(models, drafter="none"), "**the default**": arm(models)}
-        arms["an untrained head alone"] = arm(models, drafter="eagle", ea_model_path=folder)
-        race("", arms, standard(models))
+        race("", arms | {"an untrained head alone": arm(models, 0, **useless)}, standard(models))
     arms = {"plain": arm(models, 1, drafter="none"), "the default": arm(models, 1)}
     race("temperature 1: ", arms, standard(models))
 
 
 def rows(models: Models) -> None:
     prompts = asked(models, "mt_bench", 5)
-    for count, repeats in ((4, 1), (16, 3)):
+    for count, repeats in ((4, 3), (16, 10)):
         batches = [prompts[start : start + count] for start in range(0, len(prompts), count)]
         arms = {"plain": arm(models, drafter="none"), "the default": arm(models)}
         race(f"{count} rows: ", arms, batches * repeats)
@@ -183,22 +187,36 @@ def busy(models: Models) -> None:
 
 def mechanisms(models: Models) -> None:
     """This chooses what to keep, so it takes questions that are in no benchmark."""
-    changes: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-        "the default": nullcontext,
-        "no calibration": lambda: patch.object(Calibration, "learn", lambda *_: None),
-        "no correction of the costs": lambda: patch.object(CostCurve, "observe", lambda *_: None),
-        "no rests": lambda: patch.object(Pacer, "drafted", lambda *_: None),
-        "lookup is not always asked": lambda: patch.object(by_cost, "_CHEAP_LEVEL", 0),
-        "no recycled tokens": lambda: patch.object(LookupDrafting, "_recycle", lambda *_: None),
-    }
-    arms = {name: replace(arm(models), setting=change) for name, change in changes.items()}
-    arms["no lookup"] = arm(models, drafter="eagle")
+
+    def changed(owner: object, name: str, value: object, **draft: Any) -> Arm:
+        return replace(arm(models, **draft), setting=partial(patch.object, owner, name, value))
+
+    def nothing(*_: object) -> None:
+        pass
+
     chat, questions = models.target.chat, read_questions(QuestionOptions("demo"))
-    first = arms["no lookup"].run([chat.prompt(each.script.history([])) for each in questions])[0]
+    first = arm(models).run([chat.prompt(each.script.history([])) for each in questions])[0]
     answers = [chat.decode(each.tokens[:-1]) for each in first]
     pairs = zip(questions, answers, strict=True)
     histories = [each.script.history(texts) for each, text in pairs for texts in ([], [text])]
-    race("", arms, [[chat.prompt(each)] for each in histories] * 2)
+    batches = [[chat.prompt(each)] for each in histories]
+    arms = {
+        "the default": arm(models),
+        "no lookup": arm(models, drafter="eagle"),
+        "recycled tokens too": changed(LookupDrafter, "beside_a_model", lambda self: self),
+        "no calibration": changed(Calibration, "learn", nothing),
+        "no correction of a size's cost": changed(costs, "_CORRECTION", 0),
+        "lookup is not always asked": changed(by_cost, "_CHEAP_LEVEL", 0),
+    }
+    race("", arms, batches * 4)
+    arms = {"as it is": arm(models, drafter="lookup")}
+    arms["no recycled tokens"] = changed(LookupDrafting, "_recycle", nothing, drafter="lookup")
+    arms["not always asked"] = changed(by_cost, "_CHEAP_LEVEL", 0, drafter="lookup")
+    race("lookup alone: ", arms, batches * 2)
+    with untrained_head(models) as useless:
+        arms = {"as it is": arm(models, 0, **useless)}
+        arms["no rests"] = changed(Pacer, "drafted", nothing, **useless)
+        race("an untrained head: ", arms, batches * 2)
 
 
 PARTS = {each.__name__: each for each in (default, rows, long, precisions, busy, mechanisms)}

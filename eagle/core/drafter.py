@@ -111,3 +111,7 @@ class Drafter(ABC):
     @abstractmethod
     def start(self, rows: int, capacity: int) -> Drafting:
         """Begin a batch. No row needs more than `capacity` slots for its text and a tree."""
+
+    def beside_a_model(self) -> "Drafter":
+        """Return what drafts in its place under --tree auto, if another drafter never abstains."""
+        return self

@@ -24,8 +24,15 @@ _RECYCLED_TRUST = 0.5  # The target ranked the reused tokens in another context.
 class LookupDrafter(Drafter):
     abstains = joins = True
 
+    def __init__(self, *, recycles: bool = True) -> None:
+        self._recycles = recycles
+
     def start(self, rows: int, capacity: int) -> "LookupDrafting":
-        return LookupDrafting(rows)
+        return LookupDrafting(rows, self._recycles)
+
+    def beside_a_model(self) -> "LookupDrafter":
+        """A model guesses better than recycled tokens do, and they would hide the good copies."""
+        return LookupDrafter(recycles=False)
 
 
 @dataclass
@@ -49,8 +56,8 @@ class _Row:
 
 
 class LookupDrafting(Drafting):
-    def __init__(self, rows: int) -> None:
-        self._rows, self._depth = [_Row() for _ in range(rows)], 0
+    def __init__(self, rows: int, recycles: bool) -> None:
+        self._rows, self._depth, self._recycles = [_Row() for _ in range(rows)], 0, recycles
 
     def advance(self, committed: Committed) -> None:
         self._device, self._depth = committed.tokens.device, 0
@@ -62,8 +69,9 @@ class LookupDrafting(Drafting):
             for token in following[:count] if row.nodes else [tokens[0], *following[:count]]:
                 row.matcher.append(token)
             row.nodes = [(row.matcher.text[-1], row.matcher.match_length > 0)]
-        if committed.verified_tokens is not None and committed.verified_logits is not None:
-            self._recycle(committed.verified_tokens, committed.verified_logits)
+        verified, logits = committed.verified_tokens, committed.verified_logits
+        if self._recycles and verified is not None and logits is not None:
+            self._recycle(verified, logits)
 
     def guess(self) -> Guess:
         found = [row.candidates(*node, self._depth) for row in self._rows for node in row.nodes]

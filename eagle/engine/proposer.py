@@ -205,10 +205,12 @@ class Proposer:
             drafting.keep_rows(rows)
 
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
-        policy, drafting = self.speculation.policy, drafter.start(rows, capacity)
+        policy = self.speculation.policy
         if not policy.pauses_drafters:
-            return drafting
-        slack = scratch - policy.levels - 1
+            return drafter.start(rows, capacity)
+        if not all(each.abstains for each in self.speculation.drafters.values()):
+            drafter = drafter.beside_a_model()
+        drafting, slack = drafter.start(rows, capacity), scratch - policy.levels - 1
         return LazyDrafting(drafting, slack, drafter.start if drafter.joins else None, capacity)
 
     def _grow(self, rows: Rows) -> Tree:

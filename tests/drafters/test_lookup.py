@@ -68,8 +68,9 @@ def test_a_match_is_copied(text, drafts):
     assert likeliest(drafting, 4) == drafts
 
 
-def test_the_targets_candidates_after_a_rejected_node_are_recycled():
-    drafting = LookupDrafter().start(1, 99)
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_only_a_lone_lookup_recycles_the_targets_candidates_after_a_rejected_node(is_alone):
+    drafting = (LookupDrafter() if is_alone else LookupDrafter().beside_a_model()).start(1, 99)
     drafting.advance(support.prompt_committed([1, 2], None))
     assert not drafting.guess().log_probabilities.isfinite().any()
     round_ = Committed(
@@ -81,7 +82,8 @@ def test_the_targets_candidates_after_a_rejected_node_are_recycled():
         verified_logits=9 * torch.eye(10)[None, [5, 7, 3, 0]],
     )
     drafting.advance(round_)
-    assert likeliest(drafting, 2) == [7, 3]
+    assert drafting.guess().log_probabilities.isfinite().any() == is_alone
+    assert not is_alone or likeliest(drafting, 2) == [7, 3]
 
 
 @pytest.mark.parametrize("tree", ["chain", "static", "dynamic", "auto"])
