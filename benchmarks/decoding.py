@@ -36,7 +36,7 @@ from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET, DraftOptions, Precision, SamplingOptions, TargetOptions
 from eagle.targets.models import Models
-from eagle.tree.auto import by_cost, costs
+from eagle.tree.auto import by_cost
 from eagle.tree.auto.calibration import Calibration
 from eagle.tree.auto.pacer import Pacer
 
@@ -205,7 +205,6 @@ def mechanisms(models: Models) -> None:
         "no lookup": arm(models, drafter="eagle"),
         "recycled tokens too": changed(LookupDrafter, "beside_a_model", lambda self: self),
         "no calibration": changed(Calibration, "learn", nothing),
-        "no correction of a size's cost": changed(costs, "_CORRECTION", 0),
         "lookup is not always asked": changed(by_cost, "_CHEAP_LEVEL", 0),
     }
     race("", arms, batches * 4)

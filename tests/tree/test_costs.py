@@ -69,13 +69,12 @@ def test_a_cache_that_cannot_be_written_is_no_error(caplog):
     assert "cannot keep the measured costs" in caplog.text
 
 
-def test_live_timings_correct_a_size_and_a_slower_machine_changes_no_ratio():
-    curve = CostCurve([1.0, 1.1, 1.2])
-    for _ in range(300):
-        for nodes, seconds in enumerate([2.0, 2.2, 3.6]):
-            curve.observe(nodes, seconds)
-    assert curve.steps() == pytest.approx([1, 1.1, 1.8], rel=0.02)
-    assert curve.step_seconds == pytest.approx(2, rel=0.02)
+def test_a_slower_machine_changes_the_step_and_no_ratio():
+    curve = CostCurve([0.01, 0.011, 0.012])
+    for _ in range(100):
+        curve.observe(2, 0.024)
+    assert curve.step_seconds == pytest.approx(0.02, rel=0.01)
+    assert curve.steps() == pytest.approx([1, 1.1, 1.2])
 
 
 def test_a_plain_step_that_reads_high_does_not_make_small_trees_look_free():

@@ -1,4 +1,4 @@
-"""The cost of verifying n nodes. It is measured once, kept on disk, and corrected while running."""
+"""The cost of verifying n nodes. It is measured once, kept on disk, and scaled while running."""
 
 import hashlib
 import json
@@ -18,8 +18,7 @@ SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 23, 31, 47, 63)  # The numbers of draft
 _MAX_STEPS = 3.0  # No tree that costs more plain steps than this is measured or used.
 _REPEATS = 3
 _STALE = 1.5  # A cached curve is measured again if a plain step has changed by this factor.
-# These set how fast the whole curve, and one size's point on it, follow the live timings.
-_DRIFT, _CORRECTION = 0.1, 0.03
+_DRIFT = 0.1  # This sets how fast the whole curve follows the live timings.
 _SHORT_CONTEXT = 512  # Above this, each factor of four in the context has a curve of its own.
 
 
@@ -43,7 +42,6 @@ class CostCurve:
         # The error is clipped, so that one stall of the machine changes little.
         error = min(max(seconds / (self._speed * self._seconds[nodes]), 0.5), 1.5) - 1
         self._speed *= 1 + _DRIFT * error
-        self._seconds[nodes] *= 1 + _CORRECTION * error
 
 
 class Costs:
