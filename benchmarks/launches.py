@@ -99,13 +99,19 @@ def count_graphs(folder: Path) -> None:
 
 
 def main() -> None:
-    load = InterpreterBuilder.create_masked_load
+    def with_any_mask(access: Any, place: int) -> Any:
+        """Another checkout's attention may use masks of other types, as a GPU allows."""
 
-    def with_any_mask(builder: Any, places: Any, mask: Any, *rest: Any) -> Any:
-        """Another checkout's attention may use masks of bytes, as a GPU allows."""
-        return load(builder, places, type(mask)(mask.data.astype(bool), mask.dtype), *rest)
+        def converted(*arguments: Any) -> Any:
+            arguments[place].data = arguments[place].data.astype(bool)
+            return access(*arguments)
 
-    InterpreterBuilder.create_masked_load = with_any_mask
+        return converted
+
+    InterpreterBuilder.create_masked_load = with_any_mask(InterpreterBuilder.create_masked_load, 2)
+    InterpreterBuilder.create_masked_store = with_any_mask(
+        InterpreterBuilder.create_masked_store, 3
+    )
     with tempfile.TemporaryDirectory() as name:
         write_target(Path(name) / "target", VOCAB + 128)
         count_drafting(Path(name))

@@ -31,7 +31,7 @@ def main() -> None:
     }
     methods = {name: Method(models, draft, sampling) for name, draft in drafts.items()}
     chat, plain = models.target.chat, methods["plain"]
-    questions = list(read_questions(QuestionOptions()))[::5]
+    questions = read_questions(QuestionOptions("mt_bench", question_step=10))
     requests = [plain.request(chat.prompt(each.script.history([]))) for each in questions]
     wanted = [each.tokens for each in plain.new_engine().generate(requests)]
 
