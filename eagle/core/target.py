@@ -1,12 +1,13 @@
 """What the engine needs from a target model and from its KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from eagle.core.source import Encoded, SourcedPrompt
+from eagle.core.step_downs import StepDown
 from eagle.core.tree_mask import TreeMask
 
 DraftSupport = Literal["tree", "chain", "plain"]  # The widest drafts that a decoder can verify.
@@ -53,6 +54,7 @@ class Decoder(Protocol):
     # Its caches are a `ShareableCache`, which can also take a prompt in parts.
     shares_prefixes: bool = False
     state_tokens: int = 0  # The recurrent states of a text take the memory of this many tokens.
+    step_downs: Iterable[StepDown] = ()  # The faster ways that it runs without, and why.
     device: torch.device
     vocab_size: int
 

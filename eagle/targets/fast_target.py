@@ -53,7 +53,7 @@ class FastTarget(StoredTarget):
 
     def _empty_decoder(self) -> LlamaDecoder:
         with torch.device("meta"):
-            return LlamaDecoder(self.shape)
+            return LlamaDecoder(self.shape, self.name)
 
     def _read(self, name: str) -> Tensor:
         weight, lora = self.files.checkpoint.read(self._stored_name(name)), self.files.lora

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle.core.pages import ModelPages
+from eagle.core.step_downs import StepDowns
 from eagle.core.target import Decoder, DraftSupport, TargetOutput
 from eagle.core.tensors import last_of
 from eagle.core.tree_mask import TreeMask
@@ -24,12 +25,13 @@ class LlamaDecoder(nn.Module, Decoder):
     shares_prefixes = capturable = True
     ops = PLAIN_OPS  # The operations that its layers use.
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, name: str = "the model") -> None:
         super().__init__()
         self.shape, self.vocab_size, self._pages = shape, shape.vocab_size, ModelPages()
         self._layers = AttentionLayers.of(shape)
         self.attention: Attention = CachedAttention
         self.fast_paths: list[str] = []
+        self.step_downs: StepDowns = StepDowns(name)
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
         norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.layers, self.norm = LayerStack(shape, last_norm=norm.forward), norm

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from eagle.core.step_downs import StepDown
 from eagle.core.threads import Cores
 from eagle.engine.graphs import Graphs, graphs_on
 from eagle.engine.pool import PoolLimits
@@ -55,6 +56,8 @@ class Models:
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # A drafter stays loaded for as long as some method holds its loader.
         self.drafter_loaders = WeakValueDictionary[Hashable, Any]()
+        # Whatever loads a drafter adds that drafter's steps down, so that they are recorded.
+        self.drafter_step_downs: list[StepDown] = []
 
     @cached_property
     def decoder(self) -> AnyDecoder:
@@ -74,6 +77,11 @@ class Models:
     def graphs(self) -> Graphs | None:
         wanted = self.placement.graphs and (not self.target.is_probed or self.decoder.capturable)
         return graphs_on(self.placement.device) if wanted else None
+
+    @property
+    def step_downs(self) -> list[StepDown]:
+        """Return every step down so far: the target's, its drafters' and those of the graphs."""
+        return list(dict.fromkeys([*self.decoder.step_downs, *self.drafter_step_downs]))
 
     @cached_property
     def stops(self) -> Stops:

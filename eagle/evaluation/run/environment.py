@@ -73,6 +73,7 @@ def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]
             "ranks": ranks,
             "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
             "kernels": kernels,
+            "step_downs": [step._asdict() for step in models.step_downs],
             "cache_tokens": models.pool_limits.tokens,
         },
     }

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from eagle.core.step_downs import StepDowns
 from eagle.core.target import Decoder, DraftSupport, TargetOutput
 from eagle.core.tensors import take
 from eagle.errors import require
@@ -34,6 +35,7 @@ class HfDecoder(Decoder):
 
     def __init__(self, model: Any, positions: int) -> None:
         self.model, self.positions = model, positions
+        self.step_downs: StepDowns = StepDowns(model.name_or_path or type(model).__name__)
         self.config = model.config.get_text_config()
         self._output_layer = model.get_output_embeddings()
         self.vocab_size: int = output_sizes(self._output_layer)[0]
