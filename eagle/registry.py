@@ -69,6 +69,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
     },
     "scorer": {
         "number": "eagle.evaluation.analysis.scorers:number",
+        "choice": "eagle.evaluation.analysis.scorers:choice",
         "exact": "eagle.evaluation.analysis.scorers:exact",
         "wer": "eagle.evaluation.analysis.scorers:wer",
     },

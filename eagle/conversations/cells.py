@@ -23,6 +23,8 @@ def list_in(cell: str) -> list[Any]:
         return list(from_text(cell))
     # numpy puts no commas between items, and Python would then join ['a' 'b'] into one text.
     source = _VALUE_AND_GAP.sub(lambda match: match[1] + ("," if match[2] else ""), cell.strip())
+    # A data frame writes a missing item as nan, which is not a literal of Python.
+    source = _VALUE_AND_GAP.sub(lambda match: "None" if match[1] == "nan" else match[0], source)
     try:
         return list(from_text(json.dumps(ast.literal_eval(source))))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):

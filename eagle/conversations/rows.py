@@ -53,7 +53,7 @@ def _stored_rows(path: Path) -> PlacedRows:
     if suffix == _PARQUET:
         require(path.is_file(), f"cannot read {path}: no such file")
         return _data_set_rows(str(path), "parquet", data_files=[str(path)], split="train")
-    if suffix in _TABLES:
+    if is_table(path):
         return _table_rows(path)
     if suffix in _TEXT:
         with open_text(path, mark_errors=True) as file:
@@ -79,12 +79,23 @@ def _lines(path: Path) -> PlacedRows:
                 yield f"{path}, line {number}", prompt
 
 
-def _table_rows(path: Path) -> PlacedRows:
+def is_table(path: Path) -> bool:
+    """Say whether a file is CSV or TSV, whose cells are all text."""
+    return _suffix(path) in _TABLES
+
+
+def table_delimiter(path: Path) -> str:
     """Spreadsheets separate the cells with commas, semicolons or tabs, as the header shows."""
-    csv.field_size_limit(MAX_RECORD)
     with open_text(path) as file:
         header = next((line for line in file if line.strip()), "")
-        delimiter = max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
+    return max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
+
+
+def _table_rows(path: Path) -> PlacedRows:
+    csv.field_size_limit(MAX_RECORD)
+    delimiter = table_delimiter(path)
+    with open_text(path) as file:
+        header = next((line for line in file if line.strip()), "")
         table = csv.reader(
             chain([header], file), delimiter=delimiter, strict=True, skipinitialspace=True
         )

@@ -1,17 +1,19 @@
 """Read the questions of an evaluation from a file of prompts or conversations."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 
-from eagle.conversations.rows import file_rows
+from eagle.conversations.rows import file_rows, is_table, table_delimiter
 from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
 from eagle.errors import EagleError, require
-from eagle.evaluation.questions.ids import Category, Ids, QuestionId, Reference
+from eagle.evaluation.questions.ids import ById, Category, Ids, QuestionId, Reference
 from eagle.evaluation.questions.sets import find_set
+from eagle.evaluation.questions.spreadsheet import Cell, read_references
 from eagle.options import check_range, template_variables
 from eagle.utils.flags import arg
 from eagle.utils.records import as_records
@@ -21,6 +23,7 @@ class Question(Conversation):
     question_id: QuestionId = Field(None, validation_alias=AliasChoices("question_id", "id"))
     category: Category = None
     reference: Reference = None
+    _set_name: str | None = PrivateAttr(None)
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
@@ -38,6 +41,11 @@ class Question(Conversation):
     @property
     def turns(self) -> list[str]:
         return self.asked or self.script.turns
+
+    @property
+    def set_name(self) -> str | None:
+        """The name of the question set that it was read from, as a run's `bench_name` has it."""
+        return self._set_name
 
 
 def _is_text(turns: object) -> bool:
@@ -76,7 +84,7 @@ class QuestionOptions:
 
 def read_questions(options: QuestionOptions) -> list[Question]:
     """Return the questions to ask."""
-    questions = _read(options.question_file or find_set(options.name))
+    questions = _read(options)
     chosen = questions[options.question_begin : options.question_end : options.question_step]
     require(
         chosen, f"--question-begin and --question-end leave none of the {len(questions)} questions"
@@ -90,20 +98,32 @@ def read_questions(options: QuestionOptions) -> list[Question]:
     return [question for _, question in chosen]
 
 
-def _read(path: Path) -> list[tuple[str, Question]]:
-    questions, ids = [], Ids()
-    for where, question in as_records(
-        file_rows(path), Question, logging.getLogger(__name__).warning
-    ):
-        question.question_id = ids.admit(question.question_id, where)
-        questions.append((where, question))
-    require(questions, f"{path} holds no questions")
-    return questions
-
-
-def look_up(bench_name: str | None, question_file: Path | None) -> dict[str, Question]:
+def look_up(bench_name: str | None, question_file: Path | None) -> Mapping[str, Question]:
     """Return the questions by id, for answer files that do not hold them."""
     if bench_name is None and question_file is None:
         return {}
-    questions = _read(question_file or find_set(str(bench_name)))
-    return {str(question.question_id): question for _, question in questions}
+    questions = _read(QuestionOptions(bench_name, question_file))
+    return ById({str(question.question_id): question for _, question in questions})
+
+
+def _read(options: QuestionOptions) -> list[tuple[str, Question]]:
+    """Return all the questions of the set, each with its place in the file."""
+    path = options.question_file or find_set(options.name)
+    warn = logging.getLogger(__name__).warning
+    questions = list(as_records(file_rows(path), Question, on_torn=warn))
+    require(questions, f"{path} holds no questions")
+    ids = Ids()
+    for where, question in questions:
+        question.question_id = ids.admit(question.question_id, where)
+        question._set_name = options.name
+    if is_table(path):
+        _read_reference_column(questions, table_delimiter(path))
+    return questions
+
+
+def _read_reference_column(questions: list[tuple[str, Question]], delimiter: str) -> None:
+    """Replace the text of each cell with the reference that it stands for."""
+    filled = [(where, question) for where, question in questions if question.reference]
+    cells = [Cell(where, question.reference, len(question.turns)) for where, question in filled]
+    for (_, question), reference in zip(filled, read_references(cells, delimiter), strict=True):
+        question.reference = reference

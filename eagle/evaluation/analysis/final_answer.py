@@ -1,0 +1,48 @@
+r"""Find the final answer that a worked solution marks.
+
+MATH puts it in `\boxed{...}`, and GSM8K writes it after `####` on the last line. Models have learnt
+both conventions, and a reference may be a whole solution too.
+"""
+
+import re
+
+_BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textit|textrm|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
+
+
+def boxes_in(text: str) -> list[str]:
+    """Return the contents of each box, in order. An empty or unclosed box is left out."""
+    contents = []
+    position = 0
+    while opening := _BOX_OPENING.search(text, position):
+        position = _closing_brace(text, opening.end())
+        content = text[opening.end() : position].strip()
+        if content and position < len(text):
+            contents.append(content)
+    return contents
+
+
+def after_hashes(text: str) -> str | None:
+    """Return what follows `####` on the text's last line, or None if that line has no such mark."""
+    last_line = text.rstrip().rpartition("\n")[2]
+    _, mark, final_answer = last_line.rpartition("####")
+    return final_answer.strip() if mark and final_answer.strip() else None
+
+
+def without_text_commands(latex: str) -> str:
+    r"""Replace `\text{Oslo}` and its relatives with `Oslo`."""
+    return _TEXT_COMMAND.sub(r"\1", latex)
+
+
+def _closing_brace(text: str, start: int) -> int:
+    """Return where the group that is open at `start` closes, or else the text's length."""
+    depth = 1
+    for mark in _BRACE_OR_ESCAPE.finditer(text, start):
+        if mark[0] == "{":
+            depth += 1
+        elif mark[0] == "}":
+            depth -= 1
+        if depth == 0:
+            return mark.start()
+    return len(text)

@@ -1,0 +1,191 @@
+"""Apply a scorer to the turns of an answer file, and say what an accuracy covers.
+
+A `Judge` finds each turn's reference, takes the content of its answer, and lets a scorer of
+scorers.py compare the two. Under `auto`, the form of each reference chooses its scorer.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from eagle import registry
+from eagle.errors import require, some_of
+from eagle.evaluation.analysis.choices import is_option
+from eagle.evaluation.analysis.mathematics import is_mathematics, is_number
+from eagle.evaluation.analysis.scorers import Score, Scorer, alternatives
+from eagle.evaluation.answers.schema import AnswerLine, Choice
+from eagle.evaluation.questions.reader import Question
+from eagle.evaluation.questions.sets import PUBLIC_SETS
+
+_END_OF_THOUGHT = re.compile(r"</think>|\[/THINK\]|<channel\|>")
+_CUT_REASONS = ("max_new_tokens", "context_limit")
+
+
+class Verdict(NamedTuple):
+    """What a scorer made of one turn."""
+
+    scorer: str  # It is never `auto`, but the scorer that `auto` chose.
+    score: Score
+    is_cut: bool | None  # A limit on tokens ended the answer. Other programs do not record this.
+
+
+class Judge:
+    """It judges the lines of one answer file. The references of `known` replace the file's own."""
+
+    def __init__(self, path: Path, known: Mapping[str, Question], scorer: str) -> None:
+        self._path = path
+        self._known = known
+        self._scorer = scorer
+        self._unknown_ids: list[str] = []
+        self._reworded_ids: list[str] = []
+
+    def verdicts(self, line: AnswerLine) -> dict[tuple[int, int], Verdict]:
+        """Return the verdict on each (choice, turn) whose reference the scorer can judge."""
+        self._check_question(line)
+        verdicts = {}
+        for turn, reference in enumerate(line.references(self._known)):
+            if reference in (None, "", []):
+                continue
+            scorer: str | None = self._scorer
+            if scorer == "auto":
+                scorer = _automatic_scorer(reference, line, self._known)
+            if scorer is None:
+                continue
+            for index, choice in enumerate(line.choices):
+                if turn not in choice.answered():
+                    continue
+                content = _without_thought(choice.turns[turn])
+                score = _checked_score(scorer, content, reference)
+                if score is not None:
+                    verdicts[index, turn] = Verdict(scorer, score, _is_cut(choice, turn))
+        return verdicts
+
+    def notes(self) -> list[str]:
+        """Return the doubts about how the lines so far were matched with the known questions."""
+        if all(question.reference is None for question in self._known.values()):
+            return []
+        notes = []
+        if self._unknown_ids:
+            notes.append(
+                f"the given questions lack these ids of {self._path}, and so have no references "
+                f"for them: {some_of(self._unknown_ids)}"
+            )
+        if self._reworded_ids:
+            notes.append(
+                f"the given questions have another text than {self._path} under these ids, so "
+                f"their references may not fit: {some_of(self._reworded_ids)}"
+            )
+        return notes
+
+    def _check_question(self, line: AnswerLine) -> None:
+        """Sorting a table that has no ids, for example, gives each reference to another answer."""
+        question_id = str(line.question_id)
+        question = self._known.get(question_id)
+        if question is None:
+            self._unknown_ids.append(question_id)
+            return
+        if question.reference is None or not line.questions:
+            return
+        wording = _wording(line.questions)
+        if wording == _wording(question.turns):
+            return
+        require(
+            wording not in self._ids_by_wording,
+            f"question {question_id} of {self._path} is question "
+            f"{self._ids_by_wording.get(wording)} of the given questions, so it would get another "
+            "question's reference; give them the ids that the answers have",
+        )
+        self._reworded_ids.append(question_id)
+
+    @cached_property
+    def _ids_by_wording(self) -> dict[str, str]:
+        return {_wording(question.turns): key for key, question in self._known.items()}
+
+
+def describe_accuracy(summary: Mapping[str, Any]) -> str:
+    """Say in one sentence which scorers gave a run's accuracy, and which answers it covers."""
+    scorers = summary["scorers"]
+    if len(scorers) == 1:
+        judged_by = f"the scorer {next(iter(scorers))}"
+    else:
+        counted = (f"{name} ({count})" for name, count in scorers.items())
+        judged_by = f"the scorers {' and '.join(counted)}"
+    if summary["cut_turns"] is None:
+        cut = "the file does not record how many were cut off at the token limit"
+    else:
+        cut = f"of those answers, the token limit cut off {summary['cut_turns']}"
+    if summary.get("base_cut_turns") is not None:
+        cut += f" (in the baseline, {summary['base_cut_turns']})"
+    answers = "1 answer" if summary["scored_turns"] == 1 else f"{summary['scored_turns']} answers"
+    return (
+        f"accuracy covers {answers} to {summary['scored_questions']} of the "
+        f"{summary['questions']} questions, judged by {judged_by}; {cut}"
+    )
+
+
+def _wording(turns: list[str]) -> str:
+    """Return a question's text without the spaces and line ends that a spreadsheet may change."""
+    return "".join("".join(turns).split())
+
+
+def _without_thought(answer: str) -> str:
+    """Return the content of an answer. A thought is not part of it."""
+    return _END_OF_THOUGHT.split(answer)[-1]
+
+
+def _automatic_scorer(
+    reference: Any, line: AnswerLine, known: Mapping[str, Question]
+) -> str | None:
+    """Return the scorer that suits a reference, or None if no scorer does."""
+    texts = alternatives(reference)
+    if not texts:
+        return None
+    if line.script and "audio" in line.script.variables:
+        return "wer"
+    if _set_of_references(line, known) in PUBLIC_SETS:
+        # The public sets' other references are summaries, code and explanations for a human judge.
+        return "number" if all(map(is_number, texts)) else None
+    if all(map(is_option, texts)):
+        return "choice"
+    return "number" if any(map(is_mathematics, texts)) else "exact"
+
+
+def _set_of_references(line: AnswerLine, known: Mapping[str, Question]) -> str | None:
+    """Return the name of the question set from which a line's references come."""
+    question = known.get(str(line.question_id))
+    if question is None or question.reference is None:
+        return line.bench_name
+    return question.set_name
+
+
+def _is_cut(choice: Choice, turn: int) -> bool | None:
+    stop_reason = choice.per_turn[turn].stop_reason if choice.per_turn else None
+    return None if stop_reason is None else stop_reason in _CUT_REASONS
+
+
+def _checked_score(name: str, content: str, reference: Any) -> Score | None:
+    """Call a scorer, which may be the user's own, and check what it returns."""
+    result = _load_scorer(registry.identity(name), name)(content, reference)
+    if result is None:
+        return None
+    points = result if isinstance(result, tuple) else (result, 1.0)
+    require(
+        len(points) == 2 and all(map(_is_finite, points)) and points[1] > 0,
+        f"--scorer {name} returned {result!r:.60}, but it must return a finite number, a pair of "
+        "the points earned and the points possible, or None",
+    )
+    return Score(*map(float, points))
+
+
+def _is_finite(value: Any) -> bool:
+    return (isinstance(value, Real) or hasattr(value, "item")) and math.isfinite(value)
+
+
+@lru_cache(16)
+def _load_scorer(identity: object, name: str) -> Scorer:
+    """`identity` keeps two functions of one name apart in the cache."""
+    return registry.build_function("scorer", name, "answer", "reference")

@@ -1,0 +1,197 @@
+"""Read the references of a CSV or TSV file, as a spreadsheet or a data frame saved them.
+
+Such a file has no types, and a spreadsheet rewrites what it takes for a number or a date: 1/2
+becomes 2-Jan, and 2.5 may become 2,5. Each cell is therefore handled in one of three ways:
+
+- If it has one reading, it is read so.
+- If one reading is much likelier, it is read so, and a warning names the line.
+- If the value is lost, or two readings are likely, the file is refused.
+
+A text inside a JSON list, such as ["2-Jan"], is always taken as it is.
+"""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from eagle.conversations.cells import list_in
+from eagle.errors import EagleError, require
+
+_MISSING = {"n/a", "N/A", "n.a.", "NA", "#N/A", "#NV", "<NA>", "nan", "NaN", "None", "null", "NULL"}
+_MISSING |= {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
+_PROTECTED_TEXT = re.compile(r"""="(.*)"|'([-+=]?\d[^']*)""")  # Spreadsheets keep these as text.
+_LIST = re.compile(r"""\[(?:[\s\[\],.\d-]|None|null|nan|NaN)*["'].*\]""", re.DOTALL)
+_LIST_OF_NUMBERS = re.compile(r"\[(?:[\s\[\],.\d-]|None|null|nan|NaN)+\]")
+_MONTH = r"(?:jan|feb|mar|mär|mrz|apr|may|mai|jun|jul|aug|sep|oct|okt|nov|dec|dez)"
+_CURRENCY = "[$€£¥₹]"
+
+# Each pattern is a cell whose value is lost or in doubt, with what became of it.
+_DAMAGE = {
+    r"#[A-Z/0]+[!?]|#{3,}|Err:\d+": "is a spreadsheet's error",
+    r"=.+": "is a formula, and not its value",
+    rf"(?i)\d\d?(?:-|\. ?){_MONTH}\.?|{_MONTH}[-.] ?\d\d|\d\d?月\d\d?日": (
+        "is a date that a spreadsheet made from a fraction or a range, such as 1/2"
+    ),
+    r"-?\d(?:[.,]\d{1,5})?E\+(?:1[1-9]|[2-9]\d)": "is a long number that a spreadsheet rounded",
+    rf"\({_CURRENCY}?(?:\d{{1,3}}(?:,\d{{3}})+|\d+)(?:\.\d+)?\)|\d[\d.,]*-": (
+        "may be a negative number, as accountants write it"
+    ),
+}
+_DATE_OR_TIME = re.compile(
+    rf"(?i)(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.](?:\d\d?|{_MONTH})[-/.](?:\d\d|\d{{4}}))"
+    r"(?:[ T]0?0:00(?::00)?)?|\d\d?:\d\d:00(?: [AP]M)?"
+)
+
+_NUMBER = re.compile(
+    rf"(?P<sign>[-+\u2212]?){_CURRENCY}? ?(?P<digits>\d(?:[\d.,'\u2019\s]*\d)?)"
+    rf"(?P<suffix>[eE][-+]?\d+|\s?%)?(?:\s?{_CURRENCY})?"
+)
+# These are the digits of a number under each decimal mark, with or without groups of thousands.
+_DIGITS_BY_MARK = {
+    ".": re.compile(r"(?:[1-9]\d{0,2}(?:[,'\u2019\s]\d{3})+|\d+)(?:\.\d+)?"),
+    ",": re.compile(r"(?:[1-9]\d{0,2}(?:[.'\u2019\s]\d{3})+|\d+)(?:,\d+)?"),
+}
+_TWO_INTEGERS = re.compile(r"-?\d+,\d+")
+
+
+class Cell(NamedTuple):
+    where: str  # The file and the line.
+    text: str
+    turns: int  # How many turns its question has.
+
+
+def read_references(cells: Sequence[Cell], delimiter: str) -> list[Any]:
+    """Return the reference that each cell of a column holds. None means that it holds none."""
+    column = _ReferenceColumn(cells, delimiter)
+    references = [column.read(cell) for cell in cells]
+    for reading, doubtful in column.doubts.items():
+        first = doubtful[0]
+        others = f" (cells like it: {len(doubtful) - 1} more)" if len(doubtful) > 1 else ""
+        logging.getLogger(__name__).warning(
+            "%s: the reference %s is read as %s%s", first.where, first.text.strip(), reading, others
+        )
+    return references
+
+
+class _ReferenceColumn:
+    """The other cells of a column show how its numbers are written."""
+
+    def __init__(self, cells: Sequence[Cell], delimiter: str) -> None:
+        self.doubts: dict[str, list[Cell]] = defaultdict(list)  # The keys are the readings chosen.
+        # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
+        self._expects_decimal_commas = delimiter == ";"
+        self._has_numbers = False
+        self._proven_marks: set[str] = set()
+        for cell in cells:
+            text = cell.text.strip()
+            marks = _possible_decimal_marks(text)
+            self._has_numbers |= bool(marks)
+            may_be_a_list = _TWO_INTEGERS.fullmatch(text) and not self._expects_decimal_commas
+            if len(marks) == 1 and not may_be_a_list:
+                self._proven_marks |= marks
+
+    def read(self, cell: Cell) -> Any:
+        text = cell.text.strip()
+        if text in _MISSING:
+            self.doubts["no reference, so its question is not judged"].append(cell)
+            return None
+        if protected := _PROTECTED_TEXT.fullmatch(text):
+            return protected[1] or protected[2]
+        if _LIST.fullmatch(text) or _LIST_OF_NUMBERS.fullmatch(text):
+            return self._list(cell)
+        for pattern, damage in _DAMAGE.items():
+            if re.fullmatch(pattern, text):
+                raise _refusal(cell, damage)
+        if _DATE_OR_TIME.fullmatch(text):
+            if self._has_numbers:
+                raise _refusal(cell, "may be a fraction or a ratio that became a date or a time")
+            self.doubts["text, though a spreadsheet may have made it from a fraction"].append(cell)
+        elif _possible_decimal_marks(text):
+            return self._number(cell)
+        return cell.text
+
+    def _list(self, cell: Cell) -> Any:
+        text = cell.text.strip()
+        is_numeric = bool(_LIST_OF_NUMBERS.fullmatch(text))
+        has_one_value = len(re.findall(r"[\w.]+", text)) == 1
+        if is_numeric and cell.turns == 1 and not has_one_value:
+            self.doubts["an interval or a vector; put quotes around alternatives"].append(cell)
+            return text
+        try:
+            values = list_in(text)
+        except ValueError as error:
+            raise EagleError(f"{cell.where}: reference: {error}") from None
+        require(
+            not is_numeric or len(values) == cell.turns,
+            f"{cell.where}: the reference {text} does not have an entry for each of the "
+            f"{cell.turns} turns",
+        )
+        return [None if value != value else value for value in values]  # JSON's NaN is missing.
+
+    def _number(self, cell: Cell) -> str:
+        """Return the number with a decimal point. One that already has it keeps its spelling."""
+        text = cell.text.strip()
+        marks = _possible_decimal_marks(text)
+        spellings = {mark: _plain_number(text, mark) for mark in marks}
+        if marks == {"."}:
+            return _unless_grouped_oddly(text, spellings["."])
+        if marks == {","}:
+            return self._number_with_a_comma(cell, spellings[","])
+        if spellings["."] == spellings[","]:
+            return _unless_grouped_oddly(text, spellings["."])
+
+        # What is left is 1,234 or 1.234, whose mark may also separate thousands.
+        if self._proven_marks == {","}:
+            self.doubts["a number of a column that has decimal commas"].append(cell)
+            return spellings[","]
+        if "," in self._proven_marks or (self._expects_decimal_commas and not self._proven_marks):
+            raise _refusal(cell, f"may be {spellings['.']} or {spellings[',']}")
+        if not self._proven_marks:
+            self.doubts["a number whose decimal mark is the point"].append(cell)
+        return text
+
+    def _number_with_a_comma(self, cell: Cell, decimal: str) -> str:
+        """2,5 is a number with a decimal comma, or it lists two solutions."""
+        text = cell.text.strip()
+        if not _TWO_INTEGERS.fullmatch(text):
+            return decimal
+        if self._proven_marks == {","}:
+            self.doubts["a number of a column that has decimal commas"].append(cell)
+            return decimal
+        listed = text.replace(",", ", ")
+        if self._proven_marks == {"."}:
+            self.doubts["a list, because the column has decimal points"].append(cell)
+            return listed
+        raise _refusal(cell, f"may be the number {decimal} or the list {listed}")
+
+
+def _possible_decimal_marks(text: str) -> set[str]:
+    """Return the decimal marks under which a text is a number. Other texts have none."""
+    number = _NUMBER.fullmatch(text)
+    if not number:
+        return set()
+    return {mark for mark, digits in _DIGITS_BY_MARK.items() if digits.fullmatch(number["digits"])}
+
+
+def _plain_number(text: str, decimal_mark: str) -> str:
+    """Spell a number with a decimal point, and without a currency or groups of thousands."""
+    number = _NUMBER.fullmatch(text)
+    assert number is not None
+    sign = "" if number["sign"] in ("", "+") else "-"
+    digits = re.sub(rf"[^\d{decimal_mark}]", "", number["digits"]).replace(",", ".")
+    return sign + digits + (number["suffix"] or "").strip()
+
+
+def _unless_grouped_oddly(text: str, plain: str) -> str:
+    """Keep the user's spelling, unless it separates thousands with spaces or apostrophes."""
+    return plain if re.search(r"\d['\u2019\s]\d", text) else text
+
+
+def _refusal(cell: Cell, fault: str) -> EagleError:
+    text = cell.text.strip()
+    return EagleError(
+        f"{cell.where}: the reference {text} {fault}. Write the right value in a column that is "
+        f'formatted as text, or as a list to have it taken as it is: ["{text}"]'
+    )
