@@ -1,24 +1,40 @@
-"""Call an OpenAI-compatible server, and try again after the faults that may pass."""
+"""Call an OpenAI-compatible server, and try again after the faults that may pass.
+
+`Client.call` makes one attempt, and sorts its failure into one of three kinds. A `Fault` may pass,
+so `Client.retrying` waits and tries again. A `Refusal` concerns one request, which the caller may
+skip. Any other `ServerError` ends the command.
+
+A request goes only to the server that the user named. No redirect is followed, and a server on this
+machine is never reached through a proxy, which would see the key.
+"""
 
 import json
 import logging
-import os
-import time
 from collections.abc import Callable
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from http.client import HTTPException
+from time import sleep
 from typing import Any, TypeVar
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
 
 from pydantic import BaseModel, Field, ValidationError
 
 from eagle.errors import ServerError, first_line, require, some_of
 from eagle.train.options import ServerOptions
+from eagle.train.server_keys import key_for, origin_of
+from eagle.utils.ports import is_loopback
+from eagle.utils.terminal import printable
 
 T = TypeVar("T")
 Reply = TypeVar("Reply", bound=BaseModel)
-FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0  # In seconds. Each pause is twice the one before.
+
+# These times are in seconds. Each pause is twice the one before, unless the server asks for more.
+FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 60.0
+_LONGEST_RETRY_AFTER = 3600.0
 _MOST_BYTES = 256 * 1024**2
 
 
@@ -27,7 +43,11 @@ class Refusal(ServerError):
 
 
 class Fault(Exception):
-    """One attempt failed."""
+    """One attempt failed, and a later one may succeed."""
+
+    def __init__(self, cause: str, retry_after: float | None = None) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after  # The seconds that the server asked its client to wait.
 
 
 class _Model(BaseModel):
@@ -38,52 +58,68 @@ class _Models(BaseModel):
     data: list[_Model] = Field(min_length=1)
 
 
+class _NoRedirects(HTTPRedirectHandler):
+    """With this handler, urllib raises a redirect as an `HTTPError` and does not follow it."""
+
+    def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
+        return None
+
+
 class Client:
+    """The connection to one server. Several threads may use it at once."""
+
     def __init__(self, options: ServerOptions, default_timeout: float) -> None:
-        self._options, self._timeout = options, options.server_timeout or default_timeout
-        address = urlsplit(options.server or "")
-        require(
-            address.scheme in ("http", "https") and address.hostname,
-            "--server must be a URL such as http://127.0.0.1:8000",
-        )
+        url = options.server or ""
+        origin = origin_of(url, "--server")
+        address = urlsplit(url)
         require(
             not (address.username or address.password or address.query),
             "--server must not hold a user, a password or a query; give a key as --api-key",
         )
-        self.url = str(options.server).rstrip("/").removesuffix("/v1")
-        keys = options.api_key, os.environ.get("EAGLE_API_KEY"), os.environ.get("OPENAI_API_KEY")
-        self._key = next(filter(None, keys), "").strip()
-        require(self._key.isascii() and self._key.isprintable(), "the API key is not plain ASCII")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._options = options
+        self._timeout = options.server_timeout or default_timeout
+        self._key = key_for(origin, options.api_key)
+        proxies = ProxyHandler({}) if is_loopback(origin.host) else ProxyHandler()
+        self._opener = build_opener(proxies, _NoRedirects)
+        self._successes = 0
 
     def model(self) -> str:
         """Return the name of the model to ask for."""
         if self._options.server_model:
             return self._options.server_model
-        names = [each.id for each in self.retrying(lambda: self.call("/v1/models", _Models)).data]
+        models = self.retrying(lambda: self.call("/v1/models", _Models))
+        names = [model.id for model in models.data]
         require(len(names) == 1, f"{self.url} serves {some_of(names)}; choose with --server-model")
         return names[0]
 
     def retrying(self, attempt: Callable[[], T]) -> T:
-        retries = self._options.server_retries
-        for number in range(retries + 1):
+        """Call `attempt` until it raises no `Fault`, or until --server-retries are used up."""
+        retries = 0
+        successes_seen = self._successes
+        while True:
             try:
-                return attempt()
+                result = attempt()
             except Fault as fault:
-                cause = f"{self.url} {fault}"
-            if number < retries:
-                pause = min(FIRST_PAUSE * 2 ** min(number, 20), _LONGEST_PAUSE)
-                logging.getLogger(__name__).warning("%s; trying again in %g s", cause, pause)
-                time.sleep(pause)
-        raise ServerError(f"{cause}, after {retries} retries; run the same command to resume")
+                # A server that limits its rate turns some requests away while it answers others.
+                # Waiting for one's turn is no failure, so the count of retries starts again.
+                if fault.retry_after is not None and self._successes != successes_seen:
+                    retries = 0
+                successes_seen = self._successes
+                self._pause_after(fault, retries)
+                retries += 1
+            else:
+                self._successes += 1
+                return result
 
     def call(self, path: str, kind: type[Reply], body: dict[str, Any] | None = None) -> Reply:
-        """Make one attempt."""
+        """Make one attempt. It is a POST if there is a `body`, and otherwise a GET."""
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
-        if self._key:  # A redirect does not get the key.
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        if self._key:
+            request.add_header("Authorization", f"Bearer {self._key}")
         try:
-            with urlopen(request, timeout=self._timeout) as reply:
+            with self._opener.open(request, timeout=self._timeout) as reply:
                 return kind.model_validate_json(reply.read(_MOST_BYTES))
         except HTTPError as error:
             raise self._error_for(error) from None
@@ -92,22 +128,66 @@ class Client:
                 f"did not answer within the --server-timeout of {self._timeout:g} s"
             ) from None
         except (OSError, HTTPException) as error:
-            raise Fault(f"cannot be reached ({first_line(error)})") from None
+            raise Fault(f"cannot be reached ({self._quoted(first_line(error))})") from None
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"])) or "its body"
             raise Fault(f"gave a reply to {path} with a wrong {place}: {first['msg']}") from None
 
+    def _pause_after(self, fault: Fault, retries: int) -> None:
+        """Wait before the next attempt, or raise a `ServerError` if there is to be none."""
+        cause = f"{self.url} {fault}"
+        if retries >= self._options.server_retries:
+            raise ServerError(f"{cause}, after {retries} retries; run the same command to resume")
+        asked_for = fault.retry_after or 0.0
+        if asked_for > _LONGEST_RETRY_AFTER:
+            raise ServerError(
+                f"{cause}, and asks for a pause of {asked_for / 3600:.1f} hours; "
+                "run the same command then to resume"
+            )
+        backoff = min(FIRST_PAUSE * 2 ** min(retries, 20), _LONGEST_PAUSE)
+        pause = max(backoff, asked_for)
+        logging.getLogger(__name__).warning("%s; trying again in %g s", cause, pause)
+        sleep(pause)
+
     def _error_for(self, error: HTTPError) -> Exception:
+        if 300 <= error.code < 400:
+            location = self._quoted(error.headers.get("Location", "another address"))
+            return ServerError(
+                f"{self.url} redirects to {location}; if you trust that server, give it as --server"
+            )
         try:
             text = error.read(2**16).decode(errors="replace")
         except (OSError, HTTPException):
             text = ""
-        text = text.replace(self._key, "***") if self._key else text  # A server may quote the key.
-        cause = f"answered {error.code}: {' '.join(text.split())[:300]}"
+        cause = f"answered {error.code}: {self._quoted(text)}"
         if error.code in (401, 403):
-            return ServerError(f"{self.url} {cause}; give its key in EAGLE_API_KEY or as --api-key")
+            was_sent = "it did not accept the key" if self._key else "it was sent no key"
+            return ServerError(
+                f"{self.url} {cause}; {was_sent}. Give its key as --api-key, or in EAGLE_API_KEY "
+                f"with EAGLE_BASE_URL={self.url}"
+            )
         if error.code in (400, 413, 422):
             return Refusal(f"{self.url} {cause}")
-        may_pass = error.code in (408, 429) or error.code >= 500
-        return Fault(cause) if may_pass else ServerError(f"{self.url} {cause}")
+        if error.code in (408, 429) or error.code >= 500:
+            return Fault(cause, _seconds_to_wait(error.headers.get("Retry-After", "")))
+        return ServerError(f"{self.url} {cause}")
+
+    def _quoted(self, text: str) -> str:
+        """Make a server's words fit for a message. They may be long, and may repeat the key."""
+        if self._key:
+            text = text.replace(self._key, "***")
+        return printable(" ".join(text.split())[:300])
+
+
+def _seconds_to_wait(retry_after: str) -> float | None:
+    """Read a Retry-After header, which holds seconds or a date. Return None for anything else."""
+    if retry_after.strip().replace(".", "", 1).isdecimal():
+        return float(retry_after)
+    try:
+        date = parsedate_to_datetime(retry_after)
+    except (ValueError, OverflowError):
+        return None
+    # HTTP's dates are in UTC, and one of their three forms does not say so.
+    date = date.replace(tzinfo=date.tzinfo or UTC)
+    return max((date - datetime.now(UTC)).total_seconds(), 0.0)

@@ -1,5 +1,6 @@
-"""Find a port for a program that cannot choose one by itself."""
+"""Small facts about this machine's network: a free port, and the names that mean this machine."""
 
+import ipaddress
 import socket
 
 
@@ -7,3 +8,11 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def is_loopback(host: str) -> bool:
+    """Say whether a host's name or address stands for this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

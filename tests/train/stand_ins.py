@@ -3,7 +3,6 @@
 import fcntl
 import json
 import threading
-import time
 import uuid
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +20,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault, self.bodies, self.keys = lambda number: None, [], set()
+        self.error_headers = {}  # They go with each status that `fault` names.
         self.pages = {"/v1/models": {"data": [{"id": "toy"}]}}
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -32,6 +32,7 @@ class StandIn(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.keys.add(self.headers["Authorization"])
         page = self.server.pages.get(self.path)
         self._send(200 if page else 404, page)
 
@@ -42,15 +43,20 @@ class _Handler(BaseHTTPRequestHandler):
             server.keys.add(self.headers["Authorization"])
             fault = server.fault(len(server.bodies))
         if fault == "stall":
-            time.sleep(3)
+            with suppress(OSError):
+                self.rfile.read()  # It returns when the client hangs up.
         elif isinstance(fault, int):
-            self._send(fault, {"error": f"no, {self.headers['Authorization']}"})
+            self._send(
+                fault, {"error": f"no, {self.headers['Authorization']}"}, server.error_headers
+            )
         elif fault != "drop":
             self._send(*server.reply(body, fault))
 
-    def _send(self, status, body):
+    def _send(self, status, body, headers=None):
         with suppress(OSError):
             self.send_response(status)
+            for name, value in (headers or {}).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
