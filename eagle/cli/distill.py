@@ -13,5 +13,10 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.train.distilling.run import run_distillation
 
     if counts := run_distillation(replace(options, limit_is_given=any(limits))):
-        held = f"{options.output} holds {counts.written} conversations"
-        print(f"{held}; {counts.skipped} were skipped")
+        summary = f"{options.output} holds {counts.written} conversations"
+        if counts.unfinished:
+            summary += (
+                f", of which {counts.unfinished} ended early and leave "
+                f"{counts.unanswered_turns} turns unanswered"
+            )
+        print(f"{summary}; {counts.skipped} were skipped")

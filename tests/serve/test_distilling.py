@@ -1,6 +1,6 @@
 """`eagle distill` through a server, and on several ranks."""
 
-import time
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,17 @@ from tests.train.stand_ins import StandIn
 from tests.train.templates import TEMPLATES
 
 GREEDY = ["distill", "--prompts", "prompts.jsonl", "--temperature", 0, "--max-new-tokens", 6]
+KILLED_AFTER_ONE_WRITE = """
+import os, signal, sys
+from eagle.cli.main import main
+from eagle.train.distilling import run
+append = run.append_records
+def append_and_die(*arguments):
+    append(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+run.append_records = append_and_die
+main(sys.argv[1:])
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +42,9 @@ def test_a_real_server_and_two_ranks_write_what_one_process_does_also_after_a_ki
     assert eagle(*served, "-o", "served.jsonl") == 0
     assert texts("served.jsonl") == texts("local.jsonl")
 
-    killed = support.start("-m", "eagle", *served, "--batch-size", 1, "-o", parts)
-    while not (parts.exists() and parts.stat().st_size) and killed.poll() is None:
-        time.sleep(0.005)
-    killed.kill()
-    killed.wait()
-    assert 0 < parts.read_text().count("\n") < 150
+    killed = support.start("-c", KILLED_AFTER_ONE_WRITE, *served, "--batch-size", 1, "-o", parts)
+    assert killed.wait() == -signal.SIGKILL
+    assert len(read_lines(parts)) == 32
     capfd.readouterr()
     assert eagle(*served, "--num-gpus-total", 2, "-o", parts) == 0
     assert "holds 150 conversations; 1 were skipped" in capfd.readouterr().out
@@ -126,3 +134,136 @@ def test_a_thought_is_not_cut_by_default_and_an_older_file_keeps_its_limit(tmp_p
         for n in ("plain", "long", "old")
     }
     assert ends == {"plain": "max_new_tokens", "long": "context_limit", "old": "max_new_tokens"}
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_turns_that_do_not_fit_are_counted_and_named_also_on_resuming(serve, capsys, is_served):
+    too_long = conversation("t1", "old", "t2 " * 300, "old", "t3")
+    write_lines("prompts.jsonl", [conversation("t9", "old", "t3"), *[too_long] * 12])
+    target = ["--server", serve().url] if is_served else TOY_TARGET
+    for _ in ("the first run", "a run that resumes"):
+        assert eagle(*GREEDY, *target, "-o", "data.jsonl") == 0
+        printed = capsys.readouterr()
+        assert "13 conversations, of which 12 ended early and leave 24 turns" in printed.out
+        assert "prompts.jsonl, line 2: only 1 of its 3 turns were answered" in printed.err
+        named = Path("data.jsonl.skipped.txt").read_text().splitlines()
+        places = [f"prompts.jsonl, line {number}" for number in range(2, 14)]
+        assert [row.partition(":")[0] for row in named] == places
+        assert all("the prompt has" in row for row in named)
+    assert [len(line["messages"]) for line in read_lines("data.jsonl")] == [4, *[2] * 12]
+
+
+def test_a_cut_answer_is_counted_in_any_turn_and_by_its_cause(serve, capsys):
+    write_lines("prompts.jsonl", [conversation("t9", "old", "t3 " * 10)])
+    for name, target in {
+        "local.jsonl": [*TOY_TARGET, "--context-length", 20],
+        "served.jsonl": ["--server", serve(context_length=20).url],
+    }.items():
+        assert eagle(*GREEDY, *target, "-o", name) == 0
+        printed = capsys.readouterr().err
+        assert "the limit of tokens cut 1 of the 2 new answers" in printed
+        assert "the end of the context cut 1 of the 2 new answers" in printed
+    assert texts("served.jsonl") == texts("local.jsonl")
+
+
+def test_a_servers_own_sampling_never_reaches_the_data(serve):
+    sampled = ["distill", "--prompts", "prompts.jsonl", "--count", 4, "--max-new-tokens", 12]
+    servers_own = {
+        "sample_top_k": 1,
+        "min_p": 0.9,
+        "repetition_penalty": 5,
+        "presence_penalty": 2,
+        "frequency_penalty": 2,
+        "no_repeat_ngram_size": 1,
+        "min_new_tokens": 3,
+        "stop": ["t5"],
+        "stop_token_ids": [66],
+        "bad_words": ["t2"],
+        "logit_bias": {7: 50},
+    }
+    assert eagle(*sampled, "--server", serve().url, "-o", "plain.jsonl") == 0
+    assert eagle(*sampled, "--server", serve(**servers_own).url, "-o", "other.jsonl") == 0
+    assert texts("other.jsonl") == texts("plain.jsonl")
+
+
+class Scripted(StandIn):
+    """It answers "so" with three ids. `choice` and `usage` change that; it refuses `unknown`."""
+
+    choice = None
+    usage = 3
+    unknown = ()
+
+    def reply(self, body, fault):
+        if any(name in body for name in self.unknown):
+            return 400, {"error": "unknown field"}
+        choice = {"message": {"content": "so"}, "finish_reason": "stop", "token_ids": [4, 5, 6]}
+        usage = {"completion_tokens": self.usage}
+        return 200, {"choices": [choice | (self.choice or {})], "usage": usage}
+
+    def flags(self, *more, count=1):
+        prompts = ["--prompts", "prompts.jsonl", "--count", count]
+        return ["distill", *prompts, "--server", self.url, "-o", "data.jsonl", *more]
+
+
+def test_every_field_that_vllm_would_take_from_the_model_is_sent():
+    with Scripted() as server:
+        assert eagle(*server.flags("--min-p", 0.1)) == 0
+    expected = {"temperature": 0.7, "top_p": 0.9, "top_k": -1, "min_p": 0.1}
+    expected |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    assert {name: server.bodies[-1].get(name) for name in expected} == expected
+
+
+def test_a_strict_server_gets_the_fields_that_it_knows_and_the_others_are_named(capsys):
+    with Scripted() as server:
+        server.unknown = ("top_k", "min_p")
+        assert "unknown field" in refusal(capsys, *server.flags("--sample-top-k", 5))
+        assert eagle(*server.flags()) == 0
+        assert "refuses top_k, min_p, so its own defaults apply" in capsys.readouterr().err
+        assert server.bodies[-1]["repetition_penalty"] == 1
+        server.unknown = ()
+        assert "a different neutral_fields" in refusal(capsys, *server.flags(count=2))
+
+
+def test_a_file_from_before_every_field_was_sent_goes_on_as_it_began(capsys):
+    with Scripted() as server:
+        assert eagle(*server.flags()) == 0
+        (line,) = read_lines("data.jsonl")
+        line["made_with"] = {
+            "server_model": "toy",
+            "request": '{"temperature": 0.7, "top_p": 0.9}',
+            "seed": 0,
+            "chat_template_kwargs": None,
+        }
+        write_lines("data.jsonl", [line])
+        assert eagle(*server.flags(count=2)) == 0
+    assert "top_k" not in server.bodies[-1]
+    assert "was begun with the server's own top_k" in capsys.readouterr().err
+    assert [later["made_with"] for later in read_lines("data.jsonl")] == [line["made_with"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("usage", "choice", "flags", "stop_reason"),
+    [
+        (3, {}, [], "eos"),
+        (5, {}, [], None),  # Two ids were lost.
+        (3, {"stop_reason": "END"}, ["--stop", "END"], "stop_string"),
+        (3, {"stop_reason": None}, ["--stop", "END"], "eos"),
+        (3, {}, ["--stop", "END"], None),  # The last id may be an EOS, or part of the stop string.
+    ],
+)
+def test_ids_are_stored_only_if_they_are_whole(capsys, usage, choice, flags, stop_reason):
+    with Scripted() as server:
+        server.usage = usage
+        server.choice = choice
+        assert eagle(*server.flags(*flags)) == 0
+    (line,) = read_lines("data.jsonl")
+    whole = [{"token_ids": [4, 5, 6], "stop_reason": stop_reason}] * 2
+    assert line["decoded"] == (whole if stop_reason else [])
+    assert line["messages"][1]["content"] == "so"
+    assert capsys.readouterr().err.count("without their ids") == (0 if stop_reason else 1)
+
+
+def test_a_filtered_answer_is_skipped_and_not_stored_as_a_whole_one(capsys):
+    with Scripted() as server:
+        server.choice = {"finish_reason": "content_filter"}
+        assert "line 1: the server's content filter" in refusal(capsys, *server.flags())

@@ -27,24 +27,30 @@ class Job:
     asked_in_format_1: str | None = None
     answers: list[Message] = field(default_factory=list)
     decoded: list[Decoded] = field(default_factory=list)  # Of the first answers, or of all.
-    stop_reason: str | None = None  # Of the last answer.
+    stop_reasons: list[str] = field(default_factory=list)  # One for each answer.
     refusal: str | None = None  # Why it ended early. Any turns so far are kept.
 
     def history(self) -> list[Message]:
         """Return the messages that prompt the next answer."""
         return self.script.history(self.answers)
 
+    def template_fields(self) -> dict[str, Any]:
+        """Return the template's variables, as both a request and a stored line hold them."""
+        variables = dict(self.script.variables)
+        tools = variables.pop("tools", None)
+        fields = {"tools": tools, "chat_template_kwargs": variables}
+        return {name: value for name, value in fields.items() if value}
+
     def record(self, made_with: dict[str, Any]) -> dict[str, Any]:
         """Return the conversation up to its last answer, in the form that training reads."""
-        variables = dict(self.script.variables)
-        given = {"tools": variables.pop("tools", None), "chat_template_kwargs": variables}
         return {
             "format_version": DISTILLED_FORMAT_VERSION,
             "id": self.id,
             "messages": [*self.script.history(self.answers[:-1]), self.answers[-1]],
-            **{name: value for name, value in given.items() if value},
+            **self.template_fields(),
             "decoded": [each.model_dump(exclude_none=True) for each in self.decoded],
-            "stop_reason": self.stop_reason,
+            "stop_reason": self.stop_reasons[-1],
+            **({"ended_early": self.refusal} if self.refusal else {}),
             "asked": self.asked,
             "made_with": made_with,
         }

@@ -116,11 +116,13 @@ class LocalAnswerer:
                 job.refusal = str(error)
                 break
             answer = yield request
-            text, job.stop_reason = answer_text(self._chat, answer).strip(), str(answer.stop_reason)
+            text = answer_text(self._chat, answer).strip()
+            stop_reason = str(answer.stop_reason)
+            job.stop_reasons.append(stop_reason)
             job.answers.append({"role": "assistant", "content": text})
             prompt = answer.request.prompt if source_of(answer.request.prompt) else None
             job.decoded.append(
-                Decoded(token_ids=answer.tokens, stop_reason=job.stop_reason, prompt_ids=prompt)
+                Decoded(token_ids=answer.tokens, stop_reason=stop_reason, prompt_ids=prompt)
             )
         if self._shards and job.answers:
             yield from self._capture(job, self._shards, captured)
