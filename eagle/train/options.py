@@ -188,11 +188,14 @@ class ServerOptions:
     server_model: str | None = None
     """The model to ask for, if the server has several."""
     api_key: str | None = field(default=None, repr=False)
-    """The server's key. The default is the variable EAGLE_API_KEY, or else OPENAI_API_KEY."""
+    """The server's key. Without it, the variable EAGLE_API_KEY goes to the server at
+    EAGLE_BASE_URL, by default one on this machine, and OPENAI_API_KEY goes to the server at
+    OPENAI_BASE_URL, by default OpenAI's."""
     server_timeout: float | None = None
     """The seconds to wait for one reply. The default is 120 for features, and 3600 for answers."""
     server_retries: int = 6
-    """How often a request is tried again. The pauses double, from half a second to a minute."""
+    """How often a request is tried again. The pauses double, from half a second to a minute, and
+    are longer if the server asks for that."""
 
     def __post_init__(self) -> None:
         check_range(self, "server_retries", 0)
@@ -231,8 +234,8 @@ class TrainOptions:
     """DeepSpeed's JSON config, which implies --deepspeed. It overrides a recipe, but not flags."""
     local_rank: int | None = None
     """DeepSpeed's launcher sets this."""
-    # --max-length was a flag or a keyword, and not a default or a recipe's value.
     length_is_given: Suppress[bool] = False
+    """Whether --max-length was a flag or a keyword, and not a default or a recipe's value."""
     source: DataOptions = field(default_factory=DataOptions)
     shape: HeadOptions = field(default_factory=HeadOptions)
     target: TargetOptions = field(default_factory=TargetOptions)
@@ -306,7 +309,8 @@ class DistillOptions:
     target: TargetOptions = field(default_factory=TargetOptions)
     sampling: SamplingOptions = DISTILL_SAMPLING
     client: ServerOptions = field(default_factory=ServerOptions)
-    limit_is_given: Suppress[bool] = False  # --max-new-tokens was a flag or a keyword.
+    limit_is_given: Suppress[bool] = False
+    """Whether --max-new-tokens was a flag or a keyword, and not the default."""
 
     def __post_init__(self) -> None:
         check_range(self, "count batch_size max_prompt_tokens num_gpus_total", 1)
