@@ -1,9 +1,13 @@
-"""Give an engine's finished answers to its learners, and find them time to learn."""
+"""Give an engine's finished answers to its learners, and find them time to learn.
+
+An engine that answers a list of questions learns between two answers. One that waits for people
+learns on a second thread while it has no request. That thread passes a gate before each of torch's
+operators, and an arriving request closes the gate. The thread keeps the process's own priority,
+because at a lower one it would get no time on a machine where anything else runs.
+"""
 
 import atexit
 import logging
-import os
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -21,9 +25,11 @@ When = Literal["never", "between_answers", "while_idle"]
 
 class Teaching:
     def __init__(self, learners: Sequence[Learner], when: When) -> None:
-        self._learners, self._when = [] if when == "never" else learners, when
+        self._learners = [] if when == "never" else learners
+        self._when = when
         self.reads_features = any(each.reads_features for each in self._learners)
-        self._gate, self._thread = _Gate(), threading.Thread()
+        self._gate = _Gate()
+        self._thread = threading.Thread()
 
     def pause(self) -> None:
         """A request has arrived."""
@@ -47,12 +53,16 @@ class Teaching:
                 self._thread = threading.Thread(target=self._learn_while_open, daemon=True)
                 self._thread.start()
 
+    def wait(self) -> None:
+        """Return once the work that is due has been done. The engine must be idle."""
+        if self._thread.is_alive():
+            self._thread.join()
+
     def close(self) -> None:
         """Give up the work in progress. What has been proven is already saved."""
         self._gate.has_closed = True
         self._gate.is_open.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        self.wait()
 
     def _learn(self) -> None:
         """A learner that fails leaves its drafter as it is, and never costs an answer."""
@@ -66,8 +76,6 @@ class Teaching:
                 logging.getLogger(__name__).warning(message, cause_of(error))
 
     def _learn_while_open(self) -> None:
-        if sys.platform == "linux":  # There each thread has a priority, which its helpers inherit.
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
         atexit.register(self.close)  # Python must not end while torch computes.
         try:
             with self._gate:
@@ -81,7 +89,8 @@ class _Gate(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.is_open, self.has_closed = threading.Event(), False
+        self.is_open = threading.Event()
+        self.has_closed = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.is_open.wait()

@@ -3,10 +3,12 @@
 import json
 import os
 import sys
-import time
+import threading
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -140,18 +142,26 @@ def test_the_gpu_check_lists_what_passed_failed_and_was_skipped(monkeypatch):
 
 
 def test_a_part_that_stalls_or_dies_costs_only_itself(monkeypatch):
-    def part(last):
-        return lambda device, work: iter([parts.Check("first", dict), parts.Check("last", last)])
+    """The check's clock stands still, until the stalling check begins and uses up its time."""
+    now = [0.0]
+    receive = Connection.recv
 
-    own = {
-        "stalls": part(lambda: time.sleep(99)),
-        "dies": part(lambda: os._exit(1)),
-        "ends": part(dict),
-    }
-    monkeypatch.setattr(_run, "PARTS", own)
-    monkeypatch.setattr(_run, "PART_SECONDS", 2)
+    def receive_and_tick(pipe):
+        message = receive(pipe)
+        if message == "stalls":
+            now[0] += _run.PART_SECONDS
+        return message
+
+    def part(name, last):
+        return lambda device, work: iter([parts.Check("first", dict), parts.Check(name, last)])
+
+    endings = {"stalls": threading.Event().wait, "dies": lambda: os._exit(1), "ends": dict}
+    clock = SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0])
+    monkeypatch.setattr(_run, "PARTS", {name: part(name, last) for name, last in endings.items()})
+    monkeypatch.setattr(_run, "time", clock)
+    monkeypatch.setattr(Connection, "recv", receive_and_tick)
     _, checks = check_on_the_cpu(monkeypatch)
-    reasons = [None, "it had not ended after 2 s", None, "its process died", None, None]
+    reasons = [None, "it had not ended after 470 s", None, "its process died", None, None]
     assert [each.get("reason") for each in checks] == reasons
 
 

@@ -1,7 +1,6 @@
 """A server that learns, and keeps its users' texts apart."""
 
 import re
-import time
 
 from playwright.sync_api import expect
 
@@ -12,13 +11,15 @@ from tests.support import TOY, read_lines
 def test_an_idle_server_learns_and_its_page_plots_tau(serve, page, monkeypatch):
     monkeypatch.setattr("eagle.train.adapting.student._RATE", 0.03)
     own = {"ea_model_path": TOY / "eagle3", "adapt": "head", "answer_file": "log.jsonl"}
-    server, deadline = serve(**own, tree="chain", max_new_tokens=32), time.monotonic() + 120
+    server = serve(**own, tree="chain", max_new_tokens=32)
     (learner,) = server.server.service.method.speculation.learners
+    teaching = server.server.service.worker._relay.engine.teaching
     plain = server.complete([9, 88, 8], extra_body={"speculate": False}).choices[0].text
-    while not learner.in_use.version:
-        assert time.monotonic() < deadline
+    for _ in range(64):
         assert server.complete([9, 88, 8]).choices[0].text == plain
-        time.sleep(0.05)
+        teaching.wait()
+        if learner.in_use.version:
+            break
     assert server.complete([9, 88, 8]).choices[0].text == plain
     assert min(read_lines("log.jsonl")[-1]["choices"][0]["per_turn"][0]["rounds"]["version"]) > 0
     page.goto(server.url)

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import os
 import random
 import shutil
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -14,6 +16,7 @@ import torch
 import eagle as package
 from eagle import SamplingParams
 from eagle.core.records import Request
+from eagle.core.threads import Cores
 from eagle.evaluation import plots, stats, tables
 from eagle.heads.storage import StoredHead
 from eagle.train.adapting import learner
@@ -22,6 +25,7 @@ from tests import support
 from tests.support import TOY, TOY_TARGET, eagle, refusal
 
 CHAIN = {"tree": "chain", "levels": 3}
+HANG_SECONDS = 600  # Only a test that has already failed waits this long.
 
 
 @pytest.fixture(autouse=True)
@@ -177,26 +181,64 @@ def test_no_folder_of_anyone_else_is_overwritten(questions, capsys):
     assert held.generate([[5]])
 
 
-def test_an_idle_engine_learns_and_a_request_pauses_that_at_the_next_operator(monkeypatch):
+def idle_learner():
     model = load(adapt="head", ea_model_path=TOY / "eagle3", **CHAIN)
-    engine = support.replace(model.engine(), learns="while_idle")
-    began, arrived, went_on = threading.Event(), threading.Event(), threading.Event()
+    return support.replace(model.engine(), learns="while_idle")
+
+
+def test_an_idle_engine_learns_and_a_request_pauses_that_at_the_next_operator(monkeypatch):
+    engine = idle_learner()
+    began = threading.Event()
+    arrived = threading.Event()
+    has_stopped = threading.Event()  # The learner waits at the gate, or has run past it.
+    went_on = threading.Event()
+    gate = engine.teaching._gate.is_open
+    wait_at_the_gate = gate.wait
+
+    def noting_the_wait():
+        if not gate.is_set():
+            has_stopped.set()
+        wait_at_the_gate()
 
     def train(*arguments):
-        began.set(), arrived.wait(60), torch.zeros(1), went_on.set()
+        began.set()
+        arrived.wait()
+        torch.zeros(1)
+        went_on.set()
+        has_stopped.set()
 
+    monkeypatch.setattr(gate, "wait", noting_the_wait)
     monkeypatch.setattr(Student, "train", train)
-    engine.generate([Request(each, SamplingParams(8)) for each in traffic(8)])
-    assert began.wait(60)
+    engine.generate([Request(prompt, SamplingParams(8)) for prompt in traffic(8)])
+    assert began.wait(HANG_SECONDS)
     engine.add_request([5], SamplingParams(40))
     arrived.set()
+    assert has_stopped.wait(HANG_SECONDS)
     for _ in range(4):
         engine.step()
-    assert not went_on.wait(0.2)
+    assert not went_on.is_set()
     while engine.has_unfinished_requests:
         engine.step()
-    assert went_on.wait(60)
-    engine.teaching.close()
+    engine.teaching.wait()
+    assert went_on.is_set()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives each thread a priority")
+def test_beside_busy_processes_the_learner_keeps_its_priority_and_takes_one_core(monkeypatch):
+    def priority():
+        return os.getpriority(os.PRIO_PROCESS, threading.get_native_id())
+
+    seen = []
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(Cores, "_fitting", lambda cores, most: 1)  # No core is free.
+    monkeypatch.setattr(
+        Student, "train", lambda *arguments: seen.append((priority(), torch.get_num_threads()))
+    )
+    engine = idle_learner()
+    torch.set_num_threads(2)
+    engine.generate([Request(prompt, SamplingParams(8)) for prompt in traffic(8)])
+    engine.teaching.wait()
+    assert seen == [(priority(), 1)]
 
 
 @pytest.mark.slow

@@ -48,6 +48,11 @@ class AdaptingHead(Learner):
         return len(self.traffic.fresh) >= FRESH_ANSWERS
 
     def learn(self) -> None:
+        # Beside a busy process, threads that share a core would wait for each other at every step.
+        with self._models.cores.share():
+            self._judge_and_train()
+
+    def _judge_and_train(self) -> None:
         """Judge every head on the answers that none has seen, and then train on those too."""
         fresh, student, self._student = self.traffic.take_fresh(), self._student, None
         candidate = student.files() if student else None
