@@ -1,23 +1,77 @@
-"""A server's tau since it started, in a bounded number of points."""
+"""A server's tau since it started, for the plot on its page.
 
-_POINTS, _FIRST_SPAN = 60, 4
+Answers are pooled into points of equal size. When there are too many points, each two neighbours
+are merged, so the history stays small however long the server runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from eagle.core.records import Round
+
+_MOST_POINTS = 60
+_FIRST_ANSWERS_PER_POINT = 4
+
+
+class _Point(NamedTuple):
+    answers: int = 0
+    tokens: int = 0
+    rounds: int = 0
+    head_changed: bool = False  # Another version of the head took over during these answers.
+    version: int | None = None  # The head's version at their end.
+
+    def followed_by(self, later: "_Point") -> "_Point":
+        return _Point(
+            answers=self.answers + later.answers,
+            tokens=self.tokens + later.tokens,
+            rounds=self.rounds + later.rounds,
+            head_changed=self.head_changed or later.head_changed,
+            version=later.version,
+        )
 
 
 class History:
-    """Each point covers the same number of answers. That doubles when there are too many points."""
+    """The decoding thread adds answers, and any thread may read the points."""
 
     def __init__(self) -> None:
-        self._span, self._open = _FIRST_SPAN, [0, 0, 0]  # Answers, tokens and rounds.
-        self._points: list[tuple[int, int]] = []  # Any thread may read this.
+        self._answers_per_point = _FIRST_ANSWERS_PER_POINT
+        self._points: list[_Point] = []  # It is replaced and never changed, so it needs no lock.
+        self._unfinished = _Point()
+        self._version: int | None = None
 
-    def add(self, tokens: int, rounds: int) -> None:
-        self._open = [old + new for old, new in zip(self._open, (1, tokens, rounds), strict=True)]
-        if self._open[0] == self._span:
-            points, self._open = [*self._points, (self._open[1], self._open[2])], [0, 0, 0]
-            if len(points) == _POINTS:
-                pairs = zip(points[::2], points[1::2], strict=True)
-                points, self._span = [(a + c, b + d) for (a, b), (c, d) in pairs], 2 * self._span
-            self._points = points
+    def add(self, rounds: Sequence[Round]) -> None:
+        """Count one answer, which must have at least one round."""
+        versions = {self._version, *(record.version for record in rounds)} - {None}
+        self._version = rounds[-1].version
+        answer = _Point(
+            answers=1,
+            tokens=sum(record.accept_length for record in rounds),
+            rounds=len(rounds),
+            head_changed=len(versions) > 1,
+            version=self._version,
+        )
+        self._unfinished = self._unfinished.followed_by(answer)
+        if self._unfinished.answers < self._answers_per_point:
+            return
+        points = [*self._points, self._unfinished]
+        self._unfinished = _Point()
+        if len(points) == _MOST_POINTS:
+            pairs = zip(points[::2], points[1::2], strict=True)
+            points = [earlier.followed_by(later) for earlier, later in pairs]
+            self._answers_per_point *= 2
+        self._points = points
 
     def taus(self) -> list[float]:
-        return [round(tokens / rounds, 3) for tokens, rounds in self._points if rounds]
+        return [point["tau"] for point in self.points()]
+
+    def points(self) -> list[dict[str, Any]]:
+        """Return the finished points, as the page reads them."""
+        return [
+            {
+                "answers": point.answers,
+                "tau": round(point.tokens / point.rounds, 3),
+                "head_changed": point.head_changed,
+                "version": point.version,
+            }
+            for point in self._points
+        ]

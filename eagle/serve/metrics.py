@@ -10,7 +10,7 @@ from eagle.core.pages import PAGE
 from eagle.engine.engine import Engine
 from eagle.evaluation.answers.turns import count_per_level
 from eagle.serve.history import History
-from eagle.serve.jobs import Job
+from eagle.serve.jobs import Job, ServedAnswer
 
 _BUCKETS = [base * 10**power for power in range(-3, 3) for base in (1, 2, 3.5, 6)]  # In seconds.
 _COUNTERS = {
@@ -66,24 +66,40 @@ class Metrics:
             self._new(Gauge, name, text).labels(self._model).set_function(read)
 
     def record(self, job: Job) -> None:
-        rounds, tokens = job.rounds, job.completion_tokens
-        if rounds and job.choices[0].request.speculates:
-            self.history.add(sum(each.accept_length for each in rounds), len(rounds))
-        accepted, nodes = [r.accepted for r in rounds], [r.nodes for r in rounds]
-        amounts = [job.prompt_tokens, job.prompt_tokens, job.cached_tokens, tokens]
-        amounts += [sum(map(bool, nodes)), sum(nodes), sum(accepted)]
-        for counter, amount in zip(self._counters.values(), amounts, strict=True):
-            counter.inc(amount)
+        rounds = job.rounds
+        accepted = [record.accepted for record in rounds]
+        nodes = [record.nodes for record in rounds]
+        amounts = {
+            "prompt_tokens": job.prompt_tokens,
+            "prefix_cache_queries": job.prompt_tokens,
+            "prefix_cache_hits": job.cached_tokens,
+            "generation_tokens": job.completion_tokens,
+            "spec_decode_num_drafts": sum(count > 0 for count in nodes),
+            "spec_decode_num_draft_tokens": sum(nodes),
+            "spec_decode_num_accepted_tokens": sum(accepted),
+        }
+        for name, amount in amounts.items():
+            self._counters[name].inc(amount)
         for position, count in enumerate(count_per_level(accepted, self._levels)):
             self._by_position.labels(self._model, position).inc(count)
         for choice in job.choices:
             self._ends.labels(self._model, "error" if job.failure else choice.finish_reason).inc()
-            gaps = [later - earlier for earlier, later in pairwise(choice.arrivals)]
-            whole = [each - job.arrived_at for each in choice.arrivals[-1:]]
-            times: list[Sequence[float | None]] = [[choice.ttft], [choice.tpot], gaps, whole]
-            for histogram, values in zip(self._histograms.values(), times, strict=True):
-                for seconds in (each for each in values if each is not None):
-                    histogram.observe(seconds)
+            self._record_times(choice)
+            if choice.request.speculates and choice.generation and choice.generation.rounds:
+                self.history.add(choice.generation.rounds)
+
+    def _record_times(self, choice: ServedAnswer) -> None:
+        arrivals = choice.arrivals
+        times: dict[str, Sequence[float | None]] = {
+            "time_to_first_token": [choice.ttft],
+            "request_time_per_output_token": [choice.tpot],
+            "inter_token_latency": [later - earlier for earlier, later in pairwise(arrivals)],
+            "e2e_request_latency": [arrivals[-1] - choice.job.arrived_at] if arrivals else [],
+        }
+        for name, values in times.items():
+            for seconds in values:
+                if seconds is not None:
+                    self._histograms[name].observe(seconds)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -1,6 +1,7 @@
 """A server that learns, and keeps its users' texts apart."""
 
 import re
+from types import SimpleNamespace
 
 from playwright.sync_api import expect
 
@@ -47,9 +48,19 @@ def test_no_trace_shows_anothers_text_and_a_salt_keeps_it_out_of_the_drafts(serv
     )
 
 
-def test_the_history_stays_bounded():
+def rounds_of(accept_length, *versions):
+    return [SimpleNamespace(accept_length=accept_length, version=version) for version in versions]
+
+
+def test_the_history_stays_bounded_and_keeps_the_place_where_the_head_changed():
     history = History()
-    for number in range(4000):
-        history.add(10 + (number >= 2048) * 10, 10)
-    assert 30 <= len(taus := history.taus()) < 60
-    assert (taus[0], taus[-1]) == (1, 2)
+    for _ in range(2100):
+        history.add(rounds_of(1, 0, 0))
+    for _ in range(1900):
+        history.add(rounds_of(2, 1, 1))
+    points = history.points()
+    assert len(points) == 4000 // 128
+    assert {point["answers"] for point in points} == {128}
+    assert (points[0]["tau"], points[-1]["tau"]) == (1, 2)
+    changes = [number for number, point in enumerate(points) if point["head_changed"]]
+    assert changes == [2100 // 128]
