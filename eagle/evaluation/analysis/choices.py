@@ -16,12 +16,12 @@ _LABELLED_OPTION = re.compile(r"\(?([A-Z])\) .+")
 
 # "A" and "I" are also words, and then a word in lower case usually follows them.
 _NOT_A_WORD = r"(?!(?:A|I) (?!(?:is|because|since|as|and|or)\b)[a-z]|I['\u2019])"
-_LETTER = rf"(?<![a-zA-Z\d°.'\u2019-]){_NOT_A_WORD}[A-Z](?![a-zA-Z\d+#-]|\.[a-zA-Z])"
+_LETTER = rf"(?<![a-zA-Z\d°.'\u2019-]){_NOT_A_WORD}[A-Z](?![a-zA-Z\d+#-]|\.[a-zA-Z]| ?=)"
 _OPTION = rf"[(\[]?(?:{_LETTER}|(?<=\()[a-z](?=\))|[a-z](?=[.)]?[ \t]*(?:\n|$)))[)\]]?"
 _OPTIONS = rf"{_OPTION}(?:(?:, ?|/|,? (?:and|or) ){_OPTION}(?! (?:is|are|was|would|does)\b))*"
 _STATEMENT = re.compile(
     r"(?i:answer|(?:correct|right|best) (?:option|choice)|答案)"
-    r"(?i:(?: is| would be| must be|是|为)?[\"':\uff1a\s]*(?:option |choice )?)"
+    r"(?i:(?: is| (?:will|would|must) be|是|为)?[-\"',=:\uff1a\s]*(?:option |choice )?)"
     rf"(?<![a-zA-Z])(?P<options>{_OPTIONS})"
     rf"|(?P<subject>{_LETTER})\)? is (?:the )?(?:correct|right)\b"
 )

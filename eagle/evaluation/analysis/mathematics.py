@@ -27,8 +27,11 @@ _DATE_OR_VERSION = re.compile(r"\d{4}-\d\d-\d\d.*|\d+/\d+/\d+|\d+(?:\.\d+){2,}")
 _DELIMITED = re.compile(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]", re.DOTALL)
 _LATEX_COMMAND = re.compile(r"\\(?:text\w*|mbox|math\w+|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _FUNCTION_NAME = re.compile(r"sqrt|(?:arc)?(?:sin|cos|tan)|log|exp")
-# Three letters make a word, unless a digit or a power shows that they are variables, as in 2xyz.
-_WORD = re.compile(r"(?<![\da-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z^_])|[^\W\d_a-zA-Z\u0370-\u03ff]")
+_WORD = re.compile(
+    r"(?<![\da-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z^_])"  # Three letters, but not those of 2xyz or xyz^2.
+    r"|[a-zA-Z]\d"  # A name, such as H2O or B12.
+    r"|[^\W\d_a-zA-Z\u0370-\u03ff]"  # A letter that is neither ASCII nor Greek.
+)
 _SIGN_OF_MATHEMATICS = re.compile(r"\d|\\[a-zA-Z]|\w\s*[-+*/=<>^]\s*[\w(]|\(\w,\s*\w\)")
 _STATED_ANSWER = re.compile(r"answer(?: is:?|:)(.+)", re.IGNORECASE)
 

@@ -39,7 +39,7 @@ def number(answer: str, reference: Any) -> float | None:
     verdicts = {has_the_value(answer, text) for text in alternatives(reference)} - {None}
     if not verdicts:
         return None
-    # A name such as "H2O" or "F-16" passes for a formula, so its own text is always right.
+    # A name such as "F-16" or "1990s" passes for a formula, so its own text is always right.
     return float(any(verdicts) or exact(answer, reference))
 
 

@@ -148,7 +148,7 @@ class _ReferenceColumn:
             return spellings[","]
         if "," in self._proven_marks or (self._expects_decimal_commas and not self._proven_marks):
             raise _refusal(cell, f"may be {spellings['.']} or {spellings[',']}")
-        if not self._proven_marks:
+        if self._expects_decimal_commas or not self._proven_marks:
             self.doubts["a number whose decimal mark is the point"].append(cell)
         return text
 
