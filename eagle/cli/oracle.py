@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from eagle.cli.printing import print_paragraph, print_table
+from eagle.cli.printing import print_few_questions, print_paragraph, print_remarks, print_table
 from eagle.cli.running import parse
 from eagle.evaluation.replay.options import OracleOptions
 from eagle.evaluation.replay.source import Source
@@ -38,3 +38,5 @@ def command(arguments: Sequence[str], program: str) -> None:
         ],
     )
     print_paragraph(f"The drafter is {report['drafter']}, on {report['questions']} questions.")
+    print_remarks(report)
+    print_few_questions(report["questions"])

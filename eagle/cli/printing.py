@@ -103,7 +103,11 @@ def print_stats(summary: Summary) -> None:
         if summary["diagnosis"]:
             print_paragraph(summary["diagnosis"]["explanation"])
     print_remarks(summary)
-    if 1 < summary["questions"] < FEW_QUESTIONS:
+    print_few_questions(summary["questions"])
+
+
+def print_few_questions(count: int) -> None:
+    if 1 < count < FEW_QUESTIONS:
         print_paragraph(
             f"note: with fewer than {FEW_QUESTIONS} questions, intervals are too narrow"
         )

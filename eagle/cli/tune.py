@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from eagle.cli.printing import print_paragraph, print_table
+from eagle.cli.printing import print_few_questions, print_paragraph, print_remarks, print_table
 from eagle.cli.running import parse
 from eagle.evaluation.replay.options import TuneOptions
 from eagle.evaluation.replay.source import Source
@@ -35,6 +35,8 @@ def command(arguments: Sequence[str], program: str) -> None:
         f"fitted on {report['fitted_questions']} questions, and judged on "
         f"{len(report['held_out'])} others; use it with --tree-choices {report['file']}"
     )
+    print_remarks(report)
+    print_few_questions(len(report["held_out"]))
     if report["approximate"]:
         print_paragraph("note: this drafter reads logits at rejected nodes, so tau is approximate")
     if report["speedup"] < 1:

@@ -111,6 +111,33 @@ def test_paired_runs_from_two_machines_are_ranked_by_their_own_speedups(ours):
     assert "0.500 [0.50, 0.50]lower" in Page().text
 
 
+def test_a_verdict_between_two_trainings_says_what_its_interval_covers(ours, capsys):
+    """The second head stands for the same recipe with another seed, which came out better."""
+    lines = read_lines("eagle.jsonl")
+    for line in lines:
+        line["run"]["options"]["head_fingerprint"] = "another seed's"
+        for turn in line["choices"][0]["per_turn"]:
+            turn["accept_lengths"][0] += 5
+            turn["token_ids"] += [1] * 5
+            turn["token_texts"] += ["a"] * 5
+        line["choices"][0]["new_tokens"] = [n + 5 for n in line["choices"][0]["new_tokens"]]
+    write_lines("reseeded.jsonl", lines)
+    assert difference("reseeded.jsonl", "eagle.jsonl")["not_covered"] == ["training", "timing"]
+    assert difference("plain.jsonl", "eagle.jsonl")["not_covered"] == ["timing"]
+    files = "eagle.jsonl", "reseeded.jsonl"
+    assert eagle("stats", *files) == eagle("report", *files) == 0
+    printed = capsys.readouterr().out
+    assert "higher for these weights" in printed
+    for text in (printed, Page().text):
+        assert "covers only the choice of questions" in text
+        assert "The same recipe with another seed can be higher or lower too" in text
+
+
+def test_a_difference_from_a_half_written_run_says_so(ours):
+    Path("torn.jsonl").write_text(Path("plain.jsonl").read_text()[:-300])
+    assert "line 3 is half written" in difference("eagle.jsonl", "torn.jsonl")["notes"][0]
+
+
 def test_other_questions_and_too_few_are_both_said(ours, capsys):
     write_lines("other.jsonl", [line | {"questions": ["t1"]} for line in read_lines("eagle.jsonl")])
     assert [names for _, names in ranked("eagle.jsonl", "other.jsonl")] == [["eagle"], ["other"]]

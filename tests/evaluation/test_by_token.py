@@ -1,6 +1,7 @@
 """Acceptance by token, along the text, and with hindsight."""
 
 import json
+import random
 import sys
 from functools import cache
 from itertools import combinations, product
@@ -29,9 +30,7 @@ def test_the_token_table_and_every_breakdown_sum_to_the_files_tau(ours):
     assert table["round"].count() / rounds == run["tau"]
     assert (len(table), table["accepted"].sum()) == (run["new_tokens"], sum(run["alpha"]))
     for spans in (run["per_context"], run["per_position"]):
-        assert sum(each["tau"] * each["rounds"] for each in spans) == pytest.approx(
-            run["tau"] * rounds
-        )
+        assert sum(each["rounds"] for each in spans) + run["rounds_near_limit"] == rounds
     endings = run["draft_endings"]
     rejected = endings["not_among_children"] + endings["pruned"] + endings["outside_vocabulary"]
     assert (
@@ -47,7 +46,7 @@ def test_a_tokens_rank_and_probability_are_those_of_its_trace(ours):
     line = read_lines("eagle.jsonl")[0]
     turn = line["choices"][0]["per_turn"][0]
     turn["token_ids"], turn["token_texts"] = [1, 6, 7, 9], ["a", "b", " 4", "."]
-    turn |= {"accept_lengths": [3], "prompt_tokens": 63}
+    turn |= {"accept_lengths": [3], "prompt_tokens": 63, "stop_reason": "eos"}
     turn["rounds"] = {name: values[:1] for name, values in turn["rounds"].items()}
     turn["rounds"] |= {"accepted": [2], "ended_by": ["not_among_children"]}
     tree = {"tokens": [1, 5, 6, 7, 8], "parents": [0, 0, 0, 2, 1], "path": [0, 2, 3]}
@@ -67,6 +66,68 @@ def test_a_tokens_rank_and_probability_are_those_of_its_trace(ours):
         (0.5, 1),
         (0.62, 0),
     ]
+
+
+def with_rounds(line, question_id, tokens, lengths):
+    """A line whose one turn emits `tokens` in rounds of `lengths`, each ended by a rejection."""
+    count = len(lengths)
+    rounds = {
+        "accepted": [length - 1 for length in lengths],
+        "offered": lengths,
+        "nodes": [8] * count,
+        "ended_by": ["not_among_children"] * count,
+        "draft_time": [0.1] * count,
+        "verify_time": [0.1] * count,
+    }
+    turn = {"token_ids": tokens, "accept_lengths": lengths, "rounds": rounds, "prefill_time": 0.1}
+    turn |= {"prompt_tokens": 0, "stop_reason": "max_new_tokens"}
+    choice = {"turns": ["a"], "new_tokens": [len(tokens)], "wall_time": [9.0], "per_turn": [turn]}
+    return line | {"question_id": question_id, "choices": [choice]}
+
+
+def cut_at_limit(line, question_id, lengths, limit):
+    kept = []
+    for length in lengths:
+        if room := limit - 1 - sum(kept):
+            kept.append(min(length, room))
+    return with_rounds(line, question_id, [5] * limit, kept)
+
+
+@given(st.integers(1, 5), st.integers(2, 70))
+def test_a_token_limit_never_lowers_tau_by_position(recorded, length, limit):
+    line = read_lines(recorded / "eagle.jsonl")[0]
+    file = write_lines("a.jsonl", [cut_at_limit(line, 1, [length] * limit, limit)])
+    run = stats(file, by=["position", "context"])
+    assert all(span["tau"] == length for span in run["per_position"] + run["per_context"])
+    assert run["rounds_near_limit"] <= 2
+
+
+def test_leaving_out_rounds_near_the_limit_does_not_favour_short_ones(ours, capsys):
+    """Rounds emit 1 or 5 tokens by chance, so tau is 3 everywhere. Only long rounds get cut."""
+    line = read_lines("eagle.jsonl")[0]
+    chance = random.Random(0)
+    lines = [cut_at_limit(line, n, chance.choices([1, 5], k=40), 40) for n in range(300)]
+    spans = stats(write_lines("a.jsonl", lines), by="position")["per_position"]
+    assert [span["start"] for span in spans] == [0, 16, 32]
+    assert [span["tau"] for span in spans] == pytest.approx([3, 3, 3], abs=0.2)
+    assert eagle("stats", "a.jsonl", "--by", "position") == 0
+    assert "so near the token limit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("other_target", [False, True])
+def test_a_token_outside_one_runs_top_twenty_is_plotted_with_its_true_count(ours, other_target):
+    line = read_lines("eagle.jsonl")[0]
+    rejected = {"a": [90] * 30, "b": [*range(25)] * 3 + [90] * 2}
+    runs = []
+    for name, tokens in rejected.items():
+        answer = with_rounds(line, 1, [1, *tokens], [1] * len(tokens))
+        if other_target:
+            answer["run"]["options"]["target_fingerprint"] = name
+        runs.append(stats(write_lines(name, [answer]), by="token"))
+    assert 90 not in [token["token_id"] for token in runs[1]["most_rejected"]]
+    axes = plots.rejected_tokens(*runs).axes[0]
+    assert axes.get_yticklabels()[0].get_text() == "id 90"
+    assert [bars[0].get_width() for bars in axes.containers] == [30, 2]
 
 
 def test_classes():

@@ -156,8 +156,9 @@ def test_the_worked_example_gives_every_metric(toy):
     ("drafted", "accepted", "cause", "advice"),
     [
         (16, 9, "verifying", "lower --batch-size"),
-        (16, 1, "acceptance", "another target's"),
-        (0, 0, "acceptance", "another target's"),
+        (16, 1, "paused", "It verified 16, and kept 1. To measure the drafter alone"),
+        (0, 0, "paused", "Drafting was paused"),
+        (40, 1, "acceptance", "another target's"),
         (200, 60, "acceptance", "already sized by its cost"),
     ],
 )

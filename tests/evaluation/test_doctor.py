@@ -86,6 +86,18 @@ def test_a_healthy_head_has_no_finding(toy_run, capsys):
     assert "No usual mistake" in capsys.readouterr().out
 
 
+def test_too_few_answers_are_inconclusive_and_name_the_best_candidate(toy_run, capsys):
+    flags = [*toy_run, *TOY_MISTAKES["norm"](), "--answers", 4]
+    report = examined(capsys, *flags)
+    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    assert report["candidate"]["cause"] == "norm"
+    assert eagle("doctor", *flags) == 0
+    printed = capsys.readouterr().out
+    assert "inconclusive: 4 answers" in printed
+    assert "The best candidate is norm" in printed
+    assert "No usual mistake" not in printed
+
+
 def test_the_search_reaches_taps_that_no_engine_uses():
     def run(change):
         distance = sum(abs(a - b) for a, b in zip(change["taps"], (5, 12, 26), strict=True))

@@ -143,6 +143,39 @@ def test_tuning_overwrites_only_a_tree(ours, capsys):
     assert "has one question" in refusal(capsys, *tune, "t")
 
 
+@pytest.mark.parametrize(
+    "command", [["tune", "-o", "tree.json", "--nodes", 3], ["oracle"]], ids=["tune", "oracle"]
+)
+def test_a_half_written_run_is_said_to_be(ours, capsys, command):
+    text = Path("plain.jsonl").read_text()
+    Path("torn.jsonl").write_text(text[:-300])
+    assert eagle(command[0], "torn.jsonl", *command[1:], *HEAD) == 0
+    assert "note: torn.jsonl, line 3 is half written" in capsys.readouterr().out
+    support.write_lines("short.jsonl", read_lines("plain.jsonl")[:2])
+    assert eagle(command[0], "short.jsonl", *command[1:], *HEAD, "--json") == 0
+    notes = json.loads(capsys.readouterr().out)["notes"]
+    assert notes == ["short.jsonl holds 2 of its run's 3 questions"]
+
+
+@pytest.mark.parametrize("replay", [True, False], ids=["replayed", "live"])
+def test_a_sweep_covers_only_its_questions_in_a_folder_that_holds_more(questions, replay):
+    model = package.load(base_model_path=TOY / "target", ea_model_path=HEAD[1], device="cpu")
+    options = {"question_file": "questions.jsonl", "max_new_tokens": 6, "replay": replay}
+    (longer,) = model.sweep({"levels": [1]}, **options)
+    stored = {file: Path(file).read_bytes() for file in (longer["file"], longer["base_file"])}
+
+    old, new = runs = model.sweep({"levels": [1, 2]}, question_end=2, **options)
+    assert [line["question_id"] for line in read_lines(new["file"])] == [7, "b"]
+    assert [run["questions"] for run in (old, new, *runs.baselines)] == [2, 2, 2]
+    assert not any("of its run's" in note for note in new["notes"])
+    page = Path("sweep/report.html").read_text()
+    assert "Question b" in page
+    assert "Question 9" not in page
+    assert "is left out" not in page
+    assert stored == {file: Path(file).read_bytes() for file in stored}
+    assert stats(new["file"], new["base_file"])["questions"] == 2
+
+
 def test_a_replayed_sweep_shares_features_and_labels_its_predictions(questions, monkeypatch):
     passes, capture = [], recording.Features.__init__
     monkeypatch.setattr(recording.Features, "__init__", lambda *a: passes.append(1) or capture(*a))
@@ -192,7 +225,8 @@ def test_two_runs_get_a_paired_difference(ours, capsys):
     shutil.copy("eagle.jsonl", "same.jsonl")
     assert difference("eagle.jsonl", "same.jsonl")["intervals"]["tau_difference"] == [0, 0]
     assert eagle("stats", "eagle.jsonl", "same.jsonl", "plain.jsonl") == 0
-    same, plain = capsys.readouterr().out.strip().splitlines()[-2:]
+    table = capsys.readouterr().out.partition("Paired differences")[2].splitlines()
+    same, plain = (row for row in table if row.startswith(("same", "plain")))
     assert ("within noise" in same, "lower" in plain) == (True, True)
     assert eagle("stats", "eagle.jsonl", "--versus", "plain.jsonl", "--json") == 0
     assert json.loads(capsys.readouterr().out)["difference"] == found

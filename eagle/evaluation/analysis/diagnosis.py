@@ -10,6 +10,7 @@ from eagle.evaluation.answers.schema import AnswerLine, TreeSizes
 _HARDLY_ACCEPTED = 1.2  # Under this tau, acceptance is the main problem.
 _OFTEN_KEPT = 0.3  # A high share of accepted nodes.
 _SELDOM_DRAFTED = 0.2  # In nodes for each round.
+_ENOUGH_DRAFTS = 50  # Fewer verified drafts say nothing about a drafter.
 _WORTH_TUNING = 1.25  # A cost is the cause only if removing it would gain this factor.
 _NOISE = 1.25  # Two timings of the same work seldom differ by a larger factor.
 _SAME_IN_BOTH = """target_fingerprint chat_template system_prompt temperature top_p sample_top_k
@@ -33,10 +34,11 @@ def diagnose(
         cause, advice = "no_drafts", "Nothing is drafted, so this compares two plain decodings."
     elif tau < _HARDLY_ACCEPTED and is_auto and (own.draft_acceptance_rate or 0) > _OFTEN_KEPT:
         cause, advice = "verifying", _DEAR_NODES
+    elif tau < _HARDLY_ACCEPTED and is_auto and (own.nodes_per_round or 0) < _SELDOM_DRAFTED:
+        cause = "paused"
+        advice = _paused_advice(own, remedies)
     elif tau < _HARDLY_ACCEPTED:
         cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
-        if is_auto and (own.nodes_per_round or 0) < _SELDOM_DRAFTED:
-            advice += f" {_PAUSED}"
     elif without and is_auto:
         slow_prefill = without.get("prefill", 0) > _WORTH_TUNING * speedup
         cause = "prefill" if slow_prefill else "acceptance"
@@ -52,7 +54,7 @@ def diagnose(
         cause, advice = "round_cost", _UNSPLIT
     # The automatic tree has already given up the nodes that cost too much.
     is_dear = is_auto and without and without["verifying"] > _WORTH_TUNING * speedup
-    if steps and (cause == "verifying" or is_dear):
+    if steps and cause != "paused" and (cause == "verifying" or is_dear):
         of_experts = _experts_advice(own, base, steps["verify"], is_auto=is_auto)
         cause, advice = ("experts", of_experts) if of_experts else (cause, advice)
     verdict = "pay" if tau > cost else "break even" if tau == cost else "lose time"
@@ -118,7 +120,6 @@ _REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp",
     "lookup": _ANY_DRAFTER._replace(suspect="Lookup needs text that repeats its prompt or itself."),
 }
 _ACCEPTANCE = "The main cause is acceptance: almost no draft is kept."
-_PAUSED = "It may also be that --tree auto paused it as too slow; run --tree chain to find out."
 _BEST_CASES = {
     "drafting": "Drafting at no cost",
     "verifying": "Verifying at the cost of one step",
@@ -203,6 +204,22 @@ def _experts_advice(own: Totals, base: Totals, verifying: float, *, is_auto: boo
         f"{ours:.1f} in each layer, where a plain step reads {theirs:.1f}, and verifying takes "
         f"{verifying:.2f} steps. {smaller}. A larger batch reads most experts anyway."
     )
+
+
+def _paused_advice(own: Totals, remedies: _Remedies) -> str:
+    """The automatic tree pauses a slow drafter as well as a bad one, so neither is assumed."""
+    if not own.drafted:
+        return (
+            "Drafting was paused: --tree auto expected no draft to pay for its time here, and "
+            "verified none. So this run does not measure the drafter; --tree chain does."
+        )
+    advice = (
+        "Drafting was paused for most of the run: --tree auto expected few drafts to pay for "
+        f"their time here. It verified {own.drafted}, and kept {sum(own.alpha)}."
+    )
+    if own.drafted >= _ENOUGH_DRAFTS:
+        advice += f" {remedies.suspect}"
+    return f"{advice} To measure the drafter alone, run --tree chain."
 
 
 def _prefill_advice(own: Totals) -> str:

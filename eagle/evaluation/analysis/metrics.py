@@ -53,6 +53,9 @@ class Totals:
     possible: Amount = 0.0
     scored_turns: Amount = 0
     learning_time: Amount = 0.0
+    prompt_tokens: Amount = None
+    reused_tokens: Amount = 0  # The prompt's tokens that were found in the cache.
+    undrafted_rounds: Amount = 0  # The rounds in which no drafter proposed anything.
 
     @staticmethod
     def of(generation: Generation, levels: int) -> "Totals":
@@ -63,6 +66,7 @@ class Totals:
         """`levels` is the depth of every tree, if the turn does not record each one's."""
         rounds, count = turn.rounds, len(turn.accept_lengths)
         endings = Counter[str](rounds.ended_by)
+        sizes_and_endings = list(zip(rounds.nodes, rounds.ended_by or (), strict=False))
         return Totals(
             new_tokens=len(turn.token_ids),
             wall_time=seconds,
@@ -83,6 +87,9 @@ class Totals:
             draft_time=None if rounds.draft_time is None else sum(rounds.draft_time),
             verify_time=None if rounds.verify_time is None else sum(rounds.verify_time),
             experts=None if rounds.experts is None else sum(rounds.experts),
+            prompt_tokens=turn.prompt_tokens,
+            reused_tokens=turn.reused_tokens or 0,
+            undrafted_rounds=sizes_and_endings.count((0, "tree_ended")),
         )
 
     @property
@@ -140,6 +147,15 @@ class Totals:
         """A positive drift means that the output is likelier than the target's own samples."""
         ours, theirs = self.mean_log_probability, base.mean_log_probability
         return None if ours is None or theirs is None else ours - theirs
+
+    @property
+    def prefilled_tokens(self) -> Amount:
+        """The prompt's tokens that the target had to read."""
+        return self.prompt_tokens - self.reused_tokens
+
+    @property
+    def cached_share(self) -> Amount:
+        return ratio(self.reused_tokens, self.prompt_tokens)
 
     @property
     def tokens_per_second(self) -> Amount:

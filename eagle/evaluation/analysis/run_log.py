@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -78,16 +78,29 @@ class RunLog:
         return self.reader.first.options.get("drafter") == "none"
 
     @property
+    def is_swept(self) -> bool:
+        record = self.reader.first.run
+        return record is not None and record.swept is not None
+
+    @property
     def question_set(self) -> str:
         """Return a digest of the questions' texts or, if the file has none, of their ids."""
         questions = self.questions.items()
         return _digest(sorted(each.asked or key.encode() for key, each in questions)).hex()
 
 
-def read_run(path: Path, known: Mapping[str, Question], scorer: str | None = None) -> RunLog:
-    """If the file has no categories or references, they are taken from the `known` questions."""
+def read_run(
+    path: Path,
+    known: Mapping[str, Question],
+    scorer: str | None = None,
+    only: Collection[str] | None = None,
+) -> RunLog:
+    """If the file has no categories or references, they are taken from the `known` questions.
+
+    With `only`, the answers to questions of other ids are left out.
+    """
     spellings: dict[str, str] = {}  # Math and math are one category, under its first spelling.
-    run, uncounted, unlogged = RunLog(AnswerReader(path), scorer), False, 0
+    run, uncounted, unlogged = RunLog(AnswerReader(path, only), scorer), False, 0
     for answer in run.reader.answers():
         key = str(answer.question_id)
         category = answer.category or (known[key].category if key in known else None)
@@ -128,7 +141,7 @@ def own_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
     recorded = [path.parent / record.base_file] if record and record.base_file else []
     for candidate in filter(Path.is_file, [baseline_beside(path), *recorded]):
         try:
-            pair_runs(run, baseline := read_run(candidate, known, run.scorer))
+            pair_runs(run, baseline := read_run(candidate, known, run.scorer, run.reader.only))
             return baseline
         except EagleError as error:
             run.notes.append(f"{candidate} is not used as the baseline: {error}")
@@ -148,6 +161,9 @@ def pair_runs(
     )
     ours, theirs = run.questions, rekey(run.questions, base.questions, readers)
     unmatched = other_questions(run, base)
+    if run.is_swept:
+        # The sweeps in one folder share a baseline, so it may also hold a longer sweep's questions.
+        unmatched &= ours.keys()
     pairs, unpaired = [], 0
     for key, own in ours.items():
         if other := theirs.get(key):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from eagle.evaluation.analysis.cached_prompts import cache_notes, timed_alike
 from eagle.evaluation.analysis.metrics import pool
 from eagle.evaluation.analysis.run_log import QuestionLog, RunLog
 
@@ -23,18 +24,40 @@ def latency(requests: Iterable[QuestionLog]) -> dict[str, dict[str, float]] | No
 
 def plain_requests(run: RunLog) -> dict[str, Any] | None:
     """The speedup covers only the requests that were made both with speculation and without."""
-    plain = [each for each in run.plain_requests.values() if each.tallies]
-    if not plain:
+    requests = [request for request in run.plain_requests.values() if request.tallies]
+    if not requests:
         return None
-    drafted = {each.request: each for each in run.questions.values() if each.tallies}
-    repeated = [each for each in plain if each.request in drafted]
-    own = pool(drafted[each.request].tally() for each in repeated)
-    whole = pool(each.tally() for each in plain)
+    totals = pool(request.tally() for request in requests)
+    pairs = [timed_alike(*pair) for pair in _repeated_requests(run)]
+    with_speculation = pool(speculative.tally() for speculative, _ in pairs)
+    without_speculation = pool(plain.tally() for _, plain in pairs)
     return {
-        "questions": len(plain),
-        "new_tokens": whole.new_tokens,
-        "tokens_per_second": whole.tokens_per_second,
-        "latency": latency(plain),
-        "paired_questions": len(repeated),
-        "speedup": own.speedup(pool(each.tally() for each in repeated)),
+        "questions": len(requests),
+        "new_tokens": totals.new_tokens,
+        "tokens_per_second": totals.tokens_per_second,
+        "cached_share": totals.cached_share,
+        "latency": latency(requests),
+        "paired_questions": len(pairs),
+        "speedup": with_speculation.speedup(without_speculation),
     }
+
+
+def plain_request_notes(run: RunLog) -> list[str]:
+    count = sum(bool(request.tallies) for request in run.plain_requests.values())
+    if not count:
+        return []
+    return [
+        "requests without speculation are a baseline, and are left out of the other figures: "
+        f"{count}",
+        *cache_notes(_repeated_requests(run)),
+    ]
+
+
+def _repeated_requests(run: RunLog) -> list[tuple[QuestionLog, QuestionLog]]:
+    """Return the requests that were made both ways, each with speculation and then without."""
+    speculative = {log.request: log for log in run.questions.values() if log.tallies}
+    return [
+        (speculative[plain.request], plain)
+        for plain in run.plain_requests.values()
+        if plain.tallies and plain.request in speculative
+    ]

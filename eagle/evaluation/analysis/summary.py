@@ -1,7 +1,7 @@
 """The statistics of an answer file, alone or against a baseline."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.breakdowns import BREAKDOWNS, breakdowns
+from eagle.evaluation.analysis.cached_prompts import cache_notes, timed_alike
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, ratio, shares
 from eagle.evaluation.analysis.run_log import (
@@ -23,7 +24,7 @@ from eagle.evaluation.analysis.run_log import (
     pair_runs,
     read_run,
 )
-from eagle.evaluation.analysis.served import latency, plain_requests
+from eagle.evaluation.analysis.served import latency, plain_request_notes, plain_requests
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question, look_up
 from eagle.evaluation.questions.sets import TASKS
@@ -42,6 +43,7 @@ _RULE_NOTES = {
 }
 _LEARNING_NOTE = "the drafter learnt from earlier answers, so these figures depend on their order"
 _STRETCHES, _STRETCH = 20, 10  # The most stretches over time, and the usual questions in one.
+_OFTEN_PAUSED = 0.1  # A note says so if drafting was paused in a larger share of the rounds.
 GROUPINGS = (*BREAKDOWNS, "choice")
 File = str | PathLike[str]
 Summary = dict[str, Any]
@@ -72,15 +74,19 @@ def stats_of(
     known: Mapping[str, Question],
     by: Sequence[str] = (),
     scorer: Any = "auto",
+    only: Collection[str] | None = None,
 ) -> list[Summary]:
-    """`bases` holds each file's baseline. With None, a file that has its own is paired with it."""
+    """`bases` holds each file's baseline. With None, a file that has its own is paired with it.
+
+    With `only`, the figures cover just the questions that have these ids.
+    """
     require({*by} <= {*GROUPINGS, "all"}, f"--by must be {', '.join(GROUPINGS)} or all")
     scorer, given = as_scorer(scorer), (base for base in dict.fromkeys(bases) if base is not None)
-    read = {base: read_run(Path(base), known, scorer) for base in given}
+    read = {base: read_run(Path(base), known, scorer, only) for base in given}
     summaries, sets = [], list[RunLog]()
     by_method = defaultdict[str, dict[object, Summary]](dict)
     for file, base in zip(files, bases, strict=True):
-        run = read_run(Path(file), known, scorer)
+        run = read_run(Path(file), known, scorer, only)
         summary = _summarize(run, own_baseline(run, known) if base is None else read[base], by)
         # Another program's file may hold the same questions without their texts or ids.
         first = next((each for each in sets if not other_questions(run, each)), run)
@@ -106,15 +112,14 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     rows: Sequence[_Row] = [[each] for each in run.questions.values() if each.tallies]
     if baseline:
         rows, pairing_notes = pair_runs(run, baseline)
-        notes += baseline.notes + pairing_notes
-    tallies = [[question.tally() for question in row] for row in rows]
-    own, *base = (pool(arm) for arm in zip(*tallies, strict=True))
+        notes += baseline.notes + pairing_notes + cache_notes(rows)
+    own = pool(row[0].tally() for row in rows)
 
     def grouped(key: Callable[[QuestionLog], str | None]) -> dict[str, Summary]:
         groups = defaultdict(list)
-        for row, tally in zip(rows, tallies, strict=True):
+        for row in rows:
             if name := next(filter(None, map(key, row)), None):
-                groups[name].append(tally)
+                groups[name].append(row)
         return {name: _figures(group) for name, group in groups.items()}
 
     per_task = grouped(lambda question: question.task)
@@ -122,6 +127,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     temperature = temperatures[0] if temperatures else first.options.get("temperature")
     is_mixed = len(temperatures) > 1
     published = first.run and first.run.published
+    is_automatic = first.tree is not None and first.tree.sized_by_cost
     summary = {
         "file": str(run.reader.path),
         "model_id": first.model_id,
@@ -138,7 +144,12 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         "plain": run.is_plain,
         "temperature": None if is_mixed else temperature,
         "alpha_kind": _alpha_kind(first),
-        **_figures(tallies),
+        "automatic_tree": is_automatic,
+        "already_calibrated": is_automatic and not _has_graphs(first),
+        "paused_rounds": own.undrafted_rounds if is_automatic else None,
+        "conditions": _conditions(first, "mixed" if is_mixed else temperature),
+        "target_fingerprint": first.options.get("target_fingerprint"),
+        **_figures(rows),
         "accepted_by_source": dict(run.earned.most_common()) or None,
         "latency": latency(run.questions.values()),
         "plain_requests": plain_requests(run),
@@ -153,16 +164,18 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     }
     summary |= _further_groups(run, rows, by)
     if first.learns:
-        summary |= {"learning_time": own.learning_time, "over_time": _over_time(tallies)}
+        summary |= {"learning_time": own.learning_time, "over_time": _over_time(rows)}
         apart = f"; learning took {own.learning_time:.1f} s, which no speed includes"
         summary["notes"].append(_LEARNING_NOTE + apart * bool(own.learning_time))
     summary["notes"] += _replay_notes(run, own)
-    if plain := summary["plain_requests"]:
+    summary["notes"] += plain_request_notes(run)
+    if is_automatic and own.undrafted_rounds > _OFTEN_PAUSED * own.rounds:
         summary["notes"].append(
-            "requests without speculation are a baseline, and are left out of the other figures: "
-            f"{plain['questions']}"
+            f"--tree auto paused drafting in {own.undrafted_rounds} of {own.rounds} rounds, and "
+            "each of those counts in tau with one token"
         )
     if baseline:
+        timed, timed_base = map(pool, _timed_arms(rows))
         launches = [(ours.launch_id, theirs.launch_id) for ours, theirs in rows]
         interleaved = all(a == b for a, b in launches) if all(map(all, launches)) else None
         interleaved = None if first.replay or baseline.reader.first.replay else interleaved
@@ -170,8 +183,8 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
             "base_file": str(baseline.reader.path),
             "identical_questions": sum(ours.same_output(theirs) for ours, theirs in rows),
             "interleaved": interleaved,
-            "diagnosis": diagnose(own, base[0], first.tree, first.options),
-            "warnings": doubt_baseline(own, base[0], [first, baseline.reader.first]),
+            "diagnosis": diagnose(timed, timed_base, first.tree, first.options),
+            "warnings": doubt_baseline(timed, timed_base, [first, baseline.reader.first]),
         }
         if interleaved is False:
             summary["notes"].append(
@@ -186,14 +199,15 @@ def _further_groups(run: RunLog, rows: Sequence[_Row], by: Sequence[str]) -> Sum
     found, wanted = {}, GROUPINGS if "all" in by else by
     if {*wanted} & {*BREAKDOWNS}:
         turns = {row[0].key: row[0].turns for row in rows}
-        found = breakdowns(run.reader.path, turns, wanted, required="all" not in by)
+        longest_round = len(pool(row[0].tally() for row in rows).lengths or ())
+        found = breakdowns(run.reader.path, turns, wanted, longest_round, required="all" not in by)
     if "choice" in wanted:
         groups = defaultdict(list)
         for row in rows:
             for choice in row[0].choices:
                 # A baseline may have fewer choices, and then its first stands for the others.
-                own = (each.of_choice(choice if choice in each.choices else 0) for each in row)
-                groups[choice].append([each.tally() for each in own])
+                logs = [log.of_choice(choice if choice in log.choices else 0) for log in row]
+                groups[choice].append(logs)
         choices = [{"choice": n, **_figures(groups[n])} for n in sorted(groups)]
         found |= {"per_choice": choices, "over_choices": _spread(choices)}
     return found
@@ -210,7 +224,7 @@ def _spread(repeats: Sequence[Summary]) -> Summary:
     return found
 
 
-def _over_time(questions: Sequence[Sequence[Totals]]) -> list[Summary]:
+def _over_time(questions: Sequence[_Row]) -> list[Summary]:
     """Return the figures of consecutive stretches of the file."""
     count = len(questions)
     stretches = min(_STRETCHES, max(min(count, 2), count // _STRETCH))
@@ -222,15 +236,18 @@ def _per_turn(rows: Sequence[_Row]) -> list[Summary]:
     groups = defaultdict(list)
     for row in rows:
         for turn in row[0].turns:
-            groups[turn].append([question.only({turn}).tally() for question in row])
+            groups[turn].append([question.only({turn}) for question in row])
     return [{"turn": turn + 1, **_figures(groups[turn])} for turn in sorted(groups)]
 
 
-def _figures(questions: Sequence[Sequence[Totals]]) -> Summary:
-    """Return the figures of a group. Each question has totals for the run and for its baseline."""
-    arms = list(zip(*questions, strict=True))
-    own, *base = map(pool, arms)
-    rates, phases = _rates(own, *base), own.phase_times
+def _figures(questions: Sequence[_Row]) -> Summary:
+    """Return the figures of a group of questions."""
+    arms = [[log.tally() for log in arm] for arm in zip(*questions, strict=True)]
+    if len(arms) > 1:
+        arms += _timed_arms(questions)
+    own, *others = map(pool, arms)
+    rates = _rates(own, *others)
+    phases = own.phase_times
     drawn = _rates(*resample(*arms)) if len(questions) > 1 else {}
     resampled = {name: drawn.get(name) for name in rates}
     return {
@@ -238,6 +255,7 @@ def _figures(questions: Sequence[Sequence[Totals]]) -> Summary:
         "rounds": own.rounds,
         "new_tokens": own.new_tokens,
         "wall_time": own.wall_time,
+        "cached_share": own.cached_share,
         **rates,
         "intervals": {name: interval(values) for name, values in resampled.items()},
         "alpha": list(own.alpha) if _has_alpha(own) else None,
@@ -249,7 +267,20 @@ def _figures(questions: Sequence[Sequence[Totals]]) -> Summary:
     }
 
 
-def _rates(own: Totals, base: Totals | None = None) -> Summary:
+def _timed_arms(pairs: Sequence[_Row]) -> list[list[Totals]]:
+    """Return each question's totals in the run and in its baseline, with comparable times."""
+    alike = [timed_alike(*pair) for pair in pairs]
+    return [[log.tally() for log in arm] for arm in zip(*alike, strict=True)]
+
+
+def _rates(
+    own: Totals,
+    base: Totals | None = None,
+    timed: Totals | None = None,
+    timed_base: Totals | None = None,
+) -> Summary:
+    """With a baseline, the speeds come from `timed` and `timed_base`, which `_timed_arms` gives."""
+    timed = timed or own
     rates = {
         "tau": own.tau,
         "n_alpha": own.n_alpha if _has_alpha(own) else None,
@@ -259,29 +290,49 @@ def _rates(own: Totals, base: Totals | None = None) -> Summary:
         "system_efficiency": own.system_efficiency,
         "nodes_per_round": own.nodes_per_round,
         "mean_log_probability": own.mean_log_probability,
-        "tokens_per_second": own.tokens_per_second,
-        "spec_bench_tokens_per_second": own.spec_bench_tokens_per_second,
+        "tokens_per_second": timed.tokens_per_second,
+        "spec_bench_tokens_per_second": timed.spec_bench_tokens_per_second,
     }
     if np.any(own.scored_turns):
         rates |= own.accuracies(base)
     if own.encoder_time is not None:
-        rates["decoding_tokens_per_second"] = speed = own.decoding_tokens_per_second
-        if base:
-            rates["decoding_speedup"] = ratio(speed, base.decoding_tokens_per_second)
+        rates["decoding_tokens_per_second"] = speed = timed.decoding_tokens_per_second
+        if timed_base:
+            rates["decoding_speedup"] = ratio(speed, timed_base.decoding_tokens_per_second)
     if own.round_steps is not None:
         rates["predicted_speedup"] = own.predicted_speedup
         rates["predicted_break_even_tau"] = own.predicted_break_even_tau
-    if base:
+    if base and timed_base:
         rates |= {
-            "base_tokens_per_second": base.tokens_per_second,
-            "base_spec_bench_tokens_per_second": base.spec_bench_tokens_per_second,
-            "speedup": own.speedup(base),
-            "spec_bench_speedup": own.spec_bench_speedup(base),
-            "break_even_tau": own.break_even_tau(base),
+            "base_tokens_per_second": timed_base.tokens_per_second,
+            "base_spec_bench_tokens_per_second": timed_base.spec_bench_tokens_per_second,
+            "speedup": timed.speedup(timed_base),
+            "spec_bench_speedup": timed.spec_bench_speedup(timed_base),
+            "break_even_tau": timed.break_even_tau(timed_base),
             "base_mean_log_probability": base.mean_log_probability,
             "drift": own.drift(base),
         }
     return rates
+
+
+def _conditions(first: AnswerLine, temperature: object) -> Summary:
+    """Return the settings that change tau or the speed, but are no part of the method."""
+    options = first.options
+    target = options.get("base_model_path")
+    conditions = {
+        "target": target and Path(str(target)).name,
+        "temperature": temperature,
+        **{name: options.get(name) for name in ("quantize", "batch_size", "max_new_tokens")},
+    }
+    if temperature:  # Greedy decoding is the same under any filter.
+        conditions |= {name: options.get(name) for name in ("top_p", "sample_top_k")}
+    return {name: value for name, value in conditions.items() if value is not None}
+
+
+def _has_graphs(first: AnswerLine) -> bool:
+    """Under CUDA graphs, --tree auto drafts fixed trees with the drafter's own probabilities."""
+    kernels = first.run and first.run.hardware.get("kernels")
+    return isinstance(kernels, list) and "graphs" in kernels
 
 
 def _given_name(first: AnswerLine) -> str | None:

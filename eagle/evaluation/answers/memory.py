@@ -1,5 +1,6 @@
 """Open --drafter memory, and fill it from answer files."""
 
+import logging
 from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +41,8 @@ class MemoryLoader(DrafterLoader):
         self._fill(self.learner, answer_file)
 
     def _fill(self, memory: Memory, path: Path) -> None:
-        for answer in AnswerReader(path):
+        reader = AnswerReader(path)
+        for answer in reader:
             require(
                 all(choice.per_turn is not None for choice in answer.choices),
                 f"{path} holds no token ids; answer its questions with `eagle eval`",
@@ -51,6 +53,8 @@ class MemoryLoader(DrafterLoader):
                     f"{path} has tokens outside this target's vocabulary of {self.vocab_size}",
                 )
                 memory.remember(turn.owner or "", turn.prompt_ids or [], turn.token_ids)
+        if reader.torn:
+            logging.getLogger(__name__).warning("%s", reader.torn)
 
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:

@@ -1,6 +1,6 @@
 """Read an answer file a line at a time, and check that its lines are one run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,16 @@ _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template
 
 
 class AnswerReader:
-    """After one iteration, the attributes describe the whole file."""
+    """After one iteration, the attributes describe the whole file.
+
+    With `only`, every line is checked and counted, but only those with these ids are yielded.
+    """
 
     first: AnswerLine
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
         self.path = path
+        self.only = only
         self.count = 0
         self.torn: str | None = None  # It is set if the last line is half written.
         self.planned = 0  # The questions that the finished file will hold.
@@ -46,7 +50,8 @@ class AnswerReader:
             answer.question_id = self._ids.admit(answer.question_id, where)
             self.planned = (answer.run and answer.run.planned) or 0
             self.count += 1
-            yield answer
+            if self.only is None or str(answer.question_id) in self.only:
+                yield answer
 
     def answers(self) -> Iterator[AnswerLine]:
         """Iterate over the answers, and refuse a file that has none."""

@@ -1,4 +1,12 @@
-"""Try every suspect's changes, and keep those that raise tau by more than the noise."""
+"""Try every suspect's changes, and keep those that raise tau by more than the noise.
+
+An examination ends in one of three verdicts:
+
+- "found": some change raised tau by enough to matter, and by more than chance would.
+- "inconclusive": none did, but the answers are too few to clear the suspects. Either some change
+  gained enough to matter but not enough to be sure of, or there are under ten answers.
+- "no_usual_mistake": there were enough answers, and no change gained enough to matter.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,12 +17,16 @@ from eagle.core.records import Generation
 from eagle.evaluation.doctor.options import DoctorOptions
 from eagle.evaluation.doctor.suspects import SUSPECTS, Patient
 from eagle.evaluation.doctor.trials import Trial, Trials
+from eagle.evaluation.report.display import FEW_QUESTIONS
 from eagle.targets.models import Models
 from eagle.utils.terminal import progress_bar
 
-# A gain must be this many standard errors, because dozens of changes are tried. It must also be
-# this share of tau, because a smaller one is no mistake.
-_ERRORS, _LEAST_GAIN = 3.0, 0.05
+_LEAST_GAIN = 0.05  # A smaller share of tau is no mistake.
+# A gain must be this many standard errors, because dozens of changes are tried. Few answers give a
+# poor estimate of the error itself, so they need more: by Student's t, chance passes 6 errors on 4
+# answers as often as it passes 3 on 16.
+_ERRORS = 3.0
+_ERRORS_ON_FEW_ANSWERS = 6.0
 _MOST_TAP_TRIALS = 40
 _LOOPS = (
     0.85  # Answers with less than this share of the first ones' variety have fallen into loops.
@@ -28,28 +40,40 @@ def examine(models: Models, options: DoctorOptions) -> dict[str, Any]:
     trials = Trials(models, options)
     first, variables = trials.first, options.questions.chat_template_kwargs
     patient = Patient(trials.head, models.target, options.system_prompt, variables, trials.longest)
-    findings, tried = list[Finding](), dict[str, int]()
+    findings: list[Finding] = []
+    unproven: list[Finding] = []  # These changes raised tau, but perhaps by chance.
+    tried: dict[str, int] = {}
     with progress_bar("examining", len(SUSPECTS), "suspect") as bar:
         for name, suspect in SUSPECTS.items():
             changes = {repr(change): change for change in suspect(patient)}
             results = list(filter(None, map(trials.run, changes.values())))
             results += _nearby_taps(trials, results) if name == "taps" and results else []
             tried[name] = len(results)
-            gains = [each for each in results if _is_a_gain(each, first)]
-            if best := max(gains, key=lambda each: each.tau, default=None):
-                error = _standard_error(best, first)
-                findings.append(
-                    {"cause": name, "tau": best.tau, "error": error, "flags": best.flags}
-                )
+            gains = [trial for trial in results if _raises_tau(trial, first)]
+            proven = [trial for trial in gains if _is_proven(trial, first)]
+            if proven:
+                findings.append(_best_of(name, proven, first))
+            elif gains:
+                unproven.append(_best_of(name, gains, first))
             bar.update()
     if trials.head.vocabulary is not None and trials.head.has_output_layers:
         findings += _of_its_own_vocabulary(
             first, trials.levels or 1, {*trials.head.vocabulary.tolist()}
         )
+    candidate = max(unproven, key=lambda finding: finding["tau"], default=None)
+    may_matter = candidate is not None and candidate["tau"] > (1 + _LEAST_GAIN) * first.tau
+    if findings:
+        verdict = "found"
+    elif may_matter or len(first.answers) < FEW_QUESTIONS:
+        verdict = "inconclusive"
+    else:
+        verdict = "no_usual_mistake"
     return {
+        "verdict": verdict,
         "tau": first.tau,
         "answers": len(first.answers),
         "findings": sorted(findings, key=lambda each: -each["tau"]),
+        "candidate": candidate if verdict == "inconclusive" else None,
         "tried": tried,
     }
 
@@ -76,15 +100,29 @@ def _moved(taps: tuple[int, ...], step: int) -> Iterator[tuple[int, ...]]:
                 yield tuple(sorted((*taps[:place], other, *taps[place + 1 :])))
 
 
-def _is_a_gain(trial: Trial, first: Trial) -> bool:
+def _raises_tau(trial: Trial, first: Trial) -> bool:
     """A loop is easy to draft, so a change that sends the target into loops is no cure."""
-    least = max(_LEAST_GAIN * first.tau, _ERRORS * _standard_error(trial, first))
     is_sound = _variety(trial.answers) >= _LOOPS * _variety(first.answers)
-    return is_sound and trial.tau - first.tau > least
+    return is_sound and trial.tau > first.tau
+
+
+def _is_proven(trial: Trial, first: Trial) -> bool:
+    errors = _ERRORS_ON_FEW_ANSWERS if len(first.answers) < FEW_QUESTIONS else _ERRORS
+    least_gain = max(_LEAST_GAIN * first.tau, errors * _standard_error(trial, first))
+    return trial.tau - first.tau > least_gain
+
+
+def _best_of(cause: str, trials: Sequence[Trial], first: Trial) -> Finding:
+    best = max(trials, key=lambda trial: trial.tau)
+    error = _standard_error(best, first)
+    return {"cause": cause, "tau": best.tau, "error": error, "flags": best.flags}
 
 
 def _standard_error(trial: Trial, first: Trial) -> float:
-    """Return that of the difference in tau, from each answer's influence on each ratio."""
+    """Return the standard error of the paired difference in tau.
+
+    Tau is a ratio of two sums, so the error follows from each answer's influence on that ratio.
+    """
 
     def influences(own: Trial) -> list[float]:
         rounds, tau = max(fmean(len(each.rounds) for each in own.answers), 1e-9), own.tau

@@ -69,7 +69,12 @@ class Sweep:
         )
 
     def run(self, questions: Sequence[Question], ranks: Ranks | None = None) -> list[Summary]:
-        """Answer or replay, and write the report. Only the first rank returns the statistics."""
+        """Answer or replay, and write the report. Only the first rank returns the statistics.
+
+        The folder may hold more answers, from an earlier sweep. They are kept, but they are
+        neither replayed nor reported.
+        """
+        asked = {str(question.question_id) for question in questions}
         ranks = ranks or Ranks()
         live = [run for run in self.runs if not isinstance(run, ReplayedRun)]
         deque(evaluate(live, questions, ranks), maxlen=0)
@@ -78,9 +83,9 @@ class Sweep:
         replayed = [run for run in self.runs if isinstance(run, ReplayedRun)]
         for base in dict.fromkeys(self.bases[run.path] for run in replayed):
             own = [run for run in replayed if self.bases[run.path] == base]
-            replay(own, Source(base), REPLAYED_ROWS)
+            replay(own, Source(base, only=asked), REPLAYED_ROWS)
         files, bases = list(self.bases), list(self.bases.values())
-        return write_report(files, bases, {}, self.page, _SHOWN_ANSWERS)
+        return write_report(files, bases, {}, self.page, _SHOWN_ANSWERS, only=asked)
 
     def _add_cell(self, setting: Setting) -> None:
         require(

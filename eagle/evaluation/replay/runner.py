@@ -75,15 +75,18 @@ def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
     ids = {str(question.question_id) for question in source.questions}
     with ExitStack() as stack:
         missing = []
+        planned = []  # The questions that each finished file will hold.
         for run in runs:
             stack.enter_context(exclusive(run.path))
             source.check_output(run.path, run.path_option)
-            missing.append(ids - set(run.file.answered(source.questions)))
+            answered = set(run.file.answered(source.questions))
+            missing.append(ids - answered)
+            planned.append(max(source.planned, len(ids | answered)))
         needed = set[str]().union(*missing)
         if not needed:
             return
         taps = [tap for run in runs for tap in taps_of(run.method)]
-        about = environment(models) | {"launch_id": uuid.uuid4().hex, "planned": source.planned}
+        about = environment(models) | {"launch_id": uuid.uuid4().hex}
         costs: dict[int, RoundCosts] = {}
         bar = stack.enter_context(progress_bar("replaying", sum(map(len, missing)), "answer"))
         lines = (rebuild(source, models, q, a) for q, a in source if str(q.question_id) in needed)
@@ -99,7 +102,7 @@ def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
                     source_dtype=source.options.get("dtype"),
                     costs=costs.get(number),
                 )
-                made = _lines(run, batch, features, record, about)
+                made = _lines(run, batch, features, record, about | {"planned": planned[number]})
                 new = [line for line in made if str(line["question_id"]) in lacking]
                 append_records(run.path, new, private=source.is_served)
                 bar.update(len(new))

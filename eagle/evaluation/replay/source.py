@@ -1,6 +1,6 @@
 """The answer file that is replayed: its settings, and what rules a replay out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -19,22 +19,44 @@ _SAMPLING = [*(each.name for each in fields(SamplingParams)), "generation_config
 
 
 class Source:
-    """The constructor reads the whole file once, and keeps only its questions."""
+    """The constructor reads the whole file once, and keeps only its questions.
 
-    def __init__(self, path: Path) -> None:
-        self.path, reader = path, AnswerReader(path)
+    With `only`, the source is just the answers to the questions that have these ids.
+    """
+
+    def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
+        self.path = path
+        self._only = only
         self.questions: list[Question] = []
         self._lines: dict[str, tuple[object, int]] = {}  # Each line's id, and its tokens' hash.
+        self._failed_turns = 0
+        reader = AnswerReader(path)
         for answer in reader.answers():
-            self.questions.append(self._checked(answer))
-            self._lines[str(answer.question_id)] = answer.answer_id, _hash_of_tokens(answer)
-        self.truncation, self.is_served = reader.truncation, reader.first.is_served
-        self.planned = max(reader.planned, reader.count + bool(reader.torn))
+            key = str(answer.question_id)
+            self._lines[key] = answer.answer_id, _hash_of_tokens(answer)
+            if only is None or key in only:
+                self.questions.append(self._checked(answer))
+                self._failed_turns += sum(choice.failed_turns for choice in answer.choices)
+        self.is_served = reader.first.is_served
+        if only is None:
+            self.truncation = reader.truncation
+            self.planned = max(reader.planned, reader.count + bool(reader.torn))
+        else:
+            self.truncation = reader.truncation if len(self.questions) < len(only) else None
+            self.planned = len(only)
         self.options, self.bench_name = reader.first.options, reader.first.bench_name
         self.sampling = self.sampling_with({})
 
     def __iter__(self) -> Iterator[tuple[Question, AnswerLine]]:
-        return zip(self.questions, AnswerReader(self.path), strict=False)
+        return zip(self.questions, AnswerReader(self.path, self._only), strict=False)
+
+    @property
+    def notes(self) -> list[str]:
+        """Say what the file lacks, for the report of whatever is computed from it."""
+        notes = [self.truncation] if self.truncation else []
+        if self._failed_turns:
+            notes.append(f"turns that failed are left out: {self._failed_turns} in {self.path}")
+        return notes
 
     @property
     def target(self) -> TargetOptions:

@@ -19,6 +19,7 @@ METRIC_NAMES = {
     "speedup": "speedup",
     "predicted_speedup": "predicted speedup",
     "tokens_per_second": "tokens/s",
+    "first_turn_tokens_per_second": "first turns' tokens/s",
 }
 ALPHA_NAMES = {"chain": "n-alpha", "tree": "hit rate per level (tree)", None: "alpha / alpha_num"}
 ENDING_NAMES = {
@@ -28,12 +29,21 @@ ENDING_NAMES = {
     "tree_ended": "beyond the tree's end",
     "stopped": "beyond the answer's end",
 }
+PAUSED = "drafting was paused"
 _REMEDIES = {
     "outside_vocabulary": "a larger --draft-vocab-size",
     "not_among_children": "a better drafter, or more --width",
     "pruned": "more --nodes",
     "tree_ended": "more --levels or --width",
     "stopped": "",
+}
+_SIZED_BY_COST = "--tree auto already chose the size"
+_NOT_COVERED = {
+    "training": "runs with other drafter weights also differ by the chance of training. The same "
+    "recipe with another seed can be higher or lower too, so compare recipes over several seeds",
+    "order": "a drafter that learns gives other figures in another order of the questions",
+    "timing": "each run was timed once, so a change in the machine's speed is not covered",
+    "cost_model": "the error of the cost model behind a predicted speed is not covered",
 }
 
 
@@ -92,6 +102,7 @@ def marked(name: str, run: Summary) -> str:
         for key in ("lossy", "approximate", "learning")
         if run.get(key) and key not in name.split("-")
     ]
+    marks += run.get("unlike_conditions", [])
     return f"{name} ({', '.join(marks)})" if marks else name
 
 
@@ -140,13 +151,29 @@ def differences_table(
     columns["tau difference"] = bounded_column("tau_difference")
     columns["tau is"] = partial(_verdict, "tau_difference", 0)
     title = f"Paired differences from {versus} (95% intervals over questions)"
-    return replace(table_of(title, named, columns), notes=notes) if named or notes else None
+    if named:
+        notes += _coverage_notes([difference for _, difference in named])
+    return replace(table_of(title, named, columns), notes=notes) if notes else None
 
 
 def _verdict(key: str, equal: float, difference: Summary) -> str:
     if not (bounds := difference["intervals"][key]):
         return _UNKNOWN
-    return "higher" if bounds[0] > equal else "lower" if bounds[1] < equal else "within noise"
+    if bounds[0] <= equal <= bounds[1]:
+        return "within noise"
+    direction = "higher" if bounds[0] > equal else "lower"
+    if "training" in difference["not_covered"]:
+        return f"{direction} for these weights"
+    return f"{direction} in this run"
+
+
+def _coverage_notes(differences: Sequence[Summary]) -> list[str]:
+    """Say what the intervals cover, and what is known of the files that were compared."""
+    sources = {source for difference in differences for source in difference["not_covered"]}
+    notes = ["an interval, and so a verdict, covers only the choice of questions"]
+    notes += [note for source, note in _NOT_COVERED.items() if source in sources]
+    notes += [note for difference in differences for note in difference["notes"]]
+    return list(dict.fromkeys(notes))
 
 
 def levels_table(summary: Summary) -> Table:
@@ -190,6 +217,7 @@ SPEED_COLUMNS = {
     "predicted break-even tau": _number_column("predicted_break_even_tau"),
     "encoder": lambda figures: percent((figures["time_shares"] or {}).get("encoder")),
     "prefill": lambda figures: percent((figures["time_shares"] or {}).get("prefill")),
+    "prompt cached": lambda figures: percent(figures["cached_share"] or None),
 }
 
 
@@ -244,6 +272,7 @@ def _plain_requests(summary: Summary) -> Table | None:
         "requests": count_column("questions"),
         "tokens": count_column("new_tokens"),
         "tokens/s": _number_column("tokens_per_second", 1),
+        "prompt cached": SPEED_COLUMNS["prompt cached"],
         "also made with speculation": count_column("paired_questions"),
         "speedup on those": _number_column("speedup"),
     }
@@ -287,12 +316,32 @@ def _round_cost(summary: Summary) -> Table | None:
     return _without_unknown_columns(Table("The cost of a round", header, rows))
 
 
+def round_endings(summary: Summary) -> dict[str, int]:
+    """Return how many rounds ended in each way, by the words that describe it.
+
+    A file logs a round that --tree auto left undrafted as a tree that ended at its root. Such a
+    round says nothing about the tree or the drafter, so it is counted apart.
+    """
+    counts = {ENDING_NAMES[key]: count for key, count in summary["draft_endings"].items()}
+    if paused := summary["paused_rounds"]:
+        counts[ENDING_NAMES["tree_ended"]] -= paused
+        counts[PAUSED] = paused
+    return counts
+
+
 def _endings(summary: Summary) -> Table | None:
-    if not (counts := summary["draft_endings"]):
+    if not summary["draft_endings"]:
         return None
+    remedies = dict(_REMEDIES)
+    if summary["automatic_tree"]:
+        remedies["not_among_children"] = "a better drafter"
+        remedies["pruned"] = remedies["tree_ended"] = _SIZED_BY_COST
+    advice = {ENDING_NAMES[key]: remedy for key, remedy in remedies.items()}
+    advice[PAUSED] = "a fixed tree, such as --tree chain, always drafts"
+    counts = round_endings(summary)
     rows = [
-        [ENDING_NAMES[name], str(counts[name]), percent(share), _REMEDIES[name]]
-        for name, share in shares(counts).items()
+        [ending, str(counts[ending]), percent(share), advice[ending]]
+        for ending, share in shares(counts).items()
     ]
     return Table(
         "Why rounds end: what became of the target's next token",

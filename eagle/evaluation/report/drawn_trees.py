@@ -57,6 +57,8 @@ def drawn_tree(trace: Trace, own: str, accepted_colours: Sequence[str]) -> Node:
 
 
 def round_summary(number: int, accepted: int, nodes: int, ending: str | None) -> str:
+    if not nodes and ending == "tree_ended":
+        return f"Round {number}: nothing was drafted"
     summary = f"Round {number}: {accepted} of {nodes} nodes accepted"
     return f"{summary}; the next token was {ENDING_NAMES[ending]}" if ending else summary
 

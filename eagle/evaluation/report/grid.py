@@ -1,5 +1,6 @@
 """Read a sweep's grid back from its runs: the options in which they differ, and their names."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,39 @@ def value_of(run: Summary, option: str) -> Any:
 
 
 def labelled(summaries: Sequence[Summary]) -> list[Summary]:
+    """Give each run what its name needs in order to stand beside the others."""
+    return _with_unlike_conditions(_with_grid_labels(summaries))
+
+
+def unlike_conditions(summaries: Sequence[Summary]) -> list[str]:
+    """Return the conditions, such as temperature, in which runs on the same questions differ."""
+    values = defaultdict[tuple[str, str], set[str]](set)
+    for run in summaries:
+        for name, value in run["conditions"].items():
+            values[name, run["question_set"]].add(_written(value))
+    return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))
+
+
+def _with_unlike_conditions(summaries: Sequence[Summary]) -> list[Summary]:
+    """Mark each run with those conditions, unless its label from a grid already states them."""
+    unlike = unlike_conditions(summaries)
+    swept = swept_options(summaries)
+    runs = []
+    for run in summaries:
+        marks = [
+            f"{name.replace('_', '-')}={_written(value)}"
+            for name, value in run["conditions"].items()
+            if name in unlike and not (run.get("label") and name in swept)
+        ]
+        runs.append(run | {"unlike_conditions": marks})
+    return runs
+
+
+def _written(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _with_grid_labels(summaries: Sequence[Summary]) -> list[Summary]:
     """Name each run of a grid by the options in which the runs differ, if those tell them apart."""
     options = swept_options(summaries)
     labels = {

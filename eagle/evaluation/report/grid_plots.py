@@ -1,8 +1,8 @@
 """The plots of a sweep's grid. Each takes the `stats` of the sweep's runs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.canvas import COLORS, STYLE, finish, short_labels, start
+from eagle.evaluation.report.canvas import COLORS, STYLE, finish, label_columns, label_rows, start
 from eagle.evaluation.report.display import run_names
 from eagle.evaluation.report.grid import (
     comparable,
@@ -23,6 +23,8 @@ from eagle.evaluation.report.grid import (
 
 _LOSSY = "lossy runs"
 _MOST_WRITTEN = 120  # A heat map with more cells shows only their colours.
+_HEAT_MAP_WIDTH = 0.6  # Its rows' labels and its colour bar take the rest of the usual width.
+_MOST_TICKS = 16
 
 
 @matplotlib.rc_context(STYLE)
@@ -46,7 +48,7 @@ def against(*summaries: Summary, option: str, metric: str = "tau") -> Figure:
         (handles["the best run"],) = axes.plot([*best], [*best.values()], "o-", color=COLORS[0])
     if lossy:
         (handles[_LOSSY],) = axes.plot(*zip(*lossy, strict=True), "x", color="black", ms=5)
-    _ticks(axes.xaxis, values)
+    label_columns(axes, *_ticks(values))
     if metric == "speedup":
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
     return finish(figure, handles)
@@ -81,8 +83,8 @@ def heat_map(*summaries: Summary, across: str, up: str, metric: str = "tau") -> 
             text = f"{lossy[row, column]:.2f} (lossy)" if has_room else "lossy"
         if text:
             axes.text(column, row, text, ha="center", va="center", color=color, size=8)
-    _ticks(axes.xaxis, options[across])
-    _ticks(axes.yaxis, options[up])
+    label_columns(axes, *_ticks(options[across]), width_share=_HEAT_MAP_WIDTH)
+    label_rows(axes, *_ticks(options[up]))
     return figure
 
 
@@ -136,9 +138,7 @@ def _words(key: str) -> str:
     return key.replace("_", " ")
 
 
-def _ticks(axis: matplotlib.axis.Axis, values: Sequence[object]) -> None:
-    step = -(-len(values) // 16)
-    texts = short_labels([str(value) for value in values[::step]], 18)
-    is_long = axis is axis.axes.xaxis and sum(map(len, texts)) > 48
-    slant: dict[str, Any] = {"rotation": 25, "ha": "right"} if is_long else {}
-    axis.set_ticks(range(0, len(values), step), texts, **slant)
+def _ticks(values: Sequence[object]) -> tuple[list[str], int]:
+    """Return the values that get a label, and the step between them."""
+    step = math.ceil(len(values) / _MOST_TICKS)
+    return [str(value) for value in values[::step]], step

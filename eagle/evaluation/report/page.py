@@ -1,8 +1,7 @@
 """Write the report as one HTML page that needs no network and runs no script."""
 
 import base64
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from eagle.evaluation.report.canvas import COLORS
 from eagle.evaluation.report.display import differences_table, levels_table, run_names, tables
 from eagle.evaluation.report.grid import comparable, grid_runs, labelled, swept_options
 from eagle.evaluation.report.html import template
-from eagle.evaluation.report.ranking import Ranking, leaderboard, rankings
+from eagle.evaluation.report.ranking import FIRST_TURN_SPEED, Ranking, leaderboard, rankings
 from eagle.evaluation.report.transcripts import Transcripts
 from eagle.utils.files import atomic
 from eagle.version import __version__
@@ -35,10 +34,11 @@ def write_report(
     output: Path,
     max_answers: int,
     scorer: str = "auto",
+    only: Collection[str] | None = None,
 ) -> list[Summary]:
-    """Return the statistics of each file."""
+    """Return the statistics of each file. With `only`, the page covers just those question ids."""
     check_output(output)
-    summaries = labelled(stats_of(files, bases, known, ["all"], scorer))
+    summaries = labelled(stats_of(files, bases, known, ["all"], scorer, only))
     names = dict(zip((run["file"] for run in summaries), run_names(summaries), strict=True))
     runs: list[dict[str, Any]] = [
         {
@@ -47,14 +47,16 @@ def write_report(
             "levels": levels_table(summary),
             "tables": [each for each in tables(summary) if each != levels_table(summary)]
             + breakdown_tables(summary),
-            "transcripts": Transcripts(file, summary["questions"], max_answers, known),
+            "transcripts": Transcripts(
+                AnswerReader(file, only), summary["questions"], max_answers, known
+            ),
             "record": next(iter(AnswerReader(file))).run,
         }
         for summary, file in zip(summaries, files, strict=True)
     ]
     page = template("report.html").render(
         version=__version__,
-        boards=[_board(ranking, summaries, names, known) for ranking in rankings(summaries)],
+        boards=[_board(ranking, summaries, names, known, only) for ranking in rankings(summaries)],
         bases=list(dict.fromkeys(run["base_file"] for run in summaries if "base_file" in run)),
         is_crowded=len(summaries) > len(COLORS),
         runs=runs,
@@ -72,10 +74,11 @@ def _board(
     summaries: Sequence[Summary],
     names: Mapping[str, str],
     known: Mapping[str, Question],
+    only: Collection[str] | None,
 ) -> dict[str, Any]:
     """Return what the page shows of one ranking."""
     runs, best = ranking.runs, ranking.runs[0]
-    found = differences(runs, best, known) if len(runs) > 1 else [None]
+    found = differences(runs, best, known, only) if len(runs) > 1 else [None]
     own_names = [names[run["file"]] for run in runs]
     numbers = {run["file"]: number for number, run in enumerate(summaries, 1)}
     # A replay has no times, so beside replays the baseline would be alone in most plots.
@@ -123,6 +126,7 @@ def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
     figures += [make(*summaries) for make in (token_plots.over_time, *makers)]
     is_scored = any("accuracy" in summary for summary in summaries)
     metrics = dict.fromkeys(["tau", speed, *["accuracy"] * is_scored])
+    metrics.pop(FIRST_TURN_SPEED, None)  # Only the whole run has this figure.
     several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)
     for group in ("task" if several_tasks else "category", "turn"):
         if 1 < max(len(summary[f"per_{group}"]) for summary in summaries) <= 24:
@@ -132,15 +136,13 @@ def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
 
 def _images(figures: Sequence[Any]) -> list[dict[str, str]]:
     """Plots are images, so that their text cannot affect the page."""
-    with warnings.catch_warnings():  # The browser draws the text, so missing glyphs do not matter.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        return [
-            {
-                "title": figure.axes[0].get_title("left"),
-                "svg": base64.b64encode(figure._repr_svg_().encode()).decode(),
-            }
-            for figure in figures
-        ]
+    return [
+        {
+            "title": figure.axes[0].get_title("left").replace("\n", " "),
+            "svg": base64.b64encode(figure._repr_svg_().encode()).decode(),
+        }
+        for figure in figures
+    ]
 
 
 def _is_report(path: Path) -> bool:

@@ -13,11 +13,11 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from eagle.errors import require
 from eagle.evaluation.analysis.metrics import shares
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.canvas import COLORS, STYLE, finish, short_labels, start
-from eagle.evaluation.report.display import ENDING_NAMES, groups, run_names
+from eagle.evaluation.report.canvas import COLORS, STYLE, finish, label_columns, label_rows, start
+from eagle.evaluation.report.display import ENDING_NAMES, PAUSED, groups, round_endings, run_names
 
 # These colour the parts of one run.
-_PART_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987"]
+_PART_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987", "#b5523b"]
 
 
 @matplotlib.rc_context(STYLE)
@@ -77,8 +77,7 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
         bars[name] = axes.bar(at, values, width, color=color)
         low, high = bounds_of([of["intervals"].get(metric) for of in part.values()])
         axes.vlines(at, low, high, "black", linewidth=1)
-    slanted: dict[str, Any] = {"rotation": 25, "ha": "right"} if len(labels) > 3 else {}
-    axes.set_xticks(range(len(labels)), short_labels(labels), **slanted)
+    label_columns(axes, labels)
     if metric == "tau" or metric.endswith("speedup"):
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
     return finish(figure, bars)
@@ -114,11 +113,9 @@ def draft_endings(*summaries: Summary) -> Figure:
     """Plot the reasons why rounds accepted no further token."""
     figure, axes = start("Why rounds end", "share of rounds", "")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    parts = {
-        name: {ENDING_NAMES[key]: share for key, share in shares(run["draft_endings"]).items()}
-        for name, _, run in runs_with(summaries, "draft_endings")
-    }
-    return finish(figure, _stack(axes, parts, list(ENDING_NAMES.values())))
+    runs = runs_with(summaries, "draft_endings")
+    parts = {name: shares(round_endings(run)) for name, _, run in runs}
+    return finish(figure, _stack(axes, parts, [*ENDING_NAMES.values(), PAUSED]))
 
 
 @matplotlib.rc_context(STYLE)
@@ -164,7 +161,7 @@ def _stack(
             widths = np.array([parts.get(part) or 0.0 for parts in runs.values()])
             bars[part] = axes.barh(range(len(runs)), widths, 0.6, left=left, color=color)
             left = left + widths
-    axes.set_yticks(range(len(runs)), short_labels([*runs]))
+    label_rows(axes, [*runs])
     axes.set_ylim(max(len(runs), 2) - 0.4, -0.6)
     return bars
 

@@ -19,10 +19,14 @@ from eagle.evaluation.report.display import (
     rates,
     table_of,
 )
+from eagle.evaluation.report.grid import unlike_conditions
+from eagle.options import flag
 
+FIRST_TURN_SPEED = "first_turn_tokens_per_second"
 _MEASURED = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
 _LIMITS = {
     "no_drafts": "no drafts",
+    "paused": "drafting was paused",
     "round_cost": "a round's cost",
     "overhead": "sampling and committing",
 }
@@ -57,6 +61,8 @@ def rankings(summaries: Sequence[Summary]) -> list[Ranking]:
         replayed = [run for run in runs if run["replayed"]]
         if not replayed or any(not run["plain"] for run in live):
             figure = _first_known(live, "speedup", "tokens_per_second")
+            if figure == "tokens_per_second" and _only_some_reuse_prompts(live):
+                figure = FIRST_TURN_SPEED
             found.append(_ranked(live, figure, where, notes))
         if replayed:
             figure = _first_known(replayed, "predicted_speedup", "tau")
@@ -80,6 +86,8 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
         columns["predicted break-even tau"] = SPEED_COLUMNS["predicted break-even tau"]
     else:
         columns |= {name: SPEED_COLUMNS[name] for name in _MEASURED}
+        if _only_some_reuse_prompts(runs):
+            columns["prompt cached"] = SPEED_COLUMNS["prompt cached"]
         if any(run["lossy"] for run in runs):
             columns["drift"] = bounded_column("drift")
         columns["same output"] = count_column("identical_questions")
@@ -97,7 +105,18 @@ def _ranked(runs: list[Summary], figure: str, where: str, notes: list[str]) -> R
         notes.append("a lossy run writes another text, so it comes after the lossless runs")
     if not all(_with_figure(run, figure).get(figure) for run in runs):
         notes.append(f"a run without a {METRIC_NAMES[figure]} comes after those that have one")
-    if figure == "tokens_per_second" and len(runs) > 1:
+    if unlike := unlike_conditions(runs):
+        settings = ", ".join("their target" if name == "target" else flag(name) for name in unlike)
+        notes.append(
+            f"these runs differ in {settings}, as their names say. That changes tau and the "
+            "speed under any method, so compare methods only where it is the same"
+        )
+    if figure == FIRST_TURN_SPEED:
+        notes.append(
+            "only some of these runs reuse the prompt's cache in later turns, so the first turns "
+            "give the order"
+        )
+    if figure.endswith("tokens_per_second") and len(runs) > 1:
         notes.append("tokens/s depend on the machine; `--base` or `--paired` gives a speedup")
     kind = "Replayed runs" if any(run["replayed"] for run in runs) else "Leaderboard"
     title = f"{kind}{where}, by {METRIC_NAMES[figure]}"
@@ -106,8 +125,14 @@ def _ranked(runs: list[Summary], figure: str, where: str, notes: list[str]) -> R
 
 def _with_figure(run: Summary, figure: str) -> Summary:
     """Plain decoding has a speedup of 1, whether the others' are measured or predicted."""
+    if figure == FIRST_TURN_SPEED:
+        return run | {figure: run["per_turn"][0]["tokens_per_second"]}
     is_unit = run["plain"] and figure.endswith("speedup") and not run.get(figure)
     return run | {figure: 1.0} if is_unit else run
+
+
+def _only_some_reuse_prompts(runs: Sequence[Summary]) -> bool:
+    return len({bool(run["cached_share"]) for run in runs}) > 1
 
 
 def _first_known(runs: Sequence[Summary], figure: str, otherwise: str) -> str:

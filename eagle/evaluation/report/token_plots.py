@@ -1,7 +1,7 @@
 """Plots of acceptance along the text, by token, and against the drafter's confidence."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import matplotlib
 import numpy as np
@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from eagle.errors import require
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.breakdown_tables import span_label, token_label
-from eagle.evaluation.report.canvas import STYLE, finish, short_labels, start
+from eagle.evaluation.report.canvas import STYLE, finish, label_columns, label_rows, start
 from eagle.evaluation.report.plots import beside, bounds_of, runs_with
 
 _SHOWN_TOKENS = 12
@@ -44,21 +44,23 @@ def over_time(*summaries: Summary) -> Figure:
 def rejected_tokens(*summaries: Summary) -> Figure:
     """Plot the tokens at which most rounds ended. The summaries need `by="token"`."""
     figure, axes = start("The most rejected tokens", "rounds that ended at the token", "")
-    runs, bars = _runs(summaries, "most_rejected", "token"), {}
-    counts = [
-        Counter(
-            {
-                (each["token_id"], token_label(each)): each["rejected"]
-                for each in run["most_rejected"]
-            }
-        )
-        for *_, run in runs
-    ]
-    tokens = [token for token, _ in sum(counts, Counter()).most_common(_SHOWN_TOKENS)]
-    for place, ((name, color, _), own) in enumerate(zip(runs, counts, strict=True)):
-        at, width = beside(len(tokens), place, len(runs))
-        bars[name] = axes.barh(at, [own[token] for token in tokens], width, color=color)
-    axes.set_yticks(range(len(tokens)), short_labels([label for _, label in tokens]))
+    runs = _runs(summaries, "all_rejected", "token")
+    # An id means the same token only under one target. Between targets, the text identifies it.
+    is_one_target = len({run["target_fingerprint"] for *_, run in runs}) == 1
+    labels: dict[Hashable, str] = {}
+    rejections = {name: Counter[Hashable]() for name, *_ in runs}
+    for name, _, run in runs:
+        for token in run["all_rejected"]:
+            key = token["token_id"] if is_one_target else token_label(token)
+            labels.setdefault(key, token_label(token))
+            rejections[name][key] += token["rejected"]
+    in_all_runs = sum(rejections.values(), Counter())
+    shown = [key for key, _ in in_all_runs.most_common(_SHOWN_TOKENS)]
+    bars = {}
+    for place, (name, color, _) in enumerate(runs):
+        at, width = beside(len(shown), place, len(runs))
+        bars[name] = axes.barh(at, [rejections[name][key] for key in shown], width, color=color)
+    label_rows(axes, [labels[key] for key in shown])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.invert_yaxis()
     return finish(figure, bars)
@@ -71,7 +73,8 @@ def calibration(*summaries: Summary) -> Figure:
     lines = {}
     for name, color, run in _runs(summaries, "calibration", "confidence"):
         points = ([each[key] for each in run["calibration"]] for key in ("probability", "accepted"))
-        (lines[name],) = axes.plot(*points, "o-", color=color, markersize=4)
+        label = f"{name} (already calibrated)" if run["already_calibrated"] else name
+        (lines[label],) = axes.plot(*points, "o-", color=color, markersize=4)
     if lines:
         axes.plot([0, 1], [0, 1], color="black", linewidth=0.6, linestyle=":")
     return finish(figure, lines)
@@ -108,7 +111,7 @@ def _by_span(summaries: tuple[Summary, ...], axis: str, label: str) -> Figure:
     for name, color, run in runs:
         own = run[f"per_{axis}"]
         lines[name] = _band(axes, [starts.index(each["start"]) for each in own], own, color)
-    axes.set_xticks(range(len(starts)), [spans[n] for n in starts], rotation=25 * (len(starts) > 5))
+    label_columns(axes, [spans[first] for first in starts])
     return finish(figure, lines)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from pathlib import Path
 
 from eagle.evaluation.analysis.counting import round_texts
 from eagle.evaluation.answers.reader import AnswerReader
@@ -49,14 +48,16 @@ class ShownAnswer:
 class Transcripts:
     """Keeps the first choice of up to `count` questions, spread evenly over the file."""
 
-    def __init__(self, path: Path, total: int, count: int, known: Mapping[str, Question]) -> None:
+    def __init__(
+        self, reader: AnswerReader, total: int, count: int, known: Mapping[str, Question]
+    ) -> None:
         self._room, self._known = MAX_TREE_NODES, known
         self.trees_left_out = 0
         chosen = {n * total // min(count, total) for n in range(min(count, total))}
         self.colours = colours("")
         self.has_path_probabilities = False  # Some nodes hold their whole path's probability.
         self.is_served = False  # The file holds the prompts of a server's clients.
-        drafted = (answer for answer in AnswerReader(path) if not answer.is_plain_request)
+        drafted = (answer for answer in reader if not answer.is_plain_request)
         self.answers = [self._answer(answer) for n, answer in enumerate(drafted) if n in chosen]
 
     @property

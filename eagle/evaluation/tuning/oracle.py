@@ -80,6 +80,7 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
         "run": _figures(run) | {"drafter": source.options["drafter"]}
         if is_drafted and run
         else None,
+        "notes": source.notes,
     }
 
 

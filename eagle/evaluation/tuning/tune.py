@@ -39,7 +39,8 @@ def tune_with(models: Models, source: Source, options: TuneOptions) -> dict[str,
     _check_output(options.output)
     check_target(source, models)
     tuner, count = _Tuner(models, source, options), len(source.questions)
-    require(count > 1, f"{source.path} has one question; tuning needs another to judge the tree on")
+    too_few = f"{source.path} has one question; tuning needs another to judge the tree on"
+    require(count > 1, "; ".join([too_few, *source.notes]))
     held_out = range(count - 1, -1, -_HELD_OUT)
     tree = tuner.fit({*range(count)} - {*held_out})
     with atomic(options.output) as scratch:
@@ -56,6 +57,7 @@ def tune_with(models: Models, source: Source, options: TuneOptions) -> dict[str,
         "held_out": [source.questions[n].question_id for n in reversed(held_out)],
         "approximate": tuner.approximate,
         EAGLE1_TREE: theirs,
+        "notes": source.notes,
     }
 
 
