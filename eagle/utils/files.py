@@ -1,13 +1,20 @@
-"""Open text files in any Unicode encoding, and write files atomically."""
+"""Open text files in any Unicode encoding, and write files and folders atomically.
+
+A file or a folder is written inside a hidden scratch folder beside it, and is then renamed into
+place. The writer holds a lock in that folder. The system releases the lock if the writer is killed,
+so the next writer of the same path knows that it may remove what was left.
+"""
 
 import codecs
 import gzip
 import json
 import os
 import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import TextIOWrapper
 from pathlib import Path
 
@@ -20,6 +27,8 @@ UNDECODABLE = "\udcff"  # It is a lone surrogate, which no valid text contains.
 PRIVATE = 0o600  # The mode of a file that holds other people's prompts.
 GZIP_START = b"\x1f\x8b"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PARTIAL = ".partial"  # The name of every scratch folder ends with this.
+_WRITERS_LOCK = ".writer.lock"
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
@@ -66,31 +75,76 @@ def read_text(path: Path) -> str:
 def atomic(path: Path, *, private: bool = False) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once it is completely written."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        scratch.touch(PRIVATE if private else 0o666)
-        mode = scratch.stat().st_mode
-        yield scratch
-        scratch.chmod(mode)  # safetensors makes its files private, whatever the umask is.
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with _scratch_path(path) as scratch:
+            scratch.touch(PRIVATE if private else 0o666)
+            mode = scratch.stat().st_mode
+            yield scratch
+            scratch.chmod(mode)  # safetensors makes its files private, whatever the umask is.
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     except (OSError, RuntimeError, SafetensorError) as error:  # torch.save raises RuntimeError.
         raise write_error(path, error) from None
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `path`, which must be missing or empty."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _scratch_path(path) as scratch:
+        scratch.mkdir()
+        yield scratch
+        scratch.replace(path)
+
+
+@contextmanager
+def _scratch_path(path: Path) -> Iterator[Path]:
+    """Yield a path of the same name in a new scratch folder, and remove that folder afterwards.
+
+    A whole folder is needed even for one file, because safetensors writes to a hidden file of its
+    own beside the one that it is given.
+    """
+    from filelock import FileLock  # It is slow to import, and readers do not need it.
+
+    prefix = f".{path.name}."
+    scratch_name = re.compile(rf"{re.escape(prefix)}\w+{re.escape(_PARTIAL)}")
+    for name in filter(scratch_name.fullmatch, os.listdir(path.parent)):
+        _remove_if_abandoned(path.parent / name)
+    folder = Path(tempfile.mkdtemp(_PARTIAL, prefix, path.parent))
+    try:
+        with FileLock(folder / _WRITERS_LOCK):
+            yield folder / path.name
     finally:
-        scratch.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove what killed writers have left anywhere under `folder`."""
+    for scratch in list(folder.rglob(f".*{_PARTIAL}")):
+        _remove_if_abandoned(scratch)
+
+
+def _remove_if_abandoned(scratch: Path) -> None:
+    from filelock import FileLock
+
+    # A held lock raises Timeout, which is an OSError. So does a folder that another user owns,
+    # or one whose writer has just finished. Each of those is left alone.
+    with suppress(OSError):
+        if scratch.is_file():
+            scratch.unlink()
+            return
+        # A writer takes its lock before it writes anything, so an empty folder may be a live one.
+        if any(entry.name != _WRITERS_LOCK for entry in scratch.iterdir()):
+            with FileLock(scratch / _WRITERS_LOCK, blocking=False):
+                shutil.rmtree(scratch)
 
 
 def write_error(path: Path, error: Exception) -> OSError:
     """A failed write does not name its file, and torch does not name the cause either."""
     cause = getattr(error, "strerror", None) or f"{first_line(error)}; the disk may be full"
     return OSError(f"cannot write {path}: {cause}")
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Remove the scratch files of killed writers. The caller must be the folder's only writer."""
-    for file in folder.rglob(".*.partial"):
-        file.unlink()
 
 
 @contextmanager
