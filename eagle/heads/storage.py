@@ -24,7 +24,14 @@ from eagle.heads.layouts.table import read_layout
 from eagle.nn.architecture import Architecture, config_digest, read_config
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
-from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes, stored_tensors
+from eagle.nn.weights import (
+    Placement,
+    check_shapes,
+    float32_tensors,
+    load_frozen,
+    stored_shapes,
+    stored_tensors,
+)
 from eagle.utils.files import atomic
 
 FORMAT_VERSION = 1
@@ -284,15 +291,13 @@ def save_head(
 
 
 def rounded_weights(head: Head, dtype: torch.dtype) -> Tensors:
-    untrained = dict(head.named_buffers())  # Rounding a router's bias would change its choices.
-    return {
-        name: each.to(
-            "cpu",
-            dtype if each.is_floating_point() and name not in untrained else each.dtype,
-            copy=True,
-        )
-        for name, each in stored_tensors(head).items()
-    }
+    """Return a copy of a head's weights on the CPU. Buffers and routers are not rounded."""
+    unrounded = {name for name, _ in head.named_buffers()} | float32_tensors(head)
+    weights = {}
+    for name, tensor in stored_tensors(head).items():
+        is_rounded = tensor.is_floating_point() and name not in unrounded
+        weights[name] = tensor.to("cpu", dtype if is_rounded else tensor.dtype, copy=True)
+    return weights
 
 
 def file_tensors(kind: HeadKind, files: HeadFiles) -> Tensors:

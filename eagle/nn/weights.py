@@ -74,6 +74,22 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def float32_modules(model: nn.Module) -> list[str]:
+    """Return the paths of the modules that stay in float32, whatever type the model runs in.
+
+    These are the routers that add a bias to their experts' scores. The biases differ from each
+    other by less than bfloat16 can tell apart, so rounding them sends tokens to other experts.
+    """
+    modules = model.named_modules()
+    return [path for path, module in modules if hasattr(module, "e_score_correction_bias")]
+
+
+def float32_tensors(model: nn.Module) -> set[str]:
+    """Return the checkpoint names of the tensors in the `float32_modules`."""
+    prefixes = tuple(f"{path}." for path in float32_modules(model))
+    return {name for name in stored_tensors(model) if name.startswith(prefixes)}
+
+
 def check_shapes(expected: Shapes, found: Shapes, source: object) -> None:
     faults = []
     if missing := expected.keys() - found.keys():
@@ -103,6 +119,7 @@ def load_frozen(
 
     Each layer is packed as soon as it is read, which keeps the peak memory low.
     """
+    keep_float32 = {*keep_float32, *float32_modules(model)}
     for path, module in list(model.named_modules()):
         own = replace(placement, dtype=torch.float32) if path in keep_float32 else placement
         has_experts = pack and own.compiles and can_pack(module)
@@ -156,7 +173,7 @@ def _read_joined(
     is_narrower = tensor.itemsize < placement.dtype.itemsize
     stays_narrow = is_narrower and (is_packed or isinstance(module, NarrowEmbedding))
     dtype = tensor.dtype if stays_narrow or not tensor.is_floating_point() else placement.dtype
-    # What was read may map its file. Packing copies a narrow matrix anyway.
+    # The reader may keep using its tensor, so it is copied. Packing copies a narrow matrix anyway.
     tensor = tensor.to(
         placement.device, dtype, copy=len(pieces) == 1 and not (is_packed and is_narrower)
     )

@@ -27,6 +27,7 @@ from eagle.targets.target import Loaded, OutputLayer
 
 _OF_A_LAYER = re.compile(r"\.\d+\.")
 _OF_ANOTHER_MODEL = re.compile(r"(^|\.)(mtp|visual|vision\w*|audio\w*|multi_modal\w*)\.")
+_LAST_NORMS = ("norm", "ln_f", "layer_norm", "final_layernorm", "final_layer_norm", "final_norm")
 
 
 def is_outer(name: str) -> bool:
@@ -74,10 +75,13 @@ class OuterTarget(StoredTarget):
         return own_rope(self.files) or self.shape.rope.parameters
 
     def embeddings(self, loaded: Loaded) -> Tensor:
-        table = self._read(self.model.get_input_embeddings(), "weight")
-        return (
-            table if self.shape.embedding_scale == 1 else table.float() * self.shape.embedding_scale
-        )
+        module = self.model.get_input_embeddings()
+        table = self._read(module, "weight")
+        if self.shape.embedding_scale != 1:
+            table = table.float() * self.shape.embedding_scale
+        for norm in module.children():  # Some families normalize each embedding as they read it.
+            table = self._with_weights(norm)(table.float())
+        return table
 
     def output_layer(self, loaded: Loaded) -> OutputLayer:
         layer, table = self.model.get_output_embeddings(), self.model.get_input_embeddings()
@@ -92,12 +96,18 @@ class OuterTarget(StoredTarget):
     @cached_property
     def last_norm(self) -> nn.Module:
         """It is transformers' own module, in float32 on the CPU."""
-        children = self.model.get_decoder().children()
-        norms = [each for each in children if type(each).__name__.endswith("Norm")]
-        require(norms, f"the last norm of {self.name} was not found")
-        stored = {name: self._read(norms[-1], name).float() for name in norms[-1].state_dict()}
-        norms[-1].load_state_dict(stored, assign=True)
-        return norms[-1].requires_grad_(False)
+        children = self.model.get_decoder().named_children()
+        norms = {name: child for name, child in children if type(child).__name__.endswith("Norm")}
+        if len(norms) > 1:  # Others belong to the embeddings, and may be defined before or after.
+            norms = {name: norm for name, norm in norms.items() if name in _LAST_NORMS}
+        require(len(norms) == 1, f"the last norm of {self.name} was not found")
+        (norm,) = norms.values()
+        return self._with_weights(norm)
+
+    def _with_weights(self, module: nn.Module) -> nn.Module:
+        weights = {name: self._read(module, name).float() for name in module.state_dict()}
+        module.load_state_dict(weights, assign=True)
+        return module.requires_grad_(False)
 
     def _stored_names(self, module: nn.Module, attribute: str) -> list[str]:
         """A checkpoint may have other prefixes than its model, as a multimodal one has."""

@@ -74,6 +74,8 @@ class StoredTarget(Target):
     @property
     def stored_dtype(self) -> torch.dtype:
         """Return the embeddings' type, which is floating point even in a quantized checkpoint."""
+        if self.files.quant_method == "awq":  # On a GPU, transformers runs it in no other type.
+            return torch.float16
         shapes = self.files.checkpoint.shapes
 
         def likeness(name: str) -> tuple[bool, bool, int]:

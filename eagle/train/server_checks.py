@@ -61,11 +61,7 @@ def _check_taps(
     fix = f"serve {target.name} with {_TAPS_KEY} {server.layers}"
     size = sum(each.numel() for each in target.model.parameters()) * target.stored_dtype.itemsize
     cpu = torch.device("cpu")
-    if (
-        target.is_whole
-        and not target.files.config.get("quantization_config")
-        and 2 * size < memory_of(cpu)
-    ):
+    if target.is_whole and not target.files.quantization and 2 * size < memory_of(cpu):
         with torch.no_grad():
             model = target.load_hf_model(cpu, target.stored_dtype)
             states = model(probe.tokens[None], output_hidden_states=True).hidden_states

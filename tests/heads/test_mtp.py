@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.modeling_layers import MtpModel
 
+from eagle import EagleError
 from eagle.drafters.head import open_head
 from eagle.engine.graphs import Graphs
 from eagle.nn.checkpoint import Checkpoint
@@ -141,6 +143,133 @@ def test_fp8_weights_are_multiplied_by_their_blocks_scales(shipped):
     support.edit_json(folder / "config.json", quantization_config={"weight_block_size": [16, 16]})
     found = open_head(support.load_models(shipped("deepseek-v3")[0]), str(folder)).weights()
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0.07, check_dtype=False)
+
+
+CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+TOKENS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+COMPRESSED_FP8 = {  # This is the form of GLM-4.5-FP8's config.
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {"targets": ["Linear"], "weights": CHANNELS, "input_activations": TOKENS}
+    },
+}
+
+
+def with_weight_scales(folder, scales_shape, extra=()):
+    """Store each projection in `folder` in FP8, with a `weight_scale` and any `extra` tensors."""
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    for shard in folder.glob("*.safetensors"):
+        tensors = load_file(shard)
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            scales = 2.0 ** torch.randint(-8, -5, scales_shape(len(tensors[name])))
+            tensors[name] = (tensors[name] / scales.view(-1, 1)).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = scales
+            tensors |= {name.removesuffix("weight") + ending: torch.ones(1) for ending in extra}
+        save_file(tensors, shard, {"format": "pt"})
+        index["weight_map"] |= dict.fromkeys(tensors, shard.name)
+    support.edit_json(folder / "model.safetensors.index.json", **index)
+    support.edit_json(folder / "config.json", quantization_config=COMPRESSED_FP8)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("scales_shape", "extra"),
+    [(lambda rows: (rows, 1), ()), (lambda rows: (), ("input_scale",))],
+    ids=["by row", "by matrix"],
+)
+def test_fp8_weights_are_multiplied_by_their_weight_scale(shipped, scales_shape, extra):
+    plain = shipped("glm4-moe")[0]
+    folder = with_weight_scales(Path(shutil.copytree(plain, "fp8")), scales_shape, extra)
+    widened = open_head(support.load_models(folder), None).weights()
+    wanted = open_head(support.load_models(plain), None).weights()
+    torch.testing.assert_close(widened, wanted, atol=1e-3, rtol=0.07, check_dtype=False)
+
+
+@pytest.mark.needs("compressed_tensors")
+def test_a_compressed_tensors_target_drafts_with_its_own_head(shipped):
+    folder = Path(shutil.copytree(shipped("glm4-moe")[0], "fp8"))
+    models = support.load_models(with_weight_scales(folder, lambda rows: (rows, 1)))
+    plain = support.run(support.make_engine(models, None), TEXT, 6)
+    drafted = support.run(support.make_engine(models, None, "chain"), TEXT, 6)
+    assert drafted.rounds[0].nodes == 4
+    assert drafted.tokens == plain.tokens
+
+
+def test_a_head_in_another_quantized_form_is_refused_with_a_way_on(shipped):
+    folder = Path(shutil.copytree(shipped("glm4-moe")[0], "packed"))
+    with_weight_scales(folder, lambda rows: (rows, 1), ["weight_zero_point"])
+    with pytest.raises(EagleError, match=r"quantized in a form .* --drafter lookup"):
+        open_head(support.load_models(folder), None)
+
+
+BIAS = "model.layers.3.mlp.gate.e_score_correction_bias"
+
+
+def with_a_real_bias(folder):
+    """Published biases are large, and differ by less than bfloat16 can tell apart."""
+    folder = Path(shutil.copytree(folder, "biased"))
+    bias = 8 + torch.randn(8) / 50
+    add_shard(folder, load_file(folder / "mtp.safetensors") | {BIAS: bias})
+    return folder, bias
+
+
+@pytest.mark.parametrize("variant", ["glm4-moe", "deepseek-v3"])
+def test_a_head_in_bfloat16_chooses_the_experts_of_float32(shipped, variant):
+    folder, bias = with_a_real_bias(shipped(variant)[0])
+    states = torch.randn(200, 32).bfloat16()
+    choices = []
+    for dtype in ("float32", "bfloat16"):
+        models = support.load_models(folder, dtype=dtype, kernels="plain")
+        router = open_head(models, None).load(models.placement).layers[0].mlp.gate
+        assert torch.equal(router.e_score_correction_bias, bias)
+        choices.append(router(states)[-1].sort().values)
+    assert torch.equal(*choices)
+    assert support.run(support.make_engine(models, None, "chain"), TEXT, 6).rounds[0].nodes == 4
+
+
+def test_the_bias_is_not_rounded_on_its_way_into_a_bfloat16_target(tiny, shipped):
+    folder, bias = with_a_real_bias(shipped("glm4-moe")[0])
+    deepcopy(tiny("glm4-moe").stock).bfloat16().save_pretrained("target")
+    assert (
+        eagle("export", folder, "--to", "target", "--base-model-path", "target", "-o", "new") == 0
+    )
+    exported = Checkpoint(Path("new"))
+    assert torch.equal(exported.read(BIAS), bias)
+    assert exported.read("model.layers.3.eh_proj.weight").dtype == torch.bfloat16
+
+
+KILL_AT_A_COPY = """
+import os, shutil, signal, sys
+from eagle.cli.main import main
+copy = shutil.copyfile
+def copy_and_die(source, destination):
+    copy(source, destination)
+    if str(source).endswith(".safetensors"):
+        os.kill(os.getpid(), signal.SIGKILL)
+shutil.copyfile = copy_and_die
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["export", "train"])
+def test_the_next_run_removes_the_copy_that_a_killed_one_left(shipped, command):
+    """tests/test_killed_writers.py tests the mechanism, and this tests two commands' use of it."""
+    target = shipped("qwen3.5")[0]
+    flags = [command, "--base-model-path", target, "--output-dir", "out/new"]
+    if command == "export":
+        flags += [target, "--to", "target"]
+    else:
+        data = support.write_lines("data.jsonl", [support.conversation("a", "b c")] * 2)
+        flags += ["--data", data, "--max-steps", 1, "--eval-prompts", 0]
+    assert support.start("-c", KILL_AT_A_COPY, *flags).wait() == -signal.SIGKILL
+    assert list(Path("out").rglob(".*.partial"))
+    assert eagle(*flags) == 0
+    assert not list(Path("out").rglob(".*.partial"))
+    assert Path("out/new/config.json").exists()
 
 
 def train(target, *flags):

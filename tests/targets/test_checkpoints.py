@@ -144,11 +144,13 @@ ADAPTERS = {
 }
 
 
-def adapted(folder, **options):
+def adapted(folder, tokens=None, **options):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | options)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config).eval()
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    base.resize_token_embeddings(tokens, mean_resizing=False)
+    model = get_peft_model(base, config).eval()
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -166,6 +168,53 @@ def test_a_lora_adapter_gives_pefts_text(tiny, name):
     for backend in ("auto", "transformers"):
         assert decoded("adapter", backend=backend).token_ids == expected
     assert support.load_models("adapter").identity["target"] != base.models.identity["target"]
+
+
+WAYS_TO_ADD_TOKENS = {
+    "resized only": {},
+    "whole layers": {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "whole embeddings": {"modules_to_save": ["embed_tokens"]},
+    "low rank": {"target_modules": ["embed_tokens", "lm_head"]},
+    "single rows": {"trainable_token_indices": [258, 260]},
+    "rows by layer": {"trainable_token_indices": {"embed_tokens": [260], "lm_head": [259, 9]}},
+    "fewer tokens": {"tokens": 250},
+    "rows of known tokens": {"tokens": None, "trainable_token_indices": [9, 88]},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("variant", ["llama", "llama-tied"])
+@pytest.mark.parametrize("way", WAYS_TO_ADD_TOKENS)
+@torch.no_grad()
+def test_an_adapter_that_added_tokens_gives_pefts_logits(tiny, variant, way):
+    peft = adapted(tiny(variant).folder, **{"tokens": 261} | WAYS_TO_ADD_TOKENS[way])
+    prompt = torch.tensor([[*PROMPT, peft.config.vocab_size - 1]])
+    for backend in ("fast", "transformers"):
+        models = support.load_models("adapter", backend=backend, kernels="plain")
+        assert models.target.shape.vocab_size == peft.config.vocab_size
+        decoder = models.decoder
+        logits = decoder.prefill(prompt, [prompt.shape[1]], decoder.new_cache(1)).logits
+        torch.testing.assert_close(logits, peft(prompt).logits[:, -1:], atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_added_token_is_read_from_text_and_drafted_for(tiny):
+    peft = adapted(tiny().folder, tokens=259, modules_to_save=["embed_tokens", "lm_head"])
+    tokenizer = support.byte_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained("adapter")
+    model = eagle.load(base_model_path="adapter", drafter="lookup", device="cpu")
+    prompt = model.encode("<new>")
+    assert 258 in prompt
+    (answer,) = model.generate(["<new>"], max_new_tokens=6)
+    assert answer.token_ids == stock_greedy(peft.base_model.model, prompt, 6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_added_tokens_without_an_output_layer_are_refused(tiny):
+    adapted(tiny().folder, tokens=261, target_modules=["embed_tokens"])
+    with pytest.raises(EagleError, match="embeddings for 261 tokens and its base for 258"):
+        decoded("adapter")
 
 
 @pytest.mark.parametrize(

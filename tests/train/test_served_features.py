@@ -1,6 +1,7 @@
 """--features server, against a stand-in for vLLM."""
 
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from eagle.nn.hub import no_tensor
 from eagle.targets.models import Models
 from eagle.targets.outer import is_outer
-from tests.support import TOY, eagle, read_lines, refusal
+from tests.support import TOY, conversation, eagle, read_lines, refusal, write_lines
 from tests.train.stand_ins import Vllm
 
 TAPS = [2, 4, 5, 8]
@@ -139,7 +140,7 @@ def test_mistakes_in_the_options_are_named(vllm, capsys):
 
 
 @pytest.mark.parametrize(
-    "variant", ["llama-tied", "gemma2", "cohere", "gpt2", "nemotron-h", "lfm2"]
+    "variant", ["llama-tied", "gemma2", "cohere", "gpt2", "nemotron-h", "lfm2", "bloom", "gemma4"]
 )
 @torch.no_grad()
 def test_the_outer_layers_are_the_whole_targets(tiny, variant):
@@ -147,11 +148,27 @@ def test_the_outer_layers_are_the_whole_targets(tiny, variant):
     outer = Models(whole.options, only=no_tensor)
     torch.testing.assert_close(outer.embeddings(), whole.embeddings())
     torch.testing.assert_close(outer.output_layer(), whole.output_layer())
-    name = next(
-        n for n, each in outer.target.model.named_modules() if each is outer.target.last_norm
-    )
-    states = torch.randn(3, 32)
-    torch.testing.assert_close(
-        outer.target.last_norm(states), tiny(variant).stock.get_submodule(name)(states)
-    )
+    stock = tiny(variant).stock
+    norm_calls = []
+
+    def note_call(norm, inputs, output):
+        norm_calls.append((inputs[0], output))
+
+    with ExitStack() as hooks:
+        for module in stock.modules():
+            if type(module).__name__.endswith("Norm"):
+                hooks.enter_context(module.register_forward_hook(note_call))
+        stock(torch.tensor([[5, 9, 77]]))
+    before_last_norm, after_last_norm = norm_calls[-1]
+    torch.testing.assert_close(outer.target.last_norm(before_last_norm), after_last_norm)
     assert outer.identity == whole.identity
+
+
+def test_a_head_for_gemma_4_trains_on_a_servers_features(tiny):
+    """Its embeddings for each layer have a norm too, which the model defines after its last."""
+    folder = tiny("gemma4").folder
+    write_lines("data.jsonl", [conversation("Why?", f"Because of {n}.") for n in range(4)])
+    flags = [*TRAIN[:-1], 1, "--base-model-path", folder, "--taps", 1, 2, 3, "--output-dir", "head"]
+    with Vllm(folder, "shared", [1, 2, 3, 4]) as server:
+        served = ["--features", "server", "--server", server.url, "--feature-dir", "shared"]
+        assert eagle(*flags, *served) == 0

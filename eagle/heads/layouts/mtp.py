@@ -12,6 +12,7 @@ def read(folder: Folder) -> Layout | None:
         return Layout("mtp", folder.fields, {name: name for name in folder.checkpoint.shapes})
     if (tensors := mtp_tensors(folder.fields, folder.checkpoint)) is None:
         return None
+    tensors.refuse_other_formats()
     folder.refuse_taps()
     layer = layer_config(text_fields(folder.fields))
     fields = {"architectures": [ARCHITECTURE], "layer_config": layer}

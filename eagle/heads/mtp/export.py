@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,13 +12,13 @@ from torch import Tensor
 
 from eagle.errors import EagleError, require
 from eagle.heads.base import HeadFiles, Tensors
-from eagle.heads.mtp.families import family_of, layer_config, text_fields
+from eagle.heads.mtp.families import family_of, layer_config, quantization_of, text_fields
 from eagle.heads.mtp.head import MtpHead
 from eagle.heads.mtp.tensors import as_stored, mtp_tensors
 from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import INDEX, Checkpoint, weight_files
-from eagle.nn.weights import check_shapes, stored_shapes
-from eagle.utils.files import atomic
+from eagle.nn.weights import check_shapes, float32_tensors, stored_shapes
+from eagle.utils.files import atomic, atomic_folder
 
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # They would hold the old head.
 
@@ -36,7 +35,7 @@ def write_into_target(
     if not (family := family_of(text)):
         raise EagleError(f"no engine reads an MTP head in a model of the type {text['model_type']}")
     require(
-        not config.get("quantization_config") and shards[0].suffix == ".safetensors",
+        not quantization_of(config) and shards[0].suffix == ".safetensors",
         f"{target} must hold unquantized safetensors; export first, and quantize the result",
     )
     require(
@@ -55,18 +54,17 @@ def write_into_target(
             name.format(n=depth): read() for name, read in zip(family.copies, copies, strict=False)
         }
         text[family.count_key] = 1
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{folder.name}.", folder.parent) as scratch:
-        (copy := Path(scratch) / "copy").mkdir()
+        routers = {family.stored_name(name, depth) for name in float32_tensors(own)}
+        new |= {name: tensor.to(dtype) for name, tensor in new.items() if name not in routers}
+    with atomic_folder(folder) as copy:
         for file in target.iterdir():
             if file.is_file() and file.suffix not in _OTHER_WEIGHTS and ".bin." not in file.name:
                 shutil.copyfile(file, copy / file.name)
         for shard in shards:
             added = new if old is None and shard == shards[-1] else {}
-            _copy_shard(shard, copy / shard.name, new, {n: t.to(dtype) for n, t in added.items()})
+            _copy_shard(shard, copy / shard.name, new, added)
         if old is None:
             _list_new_tensors(copy, config, dict.fromkeys(new, shards[-1].name))
-        copy.replace(folder)
 
 
 def _copy_shard(source: Path, copy: Path, new: Tensors, added: Tensors) -> None:

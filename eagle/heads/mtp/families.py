@@ -54,6 +54,12 @@ def text_fields(config: Fields) -> Fields:
     return nested if isinstance(nested, dict) else config
 
 
+def quantization_of(config: Fields) -> Fields:
+    """Return a target's `quantization_config`, which is empty for an unquantized model."""
+    key = "quantization_config"
+    return config.get(key) or text_fields(config).get(key) or {}
+
+
 def family_of(fields: Mapping[str, Any]) -> Family | None:
     return FAMILIES.get(str(fields.get("model_type")))
 
