@@ -12,10 +12,17 @@ from eagle.core.tensors import to_device, zeros_in_huge_pages
 
 PAGE = 32  # The slots in a page. Each slot holds one token.
 _FIRST_PAGES = 64
+# A store may hold this share more than its pool counts, for padding and for scratch slots. Beyond
+# that, it grows by this share at a time.
+SPARE_SHARE = 1 / 8
 
 
 def pages_for(slots: int) -> int:
     return -(-slots // PAGE)
+
+
+def with_spare_room(count: int) -> int:
+    return count + int(count * SPARE_SHARE)
 
 
 class Page:
@@ -33,11 +40,14 @@ class Page:
 class PageStore:
     """Tensors of [pages, planes, heads, PAGE, width]. A plane is one layer's keys or values.
 
-    A CPU backs a page with memory only when it is first written.
+    A CPU backs a page with memory only when it is first written. On a GPU the tensors double when
+    they are full, and each is held in both sizes while it is copied. With a limit, the sizes are
+    the limit and its halves, so the last doubling ends exactly there.
     """
 
     def __init__(self, first_pages: int = _FIRST_PAGES) -> None:
         self._first_pages = first_pages
+        self.most_pages: int | None = None
         self.tensors: dict[Hashable, Tensor] = {}
         self.version = 0  # It rises whenever the tensors move.
         self._room = self._made = 0  # The pages that the tensors have, and those ever taken.
@@ -46,6 +56,15 @@ class PageStore:
     @property
     def pages_in_use(self) -> int:
         return self._made - len(self._free)
+
+    @property
+    def page_bytes(self) -> int:
+        """The memory of one page, in all the tensors that have been made so far."""
+        return sum(math.prod(each.shape[1:]) * each.itemsize for each in self.tensors.values())
+
+    def limit_to(self, tokens: int) -> None:
+        """Stop doubling at the size that a pool of this many tokens needs."""
+        self.most_pages = pages_for(with_spare_room(tokens))
 
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
         """Return the tensor `name`. A new one is for vectors `like` [rows, heads, n, width]."""
@@ -72,7 +91,7 @@ class PageStore:
         reused = min(count, len(self._free))
         made = self._made + count - reused
         if made > self._room:
-            self.reserve(max(made, 2 * self._room, self._first_pages))
+            self.reserve(self._room_for(made))
         self._free.sort(reverse=True)  # Taking the lowest pages first touches the least memory.
         numbers = [self._free.pop() for _ in range(reused)]
         pages = [Page(self, number) for number in (*numbers, *range(self._made, made))]
@@ -84,6 +103,16 @@ class PageStore:
     def release(self, number: int) -> None:
         self._free.append(number)
 
+    def _room_for(self, pages: int) -> int:
+        if self.most_pages is None:
+            return max(pages, 2 * self._room, self._first_pages)
+        if pages > self.most_pages:  # Only a request that runs alone may outgrow the pool.
+            return with_spare_room(pages)
+        room = self.most_pages
+        while room // 2 >= max(pages, self._first_pages):
+            room //= 2
+        return room
+
 
 class ModelPages:
     """The store that all of a model's caches share. It is freed when nothing uses it."""
@@ -91,11 +120,14 @@ class ModelPages:
     def __init__(self, new_store: Callable[[], PageStore] = PageStore) -> None:
         self._new_store = new_store
         self._store: Callable[[], PageStore | None] = lambda: None
+        self.pool_tokens: int | None = None  # The size of the pool that the store serves.
 
     def store(self, tokens: int = 0) -> PageStore:
         """Return the store, with room for at least `tokens`."""
         store = self._store() or self._new_store()
         self._store = weakref.ref(store)
+        if self.pool_tokens is not None:
+            store.limit_to(self.pool_tokens)
         store.reserve(pages_for(tokens))
         return store
 

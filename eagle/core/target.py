@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from eagle.core.pages import ModelPages
 from eagle.core.source import Encoded, SourcedPrompt
 from eagle.core.step_downs import StepDown
 from eagle.core.tree_mask import TreeMask
@@ -53,7 +54,10 @@ class Decoder(Protocol):
     supports: DraftSupport
     # Its caches are a `ShareableCache`, which can also take a prompt in parts.
     shares_prefixes: bool = False
-    state_tokens: int = 0  # The recurrent states of a text take the memory of this many tokens.
+    pages: ModelPages | None = None  # It is None if the model keeps a cache of its own.
+    token_bytes: int = 0  # The memory that each token takes in its cache.
+    state_bytes: int = 0  # The memory that each text takes besides, as recurrent states do.
+    state_tokens: int = 0  # A pool counts those states as this many tokens.
     step_downs: Iterable[StepDown] = ()  # The faster ways that it runs without, and why.
     device: torch.device
     vocab_size: int

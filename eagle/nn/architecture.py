@@ -107,7 +107,10 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("qwen2", "qwen3"):
+    """A Llama layer never slides, whatever its config holds."""
+    # transformers loads a Mistral config that lists its layers as a Ministral, which follows it.
+    is_ministral = config.model_type == "mistral" and getattr(config, "layer_types", None)
+    if is_ministral or config.model_type in ("qwen2", "qwen3"):
         sliding = [kind == "sliding_attention" for kind in config.layer_types]
     else:
         sliding = [config.model_type == "mistral"] * config.num_hidden_layers

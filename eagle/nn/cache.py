@@ -37,6 +37,10 @@ class AttentionLayers:
             self.places.append((name, first) if reads is None else self.places[reads])
             self.planes[name] = first + (2 if reads is None else 0)
 
+    @property
+    def numbers_per_token(self) -> int:
+        return sum(heads * size * planes for (heads, size), planes in self.planes.items())
+
     @staticmethod
     def of(shape: Architecture) -> "AttentionLayers":
         sizes = shape.kv_heads, shape.head_dim

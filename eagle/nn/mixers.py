@@ -7,7 +7,7 @@ through transformers' attention interface. Its recurrent families all call the f
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,18 +15,18 @@ from itertools import count
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.activations import ACT2FN
 
-from eagle.errors import Unsupported, require
-from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
+from eagle.nn.cache import CachedAttention
 from eagle.nn.layer import Attend
-from eagle.nn.recurrent import ConvolutionShape, ScanShape
-from eagle.nn.state_cache import RecurrentLayers
+from eagle.nn.survey import Survey, SurveyedAttention, SurveyedMask
 
 ATTENTION = "eagle_tree"  # The name of ours in transformers' attention interface.
+_SURVEY = "eagle_tree_survey"  # Under this name, attention and masks are only noted.
 _VECTOR = 16  # The CPU's kernel needs a state's rows in whole vectors.
 
 
@@ -72,51 +72,6 @@ class CachedMix:
         return self._cache.recurrent.scan(layer, pages, self._visible, *inputs)
 
 
-class Survey:
-    """A `Mix` that mixes nothing, and notes the shapes that a cache must have."""
-
-    def __init__(self) -> None:
-        self.modules: list[Any] = []  # The module of each attention layer.
-        self._shapes: list[AttentionShape] = []
-        self._keys: list[Tensor] = []
-        self._convolutions: list[ConvolutionShape] = []
-        self._scans: list[ScanShape] = []
-
-    def note(self, module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> None:
-        require(not options.get("softcap"), "it caps its attention's scores", Unsupported)
-        require(key.shape == value.shape, "its keys and values differ in size", Unsupported)
-        reads = next((n for n, earlier in enumerate(self._keys) if earlier is key), None)
-        self._shapes.append(
-            AttentionShape(key.shape[1], key.shape[3], None, options.get("s_aux"), reads)
-        )
-        self._keys.append(key)
-        self.modules.append(module)
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return query
-
-    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        self._convolutions.append(ConvolutionShape(*weight.shape))
-        return inputs
-
-    def scan(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-        self._scans.append(ScanShape(value.shape[2], key.shape[2], key.shape[3], value.shape[3]))
-        return value
-
-    def attention_layers(self, windows: list[int | None]) -> AttentionLayers:
-        pairs = zip(self._shapes, windows, strict=True)
-        return AttentionLayers([shape._replace(window=window) for shape, window in pairs])
-
-    def recurrent_layers(self) -> RecurrentLayers:
-        found = RecurrentLayers()
-        is_uniform = len({*self._convolutions}) < 2 and len({*self._scans}) < 2
-        require(is_uniform, "its recurrent layers differ in size", Unsupported)
-        if self._convolutions:
-            own = self._convolutions
-            found = found._replace(convolutions=len(own), convolution=own[0])
-        return found._replace(scans=len(self._scans), scan=self._scans[0]) if self._scans else found
-
-
 @dataclass
 class Pass:
     mix: Any
@@ -142,38 +97,84 @@ class Mixers:
     """The model must run without a cache or a mask of its own. Outside `using`, it is unchanged."""
 
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
         configs = (getattr(module, "config", None) for module in model.modules())
-        unique = {id(each): each for each in configs if isinstance(each, PreTrainedConfig)}
-        self._changes: list[tuple[dict[str, Any], str, object]] = [
-            (vars(config), "_attn_implementation_internal", ATTENTION) for config in unique.values()
+        by_identity = {id(config): config for config in configs}
+        self._configs = [
+            config for config in by_identity.values() if isinstance(config, PreTrainedConfig)
         ]
+        self._forwards: list[tuple[nn.Module, MethodType]] = []
         for module in model.modules():
-            own = inspect.unwrap(type(module).forward)
-            if isinstance(own, FunctionType) and _REPLACEMENTS.keys() & own.__code__.co_names:
-                names = own.__globals__ | _REPLACEMENTS
-                ours = FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
-                self._changes.append((vars(module), "forward", MethodType(ours, module)))
+            original = inspect.unwrap(type(module).forward)
+            if not isinstance(original, FunctionType):
+                continue
+            if _REPLACEMENTS.keys() & original.__code__.co_names:
+                rebound = FunctionType(
+                    original.__code__,
+                    original.__globals__ | _REPLACEMENTS,
+                    argdefs=original.__defaults__,
+                    closure=original.__closure__,
+                )
+                self._forwards.append((module, MethodType(rebound, module)))
 
     @contextmanager
-    def using(self, mix: object) -> Iterator[Pass]:
-        before = [{key: place[key]} if key in place else {} for place, key, _ in self._changes]
-        for place, key, value in self._changes:
+    def using(self, mix: object, attention: str = ATTENTION) -> Iterator[Pass]:
+        changes: list[tuple[dict[str, Any], str, object]] = [
+            *((vars(each), "_attn_implementation_internal", attention) for each in self._configs),
+            *((vars(module), "forward", forward) for module, forward in self._forwards),
+        ]
+        before = [{key: place[key]} if key in place else {} for place, key, _ in changes]
+        for place, key, value in changes:
             place[key] = value
         try:
             with mixing(mix) as done:
                 yield done
         finally:
-            for (place, key, _), old in zip(self._changes, before, strict=True):
+            for (place, key, _), old in zip(changes, before, strict=True):
                 del place[key]
                 place.update(old)
+
+    @torch.inference_mode()
+    def survey(self, device: torch.device) -> Survey:
+        """Pass one token through the model, and return what its layers did."""
+        survey = Survey()
+        zero = torch.zeros(1, 1, dtype=torch.long, device=device)
+        with self.using(survey, _SURVEY):
+            self._model(input_ids=zero, position_ids=zero, attention_mask=zero + 1, use_cache=False)
+        return survey
+
+
+def _note_mask(
+    *,
+    mask_function: Callable[..., Tensor],
+    dtype: torch.dtype,
+    device: torch.device,
+    local_size: int | None = None,
+    **_: Any,
+) -> Tensor:
+    tensor = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
+    _current.get().mix.masks.append(SurveyedMask(tensor, mask_function, local_size))
+    return tensor
+
+
+def _note_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    attention = SurveyedAttention(module, key, value, attention_mask, options)
+    _current.get().mix.attentions.append(attention)
+    rows, heads, tokens, _ = query.shape
+    return query.new_zeros(rows, tokens, heads, value.shape[3]), None
 
 
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
     own, size = _current.get(), query.shape[3]
-    if isinstance(own.mix, Survey):
-        own.mix.note(module, key, value, options)
     own.keys_and_values.append((key, value))
     factor = (options.get("scaling") or size**-0.5) * size**0.5  # Ours divides by that root.
     query = query if math.isclose(factor, 1) else query * factor
@@ -217,6 +218,8 @@ def _mamba2(
 
 
 AttentionInterface.register(ATTENTION, _attend)
+AttentionInterface.register(_SURVEY, _note_attention)
+AttentionMaskInterface.register(_SURVEY, _note_mask)
 _REPLACEMENTS = {
     "causal_conv1d_forward": _convolve,
     "mamba2_scan_forward": _mamba2,

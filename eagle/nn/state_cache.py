@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from eagle.core.pages import Page, PageStore, SavedRow
+from eagle.core.pages import Page, PageStore, SavedRow, with_spare_room
 from eagle.core.tensors import to_device
 from eagle.core.tree_mask import TreeMask
 from eagle.nn.cache import Attention, AttentionLayers, KVCache
@@ -25,6 +25,11 @@ _MARGIN = 16
 _CHUNK, _SHORTEST_CHUNK = 192, 32  # A chunk's tokens all need scratch slots in every layer.
 _KEPT_SLOTS = 64  # More scratch slots than this are freed after their commit.
 _FIRST_STATES = 4
+
+
+def state_dtype(model_dtype: torch.dtype) -> torch.dtype:
+    """A state sums a whole text, so it is never kept in half precision."""
+    return torch.promote_types(model_dtype, torch.float32)
 
 
 class RecurrentLayers(NamedTuple):
@@ -49,10 +54,17 @@ class RecurrentLayers(NamedTuple):
 
 
 class StateStore(PageStore):
-    def __init__(self) -> None:
+    def __init__(self, state_tokens: int) -> None:
+        """A pool counts the states of one text as `state_tokens` tokens."""
         super().__init__()
+        self._state_tokens = state_tokens
         self.states = PageStore(_FIRST_STATES)  # Each page is all of one row's state.
         self.fixed_scratch: list[Tensor] = []  # CUDA graphs hold these addresses.
+
+    def limit_to(self, tokens: int) -> None:
+        super().limit_to(tokens)
+        texts = max(with_spare_room(tokens) // self._state_tokens, 1)
+        self.states.most_pages = STATES_PER_TEXT * texts
 
     def new_state(self, source: Page | None = None) -> Page:
         before = self.states.version
@@ -102,7 +114,7 @@ class StateCache(KVCache):
     ) -> None:
         super().__init__(layers, rows, store, like, attention)
         self._shape, self._is_compiled = recurrent, is_compiled
-        self._like = like.to(torch.promote_types(like.dtype, torch.float32))
+        self._like = like.to(state_dtype(like.dtype))
         for name, page in recurrent.pages.items():
             store.states.shaped(name, page, self._like)
         self._set_rows([_Row(store.new_state()) for _ in range(rows)])

@@ -1,5 +1,6 @@
 """Turn --device, --dtype and --kernels into a placement, and size the cache for it."""
 
+import math
 import re
 from contextlib import suppress
 from importlib.util import find_spec
@@ -7,15 +8,15 @@ from pathlib import Path
 
 import torch
 
+from eagle.core.target import Decoder
 from eagle.errors import require
-from eagle.nn.architecture import Architecture
 from eagle.nn.flash import HALF_TYPES, has_flash, load_flash
 from eagle.nn.linear import CPU_KERNELS, can_quantize
 from eagle.nn.weights import Placement
 from eagle.options import TargetOptions
 from eagle.targets.target import Target
 
-# A GPU's store doubles when it grows, and holds both sizes for a moment.
+# A GPU's store holds its old tensors too while it grows, and a forward pass needs memory as well.
 _CACHE_SHARES = {"cpu": 1 / 4, "cuda": 1 / 3}
 _MOST_CACHE_TOKENS = 2**21
 _FEATURES = 4  # An EAGLE-3 head reads this many of the target's states for each token.
@@ -88,10 +89,24 @@ def place(target: Target, options: TargetOptions) -> Placement:
     )
 
 
-def default_cache_tokens(shape: Architecture, device: torch.device, dtype: torch.dtype) -> int:
-    numbers = 2 * shape.layers * shape.kv_heads * shape.head_dim + _FEATURES * shape.hidden_size
+def bytes_per_token(decoder: Decoder) -> int:
+    """Return the memory that a decoder may need for each token of a pool.
+
+    A pool counts recurrent states as tokens, but they lie in a store of their own, and no store
+    shrinks. Long texts may fill one store and many short texts the other, so both are counted.
+    """
+    if not decoder.state_tokens:
+        return decoder.token_bytes
+    return decoder.token_bytes + math.ceil(decoder.state_bytes / decoder.state_tokens)
+
+
+def default_cache_tokens(cache_bytes: int, feature_bytes: int, device: torch.device) -> int:
+    """Return the size of a pool that fits in its share of the device's memory.
+
+    Each token takes `cache_bytes` in the models' caches. One hidden state takes `feature_bytes`.
+    """
     room = _CACHE_SHARES[device.type] * memory_of(device)
-    return min(int(room / (numbers * dtype.itemsize)), _MOST_CACHE_TOKENS)
+    return min(int(room / (cache_bytes + _FEATURES * feature_bytes)), _MOST_CACHE_TOKENS)
 
 
 def memory_of(device: torch.device) -> int:

@@ -27,7 +27,9 @@ class LlamaDecoder(nn.Module, Decoder):
 
     def __init__(self, shape: Architecture, name: str = "the model") -> None:
         super().__init__()
-        self.shape, self.vocab_size, self._pages = shape, shape.vocab_size, ModelPages()
+        self.shape = shape
+        self.vocab_size = shape.vocab_size
+        self.pages: ModelPages = ModelPages()
         self._layers = AttentionLayers.of(shape)
         self.attention: Attention = CachedAttention
         self.fast_paths: list[str] = []
@@ -42,6 +44,10 @@ class LlamaDecoder(nn.Module, Decoder):
         return self.norm.weight.device
 
     @property
+    def token_bytes(self) -> int:  # type: ignore[override]
+        return self._layers.numbers_per_token * self.norm.weight.itemsize
+
+    @property
     def fused(self) -> Any:
         """The compiled program that runs its layers, if it has one."""
         return self.layers.fused
@@ -52,7 +58,7 @@ class LlamaDecoder(nn.Module, Decoder):
 
     def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
         return KVCache(
-            self._layers, rows, self._pages.store(tokens), self.norm.weight, self.attention
+            self._layers, rows, self.pages.store(tokens), self.norm.weight, self.attention
         )
 
     def prefill(

@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from eagle.core.pages import ModelPages, with_spare_room
 from eagle.core.step_downs import StepDown
 from eagle.core.threads import Cores
 from eagle.engine.graphs import Graphs, graphs_on
@@ -26,7 +27,7 @@ from eagle.nn.linear import rounded_linear
 from eagle.nn.weights import Placement, packed
 from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.targets.chat_templates import given_template
-from eagle.targets.devices import default_cache_tokens, find_device, place
+from eagle.targets.devices import bytes_per_token, default_cache_tokens, find_device, place
 from eagle.targets.generation_config import OF_THE_FORMAT, read_processors, warn_of_unapplied
 from eagle.targets.opening import open_target
 from eagle.targets.target import AnyDecoder, OutputLayer, Target
@@ -58,6 +59,7 @@ class Models:
         self.drafter_loaders = WeakValueDictionary[Hashable, Any]()
         # Whatever loads a drafter adds that drafter's steps down, so that they are recorded.
         self.drafter_step_downs: list[StepDown] = []
+        self._drafter_caches = WeakKeyDictionary[ModelPages, int]()  # The bytes for each token.
 
     @cached_property
     def decoder(self) -> AnyDecoder:
@@ -115,14 +117,27 @@ class Models:
             return replace(sampling, generation_config="none")
         return sampling
 
+    def add_drafter_cache(self, pages: ModelPages | None, token_bytes: int) -> None:
+        """Count a drafter's cache in the pool's size, for as long as the drafter keeps it."""
+        if pages is not None:
+            self._drafter_caches[pages] = token_bytes
+            vars(self).pop("pool_limits", None)
+
     @cached_property
     def pool_limits(self) -> PoolLimits:
-        """A GPU's store grows with its tokens, unless the pool's size is given."""
-        device, given = self.decoder.device, self.options.cache_tokens
-        tokens = given or default_cache_tokens(self.target.shape, device, self.placement.dtype)
-        # Padding and scratch slots may take a little more than the pool counts.
-        reserved = tokens + tokens // 8 if given or device.type == "cpu" else 0
-        return PoolLimits(tokens, reserved)
+        """Size the pool by what the loaded models really cache, and hold their stores to it."""
+        decoder = self.decoder
+        given = self.options.cache_tokens
+        tokens = given or default_cache_tokens(
+            cache_bytes=bytes_per_token(decoder) + sum(self._drafter_caches.values()),
+            feature_bytes=self.target.shape.hidden_size * self.placement.dtype.itemsize,
+            device=decoder.device,
+        )
+        for pages in filter(None, [decoder.pages, *self._drafter_caches]):
+            pages.pool_tokens = tokens
+        # A GPU's store grows with its tokens, unless the pool's size is given.
+        starts_whole = given or decoder.device.type == "cpu"
+        return PoolLimits(tokens, reserved=with_spare_room(tokens) if starts_whole else 0)
 
     def _encode(self, text: str) -> list[int]:
         return self.target.chat.encode(text)

@@ -1,6 +1,5 @@
 """A causal language model that transformers' own code runs."""
 
-import logging
 from typing import Any
 
 from eagle.errors import Unsupported, on_out_of_memory, require
@@ -24,10 +23,7 @@ class TransformersTarget(StoredTarget):
 
     def load(self, placement: Placement) -> AnyHfDecoder:
         with on_out_of_memory(LESS_MEMORY):
-            decoder = self._packed(placement) if placement.compiles else None
-            if decoder is None:
-                model = self.load_hf_model(placement.device, placement.dtype, placement.device_map)
-                decoder = probed_decoder(model, self.shape.rope.positions, self.name)
+            decoder = self._load_packed(placement) if placement.compiles else self._load(placement)
             if isinstance(decoder, TunedDecoder):
                 speed_up(decoder, placement)
             return decoder
@@ -39,16 +35,28 @@ class TransformersTarget(StoredTarget):
     def rope_parameters(self) -> dict[str, Any]:
         return own_rope(self.files) or self.shape.rope.parameters
 
-    def _packed(self, placement: Placement) -> AnyHfDecoder | None:
-        """Return None if the model cannot run with packed layers."""
-        decoder, is_quantized = None, placement.precision != "none"
+    def _load(self, placement: Placement) -> AnyHfDecoder:
+        model = self.load_hf_model(placement.device, placement.dtype, placement.device_map)
+        return probed_decoder(model, self.shape.rope.positions, self.name)
+
+    def _load_packed(self, placement: Placement) -> AnyHfDecoder:
+        """Load the model for the CPU's kernels, or step down as far as it needs."""
+        is_quantized = placement.precision != "none"
+        decoder = None
         try:
-            model, positions = load_packed(self.files, placement), self.shape.rope.positions
+            model = load_packed(self.files, placement)
+            positions = self.shape.rope.positions
             decoder = probed_decoder(model, positions, self.name, is_quantized=is_quantized)
             if isinstance(decoder, TunedDecoder):
                 decoder.fuse()
-        except Unsupported as cause:
-            require(not is_quantized, f"{self.name} cannot be quantized, because {cause}")
-            lacking = "fused layers" if decoder else "packed layers"
-            logging.getLogger(__name__).info("%s runs without %s: %s", self.name, lacking, cause)
+            return decoder
+        except Unsupported as error:
+            require(not is_quantized, f"{self.name} cannot be quantized, because {error}")
+            cause = str(error)
+        if decoder is not None:
+            decoder.step_downs.add("fused layers", cause)
+            return decoder
+        model = None  # The packed weights must be freed before the plain ones load.
+        decoder = self._load(placement)
+        decoder.step_downs.add("packed layers", cause)
         return decoder

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from eagle import EagleError
 from eagle.nn.slots import CacheLayout
-from eagle.targets.hf import row_decoders, tree_decoder
+from eagle.nn.survey import SurveyedMask
+from eagle.targets.hf import row_decoders
 from eagle.targets.hf.probe import probed_decoder
 from eagle.train.teacher import Teacher
 from tests import support
@@ -50,7 +51,7 @@ def test_greedy_ids_equal_stock_generate(tiny, variant, monkeypatch, caplog):
     models = support.load_models(tiny(variant).folder, backend=backend)
     check_ids(tiny(variant), models)
     assert models.decoder.supports == REACHES.get(variant, "tree")
-    assert ("falls back to" in caplog.text) == (variant in REACHES)
+    assert ("without trees" in caplog.text) == (variant in REACHES)
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "gpt-neo"])
@@ -74,14 +75,15 @@ def test_the_probe_catches_a_mask_that_goes_silently_wrong(tiny, fault, monkeypa
     if fault == "boolean mask":
         monkeypatch.setattr(CacheLayout, "additive_mask", lambda *call: mask(*call) == 0)
     elif fault == "no window":
-        monkeypatch.setattr(tree_decoder, "windows_of", lambda *_: {"any": None})
+        monkeypatch.setattr(SurveyedMask, "window", lambda self: None)
     else:
         monkeypatch.setattr(CacheLayout, "__init__", by_slot)
     models, stock = support.load_models(tiny("gemma2").folder), deepcopy(tiny("gemma2").stock)
     stock.set_attn_implementation("eager")  # sdpa reads a boolean mask rightly
     models.decoder = probed_decoder(stock, 128, "gemma2")
     check_ids(tiny("gemma2"), models)
-    assert "falls back to chains, because it cannot run trees (its logits are" in caplog.text
+    assert models.decoder.supports == "chain"
+    assert "gemma2 runs more slowly, without trees: its logits are" in caplog.text
 
 
 def test_a_model_whose_cache_is_wrong_runs_without_one(tiny, monkeypatch, caplog):
@@ -92,7 +94,7 @@ def test_a_model_whose_cache_is_wrong_runs_without_one(tiny, monkeypatch, caplog
         lambda self, row, *rest: forward(self, replace(row), *rest),
     )
     check_ids(tiny("rwkv"), support.load_models(tiny("rwkv").folder))
-    assert "falls back to plain decoding without a cache" in caplog.text
+    assert "runs more slowly, without a cache: its logits are" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

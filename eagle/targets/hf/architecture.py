@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import transformers
 
-from eagle.errors import EagleError, Unsupported, require
+from eagle.errors import EagleError, Unsupported, require, some_of
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.rope import text_rope
 from eagle.targets.files import TargetFiles
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "context_length")
 _NO_LIMIT = 2**20
+_TEXT_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "sliding_window")
 
 
 def auto_class(family: str) -> Any:
@@ -69,13 +70,35 @@ def empty_model(files: TargetFiles) -> Any:
         f"{name} is not a causal language model: it has an encoder and a decoder",
     )
     try:
+        config = files.transformers_config()
         with torch.device("meta"):
-            return auto_class(str(family)).from_config(files.transformers_config())
+            model = auto_class(str(family)).from_config(config)
     except Exception as error:  # transformers' validators have no narrower common base class.
         cause = " ".join(str(error).split())[:300]
         raise EagleError(
             f"{name} is not a causal language model of transformers: {cause}"
         ) from None
+    _refuse_unread_sizes(files, config)
+    return model
+
+
+def _refuse_unread_sizes(files: TargetFiles, config: Any) -> None:
+    """A multimodal config without a `text_config` may silently get a default language model."""
+    text_config = config.get_text_config()
+    if text_config is config or "text_config" not in config.sub_configs:
+        return
+    if "text_config" in files.config:
+        return
+    unread = [
+        key
+        for key in _TEXT_SIZES
+        if key in files.config and files.config[key] != global_value(text_config, key)
+    ]
+    require(
+        not unread,
+        f"{files.name}: transformers reads a {config.model_type} model's sizes from text_config, "
+        f"which this config.json lacks, so it would ignore the file's {some_of(unread)}",
+    )
 
 
 def shape_of(files: TargetFiles) -> Architecture:

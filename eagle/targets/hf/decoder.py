@@ -1,6 +1,7 @@
 """Run any causal language model with transformers' own code."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property
@@ -41,7 +42,8 @@ class HfDecoder(Decoder):
         self.vocab_size: int = output_sizes(self._output_layer)[0]
         table = model.get_input_embeddings()
         # Weights that `device_map` offloaded run on their hook's device.
-        place = table._hf_hook.execution_device if table.weight.is_meta else table.weight.device
+        is_offloaded = table.weight.is_meta and hasattr(table, "_hf_hook")
+        place = table._hf_hook.execution_device if is_offloaded else table.weight.device
         self.device = torch.device(place)
         arguments = inspect.signature(model.forward).parameters
         self.cache_argument = next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
@@ -85,9 +87,19 @@ class HfDecoder(Decoder):
             result = self.model(input_ids=tokens, output_hidden_states=[*taps] or False, **inputs)
         require(len(states) == 1, "the model does not call its output layer once in a forward pass")
         parts = [*(result.hidden_states[layer] for layer in taps), *states]
+        require(
+            all(part.dim() == 3 for part in parts),
+            "this model carries several streams from layer to layer, so it has no taps for a head; "
+            "use a drafter that reads only its last state, or none",
+        )
         features = torch.cat([part.to(self.device) for part in parts], -1)
         cache = getattr(result, self.cache_argument or "", None)
         return TargetOutput(features, result.logits.to(self.device)), cache
+
+    def _tokens_for_states(self) -> int:
+        """Return the number of tokens whose cache and last states are as large as `state_bytes`."""
+        feature_bytes = output_sizes(self._output_layer)[1] * self.model.dtype.itemsize
+        return math.ceil(self.state_bytes / (self.token_bytes + feature_bytes))
 
     @torch.no_grad()
     def _plain_weight(self) -> Tensor:

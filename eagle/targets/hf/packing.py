@@ -83,7 +83,12 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
         layers[(_LAYER.match(name) or [""])[0]].append(name)
     for names in layers.values():
         tensors = {name: checkpoint.read(name) for name in names}
-        matrices = [t for n, t in tensors.items() if t.dim() > 1 and not n.endswith(".bias")]
+        # A table of indices is no matrix. DeepSeek-V4 looks up experts in one.
+        matrices = [
+            tensor
+            for name, tensor in tensors.items()
+            if tensor.dim() > 1 and not name.endswith(".bias") and tensor.dtype != torch.long
+        ]
         is_plain = all(each.is_floating_point() and each.itemsize > 1 for each in matrices)
         require(is_plain, "it holds matrices that are not floating point", Unsupported)
         # A matrix is read in its parameter's type, so it need not be widened before its packing.

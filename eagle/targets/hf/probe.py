@@ -1,9 +1,11 @@
 """Find the fastest way to run a transformers model that still gives the model's own logits.
 
-A model that ignores a mask or positions raises no error. It only gives different text.
+A model that ignores a mask or positions raises no error. It only gives different text. So each
+decoder in turn runs a few tokens, and the first whose logits are those of the model's own forward
+pass is used. Behaviour that starts later in a text needs other checks: nn/survey.py reads the rules
+of the model's masks, and positions.py finds a model that takes positions from its cache.
 """
 
-import logging
 from typing import Any
 
 import torch
@@ -12,17 +14,20 @@ from torch import Tensor
 from eagle.core.tree import Tree
 from eagle.errors import Unsupported, first_line, require
 from eagle.targets.hf.loading import quietly
+from eagle.targets.hf.logit_errors import fault_of, with_fixed_experts
+from eagle.targets.hf.positions import reads_positions_from_cache
 from eagle.targets.hf.row_decoders import ChainDecoder, PlainDecoder, UncachedDecoder
 from eagle.targets.hf.tree_decoder import TreeDecoder
 from eagle.targets.hf.tuned_decoder import TunedDecoder
 
 AnyHfDecoder = TreeDecoder | PlainDecoder
-_WAYS: dict[type[AnyHfDecoder], str] = {
-    TunedDecoder: "trees",
+# The decoders from the fastest to the slowest, each with what is lost if it cannot run.
+_DECODERS: dict[type[AnyHfDecoder], str] = {
+    TunedDecoder: "the tuned path",
     TreeDecoder: "trees",
-    ChainDecoder: "chains",
-    PlainDecoder: "plain decoding",
-    UncachedDecoder: "plain decoding without a cache",
+    ChainDecoder: "speculation",
+    PlainDecoder: "a cache",
+    UncachedDecoder: "any decoder",
 }
 # Each probe has its nodes' parents, and a path to commit that is short or leaves the first branch.
 _SHAPES = {
@@ -31,48 +36,41 @@ _SHAPES = {
     "plain": ([0], [0]),
 }
 _PROMPTS = (11, 3)  # The number of tokens in each row.
-_FINEST = 3e-4  # A relative error. Rounding in float32 is a hundred times smaller.
-_UNITS = 16  # A less precise type may be off by this many epsilons.
 
 
 def probed_decoder(
     model: Any, positions: int, name: str, *, is_quantized: bool = False
 ) -> AnyHfDecoder:
     """`is_quantized` says that we quantized it. Only the tuned decoder then gives equal bits."""
-    faults: dict[str, str] = {}
     is_coarse = is_quantized or getattr(model, "is_quantized", False)
-    for kind, way in _WAYS.items():
+    faults: dict[str, str] = {}
+    for kind, ability in _DECODERS.items():
         try:
-            decoder = kind(model, positions)
             with quietly():  # transformers would warn of slow code that only the probe runs.
-                fault = fault_of(*_probe(decoder), model.dtype, is_quantized=is_coarse)
+                decoder = kind(model, positions)
+                _check(decoder, is_coarse=is_coarse)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # A model may refuse a mask or a cache with any error.
             fault = first_line(failure)
-        if not fault:
-            if causes := [f"{each} ({cause})" for each, cause in faults.items() if each != way]:
-                message = "%s falls back to %s, because it cannot run %s"
-                logging.getLogger(__name__).warning(message, name, way, " or ".join(causes))
-            return decoder
-        require(not is_quantized, f"it cannot run with our attention: {fault}", Unsupported)
-        faults[way] = fault
-    raise Unsupported(f"{name} cannot run {way} ({fault})")
+            require(not is_quantized, f"it cannot run with our attention: {fault}", Unsupported)
+            faults[ability] = fault
+            continue
+        decoder.step_downs.subject = name
+        for lost, cause in faults.items():
+            decoder.step_downs.add(lost, cause)
+        return decoder
+    raise Unsupported(f"{name} cannot decode, even without a cache: {fault}")
 
 
-def fault_of(
-    ours: Tensor, theirs: Tensor, dtype: torch.dtype, *, is_quantized: bool = False
-) -> str | None:
-    """Say how logits [n, vocab] are wrong, if they are.
-
-    Rounding a quantized model's activations magnifies every small difference, and may send a token
-    to another expert. So it gets the bound of half precision, for its median token.
-    """
-    errors = _errors(ours, theirs)
-    error = float(errors.median() if is_quantized else errors.max())
-    if error <= tolerance(torch.bfloat16 if is_quantized else dtype):
-        return None
-    return f"its logits are {error:.1%} away from the reference's"
+def _check(decoder: AnyHfDecoder, *, is_coarse: bool) -> None:
+    """Raise an error that says why, if the decoder would not give the model's own logits."""
+    with with_fixed_experts():
+        ours, theirs = _probe(decoder)
+    if fault := fault_of(ours, theirs, decoder.model.dtype, is_quantized=is_coarse):
+        raise Unsupported(fault)
+    if decoder.supports == "tree" and reads_positions_from_cache(decoder):
+        raise Unsupported("it takes its tokens' positions from the length of its cache")
 
 
 @torch.inference_mode()
@@ -113,18 +111,3 @@ def _probe(decoder: AnyHfDecoder) -> tuple[Tensor, Tensor]:
         torch.stack([each[text].to(decoder.device) for text in found]) for each in (found, wanted)
     )
     return ours, theirs
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    return max(_FINEST, _UNITS * torch.finfo(dtype).eps)
-
-
-def logit_error(ours: Tensor, theirs: Tensor) -> float:
-    """Return the largest difference of logits [n, vocab], relative to the spread of `theirs`."""
-    return float(_errors(ours, theirs).max())
-
-
-def _errors(ours: Tensor, theirs: Tensor) -> Tensor:
-    ours, theirs = ours.float(), theirs.float()
-    spread = (theirs - theirs.mean(1, keepdim=True)).norm(dim=1)
-    return ((ours - theirs).norm(dim=1) / spread).nan_to_num(torch.inf)

@@ -3,6 +3,7 @@
 This is for models that cannot follow a tree's mask, such as those with ALiBi or a recurrent state.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,10 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from eagle.core.target import DraftSupport, TargetOutput
 from eagle.core.tree_mask import TreeMask
 from eagle.targets.hf.decoder import HfDecoder
+
+# A cache is measured after this many tokens, and after twice as many. DeepSeek-V4's coarsest layers
+# add one entry for this many.
+_MEASURED_TOKENS = 128
+_PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
 
 
 @dataclass
@@ -47,6 +54,31 @@ class PlainDecoder(HfDecoder):
     """Uses the model's own cache, which may be unable to drop a token."""
 
     supports: DraftSupport = "plain"
+
+    @property
+    def token_bytes(self) -> int:  # type: ignore[override]
+        return self._cache_bytes[0]
+
+    @property
+    def state_bytes(self) -> int:  # type: ignore[override]
+        return self._cache_bytes[1]
+
+    @property
+    def state_tokens(self) -> int:  # type: ignore[override]
+        return self._tokens_for_states()
+
+    @cached_property
+    @torch.inference_mode()
+    def _cache_bytes(self) -> tuple[int, int]:
+        """Return the memory that the model's own cache takes for each token, and for each text."""
+        length = min(_MEASURED_TOKENS, self.positions // 2)
+        sizes = []
+        for tokens in (length, 2 * length):
+            row = _Row()
+            self._forward(row, 0, [0] * tokens, taps=(), scored=1)
+            sizes.append(_bytes_in(row.cache))
+        growth = sizes[1] - sizes[0]
+        return math.ceil(growth / length), max(sizes[0] - growth, 0)
 
     def new_cache(self, rows: int, tokens: int = 0) -> RowCache:
         return RowCache(rows)
@@ -109,18 +141,22 @@ class ChainDecoder(PlainDecoder):
     supports = "chain"
 
     @cached_property
-    def _is_recurrent(self) -> bool:
-        return any(hasattr(each, "conv_states") for each in DynamicCache(config=self.config).layers)
+    def _records_past(self) -> bool:
+        """Whether some layer caches more than keys and values, and must be told to keep its past."""
+        layers = DynamicCache(config=self.config).layers
+        return any(type(layer) not in _PLAIN_LAYERS for layer in layers)
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
     ) -> TargetOutput:
         dropped = len(row.text) - start
-        if row.cache is None:  # With a config, it has recurrent layers, but trims the sliding ones.
-            row.cache = DynamicCache(config=self.config if self._is_recurrent else None)
-        elif dropped or (self._is_recurrent and start == row.committed):
+        starts_round = self._records_past and start == row.committed
+        if row.cache is None:
+            # Without a config, the cache keeps every key and leaves any window to the masks.
+            row.cache = DynamicCache(config=self.config if self._records_past else None)
+        elif dropped or starts_round:
             row.cache.crop(-dropped)
-        if self._is_recurrent and start == row.committed:
+        if starts_round:
             # A state is kept after each token that follows the prompt, until the next crop.
             row.cache.activate_past_recording(recurrent_states_to_keep=len(tokens) if start else 0)
         return super()._forward(row, start, tokens, taps, scored)
@@ -133,6 +169,17 @@ class UncachedDecoder(PlainDecoder):
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
     ) -> TargetOutput:
         return self._run_row(row.text[:start] + tokens, taps, scored, use_cache=False)[0]
+
+
+def _bytes_in(cache: Any) -> int:
+    """Return the memory of the tensors in a cache. Each family arranges them in its own way."""
+    if isinstance(cache, Tensor):
+        return cache.numel() * cache.itemsize
+    if isinstance(cache, dict):
+        return _bytes_in(list(cache.values()))
+    if isinstance(cache, list | tuple):
+        return sum(map(_bytes_in, cache))
+    return _bytes_in(vars(cache)) if hasattr(cache, "__dict__") else 0
 
 
 def _stacked(outputs: Sequence[TargetOutput]) -> TargetOutput:

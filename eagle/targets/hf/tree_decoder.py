@@ -1,6 +1,6 @@
 """Run a transformers model on trees, with our cache, our positions and a 4D mask."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,28 +8,48 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from eagle.core.pages import ModelPages, PageStore
+from eagle.core.pages import PAGE, ModelPages, PageStore
 from eagle.core.target import TargetOutput
 from eagle.core.tree_mask import TreeMask
-from eagle.errors import require, some_of
+from eagle.errors import Unsupported, require, some_of
 from eagle.nn.experts import ExpertTally
+from eagle.nn.mixers import Mixers
 from eagle.nn.slots import CacheLayout, SlotCache
-from eagle.targets.hf.architecture import global_value
 from eagle.targets.hf.decoder import HfDecoder
 
 
 class TreeDecoder(HfDecoder):
-    supports, shares_prefixes = "tree", True
+    supports = "tree"
+    shares_prefixes = True
+    # Any other kind of layer keeps more than keys and values, or chooses among them.
+    _KNOWN_LAYERS: tuple[str, ...] = ("full_attention", "sliding_attention", "chunked_attention")
 
     def __init__(self, model: Any, positions: int) -> None:
         super().__init__(model, positions)
-        self._pages, self._tally = ModelPages(), ExpertTally(model, self.device)
+        self.pages: ModelPages = ModelPages()
+        self._tally = ExpertTally(model, self.device)
+        self._layer_types = getattr(self.config, "layer_types", None) or ()
+        # GPT-Neo lists its layers under another name, and masks the local ones by their slots.
+        local = {"local"}.intersection(getattr(self.config, "attention_layers", ()))
+        unknown = {*self._layer_types, *local}.difference(self._KNOWN_LAYERS)
+        require(not unknown, f"it has {some_of(unknown)} layers", Unsupported)
+        self._mixers = Mixers(model)
+        self._survey = self._mixers.survey(self.device)
+
+    @cached_property
+    @torch.inference_mode()
+    def token_bytes(self) -> int:  # type: ignore[override]
+        """Only running a token shows what the layers cache. Latent attention caches no keys."""
+        cache = SlotCache(PageStore(first_pages=1), 1, self.device)
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        self.verify(token, TreeMask.causal(1, 1, self.device), cache)
+        return cache.store.page_bytes // PAGE
 
     def experts_read(self) -> Tensor | None:
         return self._tally.mean()
 
     def new_cache(self, rows: int, tokens: int = 0) -> SlotCache:
-        return SlotCache(self._pages.store(tokens), rows, self.device)
+        return SlotCache(self.pages.store(tokens), rows, self.device)
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: SlotCache, taps: Sequence[int] = ()
@@ -77,17 +97,17 @@ class TreeDecoder(HfDecoder):
 
     @cached_property
     def _windows(self) -> dict[str, int | None]:
-        return windows_of(self.config, getattr(self.config, "layer_types", None) or ())
-
-
-def windows_of(config: Any, layer_types: Iterable[str]) -> dict[str, int | None]:
-    """Return each layer type's window. The probe is too short to check a long window."""
-    window = global_value(config, "sliding_window") or None
-    known = {"full_attention": None, "hybrid": None, "sliding_attention": window}
-    kinds = set(layer_types)
-    own = (kinds - known.keys()) | ({"local"} & {*getattr(config, "attention_layers", ())})
-    require(not own, f"it has {some_of(own)} layers")
-    return {kind: known[kind] for kind in kinds} if kinds else {"any": window}
+        """Return the window of each type of layer, as the model's own masks have it."""
+        windows = {mask.window() for mask in self._survey.masks}
+        if len(windows) < 2:
+            return {"any": next(iter(windows), None)}
+        by_type = {}
+        for attention in self._survey.attentions if self._layer_types else ():
+            if mask := self._survey.mask_of(attention):
+                by_type[self._layer_types[attention.module.layer_idx]] = mask.window()
+        is_complete = by_type and by_type.keys() == set(self._layer_types)
+        require(is_complete, "it does not show which of its masks each layer uses", Unsupported)
+        return by_type
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]

@@ -4,6 +4,7 @@ The model keeps no cache and makes no mask. On a CPU, its forward pass becomes o
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,47 +17,57 @@ from eagle.core.tensors import take
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import Unsupported, require
 from eagle.nn.cache import AttentionShape, CachedAttention, KVCache
-from eagle.nn.mixers import CachedMix, Mixers, Survey
+from eagle.nn.mixers import CachedMix
 from eagle.nn.packing import PackedAttention, Packing
-from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore
+from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore, state_dtype
 from eagle.targets.hf.architecture import output_sizes
-from eagle.targets.hf.tree_decoder import TreeDecoder, windows_of
+from eagle.targets.hf.tree_decoder import TreeDecoder
 
 Fused = Callable[[Tensor, CachedAttention, Sequence[int], Tensor | None], TargetOutput]
+_RECURRENT_LAYERS = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
+_FEED_FORWARD_LAYERS = ("mlp", "moe")
 
 
 class TunedDecoder(TreeDecoder):
     """Taps beyond the last state name pieces of keys and values, for Gemma 4's assistant."""
 
     capturable = True
+    _KNOWN_LAYERS = (*TreeDecoder._KNOWN_LAYERS, *_RECURRENT_LAYERS, *_FEED_FORWARD_LAYERS)
 
     def __init__(self, model: Any, positions: int) -> None:
-        super().__init__(model, positions)
         places = set(getattr(model, "hf_device_map", {}).values())
         require(len(places) < 2, "it is spread over several devices", Unsupported)
+        super().__init__(model, positions)
         self.fused: Fused | None = None
         self.fast_paths: list[str] = []
-        self._mixers, survey = Mixers(model), Survey()
         self._like = torch.empty(0, device=self.device, dtype=model.dtype)
         self._width = output_sizes(self._output_layer)[1]
-        zero = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        with torch.inference_mode(), self._mixers.using(survey):
-            model(input_ids=zero, position_ids=zero, use_cache=False)
-        self._layers = survey.attention_layers(self._windows_of(survey.modules))
-        self._recurrent = survey.recurrent_layers()
+        self._layers = self._survey.attention_layers()
+        self._recurrent = self._survey.recurrent_layers()
         if self._recurrent.numbers:
-            self._pages = ModelPages(StateStore)
-            keys = sum(heads * size * n for (heads, size), n in self._layers.planes.items())
-            self.state_tokens = -(
-                -STATES_PER_TEXT * self._recurrent.numbers // (keys + self._width)
-            )
+            state_type = state_dtype(model.dtype)
+            self.state_bytes = STATES_PER_TEXT * self._recurrent.numbers * state_type.itemsize
+            self.state_tokens = self._tokens_for_states()
+            self.pages = ModelPages(partial(StateStore, self.state_tokens))
         require(self._layers.shapes or self.state_tokens, "it has its own attention", Unsupported)
 
+    @property
+    def token_bytes(self) -> int:  # type: ignore[override]
+        return self._layers.numbers_per_token * self._like.itemsize
+
     def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
-        own = rows, self._pages.store(tokens), self._like, self.attention
+        store = self.pages.store(tokens)
         if not self.state_tokens:
-            return KVCache(self._layers, *own)
-        return StateCache(self._layers, self._recurrent, *own, is_compiled=bool(self.fused))
+            return KVCache(self._layers, rows, store, self._like, self.attention)
+        return StateCache(
+            self._layers,
+            self._recurrent,
+            rows,
+            store,
+            self._like,
+            self.attention,
+            is_compiled=bool(self.fused),
+        )
 
     @property
     def last_layers(self) -> list[AttentionShape]:
@@ -131,12 +142,6 @@ class TunedDecoder(TreeDecoder):
     def _inputs(self, positions: Tensor) -> dict[str, Any]:
         # A padding token's position may be past the end of a table of learned positions.
         return {"position_ids": positions.clamp(max=self.positions - 1), "use_cache": False}
-
-    def _windows_of(self, modules: Sequence[Any]) -> list[int | None]:
-        listed = getattr(self.config, "layer_types", None)
-        kinds = [listed[each.layer_idx] for each in modules] if listed else []
-        windows = windows_of(self.config, kinds)
-        return [windows[kind] for kind in kinds or ["any"] * len(modules)]
 
     def _split(self, taps: Sequence[int]) -> tuple[list[int], list[int]]:
         first = self.config.num_hidden_layers + 1

@@ -59,7 +59,8 @@ class Seq2SeqDecoder(HfDecoder):
         self._embeddings = model.get_decoder().embed_tokens
         self._output_layer = model.get_output_embeddings()
         self.device, self._dtype = self._embeddings.weight.device, self._embeddings.weight.dtype
-        self.vocab_size, self._pages = self.config.vocab_size, ModelPages()
+        self.vocab_size = self.config.vocab_size
+        self.pages: ModelPages = ModelPages()
         # Detecting a language needs the keys and values that the answer is about to need.
         self._kept = WeakIdKeyDictionary()
 
@@ -80,8 +81,15 @@ class Seq2SeqDecoder(HfDecoder):
             cross = self._kept.pop(row.states, None) or self._cross(row.states)
             cache.contexts.append(cross)
 
+    @cached_property
+    @torch.inference_mode()
+    def token_bytes(self) -> int:  # type: ignore[override]
+        state = torch.zeros(1, 1, self.config.d_model, dtype=self._dtype, device=self.device)
+        key = self._parts.blocks[0].own.key(state)
+        return 2 * len(self._parts.blocks) * key.nbytes
+
     def new_cache(self, rows: int, tokens: int = 0) -> CrossCache:
-        return CrossCache(self._pages.store(tokens), rows, self.device)
+        return CrossCache(self.pages.store(tokens), rows, self.device)
 
     def prefill(
         self, tokens: Tensor, counts: Sequence[int], cache: CrossCache, taps: Sequence[int] = ()

@@ -1,0 +1,127 @@
+"""Learn what a transformers model's layers do, by watching one token pass through it.
+
+A config cannot be trusted for this. It may hold a `sliding_window` that no layer applies, and each
+family spells its sizes differently. So the model runs with a `Survey` in place of its attention and
+its recurrent functions. The survey notes the shapes that they are given, and the rule of each mask
+that the model asks transformers to make. A rule is a function of a query's and a key's position, so
+it shows a window of any length without running a text of that length.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle.errors import Unsupported, require, some_of
+from eagle.nn.cache import AttentionLayers, AttentionShape
+from eagle.nn.recurrent import ConvolutionShape, ScanShape
+from eagle.nn.state_cache import RecurrentLayers
+
+_FAR_POSITION = 2**20
+_NEAR_DISTANCES = range(-2, 64)  # A negative distance is a key that comes after its query.
+# Our attention applies these tensors, or has no need of them. Any other may change the result.
+_KNOWN_TENSORS = ("s_aux", "position_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class SurveyedMask:
+    """A mask that the model asked for, with the rule from which transformers made it."""
+
+    tensor: Tensor
+    rule: Callable[..., Tensor]  # It takes a row, a head, a query's position and a key's.
+    size: int | None  # The length of a window or of a chunk, as the model stated it.
+
+    def window(self) -> int | None:
+        """Return the mask's sliding window, or None if a token sees the whole text before it.
+
+        Raise `Unsupported` for any other rule.
+        """
+        limit = self.size or 2 * _FAR_POSITION
+        around_limit = [limit - 1, limit, limit + 1]
+        # A chunk looks like a window from its last position only, so two neighbours are tried.
+        queries = torch.tensor([[limit], [_FAR_POSITION], [_FAR_POSITION + 1]])
+        distances = torch.tensor([*_NEAR_DISTANCES, *around_limit, _FAR_POSITION])
+        keys = (queries - distances).clamp(min=0)
+        in_window = keys <= queries
+        if self.size:
+            in_window &= queries - keys < self.size
+        # A model without weights has no device on which the rule could be computed.
+        device = "cpu" if self.tensor.is_meta else self.tensor.device
+        first = torch.tensor(0, device=device)
+        visible = self.rule(first, first, queries.to(device), keys.to(device))
+        require(
+            torch.equal(visible.cpu().expand_as(keys), in_window),
+            "some of its layers attend in chunks, or by another rule than a sliding window",
+            Unsupported,
+        )
+        return self.size
+
+
+@dataclass(frozen=True, eq=False)
+class SurveyedAttention:
+    """One layer's call of transformers' attention interface."""
+
+    module: Any
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    options: dict[str, Any]
+
+
+class Survey:
+    """A `Mix` that mixes nothing, and notes the shapes and the windows that a cache must have."""
+
+    def __init__(self) -> None:
+        self.masks: list[SurveyedMask] = []
+        self.attentions: list[SurveyedAttention] = []
+        self._convolutions: list[ConvolutionShape] = []
+        self._scans: list[ScanShape] = []
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._convolutions.append(ConvolutionShape(*weight.shape))
+        return inputs
+
+    def scan(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+        self._scans.append(ScanShape(value.shape[2], key.shape[2], key.shape[3], value.shape[3]))
+        return value
+
+    def mask_of(self, attention: SurveyedAttention) -> SurveyedMask | None:
+        """Return None if the layer was given no mask, or one that the model made or changed."""
+        return next((mask for mask in self.masks if mask.tensor is attention.mask), None)
+
+    def attention_layers(self) -> AttentionLayers:
+        """Raise `Unsupported` if our attention cannot stand in for every layer's."""
+        return AttentionLayers([self._shape_of(attention) for attention in self.attentions])
+
+    def recurrent_layers(self) -> RecurrentLayers:
+        is_uniform = len({*self._convolutions}) < 2 and len({*self._scans}) < 2
+        require(is_uniform, "its recurrent layers differ in size", Unsupported)
+        layers = RecurrentLayers(convolutions=len(self._convolutions), scans=len(self._scans))
+        if self._convolutions:
+            layers = layers._replace(convolution=self._convolutions[0])
+        if self._scans:
+            layers = layers._replace(scan=self._scans[0])
+        return layers
+
+    def _shape_of(self, attention: SurveyedAttention) -> AttentionShape:
+        key = attention.key
+        options = attention.options
+        require(not options.get("softcap"), "it caps its attention's scores", Unsupported)
+        require(
+            key.shape == attention.value.shape, "its keys and values differ in size", Unsupported
+        )
+        tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
+        unknown = tensors.difference(_KNOWN_TENSORS)
+        require(not unknown, f"its attention also takes {some_of(unknown)}", Unsupported)
+        mask = self.mask_of(attention)
+        require(mask or attention.mask is None, "it makes its own attention mask", Unsupported)
+        owner = next(earlier for earlier in self.attentions if earlier.key is key)
+        return AttentionShape(
+            kv_heads=key.shape[1],
+            head_dim=key.shape[3],
+            window=mask.window() if mask else None,
+            sinks=options.get("s_aux"),
+            reads=None if owner is attention else self.attentions.index(owner),
+        )
