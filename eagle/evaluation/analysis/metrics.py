@@ -52,6 +52,7 @@ class Totals:
     earned: Amount = 0.0
     possible: Amount = 0.0
     scored_turns: Amount = 0
+    cut_turns: Amount = 0  # The judged turns that a limit on tokens ended.
     learning_time: Amount = 0.0
     prompt_tokens: Amount = None
     reused_tokens: Amount = 0  # The prompt's tokens that were found in the cache.

@@ -2,16 +2,15 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.counting import tally_turns
+from eagle.evaluation.analysis.judging import Judge, Verdict
 from eagle.evaluation.analysis.metrics import Totals, pool
-from eagle.evaluation.analysis.scorers import score_turn
 from eagle.evaluation.answers.pairing import by_order, rekey
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Turn
@@ -35,6 +34,8 @@ class QuestionLog:
     temperature: float | None = None
     request: bytes | None = None
     latencies: Mapping[str, list[float]] = field(default_factory=dict)
+    # The name of the scorer that judged each (choice, turn).
+    scorers: Mapping[tuple[int, int], str] = field(default_factory=dict)
 
     @property
     def turns(self) -> set[int]:
@@ -101,14 +102,16 @@ def read_run(
     """
     spellings: dict[str, str] = {}  # Math and math are one category, under its first spelling.
     run, uncounted, unlogged = RunLog(AnswerReader(path, only), scorer), False, 0
+    judge = Judge(path, known, scorer) if scorer else None
     for answer in run.reader.answers():
         key = str(answer.question_id)
         category = answer.category or (known[key].category if key in known else None)
         category = category and spellings.setdefault(category.casefold(), category)
         logs = run.plain_requests if answer.is_plain_request else run.questions
-        logs[key] = _reduce(answer, category)
-        if scorer:
-            _add_scores(logs[key].tallies, answer, answer.references(known), scorer)
+        bench_name = answer.bench_name or (known[key].set_name if key in known else None)
+        logs[key] = _reduce(answer, category, bench_name)
+        if judge:
+            logs[key] = _with_verdicts(logs[key], judge.verdicts(answer))
         unlogged += answer.unlogged
         run.approximate |= bool(answer.replay and answer.replay.approximate)
         for choice in answer.choices:
@@ -119,6 +122,8 @@ def read_run(
     if run.plain_requests and not any(each.tallies for each in run.questions.values()):
         run.questions, run.plain_requests = run.plain_requests, {}
         run.notes.append(f"every answer in {path} was asked for without speculation")
+    if judge:
+        run.notes += judge.notes()
     if unlogged:
         run.notes.append(f"{path} lacks requests that came while its disk was full: {unlogged}")
     require(any(each.tallies for each in run.questions.values()), f"every turn in {path} failed")
@@ -129,6 +134,12 @@ def read_run(
     if uncounted:
         run.notes.append(f"{path} holds new_tokens of 0, so a token is counted for each step")
     return run
+
+
+def count_scorers(questions: Iterable[QuestionLog]) -> dict[str, int]:
+    """Return how many turns each scorer judged, the most used first."""
+    names = (log.scorers[at] for log in questions for at in log.tallies if at in log.scorers)
+    return dict(Counter(names).most_common())
 
 
 def baseline_beside(path: Path) -> Path:
@@ -197,7 +208,7 @@ def other_questions(run: RunLog, other: RunLog) -> set[str]:
     return found | {key for key, asked in texts.items() if len(asked - {None}) > 1}
 
 
-def _reduce(answer: AnswerLine, category: str | None) -> QuestionLog:
+def _reduce(answer: AnswerLine, category: str | None, bench_name: str | None) -> QuestionLog:
     choices = answer.choices
     token_ids = None
     if all(choice.per_turn is not None for choice in choices):
@@ -206,7 +217,7 @@ def _reduce(answer: AnswerLine, category: str | None) -> QuestionLog:
     return QuestionLog(
         key=str(answer.question_id),
         category=category,
-        task=task_of(category, answer.bench_name),
+        task=task_of(category, bench_name),
         launch_id=answer.run.launch_id if answer.run else None,
         tallies={
             (index, turn): tally
@@ -225,13 +236,18 @@ def _reduce(answer: AnswerLine, category: str | None) -> QuestionLog:
     )
 
 
-def _add_scores(
-    tallies: dict[tuple[int, int], Totals], answer: AnswerLine, references: list[Any], scorer: str
-) -> None:
-    for (choice, turn), tally in tallies.items():
-        text, reference = answer.choices[choice].turns[turn], dict(enumerate(references)).get(turn)
-        if score := score_turn(scorer, answer, text, reference):
-            tallies[choice, turn] = replace(tally, **score._asdict(), scored_turns=1)
+def _with_verdicts(log: QuestionLog, verdicts: Mapping[tuple[int, int], Verdict]) -> QuestionLog:
+    tallies = dict(log.tallies)
+    for at, verdict in verdicts.items():
+        tallies[at] = replace(
+            tallies[at],
+            earned=verdict.score.earned,
+            possible=verdict.score.possible,
+            scored_turns=1,
+            cut_turns=None if verdict.is_cut is None else int(verdict.is_cut),
+        )
+    scorers = {at: verdict.scorer for at, verdict in verdicts.items()}
+    return replace(log, tallies=tallies, scorers=scorers)
 
 
 def _deciding(turn: Turn) -> object:

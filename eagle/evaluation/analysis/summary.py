@@ -15,10 +15,12 @@ from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.breakdowns import BREAKDOWNS, breakdowns
 from eagle.evaluation.analysis.cached_prompts import cache_notes, timed_alike
 from eagle.evaluation.analysis.diagnosis import diagnose, doubt_baseline
+from eagle.evaluation.analysis.judging import describe_accuracy
 from eagle.evaluation.analysis.metrics import ENDINGS, Totals, pool, ratio, shares
 from eagle.evaluation.analysis.run_log import (
     QuestionLog,
     RunLog,
+    count_scorers,
     other_questions,
     own_baseline,
     pair_runs,
@@ -162,6 +164,9 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
             dict.fromkeys(_sampling_notes(first, temperatures) + notes + _limits(first, own))
         ),
     }
+    if "accuracy" in summary:
+        summary["scorers"] = count_scorers(row[0] for row in rows)
+        summary["notes"].append(describe_accuracy(summary))
     summary |= _further_groups(run, rows, by)
     if first.learns:
         summary |= {"learning_time": own.learning_time, "over_time": _over_time(rows)}
@@ -243,12 +248,11 @@ def _per_turn(rows: Sequence[_Row]) -> list[Summary]:
 def _figures(questions: Sequence[_Row]) -> Summary:
     """Return the figures of a group of questions."""
     arms = [[log.tally() for log in arm] for arm in zip(*questions, strict=True)]
-    if len(arms) > 1:
-        arms += _timed_arms(questions)
-    own, *others = map(pool, arms)
+    timed_arms = _timed_arms(questions) if len(arms) > 1 else []
+    own, *others = map(pool, arms + timed_arms)
     rates = _rates(own, *others)
     phases = own.phase_times
-    drawn = _rates(*resample(*arms)) if len(questions) > 1 else {}
+    drawn = _rates(*resample(*arms, *timed_arms)) if len(questions) > 1 else {}
     resampled = {name: drawn.get(name) for name in rates}
     return {
         "questions": len(questions),
@@ -257,6 +261,7 @@ def _figures(questions: Sequence[_Row]) -> Summary:
         "wall_time": own.wall_time,
         "cached_share": own.cached_share,
         **rates,
+        **judged_counts(*arms),
         "intervals": {name: interval(values) for name, values in resampled.items()},
         "alpha": list(own.alpha) if _has_alpha(own) else None,
         "alpha_num": list(own.alpha_num) if _has_alpha(own) else None,
@@ -265,6 +270,22 @@ def _figures(questions: Sequence[_Row]) -> Summary:
         "time_shares": phases and shares(own.prompt_times | phases),
         "round_shares": phases and shares(phases),
     }
+
+
+def judged_counts(questions: Sequence[Totals], base: Sequence[Totals] = ()) -> Summary:
+    """Return what a group's accuracy covers. A group that has no accuracy has none of these."""
+    judged = [question for question in questions if question.scored_turns]
+    if not judged:
+        return {}
+    totals = pool(judged)
+    counts = {
+        "scored_questions": len(judged),
+        "scored_turns": totals.scored_turns,
+        "cut_turns": totals.cut_turns,
+    }
+    if any(question.scored_turns for question in base):
+        counts["base_cut_turns"] = pool(base).cut_turns
+    return counts
 
 
 def _timed_arms(pairs: Sequence[_Row]) -> list[list[Totals]]:

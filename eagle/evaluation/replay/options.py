@@ -54,16 +54,24 @@ class ReplayOptions:
 
 @dataclass(frozen=True)
 class DrafterOptions:
-    """What drafts. `eagle eval --help` describes each option."""
+    """What drafts. `eagle eval --help` says more about each option."""
 
     drafter: PartName = "auto"
+    """The drafter's name, or several joined with +. auto uses the head or the draft model given."""
     ea_model_path: str | None = None
+    """The trained head, as a folder or a Hub id."""
     drafter_path: str | None = None
+    """A small draft model, as a folder or a Hub id."""
     head: PartName | None = None
+    """The plug-in class of the head in --ea-model-path."""
     taps: tuple[int, ...] = ()
+    """The target's layers whose inputs an EAGLE-3 head reads."""
     head_config: Annotated[str | None, arg(metavar="JSON")] = None
+    """Replace keys of the head's config."""
     greedy_draft: bool = False
+    """When sampling, always draft the likeliest tokens."""
     quantize_drafter: QuantizeDrafter = "auto"
+    """The precision of a head or a draft model, on a CPU."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.display import (
+    JUDGED_COLUMNS,
     METRIC_NAMES,
     Table,
     bounded_column,
@@ -79,7 +80,7 @@ def _calibration(summary: Summary) -> Table:
 
 def _per_choice(summary: Summary) -> Table:
     choices = [(f"choice {each['choice']}", each) for each in summary.get("per_choice", [])]
-    columns = {name: bounded_column(name) for name in ("tau", "accuracy", "speedup")}
+    columns = {"tau": bounded_column("tau"), **JUDGED_COLUMNS, "speedup": bounded_column("speedup")}
     return table_of("Each choice", choices if len(choices) > 1 else [], columns)
 
 

@@ -221,19 +221,51 @@ SPEED_COLUMNS = {
 }
 
 
+def scorer_names(summary: Summary) -> str:
+    return " + ".join(summary.get("scorers", ())) or _UNKNOWN
+
+
+def accuracy_caption(summaries: Sequence[Summary]) -> str:
+    """Say under a plot what its accuracies cover. A count that differs among runs is a range."""
+    scored = [summary for summary in summaries if "accuracy" in summary]
+
+    def span(key: str) -> str:
+        counts = [summary[key] for summary in scored]
+        if not counts or None in counts:
+            return "unknown"
+        return str(counts[0]) if min(counts) == max(counts) else f"{min(counts)} to {max(counts)}"
+
+    scorers = ", ".join(dict.fromkeys(map(scorer_names, scored)))
+    return f"scorer: {scorers}; answers judged: {span('scored_turns')}; cut: {span('cut_turns')}"
+
+
+def _judged(figures: Summary) -> str:
+    if "scored_questions" not in figures:
+        return _UNKNOWN
+    return f"{figures['scored_questions']} of {figures['questions']}"
+
+
+# Wherever an accuracy is shown, the numbers that it covers stand beside it.
+JUDGED_COLUMNS: dict[str, Column] = {
+    "accuracy": bounded_column("accuracy"),
+    "questions judged": _judged,
+    "answers judged": count_column("scored_turns"),
+    "of them cut": count_column("cut_turns"),
+}
 ACCURACY_COLUMNS = {
     "tau": bounded_column("tau"),
-    "accuracy": bounded_column("accuracy"),
+    **JUDGED_COLUMNS,
     "baseline's": bounded_column("base_accuracy"),
+    "baseline's cut": count_column("base_cut_turns"),
     "difference": bounded_column("accuracy_difference"),
 }
 
 
-def _accuracy(summary: Summary) -> Table | None:
-    if "accuracy_difference" not in summary:
-        return None
-    scored = [(name, each) for name, each in _named_groups(summary) if "accuracy" in each]
-    return table_of("Accuracy, paired with the baseline's", scored, ACCURACY_COLUMNS)
+def _accuracy(summary: Summary) -> Table:
+    scored = [(name, group) for name, group in _named_groups(summary) if "accuracy" in group]
+    paired = ", paired with the baseline's" if "accuracy_difference" in summary else ""
+    title = f"Accuracy{paired} (scorer: {scorer_names(summary)})"
+    return table_of(title, scored, ACCURACY_COLUMNS)
 
 
 def _acceptance(summary: Summary) -> Table:
@@ -241,7 +273,6 @@ def _acceptance(summary: Summary) -> Table:
         "questions": count_column("questions"),
         "rounds": count_column("rounds"),
         "tau": bounded_column("tau"),
-        "accuracy": bounded_column("accuracy"),
         ALPHA_NAMES[summary["alpha_kind"]]: lambda figures: rates(figures["n_alpha"]),
         "draft acceptance": _number_column("draft_acceptance_rate"),
         "V0's rate": _number_column("draft_acceptance_rate_v0"),

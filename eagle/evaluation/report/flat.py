@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import groups
+from eagle.evaluation.report.display import groups, scorer_names
 from eagle.utils.terminal import printable
 
 Record = dict[str, Any]
 _COUNTS = ("questions", "rounds", "new_tokens", "wall_time")
+_JUDGED_COUNTS = ("scored_questions", "scored_turns", "cut_turns", "base_cut_turns")
 _BREAKDOWNS = ("time_shares", "round_shares", "draft_endings")
 
 
@@ -22,6 +23,9 @@ def flatten(summary: Summary) -> Iterator[Record]:
         run |= {key: summary[key] for key in ("replayed", "approximate")}
     for kind, name, figures in groups(summary):
         record = run | {"group": kind, "name": name} | {key: figures[key] for key in _COUNTS}
+        if "accuracy" in figures:
+            record["scorer"] = scorer_names(summary)
+            record |= {key: figures[key] for key in _JUDGED_COUNTS if key in figures}
         for key, interval in figures["intervals"].items():
             if isinstance(figures[key], list):
                 for n, value in enumerate(figures[key]):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from eagle.evaluation.analysis.judging import describe_accuracy
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.display import bounded, marked, run_names
 from eagle.evaluation.report.grid import labelled
@@ -41,7 +42,8 @@ def markdown(*summaries: Summary, intervals: bool = False) -> str:
     header = [f"{_markdown(task)} {metric}" for task in table.tasks for metric in table.metrics]
     rows = [[_markdown(name), *cells] for name, *cells in table.rows]
     lines = [["method", *header], [":--", *["--:"] * len(header)], *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n\n".join([grid, *map(_markdown, _accuracy_notes(summaries))])
 
 
 def latex(*summaries: Summary, intervals: bool = False) -> str:
@@ -57,7 +59,16 @@ def latex(*summaries: Summary, intervals: bool = False) -> str:
     lines = [rf"\begin{{tabular}}{{l{'r' * len(metrics)}}}", r"\hline"]
     lines += [row("", *tasks), row("method", *metrics), r"\hline"]
     lines += [row(_latex(name), *cells) for name, *cells in table.rows]
-    return "\n".join([*lines, r"\hline", r"\end{tabular}"])
+    lines.append(r"\hline")
+    across = rf"\multicolumn{{{1 + len(metrics)}}}{{p{{0.9\linewidth}}}}"
+    lines += [row(rf"{across}{{\small {_latex(note)}}}") for note in _accuracy_notes(summaries)]
+    return "\n".join([*lines, r"\end{tabular}"])
+
+
+def _accuracy_notes(summaries: Sequence[Summary]) -> list[str]:
+    """Return a footnote for each run that has an accuracy."""
+    named = zip(run_names(labelled(summaries)), summaries, strict=True)
+    return [f"{name}: {describe_accuracy(run)}." for name, run in named if "accuracy" in run]
 
 
 def _table(summaries: Sequence[Summary], intervals: bool) -> _Table:

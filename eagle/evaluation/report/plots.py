@@ -14,7 +14,14 @@ from eagle.errors import require
 from eagle.evaluation.analysis.metrics import shares
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.canvas import COLORS, STYLE, finish, label_columns, label_rows, start
-from eagle.evaluation.report.display import ENDING_NAMES, PAUSED, groups, round_endings, run_names
+from eagle.evaluation.report.display import (
+    ENDING_NAMES,
+    PAUSED,
+    accuracy_caption,
+    groups,
+    round_endings,
+    run_names,
+)
 
 # These colour the parts of one run.
 _PART_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987", "#b5523b"]
@@ -77,6 +84,8 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
         bars[name] = axes.bar(at, values, width, color=color)
         low, high = bounds_of([of["intervals"].get(metric) for of in part.values()])
         axes.vlines(at, low, high, "black", linewidth=1)
+    if "accuracy" in metric:
+        axes.set_xlabel(accuracy_caption([run for *_, run in runs]), wrap=True)
     label_columns(axes, labels)
     if metric == "tau" or metric.endswith("speedup"):
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.display import (
     FEW_QUESTIONS,
+    JUDGED_COLUMNS,
     METRIC_NAMES,
     SPEED_COLUMNS,
     Column,
@@ -17,6 +18,7 @@ from eagle.evaluation.report.display import (
     bounded_column,
     count_column,
     rates,
+    scorer_names,
     table_of,
 )
 from eagle.evaluation.report.grid import unlike_conditions
@@ -78,7 +80,8 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
     columns: dict[str, Column] = {
         METRIC_NAMES[figure]: SPEED_COLUMNS.get(METRIC_NAMES[figure], bounded_column(figure)),
         "tau": bounded_column("tau"),
-        "accuracy": bounded_column("accuracy"),
+        **JUDGED_COLUMNS,
+        "scorer": scorer_names,
         kind: lambda run: rates(run["n_alpha"]) + (" *" if run["alpha_kind"] == "tree" else ""),
         "questions": count_column("questions"),
     }

@@ -14,6 +14,7 @@ from eagle.errors import require
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.breakdown_tables import span_label, token_label
 from eagle.evaluation.report.canvas import STYLE, finish, label_columns, label_rows, start
+from eagle.evaluation.report.display import accuracy_caption
 from eagle.evaluation.report.plots import beside, bounds_of, runs_with
 
 _SHOWN_TOKENS = 12
@@ -98,6 +99,8 @@ def repeats(*summaries: Summary, metric: str = "tau") -> Figure:
                 color=color,
                 capsize=4,
             )
+    if metric == "accuracy":
+        axes.set_xlabel(accuracy_caption(summaries), wrap=True)
     axes.set(xticks=[], xlim=(0, len(seen) + 1))
     return finish(figure, marks)
 
