@@ -1,6 +1,7 @@
 """Read the rows of a file, a folder or a Hub data set, whatever their format."""
 
 import csv
+import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -9,7 +10,13 @@ from typing import Any
 
 from eagle.conversations.audio import AUDIO, AUDIO_SUFFIXES
 from eagle.conversations.cells import list_in, looks_like_a_list
-from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, TOKEN_KEYS, is_recording
+from eagle.conversations.schema import (
+    MESSAGE_KEYS,
+    PROMPT_KEYS,
+    TOKEN_KEYS,
+    is_recording,
+    unread_inputs,
+)
 from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.utils.files import open_text
 from eagle.utils.records import MAX_RECORD, stream_json
@@ -32,7 +39,7 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
         require(files, f"{source} holds no JSON, JSON Lines, parquet, .ckpt or audio files")
         return chain.from_iterable(map(file_rows, files))
     if path.is_dir() or (not path.exists() and _may_be_hub_id(source)):
-        return _data_set_rows(source, str(path), name=config, split=split)
+        return _noting_unread(_data_set_rows(source, str(path), name=config, split=split))
     return file_rows(path)
 
 
@@ -44,7 +51,23 @@ def file_rows(path: Path) -> PlacedRows:
             return row
         return row | {AUDIO: str(path.absolute().parent / row[AUDIO].strip())}
 
-    return ((where, located(row)) for where, row in _stored_rows(path))
+    return _noting_unread((where, located(row)) for where, row in _stored_rows(path))
+
+
+def _noting_unread(rows: PlacedRows) -> PlacedRows:
+    """Pass the rows on, and warn once of each field that the user may expect the model to see."""
+    noted = set()
+    for where, row in rows:
+        for name in unread_inputs(row):
+            if name not in noted:
+                noted.add(name)
+                logging.getLogger(__name__).warning(
+                    "%s: the field `%s` is not given to the model; if the prompt needs it, put it "
+                    "into the prompt's text",
+                    where,
+                    name,
+                )
+        yield where, row
 
 
 def _stored_rows(path: Path) -> PlacedRows:

@@ -17,7 +17,8 @@ from pydantic import (
 )
 
 from eagle.conversations.audio import AUDIO
-from eagle.conversations.script import Message, Script
+from eagle.conversations.media import refuse_media, refuse_media_part, texts_of_parts
+from eagle.conversations.script import PART_SEPARATOR, Message, Script
 from eagle.errors import require
 from eagle.utils.records import from_text
 
@@ -26,6 +27,17 @@ MESSAGE_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("turns", "prompt")
 TOKEN_KEYS = ("input_ids", "loss_mask", "assistant_masks", "labels")
 _ANSWER_KEYS = ("completion", "output", "response")
+_INSTRUCTION_KEYS = ("instruction", "input", "context")  # Dolly calls Alpaca's input a context.
+# Some data sets keep a part of the question in these, and others only repeat it there.
+_POSSIBLE_INPUT_KEYS = (
+    "input",
+    "context",
+    "passage",
+    "documents",
+    "choices",
+    "options",
+    "functions",
+)
 _UNLABELLED = -100  # transformers gives this label to the tokens that it does not train on.
 _PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"
 _ROLES = {"human": "user", "developer": "system"}
@@ -37,6 +49,15 @@ def is_recording(record: Any) -> bool:
     """Say whether a record has `audio` in place of a prompt or of messages."""
     has_audio = isinstance(record, dict) and isinstance(record.get(AUDIO), str)
     return has_audio and not any(record.get(key) for key in (*MESSAGE_KEYS, *PROMPT_KEYS))
+
+
+def unread_inputs(record: Any) -> list[str]:
+    """Return the fields of a record that look like a part of its question, but are not read."""
+    if not isinstance(record, dict):
+        return []
+    has_a_prompt = any(record.get(key) for key in (*MESSAGE_KEYS, *PROMPT_KEYS, "text"))
+    read_keys = () if has_a_prompt else _INSTRUCTION_KEYS
+    return [key for key in _POSSIBLE_INPUT_KEYS if key not in read_keys and record.get(key)]
 
 
 def _standard_role(role: object) -> object:
@@ -99,6 +120,7 @@ class StoredMessage(_Fields):
         """ShareGPT gives calls a role of their own, and OpenAI once had a field for one call."""
         if not isinstance(fields, dict):
             return fields
+        refuse_media_part(fields)
         if fields.get("from", fields.get("role")) == "function_call":
             calls = _decoded(fields.get("value", fields.get("content")))
             return {"role": "assistant", "tool_calls": calls if type(calls) is list else [calls]}
@@ -108,11 +130,11 @@ class StoredMessage(_Fields):
     @field_validator("content", mode="before")
     @classmethod
     def _text_parts(cls, content: Any) -> Any:
+        if isinstance(content, dict):
+            refuse_media_part(content)
         if not isinstance(content, list):
             return content
-        if not all(isinstance(part, dict) and type(part.get("text")) is str for part in content):
-            raise ValueError("a part is not text")
-        return [{"type": "text", "text": part["text"]} for part in content]
+        return [{"type": "text", "text": text} for text in texts_of_parts(content)]
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
@@ -144,7 +166,7 @@ def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
     asked, answer = fields.get("prompt"), next(filter(None, map(fields.get, _ANSWER_KEYS)), None)
     # A row that also has the whole `text` in a template is read as that text.
     if not asked and not fields.get("text") and isinstance(fields.get("instruction"), str):
-        asked = "\n\n".join(str(fields[key]) for key in ("instruction", "input") if fields.get(key))
+        asked = "\n\n".join(str(fields[key]) for key in _INSTRUCTION_KEYS if fields.get(key))
     elif not (asked and answer) or fields.get("text"):
         return fields
     earlier = [text for pair in _pairs(fields.get("history")) for text in pair]
@@ -191,8 +213,10 @@ class Conversation(_Fields):
             raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
         fields = {key: value for key, value in fields.items() if key != "decoded" or version}
         if is_recording(fields):  # The file's name stands for the question's text.
+            refuse_media(fields | {AUDIO: None})
             variables = {AUDIO: fields[AUDIO]}
             return fields | {"turns": Path(fields[AUDIO]).name, "chat_template_kwargs": variables}
+        refuse_media(fields)
         fields = _with_messages(fields | {"rewritten": False})
         prompt = fields.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
@@ -204,7 +228,17 @@ class Conversation(_Fields):
     @field_validator("asked", mode="before")
     @classmethod
     def _from_one_turn(cls, turns: Any) -> Any:
+        for turn in turns if isinstance(turns, list) else ():
+            for part in turn if isinstance(turn, list) else [turn]:
+                if isinstance(part, dict):
+                    refuse_media_part(part)
         return [turns] if isinstance(turns, str) else turns
+
+    @field_validator("system", mode="before")
+    @classmethod
+    def _from_parts(cls, system: Any) -> Any:
+        """Anthropic's requests give the system prompt as a list of parts."""
+        return PART_SEPARATOR.join(texts_of_parts(system)) if isinstance(system, list) else system
 
     @field_validator("asked")
     @classmethod

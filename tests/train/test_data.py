@@ -77,7 +77,7 @@ def test_each_unusable_row_is_reported_with_its_line_and_cause(capsys):
         '{"messages": [{"role": "user", "cont': "not valid JSON",
         json.dumps({"messages": [{"role": "robot", "content": "t1"}]}): "messages.0.role",
         json.dumps(conversation("t1", None)): "messages.1: it has no content",
-        json.dumps(conversation([{"type": "image_url"}], "t2")): "a part is not text",
+        json.dumps(conversation([{"type": "image_url"}], "t2")): "`image_url` holds an image",
         json.dumps({"question": "t1"}): "no user's message",
         json.dumps(conversation("t1")): "no assistant's answer",
         json.dumps(conversation("t1 " * 9, "t2")): "first answer starts after 8 tokens",

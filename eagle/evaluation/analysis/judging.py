@@ -42,6 +42,7 @@ class Judge:
         self._scorer = scorer
         self._unknown_ids: list[str] = []
         self._reworded_ids: list[str] = []
+        self._timed_out_ids: set[str] = set()
 
     def verdicts(self, line: AnswerLine) -> dict[tuple[int, int], Verdict]:
         """Return the verdict on each (choice, turn) whose reference the scorer can judge."""
@@ -59,16 +60,21 @@ class Judge:
                 if turn not in choice.answered():
                     continue
                 content = _without_thought(choice.turns[turn])
-                score = _checked_score(scorer, content, reference)
+                score = self._score(scorer, content, reference, line)
                 if score is not None:
                     verdicts[index, turn] = Verdict(scorer, score, _is_cut(choice, turn))
         return verdicts
 
     def notes(self) -> list[str]:
-        """Return the doubts about how the lines so far were matched with the known questions."""
-        if all(question.reference is None for question in self._known.values()):
-            return []
+        """Return the doubts about the verdicts so far."""
         notes = []
+        if self._timed_out_ids:
+            notes.append(
+                f"the scorer ran out of time on answers to these questions of {self._path}, so "
+                f"they count as wrong: {some_of(self._timed_out_ids)}"
+            )
+        if all(question.reference is None for question in self._known.values()):
+            return notes
         if self._unknown_ids:
             notes.append(
                 f"the given questions lack these ids of {self._path}, and so have no references "
@@ -80,6 +86,13 @@ class Judge:
                 f"their references may not fit: {some_of(self._reworded_ids)}"
             )
         return notes
+
+    def _score(self, scorer: str, content: str, reference: Any, line: AnswerLine) -> Score | None:
+        try:
+            return _checked_score(scorer, content, reference)
+        except TimeoutError:
+            self._timed_out_ids.add(str(line.question_id))
+            return Score(0.0)
 
     def _check_question(self, line: AnswerLine) -> None:
         """Sorting a table that has no ids, for example, gives each reference to another answer."""

@@ -9,12 +9,13 @@ import re
 import threading
 from decimal import Decimal
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from eagle.evaluation.analysis.final_answer import after_hashes, boxes_in
 
 _SEARCHED_CHARACTERS = 4000  # An unmarked answer is looked for in this much of the text's end.
-_TIME_LIMIT_SECONDS = 5
+_TIME_LIMIT_SECONDS = 20  # An answer such as 9^{9^{9^9}} would never be evaluated.
 _COMPARED_DECIMALS = 6  # This is math-verify's default.
 
 _DIGITS = r"(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
@@ -66,20 +67,42 @@ def is_mathematics(reference: str) -> bool:
 
 @lru_cache(2**12)
 def has_the_value(answer: str, reference: str) -> bool | None:
-    """Say whether the answer's final value is the reference's. None means that it has no value."""
+    """Say whether the answer's final value is the reference's. None means that it has no value.
+
+    This raises `TimeoutError` if math-verify runs out of time.
+    """
     from math_verify import parse, verify
 
     # math-verify limits its time with a signal, which only the main thread can receive.
     is_main_thread = threading.current_thread() is threading.main_thread()
     seconds: Any = _TIME_LIMIT_SECONDS if is_main_thread else None
 
+    def values_in(text: str) -> list[Any]:
+        return _unless_it_fails(parse, text, parsing_timeout=seconds) or []
+
     readings = _readings_of_reference(reference)
-    expected = [value for text in readings for value in parse(text, parsing_timeout=seconds)]
-    if not expected:
+    expected_values = [value for text in readings for value in values_in(text)]
+    if not expected_values:
         return None
-    given = parse(_final_part_of_answer(answer), parsing_timeout=seconds)
+    given_values = values_in(_final_part_of_answer(answer))
     decimals = _COMPARED_DECIMALS + _leading_zeros(reference)
-    return bool(verify(expected, given, float_rounding=decimals, timeout_seconds=seconds))
+    return any(
+        _unless_it_fails(verify, expected, given, float_rounding=decimals, timeout_seconds=seconds)
+        for expected, given in product(expected_values, given_values)
+    )
+
+
+def _unless_it_fails(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Call math-verify's `parse` or `verify`, and return None if SymPy fails."""
+    from math_verify.errors import TimeoutException
+
+    try:
+        # Without raise_on_error, a timeout could not be told from a wrong answer.
+        return function(*arguments, raise_on_error=True, **options)
+    except TimeoutException:
+        raise TimeoutError from None
+    except Exception:  # SymPy raises errors of every kind on a malformed formula.
+        return None
 
 
 def _readings_of_reference(reference: str) -> list[str]:

@@ -1,0 +1,99 @@
+"""Refuse the images, videos and other inputs that no target can be given.
+
+A chat template that is given only a conversation's text renders it without complaint, so the
+target would answer a question about a picture that it never saw. Every record and every message is
+therefore checked here first. Data sets and clients attach such an input in one of two places:
+
+- in a field of the record or of a message, as LLaVA's `image`, and TRL's and Ollama's `images`;
+- in a part of a message's content, as OpenAI's `{"type": "image_url"}`.
+"""
+
+import math
+import mimetypes
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from eagle.errors import EagleError, require
+
+_DETAIL = r"s?(?:_?(?:url|path|file|data|bytes|base64|embed|grid_thw)s?)?(?:_?\d+)?"
+# Each pattern matches the name of a field or the type of a part, and says what that holds.
+_KINDS = {
+    rf"(?:input_|decoded_)?(?:image|img|picture|photo){_DETAIL}|pixel_values": "an image",
+    rf"(?:input_)?video{_DETAIL}|pixel_values_videos": "a video",
+    rf"(?:input_)?audio{_DETAIL}|input_features": "audio",
+    r"multi_modal_(?:data|inputs)|attachments|input_file|inline_data|file_data": "an attachment",
+}
+_ANY_KIND = re.compile("|".join(f"({pattern})" for pattern in _KINDS), re.IGNORECASE)
+_EMPTY_CELLS = ("", "[]", "None", "null", "nan", "NaN")
+
+
+def refuse_media(record: Mapping[Any, Any]) -> None:
+    """Refuse a record that has an image or the like in one of its fields."""
+    for name, value in record.items():
+        kind = _kind_of(name)
+        if kind and not _is_empty(value):
+            raise _refusal(f"the field `{name}` holds {kind}", kind)
+
+
+def refuse_media_part(part: Mapping[Any, Any]) -> None:
+    """Refuse a part, or a message, whose type or whose fields show an image or the like."""
+    if kind := _kind_of(part.get("type")):
+        raise _refusal(f"a part of the type `{part['type']}` holds {kind}", kind)
+    refuse_media(part)
+
+
+def texts_of_parts(parts: list[Any] | tuple[Any, ...]) -> list[str]:
+    """Return the text of each part of a message's content. Any other part is refused."""
+    for part in parts:
+        require(
+            isinstance(part, Mapping), f"a part must be an object with a `text`, not {part!r:.40}"
+        )
+        refuse_media_part(part)
+        require(
+            isinstance(part.get("text"), str),
+            f"a part is not text: its type is {part.get('type')!r:.40}, and it has no `text`",
+        )
+    return [part["text"] for part in parts]
+
+
+def refuse_media_in_prompt(prompt: object) -> None:
+    """Check a prompt of the Python API, whose messages go to the template as they are."""
+    if isinstance(prompt, Path):  # A path stands for a recording, which a video may also hold.
+        media_type = mimetypes.guess_type(prompt.name)[0] or ""
+        if media_type.startswith("image/"):
+            raise _refusal(f"{prompt} is an image", "an image")
+    for message in prompt if isinstance(prompt, list | tuple) else [prompt]:
+        if not isinstance(message, Mapping):
+            continue
+        refuse_media_part(message)
+        content = message.get("content")
+        if isinstance(content, Mapping):
+            refuse_media_part(content)
+        elif isinstance(content, list | tuple):
+            texts_of_parts(content)
+
+
+def _kind_of(name: object) -> str | None:
+    match = _ANY_KIND.fullmatch(name.strip()) if isinstance(name, str) else None
+    return list(_KINDS.values())[match.lastindex - 1] if match and match.lastindex else None
+
+
+def _is_empty(value: object) -> bool:
+    """Say whether a field holds nothing, as in the text-only rows of a table that has images."""
+    if isinstance(value, Mapping):
+        return all(map(_is_empty, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_empty, value))
+    if isinstance(value, str):
+        return value.strip() in _EMPTY_CELLS
+    return value is None or value is False or (isinstance(value, float) and math.isnan(value))
+
+
+def _refusal(fact: str, kind: str) -> EagleError:
+    if kind == "audio":
+        limit = "audio is supported only as the path in a record's `audio`, in place of a prompt"
+    else:
+        limit = f"{kind.split()[-1]}s are not supported"
+    return EagleError(f"{fact}, but {limit}; remove it to use the text alone")
