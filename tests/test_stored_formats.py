@@ -1,5 +1,6 @@
 """What a released version wrote must open in every later one (tests/data/README.md)."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from tests.support import TOY_FLAGS, TOY_TARGET, eagle, refusal
 
 STORED = support.ROOT / "tests" / "data" / "format-1"
 FORMAT_2 = STORED.with_name("format-2")
+RELEASE_3 = STORED.with_name("release-3")
+FIGURES = json.loads((RELEASE_3 / "figures.json").read_text())
+PAIRED = ("paired.jsonl", "paired-baseline.jsonl")
 ROUNDS = {
     "medusa": [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1, 0, 0],
     "mlp": [1, 2, 3, 0, 3, 2, 0, 0],
@@ -45,7 +49,7 @@ def test_a_head_of_format_1_drafts_as_it_did(toy):
     assert [each.accepted for each in generation.rounds] == [4, 4, 4, 1, 0, 4, 4, 0]
 
 
-@pytest.mark.parametrize("version", [STORED, FORMAT_2], ids=["1", "2"])
+@pytest.mark.parametrize("version", [STORED, FORMAT_2, RELEASE_3], ids=["1", "2", "3"])
 def test_a_checkpoint_and_features_resume_to_the_same_head(monkeypatch, caplog, version):
     shutil.copytree(version / "interrupted", "head")
     monkeypatch.setattr(
@@ -74,7 +78,7 @@ def test_a_run_that_began_with_wrong_masks_says_so_and_continues(capsys):
     assert torch.load("head/training/checkpoint.pt")["step"] == 32
 
 
-@pytest.mark.parametrize("version", [STORED, FORMAT_2], ids=["1", "2"])
+@pytest.mark.parametrize("version", [STORED, FORMAT_2, RELEASE_3], ids=["1", "2", "3"])
 def test_distilled_conversations_resume_and_train(version, caplog):
     file = shutil.copy(version / "distilled.jsonl", ".")
     flags = ["--prompts", STORED / "conversations.jsonl", "--max-new-tokens", 5]
@@ -120,3 +124,68 @@ def test_a_run_of_format_2_whose_data_spelled_control_tokens_resumes(capsys):
     assert "resuming after step 2" in capsys.readouterr().err
     flags = ["--base-model-path", stored / "target", "--drafter", "lookup", "--tree", "chain"]
     assert eagle("replay", stored / "answers.jsonl", *flags, "--answer-file", "r.jsonl") == 0
+
+
+def changed_figures(old, new, place=""):
+    """Yield the places of the figures that differ. A later version may add figures."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key, value in old.items():
+            yield from changed_figures(value, new.get(key), f"{place}/{key}")
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for number, (value, new_value) in enumerate(zip(old, new, strict=True)):
+            yield from changed_figures(value, new_value, f"{place}/{number}")
+    elif new != (pytest.approx(old) if isinstance(old, float) else old):
+        yield place
+
+
+@pytest.mark.parametrize("file", sorted(FIGURES))
+def test_stored_answers_give_the_figures_that_the_third_release_gave(file):
+    changed = list(changed_figures(FIGURES[file], stats(STORED.parent / file)))
+    assert changed == (["/plain_requests/speedup"] if file == "release-3/served.jsonl" else [])
+
+
+def test_a_served_log_of_the_third_release_loses_the_credit_for_its_cached_prompt():
+    _, speculative, plain = (
+        line["choices"][0]["per_turn"][0] for line in support.read_lines(RELEASE_3 / "served.jsonl")
+    )
+    assert (speculative["reused_tokens"], plain["reused_tokens"]) == (97, 0)
+    ours, theirs = (
+        speculative["prefill_time"] + sum(turn["rounds"]["round_time"])
+        for turn in (speculative, plain)
+    )
+    speedup = stats(RELEASE_3 / "served.jsonl")["plain_requests"]["speedup"]
+    assert speedup == pytest.approx(theirs / ours)
+
+
+@pytest.mark.parametrize("release", [STORED, FORMAT_2, RELEASE_3], ids=["1", "2", "3"])
+def test_a_paired_run_of_each_release_resumes(questions, release):
+    stored = {name: (release / name).read_bytes() for name in PAIRED}
+    for name, contents in stored.items():
+        Path(name).write_bytes(contents)
+    flags = ["--tree", "chain", "--levels", 3, "--max-new-tokens", 18, "--paired"]
+    assert eagle("eval", *TOY_FLAGS, *questions, *flags, "--answer-file", PAIRED[0]) == 0
+    assert all(Path(name).read_bytes().startswith(contents) for name, contents in stored.items())
+    summary = stats(PAIRED[0])
+    assert (summary["questions"], summary["identical_questions"]) == (3, 3)
+
+
+def test_an_adapted_folder_of_the_third_release_drafts_as_it_did_and_goes_on(toy, questions):
+    accepted = {
+        "adapted": [3, 3, 0, 3, 3, 0, 1, 2, 3, 1],
+        "adapted/start": [1, 2, 3, 2, 2, 1, 0, 1, 2, 3, 1],
+    }
+    for folder, expected in accepted.items():
+        engine = support.make_engine(toy, RELEASE_3 / folder, {"tree": "chain", "levels": 3})
+        assert [each.accepted for each in support.run(engine, [9, 88, 8], 30).rounds] == expected
+
+    shutil.copytree(RELEASE_3 / "adapted", "adapted")
+    file = Path(shutil.copy(RELEASE_3 / "learning.jsonl", "."))
+    version = json.loads(Path("adapted/config.json").read_text())["eagle_tree"]["adapted"][
+        "version"
+    ]
+    flags = ["--ea-model-path", support.TOY / "eagle3", "--adapt", "adapted", "--tree", "chain"]
+    flags += ["--levels", 3, "--max-new-tokens", 8, "--answer-file", file]
+    assert eagle("eval", *TOY_TARGET, *questions, *flags) == 0
+    assert file.read_bytes().startswith((RELEASE_3 / file.name).read_bytes())
+    resumed = support.read_lines(file)[2]["choices"][0]["per_turn"][0]
+    assert set(resumed["rounds"]["version"]) == {version} != {0}
