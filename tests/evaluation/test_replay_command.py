@@ -188,7 +188,7 @@ def test_a_replayed_sweep_shares_features_and_labels_its_predictions(questions, 
     for title in ("Predicted speedup by levels", "Best tau by", "Tau against the cost of a round"):
         assert f'alt="{title}' in page
     assert "<th>predicted speedup</th>" in page
-    assert "levels=2, nodes=4</td>" in page
+    assert "levels=2, nodes=4</span></td>" in page
     runs = [run for run in replayed if run["replayed"]]
     assert all(run["speedup"] is None and run["predicted_speedup"] > 0 for run in runs)
     assert "predicted speedup" in tables.latex(*runs)

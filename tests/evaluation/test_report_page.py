@@ -154,6 +154,9 @@ def test_chinese_names_leave_every_label_inside_its_plot(ours, page):
     page.set_viewport_size({"width": 390, "height": 844})
     opened_report(page, *files, "--base", "plain.jsonl")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.locator("#run-1").get_by_text("All figures").click()
+    name_cells = page.locator("#run-1 td:first-child")
+    assert max(name_cells.evaluate_all("cells => cells.map(cell => cell.offsetWidth)")) < 200
     assert plot_faults(page) == {}
     assert all(end in plot_text("Where the time goes") for end in "甲乙丙")
 
@@ -182,6 +185,10 @@ def test_labels_fit_their_width_and_stay_distinct(texts, width, lines):
     assert len(set(labels)) == len(texts)
     assert max(map(drawn_width, labels)) <= width + 1e-6
     assert max(label.count("\n") for label in labels) <= 2 * lines
+
+
+def test_a_label_wraps_between_its_words():
+    assert fitted_labels(["tree=auto, temperature=0.9"], 125, 3) == ["tree=auto,\ntemperature=0.9"]
 
 
 def test_the_accepted_share_a_calibrated_tree_and_each_temperature_are_named(ours, page):

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 
 import matplotlib
 import numpy as np
@@ -41,7 +42,7 @@ def against(*summaries: Summary, option: str, metric: str = "tau") -> Figure:
     is_crowded, handles = len(lines) > len(COLORS), {}
     for number, (name, points) in enumerate(lines.items()):
         color = "#bbbbbb" if is_crowded else COLORS[number]
-        (line,) = axes.plot(*zip(*sorted(points), strict=True), "o-", color=color, markersize=3)
+        (line,) = axes.plot(*zip(*sorted(points), strict=True), "o-", color=color, markersize=4)
         handles["the other options held fixed" if is_crowded else name] = line
     if is_crowded:
         best = dict(sorted(point for points in lines.values() for point in points))
@@ -49,6 +50,7 @@ def against(*summaries: Summary, option: str, metric: str = "tau") -> Figure:
     if lossy:
         (handles[_LOSSY],) = axes.plot(*zip(*lossy, strict=True), "x", color="black", ms=5)
     label_columns(axes, *_ticks(values))
+    axes.set_xlim(-0.5, len(values) - 0.5)
     if metric == "speedup":
         axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
     return finish(figure, handles)
@@ -108,6 +110,8 @@ def pareto(*summaries: Summary) -> Figure:
         if points := [(run[cost], run["tau"]) for run in chosen]:
             (handles[name],) = axes.plot(*zip(*points, strict=True), style, color=color, ms=4)
     if runs:
+        middle_cost = median(run[cost] for run in runs)
+        axes.update_datalim([(middle_cost, middle_cost)])  # This keeps the dotted line in view.
         axes.autoscale_view()
         axes.set_autoscale_on(False)
         handles["plain decoding's speed"] = axes.axline(

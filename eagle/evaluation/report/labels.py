@@ -5,6 +5,7 @@ character is drawn four times as wide as an i. A text that is too wide is first 
 still too long, its middle is cut out, but never the part that tells it from the other labels.
 """
 
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -53,12 +54,13 @@ def fitted_labels(texts: Sequence[str], width: float, lines: int = 1) -> list[st
 
 
 def wrapped(text: str, width: float) -> str:
-    """Break a text into lines, between words if a line has more than one."""
+    """Break a text into lines. A word is split only if it does not fit a line of its own."""
     lines = []
     while (end := max(1, _fitting_length(text, width))) < len(text):
-        last_break = max(text.rfind(char, 0, end) for char in _BREAKS_AFTER)
-        if last_break > end // 2:
-            end = last_break + 1
+        word_start = 1 + max(text.rfind(char, 0, end + 1) for char in _BREAKS_AFTER)
+        word = re.split(f"[{re.escape(_BREAKS_AFTER)}]", text[word_start:], maxsplit=1)[0]
+        if 0 < word_start <= end and _fits(word, width):
+            end = word_start
         lines.append(text[:end].rstrip())
         text = text[end:].lstrip()
     return "\n".join([*lines, text])

@@ -73,7 +73,7 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
     known = [key for key in dict.fromkeys(keys) if key not in ("n_alpha", "per_position_rate")]
     require(metric in known, f"metric must be one of {', '.join(known)}, not {metric!r}")
     name = metric.replace("_", " ")
-    figure, axes = start(f"{name.capitalize()} by {group}", "", name)
+    figure, axes = start(f"{name.capitalize()} by {group}", "turn" if group == "turn" else "", name)
     runs, bars = [run for run in runs_with(summaries, metric) if run[2][f"per_{group}"]], {}
     parts = [{name: of for kind, name, of in groups(run) if kind == group} for *_, run in runs]
     labels = list(dict.fromkeys(label for part in parts for label in part))

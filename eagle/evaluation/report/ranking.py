@@ -82,7 +82,7 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
         "tau": bounded_column("tau"),
         **JUDGED_COLUMNS,
         "scorer": scorer_names,
-        kind: lambda run: rates(run["n_alpha"]) + (" *" if run["alpha_kind"] == "tree" else ""),
+        kind: _n_alpha,
         "questions": count_column("questions"),
     }
     if ranking.is_replayed:  # Only the baselines were timed.
@@ -145,6 +145,14 @@ def _first_known(runs: Sequence[Summary], figure: str, otherwise: str) -> str:
 def _name_of_set(run: Summary, number: int) -> str:
     about = ", ".join(filter(None, [run["bench_name"], f"{run['questions']} questions"]))
     return f"question set {number} ({about})"
+
+
+def _n_alpha(run: Summary) -> str:
+    """Leave out the last levels if nothing was ever offered there, so that the row stays short."""
+    levels = list(run["n_alpha"] or [])
+    while levels and levels[-1] is None:
+        levels.pop()
+    return rates(levels) + (" *" if levels and run["alpha_kind"] == "tree" else "")
 
 
 def _limit(run: Summary) -> str:
