@@ -10,7 +10,13 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from eagle.cli.printing import print_remarks, print_titled
 from eagle.cli.running import parse
 from eagle.evaluation.analysis.accuracy import score
-from eagle.evaluation.report.display import ACCURACY_COLUMNS, count_column, marked, table_of
+from eagle.evaluation.report.display import (
+    ACCURACY_COLUMNS,
+    count_column,
+    marked,
+    scorer_names,
+    table_of,
+)
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,9 @@ class ScoreOptions:
     """The answer file, from this project, upstream EAGLE or Spec-Bench."""
     base: Path | None = None
     """Another run on the same questions. This adds the paired difference."""
-    # number, exact, wer, or a function of (answer, reference) as my_module:my_scorer. auto takes
-    # wer for speech, number for a reference that is a number, and else exact.
+    # How an answer is judged: number (mathematics, by value), choice (an option's letter), exact,
+    # wer (the word error rate), or a function of (answer, reference) as my_module:my_scorer. auto
+    # chooses by the form of each reference.
     scorer: str = "auto"
     bench_name: str | None = None
     """The question set that has the references, if the file lacks them."""
@@ -37,16 +44,24 @@ class ScoreOptions:
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    given = vars(parse(ScoreOptions, arguments, program)).copy()
-    as_json, result = given.pop("json"), score(**given)
-    if as_json:
+    options = parse(ScoreOptions, arguments, program)
+    result = score(
+        options.file,
+        options.base,
+        scorer=options.scorer,
+        bench_name=options.bench_name,
+        question_file=options.question_file,
+    )
+    if options.json:
         print(json.dumps(result))
         return
     groups = result["per_category"] if len(result["per_category"]) > 1 else {}
-    measure = "1 - the word error rate" if result["scorer"] == "wer" else result["scorer"]
-    title = (
-        f"Accuracy of {marked(result['file'], result)} ({measure}; 95% intervals over questions)"
-    )
-    columns = {"questions": count_column("questions"), **ACCURACY_COLUMNS}
+    measure = f"scorer: {scorer_names(result)}"
+    if "word_error_rate" in result:
+        measure = "1 - the word error rate"
+    name = marked(result["file"], result)
+    title = f"Accuracy of {name} ({measure}; 95% intervals over questions)"
+    # These groups hold only the judged questions. A note gives the number of all the questions.
+    columns = ACCURACY_COLUMNS | {"questions judged": count_column("scored_questions")}
     print_titled(table_of(title, [*groups.items(), ("all", result)], columns))
     print_remarks(result)

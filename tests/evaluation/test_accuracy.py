@@ -1,5 +1,7 @@
 """Task accuracy, against each question's reference."""
 
+import csv
+import io
 import json
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 from eagle import EagleError
 from eagle.evaluation import score, stats, tables
 from eagle.evaluation.analysis import scorers
-from tests.support import TOY_FLAGS, TOY_QUESTIONS, eagle, read_lines, refusal, write_lines
+from tests.support import TOY_FLAGS, TOY_QUESTIONS, eagle, read_lines, refusal, shared, write_lines
 
 
 def answers(name, texts, references):
@@ -101,3 +103,92 @@ def test_a_scorer_of_the_users_own(capsys):
     assert json.loads(capsys.readouterr().out)["accuracy"] == 0.75
     with pytest.raises(EagleError, match="must return a finite number"):
         score(file, scorer=lambda answer, reference: "right")
+
+
+def test_every_display_of_accuracy_names_the_scorer_and_counts_the_judged_and_the_cut(ours, capsys):
+    lines = read_lines("eagle.jsonl")
+    for line, stop_reason in zip(lines, ["eos", "max_new_tokens", "max_new_tokens"], strict=True):
+        line["choices"][0]["turns"][-1] = "It is 4."
+        line["choices"][0]["per_turn"][-1]["stop_reason"] = stop_reason
+        line["run"]["base_file"] = None
+    lines[0]["reference"] = 4
+    lines[1]["reference"] = "C"
+    file = write_lines("a.jsonl", lines)
+    for result in (score(file), stats(file)):
+        assert result["accuracy"] == 0.5
+        assert result["scorers"] == {"number": 1, "choice": 1}
+        assert [result[key] for key in ("scored_questions", "scored_turns", "cut_turns")] == [
+            2,
+            2,
+            1,
+        ]
+
+    sentence = (
+        "accuracy covers 2 answers to 2 of the 3 questions, judged by the scorers number (1) and "
+        "choice (1); of those answers, the token limit cut off 1"
+    )
+    for command in (["score"], ["stats"], ["stats", "--markdown"], ["stats", "--latex"]):
+        assert eagle(*command, file) == 0
+        assert sentence in capsys.readouterr().out
+    assert eagle("stats", file, "--csv") == 0
+    *_, whole = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert [whole[key] for key in ("scorer", "scored_turns", "cut_turns")] == [
+        "number + choice",
+        "2",
+        "1",
+    ]
+    assert eagle("report", file) == 0
+    page = Path("report.html").read_text()
+    assert sentence in page
+    assert all(text in page for text in ("2 of 3", "of them cut", "number + choice"))
+
+
+def test_another_programs_file_does_not_claim_that_nothing_was_cut():
+    result = score(answers("a.jsonl", ["4"], [4]))
+    assert result["cut_turns"] is None
+    assert "does not record how many were cut off" in result["notes"][-1]
+
+
+def test_a_public_sets_prose_is_not_judged_whichever_program_wrote_the_answers(ours):
+    references = ["12", "The tallest is Maren."]
+    asked = [
+        {"question_id": number, "turns": ["t1"], "reference": [reference]}
+        for number, reference in enumerate(references)
+    ]
+    questions = write_lines("q.jsonl", asked)
+    upstream = answers("a.jsonl", ["It is 12.", "Maren is the tallest."], [None, None])
+    result = score(upstream, bench_name="mt_bench", question_file=questions)
+    assert (result["accuracy"], result["scored_turns"]) == (1, 1)
+    # The user's own references are all judged, also for a run on a public set.
+    line = read_lines("eagle.jsonl")[1]
+    line["run"]["bench_name"] = "mt_bench"
+    mine = {"question_id": line["question_id"], "turns": line["questions"], "reference": "Maren"}
+    result = score(write_lines("b.jsonl", [line]), question_file=write_lines("mine.jsonl", [mine]))
+    assert result["scorers"] == {"exact": 1}
+
+
+def test_upstreams_logs_are_judged_on_mt_benchs_numbers():
+    log = shared("data/logs/llama-2-chat-70b-fp16-ea-in-temperature-0.0.jsonl")
+    result = stats(log, question_file=shared("data/mt_bench/question.jsonl"))
+    assert (result["scored_questions"], result["scorers"]) == (4, {"number": 7})
+    assert result["accuracy"] == pytest.approx(3 / 7)
+
+
+def test_a_reference_never_goes_to_another_question_in_silence(ours):
+    asked = [
+        {"question_id": line["question_id"], "turns": line["questions"], "reference": 4}
+        for line in read_lines("eagle.jsonl")
+    ]
+    first, second, third = asked
+    swapped = [first | {"turns": second["turns"]}, second | {"turns": first["turns"]}, third]
+    with pytest.raises(EagleError, match="would get another question's reference"):
+        score("eagle.jsonl", question_file=write_lines("q.jsonl", swapped))
+    changed = [first, second | {"turns": ["t9 t9"]}, third | {"question_id": "2-Jan"}]
+    notes = " ".join(score("eagle.jsonl", question_file=write_lines("q.jsonl", changed))["notes"])
+    assert f"their references may not fit: {second['question_id']}" in notes
+    assert f"have no references for them: {third['question_id']}" in notes
+
+
+def test_a_missing_value_that_an_answer_file_stored_is_no_reference():
+    result = score(answers("a.jsonl", ["4", "5"], ["4", "n/a"]))
+    assert (result["accuracy"], result["scored_turns"]) == (1, 1)

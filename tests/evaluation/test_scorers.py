@@ -5,9 +5,10 @@ from fractions import Fraction
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from math_verify.errors import TimeoutException
 
 from eagle.evaluation import score
-from eagle.evaluation.analysis import scorers
+from eagle.evaluation.analysis import mathematics, scorers
 from eagle.evaluation.analysis.final_answer import boxes_in
 from tests.evaluation.test_accuracy import answers
 
@@ -28,6 +29,11 @@ FORMULAS = [
     r"\begin{pmatrix} 2 \\ -1/3 \end{pmatrix}",
     r"\{1, 8\}",
 ]
+
+
+@pytest.fixture(autouse=True)
+def _without_a_time_limit(monkeypatch):
+    monkeypatch.setattr(mathematics, "_TIME_LIMIT_SECONDS", 3600)
 
 
 def accuracy(answer, reference):
@@ -71,6 +77,7 @@ def test_an_answer_that_gives_its_reference_is_right_and_any_other_is_wrong(form
         (r"So far we have \boxed{4", 5, 0),
         ("It is 4.", r"Halve 8, which gives $\boxed{4}$ and not 2.", 1),
         (r"\boxed{\text{east}}", "east", 1),
+        ("Go north, then turn right.\n#### East", "Right of north is east.\n#### east", 1),
         ("It is 1992.", "2024-01-31", 0),
         ("O2H", "H2O", 0),
         ("f-16", "F-16", 1),
@@ -146,3 +153,13 @@ def test_an_answer_that_picks_no_single_option_is_wrong(answer):
 def test_an_option_is_a_reference_however_it_is_written(reference):
     assert accuracy("Answer: C", reference) == 1
     assert accuracy("Answer: B", reference) == 0
+
+
+def test_an_answer_that_outlasts_the_time_limit_is_wrong_and_is_named(monkeypatch):
+    def outlast(*arguments):
+        raise TimeoutException  # math-verify's alarm raises this inside a comparison.
+
+    monkeypatch.setattr("math_verify.grader.sympy_expr_eq", outlast)
+    result = score(answers("a.jsonl", [r"\boxed{9^{9^{9^9}}}"], ["31"]))
+    assert result["accuracy"] == 0
+    assert "ran out of time on answers to these questions of a.jsonl" in result["notes"][0]

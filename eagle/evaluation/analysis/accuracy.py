@@ -7,12 +7,20 @@ from typing import Any
 
 from eagle.errors import require
 from eagle.evaluation.analysis.bootstrap import interval, resample
+from eagle.evaluation.analysis.judging import describe_accuracy
 from eagle.evaluation.analysis.metrics import Amount, Totals, pool
-from eagle.evaluation.analysis.run_log import QuestionLog, own_baseline, pair_runs, read_run
-from eagle.evaluation.analysis.scorers import scorer_name
-from eagle.evaluation.analysis.summary import File, Summary, as_scorer
+from eagle.evaluation.analysis.run_log import (
+    QuestionLog,
+    count_scorers,
+    own_baseline,
+    pair_runs,
+    read_run,
+)
+from eagle.evaluation.analysis.summary import File, Summary, as_scorer, judged_counts
 from eagle.evaluation.questions.reader import look_up
 from eagle.evaluation.questions.sets import PUBLIC_SETS
+
+_Row = Sequence[QuestionLog]  # One question's log in the run, and in its baseline if there is one.
 
 
 def score(
@@ -25,59 +33,73 @@ def score(
 ) -> Summary:
     """Return what `eagle score FILE [--base BASE] --json` prints (docs/analysis.md).
 
-    `scorer` is a name or a function of (answer, reference).
+    `scorer` is a name or a function of (answer, reference). Every figure of the result, including
+    `questions` and tau, covers only the questions that were judged.
     """
+    scorer = as_scorer(scorer)
     known = look_up(bench_name, None if question_file is None else Path(question_file))
-    run = read_run(Path(file), known, scorer := as_scorer(scorer))
-    other = own_baseline(run, known) if base is None else read_run(Path(base), known, scorer)
-    rows: Sequence[Sequence[QuestionLog]] = [[each] for each in run.questions.values()]
-    notes, first = [*run.notes], run.reader.first
-    if other:
-        rows, unpaired = pair_runs(run, other, for_speed=False)
-        notes += other.notes + unpaired
-    own = [row for row in rows if row[0].tally().scored_turns]
-    of_the_set = f"--bench-name {first.bench_name}" if first.bench_name in PUBLIC_SETS else None
+    run = read_run(Path(file), known, scorer)
+    baseline = own_baseline(run, known) if base is None else read_run(Path(base), known, scorer)
+    rows: Sequence[_Row] = [[question] for question in run.questions.values()]
+    notes = [*run.notes]
+    if baseline:
+        rows, pairing_notes = pair_runs(run, baseline, for_speed=False)
+        notes += baseline.notes + pairing_notes
+
+    judged_rows = [row for row in rows if row[0].tally().scored_turns]
+    first = run.reader.first
+    require(judged_rows, "; ".join([_nothing_to_judge(file, scorer, first.bench_name), *notes]))
     require(
-        own,
-        f"{file} has no reference that --scorer {scorer} can judge. Give the questions a "
-        f"`reference`, and run `eagle score {file} --question-file QUESTIONS`"
-        + (f"; or try {of_the_set}, or another --scorer" if of_the_set else ""),
+        all(question.tally().scored_turns for row in judged_rows for question in row),
+        f"{baseline and baseline.reader.path} lacks references that {file} has; give the "
+        "questions as --question-file",
     )
-    require(
-        all(each.tally().scored_turns for row in own for each in row),
-        f"{other and other.reader.path} lacks references that {file} has; give the questions as "
-        "--question-file",
-    )
-    if unscored := len(rows) - len(own):
-        notes.append(f"questions without a reference that it can judge are left out: {unscored}")
-    groups = defaultdict(list)
-    for row in own:
-        groups[row[0].category].append(row)
-    figures, name = _figures(own), scorer_name(scorer, first)
-    return {
+    if left_out := len(rows) - len(judged_rows):
+        notes.append(f"questions without a reference that it can judge are left out: {left_out}")
+
+    categories = defaultdict(list)
+    for row in judged_rows:
+        if row[0].category:
+            categories[row[0].category].append(row)
+    scorers = count_scorers(row[0] for row in judged_rows)
+    is_word_error_rate = list(scorers) == ["wer"]
+    result = {
         "file": str(file),
-        "scorer": str(name),
+        "scorer": "wer" if is_word_error_rate else str(scorer),
+        "scorers": scorers,
         "lossy": first.is_lossy,
         "learning": first.learns,
-        **({"base_file": str(other.reader.path)} if other else {}),
-        **figures,
-        **({"word_error_rate": 1 - figures["accuracy"]} if name == "wer" else {}),
-        "per_category": {key: _figures(group) for key, group in groups.items() if key},
-        "notes": list(dict.fromkeys(notes)),
+        **({"base_file": str(baseline.reader.path)} if baseline else {}),
+        **_figures(judged_rows),
+        "per_category": {name: _figures(group) for name, group in categories.items()},
     }
+    if is_word_error_rate:
+        result["word_error_rate"] = 1 - result["accuracy"]
+    notes.append(describe_accuracy(result | {"questions": len(rows)}))
+    return result | {"notes": list(dict.fromkeys(notes))}
 
 
-def _figures(rows: Sequence[Sequence[QuestionLog]]) -> Summary:
+def _nothing_to_judge(file: File, scorer: str, bench_name: str | None) -> str:
+    message = (
+        f"{file} has no reference that --scorer {scorer} can judge. Give the questions a "
+        f"`reference`, and run `eagle score {file} --question-file QUESTIONS`"
+    )
+    if bench_name in PUBLIC_SETS:
+        return f"{message}; or try --bench-name {bench_name}, or another --scorer"
+    return message
+
+
+def _figures(rows: Sequence[_Row]) -> Summary:
     arms = [[question.tally() for question in arm] for arm in zip(*rows, strict=True)]
     rates = _rates(*map(pool, arms))
-    drawn = _rates(*resample(*arms)) if len(rows) > 1 else dict.fromkeys(rates)
+    resampled = _rates(*resample(*arms)) if len(rows) > 1 else dict.fromkeys(rates)
     return {
         "questions": len(rows),
-        "scored_turns": pool(arms[0]).scored_turns,
+        **judged_counts(*arms),
         **rates,
-        "intervals": {name: interval(values) for name, values in drawn.items()},
+        "intervals": {name: interval(values) for name, values in resampled.items()},
     }
 
 
-def _rates(own: Totals, base: Totals | None = None) -> dict[str, Amount]:
-    return {"tau": own.tau, **own.accuracies(base)}
+def _rates(totals: Totals, base: Totals | None = None) -> dict[str, Amount]:
+    return {"tau": totals.tau, **totals.accuracies(base)}

@@ -62,7 +62,7 @@ class Judge:
                 content = _without_thought(choice.turns[turn])
                 score = self._score(scorer, content, reference, line)
                 if score is not None:
-                    verdicts[index, turn] = Verdict(scorer, score, _is_cut(choice, turn))
+                    verdicts[index, turn] = Verdict(str(scorer), score, _is_cut(choice, turn))
         return verdicts
 
     def notes(self) -> list[str]:
@@ -155,7 +155,7 @@ def _automatic_scorer(
 ) -> str | None:
     """Return the scorer that suits a reference, or None if no scorer does."""
     texts = alternatives(reference)
-    if not texts:
+    if not texts or texts in (["n/a"], ["#N/A"]):  # An answer file may hold these from a table.
         return None
     if line.script and "audio" in line.script.variables:
         return "wer"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from eagle.evaluation.analysis.choices import option_of_reference, picked_option
-from eagle.evaluation.analysis.final_answer import boxes_in, without_text_commands
+from eagle.evaluation.analysis.final_answer import after_hashes, boxes_in, without_text_commands
 from eagle.evaluation.analysis.mathematics import has_the_value
 
 
@@ -25,12 +25,16 @@ Scorer = Callable[[str, Any], Score | float | None]
 
 
 def exact(answer: str, reference: Any) -> float:
-    """The answer, or its last box, must be the reference's text.
+    """The answer, or the final answer that it marks, must be the reference's text.
 
     Case, spaces, and quotes or a full stop around the text do not count.
     """
-    candidates = [answer, *map(without_text_commands, boxes_in(answer)[-1:])]
-    accepted = {_normalized(text) for text in alternatives(reference)}
+    candidates = [
+        answer,
+        after_hashes(answer) or answer,
+        *map(without_text_commands, boxes_in(answer)[-1:]),
+    ]
+    accepted = {_normalized(after_hashes(text) or text) for text in alternatives(reference)}
     return float(any(_normalized(candidate) in accepted for candidate in candidates))
 
 
@@ -86,19 +90,3 @@ def _normalized(text: str) -> str:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+(?:['\u2019]\w+)*", unicodedata.normalize("NFKC", text).casefold())
-
-
-def scorer_name(name: str, first: Any) -> str:
-    is_speech = first.script and "audio" in first.script.variables
-    return "wer" if name == "auto" and is_speech else name
-
-
-def score_turn(name: str, line: Any, answer: str, reference: Any) -> Score | None:
-    """run_log.py calls this until it takes its verdicts from a `Judge`."""
-    from eagle.evaluation.analysis import judging
-
-    if reference in (None, "", []):
-        return None
-    scorer = judging._automatic_scorer(reference, line, {}) if name == "auto" else name
-    content = judging._without_thought(answer)
-    return judging._checked_score(scorer, content, reference) if scorer else None
