@@ -33,7 +33,7 @@ class LazyDrafting(Drafting):
         """
         self._drafting, self._slack, self._start, self._capacity = drafting, slack, start, capacity
         self._rows: list[_Row] = []
-        self._read: list[_Row] = []  # The rows of `_drafting`, once it has read their prompts.
+        self._read: dict[_Row, int] = {}  # The rows that `_drafting` has, and their places in it.
         self._last: Committed | None = None  # The last missed round, unless rows have changed.
         self._has_changed = False  # Rows have left or joined since it last caught up.
 
@@ -61,7 +61,8 @@ class LazyDrafting(Drafting):
         self._catch_up()
         other._catch_up()
         self._drafting.join(other._drafting)
-        self._rows = self._read = self._rows + other._rows
+        self._rows = self._rows + other._rows
+        self._read = _places_of(self._rows)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         if not self._start:
@@ -70,8 +71,8 @@ class LazyDrafting(Drafting):
 
     def save(self, row: int) -> object:
         """Only what the drafter has read is saved. Catching up for that would waste the pause."""
-        own = self._rows[row]
-        return self._drafting.save(self._read.index(own)) if own in self._read else None
+        place = self._read.get(self._rows[row])
+        return None if place is None else self._drafting.save(place)
 
     def _change(self, rows: list[_Row]) -> None:
         self._rows, self._has_changed, self._last = rows, True, None
@@ -80,13 +81,15 @@ class LazyDrafting(Drafting):
         if not self._has_changed:
             if self._last:
                 self._advance(self._drafting, self._rows, self._last)
-            self._read, self._last = self._rows, None
+            self._read = _places_of(self._rows)
+            self._last = None
             return
-        staying = [place for place, row in enumerate(self._read) if row in self._rows]
-        old, new = [self._read[n] for n in staying], [r for r in self._rows if r not in self._read]
+        present = set(self._rows)
+        old = [row for row in self._read if row in present]
+        new = [row for row in self._rows if row not in self._read]
         if old:
             if len(old) < len(self._read):
-                self._drafting.keep_rows(staying)
+                self._drafting.keep_rows([self._read[row] for row in old])
             self._advance(self._drafting, old)
         if new:
             assert self._start
@@ -97,8 +100,11 @@ class LazyDrafting(Drafting):
             else:
                 self._drafting = started
         if old + new != self._rows:
-            self._drafting.keep_rows([(old + new).index(row) for row in self._rows])
-        self._read, self._last, self._has_changed = self._rows, None, False
+            places = _places_of(old + new)
+            self._drafting.keep_rows([places[row] for row in self._rows])
+        self._read = _places_of(self._rows)
+        self._last = None
+        self._has_changed = False
 
     def _advance(
         self, drafting: Drafting, rows: Sequence[_Row], last: Committed | None = None
@@ -113,13 +119,18 @@ class LazyDrafting(Drafting):
                 last or rows[0].missed[-1][0],
                 counts=[row.count for row in rows],
                 encoded=[first.encoded[place] for first, place in firsts if first.encoded],
-                shared=[first.shared[place] for first, place in firsts if first.shared],
+                # A row that was restarted in mid-answer shares nothing, but must keep its place.
+                shared=[first.shared[place] if first.shared else None for first, place in firsts],
                 owners=[first.owners[place] for first, place in firsts if first.owners],
                 **fields,
             )
             drafting.advance(whole)
         for row in rows:
             row.missed, row.count = [], 0
+
+
+def _places_of(rows: Sequence[_Row]) -> dict[_Row, int]:
+    return {row: place for place, row in enumerate(rows)}
 
 
 def _joined(rows: Sequence[_Row], name: str) -> Tensor:

@@ -62,6 +62,9 @@ class CostSizedTree(TreePolicy):
         return (self.levels - 1) * self._width
 
     def plan(self, workload: Workload) -> TreePolicy:
+        # A batch's last round is never observed. If this round rests, `observe` must not take the
+        # frontier of that other batch for its own.
+        self._frontier = None
         self._curve, self._clock = self._costs.curve(workload), workload.clock
         self._context, self._pacer = workload.context, self._pacers[cost_class(workload)]
         self._openings.start_round(workload.answers)
