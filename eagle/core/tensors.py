@@ -41,8 +41,12 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 
 def last_of(values: Tensor, counts: Sequence[int]) -> Tensor:
-    """Return each row's last entry before its padding, as [rows, 1, ...]."""
-    return take(values, to_device(counts, values.device)[:, None] - 1)
+    """Return each row's last entry before its padding, as [rows, 1, ...].
+
+    A row whose count is 0 has no such entry, and gets its first padding instead.
+    """
+    places = [count - 1 if count else 0 for count in counts]
+    return take(values, to_device(places, values.device)[:, None])
 
 
 def describe(value: object) -> str:

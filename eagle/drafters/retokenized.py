@@ -105,6 +105,7 @@ class _Drafting(Drafting):
             row.word = text[cut:]
         for row, ids in zip(self._rows, own.encode(target.decode(whole)), strict=True):
             row.unread += ids
+        # A row whose whole text is still one word, such as a number, has a count of 0.
         counts = [len(row.unread) for row in self._rows]
         if max(counts) > _LONGEST_WORD:
             unread = padded([row.unread for row in self._rows], self._decoder.device)

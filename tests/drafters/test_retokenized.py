@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from eagle.drafters import Committed
@@ -70,3 +70,34 @@ def test_the_ids_are_plain_decodings_in_a_batch_that_refills(tiny, method, tempe
     plain = support.make_method(tiny().models, None).new_engine().generate(requests)
     assert [each.tokens for each in answers] == [each.tokens for each in plain]
     assert sum(each.accepted for answer in answers for each in answer.rounds) > 5
+
+
+@pytest.fixture(scope="module")
+def chinese_target(tmp_path_factory):
+    """One of its tokens may be a dozen of a byte-level draft model's."""
+    words = ["1", "2", "青岛", "中华人民共和国", " ", "，"]  # noqa: RUF001
+    vocabulary = {word: number for number, word in enumerate([*words, "\N{SNOWMAN}", "\n"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(vocabulary)), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    model = support.TinyModel(tmp_path_factory.mktemp("target"), "llama", vocab_size=8)
+    for file in model.folder.glob("tokenizer*"):
+        file.unlink()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(model.folder)
+    return support.load_models(model.folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("tree", ["chain", "auto"])
+def test_a_batch_of_digits_and_chinese_gets_plain_decodings_ids(tiny, chinese_target, family, tree):
+    """The digits are one word, of which nothing is read yet, while the Chinese has much to read."""
+    draft = {"drafter_path": str(tiny(family).folder), "tree": tree}
+    method = support.make_method(chinese_target, None, draft, max_new_tokens=14, temperature=9.0)
+    requests = [
+        method.request([0, 1, 0], suppress_token_ids=range(2, 8)),
+        method.request([3, 2], suppress_token_ids=[0, 1, 6, 7]),
+        method.request([3], suppress_token_ids=[6, 7]),
+    ]
+    answers = method.new_engine(retries=()).generate(requests)
+    plain = support.make_method(chinese_target, None).new_engine().generate(requests)
+    assert [each.tokens for each in answers] == [each.tokens for each in plain]
