@@ -1,12 +1,12 @@
 """Grow trees with the GPU's fused kernels, if they grow the same tree as the definitions do."""
 
-import logging
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from eagle.core.frontier import Frontier
+from eagle.core.step_downs import StepDowns
 from eagle.core.tree_mask import TreeMask
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 from eagle.errors import first_line
@@ -32,7 +32,10 @@ class _RandomFrontier(Frontier):
 
 
 @cache
-def checked_tree_ops(device: torch.device) -> TreeOps:
+def checked_tree_ops(device: torch.device) -> tuple[TreeOps, StepDowns]:
+    """Return the operations to use, and the step down that was needed, if any."""
+    step_downs = StepDowns("the drafter")
+
     def grown(ops: TreeOps) -> list[Tensor]:
         tree = DynamicTree(3, 9, 3).grow(frontier := _RandomFrontier(ops, device))
         parts = (vars(each).values() for each in (tree, tree.candidates, frontier.mask))
@@ -42,10 +45,9 @@ def checked_tree_ops(device: torch.device) -> TreeOps:
         from eagle.nn.triton_trees import TRITON_TREE_OPS
 
         if all(map(torch.equal, grown(TRITON_TREE_OPS), grown(PLAIN_TREE_OPS))):
-            return TRITON_TREE_OPS
+            return TRITON_TREE_OPS, step_downs
         fault = "they grow another tree"
     except Exception as error:  # A compiler may raise any error.
         fault = first_line(error)
-    message = "drafting more slowly, without the Triton kernels of a tree: %s"
-    logging.getLogger(__name__).warning(message, fault)
-    return PLAIN_TREE_OPS
+    step_downs.add("the Triton kernels of a tree", fault)
+    return PLAIN_TREE_OPS, step_downs

@@ -153,6 +153,9 @@ def load_head(
     drafter = HeadDrafter(
         head, embed, layers, ids, like, stored.config.taps_in(models.target.shape)
     )
+    if placement.triton:
+        _, step_downs = checked_tree_ops(placement.device)
+        models.drafter_step_downs += step_downs
     return beside(decoder, drafter, placement)
 
 
@@ -163,7 +166,7 @@ def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> H
     use_ops(drafter.head, decoder.ops)
     drafter.attention = decoder.attention
     if placement.triton:
-        drafter.tree_ops = checked_tree_ops(placement.device)
+        drafter.tree_ops, _ = checked_tree_ops(placement.device)
     return drafter
 
 

@@ -64,6 +64,7 @@ class ModelLoader(DrafterLoader):
     def load(self) -> Drafter:
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
         decoder, target = self.model.load(placement), self._models.target
+        self._models.drafter_step_downs += decoder.step_downs
         if not self._retokenizes:
             return ModelDrafter(decoder, self.vocab_size)
         require(

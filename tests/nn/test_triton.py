@@ -125,12 +125,14 @@ def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny,
 def test_tree_kernels_that_grow_another_tree_step_down(monkeypatch, caplog):
     from eagle.kernels.gpu import trees
 
-    assert checked_tree_ops(DEVICE) is not PLAIN_TREE_OPS
+    assert checked_tree_ops(DEVICE)[0] is not PLAIN_TREE_OPS
     below = trees.below
     monkeypatch.setattr(
         trees, "below", lambda d, v, parents, depth: below(d, v, 0 * parents, depth)
     )
-    assert checked_tree_ops.__wrapped__(DEVICE) is PLAIN_TREE_OPS
+    ops, step_downs = checked_tree_ops.__wrapped__(DEVICE)
+    assert ops is PLAIN_TREE_OPS
+    assert [step.cause for step in step_downs] == ["they grow another tree"]
     assert "they grow another tree" in caplog.text
 
 
