@@ -4,6 +4,7 @@ Each field is a flag. Its help is the docstring below it or, if that needs sever
 comment above it. Nothing here imports torch, so `--help` and mistakes in options are quick.
 """
 
+import copy
 import json
 import math
 import os
@@ -11,7 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from eagle.errors import EagleError, require
 from eagle.registry import NamedObject, PartName, check_name
@@ -268,13 +269,13 @@ def _optional(convert: Callable[[Any], object]) -> Callable[[Any], object]:
 
 
 _SAMPLING_TYPES: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(["max_new_tokens", "sample_top_k", "seed"], _integer),
+    **dict.fromkeys(["max_new_tokens", "sample_top_k"], _integer),
     **dict.fromkeys(["temperature", "top_p", "presence_penalty", "frequency_penalty"], _real),
     **dict.fromkeys(["stop_token_ids", "suppress_token_ids"], _ids),
     **dict.fromkeys(["stop", "bad_words"], _strings),
     **dict.fromkeys(["repetition_penalty", "min_p"], _optional(_real)),
     **dict.fromkeys(
-        ["context_length", "no_repeat_ngram_size", "min_new_tokens"], _optional(_integer)
+        ["seed", "context_length", "no_repeat_ngram_size", "min_new_tokens"], _optional(_integer)
     ),
     "logit_bias": _biases,
     "bad_words_ids": lambda words: tuple(map(_ids, words or ())),
@@ -294,8 +295,8 @@ class SamplingParams:
     """Sample only from the likeliest tokens that together hold this much probability."""
     sample_top_k: int = 0
     """Sample only from this many of the likeliest tokens. 0 keeps them all."""
-    seed: int = 0
-    """Under --accept exact, one seed gives one text, whatever the tree and the batch are."""
+    seed: int | None = None
+    """Requests with the same prompt and seed get the same text. Without one, each samples anew."""
     stop: UseAppendAction[tuple[str, ...]] = ()
     """A string that ends an answer."""
     stop_token_ids: tuple[int, ...] = ()
@@ -346,11 +347,23 @@ class SamplingParams:
         require(0 < self.top_p <= 1, f"--top-p must be above 0 and at most 1, not {self.top_p}")
         require(all(self.stop), "--stop cannot be an empty string")
 
+    def with_seed(self, seed: int | None) -> Self:
+        """Return a copy with another seed.
+
+        `dataclasses.replace` would convert every value again, which is slow for a long
+        `logit_bias` or a large schema.
+        """
+        reseeded = copy.copy(self)
+        object.__setattr__(reseeded, "seed", seed)
+        return reseeded
+
 
 @dataclass(frozen=True)
 class SamplingOptions(SamplingParams):
     """How tokens are sampled, where an answer ends, and which drafts are accepted."""
 
+    seed: int = 0
+    """Under --accept exact, one seed gives one text, whatever the tree and the batch are."""
     # The acceptance rule. exact gives plain decoding's tokens, rejection and block keep the
     # target's distribution, and typical is lossy when sampling. It may name a plug-in.
     accept: PartName = "exact"
@@ -368,3 +381,12 @@ class SamplingOptions(SamplingParams):
         check_name("accept", self.accept)
         check_range(self, "posterior_alpha", 0)
         check_range(self, "posterior_threshold", 0, 1)
+
+
+# A stored run needs a seed in order to resume. Answers that are not stored use this class instead.
+@dataclass(frozen=True)
+class InteractiveSampling(SamplingOptions):
+    """How tokens are sampled, where an answer ends, and which drafts are accepted."""
+
+    seed: int | None = None  # type: ignore[assignment]
+    """Makes sampling reproducible. Without a seed, every answer is a new sample."""

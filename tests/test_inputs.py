@@ -163,7 +163,7 @@ def test_numpys_numbers_sample_as_pythons_do():
     ("name", "value"),
     [
         *[("max_new_tokens", each) for each in (None, 2.5, "8", float("inf"), True)],
-        *[("seed", None), ("sample_top_k", float("nan")), ("temperature", "hot"), ("top_p", None)],
+        *[("seed", "7"), ("sample_top_k", float("nan")), ("temperature", "hot"), ("top_p", None)],
         *[("stop", [1]), ("stop", 5), ("stop_token_ids", 5), ("suppress_token_ids", ["a"])],
     ],
 )

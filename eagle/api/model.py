@@ -35,7 +35,7 @@ from eagle.evaluation.run.grid import SweepOptions, grid_cells
 from eagle.evaluation.run.options import EvalOptions
 from eagle.evaluation.tuning.oracle import oracle_with
 from eagle.evaluation.tuning.tune import tune_with
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle.options import DraftOptions, InteractiveSampling, TargetOptions, check_range
 from eagle.targets.models import Models
 from eagle.targets.text import TextStream, answer_text
 from eagle.train import entry_points
@@ -58,7 +58,7 @@ class _Decoding:
     trace_trees: bool = False
     system_prompt: str | None = None
     draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    sampling: InteractiveSampling = field(default_factory=InteractiveSampling)
 
     def __post_init__(self) -> None:
         check_range(self, "batch_size prefill_chunk", 1)
@@ -107,7 +107,8 @@ class Model:
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> Answers:
         """Answer each prompt: a text, a list of messages, or a list of token ids.
 
-        Every prompt is sampled with the same `seed`, so its answer does not depend on the others.
+        Each answer is a sample of its own, also where a prompt is repeated. With a `seed`, the
+        answers are reproducible, and a prompt's answers do not depend on the other prompts.
         """
         require(
             not isinstance(prompts, str | Mapping | Path),
@@ -275,7 +276,8 @@ class Model:
     def _request(self, method: Method, prompt: Prompt, system: str | None, label: str) -> Request:
         ids = self.encode(prompt, system)
         is_chat = isinstance(prompt, str | Path) or any(isinstance(x, Mapping) for x in prompt)
-        return method.request(ids, label, raw=not is_chat)
+        # The engine gives each request that has no seed one of its own, from the method's seed.
+        return method.request(ids, label, raw=not is_chat, seed=None)
 
 
 def _new_engine(method: Method, settings: _Decoding, rows: int | None) -> Engine:

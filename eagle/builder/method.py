@@ -1,6 +1,7 @@
 """Join drafters, a tree, a schedule and a rule into a decoding method, and make its engines."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -48,7 +49,7 @@ class Method:
         self.loaders: list[DrafterLoader] = []
         self._tree = None if draft.drafter == "none" else self._open_drafters()
         models.stops.check_sampling(sampling, models.target.shape.vocab_size)
-        self.processors.check(sampling, models.target.shape.vocab_size)
+        self._prepared = self.processors.prepare(sampling, models.target.shape.vocab_size)
 
     def load(self) -> None:
         """Read the target's and the drafters' weights now, and not at the first engine."""
@@ -80,10 +81,26 @@ class Method:
 
         A `raw` prompt is a text or ids to continue. Any other prompt asks for a chat message.
         """
-        request = Request(prompt, replace(self.sampling, **changes), continues=raw)
-        self.models.stops.check(request, self.models.target.shape.vocab_size, label)
-        self.processors.check(request.sampling, self.models.target.shape.vocab_size)
-        return request
+        return self.requests([prompt], label, raw=raw, **changes)[0]
+
+    def requests(
+        self,
+        prompts: Sequence[list[int]],
+        label: str = "the prompt",
+        *,
+        raw: bool = False,
+        **changes: Any,
+    ) -> list[Request]:
+        """Do what `request` does for several prompts, and convert their sampling only once."""
+        vocab_size = self.models.target.shape.vocab_size
+        sampling = replace(self.sampling, **changes)
+        prepared = self.processors.prepare(sampling, vocab_size, self._prepared)
+        requests = []
+        for prompt in prompts:
+            request = Request(prompt, sampling, continues=raw, prepared=prepared)
+            self.models.stops.check(request, vocab_size, label)
+            requests.append(request)
+        return requests
 
     def warm_up(self, prompt: list[int]) -> None:
         """Load, compile and page in everything, so that none of that work lands in a timing."""

@@ -11,7 +11,7 @@ from eagle.cli.printing import answer_figures
 from eagle.cli.running import parse
 from eagle.conversations.audio import AUDIO
 from eagle.errors import require
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions
+from eagle.options import DraftOptions, InteractiveSampling, TargetOptions
 from eagle.utils.terminal import printable
 
 
@@ -29,7 +29,7 @@ class GenerateOptions:
     """Speech for a Whisper target, in place of the prompt: WAV, FLAC, MP3, OGG or M4A."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    sampling: InteractiveSampling = field(default_factory=InteractiveSampling)
 
 
 def command(arguments: Sequence[str], program: str) -> None:

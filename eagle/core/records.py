@@ -12,6 +12,13 @@ StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "c
 Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_ended", "stopped"]
 
 
+class EarlierText(NamedTuple):
+    """A text under another salt that a request may start from, because it has shown to know it."""
+
+    cache_salt: str
+    length: int  # At most this many of the request's first tokens are looked up under that salt.
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -24,9 +31,13 @@ class Request:
     continues: bool = True
     speculates: bool = True  # If not, it is decoded plainly, even by an engine that drafts.
     cache_salt: str = ""  # Only requests with the same salt share their prefixes.
+    earlier_text: EarlierText | None = None  # The one exception to that rule.
     owner: str = ""  # A drafter that learns keeps the texts of different owners apart.
+    is_private: bool = False  # No drafter may quote its answer to another request.
     logprobs: int | None = None  # Score each token of the answer, and this many of the likeliest.
     scores_prompt: bool = False  # Score the prompt's tokens too. Nothing is then drafted.
+    # The result of `Processors.prepare` for its sampling, which many requests may share.
+    prepared: Any = field(default=None, repr=False, compare=False)
 
     @property
     def last_position(self) -> int:
@@ -106,7 +117,8 @@ class Generation:
     log_probability: float | None = None  # Of all the tokens, if the engine scores them.
     token_scores: list[TokenScore] = field(default_factory=list)  # If the request asks for them.
     prompt_scores: list[TokenScore] = field(default_factory=list)  # The first token has none.
-    failure: str | None = None  # Why it was aborted, if it broke down even when it ran alone.
+    failure: str | None = None  # Why the engine aborted it, if it could not be decoded.
+    request_is_at_fault: bool = False  # The failure comes from the request, such as its schema.
     # [length - 1, width] An ended answer has them if the engine has `taps`.
     features: Any = field(default=None, repr=False)
     processors: Sequence[Any] = field(default=(), repr=False)  # Its logits processors, as it runs.
@@ -127,7 +139,8 @@ class Generation:
         logged = 1 + sum(each.accept_length for each in self.rounds)
         if len(self.tokens) > logged:
             del self.tokens[logged:]
-            self.stop_reason = self.detokenized = None
+            self.stop_reason = self.detokenized = self.failure = None
+            self.request_is_at_fault = False
 
     @property
     def wall_time(self) -> float:

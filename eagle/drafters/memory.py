@@ -35,7 +35,9 @@ class Memory(Drafter, Learner):
         return _MemoryDrafting(self)
 
     def add(self, answer: Generation) -> None:
-        self.remember(answer.request.owner, answer.request.prompt, answer.tokens)
+        """A private answer is left out: the count of accepted drafts would give its text away."""
+        if not answer.request.is_private:
+            self.remember(answer.request.owner, answer.request.prompt, answer.tokens)
 
     def remember(self, owner: str, prompt: Sequence[int], answer: Sequence[int]) -> None:
         """The oldest answers make room. A prompt is never drafted."""

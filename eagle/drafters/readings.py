@@ -57,7 +57,8 @@ def _own_text(models: Models) -> tuple[list[int], list[int]]:
     if target.has_tokenizer and not target.has_encoder and target.chat.tokenizer.chat_template:
         prompt = target.chat.prompt([{"role": "user", "content": _QUESTION}])[-context // 4 :]
     engine = Engine(models.decoder, None, ExactRule(), Stops(context))
-    (answer,) = engine.generate([Request(prompt, SamplingParams(_TOKENS, temperature=0.7))])
+    sampling = SamplingParams(_TOKENS, temperature=0.7, seed=0)
+    (answer,) = engine.generate([Request(prompt, sampling)])
     return answer.request.prompt, answer.tokens
 
 

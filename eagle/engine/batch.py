@@ -198,4 +198,6 @@ class Batch:
             self.stops.append(answer, path.tokens) if answer in present else 0
             for answer, path in zip(round_.answers, round_.paths, strict=True)
         ]
+        for answer in self.answers:
+            self.processors.end_if_failed(answer)
         return round_.counts

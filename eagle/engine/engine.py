@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from eagle.core.policy import Clock
 from eagle.core.records import Generation, Request
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
+from eagle.core.seeds import SampleSeeds
 from eagle.core.source import source_of, with_source
 from eagle.core.target import Decoder
 from eagle.engine.graphs import Graphs
@@ -26,8 +28,8 @@ from eagle.engine.scheduler import Scheduler, SchedulerSettings
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Stopwatch
 from eagle.engine.teaching import Teaching, When
-from eagle.errors import cause_of, on_out_of_memory
-from eagle.logits.processors import Processors
+from eagle.errors import EagleError, cause_of, on_out_of_memory
+from eagle.logits.processors import Prepared, Processors
 from eagle.options import SamplingParams
 from eagle.utils.terminal import printable
 
@@ -62,7 +64,13 @@ class Engine:
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:
-        self._ids, self._has_just_read = count(), False
+        self._ids = count()
+        self._has_just_read = False
+        self._seeds = SampleSeeds(self.sampling.seed)
+        self._last_prepared: Prepared | None = None  # Requests often repeat one sampling.
+        self._unfinished: dict[int, Generation] = {}  # By the request's id.
+        self._aborted_rows: list[Generation] = []  # They leave their batches together.
+        self._unreported: list[Generation] = []  # They changed in a step that raised an error.
         limits = PoolLimits() if self._is_whole else self.limits
         self.pool = CachePool(limits, self.target.device, self.target.state_tokens)
         settings = SchedulerSettings(
@@ -90,22 +98,42 @@ class Engine:
         )
 
     def add_request(self, prompt: Sequence[int], sampling: SamplingParams | None = None) -> int:
-        """Queue the token ids `prompt`, and return the request's id. A later step starts it."""
-        return self.submit(
-            Request(with_source(prompt, source_of(prompt)), sampling or self.sampling)
-        ).request_id
+        """Queue the token ids `prompt`, and return the request's id. A later step starts it.
+
+        Unless `sampling` has a seed, the request is a sample of its own. If the engine has a seed,
+        those samples are reproducible.
+        """
+        sampling = sampling or self.sampling.with_seed(None)
+        return self.submit(Request(with_source(prompt, source_of(prompt)), sampling)).request_id
 
     def submit(self, request: Request) -> Generation:
-        """Queue a request, and return its answer, which the steps will fill."""
+        """Check a request and queue it. Return its answer, which the steps will fill."""
+        vocab_size = self.target.vocab_size
         sampling = self.processors.resolved(request.sampling)
-        speculates = request.speculates and not request.scores_prompt
-        request = replace(request, sampling=sampling, speculates=speculates)
-        self.stops.check(request, self.target.vocab_size)
-        self.processors.check(sampling, self.target.vocab_size)
+        request = replace(request, sampling=sampling)
+        self.stops.check(request, vocab_size)
+        earlier = request.prepared or self._last_prepared
+        self._last_prepared = self.processors.prepare(sampling, vocab_size, earlier)
         if self.speculation:
             self.speculation.check(Sampler.of(sampling))
+        return self.submit_checked(replace(request, prepared=self._last_prepared))
+
+    def submit_checked(self, request: Request) -> Generation:
+        """Queue a request that has passed the checks of `submit` elsewhere.
+
+        The checks take time in proportion to the request, so a server makes them on another thread.
+        """
+        sampling = request.sampling
+        if sampling.seed is None:
+            # A greedy request needs no seed, and so leaves the caller's random state alone.
+            seed = self._seeds.next_for(request.prompt) if sampling.temperature else 0
+            sampling = sampling.with_seed(seed)
+        speculates = request.speculates and not request.scores_prompt
+        request = replace(request, sampling=sampling, speculates=speculates)
+        answer = Generation(request, next(self._ids))
         self.teaching.pause()
-        self.scheduler.waiting.append(answer := Generation(request, next(self._ids)))
+        self._unfinished[answer.request_id] = answer
+        self.scheduler.add(answer)
         return answer
 
     @torch.inference_mode()
@@ -113,13 +141,22 @@ class Engine:
         """Prefill the waiting requests that have room, or else run one round of the batch.
 
         Return the answers that changed. One that has ended has a `stop_reason`, and is not
-        returned again. If the step raises, the requests that had started are aborted.
+        returned again.
+
+        If a request cannot go on because of what it asks for, such as its schema, the step ends it
+        and raises an `EagleError`. The other requests go on, and the next step returns this step's
+        answers. After any other error, all the requests that had started are aborted.
         """
+        if self._unreported:
+            changed = self._unreported
+            self._unreported = []
+            return changed
         use_one_thread_if_forked()
         if self.target.device.type == "cuda":  # Each thread has a current device of its own.
             torch.cuda.set_device(self.target.device.index or 0)
         try:
             with self.lock, self.cores(), on_out_of_memory(_LESS_MEMORY):
+                self._drop_aborted_rows()
                 self._runner.restart_drafters()
                 changed = self._read_prompts()
                 changed = self._run_rounds() if changed is None else changed
@@ -127,25 +164,30 @@ class Engine:
             changed = self._recover(error)
         if ended := [answer for answer in changed if answer.stop_reason]:
             self._end(*ended)
+        for answer in ended:
+            if answer.request_is_at_fault and not self.records_failures:
+                self._unreported = changed
+                raise EagleError(answer.failure)
         return changed
 
     @torch.inference_mode()
     def abort(self, request_id: int) -> Generation | None:
         """End a request now, and return its answer so far. Return None if it has already ended."""
-        unfinished = (*self.scheduler.started, *self.scheduler.waiting)
-        answer = next((each for each in unfinished if each.request_id == request_id), None)
+        answer = self._unfinished.get(request_id)
         if answer is None:
             return None
         answer.stop_reason = "abort"
         if answer in self.scheduler.started:
-            with self.lock:
-                self._runner.drop(answer, keep_prefix=True)
+            self._aborted_rows.append(answer)
+            if len(self.scheduler.started) == 1:  # No further step may come to free their pages.
+                with self.lock:
+                    self._drop_aborted_rows()
         self._end(answer)
         return answer
 
     @property
     def has_unfinished_requests(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.started)
+        return bool(self._unfinished or self._unreported)
 
     @property
     def can_join(self) -> bool:
@@ -157,9 +199,12 @@ class Engine:
         answers: list[Generation] = []
         try:
             answers.extend(map(self.submit, requests))
-            while any(answer.stop_reason is None for answer in answers):
+            unfinished = deque(answers)
+            while unfinished:
                 self.step()
                 yield answers
+                while unfinished and unfinished[0].stop_reason:
+                    unfinished.popleft()
         finally:
             for answer in answers:
                 if answer.stop_reason is None:
@@ -178,6 +223,12 @@ class Engine:
     def _is_whole(self) -> bool:
         """Whether all the requests must start together, and none may be interrupted."""
         return self.rule.needs_whole_batch or self.processors.needs_whole_batch
+
+    def _drop_aborted_rows(self) -> None:
+        """Taking rows out rebuilds a batch, so doing it for each abort would be quadratic."""
+        if self._aborted_rows:
+            self._runner.drop(self._aborted_rows, keep_prefixes=True)
+            self._aborted_rows = []
 
     def _read_prompts(self) -> list[Generation] | None:
         """Return None if there is nothing to read, or if it is the turn of a round."""
@@ -202,13 +253,14 @@ class Engine:
         self._has_just_read, started = False, self.scheduler.started
         while not self._runner.make_room() and len(started) > 1:
             youngest = next(reversed(started))
-            self._runner.drop(youngest, keep_prefix=False)
+            self._runner.drop([youngest], keep_prefixes=False)
             self.scheduler.interrupt([youngest])
         return self._runner.run_rounds()
 
     def _recover(self, error: BaseException) -> list[Generation]:
         """Let the requests of a failed step go on alone, or end them. Return those that changed."""
         self._runner.clear()
+        self._aborted_rows = []
         started = list(self.scheduler.started)
         for answer in started:
             answer.rewind()
@@ -229,6 +281,7 @@ class Engine:
     def _end(self, *answers: Generation) -> None:
         for answer in answers:
             self.scheduler.remove(answer)
+            del self._unfinished[answer.request_id]
             answer.processors = ()
         with self.lock:
-            self.teaching.after_step(answers, is_idle=not self.has_unfinished_requests)
+            self.teaching.after_step(answers, is_idle=not self._unfinished)

@@ -78,7 +78,12 @@ class CachePool:
         """The last token of the context always runs, because its logits are needed."""
         if answer.request.scores_prompt and not answer.tokens:
             return None
-        return self._prefixes.match(scope_of(answer), answer.context[:-1])
+        tokens = answer.context[:-1]
+        matches = [self._prefixes.match(scope_of(answer), tokens)]
+        if earlier := answer.request.earlier_text:
+            scope = scope_of(answer, earlier.cache_salt)
+            matches.append(self._prefixes.match(scope, tokens[: earlier.length]))
+        return max(filter(None, matches), key=lambda match: match.length, default=None)
 
     def keep(self, answer: Generation, tokens: Sequence[int], prefix: Prefix) -> None:
         self._prefixes.add(scope_of(answer), tokens, prefix)
@@ -103,6 +108,10 @@ class CachePool:
         self._prefixes = Prefixes()
 
 
-def scope_of(answer: Generation) -> str:
-    """A plain request keeps no features, so it shares nothing with one that drafts."""
-    return f"{answer.request.speculates} {answer.request.cache_salt}"
+def scope_of(answer: Generation, cache_salt: str | None = None) -> str:
+    """Name the texts that an answer shares with, under its own salt or under `cache_salt`.
+
+    A plain request keeps no features, so it shares nothing with one that drafts.
+    """
+    salt = answer.request.cache_salt if cache_salt is None else cache_salt
+    return f"{answer.request.speculates} {salt}"

@@ -78,6 +78,7 @@ class Prefill:
             paths = PathReader(first).read()
             for answer, path, count in zip(batch.answers, paths, counts, strict=True):
                 batch.stops.append(answer, path.tokens[:count])
+                batch.processors.end_if_failed(answer)
         for answer in batch.answers:
             if not answer.tokens:
                 answer.stop_reason = "max_new_tokens"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -49,7 +49,8 @@ class Rows:
             members[Sampler.of(answer.request.sampling)].append(row)
 
         def noise_of(rows: Sequence[int]) -> Noise:
-            seeds = [answers[row].request.sampling.seed for row in rows]
+            # The engine has given a seed to every request that came without one.
+            seeds = [cast(int, answers[row].request.sampling.seed) for row in rows]
             positions, own = [answers[row].length for row in rows], ahead
             if ahead and len(rows) < len(answers):
                 own = ahead._replace(counts=ahead.counts[to_device(rows, target.device)])

@@ -113,15 +113,14 @@ class Runner:
     def run_rounds(self) -> list[Generation]:
         return [answer for batch in list(self.batches.values()) for answer in self._round(batch)]
 
-    def drop(self, answer: Generation, *, keep_prefix: bool) -> None:
-        """Take a started request out of its batch, between two steps."""
-        if self.reading and answer in self.reading.batch.answers:
+    def drop(self, answers: Collection[Generation], *, keep_prefixes: bool) -> None:
+        """Take started requests out of their batches, between two steps."""
+        if self.reading and self.reading.batch.answers[0] in answers:
             self.reading = None
-            return
-        batch = self.batches[answer.request.speculates]
-        if keep_prefix:
-            self._keep_prefixes(batch, [answer])
-        self._drop(batch, [answer])
+        for batch in list(self.batches.values()):
+            if keep_prefixes:
+                self._keep_prefixes(batch, answers)
+            self._drop(batch, answers)
 
     def clear(self) -> None:
         """Forget every batch and prefix. After an error, any of them may be half written."""
@@ -187,7 +186,7 @@ class Runner:
             answer.features = batch.features.read(slice(row, row + 1))[0]
         self._drop(batch, ended)
 
-    def _drop(self, batch: Batch, leaving: Sequence[Generation]) -> None:
+    def _drop(self, batch: Batch, leaving: Collection[Generation]) -> None:
         batch.drop(set(leaving))
         if (
             not batch.answers and batch in self._unread

@@ -1,7 +1,7 @@
 """Decide which requests start, which wait, and which give their memory back. It runs no model."""
 
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,9 +35,12 @@ class Scheduler:
 
     def __init__(self, pool: CachePool, settings: SchedulerSettings) -> None:
         self._pool, self._settings = pool, settings
-        self.waiting = deque[Generation]()
+        self.waiting = OrderedDict[Generation, None]()  # It is a queue that any member can leave.
         self.started: dict[Generation, None] = {}  # It is a set, with the oldest first.
         self._suspects: set[Generation] = set()  # Their batch broke down, so each runs alone.
+
+    def add(self, answer: Generation) -> None:
+        self.waiting[answer] = None
 
     def admit(
         self, held: Iterable[Page], budget: float, reading: Generation | None
@@ -53,7 +56,7 @@ class Scheduler:
         promised, openings, spent = per_row * len(self.started), set[Hashable](), 0
         is_closed = not self._settings.drafters_join and any(map(_speculates, self.started))
         while self.waiting and len(admitted) + len(passed) < rows:
-            answer = self.waiting[0]
+            answer = next(iter(self.waiting))
             if (is_closed and _speculates(answer)) or (answer in self._suspects and self.started):
                 break
             match = self._pool.match(answer)
@@ -64,7 +67,8 @@ class Scheduler:
             if (self.is_long(new) and reading) or (
                 opening and (opening in openings or opening == self._opening(reading, reused))
             ):
-                passed.append(self.waiting.popleft())
+                del self.waiting[answer]
+                passed.append(answer)
                 continue
             in_use.update(match.prefix.features.pages[: reused // PAGE] if match else ())
             # Each row is promised a spare page, so that the next round interrupts none.
@@ -77,10 +81,11 @@ class Scheduler:
                 break
             openings.add(opening)
             admitted.append(new)
-            self.started[self.waiting.popleft()] = None
+            del self.waiting[answer]
+            self.started[answer] = None
             if answer in self._suspects:
                 break
-        self.waiting.extendleft(reversed(passed))
+        self._put_first(passed)
         return admitted
 
     def groups(self, admitted: Sequence[Admitted]) -> Iterator[list[Admitted]]:
@@ -100,17 +105,22 @@ class Scheduler:
 
     def interrupt(self, answers: Sequence[Generation], *, suspected: bool = False) -> None:
         """Put started requests at the front of the queue."""
-        for answer in reversed(answers):
+        for answer in answers:
             del self.started[answer]
-            self.waiting.appendleft(answer)
+        self._put_first(answers)
         self._suspects.update(answers if suspected else ())
 
     def remove(self, answer: Generation) -> None:
         if answer in self.started:
             del self.started[answer]
         else:
-            self.waiting.remove(answer)
+            del self.waiting[answer]
         self._suspects.discard(answer)
+
+    def _put_first(self, answers: Sequence[Generation]) -> None:
+        for answer in reversed(answers):
+            self.waiting[answer] = None
+            self.waiting.move_to_end(answer, last=False)
 
     def _free_rows(self) -> float:
         most = self._settings.max_rows

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,12 +27,22 @@ class Allowed(NamedTuple):
 
 class Grammar(LogitsProcessor):
     def __init__(
-        self, matcher: Any, tokens: Sequence[int], eos: Collection[int], vocab_size: int
+        self, compiled: Any, tokens: Sequence[int], eos: Collection[int], vocab_size: int
     ) -> None:
-        """`tokens` is the answer's own list, which grows."""
-        self._matcher, self._tokens, self._eos, self._vocab_size = matcher, tokens, eos, vocab_size
+        """`compiled` is shared and stays as it is. `tokens` is the answer's list, which grows."""
+        self._compiled = compiled
+        self._matcher = compiled.deep_copy()
+        self._tokens = tokens
+        self._eos = eos
+        self._vocab_size = vocab_size
         self._read, self._has_ended = 0, False
         self._known: dict[TokenPath, Allowed | None] = {}  # Drafting and verifying both ask.
+        # llguidance gives up where a schema leaves too many ways to go on. These are the paths of
+        # this round at which it did, each with its message.
+        self._failures: dict[TokenPath, str] = {}
+        # A matcher that has failed is of no more use, so it is replaced by a copy of this one.
+        self._spare: Any = None
+        self._unread_by_spare: list[int] = []
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         for node, path in nodes.paths.items():
@@ -47,10 +57,19 @@ class Grammar(LogitsProcessor):
             if logits[node].amax() == -torch.inf:
                 logits[node].masked_fill_(~forbidden, 0.0)
 
+    def failure(self) -> str | None:
+        """A failure counts only if the answer has taken its path, and not if a draft alone has."""
+        new_tokens = tuple(self._tokens[self._read :])
+        for path, cause in self._failures.items():
+            if len(path) < len(new_tokens) and new_tokens[: len(path)] == path:
+                return f"the JSON schema is too complex to follow in this answer: {cause}"
+        return None
+
     def after(self, path: TokenPath) -> Allowed | None:
         """Return what may follow the answer and the drafts `path`.
 
-        None means that nothing may, because the path breaks the schema or has passed its end.
+        None means that nothing may, because the path breaks the schema or has passed its end, or
+        because the schema fails there.
         """
         self._catch_up()
         if path not in self._known:
@@ -73,17 +92,30 @@ class Grammar(LogitsProcessor):
             self._has_ended |= token in self._eos  # An answer may be told to ignore its EOS.
             if not self._has_ended:
                 self._matcher.consume_token(token)
-            self._read, self._known = self._read + 1, {}
+                self._unread_by_spare.append(token)
+            self._read += 1
+            self._known = {}
+            self._failures = {}
 
-    def _compute(self, path: TokenPath) -> Allowed:
+    def _compute(self, path: TokenPath) -> Allowed | None:
         self._matcher.consume_tokens(list(path))
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise RuntimeError(f"the JSON schema failed: {self._matcher.get_error()}")
+            self._failures[path] = _cause_of_error(self._matcher)
+            self._replace_matcher()
+            return None
         self._matcher.rollback(len(path))
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
         only = int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
         return Allowed(torch.from_numpy(~allowed), only)
+
+    def _replace_matcher(self) -> None:
+        """The spare reads each token of the answer once, however many drafts fail."""
+        if self._spare is None:
+            self._spare = self._compiled.deep_copy()
+        self._spare.consume_tokens(self._unread_by_spare)
+        self._unread_by_spare = []
+        self._matcher = self._spare.deep_copy()
 
     @cached_property
     def _at_the_end(self) -> Allowed:
@@ -93,16 +125,19 @@ class Grammar(LogitsProcessor):
 
 
 class Grammars:
-    """Compiles schemas for one target. The tokenizer is read at the first schema."""
+    """Compiles schemas for one target. The tokenizer is read at the first schema.
+
+    It keeps no compiled schema. With such a cache, the time of a request would tell one client of a
+    server which schemas the others have sent.
+    """
 
     def __init__(self, tokenizer: Callable[[], Any], eos: Collection[int], vocab_size: int) -> None:
         self._tokenizer, self._eos, self._vocab_size = tokenizer, eos, vocab_size
-        self.compiled = lru_cache(maxsize=32)(self._compile)
 
-    def start(self, schema: str, tokens: Sequence[int]) -> Grammar:
-        return Grammar(self.compiled(schema).deep_copy(), tokens, self._eos, self._vocab_size)
+    def start(self, compiled: Any, tokens: Sequence[int]) -> Grammar:
+        return Grammar(compiled, tokens, self._eos, self._vocab_size)
 
-    def _compile(self, schema: str) -> Any:
+    def compiled(self, schema: str) -> Any:
         from llguidance import LLMatcher
 
         try:
@@ -111,7 +146,7 @@ class Grammars:
             raise EagleError(f"the JSON schema cannot be used: {error}") from None
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         matcher.compute_bitmask()  # This fails if the tokenizer cannot even begin the text.
-        cause = matcher.get_error().partition("\n")[0][:300]
+        cause = _cause_of_error(matcher)
         require(not matcher.is_error(), f"the JSON schema cannot be used: {cause}")
         return matcher
 
@@ -130,3 +165,8 @@ class Grammars:
             return LLTokenizer(backend.to_str(), size, sorted(self._eos))
         except ValueError as error:
             raise EagleError(f"a JSON schema cannot be used with this tokenizer: {error}") from None
+
+
+def _cause_of_error(matcher: Any) -> str:
+    """Return the first line of llguidance's message. The other lines list the whole grammar."""
+    return str(matcher.get_error()).partition("\n")[0][:300]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,15 @@ from eagle.logits.sequences import NoRepeatedNgrams, SequenceBias
 from eagle.options import FROM_THE_CHECKPOINT, SamplingParams, check_ids
 
 S = TypeVar("S", bound=SamplingParams)
+
+
+class Prepared(NamedTuple):
+    """The parts of a sampling that are slow to convert. Any number of answers share them."""
+
+    inputs: tuple[object, ...]  # What they were made from.
+    biases: SequenceBias | None
+    banned_words: SequenceBias | None
+    schema: Any  # The result of `Grammars.compiled`, or None.
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,14 @@ class Processors:
                 processor(nodes, logits[row])
         return tree, logits
 
+    def end_if_failed(self, answer: Generation) -> None:
+        """Abort an answer that has just been given tokens, if one of its processors has failed."""
+        for processor in answer.processors:
+            if failure := processor.failure():
+                answer.stop_reason = "abort"
+                answer.failure = failure
+                answer.request_is_at_fault = True
+
     def resolved(self, sampling: S) -> S:
         """Fill in what `sampling` leaves to the checkpoint."""
         values = {
@@ -59,7 +76,51 @@ class Processors:
         }
         return replace(sampling, **values) if values else sampling
 
-    def check(self, sampling: SamplingParams, vocab_size: int) -> None:
+    def prepare(
+        self, sampling: SamplingParams, vocab_size: int, earlier: Prepared | None = None
+    ) -> Prepared:
+        """Check a sampling, and convert its biases, its banned words and its schema.
+
+        This takes time in proportion to their size, and may be called from any thread. If `earlier`
+        was made from the same values, it is returned at once.
+        """
+        inputs = (
+            self,
+            sampling.logit_bias,
+            sampling.bad_words,
+            sampling.bad_words_ids,
+            sampling.suppress_token_ids,
+            sampling.json_schema,
+        )
+        if earlier and earlier.inputs == inputs:
+            return earlier
+        self._check(sampling, vocab_size)
+        biases = [*self.own.get("sequence_bias", ())]
+        biases += [([token], bias) for token, bias in sampling.logit_bias]
+        bans = [(word, -math.inf) for word in self._bad_words(sampling)]
+        schema = None
+        if sampling.json_schema:
+            if self.grammars is None:
+                raise EagleError("--json-schema needs a model that has a tokenizer")
+            schema = self.grammars.compiled(sampling.json_schema)
+        return Prepared(
+            inputs=inputs,
+            biases=SequenceBias(biases) if biases else None,
+            banned_words=SequenceBias(bans) if bans else None,
+            schema=schema,
+        )
+
+    def start(self, answer: Generation, target: Decoder) -> list[LogitsProcessor]:
+        """Return an answer's processors in transformers' order. Its sampling must be resolved."""
+        request = answer.request
+        prepared = self.prepare(request.sampling, target.vocab_size, request.prepared)
+        processors = [*self._by_text(request, prepared)]
+        processors += self._by_position(request, target)
+        if self.grammars and prepared.schema is not None:
+            processors.append(self.grammars.start(prepared.schema, answer.tokens))
+        return processors
+
+    def _check(self, sampling: SamplingParams, vocab_size: int) -> None:
         check_ids(sampling.suppress_token_ids, vocab_size)
         check_ids((token for token, _ in sampling.logit_bias), vocab_size)
         check_ids((token for word in sampling.bad_words_ids for token in word), vocab_size)
@@ -68,30 +129,13 @@ class Processors:
             "--suppress-token-ids leaves no token to emit",
         )
         require(self.encode or not sampling.bad_words, "--bad-words needs a tokenizer")
-        if sampling.json_schema:
-            if self.grammars is None:
-                raise EagleError("--json-schema needs a model that has a tokenizer")
-            self.grammars.compiled(sampling.json_schema)
 
-    def start(self, answer: Generation, target: Decoder) -> list[LogitsProcessor]:
-        """Return an answer's processors in transformers' order. Its sampling must be resolved."""
-        processors = [*self._by_text(answer.request, target)]
-        processors += self._by_position(answer.request, target)
-        if self.grammars and (schema := answer.request.sampling.json_schema):
-            processors.append(self.grammars.start(schema, answer.tokens))
-        return processors
-
-    def _by_text(self, request: Request, target: Decoder) -> Iterator[LogitsProcessor]:
+    def _by_text(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
         sampling, own = request.sampling, self.own
         # Without an encoder, transformers takes the prompt as the source.
         source = sourced.tokens if (sourced := source_of(request.prompt)) else request.prompt
-
-        def biased(pairs: Iterable[tuple[Sequence[int], float]]) -> LogitsProcessor:
-            return SequenceBias(pairs, torch.empty(target.vocab_size, device=target.device))
-
-        given = [([token], bias) for token, bias in sampling.logit_bias]
-        if biases := [*own.get("sequence_bias", ()), *given]:
-            yield biased(biases)
+        if prepared.biases:
+            yield prepared.biases
         if source and "encoder_repetition_penalty" in own:
             yield SourceReward(own["encoder_repetition_penalty"], source)
         if sampling.repetition_penalty and sampling.repetition_penalty != 1:
@@ -102,8 +146,8 @@ class Processors:
             yield NoRepeatedNgrams(sampling.no_repeat_ngram_size)
         if source and "encoder_no_repeat_ngram_size" in own:
             yield NoRepeatedNgrams(own["encoder_no_repeat_ngram_size"], source)
-        if words := self._bad_words(sampling):
-            yield biased((word, -math.inf) for word in words)
+        if prepared.banned_words:
+            yield prepared.banned_words
 
     def _bad_words(self, sampling: SamplingParams) -> list[Sequence[int]]:
         """A word is banned with a space before it, and without. EOS alone cannot be banned."""

@@ -14,21 +14,28 @@ _Followers = defaultdict[TokenPath, set[int]]
 
 
 class SequenceBias(LogitsProcessor):
-    """Add a bias to the token that would complete a sequence. A bias of -inf bans the sequence."""
+    """Add a bias to the token that would complete a sequence. A bias of -inf bans the sequence.
 
-    def __init__(self, biases: Iterable[tuple[Sequence[int], float]], like: Tensor) -> None:
-        """`like` is a row of logits."""
+    It keeps nothing about an answer, so all the answers of a request share one. The constructor
+    does not touch the device, so that it can run on another thread than the one that decodes.
+    """
+
+    def __init__(self, biases: Iterable[tuple[Sequence[int], float]]) -> None:
         self._after = defaultdict[TokenPath, dict[int, float]](dict)
         for (*before, last), bias in biases:
             self._after[tuple(before)][last] = bias
-        singles = self._after.pop((), {})
-        values = to_device(list(singles.values()), like.device, like.dtype)
-        ids = to_device(list(singles), like.device)
-        self._always = torch.zeros_like(like).index_put_((ids,), values)
+        single_tokens = self._after.pop((), {})
+        self._single_ids = torch.tensor(list(single_tokens), dtype=torch.long, device="cpu")
+        self._single_biases = torch.tensor(list(single_tokens.values()), device="cpu")
         self._lengths = {len(before) for before in self._after}
+        self._bias_by_token: Tensor | None = None  # [vocab] It is made at the first call.
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        logits += self._always
+        if self._bias_by_token is None:
+            bias_by_token = self._single_biases.new_zeros(logits.shape[1])
+            bias_by_token[self._single_ids] = self._single_biases
+            self._bias_by_token = bias_by_token.to(logits.device, non_blocking=True)
+        logits += self._bias_by_token
         if not self._lengths:
             return
         recent = nodes.last_tokens(max(self._lengths))

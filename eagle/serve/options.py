@@ -16,6 +16,7 @@ MAX_PREFIXES = 1024  # The texts whose caches are kept, while the pool has room.
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
+MAX_LOGGED_SAMPLING_BYTES = 32 * 1024**2  # The log repeats a request's sampling for each answer.
 KEY_VARIABLE = "EAGLE_API_KEY"
 
 

@@ -14,10 +14,12 @@ class Relay:
     def __init__(self, engine: Engine, on_end: Callable[[Job], object]) -> None:
         self.engine, self._on_end = engine, on_end
         self._choices: dict[Generation, ServedAnswer] = {}
+        self._open_choices: dict[Job, int] = {}  # How many of each job's answers have not ended.
 
     def add(self, job: Job) -> None:
+        self._open_choices[job] = len(job.choices)
         for choice in job.choices:
-            choice.generation = self.engine.submit(choice.request)
+            choice.generation = self.engine.submit_checked(choice.request)
             self._choices[choice.generation] = choice
 
     def abort(self, job: Job) -> None:
@@ -25,6 +27,10 @@ class Relay:
             if choice.generation and not choice.is_over:
                 self.engine.abort(choice.generation.request_id)
                 self._send(choice)
+
+    def abort_all(self) -> None:
+        for job in list(self._open_choices):
+            self.abort(job)
 
     def step(self) -> None:
         changed, now = self.engine.step(), time.perf_counter()
@@ -42,8 +48,10 @@ class Relay:
         if choice.generation and choice.generation.stop_reason:
             choice.is_over = True
             del self._choices[choice.generation]
+            self._open_choices[choice.job] -= 1
         delta = choice.delta()
         if delta.text or delta.rounds or delta.scored or choice.is_over:
             choice.job.send(delta)
-        if choice.is_over and all(each.is_over for each in choice.job.choices):
+        if self._open_choices[choice.job] == 0:
+            del self._open_choices[choice.job]
             self._on_end(choice.job)

@@ -5,6 +5,7 @@ import logging
 import uuid
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from eagle.builder.method import Method
 from eagle.conversations.script import Script
@@ -16,7 +17,7 @@ from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import Asked, Line
 from eagle.options import SamplingParams
 from eagle.serve.jobs import Job, ServedAnswer
-from eagle.serve.options import MAX_UNWRITTEN_BYTES, ServeOptions
+from eagle.serve.options import MAX_LOGGED_SAMPLING_BYTES, MAX_UNWRITTEN_BYTES, ServeOptions
 from eagle.targets.text import answer_text
 from eagle.utils.appending import append_records
 from eagle.utils.files import PRIVATE
@@ -36,10 +37,19 @@ class RequestLog:
         self._file.prepare()
         if path.is_file():
             path.chmod(PRIVATE)
-        self._about = environment(method.models) | {"launch_id": uuid.uuid4().hex}
+        self._launch_id = uuid.uuid4().hex
         self._waiting: list[Line] = []  # These lines could not be written yet.
         self._waiting_bytes = self._lost = 0
         self.fault: str | None = None  # It says why lines are waiting. Any thread may read it.
+
+    def check_size(self, sampling: dict[str, Any], answers: int) -> None:
+        """Refuse a request whose lines would take so long to write that they held up the others."""
+        require(
+            len(json.dumps(sampling)) * answers <= MAX_LOGGED_SAMPLING_BYTES,
+            f"this server logs the sampling of each answer, and {answers} copies of this one are "
+            f"over {MAX_LOGGED_SAMPLING_BYTES // 1024**2} MiB; ask for fewer answers at once, or "
+            "shorten logit_bias, bad_words or the schema",
+        )
 
     def record(self, job: Job) -> None:
         """Write a line for each of the job's prompts. A full disk raises no error."""
@@ -47,12 +57,14 @@ class RequestLog:
             return
         count = len(job.choices) // len(job.prompts)
         category = None if job.choices[0].request.speculates else PLAIN_REQUEST
+        # A fast path may be given up at any time, so each line says which ones are in use.
+        about = environment(self._models) | {"launch_id": self._launch_id}
         for number, prompt in enumerate(job.prompts):
             name = job.id if len(job.prompts) == 1 else f"{job.id}-{number}"
             own = job.choices[number * count : (number + 1) * count]
             choices = [self._choice(index, each) for index, each in enumerate(own)]
             asked = Asked(name, category, Script.of([prompt.asked]))
-            self._keep(self._file.line(asked, choices, self._about))
+            self._keep(self._file.line(asked, choices, about))
         self.flush()
 
     def flush(self) -> None:

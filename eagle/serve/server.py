@@ -63,7 +63,13 @@ class Server:
 
     def stop(self) -> None:
         """Every stream gets its last event, and every request its line in the answer file."""
-        self.service.worker.stop()
+        self.service.worker.stop(then=self._stop_http)
+
+    def _stop_http(self) -> None:
+        """Start the grace period, after which uvicorn answers every open request with status 500.
+
+        It must not start while answers are still being ended and logged, which may take longer.
+        """
         self._http.should_exit = True
 
     def _serve_http(self) -> None:

@@ -6,13 +6,12 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 from eagle.builder.method import Method, build_rule
-from eagle.core.noise import derive_seed
 from eagle.core.records import Request
 from eagle.core.sampling import Sampler
+from eagle.core.seeds import SEED_BITS, SampleSeeds
 from eagle.engine.pool import PoolLimits
 from eagle.engine.stops import Stops
 from eagle.errors import PromptTooLong, require
@@ -26,8 +25,6 @@ from eagle.serve.worker import Worker
 from eagle.targets.models import Models
 from eagle.targets.text import TextStream
 from eagle.utils.files import exclusive
-
-_SEED_BITS = 53  # The log holds each seed, and every reader of JSON keeps this many bits.
 
 
 class Service:
@@ -97,13 +94,15 @@ class Service:
             not (scores_prompt and self.method.models.target.has_encoder),
             "an encoder gives no log-probabilities, so echo cannot go with logprobs",
         )
-        seed = secrets.randbits(_SEED_BITS) if body.seed is None else body.seed
+        if self.log:
+            self.log.check_size(given, answers=len(prompts) * (body.n or 1))
         sampling: dict[str, Any] = {"temperature": self.options.sampling.temperature} | given
+        requests = self.method.requests([each.ids for each in prompts], raw=body.is_raw, **sampling)
+        seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
         job = Job(body, prompts, send, arrived_at)
-        for index, (prompt, n) in enumerate(product(prompts, range(body.n or 1))):
-            own_seed = derive_seed(seed, n) if n else seed
+        for prompt, request in zip(prompts, requests, strict=True):
             request = replace(
-                self.method.request(prompt.ids, raw=body.is_raw, seed=own_seed, **sampling),
+                request,
                 ignore_eos=bool(body.ignore_eos),
                 trace=body.trace,
                 speculates=body.speculate and not scores_prompt,
@@ -112,8 +111,11 @@ class Service:
                 logprobs=body.likeliest,
                 scores_prompt=scores_prompt,
             )
-            stream = TextStream(self.chat, self.method.drafter)
-            job.choices.append(ServedAnswer(job, index, prompt, request, stream))
+            for _ in range(body.n or 1):
+                seed = seeds.next_for(prompt.ids)
+                sample = replace(request, sampling=request.sampling.with_seed(seed))
+                stream = TextStream(self.chat, self.method.drafter)
+                job.choices.append(ServedAnswer(job, len(job.choices), prompt, sample, stream))
         if self.method.speculation:
             self.method.speculation.check(Sampler.of(job.choices[0].request.sampling))
         return job

@@ -26,8 +26,8 @@ class Worker:
         self._metrics, self._log = metrics, log
         self._room = options.batch_size + options.max_queue
         self._inbox = SimpleQueue[Callable[[], object] | None]()
-        self._jobs: set[Job] = set()
-        self._lock = threading.Lock()  # It guards the jobs.
+        self._answers_held = 0  # Those of all the jobs that have been submitted and have not ended.
+        self._lock = threading.Lock()  # It guards that count, and `is_stopping`.
         self.is_stopping = False
 
     def submit(self, job: Job) -> None:
@@ -36,21 +36,21 @@ class Worker:
                 raise ApiError(503, "the server is shutting down")
             if len(job.choices) > self._room:
                 raise ApiError(400, f"this server holds {self._room} answers at most", "n")
-            if sum(len(each.choices) for each in (job, *self._jobs)) > self._room:
+            if self._answers_held + len(job.choices) > self._room:
                 raise ApiError(429, f"the queue is full, at {self._room} answers; try again soon")
-            self._jobs.add(job)
+            self._answers_held += len(job.choices)
             self._inbox.put(partial(self._relay.add, job))
 
     def cancel(self, job: Job) -> None:
         """It does nothing if the job has ended."""
         self._inbox.put(partial(self._relay.abort, job))
 
-    def stop(self) -> None:
-        """End every answer where it is, and refuse new ones."""
+    def stop(self, then: Callable[[], object] = lambda: None) -> None:
+        """End every answer where it is, and refuse new ones. Call `then` once all have ended."""
         with self._lock:
             self.is_stopping = True
-            for job in self._jobs:
-                self.cancel(job)
+            self._inbox.put(self._relay.abort_all)
+            self._inbox.put(then)
 
     def close(self) -> None:
         self.stop()
@@ -78,5 +78,5 @@ class Worker:
         if self._log:
             self._log.record(job)
         with self._lock:
-            self._jobs.remove(job)
+            self._answers_held -= len(job.choices)
         job.send(None)

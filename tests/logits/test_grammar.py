@@ -122,3 +122,46 @@ def test_a_run_under_a_schemas_file_is_recorded_and_replayed(model, questions):
 def test_a_bad_schema_is_refused(model, schema, cause):
     with pytest.raises(EagleError, match=cause):
         answer(model, "plain", schema)
+
+
+# It compiles. Inside "b", more keys may follow than llguidance will keep track of.
+MANY_KEYS = {f"key{number}": {"type": "null"} for number in range(2500)}
+TOO_COMPLEX = {"type": "object", "properties": MANY_KEYS, "additionalProperties": False}
+FAILS_LATE = object_of({"a": {"type": "boolean"}, "b": TOO_COMPLEX})
+
+
+def run_to_the_end(engine):
+    while engine.has_unfinished_requests:
+        engine.step()
+
+
+@pytest.mark.parametrize("tree", ["plain", "dynamic"])
+def test_a_schema_that_fails_in_mid_answer_ends_only_its_own_request(model, tree):
+    engine = support.make_method(model.models, model.head_folder, tree).new_engine()
+    others = [Request([first, 9], SamplingParams(60), ignore_eos=True) for first in range(2)]
+    wanted = [each.tokens for each in engine.generate(others)]
+    answers = [engine.submit(request) for request in others]
+    failing = engine.submit(Request([5], SamplingParams(120, json_schema=FAILS_LATE)))
+    with pytest.raises(EagleError, match="JSON schema is too complex"):
+        run_to_the_end(engine)
+    assert failing.stop_reason == "abort"
+    assert len(failing.tokens) > 5
+    assert list(engine.scheduler.started) == answers  # They have not been put on hold.
+    assert failing in engine.step()
+    run_to_the_end(engine)
+    assert [each.tokens for each in answers] == wanted
+
+
+def test_a_schema_that_fails_only_below_a_rejected_draft_fails_nothing(model):
+    schema = {"anyOf": [{"const": "a text"}, object_of({"b": TOO_COMPLEX})]}
+    tokenizer = support.byte_tokenizer()
+    grammars = model.models.processors("auto").grammars
+    tokens = []
+    grammar = grammars.start(grammars.compiled(json.dumps(schema)), tokens)
+    drafted = tuple(tokenizer.encode('{"b": {"key1": null, "key2'))
+    for token in tokenizer.encode('"a text"'):
+        assert grammar.after(drafted) is None
+        assert grammar.permits((token,))
+        tokens.append(token)
+        assert grammar.failure() is None
+    assert grammar.after(()).only == EOS

@@ -1,0 +1,38 @@
+"""Give each sample a seed of its own, so that two samples of one prompt are not the same text.
+
+Sampling is a function of the seed and the position (see `noise.py`), so two requests with the same
+prompt and seed get the same answer. A caller who asks for one prompt several times wants several
+samples. Every entry point that answers many prompts under one seed, or none, asks `SampleSeeds`.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+
+from eagle.core.noise import derive_seed
+from eagle.core.source import source_of
+
+SEED_BITS = 53  # Logs hold seeds, and every reader of JSON keeps this many bits of a number.
+
+
+class SampleSeeds:
+    """Hands out the seeds for a sequence of prompts.
+
+    Under a `seed`, a prompt's first sample uses that seed itself, and its later samples use seeds
+    that are derived from it. An answer therefore does not depend on which other prompts are asked.
+    Without a seed, each sample draws one from torch's generator, so `torch.manual_seed` applies.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._samples_so_far = Counter[int]()  # The keys are hashes of the prompts.
+
+    def next_for(self, prompt: Sequence[int]) -> int:
+        """Return the seed of one more sample of `prompt`."""
+        if self._seed is None:
+            return int(torch.randint(2**SEED_BITS, (), device="cpu"))
+        prompt_hash = hash((tuple(prompt), source_of(prompt)))
+        earlier_samples = self._samples_so_far[prompt_hash]
+        self._samples_so_far[prompt_hash] += 1
+        return derive_seed(self._seed, earlier_samples) if earlier_samples else self._seed
