@@ -1,6 +1,11 @@
-"""Capture a function's GPU kernels as a CUDA graph, which launches them all in one call."""
+"""Capture a function's GPU kernels as a CUDA graph, which launches them all in one call.
+
+A function runs once on the capture's stream as a warm-up, and is then captured. It must run the
+same code both times, which `as_if_capturing` sees to.
+"""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +14,7 @@ import torch
 
 GraphReplay = Callable[[], object]
 Capture = Callable[[Callable[[], object]], GraphReplay]
+_PRETENDING = threading.RLock()  # It is held while torch's function is replaced.
 
 
 class CudaCapture:
@@ -26,7 +32,7 @@ class CudaCapture:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             # cuBLAS allocates a workspace at a stream's first call, which must not be captured.
             # This run also finds any read from the device, which would invalidate the capture.
-            with _refusing_reads():
+            with as_if_capturing(), _refusing_reads():
                 function()
             self._stream.synchronize()
             self._graphs.append(graph := torch.cuda.CUDAGraph())
@@ -40,6 +46,28 @@ class CudaCapture:
                     raise
                 graph.capture_end()
         return graph.replay
+
+
+@contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """Tell this thread's code that a graph is being captured, so that it runs what a graph will.
+
+    Libraries ask torch that in order to avoid reading from the device. transformers then runs a
+    layer's experts as one batched product. Otherwise it may use `grouped_mm`, which on most GPUs
+    waits for the device, and which also rounds differently.
+    """
+    thread = threading.get_ident()
+    with _PRETENDING:
+        is_capturing = torch.cuda.is_current_stream_capturing
+
+        def pretend() -> bool:
+            return threading.get_ident() == thread or is_capturing()
+
+        torch.cuda.is_current_stream_capturing = pretend
+        try:
+            yield
+        finally:
+            torch.cuda.is_current_stream_capturing = is_capturing
 
 
 @contextmanager

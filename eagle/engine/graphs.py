@@ -5,7 +5,6 @@ read from the device or copy from the host, and it may change only the cache's s
 that running it twice does no harm. Its results are valid until it is next run.
 """
 
-import logging
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, is_dataclass
@@ -17,8 +16,9 @@ from torch import Tensor
 
 from eagle.core.pages import PageStore
 from eagle.core.static_shapes import FixedRows, StaticCache, bucket
+from eagle.core.step_downs import StepDowns
 from eagle.core.tensors import map_tensors
-from eagle.engine.cuda_capture import Capture, CudaCapture, GraphReplay
+from eagle.engine.cuda_capture import Capture, CudaCapture, GraphReplay, as_if_capturing
 from eagle.engine.stopwatch import Stopwatch
 from eagle.errors import first_line
 
@@ -47,6 +47,7 @@ class Graphs:
         self._capture = capture
         self._models = WeakKeyDictionary[Any, dict[Hashable, _Captured]]()
         self.fault: str | None = None  # Once it is set, every function runs eagerly.
+        self.step_downs = StepDowns("the engine")
 
     def run(
         self,
@@ -105,7 +106,8 @@ class Graphs:
                 return function(*inputs)
 
         try:
-            expected = run()
+            with as_if_capturing():
+                expected = run()
             if captured.outputs is None:
                 # The copies lie outside the graphs' memory pool, so no graph overwrites them.
                 captured.outputs = map_tensors(torch.clone, expected)
@@ -121,7 +123,7 @@ class Graphs:
         except Exception as error:  # torch has no single class for what a capture refuses.
             self.fault = first_line(error)
         self._models.clear()
-        logging.getLogger(__name__).warning("decoding more slowly, without graphs: %s", self.fault)
+        self.step_downs.add("graphs", self.fault)
 
 
 def graphs_on(device: torch.device) -> Graphs | None:

@@ -79,7 +79,9 @@ def check_case(case: Case, target: TargetOptions, head: Path) -> dict[str, Any]:
     paths = {*models.target.fast_paths(lambda: models.decoder)}
     require(case.needs in (None, *paths), f"{case.needs} stepped down")
     if models.placement.triton_attention:
-        wanted = {"triton attention", *(["triton"] if models.target.backend == "fast" else [])}
+        wanted = {"triton attention"}
+        if models.target.backend == "fast" and not models.placement.compile:
+            wanted.add("triton")
         drafters = engine.speculation.drafters.values() if engine.speculation else ()
         has_trees = all(d.tree_ops is not PLAIN_TREE_OPS for d in drafters if d.capturable)
         require(wanted <= paths and has_trees, "Triton stepped down")

@@ -10,9 +10,9 @@ from eagle.gpu_check.timing import DRAFT_VOCAB, randomize
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.flex import attend_with_flex, checked_flex
+from eagle.nn.flex import FlexAttention
 from eagle.nn.packing import Packing
-from eagle.nn.ranges import attend_in_tiles
+from eagle.nn.ranges import RangeAttention, attend_in_tiles
 from eagle.nn.weights import Placement
 from eagle.targets.llama import LlamaDecoder
 from eagle.train.backends.pytorch import TorchBackend
@@ -41,12 +41,8 @@ class TrainingTest:
         head = Eagle3Head(
             Eagle3Head.parse_config(Eagle3Head.new_fields(shape, draft_vocab_size=size), "the head")
         )
-        self._taps, on_gpu = head.config.taps_in(shape), device.type == "cuda"
-        attention = (
-            checked_flex(device, shape.heads, shape.kv_heads, shape.head_dim)
-            if on_gpu
-            else attend_in_tiles
-        )
+        self._taps = head.config.taps_in(shape)
+        attention: RangeAttention = FlexAttention() if device.type == "cuda" else attend_in_tiles
         self._packing = Packing(LENGTHS, attention, recomputes=True)
         ids, table = torch.arange(size, device=device), target.embed_tokens.weight
         unroller = Unroller(table, Teacher(table[:size]), ids, self._packing)
@@ -82,7 +78,8 @@ class TrainingTest:
             "peak_tflops": peak / 1e12,
             "share_of_peak": self._flops / step / peak,
         }
-        uses_flex = self._packing.attention is attend_with_flex
+        attention = self._packing.attention
+        uses_flex = isinstance(attention, FlexAttention) and not list(attention.step_downs)
         return {"flex": uses_flex} | {name: round(value, 3) for name, value in figures.items()}
 
     def profile(self) -> dict[str, Any]:

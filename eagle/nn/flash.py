@@ -1,8 +1,9 @@
 """Attention with flash-attn 2, from the `flash` extra.
 
-flash-attn takes no tree mask, so it attends only to the committed tokens. torch attends to the
-tree's slots, and the two results are merged by their log-sum-exps. flash-attn has no gradient for
-that sum, so training uses flex attention.
+A causal pass, such as a prefill or a plain step, is one call. flash-attn takes no tree mask, so for
+a tree it attends only to the committed tokens. torch attends to the tree's slots, and the two
+results are merged by their log-sum-exps. flash-attn has no gradient for that sum, so training uses
+flex attention.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,11 @@ from torch import Tensor
 
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import EagleError, import_extra, require
-from eagle.nn.cache import CachedAttention, KVCache
+from eagle.nn.cache import AttentionShape, CachedAttention, KVCache
 
 Causal = Callable[[Tensor, Tensor, Tensor], Tensor]  # All are [rows, heads, tokens, head_dim].
 HALF_TYPES = (torch.float16, torch.bfloat16)
+WIDEST_HEAD = 256  # flash-attn 2 has no kernel for a larger head_dim.
 _OLDEST = (2, 7)
 
 
@@ -45,21 +47,42 @@ class FlashAttention(CachedAttention):
     def __init__(self, cache: KVCache, mask: TreeMask) -> None:
         super().__init__(cache, mask)
         self._kernel = load_flash().flash_attn_with_kvcache
-        self._mask, self._prefix = mask, self.layout.lengths.int()
+        self._mask = mask
+        self._prefix = self.layout.lengths.int()
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         shape = self.cache.layers.shapes[layer]
-        # Its window counts slots, but a tree needs positions.
+        if shape.head_dim > WIDEST_HEAD:
+            return super().attend(layer, query, keys, values)
+        if self._mask.is_causal:
+            return self._attend_causally(shape, query, keys, values)
+        # flash-attn's window counts slots, but a tree needs positions.
         if shape.window is not None or shape.sinks is not None:
             return super().attend(layer, query, keys, values)
-        inputs = [each.transpose(1, 2) for each in (query, keys, values)]
-        if self._mask.is_causal:  # flash-attn aligns its causal mask with the end of each row.
-            return self._kernel(*inputs, cache_seqlens=self._ends, causal=True).transpose(1, 2)
+        inputs = [tensor.transpose(1, 2) for tensor in (query, keys, values)]
         far, far_sum = self._kernel(*inputs, cache_seqlens=self._prefix, return_softmax_lse=True)
         near, near_sum = self._within_the_block(query, keys, values)
         # An empty prefix is handled apart, because flash-attn gives +inf as its log-sum-exp.
         share = (far_sum - near_sum).sigmoid().where(self._prefix[:, None, None] > 0, 0.0)
         return near.lerp(far.transpose(1, 2).float(), share[..., None]).to(query.dtype)
+
+    def _attend_causally(
+        self, shape: AttentionShape, query: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        """flash-attn aligns its causal mask, and its window, with the end of each row."""
+        mixed, log_sums = self._kernel(
+            *(tensor.transpose(1, 2) for tensor in (query, keys, values)),
+            cache_seqlens=self._ends,
+            causal=True,
+            window_size=(-1, -1) if shape.window is None else (shape.window - 1, 0),
+            return_softmax_lse=True,
+        )
+        mixed = mixed.transpose(1, 2)
+        if shape.sinks is None:
+            return mixed
+        # A sink is one more score in the softmax, so the keys keep only this share of the weight.
+        share = (log_sums - shape.sinks.float()[:, None]).sigmoid()
+        return (mixed * share[..., None]).to(query.dtype)
 
     @cached_property
     def _ends(self) -> Tensor:

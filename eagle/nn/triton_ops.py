@@ -6,6 +6,7 @@ from eagle.kernels.gpu import elementwise
 from eagle.kernels.gpu.attention import tree_attention
 from eagle.nn.cache import CachedAttention
 from eagle.nn.elementwise import ElementwiseOps
+from eagle.nn.flash import FlashAttention
 
 TRITON_OPS = ElementwiseOps(
     elementwise.rotate, elementwise.gate, elementwise.add_and_norm, elementwise.cos_and_sin
@@ -30,3 +31,7 @@ class TritonAttention(CachedAttention):
             shape.window,
             shape.sinks,
         )
+
+
+class TritonAndFlashAttention(TritonAttention, FlashAttention):
+    """The passes that have too many tokens for Triton's kernel go to flash-attn, not to torch."""

@@ -1,10 +1,17 @@
-"""Turn on a decoder's fast paths, each only if it gives the reference's logits on a small input."""
+"""Turn on a decoder's fast paths, each only if it gives the reference's logits on a small input.
 
-import logging
+The paths are tried in turn, and each on top of those that passed before it. One that differs or
+raises is switched off again, and that step down is announced. `decoder.fast_paths` then names
+exactly the paths that are in use, which is what an answer file records.
+
+The two attention kernels share the work. Triton's serves steps and trees, and flash-attn the passes
+over many tokens, such as a prefill.
+"""
+
 from collections.abc import Callable
+from functools import partial
 from itertools import product
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +19,7 @@ from torch import Tensor
 from eagle.core.tree import Tree
 from eagle.errors import first_line, require
 from eagle.nn.elementwise import ElementwiseOps, compiled_ops, use_ops, without_recompiling
-from eagle.nn.flash import FlashAttention
+from eagle.nn.flash import WIDEST_HEAD, FlashAttention
 from eagle.nn.linear import kernels_in
 from eagle.nn.weights import Placement
 from eagle.targets.hf.probe import fault_of
@@ -23,51 +30,92 @@ Decoder = LlamaDecoder | TunedDecoder
 _PROMPTS = (7, 2)  # The number of tokens in each row.
 _PARENTS = [0, 0, 0, 1, 2]
 _LARGE_TREE = 64  # A GPU's attention takes larger tiles for such a tree, which need more memory.
-_DESCRIPTIONS = {
-    "fused": "fused layers",
-    "flash": "flash-attn",
-    "triton": "the Triton kernels",
-    "triton attention": "Triton's tree attention",
-    "compiled": "torch.compile",
-}
+
+
+class _FastPath(NamedTuple):
+    name: str  # As an answer file records it.
+    description: str  # As a warning names it.
+    switch_on: Callable[[Any], None]
+    replaces: str | None = None  # This earlier path is no longer used once this one is on.
 
 
 def speed_up(decoder: Decoder, placement: Placement) -> None:
-    """Try each path that `placement` asks for. A later path replaces an earlier one of its kind."""
-    fused, decoder.fused = decoder.fused, None
-    is_own = isinstance(decoder, LlamaDecoder)  # A transformers model has its own elementwise code.
-    paths: dict[str, tuple[object, Callable[[], object]]] = {
-        "fused": (fused, lambda: setattr(decoder, "fused", fused)),
-        "flash": (placement.flash, lambda: setattr(decoder, "attention", FlashAttention)),
-        "triton": (is_own and placement.triton, lambda: _use_ops(decoder, _triton().TRITON_OPS)),
-        "triton attention": (
-            placement.triton_attention,
-            lambda: setattr(decoder, "attention", _triton().TritonAttention),
-        ),
-        "compiled": (placement.compile, lambda: _compile(decoder)),
-    }
-    switches = {name: switch for name, (asked, switch) in paths.items() if asked}
-    if not switches:
+    """Try each path that `placement` asks for."""
+    paths = _paths_to_try(decoder, placement)
+    if not paths:
         return
-    reference, is_quantized = _logits(decoder), placement.precision != "none"
-    for name, switch_on in switches.items():
+    decoder.fused = None  # The reference runs without it, and it is the first path to be tried.
+    reference = _logits(decoder)
+    is_quantized = placement.precision != "none"
+    for path in paths:
         before = decoder.fused, decoder.attention, decoder.ops
         try:
-            switch_on()
+            path.switch_on(decoder)
             fault = fault_of(
                 _logits(decoder), reference, placement.dtype, is_quantized=is_quantized
             )
         except Exception as failure:  # Compilers and other projects' kernels fail in many ways.
             fault = first_line(failure)
         if not fault:
-            decoder.fast_paths.append(name)
+            kept = [name for name in decoder.fast_paths if name != path.replaces]
+            decoder.fast_paths = [*kept, path.name]
             continue
         # Only the fused layers give a quantized model's token the same logits in every tree.
-        require(name != "fused" or not is_quantized, f"--quantize needs fused layers, but {fault}")
+        is_needed = is_quantized and path.name == "fused"
+        require(not is_needed, f"--quantize needs fused layers, but {fault}")
         decoder.fused, decoder.attention, ops = before
         _use_ops(decoder, ops)
-        message = "decoding more slowly, without %s: %s"
-        logging.getLogger(__name__).warning(message, _DESCRIPTIONS[name], fault)
+        decoder.step_downs.add(path.description, fault)
+
+
+def fast_paths(decoder: LlamaDecoder) -> list[str]:
+    """Name the kernels and fast paths that are switched on, as an answer file records them."""
+    return kernels_in(decoder) + decoder.fast_paths
+
+
+def _paths_to_try(decoder: Decoder, placement: Placement) -> list[_FastPath]:
+    """A path that the model has no use for is left out, so that it is not recorded either."""
+    paths = []
+    if program := decoder.fused:
+        paths.append(_FastPath("fused", "fused layers", partial(_use_program, program)))
+    if placement.flash and any(size <= WIDEST_HEAD for size in _head_sizes(decoder)):
+        paths.append(_FastPath("flash", "flash-attn", _use_flash))
+    # A transformers model has its own code for the operations that these kernels fuse.
+    if placement.triton and isinstance(decoder, LlamaDecoder):
+        paths.append(_FastPath("triton", "the Triton kernels", _use_triton_ops))
+    if placement.triton_attention and _head_sizes(decoder):
+        paths.append(
+            _FastPath("triton attention", "Triton's tree attention", _use_triton_attention)
+        )
+    if placement.compile:
+        paths.append(_FastPath("compiled", "torch.compile", _compile, replaces="triton"))
+    return paths
+
+
+@torch.inference_mode()
+def _head_sizes(decoder: Decoder) -> list[int]:
+    return [layer.head_dim for layer in decoder.new_cache(1).layers.shapes]
+
+
+def _use_program(program: Any, decoder: Decoder) -> None:
+    decoder.fused = program
+
+
+def _use_flash(decoder: Decoder) -> None:
+    decoder.attention = FlashAttention
+
+
+def _use_triton_ops(decoder: Decoder) -> None:
+    from eagle.nn.triton_ops import TRITON_OPS
+
+    _use_ops(decoder, TRITON_OPS)
+
+
+def _use_triton_attention(decoder: Decoder) -> None:
+    from eagle.nn.triton_ops import TritonAndFlashAttention, TritonAttention
+
+    has_flash = "flash" in decoder.fast_paths
+    decoder.attention = TritonAndFlashAttention if has_flash else TritonAttention
 
 
 def _use_ops(decoder: Decoder, ops: ElementwiseOps) -> None:
@@ -78,19 +126,14 @@ def _use_ops(decoder: Decoder, ops: ElementwiseOps) -> None:
 @torch.inference_mode()
 def _compile(decoder: Any) -> None:
     """torch compiles a size of 1 apart from the other sizes, so each such case runs once now."""
-    fused, decoder.fused = decoder.fused, None
+    program = decoder.fused
+    decoder.fused = None
     use_ops(decoder, compiled_ops())
     for rows, count in product((3, 1), (5, 1)):
         tokens = torch.zeros(rows, count, dtype=torch.long, device=decoder.device)
         decoder.prefill(tokens, [count] * rows, decoder.new_cache(rows))
     use_ops(decoder, without_recompiling(compiled_ops()))
-    decoder.fused = fused
-
-
-def _triton() -> ModuleType:
-    from eagle.nn import triton_ops
-
-    return triton_ops
+    decoder.fused = program
 
 
 @torch.inference_mode()
@@ -104,8 +147,3 @@ def _logits(decoder: Decoder) -> Tensor:
     first = decoder.prefill(prompts, _PROMPTS, cache).logits
     tree = Tree.build(drafts, ids.new_tensor([parents] * rows), drafts >= 0, levels=2)
     return torch.cat([first, decoder.verify(drafts, tree.mask(), cache).logits], 1).flatten(0, 1)
-
-
-def fast_paths(decoder: LlamaDecoder) -> list[str]:
-    """Name the kernels and fast paths that are switched on, as an answer file records them."""
-    return kernels_in(decoder) + decoder.fast_paths

@@ -18,7 +18,7 @@ from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import StoredHead, save_head
-from eagle.nn.flex import checked_flex
+from eagle.nn.flex import FlexAttention
 from eagle.nn.hub import no_tensor
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import RangeAttention, attend_in_tiles
@@ -97,11 +97,12 @@ class Setup:
 
     @cached_property
     def packing(self) -> Packing:
-        """How training attends. On a GPU, this compiles flex attention and checks it."""
-        device, shape, target = self.models.placement.device, self.target.shape, self.options.target
+        """How training attends. On a GPU, flex attention is compiled at its first use."""
+        target = self.options.target
+        is_on_gpu = self.models.placement.device.type == "cuda"
         attention: RangeAttention = attend_in_tiles
-        if device.type == "cuda" and target.kernels != "plain" and target.attention != "torch":
-            attention = checked_flex(device, shape.heads, shape.kv_heads, shape.head_dim)
+        if is_on_gpu and target.kernels != "plain" and target.attention != "torch":
+            attention = FlexAttention()
         return Packing((), attention, self.options.recompute)
 
     @cached_property

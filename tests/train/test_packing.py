@@ -1,6 +1,7 @@
 """Conversations that lie end to end train as they would alone, in memory linear in the length."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -129,8 +130,7 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_memory(data, make_trai
     st.sampled_from([(1, 0), (1, 2), (4, 1)]),
     st.booleans(),
 )
-def test_tiles_and_flex_attention_follow_the_definition(monkeypatch, lengths, window, own, causal):
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
+def test_tiles_and_flex_attention_follow_the_definition(lengths, window, own, causal):
     (group, sets), packing, total = own, Packing(lengths), sum(lengths)
     starts = torch.arange(0, total, 2).repeat_interleave(group)
     wanted = packing.up_to(starts, sets, window)
@@ -148,7 +148,7 @@ def test_tiles_and_flex_attention_follow_the_definition(monkeypatch, lengths, wi
     keys, values = (torch.cat(each, 2) for each in zip(context, *guesses, strict=True))
     visible = torch.cat([sees, *[mates] * sets], 1)
     defined = F.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
-    for attend in (ranges.attend_in_tiles, flex.attend_with_flex):
+    for attend in (ranges.attend_in_tiles, partial(flex.attend_with, flex_attention)):
         torch.testing.assert_close(attend(query, wanted, context, guesses), defined)
 
     # Uncompiled, flex attention does not read which blocks it may skip or need not mask.
@@ -158,12 +158,6 @@ def test_tiles_and_flex_attention_follow_the_definition(monkeypatch, lengths, wi
     assert (mask.to_dense()[0, 0].bool() >= blocks.any(2)).all()
     for row, count in enumerate(mask.full_kv_num_blocks[0, 0]):
         assert blocks[row, mask.full_kv_indices[0, 0, row, :count]].all()
-
-
-def test_flex_attention_steps_down_if_it_cannot_train(monkeypatch, caplog):
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
-    assert flex.checked_flex.__wrapped__(torch.device("cpu"), 4, 2, 16) is ranges.attend_in_tiles
-    assert "without flex attention" in caplog.text
 
 
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=30), st.integers(1, 4), st.integers(2, 90))

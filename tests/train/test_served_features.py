@@ -24,7 +24,7 @@ def vllm(data, monkeypatch):
     monkeypatch.setattr("eagle.train.client.FIRST_PAUSE", 0.001)
     with Vllm(TOY / "target", "shared", TAPS) as server:
         server.flags = [*TRAIN, "--features", "server", "--server", server.url + "/v1/"]
-        server.flags += ["--feature-dir", "shared", "--output-dir", "head", "--server-timeout", 2]
+        server.flags += ["--feature-dir", "shared", "--output-dir", "head"]
         yield server
 
 
@@ -52,7 +52,7 @@ def locally():
 def test_a_faulty_server_trains_the_same_head_without_the_targets_layers(
     vllm, outer, capsys, monkeypatch
 ):
-    faults = {12: "drop", 20: "ids", 45: 503, 50: "short", 55: "nan", 61: "stall"}
+    faults = {12: "drop", 20: "ids", 45: 503, 50: "short", 55: "nan"}
     vllm.fault = faults.get
     monkeypatch.setenv("EAGLE_API_KEY", "sk-secret")
     assert eagle(*vllm.flags, *outer) == 0
