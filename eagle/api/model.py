@@ -12,6 +12,7 @@ from eagle.builder.drafters import PATH_OPTIONS, options_read
 from eagle.builder.method import Method, resolved_for
 from eagle.builder.resolve import TREE_OPTIONS
 from eagle.conversations.audio import AUDIO
+from eagle.conversations.media import refuse_media_in_prompt
 from eagle.core.records import Generation, Request
 from eagle.core.source import SourcedPrompt
 from eagle.engine.engine import Engine
@@ -195,6 +196,7 @@ class Model:
         target = self._models.target
         if isinstance(prompt, SourcedPrompt):
             return prompt
+        refuse_media_in_prompt(prompt)
         if isinstance(prompt, Path):
             return target.chat.prompt([], {AUDIO: prompt})
         items: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -271,6 +273,9 @@ class Model:
                 for each in method.loaders
             ]
             self._loaders |= {loader.key: loader for loader in method.loaders}
+            # A folder may be overwritten while its model is loaded here. Its files are hashed now,
+            # and the hashes are kept, so that an answer file records the weights that ran.
+            _ = self._models.identity, [loader.record for loader in method.loaders]
         return method
 
     def _request(self, method: Method, prompt: Prompt, system: str | None, label: str) -> Request:
