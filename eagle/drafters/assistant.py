@@ -83,7 +83,10 @@ class AssistantLoader(DrafterLoader):
         )
         if placement.compiles:  # Its ordered embeddings take single rows of the output layer.
             pack_layers(model, placement, model.lm_head if model.masked_embedding else None)
-        return Assistant(model, decoder)
+        assistant = Assistant(model, decoder)
+        bytes_per_token = assistant.layers.numbers_per_token * placement.dtype.itemsize
+        self._models.add_drafter_cache(assistant.pages, bytes_per_token)
+        return assistant
 
 
 class Assistant(Drafter):
@@ -93,10 +96,10 @@ class Assistant(Drafter):
         self.model, self.embed, self.taps = model, target.embed, tuple(target.key_taps)
         self.layers = AttentionLayers([each._replace(reads=None) for each in target.last_layers])
         self._like = torch.empty(0, device=target.device, dtype=target.model.dtype)
-        self._pages = ModelPages()
+        self.pages = ModelPages()
 
     def start(self, rows: int, capacity: int) -> Drafting:
-        cache = KVCache(self.layers, rows, self._pages.store(), self._like, CachedAttention)
+        cache = KVCache(self.layers, rows, self.pages.store(), self._like, CachedAttention)
         return _Drafting(self, cache)
 
     def logits(self, states: Tensor) -> Tensor:

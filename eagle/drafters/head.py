@@ -21,6 +21,7 @@ from eagle.heads.storage import (
     head_path,
 )
 from eagle.nn.architecture import read_config
+from eagle.nn.cache import AttentionLayers
 from eagle.nn.elementwise import use_ops
 from eagle.nn.weights import Placement
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision, json_object
@@ -153,6 +154,9 @@ def load_head(
     drafter = HeadDrafter(
         head, embed, layers, ids, like, stored.config.taps_in(models.target.shape)
     )
+    if shape := getattr(stored.config, "shape", None):  # Only a head with attention has a cache.
+        numbers_per_token = AttentionLayers.of(shape).numbers_per_token
+        models.add_drafter_cache(drafter.pages, numbers_per_token * like.itemsize)
     if placement.triton:
         _, step_downs = checked_tree_ops(placement.device)
         models.drafter_step_downs += step_downs

@@ -17,6 +17,7 @@ from eagle.drafters.retokenized import Codec, RetokenizedDrafter
 from eagle.engine.encoding import attend_to
 from eagle.errors import EagleError, require
 from eagle.options import DraftOptions, Precision, TargetOptions
+from eagle.targets.devices import bytes_per_token
 from eagle.targets.models import Models
 from eagle.targets.opening import open_target
 from eagle.targets.target import Target
@@ -65,6 +66,7 @@ class ModelLoader(DrafterLoader):
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
         decoder, target = self.model.load(placement), self._models.target
         self._models.drafter_step_downs += decoder.step_downs
+        self._models.add_drafter_cache(decoder.pages, bytes_per_token(decoder))
         if not self._retokenizes:
             return ModelDrafter(decoder, self.vocab_size)
         require(

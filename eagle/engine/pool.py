@@ -65,6 +65,8 @@ class CachePool:
         self.state_pages = pages_for(state_tokens)  # Each row and each prefix counts these too.
         self.pages = math.inf if limits.tokens is None else pages_for(limits.tokens)
         self._store, self._prefixes = PageStore(), Prefixes()
+        if limits.tokens is not None:
+            self._store.limit_to(limits.tokens)
 
     @property
     def tokens_held(self) -> int:
