@@ -28,10 +28,11 @@ _POLL_SECONDS = 0.1
 _STATIC = {
     "/": (_PAGE / "index.html", "text/html"),
     "/page.css": (_PAGE / "page.css", "text/css"),
-    "/page.js": (_PAGE / "page.js", "text/javascript"),
-    "/api.js": (_PAGE / "api.js", "text/javascript"),
-    "/answer.js": (_PAGE / "answer.js", "text/javascript"),
-    "/saved.js": (_PAGE / "saved.js", "text/javascript"),
+    **{
+        f"/{file.name}": (file, "text/javascript")
+        for file in _PAGE.iterdir()
+        if file.name.endswith(".js")
+    },
     "/tree.css": (_SHARED / "tree.css", "text/css"),
     "/colours.css": (_SHARED / "colours.css", "text/css"),
 }
@@ -76,6 +77,13 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return await answer(request, ChatBody, ChatReply)
+
+    @app.post("/count_tokens")
+    async def count_tokens(request: Request) -> dict[str, int]:
+        """Check a chat request as its own route would, and decode nothing."""
+        body = ChatBody.parse(await _read_in_time(request, service))
+        job = await run_in_threadpool(service.new_job, body, lambda _: None, time.perf_counter())
+        return {"prompt_tokens": job.prompt_tokens}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

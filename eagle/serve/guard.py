@@ -1,6 +1,5 @@
 """Refuse other origins' pages and clients without the key, before a request reaches a route."""
 
-import ipaddress
 import secrets
 from collections.abc import Collection
 
@@ -8,6 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from eagle.serve.errors import ApiError
+from eagle.utils.ports import is_loopback
 
 
 class Guard:
@@ -36,10 +36,3 @@ class Guard:
                 fault = "the API key is wrong" if token else "send the API key as a bearer token"
                 return ApiError(401, fault, code="invalid_api_key")
         return None
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

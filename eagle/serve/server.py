@@ -13,10 +13,10 @@ import uvicorn
 
 from eagle.errors import EagleError
 from eagle.serve.app import make_app
-from eagle.serve.guard import is_loopback
 from eagle.serve.options import KEY_VARIABLE, ServeOptions
 from eagle.serve.service import Service
 from eagle.targets.models import Models
+from eagle.utils.ports import is_loopback
 
 _log = logging.getLogger(__name__)
 _GRACE_SECONDS = 10  # A client that has stopped reading delays the end for no longer than this.

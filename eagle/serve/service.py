@@ -133,6 +133,7 @@ class Service:
             "lossy": method.is_lossy,
             "learns": method.learns,
             "tau_over_time": self.metrics.history.taus() if method.learns else None,
+            "tau_history": self.metrics.history.points() if method.learns else None,
             "defaults": {
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
