@@ -22,7 +22,7 @@ from eagle.targets.opening import open_target
 from eagle.utils.sequences import common_prefix_length
 
 # A tie is a gap of at most this many times epsilon times the largest logit. Epsilon is that of the
-# less precise run. docs/evaluation.md has the measurements.
+# less precise run.
 _UNITS = 3
 _FINEST = 2.5e-6  # In float32, the error after many layers reaches 20 epsilons.
 _FOREIGN_DTYPE = "float16"  # Upstream and Spec-Bench load this type by default.
