@@ -25,6 +25,7 @@ from eagle.evaluation.report.grid import unlike_conditions
 from eagle.options import flag
 
 FIRST_TURN_SPEED = "first_turn_tokens_per_second"
+_SHOWN_LEVELS = 5  # The papers give 0-alpha to 4-alpha.
 _MEASURED = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
 _LIMITS = {
     "no_drafts": "no drafts",
@@ -148,11 +149,16 @@ def _name_of_set(run: Summary, number: int) -> str:
 
 
 def _n_alpha(run: Summary) -> str:
-    """Leave out the last levels if nothing was ever offered there, so that the row stays short."""
+    """Show only the first levels, so that the row fits the page. The run's section has them all."""
     levels = list(run["n_alpha"] or [])
     while levels and levels[-1] is None:
         levels.pop()
-    return rates(levels) + (" *" if levels and run["alpha_kind"] == "tree" else "")
+    cell = rates(levels[:_SHOWN_LEVELS])
+    if len(levels) > _SHOWN_LEVELS:
+        cell += " …"
+    if levels and run["alpha_kind"] == "tree":
+        cell += " *"
+    return cell
 
 
 def _limit(run: Summary) -> str:
