@@ -58,14 +58,6 @@ class LogitsProcessor(ABC):
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         """Change `logits` [nodes, vocab] in place. They are float32 or wider."""
 
-    def failure(self) -> str | None:
-        """Say why the answer cannot go on, if the request asks for something that has failed.
-
-        The engine asks after it has added a round's tokens, and then ends this answer alone. An
-        error that `__call__` raises would stop the whole batch, even for a draft that is rejected.
-        """
-        return None
-
 
 def paths_of(tree: Tree, row: int) -> dict[int, TokenPath]:
     paths: dict[int, TokenPath] = {0: ()}

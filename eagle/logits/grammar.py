@@ -58,7 +58,11 @@ class Grammar(LogitsProcessor):
                 logits[node].masked_fill_(~forbidden, 0.0)
 
     def failure(self) -> str | None:
-        """A failure counts only if the answer has taken its path, and not if a draft alone has."""
+        """Say why the answer cannot go on, after it has been given a round's tokens.
+
+        An error during the round would stop the whole batch, even for a draft that is rejected.
+        So a node at which the schema fails allows only EOS, and counts if the answer reaches it.
+        """
         new_tokens = tuple(self._tokens[self._read :])
         for path, cause in self._failures.items():
             if len(path) < len(new_tokens) and new_tokens[: len(path)] == path:

@@ -15,7 +15,7 @@ from eagle.core.target import Decoder
 from eagle.core.tensors import to_device
 from eagle.core.tree import Tree
 from eagle.errors import EagleError, require
-from eagle.logits.grammar import Grammars
+from eagle.logits.grammar import Grammar, Grammars
 from eagle.logits.penalties import CountPenalties, RepetitionPenalty, SourceReward
 from eagle.logits.positions import Force, GrowingEnd, Suppress
 from eagle.logits.sequences import NoRepeatedNgrams, SequenceBias
@@ -60,9 +60,9 @@ class Processors:
         return tree, logits
 
     def end_if_failed(self, answer: Generation) -> None:
-        """Abort an answer that has just been given tokens, if one of its processors has failed."""
+        """Abort an answer that has just been given tokens, if its schema has failed on the way."""
         for processor in answer.processors:
-            if failure := processor.failure():
+            if isinstance(processor, Grammar) and (failure := processor.failure()):
                 answer.stop_reason = "abort"
                 answer.failure = failure
                 answer.request_is_at_fault = True
