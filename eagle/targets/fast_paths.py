@@ -9,6 +9,7 @@ over many tokens, such as a prefill.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from eagle.nn.elementwise import ElementwiseOps, compiled_ops, use_ops, without_
 from eagle.nn.flash import WIDEST_HEAD, FlashAttention
 from eagle.nn.linear import kernels_in
 from eagle.nn.weights import Placement
-from eagle.targets.hf.probe import fault_of
+from eagle.targets.hf.logit_errors import fault_of, with_fixed_experts
 from eagle.targets.hf.tuned_decoder import TunedDecoder
 from eagle.targets.llama import LlamaDecoder
 
@@ -44,16 +45,14 @@ def speed_up(decoder: Decoder, placement: Placement) -> None:
     paths = _paths_to_try(decoder, placement)
     if not paths:
         return
+    is_fused = bool(decoder.fused)
     decoder.fused = None  # The reference runs without it, and it is the first path to be tried.
-    reference = _logits(decoder)
-    is_quantized = placement.precision != "none"
+    check = _SelfCheck(decoder, placement, is_fused=is_fused)
     for path in paths:
         before = decoder.fused, decoder.attention, decoder.ops
         try:
             path.switch_on(decoder)
-            fault = fault_of(
-                _logits(decoder), reference, placement.dtype, is_quantized=is_quantized
-            )
+            fault = check.fault()
         except Exception as failure:  # Compilers and other projects' kernels fail in many ways.
             fault = first_line(failure)
         if not fault:
@@ -61,7 +60,7 @@ def speed_up(decoder: Decoder, placement: Placement) -> None:
             decoder.fast_paths = [*kept, path.name]
             continue
         # Only the fused layers give a quantized model's token the same logits in every tree.
-        is_needed = is_quantized and path.name == "fused"
+        is_needed = placement.precision != "none" and path.name == "fused"
         require(not is_needed, f"--quantize needs fused layers, but {fault}")
         decoder.fused, decoder.attention, ops = before
         _use_ops(decoder, ops)
@@ -71,6 +70,35 @@ def speed_up(decoder: Decoder, placement: Placement) -> None:
 def fast_paths(decoder: LlamaDecoder) -> list[str]:
     """Name the kernels and fast paths that are switched on, as an answer file records them."""
     return kernels_in(decoder) + decoder.fast_paths
+
+
+class _SelfCheck:
+    """It keeps a decoder's logits from before any fast path, and compares later ones with them.
+
+    A path that only rounds differently may send a token to another expert, which would look like a
+    fault. So a model's routers are held fixed. A fused program has its routing compiled in, and it
+    gets a second chance on other tokens instead: in float32, a near tie is rare.
+    """
+
+    def __init__(self, decoder: Decoder, placement: Placement, *, is_fused: bool) -> None:
+        self._decoder = decoder
+        self._placement = placement
+        may_have_experts = isinstance(decoder, TunedDecoder)
+        self._routing = with_fixed_experts if may_have_experts and not is_fused else nullcontext
+        chances = 2 if may_have_experts and is_fused else 1
+        with self._routing():
+            self._references = [_logits(decoder, variant) for variant in range(chances)]
+
+    def fault(self) -> str | None:
+        dtype = self._placement.dtype
+        is_quantized = self._placement.precision != "none"
+        for variant, reference in enumerate(self._references):
+            with self._routing():
+                logits = _logits(self._decoder, variant)
+            fault = fault_of(logits, reference, dtype, is_quantized=is_quantized)
+            if not fault:
+                break
+        return fault
 
 
 def _paths_to_try(decoder: Decoder, placement: Placement) -> list[_FastPath]:
@@ -137,12 +165,16 @@ def _compile(decoder: Any) -> None:
 
 
 @torch.inference_mode()
-def _logits(decoder: Decoder) -> Tensor:
-    """Return the logits [n, vocab] of two prompts of different lengths, each with a tree."""
+def _logits(decoder: Decoder, variant: int) -> Tensor:
+    """Return the logits [n, vocab] of two prompts of different lengths, each with a tree.
+
+    Each `variant` has other tokens.
+    """
     parents = _PARENTS + [0] * (_LARGE_TREE - len(_PARENTS) if decoder.device.type == "cuda" else 0)
-    rows, longest, nodes = len(_PROMPTS), max(_PROMPTS), len(parents)
-    ids = torch.arange(rows * (longest + nodes), device=decoder.device).view(rows, -1)
-    prompts, drafts = (ids * 7919 % decoder.vocab_size).split([longest, nodes], 1)
+    rows = len(_PROMPTS)
+    widths = [max(_PROMPTS), len(parents)]
+    ids = torch.arange(rows * sum(widths), device=decoder.device).view(rows, -1)
+    prompts, drafts = ((ids * 7919 + variant) % decoder.vocab_size).split(widths, 1)
     cache = decoder.new_cache(rows)
     first = decoder.prefill(prompts, _PROMPTS, cache).logits
     tree = Tree.build(drafts, ids.new_tensor([parents] * rows), drafts >= 0, levels=2)

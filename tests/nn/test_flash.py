@@ -126,6 +126,19 @@ def test_beside_tritons_attention_it_serves_the_prefill(flash, monkeypatch, vari
     assert tokens_of_calls == [150]
 
 
+def test_a_rounding_that_changes_a_tokens_experts_does_not_turn_it_off(flash):
+    """Every router's scores nearly tie here, as some token's do in any deep model."""
+    model = support.TinyModel(Path(), "qwen3-moe", norm_topk_prob=True)
+    for layer in model.stock.model.layers:
+        router = layer.mlp.gate.weight.data
+        router.copy_(router[0] + 0.01 * router)
+        layer.mlp.experts.down_proj.data *= 5
+    model.stock.save_pretrained("tied")
+    models = support.load_models("tied", kernels="plain", dtype="bfloat16")
+    models.placement = replace(models.placement, flash=True)
+    assert "flash" in models.decoder.fast_paths
+
+
 def test_it_is_not_recorded_for_a_model_whose_heads_are_too_wide_for_it(flash):
     models = load(support.TinyModel(Path(), "qwen3", head_dim=264), flash=True)
     assert "flash" not in fast_paths(models.decoder)

@@ -23,6 +23,10 @@ from eagle.targets.hf.architecture import auto_class
 _COMPUTED = re.compile(
     r".*\.((attn|attention)\.(bias|causal_mask)|masked_bias|inv_freq|position_ids|version)"
 )
+# A multimodal checkpoint's other towers are not needed for text.
+_OF_ANOTHER_TOWER = re.compile(
+    r"(model\.)?(vision_model|vision_tower|visual|audio_tower|multi_modal_projector)\..*"
+)
 _LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -114,13 +118,16 @@ def _copy_mapped_tensors(model: Any) -> None:
 def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
     """An unused tensor may be a scale without which the text is wrong."""
     config = model.config.get_text_config()
-    known = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    has_mtp = getattr(config, "num_nextn_predict_layers", 0)
 
     def is_needless(name: str) -> bool:
         layer = _LAYER_NUMBER.search(name)
-        has_mtp = getattr(config, "num_nextn_predict_layers", 0)
-        is_mtp = has_mtp and layer and int(layer[1]) >= config.num_hidden_layers
-        return bool(is_mtp or _COMPUTED.fullmatch(name) or any(re.search(p, name) for p in known))
+        if has_mtp and layer and int(layer[1]) >= config.num_hidden_layers:
+            return True
+        if _COMPUTED.fullmatch(name) or _OF_ANOTHER_TOWER.fullmatch(name):
+            return True
+        return any(re.search(pattern, name) for pattern in ignored)
 
     unused = [name for name in names if not is_needless(name)]
     method = files.quant_method
