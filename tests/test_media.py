@@ -1,5 +1,7 @@
 """An image, or any other input that a target cannot be given, is refused by name."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 import torch
@@ -93,6 +95,21 @@ def test_each_command_refuses_llavas_layout(command, capsys):
     file = write_lines("d.jsonl", [{"image": "cat.png", "conversations": LLAVA}])
     assert eagle(*command, file, *TOY_TARGET) == 2
     assert "line 1: the field `image` holds an image" in capsys.readouterr().err
+
+
+def test_the_python_api_refuses_them(model):
+    for message, name in MESSAGES:
+        with pytest.raises(EagleError, match=name):
+            model.generate([[message]])
+        with pytest.raises(EagleError, match=name):
+            model.stream([message])
+    with pytest.raises(EagleError, match=r"cat\.png is an image"):
+        model.generate([Path("cat.png")])
+    with pytest.raises(EagleError, match="`multi_modal_data`"):
+        model.generate([{"prompt": "t1", "multi_modal_data": {"image": torch.ones(3, 2, 2)}}])
+    with pytest.raises(EagleError, match="images"):
+        model.generate(["t1"], images=["cat.png"])
+    assert model.encode([{"role": "user", "content": [TEXT], "images": []}]) == model.encode("t1")
 
 
 def test_ea_model_refuses_pixels(model):
