@@ -224,3 +224,4 @@ def test_an_automatic_tree_that_drafted_nothing_is_said_to_have_paused(
     text = page.locator("body").text_content()
     assert not re.search("another target's|almost no draft is kept|more --levels", text)
     assert "drafting was paused" in plot_text("Why rounds end")
+    assert "n-alpha" not in Page().images()

@@ -12,7 +12,7 @@ from eagle.evaluation.analysis.metrics import shares
 from eagle.evaluation.analysis.summary import Summary
 
 _UNKNOWN = "-"
-_ALWAYS_SHOWN = 8  # This many levels are always shown.
+_ALWAYS_SHOWN = 8  # This many levels are shown if anything was drafted.
 FEW_QUESTIONS = 10  # Under this many, a bootstrap's interval is too narrow.
 METRIC_NAMES = {
     "tau": "tau",
@@ -69,7 +69,8 @@ def rates(n_alpha: Sequence[float | None] | None) -> str:
 
 def _shown_levels(n_alpha: Sequence[float | None]) -> int:
     """Leave out the deep levels that a schedule allows but never drafted."""
-    return max([_ALWAYS_SHOWN, *(n for n, rate in enumerate(n_alpha, 1) if rate is not None)])
+    offered = [count for count, rate in enumerate(n_alpha, 1) if rate is not None]
+    return max(_ALWAYS_SHOWN, *offered) if offered else 1
 
 
 def bounded(value: float | None, interval: Sequence[float] | None, digits: int = 2) -> str:

@@ -120,8 +120,10 @@ def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
     """Return the plots that have data. `speed` is the figure that ranks these runs."""
     makers: Sequence[Any] = plots.accept_lengths, plots.n_alpha, plots.time_split, plots.round_cost
     figures: list[Any] = [make(*summaries) for make in (*makers, plots.draft_endings)]
-    if any(len(summary["per_position"]) > 1 for summary in summaries):
-        figures += [token_plots.by_position(*summaries), token_plots.by_context(*summaries)]
+    along_text = {"per_position": token_plots.by_position, "per_context": token_plots.by_context}
+    for key, plot in along_text.items():
+        if any(len(summary[key]) > 1 for summary in summaries):
+            figures.append(plot(*summaries))
     makers = token_plots.rejected_tokens, token_plots.calibration, token_plots.repeats
     figures += [make(*summaries) for make in (token_plots.over_time, *makers)]
     is_scored = any("accuracy" in summary for summary in summaries)

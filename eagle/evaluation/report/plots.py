@@ -50,6 +50,8 @@ def n_alpha(*summaries: Summary) -> Figure:
     lines = {}
     for name, color, run in runs_with(summaries, "n_alpha"):
         values = np.array(run["n_alpha"], dtype=float)
+        if np.isnan(values).all():  # Nothing was ever drafted.
+            continue
         low, high = bounds_of(run["intervals"]["n_alpha"] or [None] * len(values))
         kind = {"chain": "chain", "tree": "tree: hit rate", None: "shape unknown"}[
             run["alpha_kind"]
@@ -171,7 +173,8 @@ def _stack(
             bars[part] = axes.barh(range(len(runs)), widths, 0.6, left=left, color=color)
             left = left + widths
     label_rows(axes, [*runs])
-    axes.set_ylim(max(len(runs), 2) - 0.4, -0.6)
+    margin = 0.6 if len(runs) > 1 else 1.1
+    axes.set_ylim(len(runs) - 1 + margin, -margin)
     return bars
 
 
