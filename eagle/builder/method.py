@@ -97,6 +97,8 @@ class Method:
         prepared = self.processors.prepare(sampling, vocab_size, self._prepared)
         requests = []
         for prompt in prompts:
+            if sampling.json_schema and not raw:  # JSON must not start inside a thought or header.
+                prompt = self.models.target.chat.at_content(prompt)
             request = Request(prompt, sampling, continues=raw, prepared=prepared)
             self.models.stops.check(request, vocab_size, label)
             requests.append(request)

@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out. These are raw counts and times, not statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +29,10 @@ class Request:
     # The answer's text goes on from the prompt's. A chat message does not: a tokenizer's space
     # before its first word belongs to the template.
     continues: bool = True
+    # The JSON schema of each tool that a chat answer may call, by the tool's name.
+    tools: Mapping[str, Mapping[str, Any]] | None = None
+    # The chat template ends an answer with these tokens, so they count as EOS. The engine sets it.
+    turn_end_ids: frozenset[int] = frozenset()
     speculates: bool = True  # If not, it is decoded plainly, even by an engine that drafts.
     cache_salt: str = ""  # Only requests with the same salt share their prefixes.
     earlier_text: EarlierText | None = None  # The one exception to that rule.

@@ -130,7 +130,7 @@ class Engine:
             sampling = sampling.with_seed(seed)
         speculates = request.speculates and not request.scores_prompt
         request = replace(request, sampling=sampling, speculates=speculates)
-        answer = Generation(request, next(self._ids))
+        answer = Generation(self.stops.with_turn_ends(request), next(self._ids))
         self.teaching.pause()
         self._unfinished[answer.request_id] = answer
         self.scheduler.add(answer)

@@ -1,7 +1,7 @@
 """Decide where an answer ends. Tokens are appended one by one, so a stop is exact in mid-round."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eagle.core.answer_text import AnswerText
 from eagle.core.records import Generation, Request, StopReason
@@ -17,6 +17,13 @@ class Stops:
     eos_token_ids: frozenset[int] = frozenset()
     text_of: Callable[[Generation], AnswerText] | None = None  # Stop strings need this.
     cache_tokens: int | None = None  # A request cannot outgrow a pool whose size the user gave.
+    # It gives the tokens, other than EOS, with which the chat template ends a request's answer.
+    turn_ends_of: Callable[[Request], frozenset[int]] | None = None
+
+    def with_turn_ends(self, request: Request) -> Request:
+        if self.turn_ends_of is None:
+            return request
+        return replace(request, turn_end_ids=self.turn_ends_of(request))
 
     def check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
         check_ids(sampling.stop_token_ids, vocab_size)
@@ -63,16 +70,23 @@ class Stops:
             answer.tokens.append(token)
             answer.stop_reason = self._reason(answer)
             if answer.stop_reason:
+                # The end releases any text that was held back, and that may hold a stop string.
+                if self._has_stop_string(answer):
+                    answer.stop_reason = "stop_string"
                 return count
         return len(tokens)
 
+    def _has_stop_string(self, answer: Generation) -> bool:
+        if not (answer.request.sampling.stop and self.text_of):
+            return False
+        return self.text_of(answer).has_stop_string
+
     def _reason(self, answer: Generation) -> StopReason | None:
         request, sampling, token = answer.request, answer.request.sampling, answer.tokens[-1]
-        if (
-            token in self.eos_token_ids and not request.ignore_eos
-        ) or token in sampling.stop_token_ids:
+        is_eos = token in self.eos_token_ids or token in request.turn_end_ids
+        if (is_eos and not request.ignore_eos) or token in sampling.stop_token_ids:
             return "eos"
-        if sampling.stop and self.text_of and self.text_of(answer).has_stop_string:
+        if self._has_stop_string(answer):
             return "stop_string"
         if request.stop_when and request.stop_when(answer):
             return "criteria"

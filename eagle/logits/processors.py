@@ -158,7 +158,7 @@ class Processors:
 
     def _by_position(self, request: Request, target: Decoder) -> Iterator[LogitsProcessor]:
         sampling, own, first = request.sampling, {**self.of_format, **self.own}, len(request.prompt)
-        ends = [*self.eos_token_ids, *sampling.stop_token_ids]
+        ends = [*self.eos_token_ids, *request.turn_end_ids, *sampling.stop_token_ids]
 
         def ids(tokens: Iterable[int]) -> Tensor:
             return to_device([n for n in tokens if n < target.vocab_size], target.device)

@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
 from eagle.conversations.schema import StoredMessage
 from eagle.conversations.script import text_of
 from eagle.serve.errors import ApiError
-from eagle.serve.messages import MarkParser, MessageParser, ResponseTemplateParser
 from eagle.serve.options import (
     MAX_ANSWERS,
     MAX_BAD_WORDS,
@@ -18,16 +17,15 @@ from eagle.serve.options import (
     MAX_STOP_LENGTH,
     MAX_STOPS,
 )
-from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools, with_text_arguments
+from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools
 from eagle.targets.chat import Chat
-from eagle.targets.template import Marks
-from eagle.targets.tool_calls import JsonCalls, Tools
+from eagle.text.messages import MessageReader
+from eagle.text.tool_calls import Tools
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 _Logprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_NO_MARKS = Marks("", "", "")
 # A request's fields that `SamplingParams` has under the same names.
 _SAMPLING = """temperature top_p stop stop_token_ids presence_penalty frequency_penalty logit_bias
     repetition_penalty min_p no_repeat_ngram_size bad_words""".split()  # noqa: SIM905
@@ -52,11 +50,15 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _NamedSchema(BaseModel):
+# A schema in the wrong place would not be enforced, so these two refuse a key that they lack.
+class _NamedSchema(BaseModel, extra="forbid"):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
     definition: dict[str, Any] = Field({}, alias="schema")
 
 
-class _ResponseFormat(BaseModel):
+class _ResponseFormat(BaseModel, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
 
@@ -64,7 +66,7 @@ class _ResponseFormat(BaseModel):
 class Prompt(NamedTuple):
     ids: list[int]
     asked: str  # The text that the answer file shows as the question, and that `echo` repeats.
-    new_parser: Callable[[], MessageParser] | None = None  # A chat's answers are parsed.
+    new_reader: Callable[[], MessageReader] | None = None  # It reads one of a chat's answers.
 
 
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
@@ -108,6 +110,8 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
             first = error.errors()[0]
             place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
             cause = first["msg"].removeprefix("Value error, ")
+            if first["type"] == "extra_forbidden":
+                cause = "this key is unknown; a schema belongs in json_schema.schema"
             param = str(first["loc"][0]) if first["loc"] else None
             raise ApiError(400, f"{place or 'the body'}: {cause}", param) from None
         for name, value in (body.model_extra or {}).items():
@@ -120,6 +124,11 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     @property
     def echoes(self) -> bool:
         return False
+
+    @property
+    def callable_tools(self) -> Tools:
+        """The tools that an answer may call."""
+        return {}
 
     @property
     def likeliest(self) -> int | None:
@@ -142,6 +151,9 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
 
     def _schema(self) -> dict[str, Any] | None:
         wanted = self.response_format
+        if wanted and wanted.json_schema and wanted.type != "json_schema":
+            message = "response_format: a json_schema needs the type json_schema"
+            raise ApiError(400, message, "response_format")
         if wanted is None or wanted.type == "text":
             return None
         if wanted.type == "json_object":
@@ -196,32 +208,30 @@ class ChatBody(Body):
         return (self.top_logprobs or 0) if self.logprobs else None
 
     def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
-        messages, variables = [each.standard() for each in self.messages], self._variables()
-        marks = chat.marks_with(variables)
-        if chat.template.wants_text_arguments:
-            messages = list(map(with_text_arguments, messages))
-        if self._callable:
-            variables["tools"] = [each.model_dump(exclude_none=True) for each in self.tools or ()]
+        tools = self.callable_tools
+        if tools and has_schema and not self._forces_a_call:
+            raise ApiError(
+                400,
+                "an answer that must follow response_format or --json-schema cannot call tools; "
+                "set tool_choice to none or required, or leave one of the two out",
+                "tools",
+            )
+        messages = [message.standard() for message in self.messages]
+        variables = self._variables()
+        if tools:
+            variables["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
         ids = chat.prompt(messages, variables)
         if self.add_special_tokens:
             ids = chat.with_start_tokens(ids)
-        if (
-            has_schema and marks.answer_starts_in_thought
-        ):  # JSON starts at once, so the thought ends.
-            ids = ids + chat.encode(marks.thought_closing)
-        parser: Callable[[], MessageParser]
-        if has_schema or (self.trace and not self._callable):  # The page colours the whole text.
-            calls = JsonCalls("") if self._forces_a_call else None
-            parser = partial(MarkParser, _NO_MARKS, calls, self._callable)
-        elif getattr(chat.tokenizer, "response_template", None):
-            text = chat.decode(ids, keep_special=True)
-            parser = partial(ResponseTemplateParser, chat.tokenizer, text, self._callable)
-        else:
-            parser = partial(MarkParser, marks, chat.call_format, self._callable)
-        return [Prompt(ids, text_of(messages[-1]), parser)]
+        if has_schema:
+            ids = chat.at_content(ids)
+        # The page colours every token, so a traced answer stays whole, as JSON does.
+        response_format = chat.response_format(is_json=has_schema or (self.trace and not tools))
+        new_reader = partial(response_format.message_reader, chat.decode_given(ids), tools)
+        return [Prompt(ids, text_of(messages[-1]), new_reader)]
 
     @property
-    def _callable(self) -> Tools:
+    def callable_tools(self) -> Tools:
         return callable_tools(self.tools or (), self.tool_choice or "auto")
 
     @property
@@ -229,7 +239,7 @@ class ChatBody(Body):
         return self.tool_choice not in (None, "none", "auto")
 
     def _schema(self) -> dict[str, Any] | None:
-        return call_schema(self._callable) if self._forces_a_call else super()._schema()
+        return call_schema(self.callable_tools) if self._forces_a_call else super()._schema()
 
     def _variables(self) -> dict[str, Any]:
         """Templates that know no efforts may still have a switch for thinking."""

@@ -22,6 +22,8 @@ class Delta(NamedTuple):
     rounds: list[ShownRound]  # It is empty unless the request is traced.
     scored: list[ScoredToken]  # It is empty unless the request asks for log-probabilities.
     token_ids: list[int]
+    end_token: str = ""  # The text of the token that ended the answer, in its last delta.
+    stop_string: str | None = None  # The one that ended the answer, in its last delta.
 
 
 @dataclass(eq=False)
@@ -48,7 +50,10 @@ class ServedAnswer:
         text += stream.new_text(generation)
         scored = stream.scored_tokens(generation, self.sent_tokens)
         tokens, self.sent_tokens = generation.tokens[self.sent_tokens :], len(generation.tokens)
-        return Delta(self.index, text, self.finish_reason, rounds, scored, tokens)
+        delta = Delta(self.index, text, self.finish_reason, rounds, scored, tokens)
+        if whole := generation.detokenized:
+            return delta._replace(end_token=whole.end_token, stop_string=whole.stop_string)
+        return delta
 
     @property
     def failure(self) -> str | None:

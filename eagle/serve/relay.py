@@ -50,7 +50,8 @@ class Relay:
             del self._choices[choice.generation]
             self._open_choices[choice.job] -= 1
         delta = choice.delta()
-        if delta.text or delta.rounds or delta.scored or choice.is_over:
+        has_ids = choice.job.body.return_token_ids and delta.token_ids
+        if delta.text or delta.rounds or delta.scored or has_ids or choice.is_over:
             choice.job.send(delta)
         if self._open_choices[choice.job] == 0:
             del self._open_choices[choice.job]

@@ -9,15 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from eagle.core.detokenizer import TokenTable
+from eagle.core.source import source_of
 from eagle.evaluation.answers.turns import trace_of
 from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
 from eagle.serve import logprobs
+from eagle.serve.bodies import Prompt
 from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Delta, Job
-from eagle.serve.messages import MessageParser
 from eagle.targets.text import ShownRound
-from eagle.targets.tool_calls import Call
+from eagle.text.messages import MessageReader
+from eagle.text.tool_calls import Call
 
 Json = dict[str, Any]
 
@@ -45,13 +47,16 @@ class Reply:
         choices = await asyncio.to_thread(
             lambda: [self._choice(_joined(own), streamed=False) for own in parts]
         )
-        return self._head | {"object": self.kind, "choices": choices, "usage": self._usage()}
+        fields = {"object": self.kind, "choices": choices, "usage": self._usage()}
+        return self._head | fields | self._prompt_ids_in_reply()
 
     async def events(self, deltas: AsyncIterator[Delta], usage: bool) -> AsyncIterator[str]:
         head = self._head | {"object": self.chunk_kind} | ({"usage": None} if usage else {})
+        prompt_ids = self._prompt_ids_in_reply()  # Only the first chunk has them.
         async for delta in deltas:
             if not self._job.failure:
-                yield _event(head | {"choices": [self._choice(delta, streamed=True)]})
+                yield _event(head | {"choices": [self._choice(delta, streamed=True)]} | prompt_ids)
+                prompt_ids = {}
         if self._job.failure:
             yield _event(ApiError(500, self._job.failure).body)
         elif usage:
@@ -73,13 +78,28 @@ class Reply:
 
     def _choice(self, delta: Delta, streamed: bool) -> Json:
         choice = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_string
         rounds = {"rounds": list(map(self._round, delta.rounds))} if delta.rounds else {}
-        ids = {"token_ids": delta.token_ids} if self._job.body.return_token_ids else {}
+        ids = Json()
+        if self._job.body.return_token_ids:
+            ids = {"token_ids": delta.token_ids} | self._prompt_ids_in_choice(delta)
         return choice | self._content(delta, streamed) | rounds | ids
+
+    def _prompt_ids_in_choice(self, delta: Delta) -> Json:
+        """As in vLLM, a completion has them in each choice, and a chat has them in the reply."""
+        is_first = delta.choice not in self._offsets
+        prompt = self._job.choices[delta.choice].prompt
+        return {"prompt_token_ids": _given_ids(prompt)} if is_first else {}
+
+    def _prompt_ids_in_reply(self) -> Json:
+        return {}
 
     def _round(self, shown: ShownRound) -> Json:
         """The first token comes from the prefill, and has no round."""
         record, fields = shown.record, {"pieces": shown.pieces, "tokens": len(shown.pieces)}
+        if record is not None:
+            fields["seconds"] = record.round_time
         if record is None or record.tree is None:
             return fields
         trace = trace_of(record.tree, shown.labels)
@@ -110,19 +130,32 @@ class ChatReply(Reply):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     @cached_property
-    def _parsers(self) -> dict[int, MessageParser]:
+    def _readers(self) -> dict[int, MessageReader]:
         return {}
 
+    def _prompt_ids_in_choice(self, delta: Delta) -> Json:
+        return {}
+
+    def _prompt_ids_in_reply(self) -> Json:
+        is_wanted = self._job.body.return_token_ids
+        return {"prompt_token_ids": _given_ids(self._job.prompts[0])} if is_wanted else {}
+
     def _content(self, delta: Delta, streamed: bool) -> Json:
-        choice, message = self._job.choices[delta.choice], Json()
+        choice = self._job.choices[delta.choice]
+        message = Json()
         # Clients join the fields of a choice's deltas, so only the first one has the role.
-        if choice.prompt.new_parser and delta.choice not in self._parsers:
-            self._parsers[delta.choice], message["role"] = choice.prompt.new_parser(), "assistant"
-        parts = self._parsers[delta.choice].feed(delta.text, is_last=bool(delta.finish_reason))
+        if choice.prompt.new_reader and delta.choice not in self._readers:
+            self._readers[delta.choice] = choice.prompt.new_reader()
+            message["role"] = "assistant"
+        reader = self._readers[delta.choice]
+        if delta.finish_reason:
+            parts = reader.finish(delta.text, delta.end_token)
+        else:
+            parts = reader.feed(delta.text)
         message["content"] = parts.content or (None if parts.calls else "")
         fields: Json = {"delta" if streamed else "message": message}
-        if parts.reasoning:
-            message["reasoning_content"] = parts.reasoning
+        if parts.thought:
+            message["reasoning_content"] = parts.thought
         if parts.calls:
             calls = parts.calls[: 1 if self._job.body.parallel_tool_calls is False else None]
             message["tool_calls"] = [
@@ -135,9 +168,15 @@ class ChatReply(Reply):
         return fields
 
 
+def _given_ids(prompt: Prompt) -> list[int]:
+    """For an encoder-decoder target, these are the ids that its encoder reads."""
+    source = source_of(prompt.ids)
+    return list(source.tokens if source else prompt.ids)
+
+
 def _call(call: Call) -> Json:
     """Some templates insist on an id of nine letters and digits, so that is what a call gets."""
-    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
 
 

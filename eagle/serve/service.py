@@ -104,6 +104,7 @@ class Service:
             request = replace(
                 request,
                 ignore_eos=bool(body.ignore_eos),
+                tools=body.callable_tools,
                 trace=body.trace,
                 speculates=body.speculate and not scores_prompt,
                 cache_salt=body.cache_salt or "",

@@ -1,16 +1,12 @@
 """A chat request's tools, and the schema that forces a call of one."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from eagle.conversations.script import Message
 from eagle.serve.errors import ApiError
-from eagle.targets.tool_calls import Tools
-
-_DEFINITIONS = ("$defs", "definitions")
+from eagle.text.tool_calls import Tools
 
 
 class _Function(BaseModel, extra="allow"):
@@ -41,23 +37,12 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Tools:
 
 
 def call_schema(tools: Tools) -> dict[str, Any]:
-    """Return the schema of one call. References lead to the root, so definitions move there."""
-    schema: dict[str, Any] = {"anyOf": []}
-    for name, parameters in tools.items():
-        for key in _DEFINITIONS:
-            own, known = parameters.get(key) or {}, schema.setdefault(key, {})
-            if not isinstance(own, dict) or any(known.setdefault(n, own[n]) != own[n] for n in own):
-                raise ApiError(400, f"the {key} of {name} clash with another tool's", "tools")
-        properties = {"name": {"const": name}, "arguments": {"type": "object", **parameters}}
+    """Return the JSON schema of one call of any of the tools."""
+    calls = []
+    for number, (name, parameters) in enumerate(tools.items()):
+        # An $id makes a schema the root for its own references, such as #/properties/a.
+        arguments = {"$id": f"urn:tool:{number}", "type": "object", **parameters}
+        properties = {"name": {"const": name}, "arguments": arguments}
         call = {"type": "object", "properties": properties, "required": list(properties)}
-        schema["anyOf"].append(call | {"additionalProperties": False})
-    return schema
-
-
-def with_text_arguments(message: Message) -> Message:
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
-        function = call["function"]
-        return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
-
-    calls = list(map(as_text, message.get("tool_calls", ())))
-    return message | {"tool_calls": calls} if calls else message
+        calls.append(call | {"additionalProperties": False})
+    return {"anyOf": calls}

@@ -21,12 +21,13 @@ from eagle.errors import EagleError, PromptTooLong, require
 from eagle.targets.chat_templates import for_tokenizer, guess_template, read_template
 from eagle.targets.control_tokens import BREAK
 from eagle.targets.template import CONTENT, Marks, Template, Variables
-from eagle.targets.tool_calls import CallFormat, call_format
+from eagle.text.formats import JSON_FORMAT, ResponseFormat
 from eagle.utils.files import is_unicode
 
 _LONG_TEXT = 32_000  # A text of fewer characters is always tokenized whole.
 _CHARACTERS_PER_TOKEN = 8  # Most texts have half as many.
 _SPARE_TOKENS = 256  # Cutting a text changes only its last few tokens.
+_HEADER_TOKENS = 128  # The header of an answer's turn is shorter than this.
 _NOT_UNICODE = "the text is not valid Unicode; give it as UTF-8"
 
 
@@ -59,6 +60,7 @@ class Chat:
         self.given_template = template  # It is None if the model's own template is used.
         if template is not None:
             self.tokenizer.chat_template = template
+            self.tokenizer.response_template = None  # It describes the model's own template.
         self.template = Template(self.tokenizer, name)
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
@@ -80,13 +82,32 @@ class Chat:
     def marks_with(self, variables: Variables) -> Marks:
         return self.template.marks_with(variables) if variables else self.template.marks
 
+    def response_format(self, *, is_json: bool = False) -> ResponseFormat:
+        """Return how an answer is marked. One that follows a JSON schema has no marks."""
+        return JSON_FORMAT if is_json else self.template.response_format
+
+    def at_content(self, prompt: list[int]) -> list[int]:
+        """Continue a chat's prompt to where the content starts, past any thought and header."""
+        opening = self.template.content_opening(self.decode_given(prompt))
+        return prompt + self._continuing(opening)[0] if opening else prompt
+
+    def ends_as_a_prompt(self, ids: Sequence[int]) -> bool:
+        """Say whether raw ids ask for an assistant's answer, as the chat template's prompts do."""
+        return self.template.ends_as_a_prompt(self.decode_given(ids[-_HEADER_TOKENS:]))
+
+    def names_a_mark(self, text: str) -> bool:
+        """Say whether a text holds a special token, or a mark of a thought or a call."""
+        return any(mark in text for mark in self._marks)
+
     @cached_property
-    def call_format(self) -> CallFormat | None:
-        return call_format(self.template)
+    def _marks(self) -> frozenset[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        return self.template.response_format.tags | special
 
     def limited_to(self, tokens: int) -> Self:
         """Return a copy that refuses a far longer prompt without tokenizing all of it."""
-        _ = self.token_table, self.call_format  # The copies share these, and do not each make them.
+        _ = self.token_table  # The copies share it, and do not each make one.
         other = copy.copy(self)
         other._most_tokens = min(tokens, self._most_tokens)
         return other
@@ -156,10 +177,11 @@ class Chat:
         self, tokens: Sequence[int], stop_reason: str | None, text: str, prompt: Sequence[int] = ()
     ) -> bool:
         """Say whether an answer's stored ids give its stored text, apart from outer whitespace."""
-        tokens, text = tokens[:-1] if stop_reason == "eos" else tokens, text.strip()
+        tokens = tokens[:-1] if stop_reason == "eos" else tokens
+        text = self._without_marks(text)
 
         def fits(decoded: str) -> bool:
-            decoded = decoded.strip()
+            decoded = self._without_marks(decoded)
             return decoded.startswith(text) if stop_reason == "stop_string" else decoded == text
 
         if fits(self.decode(tokens)):
@@ -168,6 +190,12 @@ class Chat:
         detokenizer, hidden = Detokenizer(self.token_table, prompt), self.token_table.hidden
         pieces = [detokenizer.step(token) for token in tokens if token not in hidden]
         return fits("".join(pieces) + detokenizer.finish())
+
+    def _without_marks(self, text: str) -> str:
+        """A stored text may lack the special tokens that mark a thought or a call."""
+        for token in self.template.special_marks:
+            text = text.replace(self.tokenizer.convert_ids_to_tokens(token), "")
+        return text.strip()
 
     def encode(self, text: str) -> list[int]:
         first, *rest = text.split(BREAK)

@@ -48,6 +48,10 @@ class InMemoryTarget(Target):
         return frozenset()  # The caller's stopping criteria already check for EOS.
 
     @cached_property
+    def turn_end_ids(self) -> frozenset[int]:
+        return frozenset()
+
+    @cached_property
     def chat(self) -> Chat:
         assert self._stored
         return self._stored.chat

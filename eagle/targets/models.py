@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.pages import ModelPages, with_spare_room
+from eagle.core.records import Request
 from eagle.core.step_downs import StepDown
 from eagle.core.threads import Cores
 from eagle.engine.graphs import Graphs, graphs_on
@@ -88,10 +89,18 @@ class Models:
     @cached_property
     def stops(self) -> Stops:
         target = self.target
-        # The tokenizer loads only when a stop string first needs it.
         text_of = (lambda each: detokenized(target.chat, each)) if target.has_tokenizer else None
         context = target.shape.rope.positions
-        return Stops(context, target.eos_token_ids, text_of, self.options.cache_tokens)
+        return Stops(
+            context, target.eos_token_ids, text_of, self.options.cache_tokens, self._turn_ends_of
+        )
+
+    def _turn_ends_of(self, request: Request) -> frozenset[int]:
+        """A raw text that is not in the chat template ends only at EOS, as in transformers."""
+        ends = self.target.turn_end_ids
+        if not ends or not request.continues or request.sampling.json_schema:
+            return ends
+        return ends if self.target.chat.ends_as_a_prompt(request.prompt) else frozenset()
 
     def processors(self, generation_config: str) -> Processors:
         """`generation_config` is the value of --generation-config."""
@@ -145,9 +154,8 @@ class Models:
     @cached_property
     def _grammars(self) -> Grammars:
         target = self.target
-        return Grammars(
-            lambda: target.chat.tokenizer, target.eos_token_ids, target.shape.vocab_size
-        )
+        ends = target.eos_token_ids | target.turn_end_ids
+        return Grammars(lambda: target.chat.tokenizer, ends, target.shape.vocab_size)
 
     @cached_property
     def costs(self) -> Costs:

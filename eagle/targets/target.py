@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -81,6 +82,14 @@ class Target(ABC):
     @property
     @abstractmethod
     def eos_token_ids(self) -> frozenset[int]: ...
+
+    @cached_property
+    def turn_end_ids(self) -> frozenset[int]:
+        """The tokens with which the chat template ends an answer, if the configs leave them out."""
+        if not self.has_tokenizer:
+            return frozenset()
+        ends = self.chat.template.turn_end_ids(self.eos_token_ids)
+        return frozenset(token for token in ends if token < self.shape.vocab_size)
 
     @property
     @abstractmethod

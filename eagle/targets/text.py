@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from eagle.core.answer_text import AnswerText
+from eagle.core.answer_text import AnswerText, ContentStops
 from eagle.core.detokenizer import Detokenizer
-from eagle.core.records import Generation, Round, TokenScore, TreeTrace
+from eagle.core.records import Generation, Request, Round, TokenScore, TreeTrace
 from eagle.targets.chat import Chat
+from eagle.text.formats import ResponseFormat
+from eagle.text.messages import Parts
 
 _BEFORE_A_ROOT = 4  # A tree's root may complete a character that began this many tokens earlier.
 
@@ -15,14 +17,47 @@ def detokenized(chat: Chat, generation: Generation) -> AnswerText:
     """Return the answer's text, after reading the tokens that are new since the last call."""
     request, tokens = generation.request, generation.tokens
     if generation.detokenized is None:
-        detokenizer = Detokenizer(chat.token_table, request.prompt if request.continues else ())
-        generation.detokenized = AnswerText(detokenizer, request.sampling.stop)
+        generation.detokenized = _new_text(chat, request)
     text, has_eos = generation.detokenized, generation.stop_reason == "eos"
     for token in tokens[len(text.ends) : len(tokens) - has_eos]:
         text.add(token)
     if generation.stop_reason:
         text.finish(tokens[-1] if has_eos else None)
     return text
+
+
+def _new_text(chat: Chat, request: Request) -> AnswerText:
+    """In a chat, a stop string applies only to the content, unless it names a mark."""
+    stops = request.sampling.stop
+    if request.continues:
+        return AnswerText(Detokenizer(chat.token_table, request.prompt), stops)
+    mark_stops = [stop for stop in stops if chat.names_a_mark(stop)]
+    content_stops = None
+    if strings := [stop for stop in stops if stop not in mark_stops]:
+        prompt = chat.decode_given(request.prompt)
+        reader = _format_of(chat, request).span_reader(prompt, request.tools)
+        content_stops = ContentStops(strings, reader)
+    return AnswerText(Detokenizer(chat.token_table), mark_stops, content_stops)
+
+
+def _format_of(chat: Chat, request: Request) -> ResponseFormat:
+    return chat.response_format(is_json=bool(request.sampling.json_schema))
+
+
+def answer_parts(chat: Chat, generation: Generation) -> Parts:
+    """Return the thought, the content and the calls of a chat answer that has ended."""
+    request = generation.request
+    text = detokenized(chat, generation)
+    prompt = chat.decode_given(request.prompt)
+    reader = _format_of(chat, request).message_reader(prompt, request.tools)
+    return reader.finish(text.read(), text.end_token)
+
+
+def content_span(chat: Chat, generation: Generation) -> tuple[int, int]:
+    """Return where the content lies in an answer's text, once its outer whitespace is removed."""
+    request = generation.request
+    text = answer_text(chat, generation).strip()
+    return _format_of(chat, request).content_span(chat.decode_given(request.prompt), text)
 
 
 def answer_text(chat: Chat, generation: Generation) -> str:

@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+from functools import partial
 from typing import Literal
 
 import httpx
+import jsonschema
 import openai
 import pydantic
 import pytest
 import torch
 
-from eagle.logits.processors import Processors
 from tests import support
+from tests.text.reading import make_it_write
 from tests.train.templates import TEMPLATES
 
 EOS = 257
@@ -45,26 +47,7 @@ def start(serve, model, tmp_path):
 
 @pytest.fixture
 def says(model, monkeypatch):
-    """says(text) makes the random target write `text`. It returns the prompts that it then gets."""
-
-    def script(text):
-        chat, prompts = model.models.target.chat, []
-        tokens = [*chat.encode(text), EOS]
-
-        def write(nodes, logits):
-            for node, path in nodes.paths.items():
-                logits[node, tokens[min(len(nodes.answer.tokens) + len(path), len(tokens) - 1)]] = (
-                    99
-                )
-
-        def start(self, answer, target):
-            prompts.append(chat.decode(answer.request.prompt, keep_special=True))
-            return [write]
-
-        monkeypatch.setattr(Processors, "start", start)
-        return prompts
-
-    return script
+    return partial(make_it_write, model.models.target.chat, monkeypatch)
 
 
 def complete(server, messages, stream, **options):
@@ -143,6 +126,81 @@ def test_the_effort_and_the_schema_reach_the_prompt(serve, model, says, tmp_path
     reply = server.chat("Hi", reasoning_effort="low", response_format={"type": "json_object"})
     assert (prompts[0][:8], prompts[0][-15:]) == ("low True", "<think></think>")
     assert reply.choices[0].message.content == "{}"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "content", "calls"),
+    [("END", "Yes. ", 0), ("\n", "Yes. END", 0), ("Oslo", "Yes. END", 1), ("</think>", "", 0)],
+)
+def test_a_stop_string_applies_to_the_content(start, says, stream, stop, content, calls):
+    says('<think>END\nOslo</think>\n\nYes. END\n<call>weather{"city": "Oslo"}</call>')
+    (choice,) = complete(start(), ASKED, stream, stop=stop, tools=TOOLS).choices
+    message = choice.message
+    assert stream or choice.stop_reason == (None if calls else stop)
+    assert (message.reasoning_content, message.content or "") == ("END\nOslo", content)
+    assert len(message.tool_calls or []) == calls
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_every_token_id_is_returned(start, says, model, route, stream):
+    server = start("plain", drafter="none", ea_model_path=None, tree=None)
+    chat = model.models.target.chat
+    prompts = says("Tromsø 🦊 STOOD")
+    asked = {"prompt": "Hi"} if route == "completions" else {"messages": ASKED}
+    body = asked | {"return_token_ids": True, "stop": "STOP", "stream": stream}
+    text = server.http.post(f"/v1/{route}", json=body).text
+    events = text.removesuffix("data: [DONE]\n\n").split("data: ")
+    replies = [json.loads(event) for event in events if event]
+    choices = [reply["choices"][0] for reply in replies]
+    returned = [token for choice in choices for token in choice["token_ids"]]
+    assert returned == [*chat.encode("Tromsø 🦊 STOOD"), EOS]
+    holders = choices if route == "completions" else replies
+    given = [holder["prompt_token_ids"] for holder in holders if "prompt_token_ids" in holder]
+    assert given == [chat.encode(prompts[0])]
+
+
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {"a": {"enum": ["x"]}, "b": {"$ref": "#/properties/a"}},
+        {"a": {"enum": ["x"]}, "b": {"anyOf": [{"$ref": "#"}, {"const": 0}]}},
+        {"a": {"enum": ["x"]}, "b": {"$ref": "#/$defs/city"}},
+    ],
+)
+def test_a_forced_tools_references_resolve_within_that_tool(start, properties):
+    schema = {"properties": properties, "required": ["a", "b"], "additionalProperties": False}
+    schema |= {"$defs": {"city": {"const": "Bergen"}}}  # The other tool has another `city`.
+    tools = [*TOOLS, {"type": "function", "function": {"name": "nest", "parameters": schema}}]
+    server = start("plain")
+    reply = server.chat("Hi", tools=tools, tool_choice="required", n=12, temperature=5, seed=0)
+    calls = [choice.message.tool_calls[0].function for choice in reply.choices]
+    nested = [json.loads(call.arguments) for call in calls if call.name == "nest"]
+    assert nested
+    for arguments in nested:
+        jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"type": "json_schema", "json_schema": {"type": "object"}}, "json_schema.schema"),
+        ({"type": "json_object", "schema": {"type": "object"}}, "json_schema.schema"),
+        ({"type": "text", "json_schema": {"schema": {}}}, "needs the type json_schema"),
+    ],
+)
+def test_a_schema_in_the_wrong_place_is_refused(start, options, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        start("plain").chat("Hi", response_format=options)
+
+
+def test_tools_that_a_schema_rules_out_are_refused(start):
+    server = start("plain", max_new_tokens=1)
+    both = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    with pytest.raises(openai.BadRequestError, match="cannot call tools"):
+        server.chat("Hi", **both)
+    assert server.chat("Hi", tool_choice="none", **both).choices[0].message.content == "{"
 
 
 def test_the_client_parses_an_answer_under_its_schema(start):

@@ -5,7 +5,6 @@ scorers.py compare the two. Under `auto`, the form of each reference chooses its
 """
 
 import math
-import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from numbers import Real
@@ -17,11 +16,16 @@ from eagle.errors import require, some_of
 from eagle.evaluation.analysis.choices import is_option
 from eagle.evaluation.analysis.mathematics import is_mathematics, is_number
 from eagle.evaluation.analysis.scorers import Score, Scorer, alternatives
+from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.questions.sets import PUBLIC_SETS
+from eagle.text.stored_answers import (
+    has_marks,
+    shows_that_its_prompt_opened_a_thought,
+    stored_content,
+)
 
-_END_OF_THOUGHT = re.compile(r"</think>|\[/THINK\]|<channel\|>")
 _CUT_REASONS = ("max_new_tokens", "context_limit")
 
 
@@ -59,7 +63,7 @@ class Judge:
             for index, choice in enumerate(line.choices):
                 if turn not in choice.answered():
                     continue
-                content = _without_thought(choice.turns[turn])
+                content = self._content(choice, turn)
                 score = self._score(scorer, content, reference, line)
                 if score is not None:
                     verdicts[index, turn] = Verdict(str(scorer), score, _is_cut(choice, turn))
@@ -93,6 +97,31 @@ class Judge:
         except TimeoutError:
             self._timed_out_ids.add(str(line.question_id))
             return Score(0.0)
+
+    def _content(self, choice: Choice, turn: int) -> str:
+        """Return an answer without its thought."""
+        text = choice.turns[turn]
+        record = choice.per_turn[turn] if choice.per_turn else None
+        if record and record.content_span:
+            start, end = record.content_span
+            return text.strip()[start:end]
+        if record and record.token_texts and not has_marks(text):
+            # The text may leave out marks that are special tokens, but the tokens' texts have them.
+            tokens = record.token_texts[: -1 if record.stop_reason == "eos" else None]
+            if has_marks("".join(tokens)):
+                text = "".join(tokens)
+        is_unfinished = bool(_is_cut(choice, turn)) and not has_marks(text)
+        return stored_content(text, starts_in_thought=is_unfinished and self._prompts_open_thoughts)
+
+    @cached_property
+    def _prompts_open_thoughts(self) -> bool:
+        """An answer that was cut off cannot show this, but the file's other answers may."""
+        return any(
+            shows_that_its_prompt_opened_a_thought(text)
+            for line in AnswerReader(self._path)
+            for choice in line.choices
+            for text in choice.turns
+        )
 
     def _check_question(self, line: AnswerLine) -> None:
         """Sorting a table that has no ids, for example, gives each reference to another answer."""
@@ -143,11 +172,6 @@ def describe_accuracy(summary: Mapping[str, Any]) -> str:
 def _wording(turns: list[str]) -> str:
     """Return a question's text without the spaces and line ends that a spreadsheet may change."""
     return "".join("".join(turns).split())
-
-
-def _without_thought(answer: str) -> str:
-    """Return the content of an answer. A thought is not part of it."""
-    return _END_OF_THOUGHT.split(answer)[-1]
 
 
 def _automatic_scorer(

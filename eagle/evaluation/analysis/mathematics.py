@@ -94,7 +94,7 @@ def has_the_value(answer: str, reference: str) -> bool | None:
 
 def _unless_it_fails(function: Any, *arguments: Any, **options: Any) -> Any:
     """Call math-verify's `parse` or `verify`, and return None if SymPy fails."""
-    from math_verify.errors import TimeoutException  # type: ignore[import-untyped]
+    from math_verify.errors import TimeoutException
 
     try:
         # Without raise_on_error, a timeout could not be told from a wrong answer.

@@ -93,6 +93,8 @@ class Turn(_LevelCounts):
     reused_tokens: _Count | None = None
     token_ids: list[_Count]
     token_texts: list[str] | None = None
+    # The content lies between these two places in the turn's text, without its outer whitespace.
+    content_span: tuple[_Count, _Count] | None = None
     stop_reason: str | None = None
     prefill_time: _Seconds | None = None
     encoder_time: _Seconds | None = None  # It is a part of the prefill's time.

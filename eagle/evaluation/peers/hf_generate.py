@@ -57,6 +57,7 @@ def hf_generate(
             "min_p": sampler.min_p or None,
         }
     sampling, stops = request.sampling, method.models.stops
+    turn_ends = stops.with_turn_ends(request).turn_end_ids
     if sampling.stop:
         extra |= {
             "stop_strings": sampling.stop,
@@ -70,7 +71,8 @@ def hf_generate(
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=stops.room(Generation(request)),
             do_sample=not sampler.is_greedy,
-            eos_token_id=sorted({*stops.eos_token_ids, *sampling.stop_token_ids}) or None,
+            eos_token_id=sorted({*stops.eos_token_ids, *turn_ends, *sampling.stop_token_ids})
+            or None,
             pad_token_id=0,
             **_processors(method, sampling) | extra,
         )

@@ -56,7 +56,9 @@ class LlamaCpp:
 
     def generate(self, request: Request) -> tuple[list[int], float]:
         """Decode greedily, and return the new tokens and the seconds taken."""
-        api, answer, pending = self._api, Generation(request), request.prompt
+        api = self._api
+        answer = Generation(self._stops.with_turn_ends(request))
+        pending = request.prompt
         started = time.perf_counter()
         api.llama_memory_clear(api.llama_get_memory(self._context), False)
         while answer.stop_reason is None:

@@ -91,6 +91,8 @@ def rebuild(source: Source, models: Models, question: Question, answer: AnswerLi
                 if turn.prompt_ids
                 else chat.prompt(history, script.variables)
             )
+            if source.sampling.json_schema and turn.prompt_tokens not in (None, len(prompt)):
+                prompt = chat.at_content(prompt)
             if not turn.prompt_ids and turn.prompt_tokens not in (None, len(prompt)):
                 prompt = chat.without_escapes.prompt(history, script.variables)
             require(

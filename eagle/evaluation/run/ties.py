@@ -67,6 +67,8 @@ class TieJudge:
         if self._obstacle or divergence.history is None:
             return {"reason": self._obstacle or "the question is unknown; give --question-file"}
         prompt = self._target.chat.prompt(divergence.history, divergence.variables)
+        if self._sampling.json_schema and ours.prompt_tokens != len(prompt):
+            prompt = self._target.chat.at_content(prompt)
         if {ours.prompt_tokens, theirs.prompt_tokens} - {None, len(prompt)}:
             return {"reason": "the prompt differs between the runs, or from the one rebuilt here"}
         exact = ours.tokens is not None and theirs.tokens is not None

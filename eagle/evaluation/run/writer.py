@@ -18,7 +18,7 @@ from eagle.evaluation.answers.turns import trace_of, turn_of
 from eagle.evaluation.questions.reader import Question
 from eagle.options import drafter_names
 from eagle.targets.chat import Chat
-from eagle.targets.text import detokenized, node_labels
+from eagle.targets.text import content_span, detokenized, node_labels
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
@@ -144,6 +144,7 @@ class AnswerFile:
         """Return an answer's record, with the texts of its tokens and of its trees."""
         turn = turn_of(generation, self._levels)
         turn.token_texts = detokenized(self.chat, generation).token_texts
+        turn.content_span = content_span(self.chat, generation)
         if self.options["trace_trees"]:
             roots = accumulate(turn.accept_lengths, initial=0)
             turn.trees = [

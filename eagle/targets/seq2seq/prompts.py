@@ -42,6 +42,9 @@ class SourceChat(Chat):
     def with_start_tokens(self, prompt: list[int]) -> list[int]:
         return prompt  # A source has its special tokens already.
 
+    def at_content(self, prompt: list[int]) -> list[int]:
+        return prompt  # The chat template shapes the source, and not the decoder's own prompt.
+
     def from_ids(self, ids: Sequence[int]) -> list[int]:
         require(
             0 < len(ids) <= self._limit,

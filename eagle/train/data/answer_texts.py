@@ -10,7 +10,8 @@ from typing import NamedTuple
 from eagle.conversations.script import Message, text_of
 from eagle.targets.chat import Chat
 from eagle.targets.control_tokens import unescaped
-from eagle.targets.template import CONTENT, Marks, Variables, first_piece
+from eagle.targets.template import CONTENT, Marks, Variables
+from eagle.text.pieces import first_piece
 
 
 class Written(NamedTuple):
@@ -28,7 +29,7 @@ def written(chat: Chat, messages: Sequence[Message], variables: Variables, promp
     if thought and marks.thought_opening and not (content or answer.get("tool_calls")):
         return Written(_after_given(marks.thought_opening + thought, marks), "")
     if is_text and _is_as_decoded(content, marks):
-        return _as_decoded(content, marks)
+        return _as_decoded(chat, content, prompt, marks)
     whole = template.render(messages, variables)
     if whole.startswith(prompt):
         turn = marks.given + whole[len(prompt) :]
@@ -42,7 +43,7 @@ def written(chat: Chat, messages: Sequence[Message], variables: Variables, promp
         thinking = marks.thought_opening + (thought or "") + marks.thought_closing
         turn = thinking + turn.removeprefix(marks.lead)
     if is_text and isinstance(answer["content"], str) and squeezed(content) not in squeezed(turn):
-        return _as_decoded(content, marks)  # The template cuts something from it.
+        return _as_decoded(chat, content, prompt, marks)  # The template cuts something from it.
     return _without_closing(chat, _after_given(turn, marks), marks)
 
 
@@ -50,10 +51,9 @@ def squeezed(text: str) -> str:
     return "".join(unescaped(text).split())
 
 
-def _as_decoded(content: str, marks: Marks) -> Written:
+def _as_decoded(chat: Chat, content: str, prompt: str, marks: Marks) -> Written:
     text = _after_given(content, marks)
-    is_thinking = marks.prompt_opens_thought or _opens_thought(content, marks)
-    is_cut = is_thinking and marks.thought_closing.strip() not in text
+    is_cut = chat.response_format().ends_in_thought(prompt, text)
     return Written(text, "" if is_cut else marks.closing)
 
 

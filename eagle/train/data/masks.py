@@ -10,15 +10,15 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from eagle.conversations.script import Message, text_of
 from eagle.errors import require
 from eagle.targets.chat import Chat
 from eagle.targets.template import CONTENT
+from eagle.text.tool_calls import tools_by_name
 from eagle.train.data.answer_texts import Written, squeezed, written
 from eagle.train.data.corpus import LateAnswer
 from eagle.utils.sequences import common_prefix_length
@@ -77,14 +77,14 @@ class Masker:
                 yield _Turn(prompt, [], [])
                 self.omissions["conversations have answers that start after --max-length"] += 1
                 return
-            as_written = partial(written, chat, messages[: place + 1], variables, text)
-            if place in decoded and self._still_holds(decoded[place], answer, as_written):
+            tools = variables.get("tools") or ()
+            if place in decoded and self._still_holds(decoded[place], answer, text, tools):
                 tokens = decoded[place].token_ids
                 end = len(tokens) - (decoded[place].stop_reason == "eos")
                 yield _Turn(prompt, tokens[:end], tokens[end:])
             elif _is_answer(answer):
-                found = as_written()
-                self._note_omissions(answer, found.text, variables.get("tools", ()), text)
+                found = written(chat, messages[: place + 1], variables, text)
+                self._note_omissions(answer, found.text, tools, text)
                 yield _Turn(prompt, *self._tokens_after(text, prompt, found))
         if not _is_answer(messages[-1]):
             rest = chat.clipped(chat.template.render(messages, variables), self.max_length)
@@ -108,21 +108,40 @@ class Masker:
         return tokens[len(head) : end], tokens[end:]
 
     def _still_holds(
-        self, decoded: Decoded, answer: Message, as_written: Callable[[], Written] | None = None
+        self, decoded: Decoded, answer: Message, prompt: str = "", tools: Sequence[Message] = ()
     ) -> bool:
         """Stored ids are not used if the text was edited, or if they are another tokenizer's."""
-        tokens, chat = decoded.token_ids, self.chat
-        is_known = max(tokens) < len(chat.tokenizer)
-        has_parts = answer.get("reasoning_content") or answer.get("tool_calls")
-        if is_known and has_parts and as_written:
-            # A server has taken the answer apart, and may have changed its whitespace.
-            own = tokens[: len(tokens) - (decoded.stop_reason == "eos")]
-            if squeezed(chat.decode(own)) == squeezed(as_written().text):
-                return True
-        elif is_known and chat.is_text_of(tokens, decoded.stop_reason, text_of(answer)):
+        if max(decoded.token_ids) < len(self.chat.tokenizer) and (
+            self._is_whole_text(decoded, answer) or self._is_message(decoded, answer, prompt, tools)
+        ):
             return True
         self.omissions["answers differ from their decoded ids, so their text is used"] += 1
         return False
+
+    def _is_whole_text(self, decoded: Decoded, answer: Message) -> bool:
+        if answer.get("reasoning_content") or answer.get("tool_calls"):
+            return False
+        return self.chat.is_text_of(decoded.token_ids, decoded.stop_reason, text_of(answer))
+
+    def _is_message(
+        self, decoded: Decoded, answer: Message, prompt: str, tools: Sequence[Message]
+    ) -> bool:
+        """Say whether the ids read as this thought, content and calls, whitespace aside."""
+        tokens = decoded.token_ids
+        end = len(tokens) - (decoded.stop_reason == "eos")
+        end_token = self.chat.decode(tokens[end:], keep_special=True)
+        reader = self.chat.response_format().message_reader(prompt, tools_by_name(tools))
+        parts = reader.finish(self.chat.decode(tokens[:end]), end_token)
+        content = squeezed(parts.content)
+        stored_content = squeezed(text_of(answer))
+        if decoded.stop_reason == "stop_string":  # The ids go on into the stop string.
+            content = content[: len(stored_content)]
+        functions = [call["function"] for call in answer.get("tool_calls", ())]
+        return (
+            content == stored_content
+            and squeezed(parts.thought) == squeezed(answer.get("reasoning_content", ""))
+            and [call._asdict() for call in parts.calls] == functions
+        )
 
     def _note_omissions(
         self, answer: Message, text: str, tools: Sequence[Message], prompt: str

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from eagle.builder.method import Method
 from eagle.conversations.schema import Conversation, Decoded
-from eagle.conversations.script import Script
+from eagle.conversations.script import Message, Script
 from eagle.core.noise import derive_seed
 from eagle.core.records import Request
 from eagle.core.source import source_of
@@ -21,7 +21,9 @@ from eagle.errors import EagleError, require
 from eagle.heads.base import checked_taps
 from eagle.options import DraftOptions, SamplingParams, template_variables
 from eagle.targets.models import Models
-from eagle.targets.text import answer_text
+from eagle.targets.text import answer_parts, answer_text
+from eagle.text.messages import Parts
+from eagle.text.tool_calls import tools_by_name
 from eagle.train.data.corpus import Sample
 from eagle.train.data.shards import SHARD_SAMPLES, Shards
 from eagle.train.data.source_masks import masker_for
@@ -109,20 +111,22 @@ class LocalAnswerer:
             history = job.history()
             try:
                 seed = derive_seed(method.sampling.seed, job.id, len(history))
-                request = method.request(
-                    self._chat.prompt(history, job.script.variables), seed=seed
-                )
+                prompt = self._chat.prompt(history, job.script.variables)
+                request = method.request(prompt, seed=seed)
             except EagleError as error:
                 job.refusal = str(error)
                 break
+            if not method.sampling.json_schema:
+                request = replace(request, tools=tools_by_name(job.script.variables.get("tools")))
             answer = yield request
-            text = answer_text(self._chat, answer).strip()
             stop_reason = str(answer.stop_reason)
             job.stop_reasons.append(stop_reason)
-            job.answers.append({"role": "assistant", "content": text})
-            prompt = answer.request.prompt if source_of(answer.request.prompt) else None
+            job.answers.append(_stored_message(answer_parts(self._chat, answer), len(history)))
+            # Under a JSON schema the request goes on to the content, and that text is the answer's.
+            token_ids = request.prompt[len(prompt) :] + answer.tokens
+            prompt_ids = request.prompt if source_of(request.prompt) else None
             job.decoded.append(
-                Decoded(token_ids=answer.tokens, stop_reason=stop_reason, prompt_ids=prompt)
+                Decoded(token_ids=token_ids, stop_reason=stop_reason, prompt_ids=prompt_ids)
             )
         if self._shards and job.answers:
             yield from self._capture(job, self._shards, captured)
@@ -143,3 +147,17 @@ class LocalAnswerer:
                     job.where, torch.tensor(tokens), torch.tensor(answered), source=source
                 )
                 captured.append((sample, shards.narrowed(read.features, sample)))
+
+
+def _stored_message(parts: Parts, place: int) -> Message:
+    """Return an answer as a server would give it. `place` is its number in the conversation."""
+    message: Message = {"role": "assistant", "content": parts.content.strip()}
+    if parts.thought:
+        message["reasoning_content"] = parts.thought
+    if parts.calls:
+        # Some templates insist on an id of nine letters and digits.
+        message["tool_calls"] = [
+            {"id": f"c{place:04}n{number:03}", "type": "function", "function": call._asdict()}
+            for number, call in enumerate(parts.calls)
+        ]
+    return message
