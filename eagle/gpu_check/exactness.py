@@ -111,6 +111,7 @@ def _gaps(stock: Any, answer: Generation) -> torch.Tensor:
     sampler = Sampler.of(request.sampling)
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
+        assert request.sampling.seed is not None  # The engine gives every request one.
         positions = range(len(request.prompt), answer.length)
         noise = Noise([request.sampling.seed] * count, positions, logits.shape[1], logits.device)
         scores = scores + noise.after(0)

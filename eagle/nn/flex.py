@@ -140,7 +140,7 @@ def block_mask(ranges: Ranges, context: int, sets: int, device: torch.device) ->
 
 def _compiled_kernel() -> Kernel:
     """With `fullgraph`, reaching the limit is an error, and never runs the kernel uncompiled."""
-    return torch.compile(
+    return torch.compile(  # type: ignore[call-overload]
         flex_attention,
         dynamic=True,
         fullgraph=True,

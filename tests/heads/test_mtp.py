@@ -158,21 +158,43 @@ COMPRESSED_FP8 = {  # This is the form of GLM-4.5-FP8's config.
 }
 
 
-def with_weight_scales(folder, scales_shape, extra=()):
-    """Store each projection in `folder` in FP8, with a `weight_scale` and any `extra` tensors."""
+def rewrite_projections(folder, quantize, quantization):
+    """`quantize(name, weight)` returns the tensors that are stored for a projection."""
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     for shard in folder.glob("*.safetensors"):
         tensors = load_file(shard)
         for name in [name for name in tensors if name.endswith("proj.weight")]:
-            scales = 2.0 ** torch.randint(-8, -5, scales_shape(len(tensors[name])))
-            tensors[name] = (tensors[name] / scales.view(-1, 1)).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale"] = scales
-            tensors |= {name.removesuffix("weight") + ending: torch.ones(1) for ending in extra}
+            tensors |= quantize(name, tensors[name])
         save_file(tensors, shard, {"format": "pt"})
         index["weight_map"] |= dict.fromkeys(tensors, shard.name)
     support.edit_json(folder / "model.safetensors.index.json", **index)
-    support.edit_json(folder / "config.json", quantization_config=COMPRESSED_FP8)
+    support.edit_json(folder / "config.json", quantization_config=quantization)
     return folder
+
+
+def with_weight_scales(folder, scales_shape, extra=()):
+    """Store each projection in `folder` in FP8, with a `weight_scale` and any `extra` tensors."""
+
+    def quantize(name, weight):
+        scales = 2.0 ** torch.randint(-8, -5, scales_shape(len(weight)))
+        rounded = (weight / scales.view(-1, 1)).to(torch.float8_e4m3fn)
+        others = {name.removesuffix("weight") + ending: torch.ones(1) for ending in extra}
+        return {name: rounded, f"{name}_scale": scales, **others}
+
+    return rewrite_projections(folder, quantize, COMPRESSED_FP8)
+
+
+def test_a_block_fp8_target_drafts_with_its_own_head(shipped):
+    def quantize(name, weight):
+        scales = torch.full([-(-size // 16) for size in weight.shape], 0.01)
+        return {name: (100 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+    folder = Path(shutil.copytree(shipped("deepseek-v3")[0], "fp8"))
+    rewrite_projections(folder, quantize, {"quant_method": "fp8", "weight_block_size": [16, 16]})
+    models = support.load_models(folder, kernels="plain")
+    drafted = support.run(support.make_engine(models, None, "chain"), TEXT, 6)
+    assert drafted.rounds[0].nodes == 4
+    assert drafted.tokens == support.stock_greedy(models.decoder.model, TEXT, 6)
 
 
 @pytest.mark.parametrize(
