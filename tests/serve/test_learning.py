@@ -3,6 +3,7 @@
 import re
 from types import SimpleNamespace
 
+import pytest
 from playwright.sync_api import expect
 
 from eagle.serve.history import History
@@ -23,9 +24,40 @@ def test_an_idle_server_learns_and_its_page_plots_tau(serve, page, monkeypatch):
             break
     assert server.complete([9, 88, 8]).choices[0].text == plain
     assert min(read_lines("log.jsonl")[-1]["choices"][0]["per_turn"][0]["rounds"]["version"]) > 0
+    for _ in range(3):  # These complete the point in which the head changed.
+        server.complete([9, 88, 8])
     page.goto(server.url)
-    expect(page.locator("#learning")).to_contain_text(re.compile(r"tau from \d"))
+    expect(page.locator("#tau-plot .version").last).to_have_text(re.compile(r"v\d"))
     assert len(page.locator("#tau-line").get_attribute("points").split()) > 2
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_plot_has_a_title_and_a_scale_and_marks_where_the_head_changed(serve, page, width):
+    server = serve(drafter="eagle+memory", nodes=3)
+    for accept_length, version in [(2, 0)] * 9 + [(4, 1)] * 7:
+        server.server.service.metrics.history.add(rounds_of(accept_length, version))
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(server.url)
+    title = page.get_by_text("Tau over time")
+    expect(title).to_be_visible()
+    if width == 390:
+        title.click()  # A phone has room for the plot only when it is asked for.
+    expect(page.locator("#tau-plot")).to_be_in_viewport(ratio=0.99)
+    expect(page.locator("#tau-caption")).to_contain_text("Each point is the tau of 4 answers")
+    expect(page.locator("#tau-plot .tau-tick")).to_have_text(["1", "2", "3", "4"])
+    expect(page.locator("#tau-plot .answer-tick")).to_have_text(["0", "5", "10", "15"])
+
+    def numbers(selector, attribute):
+        return [float(node.get_attribute(attribute)) for node in page.locator(selector).all()]
+
+    lines = numbers("#tau-plot .grid", "y1")
+    taus = [1 + (y - lines[0]) / (lines[1] - lines[0]) for y in numbers("#tau-plot circle", "cy")]
+    assert taus == pytest.approx([2, 2, 3.5, 4])
+    (start,) = numbers(".head-change", "x")
+    (band_width,) = numbers(".head-change", "width")
+    is_in_band = [start < x < start + band_width for x in numbers("#tau-plot circle", "cx")]
+    assert is_in_band == [False, False, True, False]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_no_trace_shows_anothers_text_and_a_salt_keeps_it_out_of_the_drafts(serve):

@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from eagle.engine.stopwatch import Stopwatch
+from eagle.registry import REGISTRY
+from eagle.targets.llama import LlamaDecoder
 from tests import support
 
+PHONE = {"width": 390, "height": 844}
 HTML = "<img/src=x/onerror=alert(1)><b>bold</b>"
 
 
@@ -178,7 +182,7 @@ def test_the_accepted_path_is_in_view_in_its_drafters_colours(serve, page, size)
         page.keyboard.press("ArrowRight")
         path = page.locator("#round-tree .taken > .node, #round-tree .own").all()
         for node in path:
-            expect(node).to_be_in_viewport(ratio=0.99, timeout=2000)
+            expect(node).to_be_in_viewport(ratio=0.99)
         assert list(map(background, path[1:])) == list(map(background, each.locator("span").all()))
     assert page.evaluate("document.documentElement.scrollWidth") <= size[0]
 
@@ -196,6 +200,10 @@ def test_a_key_and_a_full_context_get_messages_that_a_person_can_act_on(serve, p
     answered(page)
     say(page, "t1 " * 9)
     expect(page.get_by_role("alert")).to_contain_text("Choose New conversation")
+    say(page, "t1 " * 30)
+    expect(page.get_by_role("alert")).to_contain_text("too long for the model, even by itself")
+    expect(page.get_by_role("alert")).not_to_contain_text("New conversation")
+    assert page.locator(".question").count() == 1
 
 
 def test_the_header_follows_a_restart_with_another_method(serve, page):
@@ -218,3 +226,167 @@ def test_the_page_follows_a_dark_system(serve, page):
     for each in page.locator("body, #legend span").all():
         assert support.is_dark(background(each))
         assert not support.is_dark(each.evaluate("node => getComputedStyle(node).color"))
+
+
+def test_a_full_context_and_the_token_limit_each_name_themselves(serve, page):
+    page.goto(serve(nodes=3, context_length=20).url)
+    say(page, "t9")
+    answered(page)
+    say(page, "t3")
+    answered(page, 2)
+    first, second = page.locator(".figures").all_text_contents()
+    assert "reached its limit of 12 tokens" in first
+    assert "context is full" in second
+    assert "limit" not in second
+
+
+def compare_last(page):
+    """Run the last answer without speculation, and return the page's verdict."""
+    verdicts = page.locator(".verdict").count()
+    page.get_by_role("button", name="Run without speculation").last.click()
+    expect(page.locator(".verdict")).to_have_count(verdicts + 1)
+    return page.locator(".verdict").last.text_content()
+
+
+@pytest.fixture
+def _scripted_clock(monkeypatch):
+    """Reading a prompt's token takes a second, and verifying a node takes a hundredth of that."""
+    now = [0.0]
+    prefill = LlamaDecoder.prefill
+    verify = LlamaDecoder.verify
+
+    def timed_prefill(decoder, tokens, *arguments, **options):
+        now[0] += tokens.numel()
+        return prefill(decoder, tokens, *arguments, **options)
+
+    def timed_verify(decoder, tokens, *arguments, **options):
+        now[0] += tokens.numel() / 100
+        return verify(decoder, tokens, *arguments, **options)
+
+    monkeypatch.setattr(LlamaDecoder, "prefill", timed_prefill)
+    monkeypatch.setattr(LlamaDecoder, "verify", timed_verify)
+    monkeypatch.setattr(Stopwatch, "_mark", lambda stopwatch: now[0])
+
+
+@pytest.mark.usefixtures("_scripted_clock")
+def test_a_comparison_on_the_fifth_turn_gives_speculation_no_credit_for_a_cached_prompt(
+    serve, page
+):
+    page.goto(serve(tree="chain", levels=3, answer_file="log.jsonl").url)
+    for turn in range(1, 6):
+        say(page, f"t{turn} " * 20)
+        answered(page, turn)
+    expect(page.locator(".request").last).to_contain_text("of them cached")
+    verdict = compare_last(page)
+
+    rounds = support.read_lines("log.jsonl")[4]["choices"][0]["per_turn"][0]["rounds"]
+    speedup = 11 * 0.01 / sum(rounds["round_time"])  # Plain decoding takes 11 rounds of one token.
+    assert 0.25 <= speedup < 1  # A round verifies four tokens, and yields fewer.
+    assert f"the same text. Speculation decoded at {speedup:.2f}x" in verdict
+    expect(page.locator(".plain .figures")).to_contain_text("100.0 tokens/s")
+
+
+def test_an_answer_that_shared_the_server_is_not_timed_or_compared(serve, page):
+    server = serve(nodes=3)
+    page.goto(server.url)
+    with server.paused():
+        say(page, "t9")
+        server.wait_for("num_requests_waiting", 1)
+        other = server.complete("t5", stream=True)
+    list(other)
+    answered(page)
+    expect(page.locator(".figures")).not_to_contain_text("tokens/s")
+    assert "not compared, because the server had other requests" in compare_last(page)
+
+
+def test_runs_from_before_and_after_a_restart_are_not_compared(serve, page):
+    first = serve(nodes=3)
+    page.goto(first.url)
+    say(page, "t9")
+    answered(page)
+    first.stop()
+    serve(nodes=3, port=int(first.url.rpartition(":")[2]))
+    assert "not compared, because the server has restarted" in compare_last(page)
+
+
+def test_a_reload_keeps_the_sampling_and_the_comparisons(serve, page):
+    page.goto(serve(nodes=3).url)
+    say(page, "t9")
+    answered(page)
+    chosen = {"Temperature": "0.7", "Top-p": "0.9", "Token limit": "5", "Seed": "42"}
+    for label, value in chosen.items():
+        page.get_by_label(label).fill(value)
+    say(page, "t3")
+    answered(page, 2)
+    page.get_by_label("Temperature").fill("1.5")  # A comparison repeats its answer's own sampling.
+    assert "the same text" in compare_last(page)
+    before = page.locator("main").inner_html()
+
+    page.reload()
+    expect(page.locator("#legend")).to_contain_text("the target")
+    assert page.locator("main").inner_html() == before
+    samplings = [text.split(" · ")[0] for text in page.locator(".request").all_text_contents()]
+    assert samplings == ["temperature 0 (greedy)", *["temperature 0.7, top-p 0.9, seed 42"] * 2]
+    with page.expect_request("**/chat/completions") as asked:
+        say(page, "t5")
+    sent = asked.value.post_data_json
+    assert [sent[name] for name in ("temperature", "top_p", "max_tokens", "seed")] == [
+        1.5,
+        0.9,
+        5,
+        42,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("label", "typed"),
+    [("Temperature", "-1"), ("Top-p", "2"), ("Token limit", "1.5"), ("Seed", "1e")],
+)
+@pytest.mark.slow(every=3)
+def test_an_invalid_setting_opens_the_settings_and_is_named(serve, page, label, typed):
+    page.set_viewport_size(PHONE)
+    page.goto(serve(nodes=3).url)
+    expect(page.locator("#max_tokens")).to_have_value("12")
+    page.get_by_text("Settings").click()
+    field = page.get_by_label(label)
+    field.clear()
+    field.press_sequentially(typed)
+    page.get_by_text("Settings").click()
+    expect(field).to_be_hidden()
+    page.get_by_label("Your message").fill("t9")
+    page.get_by_role("button", name="Send").click()
+    expect(page.get_by_role("alert")).to_contain_text(f"{label} is not valid")
+    expect(field).to_be_focused()
+    expect(field).to_be_in_viewport()
+    field.fill("1")
+    page.get_by_role("button", name="Send").click()
+    answered(page)
+
+
+def test_on_a_phone_every_term_is_explained_and_the_tree_closes(serve, page):
+    page.set_viewport_size(PHONE)
+    page.goto(serve(drafter="eagle+lookup", nodes=3).url)
+    say(page, "t9 t88 t8")
+    answered(page)
+    height = page.locator("main").bounding_box()["height"]
+    for close in (page.get_by_label("Close the tree").click, lambda: page.keyboard.press("Escape")):
+        page.locator(".round").first.click()
+        expect(page.locator("#round-tree .node").first).to_be_in_viewport()
+        close()
+        expect(page.locator("#round-tree")).to_be_hidden()
+        expect(page.locator(".text")).to_be_focused()
+        assert page.locator("main").bounding_box()["height"] == height
+
+    page.get_by_role("button", name="Explain").click()
+    expect(page.locator("#intro strong")).to_have_text("earned")
+    expect(page.locator("#intro strong")).to_be_in_viewport()
+    meanings = {"eagle": "hidden states", "lookup": "copies", "<0xE7>": "one byte of a character"}
+    for term, meaning in meanings.items():
+        expect(page.locator(f"#intro dt:has-text('{term}') + dd")).to_contain_text(meaning)
+    expect(page.locator("#intro dt:has(.blank) + dd")).to_contain_text("part of a character")
+
+
+def test_every_built_in_drafter_has_an_explanation():
+    script = (support.ROOT / "eagle/serve/page/header.js").read_text()
+    # --drafter head takes the name of its head's kind.
+    assert set(re.findall(r"^  (\w+): ", script, re.MULTILINE)) >= {*REGISTRY["drafter"]} - {"head"}

@@ -22,7 +22,7 @@ async function call(path, key, options = {}) {
     message = `${fault} ${WHERE_THE_KEY_IS}`;
   }
   const isTooLong = response.status === 413 || error?.code === "context_length_exceeded";
-  throw Object.assign(new Error(message), { needsKey: response.status === 401, isTooLong });
+  throw Object.assign(new Error(message), { needsKey: response.status === 401, isTooLong, detail: error?.message });
 }
 
 function asGone(error) {
@@ -33,22 +33,47 @@ export async function describeModel(key, signal) {
   return (await (await call("v1/models", key, { signal })).json()).data[0];
 }
 
-// Yields the one choice of each server-sent event.
-export async function* streamChat(body, key, signal) {
-  const options = { method: "POST", body: JSON.stringify({ ...body, stream: true, trace: true }), signal };
-  const response = await call("v1/chat/completions", key, options);
+// Reads from the server's metrics when it started, and how many answers have ended or are unfinished.
+export async function readActivity(key, signal) {
+  const lines = (await (await call("metrics", key, { signal })).text()).split("\n");
+  const total = (name) => lines
+    .filter((line) => line.startsWith(`vllm:${name}{`))
+    .reduce((sum, line) => sum + Number(line.split(" ").at(-1)), 0);
+  return {
+    startedAt: total("prompt_tokens_created"),
+    ended: total("request_success_total"),
+    unfinished: total("num_requests_running") + total("num_requests_waiting"),
+  };
+}
+
+// Says whether the server would take this message as the start of a new conversation.
+export async function fitsAlone(content, key, signal) {
+  const body = JSON.stringify({ messages: [{ role: "user", content }] });
+  try {
+    await call("count_tokens", key, { method: "POST", body, signal });
+    return true;
+  } catch (error) {
+    if (error.isTooLong) return false;
+    throw error;
+  }
+}
+
+// Yields each server-sent event. The last one has the usage, and the others have one choice each.
+export async function* streamChat(request, key, signal) {
+  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true }, trace: true });
+  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
+  let unfinishedEvent = "";
   for (;;) {
     const { value, done } = await reader.read().catch(asGone);
     if (done) throw new Error(GONE);
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
+    const events = (unfinishedEvent + value).split("\n\n");
+    unfinishedEvent = events.pop();
     for (const event of events) {
       if (event === "data: [DONE]") return;
       const chunk = JSON.parse(event.slice("data: ".length));
       if (chunk.error) throw new Error(`The answer failed: ${chunk.error.message}.`);
-      yield chunk.choices[0];
+      yield chunk;
     }
   }
 }

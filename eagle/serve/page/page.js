@@ -1,198 +1,248 @@
-// The conversation and its controls.
+// The conversation and its controls. This script starts the page, and the others each draw a part of it.
 
-import { Answer, element, fitPath } from "./answer.js";
-import { describeModel, streamChat } from "./api.js";
+import { Answer, describeComparison } from "./answer.js";
+import { describeModel, fitsAlone, readActivity, streamChat } from "./api.js";
+import { byId, element, isSmallScreen } from "./dom.js";
+import { showMethod } from "./header.js";
+import { showHistory } from "./plot.js";
 import { load, save } from "./saved.js";
+import { chosenSettings, followDefaults, restoreSettings, revealInvalidSetting, settingsToSave } from "./settings.js";
+import { closeTree } from "./tree.js";
 
-const SETTINGS = ["temperature", "top_p", "max_tokens", "seed"];
-const $ = (id) => document.getElementById(id);
-const conversation = $("conversation");
-const roundHint = $("round-summary").textContent;
-let turns = []; // Each has the user's `content`, its `answer`, and the `settings` that it was asked with.
+const PLAIN_LABEL = "without speculation";
+const FOLLOWING_PIXELS = 60; // The page follows a growing answer while the reader is this near its end.
+const conversation = byId("conversation");
+const promptBox = byId("prompt");
+// Each turn has the user's `content` and its `answer`. It `compares` if that answer can be repeated
+// without speculation, and has the `plain` answer once it has been.
+let turns = [];
 let model = null;
 let running = null; // The AbortController of the answer that is being streamed.
 
+function apiKey() {
+  return byId("key").value;
+}
+
+// `null` takes the last error away.
 function showError(error) {
-  const advice = turns.length > 1
-    ? "This conversation has filled the model's context. Choose New conversation, and send your message again."
-    : "This message is too long for the model. Shorten it, and send it again.";
-  $("error").textContent = error?.isTooLong ? advice : (error?.message ?? "");
-  $("error").hidden = !error;
+  byId("error").textContent = error?.message ?? "";
+  byId("error").hidden = !error;
   if (error?.needsKey) {
-    $("key-row").hidden = false;
-    $("key").focus();
+    byId("key-row").hidden = false;
+    byId("key").focus();
   }
 }
 
 function setRunning(controller, status = "") {
   running = controller;
-  $("status").textContent = status;
-  $("stop").disabled = !running;
-  for (const button of [$("send"), $("clear"), ...conversation.querySelectorAll("button")]) {
+  byId("status").textContent = status;
+  byId("stop").disabled = !running;
+  for (const button of [byId("send"), byId("clear"), ...conversation.querySelectorAll("button")]) {
     button.disabled = Boolean(running);
   }
 }
 
+function isNearEnd() {
+  return conversation.scrollHeight - conversation.scrollTop - conversation.clientHeight < FOLLOWING_PIXELS;
+}
+
+function scrollToEnd() {
+  conversation.scrollTop = conversation.scrollHeight;
+}
+
 // The server may have been started again with another method, so this runs before every answer.
 async function connect(signal) {
-  const before = model?.defaults ?? {};
-  model = await describeModel($("key").value, signal);
-  const method = model.tree ? `${model.drafter}, ${model.tree}` : "plain decoding";
-  $("method").textContent = `${model.id} · ${method}${model.lossy ? " · lossy when sampling" : ""}`;
-  showLearning(model);
-  const sources = Object.entries(model.colours).filter(([name]) => model.tree || name === "target");
-  $("legend").replaceChildren(...sources.map(([name, colour]) => element("span", colour, name === "target" ? "the target" : name)));
-  for (const [name, value] of Object.entries(model.defaults)) {
-    if (!(name in before) ? $(name).value === "" : $(name).value === String(before[name])) $(name).value = value;
-  }
+  model = await describeModel(apiKey(), signal);
+  showMethod(model);
+  showHistory(model.tau_history);
+  followDefaults(model.defaults);
 }
 
-function showLearning({ learns, tau_over_time: taus }) {
-  $("learning").hidden = !learns;
-  if (!learns) return;
-  const [low, high] = [Math.min(...taus), Math.max(...taus)];
-  const points = taus.map((tau, n) => `${(120 * n) / (taus.length - 1 || 1)},${22 - (20 * (tau - low)) / (high - low || 1)}`);
-  $("tau-line").setAttribute("points", points.join(" "));
-  const course = taus.length > 1 ? `tau from ${taus[0].toFixed(2)} to ${taus.at(-1).toFixed(2)}` : "tau is plotted after eight answers";
-  $("tau-course").textContent = `Learning from its traffic, so only accepted drafts are shown · ${course}`;
-}
-
-function requestFor(turn) {
-  const messages = turns.slice(0, turns.indexOf(turn) + 1).flatMap(({ content, answer }) => [
+function messagesUpTo(turn) {
+  const earlier = turns.slice(0, turns.indexOf(turn)).flatMap(({ content, answer }) => [
     { role: "user", content },
     { role: "assistant", content: answer.text },
   ]);
-  return { ...turn.settings, messages: messages.slice(0, -1) };
+  return [...earlier, { role: "user", content: turn.content }];
 }
 
-// Returns the answer's finish reason. `request` makes the body once the server's defaults are known.
-async function stream(answer, request) {
+// Asks for a turn's own answer, or for its repetition without speculation, and shows any failure.
+async function stream(turn, answer) {
   showError(null);
   setRunning(new AbortController(), "Waiting for the first token…");
-  conversation.scrollTop = conversation.scrollHeight;
-  let reason = "abort";
   try {
-    await connect(running.signal);
-    answer.begin(model.colours);
-    for await (const choice of streamChat(request(), $("key").value, running.signal)) {
-      const follows = conversation.scrollHeight - conversation.scrollTop < conversation.clientHeight + 60;
-      $("status").textContent = "Answering…";
-      answer.add(choice);
-      reason = choice.finish_reason ?? reason;
-      if (follows) conversation.scrollTop = conversation.scrollHeight;
-    }
-    if (reason === "abort") throw new Error("The server shut down before the answer ended.");
+    await receive(turn, answer, running.signal);
   } catch (error) {
-    if (error.name !== "AbortError") showError(error);
+    answer.update({ reason: answer.record.reason ?? "abort" });
+    const explained = error.isTooLong ? await explainLength(turn, error).catch((failure) => failure) : error;
+    if (explained.name !== "AbortError") showError(explained);
   }
-  answer.showFigures(reason);
   setRunning(null);
   if (model?.learns) connect().catch(() => {});
-  return reason;
 }
 
-function settings() {
-  const given = SETTINGS.filter((name) => $(name).value !== "");
-  // A comparison must draw the same tokens, so the seed is always chosen here.
-  const seed = Math.floor(Math.random() * 2 ** 31);
-  return { seed, ...Object.fromEntries(given.map((name) => [name, Number($(name).value)])) };
+async function receive(turn, answer, signal) {
+  await connect(signal);
+  const before = await readActivity(apiKey(), signal);
+  const speculate = answer === turn.answer;
+  const settings = speculate ? chosenSettings() : turn.answer.record.settings;
+  answer.update({ settings, colours: model.colours, serverStartedAt: before.startedAt, ranAlone: !before.unfinished });
+
+  const request = { ...settings, speculate, messages: messagesUpTo(turn) };
+  for await (const { choices: [choice], usage } of streamChat(request, apiKey(), signal)) {
+    const follows = isNearEnd();
+    byId("status").textContent = "Answering…";
+    if (choice) answer.add(choice);
+    if (choice?.finish_reason) answer.update({ reason: choice.finish_reason });
+    if (usage) answer.update({ usage });
+    if (follows) scrollToEnd();
+  }
+  if (answer.record.reason === "abort") throw new Error("The server shut down before the answer ended.");
+
+  const after = await readActivity(apiKey(), signal);
+  if (after.unfinished || after.ended !== before.ended + 1) answer.update({ ranAlone: false });
+}
+
+// A new conversation helps only if the message would fit in one, so the server is asked about that.
+async function explainLength(turn, refusal) {
+  const isMessageTooLong = turn === turns[0] || !(await fitsAlone(turn.content, apiKey(), running.signal));
+  const advice = isMessageTooLong
+    ? "This message is too long for the model, even by itself. Shorten it, and send it again."
+    : "This message does not fit after the conversation so far. Choose New conversation, and send it again.";
+  return new Error(`${advice} (The server says: ${refusal.detail}.)`);
 }
 
 function offerComparison(turn) {
-  const { answer } = turn;
   const button = element("button", "compare", "Run without speculation");
-  answer.footer.append(button);
+  turn.answer.footer.append(button);
   button.addEventListener("click", async () => {
-    const plain = new Answer({}, "without speculation");
-    answer.view.after(plain.view);
-    const reason = await stream(plain, () => ({ ...requestFor(turn), speculate: false }));
-    if (reason === "abort") return plain.view.remove();
-    const text = plain.text === answer.text ? "the same text" : "a different text";
-    plain.footer.append(` · ${text} · speculation ran at ${(answer.speed / plain.speed).toFixed(2)}x`);
+    const plain = new Answer(PLAIN_LABEL);
+    placeComparison(turn, plain);
+    plain.view.scrollIntoView({ block: "nearest" });
+    await stream(turn, plain);
+    if (plain.record.reason === "abort") {
+      if (plain.view.querySelector(".selected")) closeTree();
+      plain.view.remove();
+      return;
+    }
+    concludeComparison(turn, plain);
     // The focus moves on only if it would otherwise be lost with the button.
     if ([button, document.body].includes(document.activeElement)) plain.tokensView.focus();
     button.remove();
+    plain.footer.scrollIntoView({ block: "nearest" });
   });
 }
 
+function placeComparison(turn, plain) {
+  plain.view.classList.add("plain");
+  turn.answer.view.after(plain.view);
+}
+
+function concludeComparison(turn, plain) {
+  turn.plain = plain;
+  plain.footer.append(element("p", "verdict", describeComparison(turn.answer, plain)));
+}
+
 function addTurn(content, answer) {
-  const turn = { content, answer, question: element("p", "question", content), reason: "abort" };
+  const turn = { content, answer, question: element("p", "question", content), compares: false, plain: null };
+  if (!turns.length) byId("intro").open = false;
   turns.push(turn);
   conversation.append(turn.question, answer.view);
   return turn;
 }
 
 // A message that got no answer goes back into the box, before whatever has been typed since.
-function unsent() {
+function unsentText() {
   const last = turns.at(-1);
-  return [last && !last.answer.tokens ? last.content : "", $("prompt").value].filter(Boolean).join("\n\n");
+  const unanswered = last && !last.answer.tokens ? last.content : "";
+  return [unanswered, promptBox.value].filter(Boolean).join("\n\n");
 }
 
 async function ask(event) {
   event.preventDefault();
-  if (running || !$("prompt").value.trim()) return;
-  const turn = addTurn($("prompt").value, new Answer({}));
-  $("prompt").value = "";
-  $("prompt").focus();
-  turn.reason = await stream(turn.answer, () => requestFor(Object.assign(turn, { settings: settings() })));
+  if (running) return;
+  const complaint = revealInvalidSetting();
+  if (complaint) return showError(new Error(complaint));
+  if (!promptBox.value.trim()) return;
+
+  const turn = addTurn(promptBox.value, new Answer());
+  promptBox.value = "";
+  promptBox.focus();
+  scrollToEnd();
+  await stream(turn, turn.answer);
   if (!turn.answer.tokens) {
-    $("prompt").value = unsent();
+    promptBox.value = unsentText();
     turns.pop();
     turn.question.remove();
     turn.answer.view.remove();
-  } else if (turn.reason !== "abort" && model.tree) {
+  } else if (turn.answer.record.reason !== "abort" && model.tree) {
+    const follows = isNearEnd();
     turn.compares = true;
     offerComparison(turn);
+    if (follows) scrollToEnd();
   }
+}
+
+function startAgain() {
+  turns = [];
+  closeTree();
+  conversation.replaceChildren(byId("intro"));
+  showError(null);
+  promptBox.focus();
 }
 
 function remember() {
-  const answered = turns.filter((turn) => turn.answer.tokens);
-  save({
-    draft: unsent(),
-    turns: answered.map(({ content, settings, reason, compares, answer: { colours, choices, seconds } }) => (
-      { content, settings, reason, compares, colours, choices, seconds }
-    )),
-  });
+  const savedTurns = turns
+    .filter((turn) => turn.answer.tokens)
+    .map(({ content, compares, answer, plain }) => ({ content, compares, plain: plain?.record, ...answer.record }));
+  save({ draft: unsentText(), settings: settingsToSave(), turns: savedTurns });
 }
 
-function restore({ draft = "", turns: stored = [] }) {
-  $("prompt").value = draft;
-  for (const { content, colours, choices, seconds, ...rest } of stored) {
-    const turn = Object.assign(addTurn(content, new Answer(colours)), rest);
-    for (const choice of choices) turn.answer.add(choice);
-    turn.answer.seconds = seconds;
-    turn.answer.showFigures(turn.reason);
-    if (turn.compares) offerComparison(turn);
+function restore({ draft = "", settings, turns: savedTurns = [] }) {
+  promptBox.value = draft;
+  if (settings) restoreSettings(settings);
+  for (const { content, compares, plain: plainRecord, ...record } of savedTurns) {
+    // The reload has stopped an answer that had not ended.
+    const turn = addTurn(content, Answer.fromRecord({ ...record, reason: record.reason ?? "abort" }));
+    turn.compares = compares;
+    if (plainRecord) {
+      const plain = Answer.fromRecord(plainRecord, PLAIN_LABEL);
+      placeComparison(turn, plain);
+      concludeComparison(turn, plain);
+    } else if (compares) {
+      offerComparison(turn);
+    }
   }
-  if (stored.length) conversation.scrollTop = conversation.scrollHeight;
 }
 
-$("ask").addEventListener("submit", ask);
-$("prompt").addEventListener("keydown", (event) => {
+byId("ask").addEventListener("submit", ask);
+promptBox.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
-    $("ask").requestSubmit();
+    byId("ask").requestSubmit();
   }
 });
-$("stop").addEventListener("click", () => {
+byId("stop").addEventListener("click", () => {
   running?.abort();
-  $("prompt").focus();
+  promptBox.focus();
 });
-document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-$("clear").addEventListener("click", () => {
-  turns = [];
-  conversation.replaceChildren($("intro"));
-  $("round-summary").textContent = roundHint;
-  $("round-tree").replaceChildren();
-  showError(null);
-  $("prompt").focus();
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape") return;
+  if (running) running.abort();
+  else closeTree();
 });
-$("key").addEventListener("change", () => running || connect().then(() => showError(null), showError));
-window.addEventListener("focus", () => running || connect().catch(() => {}));
-window.addEventListener("resize", fitPath);
+byId("clear").addEventListener("click", startAgain);
+byId("key").addEventListener("change", () => {
+  if (!running) connect().then(() => showError(null), showError);
+});
+window.addEventListener("focus", () => {
+  if (!running) connect().catch(() => {});
+});
 window.addEventListener("pagehide", remember);
 document.addEventListener("visibilitychange", remember); // A phone may drop a hidden tab without notice.
-$("settings").open = !matchMedia("(max-width: 46rem), (max-height: 30rem)").matches;
+
+byId("settings").open = !isSmallScreen();
+byId("learning").open = !isSmallScreen();
 restore(load());
-connect().catch(showError);
+await connect().catch(showError);
+if (turns.length) scrollToEnd(); // This waits for the header, which takes room once it is filled.

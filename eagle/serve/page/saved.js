@@ -1,4 +1,4 @@
-// The conversation outlives a reload. It stays in this tab, and ends with it.
+// The conversation and the settings outlive a reload. They stay in this tab, and end with it.
 
 const NAME = "eagle-tree";
 
