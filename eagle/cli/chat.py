@@ -13,7 +13,7 @@ from eagle.cli.running import parse
 from eagle.conversations.script import Message
 from eagle.core.records import Generation, Request
 from eagle.errors import EagleError
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle.options import DraftOptions, InteractiveSampling, TargetOptions, check_range
 from eagle.utils.terminal import printable
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class ChatOptions:
     """A system message for the conversation."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    sampling: InteractiveSampling = field(default_factory=InteractiveSampling)
 
     def __post_init__(self) -> None:
         check_range(self.sampling, "max_new_tokens", 1)
@@ -49,9 +49,11 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.targets.text import answer_text
 
     method = Method(Models(options.target), options.draft, options.sampling)
-    chat, console = method.models.target.chat, Console(markup=False, highlight=False, emoji=False)
+    chat = method.models.target.chat
+    console = Console(markup=False, highlight=False, emoji=False)
     method.warm_up(chat.prompt([{"role": "user", "content": "Hello"}]))
     if sys.stdin.isatty():
+        console.print("Each token has the colour of the drafter that guessed it, or of the target:")
         for source in [*(loader.name for loader in method.loaders), "target"]:
             console.print(source, style=_STYLES.get(source, "green"), end="  ")
         console.print(_HELP)
@@ -65,7 +67,7 @@ def command(arguments: Sequence[str], program: str) -> None:
             continue
         asking = [*history, {"role": "user", "content": line}]
         try:
-            request = method.request(chat.prompt(asking), "the conversation")
+            request = method.request(chat.prompt(asking), "the conversation", seed=None)
         except EagleError as error:
             print(printable(f"{error}, or type /clear"), file=sys.stderr)
             continue
@@ -89,7 +91,8 @@ def _answer(
 ) -> Generation | None:
     from eagle.targets.text import TextStream
 
-    stream, answer = TextStream(method.models.target.chat, method.drafter), None
+    stream = TextStream(method.models.target.chat, method.drafter)
+    answer = None
     with suppress(KeyboardInterrupt), closing(engine.stream([request])) as steps:
         for (answer,) in steps:
             for shown in stream.new_rounds(answer):

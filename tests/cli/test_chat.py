@@ -26,3 +26,15 @@ def test_tokens_are_coloured_by_who_earned_them(monkeypatch, capsys):
     monkeypatch.delenv("NO_COLOR", raising=False)
     assert eagle("chat", *FLAGS) == 0
     assert capsys.readouterr().out.startswith("\x1b[33mt2\x1b[0m\x1b[32m t59\x1b[0m\x1b[33m t66")
+
+
+def test_the_same_message_is_sampled_anew_and_a_seed_repeats_the_whole_chat(monkeypatch, capsys):
+    def answers(*flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO("t9\n/clear\nt9"))
+        assert eagle("chat", *FLAGS, "--temperature", 20, *flags) == 0
+        return capsys.readouterr().out.splitlines()
+
+    assert len({*answers(), *answers()}) == 4
+    first, second = answers("--seed", 3)
+    assert first != second
+    assert answers("--seed", 3) == [first, second]
