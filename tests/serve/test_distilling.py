@@ -267,3 +267,16 @@ def test_a_filtered_answer_is_skipped_and_not_stored_as_a_whole_one(capsys):
     with Scripted() as server:
         server.choice = {"finish_reason": "content_filter"}
         assert "line 1: the server's content filter" in refusal(capsys, *server.flags())
+
+
+@pytest.mark.parametrize("stop", ["t66 t15", "t66 never"])
+def test_a_real_server_gives_every_id_around_a_stop_string(serve, stop):
+    """The answer begins "t2 t59 t66 t15". The server holds back what may start a stop string."""
+    write_lines("prompts.jsonl", [conversation("t9 t88 t8")])
+    flags = [*GREEDY, "--stop", stop]
+    assert eagle(*flags, *TOY_TARGET, "-o", "local.jsonl") == 0
+    assert eagle(*flags, "--server", serve(drafter="none").url, "-o", "served.jsonl") == 0
+    assert texts("served.jsonl") == texts("local.jsonl")
+    (decoded,) = read_lines("served.jsonl")[0]["decoded"]
+    assert decoded["token_ids"][:4] == [2, 59, 66, 15]
+    assert decoded["stop_reason"] == ("stop_string" if stop == "t66 t15" else "max_new_tokens")
