@@ -55,11 +55,18 @@ def make_app(service: Service, key: str | None) -> FastAPI:
         arrived_at, queue = time.perf_counter(), asyncio.Queue[Delta | None]()
         body = kind.parse(await _read_in_time(request, service))
         loop = asyncio.get_running_loop()
+        client = _address_of(request)
+
+        def deliver(delta: Delta | None) -> None:
+            """It runs on the event loop, also after the client has disconnected."""
+            queue.put_nowait(delta)
+            if delta is None:
+                service.job_ended(job, client)
 
         def send(delta: Delta | None) -> None:
-            loop.call_soon_threadsafe(queue.put_nowait, delta)
+            loop.call_soon_threadsafe(deliver, delta)
 
-        job = await run_in_threadpool(service.new_job, body, send, arrived_at)
+        job = await run_in_threadpool(service.new_job, body, send, arrived_at, client)
         service.worker.submit(job)
         watchers.add(watcher := asyncio.create_task(_cancel_on_disconnect(request, service, job)))
         watcher.add_done_callback(watchers.discard)
@@ -82,7 +89,9 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     async def count_tokens(request: Request) -> dict[str, int]:
         """Check a chat request as its own route would, and decode nothing."""
         body = ChatBody.parse(await _read_in_time(request, service))
-        job = await run_in_threadpool(service.new_job, body, lambda _: None, time.perf_counter())
+        job = await run_in_threadpool(
+            service.new_job, body, lambda _: None, time.perf_counter(), _address_of(request)
+        )
         return {"prompt_tokens": job.prompt_tokens}
 
     @app.get("/v1/models")
@@ -114,6 +123,10 @@ def make_app(service: Service, key: str | None) -> FastAPI:
     for path in _STATIC:
         app.get(path)(static)
     return app
+
+
+def _address_of(request: Request) -> str:
+    return request.client.host if request.client else ""
 
 
 async def _read_in_time(request: Request, service: Service) -> bytes:

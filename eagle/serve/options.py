@@ -13,6 +13,7 @@ MAX_ANSWERS = 1024  # The answers that one request may ask for.
 MAX_LOGPROBS = 20
 MAX_BAD_WORDS = 256
 MAX_PREFIXES = 1024  # The texts whose caches are kept, while the pool has room.
+MAX_EXCHANGE_TOKENS = 2**23  # The tokens of all the exchanges that a next turn may continue.
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
@@ -48,6 +49,9 @@ class ServeOptions:
     """The most tokens in a prompt. The default is what the context allows."""
     prefill_chunk: int = 256
     """The most prompt tokens that are read between two rounds of the running answers."""
+    # Let requests without a cache_salt share any common start, and the memory drafter's texts. A
+    # client can then read another's prompt and answer, so give this only if they trust each other.
+    share_prefixes: bool = False
     trace_trees: bool = False
     """Also log each round's tree in the answer file."""
     target: TargetOptions = field(default_factory=TargetOptions)

@@ -17,6 +17,7 @@ from eagle.engine.stops import Stops
 from eagle.errors import PromptTooLong, require
 from eagle.evaluation.report.drawn_trees import colours
 from eagle.serve.bodies import Body
+from eagle.serve.exchanges import Exchanges
 from eagle.serve.jobs import Delta, Job, ServedAnswer
 from eagle.serve.metrics import Metrics
 from eagle.serve.options import MAX_PREFIXES, ServeOptions
@@ -60,6 +61,8 @@ class Service:
         resources.callback(engine.teaching.close)
         self.worker = Worker(engine, options, self.metrics, self.log)
         self.metrics.watch(engine)
+        self._exchanges = Exchanges(self.chat)
+        self._explain_what_learners_share()
 
     def warm_up(self) -> None:
         """Compile the kernels, and measure each size of batch, so that no client waits for that."""
@@ -78,8 +81,10 @@ class Service:
                     [Request(method.models.target.short_prompt(prompt, 16), short)] * rows
                 )
 
-    def new_job(self, body: Body, send: Callable[[Delta | None], object], arrived_at: float) -> Job:
-        """Raise an `EagleError` if the request cannot be answered."""
+    def new_job(
+        self, body: Body, send: Callable[[Delta | None], object], arrived_at: float, client: str
+    ) -> Job:
+        """Raise an `EagleError` if the request cannot be answered. `client` is its address."""
         most, given = self.options.max_prompt_tokens, body.sampling()
         has_schema = "json_schema" in given or bool(self.options.sampling.json_schema)
         prompts = body.prompts(self.chat.limited_to(most or self._context), has_schema=has_schema)
@@ -100,6 +105,7 @@ class Service:
         requests = self.method.requests([each.ids for each in prompts], raw=body.is_raw, **sampling)
         seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
         job = Job(body, prompts, send, arrived_at)
+        private_salt = secrets.token_hex()  # Under it, a job's answers share only with each other.
         for prompt, request in zip(prompts, requests, strict=True):
             request = replace(
                 request,
@@ -112,6 +118,11 @@ class Service:
                 logprobs=body.likeliest,
                 scores_prompt=scores_prompt,
             )
+            if self._is_private(body):
+                earlier_text = self._exchanges.continued_by(body, prompt.asked, request, client)
+                request = replace(
+                    request, cache_salt=private_salt, earlier_text=earlier_text, is_private=True
+                )
             for _ in range(body.n or 1):
                 seed = seeds.next_for(prompt.ids)
                 sample = replace(request, sampling=request.sampling.with_seed(seed))
@@ -120,6 +131,11 @@ class Service:
         if self.method.speculation:
             self.method.speculation.check(Sampler.of(job.choices[0].request.sampling))
         return job
+
+    def job_ended(self, job: Job, client: str) -> None:
+        """Let the client's next turn continue this job's exchanges."""
+        if self._is_private(job.body):
+            self._exchanges.add(job, client)
 
     def description(self) -> dict[str, Any]:
         """Return the model's entry in /v1/models. The page reads the fields after OpenAI's."""
@@ -141,6 +157,24 @@ class Service:
                 "max_tokens": sampling.max_new_tokens,
             },
         }
+
+    def _is_private(self, body: Body) -> bool:
+        return not (body.cache_salt or self.options.share_prefixes)
+
+    def _explain_what_learners_share(self) -> None:
+        if self.options.share_prefixes:
+            return
+        log = logging.getLogger(__name__)
+        if self.options.draft.adapt:
+            log.warning(
+                "the head of --adapt learns from every request that has no cache_salt, so its "
+                "drafts may hint to one client what another was told"
+            )
+        if "memory" in self.method.drafter.split("+"):
+            log.warning(
+                "the memory drafter keeps only the answers of requests that have a cache_salt; "
+                "if the clients trust each other, give --share-prefixes"
+            )
 
     @property
     def _context(self) -> int:

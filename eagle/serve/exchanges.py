@@ -1,0 +1,226 @@
+"""Let a conversation's next turn reuse its cache, without letting any client read another's text.
+
+If requests shared any common start, a client could extend a known opening by one token at a time,
+and see in `cached_tokens`, or in its speed, which token another client's text has there. So the
+server gives each request that has no `cache_salt` a random one, and it shares with nobody.
+
+A next turn still needs the cache of the turn before. It gets it by repeating that whole exchange:
+all that was asked, and all that was answered. A request that is wrong in any part gets nothing, so
+a text cannot be found out piece by piece. An exchange can be repeated in three forms:
+
+- as token ids;
+- as text, if it was a completion;
+- as messages, if it was a chat. These are compared before the template is applied, so it does not
+  matter whether the template drops a thought or tokenizes the answer differently.
+
+The request may then reuse the tokens that it has in common with that one exchange, and no others.
+Somebody who guesses a whole exchange at once learns that it took place, and nothing else.
+"""
+
+import hashlib
+import json
+import threading
+from array import array
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from eagle.conversations.script import text_of
+from eagle.core.records import EarlierText, Generation, Request
+from eagle.serve.bodies import Body, ChatBody
+from eagle.serve.jobs import Job, ServedAnswer
+from eagle.serve.options import MAX_EXCHANGE_TOKENS, MAX_PREFIXES
+from eagle.targets.chat import Chat
+from eagle.targets.text import detokenized
+from eagle.utils.sequences import common_prefix_length
+
+
+@dataclass(frozen=True)
+class _Message:
+    """The hashes of one message. Its thought is apart, because many clients do not send it back."""
+
+    body: bytes
+    thought: bytes | None
+
+    def is_repeated_by(self, other: "_Message") -> bool:
+        return other.body == self.body and other.thought in (None, self.thought)
+
+
+@dataclass(frozen=True)
+class _Transcript:
+    """A chat as its client sees it."""
+
+    variables: bytes  # The hash of the tools, and of all else that the client gives the template.
+    messages: Sequence[_Message]
+
+    def is_continued_by(self, other: "_Transcript") -> bool:
+        return (
+            other.variables == self.variables
+            and len(other.messages) > len(self.messages)
+            and all(map(_Message.is_repeated_by, self.messages, other.messages))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Exchange:
+    """One prompt with one of its answers."""
+
+    client: str
+    speculates: bool  # The engine keeps the caches of plain requests apart from the others.
+    cache_salt: str  # The engine keeps its cache under this salt.
+    earlier_salt: str | None  # That of the exchange which it continued.
+    tokens: "array[int]"  # A later request may reuse these.
+    # A later request must repeat one of these three.
+    repeatable_tokens: "array[int] | None"
+    text: str | None
+    transcript: _Transcript | None
+
+    def is_continued_by(
+        self, tokens: "array[int]", text: str | None, transcript: _Transcript | None
+    ) -> bool:
+        if self.transcript and transcript and self.transcript.is_continued_by(transcript):
+            return True
+        if self.text and text and text.startswith(self.text):
+            return True
+        wanted = self.repeatable_tokens
+        return wanted is not None and tokens[: len(wanted)] == wanted
+
+
+class Exchanges:
+    """The latest exchanges of the requests without a salt. Any thread may call its methods."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._kept = deque[_Exchange]()  # The oldest comes first.
+        self._lock = threading.Lock()
+
+    def continued_by(
+        self, body: Body, prompt_text: str, request: Request, client: str
+    ) -> EarlierText | None:
+        """Return the cache that a request may reuse, if it repeats an exchange of its `client`.
+
+        A client is a network address, so one machine cannot even confirm a guess about another.
+        """
+        tokens = array("i", request.prompt)
+        transcript = _transcript_of(body) if isinstance(body, ChatBody) else None
+        text = None if transcript else prompt_text
+        with self._lock:
+            kept = list(self._kept)
+        continued = [
+            exchange
+            for exchange in reversed(kept)
+            if (exchange.client, exchange.speculates) == (client, request.speculates)
+            and exchange.is_continued_by(tokens, text, transcript)
+        ]
+        if not continued:
+            return None
+        longest = max(continued, key=lambda exchange: len(exchange.tokens))
+        return EarlierText(longest.cache_salt, common_prefix_length(longest.tokens, tokens))
+
+    def add(self, job: Job, client: str) -> None:
+        """Keep the exchanges of a job that has ended."""
+        asked = _transcript_of(job.body) if isinstance(job.body, ChatBody) else None
+        new = [
+            self._exchange_of(choice, choice.generation, asked, client)
+            for choice in job.choices
+            if choice.generation and choice.tokens and not choice.failure
+        ]
+        if not new:
+            return
+        with self._lock:
+            self._forget_two_turns_before(new)
+            self._kept.extend(new)
+            tokens = sum(len(exchange.tokens) for exchange in self._kept)
+            while len(self._kept) > MAX_PREFIXES or tokens > MAX_EXCHANGE_TOKENS:
+                tokens -= len(self._kept.popleft().tokens)
+
+    def _forget_two_turns_before(self, new: Sequence[_Exchange]) -> None:
+        """Keep only a conversation's last two exchanges.
+
+        If its first ones stayed, a conversation of short turns could be guessed turn by turn. The
+        last but one stays so that a client can ask for its last turn again, or change it.
+        """
+        last_salts = {exchange.earlier_salt for exchange in new}
+        forgotten = {
+            exchange.earlier_salt for exchange in self._kept if exchange.cache_salt in last_salts
+        }
+        self._kept = deque(
+            exchange for exchange in self._kept if exchange.cache_salt not in forgotten
+        )
+
+    def _exchange_of(
+        self, choice: ServedAnswer, answer: Generation, asked: _Transcript | None, client: str
+    ) -> _Exchange:
+        request = answer.request
+        answer_tokens = self._shown_tokens(answer)
+        text = transcript = None
+        if asked is None:
+            answer_text = detokenized(self._chat, answer).read()
+            text = choice.prompt.asked + answer_text if answer_text else None
+        elif answer.stop_reason == "abort":
+            # The server cannot know how much of the answer the client has kept. Accepting any start
+            # of it would give it away piece by piece. So it is not compared, and is not reused.
+            transcript = asked
+            answer_tokens = []
+        else:
+            answered = self._answer_message(choice, answer)
+            transcript = _Transcript(asked.variables, [*asked.messages, answered])
+        tokens = array("i", request.prompt + answer_tokens)
+        return _Exchange(
+            client=client,
+            speculates=request.speculates,
+            cache_salt=request.cache_salt,
+            earlier_salt=request.earlier_text.cache_salt if request.earlier_text else None,
+            tokens=tokens,
+            repeatable_tokens=tokens if answer_tokens else None,
+            text=text,
+            transcript=transcript,
+        )
+
+    def _shown_tokens(self, answer: Generation) -> list[int]:
+        """Leave out the EOS and a stop string. The client has not seen them, and so lacks them."""
+        if answer.stop_reason == "eos":
+            return answer.tokens[:-1]
+        if answer.stop_reason != "stop_string":
+            return answer.tokens
+        text = detokenized(self._chat, answer)
+        shown_length = len(text.read())
+        token_ends = accumulate(map(len, text.token_texts))
+        return answer.tokens[: sum(end <= shown_length for end in token_ends)]
+
+    def _answer_message(self, choice: ServedAnswer, answer: Generation) -> _Message:
+        """Return the hashes of the message that the client was given."""
+        assert choice.prompt.new_reader
+        text = detokenized(self._chat, answer)
+        parts = choice.prompt.new_reader().finish(text.read(), text.end_token)
+        calls = parts.calls[:1] if choice.job.body.parallel_tool_calls is False else parts.calls
+        functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
+        return _hashed_message(
+            {
+                "role": "assistant",
+                "content": parts.content,
+                "reasoning_content": parts.thought,
+                "tool_calls": [{"function": function} for function in functions],
+            }
+        )
+
+
+def _transcript_of(body: ChatBody) -> _Transcript:
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
+    variables = _hash([tools, body.chat_template_kwargs or {}])
+    return _Transcript(variables, [_hashed_message(each.standard()) for each in body.messages])
+
+
+def _hashed_message(message: Mapping[str, Any]) -> _Message:
+    """Leave out what clients change as they send an answer back: its outer spaces and its name."""
+    name = None if message["role"] == "assistant" else message.get("name")
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    body = [message["role"], name, message.get("tool_call_id"), text_of(message).strip(), functions]
+    thought = message.get("reasoning_content", "").strip()
+    return _Message(_hash(body), _hash(thought) if thought else None)
+
+
+def _hash(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
