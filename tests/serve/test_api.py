@@ -41,7 +41,6 @@ def test_both_routes_give_the_targets_text_streamed_or_not(serve, toy):
 
     *parts, last = server.complete(PROMPT, **USAGE)
     assert usage.prompt_tokens_details.cached_tokens == 0
-    usage.prompt_tokens_details.cached_tokens = 2
     assert "".join(part.choices[0].text for part in parts) == expected
     assert (last.choices, last.usage, parts[-1].choices[0].finish_reason) == ([], usage, "length")
     messages = [{"role": "user", "content": [{"type": "text", "text": PROMPT}]}]

@@ -278,7 +278,7 @@ def test_a_load_generator_finds_what_it_reads(serve):
         with server.paused():
             links = [await asyncio.open_connection("127.0.0.1", port) for _ in range(400)]
             asking = asyncio.gather(*(ask(*link, n) for n, link in enumerate(links)))
-            while len(server.server.service.worker._jobs) < len(links):
+            while server.server.service.worker._answers_held < len(links):
                 await asyncio.sleep(0.05)
         return await asking
 

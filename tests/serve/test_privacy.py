@@ -1,9 +1,12 @@
 """A second client learns nothing of the first one's text, and a next turn still reuses a cache."""
 
 import sys
+import threading
 
 import httpx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from eagle.engine.prefill import Prefill
 from tests import support
@@ -78,13 +81,30 @@ def test_the_same_probe_reads_the_text_on_a_server_that_shares_prefixes(serve, p
     assert tokens_that_stand_out(server, prefilled, OPENING) == SECRET[:1]
 
 
+def test_a_guess_that_is_wrong_in_any_one_token_reuses_nothing(serve):
+    server = serve(tree="chain", max_new_tokens=4)
+    prompts = st.lists(st.sampled_from(TOY_VOCABULARY), min_size=4, max_size=40)
+
+    @settings(max_examples=15)
+    @given(prompt=prompts, place=st.integers(0, 43))
+    def check(prompt, place):
+        exchange = [*prompt, *answer_ids(server, prompt, temperature=5, ignore_eos=True)]
+        guess = list(exchange)
+        guess[place % len(guess)] ^= 1
+        assert cached(post(server.http, prompt=[*guess, 5])) == 0
+        assert cached(post(server.http, prompt=[*exchange, 5])) == len(exchange) - 1
+        server.server.service._exchanges._kept.clear()  # Examples may repeat each other.
+
+    check()
+
+
 def test_requests_that_arrive_together_do_not_share_either(serve, prefilled):
     server = serve(tree="chain", prefill_chunk=256)
     prompt = [5] * 70
     prefilled.clear()
     with server.paused():
         streams = [server.complete(prompt, stream=True) for _ in range(2)]
-    assert all([list(stream) for stream in streams])
+    assert all(list(stream) for stream in streams)
     assert prefilled == [70, 70]
 
 
@@ -228,14 +248,27 @@ def test_a_chat_that_is_wrong_in_any_part_reuses_nothing(chat_server):
     assert 0 < reused() < reused(reasoning_content="Too common.")
 
 
-def test_after_a_client_broke_off_only_the_prompt_is_reused(chat_server):
-    server = chat_server("plain", "No. " * 200)
-    with server.paused():
-        stream = server.chat(QUESTION["content"], stream=True, max_tokens=900)
+def test_after_a_client_broke_off_only_the_prompt_is_reused(chat_server, monkeypatch):
+    server = chat_server("plain", "No. It is too common.")
+    worker = server.server.service.worker
+    engine = worker._relay.engine
+    step = engine.step
+    cancel = worker.cancel
+    has_disconnected = threading.Event()
+
+    def step_until_ten_tokens():
+        if any(len(answer.tokens) == 10 for answer in engine.scheduler.started):
+            assert has_disconnected.wait(60)
+        return step()
+
+    monkeypatch.setattr(engine, "step", step_until_ten_tokens)
+    monkeypatch.setattr(worker, "cancel", lambda job: (cancel(job), has_disconnected.set()))
+    stream = server.chat(QUESTION["content"], stream=True)
     next(stream)
     stream.close()
     server.wait_for("request_success_total", 1)
-    prompt_tokens = server.metric("prompt_tokens_total")
-    for kept in ("No. No.", "Yes"):
+    post(server.http, prompt=[5], max_tokens=1)  # Jobs end in order, so the exchange is now kept.
+    prompt_tokens = server.metric("prompt_tokens_total") - 1
+    for kept in ("No. It", "Yes"):
         messages = [QUESTION, {"role": "assistant", "content": kept}, FOLLOW_UP]
         assert cached(post(server.http, messages=messages, max_tokens=1)) == prompt_tokens
