@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from eagle.core.records import Generation, Request, Round
 from eagle.serve.bodies import Body, Prompt
+from eagle.serve.errors import ApiError
 from eagle.targets.text import ScoredToken, ShownRound, TextStream
 
 _FINISH_REASONS = {"eos": "stop", "stop_string": "stop", "abort": "abort"}
@@ -57,8 +58,11 @@ class ServedAnswer:
 
     @property
     def failure(self) -> str | None:
-        cause = self.generation.failure if self.generation else None
-        return cause and f"decoding broke down ({cause})"
+        if self.generation is None or self.generation.failure is None:
+            return None
+        if self.generation.request_is_at_fault:
+            return self.generation.failure
+        return f"decoding broke down ({self.generation.failure})"
 
     @property
     def tokens(self) -> list[int]:
@@ -113,3 +117,10 @@ class Job:
     @property
     def failure(self) -> str | None:
         return next((choice.failure for choice in self.choices if choice.failure), None)
+
+    @property
+    def error(self) -> ApiError:
+        """The reply to a job that has a `failure`."""
+        answers = (choice.generation for choice in self.choices if choice.generation)
+        status = 400 if any(answer.request_is_at_fault for answer in answers) else 500
+        return ApiError(status, self.failure or "")

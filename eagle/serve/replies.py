@@ -15,7 +15,6 @@ from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, r
 from eagle.evaluation.report.html import template
 from eagle.serve import logprobs
 from eagle.serve.bodies import Prompt
-from eagle.serve.errors import ApiError
 from eagle.serve.jobs import Delta, Job
 from eagle.targets.text import ShownRound
 from eagle.text.messages import MessageReader
@@ -43,7 +42,7 @@ class Reply:
         async for delta in deltas:
             parts[delta.choice].append(delta)
         if self._job.failure:
-            raise ApiError(500, self._job.failure)
+            raise self._job.error
         choices = await asyncio.to_thread(
             lambda: [self._choice(_joined(own), streamed=False) for own in parts]
         )
@@ -58,7 +57,7 @@ class Reply:
                 yield _event(head | {"choices": [self._choice(delta, streamed=True)]} | prompt_ids)
                 prompt_ids = {}
         if self._job.failure:
-            yield _event(ApiError(500, self._job.failure).body)
+            yield _event(self._job.error.body)
         elif usage:
             yield _event(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
