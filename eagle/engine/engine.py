@@ -148,9 +148,9 @@ class Engine:
         answers. After any other error, all the requests that had started are aborted.
         """
         if self._unreported:
-            changed = self._unreported
+            unreported = self._unreported
             self._unreported = []
-            return changed
+            return unreported
         use_one_thread_if_forked()
         if self.target.device.type == "cuda":  # Each thread has a current device of its own.
             torch.cuda.set_device(self.target.device.index or 0)

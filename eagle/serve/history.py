@@ -61,9 +61,6 @@ class History:
             self._answers_per_point *= 2
         self._points = points
 
-    def taus(self) -> list[float]:
-        return [point["tau"] for point in self.points()]
-
     def points(self) -> list[dict[str, Any]]:
         """Return the finished points, as the page reads them."""
         return [

@@ -149,7 +149,6 @@ class Service:
             "tree": method.policy and str(method.policy),
             "lossy": method.is_lossy,
             "learns": method.learns,
-            "tau_over_time": self.metrics.history.taus() if method.learns else None,
             "tau_history": self.metrics.history.points() if method.learns else None,
             "defaults": {
                 "temperature": sampling.temperature,

@@ -33,7 +33,8 @@ def test_it_holds_exactly_the_latest_answers_that_fit(texts):
 
 def test_a_repeated_answer_is_copied_but_only_for_its_owner():
     engine = load().engine(**CHAIN)
-    asked = [Request([9, 88, 8], SamplingParams(16, 1.0), owner=name) for name in ("a", "b", "a")]
+    sampling = SamplingParams(16, 1.0, seed=0)
+    asked = [Request([9, 88, 8], sampling, owner=name) for name in ("a", "b", "a")]
     answers = [engine.generate([request])[0] for request in asked]
     assert [len(each.rounds) for each in answers] == [15, 15, 3]
     assert answers[0].tokens == answers[2].tokens
@@ -41,7 +42,7 @@ def test_a_repeated_answer_is_copied_but_only_for_its_owner():
 
 def test_it_merges_in_batches_and_its_traces_hold_only_the_answers_own_tokens():
     model, prompts = (
-        load(ea_model_path=TOY / "eagle1", temperature=0.5),
+        load(ea_model_path=TOY / "eagle1", temperature=0.5, seed=0),
         [[9, 88, n] for n in range(6)],
     )
     model.generate(prompts, drafter="eagle+lookup+memory", seed=1)

@@ -128,7 +128,7 @@ def test_each_head_is_replayed_and_runs_ahead_with_mixed_sampling(
     head = TOY / kind if kind == "eagle3" else "head"
     plans = [
         ([9, 88, 8], SamplingParams(16), 2, None),
-        ([5], SamplingParams(14, 0.7, 0.9, 20), 0, None),
+        ([5], SamplingParams(14, 0.7, 0.9, 20, seed=0), 0, None),
     ]
     methods = [support.make_method(each, head, TREES[2]) for each in (models, toy)]
     ahead, eager = (play(each.new_engine(), plans) for each in methods)

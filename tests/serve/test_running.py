@@ -40,7 +40,7 @@ def test_the_log_explains_and_replays_real_traffic(serve, capsys):
     assert stats("log.jsonl")["plain_requests"]["questions"] == 1
     assert eagle("stats", "log.jsonl") == eagle("report", "log.jsonl") == 0
     assert "TPOT" in capsys.readouterr().out
-    assert "<td>TTFT</td>" in Path("report.html").read_text()
+    assert ">TTFT<" in Path("report.html").read_text()
 
 
 def test_another_runs_file_and_a_port_in_use_are_refused(serve, ours, capsys):

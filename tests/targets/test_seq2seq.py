@@ -126,7 +126,9 @@ def test_greedy_ids_equal_stock_generates_for_every_tree_and_batch(made, family)
             answers = model.generate(prompts, batch_size=rows, **options)
             assert [each.prompt_ids + each.token_ids for each in answers] == expected, options
         assert answers.tau > 1.3 or not {"tree", "levels"} & options.keys()
-    sampled = [model.generate(prompts, temperature=1, **sibling | tree) for tree in TREES[:3]]
+    sampled = [
+        model.generate(prompts, temperature=1, seed=0, **sibling | tree) for tree in TREES[:3]
+    ]
     assert sampled[0] == sampled[1] == sampled[2]
 
 
