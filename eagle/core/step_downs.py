@@ -8,7 +8,7 @@ Each decoder has a `StepDowns`, and so do the CUDA graphs. `Models.step_downs` g
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -31,6 +31,10 @@ class StepDowns:
         if step not in self._steps:
             self._steps.append(step)
             logging.getLogger(__name__).warning("%s runs more slowly, without %s: %s", *step)
+
+    def extend(self, steps: Iterable[StepDown]) -> None:
+        """Keep steps that have been announced already."""
+        self._steps.extend(steps)
 
     def __iter__(self) -> Iterator[StepDown]:
         return iter(self._steps)

@@ -1,6 +1,5 @@
 """A model's decoder layers, run in order."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 import torch
@@ -34,13 +33,11 @@ class LayerStack(nn.ModuleList):
 
     def fuse(self) -> None:
         """Decode through one compiled program. The layers must be frozen float32, on a CPU."""
-        try:
-            from eagle.nn.tracing.forward import TracedForward, run_over
-        except ImportError as error:
-            logging.getLogger(__name__).warning("decoding more slowly, without numba: %s", error)
-            return
-        if not all(each.is_compiled for each in self.modules() if isinstance(each, PackedLinear)):
-            return
+        layers = [each for each in self.modules() if isinstance(each, PackedLinear)]
+        if not all(layer.is_compiled for layer in layers):
+            return  # numba does not work here, which `Models` announces.
+        from eagle.nn.tracing.forward import TracedForward, run_over
+
         traced = TracedForward(self, AttentionLayers.of(self._shape))
         with traced.recording(source := torch.zeros(1, 1, self._shape.hidden_size)):
             states = self._run(source, traced, range(len(self)))

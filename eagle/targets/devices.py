@@ -51,6 +51,13 @@ def quantizing_obstacle(placement: Placement, kernels: str, is_tuned: bool = Tru
     return None if can_quantize() else "needs numba, which does not work here"
 
 
+def lacks_cpu_kernels(placement: Placement) -> bool:
+    """Say whether the model would run on the CPU's compiled kernels, if only they worked."""
+    is_suited = placement.device.type == "cpu" and placement.dtype == torch.float32
+    is_wanted = "panels" in placement.kernels and not placement.device_map
+    return is_suited and is_wanted and not can_quantize()
+
+
 def place(target: Target, options: TargetOptions) -> Placement:
     device = find_device(options.device)
     if device.index is not None:  # Otherwise every process would also take memory on GPU 0.

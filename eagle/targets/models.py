@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eagle.core.pages import ModelPages, with_spare_room
 from eagle.core.records import Request
-from eagle.core.step_downs import StepDown
+from eagle.core.step_downs import StepDown, StepDowns
 from eagle.core.threads import Cores
 from eagle.engine.graphs import Graphs, graphs_on
 from eagle.engine.pool import PoolLimits
@@ -28,7 +28,13 @@ from eagle.nn.linear import rounded_linear
 from eagle.nn.weights import Placement, packed
 from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.targets.chat_templates import given_template
-from eagle.targets.devices import bytes_per_token, default_cache_tokens, find_device, place
+from eagle.targets.devices import (
+    bytes_per_token,
+    default_cache_tokens,
+    find_device,
+    lacks_cpu_kernels,
+    place,
+)
 from eagle.targets.generation_config import OF_THE_FORMAT, read_processors, warn_of_unapplied
 from eagle.targets.opening import open_target
 from eagle.targets.target import AnyDecoder, OutputLayer, Target
@@ -60,10 +66,13 @@ class Models:
         self.drafter_loaders = WeakValueDictionary[Hashable, Any]()
         # Whatever loads a drafter adds that drafter's steps down, so that they are recorded.
         self.drafter_step_downs: list[StepDown] = []
+        self._kernel_step_downs = StepDowns(self.target.name)
         self._drafter_caches = WeakKeyDictionary[ModelPages, int]()  # The bytes for each token.
 
     @cached_property
     def decoder(self) -> AnyDecoder:
+        if self.target.is_tuned and lacks_cpu_kernels(self.placement):
+            self._kernel_step_downs.add("the compiled kernels", "numba does not work here")
         return self.target.load(self.placement)
 
     @property
@@ -84,7 +93,10 @@ class Models:
     @property
     def step_downs(self) -> list[StepDown]:
         """Return every step down so far: the target's, its drafters' and those of the graphs."""
-        return list(dict.fromkeys([*self.decoder.step_downs, *self.drafter_step_downs]))
+        steps = [*self.decoder.step_downs, *self._kernel_step_downs, *self.drafter_step_downs]
+        if self.graphs:
+            steps += self.graphs.step_downs
+        return list(dict.fromkeys(steps))
 
     @cached_property
     def stops(self) -> Stops:

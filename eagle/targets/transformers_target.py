@@ -24,6 +24,7 @@ class TransformersTarget(StoredTarget):
     def load(self, placement: Placement) -> AnyHfDecoder:
         with on_out_of_memory(LESS_MEMORY):
             decoder = self._load_packed(placement) if placement.compiles else self._load(placement)
+            decoder.step_downs.extend(self.files.step_downs)
             if isinstance(decoder, TunedDecoder):
                 speed_up(decoder, placement)
             return decoder

@@ -83,3 +83,21 @@ def test_a_models_store_lives_only_while_it_is_used():
     assert store() is table.store
     del table
     assert store() is None
+
+
+@given(st.integers(1, 50_000), st.lists(st.integers(1, 300), min_size=1, max_size=30))
+def test_a_store_grows_only_as_far_as_its_limit(tokens, counts):
+    store = PageStore()
+    store.limit_to(tokens)
+    store.tensor("values", 1, torch.empty(0, 1, 0, 1, device="meta"))
+    pages = []
+    for count in counts:
+        room_before = len(store.tensors["values"])
+        pages += store.take(count)
+        room = len(store.tensors["values"])
+        assert room >= len(pages)
+        if len(pages) <= store.most_pages:
+            assert room <= store.most_pages <= pages_for(tokens * 9 // 8)
+            assert room == room_before or room >= 2 * room_before
+        else:  # A lone request may outgrow the pool, and takes little more than it needs.
+            assert room <= len(pages) * 9 // 8

@@ -103,7 +103,8 @@ def test_without_numba_the_stock_layers_run(monkeypatch, caplog, toy):
         monkeypatch.setitem(sys.modules, f"eagle.{module}", None)
     models = support.load_models(support.TOY / "target")
     assert support.run(support.toy_engine(models, "dynamic"), [1, 2], 8).tokens == expected
-    assert "without numba" in caplog.text
+    assert "without the compiled kernels: numba does not work here" in caplog.text
+    assert [step.without for step in models.step_downs] == ["the compiled kernels"]
 
 
 @pytest.mark.parametrize("lengths", [[1], [3, 17, 6], [90, 120]])

@@ -5,6 +5,7 @@ because those keys are what a tiny model that transformers saved does not have.
 """
 
 import json
+import re
 from copy import deepcopy
 
 import torch
@@ -103,6 +104,7 @@ _VISION_SIZES = {
     "projector_input_dim": 16,
     "projector_output_dim": 16,
 }
+_LAYER_KEYS = re.compile("layer|pattern|_type|_heads|ratios|conv_kernel|interval|_eq_")
 # These keys change nothing in an unquantized model's weights or text.
 _DROPPED = ("quantization_config", "transformers_version", "_name_or_path")
 
@@ -119,6 +121,17 @@ def unquantized(name):
         for key in _DROPPED:
             section.pop(key, None)
     return config
+
+
+def sizes(config):
+    """Return the keys of a config that decide how large its layers and its cache are."""
+    text_config = config.get("text_config", config)
+    return {
+        key: value
+        for key, value in (text_config | {"model_type": config["model_type"]}).items()
+        if key in _LIMITS or _LAYER_KEYS.search(key)
+        if key not in ("pad_token_id", "max_position_embeddings")
+    }
 
 
 def shrunk(config):
@@ -189,7 +202,10 @@ def write_checkpoint(config, folder):
 
 def reference_model(config, folder):
     """Load the checkpoint as a user of transformers would."""
-    return _auto_class(config).from_pretrained(folder, dtype=torch.float32)
+    changes = {}
+    if config.get("time_step_limit") == [0, 1e308]:  # transformers overflows on this infinity.
+        changes["time_step_limit"] = (0.0, float("inf"))
+    return _auto_class(config).from_pretrained(folder, dtype=torch.float32, **changes)
 
 
 def _auto_class(config):

@@ -101,6 +101,17 @@ def _refuse_unread_sizes(files: TargetFiles, config: Any) -> None:
     )
 
 
+def lift_huge_step_limits(model: Any) -> None:
+    """Read a Mamba2 layer's upper limit as infinite if float32 cannot hold it.
+
+    JSON has no infinity, so Nemotron 3 Ultra's config says 1e308, to which torch cannot clamp.
+    """
+    for module in model.modules():
+        limits = getattr(module, "time_step_limit", None)
+        if limits and limits[1] > torch.finfo(torch.float32).max:
+            module.time_step_limit = (limits[0], torch.inf)
+
+
 def shape_of(files: TargetFiles) -> Architecture:
     """A family that the fast decoder knows has one description on both back ends."""
     try:

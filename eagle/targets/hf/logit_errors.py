@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from eagle.nn.flash import HALF_TYPES
 
 FINEST_ERROR = 3e-4  # A relative error. Rounding in float32 is a hundred times smaller.
 _EPSILONS = 16  # A less precise type may be off by this many of its epsilons.
@@ -62,6 +66,31 @@ def _first_entries(scores: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) ->
     values = scores.narrow(dim, 0, k).clone()
     indices = torch.ones_like(values, dtype=torch.long).cumsum(dim) - 1
     return torch.return_types.topk((values, indices))
+
+
+def with_float32_arithmetic() -> AbstractContextManager[object]:
+    """Within this context, a model in half precision computes in float32.
+
+    Each weight is widened only for the operation that reads it, so the model is never held twice.
+    A cache must be made within the context too.
+    """
+    return _Widening()
+
+
+class _Widening(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A view reads no numbers. ATen counts `to` as a view, although it may convert them.
+        if not func.is_view or func.overloadpacket is torch.ops.aten.to:
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, Tensor) and argument.dtype in HALF_TYPES:
+        return argument.float()
+    if isinstance(argument, torch.dtype) and argument in HALF_TYPES:
+        return torch.float32
+    return argument
 
 
 def _errors(ours: Tensor, theirs: Tensor) -> Tensor:

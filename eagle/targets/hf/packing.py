@@ -37,7 +37,7 @@ class _NarrowTable(Tensor):
 
 def load_packed(files: TargetFiles, placement: Placement) -> Any:
     """Raise `Unsupported` if only transformers' own loader can read the model."""
-    if files.lora or files.config.get("quantization_config"):
+    if files.lora or files.quantization:
         model = load_model(files, placement.device, placement.dtype, None)
         require(not getattr(model, "is_quantized", False), "it is already quantized", Unsupported)
     else:

@@ -35,6 +35,9 @@ class _ClaimingCache(DynamicCache):  # type: ignore[misc]
     def get_query_offset(self, layer_idx: int = 0) -> int:
         return 0
 
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, 0
+
 
 @torch.inference_mode()
 def reads_positions_from_cache(decoder: HfDecoder) -> bool:

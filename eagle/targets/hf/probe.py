@@ -13,8 +13,10 @@ from torch import Tensor
 
 from eagle.core.tree import Tree
 from eagle.errors import Unsupported, first_line, require
+from eagle.nn.flash import HALF_TYPES
+from eagle.targets.hf.architecture import lift_huge_step_limits
 from eagle.targets.hf.loading import quietly
-from eagle.targets.hf.logit_errors import fault_of, with_fixed_experts
+from eagle.targets.hf.logit_errors import fault_of, with_fixed_experts, with_float32_arithmetic
 from eagle.targets.hf.positions import reads_positions_from_cache
 from eagle.targets.hf.row_decoders import ChainDecoder, PlainDecoder, UncachedDecoder
 from eagle.targets.hf.tree_decoder import TreeDecoder
@@ -42,6 +44,7 @@ def probed_decoder(
     model: Any, positions: int, name: str, *, is_quantized: bool = False
 ) -> AnyHfDecoder:
     """`is_quantized` says that we quantized it. Only the tuned decoder then gives equal bits."""
+    lift_huge_step_limits(model)
     is_coarse = is_quantized or getattr(model, "is_quantized", False)
     faults: dict[str, str] = {}
     for kind, ability in _DECODERS.items():
@@ -67,10 +70,26 @@ def _check(decoder: AnyHfDecoder, *, is_coarse: bool) -> None:
     """Raise an error that says why, if the decoder would not give the model's own logits."""
     with with_fixed_experts():
         ours, theirs = _probe(decoder)
-    if fault := fault_of(ours, theirs, decoder.model.dtype, is_quantized=is_coarse):
+    fault = fault_of(ours, theirs, decoder.model.dtype, is_quantized=is_coarse)
+    may_be_rounding = decoder.model.dtype in HALF_TYPES and bool(ours.isfinite().all())
+    if fault and not (may_be_rounding and _is_right_in_float32(decoder, is_coarse=is_coarse)):
         raise Unsupported(fault)
     if decoder.supports == "tree" and reads_positions_from_cache(decoder):
         raise Unsupported("it takes its tokens' positions from the length of its cache")
+
+
+def _is_right_in_float32(decoder: AnyHfDecoder, *, is_coarse: bool) -> bool:
+    """A deep model may magnify half precision's rounding until it looks like a fault.
+
+    A real fault stays when the same weights compute in float32, and rounding goes.
+    """
+    try:
+        with with_fixed_experts(), with_float32_arithmetic():
+            ours, theirs = _probe(type(decoder)(decoder.model, decoder.positions))
+    except Exception:  # A kernel may refuse float32, or a widened weight may not fit in memory.
+        return False
+    # Such a model magnifies float32's rounding too, so it gets the finer of the half types' bounds.
+    return fault_of(ours, theirs, torch.float16, is_quantized=is_coarse) is None
 
 
 @torch.inference_mode()

@@ -71,7 +71,7 @@ class PlainDecoder(HfDecoder):
     @torch.inference_mode()
     def _cache_bytes(self) -> tuple[int, int]:
         """Return the memory that the model's own cache takes for each token, and for each text."""
-        length = min(_MEASURED_TOKENS, self.positions // 2)
+        length = min(_MEASURED_TOKENS, max(self.positions // 4, 1))
         sizes = []
         for tokens in (length, 2 * length):
             row = _Row()
@@ -142,7 +142,7 @@ class ChainDecoder(PlainDecoder):
 
     @cached_property
     def _records_past(self) -> bool:
-        """Whether some layer caches more than keys and values, and must be told to keep its past."""
+        """Whether a layer caches more than keys and values, and must be told to keep its past."""
         layers = DynamicCache(config=self.config).layers
         return any(type(layer) not in _PLAIN_LAYERS for layer in layers)
 

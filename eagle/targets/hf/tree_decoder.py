@@ -98,13 +98,17 @@ class TreeDecoder(HfDecoder):
     @cached_property
     def _windows(self) -> dict[str, int | None]:
         """Return the window of each type of layer, as the model's own masks have it."""
-        windows = {mask.window() for mask in self._survey.masks}
+        survey = self._survey
+        masks = {each: mask for each in survey.attentions if (mask := survey.mask_of(each))}
+        # A model with attention of its own does not show which of its masks it uses.
+        windows = {mask.window() for mask in masks.values() or survey.masks}
         if len(windows) < 2:
             return {"any": next(iter(windows), None)}
-        by_type = {}
-        for attention in self._survey.attentions if self._layer_types else ():
-            if mask := self._survey.mask_of(attention):
-                by_type[self._layer_types[attention.module.layer_idx]] = mask.window()
+        by_type = {
+            self._layer_types[attention.module.layer_idx]: mask.window()
+            for attention, mask in masks.items()
+            if self._layer_types
+        }
         is_complete = by_type and by_type.keys() == set(self._layer_types)
         require(is_complete, "it does not show which of its masks each layer uses", Unsupported)
         return by_type
