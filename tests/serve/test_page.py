@@ -228,6 +228,15 @@ def test_the_page_follows_a_dark_system(serve, page):
         assert not support.is_dark(each.evaluate("node => getComputedStyle(node).color"))
 
 
+def test_line_breaks_that_the_content_holds_back_are_not_shown_twice(serve, page):
+    """The toy's answer begins with the tokens 2, 59, 66 and 15."""
+    server = serve(spelling({59: "<0x0A>"}), drafter="none", max_new_tokens=4)
+    page.goto(server.url)
+    say(page, "t9 t88 t8")
+    expect(page.locator(".figures")).to_contain_text("its limit")
+    assert page.locator(".text").text_content() == "t2\nt66t15"
+
+
 def test_a_full_context_and_the_token_limit_each_name_themselves(serve, page):
     page.goto(serve(nodes=3, context_length=20).url)
     say(page, "t9")

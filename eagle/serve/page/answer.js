@@ -61,23 +61,26 @@ export class Answer {
 
   add(choice) {
     this.record.choices.push(choice);
-    let colouredLength = 0;
     for (const round of choice.rounds ?? []) {
       const view = element("span", "");
       for (const [text, source] of round.pieces) {
         view.append(element("span", this.record.colours[source] ?? "head", text));
-        colouredLength += text.length;
       }
       if (round.summary) this.#makeSelectable(round, view);
       this.tokensView.append(view);
       this.tokens += round.tokens;
       this.#roundSeconds += round.seconds ?? 0;
     }
-    // An answer that is stopped may release text that was held back.
-    const content = choice.delta.content ?? "";
-    this.tokensView.append(content.slice(colouredLength));
-    this.text += content;
+    this.text += choice.delta.content ?? "";
+    if (choice.finish_reason) this.#showUncolouredEnd();
     this.#showFigures();
+  }
+
+  // An answer that is stopped may release text that belongs to no round. Until the end, the content
+  // may lag behind the rounds, because the server holds back the whitespace around it.
+  #showUncolouredEnd() {
+    const shownLength = this.tokensView.textContent.trimStart().length;
+    this.tokensView.append(this.text.trimStart().slice(shownLength));
   }
 
   #showFigures() {
