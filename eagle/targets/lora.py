@@ -44,6 +44,7 @@ class Lora:
         self._name = name
         self.config = read_config(folder / ADAPTER_CONFIG)
         self._refuse_other_methods()
+        self._check_trained_tokens()
         self.checkpoint = Checkpoint(folder, ADAPTER_WEIGHTS)
         # For each tensor that changes, this holds the stored names of its parts. A part is "whole",
         # "A", "B", "magnitude" or "rows".
@@ -150,6 +151,14 @@ class Lora:
         require(
             not methods,
             f"{self._name} has {some_of(methods)}; merge it with PEFT's merge_and_unload",
+        )
+
+    def _check_trained_tokens(self) -> None:
+        tokens = self.config.get("trainable_token_indices") or []
+        lists = tokens.values() if isinstance(tokens, dict) else [tokens]
+        require(
+            all(isinstance(ids, list) and all(type(n) is int for n in ids) for ids in lists),
+            f"{self._name}: trainable_token_indices must hold lists of integers",
         )
 
     def _with_low_rank_change(self, name: str, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:

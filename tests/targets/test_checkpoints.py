@@ -222,6 +222,7 @@ def test_added_tokens_without_an_output_layer_are_refused(tiny):
     [
         ({"peft_type": "IA3"}, "only LORA is merged"),
         ({"init_lora_weights": "pissa"}, "merge it with PEFT"),
+        ({"trainable_token_indices": ["96"]}, "must hold lists of integers"),
         ({"base_model_name_or_path": "./gone"}, "needs its base"),
         ({"base_model_name_or_path": str(TOY / "target")}, "does not fit"),
     ],
