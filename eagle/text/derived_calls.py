@@ -26,6 +26,7 @@ CALL_ID = "zqcallid1"  # Some templates insist on an id of nine characters.
 FIRST_CALL = Call("zqname", {"zqkey": "zqvalue", "zqlater": "zqlast"})
 SECOND_CALL = Call("zqother", FIRST_CALL.arguments)
 
+_SPACE = r"\s{0,16}"  # It is bounded for the same reason as in `ANSWER_START`.
 _NAME = r"[\w.-]+"
 _KEY = r'[^\n<>"]+?'
 _JSON_STRING = r'"(?:[^"\\]|\\.)*?"'
@@ -101,7 +102,7 @@ def _object_calls(one_call: str, two_calls: str) -> Field | None:
     bracket = r"\[\s*\{" if is_list else r"\{"
     body = rf"{marks.opening}\s*{bracket}\s*(?:{_JSON_STRING}{_OUTSIDE_STRINGS})+?"
     return {
-        "open_pattern": rf'{marks.opening}\s*+(?={bracket}\s*")',
+        "open_pattern": rf'{marks.opening}{_SPACE}(?={bracket}\s*")',
         "close_pattern": marks.closing_after(body),
         "content": "json",
         "transform": {"type": "function", "function": function},
@@ -120,7 +121,7 @@ def _named_calls(one_call: str, two_calls: str) -> Field | None:
     after = _pattern(after_name[:start])
     body = rf"{_NAME}\s*{after}\s*\{{{_OUTSIDE_STRINGS}(?:{_JSON_STRING}{_OUTSIDE_STRINGS})*?"
     return {
-        "open_pattern": rf"{marks.opening}\s*+(?P<name>{_NAME})\s*{after}\s*(?=\{{)",
+        "open_pattern": rf"{marks.opening}{_SPACE}(?P<name>{_NAME})\s*{after}\s*(?=\{{)",
         "close_pattern": marks.closing_after(rf"{marks.opening}\s*{body}"),
         "content": "json",
         "transform": _NAME_AND_BODY,
@@ -145,7 +146,7 @@ def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
     first_tags = rf"{_pattern(key_opening)}|{marks.closing}"
     header = rf"{marks.opening}\s*{_NAME}\s*{after}"
     return {
-        "open_pattern": rf"{marks.opening}\s*+(?P<name>{_NAME})\s*{after}\s*(?={first_tags})",
+        "open_pattern": rf"{marks.opening}{_SPACE}(?P<name>{_NAME})\s*{after}\s*(?={first_tags})",
         "close_pattern": marks.closing_after(rf"(?:{_pattern(value_closing)}|{header})"),
         "content": "xml-inline",
         "content_args": {"tag_pattern": _tag_pattern(key_opening, before_value, value_closing)},
@@ -172,7 +173,7 @@ def _python_calls(one_call: str, two_calls: str) -> Field | None:
     marks = _Marks.around(before, None, after_name.partition(")]")[2])
     function = {"name": "{name}", "arguments": "{arguments}"}
     return {
-        "open_pattern": rf"{marks.opening}\s*+(?=\[\s*{_NAME}\()",
+        "open_pattern": rf"{marks.opening}{_SPACE}(?=\[\s*{_NAME}\()",
         "close_pattern": marks.closing_after(r"\)\s*\]"),
         "content": "python-call-list",
         "transform": {"type": "function", "function": function},

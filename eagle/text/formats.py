@@ -21,7 +21,7 @@ from eagle.text.known_formats import (
     formats_shown_by,
 )
 from eagle.text.messages import MessageReader, without_calls
-from eagle.text.pieces import TAG, first_piece, loose_pattern
+from eagle.text.pieces import ANSWER_START, TAG, first_piece, loose_pattern
 from eagle.text.spans import CALLS_FIELD, ResponseTemplate, SpanReader, tags_in
 from eagle.text.tool_calls import Call, Tools
 
@@ -75,7 +75,7 @@ class ResponseFormat:
         end_mark = tag if TAG.fullmatch(tag) else closing.strip()
         # A thought opens only at the start, so a mark that the content mentions stays content.
         thought = {
-            "open_pattern": rf"\A\s*+{loose_pattern(opening)}",
+            "open_pattern": ANSWER_START + loose_pattern(opening),
             "close_pattern": loose_pattern(end_mark),
         }
         header = "" if end_mark in lead else lead.strip()  # An empty thought is no header.
@@ -135,7 +135,7 @@ def _template_of(fields: Fields) -> ResponseTemplate:
     such a mark, and otherwise at the prompt's end, whatever the earlier messages hold.
     """
     opening = fields.get("reasoning_content", {}).get("open_pattern", "")
-    opening = opening.removeprefix(r"\A\s*+")
+    opening = opening.removeprefix(ANSWER_START)
     anchor = rf"\A(?>.*?(?=(?:{opening}\s*)?\Z))" if opening else r"\Z"
     return {"start_anchor_pattern": anchor, "fields": {"content": {}} | fields}
 

@@ -5,6 +5,9 @@ import re
 from eagle.utils.sequences import common_prefix_length
 
 TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
+# While a pattern may yet match, the parser searches the held text again at every token. So the
+# whitespace before the first mark is bounded, or many blank lines would take quadratic time.
+ANSWER_START = r"\A\s{0,16}"
 _PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
 

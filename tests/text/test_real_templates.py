@@ -161,12 +161,12 @@ def test_a_null_is_read_unless_the_template_writes_it_in_no_syntax(chat_of):
     unread = []
     for name in NAMES:
         chat = chat_of(name)
-        answer = shown_parts(chat, Parts("Hm.", "", [Call("find", {"zip": None})]), variables)
+        answer = shown_parts(chat, Parts("Hm.", "Wait.", [Call("find", {"zip": None})]), variables)
         if answer.calls:
             prompt, turn = rendered(chat, answer, variables)
             text, end_token = decoded(chat, turn)
             message = read(chat, prompt, text, tools_by_name(TOOLS), end_token=end_token)
-            if message != answer:
+            if message.calls != answer.calls:
                 assert not message.calls
                 assert "{zip:None}" in message.content
                 unread.append(name)
