@@ -173,13 +173,23 @@ class UncachedDecoder(PlainDecoder):
 
 def _bytes_in(cache: Any) -> int:
     """Return the memory of the tensors in a cache. Each family arranges them in its own way."""
-    if isinstance(cache, Tensor):
-        return cache.numel() * cache.itemsize
-    if isinstance(cache, dict):
-        return _bytes_in(list(cache.values()))
-    if isinstance(cache, list | tuple):
-        return sum(map(_bytes_in, cache))
-    return _bytes_in(vars(cache)) if hasattr(cache, "__dict__") else 0
+    total = 0
+    waiting = [cache]
+    visited = set()
+    while waiting:
+        part = waiting.pop()
+        if id(part) in visited:
+            continue
+        visited.add(id(part))
+        if isinstance(part, Tensor):
+            total += part.nbytes
+        elif isinstance(part, dict):
+            waiting.extend(part.values())
+        elif isinstance(part, list | tuple):
+            waiting.extend(part)
+        elif hasattr(part, "__dict__"):
+            waiting.extend(vars(part).values())
+    return total
 
 
 def _stacked(outputs: Sequence[TargetOutput]) -> TargetOutput:
