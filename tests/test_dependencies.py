@@ -18,7 +18,7 @@ PINS = [line.split("==") for line in (ROOT / "constraints.txt").read_text().spli
 TESTED = {canonicalize_name(name): Version(version) for name, version in PINS}
 
 
-@pytest.mark.parametrize("requirement", map(Requirement, DECLARED), ids=lambda needed: needed.name)
+@pytest.mark.parametrize("requirement", list(map(Requirement, DECLARED)), ids=str)
 def test_the_lower_bound_is_the_tested_release(requirement):
     tested = TESTED[canonicalize_name(requirement.name)]
     (lowest,) = (

@@ -20,7 +20,9 @@ from eagle.core.detokenizer import Detokenizer, TokenTable
 from eagle.errors import EagleError, PromptTooLong, require
 from eagle.targets.chat_templates import for_tokenizer, guess_template, read_template
 from eagle.targets.control_tokens import BREAK
-from eagle.targets.template import CONTENT, Marks, Template, Variables
+from eagle.targets.rendering import CONTENT, Variables
+from eagle.targets.template import Marks, Template
+from eagle.targets.turns import answer_header, has_only_marks
 from eagle.text.formats import JSON_FORMAT, ResponseFormat
 from eagle.utils.files import is_unicode
 
@@ -93,7 +95,15 @@ class Chat:
 
     def ends_as_a_prompt(self, ids: Sequence[int]) -> bool:
         """Say whether raw ids ask for an assistant's answer, as the chat template's prompts do."""
-        return self.template.ends_as_a_prompt(self.decode_given(ids[-_HEADER_TOKENS:]))
+        text = self.decode_given(ids[-_HEADER_TOKENS:])
+        header = self._answer_header
+        if not header or header not in text:
+            return False
+        return has_only_marks(self.template, text.rpartition(header)[2])
+
+    @cached_property
+    def _answer_header(self) -> str:
+        return answer_header(self.template)
 
     def names_a_mark(self, text: str) -> bool:
         """Say whether a text holds a special token, or a mark of a thought or a call."""

@@ -15,6 +15,7 @@ from eagle.options import Backend
 from eagle.targets.chat import Chat
 from eagle.targets.hf.probe import AnyHfDecoder
 from eagle.targets.llama import LlamaDecoder
+from eagle.targets.turns import turn_end_ids
 
 AnyDecoder = LlamaDecoder | AnyHfDecoder
 Loaded = Callable[[], Any]  # It returns the target's decoder, and loads that if it must.
@@ -88,7 +89,7 @@ class Target(ABC):
         """The tokens with which the chat template ends an answer, if the configs leave them out."""
         if not self.has_tokenizer:
             return frozenset()
-        ends = self.chat.template.turn_end_ids(self.eos_token_ids)
+        ends = turn_end_ids(self.chat.template, self.eos_token_ids)
         return frozenset(token for token in ends if token < self.shape.vocab_size)
 
     @property

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from eagle.errors import EagleError
+from eagle.targets.turns import turn_end_ids
 from eagle.text.messages import Parts
 from eagle.text.pieces import shared_pieces
 from eagle.text.tool_calls import Call, tools_by_name
@@ -78,7 +79,7 @@ def rendered(chat, parts, variables):
 def decoded(chat, turn):
     """Return the text and the end token of an answer that writes `turn`, as an engine would."""
     tokens = chat.encode(turn)
-    ends = chat.template.turn_end_ids(())
+    ends = turn_end_ids(chat.template, ())
     end = next((place for place, token in enumerate(tokens) if token in ends), len(tokens))
     return chat.decode(tokens[:end]), chat.decode(tokens[end : end + 1], keep_special=True)
 
@@ -200,13 +201,13 @@ def test_an_answer_ends_at_a_token_of_the_template(name, chat_of):
 )
 def test_the_tokens_that_end_a_turn(name, ends, chat_of):
     chat = chat_of(name)
-    found = chat.template.turn_end_ids(chat.encode("<|e|>"))
+    found = turn_end_ids(chat.template, chat.encode("<|e|>"))
     assert {chat.decode([token], keep_special=True) for token in found} == ends
 
 
 def test_a_turn_that_ends_in_eos_gains_no_earlier_end(chat_of):
     chat = chat_of("cohere2")  # <|END_RESPONSE|> comes first, and transformers goes on past it.
-    assert not chat.template.turn_end_ids(chat.encode("<|END_OF_TURN_TOKEN|>"))
+    assert not turn_end_ids(chat.template, chat.encode("<|END_OF_TURN_TOKEN|>"))
 
 
 @pytest.mark.parametrize("name", NAMES)

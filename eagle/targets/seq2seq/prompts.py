@@ -16,7 +16,7 @@ from eagle.conversations.script import Message, text_of
 from eagle.core.source import EncoderInput, SourcedPrompt
 from eagle.errors import EagleError, PromptTooLong, first_line, require, some_of
 from eagle.targets.chat import Chat
-from eagle.targets.template import Variables
+from eagle.targets.rendering import Variables
 
 
 class SourceChat(Chat):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from eagle.conversations.script import Message, text_of
 from eagle.targets.chat import Chat
 from eagle.targets.control_tokens import unescaped
-from eagle.targets.template import CONTENT, Marks, Variables
+from eagle.targets.rendering import CONTENT, Variables
+from eagle.targets.template import Marks
 from eagle.text.pieces import first_piece
 
 
