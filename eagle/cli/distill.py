@@ -19,4 +19,4 @@ def command(arguments: Sequence[str], program: str) -> None:
                 f", of which {counts.unfinished} ended early and leave "
                 f"{counts.unanswered_turns} turns unanswered"
             )
-        print(f"{summary}; {counts.skipped} were skipped")
+        print(f"{summary}; {counts.skipped} {'was' if counts.skipped == 1 else 'were'} skipped")

@@ -55,7 +55,7 @@ class _NamedSchema(BaseModel, extra="forbid"):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
-    definition: dict[str, Any] = Field({}, alias="schema")
+    definition: dict[str, Any] = Field(alias="schema")
 
 
 class _ResponseFormat(BaseModel, extra="forbid"):
@@ -107,7 +107,8 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            first = error.errors()[0]
+            # An unknown key may be a misplaced schema, which also explains a missing one.
+            first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
             place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
             cause = first["msg"].removeprefix("Value error, ")
             if first["type"] == "extra_forbidden":
@@ -209,11 +210,13 @@ class ChatBody(Body):
 
     def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
         tools = self.callable_tools
-        if tools and has_schema and not self._forces_a_call:
+        # A forced call replaces the server's own --json-schema, but not the request's schema.
+        has_another_schema = super()._schema() is not None if self._forces_a_call else has_schema
+        if tools and has_another_schema:
             raise ApiError(
                 400,
                 "an answer that must follow response_format or --json-schema cannot call tools; "
-                "set tool_choice to none or required, or leave one of the two out",
+                "set tool_choice to none, or leave one of the two out",
                 "tools",
             )
         messages = [message.standard() for message in self.messages]

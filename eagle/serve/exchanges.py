@@ -142,9 +142,10 @@ class Exchanges:
         If its first ones stayed, a conversation of short turns could be guessed turn by turn. The
         last but one stays so that a client can ask for its last turn again, or change it.
         """
-        last_salts = {exchange.earlier_salt for exchange in new}
+        # These are the salts of the exchanges that the new ones continue.
+        continued = {exchange.earlier_salt for exchange in new}
         forgotten = {
-            exchange.earlier_salt for exchange in self._kept if exchange.cache_salt in last_salts
+            exchange.earlier_salt for exchange in self._kept if exchange.cache_salt in continued
         }
         self._kept = deque(
             exchange for exchange in self._kept if exchange.cache_salt not in forgotten

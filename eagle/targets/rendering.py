@@ -23,6 +23,10 @@ from eagle.text.tool_calls import Call
 Variables = Mapping[str, Any]  # What a template gets beside the messages, such as `tools`.
 CONTENT = "\ue000"  # It is a placeholder, which no template contains.
 QUESTION = {"role": "user", "content": "Hello"}
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_FUNCTION = {"name": "zqtool", "description": "It does nothing.", "parameters": _PARAMETERS}
+# Some tokenizers have another template for tools, and some templates insist on having tools.
+WITH_A_TOOL = {"tools": [{"type": "function", "function": _FUNCTION}]}
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
 
 
@@ -64,7 +68,7 @@ class Renderer:
 
     def _renders(self, messages: Iterable[Message]) -> bool:
         with suppress(EagleError):
-            return bool(self.as_given(list(map(self._with_content_in_form, messages))))
+            return bool(self._apply(list(map(self._with_content_in_form, messages)), WITH_A_TOOL))
         return False
 
     def _takes(self, role: str, form: type) -> bool:
@@ -84,10 +88,11 @@ class Renderer:
         self, messages: list[Message], variables: Variables | None = None, *, prompts: bool = False
     ) -> str:
         """Render a conversation of our own making. The result is "" if the template refuses it."""
-        try:
-            return self._apply(list(map(self._in_form, messages)), variables, prompts=prompts)
-        except EagleError:
-            return ""
+        messages = list(map(self._in_form, messages))
+        for tools in ({}, WITH_A_TOOL):
+            with suppress(EagleError):
+                return self._apply(messages, {**tools, **(variables or {})}, prompts=prompts)
+        return ""
 
     def _apply(
         self, messages: list[Message], variables: Variables | None, *, prompts: bool = False

@@ -8,7 +8,14 @@ from typing import Any
 
 from eagle.conversations.script import Message, text_of
 from eagle.targets.control_tokens import ControlTokens
-from eagle.targets.rendering import CONTENT, QUESTION, Renderer, Variables, conversation_with
+from eagle.targets.rendering import (
+    CONTENT,
+    QUESTION,
+    WITH_A_TOOL,
+    Renderer,
+    Variables,
+    conversation_with,
+)
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.formats import ResponseFormat
 from eagle.text.pieces import first_piece, pieces_of, shared_pieces
@@ -16,6 +23,9 @@ from eagle.text.spans import THOUGHT_FIELDS
 from eagle.text.tool_calls import Call
 
 _THOUGHT = "\ue001"  # Like `CONTENT`, it is a placeholder that no template contains.
+# A special token with such a name is a mark, even if no probe shows it.
+_NAME_OF_A_MARK = re.compile(r"think|thought|reason|tool.?call", re.IGNORECASE)
+_OPENING_PIECES = 3  # This many pieces identify the end of a prompt, as in <|open|>think<|sep|>.
 _LITERAL = re.compile(r"""(?<=(['"]))[^'"\s]{2,40}(?=\1)""")
 
 
@@ -23,8 +33,8 @@ _LITERAL = re.compile(r"""(?<=(['"]))[^'"\s]{2,40}(?=\1)""")
 class Marks:
     """The text around the last answer of a conversation. The examples are from Qwen3's template."""
 
-    given: str  # The generation prompt already holds this much of the answer's turn.
-    lead: str  # It comes before the content of an answer without a thought: <think></think>.
+    given: str  # A prompt adds this after the turn's header: <think></think> if thinking is off.
+    lead: str  # An answer without a thought has this between that header and its content.
     closing: str  # It ends the turn: <|im_end|>.
     thought_field: str | None = None  # The key of a message that the template reads a thought from.
     thought_opening: str = ""  # <think>
@@ -74,12 +84,11 @@ class Template(Renderer):
                 return Marks(prompt[start:], lead, closing, name, opening, rest.split(CONTENT)[0])
         # Other templates know a thought only by the text at which they cut it from an answer.
         literals = (match[0] for match in _LITERAL.finditer(str(self._tokenizer.chat_template)))
-        for literal in dict.fromkeys(literals):
+        # A longer literal may hold the mark, as <|Assistant|></think> does, so short ones go first.
+        for literal in sorted(dict.fromkeys(literals), key=len):
             earlier = turn(QUESTION, content=_THOUGHT + literal + CONTENT)
             if CONTENT in earlier and _THOUGHT not in earlier:
-                shown = (marks.given + lead).partition(literal)[0]
-                opening = marks.given if literal not in marks.given and marks.given else shown
-                opening = opening if opening.strip() else literal.replace("/", "")
+                opening = _opening_for(literal, marks)
                 return replace(marks, thought_opening=opening, thought_closing=literal)
         return marks
 
@@ -92,7 +101,7 @@ class Template(Renderer):
             ResponseFormat.known(source)
             or self._format_of_shown_thoughts()
             or ResponseFormat.known(vocabulary)
-            or ResponseFormat.with_marks()
+            or ResponseFormat.with_marks(lead=self.marks.lead, turn_closing=self.marks.closing)
         )
         # The template's own closing also has the whitespace that the model is used to.
         closing = self.marks.thought_closing or thoughts.thought_closing
@@ -104,9 +113,20 @@ class Template(Renderer):
         marks = self.marks
         if not marks.thought_closing.strip():
             return None
-        # If every turn opens a thought, the probes take that mark for a part of the turn's header.
-        opening = marks.thought_opening.strip() or marks.thought_closing.replace("/", "")
-        return ResponseFormat.with_marks(opening, marks.thought_closing, marks.lead)
+        return ResponseFormat.with_marks(
+            marks.thought_opening.strip() or self._opening_in_the_header(),
+            marks.thought_closing,
+            lead=marks.lead,
+            turn_closing=marks.closing,
+        )
+
+    def _opening_in_the_header(self) -> str:
+        """If every turn opens a thought, the probes take that mark for the end of the header."""
+        closing_tag = first_piece(self.marks.thought_closing)
+        if "/" in closing_tag:
+            return closing_tag.replace("/", "")
+        prompt = self.probe([QUESTION], prompts=True)
+        return "".join(pieces_of(prompt.rstrip())[-_OPENING_PIECES:])
 
     def content_opening(self, prompt: str) -> str:
         """Return the text that takes an answer from the end of `prompt` to its content."""
@@ -115,7 +135,7 @@ class Template(Renderer):
         lead = self.marks.lead
         if not lead.strip() or prompt.rstrip().endswith(pieces_of(lead.strip())[-1]):
             return ""
-        return lead
+        return "" if self.response_format.ends_in_thought(prompt + lead) else lead
 
     @cached_property
     def added_tokens(self) -> dict[int, str]:
@@ -133,7 +153,12 @@ class Template(Renderer):
         return frozenset(
             number
             for number, token in self._tokenizer.added_tokens_decoder.items()
-            if token.special and (token.content in shown or token.content in tags)
+            if token.special
+            and (
+                token.content in shown
+                or token.content in tags
+                or _NAME_OF_A_MARK.search(token.content)
+            )
         )
 
     def _written_calls(self, calls: Sequence[Call], call_id: str) -> str:
@@ -145,8 +170,8 @@ class Template(Renderer):
 
     def turn_with_calls(self, calls: Sequence[Call], call_id: str) -> str:
         """Return an answer that makes `calls`, or "" if the template does not render calls."""
-        text = self.probe(conversation_with(calls, call_id))
-        plain = self.probe([QUESTION, {"role": "assistant", "content": CONTENT}])
+        text = self.probe(conversation_with(calls, call_id), WITH_A_TOOL)
+        plain = self.probe([QUESTION, {"role": "assistant", "content": CONTENT}], WITH_A_TOOL)
         start = shared_pieces(text, plain)
         if start < (content_start := plain.find(CONTENT)):  # A call's header replaces the lead.
             start = min(start, content_start - len(self.marks.lead))
@@ -204,6 +229,15 @@ class Template(Renderer):
             return answer
         with_thought = {marks.thought_field: parts.thought} if parts.thought else {}
         return answer | with_thought | {"content": parts.content}
+
+
+def _opening_for(closing: str, marks: Marks) -> str:
+    """Return the mark that opens a thought, for a template that shows only its `closing`."""
+    if marks.given.strip() and closing not in marks.given:  # The prompt itself opens the thought.
+        return marks.given
+    if "/" in closing:
+        return closing.replace("/", "")
+    return (marks.given + marks.lead).partition(closing)[0]
 
 
 def _opens_turns(token: str, turns: str, thoughts: str) -> bool:

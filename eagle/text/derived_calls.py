@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from eagle.text.pieces import loose_pattern, shared_pieces
+from eagle.text.pieces import TAG, loose_pattern, shared_pieces
 from eagle.text.tool_calls import Call
 
 Field = dict[str, Any]  # It is one field of a response template.
@@ -212,5 +212,9 @@ def _between(two_calls: str, end_of_arguments: str) -> str | None:
 
 def _pattern(mark: str) -> str:
     """A mark may hold the call's id or repeat its name, and the model chooses both."""
-    pattern = loose_pattern(mark).replace(CALL_ID, r"[\w.:-]*")
+    pattern = loose_pattern(mark)
+    if labelled_id := re.search(rf"(?:{TAG.pattern}){CALL_ID}", mark):  # A model may leave it out.
+        id_pattern = loose_pattern(labelled_id[0])
+        pattern = pattern.replace(id_pattern, f"(?:{id_pattern})?")
+    pattern = pattern.replace(CALL_ID, r"[\w.:-]*")
     return pattern.replace(FIRST_CALL.name, _NAME).replace(SECOND_CALL.name, _NAME)

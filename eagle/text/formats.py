@@ -65,26 +65,31 @@ class ResponseFormat:
         cls,
         opening: str = USUAL_THOUGHT_OPENING,
         closing: str = USUAL_THOUGHT_CLOSING,
+        *,
         lead: str = "",
+        turn_closing: str = "",
     ) -> Self:
-        """Return the format of a thought that lies between `opening` and `closing`.
+        """Return the format of answers that a template writes in these two ways:
 
-        `lead` is what comes before the content of an answer that has no thought.
+            opening THOUGHT closing CONTENT turn_closing
+            lead CONTENT turn_closing
+
+        The thought ends at the first tag of `closing`, because calls may follow that tag too. Every
+        other mark is skipped.
         """
         tag = first_piece(closing)
-        end_mark = tag if TAG.fullmatch(tag) else closing.strip()
+        end_of_thought = tag if TAG.fullmatch(tag) else closing.strip()
         # A thought opens only at the start, so a mark that the content mentions stays content.
         thought = {
             "open_pattern": ANSWER_START + loose_pattern(opening),
-            "close_pattern": loose_pattern(end_mark),
+            "close_pattern": loose_pattern(end_of_thought),
         }
-        header = "" if end_mark in lead else lead.strip()  # An empty thought is no header.
-        separator = closing.strip().removeprefix(end_mark).removesuffix(header)
-        skipped = []
-        if separator.strip():
-            skipped.append(_mark_after(loose_pattern(end_mark), separator))
-        if header:
-            skipped.append(_mark_after(rf"\A|{loose_pattern(end_mark + separator)}", header))
+        skipped = _ends_of_a_turn(turn_closing)
+        after_thought = closing.strip().removeprefix(end_of_thought)
+        if after_thought.strip():
+            skipped.append(_mark_after(loose_pattern(end_of_thought), after_thought))
+        if lead.strip() and opening.strip() not in lead:  # Such a lead is read as an empty thought.
+            skipped.append(_mark_after(r"\A", lead))
         # The parser skips whatever closes the content, and then reads content again.
         content = {"close_pattern": "|".join(skipped)} if skipped else {}
         return cls(_template_of({"reasoning_content": thought, "content": content}), closing)
@@ -94,6 +99,8 @@ class ResponseFormat:
         renderings = [render([_CHECKED_CALL], call_id) for call_id in _CHECKED_IDS]
         for field in _call_candidates(formats_shown_by(signs), render):
             template = {**self.template, "fields": {**self.template["fields"], CALLS_FIELD: field}}
+            if not any(renderings):  # The candidate is a known one, and nothing can check it.
+                return ResponseFormat(template, self.thought_closing)
             for rendered in renderings:
                 parts = MessageReader(template, "", _CHECKED_TOOLS).finish(rendered)
                 if parts.calls == [_CHECKED_CALL] and not parts.content:
@@ -136,6 +143,7 @@ def _template_of(fields: Fields) -> ResponseTemplate:
     """
     opening = fields.get("reasoning_content", {}).get("open_pattern", "")
     opening = opening.removeprefix(ANSWER_START)
+    # It matches as little as it can, until only an opening and whitespace are left, or nothing.
     anchor = rf"\A(?>.*?(?=(?:{opening}\s*)?\Z))" if opening else r"\Z"
     return {"start_anchor_pattern": anchor, "fields": {"content": {}} | fields}
 
@@ -143,7 +151,15 @@ def _template_of(fields: Fields) -> ResponseTemplate:
 def _mark_after(before: str, mark: str) -> str:
     """Return a pattern for `mark`, wherever the pattern `before` precedes it."""
     pattern = loose_pattern(mark)
+    ends_in_a_word = mark.rstrip()[-1].isalnum()
+    pattern += r"\b" if ends_in_a_word else ""
     return rf"(?={pattern})(?<=(?:{before})\s*){pattern}"
+
+
+def _ends_of_a_turn(turn_closing: str) -> list[str]:
+    """Return patterns for the marks that an answer's text may end in."""
+    tags = TAG.finditer(turn_closing)
+    return [rf"{loose_pattern(turn_closing[: tag.end()])}\Z" for tag in tags]
 
 
 def _call_candidates(known_formats: list[KnownFormat], render: RenderCalls) -> Iterator[Field]:

@@ -50,7 +50,7 @@ class SpanReader:
     def __init__(self, template: ResponseTemplate, prompt: str) -> None:
         regions = load_response_template(_without_parsing(template))
         self._regions = regions
-        self._tags = tags_in(template["fields"])
+        self._tags_of_calls = tags_in(template["fields"].get(CALLS_FIELD, {}))
         self._parser = ResponseParser(regions, prefix="")
         # The prompt may have begun the answer's turn, for example by opening a thought.
         has_anchor = regions.start_anchor_re.search(prompt)
@@ -92,9 +92,9 @@ class SpanReader:
         return self._spans
 
     def finish(self, end_token: str = "") -> list[Span]:
-        """Return the last spans. The token that ended the answer may close a region."""
+        """Return the last spans. The token that ended the answer may close a call."""
         self._answer_end = len(self._text)
-        self.feed(end_token if end_token in self._tags else "")
+        self.feed(end_token if end_token in self._tags_of_calls else "")
         _, events = self._parser.finalize()
         self._follow(events)
         self._advance(len(self._text), "mark")

@@ -192,3 +192,39 @@ def test_a_reference_never_goes_to_another_question_in_silence(ours):
 def test_a_missing_value_that_an_answer_file_stored_is_no_reference():
     result = score(answers("a.jsonl", ["4", "5"], ["4", "n/a"]))
     assert (result["accuracy"], result["scored_turns"]) == (1, 1)
+
+
+def _accuracy_of(answer, row):
+    choice = {"turns": [answer], "new_tokens": [9], "wall_time": [1]}
+    write_lines("a.jsonl", [{"question_id": 1, "choices": [choice]}])
+    write_lines("q.jsonl", [{"question_id": 1, **row}])
+    return score("a.jsonl", question_file="q.jsonl")["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "accuracy"),
+    [
+        ("1990-1995", "2000-2005", 0),
+        ("2000-2005", "2000-2005", 1),
+        ("3-1", "2-0", 0),
+        ("6:20", "3:10", 0),
+        ("The answer is not A.", "A", 0),
+        ("It isn't A, so B.", "B", 1),
+        ("#### 18\n\nThat makes 2 problems.", "18", 1),
+        ("#### 1. Add\n#### 2\nSo she has 18 eggs.", "2", 0),
+    ],
+)
+def test_a_range_a_time_or_a_denial_is_not_taken_for_a_value(answer, reference, accuracy):
+    assert _accuracy_of(answer, {"turns": ["Well?"], "reference": reference}) == accuracy
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Sum?", "answer": "9 + 9 = <<9+9=18>>18\n#### 18"},
+        {"problem": "Sum?", "solution": "It is 9 + 9.", "answer": "18"},
+        {"problem": "Sum?", "solution": "9 + 9 is $\\boxed{18}$, as 2 nines are."},
+    ],
+)
+def test_the_rows_of_gsm8k_and_math_are_questions_as_they_are(row):
+    assert [_accuracy_of(answer, row) for answer in ("It is 18.", "It is 9.")] == [1, 0]

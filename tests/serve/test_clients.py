@@ -187,6 +187,7 @@ def test_a_forced_tools_references_resolve_within_that_tool(start, properties):
     [
         ({"type": "json_schema", "json_schema": {"type": "object"}}, "json_schema.schema"),
         ({"type": "json_object", "schema": {"type": "object"}}, "json_schema.schema"),
+        ({"type": "json_schema", "json_schema": {"name": "a"}}, "schema: Field required"),
         ({"type": "text", "json_schema": {"schema": {}}}, "needs the type json_schema"),
     ],
 )
@@ -198,8 +199,9 @@ def test_a_schema_in_the_wrong_place_is_refused(start, options, cause):
 def test_tools_that_a_schema_rules_out_are_refused(start):
     server = start("plain", max_new_tokens=1)
     both = {"tools": TOOLS, "response_format": {"type": "json_object"}}
-    with pytest.raises(openai.BadRequestError, match="cannot call tools"):
-        server.chat("Hi", **both)
+    for choice in ("auto", "required"):
+        with pytest.raises(openai.BadRequestError, match="cannot call tools"):
+            server.chat("Hi", tool_choice=choice, **both)
     assert server.chat("Hi", tool_choice="none", **both).choices[0].message.content == "{"
 
 

@@ -1,6 +1,7 @@
 """Thoughts and calls are found by the marks that a template shows, however the text is cut."""
 
 import json
+import re
 from functools import cache
 
 import pytest
@@ -124,6 +125,94 @@ def test_a_thought_is_set_apart(chat_of, kind, thought, content, cuts):
 def test_without_marks_the_text_is_untouched(chat_of, text, later, cuts):
     text += later
     assert read(chat_of(support.CHATML), "", text, TOOLS, cuts) == Parts(content=text)
+
+
+def turns(answer, given="", before=""):
+    """Return a template in which `answer` writes an assistant's turn, and a prompt adds `given`."""
+    return (
+        before + "{% for m in messages %}<|s|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        f"{answer}{{% else %}}{{{{ m.content }}}}{{% endif %}}<|e|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|s|>assistant\n{given}{{% endif %}}"
+    )
+
+
+THOUGHT = "{{ m.reasoning_content }}"
+CUTTING = "{{ m.content.split('</think>')[-1] }}"
+# Each imitates a published template, and has an answer whose content is "4", and its thought.
+UNUSUAL = {
+    "a literal holds the mark": (
+        turns("{{ '<|a|></think>' }}" + CUTTING, "<|a|><think>"),
+        "Hm.</think>4",
+        "Hm.",
+    ),
+    "a header and no thought": (turns("all\n{{ m.content }}"), "all\n4", ""),
+    "only the closing": (
+        turns("{% if m.reasoning_content %}<t>" + THOUGHT + "{% endif %}</t>{{ m.content }}"),
+        "</t>4",
+        "",
+    ),
+    "marks of several tags": (
+        turns(
+            "<|o|>think<|p|>" + THOUGHT + "<|c|><|o|>say<|p|>{{ m.content }}<|c|>",
+            "<|o|>think<|p|>",
+        ),
+        "Hm.<|c|><|o|>say<|p|>4<|c|>",
+        "Hm.",
+    ),
+    "marks in words": (
+        turns(
+            "{% if m.reasoning_content %}" + THOUGHT + "[THE END]{% endif %}{{ m.content }}",
+            "My steps:",
+        ),
+        "Hm.[THE END]4",
+        "Hm.",
+    ),
+    "Cohere": (support.CHATML, "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>4", "Hm."),
+    "Apertus": (support.CHATML, "<|inner_prefix|>Hm.<|inner_suffix|>4", "Hm."),
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_an_unusual_answer_has_clean_content_and_json_starts_there(tmp_path, kind):
+    template, text, thought = UNUSUAL[kind]
+    chat = chat_with(tmp_path, template, re.findall(r"<\|\w+\|>", text))
+    prompt = chat.prompt([{"role": "user", "content": "Hi"}])
+    shown = chat.decode(chat.encode(text))
+    assert read_in_any_pieces(chat, chat.decode_given(prompt), shown) == Parts(thought, "4")
+    opening = chat.decode(chat.at_content(prompt)[len(prompt) :])
+    assert read(chat, chat.decode_given(prompt), opening + "{}") == Parts(content="{}")
+
+
+def test_a_schema_opens_no_thought_that_the_prompt_has_closed(chat_of):
+    given = "{{ '<think></think>' if quick else '<think>' }}"
+    chat = chat_of(turns("{{ '<think>' if loop.last }}" + CUTTING, given))
+    prompt = chat.prompt([{"role": "user", "content": "Hi"}], {"quick": True})
+    assert chat.at_content(prompt) == prompt
+
+
+def test_a_template_that_insists_on_tools_has_its_calls_read(chat_of):
+    chat = chat_of("{{ tools[0].function.name }}" + calling_template("object"))
+    assert read(chat, "", f"<call>{CALL}</call>", TOOLS) == Parts(calls=[FOUND])
+
+
+def test_a_model_may_leave_out_the_id_of_a_call(chat_of):
+    chat = chat_of(calling_template("with an id"))
+    assert read_in_any_pieces(chat, "", '[CALL]find[ARGS]{"days": 2}', TOOLS).calls == [FOUND]
+
+
+def test_a_known_form_is_read_though_the_template_renders_no_call(tmp_path):
+    text = (
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.find:0"
+        '<|tool_call_argument_begin|>{"days":2}<|tool_call_end|><|tool_calls_section_end|>'
+    )
+    template = "{# <|tool_call_argument_begin|> #}" + support.CHATML
+    chat = chat_with(tmp_path, template, re.findall(r"<\|\w+\|>", text))
+    assert read_in_any_pieces(chat, "", chat.decode(chat.encode(text)), TOOLS).calls == [FOUND]
+
+
+def test_the_special_token_of_a_form_that_is_not_read_stays_in_the_text(tmp_path):
+    chat = chat_with(tmp_path, support.CHATML, ["<|tool_call|>", "<|pad|>"])
+    assert chat.decode(chat.encode("<|pad|><|tool_call|>[]")) == "<|tool_call|>[]"
 
 
 CALL = json.dumps({"name": "find", "arguments": {"days": 2}})

@@ -25,6 +25,7 @@ _STATEMENT = re.compile(
     rf"(?<![a-zA-Z])(?P<options>{_OPTIONS})"
     rf"|(?P<subject>{_LETTER})\)? is (?:the )?(?:correct|right)\b"
 )
+_DENIAL = re.compile(rf"(?:\bnot|n['\u2019]t)(?: be)? (?:option |choice )?{_OPTIONS}")
 _LINE_LABEL = re.compile(r"^[ \t]*\(?([A-Z])(?:\)|[.:](?!\S)|$)", re.MULTILINE)
 
 
@@ -55,7 +56,7 @@ def picked_option(answer: str) -> str | None:
         stated = statements[-1]["options"] or statements[-1]["subject"]
         letters = re.findall(r"\b[a-zA-Z]\b", stated)
     else:
-        letters = _LINE_LABEL.findall(text) or re.findall(_LETTER, text)
+        letters = _LINE_LABEL.findall(text) or re.findall(_LETTER, _DENIAL.sub("", text))
     options = {letter.upper() for letter in letters}
     return options.pop() if len(options) == 1 else None
 

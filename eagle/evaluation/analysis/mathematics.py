@@ -25,6 +25,9 @@ _SMALL_DECIMAL = re.compile(r"[-+]?0?\.(0+)[1-9]\d*")
 _NUMBER_WITH_A_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _PERCENTAGE = re.compile(rf"([-+]?(?:{_DIGITS})) ?\\?%")
 _DATE_OR_VERSION = re.compile(r"\d{4}-\d\d-\d\d.*|\d+/\d+/\d+|\d+(?:\.\d+){2,}")
+# These are ranges, scores, telephone numbers and times, and not differences or quotients.
+_RANGE_OR_TIME = re.compile(r"\d+(?:-\d+)+|\d+(?::\d+)+(?: ?[ap]\.?m\.?)?", re.IGNORECASE)
+_MARKED_NUMBER = re.compile(r"^#### *([-+$]?\d[\d,]*(?:\.\d+)?) *$", re.MULTILINE)
 _DELIMITED = re.compile(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]", re.DOTALL)
 _LATEX_COMMAND = re.compile(r"\\(?:text\w*|mbox|math\w+|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _FUNCTION_NAME = re.compile(r"sqrt|(?:arc)?(?:sin|cos|tan)|log|exp")
@@ -110,6 +113,8 @@ def _readings_of_reference(reference: str) -> list[str]:
     if boxes_in(reference):
         return [_final_part_of_answer(reference)]
     final_answer = (after_hashes(reference) or reference).translate(_ASCII_SPELLINGS).strip()
+    if _RANGE_OR_TIME.fullmatch(final_answer):
+        return []
     if not _is_formula(final_answer):
         return [final_answer]
     readings = [_boxed(final_answer)]
@@ -129,6 +134,9 @@ def _final_part_of_answer(answer: str) -> str:
         return ending  # math-verify knows whether these list several solutions, or the last counts.
     if boxes:
         return _boxed(boxes[-1])
+    # Other lines may follow GSM8K's mark. If there are several such marks, they are headings.
+    if ending.count("####") == 1 and (marked_number := _MARKED_NUMBER.search(ending)):
+        ending = marked_number[0]
 
     last_line = ending.rstrip().rpartition("\n")[2]
     statement = _STATED_ANSWER.search(last_line)
@@ -145,7 +153,7 @@ def _is_formula(text: str) -> bool:
     text = text.translate(_ASCII_SPELLINGS).strip()
     if _DELIMITED.fullmatch(text.removesuffix(".")):
         return True
-    if _DATE_OR_VERSION.fullmatch(text):
+    if _DATE_OR_VERSION.fullmatch(text) or _RANGE_OR_TIME.fullmatch(text):
         return False
     text = _in_latex(text)
     symbols = _FUNCTION_NAME.sub(" ", _LATEX_COMMAND.sub(" ", text))

@@ -18,6 +18,8 @@ from eagle.options import check_range, template_variables
 from eagle.utils.flags import arg
 from eagle.utils.records import as_records
 
+_REFERENCE_KEYS = ("reference", "answer", "solution")
+
 
 class Question(Conversation):
     question_id: QuestionId = Field(None, validation_alias=AliasChoices("question_id", "id"))
@@ -28,6 +30,8 @@ class Question(Conversation):
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
         """A question that has both turns and messages asks its turns."""
+        if isinstance(fields, dict):
+            fields = _with_usual_names(fields)
         if isinstance(fields, dict) and any(_is_text(fields.get(key)) for key in PROMPT_KEYS):
             fields = {key: value for key, value in fields.items() if key not in MESSAGE_KEYS}
         return super()._expanded(fields)
@@ -46,6 +50,18 @@ class Question(Conversation):
     def set_name(self) -> str | None:
         """The name of the question set that it was read from, as a run's `bench_name` has it."""
         return self._set_name
+
+
+def _with_usual_names(fields: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite a row of GSM8K or MATH, which has a `question` or a `problem`, and its `answer`."""
+    prompt = fields.get("question") or fields.get("problem")
+    has_a_prompt = any(fields.get(key) for key in (*PROMPT_KEYS, *MESSAGE_KEYS, "instruction"))
+    if has_a_prompt or not isinstance(prompt, str):
+        return fields
+    references = (fields.get(key) for key in _REFERENCE_KEYS)
+    reference = next((value for value in references if value not in (None, "")), None)
+    others = {key: value for key, value in fields.items() if key not in _REFERENCE_KEYS}
+    return others | {"turns": [prompt], "reference": reference}
 
 
 def _is_text(turns: object) -> bool:
