@@ -24,6 +24,7 @@ from eagle.utils.records import MAX_RECORD, stream_json
 PlacedRows = Iterator[tuple[str, Any]]  # Each row comes with its place. A bad row is a ValueError.
 _JSON, _TABLES, _PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), ".parquet"
 _TEXT = (".txt", ".text", "")
+_OTHER_PROMPT_COLUMNS = ("instruction", "text", "question", "problem", AUDIO)
 _TEXT_COLUMNS = ("prompt", "completion")  # Their texts may begin and end with brackets.
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
 
@@ -126,7 +127,7 @@ def _table_rows(path: Path) -> PlacedRows:
         try:
             names = [name.strip().lower() for name in next(table, [])]
             require(
-                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, "instruction", "text", AUDIO},
+                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, *_OTHER_PROMPT_COLUMNS},
                 f"{path} needs a column named prompt, turns or messages, "
                 f"but its first line has {some_of(names) or 'none'}",
             )

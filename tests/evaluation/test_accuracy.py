@@ -228,3 +228,11 @@ def test_a_range_a_time_or_a_denial_is_not_taken_for_a_value(answer, reference, 
 )
 def test_the_rows_of_gsm8k_and_math_are_questions_as_they_are(row):
     assert [_accuracy_of(answer, row) for answer in ("It is 18.", "It is 9.")] == [1, 0]
+
+
+def test_a_table_may_name_its_columns_question_and_answer():
+    Path("q.csv").write_text("Question,Answer\nSum?,18.0\nSky?,n/a\n")
+    choice = {"turns": ["It is 18."], "new_tokens": [9], "wall_time": [1]}
+    write_lines("a.jsonl", [{"question_id": number, "choices": [choice]} for number in (1, 2)])
+    summary = score("a.jsonl", question_file="q.csv")
+    assert (summary["accuracy"], summary["scored_turns"]) == (1, 1)
