@@ -120,6 +120,7 @@ def test_one_failed_request_never_stops_the_others(serve, monkeypatch):
 @pytest.mark.slow
 def test_a_soak_answers_and_logs_each_good_request_once_in_flat_memory(serve, monkeypatch):
     monkeypatch.setattr("eagle.serve.service.MAX_PREFIXES", 16)
+    monkeypatch.setattr("eagle.serve.exchanges.MAX_PREFIXES", 16)
     server = serve(answer_file="log.jsonl", batch_size=8, max_new_tokens=4, prefill_chunk=16)
 
     def ask(n):
