@@ -47,7 +47,7 @@ def test_a_real_server_and_two_ranks_write_what_one_process_does_also_after_a_ki
     assert len(read_lines(parts)) == 32
     capfd.readouterr()
     assert eagle(*served, "--num-gpus-total", 2, "-o", parts) == 0
-    assert "holds 150 conversations; 1 were skipped" in capfd.readouterr().out
+    assert "holds 150 conversations; 1 was skipped" in capfd.readouterr().out
     assert parts.read_text() == Path("served.jsonl").read_text()
     assert "sk-secret" not in parts.read_text()
     assert "EAGLE_API_KEY" in refusal(capfd, *GREEDY, "--server", server.url, "-o", "no.jsonl")
