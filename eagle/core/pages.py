@@ -60,7 +60,11 @@ class PageStore:
     @property
     def page_bytes(self) -> int:
         """The memory of one page, in all the tensors that have been made so far."""
-        return sum(math.prod(each.shape[1:]) * each.itemsize for each in self.tensors.values())
+        total = 0
+        for tensor in self.tensors.values():
+            numbers_per_page = math.prod(tensor.shape[1:])
+            total += numbers_per_page * tensor.itemsize
+        return total
 
     def limit_to(self, tokens: int) -> None:
         """Stop doubling at the size that a pool of this many tokens needs."""

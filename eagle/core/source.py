@@ -35,5 +35,11 @@ def source_of(tokens: Sequence[int]) -> EncoderInput | None:
     return tokens.source if isinstance(tokens, SourcedPrompt) else None
 
 
+def given_tokens(prompt: Sequence[int]) -> Sequence[int]:
+    """Return the tokens that an encoder reads, or the prompt itself if there is no encoder."""
+    source = source_of(prompt)
+    return source.tokens if source else prompt
+
+
 def with_source(tokens: Iterable[int], source: EncoderInput | None) -> list[int]:
     return SourcedPrompt(tokens, source) if source else list(tokens)

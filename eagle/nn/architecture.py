@@ -54,6 +54,18 @@ def read_config(path: Path) -> dict[str, Any]:
     return dict(fields)
 
 
+def text_fields(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint keeps its language model's keys under `text_config`."""
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a model's `quantization_config`, which is empty for an unquantized model."""
+    key = "quantization_config"
+    return config.get(key) or text_fields(config).get(key) or {}
+
+
 def config_digest(fields: dict[str, Any]) -> str:
     kept = {key: value for key, value in fields.items() if key not in _BOOKKEEPING}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]

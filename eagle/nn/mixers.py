@@ -119,10 +119,12 @@ class Mixers:
 
     @contextmanager
     def using(self, mix: object, attention: str = ATTENTION) -> Iterator[Pass]:
-        changes: list[tuple[dict[str, Any], str, object]] = [
-            *((vars(each), "_attn_implementation_internal", attention) for each in self._configs),
-            *((vars(module), "forward", forward) for module, forward in self._forwards),
-        ]
+        # Each change holds the attributes of an object, the name of one, and its new value.
+        changes: list[tuple[dict[str, Any], str, object]] = []
+        for config in self._configs:
+            changes.append((vars(config), "_attn_implementation_internal", attention))
+        for module, forward in self._forwards:
+            changes.append((vars(module), "forward", forward))
         before = [{key: place[key]} if key in place else {} for place, key, _ in changes]
         for place, key, value in changes:
             place[key] = value

@@ -33,7 +33,7 @@ class LayerStack(nn.ModuleList):
 
     def fuse(self) -> None:
         """Decode through one compiled program. The layers must be frozen float32, on a CPU."""
-        layers = [each for each in self.modules() if isinstance(each, PackedLinear)]
+        layers = [module for module in self.modules() if isinstance(module, PackedLinear)]
         if not all(layer.is_compiled for layer in layers):
             return  # numba does not work here, which `Models` announces.
         from eagle.nn.tracing.forward import TracedForward, run_over

@@ -132,6 +132,11 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
         return {}
 
     @property
+    def max_calls(self) -> int | None:
+        """The most tool calls that one reply may hold, or None if there is no limit."""
+        return 1 if self.parallel_tool_calls is False else None
+
+    @property
     def likeliest(self) -> int | None:
         """How many of the likeliest tokens are scored. None asks for no log-probabilities."""
         raise NotImplementedError

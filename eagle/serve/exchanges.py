@@ -196,7 +196,7 @@ class Exchanges:
         assert choice.prompt.new_reader
         text = detokenized(self._chat, answer)
         parts = choice.prompt.new_reader().finish(text.read(), text.end_token)
-        calls = parts.calls[:1] if choice.job.body.parallel_tool_calls is False else parts.calls
+        calls = parts.calls[: choice.job.body.max_calls]
         functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
         return _hashed_message(
             {
@@ -211,7 +211,8 @@ class Exchanges:
 def _transcript_of(body: ChatBody) -> _Transcript:
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
     variables = _hash([tools, body.chat_template_kwargs or {}])
-    return _Transcript(variables, [_hashed_message(each.standard()) for each in body.messages])
+    messages = [_hashed_message(message.standard()) for message in body.messages]
+    return _Transcript(variables, messages)
 
 
 def _hashed_message(message: Mapping[str, Any]) -> _Message:

@@ -9,12 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from eagle.core.detokenizer import TokenTable
-from eagle.core.source import source_of
+from eagle.core.source import given_tokens
 from eagle.evaluation.answers.turns import trace_of
 from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
 from eagle.serve import logprobs
-from eagle.serve.bodies import Prompt
 from eagle.serve.jobs import Delta, Job
 from eagle.targets.text import ShownRound
 from eagle.text.messages import MessageReader
@@ -89,7 +88,7 @@ class Reply:
         """As in vLLM, a completion has them in each choice, and a chat has them in the reply."""
         is_first = delta.choice not in self._offsets
         prompt = self._job.choices[delta.choice].prompt
-        return {"prompt_token_ids": _given_ids(prompt)} if is_first else {}
+        return {"prompt_token_ids": list(given_tokens(prompt.ids))} if is_first else {}
 
     def _prompt_ids_in_reply(self) -> Json:
         return {}
@@ -136,8 +135,9 @@ class ChatReply(Reply):
         return {}
 
     def _prompt_ids_in_reply(self) -> Json:
-        is_wanted = self._job.body.return_token_ids
-        return {"prompt_token_ids": _given_ids(self._job.prompts[0])} if is_wanted else {}
+        if not self._job.body.return_token_ids:
+            return {}
+        return {"prompt_token_ids": list(given_tokens(self._job.prompts[0].ids))}
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
         choice = self._job.choices[delta.choice]
@@ -156,7 +156,7 @@ class ChatReply(Reply):
         if parts.thought:
             message["reasoning_content"] = parts.thought
         if parts.calls:
-            calls = parts.calls[: 1 if self._job.body.parallel_tool_calls is False else None]
+            calls = parts.calls[: self._job.body.max_calls]
             message["tool_calls"] = [
                 _call(each) | ({"index": n} if streamed else {}) for n, each in enumerate(calls)
             ]
@@ -165,12 +165,6 @@ class ChatReply(Reply):
         if choice.request.logprobs is not None:
             fields["logprobs"] = logprobs.of_chat(self._table, delta.scored)
         return fields
-
-
-def _given_ids(prompt: Prompt) -> list[int]:
-    """For an encoder-decoder target, these are the ids that its encoder reads."""
-    source = source_of(prompt.ids)
-    return list(source.tokens if source else prompt.ids)
 
 
 def _call(call: Call) -> Json:

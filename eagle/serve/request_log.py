@@ -9,7 +9,7 @@ from typing import Any
 
 from eagle.builder.method import Method
 from eagle.conversations.script import Script
-from eagle.core.source import source_of
+from eagle.core.source import given_tokens
 from eagle.errors import require
 from eagle.evaluation.answers.schema import PLAIN_REQUEST
 from eagle.evaluation.run.environment import environment
@@ -102,8 +102,7 @@ class RequestLog:
             rounds = [replace(r, ended_by="tree_ended", sources=()) for r in generation.rounds]
             generation = replace(generation, rounds=rounds)
         turn, request = self._file.turn(generation), generation.request
-        source = source_of(request.prompt)
-        turn.prompt_ids = list(source.tokens if source else request.prompt)
+        turn.prompt_ids = list(given_tokens(request.prompt))
         turn.sampling = {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)}
         if request.owner:
             turn.owner = request.owner

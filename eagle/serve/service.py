@@ -102,7 +102,8 @@ class Service:
         if self.log:
             self.log.check_size(given, answers=len(prompts) * (body.n or 1))
         sampling: dict[str, Any] = {"temperature": self.options.sampling.temperature} | given
-        requests = self.method.requests([each.ids for each in prompts], raw=body.is_raw, **sampling)
+        prompt_ids = [prompt.ids for prompt in prompts]
+        requests = self.method.requests(prompt_ids, raw=body.is_raw, **sampling)
         seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
         job = Job(body, prompts, send, arrived_at)
         private_salt = secrets.token_hex()  # Under it, a job's answers share only with each other.

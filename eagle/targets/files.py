@@ -15,7 +15,7 @@ import transformers
 
 from eagle.core.step_downs import StepDowns
 from eagle.errors import EagleError, require
-from eagle.nn.architecture import config_digest, read_config
+from eagle.nn.architecture import config_digest, quantization_of, read_config, text_fields
 from eagle.nn.checkpoint import ADAPTER_CONFIG, Checkpoint, weight_files
 from eagle.nn.hub import locate
 from eagle.targets.lora import Lora
@@ -54,8 +54,7 @@ class TargetFiles:
     @property
     def quantization(self) -> dict[str, Any]:
         """The config's `quantization_config`. It is empty for an unquantized model."""
-        key = "quantization_config"
-        return self.config.get(key) or self._text_config.get(key) or {}
+        return quantization_of(self.config)
 
     @property
     def quant_method(self) -> str:
@@ -87,12 +86,6 @@ class TargetFiles:
         """transformers reads the file itself, because it has its own spellings, as of infinity."""
         return transformers.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
 
-    @property
-    def _text_config(self) -> dict[str, Any]:
-        """A multimodal checkpoint keeps its language model's keys under `text_config`."""
-        nested = self.config.get("text_config")
-        return nested if isinstance(nested, dict) else self.config
-
     def _find_base(self, only: Callable[[str], bool] | None) -> Path:
         if self.lora is None:
             return self.folder
@@ -115,7 +108,7 @@ class TargetFiles:
         base_vocab_size = config.get_text_config().vocab_size
         self.resized_vocab_size = lora.resized_vocab(base_vocab_size, is_tied=is_tied)
         if self.resized_vocab_size:
-            self._text_config["vocab_size"] = self.resized_vocab_size
+            text_fields(self.config)["vocab_size"] = self.resized_vocab_size
 
     def _find_tokenizer(self) -> Path | None:
         """An adapter may bring its own tokenizer and template."""

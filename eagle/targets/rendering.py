@@ -53,7 +53,9 @@ class Renderer:
         return self._with_content_in_form(message)
 
     def _with_content_in_form(self, message: Message) -> Message:
-        message, role, content = dict(message), message["role"], message.get("content")
+        message = dict(message)
+        role = message["role"]
+        content = message.get("content")
         if isinstance(content, list) and not self._takes(role, list):
             message["content"] = text_of(message)
         elif isinstance(content, str) and not self._takes(role, str) and self._takes(role, list):

@@ -71,7 +71,8 @@ class Template(Renderer):
             answer = {"role": "assistant", "content": CONTENT, **fields}
             return self.probe([QUESTION, answer, *after], variables)
 
-        prompt, plain = self.probe([QUESTION], variables, prompts=True), turn()
+        prompt = self.probe([QUESTION], variables, prompts=True)
+        plain = turn()
         if CONTENT not in plain:
             return Marks("", "", "")
         # The turn starts where the prompt, the last answer and an earlier answer begin to differ.

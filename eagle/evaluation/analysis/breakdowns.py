@@ -13,6 +13,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from eagle.core.records import CUT_REASONS
 from eagle.errors import require
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.metrics import Totals, pool
@@ -69,7 +70,7 @@ def breakdowns(
 
 def _token_limit(answer: AnswerLine, turn: Turn) -> float:
     """Return the most tokens that a turn was allowed."""
-    if turn.stop_reason in ("max_new_tokens", "context_limit"):
+    if turn.stop_reason in CUT_REASONS:
         return len(turn.token_ids)
     limit = (turn.sampling or answer.options).get("max_new_tokens")
     return limit if isinstance(limit, int) else math.inf

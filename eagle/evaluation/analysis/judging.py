@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle import registry
+from eagle.core.records import CUT_REASONS
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.choices import is_option
 from eagle.evaluation.analysis.mathematics import is_mathematics, is_number
@@ -25,8 +26,6 @@ from eagle.text.stored_answers import (
     shows_that_its_prompt_opened_a_thought,
     stored_content,
 )
-
-_CUT_REASONS = ("max_new_tokens", "context_limit")
 
 
 class Verdict(NamedTuple):
@@ -201,7 +200,7 @@ def _set_of_references(line: AnswerLine, known: Mapping[str, Question]) -> str |
 
 def _is_cut(choice: Choice, turn: int) -> bool | None:
     stop_reason = choice.per_turn[turn].stop_reason if choice.per_turn else None
-    return None if stop_reason is None else stop_reason in _CUT_REASONS
+    return None if stop_reason is None else stop_reason in CUT_REASONS
 
 
 def _checked_score(name: str, content: str, reference: Any) -> Score | None:

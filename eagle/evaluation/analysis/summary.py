@@ -115,7 +115,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     if baseline:
         rows, pairing_notes = pair_runs(run, baseline)
         notes += baseline.notes + pairing_notes + cache_notes(rows)
-    own = pool(row[0].tally() for row in rows)
+    own_totals = pool(own.tally() for own, *_ in rows)
 
     def grouped(key: Callable[[QuestionLog], str | None]) -> dict[str, Summary]:
         groups = defaultdict(list)
@@ -148,7 +148,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         "alpha_kind": _alpha_kind(first),
         "automatic_tree": is_automatic,
         "already_calibrated": is_automatic and not _has_graphs(first),
-        "paused_rounds": own.undrafted_rounds if is_automatic else None,
+        "paused_rounds": own_totals.undrafted_rounds if is_automatic else None,
         "conditions": _conditions(first, "mixed" if is_mixed else temperature),
         "target_fingerprint": first.options.get("target_fingerprint"),
         **_figures(rows),
@@ -161,7 +161,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         "per_turn": _per_turn(rows),
         "published": published.model_dump() if published else None,
         "notes": list(
-            dict.fromkeys(_sampling_notes(first, temperatures) + notes + _limits(first, own))
+            dict.fromkeys(_sampling_notes(first, temperatures) + notes + _limits(first, own_totals))
         ),
     }
     if "accuracy" in summary:
@@ -169,15 +169,15 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         summary["notes"].append(describe_accuracy(summary))
     summary |= _further_groups(run, rows, by)
     if first.learns:
-        summary |= {"learning_time": own.learning_time, "over_time": _over_time(rows)}
-        apart = f"; learning took {own.learning_time:.1f} s, which no speed includes"
-        summary["notes"].append(_LEARNING_NOTE + apart * bool(own.learning_time))
-    summary["notes"] += _replay_notes(run, own)
+        summary |= {"learning_time": own_totals.learning_time, "over_time": _over_time(rows)}
+        apart = f"; learning took {own_totals.learning_time:.1f} s, which no speed includes"
+        summary["notes"].append(_LEARNING_NOTE + apart * bool(own_totals.learning_time))
+    summary["notes"] += _replay_notes(run, own_totals)
     summary["notes"] += plain_request_notes(run)
-    if is_automatic and own.undrafted_rounds > _OFTEN_PAUSED * own.rounds:
+    if is_automatic and own_totals.undrafted_rounds > _OFTEN_PAUSED * own_totals.rounds:
         summary["notes"].append(
-            f"--tree auto paused drafting in {own.undrafted_rounds} of {own.rounds} rounds, and "
-            "each of those counts in tau with one token"
+            f"--tree auto paused drafting in {own_totals.undrafted_rounds} of "
+            f"{own_totals.rounds} rounds, and each of those counts in tau with one token"
         )
     if baseline:
         timed, timed_base = map(pool, _timed_arms(rows))

@@ -1,9 +1,10 @@
 """Read an MTP head from a folder of its own, or from its target's checkpoint."""
 
 from eagle.heads.layouts.base import Folder, Layout
-from eagle.heads.mtp.families import layer_config, text_fields
+from eagle.heads.mtp.families import layer_config
 from eagle.heads.mtp.head import ARCHITECTURE
 from eagle.heads.mtp.tensors import mtp_tensors
+from eagle.nn.architecture import text_fields
 
 
 def read(folder: Folder) -> Layout | None:

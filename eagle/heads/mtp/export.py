@@ -12,10 +12,10 @@ from torch import Tensor
 
 from eagle.errors import EagleError, require
 from eagle.heads.base import HeadFiles, Tensors
-from eagle.heads.mtp.families import family_of, layer_config, quantization_of, text_fields
+from eagle.heads.mtp.families import family_of, layer_config
 from eagle.heads.mtp.head import MtpHead
 from eagle.heads.mtp.tensors import as_stored, mtp_tensors
-from eagle.nn.architecture import read_config
+from eagle.nn.architecture import quantization_of, read_config, text_fields
 from eagle.nn.checkpoint import INDEX, Checkpoint, weight_files
 from eagle.nn.weights import check_shapes, float32_tensors, stored_shapes
 from eagle.utils.files import atomic, atomic_folder

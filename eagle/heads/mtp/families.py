@@ -48,18 +48,6 @@ FAMILIES = {
 }
 
 
-def text_fields(config: Fields) -> Fields:
-    """A multimodal checkpoint keeps its language model's keys under `text_config`."""
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
-
-
-def quantization_of(config: Fields) -> Fields:
-    """Return a target's `quantization_config`, which is empty for an unquantized model."""
-    key = "quantization_config"
-    return config.get(key) or text_fields(config).get(key) or {}
-
-
 def family_of(fields: Mapping[str, Any]) -> Family | None:
     return FAMILIES.get(str(fields.get("model_type")))
 

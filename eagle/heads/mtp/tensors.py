@@ -14,8 +14,8 @@ from torch import Tensor
 
 from eagle.errors import require, some_of
 from eagle.heads.base import Fields, Tensors
-from eagle.heads.mtp.families import Family, family_of, quantization_of, text_fields
-from eagle.nn.architecture import read_config
+from eagle.heads.mtp.families import Family, family_of
+from eagle.nn.architecture import quantization_of, read_config, text_fields
 from eagle.nn.checkpoint import Checkpoint, CheckpointView
 from eagle.nn.scales import scaled
 

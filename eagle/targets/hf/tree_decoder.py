@@ -99,7 +99,10 @@ class TreeDecoder(HfDecoder):
     def _windows(self) -> dict[str, int | None]:
         """Return the window of each type of layer, as the model's own masks have it."""
         survey = self._survey
-        masks = {each: mask for each in survey.attentions if (mask := survey.mask_of(each))}
+        masks = {}
+        for attention in survey.attentions:
+            if mask := survey.mask_of(attention):
+                masks[attention] = mask
         # A model with attention of its own does not show which of its masks it uses.
         windows = {mask.window() for mask in masks.values() or survey.masks}
         if len(windows) < 2:
