@@ -22,13 +22,13 @@ from eagle.errors import require
 from eagle.evaluation import difference
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.display import bounded
+from eagle.models.loaded import Models
 from eagle.options import TargetOptions
-from eagle.targets.models import Models
-from eagle.train.backends.pytorch import TorchBackend
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.features import CachedFeatures
 from eagle.train.data.skipped import Skipped
 from eagle.train.loop import run_training
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.options import TrainOptions
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer

@@ -32,10 +32,10 @@ from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.display import bounded
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import save_head
+from eagle.models.loaded import Models
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET, DraftOptions, Precision, SamplingOptions, TargetOptions
-from eagle.targets.models import Models
 from eagle.tree.auto import by_cost
 from eagle.tree.auto.calibration import Calibration
 from eagle.tree.auto.pacer import Pacer

@@ -59,8 +59,8 @@ def our_method(options: Options, arm: str) -> Any:
 
 @cache
 def our_models(options: Options) -> Any:
+    from eagle.models.loaded import Models
     from eagle.options import TargetOptions
-    from eagle.targets.models import Models
 
     return Models(TargetOptions(options.target, device="cpu", language=options.language))
 

@@ -30,6 +30,7 @@ from eagle.evaluation.peers.llama_server import LlamaCheckout, LlamaServer
 from eagle.heads.base import HeadFiles
 from eagle.heads.mtp.export import write_into_target
 from eagle.heads.mtp.head import MtpHead
+from eagle.models.loaded import Models
 from eagle.nn.checkpoint import Checkpoint, weight_files
 from eagle.nn.weights import stored_tensors
 from eagle.options import (
@@ -39,7 +40,6 @@ from eagle.options import (
     SamplingParams,
     TargetOptions,
 )
-from eagle.targets.models import Models
 
 PROMPT, STEPS, TURNS = list(range(1000, 1128)), 16, 7
 _HYBRID = {"num_hidden_layers": 24, "head_dim": 256, "num_key_value_heads": 2, "vocab_size": 248320}

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
+from eagle.models.loaded import Models
 from eagle.options import TargetOptions
-from eagle.targets.models import Models
 
 TARGET, CHUNK, CHUNKS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 512, 8
 

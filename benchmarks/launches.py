@@ -23,8 +23,8 @@ from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer
 from eagle.gpu_check.tiny_models import write_target
 from eagle.heads.storage import HeadKind, save_head  # type: ignore[attr-defined]
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
-from eagle.targets.models import Models
 
 VOCAB = 32000
 _WITHOUT_A_KERNEL = ("empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from eagle.models.opening import open_target
 from eagle.options import TargetOptions
-from eagle.targets.opening import open_target
 from eagle.train.data.reading import TrainingData
 from eagle.train.options import DataOptions, Hyperparameters
 from eagle.utils.terminal import peak_memory_gb

@@ -12,8 +12,8 @@ import transformers
 from eagle.builder.method import Method
 from eagle.evaluation.peers.hf_generate import hf_generate, load_peer
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
-from eagle.targets.models import Models
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 import tyro
 
 from eagle.evaluation.peers.llama_server import GGUF_TYPES, LlamaCheckout
+from eagle.models.loaded import Models
 from eagle.options import DEFAULT_TARGET, Precision, TargetOptions
-from eagle.targets.models import Models
 from eagle.utils.files import read_text
 
 CHUNK = 512

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from eagle.cli.train import parse_training
 from eagle.nn.weights import release_freed_memory
-from eagle.train.backends.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer
 

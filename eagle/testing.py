@@ -23,10 +23,10 @@ from eagle.errors import EagleError, UnsoundPair, require
 from eagle.gpu_check.tiny_models import shape_with, write_features, write_target
 from eagle.heads.base import checked_taps
 from eagle.heads.kind import HeadKind
+from eagle.models.loaded import Models
 from eagle.nn.architecture import Architecture
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions
 from eagle.registry import accepted_options
-from eagle.targets.models import Models
 from eagle.train.options import HeadOptions
 from eagle.utils.option_files import make_options
 

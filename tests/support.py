@@ -33,11 +33,11 @@ from eagle.engine.proposer import Speculation
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import save_head
+from eagle.models.loaded import Models
+from eagle.models.opening import open_target
 from eagle.nn.cache import KVCache
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams, TargetOptions
 from eagle.registry import REGISTRY
-from eagle.targets.models import Models
-from eagle.targets.opening import open_target
 from eagle.tree.auto.costs import Costs
 from eagle.tree.static import StaticTree
 

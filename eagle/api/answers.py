@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 from eagle.core.records import Generation, Round, StopReason
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.report.display import number
-from eagle.targets.chat import Chat
-from eagle.targets.text import detokenized
+from eagle.models.answer_reading import detokenized
+from eagle.text.chat import Chat
 
 _SHOWN_CHARACTERS = 60
 _SHOWN_ANSWERS = 20

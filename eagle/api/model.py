@@ -36,9 +36,9 @@ from eagle.evaluation.run.grid import SweepOptions, grid_cells
 from eagle.evaluation.run.options import EvalOptions
 from eagle.evaluation.tuning.oracle import oracle_with
 from eagle.evaluation.tuning.tune import tune_with
+from eagle.models.answer_reading import TextStream, answer_text
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, InteractiveSampling, TargetOptions, check_range
-from eagle.targets.models import Models
-from eagle.targets.text import TextStream, answer_text
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
 

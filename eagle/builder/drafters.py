@@ -4,9 +4,9 @@ from eagle import registry
 from eagle.builder.resolve import named_drafters
 from eagle.drafters.loader import ClassLoader, DrafterLoader
 from eagle.errors import require
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, flag
 from eagle.registry import ADAPTING_LOADER
-from eagle.targets.models import Models
 
 PATH_OPTIONS = (
     "ea_model_path",

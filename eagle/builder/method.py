@@ -25,9 +25,9 @@ from eagle.engine.proposer import Speculation, check_sound
 from eagle.engine.stops import Stops
 from eagle.engine.window import Window
 from eagle.errors import require
+from eagle.models.loaded import Models
+from eagle.models.target import Target
 from eagle.options import DraftOptions, SamplingOptions
-from eagle.targets.models import Models
-from eagle.targets.target import Target
 from eagle.tree.static import ChainTree
 
 _WARM_UP_PROMPT = 80  # This many tokens also run the kernels for long inputs.

@@ -3,8 +3,8 @@
 from eagle import registry
 from eagle.builder.resolve import SIZES, tree_parameters
 from eagle.core.policy import TreePolicy
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions
-from eagle.targets.models import Models
 from eagle.tree.checked import CheckedTree
 from eagle.tree.scheduled import ScheduledTree
 from eagle.tree.schedules.base import Schedule

@@ -53,7 +53,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     questions = read_questions(options.questions)
     from eagle.builder.method import Method
     from eagle.evaluation.experiments.benchmark import benchmark, plain_arm_of
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
     # Every engine must do the same work, so none applies the checkpoint's processors.
     sampling = SamplingOptions(max_new_tokens=options.max_new_tokens, generation_config="none")

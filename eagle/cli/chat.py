@@ -45,8 +45,8 @@ class ChatOptions:
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(ChatOptions, arguments, program)
     from eagle.builder.method import Method
-    from eagle.targets.models import Models
-    from eagle.targets.text import answer_text
+    from eagle.models.answer_reading import answer_text
+    from eagle.models.loaded import Models
 
     method = Method(Models(options.target), options.draft, options.sampling)
     chat = method.models.target.chat
@@ -89,7 +89,7 @@ def _lines() -> Iterator[str]:
 def _answer(
     method: "Method", engine: "Engine", request: Request, console: Console
 ) -> Generation | None:
-    from eagle.targets.text import TextStream
+    from eagle.models.answer_reading import TextStream
 
     stream = TextStream(method.models.target.chat, method.drafter)
     answer = None

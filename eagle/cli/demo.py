@@ -47,7 +47,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     print(f"loading {options.target.base_model_path}", file=sys.stderr)
     from eagle.builder.method import Method
     from eagle.evaluation.run.runner import Run, evaluate
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
     folder = options.output_dir or Path("runs") / time.strftime("demo-%Y%m%d-%H%M%S")
     models, sampling = (

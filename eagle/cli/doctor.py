@@ -14,7 +14,7 @@ from eagle.utils.terminal import printable
 def command(arguments: Sequence[str], program: str) -> None:
     options = parse(DoctorOptions, arguments, program)
     from eagle.evaluation.doctor.examination import examine
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
     report = examine(Models(options.target), options)
     if options.json:

@@ -32,7 +32,7 @@ def command(arguments: Sequence[str], program: str, script: EvalScript | None = 
     from eagle.evaluation.run.evaluation import make_runs
     from eagle.evaluation.run.ranks import Ranks, launch, was_launched
     from eagle.evaluation.run.runner import check, evaluate
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
     ranks = Ranks()
     target = options.on_device(ranks.device(options.target.device)).target
@@ -52,7 +52,7 @@ def command(arguments: Sequence[str], program: str, script: EvalScript | None = 
 
 
 def _check_gpus(options: EvalOptions, run: "Run") -> None:
-    from eagle.targets.devices import find_device
+    from eagle.models.devices import find_device
 
     device = run.method.models.placement.device
     if device.type == "cpu":

@@ -40,7 +40,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.heads.export import export
     from eagle.heads.mtp.export import write_into_target
     from eagle.heads.storage import StoredHead, head_path, plugin_of
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
     require(
         not plugin_of(path := head_path(options.head)),

@@ -40,8 +40,8 @@ def command(arguments: Sequence[str], program: str) -> None:
     )
     require(options.audio or (options.prompt or "").strip(), "the prompt is empty")
     from eagle.builder.method import Method
-    from eagle.targets.models import Models
-    from eagle.targets.text import TextStream
+    from eagle.models.answer_reading import TextStream
+    from eagle.models.loaded import Models
 
     method = Method(Models(options.target), options.draft, options.sampling)
     chat, variables = method.models.target.chat, {AUDIO: options.audio} if options.audio else {}

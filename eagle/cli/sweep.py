@@ -22,7 +22,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     questions = read_questions(options.questions)
     from eagle.evaluation.experiments.sweep import Sweep
     from eagle.evaluation.run.ranks import Ranks
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
     ranks = Ranks()
     options = options.on_device(ranks.device(options.target.device))

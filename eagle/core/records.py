@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from eagle.core.answer_text import AnswerText
 from eagle.options import SamplingParams
+from eagle.text.answer_text import AnswerText
 
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria", "abort"]
 # An answer that stopped for one of these reasons was cut off by a limit on its length.
@@ -128,7 +128,7 @@ class Generation:
     # [length - 1, width] An ended answer has them if the engine has `taps`.
     features: Any = field(default=None, repr=False)
     processors: Sequence[Any] = field(default=(), repr=False)  # Its logits processors, as it runs.
-    # The text of the tokens so far. `eagle.targets.text.detokenized` keeps it up to date.
+    # The text of the tokens so far. `eagle.models.answer_reading.detokenized` keeps it up to date.
     detokenized: AnswerText | None = field(default=None, init=False, repr=False)
 
     @property

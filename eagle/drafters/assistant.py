@@ -19,16 +19,17 @@ from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
 from eagle.errors import EagleError, require
 from eagle.heads.storage import head_path
-from eagle.nn.architecture import config_digest, read_config
+from eagle.models.files import TargetFiles
+from eagle.models.hf.loading import load_model
+from eagle.models.hf.packing import pack_layers
+from eagle.models.hf.tuned_decoder import TunedDecoder
+from eagle.models.loaded import Models
+from eagle.nn.architecture import config_digest
 from eagle.nn.cache import AttentionLayers, CachedAttention, KVCache
 from eagle.nn.hub import locate
 from eagle.nn.sdpa import without_cudnn
 from eagle.options import DraftOptions
-from eagle.targets.files import TargetFiles
-from eagle.targets.hf.loading import load_model
-from eagle.targets.hf.packing import pack_layers
-from eagle.targets.hf.tuned_decoder import TunedDecoder
-from eagle.targets.models import Models
+from eagle.utils.records import read_config
 
 _TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 _KINDS = ("full_attention", "sliding_attention")

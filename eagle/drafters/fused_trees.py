@@ -42,7 +42,7 @@ def checked_tree_ops(device: torch.device) -> tuple[TreeOps, StepDowns]:
         return [each for values in parts for each in values if isinstance(each, Tensor)]
 
     try:
-        from eagle.nn.triton_trees import TRITON_TREE_OPS
+        from eagle.backends.cuda.triton_trees import TRITON_TREE_OPS
 
         if all(map(torch.equal, grown(TRITON_TREE_OPS), grown(PLAIN_TREE_OPS))):
             return TRITON_TREE_OPS, step_downs

@@ -20,13 +20,13 @@ from eagle.heads.storage import (
     StoredHead,
     head_path,
 )
-from eagle.nn.architecture import read_config
+from eagle.models.loaded import Models
+from eagle.models.target import AnyDecoder, Target
 from eagle.nn.cache import AttentionLayers
 from eagle.nn.elementwise import use_ops
 from eagle.nn.weights import Placement
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision, json_object
-from eagle.targets.models import Models
-from eagle.targets.target import AnyDecoder, Target
+from eagle.utils.records import read_config
 
 # These values of --drafter need no path, for the bundled head and for a target's own.
 _BUNDLED_NAMES, _OWN_NAMES = ("head", "eagle"), ("head", "mtp")

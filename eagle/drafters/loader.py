@@ -15,10 +15,10 @@ from eagle.core.drafter import Drafter
 from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
 from eagle.errors import require
+from eagle.models.devices import quantizing_obstacle
+from eagle.models.loaded import Models
+from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
-from eagle.targets.devices import quantizing_obstacle
-from eagle.targets.models import Models
-from eagle.targets.target import Target
 
 FASTEST: Any = "fastest"  # --quantize-drafter auto becomes this under a tree that follows timings.
 

@@ -16,11 +16,11 @@ from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.retokenized import Codec, RetokenizedDrafter
 from eagle.engine.encoding import attend_to
 from eagle.errors import EagleError, require
+from eagle.models.devices import bytes_per_token
+from eagle.models.loaded import Models
+from eagle.models.opening import open_target
+from eagle.models.target import Target
 from eagle.options import DraftOptions, Precision, TargetOptions
-from eagle.targets.devices import bytes_per_token
-from eagle.targets.models import Models
-from eagle.targets.opening import open_target
-from eagle.targets.target import Target
 
 
 class ModelLoader(DrafterLoader):

@@ -14,8 +14,8 @@ from eagle.engine.engine import Engine
 from eagle.engine.stops import Stops
 from eagle.heads.base import HeadDrafter
 from eagle.heads.storage import StoredHead
+from eagle.models.loaded import Models
 from eagle.options import SamplingParams
-from eagle.targets.models import Models
 
 _QUESTION = "Explain how a bicycle's gears work, and then describe a ride through a town."
 _TOKENS, _LEVELS = 96, 3

@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from eagle.backends.cuda.capture import Capture, CudaCapture, GraphReplay, as_if_capturing
 from eagle.core.pages import PageStore
 from eagle.core.static_shapes import FixedRows, StaticCache, bucket
 from eagle.core.step_downs import StepDowns
 from eagle.core.tensors import map_tensors
-from eagle.engine.cuda_capture import Capture, CudaCapture, GraphReplay, as_if_capturing
 from eagle.engine.stopwatch import Stopwatch
 from eagle.errors import first_line
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from eagle.core.answer_text import AnswerText
 from eagle.core.records import Generation, Request, StopReason
 from eagle.errors import PromptTooLong, require
 from eagle.options import SamplingParams, check_ids
+from eagle.text.answer_text import AnswerText
 
 
 @dataclass(frozen=True)

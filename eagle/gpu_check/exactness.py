@@ -13,8 +13,8 @@ from eagle.core.sampling import Sampler
 from eagle.core.tree_ops import PLAIN_TREE_OPS
 from eagle.errors import require
 from eagle.gpu_check.tiny_models import prompts
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
-from eagle.targets.models import Models
 
 _LENGTHS = [215, 3, 40, 9, 17]  # The first prompt grows past a bucket of context.
 _NEW_TOKENS = [60, 41, 7, 30, 18]  # The batch shrinks through several buckets of rows.

@@ -16,8 +16,8 @@ from eagle.core.records import Generation, Request
 from eagle.errors import EagleError, require
 from eagle.gpu_check.exactness import compare_with_transformers
 from eagle.gpu_check.tiny_models import prompts, train_head, write_features, write_tokenizer
+from eagle.models.loaded import Models
 from eagle.options import SamplingParams, TargetOptions
-from eagle.targets.models import Models
 from eagle.utils.ports import free_port
 
 _STEPS, _REQUESTS = 60, 12

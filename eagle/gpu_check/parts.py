@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from eagle.backends.cuda.flash import has_flash
 from eagle.errors import require
 from eagle.gpu_check import launches, timing, tiny_models, training_speed
 from eagle.gpu_check.exactness import CASES, FAMILY_CASES, check_case
-from eagle.nn.flash import has_flash
 from eagle.nn.weights import Placement
 from eagle.options import TargetOptions
 

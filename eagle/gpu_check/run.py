@@ -20,7 +20,7 @@ import transformers
 
 from eagle.errors import first_line, require, some_of
 from eagle.gpu_check.parts import PARTS, Check
-from eagle.targets.devices import find_device
+from eagle.models.devices import find_device
 from eagle.utils.files import atomic
 from eagle.version import __version__
 

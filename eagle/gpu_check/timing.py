@@ -26,11 +26,11 @@ from eagle.gpu_check.profiling import by_kernel, seconds_of
 from eagle.heads.base import Head, HeadDrafter
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.eagle.eagle3 import Eagle3Head
+from eagle.models.fast_paths import fast_paths, speed_up
+from eagle.models.llama import LlamaDecoder
 from eagle.nn.architecture import parse_architecture
 from eagle.nn.weights import Placement, load_frozen, stored_shapes
 from eagle.options import SamplingParams
-from eagle.targets.fast_paths import fast_paths, speed_up
-from eagle.targets.llama import LlamaDecoder
 from eagle.tree.auto.by_bucket import SIZES
 from eagle.tree.dynamic import DynamicTree
 from eagle.tree.static import ChainTree

@@ -11,10 +11,10 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
 from eagle.builder.method import Method
+from eagle.models.loaded import Models
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
-from eagle.targets.models import Models
-from eagle.train.backends.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.options import DataOptions, HeadOptions, Hyperparameters, TrainOptions
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer

@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
+from eagle.backends.cuda.flex import FlexAttention
 from eagle.gpu_check.profiling import by_kernel, seconds_of
 from eagle.gpu_check.timing import DRAFT_VOCAB, randomize
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics
+from eagle.models.llama import LlamaDecoder
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.flex import FlexAttention
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import RangeAttention, attend_in_tiles
 from eagle.nn.weights import Placement
-from eagle.targets.llama import LlamaDecoder
-from eagle.train.backends.pytorch import TorchBackend
 from eagle.train.data.batches import Batcher
 from eagle.train.data.corpus import Sample
 from eagle.train.drafts import Unroller
 from eagle.train.objective import Objective
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 

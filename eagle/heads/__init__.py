@@ -3,13 +3,13 @@
 docs/plugins.md shows how to add a head.
 """
 
+from eagle.backends.cuda.flash import Causal
 from eagle.heads.base import Head, HeadConfig, HeadDrafter, Level
 from eagle.heads.eagle.eagle1 import Eagle1Config, Eagle1Head
 from eagle.heads.eagle.eagle3 import Eagle3Config, Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.step_head import StepHead
 from eagle.nn.architecture import Architecture
-from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 
 __all__ = [

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from eagle.backends.cuda.flash import Causal, torch_causal
 from eagle.core.drafter import Drafter, Drafting, Guess
 from eagle.core.pages import ModelPages
 from eagle.errors import EagleError, require
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
-from eagle.nn.flash import Causal, torch_causal
 from eagle.nn.packing import Packing
 from eagle.nn.weights import stored_tensors
 

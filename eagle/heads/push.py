@@ -10,9 +10,9 @@ from eagle.heads.base import OWN_KEY
 from eagle.heads.card import CARD, card_for, without_paths
 from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import StoredHead, plugin_of
-from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import WEIGHT_FILES, weight_files
 from eagle.utils.files import read_text
+from eagle.utils.records import read_config
 
 _CONFIG = "config.json"
 

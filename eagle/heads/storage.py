@@ -21,7 +21,7 @@ from eagle.heads.changes import with_changes
 from eagle.heads.kind import HeadKind
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.layouts.table import read_layout
-from eagle.nn.architecture import Architecture, config_digest, read_config
+from eagle.nn.architecture import Architecture, config_digest
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
 from eagle.nn.weights import (
@@ -33,6 +33,7 @@ from eagle.nn.weights import (
     stored_tensors,
 )
 from eagle.utils.files import atomic
+from eagle.utils.records import read_config
 
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"

@@ -15,8 +15,8 @@ from eagle.core.noise import derive_seed
 from eagle.core.records import Generation, Request
 from eagle.errors import require, some_of
 from eagle.model.prompts import unpadded
+from eagle.models.opening import open_target
 from eagle.options import DEFAULT_TARGET, SamplingParams, TargetOptions
-from eagle.targets.opening import open_target
 
 __all__ = ["EaModel"]
 

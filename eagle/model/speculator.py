@@ -14,9 +14,9 @@ from eagle.errors import require, some_of
 from eagle.model.generate_patch import keep_tokenizer_for
 from eagle.model.lockstep import Lockstep
 from eagle.model.prompts import unpadded
+from eagle.models.in_memory import InMemoryTarget
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingParams, TargetOptions
-from eagle.targets.in_memory import InMemoryTarget
-from eagle.targets.models import Models
 from eagle.utils.option_files import make_options
 
 __all__ = ["Speculator"]

@@ -3,14 +3,12 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
 from eagle.errors import EagleError, Unsupported, require
 from eagle.nn.rope import RopeTable, rope_table
-from eagle.utils.records import read_json
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # These keys of a config do not change what a model computes.
@@ -46,12 +44,6 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.windows)
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    fields = read_json(path)
-    require(isinstance(fields, dict), f"{path} must hold a JSON object")
-    return dict(fields)
 
 
 def text_fields(config: dict[str, Any]) -> dict[str, Any]:

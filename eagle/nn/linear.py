@@ -60,7 +60,7 @@ def frozen_linear(
 
 
 def quantized_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> PackedLinear:
-    from eagle.kernels.cpu.quantized import QuantizedPanels
+    from eagle.backends.cpu.kernels.quantized import QuantizedPanels
 
     return PackedLinear(
         precision, QuantizedPanels(weight, bias, int(precision.removeprefix("int")))
@@ -75,7 +75,7 @@ def rounded_linear(weight: Tensor, kernels: Sequence[str]) -> PackedLinear:
     """Round each row to eight bits, if a kernel supports that. Only drafters may use this."""
     if "panels" not in kernels or not _suits("panels", weight, weight.dtype):
         return frozen_linear(weight, None, kernels)
-    from eagle.kernels.cpu.matmul import Panels
+    from eagle.backends.cpu.kernels.matmul import Panels
 
     scales = weight.abs().amax(1).clamp_(min=1e-30) / 127
     product = Panels((weight / scales[:, None]).round_().to(torch.int8), None)
@@ -87,7 +87,7 @@ def kernels_in(module: nn.Module) -> list[str]:
 
 
 def _panels(weight: Tensor, bias: Tensor | None) -> Product:
-    from eagle.kernels.cpu.matmul import Panels
+    from eagle.backends.cpu.kernels.matmul import Panels
 
     return Panels(weight, bias)
 

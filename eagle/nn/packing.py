@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from eagle.nn.flash import Causal
+from eagle.backends.cuda.flash import Causal
 from eagle.nn.ranges import RangeAttention, Ranges, attend_in_tiles
 
 

@@ -36,7 +36,7 @@ class LayerStack(nn.ModuleList):
         layers = [module for module in self.modules() if isinstance(module, PackedLinear)]
         if not all(layer.is_compiled for layer in layers):
             return  # numba does not work here, which `Models` announces.
-        from eagle.nn.tracing.forward import TracedForward, run_over
+        from eagle.backends.cpu.tracing.forward import TracedForward, run_over
 
         traced = TracedForward(self, AttentionLayers.of(self._shape))
         with traced.recording(source := torch.zeros(1, 1, self._shape.hidden_size)):

@@ -211,7 +211,7 @@ class StateCache(KVCache):
         if not self._is_compiled:
             self.recurrent.advance(moves, self._shape.scan)
             return
-        from eagle.kernels.cpu.recurrent import advance
+        from eagle.backends.cpu.kernels.recurrent import advance
 
         scan = self._shape.scan
         advance(list(self.recurrent), moves, scan.key_heads, scan.value_dim)

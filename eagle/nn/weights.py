@@ -11,8 +11,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from eagle.backends.cpu.experts import PackedExperts, can_pack
 from eagle.errors import EagleError, require, some_of
-from eagle.nn.experts import PackedExperts, can_pack
 from eagle.nn.linear import (
     CPU_KERNELS,
     FusedLinear,

@@ -18,7 +18,7 @@ from eagle.serve.options import (
     MAX_STOPS,
 )
 from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools
-from eagle.targets.chat import Chat
+from eagle.text.chat import Chat
 from eagle.text.messages import MessageReader
 from eagle.text.tool_calls import Tools
 

@@ -29,11 +29,11 @@ from typing import Any
 
 from eagle.conversations.script import text_of
 from eagle.core.records import EarlierText, Generation, Request
+from eagle.models.answer_reading import detokenized
 from eagle.serve.bodies import Body, ChatBody
 from eagle.serve.jobs import Job, ServedAnswer
 from eagle.serve.options import MAX_EXCHANGE_TOKENS, MAX_PREFIXES
-from eagle.targets.chat import Chat
-from eagle.targets.text import detokenized
+from eagle.text.chat import Chat
 from eagle.utils.sequences import common_prefix_length
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from eagle.core.records import Generation, Request, Round
+from eagle.models.answer_reading import ScoredToken, ShownRound, TextStream
 from eagle.serve.bodies import Body, Prompt
 from eagle.serve.errors import ApiError
-from eagle.targets.text import ScoredToken, ShownRound, TextStream
 
 _FINISH_REASONS = {"eos": "stop", "stop_string": "stop", "abort": "abort"}
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from eagle.core.detokenizer import Detokenizer, TokenTable
 from eagle.core.records import Generation, TokenScore
-from eagle.targets.text import ScoredToken
+from eagle.models.answer_reading import ScoredToken
+from eagle.text.detokenizer import Detokenizer, TokenTable
 
 _LOWEST = -9999.0  # JSON has no infinity.
 

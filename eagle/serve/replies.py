@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from eagle.core.detokenizer import TokenTable
 from eagle.core.source import given_tokens
 from eagle.evaluation.answers.turns import trace_of
 from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
+from eagle.models.answer_reading import ShownRound
 from eagle.serve import logprobs
 from eagle.serve.jobs import Delta, Job
-from eagle.targets.text import ShownRound
+from eagle.text.detokenizer import TokenTable
 from eagle.text.messages import MessageReader
 from eagle.text.tool_calls import Call
 

@@ -15,10 +15,10 @@ from eagle.evaluation.answers.schema import PLAIN_REQUEST
 from eagle.evaluation.run.environment import environment
 from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import Asked, Line
+from eagle.models.answer_reading import answer_text
 from eagle.options import SamplingParams
 from eagle.serve.jobs import Job, ServedAnswer
 from eagle.serve.options import MAX_LOGGED_SAMPLING_BYTES, MAX_UNWRITTEN_BYTES, ServeOptions
-from eagle.targets.text import answer_text
 from eagle.utils.appending import append_records
 from eagle.utils.files import PRIVATE
 

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager, suppress
 import uvicorn
 
 from eagle.errors import EagleError
+from eagle.models.loaded import Models
 from eagle.serve.app import make_app
 from eagle.serve.options import KEY_VARIABLE, ServeOptions
 from eagle.serve.service import Service
-from eagle.targets.models import Models
 from eagle.utils.ports import is_loopback
 
 _log = logging.getLogger(__name__)

@@ -16,6 +16,8 @@ from eagle.engine.pool import PoolLimits
 from eagle.engine.stops import Stops
 from eagle.errors import PromptTooLong, require
 from eagle.evaluation.report.drawn_trees import colours
+from eagle.models.answer_reading import TextStream
+from eagle.models.loaded import Models
 from eagle.serve.bodies import Body
 from eagle.serve.exchanges import Exchanges
 from eagle.serve.jobs import Delta, Job, ServedAnswer
@@ -23,8 +25,6 @@ from eagle.serve.metrics import Metrics
 from eagle.serve.options import MAX_PREFIXES, ServeOptions
 from eagle.serve.request_log import RequestLog
 from eagle.serve.worker import Worker
-from eagle.targets.models import Models
-from eagle.targets.text import TextStream
 from eagle.utils.files import exclusive
 
 

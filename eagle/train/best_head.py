@@ -12,12 +12,12 @@ from eagle.errors import EagleError
 from eagle.heads.base import OWN_KEY, Head
 from eagle.heads.card import without_paths, write_card
 from eagle.heads.storage import StoredHead
-from eagle.nn.architecture import read_config
 from eagle.options import PAPER_CHAIN
 from eagle.train.checkpoint import Progress
 from eagle.train.held_out_tau import measure_acceptance
 from eagle.train.setup import Setup
 from eagle.utils.files import atomic
+from eagle.utils.records import read_config
 
 # The config comes last, and marks a finished head.
 _WEIGHTS, _CONFIG = _FILES = ("model.safetensors", "config.json")

@@ -10,16 +10,15 @@ import torch
 from eagle import migrations
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import OWN_KEY
-from eagle.nn.architecture import read_config
 from eagle.nn.checkpoint import load_weights_only
-from eagle.train.backends.pytorch import Backend, require_whole
 from eagle.train.data.earlier_formats import masker_of
 from eagle.train.data.order import Order
 from eagle.train.data.reading import TrainingData
 from eagle.train.data.skipped import Skipped
+from eagle.train.optimizers.pytorch import Backend, require_whole
 from eagle.train.setup import Setup
 from eagle.utils.files import atomic
-from eagle.utils.records import changed_keys
+from eagle.utils.records import changed_keys, read_config
 
 FORMAT_VERSION = 2
 FILE = "checkpoint.pt"

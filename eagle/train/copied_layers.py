@@ -5,9 +5,9 @@ from typing import cast
 
 from eagle.errors import require
 from eagle.heads.base import Head
+from eagle.models.fast_target import FastTarget
+from eagle.models.target import Target
 from eagle.nn.weights import stored_tensors
-from eagle.targets.fast_target import FastTarget
-from eagle.targets.target import Target
 
 # Each matrix of a layer, with the norm that comes before it.
 _MATRICES = {

@@ -9,7 +9,7 @@ from eagle.train.recipes import training_defaults
 from eagle.utils.option_files import flat_values, make_options
 
 if TYPE_CHECKING:
-    from eagle.targets.models import Models
+    from eagle.models.loaded import Models
 
 
 def train(**options: Any) -> Path:

@@ -16,21 +16,21 @@ import torch
 from eagle.errors import EagleError, ServerError, import_extra, require
 from eagle.heads.base import OWN_KEY, Fields
 from eagle.heads.card import without_paths
-from eagle.nn.architecture import read_config
-from eagle.targets.models import Models
+from eagle.models.loaded import Models
 from eagle.train import checks
-from eagle.train.backends.deepspeed import DeepSpeedBackend
-from eagle.train.backends.pytorch import Backend, TorchBackend
 from eagle.train.best_head import BestHead
 from eagle.train.checkpoint import FILE, Progress, identity_of, read_checkpoint, write_checkpoint
 from eagle.train.data.features import CachedFeatures
 from eagle.train.data.order import Order
+from eagle.train.optimizers.deepspeed import DeepSpeedBackend
+from eagle.train.optimizers.pytorch import Backend, TorchBackend
 from eagle.train.options import TrainOptions
 from eagle.train.server_checks import check_server
 from eagle.train.setup import Setup
 from eagle.train.tracking import Pace, Tracker
 from eagle.train.trainer import Trainer
 from eagle.utils.files import exclusive, remove_partial_files
+from eagle.utils.records import read_config
 from eagle.utils.terminal import peak_memory_gb, progress_bar
 
 _OCCUPIED = "already holds a head or a model; choose another --output-dir"

@@ -16,18 +16,18 @@ from torch.utils._pytree import tree_leaves
 
 from eagle.errors import first_line, require
 from eagle.heads.feature_statistics import FeatureStatistics
+from eagle.models.hf.architecture import empty_model
+from eagle.models.stored import StoredTarget
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import KeysAndValues, Ranges
-from eagle.targets.hf.architecture import empty_model
-from eagle.targets.stored import StoredTarget
-from eagle.train.backends.deepspeed_config import engine_config, read_config
-from eagle.train.backends.pytorch import TorchBackend
 from eagle.train.checks import Finding
 from eagle.train.data.corpus import Sample
 from eagle.train.data.order import Order
 from eagle.train.drafts import Unroller
 from eagle.train.input_scaling import scale_weights
 from eagle.train.objective import Objective
+from eagle.train.optimizers.deepspeed_config import engine_config, read_config
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher
 

@@ -13,7 +13,7 @@ def read_recipe(path: Path) -> TrainOptions:
 
 def training_defaults(recipe: Path | None, deepspeed_config: Path | None) -> TrainOptions:
     """Return the options that flags then override. A DeepSpeed config overrides the recipe."""
-    from eagle.train.backends.deepspeed_config import with_config  # It needs pydantic.
+    from eagle.train.optimizers.deepspeed_config import with_config  # It needs pydantic.
 
     defaults = read_recipe(recipe) if recipe else TrainOptions()
     if config := deepspeed_config or defaults.deepspeed_config:

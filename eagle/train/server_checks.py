@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from eagle.errors import ServerError
-from eagle.targets.devices import memory_of
-from eagle.targets.outer import OuterTarget
+from eagle.models.devices import memory_of
+from eagle.models.outer import OuterTarget
 from eagle.train.checks import Finding, start_of
 from eagle.train.data.corpus import Sample
 from eagle.train.data.features import SAME, relative_errors

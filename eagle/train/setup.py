@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eagle import registry
+from eagle.backends.cuda.flex import FlexAttention
 from eagle.core.noise import derive_seed
 from eagle.drafters.head import open_head, own_head
 from eagle.errors import require
@@ -18,13 +19,12 @@ from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import StoredHead, save_head
-from eagle.nn.flex import FlexAttention
+from eagle.models.loaded import Models
+from eagle.models.outer import OuterTarget, is_outer
 from eagle.nn.hub import no_tensor
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import RangeAttention, attend_in_tiles
 from eagle.options import TargetOptions, flag
-from eagle.targets.models import Models
-from eagle.targets.outer import OuterTarget, is_outer
 from eagle.train.copied_layers import check_copied_layers, copy_layers
 from eagle.train.data.batches import Batcher
 from eagle.train.data.corpus import Corpus

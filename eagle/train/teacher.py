@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle.targets.models import Models
+from eagle.models.loaded import Models
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ import torch
 
 from eagle.core.noise import derive_seed
 from eagle.errors import EagleError, on_out_of_memory
-from eagle.train.backends.pytorch import Backend
 from eagle.train.data.batches import TrainingBatch
 from eagle.train.data.corpus import Sample
 from eagle.train.data.order import Order, packed
 from eagle.train.input_scaling import scale_weights
 from eagle.train.objective import Objective
+from eagle.train.optimizers.pytorch import Backend
 from eagle.train.setup import Setup
 
 _LESS_MEMORY = "add --recompute, or lower --batch-size, --batch-tokens, --max-length or --unroll"

@@ -251,3 +251,10 @@ def _fault(value: object, depth: int) -> ValueError | None:
         if type(child) not in _NUMBERS and (fault := _fault(child, depth + 1)):
             return fault
     return None
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a file such as config.json, which must hold one JSON object."""
+    fields = read_json(path)
+    require(isinstance(fields, dict), f"{path} must hold a JSON object")
+    return dict(fields)

@@ -9,7 +9,7 @@ import pytest
 
 from eagle.cli.printing import print_table
 from eagle.cli.scripts import SCRIPTS
-from eagle.targets.target import Target
+from eagle.models.target import Target
 from eagle.utils.terminal import printable
 from tests import support
 from tests.support import ROOT, TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers.integrations import moe
 
-from eagle.engine.cuda_capture import CudaCapture, as_if_capturing
+from eagle.backends.cuda.capture import CudaCapture, as_if_capturing
 from eagle.engine.graphs import Graphs
 from tests import support
 from tests.engine.recording import Recorder
@@ -57,7 +57,7 @@ class FakeGraph:
 @pytest.fixture
 def cuda(monkeypatch):
     fake = FakeCuda()
-    monkeypatch.setattr("eagle.engine.cuda_capture.torch", SimpleNamespace(cuda=fake))
+    monkeypatch.setattr("eagle.backends.cuda.capture.torch", SimpleNamespace(cuda=fake))
     return fake
 
 

@@ -17,7 +17,7 @@ from eagle.engine.pool import PoolLimits
 from eagle.engine.prefixes import Prefixes
 from eagle.engine.proposer import Proposer
 from eagle.engine.scheduler import Scheduler
-from eagle.targets.llama import LlamaDecoder
+from eagle.models.llama import LlamaDecoder
 from eagle.utils.sequences import common_prefix_length
 from tests import support
 from tests.engine.recording import Recorder

@@ -17,8 +17,8 @@ from eagle import EagleError
 from eagle.core.tree import Tree
 from eagle.gpu_check import parts, timing, training_speed
 from eagle.gpu_check import run as _run
+from eagle.models.fast_paths import fast_paths
 from eagle.nn import elementwise
-from eagle.targets.fast_paths import fast_paths
 from tests import support
 from tests.support import TOY, TOY_FLAGS, make_request, refusal
 
@@ -35,7 +35,9 @@ def test_a_round_makes_no_tensor_on_the_default_device(toy, tree):
 
 def test_a_wrong_fused_layer_steps_down_and_says_so(monkeypatch, caplog, toy):
     wanted = support.run(support.toy_engine(toy), [9], 8).tokens
-    monkeypatch.setattr("eagle.nn.tracing.forward.run_over", lambda _, hidden, cached: hidden)
+    monkeypatch.setattr(
+        "eagle.backends.cpu.tracing.forward.run_over", lambda _, hidden, cached: hidden
+    )
     models = support.load_models(TOY / "target")
     assert support.run(support.toy_engine(models), [9], 8).tokens == wanted
     assert "without fused layers: its logits are" in caplog.text
@@ -52,7 +54,7 @@ def test_compiled_operations_give_the_same_tokens_or_step_down(monkeypatch, capl
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     monkeypatch.setattr(
-        "eagle.targets.fast_paths.compiled_ops", elementwise.compiled_ops.__wrapped__
+        "eagle.models.fast_paths.compiled_ops", elementwise.compiled_ops.__wrapped__
     )
     models = support.load_models(TOY / "target", kernels="plain")
     models.placement = replace(models.placement, compile=True)
@@ -80,8 +82,8 @@ def test_an_overflow_in_float16_is_an_error_and_not_a_token(tree, rounds):
 @pytest.mark.parametrize(
     ("where", "advice"),
     [
-        ("eagle.targets.fast_target.load_frozen", "--device-map auto"),
-        ("eagle.targets.llama.LlamaDecoder.new_cache", "--max-new-tokens"),
+        ("eagle.models.fast_target.load_frozen", "--device-map auto"),
+        ("eagle.models.llama.LlamaDecoder.new_cache", "--max-new-tokens"),
     ],
 )
 def test_running_out_of_memory_names_what_to_lower(monkeypatch, capsys, where, advice):

@@ -7,8 +7,8 @@ import pytest
 from eagle import EagleError
 from eagle.core.records import Generation, Request
 from eagle.engine.stops import Stops
+from eagle.models.answer_reading import answer_text
 from eagle.options import SamplingParams
-from eagle.targets.text import answer_text
 from tests.support import chain, make_request, run, scripted, toy_engine
 
 PROMPT = [23, 76, 1, 67]

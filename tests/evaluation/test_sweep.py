@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from eagle.evaluation import plots, stats, tables
 from eagle.evaluation.run.grid import read_sweep, settings
-from eagle.targets.fast_target import FastTarget
+from eagle.models.fast_target import FastTarget
 from tests import support
 from tests.support import TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import eagle
 from eagle import EagleError, SamplingParams
 from eagle.core.records import Request
-from eagle.targets.text import answer_text
+from eagle.models.answer_reading import answer_text
 from tests import support
 
 EOS = 257

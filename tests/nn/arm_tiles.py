@@ -5,8 +5,8 @@ from pathlib import Path
 
 from llvmlite import binding, ir
 
-from eagle.kernels.cpu.integer_tile import integer_tile
-from eagle.kernels.cpu.vectors import INDEX, Vectors
+from eagle.backends.cpu.kernels.integer_tile import integer_tile
+from eagle.backends.cpu.kernels.vectors import INDEX, Vectors
 
 TRIPLE = "aarch64-unknown-linux-gnu"
 binding.initialize_all_targets()

@@ -8,8 +8,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from eagle.backends.cuda.kernels import attention, elementwise, trees
 from eagle.core.tree_mask import TreeMask
-from eagle.kernels.gpu import attention, elementwise, trees
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
 

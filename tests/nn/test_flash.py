@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle import EagleError
-from eagle.core.tree import Tree
-from eagle.core.tree_mask import TreeMask
-from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
-from eagle.nn.flash import (
+from eagle.backends.cuda.flash import (
     FlashAttention,
     load_flash,
 )
-from eagle.targets.fast_paths import fast_paths
+from eagle.core.tree import Tree
+from eagle.core.tree_mask import TreeMask
+from eagle.models.fast_paths import fast_paths
+from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
 from tests import support
 
 CPU = torch.device("cpu")

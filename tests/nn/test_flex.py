@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from eagle.nn import flex
+from eagle.backends.cuda import flex
 from eagle.nn.ranges import Ranges, attend_in_tiles
 
 

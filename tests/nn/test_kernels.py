@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from eagle.backends.cpu.kernels.attention import attend
+from eagle.backends.cpu.kernels.block import describe_block
+from eagle.backends.cpu.kernels.compiler import FEATURES, compiled
+from eagle.backends.cpu.kernels.matmul import Panels
+from eagle.backends.cpu.kernels.program import Program
 from eagle.core.pages import PAGE
 from eagle.core.tree_mask import TreeMask
-from eagle.kernels.cpu.attention import attend
-from eagle.kernels.cpu.block import describe_block
-from eagle.kernels.cpu.compiler import FEATURES, compiled
-from eagle.kernels.cpu.matmul import Panels
-from eagle.kernels.cpu.program import Program
 from eagle.model.ea_model import EaModel
 from eagle.nn import linear
 from eagle.nn.linear import CPU_KERNELS, frozen_linear, rounded_linear
@@ -99,7 +99,7 @@ def test_a_kernel_that_fails_its_probe_is_passed_over(monkeypatch, fault):
 def test_without_numba_the_stock_layers_run(monkeypatch, caplog, toy):
     expected = support.run(support.toy_engine(toy), [1, 2], 8).tokens
     monkeypatch.setattr(linear, "_works", linear._works.__wrapped__)
-    for module in ("nn.tracing.forward", "kernels.cpu.matmul"):
+    for module in ("backends.cpu.tracing.forward", "backends.cpu.kernels.matmul"):
         monkeypatch.setitem(sys.modules, f"eagle.{module}", None)
     models = support.load_models(support.TOY / "target")
     assert support.run(support.toy_engine(models, "dynamic"), [1, 2], 8).tokens == expected
@@ -150,7 +150,7 @@ def test_one_model_serves_several_threads():
 HARD_CASES = """
 import os, signal, torch
 from concurrent.futures import ThreadPoolExecutor
-from eagle.kernels.cpu.matmul import Panels
+from eagle.backends.cpu.kernels.matmul import Panels
 weight, inputs = torch.randn(999, 256).half(), torch.randn(9, 256)
 product = Panels(weight, None)
 # Only this thread calls MKL. A thread that has called it takes a lock as it exits, and a child that

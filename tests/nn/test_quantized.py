@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eagle.backends.cpu.kernels.compiler import INTEGER_DOTS, LANES
+from eagle.backends.cpu.kernels.quantized import QuantizedPanels
 from eagle.core.tree_mask import TreeMask
 from eagle.evaluation import stats
-from eagle.kernels.cpu.compiler import INTEGER_DOTS, LANES
-from eagle.kernels.cpu.quantized import QuantizedPanels
 from eagle.nn.linear import kernels_in
 from tests import support
 from tests.support import TOY, TOY_FLAGS, TOY_TARGET, eagle, make_request, read_lines, refusal

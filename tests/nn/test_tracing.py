@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from eagle.backends.cpu.tracing.forward import TracedForward
 from eagle.errors import Unsupported
 from eagle.nn.cache import AttentionLayers
-from eagle.nn.tracing.forward import TracedForward
 
 TABLE = torch.randn(70, 5, generator=torch.Generator().manual_seed(0))
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from eagle.core.tree_mask import TreeMask
 from eagle.core.tree_ops import PLAIN_TREE_OPS, best_children
 from eagle.drafters.fused_trees import checked_tree_ops
+from eagle.models.fast_paths import fast_paths
 from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS
-from eagle.targets.fast_paths import fast_paths
 from tests import support
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -25,7 +25,7 @@ TYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (not INTERPRETED)
 
 @pytest.fixture
 def kernels():
-    return pytest.importorskip("eagle.nn.triton_ops")
+    return pytest.importorskip("eagle.backends.cuda.triton_ops")
 
 
 def assert_close(ours, theirs, dtype):
@@ -89,7 +89,7 @@ def test_tree_attention_equals_dense_masked_attention(
 @settings(max_examples=10)
 @given(st.sampled_from([3, 96, 4100, 9000]), st.integers(1, 3), st.sampled_from([0, 1, 3]))
 def test_the_best_children_are_those_of_the_definition(size, count, axes):
-    from eagle.nn.triton_trees import TRITON_TREE_OPS
+    from eagle.backends.cuda.triton_trees import TRITON_TREE_OPS
 
     scores = torch.randn(2, 3, size, device=DEVICE) - 3
     scores[0, 0, 1:] = -torch.inf  # Any tokens may follow the first here, with a score of -inf.
@@ -123,7 +123,7 @@ def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny,
 
 
 def test_tree_kernels_that_grow_another_tree_step_down(monkeypatch, caplog):
-    from eagle.kernels.gpu import trees
+    from eagle.backends.cuda.kernels import trees
 
     assert checked_tree_ops(DEVICE)[0] is not PLAIN_TREE_OPS
     below = trees.below

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle import SamplingParams
+from eagle.models.answer_reading import answer_text
 from eagle.serve.bodies import Body, ChatBody, CompletionBody
 from eagle.serve.errors import ApiError
 from eagle.serve.options import MAX_BODY_BYTES
-from eagle.targets.text import answer_text
 from tests import support
 
 PROMPT = "t9 t88 t8"

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 from eagle.engine.stopwatch import Stopwatch
+from eagle.models.llama import LlamaDecoder
 from eagle.registry import REGISTRY
-from eagle.targets.llama import LlamaDecoder
 from tests import support
 
 PHONE = {"width": 390, "height": 844}

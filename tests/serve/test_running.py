@@ -18,8 +18,8 @@ import pytest
 
 from eagle.engine.batch import Batch
 from eagle.evaluation import stats
+from eagle.models.llama import LlamaDecoder
 from eagle.serve.jobs import Job
-from eagle.targets.llama import LlamaDecoder
 from tests.support import TOY_FLAGS, eagle, read_lines, refusal
 
 PROMPT = "t9 t88 t8"

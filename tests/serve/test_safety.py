@@ -12,7 +12,7 @@ import pytest
 
 from eagle.evaluation import stats, tables
 from eagle.serve import request_log
-from eagle.targets.chat import Chat
+from eagle.text.chat import Chat
 from tests.support import TOY_FLAGS, eagle, read_lines
 
 PROMPT = "t9 t88 t8"

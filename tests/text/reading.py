@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from eagle.core.processor import LogitsProcessor
 from eagle.logits.processors import Processors
-from eagle.targets.chat import Chat
+from eagle.text.chat import Chat
 from eagle.text.messages import Parts
 from tests import support
 

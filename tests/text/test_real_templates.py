@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from eagle.errors import EagleError
-from eagle.targets.turns import turn_end_ids
 from eagle.text.messages import Parts
 from eagle.text.pieces import shared_pieces
 from eagle.text.tool_calls import Call, tools_by_name
+from eagle.text.turns import turn_end_ids
 from tests.text.reading import chat_with, read, read_in_any_pieces
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))

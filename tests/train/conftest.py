@@ -1,7 +1,7 @@
 import pytest
 
 from eagle.cli.train import parse_training
-from eagle.train.backends.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer
 from tests.support import TOY_TARGET, conversation, run, toy_engine, words, write_lines

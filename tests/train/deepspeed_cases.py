@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from eagle.cli.main import main
-from eagle.train.backends.deepspeed import DeepSpeedBackend
+from eagle.train.optimizers.deepspeed import DeepSpeedBackend
 from eagle.train.trainer import Trainer
 
 RANK = int(os.environ["RANK"])

@@ -8,8 +8,8 @@ import torch
 
 from eagle import EagleError
 from eagle.conversations.schema import Conversation
-from eagle.targets.chat import Chat
-from eagle.targets.chat_templates import read_template
+from eagle.text.chat import Chat
+from eagle.text.chat_templates import read_template
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.masks import Masker, preformatted

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from eagle.cli.train import parse_training
-from eagle.train.backends.deepspeed_config import adam_extras, engine_config
-from eagle.train.backends.deepspeed_schedule import deepspeed_schedule
+from eagle.train.optimizers.deepspeed_config import adam_extras, engine_config
+from eagle.train.optimizers.deepspeed_schedule import deepspeed_schedule
 from eagle.train.options import Hyperparameters
 
 UPSTREAM = {"warmup_min_lr": 5e-7, "warmup_max_lr": 5e-5, "warmup_num_steps": 12000}

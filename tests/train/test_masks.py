@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle.conversations.schema import Conversation
-from eagle.targets.chat import Chat
+from eagle.text.chat import Chat
 from eagle.train.data import masks
 from eagle.train.data.earlier_formats import MaskerOfFormat1
 from eagle.train.data.mask_audit import audit

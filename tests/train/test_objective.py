@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from eagle.backends.cuda.flash import torch_causal
 from eagle.heads.kind import HeadKind
-from eagle.nn.flash import torch_causal
 from eagle.train import chunked_loss
 from eagle.train.chunked_loss import ChunkedLoss
 from eagle.train.input_scaling import without_scaling

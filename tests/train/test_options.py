@@ -7,8 +7,8 @@ from eagle import EagleError, registry
 from eagle.cli.train import parse_training
 from eagle.heads.kind import HeadKind
 from eagle.nn.architecture import parse_architecture
-from eagle.targets.chat_templates import read_template
-from eagle.train.backends.deepspeed_config import engine_config, read_config
+from eagle.text.chat_templates import read_template
+from eagle.train.optimizers.deepspeed_config import engine_config, read_config
 from eagle.train.recipes import read_recipe
 from tests import support
 from tests.support import TOY_TARGET, refusal

@@ -11,16 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask, flex_attention
 
+from eagle.backends.cuda import flex
 from eagle.heads import Head
-from eagle.nn import flex, ranges
+from eagle.nn import ranges
 from eagle.nn.packing import Packing
-from eagle.train.backends.pytorch import TorchBackend
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.features import OnlineFeatures
 from eagle.train.data.order import Order
 from eagle.train.drafts import Drafts
 from eagle.train.held_out_tau import chain_along
 from eagle.train.objective import d_pace
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.options import Hyperparameters
 from eagle.train.plan import Allocations
 from eagle.train.trainer import Trainer

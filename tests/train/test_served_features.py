@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from eagle.models.loaded import Models
+from eagle.models.outer import is_outer
 from eagle.nn.hub import no_tensor
-from eagle.targets.models import Models
-from eagle.targets.outer import is_outer
 from tests.support import TOY, conversation, eagle, read_lines, refusal, write_lines
 from tests.train.stand_ins import Vllm
 

@@ -10,8 +10,8 @@ from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.memory import Memory
 from eagle.errors import require
 from eagle.evaluation.answers.reader import AnswerReader
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions
-from eagle.targets.models import Models
 
 
 class MemoryLoader(DrafterLoader):

@@ -18,7 +18,7 @@ from eagle.evaluation.doctor.options import DoctorOptions
 from eagle.evaluation.doctor.suspects import SUSPECTS, Patient
 from eagle.evaluation.doctor.trials import Trial, Trials
 from eagle.evaluation.report.display import FEW_QUESTIONS
-from eagle.targets.models import Models
+from eagle.models.loaded import Models
 from eagle.utils.terminal import progress_bar
 
 _LEAST_GAIN = 0.05  # A smaller share of tau is no mistake.

@@ -10,8 +10,8 @@ from typing import Any
 
 from eagle.heads.eagle.eagle3 import default_taps
 from eagle.heads.storage import StoredHead
+from eagle.models.target import Target
 from eagle.options import template_variables
-from eagle.targets.target import Target
 
 # A change maps options to their values. `head_config` holds only the keys that change.
 Change = dict[str, Any]

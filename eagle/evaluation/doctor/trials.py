@@ -20,12 +20,12 @@ from eagle.evaluation.replay.recording import Features, Recording
 from eagle.evaluation.replay.rounds import replay_turns, taps_of
 from eagle.evaluation.run.answering import turn_seed
 from eagle.evaluation.run.options import system_message
+from eagle.models.answer_reading import answer_text
+from eagle.models.loaded import Models
+from eagle.models.opening import open_target
 from eagle.options import DraftOptions, flag, json_object, template_variables
-from eagle.targets.chat import Chat
-from eagle.targets.chat_templates import given_template
-from eagle.targets.models import Models
-from eagle.targets.opening import open_target
-from eagle.targets.text import answer_text
+from eagle.text.chat import Chat
+from eagle.text.chat_templates import given_template
 
 _CHAIN, _ROWS = 4, 16
 _MOST_TOKENS = 2**14  # Every layer's features of these are kept. Three answers are always taken.

@@ -25,8 +25,8 @@ from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.run.answering import next_request
 from eagle.evaluation.run.environment import environment, resolved_options
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, Precision
-from eagle.targets.models import Models
 from eagle.utils.terminal import peak_memory_gb, progress_bar
 
 Result = tuple[list[int], Totals]

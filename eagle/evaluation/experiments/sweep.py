@@ -22,7 +22,7 @@ from eagle.evaluation.report.page import check_output, write_report
 from eagle.evaluation.run.grid import Cell, Setting, SweepOptions, settings
 from eagle.evaluation.run.ranks import Ranks
 from eagle.evaluation.run.runner import Run, evaluate
-from eagle.targets.models import Models
+from eagle.models.loaded import Models
 
 _IN_THE_LABEL = ("drafter", "tree", "schedule", "accept", "ea_model_path", "drafter_path")
 _LONGEST_NAME = 180

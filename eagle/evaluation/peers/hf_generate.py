@@ -18,9 +18,9 @@ from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.run.answering import next_request
 from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import Line
+from eagle.models.answer_reading import answer_text
+from eagle.models.target import Target
 from eagle.options import SamplingParams, flag
-from eagle.targets.target import Target
-from eagle.targets.text import answer_text
 
 WARM_UP_TOKENS = 8
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
 from eagle.errors import import_extra, require
+from eagle.models.fast_target import FastTarget
+from eagle.models.loaded import Models
+from eagle.models.target import Target
 from eagle.nn.checkpoint import Checkpoint
-from eagle.targets.fast_target import FastTarget
-from eagle.targets.models import Models
-from eagle.targets.target import Target
 
 _BATCH = 512  # The most prompt tokens in one call.
 

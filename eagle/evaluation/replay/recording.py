@@ -17,10 +17,10 @@ from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.answering import turn_seed
+from eagle.models.loaded import Models
+from eagle.models.opening import open_target
 from eagle.options import TargetOptions
-from eagle.targets.chat_templates import given_template
-from eagle.targets.models import Models
-from eagle.targets.opening import open_target
+from eagle.text.chat_templates import given_template
 
 _MOST_TOKENS = 2**15  # A batch ends here, so that its features stay small.
 _NAMES = {"target_fingerprint": "weights", "target_weights": "weights", "target_config": "config"}

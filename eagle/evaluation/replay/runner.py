@@ -21,7 +21,7 @@ from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.environment import environment
 from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import AnswerFile, Asked, Line
-from eagle.targets.models import Models
+from eagle.models.loaded import Models
 from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
 from eagle.utils.terminal import progress_bar

@@ -11,7 +11,7 @@ from eagle.engine.conversations import Asker, run_conversations
 from eagle.engine.engine import BREAKDOWNS
 from eagle.errors import EagleError
 from eagle.evaluation.questions.dialogue import Dialogue
-from eagle.targets.text import answer_text
+from eagle.models.answer_reading import answer_text
 from eagle.utils.terminal import printable
 
 _log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from eagle.builder.method import Method
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions
-from eagle.targets.models import Models
 from eagle.version import __version__
 
 _OF_DRAFTERS = (

@@ -16,8 +16,8 @@ from eagle.evaluation.analysis.summary import Summary, stats
 from eagle.evaluation.questions.reader import Question, read_questions
 from eagle.evaluation.run.options import DEFAULT_ANSWER_FILE, EvalOptions
 from eagle.evaluation.run.runner import Run, evaluate
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions
-from eagle.targets.models import Models
 
 
 def evaluate_with(models: Models, options: EvalOptions) -> Summary:

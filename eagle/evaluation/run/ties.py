@@ -15,10 +15,10 @@ from eagle.core.tree import Tree
 from eagle.errors import require
 from eagle.evaluation.analysis.equality import Divergence
 from eagle.evaluation.run.answering import turn_seed
+from eagle.models.loaded import Models
+from eagle.models.opening import open_target
 from eagle.options import SamplingParams, TargetOptions
-from eagle.targets.chat_templates import given_template
-from eagle.targets.models import Models
-from eagle.targets.opening import open_target
+from eagle.text.chat_templates import given_template
 from eagle.utils.sequences import common_prefix_length
 
 # A tie is a gap of at most this many times epsilon times the largest logit. Epsilon is that of the

@@ -16,9 +16,9 @@ from eagle.evaluation.answers.reader import AnswerReader, changed_settings
 from eagle.evaluation.answers.schema import FORMAT_VERSION, Turn
 from eagle.evaluation.answers.turns import trace_of, turn_of
 from eagle.evaluation.questions.reader import Question
+from eagle.models.answer_reading import content_span, detokenized, node_labels
 from eagle.options import drafter_names
-from eagle.targets.chat import Chat
-from eagle.targets.text import content_span, detokenized, node_labels
+from eagle.text.chat import Chat
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]

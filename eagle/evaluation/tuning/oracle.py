@@ -19,8 +19,8 @@ from eagle.evaluation.replay.recording import Features, check_target, in_batches
 from eagle.evaluation.replay.rounds import taps_of
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, true_ranks
+from eagle.models.loaded import Models
 from eagle.options import MAX_LEVELS, DraftOptions
-from eagle.targets.models import Models
 from eagle.utils.terminal import progress_bar
 
 

@@ -23,8 +23,8 @@ from eagle.evaluation.replay.rounds import replay_turns, taps_of
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath, true_ranks
 from eagle.evaluation.tuning.search import best_tree, fastest_tree
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions
-from eagle.targets.models import Models
 from eagle.tree.auto.costs import SIZES
 from eagle.tree.rank_paths import EAGLE1_TREE, read_rank_paths
 from eagle.utils.files import atomic, cache_folder

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from eagle.backends.cuda.flash import Causal
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
@@ -34,7 +35,6 @@ from eagle.heads.gemma4 import Gemma4BlockLayer
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.elementwise import PLAIN_OPS
-from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import KeysAndValues

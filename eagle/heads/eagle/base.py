@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from eagle.backends.cuda.flash import Causal
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
@@ -15,7 +16,6 @@ from eagle.heads.base import AnchoredHead, Fields, HeadDrafter, spread
 from eagle.heads.eagle.config import without_rope_scaling
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.nn.cache import CachedAttention, KVCache
-from eagle.nn.flash import Causal
 from eagle.nn.layer import Attend
 from eagle.nn.packing import Packing
 

@@ -15,10 +15,11 @@ from eagle.heads.base import HeadFiles, Tensors
 from eagle.heads.mtp.families import family_of, layer_config
 from eagle.heads.mtp.head import MtpHead
 from eagle.heads.mtp.tensors import as_stored, mtp_tensors
-from eagle.nn.architecture import quantization_of, read_config, text_fields
+from eagle.nn.architecture import quantization_of, text_fields
 from eagle.nn.checkpoint import INDEX, Checkpoint, weight_files
 from eagle.nn.weights import check_shapes, float32_tensors, stored_shapes
 from eagle.utils.files import atomic, atomic_folder
+from eagle.utils.records import read_config
 
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # They would hold the old head.
 

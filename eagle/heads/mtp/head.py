@@ -17,9 +17,9 @@ from eagle.heads.base import Fields, checked_draft_vocab_size
 from eagle.heads.eagle.base import EagleHead
 from eagle.heads.eagle.config import EagleConfig, layer_fields
 from eagle.heads.mtp.families import family_of, layer_config
+from eagle.models.hf.mixers import ATTENTION, mixing
 from eagle.nn.architecture import Architecture
 from eagle.nn.layer import Attend
-from eagle.nn.mixers import ATTENTION, mixing
 from eagle.nn.rope import RopeTable, text_rope
 
 ARCHITECTURE = "MtpHead"

@@ -15,9 +15,10 @@ from torch import Tensor
 from eagle.errors import require, some_of
 from eagle.heads.base import Fields, Tensors
 from eagle.heads.mtp.families import Family, family_of
-from eagle.nn.architecture import quantization_of, read_config, text_fields
+from eagle.nn.architecture import quantization_of, text_fields
 from eagle.nn.checkpoint import Checkpoint, CheckpointView
 from eagle.nn.scales import scaled
+from eagle.utils.records import read_config
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 # A weight's scales are stored under its own name with one of these endings. The first is

@@ -12,9 +12,9 @@ from eagle.errors import EagleError, require
 from eagle.heads.base import OWN_KEY, HeadFiles
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import FORMAT_VERSION, StoredHead, write_head
-from eagle.nn.architecture import read_config
-from eagle.targets.target import Target
+from eagle.models.target import Target
 from eagle.utils.files import exclusive, remove_partial_files
+from eagle.utils.records import read_config
 
 _STATE = "adapted"  # The key of the config that holds the version.
 Start = tuple[HeadKind, HeadFiles, dict[str, Any] | None]  # The last is None for a new head.

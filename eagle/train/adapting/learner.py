@@ -12,9 +12,9 @@ from eagle.core.records import Generation
 from eagle.drafters.head import load_head
 from eagle.drafters.suffix_automaton import SuffixAutomaton
 from eagle.heads.base import HeadFiles
+from eagle.models.loaded import Models
 from eagle.nn.weights import load_frozen
 from eagle.options import Precision
-from eagle.targets.models import Models
 from eagle.train.adapting.folder import Folder
 from eagle.train.adapting.student import Student, ids_of, unroller_for
 from eagle.train.adapting.traffic import FRESH_ANSWERS, Example, Traffic

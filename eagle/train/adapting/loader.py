@@ -13,9 +13,9 @@ from eagle.drafters.loader import DrafterLoader
 from eagle.errors import require
 from eagle.heads.base import HeadFiles
 from eagle.heads.kind import HeadKind
+from eagle.models.loaded import Models
 from eagle.nn.weights import stored_tensors
 from eagle.options import MAX_LEVELS, DraftOptions, json_object
-from eagle.targets.models import Models
 from eagle.train.adapting.folder import Folder, Start
 from eagle.train.adapting.learner import AdaptingHead
 

@@ -11,15 +11,15 @@ from torch import Tensor
 from eagle.heads.base import HeadFiles
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.storage import StoredHead, rounded_weights
+from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
-from eagle.targets.models import Models
 from eagle.train.adapting.traffic import Example
-from eagle.train.backends.pytorch import TorchBackend
 from eagle.train.data.batches import Batcher
 from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts
 from eagle.train.drafts import Unroller
 from eagle.train.input_scaling import scale_weights, without_scaling
 from eagle.train.objective import Objective
+from eagle.train.optimizers.pytorch import TorchBackend
 from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 

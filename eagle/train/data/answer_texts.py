@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from eagle.conversations.script import Message, text_of
-from eagle.targets.chat import Chat
-from eagle.targets.control_tokens import unescaped
-from eagle.targets.rendering import CONTENT, Variables
-from eagle.targets.template import Marks
+from eagle.text.chat import Chat
+from eagle.text.control_tokens import unescaped
 from eagle.text.pieces import first_piece
+from eagle.text.rendering import CONTENT, Variables
+from eagle.text.template import Marks
 
 
 class Written(NamedTuple):

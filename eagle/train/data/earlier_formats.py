@@ -11,9 +11,9 @@ from typing import Any
 from eagle.conversations.schema import Conversation
 from eagle.conversations.script import Message
 from eagle.errors import EagleError, import_extra, require
-from eagle.targets.rendering import CONTENT
-from eagle.targets.seq2seq.prompts import SpeechChat
-from eagle.targets.target import Target
+from eagle.models.hf.seq2seq.prompts import SpeechChat
+from eagle.models.target import Target
+from eagle.text.rendering import CONTENT
 from eagle.train.data.masks import Masked, Masker, masked_spans
 from eagle.train.data.source_masks import SourceMasker
 from eagle.utils.sequences import common_prefix_length

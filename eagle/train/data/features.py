@@ -10,11 +10,11 @@ from torch import Tensor
 
 from eagle.core.target import Decoder, TargetOutput
 from eagle.engine.encoding import encode, read_text
+from eagle.models.hf.tuned_decoder import TunedDecoder
+from eagle.models.llama import LlamaDecoder
+from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.nn.sdpa import without_cudnn
-from eagle.targets.hf.tuned_decoder import TunedDecoder
-from eagle.targets.llama import LlamaDecoder
-from eagle.targets.models import Models
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.shards import SHARD_SAMPLES, Shards, checked
 from eagle.utils.terminal import progress_bar

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from eagle.conversations.script import Message
-from eagle.targets.chat import Chat
+from eagle.text.chat import Chat
 from eagle.train.data.answer_texts import squeezed
 from eagle.train.data.masks import Masked
 

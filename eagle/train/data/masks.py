@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from eagle.conversations.script import Message, text_of
 from eagle.errors import require
-from eagle.targets.chat import Chat
-from eagle.targets.rendering import CONTENT
+from eagle.text.chat import Chat
+from eagle.text.rendering import CONTENT
 from eagle.text.tool_calls import tools_by_name
 from eagle.train.data.answer_texts import Written, squeezed, written
 from eagle.train.data.corpus import LateAnswer

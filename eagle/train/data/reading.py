@@ -10,7 +10,7 @@ import torch
 
 from eagle.core.source import source_of
 from eagle.errors import EagleError, require
-from eagle.targets.target import Target
+from eagle.models.target import Target
 from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, make_sample
 from eagle.train.data.feature_files import FeatureFiles, find_feature_files
 from eagle.train.data.mask_audit import audit

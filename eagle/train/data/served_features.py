@@ -19,7 +19,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from eagle.errors import ServerError, require
-from eagle.targets.outer import OuterTarget
+from eagle.models.outer import OuterTarget
 from eagle.train.client import Client, Fault
 from eagle.train.data.corpus import Sample
 from eagle.train.data.features import SAME, Features, relative_errors

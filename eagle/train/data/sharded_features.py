@@ -15,12 +15,12 @@ from torch import Tensor
 
 from eagle.core.target import Decoder
 from eagle.errors import require
+from eagle.models.hf.architecture import global_value
+from eagle.models.hf.loading import load_model
+from eagle.models.hf.probe import probed_decoder
+from eagle.models.loaded import Models
+from eagle.models.outer import OuterTarget
 from eagle.nn.packing import Packing
-from eagle.targets.hf.architecture import global_value
-from eagle.targets.hf.loading import load_model
-from eagle.targets.hf.probe import probed_decoder
-from eagle.targets.models import Models
-from eagle.targets.outer import OuterTarget
 from eagle.train.data.corpus import Sample
 from eagle.train.data.features import OnlineFeatures
 

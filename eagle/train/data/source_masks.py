@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from eagle.conversations.script import text_of
 from eagle.core.source import EncoderInput, source_of, with_source
 from eagle.errors import require
-from eagle.targets.target import Target
+from eagle.models.target import Target
 from eagle.train.data.masks import Masked, Masker
 
 if TYPE_CHECKING:

@@ -19,9 +19,9 @@ from eagle.core.source import source_of
 from eagle.engine.conversations import Asker, run_conversations
 from eagle.errors import EagleError, require
 from eagle.heads.base import checked_taps
+from eagle.models.answer_reading import answer_parts, answer_text
+from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingParams, template_variables
-from eagle.targets.models import Models
-from eagle.targets.text import answer_parts, answer_text
 from eagle.text.messages import Parts
 from eagle.text.tool_calls import tools_by_name
 from eagle.train.data.corpus import Sample

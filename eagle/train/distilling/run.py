@@ -20,8 +20,8 @@ from eagle.conversations.schema import DISTILLED_FORMAT_VERSION
 from eagle.errors import require, some_of
 from eagle.evaluation.run.ranks import Ranks, launch, was_launched
 from eagle.migrations import changed_options, distillation_options
-from eagle.targets.devices import find_device
-from eagle.targets.models import Models
+from eagle.models.devices import find_device
+from eagle.models.loaded import Models
 from eagle.train.distilling.jobs import OWN_PROMPTS, Answerer, Job, read_jobs
 from eagle.train.distilling.local import LocalAnswerer
 from eagle.train.distilling.omissions import Counts, Omissions

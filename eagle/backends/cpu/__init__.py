@@ -1,0 +1,1 @@
+"""The back end that runs a model as compiled programs on a CPU."""

@@ -1,0 +1,132 @@
+"""The files of a target: its config, its weights, its tokenizer and any LoRA adapter.
+
+A folder may be overwritten while its model is loaded, as a trainer's is. So each small file is read
+once and then kept, and the checkpoint refuses to read weights that have changed.
+"""
+
+import hashlib
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from eagle.core.step_downs import StepDowns
+from eagle.errors import EagleError, require
+from eagle.models.lora import Lora
+from eagle.nn.architecture import config_digest, quantization_of, text_fields
+from eagle.nn.checkpoint import ADAPTER_CONFIG, Checkpoint, weight_files
+from eagle.nn.hub import locate
+from eagle.utils.records import read_config
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "tekken.json")
+
+
+class TargetFiles:
+    def __init__(self, name: str, only: Callable[[str], bool] | None = None) -> None:
+        """With `only`, just the tensors whose names it accepts need to be there."""
+        self.name = name
+        self.folder = locate(name, only)
+        self.is_partial = bool(only)
+        self.step_downs = StepDowns(name)  # Those that happen while the weights load.
+        self.lora = Lora(self.folder, name) if (self.folder / ADAPTER_CONFIG).exists() else None
+        self.base = self._find_base(only)  # The folder of the config and the weights.
+        self.config = read_config(self.base / "config.json")
+        self.generation_config = self._read_generation_config()
+        self.tokenizer_folder = self._find_tokenizer()
+        require(
+            not (self.lora and self.quantization),
+            f"{name} is a LoRA adapter, which cannot be merged into a quantized base; name the "
+            f"unquantized model as base_model_name_or_path in its {ADAPTER_CONFIG}",
+        )
+        # An adapter that added tokens has another number of them than its base's config says.
+        self.resized_vocab_size: int | None = None
+        if self.lora and self.lora.changes_embeddings:
+            self._fit_embeddings(self.lora)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        if self.lora and self.resized_vocab_size:
+            return self.lora.resize(self._base_checkpoint)
+        return self._base_checkpoint
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """The config's `quantization_config`. It is empty for an unquantized model."""
+        return quantization_of(self.config)
+
+    @property
+    def quant_method(self) -> str:
+        return str(self.quantization.get("quant_method") or "")
+
+    def base_config(self) -> Any:
+        """Return transformers' config of the stored weights, which the caller may change."""
+        return deepcopy(self._base_config)
+
+    def transformers_config(self) -> Any:
+        """Return transformers' config of the model, with any tokens that an adapter added."""
+        config = self.base_config()
+        if self.resized_vocab_size:
+            config.get_text_config().vocab_size = self.resized_vocab_size
+        return config
+
+    def fingerprint(self) -> str:
+        return self._with_adapter(self._base_checkpoint.fingerprint())
+
+    def digest(self) -> str:
+        return self._with_adapter(self._base_checkpoint.digest())
+
+    @cached_property
+    def _base_checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.base, is_partial=self.is_partial)
+
+    @cached_property
+    def _base_config(self) -> Any:
+        """transformers reads the file itself, because it has its own spellings, as of infinity."""
+        return transformers.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
+
+    def _find_base(self, only: Callable[[str], bool] | None) -> Path:
+        if self.lora is None:
+            return self.folder
+        require(
+            not weight_files(self.folder),
+            f"{self.name} holds both a whole model and an adapter, so it is unclear whether the "
+            "adapter is already merged; keep each in its own folder",
+        )
+        try:
+            return locate(self.lora.base, only)
+        except EagleError as error:
+            message = f"{self.name} is a LoRA adapter, and needs its base: {error}"
+            raise EagleError(message) from None
+
+    def _fit_embeddings(self, lora: Lora) -> None:
+        config = self.base_config()
+        is_tied = bool(getattr(config, "tie_word_embeddings", False))
+        if is_tied and not config.is_encoder_decoder:
+            lora.tie_output_layer()
+        base_vocab_size = config.get_text_config().vocab_size
+        self.resized_vocab_size = lora.resized_vocab(base_vocab_size, is_tied=is_tied)
+        if self.resized_vocab_size:
+            text_fields(self.config)["vocab_size"] = self.resized_vocab_size
+
+    def _find_tokenizer(self) -> Path | None:
+        """An adapter may bring its own tokenizer and template."""
+        for folder in (self.folder, self.base):
+            if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+                return folder
+        return None
+
+    def _read_generation_config(self) -> dict[str, Any] | None:
+        for folder in (self.folder, self.base):
+            if (path := folder / "generation_config.json").exists():
+                return read_config(path)
+        return None
+
+    def _with_adapter(self, digest: str) -> str:
+        if self.lora is None:
+            return digest
+        settings = self.lora.config | {"base_model_name_or_path": None}
+        parts = digest, self.lora.checkpoint.digest(), config_digest(settings)
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,137 @@
+"""Decide how transformers loads a quantized checkpoint, and refuse one that it would misread.
+
+transformers runs FP8 and MXFP4 weights with kernels that it fetches from the Hub. It decides that
+by the machine's GPU, whichever device is asked for, and fails if the Hub is out of reach. Here the
+kernels are used only on a GPU that can run them and only if they can be had. Otherwise the weights
+are dequantized as they load, and the result is an ordinary model.
+
+Every other method that transformers knows is left to it.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import FineGrainedFP8Config
+from transformers.integrations import finegrained_fp8, hub_kernels
+from transformers.quantizers import auto
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+from eagle.errors import EagleError, first_line, require, some_of
+from eagle.models.files import TargetFiles
+from eagle.nn.scales import trim_partial_blocks
+
+_DEQUANTIZED_FP8 = "eagle_tree_dequantized_fp8"  # The name of our quantizer in transformers.
+_OLDEST_GPU = {"fp8": (8, 9), "mxfp4": (7, 5)}  # The compute capability that the kernels need.
+
+
+def refuse_unreadable(files: TargetFiles) -> None:
+    """Name the cause if transformers would take quantized numbers for the weights themselves."""
+    checkpoint = files.checkpoint
+    quantized = [
+        name
+        for name, shape in checkpoint.shapes.items()
+        if name.endswith("weight") and len(shape) > 1 and not checkpoint.is_floating(name)
+    ]
+    if not quantized:
+        return
+    if files.quantization and not _is_known(files.quantization):
+        method = files.quant_method or files.quantization.get("quant_algo")
+        raise EagleError(
+            f"{files.name} is quantized with {method}, which transformers does not read; "
+            "use an unquantized checkpoint, or one in FP8"
+        )
+    if not files.quantization and (files.base / "hf_quant_config.json").exists():
+        raise EagleError(
+            f"{files.name} is quantized with ModelOpt, which transformers does not read; "
+            "use an unquantized checkpoint, or one in FP8"
+        )
+    if files.quant_method == "fp8":
+        scaled_modules = {_module_of(name) for name in checkpoint.shapes if _is_scale(name)}
+        unscaled = [name for name in quantized if _module_of(name) not in scaled_modules]
+        require(not unscaled, f"{files.name} holds FP8 weights without scales: {some_of(unscaled)}")
+
+
+def dequantizes(files: TargetFiles, device: torch.device) -> bool:
+    """Say whether the weights must be dequantized as they load. On a GPU that is a step down."""
+    if files.quant_method not in _OLDEST_GPU:
+        return False
+    if device.type == "cpu":
+        return True
+    obstacle = _obstacle_to_kernels(files.quant_method, device)
+    if obstacle:
+        cause = f"{obstacle}; so its weights are dequantized, and take more memory"
+        files.step_downs.add(f"its {files.quant_method.upper()} kernels", cause)
+    return obstacle is not None
+
+
+def ask_to_dequantize(config: Any, files: TargetFiles) -> None:
+    """Change transformers' `config` so that `from_pretrained` returns an unquantized model."""
+    method = _DEQUANTIZED_FP8 if files.quant_method == "fp8" else files.quant_method
+    config.quantization_config = files.quantization | {"quant_method": method, "dequantize": True}
+
+
+def cast_unquantized_weights(model: Any, dtype: torch.dtype) -> None:
+    """Give `dtype` to the weights that a quantized model keeps in floating point.
+
+    bitsandbytes' loader leaves the embeddings and the norms in the type that they were stored in.
+    The model would then compute in that type, and a head in the one that was asked for.
+    """
+    kept_in_float32 = list(model._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        kept_in_float32 += model._keep_in_fp32_modules or ()
+    for name, parameter in model.named_parameters():
+        is_plain = parameter.is_floating_point() and parameter.itemsize > 1
+        if type(parameter) is nn.Parameter and is_plain and name.endswith(".weight"):
+            is_kept = any(re.search(pattern, name) for pattern in kept_in_float32)
+            parameter.data = parameter.data.to(torch.float32 if is_kept else dtype)
+
+
+def _is_known(quantization: dict[str, Any]) -> bool:
+    is_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
+    return bool(is_bitsandbytes) or quantization.get("quant_method") in auto.AUTO_QUANTIZER_MAPPING
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _is_scale(name: str) -> bool:
+    return name.endswith((".weight_scale_inv", ".scale", ".qscale_weight"))
+
+
+def _obstacle_to_kernels(method: str, device: torch.device) -> str | None:
+    major, minor = _OLDEST_GPU[method]
+    if torch.cuda.get_device_capability(device) < (major, minor):
+        return f"they need a GPU of compute capability {major}.{minor}"
+    try:  # transformers makes these same calls later, and then finds the kernels in its cache.
+        if method == "fp8":
+            finegrained_fp8.load_finegrained_fp8_kernel()
+        else:
+            hub_kernels.get_kernel("kernels-community/gpt-oss-triton-kernels", version=1)
+    except Exception as error:  # The Hub's client and the kernels' own code raise any error.
+        return f"they could not be loaded from the Hub ({first_line(error)})"
+    return None
+
+
+class _DequantizeByBlocks(finegrained_fp8.Fp8Dequantize):  # type: ignore[misc]
+    """transformers divides a matrix evenly among its scales, which is wrong for a partial block."""
+
+    def _dequantize_one(self, quantized: Tensor, scales: Tensor, **options: Any) -> Tensor:
+        if quantized.dtype == torch.float8_e4m3fn:  # Some experts are FP4, in blocks of their own.
+            block = self.hf_quantizer.quantization_config.weight_block_size or ()
+            scales = trim_partial_blocks(scales, quantized.shape, block)
+        return super()._dequantize_one(quantized, scales, **options)
+
+
+class _DequantizingFp8Quantizer(FineGrainedFP8HfQuantizer):  # type: ignore[misc]
+    def validate_environment(self, *arguments: Any, **options: Any) -> None:
+        """Dequantizing needs neither a GPU nor accelerate."""
+
+    def get_load_operations(self) -> dict[str, type]:
+        return {"dequantize": _DequantizeByBlocks}
+
+
+auto.register_quantization_config(_DEQUANTIZED_FP8)(FineGrainedFP8Config)
+auto.register_quantizer(_DEQUANTIZED_FP8)(_DequantizingFp8Quantizer)
