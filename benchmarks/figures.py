@@ -1,4 +1,4 @@
-"""Measure the figures of docs/performance.md, and write them there with the CPU's name.
+"""Measure the figures of docs/reference/performance.md, and write them there with the CPU's name.
 
     python benchmarks/figures.py --old ../old --llama-cpp llama.cpp    # all, in about 90 minutes
     python benchmarks/figures.py decoding.py    # only the commands that hold this text
@@ -21,7 +21,7 @@ import torch
 from eagle.utils.files import atomic
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs/reference/performance.md"
 _BLOCK = re.compile(r"<!-- (?P<command>[^>]+) -->\n.*?<!-- end -->", re.DOTALL)
 _LOG_LINE = re.compile(r"\[\d{4}-")  # DeepSpeed logs to standard output.
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def anchors(page):
@@ -28,14 +28,16 @@ def run_section(page, heading, monkeypatch):
 
 @pytest.mark.pretrained
 def test_change_the_tree_and_measure_it(monkeypatch):
-    run = run_section("docs/walkthroughs.md", "Change the tree and measure it", monkeypatch)
+    run = run_section(
+        "docs/tutorials/train-a-head.md", "Change the tree and measure it", monkeypatch
+    )
     assert run.summary["tau"] > 1.2
     assert run.summary["speedup"] > 0
 
 
 @pytest.mark.pretrained
 def test_add_a_head_and_train_it(monkeypatch):
-    run = run_section("docs/walkthroughs.md", "Add a head and train it", monkeypatch)
+    run = run_section("docs/tutorials/train-a-head.md", "Add a head and train it", monkeypatch)
     assert Path("residual/model.safetensors").exists()
     assert run.answers[0].rounds[0].nodes == 6
 
@@ -43,7 +45,10 @@ def test_add_a_head_and_train_it(monkeypatch):
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     ("page", "heading", "printed"),
-    [("README.md", "eagle-tree", "salt"), ("docs/api.md", "The engine", "max_new_tokens")],
+    [
+        ("README.md", "eagle-tree", "salt"),
+        ("docs/reference/api.md", "The engine", "max_new_tokens"),
+    ],
 )
 def test_the_first_examples_run(monkeypatch, capsys, page, heading, printed):
     run_section(page, heading, monkeypatch)
@@ -59,7 +64,9 @@ def test_every_link_has_its_target(page):
 
 
 def test_the_papers_table_names_code_that_exists():
-    names = re.findall(r"`([\w/]+)\.py`: `([\w.]+)`", (ROOT / "docs/papers.md").read_text())
+    names = re.findall(
+        r"`([\w/]+)\.py`: `([\w.]+)`", (ROOT / "docs/explanations/papers.md").read_text()
+    )
     assert len(names) > 10
     for path, name in names:
         assert attrgetter(name)(import_module(f"eagle.{path.replace('/', '.')}"))
@@ -67,12 +74,12 @@ def test_the_papers_table_names_code_that_exists():
 
 def test_the_head_with_attention_is_the_example_and_uses_public_names_alone(monkeypatch, capsys):
     run_section(
-        "docs/walkthroughs.md",
+        "docs/tutorials/train-a-head.md",
         "A head with attention, four taps and a loss of its own",
         monkeypatch,
     )
     assert "save and load" in capsys.readouterr().out
     example = (ROOT / "examples" / "gated_head.py").read_text().split('"""\n\n', 1)[1]
-    assert example in (ROOT / "docs" / "walkthroughs.md").read_text()
+    assert example in (ROOT / "docs/tutorials/train-a-head.md").read_text()
     for path in ROOT.glob("examples/*_head.py"):
         assert not re.search(r"from eagle\.\w+\.", path.read_text()), path
