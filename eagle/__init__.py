@@ -5,12 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from eagle.errors import EagleError
 from eagle.options import SamplingParams
+from eagle.utils.progress import show_progress
 from eagle.version import __version__
 
 if TYPE_CHECKING:
     from eagle.api import Answer, Answers, Model, load
 
-__all__ = ["Answer", "Answers", "EagleError", "Model", "SamplingParams", "__version__", "load"]
+__all__ = [
+    "Answer",
+    "Answers",
+    "EagleError",
+    "Model",
+    "SamplingParams",
+    "__version__",
+    "load",
+    "show_progress",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -26,7 +26,7 @@ SCRIPTS = """alpha equal speed inference_baseline inference_sps inference_pld in
     gen_baseline_answer_vicuna gen_baseline_answer_llama2chat gen_baseline_answer_llama3chat
     gen_baseline_answer_mix"""
 PUBLIC = {
-    "eagle": "Answer Answers EagleError Model SamplingParams __version__ load",
+    "eagle": "Answer Answers EagleError Model SamplingParams __version__ load show_progress",
     "eagle.acceptance": "AcceptRule Noise Sampler Tree Verdict longest_path target_tokens",
     "eagle.drafters": "Committed DraftContext Drafter Drafting Guess",
     "eagle.evaluation": "difference score stats",

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import io
-import logging
 import os
 import re
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from eagle.errors import EagleError, first_line, memory_advice
+from eagle.utils.progress import show_progress
 from eagle.utils.terminal import printable
 
 T = TypeVar("T")
@@ -61,14 +61,12 @@ def parse_path(flag: str, arguments: Sequence[str]) -> Path | None:
 
 
 def run_command(command: Command, arguments: Sequence[str], program: str) -> int:
-    log, handler = logging.getLogger("eagle"), logging.StreamHandler()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
     # The locale may be unable to encode a model's text.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = command(arguments, program)
+        with show_progress():
+            status = command(arguments, program)
         sys.stdout.flush()
     except BrokenPipeError:  # This happens in `eagle generate ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -84,6 +82,4 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
     except KeyboardInterrupt:
         print(f"\n{program}: interrupted; what was written is kept", file=sys.stderr)
         return 130
-    finally:
-        log.removeHandler(handler)
     return status or 0
