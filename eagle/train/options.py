@@ -1,9 +1,15 @@
-"""The options of `eagle train` and `eagle distill`."""
+"""The options of `eagle train` and `eagle distill`.
+
+The docstring below each field is that option's help. This module must not import torch, so that
+`--help` answers at once.
+"""
 
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
+
+from tyro.conf import Suppress, arg
 
 from eagle.errors import require
 from eagle.options import (
@@ -14,7 +20,6 @@ from eagle.options import (
     template_variables,
 )
 from eagle.registry import PartName, check_name
-from eagle.utils.flags import Suppress, arg
 
 FeatureType = Literal["float16", "bfloat16", "float32"]
 DISTILL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9, max_new_tokens=256)
@@ -24,31 +29,41 @@ DISTILL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9, max_new_tokens=25
 class HeadOptions:
     """The head's kind and shape. The rest of its config is derived from the target's."""
 
-    # eagle1 (also for EAGLE-2), eagle3, dflash, dflash2, dspark, medusa, mlp, mtp, or
-    # my_module:MyHead. An mtp head starts from the target's own, if it has one.
     head: PartName = "eagle1"
+    """The kind of head: eagle1 (which EAGLE-2 also uses), eagle3, dflash, dflash2, dspark, medusa,
+    mlp, mtp, or a plug-in as my_module:MyHead. An mtp head starts from the target's own MTP head,
+    if the target has one."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
-    """Start from this head, or from bundled. It keeps its kind, shape and draft vocabulary."""
+    """A trained head to start from, as a folder, a Hub id or the word bundled. The new head keeps
+    its kind, its shape and its draft vocabulary."""
     draft_vocab_size: int | None = None
-    """Draft only this many of the commonest tokens, which is faster. The default is all tokens."""
+    """Draft only this many of the commonest tokens in the data, which makes drafting faster. By
+    default the head can draft every token."""
     intermediate_size: int | None = None
-    """The width of the head's MLP, or of an MLP speculator's state. The default is the target's."""
+    """The width of the head's MLP, or of an MLP speculator's state. By default it follows the
+    target's."""
     num_layers: int | None = None
-    """The head's layers, or the residual blocks in a Medusa head's level. The default is 1."""
+    """The number of the head's layers. For a Medusa head, it is the number of residual blocks in
+    each level. The default is 1."""
     copy_layers: tuple[int, ...] = ()
-    """Start each of a new head's layers from one of the target's, in place of random weights."""
+    """Start a new head's layers from these layers of the target, in place of random weights. Give
+    one layer number for each of the head's layers."""
     block_size: int | None = None
-    """The slots in the block of a dflash or dspark head, with the root's. The default is 8."""
+    """The number of tokens in the block of a dflash or dspark head, counting the last accepted
+    token that opens the block. The default is 8."""
     markov_rank: int | None = None
-    """The width of a dspark head's Markov embeddings. The default is 256."""
+    """The width of the embeddings from which a dspark head computes its Markov bias. The default is
+    256."""
     rope_scaling: bool = True
-    """Use the target's RoPE scaling. Upstream EAGLE cannot load llama3 or yarn scaling."""
+    """Give the head the target's RoPE scaling. Upstream EAGLE cannot load a head with llama3 or
+    yarn scaling."""
     fc_bias: bool = True
     """Give an EAGLE-1 head's fc layer a bias. vLLM cannot load a head that has one."""
     taps: tuple[int, ...] = ()
-    """The layers whose inputs the head reads. EAGLE-3's default is 2, L // 2 and L - 3."""
+    """The target's layers whose input hidden states the head reads. For a target with L layers,
+    EAGLE-3's default is 2, L // 2 and L - 3."""
     fc_norm: bool = False
-    """Normalize each tap of an EAGLE-3 head, as EAGLE 3.1 does."""
+    """Normalize each tapped hidden state before an EAGLE-3 head fuses them, as EAGLE 3.1 does."""
     norm_output: bool = False
     """Feed an EAGLE-3 head's normalized output to its next level, as EAGLE 3.1 does."""
 
@@ -66,79 +81,95 @@ class Hyperparameters:
     """How the head is trained. A run can only be resumed with the same values."""
 
     epochs: int = 4
-    """The number of passes over the data. A higher number extends a run, also a finished one."""
+    """The number of passes over the data. Running again with a higher number extends a run, even a
+    finished one."""
     max_steps: int | None = None
     """Train for exactly this many steps. This overrides --epochs."""
     batch_size: Annotated[int, arg(aliases=["--bs"])] = 2
-    """The conversations in each forward pass, on each rank."""
+    """The number of conversations in each forward pass, on each rank."""
     batch_tokens: int | None = None
-    """Fill each forward pass with up to this many tokens. This overrides --batch-size."""
+    """Fill each forward pass with conversations, up to this many tokens. This overrides
+    --batch-size."""
     gradient_accumulation_steps: int = 2
-    """The forward passes in each optimizer step."""
+    """The number of forward passes that each rank runs for one optimizer step."""
     lr: float = 2e-3
-    """The peak learning rate, for either optimizer."""
+    """The peak learning rate. Muon and AdamW use the same one."""
     loss: PartName = "cross_entropy"
-    """The token loss: cross_entropy, total_variation, lk, or a plug-in as my_module:my_loss."""
-    # The number of draft levels to train. From the second level on, the head reads its own guesses.
-    # A medusa or mlp head gets this many levels, and a block head trains its whole block.
+    """The loss between the head's and the target's distributions: cross_entropy, total_variation,
+    lk, or a plug-in as my_module:my_loss."""
     unroll: int = 3
+    """The number of draft levels to train. From the second level on, the head reads its own
+    guesses. A new medusa or mlp head gets this many levels, and a block head always trains its
+    whole block."""
     anchors: int = 512
-    """A block head is trained on drafts from at most this many random tokens of each sequence."""
+    """The most blocks that a block head drafts in one training sequence. Their starts are chosen at
+    random."""
     max_length: int = 2048
-    """Conversations are cut to this many tokens. Only as a flag may it cut most of the answers."""
+    """Cut conversations to this many tokens. If that would remove more than half of the answers'
+    tokens, the run stops, unless you give the length as a flag."""
     held_out: float = 0.05
-    """The share of the conversations that is kept for evaluation, up to 256 of them."""
+    """The share of the conversations that is held out for evaluation, up to 256 of them."""
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
-    """auto is muon, which needs less data. Under DeepSpeed, auto is adamw."""
+    """The optimizer of the head's matrices. auto chooses muon, which needs less data, except under
+    DeepSpeed, where it chooses adamw."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the learning rate falls over the run."""
+    """How the learning rate falls after its warm-up."""
     warmup_steps: int | None = None
-    """The steps over which the learning rate rises. The default is a fiftieth of the run."""
+    """The number of steps over which the learning rate rises. The default is 2% of the run."""
     betas: tuple[float, float] = (0.9, 0.95)
-    """AdamW's two decay rates."""
+    """The decay rates of AdamW's first and second moments."""
     weight_decay: float = 0.1
-    """The decoupled weight decay of the hidden matrices."""
+    """The decoupled weight decay of the hidden matrices. Norms, biases, embeddings and output
+    layers get none."""
     max_grad_norm: float = 1.0
     """Clip the gradient to this norm. 0 turns clipping off."""
     token_weight: float = 1.0
-    """The weight of --loss."""
+    """The weight of the loss that --loss names."""
     tv_weight: float = 0.0
-    """The weight of an added total variation loss, which is a sampled draft's rejection rate."""
-    # The weight of a smooth L1 loss on the target's next hidden state. The default is 1 for
-    # EAGLE-1, and 0 for the other heads.
+    """The weight of an added total variation loss. Total variation is the probability that a
+    sampled draft is rejected."""
     feature_weight: float | None = None
+    """The weight of a smooth L1 loss on the target's next hidden state. The default is 1 for
+    EAGLE-1, and 0 for the other heads."""
     prompt_weight: float = 0.0
-    """The weight of the tokens outside the answers. A value above 0 helps when data is scarce."""
+    """The weight of a token outside the answers, where an answer's token has the weight 1. A value
+    above 0 helps when data is scarce."""
     loss_vocab_size: int = 8192
-    """Compute the token losses over a sample of about this many tokens. 0 uses all tokens."""
+    """Compute each step's softmax over a sample of about this many tokens, which is faster. 0 uses
+    the whole draft vocabulary."""
     level_decay: float = 0.6
-    """Each level's loss has this weight, relative to the level above it."""
-    # decay applies --level-decay. d-pace weighs each level of a draft by the accepted length that
-    # depends on it.
+    """The weight of each draft level's loss, relative to the level before it."""
     level_weights: Literal["decay", "d-pace"] = "decay"
+    """How the draft levels are weighted. decay applies --level-decay. d-pace weighs each level of a
+    draft by the accepted length that depends on it."""
     d_pace_alpha: float = 0.5
-    """D-PACE first moves each level's chance of being right towards 1 by this share."""
-    # The weight of the loss of a dspark head's confidence. The default is 1. With 0, a new head has
-    # no confidence.
+    """The smoothing of --level-weights d-pace. Each level's probability q of being right is
+    replaced by alpha + (1 - alpha) q."""
     confidence_weight: float | None = None
+    """The weight of the loss that trains a dspark head's confidence. The default is 1. With 0, a
+    new head gets no confidence layer."""
     feature_noise: float = 0.1
-    """Add Gaussian noise to the input features, scaled by this times their standard deviation."""
+    """Add Gaussian noise to the head's input features. Its standard deviation is this times the
+    feature's own."""
     input_scaling: bool = True
-    """Scale the weights and the feature loss by the features' sizes. The papers do not."""
+    """Scale the head's weights and its feature loss by the measured sizes of the features. The
+    papers train without this."""
     train_lm_head: bool = False
     """Also train the head's own output layer, which starts as a copy of the target's."""
     bf16: bool = False
-    """Compute in bfloat16 and keep float32 weights. This is faster on hardware with bfloat16."""
+    """Compute in bfloat16, and keep the weights in float32. This is faster on hardware that
+    supports bfloat16."""
     save_dtype: Literal["float32", "float16", "bfloat16"] = "float16"
     """The type of the saved weights. With float16, a CPU can use its fastest kernel."""
-    # The held-out prompts that each evaluation decodes to measure tau. The default is 64. With 0,
-    # the last head is kept in place of the best one.
     eval_prompts: int | None = None
+    """The number of held-out prompts on which each evaluation measures tau, the mean number of
+    tokens per round. The default is 64. With 0, the last head is kept in place of the best one."""
     eval_tokens: int = 64
-    """The tokens to decode for each of those prompts."""
-    # The text on which tau is measured. decoded is the start of a new answer to each prompt. stored
-    # is each whole held-out conversation, and is the default if the target does not run here.
+    """The number of tokens that an evaluation decodes for each held-out prompt."""
     eval_text: Literal["decoded", "stored"] | None = None
+    """The text on which tau is measured. decoded uses the start of a new answer to each held-out
+    prompt, and stored uses each whole held-out conversation. The default is decoded, unless the
+    target runs on a server or is sharded."""
     seed: int = 0
     """The seed of the initial weights, the order of the data and the noise."""
 
@@ -160,23 +191,25 @@ class Hyperparameters:
 class DataOptions:
     """The training data, and where the target's features of it are kept."""
 
-    # The conversations, as a JSON, JSON Lines, CSV or parquet file, a folder or a Hub id. It may
-    # also be a folder of upstream's .ckpt feature files.
     data: Annotated[str | None, arg(aliases=["--trainpath", "--tmpdir"])] = None
+    """The conversations to train on: a JSON, JSON Lines, CSV or parquet file, a folder of such
+    files, or a Hub data set. A folder of upstream EAGLE's .ckpt feature files works too."""
     test_data: Annotated[str | None, arg(aliases=["--testpath"])] = None
-    """Evaluate on these conversations. This overrides --held-out."""
+    """Evaluate on these conversations, in place of a held-out share of --data."""
     data_config: str | None = None
-    """The configuration of a Hub data set."""
+    """The configuration to read, if --data is a Hub data set."""
     data_split: str = "train"
-    """The split of a Hub data set."""
-    # cached runs the target once and stores its features on disk. online runs it at each step.
-    # server reads them from the vLLM at --server.
+    """The split to read, if --data is a Hub data set."""
     features: Literal["cached", "online", "server"] = "cached"
-    # The cache of features, which runs can share. The default is OUTPUT_DIR/training/features. For
-    # --features server it is vLLM's shared_storage_path, by default the folder of temporary files.
+    """Where the target's hidden states come from. cached runs the target once and stores them on
+    disk. online runs the target at every step. server reads them from the vLLM server at
+    --server."""
     feature_dir: Path | None = None
+    """The folder of cached features, which several runs can share. The default is
+    OUTPUT_DIR/training/features. With --features server, give vLLM's shared_storage_path here,
+    whose default is the system's temporary folder."""
     feature_dtype: FeatureType = "float16"
-    """The type in which features are stored."""
+    """The type in which cached features are stored."""
 
 
 @dataclass(frozen=True)
@@ -184,18 +217,20 @@ class ServerOptions:
     """A server that runs the target."""
 
     server: Annotated[str | None, arg(metavar="URL")] = None
-    """Any OpenAI-compatible server for `eagle distill`, or vLLM for --features server."""
+    """The address of the server. `eagle distill` works with any OpenAI-compatible server, and
+    --features server needs vLLM."""
     server_model: str | None = None
     """The model to ask for, if the server has several."""
     api_key: str | None = field(default=None, repr=False)
-    """The server's key. Without it, the variable EAGLE_API_KEY goes to the server at
-    EAGLE_BASE_URL, by default one on this machine, and OPENAI_API_KEY goes to the server at
-    OPENAI_BASE_URL, by default OpenAI's."""
+    """The server's API key. Without this option, a key comes from the environment, but only for its
+    own server. EAGLE_API_KEY is sent to EAGLE_BASE_URL, or by default to a server on this machine.
+    OPENAI_API_KEY is sent to OPENAI_BASE_URL, or by default to OpenAI."""
     server_timeout: float | None = None
-    """The seconds to wait for one reply. The default is 120 for features, and 3600 for answers."""
+    """The number of seconds to wait for one reply. The default is 120 for features, and 3600 for
+    answers."""
     server_retries: int = 6
-    """How often a request is tried again. The pauses double, from half a second to a minute, and
-    are longer if the server asks for that."""
+    """How many times a failed request is tried again. The pause between tries doubles from half a
+    second up to a minute, and is longer if the server asks for that."""
 
     def __post_init__(self) -> None:
         check_range(self, "server_retries", 0)
@@ -211,29 +246,34 @@ class TrainOptions:
     """
 
     output_dir: Annotated[Path | None, arg(aliases=["--cpdir", "--savedir"])] = None
-    """The folder for the trained head, which then works as --ea-model-path. Training needs it."""
+    """The folder for the trained head, which you can then give as --ea-model-path. Training
+    requires it."""
     recipe: Path | None = None
-    """A TOML file of options. Flags override it."""
+    """A TOML file of options, under the names of the flags. A flag overrides the file."""
     save_every: int = 200
-    """The steps between checkpoints. Each checkpoint also evaluates the head."""
+    """The number of steps between checkpoints. The head is also evaluated at each checkpoint."""
     recompute: bool = False
-    """Compute the head's activations again in the backward pass. This saves much memory."""
+    """Compute the head's activations again in the backward pass, in place of keeping them. This
+    saves much memory."""
     tensor_parallel: int = 1
-    """Shard the target over groups of this many of DeepSpeed's ranks."""
+    """Shard the target over groups of this many DeepSpeed ranks, if it does not fit on one GPU."""
     num_gpus_total: int | None = None
-    """The number of ranks that `eagle check` plans for. A launcher starts those of a real run."""
+    """The number of ranks that `eagle check` plans for. Training only checks this number, because a
+    launcher starts its ranks."""
     plan: bool = False
-    """State the tokens, steps, disk and memory, and stop. No weights are downloaded or read."""
+    """Make `eagle check` state the run's tokens, steps, disk and memory, and then stop. No weights
+    are downloaded or read."""
     wandb: bool = False
-    """Also log to Weights & Biases, under your own login."""
+    """Also log the metrics to Weights & Biases, under your own login."""
     wandb_project: str | None = None
     """The Weights & Biases project. The default is $WANDB_PROJECT, or else eagle-tree."""
     deepspeed: bool = False
-    """Train with DeepSpeed. Its defaults are ZeRO-2, and bfloat16 on GPUs."""
+    """Train with DeepSpeed. By default it uses ZeRO-2, and bfloat16 on GPUs."""
     deepspeed_config: Path | None = None
-    """DeepSpeed's JSON config, which implies --deepspeed. It overrides a recipe, but not flags."""
+    """A JSON config for DeepSpeed, which implies --deepspeed. Its values override a recipe, and
+    flags override its values."""
     local_rank: int | None = None
-    """DeepSpeed's launcher sets this."""
+    """The rank of this process on its node. DeepSpeed's launcher sets it."""
     length_is_given: Suppress[bool] = False
     """Whether --max-length was a flag or a keyword, and not a default or a recipe's value."""
     source: DataOptions = field(default_factory=DataOptions)
@@ -246,11 +286,15 @@ class TrainOptions:
         check_range(self, "save_every tensor_parallel num_gpus_total", 1)
 
     def check(self) -> None:
-        """A recipe alone need not pass this, because flags may complete it."""
+        """Refuse options that contradict each other.
+
+        This is not part of `__post_init__`, because a recipe may be incomplete until the flags
+        have been applied to it.
+        """
         is_served = self.source.features == "server"
         require(
             is_served == bool(self.client.server) or self.plan,
-            "--features server and --server go together",
+            "--features server and --server go together; give both or neither",
         )
         require(
             self.tensor_parallel == 1 or not (is_served or self.target.device_map),
@@ -263,7 +307,7 @@ class TrainOptions:
 
     @property
     def runs_target(self) -> bool:
-        """Whether each rank can run the target by itself."""
+        """Whether each rank holds the whole target, which is neither served nor sharded."""
         return self.source.features != "server" and self.tensor_parallel == 1
 
     @property
@@ -275,37 +319,41 @@ class TrainOptions:
 class DistillOptions:
     """Let the target write training conversations. Run it again to resume, or to add more.
 
-    Without --max-new-tokens, an answer of a target that thinks may have 32,768 tokens, and a server
-    applies its own limit.
+    The default of --max-new-tokens has two exceptions. A target that thinks before it answers may
+    write 32,768 tokens, and a server applies its own limit.
 
     Example:
       eagle distill --prompts chats.jsonl --count 500 -o data.jsonl
     """
 
     output: Annotated[Path, arg(aliases=["-o"])]
-    """The JSON Lines file to write. It then works as --data for `eagle train`."""
+    """The JSON Lines file to write, which you can then give to `eagle train` as --data."""
     prompts: Annotated[str | None, arg(aliases=["--data"])] = None
-    """Prompts or conversations for the target to answer. Without them, it writes its own."""
+    """The prompts or conversations that the target answers. Without them, the target writes its own
+    prompts."""
     count: int | None = None
-    """The number of conversations. The default is all of --prompts, or else 1000."""
+    """The number of conversations to write. The default is all of --prompts, or 1000 without
+    them."""
     batch_size: int = 64
-    """The conversations that are decoded together. When one ends, the next takes its row."""
+    """The number of conversations that are decoded together. When one ends, the next takes its
+    place."""
     num_gpus_total: int = 1
     """Share the work among this many processes. Each gets its own GPU, if there are GPUs."""
     chat_template_kwargs: Annotated[str | None, arg(metavar="JSON")] = None
-    """Options for the chat template, such as {"enable_thinking": false}."""
+    """Variables for the chat template, as a JSON object such as {"enable_thinking": false}."""
     max_prompt_tokens: int = 96
-    """The most tokens in a prompt that the target writes itself."""
+    """The most tokens that a prompt may have, if the target writes the prompts itself."""
     feature_dir: Path | None = None
     """Also store the target's features here, so that `eagle train --feature-dir` can reuse them."""
     taps: tuple[int, ...] = ()
-    """The layers whose inputs are stored too. An EAGLE-3 head needs its taps among them."""
+    """The target's layers whose input hidden states are stored in --feature-dir, beside the last
+    hidden state. They must include the taps of the head that you will train."""
     feature_dtype: FeatureType = "float16"
-    """The type in which features are stored."""
+    """The type in which the features in --feature-dir are stored."""
     data_config: str | None = None
-    """The configuration of a Hub data set."""
+    """The configuration to read, if --prompts is a Hub data set."""
     data_split: str = "train"
-    """The split of a Hub data set."""
+    """The split to read, if --prompts is a Hub data set."""
     target: TargetOptions = field(default_factory=TargetOptions)
     sampling: SamplingOptions = DISTILL_SAMPLING
     client: ServerOptions = field(default_factory=ServerOptions)
@@ -325,6 +373,6 @@ class DistillOptions:
 
     @property
     def variables_text(self) -> str | None:
-        """--chat-template-kwargs in one spelling, as the output records it."""
+        """--chat-template-kwargs as JSON with sorted keys, which is how the output records it."""
         variables = template_variables(self.chat_template_kwargs)
         return json.dumps(variables, sort_keys=True) if variables else None
