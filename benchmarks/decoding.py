@@ -42,7 +42,7 @@ from eagle.tree.auto.pacer import Pacer
 
 NEW_TOKENS, CONTEXT = 128, 4000
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-Prompts = Sequence[list[int]]
+Prompts = Sequence[Sequence[int]]
 
 
 @dataclass
@@ -93,7 +93,7 @@ def race(title: str, arms: dict[str, Arm], batches: Sequence[Prompts]) -> list[T
     return list(base)
 
 
-def asked(models: Models, name: str, step: int) -> list[list[int]]:
+def asked(models: Models, name: str, step: int) -> Prompts:
     questions = read_questions(QuestionOptions(name, question_step=step))
     return [models.target.chat.prompt(each.script.history([])) for each in questions]
 

@@ -24,7 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from eagle.builder.method import Method
 from eagle.core.records import Request
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, ForwardBatch
 from eagle.core.tree_mask import TreeMask
 from eagle.evaluation.peers.llama_server import LlamaCheckout, LlamaServer
 from eagle.heads.base import HeadFiles
@@ -107,14 +107,15 @@ def our_tree(models: Models, nodes: int) -> Timer:
     """Verify the root and `nodes` drafts, of which the first two are siblings."""
     decoder: Decoder = models.decoder
     cache = decoder.new_cache(1)
-    decoder.prefill(torch.tensor([PROMPT]), [len(PROMPT)], cache)
+    decoder.forward(ForwardBatch(tokens=torch.tensor([PROMPT]), cache=cache, counts=[len(PROMPT)]))
     mask = TreeMask.of_tree((torch.arange(nodes + 1)[None] - 2).clamp(min=0), nodes)
 
     @torch.inference_mode()
     def timed() -> float:
         started = time.perf_counter()
         for _ in range(STEPS // 2):
-            decoder.verify(torch.randint(decoder.vocab_size, (1, nodes + 1)), mask, cache)
+            tokens = torch.randint(decoder.vocab_size, (1, nodes + 1))
+            decoder.forward(ForwardBatch(tokens=tokens, cache=cache, mask=mask))
         return (time.perf_counter() - started) / (STEPS // 2)
 
     return timed

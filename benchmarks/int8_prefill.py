@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from eagle.core.target import prefill_text
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.models.loaded import Models
 from eagle.options import TargetOptions
@@ -30,7 +31,7 @@ def read_on_request() -> None:
     for line in sys.stdin:
         ids = torch.tensor(models.target.chat.encode(json.loads(line))[:CHUNK])
         started = time.perf_counter()
-        features = decoder.prefill(ids[None], [CHUNK], decoder.new_cache(1, CHUNK)).features
+        features = prefill_text(decoder, ids).features
         seconds = time.perf_counter() - started
         logits = decoder.logits(features[0, CHUNK // 2 : -1])
         loss = F.cross_entropy(logits, ids[CHUNK // 2 + 1 :])

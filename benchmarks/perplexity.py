@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 
+from eagle.core.target import prefill_text
 from eagle.evaluation.peers.llama_server import GGUF_TYPES, LlamaCheckout
 from eagle.models.loaded import Models
 from eagle.options import DEFAULT_TARGET, Precision, TargetOptions
@@ -38,7 +39,7 @@ def ours(options: Options, models: Models) -> float:
     ids = models.target.chat.encode(read_text(options.text))[: options.chunks * CHUNK]
     decoder, losses = models.decoder, []
     for chunk in torch.tensor(ids).view(options.chunks, CHUNK):
-        features = decoder.prefill(chunk[None], [CHUNK], decoder.new_cache(1)).features  # type: ignore[arg-type]
+        features = prefill_text(decoder, chunk).features
         logits = decoder.logits(features[0, CHUNK // 2 : -1])
         losses.append(F.cross_entropy(logits, chunk[CHUNK // 2 + 1 :]))
     return float(torch.stack(losses).mean().exp())

@@ -26,6 +26,7 @@ from eagle.builder.trees import build_tree
 from eagle.cli.main import main
 from eagle.core.pages import PageStore
 from eagle.core.records import Request
+from eagle.core.target import ForwardBatch
 from eagle.drafters import Committed, Drafter, Drafting, Guess
 from eagle.drafters.head import load_head, open_head
 from eagle.engine.engine import Engine
@@ -284,7 +285,7 @@ def block_drafts(models, folder, text, drafted):
     """A head's log-probabilities [levels, vocab] after `text`, and down the chain `drafted`."""
     drafter, decoder = load_head(models, open_head(models, str(folder))), models.decoder
     cache, prompt = decoder.new_cache(1), torch.tensor([text[:-1]])
-    features, _ = decoder.prefill(prompt, [len(text) - 1], cache, drafter.taps)
+    features = prefill(decoder, prompt, [len(text) - 1], cache, drafter.taps).features
     drafting, levels = drafter.start(1, 64), []
     drafting.advance(prompt_committed(text, features))
     for token in [*drafted, 0]:
@@ -426,6 +427,14 @@ def scripted(engine, texts, policy=None, rank=lambda position: 0):
     drafter = ScriptedDrafter(texts, engine.target.vocab_size, rank)
     policy = policy or engine.speculation.policy
     return replace(engine, speculation=Speculation({"scripted": drafter}, policy))
+
+
+def prefill(decoder, tokens, counts, cache, taps=()):
+    return decoder.forward(ForwardBatch(tokens=tokens, cache=cache, counts=counts, taps=taps))
+
+
+def verify(decoder, tokens, mask, cache):
+    return decoder.forward(ForwardBatch(tokens=tokens, cache=cache, mask=mask))
 
 
 def prompt_committed(text, features):

@@ -25,7 +25,7 @@ SHORT_RUN = ["--answer-file=answers.jsonl", "--max-new-tokens=8", "--tree=chain"
 
 
 def prompt(models, question):
-    return models.target.chat.prompt([{"role": "user", "content": question}])
+    return models.target.chat.prompt([{"role": "user", "content": question}]).tokens
 
 
 @pytest.fixture(scope="module")

@@ -37,9 +37,9 @@ def steady_rounds(gpu, engine, rounds=3):
 )
 def test_a_round_waits_only_after_the_next_has_been_launched(toy, gpu, monkeypatch, tree, sampling):
     wanted = support.toy_engine(toy, tree, **sampling).generate([make_request([9, 88, 8], 60)])[0]
-    engine, awaited, run = support.toy_engine(load(), tree, **sampling), [], Batch.run_round
+    engine, awaited, run = support.toy_engine(load(), tree, **sampling), [], Batch.launch
     monkeypatch.setattr(
-        Batch, "run_round", lambda *own: (run(*own), awaited.append(gpu.events_awaited))[0]
+        Batch, "launch", lambda *own: (run(*own), awaited.append(gpu.events_awaited))[0]
     )
     answer = steady_rounds(gpu, support.replace(engine, scores=True, traces=True))[0]
     assert counts(answer)[2] == counts(wanted)[2][:5]
@@ -58,11 +58,11 @@ def test_a_round_waits_only_after_the_next_has_been_launched(toy, gpu, monkeypat
     ],
 )
 def test_a_planted_wait_or_mix_of_devices_fails(gpu, monkeypatch, planted, error):
-    commit = Batch.commit
+    accept = Batch.accept
     monkeypatch.setattr(
         Batch,
-        "commit",
-        lambda own, tree, *rest: (planted(tree.tokens), commit(own, tree, *rest))[1],
+        "accept",
+        lambda own, tree, *rest, **how: (planted(tree.tokens), accept(own, tree, *rest, **how))[1],
     )
     with pytest.raises(error):
         steady_rounds(gpu, support.toy_engine(load()), 1)

@@ -14,7 +14,6 @@ from eagle.builder.resolve import TREE_OPTIONS
 from eagle.conversations.audio import AUDIO
 from eagle.conversations.media import refuse_media_in_prompt
 from eagle.core.records import Generation, Request
-from eagle.core.source import SourcedPrompt
 from eagle.engine.engine import Engine
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.summary import File, Summary
@@ -39,6 +38,7 @@ from eagle.evaluation.tuning.tune import tune_with
 from eagle.models.answer_reading import TextStream, answer_text
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, InteractiveSampling, TargetOptions, check_range
+from eagle.text.token_prompt import TokenPrompt
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
 
@@ -191,10 +191,18 @@ class Model:
         rows = settings.batch_size if "batch_size" in self._defaults | options else None
         return _new_engine(self._method(settings), settings, rows)
 
-    def encode(self, prompt: Prompt, system_prompt: str | None = None) -> list[int]:
-        """Return a prompt's token ids. A text or a list of messages goes through the template."""
+    def encode(self, prompt: Prompt, system_prompt: str | None = None) -> Sequence[int]:
+        """Return a prompt's token ids. A text or a list of messages goes through the template.
+
+        The result is a list. If the target also reads a source text or a recording, the result is
+        a `TokenPrompt`, which holds those inputs beside the ids.
+        """
+        token_prompt = self._token_prompt(prompt, system_prompt)
+        return token_prompt if token_prompt.inputs else token_prompt.tokens
+
+    def _token_prompt(self, prompt: Prompt, system_prompt: str | None) -> TokenPrompt:
         target = self._models.target
-        if isinstance(prompt, SourcedPrompt):
+        if isinstance(prompt, TokenPrompt):
             return prompt
         refuse_media_in_prompt(prompt)
         if isinstance(prompt, Path):
@@ -206,7 +214,7 @@ class Model:
         if isinstance(items, list | tuple):
             if all(isinstance(item, Integral) for item in items):
                 ids = list(map(int, items))
-                return target.chat.from_ids(ids) if target.has_encoder else ids
+                return target.prompt_from_ids(ids)
             if all(isinstance(item, Mapping) and "role" in item for item in items):
                 adds_system = system_prompt and items[0]["role"] != "system"
                 system = [{"role": "system", "content": system_prompt}] if adds_system else []

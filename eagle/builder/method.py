@@ -28,6 +28,7 @@ from eagle.errors import require
 from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import DraftOptions, SamplingOptions
+from eagle.text.token_prompt import TokenPrompt
 from eagle.tree.static import ChainTree
 
 _WARM_UP_PROMPT = 80  # This many tokens also run the kernels for long inputs.
@@ -75,7 +76,7 @@ class Method:
         return Engine(max_rows=max_rows, **usual | settings)
 
     def request(
-        self, prompt: list[int], label: str = "the prompt", *, raw: bool = False, **changes: Any
+        self, prompt: Sequence[int], label: str = "the prompt", *, raw: bool = False, **changes: Any
     ) -> Request:
         """Return a checked request with this method's sampling, apart from `changes`.
 
@@ -85,7 +86,7 @@ class Method:
 
     def requests(
         self,
-        prompts: Sequence[list[int]],
+        prompts: Sequence[Sequence[int]],
         label: str = "the prompt",
         *,
         raw: bool = False,
@@ -96,15 +97,15 @@ class Method:
         sampling = replace(self.sampling, **changes)
         prepared = self.processors.prepare(sampling, vocab_size, self._prepared)
         requests = []
-        for prompt in prompts:
+        for prompt in map(TokenPrompt.of, prompts):
             if sampling.json_schema and not raw:  # JSON must not start inside a thought or header.
                 prompt = self.models.target.chat.at_content(prompt)
-            request = Request(prompt, sampling, continues=raw, prepared=prepared)
+            request = Request.of(prompt, sampling, continues=raw, prepared=prepared)
             self.models.stops.check(request, vocab_size, label)
             requests.append(request)
         return requests
 
-    def warm_up(self, prompt: list[int]) -> None:
+    def warm_up(self, prompt: Sequence[int]) -> None:
         """Load, compile and page in everything, so that none of that work lands in a timing."""
         # Without stops, an early end cannot leave the rounds cold.
         endless: dict[str, Any] = {
@@ -112,7 +113,8 @@ class Method:
             "stop": (),
             "stop_token_ids": (),
         }
-        request = self.request(self.models.target.short_prompt(prompt, _WARM_UP_PROMPT), **endless)
+        short_prompt = self.models.target.short_prompt(TokenPrompt.of(prompt), _WARM_UP_PROMPT)
+        request = self.request(short_prompt, **endless)
         stops = Stops(self.models.stops.context_length)
         self.new_engine(stops=stops, learns="never").generate([request])
 

@@ -1,14 +1,14 @@
 """The interface of a drafter. `eagle.drafters` exports these names."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from eagle.core.source import Encoded
+from eagle.core.target import EncodedInputs
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
 
@@ -33,8 +33,8 @@ class Committed:
     # These two cover every node of the round, accepted or not. They are None for a prompt.
     verified_tokens: Tensor | None = None  # [rows, nodes] Padding is -1.
     verified_logits: Tensor | None = None  # [rows, nodes, vocab]
-    # If the target has an encoder, its work on each row's source comes with the prompt.
-    encoded: Sequence[Encoded] = ()
+    keys_and_values: Tensor | None = None  # [rows, n, Drafter.key_value_width]
+    encoded: Sequence[EncodedInputs] = ()  # With a prompt, each row's inputs, if it has any.
     # A prompt is always given whole. A drafter that defines `save` may skip what is shared.
     shared: Sequence[Shared | None] = ()
     owners: Sequence[str] = ()  # With a prompt, each row's `Request.owner`.
@@ -48,12 +48,18 @@ class Committed:
         def rest(values: Tensor) -> Tensor:
             return pad_sequence([row[span] for row, span in zip(values, spans, strict=True)], True)
 
+        return self.with_columns([span.stop - span.start for span in spans], rest)
+
+    def with_columns(self, counts: Sequence[int], select: Callable[[Tensor], Tensor]) -> Self:
+        """Return a copy in which `select` has been applied to every tensor [rows, n, ...]."""
+        keys_and_values = self.keys_and_values
         return replace(
             self,
-            counts=[span.stop - span.start for span in spans],
-            tokens=rest(self.tokens),
-            next_tokens=rest(self.next_tokens),
-            features=rest(self.features),
+            counts=counts,
+            tokens=select(self.tokens),
+            next_tokens=select(self.next_tokens),
+            features=select(self.features),
+            keys_and_values=None if keys_and_values is None else select(keys_and_values),
         )
 
 
@@ -101,6 +107,7 @@ class Drafter(ABC):
     """A source of draft tokens. It is loaded once, and serves any number of batches."""
 
     taps: Sequence[int] = ()  # The target's layers whose inputs it reads.
+    key_value_width: int = 0  # It is above 0 if it reads `Committed.keys_and_values`.
     vocabulary: Container[int] | None = None  # The tokens that it can draft. None means all.
     abstains: bool = False  # It often has no guess, so a tree should end where its guesses end.
     noise_share: float = 1.0  # The factor on the target's sampling noise when drafts are ranked.

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from eagle.options import SamplingParams
 from eagle.text.answer_text import AnswerText
+from eagle.text.token_prompt import Inputs, TokenPrompt
 
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria", "abort"]
 # An answer that stopped for one of these reasons was cut off by a limit on its length.
@@ -25,6 +26,7 @@ class EarlierText(NamedTuple):
 class Request:
     prompt: list[int]
     sampling: SamplingParams = field(default_factory=SamplingParams)
+    inputs: Inputs | None = field(default=None, kw_only=True)
     stop_when: Callable[["Generation"], bool] | None = None  # It is called after every token.
     ignore_eos: bool = False  # The model's own EOS tokens do not end the answer.
     trace: bool = False  # Record each round's tree, even if the engine does not.
@@ -44,6 +46,17 @@ class Request:
     scores_prompt: bool = False  # Score the prompt's tokens too. Nothing is then drafted.
     # The result of `Processors.prepare` for its sampling, which many requests may share.
     prepared: Any = field(default=None, repr=False, compare=False)
+
+    @staticmethod
+    def of(prompt: Sequence[int], sampling: SamplingParams, **fields: Any) -> "Request":
+        """Make a request from token ids, or from a `TokenPrompt` and its inputs."""
+        token_prompt = TokenPrompt.of(prompt)
+        return Request(token_prompt.tokens, sampling, inputs=token_prompt.inputs, **fields)
+
+    @property
+    def token_prompt(self) -> TokenPrompt:
+        """The prompt's tokens together with its inputs."""
+        return TokenPrompt(self.prompt, self.inputs)
 
     @property
     def last_position(self) -> int:

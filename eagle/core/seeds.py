@@ -6,12 +6,11 @@ samples. Every entry point that answers many prompts under one seed, or none, as
 """
 
 from collections import Counter
-from collections.abc import Sequence
 
 import torch
 
 from eagle.core.noise import derive_seed
-from eagle.core.source import source_of
+from eagle.text.token_prompt import TokenPrompt
 
 SEED_BITS = 53  # Logs hold seeds, and every reader of JSON keeps this many bits of a number.
 
@@ -28,11 +27,11 @@ class SampleSeeds:
         self._seed = seed
         self._samples_so_far = Counter[int]()  # The keys are hashes of the prompts.
 
-    def next_for(self, prompt: Sequence[int]) -> int:
+    def next_for(self, prompt: TokenPrompt) -> int:
         """Return the seed of one more sample of `prompt`."""
         if self._seed is None:
             return int(torch.randint(2**SEED_BITS, (), device="cpu"))
-        prompt_hash = hash((tuple(prompt), source_of(prompt)))
+        prompt_hash = hash((tuple(prompt.tokens), prompt.inputs))
         earlier_samples = self._samples_so_far[prompt_hash]
         self._samples_so_far[prompt_hash] += 1
         return derive_seed(self._seed, earlier_samples) if earlier_samples else self._seed

@@ -1,26 +1,41 @@
-"""What the engine needs from a target model and from its KV cache."""
+"""The boundary between the engine and a language model.
 
-from collections.abc import Iterable, Sequence
+The engine knows a model only as a `Decoder`. It gives the decoder one `ForwardBatch` for each
+forward pass, and gets one `ForwardOutput` back. The target, a draft model and the stand-in of a
+replay all sit behind this interface.
+
+A forward pass is one of three kinds:
+
+- A *prefill* runs prompts, and adds all of their tokens to the cache.
+- A *verification* runs a draft tree under its mask. The nodes go into scratch slots beyond each
+  row's text, and `Cache.commit` later keeps only the accepted path.
+- A *packed* pass runs training texts that lie end to end in one row, and uses no cache.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from eagle.core.pages import ModelPages
-from eagle.core.source import Encoded, SourcedPrompt
 from eagle.core.step_downs import StepDown
 from eagle.core.tree_mask import TreeMask
+from eagle.errors import EagleError
+from eagle.text.token_prompt import TokenPrompt
 
-DraftSupport = Literal["tree", "chain", "plain"]  # The widest drafts that a decoder can verify.
+# The most general shape of draft that a decoder can verify. "plain" means no drafts at all.
+DraftSupport = Literal["tree", "chain", "plain"]
 
 
 class Cache(Protocol):
-    """Each row is a committed prefix, followed by scratch slots that a forward pass fills."""
+    """A batch's KV cache. Each row is a committed text, followed by scratch slots."""
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        """Add the first `counts[row]` scratch slots of `path` [rows, n] to each row's prefix.
+        """Append the scratch slots `path[row, :counts[row]]` to each row's committed text.
 
-        A `path` of None stands for the slots 0, 1, 2 and so on.
+        `path` has the shape [rows, n]. A `path` of None stands for the slots 0, 1, 2 and so on.
         """
 
     def keep_rows(self, rows: Sequence[int]) -> None:
@@ -30,64 +45,137 @@ class Cache(Protocol):
         """Append the rows of another cache of the same model."""
 
 
+class SavedPrefix(Protocol):
+    """The cache of one text, kept so that a later prompt with the same start can reuse it."""
+
+    def reusable(self, length: int) -> int:
+        """Return how many of the first `length` tokens a new row can skip.
+
+        A model with recurrent layers saves its state at only a few positions, so the result may be
+        less than `length`.
+        """
+
+
 class ShareableCache(Cache, Protocol):
-    def save(self, row: int) -> "SavedPrefix":
-        """Return a row's prefix. It stays as it is, whatever the row does later."""
+    """A cache whose rows can be saved, and used as the start of later rows."""
+
+    def save(self, row: int) -> SavedPrefix:
+        """Return the row's committed text. Later changes to the row do not affect the result."""
 
     def restore(self, row: int, saved: Any, length: int) -> None:
-        """Start an empty row from what is `reusable` of a prefix's first `length` tokens."""
+        """Fill an empty row with the first `saved.reusable(length)` tokens of a saved text."""
 
 
-class SavedPrefix(Protocol):
-    def reusable(self, length: int) -> int:
-        """Return how many of its first `length` tokens a row can start from."""
+@dataclass(frozen=True, eq=False)
+class EncodedInputs:
+    """The result of `Decoder.encode_inputs` for one request."""
+
+    prompt: TokenPrompt
+    """The request's prompt. The model may have completed it, as Whisper does with the language."""
+    states: Tensor
+    """[1, length, width] The inputs, as the model's layers read them."""
+    made_by: Hashable
+    """Names the weights that computed `states`. A draft model with the same ones reuses them."""
 
 
-class TargetOutput(NamedTuple):
-    features: Tensor  # [rows, n, width] The inputs of the tapped layers, then the last state.
-    logits: Tensor  # [rows, n, vocab] A prefill returns only each row's last: [rows, 1, vocab].
+@dataclass(frozen=True, kw_only=True)
+class ForwardBatch:
+    """Everything that one forward pass reads. Give one of `counts`, `mask` and `packing`."""
+
+    tokens: Tensor
+    """[rows, n] The token ids to run."""
+    cache: Any = None
+    """The `Cache` that this decoder's `new_cache` made. A packed pass has none."""
+    counts: Sequence[int] = ()
+    """For a prefill, the number of tokens in each row. The rest of a row is padding."""
+    mask: TreeMask | None = None
+    """For a verification, each node's depth and the nodes that it attends to."""
+    packing: Any = None
+    """For a packed pass, the `eagle.nn.packing.Packing` that says where each text lies."""
+    inputs: Sequence[EncodedInputs] = ()
+    """Each row's encoded inputs, if it has any. They are given with a row's first tokens only."""
+    taps: Sequence[int] = ()
+    """The layers whose input hidden states are returned in `ForwardOutput.features`."""
+    wants_keys_and_values: bool = False
+    """Whether to fill in `ForwardOutput.keys_and_values`."""
+    wants_experts: bool = False
+    """Whether to fill in `ForwardOutput.experts`."""
+
+
+class ForwardOutput(NamedTuple):
+    """Everything that one forward pass returns."""
+
+    features: Tensor
+    """[rows, n, width] The inputs of the tapped layers and the last hidden state, side by side."""
+    logits: Tensor
+    """[rows, n, vocab] A prefill scores only each row's last token, so its n is 1."""
+    keys_and_values: Tensor | None = None
+    """[rows, n, width] The keys and values of the last full and the last sliding-window layer."""
+    experts: Tensor | None = None
+    """[1] How many distinct experts a layer used, on average. A dense model returns None."""
+    next_tokens: Tensor | None = None
+    """[rows, n] The token after each node, if that is already known, as it is in a replay.
+
+    The engine then follows these tokens in place of sampling, and `logits` is empty.
+    """
 
 
 class Decoder(Protocol):
-    """A loaded language model. `taps` names the layers whose inputs it returns as features."""
+    """A loaded language model."""
 
     supports: DraftSupport
-    # Its caches are a `ShareableCache`, which can also take a prompt in parts.
-    shares_prefixes: bool = False
-    pages: ModelPages | None = None  # It is None if the model keeps a cache of its own.
-    token_bytes: int = 0  # The memory that each token takes in its cache.
-    state_bytes: int = 0  # The memory that each text takes besides, as recurrent states do.
-    state_tokens: int = 0  # A pool counts those states as this many tokens.
-    step_downs: Iterable[StepDown] = ()  # The faster ways that it runs without, and why.
     device: torch.device
     vocab_size: int
-
-    def experts_read(self) -> Tensor | None:
-        """Return the distinct experts that a layer read in the last forward pass, on average."""
-        return None
+    shares_prefixes: bool = False
+    """Whether its caches are `ShareableCache`s. Only those can also be prefilled in chunks."""
+    needs_whole_batch: bool = False
+    """Whether all of an engine's requests must start together, as one batch."""
+    pages: ModelPages | None = None
+    """The memory behind its caches. A model that uses a cache of transformers' has None."""
+    token_bytes: int = 0
+    """The cache memory that each token takes."""
+    state_bytes: int = 0
+    """The memory that each text takes whatever its length, such as for recurrent states."""
+    state_tokens: int = 0
+    """`state_bytes` expressed as a number of tokens, which is the unit that the pool counts in."""
+    step_downs: Iterable[StepDown] = ()
+    """The fast paths that this decoder could not use, each with the reason."""
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cache:
-        """Return empty rows. The model's store makes room for `tokens` now, and grows later."""
+        """Return a cache with `rows` empty rows, and reserve memory for `tokens` tokens in all."""
         raise NotImplementedError
 
-    def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: Any, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        """Run the right-padded `tokens` [rows, n], and commit them to the cache."""
-        raise NotImplementedError
+    def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
+        """Turn a prompt's inputs into what `ForwardBatch.inputs` takes."""
+        raise EagleError("this model reads only tokens, but the prompt came with other inputs")
 
-    def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: Any, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        """Run `tokens` [rows, n] under `mask`, and leave them in the cache's scratch slots."""
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        """Run one forward pass."""
         raise NotImplementedError
 
 
-class EncoderDecoder(Decoder, Protocol):
-    """A `Decoder` whose prompts carry a source."""
+def encoded_inputs_of(decoder: Decoder, prompt: TokenPrompt) -> list[EncodedInputs]:
+    """Return the `ForwardBatch.inputs` of one prompt. The list is empty if it has no inputs."""
+    if prompt.inputs is None:
+        return []
+    return [decoder.encode_inputs(prompt)]
 
-    def encode(self, prompt: SourcedPrompt) -> Encoded:
-        """Run the encoder."""
 
-    def attend_to(self, cache: Any, rows: Sequence[Encoded]) -> None:
-        """Give each row of an empty cache its source."""
+def prefill_text(
+    decoder: Decoder,
+    tokens: Tensor,
+    inputs: Sequence[EncodedInputs] = (),
+    taps: Sequence[int] = (),
+    *,
+    wants_keys_and_values: bool = False,
+) -> ForwardOutput:
+    """Run the decoder over one whole text, `tokens` [length], with a cache of its own."""
+    batch = ForwardBatch(
+        tokens=tokens[None].to(decoder.device, non_blocking=True),
+        cache=decoder.new_cache(1, len(tokens)),
+        counts=[len(tokens)],
+        inputs=inputs,
+        taps=taps,
+        wants_keys_and_values=wants_keys_and_values,
+    )
+    return decoder.forward(batch)

@@ -1,6 +1,7 @@
 """Draft with Gemma 4's assistant, whose queries read the target's own keys and values.
 
-Those of the target's last full and last sliding layer come as features, so a replay, a pause and a
+Those of the target's last full and last sliding layer come with the features, so
+ a replay, a pause and a
 shared prefix work as they do for a head. Every node asks from the root's position.
 """
 
@@ -94,7 +95,9 @@ class Assistant(Drafter):
     joins, noise_share = True, 0.75
 
     def __init__(self, model: Any, target: TunedDecoder) -> None:
-        self.model, self.embed, self.taps = model, target.embed, tuple(target.key_taps)
+        self.model = model
+        self.embed = target.embed
+        self.key_value_width = target.key_value_width
         self.layers = AttentionLayers([each._replace(reads=None) for each in target.last_layers])
         self._like = torch.empty(0, device=target.device, dtype=target.model.dtype)
         self.pages = ModelPages()
@@ -116,7 +119,8 @@ class _Drafting(Drafting):
         committed = committed.without_first(self._cache.resume(committed))
         shapes, features = self._drafter.layers.shapes, committed.features
         sizes = [each.kv_heads * each.head_dim for each in shapes for _ in "kv"]
-        parts = features[..., : sum(sizes)].split(sizes, 2)
+        assert committed.keys_and_values is not None
+        parts = committed.keys_and_values.split(sizes, 2)
         for columns, cached in self._cache.extend(committed.counts):
             for layer, shape in enumerate(shapes):
                 pair = (each[:, columns] for each in parts[2 * layer : 2 * layer + 2])

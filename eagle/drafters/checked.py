@@ -15,6 +15,7 @@ class CheckedDrafter(Drafter):
     def __init__(self, name: str, drafter: Drafter, vocab_size: int, device: torch.device) -> None:
         self.name, self.vocab_size, self.device, self._drafter = name, vocab_size, device, drafter
         self.taps, self.vocabulary = drafter.taps, drafter.vocabulary
+        self.key_value_width = drafter.key_value_width
         self.abstains, self.joins = drafter.abstains, drafter.joins
         self.noise_share = drafter.noise_share
 

@@ -62,7 +62,7 @@ class LookupDrafting(Drafting):
     def advance(self, committed: Committed) -> None:
         self._device, self._depth = committed.tokens.device, 0
         for row, encoded in zip(self._rows, committed.encoded, strict=False):
-            for token in encoded.prompt.source.tokens:  # An answer often copies its source.
+            for token in encoded.prompt.user_tokens:  # An answer often copies its source.
                 row.matcher.append(token)
         news = zip(committed.tokens.tolist(), committed.next_tokens.tolist(), strict=True)
         for row, count, (tokens, following) in zip(self._rows, committed.counts, news, strict=True):

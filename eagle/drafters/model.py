@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, EncodedInputs, ForwardBatch
 from eagle.core.tensors import padded
 from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.retokenized import Codec, RetokenizedDrafter
-from eagle.engine.encoding import attend_to
 from eagle.errors import EagleError, require
 from eagle.models.devices import bytes_per_token
 from eagle.models.loaded import Models
@@ -37,13 +36,13 @@ class ModelLoader(DrafterLoader):
         target = models.target
         self.model = open_target(TargetOptions(path, backend=models.options.wanted_backend))
         require(
-            (self.model.has_encoder, self.model.reads_speech)
-            == (target.has_encoder, target.reads_speech),
+            (self.model.needs_inputs, self.model.reads_speech)
+            == (target.needs_inputs, target.reads_speech),
             f"{path} is another kind of model than {target.name}; choose one of its family",
         )
         self._retokenizes = _has_another_tokenizer(target, self.model)
         require(
-            not (self._retokenizes and target.has_encoder),
+            not (self._retokenizes and target.needs_inputs),
             f"{path} has another tokenizer than {target.name}; choose one of its family",
         )
         self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
@@ -107,10 +106,11 @@ class ModelDrafting(Drafting):
         self._device = committed.tokens.device
         pairs = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
         texts = [row[:count] for row, count in pairs]
+        inputs: Sequence[EncodedInputs] = ()
         if not self._has_prompt:
             firsts = committed.tokens[:, 0].tolist()
             texts = [[first, *text] for first, text in zip(firsts, texts, strict=True)]
-            attend_to(self._decoder, self._cache, committed.encoded)
+            inputs = committed.encoded
             if self._decoder.shares_prefixes:
                 skipped = self._cache.resume(committed)
                 texts = [text[count:] for text, count in zip(texts, skipped, strict=True)]
@@ -121,7 +121,9 @@ class ModelDrafting(Drafting):
             self._cache.commit(padded(paths, self._decoder.device), list(map(len, paths)))
         rest = [text[len(path) :] for text, path in zip(texts, paths, strict=True)]
         tokens = self._readable(padded(rest, self._decoder.device))
-        self._start_at(self._decoder.prefill(tokens, list(map(len, rest)), self._cache).logits)
+        counts = list(map(len, rest))
+        batch = ForwardBatch(tokens=tokens, cache=self._cache, counts=counts, inputs=inputs)
+        self._start_at(self._decoder.forward(batch).logits)
 
     def guess(self) -> Guess:
         return Guess(self._logits[:, :, : self._shared].to(self._device).float().log_softmax(-1))
@@ -129,7 +131,8 @@ class ModelDrafting(Drafting):
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._mask = self._mask.below(parents.to(self._decoder.device), len(self._levels))
         self._levels.append((parents, tokens))
-        self._logits = self._decoder.verify(self._readable(tokens), self._mask, self._cache).logits
+        batch = ForwardBatch(tokens=self._readable(tokens), cache=self._cache, mask=self._mask)
+        self._logits = self._decoder.forward(batch).logits
 
     def join(self, other: Self) -> None:
         self._cache.join(other._cache)

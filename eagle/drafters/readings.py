@@ -9,13 +9,14 @@ import torch
 from eagle.acceptance.exact import ExactRule
 from eagle.core.drafter import Committed
 from eagle.core.records import Request
-from eagle.engine.encoding import encode, read_text
+from eagle.core.target import encoded_inputs_of, prefill_text
 from eagle.engine.engine import Engine
 from eagle.engine.stops import Stops
 from eagle.heads.base import HeadDrafter
 from eagle.heads.storage import StoredHead
 from eagle.models.loaded import Models
 from eagle.options import SamplingParams
+from eagle.text.token_prompt import TokenPrompt
 
 _QUESTION = "Explain how a bicycle's gears work, and then describe a ride through a town."
 _TOKENS, _LEVELS = 96, 3
@@ -50,22 +51,25 @@ def best_reading(
     return chosen
 
 
-def _own_text(models: Models) -> tuple[list[int], list[int]]:
+def _own_text(models: Models) -> tuple[TokenPrompt, list[int]]:
     """Return a prompt and its answer. Sampling keeps a small target from repeating itself."""
     target, context = models.target, models.stops.context_length
-    prompt = target.short_prompt([1], 1)
-    if target.has_tokenizer and not target.has_encoder and target.chat.tokenizer.chat_template:
-        prompt = target.chat.prompt([{"role": "user", "content": _QUESTION}])[-context // 4 :]
+    prompt = target.short_prompt(TokenPrompt([1]), 1)
+    if target.has_tokenizer and not target.needs_inputs and target.chat.tokenizer.chat_template:
+        question = target.chat.prompt([{"role": "user", "content": _QUESTION}])
+        prompt = TokenPrompt(question.tokens[-context // 4 :])
     engine = Engine(models.decoder, None, ExactRule(), Stops(context))
     sampling = SamplingParams(_TOKENS, temperature=0.7, seed=0)
-    (answer,) = engine.generate([Request(prompt, sampling)])
-    return answer.request.prompt, answer.tokens
+    (answer,) = engine.generate([Request.of(prompt, sampling)])
+    return answer.request.token_prompt, answer.tokens
 
 
-def _score(models: Models, drafter: HeadDrafter, prompt: list[int], answer: list[int]) -> _Score:
+def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: list[int]) -> _Score:
     """Draft a chain along the answer from each of its tokens."""
-    decoder, text = models.decoder, torch.tensor(prompt + answer)
-    features = read_text(decoder, text, encode(decoder, prompt), drafter.taps).features
+    decoder, text = models.decoder, torch.tensor(prompt.tokens + answer)
+    features = prefill_text(
+        decoder, text, encoded_inputs_of(decoder, prompt), drafter.taps
+    ).features
     logits = decoder.logits(features)[0].float()
     wanted = (logits if drafter.ids is None else logits[:, drafter.ids]).softmax(-1)
     tokens, drafting, scores = text[None].to(features.device), drafter.start(1, len(text)), []

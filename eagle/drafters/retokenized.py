@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, ForwardBatch
 from eagle.core.tensors import padded, take, to_device
 from eagle.core.tree_mask import TreeMask
 
@@ -109,7 +109,7 @@ class _Drafting(Drafting):
         counts = [len(row.unread) for row in self._rows]
         if max(counts) > _LONGEST_WORD:
             unread = padded([row.unread for row in self._rows], self._decoder.device)
-            self._decoder.prefill(unread, counts, self._cache)
+            self._decoder.forward(ForwardBatch(tokens=unread, cache=self._cache, counts=counts))
             for row in self._rows:
                 row.unread = []
         self._has_prompt, self._device = True, committed.tokens.device
@@ -166,7 +166,8 @@ class _Drafting(Drafting):
         chains = torch.block_diag(*[TreeMask.causal(1, longest, device).visible[0]] * nodes)
         visible = torch.cat([inherited, chains.expand(rows, -1, -1)], 2)
         depths = torch.cat([above.depths, visible.sum(2) - 1], 1)
-        logits = self._decoder.verify(tokens, TreeMask(depths, visible), self._cache).logits
+        batch = ForwardBatch(tokens=tokens, cache=self._cache, mask=TreeMask(depths, visible))
+        logits = self._decoder.forward(batch).logits
         counts = to_device(list(map(len, pieces)), device).view(rows, nodes)
         lasts = torch.arange(nodes, device=device) * longest + counts - 1
         self._logits, self._mask = take(logits, lasts), TreeMask(depths, take(visible, lasts))

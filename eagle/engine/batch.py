@@ -6,16 +6,16 @@ from typing import cast
 
 from torch import Tensor
 
+from eagle.acceptance.exact import follow
 from eagle.core.drafter import Committed, Shared
 from eagle.core.pages import Ahead
 from eagle.core.policy import RoundResult, TreePolicy, Workload
 from eagle.core.records import AcceptedPath, Generation
-from eagle.core.source import Encoded
 from eagle.core.static_shapes import StaticCache
-from eagle.core.target import ShareableCache, TargetOutput
+from eagle.core.target import EncodedInputs, ForwardOutput, ShareableCache
 from eagle.core.tensors import padded, take
 from eagle.core.tree import Tree
-from eagle.engine.accepted import Accepted, PathReader
+from eagle.engine.accepted import Accepted, PathReader, accepted_paths
 from eagle.engine.pool import FeatureRows
 from eagle.engine.prefixes import Prefix
 from eagle.engine.proposer import Proposer
@@ -32,7 +32,7 @@ class Launched:
     answers: list[Generation]
     policy: TreePolicy
     tree: Tree
-    logits: Tensor
+    output: ForwardOutput
     accepted: Accepted
     reader: PathReader
     ahead: Ahead | None = None  # It is set if the device committed the paths by itself.
@@ -41,7 +41,7 @@ class Launched:
 
     @property
     def result(self) -> RoundResult:
-        tensors = self.tree, self.logits, self.accepted.path
+        tensors = self.tree, self.output.logits, self.accepted.path
         return RoundResult(self.answers, *tensors, self.paths, self.counts, self.policy)
 
 
@@ -56,7 +56,7 @@ class Batch:
     stops: Stops
     features: FeatureRows
     keeps_features: bool
-    encoded: dict[Generation, Encoded] = field(default_factory=dict)  # Of an encoder's sources.
+    encoded: dict[Generation, EncodedInputs] = field(default_factory=dict)
     skipped: dict[Generation, int] = field(default_factory=dict)  # By a head's window.
 
     def start_drafters(self, shared: Sequence[Shared | None] = ()) -> None:
@@ -86,50 +86,60 @@ class Batch:
         window, rows = self.proposer.speculation.window, self.skipped.items()
         return bool(window and any(answer.length - gap > window.most for answer, gap in rows))
 
-    def run_round(self, ahead: Ahead | None = None) -> Launched:
-        """Draft a tree, verify it in one pass of the target, accept a path, and commit it.
+    def launch(self, ahead: Ahead | None = None) -> Launched:
+        """Draft a tree, verify it in one pass of the target, and accept a path of it.
 
         `ahead` is from the round before, if the host has not read that yet.
         """
         rows = self.rows(ahead)
         tree = self.proposer.draft(rows)
         output = self.verifier.verify(tree)
-        judged, logits = self.processors(self.answers, tree, output.logits)
-        accepted = self.verifier.accept(judged, logits, rows, output.logits.dtype)
-        return self.commit(tree, output, accepted)
-
-    def commit(self, tree: Tree, output: TargetOutput, accepted: Accepted) -> Launched:
-        """Append each accepted path to the target's cache, to the drafters and to its answer.
-
-        A batch that runs ahead leaves the answers to `settle`.
-        """
-        proposer, cache, reader = self.proposer, self.verifier.cache, PathReader(accepted)
-        round_ = Launched(self.answers, proposer.policy, tree, output.logits, accepted, reader)
-        proposer.start_advancing(accepted, output.features)
-        features = take(output.features, accepted.path) if self.keeps_features else None
+        accepted = self.accept(tree, output, rows)
+        policy = self.proposer.policy
+        round_ = Launched(self.answers, policy, tree, output, accepted, PathReader(accepted))
+        self.proposer.start_advancing(accepted, output.features)
         if self.runs_ahead:
-            roots = take(accepted.emitted, accepted.depth)[:, 0]
-            round_.ahead = ahead = Ahead(accepted.depth[:, 0] + 1, accepted.path.shape[1], roots)
-            cast(StaticCache, cache).commit_ahead(accepted.path if tree.levels else None, ahead)
-            self.features.append_ahead(features, ahead)
-            proposer.advance_ahead(ahead)
-            return round_
-        # The stops come first, so that the cache, the stream and the log end at the same token.
-        counts = self._emit(round_)
-        cache.commit(accepted.path if max(counts) > 1 else None, counts)
-        self.features.append(features, counts)
-        if self.continues:
-            proposer.advance(tree, output, accepted, counts)
+            round_.ahead = self._commit_ahead(round_)
         return round_
 
+    def accept(
+        self, tree: Tree, output: ForwardOutput, rows: Rows, *, eagerly: bool = False
+    ) -> Accepted:
+        dtype = output.logits.dtype
+        if output.next_tokens is not None:
+            return accepted_paths(tree, output.logits, follow(tree, output.next_tokens), dtype)
+        tree, logits = self.processors(self.answers, tree, output.logits)
+        accept = self.verifier.accept_eagerly if eagerly else self.verifier.accept
+        return accept(tree, logits, rows, dtype)
+
     def settle(self, round_: Launched) -> None:
-        """Read a round that the device committed by itself. Rows may have left or joined since."""
+        counts = self._emit(round_)
         if round_.ahead is None:
+            self._commit(round_, counts)
             return
-        emitted = dict(zip(round_.answers, self._emit(round_), strict=True))
+        emitted = dict(zip(round_.answers, counts, strict=True))
         counts = [emitted.get(answer, 0) for answer in self.answers]
         for each in (cast(StaticCache, self.verifier.cache), self.features, self.proposer):
             each.settle(counts, round_.ahead.most)
+
+    def _commit(self, round_: Launched, counts: Sequence[int]) -> None:
+        self.verifier.cache.commit(round_.accepted.path if max(counts) > 1 else None, counts)
+        self.features.append(self._path_features(round_), counts)
+        if self.continues:
+            self.proposer.advance(round_.tree, round_.output, round_.accepted, counts)
+
+    def _commit_ahead(self, round_: Launched) -> Ahead:
+        accepted = round_.accepted
+        roots = take(accepted.emitted, accepted.depth)[:, 0]
+        ahead = Ahead(accepted.depth[:, 0] + 1, accepted.path.shape[1], roots)
+        path = accepted.path if round_.tree.levels else None
+        cast(StaticCache, self.verifier.cache).commit_ahead(path, ahead)
+        self.features.append_ahead(self._path_features(round_), ahead)
+        self.proposer.advance_ahead(ahead)
+        return ahead
+
+    def _path_features(self, round_: Launched) -> Tensor | None:
+        return take(round_.output.features, round_.accepted.path) if self.keeps_features else None
 
     @property
     def runs_ahead(self) -> bool:

@@ -18,7 +18,6 @@ from eagle.core.records import Generation, Request
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.core.seeds import SampleSeeds
-from eagle.core.source import source_of, with_source
 from eagle.core.target import Decoder
 from eagle.engine.graphs import Graphs
 from eagle.engine.pool import CachePool, PoolLimits
@@ -104,7 +103,7 @@ class Engine:
         those samples are reproducible.
         """
         sampling = sampling or self.sampling.with_seed(None)
-        return self.submit(Request(with_source(prompt, source_of(prompt)), sampling)).request_id
+        return self.submit(Request.of(prompt, sampling)).request_id
 
     def submit(self, request: Request) -> Generation:
         """Check a request and queue it. Return its answer, which the steps will fill."""
@@ -126,7 +125,7 @@ class Engine:
         sampling = request.sampling
         if sampling.seed is None:
             # A greedy request needs no seed, and so leaves the caller's random state alone.
-            seed = self._seeds.next_for(request.prompt) if sampling.temperature else 0
+            seed = self._seeds.next_for(request.token_prompt) if sampling.temperature else 0
             sampling = sampling.with_seed(seed)
         speculates = request.speculates and not request.scores_prompt
         request = replace(request, sampling=sampling, speculates=speculates)
@@ -222,7 +221,7 @@ class Engine:
     @property
     def _is_whole(self) -> bool:
         """Whether all the requests must start together, and none may be interrupted."""
-        return self.rule.needs_whole_batch or self.processors.needs_whole_batch
+        return any(part.needs_whole_batch for part in (self.target, self.rule, self.processors))
 
     def _drop_aborted_rows(self) -> None:
         """Taking rows out rebuilds a batch, so doing it for each abort would be quadratic."""

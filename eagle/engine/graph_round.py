@@ -19,7 +19,7 @@ from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.core.static_shapes import StaticCache, StaticDrafting, bucket
-from eagle.core.target import TargetOutput
+from eagle.core.target import ForwardOutput
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
@@ -73,7 +73,7 @@ class GraphProposer(Proposer):
 
     @timed("draft")
     def advance(
-        self, tree: Tree, output: TargetOutput, accepted: Accepted, counts: Sequence[int]
+        self, tree: Tree, output: ForwardOutput, accepted: Accepted, counts: Sequence[int]
     ) -> None:
         assert self._root_states is not None
         if self._drafting.cache:
@@ -129,7 +129,7 @@ class GraphVerifier(Verifier):
     graphs: Graphs
 
     @timed("verify")
-    def verify(self, tree: Tree) -> TargetOutput:
+    def verify(self, tree: Tree) -> ForwardOutput:
         tokens, mask = tree.tokens, tree.mask()
         return self._replay(tokens, mask) if self._is_static(tree) else self._forward(tokens, mask)
 
@@ -160,18 +160,18 @@ class GraphVerifier(Verifier):
         """Only a few shapes are static, so each of them can have graphs of its own."""
         return tree.is_plain or tree.is_static
 
-    def _forward(self, tokens: Tensor, mask: TreeMask) -> TargetOutput:
+    def _forward(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
         """Pad a tree of varying size up to a bucket, so that few graphs are needed."""
         count = tokens.shape[1]
         padding = bucket(count) - count
         itself = torch.eye(count + padding, dtype=torch.bool, device=tokens.device)
         visible = F.pad(mask.visible, (0, padding, 0, padding)) | itself
         mask = TreeMask(F.pad(mask.depths, (0, padding)), visible)
-        features, logits = self._replay(F.pad(tokens, (0, padding)), mask)
-        return TargetOutput(features[:, :count], logits[:, :count])
+        output = self._replay(F.pad(tokens, (0, padding)), mask)
+        return output._replace(features=output.features[:, :count], logits=output.logits[:, :count])
 
-    def _replay(self, tokens: Tensor, mask: TreeMask) -> TargetOutput:
-        key, forward = ("verify", *self.taps), super()._forward
+    def _replay(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
+        key, forward = ("verify", self.wants_keys_and_values, *self.taps), super()._forward
         cache, slots = cast(StaticCache, self.cache), tokens.shape[1]
         return self.graphs.run(
             self.target, key, forward, (tokens, mask), self.stopwatch, cache, slots

@@ -115,6 +115,8 @@ class LazyDrafting(Drafting):
         elif rows[0].missed:
             firsts = [row.missed[0] for row in rows]
             fields = {name: _joined(rows, name) for name in ("tokens", "next_tokens", "features")}
+            if firsts[0][0].keys_and_values is not None:
+                fields["keys_and_values"] = _joined(rows, "keys_and_values")
             whole = replace(
                 last or rows[0].missed[-1][0],
                 counts=[row.count for row in rows],

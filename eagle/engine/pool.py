@@ -116,4 +116,5 @@ def scope_of(answer: Generation, cache_salt: str | None = None) -> str:
     A plain request keeps no features, so it shares nothing with one that drafts.
     """
     salt = answer.request.cache_salt if cache_salt is None else cache_salt
-    return f"{answer.request.speculates} {salt}"
+    inputs = answer.request.inputs
+    return repr((answer.request.speculates, salt, inputs.key if inputs else None))

@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from eagle.core.drafter import Shared
-from eagle.core.source import Encoded
-from eagle.core.target import TargetOutput
+from eagle.core.target import EncodedInputs, ForwardOutput
 from eagle.core.tensors import padded
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.engine.accepted import PathReader
 from eagle.engine.batch import Batch
-from eagle.engine.encoding import attend_to
 from eagle.engine.prefixes import Match
 from eagle.engine.scoring import score_prompt
 
@@ -23,16 +19,16 @@ _SCORED = 256  # The logits of this many tokens of a prompt are held at once.
 class Prefill:
     """An interrupted answer comes back the same way. Its tokens so far are part of its context."""
 
-    logits: Tensor  # [rows, 1, vocab] After the last token that was read.
+    output: ForwardOutput  # Its logits [rows, 1, vocab] follow the last token that was read.
 
     def __init__(
-        self, batch: Batch, matches: Sequence[Match | None], encoded: Sequence[Encoded]
+        self, batch: Batch, matches: Sequence[Match | None], encoded: Sequence[EncodedInputs]
     ) -> None:
         self.batch, batch.encoded = batch, dict(zip(batch.answers, encoded, strict=False))
         self._contexts = [answer.context for answer in batch.answers]
         self._shared: list[Shared | None] = []
         cache: Any = batch.verifier.cache
-        attend_to(batch.verifier.target, cache, encoded)
+        self._unread_inputs = encoded
         for row, (answer, match) in enumerate(zip(batch.answers, matches, strict=True)):
             # A head's state at a token depends on the next token, so it shares one token less.
             self._shared.append(match and Shared(match.prefix.drafters, match.common - 1))
@@ -56,16 +52,21 @@ class Prefill:
         tokens, counts = padded(texts, verifier.target.device), list(map(len, texts))
         if first.tokens or not first.request.scores_prompt:
             self._keep(
-                verifier.target.prefill(tokens, counts, verifier.cache, verifier.taps), counts
+                verifier.run_target(tokens, counts=counts, inputs=self._take_inputs()), counts
             )
             return
         for part in tokens.split(_SCORED if verifier.target.shares_prefixes else counts[0], 1):
             start, count = batch.features.host_lengths[0], part.shape[1]
             mask = TreeMask.causal(1, count, part.device)
-            features, logits = verifier.target.verify(part, mask, verifier.cache, verifier.taps)
+            output = verifier.run_target(part, mask=mask, inputs=self._take_inputs())
             verifier.cache.commit(None, [count])
-            score_prompt(first, logits[0], start)
-            self._keep(TargetOutput(features, logits[:, -1:]), [count])
+            score_prompt(first, output.logits[0], start)
+            self._keep(output._replace(logits=output.logits[:, -1:]), [count])
+
+    def _take_inputs(self) -> Sequence[EncodedInputs]:
+        inputs = self._unread_inputs
+        self._unread_inputs = ()
+        return inputs
 
     def emit(self) -> list[int]:
         """Give each new answer its first token. Return how many tokens each row got."""
@@ -73,8 +74,7 @@ class Prefill:
         counts = [int(not each.tokens and batch.stops.room(each) > 0) for each in batch.answers]
         if any(counts):
             rows = batch.rows()
-            tree, logits = batch.processors(batch.answers, Tree.of_roots(rows.roots), self.logits)
-            first = batch.verifier.accept_eagerly(tree, logits, rows, self.logits.dtype)
+            first = batch.accept(Tree.of_roots(rows.roots), self.output, rows, eagerly=True)
             paths = PathReader(first).read()
             for answer, path, count in zip(batch.answers, paths, counts, strict=True):
                 batch.stops.append(answer, path.tokens[:count])
@@ -87,6 +87,6 @@ class Prefill:
     def start_drafters(self) -> None:
         self.batch.start_drafters(self._shared)
 
-    def _keep(self, output: TargetOutput, counts: Sequence[int]) -> None:
-        self.logits = output.logits
+    def _keep(self, output: ForwardOutput, counts: Sequence[int]) -> None:
+        self.output = output
         self.batch.features.append(output.features if self.batch.keeps_features else None, counts)

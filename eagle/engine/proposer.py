@@ -15,7 +15,7 @@ from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
 from eagle.core.records import Generation
 from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
-from eagle.core.target import TargetOutput
+from eagle.core.target import ForwardOutput
 from eagle.core.tensors import take, to_device
 from eagle.core.tree import Tree
 from eagle.engine.accepted import Accepted
@@ -55,6 +55,10 @@ class Speculation:
     @property
     def taps(self) -> Sequence[int]:
         return max((drafter.taps for drafter in self.drafters.values()), key=len, default=())
+
+    @property
+    def key_value_width(self) -> int:
+        return max((drafter.key_value_width for drafter in self.drafters.values()), default=0)
 
     @property
     def joins(self) -> bool:
@@ -130,7 +134,7 @@ class Proposer:
 
     @timed("draft")
     def advance(
-        self, tree: Tree, output: TargetOutput, accepted: Accepted, counts: Sequence[int]
+        self, tree: Tree, output: ForwardOutput, accepted: Accepted, counts: Sequence[int]
     ) -> None:
         """Give the drafters the tokens that a round committed, with the target's features."""
         if not self._draftings:
@@ -172,6 +176,9 @@ class Proposer:
         """
         window = self.speculation.window
         parts = 1 + len(self.speculation.taps)
+        if width := self.speculation.key_value_width:
+            keys_and_values, features = committed.features.tensor_split([width], -1)
+            committed = replace(committed, features=features, keys_and_values=keys_and_values)
         for name, drafting in self._draftings.items():
             own = committed
             if parts > 1 and not self.speculation.drafters[name].taps:

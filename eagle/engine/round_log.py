@@ -8,7 +8,6 @@ from torch import Tensor
 
 from eagle.core.policy import RoundResult
 from eagle.core.records import AcceptedPath, Ending, Round, TreeTrace
-from eagle.core.target import Decoder
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.engine.batch import Launched
@@ -25,16 +24,18 @@ class Details(NamedTuple):
     experts: Tensor | None
 
     @staticmethod
-    def of(round_: Launched, target: Decoder, *, traces: bool, scores: bool) -> "Details":
+    def of(round_: Launched, *, traces: bool, scores: bool) -> "Details":
         answers, (_, path, emitted, _) = round_.answers, round_.accepted
         scored = None
         if (likeliest := wanted_scores(answers, scores=scores)) is not None:
             width = max(round_.counts) if round_.counts else path.shape[1]
-            scored = Scores.of(take(round_.logits, path[:, :width]), emitted[:, :width], likeliest)
+            scored = Scores.of(
+                take(round_.output.logits, path[:, :width]), emitted[:, :width], likeliest
+            )
         if not (traces or any(each.request.trace for each in answers)):
-            return Details(scored, None, None, target.experts_read())
+            return Details(scored, None, None, round_.output.experts)
         tree = replace(round_.tree, q=None)
-        return Details(scored, tree, path, target.experts_read())
+        return Details(scored, tree, path, round_.output.experts)
 
 
 def log_round(

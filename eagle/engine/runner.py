@@ -7,11 +7,9 @@ from typing import NamedTuple
 from eagle.core.pages import Ahead, Page
 from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule
-from eagle.core.source import Encoded, source_of
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, EncodedInputs
 from eagle.core.tensors import padded
 from eagle.engine.batch import Batch, Launched
-from eagle.engine.encoding import encode
 from eagle.engine.graph_round import GraphProposer, GraphVerifier
 from eagle.engine.graphs import Graphs
 from eagle.engine.host_copy import HostCopy
@@ -29,7 +27,7 @@ from eagle.logits.processors import Processors
 
 class _Unread(NamedTuple):
     round: Launched
-    details: HostCopy[Details]
+    details: HostCopy[Details] | None
     laps: Laps
 
 
@@ -135,7 +133,9 @@ class Runner:
                 last = padded(
                     [each.tokens[-1:] or [0] for each in batch.answers], self.target.device
                 )
-                scores = HostCopy(Scores.of(prefill.logits, last, likeliest), last.device).read()
+                scores = HostCopy(
+                    Scores.of(prefill.output.logits, last, likeliest), last.device
+                ).read()
                 for row, (answer, count) in enumerate(zip(batch.answers, counts, strict=True)):
                     add_scores(answer, scores, row, count)
         prefill.start_drafters()
@@ -152,12 +152,13 @@ class Runner:
         if batch.may_follow(unread.round):
             self._unread[batch] = self._launch(batch, unread.round.ahead)
         round_, stopwatch = unread.round, self.stopwatch
-        details = unread.details.read()
+        details = unread.details.read() if unread.details else None
         with stopwatch.phase("other"):
             batch.settle(round_)
             if ended := [answer for answer in batch.answers if answer.stop_reason]:
                 self._keep_prefixes(batch, ended)
                 self._release(batch, ended)
+        details = details or self._details(round_).read()
         stopwatch.put_back(unread.laps)
         seconds = stopwatch.read()
         log_round(round_.result, details, seconds, batch.proposer, traces=self.traces)
@@ -168,9 +169,13 @@ class Runner:
     def _launch(self, batch: Batch, ahead: Ahead | None = None) -> _Unread:
         batch.proposer.plan(batch.workload())
         with self.stopwatch.phase("other"):
-            round_ = batch.run_round(ahead)
-        details = Details.of(round_, self.target, traces=self.traces, scores=self.scores)
-        return _Unread(round_, HostCopy(details, self.target.device), self.stopwatch.take())
+            round_ = batch.launch(ahead)
+        details = self._details(round_) if round_.ahead else None
+        return _Unread(round_, details, self.stopwatch.take())
+
+    def _details(self, round_: Launched) -> HostCopy[Details]:
+        details = Details.of(round_, traces=self.traces, scores=self.scores)
+        return HostCopy(details, self.target.device)
 
     def _keep_prefixes(
         self, batch: Batch, answers: Collection[Generation], *, with_drafters: bool = True
@@ -183,7 +188,9 @@ class Runner:
     def _release(self, batch: Batch, ended: Sequence[Generation]) -> None:
         for answer in ended if self.gives_features and batch.keeps_features else ():
             row = batch.answers.index(answer)
-            answer.features = batch.features.read(slice(row, row + 1))[0]
+            answer.features = batch.features.read(slice(row, row + 1))[
+                0, :, batch.proposer.speculation.key_value_width :
+            ]
         self._drop(batch, ended)
 
     def _drop(self, batch: Batch, leaving: Collection[Generation]) -> None:
@@ -194,16 +201,19 @@ class Runner:
             self.stopwatch.put_back(self._unread.pop(batch).laps)
         self.batches = {key: each for key, each in self.batches.items() if each.answers}
 
-    def _encode(self, answer: Generation) -> list[Encoded]:
-        """The encoder may complete the prompt, as Whisper's does with the language."""
-        request, encoded = answer.request, list[Encoded]()
-        if source_of(request.prompt):
-            seconds = self.stopwatch.measure(
-                lambda: encoded.extend(encode(self.target, request.prompt))
-            )
-            answer.request = replace(request, prompt=encoded[0].prompt)
-            answer.encoder_time = (answer.encoder_time or 0.0) + seconds
-            answer.prefill_time += seconds
+    def _encode(self, answer: Generation) -> list[EncodedInputs]:
+        """Have the target encode a request's inputs, if it has any, and record the time taken."""
+        request = answer.request
+        if request.inputs is None:
+            return []
+        encoded: list[EncodedInputs] = []
+        seconds = self.stopwatch.measure(
+            lambda: encoded.append(self.target.encode_inputs(request.token_prompt))
+        )
+        prompt = encoded[0].prompt
+        answer.request = replace(request, prompt=prompt.tokens, inputs=prompt.inputs)
+        answer.encoder_time = (answer.encoder_time or 0.0) + seconds
+        answer.prefill_time += seconds
         return encoded
 
     def _new_batch(self, answers: list[Generation]) -> Batch:
@@ -211,7 +221,8 @@ class Runner:
         graphs, rows = self.graphs, len(answers)
         cache = self.target.new_cache(rows, self.pool.limits.reserved)
         taps = speculation.taps if speculation else self.taps or ()
-        verifying = self.target, cache, taps, self.rule, self.stopwatch
+        wants_keys = bool(speculation and speculation.key_value_width)
+        verifying = self.target, cache, taps, wants_keys, self.rule, self.stopwatch
         verifier = GraphVerifier(*verifying, graphs) if graphs else Verifier(*verifying)
         proposer = self._new_proposer(speculation, answers)
         keeps_features = speculation is not None or self.taps is not None

@@ -12,7 +12,7 @@ from eagle.core.ranking import first_largest
 from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule, Verdict
 from eagle.core.sampling import Sampler
-from eagle.core.target import Cache, Decoder, TargetOutput
+from eagle.core.target import Cache, Decoder, EncodedInputs, ForwardBatch, ForwardOutput
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.engine.accepted import Accepted, accepted_paths
@@ -27,11 +27,12 @@ class Verifier:
     target: Decoder
     cache: Cache
     taps: Sequence[int]
+    wants_keys_and_values: bool
     rule: AcceptRule
     stopwatch: Stopwatch
 
     @timed("verify")
-    def verify(self, tree: Tree) -> TargetOutput:
+    def verify(self, tree: Tree) -> ForwardOutput:
         return self._forward(tree.tokens, tree.mask())
 
     def accept(self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype) -> Accepted:
@@ -59,8 +60,37 @@ class Verifier:
 
         return self.stopwatch.measure(verify)
 
-    def _forward(self, tokens: Tensor, mask: TreeMask) -> TargetOutput:
-        return self.target.verify(tokens, mask, self.cache, self.taps)
+    def _forward(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
+        return self.run_target(tokens, mask=mask)
+
+    def run_target(
+        self,
+        tokens: Tensor,
+        *,
+        counts: Sequence[int] = (),
+        mask: TreeMask | None = None,
+        inputs: Sequence[EncodedInputs] = (),
+    ) -> ForwardOutput:
+        """Run one forward pass on this batch's cache, and ask for what the drafters read.
+
+        Any keys and values are put in front of the features, so that the engine has one tensor to
+        store for each token. `Proposer.advance_drafters` takes the two apart again.
+        """
+        batch = ForwardBatch(
+            tokens=tokens,
+            cache=self.cache,
+            counts=counts,
+            mask=mask,
+            inputs=inputs,
+            taps=self.taps,
+            wants_keys_and_values=self.wants_keys_and_values,
+            wants_experts=mask is not None,
+        )
+        output = self.target.forward(batch)
+        if output.keys_and_values is None:
+            return output
+        features = torch.cat([output.keys_and_values, output.features], -1)
+        return output._replace(features=features, keys_and_values=None)
 
     def _judge(self, sampler: Sampler, noise: Noise, tree: Tree, logits: Tensor) -> Verdict:
         return self._rule_for(tree.levels, sampler)(tree, logits, sampler, noise)

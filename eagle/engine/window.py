@@ -32,11 +32,6 @@ def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:
         kept = [torch.cat([row[:n][:_FIRST], row[_FIRST + gap : n]]) for row, gap, n in rows]
         return pad_sequence(kept, batch_first=True)
 
-    return replace(
-        prompt,
-        counts=[count - gap for count, gap in zip(prompt.counts, skipped, strict=True)],
-        tokens=rest(prompt.tokens),
-        next_tokens=rest(prompt.next_tokens),
-        features=rest(prompt.features),
-        shared=[None if gap else each for each, gap in zip(prompt.shared, skipped, strict=False)],
-    )
+    counts = [count - gap for count, gap in zip(prompt.counts, skipped, strict=True)]
+    shared = [None if gap else each for each, gap in zip(prompt.shared, skipped, strict=False)]
+    return replace(prompt.with_columns(counts, rest), shared=shared)

@@ -11,6 +11,7 @@ from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, logging
 
 from eagle.builder.method import Method
+from eagle.core.target import ForwardBatch
 from eagle.models.loaded import Models
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
@@ -100,7 +101,10 @@ def write_features(models: Models, folder: Path, taps: Sequence[int] = _TAPS) ->
     length, decoder = tokens.shape[1], method.new_engine().target
     with torch.no_grad():
         cache = decoder.new_cache(_TEXTS)
-        output = decoder.prefill(tokens.to(decoder.device), [length] * _TEXTS, cache, taps)
+        batch = ForwardBatch(
+            tokens=tokens.to(decoder.device), cache=cache, counts=[length] * _TEXTS, taps=taps
+        )
+        output = decoder.forward(batch)
     folder.mkdir()
     for number, (ids, features) in enumerate(zip(tokens, output.features.cpu(), strict=True)):
         tapped, last = features.split([len(taps) * shape.hidden_size, shape.hidden_size], 1)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from eagle.backends.cuda.flex import FlexAttention
+from eagle.core.target import ForwardBatch
 from eagle.gpu_check.profiling import by_kernel, seconds_of
 from eagle.gpu_check.timing import DRAFT_VOCAB, randomize
 from eagle.heads.eagle.eagle3 import Eagle3Head
@@ -88,7 +89,8 @@ class TrainingTest:
     @torch.no_grad()
     def _features(self) -> tuple[torch.Tensor, ...]:
         tokens = torch.cat([each.tokens for each in self._samples])[None].to(self._device)
-        return self._target.read_packed(tokens, self._packing, self._taps)[0].split(LENGTHS)
+        batch = ForwardBatch(tokens=tokens, packing=self._packing, taps=self._taps)
+        return self._target.forward(batch).features[0].split(LENGTHS)
 
     def _step(self) -> None:
         scale = self._batcher.scale_for(self._samples)

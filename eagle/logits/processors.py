@@ -10,7 +10,6 @@ from torch import Tensor
 
 from eagle.core.processor import LogitsProcessor, Nodes
 from eagle.core.records import Generation, Request
-from eagle.core.source import given_tokens
 from eagle.core.target import Decoder
 from eagle.core.tensors import to_device
 from eagle.core.tree import Tree
@@ -133,7 +132,7 @@ class Processors:
     def _by_text(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
         sampling, own = request.sampling, self.own
         # Without an encoder, transformers takes the prompt as the source.
-        source = given_tokens(request.prompt)
+        source = request.token_prompt.user_tokens
         if prepared.biases:
             yield prepared.biases
         if source and "encoder_repetition_penalty" in own:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from eagle.backends.cuda.flash import WIDEST_HEAD, FlashAttention
+from eagle.core.target import ForwardBatch
 from eagle.core.tree import Tree
 from eagle.errors import first_line, require
 from eagle.models.hf.logit_errors import fault_of, with_fixed_experts
@@ -159,7 +160,8 @@ def _compile(decoder: Any) -> None:
     use_ops(decoder, compiled_ops())
     for rows, count in product((3, 1), (5, 1)):
         tokens = torch.zeros(rows, count, dtype=torch.long, device=decoder.device)
-        decoder.prefill(tokens, [count] * rows, decoder.new_cache(rows))
+        cache = decoder.new_cache(rows)
+        decoder.forward(ForwardBatch(tokens=tokens, cache=cache, counts=[count] * rows))
     use_ops(decoder, without_recompiling(compiled_ops()))
     decoder.fused = program
 
@@ -176,6 +178,7 @@ def _logits(decoder: Decoder, variant: int) -> Tensor:
     ids = torch.arange(rows * sum(widths), device=decoder.device).view(rows, -1)
     prompts, drafts = ((ids * 7919 + variant) % decoder.vocab_size).split(widths, 1)
     cache = decoder.new_cache(rows)
-    first = decoder.prefill(prompts, _PROMPTS, cache).logits
+    first = decoder.forward(ForwardBatch(tokens=prompts, cache=cache, counts=_PROMPTS)).logits
     tree = Tree.build(drafts, ids.new_tensor([parents] * rows), drafts >= 0, levels=2)
-    return torch.cat([first, decoder.verify(drafts, tree.mask(), cache).logits], 1).flatten(0, 1)
+    verified = decoder.forward(ForwardBatch(tokens=drafts, cache=cache, mask=tree.mask()))
+    return torch.cat([first, verified.logits], 1).flatten(0, 1)

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from eagle.core.pages import ModelPages
 from eagle.core.step_downs import StepDowns
-from eagle.core.target import Decoder, DraftSupport, TargetOutput
+from eagle.core.target import Decoder, DraftSupport, ForwardBatch, ForwardOutput
 from eagle.core.tensors import last_of
-from eagle.core.tree_mask import TreeMask
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend
-from eagle.nn.packing import PackedAttention, Packing
+from eagle.nn.packing import PackedAttention
 from eagle.nn.stack import LayerStack
 from eagle.nn.weights import NarrowEmbedding
 
@@ -61,27 +60,25 @@ class LlamaDecoder(nn.Module, Decoder):
             self._layers, rows, self.pages.store(tokens), self.norm.weight, self.attention
         )
 
-    def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: KVCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        chunks = [self(tokens[:, part], attend, taps) for part, attend in cache.extend(counts)]
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        if batch.mask is not None:
+            features = self._features(batch.tokens, batch.cache.attention(batch.mask), batch.taps)
+            return ForwardOutput(features, self.logits(features))
+        if batch.packing is not None:
+            attend = PackedAttention(batch.packing, self.shape.windows, self.device)
+            features = self._features(batch.tokens, attend, batch.taps)
+            return ForwardOutput(features, logits=features[:, :0, :0])
+        chunks = [
+            self._features(batch.tokens[:, columns], attend, batch.taps)
+            for columns, attend in batch.cache.extend(batch.counts)
+        ]
         features = torch.cat(chunks, 1)
-        return TargetOutput(features, self.logits(last_of(features, counts)))
-
-    def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: KVCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        features = self(tokens, cache.attention(mask), taps)
-        return TargetOutput(features, self.logits(features))
+        return ForwardOutput(features, self.logits(last_of(features, batch.counts)))
 
     @property
     def packs_texts(self) -> bool:
         """The CPU's compiled program reads one text at a time, and is faster even so."""
         return not self.fused
-
-    def read_packed(self, tokens: Tensor, packing: Packing, taps: Sequence[int]) -> Tensor:
-        """Return the features of the texts that lie end to end in `tokens` [1, n]."""
-        return self(tokens, PackedAttention(packing, self.shape.windows, self.device), taps)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens).to(self.norm.weight.dtype)
@@ -89,5 +86,5 @@ class LlamaDecoder(nn.Module, Decoder):
     def logits(self, features: Tensor) -> Tensor:
         return self.lm_head(features[..., -self.shape.hidden_size :])
 
-    def forward(self, tokens: Tensor, attend: Attend, taps: Sequence[int]) -> Tensor:
+    def _features(self, tokens: Tensor, attend: Attend, taps: Sequence[int]) -> Tensor:
         return self.layers(self.embed(tokens), attend, taps)

@@ -118,7 +118,7 @@ class Models:
         """`generation_config` is the value of --generation-config."""
         target = self.target
         config, vocab_size = dict(target.generation_config), target.shape.vocab_size
-        always = {key: config.pop(key, None) for key in OF_THE_FORMAT if target.has_encoder}
+        always = {key: config.pop(key, None) for key in OF_THE_FORMAT if target.needs_inputs}
         return Processors(
             own=read_processors(
                 config if generation_config == "auto" else {}, vocab_size, target.name

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, ForwardBatch, ForwardOutput
 from eagle.errors import EagleError, require
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import empty_model, global_value, own_rope, shape_of
@@ -139,6 +139,9 @@ class _OuterDecoder(Decoder):
         self.device, self.vocab_size = placement.device, target.shape.vocab_size
         self._table = target.embeddings(lambda: self)
         self._output = target.output_layer(lambda: self).weight
+
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        raise EagleError(f"the layers of {self._target.name} are not loaded in this process")
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._table[tokens.cpu()].to(self.device, self._dtype)

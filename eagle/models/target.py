@@ -1,7 +1,7 @@
 """The interface of a target. `opening.py` chooses which kind a model's folder holds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -15,6 +15,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.weights import Placement
 from eagle.options import Backend
 from eagle.text.chat import Chat
+from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import turn_end_ids
 
 AnyDecoder = LlamaDecoder | AnyHfDecoder
@@ -33,7 +34,7 @@ class Target(ABC):
     backend: ClassVar[Backend] = "transformers"  # As an answer file records it.
     is_probed: ClassVar[bool] = False  # Only loading it shows which drafts it can verify.
     is_tuned: ClassVar[bool] = False  # It may use our kernels, quantization and CUDA graphs.
-    has_encoder: ClassVar[bool] = False
+    needs_inputs: ClassVar[bool] = False  # Each prompt has `Inputs`, so ids alone are no prompt.
     reads_speech = False
     speech: Mapping[str, str | None] = {}  # Its --task and --language.
 
@@ -114,6 +115,10 @@ class Target(ABC):
         """Name the kernels and fast paths that are switched on, as an answer file records them."""
         return []
 
-    def short_prompt(self, prompt: list[int], tokens: int) -> list[int]:
+    def prompt_from_ids(self, ids: Sequence[int]) -> TokenPrompt:
+        """Return the prompt for the token ids of a text that a caller has tokenized."""
+        return TokenPrompt(list(ids))
+
+    def short_prompt(self, prompt: TokenPrompt, tokens: int) -> TokenPrompt:
         """Return a prompt of at most `tokens` tokens, for work whose text does not matter."""
-        return prompt[-tokens:]
+        return TokenPrompt(prompt.tokens[-tokens:])

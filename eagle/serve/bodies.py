@@ -20,6 +20,7 @@ from eagle.serve.options import (
 from eagle.serve.tools import Tool, ToolChoice, call_schema, callable_tools
 from eagle.text.chat import Chat
 from eagle.text.messages import MessageReader
+from eagle.text.token_prompt import TokenPrompt
 from eagle.text.tool_calls import Tools
 
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -64,7 +65,7 @@ class _ResponseFormat(BaseModel, extra="forbid"):
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    ids: TokenPrompt
     asked: str  # The text that the answer file shows as the question, and that `echo` repeats.
     new_reader: Callable[[], MessageReader] | None = None  # It reads one of a chat's answers.
 
@@ -235,7 +236,7 @@ class ChatBody(Body):
             ids = chat.at_content(ids)
         # The page colours every token, so a traced answer stays whole, as JSON does.
         response_format = chat.response_format(is_json=has_schema or (self.trace and not tools))
-        new_reader = partial(response_format.message_reader, chat.decode_given(ids), tools)
+        new_reader = partial(response_format.message_reader, chat.decode_given(ids.tokens), tools)
         return [Prompt(ids, text_of(messages[-1]), new_reader)]
 
     @property

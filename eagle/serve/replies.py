@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from eagle.core.source import given_tokens
 from eagle.evaluation.answers.turns import trace_of
 from eagle.evaluation.report.drawn_trees import colours, drawn_tree, is_blank, round_summary
 from eagle.evaluation.report.html import template
@@ -88,7 +87,7 @@ class Reply:
         """As in vLLM, a completion has them in each choice, and a chat has them in the reply."""
         is_first = delta.choice not in self._offsets
         prompt = self._job.choices[delta.choice].prompt
-        return {"prompt_token_ids": list(given_tokens(prompt.ids))} if is_first else {}
+        return {"prompt_token_ids": list(prompt.ids.user_tokens)} if is_first else {}
 
     def _prompt_ids_in_reply(self) -> Json:
         return {}
@@ -137,7 +136,7 @@ class ChatReply(Reply):
     def _prompt_ids_in_reply(self) -> Json:
         if not self._job.body.return_token_ids:
             return {}
-        return {"prompt_token_ids": list(given_tokens(self._job.prompts[0].ids))}
+        return {"prompt_token_ids": list(self._job.prompts[0].ids.user_tokens)}
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
         choice = self._job.choices[delta.choice]

@@ -9,7 +9,6 @@ from typing import Any
 
 from eagle.builder.method import Method
 from eagle.conversations.script import Script
-from eagle.core.source import given_tokens
 from eagle.errors import require
 from eagle.evaluation.answers.schema import PLAIN_REQUEST
 from eagle.evaluation.run.environment import environment
@@ -102,7 +101,7 @@ class RequestLog:
             rounds = [replace(r, ended_by="tree_ended", sources=()) for r in generation.rounds]
             generation = replace(generation, rounds=rounds)
         turn, request = self._file.turn(generation), generation.request
-        turn.prompt_ids = list(given_tokens(request.prompt))
+        turn.prompt_ids = list(request.token_prompt.user_tokens)
         turn.sampling = {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)}
         if request.owner:
             turn.owner = request.owner

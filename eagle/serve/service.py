@@ -25,6 +25,7 @@ from eagle.serve.metrics import Metrics
 from eagle.serve.options import MAX_PREFIXES, ServeOptions
 from eagle.serve.request_log import RequestLog
 from eagle.serve.worker import Worker
+from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.files import exclusive
 
 
@@ -67,7 +68,7 @@ class Service:
     def warm_up(self) -> None:
         """Compile the kernels, and measure each size of batch, so that no client waits for that."""
         method, vocab = self.method, self.method.models.target.shape.vocab_size
-        prompt = [token % vocab for token in range(self._context // 2)][:80]
+        prompt = TokenPrompt([token % vocab for token in range(self._context // 2)][:80])
         method.warm_up(prompt)
         if method.policy and method.policy.follows_timings:
             logging.getLogger(__name__).info("measuring the cost of each size of batch")
@@ -78,7 +79,7 @@ class Service:
             for power in range(1, (self.options.batch_size - 1).bit_length() + 1):
                 rows = min(2**power, self.options.batch_size)
                 engine.generate(
-                    [Request(method.models.target.short_prompt(prompt, 16), short)] * rows
+                    [Request.of(method.models.target.short_prompt(prompt, 16), short)] * rows
                 )
 
     def new_job(
@@ -96,7 +97,7 @@ class Service:
         )
         scores_prompt = body.echoes and body.likeliest is not None
         require(
-            not (scores_prompt and self.method.models.target.has_encoder),
+            not (scores_prompt and self.method.models.target.needs_inputs),
             "an encoder gives no log-probabilities, so echo cannot go with logprobs",
         )
         if self.log:

@@ -23,6 +23,7 @@ from eagle.text.detokenizer import Detokenizer, TokenTable
 from eagle.text.formats import JSON_FORMAT, ResponseFormat
 from eagle.text.rendering import CONTENT, Variables
 from eagle.text.template import Marks, Template
+from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import answer_header, has_only_marks
 from eagle.utils.files import is_unicode
 
@@ -65,21 +66,25 @@ class Chat:
             self.tokenizer.response_template = None  # It describes the model's own template.
         self.template = Template(self.tokenizer, name)
 
-    def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
-        """Return the ids that prompt the assistant's next answer."""
+    def prompt(
+        self, messages: Sequence[Message], variables: Variables | None = None
+    ) -> TokenPrompt:
+        """Return the prompt for the assistant's next answer."""
         self.refuse_audio(variables)
-        return self.encode(self._fitting(self.template.prompt(messages, variables)))
+        text = self._fitting(self.template.prompt(messages, variables))
+        return TokenPrompt(self.encode(text))
 
-    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> TokenPrompt:
         """Return the ids of a text to continue, with any start token that the tokenizer adds."""
         require(is_unicode(text), _NOT_UNICODE)
         settings = {"add_special_tokens": add_special_tokens, "verbose": False}
-        return list(self.tokenizer.encode(self._fitting(text), **settings))
+        return TokenPrompt(list(self.tokenizer.encode(self._fitting(text), **settings)))
 
-    def with_start_tokens(self, prompt: list[int]) -> list[int]:
+    def with_start_tokens(self, prompt: TokenPrompt) -> TokenPrompt:
         """Add the tokens that the tokenizer puts before a raw text."""
         whole = self.tokenizer.encode("a")
-        return [*whole[: whole.index(self.encode("a")[0])], *prompt]
+        start_tokens = whole[: whole.index(self.encode("a")[0])]
+        return TokenPrompt([*start_tokens, *prompt.tokens], prompt.inputs)
 
     def marks_with(self, variables: Variables) -> Marks:
         return self.template.marks_with(variables) if variables else self.template.marks
@@ -88,10 +93,12 @@ class Chat:
         """Return how an answer is marked. One that follows a JSON schema has no marks."""
         return JSON_FORMAT if is_json else self.template.response_format
 
-    def at_content(self, prompt: list[int]) -> list[int]:
+    def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
         """Continue a chat's prompt to where the content starts, past any thought and header."""
-        opening = self.template.content_opening(self.decode_given(prompt))
-        return prompt + self._continuing(opening)[0] if opening else prompt
+        opening = self.template.content_opening(self.decode_given(prompt.tokens))
+        if not opening:
+            return prompt
+        return TokenPrompt(prompt.tokens + self._continuing(opening)[0], prompt.inputs)
 
     def ends_as_a_prompt(self, ids: Sequence[int]) -> bool:
         """Say whether raw ids ask for an assistant's answer, as the chat template's prompts do."""
@@ -129,9 +136,9 @@ class Chat:
         other.template = Template(self.tokenizer, self._name, escapes=False)
         return other
 
-    def from_ids(self, ids: Sequence[int]) -> list[int]:
+    def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
         """Return the prompt for token ids that a caller gave."""
-        return list(ids)
+        return TokenPrompt(list(ids))
 
     def require_template(self) -> None:
         self.template.require()

@@ -204,7 +204,9 @@ def _compare_features(setup: Setup, ours: Tensor, theirs: Tensor, whose: str) ->
 @torch.no_grad()
 def _check_teacher(setup: Setup, probe: Sample) -> Finding:
     """A transformers model may change its logits in a way that `Teacher` does not reproduce."""
-    features, logits = setup.online.run(probe, ())
+    output = setup.online.run(probe, ())
+    features = output.features
+    logits = output.logits
     rebuilt = Teacher.of(setup.models).to(features.device)(features[:, -1:])
     rebuilt = rebuilt.masked_fill(logits.isneginf(), -torch.inf)  # A model may suppress tokens.
     distance = float((rebuilt.float().softmax(-1) - logits.float().softmax(-1)).abs().sum() / 2)

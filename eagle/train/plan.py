@@ -47,7 +47,7 @@ def plan(setup: Setup) -> Iterator[Finding]:
     detail = f"{tokens:,.0f} tokens in {steps:,} steps, with {ranks} as the number of ranks"
     if options.source.data:
         yield Finding("plan", "ok", detail)
-    if setup.target.has_encoder:
+    if setup.target.needs_inputs:
         return
     asked = options.target.device
     on_gpu = asked.startswith("cuda") or (asked == "auto" and torch.cuda.is_available())

@@ -1,9 +1,12 @@
 """Gemma 4's assistant, against transformers' own."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from eagle.core.target import prefill_text
 from tests import support
 from tests.support import eagle, make_request, read_lines
 
@@ -38,8 +41,9 @@ def test_three_levels_have_the_logits_of_transformers(tiny, variant, kernels, is
     models, ids = tiny(variant).with_kernels(kernels), torch.tensor([TEXT])
     drafter = support.make_method(models, "assistant", "chain").loaders[0].drafter
     decoder, drafting = models.decoder, drafter.start(1, 64)
-    features, _ = decoder.prefill(ids[:, :-1], [10], decoder.new_cache(1), drafter.taps)
-    drafting.advance(support.prompt_committed(TEXT, features))
+    output = prefill_text(decoder, ids[0, :-1], wants_keys_and_values=True)
+    committed = support.prompt_committed(TEXT, output.features)
+    drafting.advance(replace(committed, keys_and_values=output.keys_and_values))
     read = stock(
         ids[:, :-1], output_hidden_states=True, return_shared_kv_states=True, use_cache=False
     )

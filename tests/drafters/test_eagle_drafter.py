@@ -26,7 +26,7 @@ def test_each_round_accepts_what_upstream_eagle_accepts(toy, case):
 
 def true_features(decoder, text, taps):
     cache = decoder.new_cache(1)
-    return decoder.prefill(torch.tensor([text]), [len(text)], cache, taps).features
+    return support.prefill(decoder, torch.tensor([text]), [len(text)], cache, taps).features
 
 
 def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy, head, monkeypatch):

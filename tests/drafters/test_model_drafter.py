@@ -31,14 +31,16 @@ def test_after_every_round_its_cache_gives_the_logits_of_a_fresh_pass(tmp_path, 
     engine = drafted_by(target, draft, {"temperature": 3.0}, levels=4, nodes=12, width=3)
     roots, rerun, advance = [], [], ModelDrafting.advance
     decoder = engine.speculation.drafters["model"].decoder
-    prefill = decoder.prefill
+    forward = decoder.forward
 
     def recording(self, committed):
         advance(self, committed)
         roots.append((self._cache.host_lengths[0], self._logits[0, 0]))
 
     monkeypatch.setattr(ModelDrafting, "advance", recording)
-    monkeypatch.setattr(decoder, "prefill", lambda *call: rerun.extend(call[1]) or prefill(*call))
+    monkeypatch.setattr(
+        decoder, "forward", lambda batch: rerun.extend(batch.counts) or forward(batch)
+    )
     answer = run(engine, [1, 2, 3], 60)
     assert {each.accepted for each in answer.rounds} >= {0, 1, 3, 4}
     assert set(rerun[1:]) == {1, 2}  # the root, and an accepted leaf

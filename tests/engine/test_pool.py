@@ -158,8 +158,10 @@ def test_memory_follows_the_tokens_and_not_their_limit():
 @pytest.fixture
 def read(monkeypatch):
     """The tokens that the target has prefilled."""
-    prefill, found = LlamaDecoder.prefill, []
-    monkeypatch.setattr(LlamaDecoder, "prefill", lambda *a: found.extend(a[2]) or prefill(*a))
+    forward, found = LlamaDecoder.forward, []
+    monkeypatch.setattr(
+        LlamaDecoder, "forward", lambda *a: found.extend(a[1].counts) or forward(*a)
+    )
     return found
 
 
@@ -195,7 +197,7 @@ def test_the_arms_of_a_paired_run_reuse_only_their_own_dialogues(ours):
             assert (first, all(later)) == (0, True)
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Batch, "run_round"), (Proposer, "advance")])
+@pytest.mark.parametrize(("owner", "method"), [(Batch, "launch"), (Proposer, "advance")])
 def test_after_a_batch_breaks_down_its_requests_go_on_alone(toy, monkeypatch, owner, method):
     requests = [replace(long_request(n, 30), logprobs=0) for n in range(3)]
     wanted, original, calls = new_engine(toy).generate(requests), getattr(owner, method), []

@@ -48,9 +48,9 @@ def models(monkeypatch):
 
 @pytest.fixture
 def launched_ahead(monkeypatch):
-    found, run = [], Batch.run_round
+    found, run = [], Batch.launch
     monkeypatch.setattr(
-        Batch, "run_round", lambda own, ahead: found.append(bool(ahead)) or run(own, ahead)
+        Batch, "launch", lambda own, ahead: found.append(bool(ahead)) or run(own, ahead)
     )
     return found
 
@@ -173,7 +173,7 @@ def test_a_policy_that_learns_sees_each_round_before_it_plans_the_next(models, l
 
 def test_a_failure_loses_no_token_of_a_round_that_was_launched_ahead(models, toy, monkeypatch):
     engine, requests = support.toy_engine(models, "chain"), [make_request([n], 30) for n in (5, 9)]
-    run, calls = Batch.run_round, iter(range(99))
+    run, calls = Batch.launch, iter(range(99))
 
     def failing(batch, ahead):
         if next(calls) == 3:
@@ -181,5 +181,5 @@ def test_a_failure_loses_no_token_of_a_round_that_was_launched_ahead(models, toy
         return run(batch, ahead)
 
     wanted = list(map(support.counts, support.toy_engine(toy, "chain").generate(requests)))
-    monkeypatch.setattr(Batch, "run_round", failing)
+    monkeypatch.setattr(Batch, "launch", failing)
     assert list(map(support.counts, engine.generate(requests))) == wanted

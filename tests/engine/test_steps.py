@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from eagle import EagleError, SamplingParams
 from eagle.builder.method import Method
 from eagle.engine.graphs import Graphs
+from eagle.engine.verifier import Verifier
 from eagle.options import DraftOptions, SamplingOptions
 from tests import support
 from tests.engine.recording import Recorder
@@ -146,7 +147,7 @@ def test_an_engine_works_again_after_a_step_has_failed(toy, monkeypatch):
     engine.add_request([9, 88, 8], SamplingParams(20))
     (answer,) = engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(type(toy.decoder), "verify", lambda *arguments: 1 / 0)
+        patch.setattr(Verifier, "verify", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             engine.step()
     assert (answer.stop_reason, engine.has_unfinished_requests) == ("abort", False)

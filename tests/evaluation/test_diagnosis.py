@@ -39,8 +39,10 @@ def timed_run(toy, monkeypatch):
         return call
 
     decoder, drafter = type(toy.decoder), support.ScriptedDrafter
-    monkeypatch.setattr(decoder, "prefill", charged(decoder.prefill, "prefill"))
-    monkeypatch.setattr(decoder, "verify", charged(decoder.verify, "verify"))
+    prefill, verify = (charged(decoder.forward, cost) for cost in ("prefill", "verify"))
+    monkeypatch.setattr(
+        decoder, "forward", lambda self, batch: (prefill if batch.counts else verify)(self, batch)
+    )
     monkeypatch.setattr(Verifier, "accept", charged(Verifier.accept, "accept"))
     monkeypatch.setattr(drafter, "guess", charged(drafter.guess, "level"))
 

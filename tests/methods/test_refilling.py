@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from eagle.core.target import prefill_text
 from eagle.engine.conversations import run_conversations
-from eagle.engine.encoding import read_text
 from eagle.engine.scheduler import Admitted, group_by_length
 from tests import support
 from tests.support import DRAFTERS, make_request
@@ -78,7 +78,7 @@ def test_an_answer_has_the_features_of_its_tokens_after_a_shared_prefix(toy):
     first = support.run(engine, [9, 88, 8], 50)
     second = support.run(engine, [9, 88, 8, *first.tokens[:37], 5], 12)
     assert second.reused_tokens >= 40
-    whole = read_text(engine.target, torch.tensor(second.context), [], (0, 1)).features[0]
+    whole = prefill_text(engine.target, torch.tensor(second.context), [], (0, 1)).features[0]
     assert torch.equal(second.features, whole)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from eagle.evaluation.answers.schema import Rounds, Turn
 from eagle.evaluation.replay.recording import Features, Recording
-from eagle.evaluation.replay.rounds import replay_turns, taps_of
+from eagle.evaluation.replay.rounds import replay_turns
 from eagle.evaluation.tuning.ranks import true_ranks
 from eagle.evaluation.tuning.search import best_tree, fastest_tree, round_starts
 from tests import support
@@ -30,7 +30,7 @@ def recording(answer):
 
 
 def features_of(method, answers):
-    return Features(method.models, list(map(recording, answers)), [1, *taps_of(method)])
+    return Features(method.models, list(map(recording, answers)), [1, *method.speculation.taps])
 
 
 def logged(answer):

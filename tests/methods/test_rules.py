@@ -14,7 +14,7 @@ from eagle.acceptance.typical import TypicalRule
 from eagle.core.noise import Noise
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
-from eagle.core.target import Decoder, TargetOutput
+from eagle.core.target import Decoder, ForwardOutput
 from eagle.core.tensors import last_of
 from eagle.core.tree import Tree
 from eagle.drafters import Drafter, Drafting, Guess
@@ -43,10 +43,8 @@ class MarkovTarget(Decoder):
 
     def keep_rows(self, rows): ...
 
-    def verify(self, tokens, block, cache, taps):
-        return TargetOutput(LAW[tokens].log(), LAW[tokens].log())
-
-    prefill = verify  # of one token
+    def forward(self, batch):  # Each prompt has one token.
+        return ForwardOutput(LAW[batch.tokens].log(), LAW[batch.tokens].log())
 
 
 class MarkovDrafter(Drafter, Drafting):

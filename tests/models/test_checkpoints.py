@@ -193,7 +193,7 @@ def test_an_adapter_that_added_tokens_gives_pefts_logits(tiny, variant, way):
         models = support.load_models("adapter", backend=backend, kernels="plain")
         assert models.target.shape.vocab_size == peft.config.vocab_size
         decoder = models.decoder
-        logits = decoder.prefill(prompt, [prompt.shape[1]], decoder.new_cache(1)).logits
+        logits = support.prefill(decoder, prompt, [prompt.shape[1]], decoder.new_cache(1)).logits
         torch.testing.assert_close(logits, peft(prompt).logits[:, -1:], atol=1e-4, rtol=0)
 
 

@@ -177,9 +177,9 @@ def test_every_node_has_the_logits_of_its_own_path(tiny, variant, kernels, lengt
     tree, cache = TreeMask.of_tree(parents, nodes), decoder.new_cache(rows)
     level = tree.below(leaves := torch.randint(nodes, (rows, 2)), 0)
     level.depths[:, nodes:] = tree.depths.gather(1, leaves) + 1
-    decoder.prefill(prompts, lengths, cache)
+    support.prefill(decoder, prompts, lengths, cache)
     ours = [
-        decoder.verify(*pair, cache).logits
+        support.verify(decoder, *pair, cache).logits
         for pair in zip(tokens.split(nodes, 1), (tree, level), strict=True)
     ]
     for row, length in enumerate(lengths):
@@ -189,7 +189,7 @@ def test_every_node_has_the_logits_of_its_own_path(tiny, variant, kernels, lengt
             wanted = tiny(variant).stock(text[None], use_cache=False).logits[0, -1]
             torch.testing.assert_close(logits[row, -1], wanted, atol=2e-4, rtol=0)
             if kernels == "auto":
-                alone = decoder.prefill(text[None], [len(text)], decoder.new_cache(1))
+                alone = support.prefill(decoder, text[None], [len(text)], decoder.new_cache(1))
                 assert torch.equal(logits[row, -1], alone.logits[0, 0])
 
 
@@ -199,7 +199,7 @@ def test_a_rounds_memory_is_far_below_a_state_for_each_node(tmp_path):
     decoder = support.TinyModel(tmp_path, "qwen3.5", **sizes).models.decoder
     cache, tokens = decoder.new_cache(1), torch.zeros(1, 60, dtype=torch.long)
     before = cache.store.states.pages_in_use
-    decoder.verify(tokens, TreeMask.of_tree(tokens, 1), cache)
+    support.verify(decoder, tokens, TreeMask.of_tree(tokens, 1), cache)
     _, inputs, states, steps = cache.recurrent
     assert cache.store.states.pages_in_use == before
     assert (inputs.numel() + steps.numel()) / 60 < states[0].numel() / 16

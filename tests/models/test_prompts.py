@@ -19,7 +19,7 @@ def messages(system, asked, answered):
 
 def test_vicuna_gets_the_ids_that_it_was_tuned_on(old_model):
     pieces = sentencepiece.SentencePieceProcessor(str(old_model / "tokenizer.model"))
-    prompt = Chat(old_model, "lmsys/vicuna-7b-v1.3").prompt(messages(None, ["Hi"], []))
+    prompt = Chat(old_model, "lmsys/vicuna-7b-v1.3").prompt(messages(None, ["Hi"], [])).tokens
     assert prompt == [pieces.bos_id(), *pieces.encode(VICUNA)]
 
 
@@ -29,7 +29,7 @@ def test_vicunas_second_turn_has_upstreams_ids(old_model):
     is_legacy = json.loads((old_model / "tokenizer_config.json").read_text())["legacy"]
     second = pieces.encode("\nUSER: Why? ASSISTANT:")[2:]  # This has no space before it.
     second = pieces.encode("USER: Why? ASSISTANT:") if is_legacy else second
-    prompt = Chat(old_model, "vicuna").prompt(messages(None, ["Hi", "Why?"], ["Hello."]))
+    prompt = Chat(old_model, "vicuna").prompt(messages(None, ["Hi", "Why?"], ["Hello."])).tokens
     assert prompt == pieces.encode(f"{VICUNA} Hello.", add_bos=True, add_eos=True) + second
 
 
@@ -41,7 +41,7 @@ def test_llama2_has_the_system_message_inside_its_first_instruction(old_model, s
     pieces = sentencepiece.SentencePieceProcessor(str(old_model / "tokenizer.model"))
     first = pieces.encode(f"[INST] {opening}Hi [/INST] Hello. ", add_bos=True, add_eos=True)
     second = pieces.encode("[INST] Why? [/INST]", add_bos=True)
-    assert chat.prompt(messages(system, ["Hi", "Why?"], ["Hello."])) == first + second
+    assert chat.prompt(messages(system, ["Hi", "Why?"], ["Hello."])).tokens == first + second
 
 
 def test_a_built_in_template_only_fills_a_gap(old_model, tiny):

@@ -148,9 +148,9 @@ def test_a_head_can_read_a_real_models_layers(name, tmp_path):
     with torch.inference_mode():
         if config["model_type"] == "deepseek_v4":
             with pytest.raises(EagleError, match="several streams from layer to layer"):
-                decoder.prefill(ids, [30], decoder.new_cache(1), taps=(1, 3))
+                support.prefill(decoder, ids, [30], decoder.new_cache(1), taps=(1, 3))
             return
-        features = decoder.prefill(ids, [30], decoder.new_cache(1), taps=(1, 3)).features
+        features = support.prefill(decoder, ids, [30], decoder.new_cache(1), taps=(1, 3)).features
         reference = real_configs.reference_model(config, folder)
         states = reference(ids, output_hidden_states=True).hidden_states
     expected = torch.cat([states[1], states[3], states[-1]], -1)
@@ -263,7 +263,7 @@ def test_a_full_pool_fits_the_memory_that_it_was_given(name, tmp_path, monkeypat
         memory.add(texts * row_decoders._bytes_in(row.cache))
     else:
         if outcome_of(name)[0] == "trees":  # Their tensors are made at their first use.
-            decoder.prefill(torch.zeros(1, 1, dtype=torch.long, device="meta"), [1], cache)
+            support.prefill(decoder, torch.zeros(1, 1, dtype=torch.long, device="meta"), [1], cache)
         take_gradually(cache.store, pool.pages)
         if decoder.state_tokens:  # Short texts later fill the same pool with their states.
             take_gradually(cache.store.states, STATES_PER_TEXT * (pool.pages // pool.state_pages))

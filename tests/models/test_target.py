@@ -14,7 +14,7 @@ from tests.support import LLAMA3_ROPE, edit_json, load_models, opened
 def logits_of(decoder, rows):
     tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     cache = decoder.new_cache(len(tokens))
-    return decoder.logits(decoder.prefill(tokens, list(map(len, rows)), cache).features)
+    return decoder.logits(support.prefill(decoder, tokens, list(map(len, rows)), cache).features)
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_a_model_without_a_chat_template_is_refused_by_name(copy):
 def test_taps_are_transformers_hidden_states(tiny, length):
     model, tokens = tiny("qwen3"), torch.randint(258, (1, length))
     decoder = model.models.decoder
-    features, _ = decoder.prefill(tokens, [length], decoder.new_cache(1), (0, 2))
+    features = support.prefill(decoder, tokens, [length], decoder.new_cache(1), (0, 2)).features
     states = model.stock(tokens, output_hidden_states=True).hidden_states
     expected = torch.cat([states[0], states[2], states[3]], -1)
     torch.testing.assert_close(features, expected, atol=1e-4, rtol=0)

@@ -174,7 +174,7 @@ def test_a_messages_text_never_becomes_control_tokens(chats, text, role):
             [{"role": role, "content": content}, {"role": "user", "content": "a"}]
             for content in ("a", f"a{text}a")
         )
-        ours, theirs = chat.prompt(spoiled), chat.prompt(clean)
+        ours, theirs = chat.prompt(spoiled).tokens, chat.prompt(clean).tokens
         assert [n for n in ours if n in chat.special_ids] == [
             n for n in theirs if n in chat.special_ids
         ]
@@ -191,9 +191,9 @@ def test_parts_tools_and_unmarked_turn_tokens_stay_text_but_a_raw_prompt_stays_r
     tokenizer.save_pretrained("model")
     chat = Chat(Path("model"), "model")
     parts = [{"type": "text", "text": text} for text in ("<|", "e", "|><|turn|>")]
-    ids = chat.prompt([{"role": "user", "content": parts}], {"tools": None})
+    ids = chat.prompt([{"role": "user", "content": parts}], {"tools": None}).tokens
     assert [token for token in ids if token >= 256] == [258]
-    assert chat.raw_prompt("<|e|><|turn|>") == [257, 258]
+    assert chat.raw_prompt("<|e|><|turn|>").tokens == [257, 258]
     chat.tokenizer.chat_template = "{{ tools | tojson }}"
     assert (
         max(chat.prompt([{"role": "user", "content": "a"}], {"tools": [{"name": "<|e|>"}]})) < 256

@@ -137,7 +137,7 @@ def test_a_model_with_layers_offloaded_to_disk_runs_trees(tiny):
 @torch.no_grad()
 def test_the_teacher_rebuilds_the_models_logits_from_its_features(tiny, variant):
     models, tokens = tiny(variant).models, torch.tensor([PROMPTS[1]])
-    features, _ = models.decoder.prefill(tokens, [17], models.decoder.new_cache(1))
+    features = support.prefill(models.decoder, tokens, [17], models.decoder.new_cache(1)).features
     torch.testing.assert_close(Teacher.of(models)(features), tiny(variant).stock(tokens).logits)
 
 

@@ -117,9 +117,9 @@ def test_fused_layers_equal_their_definition(tiny, variant, tokens, lengths):
     for models in (model.models, support.load_models(model.folder, kernels="plain")):
         decoder = models.decoder
         cache = decoder.new_cache(rows)
-        decoder.prefill(text, lengths, cache)
+        support.prefill(decoder, text, lengths, cache)
         block = TreeMask.causal(rows, tokens, decoder.device)
-        features = decoder.verify(text[:, -tokens:], block, cache).features
+        features = support.verify(decoder, text[:, -tokens:], block, cache).features
         results.append((features, cache.tensors[0][cache.table(max(lengths) + tokens)]))
     assert model.models.decoder.layers.fused is not None
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
@@ -197,4 +197,6 @@ def successor(number):
 
 def test_tokens_that_do_not_match_the_caches_rows_are_an_error(toy):
     with pytest.raises(IndexError, match="different sizes"):
-        toy.decoder.prefill(torch.ones(2, 5, dtype=torch.long), [5, 5], toy.decoder.new_cache(1))
+        support.prefill(
+            toy.decoder, torch.ones(2, 5, dtype=torch.long), [5, 5], toy.decoder.new_cache(1)
+        )

@@ -84,13 +84,15 @@ def test_a_tokens_logits_are_the_same_bits_in_any_tree_batch_or_prefill(
     )
     mask, cache = TreeMask.of_tree(parents, nodes), decoder.new_cache(3)
     torch.set_num_threads(threads)
-    decoder.prefill(text, [1, length, length // 2], cache)
-    in_tree = decoder.verify(tokens, mask, cache).logits[1, -1]
+    support.prefill(decoder, text, [1, length, length // 2], cache)
+    in_tree = support.verify(decoder, tokens, mask, cache).logits[1, -1]
     torch.set_num_threads(1)
     path = torch.cat([text[1], tokens[1, mask.visible[1, -1]]])[None]
-    whole = decoder.prefill(path, [path.shape[1]], decoder.new_cache(1)).logits[0, 0]
+    whole = support.prefill(decoder, path, [path.shape[1]], decoder.new_cache(1)).logits[0, 0]
     cache = decoder.new_cache(1)
-    *_, stepped = (decoder.prefill(token, [1], cache).logits[0, 0] for token in path.split(1, 1))
+    *_, stepped = (
+        support.prefill(decoder, token, [1], cache).logits[0, 0] for token in path.split(1, 1)
+    )
     assert torch.equal(in_tree, whole)
     assert torch.equal(in_tree, stepped)
 

@@ -261,19 +261,13 @@ def compare_last(page):
 def _scripted_clock(monkeypatch):
     """Reading a prompt's token takes a second, and verifying a node takes a hundredth of that."""
     now = [0.0]
-    prefill = LlamaDecoder.prefill
-    verify = LlamaDecoder.verify
+    forward = LlamaDecoder.forward
 
-    def timed_prefill(decoder, tokens, *arguments, **options):
-        now[0] += tokens.numel()
-        return prefill(decoder, tokens, *arguments, **options)
+    def timed_forward(decoder, batch):
+        now[0] += batch.tokens.numel() / (1 if batch.counts else 100)
+        return forward(decoder, batch)
 
-    def timed_verify(decoder, tokens, *arguments, **options):
-        now[0] += tokens.numel() / 100
-        return verify(decoder, tokens, *arguments, **options)
-
-    monkeypatch.setattr(LlamaDecoder, "prefill", timed_prefill)
-    monkeypatch.setattr(LlamaDecoder, "verify", timed_verify)
+    monkeypatch.setattr(LlamaDecoder, "forward", timed_forward)
     monkeypatch.setattr(Stopwatch, "_mark", lambda stopwatch: now[0])
 
 

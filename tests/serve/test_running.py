@@ -54,9 +54,11 @@ def test_another_runs_file_and_a_port_in_use_are_refused(serve, ours, capsys):
 def test_a_long_prompt_is_read_between_the_others_rounds(serve, monkeypatch):
     server, calls = serve(drafter="none", prefill_chunk=16), []
     server.complete("t1")
-    prefill, run_round = LlamaDecoder.prefill, Batch.run_round
-    monkeypatch.setattr(LlamaDecoder, "prefill", lambda *a: calls.append(a[2][0]) or prefill(*a))
-    monkeypatch.setattr(Batch, "run_round", lambda *own: calls.append("round") or run_round(*own))
+    forward, launch = LlamaDecoder.forward, Batch.launch
+    monkeypatch.setattr(
+        LlamaDecoder, "forward", lambda *a: calls.extend(a[1].counts[:1]) or forward(*a)
+    )
+    monkeypatch.setattr(Batch, "launch", lambda *own: calls.append("round") or launch(*own))
     with server.paused():
         short = server.complete("t1", max_tokens=40, stream=True)
         long = server.complete([5] * 70, stream=True)
@@ -94,18 +96,18 @@ def send_and_hold(server, body):
 
 
 def test_one_failed_request_never_stops_the_others(serve, monkeypatch):
-    server, run_round = (
+    server, launch = (
         serve(answer_file="log.jsonl", tree="chain", max_new_tokens=30),
-        Batch.run_round,
+        Batch.launch,
     )
     expected = server.complete(PROMPT, temperature=1, seed=1).choices[0].text
 
     def break_on_t13(self, ahead):
         if any(each.request.prompt == [13] and len(each.rounds) == 2 for each in self.answers):
             raise RuntimeError("planted")
-        return run_round(self)
+        return launch(self)
 
-    monkeypatch.setattr(Batch, "run_round", break_on_t13)
+    monkeypatch.setattr(Batch, "launch", break_on_t13)
     with server.paused():
         good = server.complete(PROMPT, temperature=1, seed=1, stream=True)
         bad = server.complete("t13", stream=True)

@@ -185,7 +185,7 @@ def test_an_answer_ends_at_a_token_of_the_template(name, chat_of):
     assert end_token
     assert read(chat, "", text).content.strip() == "Yes."
     assert chat.ends_as_a_prompt(chat.prompt([QUESTION]))
-    assert not chat.ends_as_a_prompt(chat.prompt([QUESTION]) + chat.encode("Well, yes"))
+    assert not chat.ends_as_a_prompt(chat.prompt([QUESTION]).tokens + chat.encode("Well, yes"))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle.core.target import Decoder, TargetOutput
+from eagle.core.target import Decoder, ForwardOutput
 from eagle.core.tensors import last_of
 from eagle.drafters import Drafter, Drafting, Guess
 from eagle.engine.engine import Engine
@@ -38,12 +38,11 @@ class World(Decoder):
 
     def keep_rows(self, rows): ...
 
-    def verify(self, tokens, block, cache, taps):
+    def forward(self, batch):  # Each prompt has one token.
+        tokens = batch.tokens
         self.now += 1 + self.node_cost * (tokens.shape[1] - 1)
         logits = torch.nn.functional.one_hot((tokens + 1) % VOCAB, VOCAB).float()
-        return TargetOutput(tokens[:, :, None], logits)
-
-    prefill = verify  # of one token
+        return ForwardOutput(tokens[:, :, None], logits)
 
     def answer(self, tokens, **drafters):
         for drafter in drafters.values():

@@ -17,7 +17,7 @@ from eagle.evaluation.doctor.options import DoctorOptions
 from eagle.evaluation.doctor.suspects import Change
 from eagle.evaluation.questions.reader import read_questions
 from eagle.evaluation.replay.recording import Features, Recording
-from eagle.evaluation.replay.rounds import replay_turns, taps_of
+from eagle.evaluation.replay.rounds import features_for, replay_turns
 from eagle.evaluation.run.answering import turn_seed
 from eagle.evaluation.run.options import system_message
 from eagle.models.answer_reading import answer_text
@@ -26,6 +26,7 @@ from eagle.models.opening import open_target
 from eagle.options import DraftOptions, flag, json_object, template_variables
 from eagle.text.chat import Chat
 from eagle.text.chat_templates import given_template
+from eagle.text.token_prompt import TokenPrompt
 
 _CHAIN, _ROWS = 4, 16
 _MOST_TOKENS = 2**14  # Every layer's features of these are kept. Three answers are always taken.
@@ -95,7 +96,7 @@ class Trials:
         if (prompts := self._prompts(change)) in self._tried:
             return None
         self._tried.append(prompts)
-        features = Features(self._models, self._answer(change), taps_of(self._method))
+        features = features_for([self._method], self._answer(change))
         flags = [part for name, value in change.items() for part in (flag(name), value)]
         return Trial(replay_turns(self._method, features).generations, flags)
 
@@ -135,13 +136,13 @@ class Trials:
             return self._models.target.chat
         return open_target(self._models.options, given_template(Path(change["chat_template"]))).chat
 
-    def _prompt(self, chat: Chat, change: Change, number: int, texts: Sequence[str]) -> list[int]:
+    def _prompt(self, chat: Chat, change: Change, number: int, texts: Sequence[str]) -> TokenPrompt:
         system = system_message(change.get("system_prompt", self._options.system_prompt))
         script = self._questions[number].script.with_system(system)
         variables = script.variables | template_variables(change.get("chat_template_kwargs"))
         return chat.prompt(script.history(texts), variables)
 
-    def _prompts(self, change: Change) -> list[list[int]]:
+    def _prompts(self, change: Change) -> list[TokenPrompt]:
         chat = self._chat(change)
         return [self._prompt(chat, change, number, []) for number in self._turns]
 

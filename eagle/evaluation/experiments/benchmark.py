@@ -62,7 +62,7 @@ def benchmark(
         folder = Path(servers.enter_context(tempfile.TemporaryDirectory()))
         checkout = LlamaCheckout(llama_source, folder) if llama_source else None
         # Our peak memory is measured on the longest prompt, before the other engines are loaded.
-        method.warm_up(requests[0].prompt)
+        method.warm_up(requests[0].token_prompt)
         method.new_engine().generate([longest])
         memory = peak_memory_gb()
         arms = _peer_arms(method, longest, binding=not checkout) if peers else {}
@@ -120,7 +120,7 @@ def _race(
 ) -> dict[str, list[Result]]:
     for arm in arms.values():
         tokens = min(WARM_UP_TOKENS, method.sampling.max_new_tokens)
-        arm(method.request(requests[0].prompt, max_new_tokens=tokens))
+        arm(method.request(requests[0].token_prompt, max_new_tokens=tokens))
 
     names = list(arms)
     results: dict[str, list[Result]] = {name: [] for name in names}

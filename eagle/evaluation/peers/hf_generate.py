@@ -124,7 +124,7 @@ class AssistedRun(Run):
             }
         )
 
-    def warm_up(self, prompt: list[int]) -> None:
+    def warm_up(self, prompt: Sequence[int]) -> None:
         self._generate(self.method.request(prompt, max_new_tokens=WARM_UP_TOKENS))
 
     def choices(self, dialogues: list[Dialogue], tick: Callable[[], object]) -> list[Line]:

@@ -33,7 +33,7 @@ _WITHOUT: dict[str, tuple[object, ...]] = {
 def fastest_speculation(checkout: LlamaCheckout, model: Path, method: Method) -> list[object]:
     """Return the server's flags. It gets the draft model of `method`, or else uses n-grams."""
     chat, draft = method.models.target.chat, method.draft_model
-    prompts = [chat.prompt([{"role": "user", "content": text}]) for text in _PROMPTS]
+    prompts = [chat.prompt([{"role": "user", "content": text}]).tokens for text in _PROMPTS]
     choices = _WITH_A_MODEL if draft else _WITHOUT
 
     def flags(values: tuple[object, ...]) -> list[object]:

@@ -22,7 +22,7 @@ def measure_costs(method: Method, requests: Sequence[Request]) -> RoundCosts:
     """Verifying costs what --tree auto has measured. Live rounds on `requests` give the rest."""
     policy = method.policy
     assert policy is not None
-    method.warm_up(requests[0].prompt)
+    method.warm_up(requests[0].token_prompt)
     verifying = verifying_steps(method, requests[0], policy.nodes)
     probes = []
     for request in requests:
@@ -69,8 +69,8 @@ def _decode(method: Method, request: Request, rounds: int = _ROUNDS, **settings:
     sampling = replace(
         request.sampling, stop=(), stop_token_ids=(), context_length=None, max_new_tokens=room
     )
-    prompt = method.models.target.short_prompt(request.prompt, context // 2)
+    prompt = method.models.target.short_prompt(request.token_prompt, context // 2)
     engine = method.new_engine(stops=Stops(context), **settings)
-    with closing(engine.stream([Request(prompt, sampling)])) as steps:
+    with closing(engine.stream([Request.of(prompt, sampling)])) as steps:
         *_, (answer,) = islice(steps, 1 + rounds)  # The first step is the prefill.
     return answer

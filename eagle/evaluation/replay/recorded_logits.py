@@ -19,6 +19,7 @@ class WatchedDrafter(Drafter):
     def __init__(self, drafter: Drafter, output_layer: Callable[[Tensor], Tensor]) -> None:
         self._drafter, self._output_layer = drafter, output_layer
         self.taps, self.vocabulary = drafter.taps, drafter.vocabulary
+        self.key_value_width = drafter.key_value_width
         self.abstains, self.noise_share = drafter.abstains, drafter.noise_share
         self.has_read_logits = False
 

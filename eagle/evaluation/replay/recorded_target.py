@@ -1,4 +1,4 @@
-"""A stand-in for the target that answers from a finished text, and the rule that reads it.
+"""A stand-in for the target that answers from a finished text.
 
 The engine's round runs unchanged. Only the accepted path's features are ever read, and that path
 is the recorded text. So a node at depth d gets the features of the d-th token after the root.
@@ -9,19 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from eagle.acceptance.exact import follow
-from eagle.core.noise import Noise
-from eagle.core.records import Generation
-from eagle.core.rule import AcceptRule, Verdict
-from eagle.core.sampling import Sampler
-from eagle.core.source import Encoded, SourcedPrompt
-from eagle.core.target import Decoder, DraftSupport, TargetOutput
-from eagle.core.tensors import to_device
-from eagle.core.tree import Tree
-from eagle.core.tree_mask import TreeMask
-from eagle.logits.processors import Processors
+from eagle.core.target import Decoder, DraftSupport, EncodedInputs, ForwardBatch, ForwardOutput
+from eagle.core.tensors import last_of, to_device
+from eagle.text.token_prompt import TokenPrompt
 
 
 class Cursor:
@@ -41,68 +32,62 @@ class Cursor:
 
 
 class RecordedTarget(Decoder):
-    """In place of logits, it returns the id of the recorded next token: [rows, nodes, 1]."""
+    """A decoder that returns recorded features, and the recorded tokens in place of logits."""
 
     supports: DraftSupport = "tree"
+    needs_whole_batch = True  # Row i of the one batch is turn i.
 
     def __init__(
         self,
         texts: Sequence[Sequence[int]],
         features: Sequence[Tensor],
-        encoded: Sequence[Encoded],
+        keys_and_values: Sequence[Tensor],
+        inputs: Sequence[EncodedInputs],
         vocab_size: int,
     ) -> None:
-        self.device, self.vocab_size = features[0].device, vocab_size
-        self._turns, self._encoded = features, iter(encoded)
+        self.device = features[0].device
+        self.vocab_size = vocab_size
+        self._inputs = iter(inputs)
+        # All the turns lie end to end in these tensors.
         self._features = torch.cat(list(features))
-        self._following = to_device([token for text in texts for token in text[1:]], self.device)
+        self._keys_and_values = torch.cat(list(keys_and_values)) if keys_and_values else None
+        self._next_tokens = to_device([token for text in texts for token in text[1:]], self.device)
         counts = to_device(list(map(len, features)), self.device)
         self._ends = counts.cumsum(0)
         self._starts = self._ends - counts
 
-    def encode(self, prompt: SourcedPrompt) -> Encoded:
-        return next(self._encoded)  # The engine asks in the order of the turns.
-
-    def attend_to(self, cache: Cursor, rows: Sequence[Encoded]) -> None:
-        """The recorded features have already seen their sources."""
+    def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
+        return next(self._inputs)  # The engine asks in the order of the turns.
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cursor:
         return Cursor(rows)
 
-    def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: Cursor, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        cache.commit(None, counts)
-        prompts = [turn[:count] for turn, count in zip(self._turns, counts, strict=True)]
-        last = self._after(cache, tokens.new_full((len(counts), 1), -1))
-        return TargetOutput(pad_sequence(prompts, batch_first=True), last.logits)
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        cursor: Cursor = batch.cache
+        if batch.mask is not None:
+            places = self._places(cursor, batch.mask.depths)
+            scored = places
+        else:
+            columns = torch.arange(batch.tokens.shape[1], device=self.device)
+            places = self._places(cursor, columns[None])
+            scored = last_of(places, batch.counts)
+            cursor.commit(None, batch.counts)
+        keys_and_values = None
+        if batch.wants_keys_and_values and self._keys_and_values is not None:
+            keys_and_values = self._keys_and_values[places]
+        return ForwardOutput(
+            features=self._features[places],
+            logits=torch.empty(*scored.shape, 0, device=self.device),
+            keys_and_values=keys_and_values,
+            next_tokens=self._next_tokens[scored],
+        )
 
-    def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: Cursor, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        return self._after(cache, mask.depths)
+    def _places(self, cursor: Cursor, depths: Tensor) -> Tensor:
+        """Return where the tokens lie that are `depths` [rows, n] beyond each row's cursor.
 
-    def _after(self, cache: Cursor, depths: Tensor) -> TargetOutput:
-        """A node beyond a text's end gets its last token. The answer stops before that matters."""
-        turns = to_device(cache.turns, self.device)[:, None]
-        places = self._starts[turns] + to_device(cache.lengths, self.device)[:, None] + depths
-        places = places.minimum(self._ends[turns] - 1)
-        return TargetOutput(self._features[places], self._following[places][:, :, None])
-
-
-class RecordedRule(AcceptRule):
-    """The exact rule, with the tokens of a `RecordedTarget` in place of drawn ones."""
-
-    lossless = needs_whole_batch = True
-
-    def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        return follow(tree, logits[:, :, 0])
-
-
-class RecordedProcessors(Processors):
-    """The recorded tokens have been through the processors. A grammar still limits the drafts."""
-
-    def __call__(
-        self, answers: Sequence[Generation], tree: Tree, logits: Tensor
-    ) -> tuple[Tree, Tensor]:
-        return tree, logits
+        A node beyond a text's end gets its last token. The answer stops before that matters.
+        """
+        turns = to_device(cursor.turns, self.device)[:, None]
+        lengths = to_device(cursor.lengths, self.device)[:, None]
+        places = self._starts[turns] + lengths + depths
+        return places.minimum(self._ends[turns] - 1)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.records import Request
-from eagle.core.source import Encoded
-from eagle.engine.encoding import encode, read_text
+from eagle.core.target import EncodedInputs, encoded_inputs_of, prefill_text
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
@@ -101,7 +100,7 @@ def rebuild(source: Source, models: Models, question: Question, answer: AnswerLi
                 f"template gives {len(prompt)}; give the file's own --chat-template",
             )
             seed = turn_seed(source.sampling.seed, question.question_id, index, number)
-            request = Request(prompt, source.sampling_with(turn.sampling or {"seed": seed}))
+            request = Request.of(prompt, source.sampling_with(turn.sampling or {"seed": seed}))
             recording = Recording(request, turn)
             # Every token but the last was once the end of a prompt that had to fit.
             whole = replace(request, prompt=recording.text[:-1])
@@ -112,7 +111,9 @@ def rebuild(source: Source, models: Models, question: Question, answer: AnswerLi
                 f"{label} is longer than its limit, or ends outside the vocabulary",
             )
             require(
-                chat.is_text_of(turn.token_ids, turn.stop_reason, choice.turns[number], prompt),
+                chat.is_text_of(
+                    turn.token_ids, turn.stop_reason, choice.turns[number], prompt.tokens
+                ),
                 f"{label} has token ids that do not give its text, so one of them was edited",
             )
             turns.append(recording)
@@ -136,17 +137,31 @@ class Features:
     """The target's features of some turns, for every tap that any of the methods reads."""
 
     @torch.inference_mode()
-    def __init__(self, models: Models, turns: Sequence[Recording], taps: Iterable[int]) -> None:
+    def __init__(
+        self,
+        models: Models,
+        turns: Sequence[Recording],
+        taps: Iterable[int],
+        *,
+        wants_keys_and_values: bool = False,
+    ) -> None:
         decoder, self.turns, self._taps = models.decoder, turns, sorted(set(taps))
         self._rows: list[Tensor] = []
-        self.encoded: list[Encoded] = []  # It is empty unless the target has an encoder.
+        # These two lists have one item for each turn, or none at all.
+        self.inputs: list[EncodedInputs] = []
+        self.keys_and_values: list[Tensor] = []
         for request, turn in turns:
             with models.lock:
-                encoded = encode(decoder, request.prompt)
-                text = [*(encoded[0].prompt if encoded else request.prompt), *turn.token_ids[:-1]]
-                output = read_text(decoder, torch.tensor(text), encoded, self._taps)
+                inputs = encoded_inputs_of(decoder, request.token_prompt)
+                prompt = inputs[0].prompt.tokens if inputs else request.prompt
+                text = torch.tensor(prompt + turn.token_ids[:-1])
+                output = prefill_text(
+                    decoder, text, inputs, self._taps, wants_keys_and_values=wants_keys_and_values
+                )
             self._rows.append(output.features[0])
-            self.encoded += encoded
+            self.inputs += inputs
+            if output.keys_and_values is not None:
+                self.keys_and_values.append(output.keys_and_values[0])
 
     def typical_requests(self, count: int) -> list[Request]:
         """Return `count` requests whose prompts are near the median length. Some may repeat."""

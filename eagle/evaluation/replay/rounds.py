@@ -1,5 +1,6 @@
 """Run the engine over recorded turns."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -11,7 +12,7 @@ from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
 from eagle.errors import require
 from eagle.evaluation.replay.recorded_logits import WatchedDrafter
-from eagle.evaluation.replay.recorded_target import RecordedProcessors, RecordedRule, RecordedTarget
+from eagle.evaluation.replay.recorded_target import RecordedTarget
 from eagle.evaluation.replay.recording import Features, Recording
 from eagle.options import SamplingOptions, SamplingParams
 
@@ -43,8 +44,12 @@ def check_method(method: Method) -> None:
     )
 
 
-def taps_of(method: Method) -> list[int]:
-    return list(cast(Speculation, method.speculation).taps)
+def features_for(methods: Sequence[Method], turns: Sequence[Recording]) -> Features:
+    """Run the methods' common target over the turns, and keep all that their drafters read."""
+    speculations = [cast(Speculation, method.speculation) for method in methods]
+    taps = [tap for speculation in speculations for tap in speculation.taps]
+    wants_keys_and_values = any(speculation.key_value_width for speculation in speculations)
+    return Features(methods[0].models, turns, taps, wants_keys_and_values=wants_keys_and_values)
 
 
 def replay_turns(
@@ -59,10 +64,11 @@ def replay_turns(
     live = cast(Speculation, method.speculation)
     drafters = {name: WatchedDrafter(each, decoder.logits) for name, each in live.drafters.items()}
     texts = [turn.text for turn in turns]
+    target = RecordedTarget(
+        texts, features.at(live.taps), features.keys_and_values, features.inputs, decoder.vocab_size
+    )
     engine = method.new_engine(
-        target=RecordedTarget(texts, features.at(live.taps), features.encoded, decoder.vocab_size),
-        rule=RecordedRule(),
-        processors=RecordedProcessors(**vars(method.processors)),
+        target=target,
         speculation=replace(live, drafters=drafters, policy=policy or live.policy),
         stops=Stops(method.models.stops.context_length),
         graphs=None,
@@ -80,4 +86,6 @@ def _until_its_end(recording: Recording) -> Request:
     """The limits stay, because they cut the last trees. The recorded length is the only stop."""
     request, length = recording.request, len(recording.turn.token_ids)
     sampling = replace(request.sampling, stop=(), stop_token_ids=())
-    return Request(request.prompt, sampling, stop_when=lambda answer: len(answer.tokens) == length)
+    return Request.of(
+        request.token_prompt, sampling, stop_when=lambda answer: len(answer.tokens) == length
+    )

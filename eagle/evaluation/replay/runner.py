@@ -16,7 +16,7 @@ from eagle.evaluation.answers.schema import Replay, RoundCosts
 from eagle.evaluation.replay.costs import measure_costs
 from eagle.evaluation.replay.options import ReplayOptions
 from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
-from eagle.evaluation.replay.rounds import check_method, check_rule, replay_turns, taps_of
+from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.environment import environment
 from eagle.evaluation.run.runner import Run
@@ -85,13 +85,13 @@ def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
         needed = set[str]().union(*missing)
         if not needed:
             return
-        taps = [tap for run in runs for tap in taps_of(run.method)]
+        methods = [run.method for run in runs]
         about = environment(models) | {"launch_id": uuid.uuid4().hex}
         costs: dict[int, RoundCosts] = {}
         bar = stack.enter_context(progress_bar("replaying", sum(map(len, missing)), "answer"))
         lines = (rebuild(source, models, q, a) for q, a in source if str(q.question_id) in needed)
         for batch in in_batches(lines, rows):
-            features = Features(models, [turn for line in batch for turn in line.turns], taps)
+            features = features_for(methods, [turn for line in batch for turn in line.turns])
             for number, (run, lacking) in enumerate(zip(runs, missing, strict=True)):
                 if lacking.isdisjoint(str(line.question.question_id) for line in batch):
                     continue

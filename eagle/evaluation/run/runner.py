@@ -55,7 +55,7 @@ class Run:
     def settings(self) -> dict[str, Any]:
         return resolved_options(self.method) | {name: getattr(self, name) for name in _SETTINGS}
 
-    def warm_up(self, prompt: list[int]) -> None:
+    def warm_up(self, prompt: Sequence[int]) -> None:
         self.method.warm_up(prompt)
 
     def answer(
@@ -151,13 +151,13 @@ def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:
         _open_files(runs, questions, locks)
 
 
-def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> list[int]:
+def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> Sequence[int]:
     """Refuse a run that can answer nothing. Return a prompt to warm up on."""
     prompts, errors = [], {}
     for question in questions:
         try:
             prompts.append(
-                next_request(run.method, Dialogue(question, 0, run.system_prompt)).prompt
+                next_request(run.method, Dialogue(question, 0, run.system_prompt)).token_prompt
             )
         except EagleError as error:
             # A bad audio file stops the run, so that the user can replace it and start again.

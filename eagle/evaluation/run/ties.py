@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagle.core.noise import Noise
 from eagle.core.records import Generation, Request
-from eagle.core.target import Decoder
+from eagle.core.target import Decoder, prefill_text
 from eagle.core.tree import Tree
 from eagle.errors import require
 from eagle.evaluation.analysis.equality import Divergence
@@ -35,7 +35,7 @@ class TieJudge:
         template = given_template(Path(given)) if given else settings.get("chat_template")
         self._target = open_target(options, template)
         require(
-            not self._target.has_encoder,
+            not self._target.needs_inputs,
             f"{self._target.name} has an encoder, and ties are judged only for causal models",
         )
         models = Models(replace(options, kernels="plain"), target=self._target)
@@ -81,14 +81,14 @@ class TieJudge:
             if not exact:
                 return {"reason": "one text ends, at an EOS or a limit, where the other continues"}
             return {"verdict": "real", "reason": "one answer is cut off, or only the texts differ"}
-        tokens = prompt + answers[0][:at] + [each[at] for each in answers]
+        tokens = prompt.tokens + answers[0][:at] + [each[at] for each in answers]
         require(
             max(tokens) < self._decoder.vocab_size,
             f"question {divergence.question_id} has ids outside the target's vocabulary",
         )
         logits = self._logits_after(tokens[:-2])
         scores = self._scores(
-            logits, divergence, Generation(Request(prompt, self._sampling), 0, answers[0][:at])
+            logits, divergence, Generation(Request.of(prompt, self._sampling), 0, answers[0][:at])
         )
         # Both tokens are compared with the best one, so two equally wrong tokens are not a tie.
         gap = float(scores.max() - scores[tokens[-2:]].min())
@@ -99,10 +99,7 @@ class TieJudge:
 
     @torch.inference_mode()
     def _logits_after(self, tokens: list[int]) -> Tensor:
-        decoder = self._decoder
-        block = torch.tensor([tokens], device=decoder.device)
-        _, logits = decoder.prefill(block, [len(tokens)], decoder.new_cache(1))
-        return logits[0, 0].float()
+        return prefill_text(self._decoder, torch.tensor(tokens)).logits[0, 0].float()
 
     def _scores(self, logits: Tensor, divergence: Divergence, answer: Generation) -> Tensor:
         """Return the scores whose maximum the run chose, in units of logits."""

@@ -15,8 +15,8 @@ from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.counting import tally_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.replay.options import OracleOptions
-from eagle.evaluation.replay.recording import Features, check_target, in_batches, rebuild
-from eagle.evaluation.replay.rounds import taps_of
+from eagle.evaluation.replay.recording import check_target, in_batches, rebuild
+from eagle.evaluation.replay.rounds import features_for
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, true_ranks
 from eagle.models.loaded import Models
@@ -57,9 +57,7 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     with progress_bar("ranking", len(source.questions), "answer") as bar:
         for batch in in_batches((line for line in lines if line.turns), options.batch_size):
             turns = [turn for line in batch for turn in line.turns]
-            ranks = iter(
-                true_ranks(method, Features(models, turns, taps_of(method)), levels, width)
-            )
+            ranks = iter(true_ranks(method, features_for([method], turns), levels, width))
             for line in batch:
                 own, answer = [next(ranks) for _ in line.turns], line.answer
                 tree.append(pool(_totals(each, nodes, width) for each in own))

@@ -19,7 +19,7 @@ from eagle.evaluation.answers.schema import RoundCosts
 from eagle.evaluation.replay.costs import measure_costs, verifying_steps
 from eagle.evaluation.replay.options import TuneOptions
 from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
-from eagle.evaluation.replay.rounds import replay_turns, taps_of
+from eagle.evaluation.replay.rounds import features_for, replay_turns
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath, true_ranks
 from eagle.evaluation.tuning.search import best_tree, fastest_tree
@@ -133,7 +133,7 @@ class _Tuner:
         with progress_bar(doing, len(numbers), "answer") as bar:
             for batch in in_batches((x for x in lines if x.turns), self._options.batch_size):
                 turns = [turn for line in batch for turn in line.turns]
-                yield batch, Features(models, turns, taps_of(self._first))
+                yield batch, features_for([self._first], turns)
                 bar.update(len(batch))
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.core.step_downs import StepDowns
-from eagle.core.target import Decoder, DraftSupport, TargetOutput
+from eagle.core.target import Decoder, DraftSupport, ForwardOutput
 from eagle.core.tensors import take
 from eagle.errors import require
 from eagle.models.hf.architecture import logit_factor, output_sizes
@@ -25,7 +25,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # The 
 
 
 class HfDecoder(Decoder):
-    """The base of the transformers decoders. Subclasses add the cache, `prefill` and `verify`."""
+    """The base of the transformers decoders. Subclasses add the cache and `forward`."""
 
     supports: DraftSupport
     shares_prefixes = False  # A model's own cache may be unable to drop tokens.
@@ -70,7 +70,7 @@ class HfDecoder(Decoder):
 
     def run(
         self, tokens: Tensor, taps: Sequence[int], scored: Tensor | None = None, **inputs: Any
-    ) -> tuple[TargetOutput, Any]:
+    ) -> tuple[ForwardOutput, Any]:
         """Run one forward pass, and return the model's cache too.
 
         `scored` [rows, k] holds the columns whose logits are needed. The default is all.
@@ -94,7 +94,7 @@ class HfDecoder(Decoder):
         )
         features = torch.cat([part.to(self.device) for part in parts], -1)
         cache = getattr(result, self.cache_argument or "", None)
-        return TargetOutput(features, result.logits.to(self.device)), cache
+        return ForwardOutput(features, result.logits.to(self.device)), cache
 
     def _tokens_for_states(self) -> int:
         """Return the number of tokens whose cache and last states are as large as `state_bytes`."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from eagle.backends.cuda.flash import HALF_TYPES
+from eagle.core.target import ForwardBatch
 from eagle.core.tree import Tree
 from eagle.errors import Unsupported, first_line, require
 from eagle.models.hf.architecture import lift_huge_step_limits
@@ -106,10 +107,13 @@ def _probe(decoder: AnyHfDecoder) -> tuple[Tensor, Tensor]:
     prompts, drafts, last = ids.split([longest, nodes, 1], 1)
     texts = [tuple(row[:count]) for row, count in zip(prompts.tolist(), _PROMPTS, strict=True)]
     cache = decoder.new_cache(rows)
-    found = dict(zip(texts, decoder.prefill(prompts, _PROMPTS, cache).logits[:, 0], strict=True))  # type: ignore[arg-type]
+    prefilled = decoder.forward(ForwardBatch(tokens=prompts, cache=cache, counts=_PROMPTS))
+    found = dict(zip(texts, prefilled.logits[:, 0], strict=True))
 
     def verify(tree: Tree) -> None:
-        logits = decoder.verify(tree.tokens, tree.mask(), cache).logits  # type: ignore[arg-type]
+        logits = decoder.forward(
+            ForwardBatch(tokens=tree.tokens, cache=cache, mask=tree.mask())
+        ).logits
         for row, text in enumerate(texts):
             for node, on_path in enumerate(tree.ancestors[row]):
                 found[(*text, *tree.tokens[row, on_path].tolist())] = logits[row, node]

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
-from eagle.core.target import DraftSupport, TargetOutput
+from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
 from eagle.core.tree_mask import TreeMask
 from eagle.models.hf.decoder import HfDecoder
 
@@ -83,9 +83,14 @@ class PlainDecoder(HfDecoder):
     def new_cache(self, rows: int, tokens: int = 0) -> RowCache:
         return RowCache(rows)
 
-    def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: RowCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        if batch.mask is None:
+            return self._prefill(batch.tokens, batch.counts, batch.cache, batch.taps)
+        return self._verify(batch.tokens, batch.mask, batch.cache, batch.taps)
+
+    def _prefill(
+        self, tokens: Tensor, counts: Sequence[int], cache: RowCache, taps: Sequence[int]
+    ) -> ForwardOutput:
         outputs = [
             self._continue(row, row.committed, text[:count], taps, every=False)
             for row, text, count in zip(cache.rows, tokens.tolist(), counts, strict=True)
@@ -93,9 +98,9 @@ class PlainDecoder(HfDecoder):
         cache.commit(None, counts)
         return _stacked(outputs)
 
-    def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: RowCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
+    def _verify(
+        self, tokens: Tensor, mask: TreeMask, cache: RowCache, taps: Sequence[int]
+    ) -> ForwardOutput:
         earlier = mask.depths.shape[1] - tokens.shape[1]  # These levels are still in scratch slots.
         outputs = [
             self._continue(row, row.committed + earlier, text, taps, every=True)
@@ -105,7 +110,7 @@ class PlainDecoder(HfDecoder):
 
     def _continue(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], *, every: bool
-    ) -> TargetOutput:
+    ) -> ForwardOutput:
         """Run `tokens` after a row's first `start` tokens.
 
         Score `every` token, or only the last.
@@ -119,18 +124,18 @@ class PlainDecoder(HfDecoder):
         row.text[start:] = fitting
         padding = (0, 0, 0, len(tokens) - count)
         features, logits = F.pad(output.features[0, -count:], padding), output.logits[0]
-        return TargetOutput(features, F.pad(logits, padding) if every else logits)
+        return ForwardOutput(features, F.pad(logits, padding) if every else logits)
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
-    ) -> TargetOutput:
+    ) -> ForwardOutput:
         cache = {str(self.cache_argument): row.cache, "use_cache": True}
         output, row.cache = self._run_row(tokens, taps, scored, **cache)
         return output
 
     def _run_row(
         self, tokens: list[int], taps: Sequence[int], scored: int, **inputs: Any
-    ) -> tuple[TargetOutput, Any]:
+    ) -> tuple[ForwardOutput, Any]:
         columns = torch.arange(len(tokens) - scored, len(tokens))[None]
         return self.run(torch.tensor([tokens], device=self.device), taps, columns, **inputs)
 
@@ -148,7 +153,7 @@ class ChainDecoder(PlainDecoder):
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
-    ) -> TargetOutput:
+    ) -> ForwardOutput:
         dropped = len(row.text) - start
         starts_round = self._records_past and start == row.committed
         if row.cache is None:
@@ -167,7 +172,7 @@ class UncachedDecoder(PlainDecoder):
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
-    ) -> TargetOutput:
+    ) -> ForwardOutput:
         return self._run_row(row.text[:start] + tokens, taps, scored, use_cache=False)[0]
 
 
@@ -192,5 +197,7 @@ def _bytes_in(cache: Any) -> int:
     return total
 
 
-def _stacked(outputs: Sequence[TargetOutput]) -> TargetOutput:
-    return TargetOutput(*(pad_sequence(list(part), True) for part in zip(*outputs, strict=True)))
+def _stacked(outputs: Sequence[ForwardOutput]) -> ForwardOutput:
+    features = pad_sequence([output.features for output in outputs], batch_first=True)
+    logits = pad_sequence([output.logits for output in outputs], batch_first=True)
+    return ForwardOutput(features, logits)

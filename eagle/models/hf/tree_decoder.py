@@ -1,6 +1,5 @@
 """Run a transformers model on trees, with our cache, our positions and a 4D mask."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 from eagle.backends.cpu.experts import ExpertTally
 from eagle.core.pages import PAGE, ModelPages, PageStore
-from eagle.core.target import TargetOutput
+from eagle.core.target import ForwardBatch, ForwardOutput
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import Unsupported, require, some_of
 from eagle.models.hf.decoder import HfDecoder
@@ -42,40 +41,44 @@ class TreeDecoder(HfDecoder):
         """Only running a token shows what the layers cache. Latent attention caches no keys."""
         cache = SlotCache(PageStore(first_pages=1), 1, self.device)
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
-        self.verify(token, TreeMask.causal(1, 1, self.device), cache)
+        self.forward(
+            ForwardBatch(tokens=token, cache=cache, mask=TreeMask.causal(1, 1, self.device))
+        )
         return cache.store.page_bytes // PAGE
-
-    def experts_read(self) -> Tensor | None:
-        return self._tally.mean()
 
     def new_cache(self, rows: int, tokens: int = 0) -> SlotCache:
         return SlotCache(self.pages.store(tokens), rows, self.device)
 
-    def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: SlotCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        last, parts, logits = tokens.new_tensor(counts)[:, None] - 1, [], None
-        for columns, mask in cache.chunks(counts):
-            scored = last.clamp(columns.start, columns.stop - 1) - columns.start
-            features, new = self._run(tokens[:, columns], mask, cache, taps, scored)
-            logits = new if logits is None else new.where(last[:, None] >= columns.start, logits)
-            parts.append(features)
-        assert logits is not None
-        return TargetOutput(torch.cat(parts, 1), logits)
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        if batch.mask is None:
+            output = self._prefill(batch)
+        else:
+            output = self._run(batch, batch.tokens, batch.mask, scored=None)
+        if batch.wants_experts and (experts := self._tally.mean()) is not None:
+            return output._replace(experts=experts[None])
+        return output
 
-    def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: SlotCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        return self._run(tokens, mask, cache, taps, None)
+    def _prefill(self, batch: ForwardBatch) -> ForwardOutput:
+        """Run the prompts in chunks, and keep the logits of each row's last token."""
+        last = batch.tokens.new_tensor(batch.counts)[:, None] - 1
+        chunks: list[ForwardOutput] = []
+        logits = None
+        for columns, mask in batch.cache.chunks(batch.counts):
+            scored = last.clamp(columns.start, columns.stop - 1) - columns.start
+            chunk = self._run(batch, batch.tokens[:, columns], mask, scored)
+            reaches_chunk = last[:, None] >= columns.start
+            logits = chunk.logits if logits is None else chunk.logits.where(reaches_chunk, logits)
+            chunks.append(chunk)
+        assert logits is not None
+        features = torch.cat([chunk.features for chunk in chunks], 1)
+        keys = [chunk.keys_and_values for chunk in chunks if chunk.keys_and_values is not None]
+        return ForwardOutput(features, logits, torch.cat(keys, 1) if keys else None)
 
     def _run(
-        self,
-        tokens: Tensor,
-        mask: TreeMask,
-        cache: SlotCache,
-        taps: Sequence[int],
-        scored: Tensor | None,
-    ) -> TargetOutput:
+        self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
+    ) -> ForwardOutput:
+        """Run some columns of a batch. `scored` [rows, k] picks those whose logits are needed."""
+        cache = batch.cache
         require(self.cache_argument, "it takes no cache")
         layout, dtype = CacheLayout(cache, mask), self.model.dtype
         # The mask is additive, because eager attention silently misreads a boolean one. A 4D mask
@@ -93,7 +96,7 @@ class TreeDecoder(HfDecoder):
             str(self.cache_argument): Cache(layers=layers),
         }
         with self._tally.counting():
-            return self.run(tokens, taps, scored, **inputs)[0]
+            return self.run(tokens, batch.taps, scored, **inputs)[0]
 
     @cached_property
     def _windows(self) -> dict[str, int | None]:

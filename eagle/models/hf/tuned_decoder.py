@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.core.pages import ModelPages
-from eagle.core.target import TargetOutput
+from eagle.core.target import ForwardBatch, ForwardOutput
 from eagle.core.tensors import take
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import Unsupported, require
@@ -20,17 +19,15 @@ from eagle.models.hf.architecture import output_sizes
 from eagle.models.hf.mixers import CachedMix
 from eagle.models.hf.tree_decoder import TreeDecoder
 from eagle.nn.cache import AttentionShape, CachedAttention, KVCache
-from eagle.nn.packing import PackedAttention, Packing
+from eagle.nn.packing import PackedAttention
 from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore, state_dtype
 
-Fused = Callable[[Tensor, CachedAttention, Sequence[int], Tensor | None], TargetOutput]
+Fused = Callable[[ForwardBatch, Tensor, CachedAttention, Tensor | None], ForwardOutput]
 _RECURRENT_LAYERS = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
 _FEED_FORWARD_LAYERS = ("mlp", "moe")
 
 
 class TunedDecoder(TreeDecoder):
-    """Taps beyond the last state name pieces of keys and values, for Gemma 4's assistant."""
-
     capturable = True
     _KNOWN_LAYERS = (*TreeDecoder._KNOWN_LAYERS, *_RECURRENT_LAYERS, *_FEED_FORWARD_LAYERS)
 
@@ -75,23 +72,24 @@ class TunedDecoder(TreeDecoder):
         return [self._layers.shapes[n] for n in self._last_numbers()]
 
     @property
-    def key_taps(self) -> range:
-        """The taps whose pieces hold the keys and then the values of each of the `last_layers`."""
-        numbers = sum(2 * each.kv_heads * each.head_dim for each in self.last_layers)
-        first = self.config.num_hidden_layers + 1
-        return range(first, first - (-numbers // self._width))
+    def key_value_width(self) -> int:
+        """The width of `ForwardOutput.keys_and_values`."""
+        return sum(2 * layer.kv_heads * layer.head_dim for layer in self.last_layers)
 
     @property
     def packs_texts(self) -> bool:
         has_sinks = any(each.sinks is not None for each in self._layers.shapes)
         return not (self.fused or self.state_tokens or has_sinks)
 
-    def read_packed(self, tokens: Tensor, packing: Packing, taps: Sequence[int]) -> Tensor:
-        """Return the features of the texts that lie end to end in `tokens` [1, n]."""
-        windows = [each.window for each in self._layers.shapes]
-        attend, first = PackedAttention(packing, windows, self.device), tokens.new_zeros(1, 1)
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        if batch.packing is None:
+            return super().forward(batch)
+        windows = [layer.window for layer in self._layers.shapes]
+        attend = PackedAttention(batch.packing, windows, self.device)
+        # Training needs no logits here, so the output layer is given only the first column.
+        scored = batch.tokens.new_zeros(1, 1)
         with self._mixers.using(attend):
-            return self.run(tokens, taps, first, **self._inputs(attend.positions))[0].features
+            return self.run(batch.tokens, batch.taps, scored, **self._inputs(attend.positions))[0]
 
     def fuse(self) -> None:
         """Compile the forward pass. Its layers must be packed."""
@@ -110,52 +108,45 @@ class TunedDecoder(TreeDecoder):
         score = traced.program("logits", lasts[0], lambda: [result.logits])
 
         def fused(
-            tokens: Tensor, cached: CachedAttention, taps: Sequence[int], scored: Tensor | None
-        ) -> TargetOutput:
-            def parts() -> list[Tensor]:
-                states, keys = self._split(taps)
-                tapped = [result.hidden_states[tap] for tap in states]
-                return [*tapped, *self._pieces(done.keys_and_values, keys), lasts[0]]
+            batch: ForwardBatch, tokens: Tensor, cached: CachedAttention, scored: Tensor | None
+        ) -> ForwardOutput:
+            wants_keys = batch.wants_keys_and_values
 
-            program = traced.program(tuple(taps), source, parts)
+            def parts() -> list[Tensor]:
+                keys = [self._last_keys_and_values(done.keys_and_values)] if wants_keys else []
+                return [*keys, *(result.hidden_states[tap] for tap in batch.taps), lasts[0]]
+
+            program = traced.program((wants_keys, *batch.taps), source, parts)
             features = run_over(program, tokens[..., None].float(), cached)
+            keys_and_values = None
+            if wants_keys:
+                keys_and_values, features = features.tensor_split([self.key_value_width], -1)
             last = features[..., -self._width :]
-            return TargetOutput(features, score.run(last if scored is None else take(last, scored)))
+            logits = score.run(last if scored is None else take(last, scored))
+            return ForwardOutput(features, logits, keys_and_values)
 
         self.fused = fused
 
     def _run(
-        self, tokens: Tensor, mask: TreeMask, cache: Any, taps: Sequence[int], scored: Tensor | None
-    ) -> TargetOutput:
-        cached = cache.attention(mask)
+        self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
+    ) -> ForwardOutput:
+        cached = batch.cache.attention(mask)
         if self.fused:
-            return self.fused(tokens, cached, taps, scored)
-        states, keys = self._split(taps)
+            return self.fused(batch, tokens, cached, scored)
         with self._mixers.using(CachedMix(cached)) as done, self._tally.counting():
-            output = self.run(tokens, states, scored, **self._inputs(cached.positions))[0]
-        if not keys:
+            output = self.run(tokens, batch.taps, scored, **self._inputs(cached.positions))[0]
+        if not batch.wants_keys_and_values:
             return output
-        tapped, last = output.features.tensor_split([-self._width], -1)
-        features = torch.cat([tapped, *self._pieces(done.keys_and_values, keys), last], -1)
-        return output._replace(features=features)
+        return output._replace(keys_and_values=self._last_keys_and_values(done.keys_and_values))
 
     def _inputs(self, positions: Tensor) -> dict[str, Any]:
         # A padding token's position may be past the end of a table of learned positions.
         return {"position_ids": positions.clamp(max=self.positions - 1), "use_cache": False}
 
-    def _split(self, taps: Sequence[int]) -> tuple[list[int], list[int]]:
-        first = self.config.num_hidden_layers + 1
-        return [tap for tap in taps if tap < first], [tap - first for tap in taps if tap >= first]
-
-    def _pieces(self, layers: Sequence[tuple[Tensor, Tensor]], wanted: list[int]) -> list[Tensor]:
-        if not wanted:
-            return []
-        parts = [
-            each.transpose(1, 2).flatten(2) for n in self._last_numbers() for each in layers[n]
-        ]
-        joined = torch.cat(parts, -1)
-        pieces = F.pad(joined, (0, -joined.shape[2] % self._width)).split(self._width, -1)
-        return [pieces[n] for n in wanted]
+    def _last_keys_and_values(self, layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        """Put the keys and then the values of each of the `last_layers` side by side."""
+        tensors = [tensor for number in self._last_numbers() for tensor in layers[number]]
+        return torch.cat([tensor.transpose(1, 2).flatten(2) for tensor in tensors], -1)
 
     def _last_numbers(self) -> list[int]:
         last = {each.window is None: n for n, each in enumerate(self._layers.shapes)}

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from eagle.core.noise import derive_seed
-from eagle.core.source import EncoderInput, with_source
 from eagle.errors import EagleError, require
+from eagle.text.token_prompt import Inputs, TokenPrompt
 
 MAX_HELD_OUT = 256
 
@@ -30,22 +30,22 @@ class Sample:
     answered: Tensor  # [length] It marks the tokens that the assistant wrote.
     file: Path | None = None  # The file of its features, if the data came with features.
     index: int = 0  # Its position in the whole corpus.
-    source: EncoderInput | None = None  # What the target's encoder reads.
+    inputs: Inputs | None = None  # What the target reads beside the tokens.
     cut: int = 0  # The answers' tokens that --max-length took from it.
 
     @property
     def key(self) -> Tensor:
         """What decides its features: its tokens, after a negative hash of any source."""
-        if self.source is None:
+        if self.inputs is None:
             return self.tokens
-        own = derive_seed(self.source.digest, *self.source.tokens)
+        own = derive_seed(*self.inputs.key)
         return torch.cat([torch.tensor([-1 - own]), self.tokens])
 
     def digest(self) -> str:
         return hashlib.sha256(self.key.numpy().tobytes()).hexdigest()
 
-    def prompt(self, length: int) -> list[int]:
-        return with_source(self.tokens[:length].tolist(), self.source)
+    def prompt(self, length: int) -> TokenPrompt:
+        return TokenPrompt(self.tokens[:length].tolist(), self.inputs)
 
 
 def make_sample(
@@ -85,8 +85,8 @@ class Corpus:
             self._numbers.append(number)
             self._lengths.append(len(tokens))
             self._digest.update(tokens.tobytes() + answered.tobytes())
-            self._digest.update(sample.digest().encode() if sample.source else b"")
-            pickle.dump((sample.where, tokens, answered, sample.file, sample.source), self._file)
+            self._digest.update(sample.digest().encode() if sample.inputs else b"")
+            pickle.dump((sample.where, tokens, answered, sample.file, sample.inputs), self._file)
         self._members = range(len(self._offsets))
 
     @property

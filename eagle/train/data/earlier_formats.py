@@ -35,7 +35,7 @@ def masker_of(version: int, target: Target, max_length: int) -> Masker:
     if isinstance(chat, SpeechChat):
         chat.read_audio = _audio_of_format_2
     usual = MaskerOfFormat1 if version == 1 else Masker
-    return (SourceMasker if target.has_encoder else usual)(chat, max_length)
+    return (SourceMasker if target.needs_inputs else usual)(chat, max_length)
 
 
 def _audio_of_format_2(path: Path, rate: int, most_seconds: float) -> Any:

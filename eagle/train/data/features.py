@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from eagle.core.target import Decoder, TargetOutput
-from eagle.engine.encoding import encode, read_text
+from eagle.core.target import Decoder, ForwardBatch, ForwardOutput, encoded_inputs_of, prefill_text
 from eagle.models.hf.tuned_decoder import TunedDecoder
 from eagle.models.llama import LlamaDecoder
 from eagle.models.loaded import Models
@@ -56,8 +55,9 @@ class OnlineFeatures(Features):
         return self.models.decoder
 
     @torch.no_grad()
-    def run(self, sample: Sample, taps: Sequence[int]) -> TargetOutput:
-        return read_text(self.decoder, sample.tokens, encode(self.decoder, sample.prompt(1)), taps)
+    def run(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
+        inputs = encoded_inputs_of(self.decoder, sample.prompt(1))
+        return prefill_text(self.decoder, sample.tokens, inputs, taps)
 
     def read(self, sample: Sample) -> Tensor:
         (features,) = self.read_all([sample])
@@ -72,10 +72,10 @@ class OnlineFeatures(Features):
             return [self.run(sample, self.taps).features[0] for sample in samples]
         lengths, tokens = [len(s.tokens) for s in samples], torch.cat([s.tokens for s in samples])
         tokens = tokens[None].to(decoder.device, non_blocking=True)
+        packing = replace(self._packing(), lengths=lengths)
         with without_cudnn():
-            features = decoder.read_packed(
-                tokens, replace(self._packing(), lengths=lengths), self.taps
-            )
+            batch = ForwardBatch(tokens=tokens, packing=packing, taps=self.taps)
+            features = decoder.forward(batch).features
         return list(features[0].split(lengths))
 
     def start(self) -> None:

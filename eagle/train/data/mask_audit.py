@@ -39,7 +39,8 @@ def audit(
 
 def _runs(sequence: Masked, prompts: Sequence[list[int]]) -> Iterator[_Run]:
     """A run also ends where the next prompt does, since a template may put nothing between them."""
-    tokens, answered = sequence
+    tokens = sequence.tokens
+    answered = sequence.answered
     edges = {n for n in range(1, len(tokens)) if answered[n] != answered[n - 1]}
     edges |= {len(prompt) for prompt in prompts if tokens[: len(prompt)] == prompt}
     for start, end in pairwise(sorted({0, *edges, len(tokens)})):

@@ -18,6 +18,7 @@ from eagle.conversations.script import Message, text_of
 from eagle.errors import require
 from eagle.text.chat import Chat
 from eagle.text.rendering import CONTENT
+from eagle.text.token_prompt import Inputs
 from eagle.text.tool_calls import tools_by_name
 from eagle.train.data.answer_texts import Written, squeezed, written
 from eagle.train.data.corpus import LateAnswer
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 class Masked(NamedTuple):
     tokens: list[int]
     answered: list[bool]  # It marks the tokens that the target wrote, except a closing EOS.
+    inputs: Inputs | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from eagle.core.source import source_of
 from eagle.errors import EagleError, require
 from eagle.models.target import Target
 from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, make_sample
@@ -105,7 +104,7 @@ class TrainingData:
             try:
                 given = conversation.tokenized(self._target.shape.vocab_size)
                 require(
-                    not (given and self._target.has_encoder),
+                    not (given and self._target.needs_inputs),
                     "its input_ids lack what this target's encoder reads",
                 )
                 sequences = [Masked(*given)] if given else self.masker.sequences(conversation)
@@ -114,14 +113,14 @@ class TrainingData:
                         make_sample(
                             where, torch.tensor(tokens), torch.tensor(answered), self.length
                         ),
-                        source=source_of(tokens),
+                        inputs=inputs,
                     )
-                    for tokens, answered in sequences
+                    for tokens, answered, inputs in sequences
                 ]
             except EagleError as error:
                 self.skipped.add(where, error)
                 continue
-            if self.audited < self._audits and not (self._target.has_encoder or given):
+            if self.audited < self._audits and not (self._target.needs_inputs or given):
                 self.audited += 1
                 if fault := audit(self.masker.chat, conversation, sequences, self.length):
                     self.mask_faults.append(f"{where}: {fault}")

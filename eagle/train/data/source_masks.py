@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from eagle.conversations.script import text_of
-from eagle.core.source import EncoderInput, source_of, with_source
 from eagle.errors import require
 from eagle.models.target import Target
+from eagle.text.token_prompt import Inputs
 from eagle.train.data.masks import Masked, Masker
 
 if TYPE_CHECKING:
@@ -22,8 +22,9 @@ class SourceMasker(Masker):
         require(places, "it has no assistant's answer; `eagle distill` writes them")
         decoded = dict(zip(places, conversation.decoded, strict=False))
         for place in places:
-            prompt = chat.prompt(messages[:place], conversation.variables)
-            source = source_of(prompt) or EncoderInput()
+            token_prompt = chat.prompt(messages[:place], conversation.variables)
+            prompt = token_prompt.tokens
+            source = token_prompt.inputs or Inputs()
             if (stored := decoded.get(place)) and self._still_holds(stored, messages[place]):
                 tokens, ends = stored.token_ids, stored.stop_reason == "eos"
                 if stored.prompt_ids:
@@ -32,10 +33,10 @@ class SourceMasker(Masker):
                 tokens, ends = chat.encode(text_of(messages[place])), False
             require(not source.detects_language, "its language is not known; give --language")
             answered = [False] * len(prompt) + [True] * (len(tokens) - ends) + [False] * ends
-            sequences.append(Masked(with_source(prompt + tokens, source), answered))
+            sequences.append(Masked(prompt + tokens, answered, source))
         return sequences
 
 
 def masker_for(target: Target, max_length: int) -> Masker:
     target.chat.require_template()
-    return (SourceMasker if target.has_encoder else Masker)(target.chat, max_length)
+    return (SourceMasker if target.needs_inputs else Masker)(target.chat, max_length)

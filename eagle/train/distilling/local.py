@@ -15,7 +15,6 @@ from eagle.conversations.schema import Conversation, Decoded
 from eagle.conversations.script import Message, Script
 from eagle.core.noise import derive_seed
 from eagle.core.records import Request
-from eagle.core.source import source_of
 from eagle.engine.conversations import Asker, run_conversations
 from eagle.errors import EagleError, require
 from eagle.heads.base import checked_taps
@@ -124,7 +123,7 @@ class LocalAnswerer:
             job.answers.append(_stored_message(answer_parts(self._chat, answer), len(history)))
             # Under a JSON schema the request goes on to the content, and that text is the answer's.
             token_ids = request.prompt[len(prompt) :] + answer.tokens
-            prompt_ids = request.prompt if source_of(request.prompt) else None
+            prompt_ids = request.prompt if request.inputs else None
             job.decoded.append(
                 Decoded(token_ids=token_ids, stop_reason=stop_reason, prompt_ids=prompt_ids)
             )
@@ -140,11 +139,11 @@ class LocalAnswerer:
         context = self._models.stops.context_for(self._method.sampling)
         stored = Conversation.model_validate(job.record(self.made_with))
         sequences = masker_for(self._models.target, context).sequences(stored)
-        for tokens, answered in reversed(sequences):
+        for tokens, answered, inputs in reversed(sequences):
             if len(tokens) < context:
-                read, source = (yield Request(tokens, _PREFILL_ONLY)), source_of(tokens)
+                read = yield Request(tokens, _PREFILL_ONLY, inputs=inputs)
                 sample = Sample(
-                    job.where, torch.tensor(tokens), torch.tensor(answered), source=source
+                    job.where, torch.tensor(tokens), torch.tensor(answered), inputs=inputs
                 )
                 captured.append((sample, shards.narrowed(read.features, sample)))
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from weakref import WeakSet
 
 from eagle.core.records import Generation
-from eagle.core.source import source_of
 
 _SAVING = 0.35  # A drafter is expected to save this share of the steps that are left.
 
@@ -23,7 +22,7 @@ class Openings:
 
     def start_round(self, answers: Sequence[Generation]) -> None:
         self._lengths.extend(len(each.tokens) for each in self._answers if each.stop_reason)
-        self._answers = [each for each in answers if source_of(each.request.prompt)]
+        self._answers = [each for each in answers if each.request.inputs]
 
     def allow(self, drafter: str, step_seconds: float) -> bool:
         if not (waiting := self._waiting(drafter)) or not self._seconds[drafter]:

@@ -11,15 +11,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from eagle.core.pages import ModelPages, PageStore
-from eagle.core.source import Encoded, EncoderInput, SourcedPrompt
-from eagle.core.target import TargetOutput
+from eagle.core.target import EncodedInputs, ForwardBatch, ForwardOutput
 from eagle.core.tensors import last_of, to_device
-from eagle.core.tree_mask import TreeMask
 from eagle.errors import require
 from eagle.models.hf.decoder import HfDecoder
 from eagle.models.hf.seq2seq.families import Attention, Layer, Parts
 from eagle.nn.sdpa import without_cudnn
 from eagle.nn.slots import CacheLayout, SlotCache
+from eagle.text.token_prompt import Inputs, TokenPrompt
 
 _Cross = list[tuple[Tensor, Tensor]]  # Each layer's keys and values [1, heads, length, width].
 
@@ -48,7 +47,7 @@ class Seq2SeqDecoder(HfDecoder):
         self,
         model: Any,
         parts: Parts,
-        read_source: Callable[[EncoderInput], Tensor],
+        read_source: Callable[[Inputs], Tensor],
         read_output_weight: Callable[[], Tensor],
         positions: int,
         encoder_digest: str,
@@ -64,20 +63,21 @@ class Seq2SeqDecoder(HfDecoder):
         # Detecting a language needs the keys and values that the answer is about to need.
         self._kept = WeakIdKeyDictionary()
 
-    def encode(self, prompt: SourcedPrompt) -> Encoded:
-        inputs = self._read_source(prompt.source).to(self.device)
+    def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
+        assert prompt.inputs is not None
+        inputs = self._read_source(prompt.inputs).to(self.device)
         with without_cudnn():
             states = self.model.get_encoder()(
                 inputs.to(self._dtype) if inputs.dim() == 3 else inputs
             )
-        encoded = Encoded(prompt, states.last_hidden_state, self._digest)
-        return self._with_language(encoded) if prompt.source.detects_language else encoded
+        encoded = EncodedInputs(prompt, states.last_hidden_state, self._digest)
+        return self._with_language(encoded) if prompt.inputs.detects_language else encoded
 
-    def attend_to(self, cache: CrossCache, rows: Sequence[Encoded]) -> None:
+    def _attend_to(self, cache: CrossCache, rows: Sequence[EncodedInputs]) -> None:
         """Another model's output is used as it is if that model has the same encoder."""
         for row in rows:
-            if row.encoder != self._digest:
-                row = self.encode(row.prompt)
+            if row.made_by != self._digest:
+                row = self.encode_inputs(row.prompt)
             cross = self._kept.pop(row.states, None) or self._cross(row.states)
             cache.contexts.append(cross)
 
@@ -91,24 +91,21 @@ class Seq2SeqDecoder(HfDecoder):
     def new_cache(self, rows: int, tokens: int = 0) -> CrossCache:
         return CrossCache(self.pages.store(tokens), rows, self.device)
 
-    def prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: CrossCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        cache: CrossCache = batch.cache
+        self._attend_to(cache, batch.inputs)
         require(cache.contexts, "this model has an encoder, so its prompts come from its `encode`")
-        parts = [
-            self._forward(tokens[:, columns], CacheLayout(cache, mask), cache, taps)
-            for columns, mask in cache.chunks(counts)
+        if batch.mask is not None:
+            features = self._forward(
+                batch.tokens, CacheLayout(cache, batch.mask), cache, batch.taps
+            )
+            return ForwardOutput(features, self.logits(features))
+        chunks = [
+            self._forward(batch.tokens[:, columns], CacheLayout(cache, mask), cache, batch.taps)
+            for columns, mask in cache.chunks(batch.counts)
         ]
-        features = torch.cat(parts, 1)
-        logits = self.logits(last_of(features, counts))
-        return TargetOutput(features, logits)
-
-    def verify(
-        self, tokens: Tensor, mask: TreeMask, cache: CrossCache, taps: Sequence[int] = ()
-    ) -> TargetOutput:
-        layout = CacheLayout(cache, mask)
-        features = self._forward(tokens, layout, cache, taps)
-        return TargetOutput(features, self.logits(features))
+        features = torch.cat(chunks, 1)
+        return ForwardOutput(features, self.logits(last_of(features, batch.counts)))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embeddings(tokens.to(self.device))
@@ -188,13 +185,15 @@ class Seq2SeqDecoder(HfDecoder):
     def _split(self, states: Tensor) -> Tensor:
         return states.unflatten(2, (self._parts.heads, -1)).transpose(1, 2)
 
-    def _with_language(self, encoded: Encoded) -> Encoded:
+    def _with_language(self, encoded: EncodedInputs) -> EncodedInputs:
         """The language is the likeliest of the language tokens after the start token."""
         prompt, cache = encoded.prompt, self.new_cache(1)
-        self.attend_to(cache, [encoded])
+        self._attend_to(cache, [encoded])
         self._kept[encoded.states] = cache.contexts[0]
-        features = self.prefill(to_device([prompt[:1]], self.device), [1], cache).features
+        start_token = to_device([prompt.tokens[:1]], self.device)
+        features = self.forward(ForwardBatch(tokens=start_token, cache=cache, counts=[1])).features
         languages = sorted(self.model.generation_config.lang_to_id.values())
         language = languages[int(self.logits(features)[0, 0, languages].argmax())]
-        source = replace(prompt.source, detects_language=False)
-        return replace(encoded, prompt=SourcedPrompt([prompt[0], language, *prompt[2:]], source))
+        assert prompt.inputs is not None
+        inputs = replace(prompt.inputs, detects_language=False)
+        return replace(encoded, prompt=TokenPrompt([prompt[0], language, *prompt[2:]], inputs))

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from eagle.conversations.audio import AUDIO, read_audio
 from eagle.conversations.script import Message, text_of
-from eagle.core.source import EncoderInput, SourcedPrompt
 from eagle.errors import EagleError, PromptTooLong, first_line, require, some_of
 from eagle.text.chat import Chat
 from eagle.text.rendering import Variables
+from eagle.text.token_prompt import Inputs, TokenPrompt
 
 
 class SourceChat(Chat):
@@ -29,23 +29,25 @@ class SourceChat(Chat):
         super().__init__(folder, name, template, None, limit)
         self._settings, self._limit = settings, limit
 
-    def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], variables: Variables | None = None
+    ) -> TokenPrompt:
         """Without a chat template, the messages are joined by newlines."""
         if self.tokenizer.chat_template:
-            return self.from_ids(super().prompt(messages, variables))
+            return self.from_ids(super().prompt(messages, variables).tokens)
         self.refuse_audio(variables)
         return self.raw_prompt("\n".join(map(text_of, messages)))
 
-    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return self.from_ids(super().raw_prompt(text, add_special_tokens=add_special_tokens))
+    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> TokenPrompt:
+        return self.from_ids(super().raw_prompt(text, add_special_tokens=add_special_tokens).tokens)
 
-    def with_start_tokens(self, prompt: list[int]) -> list[int]:
+    def with_start_tokens(self, prompt: TokenPrompt) -> TokenPrompt:
         return prompt  # A source has its special tokens already.
 
-    def at_content(self, prompt: list[int]) -> list[int]:
+    def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
         return prompt  # The chat template shapes the source, and not the decoder's own prompt.
 
-    def from_ids(self, ids: Sequence[int]) -> list[int]:
+    def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
         require(
             0 < len(ids) <= self._limit,
             f"the prompt has {len(ids)} tokens, but the encoder reads 1 to {self._limit}",
@@ -55,13 +57,13 @@ class SourceChat(Chat):
             all(isinstance(token, int) and 0 <= token < len(self.tokenizer) for token in ids),
             f"the prompt must hold token ids from the vocabulary of {len(self.tokenizer)}",
         )
-        return SourcedPrompt([self._settings.decoder_start_token_id], EncoderInput(tuple(ids)))
+        return TokenPrompt([self._settings.decoder_start_token_id], Inputs(tuple(ids)))
 
-    def blank_prompt(self) -> list[int]:
+    def blank_prompt(self) -> TokenPrompt:
         return self.from_ids([0] * min(16, self._limit))
 
-    def encoder_inputs(self, source: EncoderInput) -> Tensor:
-        return torch.tensor([source.tokens])
+    def encoder_inputs(self, source: Inputs) -> Tensor:
+        return torch.tensor([source.source_tokens])
 
     def require_template(self) -> None:
         """An encoder needs none."""
@@ -84,25 +86,27 @@ class SpeechChat(SourceChat):
         self.read_audio: Callable[[Path, int, float], np.ndarray] = read_audio
         self._tokens, self._detects = self._first_tokens(task, language)
 
-    def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], variables: Variables | None = None
+    ) -> TokenPrompt:
         if not (given := (variables or {}).get(AUDIO)):
             return self.from_ids(())
         path = Path(str(given))
         digest = hashlib.sha256(self._samples(path).tobytes()).hexdigest()[:16]
-        return SourcedPrompt(self._tokens, EncoderInput((), path, digest, self._detects))
+        return TokenPrompt(list(self._tokens), Inputs((), path, digest, self._detects))
 
-    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> TokenPrompt:
         return self.from_ids(())
 
-    def from_ids(self, ids: Sequence[int]) -> list[int]:
+    def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
         raise EagleError(
             f"{self._name} reads speech, not text; give --audio, or `audio` in a question file"
         )
 
-    def blank_prompt(self) -> list[int]:
-        return SourcedPrompt(self._tokens, EncoderInput())
+    def blank_prompt(self) -> TokenPrompt:
+        return TokenPrompt(list(self._tokens), Inputs())
 
-    def encoder_inputs(self, source: EncoderInput) -> Tensor:
+    def encoder_inputs(self, source: Inputs) -> Tensor:
         samples = self._samples(source.audio) if source.audio else np.zeros(1, np.float32)
         rate = self._extractor.sampling_rate
         return self._extractor(samples, sampling_rate=rate, return_tensors="pt").input_features

@@ -1,6 +1,7 @@
 """An encoder-decoder model on disk."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from eagle.core.source import source_of
 from eagle.errors import EagleError, first_line, on_out_of_memory, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.hf.loading import refuse_unused
@@ -19,13 +19,14 @@ from eagle.models.hf.seq2seq.prompts import SourceChat, SpeechChat
 from eagle.models.stored import StoredTarget, Templates
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
+from eagle.text.token_prompt import TokenPrompt
 
 _RELATIVE_LIMIT = 4096  # The most tokens of a source or an answer, where a model sets no limit.
 _BIAS = "final_logits_bias"  # Most of BART's checkpoints leave it out, because it is zero.
 
 
 class Seq2SeqTarget(StoredTarget):
-    has_encoder = True
+    needs_inputs = True
 
     def __init__(
         self, files: TargetFiles, templates: Templates, task: str | None, language: str | None
@@ -71,8 +72,11 @@ class Seq2SeqTarget(StoredTarget):
             digest.update(self._read(own).float().numpy().data)
         return digest.hexdigest()
 
-    def short_prompt(self, prompt: list[int], tokens: int) -> list[int]:
-        return prompt if source_of(prompt) else self.chat.blank_prompt()
+    def prompt_from_ids(self, ids: Sequence[int]) -> TokenPrompt:
+        return self.chat.from_ids(ids)
+
+    def short_prompt(self, prompt: TokenPrompt, tokens: int) -> TokenPrompt:
+        return prompt if prompt.inputs else self.chat.blank_prompt()
 
     @property
     def generation_config(self) -> dict[str, Any]:
