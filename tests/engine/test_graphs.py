@@ -83,7 +83,8 @@ def test_buffers_and_the_cache_stay_at_their_addresses(models):
 
     def watched(owner, key, function, inputs, stopwatch, cache=None, *more, **named):
         outputs = run(owner, key, function, inputs, stopwatch, cache, *more, **named)
-        seen.add((key[0], cache and cache.tensors[0].data_ptr(), *(t.data_ptr() for t in outputs)))
+        addresses = [t.data_ptr() for t in outputs if t is not None]
+        seen.add((key[0], cache and cache.tensors[0].data_ptr(), *addresses))
         return outputs
 
     engine.graphs.run = watched

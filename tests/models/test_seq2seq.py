@@ -145,8 +145,8 @@ def test_task_and_language_reach_the_prompt(made):
 @pytest.mark.parametrize(("differing", "encodings"), [("decoder", 1), ("encoder", 2)])
 def test_a_sibling_shares_an_equal_encoder(made, monkeypatch, differing, encodings):
     paths = {"base_model_path": made("t5")[0], "drafter_path": made("t5", differing)[0]}
-    model, calls, encode = package.load(**paths, device="cpu"), [], Seq2SeqDecoder.encode
-    monkeypatch.setattr(Seq2SeqDecoder, "encode", lambda *a: calls.append(1) or encode(*a))
+    model, calls, encode = package.load(**paths, device="cpu"), [], Seq2SeqDecoder.encode_inputs
+    monkeypatch.setattr(Seq2SeqDecoder, "encode_inputs", lambda *a: calls.append(1) or encode(*a))
     model.generate(TEXTS[:1], tree="static", max_new_tokens=20)
     assert len(calls) == encodings
 
