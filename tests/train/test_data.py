@@ -29,7 +29,7 @@ def messages(source):
 
 def transcript(chat, turns):
     (masked,) = Masker(chat, 999).sequences(Conversation(messages=turns))
-    return masked
+    return masked.tokens, masked.answered
 
 
 def marked(chat, tokens, answered):
