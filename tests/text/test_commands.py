@@ -57,7 +57,7 @@ def trained_text(model, line):
     masker = Masker(chat, 512)
     (sequence,) = masker.sequences(Conversation.model_validate(line))
     assert not masker.omissions
-    return chat.decode([token for token, is_answer in zip(*sequence, strict=True) if is_answer])
+    return chat.decode([token for token, is_answer in zip(*sequence[:2], strict=True) if is_answer])
 
 
 def test_a_chat_answer_stops_at_the_end_of_its_turn(model, says):

@@ -119,7 +119,7 @@ def test_the_mask_covers_each_answer_and_nothing_of_the_template(tiny):
     tokens, answered = transcript(chat, turns)
     assert marked(chat, tokens, answered) == "assistant\nné<"
     assert answered.index(True) == len(chat.prompt(turns[:2]))
-    assert preformatted(chat, chat.decode(tokens, keep_special=True)) == (tokens, answered)
+    assert preformatted(chat, chat.decode(tokens, keep_special=True))[:2] == (tokens, answered)
 
 
 def test_the_vicuna_template_gives_vicunas_prompt(tiny):
