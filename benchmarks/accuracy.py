@@ -1,4 +1,4 @@
-"""Measure task accuracy against tau under each acceptance rule (docs/performance.md)."""
+"""Measure task accuracy against tau under each acceptance rule (docs/reference/performance.md)."""
 
 import json
 import random

@@ -1,4 +1,5 @@
-"""Time speculation against our plain decoding on a CPU, interleaved (docs/performance.md).
+"""Time speculation against our plain decoding on a CPU, interleaved
+(docs/reference/performance.md).
 
 python benchmarks/decoding.py default    # or rows, long, precisions, busy or mechanisms
 """

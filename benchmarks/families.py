@@ -1,4 +1,5 @@
-"""Time the tuned path at the shapes of today's targets, with random weights (docs/performance.md).
+"""Time the tuned path at the shapes of today's targets, with random weights
+(docs/reference/performance.md).
 
 python benchmarks/families.py hybrid runs/shapes --llama-cpp llama.cpp
 python benchmarks/families.py experts runs/shapes

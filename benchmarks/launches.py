@@ -1,4 +1,4 @@
-"""Count a GPU's kernel launches and graphs without a GPU (docs/gpu.md). It needs Triton.
+"""Count a GPU's kernel launches and graphs without a GPU (docs/how-to/gpu.md). It needs Triton.
 
 python benchmarks/launches.py
 PYTHONPATH=../old python -P benchmarks/launches.py    # another checkout

@@ -1,4 +1,4 @@
-"""Measure --adapt and --drafter memory on seeded streams (docs/performance.md).
+"""Measure --adapt and --drafter memory on seeded streams (docs/reference/performance.md).
 
     python benchmarks/learning.py narrow    # or broad, changing, new-head or served
 

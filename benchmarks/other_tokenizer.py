@@ -1,4 +1,5 @@
-"""Compare tau with transformers' for a draft model with another tokenizer (docs/performance.md).
+"""Compare tau with transformers' for a draft model with another tokenizer
+(docs/reference/performance.md).
 
 python benchmarks/other_tokenizer.py HuggingFaceTB/SmolLM2-360M-Instruct distilbert/distilgpt2
 """

@@ -1,4 +1,5 @@
-"""Make docs/report.png: run three trees on the demo questions, and photograph parts of the report.
+"""Make docs/images/report.png: run three trees on the demo questions, and photograph parts of the
+report.
 
 The picture shows speeds, so run this on an idle machine. It needs Chromium on the PATH.
 """
@@ -13,7 +14,7 @@ from playwright.sync_api import sync_playwright
 import eagle
 from eagle.evaluation.report.page import write_report
 
-PICTURE = Path(__file__).parents[1] / "docs" / "report.png"
+PICTURE = Path(__file__).parents[1] / "docs/images/report.png"
 WIDTH = 1240
 TREES: dict[str, dict[str, Any]] = {
     "default-tree": {},

@@ -1,4 +1,4 @@
-"""Measure training's memory at two lengths, and beside its plan (docs/performance.md).
+"""Measure training's memory at two lengths, and beside its plan (docs/reference/performance.md).
 
 python benchmarks/training_memory.py length
 python benchmarks/training_memory.py plan

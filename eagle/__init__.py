@@ -1,4 +1,6 @@
-"""EAGLE speculative decoding. docs/api.md and each module's `__all__` list the public names."""
+"""EAGLE speculative decoding. docs/reference/api.md and each module's `__all__` list the
+public names.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,5 @@
-"""A head: EAGLE-3 with a gate over four taps, and an auxiliary loss (docs/walkthroughs.md).
+"""A head: EAGLE-3 with a gate over four taps, and an auxiliary loss
+(docs/tutorials/train-a-head.md).
 
 eagle train --head 'gated_head:GatedHead(feature_share=0.2)' --data data.jsonl --output-dir gated
 eagle generate "Why?" --head gated_head:GatedHead --ea-model-path gated

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Train a head on several nodes (docs/cluster.md). The arguments are those of `eagle train`.
+# Train a head on several nodes (docs/how-to/cluster.md). The arguments are those of `eagle train`.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

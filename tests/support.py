@@ -132,7 +132,8 @@ _ALTERNATING |= {"head_dim": 8, "sliding_window": 5, "tie_word_embeddings": Fals
 _GEMMA4 = {"model_type": "gemma4_text", "global_head_dim": 16, **_ALTERNATING}
 _GEMMA4 |= {"vocab_size_per_layer_input": 258, "hidden_size_per_layer_input": 8}
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
-# The families of docs/models.md that have recurrent layers, experts or more than one kind of layer.
+# The families of docs/reference/models.md that have recurrent layers, experts or more than one
+# kind of layer.
 MODERN_VARIANTS = {
     "qwen3.5": {"model_type": "qwen3_5_text", **_DELTA},
     "qwen3.5-moe": {"model_type": "qwen3_5_moe_text", **_DELTA, **_SHARED},

@@ -1,4 +1,4 @@
-"""The names that the manual shows, which programs are written against (docs/api.md).
+"""The names that the manual shows, which programs are written against (docs/reference/api.md).
 
 A name leaves these lists only where users gain, and with its upgrade step in CHANGELOG.md. A name
 that the manual does not show may change freely.

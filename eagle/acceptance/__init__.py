@@ -1,4 +1,6 @@
-"""Acceptance rules, one in each file, and the names for writing your own (docs/plugins.md)."""
+"""Acceptance rules, one in each file, and the names for writing your own
+(docs/reference/plugins.md).
+"""
 
 from eagle.core.noise import Noise
 from eagle.core.rule import AcceptRule, Verdict, longest_path, target_tokens

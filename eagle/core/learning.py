@@ -1,4 +1,4 @@
-"""The interface of a drafter that learns from finished answers (docs/learning.md)."""
+"""The interface of a drafter that learns from finished answers (docs/how-to/learning.md)."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple

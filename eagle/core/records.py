@@ -11,7 +11,7 @@ from eagle.text.token_prompt import Inputs, TokenPrompt
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria", "abort"]
 # An answer that stopped for one of these reasons was cut off by a limit on its length.
 CUT_REASONS: tuple[StopReason, ...] = ("max_new_tokens", "context_limit")
-# An ending says why a round accepted no further token. docs/metrics.md explains each one.
+# An ending says why a round accepted no further token. docs/reference/metrics.md explains each one.
 Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_ended", "stopped"]
 
 

@@ -1,4 +1,4 @@
-"""Drafters, one in each file, and the names for writing your own (docs/plugins.md)."""
+"""Drafters, one in each file, and the names for writing your own (docs/reference/plugins.md)."""
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.drafters.loader import DraftContext

@@ -30,7 +30,7 @@ def rounds(*files: File) -> "DataFrame":
 
 
 def tokens(*files: File) -> "DataFrame":
-    """Return a row for each token of each answer (docs/analysis.md)."""
+    """Return a row for each token of each answer (docs/how-to/analysis.md)."""
     records = []
     for place, answer, choice in _choices(files):
         require(

@@ -1,6 +1,6 @@
 """Trainable draft heads, one kind in each module, and the names for writing your own.
 
-docs/plugins.md shows how to add a head.
+docs/reference/plugins.md shows how to add a head.
 """
 
 from eagle.backends.cuda.flash import Causal

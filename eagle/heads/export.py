@@ -1,4 +1,4 @@
-"""Write a head for another engine (docs/interchange.md)."""
+"""Write a head for another engine (docs/how-to/interchange.md)."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

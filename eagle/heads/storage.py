@@ -1,4 +1,4 @@
-"""Open, check, load and save a head of any kind. docs/formats.md describes the files."""
+"""Open, check, load and save a head of any kind. docs/reference/formats.md describes the files."""
 
 import copy
 import json
@@ -206,7 +206,7 @@ class StoredHead:
             raise EagleError(
                 f"{self.name} is a head in an unknown layout "
                 f"({some_of(folder.architectures) or 'its config names no architecture'}); "
-                "docs/interchange.md lists the known ones"
+                "docs/how-to/interchange.md lists the known ones"
             )
         return given if given and given.is_plugin else HeadKind.named(layout.kind), layout
 

@@ -1,4 +1,4 @@
-"""`EaModel`, with the arguments and results of upstream EAGLE's (docs/api.md)."""
+"""`EaModel`, with the arguments and results of upstream EAGLE's (docs/reference/api.md)."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence

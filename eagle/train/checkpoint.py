@@ -1,4 +1,6 @@
-"""A run's checkpoint (docs/formats.md). A new one takes effect when its main file is replaced."""
+"""A run's checkpoint (docs/reference/formats.md). A new one takes effect when its main file is
+replaced.
+"""
 
 import logging
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Tree policies and schedules, and the names for writing your own (docs/plugins.md)."""
+"""Tree policies and schedules, and the names for writing your own (docs/reference/plugins.md)."""
 
 from eagle.core.frontier import Frontier
 from eagle.core.policy import Limits, RoundResult, TreePolicy, Workload

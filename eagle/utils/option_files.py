@@ -52,7 +52,7 @@ def make_options(
         }
 
     nested = claim(kind)
-    see = f"eagle {command} --help" if command else "docs/api.md"
+    see = f"eagle {command} --help" if command else "docs/reference/api.md"
     require(not left, f"{source} has unknown options: {some_of(left)}; see {see}")
     return validate(_adapter(cast(type, kind)), nested, str(source))
 

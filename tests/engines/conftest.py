@@ -1,4 +1,4 @@
-"""Exported heads in real outside engines. These tests are opt-in (docs/interchange.md)."""
+"""Exported heads in real outside engines. These tests are opt-in (docs/how-to/interchange.md)."""
 
 import os
 from pathlib import Path

@@ -89,7 +89,7 @@ def plain(models):
 
 
 def documented_families():
-    text = (support.ROOT / "docs" / "models.md").read_text().partition("## Families")[2]
+    text = (support.ROOT / "docs/reference/models.md").read_text().partition("## Families")[2]
     rows = [line.split("|")[1:-1] for line in text.partition("\n## ")[0].splitlines()]
     return {
         family: [cell.strip() for cell in row[2:]]

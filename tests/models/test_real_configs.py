@@ -172,7 +172,9 @@ def test_a_real_config_that_cannot_run_is_refused_with_its_cause(name, tmp_path,
 def test_the_manual_counts_the_real_configs():
     support.shared("data/configs")
     types = [real_configs.unquantized(name)["model_type"] for name in real_configs.names()]
-    section = (support.ROOT / "docs" / "models.md").read_text().partition("## Published configs")[2]
+    section = (
+        (support.ROOT / "docs/reference/models.md").read_text().partition("## Published configs")[2]
+    )
     rows = re.findall(r"^\| ([\w ,]+) \| (\d+) \| (`.*?) \|", section.partition("\n## ")[0], re.M)
     outcomes = {
         "Tuned": "tuned",

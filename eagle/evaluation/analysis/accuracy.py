@@ -31,7 +31,7 @@ def score(
     bench_name: str | None = None,
     question_file: File | None = None,
 ) -> Summary:
-    """Return what `eagle score FILE [--base BASE] --json` prints (docs/analysis.md).
+    """Return what `eagle score FILE [--base BASE] --json` prints (docs/how-to/analysis.md).
 
     `scorer` is a name or a function of (answer, reference). Every figure of the result, including
     `questions` and tau, covers only the questions that were judged.

@@ -1,4 +1,6 @@
-"""Turn an answer into totals, with None for what its file does not record (docs/metrics.md)."""
+"""Turn an answer into totals, with None for what its file does not record
+(docs/reference/metrics.md).
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence

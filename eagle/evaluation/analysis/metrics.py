@@ -1,4 +1,6 @@
-"""The formulas of docs/metrics.md. Counts are added up first, and ratios are never averaged."""
+"""The formulas of docs/reference/metrics.md. Counts are added up first, and ratios are never
+averaged.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

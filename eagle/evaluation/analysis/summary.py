@@ -63,8 +63,9 @@ def stats(
 ) -> Summary:
     """Return what `eagle stats FILE [--base BASE] --json` prints.
 
-    docs/metrics.md defines the keys. `bench_name` or `question_file` gives the categories for a
-    file that has none. `by` names further breakdowns (docs/analysis.md).
+    docs/reference/metrics.md defines the keys. `bench_name` or `question_file` gives the
+    categories for a
+    file that has none. `by` names further breakdowns (docs/how-to/analysis.md).
     """
     known = look_up(bench_name, None if question_file is None else Path(question_file))
     return stats_of([file], [base], known, [by] if isinstance(by, str) else by, scorer)[0]

@@ -13,7 +13,7 @@ _SPECIAL = re.compile(r"<[|/]?[\w\u2581|\uff5c]+[|]?>|\[/?[A-Z_]+\]")
 
 
 class Token(NamedTuple):
-    """docs/analysis.md defines these columns."""
+    """docs/how-to/analysis.md defines these columns."""
 
     position: int
     context: int

@@ -205,7 +205,7 @@ class TreeSizes(BaseModel):
 
 
 class RoundCosts(BaseModel):
-    """A method's costs in plain steps, on the machine that replayed it (docs/replay.md)."""
+    """A method's costs in plain steps, on the machine that replayed it (docs/how-to/replay.md)."""
 
     verifying: list[_Steps] = Field(min_length=1)  # For each number of drafted nodes.
     per_level: _Steps  # The rest of a round, for each level and for the root.

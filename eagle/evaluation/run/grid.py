@@ -1,4 +1,4 @@
-"""The options of `eagle sweep`, and the file that holds its grid (docs/evaluation.md)."""
+"""The options of `eagle sweep`, and the file that holds its grid (docs/how-to/evaluation.md)."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Write answer files (format: docs/formats.md). Lines are only ever appended."""
+"""Write answer files (format: docs/reference/formats.md). Lines are only ever appended."""
 
 import time
 import uuid

@@ -1,4 +1,6 @@
-"""An EAGLE head's config.json in our layout, which extends upstream's (docs/formats.md)."""
+"""An EAGLE head's config.json in our layout, which extends upstream's
+(docs/reference/formats.md).
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any

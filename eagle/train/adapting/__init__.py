@@ -1,1 +1,1 @@
-"""--adapt: a head that learns from its own traffic (docs/learning.md)."""
+"""--adapt: a head that learns from its own traffic (docs/how-to/learning.md)."""

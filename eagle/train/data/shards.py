@@ -1,4 +1,6 @@
-"""A folder of feature shards (format: docs/formats.md). A conversation is found by its tokens."""
+"""A folder of feature shards (format: docs/reference/formats.md). A conversation is found by
+its tokens.
+"""
 
 import hashlib
 import json
