@@ -108,8 +108,13 @@ def test_each_round_accepts_what_upstream_accepts_with_the_reference_head(models
     assert [each.accepted for each in generation.rounds[:rounds]] == case["accepted"][:rounds]
 
 
-@pytest.mark.parametrize("tree", [{"schedule": "adaptive"}, {"nodes": 12, "levels": 4, "width": 3}])
-@pytest.mark.slow(every=2)
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"nodes": 12, "levels": 4, "width": 3},
+        pytest.param({"schedule": "adaptive"}, marks=pytest.mark.slow),
+    ],
+)
 def test_gpt2_drafted_by_distilgpt2_gives_stock_generates_ids(tree):
     models = support.load_models("openai-community/gpt2", chat_template=Path("plain"))
     requests = [make_request(prompt(models, text), 24) for text in QUESTIONS[:2]]

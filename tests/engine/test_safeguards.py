@@ -111,7 +111,6 @@ def check_on_the_cpu(monkeypatch, *names):
     return passed, json.loads(Path("report.json").read_text())["checks"]
 
 
-@pytest.mark.slow
 def test_the_gpu_check_lists_what_passed_failed_and_was_skipped(monkeypatch):
     """On the CPU, at a small shape. In one case, a wrong mask is planted."""
     names = ["eager, batched", "graphs, sampled", "graphs, flash-attn", "graphs, static tree"]

@@ -88,9 +88,17 @@ def test_foreign_files_are_compared_by_text_and_judged_with_their_questions(ours
     assert (found["character"], found["token"], found["verdict"]) == (1, None, "real")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("temperature", [0, 0.7])
-@pytest.mark.slow(every=5)
+@pytest.mark.parametrize(
+    ("dtype", "temperature"),
+    [
+        ("float32", 0),
+        ("bfloat16", 0.7),  # The coarsest type is the likeliest to pass a bug off as a tie.
+        pytest.param("float32", 0.7, marks=pytest.mark.slow),
+        pytest.param("float16", 0, marks=pytest.mark.slow),
+        pytest.param("float16", 0.7, marks=pytest.mark.slow),
+        pytest.param("bfloat16", 0, marks=pytest.mark.slow),
+    ],
+)
 def test_a_planted_mask_bug_is_not_classed_as_a_tie(
     questions, equal, monkeypatch, dtype, temperature
 ):

@@ -104,12 +104,13 @@ def test_a_system_prompt_reaches_every_turn(command, toy):
             "-m",
             "evaluation.gen_ea_answer",
         ],
-        [ROOT / "evaluation/gen_ea_answer.py", "--num-gpus-total", 2],
+        pytest.param(
+            [ROOT / "evaluation/gen_ea_answer.py", "--num-gpus-total", 2], marks=pytest.mark.slow
+        ),
     ],
     ids=["torchrun", "num-gpus-total"],
 )
 @pytest.mark.skipif(sys.platform == "win32", reason="torchrun does not run on Windows")
-@pytest.mark.slow(every=2)
 def test_two_ranks_finish_a_run_as_one_would(launcher):
     write_lines("asked.jsonl", [{"turns": [f"t{n} t5", "t6"]} for n in range(6)])
     flags = [*TOY_FLAGS, "--question-file", "asked.jsonl", "--max-new-tokens", 6, "--paired"]

@@ -103,7 +103,6 @@ def fit_to_the_law(generations, law=LAW):
         pytest.param(LAST_SIBLINGS, "sampled", id="sampled siblings at the last level"),
     ],
 )
-@pytest.mark.slow(every=5)
 def test_the_output_follows_the_targets_law(accept, policy, picking):
     assert fit_to_the_law(answers(accept, policy, picking)) > 0.001
 

@@ -229,7 +229,6 @@ def test_any_format_rate_and_channels_give_the_same_sound(name):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "openai/whisper-tiny"])
-@pytest.mark.slow(every=2)
 def test_a_real_model_gives_stock_generates_ids(name):
     prompts = ["Translate to German: The old house has a red door.", "What is the sun?"]
     if "whisper" in name:

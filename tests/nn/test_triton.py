@@ -57,13 +57,15 @@ def test_each_elementwise_kernel_equals_its_definition(kernels, dtype, rows, tok
         assert_close(ours, theirs, dtype)
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
+# Every shape runs in float16, because a GPU decodes in 16 bits.
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), *TYPES[1:]], ids=str
+)
 @pytest.mark.parametrize(
     ("group", "size", "window"), [(4, 128, None), (3, 24, None), (1, 16, 7), (2, 8, 90)]
 )
 @settings(max_examples=4 if INTERPRETED else 12)
 @given(lengths=st.lists(st.integers(0, 300), min_size=1, max_size=3), data=st.data())
-@pytest.mark.slow(every=3)
 def test_tree_attention_equals_dense_masked_attention(
     kernels, dtype, group, size, window, lengths, data
 ):
@@ -106,9 +108,13 @@ def test_the_best_children_are_those_of_the_definition(size, count, axes):
 
 
 @pytest.mark.parametrize(
-    "tree", [{"levels": 4, "nodes": 14, "width": 3}, {"tree": "chain"}, "pruned"]
+    "tree",
+    [
+        {"levels": 4, "nodes": 14, "width": 3},
+        pytest.param({"tree": "chain"}, marks=pytest.mark.slow),
+        pytest.param("pruned", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.slow(every=3)
 def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny, tree):
     models = support.load_models(tiny().folder, device=DEVICE.type, kernels="plain")
     wanted = support.run(
@@ -136,8 +142,9 @@ def test_tree_kernels_that_grow_another_tree_step_down(monkeypatch, caplog):
     assert "they grow another tree" in caplog.text
 
 
-@pytest.mark.parametrize("architectures", [[89], [80, 90]], ids=str)
-@pytest.mark.slow(every=2)
+@pytest.mark.parametrize(
+    "architectures", [[89], pytest.param([80, 90], marks=pytest.mark.slow)], ids=str
+)
 def test_every_kernel_compiles_within_the_shared_memory(architectures, request):
     """sm_89 has the least. The others, and further types and sizes, take minutes."""
     is_full = request.config.getoption("--slow")

@@ -170,8 +170,9 @@ def test_a_comparison_that_ends_leaves_the_focus_where_the_user_types(serve, pag
     expect(page.get_by_label("Your message")).to_be_focused()
 
 
-@pytest.mark.parametrize("size", [(1280, 720), (390, 844), (667, 375)], ids=str)
-@pytest.mark.slow(every=3)
+@pytest.mark.parametrize(
+    "size", [(1280, 720), (390, 844), pytest.param((667, 375), marks=pytest.mark.slow)], ids=str
+)
 def test_the_accepted_path_is_in_view_in_its_drafters_colours(serve, page, size):
     page.set_viewport_size({"width": size[0], "height": size[1]})
     page.goto(serve(drafter="eagle+lookup", tree="dynamic", max_new_tokens=40).url)
@@ -343,9 +344,13 @@ def test_a_reload_keeps_the_sampling_and_the_comparisons(serve, page):
 
 @pytest.mark.parametrize(
     ("label", "typed"),
-    [("Temperature", "-1"), ("Top-p", "2"), ("Token limit", "1.5"), ("Seed", "1e")],
+    [
+        ("Temperature", "-1"),  # This number is out of range.
+        ("Seed", "1e"),  # This text is not a number.
+        pytest.param("Top-p", "2", marks=pytest.mark.slow),
+        pytest.param("Token limit", "1.5", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.slow(every=3)
 def test_an_invalid_setting_opens_the_settings_and_is_named(serve, page, label, typed):
     page.set_viewport_size(PHONE)
     page.goto(serve(nodes=3).url)

@@ -68,9 +68,12 @@ def test_a_faulty_server_trains_the_same_head_without_the_targets_layers(
 
 
 @pytest.mark.parametrize(
-    ("failure", "cause"), [("drop", "cannot be reached"), ("restart", "now runs another")]
+    ("failure", "cause"),
+    [
+        ("restart", "now runs another"),  # If this went unnoticed, it would spoil the head.
+        pytest.param("drop", "cannot be reached", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.slow(every=2)
 def test_a_server_that_stays_broken_ends_the_run_saved_and_resumable(vllm, capsys, failure, cause):
     def fault(number):
         is_late = (

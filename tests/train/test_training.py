@@ -40,20 +40,37 @@ def before_step(patch, number, action):
 @pytest.mark.parametrize(
     "flags",
     [
+        # One head of each design runs by default: EAGLE-1, EAGLE-3, a step head and a block head.
         ["--optimizer", "muon"],
-        ["--optimizer", "adamw", "--no-fc-bias", "--features", "online"],
         ["--head", "eagle3", "--draft-vocab-size", 80, "--loss-vocab-size", 40],
-        [*EAGLE31, "--token-weight", 0.1, "--tv-weight", 1],
         ["--head", "medusa", "--draft-vocab-size", 90],
-        ["--head", "mlp", "--intermediate-size", 48],
-        ["--head", "mtp", "--backend", "transformers"],
         ["--head", "dflash", "--block-size", 4, "--num-layers", 2, "--anchors", 12],
-        ["--head", "dflash2", "--block-size", 4, "--level-weights", "d-pace", "--batch-tokens", 60],
-        ["--head", "dspark", "--block-size", 3, "--draft-vocab-size", 90, "--loss", "lk"],
+        pytest.param(
+            ["--optimizer", "adamw", "--no-fc-bias", "--features", "online"], marks=pytest.mark.slow
+        ),
+        pytest.param([*EAGLE31, "--token-weight", 0.1, "--tv-weight", 1], marks=pytest.mark.slow),
+        pytest.param(["--head", "mlp", "--intermediate-size", 48], marks=pytest.mark.slow),
+        pytest.param(["--head", "mtp", "--backend", "transformers"], marks=pytest.mark.slow),
+        pytest.param(
+            [
+                "--head",
+                "dflash2",
+                "--block-size",
+                4,
+                "--level-weights",
+                "d-pace",
+                "--batch-tokens",
+                60,
+            ],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            ["--head", "dspark", "--block-size", 3, "--draft-vocab-size", 90, "--loss", "lk"],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=lambda flags: "".join(map(str, flags[:4])),
 )
-@pytest.mark.slow(every=3)
 def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
     assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 120, "--lr", 0.02, *flags) == 0
     support.random_head(Path("random"), toy.target.shape)
