@@ -28,7 +28,7 @@ from eagle.train.data.conversations import read_conversations
 from eagle.train.data.features import CachedFeatures
 from eagle.train.data.skipped import Skipped
 from eagle.train.loop import run_training
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import TrainOptions
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer
@@ -112,7 +112,7 @@ class Comparison:
                 setup = Setup(self._training(name), models)
                 if isinstance(setup.features, CachedFeatures):
                     setup.features.capture()
-                trainers[name] = Trainer(setup, TorchBackend())
+                trainers[name] = Trainer(setup, TorchOptimizer())
                 trainers[name].train_step()  # This warms up.
             seconds = dict.fromkeys(trainers, 0.0)
             for _ in range(_TIMED_STEPS):

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from eagle.cli.train import parse_training
 from eagle.nn.weights import release_freed_memory
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer
 
@@ -45,7 +45,7 @@ def extra_memory(flags: list[str]) -> float:
     """Return how far the process's memory rises in one step, whose features are cached."""
     setup = Setup(parse_training(flags, "benchmark"))
     setup.features.capture()  # type: ignore[attr-defined]
-    trainer, process, done = Trainer(setup, TorchBackend()), psutil.Process(), threading.Event()
+    trainer, process, done = Trainer(setup, TorchOptimizer()), psutil.Process(), threading.Event()
     release_freed_memory()
     seen = [process.memory_info().rss]
 

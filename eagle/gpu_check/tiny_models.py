@@ -15,7 +15,7 @@ from eagle.core.target import ForwardBatch
 from eagle.models.loaded import Models
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import DataOptions, HeadOptions, Hyperparameters, TrainOptions
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer
@@ -85,7 +85,7 @@ def train_head(target: TargetOptions, work: Path, steps: int, head: str = "eagle
         ),
     )
     setup = Setup(options)
-    trainer = Trainer(setup, TorchBackend())
+    trainer = Trainer(setup, TorchOptimizer())
     losses = [trainer.train_step()["loss"] for _ in range(steps)]
     setup.save(work / "head", trainer.head, "float32")
     return losses

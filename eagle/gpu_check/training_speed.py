@@ -20,7 +20,7 @@ from eagle.train.data.batches import Batcher
 from eagle.train.data.corpus import Sample
 from eagle.train.drafts import Unroller
 from eagle.train.objective import Objective
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 
@@ -51,7 +51,7 @@ class TrainingTest:
             unroll=_LEVELS, feature_weight=0.0, train_lm_head=True, bf16=True, optimizer="adamw"
         )
         sizes = FeatureStatistics(torch.randn(8, 4 * shape.hidden_size), torch.ones(()))
-        self._backend, self._batcher = TorchBackend(), Batcher(shape.hidden_size, device)
+        self._backend, self._batcher = TorchOptimizer(), Batcher(shape.hidden_size, device)
         self._backend.start(Objective(head.to(device), unroller, sizes, settings), settings)
         self._samples = [
             Sample("", torch.randint(size, (n,)), torch.ones(n).bool()) for n in LENGTHS

@@ -22,8 +22,8 @@ from eagle.train.best_head import BestHead
 from eagle.train.checkpoint import FILE, Progress, identity_of, read_checkpoint, write_checkpoint
 from eagle.train.data.features import CachedFeatures
 from eagle.train.data.order import Order
-from eagle.train.optimizers.deepspeed import DeepSpeedBackend
-from eagle.train.optimizers.pytorch import Backend, TorchBackend
+from eagle.train.optimizers.deepspeed import DeepSpeedOptimizer
+from eagle.train.optimizers.pytorch import Backend, TorchOptimizer
 from eagle.train.options import TrainOptions
 from eagle.train.server_checks import check_server
 from eagle.train.setup import Setup
@@ -47,10 +47,10 @@ def run_training(options: TrainOptions, models: Models | None = None) -> Path:
         import_extra("wandb", "train")
     backend: Backend
     if options.uses_deepspeed:
-        backend = DeepSpeedBackend(options)
+        backend = DeepSpeedOptimizer(options)
         options = replace(options, target=replace(options.target, device=str(backend.device)))
     else:
-        backend = TorchBackend()
+        backend = TorchOptimizer()
     require(
         backend.ranks % options.tensor_parallel == 0
         and options.num_gpus_total in (None, backend.ranks),

@@ -27,7 +27,7 @@ from eagle.train.drafts import Unroller
 from eagle.train.input_scaling import scale_weights
 from eagle.train.objective import Objective
 from eagle.train.optimizers.deepspeed_config import engine_config, read_config
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher
 
@@ -127,7 +127,7 @@ def _dry_run(
         unroller = Unroller(embeddings, teacher, ids, Packing((), _Fused.attend, options.recompute))
         objective, backend, apart = (
             Objective(head, unroller, statistics, settings),
-            TorchBackend(),
+            TorchOptimizer(),
             0.0,
         )
         if options.uses_deepspeed or ranks > 1:

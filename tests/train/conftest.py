@@ -1,7 +1,7 @@
 import pytest
 
 from eagle.cli.train import parse_training
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer
 from tests.support import TOY_TARGET, conversation, run, toy_engine, words, write_lines
@@ -31,4 +31,4 @@ def make_setup():
 
 @pytest.fixture
 def make_trainer(make_setup):
-    return lambda *flags: Trainer(make_setup(*flags), TorchBackend())
+    return lambda *flags: Trainer(make_setup(*flags), TorchOptimizer())

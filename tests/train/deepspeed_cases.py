@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 
 from eagle.cli.main import main
-from eagle.train.optimizers.deepspeed import DeepSpeedBackend
+from eagle.train.optimizers.deepspeed import DeepSpeedOptimizer
 from eagle.train.trainer import Trainer
 
 RANK = int(os.environ["RANK"])
 
 
 def run_case(name, flags, terminate_at=None, crash_in_save=None):
-    step, save = Trainer.train_step, DeepSpeedBackend.save
+    step, save = Trainer.train_step, DeepSpeedOptimizer.save
 
     def train_step(self):
         if (self.step + 1, RANK) == (terminate_at, 1):  # one rank's signal must stop both
@@ -44,13 +44,13 @@ def run_case(name, flags, terminate_at=None, crash_in_save=None):
             raise SystemExit(137)
         return state
 
-    Trainer.train_step, DeepSpeedBackend.save = train_step, crashing_save
+    Trainer.train_step, DeepSpeedOptimizer.save = train_step, crashing_save
     try:
         status = main([*flags, "--output-dir", name])
     except SystemExit as ended:
         status = ended.code
     assert status != 2, name  # the other rank would wait for ever
-    Trainer.train_step, DeepSpeedBackend.save = step, save
+    Trainer.train_step, DeepSpeedOptimizer.save = step, save
     torch.distributed.barrier()
     return status
 

@@ -21,7 +21,7 @@ from eagle.train.data.order import Order
 from eagle.train.drafts import Drafts
 from eagle.train.held_out_tau import chain_along
 from eagle.train.objective import d_pace
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
 from eagle.train.plan import Allocations
 from eagle.train.trainer import Trainer
@@ -106,7 +106,7 @@ def test_a_step_reads_nothing_back_from_its_device(data, make_setup, kind):
     assert setup.models.decoder.device.type == "cpu"
     setup.models.placement = replace(setup.models.placement, device=torch.device("meta"))
     setup.batcher = replace(setup.batcher, device=torch.device("meta"))
-    trainer = Trainer(setup, backend := TorchBackend())
+    trainer = Trainer(setup, backend := TorchOptimizer())
     trainer._batcher = replace(trainer._batcher, noise=None)
     assert backend.step(trainer.batches([setup.training.spaced(3), []]), 1).is_meta
 

@@ -19,7 +19,7 @@ from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts
 from eagle.train.drafts import Unroller
 from eagle.train.input_scaling import scale_weights, without_scaling
 from eagle.train.objective import Objective
-from eagle.train.optimizers.pytorch import TorchBackend
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 
@@ -63,7 +63,7 @@ class Student:
         self._objective = Objective(
             head.to(device), unroller_for(models, self.ids), statistics, settings
         )
-        self._backend = TorchBackend()
+        self._backend = TorchOptimizer()
         self._backend.start(self._objective, settings)
         self._batcher = Batcher(
             models.target.shape.hidden_size,

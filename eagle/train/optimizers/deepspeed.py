@@ -26,7 +26,7 @@ from eagle.utils.ports import free_port
 _FOLDER = "deepspeed"
 
 
-class DeepSpeedBackend:
+class DeepSpeedOptimizer:
     def __init__(self, options: TrainOptions) -> None:
         require(
             options.training.optimizer != "muon",

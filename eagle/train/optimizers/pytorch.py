@@ -50,7 +50,7 @@ class Backend(Protocol):
     def load(self, folder: Path, state: dict[str, Any]) -> None: ...
 
 
-class TorchBackend:
+class TorchOptimizer:
     name, rank, ranks = "torch", 0, 1
     scheduler: dict[str, Any] | None = None
 
