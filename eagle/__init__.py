@@ -1,5 +1,17 @@
-"""EAGLE speculative decoding. docs/reference/api.md and each module's `__all__` list the
-public names.
+"""EAGLE speculative decoding.
+
+A small drafter guesses a tree of next tokens, and the target model verifies the whole tree in one
+forward pass. The text is the target's own, but it takes fewer passes.
+
+```python
+import eagle
+
+model = eagle.load()
+(answer,) = model.generate(["Why is the sea salty?"], max_new_tokens=64)
+print(answer.text, answer.tau)
+```
+
+The public names are listed in docs/reference/api.md, and in each public module's `__all__`.
 """
 
 from importlib import import_module
@@ -26,7 +38,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import the Python API at its first use, because it imports torch."""
+    """Import the Python API at its first use, so that `import eagle` does not import torch."""
     if name in __all__:
         return getattr(import_module("eagle.api"), name)
     raise AttributeError(f"module 'eagle' has no attribute {name!r}")

@@ -1,19 +1,23 @@
-"""The error for mistakes that a user can fix."""
+"""The errors for mistakes that a user can fix, and helpers that word their messages."""
 
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_OUT_OF_MEMORY = "out of memory"
+# The advice that `on_out_of_memory` attaches to an error starts with these words.
+_ADVICE_PREFIX = "out of memory"
 
 
 class EagleError(ValueError):
-    """A bad option, file or model. The message names the cause; commands exit with status 2."""
+    """A mistake in an option, a file or a model.
+
+    The message names the cause. A command prints it without a traceback, and exits with status 2.
+    """
 
 
 class Unsupported(EagleError):
-    """The model is valid, but this way of running it cannot."""
+    """The model is valid, but the chosen way of running it does not support it."""
 
 
 class PromptTooLong(EagleError):
@@ -21,52 +25,75 @@ class PromptTooLong(EagleError):
 
 
 class UnsoundPair(EagleError):
-    """A tree and a rule together would change the target's distribution."""
+    """A tree policy and an acceptance rule together would change the target's distribution."""
 
 
 class ServerError(EagleError):
-    """Another server has failed, and trying again has not helped or cannot help."""
+    """A remote server has failed, and trying again has not helped or cannot help."""
 
 
 def require(condition: object, message: str, error: type[EagleError] = EagleError) -> None:
+    """Raise `error` with `message` unless `condition` is true."""
     if not condition:
         raise error(message)
 
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:
-    """List a few names in a message, and count the rest."""
-    ordered = sorted(map(str, names))
-    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
-    return ", ".join(ordered[:limit]) + rest
+    """List the first `limit` names in sorted order and count the others: "a, b and 3 more"."""
+    ordered = sorted(str(name) for name in names)
+    listing = ", ".join(ordered[:limit])
+    if len(ordered) > limit:
+        listing += f" and {len(ordered) - limit} more"
+    return listing
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """Return the first line of an error's message, or its type's name if it has no message."""
+    message = str(error).strip()
+    if not message:
+        return type(error).__name__
+    return message.partition("\n")[0]
 
 
 @contextmanager
 def on_out_of_memory(advice: str) -> Iterator[None]:
-    """Add `advice` to an out-of-memory error, to say which option to lower."""
+    """Attach `advice`, which says what option to lower, to an out-of-memory error in the body.
+
+    If these blocks are nested, the error keeps the advice of the innermost one.
+    """
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        says_so = "out of memory" in str(error) or "can't allocate memory" in str(error)
-        if (says_so or isinstance(error, MemoryError)) and not memory_advice(error):
-            error.add_note(f"{_OUT_OF_MEMORY}; {advice}")
+        if _is_out_of_memory(error) and not memory_advice(error):
+            error.add_note(f"{_ADVICE_PREFIX}; {advice}")
         raise
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError):
+        return True
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
 def memory_advice(error: BaseException) -> str | None:
+    """Return the advice that `on_out_of_memory` attached to `error`, if there is any."""
     notes: list[str] = getattr(error, "__notes__", [])
-    return next((note for note in notes if note.startswith(_OUT_OF_MEMORY)), None)
+    for note in notes:
+        if note.startswith(_ADVICE_PREFIX):
+            return note
+    return None
 
 
 def cause_of(error: BaseException) -> str:
-    """Say in one line why decoding failed."""
-    return memory_advice(error) or f"{type(error).__name__}: {first_line(error)}"
+    """Describe in one line the error with which decoding failed."""
+    advice = memory_advice(error)
+    if advice:
+        return advice
+    return f"{type(error).__name__}: {first_line(error)}"
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency. If it is missing, the error names the `extra` to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

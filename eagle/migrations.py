@@ -1,7 +1,11 @@
-"""Upgrade the options that earlier releases stored. Each reader does so once, and then compares.
+"""Bring the options that earlier releases stored in files up to date.
 
-An option that a file lacks had the value that is given here. How earlier formats read training
-data is in train/data/earlier_formats.py.
+A run can be resumed only with the options that it began with, so its file stores them. A file from
+an earlier release lacks the options that were added since. The functions here fill each of those in
+with the value that describes how that release behaved. A reader calls one of them, and then
+compares the result with the current options.
+
+How earlier releases read training data is described in train/data/earlier_formats.py.
 """
 
 from collections.abc import Mapping
@@ -11,10 +15,11 @@ from typing import Any
 from eagle.utils.records import changed_keys, stream_records
 
 Options = dict[str, Any]
-_TARGET = {"quantize": "none"}
-_PROCESSORS: Options = {
+
+_ADDED_TARGET_OPTIONS = {"quantize": "none"}
+_ADDED_PROCESSOR_OPTIONS: Options = {
     "generation_config": "none",
-    "own_processors": None,
+    "own_processors": None,  # A file records the checkpoint's logits processors under this key.
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "min_new_tokens": 0,
@@ -26,38 +31,55 @@ _PROCESSORS: Options = {
     "bad_words_ids": [],
     "json_schema": None,
 }
+_ADDED_TRAINING_OPTIONS: Options = {
+    "loss": "cross_entropy",
+    "input_scaling": True,
+    "level_weights": "decay",
+    "batch_tokens": None,
+    "confidence_weight": 0.0,
+    "eval_text": "decoded",
+}
 # These options of the logits processors decide an answer's text.
-PROCESSOR_OPTIONS = [name for name in _PROCESSORS if name != "generation_config"]
+PROCESSOR_OPTIONS = [name for name in _ADDED_PROCESSOR_OPTIONS if name != "generation_config"]
 
 
 def answer_options(stored: Options) -> Options:
-    # No drafter was quantized at first. Only a fixed tree's rounds show that.
+    """Upgrade the options that an answer file stores."""
+    added_draft_options: Options = {"head_changes": None, "head_window": None, "learns": False}
+
+    # The earliest releases never quantized a drafter. A run with a fixed tree must go on that way,
+    # because its rounds are reproducible. The automatic tree's rounds depend on timings anyway.
     tree = stored.get("tree")
-    is_fixed = not (isinstance(tree, dict) and tree.get("kind") == "auto")
-    later = {"head_changes": None, "head_window": None, "learns": False} | (
-        {"quantize_drafter": None} if is_fixed else {}
-    )
-    return _TARGET | _PROCESSORS | later | stored
+    is_automatic_tree = isinstance(tree, dict) and tree.get("kind") == "auto"
+    if not is_automatic_tree:
+        added_draft_options["quantize_drafter"] = None
+    return _ADDED_TARGET_OPTIONS | _ADDED_PROCESSOR_OPTIONS | added_draft_options | stored
 
 
 def distillation_options(stored: Options) -> Options:
-    if "server_model" in stored:
+    """Upgrade the options that a file from `eagle distill` stores."""
+    if "server_model" in stored:  # A remote server wrote the answers, so none of these applied.
         return stored
-    return _TARGET | _PROCESSORS | {"chat_template_kwargs": None} | stored
+    added = _ADDED_TARGET_OPTIONS | _ADDED_PROCESSOR_OPTIONS | {"chat_template_kwargs": None}
+    return added | stored
 
 
 def training_options(stored: Options) -> Options:
-    later: Options = {"loss": "cross_entropy", "input_scaling": True, "level_weights": "decay"}
-    later |= {"batch_tokens": None, "confidence_weight": 0.0, "eval_text": "decoded"}
-    return _TARGET | later | stored
+    """Upgrade the options that a training checkpoint stores."""
+    return _ADDED_TARGET_OPTIONS | _ADDED_TRAINING_OPTIONS | stored
 
 
 def shard_options(stored: Mapping[str, str]) -> dict[str, str]:
-    return {**_TARGET, **stored}
+    """Upgrade the options that a file of cached features stores."""
+    return {**_ADDED_TARGET_OPTIONS, **stored}
 
 
 def changed_options(stored: Options, current: Options) -> set[str]:
-    """--generation-config counts only if it changes which of a checkpoint's processors apply."""
+    """Return the names of the stored options whose current values differ.
+
+    --generation-config counts as changed exactly when the checkpoint's logits processors that
+    apply have changed. For a checkpoint that has none, its two values mean the same.
+    """
     changed = set(changed_keys(stored, current)) - {"generation_config", "own_processors"}
     if stored.get("own_processors") != current.get("own_processors"):
         changed.add("generation_config")
@@ -65,16 +87,21 @@ def changed_options(stored: Options, current: Options) -> set[str]:
 
 
 def began_with_raw_logits(path: Path) -> bool:
-    """Say whether an answer file or distilled data is older than --generation-config."""
+    """Say whether an answer file or distilled data comes from before --generation-config existed.
+
+    Such a file was written without the checkpoint's logits processors.
+    """
     if not path.is_file():
         return False
-    from pydantic import AliasChoices, AliasPath, BaseModel, Field  # The GPU check runs without it.
+    # pydantic is slow to import, and most runs do not get this far.
+    from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-    places = AliasChoices(AliasPath("run", "options"), "made_with")
+    # An answer file stores its options under run.options, and distilled data under made_with.
+    options_key = AliasChoices(AliasPath("run", "options"), "made_with")
 
     class Line(BaseModel):
-        options: Options | None = Field(None, validation_alias=places)
+        options: Options | None = Field(None, validation_alias=options_key)
 
-    lines = stream_records(path, Line, lambda torn: None)
-    options = next((line.options for _, line in lines), None)
-    return options is not None and "generation_config" not in options
+    for _, first_line in stream_records(path, Line, on_torn=lambda report: None):
+        return first_line.options is not None and "generation_config" not in first_line.options
+    return False

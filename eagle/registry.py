@@ -1,8 +1,11 @@
 """The registry of every part that can be chosen by name, or replaced with a plug-in.
 
-A part is given as a name from this table, as `module:Name`, or in Python as an object. Either text
-may end in keyword arguments, as in `top_k_rule:TopKRule(k=3)`. To add a built-in part, write its
-file and add a line here. Modules are imported only when their part is used.
+A part is a drafter, a tree policy, an acceptance rule, a schedule, a kind of head, a loss or a
+scorer. It is given in one of three ways: as a name from `REGISTRY`, as `module:Name`, or in Python
+as a class or an object. A name may end in keyword arguments, as in `top_k_rule:TopKRule(k=3)`.
+
+To add a built-in part, write its file and add a line to `REGISTRY`. A part's module is imported
+only when the part is used.
 """
 
 import ast
@@ -13,11 +16,11 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from eagle.errors import EagleError, require
 
-# Each of these is also a flag.
+# Each kind of part is also the name of the flag that chooses it.
 Kind = Literal["drafter", "tree", "accept", "schedule", "head", "loss", "scorer"]
 
 REGISTRY: dict[Kind, dict[str, str]] = {
@@ -75,25 +78,38 @@ REGISTRY: dict[Kind, dict[str, str]] = {
     },
 }
 
-# --adapt puts this loader in the place of a head's own.
+# With --adapt, this loader opens the head, in place of the head's usual loader.
 ADAPTING_LOADER = "eagle.train.adapting.loader:AdaptingLoader"
 
-_SPELLING = re.compile(r"(?P<name>\w+|\w+(\.\w+)*:\w+)(\((?P<arguments>.*)\))?", re.DOTALL)
-_LITERALS = (bool, int, float, str, tuple, list, type(None))
+# This matches `name` or `package.module:Name`, and then optional arguments in parentheses.
+_PART_PATTERN = re.compile(r"(?P<name>\w+|\w+(\.\w+)*:\w+)(\((?P<arguments>.*)\))?", re.DOTALL)
+_LITERAL_TYPES = (bool, int, float, str, tuple, list, type(None))
 
 
 class NamedObject(str):
-    """The name under which files record a Python object. It carries the object with it."""
+    """A part that was given as a Python class, function or object.
+
+    It is a string such as `my_module:MyRule(k=3)`, so that options and files can hold it like any
+    other name. The part itself travels with it, in `value`.
+    """
 
     value: Any
 
     @classmethod
     def of(cls, value: Any) -> Self:
-        is_definition = inspect.isclass(value) or inspect.isfunction(value)
-        definition = value if is_definition else type(value)
-        name = re.sub(r"\W", "", definition.__name__)
-        arguments = "" if is_definition else _constructor_arguments(value)
-        named = cls(f"{definition.__module__}:{name}" + (f"({arguments})" if arguments else ""))
+        """Make up a name for `value`, and attach `value` to it."""
+        if inspect.isclass(value) or inspect.isfunction(value):
+            definition = value
+            arguments = ""
+        else:
+            definition = type(value)
+            arguments = _constructor_arguments(value)
+
+        bare_name = re.sub(r"\W", "", definition.__name__)  # A lambda is named "<lambda>".
+        name = f"{definition.__module__}:{bare_name}"
+        if arguments:
+            name += f"({arguments})"
+        named = cls(name)
         named.value = value
         return named
 
@@ -101,27 +117,27 @@ class NamedObject(str):
         return self  # `dataclasses.asdict` would otherwise copy the object's weights.
 
 
-class _KeepsObjects:
-    """Tells pydantic to turn an object into a `NamedObject`, and to leave one as it is."""
+class _AcceptsObjects:
+    """An annotation that makes pydantic accept an object for a string, as a `NamedObject`."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
 
-        def validate(value: Any, as_text: Callable[[Any], str]) -> str:
+        def validate(value: Any, validate_string: Callable[[Any], str]) -> str:
             if isinstance(value, NamedObject):
                 return value
-            return (
-                as_text(value) if isinstance(value, (*_LITERALS, dict)) else NamedObject.of(value)
-            )
+            if isinstance(value, (*_LITERAL_TYPES, dict)):
+                return validate_string(value)
+            return NamedObject.of(value)
 
         return core_schema.no_info_wrap_validator_function(validate, handler(source))
 
 
-PartName = Annotated[str, _KeepsObjects()]  # The type of an option that names a part.
+PartName = Annotated[str, _AcceptsObjects()]  # This is the type of an option that names a part.
 
 
 def identity(value: Hashable) -> Hashable:
-    """Return a key for an option's value. Two objects may share a name, but not a key."""
+    """Return a key for an option's value that tells apart two objects with the same name."""
     return id(value.value) if isinstance(value, NamedObject) else value
 
 
@@ -129,21 +145,23 @@ def check_name(kind: Kind, name: str, *also_allowed: str) -> None:
     """Refuse a name that is neither registered nor of the form `module:Name`. Import nothing."""
     if isinstance(name, NamedObject) or name in also_allowed:
         return
-    bare = _split(kind, name)[0]
+    bare_name = _parse_name(name).bare_name
+    choices = ", ".join([*also_allowed, *REGISTRY[kind]])
     require(
-        bare in REGISTRY[kind] or ":" in bare,
-        f"--{kind} must be {', '.join([*also_allowed, *REGISTRY[kind]])} or a plug-in such as "
-        f"my_module:MyName, not {name!r}",
+        bare_name in REGISTRY[kind] or ":" in bare_name,
+        f"--{kind} must be {choices} or a plug-in such as my_module:MyName, not {name!r}",
     )
 
 
 def is_built_in(kind: Kind, name: str) -> bool:
-    return not isinstance(name, NamedObject) and _split(kind, name)[0] in REGISTRY[kind]
+    """Say whether `name` is in `REGISTRY`, and so is not a plug-in."""
+    return not isinstance(name, NamedObject) and _parse_name(name).bare_name in REGISTRY[kind]
 
 
 def short_name(name: str) -> str:
-    """Drop the module from a name, and make the rest safe for a file's name."""
-    return re.sub(r"[^\w.+]+", "-", re.sub(r"[\w.]+:", "", name)).strip("-")
+    """Drop the module from a part's name, and make what remains safe to use in a file's name."""
+    without_module = re.sub(r"[\w.]+:", "", name)
+    return re.sub(r"[^\w.+]+", "-", without_module).strip("-")
 
 
 def find(kind: Kind, name: str) -> Any:
@@ -151,114 +169,165 @@ def find(kind: Kind, name: str) -> Any:
     if isinstance(name, NamedObject):
         return name.value
     check_name(kind, name)
-    bare = _split(kind, name)[0]
-    module, _, attribute = REGISTRY[kind].get(bare, bare).partition(":")
+    bare_name = _parse_name(name).bare_name
+    location = REGISTRY[kind].get(bare_name, bare_name)
+    module, _, attribute = location.partition(":")
     try:
-        found = getattr(_import(module), attribute, None)
+        part = getattr(_import_module(module), attribute, None)
     except ImportError as error:
-        fix = "install it, or put it in the working directory"
-        raise EagleError(f"--{kind} {name}: {error}; {fix}") from None
-    require(found is not None, f"--{kind} {name}: {module} defines no {attribute}")
-    return found
+        raise EagleError(
+            f"--{kind} {name}: {error}; install it, or put it in the working directory"
+        ) from None
+    require(part is not None, f"--{kind} {name}: {module} defines no {attribute}")
+    return part
 
 
 def written_arguments(kind: Kind, name: str) -> dict[str, Any]:
-    """Return the keyword arguments at the end of `name`. They are parsed, never run."""
-    if isinstance(name, NamedObject) or not (text := _split(kind, name)[1]):
+    """Return the keyword arguments at the end of `name`, such as {"k": 3} for `my:Rule(k=3)`."""
+    if isinstance(name, NamedObject):
+        return {}
+    arguments = _parse_name(name).arguments
+    if not arguments:
         return {}
     try:
-        call: Any = ast.parse(f"f({text})", mode="eval").body
-        if isinstance(call.func, ast.Name) and not call.args and all(k.arg for k in call.keywords):
-            return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
-        pass
-    raise EagleError(f"--{kind} {name}: write its arguments as keywords and literals, like (k=3)")
+        return _parse_keywords(arguments)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise EagleError(
+            f"--{kind} {name}: write its arguments as keywords and literals, like (k=3)"
+        ) from None
 
 
 def accepted_options(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of `options` that `function` has a parameter for."""
+    """Return the entries of `options` that `function` has a parameter for."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in options.items() if name in parameters}
 
 
 def build(kind: Kind, name: str, base: type, *arguments: Any, **options: Any) -> Any:
-    """Return an instance of `base`. An object is used as it is, and a class is constructed.
+    """Return the part that `name` stands for, as an instance of `base`.
 
-    The constructor gets those of `options` that it has a parameter for.
+    An object is returned as it is. A class is constructed with `arguments`, with the `options` that
+    it has a parameter for, and with the keywords written in `name`, which override `options`.
     """
-    found, written = find(kind, name), written_arguments(kind, name)
-    check_interface(kind, name, found, base)
-    if not inspect.isclass(found):
+    part = find(kind, name)
+    written = written_arguments(kind, name)
+    check_interface(kind, name, part, base)
+    if not inspect.isclass(part):
         require(not written, f"--{kind} {name}: it is an object, so it takes no arguments")
-        return found
-    options = accepted_options(found, options) | written
+        return part
+
+    keywords = accepted_options(part, options) | written
     try:
-        inspect.signature(found).bind(*arguments, **options)
+        inspect.signature(part).bind(*arguments, **keywords)
     except TypeError as error:
-        raise EagleError(f"--{kind} {name}: {found.__name__}.__init__(): {error}") from None
-    return found(*arguments, **options)
+        raise EagleError(f"--{kind} {name}: {part.__name__}.__init__(): {error}") from None
+    return part(*arguments, **keywords)
 
 
 def build_function(kind: Kind, name: str, *parameters: str) -> Callable[..., Any]:
-    """Return a part that is a function of `parameters`, with the arguments in `name` applied."""
-    found, written = find(kind, name), written_arguments(kind, name)
+    """Return a part that is called like a function, with the keywords in `name` already applied.
+
+    `parameters` names the positional arguments that the function must accept.
+    """
+    part = find(kind, name)
+    written = written_arguments(kind, name)
     try:
-        function: Any = found
-        if inspect.isclass(found):
-            function = found(**written)
+        function: Any = part
+        if inspect.isclass(part):
+            function = part(**written)
         elif written:
-            function = partial(found, **written)
+            function = partial(part, **written)
         inspect.signature(function).bind(*parameters)
     except (TypeError, ValueError) as error:
-        expected = f"a function of ({', '.join(parameters)})"
-        raise EagleError(f"--{kind} {name} must be {expected}: {error}") from None
+        raise EagleError(
+            f"--{kind} {name} must be a function of ({', '.join(parameters)}): {error}"
+        ) from None
     return function
 
 
-def check_interface(kind: Kind, name: str, found: Any, base: type) -> None:
-    """Refuse a part of the wrong type, or one whose methods the engine could not call."""
-    own = found if inspect.isclass(found) else type(found)
-    require(issubclass(own, base), f"--{kind} {name} does not derive from {base.__name__}")
-    missing = sorted(getattr(own, "__abstractmethods__", ()))
-    require(not missing, f"--{kind} {name} does not define {', '.join(missing)}")
-    for parent in (each for each in own.__mro__[1:] if each.__module__.startswith("eagle.")):
-        methods = [key for key, value in vars(parent).items() if inspect.isfunction(value)]
-        public = [method for method in methods if method == "__call__" or method[0] != "_"]
-        check_methods(f"--{kind} {name}", own, parent, public)
+def check_interface(kind: Kind, name: str, part: Any, base: type) -> None:
+    """Refuse a part that does not derive from `base`, or has methods that cannot be called."""
+    label = f"--{kind} {name}"
+    part_class = part if inspect.isclass(part) else type(part)
+    require(issubclass(part_class, base), f"{label} does not derive from {base.__name__}")
+    missing = sorted(getattr(part_class, "__abstractmethods__", ()))
+    require(not missing, f"{label} does not define {', '.join(missing)}")
+
+    for ancestor in part_class.__mro__[1:]:
+        if ancestor.__module__.startswith("eagle."):
+            check_methods(label, part_class, ancestor, _public_methods(ancestor))
 
 
 def check_methods(label: str, part: Any, base: type, methods: Iterable[str]) -> None:
-    """Refuse a class or an object whose `methods` do not take the arguments of `base`'s."""
+    """Refuse a class or an object whose `methods` do not accept the arguments that `base`'s do."""
     for method in methods:
         parameters = list(inspect.signature(getattr(base, method)).parameters)
-        own = inspect.getattr_static(part, method, None)
-        is_unbound = inspect.isclass(part) and inspect.isfunction(own)
+
+        # An ordinary method that is looked up on a class still takes `self`. A method of an
+        # object, a class method and a static method do not.
+        definition = inspect.getattr_static(part, method, None)
+        takes_self = inspect.isclass(part) and inspect.isfunction(definition)
+        arguments = parameters if takes_self else parameters[1:]
         try:
-            inspect.signature(getattr(part, method)).bind(*parameters[0 if is_unbound else 1 :])
+            inspect.signature(getattr(part, method)).bind(*arguments)
         except (TypeError, AttributeError):
             raise EagleError(
                 f"{label} must have a method {method}({', '.join(parameters)})"
             ) from None
 
 
-def _split(kind: Kind, name: str) -> tuple[str, str | None]:
-    match = _SPELLING.fullmatch(name)
-    return (match["name"], match["arguments"]) if match else ("", None)
+def _public_methods(base: type) -> list[str]:
+    """Return the names of the public methods that `base` itself defines, including `__call__`."""
+    methods = [name for name, value in vars(base).items() if inspect.isfunction(value)]
+    return [name for name in methods if name == "__call__" or not name.startswith("_")]
 
 
-def _import(module: str) -> Any:
-    """Import an installed module, or one in the working directory."""
+class _ParsedName(NamedTuple):
+    bare_name: str  # This is empty if the name is malformed.
+    arguments: str | None  # This is the text between the parentheses.
+
+
+def _parse_name(name: str) -> _ParsedName:
+    match = _PART_PATTERN.fullmatch(name)
+    if match is None:
+        return _ParsedName("", None)
+    return _ParsedName(match["name"], match["arguments"])
+
+
+def _parse_keywords(arguments: str) -> dict[str, Any]:
+    """Parse a text such as `k=3, mode="a"`. Only literals are allowed, so no code is ever run."""
+    call = ast.parse(f"f({arguments})", mode="eval").body
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+        raise ValueError("the text is not a list of keywords")
+    keywords = {}
+    for keyword in call.keywords:
+        if keyword.arg is None:
+            raise ValueError("the text unpacks a dict with **")
+        keywords[keyword.arg] = ast.literal_eval(keyword.value)
+    return keywords
+
+
+def _import_module(module: str) -> Any:
+    """Import an installed module, or else one in the working directory."""
     folder = os.getcwd()
     sys.path.append(folder)
     try:
         importlib.invalidate_caches()
         return importlib.import_module(module)
     finally:
-        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(folder))
+        # The folder may have been on the path already, so only its last entry is removed.
+        last_entry = max(index for index, entry in enumerate(sys.path) if entry == folder)
+        del sys.path[last_entry]
 
 
 def _constructor_arguments(value: Any) -> str:
-    """Spell the attributes that share a name with a parameter of the object's constructor."""
-    names = list(inspect.signature(type(value).__init__).parameters)[1:]
-    settings = {name: getattr(value, name, ...) for name in names}
-    return ", ".join(f"{k}={v!r}" for k, v in settings.items() if isinstance(v, _LITERALS))
+    """Guess the arguments that an object was constructed with, as a text such as `k=3`.
+
+    An argument is listed if the object has an attribute of that name whose value is a literal.
+    """
+    parameters = list(inspect.signature(type(value).__init__).parameters)
+    arguments = []
+    for name in parameters[1:]:
+        if hasattr(value, name) and isinstance(getattr(value, name), _LITERAL_TYPES):
+            arguments.append(f"{name}={getattr(value, name)!r}")
+    return ", ".join(arguments)

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from eagle import options
+from eagle.options import sampling as sampling_options
 from eagle.engine.scheduler import Scheduler
 from eagle.engine.stops import Stops
 from eagle.logits.grammar import Grammars
@@ -59,8 +59,8 @@ def test_a_requests_inputs_are_converted_once_and_not_by_the_decoding_thread(
         return counted
 
     for name in ("logit_bias", "json_schema"):
-        convert = options._SAMPLING_TYPES[name]
-        monkeypatch.setitem(options._SAMPLING_TYPES, name, counting(name, convert))
+        convert = sampling_options._CONVERSIONS[name]
+        monkeypatch.setitem(sampling_options._CONVERSIONS, name, counting(name, convert))
     monkeypatch.setattr(SequenceBias, "__init__", counting("table", SequenceBias.__init__))
     monkeypatch.setattr(Grammars, "compiled", counting("compiling", Grammars.compiled))
     monkeypatch.setattr(Stops, "check", counting("prompt", Stops.check))

@@ -1,0 +1,134 @@
+"""The options that choose the drafter, and the tree of tokens that it drafts in each round."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import arg
+
+from eagle.errors import require
+from eagle.options.checks import check_range, json_object
+from eagle.registry import NamedObject, PartName, check_name
+
+MAX_LEVELS = 64
+MAX_NODES = 1024
+MAX_WIDTH = 64
+PAPER_CHAIN = 5  # The EAGLE papers measure n-alpha on a chain of this many levels.
+_MIN_HEAD_WINDOW = 16
+_PLUS_OUTSIDE_PARENTHESES = re.compile(r"\+(?![^(]*\))")
+
+QuantizeDrafter = Literal["auto", "none", "int8", "int4"]
+
+
+def drafter_names(drafter: str) -> list[str]:
+    """Split the value of --drafter at each + that is not inside a drafter's arguments."""
+    if isinstance(drafter, NamedObject):
+        return [drafter]
+    return _PLUS_OUTSIDE_PARENTHESES.split(drafter)
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    """The drafter, which guesses the next tokens, and the tree that its guesses fill.
+
+    A plug-in is named as `my_module:MyName`.
+    """
+
+    drafter: PartName = "auto"
+    """The drafter: `head`, `eagle`, `dflash`, `dspark`, `medusa`, `mlp`, `mtp`, `assistant`,
+    `model`, `lookup`, `memory` or a plug-in. Join several with +. `none` is plain decoding. `auto`
+    uses the head or the draft model that is given, or else the target's own MTP head, and adds
+    `lookup` under `--tree auto`."""
+    ea_model_path: str | None = None
+    """The trained head, as a folder or a Hub id. The default target has a bundled head."""
+    drafter_path: str | None = None
+    """A small draft model, as a folder or a Hub id. Its tokenizer may differ from the target's."""
+    head: PartName | None = None
+    """The plug-in class of the head in `--ea-model-path`. A built-in head does not need this."""
+    taps: tuple[int, ...] = ()
+    """The target's layers whose inputs an EAGLE-3 head reads. This overrides the head's config."""
+    head_config: Annotated[str | None, arg(metavar="JSON")] = None
+    """Override keys of the head's config, as in `{"rope_theta": 10000}`. `eagle doctor` finds the
+    keys that a head needs changed."""
+    tree: PartName | None = None
+    """The shape of the draft: `auto`, `dynamic`, `best`, `static`, `chain` or a plug-in. The
+    default is `auto`, which sizes each tree by its measured cost. Giving a size such as `--nodes`
+    implies `dynamic`, and `--tree-choices` implies `static`."""
+    levels: int | None = None
+    """The depth of the tree, which is how many tokens ahead the drafter guesses."""
+    nodes: int | None = None
+    """The number of drafted tokens that the target verifies in a round, not counting the root."""
+    width: int | None = None
+    """How many nodes of each level are expanded, and how many children each of them gets."""
+    min_probability: float | None = None
+    """A dynamic tree drops the paths whose draft probability is under this."""
+    min_to_expand: float | None = None
+    """A dynamic tree gives no children to the paths whose draft probability is under this."""
+    tree_choices: str | None = None
+    """The shape of a static tree: `mc_sim_7b_63`, a list of paths such as `[[0],[1],[0,0]]`, or a
+    JSON file with such a list. A path gives the rank of the guess at each level, where 0 is the
+    likeliest."""
+    schedule: PartName = "fixed"
+    """The rule for how many levels each round drafts: `fixed`, `heuristic`, `threshold`,
+    `adaptive` or a plug-in. Without `--tree`, any schedule but `fixed` drafts a chain of at most
+    `--levels`, which is then 20 by default."""
+    confidence_threshold: float = 0.4
+    """The `threshold` schedule stops drafting after a token whose draft probability is under this.
+    The `adaptive` schedule starts from this value."""
+    greedy_draft: bool = False
+    """When sampling, always draft the likeliest tokens, as upstream EAGLE does."""
+    total_token: int | None = None
+    """Upstream EAGLE's size of the tree, which counts the root: 60 means `--nodes 59`. The value
+    -1 means `--tree auto`."""
+    depth: int | None = None
+    """Upstream EAGLE's depth, which leaves out the first level: 5 means `--levels 6`."""
+    top_k: int | None = None
+    """Upstream EAGLE's name for `--width`. For top-k sampling, use `--sample-top-k`."""
+    quantize_drafter: QuantizeDrafter = "auto"
+    """The precision of a head or a draft model, on a CPU. `auto` takes the fastest precision under
+    `--tree auto`. It changes nothing under any other tree, whose rounds must be reproducible."""
+    head_window: int | None = None
+    """The most tokens of context that a head reads. When the text outgrows this window, the head
+    starts again from the first four tokens and the latest eighth of a window. 0 means no limit.
+    The default is the head's training length under `--tree auto`, and otherwise no limit."""
+    adapt: Annotated[Path | None, arg(metavar="DIR")] = None
+    """Keep training the head on the answers that it drafts for. What it learns is saved in this
+    folder, so that it survives a restart."""
+    adapt_tokens: int = 32768
+    """The most tokens whose features `--adapt` keeps to train on."""
+    memory_tokens: int = 65536
+    """The most tokens of earlier answers that `--drafter memory` keeps to draft from."""
+    memory_file: Path | None = None
+    """An answer file whose answers `--drafter memory` knows from the start."""
+
+    def __post_init__(self) -> None:
+        self._check_drafter_names()
+        json_object(self.head_config, "head_config")
+        check_name("schedule", self.schedule, "fixed")
+        if self.tree is not None:
+            check_name("tree", self.tree)
+        if self.head is not None:
+            check_name("head", self.head)
+
+        check_range(self, "confidence_threshold min_probability min_to_expand", 0, 1)
+        if self.head_window:
+            require(
+                self.head_window >= _MIN_HEAD_WINDOW,
+                f"--head-window must be 0 or at least {_MIN_HEAD_WINDOW}",
+            )
+        check_range(self, "adapt_tokens memory_tokens", 64)
+        check_range(self, "levels", 1, MAX_LEVELS)
+        check_range(self, "depth", 0, MAX_LEVELS - 1)
+        check_range(self, "nodes", 1, MAX_NODES)
+        check_range(self, "width top_k", 1, MAX_WIDTH)
+        if self.total_token != -1:
+            check_range(self, "total_token", 2, MAX_NODES + 1)
+
+    def _check_drafter_names(self) -> None:
+        names = drafter_names(self.drafter)
+        # `auto` and `none` stand alone, and cannot be joined to another drafter.
+        also_allowed = ("auto", "none") if len(names) == 1 else ()
+        for name in names:
+            check_name("drafter", name, *also_allowed)
+        require(len(set(names)) == len(names), f"--drafter {self.drafter} names a drafter twice")

@@ -1,0 +1,79 @@
+"""The options that choose the target model, and where and how it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import arg
+
+from eagle.errors import require
+from eagle.options.checks import check_range
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
+Precision = Literal["none", "int8", "int4"]
+Backend = Literal["auto", "fast", "transformers"]
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    """The target model, whose output is generated, and where it runs."""
+
+    base_model_path: Annotated[str, arg(aliases=["--basepath", "--model-path"])] = DEFAULT_TARGET
+    """The target model, as a folder or a Hub id."""
+    chat_template: Path | None = None
+    """The chat template: `plain`, `vicuna`, `llama2` or a Jinja file. The default is `own`, the
+    template that comes with the model."""
+    device: str = "auto"
+    """The device to run on: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
+    dtype: DType = "auto"
+    """The floating-point type to compute in. `auto` is float32 on a CPU, and the checkpoint's type
+    on a GPU."""
+    backend: Backend = "auto"
+    """The code that runs the target. `fast` is this project's own decoder, and `transformers` runs
+    any model. `auto` takes `fast` for the models that it supports."""
+    device_map: Literal["auto", "balanced", "sequential"] | None = None
+    """Spread the model over the GPUs and the CPU. This implies `--backend transformers`."""
+    kernels: Literal["auto", "plain"] = "auto"
+    """Whether to use optimized kernels. `plain` turns them all off, and runs only torch's standard
+    operations."""
+    graphs: bool = True
+    """On a GPU, capture the work of a round in CUDA graphs and replay them, which is faster."""
+    attention: Literal["auto", "torch", "flash"] = "auto"
+    """The attention kernel on a GPU. `auto` is this project's Triton kernel, `torch` is PyTorch's
+    own, and `flash` is flash-attn."""
+    compile: bool = False
+    """Fuse each layer's elementwise operations with `torch.compile`. This slows the start."""
+    quantize: Precision = "none"
+    """Quantize the target's weights as they load, on a CPU. Quantizing changes the text, but
+    speculation still gives the text of plain decoding at the same precision."""
+    task: Literal["transcribe", "translate"] | None = None
+    """What a Whisper target does with speech. The default is to transcribe it."""
+    language: str | None = None
+    """The language of the speech for a Whisper target, such as `de` or `german`. By default the
+    language is detected."""
+    cache_tokens: int | None = None
+    """The number of tokens that the key-value cache holds for all requests together. Requests wait
+    while the cache is full, and no request can grow longer than this. The default is a share of
+    the device's memory, which a request that runs alone may exceed."""
+    threads: int | None = None
+    """The number of threads to compute with on a CPU. The default is one for each core, within a
+    container's quota, and decoding then uses fewer while other processes keep cores busy."""
+
+    def __post_init__(self) -> None:
+        check_range(self, "threads", 1, 1024)
+        check_range(self, "cache_tokens", 2)
+        if self.kernels == "plain":
+            asks_for_kernels = self.compile or self.attention == "flash"
+            require(
+                not asks_for_kernels, "--kernels plain rules out --compile and --attention flash"
+            )
+        if self.device_map:
+            require(self.backend != "fast", "--device-map needs --backend transformers")
+            require(self.device in ("auto", "cuda"), "give --device or --device-map, not both")
+
+    @property
+    def wanted_backend(self) -> Backend:
+        """The value of --backend, or `transformers` if --device-map implies it."""
+        return "transformers" if self.device_map else self.backend
