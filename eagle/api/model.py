@@ -37,7 +37,7 @@ from eagle.evaluation.tuning.oracle import oracle_with
 from eagle.evaluation.tuning.tune import tune_with
 from eagle.models.answer_reading import TextStream, answer_text
 from eagle.models.loaded import Models
-from eagle.options import DraftOptions, InteractiveSampling, TargetOptions, check_range
+from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions, check_range
 from eagle.text.token_prompt import TokenPrompt
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
@@ -59,7 +59,7 @@ class _Decoding:
     trace_trees: bool = False
     system_prompt: str | None = None
     draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: InteractiveSampling = field(default_factory=InteractiveSampling)
+    sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
 
     def __post_init__(self) -> None:
         check_range(self, "batch_size prefill_chunk", 1)

@@ -1,4 +1,4 @@
-"""Upstream's `alpha` script."""
+"""Upstream EAGLE's `alpha` script, which prints the acceptance rate at each level."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_paragraph, print_remarks, print_table
-from eagle.cli.running import parse
-from eagle.errors import require
+from eagle.cli.running import announce
+from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import stats
 from eagle.evaluation.report.display import bounded, levels_table
 
@@ -27,11 +28,17 @@ class AlphaOptions:
     """Another way to give the answer files, as the `speed` script takes them."""
 
 
+PARSER = Parser(AlphaOptions)
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(AlphaOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
     files = options.files + options.file_path
     require(files, "give at least one answer file")
-    for summary in [stats(file) for file in files]:
+    announce(program, f"reading {some_of(files)}")
+    summaries = [stats(file) for file in files]
+
+    for summary in summaries:
         require(
             summary["n_alpha"], f"{summary['file']} holds no alpha counts; gen_ea_alpha logs them"
         )

@@ -8,8 +8,9 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_table
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.errors import require
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.display import bounded, number
@@ -34,10 +35,11 @@ class BenchOptions:
     fixed_trees: bool = True
     """Also time the drafter with three trees of a fixed size."""
     precisions: tuple[Precision, ...] = ()
-    """Also time the method and plain decoding at these values of --quantize."""
-    # A checkout of llama.cpp, built in its folder build. Its server is timed at each precision,
-    # without speculation and with the fastest that tuning on other prompts finds.
+    """Also time the method and plain decoding at these values of `--quantize`."""
     llama_cpp: Path | None = None
+    """A checkout of llama.cpp that has been built in its `build` folder. Its server is timed at
+    each precision, both without speculation and with the settings for speculation that were
+    fastest on other prompts."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
@@ -48,11 +50,18 @@ class BenchOptions:
         check_range(self, "max_new_tokens", 1)
 
 
+PARSER = Parser(
+    BenchOptions,
+    common="base_model_path ea_model_path drafter bench_name question_end max_new_tokens peers",
+)
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(BenchOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"timing several ways to decode with {options.target.base_model_path}")
     questions = read_questions(options.questions)
     from eagle.builder.method import Method
-    from eagle.evaluation.experiments.benchmark import benchmark, plain_arm_of
+    from eagle.evaluation.experiments.benchmark import benchmark
     from eagle.models.loaded import Models
 
     # Every engine must do the same work, so none applies the checkpoint's processors.
@@ -71,30 +80,37 @@ def command(arguments: Sequence[str], program: str) -> None:
     )
     if options.json:
         print(json.dumps(result))
-        return
+    else:
+        _print_result(result, method.label)
+
+
+def _print_result(result: dict[str, Any], method_label: str) -> None:
+    """Print a row for each arm of the benchmark. An arm is one of the ways to decode."""
+    from eagle.evaluation.experiments.benchmark import plain_arm_of
+
     arms = result["arms"]
-    ours = arms.get("speculative", arms["plain"])
-    print_table(
-        ["", "tokens/s", "tau", "over plain", f"{method.label} over this", "same as plain"],
-        [
-            [
-                name,
-                number(arm["tokens_per_second"], 1),
-                number(arm["tau"]),
-                _ratios(arm["speedup_over"].get(plain_arm_of(name))),
-                _ratios(ours["speedup_over"].get(name)),
-                f"{arm['identical_to_plain']} of {result['questions']}",
-            ]
-            for name, arm in arms.items()
-        ],
-    )
+    chosen_arm = arms.get("speculative", arms["plain"])  # The flags describe this arm.
+    header = ["", "tokens/s", "tau", "over plain", f"{method_label} over this", "same as plain"]
+    rows = []
+    for name, arm in arms.items():
+        row = [
+            name,
+            number(arm["tokens_per_second"], 1),
+            number(arm["tau"]),
+            _format_speedup(arm["speedup_over"].get(plain_arm_of(name))),
+            _format_speedup(chosen_arm["speedup_over"].get(name)),
+            f"{arm['identical_to_plain']} of {result['questions']}",
+        ]
+        rows.append(row)
+    print_table(header, rows)
+
     for name, flags in result["llama_cpp_flags"].items():
         print(f"{name} speculates with {flags}")
     memory = number(result["peak_memory_gb"])
     print(f"ratios are pooled [95% interval] (median); our peak memory {memory} GB")
 
 
-def _ratios(speedup: dict[str, Any] | None) -> str:
+def _format_speedup(speedup: dict[str, Any] | None) -> str:
     if speedup is None:
         return "-"
     return f"{bounded(speedup['pooled'], speedup['interval'])} ({speedup['median']:.2f})"

@@ -8,25 +8,30 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.conversations.script import Message
 from eagle.core.records import Generation, Request
 from eagle.errors import EagleError
-from eagle.options import DraftOptions, InteractiveSampling, TargetOptions, check_range
+from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions, check_range
 from eagle.utils.terminal import printable
 
 if TYPE_CHECKING:
     from eagle.builder.method import Method
     from eagle.engine.engine import Engine
 
-_STYLES = {"target": "yellow", "lookup": "cyan"}  # Any other drafter is green, as on the page.
+# A token's colour shows where it came from. The server's page uses the same colours.
+_COLOURS = {"target": "yellow", "lookup": "cyan"}
+_OTHER_DRAFTERS_COLOUR = "green"
 _HELP = "/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
 
 @dataclass(frozen=True)
 class ChatOptions:
-    """Hold a conversation. Each token is coloured by who earned it, and tau follows each answer.
+    """Hold a conversation. A token's colour shows which drafter guessed it, if any did.
+
+    After each answer come its speed and its tau, the mean number of tokens that a round emitted.
 
     Example:
       eagle chat --temperature 0.7
@@ -36,68 +41,110 @@ class ChatOptions:
     """A system message for the conversation."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: InteractiveSampling = field(default_factory=InteractiveSampling)
+    sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
 
     def __post_init__(self) -> None:
         check_range(self.sampling, "max_new_tokens", 1)
 
 
+PARSER = Parser(
+    ChatOptions,
+    common="base_model_path ea_model_path drafter system_prompt max_new_tokens temperature device",
+)
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(ChatOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"starting a conversation with {options.target.base_model_path}")
     from eagle.builder.method import Method
-    from eagle.models.answer_reading import answer_text
     from eagle.models.loaded import Models
 
     method = Method(Models(options.target), options.draft, options.sampling)
-    chat = method.models.target.chat
+    method.warm_up(method.models.target.chat.prompt([{"role": "user", "content": "Hello"}]))
     console = Console(markup=False, highlight=False, emoji=False)
-    method.warm_up(chat.prompt([{"role": "user", "content": "Hello"}]))
     if sys.stdin.isatty():
-        console.print("Each token has the colour of the drafter that guessed it, or of the target:")
-        for source in [*(loader.name for loader in method.loaders), "target"]:
-            console.print(source, style=_STYLES.get(source, "green"), end="  ")
-        console.print(_HELP)
-    system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
-    history: list[Message] = list(system)
-    # Each turn starts from the cache of the turn before. A head learns while the user types.
+        _print_legend(method, console)
+    _converse(method, options.system_prompt, console)
+
+
+def _print_legend(method: "Method", console: Console) -> None:
+    console.print("Each token has the colour of the drafter that guessed it, or of the target:")
+    drafters = [loader.name for loader in method.loaders]
+    for source in [*drafters, "target"]:
+        console.print(source, style=_colour_of(source), end="  ")
+    console.print(_HELP)
+
+
+def _converse(method: "Method", system_prompt: str | None, console: Console) -> None:
+    """Answer each line that the user types, until the user leaves."""
+    from eagle.models.answer_reading import answer_text
+
+    chat = method.models.target.chat
+    system_messages: list[Message] = []
+    if system_prompt:
+        system_messages.append({"role": "system", "content": system_prompt})
+    history = system_messages
+
+    # One engine serves all the turns, so that each turn starts from the cache of the one before.
+    # With --adapt, the head learns while the user types.
     engine = method.new_engine(max_rows=1, learns="while_idle")
-    for line in _lines():
+    for line in _typed_lines():
         if line == "/clear":
-            history = list(system)
+            history = system_messages
             continue
-        asking = [*history, {"role": "user", "content": line}]
+
+        messages = [*history, {"role": "user", "content": line}]
         try:
-            request = method.request(chat.prompt(asking), "the conversation", seed=None)
+            request = method.request(chat.prompt(messages), "the conversation", seed=None)
         except EagleError as error:
             print(printable(f"{error}, or type /clear"), file=sys.stderr)
             continue
-        if answer := _answer(method, engine, request, console):
-            history = [*asking, {"role": "assistant", "content": answer_text(chat, answer).strip()}]
+
+        answer = _stream_answer(method, engine, request, console)
+        if answer is not None:
+            reply = answer_text(chat, answer).strip()
+            history = [*messages, {"role": "assistant", "content": reply}]
             print(answer_figures(answer, method), file=sys.stderr)
     engine.teaching.close()
 
 
-def _lines() -> Iterator[str]:
-    with suppress(ImportError):  # Importing it lets `input` edit lines. Windows does not have it.
+def _typed_lines() -> Iterator[str]:
+    """Yield each non-empty line of the input, until /exit or the end of the input."""
+    # Importing readline lets the user edit a line. Windows does not have the module.
+    with suppress(ImportError):
         import readline  # noqa: F401
-    with suppress(EOFError):
-        while (line := input("\n> " if sys.stdin.isatty() else "").strip()) != "/exit":
-            if line:
-                yield line
+
+    prompt = "\n> " if sys.stdin.isatty() else ""
+    while True:
+        try:
+            line = input(prompt).strip()
+        except EOFError:
+            return
+        if line == "/exit":
+            return
+        if line:
+            yield line
 
 
-def _answer(
+def _stream_answer(
     method: "Method", engine: "Engine", request: Request, console: Console
 ) -> Generation | None:
+    """Print an answer in colour as it grows, and return it.
+
+    Ctrl-C ends the answer early. The result is None if that happens before the first token.
+    """
     from eagle.models.answer_reading import TextStream
 
-    stream = TextStream(method.models.target.chat, method.drafter)
+    text_stream = TextStream(method.models.target.chat, method.drafter)
     answer = None
     with suppress(KeyboardInterrupt), closing(engine.stream([request])) as steps:
         for (answer,) in steps:
-            for shown in stream.new_rounds(answer):
-                for text, source in shown.pieces:
-                    style = _STYLES.get(source, "green")
-                    console.print(printable(text), style=style, end="", soft_wrap=True)
+            for new_round in text_stream.new_rounds(answer):
+                for text, source in new_round.pieces:
+                    console.print(printable(text), style=_colour_of(source), end="", soft_wrap=True)
     console.print()
     return answer
+
+
+def _colour_of(source: str) -> str:
+    return _COLOURS.get(source, _OTHER_DRAFTERS_COLOUR)

@@ -1,17 +1,17 @@
-"""The `eagle check` command."""
+"""The `eagle check` command, which checks either a training run or a GPU."""
 
 import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from eagle.cli.parser import Parser
+from eagle.cli.running import announce
+from eagle.cli.train import parse_training
 from eagle.errors import require
-
-if TYPE_CHECKING:
-    from eagle.train.options import TrainOptions
+from eagle.train.options import TrainOptions
 
 _DESCRIPTION = """Check a target, a head and data for faults that would waste a training run.
 It takes the options of `eagle train`, and writes nothing. It also states the run's tokens, steps,
@@ -23,48 +23,71 @@ Example:
 With --device cuda and no other option but --report-file FILE and --part NAME, it tests and times
 the GPU's fast paths instead."""
 
+PARSER = Parser(
+    TrainOptions,
+    common="data base_model_path head init_from recipe plan device",
+    description=_DESCRIPTION,
+)
+
 
 def command(arguments: Sequence[str], program: str) -> int:
-    """The GPU check is parsed by argparse, because it must run where tyro is not installed."""
-    parser = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--report-file", "--report_file", type=Path)
-    parser.add_argument("--part", action="append", default=[])
-    own, others = parser.parse_known_args(arguments)
-    if others or not own.device.startswith("cuda"):
-        fits = not (own.report_file or own.part)
-        require(fits, "--report-file and --part go with --device cuda and no other option")
-        _check_training(arguments, program)
-        return 0
+    # The GPU check has flags of its own. Any other flag means that a training run is checked.
+    gpu_parser = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
+    gpu_parser.add_argument("--device", default="auto")
+    gpu_parser.add_argument("--report-file", "--report_file", type=Path)
+    gpu_parser.add_argument("--part", action="append", default=[])
+    gpu_options, other_arguments = gpu_parser.parse_known_args(arguments)
+
+    if gpu_options.device.startswith("cuda") and not other_arguments:
+        announce(program, f"testing and timing the fast paths on {gpu_options.device}")
+        return _check_gpu(gpu_options.device, gpu_options.report_file, gpu_options.part)
+
+    require(
+        not (gpu_options.report_file or gpu_options.part),
+        "--report-file and --part go with --device cuda and no other option",
+    )
+    options = parse_training(arguments, program, PARSER)
+    announce(program, f"checking a training run for {options.target.base_model_path}")
+    _check_training(options)
+    return 0
+
+
+def _check_gpu(device: str, report_file: Path | None, parts: list[str]) -> int:
     from eagle.gpu_check.run import run_gpu_check
 
-    report_file = own.report_file or _unused_name()
-    passed = run_gpu_check(own.device, report_file, own.part)
-    print(f"{'nothing failed' if passed else 'some checks failed'}; see {report_file}")
-    return 0 if passed else 1
+    if report_file is None:
+        report_file = _unused_report_path()
+    if run_gpu_check(device, report_file, parts):
+        print(f"nothing failed; see {report_file}")
+        return 0
+    print(f"some checks failed; see {report_file}")
+    return 1
 
 
-def _unused_name() -> Path:
-    names = chain(["gpu-check.json"], (f"gpu-check-{number}.json" for number in count(2)))
-    return next(path for path in map(Path, names) if not path.exists())
+def _unused_report_path() -> Path:
+    """Return the first of gpu-check.json, gpu-check-2.json and so on that does not exist."""
+    path = Path("gpu-check.json")
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"gpu-check-{number}.json")
+    return path
 
 
-def _check_training(arguments: Sequence[str], program: str) -> None:
-    from eagle.cli.train import parse_training
-
-    options = parse_training(arguments, program, _DESCRIPTION)
+def _check_training(options: TrainOptions) -> None:
     from eagle.train import checks
     from eagle.train.plan import plan
     from eagle.train.server_checks import check_server
     from eagle.train.setup import Setup
 
-    # One process cannot run a sharded target.
-    only_plans = options.plan or options.tensor_parallel > 1 or _lacks_weights(options)
-    setup = Setup(replace(options, plan=only_plans), audits=math.inf)
+    is_sharded = options.tensor_parallel > 1  # This one process cannot run a sharded target.
+    skips_weights = options.plan or is_sharded or _lacks_weights(options)
+    setup = Setup(replace(options, plan=skips_weights), audits=math.inf)
     checks.report(chain(checks.check_plan(setup), plan(setup)))
-    if only_plans:
+    if skips_weights:
         print("every check that needs no weights passed")
         return
+
     checks.report(check_server(setup))
     head, _ = setup.first_head(scale_samples=4)
     checks.report(
@@ -73,8 +96,11 @@ def _check_training(arguments: Sequence[str], program: str) -> None:
     print(f"every check passed on {setup.models.placement.device}")
 
 
-def _lacks_weights(options: "TrainOptions") -> bool:
+def _lacks_weights(options: TrainOptions) -> bool:
+    """Say whether the target is a local folder that has a config, but no weights."""
     from eagle.nn.checkpoint import weight_files
 
     folder = Path(options.target.base_model_path).expanduser()
-    return (folder / "config.json").exists() and not any(map(Path.exists, weight_files(folder)))
+    if not (folder / "config.json").exists():
+        return False
+    return not any(file.exists() for file in weight_files(folder))

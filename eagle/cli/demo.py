@@ -1,24 +1,27 @@
 """The `eagle demo` command."""
 
-import sys
 import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_table
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.evaluation.analysis.summary import stats
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.display import number, rates
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.utils.terminal import printable
 
-_QUESTIONS = 4
+if TYPE_CHECKING:
+    from eagle.builder.method import Method
+
+_QUESTION_COUNT = 4
 _CHAIN_LEVELS = 2
 
 
@@ -42,36 +45,32 @@ class DemoOptions:
         check_range(self, "max_new_tokens", 1)
 
 
-def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(DemoOptions, arguments, program)
-    print(f"loading {options.target.base_model_path}", file=sys.stderr)
-    from eagle.builder.method import Method
-    from eagle.evaluation.run.runner import Run, evaluate
-    from eagle.models.loaded import Models
+PARSER = Parser(DemoOptions, common="output_dir max_new_tokens base_model_path ea_model_path")
 
-    folder = options.output_dir or Path("runs") / time.strftime("demo-%Y%m%d-%H%M%S")
-    models, sampling = (
-        Models(options.target),
-        SamplingOptions(max_new_tokens=options.max_new_tokens),
-    )
-    head = options.ea_model_path
-    drafts = {
-        "plain": DraftOptions(drafter="none"),
-        "chain": DraftOptions(ea_model_path=head, tree="chain", levels=_CHAIN_LEVELS),
-        "auto": DraftOptions(ea_model_path=head),
-    }
-    files = {name: folder / f"{name}.jsonl" for name in drafts}
-    methods = {name: Method(models, draft, sampling) for name, draft in drafts.items()}
+
+def command(arguments: Sequence[str], program: str) -> None:
+    options = PARSER.parse(arguments, program)
+    announce(program, f"comparing three ways to decode with {options.target.base_model_path}")
+    from eagle.evaluation.run.runner import Run, evaluate
+
+    folder = options.output_dir
+    if folder is None:
+        folder = Path("runs") / time.strftime("demo-%Y%m%d-%H%M%S")
+    methods = _build_methods(options)
+    files = {name: folder / f"{name}.jsonl" for name in methods}
     labels = {"bench_name": "demo"}
     runs = [
-        Run(each, files[name], each.name, labels=labels, path_option="--output-dir")
-        for name, each in methods.items()
+        Run(method, files[name], method.name, labels=labels, path_option="--output-dir")
+        for name, method in methods.items()
     ]
-    shown = set()
-    for line in evaluate(runs, read_questions(QuestionOptions(question_end=_QUESTIONS))):
-        if line["question_id"] not in shown:
-            shown.add(line["question_id"])
-            _show(line)
+
+    # All three methods answer each question, but only the first answer is shown.
+    questions = read_questions(QuestionOptions(question_end=_QUESTION_COUNT))
+    shown_ids = set()
+    for record in evaluate(runs, questions):
+        if record["question_id"] not in shown_ids:
+            shown_ids.add(record["question_id"])
+            _print_conversation(record)
 
     print()
     print_table(
@@ -84,22 +83,43 @@ def command(arguments: Sequence[str], program: str) -> None:
     print(f"Every round of every turn is in {folder}/*.jsonl; try `eagle stats` or `eagle report`.")
 
 
-def _show(line: dict[str, Any]) -> None:
-    (choice,) = line["choices"]
-    for asked, answer, turn in zip(
-        line["questions"], choice["turns"], choice["per_turn"], strict=False
-    ):
-        cut = "" if turn["stop_reason"] == "eos" else " [...]"
-        tqdm.write(printable(f"\n> {asked}\n{textwrap.indent(answer + cut, '  ')}"))
+def _build_methods(options: DemoOptions) -> dict[str, "Method"]:
+    """Return the three methods to compare, which share one loaded target."""
+    from eagle.builder.method import Method
+    from eagle.models.loaded import Models
+
+    models = Models(options.target)
+    sampling = SamplingOptions(max_new_tokens=options.max_new_tokens)
+    drafts = {
+        "plain": DraftOptions(drafter="none"),
+        "chain": DraftOptions(
+            ea_model_path=options.ea_model_path, tree="chain", levels=_CHAIN_LEVELS
+        ),
+        "auto": DraftOptions(ea_model_path=options.ea_model_path),
+    }
+    return {name: Method(models, draft, sampling) for name, draft in drafts.items()}
+
+
+def _print_conversation(record: dict[str, Any]) -> None:
+    """Print the turns of one line of an answer file, above the progress bar."""
+    (choice,) = record["choices"]
+    turns = zip(record["questions"], choice["turns"], choice["per_turn"], strict=False)
+    for question, answer, figures in turns:
+        if figures["stop_reason"] != "eos":
+            answer += " [...]"
+        tqdm.write(printable(f"\n> {question}\n{textwrap.indent(answer, '  ')}"))
 
 
 def _row(name: str, summary: dict[str, Any]) -> list[str]:
-    different = summary["questions"] - summary["identical_questions"]
+    n_alpha = rates(summary["n_alpha"])
+    if summary["alpha_kind"] == "tree":
+        n_alpha += " *"
+    differing = summary["questions"] - summary["identical_questions"]
     return [
         name,
         number(summary["tau"]),
-        rates(summary["n_alpha"]) + (" *" if summary["alpha_kind"] == "tree" else ""),
+        n_alpha,
         number(summary["tokens_per_second"], 1),
         number(summary["speedup"], unit="x"),
-        f"NO, {different} differ" if different else "yes",
+        f"NO, {differing} differ" if differing else "yes",
     ]

@@ -3,20 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from eagle.cli.running import parse, parse_path
+from eagle.cli.parser import Parser, is_given
+from eagle.cli.running import announce
 from eagle.train.options import DistillOptions
+
+PARSER = Parser(
+    DistillOptions,
+    common="output prompts count base_model_path max_new_tokens temperature batch_size server",
+)
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(DistillOptions, arguments, program)
-    limits = (parse_path(flag, arguments) for flag in ("--max-new-tokens", "--max-new-token"))
+    options = PARSER.parse(arguments, program)
+    limit_is_given = is_given("--max-new-tokens", arguments) or is_given(
+        "--max-new-token", arguments
+    )
+    announce(program, f"writing conversations to {options.output}")
     from eagle.train.distilling.run import run_distillation
 
-    if counts := run_distillation(replace(options, limit_is_given=any(limits))):
-        summary = f"{options.output} holds {counts.written} conversations"
-        if counts.unfinished:
-            summary += (
-                f", of which {counts.unfinished} ended early and leave "
-                f"{counts.unanswered_turns} turns unanswered"
-            )
-        print(f"{summary}; {counts.skipped} {'was' if counts.skipped == 1 else 'were'} skipped")
+    counts = run_distillation(replace(options, limit_is_given=limit_is_given))
+    if not counts:
+        return
+
+    summary = f"{options.output} holds {counts.written} conversations"
+    if counts.unfinished:
+        summary += (
+            f", of which {counts.unfinished} ended early and leave "
+            f"{counts.unanswered_turns} turns unanswered"
+        )
+    verb = "was" if counts.skipped == 1 else "were"
+    print(f"{summary}; {counts.skipped} {verb} skipped")

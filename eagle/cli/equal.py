@@ -9,13 +9,15 @@ from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_paragraph
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.errors import require
 from eagle.evaluation.analysis.equality import Comparison
 from eagle.evaluation.questions.reader import look_up
 from eagle.options import DType, TargetOptions
 
+# A divergence has these keys even if no target has judged whether it is a rounding tie.
 _UNJUDGED = dict.fromkeys(("verdict", "reason", "gap", "top2_gap", "tolerance"))
 
 
@@ -32,7 +34,8 @@ class EqualOptions:
     files: Positional[tuple[Path, Path]]
     """The two answer files, from this project, upstream EAGLE or Spec-Bench."""
     base_model_path: str | None = None
-    """The target model. It tells whether each difference is a rounding tie or a real one."""
+    """The target model. With it, each difference is judged to be real or a rounding tie, which is
+    a choice between two tokens whose logits are equal up to rounding."""
     allow_ties: FlagCreatePairsOff[bool] = False
     """Exit with status 0 if every difference is a rounding tie."""
     json: FlagCreatePairsOff[bool] = False
@@ -40,13 +43,15 @@ class EqualOptions:
     bench_name: str | None = None
     """The name of the question set. It is needed for files that do not hold their questions."""
     question_file: Path | None = None
-    """The question set as a file, in place of --bench-name."""
+    """The question set as a file, in place of `--bench-name`."""
     chat_template: Path | None = None
-    """plain, vicuna, llama2 or a Jinja file. The default is the template that the runs used."""
+    """The chat template: `plain`, `vicuna`, `llama2` or a Jinja file. The default is the template
+    that the runs used."""
     device: str = "auto"
-    """Where the target runs."""
+    """The device on which the target runs."""
     dtype: DType = "auto"
-    """The target's type. A less precise type than the runs used makes more differences ties."""
+    """The floating-point type that the target computes in. With a less precise type than the runs
+    used, more differences count as ties."""
 
 
 @dataclass(frozen=True)
@@ -62,85 +67,118 @@ class SpecBenchOptions:
     jsonfile2: Path
     """The name of the second answer file."""
     file_path: Path = Path("data/spec_bench/model_answer")
-    """The folder that holds both."""
+    """The folder that holds both files."""
+
+
+PARSER = Parser(EqualOptions, common="base_model_path allow_ties json")
+
+
+def command(arguments: Sequence[str], program: str) -> int:
+    return _check_equal(PARSER.parse(arguments, program), program)
 
 
 def spec_bench_command(arguments: Sequence[str], program: str) -> int:
-    options = parse(SpecBenchOptions, arguments, program)
-    files = options.file_path / options.jsonfile1, options.file_path / options.jsonfile2
-    status = _compare(EqualOptions(files))
+    """Run Spec-Bench's `equal` script, which names the two files with other flags."""
+    options = Parser(SpecBenchOptions).parse(arguments, program)
+    files = (options.file_path / options.jsonfile1, options.file_path / options.jsonfile2)
+    status = _check_equal(EqualOptions(files), program)
     print("Not Equal!" if status else "Result totally Equal!")  # Scripts look for these lines.
     return status
 
 
-def command(arguments: Sequence[str], program: str) -> int:
-    return _compare(parse(EqualOptions, arguments, program))
-
-
-def _compare(options: EqualOptions) -> int:
-    require(
-        options.base_model_path or not options.allow_ties, "--allow-ties needs --base-model-path"
-    )
+def _check_equal(options: EqualOptions, program: str) -> int:
+    """Compare the two files, print the result, and return the exit status."""
+    if options.allow_ties:
+        require(options.base_model_path, "--allow-ties needs --base-model-path")
+    announce(program, f"comparing {options.files[0]} with {options.files[1]}")
     comparison = Comparison(*options.files, look_up(options.bench_name, options.question_file))
-    found = [each.describe() | _UNJUDGED for each in comparison.divergences]
-    if options.base_model_path and found:
-        from eagle.evaluation.run.ties import TieJudge
-
-        target = TargetOptions(
-            options.base_model_path, options.chat_template, options.device, options.dtype
-        )
-        referee = TieJudge(target, comparison.options)
-        for described, divergence in zip(found, comparison.divergences, strict=True):
-            described |= referee.judge(divergence)
+    divergences = _describe_divergences(comparison, options)
     result = {
-        "equal": not (found or comparison.problems),
+        "equal": not divergences and not comparison.problems,
         "answers": comparison.answers,
-        "divergences": found,
+        "divergences": divergences,
         "problems": comparison.problems,
         "notes": comparison.notes,
     }
     if options.json:
         print(json.dumps(result))
     else:
-        _print(result, judged=options.base_model_path is not None)
-    only_ties = not comparison.problems and all(each["verdict"] == "tie" for each in found)
-    return 0 if result["equal"] or (options.allow_ties and only_ties) else 1
+        _print_result(result, is_judged=options.base_model_path is not None)
+
+    if result["equal"]:
+        return 0
+    all_are_ties = all(divergence["verdict"] == "tie" for divergence in divergences)
+    if options.allow_ties and all_are_ties and not comparison.problems:
+        return 0
+    return 1
 
 
-def _print(result: dict[str, Any], *, judged: bool) -> None:
-    found = result["divergences"]
-    for each in found:
-        _print_divergence(each)
-    for label, key in (("problem", "problems"), ("note", "notes")):
-        for remark in result[key]:
-            print_paragraph(f"{label}: {remark}")
+def _describe_divergences(comparison: Comparison, options: EqualOptions) -> list[dict[str, Any]]:
+    """Describe where each pair of answers first differs. A target, if given, judges each place."""
+    descriptions = [divergence.describe() | _UNJUDGED for divergence in comparison.divergences]
+    if not options.base_model_path or not descriptions:
+        return descriptions
+    from eagle.evaluation.run.ties import TieJudge
+
+    target = TargetOptions(
+        base_model_path=options.base_model_path,
+        chat_template=options.chat_template,
+        device=options.device,
+        dtype=options.dtype,
+    )
+    tie_judge = TieJudge(target, comparison.options)
+    for description, divergence in zip(descriptions, comparison.divergences, strict=True):
+        description.update(tie_judge.judge(divergence))
+    return descriptions
+
+
+def _print_result(result: dict[str, Any], *, is_judged: bool) -> None:
+    divergences = result["divergences"]
+    for divergence in divergences:
+        _print_divergence(divergence)
+    for problem in result["problems"]:
+        print_paragraph(f"problem: {problem}")
+    for note in result["notes"]:
+        print_paragraph(f"note: {note}")
     if result["equal"]:
         print(f"equal: all {result['answers']} answers")
         return
-    outcome = f"NOT equal: {len(found)} of {result['answers']} answers differ"
-    if found and judged:
-        verdicts = Counter(each["verdict"] for each in found)
+
+    outcome = f"NOT equal: {len(divergences)} of {result['answers']} answers differ"
+    if divergences and is_judged:
+        verdicts = Counter(divergence["verdict"] for divergence in divergences)
         outcome += (
             f" ({verdicts['tie']} ties, {verdicts['real']} real, {verdicts[None]} not judged)"
         )
-    elif found:
+    elif divergences:
         outcome += "; --base-model-path tells rounding ties from real differences"
     print(outcome)
 
 
-def _print_divergence(found: dict[str, Any]) -> None:
-    place = f"question {found['question_id']}, choice {found['choice']}, turn {found['turn']}"
-    if found["before"] is None:
-        print_paragraph(f"{place}: only one file has this turn")
+def _print_divergence(divergence: dict[str, Any]) -> None:
+    heading = (
+        f"question {divergence['question_id']}, choice {divergence['choice']}, "
+        f"turn {divergence['turn']}"
+    )
+    if divergence["before"] is None:
+        print_paragraph(f"{heading}: only one file has this turn")
         return
-    unit = "character" if found["token"] is None else "token"
-    place += f", {unit} {found[unit]}"
-    if found["gap"] is not None:
-        verdict = "a rounding tie" if found["verdict"] == "tie" else "a REAL difference"
-        place += f": {verdict}, {found['gap']:.3g} under the best logit (ties reach "
-        place += f"{found['tolerance']:.3g})"
-    elif found["reason"]:
-        place += f": {found['reason']}"
-    print_paragraph(place)
-    ours, theirs = found["after"]
-    print(f"  after {found['before']!r}\n    first  {ours!r}\n    second {theirs!r}")
+
+    if divergence["token"] is None:
+        heading += f", character {divergence['character']}"
+    else:
+        heading += f", token {divergence['token']}"
+    if divergence["gap"] is not None:
+        verdict = "a rounding tie" if divergence["verdict"] == "tie" else "a REAL difference"
+        heading += (
+            f": {verdict}, {divergence['gap']:.3g} under the best logit "
+            f"(ties reach {divergence['tolerance']:.3g})"
+        )
+    elif divergence["reason"]:
+        heading += f": {divergence['reason']}"
+    print_paragraph(heading)
+
+    first_text, second_text = divergence["after"]
+    print(f"  after {divergence['before']!r}")
+    print(f"    first  {first_text!r}")
+    print(f"    second {second_text!r}")

@@ -1,14 +1,14 @@
-"""The `eagle eval` command."""
+"""The `eagle eval` command, which upstream EAGLE's and Spec-Bench's scripts also run."""
 
 import logging
 import sys
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from eagle.cli.parser import Parser, peek_path
 from eagle.cli.printing import print_stats
-from eagle.cli.running import Main, as_main, parse, parse_path, run_command
+from eagle.cli.running import Main, announce, as_main, run_command
 from eagle.cli.scripts import SCRIPTS, EvalScript
 from eagle.evaluation.analysis.summary import stats
 from eagle.evaluation.questions.reader import read_questions
@@ -18,16 +18,25 @@ from eagle.options import flag
 if TYPE_CHECKING:
     from eagle.evaluation.run.runner import Run
 
+PARSER = Parser(
+    EvalOptions,
+    common="""bench_name question_file question_end answer_file paired base_model_path
+        ea_model_path drafter tree temperature max_new_tokens batch_size""",
+)
+
+# Unlike upstream's scripts, `eagle eval` applies the checkpoint's logits processors.
+_EAGLE_EVAL = EvalScript(generation_config="auto")
 _log = logging.getLogger(__name__)
 
 
-def command(arguments: Sequence[str], program: str, script: EvalScript | None = None) -> None:
-    script = script or EvalScript(generation_config="auto")
-    path = parse_path("--preset", arguments)
-    preset = read_preset(path) if path else None
+def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_EVAL) -> None:
+    """Answer a question set. The defaults come from --preset if it is given, or else `script`."""
+    preset_path = peek_path("--preset", arguments)
+    preset = read_preset(preset_path) if preset_path else None
     defaults = preset.options if preset else script.defaults()
-    given = parse(EvalOptions, script.respelled(arguments), program, default=defaults)
-    options = script.complete(given).spread()
+    options = PARSER.parse(script.respelled(arguments), program, defaults)
+    announce(program, f"answering questions with {options.target.base_model_path}")
+    options = script.complete(options).spread()
     questions = read_questions(options.questions)
     from eagle.evaluation.run.evaluation import make_runs
     from eagle.evaluation.run.ranks import Ranks, launch, was_launched
@@ -35,23 +44,33 @@ def command(arguments: Sequence[str], program: str, script: EvalScript | None = 
     from eagle.models.loaded import Models
 
     ranks = Ranks()
-    target = options.on_device(ranks.device(options.target.device)).target
-    models = Models(target, fallback_template=script.template)
+    device = ranks.device(options.target.device)
+    models = Models(options.on_device(device).target, fallback_template=script.template)
     published = preset.published_for(options) if preset else None
     runs = make_runs(models, options, questions, script.answer_file, published)
+
     if options.num_gpus_total > 1 and not was_launched():
-        _check_gpus(options, runs[0])
+        # This process only looks for mistakes. Each process that it launches runs `command` anew.
+        _check_devices(options, runs[0])
         check(runs, questions)
         launch(options.num_gpus_total, _run_rank, list(arguments), program, script)
         return
+
     if ranks.rank == 0:
-        _announce(options, runs)
-    deque(evaluate(runs, questions, ranks), maxlen=0)
+        _describe_runs(options, runs)
+    for _ in evaluate(runs, questions, ranks):
+        pass  # Each answer is written to its file as it is yielded.
     if ranks.rank == 0:
         print_stats(stats(*(run.path for run in runs)))
 
 
-def _check_gpus(options: EvalOptions, run: "Run") -> None:
+def script_main(name: str) -> Main:
+    """Return the `main` function of one of upstream's or Spec-Bench's scripts."""
+    return as_main(partial(command, script=SCRIPTS[name]), name)
+
+
+def _check_devices(options: EvalOptions, run: "Run") -> None:
+    """Check that there is a GPU for each of the processes that --num-gpus-total asks for."""
     from eagle.models.devices import find_device
 
     device = run.method.models.placement.device
@@ -61,21 +80,20 @@ def _check_gpus(options: EvalOptions, run: "Run") -> None:
         find_device(f"cuda:{options.num_gpus_total - 1}", asked_by="--num-gpus-total")
 
 
-def _announce(options: EvalOptions, runs: Sequence["Run"]) -> None:
+def _describe_runs(options: EvalOptions, runs: Sequence["Run"]) -> None:
+    """Warn of upstream's flags that are ignored, and say which method writes to which file."""
     for name in ("max_gpu_memory", "load_in_8bit"):
         if getattr(options.upstream, name):
             _log.warning("%s has no effect", flag(name))
     for run in runs:
-        method = run.method
-        what = f"{method.drafter}, {method.policy}" if method.policy else "plain decoding"
-        _log.info("%s -> %s", what, run.path)
+        if run.method.policy:
+            _log.info("%s, %s -> %s", run.method.drafter, run.method.policy, run.path)
+        else:
+            _log.info("plain decoding -> %s", run.path)
 
 
 def _run_rank(arguments: Sequence[str], program: str, script: EvalScript) -> None:
-    if status := run_command(partial(command, script=script), arguments, program):
+    """Run the command in one of the launched processes, and pass on its exit status."""
+    status = run_command(partial(command, script=script), arguments, program)
+    if status:
         sys.exit(status)
-
-
-def script_main(name: str) -> Main:
-    """Return the `main` function of one of upstream's or Spec-Bench's scripts."""
-    return as_main(partial(command, script=SCRIPTS[name]), name)

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from eagle.cli.running import parse
+from eagle.cli.parser import Parser
+from eagle.cli.running import announce
 from eagle.errors import require
 from eagle.options import TargetOptions
 
@@ -21,47 +22,65 @@ class ExportOptions:
     """
 
     head: Positional[str]
-    """The head's folder or Hub id, or bundled. It may be in any layout that loads here."""
-    # The engine to write for. eagle means upstream EAGLE, and dflash z-lab's library. target writes
-    # a copy of --base-model-path that holds this MTP head.
+    """The head's folder or Hub id, or `bundled`. It may be in any layout that this project
+    loads."""
     to: Literal["eagle", "dflash", "llama.cpp", "sglang", "speculators", "target", "vllm"]
+    """The engine to write for. `eagle` means upstream EAGLE, and `dflash` means z-lab's library.
+    `target` is for an MTP head, and writes a copy of `--base-model-path` with the head inside."""
     output_dir: Annotated[Path, arg(aliases=["-o"])]
     """The folder to write. It must be new or empty."""
     base_model_path: str | None = None
-    """The target model. It checks the head's sizes, and settles a config that is unclear."""
+    """The target model. The head's sizes are checked against it, and it supplies what the head's
+    config leaves unclear."""
     taps: tuple[int, ...] = ()
     """The target's layers whose inputs an EAGLE-3 head reads. This overrides the head's config."""
 
 
+PARSER = Parser(ExportOptions)
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(ExportOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"converting {options.head} for {options.to}")
+    from eagle.heads.export import export
+    from eagle.heads.storage import StoredHead, head_path, plugin_of
+
+    path = head_path(options.head)
+    require(
+        not plugin_of(path),
+        f"{options.head} holds a plug-in head, whose code {options.to} does not have",
+    )
+    if options.base_model_path:
+        _export_with_target(options, path, options.base_model_path)
+    else:
+        require(options.to != "target", "--to target needs --base-model-path")
+        export(StoredHead(path, None, options.taps), options.to, options.output_dir, None, {})
+    print(f"wrote {options.output_dir}")
+
+
+def _export_with_target(options: ExportOptions, path: str, base_model_path: str) -> None:
+    """Export the head at `path`, and offer it the target's embeddings and output layer."""
     from eagle.drafters.head import open_head
     from eagle.heads.base import EMBEDDINGS, HeadFiles
     from eagle.heads.export import export
     from eagle.heads.mtp.export import write_into_target
-    from eagle.heads.storage import StoredHead, head_path, plugin_of
     from eagle.models.loaded import Models
 
-    require(
-        not plugin_of(path := head_path(options.head)),
-        f"{options.head} holds a plug-in head, whose code {options.to} does not have",
-    )
-    is_copy = options.to == "target"
-    require(options.base_model_path or not is_copy, "--to target needs --base-model-path")
-    if options.base_model_path:
-        models = Models(TargetOptions(options.base_model_path))
-        tensors = {EMBEDDINGS: models.embeddings, "lm_head.weight": models.lm_head}
-        head = open_head(models, path, options.taps)
-        target, folder = models.target, options.output_dir
+    models = Models(TargetOptions(base_model_path))
+    target = models.target
+    tensor_readers = {EMBEDDINGS: models.embeddings, "lm_head.weight": models.lm_head}
+    head = open_head(models, path, options.taps)
 
-        def into_target(files: HeadFiles) -> None:
-            is_whole = target.folder == target.weights_folder
-            require(is_whole, f"{target.name} is an adapter; merge it into its base first")
-            write_into_target(
-                files, target.folder, folder, target.stored_dtype, [*tensors.values()]
-            )
+    def write_copy_of_target(files: HeadFiles) -> None:
+        is_adapter = target.folder != target.weights_folder
+        require(not is_adapter, f"{target.name} is an adapter; merge it into its base first")
+        write_into_target(
+            files,
+            target.folder,
+            options.output_dir,
+            target.stored_dtype,
+            list(tensor_readers.values()),
+        )
 
-        export(head, options.to, folder, target.shape, tensors, into_target if is_copy else None)
-    else:
-        export(StoredHead(path, None, options.taps), options.to, options.output_dir, None, {})
-    print(f"wrote {options.output_dir}")
+    writer = write_copy_of_target if options.to == "target" else None
+    export(head, options.to, options.output_dir, target.shape, tensor_readers, writer)

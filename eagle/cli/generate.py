@@ -7,17 +7,20 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.conversations.audio import AUDIO
 from eagle.errors import require
-from eagle.options import DraftOptions, InteractiveSampling, TargetOptions
+from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions
 from eagle.utils.terminal import printable
 
 
 @dataclass(frozen=True)
 class GenerateOptions:
     """Stream the answer to one prompt, and then print tokens/s and tau on standard error.
+
+    Tau is the mean number of tokens that a round emits. Plain decoding has a tau of 1.
 
     Example:
       eagle generate "Why is the sea salty?" --tree chain --levels 3
@@ -29,28 +32,39 @@ class GenerateOptions:
     """Speech for a Whisper target, in place of the prompt: WAV, FLAC, MP3, OGG or M4A."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
-    sampling: InteractiveSampling = field(default_factory=InteractiveSampling)
+    sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
+
+
+PARSER = Parser(
+    GenerateOptions,
+    common="base_model_path ea_model_path drafter tree max_new_tokens temperature seed device",
+)
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(GenerateOptions, arguments, program)
-    require(
-        (options.prompt is None) != (options.audio is None),
-        "give a prompt or --audio, not both" if options.audio else "give a prompt, or --audio",
-    )
-    require(options.audio or (options.prompt or "").strip(), "the prompt is empty")
+    options = PARSER.parse(arguments, program)
+    if options.prompt is None:
+        require(options.audio, "give a prompt, or --audio")
+    else:
+        require(not options.audio, "give a prompt or --audio, not both")
+        require(options.prompt.strip(), "the prompt is empty")
+    announce(program, f"answering with {options.target.base_model_path}")
     from eagle.builder.method import Method
     from eagle.models.answer_reading import TextStream
     from eagle.models.loaded import Models
 
     method = Method(Models(options.target), options.draft, options.sampling)
-    chat, variables = method.models.target.chat, {AUDIO: options.audio} if options.audio else {}
+    chat = method.models.target.chat
+    variables = {AUDIO: options.audio} if options.audio else {}
     prompt = chat.prompt([{"role": "user", "content": options.prompt}], variables)
     request = method.request(prompt)
     method.warm_up(prompt)
-    text = TextStream(chat)
+
+    text_stream = TextStream(chat)
     for (generation,) in method.new_engine().stream([request]):
-        new = text.new_text(generation)
-        print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
+        new_text = text_stream.new_text(generation)
+        if sys.stdout.isatty():
+            new_text = printable(new_text)
+        print(new_text, end="", flush=True)
     print(flush=True)
     print(answer_figures(generation, method), file=sys.stderr)

@@ -2,41 +2,53 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_few_questions, print_paragraph, print_remarks, print_table
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.evaluation.replay.options import OracleOptions
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.report.display import bounded, number
 
+PARSER = Parser(OracleOptions, common="nodes levels width ea_model_path drafter")
+
 
 def command(arguments: Sequence[str], program: str) -> None:
-    given = parse(OracleOptions, arguments, program)
-    source, draft = Source(given.answers), given.draft
-    names_one = draft.drafter != "auto" or draft.ea_model_path or draft.drafter_path
-    defaults = OracleOptions(
-        given.answers, target=source.target, draft=draft if names_one else source.drafter
-    )
-    options = parse(OracleOptions, arguments, program, default=defaults)
+    # The flags are parsed twice, because the file gives the defaults of the target and drafter.
+    first_pass = PARSER.parse(arguments, program)
+    announce(program, f"finding the best trees for the answers in {first_pass.answers}")
+    source = Source(first_pass.answers)
+
+    draft = first_pass.draft
+    names_a_drafter = draft.drafter != "auto" or draft.ea_model_path or draft.drafter_path
+    if not names_a_drafter:
+        draft = source.drafter
+    defaults = OracleOptions(first_pass.answers, target=source.target, draft=draft)
+    options = PARSER.parse(arguments, program, defaults)
     from eagle.evaluation.replay.recording import models_for
     from eagle.evaluation.tuning.oracle import oracle_with
 
     report = oracle_with(models_for(source, options.target), source, options)
     if options.json:
         print(json.dumps(report))
-        return
-    rows = {
-        f"the best tree of {report['nodes']} nodes": report,
-        f"the best chain of up to {report['levels']}": report["chain"],
-        **({f"the run ({report['run']['drafter']})": report["run"]} if report["run"] else {}),
-    }
-    print_table(
-        ["", "tau", "nodes per round"],
-        [
-            [name, bounded(each["tau"], each["intervals"]["tau"]), number(each["nodes_per_round"])]
-            for name, each in rows.items()
-        ],
-    )
+    else:
+        _print_report(report)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    rows = [
+        _row(f"the best tree of {report['nodes']} nodes", report),
+        _row(f"the best chain of up to {report['levels']}", report["chain"]),
+    ]
+    if report["run"]:
+        rows.append(_row(f"the run ({report['run']['drafter']})", report["run"]))
+    print_table(["", "tau", "nodes per round"], rows)
     print_paragraph(f"The drafter is {report['drafter']}, on {report['questions']} questions.")
     print_remarks(report)
     print_few_questions(report["questions"])
+
+
+def _row(name: str, figures: dict[str, Any]) -> list[str]:
+    tau = bounded(figures["tau"], figures["intervals"]["tau"])
+    return [name, tau, number(figures["nodes_per_round"])]

@@ -22,37 +22,49 @@ from eagle.utils.terminal import printable
 if TYPE_CHECKING:
     from eagle.builder.method import Method
 
-_GAP = 2  # The spaces between two columns.
+_COLUMN_GAP = 2  # This many spaces lie between two columns of a table.
+_FILE_WIDTH = 200  # A file or a pipe has no width of its own, so tables take this one.
+_MAX_PARAGRAPH_WIDTH = 100
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """A table that is wider than the terminal is split, and each part repeats the first column."""
+    """Print a table. One that is too wide is split into parts, which repeat the first column."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 200  # The output is a file or a pipe, which has no width.
+        console.width = _FILE_WIDTH
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [_GAP + max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
-    parts = [[0]]
-    for column in range(1, len(header)):
-        if (
-            len(parts[-1]) > 1
-            and sum(widths[n] for n in [*parts[-1], column]) > console.width + _GAP
-        ):
-            parts.append([0])
-        parts[-1].append(column)
-    for part in parts:
-        columns = (Column(header[n], overflow="fold") for n in part)
+    widths = [max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
+
+    for part, columns in enumerate(_split_columns(widths, console.width)):
+        headings = [Column(header[column], overflow="fold") for column in columns]
         table = Table(
-            *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+            *headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
         )
         for row in cells:
-            table.add_row(*(row[n] for n in part))
-        if part is not parts[0]:
+            table.add_row(*(row[column] for column in columns))
+        if part > 0:
             print()
         console.print(table)
 
 
+def _split_columns(widths: Sequence[int], max_width: int) -> list[list[int]]:
+    """Divide a table's columns into parts that fit in `max_width`, and return their indices.
+
+    Every part starts with column 0, and takes one more column even if that one does not fit.
+    """
+    parts = [[0]]
+    for column in range(1, len(widths)):
+        part = parts[-1]
+        used_width = sum(widths[earlier] + _COLUMN_GAP for earlier in part)
+        if len(part) > 1 and used_width + widths[column] > max_width:
+            parts.append([0, column])
+        else:
+            part.append(column)
+    return parts
+
+
 def print_titled(table: display.Table) -> None:
+    """Print a table with its title above it, and its notes below it."""
     print()
     print_paragraph(table.title)
     if table.rows:
@@ -62,39 +74,41 @@ def print_titled(table: display.Table) -> None:
 
 
 def print_paragraph(text: str) -> None:
+    """Print a text, wrapped for a terminal. In a file or a pipe, the text stays on one line."""
     text = printable(text)
     if sys.stdout.isatty():
-        width = min(100, shutil.get_terminal_size().columns)
+        width = min(_MAX_PARAGRAPH_WIDTH, shutil.get_terminal_size().columns)
         text = textwrap.fill(text, width, subsequent_indent="  ", break_on_hyphens=False)
     print(text)
 
 
 def answer_figures(generation: Generation, method: "Method") -> str:
+    """Return the line that follows an answer: its length, speed, tau and reason for stopping."""
     totals = Totals.of(generation, levels=0)
-    return (
+    figures = (
         f"{totals.new_tokens} tokens, {number(totals.tokens_per_second, 1)} tokens/s, "
         f"tau {number(totals.tau)}, stopped at {generation.stop_reason}"
-        + (f"; lossy (--accept {method.sampling.accept})" if method.is_lossy else "")
     )
+    if method.is_lossy:
+        figures += f"; lossy (--accept {method.sampling.accept})"
+    return figures
 
 
 def print_remarks(summary: Summary) -> None:
-    for label, key in (("warning", "warnings"), ("note", "notes")):
-        for remark in summary.get(key, []):
-            print_paragraph(f"{label}: {remark}")
+    """Print the warnings and the notes that a summary holds."""
+    for warning in summary.get("warnings", []):
+        print_paragraph(f"warning: {warning}")
+    for note in summary.get("notes", []):
+        print_paragraph(f"note: {note}")
 
 
 def print_stats(summary: Summary) -> None:
-    name = marked(summary["file"], summary)
-    temperature = summary["temperature"]
-    at = "mixed temperatures" if summary["per_temperature"] else f"temperature {temperature}"
-    rule = summary["accept"] and f", --accept {summary['accept']} at {at}"
-    print_paragraph(
-        f"{name}: {summary['questions']} questions, {summary['turns']} turns{rule or ''}"
-    )
+    """Print everything that `eagle stats` says about one answer file."""
+    print_paragraph(_stats_heading(summary))
     for table in tables(summary) + breakdown_tables(summary):
         print_titled(table)
     print()
+
     if "base_file" in summary:
         print_paragraph(
             f"Against {summary['base_file']}: same output on {summary['identical_questions']} of "
@@ -106,8 +120,19 @@ def print_stats(summary: Summary) -> None:
     print_few_questions(summary["questions"])
 
 
-def print_few_questions(count: int) -> None:
-    if 1 < count < FEW_QUESTIONS:
+def _stats_heading(summary: Summary) -> str:
+    name = marked(summary["file"], summary)
+    heading = f"{name}: {summary['questions']} questions, {summary['turns']} turns"
+    if not summary["accept"]:
+        return heading
+    if summary["per_temperature"]:
+        return f"{heading}, --accept {summary['accept']} at mixed temperatures"
+    return f"{heading}, --accept {summary['accept']} at temperature {summary['temperature']}"
+
+
+def print_few_questions(question_count: int) -> None:
+    """Print a note if there are too few questions for the confidence intervals to be trusted."""
+    if 1 < question_count < FEW_QUESTIONS:
         print_paragraph(
             f"note: with fewer than {FEW_QUESTIONS} questions, intervals are too narrow"
         )

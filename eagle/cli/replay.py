@@ -3,22 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_stats
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.evaluation.replay.options import ReplayOptions
 from eagle.evaluation.replay.source import Source
 
+PARSER = Parser(
+    ReplayOptions, common="answer_file ea_model_path drafter tree levels nodes width predict"
+)
+
 
 def command(arguments: Sequence[str], program: str) -> None:
-    given = parse(ReplayOptions, arguments, program)
-    source = Source(given.answers)
-    # --stop would add to the recorded stop strings. They are dropped, so that it replaces them.
-    sampling = replace(source.sampling, stop=()) if given.sampling.stop else source.sampling
+    # The flags are parsed twice, because the file gives the defaults of the target and sampling.
+    first_pass = PARSER.parse(arguments, program)
+    announce(program, f"replaying the answers in {first_pass.answers}")
+    source = Source(first_pass.answers)
+
+    sampling = source.sampling
+    if first_pass.sampling.stop:
+        # --stop adds to its default. The recorded strings are dropped, so that it replaces them.
+        sampling = replace(sampling, stop=())
     defaults = ReplayOptions(
-        given.answers, given.answer_file, target=source.target, sampling=sampling
+        first_pass.answers, first_pass.answer_file, target=source.target, sampling=sampling
     )
-    options = parse(ReplayOptions, arguments, program, default=defaults)
+    options = PARSER.parse(arguments, program, defaults)
     from eagle.evaluation.replay.recording import models_for
     from eagle.evaluation.replay.runner import replay_with
 
-    print_stats(replay_with(models_for(source, options.target), source, options))
+    models = models_for(source, options.target)
+    print_stats(replay_with(models, source, options))

@@ -7,9 +7,11 @@ from typing import Annotated
 
 from tyro.conf import arg
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_paragraph
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.cli.stats import FileOptions
+from eagle.errors import some_of
 from eagle.evaluation.questions.reader import look_up
 from eagle.options import check_range
 
@@ -28,13 +30,17 @@ class ReportOptions(FileOptions):
     """Show this many answers of each run. The figures always cover all the answers."""
 
 
+PARSER = Parser(ReportOptions, common="output base")
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(ReportOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
     check_range(options, "max_answers", 0)
+    announce(program, f"drawing a report on {some_of(options.files)}")
     from eagle.evaluation.report.page import write_report
 
-    known = look_up(options.bench_name, options.question_file)
+    questions = look_up(options.bench_name, options.question_file)
     write_report(
-        options.files, options.bases, known, options.output, options.max_answers, options.scorer
+        options.files, options.bases, questions, options.output, options.max_answers, options.scorer
     )
     print_paragraph(f"wrote {options.output}")

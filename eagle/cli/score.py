@@ -4,11 +4,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_remarks, print_titled
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.evaluation.analysis.accuracy import score
 from eagle.evaluation.report.display import (
     ACCURACY_COLUMNS,
@@ -30,21 +32,25 @@ class ScoreOptions:
     file: Positional[Path]
     """The answer file, from this project, upstream EAGLE or Spec-Bench."""
     base: Path | None = None
-    """Another run on the same questions. This adds the paired difference."""
-    # How an answer is judged: number (mathematics, by value), choice (an option's letter), exact,
-    # wer (the word error rate), or a function of (answer, reference) as my_module:my_scorer. auto
-    # chooses by the form of each reference.
+    """Another run on the same questions. This adds the paired difference in accuracy."""
     scorer: str = "auto"
+    """How an answer is judged: `number` (mathematics, by value), `choice` (an option's letter),
+    `exact`, `wer` (the word error rate), or your own function of an answer and its reference, as
+    `my_module:my_scorer`. `auto` chooses by the form of each reference."""
     bench_name: str | None = None
-    """The question set that has the references, if the file lacks them."""
+    """The question set that has the references, if the answer file lacks them."""
     question_file: Path | None = None
-    """That set as a file. Its references replace those in the answer file."""
+    """The question set as a file. Its references replace those in the answer file."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 
 
+PARSER = Parser(ScoreOptions)
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(ScoreOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"judging the answers in {options.file}")
     result = score(
         options.file,
         options.base,
@@ -54,14 +60,22 @@ def command(arguments: Sequence[str], program: str) -> None:
     )
     if options.json:
         print(json.dumps(result))
-        return
-    groups = result["per_category"] if len(result["per_category"]) > 1 else {}
-    measure = f"scorer: {scorer_names(result)}"
+    else:
+        _print_accuracy(result)
+
+
+def _print_accuracy(result: dict[str, Any]) -> None:
     if "word_error_rate" in result:
         measure = "1 - the word error rate"
+    else:
+        measure = f"scorer: {scorer_names(result)}"
     name = marked(result["file"], result)
     title = f"Accuracy of {name} ({measure}; 95% intervals over questions)"
-    # These groups hold only the judged questions. A note gives the number of all the questions.
+
+    rows = [("all", result)]
+    if len(result["per_category"]) > 1:
+        rows = [*result["per_category"].items(), *rows]
+    # The rows count only the questions that were judged. A note gives the number of all questions.
     columns = ACCURACY_COLUMNS | {"questions judged": count_column("scored_questions")}
-    print_titled(table_of(title, [*groups.items(), ("all", result)], columns))
+    print_titled(table_of(title, rows, columns))
     print_remarks(result)

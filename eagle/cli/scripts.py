@@ -1,34 +1,57 @@
-"""Each script of upstream EAGLE or Spec-Bench is `eagle eval` with different defaults."""
+"""The evaluation scripts of upstream EAGLE and Spec-Bench.
+
+Each script is `eagle eval` with the defaults that the original script has. `SCRIPTS` lists them.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from eagle.evaluation.run.options import DEFAULT_ANSWER_FILE, EvalOptions
 from eagle.options import DraftOptions, SamplingOptions
 
-_STATIC = "mc_sim_7b_63"  # The default of --tree-choices in every script of upstream's.
+# This name of EAGLE-1's static tree is the default of --tree-choices in all of upstream's scripts.
+_EAGLE1_TREE = "mc_sim_7b_63"
 _log = logging.getLogger(__name__)
+
+
+class DynamicSizes(NamedTuple):
+    """The sizes of a dynamic tree, under upstream's names and with upstream's meanings."""
+
+    total_token: int
+    depth: int
+    top_k: int
 
 
 @dataclass(frozen=True)
 class EvalScript:
+    """How one script's defaults differ from those of `eagle eval`."""
+
     job: Literal["answer", "alpha", "baseline"] = "answer"
+    """Whether the script speculates, measures n-alpha on a chain, or decodes plainly."""
     bench_name: str | None = None
     temperature: float = 0.0
-    template: str | None = None  # It is used if the model has no chat template.
+    template: str | None = None
+    """The chat template for a model that has none of its own."""
     system_prompt: str | None = None
-    tree: tuple[int, int, int] | None = None  # Upstream's total_token, depth and top_k.
-    in_eagle1: bool = False  # EAGLE-1's release has this script too, with a static tree.
-    tree_choices: str | None = None  # It is the default tree, and what mc_sim_7b_63 means here.
+    dynamic_sizes: DynamicSizes | None = None
+    """The default sizes, for a script that drafts a dynamic tree."""
+    in_eagle1: bool = False
+    """Whether EAGLE-1's release has this script too. There it drafts a static tree."""
+    tree_choices: str | None = None
+    """The default tree, for a script that drafts a static tree. In such a script,
+    `--tree-choices mc_sim_7b_63` means this tree too."""
     draft: DraftOptions = field(default_factory=DraftOptions)
     accept: str = "exact"
-    generation_config: Literal["auto", "none"] = "none"  # Upstream takes the raw logits.
-    spellings: Mapping[str, str] = field(default_factory=dict)  # The script's flags, as ours.
+    generation_config: Literal["auto", "none"] = "none"
+    """The default is `none`, because upstream applies none of a checkpoint's logits processors."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """For each flag that the script spells differently, the flag of `eagle eval`."""
     answer_file: str = DEFAULT_ANSWER_FILE
 
     def defaults(self) -> EvalOptions:
+        """Return the defaults that the flags are parsed with."""
         sampling = SamplingOptions(
             temperature=self.temperature,
             accept=self.accept,
@@ -37,53 +60,94 @@ class EvalScript:
         return EvalOptions(system_prompt=self.system_prompt, draft=self.draft, sampling=sampling)
 
     def respelled(self, arguments: Sequence[str]) -> list[str]:
-        parts = (argument.partition("=") for argument in arguments)
-        return [self.spellings.get(flag, flag) + equals + value for flag, equals, value in parts]
+        """Replace the script's own flags with those of `eagle eval`, also in `--flag=value`."""
+        respelled = []
+        for argument in arguments:
+            flag, equals, value = argument.partition("=")
+            respelled.append(self.spellings.get(flag, flag) + equals + value)
+        return respelled
 
     def complete(self, options: EvalOptions) -> EvalOptions:
         """Add the defaults that depend on which flags were given."""
         questions = options.questions
         if questions.bench_name is None and questions.question_file is None:
             questions = replace(questions, bench_name=self.bench_name)
-        return replace(options, questions=questions, draft=self._draft(options))
+        return replace(options, questions=questions, draft=self._complete_draft(options))
 
-    def _draft(self, options: EvalOptions) -> DraftOptions:
+    def _complete_draft(self, options: EvalOptions) -> DraftOptions:
         draft = options.draft
-        upstream = (draft.total_token, draft.depth, draft.top_k)
         if self.job == "baseline":
             return replace(draft, drafter="none")
-        if self.job == "alpha":  # The papers define n-alpha on a chain.
-            floors = draft.min_probability, draft.min_to_expand
-            asked = {draft.tree, draft.nodes, draft.width, draft.tree_choices, *upstream, *floors}
-            return replace(draft, tree="chain") if asked == {None} else draft
-        if self.tree_choices and draft.tree is None and draft.tree_choices in (None, _STATIC):
+        if self.job == "alpha":
+            # The papers define n-alpha on a chain.
+            return draft if _asks_for_a_shape(draft) else replace(draft, tree="chain")
+
+        if self.tree_choices and draft.tree is None and draft.tree_choices in (None, _EAGLE1_TREE):
             return replace(draft, tree_choices=self.tree_choices)
-        if self.tree and draft.tree is None and draft.tree_choices == _STATIC:
-            if self.in_eagle1 and not (any(upstream) or options.upstream.use_eagle3):
-                _log.warning(
-                    "drafting EAGLE-1's static tree; since EAGLE-2, upstream's script ignores "
-                    "--tree-choices, so leave it out to match that script"
-                )
-            else:
-                _log.warning("--tree-choices %s has no effect here, as upstream", _STATIC)
-                draft = replace(draft, tree_choices=None)
-        if self.tree is None or draft.tree not in (None, "dynamic") or draft.tree_choices:
+        if self.dynamic_sizes is None:
             return draft
-        total_token, depth, top_k = (
-            default if given is None and ours is None else given
-            for default, given, ours in zip(
-                self.tree, upstream, (draft.nodes, draft.levels, draft.width), strict=True
-            )
+
+        if draft.tree is None and draft.tree_choices == _EAGLE1_TREE:
+            draft = self._settle_eagle1_tree(options)
+        if draft.tree in (None, "dynamic") and not draft.tree_choices:
+            draft = _with_default_sizes(draft, self.dynamic_sizes)
+        return draft
+
+    def _settle_eagle1_tree(self, options: EvalOptions) -> DraftOptions:
+        """Decide whether `--tree-choices mc_sim_7b_63` counts in a script with a dynamic tree.
+
+        EAGLE-1's version of a script obeys the flag, and later versions ignore it. The flag is
+        obeyed here unless another flag shows that the command line is meant for a later version.
+        """
+        draft = options.draft
+        has_later_flags = any(
+            (draft.total_token, draft.depth, draft.top_k, options.upstream.use_eagle3)
         )
-        return replace(draft, total_token=total_token, depth=depth, top_k=top_k)
+        if self.in_eagle1 and not has_later_flags:
+            _log.warning(
+                "drafting EAGLE-1's static tree; since EAGLE-2, upstream's script ignores "
+                "--tree-choices, so leave it out to match that script"
+            )
+            return draft
+        _log.warning("--tree-choices %s has no effect here, as upstream", _EAGLE1_TREE)
+        return replace(draft, tree_choices=None)
 
 
-_UPSTREAM = EvalScript(bench_name="mt_bench", tree=(60, 5, 10))
-_OLDER = replace(_UPSTREAM, in_eagle1=True)
-_VICUNA = replace(_OLDER, template="vicuna", temperature=1.0)
-_LLAMA2 = replace(_OLDER, template="llama2", system_prompt="llama2", temperature=1.0)
+def _asks_for_a_shape(draft: DraftOptions) -> bool:
+    """Say whether any option of the tree is given, apart from --levels, which a chain has too."""
+    values = (
+        draft.tree,
+        draft.tree_choices,
+        draft.nodes,
+        draft.width,
+        draft.total_token,
+        draft.depth,
+        draft.top_k,
+        draft.min_probability,
+        draft.min_to_expand,
+    )
+    return any(value is not None for value in values)
+
+
+def _with_default_sizes(draft: DraftOptions, defaults: DynamicSizes) -> DraftOptions:
+    """Fill in each size that is given under neither upstream's name nor this project's."""
+    sizes: dict[str, Any] = {}
+    if draft.total_token is None and draft.nodes is None:
+        sizes["total_token"] = defaults.total_token
+    if draft.depth is None and draft.levels is None:
+        sizes["depth"] = defaults.depth
+    if draft.top_k is None and draft.width is None:
+        sizes["top_k"] = defaults.top_k
+    return replace(draft, **sizes)
+
+
+_USUAL_SIZES = DynamicSizes(total_token=60, depth=5, top_k=10)
+_UPSTREAM = EvalScript(bench_name="mt_bench", dynamic_sizes=_USUAL_SIZES)
+_SINCE_EAGLE1 = replace(_UPSTREAM, in_eagle1=True)
+_VICUNA = replace(_SINCE_EAGLE1, template="vicuna", temperature=1.0)
+_LLAMA2 = replace(_SINCE_EAGLE1, template="llama2", system_prompt="llama2", temperature=1.0)
 _LLAMA3 = replace(_UPSTREAM, system_prompt="llama2")
-_MIXTRAL = replace(_OLDER, template="llama2", temperature=1.0)
+_MIXTRAL = replace(_SINCE_EAGLE1, template="llama2", temperature=1.0)
 _SPEC_BENCH = EvalScript(
     bench_name="mt_bench",
     template="vicuna",
@@ -95,11 +159,11 @@ _SPEC_BENCH_TREES = replace(
     answer_file="data/{bench}/model_answer/{model_id}-temperature-{temperature}.jsonl",
 )
 _SPEC_BENCH_DYNAMIC = replace(
-    _SPEC_BENCH_TREES, tree=(60, 5, 10), draft=DraftOptions(greedy_draft=True)
+    _SPEC_BENCH_TREES, dynamic_sizes=_USUAL_SIZES, draft=DraftOptions(greedy_draft=True)
 )
 
 SCRIPTS = {
-    "gen_ea_alpha": EvalScript("alpha"),
+    "gen_ea_alpha": EvalScript(job="alpha"),
     "gen_ea_alpha_vicuna": replace(_VICUNA, job="alpha"),
     "gen_ea_alpha_llama2chat": replace(_LLAMA2, job="alpha"),
     "gen_ea_answer": EvalScript(),
@@ -108,8 +172,10 @@ SCRIPTS = {
     "gen_ea_answer_llama3chat": _LLAMA3,
     "gen_ea_answer_mix": _MIXTRAL,
     "gen_ea_answer_ds": _UPSTREAM,
-    "gen_ea_answer_qwen3": replace(_UPSTREAM, temperature=1.0, tree=(32, 8, 4)),
-    "gen_baseline_answer": EvalScript("baseline"),
+    "gen_ea_answer_qwen3": replace(
+        _UPSTREAM, temperature=1.0, dynamic_sizes=DynamicSizes(total_token=32, depth=8, top_k=4)
+    ),
+    "gen_baseline_answer": EvalScript(job="baseline"),
     "gen_baseline_answer_vicuna": replace(_VICUNA, job="baseline"),
     "gen_baseline_answer_llama2chat": replace(_LLAMA2, job="baseline"),
     "gen_baseline_answer_llama3chat": replace(_LLAMA3, job="baseline"),
@@ -119,13 +185,15 @@ SCRIPTS = {
     "inference_sps": replace(
         _SPEC_BENCH, draft=DraftOptions(drafter="model", schedule="heuristic"), accept="rejection"
     ),
-    "inference_pld": replace(_SPEC_BENCH, draft=DraftOptions("lookup", tree="chain", levels=10)),
-    "inference_eagle": replace(_SPEC_BENCH_TREES, tree_choices=_STATIC),
+    "inference_pld": replace(
+        _SPEC_BENCH, draft=DraftOptions(drafter="lookup", tree="chain", levels=10)
+    ),
+    "inference_eagle": replace(_SPEC_BENCH_TREES, tree_choices=_EAGLE1_TREE),
     "inference_eagle2": _SPEC_BENCH_DYNAMIC,
     "inference_eagle3": _SPEC_BENCH_DYNAMIC,
     "inference_medusa": replace(
         _SPEC_BENCH_TREES,
-        tree_choices=f"medusa_{_STATIC}",
+        tree_choices=f"medusa_{_EAGLE1_TREE}",
         accept="typical",
         spellings={
             "--model-path": "--ea-model-path",

@@ -2,13 +2,20 @@
 
 from collections.abc import Sequence
 
-from eagle.cli.running import parse
+from eagle.cli.parser import Parser
+from eagle.cli.running import announce
 from eagle.errors import import_extra
 from eagle.serve.options import ServeOptions
 
+PARSER = Parser(
+    ServeOptions,
+    common="base_model_path ea_model_path drafter host port api_key batch_size answer_file device",
+)
+
 
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(ServeOptions, arguments, program)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"starting a server for {options.target.base_model_path}")
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         import_extra(module, "serve")
     from eagle.serve.server import serve

@@ -1,4 +1,4 @@
-"""Upstream's and Spec-Bench's `speed` script."""
+"""The `speed` script of upstream EAGLE and Spec-Bench, and Spec-Bench's two functions."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,14 +7,16 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_paragraph, print_remarks, print_table
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import File, Summary, stats
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.questions.sets import task_of
 from eagle.evaluation.report.display import number
 
+# Each heading of the table maps to a key of a run's summary.
 _COLUMNS = {
     "#Mean accepted tokens": "tau",
     "Tokens per second": "spec_bench_tokens_per_second",
@@ -42,25 +44,13 @@ class SpeedOptions:
     """Give the mean and standard deviation over the runs, in place of a table for each."""
 
 
+PARSER = Parser(SpeedOptions)
+
+
 def command(arguments: Sequence[str], program: str) -> None:
-    _print(parse(SpeedOptions, arguments, program))
-
-
-def _print(options: SpeedOptions) -> None:
-    files, bases = options.file_path, options.base_path
-    require(
-        files and len(bases) in (1, len(files)), "give one --base-path, or one for each --file-path"
-    )
-    summaries = list(map(stats, files, bases * len(files)))
-    for runs in [summaries] if options.mean_report else [[each] for each in summaries]:
-        print_paragraph(", ".join(run["file"] for run in runs))
-        tasks = [
-            task for task in runs[0]["per_task"] if all(task in run["per_task"] for run in runs)
-        ]
-        rows = [_row(task, [run["per_task"][task] for run in runs]) for task in tasks]
-        print_table(["Task", *_COLUMNS], [*rows, _row("overall", runs)])
-        for run in runs:
-            print_remarks(run)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"reading {some_of(options.file_path)}")
+    _print_speeds(options)
 
 
 def speed(
@@ -74,41 +64,81 @@ def speed(
 
     `task` is one of Spec-Bench's, a category, or "overall". `tokenizer` has no effect.
     """
-    whole = stats(jsonl_file, jsonl_file_base)
-    task = task or "overall"
-    groups = {**whole["per_category"], **whole["per_task"], "overall": whole}
+    summary = stats(jsonl_file, jsonl_file_base)
+    if not task:
+        task = "overall"
+    groups = {**summary["per_category"], **summary["per_task"], "overall": summary}
     require(task in groups, f"{jsonl_file} has no task {task}; it has {some_of(groups, 20)}")
+    figures = groups[task]
     if report:
-        print_table(["Task", *_COLUMNS], [_row(task, [groups[task]])])
-    lengths = [
-        length
-        for answer in AnswerReader(Path(jsonl_file))
-        if not answer.is_plain_request
-        and task
-        in (
-            "overall",
-            answer.category,
-            task_of(answer.category, answer.bench_name),
-        )
-        for length in answer.choices[0].accept_lengths or ()
-    ]
-    _, ours, theirs, ratio, _ = (groups[task][key] for key in _COLUMNS.values())
-    return ours, theirs, ratio, lengths
+        print_table(["Task", *_COLUMNS], [_row(task, [figures])])
+    return (
+        figures["spec_bench_tokens_per_second"],
+        figures["base_spec_bench_tokens_per_second"],
+        figures["spec_bench_speedup"],
+        _accept_lengths(Path(jsonl_file), task),
+    )
 
 
 def get_single_speedup(
     jsonl_file: File, jsonl_file_base: File, tokenizer_path: object = None
 ) -> None:
     """Print the figures of every task. `tokenizer_path` has no effect."""
-    _print(SpeedOptions((Path(jsonl_file),), (Path(jsonl_file_base),)))
+    _print_speeds(SpeedOptions(file_path=(Path(jsonl_file),), base_path=(Path(jsonl_file_base),)))
+
+
+def _accept_lengths(path: Path, task: str) -> list[int]:
+    """Return the number of tokens that each round emitted, in the answers that belong to `task`."""
+    lengths: list[int] = []
+    for answer in AnswerReader(path):
+        if answer.is_plain_request:
+            continue
+        groups = ("overall", answer.category, task_of(answer.category, answer.bench_name))
+        answer_lengths = answer.choices[0].accept_lengths
+        if task in groups and answer_lengths:
+            lengths += answer_lengths
+    return lengths
+
+
+def _print_speeds(options: SpeedOptions) -> None:
+    files = options.file_path
+    bases = options.base_path
+    require(
+        files and len(bases) in (1, len(files)), "give one --base-path, or one for each --file-path"
+    )
+    if len(bases) == 1:
+        bases *= len(files)
+    summaries = [stats(file, base) for file, base in zip(files, bases, strict=True)]
+
+    if options.mean_report:
+        _print_task_table(summaries)
+    else:
+        for summary in summaries:
+            _print_task_table([summary])
+
+
+def _print_task_table(runs: Sequence[Summary]) -> None:
+    """Print one table for all of `runs`, with a row for each task that they all have."""
+    print_paragraph(", ".join(run["file"] for run in runs))
+    rows = []
+    for task in runs[0]["per_task"]:
+        if all(task in run["per_task"] for run in runs):
+            rows.append(_row(task, [run["per_task"][task] for run in runs]))
+    rows.append(_row("overall", runs))
+    print_table(["Task", *_COLUMNS], rows)
+    for run in runs:
+        print_remarks(run)
 
 
 def _row(task: str, runs: Sequence[Summary]) -> list[str]:
+    """Return a task's row. With several runs, a cell has their mean and standard deviation."""
     cells = [task]
     for key in _COLUMNS.values():
         values = [run[key] for run in runs]
-        if len(values) == 1 or None in values:
-            cells.append(number(None if None in values else values[0], 3))
+        if None in values:
+            cells.append(number(None))
+        elif len(values) == 1:
+            cells.append(number(values[0], 3))
         else:
             cells.append(f"{statistics.mean(values):.3f} (sd {statistics.stdev(values):.3f})")
     return cells

@@ -9,9 +9,10 @@ from typing import Literal
 
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_stats, print_titled
-from eagle.cli.running import parse
-from eagle.errors import require
+from eagle.cli.running import announce
+from eagle.errors import require, some_of
 from eagle.evaluation.analysis.difference import difference, differences
 from eagle.evaluation.analysis.summary import Summary, stats_of
 from eagle.evaluation.questions.reader import Question, look_up
@@ -22,19 +23,24 @@ from eagle.evaluation.report.paper import latex, markdown
 from eagle.options import flag
 from eagle.utils.terminal import printable
 
+_Breakdown = Literal["context", "position", "token", "confidence", "choice", "all"]
+_OUTPUT_FORMATS = ("json", "csv", "markdown", "latex")
+
 
 @dataclass(frozen=True)
 class FileOptions:
+    """The options that `eagle stats` and `eagle report` share."""
+
     files: Positional[tuple[Path, ...]]
-    """The answer files, from this project, upstream EAGLE or Spec-Bench."""
-    # A baseline's answers to the same questions. This adds the speedup, and what limits it. Give
-    # one for all the files, or one for each file in the same order. A run with --paired finds
-    # its own.
+    """One or more answer files, from this project, upstream EAGLE or Spec-Bench."""
     base: UseAppendAction[tuple[Path, ...]] = ()
+    """A baseline's answers to the same questions. This adds the speedup, and what limits it. Give
+    one baseline for all the files, or one for each file in the same order. A run that was made
+    with `--paired` finds its own baseline."""
     bench_name: str | None = None
     """The name of the question set. It gives the categories that upstream's files lack."""
     question_file: Path | None = None
-    """The question set as a file, in place of --bench-name."""
+    """The question set as a file, in place of `--bench-name`."""
     scorer: str = "auto"
     """How answers are judged against their references, as in `eagle score`."""
 
@@ -47,22 +53,28 @@ class FileOptions:
 
     @property
     def bases(self) -> list[Path | None]:
-        given: list[Path | None] = [*self.base] or [None]
-        return given if len(given) > 1 else given * len(self.files)
+        """The baseline of each file, or None for each file if no baseline is given."""
+        if not self.base:
+            return [None] * len(self.files)
+        if len(self.base) == 1:
+            return [self.base[0]] * len(self.files)
+        return list(self.base)
 
 
 @dataclass(frozen=True)
 class StatsOptions(FileOptions):
     """Print tau, n-alpha and the speed of each answer file, and explain what limits them.
 
+    Tau is the mean number of tokens that a round emits. N-alpha is the acceptance rate at each
+    level of the draft.
+
     Example:
       eagle stats eagle.jsonl --base baseline.jsonl
     """
 
-    by: UseAppendAction[
-        tuple[Literal["context", "position", "token", "confidence", "choice", "all"], ...]
-    ] = ()
-    """Also break acceptance down by this. all gives each breakdown that the file allows."""
+    by: UseAppendAction[tuple[_Breakdown, ...]] = ()
+    """Also break the acceptance down in this way. `all` gives every breakdown that the file has
+    the data for."""
     json: FlagCreatePairsOff[bool] = False
     """Print one line of JSON for each file."""
     csv: FlagCreatePairsOff[bool] = False
@@ -70,66 +82,74 @@ class StatsOptions(FileOptions):
     markdown: FlagCreatePairsOff[bool] = False
     """Print one Markdown table, with methods as rows and tasks as columns."""
     latex: FlagCreatePairsOff[bool] = False
-    """Print that table as a LaTeX tabular."""
+    """Print the table of `--markdown` as a LaTeX tabular."""
     intervals: FlagCreatePairsOff[bool] = False
-    """Add 95% intervals to the table of --markdown or --latex."""
+    """Add 95% intervals to the table of `--markdown` or `--latex`."""
     versus: Path | None = None
     """Give each file's paired difference from this run. The default is the first file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        forms = [flag(name) for name in ("json", "csv", "markdown", "latex") if getattr(self, name)]
-        require(len(forms) < 2, f"give {' or '.join(forms[:2])}, not both")
-        require(
-            self.markdown or self.latex or not self.intervals,
-            "--intervals needs --markdown or --latex; the other forms always have intervals",
-        )
-        require(
-            not (self.versus and (self.csv or self.markdown or self.latex)),
-            f"--versus cannot be used with {''.join(forms)}; use --json",
-        )
-        require(
-            not (self.by and (self.csv or self.markdown or self.latex)),
-            f"--by cannot be used with {''.join(forms)}; use --json",
-        )
+        format_flags = [flag(name) for name in _OUTPUT_FORMATS if getattr(self, name)]
+        require(len(format_flags) < 2, f"give {' or '.join(format_flags[:2])}, not both")
+        if self.intervals:
+            require(
+                self.markdown or self.latex,
+                "--intervals needs --markdown or --latex; the other forms always have intervals",
+            )
+        if self.csv or self.markdown or self.latex:
+            require(not self.versus, f"--versus cannot be used with {format_flags[0]}; use --json")
+            require(not self.by, f"--by cannot be used with {format_flags[0]}; use --json")
+
+
+PARSER = Parser(StatsOptions, common="base by versus json")
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    options = parse(StatsOptions, arguments, program)
-    known = look_up(options.bench_name, options.question_file)
-    summaries = stats_of(options.files, options.bases, known, options.by, options.scorer)
+    options = PARSER.parse(arguments, program)
+    announce(program, f"reading {some_of(options.files)}")
+    questions = look_up(options.bench_name, options.question_file)
+    summaries = stats_of(options.files, options.bases, questions, options.by, options.scorer)
     if options.versus:
         for summary in summaries:
             summary["difference"] = difference(summary["file"], options.versus)
+
     if options.json:
-        print(*map(json.dumps, summaries), sep="\n")
+        for summary in summaries:
+            print(json.dumps(summary))
     elif options.csv:
         write_csv(summaries, sys.stdout)
-        _print_remarks_apart(summaries)
+        _print_remarks_to_stderr(summaries)
     elif options.markdown or options.latex:
-        table = markdown if options.markdown else latex
-        print(table(*summaries, intervals=options.intervals))
-        _print_remarks_apart(summaries)
+        format_table = markdown if options.markdown else latex
+        print(format_table(*summaries, intervals=options.intervals))
+        _print_remarks_to_stderr(summaries)
     else:
-        for number, summary in enumerate(summaries):
-            if number:
+        for index, summary in enumerate(summaries):
+            if index > 0:
                 print()
             print_stats(summary)
-        _print_differences(options, summaries, known)
+        _print_differences(options, summaries, questions)
 
 
-def _print_remarks_apart(summaries: Sequence[Summary]) -> None:
+def _print_remarks_to_stderr(summaries: Sequence[Summary]) -> None:
+    """Print the warnings and notes on standard error, so that the table alone can be redirected."""
     for summary in summaries:
         for remark in summary.get("warnings", []) + summary["notes"]:
             print(printable(f"{summary['file']}: {remark}"), file=sys.stderr)
 
 
 def _print_differences(
-    options: StatsOptions, summaries: Sequence[Summary], known: Mapping[str, Question]
+    options: StatsOptions, summaries: Sequence[Summary], questions: Mapping[str, Question]
 ) -> None:
-    found: Sequence[Summary | str | None] = [summary.get("difference") for summary in summaries]
+    """Print each file's paired difference from --versus, or else from the first file."""
+    paired: Sequence[Summary | str | None]
     if not options.versus and len(summaries) > 1:
-        found = differences(summaries, summaries[0], known)
-    versus = str(options.versus or options.files[0])
-    if table := differences_table(found, run_names(labelled(summaries)), versus):
+        paired = differences(summaries, summaries[0], questions)
+    else:
+        paired = [summary.get("difference") for summary in summaries]
+
+    reference_file = options.versus if options.versus else options.files[0]
+    table = differences_table(paired, run_names(labelled(summaries)), str(reference_file))
+    if table:
         print_titled(table)

@@ -2,42 +2,56 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
+from eagle.cli.parser import Parser
 from eagle.cli.printing import print_few_questions, print_paragraph, print_remarks, print_table
-from eagle.cli.running import parse
+from eagle.cli.running import announce
 from eagle.evaluation.replay.options import TuneOptions
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.report.display import bounded
 
+PARSER = Parser(TuneOptions, common="output nodes levels width ea_model_path drafter")
+
 
 def command(arguments: Sequence[str], program: str) -> None:
-    given = parse(TuneOptions, arguments, program)
-    source = Source(given.answers)
-    defaults = TuneOptions(given.answers, given.output, target=source.target)
-    options = parse(TuneOptions, arguments, program, default=defaults)
+    # The flags are parsed twice, because the answer file gives the defaults of the target.
+    first_pass = PARSER.parse(arguments, program)
+    announce(program, f"fitting a tree to the answers in {first_pass.answers}")
+    source = Source(first_pass.answers)
+    defaults = TuneOptions(first_pass.answers, first_pass.output, target=source.target)
+    options = PARSER.parse(arguments, program, defaults)
     from eagle.evaluation.replay.recording import models_for
     from eagle.evaluation.tuning.tune import tune_with
-    from eagle.tree.rank_paths import EAGLE1_TREE
 
     report = tune_with(models_for(source, options.target), source, options)
     if options.json:
         print(json.dumps(report))
-        return
+    else:
+        _print_report(report)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    from eagle.tree.rank_paths import EAGLE1_TREE
+
     print_table(
         ["", "nodes", "levels", "predicted tau", "predicted speedup"],
-        [
-            [name, tree["nodes"], tree["levels"]]
-            + [bounded(tree[key], tree["intervals"][key]) for key in ("tau", "speedup")]
-            for name, tree in (("tuned", report), (EAGLE1_TREE, report[EAGLE1_TREE]))
-        ],
+        [_tree_row("tuned", report), _tree_row(EAGLE1_TREE, report[EAGLE1_TREE])],
     )
+    held_out_count = len(report["held_out"])
     print_paragraph(
         f"fitted on {report['fitted_questions']} questions, and judged on "
-        f"{len(report['held_out'])} others; use it with --tree-choices {report['file']}"
+        f"{held_out_count} others; use it with --tree-choices {report['file']}"
     )
     print_remarks(report)
-    print_few_questions(len(report["held_out"]))
+    print_few_questions(held_out_count)
     if report["approximate"]:
         print_paragraph("note: this drafter reads logits at rejected nodes, so tau is approximate")
     if report["speedup"] < 1:
         print_paragraph("note: on this machine, this tree is slower than plain decoding")
+
+
+def _tree_row(name: str, tree: dict[str, Any]) -> list[Any]:
+    tau = bounded(tree["tau"], tree["intervals"]["tau"])
+    speedup = bounded(tree["speedup"], tree["intervals"]["speedup"])
+    return [name, tree["nodes"], tree["levels"], tau, speedup]

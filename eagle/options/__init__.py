@@ -20,7 +20,7 @@ from eagle.options.draft import DraftOptions as DraftOptions
 from eagle.options.draft import QuantizeDrafter as QuantizeDrafter
 from eagle.options.draft import drafter_names as drafter_names
 from eagle.options.sampling import FROM_THE_CHECKPOINT as FROM_THE_CHECKPOINT
-from eagle.options.sampling import InteractiveSampling as InteractiveSampling
+from eagle.options.sampling import InteractiveSamplingOptions as InteractiveSamplingOptions
 from eagle.options.sampling import SamplingOptions as SamplingOptions
 from eagle.options.sampling import SamplingParams as SamplingParams
 from eagle.options.target import DEFAULT_TARGET as DEFAULT_TARGET

@@ -81,7 +81,7 @@ class SamplingParams:
     """The random seed. Requests with the same prompt and seed get the same text. Without a seed,
     each request is a new sample."""
     stop: UseAppendAction[tuple[str, ...]] = ()
-    """End an answer when this string appears in it. There may be several such strings."""
+    """Strings that end an answer when they appear in it."""
     stop_token_ids: tuple[int, ...] = ()
     """Tokens that end an answer, in addition to the model's own EOS tokens."""
     suppress_token_ids: tuple[int, ...] = ()
@@ -107,7 +107,7 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()
     """Pairs of a token's id and a number to add to that token's logit."""
     bad_words: UseAppendAction[tuple[str, ...]] = ()
-    """Ban a word or a phrase, in the way that it is usually tokenized. There may be several."""
+    """Words or phrases that are banned, in the way that they are usually tokenized."""
     bad_words_ids: Suppress[tuple[tuple[int, ...], ...]] = ()
     """Sequences of token ids that are never emitted. This option has no flag."""
     json_schema: Annotated[str | None, arg(metavar="FILE")] = None
@@ -181,7 +181,7 @@ class SamplingOptions(SamplingParams):
 # A run that is stored needs a seed in order to resume, so `SamplingOptions` always has one. This
 # class is for answers that are not stored, where the seed is optional.
 @dataclass(frozen=True)
-class InteractiveSampling(SamplingOptions):
+class InteractiveSamplingOptions(SamplingOptions):
     """How tokens are sampled, where an answer ends, and which drafts are accepted."""
 
     seed: int | None = None  # type: ignore[assignment]

@@ -132,9 +132,10 @@ def test_help_and_stats_start_without_torch():
     answers = ROOT / "tests/data/format-1/answers.jsonl"
     program = f"""
 import contextlib, sys
-from eagle.cli.main import _COMMANDS, main
+from eagle.cli.catalog import COMMAND_NAMES
+from eagle.cli.main import main
 assert main(["stats", {str(answers)!r}]) == 0
-for name in _COMMANDS:
+for name in COMMAND_NAMES:
     with contextlib.suppress(SystemExit):
         main([name, "--help"])
 print({{"torch", "transformers"}} & sys.modules.keys())

@@ -8,11 +8,11 @@ import httpx
 import openai
 import pytest
 
-from eagle.options import sampling as sampling_options
 from eagle.engine.scheduler import Scheduler
 from eagle.engine.stops import Stops
 from eagle.logits.grammar import Grammars
 from eagle.logits.sequences import SequenceBias
+from eagle.options import sampling as sampling_options
 from tests import support
 from tests.logits.test_grammar import EOS, FAILS_LATE
 
