@@ -1,12 +1,18 @@
 """The contract tests, which any drafter, tree, rule, schedule, head or loss must pass.
 
-`check_plugin` runs them on a tiny random target that it makes on the spot, so it needs no download.
+`check_plugin` makes a tiny random target on the spot, so it needs no download. It then decodes with
+the given parts, and checks three contracts.
+
+- **Lossless.** The output is the target's own. Where the rule promises plain decoding's tokens, the
+  tokens are compared. Where it promises only the target's distribution, that distribution is
+  computed exactly for one round, and tested statistically on whole answers.
+- **Batch equals single.** A request gets the same tokens and rounds in a batch as it does alone.
+- **Save and load.** A head's saved files draft what the head computed in training.
 """
 
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -14,9 +20,11 @@ from typing import Any
 
 import torch
 
-from eagle.acceptance.enumeration import CHAIN, FORK, NotEnumerable, exact_law
+from eagle.acceptance.enumeration import CHAIN, FORK, enumerate_round
+from eagle.acceptance.integration import NotEnumerable
 from eagle.api import Answer, Model, load
 from eagle.builder.method import build_rule
+from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.errors import EagleError, UnsoundPair, require
@@ -32,19 +40,34 @@ from eagle.utils.option_files import make_options
 
 __all__ = ["ContractError", "check_plugin"]
 
-_DEPTHS = (7, 12, 24, 48, 96)
-_VOCAB = 8  # With so few tokens, any drafter is often right.
+Options = dict[str, Any]  # These are keyword arguments of `Model.generate`.
+
+_VOCAB_SIZE = 8  # With so few tokens, any drafter is often right.
+_LAYER_COUNTS = (7, 12, 24, 48, 96)  # The target gets the first count that has the head's taps.
 _PROMPTS = [[1, 2], [3, 0, 0, 2, 1, 7, 3], [5]]
 _SAMPLINGS = [
     SamplingParams(max_new_tokens=24),
     SamplingParams(max_new_tokens=9, temperature=3.0, seed=1),
     SamplingParams(max_new_tokens=17, temperature=2.0, top_p=0.9, seed=2),
 ]
-_SAMPLES, _HEAT = 3000, 3.0
-_ROUNDING = 2e-4  # The enumeration itself errs by less than this total variation.
-_Z = 4.3  # A correct rule fails the distribution test about once in 100,000 runs.
+
+_DEFAULT_HEAD = "eagle1"
 _TRAINING = {"max_steps": 30, "batch_size": 8, "gradient_accumulation_steps": 1, "lr": 0.02}
-_HEAD_DRAFTS = {"levels": 3, "nodes": 6, "width": 2}
+
+_TREE_OPTIONS = {"tree", "tree_choices", "levels", "nodes", "width"}
+_DYNAMIC_TREE: Options = {"levels": 3, "nodes": 6, "width": 2}
+_STATIC_TREE: Options = {"tree_choices": [[0], [1], [0, 0], [0, 1], [0, 0, 0]]}
+
+# The enumeration's own rounding errors stay under this total variation.
+_MAX_TOTAL_VARIATION = 2e-4
+
+# The chi-squared test compares two sets of this many answers, sampled at this temperature.
+_NUM_SAMPLES = 3000
+_TEMPERATURE = 3.0
+_MIN_CELL_COUNT = 10  # The test leaves out rarer outcomes, for which its approximation is poor.
+_Z_SCORE = 4.3  # At this limit, a correct rule fails the test about once in 100,000 runs.
+
+_WRONG_DISTRIBUTION = "lossless: the sampled output does not follow the target's distribution"
 
 
 class ContractError(AssertionError):
@@ -52,154 +75,256 @@ class ContractError(AssertionError):
 
 
 def check_plugin(*, head: Any = None, loss: Any = None, **method: Any) -> list[str]:
-    """Test the given parts together, and return a line about each contract that they passed.
+    """Run the contract tests on your own parts, and return a line about each contract passed.
 
-    `method` takes the options of `Model.generate`, such as `tree=MyTree` or `accept="my:Rule"`.
-    A head or a loss is first trained for a few steps. Parts that are not given are built-in ones.
+    ```python
+    check_plugin(tree=MyTree)
+    check_plugin(drafter=MyDrafter, accept="my_rules:MyRule")
+    check_plugin(head=MyHead, loss=my_loss)
+    ```
+
+    The keywords are the options of `Model.generate`, and the parts that they give are tested
+    together. Built-in parts fill the other roles. If `head` or `loss` is given, a head is first
+    trained for a few steps, and then does the drafting. Everything runs on the CPU, on a tiny
+    random target in a temporary folder.
+
+    A broken contract raises `ContractError`. A part with a wrong signature, type or shape raises
+    `EagleError`.
     """
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_target(folder / "target", _VOCAB, layers=_layers_for(head))
-        model, passed = load(base_model_path=folder / "target", device="cpu"), []
+    passed = []
+    with tempfile.TemporaryDirectory() as folder_name:
+        folder = Path(folder_name)
+        write_target(folder / "target", _VOCAB_SIZE, layers=_layer_count_for(head))
+        model = load(base_model_path=folder / "target", device="cpu")
+
         if head or loss:
-            method |= _train(model, folder, head, loss)
+            method |= _train_head(model, folder, head, loss)
             passed.append("save and load: the saved head drafts what the trained head computes")
         elif "drafter" not in method:
-            write_target(folder / "draft", _VOCAB, seed=1)
+            write_target(folder / "draft", _VOCAB_SIZE, seed=1)
             method |= {"drafter": "model", "drafter_path": folder / "draft"}
-        if not {"tree", "tree_choices", "levels", "nodes", "width"} & method.keys():
+
+        if _TREE_OPTIONS.isdisjoint(method):
             method |= _default_tree(model, method)
-        return [*passed, _check_lossless(model, method), _check_batches(model, method)]
+
+        passed.append(_check_lossless(model, method))
+        passed.append(_check_batch_equals_single(model, method))
+    return passed
 
 
-def _layers_for(head: Any) -> int:
-    """A head may name its taps by their numbers in a real target, so the tiny one grows to fit."""
-    for layers in _DEPTHS[:-1]:
-        with suppress(EagleError):
-            _taps_of(head or "eagle1", shape_with(layers, _VOCAB))
-            return layers
-    return _DEPTHS[-1]
+def _layer_count_for(head: Any) -> int:
+    """Return how many layers the tiny target needs.
+
+    A head may name the layers that it taps by their numbers in a real target. The tiny target must
+    then be deep enough to have those layers.
+    """
+    for layer_count in _LAYER_COUNTS:
+        try:
+            _taps_of(head or _DEFAULT_HEAD, shape_with(layer_count, _VOCAB_SIZE))
+        except EagleError:
+            continue
+        return layer_count
+    return _LAYER_COUNTS[-1]  # Training will report why the head fits no target.
 
 
 def _taps_of(head: Any, target: Architecture) -> tuple[int, ...]:
-    kind = HeadKind.named(make_options(HeadOptions, {"head": head}, "check_plugin()").head)
-    fields = kind.new_fields(target, **accepted_options(kind.cls.new_fields, {"unroll": 3}))
-    return checked_taps(kind.parse_config(fields, "the head").taps_in(target), target.layers)
+    """Return the layers of `target` that a new `head` reads. Raise `EagleError` if it lacks one."""
+    head_options = make_options(HeadOptions, {"head": head}, "check_plugin()")
+    kind = HeadKind.named(head_options.head)
+    settings = accepted_options(kind.cls.new_fields, {"unroll": 3})
+    config = kind.parse_config(kind.new_fields(target, **settings), "the head")
+    return checked_taps(config.taps_in(target), target.layers)
 
 
-def _train(model: Model, folder: Path, head: Any, loss: Any) -> dict[str, Any]:
-    """Before its first step, training compares the head's unroll with its saved files' drafts."""
+def _train_head(model: Model, folder: Path, head: Any, loss: Any) -> Options:
+    """Train a head for a few steps, and return the options that make it the drafter.
+
+    This also tests the contract "save and load". Before its first step, training checks that the
+    head's saved files draft what its training pass computes.
+    """
+    head = head or _DEFAULT_HEAD
+    loss = loss or "cross_entropy"
     models = Models(TargetOptions(str(folder / "target"), device="cpu"))
-    parts = {"head": head or "eagle1", "loss": loss or "cross_entropy"}
-    write_features(models, folder / "features", _taps_of(parts["head"], models.target.shape))
+    write_features(models, folder / "features", _taps_of(head, models.target.shape))
+
     try:
-        trained = model.train(
-            data=folder / "features", output_dir=folder / "head", **parts, **_TRAINING
+        head_path = model.train(
+            data=folder / "features", output_dir=folder / "head", head=head, loss=loss, **_TRAINING
         )
     except EagleError as error:
         if "agreement" in str(error):
             raise ContractError(f"save and load: {error}") from None
         raise
-    return {"ea_model_path": trained, "head": parts["head"]}
+    return {"ea_model_path": head_path, "head": head}
 
 
-def _default_tree(model: Model, method: dict[str, Any]) -> dict[str, Any]:
+def _default_tree(model: Model, method: Options) -> Options:
+    """Return the options of a small dynamic tree, or of a static one if the rule needs that."""
+    sampled_on_dynamic_tree = method | _DYNAMIC_TREE | {"temperature": _TEMPERATURE}
     try:
-        model.engine(**method | _HEAD_DRAFTS | {"temperature": _HEAT})
+        model.engine(**sampled_on_dynamic_tree)
     except UnsoundPair:
-        return {"tree_choices": [[0], [1], [0, 0], [0, 1], [0, 0, 0]]}
-    return _HEAD_DRAFTS
+        return _STATIC_TREE
+    return _DYNAMIC_TREE
 
 
-def _check_lossless(model: Model, method: dict[str, Any]) -> str:
-    accept = {"accept": method.get("accept", "exact")}
-    rule, accepted = build_rule(make_options(SamplingOptions, accept, "check_plugin()")), 0
+def _check_lossless(model: Model, method: Options) -> str:
+    """Check that the output is the target's own, as far as the rule promises that."""
+    rule_options = {"accept": method.get("accept", "exact")}
+    rule = build_rule(make_options(SamplingOptions, rule_options, "check_plugin()"))
+
+    num_accepted = 0
     for sampling in _SAMPLINGS:
-        ours = model.generate(_PROMPTS, **method | vars(sampling))
-        accepted += sum(each.accepted for answer in ours for each in answer.rounds)
+        options = method | vars(sampling)
+        answers = model.generate(_PROMPTS, **options)
+        for answer in answers:
+            num_accepted += sum(round_.accepted for round_ in answer.rounds)
+
         sampler = Sampler.of(sampling)
-        if rule.is_exact(sampler) or (rule.lossless and sampler.is_greedy):
-            plain = model.generate(_PROMPTS, drafter="none", **vars(sampling))
-            _compare("lossless", "plain decoding", ours, plain, lambda answer: answer.token_ids)
-    if not accepted:
+        promises_same_tokens = rule.is_exact(sampler) or (rule.lossless and sampler.is_greedy)
+        if promises_same_tokens:
+            plain_answers = model.generate(_PROMPTS, drafter="none", **vars(sampling))
+            _require_equal(_token_ids, answers, plain_answers, "lossless", "plain decoding")
+
+    if num_accepted == 0:
         raise ContractError("drafting: no draft was ever accepted, so nothing else was tested")
     if not rule.lossless:
         return "lossless: not tested in full, because the rule says that it is lossy"
-    passed = f"lossless: the output is the target's own, with {accepted} drafts accepted"
-    if rule.is_exact(Sampler(_HEAT)):
-        return passed
-    exactly = _check_law(rule)
-    _check_distribution(model, method)
-    return f"{passed}; {exactly}"
+
+    summary = f"lossless: the output is the target's own, with {num_accepted} drafts accepted"
+    if rule.is_exact(Sampler(_TEMPERATURE)):
+        return summary
+
+    # The rule samples other tokens than plain sampling does, so only distributions can be compared.
+    enumeration_summary = _check_by_enumeration(rule)
+    _check_by_sampling(model, method)
+    return f"{summary}; {enumeration_summary}"
 
 
-def _check_law(rule: AcceptRule) -> str:
-    try:
-        for (name, parents), seed in product({"chain": CHAIN, "tree": FORK}.items(), range(2)):
-            if (distance := exact_law(rule, parents, seed).distance) > _ROUNDING:
+def _check_by_enumeration(rule: AcceptRule) -> str:
+    """Check the exact distribution of one round, and return a clause on what that showed."""
+    for shape_name, parents in (("chain", CHAIN), ("tree", FORK)):
+        for seed in range(2):
+            try:
+                distance = enumerate_round(rule, parents, seed).distance
+            except NotEnumerable:
+                return "its randomness could not be enumerated, so a bias under 5% may go unnoticed"
+
+            if distance > _MAX_TOTAL_VARIATION:
                 raise ContractError(
-                    "lossless: the sampled output does not follow the target's distribution "
-                    f"(on a tiny {name}, their total variation is {distance:.2g})"
+                    f"{_WRONG_DISTRIBUTION} "
+                    f"(on a tiny {shape_name}, their total variation is {distance:.2g})"
                 )
-    except NotEnumerable:
-        return "its randomness could not be enumerated, so a bias under 5% may go unnoticed"
     return "a round's distribution is exact, by enumeration"
 
 
-def _check_distribution(model: Model, method: dict[str, Any]) -> None:
-    """Compare the second and third tokens with plain sampling's, by a chi-squared test."""
-    counts = []
-    for first_seed, options in enumerate((method, {"drafter": "none"})):
-        engine = model.engine(**options | {"temperature": _HEAT})
-        for seed in range(first_seed, 2 * _SAMPLES, 2):
-            engine.add_request([1, 2], SamplingParams(4, temperature=_HEAT, seed=seed))
-        counts.append(seen := Counter[tuple[int, ...]]())
-        while engine.has_unfinished_requests:
-            seen.update(tuple(each.tokens[1:3]) for each in engine.step() if each.stop_reason)
-    pairs = [[each[pair] for each in counts] for pair in product(range(_VOCAB), repeat=2)]
-    ours, theirs = torch.tensor([pair for pair in pairs if sum(pair) >= 10]).T
-    statistic, freedom = float(((ours - theirs) ** 2 / (ours + theirs)).sum()), len(ours) - 1
-    # This is Wilson and Hilferty's approximation of the chi-squared quantile.
-    limit = freedom * (1 - 2 / (9 * freedom) + _Z * (2 / (9 * freedom)) ** 0.5) ** 3
-    if statistic > limit:
+def _check_by_sampling(model: Model, method: Options) -> None:
+    """Compare sampled answers with plain sampling's, by a two-sample chi-squared test."""
+    # The two samples must be independent, so one gets the even seeds and the other the odd ones.
+    even_seeds = range(0, 2 * _NUM_SAMPLES, 2)
+    odd_seeds = range(1, 2 * _NUM_SAMPLES, 2)
+    drafted_counts = _count_token_pairs(model, method, even_seeds)
+    plain_counts = _count_token_pairs(model, {"drafter": "none"}, odd_seeds)
+
+    common_pairs = [
+        pair
+        for pair in product(range(_VOCAB_SIZE), repeat=2)
+        if drafted_counts[pair] + plain_counts[pair] >= _MIN_CELL_COUNT
+    ]
+    drafted = torch.tensor([drafted_counts[pair] for pair in common_pairs])
+    plain = torch.tensor([plain_counts[pair] for pair in common_pairs])
+    chi_squared = float(((drafted - plain) ** 2 / (drafted + plain)).sum())
+
+    limit = _chi_squared_limit(degrees_of_freedom=len(common_pairs) - 1)
+    if chi_squared > limit:
         raise ContractError(
-            "lossless: the sampled output does not follow the target's distribution "
-            f"(chi-squared is {statistic:.0f}, and the limit is {limit:.0f})"
+            f"{_WRONG_DISTRIBUTION} "
+            f"(chi-squared is {chi_squared:.0f}, and the limit is {limit:.0f})"
         )
 
 
-def _check_batches(model: Model, method: dict[str, Any]) -> str:
-    """Requests with different sampling join a batch one by one, and end at different times."""
-    cases = list(zip(_PROMPTS, _SAMPLINGS, strict=True))
-    alone = [model.generate([prompt], **method | vars(sampling))[0] for prompt, sampling in cases]
-    engine = replace(model.engine(**method), retries=())  # A batch that fails must not be hidden.
-    batched: dict[int, Any] = {}
-    while cases or engine.has_unfinished_requests:
-        if cases:
-            engine.add_request(*cases.pop(0))
+def _count_token_pairs(model: Model, method: Options, seeds: range) -> Counter[tuple[int, ...]]:
+    """Sample an answer for each seed, and count the pairs of their second and third tokens.
+
+    The first token is left out because it comes from the prefill, where nothing is drafted.
+    """
+    options = method | {"temperature": _TEMPERATURE}
+    engine = model.engine(**options)
+    for seed in seeds:
+        sampling = SamplingParams(max_new_tokens=4, temperature=_TEMPERATURE, seed=seed)
+        engine.add_request(_PROMPTS[0], sampling)
+
+    counts: Counter[tuple[int, ...]] = Counter()
+    while engine.has_unfinished_requests:
+        for generation in engine.step():
+            if generation.stop_reason:
+                counts[tuple(generation.tokens[1:3])] += 1
+    return counts
+
+
+def _chi_squared_limit(degrees_of_freedom: int) -> float:
+    """Return the chi-squared quantile at `_Z_SCORE`, by Wilson and Hilferty's approximation."""
+    variance = 2 / (9 * degrees_of_freedom)
+    return degrees_of_freedom * (1 - variance + _Z_SCORE * variance**0.5) ** 3
+
+
+def _check_batch_equals_single(model: Model, method: Options) -> str:
+    """Check that sharing a batch changes neither a request's tokens nor its rounds."""
+    single_answers = []
+    for prompt, sampling in zip(_PROMPTS, _SAMPLINGS, strict=True):
+        options = method | vars(sampling)
+        single_answers += model.generate([prompt], **options)
+
+    batched_answers = _generate_in_one_batch(model, method)
+    require(len(batched_answers) == len(single_answers), "the engine lost a request")
+
+    contract = "batch equals single"
+    _require_equal(_token_ids, batched_answers, single_answers, contract, "a single run")
+    _require_equal(_round_counts, batched_answers, single_answers, contract, "a single run")
+    return f"{contract}: each request has the tokens and the rounds that it has alone"
+
+
+def _generate_in_one_batch(model: Model, method: Options) -> list[Answer]:
+    """Answer the prompts in a batch that they join two steps apart, each with its own sampling."""
+    # Retries are turned off, because they would hide a part that fails only in a batch.
+    engine = replace(model.engine(**method), retries=())
+    waiting = list(zip(_PROMPTS, _SAMPLINGS, strict=True))
+
+    generations: dict[int, Generation] = {}
+    while waiting or engine.has_unfinished_requests:
+        if waiting:
+            prompt, sampling = waiting.pop(0)
+            engine.add_request(prompt, sampling)
         for _ in range(2):
-            batched |= {each.request_id: each for each in engine.step()}
-    together = [Answer.of(batched[number], None, 0, False) for number in sorted(batched)]
-    require(len(together) == len(alone), "the engine lost a request")
-    _compare("batch equals single", "a single run", together, alone, lambda each: each.token_ids)
-    _compare("batch equals single", "a single run", together, alone, _rounds)
-    return "batch equals single: each request has the tokens and the rounds that it has alone"
+            for generation in engine.step():
+                generations[generation.request_id] = generation
+
+    return [
+        Answer.of(generations[request_id], None, 0, False) for request_id in sorted(generations)
+    ]
 
 
-def _rounds(answer: Answer) -> list[dict[str, int]]:
-    return [{"accepted": each.accepted, "nodes": each.nodes} for each in answer.rounds]
+def _token_ids(answer: Answer) -> list[int]:
+    return answer.token_ids
 
 
-def _compare(
+def _round_counts(answer: Answer) -> list[dict[str, int]]:
+    return [{"accepted": round_.accepted, "nodes": round_.nodes} for round_ in answer.rounds]
+
+
+def _require_equal(
+    property_of: Callable[[Answer], object],
+    answers: Sequence[Answer],
+    references: Sequence[Answer],
     contract: str,
-    reference: str,
-    ours: Sequence[Answer],
-    theirs: Sequence[Answer],
-    view: Callable[[Answer], object],
+    reference_name: str,
 ) -> None:
-    for own, other in zip(ours, theirs, strict=True):
-        if view(own) != view(other):
+    """Raise `ContractError` at the first answer that differs from its reference in a property."""
+    for answer, reference in zip(answers, references, strict=True):
+        actual = property_of(answer)
+        expected = property_of(reference)
+        if actual != expected:
             raise ContractError(
-                f"{contract}: the prompt {own.prompt_ids} gave {view(own)}, but {reference} gives "
-                f"{view(other)}"
+                f"{contract}: the prompt {answer.prompt_ids} gave {actual}, "
+                f"but {reference_name} gives {expected}"
             )

@@ -1,5 +1,19 @@
-"""Acceptance rules, one in each file, and the names for writing your own
-(docs/reference/plugins.md).
+"""Acceptance rules, which decide how much of a verified draft tree is kept.
+
+The target scores every node of a tree in one forward pass. A rule then picks one path down from
+the root, and one token of the target's own to follow that path. So a round always emits at least
+one token. Throughout this package, p is the target's distribution of the next token, q is the
+drafter's, and x is a drafted token.
+
+| Rule        | Keeps x                                  | Output when sampling             |
+|-------------|------------------------------------------|----------------------------------|
+| `exact`     | if the target draws x itself             | the tokens of plain sampling     |
+| `rejection` | with probability min(1, p(x) / q(x))     | other tokens, distributed as p   |
+| `block`     | by those ratios along x's whole path     | other tokens, distributed as p   |
+| `typical`   | if p(x) is above a cutoff                | lossy                            |
+
+Under greedy decoding, all four keep the drafts that equal the target's likeliest token.
+This module exports the names that a rule of your own needs (docs/plugins.md).
 """
 
 from eagle.core.noise import Noise

@@ -1,209 +1,167 @@
-"""Compute the exact distribution of one round under a rule, on a vocabulary of three tokens.
+"""Test whether a rule is lossless, by computing the exact distribution of one round's output.
 
-Every draft is enumerated. The rule is a black box, so its random numbers are integrated by search:
-its verdict is constant on boxes of the uniform numbers, whose walls are found by bisection. Within
-a box, the Gumbel noise at which its last token flips gives that token's probability.
+A statistical test needs millions of samples to see a small bias. On a vocabulary of three tokens
+and a tree of two levels, the distribution can be computed instead. The target and the drafter are
+random tables, and
+
+    P(output) = sum over draft trees of P(tree) * P(output | tree)
+
+This file enumerates the draft trees, and `integration.py` finds P(output | tree). A round emits one
+to three tokens, and the target completes each output to three. A lossless rule then gives every
+text of three tokens the probability that the target alone gives it.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from eagle.core.noise import Noise
+from eagle.acceptance.integration import NotEnumerable, outcomes_of
 from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.core.tree import Tree
 
-# These give each node's parent: a chain of two, and two siblings of which the first has a child.
-CHAIN, FORK = (0, 0, 1), (0, 0, 0, 1)
-_VOCAB, _TEMPERATURE = 3, 0.8
-_UNIFORMS = 6  # A rule may draw this many uniform numbers in a round.
-_POINTS, _SEARCHES = 16, 5  # Each search narrows an interval down to one of this many parts.
-_MOST_BOXES, _PROBES, _FAR = 64, 32, 40.0
-Text = tuple[int, ...]
-Box = tuple[Tensor, Tensor]  # Its lowest and its highest corner.
+# A tree's shape is given as the parent of each node. Node 0 is the root, and is its own parent.
+CHAIN = (0, 0, 1)  # This is a chain of two drafts.
+FORK = (0, 0, 0, 1)  # The root has two children, and the first of them has a child.
+
+_VOCAB_SIZE = 3
+_LEVELS = 2
+_TEXT_LENGTH = _LEVELS + 1  # A round emits at most a draft for each level, and one more token.
+_TEMPERATURE = 0.8
+
+Text = tuple[int, ...]  # A text is the tokens after the root.
+Table = dict[Text, Tensor]  # A table maps each text to the distribution of the next token.
 
 
-class NotEnumerable(Exception):
-    """The rule uses its random numbers in a way that this search cannot follow."""
+class RoundStatistics(NamedTuple):
+    """The exact statistics of one round under a rule."""
+
+    distance: float
+    """The total variation between the output's distribution and the target's. Lossless is 0."""
+    accepted: float
+    """The mean number of accepted drafts."""
 
 
-class Law(NamedTuple):
-    distance: float  # The total variation between the output and the target's own text.
-    accepted: float  # The mean number of accepted drafts.
+class _Draft(NamedTuple):
+    """One way to fill a tree with tokens, and the probability that the drafter fills it so."""
+
+    paths: list[Text]  # Each node is given as the tokens on its path. The root's path is empty.
+    probability: float
 
 
-def exact_law(rule: AcceptRule, parents: Sequence[int], seed: int = 0) -> Law:
-    """The target and the drafter are random tables. The target completes each round's text."""
-    if rule.children == "shared_noise":
+def enumerate_round(rule: AcceptRule, parents: Sequence[int], seed: int = 0) -> RoundStatistics:
+    """Return the exact statistics of `rule` on trees of the shape `parents`.
+
+    `seed` chooses the target's and the drafter's tables. This raises `NotEnumerable` if the rule
+    uses random numbers in a way that cannot be integrated.
+    """
+    if rule.children == "shared_noise":  # The drafts would depend on the rule's random numbers.
         raise NotEnumerable
+    is_sampled = rule.children == "sampled"
+
     generator = torch.Generator().manual_seed(seed)
-    texts = [text for length in range(3) for text in product(range(_VOCAB), repeat=length)]
-    p, q = ({t: torch.randn(_VOCAB, generator=generator).softmax(0) for t in texts} for _ in "pq")
-    found, accepted = defaultdict[Text, float](float), 0.0
-    for paths, chance in _drafts(parents, q, is_sampled=rule.children == "sampled"):
-        targets, drafts = (torch.stack([table[path] for path in paths])[None] for table in (p, q))
-        tokens = torch.tensor([[path[-1] if path else 0 for path in paths]])
-        tree = Tree.build(tokens, torch.tensor([parents]), tokens >= 0, 2)
-        own = tree.of_tokens(drafts).log() * (tree.depths > 0)
-        scores = (tree.ancestors * own[:, None]).sum(2)
-        tree = replace(tree, scores=scores, q=drafts, is_sampled=rule.children == "sampled")
-        for share, last, drawn in _Round(rule, tree, targets.log() * _TEMPERATURE).outcomes():
-            accepted += chance * share * len(paths[last])
-            for token, probability in enumerate(drawn.tolist()):
-                found[(*paths[last], token)] += chance * share * probability
+    target = _random_table(generator)
+    drafter = _random_table(generator)
 
-    def completed(text: Text, start: int) -> float:
-        return math.prod(float(p[text[:n]][text[n]]) for n in range(start, len(text)))
+    output_probs: dict[Text, float] = defaultdict(float)
+    mean_accepted = 0.0
+    for draft in _all_drafts(parents, drafter, is_sampled=is_sampled):
+        tree = _as_tree(draft.paths, parents, drafter, is_sampled=is_sampled)
+        # The sampler divides by the temperature, which turns these logits back into the table.
+        logits = _look_up(target, draft.paths).log() * _TEMPERATURE
 
-    differences = (
-        sum(found[text[:n]] * completed(text, n) for n in range(1, 4)) - completed(text, 0)
-        for text in product(range(_VOCAB), repeat=3)
-    )
-    return Law(sum(map(abs, differences)) / 2, accepted)
+        for outcome in outcomes_of(rule, tree, logits, Sampler(_TEMPERATURE)):
+            accepted_path = draft.paths[outcome.last_node]
+            path_probability = draft.probability * outcome.probability
+            mean_accepted += path_probability * len(accepted_path)
+            for token, token_probability in enumerate(outcome.next_token_probs.tolist()):
+                output_probs[(*accepted_path, token)] += path_probability * token_probability
+
+    return RoundStatistics(_total_variation(output_probs, target), mean_accepted)
 
 
-def _drafts(
-    parents: Sequence[int], q: dict[Text, Tensor], *, is_sampled: bool
-) -> list[tuple[list[Text], float]]:
-    """Return each way to fill the tree, as every node's path, with its probability."""
-    drafts: list[tuple[list[Text], float]] = [([()], 1.0)]
+def _random_table(generator: torch.Generator) -> Table:
+    """Return a random language model, with a distribution after every text that a node can have."""
+    table = {}
+    for length in range(_TEXT_LENGTH):
+        for text in product(range(_VOCAB_SIZE), repeat=length):
+            table[text] = torch.randn(_VOCAB_SIZE, generator=generator).softmax(0)
+    return table
+
+
+def _look_up(table: Table, paths: Sequence[Text]) -> Tensor:
+    """Return the table's distribution after each node, as a batch of one: [1, nodes, vocab]."""
+    return torch.stack([table[path] for path in paths])[None]
+
+
+def _all_drafts(parents: Sequence[int], drafter: Table, *, is_sampled: bool) -> list[_Draft]:
+    """Return every way in which the drafter can fill a tree of the shape `parents`."""
+    drafts = [_Draft(paths=[()], probability=1.0)]
     for parent in parents[1:]:
-        longer = []
-        for paths, chance in drafts:
-            options = [(*paths[parent], token) for token in range(_VOCAB)]
-            left = {path: float(q[path[:-1]][path[-1]]) for path in options if path not in paths}
-            left = left if is_sampled else {max(left, key=left.__getitem__): 1.0}
-            longer += [
-                ([*paths, path], chance * w / sum(left.values())) for path, w in left.items()
-            ]
-        drafts = longer
+        larger_drafts = []
+        for draft in drafts:
+            larger_drafts += _with_one_more_child(draft, parent, drafter, is_sampled=is_sampled)
+        drafts = larger_drafts
     return drafts
 
 
-class _GivenNoise:
-    """It stands for `Noise`. Every depth has the same Gumbel noise."""
+def _with_one_more_child(
+    draft: _Draft, parent: int, drafter: Table, *, is_sampled: bool
+) -> list[_Draft]:
+    """Return every way to give the node `parent` another child, which differs from its siblings."""
+    parent_path = draft.paths[parent]
+    weights = {}
+    for token in range(_VOCAB_SIZE):
+        child_path = (*parent_path, token)
+        if child_path not in draft.paths:
+            weights[child_path] = float(drafter[parent_path][token])
 
-    vocab = _VOCAB
+    if not is_sampled:
+        likeliest = max(weights, key=lambda path: weights[path])
+        return [_Draft([*draft.paths, likeliest], draft.probability)]
 
-    def __init__(
-        self, uniform: Tensor, gumbel: Tensor, columns: dict[object, int], key: str = ""
-    ) -> None:
-        self._uniform, self._gumbel, self._columns, self._key = uniform, gumbel, columns, key
-
-    def __getattr__(self, name: str) -> None:
-        raise NotEnumerable
-
-    def after(self, depth: int) -> Tensor:
-        return self._gumbel
-
-    def after_each(self, depths: Tensor, deepest: int) -> Tensor:
-        return self._gumbel[:, None]
-
-    def independent(self, purpose: str) -> "_GivenNoise":
-        return _GivenNoise(self._uniform, self._gumbel, self._columns, f"{self._key}/{purpose}")
-
-    def uniform(self, count: int) -> Tensor:
-        own = [self._columns.setdefault((self._key, n), len(self._columns)) for n in range(count)]
-        if len(self._columns) > _UNIFORMS:
-            raise NotEnumerable
-        return self._uniform[:, own]
+    total_weight = sum(weights.values())
+    return [
+        _Draft([*draft.paths, child_path], draft.probability * weight / total_weight)
+        for child_path, weight in weights.items()
+    ]
 
 
-@dataclass
-class _Round:
-    rule: AcceptRule
-    tree: Tree  # It has one row.
-    logits: Tensor
+def _as_tree(
+    paths: Sequence[Text], parents: Sequence[int], drafter: Table, *, is_sampled: bool
+) -> Tree:
+    """Return a draft as the `Tree` of one row that the engine would give to a rule."""
+    tokens = torch.tensor([[path[-1] if path else 0 for path in paths]])
+    valid = torch.ones_like(tokens, dtype=torch.bool)
+    tree = Tree.build(tokens, torch.tensor([parents]), valid, _LEVELS)
 
-    def __post_init__(self) -> None:
-        self._columns: dict[object, int] = {}  # The column of each uniform number that is drawn.
-        self._generator = torch.Generator().manual_seed(0)
+    q = _look_up(drafter, paths)
+    token_log_probs = torch.where(tree.depths > 0, tree.of_tokens(q).log(), 0.0)
+    path_log_probs = (tree.ancestors * token_log_probs[:, None]).sum(2)
+    return replace(tree, scores=path_log_probs, q=q, is_sampled=is_sampled)
 
-    def outcomes(self) -> Iterator[tuple[float, int, Tensor]]:
-        """Yield each box's volume, its last accepted node, and its next token's distribution."""
-        low, high = torch.zeros(_UNIFORMS), torch.full((_UNIFORMS,), 1 - 2**-24)
-        self._verdicts(low[None])
-        pending = [(low, high)]
-        for _ in range(_MOST_BOXES):
-            low, high = box = pending.pop()
-            if halves := self._split(box):
-                pending += halves
-            else:
-                yield float((high - low).prod()), *self._outcome(box)
-            if not pending:
-                return
-        raise NotEnumerable
 
-    def _verdicts(self, uniform: Tensor, gumbel: Tensor | None = None) -> Tensor:
-        """Return last * vocab + next token, for each row of `uniform`."""
-        rows = len(uniform)
-        tensors = {k: v for k, v in vars(self.tree).items() if isinstance(v, Tensor)}
-        many = {k: v.repeat_interleave(rows, 0) for k, v in tensors.items()}
-        gumbel = torch.zeros(rows, _VOCAB) if gumbel is None else gumbel
-        verdict = self.rule(
-            replace(self.tree, **many),  # type: ignore[arg-type]
-            self.logits.repeat_interleave(rows, 0),
-            Sampler(_TEMPERATURE),
-            cast(Noise, _GivenNoise(uniform, gumbel, self._columns)),
+def _total_variation(output_probs: dict[Text, float], target: Table) -> float:
+    """Return the distance between the target's texts, and a round's outputs that it completes."""
+    differences = []
+    for text in product(range(_VOCAB_SIZE), repeat=_TEXT_LENGTH):
+        # The round emits the first 1, 2 or 3 tokens of the text, and the target emits the others.
+        with_rule = sum(
+            output_probs[text[:emitted]] * _probability_from(target, text, start=emitted)
+            for emitted in range(1, _TEXT_LENGTH + 1)
         )
-        return verdict.last * _VOCAB + verdict.next_token
-
-    def _split(self, box: Box) -> list[Box]:
-        """Cut a box along a wall between two of its corners, if their verdicts differ."""
-        (low, high), used = box, len(self._columns)
-        bits = (torch.arange(2**used)[:, None] >> torch.arange(_UNIFORMS)) & 1
-        corners = high.where(bits > 0, low)
-        verdicts = self._verdicts(corners).tolist()
-        for corner, axis in product(range(2**used), range(used)):
-            if verdicts[corner] != verdicts[corner | 1 << axis]:
-                is_axis, start = torch.arange(_UNIFORMS) == axis, corners[corner]
-                before, after = _wall(
-                    lambda values: self._verdicts(values[:, None].where(is_axis, start)),  # noqa: B023
-                    float(low[axis]),
-                    float(high[axis]),
-                )
-                return [
-                    (low, high.masked_fill(is_axis, before)),
-                    (low.masked_fill(is_axis, after), high),
-                ]
-        return []
-
-    def _outcome(self, box: Box) -> tuple[int, Tensor]:
-        centre, tokens = (box[0] + box[1])[None] / 2, torch.arange(_VOCAB)
-        last, best = divmod(int(self._verdicts(centre)), _VOCAB)
-        logits = torch.zeros(_VOCAB)
-        for token in set(range(_VOCAB)) - {best}:
-
-            def raised(gaps: Tensor, token: int = token) -> Tensor:
-                return self._verdicts(
-                    centre.expand(len(gaps), -1), gaps[:, None] * (tokens == token)
-                )
-
-            logits[token] = -_wall(raised, 0.0, _FAR)[1]
-        # Random probes check that the rule is what the search has taken it for.
-        shares, uniform = (
-            torch.rand(_PROBES, n, generator=self._generator) for n in (_UNIFORMS, _VOCAB)
-        )
-        gumbel = -(-uniform.log()).log()
-        seen = self._verdicts(box[0].lerp(box[1], shares), gumbel)
-        if (seen != last * _VOCAB + (logits + gumbel).argmax(1)).sum() > 1:
-            raise NotEnumerable
-        return last, logits.softmax(0)
+        target_alone = _probability_from(target, text, start=0)
+        differences.append(abs(with_rule - target_alone))
+    return sum(differences) / 2
 
 
-def _wall(function: Callable[[Tensor], Tensor], low: float, high: float) -> tuple[float, float]:
-    """Return two close values between which `function` first changes, or else `high` twice."""
-    for _ in range(_SEARCHES):
-        values = torch.linspace(low, high, _POINTS + 1)
-        results = function(values)
-        if not len(changed := (results != results[0]).nonzero()):
-            return high, high
-        low, high = values[changed[0, 0] - 1].item(), values[changed[0, 0]].item()
-    return low, high
+def _probability_from(table: Table, text: Text, start: int) -> float:
+    """Return the probability that `table` continues `text[:start]` with the rest of `text`."""
+    token_probs = [float(table[text[:index]][text[index]]) for index in range(start, len(text))]
+    return math.prod(token_probs)

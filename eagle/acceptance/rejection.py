@@ -1,8 +1,18 @@
-"""Speculative sampling: keep a child x with probability min(1, p(x) / q(x)).
+"""Speculative sampling, which accepts or rejects one draft at a time from the root downwards.
 
-p is the target's distribution and q is the drafter's. After a rejection, p becomes the normalized
-max(p - q, 0), and the next sibling is tried against that. Siblings are sampled without
-replacement, so q loses each rejected token too. A child that was not sampled has q(x) = 1.
+Let p be the target's distribution at a node, and q the drafter's. A child x that was sampled from
+q is kept with probability
+
+    min(1, p(x) / q(x))
+
+If x is kept, the walk moves down to it. If x is rejected, its next sibling is tried with
+
+    p <- normalize(max(p - q, 0))
+    q <- normalize(q without x)
+
+where q loses x because siblings are sampled without replacement. When no sibling is left, the
+round's last token is drawn from the current p. A child that was picked rather than sampled was
+certain to be drafted, so it has q(x) = 1.
 
 The output follows the target's distribution, but its tokens differ from those that plain sampling
 draws with the same seed.
@@ -19,6 +29,8 @@ from eagle.core.tree import Tree
 
 
 class RejectionRule(AcceptRule):
+    """Speculative sampling on a chain or a tree. All the rows walk their trees together."""
+
     lossless = True
     children = "sampled"
 
@@ -26,43 +38,78 @@ class RejectionRule(AcceptRule):
         return sampler.is_greedy
 
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        target = sampler.scores(logits).softmax(-1)  # [rows, nodes, vocab]
-        draft = tree.sampled_from
+        target_probs = sampler.scores(logits).softmax(-1)  # [rows, nodes, vocab]
+        draft_probs = tree.sampled_from  # This is None if the children were not sampled.
         rows = torch.arange(len(logits), device=logits.device)
-        uniform, passes = own_tests(tree, target, noise)
+        uniforms = uniform_per_node(tree, noise)
+        passes = passes_as_only_child(tree, target_probs, uniforms)
 
-        node, untried = torch.zeros_like(rows), tree.drafted()
-        p, q = target[:, 0], None if draft is None else draft[:, 0]
-        while (children := untried & (tree.parents == node[:, None])).any():
-            trying, child = children.max(1)  # The first child that has not been tried.
+        # Each row stands at its last accepted node, and has that node's p and q [rows, vocab].
+        node = torch.zeros_like(rows)
+        p = target_probs[:, 0]
+        q = None if draft_probs is None else draft_probs[:, 0]
+        untried = tree.drafted()
+
+        while True:
+            untried_children = untried & (tree.parents == node[:, None])
+            if not untried_children.any():
+                break
+
+            # Test each row's first untried child. A row that has none left stays as it is.
+            has_child, child = untried_children.max(1)
             token = tree.tokens[rows, child]
             one_hot = torch.zeros_like(p).scatter_(1, token[:, None], 1.0)
-            source = one_hot if q is None else q
-            kept = trying & (uniform[rows, child] * source[rows, token] < p[rows, token])
-            untried[rows, child] &= ~trying
-            passes[rows, child] |= kept
-            node = child.where(kept, node)
-            p = residual(p, source).where((trying & ~kept)[:, None], p)
-            p = target[rows, child].where(kept[:, None], p)  # A new level starts from a fresh p.
-            if draft is not None:
-                q = draft[rows, child].where(kept[:, None], residual(source, one_hot))
+            proposal = one_hot if q is None else q
+            is_accepted = has_child & (
+                uniforms[rows, child] * proposal[rows, token] < p[rows, token]
+            )
+            is_rejected = has_child & ~is_accepted
+            untried[rows, child] &= ~has_child
+            passes[rows, child] |= is_accepted
 
-        depths = take(tree.depths, node[:, None])
-        drawn = (p.log() + noise.after_each(depths, int(depths.max()))[:, 0]).argmax(1)
-        return Verdict(node, drawn, passes.sum(1))
+            # A row that rejects its child goes on with the residual p and q. A row that accepts it
+            # moves down, and takes the child's p and q.
+            node = torch.where(is_accepted, child, node)
+            p = torch.where(is_rejected[:, None], residual(p, proposal), p)
+            p = torch.where(is_accepted[:, None], target_probs[rows, child], p)
+            if draft_probs is not None:
+                q_without_token = residual(proposal, one_hot)
+                q = torch.where(is_accepted[:, None], draft_probs[rows, child], q_without_token)
 
-
-def own_tests(tree: Tree, target: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-    """Return each node's random number, and whether it would pass as its parent's only child."""
-    # Padding depends on the other rows, so it is skipped when the random numbers are assigned.
-    uniform = noise.independent("accept").uniform(tree.valid.shape[1])
-    uniform = take(uniform, tree.valid.cumsum(1) - 1)
-    q = 1.0 if tree.sampled_from is None else tree.of_tokens(tree.sampled_from)
-    return uniform, tree.drafted(uniform * q < tree.of_tokens(target))
+        next_token = draw_after(tree, node, p, noise)
+        return Verdict(last=node, next_token=next_token, passed=passes.sum(1))
 
 
-def residual(whole: Tensor, part: Tensor) -> Tensor:
-    """Return the normalized max(whole - part, 0), or `whole` if rounding leaves nothing."""
-    rest = (whole - part).clamp_(min=0)
-    mass = rest.sum(-1, keepdim=True)
-    return (rest / mass).where(mass > 0, whole)
+def uniform_per_node(tree: Tree, noise: Noise) -> Tensor:
+    """Return a uniform random number for each node's acceptance test: [rows, nodes].
+
+    The numbers are dealt to the valid nodes only. A row's padding depends on the other rows of the
+    batch, and its random numbers must not.
+    """
+    uniforms = noise.independent("accept").uniform(tree.valid.shape[1])
+    index_among_valid = tree.valid.cumsum(1) - 1
+    return take(uniforms, index_among_valid)
+
+
+def passes_as_only_child(tree: Tree, target_probs: Tensor, uniforms: Tensor) -> Tensor:
+    """Mark the drafts [rows, nodes] that speculative sampling would keep if they had no siblings.
+
+    This covers the nodes that the walk never reaches, which `Verdict.passed` counts too.
+    """
+    p_of_token = tree.of_tokens(target_probs)
+    q_of_token = 1.0 if tree.sampled_from is None else tree.of_tokens(tree.sampled_from)
+    return tree.drafted(uniforms * q_of_token < p_of_token)
+
+
+def residual(p: Tensor, q: Tensor) -> Tensor:
+    """Return max(p - q, 0), normalized over the last axis, or p if rounding leaves no mass."""
+    excess = (p - q).clamp_(min=0)
+    mass = excess.sum(-1, keepdim=True)
+    return torch.where(mass > 0, excess / mass, p)
+
+
+def draw_after(tree: Tree, node: Tensor, probs: Tensor, noise: Noise) -> Tensor:
+    """Sample the token after each row's `node` [rows] from `probs` [rows, vocab], by Gumbel-max."""
+    depths = take(tree.depths, node[:, None])
+    gumbel = noise.after_each(depths, int(depths.max()))[:, 0]
+    return (probs.log() + gumbel).argmax(1)

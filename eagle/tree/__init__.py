@@ -1,4 +1,20 @@
-"""Tree policies and schedules, and the names for writing your own (docs/reference/plugins.md)."""
+"""Tree policies, which decide what is drafted in each round.
+
+A drafter only gives probabilities for the next token. A policy turns them into a tree, one level at
+a time. It asks the `Frontier`, which is the tree's deepest level so far, for each node's best
+children. It keeps some of those, and moves the frontier down to the ones that get children in turn.
+A larger tree has more drafts accepted, but takes longer to draft and to verify.
+
+| `--tree`          | File         | The tree                                                |
+|-------------------|--------------|---------------------------------------------------------|
+| `chain`, `static` | `static.py`  | has the same shape in every round, as in EAGLE-1        |
+| `dynamic`         | `dynamic.py` | follows the drafter's confidence, as in EAGLE-2         |
+| `best`            | `best.py`    | holds the n likeliest paths                             |
+| `auto`            | `auto/`      | is sized by measured costs, for the most tokens a second |
+
+A schedule (`schedules/`) limits the depth of any policy's trees, separately for each answer.
+This module exports the names that a policy or a schedule of your own needs (docs/plugins.md).
+"""
 
 from eagle.core.frontier import Frontier
 from eagle.core.policy import Limits, RoundResult, TreePolicy, Workload

@@ -1,4 +1,11 @@
-"""The tree of the n likeliest paths. On a block drafter, this is DDTree's."""
+"""The tree of the n likeliest paths. On a block drafter, this is DDTree's tree.
+
+If the drafter's probabilities are right, the expected number of accepted drafts is the sum of the
+probabilities of the tree's paths. No tree of n nodes has a larger sum than the n likeliest paths.
+
+A dynamic tree finds exactly those paths if its width is n, because a level can hold at most n of
+them. The width is capped at `MAX_WIDTH`, so a tree of more nodes than that may miss a path.
+"""
 
 from dataclasses import replace
 
@@ -8,14 +15,17 @@ from eagle.tree.dynamic import DynamicTree
 
 
 class BestTree(DynamicTree):
-    """A dynamic tree that is as wide as it is large misses no path, up to 64 nodes.
+    """A dynamic tree whose width equals its number of nodes.
 
-    A block drafter runs once whatever the width is. Other drafters run every expanded node.
+    The width costs a block drafter little, because it runs once for the whole tree. Other drafters
+    run on every expanded node.
     """
 
     def __init__(self, levels: int = 15, nodes: int = 15) -> None:
-        super().__init__(levels, nodes, min(nodes, MAX_WIDTH))
+        super().__init__(levels, nodes, width=min(nodes, MAX_WIDTH))
         self._shape = replace(self._shape, kind="best")
 
     def limited_to(self, levels: int) -> TreePolicy:
-        return self if self.shape.levels <= levels else BestTree(levels, self.shape.nodes)
+        if self.shape.levels <= levels:
+            return self
+        return BestTree(levels, self.shape.nodes)

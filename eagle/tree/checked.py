@@ -13,19 +13,28 @@ from eagle.errors import require
 from eagle.options import MAX_LEVELS, MAX_NODES
 from eagle.tree.wrapper import PolicyWrapper
 
+# A node's log-probability is recovered by subtracting two path scores, which rounds. This slack
+# keeps a node that is exactly at a schedule's threshold from falling under it.
+_ROUNDING_SLACK = 1e-4
+
 
 class CheckedTree(PolicyWrapper):
-    """It also applies the limits of a schedule, in case the policy ignores them."""
+    """A wrapper that runs a plug-in policy, and raises `EagleError` if its tree is malformed.
+
+    The wrapper also cuts each tree to a schedule's limits, in case the policy ignores them.
+    """
 
     def __init__(self, name: str, inner: TreePolicy) -> None:
-        for size, most in (("levels", MAX_LEVELS), ("nodes", MAX_NODES)):
-            value = getattr(inner, size, None)
+        for attribute, maximum in (("levels", MAX_LEVELS), ("nodes", MAX_NODES)):
+            value = getattr(inner, attribute, None)
             require(
-                type(value) is int and 1 <= value <= most,
-                f"{name}: {size} must be an integer from 1 to {most}, not {value!r}",
+                type(value) is int and 1 <= value <= maximum,
+                f"{name}: {attribute} must be an integer from 1 to {maximum}, not {value!r}",
             )
         super().__init__(inner)
-        self._name, self.varies_depth = name, inner.varies_depth
+        self._name = name
+        self._label = f"{name}: grow()"  # Messages about a tree begin with this label.
+        self.varies_depth = inner.varies_depth
 
     @property
     def runs_ahead(self) -> bool:
@@ -33,77 +42,118 @@ class CheckedTree(PolicyWrapper):
 
     @property
     def shape(self) -> TreeShape:
-        shape = self.inner.shape
-        is_own = type(self.inner).__module__.startswith("eagle.")
-        return shape if is_own else replace(shape, kind=str(self._name))
+        """The policy's settings. A plug-in is recorded under its own name, whatever its base is."""
+        is_built_in = type(self.inner).__module__.startswith("eagle.")
+        if is_built_in:
+            return self.inner.shape
+        return replace(self.inner.shape, kind=str(self._name))
 
     def plan(self, workload: Workload) -> TreePolicy:
         super().plan(workload)
         require(isinstance(self.planned, TreePolicy), f"{self._name}: plan() must return a policy")
-        # The checks read from the device, which a CUDA graph cannot do.
-        return self.planned if workload.replayed and self.planned.capturable else self
+
+        # The checks read from the device, which a CUDA graph cannot do. So a policy that a graph
+        # will replay runs unchecked.
+        if workload.replayed and self.planned.capturable:
+            return self.planned
+        return self
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        tree = self.planned.grow(_CheckedFrontier(self._name, frontier, self.expansions), limits)
-        self._check(tree, frontier.roots)
+        checked_frontier = _CheckedFrontier(self._name, frontier, self.expansions)
+        tree = self.planned.grow(checked_frontier, limits)
+
+        require(isinstance(tree, Tree), f"{self._label} must return a Tree")
+        self._check_sizes(tree, rows=len(frontier.roots))
+        self._check_structure(tree, frontier.roots)
+
         if limits is None:
             return tree
-        require(tree.scores is not None, f"{self._name}: grow() must set the tree's scores")
-        # Subtracting two path scores rounds, so a node at the very threshold gets some slack.
-        may_grow = limits.let_grow(tree.depths, tree.own_scores() + 1e-4) | (tree.depths == 0)
-        return replace(tree, valid=tree.valid & tree.reached(tree.of_parents(may_grow)))
+        require(tree.scores is not None, f"{self._label} must set the tree's scores")
+        return _cut_to_limits(tree, limits)
 
-    def _check(self, tree: Tree, roots: Tensor) -> None:
-        label = f"{self._name}: grow()"
-        require(isinstance(tree, Tree), f"{label} must return a Tree")
-        rows, nodes = len(roots), tree.tokens.shape[-1]
-        types = {"tokens": torch.long, "parents": torch.long, "valid": torch.bool}
-        for name, dtype in (
-            types | ({} if tree.scores is None else {"scores": torch.float32})
-        ).items():
-            value = getattr(tree, name)
+    def _check_sizes(self, tree: Tree, rows: int) -> None:
+        """Check the tree's shapes and types, and that it is no larger than the policy declares."""
+        num_nodes = tree.tokens.shape[-1]
+        dtypes = {"tokens": torch.long, "parents": torch.long, "valid": torch.bool}
+        if tree.scores is not None:
+            dtypes["scores"] = torch.float32
+
+        for field, dtype in dtypes.items():
+            value = getattr(tree, field)
+            dtype_name = str(dtype).removeprefix("torch.")
             require(
-                value.shape == (rows, nodes) and value.dtype == dtype,
-                f"{label} returned {describe(value)} for {name}, but it must be "
-                f"[{rows}, {nodes}] of {str(dtype).removeprefix('torch.')}",
+                value.shape == (rows, num_nodes) and value.dtype == dtype,
+                f"{self._label} returned {describe(value)} for {field}, but it must be "
+                f"[{rows}, {num_nodes}] of {dtype_name}",
             )
+
+        num_drafts = num_nodes - 1
         require(
-            nodes - 1 <= self.nodes and tree.levels <= self.levels,
-            f"{label} returned {nodes - 1} drafted nodes on {tree.levels} levels, but the policy "
-            f"declares nodes = {self.nodes} and levels = {self.levels}",
+            num_drafts <= self.nodes and tree.levels <= self.levels,
+            f"{self._label} returned {num_drafts} drafted nodes on {tree.levels} levels, but the "
+            f"policy declares nodes = {self.nodes} and levels = {self.levels}",
         )
-        numbers = torch.arange(nodes, device=roots.device)
+
+    def _check_structure(self, tree: Tree, roots: Tensor) -> None:
+        """Check that each row's nodes form a tree below that row's root."""
+        # A parent's index is below its child's. The root is its own parent, so its bound is 1.
+        parent_bounds = torch.arange(tree.tokens.shape[-1], device=roots.device).clamp(min=1)
+        # The ancestors are found by going up `tree.levels` times, so a deeper node misses the root.
+        reaches_root = tree.ancestors[:, :, 0]
+
         conditions = {
             "node 0 must be the valid root": (tree.tokens[:, 0] == roots) & tree.valid[:, 0],
-            "a parent must come before its children": tree.parents < numbers.clamp(min=1),
+            "a parent must come before its children": tree.parents < parent_bounds,
             "a valid node must have a valid parent": tree.of_parents(tree.valid) | ~tree.valid,
-            "no node may be deeper than its levels": tree.ancestors[:, :, 0],
+            "no node may be deeper than the tree's levels": reaches_root,
         }
-        for rule, holds in conditions.items():
-            require(holds.all(), f"{label} returned a wrong tree: {rule}")
+        for description, holds in conditions.items():
+            require(holds.all(), f"{self._label} returned a wrong tree: {description}")
+
+
+def _cut_to_limits(tree: Tree, limits: Limits) -> Tree:
+    """Turn into padding every node below one that a schedule allows no children."""
+    is_root = tree.depths == 0
+    may_grow = is_root | limits.let_grow(tree.depths, tree.own_scores() + _ROUNDING_SLACK)
+    is_within_limits = tree.reached(tree.of_parents(may_grow))
+    return replace(tree, valid=tree.valid & is_within_limits)
 
 
 class _CheckedFrontier(Frontier):
-    def __init__(self, name: str, frontier: Frontier, expansions: int) -> None:
-        self._name, self._frontier, self._room = name, frontier, expansions
-        self.roots, self.abstains, self._nodes = frontier.roots, frontier.abstains, 1
+    """A frontier that checks a policy's calls of `descend` before they reach the drafter."""
+
+    def __init__(self, name: str, frontier: Frontier, max_expansions: int) -> None:
+        self.roots = frontier.roots
+        self.abstains = frontier.abstains
+        self._name = name
+        self._frontier = frontier
+        self._frontier_size = 1
+        self._expansions_left = max_expansions
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
         return self._frontier.children(count)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         label = f"{self._name}: grow() called descend()"
+        rows = len(self.roots)
         require(
-            parents.shape == tokens.shape and tokens.dim() == 2 and len(tokens) == len(self.roots),
+            parents.shape == tokens.shape and tokens.dim() == 2 and len(tokens) == rows,
             f"{label} with {describe(parents)} and {describe(tokens)}, but both must be "
-            f"[{len(self.roots)}, nodes]",
+            f"[{rows}, nodes]",
         )
+
+        is_in_frontier = (parents >= 0) & (parents < self._frontier_size)
         require(
-            tokens.numel() and ((parents >= 0) & (parents < self._nodes)).all(),
-            f"{label} with parents outside the frontier of {self._nodes} nodes",
+            tokens.numel() > 0 and is_in_frontier.all(),
+            f"{label} with parents outside the frontier of {self._frontier_size} nodes",
         )
-        self._nodes, self._room = tokens.shape[1], self._room - tokens.shape[1]
-        require(self._room >= 0, f"{label} on more nodes than the policy's expansions")
+
+        self._frontier_size = tokens.shape[1]
+        self._expansions_left -= self._frontier_size
+        require(
+            self._expansions_left >= 0,
+            f"{label} on more nodes than the policy declares in `expansions`",
+        )
         self._frontier.descend(parents, tokens)
 
     def by_drafter(self) -> MergedFrontier:

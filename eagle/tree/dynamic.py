@@ -1,4 +1,17 @@
-"""EAGLE-2's dynamic tree: expand the most confident paths, then rerank all the candidates."""
+"""EAGLE-2's dynamic tree, whose shape follows the drafter's confidence.
+
+A draft is accepted only if its whole path is, and the drafter's probability q is a good estimate of
+a token's chance of acceptance. So each node is scored by its path x_1 ... x_d:
+
+    score = log q(x_1) + log q(x_2 | x_1) + ... + log q(x_d | x_1 ... x_d-1)
+
+The tree is made in two phases.
+
+1. **Expansion.** At each level, the `width` best nodes get `width` children each. All of those
+   children become candidates.
+2. **Reranking.** The `nodes` best candidates of all levels are kept. A child never scores above its
+   parent, so they form a connected tree.
+"""
 
 import math
 
@@ -11,11 +24,17 @@ from eagle.core.tree_ops import LOWEST, Expanded, best_of
 
 
 class DynamicTree(TreePolicy):
-    """A node's score is the log-probability of its path. The defaults are upstream EAGLE's.
+    """EAGLE-2's tree, which expands the likeliest paths and verifies the best of all it has seen.
 
-    At each level, the `width` best nodes get `width` children each. Of all those candidates, the
-    `nodes` best are verified. Paths under `min_probability` are dropped, and paths under
-    `min_to_expand` get no children. Those two save work on a CPU, but read from the device.
+    - `levels` is the depth of the tree.
+    - `nodes` is the number of drafts that the target verifies, not counting the root.
+    - `width` is both the number of nodes that are expanded at each level, and the number of
+      children that each of them gets.
+    - `min_probability` drops every path that is less likely than this.
+    - `min_to_expand` gives no children to a path that is less likely than this.
+
+    The defaults are upstream EAGLE's. The last two settings save work on a CPU. They make the
+    tree's size depend on its values, so a CUDA graph cannot replay a tree that uses them.
     """
 
     width: int
@@ -30,46 +49,65 @@ class DynamicTree(TreePolicy):
         min_to_expand: float = 0.0,
     ) -> None:
         self._shape = TreeShape("dynamic", levels, nodes, width, min_probability, min_to_expand)
+
         # A tree of n nodes cannot use more than n levels, or more than n children of a node.
-        self.levels, self.width = min(levels, nodes), min(width, nodes)
-        self.nodes = min(nodes, self.width + (self.levels - 1) * self.width**2)
-        self._floor, self._expansion_floor = (
-            math.log(least) if least else None
-            for least in (min_probability, max(min_probability, min_to_expand))
-        )
-        self.capturable = self._expansion_floor is None
+        self.levels = min(levels, nodes)
+        self.width = min(width, nodes)
+        num_candidates = self.width + (self.levels - 1) * self.width**2
+        self.nodes = min(nodes, num_candidates)
+
+        self._min_score = _log_or_none(min_probability)
+        self._min_score_to_expand = _log_or_none(max(min_probability, min_to_expand))
+        self.capturable = self._min_score_to_expand is None
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        floor, expansion_floor = self._floor, self._expansion_floor
-        if limits:  # Leave out the nodes that are padding in every row.
-            floor, expansion_floor = (LOWEST if f is None else f for f in (floor, expansion_floor))
+        min_score = self._min_score
+        min_score_to_expand = self._min_score_to_expand
+        if limits is not None:
+            # A schedule ends paths, which leaves scores of -inf. With any finite minimum, the nodes
+            # that are -inf in every row are neither expanded nor verified.
+            if min_score is None:
+                min_score = LOWEST
+            if min_score_to_expand is None:
+                min_score_to_expand = LOWEST
 
-        # Expansion. These hold every candidate so far, root first, with a part for each level.
-        ops, roots = frontier.ops, frontier.roots[:, None]
-        tokens, parents = [roots], [torch.zeros_like(roots)]
-        scores = [torch.zeros_like(roots, dtype=torch.float32)]
-        expanded, first = Expanded(parents[0], scores[0], parents[0], roots), 1
+        # These lists hold every candidate so far, with one tensor for each level.
+        roots = frontier.roots[:, None]
+        zeros = torch.zeros_like(roots)
+        root_scores = torch.zeros_like(roots, dtype=torch.float32)
+        tokens = [roots]
+        parents = [zeros]
+        scores = [root_scores]
+        num_candidates = 1
+
+        # Expansion: give children to the best nodes of each level, starting with the root.
+        expanded = Expanded(candidates=zeros, scores=root_scores, parents=zeros, tokens=roots)
         for level in range(1, self.levels + 1):
-            children, log_probabilities = frontier.children(self.width)
-            may_grow = limits.let_grow(level, log_probabilities.flatten(1)) if limits else None
-            level_parents, level_scores, expanded = ops.expand(
-                expanded, children, log_probabilities, first, expansion_floor, may_grow
+            children, log_probs = frontier.children(self.width)
+            may_grow = None if limits is None else limits.let_grow(level, log_probs.flatten(1))
+            level_parents, level_scores, expanded = frontier.ops.expand(
+                expanded, children, log_probs, num_candidates, min_score_to_expand, may_grow
             )
             tokens.append(children.flatten(1))
             parents.append(level_parents)
             scores.append(level_scores)
-            first += level_scores.shape[1]
-            if level == self.levels or expanded.tokens.shape[1] == 0:
+            num_candidates += level_scores.shape[1]
+
+            has_nodes_to_expand = expanded.tokens.shape[1] > 0
+            if level == self.levels or not has_nodes_to_expand:
                 break
             frontier.descend(expanded.parents, expanded.tokens)
 
-        # Reranking. A child never scores above its parent, so the best nodes form a tree.
-        all_tokens, all_parents, all_scores = (
-            torch.cat(each, 1) for each in (tokens, parents, scores)
+        # Reranking: keep the root and the best drafts. Sorting them by index puts every parent
+        # before its children.
+        all_tokens = torch.cat(tokens, 1)
+        all_parents = torch.cat(parents, 1)
+        all_scores = torch.cat(scores, 1)
+        kept = best_of(all_scores, 1 + self.nodes, min_score).sort().values
+        min_valid_score = LOWEST if min_score is None else min_score
+        return frontier.ops.subtree(
+            all_tokens, all_parents, all_scores, kept, level, min_valid_score
         )
-        kept = best_of(all_scores, 1 + self.nodes, floor).sort().values
-        lowest = LOWEST if floor is None else floor
-        return ops.subtree(all_tokens, all_parents, all_scores, kept, level, lowest)
 
     @property
     def expansions(self) -> int:
@@ -80,8 +118,20 @@ class DynamicTree(TreePolicy):
         return self._shape
 
     def limited_to(self, levels: int) -> TreePolicy:
-        shape = self._shape
-        if shape.levels <= levels:
+        if self._shape.levels <= levels:
             return self
-        floors = shape.min_probability, shape.min_to_expand
-        return DynamicTree(levels, shape.nodes, shape.width or self.width, *floors)
+        assert self._shape.width is not None
+        return DynamicTree(
+            levels=levels,
+            nodes=self._shape.nodes,
+            width=self._shape.width,
+            min_probability=self._shape.min_probability,
+            min_to_expand=self._shape.min_to_expand,
+        )
+
+
+def _log_or_none(min_probability: float) -> float | None:
+    """Convert a minimum probability into a minimum score. A minimum of 0 becomes None: no limit."""
+    if min_probability == 0:
+        return None
+    return math.log(min_probability)

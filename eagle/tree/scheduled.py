@@ -1,4 +1,8 @@
-"""Apply a schedule to any tree policy."""
+"""Apply a schedule to any tree policy.
+
+Before a round, each row's schedule says how deep that row may draft, and the policy gets those
+numbers as `Limits`. After the round, each schedule is told how its row's drafts fared.
+"""
 
 import math
 from collections.abc import Mapping
@@ -17,62 +21,94 @@ from eagle.errors import require
 from eagle.tree.schedules.base import Outcome, Schedule
 from eagle.tree.wrapper import PolicyWrapper
 
+# A schedule may take its threshold from a draft's probability, which can round to just above 1.
+_MAX_THRESHOLD = 1.001
+
 
 class ScheduledTree(PolicyWrapper):
-    """Each answer gets its own copy of `schedule`, which limits that answer's trees."""
+    """A policy whose trees are limited by a schedule. Each answer has its own copy of it."""
 
     def __init__(self, inner: TreePolicy, schedule: Schedule) -> None:
         super().__init__(inner)
-        self._prototype = _checked(schedule)
-        self._schedules = WeakKeyDictionary[Generation, Schedule]()
-        self._current: list[Schedule] = []  # This round's, by row.
+        _check_schedule(schedule)
+        self._initial_schedule = schedule
+        self._schedule_by_answer: WeakKeyDictionary[Generation, Schedule] = WeakKeyDictionary()
+        self._row_schedules: list[Schedule] = []  # Each row of the current round has an entry.
 
     def plan(self, workload: Workload) -> TreePolicy:
         for answer in workload.answers:
-            if answer not in self._schedules:
-                self._schedules[answer] = deepcopy(self._prototype)
-        self._current = [self._schedules[answer] for answer in workload.answers]
+            if answer not in self._schedule_by_answer:
+                self._schedule_by_answer[answer] = deepcopy(self._initial_schedule)
+        self._row_schedules = [self._schedule_by_answer[answer] for answer in workload.answers]
+
+        # Limits change a tree's shape from round to round, so no CUDA graph can replay the tree.
         return super().plan(workload._replace(replayed=False))
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        device, thresholds = frontier.roots.device, [each.threshold for each in self._current]
-        floors = [math.log(threshold) if threshold else -math.inf for threshold in thresholds]
-        levels = to_device([each.levels for each in self._current], device)
-        return self.planned.grow(frontier, Limits(levels, to_device(floors, device, torch.float32)))
+        max_levels = [schedule.levels for schedule in self._row_schedules]
+        log_thresholds = [_log_threshold(schedule) for schedule in self._row_schedules]
+        device = frontier.roots.device
+        row_limits = Limits(
+            levels=to_device(max_levels, device),
+            floors=to_device(log_thresholds, device, torch.float32),
+        )
+        return self.planned.grow(frontier, row_limits)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
         super().observe(result, seconds)
-        if result.tree.levels:
-            for schedule, outcome in zip(self._current, _outcomes(result), strict=True):
-                schedule.observe(outcome)
-                _checked(schedule)
+        if result.tree.levels == 0:
+            return
+        for schedule, outcome in zip(self._row_schedules, _outcomes(result), strict=True):
+            schedule.observe(outcome)
+            _check_schedule(schedule)
 
     def threshold(self, answer: Generation) -> float | None:
-        return self._schedules[answer].threshold
+        return self._schedule_by_answer[answer].threshold
+
+
+def _log_threshold(schedule: Schedule) -> float:
+    """Return the logarithm of the schedule's threshold, or -inf if it has none."""
+    if not schedule.threshold:
+        return -math.inf
+    return math.log(schedule.threshold)
 
 
 def _outcomes(result: RoundResult) -> list[Outcome]:
-    """Where several siblings were rejected, the first one stands for them all."""
-    tree, depths = result.tree, [path.accepted for path in result.accepted]
-    last = take(result.path, to_device(depths, result.path.device)[:, None])[:, 0]
-    first_rejected = tree.children_of(last).max(1, keepdim=True).indices
+    """Return what each row's schedule learns from a round.
+
+    An outcome has room for one rejected draft. If the last accepted node had several children, the
+    first of them is reported.
+    """
+    accepted_counts = [path.accepted for path in result.accepted]
+    last_depths = to_device(accepted_counts, result.path.device)
+    last_nodes = take(result.path, last_depths[:, None])[:, 0]
+    first_rejected = result.tree.children_of(last_nodes).max(1, keepdim=True).indices
+
+    # One copy to the host fetches all the probabilities. Column 0 is the rejected draft's, and the
+    # other columns follow the accepted path.
     nodes = torch.cat([first_rejected, result.path[:, 1:]], 1)
-    table = take(tree.own_scores().exp(), nodes).tolist()
-    return [
-        Outcome(path.levels, accepted[: path.accepted], rejected if path.rejected else None)
-        for path, (rejected, *accepted) in zip(result.accepted, table, strict=True)
-    ]
+    probabilities = take(result.tree.own_scores().exp(), nodes).tolist()
+
+    outcomes = []
+    for path, row_probabilities in zip(result.accepted, probabilities, strict=True):
+        accepted = row_probabilities[1 : 1 + path.accepted]
+        rejected = row_probabilities[0] if path.rejected else None
+        outcomes.append(Outcome(levels=path.levels, accepted=accepted, rejected=rejected))
+    return outcomes
 
 
-def _checked(schedule: Schedule) -> Schedule:
-    name, threshold = type(schedule).__name__, schedule.threshold
+def _check_schedule(schedule: Schedule) -> None:
+    """Raise `EagleError` unless the schedule's `levels` and `threshold` are usable."""
+    name = type(schedule).__name__
+
     levels = getattr(schedule, "levels", None)
     require(
         isinstance(levels, Integral) and int(levels) >= 1,
         f"{name}.levels must be an integer of at least 1, not {levels!r}",
     )
+
+    threshold = schedule.threshold
     require(
-        threshold is None or (isinstance(threshold, Real) and 0 <= threshold <= 1.001),
+        threshold is None or (isinstance(threshold, Real) and 0 <= threshold <= _MAX_THRESHOLD),
         f"{name}.threshold must be None or a probability, not {threshold!r}",
     )
-    return schedule

@@ -1,4 +1,4 @@
-"""A base for policies that add something to another policy."""
+"""The base of the policies that add something to another policy, such as checks or a schedule."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -8,10 +8,11 @@ from eagle.core.policy import RoundResult, TreePolicy, TreeShape, Workload
 
 
 class PolicyWrapper(TreePolicy):
-    """Passes everything on to `inner`. A subclass grows its tree with `planned`."""
+    """A policy that passes every call on to the policy `inner`. A subclass defines `grow`."""
 
     inner: TreePolicy
     planned: TreePolicy
+    """The policy that `inner.plan` chose for the current round. `grow` should call this one."""
 
     def __init__(self, inner: TreePolicy) -> None:
         self._wrap(inner)
@@ -43,6 +44,10 @@ class PolicyWrapper(TreePolicy):
         return str(self.inner)
 
     def _wrap(self, inner: TreePolicy) -> None:
-        self.inner = self.planned = inner
-        self.levels, self.nodes, self.width = inner.levels, inner.nodes, inner.width
+        """Make `inner` the wrapped policy, and take on its sizes."""
+        self.inner = inner
+        self.planned = inner
+        self.levels = inner.levels
+        self.nodes = inner.nodes
+        self.width = inner.width
         self.pauses_drafters = inner.pauses_drafters

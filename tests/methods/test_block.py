@@ -7,8 +7,9 @@ import torch
 
 from eagle import EagleError
 from eagle.acceptance import AcceptRule, Verdict, longest_path, target_tokens
-from eagle.acceptance.enumeration import CHAIN, FORK, NotEnumerable, exact_law
+from eagle.acceptance.enumeration import CHAIN, FORK, enumerate_round
 from eagle.acceptance.exact import ExactRule
+from eagle.acceptance.integration import NotEnumerable
 from eagle.acceptance.rejection import RejectionRule
 from eagle.evaluation import difference
 from eagle.registry import NamedObject
@@ -28,18 +29,18 @@ class Biased(RejectionRule):
 
 @pytest.mark.parametrize("parents", [CHAIN, FORK])
 def test_block_is_exactly_lossless_and_accepts_more_than_rejection(parents):
-    block, rejection = (exact_law(RULES[name], parents, 1) for name in ("block", "rejection"))
+    block, rejection = (enumerate_round(RULES[name], parents, 1) for name in ("block", "rejection"))
     assert max(block.distance, rejection.distance) < 5e-5
     assert block.accepted > rejection.accepted + 0.005
 
 
 def test_block_is_lossless_on_children_that_were_not_sampled():
     rule = type("Picked", (type(RULES["block"]),), {"children": "likeliest"})()
-    assert exact_law(rule, FORK).distance < 5e-5
+    assert enumerate_round(rule, FORK).distance < 5e-5
 
 
 def test_a_bias_of_three_thousandths_fails_the_contract():
-    assert 0.001 < exact_law(Biased(), CHAIN).distance <= 0.00305
+    assert 0.001 < enumerate_round(Biased(), CHAIN).distance <= 0.00305
     with pytest.raises(ContractError, match=r"their total variation is 0\.00"):
         check_plugin(accept=Biased)
 
@@ -50,7 +51,7 @@ def test_block_passes_the_contract():
 
 def test_a_rule_that_walks_by_gumbel_noise_is_not_misjudged():
     with pytest.raises(NotEnumerable):
-        exact_law(type("Walking", (ExactRule,), {"children": "likeliest"})(), FORK)
+        enumerate_round(type("Walking", (ExactRule,), {"children": "likeliest"})(), FORK)
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,71 @@
-"""transformers' adaptive schedule: fit the confidence threshold to the answer's own ROC curve."""
+"""The adaptive schedule of transformers, which fits the confidence threshold to each answer.
+
+The test "draft probability >= threshold" is a classifier that predicts whether a draft will be
+accepted, and every round gives labelled samples for it. After each round, the threshold moves to
+the point of the ROC curve that minimizes
+
+    false positive rate + 3 * false negative rate
+
+A false positive wastes some drafting. A false negative ends a path that would have been accepted.
+"""
 
 from collections import deque
 from collections.abc import Collection
 from itertools import groupby
-from operator import itemgetter
 
 from eagle.tree.schedules.base import Outcome, Schedule
 
 WINDOW = 256  # Only this many samples are kept, so a round's cost does not grow with the answer.
-_FEWEST = 6
-_MISS_WEIGHT = 3  # A false negative costs this many times as much as a false positive.
+_MIN_SAMPLES = 6  # The initial threshold stays until there are this many samples.
+_FALSE_NEGATIVE_WEIGHT = 3
+
+Sample = tuple[float, bool]  # A sample is a draft's probability, and whether it was accepted.
 
 
 class AdaptiveSchedule(Schedule):
+    """A schedule whose confidence threshold is refitted to the answer's recent drafts."""
+
     def __init__(self, max_levels: int, confidence_threshold: float) -> None:
-        self.levels, self.threshold = max_levels, confidence_threshold
-        self._samples: deque[tuple[float, bool]] = deque(maxlen=WINDOW)
+        self.levels = max_levels
+        self.threshold = confidence_threshold
+        self._samples: deque[Sample] = deque(maxlen=WINDOW)
 
     def observe(self, outcome: Outcome) -> None:
-        self._samples.extend((probability, True) for probability in outcome.accepted)
+        for probability in outcome.accepted:
+            self._samples.append((probability, True))
         if outcome.rejected is not None:
             self._samples.append((outcome.rejected, False))
-        if len(self._samples) >= _FEWEST and len({label for _, label in self._samples}) == 2:
+
+        labels = {was_accepted for _, was_accepted in self._samples}
+        if len(self._samples) >= _MIN_SAMPLES and labels == {True, False}:
             self.threshold = roc_threshold(self._samples)
 
 
-def roc_threshold(samples: Collection[tuple[float, bool]]) -> float:
-    """Return the highest threshold that minimizes FPR + 3 * FNR. Both labels must be present."""
-    accepted = sum(label for _, label in samples)
-    rejected = len(samples) - accepted
-    # The cost is scaled by accepted * rejected, so that ties are exact.
-    cost, costs = _MISS_WEIGHT * accepted * rejected, {}
-    for probability, group in groupby(sorted(samples, reverse=True), itemgetter(0)):
-        cost += sum(-_MISS_WEIGHT * rejected if label else accepted for _, label in group)
-        costs[probability] = cost
-    return min(costs, key=costs.__getitem__)
+def roc_threshold(samples: Collection[Sample]) -> float:
+    """Return the threshold that minimizes false positive rate + 3 * false negative rate.
+
+    Of several such thresholds, the highest is returned. The samples must include both an accepted
+    and a rejected draft.
+    """
+    num_accepted = sum(1 for _, was_accepted in samples if was_accepted)
+    num_rejected = len(samples) - num_accepted
+
+    # Lower the threshold past one probability at a time. At first, no sample reaches it.
+    false_positives = 0
+    false_negatives = num_accepted
+    cost_by_threshold = {}
+    likeliest_first = sorted(samples, reverse=True)
+    for threshold, tied_samples in groupby(likeliest_first, key=lambda sample: sample[0]):
+        for _, was_accepted in tied_samples:
+            if was_accepted:
+                false_negatives -= 1
+            else:
+                false_positives += 1
+
+        # Both rates are multiplied by num_accepted * num_rejected. That makes the cost an integer,
+        # so that ties are exact.
+        cost_by_threshold[threshold] = (
+            false_positives * num_accepted + _FALSE_NEGATIVE_WEIGHT * false_negatives * num_rejected
+        )
+
+    return min(cost_by_threshold, key=lambda threshold: cost_by_threshold[threshold])

@@ -7,17 +7,30 @@ from typing import NamedTuple
 class Outcome(NamedTuple):
     """What a schedule learns from one round of its answer."""
 
-    levels: int  # The levels that were drafted.
-    accepted: list[float]  # The drafter's probability of each accepted token.
-    rejected: float | None  # Its probability of the first rejected token, if there was one.
+    levels: int
+    """The number of levels that were drafted for the answer. It is 0 if nothing was drafted."""
+    accepted: list[float]
+    """The drafter's probability of each accepted draft, in the order of the text."""
+    rejected: float | None
+    """The drafter's probability of the first rejected draft.
+
+    The value is None if no draft was rejected, because the accepted path ended at a leaf.
+    """
 
 
 class Schedule(ABC):
-    """Decides how far one answer drafts in its next round. Every answer gets its own copy."""
+    """A rule for how deep one answer drafts in its next round. A schedule works with any tree.
 
-    levels: int  # The most levels to draft. The tree's own levels are an upper limit too.
-    # A token whose draft probability is under this is verified, but gets no children.
+    A subclass sets `levels`, and optionally `threshold`, in its constructor, and updates them in
+    `observe`. Every answer gets its own deep copy of the schedule, so attributes can hold that
+    answer's history. If the constructor has a parameter named `max_levels`, it is given the tree's
+    levels. One named `confidence_threshold` is given the value of `--confidence-threshold`.
+    """
+
+    levels: int
+    """The most levels to draft in the next round, at least 1. The tree's own depth also applies."""
     threshold: float | None = None
+    """A draft whose probability is under this value is still verified, but gets no children."""
 
     @abstractmethod
     def observe(self, outcome: Outcome) -> None:
