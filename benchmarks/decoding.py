@@ -192,7 +192,7 @@ def mechanisms(models: Models) -> None:
     def changed(owner: object, name: str, value: object, **draft: Any) -> Arm:
         return replace(arm(models, **draft), setting=partial(patch.object, owner, name, value))
 
-    def nothing(*_: object) -> None:
+    def nothing(*_: object, **__: object) -> None:
         pass
 
     chat, questions = models.target.chat, read_questions(QuestionOptions("demo"))
@@ -206,16 +206,16 @@ def mechanisms(models: Models) -> None:
         "no lookup": arm(models, drafter="eagle"),
         "recycled tokens too": changed(LookupDrafter, "beside_a_model", lambda self: self),
         "no calibration": changed(Calibration, "learn", nothing),
-        "lookup is not always asked": changed(by_cost, "_CHEAP_LEVEL", 0),
+        "lookup is not always asked": changed(by_cost, "_CHEAP_LEVEL_STEPS", 0),
     }
     race("", arms, batches * 4)
     arms = {"as it is": arm(models, drafter="lookup")}
     arms["no recycled tokens"] = changed(LookupDrafting, "_recycle", nothing, drafter="lookup")
-    arms["not always asked"] = changed(by_cost, "_CHEAP_LEVEL", 0, drafter="lookup")
+    arms["not always asked"] = changed(by_cost, "_CHEAP_LEVEL_STEPS", 0, drafter="lookup")
     race("lookup alone: ", arms, batches * 2)
     with untrained_head(models) as useless:
         arms = {"as it is": arm(models, 0, **useless)}
-        arms["no rests"] = changed(Pacer, "drafted", nothing, **useless)
+        arms["no rests"] = changed(Pacer, "record_round", nothing, **useless)
         race("an untrained head: ", arms, batches * 2)
 
 

@@ -84,7 +84,7 @@ def _steady_costs(request, monkeypatch):
     if "own_clock" not in request.fixturenames:
         monkeypatch.setattr(Verifier, "measure", lambda self, rows, nodes: 1 + nodes / 10)
         monkeypatch.setattr(CostCurve, "observe", lambda self, nodes, seconds: None)
-        monkeypatch.setattr(DrafterEstimates, "seconds", lambda self, first: 0.05)
+        monkeypatch.setattr(DrafterEstimates, "level_seconds", lambda self, is_first_level: 0.05)
 
 
 @pytest.fixture

@@ -1,70 +1,149 @@
 """Before each round, pick the one of a few fixed tree sizes that gives the most tokens per second.
 
-A round with one size also shows what every smaller size would have accepted. So each size's gain
-over the next smaller one is measured on the same text, and only the sizes' times need trials.
+The sizes form a ladder, whose lowest rung is plain decoding. The rate of size k is
+
+    rate(k) = (1 + gain(1) + ... + gain(k)) / seconds(k)
+
+where gain(k) is the mean number of drafts that size k accepts beyond those that size k - 1 accepts.
+
+A round with one size also shows about what every smaller size would have accepted, because a
+smaller tree holds the best nodes of a larger one. So each gain is measured on the same text as its
+neighbour's, without extra rounds. A size's time can be learned only by running it, so now and then
+a round tries the size above or below the best one.
 """
 
 import statistics
-from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping
-from itertools import accumulate
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from eagle.core.frontier import Frontier
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
+from eagle.core.records import AcceptedPath
 from eagle.core.tree import Tree
-from eagle.tree.auto.costs import cost_class
+from eagle.tree.auto.costs import MIN_SECONDS, CostClass, cost_class
 from eagle.tree.dynamic import DynamicTree
 
-SIZES = ((1, 3, 3), (2, 7, 4), (4, 15, 6), (5, 31, 8), (7, 63, 10))  # Levels, nodes and width.
-_DECAY = 0.98  # Earlier gains are multiplied by this whenever a new one is measured.
-_TRUSTED_TIMINGS = 2
-_TRIAL_EVERY = 24  # Every 24th round tries the next larger or the next smaller size, in turn.
+
+class TreeSize(NamedTuple):
+    """The settings of one dynamic tree on the ladder."""
+
+    levels: int
+    nodes: int
+    width: int
+
+
+SIZES = (
+    TreeSize(levels=1, nodes=3, width=3),
+    TreeSize(levels=2, nodes=7, width=4),
+    TreeSize(levels=4, nodes=15, width=6),
+    TreeSize(levels=5, nodes=31, width=8),
+    TreeSize(levels=7, nodes=63, width=10),
+)
+
+_DECAY = 0.98  # A gain's earlier samples are multiplied by this whenever it gets a new one.
+_MIN_TIMINGS = 2  # Every size is timed this often before any sizes are compared.
+_MAX_TIMINGS = 5  # A size's time is the median of this many recent rounds.
+_TRIAL_INTERVAL = 24  # One round in this many tries a neighbour of the best size.
+
+
+@dataclass
+class _DecayingMean:
+    """A mean in which recent samples weigh more. It is 0 until it has a sample."""
+
+    total: float = 0.0
+    weight: float = 1e-9
+
+    def add(self, sample: float) -> None:
+        self.total = _DECAY * self.total + sample
+        self.weight = _DECAY * self.weight + 1
+
+    @property
+    def value(self) -> float:
+        return self.total / self.weight
 
 
 class BucketedTree(TreePolicy):
+    """A policy that hands each round to one of a few dynamic trees, or to plain decoding."""
+
     def __init__(self, max_levels: int) -> None:
-        trees = [DynamicTree(min(levels, max_levels), *rest) for levels, *rest in SIZES]
-        self._trees: list[TreePolicy] = [NoDraft(), *trees]
-        self.levels, self.nodes = trees[-1].levels, trees[-1].nodes
-        # Each drafting size has a sum of its extra tokens, and a count of the rounds in that sum.
-        self._gains = [[0.0, 1e-9] for _ in trees]
-        self._timings: dict[Hashable, list[deque[float]]] = defaultdict(
-            lambda: [deque(maxlen=5) for _ in self._trees]
-        )
-        self._rounds = 0
+        # The ladder, the gains and each list of timings are all indexed by size, smallest first.
+        self._ladder: list[TreePolicy] = [NoDraft()]
+        for size in SIZES:
+            self._ladder.append(DynamicTree(min(size.levels, max_levels), size.nodes, size.width))
+        self.levels = self._ladder[-1].levels
+        self.nodes = self._ladder[-1].nodes
+
+        # Acceptance does not depend on the workload, but times do.
+        self._gains = [_DecayingMean() for _ in self._ladder]
+        self._timings_by_class: dict[CostClass, list[deque[float]]] = {}
+        self._num_rounds = 0
 
     def plan(self, workload: Workload) -> TreePolicy:
-        self._times = self._timings[cost_class(workload)]
-        self._rounds += 1
-        untimed = [n for n, times in enumerate(self._times) if len(times) < _TRUSTED_TIMINGS]
-        wanted = untimed[-1] if untimed else self._fastest() + self._trial()
-        self._picked = min(max(wanted, 0), len(self._trees) - 1)
-        return self._trees[self._picked]
+        workload_class = cost_class(workload)
+        if workload_class not in self._timings_by_class:
+            no_timings = [deque[float](maxlen=_MAX_TIMINGS) for _ in self._ladder]
+            self._timings_by_class[workload_class] = no_timings
+        self._timings = self._timings_by_class[workload_class]
+
+        self._num_rounds += 1
+        self._planned = self._ladder[self._choose_size()]
+        return self._planned
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        return self._trees[self._picked].grow(frontier, limits)
+        return self._planned.grow(frontier, limits)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        if result.policy not in self._trees:
+        # The size is read from the result, because the next round may already have been planned.
+        if result.policy not in self._ladder:
             return
-        picked, smaller = self._trees.index(result.policy), 0.0  # A later round may be planned.
-        self._times[picked].append(sum(seconds.values()))
-        for tree, gain in zip(self._trees[1 : picked + 1], self._gains, strict=False):
-            ranks = (rank for path in result.accepted for rank in path.ranks[: tree.levels])
-            accepted = sum(rank <= tree.nodes for rank in ranks) / len(result.accepted)
-            gain[:] = _DECAY * gain[0] + accepted - smaller, _DECAY * gain[1] + 1
-            smaller = accepted
+        size_run = self._ladder.index(result.policy)
+        self._timings[size_run].append(sum(seconds.values()))
+
+        accepted_by_smaller = 0.0
+        for size in range(1, size_run + 1):
+            accepted = _mean_accepted_within(self._ladder[size], result.accepted)
+            self._gains[size].add(accepted - accepted_by_smaller)
+            accepted_by_smaller = accepted
 
     @property
     def expansions(self) -> int:
-        return max(tree.expansions for tree in self._trees)
+        return max(tree.expansions for tree in self._ladder)
 
-    def _fastest(self) -> int:
-        tokens = accumulate((gain / rounds for gain, rounds in self._gains), initial=1.0)
-        seconds = (max(statistics.median_low(times), 1e-9) for times in self._times)
-        rates = [each / time for each, time in zip(tokens, seconds, strict=True)]
+    def _choose_size(self) -> int:
+        """Return the index of the size to run in this round."""
+        untimed = [size for size, times in enumerate(self._timings) if len(times) < _MIN_TIMINGS]
+        if untimed:
+            return untimed[-1]  # The largest goes first, because it also measures the other gains.
+
+        fastest = self._fastest_size()
+        num_trials, rounds_since_trial = divmod(self._num_rounds, _TRIAL_INTERVAL)
+        if rounds_since_trial > 0:
+            return fastest
+
+        # The trials take turns between the next larger size and the next smaller one.
+        if num_trials % 2 == 0:
+            return min(fastest + 1, len(self._ladder) - 1)
+        return max(fastest - 1, 0)
+
+    def _fastest_size(self) -> int:
+        """Return the index of the size that is expected to give the most tokens per second."""
+        rates = []
+        tokens_per_round = 1.0
+        for gain, times in zip(self._gains, self._timings, strict=True):
+            tokens_per_round += gain.value
+            seconds_per_round = max(statistics.median_low(times), MIN_SECONDS)
+            rates.append(tokens_per_round / seconds_per_round)
         return rates.index(max(rates))
 
-    def _trial(self) -> int:
-        trials, since = divmod(self._rounds, _TRIAL_EVERY)
-        return 0 if since else (1, -1)[trials % 2]
+
+def _mean_accepted_within(tree: TreePolicy, paths: Sequence[AcceptedPath]) -> float:
+    """Return how many of a round's accepted drafts `tree` would also have held, per row.
+
+    A draft counts if it is within the tree's depth, and was among the `tree.nodes` best by score.
+    """
+    count = 0
+    for path in paths:
+        count += sum(1 for rank in path.ranks[: tree.levels] if rank <= tree.nodes)
+    return count / len(paths)

@@ -1,234 +1,331 @@
 """Grow the tree that is expected to give the most tokens per second. That may be no tree at all.
 
-Time is measured in plain decoding steps. Recent rounds give a rate in tokens per step, and that
-rate converts any time into the tokens that it would otherwise yield. A node is verified if its
-chance of acceptance is above the tokens that its verification costs. A drafter is asked for
-another level if its expected tokens are above the tokens that the level costs.
+Time is counted in plain decoding steps. Recent rounds give a *rate* in tokens per step, which puts
+a price on time: work that takes t steps costs the rate * t tokens that those steps would otherwise
+yield. Each decision then compares tokens with tokens.
+
+- **How many nodes to verify.** With the drafts sorted by their chance of acceptance, the tree takes
+  the first n, for the n that maximizes
+
+      chance_1 + ... + chance_n - rate * steps_to_verify(n)
+
+- **Which nodes get children.** A node is expanded if its chance is above the *node cost*, which is
+  the price of verifying one more node. No child of a less likely node could pay for itself.
+
+- **Whether to ask a drafter for another level.** It is asked if the tokens that its children are
+  expected to add are above rate * steps_to_draft_a_level.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from operator import attrgetter
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from eagle.core.frontier import Frontier, MergedFrontier, TokenPath
+from eagle.core.frontier import Frontier, MergedFrontier
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
-from eagle.core.tree import Candidates, Tree
+from eagle.core.tree import Tree
 from eagle.tree.auto.calibration import Calibration
-from eagle.tree.auto.costs import Costs, cost_class
+from eagle.tree.auto.costs import CostClass, Costs, cost_class
 from eagle.tree.auto.drafter_estimates import DrafterEstimates
+from eagle.tree.auto.drafts import ROOT, Draft, as_tree, children_of, likeliest_first
 from eagle.tree.auto.openings import Openings
 from eagle.tree.auto.pacer import Pacer
 
-_DECAY = 0.98  # The recent tokens and steps are multiplied by this in each round.
-_MIN_NODE_COST = 0.01  # In tokens. It applies where the measured cost curve looks flat.
-_CHEAP_LEVEL = 0.15  # In steps. A drafter that abstains is always asked if it costs less.
-# The estimate covers only each node's best child. Siblings and deeper levels add about 30%.
+_DECAY = 0.98  # The sums that give the rate are multiplied by this in each round.
+_MIN_NODE_COST = 0.01  # A node costs at least this many tokens, even where the curve looks flat.
+_SLOPE_SPAN = 3  # The node cost is a slope over this many nodes, because a measured curve is rough.
+
+# A drafter that often has no guess, such as lookup, is right in bursts, so its recent guesses say
+# little about its next one. It is always asked if a level takes it fewer steps than this.
+_CHEAP_LEVEL_STEPS = 0.15
+
+# A level's estimated gain covers only each node's best child. Siblings and deeper levels add about
+# 30% to that.
 _GAIN_FACTOR = 1.3
-_MOST_DECIDING = 0.5  # In steps.
+
+# A node's children other than the best one are assumed to share this much chance. That bounds how
+# many of them can be worth the node cost, and so how many are asked for.
+_OTHER_CHILDREN_CHANCE = 0.3
+
+# A round's own bookkeeping counts as this many steps at most, so that one stall of the machine
+# does not make the pacer stop drafting.
+_MAX_OVERHEAD_STEPS = 0.5
+
 _NO_DRAFT = NoDraft()
 
 
-class _Node(NamedTuple):
-    chance: float  # The probability that it is accepted.
-    path: TokenPath
-    parent: int  # An index into the frontier above it.
+@dataclass
+class _Round:
+    """The state of one round: its growing tree, its prices, and what it has spent."""
 
+    frontier: MergedFrontier
+    calibration: Calibration
+    rate: float
+    """The tokens that one row has recently gained for each step of time."""
+    verify_steps: list[float]
+    """The cost in steps of verifying 0, 1, 2 and more nodes in every row."""
+    drafts: list[list[Draft]]
+    """Each row's drafts so far, likeliest first."""
+    leaves: list[list[Draft]]
+    """Each row's nodes in the frontier, which are the ones that may get children next."""
+    level: int = 0
+    """The depth of the leaves. The root's depth is 0."""
+    size: int = 0
+    """The number of drafts that are worth verifying in each row."""
+    node_cost: float = 0.0
+    """The cost in tokens of verifying one node more than `size`."""
+    drafting_steps: float = 0.0
+    """The usual cost, in steps, of the levels that the drafters have been asked for."""
+    drafting_seconds: float = 0.0
+    """The time that those levels really took."""
+    catch_up_seconds: float = 0.0
+    """The part of `drafting_seconds` that was beyond the drafters' usual time."""
 
-_ROOT, _PADDING = _Node(1.0, (), 0), _Node(0.0, (0,), 0)
-_BY_CHANCE = attrgetter("chance")
+    def choose_size(self) -> None:
+        """Set `size` and `node_cost` to suit the drafts so far."""
+        max_drafts = max(len(row_drafts) for row_drafts in self.drafts)
+        max_size = len(self.verify_steps) - 1
+
+        # A size's profit is the tokens that it adds to an average row, less the price of its time.
+        self.size = 0
+        best_profit = -self.rate * self.verify_steps[0]
+        tokens = 0.0
+        for size in range(1, min(max_drafts, max_size) + 1):
+            chances = [row[size - 1].chance for row in self.drafts if len(row) >= size]
+            tokens += sum(chances) / len(self.drafts)
+            profit = tokens - self.rate * self.verify_steps[size]
+            if profit > best_profit:
+                self.size = size
+                best_profit = profit
+
+        larger = min(self.size + _SLOPE_SPAN, max_size)
+        smaller = max(larger - _SLOPE_SPAN, 0)
+        extra_steps = self.verify_steps[larger] - self.verify_steps[smaller]
+        self.node_cost = max(_MIN_NODE_COST, self.rate * extra_steps / (larger - smaller))
+
+    def add_proposed_children(self, max_leaves: int) -> None:
+        """Add the leaves' proposed children as a new level. The best of them become the leaves."""
+        children = [
+            children_of(row_leaves, row_proposals, self.calibration)
+            for row_leaves, row_proposals in zip(self.leaves, self.frontier.proposals, strict=True)
+        ]
+        # A child that ties with its parent stays behind it, because the sort is stable.
+        for row, row_children in enumerate(children):
+            self.drafts[row] = likeliest_first(self.drafts[row] + row_children)
+        self.level += 1
+        self.choose_size()
+
+        for row, row_children in enumerate(children):
+            best_children = row_children[:max_leaves]
+            self.leaves[row] = [child for child in best_children if child.chance > self.node_cost]
+
+    def move_frontier_to_leaves(self) -> None:
+        """Move the drafters' frontier down one level. Rows with fewer leaves are padded with 0."""
+        width = max(len(row_leaves) for row_leaves in self.leaves)
+        parents = []
+        tokens = []
+        for row_leaves in self.leaves:
+            padding = [0] * (width - len(row_leaves))
+            parents.append([leaf.parent for leaf in row_leaves] + padding)
+            tokens.append([leaf.path[-1] for leaf in row_leaves] + padding)
+        self.frontier.move(parents, tokens)
+
+    def open_chances(self) -> list[float]:
+        """Return each leaf's chance that it is accepted, but none of its children so far is.
+
+        Another drafter can add a token below a leaf only in that case. All the rows share one list.
+        """
+        chances = []
+        for row_leaves, row_proposals in zip(self.leaves, self.frontier.proposals, strict=True):
+            for leaf in row_leaves:
+                child_chances = self.calibration.chances(row_proposals.get(leaf.path, {}))
+                chances.append(leaf.chance * (1 - sum(child_chances.values())))
+        return chances
+
+    def confidence_of(self, drafter: str) -> float:
+        """Return the highest probability that `drafter` gave a child of the likeliest leaf."""
+        rows_with_leaves = [row for row, row_leaves in enumerate(self.leaves) if row_leaves]
+        best_row = max(rows_with_leaves, key=lambda row: self.leaves[row][0].chance)
+        best_leaf = self.leaves[best_row][0]
+        proposals = self.frontier.proposals[best_row][best_leaf.path]
+        return max((by_drafter.get(drafter, 0.0) for by_drafter in proposals.values()), default=0.0)
+
+    def expected_tokens(self) -> float:
+        """Return the tokens that an average row should emit: its accepted drafts, and one more."""
+        chances = [draft.chance for row_drafts in self.drafts for draft in row_drafts[: self.size]]
+        return 1 + sum(chances) / len(self.drafts)
 
 
 class CostSizedTree(TreePolicy):
+    """A policy that adds nodes and levels to a tree for as long as they pay for their time."""
+
     def __init__(self, levels: int, nodes: int, width: int, costs: Costs) -> None:
-        self.levels, self.nodes, self._width, self._costs = levels, nodes, width, costs
+        self.levels = levels
+        self.nodes = nodes
+        self._max_width = width
+        self._costs = costs
+
         self._calibration = Calibration()
         self._estimates: dict[str, DrafterEstimates] = {}
-        self._tokens = self._steps = 1.0  # Decaying sums over recent rounds, for one row.
-        self._verified, self._spent = 0, 0.0  # This round's nodes, and its cost in steps.
-        self._expected = 1.0  # The tokens that this round should give.
-        self._asking = self._usual = 0.0  # The seconds that its drafters took, and usually take.
-        self._pacers: dict[Hashable, Pacer] = defaultdict(Pacer)
-        self._openings = Openings()
-        self._frontier: MergedFrontier | None = None
+        self._startup_costs = Openings()
+        self._pacers: dict[CostClass, Pacer] = defaultdict(Pacer)
+
+        # These are decaying sums over recent rounds, for an average row. Their ratio is the rate.
+        self._recent_tokens = 1.0
+        self._recent_steps = 1.0
+
+        self._round: _Round | None = None  # A round is kept here from `grow` until `observe`.
 
     @property
     def expansions(self) -> int:
-        return (self.levels - 1) * self._width
+        return (self.levels - 1) * self._max_width
 
     def plan(self, workload: Workload) -> TreePolicy:
-        # A batch's last round is never observed. If this round rests, `observe` must not take the
-        # frontier of that other batch for its own.
-        self._frontier = None
-        self._curve, self._clock = self._costs.curve(workload), workload.clock
-        self._context, self._pacer = workload.context, self._pacers[cost_class(workload)]
-        self._openings.start_round(workload.answers)
+        # A batch's last round is never observed, so its state may still be here. If the new round
+        # drafts nothing, `observe` must not mistake that state for the new round's.
+        self._round = None
+
+        self._curve = self._costs.curve(workload)
+        self._pacer = self._pacers[cost_class(workload)]
+        self._clock = workload.clock
+        self._context = workload.context
+        self._startup_costs.start_round(workload.answers)
         return _NO_DRAFT if self._pacer.is_resting else self
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        self._frontier = merged = frontier.by_drafter()
-        for name in merged.drafters:
-            self._estimates.setdefault(name, DrafterEstimates(name, self._calibration))
-        allowed = [n for n in merged.drafters if self._openings.allow(n, self._curve.step_seconds)]
-        on_trial = {
-            name
-            for name in allowed
-            if self._estimates[name].start_round(self._context, self._curve.step_seconds)
-        }
-        # The cheapest drafter goes first, because its drafts may make the others unnecessary.
-        drafters = sorted(allowed, key=lambda n: self._estimates[n].seconds(first=True))
-        rate, costs = max(1.0, self._tokens / self._steps), self._curve.steps()[: self.nodes + 1]
-        found: list[list[_Node]] = [[] for _ in merged.paths]  # Each row's nodes, likeliest first.
-        deepest, self._spent = [[_ROOT] for _ in found], 0.0
-        self._asking = self._usual = 0.0
-        size, node_cost = _best_size(found, costs, rate)
-        for level in range(self.levels):
-            drafters = [
-                name
-                for name in drafters
-                if self._ask_if_worthwhile(name, merged, deepest, rate, node_cost, name in on_trial)
-            ]
-            if not drafters:
+        round_ = self._start_round(frontier.by_drafter())
+        drafters, on_trial = self._line_up(round_.frontier)
+
+        while True:
+            # A drafter that skips a level cannot draft below it, so it is out for the round.
+            asked = []
+            for name in drafters:
+                must_ask = round_.level == 0 and name in on_trial
+                if must_ask or self._is_worth_asking(name, round_):
+                    self._ask(name, round_)
+                    asked.append(name)
+            if not asked:
                 break
-            on_trial = set()
-            below = [self._children(merged, row, nodes) for row, nodes in enumerate(deepest)]
-            # The sort is stable, so a parent stays ahead of its children.
-            found = [
-                sorted(old + new, key=_BY_CHANCE, reverse=True)
-                for old, new in zip(found, below, strict=True)
-            ]
-            size, node_cost = _best_size(found, costs, rate)
-            deepest = [[n for n in row[: self._width] if n.chance > node_cost] for row in below]
-            if level + 1 == self.levels or not any(deepest):
+            drafters = asked
+
+            round_.add_proposed_children(max_leaves=self._max_width)
+            if round_.level == self.levels or not any(round_.leaves):
                 break
-            padded = [row + [_PADDING] * (max(map(len, deepest)) - len(row)) for row in deepest]
-            merged.move(
-                [[node.parent for node in row] for row in padded],
-                [[node.path[-1] for node in row] for row in padded],
-            )
-        self._verified, self._spent = size, self._spent + costs[size]
-        self._expected = 1 + sum(node.chance for row in found for node in row[:size]) / len(found)
-        return _as_tree(merged.roots, found, size)
+            round_.move_frontier_to_leaves()
+
+        self._round = round_
+        return as_tree(round_.frontier.roots, round_.drafts, round_.size)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        merged, self._frontier = self._frontier, None  # It refers to the drafters' caches.
+        # The round is let go of here, because its frontier refers to the drafters' caches.
+        round_ = self._round
+        self._round = None
+        verify_seconds = seconds["verify"] + seconds["other"]
+
         if self._pacer.is_resting:
-            self._pacer.rested()
-            self._curve.observe(0, seconds["verify"] + seconds["other"])
+            self._pacer.record_rest()
+            self._curve.observe(0, verify_seconds)
             for estimates in self._estimates.values():
-                estimates.rested()
-        if merged is None:
+                estimates.skip_round()
+        if round_ is None:
             return
-        # The time of deciding is clipped, so that one stall of the machine starts no rest.
-        step = self._curve.step_seconds
-        deciding = min(max(seconds["draft"] - self._asking, 0.0) / step, _MOST_DECIDING)
-        reading = (self._asking - self._usual) / step
-        self._pacer.drafted(self._expected - self._spent - deciding, reading)
-        emitted = [path.tokens for path in result.accepted]
-        for row, tokens in enumerate(emitted):
-            for depth, token in enumerate(tokens):
-                self._calibration.learn(merged.proposals[row].get(tuple(tokens[:depth]), {}), token)
-            for name in merged.sources(row, tokens[:-1]):
-                self._estimates[name].reward()
-        self._curve.observe(self._verified, seconds["verify"] + seconds["other"])
-        self._tokens = _DECAY * self._tokens + sum(map(len, emitted)) / len(emitted)
-        self._steps = _DECAY * self._steps + self._spent
 
-    def _ask_if_worthwhile(
-        self,
-        name: str,
-        merged: MergedFrontier,
-        deepest: list[list[_Node]],
-        rate: float,
-        node_cost: float,
-        on_trial: bool,
-    ) -> bool:
-        """Ask one drafter for the next level if that is likely to pay. Return whether it was."""
-        estimates, first = self._estimates[name], deepest[0] == [_ROOT]
-        rows = zip(merged.proposals, deepest, strict=True)
-        nodes = [(proposals, node) for proposals, row in rows for node in row]
-        # This is the chance that a node is reached, and that no child proposed so far is right.
-        open_chances = [
-            node.chance * (1 - sum(self._calibration.chances(known.get(node.path, {})).values()))
-            for known, node in nodes
-        ]
-        steps = estimates.seconds(first=first) / self._curve.step_seconds
-        # Lookup is right in bursts, so its recent guesses say little about its next one.
-        always = on_trial or (merged.drafters[name].abstains and steps < _CHEAP_LEVEL)
-        if not always:
-            gain = _GAIN_FACTOR * estimates.net_gain(open_chances, node_cost) / len(deepest)
-            if gain <= rate * steps:
-                return False
-        started = self._clock()
-        merged.ask(name, min(self._width, 1 + math.ceil(0.3 / node_cost)))
-        seconds = self._clock() - started
-        known, best = max(nodes, key=lambda pair: pair[1].chance)
-        confidence = max((each.get(name, 0.0) for each in known[best.path].values()), default=0.0)
-        # Running an encoder says nothing about what a level costs, and has been allowed for.
-        has_opened = self._openings.record(name, seconds)
-        estimates.record(confidence, None if has_opened else seconds, first=first)
-        self._spent += steps
-        self._asking += seconds
-        self._usual += seconds if has_opened else steps * self._curve.step_seconds
-        return True
+        tokens = sum(len(path.tokens) for path in result.accepted) / len(result.accepted)
+        steps = round_.drafting_steps + round_.verify_steps[round_.size]
+        self._recent_tokens = _DECAY * self._recent_tokens + tokens
+        self._recent_steps = _DECAY * self._recent_steps + steps
 
-    def _children(self, merged: MergedFrontier, row: int, nodes: Sequence[_Node]) -> list[_Node]:
-        children = (
-            _Node(node.chance * chance, (*node.path, token), place)
-            for place, node in enumerate(nodes)
-            for token, chance in self._calibration.chances(merged.proposals[row][node.path]).items()
+        # The time of the drafting phase that no drafter took went to this policy's bookkeeping.
+        overhead_seconds = max(seconds["draft"] - round_.drafting_seconds, 0.0)
+        overhead_steps = min(overhead_seconds / self._curve.step_seconds, _MAX_OVERHEAD_STEPS)
+        self._pacer.record_round(
+            gain=round_.expected_tokens() - steps - overhead_steps,
+            catch_up_steps=round_.catch_up_seconds / self._curve.step_seconds,
         )
-        return sorted(children, key=_BY_CHANCE, reverse=True)
+        self._curve.observe(round_.size, verify_seconds)
 
+        for row, path in enumerate(result.accepted):
+            self._learn_from_path(round_.frontier, row, path.tokens)
 
-def _best_size(
-    found: Sequence[Sequence[_Node]], costs: list[float], rate: float
-) -> tuple[int, float]:
-    """Return how many nodes each row should verify, and the cost in tokens of one more node."""
-    size, best, tokens = 0, -rate * costs[0], 0.0
-    for count in range(1, min(len(costs), 1 + max(map(len, found)))):
-        tokens += sum(row[count - 1].chance for row in found if len(row) >= count) / len(found)
-        if tokens - rate * costs[count] > best:
-            size, best = count, tokens - rate * costs[count]
-    # The slope is taken over three nodes, because a measured curve is not smooth.
-    high = min(size + 3, len(costs) - 1)
-    low = max(0, high - 3)
-    return size, max(_MIN_NODE_COST, rate * (costs[high] - costs[low]) / (high - low))
+    def _learn_from_path(self, frontier: MergedFrontier, row: int, tokens: list[int]) -> None:
+        """Compare one row's proposals with `tokens`: its accepted drafts, and the target's own."""
+        for depth, token in enumerate(tokens):
+            proposals = frontier.proposals[row].get(tuple(tokens[:depth]), {})
+            self._calibration.learn(proposals, token)
 
+        accepted_drafts = tokens[:-1]
+        for name in frontier.sources(row, accepted_drafts):
+            self._estimates[name].record_accepted_draft()
 
-def _as_tree(roots: Tensor, found: Sequence[Sequence[_Node]], size: int) -> Tree:
-    """Make a tree of each row's first `size` nodes. The other nodes are its pruned candidates."""
-    if not any(found):
-        return Tree.of_roots(roots)
-    shape = len(found), 1 + max(map(len, found))
-    tokens, parents, depths = np.zeros((3, *shape), np.int64)
-    scores = np.full(shape, -np.inf, np.float32)
-    ancestors = np.tile(np.eye(size + 1, dtype=bool), (len(found), 1, 1))
-    tokens[:, 0], scores[:, 0], parents[:, 1:] = roots.tolist(), 0, -1
-    for row, nodes in enumerate(found):
-        numbers: dict[TokenPath, int] = {(): 0}
-        for number, (chance, path, _) in enumerate(nodes, 1):
-            tokens[row, number], parents[row, number] = path[-1], numbers.get(path[:-1], -1)
-            scores[row, number] = math.log(chance) if chance else -math.inf
-            if number <= size:
-                numbers[path] = number
-        for number, parent in enumerate(parents[row, 1 : size + 1].clip(0).tolist(), 1):
-            ancestors[row, number] |= ancestors[row, parent]
-            depths[row, number] = depths[row, parent] + 1
-    kept = slice(size + 1)
-    levels = max((len(node.path) for row in found for node in row[:size]), default=0)
+    def _start_round(self, frontier: MergedFrontier) -> _Round:
+        """Return a round in which every row has only its root."""
+        rows = len(frontier.paths)
+        round_ = _Round(
+            frontier=frontier,
+            calibration=self._calibration,
+            # Plain decoding gives one token a step, so time is never worth less than that.
+            rate=max(1.0, self._recent_tokens / self._recent_steps),
+            verify_steps=self._curve.steps()[: self.nodes + 1],
+            drafts=[[] for _ in range(rows)],
+            leaves=[[ROOT] for _ in range(rows)],
+        )
+        round_.choose_size()
+        return round_
 
-    def moved(*arrays: np.ndarray) -> list[Tensor]:
-        return [
-            torch.from_numpy(each.copy()).to(roots.device, non_blocking=True) for each in arrays
-        ]
+    def _line_up(self, frontier: MergedFrontier) -> tuple[list[str], set[str]]:
+        """Return the drafters that may draft in this round, and those of them that are on trial.
 
-    own = parents[:, kept]
-    fields = moved(tokens[:, kept], own.clip(0), own >= 0, depths[:, kept], ancestors)
-    (kept_scores,), candidates = moved(scores[:, kept]), moved(tokens[:, 1:], parents[:, 1:])
-    return Tree(*fields, levels, kept_scores, Candidates(*candidates))  # type: ignore[arg-type, call-arg]
+        A drafter on trial is asked for the first level, whether or not that seems worthwhile.
+        """
+        step_seconds = self._curve.step_seconds
+        drafters = []
+        on_trial = set()
+        for name in frontier.drafters:
+            if name not in self._estimates:
+                self._estimates[name] = DrafterEstimates(name, self._calibration)
+            if self._startup_costs.allow(name, step_seconds):
+                drafters.append(name)
+                if self._estimates[name].start_round(self._context, step_seconds):
+                    on_trial.add(name)
+
+        # The cheapest drafter goes first, because its drafts may make the others unnecessary.
+        drafters.sort(key=lambda name: self._estimates[name].level_seconds(is_first_level=True))
+        return drafters, on_trial
+
+    def _level_steps(self, name: str, round_: _Round) -> float:
+        """Return the usual cost, in plain steps, of the next level from the drafter `name`."""
+        seconds = self._estimates[name].level_seconds(is_first_level=round_.level == 0)
+        return seconds / self._curve.step_seconds
+
+    def _is_worth_asking(self, name: str, round_: _Round) -> bool:
+        """Return whether the next level from the drafter `name` is likely to pay for its time."""
+        steps = self._level_steps(name, round_)
+        if round_.frontier.drafters[name].abstains and steps < _CHEAP_LEVEL_STEPS:
+            return True
+
+        batch_gain = self._estimates[name].net_gain(round_.open_chances(), round_.node_cost)
+        gain_per_row = _GAIN_FACTOR * batch_gain / len(round_.leaves)
+        return gain_per_row > round_.rate * steps
+
+    def _ask(self, name: str, round_: _Round) -> None:
+        """Have the drafter `name` propose children for the leaves, and record what that cost."""
+        usual_steps = self._level_steps(name, round_)
+        num_children = 1 + math.ceil(_OTHER_CHILDREN_CHANCE / round_.node_cost)
+
+        started = self._clock()
+        round_.frontier.ask(name, min(num_children, self._max_width))
+        seconds = self._clock() - started
+
+        round_.drafting_steps += usual_steps
+        round_.drafting_seconds += seconds
+
+        # If the drafter has just started on an answer, the time says nothing about a level's cost.
+        # Nor is it a loss to tell the pacer of, because it was weighed before the drafter started.
+        was_startup = self._startup_costs.record(name, seconds)
+        if not was_startup:
+            round_.catch_up_seconds += seconds - usual_steps * self._curve.step_seconds
+        self._estimates[name].record_level(
+            confidence=round_.confidence_of(name),
+            seconds=None if was_startup else seconds,
+            is_first_level=round_.level == 0,
+        )

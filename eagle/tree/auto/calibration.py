@@ -1,60 +1,108 @@
-"""Turn the drafters' probabilities into chances of acceptance, by counting hits while decoding."""
+"""Turn the drafters' probabilities into chances of acceptance, by counting hits while decoding.
+
+A drafter's probability is only a claim. A head that was trained on another target may be sure and
+wrong, and a greedy target accepts a likeliest token more often than its probability says. So each
+proposed token is put in a bin with similar proposals, and its probability p becomes
+
+    chance = p * (hits + prior) / (predicted hits + prior)
+
+where `hits` counts the bin's recent proposals that were the target's token, and `predicted hits` is
+the sum of their probabilities. This is the only way in which rejected drafts make later trees
+smaller, so it is also what turns off a drafter that is confident but wrong.
+"""
 
 from bisect import bisect
 from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from eagle.core.frontier import Proposals, merged_probability
 
-_BIN_EDGES = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)  # A token that a grammar forces has its own bin.
-_DECAY = 0.995  # A bin's counts are multiplied by this for each new sample.
+# The last edge gives a probability of 1 its own bin, for the tokens that a grammar forces.
+_PROBABILITY_EDGES = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)
+_CONFIDENT = 0.5  # A drafter is confident of a token if it gives it more than this probability.
+_DECAY = 0.995  # A bin's counts are multiplied by this whenever it gets a new sample.
 _PRIOR = 0.5  # Each bin starts as if it had predicted and scored this many hits.
-_MAX_CHANCE = 0.98
-_CONFIDENT = 0.5
+_MAX_CHANCE = 0.98  # However sure the drafters are, the target may pick none of a node's children.
+_KEPT_AT_FORGETTING = 0.25  # `forget` keeps this share of a drafter's counts.
 
-# A bin is a token's drafters, the range of its probability, and whether another drafter is
-# confident of a different token.
-_Bin = tuple[frozenset[str], int, bool]
+
+class _Bin(NamedTuple):
+    """A kind of proposal. Proposals of one kind are expected to be equally over- or underrated."""
+
+    drafters: frozenset[str]  # These drafters proposed the token.
+    probability_range: int  # This is the token's place among `_PROBABILITY_EDGES`.
+    is_disputed: bool  # A drafter that did not propose the token is confident of another one.
+
+
+@dataclass(slots=True)
+class _Counts:
+    """The decaying sums of one bin."""
+
+    hits: float = 0.0
+    predicted_hits: float = 0.0
 
 
 class Calibration:
-    """Each bin multiplies its probabilities by its actual hits over its predicted hits."""
+    """The record of how often the drafters were right, which corrects their probabilities."""
 
     def __init__(self) -> None:
-        self._counts: dict[_Bin, list[float]] = defaultdict(lambda: [0.0, 0.0])
-
-    def alone(self, drafter: str, probability: float) -> float:
-        """Return the chance of a token that only `drafter` proposes."""
-        key = frozenset([drafter]), bisect(_BIN_EDGES, probability), False
-        return self._scaled(key, probability)
+        self._counts: dict[_Bin, _Counts] = defaultdict(_Counts)
 
     def chances(self, proposals: Proposals) -> dict[int, float]:
-        """Return each child's chance of being the target's token. They add up to less than 1."""
-        chances = {token: self._scaled(key, p) for token, key, p in _binned(proposals)}
-        excess = sum(chances.values()) / _MAX_CHANCE
-        return {token: each / excess for token, each in chances.items()} if excess > 1 else chances
+        """Return, for each token proposed at one node, the chance that the target picks it.
 
-    def learn(self, proposals: Proposals, right: int) -> None:
-        """Count every proposal at a node that was reached, whether or not it was verified."""
-        for token, key, probability in _binned(proposals):
-            counts = self._counts[key]
-            counts[:] = counts[0] * _DECAY + (token == right), counts[1] * _DECAY + probability
+        The chances are scaled down, if necessary, so that their sum stays under 1.
+        """
+        chances = {
+            token: self._corrected(bin_, probability)
+            for token, bin_, probability in _sort_into_bins(proposals)
+        }
+        excess = sum(chances.values()) / _MAX_CHANCE
+        if excess <= 1:
+            return chances
+        return {token: chance / excess for token, chance in chances.items()}
+
+    def chance_alone(self, drafter: str, probability: float) -> float:
+        """Return the chance of a token that only `drafter` proposes, and no other disputes."""
+        probability_range = bisect(_PROBABILITY_EDGES, probability)
+        bin_ = _Bin(frozenset([drafter]), probability_range, is_disputed=False)
+        return self._corrected(bin_, probability)
+
+    def learn(self, proposals: Proposals, target_token: int) -> None:
+        """Count the proposals at a node of the accepted path, whether or not they were verified."""
+        for token, bin_, probability in _sort_into_bins(proposals):
+            hit = 1.0 if token == target_token else 0.0
+            counts = self._counts[bin_]
+            counts.hits = _DECAY * counts.hits + hit
+            counts.predicted_hits = _DECAY * counts.predicted_hits + probability
 
     def forget(self, drafter: str) -> None:
         """Shrink a drafter's counts, so that a change in its accuracy shows quickly."""
-        for key, counts in self._counts.items():
-            if drafter in key[0]:
-                counts[:] = (count / 4 for count in counts)
+        for bin_, counts in self._counts.items():
+            if drafter in bin_.drafters:
+                counts.hits *= _KEPT_AT_FORGETTING
+                counts.predicted_hits *= _KEPT_AT_FORGETTING
 
-    def _scaled(self, key: _Bin, probability: float) -> float:
-        hits, predicted = self._counts[key]
-        return min(_MAX_CHANCE, probability * (hits + _PRIOR) / (predicted + _PRIOR))
+    def _corrected(self, bin_: _Bin, probability: float) -> float:
+        counts = self._counts[bin_]
+        chance = probability * (counts.hits + _PRIOR) / (counts.predicted_hits + _PRIOR)
+        return min(_MAX_CHANCE, chance)
 
 
-def _binned(proposals: Proposals) -> list[tuple[int, _Bin, float]]:
-    confident = {name for each in proposals.values() for name, p in each.items() if p > _CONFIDENT}
+def _sort_into_bins(proposals: Proposals) -> list[tuple[int, _Bin, float]]:
+    """Return each token proposed at one node, with its bin and its drafters' joint probability."""
+    confident_drafters = set()
+    for by_drafter in proposals.values():
+        for drafter, probability in by_drafter.items():
+            if probability > _CONFIDENT:
+                confident_drafters.add(drafter)
+
     binned = []
     for token, by_drafter in proposals.items():
-        drafters, probability = frozenset(by_drafter), merged_probability(by_drafter)
-        key = drafters, bisect(_BIN_EDGES, probability), not confident <= drafters
-        binned.append((token, key, probability))
+        drafters = frozenset(by_drafter)
+        probability = merged_probability(by_drafter)
+        probability_range = bisect(_PROBABILITY_EDGES, probability)
+        is_disputed = not confident_drafters.issubset(drafters)
+        binned.append((token, _Bin(drafters, probability_range, is_disputed), probability))
     return binned

@@ -1,10 +1,14 @@
-"""The cost of verifying n nodes. It is measured once, kept on disk, and scaled while running."""
+"""Measure how long the target takes to verify a tree of n nodes.
+
+The curve of that time against n is measured on the live batch, once for each class of workload,
+and is kept on disk. Its shape depends on the hardware and stays fixed. Its height follows the
+timings of live rounds, because a machine's speed changes with its load.
+"""
 
 import hashlib
 import json
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,88 +18,154 @@ from eagle.core.policy import Workload
 from eagle.utils.files import atomic
 
 FORMAT_VERSION = 1
-SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 23, 31, 47, 63)  # The numbers of drafted nodes to time.
-_MAX_STEPS = 3.0  # No tree that costs more plain steps than this is measured or used.
-_REPEATS = 3
-_STALE = 1.5  # A cached curve is measured again if a plain step has changed by this factor.
-_DRIFT = 0.1  # This sets how fast the whole curve follows the live timings.
-_SHORT_CONTEXT = 512  # Above this, each factor of four in the context has a curve of its own.
+
+# Trees with these numbers of drafted nodes are timed, and the others are interpolated.
+SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 23, 31, 47, 63)
+MIN_SECONDS = 1e-9  # Times are divided by each other, so a coarse clock's 0 is raised to this.
+
+_MAX_STEPS = 3.0  # The curve ends at the first size that costs more plain steps than this.
+_REPEATS = 3  # Each size is timed this often, and its shortest time counts.
+_STALE_FACTOR = 1.5  # A stored curve is measured again if a plain step has changed by this factor.
+_MAX_STORED_SECONDS = 1e6  # A stored time above this means that the file is damaged.
+_DRIFT_RATE = 0.1  # Each live round corrects this share of the curve's relative error.
+_SHORT_CONTEXT = 512  # From this many tokens on, each factor of four in the context is a new class.
+
+# A class of workloads is a bucket of rows, a bucket of context lengths, and whether it samples.
+CostClass = tuple[int, int, bool]
+
+
+def cost_class(workload: Workload) -> CostClass:
+    """Return a key that is equal for workloads of about the same cost."""
+    # The buckets of rows are 1, 2, 3 to 4, 5 to 8, and so on.
+    row_bucket = (workload.rows - 1).bit_length()
+    # The buckets of context are under 512 tokens, under 2,048, under 8,192, and so on.
+    doublings = (workload.context // _SHORT_CONTEXT).bit_length()
+    context_bucket = (doublings + 1) // 2
+    return row_bucket, context_bucket, workload.sampled
 
 
 class CostCurve:
+    """The time to verify each number of drafted nodes, for one class of workloads."""
+
     def __init__(self, measured: list[float]) -> None:
-        """`measured` holds the seconds for each of the first few `SIZES`."""
+        """Interpolate `measured`, which holds the seconds for each of the first few `SIZES`."""
         sizes = SIZES[: len(measured)]
         self._seconds: list[float] = np.interp(range(sizes[-1] + 1), sizes, measured).tolist()
-        self._speed = 1.0  # This factor follows the machine's current speed.
+        self._slowdown = 1.0  # Live rounds take this many times as long as the measured ones did.
 
     @property
     def step_seconds(self) -> float:
-        return self._speed * min(self._seconds)  # No tree costs less than a plain step.
+        """The current time of a plain decoding step.
+
+        No tree really costs less than a plain step. So if one was measured as faster, the plain
+        step's timing was too high, and the tree's is used for it.
+        """
+        return self._slowdown * min(self._seconds)
 
     def steps(self) -> list[float]:
-        """Return the cost in plain steps of each number of nodes. The list never decreases."""
-        step = min(self._seconds)
-        return [each / step for each in accumulate([step, *self._seconds[1:]], max)]
+        """Return the cost, in plain steps, of verifying 0, 1, 2 and more nodes.
+
+        The dips that noise leaves in the measurements are filled in, so the list never decreases.
+        """
+        plain_step = min(self._seconds)
+        running_max = accumulate([plain_step, *self._seconds[1:]], max)
+        return [seconds / plain_step for seconds in running_max]
 
     def observe(self, nodes: int, seconds: float) -> None:
-        # The error is clipped, so that one stall of the machine changes little.
-        error = min(max(seconds / (self._speed * self._seconds[nodes]), 0.5), 1.5) - 1
-        self._speed *= 1 + _DRIFT * error
+        """Move the whole curve towards a live round, which took `seconds` to verify `nodes`."""
+        predicted = self._slowdown * self._seconds[nodes]
+        # The ratio is clipped, so that one stall of the machine changes little.
+        ratio = min(max(seconds / predicted, 0.5), 1.5)
+        self._slowdown *= 1 + _DRIFT_RATE * (ratio - 1)
 
 
 class Costs:
-    """Holds a curve for each class of workload. `setting` names the target and its hardware."""
+    """The cost curves of one target, with one curve for each class of workloads.
+
+    `setting` is a text that identifies the target and its hardware. The curves are stored in
+    `folder`, or only in memory if that is None.
+    """
 
     def __init__(self, setting: str, folder: Path | None) -> None:
-        self._setting, self._folder = setting, folder
-        self._curves: dict[tuple[int, int, bool], CostCurve] = {}
+        self._setting = setting
+        self._folder = folder
+        self._curves: dict[CostClass, CostCurve] = {}
 
     def curve(self, workload: Workload) -> CostCurve:
-        kind = cost_class(workload)
-        if kind not in self._curves:
-            name = hashlib.sha256(repr((self._setting, kind)).encode()).hexdigest()[:24]
-            path = self._folder and self._folder / f"{name}.json"
-            self._curves[kind] = CostCurve(_cached_or_measured(path, workload.time_verifying))
-        return self._curves[kind]
+        """Return the curve for `workload`. The first call for a class may take a few seconds."""
+        workload_class = cost_class(workload)
+        if workload_class not in self._curves:
+            seconds = _load_or_measure(self._path_of(workload_class), workload.time_verifying)
+            self._curves[workload_class] = CostCurve(seconds)
+        return self._curves[workload_class]
+
+    def _path_of(self, workload_class: CostClass) -> Path | None:
+        if self._folder is None:
+            return None
+        key = repr((self._setting, workload_class))
+        digest = hashlib.sha256(key.encode()).hexdigest()
+        return self._folder / f"{digest[:24]}.json"
 
 
-def cost_class(workload: Workload) -> tuple[int, int, bool]:
-    """Return a key that is equal for workloads of about the same cost."""
-    context = ((workload.context // _SHORT_CONTEXT).bit_length() + 1) // 2
-    return (workload.rows - 1).bit_length(), context, workload.sampled
+def _load_or_measure(path: Path | None, time_verifying: Callable[[int], float]) -> list[float]:
+    """Return the seconds for the first few `SIZES`, from `path` if they still fit this machine."""
+
+    def time_size(nodes: int) -> float:
+        return max(time_verifying(nodes), MIN_SECONDS)
+
+    plain_step = min(time_size(0) for _ in range(_REPEATS))
+    if path is None:
+        return _measure(time_size, plain_step)
+
+    stored = _read(path)
+    if stored is not None and 1 / _STALE_FACTOR < plain_step / stored[0] < _STALE_FACTOR:
+        return stored
+
+    measured = _measure(time_size, plain_step)
+    _write(path, measured)
+    return measured
 
 
-def _cached_or_measured(path: Path | None, time_verifying: Callable[[int], float]) -> list[float]:
-    def timed(nodes: int) -> float:
-        return max(time_verifying(nodes), 1e-9)
-
-    measured = [min(timed(0) for _ in range(_REPEATS))]
-    cached = _read(path) if path else None
-    if cached and 1 / _STALE < measured[0] / cached[0] < _STALE:
-        return cached
+def _measure(time_size: Callable[[int], float], plain_step: float) -> list[float]:
+    """Time each of the `SIZES`, up to and including the first that is too slow to be useful."""
+    max_seconds = _MAX_STEPS * plain_step
+    measured = [plain_step]
     for nodes in SIZES[1:]:
-        measured.append(timed(nodes))
-        if measured[-1] > _MAX_STEPS * measured[0] and timed(nodes) > _MAX_STEPS * measured[0]:
+        seconds = time_size(nodes)
+        measured.append(seconds)
+        # A slow size is timed a second time, so that one stall does not cut the curve short.
+        if seconds > max_seconds and time_size(nodes) > max_seconds:
             break
-    for _ in range(_REPEATS - 1):  # The sizes take turns, so that a slow moment spoils none.
-        measured = [min(old, timed(nodes)) for old, nodes in zip(measured, SIZES, strict=False)]
-    try:
-        if path:
-            with atomic(path) as scratch:
-                scratch.write_text(
-                    json.dumps({"format_version": FORMAT_VERSION, "seconds": measured})
-                )
-    except OSError as error:
-        logging.getLogger(__name__).warning("cannot keep the measured costs: %s", error)
+
+    # The repeats go round all the sizes, so that a slow moment cannot spoil all of one's timings.
+    for _ in range(_REPEATS - 1):
+        for index in range(len(measured)):
+            measured[index] = min(measured[index], time_size(SIZES[index]))
     return measured
 
 
 def _read(path: Path) -> list[float] | None:
-    """Return None if anything is wrong with the file, so that the costs are measured again."""
-    with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
+    """Return the stored seconds, or None if the file is missing, damaged or of another format."""
+    try:
         stored = json.loads(path.read_bytes())
-        seconds = [float(each) for each in stored["seconds"]]
-        sound = 1 < len(seconds) <= len(SIZES) and all(0 < each < 1e6 for each in seconds)
-        return seconds if sound and stored["format_version"] == FORMAT_VERSION else None
-    return None
+        format_version = stored["format_version"]
+        seconds = [float(value) for value in stored["seconds"]]
+    except (OSError, ValueError, TypeError, LookupError, RecursionError):
+        return None
+
+    is_usable = (
+        format_version == FORMAT_VERSION
+        and 2 <= len(seconds) <= len(SIZES)
+        and all(0 < value < _MAX_STORED_SECONDS for value in seconds)
+    )
+    return seconds if is_usable else None
+
+
+def _write(path: Path, seconds: list[float]) -> None:
+    """Store the measured seconds. A failure only warns, since they can be measured again."""
+    text = json.dumps({"format_version": FORMAT_VERSION, "seconds": seconds})
+    try:
+        with atomic(path) as scratch:
+            scratch.write_text(text)
+    except OSError as error:
+        logging.getLogger(__name__).warning("cannot keep the measured costs: %s", error)

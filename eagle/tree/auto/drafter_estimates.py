@@ -1,4 +1,13 @@
-"""Estimate what one more level from a drafter would cost, and how many tokens it would add."""
+"""Estimate what one more level from a drafter would cost, and how many tokens it would add.
+
+Both estimates come from the drafter's recent levels. A drafter whose gain is under its cost is not
+asked, so it is *paused*, and its estimates stop changing. The text may later suit it better, so
+after 8 rounds it gets a *trial*, in which it is asked whatever the estimates say. Each trial
+doubles the next pause, and each accepted draft shortens it.
+
+A paused drafter does not read the text. Its first level after a pause must therefore *catch up* on
+the tokens that it missed. That time is kept apart from the time of an ordinary level.
+"""
 
 import statistics
 from collections import deque
@@ -6,68 +15,133 @@ from collections.abc import Sequence
 
 from eagle.tree.auto.calibration import Calibration
 
-# A drafter that does not pay is paused. It is tried again after a number of rounds that doubles.
-_FIRST_PAUSE, _LONGEST_PAUSE = 8, 128
-_READING_SHARE = (
-    0.02  # A trial waits until reading the missed tokens takes this share of the pause.
-)
-_TRUSTED_TIMINGS = 3  # The first timing may include a compilation.
-_KEPT_AFTER_A_PAUSE = 3
+# A pause is counted in rounds.
+_MIN_PAUSE = 8
+_MAX_PAUSE = 128
+_PAUSE_REWARD = 4  # Each accepted draft shortens the drafter's next pause by this many rounds.
+
+# A trial is put off until catching up would take at most this share of the pause's time.
+_MAX_CATCH_UP_SHARE = 0.02
+
+_MIN_TIMINGS = 3  # Fewer timings are not trusted, because the first may include a compilation.
+
+# The estimates rest on this many recent samples.
+_MAX_TIMINGS = 9
+_MAX_CATCH_UP_TIMINGS = 3
+_MAX_CONFIDENCES = 32
+# A trial drops all but this many confidences, so that its own samples soon outweigh the old ones.
+_CONFIDENCES_KEPT_AT_TRIAL = 3
 
 
 class DrafterEstimates:
+    """One drafter's recent timings and confidences, and the state of its pause."""
+
     def __init__(self, drafter: str, calibration: Calibration) -> None:
-        self._drafter, self._calibration = drafter, calibration
-        self._timings = {first: deque[float](maxlen=9) for first in (True, False)}
-        self._confidences = deque[float](maxlen=32)  # Its highest probability at recent nodes.
-        self._chances: list[float] = []  # Those confidences, calibrated at the start of the round.
-        self._readings = deque[float](maxlen=3)  # The seconds for each token that it had missed.
-        self._missed = 0
-        self._idle, self._pause, self._resuming = 0, _FIRST_PAUSE, False
+        self._drafter = drafter
+        self._calibration = calibration
+
+        # A round's first level is timed apart, because it also reads the last round's tokens.
+        self._first_level_seconds: deque[float] = deque(maxlen=_MAX_TIMINGS)
+        self._later_level_seconds: deque[float] = deque(maxlen=_MAX_TIMINGS)
+        self._catch_up_seconds_per_token: deque[float] = deque(maxlen=_MAX_CATCH_UP_TIMINGS)
+
+        # A confidence is the probability that the drafter gave its best child at a node.
+        self._confidences: deque[float] = deque(maxlen=_MAX_CONFIDENCES)
+        # The gain is estimated from those confidences, which are calibrated as each round starts.
+        self._best_child_chances: list[float] = []
+
+        self._rounds_since_asked = 0
+        self._missed_tokens = 0
+        self._pause = _MIN_PAUSE
+        self._trial_began_last_round = False
 
     def start_round(self, context: int, step_seconds: float) -> bool:
-        """Return whether the drafter must be tried, because it is new or its pause is over."""
-        self._missed = min(self._idle, context)
-        reading = min(self._readings, default=0.0) * self._missed
-        is_due = self._idle >= self._pause and reading <= _READING_SHARE * self._idle * step_seconds
-        # A trial lasts two rounds, because the first one mostly reads the missed tokens.
-        second_round, self._resuming = self._resuming, is_due
-        if self._resuming:
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        """Begin a round. Return whether the drafter must be asked, because it is new or on trial.
+
+        `context` is the length of the longest row, and `step_seconds` the time of a plain step.
+        """
+        # The drafter has missed about one token in each round, but no more than the text holds.
+        self._missed_tokens = min(self._rounds_since_asked, context)
+
+        begins_trial = self._is_trial_due(step_seconds)
+        if begins_trial:
+            self._pause = min(2 * self._pause, _MAX_PAUSE)
             self._calibration.forget(self._drafter)
-            while len(self._confidences) > _KEPT_AFTER_A_PAUSE:
+            while len(self._confidences) > _CONFIDENCES_KEPT_AT_TRIAL:
                 self._confidences.popleft()
-        self._idle += 1
-        self._chances = [self._calibration.alone(self._drafter, p) for p in self._confidences]
-        return self._resuming or second_round or len(self._timings[True]) < _TRUSTED_TIMINGS
 
-    def rested(self) -> None:
-        """Count a round in which nothing was drafted."""
-        self._idle += 1
+        # A trial lasts two rounds, because the first one's time goes mostly to catching up.
+        is_on_trial = begins_trial or self._trial_began_last_round
+        self._trial_began_last_round = begins_trial
 
-    def seconds(self, *, first: bool) -> float:
-        """Return a level's time. A round's `first` level also reads the last round's tokens."""
-        timings = self._timings[first]
-        return statistics.median_low(timings) if len(timings) >= _TRUSTED_TIMINGS else 0.0
+        self._rounds_since_asked += 1
+        self._best_child_chances = [
+            self._calibration.chance_alone(self._drafter, confidence)
+            for confidence in self._confidences
+        ]
+        is_new = len(self._first_level_seconds) < _MIN_TIMINGS
+        return is_new or is_on_trial
+
+    def skip_round(self) -> None:
+        """Count a round in which no drafter was considered, in place of `start_round`."""
+        self._rounds_since_asked += 1
+
+    def level_seconds(self, *, is_first_level: bool) -> float:
+        """Return the usual time of one level. It is 0 until enough levels have been timed."""
+        timings = self._first_level_seconds if is_first_level else self._later_level_seconds
+        if len(timings) < _MIN_TIMINGS:
+            return 0.0
+        return statistics.median_low(timings)
 
     def net_gain(self, open_chances: Sequence[float], node_cost: float) -> float:
-        """Return the tokens that its children would add, less the cost of verifying them.
+        """Return the tokens that the drafter's best children would add, less their verification.
 
-        Each open chance is that of reaching a node where no other drafter's child is right.
+        `open_chances` has an entry for each node of the frontier. The entry is the chance that the
+        node is accepted, and that none of the children proposed for it so far is. `node_cost` is
+        the cost of verifying one node, in tokens.
         """
-        if not self._chances:
+        if not self._best_child_chances:  # A drafter without a history is assumed to be right.
             return sum(open_chances)
-        gains = (max(0.0, a * b - node_cost) for a in open_chances for b in self._chances)
-        return sum(gains) / len(self._chances)
 
-    def record(self, confidence: float, seconds: float | None, *, first: bool) -> None:
-        if seconds is not None and (not first or self._idle <= 1):
-            self._timings[first].append(seconds)
-        elif seconds is not None and self._missed >= _FIRST_PAUSE:
-            self._readings.append((seconds - self.seconds(first=True)) / self._missed)
+        # A child that is worth less than its cost would not be verified, so it adds 0.
+        gains = [
+            max(0.0, open_chance * child_chance - node_cost)
+            for open_chance in open_chances
+            for child_chance in self._best_child_chances
+        ]
+        return sum(gains) / len(self._best_child_chances)
+
+    def record_level(
+        self, confidence: float, seconds: float | None, *, is_first_level: bool
+    ) -> None:
+        """Learn from a level that was drafted. `seconds` is None if its time was not typical."""
+        if seconds is not None:
+            self._record_time(seconds, is_first_level=is_first_level)
         self._confidences.append(confidence)
-        self._idle = 0
+        self._rounds_since_asked = 0
 
-    def reward(self) -> None:
-        """Shorten the drafter's next pause, because one of its tokens was accepted."""
-        self._pause = max(_FIRST_PAUSE, self._pause - 4)
+    def record_accepted_draft(self) -> None:
+        """Shorten the drafter's next pause, because one of its drafts was accepted."""
+        self._pause = max(_MIN_PAUSE, self._pause - _PAUSE_REWARD)
+
+    def _is_trial_due(self, step_seconds: float) -> bool:
+        """Return whether the pause is over, and has been long enough to pay for catching up."""
+        if self._rounds_since_asked < self._pause:
+            return False
+        seconds_per_token = min(self._catch_up_seconds_per_token, default=0.0)
+        catch_up_seconds = seconds_per_token * self._missed_tokens
+        return catch_up_seconds <= _MAX_CATCH_UP_SHARE * self._rounds_since_asked * step_seconds
+
+    def _record_time(self, seconds: float, *, is_first_level: bool) -> None:
+        """File a level's time as a later level's, as a first level's, or as a catch-up's.
+
+        A first level after a short gap is none of these, and its time is dropped.
+        """
+        was_asked_last_round = self._rounds_since_asked <= 1
+        if not is_first_level:
+            self._later_level_seconds.append(seconds)
+        elif was_asked_last_round:
+            self._first_level_seconds.append(seconds)
+        elif self._missed_tokens >= _MIN_PAUSE:
+            catch_up_seconds = seconds - self.level_seconds(is_first_level=True)
+            self._catch_up_seconds_per_token.append(catch_up_seconds / self._missed_tokens)

@@ -1,33 +1,55 @@
-"""Stop drafting altogether while it does not pay, so that a round costs what a plain step does.
+"""Stop all drafting for a while when it does not pay, so that a round costs what a plain step does.
 
-Even a round that verifies nothing spends time on asking and deciding. The pacer adds up what each
-round is expected to gain over a plain step. When that margin runs out, drafting rests for so long
-that the attempt's whole loss is a small share of the time.
+Even a round that verifies no draft spends time on asking the drafters and on deciding. A plain step
+gives one token for one step, so a round's gain over plain decoding is
+
+    gain = expected tokens - time taken, in plain steps
+
+The pacer adds the gains to a balance. When the balance falls below zero, drafting *rests* for so
+many rounds that the attempt's loss is 1% of their time. Then it is tried again. The tokens are the
+expected ones rather than the emitted ones, so that a few unlucky rounds do not start a rest.
 """
 
-_SHARE = 0.01  # The share of the time that failed attempts may take.
-_FIRST_CREDIT, _CREDIT, _MOST = 3.0, 0.5, 10.0  # Margins, in plain steps.
-_LONGEST_REST = 2000  # In rounds.
+_LOSS_SHARE = 0.01  # Attempts that fail may take this share of the time.
+_MAX_REST_ROUNDS = 2000
+
+# These amounts are in plain steps.
+_FIRST_CREDIT = 3.0  # The first attempt starts with this balance.
+_RETRY_CREDIT = 0.5  # An attempt after a rest starts with this balance.
+_MAX_BALANCE = 10.0  # The cap keeps a long run of gains from hiding later losses.
 
 
 class Pacer:
+    """The account of drafting's gains and losses, for one class of workloads."""
+
     def __init__(self) -> None:
-        self._margin, self._loss, self._rest = _FIRST_CREDIT, 0.0, 0
+        self._balance = _FIRST_CREDIT
+        self._loss = 0.0  # The current attempt's net loss will set the length of the next rest.
+        self._rest_rounds_left = 0
 
     @property
     def is_resting(self) -> bool:
-        return self._rest > 0
+        return self._rest_rounds_left > 0
 
-    def rested(self) -> None:
-        self._rest -= 1
+    def record_rest(self) -> None:
+        """Count a round of plain decoding towards the current rest."""
+        self._rest_rounds_left -= 1
 
-    def drafted(self, gain: float, reading: float) -> None:
-        """Count a round's expected tokens less its steps, and the steps for reading missed tokens.
+    def record_round(self, *, gain: float, catch_up_steps: float) -> None:
+        """Add a round's gain over plain decoding, and start a rest if the balance has run out.
 
-        That reading is done once, so it lengthens the next rest but is no reason to stop.
+        `catch_up_steps` is the time that the drafters took beyond their usual time, mostly to read
+        tokens that they had missed. An attempt pays that only once, so it lengthens the next rest
+        but is no reason to stop.
         """
-        self._margin = min(self._margin + gain, _MOST)
-        self._loss = max(self._loss + reading - gain, -_MOST)
-        if self._margin < 0:
-            self._rest = round(min(max(self._loss, _CREDIT) / _SHARE, _LONGEST_REST))
-            self._margin, self._loss = _CREDIT, 0.0
+        self._balance = min(self._balance + gain, _MAX_BALANCE)
+        self._loss = max(self._loss + catch_up_steps - gain, -_MAX_BALANCE)
+        if self._balance < 0:
+            self._start_rest()
+
+    def _start_rest(self) -> None:
+        # A rest is at least long enough to pay for the credit of the next attempt.
+        rounds = max(self._loss, _RETRY_CREDIT) / _LOSS_SHARE
+        self._rest_rounds_left = round(min(rounds, _MAX_REST_ROUNDS))
+        self._balance = _RETRY_CREDIT
+        self._loss = 0.0

@@ -10,16 +10,25 @@ from eagle.tree.auto.by_bucket import BucketedTree
 from eagle.tree.auto.by_cost import CostSizedTree
 from eagle.tree.auto.costs import Costs
 
-_MAX_LEVELS, _MAX_NODES, _MAX_WIDTH = 12, 63, 10
+_MAX_LEVELS = 12
+_MAX_NODES = 63
+_MAX_WIDTH = 10
 
 
 class AutoTree(TreePolicy):
-    """Under CUDA graphs it picks one of a few fixed sizes. Otherwise it sizes each tree freely."""
+    """A policy that sizes each round's tree by measured costs.
 
-    pauses_drafters = follows_timings = True
+    A CUDA graph can replay only a fixed shape, so a round that uses graphs picks among a few fixed
+    sizes. Any other round sizes its tree node by node.
+    """
+
+    pauses_drafters = True
+    follows_timings = True
 
     def __init__(self, costs: Costs, max_levels: int = _MAX_LEVELS) -> None:
-        self.levels, self.nodes, self._costs = max_levels, _MAX_NODES, costs
+        self.levels = max_levels
+        self.nodes = _MAX_NODES
+        self._costs = costs
         self._by_cost = CostSizedTree(max_levels, _MAX_NODES, _MAX_WIDTH, costs)
         self._by_bucket = BucketedTree(max_levels)
         self._current: TreePolicy = self._by_cost
@@ -36,7 +45,11 @@ class AutoTree(TreePolicy):
 
     @property
     def runs_ahead(self) -> bool:
-        """Its replayed trees need only the counts and times of earlier rounds."""
+        """Whether a GPU may draft a round before the last one has been observed.
+
+        The answer is always yes. Only rounds that use graphs run ahead, and their size is chosen
+        from averages over many rounds, which can do without the latest one.
+        """
         return True
 
     @property
@@ -52,7 +65,9 @@ class AutoTree(TreePolicy):
         return min(self.levels, PAPER_CHAIN)
 
     def limited_to(self, levels: int) -> TreePolicy:
-        return self if self.levels <= levels else AutoTree(self._costs, levels)
+        if self.levels <= levels:
+            return self
+        return AutoTree(self._costs, levels)
 
     def __str__(self) -> str:
         return "tree sized by its cost"
