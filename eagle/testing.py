@@ -270,7 +270,7 @@ def _chi_squared_limit(degrees_of_freedom: int) -> float:
 
 def _check_batch_equals_single(model: Model, method: Options) -> str:
     """Check that sharing a batch changes neither a request's tokens nor its rounds."""
-    single_answers = []
+    single_answers: list[Answer] = []
     for prompt, sampling in zip(_PROMPTS, _SAMPLINGS, strict=True):
         options = method | vars(sampling)
         single_answers += model.generate([prompt], **options)

@@ -13,7 +13,7 @@ drafter's, and x is a drafted token.
 | `typical`   | if p(x) is above a cutoff                | lossy                            |
 
 Under greedy decoding, all four keep the drafts that equal the target's likeliest token.
-This module exports the names that a rule of your own needs (docs/plugins.md).
+This module exports the names that a rule of your own needs (docs/reference/plugins.md).
 """
 
 from eagle.core.noise import Noise

@@ -13,7 +13,7 @@ A larger tree has more drafts accepted, but takes longer to draft and to verify.
 | `auto`            | `auto/`      | is sized by measured costs, for the most tokens a second |
 
 A schedule (`schedules/`) limits the depth of any policy's trees, separately for each answer.
-This module exports the names that a policy or a schedule of your own needs (docs/plugins.md).
+This module exports the names for writing a policy or a schedule (docs/reference/plugins.md).
 """
 
 from eagle.core.frontier import Frontier

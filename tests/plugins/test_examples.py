@@ -58,7 +58,6 @@ def model():
     return eagle.load(**paths, device="cpu", max_new_tokens=60)
 
 
-@pytest.mark.slow
 def test_all_six_work_outside_the_checkout_against_a_wheel():
     def python(*arguments, **options):
         subprocess.run([sys.executable, *arguments], check=True, timeout=300, **options)
@@ -96,7 +95,6 @@ def test_all_six_work_outside_the_checkout_against_a_wheel():
     ],
     ids=lambda part: "-".join(part),
 )
-@pytest.mark.slow(every=2)
 def test_each_keeps_the_contracts_as_a_class_or_an_object(part):
     passed = [line.partition(":")[0] for line in check_plugin(**part)]
     saved = ["save and load"] * bool({"head", "loss"} & part.keys())
