@@ -1,57 +1,91 @@
-"""Read speech. This needs the `audio` extra."""
+"""Read a recording of speech as the samples that a model takes. This needs the `audio` extra."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from eagle.errors import EagleError, import_extra, require
 
-AUDIO = "audio"  # The key of a recording's path, in a record and among a script's variables.
+AUDIO = "audio"  # A recording's path has this key, in a record and among a script's variables.
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".webm")
-# FFmpeg also reads playlists, which would make it open other files or the network.
-_CONTAINERS = {"format_whitelist": "wav,w64,flac,mp3,ogg,mov,aac,matroska,aiff,caf,au"}
-_PADDING = 0.05  # A lossy codec may add this many seconds of silence at the end.
-_OPPOSITE = -0.5  # Two channels whose correlation is under this would cancel each other.
+
+# FFmpeg may open only these containers. It can also read playlists, which would make it open other
+# files or the network.
+_FFMPEG_OPTIONS = {"format_whitelist": "wav,w64,flac,mp3,ogg,mov,aac,matroska,aiff,caf,au"}
+_CODEC_PADDING_SECONDS = 0.05  # A lossy codec may add this much silence at the end.
+_MAX_AMPLITUDE = 1e6  # Sound lies between -1 and 1, so a sample beyond this limit is damage.
+_INVERTED_CORRELATION = -0.5  # Two channels with a lower correlation would cancel each other.
 
 
-def read_audio(path: Path, rate: int, most_seconds: float) -> Any:
-    """Return one channel of float32 samples at `rate`. A longer recording is refused, not cut."""
+class _Recording(NamedTuple):
+    samples: Any  # The array is [samples, channels], and ends at the limit of length.
+    rate: int
+    sample_count: int  # This count is of the whole file, including what lies beyond the limit.
+
+
+def read_audio(path: Path, rate: int, max_seconds: float) -> Any:
+    """Return a recording as one channel of float32 samples, at `rate` samples a second.
+
+    A recording that is longer than `max_seconds` is refused, not cut.
+    """
     require(path.is_file(), f"cannot read {path}: no such file")
-    samples, own_rate, count = _decoded(path, most_seconds + _PADDING)
-    require(count, f"{path} is empty: it holds no sound")
+    allowed_seconds = max_seconds + _CODEC_PADDING_SECONDS
+    recording = _decode(path, allowed_seconds)
+
+    require(recording.sample_count, f"{path} is empty: it holds no sound")
+    seconds = recording.sample_count / recording.rate
     require(
-        count <= (most_seconds + _PADDING) * own_rate,
-        f"{path} lasts {count / own_rate:.1f} seconds, but the model reads {most_seconds} seconds "
+        recording.sample_count <= allowed_seconds * recording.rate,
+        f"{path} lasts {seconds:.1f} seconds, but the model reads {max_seconds} seconds "
         "at most; split it",
     )
-    require(abs(samples).max() < 1e6, f"{path} is damaged: its samples are not finite")
-    return import_extra("soxr", "audio").resample(_mixed(samples), own_rate, rate)
+    peak = abs(recording.samples).max()
+    require(peak < _MAX_AMPLITUDE, f"{path} is damaged: its samples are not finite")
+
+    soxr = import_extra("soxr", "audio")
+    return soxr.resample(_mix_channels(recording.samples), recording.rate, rate)
 
 
-def _decoded(path: Path, most_seconds: float) -> tuple[Any, int, int]:
-    """Return the first samples [n, channels], their rate, and how many there are in all.
+def _decode(path: Path, max_seconds: float) -> _Recording:
+    """Decode a file, and keep the samples of its first `max_seconds`.
 
-    The count comes from decoding the whole file, because a header may lack it or misstate it.
+    The whole file is decoded to count its samples, because a header may lack or misstate the count.
     """
-    av, parts, rate, count = import_extra("av", "audio"), [], 0, 0
+    av = import_extra("av", "audio")
+    chunks = []
+    rate = 0
+    sample_count = 0
     try:
-        with path.open("rb") as raw, av.open(raw, "r", options=_CONTAINERS) as container:
-            as_floats = av.AudioResampler("flt")
+        with path.open("rb") as raw, av.open(raw, "r", options=_FFMPEG_OPTIONS) as container:
+            to_float32 = av.AudioResampler("flt")
             for frame in container.decode(audio=0):
-                rate, count = frame.sample_rate, count + frame.samples
-                for each in as_floats.resample(frame) if count <= most_seconds * rate else ():
-                    parts.append(each.to_ndarray().reshape(each.samples, -1))
+                rate = frame.sample_rate
+                sample_count += frame.samples
+                if sample_count > max_seconds * rate:
+                    continue
+                for converted in to_float32.resample(frame):
+                    chunks.append(converted.to_ndarray().reshape(converted.samples, -1))
     except (av.FFmpegError, IndexError, ValueError, OSError):
         raise EagleError(
             f"{path} is empty or damaged, or is not WAV, FLAC, MP3, OGG, M4A or WebM"
         ) from None
-    return np.concatenate(parts) if parts else None, rate, count
+
+    samples = np.concatenate(chunks) if chunks else None
+    return _Recording(samples, rate, sample_count)
 
 
-def _mixed(samples: Any) -> Any:
-    """Average the channels. One that is wired against the loudest is turned over first."""
-    energy = np.square(samples, dtype=float).sum(0)
-    loudest = int(energy.argmax())
-    is_opposite = samples[:, loudest] @ samples < _OPPOSITE * np.sqrt(energy * energy[loudest])
-    return np.where(is_opposite, -samples, samples).mean(1)
+def _mix_channels(samples: Any) -> Any:
+    """Average the channels of `samples` [samples, channels] into one.
+
+    A channel that was recorded with the opposite polarity would cancel the others. So any channel
+    that correlates negatively with the loudest one is negated first.
+    """
+    energies = np.square(samples, dtype=float).sum(0)
+    loudest = int(energies.argmax())
+
+    # The correlation is dot_products / norm_products. A silent channel would make that 0 / 0.
+    dot_products = samples[:, loudest] @ samples
+    norm_products = np.sqrt(energies * energies[loudest])
+    is_inverted = dot_products < _INVERTED_CORRELATION * norm_products
+    return np.where(is_inverted, -samples, samples).mean(1)

@@ -1,4 +1,7 @@
-"""Read a list out of a table's cell, as JSON, pandas or numpy writes it."""
+"""Read a list out of a table's cell, as JSON, pandas or numpy writes it.
+
+The same two turns may be stored as `["a", "b"]`, as `['a', 'b']` or as `['a' 'b']`.
+"""
 
 import ast
 import json
@@ -8,9 +11,15 @@ from typing import Any
 
 from eagle.utils.records import from_text
 
+# A list's first item is a string, an object, a number or a truth value. That rules out a prompt
+# such as "[INST] hi [/INST]".
 _LIST = re.compile(r"""\s*\[\s*(["'{]|-?\d|True|False).*\]\s*""", re.DOTALL)
-_VALUE = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]]|[\w.]++"""
-_VALUE_AND_GAP = re.compile(rf"""({_VALUE})(\s+(?=["'{{\[\w-]))?""", re.DOTALL)
+# A value ends with a quoted string, a closing bracket, or a word or a number.
+_END_OF_A_VALUE = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]]|[\w.]++"""
+# The gap matches only where another value follows after spaces, with no comma in between.
+_VALUE_AND_GAP = re.compile(
+    rf"""(?P<value>{_END_OF_A_VALUE})(?P<gap>\s+(?=["'{{\[\w-]))?""", re.DOTALL
+)
 
 
 def looks_like_a_list(cell: str) -> bool:
@@ -18,14 +27,29 @@ def looks_like_a_list(cell: str) -> bool:
 
 
 def list_in(cell: str) -> list[Any]:
-    """Raise a ValueError if the cell does not hold a whole list."""
+    """Return the list that a cell holds. Raise a ValueError if that list is broken or cut short."""
     with suppress(json.JSONDecodeError):
         return list(from_text(cell))
-    # numpy puts no commas between items, and Python would then join ['a' 'b'] into one text.
-    source = _VALUE_AND_GAP.sub(lambda match: match[1] + ("," if match[2] else ""), cell.strip())
-    # A data frame writes a missing item as nan, which is not a literal of Python.
-    source = _VALUE_AND_GAP.sub(lambda match: "None" if match[1] == "nan" else match[0], source)
+
+    python_source = _VALUE_AND_GAP.sub(_add_missing_comma, cell.strip())
+    python_source = _VALUE_AND_GAP.sub(_replace_nan, python_source)
     try:
-        return list(from_text(json.dumps(ast.literal_eval(source))))
+        value = ast.literal_eval(python_source)
+        # Passing through JSON rejects what a record cannot hold, such as numpy's "..." or a set.
+        return list(from_text(json.dumps(value)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise ValueError("it holds a list that is cut short, or is not JSON or Python") from None
+
+
+def _add_missing_comma(match: re.Match[str]) -> str:
+    """Add the comma that numpy leaves out. Python would join ['a' 'b'] into one string."""
+    if match["gap"]:
+        return match["value"] + ","
+    return match["value"]
+
+
+def _replace_nan(match: re.Match[str]) -> str:
+    """Replace nan with None. pandas writes a missing item as nan, which is no Python literal."""
+    if match["value"] == "nan":
+        return "None"
+    return match[0]

@@ -17,29 +17,32 @@ from typing import Any
 
 from eagle.errors import EagleError, require
 
-_DETAIL = r"s?(?:_?(?:url|path|file|data|bytes|base64|embed|grid_thw)s?)?(?:_?\d+)?"
-# Each pattern matches the name of a field or the type of a part, and says what that holds.
-_KINDS = {
-    rf"(?:input_|decoded_)?(?:image|img|picture|photo){_DETAIL}|pixel_values": "an image",
-    rf"(?:input_)?video{_DETAIL}|pixel_values_videos": "a video",
-    rf"(?:input_)?audio{_DETAIL}|input_features": "audio",
-    r"multi_modal_(?:data|inputs)|attachments|input_file|inline_data|file_data": "an attachment",
+# This pattern matches the endings of names such as images, image_url, image_paths and image_2.
+_NAME_ENDING = r"s?(?:_?(?:url|path|file|data|bytes|base64|embed|grid_thw)s?)?(?:_?\d+)?"
+# For each kind of media, a pattern matches the names of fields and the types of parts that hold it.
+_MEDIA_NAMES = {
+    "an image": rf"(?:input_|decoded_)?(?:image|img|picture|photo){_NAME_ENDING}|pixel_values",
+    "a video": rf"(?:input_)?video{_NAME_ENDING}|pixel_values_videos",
+    "audio": rf"(?:input_)?audio{_NAME_ENDING}|input_features",
+    "an attachment": r"multi_modal_(?:data|inputs)|attachments|input_file|inline_data|file_data",
 }
-_ANY_KIND = re.compile("|".join(f"({pattern})" for pattern in _KINDS), re.IGNORECASE)
+_MEDIA_KINDS = list(_MEDIA_NAMES)
+# Every field of every message is tested, so the patterns are joined into one, with a group each.
+_ANY_MEDIA_NAME = re.compile("|".join(f"({name})" for name in _MEDIA_NAMES.values()), re.IGNORECASE)
 _EMPTY_CELLS = ("", "[]", "None", "null", "nan", "NaN")
 
 
 def refuse_media(record: Mapping[Any, Any]) -> None:
     """Refuse a record that has an image or the like in one of its fields."""
     for name, value in record.items():
-        kind = _kind_of(name)
+        kind = _media_kind(name)
         if kind and not _is_empty(value):
             raise _refusal(f"the field `{name}` holds {kind}", kind)
 
 
 def refuse_media_part(part: Mapping[Any, Any]) -> None:
     """Refuse a part, or a message, whose type or whose fields show an image or the like."""
-    if kind := _kind_of(part.get("type")):
+    if kind := _media_kind(part.get("type")):
         raise _refusal(f"a part of the type `{part['type']}` holds {kind}", kind)
     refuse_media(part)
 
@@ -59,12 +62,15 @@ def texts_of_parts(parts: list[Any] | tuple[Any, ...]) -> list[str]:
 
 
 def refuse_media_in_prompt(prompt: object) -> None:
-    """Check a prompt of the Python API, whose messages go to the template as they are."""
-    if isinstance(prompt, Path):  # A path stands for a recording, which a video may also hold.
+    """Refuse media in a prompt of the Python API, whose messages do not pass through `schema`."""
+    if isinstance(prompt, Path):
+        # A path stands for a recording. A video file is allowed, because its sound can be read.
         media_type = mimetypes.guess_type(prompt.name)[0] or ""
         if media_type.startswith("image/"):
             raise _refusal(f"{prompt} is an image", "an image")
-    for message in prompt if isinstance(prompt, list | tuple) else [prompt]:
+
+    messages = prompt if isinstance(prompt, list | tuple) else [prompt]
+    for message in messages:
         if not isinstance(message, Mapping):
             continue
         refuse_media_part(message)
@@ -72,12 +78,17 @@ def refuse_media_in_prompt(prompt: object) -> None:
         if isinstance(content, Mapping):
             refuse_media_part(content)
         elif isinstance(content, list | tuple):
-            texts_of_parts(content)
+            texts_of_parts(content)  # This call refuses every part that is not text.
 
 
-def _kind_of(name: object) -> str | None:
-    match = _ANY_KIND.fullmatch(name.strip()) if isinstance(name, str) else None
-    return list(_KINDS.values())[match.lastindex - 1] if match and match.lastindex else None
+def _media_kind(name: object) -> str | None:
+    """Return the kind of media that a field's name or a part's type stands for, or None."""
+    if not isinstance(name, str):
+        return None
+    match = _ANY_MEDIA_NAME.fullmatch(name.strip())
+    if match is None or match.lastindex is None:
+        return None
+    return _MEDIA_KINDS[match.lastindex - 1]
 
 
 def _is_empty(value: object) -> bool:
@@ -88,12 +99,16 @@ def _is_empty(value: object) -> bool:
         return all(map(_is_empty, value))
     if isinstance(value, str):
         return value.strip() in _EMPTY_CELLS
-    return value is None or value is False or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or value is False
 
 
 def _refusal(fact: str, kind: str) -> EagleError:
+    """Return an error that states `fact`, and says that this kind of media is not supported."""
     if kind == "audio":
         limit = "audio is supported only as the path in a record's `audio`, in place of a prompt"
     else:
-        limit = f"{kind.split()[-1]}s are not supported"
+        noun = kind.split()[-1]
+        limit = f"{noun}s are not supported"
     return EagleError(f"{fact}, but {limit}; remove it to use the text alone")

@@ -1,4 +1,9 @@
-"""Read the rows of a file, a folder or a Hub data set, whatever their format."""
+"""Read the rows of a file, a folder or a Hub data set, whatever their format.
+
+Every reader here yields pairs of a place and a row. The place is a text for messages, such as
+"data.csv, line 3". The row is usually a dict, or a string for a bare prompt. A row that cannot be
+read is yielded as a ValueError, so that the caller can skip it or stop.
+"""
 
 import csv
 import logging
@@ -6,7 +11,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from eagle.conversations.audio import AUDIO, AUDIO_SUFFIXES
 from eagle.conversations.cells import list_in, looks_like_a_list
@@ -21,47 +26,88 @@ from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.utils.files import open_text
 from eagle.utils.records import MAX_RECORD, stream_json
 
-PlacedRows = Iterator[tuple[str, Any]]  # Each row comes with its place. A bad row is a ValueError.
-_JSON, _TABLES, _PARQUET = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), ".parquet"
-_TEXT = (".txt", ".text", "")
-_OTHER_PROMPT_COLUMNS = ("instruction", "text", "question", "problem", AUDIO)
-_TEXT_COLUMNS = ("prompt", "completion")  # Their texts may begin and end with brackets.
+PlacedRows = Iterator[tuple[str, Any]]
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_PARQUET_SUFFIX = ".parquet"
+_TEXT_SUFFIXES = (".txt", ".text", "")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
+_SNIFFED_CHARACTERS = 4096
+
+# A table must have at least one of these columns.
+_PROMPT_COLUMNS = {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS}
+_PROMPT_COLUMNS |= {"instruction", "text", "question", "problem", AUDIO}
+# A cell of these columns may hold a list.
+_LIST_COLUMNS = {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, "completion"}
+# A cell of these columns may also hold plain text that merely looks like a list, such as "[1, 2]".
+_TEXT_OR_LIST_COLUMNS = ("prompt", "completion")
 
 
 def read_rows(source: str, config: str | None = None, split: str = "train") -> PlacedRows:
-    """`config` and `split` choose a part of a Hub data set."""
+    """Yield the place and the row of each record in a file, a folder or a Hub data set.
+
+    `config` and `split` choose a part of a Hub data set.
+    """
     path = Path(source).expanduser()
-    if path.is_dir() and not (path / "README.md").exists():  # A README names a data set's splits.
-        files = sorted(f for f in path.rglob("[!.]*") if _suffix(f) in (*_JSON, _PARQUET))
-        sounds = sorted(f for f in path.rglob("[!.]*") if _suffix(f) in AUDIO_SUFFIXES)
-        if sounds and not files:
-            return ((str(each), {AUDIO: str(each.absolute())}) for each in sounds)
-        require(files, f"{source} holds no JSON, JSON Lines, parquet, .ckpt or audio files")
-        return chain.from_iterable(map(file_rows, files))
-    if path.is_dir() or (not path.exists() and _may_be_hub_id(source)):
-        return _noting_unread(_data_set_rows(source, str(path), name=config, split=split))
-    return file_rows(path)
+    if path.is_dir():
+        # A folder with a README is a downloaded data set, and the README names its splits.
+        if not (path / "README.md").exists():
+            return _folder_rows(path, source)
+    elif path.exists() or not _may_be_hub_id(source):
+        return file_rows(path)
+
+    rows = _data_set_rows(source, str(path), name=config, split=split)
+    return _warn_of_unread_inputs(rows)
 
 
 def file_rows(path: Path) -> PlacedRows:
-    """The path of a recording is relative to the file that names it."""
-
-    def located(row: Any) -> Any:
-        if not is_recording(row):
-            return row
-        return row | {AUDIO: str(path.absolute().parent / row[AUDIO].strip())}
-
-    return _noting_unread((where, located(row)) for where, row in _stored_rows(path))
+    """Yield the place and the row of each record in one file."""
+    rows = ((where, _with_absolute_audio_path(row, path)) for where, row in _stored_rows(path))
+    return _warn_of_unread_inputs(rows)
 
 
-def _noting_unread(rows: PlacedRows) -> PlacedRows:
+def is_table(path: Path) -> bool:
+    """Say whether a file is CSV or TSV, whose cells are all text."""
+    return _suffix(path) in _TABLE_SUFFIXES
+
+
+def table_delimiter(path: Path) -> str:
+    """Return the comma, the semicolon or the tab, whichever a table's header has most often."""
+    with open_text(path) as file:
+        header = _first_line_with_text(file)
+    # If the counts are equal, the first candidate wins.
+    candidates = "\t,;" if _suffix(path) == ".tsv" else ",;\t"
+    return max(candidates, key=header.count)
+
+
+def _folder_rows(folder: Path, source: str) -> PlacedRows:
+    """Read all the JSON and parquet files under a folder, or else its recordings."""
+    paths = sorted(folder.rglob("[!.]*"))  # The pattern leaves out hidden files.
+    data_files = [path for path in paths if _suffix(path) in (*_JSON_SUFFIXES, _PARQUET_SUFFIX)]
+    if data_files:
+        return chain.from_iterable(file_rows(path) for path in data_files)
+
+    recordings = [path for path in paths if _suffix(path) in AUDIO_SUFFIXES]
+    require(recordings, f"{source} holds no JSON, JSON Lines, parquet, .ckpt or audio files")
+    return ((str(path), {AUDIO: str(path.absolute())}) for path in recordings)
+
+
+def _with_absolute_audio_path(row: Any, data_file: Path) -> Any:
+    """Resolve the path of a row's recording, which is relative to the file that holds the row."""
+    if not is_recording(row):
+        return row
+    recording = data_file.absolute().parent / row[AUDIO].strip()
+    return row | {AUDIO: str(recording)}
+
+
+def _warn_of_unread_inputs(rows: PlacedRows) -> PlacedRows:
     """Pass the rows on, and warn once of each field that the user may expect the model to see."""
-    noted = set()
+    reported_names = set()
     for where, row in rows:
         for name in unread_inputs(row):
-            if name not in noted:
-                noted.add(name)
+            if name not in reported_names:
+                reported_names.add(name)
                 logging.getLogger(__name__).warning(
                     "%s: the field `%s` is not given to the model; if the prompt needs it, put it "
                     "into the prompt's text",
@@ -72,97 +118,132 @@ def _noting_unread(rows: PlacedRows) -> PlacedRows:
 
 
 def _stored_rows(path: Path) -> PlacedRows:
-    """The suffix decides the format, so that broken JSON is never read as prompts."""
+    """Read a file in the format that its suffix names.
+
+    Only a text file may hold a prompt on each line, so broken JSON is never taken for prompts.
+    """
     suffix = _suffix(path)
-    if suffix == _PARQUET:
+    if suffix == _PARQUET_SUFFIX:
         require(path.is_file(), f"cannot read {path}: no such file")
         return _data_set_rows(str(path), "parquet", data_files=[str(path)], split="train")
     if is_table(path):
         return _table_rows(path)
-    if suffix in _TEXT:
-        with open_text(path, mark_errors=True) as file:
-            if not _JSON_START.match(file.read(4096)):
-                return _lines(path)
+    if suffix in _TEXT_SUFFIXES and not _starts_like_json(path):
+        return _prompt_lines(path)
     return stream_json(path)
 
 
 def _suffix(path: Path) -> str:
+    """Return a file's suffix in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _may_be_hub_id(source: str) -> bool:
-    is_file = _suffix(Path(source)) in (*_JSON, *_TABLES, _PARQUET, ".txt")
-    return source.count("/") == 1 and source[0].isalnum() and not is_file
+    """Say whether `source` looks like owner/name, and not like the path of a data file."""
+    file_suffixes = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, _PARQUET_SUFFIX, ".txt")
+    has_a_file_suffix = _suffix(Path(source)) in file_suffixes
+    return source.count("/") == 1 and source[0].isalnum() and not has_a_file_suffix
 
 
-def _lines(path: Path) -> PlacedRows:
+def _starts_like_json(path: Path) -> bool:
+    with open_text(path, mark_errors=True) as file:
+        return bool(_JSON_START.match(file.read(_SNIFFED_CHARACTERS)))
+
+
+def _prompt_lines(path: Path) -> PlacedRows:
+    """Yield each line of a text file that is not blank, as a prompt."""
     with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-            require(len(line) <= MAX_RECORD, f"{path}, line {number} is over the limit of 256 MiB")
-            if prompt := line.replace("\ufeff", "").strip():
-                yield f"{path}, line {number}", prompt
+        line_number = 0
+        while line := file.readline(MAX_RECORD + 1):
+            line_number += 1
+            where = f"{path}, line {line_number}"
+            require(len(line) <= MAX_RECORD, f"{where} is over the limit of 256 MiB")
+
+            # Files that were concatenated keep their byte-order marks.
+            prompt = line.replace("\ufeff", "").strip()
+            if prompt:
+                yield where, prompt
 
 
-def is_table(path: Path) -> bool:
-    """Say whether a file is CSV or TSV, whose cells are all text."""
-    return _suffix(path) in _TABLES
-
-
-def table_delimiter(path: Path) -> str:
-    """Spreadsheets separate the cells with commas, semicolons or tabs, as the header shows."""
-    with open_text(path) as file:
-        header = next((line for line in file if line.strip()), "")
-    return max("\t,;" if _suffix(path) == ".tsv" else ",;\t", key=header.count)
+def _first_line_with_text(file: TextIO) -> str:
+    for line in file:
+        if line.strip():
+            return line
+    return ""
 
 
 def _table_rows(path: Path) -> PlacedRows:
+    """Yield each row of a CSV or TSV file that is not blank, as a dict by column name."""
     csv.field_size_limit(MAX_RECORD)
     delimiter = table_delimiter(path)
     with open_text(path) as file:
-        header = next((line for line in file if line.strip()), "")
-        table = csv.reader(
-            chain([header], file), delimiter=delimiter, strict=True, skipinitialspace=True
-        )
-        line = 1
+        lines = chain([_first_line_with_text(file)], file)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        row_line = 1  # A quoted cell may span several lines. This is where the next row starts.
         try:
-            names = [name.strip().lower() for name in next(table, [])]
-            require(
-                {*names} & {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, *_OTHER_PROMPT_COLUMNS},
-                f"{path} needs a column named prompt, turns or messages, "
-                f"but its first line has {some_of(names) or 'none'}",
-            )
-            named = [name for name in names if name]
-            require(len({*named}) == len(named), f"{path} has two columns with the same name")
-            while True:
-                line = table.line_num + 1
-                if (cells := next(table, None)) is None:
-                    return
-                if any(map(str.strip, cells)):
-                    yield f"{path}, line {line}", _table_row(names, cells)
+            columns = _column_names(next(reader, []), path)
+            row_line = reader.line_num + 1
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield f"{path}, line {row_line}", _table_row(columns, cells)
+                row_line = reader.line_num + 1
         except csv.Error as error:
-            raise EagleError(f"{path}, line {line}: not valid CSV ({error})") from None
+            raise EagleError(f"{path}, line {row_line}: not valid CSV ({error})") from None
 
 
-def _table_row(names: list[str], cells: list[str]) -> dict[str, Any] | ValueError:
-    if any(map(str.strip, cells[len(names) :])):
+def _column_names(header: list[str], path: Path) -> list[str]:
+    """Return a table's column names in lower case, and check that they can hold prompts."""
+    columns = [name.strip().lower() for name in header]
+    require(
+        _PROMPT_COLUMNS.intersection(columns),
+        f"{path} needs a column named prompt, turns or messages, "
+        f"but its first line has {some_of(columns) or 'none'}",
+    )
+
+    named_columns = [name for name in columns if name]
+    has_unique_names = len(set(named_columns)) == len(named_columns)
+    require(has_unique_names, f"{path} has two columns with the same name")
+    return columns
+
+
+def _table_row(columns: list[str], cells: list[str]) -> dict[str, Any] | ValueError:
+    """Return a table's row without its blank cells, and with its lists decoded."""
+    extra_cells = cells[len(columns) :]
+    if any(cell.strip() for cell in extra_cells):
         return ValueError("it has more cells than the header; put quotes around a text with commas")
-    row: dict[str, Any] = {n: cell for n, cell in zip(names, cells, strict=False) if cell.strip()}
-    for name in row.keys() & {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS, "completion"}:
+
+    row = {}
+    for column, cell in zip(columns, cells, strict=False):
+        if not cell.strip():
+            continue
         try:
-            if looks_like_a_list(row[name]):
-                listed = list_in(row[name])
-                is_text = name in _TEXT_COLUMNS and not isinstance(listed[0], str | dict)
-                row[name] = row[name] if is_text else listed
+            row[column] = _cell_value(column, cell)
         except ValueError as error:
-            if name not in _TEXT_COLUMNS:
-                return ValueError(f"{name}: {error}")
+            return ValueError(f"{column}: {error}")
     return row
 
 
+def _cell_value(column: str, cell: str) -> Any:
+    """Return the list that a cell holds, or else the cell's text."""
+    if column not in _LIST_COLUMNS or not looks_like_a_list(cell):
+        return cell
+    if column not in _TEXT_OR_LIST_COLUMNS:
+        return list_in(cell)
+
+    try:
+        items = list_in(cell)
+    except ValueError:
+        return cell
+    holds_turns_or_messages = isinstance(items[0], str | dict)
+    return items if holds_turns_or_messages else cell
+
+
 def _data_set_rows(source: str, path: str, **arguments: Any) -> PlacedRows:
+    """Stream the rows of `datasets.load_dataset(path, **arguments)`. Their places name `source`."""
     datasets = import_extra("datasets", "train")
     try:
-        for number, row in enumerate(datasets.load_dataset(path, streaming=True, **arguments), 1):
+        data_set = datasets.load_dataset(path, streaming=True, **arguments)
+        for number, row in enumerate(data_set, 1):
             yield f"{source}, row {number}", row
     except Exception as error:  # datasets, pyarrow and the Hub have no narrower common error.
         raise EagleError(f"cannot read {source} as a file or a Hub data set: {error}") from None

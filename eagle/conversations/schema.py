@@ -1,8 +1,12 @@
-"""A conversation or a prompt, in the form of OpenAI, ShareGPT, MT-bench or SpecForge."""
+"""Validate a row as a conversation or a prompt, whichever data set's form it is in.
+
+The forms of OpenAI, ShareGPT, MT-bench, Alpaca and SpecForge are read. Fields that differ only in
+their names are pydantic aliases. Forms that differ in shape are rewritten before validation, by
+each model's `_expanded`. What comes out is `Conversation.messages`, in OpenAI's form.
+"""
 
 import json
 from contextlib import suppress
-from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -28,7 +32,7 @@ PROMPT_KEYS = ("turns", "prompt")
 TOKEN_KEYS = ("input_ids", "loss_mask", "assistant_masks", "labels")
 _ANSWER_KEYS = ("completion", "output", "response")
 _INSTRUCTION_KEYS = ("instruction", "input", "context")  # Dolly calls Alpaca's input a context.
-# Some data sets keep a part of the question in these, and others only repeat it there.
+# Some data sets keep a part of the question in these fields, and others only repeat it there.
 _POSSIBLE_INPUT_KEYS = (
     "input",
     "context",
@@ -38,98 +42,135 @@ _POSSIBLE_INPUT_KEYS = (
     "options",
     "functions",
 )
-_UNLABELLED = -100  # transformers gives this label to the tokens that it does not train on.
-_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"
-_ROLES = {"human": "user", "developer": "system"}
-_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant")
-_ROLES |= dict.fromkeys(["function", "function_response", "observation", "ipython"], "tool")
+_IGNORED_LABEL = -100  # transformers gives this label to the tokens that it does not train on.
+_SPEED_BENCH_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED"
+_STANDARD_ROLES = {
+    "human": "user",
+    "developer": "system",
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["function", "function_response", "observation", "ipython"], "tool"),
+}
+
+_TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
 
 def is_recording(record: Any) -> bool:
     """Say whether a record has `audio` in place of a prompt or of messages."""
     has_audio = isinstance(record, dict) and isinstance(record.get(AUDIO), str)
-    return has_audio and not any(record.get(key) for key in (*MESSAGE_KEYS, *PROMPT_KEYS))
+    return has_audio and not _has_any(record, *MESSAGE_KEYS, *PROMPT_KEYS)
 
 
 def unread_inputs(record: Any) -> list[str]:
     """Return the fields of a record that look like a part of its question, but are not read."""
     if not isinstance(record, dict):
         return []
-    has_a_prompt = any(record.get(key) for key in (*MESSAGE_KEYS, *PROMPT_KEYS, "text"))
-    read_keys = () if has_a_prompt else _INSTRUCTION_KEYS
-    return [key for key in _POSSIBLE_INPUT_KEYS if key not in read_keys and record.get(key)]
+    filled_keys = [key for key in _POSSIBLE_INPUT_KEYS if record.get(key)]
+    if _has_any(record, *MESSAGE_KEYS, *PROMPT_KEYS, "text"):
+        return filled_keys
+    # A record without a prompt is read as one of Alpaca's, whose input joins its instruction.
+    return [key for key in filled_keys if key not in _INSTRUCTION_KEYS]
+
+
+def _has_any(fields: dict[str, Any], *keys: str) -> bool:
+    """Say whether any of `keys` has a value that is not empty."""
+    return any(fields.get(key) for key in keys)
 
 
 def _standard_role(role: object) -> object:
     if not isinstance(role, str):
         return role
-    return _ROLES.get(name := role.strip().lower(), name)
+    name = role.strip().lower()
+    return _STANDARD_ROLES.get(name, name)
 
 
-def _decoded(value: Any) -> Any:
-    """Tools and arguments are often stored as JSON text. Templates expect the objects."""
+def _decode_if_json(value: Any) -> Any:
+    """Decode a string that holds JSON, and turn an empty value into None. Keep any other value.
+
+    Data sets often store tools and arguments as JSON text, but chat templates expect objects.
+    """
+    if not value:
+        return None
     if isinstance(value, str):
         with suppress(json.JSONDecodeError):
-            return from_text(value) if value else None
-    return value or None
+            return from_text(value)
+    return value
 
 
-def _standard_call(call: Any) -> Any:
-    function = call.get("function") or call if isinstance(call, dict) else None
+def _standard_call(call: Any) -> dict[str, Any]:
+    """Return a tool call in OpenAI's form, with its arguments as an object."""
+    function = call
+    if isinstance(call, dict) and call.get("function"):
+        function = call["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call has no name")
-    named = {"name": function["name"], "arguments": _decoded(function.get("arguments")) or {}}
-    return {"type": "function", "function": named} | ({"id": call["id"]} if call.get("id") else {})
+
+    arguments = _decode_if_json(function.get("arguments")) or {}
+    standard = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if call.get("id"):
+        standard["id"] = call["id"]
+    return standard
 
 
-class _Fields(BaseModel):
+_Role = Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_standard_role)]
+_ToolCall = Annotated[dict[str, Any], BeforeValidator(_standard_call)]
+
+
+class _StoredRecord(BaseModel):
+    """A model whose input is first rewritten into one standard form."""
+
     @model_validator(mode="before")
     @classmethod
-    def _standardized(cls, fields: Any) -> Any:
-        """Drop the nulls that a table puts in the columns that a row does not use."""
+    def _standardize(cls, fields: Any) -> Any:
         fields = cls._expanded(fields)
         if not isinstance(fields, dict):
             raise ValueError("not a JSON object")
+        # A table puts nulls in the columns that a row does not use. They count as missing.
         return {key: value for key, value in fields.items() if value is not None}
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """Rewrite a short or an older form of the record."""
+        """Rewrite a short or an older form of the record. A subclass overrides this."""
         return fields
 
 
-class StoredMessage(_Fields):
-    role: Annotated[
-        Literal["system", "user", "assistant", "tool"], BeforeValidator(_standard_role)
-    ] = Field(validation_alias=AliasChoices("role", "from"))
+class StoredMessage(_StoredRecord):
+    """One message as a data set stores it, under OpenAI's or ShareGPT's field names."""
+
+    role: _Role = Field(validation_alias=AliasChoices("role", "from"))
     content: str | list[dict[str, str]] | None = Field(
         None, validation_alias=AliasChoices("content", "value")
     )
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
-    tool_calls: Annotated[
-        list[Annotated[dict[str, Any], BeforeValidator(_standard_call)]] | None,
-        BeforeValidator(_decoded),
-    ] = None
+    tool_calls: Annotated[list[_ToolCall] | None, BeforeValidator(_decode_if_json)] = None
     tool_call_id: Any = None
     name: Any = None
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """ShareGPT gives calls a role of their own, and OpenAI once had a field for one call."""
+        """Move tool calls that are stored in another way into `tool_calls`."""
         if not isinstance(fields, dict):
             return fields
         refuse_media_part(fields)
-        if fields.get("from", fields.get("role")) == "function_call":
-            calls = _decoded(fields.get("value", fields.get("content")))
-            return {"role": "assistant", "tool_calls": calls if type(calls) is list else [calls]}
-        call = fields.get("function_call")
-        return fields | {"tool_calls": [_decoded(call)]} if call else fields
+
+        # ShareGPT stores calls as the content of a message whose role is function_call.
+        role = fields.get("from", fields.get("role"))
+        if role == "function_call":
+            content = fields.get("value", fields.get("content"))
+            calls = _decode_if_json(content)
+            if not isinstance(calls, list):
+                calls = [calls]
+            return {"role": "assistant", "tool_calls": calls}
+
+        # OpenAI's older form has a field for a single call.
+        if call := fields.get("function_call"):
+            return fields | {"tool_calls": [_decode_if_json(call)]}
+        return fields
 
     @field_validator("content", mode="before")
     @classmethod
-    def _text_parts(cls, content: Any) -> Any:
+    def _allow_only_text_parts(cls, content: Any) -> Any:
         if isinstance(content, dict):
             refuse_media_part(content)
         if not isinstance(content, list):
@@ -137,171 +178,255 @@ class StoredMessage(_Fields):
         return [{"type": "text", "text": text} for text in texts_of_parts(content)]
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _require_content(self) -> Self:
         if self.content is None and not (self.tool_calls or self.reasoning_content):
             raise ValueError("it has no content")
         return self
 
     def standard(self) -> Message:
-        given = {name: value for name, value in vars(self).items() if value}
-        return {"role": self.role, "content": "", **given}
+        """Return the message as a chat template takes it, without its empty optional fields."""
+        filled_fields = {name: value for name, value in vars(self).items() if value}
+        return {"role": self.role, "content": "", **filled_fields}
 
 
 class Decoded(BaseModel):
     """The tokens of one answer, as `eagle distill` decoded them."""
 
-    token_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] = Field(min_length=1)
+    token_ids: list[_TokenId] = Field(min_length=1)
     stop_reason: str
-    # These are the decoder's first tokens. Only an encoder-decoder target stores them.
-    prompt_ids: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] | None = None
+    prompt_ids: list[_TokenId] | None = None
+    """The tokens before the answer. They are stored only if the messages do not determine them."""
 
 
 def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
-    """Rewrite Alpaca's rows, a prompt with its answer, and messages that are stored as a text."""
+    """Give a row a list of messages, if it stores a conversation in another way.
+
+    The other ways are messages as JSON text, Alpaca's instruction, and a prompt with its answer.
+    """
     for key in MESSAGE_KEYS:
-        if isinstance(fields.get(key), str) and isinstance(messages := _decoded(fields[key]), list):
-            return fields | {key: messages, "rewritten": True}
-    if any(fields.get(key) for key in (*MESSAGE_KEYS, "turns")):
+        if isinstance(fields.get(key), str):
+            decoded = _decode_if_json(fields[key])
+            if isinstance(decoded, list):
+                return fields | {key: decoded, "rewritten": True}
+
+    # A row that has the whole conversation in a chat template, as `text`, is read as that text.
+    if _has_any(fields, *MESSAGE_KEYS, "turns", "text"):
         return fields
-    asked, answer = fields.get("prompt"), next(filter(None, map(fields.get, _ANSWER_KEYS)), None)
-    # A row that also has the whole `text` in a template is read as that text.
-    if not asked and not fields.get("text") and isinstance(fields.get("instruction"), str):
-        asked = "\n\n".join(str(fields[key]) for key in _INSTRUCTION_KEYS if fields.get(key))
-    elif not (asked and answer) or fields.get("text"):
+
+    question = fields.get("prompt")
+    answer = next((fields[key] for key in _ANSWER_KEYS if fields.get(key)), None)
+    if not question and isinstance(fields.get("instruction"), str):
+        question = "\n\n".join(str(fields[key]) for key in _INSTRUCTION_KEYS if fields.get(key))
+    elif not (question and answer):
         return fields
-    earlier = [text for pair in _pairs(fields.get("history")) for text in pair]
-    roles = cycle(["user", "assistant"])
-    messages = [{"role": next(roles), "content": text} for text in earlier]
-    for role, part in (("user", asked), ("assistant", answer)):
-        is_messages = isinstance(part, list) and all(isinstance(each, dict) for each in part)
-        if not (is_messages or isinstance(part, str | None)):
-            return fields
-        messages += (
-            part if isinstance(part, list) else [{"role": role, "content": part}] if part else []
-        )
+
+    earlier_messages = _history_messages(fields.get("history"))
+    question_messages = _as_messages("user", question)
+    answer_messages = _as_messages("assistant", answer)
+    if question_messages is None or answer_messages is None:
+        return fields
+    messages = earlier_messages + question_messages + answer_messages
     return fields | {"messages": messages, "prompt": None, "rewritten": True}
 
 
-def _pairs(history: Any) -> list[list[Any]]:
-    """Alpaca's rows may hold earlier turns, as pairs of a question and an answer."""
-    pairs = _decoded(history) or []
-    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+def _as_messages(role: str, value: Any) -> list[Message] | None:
+    """Return a text, or a list of messages, as a list of messages. Other values give None."""
+    if value is None or value == "":
+        return []
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        return value
+    return None
+
+
+def _history_messages(history: Any) -> list[Message]:
+    """Return the earlier turns of one of Alpaca's rows, which it stores as pairs of texts."""
+    pairs = _decode_if_json(history) or []
+    if not isinstance(pairs, list) or not all(_is_pair(pair) for pair in pairs):
         raise ValueError("history must be a list of [question, answer] pairs")
-    return pairs
+
+    messages = []
+    for question, answer in pairs:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": answer})
+    return messages
 
 
-class Conversation(_Fields):
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
+
+
+def _without_unusable_tokens(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drop the field `decoded`, unless `eagle distill` wrote it in a format that can be read."""
+    is_distilled = "made_with" in fields
+    version = fields.get("format_version") if is_distilled else None
+    if type(version) is int and version > DISTILLED_FORMAT_VERSION:
+        raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
+    if version:
+        return fields
+    return {key: value for key, value in fields.items() if key != "decoded"}
+
+
+class Conversation(_StoredRecord):
+    """One row of a data set: messages, the user's turns alone, a templated text, or token ids."""
+
     stored: list[StoredMessage] = Field([], validation_alias=AliasChoices(*MESSAGE_KEYS))
+    """The messages as the row stores them. Most code should read `messages` instead."""
     asked: list[str] = Field([], validation_alias=AliasChoices(*PROMPT_KEYS))
+    """The user's turns, in a row that has no messages."""
     system: Any = Field(None, validation_alias=AliasChoices("system", "system_prompt"))
-    tools: Annotated[list[dict[str, Any]] | None, BeforeValidator(_decoded)] = None
+    tools: Annotated[list[dict[str, Any]] | None, BeforeValidator(_decode_if_json)] = None
     chat_template_kwargs: dict[str, Any] = {}
-    text: Any = None  # This text is already in a chat template.
+    text: Any = None
+    """The whole conversation as one text, to which a chat template has already been applied."""
     decoded: list[Decoded] = []
-    input_ids: Any = None  # These tokens are already in a chat template.
+    """The tokens of each answer, in a row that `eagle distill` wrote."""
+    input_ids: Any = None
+    """The whole conversation as token ids, to which a chat template has already been applied."""
     loss_mask: Any = Field(None, validation_alias=AliasChoices("loss_mask", "assistant_masks"))
     labels: Any = None
-    rewritten: bool = False  # Its messages were stored in another form.
+    rewritten: bool = False
+    """Whether the messages were made from another form, such as Alpaca's."""
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """A record may be a bare prompt. With messages, `prompt` and `turns` mean other things."""
+        """Rewrite a row so that it has either a list of messages or the user's turns."""
+        if isinstance(fields, str):
+            return {"turns": fields}
         if not isinstance(fields, dict):
-            return {"turns": fields} if isinstance(fields, str) else fields
-        version = fields.get("format_version") if "made_with" in fields else None
-        if type(version) is int and version > DISTILLED_FORMAT_VERSION:
-            raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
-        fields = {key: value for key, value in fields.items() if key != "decoded" or version}
-        if is_recording(fields):  # The file's name stands for the question's text.
+            return fields
+        fields = _without_unusable_tokens(fields)
+
+        if is_recording(fields):
             refuse_media(fields | {AUDIO: None})
-            variables = {AUDIO: fields[AUDIO]}
-            return fields | {"turns": Path(fields[AUDIO]).name, "chat_template_kwargs": variables}
+            recording = fields[AUDIO]
+            question = Path(recording).name  # The file's name stands for the question's text.
+            return fields | {"turns": question, "chat_template_kwargs": {AUDIO: recording}}
+
         refuse_media(fields)
         fields = _with_messages(fields | {"rewritten": False})
         prompt = fields.get("prompt")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             fields = {"messages": prompt} | fields
-        if not any(fields.get(key) for key in MESSAGE_KEYS):
-            return fields
-        return {key: value for key, value in fields.items() if key not in PROMPT_KEYS}
+
+        if _has_any(fields, *MESSAGE_KEYS):
+            # Beside messages, data sets use `prompt` and `turns` for other things, such as a count.
+            return {key: value for key, value in fields.items() if key not in PROMPT_KEYS}
+        return fields
 
     @field_validator("asked", mode="before")
     @classmethod
-    def _from_one_turn(cls, turns: Any) -> Any:
-        for turn in turns if isinstance(turns, list) else ():
-            for part in turn if isinstance(turn, list) else [turn]:
+    def _as_list_of_turns(cls, turns: Any) -> Any:
+        """Accept a single text as one turn, and refuse a turn that holds media."""
+        if isinstance(turns, str):
+            return [turns]
+        if not isinstance(turns, list):
+            return turns
+
+        for turn in turns:
+            parts = turn if isinstance(turn, list) else [turn]
+            for part in parts:
                 if isinstance(part, dict):
                     refuse_media_part(part)
-        return [turns] if isinstance(turns, str) else turns
+        return turns
 
     @field_validator("system", mode="before")
     @classmethod
-    def _from_parts(cls, system: Any) -> Any:
-        """Anthropic's requests give the system prompt as a list of parts."""
-        return PART_SEPARATOR.join(texts_of_parts(system)) if isinstance(system, list) else system
+    def _join_system_parts(cls, system: Any) -> Any:
+        """Join a system prompt that is a list of parts, as it is in Anthropic's requests."""
+        if isinstance(system, list):
+            return PART_SEPARATOR.join(texts_of_parts(system))
+        return system
 
     @field_validator("asked")
     @classmethod
-    def _none_is_blank(cls, turns: list[str]) -> list[str]:
+    def _refuse_blank_turns(cls, turns: list[str]) -> list[str]:
         if not all(turn.strip() for turn in turns):
             raise ValueError("a turn is blank")
         return turns
 
     def tokenized(self, vocab_size: int) -> tuple[list[int], list[bool]] | None:
-        """Return the row's own tokens and the marks of its answers, if it has nothing else."""
-        ids, mask = self.input_ids, self.loss_mask
+        """Return the row's token ids, and for each token whether it belongs to an answer.
+
+        The result is None if the row has no ids, or has messages or a text to use in their place.
+        """
+        ids = self.input_ids
         if ids is None or self.stored or isinstance(self.text, str):
             return None
+        are_valid_ids = isinstance(ids, list) and all(
+            type(token) is int and 0 <= token < vocab_size for token in ids
+        )
         require(
-            isinstance(ids, list) and all(type(n) is int and 0 <= n < vocab_size for n in ids),
+            are_valid_ids,
             f"its input_ids must be a list of ids from the target's vocabulary of {vocab_size}",
         )
+
+        mask = self.loss_mask
         if mask is None and isinstance(self.labels, list):
-            mask = [label != _UNLABELLED for label in self.labels]
+            mask = [label != _IGNORED_LABEL for label in self.labels]
+        has_a_flag_per_token = isinstance(mask, list) and len(mask) == len(ids)
         require(
-            isinstance(mask, list) and len(mask) == len(ids) and all(m in (0, 1) for m in mask),
+            has_a_flag_per_token and all(flag in (0, 1) for flag in mask),
             "it needs a loss_mask that has a 0 or a 1 for each of its input_ids",
         )
-        return ids, list(map(bool, mask))
+        return ids, [bool(flag) for flag in mask]
 
     @property
     def is_new_form(self) -> bool:
-        """Whether the row is in a form that the runs of formats 1 and 2 skipped."""
-        return self.rewritten or not (self.kept or isinstance(self.text, str))
+        """Whether a training run whose checkpoint has format 1 or 2 would have skipped this row.
+
+        Those runs read only plain messages, turns and texts, and must see the same rows to resume.
+        """
+        has_messages_or_text = self.kept or isinstance(self.text, str)
+        return self.rewritten or not has_messages_or_text
 
     def refuse_placeholders(self) -> None:
+        """Refuse a row of SPEED-Bench whose question was left out of the published file."""
+        turns = self.script.turns
         require(
-            not any(turn.lstrip().startswith(_PLACEHOLDER) for turn in self.script.turns),
+            not any(turn.lstrip().startswith(_SPEED_BENCH_PLACEHOLDER) for turn in turns),
             "it is a placeholder of SPEED-Bench, not a question; fetch the full data with that "
             "benchmark's own script",
         )
 
     @property
     def kept(self) -> list[StoredMessage]:
-        """A piece of a long ShareGPT chat may start with an answer. That answer is dropped."""
-        stored = self.stored or list(
-            map(StoredMessage.model_validate, Script.of(self.asked).messages)
-        )
-        roles = [message.role for message in stored]
-        first = roles.index("user") if "user" in roles else len(roles)
-        return [each for n, each in enumerate(stored) if n >= first or each.role == "system"]
+        """The row's messages, without any answers that come before the user's first message.
+
+        ShareGPT cuts long chats into pieces, so a row may start with an answer to nothing.
+        """
+        messages = self.stored
+        if not messages:
+            user_messages = Script.of(self.asked).messages
+            messages = [StoredMessage.model_validate(message) for message in user_messages]
+
+        kept = []
+        has_user_spoken = False
+        for message in messages:
+            if message.role == "user":
+                has_user_spoken = True
+            if has_user_spoken or message.role == "system":
+                kept.append(message)
+        return kept
 
     @property
     def messages(self) -> list[Message]:
+        """The conversation as a chat template takes it, starting with any system prompt."""
         messages = [message.standard() for message in self.kept]
-        has_system = isinstance(self.system, str) and self.system.strip()
-        if has_system and messages and messages[0]["role"] != "system":
+        has_system_field = isinstance(self.system, str) and self.system.strip()
+        if has_system_field and messages and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.system}, *messages]
         return messages
 
     @property
     def variables(self) -> dict[str, Any]:
-        """Return what the chat template gets beside the messages."""
-        given = self.chat_template_kwargs | {"tools": self.tools or None}
-        return {name: value for name, value in given.items() if value is not None}
+        """What the chat template gets beside the messages."""
+        variables = self.chat_template_kwargs | {"tools": self.tools or None}
+        return {name: value for name, value in variables.items() if value is not None}
 
     @property
     def script(self) -> Script:
-        """The answers are left out, with the replies to the tools that they called."""
-        asking = [message for message in self.messages if message["role"] in ("system", "user")]
-        return Script(asking, self.variables)
+        """The system's and the user's messages, without the answers and the tools' replies."""
+        messages = [message for message in self.messages if message["role"] in ("system", "user")]
+        return Script(messages, self.variables)

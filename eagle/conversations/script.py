@@ -1,4 +1,8 @@
-"""The side of a conversation that the target does not write."""
+"""A script is the side of a conversation that the target does not write.
+
+Evaluation and distillation play a script: they give the target the messages up to the first
+question, add its answer, go on to the next question, and so on.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,11 +11,15 @@ from typing import Any, Self
 # A message has a role and a content, which is a text or a list of text parts. An answer may also
 # have reasoning_content and tool_calls.
 Message = dict[str, Any]
-PART_SEPARATOR = "\n"  # vLLM joins parts with this too, if the template does not take a list.
+# A content's parts are joined with this text where one string is needed. vLLM does the same.
+PART_SEPARATOR = "\n"
 
 
 def text_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or ""
+    """Return a message's content as one string, whether it is stored as a text or as parts."""
+    content = message.get("content")
+    if not content:
+        return ""
     if isinstance(content, list):
         return PART_SEPARATOR.join(part.get("text", "") for part in content)
     return str(content)
@@ -22,33 +30,46 @@ class Script:
     """The system's and the user's messages. The target answers each message of the user."""
 
     messages: list[Message]
-    variables: dict[str, Any] = field(default_factory=dict)  # For the template, such as `tools`.
+    variables: dict[str, Any] = field(default_factory=dict)
+    """What the chat template gets beside the messages, such as `tools`."""
 
     @classmethod
     def of(cls, turns: Sequence[str]) -> Self:
+        """Return the script in which the user says each of `turns`."""
         return cls([{"role": "user", "content": text} for text in turns])
 
     @property
     def turns(self) -> list[str]:
+        """The text of each of the user's messages."""
         return [text_of(message) for message in self.messages if message["role"] == "user"]
 
     def with_system(self, system_prompt: str | None) -> Self:
-        """A system prompt replaces the script's own opening one."""
+        """Return a copy that starts with `system_prompt`, in place of its own first one."""
         if not system_prompt:
             return self
-        has_own = self.messages[0]["role"] == "system"
-        system = {"role": "system", "content": system_prompt}
-        return replace(self, messages=[system, *self.messages[has_own:]])
+
+        other_messages = self.messages
+        if other_messages[0]["role"] == "system":
+            other_messages = other_messages[1:]
+        system_message = {"role": "system", "content": system_prompt}
+        return replace(self, messages=[system_message, *other_messages])
 
     def history(self, answers: Sequence[str | Message]) -> list[Message]:
-        """Return the messages that prompt the next answer, after those that were given."""
-        history, pending = [], iter(answers)
+        """Return the conversation so far, given the target's `answers` to the first turns.
+
+        The result ends with the first message of the user that has no answer yet, if there is one.
+        """
+        history = []
+        unused_answers = iter(answers)
         for message in self.messages:
             history.append(message)
-            if message["role"] == "user":
-                if (answer := next(pending, None)) is None:
-                    break
-                history.append(
-                    {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
-                )
+            if message["role"] != "user":
+                continue
+
+            answer = next(unused_answers, None)
+            if answer is None:
+                break
+            if isinstance(answer, str):
+                answer = {"role": "assistant", "content": answer}
+            history.append(answer)
         return history
