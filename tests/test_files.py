@@ -13,7 +13,8 @@ from eagle.evaluation.questions.reader import Question
 from eagle.utils import records as _json
 from eagle.utils.appending import append_records, prepare_to_append
 from eagle.utils.files import atomic, exclusive
-from eagle.utils.records import MAX_NESTING, read_json, stream_json, stream_records
+from eagle.utils.json_scanner import MAX_NESTING
+from eagle.utils.records import read_json, stream_json, stream_records
 
 FILE = Path("file.jsonl")
 RECORDS = st.lists(st.fixed_dictionaries({"id": st.integers(), "text": st.text()}), min_size=1)
@@ -36,7 +37,6 @@ def test_a_file_reads_the_same_however_it_was_saved(
     records, encoding, newline, between, indent, escaped, chunk, monkeypatch
 ):
     monkeypatch.setattr(_json, "_BLOCK", chunk)
-    monkeypatch.setattr(_json, "_LARGE_ARRAY", chunk)
     values = records if between else [records]
     text = (between or "").join(json.dumps(v, indent=indent, ensure_ascii=escaped) for v in values)
     FILE.write_bytes(text.replace("\n", newline).encode(encoding))
@@ -94,9 +94,28 @@ def test_a_broken_array_is_refused_at_its_line(text):
 def test_a_large_array_reads_like_a_small_one(monkeypatch, odd):
     FILE.write_bytes(b'[{"a": 1}, {"a": %s}, {"a": 3}]' % odd)
     small = repr(list(stream_json(FILE)))
-    monkeypatch.setattr(_json, "_LARGE_ARRAY", 0)
-    assert repr(list(stream_json(FILE))) == small
+    for block in range(1, 20):
+        monkeypatch.setattr(_json, "_BLOCK", block)
+        assert repr(list(stream_json(FILE))) == small
     assert "item 3', {'a': 3}" in small
+
+
+@pytest.mark.parametrize("block", range(1, 30))
+def test_a_value_reads_whole_wherever_a_block_ends(monkeypatch, block):
+    monkeypatch.setattr(_json, "_BLOCK", block)
+    items = [-1.5e-07, 123456, True, None, float("-inf"), 'é😀" \\', {"a": [10.25e30, False]}]
+    FILE.write_text(json.dumps(items))
+    assert [value for _, value in stream_json(FILE)] == items
+
+
+def test_an_array_may_be_larger_than_the_limit_of_a_record(monkeypatch):
+    monkeypatch.setattr(_json, "_BLOCK", 10)
+    monkeypatch.setattr(_json, "MAX_RECORD", 50)
+    FILE.write_text(json.dumps([{"a": float("nan")}] * 100 + [{"a": "b" * 50}], indent=0))
+    records = stream_json(FILE)
+    assert len([next(records) for _ in range(100)]) == 100
+    with pytest.raises(EagleError, match="line 302: a record is over the limit"):
+        next(records)
 
 
 def read_allowing_a_torn_end():

@@ -1,4 +1,8 @@
-"""Append to one of our JSON Lines files, which may have been cut off or edited."""
+"""Append records to a JSON Lines file that an earlier run wrote.
+
+That file may not be as the run left it. A crash may have torn its last line, which means that only
+a part of the line was written. A user may also have saved the file again in another form.
+"""
 
 import codecs
 import json
@@ -9,52 +13,79 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from eagle.errors import require
-from eagle.utils.files import GZIP_START, PRIVATE, write_error
+from eagle.utils.files import GZIP_START, file_mode, write_error
 
-_OWN_LINE = b'{"format_version"'
+_LINE_START = b'{"format_version"'  # Every line that eagle-tree appends starts with these bytes.
+_SNIFFED_BYTES = 4096
 
 
 def append_records(path: Path, records: Iterable[object], *, private: bool = False) -> None:
-    """If the write fails, the file is left as it was. Only its owner can read a `private` file."""
-    path.touch(PRIVATE if private else 0o666)
-    size = path.stat().st_size
+    """Append one line of JSON for each record. If the write fails, the file is left as it was.
+
+    With `private`, a new file can be read only by its owner.
+    """
+    path.touch(file_mode(private=private))
+    old_size = path.stat().st_size
     try:
         with path.open("ab+") as file:
-            file.seek(max(size - 1, 0))
-            gap = "" if file.read(1) in (b"", b"\n") else "\n"  # An editor may drop the newline.
-            file.write((gap + "".join(json.dumps(record) + "\n" for record in records)).encode())
+            lines = [json.dumps(record) + "\n" for record in records]
+
+            # An editor may have dropped the newline that ended the file.
+            file.seek(max(old_size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                lines.insert(0, "\n")
+
+            file.write("".join(lines).encode())
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        os.truncate(path, size)
+        os.truncate(path, old_size)
         raise write_error(path, error) from None
 
 
 def prepare_to_append(path: Path, *, torn: bool) -> None:
-    """Refuse a file that more lines would damage. With `torn`, drop its half-written last line."""
-    if not path.is_file() or not path.stat().st_size:
+    """Refuse a file that appending would damage, and repair the end that a crash has left.
+
+    `torn` says whether the file's reader reported a half-written last line.
+    """
+    if not path.is_file() or path.stat().st_size == 0:
         return
+    _require_utf8_json_lines(path)
+    if torn:
+        _repair_torn_end(path)
+
+
+def _require_utf8_json_lines(path: Path) -> None:
+    with path.open("rb") as file:
+        first_bytes = file.read(_SNIFFED_BYTES)
+
+    is_utf8 = json.detect_encoding(first_bytes).startswith("utf-8")
+    content = first_bytes.removeprefix(codecs.BOM_UTF8).lstrip()
+    is_array_or_gzip = content.startswith((b"[", GZIP_START))
+    require(
+        is_utf8 and not is_array_or_gzip,
+        f"{path} cannot be appended to in its present form; save it as UTF-8 JSON Lines",
+    )
+
+
+def _repair_torn_end(path: Path) -> None:
+    """Cut the file after its last complete record."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        head = contents[:4096]
-        require(
-            json.detect_encoding(head).startswith("utf-8")
-            and not head.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"[", GZIP_START)),
-            f"{path} cannot be appended to in its present form; save it as UTF-8 JSON Lines",
-        )
-        start = contents.rfind(b"\n{") + 1
-        last = contents[start:].rstrip(b"\0\r\n") if torn else b""
-    if torn and _is_whole(last):  # A crash left only zeros after the last record.
-        os.truncate(path, start + len(last))
-    elif torn:
-        require(
-            _OWN_LINE.startswith(last[: len(_OWN_LINE)]),
-            f"{path} ends in half a line that this program did not write",
-        )
-        logging.getLogger(__name__).warning("%s ends in half a line, which is dropped", path)
-        os.truncate(path, start)
+        last_line_start = contents.rfind(b"\n{") + 1
+        last_line = contents[last_line_start:].rstrip(b"\0\r\n")
+
+    if _is_valid_json(last_line):
+        # The last record is complete, and the crash left only zero bytes after it.
+        os.truncate(path, last_line_start + len(last_line))
+        return
+
+    was_written_by_us = _LINE_START.startswith(last_line[: len(_LINE_START)])
+    require(was_written_by_us, f"{path} ends in half a line that this program did not write")
+    logging.getLogger(__name__).warning("%s ends in half a line, which is dropped", path)
+    os.truncate(path, last_line_start)
 
 
-def _is_whole(line: bytes) -> bool:
+def _is_valid_json(line: bytes) -> bool:
     try:
         json.loads(line)
     except ValueError:

@@ -3,6 +3,8 @@
 A file or a folder is written inside a hidden scratch folder beside it, and is then renamed into
 place. The writer holds a lock in that folder. The system releases the lock if the writer is killed,
 so the next writer of the same path knows that it may remove what was left.
+
+filelock is slow to import and readers do not need it, so the functions that lock import it.
 """
 
 import codecs
@@ -22,39 +24,44 @@ from safetensors import SafetensorError
 
 from eagle.errors import EagleError, first_line, require
 
-_MAX_TEXT = 16 * 1024**2  # The most characters in a recipe or a template.
-UNDECODABLE = "\udcff"  # It is a lone surrogate, which no valid text contains.
-PRIVATE = 0o600  # The mode of a file that holds other people's prompts.
+# With `open_text(mark_errors=True)`, bytes that do not decode are read as this character. It is a
+# lone surrogate, which no valid text contains.
+UNDECODABLE = "\udcff"
+PRIVATE = 0o600  # A file that holds other people's prompts gets this mode.
 GZIP_START = b"\x1f\x8b"
+
+_MAX_TEXT_CHARACTERS = 16 * 1024**2  # This limit is for small files, such as recipes and templates.
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_PARTIAL = ".partial"  # The name of every scratch folder ends with this.
+_SCRATCH_SUFFIX = ".partial"
 _WRITERS_LOCK = ".writer.lock"
 
 
-def _mark(error: UnicodeError) -> tuple[str, int]:
+def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
+    """Tell a codec to put `UNDECODABLE` in place of bad bytes, and to go on after them."""
     assert isinstance(error, UnicodeDecodeError)
     return UNDECODABLE, error.end
 
 
-codecs.register_error("eagle.mark", _mark)
+codecs.register_error("eagle.mark", _mark_undecodable)
 
 
 @contextmanager
 def open_text(path: Path, *, mark_errors: bool = False) -> Iterator[TextIOWrapper]:
     """Open UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends.
 
-    The file may be compressed with gzip. With `mark_errors`, bad bytes read as UNDECODABLE, so that
-    the caller can name their line.
+    The file may be compressed with gzip. Bytes that do not decode are an error. With `mark_errors`
+    they are read as `UNDECODABLE` instead, so that the caller can name their line.
     """
     errors = "eagle.mark" if mark_errors else "strict"
     try:
         with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_START) else raw
-            yield TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
+            is_compressed = raw.peek(2).startswith(GZIP_START)
+            file = gzip.GzipFile(fileobj=raw) if is_compressed else raw
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            yield TextIOWrapper(file, encoding, errors)
     except (OSError, EOFError, zlib.error) as error:
-        raise EagleError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise EagleError(f"cannot read {path}: {cause}") from None
     except UnicodeError:
         raise EagleError(f"{path} is not valid Unicode; save it as UTF-8") from None
 
@@ -65,22 +72,35 @@ def is_unicode(text: str) -> bool:
 
 
 def read_text(path: Path) -> str:
+    """Read a small text file, in any form that `open_text` accepts."""
     with open_text(path) as file:
-        text = file.read(_MAX_TEXT + 1)
-    require(len(text) <= _MAX_TEXT, f"{path} is over the limit of 16 MiB")
+        text = file.read(_MAX_TEXT_CHARACTERS + 1)
+    require(len(text) <= _MAX_TEXT_CHARACTERS, f"{path} is over the limit of 16 MiB")
     return text
+
+
+def file_mode(*, private: bool) -> int:
+    """Return the mode with which to create a file. The umask still applies to it."""
+    return PRIVATE if private else 0o666
 
 
 @contextmanager
 def atomic(path: Path, *, private: bool = False) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is completely written."""
+    """Yield a scratch path that takes the place of `path` once it is completely written.
+
+    If the body of the `with` fails, `path` is left as it was. With `private`, only the file's owner
+    can read it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with _scratch_path(path) as scratch:
-            scratch.touch(PRIVATE if private else 0o666)
-            mode = scratch.stat().st_mode
+            scratch.touch(file_mode(private=private))
+            intended_mode = scratch.stat().st_mode
+
             yield scratch
-            scratch.chmod(mode)  # safetensors makes its files private, whatever the umask is.
+
+            # safetensors makes its files private, whatever the umask is, so the mode is restored.
+            scratch.chmod(intended_mode)
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             scratch.replace(path)
@@ -106,13 +126,15 @@ def _scratch_path(path: Path) -> Iterator[Path]:
     A whole folder is needed even for one file, because safetensors writes to a hidden file of its
     own beside the one that it is given.
     """
-    from filelock import FileLock  # It is slow to import, and readers do not need it.
+    from filelock import FileLock
 
     prefix = f".{path.name}."
-    scratch_name = re.compile(rf"{re.escape(prefix)}\w+{re.escape(_PARTIAL)}")
-    for name in filter(scratch_name.fullmatch, os.listdir(path.parent)):
-        _remove_if_abandoned(path.parent / name)
-    folder = Path(tempfile.mkdtemp(_PARTIAL, prefix, path.parent))
+    scratch_name = re.compile(rf"{re.escape(prefix)}\w+{re.escape(_SCRATCH_SUFFIX)}")
+    for name in os.listdir(path.parent):
+        if scratch_name.fullmatch(name):
+            _remove_if_abandoned(path.parent / name)
+
+    folder = Path(tempfile.mkdtemp(suffix=_SCRATCH_SUFFIX, prefix=prefix, dir=path.parent))
     try:
         with FileLock(folder / _WRITERS_LOCK):
             yield folder / path.name
@@ -121,44 +143,54 @@ def _scratch_path(path: Path) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Remove what killed writers have left anywhere under `folder`."""
-    for scratch in list(folder.rglob(f".*{_PARTIAL}")):
+    """Remove the scratch files and folders that killed writers have left under `folder`."""
+    for scratch in list(folder.rglob(f".*{_SCRATCH_SUFFIX}")):
         _remove_if_abandoned(scratch)
 
 
 def _remove_if_abandoned(scratch: Path) -> None:
+    """Remove a scratch file or folder, unless a live writer is still using it."""
     from filelock import FileLock
 
-    # A held lock raises Timeout, which is an OSError. So does a folder that another user owns,
-    # or one whose writer has just finished. Each of those is left alone.
+    # Three cases raise an OSError, and in each the folder must be left alone: a writer holds the
+    # lock, another user owns the folder, or its writer has just finished and removed it.
     with suppress(OSError):
         if scratch.is_file():
             scratch.unlink()
             return
-        # A writer takes its lock before it writes anything, so an empty folder may be a live one.
-        if any(entry.name != _WRITERS_LOCK for entry in scratch.iterdir()):
+
+        # A writer makes its folder first and takes the lock next. So an empty folder may belong to
+        # a live writer even though nobody holds its lock.
+        has_contents = any(entry.name != _WRITERS_LOCK for entry in scratch.iterdir())
+        if has_contents:
             with FileLock(scratch / _WRITERS_LOCK, blocking=False):
                 shutil.rmtree(scratch)
 
 
 def write_error(path: Path, error: Exception) -> OSError:
-    """A failed write does not name its file, and torch does not name the cause either."""
-    cause = getattr(error, "strerror", None) or f"{first_line(error)}; the disk may be full"
+    """Return an error for a failed write that names the file and the cause.
+
+    Python's own error does not name the file, and torch's does not name the cause either.
+    """
+    cause = getattr(error, "strerror", None)
+    if not cause:
+        cause = f"{first_line(error)}; the disk may be full"
     return OSError(f"cannot write {path}: {cause}")
 
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Keep a second run from writing to `path`. The lock ends with the process that holds it."""
-    from filelock import FileLock, Timeout  # It is slow to import, and readers do not need it.
+    from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    real = path.resolve()  # A symbolic link must take the lock of the file that it points to.
-    lock = FileLock(real.with_name(f".{real.name}.lock"), blocking=False)
+    real_path = path.resolve()  # A symbolic link must take the lock of the file that it points to.
+    lock = FileLock(real_path.with_name(f".{real_path.name}.lock"), blocking=False)
     try:
         lock.acquire()
     except Timeout:
         raise EagleError(f"another run is writing {path}; wait for it to end") from None
+
     try:
         yield
     finally:
@@ -166,6 +198,9 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("EAGLE_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eagle-tree"
+    """Return the folder for eagle-tree's caches: $EAGLE_CACHE, or else one in the user's cache."""
+    if chosen_folder := os.environ.get("EAGLE_CACHE"):
+        return Path(chosen_folder).expanduser()
+    if user_cache := os.environ.get("XDG_CACHE_HOME"):
+        return Path(user_cache) / "eagle-tree"
+    return Path.home() / ".cache" / "eagle-tree"

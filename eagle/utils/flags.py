@@ -1,12 +1,5 @@
-"""tyro's annotations for options. They are optional, so that the GPU check runs without tyro."""
+"""The annotations from tyro that say how a field of an options class appears as a flag."""
 
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from tyro.conf import Suppress, UseAppendAction, arg
 
-try:
-    from tyro.conf import Suppress as Suppress
-    from tyro.conf import UseAppendAction as UseAppendAction
-    from tyro.conf import arg as arg
-except ImportError:
-    if not TYPE_CHECKING:
-        Suppress = UseAppendAction = Annotated[TypeVar("T"), None]
-        arg = dict
+__all__ = ["Suppress", "UseAppendAction", "arg"]

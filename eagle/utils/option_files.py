@@ -1,4 +1,9 @@
-"""Make a command's options from a TOML file, or from the keywords of a Python call."""
+"""Make a command's options from a TOML file, or from the keywords of a Python call.
+
+A command's options are a dataclass whose fields are single options or groups of options, and each
+group is such a dataclass again. Files and keywords are flat, as flags are: they name an option
+without its group.
+"""
 
 import json
 import os
@@ -9,85 +14,103 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from pydantic import TypeAdapter
+
 from eagle.errors import EagleError, require, some_of
 from eagle.utils.files import read_text
 from eagle.utils.records import validate
 
 T = TypeVar("T")
-# A file of options can neither name another such file, nor pass its values off as flags.
-_FILE_OPTIONS = ("recipe", "preset", "file", "length_is_given", "limit_is_given")
+
+# A file cannot set these fields. The first three name another file of options, and the last two
+# record that a value was typed on the command line.
+_COMMAND_LINE_ONLY = ("recipe", "preset", "file", "length_is_given", "limit_is_given")
+_OPTIONS_OF_SEVERAL_TEXTS = ("stop", "bad_words")
+_OPTIONS_OF_JSON_TEXT = ("json_schema", "chat_template_kwargs", "head_config")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The keys are the names of flags, with hyphens or underscores."""
+    """Read a TOML file whose keys are the names of flags, and return its values by option name.
+
+    A key may be written with hyphens or with underscores. The result has underscores.
+    """
+    text = read_text(path)
     try:
-        written = tomllib.loads(read_text(path))
-    except EagleError:
-        raise
+        table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise EagleError(f"{path} is not valid TOML: {error}") from None
-    return as_options(written, path)
+    return as_options(table, path)
 
 
-def as_options(written: dict[str, Any], path: Path) -> dict[str, Any]:
-    values = {key.replace("-", "_"): value for key, value in written.items()}
-    require(len(values) == len(written), f"{path} gives one option in two spellings")
+def as_options(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Replace the hyphens in a table's keys with underscores. An error names the file `path`."""
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    require(len(values) == len(table), f"{path} gives one option in two spellings")
     return values
 
 
 def make_options(
     kind: type[T], values: Mapping[str, Any], source: object, command: str | None = None
 ) -> T:
-    """Sort flat `values` into `kind`, a dataclass whose fields are options or groups of options.
+    """Build the options dataclass `kind` from flat `values`, and validate them.
 
-    Errors name `source`, and point to the help of `command`.
+    An error names `source`, which says where the values came from, and points to the help of
+    `command`.
     """
-    left = {name: _plain(name, value) for name, value in values.items()}
+    unused = {name: _in_command_line_form(name, value) for name, value in values.items()}
+    nested = _take_values_for(kind, unused)
 
-    def claim(group: Any) -> dict[str, object]:
-        return {
-            each.name: claim(each.type) if is_dataclass(each.type) else left.pop(each.name)
-            for each in fields(group)
-            if is_dataclass(each.type) or (each.name in left and each.name not in _FILE_OPTIONS)
-        }
-
-    nested = claim(kind)
-    see = f"eagle {command} --help" if command else "docs/reference/api.md"
-    require(not left, f"{source} has unknown options: {some_of(left)}; see {see}")
+    reference = f"eagle {command} --help" if command else "docs/reference/api.md"
+    require(not unused, f"{source} has unknown options: {some_of(unused)}; see {reference}")
     return validate(_adapter(cast(type, kind)), nested, str(source))
 
 
+def _take_values_for(group: Any, unused: dict[str, Any]) -> dict[str, object]:
+    """Remove from `unused` the values of a dataclass's options, and return them nested by group."""
+    nested: dict[str, object] = {}
+    for field in fields(group):
+        if is_dataclass(field.type):
+            nested[field.name] = _take_values_for(field.type, unused)
+        elif field.name in unused and field.name not in _COMMAND_LINE_ONLY:
+            nested[field.name] = unused.pop(field.name)
+    return nested
+
+
 def flat_values(options: Any) -> dict[str, Any]:
-    """Undo `make_options`."""
+    """Return the options of a dataclass and of its groups by name, as `make_options` takes them."""
     values: dict[str, Any] = {}
-    for each in fields(options):
-        value = getattr(options, each.name)
-        if each.name not in _FILE_OPTIONS:
-            values |= flat_values(value) if is_dataclass(each.type) else {each.name: value}
+    for field in fields(options):
+        if field.name in _COMMAND_LINE_ONLY:
+            continue
+        value = getattr(options, field.name)
+        if is_dataclass(field.type):
+            values |= flat_values(value)
+        else:
+            values[field.name] = value
     return values
 
 
 @cache
 def _adapter(kind: type[T]) -> Any:
-    from pydantic import TypeAdapter
-
     return TypeAdapter(kind)
 
 
-def _plain(name: str, value: Any) -> Any:
-    """Spell a value as the command line would, where Python has a more natural form for it."""
+def _in_command_line_form(name: str, value: Any) -> Any:
+    """Convert a value that is natural in Python, such as a path or a dict, to its flag's type."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if type(value).__module__ == "torch" and name.endswith(("device", "dtype")):
+
+    is_from_torch = type(value).__module__ == "torch"
+    if is_from_torch and name.endswith(("device", "dtype")):
         return str(value).removeprefix("torch.")
-    if name in ("stop", "bad_words") and isinstance(value, str):
+
+    if name in _OPTIONS_OF_SEVERAL_TEXTS and isinstance(value, str):
         return (value,)
+    if name in _OPTIONS_OF_JSON_TEXT and isinstance(value, Mapping):
+        return json.dumps(value, default=repr)
     if name == "logit_bias" and isinstance(value, Mapping):
         return tuple(value.items())
-    if name in ("json_schema", "chat_template_kwargs", "head_config") and isinstance(
-        value, Mapping
-    ):
-        return json.dumps(value, default=repr)
     if name == "tree_choices" and isinstance(value, list | tuple):
-        return str([list(path) if isinstance(path, tuple) else path for path in value])
+        paths = [list(path) if isinstance(path, tuple) else path for path in value]
+        return str(paths)
     return value

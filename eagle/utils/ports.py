@@ -1,13 +1,15 @@
-"""Small facts about this machine's network: a free port, and the names that mean this machine."""
+"""Find a free port on this machine, and recognize the host names that mean this machine."""
 
 import ipaddress
 import socket
 
 
 def free_port() -> int:
+    """Return a TCP port that is unused at this moment."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+        probe.bind(("127.0.0.1", 0))  # Port 0 asks the system to choose one.
+        _, port = probe.getsockname()
+    return int(port)
 
 
 def is_loopback(host: str) -> bool:

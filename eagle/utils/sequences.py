@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 
-def common_prefix_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    differences = (n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return next(differences, min(len(ours), len(theirs)))
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the number of leading items that are equal in the two sequences."""
+    for index, (first_item, second_item) in enumerate(zip(first, second, strict=False)):
+        if first_item != second_item:
+            return index
+    return min(len(first), len(second))

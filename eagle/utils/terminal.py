@@ -8,35 +8,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tqdm import tqdm
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# This pattern matches every control character except the tab and the newline.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_TERMINAL_REFRESH_SECONDS = 0.1
+_LOG_FILE_REFRESH_SECONDS = 15.0  # A log file keeps every refresh of a bar, so it gets few.
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    """Return `text` with its control characters escaped, so that it cannot command a terminal."""
+    with_plain_newlines = text.replace("\r\n", "\n")
+    return _CONTROL_CHARACTER.sub(_escape_sequence, with_plain_newlines)
+
+
+def _escape_sequence(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
 
 
 def progress_bar(description: str, total: int | None, unit: str, *, done: int = 0) -> "tqdm[Any]":
-    from tqdm.auto import tqdm  # It is slow to import, and `eagle stats` does not need it.
+    """Return a progress bar that starts at `done`. In a distributed run, only rank 0 shows it."""
+    from tqdm.auto import tqdm  # tqdm is slow to import, and `eagle stats` does not need it.
 
-    # A log file gets an occasional line, and not one for every update.
-    interval = 0.1 if sys.stderr.isatty() else 15.0
+    is_terminal = sys.stderr.isatty()
     return tqdm(
         desc=description,
         total=total,
         unit=unit,
         initial=done,
-        mininterval=interval,
-        miniters=0,  # With this, update(0) refreshes the clock during a long item.
+        mininterval=_TERMINAL_REFRESH_SECONDS if is_terminal else _LOG_FILE_REFRESH_SECONDS,
+        miniters=0,  # With miniters=0, a call of update(0) refreshes the clock during a long item.
         smoothing=0,
         disable=os.environ.get("RANK", "0") != "0",
     )
 
 
 def peak_memory_gb() -> float | None:
-    """Return the process's peak resident memory."""
+    """Return the process's peak resident memory in GB, or None on Windows."""
     if sys.platform == "win32":
         return None
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024  # Linux reports KiB, and macOS bytes.
+    return peak * bytes_per_unit / 1e9
