@@ -1,4 +1,4 @@
-"""Turn --drafter and the paths beside it into drafter loaders."""
+"""Turn --drafter and the options that say where its files are into drafter loaders."""
 
 from eagle import registry
 from eagle.builder.resolve import named_drafters
@@ -8,6 +8,8 @@ from eagle.models.loaded import Models
 from eagle.options import DraftOptions, flag
 from eagle.registry import ADAPTING_LOADER
 
+# These options say where a drafter's files are, and how to read them. Each kind of drafter reads
+# only some of them.
 PATH_OPTIONS = (
     "ea_model_path",
     "head",
@@ -20,44 +22,66 @@ PATH_OPTIONS = (
 
 
 def open_drafters(models: Models, options: DraftOptions) -> list[DrafterLoader]:
-    """The options must be resolved."""
-    names, read = named_drafters(options), options_read(options)
-    if "ea_model_path" in read and "drafter_path" not in read:
+    """Return a loader for each drafter that the resolved `options` name. No weights are loaded."""
+    _check_path_options(options)
+    names = [
+        _loader_name_for_head(options) if name == "head" else name
+        for name in named_drafters(options)
+    ]
+    if options.adapt:
+        names = [ADAPTING_LOADER if "adapt" in _options_read_by(name) else name for name in names]
+        require(ADAPTING_LOADER in names, "--adapt needs a head that `eagle train` can train")
+    loaders = [_loader_class(name).open(name, models, options) for name in names]
+
+    # A drafter that starts with nothing learned cannot draft yet, so lookup drafts meanwhile.
+    if any(loader.starts_empty for loader in loaders) and "lookup" not in names:
+        loaders.append(_loader_class("lookup").open("lookup", models, options))
+    return loaders
+
+
+def options_read(options: DraftOptions) -> set[str]:
+    """Return the `PATH_OPTIONS` that any of the named drafters reads."""
+    return {option for name in named_drafters(options) for option in _options_read_by(name)}
+
+
+def _check_path_options(options: DraftOptions) -> None:
+    """Refuse a path option that no drafter reads, or that two drafters would have to share."""
+    read_options = options_read(options)
+    if "ea_model_path" in read_options and "drafter_path" not in read_options:
         require(
             not (options.ea_model_path and options.drafter_path),
             "give --ea-model-path or --drafter-path, not both",
         )
     for option in PATH_OPTIONS:
-        require(
-            option in read or not getattr(options, option),
-            f"--drafter {options.drafter} does not read {flag(option)}",
-        )
-    heads = [name for name in names if "ea_model_path" in _reads(name)]
+        if getattr(options, option):
+            require(
+                option in read_options, f"--drafter {options.drafter} does not read {flag(option)}"
+            )
+
+    heads = [name for name in named_drafters(options) if "ea_model_path" in _options_read_by(name)]
     require(len(heads) < 2, f"--drafter {options.drafter} has two heads, but one --ea-model-path")
-    named = [_claimant(options) if name == "head" else name for name in names]
-    if options.adapt:
-        named = [ADAPTING_LOADER if "adapt" in _reads(name) else name for name in named]
-        require(ADAPTING_LOADER in named, "--adapt needs a head that `eagle train` can train")
-    loaders = [_loader(name).open(name, models, options) for name in named]
-    if any(each.starts_empty for each in loaders) and "lookup" not in named:
-        loaders.append(_loader("lookup").open("lookup", models, options))
-    return loaders
 
 
-def _claimant(options: DraftOptions) -> str:
-    claims = (name for name in registry.REGISTRY["drafter"] if _loader(name).claims(options))
-    return next(claims, "head")
+def _loader_name_for_head(options: DraftOptions) -> str:
+    """Return the drafter that recognizes the files in --ea-model-path as its own, or else `head`.
+
+    This lets the user give an assistant model, say, without naming its kind in --drafter.
+    """
+    for name in registry.REGISTRY["drafter"]:
+        if _loader_class(name).claims(options):
+            return name
+    return "head"
 
 
-def options_read(options: DraftOptions) -> set[str]:
-    """Return the path options that the drafters read."""
-    return {option for name in named_drafters(options) for option in _reads(name)}
+def _options_read_by(name: str) -> tuple[str, ...]:
+    if registry.is_built_in("drafter", name):
+        return _loader_class(name).reads
+    return ("drafter_path",)  # A plug-in gets this path in its `DraftContext`.
 
 
-def _reads(name: str) -> tuple[str, ...]:
-    return _loader(name).reads if registry.is_built_in("drafter", name) else ("drafter_path",)
-
-
-def _loader(name: str) -> type[DrafterLoader]:
-    found = registry.find("drafter", name)
-    return found if isinstance(found, type) and issubclass(found, DrafterLoader) else ClassLoader
+def _loader_class(name: str) -> type[DrafterLoader]:
+    """Return the loader that is registered as `name`, or the generic one if it is a `Drafter`."""
+    part = registry.find("drafter", name)
+    if isinstance(part, type) and issubclass(part, DrafterLoader):
+        return part
+    return ClassLoader

@@ -13,6 +13,7 @@ from eagle.acceptance.checked import CheckedRule
 from eagle.builder.drafters import open_drafters
 from eagle.builder.resolve import resolve
 from eagle.builder.trees import build_tree, with_schedule
+from eagle.core.drafter import Drafter
 from eagle.core.forks import use_one_thread_if_forked
 from eagle.core.policy import TreePolicy
 from eagle.core.records import Request
@@ -30,57 +31,81 @@ from eagle.models.target import Target
 from eagle.options import DraftOptions, SamplingOptions
 from eagle.text.token_prompt import TokenPrompt
 from eagle.tree.static import ChainTree
+from eagle.utils.progress import stage
 
-_WARM_UP_PROMPT = 80  # This many tokens also run the kernels for long inputs.
-_WARM_UP_TOKENS = 8
-_PREFIXES_PER_ROW = 2  # A row's last text is still there when its conversation asks again.
+WARM_UP_PROMPT_TOKENS = 80  # A prompt of this length also runs the kernels for long inputs.
+_WARM_UP_NEW_TOKENS = 8
+# With this many cached prefixes for each row, a conversation's last turn is still cached when its
+# next turn arrives.
+_PREFIXES_PER_ROW = 2
+
+_log = logging.getLogger(__name__)
 
 
 class Method:
-    """One way to decode. The constructor checks the options, and `new_engine` loads the weights."""
+    """One way to decode: a target with its drafters, a tree policy, a rule and a default sampling.
+
+    The constructor checks the options, and reads no weights. The weights load when the first engine
+    is made, or when `load` is called.
+    """
 
     def __init__(self, models: Models, draft: DraftOptions, sampling: SamplingOptions) -> None:
         use_one_thread_if_forked()
+        self.models = models
+        self.draft = draft
         self.processors = models.processors(sampling.generation_config)
-        sampling = self.processors.resolved(sampling)
-        self.models, self.draft, self.sampling = models, draft, sampling
-        self.rule, self.sampler = build_rule(sampling), Sampler.of(sampling)
+        self.sampling = self.processors.resolved(sampling)
+        self.rule = build_rule(self.sampling)
+        self.sampler = Sampler.of(self.sampling)
         self._children: ChildSelection = "likeliest" if draft.greedy_draft else self.rule.children
-        self.resolved = resolved_for(models, draft, sampling)
+
+        resolved_draft = resolved_for(models, draft, self.sampling)
         self.loaders: list[DrafterLoader] = []
-        self._tree = None if draft.drafter == "none" else self._open_drafters()
-        models.stops.check_sampling(sampling, models.target.shape.vocab_size)
-        self._prepared = self.processors.prepare(sampling, models.target.shape.vocab_size)
+        self._tree: TreePolicy | None = None  # `policy` adds the schedule to this tree.
+        if draft.drafter != "none":
+            tree = build_tree(models, resolved_draft)
+            self.loaders = open_drafters(models, resolved_draft)
+            self._check_rule(tree)
+            self._tree = self._fit_to_drafters(tree)
+            with_schedule(self._tree, draft)  # This refuses a broken schedule before weights load.
+
+        vocab_size = models.target.shape.vocab_size
+        models.stops.check_sampling(self.sampling, vocab_size)
+        self._prepared = self.processors.prepare(self.sampling, vocab_size)
 
     def load(self) -> None:
         """Read the target's and the drafters' weights now, and not at the first engine."""
-        _ = self.models.decoder, self.speculation
+        # Both are cached properties, which load the weights when they are first read.
+        _ = self.models.decoder
+        _ = self.speculation
 
     def new_engine(self, max_rows: int | None = None, **settings: Any) -> Engine:
         """Return an idle engine. `settings` are further fields of `Engine`, such as `traces`."""
+        # The size of the pool depends on the drafters' caches, so the drafters must load first.
+        self.load()
         models = self.models
-        usual: dict[str, Any] = {
+        max_prefixes = None if max_rows is None else _PREFIXES_PER_ROW * max_rows
+        defaults: dict[str, Any] = {
             "target": models.decoder,
             "speculation": self.speculation,
             "rule": self.rule,
             "stops": models.stops,
             "sampling": self.sampling,
             "processors": self.processors,
-            "limits": replace(
-                models.pool_limits, prefixes=max_rows and _PREFIXES_PER_ROW * max_rows
-            ),
+            "limits": replace(models.pool_limits, prefixes=max_prefixes),
             "graphs": models.graphs,
             "lock": models.lock,
             "cores": models.cores.share if models.placement.device.type == "cpu" else nullcontext,
         }
-        return Engine(max_rows=max_rows, **usual | settings)
+        return Engine(max_rows=max_rows, **(defaults | settings))
 
     def request(
         self, prompt: Sequence[int], label: str = "the prompt", *, raw: bool = False, **changes: Any
     ) -> Request:
         """Return a checked request with this method's sampling, apart from `changes`.
 
-        A `raw` prompt is a text or ids to continue. Any other prompt asks for a chat message.
+        The answer to a `raw` prompt continues its text. The answer to any other prompt is a chat
+        message. `label` names the prompt in an error.
         """
         return self.requests([prompt], label, raw=raw, **changes)[0]
 
@@ -92,13 +117,16 @@ class Method:
         raw: bool = False,
         **changes: Any,
     ) -> list[Request]:
-        """Do what `request` does for several prompts, and convert their sampling only once."""
+        """Do what `request` does for several prompts, and prepare their sampling only once."""
         vocab_size = self.models.target.shape.vocab_size
         sampling = replace(self.sampling, **changes)
         prepared = self.processors.prepare(sampling, vocab_size, self._prepared)
+
         requests = []
         for prompt in map(TokenPrompt.of, prompts):
-            if sampling.json_schema and not raw:  # JSON must not start inside a thought or header.
+            if sampling.json_schema and not raw:
+                # The chat template may end the prompt inside a thought or a message's header. The
+                # JSON belongs in the message's content, so the prompt is extended to that point.
                 prompt = self.models.target.chat.at_content(prompt)
             request = Request.of(prompt, sampling, continues=raw, prepared=prepared)
             self.models.stops.check(request, vocab_size, label)
@@ -106,63 +134,97 @@ class Method:
         return requests
 
     def warm_up(self, prompt: Sequence[int]) -> None:
-        """Load, compile and page in everything, so that none of that work lands in a timing."""
-        # Without stops, an early end cannot leave the rounds cold.
-        endless: dict[str, Any] = {
-            "max_new_tokens": _WARM_UP_TOKENS,
-            "stop": (),
-            "stop_token_ids": (),
-        }
-        short_prompt = self.models.target.short_prompt(TokenPrompt.of(prompt), _WARM_UP_PROMPT)
-        request = self.request(short_prompt, **endless)
-        stops = Stops(self.models.stops.context_length)
-        self.new_engine(stops=stops, learns="never").generate([request])
+        """Decode a few tokens, so that no later timing includes loading, compiling or paging in."""
+        # Every stop is left out, EOS included. An early stop could skip the rounds altogether.
+        short_prompt = self.models.target.short_prompt(
+            TokenPrompt.of(prompt), WARM_UP_PROMPT_TOKENS
+        )
+        request = self.request(
+            short_prompt, max_new_tokens=_WARM_UP_NEW_TOKENS, stop=(), stop_token_ids=()
+        )
+        engine = self.new_engine(stops=Stops(self.models.stops.context_length), learns="never")
+        with stage("warming up"):
+            engine.generate([request])
 
     @cached_property
     def policy(self) -> TreePolicy | None:
-        """None is plain decoding. A transformers model is loaded here, to probe what it can run."""
+        """The tree policy with its schedule, or None for plain decoding.
+
+        Some transformers models can run only a chain, or no draft at all. Only trying such a model
+        shows this, so it is loaded here, and the tree is reduced to what it supports.
+        """
         if self._tree is None:
             return None
-        supported = {self.models.decoder.supports} if self.models.target.is_probed else set()
-        if "plain" in supported:
-            return None
+
+        needs_chain = False
+        if self.models.target.is_probed:
+            if self.models.decoder.supports == "plain":
+                return None
+            needs_chain = self.models.decoder.supports == "chain"
         for loader in self.loaders:
             if loader.model and loader.model.is_probed:
-                supported.add(cast(ModelDrafter, loader.drafter).decoder.supports)
+                supports = cast(ModelDrafter, loader.drafter).decoder.supports
                 require(
-                    "plain" not in supported,
+                    supports != "plain",
                     f"{loader.model.name} cannot remove a token from its cache, so it cannot draft",
                 )
-        tree = ChainTree(self._tree.chain_levels) if "chain" in supported else self._tree
+                if supports == "chain":
+                    needs_chain = True
+
+        tree = ChainTree(self._tree.chain_levels) if needs_chain else self._tree
         return with_schedule(tree, self.draft)
 
     @cached_property
     def speculation(self) -> Speculation | None:
+        """The loaded drafters with their tree policy, or None for plain decoding."""
         if self.policy is None:
             return None
-        learners = [loader.learner for loader in self.loaders if loader.learns]
-        drafters = {each.name: each.drafter for each in self.loaders if not each.learns}
-        drafters |= {each.name: own for each in learners if (own := each.in_use.drafter)}
+
+        with stage(f"loading the drafter ({self.drafter})"):
+            learners = [loader.learner for loader in self.loaders if loader.learns]
+            drafters: dict[str, Drafter] = {
+                loader.name: loader.drafter for loader in self.loaders if not loader.learns
+            }
+        for learner in learners:
+            learned_drafter = learner.in_use.drafter
+            if learned_drafter:
+                drafters[learner.name] = learned_drafter
+
+        distinct_taps = {tuple(drafter.taps) for drafter in drafters.values() if drafter.taps}
         require(
-            len({tuple(each.taps) for each in drafters.values() if each.taps}) < 2,
+            len(distinct_taps) < 2,
             f"the drafters of --drafter {self.draft.drafter} read different taps",
         )
-        drafting = drafters, self.policy, self._children, self.rule.reads_q
-        return Speculation(*drafting, learners, window=self.window).latest()
+        speculation = Speculation(
+            drafters=drafters,
+            policy=self.policy,
+            children=self._children,
+            keeps_q=self.rule.reads_q,
+            learners=learners,
+            window=self.window,
+        )
+        return speculation.latest()
 
     @property
     def window(self) -> Window | None:
-        """A fixed tree's rounds stay as they are, unless a window is asked for."""
-        head = next((each for each in self.loaders if each.trained_length), None)
-        most = self.draft.head_window
-        if head and most is None and self.policy and self.policy.follows_timings:
-            most = head.trained_length
-        return Window(head.name, most) if head and most else None
+        """The limit on how much of the text the head reads, or None if there is no limit.
+
+        Without --head-window, only the automatic tree limits the head, to the length that it was
+        trained on. A fixed tree does not, because a window would change its rounds.
+        """
+        head = next((loader for loader in self.loaders if loader.trained_length), None)
+        if head is None:
+            return None
+        max_tokens = self.draft.head_window
+        if max_tokens is None and self.policy and self.policy.follows_timings:
+            max_tokens = head.trained_length
+        return Window(head.name, max_tokens) if max_tokens else None
 
     @property
     def sampling_record(self) -> dict[str, Any]:
         """The sampling, the stops and the checkpoint's processors, as a file records them."""
-        return asdict(self.sampling) | {"own_processors": dict(self.processors.own) or None}
+        checkpoint_processors = dict(self.processors.own) if self.processors.own else None
+        return asdict(self.sampling) | {"own_processors": checkpoint_processors}
 
     @property
     def is_stale(self) -> bool:
@@ -171,24 +233,31 @@ class Method:
 
     @property
     def draft_model(self) -> Target | None:
+        """The small language model that drafts, if one of the drafters is such a model."""
         return next((loader.model for loader in self.loaders if loader.model), None)
 
     @property
     def drafter(self) -> str:
-        """The drafters that really run, such as eagle+lookup."""
-        return "+".join(loader.name for loader in self.loaders) if self.policy else "none"
+        """The names of the drafters that really run, such as `eagle+lookup`, or else `none`."""
+        if self.policy is None:
+            return "none"
+        return "+".join(loader.name for loader in self.loaders)
 
     @property
     def learns(self) -> bool:
-        return any(loader.learns for loader in self.loaders) and bool(self.policy)
+        """Whether a drafter learns from the answers, so that its rounds depend on earlier ones."""
+        return any(loader.learns for loader in self.loaders) and self.policy is not None
 
     @property
     def is_lossy(self) -> bool:
-        return bool(self.policy) and not (self.rule.lossless or self.rule.is_exact(self.sampler))
+        """Whether this method's answers may not follow the target's distribution."""
+        if self.policy is None:
+            return False
+        return not (self.rule.lossless or self.rule.is_exact(self.sampler))
 
     @property
     def label(self) -> str:
-        """A name such as eagle-chain, or model-chain-adaptive-typical-lossy."""
+        """A short name for the method, such as `eagle-chain` or `model-chain-typical-lossy`."""
         if self.policy is None:
             return "baseline"
         parts = [self.drafter, self.policy.shape.kind]
@@ -196,46 +265,63 @@ class Method:
             parts.append(self.draft.schedule)
         if self.sampling.accept != "exact":
             parts.append(self.sampling.accept)
-        label = "-".join(map(registry.short_name, parts + ["learning"] * self.learns))
-        return f"{label}-lossy" if self.is_lossy else label
+        if self.learns:
+            parts.append("learning")
+        if self.is_lossy:
+            parts.append("lossy")
+        return "-".join(registry.short_name(part) for part in parts)
 
     @property
     def name(self) -> str:
-        return f"{Path(self.models.target.name).resolve().name}-{self.label}"
+        """The target's name joined to the method's label. It is the default name of a run."""
+        target_name = Path(self.models.target.name).resolve().name
+        return f"{target_name}-{self.label}"
 
-    def _open_drafters(self) -> TreePolicy:
-        """Set `loaders`, and return the tree that they can fill."""
-        models, draft = self.models, self.resolved
-        tree = build_tree(models, draft)
-        self.loaders = open_drafters(models, draft)
+    def _check_rule(self, tree: TreePolicy) -> None:
+        """Refuse an acceptance rule that would be wrong with this tree and these drafters."""
         check_sound(tree, len(self.loaders), self._children, self.sampler)
+        if self.rule.reads_q:  # q is the drafter's distribution, in the papers' notation.
+            require(
+                len(self.loaders) == 1 and not tree.follows_timings,
+                f"--accept {self.sampling.accept} reads q, so it needs one drafter and a fixed "
+                "tree",
+            )
+
+    def _fit_to_drafters(self, tree: TreePolicy) -> TreePolicy:
+        """Cut `tree` to the levels that the drafters can draft, and refuse one that is too wide."""
+        max_levels = max(loader.levels for loader in self.loaders)
+        if tree.levels > max_levels and not tree.follows_timings:
+            _log.warning(
+                "this head drafts %d levels at most, so the tree's %d are cut",
+                max_levels,
+                tree.levels,
+            )
+        tree = tree.limited_to(max_levels)
+
+        draft_vocab_size = max(loader.vocab_size for loader in self.loaders)
         require(
-            not self.rule.reads_q or not (len(self.loaders) > 1 or tree.follows_timings),
-            f"--accept {self.sampling.accept} reads q, so it needs one drafter and a fixed tree",
+            tree.width is None or tree.width <= draft_vocab_size,
+            f"the tree needs {tree.width} children of a node, but the drafter has only "
+            f"{draft_vocab_size} tokens; lower --width",
         )
-        levels = max(loader.levels for loader in self.loaders)
-        if tree.levels > levels and not tree.follows_timings:
-            message = "this head drafts %d levels at most, so the tree's %d are cut"
-            logging.getLogger(__name__).warning(message, levels, tree.levels)
-        tree = tree.limited_to(levels)
-        tokens = max(loader.vocab_size for loader in self.loaders)
-        require(
-            (tree.width or 1) <= tokens,
-            f"the tree needs {tree.width} children of a node, but the drafter has only {tokens} "
-            "tokens; lower --width",
-        )
-        with_schedule(tree, draft)  # A broken schedule is refused before any weights load.
         return tree
 
 
 def resolved_for(models: Models, draft: DraftOptions, sampling: SamplingOptions) -> DraftOptions:
+    """Fill in the defaults of `draft`, which depend on the acceptance rule and on the target."""
     rule = build_rule(sampling)
     is_exact = rule.is_exact(Sampler.of(sampling)) and not rule.reads_q
     return resolve(draft, is_exact=is_exact, has_graphs=bool(models.graphs))
 
 
 def build_rule(options: SamplingOptions) -> AcceptRule:
+    """Build the rule that --accept names. A plug-in is wrapped, so that its results are checked."""
     name = options.accept
-    settings = {key: getattr(options, key) for key in ("posterior_threshold", "posterior_alpha")}
-    rule = registry.build("accept", name, AcceptRule, **settings)
+    rule = registry.build(
+        "accept",
+        name,
+        AcceptRule,
+        posterior_threshold=options.posterior_threshold,
+        posterior_alpha=options.posterior_alpha,
+    )
     return rule if registry.is_built_in("accept", name) else CheckedRule(name, rule)

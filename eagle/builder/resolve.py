@@ -1,85 +1,143 @@
-"""Decide every default of a method's options, in one pure function."""
+"""Decide every default of the draft options, in one pure function.
+
+The user may leave out the drafter and the tree, and may give the tree's sizes under upstream
+EAGLE's names. After `resolve`, the options name both, and hold each size under this project's name.
+"""
 
 import inspect
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagle import registry
 from eagle.drafters.loader import FASTEST
 from eagle.errors import require
 from eagle.options import DraftOptions, drafter_names, flag
 
-# Each of upstream's options stands for one of ours, and this number is added to its value.
-_UPSTREAM = {"depth": ("levels", 1), "total_token": ("nodes", -1), "top_k": ("width", 0)}
+
+class _UpstreamSize(NamedTuple):
+    """The meaning of one of upstream's options: adding `offset` to it gives this `size`."""
+
+    size: str
+    offset: int
+
+
+_UPSTREAM_SIZES = {
+    "depth": _UpstreamSize("levels", offset=1),
+    "total_token": _UpstreamSize("nodes", offset=-1),
+    "top_k": _UpstreamSize("width", offset=0),
+}
+_AUTOMATIC_TOTAL_TOKEN = -1  # With this total_token, upstream picks a size by timing the target.
+_SCHEDULED_CHAIN_LEVELS = 20  # A chain under a schedule is this long at most, as in transformers.
+
+# These options are passed to the constructor of a tree policy.
 SIZES = ("levels", "nodes", "width", "min_probability", "min_to_expand", "tree_choices")
-TREE_OPTIONS = ("tree", *SIZES, *_UPSTREAM)
-_SCHEDULED_CHAIN = 20  # The levels of a chain under a schedule, as in transformers.
+TREE_OPTIONS = ("tree", *SIZES, *_UPSTREAM_SIZES)
 
 
 def resolve(options: DraftOptions, *, is_exact: bool, has_graphs: bool) -> DraftOptions:
-    """Return options that name the drafters and the tree, and give its sizes by our names.
+    """Return options that name the drafters and the tree, with no size under an upstream name.
 
-    Unless the rule `is_exact`, the output depends on the tree, which then must not follow timings.
+    `is_exact` says that the acceptance rule gives plain decoding's tokens for any tree. Under any
+    other rule the output depends on the tree, so the default tree must not depend on timings.
     """
     if options.drafter == "none":
         return DraftOptions(drafter="none")
-    name, sizes = _tree(options, reproducible=not is_exact)
-    tree, drafter = registry.find("tree", name), options.drafter
+    tree_name, sizes = _choose_tree(options, must_be_reproducible=not is_exact)
+    tree_class = registry.find("tree", tree_name)
+
+    drafter = options.drafter
     if drafter == "auto":
         drafter = "+".join(named_drafters(options))
         # Lookup is nearly free under a tree that can pause it, but no CUDA graph can hold it.
-        if getattr(tree, "pauses_drafters", False) and not has_graphs:
+        if getattr(tree_class, "pauses_drafters", False) and not has_graphs:
             drafter += "+lookup"
-    values: dict[str, Any] = dict.fromkeys(TREE_OPTIONS) | sizes | {"tree": name}
-    if getattr(tree, "follows_timings", False) and options.quantize_drafter == "auto":
-        values["quantize_drafter"] = FASTEST
-    return replace(options, drafter=drafter, **values)
+
+    changes: dict[str, Any] = dict.fromkeys(TREE_OPTIONS, None)
+    changes.update(sizes, tree=tree_name, drafter=drafter)
+    if getattr(tree_class, "follows_timings", False) and options.quantize_drafter == "auto":
+        changes["quantize_drafter"] = FASTEST
+    return replace(options, **changes)
 
 
 def named_drafters(options: DraftOptions) -> list[str]:
-    """Return the drafters that --drafter or the paths beside it name."""
-    if options.drafter == "auto":
-        return ["model" if options.drafter_path and not options.ea_model_path else "head"]
-    return [] if options.drafter == "none" else drafter_names(options.drafter)
+    """Return the drafters that --drafter names. For `auto`, the paths that are given decide."""
+    if options.drafter == "none":
+        return []
+    if options.drafter != "auto":
+        return drafter_names(options.drafter)
+    if options.drafter_path and not options.ea_model_path:
+        return ["model"]
+    return ["head"]
+
+
+def given_sizes(options: DraftOptions) -> dict[str, Any]:
+    """Return the `SIZES` that have a value in `options`."""
+    values = {size: getattr(options, size) for size in SIZES}
+    return {size: value for size, value in values.items() if value is not None}
 
 
 def tree_parameters(name: str) -> set[str]:
-    found = registry.find("tree", name)
-    return set(inspect.signature(found).parameters) if inspect.isclass(found) else set()
+    """Return the parameters of a tree policy's constructor. A ready-made object has none."""
+    part = registry.find("tree", name)
+    return set(inspect.signature(part).parameters) if inspect.isclass(part) else set()
 
 
-def _tree(options: DraftOptions, *, reproducible: bool) -> tuple[str, dict[str, Any]]:
-    sizes, flags = _given_sizes(options)
-    name = options.tree or ("static" if "tree_choices" in sizes else "dynamic" if sizes else "auto")
-    if options.total_token == -1 and not options.tree and {*flags.values()} <= {"depth", "top_k"}:
-        name, sizes = "auto", {}  # Upstream also picks a size by timing the target.
-    if options.tree == "auto":
-        _refuse_unread(name, sizes, flags)
-    scheduled = options.schedule != "fixed"
-    if (scheduled or reproducible) and options.tree in (None, "auto") and {*sizes} <= {"levels"}:
+def _choose_tree(
+    options: DraftOptions, *, must_be_reproducible: bool
+) -> tuple[str, dict[str, Any]]:
+    """Return the name of the tree policy, and the sizes for its constructor."""
+    sizes, option_of_size = _translate_sizes(options)
+    name = options.tree or _implied_tree(sizes)
+
+    # Upstream's `--total-token -1` asks for an automatic size, whatever its other two flags say.
+    has_only_upstream_sizes = set(option_of_size.values()) <= {"depth", "top_k"}
+    asks_for_automatic_size = options.total_token == _AUTOMATIC_TOTAL_TOKEN
+    if asks_for_automatic_size and not options.tree and has_only_upstream_sizes:
+        name = "auto"
+        sizes = {}
+    if options.tree == "auto":  # It takes no sizes, even if it becomes a chain below.
+        _refuse_unused_sizes(name, sizes, option_of_size)
+
+    # The automatic tree follows timings, so it suits neither a schedule nor a reproducible run.
+    # A chain takes its place then, and also serves when --levels is the only size.
+    is_scheduled = options.schedule != "fixed"
+    leaves_shape_open = options.tree in (None, "auto") and set(sizes) <= {"levels"}
+    if (is_scheduled or must_be_reproducible) and leaves_shape_open:
         name = "chain"
-    _refuse_unread(name, sizes, flags)
-    if scheduled and name == "chain":
-        sizes.setdefault("levels", _SCHEDULED_CHAIN)
+    _refuse_unused_sizes(name, sizes, option_of_size)
+    if is_scheduled and name == "chain":
+        sizes.setdefault("levels", _SCHEDULED_CHAIN_LEVELS)
     return name, sizes
 
 
-def _given_sizes(options: DraftOptions) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the given values under our names, and the option that gave each one."""
-    sizes = {name: value for name in SIZES if (value := getattr(options, name)) is not None}
-    flags = {name: name for name in sizes}
-    for theirs, (ours, offset) in _UPSTREAM.items():
-        if (value := getattr(options, theirs)) is not None:
-            require(ours not in sizes, f"give {flag(ours)} or {flag(theirs)}, not both")
-            if value != -1:
-                sizes[ours], flags[ours] = value + offset, theirs
-    return sizes, flags
+def _implied_tree(sizes: dict[str, Any]) -> str:
+    if "tree_choices" in sizes:
+        return "static"
+    return "dynamic" if sizes else "auto"
 
 
-def _refuse_unread(name: str, sizes: dict[str, Any], flags: dict[str, str]) -> None:
+def _translate_sizes(options: DraftOptions) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the given sizes under this project's names, and the option that gave each size."""
+    sizes = given_sizes(options)
+    option_of_size = {size: size for size in sizes}
+    for upstream_option, (size, offset) in _UPSTREAM_SIZES.items():
+        value = getattr(options, upstream_option)
+        if value is None:
+            continue
+        require(size not in sizes, f"give {flag(size)} or {flag(upstream_option)}, not both")
+        if value != _AUTOMATIC_TOTAL_TOKEN:
+            sizes[size] = value + offset
+            option_of_size[size] = upstream_option
+    return sizes, option_of_size
+
+
+def _refuse_unused_sizes(name: str, sizes: dict[str, Any], option_of_size: dict[str, str]) -> None:
+    """Refuse the sizes that the tree policy `name` has no parameter for."""
     parameters = tree_parameters(name)
-    unread = [flag(flags[size]) for size in sizes if size not in parameters]
-    takes = ", ".join(flag(size) for size in SIZES if size in parameters) or "no sizes"
+    unused_flags = [flag(option_of_size[size]) for size in sizes if size not in parameters]
+    usable_flags = [flag(size) for size in SIZES if size in parameters]
+    usable = ", ".join(usable_flags) if usable_flags else "no sizes"
     require(
-        not unread, f"{' and '.join(unread)} cannot be used with --tree {name}, which takes {takes}"
+        not unused_flags,
+        f"{' and '.join(unused_flags)} cannot be used with --tree {name}, which takes {usable}",
     )

@@ -1,7 +1,7 @@
 """Turn --tree, its sizes and --schedule into a tree policy."""
 
 from eagle import registry
-from eagle.builder.resolve import SIZES, tree_parameters
+from eagle.builder.resolve import given_sizes, tree_parameters
 from eagle.core.policy import TreePolicy
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions
@@ -11,20 +11,27 @@ from eagle.tree.schedules.base import Schedule
 
 
 def build_tree(models: Models, options: DraftOptions) -> TreePolicy:
-    """The options must be resolved."""
+    """Build the tree policy that the resolved `options` name, without its schedule.
+
+    A plug-in is wrapped, so that each tree that it drafts is checked.
+    """
     name = options.tree or "auto"
-    sizes = {size: value for size in SIZES if (value := getattr(options, size)) is not None}
+    settings = given_sizes(options)
     if "costs" in tree_parameters(name):
-        sizes["costs"] = models.costs
-    policy = registry.build("tree", name, TreePolicy, **sizes)
+        settings["costs"] = models.costs
+    policy = registry.build("tree", name, TreePolicy, **settings)
     return policy if registry.is_built_in("tree", name) else CheckedTree(name, policy)
 
 
 def with_schedule(policy: TreePolicy, options: DraftOptions) -> TreePolicy:
+    """Wrap `policy` so that --schedule decides how many of its levels each round drafts."""
     if options.schedule == "fixed":
         return policy
-    settings = {
-        "max_levels": policy.shape.levels,
-        "confidence_threshold": options.confidence_threshold,
-    }
-    return ScheduledTree(policy, registry.build("schedule", options.schedule, Schedule, **settings))
+    schedule = registry.build(
+        "schedule",
+        options.schedule,
+        Schedule,
+        max_levels=policy.shape.levels,
+        confidence_threshold=options.confidence_threshold,
+    )
+    return ScheduledTree(policy, schedule)

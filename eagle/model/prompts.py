@@ -6,10 +6,11 @@ from eagle.errors import require
 
 
 def unpadded(input_ids: Tensor, attention_mask: Tensor | None) -> list[list[int]]:
+    """Return the tokens of each row of `input_ids` [rows, length] at which the mask is not 0."""
     require(
         isinstance(input_ids, Tensor)
         and input_ids.dim() == 2
-        and len(input_ids)
+        and len(input_ids) > 0
         and not input_ids.is_floating_point(),
         "input_ids must be an integer tensor of shape [rows, length]",
     )

@@ -11,9 +11,9 @@ from eagle.api import Model
 from eagle.core.records import Request
 from eagle.engine.engine import Engine
 from eagle.errors import require, some_of
-from eagle.model.generate_patch import keep_tokenizer_for
 from eagle.model.lockstep import Lockstep
 from eagle.model.prompts import unpadded
+from eagle.models.hf.custom_generate import callers_keywords, keep_tokenizer_for
 from eagle.models.in_memory import InMemoryTarget
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingParams, TargetOptions
@@ -21,25 +21,37 @@ from eagle.utils.option_files import make_options
 
 __all__ = ["Speculator"]
 
-# `generate` prepares these for its own loop. This engine does not need them.
-_PREPARED = {"position_ids", "logits_to_keep", "use_cache", "cache_position", "tokenizer"}
-_CACHES = {"cache", "past_key_values", "cache_params"}
-
 
 class Speculator:
-    """Takes the draft options of `eagle generate` as keywords, such as `drafter="lookup"`.
+    """Speculative decoding for a model that you have loaded with transformers yourself.
 
-    The target is the model whose `generate` is called. The drafter loads at the first call.
+    Pass a `Speculator` to the model's `generate` as `custom_generate`. Your logits processors and
+    stopping criteria get the same calls as they would without it, and decide the output.
+
+    ```python
+    speculator = Speculator(drafter="lookup")
+    ids = model.generate(**inputs, max_new_tokens=64, custom_generate=speculator)
+    print(speculator.accept_lengths)
+    ```
+
+    The keywords are the draft options of `eagle generate`, such as `drafter`, `ea_model_path`,
+    `tree` and `levels`. The drafter is loaded at the first call, and the model must be in eval
+    mode. Beam search, a cache of your own, and the output of attentions or hidden states are
+    refused with an `EagleError`.
     """
 
+    accept_lengths: list[list[int]]
+    """For each row of the last call, the number of tokens that each of its rounds emitted."""
+
     def __init__(self, **options: Any) -> None:
-        unknown = options.keys() - {each.name for each in fields(DraftOptions)}
+        unknown = options.keys() - {option.name for option in fields(DraftOptions)}
         require(not unknown, f"Speculator has no option {some_of(unknown)}")
-        make_options(DraftOptions, options, "Speculator")  # A mistake is reported now.
+        make_options(DraftOptions, options, "Speculator")  # This reports a mistaken value early.
         keep_tokenizer_for(self)
+        self.accept_lengths = []
         self._options = options
-        self._bound: tuple[tuple[Any, ...], Engine] | None = None
-        self.accept_lengths: list[list[int]] = []  # Each row's accept lengths in the last call.
+        self._engine: Engine | None = None
+        self._engine_key: tuple[Any, ...] = ()  # This says which model `_engine` was made for.
 
     def __call__(
         self,
@@ -51,20 +63,30 @@ class Speculator:
         stream_to: Any = None,
         **model_kwargs: Any,
     ) -> Any:
-        """Give a streamer as `stream_to`, because `generate` does not pass on its `streamer`."""
+        """Decode a batch. transformers' `generate` calls this, and returns its result.
+
+        To stream, give your streamer to `generate` as `stream_to`. `generate` does not pass its own
+        `streamer` argument on.
+        """
         prompts = unpadded(input_ids, model_kwargs.pop("attention_mask", None))
-        _check_call(generation_config, model_kwargs)
-        engine = self._engine(model)
-        room = min(
+        _refuse_unsupported(generation_config, model_kwargs)
+        engine = self._engine_for(model)
+        max_new_tokens = min(
             generation_config.max_length - input_ids.shape[1],
-            engine.stops.context_length - max(map(len, prompts)),
+            engine.stops.context_length - max(len(prompt) for prompt in prompts),
         )
         lockstep = Lockstep(
-            input_ids, logits_processor, stopping_criteria, generation_config, room, stream_to
+            input_ids,
+            processors=logits_processor,
+            criteria=stopping_criteria,
+            config=generation_config,
+            max_new_tokens=max_new_tokens,
+            streamer=stream_to,
         )
         engine = replace(engine, processors=lockstep)
-        sampling = SamplingParams(max(room, 0))
-        requests = [Request(each, sampling, stop_when=lockstep.has_ended) for each in prompts]
+        sampling = SamplingParams(max_new_tokens=max(max_new_tokens, 0))
+        requests = [Request(prompt, sampling, stop_when=lockstep.has_ended) for prompt in prompts]
+
         try:
             if stream_to is not None:
                 stream_to.put(input_ids.cpu())
@@ -72,38 +94,48 @@ class Speculator:
         finally:
             if stream_to is not None:
                 stream_to.end()
-        self.accept_lengths = [[each.accept_length for each in row.rounds] for row in answers]
-        # The ids are cloned, because a tensor from inference mode cannot be changed.
+        self.accept_lengths = [
+            [record.accept_length for record in answer.rounds] for answer in answers
+        ]
+
+        # The results are cloned, because the caller could not change a tensor from inference mode.
         ids = lockstep.ids.clone()
         if not generation_config.return_dict_in_generate:
             return ids
-        scores, logits = (
-            tuple(map(torch.clone, each)) or None for each in (lockstep.scores, lockstep.logits)
+        return GenerateDecoderOnlyOutput(
+            sequences=ids, scores=_clones(lockstep.scores), logits=_clones(lockstep.logits)
         )
-        return GenerateDecoderOnlyOutput(sequences=ids, scores=scores, logits=logits)
 
-    def _engine(self, model: Any) -> Engine:
+    def _engine_for(self, model: Any) -> Engine:
+        """Return an engine whose target is `model`. It is kept until the model is moved or cast."""
         require(not model.training, "the model is in training mode; call model.eval()")
         key = (model, model.device, model.dtype)
-        if self._bound is None or self._bound[0] != key:
-            target = InMemoryTarget(model)
-            device = str(model.device) if model.device.type == "cuda" else "cpu"
-            dtype: Any = str(model.dtype).removeprefix("torch.")
-            models = Models(TargetOptions(target.name, device=device, dtype=dtype), target=target)
-            # Loading must not change the caller's random state.
-            with torch.random.fork_rng(devices=[]):
-                self._bound = key, Model(models, {}).engine(**self._options)
-        return self._bound[1]
+        if self._engine is not None and key == self._engine_key:
+            return self._engine
+
+        target = InMemoryTarget(model)
+        device = str(model.device) if model.device.type == "cuda" else "cpu"
+        dtype: Any = str(model.dtype).removeprefix("torch.")
+        models = Models(TargetOptions(target.name, device=device, dtype=dtype), target=target)
+        with torch.random.fork_rng(devices=[]):  # Loading must leave the caller's random state.
+            self._engine = Model(models, defaults={}).engine(**self._options)
+        self._engine_key = key
+        return self._engine
 
 
-def _check_call(config: Any, model_kwargs: dict[str, Any]) -> None:
-    given = {name for name, value in model_kwargs.items() if value is not None}
-    unsupported = given - _PREPARED - _CACHES
-    unsupported |= {
-        name for name in ("output_attentions", "output_hidden_states") if getattr(config, name)
-    }
-    unsupported |= {"num_beams"} if (config.num_beams or 1) > 1 else set()
-    for name in given & _CACHES:
-        cache = model_kwargs[name]
-        unsupported |= {"a cache of yours"} if getattr(cache, "_is_user_defined", False) else set()
+def _refuse_unsupported(generation_config: Any, model_kwargs: dict[str, Any]) -> None:
+    """Refuse the arguments of `generate` that the engine would otherwise silently ignore."""
+    unsupported = callers_keywords(model_kwargs)
+    for name in ("output_attentions", "output_hidden_states"):
+        if getattr(generation_config, name):
+            unsupported.add(name)
+    if generation_config.num_beams and generation_config.num_beams > 1:
+        unsupported.add("num_beams")
     require(not unsupported, f"Speculator cannot run with {some_of(unsupported)}")
+
+
+def _clones(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+    """Clone each tensor. An empty tuple becomes None, as an output that was not asked for is."""
+    if not tensors:
+        return None
+    return tuple(tensor.clone() for tensor in tensors)

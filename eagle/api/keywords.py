@@ -1,0 +1,90 @@
+"""Turn the keywords of a call into options, with the keywords of `eagle.load` as their defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from eagle.builder.drafters import PATH_OPTIONS, options_read
+from eagle.builder.resolve import TREE_OPTIONS
+from eagle.errors import require, some_of
+from eagle.evaluation.replay.options import DrafterOptions, ReplayOptions
+from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions, check_range
+from eagle.utils.option_files import make_options
+
+T = TypeVar("T")
+TARGET_OPTION_NAMES = {option.name for option in fields(TargetOptions)}
+_DRAFTER_OPTION_NAMES = {option.name for option in fields(DrafterOptions)}
+
+
+@dataclass(frozen=True)
+class DecodingOptions:
+    """The options of `Model.generate`, `Model.stream` and `Model.engine`."""
+
+    batch_size: int = 1
+    prefill_chunk: int | None = None
+    trace_trees: bool = False
+    system_prompt: str | None = None
+    draft: DraftOptions = field(default_factory=DraftOptions)
+    sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
+
+    def __post_init__(self) -> None:
+        check_range(self, "batch_size prefill_chunk", 1)
+
+
+def call_options(
+    options_class: type[T], defaults: Mapping[str, Any], keywords: Mapping[str, Any], caller: str
+) -> T:
+    """Combine a call's `keywords` with the `defaults` that still apply. Errors name `caller`."""
+    refuse_target_options(keywords, caller)
+    superseded = _superseded_defaults(defaults, keywords)
+    if options_class is ReplayOptions:
+        superseded.add("system_prompt")  # The file that is replayed has its own.
+    values = {**_without(defaults, superseded), **keywords}
+
+    # A default path is dropped if this call's drafters do not read it, so that a model that was
+    # loaded with a head can still be asked for `drafter="lookup"`.
+    options: Any = make_options(options_class, values, caller)
+    unread_defaults = set(PATH_OPTIONS) - options_read(options.draft) - keywords.keys()
+    return make_options(options_class, _without(values, unread_defaults), caller)
+
+
+def tuning_options(
+    options_class: type[T], defaults: Mapping[str, Any], keywords: Mapping[str, Any], caller: str
+) -> T:
+    """Make the options of `tune` or `oracle`, which take only the drafter from `defaults`.
+
+    These two commands have sizes of their own, which the default tree's sizes must not replace.
+    """
+    drafter_keywords = {
+        name: value for name, value in keywords.items() if name in _DRAFTER_OPTION_NAMES
+    }
+    draft = call_options(DecodingOptions, defaults, drafter_keywords, caller).draft
+    refuse_target_options(keywords, caller)
+    drafter_values = {name: getattr(draft, name) for name in _DRAFTER_OPTION_NAMES}
+    return make_options(options_class, {**drafter_values, **keywords}, caller)
+
+
+def refuse_target_options(keywords: Mapping[str, Any], caller: str) -> None:
+    """Refuse keywords such as `device`, which only `eagle.load` can act on."""
+    target_options = TARGET_OPTION_NAMES & keywords.keys()
+    require(
+        not target_options,
+        f"{caller} uses the loaded target; give {some_of(target_options)} to eagle.load()",
+    )
+
+
+def _superseded_defaults(defaults: Mapping[str, Any], keywords: Mapping[str, Any]) -> set[str]:
+    """Return the defaults that describe a tree or a drafter which this call replaces."""
+    superseded: set[str] = set()
+    if "tree" in keywords or "tree_choices" in keywords:
+        superseded.update(TREE_OPTIONS)
+
+    names_drafter = "drafter" in defaults or "drafter" in keywords
+    switches_to_draft_model = "drafter_path" in keywords and not names_drafter
+    if "ea_model_path" in keywords or switches_to_draft_model:
+        superseded.update(PATH_OPTIONS)
+    return superseded
+
+
+def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
