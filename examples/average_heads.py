@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from eagle.cli.running import as_main, parse
 from eagle.errors import require
-from eagle.heads.base import OWN_KEY, HeadFiles
+from eagle.heads.files import OWN_KEY, HeadFiles
 from eagle.heads.storage import StoredHead, head_path, write_head
 from eagle.utils.flags import arg
 
@@ -31,30 +31,37 @@ class Options:
     """The folder to write. It must not exist."""
 
 
-def _open(name: str) -> StoredHead:
-    return StoredHead(head_path(name), None)
-
-
-def _ids(head: StoredHead) -> list[int] | None:
-    return None if head.vocabulary is None else head.vocabulary.tolist()
-
-
 def average(heads: Sequence[StoredHead]) -> HeadFiles:
-    last, tensors = heads[-1], [head.files().weights for head in heads]
-    for head, own in zip(heads, tensors, strict=True):
+    """Return a head whose every weight is the mean of that weight in `heads`."""
+    last = heads[-1]
+    weights_by_head = [head.files().weights for head in heads]
+    last_weights = weights_by_head[-1]
+
+    for head, weights in zip(heads, weights_by_head, strict=True):
         require(
-            head.config == last.config and own.keys() == tensors[-1].keys(),
+            head.config == last.config and weights.keys() == last_weights.keys(),
             f"{head.name} and {last.name} differ in kind or shape",
         )
-        require(_ids(head) == _ids(last), f"{head.name} and {last.name} draft different tokens")
-    weights = {
-        name: torch.stack([own[name].float() for own in tensors]).mean(0).to(tensor.dtype)
-        for name, tensor in tensors[-1].items()
-    }
+        require(
+            _draft_vocabulary(head) == _draft_vocabulary(last),
+            f"{head.name} and {last.name} draft different tokens",
+        )
+
+    means = {}
+    for name, last_weight in last_weights.items():
+        stacked = torch.stack([weights[name].float() for weights in weights_by_head])
+        means[name] = stacked.mean(0).to(last_weight.dtype)
+
     fields = dict(last.fields)
     if OWN_KEY in fields:
-        fields[OWN_KEY] = fields[OWN_KEY] | {"average_of": [Path(h.name).name for h in heads]}
-    return HeadFiles(last.config, fields, weights, last.vocabulary)
+        head_names = [Path(head.name).name for head in heads]
+        fields[OWN_KEY] = fields[OWN_KEY] | {"average_of": head_names}
+    return HeadFiles(last.config, fields, means, last.vocabulary)
+
+
+def _draft_vocabulary(head: StoredHead) -> list[int] | None:
+    """Return the ids that the head can draft, or None if it drafts every token."""
+    return None if head.vocabulary is None else head.vocabulary.tolist()
 
 
 def command(arguments: Sequence[str], program: str) -> None:
@@ -62,7 +69,8 @@ def command(arguments: Sequence[str], program: str) -> None:
     folder = options.output_dir
     require(len(options.heads) > 1, "give two or more heads")
     require(not folder.exists(), f"{folder} exists; choose another --output-dir")
-    heads = [_open(name) for name in options.heads]
+
+    heads = [StoredHead(head_path(name), target=None) for name in options.heads]
     write_head(folder, heads[-1].kind, average(heads))
 
 

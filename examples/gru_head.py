@@ -11,7 +11,10 @@ from eagle.heads import HeadConfig, StepHead
 
 
 class GruHead(StepHead):
-    """It uses the target's embeddings and output layer. Tensors are [rows, n, hidden]."""
+    """A recurrent head between the target's own embeddings and output layer.
+
+    Every state is [rows, n, hidden], where n counts the drafts that take a step together.
+    """
 
     def __init__(self, config: HeadConfig) -> None:
         super().__init__(config)
@@ -25,8 +28,11 @@ class GruHead(StepHead):
         return self.encoder(normalized(features)).tanh()
 
     def forward(self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int) -> Tensor:
-        """Read one more token."""
-        return self.cell(normalized(embeddings).flatten(0, 1), state.flatten(0, 1)).view_as(state)
+        """Read one more token in each draft, and return the new state."""
+        # The cell takes one batch axis, so the rows and the drafts are flattened into it.
+        inputs = normalized(embeddings).flatten(0, 1)
+        new_state = self.cell(inputs, state.flatten(0, 1))
+        return new_state.view_as(state)
 
     def readout(self, state: Tensor, level: int) -> Tensor:
         """Return the vector that the target's output layer turns into logits."""
@@ -34,4 +40,5 @@ class GruHead(StepHead):
 
 
 def normalized(values: Tensor) -> Tensor:
+    """Scale each vector to a root mean square of 1, as the two inputs differ much in size."""
     return F.rms_norm(values, values.shape[-1:], eps=1e-6)

@@ -1,5 +1,13 @@
 """A head: EAGLE-1 with DSpark's Markov bias, which adds logits that depend only on the last token.
 
+With g EAGLE-1's predicted feature and x the token that the head has just read:
+
+    logits = lm_head(g) + W2 W1[x]
+
+W1[x] is the token's Markov embedding. It is appended to the token's ordinary embedding on the way
+in, and to the predicted feature on the way out. EAGLE's training pass and drafting then carry it
+along unchanged.
+
 eagle train --head markov_eagle_head:MarkovEagleHead --data data.jsonl --output-dir markov
 eagle generate "Why?" --head markov_eagle_head:MarkovEagleHead --ea-model-path markov
 """
@@ -13,11 +21,11 @@ from torch import Tensor, nn
 from eagle.drafters import Drafting
 from eagle.heads import Attend, Causal, Eagle1Config, Eagle1Head, HeadDrafter
 
-RANK = 64
+RANK = 64  # The width of a Markov embedding.
 
 
 class MarkovEagleHead(Eagle1Head):
-    """A token's Markov embedding is appended to its embedding, and then to the head's state."""
+    """EAGLE-1, whose embeddings and states each end in RANK numbers of a Markov embedding."""
 
     def __init__(self, config: Eagle1Config) -> None:
         super().__init__(config)
@@ -26,11 +34,14 @@ class MarkovEagleHead(Eagle1Head):
         nn.init.normal_(self.markov_w1.weight, std=0.1)
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
+        """Run EAGLE-1 without the Markov embeddings, and append the new token's to the result."""
         hidden = self.config.target_hidden_size
         predicted = super().forward(embeddings[..., :hidden], state[..., :hidden], attend)
-        return torch.cat([predicted, embeddings[..., hidden:]], -1)
+        markov_embeddings = embeddings[..., hidden:]
+        return torch.cat([predicted, markov_embeddings], -1)
 
     def bias_weight(self) -> Tensor:
+        """Tell training which matrix turns the readout's last RANK numbers into logits."""
         return self.markov_w2.weight
 
     def unroll_from(
@@ -42,16 +53,20 @@ class MarkovEagleHead(Eagle1Head):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        both = torch.cat([embeddings, self.markov_w1(tokens)], -1)
-        return super().unroll_from(starts, tokens, both, features, levels, causal)
+        """Append the Markov embeddings to the embeddings that training reads."""
+        extended = torch.cat([embeddings, self.markov_w1(tokens)], -1)
+        return super().unroll_from(starts, tokens, extended, features, levels, causal)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
+        """Draft as EAGLE does, with an embedding and an output layer that know the Markov part."""
+
         def embed(tokens: Tensor) -> Tensor:
             return torch.cat([drafter.embed(tokens), self.markov_w1(tokens)], -1)
 
-        def logits(readout: Tensor) -> Tensor:
-            state, markov = readout[..., :-RANK], readout[..., -RANK:]
-            return drafter.output_layers[0](state) + self.markov_w2(markov)
+        def output_layer(readout: Tensor) -> Tensor:
+            predicted = readout[..., :-RANK]
+            markov_embeddings = readout[..., -RANK:]
+            return drafter.output_layers[0](predicted) + self.markov_w2(markov_embeddings)
 
-        biased = replace(drafter, embed=embed, output_layers=[logits])
-        return super().start_drafting(biased, rows, capacity)
+        extended_drafter = replace(drafter, embed=embed, output_layers=[output_layer])
+        return super().start_drafting(extended_drafter, rows, capacity)

@@ -1,10 +1,20 @@
-"""Trainable draft heads, one kind in each module, and the names for writing your own.
+"""Trainable draft heads, and the names for writing your own.
 
-docs/reference/plugins.md shows how to add a head.
+A head is a small network that guesses the target's next few tokens from the target's hidden
+states, which are called its features. One class defines a kind of head for both training and
+decoding. To write a head, derive from the first of these that fits:
+
+- `StepHead` carries one state from level to level, and needs only a `forward`.
+- `Eagle1Head` and `Eagle3Head` attend to the text. Override the part that you want to change.
+- `Head` assumes nothing. You write both its training pass and its drafting.
+
+The built-in kinds are in `eagle/`, `block/`, `mtp/`, `medusa.py` and `mlp.py`. `storage.py` loads
+and saves a head of any kind, and `layouts/` translates the files of other projects.
 """
 
 from eagle.backends.cuda.flash import Causal
-from eagle.heads.base import Head, HeadConfig, HeadDrafter, Level
+from eagle.heads.base import Head, HeadDrafter, Level
+from eagle.heads.config import HeadConfig
 from eagle.heads.eagle.eagle1 import Eagle1Config, Eagle1Head
 from eagle.heads.eagle.eagle3 import Eagle3Config, Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics

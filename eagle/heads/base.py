@@ -1,11 +1,12 @@
-"""The interface of a head. One class holds a kind's config, training unroll and drafter."""
+"""The interface of a head, which training and decoding both call.
 
-import math
+`Head` is what a kind of head implements. Training shows it each `Level` of its drafts, so that it
+can add losses. In decoding, a `HeadDrafter` puts it between the embeddings and the output layer.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from dataclasses import fields as dataclass_fields
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
@@ -14,92 +15,166 @@ from torch import Tensor, nn
 from eagle.backends.cuda.flash import Causal, torch_causal
 from eagle.core.drafter import Drafter, Drafting, Guess
 from eagle.core.pages import ModelPages
-from eagle.errors import EagleError, require
+from eagle.errors import EagleError
+from eagle.heads.config import HeadConfig, checked_draft_vocab_size
+from eagle.heads.config import checked_taps as checked_taps
 from eagle.heads.feature_statistics import FeatureStatistics
+from eagle.heads.files import EMBEDDINGS as EMBEDDINGS
+from eagle.heads.files import OFFSETS, Tensors, as_offsets
+from eagle.heads.files import OWN_KEY as OWN_KEY
+from eagle.heads.files import Fields as Fields
+from eagle.heads.files import HeadFiles as HeadFiles
+from eagle.heads.validation import checked_values
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
 from eagle.nn.packing import Packing
 from eagle.nn.weights import stored_tensors
 
-Fields = dict[str, Any]  # The contents of a config.json.
-Tensors = dict[str, Tensor]
 Layer = Callable[[Tensor], Tensor]
-EMBEDDINGS = "embed_tokens.weight"  # A head's file may hold embeddings to use for the target's.
-OFFSETS = "d2t"  # A target id is the draft id + d2t[draft id].
-MEMBERS = "t2d"  # It marks the target ids that are in the draft vocabulary.
-OWN_KEY = "eagle_tree"  # The key that this project adds to a head's config.json.
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeadConfig:
-    """The sizes of a head. A subclass may add fields, which config.json then stores too."""
-
-    vocab_size: int
-    target_hidden_size: int
-    draft_vocab_size: int
-    levels: int | None = None  # It can draft no more levels than this. None is no limit.
-
-    @property
-    def embedding_size(self) -> int:
-        return self.target_hidden_size
-
-    @property
-    def rope_parameters(self) -> dict[str, Any] | None:
-        return None
-
-    @property
-    def soft_cap(self) -> float:
-        """The logits are squashed to within this by a tanh. 0 leaves them as they are."""
-        return 0.0
-
-    def taps_in(self, target: Architecture) -> tuple[int, ...]:
-        """Return the target's layers whose inputs the head reads, beside the last state."""
-        return ()
-
-
-class HeadFiles(NamedTuple):
-    """What a head's folder holds, with the weights under our module's names."""
-
-    config: Any
-    fields: Fields
-    weights: Tensors
-    vocabulary: Tensor | None  # The target id of each logit, ascending. None is every token.
+"""A function of one tensor, such as an embedding lookup or an output layer."""
 
 
 class Level(NamedTuple):
-    """One level of the drafts that a training step makes, for the n tokens that it trains on."""
+    """One level of the drafts that a training step has made, as `Head.terms` sees it.
 
-    number: int  # Levels count from 0.
-    state: Tensor  # [n, width] The head's readout.
-    tokens: Tensor  # [n] The token that the head read last.
-    next_features: Tensor  # [n, hidden] The target's last hidden state after that token.
-    mask: Tensor  # [n] It marks the tokens that a draft has reached at this level.
-    # [n] The chance that a sampled draft is accepted. It needs `Head.reads_acceptance`.
+    Every tensor has one entry for each of the same n columns of the training text. `Head`
+    explains what a column holds.
+    """
+
+    number: int
+    """The depth of this level. Level 0 guesses the token that follows the root."""
+    state: Tensor
+    """The readout [n, width] that `Head.unroll` yielded for this level. It has a gradient."""
+    tokens: Tensor
+    """The token [n] that the head read last. The readout guesses the token after it."""
+    next_features: Tensor
+    """The target's last hidden state [n, hidden] at `tokens`, which predicts that same token."""
+    mask: Tensor
+    """Booleans [n] that mark the entries which count. A term's other entries are ignored."""
     acceptance: Tensor | None
+    """The chance [n] that the target would accept a token sampled from the head's guess.
+
+    That is 1 minus the total variation distance between their distributions. It is None unless
+    the head or the loss sets `reads_acceptance`.
+    """
 
 
 class Head(nn.Module, ABC):
-    """A head reads the target's features at position t and token t + 1, and guesses token t + 2.
+    """A network that drafts tokens from the target's features.
 
-    Tensors are [rows, tokens, width]. The features are the inputs of the tapped layers and then
-    the last hidden state after the final norm, side by side. The head's readout goes through an
-    output layer, which is the target's unless `output_layers` returns one.
+    **What a head reads.** The *features* of a token are the target's hidden states at that token,
+    side by side: one for each tap in `config.taps_in(target)`, and then the last hidden state
+    after the final norm. Their width is `(taps + 1) * config.target_hidden_size`. The target has
+    already chosen token t + 1 from the features of token t, so a head reads the two as a pair,
+    which is called a *column*:
+
+    | Column | `features` | `tokens` and `embeddings` | The head guesses |
+    |---|---|---|---|
+    | t | those of token t | token t + 1 | token t + 2 |
+
+    That is level 0 of a draft, and token t + 1 is the root of the draft's tree. The target has
+    not run any later token. So each deeper level reads one more token, but no more features.
+
+    **What a head returns.** The head's result at a node is a vector, called its *readout*. An
+    output layer turns the readout into logits. That layer is the target's, which reads
+    `config.target_hidden_size` numbers, unless `output_layers` returns others.
+
+    **What a subclass defines.** All other members are optional.
+
+    - `__init__(config)` builds the layers. When a stored head is loaded, it runs on the meta
+      device, and the parameters and buffers are then filled from the file. So keep every tensor
+      in a parameter or a buffer.
+    - `unroll` computes the readouts of all the drafts along a known text, for training.
+    - `start_drafting` returns a `Drafting`, which computes the same readouts node by node.
+
+    This is a complete head. `eagle.testing.check_plugin(head=ResidualHead)` checks that its two
+    halves agree.
+
+    ```python
+    import torch
+    from torch import nn
+
+    from eagle.drafters import Drafting
+    from eagle.heads import Head
+
+
+    class ResidualHead(Head):
+        def __init__(self, config):
+            super().__init__(config)
+            hidden = config.target_hidden_size
+            self.mix = nn.Linear(2 * hidden, hidden)
+
+        def step(self, state, embeddings):
+            return state + self.mix(torch.cat([state, embeddings], -1))
+
+        def unroll(self, tokens, embeddings, features, levels, causal=None):
+            state = features
+            for _ in range(levels):
+                state = self.step(state, embeddings)
+                yield state
+                state = state.roll(1, dims=1)  # Each draft goes on in the next column.
+
+        def start_drafting(self, drafter, rows, capacity):
+            return ResidualDrafting(self, drafter)
+
+
+    class ResidualDrafting(Drafting):
+        def __init__(self, head, drafter):
+            self.head = head
+            self.drafter = drafter
+
+        def advance(self, committed):
+            rows = list(range(len(committed.counts)))
+            last = [count - 1 for count in committed.counts]
+            features = committed.features[rows, last][:, None]  # [rows, 1, hidden]
+            roots = committed.next_tokens[rows, last][:, None]  # [rows, 1]
+            self.states = self.head.step(features, self.drafter.embed(roots))
+
+        def guess(self):
+            return self.drafter.guess(self.states)
+
+        def descend(self, parents, tokens):
+            parent_states = self.states.take_along_dim(parents[..., None], dim=1)
+            self.states = self.head.step(parent_states, self.drafter.embed(tokens))
+
+        def keep_rows(self, rows):
+            self.states = self.states[list(rows)]
+    ```
     """
 
     Config: ClassVar[type[HeadConfig]] = HeadConfig
-    drafter_name: ClassVar[str] = "head"  # The value of --drafter that names it.
-    # The default weight of the loss on the target's next feature. None rules that loss out.
+    """The class of `self.config`. Derive from the base class's `Config` to add fields or taps."""
+    drafter_name: ClassVar[str] = "head"
+    """The value of `--drafter` that selects this kind of head. `head` selects any kind."""
+
     feature_weight: ClassVar[float | None] = 0.0
-    always_trains_output_layers: ClassVar[bool] = True  # If not, --train-lm-head decides.
-    # Its nn.Linear layers are only ever called, so a CPU may replace them with packed kernels.
-    packs_linear_layers: ClassVar[bool] = False
-    capturable: ClassVar[bool] = False  # `start_drafting` returns a `StaticDrafting`.
-    joins: ClassVar[bool] = False  # Its `Drafting` defines `join`, as every static one does.
-    ships_with_targets: ClassVar[bool] = False  # Training starts from the target's own, if any.
-    draws_anchors: ClassVar[bool] = False  # Training drafts only from --anchors random tokens.
-    # Drafting chooses its candidates before it adds the bias, so training also scores without it.
+    """The default of `--feature-weight`, which weighs the loss on the target's next feature.
+
+    None means that the readout does not stand for a feature, so that loss is refused.
+    """
+    always_trains_output_layers: ClassVar[bool] = True
+    """Whether the layers of `output_layers` are trained even without `--train-lm-head`."""
+    ships_with_targets: ClassVar[bool] = False
+    """Whether training starts from the MTP head in the target's checkpoint, if that has one."""
+    draws_anchors: ClassVar[bool] = False
+    """Whether training drafts only from `--anchors` random columns, and not from every column."""
     ranks_without_bias: ClassVar[bool] = False
-    reads_acceptance = False  # Its `terms` need `Level.acceptance`.
+    """Whether drafting picks its candidate tokens before it adds the logits of `bias_weight`.
+
+    Training then adds a second token loss, on the logits without that bias.
+    """
+    reads_acceptance = False
+    """Whether `terms` needs `Level.acceptance`, which is otherwise not computed."""
+
+    joins: ClassVar[bool] = False
+    """Whether the head's `Drafting` defines `join`, so that requests can join a running batch."""
+    capturable: ClassVar[bool] = False
+    """Whether `start_drafting` returns a `StaticDrafting`, which a CUDA graph can replay."""
+    packs_linear_layers: ClassVar[bool] = False
+    """Whether loading may replace the head's `nn.Linear` layers with faster, packed ones.
+
+    Set it only if drafting calls those layers and never reads their `weight`.
+    """
 
     if TYPE_CHECKING:
         config: Any
@@ -108,22 +183,7 @@ class Head(nn.Module, ABC):
         super().__init__()
         self.config = config
 
-    # The network.
-
-    def project(self, features: Tensor) -> Tensor:
-        """Turn the target's features into the head's state."""
-        return features
-
-    def output_layers(self) -> list[nn.Linear]:
-        """Return one layer for all levels, or one for each level. They must have no bias."""
-        return []
-
-    def bias_weight(self) -> Tensor | None:
-        """Return a matrix [draft vocab, n] that adds logits from a readout's last n numbers."""
-        return None
-
-    def read_embeddings(self, embed: Layer) -> None:
-        """Look up the target's embeddings of any tokens that the head adds to its input."""
+    # The two methods that every head defines.
 
     @abstractmethod
     def unroll(
@@ -134,11 +194,88 @@ class Head(nn.Module, ABC):
         levels: int,
         causal: Causal = torch_causal,
     ) -> Iterator[Tensor]:
-        """Yield each level's readout for every column of a text, as decoding would compute it.
+        """Yield the readouts of all the drafts along a known text, one level at a time.
 
-        Column t holds feature t, and token t + 1 with its embedding. At level k it continues the
-        draft that began at column t - k, so the first k columns of that level are not used.
+        A draft begins at every column. In place of its own guesses, it reads the text's tokens,
+        so it moves one column to the right with each level. Each row is one text without padding.
+
+        | Argument | Shape | Column t holds |
+        |---|---|---|
+        | `tokens` | `[rows, n]` | the id of token t + 1 |
+        | `embeddings` | `[rows, n, config.embedding_size]` | the target's embedding of that token |
+        | `features` | `[rows, n, (taps + 1) * hidden]` | the features of token t |
+
+        Yield exactly `levels` tensors of the shape `[rows, n, width]`, where `width` is what the
+        output layer reads. At every level, column t is trained to guess token t + 2.
+
+        At level k, column t continues the draft that began at column t - k. It may therefore
+        depend on `tokens` and `embeddings` up to column t, but on `features` only up to column
+        t - k, since decoding would have no later ones. The first k columns of level k belong to
+        no draft. They are ignored, but must be finite.
+
+        A head with attention may call `causal(query, key, value)`, in which each column sees
+        itself and the columns before it. Other heads ignore that argument.
         """
+
+    @abstractmethod
+    def start_drafting(self, drafter: "HeadDrafter", rows: int, capacity: int) -> Drafting:
+        """Return the `eagle.drafters.Drafting` that drafts with this head for one batch.
+
+        The batch starts with `rows` requests. No row needs more than `capacity` slots for its
+        text and one tree. Several batches may share the head, so keep their state in the
+        `Drafting`. The engine calls these methods of it:
+
+        - `advance(committed)` gets new columns: first the prompt's, and then those of the
+          accepted tokens. `committed.features` `[rows, n, width]` and `committed.next_tokens`
+          `[rows, n]` are aligned as `features` and `tokens` are in `unroll`. Row r has
+          `committed.counts[r]` columns, and then padding. Drop the previous tree, and compute
+          level 0 at each row's last column. The frontier, which is the deepest level of the
+          tree, is then the root alone.
+        - `guess()` returns `drafter.guess(readout, level)`, where `readout`
+          `[rows, nodes, width]` has an entry for each node of the frontier.
+        - `descend(parents, tokens)` moves the frontier one level down. Both arguments are
+          `[rows, nodes]`. New node i holds the token `tokens[r, i]`, and is a child of node
+          `parents[r, i]` of the old frontier. `drafter.embed(tokens)` gives the embeddings.
+        - `keep_rows(rows)` keeps only the listed rows, in that order, between two rounds.
+        - `join(other)` appends another batch's rows. It is needed only if the head sets `joins`.
+
+        After k calls of `descend`, a node's readout must equal what `unroll` yields at level k
+        for a text that continues along the path to that node.
+        """
+
+    # The optional parts of the network.
+
+    def project(self, features: Tensor) -> Tensor:
+        """Turn features `[..., (taps + 1) * hidden]` into the state that level 0 starts from.
+
+        `StepHead` and the EAGLE heads call this method. By default the state is the features.
+        """
+        return features
+
+    def output_layers(self) -> list[nn.Linear]:
+        """Return the head's own output layers, or an empty list to use the target's.
+
+        Return one layer for all the levels, or one for each level. Each layer must have
+        `config.draft_vocab_size` outputs and no bias.
+        """
+        return []
+
+    def bias_weight(self) -> Tensor | None:
+        """Return a matrix `[draft_vocab_size, rank]` that adds a second term to the logits.
+
+        The readout then has `rank` extra numbers at its end. Training multiplies those by this
+        matrix, and adds the result to the output layer's logits of the other numbers. The
+        head's `Drafting` must add the same term itself. By default there is no such matrix.
+        """
+        return None
+
+    def read_embeddings(self, embed: Layer) -> None:
+        """Look up the embeddings of tokens that the head adds to its input, such as a mask token.
+
+        This hook runs before training or drafting. `embed` maps ids to the target's embeddings.
+        """
+
+    # The optional parts of training.
 
     def unroll_from(
         self,
@@ -149,68 +286,102 @@ class Head(nn.Module, ABC):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        """Do what `unroll` does, for at least the drafts that begin at `starts` [rows, columns].
+        """Do what `unroll` does for a whole training batch. This is the method that training calls.
 
-        `starts` is on the CPU. In training there is one row, in which several texts lie end to end,
-        and `causal` is their `Packing`. By default, `unroll` gets each text by itself.
+        A batch is one row, in which several texts lie end to end. `causal` keeps attention within
+        each text. `starts` `[rows, n]` is a boolean mask on the CPU, which marks the columns at
+        which the drafts that the loss reads begin. The readouts of other drafts are ignored.
+
+        By default, `unroll` is called on each text by itself. An override can be faster, by
+        running all the texts at once and skipping the drafts that nothing reads.
         """
         packing = Packing.of(causal, tokens)
-        inputs = (
-            each.flatten(0, 1).split(packing.lengths) for each in (tokens, embeddings, features)
+        texts = zip(
+            tokens.flatten(0, 1).split(packing.lengths),
+            embeddings.flatten(0, 1).split(packing.lengths),
+            features.flatten(0, 1).split(packing.lengths),
+            strict=True,
         )
-        texts = [
-            self.unroll(
-                ids[None], read[None], own[None], levels, replace(packing, lengths=[len(ids)])
+
+        unrolled_texts = []
+        for text_tokens, text_embeddings, text_features in texts:
+            text_attention = replace(packing, lengths=[len(text_tokens)])
+            unrolled = self.unroll(
+                text_tokens[None],
+                text_embeddings[None],
+                text_features[None],
+                levels,
+                text_attention,
             )
-            for ids, read, own in zip(*inputs, strict=True)
-        ]
-        for parts in zip(*texts, strict=True):
-            yield torch.cat(parts, 1)[0].unflatten(0, tokens.shape)
+            unrolled_texts.append(unrolled)
 
-    def terms(self, level: "Level") -> Tensors:
-        """Return further losses of one level by their names, with a value for each token.
+        for readouts_by_text in zip(*unrolled_texts, strict=True):
+            end_to_end = torch.cat(readouts_by_text, 1)[0]
+            yield end_to_end.unflatten(0, tokens.shape)
 
-        They are weighted along the levels as the token loss is, and logged.
+    def terms(self, level: Level) -> Tensors:
+        """Return extra losses for one level by name, each with a value `[n]` for every column.
+
+        Training weighs a term along the levels as it weighs the token loss, adds it to the loss,
+        and logs it as `NAME_loss`. Multiply a term by its own weight before you return it.
         """
         return {}
 
-    @abstractmethod
-    def start_drafting(self, drafter: "HeadDrafter", rows: int, capacity: int) -> Drafting:
-        """Begin a batch, as `Drafter.start` does."""
-
-    # The start of training.
-
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        """Return a factor for some layers' weights, so that the optimizer sees unit scales."""
+        """Return factors for the weights of layers whose inputs or outputs are far from size 1.
+
+        Each key is a layer's path in the module, such as `"fc"`, and its factor must broadcast
+        to that layer's `weight`. New weights are multiplied by the factor, and the optimizer
+        trains the weight divided by it. One learning rate then suits every channel.
+        """
         return {}
 
     def readout_scale(self, statistics: FeatureStatistics) -> Tensor:
-        """Return the factor [hidden] that takes a readout to the scale of the target's state."""
+        """Return the factor `[hidden]` that takes a readout to the scale of the last hidden state.
+
+        The feature loss applies this factor to the readout. A new output layer starts as the
+        target's, multiplied by it.
+        """
         return torch.ones(self.config.target_hidden_size)
 
     def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
-        """Fit new random weights to the features. The output layers start as the target's."""
+        """Adjust the random weights of a new head in place, before its first training step.
+
+        `target_lm_head` `[draft_vocab_size, hidden]` is the target's output matrix. By default,
+        `weight_scales` are applied, and each output layer of that shape starts as a copy of it.
+        Gradients are off during this call.
+        """
         for path, factor in self.weight_scales(statistics).items():
             self.get_parameter(f"{path}.weight").mul_(factor)
+
         for layer in self.output_layers():
             if layer.weight.shape == target_lm_head.shape:
-                layer.weight.copy_(target_lm_head).mul_(self.readout_scale(statistics))
-
-    def begin_training(self) -> None:
-        """An override may take any option of `eagle train` that is a hyperparameter."""
+                layer.weight.copy_(target_lm_head)
+                layer.weight.mul_(self.readout_scale(statistics))
 
     def start_from(self, weights: Tensors, statistics: FeatureStatistics) -> None:
-        """Take the weights of a stored head, whose config `changed_fields` may have changed."""
+        """Copy in the `weights` of a stored head. Fine-tuning calls this in place of `initialize`.
+
+        Override it if `changed_fields` changes which tensors the head has.
+        """
         for name, tensor in stored_tensors(self).items():
             tensor.copy_(weights[name])
 
-    # The config and the files.
+    def begin_training(self) -> None:
+        """Prepare for training, for example by freezing some parameters.
+
+        An override may add keyword parameters that are named after hyperparameters of
+        `eagle train`, such as `confidence_weight`. It is then given their values.
+        """
+
+    # The config and the files. A head whose options are fields of its `Config` needs none of these.
 
     @classmethod
     def new_fields(cls, target: Architecture, *, draft_vocab_size: int | None = None) -> Fields:
-        """Return the config.json of a new head for `target`.
+        """Return the contents of config.json for a new head that will draft for `target`.
 
-        An override may take any head option of `eagle train` as a keyword, and `unroll`.
+        An override may add keyword parameters that are named after head options of
+        `eagle train`, such as `num_layers`, or after `--unroll`. It is then given their values.
         """
         config = cls.Config(
             vocab_size=target.vocab_size,
@@ -221,27 +392,38 @@ class Head(nn.Module, ABC):
 
     @classmethod
     def changed_fields(cls, fields: Fields) -> Fields:
-        """Return the config.json to fine-tune a stored head with. It may take head options too."""
+        """Return the config.json with which to fine-tune a stored head, given its stored `fields`.
+
+        An override may add keyword parameters for head options, as in `new_fields`.
+        """
         return fields
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> HeadConfig:
-        """Read a config.json in our layout. `source` names it in errors."""
-        names = {each.name for each in dataclass_fields(cls.Config)}
+        """Check the contents of a config.json, and return them as the head's `Config`.
+
+        A mistake raises an `EagleError`, which names the file as `source`.
+        """
+        values = checked_values(cls.Config, fields, source)
         try:
-            return cls.Config(**{name: fields[name] for name in names & fields.keys()})
+            return cls.Config(**values)
         except TypeError as error:
             raise EagleError(f"{source} is not a config of {cls.__name__}: {error}") from None
 
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
-        """Return the tensors to store, under their names in the file."""
-        is_reduced = config.draft_vocab_size < config.vocab_size
-        return weights | ({OFFSETS: as_offsets(vocabulary)} if is_reduced else {})
+        """Return the tensors to write to model.safetensors, under their names in that file.
+
+        `weights` has the module's names, and `vocabulary` holds the target id of each logit.
+        """
+        tensors = dict(weights)
+        if config.draft_vocab_size < config.vocab_size:
+            tensors[OFFSETS] = as_offsets(vocabulary)
+        return tensors
 
 
-class AnchoredHead(Head):
-    """A head that defines `unroll_from`, and so reads all the texts of a batch at once."""
+class PackedHead(Head):
+    """A head that defines `unroll_from` in place of `unroll`, and so runs a whole batch at once."""
 
     def unroll(
         self,
@@ -251,85 +433,83 @@ class AnchoredHead(Head):
         levels: int,
         causal: Causal = torch_causal,
     ) -> Iterator[Tensor]:
+        """Call `unroll_from` with a draft beginning at every column."""
         starts = torch.ones_like(tokens, dtype=torch.bool, device="cpu")
         return self.unroll_from(starts, tokens, embeddings, features, levels, causal)
 
 
 @dataclass(eq=False)
 class HeadDrafter(Drafter):
-    """A loaded head, with the embeddings before it and the output layers after it."""
+    """A loaded head, together with the embeddings before it and the output layers after it.
+
+    `Head.start_drafting` is given this object. A head's `Drafting` calls `embed` to read tokens,
+    and `guess` to turn readouts into its result.
+    """
 
     head: Head
+    """The network, with its weights loaded and frozen."""
     embed: Layer
+    """Maps token ids `[...]` to embeddings `[..., embedding_size]`, like those `unroll` gets."""
     output_layers: Sequence[Layer]
-    ids: Tensor | None  # The target id of each logit. None is every token.
-    like: Tensor  # It has the device and the type that the head runs in.
+    """The layers that turn a readout into logits: the head's own, or else the target's."""
+    ids: Tensor | None
+    """The target id of each logit. None means that the logits cover the whole vocabulary."""
+    like: Tensor
+    """An empty tensor with the head's device and dtype. Use `like.new_zeros` to make others."""
     taps: Sequence[int] = ()
+    """The target's layers whose input states the head reads."""
     attention: Attention = CachedAttention
-    # A head's distribution has a heavier tail than the target's. With the full noise, it would
-    # pick tokens from that tail too often.
+    """The implementation of attention over a key-value cache, for the built-in heads."""
     noise_share: float = 0.75
+    """The factor on the target's sampling noise when drafts are ranked.
+
+    A head's distribution has a heavier tail than the target's. With the full noise, the head
+    would pick tokens from that tail too often.
+    """
     pages: ModelPages = field(default_factory=ModelPages)
+    """The memory from which a built-in head's key-value cache takes its pages."""
 
     def __post_init__(self) -> None:
         self.vocabulary = None if self.ids is None else frozenset(self.ids.tolist())
-        self.capturable, self.joins = self.head.capturable, self.head.capturable or self.head.joins
+        self.capturable = self.head.capturable
+        # Every `StaticDrafting` defines `join`.
+        self.joins = self.head.joins or self.head.capturable
 
     def start(self, rows: int, capacity: int) -> Drafting:
+        """Begin a batch, by calling the head's `start_drafting`."""
         return self.head.start_drafting(self, rows, capacity)
 
     def guess(self, readout: Tensor, level: int = 0) -> Guess:
-        logits = capped(of_level(self.output_layers, level)(readout), self.head.config.soft_cap)
+        """Turn the frontier's readouts `[rows, nodes, width]` into the result of `Drafting.guess`.
+
+        This applies the output layer, any soft cap and the softmax. `level` is the frontier's
+        depth, which matters only if the head has an output layer for each level.
+        """
+        output_layer = of_level(self.output_layers, level)
+        logits = soft_capped(output_layer(readout), self.head.config.soft_cap)
         return Guess(logits.log_softmax(-1, dtype=torch.float32), self.ids)
 
 
-def spread(readouts: Tensor, columns: Tensor, tokens: Tensor, level: int) -> Tensor:
-    """Put one level's readouts [n, width] at their `columns` of the flattened `tokens`."""
-    everywhere = readouts.new_zeros(tokens.numel() + level, readouts.shape[1])
-    return everywhere.index_copy(0, columns, readouts)[: tokens.numel()].unflatten(0, tokens.shape)
-
-
-def capped(logits: Tensor, cap: float) -> Tensor:
-    return (logits / cap).tanh() * cap if cap else logits
-
-
 def of_level(layers: Sequence[Any] | nn.ModuleList | Tensor, level: int) -> Any:
-    """Return a level's layer. The last of `layers` serves all the deeper levels."""
+    """Return the entry of `layers` for a draft level. The last entry serves all deeper levels."""
     return layers[min(level, len(layers) - 1)]
 
 
-def as_offsets(vocabulary: Tensor) -> Tensor:
-    return vocabulary - torch.arange(len(vocabulary))
+def soft_capped(logits: Tensor, cap: float) -> Tensor:
+    """Squash logits to between -cap and cap with a tanh. A cap of 0 leaves them unchanged."""
+    if not cap:
+        return logits
+    return (logits / cap).tanh() * cap
 
 
-def vocabulary_maps(vocabulary: Tensor, vocab_size: int) -> Tensors:
-    """Return d2t and t2d. A whole vocabulary has neither, because vLLM would refuse them."""
-    if len(vocabulary) == vocab_size:
-        return {}
-    members = torch.zeros(vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
-    return {MEMBERS: members, OFFSETS: as_offsets(vocabulary)}
+def scatter_readouts(readouts: Tensor, columns: Tensor, tokens: Tensor, level: int) -> Tensor:
+    """Put the readouts [drafts, width] of some drafts in the shape that `unroll_from` yields.
 
-
-def checked_taps(taps: Sequence[int], layers: int | None) -> tuple[int, ...]:
-    """`layers` is the number of the target's layers, if that is known."""
-    last = "on" if layers is None else f"to {layers - 1}"
-    require(
-        all(a < b for a, b in pairwise([-1, *taps, layers or math.inf])),
-        f"the taps {list(taps)} must be ascending layers from 0 {last}; give --taps",
-    )
-    return tuple(taps)
-
-
-def checked_draft_vocab_size(target: Architecture, asked: int | None) -> int:
-    require(
-        (asked or 0) <= target.vocab_size,
-        f"--draft-vocab-size is more than the target's {target.vocab_size} tokens",
-    )
-    return asked or target.vocab_size
-
-
-def positive_integer(fields: Fields, key: str, source: object) -> int:
-    value = fields.get(key)
-    if type(value) is not int or value < 1:
-        raise EagleError(f"{source}: {key} must be a positive integer")
-    return value
+    `columns` [drafts] are their places in the flattened `tokens` [rows, n]. The result is
+    [rows, n, width], with zeros in all other columns.
+    """
+    num_columns = tokens.numel()
+    # A draft may have run up to `level` columns past the end. Those columns are cut off again.
+    padded = readouts.new_zeros(num_columns + level, readouts.shape[1])
+    padded = padded.index_copy(0, columns, readouts)
+    return padded[:num_columns].unflatten(0, tokens.shape)

@@ -1,78 +1,132 @@
-"""A head's model card. Like all that is shared of a head, it holds no local path."""
+"""A head's model card, which is the README.md of its folder.
+
+A card is meant to be shared, so it must not reveal a path of the machine that trained the head.
+"""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from eagle.heads.base import OWN_KEY, Fields
+from eagle.heads.files import OWN_KEY, Fields
 from eagle.utils.files import atomic
 
 CARD = "README.md"
 _SIGNATURE = "<!-- eagle-tree wrote this card. Remove this line to keep your changes to it. -->"
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
-_FOLDERS = re.compile(r"(?:^(?:[^/\\=]*[/\\])+|(?<=['\"])[^'\"]*[/\\])(?=[^/\\])")
-_NOT_OPTIONS = re.compile(r"target.*|data|tokenizer_or_chat_template")  # These are hashes.
+_PARENT_FOLDERS = re.compile(
+    r"""
+    (?:
+        ^(?:[^/\\=]*[/\\])+       # The folders of a path that begins the text,
+      | (?<=['"])[^'"]*[/\\]      # or of a path in quotes, such as a plug-in's argument,
+    )
+    (?=[^/\\])                    # provided that a last name follows them.
+    """,
+    re.VERBOSE,
+)
+# A head's record of its training holds these hashes beside the options. A card leaves them out.
+_HASH_KEYS = re.compile(r"target.*|data|tokenizer_or_chat_template")
 
 
 def without_paths(value: Any) -> Any:
-    """Cut each path in a config down to its last name. A Hub id stays whole."""
+    """Return a JSON value with each path in it cut down to its last name. A Hub id stays whole."""
     if isinstance(value, dict):
-        return {key: without_paths(each) for key, each in value.items()}
+        return {key: without_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(without_paths, value))
-    if not isinstance(value, str) or is_hub_id(value):
+        return [without_paths(item) for item in value]
+    if not isinstance(value, str) or _is_hub_id(value):
         return value
-    return _FOLDERS.sub("", value).rstrip("/\\")
+    return _PARENT_FOLDERS.sub("", value).rstrip("/\\")
 
 
-def is_hub_id(name: str) -> bool:
+def _is_hub_id(name: str) -> bool:
+    """Return whether `name` has the form OWNER/MODEL, and OWNER is not a local folder."""
     return bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.exists()
 
 
 def write_card(folder: Path, fields: Fields) -> None:
-    """A README that someone else wrote is left as it is."""
+    """Write the card for a head's config `fields`. A README that someone else wrote is kept."""
     path = folder / CARD
-    if not path.exists() or _SIGNATURE.encode() in path.read_bytes():
-        with atomic(path) as scratch:
-            scratch.write_text(card_for(fields), encoding="utf-8")
+    if path.exists() and _SIGNATURE.encode() not in path.read_bytes():
+        return
+    with atomic(path) as scratch:
+        scratch.write_text(card_for(fields), encoding="utf-8")
 
 
 def card_for(fields: Fields) -> str:
-    """A head that this version did not train has only some of the facts."""
-    own = without_paths(fields.get(OWN_KEY) or {})
-    about, options = own.get("about", {}), own.get("training", {})
-    target, data, tau = about.get("target"), about.get("data"), about.get("held_out_tau")
-    header = {"library_name": "eagle-tree", "tags": ["speculative-decoding", "eagle"]}
-    header |= {"base_model": target} if target and "/" in target else {}
-    facts = {
-        "Target": target and _code(target),
-        "Hash of the target's weights": own.get("target_fingerprint")
-        and _code(own["target_fingerprint"]),
-        "Kind": options.get("head") and _code(options["head"]),
-        "Data": data
-        and f"{_code(data)}: {about['conversations']:,} conversations, {about['tokens']:,} tokens",
-        "Step": own.get("step"),
-        "Held-out tau": tau
-        and f"{tau:.2f}, with a chain of {about['levels']} on {options.get('eval_text')} text",
-    }
-    plugin = f" --head {own['head']}" if "head" in own else ""
-    shown = {key: value for key, value in options.items() if not _NOT_OPTIONS.fullmatch(key)}
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
-    lines += [_SIGNATURE, "", "# A draft head for speculative decoding", ""]
-    lines += [f"- {name}: {value}" for name, value in facts.items() if value]
-    lines += ["", "Use it with eagle-tree:", ""]
-    lines += [
-        f"    eagle generate Hello --base-model-path TARGET --ea-model-path HEAD{_line(plugin)}"
+    """Return the text of a head's card, with as many facts as its config `fields` records."""
+    provenance = without_paths(fields[OWN_KEY]) if fields.get(OWN_KEY) else {}
+    command = "eagle generate Hello --base-model-path TARGET --ea-model-path HEAD"
+    if "head" in provenance:
+        command += _on_one_line(f" --head {provenance['head']}")
+
+    lines = [
+        *_front_matter(provenance),
+        _SIGNATURE,
+        "",
+        "# A draft head for speculative decoding",
+        "",
+        *_fact_lines(provenance),
+        "",
+        "Use it with eagle-tree:",
+        "",
+        f"    {command}",
+        *_option_lines(provenance),
     ]
-    lines += ["", "## Training options", ""] * bool(shown)
-    lines += [f"    {_line(key)} = {json.dumps(value)}" for key, value in shown.items()]
     return "\n".join(lines) + "\n"
 
 
-def _line(text: str) -> str:
+def _front_matter(provenance: Fields) -> list[str]:
+    """Return the lines of metadata by which the Hub files the head."""
+    metadata = {"library_name": "eagle-tree", "tags": ["speculative-decoding", "eagle"]}
+    target = provenance.get("about", {}).get("target")
+    # Paths have been cut down, so only a Hub id still has a slash.
+    if target and "/" in target:
+        metadata["base_model"] = target
+    entries = [f"{key}: {json.dumps(value)}" for key, value in metadata.items()]
+    return ["---", *entries, "---"]
+
+
+def _fact_lines(provenance: Fields) -> list[str]:
+    """Return the list of the head's target, kind, data and result."""
+    about = provenance.get("about", {})
+    options = provenance.get("training", {})
+
+    lines = []
+    if about.get("target"):
+        lines.append(f"- Target: {_as_code(about['target'])}")
+    if provenance.get("target_fingerprint"):
+        fingerprint = _as_code(provenance["target_fingerprint"])
+        lines.append(f"- Hash of the target's weights: {fingerprint}")
+    if options.get("head"):
+        lines.append(f"- Kind: {_as_code(options['head'])}")
+    if about.get("data"):
+        size = f"{about['conversations']:,} conversations, {about['tokens']:,} tokens"
+        lines.append(f"- Data: {_as_code(about['data'])}: {size}")
+    if provenance.get("step"):
+        lines.append(f"- Step: {provenance['step']}")
+    if about.get("held_out_tau"):
+        method = f"a chain of {about['levels']} on {options.get('eval_text')} text"
+        lines.append(f"- Held-out tau: {about['held_out_tau']:.2f}, with {method}")
+    return lines
+
+
+def _option_lines(provenance: Fields) -> list[str]:
+    """Return the section that lists the training options, or nothing if none are recorded."""
+    lines = []
+    for key, value in provenance.get("training", {}).items():
+        if not _HASH_KEYS.fullmatch(key):
+            lines.append(f"    {_on_one_line(key)} = {json.dumps(value)}")
+    if not lines:
+        return []
+    return ["", "## Training options", "", *lines]
+
+
+def _on_one_line(text: str) -> str:
     return re.sub(r"\s", " ", text)
 
 
-def _code(text: object) -> str:
-    return f"`{_line(str(text)).replace('`', ' ')}`"
+def _as_code(value: object) -> str:
+    """Return `value` as a Markdown code span, which nothing in the value can break out of."""
+    text = _on_one_line(str(value)).replace("`", " ")
+    return f"`{text}`"

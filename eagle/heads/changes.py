@@ -1,26 +1,62 @@
-"""Apply --head-config to a head's config, in any layout's place for each key."""
+"""Apply the keys of --head-config to a head's config.json, wherever its layout keeps them."""
 
-from eagle.heads.base import Fields
 from eagle.heads.eagle.config import rope_fields
+from eagle.heads.files import Fields
 
-_ROPE = ("rope_theta", "rope_scaling", "rope_parameters")
-_OF_A_LAYER = (*_ROPE, "layer_types", "sliding_window")
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
+# These keys describe a head's layers, even if the nested config of the layers lacks them so far.
+_LAYER_KEYS = (*_ROPE_KEYS, "layer_types", "sliding_window")
 
 
 def with_changes(fields: Fields, changes: Fields, rope: Fields | None) -> Fields:
-    """`rope` holds the head's present RoPE parameters."""
+    """Return the config `fields` with `changes` applied. `rope` is the head's present RoPE.
+
+    Block heads and MTP heads nest the config of their layers. A change to one of its keys is made
+    inside that object.
+    """
     changes = dict(changes)
-    if rope and changes.keys() & {*_ROPE} and isinstance(changes.get("rope_scaling") or {}, dict):
-        given = changes.get("rope_parameters")
-        rope = given if isinstance(given, dict) else rope
-        theta = {"rope_theta": changes.get("rope_theta", rope.get("rope_theta"))}
-        scaling = changes.get("rope_scaling", rope) or {}
-        changes |= rope_fields({"rope_type": scaling.get("type", "default")} | scaling | theta)
-    name = next((k for k, v in fields.items() if k.endswith("layer_config") and v), None)
-    layer = fields[name] if name else fields
+    if rope and any(key in changes for key in _ROPE_KEYS):
+        changes |= _all_rope_keys(changes, rope)
+
+    layer_key = _nested_layer_key(fields)
+    layer = fields if layer_key is None else fields[layer_key]
+    # Only layer_types turns a window on, so a bare sliding_window is applied to every layer.
     if changes.get("sliding_window") and "layer_types" not in changes:
         changes["layer_types"] = ["sliding_attention"] * layer.get("num_hidden_layers", 1)
-    if name is None:
+    if layer_key is None:
         return fields | changes
-    inner = {key: value for key, value in changes.items() if key in (*layer, *_OF_A_LAYER)}
-    return fields | {k: v for k, v in changes.items() if k not in inner} | {name: layer | inner}
+
+    changed = dict(fields)
+    changed_layer = dict(layer)
+    for key, value in changes.items():
+        if key in layer or key in _LAYER_KEYS:
+            changed_layer[key] = value
+        else:
+            changed[key] = value
+    changed[layer_key] = changed_layer
+    return changed
+
+
+def _all_rope_keys(changes: Fields, rope: Fields) -> Fields:
+    """Return all three of RoPE's keys as they are after `changes`, so that they agree."""
+    if isinstance(changes.get("rope_parameters"), dict):
+        rope = changes["rope_parameters"]
+
+    scaling = changes.get("rope_scaling", rope)
+    if not scaling:
+        scaling = {}
+    if not isinstance(scaling, dict):
+        return {}  # The head's parser will refuse this value.
+
+    # transformers 4 calls the key `type`. A `rope_type` in the scaling takes precedence.
+    parameters = {"rope_type": scaling.get("type", "default")} | scaling
+    parameters["rope_theta"] = changes.get("rope_theta", rope.get("rope_theta"))
+    return rope_fields(parameters)
+
+
+def _nested_layer_key(fields: Fields) -> str | None:
+    """Return the key under which the config nests that of its layers, or None if it is flat."""
+    for key, value in fields.items():
+        if key.endswith("layer_config") and value:
+            return key
+    return None

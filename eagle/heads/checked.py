@@ -7,31 +7,52 @@ from eagle.core.tensors import describe
 from eagle.errors import require
 from eagle.heads.base import Head, of_level
 
-_ROWS, _COLUMNS = 2, 3
+# The size of the dummy batch, and the most levels that it is unrolled for.
+_ROWS = 2
+_COLUMNS = 3
+_MAX_LEVELS = 2
 
 
 @torch.no_grad()
 def check_network(head: Head, tap_count: int) -> None:
-    """`head` must be in float32 on the CPU."""
-    name, config, layers = type(head).__name__, head.config, head.output_layers()
+    """Raise an `EagleError` if the head's output layers or readouts have the wrong shape.
+
+    `head` must be in float32 on the CPU.
+    """
+    name = type(head).__name__
+    config = head.config
     require(list(head.parameters()), f"{name} has no parameters to train")
-    for layer in layers:
+    for layer in head.output_layers():
         require(
             layer.bias is None and layer.out_features == config.draft_vocab_size,
             f"{name}: output_layers() must return layers with {config.draft_vocab_size} outputs "
             "and no bias",
         )
+
     tokens = torch.zeros(_ROWS, _COLUMNS, dtype=torch.long)
     embeddings = torch.ones(_ROWS, _COLUMNS, config.embedding_size)
     features = torch.ones(_ROWS, _COLUMNS, (1 + tap_count) * config.target_hidden_size)
-    levels = min(2, config.levels or 2)
+    levels = min(config.levels, _MAX_LEVELS) if config.levels else _MAX_LEVELS
     readouts = list(head.unroll(tokens, embeddings, features, levels))
+
     require(len(readouts) == levels, f"{name}: unroll() must yield one readout for each level")
     for level, readout in enumerate(readouts):
-        width = of_level(layers, level).in_features if layers else config.target_hidden_size
-        width += 0 if (bias := head.bias_weight()) is None else bias.shape[1]
+        expected_shape = (_ROWS, _COLUMNS, _readout_width(head, level))
         require(
-            isinstance(readout, Tensor) and readout.shape == (_ROWS, _COLUMNS, width),
+            isinstance(readout, Tensor) and readout.shape == expected_shape,
             f"{name}: readout() returned {describe(readout)}, but its output layer reads "
-            f"{[_ROWS, _COLUMNS, width]}",
+            f"{list(expected_shape)}",
         )
+
+
+def _readout_width(head: Head, level: int) -> int:
+    """Return how many numbers the level's output layer and the head's bias matrix read together."""
+    width = head.config.target_hidden_size
+    output_layers = head.output_layers()
+    if output_layers:
+        width = of_level(output_layers, level).in_features
+
+    bias_weight = head.bias_weight()
+    if bias_weight is not None:
+        width += bias_weight.shape[1]
+    return width

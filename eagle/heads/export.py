@@ -1,4 +1,8 @@
-"""Write a head for another engine (docs/how-to/interchange.md)."""
+"""Write a head for another engine, as `eagle export` does.
+
+The writers in `layouts/` convert the head. This file prepares their input, and writes the result.
+docs/how-to/interchange.md lists the engines.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,14 +14,16 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from eagle.errors import require
-from eagle.heads.base import EMBEDDINGS, HeadFiles, Tensors, checked_taps
+from eagle.heads.config import checked_taps
+from eagle.heads.files import EMBEDDINGS, HeadFiles, Tensors
 from eagle.heads.layouts.base import Export
 from eagle.heads.layouts.table import write_layout
 from eagle.heads.storage import StoredHead, file_tensors, write_head
 from eagle.nn.architecture import Architecture
 from eagle.utils.files import remove_partial_files
 
-_GEMMA_VOCABULARY = 256_000  # The published families that scale their embeddings have this many.
+# The published families that scale their embeddings all have at least this many tokens.
+_MIN_GEMMA_VOCAB_SIZE = 256_000
 
 
 def export(
@@ -26,60 +32,100 @@ def export(
     folder: Path,
     target: Architecture | None,
     target_tensors: Mapping[str, Callable[[], Tensor]],
-    write: Callable[[HeadFiles], None] | None = None,  # It replaces writing a head's own folder.
+    write: Callable[[HeadFiles], None] | None = None,
 ) -> None:
-    """`target_tensors` reads the target's embeddings and output layer, if the target is given."""
+    """Convert `head` for `engine`, and write it to `folder`, which must be new or empty.
+
+    If the target is given, `target_tensors` holds functions that read its embeddings and its
+    output layer, under a head's names for them. If `write` is given, it gets the converted head,
+    and nothing is written here.
+    """
     require(
         len(head.readings) == 1,
         f"the config of {head.name} can be read in several ways; give --base-model-path, and each "
         "is tried",
     )
-    layers = head.provenance.get("target_layers") or head.fields.get("num_target_layers")
-    checked_taps(getattr(head.config, "taps", None) or (), layers if type(layers) is int else None)
-    files = _without_copies(head.files(), target_tensors)
-    files = write_layout(Export(head.kind.name, files, engine, target, _scale(head, target)))
-    tensors = file_tensors(head.kind, files)
-    if write:
-        write(files)
+    _check_taps(head)
+
+    files = _without_copies_of_target(head.files(), target_tensors)
+    embedding_scale = _embedding_scale(head, target)
+    converted = write_layout(Export(head.kind.name, files, engine, target, embedding_scale))
+    tensors = file_tensors(head.kind, converted)  # This also refuses weights that are not finite.
+    if write is not None:
+        write(converted)
         return
+
     require(
-        not folder.exists() or (folder.is_dir() and _is_unfinished(folder, tensors)),
+        _is_free_to_write(folder, tensors),
         f"{folder} exists and is not an empty folder; choose another --output-dir",
     )
     remove_partial_files(folder)
-    write_head(folder, head.kind, files)
+    write_head(folder, head.kind, converted)
 
 
-def _scale(head: StoredHead, target: Architecture | None) -> float:
-    """Return the scale of the embeddings that the head was opened for."""
-    if target or not head.provenance:
-        return target.embedding_scale if target else 1.0
+def _check_taps(head: StoredHead) -> None:
+    """Check the head's taps without its target, using the target's depth if that was recorded."""
+    taps = getattr(head.config, "taps", None)
+    if not taps:
+        return
+    depth = head.provenance.get("target_layers")
+    if not depth:
+        depth = head.fields.get("num_target_layers")
+    checked_taps(taps, depth if type(depth) is int else None)
+
+
+def _embedding_scale(head: StoredHead, target: Architecture | None) -> float:
+    """Return the factor between the embeddings that the opened head expects and the bare table."""
+    if target is not None:
+        return target.embedding_scale
+    if not head.provenance:
+        return 1.0  # Another project's head that was opened without a target is still unconverted.
+    if "embedding_scale" in head.provenance:
+        return float(head.provenance["embedding_scale"])
     require(
-        "embedding_scale" in head.provenance or head.config.vocab_size < _GEMMA_VOCABULARY,
+        head.config.vocab_size < _MIN_GEMMA_VOCAB_SIZE,
         f"{head.name} does not record whether its target scales the embeddings; "
         "give --base-model-path",
     )
-    return float(head.provenance.get("embedding_scale", 1.0))
+    return 1.0
 
 
-def _without_copies(files: HeadFiles, target: Mapping[str, Callable[[], Tensor]]) -> HeadFiles:
-    """An engine runs a block head on the target's own tensors, so exact copies can be dropped."""
-    if not (target and getattr(files.config, "own_lm_head", False)):
+def _without_copies_of_target(
+    files: HeadFiles, target_tensors: Mapping[str, Callable[[], Tensor]]
+) -> HeadFiles:
+    """Drop a block head's embeddings and output layer, if both are exact copies of the target's.
+
+    Engines run a block head on the target's own tensors, so the head stays the same.
+    """
+    if not target_tensors or not getattr(files.config, "own_lm_head", False):
         return files
-    copies = {EMBEDDINGS, "lm_head.weight"} & files.weights.keys()
-    if not all(torch.equal(files.weights[n], target[n]().to(files.weights[n])) for n in copies):
-        return files
-    weights = {name: tensor for name, tensor in files.weights.items() if name not in copies}
+
+    weights = dict(files.weights)
+    for name in (EMBEDDINGS, "lm_head.weight"):
+        if name in weights:
+            stored_copy = weights.pop(name)
+            original = target_tensors[name]().to(stored_copy)
+            if not torch.equal(stored_copy, original):
+                return files
     return files._replace(config=replace(files.config, own_lm_head=False), weights=weights)
 
 
-def _is_unfinished(folder: Path, tensors: Tensors) -> bool:
-    """Say whether a folder holds nothing but what this very export leaves if it is killed."""
-    others = {path.name for path in folder.iterdir() if not path.match(".*.partial")}
-    if others != {"model.safetensors"}:
-        return not others
+def _is_free_to_write(folder: Path, tensors: Tensors) -> bool:
+    """Return whether `folder` is new or empty, or holds only a killed export of these `tensors`."""
+    if not folder.exists():
+        return True
+    if not folder.is_dir():
+        return False
+    finished_files = {path.name for path in folder.iterdir() if not path.match(".*.partial")}
+    if not finished_files:
+        return True
+    if finished_files != {"model.safetensors"}:
+        return False
+
     try:
-        found = load_file(folder / "model.safetensors")
+        existing = load_file(folder / "model.safetensors")
     except SafetensorError:
         return False
-    return found.keys() == tensors.keys() and all(torch.equal(found[n], tensors[n]) for n in found)
+    if existing.keys() != tensors.keys():
+        return False
+    return all(torch.equal(existing[name], tensors[name]) for name in tensors)

@@ -1,29 +1,44 @@
-"""The sizes of a head's inputs, measured on a sample of the training data."""
+"""The magnitudes of a head's inputs, measured on a sample of the training data.
+
+Embeddings and features differ in size by an order of magnitude, and a few channels of the features
+by another. A head uses these statistics to start its weights at the right scale.
+"""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+# Weights are divided by a channel's scale, so a nearly constant channel needs a lower bound. The
+# bound is this share of the median magnitude of all values, and at least the minimum.
+_MIN_SHARE_OF_MEDIAN = 0.01
+_MIN_SCALE = 1e-6
+
 
 @dataclass(frozen=True)
 class FeatureStatistics:
-    features: Tensor  # [tokens, width] A sample of the target's features.
-    embedding_rms: Tensor  # [] The root mean square of the embeddings.
+    """A sample of a head's inputs, which `Head.initialize` and `Head.weight_scales` are given."""
+
+    features: Tensor
+    """The target's features `[tokens, (taps + 1) * hidden]` at some tokens of the training data."""
+    embedding_rms: Tensor
+    """The root mean square of the embeddings of some training tokens, as a scalar."""
 
     @property
     def std(self) -> Tensor:
-        """Each channel's standard deviation: [width]."""
-        return _floored(self.features.std(0, correction=0), self.features)
+        """The standard deviation of each channel of `features`. It is safe to divide by."""
+        return _bounded_below(self.features.std(0, correction=0), self.features)
 
     def last_state_rms(self, hidden_size: int) -> Tensor:
+        """Return the root mean square `[hidden_size]` of each channel of the last hidden state."""
         return channel_rms(self.features[:, -hidden_size:])
 
 
 def channel_rms(values: Tensor) -> Tensor:
     """Return the root mean square [width] of each channel of `values` [tokens, width]."""
-    return _floored(values.square().mean(0).sqrt(), values)
+    return _bounded_below(values.square().mean(0).sqrt(), values)
 
 
-def _floored(scale: Tensor, values: Tensor) -> Tensor:
-    """Weights are divided by these scales, so a nearly constant channel gets a lower bound."""
-    return scale.maximum((0.01 * values.abs().median()).clamp(min=1e-6))
+def _bounded_below(scales: Tensor, values: Tensor) -> Tensor:
+    """Raise the `scales` of those channels of `values` that are too small to divide by."""
+    lower_bound = (_MIN_SHARE_OF_MEDIAN * values.abs().median()).clamp(min=_MIN_SCALE)
+    return scales.maximum(lower_bound)

@@ -1,7 +1,11 @@
-"""Gemma 4's layer, as DeepSpec's heads for that family have it.
+"""Gemma 4's decoder layer, as DeepSpec's heads for that family have it.
 
-Each sublayer has a norm after it too. The values are normalized, may share the keys' projection,
-and the attention scores are not scaled down.
+It differs from a Llama layer in these ways:
+
+- Attention and the MLP each have a norm after them, as well as before.
+- Queries, keys and values are normalized, and the values may share the keys' projection.
+- The attention scores are not divided by the root of head_dim.
+- The MLP's gate is a GELU, and the layer's output is multiplied by a stored scalar.
 """
 
 import torch
@@ -14,77 +18,102 @@ from eagle.nn.layer import Attend, GatedMlp
 from eagle.nn.rope import Rotation
 
 
-class _Attention(nn.Module):
+class _Gemma4Attention(nn.Module):
+    """The attention of layer `index`, whose input has `in_features` channels."""
+
     ops = PLAIN_OPS
 
     def __init__(self, shape: Architecture, index: int, in_features: int) -> None:
         super().__init__()
-        self.index, self.head_dim, self._eps = index, shape.head_dim, shape.norm_eps
-        query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        self.q_proj = nn.Linear(in_features, query, bias=shape.qkv_bias)
-        self.k_proj = nn.Linear(in_features, key, bias=shape.qkv_bias)
-        self.v_proj = None if shape.keys_are_values else nn.Linear(in_features, key, shape.qkv_bias)
-        self.o_proj = nn.Linear(query, shape.hidden_size, bias=shape.output_bias)
+        self.index = index
+        self.head_dim = shape.head_dim
+        self._norm_eps = shape.norm_eps
+
+        query_width = shape.heads * shape.head_dim
+        key_width = shape.kv_heads * shape.head_dim
+        self.q_proj = nn.Linear(in_features, query_width, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(in_features, key_width, bias=shape.qkv_bias)
+        self.v_proj: nn.Linear | None = None
+        if not shape.keys_are_values:
+            self.v_proj = nn.Linear(in_features, key_width, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(query_width, shape.hidden_size, bias=shape.output_bias)
         self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
 
     def keys_and_values(self, hidden: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        key = self._heads(self.k_proj(hidden))
-        value = self._heads(self.v_proj(hidden)) if self.v_proj else key
-        turned = self.ops.rotate(self.k_norm(key), rotation.cos, rotation.sin)
-        return turned, F.rms_norm(value, (self.head_dim,), eps=self._eps)
+        """Return the rotated keys and the values, each [rows, kv_heads, tokens, head_dim]."""
+        key = self._split_heads(self.k_proj(hidden))
+        value = key if self.v_proj is None else self._split_heads(self.v_proj(hidden))
+
+        rotated_key = self.ops.rotate(self.k_norm(key), rotation.cos, rotation.sin)
+        normed_value = F.rms_norm(value, (self.head_dim,), eps=self._norm_eps)
+        return rotated_key, normed_value
 
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        query = self.q_norm(self._split_heads(self.q_proj(hidden)))
         # `attend` divides the scores by the root of head_dim, and this factor undoes that.
-        query = self.q_norm(self._heads(self.q_proj(hidden))) * self.head_dim**0.5
+        query = query * self.head_dim**0.5
         query = self.ops.rotate(query, rotation.cos, rotation.sin)
-        mixed = attend(self.index, query, *self.keys_and_values(hidden, rotation))
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+        key, value = self.keys_and_values(hidden, rotation)
 
-    def _heads(self, projected: Tensor) -> Tensor:
+        attended = attend(self.index, query, key, value)
+        return self.o_proj(attended.transpose(1, 2).flatten(2))
+
+    def _split_heads(self, projected: Tensor) -> Tensor:
+        """Reshape [rows, tokens, heads * head_dim] to [rows, heads, tokens, head_dim]."""
         return projected.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
 
 
-class _Mlp(GatedMlp):
+class _Gemma4Mlp(GatedMlp):
+    """Llama's gated MLP, with a GELU in place of its SiLU."""
+
     def forward(self, hidden: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(hidden).chunk(2, -1)
         return self.down_proj(F.gelu(gate, approximate="tanh") * up)
 
 
-class _Layer(nn.Module):
+class _Gemma4Layer(nn.Module):
+    """The parts that both kinds of layer share. They differ only in what attention reads."""
+
     def __init__(self, shape: Architecture, index: int, in_features: int) -> None:
         super().__init__()
-        self.self_attn, self.mlp = _Attention(shape, index, in_features), _Mlp(shape)
+        self.self_attn = _Gemma4Attention(shape, index, in_features)
+        self.mlp = _Gemma4Mlp(shape)
         self.input_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.pre_feedforward_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.post_feedforward_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.layer_scalar = nn.Buffer(torch.ones(1))
 
-    def _after_attention(self, hidden: Tensor, update: Tensor) -> Tensor:
-        hidden = hidden + self.post_attention_layernorm(update)
-        update = self.mlp(self.pre_feedforward_layernorm(hidden))
-        return (hidden + self.post_feedforward_layernorm(update)) * self.layer_scalar
+    def _finish(self, residual: Tensor, attention_output: Tensor) -> Tensor:
+        """Add attention's output to the residual stream, and run the rest of the layer."""
+        hidden = residual + self.post_attention_layernorm(attention_output)
+        mlp_output = self.mlp(self.pre_feedforward_layernorm(hidden))
+        hidden = hidden + self.post_feedforward_layernorm(mlp_output)
+        return hidden * self.layer_scalar
 
 
-class Gemma4BlockLayer(_Layer):
+class Gemma4BlockLayer(_Gemma4Layer):
+    """A layer of a block head, such as DFlash, in Gemma 4's style."""
+
     def __init__(self, shape: Architecture, index: int) -> None:
-        super().__init__(shape, index, shape.hidden_size)
+        super().__init__(shape, index, in_features=shape.hidden_size)
 
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
-        update = self.self_attn(self.input_layernorm(hidden), rotation, attend)
-        return self._after_attention(hidden, update)
+        attention_output = self.self_attn(self.input_layernorm(hidden), rotation, attend)
+        return self._finish(hidden, attention_output)
 
 
-class Gemma4FusionLayer(_Layer):
-    """EAGLE-3's layer, whose attention reads the embedding and the state side by side."""
+class Gemma4FusionLayer(_Gemma4Layer):
+    """EAGLE-3's first layer in Gemma 4's style. Its attention reads the embedding and the state."""
 
     def __init__(self, shape: Architecture) -> None:
-        super().__init__(shape, 0, 2 * shape.hidden_size)
+        super().__init__(shape, index=0, in_features=2 * shape.hidden_size)
         self.hidden_norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
 
     def forward(
         self, embeddings: Tensor, state: Tensor, rotation: Rotation, attend: Attend
     ) -> Tensor:
-        both = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(state)], -1)
-        return self._after_attention(state, self.self_attn(both, rotation, attend))
+        side_by_side = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(state)], -1)
+        attention_output = self.self_attn(side_by_side, rotation, attend)
+        return self._finish(state, attention_output)

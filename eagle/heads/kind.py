@@ -1,7 +1,12 @@
-"""A kind of head, as --head names it, and the config that a plug-in adds to its base class's."""
+"""A kind of head, as --head names it: a built-in one such as `eagle3`, or a plug-in's class.
 
+A plug-in derives from a built-in class, whose methods read and write only the built-in part of
+config.json. `HeadKind` adds the fields that the plug-in's own `Config` declares, so that a plug-in
+needs no code to store them.
+"""
+
+import dataclasses
 import json
-from dataclasses import MISSING, dataclass, fields
 from inspect import get_annotations
 from typing import Any
 
@@ -9,37 +14,43 @@ import torch
 
 from eagle import registry
 from eagle.errors import EagleError, require, some_of
-from eagle.heads.base import Fields, Head
+from eagle.heads.base import Head
+from eagle.heads.files import Fields
+from eagle.heads.validation import checked_values, default_of, restore_tuple
 from eagle.nn.architecture import Architecture
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class HeadKind:
-    name: str  # As --head spells it. Its keyword arguments set fields of a new head's `Config`.
+    """A head's class, together with the name that selected it."""
+
+    name: str
+    """The value of --head. A plug-in's may end in keyword arguments, which set `Config` fields."""
     cls: type[Head]
+    """The class that the name stands for."""
 
     @staticmethod
     def named(name: str) -> "HeadKind":
-        found = registry.find("head", name)
-        registry.check_interface("head", name, found, Head)
-        require(isinstance(found, type), f"--head {name} must be a class, not an instance of one")
-        kind = HeadKind(name, found)
-        base = kind._built_in.Config
+        """Return the kind that --head `name` selects, after checking its class and arguments."""
+        head_class = registry.find("head", name)
+        registry.check_interface("head", name, head_class, Head)
         require(
-            isinstance(found.Config, type)
-            and issubclass(found.Config, base)
-            and ("__dataclass_fields__" in vars(found.Config) or not get_annotations(found.Config)),
-            f"--head {name}: its Config must be a frozen dataclass that derives from "
-            f"{kind._built_in.__name__}.Config",
+            isinstance(head_class, type), f"--head {name} must be a class, not an instance of one"
         )
-        unknown = registry.written_arguments("head", name).keys() - kind._own_defaults.keys()
+        kind = HeadKind(name, head_class)
+        kind._check_config_class()
+
+        unknown = registry.written_arguments("head", name).keys() - kind._plugin_defaults.keys()
         require(
             not unknown,
             f"--head {name}: {some_of(unknown)} is not a field that its own Config class adds",
         )
-        for built_in, path in registry.REGISTRY["head"].items():
-            if path == f"{found.__module__}:{found.__name__}":
-                return HeadKind(built_in, found)
+
+        # A built-in class that was named by its import path goes by its short name.
+        import_path = f"{head_class.__module__}:{head_class.__name__}"
+        for built_in_name, built_in_path in registry.REGISTRY["head"].items():
+            if built_in_path == import_path:
+                return HeadKind(built_in_name, head_class)
         return kind
 
     @property
@@ -47,61 +58,117 @@ class HeadKind:
         return not registry.is_built_in("head", self.name)
 
     def extends(self, name: str) -> bool:
+        """Return whether this kind is the kind `name`, or derives from it."""
         return issubclass(self.cls, registry.find("head", name))
 
     def empty(self, config: Any) -> Head:
+        """Return a head on the meta device, whose tensors have shapes but no memory."""
         with torch.device("meta"):
             return self.cls(config)
 
     def new_fields(self, target: Architecture, **options: Any) -> Fields:
-        """Return the config.json of a new head. It records a plug-in's own fields and taps."""
-        made = self.cls.new_fields(target, **options)
+        """Return the config.json of a new head, including a plug-in's own fields and taps.
+
+        `options` are the head options of `eagle train` that the class's `new_fields` accepts.
+        """
+        fields = self.cls.new_fields(target, **options)
         if not self.is_plugin:
-            return made
-        defaults = {k: v for k, v in self._own_defaults.items() if v is not MISSING}
-        own = defaults | {k: made[k] for k in defaults.keys() & made.keys() if k != "taps"}
-        own |= registry.written_arguments("head", self.name)
-        made |= own
-        if "taps" in registry.accepted_options(self.cls.new_fields, {"taps": ()}):
-            given, default = options.get("taps"), own.pop("taps", ())
-            made = self.cls.new_fields(target, **options | {"taps": given or default}) | own
-            taps = self.parse_config(made, self.name).taps_in(target)
-            require(
-                not given or tuple(given) == tuple(taps),
-                f"--head {self.name} reads the taps {list(taps)}, whatever --taps says",
-            )
-            made = self.cls.new_fields(target, **options | {"taps": taps}) | own
+            return fields
+
+        plugin_values = self._new_plugin_values(fields)
+        takes_taps = "taps" in registry.accepted_options(self.cls.new_fields, {"taps": ()})
+        if takes_taps:
+            # The base class stores the taps under its own key, and sizes its layers by them.
+            default_taps = plugin_values.pop("taps", ())
+            options["taps"] = self._resolve_taps(target, options, default_taps, plugin_values)
+            fields = self.cls.new_fields(target, **options)
+
         try:
-            return dict(json.loads(json.dumps(made)))
+            as_json = json.dumps(fields | plugin_values)
         except (TypeError, ValueError) as error:
             raise EagleError(f"--head {self.name}: its Config must hold JSON: {error}") from None
+        return dict(json.loads(as_json))
 
     def parse_config(self, stored: Fields, source: object) -> Any:
-        """A built-in kind reads its own part of the config, and a plug-in's fields are added."""
-        config: Any = self.cls.parse_config(stored, source)
+        """Check the contents of a config.json, and return them as this kind's `Config`."""
+        config = self.cls.parse_config(stored, source)
         if not self.is_plugin:
             return config
-        own = {name: stored[name] for name in self._own_defaults.keys() & stored.keys()}
-        is_whole = isinstance(config, self.cls.Config)
-        values = own | vars(config) if is_whole else vars(config) | own
-        for name, default in self._own_defaults.items():
-            if isinstance(default, tuple) and isinstance(values.get(name), list):
-                values[name] = tuple(values[name])  # JSON has no tuples.
+
+        defaults = self._plugin_defaults
+        config_class = type(config)
+        values = dict(vars(config))
+        if not isinstance(config, self.cls.Config):
+            # A built-in parser has read its own keys, and has skipped the plug-in's.
+            config_class = self.cls.Config
+            plugin_fields = {name: stored[name] for name in defaults if name in stored}
+            values |= checked_values(config_class, plugin_fields, source)
+        for name in defaults.keys() & values.keys():
+            values[name] = restore_tuple(values[name], defaults[name])
+
         try:
-            return (type(config) if is_whole else self.cls.Config)(**values)
+            return config_class(**values)
         except TypeError as error:
             raise EagleError(f"{source} is not a config of {self.cls.__name__}: {error}") from None
 
-    @property
-    def _built_in(self) -> type[Head]:
-        return next(each for each in self.cls.__mro__ if each.__module__.startswith("eagle.heads."))
+    def _check_config_class(self) -> None:
+        """Refuse a `Config` that has the wrong base, or that adds fields without `@dataclass`."""
+        config_class = self.cls.Config
+        message = (
+            f"--head {self.name}: its Config must be a frozen dataclass that derives from "
+            f"{self._built_in_base.__name__}.Config"
+        )
+        require(isinstance(config_class, type), message)
+        require(issubclass(config_class, self._built_in_base.Config), message)
+
+        adds_fields = bool(get_annotations(config_class))
+        is_decorated = "__dataclass_fields__" in vars(config_class)
+        require(is_decorated or not adds_fields, message)
+
+    def _new_plugin_values(self, fields: Fields) -> Fields:
+        """Return the values of the plug-in's own fields in a new head.
+
+        The arguments of --head come first. Next come the `fields` that the class's `new_fields`
+        returned, and last the defaults of its `Config`.
+        """
+        values = {}
+        for name, default in self._plugin_defaults.items():
+            if default is dataclasses.MISSING:
+                continue
+            # The taps are an exception, because `_resolve_taps` starts from their default.
+            values[name] = default if name == "taps" else fields.get(name, default)
+        return values | registry.written_arguments("head", self.name)
+
+    def _resolve_taps(
+        self, target: Architecture, options: Fields, default_taps: Any, plugin_values: Fields
+    ) -> tuple[int, ...]:
+        """Return the taps that the plug-in's `taps_in` chooses. Refuse other --taps than those."""
+        requested_taps = options.get("taps")
+        trial_taps = requested_taps if requested_taps else default_taps
+        trial_fields = self.cls.new_fields(target, **(options | {"taps": trial_taps}))
+        trial_config = self.parse_config(trial_fields | plugin_values, self.name)
+
+        taps = trial_config.taps_in(target)
+        require(
+            not requested_taps or tuple(requested_taps) == tuple(taps),
+            f"--head {self.name} reads the taps {list(taps)}, whatever --taps says",
+        )
+        return taps
 
     @property
-    def _own_defaults(self) -> dict[str, Any]:
-        """The fields that a plug-in's `Config` adds to its base class's, or declares again."""
-        inherited = set(fields(self._built_in.Config))
+    def _built_in_base(self) -> type[Head]:
+        """The nearest class of this package among the head's class and its bases."""
+        return next(base for base in self.cls.__mro__ if base.__module__.startswith("eagle.heads."))
+
+    @property
+    def _plugin_defaults(self) -> dict[str, Any]:
+        """The default of each field that a plug-in's `Config` adds or declares again.
+
+        A field without a default has `dataclasses.MISSING`.
+        """
+        inherited = set(dataclasses.fields(self._built_in_base.Config))
         return {
-            each.name: each.default if each.default_factory is MISSING else each.default_factory()
-            for each in fields(self.cls.Config)
-            if each not in inherited
+            field.name: default_of(field)
+            for field in dataclasses.fields(self.cls.Config)
+            if field not in inherited
         }

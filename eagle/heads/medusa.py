@@ -1,4 +1,12 @@
-"""Medusa (Cai et al., 2024): each level is a few residual blocks on the target's last state."""
+"""Medusa (Cai et al., 2024) guesses every level from the target's last hidden state alone.
+
+Level k has its own residual blocks and output layer. With h the last hidden state, and one block:
+
+    logits_k = W_k (h + SiLU(A_k h + b_k))
+
+No level reads the tokens before it. So a level costs the same for any number of nodes, but its
+guess cannot depend on which tokens were drafted above it.
+"""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -6,18 +14,18 @@ from typing import Any, cast
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.heads.base import (
-    Fields,
-    HeadConfig,
-    Tensors,
-    checked_draft_vocab_size,
-)
+from eagle.heads.config import HeadConfig, checked_draft_vocab_size
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
+from eagle.heads.files import Fields, Tensors
 from eagle.heads.step_head import StepHead
+from eagle.heads.validation import Count, PositiveInteger, Switch, checked_values
 from eagle.nn.architecture import Architecture
 
-TOKEN_MAP = "token_map"  # It holds the target id of each logit.
-_KEYS = {  # Each field of the config, and its key in config.json.
+TOKEN_MAP = "token_map"
+"""The name of the tensor in which vLLM's layout lists the target id of each logit."""
+
+# Each field of `MedusaConfig` is stored under vLLM's key for it.
+_JSON_KEYS = {
     "vocab_size": "vocab_size",
     "draft_vocab_size": "truncated_vocab_size",
     "target_hidden_size": "hidden_size",
@@ -30,32 +38,44 @@ _KEYS = {  # Each field of the config, and its key in config.json.
 
 @dataclass(frozen=True, kw_only=True)
 class MedusaConfig(HeadConfig):
-    levels: int
-    blocks: int = 1  # The residual blocks in each level.
-    bias: bool = True
-    tied: bool = False  # The levels share one output layer.
+    """The sizes of a Medusa head."""
+
+    levels: PositiveInteger
+    """The number of levels, which the paper calls heads."""
+    blocks: Count = 1
+    """The number of residual blocks in each level."""
+    bias: Switch = True
+    """Whether the linear layer of each block has a bias."""
+    tied: Switch = False
+    """Whether all levels share one output layer."""
 
     @property
     def intermediate_size(self) -> int:
+        """The width of a block, under the name of the training option that it is compared with."""
         return self.target_hidden_size
 
     @property
     def num_layers(self) -> int:
+        """The blocks in each level, under the name of the training option that sets them."""
         return self.blocks
 
     def fields(self) -> Fields:
-        own = {key: getattr(self, name) for name, key in _KEYS.items()}
-        return {"architectures": ["MedusaModel"], "model_type": "medusa", **own}
+        """Return this config as a config.json in vLLM's layout."""
+        sizes = {key: getattr(self, name) for name, key in _JSON_KEYS.items()}
+        return {"architectures": ["MedusaModel"], "model_type": "medusa", **sizes}
 
 
-class _Blocks(nn.Module):
+class _ResidualBlocks(nn.Module):
+    """The residual blocks of one level."""
+
     def __init__(self, config: MedusaConfig) -> None:
         super().__init__()
         width = config.target_hidden_size
         self.layers = nn.ModuleList(
             nn.Linear(width, width, bias=config.bias) for _ in range(config.blocks)
         )
-        for parameter in self.parameters():  # Each level then starts with the target's own guess.
+        # With zero weights a block changes nothing, so each level starts with the target's guess.
+        for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, state: Tensor) -> Tensor:
@@ -65,19 +85,25 @@ class _Blocks(nn.Module):
 
 
 class MedusaHead(StepHead):
+    """Medusa as a step head, whose state never changes and whose readout does all the work."""
+
     Config = MedusaConfig
-    drafter_name, feature_weight = "medusa", None
-    reads_tokens, packs_linear_layers = False, True
+    drafter_name = "medusa"
+    feature_weight = None
+    reads_tokens = False
+    packs_linear_layers = True
 
     def __init__(self, config: MedusaConfig) -> None:
         super().__init__(config)
+        num_output_layers = 1 if config.tied else config.levels
         self.lm_heads = nn.ModuleList(
             nn.Linear(config.target_hidden_size, config.draft_vocab_size, bias=False)
-            for _ in range(1 if config.tied else config.levels)
+            for _ in range(num_output_layers)
         )
-        self.blocks = nn.ModuleList(_Blocks(config) for _ in range(config.levels))
+        self.blocks = nn.ModuleList(_ResidualBlocks(config) for _ in range(config.levels))
 
     def forward(self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int) -> Tensor:
+        """Pass the target's last hidden state on unchanged, because every level reads it."""
         return state
 
     def readout(self, state: Tensor, level: int) -> Tensor:
@@ -87,9 +113,10 @@ class MedusaHead(StepHead):
         return cast(list[nn.Linear], list(self.lm_heads))
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
+        """Scale each block to read the features' magnitude, and to write changes of their size."""
+        factor = statistics.std[:, None] / channel_rms(statistics.features)
         modules = self.blocks.named_modules(prefix="blocks")
-        layers = (name for name, module in modules if isinstance(module, nn.Linear))
-        return dict.fromkeys(layers, statistics.std[:, None] / channel_rms(statistics.features))
+        return {path: factor for path, module in modules if isinstance(module, nn.Linear)}
 
     @classmethod
     def new_fields(
@@ -100,20 +127,26 @@ class MedusaHead(StepHead):
         draft_vocab_size: int | None = None,
         num_layers: int | None = None,
     ) -> Fields:
-        return MedusaConfig(
+        config = MedusaConfig(
             vocab_size=target.vocab_size,
             target_hidden_size=target.hidden_size,
             draft_vocab_size=checked_draft_vocab_size(target, draft_vocab_size),
             levels=unroll,
-            blocks=num_layers or 1,
-        ).fields()
+            blocks=num_layers if num_layers else 1,
+        )
+        return config.fields()
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> MedusaConfig:
-        return MedusaConfig(**{name: fields[key] for name, key in _KEYS.items()})
+        return MedusaConfig(**checked_values(MedusaConfig, fields, source, _JSON_KEYS))
 
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
-        if config.tied:
-            weights = {n.replace("lm_heads.0.", "lm_head."): each for n, each in weights.items()}
-        return weights | ({TOKEN_MAP: vocabulary} if len(vocabulary) < config.vocab_size else {})
+        """Use vLLM's layout, which names a shared output layer `lm_head`, and lists ids as such."""
+        tensors = {}
+        for name, weight in weights.items():
+            stored_name = name.replace("lm_heads.0.", "lm_head.") if config.tied else name
+            tensors[stored_name] = weight
+        if len(vocabulary) < config.vocab_size:
+            tensors[TOKEN_MAP] = vocabulary
+        return tensors

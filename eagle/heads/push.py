@@ -6,8 +6,8 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, HfApi
 
 from eagle.errors import EagleError, first_line, require
-from eagle.heads.base import OWN_KEY
 from eagle.heads.card import CARD, card_for, without_paths
+from eagle.heads.files import OWN_KEY, Fields
 from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import StoredHead, plugin_of
 from eagle.nn.checkpoint import WEIGHT_FILES, weight_files
@@ -18,19 +18,27 @@ _CONFIG = "config.json"
 
 
 def push(folder: Path, repo: str, *, public: bool, replace: bool) -> str:
-    """Return the address of the commit."""
+    """Upload the head in `folder` to the Hub's repository `repo`, and return the commit's address.
+
+    A public repository is refused without `public`, and overwriting a file without `replace`.
+    """
     require((folder / _CONFIG).is_file(), f"{folder} holds no finished head")
-    files, api = _files_of(folder), HfApi()
+    files = _files_to_upload(folder)
+    api = HfApi()
     try:
-        name = api.create_repo(repo, private=not public, exist_ok=True).repo_id
-        taken = sorted(files.keys() & {*api.list_repo_files(name)})
-        require(replace or not taken, f"{name} already has {', '.join(taken)}; add --replace")
+        repo_id = api.create_repo(repo, private=not public, exist_ok=True).repo_id
+        existing = sorted(files.keys() & set(api.list_repo_files(repo_id)))
         require(
-            public or api.model_info(name).private,
-            f"{name} is public, so anyone could read the head; add --public",
+            replace or not existing, f"{repo_id} already has {', '.join(existing)}; add --replace"
         )
-        added = [CommitOperationAdd(path, contents) for path, contents in files.items()]
-        return str(api.create_commit(name, added, commit_message="Add a draft head").commit_url)
+        require(
+            public or api.model_info(repo_id).private,
+            f"{repo_id} is public, so anyone could read the head; add --public",
+        )
+
+        additions = [CommitOperationAdd(name, contents) for name, contents in files.items()]
+        commit = api.create_commit(repo_id, additions, commit_message="Add a draft head")
+        return str(commit.commit_url)
     except EagleError:
         raise
     except Exception as error:  # The Hub's client raises the errors of several libraries.
@@ -38,19 +46,33 @@ def push(folder: Path, repo: str, *, public: bool, replace: bool) -> str:
         raise EagleError(f"cannot upload to {repo} ({first_line(error)}); {advice}") from None
 
 
-def _files_of(folder: Path) -> dict[str, Path | bytes]:
-    fields, weights = read_config(folder / _CONFIG), weight_files(folder)
-    require(weights, f"{folder} holds no weights")
-    if not plugin_of(str(folder)):  # Opening it checks that it is a whole head.
+def _files_to_upload(folder: Path) -> dict[str, Path | bytes]:
+    """Check the head, and return the path or the contents of each file, by its name on the Hub."""
+    fields = read_config(folder / _CONFIG)
+    shards = weight_files(folder)
+    require(shards, f"{folder} holds no weights")
+    # Opening a head checks that it is complete. A plug-in cannot be opened without its code.
+    if not plugin_of(str(folder)):
         require(not holds_mtp_head(folder), f"{folder} is a whole target; use `hf upload`")
         StoredHead(str(folder), None)
-    index = [folder / name for name in WEIGHT_FILES if name.endswith(".json") and len(weights) > 1]
-    shared = {
-        key: without_paths(fields[key]) for key in (OWN_KEY, "_name_or_path") if key in fields
-    }
+
+    files: dict[str, Path | bytes] = {shard.name: shard for shard in shards}
+    if len(shards) > 1:
+        for name in WEIGHT_FILES:
+            is_index = name.endswith(".json")
+            if is_index and (folder / name).exists():
+                files[name] = folder / name
+
+    files[_CONFIG] = (json.dumps(_shareable_config(fields), indent=2) + "\n").encode()
     card = read_text(folder / CARD) if (folder / CARD).is_file() else card_for(fields)
-    return {
-        **{path.name: path for path in (*weights, *filter(Path.exists, index))},
-        _CONFIG: (json.dumps(fields | shared, indent=2) + "\n").encode(),
-        CARD: card.encode(),
-    }
+    files[CARD] = card.encode()
+    return files
+
+
+def _shareable_config(fields: Fields) -> Fields:
+    """Return a config without the local paths that its two descriptive keys may hold."""
+    shareable = dict(fields)
+    for key in (OWN_KEY, "_name_or_path"):
+        if key in fields:
+            shareable[key] = without_paths(fields[key])
+    return shareable

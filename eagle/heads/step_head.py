@@ -1,4 +1,15 @@
-"""A base for heads without attention. They carry one state from level to level, and no cache."""
+"""The base of heads without attention, which carry one state from level to level.
+
+With f the features of the last token that the target ran, and x_k the token that a draft reads at
+level k, such a head is a recurrence:
+
+    s_0 = forward(x_0, project(f))
+    s_k = forward(x_k, s_{k-1})
+    logits_k = output_layer(readout(s_k))
+
+No draft reads another's state, so there is no cache, and one definition serves both training and
+decoding.
+"""
 
 import math
 from abc import abstractmethod
@@ -13,24 +24,40 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import describe, take, to_device
 from eagle.errors import require
-from eagle.heads.base import AnchoredHead, HeadDrafter
+from eagle.heads.base import HeadDrafter, PackedHead
 
 
-class StepHead(AnchoredHead):
-    """A subclass defines `forward`. Training, saving, loading and drafting then follow."""
+class StepHead(PackedHead):
+    """A head without attention, which reads one token at each level and updates a state.
+
+    A subclass builds its layers in `__init__(config)` and defines `forward`. Training, saving,
+    loading and drafting then need no more code. It may also override `project`, which makes the
+    first state from the target's features, and `readout`. `Head` describes the other options.
+
+    In training, the second axis of each tensor runs over the columns of the text. In decoding, it
+    runs over the nodes of one level of the tree. So treat each entry along that axis by itself.
+    """
 
     capturable = True
-    reads_tokens: ClassVar[bool] = True  # If not, one guess serves a whole level.
+    reads_tokens: ClassVar[bool] = True
+    """Whether `forward` depends on its tokens. If not, one guess serves all nodes of a level."""
 
     @abstractmethod
     def forward(self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int) -> Tensor:
-        """Return the state [rows, n, width] after reading `tokens` [rows, n].
+        """Read one more token in each draft, and return the new state `[rows, n, width]`.
 
-        `embeddings` are the target's embeddings of the tokens. Levels count from 0.
+        `tokens` `[rows, n]` are the ids, and `embeddings` `[rows, n, hidden]` are the target's
+        embeddings of them. At `level` 0, the token is the tree's root, and `state` is the result
+        of `project`. At a deeper level, `state` is what this method returned one level above.
+        The new state must predict the token that follows `tokens`.
         """
 
     def readout(self, state: Tensor, level: int) -> Tensor:
-        """Return what the level's output layer reads."""
+        """Turn the result of `forward` into the vectors `[rows, n, width]` for the output layer.
+
+        The target's output layer reads `config.target_hidden_size` numbers. By default the
+        readout is the state itself.
+        """
         return state
 
     def unroll_from(
@@ -42,9 +69,12 @@ class StepHead(AnchoredHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
+        """Run the recurrence from every column at once, and yield each level's readouts."""
         state = self.project(features)
         for level in range(levels):
-            state = self(tokens, embeddings, state.roll(1, 1) if level else state, level)
+            if level > 0:
+                state = state.roll(1, dims=1)  # Each draft goes on in the next column.
+            state = self(tokens, embeddings, state, level)
             require(
                 isinstance(state, Tensor) and state.shape[:-1] == tokens.shape,
                 f"{type(self).__name__}: forward() returned {describe(state)}, but it must return "
@@ -53,28 +83,41 @@ class StepHead(AnchoredHead):
             yield self.readout(state, level)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
+        """Return a `Drafting` that runs `forward` once for each level of the tree."""
         return StepDrafting(self, drafter)
 
 
 class StepDrafting(StaticDrafting):
+    """A step head's state for one batch, which is one vector for each node of the frontier."""
+
     def __init__(self, head: StepHead, drafter: HeadDrafter) -> None:
-        self._head, self._drafter, self._level = head, drafter, 0
-        self._levels = head.config.levels or math.inf
+        self._head = head
+        self._drafter = drafter
+        self._level = 0
+        self._max_levels = head.config.levels if head.config.levels else math.inf
 
     def advance(self, committed: Committed) -> None:
-        last = to_device(committed.counts, committed.features.device)[:, None] - 1
-        self.start_at(self.root_states(committed.next_tokens, committed.features, last))
+        counts = to_device(committed.counts, committed.features.device)
+        last_columns = counts[:, None] - 1
+        self.start_at(self.root_states(committed.next_tokens, committed.features, last_columns))
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        return self._step(take(next_tokens, last), self._head.project(take(features, last)), 0)
+        """Run level 0 on each row's `last` column. A step head has no use for earlier columns."""
+        roots = take(next_tokens, last)
+        first_states = self._head.project(take(features, last))
+        return self._step(roots, first_states, level=0)
 
     def start_at(self, states: Tensor) -> None:
-        self.states, self._level = states, 0
+        self.states = states
+        self._level = 0
 
     def guess(self) -> Guess:
         rows, nodes, _ = self.states.shape
-        if self._level >= self._levels:  # The tree goes deeper than this head can.
+        if self._level >= self._max_levels:
+            # The tree is deeper than this head can draft, so no token gets any probability.
             return Guess(self.states.new_full((rows, nodes, 1), -math.inf, dtype=torch.float32))
+
+        # If the head ignores tokens, all nodes of a level have one state, and the first will do.
         states = self.states if self._head.reads_tokens else self.states[:, :1]
         guess = self._drafter.guess(self._head.readout(states, self._level), self._level)
         return Guess(guess.log_probabilities.expand(-1, nodes, -1), guess.tokens)
@@ -82,7 +125,7 @@ class StepDrafting(StaticDrafting):
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._level += 1
         self.states = take(self.states, parents)
-        if self._level < self._levels:
+        if self._level < self._max_levels:
             self.states = self._step(tokens, self.states, self._level)
 
     def join(self, other: Self) -> None:

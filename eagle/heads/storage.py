@@ -1,4 +1,9 @@
-"""Open, check, load and save a head of any kind. docs/reference/formats.md describes the files."""
+"""Open, check, load and save a head of any kind. docs/reference/formats.md describes the files.
+
+Opening a folder has three steps. An adapter from `layouts/` recognizes it, and translates its
+config and the names of its tensors into ours. The head's kind parses that config. Then the stored
+tensors are compared with those of an empty head. No weight is read until the head is loaded.
+"""
 
 import copy
 import json
@@ -16,8 +21,9 @@ from torch import Tensor
 
 from eagle import registry
 from eagle.errors import EagleError, require, some_of
-from eagle.heads.base import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, Head, HeadFiles, Tensors
+from eagle.heads.base import Head
 from eagle.heads.changes import with_changes
+from eagle.heads.files import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, HeadFiles, Tensors
 from eagle.heads.kind import HeadKind
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.layouts.table import read_layout
@@ -37,241 +43,434 @@ from eagle.utils.records import read_config
 
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
-_SHORTEST = 512  # Under a smaller window than this, a head would lose more than it gains.
+
+# A head's trained length limits its attention window. A head would lose more than it gains under a
+# window shorter than this, so no shorter length is reported.
+_MIN_TRAINED_LENGTH = 512
 _log = logging.getLogger(__name__)
 
 
 class StoredHead:
     """A head's folder. Opening it checks its tensors against its config and against the target."""
 
+    name: str
+    """The folder's path or Hub id."""
+    kind: HeadKind
+    """The kind of head that the folder holds."""
+    fields: Fields
+    """The head's config.json, translated into our layout."""
+    config: Any
+    """The `HeadConfig` that `fields` describe."""
+    vocabulary: Tensor | None
+    """The target id of each of the head's logits, ascending. None means the whole vocabulary."""
+    provenance: Fields
+    """What this project recorded about the head. It is empty for another project's head."""
+    target_fingerprint: str | None
+    """The hash of the target's weights that the head was trained on, if that was recorded."""
+    reading: Fields
+    """For one of `readings`, the keys in which it differs from the usual reading."""
+    embedding_multiplier: float
+    """A factor on the head's input embeddings, which only --head-config sets."""
+
     def __init__(
         self,
         name: str,
         target: Architecture | None,
         taps: Sequence[int] = (),
-        kind: str | None = None,  # The value of --head, which a plug-in's folder needs.
+        kind: str | None = None,
     ) -> None:
-        self.name, self._folder = name, locate(name)
-        self._stamp = self._modification_times()
-        fields = read_config(self._folder / "config.json")
-        own = fields.get(OWN_KEY, {"format_version": FORMAT_VERSION})
-        require(
-            isinstance(own, dict) and own.get("format_version") == FORMAT_VERSION,
-            f"{name} is in a head format that this version cannot read; upgrade eagle-tree",
-        )
-        self._config_digest = config_digest(fields | {OWN_KEY: None})
-        self.provenance: Fields = own if OWN_KEY in fields else {}
-        self.target_fingerprint: str | None = own.get("target_fingerprint")
-        self._checkpoint, self._target = Checkpoint(self._folder), target
-        folder = Folder(name, fields, self._checkpoint, taps, target)
-        self.kind, self._layout = self._find_layout(folder, own.get("head"), kind)
-        self._checkpoint = self._layout.checkpoint or self._checkpoint
-        self.reading: Fields = {}  # How it differs from the usual reading of its config.
-        self.embedding_multiplier: float = 1
-        try:
-            self._parse(self._layout.fields)
-        except EagleError:  # The usual reading may name a layer that the target lacks.
-            self.fields = self._layout.fields
-            if not (other := next(filter(None, map(self._read_as, self._layout.readings)), None)):
-                raise
-            rest = [each for each in self._layout.readings if other.fields | each != other.fields]
-            self._layout = replace(self._layout, readings=rest)
-            self._parse(other.fields)
-        self._shapes = stored_shapes(self.kind.empty(self.config))
+        """Open the folder or Hub id `name`. Its fit is checked only if `target` is given.
+
+        `taps` is the value of --taps. `kind` is that of --head, which a plug-in's folder needs.
+        """
+        self.name = name
+        self.reading = {}
+        self.embedding_multiplier = 1
+        self._target = target
+        self._folder = locate(name)
+        self._stamps_at_opening = self._file_stamps()
+
+        stored_fields = read_config(self._folder / "config.json")
+        self.provenance = _checked_provenance(stored_fields, name)
+        self.target_fingerprint = self.provenance.get("target_fingerprint")
+        self._config_digest = config_digest(stored_fields | {OWN_KEY: None})
+
+        folder = Folder(name, stored_fields, Checkpoint(self._folder), taps, target)
+        self._config_name = folder.config_name
+        self.kind, self._layout = _recognize(folder, self.provenance.get("head"), kind)
+        self._checkpoint = folder.checkpoint
+        if self._layout.checkpoint is not None:
+            self._checkpoint = self._layout.checkpoint
+
+        self._parse_first_valid_reading()
         self._check_tensors()
-        # It holds the target id of each logit, in ascending order. None stands for every token.
-        self.vocabulary = self._read_offsets() if self._needs_offsets else self._layout.vocabulary
+        self.vocabulary = self._layout.vocabulary
+        if self._needs_offsets:
+            self.vocabulary = self._read_vocabulary()
 
-    @property
-    def readings(self) -> list["StoredHead"]:
-        """Return the head in each way that its config can be meant. The usual way comes first."""
-        if not self._layout.readings:
-            return [self]
-        return list(filter(None, map(self._read_as, [{}, *self._layout.readings])))
-
-    def changed(self, changes: Fields) -> "StoredHead":
-        """Return the head with some keys of its config replaced. Its tensors must still fit."""
-        other, changes = copy.copy(self), dict(changes)
-        other._layout = replace(self._layout, readings=())
-        other.embedding_multiplier = factor = changes.pop("embedding_multiplier", 1)
-        require(
-            type(factor) in (int, float) and 0 < factor < math.inf,
-            "--head-config: embedding_multiplier must be a positive number",
-        )
-        if changes.get("draft_vocab_size", ...) is None and not self.has_output_layers:
-            names = {k: v for k, v in self._layout.names.items() if k not in (OFFSETS, MEMBERS)}
-            other._layout, other.vocabulary = replace(other._layout, names=names), None
-        rope = self.config.rope_parameters
-        other._parse(with_changes(self.fields, changes, rope))
-        for key in changes.keys() - self.fields.keys():
-            without = with_changes(
-                self.fields, {k: changes[k] for k in changes.keys() - {key}}, rope
-            )
-            is_read = self.kind.parse_config(without, self.name) != other.config
-            if not (is_read or hasattr(other.config, key)):
-                _log.warning("--head-config: %s changes nothing in %s", key, self.name)
-        other._shapes = stored_shapes(self.kind.empty(other.config))
-        other._check_tensors()
-        return other
+    # What is known of the head without loading it.
 
     @property
     def trained_length(self) -> int | None:
-        """A head that does not record it is taken at its config's word."""
-        shape, training = getattr(self.config, "shape", None), self.provenance.get("training")
-        length = training.get("max_length") if isinstance(training, dict) else None
-        return shape and max(length if type(length) is int else shape.rope.positions, _SHORTEST)
+        """The length of the texts that the head was trained on, or None if it has no attention.
+
+        If the head does not record that length, its max_position_embeddings is used.
+        """
+        shape = getattr(self.config, "shape", None)
+        if shape is None:
+            return None
+
+        length = shape.rope.positions
+        training = self.provenance.get("training")
+        if isinstance(training, dict) and type(training.get("max_length")) is int:
+            length = training["max_length"]
+        return max(length, _MIN_TRAINED_LENGTH)
 
     @property
     def has_output_layers(self) -> bool:
+        """Whether the head has its own output layers, and does not use the target's."""
         return bool(self.kind.empty(self.config).output_layers())
-
-    def _read_as(self, changes: Fields) -> "StoredHead | None":
-        other = copy.copy(self)
-        other.reading, other._layout = changes, replace(self._layout, readings=())
-        try:
-            other._parse(self.fields | changes)
-        except EagleError:
-            return None
-        return other
-
-    def _parse(self, fields: Fields) -> None:
-        self.fields, self.config = fields, self.kind.parse_config(fields, self.name)
-        if self._target:
-            self._check_fit(self._target)
 
     @property
     def has_changed(self) -> bool:
-        """Whether the folder now holds other files than when it was opened."""
-        return self._modification_times() not in ({}, self._stamp)
+        """Whether the folder holds other files than when it was opened.
+
+        A folder that has been removed or emptied does not count, as it offers nothing newer.
+        """
+        stamps = self._file_stamps()
+        return bool(stamps) and stamps != self._stamps_at_opening
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """Return the hashes by which a resumed run knows that the head is the same."""
+        """The hashes by which a resumed run knows that the head is the same."""
         return {
             "head_fingerprint": self._checkpoint.fingerprint(),
             "head_weights": self._checkpoint.digest(*self._layout.tensors.values()),
             "head_config": self._config_digest,
         }
 
-    def embeddings(self) -> Tensor | None:
-        """Return the embeddings that the file holds to replace the target's, if it has any."""
-        stored = EMBEDDINGS in self._layout.names and EMBEDDINGS not in self._shapes
-        return self._read(EMBEDDINGS) if stored else None
+    # Variants of the head with another config.
 
-    def require_embeddings(self, of_target: Callable[[], Tensor]) -> None:
-        """Refuse to train a head whose own embeddings are not the target's."""
-        if (table := self.embeddings()) is not None:
-            theirs = of_target().to(table)
-            require(
-                table.shape == theirs.shape and torch.allclose(table, theirs, 1e-2, 1e-6),
-                f"{self.name} has other embeddings than the target's, which training uses",
-            )
+    @property
+    def readings(self) -> list["StoredHead"]:
+        """The head under each meaning that its config may have, with the usual meaning first.
+
+        Most configs have only one. A reading that does not fit the target is left out.
+        """
+        if not self._layout.readings:
+            return [self]
+        candidates = [self._read_as(changes) for changes in [{}, *self._layout.readings]]
+        return [head for head in candidates if head is not None]
+
+    def changed(self, changes: Fields) -> "StoredHead":
+        """Return the head with the keys of --head-config applied. Its tensors must still fit."""
+        changes = dict(changes)
+        head = self._copy_without_readings()
+
+        multiplier = changes.pop("embedding_multiplier", 1)
+        require(
+            type(multiplier) in (int, float) and 0 < multiplier < math.inf,
+            "--head-config: embedding_multiplier must be a positive number",
+        )
+        head.embedding_multiplier = multiplier
+
+        # A head that uses the target's output layer can simply drop its draft vocabulary.
+        drops_vocabulary = "draft_vocab_size" in changes and changes["draft_vocab_size"] is None
+        if drops_vocabulary and not self.has_output_layers:
+            head._drop_draft_vocabulary()
+
+        head._parse(with_changes(self.fields, changes, self.config.rope_parameters))
+        self._warn_of_idle_keys(changes, head.config)
+        head._check_tensors()
+        return head
+
+    # Reading the weights.
+
+    def load(self, placement: Placement) -> Head:
+        """Return the head's module with its weights, frozen and ready to draft."""
+        head = self.kind.empty(self.config)
+        load_frozen(head, self._read_tensor, placement, pack=head.packs_linear_layers)
+        return head.eval()
 
     def weights(self) -> Tensors:
-        return {name: self._read(name) for name in self._shapes}
+        """Read all the tensors of the head's module, under the module's names."""
+        return {name: self._read_tensor(name) for name in self._module_shapes}
+
+    def embeddings(self) -> Tensor | None:
+        """Read the embeddings that the file holds to replace the target's, if it has any.
+
+        A table that is a part of the head's own module does not count.
+        """
+        if EMBEDDINGS not in self._layout.names or EMBEDDINGS in self._module_shapes:
+            return None
+        return self._read_tensor(EMBEDDINGS)
 
     def files(self) -> HeadFiles:
-        """Return all that the folder holds, including any embeddings of its own."""
+        """Read all that the folder holds, including any embeddings of its own."""
         weights = self.weights()
-        if (embeddings := self.embeddings()) is not None:
+        embeddings = self.embeddings()
+        if embeddings is not None:
             weights[EMBEDDINGS] = embeddings
         return HeadFiles(self.config, self.fields, weights, self.vocabulary)
 
-    def load(self, placement: Placement) -> Head:
-        head = self.kind.empty(self.config)
-        load_frozen(head, self._read, placement, pack=head.packs_linear_layers)
-        return head.eval()
+    def require_embeddings(self, read_target_embeddings: Callable[[], Tensor]) -> None:
+        """Refuse to train a head whose file holds other embeddings than the target's."""
+        embeddings = self.embeddings()
+        if embeddings is None:
+            return
+        target_embeddings = read_target_embeddings().to(embeddings)
+        # The tolerance allows for a copy that was rounded to 16 bits.
+        require(
+            embeddings.shape == target_embeddings.shape
+            and torch.allclose(embeddings, target_embeddings, rtol=1e-2, atol=1e-6),
+            f"{self.name} has other embeddings than the target's, which training uses",
+        )
 
-    def _find_layout(
-        self, folder: Folder, plugin: object, asked: str | None
-    ) -> tuple[HeadKind, Layout]:
-        """A config never imports code by itself, so a plug-in must be named again."""
-        given = HeadKind.named(asked) if asked else None
-        if plugin:
-            if not (given and given.is_plugin):
-                raise EagleError(
-                    f"{self.name} holds a plug-in head; if you trust its code, add --head {plugin}"
-                )
-            require(
-                given.cls.__name__ == str(plugin).partition(":")[2],
-                f"{self.name} was trained with --head {plugin}, not with --head {given.name}",
-            )
-        # A plug-in that extends a built-in kind is stored as that kind is.
-        if given and given.is_plugin and not any(map(given.extends, registry.REGISTRY["head"])):
-            folder.refuse_taps()
-            return given, Layout(
-                given.name, folder.fields, {n: n for n in folder.checkpoint.shapes}
-            )
-        if (layout := read_layout(folder)) is None:
-            raise EagleError(
-                f"{self.name} is a head in an unknown layout "
-                f"({some_of(folder.architectures) or 'its config names no architecture'}); "
-                "docs/how-to/interchange.md lists the known ones"
-            )
-        return given if given and given.is_plugin else HeadKind.named(layout.kind), layout
-
-    def _read(self, name: str) -> Tensor:
+    def _read_tensor(self, name: str) -> Tensor:
+        """Read the tensor that our module calls `name`, converted as the layout says."""
         layout = self._layout
         if name in layout.tensors:
             return layout.tensors[name]
+
         tensor = self._checkpoint.read(layout.names[name])
-        tensor = tensor[layout.rows[name]] if name in layout.rows else tensor
-        return tensor * layout.factors[name] if name in layout.factors else tensor
+        if name in layout.rows:
+            tensor = tensor[layout.rows[name]]
+        if name in layout.factors:
+            tensor = tensor * layout.factors[name]
+        return tensor
 
-    def _modification_times(self) -> dict[str, tuple[int, int]]:
-        files = {file.name: file.stat() for file in self._folder.glob("*.*") if file.is_file()}
-        return {name: (each.st_mtime_ns, each.st_ino) for name, each in files.items()}
-
-    def _check_fit(self, target: Architecture) -> None:
-        sizes = {
-            "hidden_size": self.config.target_hidden_size,
-            "vocab_size": self.config.vocab_size,
-        }
-        for size, ours in sizes.items():
-            require(
-                ours == getattr(target, size),
-                f"the head {self.name} does not fit this target: its {size} is {ours} and the "
-                f"target's is {getattr(target, size)}; give the --base-model-path that it was "
-                "trained for",
-            )
-        self.config.taps_in(target)
-
-    @property
-    def _needs_offsets(self) -> bool:
-        is_reduced = self.config.draft_vocab_size < self.config.vocab_size
-        return is_reduced and self._layout.vocabulary is None
-
-    def _check_tensors(self) -> None:
-        config, names, expected = self.config, self._layout.names, dict(self._shapes)
-        if EMBEDDINGS in names or config.embedding_size != config.target_hidden_size:
-            expected.setdefault(EMBEDDINGS, (config.vocab_size, config.embedding_size))
-        if OFFSETS in names or self._needs_offsets:
-            expected[OFFSETS] = (config.draft_vocab_size,)
-        if MEMBERS in names:
-            expected[MEMBERS] = (config.vocab_size,)
-        found = {stored: self._checkpoint.shapes[stored] for stored in names.values()}
-        for name, rows in self._layout.rows.items():
-            found[names[name]] = (len(rows), *found[names[name]][1:])
-        found |= {name: tuple(tensor.shape) for name, tensor in self._layout.tensors.items()}
-        as_stored = {names.get(name, name): shape for name, shape in expected.items()}
-        check_shapes(as_stored, found, self.name)
-        floating = stored_tensors(self.kind.empty(config))
-        weights = [name for name, each in floating.items() if each.is_floating_point()]
-        self._checkpoint.require_floating(names[n] for n in (*weights, EMBEDDINGS) if n in names)
-
-    def _read_offsets(self) -> Tensor:
-        offsets = self._read(OFFSETS).long()
+    def _read_vocabulary(self) -> Tensor:
+        """Read d2t, check it, and return the target id of each logit."""
+        offsets = self._read_tensor(OFFSETS).long()
         ids = torch.arange(len(offsets)) + offsets
         require(
             ids[0] >= 0 and ids[-1] < self.config.vocab_size and (ids.diff() > 0).all(),
             f"{self.name}: {OFFSETS} must hold offsets to ascending ids of the vocabulary",
         )
-        require(
-            MEMBERS not in self._layout.names
-            or torch.equal(self._read(MEMBERS).nonzero()[:, 0], ids),
-            f"{self.name}: {OFFSETS} and {MEMBERS} name different tokens, so one of them is stale",
-        )
+        if MEMBERS in self._layout.names:
+            member_ids = self._read_tensor(MEMBERS).nonzero()[:, 0]
+            require(
+                torch.equal(member_ids, ids),
+                f"{self.name}: {OFFSETS} and {MEMBERS} name different tokens, "
+                "so one of them is stale",
+            )
         return ids
+
+    # Parsing and checking.
+
+    def _parse(self, fields: Fields) -> None:
+        """Make `fields` the head's config, after checking them and their fit to the target."""
+        self.fields = fields
+        self.config = self.kind.parse_config(fields, self._config_name)
+        if self._target is not None:
+            self._check_fit(self._target)
+
+    def _parse_first_valid_reading(self) -> None:
+        """Parse the usual reading of the config, or the first other one that is valid.
+
+        The usual reading may be invalid because it names a layer that the target lacks.
+        """
+        try:
+            self._parse(self._layout.fields)
+        except EagleError:
+            candidates = (self._read_as(changes) for changes in self._layout.readings)
+            valid = next((head for head in candidates if head is not None), None)
+            if valid is None:
+                raise
+            self._parse(valid.fields)
+
+            # That reading becomes the usual one, so only those that differ from it remain.
+            remaining = [
+                changes for changes in self._layout.readings if self.fields | changes != self.fields
+            ]
+            self._layout = replace(self._layout, readings=remaining)
+
+    def _read_as(self, changes: Fields) -> "StoredHead | None":
+        """Return the head under the reading that `changes` give, or None if that is invalid."""
+        head = self._copy_without_readings()
+        head.reading = changes
+        try:
+            head._parse(self.fields | changes)
+        except EagleError:
+            return None
+        return head
+
+    def _copy_without_readings(self) -> "StoredHead":
+        """Return a copy whose config counts as settled, so that no other reading is tried."""
+        head = copy.copy(self)
+        head._layout = replace(self._layout, readings=())
+        return head
+
+    def _drop_draft_vocabulary(self) -> None:
+        names = dict(self._layout.names)
+        names.pop(OFFSETS, None)
+        names.pop(MEMBERS, None)
+        self._layout = replace(self._layout, names=names)
+        self.vocabulary = None
+
+    def _warn_of_idle_keys(self, changes: Fields, changed_config: object) -> None:
+        """Warn of each new key in `changes` that has no effect, because it may be misspelt."""
+        for key in changes.keys() - self.fields.keys():
+            other_changes = {name: value for name, value in changes.items() if name != key}
+            fields = with_changes(self.fields, other_changes, self.config.rope_parameters)
+            has_effect = self.kind.parse_config(fields, self._config_name) != changed_config
+            # A field of the config that is set to its default has no effect, but is no mistake.
+            if not has_effect and not hasattr(changed_config, key):
+                _log.warning("--head-config: %s changes nothing in %s", key, self.name)
+
+    def _check_fit(self, target: Architecture) -> None:
+        """Refuse a head whose sizes or taps do not fit the target."""
+        head_sizes = {
+            "hidden_size": self.config.target_hidden_size,
+            "vocab_size": self.config.vocab_size,
+        }
+        for size_name, head_size in head_sizes.items():
+            target_size = getattr(target, size_name)
+            require(
+                head_size == target_size,
+                f"the head {self.name} does not fit this target: its {size_name} is {head_size} "
+                f"and the target's is {target_size}; give the --base-model-path that it was "
+                "trained for",
+            )
+        self.config.taps_in(target)  # This raises an error if a tap is not a layer of the target.
+
+    @property
+    def _needs_offsets(self) -> bool:
+        """Whether the head has a draft vocabulary that only a d2t tensor can give."""
+        has_draft_vocabulary = self.config.draft_vocab_size < self.config.vocab_size
+        return has_draft_vocabulary and self._layout.vocabulary is None
+
+    def _check_tensors(self) -> None:
+        """Note the shapes of the module's tensors, and refuse a file that does not match them."""
+        empty_head = self.kind.empty(self.config)
+        self._module_shapes = stored_shapes(empty_head)
+        check_shapes(self._expected_shapes(), self._shapes_as_read(), self.name)
+
+        module_tensors = stored_tensors(empty_head)
+        weights = [name for name, tensor in module_tensors.items() if tensor.is_floating_point()]
+        weights.append(EMBEDDINGS)
+        names = self._layout.names
+        self._checkpoint.require_floating(names[name] for name in weights if name in names)
+
+    def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each tensor that the file should hold, by its name in the file."""
+        config = self.config
+        names = self._layout.names
+        shapes = dict(self._module_shapes)
+
+        # A head of another width than its target cannot use the target's embeddings.
+        if EMBEDDINGS in names or config.embedding_size != config.target_hidden_size:
+            shapes.setdefault(EMBEDDINGS, (config.vocab_size, config.embedding_size))
+        if OFFSETS in names or self._needs_offsets:
+            shapes[OFFSETS] = (config.draft_vocab_size,)
+        if MEMBERS in names:
+            shapes[MEMBERS] = (config.vocab_size,)
+        return {names.get(name, name): shape for name, shape in shapes.items()}
+
+    def _shapes_as_read(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape that `_read_tensor` would give each tensor, by its name in the file."""
+        layout = self._layout
+        shapes = {}
+        for name, stored_name in layout.names.items():
+            shape = self._checkpoint.shapes[stored_name]
+            if name in layout.rows:
+                shape = (len(layout.rows[name]), *shape[1:])
+            shapes[stored_name] = shape
+        for name, tensor in layout.tensors.items():
+            shapes[name] = tuple(tensor.shape)
+        return shapes
+
+    def _file_stamps(self) -> dict[str, tuple[int, int]]:
+        """Return each file's modification time and inode, which change when it is rewritten."""
+        stamps = {}
+        for file in self._folder.glob("*.*"):
+            if file.is_file():
+                status = file.stat()
+                stamps[file.name] = (status.st_mtime_ns, status.st_ino)
+        return stamps
+
+
+def _checked_provenance(fields: Fields, name: str) -> Fields:
+    """Return what this project recorded in a config.json. Refuse a format that we cannot read."""
+    if OWN_KEY not in fields:
+        return {}
+    provenance = fields[OWN_KEY]
+    require(
+        isinstance(provenance, dict) and provenance.get("format_version") == FORMAT_VERSION,
+        f"{name} is in a head format that this version cannot read; upgrade eagle-tree",
+    )
+    return provenance
+
+
+def _recognize(
+    folder: Folder, stored_plugin: object, kind_name: str | None
+) -> tuple[HeadKind, Layout]:
+    """Return the kind and the layout of the head in `folder`.
+
+    `stored_plugin` is the plug-in class that its config names, and `kind_name` the value of --head.
+    """
+    plugin = _requested_plugin(folder, stored_plugin, kind_name)
+
+    # A plug-in that extends a built-in kind is stored in that kind's layout. Any other plug-in is
+    # stored under its module's own names.
+    if plugin is not None and not any(plugin.extends(name) for name in registry.REGISTRY["head"]):
+        folder.refuse_taps()
+        names = {name: name for name in folder.checkpoint.shapes}
+        return plugin, Layout(plugin.name, folder.fields, names)
+
+    layout = read_layout(folder)
+    if layout is None:
+        detail = "its config names no architecture"
+        if folder.architectures:
+            detail = some_of(folder.architectures)
+        raise EagleError(
+            f"{folder.name} is a head in an unknown layout ({detail}); "
+            "docs/how-to/interchange.md lists the known ones"
+        )
+    kind = HeadKind.named(layout.kind) if plugin is None else plugin
+    return kind, layout
+
+
+def _requested_plugin(
+    folder: Folder, stored_plugin: object, kind_name: str | None
+) -> HeadKind | None:
+    """Return the plug-in that --head names, or None if it names none.
+
+    A config never imports code by itself. So if it records a plug-in, --head must name that class.
+    """
+    kind = HeadKind.named(kind_name) if kind_name else None
+    if kind is None or not kind.is_plugin:
+        require(
+            not stored_plugin,
+            f"{folder.name} holds a plug-in head; "
+            f"if you trust its code, add --head {stored_plugin}",
+        )
+        return None
+
+    if stored_plugin:
+        # Only the class's name must match, because its module may have been moved.
+        _, _, stored_class_name = str(stored_plugin).partition(":")
+        require(
+            kind.cls.__name__ == stored_class_name,
+            f"{folder.name} was trained with --head {stored_plugin}, not with --head {kind.name}",
+        )
+    return kind
+
+
+def head_path(name: str) -> str:
+    """Return `name`, or the bundled head's folder if it is `bundled` and no such path exists."""
+    if name == "bundled" and not Path(name).exists():
+        return str(BUNDLED_HEAD)
+    return name
+
+
+def plugin_of(name: str) -> object:
+    """Return the plug-in class that a head's config names, as `module:Class`, or None."""
+    provenance = read_config(locate(name) / "config.json").get(OWN_KEY)
+    return provenance.get("head") if isinstance(provenance, dict) else None
+
+
+# Saving.
 
 
 def save_head(
@@ -284,48 +483,48 @@ def save_head(
     vocabulary: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    weights = rounded_weights(head, dtype)
-    own = {"format_version": FORMAT_VERSION, **provenance}
+    """Write a head's module to `folder`, with the config `fields` and a record of `provenance`.
+
+    `vocabulary` holds the target id of each logit, if the head has a draft vocabulary.
+    """
+    record = {"format_version": FORMAT_VERSION, **provenance}
     if kind.is_plugin:
-        own["head"] = f"{kind.cls.__module__}:{kind.cls.__name__}"
-    write_head(folder, kind, HeadFiles(head.config, fields | {OWN_KEY: own}, weights, vocabulary))
+        record["head"] = f"{kind.cls.__module__}:{kind.cls.__name__}"
+    weights = rounded_weights(head, dtype)
+    files = HeadFiles(head.config, fields | {OWN_KEY: record}, weights, vocabulary)
+    write_head(folder, kind, files)
 
 
 def rounded_weights(head: Head, dtype: torch.dtype) -> Tensors:
-    """Return a copy of a head's weights on the CPU. Buffers and routers are not rounded."""
-    unrounded = {name for name, _ in head.named_buffers()} | float32_tensors(head)
+    """Return a copy of a head's weights on the CPU, in `dtype`.
+
+    Buffers, integers and the routers of experts keep their own types.
+    """
+    unrounded_names = {name for name, _ in head.named_buffers()} | float32_tensors(head)
     weights = {}
     for name, tensor in stored_tensors(head).items():
-        is_rounded = tensor.is_floating_point() and name not in unrounded
+        is_rounded = tensor.is_floating_point() and name not in unrounded_names
         weights[name] = tensor.to("cpu", dtype if is_rounded else tensor.dtype, copy=True)
     return weights
 
 
 def file_tensors(kind: HeadKind, files: HeadFiles) -> Tensors:
-    config, _, weights, vocabulary = files
-    for name, tensor in weights.items():
+    """Return the contents of a head's model.safetensors. Refuse weights that are not finite."""
+    for name, tensor in files.weights.items():
         require(
             tensor.isfinite().all(), f"{name} is not finite in {tensor.dtype}; no head was written"
         )
-    ids = torch.arange(config.draft_vocab_size) if vocabulary is None else vocabulary.cpu()
-    return kind.cls.file_tensors(config, weights, ids)
+    if files.vocabulary is None:
+        vocabulary = torch.arange(files.config.draft_vocab_size)
+    else:
+        vocabulary = files.vocabulary.cpu()
+    return kind.cls.file_tensors(files.config, files.weights, vocabulary)
 
 
 def write_head(folder: Path, kind: HeadKind, files: HeadFiles) -> None:
-    """The config is written last, so a folder that has a config holds a whole head."""
-    tensors = file_tensors(kind, files)
+    """Write a head's two files. The config comes last, so a folder that has one is complete."""
+    tensors = {name: tensor.contiguous() for name, tensor in file_tensors(kind, files).items()}
     with atomic(folder / "model.safetensors") as scratch:
-        save_file({n: each.contiguous() for n, each in tensors.items()}, scratch, {"format": "pt"})
+        save_file(tensors, scratch, metadata={"format": "pt"})
     with atomic(folder / "config.json") as scratch:
         scratch.write_text(json.dumps(files.fields, indent=2) + "\n", encoding="utf-8")
-
-
-def head_path(name: str) -> str:
-    """The name `bundled` means the bundled head, unless a local path has that name."""
-    return str(BUNDLED_HEAD) if name == "bundled" and not Path(name).exists() else name
-
-
-def plugin_of(name: str) -> object:
-    """Return the plug-in class that a head's config names, if it names one."""
-    own = read_config(locate(name) / "config.json").get(OWN_KEY)
-    return own.get("head") if isinstance(own, dict) else None

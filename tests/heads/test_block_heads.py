@@ -122,7 +122,10 @@ def test_levels_beyond_the_block_are_cut_with_a_warning(toy, caplog):
     ("changes", "cause"),
     [
         ({"dflash_config": {"mask_token_id": 9, "attention_value_scale": 2}}, "attention_value_sc"),
-        ({"dflash_config": {"target_layer_ids": [1, 3, 5]}}, "mask_token_id must be a token"),
+        ({"dflash_config": {"target_layer_ids": [1, 3, 5]}}, "json: mask_token_id is missing"),
+        ({"dflash_config": {"mask_token_id": 96}}, "mask_token_id must be a token"),
+        ({"dflash_config": [1]}, r"head/config.json: dflash_config must be an object, .* \[1\]"),
+        ({"block_size": "8"}, 'block_size must be a positive integer, but it is "8"'),
         (
             {"dflash_config": {"mask_token_id": 9, "target_layer_ids": [1, 3, 9]}},
             "ascending layers",

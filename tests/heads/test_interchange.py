@@ -238,7 +238,7 @@ def test_specforge_counts_taps_as_layer_outputs(shape, caplog):
     assert (
         eagle("export", HEAD, "--to", "eagle", "-o", OUT, "--base-model-path", TOY / "target") == 0
     )
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
     rewrite(HEAD, fields | {"eagle_config": {TAPS_KEY: [2, 4, 5]}})
     assert drafted(HEAD, shape)[0] == (3, 5, 6)
@@ -318,7 +318,9 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
         ({"logit_scale": 0.5}, {}, "has logit_scale: 0.5, which no head here applies"),
         ({"eagle_config": {"parallel_draft_step": 4}}, {}, "has parallel_draft_step: 4"),
         ({"layer_types": ["chunked_attention"]}, {}, "layer_types must name"),
-        ({"layer_types": ["sliding_attention"]}, {}, "sliding_window must be a positive"),
+        ({"layer_types": ["sliding_attention"]}, {}, "config.json: sliding_window is missing"),
+        (WINDOW | {"sliding_window": 0}, {}, "sliding_window must be a positive"),
+        ({"final_logit_softcapping": -1}, {}, "final_logit_softcapping must be a positive number"),
         ({"speculators_model_type": "peagle"}, {}, "is a peagle speculator"),
     ],
 )

@@ -1,4 +1,8 @@
-"""What a block attends to: the context before its root, and its own slots."""
+"""The attention of a block, in decoding and in training.
+
+A slot attends to the *context*, which is the text before the block's root, and to the slots of its
+own block. In a causal layer it sees only itself and the earlier slots, and otherwise all of them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,37 +18,58 @@ from eagle.nn.ranges import KeysAndValues
 
 
 class CachedBlockAttention:
-    """In decoding, each row has one block. The cache holds the context."""
+    """The `Attend` of decoding, where each row has one block and the cache holds its context."""
 
     def __init__(self, config: BlockConfig, cache: KVCache) -> None:
-        chain = TreeMask.causal(len(cache.lengths), config.block_size, cache.lengths.device)
-        masks = {True: chain, False: TreeMask(chain.depths, torch.ones_like(chain.visible))}
-        by_kind = {causal: cache.attention(masks[causal]) for causal in {*config.causal}}
-        self._of_layers = [by_kind[causal] for causal in config.causal]
-        self.positions = self._of_layers[0].positions
+        rows = len(cache.lengths)
+        causal_mask = TreeMask.causal(rows, config.block_size, cache.lengths.device)
+        full_mask = TreeMask(causal_mask.depths, torch.ones_like(causal_mask.visible))
+
+        # Layers with the same mask share one attention, so that each mask is prepared only once.
+        by_causality = {}
+        for is_causal in set(config.causal):
+            by_causality[is_causal] = cache.attention(causal_mask if is_causal else full_mask)
+        self._by_layer = [by_causality[is_causal] for is_causal in config.causal]
+        self.positions = self._by_layer[0].positions
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self._of_layers[layer](layer, query, key, value)
+        attend = self._by_layer[layer]
+        return attend(layer, query, key, value)
 
 
 class AnchoredAttention:
-    """In training, a block follows each of the columns `starts` of whole texts."""
+    """The `Attend` of training, where many blocks lie end to end and share the texts' context.
+
+    Each block is anchored at one column. Its context is its own text up to that column.
+    """
 
     def __init__(
         self,
         config: BlockConfig,
         packing: Packing,
-        starts: Tensor,
+        anchors: Tensor,
         context: Sequence[KeysAndValues],
     ) -> None:
-        self._config, self._packing, self._context = config, packing, context
-        self._starts = starts.repeat_interleave(config.block_size)
-        self._ahead = torch.arange(1, config.block_size + 1, device="cpu").repeat(len(starts))
-        positions = packing.positions[self._starts] + self._ahead
-        self.positions = positions[None].to(context[0][0].device, non_blocking=True)
+        """Prepare one block for each of the columns `anchors` [blocks], which are on the CPU.
+
+        `context` holds each layer's keys and values for all columns of the packed row.
+        """
+        self._config = config
+        self._packing = packing
+        self._context = context
+
+        # These two have an entry for every slot. A root lies one position after its anchor.
+        self._slot_anchors = anchors.repeat_interleave(config.block_size)
+        distances_in_block = torch.arange(1, config.block_size + 1, device="cpu")
+        self._slot_distances = distances_in_block.repeat(len(anchors))
+
+        first_layer_keys, _ = context[0]
+        positions = packing.positions[self._slot_anchors] + self._slot_distances
+        self.positions = positions[None].to(first_layer_keys.device, non_blocking=True)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         config = self._config
-        ranges = self._packing.up_to(self._starts, self._ahead, config.shape.windows[layer])
+        window = config.shape.windows[layer]
+        ranges = self._packing.up_to(self._slot_anchors, self._slot_distances, window)
         ranges = replace(ranges, group=config.block_size, is_causal=config.causal[layer])
         return self._packing.attention(query, ranges, self._context[layer], [(key, value)])

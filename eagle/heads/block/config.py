@@ -1,39 +1,68 @@
 """A block head's config.json in our layout, which is that of the speculators library."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated
 
-from eagle.errors import EagleError, require
-from eagle.heads.base import Fields, checked_draft_vocab_size, checked_taps, positive_integer
-from eagle.heads.eagle.config import GEMMA4, EagleConfig, layer_fields, layer_windows, parse_sizes
+from pydantic import StrictInt
+
+from eagle.errors import require
+from eagle.heads.config import checked_taps
+from eagle.heads.eagle.config import GEMMA4, EagleConfig, parse_eagle_config, parse_windows
+from eagle.heads.files import Fields
+from eagle.heads.validation import (
+    ConfigKeys,
+    Factor,
+    JsonObject,
+    LayerNumbers,
+    PositiveInteger,
+    Switch,
+    must_be,
+)
 from eagle.nn.architecture import Architecture
 from eagle.options import MAX_LEVELS
 
-METHOD, LAYER, TAPS = (
-    "speculators_model_type",
-    "transformer_layer_config",
-    "aux_hidden_state_layer_ids",
-)
-OWN_OUTPUT, OWN_MASK = "own_lm_head", "own_mask_embedding"  # These two keys are ours alone.
-# Only z-lab's layout has these keys. Each is given with the value that changes nothing.
-Z_LAB_ONLY = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
-_DEFAULT_BLOCK = 8
+# The layouts of other projects also read and write these keys. `BlockKeys` describes them.
+METHOD_KEY = "speculators_model_type"
+LAYER_KEY = "transformer_layer_config"
+TAPS_KEY = "aux_hidden_state_layer_ids"
+
+NEUTRAL_SCALES = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
+"""The scales that z-lab's layout has and speculators lacks, with the values that change nothing."""
+
+DEFAULT_BLOCK_SIZE = 8
+_MIN_NEW_TAPS = 3  # Even a head of one layer reads three of the target's, as EAGLE-3 does.
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockConfig(EagleConfig):
+    """The sizes of a block head. `shape` holds those of its decoder layers."""
+
     levels: int
-    block_size: int  # The root, and then the mask tokens.
+    """The number of tokens that one block drafts."""
+    block_size: int
+    """The number of slots in a block: one for the root, and the others for mask tokens."""
     taps: tuple[int, ...]
+    """The target's layers whose input states the head reads."""
     mask_token_id: int
-    # The root's slot predicts the first level. If not, each slot predicts the token in its place.
+    """The token whose embedding fills the slots after the root."""
     sample_from_anchor: bool
-    causal: tuple[bool, ...]  # For each layer, whether a slot sees only the slots before it.
+    """Whether each slot guesses the token after it, so that the root's slot drafts level 0.
+
+    Otherwise each mask's slot guesses the token in its own place, and the root's drafts nothing.
+    """
+    causal: tuple[bool, ...]
+    """For each layer, whether a slot is hidden from the slots before it."""
     input_embedding_scale: float
+    """The factor on the embeddings of the block's tokens."""
     output_multiplier: float
+    """The factor on the output layer's logits."""
     final_logit_softcapping: float
-    own_lm_head: bool  # It has its own output layer, even for the whole vocabulary.
+    """The bound c in logits = c * tanh(logits / c). With 0, the logits are not capped."""
+    own_lm_head: bool
+    """Whether the head has its own output layer even though it drafts the whole vocabulary."""
     own_mask_embedding: bool
+    """Whether the head stores a vector that replaces the mask token's embedding."""
 
     @property
     def soft_cap(self) -> float:
@@ -43,85 +72,118 @@ class BlockConfig(EagleConfig):
         return checked_taps(self.taps, target.layers)
 
 
-def default_taps(target_layers: int, layers: int) -> list[int]:
-    """Return z-lab's choice, counted as the inputs of layers."""
-    if layers == 1:
-        return [target_layers // 2 + 1]
-    return [round(1 + n * (target_layers - 4) / (layers - 1)) + 1 for n in range(layers)]
+class LayerKeys(ConfigKeys):
+    """The key under which speculators' layout nests the description of a head's layers."""
+
+    transformer_layer_config: JsonObject
+    """transformers' config of the head's decoder layers."""
 
 
-def new_block_fields(method: str, target: Architecture, **options: Any) -> Fields:
-    """`options` are head options of `eagle train`."""
-    layer = layer_fields(
-        target, options["intermediate_size"], options["rope_scaling"], options["num_layers"]
-    )
-    del layer["architectures"]
-    layer |= {"model_type": "qwen3", "head_dim": target.hidden_size // target.heads}
-    # Even one layer gets three taps, as EAGLE-3 does.
-    spread = default_taps(target.layers, max(layer["num_hidden_layers"], 3))
-    usable = sorted({min(max(tap, 0), target.layers - 1) for tap in spread})
-    return {
-        METHOD: method,
-        LAYER: layer,
-        TAPS: list(options["taps"]) or usable,
-        "block_size": options["block_size"] or _DEFAULT_BLOCK,
-        "mask_token_id": target.vocab_size - 1,  # A mask's place in the block sets it apart.
-        "draft_vocab_size": checked_draft_vocab_size(target, options["draft_vocab_size"]),
-    }
+class BlockKeys(LayerKeys):
+    """The keys of config.json that every block head has. The defaults are DFlash's."""
+
+    aux_hidden_state_layer_ids: LayerNumbers
+    """The target's layers whose inputs the head reads. z-lab calls them target_layer_ids."""
+    mask_token_id: Annotated[StrictInt, must_be("a token of the vocabulary")]
+    """The token whose embedding fills the slots after the root."""
+    block_size: PositiveInteger = DEFAULT_BLOCK_SIZE
+    """The number of slots in a block, including the root's."""
+    sample_from_anchor: Switch = False
+    """Whether the root's slot drafts the first level."""
+    is_causal: Switch | None = None
+    """Whether all layers are causal within the block. By default only sliding layers may be."""
+    sliding_window_non_causal: Switch = False
+    """Whether a layer with a sliding window sees the whole block, if is_causal is not given."""
+    input_embedding_scale: Factor = 1
+    """The factor on the embeddings of the block's tokens."""
+    output_multiplier: Factor = 1
+    """The factor on the output layer's logits."""
+    final_logit_softcapping: Factor = 0
+    """The bound to which a tanh squashes the logits. By default they are not capped."""
+    own_lm_head: Switch = False
+    """Whether the head has an output layer for the whole vocabulary. This key is ours alone."""
+    own_mask_embedding: Switch = False
+    """Whether the head stores its own embedding of the mask token. This key is ours alone."""
 
 
-def parse_block(fields: Fields, source: object, *, from_anchor: bool, non_causal: bool) -> Fields:
-    """Return the fields of a `BlockConfig`. The keywords are the defaults of this kind."""
-    if not isinstance(layer := fields.get(LAYER), dict):
-        raise EagleError(f"{source}: {LAYER} must be an object")
-    plain = {
-        "model_type": GEMMA4 if layer.get("model_type") == GEMMA4 else "qwen3",
-        "layer_types": None,
-        "use_sliding_window": False,
-        "is_causal": None,
-    }
-    sizes = parse_sizes(
-        layer | plain | {"draft_vocab_size": fields.get("draft_vocab_size")}, source
-    )
-    shape = sizes["shape"] = replace(
-        sizes["shape"], windows=layer_windows(layer, sizes["shape"].layers, source)
-    )
-    taps, mask = fields.get(TAPS), fields.get("mask_token_id")
+def parse_block_config(keys: BlockKeys, fields: Fields, source: object) -> BlockConfig:
+    """Return the config that a config.json's `fields` describe, given its checked `keys`."""
+    sizes = _parse_layers(keys.transformer_layer_config, fields.get("draft_vocab_size"), source)
+    shape = sizes.shape
+    levels = keys.block_size if keys.sample_from_anchor else keys.block_size - 1
+
     require(
-        isinstance(taps, list) and taps and all(type(tap) is int for tap in taps),
-        f"{source} must list its taps, as {TAPS} or target_layer_ids",
-    )
-    require(
-        type(mask) is int and 0 <= mask < shape.vocab_size,
+        0 <= keys.mask_token_id < shape.vocab_size,
         f"{source}: mask_token_id must be a token of the vocabulary",
     )
     require(
         fields.get("target_hidden_size") in (None, shape.hidden_size),
         f"{source} has a target_hidden_size other than its own, which no block head here applies",
     )
-    block = positive_integer({"block_size": _DEFAULT_BLOCK} | fields, "block_size", source)
-    from_anchor = bool(fields.get("sample_from_anchor", from_anchor))
-    levels = block - (not from_anchor)
     require(1 <= levels <= MAX_LEVELS, f"{source}: a block must draft 1 to {MAX_LEVELS} tokens")
     require(
-        all(window is None or window >= block for window in shape.windows),
+        all(window is None or window >= keys.block_size for window in shape.windows),
         f"{source}: sliding_window must be at least block_size",
     )
-    slides_causally = not fields.get("sliding_window_non_causal", non_causal)
-    stated = fields.get("is_causal")
-    causal = (
-        bool(window and slides_causally if stated is None else stated) for window in shape.windows
+
+    return BlockConfig(
+        vocab_size=sizes.vocab_size,
+        target_hidden_size=sizes.target_hidden_size,
+        draft_vocab_size=sizes.draft_vocab_size,
+        shape=shape,
+        levels=levels,
+        block_size=keys.block_size,
+        taps=tuple(keys.aux_hidden_state_layer_ids),
+        mask_token_id=keys.mask_token_id,
+        sample_from_anchor=keys.sample_from_anchor,
+        causal=tuple(_is_layer_causal(keys, window) for window in shape.windows),
+        input_embedding_scale=keys.input_embedding_scale,
+        output_multiplier=keys.output_multiplier,
+        final_logit_softcapping=keys.final_logit_softcapping,
+        own_lm_head=keys.own_lm_head,
+        own_mask_embedding=keys.own_mask_embedding,
     )
-    scales = {name: fields.get(name) or neutral for name, neutral in Z_LAB_ONLY.items()}
-    require(
-        all(isinstance(value, int | float) and value >= 0 for value in scales.values()),
-        f"{source}: {', '.join(scales)} must be positive numbers",
-    )
-    own = {"levels": levels, "block_size": block, "sample_from_anchor": from_anchor}
-    own |= {key: bool(fields.get(key)) for key in (OWN_OUTPUT, OWN_MASK)}
-    return (
-        sizes
-        | scales
-        | own
-        | {"taps": tuple(taps or ()), "mask_token_id": mask, "causal": tuple(causal)}
-    )
+
+
+def _parse_layers(layer: Fields, draft_vocab_size: object, source: object) -> EagleConfig:
+    """Return the sizes of the head's layers, which are Qwen3's unless the config says Gemma 4."""
+    family = GEMMA4 if layer.get("model_type") == GEMMA4 else "qwen3"
+    # A block head has its own rules for windows and causality, so the shared parser sees neither.
+    overrides = {
+        "model_type": family,
+        "layer_types": None,
+        "use_sliding_window": False,
+        "is_causal": None,
+        "draft_vocab_size": draft_vocab_size,
+    }
+    sizes = parse_eagle_config(layer | overrides, source)
+    windows = parse_windows(layer, sizes.shape.layers, source)
+    return replace(sizes, shape=replace(sizes.shape, windows=windows))
+
+
+def _is_layer_causal(keys: BlockKeys, window: int | None) -> bool:
+    """Return whether a layer with this sliding window is causal within the block."""
+    if keys.is_causal is not None:
+        return keys.is_causal
+    return window is not None and not keys.sliding_window_non_causal
+
+
+def default_taps(num_target_layers: int, num_taps: int) -> list[int]:
+    """Return the taps that z-lab spreads evenly over the target, one for each layer of the head."""
+    # z-lab numbers a tap by the layer that outputs it, and we by the layer that reads it.
+    if num_taps == 1:
+        outputs = [num_target_layers // 2]
+    else:
+        first = 1
+        last = num_target_layers - 3
+        outputs = [round(first + n * (last - first) / (num_taps - 1)) for n in range(num_taps)]
+    return [layer + 1 for layer in outputs]
+
+
+def new_taps(target: Architecture, num_layers: int, requested: Sequence[int]) -> list[int]:
+    """Return the taps of a new head with `num_layers` layers, unless --taps has `requested` any."""
+    if requested:
+        return list(requested)
+    taps = default_taps(target.layers, max(num_layers, _MIN_NEW_TAPS))
+    # In a very shallow target, the default taps may repeat or lie outside it.
+    return sorted({min(max(tap, 0), target.layers - 1) for tap in taps})

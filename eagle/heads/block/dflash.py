@@ -1,12 +1,21 @@
-"""DFlash (Chen et al., 2026): one pass over a block of mask tokens drafts every level.
+"""DFlash (Chen et al., 2026) drafts every level in one pass over a block of mask tokens.
 
-The other block heads build on this one. They add a term to each level's logits that depends on the
-token before it.
+The target's states at several taps are fused into one vector for each token of the text. Every
+layer of the head makes keys and values from that vector, which together are the *context*. The
+block is the root's token x followed by mask tokens, and its slots attend to the context:
+
+    c_t = norm(W [tap states of token t])
+    h_0, h_1, ... = decoder(e(x), e(mask), e(mask), ...; attending to all c_t)
+    logits for the k-th token after the root = output_layer(h_k)
+
+A draft therefore costs one pass however deep it is, but no level knows which tokens were drafted
+above it. DFlash 2 and DSpark mend that with a cheap bias on each level's logits, which depends on
+the token before. They override `first_state`, `follow` and `guess`.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +25,23 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import (
-    AnchoredHead,
-    Fields,
-    HeadConfig,
-    HeadDrafter,
-    Layer,
-    Tensors,
-    capped,
-    spread,
-    vocabulary_maps,
-)
+from eagle.heads.base import HeadDrafter, Layer, PackedHead, scatter_readouts, soft_capped
 from eagle.heads.block.attention import AnchoredAttention, CachedBlockAttention
-from eagle.heads.block.config import BlockConfig, new_block_fields, parse_block
+from eagle.heads.block.config import (
+    DEFAULT_BLOCK_SIZE,
+    LAYER_KEY,
+    METHOD_KEY,
+    TAPS_KEY,
+    BlockConfig,
+    BlockKeys,
+    new_taps,
+    parse_block_config,
+)
 from eagle.heads.block.layer import BlockLayer
+from eagle.heads.config import HeadConfig, checked_draft_vocab_size
+from eagle.heads.eagle.config import new_layer_fields
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
+from eagle.heads.files import Fields, Tensors, vocabulary_maps
 from eagle.heads.gemma4 import Gemma4BlockLayer
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
@@ -41,68 +52,115 @@ from eagle.nn.ranges import KeysAndValues
 from eagle.nn.rope import Rope
 
 
-class DFlashHead(AnchoredHead):
+class DFlashHead(PackedHead):
+    """The DFlash head, which is also the base of the other block heads."""
+
     Config: ClassVar[type[HeadConfig]] = BlockConfig
-    drafter_name, feature_weight, always_trains_output_layers = "dflash", None, False
-    packs_linear_layers = capturable = draws_anchors = True
+    drafter_name = "dflash"
+    feature_weight = None
+    always_trains_output_layers = False
+    packs_linear_layers = True
+    capturable = True
+    draws_anchors = True
     ops = PLAIN_OPS
-    method: ClassVar[str] = "dflash"  # Its speculators_model_type.
-    own_keys: ClassVar[Fields] = {}  # The config keys that only this kind has, with their defaults.
+
+    method: ClassVar[str] = "dflash"
+    """The `speculators_model_type` that config.json gives for this kind of head."""
+    own_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of config.json that this kind has and the other block heads lack."""
 
     def __init__(self, config: BlockConfig) -> None:
         super().__init__(config)
-        shape, hidden = config.shape, config.shape.hidden_size
-        self.fc = nn.Linear(len(config.taps) * hidden, hidden, bias=False)
-        self.hidden_norm = nn.RMSNorm(hidden, shape.norm_eps)
-        layer = Gemma4BlockLayer if shape.is_gemma4 else BlockLayer
-        self.layers: Any = nn.ModuleList(layer(shape, index) for index in range(shape.layers))
-        self.norm = nn.RMSNorm(hidden, shape.norm_eps)
-        has_output = config.own_lm_head or config.draft_vocab_size < config.vocab_size
-        self.lm_head = nn.Linear(hidden, config.draft_vocab_size, False) if has_output else None
-        self.mask_embedding = (
-            nn.Parameter(torch.zeros(hidden)) if config.own_mask_embedding else None
-        )
-        self._rope, self._mask_embedding = Rope(shape.rope), torch.zeros(hidden, device="cpu")
+        shape = config.shape
+        hidden_size = shape.hidden_size
 
-    # The network.
+        self.fc = nn.Linear(len(config.taps) * hidden_size, hidden_size, bias=False)
+        self.hidden_norm = nn.RMSNorm(hidden_size, shape.norm_eps)
+        layer_class = Gemma4BlockLayer if shape.is_gemma4 else BlockLayer
+        self.layers: Any = nn.ModuleList(layer_class(shape, index) for index in range(shape.layers))
+        self.norm = nn.RMSNorm(hidden_size, shape.norm_eps)
+        self._rope = Rope(shape.rope)
+
+        self.lm_head: nn.Linear | None = None
+        if config.own_lm_head or config.draft_vocab_size < config.vocab_size:
+            self.lm_head = nn.Linear(hidden_size, config.draft_vocab_size, bias=False)
+
+        self.mask_embedding: nn.Parameter | None = None
+        if config.own_mask_embedding:
+            self.mask_embedding = nn.Parameter(torch.zeros(hidden_size))
+        # `read_embeddings` replaces these zeros before the head is trained or drafts.
+        self._target_mask_embedding = torch.zeros(hidden_size, device="cpu")
+
+    # The pass over a block.
 
     def read_embeddings(self, embed: Layer) -> None:
-        self._mask_embedding = embed(torch.tensor(self.config.mask_token_id))
+        self._target_mask_embedding = embed(torch.tensor(self.config.mask_token_id))
 
     def context(self, features: Tensor, positions: Tensor) -> list[KeysAndValues]:
-        """Every layer projects the same context, which has no queries and no MLP."""
-        fused = self.hidden_norm(self.fc(features[..., : -self.config.target_hidden_size]))
+        """Return each layer's keys and values for the text's `features` [rows, n, width].
+
+        Every layer projects the same fused vectors, so the text never passes through a layer.
+        """
+        tap_states = features[..., : -self.config.target_hidden_size]
+        fused = self.hidden_norm(self.fc(tap_states))
         rotation = self._rope.at(positions, fused.dtype, self.ops)
         return [layer.self_attn.keys_and_values(fused, rotation) for layer in self.layers]
 
-    def forward(self, roots: Tensor, attend: Attend, run: Any = operator.call) -> Tensor:
-        """Turn the roots' embeddings [rows, blocks, hidden] into [rows, blocks, slots, hidden]."""
-        mask = self._mask_embedding if self.mask_embedding is None else self.mask_embedding
-        masks = mask.to(roots).expand(*roots.shape[:2], self.config.block_size - 1, -1)
-        hidden = torch.cat([roots[:, :, None], masks], 2).flatten(1, 2)
-        hidden = hidden * self.config.input_embedding_scale
+    def forward(
+        self,
+        root_embeddings: Tensor,
+        attend: Attend,
+        run_layer: Callable[..., Tensor] = operator.call,
+    ) -> Tensor:
+        """Run a block for each root, and return the slots' states [rows, blocks, slots, hidden].
+
+        `root_embeddings` is [rows, blocks, hidden]. Each layer is called through `run_layer`, so
+        that training can recompute its activations in the backward pass.
+        """
+        rows, num_blocks, _ = root_embeddings.shape
+        mask = self._target_mask_embedding if self.mask_embedding is None else self.mask_embedding
+        masks = mask.to(root_embeddings).expand(rows, num_blocks, self.config.block_size - 1, -1)
+        blocks = torch.cat([root_embeddings[:, :, None], masks], 2)
+
+        hidden = blocks.flatten(1, 2) * self.config.input_embedding_scale
         rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
         for layer in self.layers:
-            hidden = run(layer, hidden, rotation, attend)
-        return self.norm(hidden).unflatten(1, (roots.shape[1], -1))
-
-    def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
-        """Return the state [rows, n, width] that `follow` starts from."""
-        return blocks[:, :, 0, :0]
-
-    def follow(self, slot: Tensor, previous: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the input of `bias_weight` after the tokens `previous`, and the next state."""
-        return state, state
-
-    def guess(
-        self, slot: Tensor, logits: Tensor, previous: Tensor, extra: Tensor, ids: Tensor | None
-    ) -> Guess:
-        """Guess after each node. The level shares `slot` and its `logits` [rows, 1, width]."""
-        scores = logits.log_softmax(-1, dtype=torch.float32)
-        return Guess(scores.expand(-1, previous.shape[1], -1), ids)
+            hidden = run_layer(layer, hidden, rotation, attend)
+        return self.norm(hidden).unflatten(1, (num_blocks, -1))
 
     def output_layers(self) -> list[nn.Linear]:
-        return [self.lm_head] if self.lm_head else []
+        return [] if self.lm_head is None else [self.lm_head]
+
+    # The bias that depends on a node's path. DFlash has none, so its tensors have a width of 0.
+
+    def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
+        """Return the path state [rows, blocks, width] that `follow` gets at level 0.
+
+        A path state is what the head remembers of the tokens above a node. `blocks` is the result
+        of `forward`, and `roots` [rows, blocks] holds the roots' token ids.
+        """
+        return blocks[:, :, 0, :0]
+
+    def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
+        """Read the tokens `previous` [rows, n], and return the bias's input and the new path state.
+
+        `slot` [rows, n or 1, hidden] is the state of the slot that guesses the token after them.
+        The bias's input is [rows, n, rank], and `bias_weight` turns it into logits.
+        """
+        return path_state, path_state
+
+    def guess(
+        self, slot: Tensor, logits: Tensor, previous: Tensor, bias_input: Tensor, ids: Tensor | None
+    ) -> Guess:
+        """Return the guess after each node of a level, whose tokens are `previous` [rows, nodes].
+
+        All nodes of the level share one `slot` [rows, 1, hidden] and its `logits` [rows, 1, vocab].
+        `bias_input` comes from `follow`, and `ids` holds the target id of each logit.
+        """
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+        return Guess(log_probabilities.expand(-1, previous.shape[1], -1), ids)
+
+    # Training and drafting.
 
     def unroll_from(
         self,
@@ -113,35 +171,44 @@ class DFlashHead(AnchoredHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        config, packing, device = self.config, Packing.of(causal, tokens), tokens.device
-        begun, ids = starts.flatten().nonzero()[:, 0], tokens.flatten()
-        firsts, positions = (
-            each.to(device, non_blocking=True) for each in (begun, packing.positions)
-        )
+        """Run a block at each column in `starts`, all in one pass, and yield their levels."""
+        config = self.config
+        packing = Packing.of(causal, tokens)
+        token_ids = tokens.flatten()
+        anchors_on_cpu = starts.flatten().nonzero()[:, 0]
+        anchors = anchors_on_cpu.to(tokens.device, non_blocking=True)
+        positions = packing.positions.to(tokens.device, non_blocking=True)
+
         context = self.context(features.flatten(0, 1)[None], positions[None])
-        attend = AnchoredAttention(config, packing, begun, context)
-        blocks = self(embeddings.flatten(0, 1)[None, firsts], attend, packing.run)
-        state = self.first_state(blocks, ids[None, firsts])
-        for level, slot in enumerate(blocks[:, :, -config.levels :].unbind(2)[:levels]):
-            previous = ids[None, (firsts + level).clamp(max=len(ids) - 1)]
-            extra, state = self.follow(slot, previous, state)
-            readout = torch.cat([slot * config.output_multiplier, extra], -1)
-            yield spread(readout[0], firsts + level, tokens, level)
+        attend = AnchoredAttention(config, packing, anchors_on_cpu, context)
+        root_embeddings = embeddings.flatten(0, 1)[None, anchors]
+        blocks = self(root_embeddings, attend, packing.run)
+
+        path_state = self.first_state(blocks, token_ids[None, anchors])
+        # The last `config.levels` slots draft, which may or may not include the root's.
+        slots_by_level = blocks[:, :, -config.levels :].unbind(2)
+        for level, slot in enumerate(slots_by_level[:levels]):
+            columns = anchors + level
+            # A draft may run past the end of its text. No loss reads what it guesses there.
+            previous = token_ids[None, columns.clamp(max=len(token_ids) - 1)]
+            bias_input, path_state = self.follow(slot, previous, path_state)
+            readout = torch.cat([slot * config.output_multiplier, bias_input], -1)
+            yield scatter_readouts(readout[0], columns, tokens, level)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
         store = drafter.pages.store()
         cache = KVCache(self.config.shape, rows, store, drafter.like, drafter.attention)
         return BlockDrafting(self, drafter, cache)
 
-    # The start of training.
-
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        return {"fc": 1 / channel_rms(statistics.features[:, : -self.config.target_hidden_size])}
+        tap_states = statistics.features[:, : -self.config.target_hidden_size]
+        return {"fc": 1 / channel_rms(tap_states)}
 
     def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
-        """The last norm takes a slot to the scale that the target's output layer expects."""
+        """Also start the final norm at the scale that the target's output layer expects."""
         super().initialize(statistics, target_lm_head)
-        self.norm.weight.copy_(statistics.std[-self.config.target_hidden_size :])
+        last_state_std = statistics.std[-self.config.target_hidden_size :]
+        self.norm.weight.copy_(last_state_std)
 
     # The config and the files.
 
@@ -157,65 +224,124 @@ class DFlashHead(AnchoredHead):
         num_layers: int | None = None,
         block_size: int | None = None,
     ) -> Fields:
-        sizes = {"intermediate_size": intermediate_size, "draft_vocab_size": draft_vocab_size}
-        sizes |= {"num_layers": num_layers, "block_size": block_size}
-        return new_block_fields(cls.method, target, rope_scaling=rope_scaling, taps=taps, **sizes)
+        layer = new_layer_fields(
+            target,
+            intermediate_size=intermediate_size,
+            rope_scaling=rope_scaling,
+            num_layers=num_layers,
+        )
+        del layer["architectures"]
+        layer["model_type"] = "qwen3"
+        layer["head_dim"] = target.hidden_size // target.heads
+
+        return {
+            METHOD_KEY: cls.method,
+            LAYER_KEY: layer,
+            TAPS_KEY: new_taps(target, layer["num_hidden_layers"], taps),
+            "block_size": block_size if block_size else DEFAULT_BLOCK_SIZE,
+            # Any token can serve as the mask, because a mask's place in the block sets it apart.
+            "mask_token_id": target.vocab_size - 1,
+            "draft_vocab_size": checked_draft_vocab_size(target, draft_vocab_size),
+        }
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> BlockConfig:
-        return BlockConfig(**parse_block(fields, source, from_anchor=False, non_causal=False))
+        return parse_block_config(BlockKeys.read(fields, source), fields, source)
 
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         return weights | vocabulary_maps(vocabulary, config.vocab_size)
 
 
+class _DraftedBlock(NamedTuple):
+    """The result of a round's one pass, for the slots that draft."""
+
+    slots: Tensor
+    """The state [rows, levels, hidden] of each level's slot."""
+    logits: Tensor
+    """Each level's logits [rows, levels, vocab], before any bias."""
+
+
 class BlockDrafting(StaticDrafting):
-    """The cache holds the context of every committed token. A block's own keys are dropped."""
+    """A block head's state for one batch.
+
+    The cache holds the context of every committed token. A block's own keys go to scratch slots,
+    and are dropped. Between rounds, `states` holds only each root's token id, as [rows, 1, 1],
+    because the block is not run until a round asks for its first guess.
+    """
 
     cache: KVCache
     _level: int
-    _tokens: Tensor  # [rows, nodes] The frontier.
-    _state: Tensor  # [rows, nodes, width] What `follow` knows of each node's path.
-    _next_state: Tensor | None
+    _block: _DraftedBlock | None
+    """This round's block, once it has been run."""
+    _tokens: Tensor
+    """The tokens [rows, nodes] of the frontier."""
+    _path_states: Tensor
+    """The path state [rows, nodes, width] of each frontier node, before it has read its token."""
+    _next_path_states: Tensor | None
+    """The path states that the frontier's children inherit, once `guess` has computed them."""
 
     def __init__(self, head: DFlashHead, drafter: HeadDrafter, cache: KVCache) -> None:
-        self._head, self._drafter, self.cache = head, drafter, cache
+        self._head = head
+        self._drafter = drafter
+        self.cache = cache
 
     def advance(self, committed: Committed) -> None:
-        committed = committed.without_first(self.cache.resume(committed))
-        for columns, attend in self.cache.extend(committed.counts):
-            self._read(committed.features[:, columns], attend)
-        self.start_at(last_of(committed.next_tokens, committed.counts)[..., None])
+        """Add the committed tokens to the context, and note each row's new root."""
+        num_cached_tokens = self.cache.resume(committed)
+        uncached = committed.without_first(num_cached_tokens)
+        for columns, attend in self.cache.extend(uncached.counts):
+            self._write_context(uncached.features[:, columns], attend)
+
+        roots = last_of(uncached.next_tokens, uncached.counts)
+        self.start_at(roots[..., None])
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        """A root's state is its token."""
-        mask = TreeMask.causal(len(last), next_tokens.shape[1], last.device)
-        self._read(features, self.cache.attention(mask))
+        """Write the columns' context to the cache, and return the roots' ids as [rows, 1, 1]."""
+        rows, num_columns = next_tokens.shape
+        mask = TreeMask.causal(rows, num_columns, last.device)
+        self._write_context(features, self.cache.attention(mask))
         return take(next_tokens, last)[..., None]
 
     def start_at(self, states: Tensor) -> None:
-        self.states, self._tokens, self._level = states, states[..., 0], 0
-        self._drafted: tuple[Tensor, Tensor] | None = None
-        self._next_state = None
+        self.states = states
+        self._tokens = states[..., 0]
+        self._level = 0
+        self._block = None
+        self._next_path_states = None
 
     def scratch(self, expansions: int) -> int:
+        """Return the size of a block, which is all the scratch space that any tree needs."""
         return int(self._head.config.block_size)
 
     def guess(self) -> Guess:
-        head, (slots, logits), level = self._head, self._block(), self._level
-        if level >= head.config.levels:  # The tree goes deeper than the block.
-            return Guess(slots.new_full((*self._tokens.shape, 1), -torch.inf, dtype=torch.float32))
-        slot = slots[:, level, None]
-        extra, self._next_state = head.follow(slot, self._tokens, self._state)
-        return head.guess(slot, logits[:, level, None], self._tokens, extra, self._drafter.ids)
+        if self._block is None:
+            self._block = self._run_block()
+        slots, logits = self._block
+
+        if self._level >= self._head.config.levels:
+            # The tree is deeper than the block, so no token gets any probability.
+            rows, nodes = self._tokens.shape
+            return Guess(slots.new_full((rows, nodes, 1), -torch.inf, dtype=torch.float32))
+
+        slot = slots[:, self._level, None]
+        slot_logits = logits[:, self._level, None]
+        bias_input, self._next_path_states = self._head.follow(
+            slot, self._tokens, self._path_states
+        )
+        return self._head.guess(slot, slot_logits, self._tokens, bias_input, self._drafter.ids)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        if self._next_state is None:  # Another drafter made this level alone.
+        if self._next_path_states is None:
+            # Another drafter has proposed this level alone, but the path states must still follow.
             self.guess()
-        state = self._state if self._next_state is None else self._next_state
-        self._state, self._next_state = state.take_along_dim(parents[..., None], 1), None
-        self._tokens, self._level = tokens, self._level + 1
+
+        # Below the block's last level, `guess` computes no new path states.
+        inherited = self._path_states if self._next_path_states is None else self._next_path_states
+        self._path_states = inherited.take_along_dim(parents[..., None], 1)
+        self._next_path_states = None
+        self._tokens = tokens
+        self._level += 1
 
     def join(self, other: Self) -> None:
         self.cache.join(other.cache)
@@ -228,19 +354,20 @@ class BlockDrafting(StaticDrafting):
     def save(self, row: int) -> object:
         return self.cache.save(row)
 
-    def _read(self, features: Tensor, attend: CachedAttention) -> None:
-        for layer, (key, value) in enumerate(self._head.context(features, attend.positions)):
+    def _write_context(self, features: Tensor, attend: CachedAttention) -> None:
+        """Compute every layer's keys and values for `features`, and store them in the cache."""
+        context = self._head.context(features, attend.positions)
+        for layer, (key, value) in enumerate(context):
             attend.write(layer, key, value)
 
-    def _block(self) -> tuple[Tensor, Tensor]:
-        """Run the block once in a round. Return each level's slot and logits."""
-        if self._drafted is None:
-            head, config, roots = self._head, self._head.config, self.states[..., 0]
-            blocks = head(self._drafter.embed(roots), CachedBlockAttention(config, self.cache))
-            self._state, slots = (
-                head.first_state(blocks, roots),
-                blocks[:, 0, -config.levels :],
-            )
-            logits = self._drafter.output_layers[0](slots) * config.output_multiplier
-            self._drafted = slots, capped(logits, config.soft_cap)
-        return self._drafted
+    def _run_block(self) -> _DraftedBlock:
+        """Run each row's block, and set the roots' path states."""
+        config = self._head.config
+        roots = self.states[..., 0]
+        blocks = self._head(self._drafter.embed(roots), CachedBlockAttention(config, self.cache))
+        self._path_states = self._head.first_state(blocks, roots)
+
+        slots = blocks[:, 0, -config.levels :]
+        output_layer = self._drafter.output_layers[0]
+        logits = output_layer(slots) * config.output_multiplier
+        return _DraftedBlock(slots, soft_capped(logits, config.soft_cap))

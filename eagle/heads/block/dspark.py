@@ -1,129 +1,201 @@
-"""DSpark adds a Markov head to DFlash, so that a node's children depend on its own token."""
+"""DSpark adds a Markov head and a confidence head to DFlash.
+
+The Markov head is a low-rank table of which token follows which. It makes a node's children depend
+on the node's own token p, at the cost of one small product. With h the state of the level's slot:
+
+    logits = output_layer(h) + W2 W1[p]
+
+The `gated` variant multiplies W1[p] by a gate that reads h. The `rnn` variant replaces it with the
+output of a recurrent cell, which has read the whole path.
+
+The confidence head predicts the chance that a slot's draft is accepted, as sigmoid(w . [h; W1[p]]).
+Trees and schedules see that chance as a cap on the probability of the slot's best token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.core.drafter import Guess
-from eagle.errors import require
-from eagle.heads.base import Fields, Level, Tensors
-from eagle.heads.block.config import BlockConfig, parse_block
+from eagle.heads.base import Level
+from eagle.heads.block.config import BlockConfig, BlockKeys, parse_block_config
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.feature_statistics import FeatureStatistics
+from eagle.heads.files import Fields, Tensors
+from eagle.heads.validation import Count, Switch, must_be
 from eagle.nn.architecture import Architecture
 from eagle.nn.weights import NarrowEmbedding
 
-_MARKOV_TYPES = ("vanilla", "gated", "rnn")
-_FIRST_SCALE = 0.1  # The standard deviation of new Markov embeddings.
+_DEFAULT_MARKOV_RANK = 256
+_INITIAL_EMBEDDING_STD = 0.1
+
+MarkovType = Literal["vanilla", "gated", "rnn"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DSparkConfig(BlockConfig):
-    markov_rank: int  # 0 leaves the Markov head out.
-    markov_head_type: str
+    """The sizes of a DSpark head."""
+
+    markov_rank: int
+    """The width of the Markov head's embeddings. With 0, there is no Markov head."""
+    markov_head_type: MarkovType
+    """Whether the Markov head is the plain table, or has a gate or a recurrent cell."""
     enable_confidence_head: bool
+    """Whether there is a confidence head."""
     confidence_head_with_markov: bool
+    """Whether the confidence head reads the previous token's Markov embedding beside the slot."""
+
+
+class _DSparkKeys(BlockKeys):
+    """The keys of a DSpark head's config.json."""
+
+    sample_from_anchor: Switch = True
+    """Whether the root's slot drafts the first level."""
+    markov_rank: Count = _DEFAULT_MARKOV_RANK
+    """The width of the Markov head's embeddings. With 0, there is no Markov head."""
+    markov_head_type: Annotated[MarkovType, must_be("vanilla, gated or rnn")] = "vanilla"
+    """Whether the Markov head is the plain table, or has a gate or a recurrent cell."""
+    enable_confidence_head: Switch = True
+    """Whether there is a confidence head."""
+    confidence_head_with_markov: Switch = True
+    """Whether the confidence head reads the previous token's Markov embedding beside the slot."""
 
 
 class _MarkovHead(nn.Module):
+    """The low-rank bias on the logits, which depends on the previous token."""
+
     def __init__(self, config: DSparkConfig) -> None:
         super().__init__()
-        rank, hidden, kind = config.markov_rank, config.shape.hidden_size, config.markov_head_type
+        rank = config.markov_rank
+        hidden_size = config.shape.hidden_size
         self.markov_w1 = NarrowEmbedding(config.vocab_size, rank)
         self.markov_w2 = nn.Linear(rank, config.draft_vocab_size, bias=False)
-        self.gate_proj = nn.Linear(hidden + rank, rank) if kind == "gated" else None
-        self.joint_proj = nn.Linear(2 * rank + hidden, 3 * rank) if kind == "rnn" else None
 
-    def forward(self, slot: Tensor, previous: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        embedded, slot = self.markov_w1(previous).to(slot.dtype), slot.expand(*previous.shape, -1)
-        if self.gate_proj:
-            return self.gate_proj(torch.cat([slot, embedded], -1)).sigmoid() * embedded, state
-        if self.joint_proj:
-            kept, new, output = self.joint_proj(torch.cat([state, embedded, slot], -1)).chunk(3, -1)
-            return output.tanh(), new.tanh().lerp(state, kept.sigmoid())
-        return embedded, state
+        self.gate_proj: nn.Linear | None = None
+        self.joint_proj: nn.Linear | None = None
+        if config.markov_head_type == "gated":
+            self.gate_proj = nn.Linear(hidden_size + rank, rank)
+        elif config.markov_head_type == "rnn":
+            self.joint_proj = nn.Linear(2 * rank + hidden_size, 3 * rank)
+
+    def forward(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the input [rows, n, rank] of `markov_w2`, and the new path state."""
+        embedded = self.markov_w1(previous).to(slot.dtype)
+        slot = slot.expand(*previous.shape, -1)
+
+        if self.gate_proj is not None:
+            gate = self.gate_proj(torch.cat([slot, embedded], -1)).sigmoid()
+            return gate * embedded, path_state
+
+        if self.joint_proj is not None:
+            projected = self.joint_proj(torch.cat([path_state, embedded, slot], -1))
+            keep_gate, candidate, output = projected.chunk(3, -1)
+            bias_input = output.tanh()
+            # The gate is the share of the old state that is kept, as in a GRU.
+            new_state = candidate.tanh().lerp(path_state, keep_gate.sigmoid())
+            return bias_input, new_state
+
+        return embedded, path_state
 
 
 class _ConfidenceHead(nn.Module):
-    def __init__(self, width: int) -> None:
+    """One linear layer, which is wrapped so that it has the name that published files give it."""
+
+    def __init__(self, config: DSparkConfig) -> None:
         super().__init__()
-        self.proj = nn.Linear(width, 1)
+        input_width = config.shape.hidden_size
+        if config.confidence_head_with_markov:
+            input_width += config.markov_rank
+        self.proj = nn.Linear(input_width, 1)
 
 
 class DSparkHead(DFlashHead):
+    """DFlash with a Markov head and a confidence head, either of which may be left out."""
+
     Config = DSparkConfig
-    drafter_name = method = "dspark"
-    own_keys: ClassVar[Fields] = {
-        "markov_rank": 256,
-        "markov_head_type": "vanilla",
-        "enable_confidence_head": True,
-        "confidence_head_with_markov": True,
-    }
+    drafter_name = "dspark"
+    method = "dspark"
+    own_keys = (
+        "markov_rank",
+        "markov_head_type",
+        "enable_confidence_head",
+        "confidence_head_with_markov",
+    )
 
     def __init__(self, config: DSparkConfig) -> None:
         super().__init__(config)
         self.markov_head = _MarkovHead(config) if config.markov_rank else None
-        width = config.shape.hidden_size + config.markov_rank * config.confidence_head_with_markov
-        self.confidence_head = _ConfidenceHead(width) if config.enable_confidence_head else None
+        self.confidence_head = _ConfidenceHead(config) if config.enable_confidence_head else None
 
     def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
-        if not (self.markov_head and self.markov_head.joint_proj):
+        """Return the recurrent cell's first state. The other Markov heads keep no state."""
+        if self.markov_head is None or self.config.markov_head_type != "rnn":
             return super().first_state(blocks, roots)
-        state = blocks.new_zeros(*roots.shape, self.config.markov_rank)
-        # The recurrence also reads the root's slot where that slot drafts nothing.
-        return (
-            state
-            if self.config.sample_from_anchor
-            else self.follow(blocks[:, :, 0], roots, state)[1]
-        )
 
-    def follow(self, slot: Tensor, previous: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.markov_head(slot, previous, state) if self.markov_head else (state, state)
+        path_state = blocks.new_zeros(*roots.shape, self.config.markov_rank)
+        if not self.config.sample_from_anchor:
+            # The cell takes a step on the root's slot too, although that slot drafts nothing.
+            _, path_state = self.follow(blocks[:, :, 0], roots, path_state)
+        return path_state
+
+    def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
+        if self.markov_head is None:
+            return super().follow(slot, previous, path_state)
+        return self.markov_head(slot, previous, path_state)
 
     def guess(
-        self, slot: Tensor, logits: Tensor, previous: Tensor, extra: Tensor, ids: Tensor | None
+        self, slot: Tensor, logits: Tensor, previous: Tensor, bias_input: Tensor, ids: Tensor | None
     ) -> Guess:
-        """The confidence head caps the best token's probability, and the others shrink with it."""
-        logits = logits + self.markov_head.markov_w2(extra) if self.markov_head else logits
-        scores = super().guess(slot, logits, previous, extra, ids).log_probabilities
-        if self.confidence_head:
-            confidence = self.confidence(slot, previous).float().sigmoid().log()
-            scores = scores + (confidence - scores.amax(-1, keepdim=True)).clamp(max=0)
-        return Guess(scores, ids)
+        """Add the Markov bias to the slot's logits, and cap the result by the confidence."""
+        if self.markov_head is not None:
+            logits = logits + self.markov_head.markov_w2(bias_input)
+        guess = super().guess(slot, logits, previous, bias_input, ids)
+        if self.confidence_head is None:
+            return guess
+
+        # If the best token's probability is above the confidence, all tokens' probabilities shrink
+        # by the factor that brings it down to the confidence.
+        log_confidence = self.confidence(slot, previous).float().sigmoid().log()
+        log_best = guess.log_probabilities.amax(-1, keepdim=True)
+        log_factor = (log_confidence - log_best).clamp(max=0)
+        return Guess(guess.log_probabilities + log_factor, ids)
 
     def confidence(self, slot: Tensor, previous: Tensor) -> Tensor:
         """Return the logit [rows, n, 1] of the chance that this slot's draft is accepted."""
-        assert self.confidence_head
+        assert self.confidence_head is not None
         inputs = [slot.expand(*previous.shape, -1)]
-        if self.markov_head and self.config.confidence_head_with_markov:
+        if self.markov_head is not None and self.config.confidence_head_with_markov:
             inputs.append(self.markov_head.markov_w1(previous).to(slot.dtype))
         return self.confidence_head.proj(torch.cat(inputs, -1))
 
+    def bias_weight(self) -> Tensor | None:
+        return None if self.markov_head is None else self.markov_head.markov_w2.weight
+
     def begin_training(self, *, confidence_weight: float = 0.0) -> None:
+        """Train the confidence head only if its loss has a weight, and otherwise freeze it."""
         self._confidence_weight = confidence_weight
-        if self.confidence_head:
+        if self.confidence_head is not None:
             self.reads_acceptance = confidence_weight > 0
             self.confidence_head.requires_grad_(self.reads_acceptance)
 
     def terms(self, level: Level) -> Tensors:
+        """Return the confidence head's cross-entropy against the true chance of acceptance."""
         if level.acceptance is None:
             return {}
+        # A readout is the slot's state times `output_multiplier`, and then the bias's input.
         slots = level.state[:, : self.config.shape.hidden_size] / self.config.output_multiplier
         logits = self.confidence(slots, level.tokens)[:, 0].float()
-        errors = F.binary_cross_entropy_with_logits(logits, level.acceptance, reduction="none")
-        return {"confidence": self._confidence_weight * errors}
-
-    def bias_weight(self) -> Tensor | None:
-        return self.markov_head.markov_w2.weight if self.markov_head else None
+        losses = F.binary_cross_entropy_with_logits(logits, level.acceptance, reduction="none")
+        return {"confidence": self._confidence_weight * losses}
 
     def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
         super().initialize(statistics, target_lm_head)
-        if self.markov_head:
-            self.markov_head.markov_w1.weight.normal_(std=_FIRST_SCALE)
+        if self.markov_head is not None:
+            self.markov_head.markov_w1.weight.normal_(std=_INITIAL_EMBEDDING_STD)
 
     @classmethod
     def new_fields(
@@ -139,21 +211,27 @@ class DSparkHead(DFlashHead):
         markov_rank: int | None = None,
         confidence_weight: float | None = None,
     ) -> Fields:
-        sizes: dict[str, Any] = {"intermediate_size": intermediate_size, "num_layers": num_layers}
-        sizes |= {"draft_vocab_size": draft_vocab_size, "block_size": block_size}
-        fields = super().new_fields(target, rope_scaling=rope_scaling, taps=taps, **sizes)
-        rank = markov_rank or cls.own_keys["markov_rank"]
-        return fields | {"markov_rank": rank, "enable_confidence_head": confidence_weight != 0}
+        fields = super().new_fields(
+            target,
+            intermediate_size=intermediate_size,
+            draft_vocab_size=draft_vocab_size,
+            rope_scaling=rope_scaling,
+            taps=taps,
+            num_layers=num_layers,
+            block_size=block_size,
+        )
+        fields["markov_rank"] = markov_rank if markov_rank else _DEFAULT_MARKOV_RANK
+        fields["enable_confidence_head"] = confidence_weight != 0
+        return fields
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> DSparkConfig:
-        own: Fields = {key: fields.get(key, default) for key, default in cls.own_keys.items()}
-        require(
-            type(own["markov_rank"]) is int
-            and own["markov_rank"] >= 0
-            and own["markov_head_type"] in _MARKOV_TYPES,
-            f"{source}: markov_rank must be 0 or more, and markov_head_type vanilla, gated or rnn",
-        )
+        keys = _DSparkKeys.read(fields, source)
+        block = parse_block_config(keys, fields, source)
         return DSparkConfig(
-            **parse_block(fields, source, from_anchor=True, non_causal=False), **own
+            **vars(block),
+            markov_rank=keys.markov_rank,
+            markov_head_type=keys.markov_head_type,
+            enable_confidence_head=keys.enable_confidence_head,
+            confidence_head_with_markov=keys.confidence_head_with_markov,
         )

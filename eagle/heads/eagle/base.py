@@ -1,4 +1,18 @@
-"""What the EAGLE heads share: attention over earlier states, and one step for every level."""
+"""What the EAGLE heads share: one small decoder, which is run once for each level of a draft.
+
+The decoder is autoregressive on states. With f_t the target's features of token t, and e(x) the
+embedding of a token, level 0 computes
+
+    s_{t+1} = forward(e(x_{t+1}), project(f_t))
+
+while it attends to the same pairs at all earlier positions. The output layer turns s_{t+1} into a
+guess of token t + 2. A deeper level has no features from the target, so it feeds back the head's
+own state:
+
+    s_{t+2} = forward(e(x_{t+2}), s_{t+1})
+
+Training and decoding run the same `forward`, and only give it different attention functions.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,25 +26,35 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import AnchoredHead, Fields, HeadDrafter, spread
+from eagle.heads.base import HeadDrafter, PackedHead, scatter_readouts
 from eagle.heads.eagle.config import without_rope_scaling
 from eagle.heads.eagle.unroll import UnrolledAttention
+from eagle.heads.files import Fields
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.layer import Attend
 from eagle.nn.packing import Packing
 
 
-class EagleHead(AnchoredHead):
+class EagleHead(PackedHead):
+    """A head that attends to the text. A subclass defines `forward`, and its config a `shape`."""
+
     drafter_name = "eagle"
-    capturable = packs_linear_layers = True
-    trains_through_levels: ClassVar[bool]  # A deeper level's gradient flows into the level above.
+    capturable = True
+    packs_linear_layers = True
+    trains_through_levels: ClassVar[bool]
+    """Whether the loss of a level sends gradients into the state that the level above made."""
 
     @abstractmethod
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
-        """Predict the next state. `attend` is all that differs between training and decoding."""
+        """Read one more token in each draft, and return the new state `[rows, n, width]`.
+
+        `embeddings` `[rows, n, hidden]` are those of the tokens. `state` is the result of
+        `project` at level 0, and otherwise what this method returned one level above. `attend`
+        lets each token see the text and its own draft, and gives the tokens' positions.
+        """
 
     def readout(self, state: Tensor) -> Tensor:
-        """Return what the output layer reads."""
+        """Turn the result of `forward` into the vectors that the output layer reads."""
         return state
 
     def unroll_from(
@@ -42,64 +66,91 @@ class EagleHead(AnchoredHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        packing, device, count = Packing.of(causal, tokens), tokens.device, tokens.numel()
-        begun, everywhere = starts.flatten().nonzero()[:, 0], torch.arange(count, device="cpu")
-        attend = UnrolledAttention(packing, everywhere, self.config.shape.windows, device)
-        embeddings, state = embeddings.flatten(0, 1), self.project(features.flatten(0, 1)[None])
+        """Yield each level's readouts, with the head reading its own states as it does in decoding.
+
+        Level 0 runs on every column, because all drafts attend to its keys. The deeper levels run
+        only for the drafts that begin at `starts`.
+        """
+        packing = Packing.of(causal, tokens)
+        num_columns = tokens.numel()
+        all_columns = torch.arange(num_columns, device="cpu")
+        start_columns = starts.flatten().nonzero()[:, 0]
+
+        embeddings = embeddings.flatten(0, 1)
+        state = self.project(features.flatten(0, 1)[None])
+        attend = UnrolledAttention(packing, all_columns, self.config.shape.windows, tokens.device)
+
         for level in range(levels):
             # A draft may run past the end of its text. No loss reads what it guesses there.
-            read = embeddings[attend.columns.clamp(max=count - 1)]
-            state = packing.run(self, read[None], state, attend)
-            yield spread(self.readout(state)[0], attend.columns, tokens, level)
-            state = state if self.trains_through_levels else state.detach()
-            state = state if level else state[:, begun.to(device, non_blocking=True)]
-            attend = attend.below(begun)
+            level_embeddings = embeddings[attend.columns.clamp(max=num_columns - 1)]
+            state = packing.run(self, level_embeddings[None], state, attend)
+            yield scatter_readouts(self.readout(state)[0], attend.columns, tokens, level)
 
-    @classmethod
-    def changed_fields(cls, fields: Fields, *, rope_scaling: bool = True) -> Fields:
-        return fields if rope_scaling else without_rope_scaling(fields)
+            if not self.trains_through_levels:
+                state = state.detach()
+            if level == 0:
+                state = state[:, start_columns.to(tokens.device, non_blocking=True)]
+            attend = attend.next_level(start_columns)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
+        """Return a `Drafting` with a key-value cache, which runs `forward` once for each level."""
         store = drafter.pages.store()
         cache = KVCache(self.config.shape, rows, store, drafter.like, drafter.attention)
         return EagleDrafting(self, drafter, cache)
 
+    @classmethod
+    def changed_fields(cls, fields: Fields, *, rope_scaling: bool = True) -> Fields:
+        """Apply `--no-rope-scaling` to the config of a head that is about to be fine-tuned."""
+        return fields if rope_scaling else without_rope_scaling(fields)
+
 
 class EagleDrafting(StaticDrafting):
-    """The cache's prefix is computed only from the target's true features.
+    """An EAGLE head's state for one batch: a key-value cache, and a state for each frontier node.
 
-    The head's own guesses stay in scratch slots, and are overwritten. Keeping them would leave the
-    output right, but would silently cost about a tenth of the acceptance.
+    The cache keeps only keys and values that were computed from the target's true features. Those
+    of the tree's nodes go to scratch slots, and accepted tokens are read again once their features
+    are known. Keeping the guessed ones would leave the output right, but would silently cost about
+    a tenth of the acceptance.
     """
 
     cache: KVCache
 
     def __init__(self, head: EagleHead, drafter: HeadDrafter, cache: KVCache) -> None:
-        self._head, self._drafter, self.cache = head, drafter, cache
+        self._head = head
+        self._drafter = drafter
+        self.cache = cache
 
     def advance(self, committed: Committed) -> None:
-        committed = committed.without_first(self.cache.resume(committed))
-        tokens, features = committed.next_tokens, committed.features
-        predicted = [
-            self._read(tokens[:, columns], features[:, columns], attend)
-            for columns, attend in self.cache.extend(committed.counts)
-        ]
-        self.start_at(last_of(torch.cat(predicted, 1), committed.counts))
+        """Add the committed columns to the cache. Each row's last one gives its root's state."""
+        num_cached_tokens = self.cache.resume(committed)
+        uncached = committed.without_first(num_cached_tokens)
+
+        chunk_states = []
+        for columns, attend in self.cache.extend(uncached.counts):
+            tokens = uncached.next_tokens[:, columns]
+            features = uncached.features[:, columns]
+            chunk_states.append(self._run_level_zero(tokens, features, attend))
+        self.start_at(last_of(torch.cat(chunk_states, 1), uncached.counts))
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        mask = TreeMask.causal(len(last), next_tokens.shape[1], last.device)
-        return take(self._read(next_tokens, features, self.cache.attention(mask)), last)
+        rows, num_columns = next_tokens.shape
+        mask = TreeMask.causal(rows, num_columns, last.device)
+        states = self._run_level_zero(next_tokens, features, self.cache.attention(mask))
+        return take(states, last)
 
     def start_at(self, states: Tensor) -> None:
-        self.states, self._depth = states, 0
+        self.states = states
+        self._depth = 0
         self._mask = TreeMask.empty(len(states), states.device)
 
     def guess(self) -> Guess:
         return self._drafter.guess(self._head.readout(self.states))
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
+        """Run the head on the new nodes, each of which attends to the text and its own path."""
         self._mask = self._drafter.tree_ops.below(self._mask, parents, self._depth)
-        embeddings, attend = self._drafter.embed(tokens), self.cache.attention(self._mask)
+        embeddings = self._drafter.embed(tokens)
+        attend = self.cache.attention(self._mask)
         self.states = self._head(embeddings, take(self.states, parents), attend)
         self._depth += 1
 
@@ -114,5 +165,9 @@ class EagleDrafting(StaticDrafting):
     def save(self, row: int) -> object:
         return self.cache.save(row)
 
-    def _read(self, next_tokens: Tensor, features: Tensor, attend: CachedAttention) -> Tensor:
-        return self._head(self._drafter.embed(next_tokens), self._head.project(features), attend)
+    def _run_level_zero(
+        self, next_tokens: Tensor, features: Tensor, attend: CachedAttention
+    ) -> Tensor:
+        """Run the head on the target's true features, and return its states [rows, n, width]."""
+        embeddings = self._drafter.embed(next_tokens)
+        return self._head(embeddings, self._head.project(features), attend)

@@ -1,26 +1,51 @@
-"""An EAGLE head's config.json in our layout, which extends upstream's
-(docs/reference/formats.md).
+"""Read and write the keys of config.json that describe a head's decoder layers.
+
+Upstream EAGLE describes a head as if it were a small Llama model, with transformers' keys. Our
+layout, which docs/reference/formats.md describes, extends that one. Block heads describe their
+layers with the same keys.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from eagle.errors import require
-from eagle.heads.base import Fields, HeadConfig, positive_integer
+from eagle.heads.config import HeadConfig
+from eagle.heads.files import Fields
+from eagle.heads.validation import (
+    EMPTY_MEANS_DEFAULT,
+    ConfigKeys,
+    OptionalSize,
+    PositiveInteger,
+    must_be,
+)
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.rope import text_rope
 
 GEMMA4 = "gemma4_text"
-_LAYER_TYPES = ("full_attention", "sliding_attention")
-# In other engines these keys change a head's arithmetic, but bring no tensor that would show it.
-# Each has the value that changes nothing.
-_NEUTRAL = {
-    **dict.fromkeys(["logit_scale", "logits_scaling", "embedding_multiplier"], 1),
-    **dict.fromkeys(["residual_multiplier", "parallel_draft_step"], 1),
-    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]),
-    **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "attention_chunk_size"]),
-    **dict.fromkeys(["parallel_drafting", "rope_interleaved", "attention_sink_bias"], False),
-    **dict.fromkeys(["attention_value_scale", "partial_rotary_factor"], 1),
+"""The `model_type` of a head whose layers are Gemma 4's."""
+
+_FULL_ATTENTION = "full_attention"
+_SLIDING_ATTENTION = "sliding_attention"
+
+# In other engines, these keys change a head's arithmetic without adding a tensor that would show
+# it. No head here applies them, so a config may give each only the value that changes nothing.
+_NEUTRAL_VALUES = {
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "parallel_draft_step": 1,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "clip_qkv": None,
+    "attention_multiplier": None,
+    "query_pre_attn_scalar": None,
+    "attention_chunk_size": None,
+    "parallel_drafting": False,
+    "rope_interleaved": False,
+    "attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "partial_rotary_factor": 1,
     "no_rope_layers": [1],
     "is_causal": True,
 }
@@ -28,46 +53,180 @@ _NEUTRAL = {
 
 @dataclass(frozen=True, kw_only=True)
 class EagleConfig(HeadConfig):
-    shape: Architecture  # The sizes of the head's own layers.
+    """The sizes of a head that has decoder layers."""
+
+    shape: Architecture
+    """The sizes and the RoPE of the head's own layers, which may differ from the target's."""
 
     @property
     def embedding_size(self) -> int:
+        """The width of the token embeddings that the head reads, which is that of its layers."""
         return self.shape.hidden_size
 
     @property
     def intermediate_size(self) -> int:
+        """The inner width of each layer's MLP."""
         return self.shape.intermediate_size
 
     @property
     def num_layers(self) -> int:
+        """The number of the head's decoder layers."""
         return self.shape.layers
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
+        """The RoPE of the head's layers, as transformers' `rope_parameters`."""
         return self.shape.rope.parameters
 
 
-def layer_fields(
-    target: Architecture, intermediate_size: int | None, rope_scaling: bool, layers: int | None
+class _SizeKeys(ConfigKeys):
+    """The sizes that a head has beyond those of a Llama model."""
+
+    target_hidden_size: OptionalSize = None
+    """The width of the target's hidden states. By default it is the head's hidden_size."""
+    draft_vocab_size: OptionalSize = None
+    """The number of tokens that the head can draft. By default it is vocab_size."""
+
+
+class _LayerTypeKeys(ConfigKeys):
+    layer_types: Annotated[list[Any] | None, must_be("a list"), EMPTY_MEANS_DEFAULT] = None
+    """Each layer's kind of attention. By default every layer has full attention."""
+
+
+class _WindowKeys(ConfigKeys):
+    sliding_window: PositiveInteger
+    """The number of positions that a layer of the type sliding_attention sees."""
+
+
+# Reading.
+
+
+def parse_eagle_config(fields: Fields, source: object) -> EagleConfig:
+    """Check and return the sizes that every head with decoder layers has."""
+    _refuse_other_arithmetic(fields, source)
+    shape = _parse_layers(_without_multimodal_rope(fields), source)
+    sizes = _SizeKeys.read(fields, source)
+
+    target_hidden_size = sizes.target_hidden_size if sizes.target_hidden_size else shape.hidden_size
+    draft_vocab_size = sizes.draft_vocab_size if sizes.draft_vocab_size else shape.vocab_size
+    require(
+        draft_vocab_size <= shape.vocab_size,
+        f"{source}: draft_vocab_size must be at most vocab_size",
+    )
+    return EagleConfig(
+        vocab_size=shape.vocab_size,
+        target_hidden_size=target_hidden_size,
+        draft_vocab_size=draft_vocab_size,
+        shape=shape,
+    )
+
+
+def nested_fields(fields: Fields) -> Fields:
+    """Return `eagle_config`, where SpecForge's and TensorRT's heads keep some of their keys."""
+    nested = fields.get("eagle_config")
+    return nested if isinstance(nested, dict) else {}
+
+
+def parse_windows(fields: Fields, num_layers: int, source: object) -> tuple[int | None, ...]:
+    """Return each layer's sliding window, or None for a layer with full attention.
+
+    As in speculators and vLLM, only `layer_types` turns a window on. `sliding_window` alone does
+    nothing.
+    """
+    layer_types = _LayerTypeKeys.read(fields, source).layer_types
+    if layer_types is None:
+        return (None,) * num_layers
+
+    # The list may be longer than the head, if it was copied from the target's config.
+    layer_types = layer_types[:num_layers]
+    are_known = all(kind in (_FULL_ATTENTION, _SLIDING_ATTENTION) for kind in layer_types)
+    require(
+        are_known and len(layer_types) == num_layers,
+        f"{source}: layer_types must name {_FULL_ATTENTION} or {_SLIDING_ATTENTION} for each layer",
+    )
+    if _SLIDING_ATTENTION not in layer_types:
+        return (None,) * num_layers
+
+    window = _WindowKeys.read(fields, source).sliding_window
+    return tuple(window if kind == _SLIDING_ATTENTION else None for kind in layer_types)
+
+
+def _refuse_other_arithmetic(fields: Fields, source: object) -> None:
+    """Refuse a config in which a key of `_NEUTRAL_VALUES` would change what the head computes."""
+    all_fields = fields | nested_fields(fields)
+    unsupported = []
+    for key, neutral_value in _NEUTRAL_VALUES.items():
+        value = all_fields.get(key)
+        if value is not None and value != neutral_value:
+            unsupported.append(f"{key}: {value}")
+    require(not unsupported, f"{source} has {', '.join(unsupported)}, which no head here applies")
+
+
+def _without_multimodal_rope(fields: Fields) -> Fields:
+    """Replace a multimodal RoPE with the plain RoPE that it equals on text.
+
+    They are equal because text gives all sections of a multimodal RoPE the same position.
+    """
+    fields = dict(fields)
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = fields.get(key)
+        if isinstance(rope, dict) and "mrope" in str(rope):
+            fields[key] = text_rope(rope)
+    return fields
+
+
+def _parse_layers(fields: Fields, source: object) -> Architecture:
+    """Return the sizes of the head's layers, according to the family that `model_type` names."""
+    if fields.get("model_type") == GEMMA4:
+        return _parse_gemma4_layers(fields, source)
+    if fields.get("model_type") == "llama":
+        # transformers' Llama has no sliding window, so a head's windows are read separately.
+        shape = parse_architecture(fields | {"layer_types": None}, source)
+        return replace(shape, windows=parse_windows(fields, shape.layers, source))
+    return parse_architecture(fields, source)
+
+
+def _parse_gemma4_layers(fields: Fields, source: object) -> Architecture:
+    """Read Gemma 4's sizes as Qwen3's, which has the same keys, and mark what differs."""
+    require(
+        fields.get("hidden_activation", "gelu_pytorch_tanh") == "gelu_pytorch_tanh",
+        f"{source}: Gemma 4's layers need the hidden_activation gelu_pytorch_tanh",
+    )
+    as_qwen3 = {"model_type": "qwen3", "layer_types": None, "use_sliding_window": False}
+    shape = parse_architecture(fields | as_qwen3, source)
+    return replace(shape, is_gemma4=True, keys_are_values=bool(fields.get("attention_k_eq_v")))
+
+
+# Writing.
+
+
+def new_layer_fields(
+    target: Architecture,
+    *,
+    intermediate_size: int | None = None,
+    rope_scaling: bool = True,
+    num_layers: int | None = None,
 ) -> Fields:
-    """Describe Llama layers of the target's shape, with the target's RoPE."""
-    # Upstream's loader ignores head_dim, so the head's follows from its hidden size.
+    """Return the keys that give a new head Llama layers of the target's sizes and RoPE.
+
+    By default there is one layer, and its MLP is as wide as the target's.
+    """
+    # Upstream's loader ignores head_dim, so a head's head_dim must follow from its hidden size.
+    # It must also be even, because RoPE rotates pairs of channels.
     require(
         target.hidden_size % (2 * target.heads) == 0,
         f"a head cannot split a hidden size of {target.hidden_size} "
         f"into {target.heads} attention heads of even size",
     )
-    fields = llama_fields(target) | {"num_hidden_layers": layers or 1}
-    fields["intermediate_size"] = intermediate_size or target.intermediate_size
+    fields = llama_fields(target)
+    fields["num_hidden_layers"] = num_layers if num_layers else 1
+    if intermediate_size:
+        fields["intermediate_size"] = intermediate_size
     return fields if rope_scaling else without_rope_scaling(fields)
 
 
-def without_rope_scaling(fields: Fields) -> Fields:
-    theta = parse_sizes(fields, "the head")["shape"].rope.parameters["rope_theta"]
-    return fields | rope_fields({"rope_type": "default", "rope_theta": theta})
-
-
 def llama_fields(shape: Architecture) -> Fields:
+    """Return transformers' config of a Llama model with the sizes and the RoPE of `shape`."""
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -85,85 +244,28 @@ def llama_fields(shape: Architecture) -> Fields:
 
 
 def window_fields(shape: Architecture) -> Fields:
-    if not any(shape.windows):
+    """Return the keys that describe the sliding windows of `shape`, if it has any."""
+    windows = [window for window in shape.windows if window]
+    if not windows:
         return {}
-    kinds = [_LAYER_TYPES[bool(window)] for window in shape.windows]
-    return {"layer_types": kinds, "sliding_window": max(filter(None, shape.windows))}
-
-
-def parse_sizes(fields: Fields, source: object) -> dict[str, Any]:
-    """Return the fields of an `EagleConfig`."""
-    _refuse_other_arithmetic(fields, source)
-    fields = _for_text(fields)
-    if fields.get("model_type") == GEMMA4:
-        shape = _gemma4_shape(fields, source)
-    elif fields.get("model_type") == "llama":  # transformers' own Llama has no sliding window.
-        shape = parse_architecture(fields | {"layer_types": None}, source)
-        shape = replace(shape, windows=layer_windows(fields, shape.layers, source))
-    else:
-        shape = parse_architecture(fields, source)
-    hidden = fields.get("target_hidden_size") or shape.hidden_size
-    vocab = fields.get("draft_vocab_size") or shape.vocab_size
-    require(
-        type(hidden) is type(vocab) is int and hidden > 0 and 0 < vocab <= shape.vocab_size,
-        f"{source}: target_hidden_size and draft_vocab_size must be positive integers, "
-        "and draft_vocab_size must be at most vocab_size",
-    )
-    sizes = {"vocab_size": shape.vocab_size, "target_hidden_size": hidden}
-    return sizes | {"draft_vocab_size": vocab, "shape": shape}
-
-
-def nested_fields(fields: Fields) -> Fields:
-    """Return `eagle_config`, where SpecForge and TensorRT's heads keep some of their keys."""
-    nested = fields.get("eagle_config")
-    return nested if isinstance(nested, dict) else {}
-
-
-def _for_text(fields: Fields) -> Fields:
-    """On text, the sections of a multimodal RoPE all get the same position, as in a plain RoPE."""
-    fields = dict(fields)
-    for key in ("rope_scaling", "rope_parameters"):
-        if isinstance(rope := fields.get(key), dict) and "mrope" in str(rope):
-            fields[key] = text_rope(rope)
-    return fields
-
-
-def _gemma4_shape(fields: Fields, source: object) -> Architecture:
-    require(
-        fields.get("hidden_activation", "gelu_pytorch_tanh") == "gelu_pytorch_tanh",
-        f"{source}: Gemma 4's layers need the hidden_activation gelu_pytorch_tanh",
-    )
-    plain = {"model_type": "qwen3", "layer_types": None, "use_sliding_window": False}
-    shape = parse_architecture(fields | plain, source)
-    return replace(shape, is_gemma4=True, keys_are_values=bool(fields.get("attention_k_eq_v")))
-
-
-def _refuse_other_arithmetic(fields: Fields, source: object) -> None:
-    given = fields | nested_fields(fields)
-    found = [f"{k}: {given[k]}" for k, v in _NEUTRAL.items() if given.get(k) not in (None, v)]
-    require(not found, f"{source} has {', '.join(found)}, which no head here applies")
-
-
-def layer_windows(fields: Fields, layers: int, source: object) -> tuple[int | None, ...]:
-    """As in speculators and vLLM, only `layer_types` turns a window on."""
-    kinds = fields.get("layer_types") or ["full_attention"] * layers
-    require(
-        isinstance(kinds, list)
-        and len(kinds) >= layers
-        and all(k in _LAYER_TYPES for k in kinds[:layers]),
-        f"{source}: layer_types must name {' or '.join(_LAYER_TYPES)} for each layer",
-    )
-    return tuple(
-        positive_integer(fields, "sliding_window", source) if kind == "sliding_attention" else None
-        for kind in kinds[:layers]
-    )
+    layer_types = [_SLIDING_ATTENTION if window else _FULL_ATTENTION for window in shape.windows]
+    return {"layer_types": layer_types, "sliding_window": max(windows)}
 
 
 def rope_fields(rope: dict[str, Any]) -> Fields:
-    """Write both of transformers' layouts. A loader that misses its own silently uses defaults."""
+    """Return the keys that describe a RoPE, in the layouts of both transformers 4 and 5.
+
+    Both are written because a loader that does not find its own keys silently uses defaults.
+    """
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     return {
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else scaling,
     }
+
+
+def without_rope_scaling(fields: Fields) -> Fields:
+    """Return a head's config with a plain RoPE of the same base in place of a scaled one."""
+    theta = parse_eagle_config(fields, "the head").rope_parameters["rope_theta"]
+    return fields | rope_fields({"rope_type": "default", "rope_theta": theta})

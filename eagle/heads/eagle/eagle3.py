@@ -1,57 +1,118 @@
-"""The EAGLE-3 head. It fuses several of the target's layers, and has its own output layer."""
+"""The head of EAGLE-3 (Li et al., 2025), which reads several of the target's layers.
+
+A linear layer fuses the target's low, middle and high states at token t into the first state. One
+decoder layer then reads that state beside the embedding of token t + 1:
+
+    g_t = W [low_t; middle_t; high_t]
+    a_{t+1} = decoder([norm(e(x_{t+1})); norm(g_t)])
+    logits = lm_head(norm(a_{t+1}))
+
+The next level reads a_{t+1} in place of g_{t+1}. Unlike in EAGLE-1, the state need not resemble
+the target's feature. It is trained only by the loss on the tokens, over several unrolled levels
+(see unroll.py). The head has its own output layer, which may cover only the common tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from pydantic import AliasChoices, Field
 from torch import Tensor, nn
 
 from eagle.errors import require
-from eagle.heads.base import (
-    Fields,
-    Tensors,
-    checked_draft_vocab_size,
-    checked_taps,
-    vocabulary_maps,
-)
+from eagle.heads.config import checked_draft_vocab_size, checked_taps
 from eagle.heads.eagle.base import EagleHead
-from eagle.heads.eagle.config import EagleConfig, layer_fields, nested_fields, parse_sizes
+from eagle.heads.eagle.config import (
+    EagleConfig,
+    nested_fields,
+    new_layer_fields,
+    parse_eagle_config,
+)
 from eagle.heads.feature_statistics import FeatureStatistics, channel_rms
+from eagle.heads.files import Fields, Tensors, vocabulary_maps
 from eagle.heads.gemma4 import Gemma4FusionLayer
+from eagle.heads.validation import ConfigKeys, Factor, LayerNumbers, Switch
 from eagle.nn.architecture import Architecture
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend, DecoderLayer, GatedMlp, SelfAttention
 from eagle.nn.rope import Rope, Rotation
 
+# The layouts of other projects also read and write these keys of config.json.
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
-NORMS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
-USES_TAPS = "use_aux_hidden_state"
-SHARED_OUTPUT = "target_lm_head"
+USES_TAPS_KEY = "use_aux_hidden_state"
+NORM_KEYS = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual")
+
+NUM_DEFAULT_TAPS = 3
+
+
+def default_taps(target: Architecture) -> tuple[int, ...]:
+    """Return the low, middle and high layers whose inputs upstream's EAGLE-3 reads."""
+    return 2, target.layers // 2, target.layers - 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Config(EagleConfig):
-    # None stands for upstream's three, which depend on the target. Without any, the head has no
-    # fc layer, and reads the last hidden state.
+    """The config of an `Eagle3Head`. `shape` holds the sizes of its decoder layers.
+
+    A subclass may override `taps_in` to read other layers. A new head's `taps` then hold what
+    that method returned, or None if those are upstream's three.
+    """
+
     taps: tuple[int, ...] | None
-    target_lm_head: bool  # The head has no output layer of its own.
-    fc_norm: bool  # Each tap has a norm of its own.
-    norm_before_fc: bool  # One norm covers the joined taps.
-    norm_output: bool  # The next level reads the normalized output.
+    """The target's layers whose input states the head reads.
+
+    None stands for upstream's three, which are 2, L // 2 and L - 3 in a target of L layers. With
+    an empty tuple the head has no `fc` layer, and reads the last hidden state.
+    """
+    target_lm_head: bool
+    """Whether the head uses the target's output layer, and has none of its own."""
+    fc_norm: bool
+    """Whether each tap is normalized by itself before `fc`."""
+    norm_before_fc: bool
+    """Whether one norm covers all the taps together before `fc`."""
+    norm_output: bool
+    """Whether the next level reads the state after the final norm, and not before it."""
     norm_before_residual: bool
+    """Whether the first layer's residual stream starts from the normalized state."""
     final_logit_softcapping: float
+    """The bound c in logits = c * tanh(logits / c). With 0, the logits are not capped."""
 
     @property
     def soft_cap(self) -> float:
+        """The value of `final_logit_softcapping`."""
         return self.final_logit_softcapping
 
     def taps_in(self, target: Architecture) -> tuple[int, ...]:
-        return checked_taps(default_taps(target) if self.taps is None else self.taps, target.layers)
+        """Return `taps`, or upstream's three if it is None, after checking them for `target`."""
+        taps = default_taps(target) if self.taps is None else self.taps
+        return checked_taps(taps, target.layers)
 
 
-def default_taps(target: Architecture) -> tuple[int, ...]:
-    return 2, target.layers // 2, target.layers - 3
+class _Eagle3Switches(ConfigKeys):
+    """EAGLE-3's switches, which may stand at the top of config.json or in its `eagle_config`."""
+
+    use_aux_hidden_state: Switch = True
+    """Whether the head has taps. Without them, it reads the last hidden state."""
+    target_lm_head: Switch = False
+    """Whether the head uses the target's output layer. Only our layout has this key."""
+    fc_norm: Switch = Field(False, validation_alias=AliasChoices("fc_norm", "use_aux_norm"))
+    """Whether each tap is normalized by itself before fc."""
+    norm_before_fc: Switch = False
+    """Whether one norm covers all the taps together before fc."""
+    norm_output: Switch = False
+    """Whether the next level reads the state after the final norm."""
+    norm_before_residual: Switch = False
+    """Whether the first layer's residual stream starts from the normalized state."""
+
+
+class _Eagle3Keys(ConfigKeys):
+    """EAGLE-3's keys that are read only at the top of config.json."""
+
+    eagle_aux_hidden_state_layer_ids: LayerNumbers | None = None
+    """The target's layers whose inputs the head reads. By default they are upstream's three."""
+    final_logit_softcapping: Factor = 0
+    """The bound to which a tanh squashes the logits. By default they are not capped."""
 
 
 class _FusionLayer(nn.Module):
@@ -72,73 +133,109 @@ class _FusionLayer(nn.Module):
     def forward(
         self, embeddings: Tensor, state: Tensor, rotation: Rotation, attend: Attend
     ) -> Tensor:
-        normed, norm = self.hidden_norm(state), self.post_attention_layernorm
-        both = torch.cat([self.input_layernorm(embeddings), normed], -1)
-        residual = normed if self.norm_before_residual else state
-        update = self.self_attn(both, rotation, attend)
-        hidden, normed = self.ops.add_and_norm(residual, update, norm.weight, norm.eps)
-        return hidden + self.mlp(normed)
+        normed_state = self.hidden_norm(state)
+        side_by_side = torch.cat([self.input_layernorm(embeddings), normed_state], -1)
+        attention_output = self.self_attn(side_by_side, rotation, attend)
+
+        residual = normed_state if self.norm_before_residual else state
+        mlp_norm = self.post_attention_layernorm
+        hidden, mlp_input = self.ops.add_and_norm(
+            residual, attention_output, mlp_norm.weight, mlp_norm.eps
+        )
+        return hidden + self.mlp(mlp_input)
 
 
 class Eagle3Head(EagleHead):
+    """The head of EAGLE-3, which fuses several of the target's layers and has its own output layer.
+
+    Its state is `[rows, n, config.shape.hidden_size]`. A subclass may override `project`,
+    `forward`, `readout` or `terms`, and keeps the training pass and the cached drafting. To add
+    options or choose other taps, set `Config` to a subclass of `Eagle3Config`.
+    """
+
     Config = Eagle3Config
-    trains_through_levels, always_trains_output_layers = True, False
+    trains_through_levels = True
+    always_trains_output_layers = False
     ops = PLAIN_OPS
 
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__(config)
-        shape, width = config.shape, config.target_hidden_size
-        taps = 3 if config.taps is None else len(config.taps)
-        self.fc_norm = nn.ModuleList(
-            nn.RMSNorm(width, shape.norm_eps) for _ in range(taps if config.fc_norm else 0)
-        )
-        self.input_norm = (
-            nn.RMSNorm(taps * width, shape.norm_eps)
-            if config.norm_before_fc and taps
-            else nn.Identity()
-        )
-        self.fc = nn.Linear(taps * width, shape.hidden_size, bias=False) if taps else None
-        further = (DecoderLayer(shape, index) for index in range(1, shape.layers))
-        first = Gemma4FusionLayer(shape) if shape.is_gemma4 else _FusionLayer(config)
-        self.layers = nn.ModuleList([first, *further])
+        shape = config.shape
+        num_taps = NUM_DEFAULT_TAPS if config.taps is None else len(config.taps)
+        taps_width = num_taps * config.target_hidden_size
+
+        self.fc_norm = nn.ModuleList()
+        if config.fc_norm:
+            for _ in range(num_taps):
+                self.fc_norm.append(nn.RMSNorm(config.target_hidden_size, shape.norm_eps))
+        self.input_norm: nn.Module = nn.Identity()
+        if config.norm_before_fc and num_taps:
+            self.input_norm = nn.RMSNorm(taps_width, shape.norm_eps)
+        self.fc = nn.Linear(taps_width, shape.hidden_size, bias=False) if num_taps else None
+
+        first_layer = Gemma4FusionLayer(shape) if shape.is_gemma4 else _FusionLayer(config)
+        later_layers = [DecoderLayer(shape, index) for index in range(1, shape.layers)]
+        self.layers = nn.ModuleList([first_layer, *later_layers])
+
         self.norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         if not config.target_lm_head:
             self.lm_head = nn.Linear(shape.hidden_size, config.draft_vocab_size, bias=False)
         self._rope = Rope(shape.rope)
 
     def project(self, features: Tensor) -> Tensor:
-        return self.fc(self._fc_inputs(features)) if self.fc else features
+        """Fuse features `[..., (taps + 1) * hidden]` into the first state.
+
+        The last hidden state, which ends the features, is read only by a head without taps.
+        """
+        if self.fc is None:
+            return features
+        return self.fc(self._fc_inputs(features))
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
+        """Read one more token in each draft, and return the new state.
+
+        `embeddings`, `state` and the result are all `[rows, n, config.shape.hidden_size]`. `state`
+        is the result of `project` at level 0, and otherwise this method's result one level above.
+        """
         rotation = self._rope.at(attend.positions, state.dtype, self.ops)
-        first, *further = self.layers
-        state = first(embeddings, state, rotation, attend)
-        for layer in further:
-            _, hidden, update = layer(state, None, rotation, attend)
-            state = hidden + update
+        fusion_layer, *later_layers = self.layers
+        state = fusion_layer(embeddings, state, rotation, attend)
+        for layer in later_layers:
+            _, residual, mlp_output = layer(state, None, rotation, attend)
+            state = residual + mlp_output
         return self.norm(state) if self.config.norm_output else state
 
     def readout(self, state: Tensor) -> Tensor:
+        """Apply the final norm for the output layer, unless `forward` has already applied it."""
         return state if self.config.norm_output else self.norm(state)
 
     def output_layers(self) -> list[nn.Linear]:
+        """Return the head's own output layer, unless the head uses the target's."""
         return [] if self.config.target_lm_head else [self.lm_head]
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        """The norms already keep everything after `fc` at unit scale."""
-        return {"fc": 1 / channel_rms(self._fc_inputs(statistics.features))} if self.fc else {}
+        """Scale only `fc` to its inputs, because norms keep everything after it at size 1."""
+        if self.fc is None:
+            return {}
+        return {"fc": 1 / channel_rms(self._fc_inputs(statistics.features))}
 
     def readout_scale(self, statistics: FeatureStatistics) -> Tensor:
+        """Return the scale of the target's last state, which the normalized readout lacks.
+
+        A readout that the target's own output layer reads must reach that scale by itself.
+        """
         if self.config.target_lm_head:
             return super().readout_scale(statistics)
         return statistics.last_state_rms(self.config.target_hidden_size)
 
     def _fc_inputs(self, features: Tensor) -> Tensor:
-        tapped = features[..., : -self.config.target_hidden_size]
+        """Return the taps' part of the features, after the norms that the config asks for."""
+        tap_states = features[..., : -self.config.target_hidden_size]
         if self.config.fc_norm:
-            taps = zip(self.fc_norm, tapped.chunk(len(self.fc_norm), -1), strict=True)
-            tapped = torch.cat([norm(tap) for norm, tap in taps], -1)
-        return self.input_norm(tapped)
+            by_tap = tap_states.chunk(len(self.fc_norm), -1)
+            normed = [norm(state) for norm, state in zip(self.fc_norm, by_tap, strict=True)]
+            tap_states = torch.cat(normed, -1)
+        return self.input_norm(tap_states)
 
     @classmethod
     def new_fields(
@@ -153,42 +250,60 @@ class Eagle3Head(EagleHead):
         norm_output: bool = False,
         num_layers: int | None = None,
     ) -> Fields:
-        fields = layer_fields(target, intermediate_size, rope_scaling, num_layers)
+        """Return the config.json of a new head. The keywords are options of `eagle train`."""
+        fields = new_layer_fields(
+            target,
+            intermediate_size=intermediate_size,
+            rope_scaling=rope_scaling,
+            num_layers=num_layers,
+        )
+        fields["architectures"] = ["LlamaForCausalLMEagle3"]
         fields["draft_vocab_size"] = checked_draft_vocab_size(target, draft_vocab_size)
         if taps and tuple(taps) != default_taps(target):
             fields[TAPS_KEY] = list(taps)
-        norms = {"fc_norm": fc_norm, "norm_output": norm_output}
-        return fields | {"architectures": ["LlamaForCausalLMEagle3"], **norms}
+        fields["fc_norm"] = fc_norm
+        fields["norm_output"] = norm_output
+        return fields
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> Eagle3Config:
-        given = {"fc_norm": fields.get("use_aux_norm")} | fields | nested_fields(fields)
-        switches: Fields = {name: bool(given.get(name)) for name in (*NORMS, SHARED_OUTPUT)}
-        taps = _read_taps(fields, source) if given.get(USES_TAPS, True) else ()
-        cap = fields.get("final_logit_softcapping") or 0
-        require(
-            isinstance(cap, int | float) and cap >= 0,
-            f"{source}: final_logit_softcapping must be a positive number",
+        """Check a config.json in upstream's layout, and return it as an `Eagle3Config`."""
+        switches = _Eagle3Switches.read(fields | nested_fields(fields), source)
+        if not switches.use_aux_hidden_state:
+            fields = fields | {TAPS_KEY: None}  # A head without taps ignores any that are listed.
+        keys = _Eagle3Keys.read(fields, source)
+        # This head applies the soft cap, which the shared parser would refuse.
+        sizes = parse_eagle_config(fields | {"final_logit_softcapping": None}, source)
+
+        taps: tuple[int, ...] | None = None
+        if not switches.use_aux_hidden_state:
+            taps = ()
+        elif keys.eagle_aux_hidden_state_layer_ids is not None:
+            taps = tuple(keys.eagle_aux_hidden_state_layer_ids)
+
+        if sizes.target_hidden_size != sizes.shape.hidden_size:
+            require(
+                switches.use_aux_hidden_state and not switches.target_lm_head,
+                f"{source} has another hidden_size than its target, so it needs fc and lm_head",
+            )
+        return Eagle3Config(
+            vocab_size=sizes.vocab_size,
+            target_hidden_size=sizes.target_hidden_size,
+            draft_vocab_size=sizes.draft_vocab_size,
+            shape=sizes.shape,
+            taps=taps,
+            target_lm_head=switches.target_lm_head,
+            fc_norm=switches.fc_norm,
+            norm_before_fc=switches.norm_before_fc,
+            norm_output=switches.norm_output,
+            norm_before_residual=switches.norm_before_residual,
+            final_logit_softcapping=keys.final_logit_softcapping,
         )
-        sizes = parse_sizes(fields | {"final_logit_softcapping": None}, source)
-        config = Eagle3Config(**sizes, taps=taps, final_logit_softcapping=cap, **switches)
-        require(
-            config.target_hidden_size == config.shape.hidden_size
-            or not (taps == () or config.target_lm_head),
-            f"{source} has another hidden_size than its target, so it needs fc and lm_head",
-        )
-        return config
 
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
-        tensors = {name.replace("layers.0.", "midlayer."): each for name, each in weights.items()}
-        return tensors | vocabulary_maps(vocabulary, config.vocab_size)
-
-
-def _read_taps(fields: Fields, source: object) -> tuple[int, ...] | None:
-    taps = fields.get(TAPS_KEY)
-    require(
-        taps is None or (isinstance(taps, list) and taps and all(type(t) is int for t in taps)),
-        f"{source}: {TAPS_KEY} must be a list of layer numbers",
-    )
-    return None if taps is None else tuple(taps)
+        """Return the tensors under upstream's names, in which the first layer is `midlayer`."""
+        renamed = {
+            name.replace("layers.0.", "midlayer."): weight for name, weight in weights.items()
+        }
+        return renamed | vocabulary_maps(vocabulary, config.vocab_size)

@@ -1,4 +1,15 @@
-"""The attention of EAGLE-3's "training-time test", which trains a head on its own guesses."""
+"""The attention of EAGLE-3's "training-time test", which trains a head on its own states.
+
+In decoding, a node sees the text up to its root through keys that come from the target's features.
+It sees the rest of its path through keys that come from the head's own states. Training must show
+it the same, for the drafts from all columns at once. So the query at level k of the draft that
+began at column t attends to
+
+- the keys of level 0 at the columns up to t, and
+- the one key of that same draft at each of the levels 1 to k.
+
+The mask is therefore a causal triangle, followed by one diagonal for each deeper level.
+"""
 
 from collections.abc import Sequence
 
@@ -10,33 +21,50 @@ from eagle.nn.ranges import KeysAndValues
 
 
 class UnrolledAttention:
-    """Gives each draft what it would see at one level when decoding.
-
-    Level 0 holds the whole texts. A deeper level holds one token for each start. That token sees
-    the true features up to its start, and then its own draft's guess at each level.
-    """
+    """The `Attend` of one level of a training pass. The level has one token for each draft."""
 
     def __init__(
         self,
         packing: Packing,
-        starts: Tensor,  # The column at which each token's draft began, on the CPU.
+        starts: Tensor,
         windows: Sequence[int | None],
         device: torch.device,
-        above: Sequence[dict[int, KeysAndValues]] = (),  # What each earlier level has `seen`.
+        earlier_levels: Sequence[dict[int, KeysAndValues]] = (),
     ) -> None:
-        self._packing, self._starts, self._windows, self._above = packing, starts, windows, above
-        self._seen: dict[int, KeysAndValues] = {}  # By layer.
-        positions = packing.positions[starts] + len(above)
-        self.positions = positions[None].to(device, non_blocking=True)
-        self.columns = (starts + len(above)).to(device, non_blocking=True)
+        """Prepare the level that follows `earlier_levels`, whose keys and values are by layer.
 
-    def below(self, starts: Tensor) -> "UnrolledAttention":
-        above = [*self._above, self._seen]
-        return UnrolledAttention(self._packing, starts, self._windows, self.columns.device, above)
+        `starts` [drafts] is on the CPU, and holds the column at which each draft began. `windows`
+        holds each layer's sliding window, or None.
+        """
+        self._packing = packing
+        self._starts = starts
+        self._windows = windows
+        self._earlier_levels = earlier_levels
+        self._keys_and_values: dict[int, KeysAndValues] = {}
+
+        level = len(earlier_levels)
+        positions = packing.positions[starts] + level
+        self.positions = positions[None].to(device, non_blocking=True)
+        """Each token's position [1, drafts] in its own text."""
+        self.columns = (starts + level).to(device, non_blocking=True)
+        """The column [drafts] of the packed row that each draft has reached."""
+
+    def next_level(self, starts: Tensor) -> "UnrolledAttention":
+        """Return the attention of the level below, for the drafts that began at `starts`."""
+        levels = [*self._earlier_levels, self._keys_and_values]
+        return UnrolledAttention(self._packing, starts, self._windows, self.columns.device, levels)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self._seen.setdefault(layer, (key, value))  # Recomputing a level calls this again.
-        context, *guesses = [*(level[layer] for level in self._above), (key, value)]
+        # With --recompute the backward pass calls this again, and the first call's keys must stay.
+        self._keys_and_values.setdefault(layer, (key, value))
+
+        by_level = [level[layer] for level in self._earlier_levels]
+        by_level.append((key, value))
+        text_keys = by_level[0]
+        draft_keys = by_level[1:]
+
         window = self._windows[layer]
-        ranges = self._packing.up_to(self._starts, len(guesses), window)
-        return self._packing.attention(query, ranges, context, guesses[-window if window else 0 :])
+        text_ranges = self._packing.up_to(self._starts, len(draft_keys), window)
+        if window:
+            draft_keys = draft_keys[-window:]
+        return self._packing.attention(query, text_ranges, text_keys, draft_keys)

@@ -3,44 +3,69 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
-from eagle.errors import EagleError, require, some_of
-from eagle.heads.base import OWN_KEY, Fields, HeadFiles, Tensors
+from eagle.errors import require, some_of
+from eagle.heads.files import OWN_KEY, Fields, HeadFiles, Tensors
 from eagle.nn.architecture import Architecture
 from eagle.nn.checkpoint import Checkpoint
 
-EXPORT_KEY = "exported_by"  # It marks an export, whose keys can be read in only one way.
-_SAVED_BESIDE_A_TARGET = ("medusa_heads.", "medusa_head.", "speculator.")
+EXPORT_KEY = "exported_by"
+"""The key of config.json that marks our exports, whose other keys therefore have one meaning."""
+
+# A file that holds a target together with its head has the head's tensors under these prefixes.
+_HEAD_PREFIXES = ("medusa_heads.", "medusa_head.", "speculator.")
 
 
 @dataclass(frozen=True)
 class Folder:
-    """A head's folder as it was saved."""
+    """A head's folder as it was saved, which is what a reader is given."""
 
-    name: str  # As errors show it.
+    name: str
+    """The folder's path or Hub id, as errors show it."""
     fields: Fields
+    """The contents of its config.json."""
     checkpoint: Checkpoint
-    taps: Sequence[int]  # The value of --taps.
+    """Its tensors."""
+    taps: Sequence[int]
+    """The value of --taps, which overrides the config's taps."""
     target: Architecture | None
+    """The sizes of the target that the head is opened for, if there is one."""
+
+    @property
+    def config_name(self) -> str:
+        """The name of its config.json in errors."""
+        return f"{self.name}/config.json"
 
     @property
     def is_ours(self) -> bool:
+        """Whether this project saved the head."""
         return OWN_KEY in self.fields
 
     @property
     def architectures(self) -> list[str]:
-        listed = self.fields.get("architectures") or []
-        return list(map(str, listed if isinstance(listed, list) else [listed]))
+        """The class names that the config lists under `architectures`."""
+        listed = self.fields.get("architectures")
+        if not listed:
+            return []
+        if not isinstance(listed, list):
+            return [str(listed)]
+        return [str(name) for name in listed]
 
     @property
     def embedding_scale(self) -> float:
-        """Gemma scales its embeddings, and our heads get the result. Others' get the bare table."""
-        return self.target.embedding_scale if self.target and not self.is_ours else 1.0
+        """How much larger the embeddings that we feed a head are than those it was trained on.
+
+        Gemma multiplies its embeddings by a scale, and we feed a head the result. Other projects
+        train their heads on the unscaled table, so a reader must divide the scale out again.
+        """
+        if self.target is None or self.is_ours:
+            return 1.0
+        return self.target.embedding_scale
 
     def refuse_taps(self) -> None:
+        """Raise an error if --taps was given, for a head that reads only the last hidden state."""
         require(
             not self.taps,
             f"--taps is for heads that read several layers, and {self.name} reads one",
@@ -49,59 +74,107 @@ class Folder:
 
 @dataclass(frozen=True)
 class Layout:
-    """A head's files, translated from the layout that they were written in into ours."""
+    """A reader's result, which says how to load a folder as one of our heads.
 
-    kind: str  # As --head spells it.
+    Its dictionaries are keyed by the tensors' names in our module.
+    """
+
+    kind: str
+    """The kind of head, as --head spells it."""
     fields: Fields
-    names: dict[str, str]  # It maps each tensor's name in our module to its name in the file.
-    vocabulary: Tensor | None = None  # It is set if the file has no d2t, but another list of ids.
-    rows: Tensors = field(default_factory=dict)  # The rows to take from some stored tensors.
-    factors: Tensors = field(default_factory=dict)  # What some stored tensors are multiplied by.
-    tensors: Tensors = field(default_factory=dict)  # These come from other files of the folder.
-    checkpoint: Checkpoint | None = None  # It is set if the head is only a part of the files.
-    # Projects give some keys different meanings. Each entry changes `fields` to another reading.
+    """The head's config.json, translated into our layout."""
+    names: dict[str, str]
+    """Each tensor's name in the file."""
+    vocabulary: Tensor | None = None
+    """The target id of each logit, if the file lists these ids in another form than d2t."""
+    rows: Tensors = field(default_factory=dict)
+    """For some tensors, the indices of the stored rows to take, in the order to take them."""
+    factors: Tensors = field(default_factory=dict)
+    """For some tensors, a factor by which to multiply the stored values."""
+    tensors: Tensors = field(default_factory=dict)
+    """Tensors that were read from other files of the folder than its checkpoint."""
+    checkpoint: Checkpoint | None = None
+    """The head's part of the folder's checkpoint, if the rest of that is the target."""
     readings: Sequence[Fields] = ()
+    """Other ways to understand the config, each given as the changes that it makes to `fields`.
+
+    Projects give some keys different meanings, and a file does not always show which is meant.
+    """
 
 
 @dataclass(frozen=True)
 class Export:
-    """A head that is to be written for another engine."""
+    """A head that is to be written for another engine, which is what a writer is given."""
 
     kind: str
+    """The kind of head, as --head spells it."""
     files: HeadFiles
-    engine: str  # The value of --to.
+    """The head in our layout."""
+    engine: str
+    """The value of --to."""
     target: Architecture | None
-    embedding_scale: float  # The target's, which the engine does not apply for a head.
+    """The sizes of the head's target, if --base-model-path is given."""
+    embedding_scale: float
+    """The target's scale of its embeddings, which we apply for a head and other engines do not."""
 
 
-def layer_inputs(outputs: Any, source: str) -> list[int]:
-    """Some projects number a tap by the layer that outputs it, so their numbers are one lower."""
-    require(
-        isinstance(outputs, list) and outputs and all(type(each) is int for each in outputs),
-        f"{source}: its taps must be a list of layer numbers",
-    )
-    return [layer + 1 for layer in outputs]
+def taps_from_outputs(output_layers: Sequence[int]) -> list[int]:
+    """Renumber taps that a project names by the layer which outputs them.
+
+    We name a tap by the layer that reads it, which is the next one.
+    """
+    return [layer + 1 for layer in output_layers]
 
 
-def refuse_unknown(fields: Fields, known: Collection[str], source: str) -> None:
-    if unknown := [key for key, value in fields.items() if key not in known and value is not None]:
-        raise EagleError(f"{source} has {some_of(unknown)}, which no block head here applies")
+def taps_as_outputs(taps: Sequence[int]) -> list[int]:
+    """Renumber our taps for a project that names each by the layer which outputs it."""
+    return [tap - 1 for tap in taps]
 
 
-def renamed(folder: Folder, patterns: Mapping[str, str]) -> dict[str, str]:
-    """Map our tensor names to a published file's. `patterns` maps theirs to ours."""
-    stored = list(folder.checkpoint.shapes)
-    if any(name.startswith("model.") for name in stored):  # The file holds the target too.
-        stored = [name for name in stored if name.startswith(_SAVED_BESIDE_A_TARGET)]
-    names = {}
-    for name in stored:
-        bare = name.partition(".")[2] if name.startswith(_SAVED_BESIDE_A_TARGET) else name
-        matches = ((re.fullmatch(theirs, bare), ours) for theirs, ours in patterns.items())
-        names[next((match.expand(ours) for match, ours in matches if match), bare)] = name
-    require(len(names) == len(stored), f"{folder.name} holds a tensor under two names")
+def refuse_unknown_keys(fields: Fields, known: Collection[str], source: str) -> None:
+    """Raise an error if a block head's config sets a key whose effect we do not know."""
+    unknown = [key for key, value in fields.items() if key not in known and value is not None]
+    require(not unknown, f"{source} has {some_of(unknown)}, which no block head here applies")
+
+
+def present_traits(traits: Mapping[str, object]) -> list[str]:
+    """Return the descriptions of the traits that a head has, which are those with a true value."""
+    return [description for description, is_present in traits.items() if is_present]
+
+
+def dtype_name(tensor: Tensor) -> str:
+    """Return a tensor's type as config.json spells it, such as "bfloat16"."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def stored_names(folder: Folder, renames: Mapping[str, str]) -> dict[str, str]:
+    """Return the name in the file of each of the head's tensors, keyed by our name for it.
+
+    `renames` maps a regular expression for a stored name to the template of our name. A tensor
+    that matches none of them keeps its name.
+    """
+    head_tensors = list(folder.checkpoint.shapes)
+    holds_target = any(name.startswith("model.") for name in head_tensors)
+    if holds_target:
+        head_tensors = [name for name in head_tensors if name.startswith(_HEAD_PREFIXES)]
+
+    names = {_our_name(stored, renames): stored for stored in head_tensors}
+    require(len(names) == len(head_tensors), f"{folder.name} holds a tensor under two names")
     return names
 
 
+def _our_name(stored_name: str, renames: Mapping[str, str]) -> str:
+    name = stored_name
+    if name.startswith(_HEAD_PREFIXES):
+        _, _, name = name.partition(".")
+    for pattern, template in renames.items():
+        match = re.fullmatch(pattern, name)
+        if match:
+            return match.expand(template)
+    return name
+
+
 def matrix_shape(shapes: Mapping[str, tuple[int, ...]], name: str, source: str) -> tuple[int, ...]:
+    """Return the rows and columns of the tensor `name`, which must exist and be a matrix."""
     require(len(shapes.get(name, ())) == 2, f"{source} has no matrix for {name}")
     return shapes[name]

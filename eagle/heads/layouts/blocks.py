@@ -1,4 +1,4 @@
-"""What the layouts of block heads share."""
+"""The steps that the layouts of block heads share, in reading and in writing."""
 
 from typing import Any
 
@@ -6,82 +6,154 @@ from torch import Tensor
 
 from eagle import registry
 from eagle.errors import require, some_of
-from eagle.heads.base import EMBEDDINGS, Fields, HeadFiles
-from eagle.heads.block.config import LAYER, METHOD, OWN_MASK, OWN_OUTPUT, TAPS, Z_LAB_ONLY
+from eagle.heads.block.config import LAYER_KEY, METHOD_KEY, NEUTRAL_SCALES, TAPS_KEY
 from eagle.heads.eagle.config import llama_fields, window_fields
-from eagle.heads.layouts.base import Export, Folder, Layout, renamed
+from eagle.heads.files import EMBEDDINGS, Fields, HeadFiles
+from eagle.heads.layouts.base import (
+    Export,
+    Folder,
+    Layout,
+    dtype_name,
+    present_traits,
+    stored_names,
+)
 from eagle.nn.checkpoint import MASK_EMBEDDING, load_weights_only
 
-SHARED_KEYS = {"block_size", "mask_token_id", "is_causal", "sample_from_anchor", *Z_LAB_ONLY}
-SHARED_KEYS |= {"draft_vocab_size"}
-# These concern only training, or repeat what the sizes already say.
-TRAINING_KEYS = {"max_anchors", "num_anchors", "confidence_head_alpha", "loss_decay_gamma"}
-TRAINING_KEYS |= {"embed_requires_grad", "attention_mode", "num_target_layers"}
+SHARED_KEYS = {
+    "block_size",
+    "mask_token_id",
+    "is_causal",
+    "sample_from_anchor",
+    "draft_vocab_size",
+    *NEUTRAL_SCALES,
+}
+"""The keys of config.json that have the same name and meaning in every layout of a block head."""
+
+TRAINING_KEYS = {
+    "max_anchors",
+    "num_anchors",
+    "confidence_head_alpha",
+    "loss_decay_gamma",
+    "embed_requires_grad",
+    "attention_mode",
+    "num_target_layers",
+}
+"""The keys that are safe to ignore, because they concern only training or repeat the sizes."""
+
 ARCHITECTURES = {
     "dflash": "DFlashDraftModel",
     "dflash2": "DFlash2DraftModel",
     "dspark": "DSparkSpeculator",
 }
-_OUR_NAMES = {r"logit_head\.(.*)": r"\1"}  # SpecForge once kept the small heads under this name.
+"""The class name that a config lists under `architectures`, for each kind of block head."""
+
+# Some of SpecForge's files keep the Markov head and the confidence head under this prefix.
+_RENAMES = {r"logit_head\.(.*)": r"\1"}
 
 
-def own_keys(kind: str) -> Fields:
-    """Return the config keys that only this kind has, with their defaults."""
-    return dict(registry.find("head", kind).own_keys)
+def keys_of_kind(kind: str) -> tuple[str, ...]:
+    """Return the keys of config.json that only this kind of block head has."""
+    return registry.find("head", kind).own_keys
+
+
+# Reading.
 
 
 def block_layout(kind: str, folder: Folder, fields: Fields, *, uses_copies: bool = False) -> Layout:
-    """`fields` are already in our layout.
+    """Return the layout of a block head, whose `fields` are already in our layout.
 
-    A file may hold copies of the target's embeddings and output layer. Only a project that
-    `uses_copies` reads them, and the others put the target's own in their place.
+    A file may hold copies of the target's embeddings and output layer. `uses_copies` says that the
+    project which saved it reads those. Other projects put the target's own tensors in their place.
     """
-    names, layer = renamed(folder, _OUR_NAMES), fields.get(LAYER)
-    unused = {"verifier_norm.weight", "verifier_lm_head.weight"}
-    vocab = layer.get("vocab_size") if isinstance(layer, dict) else None
-    fields = fields | {METHOD: kind} | ({TAPS: list(folder.taps)} if folder.taps else {})
+    names = stored_names(folder, _RENAMES)
+    fields = fields | {METHOD_KEY: kind}
+    if folder.taps:
+        fields[TAPS_KEY] = list(folder.taps)
+
+    ignored_tensors = {"verifier_norm.weight", "verifier_lm_head.weight"}
     if uses_copies:
-        fields[OWN_OUTPUT] = True
+        fields["own_lm_head"] = True
     else:
-        is_whole = fields.get("draft_vocab_size") in (None, vocab) and not fields.get(OWN_OUTPUT)
-        unused |= {EMBEDDINGS, "lm_head.weight"} if is_whole else {EMBEDDINGS}
-    scale, given = 1 if uses_copies else folder.embedding_scale, fields.get("input_embedding_scale")
-    if scale != 1 and isinstance(given or 1, int | float):
-        fields["input_embedding_scale"] = (given or 1) / scale
+        ignored_tensors.add(EMBEDDINGS)
+        if _uses_target_output_layer(fields):
+            ignored_tensors.add("lm_head.weight")
+
+    # A head that reads its own copy of the embeddings never meets the target's scale.
+    embedding_scale = 1 if uses_copies else folder.embedding_scale
+    divide_scale(fields, "input_embedding_scale", embedding_scale)
+
     tensors = {}
     if (folder.checkpoint.folder / MASK_EMBEDDING).exists():
-        fields[OWN_MASK], tensors["mask_embedding"] = True, _mask(folder, fields) * scale
-    used = {ours: stored for ours, stored in names.items() if ours not in unused}
-    return Layout(kind, fields, used, tensors=tensors)
+        fields["own_mask_embedding"] = True
+        # The head divides all embeddings by the scale, so this vector must have it too.
+        tensors["mask_embedding"] = _read_mask_embedding(folder, fields) * embedding_scale
+
+    used_names = {name: stored for name, stored in names.items() if name not in ignored_tensors}
+    return Layout(kind, fields, used_names, tensors=tensors)
 
 
-def _mask(folder: Folder, fields: Fields) -> Tensor:
-    """vLLM puts this vector in place of the mask token's embedding."""
-    path, token = folder.checkpoint.folder / MASK_EMBEDDING, fields.get("mask_token_id")
+def divide_scale(fields: Fields, key: str, divisor: float) -> None:
+    """Divide the factor that `fields` has under `key`, in place. A missing factor counts as 1.
+
+    A value that is not a number is left for the head's parser to refuse.
+    """
+    factor = fields[key] if fields.get(key) else 1
+    if divisor != 1 and isinstance(factor, int | float):
+        fields[key] = factor / divisor
+
+
+def _uses_target_output_layer(fields: Fields) -> bool:
+    """Return whether the head drafts the whole vocabulary, and claims no output layer for it."""
+    vocab_size = fields[LAYER_KEY].get("vocab_size")
+    drafts_every_token = fields.get("draft_vocab_size") in (None, vocab_size)
+    return drafts_every_token and not fields.get("own_lm_head")
+
+
+def _read_mask_embedding(folder: Folder, fields: Fields) -> Tensor:
+    """Read the vector [hidden] that vLLM puts in place of the mask token's embedding."""
+    path = folder.checkpoint.folder / MASK_EMBEDDING
     stored: Any = load_weights_only(path)
     if isinstance(stored, dict):
-        require(stored.get("mask_token_id", token) == token, f"{path} is for another mask token")
+        mask_token = fields.get("mask_token_id")
+        stored_token = stored.get("mask_token_id", mask_token)
+        require(stored_token == mask_token, f"{path} is for another mask token")
         stored = stored.get("embedding")
     require(isinstance(stored, Tensor), f"{path} must hold a tensor, or one named embedding")
     return stored.flatten().float()
 
 
-def exported_keys(head: Export) -> Fields:
-    """Return the keys of this kind of head. Refuse what no engine's layout can say."""
-    config, weights = head.files.config, head.files.weights
-    traits = {
-        "Gemma 4's layers": config.shape.is_gemma4,
-        "a mask embedding of its own": config.own_mask_embedding,
-        "its own embeddings or output layer (if they are the target's, give --base-model-path)": (
-            config.own_lm_head or EMBEDDINGS in weights
-        ),
-    }
-    found = [name for name, present in traits.items() if present]
-    require(not found, f"--to {head.engine} cannot run a head with {some_of(found)}")
-    return {key: getattr(config, key) for key in own_keys(head.kind)}
+# Writing.
 
 
-def layer_config(files: HeadFiles) -> Fields:
+def refuse_unexportable(head: Export) -> None:
+    """Refuse a block head that no engine's layout can describe."""
+    config = head.files.config
+    has_copies = config.own_lm_head or EMBEDDINGS in head.files.weights
+    hint = "if they are the target's, give --base-model-path"
+    unsupported = present_traits(
+        {
+            "Gemma 4's layers": config.shape.is_gemma4,
+            "a mask embedding of its own": config.own_mask_embedding,
+            f"its own embeddings or output layer ({hint})": has_copies,
+        }
+    )
+    require(not unsupported, f"--to {head.engine} cannot run a head with {some_of(unsupported)}")
+
+
+def fields_of_kind(head: Export) -> Fields:
+    """Return the head's values for the keys that only its kind of block head has."""
+    return {key: getattr(head.files.config, key) for key in keys_of_kind(head.kind)}
+
+
+def exported_scales(head: Export) -> dict[str, float]:
+    """Return the head's `NEUTRAL_SCALES` keys, for an engine that feeds it unscaled embeddings."""
+    scales = {key: getattr(head.files.config, key) for key in NEUTRAL_SCALES}
+    scales["input_embedding_scale"] *= head.embedding_scale
+    return scales
+
+
+def exported_layer_fields(files: HeadFiles) -> Fields:
+    """Return transformers' config of a Qwen3 model with the head's layers."""
     shape = files.config.shape
     fields = llama_fields(shape) | window_fields(shape)
     del fields["architectures"]
@@ -91,5 +163,5 @@ def layer_config(files: HeadFiles) -> Fields:
         "attention_bias": shape.qkv_bias,
         "use_sliding_window": any(shape.windows),
         "tie_word_embeddings": False,
-        "dtype": str(files.weights["fc.weight"].dtype).removeprefix("torch."),
+        "dtype": dtype_name(files.weights["fc.weight"]),
     }

@@ -1,79 +1,114 @@
 """Read the DSpark, DFlash and EAGLE-3 heads of DeepSeek's DeepSpec.
 
-A config is the target's own with a few flat keys added. Each file holds its own embeddings and
-output layer. A DFlash head is a DSpark head without the two small heads, so its root's slot drafts.
+A config is the target's own, with a few keys added at the top. Each file holds its own embeddings
+and output layer. DeepSpec's DFlash is its DSpark without a Markov head or a confidence head, so
+its root's slot drafts the first level.
 """
 
-from eagle.errors import require
-from eagle.heads.base import Fields, positive_integer
-from eagle.heads.block.config import LAYER, TAPS
+from eagle.errors import EagleError, require
+from eagle.heads.block.config import LAYER_KEY, TAPS_KEY
+from eagle.heads.eagle import eagle3
 from eagle.heads.eagle.config import GEMMA4
-from eagle.heads.eagle.eagle3 import TAPS_KEY
+from eagle.heads.files import Fields
 from eagle.heads.layouts import blocks, upstream
-from eagle.heads.layouts.base import Folder, Layout, layer_inputs
+from eagle.heads.layouts.base import Folder, Layout, taps_from_outputs
+from eagle.heads.validation import ConfigKeys, JsonObject, LayerNumbers, PositiveInteger
 
-_GLOBAL_HEAD_DIM = 512  # This is transformers' default for Gemma 4.
+_ARCHITECTURES = ("Qwen3DSparkModel", "Qwen3Eagle3Model", "Gemma4DSparkModel", "Gemma4Eagle3Model")
+_DEFAULT_GLOBAL_HEAD_DIM = 512  # This is the default of Gemma 4's config.
+_UNSUPPORTED_GEMMA4_KEYS = (
+    "enable_moe_block",
+    "hidden_size_per_layer_input",
+    "num_kv_shared_layers",
+)
+
+
+class _DeepSpecKeys(ConfigKeys):
+    target_layer_ids: LayerNumbers
+    """The target's layers whose outputs the head reads."""
+
+
+class _Gemma4Keys(ConfigKeys):
+    hidden_size: PositiveInteger
+    """The width of the head's layers."""
+    rope_parameters: JsonObject
+    """The RoPE of each type of the target's layers."""
 
 
 def read(folder: Folder) -> Layout | None:
-    readers = {
-        "Qwen3DSparkModel": (_block, _qwen3_layer),
-        "Qwen3Eagle3Model": (_eagle3, _qwen3_layer),
-        "Gemma4DSparkModel": (_block, _gemma4_layer),
-        "Gemma4Eagle3Model": (_eagle3, _gemma4_layer),
-    }
-    for name in readers.keys() & folder.architectures if not folder.is_ours else ():
-        read_head, read_layer = readers[name]
-        taps = layer_inputs(folder.fields.get("target_layer_ids"), folder.name)
-        return read_head(folder, read_layer(folder), taps)
-    return None
+    """Return the layout of a head that DeepSpec saved, or None for any other folder."""
+    listed = [name for name in folder.architectures if name in _ARCHITECTURES]
+    if not listed or folder.is_ours:
+        return None
+    architecture = listed[0]
+
+    output_layers = _DeepSpecKeys.read(folder.fields, folder.config_name).target_layer_ids
+    taps = taps_from_outputs(output_layers)
+    if architecture.startswith("Gemma4"):
+        layer = _gemma4_layer_fields(folder)
+    else:
+        layer = folder.fields | {"model_type": "qwen3"}
+
+    if architecture.endswith("Eagle3Model"):
+        return _read_eagle3(folder, layer, taps)
+    return _read_block(folder, layer, taps)
 
 
-def _block(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
-    given = folder.fields
-    is_dspark = given.get("markov_rank") or given.get("enable_confidence_head")
+def _read_block(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
+    """Split the flat config into the keys of the method and those of its layers."""
+    is_dspark = folder.fields.get("markov_rank") or folder.fields.get("enable_confidence_head")
     kind = "dspark" if is_dspark else "dflash"
-    absent = {
+    method_keys = {"block_size", "mask_token_id", "final_logit_softcapping"}
+    method_keys.update(blocks.keys_of_kind(kind))
+
+    # Unlike in our layout, a part that DeepSpec's config does not mention is absent.
+    defaults = {
         "markov_rank": 0,
         "enable_confidence_head": False,
         "confidence_head_with_markov": False,
     }
-    keys = {"block_size", "mask_token_id", "final_logit_softcapping", *blocks.own_keys(kind)}
-    fields = {key: value for key, value in (absent | given).items() if key in keys}
-    fields |= {TAPS: taps, "sample_from_anchor": True, "sliding_window_non_causal": True}
-    fields[LAYER] = {key: value for key, value in layer.items() if key not in keys}
+    fields = {key: value for key, value in (defaults | folder.fields).items() if key in method_keys}
+    fields[TAPS_KEY] = taps
+    fields["sample_from_anchor"] = True
+    fields["sliding_window_non_causal"] = True
+    fields[LAYER_KEY] = {key: value for key, value in layer.items() if key not in method_keys}
     if layer["model_type"] == GEMMA4:
-        fields["input_embedding_scale"] = positive_integer(given, "hidden_size", folder.name) ** 0.5
+        # The file's embeddings are unscaled, and Gemma multiplies them by the root of their width.
+        fields["input_embedding_scale"] = layer["hidden_size"] ** 0.5
     return blocks.block_layout(kind, folder, fields, uses_copies=True)
 
 
-def _eagle3(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
+def _read_eagle3(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
     require(
         layer.get("num_hidden_layers") == 1,
         f"{folder.name} has several layers that each read the embeddings, which no head here does",
     )
-    own = {"architectures": ["LlamaForCausalLMEagle3"], TAPS_KEY: taps}
-    return upstream.eagle3(folder, layer | own)
+    fields = layer | {"architectures": ["LlamaForCausalLMEagle3"], eagle3.TAPS_KEY: taps}
+    return upstream.eagle3_layout(folder, fields)
 
 
-def _qwen3_layer(folder: Folder) -> Fields:
-    return folder.fields | {"model_type": "qwen3"}
+def _gemma4_layer_fields(folder: Folder) -> Fields:
+    """Return the config of the head's layers, which are like the target's full-attention layers.
 
-
-def _gemma4_layer(folder: Folder) -> Fields:
-    """Every layer has the sizes and the RoPE of the target's full-attention layers."""
-    given = folder.fields
-    others = "enable_moe_block", "hidden_size_per_layer_input", "num_kv_shared_layers"
-    found = [key for key in others if given.get(key)]
-    require(not found, f"{folder.name} has {', '.join(found)}, which no head here applies")
-    sizes = {"head_dim": given.get("global_head_dim") or _GLOBAL_HEAD_DIM}
-    if given.get("attention_k_eq_v") and given.get("num_global_key_value_heads"):
-        sizes["num_key_value_heads"] = given["num_global_key_value_heads"]
-    rope = given.get("rope_parameters")
+    Gemma 4 gives those layers their own head_dim, number of key-value heads and RoPE.
+    """
+    fields = folder.fields
+    unsupported = [key for key in _UNSUPPORTED_GEMMA4_KEYS if fields.get(key)]
     require(
-        isinstance(rope, dict) and "full_attention" in rope,
-        f"{folder.name}: rope_parameters must have an entry for full_attention",
+        not unsupported, f"{folder.name} has {', '.join(unsupported)}, which no head here applies"
     )
-    kept = {key: value for key, value in given.items() if key != "per_layer_config"}
-    own = {"model_type": GEMMA4, "rope_parameters": given["rope_parameters"]["full_attention"]}
-    return kept | sizes | own
+    rope_by_layer_type = _Gemma4Keys.read(fields, folder.config_name).rope_parameters
+    if "full_attention" not in rope_by_layer_type:
+        raise EagleError(
+            f"{folder.config_name}: rope_parameters must have an entry for full_attention"
+        )
+
+    layer = {key: value for key, value in fields.items() if key != "per_layer_config"}
+    layer["head_dim"] = _DEFAULT_GLOBAL_HEAD_DIM
+    if fields.get("global_head_dim"):
+        layer["head_dim"] = fields["global_head_dim"]
+    if fields.get("attention_k_eq_v") and fields.get("num_global_key_value_heads"):
+        layer["num_key_value_heads"] = fields["num_global_key_value_heads"]
+    layer["model_type"] = GEMMA4
+    layer["rope_parameters"] = rope_by_layer_type["full_attention"]
+    return layer

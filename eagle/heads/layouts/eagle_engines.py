@@ -2,6 +2,10 @@
 
 These engines skip the config keys that they do not know, and then only acceptance suffers. So an
 export refuses every head that its engine cannot represent.
+
+A *trait* is something about a head that an engine may not support. The functions here map each
+trait's description, as an error shows it, to whether the head has it. `eagle` as the name of an
+engine means upstream EAGLE.
 """
 
 import logging
@@ -9,15 +13,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from eagle.errors import require
-from eagle.heads.base import EMBEDDINGS, Fields, HeadFiles
 from eagle.heads.eagle.config import EagleConfig, llama_fields, window_fields, without_rope_scaling
-from eagle.heads.eagle.eagle3 import NORMS, TAPS_KEY, USES_TAPS, Eagle3Config, default_taps
-from eagle.heads.layouts.base import EXPORT_KEY, Export
+from eagle.heads.eagle.eagle3 import (
+    NORM_KEYS,
+    NUM_DEFAULT_TAPS,
+    TAPS_KEY,
+    USES_TAPS_KEY,
+    Eagle3Config,
+    default_taps,
+)
+from eagle.heads.files import EMBEDDINGS, Fields, HeadFiles
+from eagle.heads.layouts.base import (
+    EXPORT_KEY,
+    Export,
+    dtype_name,
+    present_traits,
+    taps_as_outputs,
+)
 
 _UPSTREAM_THETA = 10_000  # Upstream's scaled RoPE uses this base, whatever the config says.
 _ENGINE_NAMES = {"eagle": "upstream EAGLE", "sglang": "SGLang", "vllm": "vLLM"}
 _UNSUPPORTED_NORMS = {
-    "eagle": NORMS,
+    "eagle": NORM_KEYS,
     "llama.cpp": ("fc_norm", "norm_output"),
     "sglang": ("norm_before_residual",),
 }
@@ -25,93 +42,158 @@ _log = logging.getLogger(__name__)
 
 
 def write_eagle1(head: Export) -> HeadFiles:
-    files, engine = head.files, head.engine
-    config, weights = files.config, dict(files.weights)
-    bias = weights.pop("fc.bias", None) if engine == "vllm" else None
-    unsupported = {"a bias in fc (train with --no-fc-bias)": bias is not None and bias.any()}
-    fields, hidden = _shared_fields(files, engine, unsupported), config.shape.hidden_size
+    """Convert an EAGLE-1 head for `head.engine`, or refuse it."""
+    config = head.files.config
+    hidden_size = config.shape.hidden_size
+    weights = dict(head.files.weights)
+
+    # vLLM's fc has no bias, so only a bias of zeros can be dropped.
+    traits = {}
+    if head.engine == "vllm" and "fc.bias" in weights:
+        bias = weights.pop("fc.bias")
+        traits["a bias in fc (train with --no-fc-bias)"] = bias.any()
+    _refuse_unsupported(config, head.engine, traits)
+    fields = _layer_fields(head)
+
+    # The engine feeds the head unscaled embeddings, so fc's columns for them take the scale in.
     if head.embedding_scale != 1 and EMBEDDINGS not in weights:
         weights["fc.weight"] = weights["fc.weight"].clone()
-        weights["fc.weight"][:, :hidden] *= head.embedding_scale
-    if engine == "sglang":  # Its fc always has a bias.
-        weights.setdefault("fc.bias", weights["fc.weight"].new_zeros(hidden))
+        weights["fc.weight"][:, :hidden_size] *= head.embedding_scale
+
+    if head.engine == "sglang":
         fields["architectures"] = ["LlamaForCausalLMEagle"]
-    fields |= {"bias": "fc.bias" in weights, "qkv_bias": config.shape.qkv_bias}
-    if files.vocabulary is not None:
-        _log.info("%s has no draft vocabulary for EAGLE-1, so it will draft every token", engine)
-    return HeadFiles(replace(config, draft_vocab_size=config.vocab_size), fields, weights, None)
+        # SGLang's fc always has a bias.
+        weights.setdefault("fc.bias", weights["fc.weight"].new_zeros(hidden_size))
+    fields["bias"] = "fc.bias" in weights
+    fields["qkv_bias"] = config.shape.qkv_bias
+
+    if head.files.vocabulary is not None:
+        message = "%s has no draft vocabulary for EAGLE-1, so it will draft every token"
+        _log.info(message, head.engine)
+    config = replace(config, draft_vocab_size=config.vocab_size)
+    return HeadFiles(config, fields, weights, vocabulary=None)
 
 
 def write_eagle3(head: Export) -> HeadFiles:
-    files, engine = head.files, head.engine
-    config: Eagle3Config = files.config
+    """Convert an EAGLE-3 head for `head.engine`, or refuse it."""
+    config: Eagle3Config = head.files.config
     if head.target and config.taps == default_taps(head.target):
         config = replace(config, taps=None)
-    # The fields have no `bias` key, because each server gives it another meaning here.
-    fields = _shared_fields(files, engine, _unsupported(config, engine))
-    fields |= {name: getattr(config, name) for name in (*NORMS, "draft_vocab_size")}
+    _refuse_unsupported(config, head.engine, _eagle3_traits(config, head.engine))
+
+    # No `bias` key is written, because each server gives it another meaning in EAGLE-3.
+    fields = _layer_fields(head)
+    for key in NORM_KEYS:
+        fields[key] = getattr(config, key)
+    fields["draft_vocab_size"] = config.draft_vocab_size
     if config.target_hidden_size != config.shape.hidden_size:
         fields["target_hidden_size"] = config.target_hidden_size
-    if engine != "eagle":
+    if head.engine != "eagle":
         fields["architectures"] = ["LlamaForCausalLMEagle3"]
-    if config.target_lm_head and engine == "sglang":  # It then takes the target's layer.
-        fields["draft_vocab_size"] = None
-    if config.taps == ():
-        fields["eagle_config"] = {USES_TAPS: False}
-    elif config.taps and engine == "sglang":
-        outputs = [layer - 1 for layer in config.taps]
-        fields["eagle_config"] = {USES_TAPS: True, TAPS_KEY: outputs}
-        if outputs[0] != 1:
-            _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
-    elif config.taps:
-        fields |= {TAPS_KEY: list(config.taps), "num_aux_hidden_states": len(config.taps)}
-    return files._replace(config=config, fields=fields | {EXPORT_KEY: "eagle-tree"})
+    if config.target_lm_head and head.engine == "sglang":
+        fields["draft_vocab_size"] = None  # SGLang then takes the target's output layer.
+
+    fields |= _tap_fields(config.taps, head.engine)
+    fields[EXPORT_KEY] = "eagle-tree"
+    return head.files._replace(config=config, fields=fields)
 
 
-def _unsupported(config: Eagle3Config, engine: str) -> dict[str, object]:
-    traits = {name: getattr(config, name) for name in _UNSUPPORTED_NORMS.get(engine, ())}
+def _tap_fields(taps: tuple[int, ...] | None, engine: str) -> Fields:
+    """Return the keys that tell `engine` an EAGLE-3 head's taps. The default ones need none."""
+    if taps is None:
+        return {}
+    if not taps:
+        return {"eagle_config": {USES_TAPS_KEY: False}}
+    if engine != "sglang":
+        return {TAPS_KEY: list(taps), "num_aux_hidden_states": len(taps)}
+
+    output_layers = taps_as_outputs(taps)
+    # On those two families, SGLang takes the numbers for outputs only if the first is 1.
+    if output_layers[0] != 1:
+        _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
+    return {"eagle_config": {USES_TAPS_KEY: True, TAPS_KEY: output_layers}}
+
+
+def _layer_fields(head: Export) -> Fields:
+    """Return the keys that describe the head's decoder layers, which both kinds export alike."""
+    config: EagleConfig = head.files.config
+    fields = llama_fields(config.shape)
+    fields["head_dim"] = config.shape.head_dim
+    fields["tie_word_embeddings"] = False
+    fields["torch_dtype"] = dtype_name(head.files.weights["layers.0.mlp.up_proj.weight"])
+    fields |= window_fields(config.shape)
+    if head.engine != "eagle":
+        return fields
+
+    rope = config.rope_parameters
+    if rope["rope_type"] == "dynamic":
+        # Dynamic scaling does nothing within max_position_embeddings, and without it upstream
+        # keeps the config's rope_theta.
+        return without_rope_scaling(fields)
+    if fields["rope_scaling"]:
+        # Upstream accepts exactly these two keys.
+        fields["rope_scaling"] = {"type": rope["rope_type"], "factor": float(rope["factor"])}
+    return fields
+
+
+def _eagle3_traits(config: Eagle3Config, engine: str) -> dict[str, object]:
+    """Return the traits of an EAGLE-3 head that `engine` does not support."""
+    traits = {key: getattr(config, key) for key in _UNSUPPORTED_NORMS.get(engine, ())}
     traits["final_logit_softcapping"] = config.soft_cap
-    traits["a second EAGLE-3 layer"] = engine != "vllm" and config.shape.layers > 1
+    if engine != "vllm":
+        traits["a second EAGLE-3 layer"] = config.shape.layers > 1
     if engine == "eagle":
         hint = "if these are the default, give --base-model-path"
-        traits[f"taps other than its default ({hint})"] = config.taps
+        traits[f"taps other than its default ({hint})"] = bool(config.taps)
         traits["no lm_head of its own"] = config.target_lm_head
+
+    if config.taps is None:
+        return traits
     if engine in ("eagle", "llama.cpp"):
-        traits["other than three taps"] = config.taps is not None and len(config.taps) != 3
-    if engine == "sglang":  # It skips fc if the features have the width of the head.
-        width = len(config.taps or ()) * config.target_hidden_size
-        traits["a single tap"] = width == config.shape.hidden_size
+        traits["other than three taps"] = len(config.taps) != NUM_DEFAULT_TAPS
+    if engine == "sglang":
+        # SGLang skips fc if the taps together are as wide as the head.
+        taps_width = len(config.taps) * config.target_hidden_size
+        traits["a single tap"] = taps_width == config.shape.hidden_size
     return traits
 
 
-def _shared_fields(files: HeadFiles, engine: str, unsupported: Mapping[str, object]) -> Fields:
-    """Return the fields that both kinds export. Refuse a head with an `unsupported` trait."""
-    config: EagleConfig = files.config
-    shape, rope = config.shape, config.rope_parameters
-    extras = shape.qk_norm or shape.output_bias or shape.mlp_bias
-    traits = {"other layers than Llama's": extras, **unsupported}
-    traits["a sliding window"] = engine != "vllm" and any(shape.windows)
+def _refuse_unsupported(
+    config: EagleConfig, engine: str, traits_of_kind: Mapping[str, object]
+) -> None:
+    """Refuse a head whose layers `engine` cannot run, or that has one of `traits_of_kind`."""
+    shape = config.shape
+    traits: dict[str, object] = {
+        "other layers than Llama's": shape.qk_norm or shape.output_bias or shape.mlp_bias,
+        **traits_of_kind,
+    }
+    if engine != "vllm":
+        traits["a sliding window"] = any(shape.windows)
     if engine == "eagle":
-        scaled = rope["rope_type"] not in ("default", "linear", "dynamic")
-        traits[f"linear RoPE scaling and a rope_theta other than {_UPSTREAM_THETA}"] = (
-            rope["rope_type"] == "linear" and rope["rope_theta"] != _UPSTREAM_THETA
-        )
-        traits["a head_dim other than hidden_size / num_attention_heads"] = (
-            shape.head_dim * shape.heads != shape.hidden_size
-        )
-        traits[f"{rope['rope_type']} RoPE scaling (train with --no-rope-scaling)"] = scaled
+        traits |= _upstream_layer_traits(config)
     else:
         traits["qkv_bias"] = shape.qkv_bias
-    found = [name for name, present in traits.items() if present]
-    name = _ENGINE_NAMES.get(engine, engine)
-    require(not found, f"{name} cannot run a head with {', or with '.join(found)}")
 
-    dtype = str(files.weights["layers.0.mlp.up_proj.weight"].dtype).removeprefix("torch.")
-    fields = llama_fields(shape)
-    fields |= {"head_dim": shape.head_dim, "tie_word_embeddings": False, "torch_dtype": dtype}
-    fields |= window_fields(shape)
-    if engine == "eagle" and rope["rope_type"] == "dynamic":
-        return without_rope_scaling(fields)  # It scales nothing within max_position_embeddings.
-    if engine == "eagle" and fields["rope_scaling"]:  # It accepts exactly these two keys.
-        fields["rope_scaling"] = {"type": rope["rope_type"], "factor": float(rope["factor"])}
-    return fields
+    unsupported = present_traits(traits)
+    engine_name = _ENGINE_NAMES.get(engine, engine)
+    require(
+        not unsupported, f"{engine_name} cannot run a head with {', or with '.join(unsupported)}"
+    )
+
+
+def _upstream_layer_traits(config: EagleConfig) -> dict[str, bool]:
+    """Return the traits of a head's attention that upstream EAGLE does not support."""
+    shape = config.shape
+    rope_type = config.rope_parameters["rope_type"]
+    has_other_theta = config.rope_parameters["rope_theta"] != _UPSTREAM_THETA
+    return {
+        f"linear RoPE scaling and a rope_theta other than {_UPSTREAM_THETA}": (
+            rope_type == "linear" and has_other_theta
+        ),
+        "a head_dim other than hidden_size / num_attention_heads": (
+            shape.head_dim * shape.heads != shape.hidden_size
+        ),
+        f"{rope_type} RoPE scaling (train with --no-rope-scaling)": (
+            rope_type not in ("default", "linear", "dynamic")
+        ),
+    }

@@ -1,75 +1,121 @@
-"""Read Medusa's own layouts and vLLM's, and write vLLM's."""
+"""Read Medusa's own layouts and vLLM's, and write vLLM's.
+
+The sizes are taken from the tensors, because some published configs miscount the levels.
+"""
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
 from eagle.errors import require
-from eagle.heads.base import HeadFiles, positive_integer
-from eagle.heads.layouts.base import Export, Folder, Layout, matrix_shape, renamed
+from eagle.heads.files import HeadFiles, Tensors
+from eagle.heads.layouts.base import Export, Folder, Layout, matrix_shape, stored_names
 from eagle.heads.medusa import TOKEN_MAP, MedusaConfig
+from eagle.heads.validation import ConfigKeys, PositiveInteger
 from eagle.options import MAX_LEVELS
 
-_OUR_NAMES = {
+# Medusa's own files name a tensor LEVEL.PLACE, where the output layer follows the blocks.
+_RENAMES = {
     r"(\d+)\.(\d+)\.linear\.(weight|bias)": r"blocks.\1.layers.\2.\3",
     r"(\d+)\.\d+\.weight": r"lm_heads.\1.weight",
     r"lm_head\.weight": "lm_heads.0.weight",
 }
+_log = logging.getLogger(__name__)
+
+
+class _VocabularyKeys(ConfigKeys):
+    vocab_size: PositiveInteger
+    """The size of the target's vocabulary, of which token_map lists a part."""
 
 
 def read(folder: Folder) -> Layout | None:
-    """The sizes come from the tensors, because some published configs miscount the heads."""
-    fields, checkpoint, source = folder.fields, folder.checkpoint, folder.name
-    if fields.get("model_type") != "medusa" and "medusa_num_heads" not in fields:
+    """Return the layout of a Medusa head, or None for any other folder."""
+    if folder.fields.get("model_type") != "medusa" and "medusa_num_heads" not in folder.fields:
         return None
     folder.refuse_taps()
-    names = renamed(folder, _OUR_NAMES)
-    shapes = {ours: checkpoint.shapes[stored] for ours, stored in names.items()}
-    outputs, hidden = matrix_shape(shapes, "lm_heads.0.weight", source)
-    levels = _count(shapes, r"(?:blocks|lm_heads)\.(\d+)\..*")
-    tied = levels > _count(shapes, r"lm_heads\.(\d+)\..*") == 1 and (
-        names["lm_heads.0.weight"].endswith("lm_head.weight") or fields.get("original_lm_head")
-    )
-    vocab, ids, rows = outputs, None, {}
+    names = stored_names(folder, _RENAMES)
+    shapes = {name: folder.checkpoint.shapes[stored] for name, stored in names.items()}
+    vocab_size, hidden_size = matrix_shape(shapes, "lm_heads.0.weight", folder.name)
+    levels = _count_numbered(names, r"(?:blocks|lm_heads)\.(\d+)\..*")
+
+    vocabulary = None
+    rows: Tensors = {}
     if TOKEN_MAP in names:
-        vocab = positive_integer(fields, "vocab_size", source)
-        ids, order = _read_token_map(checkpoint.read(names.pop(TOKEN_MAP)), vocab, source)
-        # An output layer is stored either whole, or cut down in the order of the map.
-        by_height = {vocab: ids, len(ids): order}
-        layers = {name: shape for name, shape in shapes.items() if name.startswith("lm_heads.")}
-        rows = {
-            n: by_height[size[0]] for n, size in layers.items() if size and size[0] in by_height
-        }
+        vocab_size = _VocabularyKeys.read(folder.fields, folder.config_name).vocab_size
+        token_map = folder.checkpoint.read(names.pop(TOKEN_MAP))
+        vocabulary, places = _sort_token_map(token_map, vocab_size, folder.name)
+        rows = _output_rows(shapes, vocab_size, vocabulary, places)
+
     config = MedusaConfig(
-        vocab_size=vocab,
-        target_hidden_size=hidden,
-        draft_vocab_size=vocab if ids is None else len(ids),
+        vocab_size=vocab_size,
+        target_hidden_size=hidden_size,
+        draft_vocab_size=vocab_size if vocabulary is None else len(vocabulary),
         levels=levels,
-        blocks=_count(shapes, r"blocks\.\d+\.layers\.(\d+)\..*"),
-        bias=any(name.endswith(".bias") for name in shapes),
-        tied=bool(tied),
+        blocks=_count_numbered(names, r"blocks\.\d+\.layers\.(\d+)\..*"),
+        bias=any(name.endswith(".bias") for name in names),
+        tied=_shares_output_layer(folder, names, levels),
     )
-    return Layout("medusa", config.fields(), names, ids, rows)
+    return Layout("medusa", config.fields(), names, vocabulary, rows)
 
 
 def write(head: Export) -> HeadFiles:
-    logging.getLogger(__name__).warning("0.32 is the last version of vLLM that runs Medusa")
+    """Return the head unchanged, because we store it in vLLM's layout."""
+    _log.warning("0.32 is the last version of vLLM that runs Medusa")
     return head.files
 
 
-def _read_token_map(stored: Tensor, vocab: int, source: str) -> tuple[Tensor, Tensor]:
-    """Return the ids in ascending order, and the place of each in the stored map."""
-    require(stored.dim() == 1, f"{source}: {TOKEN_MAP} must be a list of token ids")
-    ids, order = stored.long().sort()
+def _shares_output_layer(folder: Folder, names: Mapping[str, str], levels: int) -> bool:
+    """Return whether several levels are meant to share the file's only output layer.
+
+    The layer's name or the config must say so. Otherwise the other layers are simply missing.
+    """
+    num_output_layers = _count_numbered(names, r"lm_heads\.(\d+)\..*")
+    if levels == 1 or num_output_layers != 1:
+        return False
+    has_shared_name = names["lm_heads.0.weight"].endswith("lm_head.weight")
+    return has_shared_name or bool(folder.fields.get("original_lm_head"))
+
+
+def _sort_token_map(token_map: Tensor, vocab_size: int, source: str) -> tuple[Tensor, Tensor]:
+    """Return the map's ids in ascending order, and the place of each in the stored map."""
+    require(token_map.dim() == 1, f"{source}: {TOKEN_MAP} must be a list of token ids")
+    ids, places = token_map.long().sort()
     require(
-        len(ids) and ids[0] >= 0 and ids[-1] < vocab and (ids.diff() > 0).all(),
+        len(ids) > 0 and ids[0] >= 0 and ids[-1] < vocab_size and (ids.diff() > 0).all(),
         f"{source}: {TOKEN_MAP} must hold distinct ids of the vocabulary",
     )
-    return ids, order
+    return ids, places
 
 
-def _count(shapes: Mapping[str, object], pattern: str) -> int:
-    numbers = (int(match[1]) for name in shapes if (match := re.fullmatch(pattern, name)))
-    return min(max(numbers, default=-1) + 1, MAX_LEVELS)
+def _output_rows(
+    shapes: Mapping[str, tuple[int, ...]], vocab_size: int, ids: Tensor, places: Tensor
+) -> Tensors:
+    """Return, for each output layer, its stored rows that belong to the ascending `ids`.
+
+    A layer is stored either cut down to the token map, in the map's order, or whole. A layer of
+    any other height is left alone, and fails the check of shapes later.
+    """
+    rows = {}
+    for name, shape in shapes.items():
+        if not name.startswith("lm_heads.") or not shape:
+            continue
+        if shape[0] == len(ids):
+            rows[name] = places
+        elif shape[0] == vocab_size:
+            rows[name] = ids
+    return rows
+
+
+def _count_numbered(names: Iterable[str], pattern: str) -> int:
+    """Count the parts that `pattern` numbers from 0 in its first group, by the highest number.
+
+    The count is capped, so that one damaged name cannot make us build a huge head.
+    """
+    count = 0
+    for name in names:
+        match = re.fullmatch(pattern, name)
+        if match:
+            count = max(count, int(match[1]) + 1)
+    return min(count, MAX_LEVELS)

@@ -1,6 +1,7 @@
 """Read an MTP head from a folder of its own, or from its target's checkpoint."""
 
-from eagle.heads.layouts.base import Folder, Layout
+from eagle.heads.files import HeadFiles
+from eagle.heads.layouts.base import Export, Folder, Layout
 from eagle.heads.mtp.families import layer_config
 from eagle.heads.mtp.head import ARCHITECTURE
 from eagle.heads.mtp.tensors import mtp_tensors
@@ -8,13 +9,21 @@ from eagle.nn.architecture import text_fields
 
 
 def read(folder: Folder) -> Layout | None:
+    """Return the layout of the MTP head in `folder`, or None if it holds no such head."""
     if ARCHITECTURE in folder.architectures:
         folder.refuse_taps()
         return Layout("mtp", folder.fields, {name: name for name in folder.checkpoint.shapes})
-    if (tensors := mtp_tensors(folder.fields, folder.checkpoint)) is None:
+
+    tensors = mtp_tensors(folder.fields, folder.checkpoint)
+    if tensors is None:
         return None
-    tensors.refuse_other_formats()
+    tensors.refuse_packed_formats()
     folder.refuse_taps()
     layer = layer_config(text_fields(folder.fields))
     fields = {"architectures": [ARCHITECTURE], "layer_config": layer}
     return Layout("mtp", fields, {name: name for name in tensors.shapes}, checkpoint=tensors)
+
+
+def write(head: Export) -> HeadFiles:
+    """Return the head unchanged. `write_into_target` renames its tensors as it writes them."""
+    return head.files

@@ -1,46 +1,76 @@
-"""Read a head whose RoPE turns neighbouring channels, as GPT-J's does.
+"""Read a head whose RoPE is interleaved, which means that it rotates neighbouring channels.
 
-Our RoPE pairs channel i with channel i + head_dim / 2. Attention does not depend on the order of
-the channels, so reordering those of the queries and the keys gives the same head.
+GPT-J's RoPE pairs channel 2i with channel 2i + 1. Ours pairs channel i with i + head_dim / 2.
+Attention does not depend on the order of the channels, so we get the same head by reordering the
+channels of its queries and keys as it loads.
 """
 
 import re
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from eagle.errors import require
-from eagle.heads.base import Fields, positive_integer
-from eagle.heads.block.config import LAYER
+from eagle.heads.block.config import LAYER_KEY
+from eagle.heads.files import Fields
 from eagle.heads.layouts.base import Folder, Layout
+from eagle.heads.validation import ConfigKeys, OptionalSize, PositiveInteger
 
-_INTERLEAVED = {"is_neox_style": False, "rope_interleaved": True, "rope_interleave": True}
-_NESTED = ("dflash_config", "eagle_config", LAYER)
-_TURNED = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.(weight|bias)")
+# Each of these keys says how RoPE pairs channels. It is given with the value for "interleaved".
+_PAIRING_KEYS = {"is_neox_style": False, "rope_interleaved": True, "rope_interleave": True}
+# Those keys may also stand in these nested objects.
+_NESTED_KEYS = ("dflash_config", "eagle_config", LAYER_KEY)
+_QUERY_OR_KEY_TENSOR = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.(weight|bias)")
 
 
-def without_style(fields: Fields) -> tuple[Fields, bool]:
-    """Return a config without the keys that say how channels pair, and what those keys said."""
-    is_interleaved = any(fields.get(key) is value for key, value in _INTERLEAVED.items())
-    kept = {key: value for key, value in fields.items() if key not in _INTERLEAVED}
-    for key in _NESTED:
+class _AttentionKeys(ConfigKeys):
+    hidden_size: PositiveInteger
+    """The width of the head's layers."""
+    num_attention_heads: PositiveInteger
+    """The number of attention heads in each layer."""
+    head_dim: OptionalSize = None
+    """The width of one attention head. By default it is hidden_size / num_attention_heads."""
+
+
+def is_interleaved(fields: Fields) -> bool:
+    """Return whether a config, or an object nested in it, says that its RoPE is interleaved."""
+    if any(fields.get(key) is value for key, value in _PAIRING_KEYS.items()):
+        return True
+    nested_objects = [fields[key] for key in _NESTED_KEYS if isinstance(fields.get(key), dict)]
+    return any(is_interleaved(nested) for nested in nested_objects)
+
+
+def without_pairing_keys(fields: Fields) -> Fields:
+    """Return a config without the keys that say how RoPE pairs channels, at any depth."""
+    kept = {key: value for key, value in fields.items() if key not in _PAIRING_KEYS}
+    for key in _NESTED_KEYS:
         if isinstance(kept.get(key), dict):
-            kept[key], says_so = without_style(kept[key])
-            is_interleaved |= says_so
-    return kept, is_interleaved
+            kept[key] = without_pairing_keys(kept[key])
+    return kept
 
 
-def in_halves(layout: Layout, folder: Folder) -> Layout:
-    layer, source = layout.fields.get(LAYER, layout.fields), folder.name
-    hidden, heads = (
-        positive_integer(layer, k, source) for k in ("hidden_size", "num_attention_heads")
-    )
-    head_dim, rows = layer.get("head_dim") or hidden // heads, dict(layout.rows)
-    for ours in filter(_TURNED.fullmatch, layout.names):
-        (height, *_) = folder.checkpoint.shapes[layout.names[ours]]
-        require(
-            type(head_dim) is int and head_dim % 2 == 0 and height % head_dim == 0,
-            f"{source}: {layout.names[ours]} does not fit a head_dim of {head_dim}",
-        )
-        rows[ours] = torch.arange(height).view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
+def with_channels_reordered(layout: Layout, folder: Folder) -> Layout:
+    """Return a layout that reads the rows of the query and key tensors in our order of channels."""
+    layer_fields = layout.fields.get(LAYER_KEY, layout.fields)
+    keys = _AttentionKeys.read(layer_fields, folder.config_name)
+    head_dim = keys.head_dim
+    if head_dim is None:
+        head_dim = keys.hidden_size // keys.num_attention_heads
+
+    rows = dict(layout.rows)
+    for name, stored_name in layout.names.items():
+        if _QUERY_OR_KEY_TENSOR.fullmatch(name):
+            num_channels = folder.checkpoint.shapes[stored_name][0]
+            require(
+                head_dim % 2 == 0 and num_channels % head_dim == 0,
+                f"{folder.name}: {stored_name} does not fit a head_dim of {head_dim}",
+            )
+            rows[name] = _even_then_odd(num_channels, head_dim)
     return replace(layout, rows=rows)
+
+
+def _even_then_odd(num_channels: int, head_dim: int) -> Tensor:
+    """Return the order that puts each attention head's even channels before its odd ones."""
+    pairs = torch.arange(num_channels).view(-1, head_dim // 2, 2)
+    return pairs.transpose(1, 2).flatten()

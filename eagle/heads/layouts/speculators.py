@@ -1,93 +1,126 @@
 """Read the heads of the speculators library, and write block heads for it.
 
-Our own block heads are stored in this layout too.
+Its config.json names the method under `speculators_model_type`, and nests the sizes of the layers
+under `transformer_layer_config`. Our own block heads are stored in this layout too.
 """
 
 import math
 
-from eagle.errors import EagleError, require, some_of
-from eagle.heads.base import OWN_KEY, Fields, HeadFiles
+from eagle.errors import require, some_of
 from eagle.heads.block.config import (
-    LAYER,
-    METHOD,
-    OWN_MASK,
-    OWN_OUTPUT,
-    TAPS,
-    Z_LAB_ONLY,
+    LAYER_KEY,
+    METHOD_KEY,
+    NEUTRAL_SCALES,
+    TAPS_KEY,
     BlockConfig,
+    LayerKeys,
 )
-from eagle.heads.eagle.eagle3 import NORMS, TAPS_KEY
+from eagle.heads.eagle import eagle3
+from eagle.heads.files import OWN_KEY, Fields, HeadFiles
 from eagle.heads.layouts import blocks, upstream
-from eagle.heads.layouts.base import Export, Folder, Layout, refuse_unknown
+from eagle.heads.layouts.base import Export, Folder, Layout, refuse_unknown_keys
 
-_BLOCK_KEYS = {METHOD, LAYER, TAPS, OWN_MASK, OWN_OUTPUT, *blocks.SHARED_KEYS}
-_BLOCK_KEYS |= {"target_hidden_size", "sliding_window_non_causal"}
-# These change nothing that a head computes.
-_DESCRIPTIVE_KEYS = {OWN_KEY, "architectures", "auto_map", "model_type", "dtype", "torch_dtype"}
-_DESCRIPTIVE_KEYS |= {"speculators_config", "speculators_version", "transformers_version"}
-_DESCRIPTIVE_KEYS |= {"has_no_defaults_at_init", "_name_or_path", "tie_word_embeddings"}
+# These keys of a block head's config are passed on to our parser.
+_BLOCK_KEYS = {
+    METHOD_KEY,
+    LAYER_KEY,
+    TAPS_KEY,
+    "own_mask_embedding",
+    "own_lm_head",
+    "target_hidden_size",
+    "sliding_window_non_causal",
+    *blocks.SHARED_KEYS,
+}
+# These keys change nothing that a head computes.
+_DESCRIPTIVE_KEYS = {
+    OWN_KEY,
+    "architectures",
+    "auto_map",
+    "model_type",
+    "dtype",
+    "torch_dtype",
+    "speculators_config",
+    "speculators_version",
+    "transformers_version",
+    "has_no_defaults_at_init",
+    "_name_or_path",
+    "tie_word_embeddings",
+}
 
 
 def read(folder: Folder) -> Layout | None:
-    if METHOD not in folder.fields:
+    """Return the layout of a head that speculators saved, or None for any other folder."""
+    if METHOD_KEY not in folder.fields:
         return None
-    method, layer = str(folder.fields[METHOD]), folder.fields.get(LAYER)
-    readers = {"eagle": _eagle1, "eagle3": _eagle3} | dict.fromkeys(blocks.ARCHITECTURES, _block)
+    method = str(folder.fields[METHOD_KEY])
+    readers = {"eagle": _read_eagle1, "eagle3": _read_eagle3}
+    readers |= dict.fromkeys(blocks.ARCHITECTURES, _read_block)
     require(
         method in readers,
         f"{folder.name} is a {method} speculator, which is an unknown layout; "
         f"these are known: {', '.join(readers)}",
     )
-    if not isinstance(layer, dict):
-        raise EagleError(f"{folder.name}: {LAYER} must be an object")
-    return readers[method](folder, layer)
+
+    layer = LayerKeys.read(folder.fields, folder.config_name).transformer_layer_config
+    read_method = readers[method]
+    return read_method(folder, layer)
 
 
-def _eagle1(folder: Folder, layer: Fields) -> Layout:
+def _read_eagle1(folder: Folder, layer: Fields) -> Layout:
+    """Flatten the config into upstream's layout, with one layer whatever the config says."""
     require(
         not folder.fields.get("layernorms"),
         f"{folder.name} has HASS's extra norms, which EAGLE lacks",
     )
-    own = {"num_hidden_layers": 1, "bias": folder.fields.get("fusion_bias", False)}
-    layout = upstream.eagle1(folder, {"model_type": "llama", **layer, **own})
-    layout.names.pop("lm_head.weight", None)  # It is a copy of the target's.
+    fields = {"model_type": "llama"} | layer
+    fields["num_hidden_layers"] = 1
+    fields["bias"] = folder.fields.get("fusion_bias", False)
+
+    layout = upstream.eagle1_layout(folder, fields)
+    layout.names.pop("lm_head.weight", None)  # The file's output layer is a copy of the target's.
     return layout
 
 
-def _eagle3(folder: Folder, layer: Fields) -> Layout:
-    keys = {"draft_vocab_size", "target_hidden_size", TAPS_KEY, *NORMS} & folder.fields.keys()
-    own = {key: folder.fields[key] for key in sorted(keys)}
-    return upstream.eagle3(folder, {"model_type": "qwen3", **layer, **own})
+def _read_eagle3(folder: Folder, layer: Fields) -> Layout:
+    """Flatten the config into upstream's layout, which has the layer's keys beside the head's."""
+    fields = {"model_type": "qwen3"} | layer
+    head_keys = ["draft_vocab_size", "target_hidden_size", eagle3.TAPS_KEY, *eagle3.NORM_KEYS]
+    for key in sorted(head_keys):
+        if key in folder.fields:
+            fields[key] = folder.fields[key]
+    return upstream.eagle3_layout(folder, fields)
 
 
-def _block(folder: Folder, layer: Fields) -> Layout:
-    kind = folder.fields[METHOD]
-    known = {*_BLOCK_KEYS, *blocks.own_keys(kind)}
-    refuse_unknown(folder.fields, known | _DESCRIPTIVE_KEYS | blocks.TRAINING_KEYS, folder.name)
-    fields = {key: value for key, value in folder.fields.items() if key in known}
+def _read_block(folder: Folder, layer: Fields) -> Layout:
+    """Pass on the keys that we apply. `layer` stays nested among them, as our layout has it."""
+    kind = folder.fields[METHOD_KEY]
+    applied_keys = {*_BLOCK_KEYS, *blocks.keys_of_kind(kind)}
+    ignored_keys = _DESCRIPTIVE_KEYS | blocks.TRAINING_KEYS
+    refuse_unknown_keys(folder.fields, applied_keys | ignored_keys, folder.name)
+
+    fields = {key: value for key, value in folder.fields.items() if key in applied_keys}
     return blocks.block_layout(kind, folder, fields)
 
 
 def write(head: Export) -> HeadFiles:
+    """Convert a block head into the layout of speculators, which vLLM also reads."""
     config: BlockConfig = head.files.config
-    own, layer = blocks.exported_keys(head), blocks.layer_config(head.files)
+    blocks.refuse_unexportable(head)
+    kind_fields = blocks.fields_of_kind(head)
     require(
-        head.engine != "llama.cpp" or own.get("markov_head_type") == "vanilla",
+        head.engine != "llama.cpp" or kind_fields.get("markov_head_type") == "vanilla",
         "llama.cpp runs only the vanilla Markov head",
     )
-    scales = {key: getattr(config, key) for key in Z_LAB_ONLY}
-    scales["input_embedding_scale"] *= head.embedding_scale
-    found = [key for key, value in scales.items() if not math.isclose(value, Z_LAB_ONLY[key])]
-    layers = zip(config.causal, config.shape.windows, strict=True)
-    if any(causal and not window for causal, window in layers):
-        found.append("is_causal")
-    require(not found, f"speculators cannot run a head with {some_of(found)}")
-    greedy = {"proposal_type": "greedy", "speculative_tokens": config.levels}
-    fields = own | {
+    unsupported = _unsupported_keys(head)
+    require(not unsupported, f"speculators cannot run a head with {some_of(unsupported)}")
+
+    layer = blocks.exported_layer_fields(head.files)
+    fields = {
+        **kind_fields,
         "architectures": [blocks.ARCHITECTURES[head.kind]],
-        METHOD: head.kind,
-        LAYER: layer,
-        TAPS: list(config.taps),
+        METHOD_KEY: head.kind,
+        LAYER_KEY: layer,
+        TAPS_KEY: list(config.taps),
         "block_size": config.block_size,
         "mask_token_id": config.mask_token_id,
         "sample_from_anchor": config.sample_from_anchor,
@@ -97,8 +130,23 @@ def write(head: Export) -> HeadFiles:
         "speculators_config": {
             "algorithm": head.kind,
             "default_proposal_method": "greedy",
-            "proposal_methods": [greedy],
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": config.levels}],
             "verifier": {"name_or_path": None, "architectures": []},
         },
     }
     return head.files._replace(fields=fields)
+
+
+def _unsupported_keys(head: Export) -> list[str]:
+    """Return the keys that the head would need, and that the layout of speculators lacks."""
+    config: BlockConfig = head.files.config
+    keys = []
+    for key, scale in blocks.exported_scales(head).items():
+        if not math.isclose(scale, NEUTRAL_SCALES[key]):
+            keys.append(key)
+
+    # In speculators, only a layer with a sliding window can be causal.
+    layers = zip(config.causal, config.shape.windows, strict=True)
+    if any(is_causal and not window for is_causal, window in layers):
+        keys.append("is_causal")
+    return keys

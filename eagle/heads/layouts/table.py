@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from eagle.errors import require
-from eagle.heads.base import OWN_KEY, HeadFiles
+from eagle.errors import EagleError
+from eagle.heads.files import HeadFiles
 from eagle.heads.layouts import (
     deepspec,
     eagle_engines,
@@ -19,7 +19,8 @@ from eagle.heads.layouts import (
 )
 from eagle.heads.layouts.base import Export, Folder, Layout
 
-# Each reader returns None for a folder that is not in its layout. The first result counts.
+# A reader returns None for a folder that is not in its layout. The readers are tried in this order,
+# because several layouts extend upstream's or z-lab's, and would pass for those.
 _READERS: list[Callable[[Folder], Layout | None]] = [
     speculators.read,
     deepspec.read,
@@ -29,42 +30,64 @@ _READERS: list[Callable[[Folder], Layout | None]] = [
     medusa.read,
     upstream.read,
 ]
-_IN_THE_TARGET = "engines read an MTP head from its target's own files; use --to target"
-_EAGLE_ENGINES = ("eagle", "sglang", "vllm")
-_OF_BLOCKS: dict[str, Callable[[Export], HeadFiles]] = {
-    **dict.fromkeys(["dflash", "llama.cpp", "sglang"], z_lab.write),
-    **dict.fromkeys(["speculators", "vllm"], speculators.write),
+
+_DFLASH_WRITERS: dict[str, Callable[[Export], HeadFiles]] = {
+    "dflash": z_lab.write,
+    "llama.cpp": z_lab.write,
+    "sglang": z_lab.write,
+    "speculators": speculators.write,
+    "vllm": speculators.write,
 }
-# Each kind of head has a writer for each engine that runs it.
+
+# Each kind of head has a writer for each value of --to that can run it.
 _WRITERS: dict[str, dict[str, Callable[[Export], HeadFiles]]] = {
-    "eagle1": dict.fromkeys(_EAGLE_ENGINES, eagle_engines.write_eagle1),
-    "eagle3": dict.fromkeys([*_EAGLE_ENGINES, "llama.cpp"], eagle_engines.write_eagle3),
-    "dflash": _OF_BLOCKS,
-    "dflash2": _OF_BLOCKS,
+    "eagle1": dict.fromkeys(["eagle", "sglang", "vllm"], eagle_engines.write_eagle1),
+    "eagle3": dict.fromkeys(["eagle", "sglang", "vllm", "llama.cpp"], eagle_engines.write_eagle3),
+    "dflash": _DFLASH_WRITERS,
+    "dflash2": _DFLASH_WRITERS,
     "dspark": dict.fromkeys(["speculators", "vllm", "llama.cpp"], speculators.write),
     "medusa": {"vllm": medusa.write},
     "mlp": {"vllm": mlp.write},
-    "mtp": {"target": lambda head: head.files},
+    "mtp": {"target": mtp.write},
 }
 
 
 def read_layout(folder: Folder) -> Layout | None:
-    """Return None if no adapter knows the folder's layout."""
-    if layout := mtp.read(folder):  # transformers reads the rotary keys of its layer.
-        return layout
-    # A head that was trained here has our order of channels, whatever keys it inherited.
-    fields, is_interleaved = rotary.without_style(folder.fields)
-    folder = folder if OWN_KEY in folder.fields else replace(folder, fields=fields)
-    layout = next(filter(None, (read(folder) for read in _READERS)), None)
-    if layout and is_interleaved and not folder.is_ours:
-        return rotary.in_halves(layout, folder)
+    """Return how to load `folder` as one of our heads, or None if no adapter knows its layout."""
+    # An MTP head runs transformers' own layer, which reads the keys about RoPE by itself.
+    mtp_layout = mtp.read(folder)
+    if mtp_layout is not None:
+        return mtp_layout
+
+    # A head that was trained here has our order of RoPE's channels, whatever keys it inherited.
+    if folder.is_ours:
+        return _read_with_first_adapter(folder)
+
+    is_interleaved = rotary.is_interleaved(folder.fields)
+    folder = replace(folder, fields=rotary.without_pairing_keys(folder.fields))
+    layout = _read_with_first_adapter(folder)
+    if layout is not None and is_interleaved:
+        return rotary.with_channels_reordered(layout, folder)
     return layout
 
 
+def _read_with_first_adapter(folder: Folder) -> Layout | None:
+    for read in _READERS:
+        layout = read(folder)
+        if layout is not None:
+            return layout
+    return None
+
+
 def write_layout(head: Export) -> HeadFiles:
-    """Convert a head for another engine, or refuse what that engine would run wrongly."""
+    """Convert a head for another engine, or refuse one that the engine would run wrongly."""
     writers = _WRITERS[head.kind]
-    fix = f"use --to {' or '.join(writers)}" if len(writers) > 1 else f"only {min(writers)} does"
-    require("target" not in writers or head.engine == "target", _IN_THE_TARGET)
-    require(head.engine in writers, f"{head.engine} runs no head of the kind {head.kind}; {fix}")
-    return writers[head.engine](head)
+    if head.engine in writers:
+        write = writers[head.engine]
+        return write(head)
+
+    if "target" in writers:
+        raise EagleError("engines read an MTP head from its target's own files; use --to target")
+    engines = " or ".join(writers)
+    advice = f"use --to {engines}" if len(writers) > 1 else f"only {engines} does"
+    raise EagleError(f"{head.engine} runs no head of the kind {head.kind}; {advice}")

@@ -1,87 +1,122 @@
-"""Read EAGLE-1 and EAGLE-3 in upstream's layout, which ours and the servers' extend."""
+"""Read EAGLE-1 and EAGLE-3 in upstream's layout, which ours and the servers' layouts extend.
+
+Upstream's config has no mark of its own, so a head is recognized by the names of its tensors. The
+readers of the extended layouts translate their configs, and then finish with `eagle1_layout` or
+`eagle3_layout`.
+"""
 
 import re
 
 import torch
 
 from eagle.errors import require
-from eagle.heads.base import EMBEDDINGS, Fields
 from eagle.heads.eagle.config import nested_fields
-from eagle.heads.eagle.eagle3 import SHARED_OUTPUT, TAPS_KEY, USES_TAPS
-from eagle.heads.layouts.base import Folder, Layout, renamed
+from eagle.heads.eagle.eagle3 import TAPS_KEY, USES_TAPS_KEY
+from eagle.heads.files import EMBEDDINGS, Fields
+from eagle.heads.layouts.base import Folder, Layout, stored_names
 
 _ARCHITECTURE = re.compile("ForCausalLM|^(eagle|llama)", re.IGNORECASE)
-_OUR_NAMES = {
+_RENAMES = {
     r"(?:midlayer|transformer)\.(.*)": r"layers.0.\1",
     r"fusion_fc\.(.*)": r"fc.\1",
-    **{
-        rf"aux_norm_{name}\.weight": f"fc_norm.{n}.weight"
-        for n, name in enumerate(["low", "mid", "high"])
-    },
+    r"aux_norm_low\.weight": "fc_norm.0.weight",
+    r"aux_norm_mid\.weight": "fc_norm.1.weight",
+    r"aux_norm_high\.weight": "fc_norm.2.weight",
 }
 
 
 def read(folder: Folder) -> Layout | None:
-    if not is_causal_lm(folder):
+    """Return the layout of an EAGLE-1 or EAGLE-3 head, or None if the folder holds neither."""
+    if not has_eagle_architecture(folder):
         return None
-    if is_eagle3(folder):
-        return eagle3(folder, eagle3_fields(folder))
-    if not {"fc.weight", "layers.0.mlp.up_proj.weight"} & our_names(folder).keys():
+    if _has_eagle3_tensors(folder):
+        return eagle3_layout(folder, eagle3_fields(folder))
+    if not _has_eagle1_tensors(folder):
         return None
-    # Upstream ignores head_dim, and builds a Llama layer whatever the config says.
-    as_llama = {} if folder.is_ours else {"model_type": "llama"}
-    return eagle1(folder, folder.fields | as_llama | {"head_dim": None})
+
+    # Upstream builds a Llama layer whatever the config says, and ignores head_dim.
+    fields = dict(folder.fields)
+    if not folder.is_ours:
+        fields["model_type"] = "llama"
+    fields["head_dim"] = None
+    return eagle1_layout(folder, fields)
 
 
-def is_causal_lm(folder: Folder) -> bool:
-    """Upstream's config has no mark of its own. It names a model such as LlamaForCausalLM."""
-    return folder.is_ours or all(map(_ARCHITECTURE.search, folder.architectures))
-
-
-def is_eagle3(folder: Folder) -> bool:
-    """Either tensor is enough, so that a head which lacks the other is told so."""
-    has_midlayer = "midlayer.mlp.up_proj.weight" in folder.checkpoint.shapes
-    return has_midlayer or "layers.0.hidden_norm.weight" in our_names(folder)
-
-
-def our_names(folder: Folder) -> dict[str, str]:
-    require(
-        not any(name.startswith("model.") for name in folder.checkpoint.shapes),
-        f"{folder.name} is a language model, not a head; give it as --base-model-path",
-    )
-    return renamed(folder, _OUR_NAMES)
+def has_eagle_architecture(folder: Folder) -> bool:
+    """Return whether the config names only classes that an EAGLE head may, as LlamaForCausalLM."""
+    return folder.is_ours or all(_ARCHITECTURE.search(name) for name in folder.architectures)
 
 
 def eagle3_fields(folder: Folder) -> Fields:
-    """Upstream builds one Llama layer, whatever the config says. Some give the target's layers."""
+    """Return an EAGLE-3 head's config with the layers that upstream would build from it.
+
+    Upstream builds one Llama layer whatever the config says, and some configs give the target's
+    number of layers. That number is believed only if the file has tensors under `layers`.
+    """
     if folder.is_ours:
         return folder.fields
-    has_more = any(name.startswith("layers.") for name in folder.checkpoint.shapes)
-    return folder.fields | {"model_type": "llama"} | ({} if has_more else {"num_hidden_layers": 1})
+    fields = folder.fields | {"model_type": "llama"}
+    if not any(name.startswith("layers.") for name in folder.checkpoint.shapes):
+        fields["num_hidden_layers"] = 1
+    return fields
 
 
-def eagle1(folder: Folder, fields: Fields) -> Layout:
-    """`fields` are already in our layout."""
+def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
+    """Return the layout of an EAGLE-1 head, whose `fields` are already in our layout."""
     folder.refuse_taps()
-    names, factors = our_names(folder), {}
-    if folder.embedding_scale != 1 and EMBEDDINGS not in names and "fc.weight" in names:
-        width = folder.checkpoint.shapes[names["fc.weight"]][-1]
-        is_embedding = torch.arange(width) < width // 2
-        factors["fc.weight"] = torch.where(is_embedding, 1 / folder.embedding_scale, 1.0)
+    names = _tensor_names(folder)
+
+    # The first half of fc's columns read the embedding, so they can divide its scale out.
+    factors = {}
+    reads_scaled_embeddings = folder.embedding_scale != 1 and EMBEDDINGS not in names
+    if reads_scaled_embeddings and "fc.weight" in names:
+        num_columns = folder.checkpoint.shapes[names["fc.weight"]][-1]
+        reads_embedding = torch.arange(num_columns) < num_columns // 2
+        factors["fc.weight"] = torch.where(reads_embedding, 1 / folder.embedding_scale, 1.0)
     return Layout("eagle1", fields, names, factors=factors)
 
 
-def eagle3(folder: Folder, fields: Fields) -> Layout:
-    """`fields` are already in our layout. A norm takes out any scale of the embeddings."""
-    names = our_names(folder)
-    if not (fields | nested_fields(fields)).get(USES_TAPS, True):
+def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
+    """Return the layout of an EAGLE-3 head, whose `fields` are already in our layout.
+
+    The embeddings' scale needs no correction, because the head normalizes them first.
+    """
+    fields = dict(fields)
+    names = _tensor_names(folder)
+
+    uses_taps = (fields | nested_fields(fields)).get(USES_TAPS_KEY, True)
+    if not uses_taps:
         folder.refuse_taps()
-        names.pop("fc.weight", None)  # vLLM skips it too.
-    is_whole = fields.get("draft_vocab_size") in (None, fields.get("vocab_size"))
-    if is_whole and "lm_head.weight" not in names:
+        names.pop("fc.weight", None)  # A head without taps may still store fc. vLLM skips it too.
+
+    drafts_every_token = fields.get("draft_vocab_size") in (None, fields.get("vocab_size"))
+    if drafts_every_token and "lm_head.weight" not in names:
         require(
             not (fields.get("tie_word_embeddings") and EMBEDDINGS in names),
             f"{folder.name} has tie_word_embeddings and no lm_head, which engines read differently",
         )
-        fields = fields | {SHARED_OUTPUT: True}
-    return Layout("eagle3", fields | ({TAPS_KEY: list(folder.taps)} if folder.taps else {}), names)
+        fields["target_lm_head"] = True
+
+    if folder.taps:
+        fields[TAPS_KEY] = list(folder.taps)
+    return Layout("eagle3", fields, names)
+
+
+def _has_eagle3_tensors(folder: Folder) -> bool:
+    """Look for either of two tensors, so that a head which lacks one is told what it lacks."""
+    has_midlayer = "midlayer.mlp.up_proj.weight" in folder.checkpoint.shapes
+    return has_midlayer or "layers.0.hidden_norm.weight" in _tensor_names(folder)
+
+
+def _has_eagle1_tensors(folder: Folder) -> bool:
+    names = _tensor_names(folder)
+    return "fc.weight" in names or "layers.0.mlp.up_proj.weight" in names
+
+
+def _tensor_names(folder: Folder) -> dict[str, str]:
+    """Return each tensor's stored name by our name for it. Refuse a whole language model."""
+    require(
+        not any(name.startswith("model.") for name in folder.checkpoint.shapes),
+        f"{folder.name} is a language model, not a head; give it as --base-model-path",
+    )
+    return stored_names(folder, _RENAMES)

@@ -1,86 +1,175 @@
-"""Read and write block heads in the layout of z-lab's `dflash`, which SGLang also reads."""
+"""Read and write block heads in the layout of z-lab's `dflash`, which SGLang also reads.
 
-from eagle.errors import EagleError, require
-from eagle.heads.base import Fields, HeadFiles, positive_integer
-from eagle.heads.block.config import LAYER, TAPS, Z_LAB_ONLY, BlockConfig, default_taps
+Its config.json is that of a Qwen3 model with the head's layers. The keys of the method stand in
+the object `dflash_config` or beside it.
+"""
+
+from typing import Annotated
+
+from eagle.errors import require
+from eagle.heads.block.config import LAYER_KEY, NEUTRAL_SCALES, TAPS_KEY, BlockConfig, default_taps
+from eagle.heads.files import Fields, HeadFiles
 from eagle.heads.layouts import blocks
-from eagle.heads.layouts.base import Export, Folder, Layout, layer_inputs, refuse_unknown
+from eagle.heads.layouts.base import (
+    Export,
+    Folder,
+    Layout,
+    refuse_unknown_keys,
+    taps_as_outputs,
+    taps_from_outputs,
+)
+from eagle.heads.validation import (
+    EMPTY_MEANS_DEFAULT,
+    ConfigKeys,
+    JsonObject,
+    LayerNumbers,
+    PositiveInteger,
+)
 from eagle.nn.architecture import Architecture
 
-_BLOCK_SIZE = 16
-_CAUSAL_KEYS = ("causal", "causal_head", "is_causal")  # These are vLLM's, JetSpec's and z-lab's.
-_NEUTRAL = {"shift_label": False, "pure_draft_prefix_len": 0}  # These are SpecForge's, for Domino.
+_DEFAULT_BLOCK_SIZE = 16
+# vLLM, JetSpec and z-lab, in this order, each have a name of their own for the same switch.
+_CAUSAL_KEYS = ("causal", "causal_head", "is_causal")
+# SpecForge writes these keys for its Domino heads. With these values they change nothing.
+_NEUTRAL_VALUES = {"shift_label": False, "pure_draft_prefix_len": 0}
+
+
+class _NestingKeys(ConfigKeys):
+    dflash_config: Annotated[JsonObject, EMPTY_MEANS_DEFAULT] = {}  # noqa: RUF012 (it is copied)
+    """The keys of the method, as opposed to those of the layers."""
+
+
+class _TapKeys(ConfigKeys):
+    target_layer_ids: LayerNumbers | None = None
+    """The target's layers whose outputs the head reads. By default they are spread evenly."""
+
+
+class _DepthKeys(ConfigKeys):
+    """The keys from which the taps follow, if the config does not list them."""
+
+    num_target_layers: PositiveInteger
+    """The number of the target's layers."""
+    num_hidden_layers: PositiveInteger
+    """The number of the head's layers, which is also the number of its taps."""
 
 
 def read(folder: Folder) -> Layout | None:
+    """Return the layout of a block head in z-lab's style, or None for any other folder."""
+    # A DFlash 2 head is known by its selector, whatever class its config names.
     if "candidate_selector.successor_codebook" in folder.checkpoint.shapes:
         return read_as("dflash2", folder)
-    named = " ".join(folder.architectures)
-    kinds = (kind for kind, name in blocks.ARCHITECTURES.items() if name in named)
-    return next((read_as(kind, folder) for kind in kinds), None)
+    for kind, architecture in blocks.ARCHITECTURES.items():
+        if any(architecture in listed for listed in folder.architectures):
+            return read_as(kind, folder)
+    return None
 
 
 def nested_config(folder: Folder) -> Fields:
-    nested = folder.fields.get("dflash_config") or {}
-    if not isinstance(nested, dict):
-        raise EagleError(f"{folder.name}: dflash_config must be an object")
-    return nested
+    """Return the config's `dflash_config`, which is empty if there is none."""
+    return _NestingKeys.read(folder.fields, folder.config_name).dflash_config
 
 
 def read_as(kind: str, folder: Folder) -> Layout:
-    """A key may stand in `dflash_config` or beside it."""
-    source, keys = folder.name, {*blocks.SHARED_KEYS, *blocks.own_keys(kind)}
-    neutral = _NEUTRAL | {"projector_type": kind}
-    nested = {k: v for k, v in nested_config(folder).items() if (k, v) not in neutral.items()}
-    refuse_unknown(
-        nested, {*keys, *blocks.TRAINING_KEYS, *_CAUSAL_KEYS, "target_layer_ids"}, source
+    """Translate a config in z-lab's style into ours, for a block head of this `kind`."""
+    method_keys = {*blocks.SHARED_KEYS, *blocks.keys_of_kind(kind)}
+    nested = _checked_nested_config(kind, folder, method_keys)
+    flat = {"block_size": _DEFAULT_BLOCK_SIZE} | folder.fields | nested
+
+    fields = {
+        LAYER_KEY: _layer_fields(folder, method_keys),
+        TAPS_KEY: _read_taps(flat, folder.config_name),
+        "sliding_window_non_causal": False,
+    }
+    for key in sorted(method_keys & flat.keys()):
+        fields[key] = flat[key]
+
+    causal_values = {bool(flat[key]) for key in _CAUSAL_KEYS if flat.get(key) is not None}
+    require(
+        len(causal_values) <= 1,
+        f"{folder.config_name}: {', '.join(_CAUSAL_KEYS)} contradict each other",
     )
-    given = {"block_size": _BLOCK_SIZE} | folder.fields | nested
-    if given.get("target_layer_ids") is None:
-        counts = (positive_integer(given, f"num_{n}_layers", source) for n in ("target", "hidden"))
-        taps = default_taps(*counts)
-    else:
-        taps = layer_inputs(given["target_layer_ids"], source)
-    layer = {k: v for k, v in folder.fields.items() if k not in {*keys, "dflash_config"}}
-    if not layer.get("use_sliding_window"):  # transformers then drops the window.
-        layer["layer_types"] = None
-    fields = {LAYER: layer, TAPS: taps, "sliding_window_non_causal": False}
-    fields |= {key: given[key] for key in sorted(keys & given.keys())}
-    if stated := {bool(given[key]) for key in _CAUSAL_KEYS if given.get(key) is not None}:
-        require(len(stated) == 1, f"{source}: {', '.join(_CAUSAL_KEYS)} contradict each other")
-        fields["is_causal"] = stated.pop()
-    multiplier, factor = given.get("output_multiplier") or 1, _logit_factor(folder.target, fields)
-    if factor != 1 and isinstance(multiplier, int | float):
-        fields["output_multiplier"] = multiplier / factor
+    if causal_values:
+        fields["is_causal"] = causal_values.pop()
+
+    logit_factor = _target_logit_factor(folder.target, fields.get("draft_vocab_size"))
+    blocks.divide_scale(fields, "output_multiplier", logit_factor)
     return blocks.block_layout(kind, folder, fields)
 
 
+def _checked_nested_config(kind: str, folder: Folder, method_keys: set[str]) -> Fields:
+    """Return `dflash_config` without its keys that change nothing, and refuse unknown ones."""
+    neutral_values = _NEUTRAL_VALUES | {"projector_type": kind}
+    nested = {}
+    for key, value in nested_config(folder).items():
+        is_neutral = key in neutral_values and value == neutral_values[key]
+        if not is_neutral:
+            nested[key] = value
+
+    known_keys = {*method_keys, *blocks.TRAINING_KEYS, *_CAUSAL_KEYS, "target_layer_ids"}
+    refuse_unknown_keys(nested, known_keys, folder.name)
+    return nested
+
+
+def _layer_fields(folder: Folder, method_keys: set[str]) -> Fields:
+    """Return the part of the config that describes the head's layers."""
+    other_keys = {*method_keys, "dflash_config"}
+    layer = {key: value for key, value in folder.fields.items() if key not in other_keys}
+    # Without use_sliding_window, transformers drops the window whatever layer_types says.
+    if not layer.get("use_sliding_window"):
+        layer["layer_types"] = None
+    return layer
+
+
+def _read_taps(fields: Fields, source: str) -> list[int]:
+    """Return the head's taps in our numbering, from its list or else by z-lab's default rule."""
+    output_layers = _TapKeys.read(fields, source).target_layer_ids
+    if output_layers is not None:
+        return taps_from_outputs(output_layers)
+    depths = _DepthKeys.read(fields, source)
+    return default_taps(depths.num_target_layers, depths.num_hidden_layers)
+
+
 def write(head: Export) -> HeadFiles:
-    files = head.files
-    config: BlockConfig = files.config
-    own = blocks.exported_keys(head)
+    """Convert a DFlash or DFlash 2 head into z-lab's layout, or refuse it."""
+    config: BlockConfig = head.files.config
+    blocks.refuse_unexportable(head)
     require(
-        files.vocabulary is None and not config.sample_from_anchor,
+        head.files.vocabulary is None and not config.sample_from_anchor,
         "z-lab's layout has no draft vocabulary and no sample_from_anchor; use --to speculators",
     )
-    scales = {key: getattr(config, key) for key in Z_LAB_ONLY}
-    scales["input_embedding_scale"] *= head.embedding_scale
-    scales["output_multiplier"] *= _logit_factor(head.target, {})
-    nested = {
+
+    nested: Fields = {
         "mask_token_id": config.mask_token_id,
-        "target_layer_ids": [tap - 1 for tap in config.taps],
-        **{key: value for key, value in scales.items() if value != Z_LAB_ONLY[key]},
+        "target_layer_ids": taps_as_outputs(config.taps),
     }
-    fields = blocks.layer_config(files) | {"architectures": [blocks.ARCHITECTURES[head.kind]]}
+    scales = blocks.exported_scales(head)
+    scales["output_multiplier"] *= _target_logit_factor(head.target, draft_vocab_size=None)
+    for key, scale in scales.items():
+        if scale != NEUTRAL_SCALES[key]:
+            nested[key] = scale
+
+    fields = blocks.exported_layer_fields(head.files)
+    fields["architectures"] = [blocks.ARCHITECTURES[head.kind]]
     fields["block_size"] = config.block_size
-    if config.causal != tuple(map(bool, config.shape.windows)):
-        fields["is_causal"] = nested["causal"] = config.causal[0]
+
+    # By z-lab's default, exactly the layers with a sliding window are causal.
+    causal_by_default = tuple(window is not None for window in config.shape.windows)
+    if config.causal != causal_by_default:
+        fields["is_causal"] = config.causal[0]
+        nested["causal"] = config.causal[0]
+
     # z-lab's loader needs this key, but uses it only if the taps are not listed.
     fields["num_target_layers"] = head.target.layers if head.target else config.taps[-1] + 1
-    return files._replace(fields=fields | {"dflash_config": nested | own})
+    fields["dflash_config"] = nested | blocks.fields_of_kind(head)
+    return head.files._replace(fields=fields)
 
 
-def _logit_factor(target: Architecture | None, fields: Fields) -> float:
-    """Our heads share the target's output layer with its factor. z-lab's get the bare layer."""
-    shares_it = target and fields.get("draft_vocab_size") in (None, target.vocab_size)
-    return target.logit_factor if target and shares_it else 1.0
+def _target_logit_factor(target: Architecture | None, draft_vocab_size: object) -> float:
+    """Return how much larger a head's logits are here than they would be in z-lab's code.
+
+    Some targets multiply their logits by a factor. A head that shares the target's output layer
+    gets that factor here, but gets the bare layer in z-lab's code.
+    """
+    if target is None or draft_vocab_size not in (None, target.vocab_size):
+        return 1.0
+    return target.logit_factor

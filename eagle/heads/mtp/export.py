@@ -1,8 +1,12 @@
-"""Write a copy of a target that holds another MTP head. vLLM and SGLang look for it there."""
+"""Write a copy of a target that holds a given MTP head, because vLLM and SGLang look for it there.
+
+If the target has an MTP head, the new one replaces its first layer, in the same shards and types.
+Otherwise the head is added to the last shard. Every other tensor keeps its bytes.
+"""
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,30 +15,40 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from eagle.errors import EagleError, require
-from eagle.heads.base import HeadFiles, Tensors
+from eagle.heads.files import Fields, HeadFiles, Tensors
 from eagle.heads.mtp.families import family_of, layer_config
 from eagle.heads.mtp.head import MtpHead
-from eagle.heads.mtp.tensors import as_stored, mtp_tensors
+from eagle.heads.mtp.tensors import mtp_tensors
+from eagle.models.hf.mtp_layer import unstack_experts
 from eagle.nn.architecture import quantization_of, text_fields
 from eagle.nn.checkpoint import INDEX, Checkpoint, weight_files
 from eagle.nn.weights import check_shapes, float32_tensors, stored_shapes
 from eagle.utils.files import atomic, atomic_folder
 from eagle.utils.records import read_config
 
-_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")  # They would hold the old head.
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 def write_into_target(
     head: HeadFiles,
     target: Path,
     folder: Path,
-    dtype: torch.dtype,  # The type of a head that the target did not have.
-    copies: Sequence[Callable[[], Tensor]],  # They read its embeddings and its output layer.
+    dtype: torch.dtype,
+    copies: Sequence[Callable[[], Tensor]],
 ) -> None:
-    config, shards = read_config(target / "config.json"), weight_files(target)
-    text = text_fields(config)
-    if not (family := family_of(text)):
-        raise EagleError(f"no engine reads an MTP head in a model of the type {text['model_type']}")
+    """Copy the model in `target` to `folder`, with `head` as its MTP head.
+
+    The last two arguments matter only if the target has no MTP head yet. The head is then stored
+    in `dtype`. `copies` read the target's embeddings and its output layer, which some families
+    repeat inside the head.
+    """
+    config = read_config(target / "config.json")
+    text_config = text_fields(config)
+    shards = weight_files(target)
+    family = family_of(text_config)
+    if family is None:
+        model_type = text_config["model_type"]
+        raise EagleError(f"no engine reads an MTP head in a model of the type {model_type}")
     require(
         not quantization_of(config) and shards[0].suffix == ".safetensors",
         f"{target} must hold unquantized safetensors; export first, and quantize the result",
@@ -43,50 +57,75 @@ def write_into_target(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
         f"{folder} exists and is not an empty folder; choose another --output-dir",
     )
-    with torch.device("meta"):
-        own = MtpHead(MtpHead.parse_config({"layer_config": layer_config(text)}, target))
-    shapes = {name: tuple(each.shape) for name, each in head.weights.items()}
-    check_shapes(stored_shapes(own), shapes, f"the head, as a part of {target},")
-    old, depth = mtp_tensors(config, Checkpoint(target)), text["num_hidden_layers"]
-    is_joined = old is not None and all(len(parts) == 1 for parts in old.parts.values())
-    new = as_stored(head.weights, family, depth, joins_experts=is_joined)
-    if old is None:
-        new |= {
-            name.format(n=depth): read() for name, read in zip(family.copies, copies, strict=False)
-        }
-        text[family.count_key] = 1
-        routers = {family.stored_name(name, depth) for name in float32_tensors(own)}
-        new |= {name: tensor.to(dtype) for name, tensor in new.items() if name not in routers}
+    expected_head = _empty_head_of(text_config, target)
+    shapes = {name: tuple(weight.shape) for name, weight in head.weights.items()}
+    check_shapes(stored_shapes(expected_head), shapes, f"the head, as a part of {target},")
+
+    depth = text_config["num_hidden_layers"]
+    old_head = mtp_tensors(config, Checkpoint(target))
+    tensors = {family.stored_name(name, depth): weight for name, weight in head.weights.items()}
+    if old_head is None or old_head.stores_experts_apart:
+        tensors = unstack_experts(tensors)
+
+    added: Tensors = {}
+    if old_head is None:
+        for name, read_copy in zip(family.copy_names(depth), copies, strict=False):
+            tensors[name] = read_copy()
+        # Rounding a router would send tokens to other experts.
+        routers = {family.stored_name(name, depth) for name in float32_tensors(expected_head)}
+        for name, tensor in tensors.items():
+            added[name] = tensor if name in routers else tensor.to(dtype)
+        text_config[family.count_key] = 1  # This changes `config`, of which it is a part.
+
     with atomic_folder(folder) as copy:
-        for file in target.iterdir():
-            if file.is_file() and file.suffix not in _OTHER_WEIGHTS and ".bin." not in file.name:
-                shutil.copyfile(file, copy / file.name)
+        _copy_all_but_weights(target, copy)
         for shard in shards:
-            added = new if old is None and shard == shards[-1] else {}
-            _copy_shard(shard, copy / shard.name, new, added)
-        if old is None:
-            _list_new_tensors(copy, config, dict.fromkeys(new, shards[-1].name))
+            added_here = added if shard == shards[-1] else {}
+            _copy_shard(shard, copy / shard.name, tensors, added_here)
+        if old_head is None:
+            _write_json(copy / "config.json", config)
+            _add_to_index(copy / INDEX, added, shards[-1].name)
 
 
-def _copy_shard(source: Path, copy: Path, new: Tensors, added: Tensors) -> None:
-    with safe_open(source, "pt") as file:
-        changed, metadata = new.keys() & file.keys(), file.metadata()
-    if not (changed or added):
-        shutil.copyfile(source, copy)
+def _empty_head_of(text_config: Fields, target: Path) -> MtpHead:
+    """Return the MTP head that an engine would build for this target, on the meta device."""
+    with torch.device("meta"):
+        return MtpHead(MtpHead.parse_config({"layer_config": layer_config(text_config)}, target))
+
+
+def _copy_all_but_weights(target: Path, copy: Path) -> None:
+    """Copy the target's other files. Weights in another format would still hold the old head."""
+    for file in target.iterdir():
+        holds_weights = file.suffix in _WEIGHT_SUFFIXES or ".bin." in file.name
+        if file.is_file() and not holds_weights:
+            shutil.copyfile(file, copy / file.name)
+
+
+def _copy_shard(shard: Path, copy: Path, replacements: Tensors, added: Tensors) -> None:
+    """Copy a shard, replacing those of its tensors that are in `replacements`, and add `added`."""
+    with safe_open(shard, "pt") as file:
+        replaced_names = replacements.keys() & file.keys()
+        metadata = file.metadata()
+    if not replaced_names and not added:
+        shutil.copyfile(shard, copy)
         return
-    tensors = load_file(source)
-    replaced = {name: new[name].to(tensors[name].dtype) for name in changed} | added
+
+    tensors = load_file(shard)
+    new_tensors = {name: replacements[name].to(tensors[name].dtype) for name in replaced_names}
+    for name, tensor in (new_tensors | added).items():
+        # safetensors refuses tensors that share memory, as the matrices of stacked experts do.
+        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
     with atomic(copy) as scratch:
-        own = {
-            name: each.clone(memory_format=torch.contiguous_format)
-            for name, each in replaced.items()
-        }
-        save_file(tensors | own, scratch, metadata)
+        save_file(tensors, scratch, metadata)
 
 
-def _list_new_tensors(copy: Path, config: dict[str, object], shards: dict[str, str]) -> None:
-    (copy / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    if (copy / INDEX).exists():
-        index = read_config(copy / INDEX)
-        index["weight_map"] |= shards
-        (copy / INDEX).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+def _add_to_index(index_file: Path, names: Iterable[str], shard_name: str) -> None:
+    """List new tensors in a sharded checkpoint's index. A checkpoint of one file has no index."""
+    if index_file.exists():
+        index = read_config(index_file)
+        index["weight_map"] |= dict.fromkeys(names, shard_name)
+        _write_json(index_file, index)
+
+
+def _write_json(path: Path, fields: Fields) -> None:
+    path.write_text(json.dumps(fields, indent=2) + "\n", "utf-8")

@@ -1,61 +1,100 @@
-"""The families that have an MTP head, and where their checkpoints keep it."""
+"""The model families that have an MTP head, and where their checkpoints keep it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from eagle.heads.base import Fields
+from eagle.heads.files import Fields
+
+# These keys of a target's config describe its checkpoint, and not its layers.
+_CHECKPOINT_KEYS = ("_name_or_path", "architectures", "auto_map", "quantization_config")
 
 
 class Family(NamedTuple):
-    count_key: str  # The key of a config.json that counts the MTP layers.
-    # It maps the start of each of our names to the stored one. {n} is the target's depth.
+    """How a family's checkpoints store an MTP head.
+
+    In a stored name, `{depth}` stands for the number of the target's layers.
+    """
+
+    count_key: str
+    """The key of config.json that counts the MTP layers."""
     prefixes: Mapping[str, str]
-    one_layer: Fields  # These keys turn the target's config into that of the head's layer.
-    # A checkpoint repeats the target's embeddings and output layer under these names.
+    """For each part of our module, how the names of its tensors begin in a checkpoint."""
+    layer_overrides: Fields
+    """The keys that turn the target's config into that of the head's layer."""
     copies: tuple[str, ...] = ()
+    """The names under which a checkpoint repeats the target's embeddings and output layer."""
 
-    def stored_name(self, ours: str, depth: int) -> str:
-        start = next(each for each in self.prefixes if ours.startswith(each))
-        return self.prefixes[start].format(n=depth) + ours.removeprefix(start)
+    def copy_names(self, depth: int) -> list[str]:
+        """Return the names of the `copies` in a target with `depth` layers."""
+        return [name.format(depth=depth) for name in self.copies]
 
-    def our_name(self, stored: str, depth: int) -> str | None:
-        """Return None for a tensor of the target, or of a later MTP layer."""
-        if stored in (each.format(n=depth) for each in self.copies):
+    def stored_name(self, name: str, depth: int) -> str:
+        """Return the name that our module's tensor `name` has in a target's checkpoint."""
+        prefix = next(prefix for prefix in self.prefixes if name.startswith(prefix))
+        stored_prefix = self.prefixes[prefix].format(depth=depth)
+        return stored_prefix + name.removeprefix(prefix)
+
+    def our_name(self, stored_name: str, depth: int) -> str | None:
+        """Return our module's name for a checkpoint's tensor.
+
+        The result is None for a tensor of the target, or of an MTP layer after the first.
+        """
+        if stored_name in self.copy_names(depth):
             return None
-        for ours, theirs in self.prefixes.items():
-            if stored.startswith(start := theirs.format(n=depth)):
-                return ours + stored.removeprefix(start)
+        for prefix, template in self.prefixes.items():
+            stored_prefix = template.format(depth=depth)
+            if stored_name.startswith(stored_prefix):
+                return prefix + stored_name.removeprefix(stored_prefix)
         return None
 
 
-_PARTS = ("fc.", "pre_fc_norm_embedding.", "pre_fc_norm_hidden.", "norm.", "layers.0.")
 _QWEN = Family(
-    "mtp_num_hidden_layers",
-    {part: f"mtp.{part}" for part in _PARTS},
-    {"layer_types": ["full_attention"]},
+    count_key="mtp_num_hidden_layers",
+    prefixes={
+        "fc.": "mtp.fc.",
+        "pre_fc_norm_embedding.": "mtp.pre_fc_norm_embedding.",
+        "pre_fc_norm_hidden.": "mtp.pre_fc_norm_hidden.",
+        "norm.": "mtp.norm.",
+        "layers.0.": "mtp.layers.0.",
+    },
+    layer_overrides={"layer_types": ["full_attention"]},
 )
-_LAST = "model.layers.{n}."
-_THEIRS = ("eh_proj.", "enorm.", "hnorm.", "shared_head.norm.", "")
+
+# DeepSeek stores the head as one more layer after the target's last.
 _DEEPSEEK = Family(
-    "num_nextn_predict_layers",
-    {ours: _LAST + theirs for ours, theirs in zip(_PARTS, _THEIRS, strict=True)},
-    {"first_k_dense_replace": 0},
-    (f"{_LAST}embed_tokens.weight", f"{_LAST}shared_head.head.weight"),
+    count_key="num_nextn_predict_layers",
+    prefixes={
+        "fc.": "model.layers.{depth}.eh_proj.",
+        "pre_fc_norm_embedding.": "model.layers.{depth}.enorm.",
+        "pre_fc_norm_hidden.": "model.layers.{depth}.hnorm.",
+        "norm.": "model.layers.{depth}.shared_head.norm.",
+        # This entry must be the last, because its stored prefix begins all the others.
+        "layers.0.": "model.layers.{depth}.",
+    },
+    layer_overrides={"first_k_dense_replace": 0},
+    copies=(
+        "model.layers.{depth}.embed_tokens.weight",
+        "model.layers.{depth}.shared_head.head.weight",
+    ),
 )
+
 FAMILIES = {
-    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], _QWEN),
-    **dict.fromkeys(["deepseek_v3", "glm4_moe"], _DEEPSEEK),
+    "qwen3_5_text": _QWEN,
+    "qwen3_5_moe_text": _QWEN,
+    "qwen3_next": _QWEN,
+    "deepseek_v3": _DEEPSEEK,
+    "glm4_moe": _DEEPSEEK,
 }
+"""The family of each `model_type` that may ship with an MTP head."""
 
 
 def family_of(fields: Mapping[str, Any]) -> Family | None:
+    """Return the family of a text model's config, or None if its type has no MTP head."""
     return FAMILIES.get(str(fields.get("model_type")))
 
 
-def layer_config(fields: Fields) -> Fields:
-    """Return the config of an MTP head's layer, given that of its target's text."""
-    kept = {key: value for key, value in fields.items() if key not in _NOT_OF_A_LAYER}
-    return kept | FAMILIES[fields["model_type"]].one_layer | {"num_hidden_layers": 1}
-
-
-_NOT_OF_A_LAYER = ("_name_or_path", "architectures", "auto_map", "quantization_config")
+def layer_config(target_fields: Fields) -> Fields:
+    """Return the config of a model with only an MTP head's layer, given its target's text model."""
+    family = FAMILIES[target_fields["model_type"]]
+    fields = {key: value for key, value in target_fields.items() if key not in _CHECKPOINT_KEYS}
+    return fields | family.layer_overrides | {"num_hidden_layers": 1}

@@ -1,107 +1,113 @@
-"""An MTP head: one layer of the target's own kind, over a normalized embedding and state.
+"""A multi-token prediction (MTP) head, as in DeepSeek-V3 (DeepSeek-AI, 2024) and Qwen3.5.
 
-transformers' own module is that layer, and our attention runs inside it. Every level uses the
-same layer, and reads the output of the level above after the final norm, as in vLLM.
+It is like EAGLE-1, but normalizes both of its inputs, and its layer is of the target's own family.
+With h_t the target's last hidden state at token t, and e(x) the embedding of a token:
+
+    s_{t+1} = norm(layer(W [norm(e(x_{t+1})); norm(h_t)]))
+
+The target's output layer turns s_{t+1} into a guess of token t + 2. As in vLLM, every level uses
+the same layer, and reads the state of the level above after the final norm.
 """
 
-from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
 
-from eagle.errors import EagleError, first_line, require
-from eagle.heads.base import Fields, checked_draft_vocab_size
+from eagle.errors import require
+from eagle.heads.config import checked_draft_vocab_size
 from eagle.heads.eagle.base import EagleHead
-from eagle.heads.eagle.config import EagleConfig, layer_fields
+from eagle.heads.eagle.config import EagleConfig, new_layer_fields
+from eagle.heads.files import Fields
 from eagle.heads.mtp.families import family_of, layer_config
-from eagle.models.hf.mixers import ATTENTION, mixing
+from eagle.heads.validation import ConfigKeys, JsonObject, OptionalSize
+from eagle.models.hf.mtp_layer import MtpLayer, layer_architecture
 from eagle.nn.architecture import Architecture
 from eagle.nn.layer import Attend
-from eagle.nn.rope import RopeTable, text_rope
 
 ARCHITECTURE = "MtpHead"
+"""The name under `architectures` that marks an MTP head in a folder of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MtpConfig(EagleConfig):
-    layer: Fields  # transformers' config of a model with this one layer.
+    """The config of an MTP head."""
+
+    layer: Fields
+    """transformers' config of a model that has only the head's layer."""
+
+
+class _MtpKeys(ConfigKeys):
+    """The keys of an MTP head's config.json."""
+
+    layer_config: JsonObject
+    """transformers' config of a model that has only the head's layer."""
+    draft_vocab_size: OptionalSize = None
+    """The number of tokens that the head can draft. By default it is the whole vocabulary."""
 
 
 class MtpHead(EagleHead):
+    """An MTP head, whose layer is transformers' own module with our attention inside it."""
+
     Config = MtpConfig
     drafter_name = "mtp"
-    trains_through_levels = ships_with_targets = True
+    trains_through_levels = True
+    ships_with_targets = True
 
     def __init__(self, config: MtpConfig) -> None:
         super().__init__(config)
-        hidden = config.target_hidden_size
-        own = _transformers_config(config.layer | {"vocab_size": 1, "pad_token_id": None})
-        model = AutoModel.from_config(own, dtype=torch.float32, attn_implementation=ATTENTION)
-        self.layers, self.norm = model.layers, model.norm
-        self.pre_fc_norm_embedding = type(self.norm)(hidden, eps=own.rms_norm_eps)
-        self.pre_fc_norm_hidden = type(self.norm)(hidden, eps=own.rms_norm_eps)
-        self.fc = nn.Linear(2 * hidden, hidden, bias=False)
-        with torch.device("cpu"):  # In a list, its frequencies are neither stored nor rounded.
-            self._rotary = [type(model.rotary_emb)(own)]
+        self._layer = MtpLayer(config.layer)
+        # The tensors have the names that Qwen3.5's checkpoints give them.
+        self.layers = self._layer.layers
+        self.norm = self._layer.final_norm
+        self.pre_fc_norm_embedding = self._layer.new_norm()
+        self.pre_fc_norm_hidden = self._layer.new_norm()
+        self.fc = nn.Linear(2 * config.target_hidden_size, config.target_hidden_size, bias=False)
 
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
-        both = self.pre_fc_norm_embedding(embeddings), self.pre_fc_norm_hidden(state)
-        hidden, positions = self.fc(torch.cat(both, -1)), attend.positions
-        rotation = self._rotary[0].to(hidden.device)(hidden, positions)
-        with mixing(attend):
-            hidden = self.layers[0](hidden, position_embeddings=rotation, attention_mask=None)
-        return self.norm(hidden)
+        normed_embeddings = self.pre_fc_norm_embedding(embeddings)
+        normed_state = self.pre_fc_norm_hidden(state)
+        joined = self.fc(torch.cat([normed_embeddings, normed_state], -1))
+        return self.norm(self._layer(joined, attend))
 
     @classmethod
     def new_fields(cls, target: Architecture, *, draft_vocab_size: int | None = None) -> Fields:
-        """A target of another family gets a Llama layer of its width."""
-        own = target.family if target.family and family_of(target.family) else None
-        layer = layer_config(own) if own else layer_fields(target, None, True, 1)
-        size = checked_draft_vocab_size(target, draft_vocab_size)
-        return {"architectures": [ARCHITECTURE], "layer_config": layer, "draft_vocab_size": size}
+        """Describe a layer of the target's family, or a Llama layer if that family has no MTP."""
+        if target.family and family_of(target.family):
+            layer = layer_config(target.family)
+        else:
+            layer = new_layer_fields(target)
+        return {
+            "architectures": [ARCHITECTURE],
+            "layer_config": layer,
+            "draft_vocab_size": checked_draft_vocab_size(target, draft_vocab_size),
+        }
 
     @classmethod
     def changed_fields(cls, fields: Fields) -> Fields:  # type: ignore[override]
+        """Keep the config as it is. Unlike an EAGLE head, this one takes no --no-rope-scaling."""
         return fields
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> MtpConfig:
-        layer = fields.get("layer_config")
-        if not isinstance(layer, dict) or not (
-            family_of(layer) or layer.get("model_type") == "llama"
-        ):
-            raise EagleError(f"{source} has no layer_config of a family with an MTP head")
-        try:
-            own = _transformers_config(layer)
-        except Exception as error:  # transformers' validators have no narrower common base class.
-            raise EagleError(f"{source}: {first_line(error)}") from None
-        size = fields.get("draft_vocab_size") or own.vocab_size
+        keys = _MtpKeys.read(fields, source)
+        layer = keys.layer_config
         require(
-            type(size) is int and 0 < size <= own.vocab_size and own.num_hidden_layers == 1,
-            f"{source} must have one layer, and a draft_vocab_size of at most its vocab_size",
+            family_of(layer) or layer.get("model_type") == "llama",
+            f"{source} has no layer_config of a family with an MTP head",
         )
-        sizes = {"vocab_size": own.vocab_size, "target_hidden_size": own.hidden_size}
-        return MtpConfig(**sizes, draft_vocab_size=size, shape=_shape(own), layer=layer)
+        shape = layer_architecture(layer, source)
+        require(shape.layers == 1, f"{source}: num_hidden_layers must be 1 in layer_config")
 
-
-def _transformers_config(fields: Fields) -> Any:
-    return AutoConfig.for_model(**deepcopy(fields))  # It would change the nested values.
-
-
-def _shape(own: Any) -> Architecture:
-    """DeepSeek's latent attention is cached as the keys and values that it expands to."""
-    heads, latent = own.num_attention_heads, getattr(own, "qk_head_dim", None)
-    return Architecture(
-        vocab_size=own.vocab_size,
-        hidden_size=own.hidden_size,
-        intermediate_size=getattr(own, "moe_intermediate_size", None) or own.intermediate_size,
-        heads=heads,
-        kv_heads=heads if latent else own.num_key_value_heads,
-        head_dim=latent or getattr(own, "head_dim", None) or own.hidden_size // heads,
-        windows=(None,),
-        norm_eps=own.rms_norm_eps,
-        rope=RopeTable(text_rope(own.rope_parameters), (), 1.0, own.max_position_embeddings),
-    )
+        draft_vocab_size = keys.draft_vocab_size if keys.draft_vocab_size else shape.vocab_size
+        require(
+            draft_vocab_size <= shape.vocab_size,
+            f"{source}: draft_vocab_size must be at most vocab_size",
+        )
+        return MtpConfig(
+            vocab_size=shape.vocab_size,
+            target_hidden_size=shape.hidden_size,
+            draft_vocab_size=draft_vocab_size,
+            shape=shape,
+            layer=layer,
+        )

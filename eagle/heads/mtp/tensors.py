@@ -1,11 +1,12 @@
-"""The MTP head inside a target's checkpoint, under our names.
+"""Read the MTP head inside a target's checkpoint as if it were a checkpoint of its own.
 
-A checkpoint may store each expert apart, where our module holds them all in one tensor. It may
-also store 8-bit matrices with their scales. The view here joins the first and widens the second, so
-that the head loads as any other does.
+The stored tensors differ from our module's in three ways, which `MtpTensors` hides:
+
+- They have the family's names.
+- Each expert's matrices may be stored apart, while the module stacks all experts in one tensor.
+- A matrix may be stored in 8 bits with scales. It is then dequantized to bfloat16.
 """
 
-import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,129 +14,152 @@ import torch
 from torch import Tensor
 
 from eagle.errors import require, some_of
-from eagle.heads.base import Fields, Tensors
+from eagle.heads.files import Fields
 from eagle.heads.mtp.families import Family, family_of
+from eagle.models.hf.mtp_layer import matrices_per_expert, stacked_place
 from eagle.nn.architecture import quantization_of, text_fields
 from eagle.nn.checkpoint import Checkpoint, CheckpointView
 from eagle.nn.scales import scaled
 from eagle.utils.records import read_config
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-# A weight's scales are stored under its own name with one of these endings. The first is
-# DeepSeek's and Qwen's, and the second is that of compressed-tensors. Both are factors.
+# A weight's scales are stored under the weight's name with one of these endings. DeepSeek and Qwen
+# use the first, and compressed-tensors the second. Despite its name, the first is a factor too.
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
-# These say how an engine rounds activations and its cache. A widened head rounds neither.
-_ACTIVATION_SCALES = (".input_scale", ".activation_scale", ".k_scale", ".v_scale")
-# These belong to formats that pack several weights in a byte, or that shift them.
-_OTHER_FORMATS = (".qweight", ".weight_packed", ".weight_scale_2", ".weight_zero_point", ".absmax")
+# Tensors with these endings tell an engine how to round its activations and its cache. We round
+# neither, so we skip them.
+_ACTIVATION_SCALE_ENDINGS = (".input_scale", ".activation_scale", ".k_scale", ".v_scale")
+# Tensors with these endings belong to formats that pack several weights in a byte, or shift them.
+_PACKED_FORMAT_ENDINGS = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale_2",
+    ".weight_zero_point",
+    ".absmax",
+)
 
 
 class MtpTensors(CheckpointView):
-    def __init__(self, whole: Checkpoint, family: Family, config: Fields) -> None:
-        self._quantization = quantization_of(config)
-        self._scales = _scales_in(whole) if self._quantization else {}
-        skipped = set(self._scales.values())
+    """The first MTP layer of a target's `checkpoint`, with our module's names and shapes."""
+
+    def __init__(self, checkpoint: Checkpoint, family: Family, target_config: Fields) -> None:
+        self._quantization = quantization_of(target_config)
+        self._scale_names: dict[str, str] = {}
+        weight_names = list(checkpoint.shapes)
         if self._quantization:
-            skipped |= {name for name in whole.shapes if name.endswith(_ACTIVATION_SCALES)}
-        depth = text_fields(config).get("num_hidden_layers", 0)
-        ordered_parts = defaultdict[str, list[tuple[tuple[int, bool], str]]](list)
-        for stored in whole.shapes:
-            if stored not in skipped and (name := family.our_name(stored, depth)):
-                joined, order = _joined_name(name)
-                ordered_parts[joined].append((order, stored))
-        # The stored names of the pieces of each of our tensors.
-        self.parts = {
-            name: [stored for _, stored in sorted(parts)] for name, parts in ordered_parts.items()
-        }
-        super().__init__(whole, {name: parts[0] for name, parts in self.parts.items()})
-        self.shapes = {name: self._shape(name) for name in self.parts}
+            self._scale_names = _scale_names(checkpoint)
+            all_scales = set(self._scale_names.values())
+            weight_names = [
+                name
+                for name in weight_names
+                if name not in all_scales and not name.endswith(_ACTIVATION_SCALE_ENDINGS)
+            ]
+
+        depth = text_fields(target_config).get("num_hidden_layers", 0)
+        self.parts = _group_parts(weight_names, family, depth)
+        """For each of our tensors, the names of the stored tensors that it is made of, in order."""
+        super().__init__(checkpoint, {name: parts[0] for name, parts in self.parts.items()})
+        self.shapes = {name: self._stacked_shape(name) for name in self.parts}
+
+    @property
+    def stores_experts_apart(self) -> bool:
+        """Whether any of our tensors is made of several stored ones."""
+        return any(len(parts) > 1 for parts in self.parts.values())
 
     def read(self, name: str, rows: int | None = None) -> Tensor:
+        """Read one of our tensors, or its first `rows`. A row of stacked experts is one expert."""
         parts = self.parts[name]
         if len(parts) == 1:
-            return self._widened(parts[0])[:rows]
-        if rows:  # A row of the joined tensor is one expert.
-            parts = parts[: len(parts) // self.shapes[name][0] * rows]
-        return torch.cat([self._widened(part) for part in parts]).view(-1, *self.shapes[name][1:])
+            return self._dequantized(parts[0])[:rows]
+
+        if rows:
+            parts = parts[: rows * matrices_per_expert(name)]
+        expert_shape = self.shapes[name][1:]
+        return torch.cat([self._dequantized(part) for part in parts]).view(-1, *expert_shape)
 
     def is_floating(self, name: str) -> bool:
+        """Return whether `read` gives real weights, as it also does for 8 bits with scales."""
         parts = self.parts[name]
-        return all(part in self._scales or self._stored.is_floating(part) for part in parts)
+        return all(part in self._scale_names or self._stored.is_floating(part) for part in parts)
 
-    def refuse_other_formats(self) -> None:
-        packed = [name for name in self.shapes if name.endswith(_OTHER_FORMATS)]
+    def refuse_packed_formats(self) -> None:
+        """Raise an error if the head is quantized in a format that `read` cannot undo."""
+        packed = [name for name in self.shapes if name.endswith(_PACKED_FORMAT_ENDINGS)]
         require(
             not packed,
             f"the MTP head in {self.folder} is quantized in a form that is not read here "
             f"({some_of(packed, limit=2)}); give --drafter lookup, or another --ea-model-path",
         )
 
-    def _shape(self, name: str) -> tuple[int, ...]:
-        shapes = [self._stored.shapes[part] for part in self.parts[name]]
-        if len(shapes) == 1:
-            return shapes[0]
-        per_expert = 2 if name.endswith("gate_up_proj") else 1
-        is_even = len(shapes) % per_expert == 0 and len(set(shapes)) == 1
-        require(is_even, f"{self.folder}: the experts of its MTP head's {name} do not match")
-        outputs, *inputs = shapes[0]
-        return len(shapes) // per_expert, per_expert * outputs, *inputs
+    def _stacked_shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape of our tensor `name`. For experts it is [experts, rows, columns]."""
+        part_shapes = [self._stored.shapes[part] for part in self.parts[name]]
+        if len(part_shapes) == 1:
+            return part_shapes[0]
 
-    def _widened(self, stored: str) -> Tensor:
-        weight = self._stored.read(stored)
-        if stored not in self._scales:
+        num_matrices = matrices_per_expert(name)
+        num_experts, leftover = divmod(len(part_shapes), num_matrices)
+        require(
+            leftover == 0 and len(set(part_shapes)) == 1,
+            f"{self.folder}: the experts of its MTP head's {name} do not match",
+        )
+        matrix_shape = part_shapes[0]
+        return num_experts, num_matrices * matrix_shape[0], *matrix_shape[1:]
+
+    def _dequantized(self, stored_name: str) -> Tensor:
+        """Read a stored tensor, and multiply it by its scales if it has any."""
+        weight = self._stored.read(stored_name)
+        if stored_name not in self._scale_names:
             return weight
-        scales = self._stored.read(self._scales[stored])
-        return scaled(weight, scales, _block_size(self._quantization), stored).bfloat16()
+        scales = self._stored.read(self._scale_names[stored_name])
+        return scaled(weight, scales, _block_size(self._quantization), stored_name).bfloat16()
 
 
-def _scales_in(checkpoint: Checkpoint) -> dict[str, str]:
-    """Return the name of the scales of each weight that has some."""
-    return {
-        name: name + ending
-        for name in checkpoint.shapes
-        for ending in _SCALE_ENDINGS
-        if name + ending in checkpoint.shapes
-    }
-
-
-def _block_size(quantization: Fields) -> list[int]:
-    """Return the rows and columns that share a scale, or nothing if the config names no block."""
-    for group in (quantization.get("config_groups") or {}).values():
-        if block := (group.get("weights") or {}).get("block_structure"):
-            return block
-    return quantization.get("weight_block_size") or []
-
-
-def mtp_tensors(config: Fields, whole: Checkpoint) -> MtpTensors | None:
-    """Return None unless the checkpoint is a target's, and holds an MTP head."""
+def mtp_tensors(config: Fields, checkpoint: Checkpoint) -> MtpTensors | None:
+    """Return the MTP head in a target's checkpoint, or None if the checkpoint has no such head."""
     family = family_of(text_fields(config))
-    tensors = MtpTensors(whole, family, config) if family else None
-    return tensors if tensors and tensors.shapes else None
+    if family is None:
+        return None
+    tensors = MtpTensors(checkpoint, family, config)
+    return tensors if tensors.shapes else None
 
 
 def holds_mtp_head(folder: Path) -> bool:
+    """Return whether `folder` holds a target that ships with an MTP head."""
     config = read_config(folder / "config.json")
-    return bool(family_of(text_fields(config)) and mtp_tensors(config, Checkpoint(folder)))
+    if family_of(text_fields(config)) is None:
+        return False  # The weights of other families need not be opened.
+    return mtp_tensors(config, Checkpoint(folder)) is not None
 
 
-def as_stored(weights: Tensors, family: Family, depth: int, *, joins_experts: bool) -> Tensors:
-    """Return a head's weights under the names of a target's checkpoint."""
-    stored = {}
-    for name, weight in weights.items():
-        start, _, last = family.stored_name(name, depth).rpartition(".")
-        if joins_experts or not start.endswith(".experts"):
-            stored[f"{start}.{last}"] = weight
-            continue
-        kinds = last.split("_")[:-1]
-        for number, expert in enumerate(weight):
-            for kind, part in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                stored[f"{start}.{number}.{kind}_proj.weight"] = part
-    return stored
+def _group_parts(stored_names: list[str], family: Family, depth: int) -> dict[str, list[str]]:
+    """Pick the head's tensors from `stored_names`, and group them by the tensor that they form."""
+    places = {}
+    parts = defaultdict(list)
+    for stored_name in stored_names:
+        name = family.our_name(stored_name, depth)
+        if name is not None:
+            place = stacked_place(name)
+            places[stored_name] = place
+            parts[place.name].append(stored_name)
+    return {name: sorted(group, key=places.__getitem__) for name, group in parts.items()}
 
 
-def _joined_name(name: str) -> tuple[str, tuple[int, bool]]:
-    """Return the tensor that this one is a part of, and its place among the parts."""
-    if not (found := _EXPERT.fullmatch(name)):
-        return name, (0, False)
-    start, number, kind = found.groups()
-    return f"{start}.{'down' if kind == 'down' else 'gate_up'}_proj", (int(number), kind == "up")
+def _scale_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """Map the name of each weight that has scales to the name of those scales."""
+    scale_names = {}
+    for name in checkpoint.shapes:
+        for ending in _SCALE_ENDINGS:
+            if name + ending in checkpoint.shapes:
+                scale_names[name] = name + ending
+    return scale_names
+
+
+def _block_size(quantization: Fields) -> list[int]:
+    """Return the rows and columns that share one scale, or an empty list if the config has none."""
+    # compressed-tensors states the block for each group of layers. DeepSeek and Qwen state it once.
+    groups = quantization.get("config_groups") or {}
+    for group in groups.values():
+        weights = group.get("weights") or {}
+        if weights.get("block_structure"):
+            return weights["block_structure"]
+    return quantization.get("weight_block_size") or []

@@ -1,0 +1,148 @@
+"""One decoder layer of a transformers family, run by itself as the layer of an MTP head.
+
+transformers has no class for a multi-token prediction (MTP) head. But such a head's layer is an
+ordinary layer of its target's family, so we build a model of one layer and take its parts. This
+file holds all that a head needs to know of those parts: their names, how a layer is called, and
+how the module stacks the experts that a checkpoint stores apart.
+"""
+
+import re
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel
+
+from eagle.errors import EagleError, first_line
+from eagle.models.hf.mixers import ATTENTION, mixing
+from eagle.nn.architecture import Architecture
+from eagle.nn.layer import Attend
+from eagle.nn.rope import RopeTable, text_rope
+
+_EXPERT_MATRIX = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+# The module has two tensors [experts, rows, columns]. In each, an expert's rows are these matrices.
+_STACKED_MATRICES = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+
+
+class MtpLayer:
+    """A decoder layer with its family's final norm and RoPE, which attends through an `Attend`.
+
+    This is not a module. Its owner registers `layers` and `final_norm` under the names that it
+    stores them by, while RoPE's frequencies stay here, and are neither stored nor rounded.
+    """
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        """Build the layer in float32. `fields` is transformers' config of a one-layer model."""
+        # The model's embeddings are thrown away, so a vocabulary of one token will do.
+        self._config = _transformers_config(fields | {"vocab_size": 1, "pad_token_id": None})
+        model = AutoModel.from_config(
+            self._config, dtype=torch.float32, attn_implementation=ATTENTION
+        )
+        self.layers: nn.ModuleList = model.layers
+        self.final_norm: nn.Module = model.norm
+        # No file holds the frequencies, so they must be real even if the rest is on `meta`.
+        with torch.device("cpu"):
+            self._rotary_embedding = type(model.rotary_emb)(self._config)
+
+    def new_norm(self) -> nn.Module:
+        """Return a new RMS norm of the family's own class. Some scale by 1 + weight."""
+        return type(self.final_norm)(self._config.hidden_size, eps=self._config.rms_norm_eps)
+
+    def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
+        """Run the layer, without the final norm, on `hidden` [rows, tokens, hidden]."""
+        rotary_embedding = self._rotary_embedding.to(hidden.device)
+        cos_and_sin = rotary_embedding(hidden, attend.positions)
+        with mixing(attend):
+            return self.layers[0](hidden, position_embeddings=cos_and_sin, attention_mask=None)
+
+
+def layer_architecture(fields: dict[str, Any], source: object) -> Architecture:
+    """Check transformers' config of an MTP head's layers, and return the sizes that it gives.
+
+    DeepSeek's latent attention is described by the keys and values that it expands to, because
+    those are what we cache.
+    """
+    try:
+        config = _transformers_config(fields)
+    except Exception as error:  # transformers' validators have no narrower common base class.
+        raise EagleError(f"{source}: {first_line(error)}") from None
+
+    heads = config.num_attention_heads
+    if getattr(config, "qk_head_dim", None):
+        kv_heads = heads
+        head_dim = config.qk_head_dim
+    else:
+        kv_heads = config.num_key_value_heads
+        head_dim = getattr(config, "head_dim", None)
+    if not head_dim:
+        head_dim = config.hidden_size // heads
+
+    expert_size = getattr(config, "moe_intermediate_size", None)
+    rope = RopeTable(
+        parameters=text_rope(config.rope_parameters),
+        frequencies=(),  # transformers' own module computes them.
+        amplitude=1.0,
+        positions=config.max_position_embeddings,
+    )
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=expert_size if expert_size else config.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        windows=(None,) * config.num_hidden_layers,
+        norm_eps=config.rms_norm_eps,
+        rope=rope,
+    )
+
+
+def _transformers_config(fields: dict[str, Any]) -> Any:
+    # transformers changes nested values in place, so it is given a copy.
+    return AutoConfig.for_model(**deepcopy(fields))
+
+
+class StackedPlace(NamedTuple):
+    """Where one of a checkpoint's tensors belongs among the module's."""
+
+    name: str
+    """The name of the module's tensor that it is, or that it is a part of."""
+    expert: int = 0
+    """The number of its expert."""
+    matrix: int = 0
+    """Its place among that expert's matrices in the module's tensor."""
+
+
+def stacked_place(name: str) -> StackedPlace:
+    """Return where a checkpoint's tensor belongs. Only an expert's matrix changes its name."""
+    match = _EXPERT_MATRIX.fullmatch(name)
+    if not match:
+        return StackedPlace(name)
+    experts_path, expert, matrix = match.groups()
+    stacked = "down_proj" if matrix == "down" else "gate_up_proj"
+    return StackedPlace(
+        f"{experts_path}.{stacked}", int(expert), _STACKED_MATRICES[stacked].index(matrix)
+    )
+
+
+def matrices_per_expert(stacked_name: str) -> int:
+    """Return how many of each expert's matrices the module's tensor `stacked_name` holds."""
+    return 2 if stacked_name.endswith("gate_up_proj") else 1
+
+
+def unstack_experts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Split the module's stacked experts into one tensor for each matrix, as checkpoints do."""
+    unstacked = {}
+    for name, tensor in tensors.items():
+        experts_path, _, stacked = name.rpartition(".")
+        if not experts_path.endswith(".experts"):
+            unstacked[name] = tensor
+            continue
+
+        matrix_names = _STACKED_MATRICES[stacked]
+        for expert, rows in enumerate(tensor):
+            matrices = rows.chunk(len(matrix_names))
+            for matrix_name, matrix in zip(matrix_names, matrices, strict=True):
+                unstacked[f"{experts_path}.{expert}.{matrix_name}_proj.weight"] = matrix
+    return unstacked
