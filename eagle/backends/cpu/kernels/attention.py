@@ -1,256 +1,435 @@
-"""Compiled attention over a cache. The queries that share a key head read it together.
+"""Compiled attention over a paged cache, under a tree's mask.
+
+The queries that share a key head read its keys and values together. A *task* is some of those
+queries, for one row of the batch, and it has three stages:
+
+1. `_score_keys` multiplies the queries by the keys.
+2. `_softmax_weights` masks each query's scores and exponentiates them.
+3. `_sum_values` multiplies those weights by the values.
 
 Every sum runs over a token's visible positions in their order, wherever the cache holds them. So a
 token gets the same bits in any tree, batch or prefill. Quantized models need that, because rounding
 their activations turns the smallest difference into a large one.
+
+A *slot* is a place in a row's cache. In the committed prefix, a token's slot equals its position.
+The scratch slots after the prefix hold the nodes of a tree, whose positions follow from their
+depths.
 """
 
 import numpy as np
 
-from eagle.backends.cpu.kernels.block import Block, block_of, cached_vector, position_of, tensor_of
+from eagle.backends.cpu.kernels.block import (
+    Block,
+    block_of,
+    cache_tensor_of,
+    cached_vector,
+    position_of,
+    scratch_slot_of,
+)
 from eagle.backends.cpu.kernels.compiler import (
+    FLOAT_BYTES,
     LANES,
+    LINE_BYTES,
     Array,
     aligned,
+    ceil_div,
     copy_floats,
     floats,
     helper,
     rounded_up,
     start_of,
 )
-from eagle.backends.cpu.kernels.float_tile import ROWS, add_products
+from eagle.backends.cpu.kernels.float_tile import MAX_TILE_ROWS, add_products
 from eagle.backends.cpu.kernels.program import address_of, lazy_step, share_count, unpack
 from eagle.backends.cpu.kernels.vectors import (
     FLOAT,
     FLOATS,
     INDEX,
-    WIDE,
+    PANEL_ROW_BYTES,
+    PANEL_WIDTH,
+    VECTOR_BYTES,
     Value,
     Vectors,
     vector_loop,
 )
 from eagle.core.pages import PAGE
 
-f32 = np.float32
-_QUERIES = 24  # This many queries share one reading of the cache.
-_AHEAD = 2  # A page is prefetched this many pages before it is read.
+_QUERIES_PER_TASK = 24  # This many queries share one reading of the cache.
+_PREFETCH_PAGES = 2  # A page is prefetched this many pages before it is read.
+# With at least this many tasks for each thread, an uneven last round of tasks wastes little time.
+_PLENTY_OF_TASKS = 4
 
 
 @lazy_step
 def attend(run: int, arguments: int, share: int) -> None:
-    """`source` starts with each token's queries. A `window` of 0 is none.
+    """Write each token's attention output [heads, head_dim] to the buffer `target`.
 
-    `sinks` is 0, or the address of one more score for each head, which only takes weight away.
+    A token's row of `source` starts with its queries [heads, head_dim]. The keys are in `key_plane`
+    of the cache's tensor, and the values in the next plane. Both must already hold the new tokens.
+
+    `window` is the length of a sliding window, or 0 for none. `sinks` is the address of one extra
+    score for each head, which takes weight in the softmax but has no value, or 0 for none.
     """
-    source, target, tensor, plane, heads, window, sinks = unpack(arguments, 7)
-    block, stored, shares = block_of(run), tensor_of(run, tensor), share_count(run)
-    size, kv_heads = stored.size // PAGE, stored.third
-    group, pairs, scale = heads // kv_heads, len(block.lengths) * kv_heads, f32(1 / np.sqrt(size))
-    queries = block.tokens * group  # For each key head.
-    parts = -(-queries // _QUERIES)
-    # Each thread takes whole tasks. If only a few are left over, all threads share their queries.
-    tasks = pairs * parts
-    whole = tasks - tasks % shares if tasks < 4 * shares else tasks
-    width = rounded_up(block.lengths.max() + block.scratch, WIDE) // LANES | 1
-    scores, spare = aligned(min(_QUERIES, queries), width * LANES), np.zeros(LANES, f32)
-    columns, totals = -(-size // WIDE), np.empty(_QUERIES, f32)
-    own, mixed = aligned(_QUERIES, columns * WIDE), aligned(_QUERIES, columns * WIDE)
-    turned, places = aligned(columns * WIDE, WIDE), np.empty(_QUERIES, np.int64)
-    # These are the addresses of the keys' pages and then of the values', in the order of reading.
-    pages = np.empty(2 * block.table.shape[1] + _AHEAD, np.int64)
+    source, target, tensor_index, key_plane, heads, window, sinks = unpack(arguments, 7)
+    block = block_of(run)
+    cache = cache_tensor_of(run, tensor_index)
+    shares = share_count(run)
+    head_dim = cache.entry_floats // PAGE
+    kv_heads = cache.axis2
+    group_size = heads // kv_heads
+    scale = np.float32(1 / np.sqrt(head_dim))
+
+    # Each thread takes whole tasks. If there are few tasks, the threads split the queries of those
+    # that are left over after an equal number for each.
+    queries_per_kv_head = block.tokens * group_size
+    tasks_per_kv_head = ceil_div(queries_per_kv_head, _QUERIES_PER_TASK)
+    tasks = len(block.lengths) * kv_heads * tasks_per_kv_head
+    unsplit_tasks = tasks - tasks % shares if tasks < _PLENTY_OF_TASKS * shares else tasks
+
+    # A row of scores has an odd number of vectors, so that rows use different sets of the L1 cache.
+    max_slots = rounded_up(block.lengths.max() + block.scratch_slots, PANEL_WIDTH)
+    score_vectors = max_slots // LANES | 1
+    scores = aligned(min(_QUERIES_PER_TASK, queries_per_kv_head), score_vectors * LANES)
+    spare_vector = np.zeros(LANES, np.float32)
+    weight_sums = np.empty(_QUERIES_PER_TASK, np.float32)
+    padded_dim = rounded_up(head_dim, PANEL_WIDTH)
+    queries = aligned(_QUERIES_PER_TASK, padded_dim)
+    value_sums = aligned(_QUERIES_PER_TASK, padded_dim)
+    transposed_keys = aligned(padded_dim, PANEL_WIDTH)
+    output_addresses = np.empty(_QUERIES_PER_TASK, np.int64)
+    page_addresses = np.empty(2 * block.page_table.shape[1] + _PREFETCH_PAGES, np.int64)
+
     for task in range(tasks):
-        pair, part = divmod(task, parts)
-        row, head = divmod(pair, kv_heads)
-        first, last = part * queries // parts, (part + 1) * queries // parts
-        if task >= whole:
-            first, last = (
-                first + share * (last - first) // shares,
-                first + (share + 1) * (last - first) // shares,
-            )
-        count = last - first
-        if count == 0 or (task < whole and task % shares != share):
+        # Find this thread's queries. They are numbered `token * group_size + head_in_group`.
+        row_and_kv_head, part = divmod(task, tasks_per_kv_head)
+        row, kv_head = divmod(row_and_kv_head, kv_heads)
+        first_query = part * queries_per_kv_head // tasks_per_kv_head
+        end_query = (part + 1) * queries_per_kv_head // tasks_per_kv_head
+        if task >= unsplit_tasks:
+            task_size = end_query - first_query
+            end_query = first_query + (share + 1) * task_size // shares
+            first_query = first_query + share * task_size // shares
+        query_count = end_query - first_query
+        if query_count == 0 or (task < unsplit_tasks and task % shares != share):
             continue
-        for query in range(count):
-            token, member = divmod(first + query, group)
-            flat, offset = row * block.tokens + token, 4 * size * (head * group + member)
-            copy_floats(address_of(run, source, flat) + offset, start_of(own[query]), size)
-            places[query] = address_of(run, target, flat) + offset
-        # No token sees a slot after its own, or one before the window of the prefix's end.
-        end = block.lengths[row] + block.scratch - block.tokens + (first + count - 1) // group + 1
-        start = max(0, block.lengths[row] - window) // PAGE * PAGE if window else 0
-        used = (end - 1 - start) // PAGE + 1
-        for page in range(used):
-            pages[page] = cached_vector(block, stored, plane, row, head, start + page * PAGE)
-            pages[used + page] = pages[page] + 4 * stored.size * kv_heads
-        pages[2 * used : 2 * used + _AHEAD] = pages[2 * used - 1]
-        _score(own[:count], pages, size, start, end, turned, scores)
-        for query in range(count):
-            token, member = divmod(first + query, group)
-            totals[query], largest = _weigh(
-                scores[query], block, row, token, window, start, end, scale, spare
-            )
-            if sinks:
-                sink = floats(sinks, heads)[head * group + member]
-                totals[query] += np.exp(sink - largest * scale)
-        _mix(scores, pages[used:], size, start, end, mixed[:count])
-        for query in range(count):
-            out, sums = floats(places[query], size), mixed[query]
-            for i in range(size):
-                out[i] = sums[i] / totals[query]
 
+        # Gather the queries into one matrix, and note where their outputs go.
+        for query in range(query_count):
+            token, head_in_group = divmod(first_query + query, group_size)
+            flat_token = row * block.tokens + token
+            head_offset = FLOAT_BYTES * head_dim * (kv_head * group_size + head_in_group)
+            query_address = address_of(run, source, flat_token) + head_offset
+            copy_floats(query_address, start_of(queries[query]), head_dim)
+            output_addresses[query] = address_of(run, target, flat_token) + head_offset
 
-@helper
-def _score(
-    queries: Array, pages: np.ndarray, size: int, start: int, end: int, turned: Array, scores: Array
-) -> None:
-    """WIDE keys at a time are transposed, and then multiplied as a panel of weights is."""
-    count, tiles = len(queries), -(-len(queries) // ROWS)
-    for slot in range(start, end, WIDE):
-        page, within = (slot - start) // PAGE, 4 * size * (slot % PAGE)
-        _transpose(
-            (pages[page] + within, size, pages[page + _AHEAD] - pages[page], start_of(turned))
+        # No token sees a slot after its own, or one that has left the window at the prefix's end.
+        last_token = (first_query + query_count - 1) // group_size
+        end_slot = block.lengths[row] + scratch_slot_of(block, last_token) + 1
+        start_slot = max(0, block.lengths[row] - window) // PAGE * PAGE if window else 0
+
+        # List the pages in the order of reading: the keys', then the values'. The last one is
+        # repeated, so that every page has a later one to prefetch.
+        page_count = (end_slot - 1 - start_slot) // PAGE + 1
+        plane_bytes = FLOAT_BYTES * cache.entry_floats * kv_heads
+        for page in range(page_count):
+            slot = start_slot + page * PAGE
+            page_addresses[page] = cached_vector(block, cache, key_plane, row, kv_head, slot)
+            page_addresses[page_count + page] = page_addresses[page] + plane_bytes
+        listed = 2 * page_count
+        page_addresses[listed : listed + _PREFETCH_PAGES] = page_addresses[listed - 1]
+
+        task_queries = queries[:query_count]
+        _score_keys(
+            task_queries, page_addresses, head_dim, start_slot, end_slot, transposed_keys, scores
         )
+
+        for query in range(query_count):
+            token, head_in_group = divmod(first_query + query, group_size)
+            weight_sum, max_score = _softmax_weights(
+                scores[query], block, row, token, window, start_slot, end_slot, scale, spare_vector
+            )
+            weight_sums[query] = weight_sum
+            if sinks:
+                sink = floats(sinks, heads)[kv_head * group_size + head_in_group]
+                weight_sums[query] += np.exp(sink - max_score * scale)
+
+        value_pages = page_addresses[page_count:]
+        _sum_values(scores, value_pages, head_dim, start_slot, end_slot, value_sums[:query_count])
+
+        for query in range(query_count):
+            output = floats(output_addresses[query], head_dim)
+            unnormalized = value_sums[query]
+            for i in range(head_dim):
+                output[i] = unnormalized[i] / weight_sums[query]
+
+
+@helper
+def _score_keys(
+    queries: Array,
+    key_pages: np.ndarray,
+    head_dim: int,
+    start_slot: int,
+    end_slot: int,
+    transposed_keys: Array,
+    scores: Array,
+) -> None:
+    """Write the dot product of each query with each slot's key to `scores` [queries, slots].
+
+    PANEL_WIDTH keys at a time are transposed, and are then multiplied as a panel of weights is.
+    `key_pages` holds the address of each page from `start_slot` on.
+    """
+    query_count = len(queries)
+    tiles = ceil_div(query_count, MAX_TILE_ROWS)
+    query_stride = queries.strides[0]
+    score_stride = scores.strides[0]
+    panel = start_of(transposed_keys)
+
+    for slot in range(start_slot, end_slot, PANEL_WIDTH):
+        page = (slot - start_slot) // PAGE
+        keys = key_pages[page] + FLOAT_BYTES * head_dim * (slot % PAGE)
+        prefetch_distance = key_pages[page + _PREFETCH_PAGES] - key_pages[page]
+        _transpose_keys((keys, head_dim, prefetch_distance, panel))
+
         for tile in range(tiles):
-            low, high = tile * count // tiles, (tile + 1) * count // tiles
-            left = start_of(queries) + low * queries.strides[0]
-            out = start_of(scores) + low * scores.strides[0] + 4 * slot
-            _dot_with_keys(
-                (
-                    high - low,
-                    size,
-                    left,
-                    queries.strides[0],
-                    start_of(turned),
-                    out,
-                    scores.strides[0],
-                )
+            first_row = tile * query_count // tiles
+            rows = (tile + 1) * query_count // tiles - first_row
+            tile_queries = start_of(queries) + first_row * query_stride
+            tile_scores = start_of(scores) + first_row * score_stride + FLOAT_BYTES * slot
+            _multiply_by_keys(
+                (rows, head_dim, tile_queries, query_stride, panel, tile_scores, score_stride)
             )
 
 
 @helper
-def _weigh(
+def _softmax_weights(
     scores: Array,
     block: Block,
     row: int,
     token: int,
     window: int,
-    start: int,
-    end: int,
+    start_slot: int,
+    end_slot: int,
     scale: np.float32,
-    spare: Array,
+    spare_vector: Array,
 ) -> tuple[np.float32, np.float32]:
-    """Turn one query's scores into unnormalized weights. Return their sum and the largest score."""
-    length, visible = block.lengths[row], block.visible[row, token]
-    oldest = (
-        position_of(block, row, block.scratch - block.tokens + token) - window + 1 if window else 0
-    )
-    for slot in range(start, min(oldest, length)):
+    """Turn one query's scores into unnormalized softmax weights, in place.
+
+    Return the sum of the weights, and the largest visible score before it was scaled.
+    """
+    length = block.lengths[row]
+    visible = block.visible[row, token]
+    oldest_position = 0
+    if window:
+        oldest_position = position_of(block, row, scratch_slot_of(block, token)) - window + 1
+
+    # Mask the slots that have left the window, and the nodes that are not the token's ancestors.
+    for slot in range(start_slot, min(oldest_position, length)):
         scores[slot] = -np.inf
-    solid = end  # Before this slot, each slot is its own position.
-    for slot in range(end - length - 1, -1, -1):
-        if not visible[slot]:
-            solid = length + slot
-        if not visible[slot] or length + block.depths[row, slot] < oldest:
-            scores[length + slot] = -np.inf
-    whole = scores[start : rounded_up(end, LANES)]
-    whole[end - start :] = -np.inf
-    first, sums = start_of(whole), start_of(spare)
-    _exponentiate((first, len(whole) // LANES, f32(scale).view(np.int32), sums))
-    largest = spare[0]
-    # Position p is added to lane p % LANES.
-    solid = solid // LANES * LANES
-    _sum_lanes((first, (solid - start) // LANES, sums))
-    for slot in range(solid, end):
+    first_hidden_node = end_slot
+    for scratch_slot in range(end_slot - length - 1, -1, -1):
+        is_hidden = not visible[scratch_slot]
+        if is_hidden:
+            first_hidden_node = length + scratch_slot
+        if is_hidden or length + block.depths[row, scratch_slot] < oldest_position:
+            scores[length + scratch_slot] = -np.inf
+
+    padded_scores = scores[start_slot : rounded_up(end_slot, LANES)]
+    padded_scores[end_slot - start_slot :] = -np.inf
+    scores_address = start_of(padded_scores)
+    vector_count = len(padded_scores) // LANES
+    scale_bits = np.float32(scale).view(np.int32)
+    _exponentiate((scores_address, vector_count, scale_bits, start_of(spare_vector)))
+    max_score = spare_vector[0]
+
+    # The weight of position p is added to lane p % LANES, so the sum does not depend on the slots
+    # that a tree's nodes happen to have. Before the first hidden node, slots equal positions, and
+    # whole vectors can be added.
+    lane_sums = spare_vector
+    end_of_vectors = first_hidden_node // LANES * LANES
+    _sum_vectors((scores_address, (end_of_vectors - start_slot) // LANES, start_of(lane_sums)))
+    for slot in range(end_of_vectors, end_slot):
         position = slot if slot < length else length + block.depths[row, slot - length]
-        spare[position % LANES] += scores[slot]
-    total = f32(0)
+        lane_sums[position % LANES] += scores[slot]
+
+    weight_sum = np.float32(0)
     for lane in range(LANES):
-        total += spare[lane]
-    return total, largest
+        weight_sum += lane_sums[lane]
+    return weight_sum, max_score
 
 
 @helper
-def _mix(weights: Array, pages: np.ndarray, size: int, start: int, end: int, mixed: Array) -> None:
-    count, tiles, stride = len(mixed), -(-len(mixed) // ROWS), weights.strides[0]
-    mixed[:] = 0
-    for page in range((end - 1 - start) // PAGE + 1):
-        slot = start + page * PAGE
-        steps, ahead = min(end - slot, PAGE), pages[page + _AHEAD] - pages[page]
+def _sum_values(
+    weights: Array,
+    value_pages: np.ndarray,
+    head_dim: int,
+    start_slot: int,
+    end_slot: int,
+    sums: Array,
+) -> None:
+    """Write `weights` [queries, slots] times the values [slots, head_dim] to `sums`."""
+    query_count = len(sums)
+    tiles = ceil_div(query_count, MAX_TILE_ROWS)
+    weight_stride = weights.strides[0]
+    sum_stride = sums.strides[0]
+    value_stride = FLOAT_BYTES * head_dim
+    page_count = (end_slot - 1 - start_slot) // PAGE + 1
+
+    sums[:] = 0
+    for page in range(page_count):
+        first_slot = start_slot + page * PAGE
+        slot_count = min(end_slot - first_slot, PAGE)
+        prefetch_distance = value_pages[page + _PREFETCH_PAGES] - value_pages[page]
         for tile in range(tiles):
-            low, high = tile * count // tiles, (tile + 1) * count // tiles
-            left = start_of(weights) + low * stride + 4 * slot
-            for column in range(0, size, WIDE):
-                sums = start_of(mixed) + low * mixed.strides[0] + 4 * column
-                right = pages[page] + 4 * column, 4 * size, ahead, size - column
-                _add_values((high - low, steps, left, stride, *right, sums, mixed.strides[0]))
+            first_row = tile * query_count // tiles
+            rows = (tile + 1) * query_count // tiles - first_row
+            tile_weights = start_of(weights) + first_row * weight_stride + FLOAT_BYTES * first_slot
+            for column in range(0, head_dim, PANEL_WIDTH):
+                tile_sums = start_of(sums) + first_row * sum_stride + FLOAT_BYTES * column
+                values = value_pages[page] + FLOAT_BYTES * column
+                remaining_columns = head_dim - column
+                _add_weighted_values(
+                    (
+                        rows,
+                        slot_count,
+                        tile_weights,
+                        weight_stride,
+                        values,
+                        value_stride,
+                        prefetch_distance,
+                        remaining_columns,
+                        tile_sums,
+                        sum_stride,
+                    )
+                )
 
 
 @vector_loop
-def _transpose(v: Vectors, keys: Value, size: Value, ahead: Value, out: Value) -> None:
-    """Write WIDE keys of `size` numbers as [size, WIDE]. Prefetch what lies `ahead` of them."""
-    stride = v.builder.mul(size, INDEX(4))
-    for half in v.loop(INDEX(2)):
-        first = v.at(keys, v.builder.mul(half, INDEX(LANES)), stride)
-        for offset, rest in v.parts(size):
-            coming = v.at(v.at(first, ahead), offset, LANES)  # These lines are asked for in order.
-            for line in range(0, 4 * LANES * LANES, 64):
-                v.prefetch(v.at(coming, line))
-            rows = [v.load_first(v.at(v.at(first, offset), n, stride), rest) for n in range(LANES)]
-            for number, column in enumerate(v.transposed(rows)):
-                place = v.at(v.at(out, offset, WIDE), half, 4 * LANES)
-                v.store(column, v.at(place, number, 4 * WIDE))
-
-
-@vector_loop
-def _dot_with_keys(
-    v: Vectors, rows: Value, size: Value, queries: Value, stride: Value, keys: Value, *out: Value
+def _transpose_keys(
+    vectors: Vectors, keys: Value, head_dim: Value, prefetch_distance: Value, panel: Value
 ) -> None:
-    def columns(step: Value, _: int) -> list[Value]:
-        return [v.load(v.at(v.at(keys, step, 4 * WIDE), half, 4 * LANES)) for half in (0, 1)]
+    """Transpose `keys` [PANEL_WIDTH, head_dim] to `panel`, in squares of LANES by LANES.
 
-    add_products(v, rows, size, queries, stride, columns, *out, starts_at_zero=True)
+    Meanwhile the keys that lie `prefetch_distance` bytes further on are prefetched.
+    """
+    key_stride = vectors.builder.mul(head_dim, INDEX(FLOAT_BYTES))
+    square_bytes = LANES * VECTOR_BYTES
+    for half in vectors.loop(INDEX(2)):
+        half_keys = vectors.at(keys, vectors.builder.mul(half, INDEX(LANES)), key_stride)
+        for offset, remaining in vectors.loop_over_floats(head_dim):
+            # Each square prefetches as many bytes as it reads, but in the order of memory.
+            later_keys = vectors.at(vectors.at(half_keys, prefetch_distance), offset, LANES)
+            for line_offset in range(0, square_bytes, LINE_BYTES):
+                vectors.prefetch(vectors.at(later_keys, line_offset))
+
+            square = vectors.at(half_keys, offset)
+            rows = [
+                vectors.load_first(vectors.at(square, key, key_stride), remaining)
+                for key in range(LANES)
+            ]
+            columns = vectors.transposed(rows)
+            destination = vectors.at(vectors.at(panel, offset, PANEL_WIDTH), half, VECTOR_BYTES)
+            for index, column in enumerate(columns):
+                vectors.store(column, vectors.at(destination, index, PANEL_ROW_BYTES))
 
 
 @vector_loop
-def _add_values(
-    v: Vectors,
+def _multiply_by_keys(
+    vectors: Vectors,
     rows: Value,
-    steps: Value,
-    weights: Value,
-    stride: Value,
-    values: Value,
-    gap: Value,
-    ahead: Value,  # The distance to a later page, which is prefetched.
-    rest: Value,
-    *sums: Value,
+    head_dim: Value,
+    queries: Value,
+    query_stride: Value,
+    panel: Value,
+    scores: Value,
+    score_stride: Value,
 ) -> None:
-    def columns(step: Value, _: int) -> list[Value]:
-        first = v.at(values, step, gap)
-        for line in range(0, 4 * WIDE, 64):
-            v.prefetch(v.at(v.at(first, ahead), line))
-        return [v.load_first(v.at(first, n, 4), v.builder.sub(rest, INDEX(n))) for n in (0, LANES)]
+    """Write `queries` [rows, head_dim] times `panel` [head_dim, PANEL_WIDTH] to `scores`."""
 
-    add_products(v, rows, steps, weights, stride, columns, *sums)
+    def load_keys(channel: Value, row_count: int) -> list[Value]:
+        panel_row = vectors.at(panel, channel, PANEL_ROW_BYTES)
+        return [vectors.load(vectors.at(panel_row, half, VECTOR_BYTES)) for half in (0, 1)]
 
-
-@vector_loop
-def _exponentiate(v: Vectors, values: Value, count: Value, scale: Value, out: Value) -> None:
-    """Replace `count` vectors with exp((value - largest) * scale). Write the largest to `out`."""
-    b, best = v.builder, v.variable(v.load(v.at(values, 0)))
-    for number in v.loop(count):
-        new, old = v.load(v.at(values, number, 4 * LANES)), b.load(best)
-        b.store(b.select(b.fcmp_ordered(">", new, old), new, old), best)
-    largest = v.repeat(v.call(f"llvm.vector.reduce.fmax.v{LANES}f32", FLOAT, [b.load(best)]))
-    v.store(largest, v.at(out, 0))
-    factor = v.repeat_bits(scale)
-    for number in v.loop(count):
-        place = v.at(values, number, 4 * LANES)
-        v.store(v.exp(b.fmul(b.fsub(v.load(place), largest), factor)), place)
+    add_products(
+        vectors,
+        rows,
+        head_dim,
+        queries,
+        query_stride,
+        load_keys,
+        scores,
+        score_stride,
+        starts_at_zero=True,
+    )
 
 
 @vector_loop
-def _sum_lanes(v: Vectors, values: Value, count: Value, out: Value) -> None:
-    b, total = v.builder, v.variable(FLOATS(None))
-    for number in v.loop(count):
-        b.store(b.fadd(b.load(total), v.load(v.at(values, number, 4 * LANES))), total)
-    v.store(b.load(total), v.at(out, 0))
+def _add_weighted_values(
+    vectors: Vectors,
+    rows: Value,
+    slots: Value,
+    weights: Value,
+    weight_stride: Value,
+    values: Value,
+    value_stride: Value,
+    prefetch_distance: Value,
+    remaining_columns: Value,
+    sums: Value,
+    sum_stride: Value,
+) -> None:
+    """Add `weights` [rows, slots] times `values` [slots, PANEL_WIDTH] to `sums`.
+
+    Columns from `remaining_columns` on lie beyond the head's end, and are read as zeros.
+    """
+
+    def load_values(slot: Value, row_count: int) -> list[Value]:
+        value = vectors.at(values, slot, value_stride)
+        for line_offset in range(0, PANEL_ROW_BYTES, LINE_BYTES):
+            vectors.prefetch(vectors.at(vectors.at(value, prefetch_distance), line_offset))
+
+        halves = []
+        for column in (0, LANES):
+            pointer = vectors.at(value, column, FLOAT_BYTES)
+            count = vectors.builder.sub(remaining_columns, INDEX(column))
+            halves.append(vectors.load_first(pointer, count))
+        return halves
+
+    add_products(vectors, rows, slots, weights, weight_stride, load_values, sums, sum_stride)
+
+
+@vector_loop
+def _exponentiate(
+    vectors: Vectors, scores: Value, vector_count: Value, scale_bits: Value, max_out: Value
+) -> None:
+    """Replace each score with exp((score - max) * scale).
+
+    Fill the vector `max_out` with the max.
+    """
+    builder = vectors.builder
+    lane_maxima = vectors.variable(vectors.load(vectors.at(scores, 0)))
+    for index in vectors.loop(vector_count):
+        new = vectors.load(vectors.at(scores, index, VECTOR_BYTES))
+        old = builder.load(lane_maxima)
+        is_larger = builder.fcmp_ordered(">", new, old)
+        builder.store(builder.select(is_larger, new, old), lane_maxima)
+
+    reduce_max = f"llvm.vector.reduce.fmax.v{LANES}f32"
+    max_score = vectors.broadcast(vectors.call(reduce_max, FLOAT, [builder.load(lane_maxima)]))
+    vectors.store(max_score, vectors.at(max_out, 0))
+
+    scale = vectors.broadcast_bits(scale_bits)
+    for index in vectors.loop(vector_count):
+        pointer = vectors.at(scores, index, VECTOR_BYTES)
+        exponent = builder.fmul(builder.fsub(vectors.load(pointer), max_score), scale)
+        vectors.store(vectors.exp(exponent), pointer)
+
+
+@vector_loop
+def _sum_vectors(vectors: Vectors, values: Value, vector_count: Value, out: Value) -> None:
+    """Add up the vectors at `values`, lane by lane, and write the resulting vector to `out`."""
+    builder = vectors.builder
+    total = vectors.variable(FLOATS(None))
+    for index in vectors.loop(vector_count):
+        old_total = builder.load(total)
+        addend = vectors.load(vectors.at(values, index, VECTOR_BYTES))
+        builder.store(builder.fadd(old_total, addend), total)
+    vectors.store(builder.load(total), vectors.at(out, 0))

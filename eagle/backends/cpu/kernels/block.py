@@ -1,4 +1,13 @@
-"""What the steps of a forward pass know about its tokens' mask, and about the cache."""
+"""Tell the steps of a forward pass about its tokens' mask, and about the cache.
+
+A *block* is the tokens that one forward pass reads, with the same number in each row of the batch.
+In the cache, a row has its committed prefix and then some scratch slots, which hold the nodes of a
+tree. The block's tokens take the last of those scratch slots. Any earlier ones hold the tree's
+upper levels, from earlier passes.
+
+Python flattens all this into integers with `describe_block`, and gives them to `Program.run` as its
+context. A step reads them back with `block_of` and `cache_tensor_of`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,30 +16,43 @@ import numba
 import numpy as np
 from torch import Tensor
 
-from eagle.backends.cpu.kernels.compiler import helper, pointer
+from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, INT64_BYTES, helper, pointer
 from eagle.backends.cpu.kernels.program import context_of, unpack
 from eagle.core.pages import PAGE
 
-_FIELDS = 9  # The context has this many numbers before its tensors.
+_BLOCK_FIELDS = 9  # The context starts with this many integers. The cache's tensors follow them.
+_TENSOR_FIELDS = 4  # Each of the cache's tensors is described by this many integers.
 
 
 class Block(NamedTuple):
-    tokens: int  # In each row. They fill the last of its scratch slots.
-    scratch: int
-    lengths: Any  # [rows]
-    depths: Any  # [rows, scratch]
-    visible: Any  # [rows, tokens, scratch]
-    table: Any  # [rows, pages]
-    states: Any  # [rows] The page of each row's recurrent state, if the model has one.
+    """The mask and the page table of one forward pass, as arrays that a kernel can index."""
+
+    tokens: int
+    """The number of new tokens in each row."""
+    scratch_slots: int
+    """The number of scratch slots in each row, including those of the new tokens."""
+    lengths: Any
+    """The length of each row's committed prefix: [rows]."""
+    depths: Any
+    """The depth in the tree of each scratch slot's node: [rows, scratch_slots]."""
+    visible: Any
+    """Whether each new token sees each scratch slot: [rows, tokens, scratch_slots]."""
+    page_table: Any
+    """The pages that hold each row's keys and values: [rows, pages]."""
+    state_pages: Any
+    """The page that holds each row's recurrent state, if the model has one: [rows]."""
 
 
-class Stored(NamedTuple):
-    """One of a cache's float32 tensors: [any, second, third, ...]."""
+class CacheTensor(NamedTuple):
+    """A contiguous float32 tensor of the cache, seen as [any, axis1, axis2, entry_floats].
+
+    All the axes after the third are flattened into one *entry*.
+    """
 
     address: int
-    second: int
-    third: int
-    size: int  # The numbers in the remaining axes.
+    axis1: int
+    axis2: int
+    entry_floats: int
 
 
 def describe_block(
@@ -41,57 +63,83 @@ def describe_block(
     states: Tensor,
     tensors: Sequence[Tensor],
 ) -> list[int]:
-    """Return the context for `Program.run`. The caller must keep these contiguous tensors."""
-    addresses = (each.data_ptr() for each in (lengths, depths, visible, table, states))
-    return [*visible.shape, table.shape[1], *addresses, *describe_tensors(tensors)]
+    """Return the context for `Program.run`, from the arrays of a `Block` and the cache's `tensors`.
+
+    The context holds only addresses. So every tensor must be contiguous, and must outlive the run.
+    """
+    rows, tokens, scratch_slots = visible.shape
+    sizes = [rows, tokens, scratch_slots, table.shape[1]]
+    addresses = [tensor.data_ptr() for tensor in (lengths, depths, visible, table, states)]
+    return sizes + addresses + describe_tensors(tensors)
 
 
 def describe_tensors(tensors: Sequence[Tensor]) -> list[int]:
-    return [n for each in tensors for n in (each.data_ptr(), *each.shape[1:3], each.stride(2))]
+    """Return the fields of a `CacheTensor` for each of the tensors, in one flat list."""
+    fields = []
+    for tensor in tensors:
+        shape = tensor.shape
+        fields += [tensor.data_ptr(), shape[1], shape[2], tensor.stride(2)]
+    return fields
 
 
 @helper
 def block_of(run: int) -> Block:
-    rows, tokens, scratch, pages, lengths, depths, visible, table, states = unpack(
-        context_of(run), _FIELDS
+    """Read the block that `describe_block` put in a run's context."""
+    rows, tokens, scratch_slots, pages, lengths, depths, visible, page_table, state_pages = unpack(
+        context_of(run), _BLOCK_FIELDS
     )
     return Block(
         tokens,
-        scratch,
+        scratch_slots,
         numba.carray(pointer(lengths, np.int64), (rows,)),
-        numba.carray(pointer(depths, np.int64), (rows, scratch)),
-        numba.carray(pointer(visible, np.uint8), (rows, tokens, scratch)),
-        numba.carray(pointer(table, np.int64), (rows, pages)),
-        numba.carray(pointer(states, np.int64), (rows,)),
+        numba.carray(pointer(depths, np.int64), (rows, scratch_slots)),
+        numba.carray(pointer(visible, np.uint8), (rows, tokens, scratch_slots)),
+        numba.carray(pointer(page_table, np.int64), (rows, pages)),
+        numba.carray(pointer(state_pages, np.int64), (rows,)),
     )
 
 
 @helper
-def stored_at(address: int, number: int) -> Stored:
-    """Read one entry of `describe_tensors`."""
-    start, second, third, size = unpack(address + 32 * number, 4)
-    return Stored(start, second, third, size)
+def cache_tensor_at(descriptions: int, index: int) -> CacheTensor:
+    """Read one tensor from the address at which the result of `describe_tensors` lies."""
+    description = descriptions + index * _TENSOR_FIELDS * INT64_BYTES
+    address, axis1, axis2, entry_floats = unpack(description, _TENSOR_FIELDS)
+    return CacheTensor(address, axis1, axis2, entry_floats)
 
 
 @helper
-def tensor_of(run: int, number: int) -> Stored:
-    return stored_at(context_of(run) + 8 * _FIELDS, number)
+def cache_tensor_of(run: int, index: int) -> CacheTensor:
+    """Read one of the tensors that `describe_block` put in a run's context."""
+    return cache_tensor_at(context_of(run) + _BLOCK_FIELDS * INT64_BYTES, index)
 
 
 @helper
-def entry(tensor: Stored, first: int, second: int, third: int) -> int:
-    """Return the address of `tensor[first, second, third]`."""
-    place = (first * tensor.second + second) * tensor.third + third
-    return tensor.address + 4 * tensor.size * place
+def entry_address(tensor: CacheTensor, i: int, j: int, k: int) -> int:
+    """Return the address of `tensor[i, j, k]`."""
+    entry = (i * tensor.axis1 + j) * tensor.axis2 + k
+    return tensor.address + FLOAT_BYTES * tensor.entry_floats * entry
+
+
+@helper
+def scratch_slot_of(block: Block, token: int) -> int:
+    """Return the scratch slot of one of a row's new tokens."""
+    return block.scratch_slots - block.tokens + token
 
 
 @helper
 def position_of(block: Block, row: int, scratch_slot: int) -> int:
+    """Return the position in the text that a scratch slot's node would have if it were accepted."""
     return block.lengths[row] + block.depths[row, scratch_slot]
 
 
 @helper
-def cached_vector(block: Block, pages: Stored, plane: int, row: int, head: int, slot: int) -> int:
-    """Return the address of a key or a value. `pages` is [pages, planes, heads, PAGE, width]."""
-    first = entry(pages, block.table[row, slot // PAGE], plane, head)
-    return first + 4 * (pages.size // PAGE) * (slot % PAGE)
+def cached_vector(
+    block: Block, pages: CacheTensor, plane: int, row: int, head: int, slot: int
+) -> int:
+    """Return the address of the key or the value in one of a row's slots.
+
+    `pages` is [pages, planes, heads, PAGE, head_dim]. A plane holds one layer's keys or its values.
+    """
+    page_start = entry_address(pages, block.page_table[row, slot // PAGE], plane, head)
+    head_dim = pages.entry_floats // PAGE
+    return page_start + FLOAT_BYTES * head_dim * (slot % PAGE)

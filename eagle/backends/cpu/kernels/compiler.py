@@ -1,4 +1,7 @@
-"""Compile kernels with numba for the instructions that this CPU has, and cache them on disk."""
+"""Compile kernels with numba for the instructions that this CPU has, and cache them on disk.
+
+This file also holds the small helpers with which kernels turn addresses into arrays.
+"""
 
 import hashlib
 import logging
@@ -12,114 +15,160 @@ import numba
 import numpy as np
 from llvmlite import binding
 from numba.core.caching import FunctionCache
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 
 from eagle.core.pages import PAGE
 
 Array = NDArray[np.float32]
-# These name the instructions for integer dot products, fastest first. dotprod is ARM's.
+# An IntegerDot names the instructions that compute integer dot products. dotprod is ARM's, and
+# "portable" uses plain shifts and multiplications.
 IntegerDot = Literal["avx512vnni", "avxvnni", "avx2", "dotprod", "portable"]
-_F = TypeVar("_F", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# The features that numba compiles for, which NUMBA_CPU_FEATURES can restrict.
-_LISTED = numba.config.CPU_FEATURES
-FEATURES = {
-    name[1:]
-    for name in (binding.get_host_cpu_features().flatten() if _LISTED is None else _LISTED).split(
-        ","
-    )
-    if name.startswith("+")
-}
-if _LISTED is None and (sys.platform, platform.machine()) == ("darwin", "arm64"):
-    FEATURES |= {"neon", "dotprod"}  # LLVM knows Apple's CPUs by name, and may list nothing.
-INTEGER_DOTS: list[IntegerDot] = [
-    *(name for name in ("avx512vnni", "avxvnni", "avx2", "dotprod") if name in FEATURES),
-    "portable",
-]
-LANES, REGISTERS = (16, 32) if "avx512f" in FEATURES else (8, 16)  # LANES is in float32 numbers.
-# An x86 CPU without F16C would call a conversion routine that the process does not have.
+FLOAT_BYTES = 4
+INT64_BYTES = 8
+LINE_BYTES = 64  # A line is the unit in which the CPU's caches hold memory.
+LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
+
+
+def _cpu_features() -> set[str]:
+    """Return the CPU features that numba compiles for. NUMBA_CPU_FEATURES can restrict them."""
+    listing = numba.config.CPU_FEATURES
+    features: set[str] = set()
+    if listing is None:
+        listing = binding.get_host_cpu_features().flatten()
+        if sys.platform == "darwin" and platform.machine() == "arm64":
+            features = {"neon", "dotprod"}  # LLVM knows Apple's CPUs by name, and may list nothing.
+
+    # The listing reads like "+avx2,-avx512f".
+    return features | {name[1:] for name in listing.split(",") if name.startswith("+")}
+
+
+FEATURES = _cpu_features()
+_DOTS_BY_SPEED: list[IntegerDot] = ["avx512vnni", "avxvnni", "avx2", "dotprod"]
+# These are the integer dot products that this CPU can run, with the fastest first.
+INTEGER_DOTS: list[IntegerDot] = [name for name in _DOTS_BY_SPEED if name in FEATURES]
+INTEGER_DOTS.append("portable")
+LANES = 16 if "avx512f" in FEATURES else 8  # A vector holds this many float32 numbers.
+REGISTERS = 32 if "avx512f" in FEATURES else 16  # The registers hold this many vectors.
+# Weights may be stored as float16 only if an instruction widens them to float32. Without one, LLVM
+# would call a conversion routine that the process does not have.
 WIDENS_FLOAT16 = "f16c" in FEATURES or "neon" in FEATURES
 
+# Compiled code depends on every file in this folder, and on the size of a cache's page.
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 _SOURCES += b"%d" % PAGE
-# Sums are never reordered, so a token's result does not depend on its place in a block.
+# fastmath would let LLVM reorder sums, and a token's result would then depend on its neighbours.
+# numpy's error model divides by zero without raising, so loops need no checks.
 _OPTIONS = {"error_model": "numpy", "fastmath": False}
 
 
-def helper(function: _F) -> _F:
-    """Mark a function that only kernels call."""
-    return cast(
-        _F,
-        numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(
-            function
-        ),
+def helper(function: _Function) -> _Function:
+    """Mark a function that kernels call. It is inlined into them, and Python cannot call it."""
+    decorate = numba.njit(
+        no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS
     )
+    return cast(_Function, decorate(function))
+
+
+def shared_helper(function: _Function) -> _Function:
+    """Mark a function that both kernels and Python call."""
+    return cast(_Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 def compiled(
     decorator: Any, signature: Any, function: Any, variant: str = "", **options: Any
 ) -> Any:
-    """Compile `function` now, with `numba.njit` or `numba.cfunc`, or load it from the cache."""
+    """Compile `function` with `decorator`, which is `numba.njit` or `numba.cfunc`.
+
+    The code is loaded from numba's disk cache if it is there. `variant` keeps apart the cached code
+    of closures that share one source.
+    """
     # numba's disk cache watches only a kernel's own file, but kernels call into other files. The
-    # cache is keyed by the kernel's name, so the name gets a hash of them all.
+    # cache is keyed by the kernel's name, so the name gets a hash of all the files.
     digest = hashlib.sha256(_SOURCES + variant.encode()).hexdigest()[:8]
     function.__qualname__ = f"{function.__name__}_{digest}"
-    build = lambda cache: decorator(signature, cache=cache, **_OPTIONS | options)(function)  # noqa: E731
+
+    def build(*, cache: bool) -> Any:
+        return decorator(signature, cache=cache, **_OPTIONS | options)(function)
+
     try:
-        cache = FunctionCache(function)
-    except RuntimeError:  # No folder for the cache can be written to.
-        return build(False)
+        disk_cache = FunctionCache(function)
+    except RuntimeError:  # numba found no folder for the cache that it can write to.
+        return build(cache=False)
+
     try:
-        return build(True)
-    except numba.core.errors.NumbaError:
+        return build(cache=True)
+    except numba.core.errors.NumbaError:  # The kernel itself is at fault, not the cache.
         raise
     except OSError:  # The disk may be full.
-        return build(False)
+        return build(cache=False)
     except Exception:  # A damaged pickle may raise any error.
         message = "the cache of compiled kernels in %s is damaged, and is being rebuilt"
-        logging.getLogger(__name__).warning(message, cache.cache_path)
-        cache.flush()
-        return build(True)
+        logging.getLogger(__name__).warning(message, disk_cache.cache_path)
+        disk_cache.flush()
+        return build(cache=True)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def pointer(typing: Any, address: Any, dtype: Any) -> Any:
-    """Turn an address into a pointer to numbers of `dtype`, such as np.float32."""
-    kind = numba.types.CPointer(dtype.dtype)
+def pointer(typing_context: Any, address: Any, dtype: Any) -> Any:
+    """Turn an address into a pointer to numbers of `dtype`, as in `pointer(address, np.int64)`."""
+    pointer_type = numba.types.CPointer(dtype.dtype)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(kind))
+        return builder.inttoptr(values[0], context.get_value_type(pointer_type))
 
-    return kind(numba.int64, dtype), emit
+    signature = pointer_type(numba.int64, dtype)
+    return signature, emit
 
 
 @helper
 def floats(address: int, count: int) -> Array:
-    """Return an array over memory that something else owns. Nothing checks its bounds."""
+    """Return a view of the `count` float32 numbers at `address`. It does not own that memory."""
     return numba.carray(pointer(address, np.float32), (count,))
 
 
 @helper
 def copy_floats(source: int, target: int, count: int) -> None:
-    values, copy = floats(source, count), floats(target, count)
+    """Copy `count` float32 numbers from the address `source` to the address `target`."""
+    source_values = floats(source, count)
+    target_values = floats(target, count)
     for i in range(count):
-        copy[i] = values[i]
+        target_values[i] = source_values[i]
 
 
 @helper
 def start_of(array: NDArray[Any]) -> int:
+    """Return the address of an array's first number."""
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
-@helper
+@shared_helper
+def ceil_div(count: int, divisor: int) -> int:
+    """Divide, and round the quotient up."""
+    return -(-count // divisor)
+
+
+@shared_helper
 def rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    return ceil_div(count, multiple) * multiple
+
+
+@shared_helper
+def spaced_width(width: int) -> int:
+    """Return the floats to reserve for a row of `width`, so that it fills an odd number of lines.
+
+    Rows that lie a power of two apart would compete for one set of the CPU's cache.
+    """
+    odd_line_count = ceil_div(width, LINE_FLOATS) | 1
+    return odd_line_count * LINE_FLOATS
 
 
 @helper
 def aligned(rows: int, width: int) -> Array:
-    """Return an empty array that starts at a cache line."""
-    memory = np.empty(rows * width + 16, np.float32)
-    first = -start_of(memory) % 64 // 4
+    """Return an uninitialized array [rows, width] that starts at a cache line."""
+    memory = np.empty(rows * width + LINE_FLOATS, np.float32)
+    bytes_to_next_line = -start_of(memory) % LINE_BYTES
+    first = bytes_to_next_line // FLOAT_BYTES
     return memory[first : first + rows * width].reshape(rows, width)

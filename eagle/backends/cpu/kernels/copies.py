@@ -1,7 +1,13 @@
 """Compiled steps that only move numbers."""
 
-from eagle.backends.cpu.kernels.block import block_of, cached_vector, position_of, tensor_of
-from eagle.backends.cpu.kernels.compiler import copy_floats
+from eagle.backends.cpu.kernels.block import (
+    block_of,
+    cache_tensor_of,
+    cached_vector,
+    position_of,
+    scratch_slot_of,
+)
+from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, copy_floats
 from eagle.backends.cpu.kernels.program import (
     address_of,
     lazy_step,
@@ -14,31 +20,43 @@ from eagle.core.pages import PAGE
 
 
 @lazy_step
-def keep(run: int, arguments: int, share: int) -> None:
-    """Copy the first columns of a buffer to another."""
+def copy_rows(run: int, arguments: int, share: int) -> None:
+    """Copy the first `width` numbers of each token from the buffer `source` to `target`."""
     source, target, width = unpack(arguments, 3)
     for token in share_of(run, share, token_count(run)):
         copy_floats(address_of(run, source, token), address_of(run, target, token), width)
 
 
 @lazy_step
-def positions(run: int, arguments: int, share: int) -> None:
-    (target,), block = unpack(arguments, 1), block_of(run)
-    for token in share_of(run, share, token_count(run)):
-        slot = block.scratch - block.tokens + token % block.tokens
-        row_of(run, target, token, 1)[0] = position_of(block, token // block.tokens, slot)
+def write_positions(run: int, arguments: int, share: int) -> None:
+    """Write each token's position in its text to the buffer `target`, as a float."""
+    (target,) = unpack(arguments, 1)
+    block = block_of(run)
+    for flat_token in share_of(run, share, token_count(run)):
+        scratch_slot = scratch_slot_of(block, flat_token % block.tokens)
+        row = flat_token // block.tokens
+        row_of(run, target, flat_token, 1)[0] = position_of(block, row, scratch_slot)
 
 
 @lazy_step
-def store(run: int, arguments: int, share: int) -> None:
-    """Put the keys and values in the cache. In `source`, they follow `heads` queries."""
-    source, tensor, plane, heads = unpack(arguments, 4)
-    block, pages = block_of(run), tensor_of(run, tensor)
-    size = pages.size // PAGE
-    for token in share_of(run, share, token_count(run)):
-        row = token // block.tokens
-        slot = block.lengths[row] + block.scratch - block.tokens + token % block.tokens
-        for vector in range(2 * pages.third):
-            part, head = divmod(vector, pages.third)
-            own = address_of(run, source, token) + 4 * size * (heads + vector)
-            copy_floats(own, cached_vector(block, pages, plane + part, row, head, slot), size)
+def store_keys_and_values(run: int, arguments: int, share: int) -> None:
+    """Copy each token's keys and values into its scratch slot in the cache.
+
+    A token's row of `source` holds its queries, then its keys, then its values. The keys go to
+    `key_plane` of the cache's tensor, and the values to the plane after it.
+    """
+    source, tensor_index, key_plane, query_heads = unpack(arguments, 4)
+    block = block_of(run)
+    pages = cache_tensor_of(run, tensor_index)
+    kv_heads = pages.axis2
+    head_dim = pages.entry_floats // PAGE
+
+    for flat_token in share_of(run, share, token_count(run)):
+        row = flat_token // block.tokens
+        slot = block.lengths[row] + scratch_slot_of(block, flat_token % block.tokens)
+        for vector in range(2 * kv_heads):
+            plane_offset, head = divmod(vector, kv_heads)  # The offset is 0 for keys, 1 for values.
+            offset = FLOAT_BYTES * head_dim * (query_heads + vector)
+            new_vector = address_of(run, source, flat_token) + offset
+            in_cache = cached_vector(block, pages, key_plane + plane_offset, row, head, slot)
+            copy_floats(new_vector, in_cache, head_dim)

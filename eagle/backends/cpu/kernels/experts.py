@@ -1,4 +1,9 @@
-"""Multiply each token by the experts that it chose. Each chosen expert is read once."""
+"""Multiply each token by the experts that it chose, in a mixture-of-experts layer.
+
+A *choice* is one token's pick of one expert, and its *rank* says which of the token's picks it is.
+The choices are sorted by expert. Each expert's tokens are then gathered and multiplied together,
+so the weights of a chosen expert are read once, and those of the other experts are not read.
+"""
 
 from functools import cache
 from typing import Any
@@ -6,102 +11,180 @@ from typing import Any
 import numpy as np
 import torch
 
-from eagle.backends.cpu.kernels.compiler import copy_floats, floats, helper, rounded_up, start_of
-from eagle.backends.cpu.kernels.matmul import BLOCK, TILES, PackedMatrix, Product, multiply_panel
+from eagle.backends.cpu.kernels.compiler import (
+    FLOAT_BYTES,
+    LINE_BYTES,
+    copy_floats,
+    floats,
+    helper,
+    rounded_up,
+    spaced_width,
+    start_of,
+)
+from eagle.backends.cpu.kernels.matmul import (
+    SUMS_FLOATS,
+    TILES,
+    TOKENS_PER_READ,
+    PackedMatrix,
+    Product,
+    multiply_panel,
+    tile_sizes,
+)
 from eagle.backends.cpu.kernels.program import (
     Buffer,
     Program,
     address_of,
+    compile_step,
     share_of,
-    step,
     token_count,
     unpack,
 )
-from eagle.backends.cpu.kernels.vectors import WIDE
+from eagle.backends.cpu.kernels.vectors import PANEL_ROW_BYTES, PANEL_WIDTH
 
 
 class ExpertProduct(Product):
-    """A token's input is its vectors, and then the numbers of its `chosen` experts.
+    """The products of each token with the `chosen` experts that it picked, out of `experts`.
 
-    It has one vector for all of them, or one for each. `matrix` has the experts' rows one after
-    another. An expert's rows are a multiple of WIDE, and its columns are whole groups.
+    A token's input is its `vectors` input vectors, followed by the numbers of its experts as
+    floats. `vectors` is 1 if all its experts read the same vector, and `chosen` if each reads its
+    own. The token's output is the experts' results, one after another.
+
+    `matrix` holds all the experts' rows, one expert after another. An expert's rows must fill whole
+    panels, and if the matrix is quantized, its columns must fill whole groups.
     """
 
     def __init__(self, matrix: PackedMatrix, experts: int, chosen: int, vectors: int) -> None:
-        rows = matrix.outputs // experts
-        super().__init__(vectors * matrix.inputs + chosen, chosen * rows)
-        self._matrix, self._sizes = matrix, (experts, rows, chosen, vectors)
-        self.distinct = torch.zeros((), device="cpu")  # The experts that its last run read.
+        self._matrix = matrix
+        self._experts = experts
+        self._chosen = chosen
+        self._vectors = vectors
+        self._expert_outputs = matrix.outputs // experts
+        super().__init__(
+            inputs=vectors * matrix.inputs + chosen, outputs=chosen * self._expert_outputs
+        )
+        # Each run writes here how many different experts it read.
+        self.distinct = torch.zeros((), device="cpu")
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
-        matrix, width = self._matrix, self._sizes[3] * self._matrix.inputs
-        buffers = matrix.prepare(program, source, width), source, target
-        addresses = (each.data_ptr() for each in (matrix.panels, matrix.bias, self.distinct))
-        step = _choosing_step(matrix.tile)
-        program.add(step, *buffers, *addresses, width, matrix.steps, *self._sizes)
+        vectors_width = self._vectors * self._matrix.inputs
+        prepared = self._matrix.prepare_inputs(program, source, vectors_width)
+        program.add(
+            _expert_step(self._matrix.tile),
+            prepared,
+            source,
+            target,
+            self._matrix.panels.data_ptr(),
+            self._matrix.bias.data_ptr(),
+            self.distinct.data_ptr(),
+            vectors_width,
+            self._matrix.steps,
+            self._experts,
+            self._expert_outputs,
+            self._chosen,
+            self._vectors,
+        )
 
 
 @cache
-def _choosing_step(name: str) -> Any:
-    sizes = TILES[name][1:]
+def _expert_step(tile_name: str) -> Any:
+    """Compile the step of an `ExpertProduct` whose matrix has this tile."""
+    sizes = tile_sizes(tile_name)
+    input_step_bytes = TILES[tile_name].input_step_bytes
+    weight_step_bytes = TILES[tile_name].weight_step_bytes
 
     def multiply(run: int, arguments: int, share: int) -> None:
         (
+            prepared,
             source,
-            choices,
             target,
-            weights,
+            panels,
             bias,
             distinct,
-            width,
+            vectors_width,
             steps,
             experts,
-            rows,
+            expert_outputs,
             chosen,
             vectors,
         ) = unpack(arguments, 12)
-        ends, pairs = _by_expert(run, choices, width, chosen, experts)
-        numbers = steps * sizes[1] // 4  # In one vector.
-        stride = (-(-numbers // 16) | 1) * 64
-        held = np.empty((BLOCK + 1) * WIDE + min(BLOCK, len(pairs)) * stride // 4, np.float32)
-        sums, used = rounded_up(start_of(held), 64), 0
-        inputs = sums + 4 * BLOCK * WIDE
-        for expert in range(experts):
-            used += ends[expert + 1] > ends[expert]
-            for first in range(ends[expert], ends[expert + 1], BLOCK):
-                count = min(BLOCK, ends[expert + 1] - first)
-                for n in range(count):
-                    token, rank = divmod(pairs[first + n], chosen)
-                    vector = address_of(run, source, token) + 4 * numbers * (rank % vectors)
-                    copy_floats(vector, inputs + n * stride, numbers)
-                for panel in share_of(run, share, rows // WIDE):
-                    row = expert * rows + panel * WIDE
-                    own, added = weights + row // WIDE * steps * sizes[2], bias + 4 * row
-                    multiply_panel(name, sizes, count, inputs, stride, own, added, steps, sums)
-                    for n in range(count):
-                        token, rank = divmod(pairs[first + n], chosen)
-                        place = address_of(run, target, token) + 4 * (rank * rows + panel * WIDE)
-                        copy_floats(sums + 4 * WIDE * n, place, WIDE)
-        floats(distinct, 1)[0] = used
-        held[0] = 0  # This keeps the array alive until now.
+        bounds, choices = _sort_by_expert(run, source, vectors_width, chosen, experts)
 
-    return step(multiply, name)
+        # The workspace holds one batch's sums, and then that batch's gathered input vectors.
+        vector_floats = steps * input_step_bytes // FLOAT_BYTES
+        gathered_stride = FLOAT_BYTES * spaced_width(vector_floats)
+        gathered_floats = min(TOKENS_PER_READ, len(choices)) * gathered_stride // FLOAT_BYTES
+        workspace = np.empty(SUMS_FLOATS + gathered_floats, np.float32)
+        sums = rounded_up(start_of(workspace), LINE_BYTES)
+        gathered = sums + TOKENS_PER_READ * PANEL_ROW_BYTES
+
+        experts_read = 0
+        for expert in range(experts):
+            if bounds[expert + 1] > bounds[expert]:
+                experts_read += 1
+            for first in range(bounds[expert], bounds[expert + 1], TOKENS_PER_READ):
+                batch_size = min(TOKENS_PER_READ, bounds[expert + 1] - first)
+                for n in range(batch_size):
+                    token, rank = divmod(choices[first + n], chosen)
+                    vector_offset = FLOAT_BYTES * vector_floats * (rank % vectors)
+                    vector = address_of(run, prepared, token) + vector_offset
+                    copy_floats(vector, gathered + n * gathered_stride, vector_floats)
+
+                for panel in share_of(run, share, expert_outputs // PANEL_WIDTH):
+                    matrix_row = expert * expert_outputs + panel * PANEL_WIDTH
+                    weights = panels + matrix_row // PANEL_WIDTH * steps * weight_step_bytes
+                    multiply_panel(
+                        tile_name,
+                        sizes,
+                        batch_size,
+                        gathered,
+                        gathered_stride,
+                        weights,
+                        bias + FLOAT_BYTES * matrix_row,
+                        steps,
+                        sums,
+                    )
+
+                    for n in range(batch_size):
+                        token, rank = divmod(choices[first + n], chosen)
+                        first_output = rank * expert_outputs + panel * PANEL_WIDTH
+                        result = address_of(run, target, token) + FLOAT_BYTES * first_output
+                        copy_floats(sums + PANEL_ROW_BYTES * n, result, PANEL_WIDTH)
+
+        floats(distinct, 1)[0] = experts_read
+        # numba frees an array after its last use, and the loops used only the workspace's address.
+        workspace[0] = 0
+
+    return compile_step(multiply, tile_name)
 
 
 @helper
-def _by_expert(
-    run: int, choices: int, start: int, chosen: int, experts: int
+def _sort_by_expert(
+    run: int, source: int, first_column: int, chosen: int, experts: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Sort the pairs of a token and a rank. Expert e has those from `ends[e]` to `ends[e + 1]`."""
-    count = token_count(run) * chosen
-    ends, numbers = np.zeros(experts + 2, np.int64), np.empty((2, count), np.int64)
-    for pair in range(count):
-        named = floats(address_of(run, choices, pair // chosen) + 4 * start, chosen)[pair % chosen]
-        numbers[0, pair] = min(max(int(named), 0), experts - 1)
-        ends[numbers[0, pair] + 2] += 1
+    """Sort all the choices by their expert, with a counting sort. Return `bounds` and `choices`.
+
+    A choice is numbered `token * chosen + rank`. Expert e has `choices[bounds[e] : bounds[e + 1]]`.
+    A token's row of the buffer `source` names its experts from `first_column` on.
+    """
+    choice_count = token_count(run) * chosen
+    bounds = np.zeros(experts + 2, np.int64)
+    memory = np.empty((2, choice_count), np.int64)
+    expert_of = memory[0]
+    choices = memory[1]
+
+    # Expert e's count goes to bounds[e + 2]. The running sum then puts its start at bounds[e + 1].
+    for choice in range(choice_count):
+        address = address_of(run, source, choice // chosen) + FLOAT_BYTES * first_column
+        expert = int(floats(address, chosen)[choice % chosen])
+        expert = min(max(expert, 0), experts - 1)  # A bad number must stay inside the arrays.
+        expert_of[choice] = expert
+        bounds[expert + 2] += 1
     for expert in range(experts):
-        ends[expert + 2] += ends[expert + 1]
-    for pair in range(count):
-        numbers[1, ends[numbers[0, pair] + 1]] = pair
-        ends[numbers[0, pair] + 1] += 1
-    return ends, numbers[1]
+        bounds[expert + 2] += bounds[expert + 1]
+
+    # Placing expert e's choices moves bounds[e + 1] from that expert's start to its end.
+    for choice in range(choice_count):
+        expert = expert_of[choice]
+        choices[bounds[expert + 1]] = choice
+        bounds[expert + 1] += 1
+    return bounds, choices

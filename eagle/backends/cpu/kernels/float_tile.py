@@ -1,72 +1,105 @@
-"""The inner loop of a product with floating-point arithmetic."""
+"""The inner loop of a matrix product in float32.
+
+Each step takes one input. It loads that input's PANEL_WIDTH weights as two vectors, and then, for
+each token, adds the token's input times those vectors to the token's sums. The sums stay in
+registers, and a weight is loaded once for all the tokens. Weights may be stored in a narrower type,
+and are widened as they are loaded.
+"""
 
 from collections.abc import Callable
 
 from llvmlite import ir
 
-from eagle.backends.cpu.kernels.compiler import LANES, REGISTERS
+from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, LANES, LINE_BYTES, REGISTERS
 from eagle.backends.cpu.kernels.vectors import (
     BYTE,
     FLOAT,
     FLOATS,
-    WIDE,
+    PANEL_ROW_BYTES,
+    PANEL_WIDTH,
     Tile,
     Value,
     Vectors,
-    prefetches,
+    should_prefetch,
 )
 
-ROWS = REGISTERS * 3 // 8  # The sums of this many tokens fill three quarters of the registers.
+# A tile multiplies at most this many rows. Their sums take two registers each, which fills three
+# quarters of the registers and leaves the others for the weights and the inputs.
+MAX_TILE_ROWS = REGISTERS * 3 // 8
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 
 
-def float_tile(stored: str) -> Tile:
-    weight_bytes = WIDE * _ITEM_BYTES[stored]
+def float_tile(stored_type: str) -> Tile:
+    """Return the tile for weights that are stored as float32, float16, bfloat16 or int8."""
+    step_bytes = PANEL_WIDTH * _ITEM_BYTES[stored_type]
 
-    def emit(v: Vectors, *integers: Value) -> None:
-        rows, steps, inputs, stride, weights, sums, ahead, pace = integers
+    def emit(
+        vectors: Vectors,
+        tokens: Value,
+        steps: Value,
+        inputs: Value,
+        input_stride: Value,
+        weights: Value,
+        sums: Value,
+        prefetch_start: Value,
+        prefetch_stride: Value,
+    ) -> None:
+        def load_weights(step: Value, token_count: int) -> list[Value]:
+            if should_prefetch(token_count):
+                for line_offset in range(0, step_bytes, LINE_BYTES):
+                    later_weights = vectors.at(prefetch_start, step, prefetch_stride)
+                    vectors.prefetch(vectors.at(later_weights, line_offset))
+            return _load_as_floats(vectors, vectors.at(weights, step, step_bytes), stored_type)
 
-        def columns(step: Value, height: int) -> list[Value]:
-            for line in range(0, weight_bytes, 64) if prefetches(height) else ():
-                v.prefetch(v.at(v.at(ahead, step, pace), line))
-            return _widened(v, v.at(weights, step, weight_bytes), stored)
+        add_products(vectors, tokens, steps, inputs, input_stride, load_weights, sums)
 
-        add_products(v, rows, steps, inputs, stride, columns, sums)
-
-    return Tile(emit, ROWS, 4, weight_bytes)
+    return Tile(emit, MAX_TILE_ROWS, input_step_bytes=FLOAT_BYTES, weight_step_bytes=step_bytes)
 
 
 def add_products(
-    v: Vectors,
+    vectors: Vectors,
     rows: Value,
     steps: Value,
-    inputs: Value,
-    stride: Value,
-    columns: Callable[[Value, int], list[Value]],  # It takes the step and the number of rows.
+    left: Value,
+    left_stride: Value,
+    load_right: Callable[[Value, int], list[Value]],
     sums: Value,
-    sums_stride: Value | int = 4 * WIDE,
+    sums_stride: Value | int = PANEL_ROW_BYTES,
     *,
     starts_at_zero: bool = False,
 ) -> None:
-    """Emit sums[row] += inputs[row, step] * columns(step), for each step in order."""
-    for totals in v.tile_of_sums(rows, ROWS, sums, sums_stride, starts_at_zero=starts_at_zero):
-        for step in v.loop(steps):
-            halves, first = columns(step, len(totals)), v.at(inputs, step, 4)
-            for row, held in enumerate(totals):
-                factor = v.repeat(v.load(v.at(first, row, stride), FLOAT))
-                for total, half in zip(held, halves, strict=True):
-                    v.add_product(total, factor, half)
+    """Emit `sums += left @ right`, adding up the steps in order.
+
+    `left` is the address of floats [rows, steps], and `sums` that of floats [rows, PANEL_WIDTH].
+    `load_right(step, row_count)` must load one row of `right` [steps, PANEL_WIDTH] as two vectors.
+    """
+    for totals in vectors.sums_in_registers(
+        rows, MAX_TILE_ROWS, sums, sums_stride, starts_at_zero=starts_at_zero
+    ):
+        for step in vectors.loop(steps):
+            right_halves = load_right(step, len(totals))
+            left_column = vectors.at(left, step, FLOAT_BYTES)
+            for row, row_totals in enumerate(totals):
+                left_number = vectors.load(vectors.at(left_column, row, left_stride), FLOAT)
+                factor = vectors.broadcast(left_number)
+                for total, right_half in zip(row_totals, right_halves, strict=True):
+                    vectors.add_product(total, factor, right_half)
 
 
-def _widened(v: Vectors, place: Value, stored: str) -> list[Value]:
-    if stored == "bfloat16":
-        return v.bfloat16_pairs(place)
-    halves = [v.at(place, half, LANES * _ITEM_BYTES[stored]) for half in (0, 1)]
-    if stored == "float16":
-        narrow = ir.VectorType(ir.HalfType(), LANES)
-        return [v.builder.fpext(v.load(half, narrow), FLOATS) for half in halves]
-    if stored == "int8":
-        return [
-            v.builder.sitofp(v.load(half, ir.VectorType(BYTE, LANES)), FLOATS) for half in halves
-        ]
-    return [v.load(half) for half in halves]
+def _load_as_floats(vectors: Vectors, pointer: Value, stored_type: str) -> list[Value]:
+    """Load PANEL_WIDTH weights, and widen them to two vectors of float32."""
+    if stored_type == "bfloat16":
+        return vectors.load_bfloat16_halves(pointer)
+
+    half_bytes = LANES * _ITEM_BYTES[stored_type]
+    pointers = [vectors.at(pointer, half, half_bytes) for half in (0, 1)]
+    if stored_type == "float32":
+        return [vectors.load(half) for half in pointers]
+
+    if stored_type == "float16":
+        stored_vector = ir.VectorType(ir.HalfType(), LANES)
+        widen = vectors.builder.fpext
+    else:
+        stored_vector = ir.VectorType(BYTE, LANES)
+        widen = vectors.builder.sitofp
+    return [widen(vectors.load(half, stored_vector), FLOATS) for half in pointers]

@@ -1,150 +1,301 @@
-"""The inner loop of a product of quantized weights and int8 activations.
+"""The inner loop of a product of int8 or int4 weights and int8 activations.
 
-Both have one scale for each GROUP inputs. A group's dot product is an exact integer, so every
-instruction set gives the same one.
+The inputs are cut into groups of GROUP. In each group, every output's weights have one scale, and
+every token's activations have one. Each step of the loop takes one group:
 
-The weights of a group and a panel are stored as WIDE bfloat16 scales, and then as 32-bit words. An
-int8 word holds four inputs of one output. An int4 word holds eight, with the first four in the low
-halves of its bytes. Half the range is added to each weight, because the instructions need one
-unsigned factor. A group of activations is stored as its int8 values, its float32 scale, and the
-int32 that cancels that addition.
+    sums += dot(integer weights, integer activations) * weight scale * activation scale
+
+The dot product is an exact integer, so every instruction set gives the same result.
+
+One group of one panel is stored as PANEL_WIDTH bfloat16 scales, followed by 32-bit words
+[words, PANEL_WIDTH]. A word holds the weights of one output for consecutive inputs. In int8 it
+holds four. In int4 it holds eight: the first four in the low halves of its bytes, and the next four
+in the high halves.
+
+x86's instructions multiply an unsigned byte by a signed one. So each weight is stored with an
+offset of half its range (128 or 8), which makes it unsigned. That adds `offset * sum(activations)`
+to every dot product. One group of activations is therefore stored as its int8 values, its float32
+scale, and an int32 *correction* that cancels this term.
 """
 
 from llvmlite import ir
 
-from eagle.backends.cpu.kernels.compiler import LANES, REGISTERS, IntegerDot
+from eagle.backends.cpu.kernels.compiler import (
+    FLOAT_BYTES,
+    LANES,
+    LINE_BYTES,
+    REGISTERS,
+    IntegerDot,
+    shared_helper,
+)
 from eagle.backends.cpu.kernels.vectors import (
     BYTE,
     FLOAT,
     FLOATS,
     INT,
     INTS,
+    PANEL_WIDTH,
     SHORT,
-    WIDE,
+    VECTOR_BYTES,
     Tile,
     Value,
     Vectors,
-    prefetches,
+    int_constant,
+    should_prefetch,
 )
 
 GROUP = 32
-ACTIVATION_BYTES = GROUP + 8
-_NATIVE_LANES = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "dotprod": 4}
-_BYTES, _SHORTS = ir.VectorType(BYTE, 32), ir.VectorType(SHORT, 16)  # These fill an AVX2 register.
+WEIGHT_SCALES_BYTES = 2 * PANEL_WIDTH
+# These three constants give the layout of one group of activations, in bytes.
+SCALE_OFFSET = GROUP
+CORRECTION_OFFSET = SCALE_OFFSET + FLOAT_BYTES
+ACTIVATION_GROUP_BYTES = CORRECTION_OFFSET + 4
+
+# A quad is four consecutive inputs, which one instruction multiplies and adds up in each lane.
+_QUAD = 4
+_QUADS_PER_GROUP = GROUP // _QUAD
+_LANES_PER_INSTRUCTION = {"avx512vnni": 16, "avxvnni": 8, "avx2": 8, "dotprod": 4}
+_AVX2_BYTES = ir.VectorType(BYTE, 32)
+_AVX2_SHORTS = ir.VectorType(SHORT, 16)
+_NEON_BYTES = ir.VectorType(BYTE, 16)
+_LOW_HALF_OF_EACH_BYTE = 0x0F0F0F0F
+_TOP_BIT = -128  # Flipping this bit of a stored int8 weight removes its offset of 128.
 
 
-def group_bytes(bits: int) -> int:
-    return WIDE * (2 + GROUP * bits // 8)
+@shared_helper
+def weight_group_bytes(bits: int) -> int:
+    """Return the size of one group of one panel: its scales and its integer weights."""
+    return WEIGHT_SCALES_BYTES + PANEL_WIDTH * (GROUP * bits // 8)
 
 
 def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
-    most = 6 if REGISTERS == 32 or bits == 4 else 4  # Each token needs registers for its sums.
+    """Return the tile for weights of 8 or 4 `bits`, whose dot products use these `instructions`."""
+    # Each token needs registers for its sums and its dot products, which limits the tokens.
+    max_tokens = 6 if REGISTERS == 32 or bits == 4 else 4
+    group_bytes = weight_group_bytes(bits)
+    lines_per_group = group_bytes // LINE_BYTES
 
-    def emit(v: Vectors, *integers: Value) -> None:
-        rows, steps, inputs, stride, weights, sums, ahead, pace = integers
-        b, lines = v.builder, group_bytes(bits) // 64
-        for totals in v.tile_of_sums(rows, most, sums):
-            gap = b.sdiv(pace, pace.type(lines))
-            for step in v.loop(steps):
-                group, first = v.at(weights, step, group_bytes(bits)), v.at(ahead, step, pace)
-                coming = [
-                    v.at(first, line, gap) for line in range(lines) if prefetches(len(totals))
+    def emit(
+        vectors: Vectors,
+        tokens: Value,
+        steps: Value,
+        inputs: Value,
+        input_stride: Value,
+        weights: Value,
+        sums: Value,
+        prefetch_start: Value,
+        prefetch_stride: Value,
+    ) -> None:
+        for totals in vectors.sums_in_registers(tokens, max_tokens, sums):
+            token_count = len(totals)
+            prefetch_count = lines_per_group if should_prefetch(token_count) else 0
+            prefetch_gap = vectors.builder.sdiv(
+                prefetch_stride, prefetch_stride.type(lines_per_group)
+            )
+
+            for step in vectors.loop(steps):
+                group = vectors.at(weights, step, group_bytes)
+                later_weights = vectors.at(prefetch_start, step, prefetch_stride)
+                to_prefetch = [
+                    vectors.at(later_weights, line, prefetch_gap) for line in range(prefetch_count)
                 ]
-                start = v.at(inputs, step, ACTIVATION_BYTES)
-                tokens = [v.at(start, row, stride) for row in range(len(totals))]
-                dots = _dots(v, bits, instructions, v.at(group, 2 * WIDE), tokens, coming)
-                scales = v.bfloat16_pairs(group)
-                for token, held, halves in zip(tokens, totals, dots, strict=True):
-                    own = v.repeat(v.load(v.at(token, GROUP), FLOAT))
-                    for total, dot, scale in zip(held, halves, scales, strict=True):
-                        v.add_product(total, b.sitofp(dot, FLOATS), b.fmul(scale, own))
+                first_activations = vectors.at(inputs, step, ACTIVATION_GROUP_BYTES)
+                activations = [
+                    vectors.at(first_activations, token, input_stride)
+                    for token in range(token_count)
+                ]
 
-    return Tile(emit, most, ACTIVATION_BYTES, group_bytes(bits))
+                words = vectors.at(group, WEIGHT_SCALES_BYTES)
+                dots = _group_dots(vectors, bits, instructions, words, activations, to_prefetch)
+                weight_scales = vectors.load_bfloat16_halves(group)
+                for token in range(token_count):
+                    _add_scaled(
+                        vectors, totals[token], dots[token], weight_scales, activations[token]
+                    )
+
+    return Tile(
+        emit, max_tokens, input_step_bytes=ACTIVATION_GROUP_BYTES, weight_step_bytes=group_bytes
+    )
 
 
-def _dots(
-    v: Vectors,
+def _add_scaled(
+    vectors: Vectors,
+    totals: list[Value],
+    dots: list[Value],
+    weight_scales: list[Value],
+    activations: Value,
+) -> None:
+    """Add one token's dot products, times both scales, to its sums. Each list has two halves."""
+    activation_scale = vectors.broadcast(vectors.load(vectors.at(activations, SCALE_OFFSET), FLOAT))
+    for total, dot, weight_scale in zip(totals, dots, weight_scales, strict=True):
+        dot_as_float = vectors.builder.sitofp(dot, FLOATS)
+        scale = vectors.builder.fmul(weight_scale, activation_scale)
+        vectors.add_product(total, dot_as_float, scale)
+
+
+def _group_dots(
+    vectors: Vectors,
     bits: int,
     instructions: IntegerDot,
     words: Value,
-    tokens: list[Value],
-    coming: list[Value],
+    activations: list[Value],
+    to_prefetch: list[Value],
 ) -> list[list[Value]]:
-    """Emit one group's integer dot products, as two vectors for each token."""
-    b = v.builder
-    is_signed = bits == 8 and instructions in ("avx2", "dotprod")  # These remove the addition.
-    # A whole group of int4 products fits in 16 bits, so AVX2 widens their sums only once.
-    is_narrow = (bits, instructions, LANES) == (4, "avx2", 8)
-    starts = [
-        INTS(None) if is_signed else v.repeat(v.load(v.at(token, GROUP + 4), INT))
-        for token in tokens
-    ]
-    dots = [[_SHORTS(None) if is_narrow else start] * 2 for start in starts]
-    for quad in range(GROUP // 4):
-        for line in coming[quad * len(coming) // 8 : (quad + 1) * len(coming) // 8]:
-            v.prefetch(line)  # In one burst, these would stall the arithmetic.
-        word, part = divmod(quad, 8 // bits)
-        halves = [v.load(v.at(words, 2 * word + half, 4 * LANES), INTS) for half in (0, 1)]
-        if bits == 4:
-            shift, low = INTS([4 * part] * LANES), INTS([0x0F0F0F0F] * LANES)
-            halves = [b.and_(b.lshr(half, shift), low) for half in halves]
-        for row, token in enumerate(tokens):
-            four = v.repeat(v.load(v.at(token, quad, 4), INT))
-            dots[row] = [
-                b.add(total, _pairs(v, half, four))
-                if is_narrow
-                else _add_dot(v, instructions, is_signed, total, half, four)
-                for total, half in zip(dots[row], halves, strict=True)
-            ]
-            if (instructions, LANES) == ("avx2", 8):  # Reordered sums would need more registers.
-                dots[row] = list(map(v.pinned, dots[row]))
-    if is_narrow:
-        return [
-            [_add_pairs(v, start, x) for x in row] for start, row in zip(starts, dots, strict=True)
-        ]
+    """Emit one group's integer dot products, and return two vectors of them for each token.
+
+    `words` points to the group's weights, and `activations` to each token's group of activations.
+    """
+    is_plain_avx2 = instructions == "avx2" and LANES == 8
+    # In these cases the weights' offset is removed as they are read, so no correction is needed.
+    removes_offset = bits == 8 and instructions in ("avx2", "dotprod")
+    # A whole group of int4 products fits in 16 bits, so AVX2 widens their sums once, at the end.
+    sums_in_16_bits = bits == 4 and is_plain_avx2
+
+    corrections = []
+    dots = []
+    for token_activations in activations:
+        if removes_offset:
+            correction = INTS(None)
+        else:
+            pointer = vectors.at(token_activations, CORRECTION_OFFSET)
+            correction = vectors.broadcast(vectors.load(pointer, INT))
+        corrections.append(correction)
+        initial = _AVX2_SHORTS(None) if sums_in_16_bits else correction
+        dots.append([initial, initial])
+
+    for quad in range(_QUADS_PER_GROUP):
+        # The prefetches are spread over the quads, because a burst would stall the arithmetic.
+        first_line = quad * len(to_prefetch) // _QUADS_PER_GROUP
+        end_line = (quad + 1) * len(to_prefetch) // _QUADS_PER_GROUP
+        for line in to_prefetch[first_line:end_line]:
+            vectors.prefetch(line)
+
+        weight_halves = _load_quad_of_weights(vectors, bits, words, quad)
+        for token_activations, token_dots in zip(activations, dots, strict=True):
+            four_inputs = vectors.load(vectors.at(token_activations, quad, _QUAD), INT)
+            inputs = vectors.broadcast(four_inputs)
+            for half, weights in enumerate(weight_halves):
+                total = token_dots[half]
+                if sums_in_16_bits:
+                    total = vectors.builder.add(total, _pair_sums(vectors, weights, inputs))
+                else:
+                    total = _add_dot(vectors, instructions, removes_offset, total, weights, inputs)
+                token_dots[half] = total
+
+            if is_plain_avx2:
+                # LLVM would reorder these sums in a way that needs more registers than AVX2 has.
+                token_dots[:] = [vectors.pinned(total) for total in token_dots]
+
+    if sums_in_16_bits:
+        for correction, token_dots in zip(corrections, dots, strict=True):
+            token_dots[:] = [_add_widened(vectors, correction, total) for total in token_dots]
     return dots
 
 
+def _load_quad_of_weights(vectors: Vectors, bits: int, words: Value, quad: int) -> list[Value]:
+    """Return two vectors in which each lane holds one output's four weights, a byte each."""
+    quads_per_word = 8 // bits
+    word, quad_in_word = divmod(quad, quads_per_word)
+    halves = [
+        vectors.load(vectors.at(words, 2 * word + half, VECTOR_BYTES), INTS) for half in (0, 1)
+    ]
+    if bits == 8:
+        return halves
+
+    shift = int_constant(bits * quad_in_word)
+    mask = int_constant(_LOW_HALF_OF_EACH_BYTE)
+    return [vectors.builder.and_(vectors.builder.lshr(half, shift), mask) for half in halves]
+
+
 def _add_dot(
-    v: Vectors, instructions: IntegerDot, is_signed: bool, total: Value, left: Value, right: Value
+    vectors: Vectors,
+    instructions: IntegerDot,
+    removes_offset: bool,
+    total: Value,
+    weights: Value,
+    inputs: Value,
 ) -> Value:
-    """Add to each lane the products of its four unsigned `left` and signed `right` bytes."""
-    b, lanes = v.builder, total.type.count
+    """Return `total` plus, in each lane, the dot product of four weights and four inputs.
+
+    The weights are unsigned bytes as they are stored, and the inputs are signed bytes. With
+    `removes_offset`, 128 is subtracted from each weight first.
+    """
     if instructions == "portable":
-        for shift in (24, 16, 8, 0):
-            up, down = INTS([shift] * LANES), INTS([24] * LANES)
-            factors = b.lshr(b.shl(left, up), down), b.ashr(b.shl(right, up), down)
-            total = b.add(total, b.mul(*factors))
-        return total
-    if lanes > _NATIVE_LANES[instructions]:
-        half = lanes // 2
-        halves = (
-            [v.pick(each, each, range(start, start + half)) for each in (total, left, right)]
-            for start in (0, half)
-        )
-        low, high = (_add_dot(v, instructions, is_signed, *each) for each in halves)
-        return v.pick(low, high, range(lanes))
-    if instructions == "dotprod":  # Both of its factors are signed. An int4 weight fits as it is.
-        weights, inputs = (b.bitcast(each, ir.VectorType(BYTE, 16)) for each in (left, right))
-        weights = b.xor(weights, weights.type([-128] * 16)) if is_signed else weights
-        return v.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [total, weights, inputs])
-    if instructions != "avx2":
-        return v.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.type, [total, left, right])
-    if is_signed:  # Sums of two full-range products would overflow 16 bits, so the signs move.
-        signs = b.xor(b.bitcast(left, _BYTES), _BYTES([-128] * 32))
-        left, right = (
-            v.call("llvm.x86.avx2.psign.b", _BYTES, [x, signs])
-            for x in (signs, b.bitcast(right, _BYTES))
-        )
-    return _add_pairs(v, total, _pairs(v, left, right))
+        return _add_dot_portably(vectors, total, weights, inputs)
+
+    lanes = total.type.count
+    if lanes > _LANES_PER_INSTRUCTION[instructions]:
+        # The instruction takes narrower vectors, so the lower and the upper lanes go separately.
+        results = []
+        for part in (range(lanes // 2), range(lanes // 2, lanes)):
+            part_total = vectors.shuffle(total, total, part)
+            part_weights = vectors.shuffle(weights, weights, part)
+            part_inputs = vectors.shuffle(inputs, inputs, part)
+            results.append(
+                _add_dot(
+                    vectors, instructions, removes_offset, part_total, part_weights, part_inputs
+                )
+            )
+        return vectors.shuffle(results[0], results[1], range(lanes))
+
+    if instructions == "dotprod":
+        return _add_dot_on_arm(vectors, removes_offset, total, weights, inputs)
+    if instructions == "avx2":
+        return _add_dot_with_avx2(vectors, removes_offset, total, weights, inputs)
+    vnni_instruction = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+    return vectors.call(vnni_instruction, total.type, [total, weights, inputs])
 
 
-def _pairs(v: Vectors, left: Value, right: Value) -> Value:
-    """Return the 16-bit sums of each two neighbouring products of bytes."""
-    factors = [v.builder.bitcast(each, _BYTES) for each in (left, right)]
-    return v.call("llvm.x86.avx2.pmadd.ub.sw", _SHORTS, factors)
+def _add_dot_portably(vectors: Vectors, total: Value, weights: Value, inputs: Value) -> Value:
+    """Do the work of `_add_dot` with plain shifts and multiplications, one byte at a time."""
+    builder = vectors.builder
+    to_the_bottom = int_constant(24)
+    for shift in (24, 16, 8, 0):
+        # A byte moves to the top of its lane and back. The arithmetic shift extends its sign.
+        to_the_top = int_constant(shift)
+        weight = builder.lshr(builder.shl(weights, to_the_top), to_the_bottom)
+        activation = builder.ashr(builder.shl(inputs, to_the_top), to_the_bottom)
+        total = builder.add(total, builder.mul(weight, activation))
+    return total
 
 
-def _add_pairs(v: Vectors, total: Value, pairs: Value) -> Value:
-    widened = v.call("llvm.x86.avx2.pmadd.wd", total.type, [pairs, _SHORTS([1] * 16)])
-    return v.builder.add(total, widened)
+def _add_dot_on_arm(
+    vectors: Vectors, removes_offset: bool, total: Value, weights: Value, inputs: Value
+) -> Value:
+    """Do the work of `_add_dot` with ARM's `sdot`, both of whose factors are signed.
+
+    A stored int4 weight is at most 15, so it can be read as a signed byte with its offset left in.
+    """
+    weights = vectors.builder.bitcast(weights, _NEON_BYTES)
+    inputs = vectors.builder.bitcast(inputs, _NEON_BYTES)
+    if removes_offset:
+        weights = vectors.builder.xor(weights, _NEON_BYTES([_TOP_BIT] * _NEON_BYTES.count))
+    return vectors.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, [total, weights, inputs])
+
+
+def _add_dot_with_avx2(
+    vectors: Vectors, removes_offset: bool, total: Value, weights: Value, inputs: Value
+) -> Value:
+    """Do the work of `_add_dot` with AVX2, which first adds up pairs of products in 16 bits."""
+    if removes_offset:
+        # Two products of weights up to 255 would overflow 16 bits. So the weights lose their
+        # offset, and their signs move to the inputs: w * x equals abs(w) * (sign(w) * x).
+        top_bits = _AVX2_BYTES([_TOP_BIT] * _AVX2_BYTES.count)
+        signed = vectors.builder.xor(vectors.builder.bitcast(weights, _AVX2_BYTES), top_bits)
+        inputs = vectors.builder.bitcast(inputs, _AVX2_BYTES)
+        weights = vectors.call("llvm.x86.avx2.psign.b", _AVX2_BYTES, [signed, signed])
+        inputs = vectors.call("llvm.x86.avx2.psign.b", _AVX2_BYTES, [inputs, signed])
+    return _add_widened(vectors, total, _pair_sums(vectors, weights, inputs))
+
+
+def _pair_sums(vectors: Vectors, weights: Value, inputs: Value) -> Value:
+    """Multiply unsigned by signed bytes, and add each two neighbouring products in 16 bits."""
+    factors = [vectors.builder.bitcast(factor, _AVX2_BYTES) for factor in (weights, inputs)]
+    return vectors.call("llvm.x86.avx2.pmadd.ub.sw", _AVX2_SHORTS, factors)
+
+
+def _add_widened(vectors: Vectors, total: Value, pair_sums: Value) -> Value:
+    """Return `total` plus, in each 32-bit lane, that lane's two 16-bit `pair_sums`."""
+    ones = _AVX2_SHORTS([1] * _AVX2_SHORTS.count)
+    widened = vectors.call("llvm.x86.avx2.pmadd.wd", total.type, [pair_sums, ones])
+    return vectors.builder.add(total, widened)

@@ -1,8 +1,13 @@
 """A compiled matrix product that reads its weights once, at the memory's full speed.
 
-The weights are stored in panels of WIDE outputs, in the order in which they are read. The next ones
-are prefetched while the present ones are multiplied. For a few tokens the arithmetic takes less
-time than the reading, so a small tree costs little more than one token.
+For a few tokens the arithmetic takes less time than reading the weights, so a small tree costs
+little more than one token. The weights are stored in the order in which they are read, and the next
+ones are prefetched while the present ones are multiplied. The loops are, from the outside in:
+
+1. *Batches* of at most TOKENS_PER_READ tokens. The weights are read once for each batch.
+2. *Panels*, each of which holds the weights of PANEL_WIDTH outputs. The threads share them out.
+3. *Chunks* of a panel's inputs, which are small enough to stay in the L1 cache.
+4. *Passes* over a chunk, each for as many tokens as a `Tile` can keep in registers.
 """
 
 from functools import cache
@@ -18,165 +23,257 @@ from torch import Tensor
 from eagle.backends.cpu.kernels.compiler import (
     INTEGER_DOTS,
     LANES,
+    LINE_BYTES,
     WIDENS_FLOAT16,
+    ceil_div,
     copy_floats,
     rounded_up,
     start_of,
 )
-from eagle.backends.cpu.kernels.copies import keep
+from eagle.backends.cpu.kernels.copies import copy_rows
 from eagle.backends.cpu.kernels.float_tile import float_tile
 from eagle.backends.cpu.kernels.integer_tile import integer_tile
 from eagle.backends.cpu.kernels.program import (
     Buffer,
     Program,
     address_of,
+    compile_step,
     share_of,
-    step,
     stride_of,
     token_count,
     unpack,
 )
-from eagle.backends.cpu.kernels.vectors import WIDE, typed_loop
+from eagle.backends.cpu.kernels.vectors import PANEL_ROW_BYTES, PANEL_WIDTH, typed_loop
 from eagle.backends.cpu.kernels.weight_memory import allocate
 
-TILES = {stored: float_tile(stored) for stored in ("float32", "float16", "bfloat16", "int8")}
-TILES |= {f"int{n} {dot}": integer_tile(n, dot) for n in (8, 4) for dot in INTEGER_DOTS}
-BLOCK = 96  # This many tokens are multiplied in one reading of the weights.
-_CHUNK = 16384  # This many bytes of a panel stay in the L1 cache while all the tokens use them.
-_CHECKED_AT_ONCE = 1024  # In rows.
+TILES = {name: float_tile(name) for name in ("float32", "float16", "bfloat16", "int8")}
+TILES |= {f"int{bits} {dot}": integer_tile(bits, dot) for bits in (8, 4) for dot in INTEGER_DOTS}
+
+TOKENS_PER_READ = 96
+# The sums of one batch and one panel take this many floats. The spare row leaves room to align
+# them.
+SUMS_FLOATS = (TOKENS_PER_READ + 1) * PANEL_WIDTH
+_CHUNK_BYTES = 16384
+_ROWS_CHECKED_AT_ONCE = 1024
 
 
 class Product:
-    """A function of each token's vector that can run as steps of a program, or by itself."""
+    """A function from each token's `inputs` numbers to its `outputs` numbers.
+
+    It can be added to a larger program, or be called on a tensor by itself.
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
-        self.inputs, self.outputs = inputs, outputs
-        self._alone: Program | None = None
+        self.inputs = inputs
+        self.outputs = outputs
+        self._standalone: Program | None = None
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
+        """Append to `program` the steps that compute `target` from `source`."""
         raise NotImplementedError
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if self._alone is None:
+        if self._standalone is None:
             program = Program(self.inputs, self.outputs)
             self.add_to(program, program.input, program.output)
-            self._alone = program
-        return self._alone.run(inputs)
+            self._standalone = program
+        return self._standalone.run(inputs)
 
 
 class PackedMatrix(Product):
-    """It computes `source @ weight.T + bias`."""
+    """The product `source @ weight.T + bias`. A subclass packs the weights into panels."""
 
-    tile: str  # One of the TILES.
-    steps: int  # The tile's steps over all the inputs.
+    tile: str
+    """The key in `TILES` of the inner loop that reads these panels."""
+    steps: int
+    """The number of the tile's steps that cover all the inputs."""
     panels: Tensor
+    """The packed weights, as bytes."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight.shape[1], weight.shape[0])
-        self.bias = torch.zeros(self.outputs + -self.outputs % WIDE, device="cpu")
+        super().__init__(inputs=weight.shape[1], outputs=weight.shape[0])
+        self.bias = torch.zeros(rounded_up(self.outputs, PANEL_WIDTH), device="cpu")
         if bias is not None:
             self.bias[: self.outputs] = bias
 
-    def prepare(self, program: Program, source: Buffer, width: int) -> Buffer:
-        """Return a buffer that holds the first `width` numbers as the tile reads them."""
+    def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
+        """Return a buffer with the first `width` numbers of `source`, in the form the tile reads.
+
+        Any step that this needs is appended to `program`.
+        """
         raise NotImplementedError
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
-        source, step = self.prepare(program, source, self.inputs), multiplying_step(self.tile)
-        addresses = self.panels.data_ptr(), self.bias.data_ptr()
-        program.add(step, source, target, *addresses, self.steps, self.outputs)
+        prepared = self.prepare_inputs(program, source, self.inputs)
+        program.add(
+            _multiplying_step(self.tile),
+            prepared,
+            target,
+            self.panels.data_ptr(),
+            self.bias.data_ptr(),
+            self.steps,
+            self.outputs,
+        )
 
 
 class Panels(PackedMatrix):
-    """The arithmetic is float32. The weights are stored in the narrowest type that is exact."""
+    """A matrix that is multiplied in float32, and stored in the narrowest type that is exact."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
         dtype = narrowest(weight)
-        self.tile, self.steps = str(dtype).removeprefix("torch."), self.inputs
-        padded = F.pad(weight, (0, 0, 0, -self.outputs % WIDE)) if self.outputs % WIDE else weight
-        halves = padded.reshape(-1, 2, LANES, self.inputs)
-        ordered = halves.permute((0, 3, 2, 1) if dtype == torch.bfloat16 else (0, 3, 1, 2))
-        self.panels = allocate(ordered.numel() * dtype.itemsize)
-        self.panels.view(dtype)[: ordered.numel()].view(ordered.shape).copy_(ordered)
+        self.tile = str(dtype).removeprefix("torch.")
+        self.steps = self.inputs
 
-    def prepare(self, program: Program, source: Buffer, width: int) -> Buffer:
+        missing_rows = -self.outputs % PANEL_WIDTH
+        if missing_rows:
+            weight = F.pad(weight, (0, 0, 0, missing_rows))
+
+        by_half = weight.reshape(-1, 2, LANES, self.inputs)  # [panels, half, lane, inputs]
+        if dtype == torch.bfloat16:
+            # `Vectors.load_bfloat16_halves` needs the two halves interleaved.
+            ordered = by_half.permute(0, 3, 2, 1)  # [panels, inputs, lane, half]
+        else:
+            ordered = by_half.permute(0, 3, 1, 2)  # [panels, inputs, half, lane]
+
+        self.panels = allocate(ordered.numel() * dtype.itemsize)
+        stored = self.panels.view(dtype)[: ordered.numel()]
+        stored.view(ordered.shape).copy_(ordered)
+
+    def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
         if source != program.input:
             return source
-        spaced = program.buffer("spaced", width)  # Its rows are spaced to suit the CPU's cache.
-        program.add(keep(), source, spaced, width)
+        # A scratch buffer's rows are spaced to suit the CPU's cache, but the caller's are not.
+        spaced = program.buffer("spaced", width)
+        program.add(copy_rows(), source, spaced, width)
         return spaced
 
 
 def narrowest(weight: Tensor) -> torch.dtype:
-    """Return the narrowest type that holds the weights exactly."""
-    if weight.dtype == torch.int8:
+    """Return the narrowest type that a float tile can read and that holds the weights exactly."""
+    half_types = [torch.bfloat16]
+    if WIDENS_FLOAT16:
+        half_types.append(torch.float16)
+    if weight.dtype == torch.int8 or weight.dtype in half_types:
         return weight.dtype
-    narrow = [torch.bfloat16, *[torch.float16] * WIDENS_FLOAT16]
-    if weight.dtype in narrow:
-        return weight.dtype
-    for dtype in narrow:
-        parts = (part.float() for part in weight.split(_CHECKED_AT_ONCE))
+
+    for dtype in half_types:
+        parts = (part.float() for part in weight.split(_ROWS_CHECKED_AT_ONCE))
         if all(torch.equal(part.to(dtype).float(), part) for part in parts):
             return dtype
     return torch.float32
 
 
+def tile_sizes(tile_name: str) -> tuple[int, int, int]:
+    """Return a tile's sizes as a plain tuple, which a compiled closure can hold as a constant."""
+    tile = TILES[tile_name]
+    return tile.max_tokens, tile.input_step_bytes, tile.weight_step_bytes
+
+
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _tile(typing: Any, name: Any, integers: Any) -> Any:
-    """A kernel names its tile, because numba cannot cache a closure that holds an intrinsic."""
-    is_known = isinstance(name, numba.types.StringLiteral)
-    return typed_loop(TILES[name.literal_value].emit, name, integers) if is_known else None
+def _run_tile(typing_context: Any, tile_name: Any, integers: Any) -> Any:
+    """Run `TILES[tile_name]` on a tuple of its integers. The name must be a constant.
+
+    A kernel holds its tile's name, because numba cannot cache a closure that holds an intrinsic.
+    """
+    if not isinstance(tile_name, numba.types.StringLiteral):
+        return None
+    return typed_loop(TILES[tile_name.literal_value].emit, tile_name, integers)
 
 
 @numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def multiply_panel(
-    name: str,
-    sizes: tuple[int, int, int],  # The tile's own.
-    count: int,
+    tile_name: str,
+    sizes: tuple[int, int, int],
+    tokens: int,
     inputs: int,
-    stride: int,
-    weights: int,
+    input_stride: int,
+    panel: int,
     bias: int,
     steps: int,
     sums: int,
 ) -> None:
-    """Write the products of `count` tokens with one panel to `sums` [count, WIDE]."""
-    rows, input_bytes, step_bytes = sizes
-    chunk, passes = _CHUNK // step_bytes, -(-count // rows)
-    pace, fewer, longer = -(-step_bytes // passes), count // passes, count % passes
-    for token in range(count):
-        copy_floats(bias, sums + 4 * WIDE * token, WIDE)
-    for start in range(0, steps, chunk):
-        length, low, here = min(chunk, steps - start), 0, weights + start * step_bytes
-        for part in range(passes):  # Each pass prefetches a part of a later chunk.
-            height = fewer + (part < longer)
-            first = inputs + low * stride + start * input_bytes
-            ahead = here + chunk * step_bytes + part * length * pace
-            _tile(name, (height, length, first, stride, here, sums + 4 * WIDE * low, ahead, pace))
-            low += height
+    """Write the products of some tokens with one panel, plus its bias, to [tokens, PANEL_WIDTH].
+
+    `inputs`, `panel`, `bias` and `sums` are addresses. `sizes` is the result of `tile_sizes`.
+    """
+    max_tile_tokens, input_step_bytes, weight_step_bytes = sizes
+    chunk_steps = _CHUNK_BYTES // weight_step_bytes
+    passes = ceil_div(tokens, max_tile_tokens)
+    # Each pass over a chunk prefetches an equal part of the next chunk.
+    prefetch_stride = ceil_div(weight_step_bytes, passes)
+    # The tokens are split evenly, so the first few passes take one more than the others.
+    tokens_per_pass = tokens // passes
+    longer_passes = tokens % passes
+
+    for token in range(tokens):
+        copy_floats(bias, sums + PANEL_ROW_BYTES * token, PANEL_WIDTH)
+
+    for first_step in range(0, steps, chunk_steps):
+        step_count = min(chunk_steps, steps - first_step)
+        chunk = panel + first_step * weight_step_bytes
+        next_chunk = chunk + chunk_steps * weight_step_bytes
+        first_token = 0
+        for pass_index in range(passes):
+            pass_tokens = tokens_per_pass + 1 if pass_index < longer_passes else tokens_per_pass
+            pass_inputs = inputs + first_token * input_stride + first_step * input_step_bytes
+            pass_sums = sums + PANEL_ROW_BYTES * first_token
+            prefetch_start = next_chunk + pass_index * step_count * prefetch_stride
+            _run_tile(
+                tile_name,
+                (
+                    pass_tokens,
+                    step_count,
+                    pass_inputs,
+                    input_stride,
+                    chunk,
+                    pass_sums,
+                    prefetch_start,
+                    prefetch_stride,
+                ),
+            )
+            first_token += pass_tokens
 
 
 @cache
-def multiplying_step(name: str) -> Any:
-    """Compile the loops around one of the TILES."""
-    sizes = TILES[name][1:]
+def _multiplying_step(tile_name: str) -> Any:
+    """Compile the step that multiplies a buffer by a `PackedMatrix` with this tile."""
+    sizes = tile_sizes(tile_name)
+    weight_step_bytes = TILES[tile_name].weight_step_bytes
 
     def multiply(run: int, arguments: int, share: int) -> None:
-        source, target, weights, bias, steps, outputs = unpack(arguments, 6)
-        tokens, stride = token_count(run), stride_of(run, source)
-        blocks, held = -(-tokens // BLOCK), np.empty((BLOCK + 1) * WIDE, np.float32)
-        sums = rounded_up(start_of(held), 64)
-        for block in range(blocks):
-            first = block * tokens // blocks
-            count, inputs = (block + 1) * tokens // blocks - first, address_of(run, source, first)
-            for panel in share_of(run, share, -(-outputs // WIDE)):
-                own, offset = weights + panel * steps * sizes[2], 4 * WIDE * panel
-                multiply_panel(name, sizes, count, inputs, stride, own, bias + offset, steps, sums)
-                width = min(WIDE, outputs - panel * WIDE)
-                for token in range(count):
-                    place = address_of(run, target, first + token) + offset
-                    copy_floats(sums + 4 * WIDE * token, place, width)
-        held[0] = 0  # This keeps the array alive until now.
+        source, target, panels, bias, steps, outputs = unpack(arguments, 6)
+        tokens = token_count(run)
+        input_stride = stride_of(run, source)
+        batches = ceil_div(tokens, TOKENS_PER_READ)
+        workspace = np.empty(SUMS_FLOATS, np.float32)
+        sums = rounded_up(start_of(workspace), LINE_BYTES)
 
-    return step(multiply, name)
+        for batch in range(batches):
+            first_token = batch * tokens // batches
+            batch_tokens = (batch + 1) * tokens // batches - first_token
+            inputs = address_of(run, source, first_token)
+            for panel in share_of(run, share, ceil_div(outputs, PANEL_WIDTH)):
+                weights = panels + panel * steps * weight_step_bytes
+                output_offset = PANEL_ROW_BYTES * panel
+                multiply_panel(
+                    tile_name,
+                    sizes,
+                    batch_tokens,
+                    inputs,
+                    input_stride,
+                    weights,
+                    bias + output_offset,
+                    steps,
+                    sums,
+                )
+
+                real_outputs = min(PANEL_WIDTH, outputs - panel * PANEL_WIDTH)
+                for token in range(batch_tokens):
+                    result = address_of(run, target, first_token + token) + output_offset
+                    copy_floats(sums + PANEL_ROW_BYTES * token, result, real_outputs)
+
+        # numba frees an array after its last use, and the loops used only the workspace's address.
+        workspace[0] = 0
+
+    return compile_step(multiply, tile_name)

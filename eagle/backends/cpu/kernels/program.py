@@ -3,8 +3,10 @@
 Each matrix product evicts Python's and torch's code from the CPU's caches, so on a small model a
 return to Python between the products would take a third of the time.
 
+A program's steps pass their results to one another in buffers, which have a row for each token.
 Every step is cut into one share for each thread. A thread takes its own share and then any that
-nobody has begun, so a program also finishes if some threads start late or never.
+nobody has begun, so a program also finishes if some threads start late or never. No thread begins a
+step before all the shares of the previous step are finished.
 """
 
 import os
@@ -16,281 +18,298 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
 from eagle.backends.cpu.kernels.compiler import (
-    FEATURES,
+    FLOAT_BYTES,
+    INT64_BYTES,
+    LINE_BYTES,
+    LINE_FLOATS,
     Array,
     compiled,
     floats,
     helper,
     pointer,
+    rounded_up,
+    spaced_width,
     start_of,
+)
+from eagle.backends.cpu.kernels.threads import (
+    add_to_counter,
+    call_step,
+    increment_if_equal,
+    pause,
+    read_counter,
 )
 from eagle.core.forks import use_one_thread_if_forked
 
-Step = tuple[int, ...]  # The address of a compiled function, and then its arguments.
-# A step is called with the addresses of its run's table and of its arguments, and with its share.
-_STEP_SIGNATURE = "void(int64, int64, int64)"
+_STEP_SIGNATURE = "void(int64, int64, int64)"  # A step takes `run`, `arguments` and `share`.
+_LAUNCH_SIGNATURE = "void(int64[:, ::1], int64[::1], int64, int64, int64, int64[::1], int64)"
 _MAX_ARGUMENTS = 12
-_LINE = 16  # The float32 numbers in a cache line.
-_SPINS = 2000  # A thread that has waited for this many turns lets other processes run.
-# A run's table holds these three numbers, and then each buffer's address and bytes per token.
-_TOKENS, _SHARES, _CONTEXT, _BUFFERS = range(4)
-_INT64 = ir.IntType(64)
+_SPINS_BEFORE_YIELDING = 2000
+# Each counter has two cache lines to itself, so that threads do not contend for a neighbour's line.
+_COUNTER_SPACING = 2 * LINE_BYTES // INT64_BYTES
+# numba may run `prange` loops in parallel, but none of the other things that it could.
+_ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "fusion"], False)
+
+# These are the indices of a run's table. From _BUFFERS on, it has two entries for each buffer: the
+# buffer's address, and the bytes from one token's row to the next.
+_TOKEN_COUNT = 0
+_SHARE_COUNT = 1
+_CONTEXT = 2
+_BUFFERS = 3
+
+# These are the numbers of the buffers. All from _FIRST_SCRATCH on exist only during a run.
+_INPUT = 0
+_OUTPUT = 1
+_FIRST_SCRATCH = 2
 
 # One of numba's threading layers aborts the process if two threads start parallel work at once.
-_lock = threading.Lock()
-_threads = threading.local()
+_launch_lock = threading.Lock()
+_this_thread = threading.local()  # numba keeps a thread count for each Python thread.
 
 
 class Buffer(NamedTuple):
-    """A row of float32 numbers for each token."""
+    """One of a program's buffers, which holds a row of `width` float32 numbers for each token."""
 
     number: int
     width: int
 
 
 class Program:
+    """A list of compiled steps that maps each token's input vector to its output vector."""
+
     def __init__(self, input_width: int, output_width: int) -> None:
-        self.input, self.output = Buffer(0, input_width), Buffer(1, output_width)
-        self._strides = np.array([input_width, output_width])
+        self.input = Buffer(_INPUT, input_width)
+        self.output = Buffer(_OUTPUT, output_width)
+        # Steps hold bare addresses. Whatever they point to is put in this list to keep it alive.
+        self.keep_alive: list[object] = []
+        self._row_floats = np.array([input_width, output_width])  # Each buffer has one entry.
+        # Each row holds the address of a step's function, and then the step's arguments.
         self._steps = np.empty((0, 1 + _MAX_ARGUMENTS), np.int64)
-        self._named: dict[tuple[str, int], Buffer] = {}
-        self.owned: list[object] = []  # Its steps hold the addresses of these.
+        self._scratch_buffers: dict[tuple[str, int], Buffer] = {}
 
     def buffer(self, name: str, width: int) -> Buffer:
-        """Return the scratch buffer with this name and width."""
-        if (name, width) not in self._named:
-            self._named[name, width] = Buffer(len(self._strides), width)
-            # An odd number of lines keeps the rows from competing for one set of the CPU's cache.
-            self._strides = np.append(self._strides, (-(-width // _LINE) | 1) * _LINE)
-        return self._named[name, width]
+        """Return the scratch buffer with this name and width, and create it at its first use."""
+        if (name, width) not in self._scratch_buffers:
+            self._scratch_buffers[name, width] = Buffer(len(self._row_floats), width)
+            self._row_floats = np.append(self._row_floats, spaced_width(width))
+        return self._scratch_buffers[name, width]
 
     def add(self, function: Any, *arguments: int | Buffer) -> None:
-        numbers = [each.number if isinstance(each, Buffer) else each for each in arguments]
-        row = [function.address, *numbers, *[0] * (_MAX_ARGUMENTS - len(numbers))]
+        """Append a compiled step. It can `unpack` the `arguments`, with a buffer as its number."""
+        row = np.zeros(1 + _MAX_ARGUMENTS, np.int64)
+        row[0] = function.address
+        for index, argument in enumerate(arguments, 1):
+            row[index] = argument.number if isinstance(argument, Buffer) else argument
         self._steps = np.vstack([self._steps, row])
 
     def run(self, inputs: Tensor, context: Sequence[int] = ()) -> Tensor:
-        """Map `inputs` [..., width] to the output. Every step can read `context`."""
-        if (
-            inputs.shape[-1] != self.input.width
-            or inputs.dtype != torch.float32
-            or not inputs.is_cpu
-        ):
+        """Run the steps on `inputs` [..., input width], and return [..., output width].
+
+        `context` holds integers that change from run to run, such as the cache's addresses. Any
+        step can read them through `context_of`.
+        """
+        has_right_width = inputs.shape[-1] == self.input.width
+        if not (has_right_width and inputs.dtype == torch.float32 and inputs.is_cpu):
             raise ValueError(f"a kernel needs float32 vectors of {self.input.width} on the CPU")
+
         inputs = inputs.contiguous()
         output = inputs.new_empty(*inputs.shape[:-1], self.output.width)
-        addresses = inputs.data_ptr(), output.data_ptr()
-        tokens, numbers = inputs.numel() // self.input.width, np.array(context, np.int64)
-        with _lock:
-            _launcher()(self._steps, self._strides, *addresses, tokens, numbers, _share_threads())
+        tokens = inputs.numel() // self.input.width
+        context_array = np.array(context, np.int64)
+        with _launch_lock:
+            launch = _compiled_launch()
+            launch(
+                self._steps,
+                self._row_floats,
+                inputs.data_ptr(),
+                output.data_ptr(),
+                tokens,
+                context_array,
+                _match_torch_threads(),
+            )
         return output
 
 
-def step(function: Callable[[int, int, int], None], variant: str = "") -> Any:
-    """Compile a step now. `variant` must name whatever its closure holds."""
+def compile_step(function: Callable[[int, int, int], None], variant: str = "") -> Any:
+    """Compile a step for `Program.add`. If it is a closure, `variant` must name what it holds."""
     return compiled(numba.cfunc, _STEP_SIGNATURE, function, variant)
 
 
 def lazy_step(function: Callable[[int, int, int], None]) -> Callable[[], Any]:
-    return cache(lambda: step(function))
+    """Replace a step with a function that returns it compiled, and compiles it only once.
+
+    A step `copy` that has this decorator is added with `program.add(copy(), ...)`.
+    """
+    return cache(lambda: compile_step(function))
 
 
 @helper
 def token_count(run: int) -> int:
-    return pointer(run, np.int64)[_TOKENS]
+    return pointer(run, np.int64)[_TOKEN_COUNT]
 
 
 @helper
 def share_count(run: int) -> int:
-    return pointer(run, np.int64)[_SHARES]
+    return pointer(run, np.int64)[_SHARE_COUNT]
 
 
 @helper
 def context_of(run: int) -> int:
+    """Return the address of the integers that `Program.run` was given as its `context`."""
     return pointer(run, np.int64)[_CONTEXT]
 
 
 @helper
 def share_of(run: int, share: int, count: int) -> range:
-    """Return one share of `count` things."""
-    return range(share * count // share_count(run), (share + 1) * count // share_count(run))
+    """Split `range(count)` evenly among the shares, and return the part that `share` gets."""
+    start = share * count // share_count(run)
+    stop = (share + 1) * count // share_count(run)
+    return range(start, stop)
 
 
 @helper
 def stride_of(run: int, buffer: int) -> int:
-    """Return the bytes from one token's row to the next."""
+    """Return the bytes from one token's row to the next, in a buffer."""
     return pointer(run, np.int64)[_BUFFERS + 2 * buffer + 1]
 
 
 @helper
 def address_of(run: int, buffer: int, token: int) -> int:
+    """Return the address of a token's row in a buffer."""
     return pointer(run, np.int64)[_BUFFERS + 2 * buffer] + token * stride_of(run, buffer)
 
 
 @helper
 def row_of(run: int, buffer: int, token: int, width: int) -> Array:
+    """Return a view of the first `width` numbers of a token's row in a buffer."""
     return floats(address_of(run, buffer, token), width)
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def unpack(typing: Any, address: Any, count: Any) -> Any:
-    """Read `count` integers as a tuple."""
+def unpack(typing_context: Any, address: Any, count: Any) -> Any:
+    """Read `count` 64-bit integers at `address` as a tuple. `count` must be a constant."""
     if not isinstance(count, numba.types.IntegerLiteral):
         return None
-    kind = numba.types.UniTuple(numba.int64, count.literal_value)
+    tuple_type = numba.types.UniTuple(numba.int64, count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(builder.inttoptr(values[0], context.get_value_type(kind).as_pointer()))
+        pointer_type = context.get_value_type(tuple_type).as_pointer()
+        return builder.load(builder.inttoptr(values[0], pointer_type))
 
-    return kind(numba.int64, count), emit
+    signature = tuple_type(numba.int64, count)
+    return signature, emit
 
 
-def _share_threads() -> int:
+def _match_torch_threads() -> int:
     """Give numba as many threads as torch has, and return that number."""
     count = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if use_one_thread_if_forked():
         return 1
-    if count > 1 and getattr(_threads, "count", None) != count:
-        asked = torch.get_num_threads()
+
+    if count > 1 and getattr(_this_thread, "numba_threads", None) != count:
+        torch_threads = torch.get_num_threads()
         numba.set_num_threads(count)
-        torch.set_num_threads(asked)  # Starting numba's threads resets OpenMP's thread count.
-        _threads.count = count
+        torch.set_num_threads(torch_threads)  # Starting numba's threads resets OpenMP's count.
+        _this_thread.numba_threads = count
     return count
 
 
-def _after_fork() -> None:
-    """Another thread of the parent may have held the lock."""
-    global _lock
-    _lock = threading.Lock()
+def _replace_lock_after_fork() -> None:
+    """Give a child process a new lock, because a thread of its parent may have held the old one."""
+    global _launch_lock
+    _launch_lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_replace_lock_after_fork)
 
 
 @cache
-def _launcher() -> Any:
-    asked = torch.get_num_threads()
-    signature = "void(int64[:, ::1], int64[::1], int64, int64, int64, int64[::1], int64)"
-    launcher = compiled(numba.njit, signature, _launch, parallel=_ONLY_PRANGE)
-    torch.set_num_threads(asked)
-    return launcher
-
-
-_ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "fusion"], False)
+def _compiled_launch() -> Any:
+    torch_threads = torch.get_num_threads()
+    launch = compiled(numba.njit, _LAUNCH_SIGNATURE, _launch, parallel=_ONLY_PRANGE)
+    torch.set_num_threads(torch_threads)  # Starting numba's threads resets OpenMP's count.
+    return launch
 
 
 def _launch(
     steps: NDArray[np.int64],
-    strides: NDArray[np.int64],
-    inputs: int,
-    output: int,
+    row_floats: NDArray[np.int64],
+    input_address: int,
+    output_address: int,
     tokens: int,
     context: NDArray[np.int64],
     shares: int,
 ) -> None:
-    table = np.empty(_BUFFERS + 2 * len(strides), np.int64)
-    size = _LINE
-    for buffer in range(2, len(strides)):
-        size += tokens * strides[buffer]
-    scratch = np.empty(size, np.float32)
-    place = (start_of(scratch) + 63) // 64 * 64
-    for buffer in range(len(strides)):
-        table[_BUFFERS + 2 * buffer] = inputs if buffer == 0 else output if buffer == 1 else place
-        table[_BUFFERS + 2 * buffer + 1] = 4 * strides[buffer]
-        place += 4 * tokens * strides[buffer] if buffer > 1 else 0
-    table[_TOKENS], table[_SHARES], table[_CONTEXT] = tokens, shares, context.ctypes.data
-    # Each counter has two cache lines to itself. The last one counts the finished shares.
-    counters = np.zeros((shares + 1, _LINE), np.int64)
+    """Allocate the scratch buffers, fill in the run's table, and run the steps on the threads."""
+    buffer_count = len(row_floats)
+    table = np.empty(_BUFFERS + 2 * buffer_count, np.int64)
+
+    scratch_floats = LINE_FLOATS  # The spare line lets the first buffer start at a cache line.
+    for buffer in range(_FIRST_SCRATCH, buffer_count):
+        scratch_floats += tokens * row_floats[buffer]
+    scratch = np.empty(scratch_floats, np.float32)
+
+    free_address = rounded_up(start_of(scratch), LINE_BYTES)
+    for buffer in range(buffer_count):
+        row_bytes = FLOAT_BYTES * row_floats[buffer]
+        if buffer == _INPUT:
+            address = input_address
+        elif buffer == _OUTPUT:
+            address = output_address
+        else:
+            address = free_address
+            free_address += tokens * row_bytes
+        table[_BUFFERS + 2 * buffer] = address
+        table[_BUFFERS + 2 * buffer + 1] = row_bytes
+    table[_TOKEN_COUNT] = tokens
+    table[_SHARE_COUNT] = shares
+    table[_CONTEXT] = context.ctypes.data
+
+    counters = np.zeros((shares + 1, _COUNTER_SPACING), np.int64)
     if shares == 1:
-        _work(steps, table, counters, scratch, 0)
+        _run_steps(steps, table, counters, scratch, 0)
     else:
         for thread in numba.prange(shares):
-            _work(steps, table, counters, scratch, numba.int64(thread))
+            _run_steps(steps, table, counters, scratch, numba.int64(thread))
 
 
 @helper
-def _work(
+def _run_steps(
     steps: NDArray[np.int64],
     table: NDArray[np.int64],
     counters: NDArray[np.int64],
-    scratch: Array,  # Passing it keeps it alive.
+    scratch: Array,
     thread: int,
 ) -> None:
-    shares, first = len(counters) - 1, start_of(counters)
-    finished = first + shares * counters.strides[0]
-    for number in range(len(steps)):
-        arguments = start_of(steps) + number * steps.strides[0] + 8
-        done = 0
-        for turn in range(shares):
-            share = (thread + turn) % shares
-            begun = first + share * counters.strides[0]  # It counts that share's begun steps.
-            if _read(begun) == number and _advance_from(begun, number):
-                _call(steps[number, 0], start_of(table), arguments, share)
-                done += 1
-        _add(finished, done)
+    """Do one thread's part of every step.
+
+    Each share has a counter of the steps in which it has been claimed. One more counter, the last,
+    counts the finished shares of all steps. `scratch` is passed only so that numba keeps it alive.
+    """
+    shares = len(counters) - 1
+    counter_stride = counters.strides[0]
+    finished_counter = start_of(counters) + shares * counter_stride
+
+    for step in range(len(steps)):
+        function = steps[step, 0]
+        arguments = start_of(steps) + step * steps.strides[0] + INT64_BYTES
+
+        finished_here = 0
+        for attempt in range(shares):
+            share = (thread + attempt) % shares
+            claims_counter = start_of(counters) + share * counter_stride
+            # Reading first is cheaper than an atomic exchange that fails.
+            if read_counter(claims_counter) == step and increment_if_equal(claims_counter, step):
+                call_step(function, start_of(table), arguments, share)
+                finished_here += 1
+        add_to_counter(finished_counter, finished_here)
+
         spins = 0
-        while _read(finished) < (number + 1) * shares:
+        while read_counter(finished_counter) < (step + 1) * shares:
             spins += 1
-            _wait(spins > _SPINS)
-
-
-def _instruction(result: Any, count: int) -> Callable[[Callable[..., Any]], Any]:
-    """Make an intrinsic of `count` integers, from a function of the builder and their values."""
-
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            value = emit(builder, *values)
-            return context.get_dummy_value() if value is None else value
-
-        typed = result(*[numba.int64] * count), generate
-        one, two, four = (
-            (lambda _, a: typed),
-            (lambda _, a, b: typed),
-            (lambda _, a, b, c, d: typed),
-        )
-        return intrinsic({1: one, 2: two, 4: four}[count])
-
-    return decorate
-
-
-@_instruction(numba.int64, 1)
-def _read(builder: Any, address: Any) -> Any:
-    return builder.load_atomic(builder.inttoptr(address, _INT64.as_pointer()), "acquire", 8)
-
-
-@_instruction(numba.boolean, 2)
-def _advance_from(builder: Any, address: Any, old: Any) -> Any:
-    place, new = builder.inttoptr(address, _INT64.as_pointer()), builder.add(old, _INT64(1))
-    return builder.extract_value(builder.cmpxchg(place, old, new, "acq_rel", "monotonic"), 1)
-
-
-@_instruction(numba.void, 2)
-def _add(builder: Any, address: Any, count: Any) -> None:
-    builder.atomic_rmw("add", builder.inttoptr(address, _INT64.as_pointer()), count, "release")
-
-
-@_instruction(numba.void, 4)
-def _call(builder: Any, function: Any, *arguments: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
-    builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
-
-
-@_instruction(numba.void, 1)
-def _wait(builder: Any, is_long: Any) -> None:
-    def call(name: str, result: Any) -> None:
-        kind = ir.FunctionType(result, [])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
-
-    if "sse2" in FEATURES:
-        call("llvm.x86.sse2.pause", ir.VoidType())
-    if hasattr(os, "sched_yield"):
-        with builder.if_then(cgutils.is_not_null(builder, is_long)):
-            call("sched_yield", ir.IntType(32))
+            pause(spins > _SPINS_BEFORE_YIELDING)

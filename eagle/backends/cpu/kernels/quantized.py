@@ -1,6 +1,8 @@
 """A matrix in int8 or int4, multiplied by activations that are rounded to int8.
 
-integer_tile.py describes how both are stored.
+This file rounds the weights when the matrix is made, and the activations in each run.
+`integer_tile.py` describes how both are stored, and multiplies them. An integer that stands for a
+weight or an activation is called its *level*: the number is about `level * scale`.
 """
 
 import numba
@@ -9,15 +11,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.backends.cpu.kernels.compiler import (
+    FLOAT_BYTES,
     INTEGER_DOTS,
     LANES,
     Array,
     IntegerDot,
+    ceil_div,
     floats,
     helper,
     pointer,
 )
-from eagle.backends.cpu.kernels.integer_tile import ACTIVATION_BYTES, GROUP, group_bytes
+from eagle.backends.cpu.kernels.integer_tile import (
+    ACTIVATION_GROUP_BYTES,
+    CORRECTION_OFFSET,
+    GROUP,
+    SCALE_OFFSET,
+    WEIGHT_SCALES_BYTES,
+    weight_group_bytes,
+)
 from eagle.backends.cpu.kernels.matmul import PackedMatrix
 from eagle.backends.cpu.kernels.program import (
     Buffer,
@@ -29,16 +40,32 @@ from eagle.backends.cpu.kernels.program import (
     token_count,
     unpack,
 )
-from eagle.backends.cpu.kernels.vectors import WIDE
+from eagle.backends.cpu.kernels.vectors import PANEL_WIDTH
 from eagle.backends.cpu.kernels.weight_memory import allocate
 
-f32 = np.float32
-_ROUNDED_AT_ONCE = 16 * WIDE  # Only this many rows are ever held in float32.
-_TRIALS = 4  # An int4 group tries this many scales on each side of the one that clips nothing.
-_ROUNDER = f32(1.5 * 2**23)  # Adding and subtracting this rounds to the nearest even integer.
+f32 = np.float32  # numba would compute in float64 with any constant that is not wrapped in this.
+
+_ROWS_ROUNDED_AT_ONCE = 16 * PANEL_WIDTH  # Only this many rows are ever held in float32.
+_INT8_MAX = f32(127)
+_INT4_OFFSET = 8  # The levels of int4 run from -8 to 7.
+_SCALE_TRIALS = 4  # An int4 group tries this many scales on each side of the plain one.
+# Dividing by a number below these limits could overflow, so such a group is rounded to zeros.
+_MIN_PEAK = 1e-30
+_MIN_SCALE = 1e-36
+
+# A float32 of this size has no bits for a fraction. Adding it therefore rounds a number to the
+# nearest integer, with ties going to the even one, and leaves that integer in the sum's low bits.
+_ROUNDER = f32(1.5 * 2**23)
+_ROUNDER_BITS = 0x4B400000
+_ALL_BUT_THE_SIGN = 0x7FFFFFFF
+# A bfloat16 is a float32's high 16 bits. Adding one of these first chooses how the cut rounds.
+_ROUND_UP = 0xFFFF
+_ROUND_TO_NEAREST = 0x8000
 
 
 class QuantizedPanels(PackedMatrix):
+    """A matrix whose weights are rounded to 8 or 4 `bits`, with a scale for each GROUP inputs."""
+
     def __init__(
         self,
         weight: Tensor,
@@ -47,123 +74,199 @@ class QuantizedPanels(PackedMatrix):
         instructions: IntegerDot = INTEGER_DOTS[0],
     ) -> None:
         super().__init__(weight, bias)
-        self._bits, self.tile = bits, f"int{bits} {instructions}"
-        self.steps = -(-self.inputs // GROUP)
-        panel_bytes = self.steps * group_bytes(bits)
-        self.panels = allocate(len(self.bias) // WIDE * panel_bytes)
-        packing = Program(WIDE * self.steps * GROUP, 1)  # Its "tokens" are panels.
-        packing.add(_pack(), packing.input, bits, self.steps)
-        for start in range(0, self.outputs, _ROUNDED_AT_ONCE):
-            rows = weight[start : start + _ROUNDED_AT_ONCE].float()
-            rows = F.pad(rows, (0, -self.inputs % GROUP, 0, -len(rows) % WIDE))
-            address = self.panels.data_ptr() + start // WIDE * panel_bytes
-            packing.run(rows.reshape(-1, packing.input.width), [address])
+        self._bits = bits
+        self.tile = f"int{bits} {instructions}"
+        self.steps = ceil_div(self.inputs, GROUP)
+        panel_bytes = self.steps * weight_group_bytes(bits)
+        self.panels = allocate(ceil_div(self.outputs, PANEL_WIDTH) * panel_bytes)
 
-    def prepare(self, program: Program, source: Buffer, width: int) -> Buffer:
-        rounded = program.buffer("rounded", -(-width // GROUP) * ACTIVATION_BYTES // 4)
-        program.add(_round_activations(), source, rounded, width, 2 ** (self._bits - 1))
+        # Packing is a program too, so that it runs on all threads. Each of its tokens is a panel.
+        packing = Program(input_width=PANEL_WIDTH * self.steps * GROUP, output_width=1)
+        packing.add(_pack_panels(), packing.input, bits, self.steps)
+        for first_row in range(0, self.outputs, _ROWS_ROUNDED_AT_ONCE):
+            rows = weight[first_row : first_row + _ROWS_ROUNDED_AT_ONCE].float()
+            missing_columns = -self.inputs % GROUP
+            missing_rows = -len(rows) % PANEL_WIDTH
+            rows = F.pad(rows, (0, missing_columns, 0, missing_rows))
+
+            destination = self.panels.data_ptr() + first_row // PANEL_WIDTH * panel_bytes
+            packing.run(rows.reshape(-1, packing.input.width), context=[destination])
+
+    def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
+        rounded_bytes = ceil_div(width, GROUP) * ACTIVATION_GROUP_BYTES
+        rounded = program.buffer("rounded", rounded_bytes // FLOAT_BYTES)
+        weight_offset = 2 ** (self._bits - 1)
+        program.add(_round_activations(), source, rounded, width, weight_offset)
         return rounded
 
 
 @lazy_step
 def _round_activations(run: int, arguments: int, share: int) -> None:
-    source, target, width, offset = unpack(arguments, 4)
+    """Round the first `width` numbers of each token in `source` to groups of int8 in `target`."""
+    source, target, width, weight_offset = unpack(arguments, 4)
     for token in share_of(run, share, token_count(run)):
-        values, rounded = address_of(run, source, token), address_of(run, target, token)
-        for group in range(width // GROUP):
-            _round_group(
-                values + 4 * GROUP * group, GROUP, rounded + ACTIVATION_BYTES * group, offset
-            )
-        rest = width % GROUP
-        if rest:  # The other bytes meet weights of 0, but count in the sum.
-            last = rounded + ACTIVATION_BYTES * (width // GROUP)
-            floats(last, GROUP // 4)[:] = 0
-            _round_group(values + 4 * (width - rest), rest, last, offset)
+        values = address_of(run, source, token)
+        rounded = address_of(run, target, token)
+        full_groups = width // GROUP
+        for group in range(full_groups):
+            group_values = values + FLOAT_BYTES * GROUP * group
+            rounded_group = rounded + ACTIVATION_GROUP_BYTES * group
+            _round_group(group_values, GROUP, rounded_group, weight_offset)
+
+        leftover = width % GROUP
+        if leftover:
+            # The unused levels must be zeros. They meet padded weights, which are stored as the
+            # offset and not as 0, and the correction covers only the real activations.
+            last_group = rounded + ACTIVATION_GROUP_BYTES * full_groups
+            floats(last_group, GROUP // FLOAT_BYTES)[:] = 0
+            leftover_values = values + FLOAT_BYTES * (width - leftover)
+            _round_group(leftover_values, leftover, last_group, weight_offset)
 
 
 @helper
-def _round_group(source: int, count: int, target: int, offset: int) -> None:
-    bits, values, rounded = (
-        pointer(source, np.int32),
-        floats(source, count),
-        pointer(target, np.int8),
-    )
-    largest, total = np.int32(0), np.int32(0)
-    for i in range(count):  # Without their signs, floats compare as their bits do.
-        largest = max(largest, np.int32(bits[i] & 0x7FFFFFFF))
-    size = np.int32(largest).view(f32)
-    factor = f32(127) / size if size > f32(1e-30) else f32(0)
+def _round_group(source: int, count: int, target: int, weight_offset: int) -> None:
+    """Round `count` floats at `source` to one group at `target`, whose largest level is 127."""
+    value_bits = pointer(source, np.int32)
+    values = floats(source, count)
+    levels = pointer(target, np.int8)
+
+    # Without their signs, floats compare as their bits do, and LLVM can vectorize an integer max.
+    peak_bits = np.int32(0)
     for i in range(count):
-        whole = np.int32(f32(values[i] * factor + _ROUNDER).view(np.int32) - 0x4B400000)
-        rounded[i] = whole
-        total = np.int32(total + whole)
-    floats(target + GROUP, 1)[0] = size / f32(127)
-    pointer(target + GROUP + 4, np.int32)[0] = -offset * total
+        peak_bits = max(peak_bits, np.int32(value_bits[i] & _ALL_BUT_THE_SIGN))
+    peak = np.int32(peak_bits).view(f32)
+    inverse_scale = _INT8_MAX / peak if peak > f32(_MIN_PEAK) else f32(0)
+
+    level_sum = np.int32(0)
+    for i in range(count):
+        shifted = f32(values[i] * inverse_scale + _ROUNDER)
+        level = np.int32(shifted.view(np.int32) - _ROUNDER_BITS)
+        levels[i] = level
+        level_sum = np.int32(level_sum + level)
+
+    floats(target + SCALE_OFFSET, 1)[0] = peak / _INT8_MAX
+    pointer(target + CORRECTION_OFFSET, np.int32)[0] = -weight_offset * level_sum
 
 
 @lazy_step
-def _pack(run: int, arguments: int, share: int) -> None:
+def _pack_panels(run: int, arguments: int, share: int) -> None:
+    """Round float weights, and write them as panels to the address in the run's context.
+
+    Each token of `source` is one panel's weights, as [PANEL_WIDTH, groups * GROUP].
+    """
     source, bits, groups = unpack(arguments, 3)
-    (packed,), size = unpack(context_of(run), 1), WIDE * (2 + GROUP * bits // 8)
-    values, work = np.empty((GROUP, WIDE), f32), np.empty((6, WIDE), f32)
-    per_word, half = 32 // bits, 2 ** (bits - 1)
+    (destination,) = unpack(context_of(run), 1)
+    group_bytes = weight_group_bytes(bits)
+    values = np.empty((GROUP, PANEL_WIDTH), f32)
+    workspace = np.empty((6, PANEL_WIDTH), f32)
+    levels_per_word = 32 // bits
+    offset = 2 ** (bits - 1)
+
     for panel in share_of(run, share, token_count(run)):
-        rows = floats(address_of(run, source, panel), WIDE * groups * GROUP)
+        weights = floats(address_of(run, source, panel), PANEL_WIDTH * groups * GROUP)
         for group in range(groups):
-            for output in range(WIDE):
+            # The group is transposed, so that the loops below are vectorized over the outputs.
+            for output in range(PANEL_WIDTH):
                 for i in range(GROUP):
-                    values[i, output] = rows[(output * groups + group) * GROUP + i]
-            scales, factors, place = work[0], work[1], packed + (panel * groups + group) * size
-            _choose_scales(values, bits, work)
-            for output in range(WIDE):  # int8 must not clip, so its scale is rounded up.
-                high = (
-                    f32(scales[output]).view(np.uint32) + (0xFFFF if bits == 8 else 0x8000)
-                ) >> 16
-                pointer(place, np.uint16)[output % LANES * 2 + output // LANES] = high
-                scale = np.uint32(high << 16).view(f32)
-                factors[output] = f32(1) / scale if abs(scale) > f32(1e-36) else f32(0)
-            words = numba.carray(pointer(place + 2 * WIDE, np.uint32), (GROUP // per_word, WIDE))
+                    values[i, output] = weights[(output * groups + group) * GROUP + i]
+
+            packed_group = destination + (panel * groups + group) * group_bytes
+            _choose_scales(values, bits, workspace)
+            scales = workspace[0]
+            inverse_scales = workspace[1]
+            _store_scales(scales, bits, packed_group, inverse_scales)
+
+            first_word = pointer(packed_group + WEIGHT_SCALES_BYTES, np.uint32)
+            words = numba.carray(first_word, (GROUP // levels_per_word, PANEL_WIDTH))
             words[:] = 0
             for i in range(GROUP):
-                word, shift = words[i // per_word], i % 4 * 8 + i % per_word // 4 * 4
-                for output in range(WIDE):
-                    level = _level(values[i, output] * factors[output], f32(half))
-                    word[output] |= np.uint32(np.int32(level) + half) << np.uint32(shift)
+                word = words[i // levels_per_word]
+                byte = i % 4
+                half_of_byte = i % levels_per_word // 4  # In int8 this is always 0.
+                shift = byte * 8 + half_of_byte * 4
+                for output in range(PANEL_WIDTH):
+                    level = _nearest_level(values[i, output] * inverse_scales[output], f32(offset))
+                    word[output] |= np.uint32(np.int32(level) + offset) << np.uint32(shift)
 
 
 @helper
-def _level(value: np.float32, half: np.float32) -> np.float32:
-    whole = value + _ROUNDER - _ROUNDER
-    return -half if whole < -half else half - f32(1) if whole > half - f32(1) else whole
+def _store_scales(scales: Array, bits: int, target: int, inverse_scales: Array) -> None:
+    """Store one group's scales at `target` in bfloat16, and compute the stored scales' inverses."""
+    # A scale that was rounded down would clip the largest weight, which int8 must not do.
+    rounding = _ROUND_UP if bits == 8 else _ROUND_TO_NEAREST
+    for output in range(PANEL_WIDTH):
+        bfloat16_bits = (f32(scales[output]).view(np.uint32) + rounding) >> 16
+        interleaved_index = output % LANES * 2 + output // LANES
+        pointer(target, np.uint16)[interleaved_index] = bfloat16_bits
+
+        scale = np.uint32(bfloat16_bits << 16).view(f32)
+        inverse_scales[output] = f32(1) / scale if abs(scale) > f32(_MIN_SCALE) else f32(0)
 
 
 @helper
-def _choose_scales(values: Array, bits: int, work: Array) -> None:
-    """Write each output's scale to `work[0]`.
+def _nearest_level(value: np.float32, offset: np.float32) -> np.float32:
+    """Round `value` to the nearest integer from `-offset` to `offset - 1`."""
+    level = value + _ROUNDER - _ROUNDER
+    if level < -offset:
+        return -offset
+    if level > offset - f32(1):
+        return offset - f32(1)
+    return level
 
-    An int4 scale has the least squared error, in which each weight counts by its own square. That
-    gives a lower perplexity than equal counts do.
+
+@helper
+def _choose_scales(values: Array, bits: int, workspace: Array) -> None:
+    """Choose a scale for each output of one group [GROUP, PANEL_WIDTH], into `workspace[0]`.
+
+    An int8 scale maps the largest weight to 127. For int4, several ways of rounding are tried, and
+    the one with the least squared error wins. In that error each weight counts by its own square,
+    which gives a lower perplexity than equal counts do.
     """
-    scales, factors, peaks, best, fits, norms = work[0], work[1], work[2], work[3], work[4], work[5]
-    peaks[:], best[:], scales[:] = 0, 0, 0
+    scales = workspace[0]
+    inverse_scales = workspace[1]
+    peaks = workspace[2]  # An output's peak is its weight of the largest size, with its sign.
+    best_fits = workspace[3]
+    cross_sums = workspace[4]
+    square_sums = workspace[5]
+    peaks[:] = 0
+    best_fits[:] = 0
+    scales[:] = 0
+
     for i in range(GROUP):
-        for n in range(WIDE):
-            peaks[n] = values[i, n] if abs(values[i, n]) > abs(peaks[n]) else peaks[n]
+        for output in range(PANEL_WIDTH):
+            value = values[i, output]
+            peaks[output] = value if abs(value) > abs(peaks[output]) else peaks[output]
+
     if bits == 8:
-        for n in range(WIDE):
-            scales[n] = abs(peaks[n]) / f32(127)
+        for output in range(PANEL_WIDTH):
+            scales[output] = abs(peaks[output]) / _INT8_MAX
         return
-    for trial in range(-_TRIALS, _TRIALS + 1):
-        reach = f32(-8 - trial / _TRIALS)  # The largest weight goes to about -8, whatever its sign.
-        for n in range(WIDE):
-            factors[n], fits[n], norms[n] = reach / peaks[n] if abs(peaks[n]) > 1e-30 else 0, 0, 0
+
+    for trial in range(-_SCALE_TRIALS, _SCALE_TRIALS + 1):
+        # int4 reaches further below zero than above it. So the peak is mapped to about -8, whatever
+        # its sign, and the scale may be negative.
+        scaled_peak = f32(-_INT4_OFFSET - trial / _SCALE_TRIALS)
+        for output in range(PANEL_WIDTH):
+            has_weights = abs(peaks[output]) > _MIN_PEAK
+            inverse_scales[output] = scaled_peak / peaks[output] if has_weights else 0
+            cross_sums[output] = 0
+            square_sums[output] = 0
+
         for i in range(GROUP):
-            for n in range(WIDE):
-                exact = values[i, n] * factors[n]
-                level, weight = _level(exact, f32(8)), exact * exact
-                fits[n] += weight * level * exact
-                norms[n] += weight * level * level
-        for n in range(WIDE):
-            explained = fits[n] * fits[n] / (norms[n] * reach**4) if norms[n] else f32(0)
-            if explained > best[n]:
-                best[n], scales[n] = explained, fits[n] / (norms[n] * factors[n])
+            for output in range(PANEL_WIDTH):
+                scaled = values[i, output] * inverse_scales[output]
+                level = _nearest_level(scaled, f32(_INT4_OFFSET))
+                importance = scaled * scaled
+                cross_sums[output] += importance * level * scaled
+                square_sums[output] += importance * level * level
+
+        # For fixed levels, least squares multiplies the scale by cross / square, and lowers the
+        # error by cross**2 / square. That gain grows with the fourth power of `scaled_peak`, which
+        # is divided out so that the trials can be compared.
+        for output in range(PANEL_WIDTH):
+            cross = cross_sums[output]
+            square = square_sums[output]
+            fit = cross * cross / (square * scaled_peak**4) if square else f32(0)
+            if fit > best_fits[output]:
+                best_fits[output] = fit
+                scales[output] = cross / (square * inverse_scales[output])

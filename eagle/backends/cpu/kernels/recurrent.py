@@ -1,19 +1,43 @@
-"""Compiled steps for recurrent layers on a tree. nn/recurrent.py defines them.
+"""Compiled steps for recurrent layers on a tree: short convolutions, the delta rule and Mamba2.
+
+`eagle.nn.recurrent` has the plain definitions, and describes the four tensors of the cache that
+these steps use. A forward pass changes no row's state. It leaves what each token would do to the
+state in that token's scratch slot, and `advance` later applies the slots of the accepted path.
 
 Each node steps from its parent's state, so a token gets the same bits in any tree. A thread holds
-one state of one head. To reach another branch, it steps down again from the row's own state, with
-the keys and updates that the scratch slots keep.
+one working state, for one head. To reach another branch, it starts again from the row's committed
+state, and replays the scratch slots of that branch's ancestors.
 """
 
 from functools import cache
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from eagle.backends.cpu.kernels.block import block_of, describe_tensors, entry, stored_at, tensor_of
-from eagle.backends.cpu.kernels.compiler import copy_floats, floats, helper, pointer, start_of
+from eagle.backends.cpu.kernels.block import (
+    block_of,
+    cache_tensor_at,
+    cache_tensor_of,
+    describe_tensors,
+    entry_address,
+    scratch_slot_of,
+)
+from eagle.backends.cpu.kernels.compiler import (
+    FLOAT_BYTES,
+    INT64_BYTES,
+    LINE_BYTES,
+    LINE_FLOATS,
+    ceil_div,
+    copy_floats,
+    floats,
+    helper,
+    pointer,
+    rounded_up,
+    start_of,
+)
 from eagle.backends.cpu.kernels.program import (
     Program,
     address_of,
@@ -24,121 +48,215 @@ from eagle.backends.cpu.kernels.program import (
 )
 from eagle.backends.cpu.kernels.vectors import FLOAT, INDEX, Value, Vectors, constant, vector_loop
 
-f32 = np.float32
-_AHEAD = 4096  # A state is prefetched this many bytes ahead.
-_LINE = 16  # The threads share a convolution's channels in whole cache lines.
+_PREFETCH_BYTES = 4096  # A state is prefetched this far ahead of where it is read.
+
+# These are the columns of `moves`, the argument of `advance`. The path fills all from _PATH on.
+_SCRATCH_ROW = 0
+_STATE_PAGE = 1
+_PATH_LENGTH = 2
+_PATH = 3
+_ADVANCE_FIELDS = 5  # The context of `_advance` has this many integers before the cache's tensors.
+
+
+class _SlotOffsets(NamedTuple):
+    """Where one head's data lies in a scratch slot, in bytes.
+
+    A slot holds the keys of all key heads, then the updates of all heads, then their log decays.
+    """
+
+    key: int
+    update: int
+    log_decay: int
 
 
 @lazy_step
 def convolve(run: int, arguments: int, share: int) -> None:
-    """`weights` is [bias and then each tap from the newest, channels]."""
-    source, target, tensor, layer, weights = unpack(arguments, 5)
-    block, windows, scratch = block_of(run), tensor_of(run, tensor), tensor_of(run, tensor + 1)
-    lines = share_of(run, share, -(-windows.size // _LINE))
-    offset = 4 * _LINE * lines.start
-    count = min(_LINE * lines.stop, windows.size) - _LINE * lines.start
-    for flat in range(len(block.lengths) * block.tokens if count > 0 else 0):
-        row, token = divmod(flat, block.tokens)
-        slot, out = block.scratch - block.tokens + token, address_of(run, target, flat) + offset
-        own = entry(scratch, row, slot, layer) + offset
-        copy_floats(address_of(run, source, flat) + offset, own, count)
-        copy_floats(weights + offset, out, count)
-        for tap in range(windows.second + 1):  # The slots below 0 are the row's window.
+    """Convolve each token's inputs with those of its nearest ancestors, channel by channel.
+
+    `weights` is the address of [1 + taps, channels]: the bias, and then the taps, newest first. The
+    cache's tensor at `tensor_index` holds each row's window, which is its last committed inputs.
+    The next tensor holds the inputs of the scratch slots.
+    """
+    source, target, tensor_index, layer, weights = unpack(arguments, 5)
+    block = block_of(run)
+    windows = cache_tensor_of(run, tensor_index)
+    scratch = cache_tensor_of(run, tensor_index + 1)
+    window_length = windows.axis1
+    all_channels = windows.entry_floats
+
+    # The threads share out the channels, in whole cache lines.
+    lines = share_of(run, share, ceil_div(all_channels, LINE_FLOATS))
+    offset = LINE_BYTES * lines.start
+    channels = min(LINE_FLOATS * lines.stop, all_channels) - LINE_FLOATS * lines.start
+    if channels <= 0:
+        return
+
+    for flat_token in range(len(block.lengths) * block.tokens):
+        row, token = divmod(flat_token, block.tokens)
+        slot = scratch_slot_of(block, token)
+        output = address_of(run, target, flat_token) + offset
+        in_scratch = entry_address(scratch, row, slot, layer) + offset
+        copy_floats(address_of(run, source, flat_token) + offset, in_scratch, channels)
+        copy_floats(weights + offset, output, channels)  # The sum starts at the bias.
+
+        for tap in range(window_length + 1):
             if slot >= 0:
-                inputs = floats(entry(scratch, row, slot, layer) + offset, count)
+                inputs = floats(entry_address(scratch, row, slot, layer) + offset, channels)
             else:
-                place = entry(windows, block.states[row], windows.second + slot, layer)
-                inputs = floats(place + offset, count)
-            sums = floats(out, count)
-            factors = floats(weights + 4 * windows.size * (tap + 1) + offset, count)
-            for i in range(count):
-                sums[i] += factors[i] * inputs[i]
-            slot = _seen_before(block.visible[row, token], slot)
+                # Above the tree's root, a negative slot counts back from the window's end.
+                page = block.state_pages[row]
+                in_window = entry_address(windows, page, window_length + slot, layer)
+                inputs = floats(in_window + offset, channels)
+
+            sums = floats(output, channels)
+            tap_offset = FLOAT_BYTES * all_channels * (tap + 1)
+            tap_weights = floats(weights + tap_offset + offset, channels)
+            for i in range(channels):
+                sums[i] += tap_weights[i] * inputs[i]
+            slot = _parent_slot(block.visible[row, token], slot)
 
 
 @lazy_step
 def scan(run: int, arguments: int, share: int) -> None:
-    """`source` holds the queries, keys, values, log decays, and the gates if it `corrects`."""
-    source, target, tensor, layer, key_heads, width, corrects = unpack(arguments, 7)
-    block, states, scratch = block_of(run), tensor_of(run, tensor), tensor_of(run, tensor + 1)
-    heads, depth = states.third, states.size // width
-    memory = np.empty(states.size + _LINE, f32)
-    work, keys = -(-start_of(memory) // 64) * 64, key_heads * depth
+    """Step each token from its parent's state S [key_dim, value_dim], and write `query @ S`.
+
+        decay = exp(log_decay)
+        update = gate * (value - decay * key @ S)    # Without `has_gate`, update = value.
+        S = decay * S + outer(key, update)
+
+    A token's row of `source` holds its queries, keys, values, log decays and then any gates. The
+    cache's tensor at `tensor_index` holds the committed states, and the next one the scratch slots.
+    """
+    source, target, tensor_index, layer, key_heads, value_dim, has_gate = unpack(arguments, 7)
+    block = block_of(run)
+    states = cache_tensor_of(run, tensor_index)
+    scratch = cache_tensor_of(run, tensor_index + 1)
+    heads = states.axis2
+    key_dim = states.entry_floats // value_dim
+    queries_bytes = FLOAT_BYTES * key_heads * key_dim
+    workspace = np.empty(states.entry_floats + LINE_FLOATS, np.float32)
+    working_state = rounded_up(start_of(workspace), LINE_BYTES)
+
     for task in share_of(run, share, len(block.lengths) * heads):
         row, head = divmod(task, heads)
-        key_at, update_at, decay_at = _offsets(head, heads, key_heads, depth, width)
-        first, held = entry(states, block.states[row], layer, head), -1
+        offsets = _slot_offsets(head, heads, key_heads, key_dim, value_dim)
+        committed_state = entry_address(states, block.state_pages[row], layer, head)
+        working_slot = -1  # The working state is the state after this slot's token.
+
         for token in range(block.tokens):
-            slot, visible = block.scratch - block.tokens + token, block.visible[row, token]
-            parent = _seen_before(visible, slot)
-            state = work if 0 <= parent == held else first
-            for ancestor in range(0 if state == work else parent + 1):
-                if visible[ancestor]:
-                    kept = entry(scratch, row, ancestor, layer)
-                    _step(state, work, depth, width, kept, key_at, update_at, decay_at)
-                    state = work
-            given = address_of(run, source, row * block.tokens + token)
-            out = address_of(run, target, row * block.tokens + token) + 4 * head * width
-            kept, rest = entry(scratch, row, slot, layer), given + 4 * keys
-            copy_floats(rest + key_at, kept + key_at, depth)
-            copy_floats(rest + update_at, kept + update_at, width)
-            copy_floats(rest + decay_at, kept + decay_at, 1)
-            if corrects:
-                _read((state, depth, width, kept + key_at, out))
-                update, known = floats(kept + update_at, width), floats(out, width)
-                decay = np.exp(floats(kept + decay_at, 1)[0])
-                gate = floats(rest + decay_at + 4 * heads, 1)[0]
-                for i in range(width):
-                    update[i] = gate * (update[i] - decay * known[i])
-            _step(state, work, depth, width, kept, key_at, update_at, decay_at)
-            _read((work, depth, width, given + key_at, out))
-            held = slot
-    memory[0] = 0  # This keeps the array alive until now.
+            slot = scratch_slot_of(block, token)
+            visible = block.visible[row, token]
+            parent = _parent_slot(visible, slot)
+
+            # Find the parent's state. Unless it is the working one, replay all the ancestors.
+            if parent >= 0 and parent == working_slot:
+                state = working_state
+            else:
+                state = committed_state
+                for ancestor in range(parent + 1):
+                    if visible[ancestor]:
+                        data = entry_address(scratch, row, ancestor, layer)
+                        _apply_slot(state, working_state, key_dim, value_dim, data, offsets)
+                        state = working_state
+
+            # After its queries, a token's inputs are laid out as a scratch slot is.
+            flat_token = row * block.tokens + token
+            queries = address_of(run, source, flat_token)
+            output = address_of(run, target, flat_token) + FLOAT_BYTES * head * value_dim
+            data = entry_address(scratch, row, slot, layer)
+            inputs = queries + queries_bytes
+            copy_floats(inputs + offsets.key, data + offsets.key, key_dim)
+            copy_floats(inputs + offsets.update, data + offsets.update, value_dim)
+            copy_floats(inputs + offsets.log_decay, data + offsets.log_decay, 1)
+
+            if has_gate:
+                # The output is not written yet, so its memory can hold `key @ S` for a moment.
+                _multiply_by_state((state, key_dim, value_dim, data + offsets.key, output))
+                update = floats(data + offsets.update, value_dim)
+                predicted = floats(output, value_dim)
+                decay = np.exp(floats(data + offsets.log_decay, 1)[0])
+                gate = floats(inputs + offsets.log_decay + FLOAT_BYTES * heads, 1)[0]
+                for i in range(value_dim):
+                    update[i] = gate * (update[i] - decay * predicted[i])
+
+            _apply_slot(state, working_state, key_dim, value_dim, data, offsets)
+            query = queries + offsets.key  # The queries are laid out as the keys are.
+            _multiply_by_state((working_state, key_dim, value_dim, query, output))
+            working_slot = slot
+
+    # numba frees an array after its last use, and the loops used only the workspace's address.
+    workspace[0] = 0
 
 
-def advance(tensors: list[Tensor], moves: Tensor, key_heads: int, width: int) -> None:
-    """Apply scratch slots to windows and states, as `Recurrent.advance` does.
+def advance(tensors: list[Tensor], moves: Tensor, key_heads: int, value_dim: int) -> None:
+    """Commit accepted paths: apply their scratch slots to the rows' windows and states.
 
-    Each row of `moves` has a row of the scratch slots, a state's page, a count, and then the path.
+    `tensors` are the four of a `Recurrent`. Each row of `moves` holds a row of the scratch slots,
+    the page of the state to change, the path's length, and then the path's slots.
     """
-    context = [moves.data_ptr(), *moves.shape, key_heads, width, *describe_tensors(tensors)]
-    _advancing().run(torch.empty(1, 1, device="cpu"), context)
+    move_count, columns = moves.shape
+    context = [moves.data_ptr(), move_count, columns, key_heads, value_dim]
+    context += describe_tensors(tensors)
+    unused_input = torch.empty(1, 1, device="cpu")
+    _advancing_program().run(unused_input, context)
 
 
 @cache
-def _advancing() -> Program:
-    program = Program(1, 1)
+def _advancing_program() -> Program:
+    program = Program(input_width=1, output_width=1)
     program.add(_advance())
     return program
 
 
 @lazy_step
 def _advance(run: int, arguments: int, share: int) -> None:
-    address, count, columns, key_heads, width = unpack(context_of(run), 5)
-    moves, listed = numba.carray(pointer(address, np.int64), (count, columns)), context_of(run) + 40
-    windows, inputs = stored_at(listed, 0), stored_at(listed, 1)
-    states, scratch = stored_at(listed, 2), stored_at(listed, 3)
-    for task in share_of(run, share, count * windows.third):
-        move, layer = moves[task // windows.third], task % windows.third
-        for tap in range(windows.second):
-            later = tap + move[2]
-            if later < windows.second:
-                source = entry(windows, move[1], later, layer)
+    """Do the work of `advance`, whose arguments are all in the run's context."""
+    context = context_of(run)
+    moves_address, move_count, columns, key_heads, value_dim = unpack(context, _ADVANCE_FIELDS)
+    moves = numba.carray(pointer(moves_address, np.int64), (move_count, columns))
+    tensors = context + _ADVANCE_FIELDS * INT64_BYTES
+    windows = cache_tensor_at(tensors, 0)
+    scratch_inputs = cache_tensor_at(tensors, 1)
+    states = cache_tensor_at(tensors, 2)
+    scratch = cache_tensor_at(tensors, 3)
+
+    # Each window slides forward by the path's length, and takes in the path's inputs.
+    window_length = windows.axis1
+    convolution_layers = windows.axis2
+    for task in share_of(run, share, move_count * convolution_layers):
+        move = moves[task // convolution_layers]
+        layer = task % convolution_layers
+        page = move[_STATE_PAGE]
+        for index in range(window_length):
+            old_index = index + move[_PATH_LENGTH]
+            if old_index < window_length:
+                inputs = entry_address(windows, page, old_index, layer)
             else:
-                source = entry(inputs, move[0], move[3 + later - windows.second], layer)
-            copy_floats(source, entry(windows, move[1], tap, layer), windows.size)
-    heads, depth = states.third, states.size // width
-    for task in share_of(run, share, count * states.second * heads):
-        move, layer = moves[task // heads // states.second], task // heads % states.second
-        key_at, update_at, decay_at = _offsets(task % heads, heads, key_heads, depth, width)
-        state = entry(states, move[1], layer, task % heads)
-        for n in range(move[2]):
-            kept = entry(scratch, move[0], move[3 + n], layer)
-            _step(state, state, depth, width, kept, key_at, update_at, decay_at)
+                slot = move[_PATH + old_index - window_length]
+                inputs = entry_address(scratch_inputs, move[_SCRATCH_ROW], slot, layer)
+            copy_floats(inputs, entry_address(windows, page, index, layer), windows.entry_floats)
+
+    # Each state steps through the path's slots, in place.
+    scan_layers = states.axis1
+    heads = states.axis2
+    key_dim = states.entry_floats // value_dim
+    for task in share_of(run, share, move_count * scan_layers * heads):
+        move = moves[task // heads // scan_layers]
+        layer = task // heads % scan_layers
+        head = task % heads
+        offsets = _slot_offsets(head, heads, key_heads, key_dim, value_dim)
+        state = entry_address(states, move[_STATE_PAGE], layer, head)
+        for depth in range(move[_PATH_LENGTH]):
+            data = entry_address(scratch, move[_SCRATCH_ROW], move[_PATH + depth], layer)
+            _apply_slot(state, state, key_dim, value_dim, data, offsets)
 
 
 @helper
-def _seen_before(visible: np.ndarray, slot: int) -> int:
+def _parent_slot(visible: np.ndarray, slot: int) -> int:
+    """Return the last visible slot before `slot`.
+
+    Above the root, the result counts down from -1.
+    """
     slot -= 1
     while slot >= 0 and not visible[slot]:
         slot -= 1
@@ -146,54 +264,74 @@ def _seen_before(visible: np.ndarray, slot: int) -> int:
 
 
 @helper
-def _offsets(head: int, heads: int, key_heads: int, depth: int, width: int) -> tuple[int, int, int]:
-    """Return where a scratch slot keeps a head's key, its update and its log decay, in bytes."""
-    keys, key_head = key_heads * depth, head // (heads // key_heads)
-    return 4 * depth * key_head, 4 * (keys + head * width), 4 * (keys + heads * width + head)
+def _slot_offsets(
+    head: int, heads: int, key_heads: int, key_dim: int, value_dim: int
+) -> _SlotOffsets:
+    key_head = head // (heads // key_heads)
+    updates_start = key_heads * key_dim
+    log_decays_start = updates_start + heads * value_dim
+    return _SlotOffsets(
+        key=FLOAT_BYTES * key_dim * key_head,
+        update=FLOAT_BYTES * (updates_start + head * value_dim),
+        log_decay=FLOAT_BYTES * (log_decays_start + head),
+    )
 
 
 @helper
-def _step(
-    old: int, new: int, depth: int, width: int, kept: int, key: int, update: int, decay: int
+def _apply_slot(
+    old_state: int, new_state: int, key_dim: int, value_dim: int, data: int, offsets: _SlotOffsets
 ) -> None:
-    factor = f32(np.exp(floats(kept + decay, 1)[0])).view(np.int32)
-    _decay_and_add((old, new, depth, width, factor, kept + key, kept + update))
+    """Step a state by one token, whose scratch slot is at `data`. The two states may be one."""
+    log_decay = floats(data + offsets.log_decay, 1)[0]
+    decay_bits = np.float32(np.exp(log_decay)).view(np.int32)
+    key = data + offsets.key
+    update = data + offsets.update
+    _decay_and_add((old_state, new_state, key_dim, value_dim, decay_bits, key, update))
 
 
 @vector_loop
 def _decay_and_add(
-    v: Vectors,
-    old: Value,
-    new: Value,
-    depth: Value,
-    width: Value,
-    decay: Value,
+    vectors: Vectors,
+    old_state: Value,
+    new_state: Value,
+    key_dim: Value,
+    value_dim: Value,
+    decay_bits: Value,
     key: Value,
     update: Value,
 ) -> None:
-    """Write `decay * old + outer(key, update)`. The states are [depth, width]."""
-    b, factor = v.builder, v.repeat_bits(decay)
-    stride = b.mul(width, INDEX(4))
-    for row in v.loop(depth):
-        own = v.repeat(v.load(v.at(key, row, 4), FLOAT))
-        source, target = v.at(old, row, stride), v.at(new, row, stride)
-        for offset, _ in v.parts(width):
-            v.prefetch(v.at(v.at(source, offset), _AHEAD))
-            decayed = b.fmul(v.load(v.at(source, offset)), factor)
-            v.store(
-                v.multiply_add(own, v.load(v.at(update, offset)), decayed), v.at(target, offset)
-            )
+    """Write `decay * old_state + outer(key, update)` to `new_state` [key_dim, value_dim]."""
+    decay = vectors.broadcast_bits(decay_bits)
+    row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
+    for row in vectors.loop(key_dim):
+        key_number = vectors.broadcast(vectors.load(vectors.at(key, row, FLOAT_BYTES), FLOAT))
+        old_row = vectors.at(old_state, row, row_bytes)
+        new_row = vectors.at(new_state, row, row_bytes)
+        for offset, _ in vectors.loop_over_floats(value_dim):
+            old_pointer = vectors.at(old_row, offset)
+            vectors.prefetch(vectors.at(old_pointer, _PREFETCH_BYTES))
+            decayed = vectors.builder.fmul(vectors.load(old_pointer), decay)
+            update_part = vectors.load(vectors.at(update, offset))
+            result = vectors.multiply_add(key_number, update_part, decayed)
+            vectors.store(result, vectors.at(new_row, offset))
 
 
 @vector_loop
-def _read(v: Vectors, state: Value, depth: Value, width: Value, query: Value, out: Value) -> None:
-    """Write `query @ state`."""
-    stride = v.builder.mul(width, INDEX(4))
-    for offset, _ in v.parts(width):
-        v.store(constant(0), v.at(out, offset))
-    for row in v.loop(depth):
-        own, source = v.repeat(v.load(v.at(query, row, 4), FLOAT)), v.at(state, row, stride)
-        for offset, _ in v.parts(width):
-            v.prefetch(v.at(v.at(source, offset), _AHEAD))
-            total = v.multiply_add(own, v.load(v.at(source, offset)), v.load(v.at(out, offset)))
-            v.store(total, v.at(out, offset))
+def _multiply_by_state(
+    vectors: Vectors, state: Value, key_dim: Value, value_dim: Value, query: Value, out: Value
+) -> None:
+    """Write `query` [key_dim] times `state` [key_dim, value_dim] to `out`."""
+    row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
+    for offset, _ in vectors.loop_over_floats(value_dim):
+        vectors.store(constant(0), vectors.at(out, offset))
+
+    for row in vectors.loop(key_dim):
+        query_number = vectors.broadcast(vectors.load(vectors.at(query, row, FLOAT_BYTES), FLOAT))
+        state_row = vectors.at(state, row, row_bytes)
+        for offset, _ in vectors.loop_over_floats(value_dim):
+            state_pointer = vectors.at(state_row, offset)
+            vectors.prefetch(vectors.at(state_pointer, _PREFETCH_BYTES))
+            state_part = vectors.load(state_pointer)
+            out_pointer = vectors.at(out, offset)
+            total = vectors.multiply_add(query_number, state_part, vectors.load(out_pointer))
+            vectors.store(total, out_pointer)

@@ -1,7 +1,12 @@
-"""Run a list of small tensor operations on each token by itself.
+"""Interpret a list of small tensor operations, for each token by itself.
 
-All numbers are float32, including indices and truth values. An operation covers its tensors in
-runs, along which each operand has one stride. No token's result depends on any other token.
+The work between a model's products and its attention, such as norms, activations and rotations,
+differs from family to family. Compiling it for each model would take long. So the tracer turns it
+into a table of `Instruction`s, and the one compiled step `interpret` runs any such table.
+
+All numbers are float32, including indices and truth values. An instruction covers its tensors in
+*spans*. A span is a stretch of elements along which each operand has a constant stride, so that a
+simple loop can walk it. No token's result depends on any other token.
 """
 
 from collections.abc import Callable
@@ -11,7 +16,14 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from eagle.backends.cpu.kernels.compiler import LANES, floats, helper, pointer
+from eagle.backends.cpu.kernels.compiler import (
+    FLOAT_BYTES,
+    INT64_BYTES,
+    LANES,
+    floats,
+    helper,
+    pointer,
+)
 from eagle.backends.cpu.kernels.program import address_of, lazy_step, share_of, token_count, unpack
 from eagle.backends.cpu.kernels.vectors import (
     FLOAT,
@@ -24,178 +36,306 @@ from eagle.backends.cpu.kernels.vectors import (
     vector_loop,
 )
 
-OPERANDS = 4  # The result comes first.
-CONSTANT = -1  # An operand with this buffer has its own addresses.
-# A table of float16 or bfloat16 is widened as it is read.
+OPERANDS = 4  # Every instruction has a result and three inputs, of which some may be unused.
+NO_BUFFER = -1  # A constant operand has this buffer number, and its starts are full addresses.
+# A constant table, such as the embeddings, may have these types. It is widened as it is read.
 TABLE_TYPES = ("float32", "bfloat16", "float16")
+_FLOAT32 = TABLE_TYPES.index("float32")
+_BFLOAT16 = TABLE_TYPES.index("bfloat16")
 
 
 class Instruction(NamedTuple):
-    code: int  # Its place in CODES.
-    runs: int
-    length: int
-    starts: int  # The address of each run's first byte in each operand: [runs, OPERANDS].
-    limit: int  # The number of entries that an index may name, or of those that `top` takes.
-    step: int  # The bytes from one such entry to the next.
+    """The first integers in a row of the table that `interpret` runs.
+
+    The row goes on with each operand's buffer number, and then with each operand's stride along a
+    span, in bytes. The result is always the first operand.
+    """
+
+    opcode: int
+    """The operation's index in `OPERATIONS`."""
+    span_count: int
+    span_length: int
+    span_starts: int
+    """The address of [spans, OPERANDS]: the byte at which each span starts in a token's row."""
+    entry_count: int
+    """For gather and scatter, the number of entries that an index may name. For top, its k."""
+    entry_stride: int
+    """The bytes from one of those entries to the next."""
     table_type: int
-    # Each operand's buffer follows, and then each operand's stride in bytes.
+    """For gather, the index in `TABLE_TYPES` of the type that it reads."""
 
 
-_WIDTH = len(Instruction._fields) + 2 * OPERANDS
+_FIELD_COUNT = len(Instruction._fields)
+_BUFFERS_OFFSET = _FIELD_COUNT * INT64_BYTES
+_STRIDES_OFFSET = _BUFFERS_OFFSET + OPERANDS * INT64_BYTES
+_INSTRUCTION_BYTES = _STRIDES_OFFSET + OPERANDS * INT64_BYTES
 
 
-def _compared(relation: str, v: Vectors, x: Value, y: Value) -> Value:
-    return v.builder.select(v.builder.fcmp_ordered(relation, x, y), constant(1), constant(0))
+def _compare(relation: str, vectors: Vectors, x: Value, y: Value) -> Value:
+    """Return 1.0 in the lanes where `relation` holds, and 0.0 in the others."""
+    holds = vectors.builder.fcmp_ordered(relation, x, y)
+    return vectors.builder.select(holds, constant(1), constant(0))
 
 
-def _where(v: Vectors, condition: Value, x: Value, y: Value) -> Value:
-    return v.builder.select(v.builder.fcmp_ordered("==", condition, constant(0)), y, x)
+def _where(vectors: Vectors, condition: Value, if_true: Value, if_false: Value) -> Value:
+    is_false = vectors.builder.fcmp_ordered("==", condition, constant(0))
+    return vectors.builder.select(is_false, if_false, if_true)
 
 
-def _sigmoid(v: Vectors, x: Value) -> Value:
-    b, is_positive = v.builder, v.builder.fcmp_ordered(">", x, constant(0))
-    small = v.exp(b.select(is_positive, b.fneg(x), x))
-    return b.fdiv(b.select(is_positive, constant(1), small), b.fadd(constant(1), small))
+def _sigmoid(vectors: Vectors, x: Value) -> Value:
+    """With e = exp(-|x|), return 1 / (1 + e) for x > 0, and else e / (1 + e). Nothing overflows."""
+    builder = vectors.builder
+    is_positive = builder.fcmp_ordered(">", x, constant(0))
+    e = vectors.exp(builder.select(is_positive, builder.fneg(x), x))
+    numerator = builder.select(is_positive, constant(1), e)
+    return builder.fdiv(numerator, builder.fadd(constant(1), e))
 
 
-def _from_libm(name: str, v: Vectors, x: Value) -> Value:
-    for lane in map(INT, range(LANES)):
-        result = v.call(name, FLOAT, [v.builder.extract_element(x, lane)])
-        x = v.builder.insert_element(x, result, lane)
+def _call_libm(function_name: str, vectors: Vectors, x: Value) -> Value:
+    """Apply a function of C's math library to each lane in turn."""
+    for lane in range(LANES):
+        number = vectors.builder.extract_element(x, INT(lane))
+        result = vectors.call(function_name, FLOAT, [number])
+        x = vectors.builder.insert_element(x, result, INT(lane))
     return x
 
 
-# Each has its number of inputs, and a function that emits it.
-ELEMENTWISE: dict[str, tuple[int, Callable[..., Value]]] = {
-    "copy": (1, lambda v, x: x),
-    "add": (2, lambda v, x, y: v.builder.fadd(x, y)),
-    "sub": (2, lambda v, x, y: v.builder.fsub(x, y)),
-    "mul": (2, lambda v, x, y: v.builder.fmul(x, y)),
-    "div": (2, lambda v, x, y: v.builder.fdiv(x, y)),
-    "eq": (2, partial(_compared, "==")),
-    "lt": (2, partial(_compared, "<")),
-    "where": (3, _where),
-    "sqrt": (1, lambda v, x: v.call(f"llvm.sqrt.v{LANES}f32", FLOATS, [x])),
-    "sigmoid": (1, _sigmoid),
-    **{n: (1, partial(_from_libm, f"{n}f")) for n in ("exp", "log1p", "cos", "sin", "erf")},
+class Elementwise(NamedTuple):
+    """An operation whose result in each lane depends only on its inputs in that lane."""
+
+    input_count: int
+    emit: Callable[..., Value]
+    """This takes a `Vectors` and a vector of each input, and returns a vector of results."""
+
+
+# The keys are ATen's names for these operations.
+ELEMENTWISE = {
+    "copy": Elementwise(1, lambda vectors, x: x),
+    "add": Elementwise(2, lambda vectors, x, y: vectors.builder.fadd(x, y)),
+    "sub": Elementwise(2, lambda vectors, x, y: vectors.builder.fsub(x, y)),
+    "mul": Elementwise(2, lambda vectors, x, y: vectors.builder.fmul(x, y)),
+    "div": Elementwise(2, lambda vectors, x, y: vectors.builder.fdiv(x, y)),
+    "eq": Elementwise(2, partial(_compare, "==")),
+    "lt": Elementwise(2, partial(_compare, "<")),
+    "where": Elementwise(3, _where),
+    "sqrt": Elementwise(1, lambda vectors, x: vectors.call(f"llvm.sqrt.v{LANES}f32", FLOATS, [x])),
+    "sigmoid": Elementwise(1, _sigmoid),
+    "exp": Elementwise(1, partial(_call_libm, "expf")),
+    "log1p": Elementwise(1, partial(_call_libm, "log1pf")),
+    "cos": Elementwise(1, partial(_call_libm, "cosf")),
+    "sin": Elementwise(1, partial(_call_libm, "sinf")),
+    "erf": Elementwise(1, partial(_call_libm, "erff")),
 }
-CODES = (*ELEMENTWISE, "sum", "top", "gather", "scatter")
-_SUM, _TOP, _GATHER = (CODES.index(name) for name in ("sum", "top", "gather"))
+# In the last four operations, x is the first input and y is the second:
+#   sum      writes the sum of a span of x.
+#   top      writes the indices of the k largest numbers in a span of x.
+#   gather   sets each element of the result to the entry of x that y names.
+#   scatter  writes each element of x to the entry of the result that y names.
+OPERATIONS = (*ELEMENTWISE, "sum", "top", "gather", "scatter")
+_ELEMENTWISE_COUNT = len(ELEMENTWISE)
+_SUM = OPERATIONS.index("sum")
+_TOP = OPERATIONS.index("top")
+_GATHER = OPERATIONS.index("gather")
 
 
 @lazy_step
 def interpret(run: int, arguments: int, share: int) -> None:
-    address, count = unpack(arguments, 2)
+    """Run a table of instructions on each token. The arguments are its address and its length."""
+    table, instruction_count = unpack(arguments, 2)
     for token in share_of(run, share, token_count(run)):
-        for number in range(count):
-            own = address + 8 * _WIDTH * number
-            code, runs, length, listed, limit, step, table_type = unpack(own, 7)
-            buffers, strides = unpack(own + 56, OPERANDS), unpack(own + 88, OPERANDS)
-            starts = numba.carray(pointer(listed, np.int64), (runs, OPERANDS))
-            out_row, x_row = _row(run, buffers[0], token), _row(run, buffers[1], token)
-            y_row, z_row = _row(run, buffers[2], token), _row(run, buffers[3], token)
-            for n in range(runs):
-                out, x = out_row + starts[n, 0], x_row + starts[n, 1]
-                y, z = y_row + starts[n, 2], z_row + starts[n, 3]
-                if code < _SUM:
-                    _elementwise((code, length, out, x, y, z, *strides))
-                elif code == _SUM:
-                    _sum((length, out, x, strides[1]))
-                elif code == _TOP:
-                    _top(length, out, step, limit, x, strides[1])
+        for index in range(instruction_count):
+            instruction = table + _INSTRUCTION_BYTES * index
+            opcode, span_count, length, span_starts, entry_count, entry_stride, table_type = unpack(
+                instruction, _FIELD_COUNT
+            )
+            buffers = unpack(instruction + _BUFFERS_OFFSET, OPERANDS)
+            out_stride, x_stride, y_stride, z_stride = unpack(
+                instruction + _STRIDES_OFFSET, OPERANDS
+            )
+            starts = numba.carray(pointer(span_starts, np.int64), (span_count, OPERANDS))
+            out_row = _row_address(run, buffers[0], token)
+            x_row = _row_address(run, buffers[1], token)
+            y_row = _row_address(run, buffers[2], token)
+            z_row = _row_address(run, buffers[3], token)
+
+            for span in range(span_count):
+                out = out_row + starts[span, 0]
+                x = x_row + starts[span, 1]
+                y = y_row + starts[span, 2]
+                z = z_row + starts[span, 3]
+                if opcode < _ELEMENTWISE_COUNT:
+                    _elementwise(
+                        (opcode, length, out, x, y, z, out_stride, x_stride, y_stride, z_stride)
+                    )
+                elif opcode == _SUM:
+                    _sum((length, out, x, x_stride))
+                elif opcode == _TOP:
+                    _top_indices(length, out, entry_stride, entry_count, x, x_stride)
                 else:
                     for i in range(length):
-                        index = min(max(np.int64(_number(y + i * strides[2], 0)), 0), limit - 1)
-                        source, target = x + i * strides[1], out + i * strides[0]
-                        if code == _GATHER:
-                            floats(target, 1)[0] = _number(source + index * step, table_type)
+                        entry = np.int64(_read_number(y + i * y_stride, _FLOAT32))
+                        entry = min(max(entry, 0), entry_count - 1)
+                        source = x + i * x_stride
+                        target = out + i * out_stride
+                        if opcode == _GATHER:
+                            number = _read_number(source + entry * entry_stride, table_type)
+                            floats(target, 1)[0] = number
                         else:
-                            floats(target + index * step, 1)[0] = _number(source, 0)
+                            number = _read_number(source, _FLOAT32)
+                            floats(target + entry * entry_stride, 1)[0] = number
 
 
 @helper
-def _row(run: int, buffer: int, token: int) -> int:
-    return 0 if buffer == CONSTANT else address_of(run, buffer, token)
+def _row_address(run: int, buffer: int, token: int) -> int:
+    """Return the address that an operand's span starts are counted from."""
+    return 0 if buffer == NO_BUFFER else address_of(run, buffer, token)
 
 
 @helper
-def _number(address: int, table_type: int) -> np.float32:
-    if table_type == 0:
+def _read_number(address: int, table_type: int) -> np.float32:
+    """Read one number of the type `TABLE_TYPES[table_type]`, and widen it to float32."""
+    if table_type == _FLOAT32:
         return pointer(address, np.float32)[0]
+
     bits = np.uint32(pointer(address, np.uint16)[0])
-    if table_type == 1:
+    if table_type == _BFLOAT16:
         return np.uint32(bits << 16).view(np.float32)
-    moved = np.uint32((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13)
-    return moved.view(np.float32) * np.float32(2.0**112)  # This corrects the exponent's bias.
+
+    # The fields of a float16 move to their places in a float32. The exponent's bias is 15 in one
+    # and 127 in the other, so multiplying by 2**112 corrects it.
+    sign = (bits & 0x8000) << 16
+    exponent_and_mantissa = (bits & 0x7FFF) << 13
+    too_small = np.uint32(sign | exponent_and_mantissa).view(np.float32)
+    return too_small * np.float32(2.0**112)
 
 
 @helper
-def _top(length: int, out: int, step: int, count: int, values: int, stride: int) -> None:
-    """Write the places of the `count` largest values. Of equal ones, the earlier comes first."""
-    bound, bound_place = np.float32(np.inf), -1
-    for rank in range(count):
-        best, best_place = np.float32(0), -1
-        for place in range(length):
-            value = _number(values + place * stride, 0)
-            is_left = value < bound or (value == bound and place > bound_place)
-            if is_left and (best_place < 0 or value > best):
-                best, best_place = value, place
-        floats(out + rank * step, 1)[0] = max(best_place, 0)
-        bound, bound_place = best, best_place
+def _top_indices(length: int, out: int, out_stride: int, k: int, values: int, stride: int) -> None:
+    """Write the indices of the `k` largest values, largest first. Ties go to the earlier index.
+
+    Each rank takes one pass, which finds the best value that ranks below the previous winner.
+    """
+    previous_value = np.float32(np.inf)
+    previous_index = -1
+    for rank in range(k):
+        best_value = np.float32(0)
+        best_index = -1
+        for index in range(length):
+            value = _read_number(values + index * stride, _FLOAT32)
+            is_unchosen = value < previous_value or (
+                value == previous_value and index > previous_index
+            )
+            if is_unchosen and (best_index < 0 or value > best_value):
+                best_value = value
+                best_index = index
+
+        floats(out + rank * out_stride, 1)[0] = max(best_index, 0)
+        previous_value = best_value
+        previous_index = best_index
 
 
 @vector_loop
-def _elementwise(v: Vectors, code: Value, length: Value, *operands: Value) -> None:
-    out, *inputs = zip(operands[:OPERANDS], operands[OPERANDS:], strict=True)
-    for case in v.cases(v.builder.add(code, INDEX(1)), len(ELEMENTWISE)):
-        count, emit = ELEMENTWISE[CODES[case - 1]]
-        for _, rest in v.parts(length):
-            first = v.builder.sub(length, rest)
-            values = (_load(v, v.at(at, first, gap), gap, rest) for at, gap in inputs[:count])
-            _store(v, emit(v, *values), v.at(out[0], first, out[1]), out[1], rest)
+def _elementwise(
+    vectors: Vectors,
+    opcode: Value,
+    length: Value,
+    out: Value,
+    x: Value,
+    y: Value,
+    z: Value,
+    out_stride: Value,
+    x_stride: Value,
+    y_stride: Value,
+    z_stride: Value,
+) -> None:
+    """Apply one of the `ELEMENTWISE` operations along a span. Each gets a loop of its own."""
+    inputs = [(x, x_stride), (y, y_stride), (z, z_stride)]
+    case_from_one = vectors.builder.add(opcode, INDEX(1))
+    for case in vectors.cases(case_from_one, _ELEMENTWISE_COUNT):
+        operation = ELEMENTWISE[OPERATIONS[case - 1]]
+        for _, remaining in vectors.loop_over_floats(length):
+            first = vectors.builder.sub(length, remaining)
+            values = [
+                _load_strided(vectors, vectors.at(address, first, stride), stride, remaining)
+                for address, stride in inputs[: operation.input_count]
+            ]
+            result = operation.emit(vectors, *values)
+            result_pointer = vectors.at(out, first, out_stride)
+            _store_strided(vectors, result, result_pointer, out_stride, remaining)
 
 
 @vector_loop
-def _sum(v: Vectors, length: Value, out: Value, values: Value, stride: Value) -> None:
-    b, total = v.builder, v.variable(FLOATS(None))
-    for _, rest in v.parts(length):
-        part = _load(v, v.at(values, b.sub(length, rest), stride), stride, rest, repeats=False)
-        b.store(b.fadd(b.load(total), part), total)
-    lanes = [FLOAT(0), b.load(total)]
-    v.store(v.call(f"llvm.vector.reduce.fadd.v{LANES}f32", FLOAT, lanes), v.at(out, 0))
+def _sum(vectors: Vectors, length: Value, out: Value, values: Value, stride: Value) -> None:
+    """Write the sum of a span to `out`. The lanes add up separately, and then in their order."""
+    builder = vectors.builder
+    lane_sums = vectors.variable(FLOATS(None))
+    for _, remaining in vectors.loop_over_floats(length):
+        first = vectors.at(values, builder.sub(length, remaining), stride)
+        addend = _load_strided(vectors, first, stride, remaining, may_broadcast=False)
+        builder.store(builder.fadd(builder.load(lane_sums), addend), lane_sums)
+
+    reduce_sum = f"llvm.vector.reduce.fadd.v{LANES}f32"
+    total = vectors.call(reduce_sum, FLOAT, [FLOAT(0), builder.load(lane_sums)])
+    vectors.store(total, vectors.at(out, 0))
 
 
-def _load(v: Vectors, place: Value, stride: Value, rest: Value, *, repeats: bool = True) -> Value:
-    """The lanes after the first `rest` hold zeros, unless it `repeats` a number with no stride."""
-    b, result = v.builder, v.variable(FLOATS(None))
-    with b.if_else(_is_whole(v, stride, rest), likely=True) as (whole, other):
-        with whole:
-            b.store(v.load(place), result)
-        with other, b.if_else(b.icmp_signed("==", stride, INDEX(0 if repeats else -1))) as branches:
-            with branches[0]:
-                b.store(v.repeat(v.load(place, FLOAT)), result)
-            with branches[1]:
-                lanes = v.variable(FLOATS(None))
-                for lane in v.loop(_lanes(v, rest)):
-                    number = v.load(v.at(place, lane, stride), FLOAT)
-                    b.store(b.insert_element(b.load(lanes), number, lane), lanes)
-                b.store(b.load(lanes), result)
-    return b.load(result)
+def _load_strided(
+    vectors: Vectors, first: Value, stride: Value, remaining: Value, *, may_broadcast: bool = True
+) -> Value:
+    """Load a vector of floats that lie `stride` bytes apart. Lanes beyond `remaining` get zeros.
+
+    With `may_broadcast`, a stride of 0 takes a shortcut, which fills those lanes with the number
+    too.
+    """
+    builder = vectors.builder
+    result = vectors.variable(FLOATS(None))
+    broadcast_stride = 0 if may_broadcast else -1  # No stride is negative.
+
+    is_plain = _is_plain_vector(vectors, stride, remaining)
+    with builder.if_else(is_plain, likely=True) as (if_plain, if_not_plain):
+        with if_plain:
+            builder.store(vectors.load(first), result)
+        with if_not_plain:
+            is_broadcast = builder.icmp_signed("==", stride, INDEX(broadcast_stride))
+            with builder.if_else(is_broadcast) as (if_broadcast, if_scattered):
+                with if_broadcast:
+                    builder.store(vectors.broadcast(vectors.load(first, FLOAT)), result)
+                with if_scattered:
+                    builder.store(_load_lane_by_lane(vectors, first, stride, remaining), result)
+    return builder.load(result)
 
 
-def _store(v: Vectors, value: Value, place: Value, stride: Value, rest: Value) -> None:
-    with v.builder.if_else(_is_whole(v, stride, rest), likely=True) as (whole, other):
-        with whole:
-            v.store(value, place)
-        with other:
-            for lane in v.loop(_lanes(v, rest)):
-                v.store(v.builder.extract_element(value, lane), v.at(place, lane, stride))
+def _load_lane_by_lane(vectors: Vectors, first: Value, stride: Value, remaining: Value) -> Value:
+    builder = vectors.builder
+    result = vectors.variable(FLOATS(None))
+    for lane in vectors.loop(_used_lanes(vectors, remaining)):
+        number = vectors.load(vectors.at(first, lane, stride), FLOAT)
+        builder.store(builder.insert_element(builder.load(result), number, lane), result)
+    return builder.load(result)
 
 
-def _is_whole(v: Vectors, stride: Value, rest: Value) -> Value:
-    b = v.builder
-    return b.and_(b.icmp_signed("==", stride, INDEX(4)), b.icmp_signed(">=", rest, INDEX(LANES)))
+def _store_strided(
+    vectors: Vectors, vector: Value, first: Value, stride: Value, remaining: Value
+) -> None:
+    """Store at most `remaining` lanes of a vector, `stride` bytes apart."""
+    is_plain = _is_plain_vector(vectors, stride, remaining)
+    with vectors.builder.if_else(is_plain, likely=True) as (if_plain, if_not_plain):
+        with if_plain:
+            vectors.store(vector, first)
+        with if_not_plain:
+            for lane in vectors.loop(_used_lanes(vectors, remaining)):
+                number = vectors.builder.extract_element(vector, lane)
+                vectors.store(number, vectors.at(first, lane, stride))
 
 
-def _lanes(v: Vectors, rest: Value) -> Value:
-    return v.builder.select(v.builder.icmp_signed("<", rest, INDEX(LANES)), rest, INDEX(LANES))
+def _is_plain_vector(vectors: Vectors, stride: Value, remaining: Value) -> Value:
+    """Emit the test of whether the next floats are contiguous and fill a whole vector."""
+    is_contiguous = vectors.builder.icmp_signed("==", stride, INDEX(FLOAT_BYTES))
+    is_full = vectors.builder.icmp_signed(">=", remaining, INDEX(LANES))
+    return vectors.builder.and_(is_contiguous, is_full)
+
+
+def _used_lanes(vectors: Vectors, remaining: Value) -> Value:
+    """Emit `min(remaining, LANES)`."""
+    is_partial = vectors.builder.icmp_signed("<", remaining, INDEX(LANES))
+    return vectors.builder.select(is_partial, remaining, INDEX(LANES))

@@ -1,7 +1,14 @@
 """Write loops over LLVM's vectors, which LLVM adapts to the CPU.
 
 numba's own vectorizer does not keep a block of sums in registers, so the inner loops are written
-with this. All addresses and strides are integers that count bytes. Nothing checks any bounds.
+with this file. A function that takes a `Vectors` runs once, while its kernel is compiled, and each
+call in it *emits* instructions. Its `Value`s stand for numbers that exist only when the kernel
+runs.
+
+There are therefore two kinds of loop. A `for` over a Python range emits its body several times,
+which unrolls it. A `for` over `Vectors.loop` emits its body once, inside a real loop.
+
+All addresses and strides count bytes. Nothing checks any bounds.
 """
 
 import math
@@ -13,191 +20,310 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from eagle.backends.cpu.kernels.compiler import FEATURES, LANES
+from eagle.backends.cpu.kernels.compiler import FEATURES, FLOAT_BYTES, LANES
 
-Value = Any  # An LLVM value.
-INDEX, INT, SHORT, BYTE, FLOAT = (*map(ir.IntType, (64, 32, 16, 8)), ir.FloatType())
-FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
-WIDE = 2 * LANES  # The outputs in a row of sums, which takes two registers.
+Value = Any  # A Value is an LLVM value: a number, a vector or a pointer.
+
+# These are LLVM's types. Calling one makes a constant: INT(3) is a three, and INTS(None) is zeros.
+INDEX = ir.IntType(64)
+INT = ir.IntType(32)
+SHORT = ir.IntType(16)
+BYTE = ir.IntType(8)
+FLOAT = ir.FloatType()
+FLOATS = ir.VectorType(FLOAT, LANES)
+INTS = ir.VectorType(INT, LANES)
+
+VECTOR_BYTES = FLOAT_BYTES * LANES
+# A matrix product computes this many outputs together. One token's sums for them fill two vectors,
+# which are called the two halves.
+PANEL_WIDTH = 2 * LANES
+PANEL_ROW_BYTES = FLOAT_BYTES * PANEL_WIDTH
+
+# These are the arguments of LLVM's prefetch instruction.
+_FOR_READING = INT(0)
 _INTO_L2 = INT(2)
+_AS_DATA = INT(1)
+
+_MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
+_LN2_HIGH = 0.693359375  # This is ln 2 cut to a few bits, so that its small multiples are exact.
+_EXP_SERIES_DEGREE = 7
+_EXP_UNDERFLOW = -87  # Below about this, exp(x) is less than the smallest normal float32.
 
 
-def prefetches(tokens: int) -> bool:
-    """With no arithmetic in the way, Zen 4 streams weights faster by itself. Zen 3 does not."""
-    return tokens > 1 or not {"sse4a", "avx512f"} <= FEATURES
+def should_prefetch(tokens: int) -> bool:
+    """Say whether a product for this many tokens should prefetch its weights.
+
+    With one token there is little arithmetic in the way, and Zen 4 then streams the weights faster
+    by itself. Zen 3 does not.
+    """
+    is_amd_with_avx512 = {"sse4a", "avx512f"} <= FEATURES
+    return tokens > 1 or not is_amd_with_avx512
 
 
 def constant(number: float) -> Value:
+    """Return a vector of floats that has `number` in every lane."""
     return FLOATS([float(number)] * LANES)
 
 
+def int_constant(number: int) -> Value:
+    """Return a vector of 32-bit integers that has `number` in every lane."""
+    return INTS([number] * LANES)
+
+
 def vector_loop(emit: Callable[..., None]) -> Any:
-    """Make `emit(Vectors, *integers)` callable from a kernel, with one tuple of those integers."""
+    """Turn `emit(vectors, a, b, ...)` into a function that a kernel calls as `f((a, b, ...))`.
 
-    return intrinsic(lambda typing, integers: typed_loop(emit, integers))
+    The arguments are 64-bit integers. They come as one tuple, because the signature of a numba
+    intrinsic must have a fixed number of parameters.
+    """
+    return intrinsic(lambda typing_context, integers: typed_loop(emit, integers))
 
 
-def typed_loop(emit: Callable[..., None], *arguments: Any) -> Any:
-    """Return what an intrinsic must return for a loop whose last argument is its integers."""
+def typed_loop(emit: Callable[..., None], *argument_types: Any) -> Any:
+    """Return the signature and the code generator that numba needs to make `emit` an intrinsic.
+
+    The intrinsic's last argument is the tuple of integers that `emit` gets.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emit(Vectors(builder), *cgutils.unpack_tuple(builder, values[-1]))
+        integers = cgutils.unpack_tuple(builder, values[-1])
+        emit(Vectors(builder), *integers)
         return context.get_dummy_value()
 
-    *others, integers = arguments
-    return numba.void(*others, numba.types.UniTuple(numba.int64, len(integers))), generate
+    tuple_type = numba.types.UniTuple(numba.int64, len(argument_types[-1]))
+    signature = numba.void(*argument_types[:-1], tuple_type)
+    return signature, generate
 
 
 class Tile(NamedTuple):
-    """The inner loop of a matrix product. It multiplies a few tokens by part of a panel.
+    """The inner loop of a matrix product, which multiplies a few tokens by a part of one panel.
 
-    `emit` takes a `Vectors` and these integers:
-    rows, steps: the number of tokens and of steps.
-    inputs, stride: the first token's inputs, and the bytes to the next token's.
-    weights, sums: the panel's part, and the [rows, WIDE] floats that the products are added to.
-    ahead, pace: where to prefetch weights from, and the bytes by which each step moves on.
+    A panel holds the weights of PANEL_WIDTH outputs. The loop walks along the inputs in steps. A
+    step is one input for floats, and one group of inputs for integers.
+
+    `emit` takes a `Vectors`, and then these integers:
+
+    - `tokens` and `steps` are the numbers of tokens and of steps.
+    - `inputs` is the address of the first token's inputs, and `input_stride` leads to the next's.
+    - `weights` is the address of the panel's first step to multiply by.
+    - `sums` is the address of the floats [tokens, PANEL_WIDTH] that the products are added to.
+    - `prefetch_start` is the address of weights that will be needed later. Prefetching moves on
+      from there by `prefetch_stride` with each step.
     """
 
     emit: Callable[..., None]
-    rows: int  # The most tokens.
-    input_bytes: int  # What one step reads of a token.
-    weight_bytes: int  # What one step reads of the panel.
+    max_tokens: int
+    input_step_bytes: int
+    """One step reads this many bytes of each token's inputs."""
+    weight_step_bytes: int
+    """One step reads this many bytes of the panel."""
 
 
 class Vectors:
+    """Emits vector instructions and loops through an llvmlite `builder`."""
+
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
     def at(self, address: Value, count: Value | int, stride: Value | int = 1) -> Value:
-        """Return the byte pointer `address + count * stride`."""
-        b = self.builder
-        count, stride = (INDEX(n) if isinstance(n, int) else n for n in (count, stride))
-        start = b.inttoptr(address, BYTE.as_pointer()) if address.type == INDEX else address
-        return b.gep(start, [b.mul(count, stride)])
+        """Return the pointer `address + count * stride`. `address` is an integer or a pointer."""
+        if isinstance(count, int):
+            count = INDEX(count)
+        if isinstance(stride, int):
+            stride = INDEX(stride)
+        if address.type == INDEX:
+            address = self.builder.inttoptr(address, BYTE.as_pointer())
+        return self.builder.gep(address, [self.builder.mul(count, stride)])
 
-    def load(self, place: Value, kind: Any = FLOATS) -> Value:
-        return self.builder.load(self.builder.bitcast(place, kind.as_pointer()), align=1)
+    def load(self, pointer: Value, kind: Any = FLOATS) -> Value:
+        """Load a value of the type `kind` from a pointer, which need not be aligned."""
+        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
 
-    def load_first(self, place: Value, count: Value) -> Value:
-        """Load `count` floats, and fill the other lanes with zeros."""
-        b = self.builder
-        wanted = b.icmp_signed("<", INTS(list(range(LANES))), self.repeat(b.trunc(count, INT)))
-        arguments = [b.bitcast(place, FLOATS.as_pointer()), INT(4), wanted, FLOATS(None)]
+    def load_first(self, pointer: Value, count: Value) -> Value:
+        """Load up to `count` floats into a vector, and fill its other lanes with zeros."""
+        lane_numbers = INTS(list(range(LANES)))
+        counts = self.broadcast(self.builder.trunc(count, INT))
+        is_loaded = self.builder.icmp_signed("<", lane_numbers, counts)
+
+        vector_pointer = self.builder.bitcast(pointer, FLOATS.as_pointer())
+        alignment = INT(FLOAT_BYTES)
+        arguments = [vector_pointer, alignment, is_loaded, FLOATS(None)]
         return self.call(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, arguments)
 
-    def store(self, value: Value, place: Value) -> None:
-        self.builder.store(value, self.builder.bitcast(place, value.type.as_pointer()), align=1)
+    def load_bfloat16_halves(self, pointer: Value) -> list[Value]:
+        """Load PANEL_WIDTH bfloat16 numbers as two vectors of floats.
 
-    def repeat(self, number: Value) -> Value:
-        first = self.builder.insert_element(ir.VectorType(number.type, LANES)(None), number, INT(0))
-        return self.pick(first, first, [0] * LANES)
+        The numbers must be interleaved, so that 32-bit word n holds number n in its low bits and
+        number n + LANES in its high bits. A bfloat16 is the high half of a float32, so one shift
+        and one mask widen them all.
+        """
+        words = self.load(pointer, INTS)
+        first_half = self.builder.shl(words, int_constant(16))
+        second_half = self.builder.and_(words, int_constant(-(2**16)))
+        return [self.builder.bitcast(half, FLOATS) for half in (first_half, second_half)]
 
-    def repeat_bits(self, bits: Value) -> Value:
-        """A loop's arguments are integers, so a float goes as its bits."""
-        return self.repeat(self.builder.bitcast(self.builder.trunc(bits, INT), FLOAT))
+    def store(self, value: Value, pointer: Value) -> None:
+        self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
-    def pick(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
-        """Select lanes of two vectors that are laid end to end."""
-        return self.builder.shuffle_vector(first, second, ir.VectorType(INT, len(lanes))([*lanes]))
+    def prefetch(self, pointer: Value) -> None:
+        """Ask the CPU to fetch a cache line. An invalid address does no harm."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, _INTO_L2, _AS_DATA])
+
+    def broadcast(self, number: Value) -> Value:
+        """Return a vector that has `number` in every lane."""
+        zeros = ir.VectorType(number.type, LANES)(None)
+        in_first_lane = self.builder.insert_element(zeros, number, INT(0))
+        return self.shuffle(in_first_lane, in_first_lane, [0] * LANES)
+
+    def broadcast_bits(self, bits: Value) -> Value:
+        """Broadcast the float32 whose bits an integer holds.
+
+        A vector loop takes only integers, so that is how a kernel passes it a float.
+        """
+        number = self.builder.bitcast(self.builder.trunc(bits, INT), FLOAT)
+        return self.broadcast(number)
+
+    def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        """Return the chosen `lanes` of two vectors.
+
+        The second's lanes follow on from the first's.
+        """
+        lane_numbers = ir.VectorType(INT, len(lanes))(list(lanes))
+        return self.builder.shuffle_vector(first, second, lane_numbers)
 
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
-        """Transpose LANES vectors. Each stage swaps one bit of the row's and the lane's numbers."""
-        rows, lanes = list(rows), range(LANES)
-        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
-            low = [LANES + lane - bit if lane & bit else lane for lane in lanes]
-            for row in (row for row in lanes if not row & bit):
-                pair = rows[row], rows[row + bit]
-                rows[row], rows[row + bit] = (
-                    self.pick(*pair, [n + k for n in low]) for k in (0, bit)
-                )
+        """Transpose a square matrix of LANES vectors.
+
+        Transposing swaps each number's row with its lane. Each stage swaps one bit of the two, by
+        exchanging lanes between the pairs of rows whose numbers differ only in that bit.
+        """
+        rows = list(rows)
+        bit = 1
+        while bit < LANES:
+            upper_lanes = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+            lower_lanes = [lane + bit for lane in upper_lanes]
+            for row in range(LANES):
+                if row & bit:
+                    continue
+                upper = rows[row]
+                lower = rows[row + bit]
+                rows[row] = self.shuffle(upper, lower, upper_lanes)
+                rows[row + bit] = self.shuffle(upper, lower, lower_lanes)
+            bit *= 2
         return rows
 
-    def bfloat16_pairs(self, place: Value) -> list[Value]:
-        """Widen WIDE numbers, of which number n is stored beside number n + LANES."""
-        b, pairs = self.builder, self.load(place, INTS)
-        halves = b.shl(pairs, INTS([16] * LANES)), b.and_(pairs, INTS([-(2**16)] * LANES))
-        return [b.bitcast(half, FLOATS) for half in halves]
+    def variable(self, initial: Value) -> Value:
+        """Return a variable for `builder.load` and `builder.store`. LLVM puts it in a register."""
+        return cgutils.alloca_once_value(self.builder, initial)
 
-    def variable(self, first: Value) -> Value:
-        return cgutils.alloca_once_value(self.builder, first)
+    def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
+        """Return `left * right + addend`, rounded only once if the CPU can fuse the two."""
+        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, [left, right, addend])
 
     def add_product(self, total: Value, left: Value, right: Value) -> None:
-        """Add to a variable. The CPU rounds once if it has the instruction for that."""
+        """Add `left * right` to the variable `total`."""
         self.builder.store(self.multiply_add(left, right, self.builder.load(total)), total)
 
     def exp(self, x: Value) -> Value:
-        """Return exp(x) for x <= 0, as 2**whole * exp(rest)."""
-        b, rounder = self.builder, constant(1.5 * 2**23 + 127)  # Its last bits become an exponent.
-        shifted = self.multiply_add(x, constant(1 / math.log(2)), rounder)
-        whole, rest, series = b.fsub(shifted, rounder), x, constant(1 / math.factorial(7))
-        for part in (0.693359375, math.log(2) - 0.693359375):  # The first product is exact.
-            rest = self.multiply_add(whole, constant(-part), rest)
-        for power in reversed(range(7)):
-            series = self.multiply_add(series, rest, constant(1 / math.factorial(power)))
-        scale = b.bitcast(b.shl(b.bitcast(shifted, INTS), INTS([23] * LANES)), FLOATS)
-        return b.select(b.fcmp_ordered("<", x, constant(-87)), constant(0), b.fmul(series, scale))
+        """Return exp(x), for x <= 0.
 
-    def prefetch(self, place: Value) -> None:
-        self.call("llvm.prefetch.p0", ir.VoidType(), [place, INT(0), _INTO_L2, INT(1)])
+        With n = round(x / ln 2) and r = x - n ln 2, exp(x) is 2**n * exp(r). The remainder r is
+        small, so a short Taylor series gives exp(r).
+        """
+        builder = self.builder
+
+        # A float32 near 1.5 * 2**23 has no bits for a fraction, so adding one rounds to an integer.
+        # The sum's lowest bits then hold n + 127, which is the stored exponent of 2**n.
+        rounder = constant(1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS)
+        shifted = self.multiply_add(x, constant(1 / math.log(2)), rounder)
+        n = builder.fsub(shifted, rounder)
+
+        # n ln 2 is subtracted in two parts, so that the larger part has no rounding error.
+        remainder = self.multiply_add(n, constant(-_LN2_HIGH), x)
+        remainder = self.multiply_add(n, constant(-(math.log(2) - _LN2_HIGH)), remainder)
+
+        series = constant(1 / math.factorial(_EXP_SERIES_DEGREE))
+        for power in reversed(range(_EXP_SERIES_DEGREE)):
+            series = self.multiply_add(series, remainder, constant(1 / math.factorial(power)))
+
+        exponent_bits = builder.shl(builder.bitcast(shifted, INTS), int_constant(_MANTISSA_BITS))
+        power_of_two = builder.bitcast(exponent_bits, FLOATS)
+        underflows = builder.fcmp_ordered("<", x, constant(_EXP_UNDERFLOW))
+        return builder.select(underflows, constant(0), builder.fmul(series, power_of_two))
 
     def pinned(self, value: Value) -> Value:
-        """Return an x86 vector as it is. LLVM cannot move arithmetic across this point."""
-        kind = ir.FunctionType(value.type, [value.type])
-        return self.builder.asm(kind, "", "=x,0", [value], side_effect=True)
+        """Pass an x86 vector through a barrier that LLVM cannot move arithmetic across.
 
-    def call(self, name: str, result: Any, arguments: Sequence[Value]) -> Value:
-        kind = ir.FunctionType(result, [each.type for each in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        The barrier is an empty piece of assembly that claims to rewrite the vector's register.
+        """
+        function_type = ir.FunctionType(value.type, [value.type])
+        return self.builder.asm(function_type, "", "=x,0", [value], side_effect=True)
+
+    def call(self, name: str, result_type: Any, arguments: Sequence[Value]) -> Value:
+        """Call one of LLVM's intrinsics, or a function of the C library, by its name."""
+        function_type = ir.FunctionType(result_type, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, function_type, name)
         return self.builder.call(function, arguments)
 
     def loop(self, count: Value) -> Iterator[Value]:
-        """The body of a `for` over this is emitted once, and runs `count` times."""
+        """Emit a loop of `count` turns around the body of a `for`, and yield the turn's index."""
         with cgutils.for_range(self.builder, count) as loop:
             yield loop.index
 
-    def parts(self, count: Value) -> Iterator[tuple[Value, Value]]:
-        """Loop over `count` floats. Yield each vector's offset, and how many floats are left."""
-        b, lanes = self.builder, INDEX(LANES)
-        for part in self.loop(b.udiv(b.add(count, INDEX(LANES - 1)), lanes)):
-            yield b.mul(part, INDEX(4 * LANES)), b.sub(count, b.mul(part, lanes))
+    def loop_over_floats(self, count: Value) -> Iterator[tuple[Value, Value]]:
+        """Emit a loop over `count` floats that takes one vector in each turn.
 
-    def cases(self, value: Value, most: int) -> Iterator[int]:
-        """The body of a `for` over this is emitted for each number that `value` may be."""
-        done = self.builder.append_basic_block()
-        switch = self.builder.switch(value, done)
-        for number in range(1, most + 1):
-            switch.add_case(INDEX(number), case := self.builder.append_basic_block())
+        It yields the vector's offset in bytes, and the number of floats from there to the end.
+        """
+        builder = self.builder
+        vector_count = builder.udiv(builder.add(count, INDEX(LANES - 1)), INDEX(LANES))
+        for index in self.loop(vector_count):
+            offset = builder.mul(index, INDEX(VECTOR_BYTES))
+            remaining = builder.sub(count, builder.mul(index, INDEX(LANES)))
+            yield offset, remaining
+
+    def cases(self, value: Value, max_value: int) -> Iterator[int]:
+        """Emit a switch on `value`, with the body of a `for` as each case from 1 to `max_value`.
+
+        The body gets its case as a Python int, so it can unroll loops by that number.
+        """
+        after_switch = self.builder.append_basic_block()
+        switch = self.builder.switch(value, after_switch)
+        for number in range(1, max_value + 1):
+            case = self.builder.append_basic_block()
+            switch.add_case(INDEX(number), case)
             self.builder.position_at_end(case)
             yield number
-            self.builder.branch(done)
-        self.builder.position_at_end(done)
+            self.builder.branch(after_switch)
+        self.builder.position_at_end(after_switch)
 
-    def tile_of_sums(
+    def sums_in_registers(
         self,
         rows: Value,
-        most: int,
+        max_rows: int,
         sums: Value,
-        stride: Value | int = 4 * WIDE,
+        stride: Value | int = PANEL_ROW_BYTES,
         *,
         starts_at_zero: bool = False,
     ) -> Iterator[list[list[Value]]]:
-        """Hold `rows` rows of WIDE sums in registers during the body of a `for` over this."""
-        for height in self.cases(rows, most):
-            places = [
-                [self.at(self.at(sums, row, stride), n, 4 * LANES) for n in (0, 1)]
-                for row in range(height)
-            ]
-            totals = [
-                [
-                    self.variable(FLOATS(None) if starts_at_zero else self.load(place))
-                    for place in row
-                ]
-                for row in places
-            ]
-            yield totals
-            for row, held in zip(places, totals, strict=True):
-                for place, total in zip(row, held, strict=True):
-                    self.store(self.builder.load(total), place)
+        """Keep the floats [rows, PANEL_WIDTH] at `sums` in registers during the body of a `for`.
 
-    def multiply_add(self, *operands: Value) -> Value:
-        return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, operands)
+        The body gets two variables for each row, and is emitted once for each possible number of
+        rows. The variables are loaded before it, unless `starts_at_zero`, and are stored after it.
+        """
+        for row_count in self.cases(rows, max_rows):
+            pointers = []
+            for row in range(row_count):
+                for half in (0, 1):
+                    pointers.append(self.at(self.at(sums, row, stride), half, VECTOR_BYTES))
+
+            totals = []
+            for pointer in pointers:
+                initial = FLOATS(None) if starts_at_zero else self.load(pointer)
+                totals.append(self.variable(initial))
+
+            yield [totals[2 * row : 2 * row + 2] for row in range(row_count)]
+
+            for pointer, total in zip(pointers, totals, strict=True):
+                self.store(self.builder.load(total), pointer)

@@ -1,25 +1,35 @@
-"""Memory for packed weights. Small matrices share a block, so that they get huge pages too."""
+"""Allocate memory for packed weights, in huge pages.
+
+Huge pages spare the CPU most of its address translations while it streams the weights. A small
+matrix would not fill one, so small matrices are cut from a block that they share.
+"""
 
 import threading
 
 import torch
 from torch import Tensor
 
+from eagle.backends.cpu.kernels.compiler import LINE_BYTES, rounded_up
 from eagle.core.tensors import zeros_in_huge_pages
 
-_BLOCK = 32 * 1024**2
+_SHARED_BLOCK_BYTES = 32 * 1024**2
+_MAX_SHARING_BYTES = _SHARED_BLOCK_BYTES // 4  # A larger matrix gets memory of its own.
+
 _lock = threading.Lock()
-_rest = zeros_in_huge_pages(0)
+_unused = zeros_in_huge_pages(0)  # This is the part of the shared block that is still free.
 
 
 def allocate(size: int) -> Tensor:
-    """Return at least `size` bytes that start at a cache line."""
-    global _rest
-    size += -size % 64
-    if size > _BLOCK // 4:
+    """Return at least `size` zero bytes that start at a cache line."""
+    global _unused
+    size = rounded_up(size, LINE_BYTES)
+    if size > _MAX_SHARING_BYTES:
         return zeros_in_huge_pages(size)
-    with _lock, torch.inference_mode(False):  # A later caller may write to the block in any mode.
-        if len(_rest) < size:
-            _rest = zeros_in_huge_pages(_BLOCK)
-        taken, _rest = _rest[:size], _rest[size:]
-    return taken
+
+    # A block that was made in inference mode could not be written by a later caller outside it.
+    with _lock, torch.inference_mode(False):
+        if len(_unused) < size:
+            _unused = zeros_in_huge_pages(_SHARED_BLOCK_BYTES)
+        memory = _unused[:size]
+        _unused = _unused[size:]
+    return memory

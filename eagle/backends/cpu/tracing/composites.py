@@ -1,4 +1,16 @@
-"""torch's operations that a trace records as simpler ones. Each has its name in ATen."""
+"""Rewrite torch's complex operations as the simple ones that a traced program has.
+
+A program has only arithmetic, `eq`, `lt`, `where`, a few functions such as `sigmoid`, and `sum`,
+`topk`, `gather` and `scatter`. torch has a table of such rewritings, `torch._decomp`, which is used
+wherever it reaches those operations with no extra work. This file defines the others. For each of
+them, torch's table fails in one of these ways:
+
+- It has no entry, as for `bmm`, `index` and `rms_norm`.
+- It treats the operation as primitive, as for `cat`, `gt`, `neg`, `rsqrt`, `tanh` and a cube.
+- It leads to an operation that a program lacks, as `softmax` leads to `amax` and `clamp` to
+  `isnan`.
+- It adds work for every token, as for `addcmul`, `relu` and GELU's approximation.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,80 +19,137 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 
 from eagle.errors import Unsupported, require
 
+aten = torch.ops.aten
 
-def _converted(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    """A program has only float32, which also stands for integers and for truth values."""
-    dtype = dtype or x.dtype
+_TORCH_DECOMPOSITIONS = get_decompositions(
+    [
+        aten.clamp_max,
+        aten.clamp_min,
+        aten.masked_fill,
+        aten.mean,
+        aten.rsub,
+        aten.silu,
+        aten.softplus,
+        aten.stack,
+        aten.zero,
+    ]
+)
+_GELU_CUBIC_FACTOR = 0.044715
+
+
+def decomposition_of(operation: Any) -> Callable[..., Any] | None:
+    """Return a function that computes an ATen `operation` from simpler ones, if there is one."""
+    if operation in _TORCH_DECOMPOSITIONS:
+        return _TORCH_DECOMPOSITIONS[operation]
+    return _OWN_DECOMPOSITIONS.get(operation.overloadpacket.__name__)
+
+
+def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    """Convert a tensor's type, if that rounds nothing.
+
+    A program holds every number as a float32, even an integer or a truth value. So it cannot
+    reproduce the rounding to a narrower float or to an integer.
+    """
+    if dtype is None:
+        dtype = x.dtype
     if dtype == torch.bool and x.dtype != torch.bool:
         return x != 0
-    is_exact = dtype == torch.float32 or not (dtype.is_floating_point or x.is_floating_point())
+
+    is_between_integers = not dtype.is_floating_point and not x.is_floating_point()
+    is_exact = dtype == torch.float32 or is_between_integers
     require(is_exact, f"it converts {x.dtype} to {dtype}", Unsupported)
     return torch.empty_like(x, dtype=dtype).copy_(x)
 
 
+def _clone(x: Tensor, memory_format: torch.memory_format = torch.preserve_format) -> Tensor:
+    return torch.empty_like(x, memory_format=memory_format).copy_(x)
+
+
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    parts = [each for each in tensors if each.numel()]
-    sizes, shape = [each.shape[dim] for each in parts], list(parts[0].shape)
+    parts = [tensor for tensor in tensors if tensor.numel()]
+    sizes = [part.shape[dim] for part in parts]
+    shape = list(parts[0].shape)
     shape[dim] = sum(sizes)
-    whole = torch.empty(shape, dtype=reduce(torch.promote_types, (each.dtype for each in parts)))
-    for place, part in zip(whole.split(sizes, dim), parts, strict=True):
-        place.copy_(part)
-    return whole
+    dtype = reduce(torch.promote_types, [part.dtype for part in parts])
+
+    joined = torch.empty(shape, dtype=dtype)
+    for destination, part in zip(joined.split(sizes, dim), parts, strict=True):
+        destination.copy_(part)
+    return joined
 
 
-def _padded(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
+def _constant_pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     require(len(pad) == 2 and min(pad) >= 0, "it pads several axes, or cuts one", Unsupported)
-    before, after = (x.new_full((*x.shape[:-1], count), value) for count in pad)
+    before = x.new_full((*x.shape[:-1], pad[0]), value)
+    after = x.new_full((*x.shape[:-1], pad[1]), value)
     return torch.cat([before, x, after], -1)
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     for shift, dim in zip(shifts, dims, strict=True):
-        x = torch.cat(x.tensor_split([-shift % x.shape[dim]], dim)[::-1], dim)
+        front, back = x.tensor_split([-shift % x.shape[dim]], dim)
+        x = torch.cat([back, front], dim)
     return x
 
 
-def _power(x: Tensor, exponent: float) -> Tensor:
-    require(exponent in (2, 3, 0.5, -0.5), f"it takes a power of {exponent}", Unsupported)
-    if exponent > 1:
-        return x * x if exponent == 2 else x * x * x
-    return x.sqrt() if exponent > 0 else x.rsqrt()
+def _pow(x: Tensor, exponent: float) -> Tensor:
+    if exponent == 2:
+        return x * x
+    if exponent == 3:
+        return x * x * x
+    if exponent == 0.5:
+        return x.sqrt()
+    if exponent == -0.5:
+        return x.rsqrt()
+    raise Unsupported(f"it takes a power of {exponent}")
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    # torch computes `1 / x` with `reciprocal`, so writing that here would recurse.
+    return torch.div(torch.ones(()), x)
+
+
+def _addcmul(x: Tensor, left: Tensor, right: Tensor, value: float = 1) -> Tensor:
+    product = left * right
+    if value != 1:
+        product = product * value
+    return x + product
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = x if min is None else torch.where(x < min, min, x)
-    return x if max is None else torch.where(x > max, max, x)
+    if min is not None:
+        x = torch.where(x < min, min, x)
+    if max is not None:
+        x = torch.where(x > max, max, x)
+    return x
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
-        return x * (math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)).sigmoid()
+        # The usual form has (1 + tanh(y)) / 2, which equals sigmoid(2 y).
+        cubic = x + _GELU_CUBIC_FACTOR * x * x * x
+        return x * (math.sqrt(8 / math.pi) * cubic).sigmoid()
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
-def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
-    return torch.where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
-
-
-def _mean(x: Tensor, dim: Sequence[int], keepdim: bool = False, dtype: Any = None) -> Tensor:
-    total = x.sum(list(dim), keepdim)
-    return total / (x.numel() // total.numel())
-
-
 def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    weights = (x - x.topk(1, dim).values).exp()
+    largest = x.topk(1, dim).values
+    weights = (x - largest).exp()
     return weights / weights.sum(dim, keepdim=True)
 
 
 def _rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    squares = (x * x).mean(list(range(-len(shape), 0)), keepdim=True)
-    x = x * (squares + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
-    return x if weight is None else x * weight
+    if eps is None:
+        eps = torch.finfo(x.dtype).eps
+    mean_square = (x * x).mean(_last_axes(shape), keepdim=True)
+    normed = x * (mean_square + eps).rsqrt()
+    return normed if weight is None else normed * weight
 
 
 def _layer_norm(
@@ -89,46 +158,56 @@ def _layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-    *_: Any,
+    cudnn_enable: bool = True,
 ) -> Tensor:
-    x = _rms_norm(x - x.mean(list(range(-len(shape), 0)), keepdim=True), shape, weight, eps)
-    return x if bias is None else x + bias
+    centered = x - x.mean(_last_axes(shape), keepdim=True)
+    normed = _rms_norm(centered, shape, weight, eps)
+    return normed if bias is None else normed + bias
+
+
+def _last_axes(shape: Sequence[int]) -> list[int]:
+    return list(range(-len(shape), 0))
 
 
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    index, *others = indices
-    is_lookup = index is not None and not others and index.dtype != torch.bool
-    require(is_lookup, "it indexes by a mask, or along several axes", Unsupported)
-    assert index is not None
-    return torch.embedding(x.reshape(len(x), -1), index).view(*index.shape, *x.shape[1:])
+    """Compute `x[index]`, for one tensor of integers, as a lookup in a table of embeddings."""
+    index = indices[0]
+    if len(indices) > 1 or index is None or index.dtype == torch.bool:
+        raise Unsupported("it indexes by a mask, or along several axes")
+    rows = torch.embedding(x.reshape(len(x), -1), index)
+    return rows.view(*index.shape, *x.shape[1:])
 
 
-def _index_put(x: Tensor, indices: Sequence[Tensor], value: Tensor, adds: bool = False) -> Tensor:
-    is_fill = [each.dtype for each in indices] == [torch.bool] and indices[0].shape == x.shape
-    require(is_fill and not (adds or value.dim()), "it writes to indexed entries", Unsupported)
-    return torch.where(indices[0], value, x)
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor], value: Tensor, accumulate: bool = False
+) -> Tensor:
+    """Compute `x[mask] = value`, for a mask of the shape of `x` and a single value."""
+    mask = indices[0]
+    is_one_full_mask = len(indices) == 1 and mask.dtype == torch.bool and mask.shape == x.shape
+    sets_one_value = not accumulate and value.dim() == 0
+    require(is_one_full_mask and sets_one_value, "it writes to indexed entries", Unsupported)
+    return torch.where(mask, value, x)
 
 
-def _outer_products(x: Tensor, y: Tensor) -> Tensor:
-    return (x[..., None] * y[..., None, :, :]).sum(-2)
+def _bmm(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two small matrices that may both depend on the token, element by element."""
+    products = left[..., None] * right[..., None, :, :]
+    return products.sum(-2)
 
 
-COMPOSITES: dict[str, Callable[..., Any]] = {
+# The keys are ATen's names. A truth value is 0 or 1, so `and` is a product.
+_OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_softmax": _softmax,
-    "_to_copy": _converted,
-    "addcmul": lambda x, y, z, value=1: x + (y * z if value == 1 else y * z * value),
+    "_to_copy": _to_copy,
+    "addcmul": _addcmul,
     "bitwise_and": lambda x, y: x * y,
     "bitwise_not": lambda x: x == 0,
     "bitwise_or": lambda x, y: torch.where(x, x, y),
-    "bmm": _outer_products,
+    "bmm": _bmm,
     "cat": _cat,
     "clamp": _clamp,
-    "clamp_max": lambda x, limit: _clamp(x, None, limit),
-    "clamp_min": _clamp,
-    "clone": lambda x, memory_format=torch.preserve_format: torch.empty_like(
-        x, memory_format=memory_format
-    ).copy_(x),
-    "constant_pad_nd": _padded,
+    "clone": _clone,
+    "constant_pad_nd": _constant_pad,
     "fill": torch.full_like,
     "ge": lambda x, y: ~(x < y),
     "gelu": _gelu,
@@ -137,20 +216,13 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "layer_norm": _layer_norm,
     "le": lambda x, y: ~(x > y),
-    "masked_fill": lambda x, mask, value: torch.where(mask, value, x),
-    "mean": _mean,
     "ne": lambda x, y: ~(x == y),
     "neg": lambda x: x * -1,
-    "pow": _power,
-    "reciprocal": lambda x: torch.div(torch.ones(()), x),
-    "relu": lambda x: _clamp(x, 0.0),
+    "pow": _pow,
+    "reciprocal": _reciprocal,
+    "relu": lambda x: _clamp(x, min=0.0),
     "rms_norm": _rms_norm,
     "roll": _roll,
-    "rsqrt": lambda x: torch.div(torch.ones(()), x.sqrt()),
-    "rsub": lambda x, y: torch.sub(torch.as_tensor(y), x),
-    "silu": lambda x: x * x.sigmoid(),
-    "softplus": _softplus,
-    "stack": lambda tensors, dim=0: _cat([each.unsqueeze(dim) for each in tensors], dim),
+    "rsqrt": lambda x: _reciprocal(x.sqrt()),
     "tanh": lambda x: 2 * (2 * x).sigmoid() - 1,
-    "zero": torch.zeros_like,
 }

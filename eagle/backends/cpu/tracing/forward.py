@@ -1,4 +1,9 @@
-"""Trace a model's forward pass, with the compiled steps for its products and its token mixers."""
+"""Trace a model's forward pass, with compiled steps for its products, attention and recurrence.
+
+A caller runs its model on one dummy token inside `TracedForward.recording`, and has the model's
+layers call the `TracedForward` wherever they would mix tokens. `TracedForward.program` then gives
+a program, which `run_over` runs on real tokens and a real cache.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,67 +25,98 @@ from eagle.nn.linear import PackedLinear
 
 
 class TracedForward:
-    """The `Mix` of the one token that is traced. Its results have the right shapes, and no more."""
+    """Stands in for attention and recurrence while a model runs on the one token that is traced.
+
+    Each of those methods records the compiled steps that will do the real work. It returns zeros of
+    the right shape, so that the model can go on.
+    """
 
     def __init__(self, model: nn.Module, layers: AttentionLayers) -> None:
-        self._model, self._layers, self._trace = model, layers, Trace()
+        self._model = model
+        self._layers = layers
+        self._trace = Trace()
         self._programs: dict[Hashable, Program] = {}
+        # A cache lists its tensors of keys and values first. Two tensors for the convolutions come
+        # next, and then two for the scans.
+        self._convolution_tensor_index = len(layers.planes)
+        self._scan_tensor_index = len(layers.planes) + 2
 
     @contextmanager
     def recording(self, source: Tensor) -> Iterator[None]:
         """Record what is computed from `source`, which is one token's input to a program."""
-        self._trace.marked(source)
+        self._trace.track(source)
         self._source = source
-        with ExitStack() as stack, torch.inference_mode(), self._trace:
+        with ExitStack() as hooks, torch.inference_mode(), self._trace:
             for module in self._model.modules():
                 if isinstance(module, PackedLinear):
-                    stack.enter_context(module.register_forward_hook(self._multiplied))
+                    hooks.enter_context(module.register_forward_hook(self._record_product))
             yield
 
     def as_ids(self, tensor: Tensor) -> Tensor:
-        """A program's input is float32, also where it holds whole numbers."""
-        return torch.zeros(tensor.shape[:-1], dtype=torch.long).copy_(tensor[..., 0])
+        """Turn a program's input [..., 1], which is always float32, into token ids [...]."""
+        ids = torch.zeros(tensor.shape[:-1], dtype=torch.long)
+        return ids.copy_(tensor[..., 0])
 
     def program(
         self, key: Hashable, source: Tensor, results: Callable[[], list[Tensor]]
     ) -> Program:
-        """Return the program that maps `source` to the `results`, side by side."""
+        """Return the program that maps the traced tensor `source` to the `results`.
+
+        The program's output is the results, joined along their last axis. It is built only once for
+        each `key`, and `results` is called only then.
+        """
         if key not in self._programs:
-            trace = self._trace
-            with torch.inference_mode(), trace:
+            with torch.inference_mode(), self._trace:
                 parts = results()
-                joined = trace.whole(torch.cat(parts, -1) if len(parts) > 1 else parts[0])
-            self._programs[key] = lower(trace.records, trace.marked(source), trace.marked(joined))
+                joined = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+                output = self._trace.as_whole_buffer(joined)
+            source_memory = self._trace.track(source)
+            output_memory = self._trace.track(output)
+            self._programs[key] = lower(self._trace.records, source_memory, output_memory)
         return self._programs[key]
 
     @property
     def positions(self) -> Tensor:
-        def add_to(program: Program, _: Buffer, target: Buffer) -> None:
-            program.add(copies.positions(), target)
+        """A tensor [1, 1] that stands for the token's position in its text."""
 
-        return self._trace.call(add_to, self._source, torch.zeros(1, 1, dtype=torch.long))
+        def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
+            program.add(copies.write_positions(), target)
+
+        position = torch.zeros(1, 1, dtype=torch.long)
+        return self._trace.record_call(add_steps, self._source, position)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        shape, (name, plane) = self._layers.shapes[layer], self._layers.places[layer]
-        require(query.shape[::2] == key.shape[::2] == (1, 1), "it adds tokens", Unsupported)
-        place = list(self._layers.planes).index(name), plane, query.shape[1]
+        """Record one layer's attention. The arguments are [1, heads, 1, head_dim]."""
+        rows, heads, tokens, _ = query.shape
+        key_rows, _, key_tokens, _ = key.shape
+        require(rows == tokens == key_rows == key_tokens == 1, "it adds tokens", Unsupported)
+
+        shape = self._layers.shapes[layer]
+        tensor_name, plane = self._layers.places[layer]
+        tensor_index = list(self._layers.planes).index(tensor_name)
+        window = shape.window or 0
         sinks = 0 if shape.sinks is None else shape.sinks.data_ptr()
 
-        def add_to(program: Program, source: Buffer, target: Buffer) -> None:
-            program.add(copies.store(), source, *place)
-            program.add(attend(), source, target, *place, shape.window or 0, sinks)
+        def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
+            program.add(copies.store_keys_and_values(), source, tensor_index, plane, heads)
+            program.add(attend(), source, target, tensor_index, plane, heads, window, sinks)
 
-        source = torch.cat([query, key, value], 1)
-        return self._trace.call(add_to, source, torch.zeros(query.shape))
+        inputs = torch.cat([query, key, value], 1)
+        return self._trace.record_call(add_steps, inputs, torch.zeros(query.shape))
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        first = torch.zeros(len(weight)) if bias is None else bias
-        weights, tensor = torch.cat([first[None], weight.T.flip(0)]), len(self._layers.planes)
+        """Record one layer's short convolution. `weight` is [channels, taps], oldest tap first."""
+        if bias is None:
+            bias = torch.zeros(len(weight))
+        newest_tap_first = weight.T.flip(0)
+        weights = torch.cat([bias[None], newest_tap_first])
+        tensor_index = self._convolution_tensor_index
 
-        def add_to(program: Program, source: Buffer, target: Buffer) -> None:
-            program.add(recurrent.convolve(), source, target, tensor, layer, weights.data_ptr())
+        def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
+            step = recurrent.convolve()
+            program.add(step, source, target, tensor_index, layer, weights.data_ptr())
 
-        return self._trace.call(add_to, inputs, torch.zeros(inputs.shape))
+        return self._trace.record_call(add_steps, inputs, torch.zeros(inputs.shape))
 
     def scan(
         self,
@@ -91,30 +127,47 @@ class TracedForward:
         log_decay: Tensor,
         gate: Tensor | None,
     ) -> Tensor:
-        tensor, sizes = len(self._layers.planes) + 2, (key.shape[2], value.shape[3])
+        """Record one layer's recurrence, whose arguments are those of `Recurrent.scan`."""
+        tensor_index = self._scan_tensor_index
+        key_heads = key.shape[2]
+        value_dim = value.shape[3]
+        has_gate = gate is not None
 
-        def add_to(program: Program, source: Buffer, target: Buffer) -> None:
-            program.add(recurrent.scan(), source, target, tensor, layer, *sizes, gate is not None)
+        def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
+            step = recurrent.scan()
+            program.add(step, source, target, tensor_index, layer, key_heads, value_dim, has_gate)
 
-        parts = [
-            each.flatten() for each in (query, key, value, log_decay, gate) if each is not None
-        ]
-        return self._trace.call(add_to, torch.cat(parts), torch.zeros(value.shape))
+        parts = [query, key, value, log_decay]
+        if gate is not None:
+            parts.append(gate)
+        inputs = torch.cat([part.flatten() for part in parts])
+        return self._trace.record_call(add_steps, inputs, torch.zeros(value.shape))
 
-    def _multiplied(self, module: Any, inputs: Sequence[Tensor], result: Tensor) -> None:
+    def _record_product(self, module: Any, inputs: Sequence[Tensor], result: Tensor) -> None:
+        """Record a `PackedLinear`'s call, which the trace cannot see because it bypasses torch."""
         product = module.product
         is_compiled = isinstance(product, Product) and inputs[0].numel() == product.inputs
         require(is_compiled, "one of its products is not compiled, or adds tokens", Unsupported)
-        self._trace.call(product.add_to, inputs[0], result)
+        self._trace.record_call(product.add_to, inputs[0], result)
 
 
 def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tensor:
-    """Run a traced program on `inputs` [rows, tokens, width], under the mask and over the cache."""
-    layout, mask, cache = cached.layout, cached.layout.mask, cached.cache
+    """Run a traced program on `inputs` [rows, tokens, width], with a pass's mask and cache."""
+    layout = cached.layout
+    mask = layout.mask
+    # The kernels check no bounds, so sizes that disagree must be caught here.
     if mask.visible.shape[:2] != inputs.shape[:2] or len(layout.lengths) != len(inputs):
         raise IndexError("the tokens, the mask and the cache have different sizes")
-    depths, visible = mask.depths.contiguous(), mask.visible.contiguous()
-    block = describe_block(
-        layout.lengths, depths, visible, layout.table, cache.row_numbers[-1], cache.tensors
+
+    # These variables keep any copies alive during the run, which has only their addresses.
+    depths = mask.depths.contiguous()
+    visible = mask.visible.contiguous()
+    context = describe_block(
+        lengths=layout.lengths,
+        depths=depths,
+        visible=visible,
+        table=layout.table,
+        states=cached.cache.row_numbers[-1],
+        tensors=cached.cache.tensors,
     )
-    return program.run(inputs, block)
+    return program.run(inputs, context)

@@ -1,103 +1,202 @@
-"""Turn the part of a trace between two of its tensors into a program."""
+"""Turn the part of a trace between two of its tensors into a program.
 
+Only the records that the result depends on are kept. Each traced memory gets a buffer, which is
+used again once nothing reads that memory any more. A `Call` adds its own steps. The small
+operations between two calls become one table of instructions, which runs as one step.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES
 from eagle.backends.cpu.kernels.program import Buffer, Program
 from eagle.backends.cpu.kernels.tokenwise import (
-    CODES,
-    CONSTANT,
+    NO_BUFFER,
     OPERANDS,
+    OPERATIONS,
     TABLE_TYPES,
     Instruction,
     interpret,
 )
-from eagle.backends.cpu.tracing.trace import Call, Memory, Operand, Operation
+from eagle.backends.cpu.tracing.trace import Call, Memory, Operand, Operation, Record
 from eagle.errors import Unsupported, require
 
 
-def lower(records: Sequence[Operation | Call], source: Memory, result: Memory) -> Program:
-    program, needed = Program(source.size, result.size), _needed(records, source, result)
-    last_uses = {each.memory: n for n, record in enumerate(needed) for each in record.operands}
-    buffers: dict[Memory, Buffer] = {source: program.input, result: program.output}
-    free, waiting = defaultdict[int, list[Buffer]](list), list[list[int]]()
+def lower(records: Sequence[Record], source: Memory, result: Memory) -> Program:
+    """Return the program that computes the memory `result` from the memory `source`."""
+    needed = _needed_records(records, source, result)
+    last_uses = {}
+    for index, record in enumerate(needed):
+        for memory in _memories_in(record):
+            last_uses[memory] = index
 
-    def add_waiting() -> None:
-        """The small operations between two calls run as one step."""
-        if waiting:
-            program.owned.append(table := torch.tensor(waiting, device="cpu"))
-            program.add(interpret(), table.data_ptr(), len(table))
-            waiting.clear()
-
-    for number, record in enumerate(needed):
-        written = record.operands[0].memory
-        assert written
-        if written not in buffers:
-            spare = free[written.size]
-            buffers[written] = spare.pop() if spare else program.buffer(str(number), written.size)
-        if isinstance(record, Call):
-            add_waiting()
-            target, given = (buffers[each.memory] for each in record.operands if each.memory)
-            program.owned.append(record.add_to)
-            record.add_to(program, given, target)
-        else:
-            waiting.append(_instruction(record, buffers, program.owned))
-        for memory in {each.memory for each in record.operands} - {source, result}:
-            if memory and last_uses[memory] == number:
-                free[memory.size].append(buffers[memory])
-    add_waiting()
-    return program
+    builder = _ProgramBuilder(source, result)
+    for index, record in enumerate(needed):
+        builder.add(record)
+        for memory in _memories_in(record) - {source, result}:
+            if last_uses[memory] == index:
+                builder.release(memory)
+    return builder.finish()
 
 
-def _needed(
-    records: Sequence[Operation | Call], source: Memory, result: Memory
-) -> list[Operation | Call]:
-    wanted, written, needed = {result}, {source}, []
+def _needed_records(records: Sequence[Record], source: Memory, result: Memory) -> list[Record]:
+    """Walk back from `result` to `source`, and return the records on the way in their order."""
+    needed_memories = {result}
+    available_memories = {source}
+    needed = []
     for record in reversed(records):
-        memory = record.operands[0].memory
-        if memory in wanted and memory is not source:
+        written = record.result.memory
+        if written in needed_memories and written is not source:
             needed.append(record)
-            written.add(memory)
-            wanted.update(each.memory for each in record.operands if each.memory)
-    require(wanted <= written, "its logits depend on more than its last state", Unsupported)
+            available_memories.add(written)
+            needed_memories |= _memories_in(record)
+
+    # A program may start in the middle of a pass, as the one from the last state to the logits
+    # does. It cannot then read anything else that the pass computed earlier.
+    is_complete = needed_memories <= available_memories
+    require(is_complete, "its logits depend on more than its last state", Unsupported)
     return needed[::-1]
 
 
-def _instruction(
-    operation: Operation, buffers: Mapping[Memory, Buffer], owned: list[object]
-) -> list[int]:
-    code, (result, *inputs), limit, step = operation
-    operands = [result, *inputs, *[result] * (OPERANDS - 1 - len(inputs))]
-    shape, strides = list(result.view.shape), np.array([_strides(each) for each in operands])
-    length, inner = 1, np.zeros(OPERANDS, np.int64)
-    # A run takes as many of the last axes as one stride can cover in every operand.
-    while shape and (length == 1 or shape[-1] == 1 or (strides[:, -1] == inner * length).all()):
-        inner = strides[:, -1] if length == 1 else inner
-        length, strides = length * shape.pop(), strides[:, :-1]
-        if code in ("sum", "top"):
+def _memories_in(record: Record) -> set[Memory]:
+    """Return the memories that a record writes or reads."""
+    return {operand.memory for operand in (record.result, *record.inputs) if operand.memory}
+
+
+class _ProgramBuilder:
+    """Appends records to a program in their order, and assigns a buffer to each memory."""
+
+    def __init__(self, source: Memory, result: Memory) -> None:
+        self._program = Program(source.size, result.size)
+        self._buffers: dict[Memory | None, Buffer] = {
+            source: self._program.input,
+            result: self._program.output,
+        }
+        self._free_buffers_by_width: dict[int, list[Buffer]] = defaultdict(list)
+        self._pending_instructions: list[list[int]] = []
+
+    def add(self, record: Record) -> None:
+        written = record.result.memory
+        assert written
+        if written not in self._buffers:
+            self._buffers[written] = self._unused_buffer(written.size)
+
+        if isinstance(record, Call):
+            self._flush_instructions()
+            source = self._buffers[record.inputs[0].memory]
+            self._program.keep_alive.append(record.add_steps)  # It holds the steps' weights.
+            record.add_steps(self._program, source, self._buffers[written])
+        else:
+            self._pending_instructions.append(self._instruction_row(record))
+
+    def release(self, memory: Memory) -> None:
+        """Let later records write to the buffer of a memory that nothing will read again."""
+        self._free_buffers_by_width[memory.size].append(self._buffers[memory])
+
+    def finish(self) -> Program:
+        self._flush_instructions()
+        return self._program
+
+    def _unused_buffer(self, width: int) -> Buffer:
+        free_buffers = self._free_buffers_by_width[width]
+        if free_buffers:
+            return free_buffers.pop()
+        return self._program.buffer(f"traced {len(self._buffers)}", width)
+
+    def _flush_instructions(self) -> None:
+        """Add one step that interprets all the instructions since the last call."""
+        if not self._pending_instructions:
+            return
+        table = torch.tensor(self._pending_instructions, device="cpu")
+        self._program.keep_alive.append(table)
+        self._program.add(interpret(), table.data_ptr(), len(table))
+        self._pending_instructions = []
+
+    def _instruction_row(self, operation: Operation) -> list[int]:
+        """Return an operation as a row of the table that `interpret` runs."""
+        operands = [operation.result, *operation.inputs]
+        while len(operands) < OPERANDS:
+            operands.append(operation.result)  # An unused operand still needs a valid address.
+
+        spans = _split_into_spans(operands, merges_axes=operation.name not in ("sum", "top"))
+        constants = [operand.view for operand in operation.inputs if not operand.memory]
+        self._program.keep_alive += [spans.starts, *constants]
+
+        # Only a gather from a constant table can read a type other than float32.
+        first_input = operation.inputs[0]
+        reads_constant_table = operation.name == "gather" and not first_input.memory
+        table_dtype = first_input.view.dtype if reads_constant_table else torch.float32
+
+        instruction = Instruction(
+            opcode=OPERATIONS.index(operation.name),
+            span_count=len(spans.starts),
+            span_length=spans.length,
+            span_starts=spans.starts.ctypes.data,
+            entry_count=operation.entry_count,
+            entry_stride=operation.entry_stride * table_dtype.itemsize,
+            table_type=TABLE_TYPES.index(str(table_dtype).removeprefix("torch.")),
+        )
+        buffer_numbers = [
+            self._buffers[operand.memory].number if operand.memory else NO_BUFFER
+            for operand in operands
+        ]
+        return [*instruction, *buffer_numbers, *spans.strides.tolist()]
+
+
+class _Spans(NamedTuple):
+    """An operation's elements, cut into stretches along which each operand has one stride."""
+
+    length: int
+    strides: Any
+    """Each operand's stride along a span, in bytes: [OPERANDS]."""
+    starts: Any
+    """The byte at which each span starts in each operand: [spans, OPERANDS]."""
+
+
+def _split_into_spans(operands: Sequence[Operand], *, merges_axes: bool) -> _Spans:
+    """Cut operands of one shape into spans. Without `merges_axes`, a span is just the last axis.
+
+    With it, a span grows over earlier axes for as long as every operand keeps a constant stride,
+    because a few long spans run faster than many short ones.
+    """
+    outer_shape = list(operands[0].view.shape)
+    outer_strides = np.array([_strides_in_bytes(operand) for operand in operands])
+    length = 1
+    span_strides = np.zeros(OPERANDS, np.int64)
+
+    while outer_shape:
+        axis_strides = outer_strides[:, -1]
+        continues_the_span = (axis_strides == span_strides * length).all()
+        if length == 1:
+            span_strides = axis_strides
+        elif outer_shape[-1] != 1 and not continues_the_span:
             break
-    places = np.indices(shape).reshape(len(shape), int(np.prod(shape)))
-    starts = np.ascontiguousarray((strides @ places).T + [_start(each) for each in operands], "i8")
-    owned += [starts, *(each.view for each in inputs if not each.memory)]
-    table, is_narrow = inputs[0].view, code == "gather" and not inputs[0].memory
-    table_type = TABLE_TYPES.index(str(table.dtype).removeprefix("torch.")) if is_narrow else 0
-    step *= table.itemsize if is_narrow else 4
-    address = starts.ctypes.data
-    return [
-        *Instruction(CODES.index(code), len(starts), length, address, limit, step, table_type),
-        *(buffers[each.memory].number if each.memory else CONSTANT for each in operands),
-        *inner.tolist(),
-    ]
+        length *= outer_shape.pop()
+        outer_strides = outer_strides[:, :-1]
+        if not merges_axes:
+            break
+
+    # There is one span for each index into the axes that are left.
+    indices = np.indices(outer_shape).reshape(len(outer_shape), math.prod(outer_shape))
+    offsets = (outer_strides @ indices).T
+    first_bytes = [_first_byte(operand) for operand in operands]
+    starts = np.ascontiguousarray(offsets + first_bytes, np.int64)
+    return _Spans(length, span_strides, starts)
 
 
-def _strides(operand: Operand) -> list[int]:
-    return [
-        each * (4 if operand.memory else operand.view.itemsize) for each in operand.view.stride()
-    ]
+def _strides_in_bytes(operand: Operand) -> list[int]:
+    # A buffer holds float32, even if the traced tensor held integers or truth values.
+    item_bytes = FLOAT_BYTES if operand.memory else operand.view.itemsize
+    return [stride * item_bytes for stride in operand.view.stride()]
 
 
-def _start(operand: Operand) -> int:
-    return 4 * int(operand.view.storage_offset()) if operand.memory else operand.view.data_ptr()
+def _first_byte(operand: Operand) -> int:
+    """Return an operand's offset in a token's row of its buffer, or a constant's full address."""
+    if operand.memory:
+        return FLOAT_BYTES * int(operand.view.storage_offset())
+    return operand.view.data_ptr()

@@ -1,4 +1,11 @@
-"""Record what torch does to one token. Whatever does not depend on the token is a constant."""
+"""Record what torch does to one token.
+
+A `Trace` sees every ATen operation that runs inside it. It tracks which tensors depend on the
+token, by the storage that they lie in. An operation on such a tensor is run and recorded, and its
+result then depends on the token too. Any other operation is just run, and its result is a constant
+of the program. A view, such as a slice or a transpose, needs no record: later operations simply
+read the same storage with other strides.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,167 +19,285 @@ from torch.utils._pytree import tree_leaves
 from eagle.backends.cpu.kernels.matmul import Panels
 from eagle.backends.cpu.kernels.program import Buffer, Program
 from eagle.backends.cpu.kernels.tokenwise import ELEMENTWISE
-from eagle.backends.cpu.tracing.composites import COMPOSITES
+from eagle.backends.cpu.tracing.composites import decomposition_of
 from eagle.errors import Unsupported, require
 
-AddSteps = Callable[[Program, Buffer, Buffer], None]  # It is given a source and a target.
-_VIEWS = ("_unsafe_view", "squeeze_", "unsqueeze_", "transpose_")  # ATen does not mark these.
+# Such a function appends to a program the steps that compute a target buffer from a source buffer.
+AddSteps = Callable[[Program, Buffer, Buffer], None]
+# These operations only change a tensor's shape, but ATen does not mark them as views.
+_UNMARKED_VIEWS = ("_unsafe_view", "squeeze_", "unsqueeze_", "transpose_")
 
 
 @dataclass(eq=False)
 class Memory:
     """The storage of a tensor that depends on the token. It becomes a buffer of the program."""
 
-    tensor: Tensor  # Keeping it keeps its address from being used again.
+    tensor: Tensor
+    """A tensor in the storage. Holding it stops torch from giving the address to another one."""
 
     @property
     def size(self) -> int:
+        """The number of elements in the whole storage."""
         return self.tensor.untyped_storage().nbytes() // self.tensor.itemsize
 
 
 class Operand(NamedTuple):
-    memory: Memory | None  # None is a constant.
-    view: Tensor  # It has the shape of the operation.
+    """An input or the result of a recorded operation."""
+
+    memory: Memory | None
+    """The storage that the operand lies in, or None if the operand is a constant."""
+    view: Tensor
+    """The operand, broadcast to the operation's shape. Its strides say how to walk the storage."""
 
 
 class Operation(NamedTuple):
-    """One of tokenwise.py's `CODES`. A sum or a `top` runs along the last axis."""
+    """One of the small operations that `tokenwise.interpret` runs.
 
-    code: str
-    operands: Sequence[Operand]  # The result comes first.
-    limit: int = 0
-    step: int = 0  # In entries.
+    `sum` and `top` work along the last axis. The last two fields are those of an `Instruction`,
+    except that `entry_stride` counts elements and not bytes.
+    """
+
+    name: str
+    result: Operand
+    inputs: Sequence[Operand]
+    entry_count: int = 0
+    entry_stride: int = 0
 
 
 class Call(NamedTuple):
-    """Steps that take all the tokens at once, such as a product or attention."""
+    """Compiled steps that take all the tokens at once, such as a matrix product or attention.
 
-    add_to: AddSteps
-    operands: tuple[Operand, Operand]  # The result, and then the source. Each fills its memory.
+    The result and the one input each fill their whole memory, in order.
+    """
+
+    add_steps: AddSteps
+    result: Operand
+    inputs: tuple[Operand]
+
+
+Record = Operation | Call
 
 
 class Trace(TorchDispatchMode):
-    """Within this context, it records the operations on tensors that are `marked`."""
+    """A context that appends to `records` every operation on a tensor that depends on the token."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.records: list[Operation | Call] = []
-        self._memories: dict[int, Memory] = {}
+        self.records: list[Record] = []
+        self._memories_by_address: dict[int, Memory] = {}
 
-    def marked(self, tensor: Tensor) -> Memory:
-        """Say that a new tensor depends on the token."""
-        return self._memories.setdefault(tensor.untyped_storage().data_ptr(), Memory(tensor))
+    def track(self, tensor: Tensor) -> Memory:
+        """Note that a tensor depends on the token, and return its memory."""
+        address = tensor.untyped_storage().data_ptr()
+        return self._memories_by_address.setdefault(address, Memory(tensor))
 
     def memory_of(self, value: object) -> Memory | None:
-        if not (isinstance(value, Tensor) and value.numel()):
+        """Return the memory of a tensor that depends on the token, and None for anything else."""
+        if not isinstance(value, Tensor) or value.numel() == 0:
             return None
-        return self._memories.get(value.untyped_storage().data_ptr())
+        return self._memories_by_address.get(value.untyped_storage().data_ptr())
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        """Return the tensor, or else a copy, that fills its memory in order."""
+    def as_whole_buffer(self, tensor: Tensor) -> Tensor:
+        """Return `tensor` if it fills a tracked memory in order.
+
+        Otherwise record a copy that does.
+        """
         memory = self.memory_of(tensor)
         if memory and tensor.is_contiguous() and tensor.numel() == memory.size:
             return tensor
         copy = torch.zeros(tensor.shape)
-        self._record("copy", copy, tensor)
+        self._record("copy", copy, [tensor])
         return copy
 
-    def call(self, add_to: AddSteps, source: Tensor, result: Tensor) -> Tensor:
-        """Record that steps of the program turn `source` into the new tensor `result`."""
-        source = self.whole(source)
-        operands = Operand(self.marked(result), result), Operand(self.memory_of(source), source)
-        self.records.append(Call(add_to, operands))
+    def record_call(self, add_steps: AddSteps, source: Tensor, result: Tensor) -> Tensor:
+        """Record that compiled steps compute the new tensor `result` from `source`. Return it."""
+        source = self.as_whole_buffer(source)
+        result_operand = Operand(self.track(result), result)
+        source_operand = Operand(self.memory_of(source), source)
+        self.records.append(Call(add_steps, result_operand, (source_operand,)))
         return result
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        is_constant = not any(map(self.memory_of, tree_leaves((args, kwargs))))
-        if is_constant or name.endswith("_like") or name.startswith("new_") or name in _VIEWS:
+        """Run and record one ATen operation. torch turns the trace off while this method runs."""
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        depends_on_token = any(self.memory_of(value) for value in tree_leaves((args, kwargs)))
+        reads_only_a_shape = name.endswith("_like") or name.startswith("new_")
+        if not depends_on_token or reads_only_a_shape or name in _UNMARKED_VIEWS:
             return func(*args, **kwargs)
-        with self:
-            if name in COMPOSITES:
-                return COMPOSITES[name](*args, **kwargs)
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
-            if name.endswith("_") and name != "copy_":
-                return args[0].copy_(getattr(torch.ops.aten, name[:-1])(*args, **kwargs))
+
+        with self:  # The simpler operations must be traced in their turn.
+            result = _run_as_simpler_operations(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
         if func.is_view:
             return func(*args, **kwargs)
-        record = self._elementwise if name in ELEMENTWISE else getattr(self, f"_on_{name}", None)
-        require(record, f"no compiled step does {func}", Unsupported)
-        assert record
+
+        is_supported = name in ELEMENTWISE or name in _RECORDERS
+        require(is_supported, f"no compiled step does {func}", Unsupported)
         result = func(*args, **kwargs)
-        record(*([name] if name in ELEMENTWISE else []), result, *args, **kwargs)
+        if name in ELEMENTWISE:
+            self._record_elementwise(name, result, args, kwargs)
+        else:
+            _RECORDERS[name](self, result, *args, **kwargs)
         return result
 
-    def _elementwise(self, code: str, out: Tensor, *inputs: Any, **options: Any) -> None:
-        is_plain = len(inputs) == ELEMENTWISE[code][0] and options in ({}, {"alpha": 1})
-        require(is_plain, f"no compiled step does {code} with options", Unsupported)
-        self._record(code, out, *inputs)
-
-    def _on_copy_(self, out: Tensor, _: Tensor, source: Tensor, *__: Any) -> None:
-        if not self.memory_of(out) and out.numel() < Memory(out).size:
-            rest = out.as_strided([Memory(out).size], [1], 0)  # It keeps what it holds.
-            self._record("copy", rest, rest)
-        self._record("copy", out, source)
-
-    def _on_sum(self, out: Tensor, x: Tensor, dims: Sequence[int] = (), *_: Any, **__: Any) -> None:
-        require(dims and len(dims) == 1, "it sums over several axes", Unsupported)
-        x = x.movedim(dims[0], -1)
-        self._record("sum", out.view(*x.shape[:-1], 1).expand_as(x), x)
-
-    def _on_topk(
-        self, out: Any, x: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any
+    def _record_elementwise(
+        self, name: str, out: Tensor, inputs: Sequence[Any], options: dict[str, Any]
     ) -> None:
+        has_no_options = options in ({}, {"alpha": 1})
+        is_plain = has_no_options and len(inputs) == ELEMENTWISE[name].input_count
+        require(is_plain, f"no compiled step does {name} with options", Unsupported)
+        self._record(name, out, inputs)
+
+    def _record_copy(
+        self, out: Tensor, destination: Tensor, source: Tensor, non_blocking: bool = False
+    ) -> None:
+        storage_size = Memory(out).size
+        if not self.memory_of(out) and out.numel() < storage_size:
+            # A part of a constant tensor is overwritten, so its storage becomes a buffer. The other
+            # elements must keep their values, so the whole storage is copied into the buffer first.
+            storage = out.as_strided([storage_size], [1], 0)
+            self._record("copy", storage, [storage])
+        self._record("copy", out, [source])
+
+    def _record_sum(
+        self, out: Tensor, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False, **_: Any
+    ) -> None:
+        require(dims and len(dims) == 1, "it sums over several axes", Unsupported)
+        rows = x.movedim(dims[0], -1)
+        # All operands have one shape, so each total is repeated along the axis that is summed.
+        totals = out.view(*rows.shape[:-1], 1).expand_as(rows)
+        self._record("sum", totals, [rows])
+
+    def _record_topk(
+        self, out: Any, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    ) -> None:
+        """Record `top`, which finds the indices, and then a gather of the values at them."""
         require(largest, "it takes the smallest values", Unsupported)
-        values, places = out
-        ranks, rows = places.movedim(dim, -1), x.movedim(dim, -1)
+        values, indices = out
+        index_rows = indices.movedim(dim, -1)
+        rows = x.movedim(dim, -1)
+        first_indices = index_rows[..., :1].expand_as(rows)
         self._record(
-            "top", ranks[..., :1].expand_as(rows), rows, limit=count, step=ranks.stride(-1)
+            "top", first_indices, [rows], entry_count=k, entry_stride=index_rows.stride(-1)
         )
-        self._on_gather(values, x, dim, places)
+        self._record_gather(values, x, dim, indices)
 
-    def _on_gather(self, out: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> None:
-        x = x if self.memory_of(x) else x.float().clone()
-        firsts = Operand(self.memory_of(x), _first_entries(x, dim, index.shape))
-        self._record("gather", out, firsts, index, limit=x.shape[dim], step=x.stride(dim))
+    def _record_gather(self, out: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> None:
+        if not self.memory_of(x):
+            x = x.float().clone()
+        table = Operand(self.memory_of(x), _first_entries(x, dim, index.shape))
+        self._record(
+            "gather", out, [table, index], entry_count=x.shape[dim], entry_stride=x.stride(dim)
+        )
 
-    def _on_embedding(self, out: Tensor, table: Tensor, ids: Tensor, *_: Any) -> None:
-        table = table if table.is_floating_point() or self.memory_of(table) else table.float()
-        firsts = Operand(self.memory_of(table), table[0].expand_as(out))
-        self._record("gather", out, firsts, ids[..., None], limit=len(table), step=table.stride(0))
+    def _record_embedding(self, out: Tensor, weight: Tensor, ids: Tensor, *_: Any) -> None:
+        """Record a lookup as a gather.
 
-    def _on_scatter(self, out: Tensor, x: Tensor, dim: int, index: Tensor, values: Any) -> None:
-        self._record("copy", out, x)
-        firsts = _first_entries(out, dim, index.shape)
-        self._record("scatter", firsts, values, index, limit=x.shape[dim], step=out.stride(dim))
+        A constant table of floats is not copied, since it is large.
+        """
+        if not weight.is_floating_point() and not self.memory_of(weight):
+            weight = weight.float()
+        table = Operand(self.memory_of(weight), weight[0].expand_as(out))
+        index = ids[..., None]
+        self._record(
+            "gather", out, [table, index], entry_count=len(weight), entry_stride=weight.stride(0)
+        )
 
-    def _on_mm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-        is_layer = len(x) == 1 and not (self.memory_of(weight) or self.memory_of(bias))
-        require(is_layer, "it multiplies matrices that are no linear layer", Unsupported)
-        self.call(Panels(weight.T, bias).add_to, x, out)
+    def _record_scatter(self, out: Tensor, x: Tensor, dim: int, index: Tensor, values: Any) -> None:
+        self._record("copy", out, [x])
+        self._record(
+            "scatter",
+            _first_entries(out, dim, index.shape),
+            [values, index],
+            entry_count=x.shape[dim],
+            entry_stride=out.stride(dim),
+        )
 
-    def _on_addmm(self, out: Tensor, bias: Tensor, x: Tensor, weight: Tensor) -> None:
-        self._on_mm(out, x, weight, bias)
+    def _record_mm(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> None:
+        """Record the product of one vector with a constant matrix, which is packed here."""
+        has_constant_weights = not self.memory_of(weight) and not self.memory_of(bias)
+        is_linear_layer = len(x) == 1 and has_constant_weights
+        require(is_linear_layer, "it multiplies matrices that are no linear layer", Unsupported)
+        self.record_call(Panels(weight.T, bias).add_to, x, out)
 
-    def _record(self, code: str, out: Tensor, *inputs: Any, limit: int = 0, step: int = 0) -> None:
-        if out.numel():
-            operands = [self._operand(each, out.shape) for each in inputs]
-            result = Operand(self.marked(out), out.as_strided(out.shape, out.stride()))
-            self.records.append(Operation(code, [result, *operands], limit, step))
+    def _record_addmm(self, out: Tensor, bias: Tensor, x: Tensor, weight: Tensor) -> None:
+        self._record_mm(out, x, weight, bias)
+
+    def _record(
+        self,
+        name: str,
+        out: Tensor,
+        inputs: Sequence[Any],
+        *,
+        entry_count: int = 0,
+        entry_stride: int = 0,
+    ) -> None:
+        """Append an `Operation`, unless its result is empty.
+
+        An input may be a tensor or a number.
+        """
+        if out.numel() == 0:
+            return
+        operands = [self._operand(value, out.shape) for value in inputs]
+        # The record needs a view of its own, because the model may later reshape `out` in place.
+        result = Operand(self.track(out), out.as_strided(out.shape, out.stride()))
+        self.records.append(Operation(name, result, operands, entry_count, entry_stride))
 
     def _operand(self, value: Any, shape: torch.Size) -> Operand:
+        """Broadcast an input to `shape`.
+
+        A constant is copied, since the model may change it later.
+        """
         if isinstance(value, Operand):
             return value
         if memory := self.memory_of(value):
             return Operand(memory, value.expand(shape))
-        return Operand(None, torch.as_tensor(value).to(torch.float32, copy=True).expand(shape))
+        constant = torch.as_tensor(value).to(torch.float32, copy=True)
+        return Operand(None, constant.expand(shape))
+
+
+# Each recorder takes an ATen operation's result, and then that operation's own arguments.
+_RECORDERS: dict[str, Callable[..., None]] = {
+    "addmm": Trace._record_addmm,
+    "copy_": Trace._record_copy,
+    "embedding": Trace._record_embedding,
+    "gather": Trace._record_gather,
+    "mm": Trace._record_mm,
+    "scatter": Trace._record_scatter,
+    "sum": Trace._record_sum,
+    "topk": Trace._record_topk,
+}
+
+
+def _run_as_simpler_operations(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compute an operation from simpler ones. Return NotImplemented if it has no such form."""
+    if decomposition := decomposition_of(func):
+        return decomposition(*args, **kwargs)
+
+    # ATen itself defines some operations, such as `linear`, in terms of others.
+    result = func.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+
+    # An operation in place, such as `mul_`, becomes its plain form and a copy.
+    name = func.overloadpacket.__name__
+    if name.endswith("_") and name != "copy_":
+        plain_form = getattr(torch.ops.aten, name.removesuffix("_"))
+        return args[0].copy_(plain_form(*args, **kwargs))
+    return NotImplemented
 
 
 def _first_entries(x: Tensor, dim: int, shape: torch.Size) -> Tensor:
-    """Return a view of `shape` that repeats the first entry along `dim`."""
+    """Return a view of `x` with `shape` that stays at entry 0 along `dim`.
+
+    Gather and scatter add `index * entry_stride` to the addresses of this view.
+    """
     strides = list(x.stride())
     strides[dim] = 0
     return x.as_strided(shape, strides)
