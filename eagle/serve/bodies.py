@@ -1,4 +1,7 @@
-"""The bodies of OpenAI's two requests. No parameter that changes the output is ignored."""
+"""The bodies of OpenAI's two requests, for a completion and for a chat completion.
+
+A parameter that would change the output is either obeyed or refused by name. It is never ignored.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,31 +30,63 @@ _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 _Logprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-# A request's fields that `SamplingParams` has under the same names.
-_SAMPLING = """temperature top_p stop stop_token_ids presence_penalty frequency_penalty logit_bias
-    repetition_penalty min_p no_repeat_ngram_size bad_words""".split()  # noqa: SIM905
-# These are not implemented. Each is accepted with the values that change nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("length_penalty", "best_of"), (1,)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
+
+# `SamplingParams` has these fields of a request under the same names.
+_SAMPLING_FIELDS = (
+    "temperature",
+    "top_p",
+    "stop",
+    "stop_token_ids",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "repetition_penalty",
+    "min_p",
+    "no_repeat_ngram_size",
+    "bad_words",
+)
+# These parameters are not implemented, or only for the other kind of request. Each is accepted
+# with the values that are listed here, because those values change nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "length_penalty": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "use_beam_search": (False,),
+    "continue_final_message": (False,),
     "include_stop_str_in_output": (False,),
-    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
-    **dict.fromkeys(("tools", "functions"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "skip_special_tokens": (True,),
+    "add_generation_prompt": (True,),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
     "top_logprobs": (0,),
     "suffix": ("",),
     "modalities": (["text"],),
 }
-# These cannot change the output. There is one model, so its name selects nothing.
-_WITHOUT_EFFECT = """model user metadata store service_tier prediction priority
-    prompt_cache_key prompt_cache_retention safety_identifier request_id""".split()  # noqa: SIM905
+# These parameters cannot change the output, so any value is accepted.
+_PARAMETERS_WITHOUT_EFFECT = (
+    "model",  # The server has one model, so the name selects nothing.
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "prediction",
+    "priority",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "request_id",
+)
+_MAX_QUOTED_NAME = 80  # An error quotes at most this many characters of an unknown parameter.
 
 
 class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-# A schema in the wrong place would not be enforced, so these two refuse a key that they lack.
+# A schema under the wrong key would silently not be enforced, so the two classes of
+# `response_format` refuse any unknown key.
 class _NamedSchema(BaseModel, extra="forbid"):
     name: str | None = None
     description: str | None = None
@@ -65,14 +100,21 @@ class _ResponseFormat(BaseModel, extra="forbid"):
 
 
 class Prompt(NamedTuple):
+    """One tokenized prompt of a request."""
+
     ids: TokenPrompt
-    asked: str  # The text that the answer file shows as the question, and that `echo` repeats.
-    new_reader: Callable[[], MessageReader] | None = None  # It reads one of a chat's answers.
+    text: str
+    """The prompt's text, or a chat's last message. `echo` repeats it, and the log records it."""
+    new_reader: Callable[[], MessageReader] | None = None
+    """For a chat, this makes a reader that splits one answer into thought, content and calls."""
 
 
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
+    """The fields that the two kinds of request share."""
+
     is_raw: ClassVar[bool] = True  # The answer continues the prompt, and is not a chat message.
 
+    # These fields are OpenAI's.
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
@@ -87,8 +129,11 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     parallel_tool_calls: bool | None = None
     response_format: _ResponseFormat | None = None
-    no_repeat_ngram_size: Annotated[StrictInt, Field(ge=0, le=64)] | None = None  # transformers'.
-    # These are vLLM's.
+
+    # This field is transformers'.
+    no_repeat_ngram_size: Annotated[StrictInt, Field(ge=0, le=64)] | None = None
+
+    # These fields are vLLM's.
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     min_tokens: _Count | None = None
@@ -99,33 +144,41 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     stop_token_ids: Annotated[list[StrictInt], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool | None = None
     return_token_ids: bool | None = None
-    # These two are ours, and the page uses them.
+
+    # These two fields are this project's own, and the page uses them.
     speculate: bool = True
     trace: bool = False
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        """Parse and check a request's JSON. A mistake raises an `ApiError` that names its field."""
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
-            # An unknown key may be a misplaced schema, which also explains a missing one.
-            first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-            place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
-            cause = first["msg"].removeprefix("Value error, ")
-            if first["type"] == "extra_forbidden":
-                cause = "this key is unknown; a schema belongs in json_schema.schema"
-            param = str(first["loc"][0]) if first["loc"] else None
-            raise ApiError(400, f"{place or 'the body'}: {cause}", param) from None
+            raise _as_api_error(error) from None
+
         for name, value in (body.model_extra or {}).items():
-            if not (value is None or value in _NEUTRAL.get(name, ()) or name in _WITHOUT_EFFECT):
-                raise ApiError(400, f"{name[:80]} is not supported; leave it out", name[:80])
+            is_neutral = value is None or value in _NEUTRAL_VALUES.get(name, ())
+            if not is_neutral and name not in _PARAMETERS_WITHOUT_EFFECT:
+                quoted = name[:_MAX_QUOTED_NAME]
+                raise ApiError(400, f"{quoted} is not supported; leave it out", quoted)
         if body.sampling().get("max_new_tokens") == 0 and not body.echoes:
             raise ApiError(400, "max_tokens: it must be at least 1, without echo", "max_tokens")
         return body
 
     @property
+    def answers_per_prompt(self) -> int:
+        return 1 if self.n is None else self.n
+
+    @property
     def echoes(self) -> bool:
+        """Whether the reply repeats the prompt before the answer."""
         return False
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the reply gives the log-probabilities of the prompt's tokens too."""
+        return self.echoes and self.num_top_logprobs is not None
 
     @property
     def callable_tools(self) -> Tools:
@@ -138,39 +191,53 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
         return 1 if self.parallel_tool_calls is False else None
 
     @property
-    def likeliest(self) -> int | None:
-        """How many of the likeliest tokens are scored. None asks for no log-probabilities."""
+    def num_top_logprobs(self) -> int | None:
+        """How many of the likeliest tokens to report at each position, beside the chosen token.
+
+        None means that the request asks for no log-probabilities at all.
+        """
         raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
         """Return the fields of `SamplingParams` that the request gives, apart from the seed."""
-        given = {name: getattr(self, name) for name in _SAMPLING}
-        most = self.max_completion_tokens
-        given["max_new_tokens"] = self.max_tokens if most is None else most
-        given["min_new_tokens"] = self.min_tokens
-        given["sample_top_k"] = self.top_k and max(self.top_k, 0)
-        given["json_schema"] = self._schema()
-        return {name: value for name, value in given.items() if value is not None}
+        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        values["max_new_tokens"] = self.max_tokens
+        if self.max_completion_tokens is not None:
+            values["max_new_tokens"] = self.max_completion_tokens
+        values["min_new_tokens"] = self.min_tokens
+        values["sample_top_k"] = 0 if self.top_k == -1 else self.top_k  # In vLLM, -1 is off too.
+        values["json_schema"] = self._answer_schema()
+        return {name: value for name, value in values.items() if value is not None}
 
     def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
-        """`has_schema` says that this request, or the server's flag, makes the answers JSON."""
+        """Tokenize the request's prompts.
+
+        `has_schema` says that the answers must be JSON, because of this request or --json-schema.
+        """
         raise NotImplementedError
 
-    def _schema(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if wanted and wanted.json_schema and wanted.type != "json_schema":
+    def _answer_schema(self) -> dict[str, Any] | None:
+        """Return the JSON schema that this request makes its answers follow, if there is one."""
+        return self._response_format_schema()
+
+    def _response_format_schema(self) -> dict[str, Any] | None:
+        response_format = self.response_format
+        if response_format is None:
+            return None
+
+        if response_format.type == "json_schema":
+            if response_format.json_schema is None:
+                raise ApiError(400, "response_format: json_schema is missing", "response_format")
+            return response_format.json_schema.definition
+        if response_format.json_schema:
             message = "response_format: a json_schema needs the type json_schema"
             raise ApiError(400, message, "response_format")
-        if wanted is None or wanted.type == "text":
-            return None
-        if wanted.type == "json_object":
-            return {"type": "object"}
-        if wanted.json_schema is None:
-            raise ApiError(400, "response_format: json_schema is missing", "response_format")
-        return wanted.json_schema.definition
+        return {"type": "object"} if response_format.type == "json_object" else None
 
 
 class CompletionBody(Body):
+    """A request to /v1/completions. `prompt` is a text, token ids, or a list of either."""
+
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     echo: bool | None = None
     logprobs: _Logprobs | Literal[False] | None = None
@@ -180,24 +247,34 @@ class CompletionBody(Body):
         return bool(self.echo)
 
     @property
-    def likeliest(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return None if self.logprobs is False else self.logprobs
 
     def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        listed: list[Any] = [self.prompt] if is_one else list(self.prompt)
-        if len(listed) * (self.n or 1) > MAX_ANSWERS:
+        raw_prompts = self._as_list_of_prompts()
+        if len(raw_prompts) * self.answers_per_prompt > MAX_ANSWERS:
             raise ApiError(400, f"a request may ask for {MAX_ANSWERS} answers at most", "prompt")
-        adds_special = self.add_special_tokens is not False
-        return [
-            Prompt(chat.raw_prompt(each, add_special_tokens=adds_special), each)
-            if isinstance(each, str)
-            else Prompt(chat.from_ids(each), chat.decode_given(each))
-            for each in listed
-        ]
+
+        adds_special_tokens = self.add_special_tokens is not False
+        prompts = []
+        for raw_prompt in raw_prompts:
+            if isinstance(raw_prompt, str):
+                ids = chat.raw_prompt(raw_prompt, add_special_tokens=adds_special_tokens)
+                prompts.append(Prompt(ids, raw_prompt))
+            else:
+                prompts.append(Prompt(chat.from_ids(raw_prompt), chat.decode_given(raw_prompt)))
+        return prompts
+
+    def _as_list_of_prompts(self) -> list[Any]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        is_list_of_ids = not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_list_of_ids else list(self.prompt)
 
 
 class ChatBody(Body):
+    """A request to /v1/chat/completions."""
+
     is_raw = False
 
     messages: list[StoredMessage] = Field(min_length=1)
@@ -209,51 +286,96 @@ class ChatBody(Body):
     tool_choice: ToolChoice | None = None
 
     @property
-    def likeliest(self) -> int | None:
-        if self.top_logprobs and not self.logprobs:
+    def num_top_logprobs(self) -> int | None:
+        if self.logprobs:
+            return 0 if self.top_logprobs is None else self.top_logprobs
+        if self.top_logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        return (self.top_logprobs or 0) if self.logprobs else None
-
-    def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
-        tools = self.callable_tools
-        # A forced call replaces the server's own --json-schema, but not the request's schema.
-        has_another_schema = super()._schema() is not None if self._forces_a_call else has_schema
-        if tools and has_another_schema:
-            raise ApiError(
-                400,
-                "an answer that must follow response_format or --json-schema cannot call tools; "
-                "set tool_choice to none, or leave one of the two out",
-                "tools",
-            )
-        messages = [message.standard() for message in self.messages]
-        variables = self._variables()
-        if tools:
-            variables["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools or ()]
-        ids = chat.prompt(messages, variables)
-        if self.add_special_tokens:
-            ids = chat.with_start_tokens(ids)
-        if has_schema:
-            ids = chat.at_content(ids)
-        # The page colours every token, so a traced answer stays whole, as JSON does.
-        response_format = chat.response_format(is_json=has_schema or (self.trace and not tools))
-        new_reader = partial(response_format.message_reader, chat.decode_given(ids.tokens), tools)
-        return [Prompt(ids, text_of(messages[-1]), new_reader)]
+        return None
 
     @property
     def callable_tools(self) -> Tools:
         return callable_tools(self.tools or (), self.tool_choice or "auto")
 
     @property
+    def tool_definitions(self) -> list[dict[str, Any]]:
+        """The request's tools, in the form that a chat template takes."""
+        if self.tools is None:
+            return []
+        return [tool.model_dump(exclude_none=True) for tool in self.tools]
+
+    def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
+        tools = self.callable_tools
+        if tools:
+            self._refuse_schema_beside_tools(has_schema=has_schema)
+        messages = [message.standard() for message in self.messages]
+        variables = self._template_variables()
+        if tools:
+            variables["tools"] = self.tool_definitions
+
+        ids = chat.prompt(messages, variables)
+        if self.add_special_tokens:
+            ids = chat.with_start_tokens(ids)
+        if has_schema:
+            ids = chat.at_content(ids)
+
+        # A JSON answer is all content, with no thought or calls to split off. A traced answer is
+        # read in the same way, because the page colours every token, the thought's included.
+        is_all_content = has_schema or (self.trace and not tools)
+        response_format = chat.response_format(is_json=is_all_content)
+        new_reader = partial(response_format.message_reader, chat.decode_given(ids.tokens), tools)
+        return [Prompt(ids, text_of(messages[-1]), new_reader)]
+
+    @property
     def _forces_a_call(self) -> bool:
         return self.tool_choice not in (None, "none", "auto")
 
-    def _schema(self) -> dict[str, Any] | None:
-        return call_schema(self.callable_tools) if self._forces_a_call else super()._schema()
+    def _answer_schema(self) -> dict[str, Any] | None:
+        if self._forces_a_call:
+            return call_schema(self.callable_tools)
+        return self._response_format_schema()
 
-    def _variables(self) -> dict[str, Any]:
-        """Templates that know no efforts may still have a switch for thinking."""
-        effort = self.reasoning_effort
-        implied = (
-            {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        )
-        return implied | (self.chat_template_kwargs or {})
+    def _refuse_schema_beside_tools(self, *, has_schema: bool) -> None:
+        """Refuse a JSON schema that would keep the answer from calling its tools."""
+        has_conflict = has_schema
+        if self._forces_a_call:
+            # A forced call has a schema of its own, which replaces the server's --json-schema. So
+            # only a schema in this request conflicts with it.
+            has_conflict = self._response_format_schema() is not None
+        if has_conflict:
+            raise ApiError(
+                400,
+                "an answer that must follow response_format or --json-schema cannot call tools; "
+                "set tool_choice to none, or leave one of the two out",
+                "tools",
+            )
+
+    def _template_variables(self) -> dict[str, Any]:
+        """Return the variables that the request gives the chat template, apart from its tools."""
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort:
+            variables["reasoning_effort"] = self.reasoning_effort
+            # A template that does not know `reasoning_effort` may still have this switch.
+            variables["enable_thinking"] = self.reasoning_effort != "none"
+        if self.chat_template_kwargs:
+            variables.update(self.chat_template_kwargs)
+        return variables
+
+
+def _as_api_error(error: ValidationError) -> ApiError:
+    """Report the most telling of the mistakes that pydantic found in a body."""
+    # An unknown key may be a misplaced schema, which would also explain a missing one.
+    mistakes = error.errors()
+    unknown_keys = [mistake for mistake in mistakes if mistake["type"] == "extra_forbidden"]
+    if unknown_keys:
+        mistake = unknown_keys[0]
+        cause = "this key is unknown; a schema belongs in json_schema.schema"
+    else:
+        mistake = mistakes[0]
+        cause = mistake["msg"].removeprefix("Value error, ")
+
+    # pydantic's path also names the member of a union, such as `list[str]`, which is left out.
+    path = [str(part) for part in mistake["loc"]]
+    place = ".".join(part for part in path if "[" not in part)
+    param = path[0] if path else None
+    return ApiError(400, f"{place or 'the body'}: {cause}", param)

@@ -1,8 +1,9 @@
 """Let a conversation's next turn reuse its cache, without letting any client read another's text.
 
-If requests shared any common start, a client could extend a known opening by one token at a time,
+If requests shared any common start, a client could extend a known prefix by one token at a time,
 and see in `cached_tokens`, or in its speed, which token another client's text has there. So the
-server gives each request that has no `cache_salt` a random one, and it shares with nobody.
+server gives each request that has no `cache_salt` a random one, and it shares with nobody. (The
+engine shares a cached prefix only among requests that have the same salt.)
 
 A next turn still needs the cache of the turn before. It gets it by repeating that whole exchange:
 all that was asked, and all that was answered. A request that is wrong in any part gets nothing, so
@@ -21,6 +22,7 @@ import hashlib
 import json
 import threading
 from array import array
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,12 +41,13 @@ from eagle.utils.sequences import common_prefix_length
 
 @dataclass(frozen=True)
 class _Message:
-    """The hashes of one message. Its thought is apart, because many clients do not send it back."""
+    """The hashes of one message. Its thought has a separate hash, as many clients drop thoughts."""
 
     body: bytes
     thought: bytes | None
 
     def is_repeated_by(self, other: "_Message") -> bool:
+        """Say whether `other` is this message, either with its thought or without any."""
         return other.body == self.body and other.thought in (None, self.thought)
 
 
@@ -52,10 +55,12 @@ class _Message:
 class _Transcript:
     """A chat as its client sees it."""
 
-    variables: bytes  # The hash of the tools, and of all else that the client gives the template.
+    variables: bytes
+    """The hash of the tools, and of the other variables that the client gives the chat template."""
     messages: Sequence[_Message]
 
     def is_continued_by(self, other: "_Transcript") -> bool:
+        """Say whether `other` repeats this whole chat, and then has at least one more message."""
         return (
             other.variables == self.variables
             and len(other.messages) > len(self.messages)
@@ -65,14 +70,21 @@ class _Transcript:
 
 @dataclass(frozen=True, eq=False)
 class _Exchange:
-    """One prompt with one of its answers."""
+    """One prompt with one of its answers.
+
+    To continue an exchange, a request must repeat its `repeatable_tokens`, its `text` or its
+    `transcript`. Each of these is None if the exchange cannot be repeated in that form.
+    """
 
     client: str
-    speculates: bool  # The engine keeps the caches of plain requests apart from the others.
-    cache_salt: str  # The engine keeps its cache under this salt.
-    earlier_salt: str | None  # That of the exchange which it continued.
-    tokens: "array[int]"  # A later request may reuse these.
-    # A later request must repeat one of these three.
+    speculates: bool
+    """Whether the request speculated. The engine keeps plain requests' caches apart from others."""
+    cache_salt: str
+    """The salt under which the engine keeps this exchange's cache."""
+    earlier_salt: str | None
+    """The `cache_salt` of the exchange that this one continued, if it continued any."""
+    tokens: "array[int]"
+    """The tokens whose cache a request that continues this exchange may reuse."""
     repeatable_tokens: "array[int] | None"
     text: str | None
     transcript: _Transcript | None
@@ -80,12 +92,14 @@ class _Exchange:
     def is_continued_by(
         self, tokens: "array[int]", text: str | None, transcript: _Transcript | None
     ) -> bool:
+        """Say whether a prompt starts with this whole exchange, in any of the three forms."""
         if self.transcript and transcript and self.transcript.is_continued_by(transcript):
             return True
         if self.text and text and text.startswith(self.text):
             return True
-        wanted = self.repeatable_tokens
-        return wanted is not None and tokens[: len(wanted)] == wanted
+        if self.repeatable_tokens is None:
+            return False
+        return tokens[: len(self.repeatable_tokens)] == self.repeatable_tokens
 
 
 class Exchanges:
@@ -108,10 +122,12 @@ class Exchanges:
         text = None if transcript else prompt_text
         with self._lock:
             kept = list(self._kept)
+
         continued = [
             exchange
             for exchange in reversed(kept)
-            if (exchange.client, exchange.speculates) == (client, request.speculates)
+            if exchange.client == client
+            and exchange.speculates == request.speculates
             and exchange.is_continued_by(tokens, text, transcript)
         ]
         if not continued:
@@ -121,53 +137,64 @@ class Exchanges:
 
     def add(self, job: Job, client: str) -> None:
         """Keep the exchanges of a job that has ended."""
-        asked = _transcript_of(job.body) if isinstance(job.body, ChatBody) else None
-        new = [
-            self._exchange_of(choice, choice.generation, asked, client)
+        prompt_transcript = _transcript_of(job.body) if isinstance(job.body, ChatBody) else None
+        new_exchanges = [
+            self._exchange_of(choice, choice.generation, prompt_transcript, client)
             for choice in job.choices
             if choice.generation and choice.tokens and not choice.failure
         ]
-        if not new:
+        if not new_exchanges:
             return
+
         with self._lock:
-            self._forget_two_turns_before(new)
-            self._kept.extend(new)
-            tokens = sum(len(exchange.tokens) for exchange in self._kept)
-            while len(self._kept) > MAX_PREFIXES or tokens > MAX_EXCHANGE_TOKENS:
-                tokens -= len(self._kept.popleft().tokens)
+            self._forget_two_turns_before(new_exchanges)
+            self._kept.extend(new_exchanges)
+            kept_tokens = sum(len(exchange.tokens) for exchange in self._kept)
+            while len(self._kept) > MAX_PREFIXES or kept_tokens > MAX_EXCHANGE_TOKENS:
+                oldest = self._kept.popleft()
+                kept_tokens -= len(oldest.tokens)
 
-    def _forget_two_turns_before(self, new: Sequence[_Exchange]) -> None:
-        """Keep only a conversation's last two exchanges.
+    def _forget_two_turns_before(self, new_exchanges: Sequence[_Exchange]) -> None:
+        """Forget older turns, so that only a conversation's last two exchanges are kept.
 
-        If its first ones stayed, a conversation of short turns could be guessed turn by turn. The
-        last but one stays so that a client can ask for its last turn again, or change it.
+        If its first exchanges stayed, a conversation of short turns could be guessed turn by turn.
+        The last but one stays so that a client can ask for its last turn again, or change it.
         """
-        # These are the salts of the exchanges that the new ones continue.
-        continued = {exchange.earlier_salt for exchange in new}
-        forgotten = {
-            exchange.earlier_salt for exchange in self._kept if exchange.cache_salt in continued
-        }
+        previous_turn_salts = {exchange.earlier_salt for exchange in new_exchanges}
+        previous_turns = [
+            exchange for exchange in self._kept if exchange.cache_salt in previous_turn_salts
+        ]
+        forgotten_salts = {exchange.earlier_salt for exchange in previous_turns}
         self._kept = deque(
-            exchange for exchange in self._kept if exchange.cache_salt not in forgotten
+            exchange for exchange in self._kept if exchange.cache_salt not in forgotten_salts
         )
 
     def _exchange_of(
-        self, choice: ServedAnswer, answer: Generation, asked: _Transcript | None, client: str
+        self,
+        choice: ServedAnswer,
+        answer: Generation,
+        prompt_transcript: _Transcript | None,
+        client: str,
     ) -> _Exchange:
+        """Record one answer as an exchange. `prompt_transcript` is None for a completion."""
         request = answer.request
         answer_tokens = self._shown_tokens(answer)
-        text = transcript = None
-        if asked is None:
+        text = None
+        transcript = None
+        if prompt_transcript is None:
             answer_text = detokenized(self._chat, answer).read()
-            text = choice.prompt.asked + answer_text if answer_text else None
+            if answer_text:
+                text = choice.prompt.text + answer_text
         elif answer.stop_reason == "abort":
-            # The server cannot know how much of the answer the client has kept. Accepting any start
-            # of it would give it away piece by piece. So it is not compared, and is not reused.
-            transcript = asked
+            # The server cannot know how much of an aborted answer the client has kept. Accepting
+            # any start of the answer would give it away piece by piece. So the next turn has to
+            # repeat only the prompt, and may reuse only the prompt's cache.
+            transcript = prompt_transcript
             answer_tokens = []
         else:
-            answered = self._answer_message(choice, answer)
-            transcript = _Transcript(asked.variables, [*asked.messages, answered])
+            messages = [*prompt_transcript.messages, self._answer_message(choice, answer)]
+            transcript = _Transcript(prompt_transcript.variables, messages)
+
         tokens = array("i", request.prompt + answer_tokens)
         return _Exchange(
             client=client,
@@ -181,15 +208,16 @@ class Exchanges:
         )
 
     def _shown_tokens(self, answer: Generation) -> list[int]:
-        """Leave out the EOS and a stop string. The client has not seen them, and so lacks them."""
+        """Return the answer's tokens without its EOS or stop string, which the client never saw."""
         if answer.stop_reason == "eos":
             return answer.tokens[:-1]
         if answer.stop_reason != "stop_string":
             return answer.tokens
+
         text = detokenized(self._chat, answer)
-        shown_length = len(text.read())
-        token_ends = accumulate(map(len, text.token_texts))
-        return answer.tokens[: sum(end <= shown_length for end in token_ends)]
+        token_ends = list(accumulate(len(piece) for piece in text.token_texts))
+        shown_count = bisect_right(token_ends, len(text.read()))
+        return answer.tokens[:shown_count]
 
     def _answer_message(self, choice: ServedAnswer, answer: Generation) -> _Message:
         """Return the hashes of the message that the client was given."""
@@ -209,14 +237,16 @@ class Exchanges:
 
 
 def _transcript_of(body: ChatBody) -> _Transcript:
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools or ()]
-    variables = _hash([tools, body.chat_template_kwargs or {}])
+    variables = _hash([body.tool_definitions, body.chat_template_kwargs or {}])
     messages = [_hashed_message(message.standard()) for message in body.messages]
     return _Transcript(variables, messages)
 
 
 def _hashed_message(message: Mapping[str, Any]) -> _Message:
-    """Leave out what clients change as they send an answer back: its outer spaces and its name."""
+    """Hash a message, ignoring what clients may change when they send an answer back.
+
+    They may strip the spaces around its text, or add a name to the assistant's message.
+    """
     name = None if message["role"] == "assistant" else message.get("name")
     functions = [call["function"] for call in message.get("tool_calls", ())]
     body = [message["role"], name, message.get("tool_call_id"), text_of(message).strip(), functions]

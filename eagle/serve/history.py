@@ -1,7 +1,7 @@
 """A server's tau since it started, for the plot on its page.
 
-Answers are pooled into points of equal size. When there are too many points, each two neighbours
-are merged, so the history stays small however long the server runs.
+Answers are pooled into points of equal size. When there are too many points, they are merged
+in pairs, so the history stays small however long the server runs.
 """
 
 from collections.abc import Sequence
@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 
 from eagle.core.records import Round
 
-_MOST_POINTS = 60
+_MAX_POINTS = 60
 _FIRST_ANSWERS_PER_POINT = 4
 
 
 class _Point(NamedTuple):
+    """The totals of some consecutive answers."""
+
     answers: int = 0
     tokens: int = 0
     rounds: int = 0
     head_changed: bool = False  # Another version of the head took over during these answers.
-    version: int | None = None  # The head's version at their end.
+    version: int | None = None  # This is the head's version at the end of these answers.
 
     def followed_by(self, later: "_Point") -> "_Point":
+        """Merge this point with the one that comes after it."""
         return _Point(
             answers=self.answers + later.answers,
             tokens=self.tokens + later.tokens,
@@ -31,17 +34,20 @@ class _Point(NamedTuple):
 
 
 class History:
-    """The decoding thread adds answers, and any thread may read the points."""
+    """The points of the plot. The decoding thread adds answers, and any thread may read."""
 
     def __init__(self) -> None:
         self._answers_per_point = _FIRST_ANSWERS_PER_POINT
-        self._points: list[_Point] = []  # It is replaced and never changed, so it needs no lock.
-        self._unfinished = _Point()
+        # This list is replaced and never changed in place, so reading it needs no lock.
+        self._points: list[_Point] = []
+        self._unfinished = _Point()  # This point collects answers until it has enough.
         self._version: int | None = None
 
     def add(self, rounds: Sequence[Round]) -> None:
         """Count one answer, which must have at least one round."""
-        versions = {self._version, *(record.version for record in rounds)} - {None}
+        versions = {record.version for record in rounds}
+        versions.add(self._version)  # The head may also have changed since the previous answer.
+        versions.discard(None)
         self._version = rounds[-1].version
         answer = _Point(
             answers=1,
@@ -53,9 +59,10 @@ class History:
         self._unfinished = self._unfinished.followed_by(answer)
         if self._unfinished.answers < self._answers_per_point:
             return
+
         points = [*self._points, self._unfinished]
         self._unfinished = _Point()
-        if len(points) == _MOST_POINTS:
+        if len(points) == _MAX_POINTS:
             pairs = zip(points[::2], points[1::2], strict=True)
             points = [earlier.followed_by(later) for earlier, later in pairs]
             self._answers_per_point *= 2

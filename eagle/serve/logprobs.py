@@ -1,65 +1,92 @@
-"""Put scored tokens in the two shapes of OpenAI's `logprobs`."""
+"""Shape scored tokens as OpenAI's `logprobs`, which differs between completions and chats."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from eagle.core.records import Generation, TokenScore
 from eagle.models.answer_reading import ScoredToken
 from eagle.text.detokenizer import Detokenizer, TokenTable
 
-_LOWEST = -9999.0  # JSON has no infinity.
+_LOWEST_LOGPROB = -9999.0  # This stands for minus infinity, which JSON cannot hold.
 
 
 def scored_prompt(table: TokenTable, generation: Generation, text: str) -> list[ScoredToken]:
-    """A token that the prompt's `text` does not spell, such as a start token, adds no text."""
-    detokenizer, scored, place = Detokenizer(table), [], 0
-    scores = [None, *generation.prompt_scores]
+    """Return the prompt's tokens, each with its score and its piece of the prompt's `text`.
+
+    A token that does not appear in `text`, such as a start token, gets an empty piece.
+    """
+    detokenizer = Detokenizer(table)
+    scores = [None, *generation.prompt_scores]  # Nothing predicts the first token.
+    scored = []
+    text_offset = 0
     for token, score in zip(generation.request.prompt, scores, strict=False):
         piece = detokenizer.step(token)
-        scored.append(ScoredToken(token, piece if text.startswith(piece, place) else "", score))
-        place += len(scored[-1].text)
+        if not text.startswith(piece, text_offset):
+            piece = ""
+        scored.append(ScoredToken(token, piece, score))
+        text_offset += len(piece)
     return scored
 
 
 def of_completion(table: TokenTable, scored: Sequence[ScoredToken], offset: int) -> dict[str, Any]:
-    """`offset` is the length of the choice's text before these tokens."""
-
-    def likeliest(token: int, score: TokenScore) -> dict[str, float]:
-        named: dict[str, float] = {}  # Of two tokens with one name, the likelier one stays.
-        for each, value in [*score.likeliest.items(), (token, score.log_probability)]:
-            named.setdefault(_name(table, each), _finite(value))
-        return named
-
-    return {
-        "tokens": [_name(table, each.token) for each in scored],
-        "token_logprobs": [score and _finite(score.log_probability) for _, _, score in scored],
-        "top_logprobs": [score and likeliest(token, score) for token, _, score in scored],
-        "text_offset": [*accumulate((len(each.text) for each in scored), initial=offset)][:-1],
+    """Return a completion's `logprobs`. `offset` is the length of its text before these tokens."""
+    logprobs: dict[str, Any] = {
+        "tokens": [],
+        "token_logprobs": [],
+        "top_logprobs": [],
+        "text_offset": [],
     }
+    for token, text, score in scored:
+        logprobs["tokens"].append(_token_name(table, token))
+        logprobs["token_logprobs"].append(_finite(score.log_probability) if score else None)
+        logprobs["top_logprobs"].append(_top_logprobs(table, token, score) if score else None)
+        logprobs["text_offset"].append(offset)
+        offset += len(text)
+    return logprobs
 
 
 def of_chat(table: TokenTable, scored: Sequence[ScoredToken]) -> dict[str, Any]:
-    def entry(token: int, value: float) -> dict[str, Any]:
-        name = _name(table, token)
-        data = table.fragment(token) or name.encode()
-        return {"token": name, "logprob": _finite(value), "bytes": list(data)}
-
-    content = [
-        entry(token, score.log_probability)
-        | {"top_logprobs": [entry(*pair) for pair in score.likeliest.items()]}
-        for token, _, score in scored
-        if score
-    ]
+    """Return a chat completion's `logprobs`."""
+    content = []
+    for token, _, score in scored:
+        if score is None:
+            continue
+        entry = _chat_entry(table, token, score.log_probability)
+        entry["top_logprobs"] = [
+            _chat_entry(table, alternative, logprob)
+            for alternative, logprob in score.likeliest.items()
+        ]
+        content.append(entry)
     return {"content": content}
 
 
-def _name(table: TokenTable, token: int) -> str:
-    """Return a token's text after a word. A part of a character is named by its bytes."""
-    if fragment := table.fragment(token):
+def _top_logprobs(table: TokenTable, token: int, score: TokenScore) -> dict[str, float]:
+    """Return the log-probabilities of the likeliest tokens and of `token` itself, by their names.
+
+    If two tokens have the same name, the likelier one is kept.
+    """
+    by_name: dict[str, float] = {}
+    for candidate, logprob in [*score.likeliest.items(), (token, score.log_probability)]:
+        by_name.setdefault(_token_name(table, candidate), _finite(logprob))
+    return by_name
+
+
+def _chat_entry(table: TokenTable, token: int, logprob: float) -> dict[str, Any]:
+    name = _token_name(table, token)
+    token_bytes = table.fragment(token) or name.encode()
+    return {"token": name, "logprob": _finite(logprob), "bytes": list(token_bytes)}
+
+
+def _token_name(table: TokenTable, token: int) -> str:
+    """Return a token's text as it reads after a word, so that it keeps any leading space.
+
+    A token that holds only part of a character is named by its bytes, as in `bytes:\\xe7`.
+    """
+    fragment = table.fragment(token)
+    if fragment:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in fragment)
     return Detokenizer(table, table.word).step(token)
 
 
-def _finite(value: float) -> float:
-    return value if value > _LOWEST else _LOWEST
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

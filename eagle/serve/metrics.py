@@ -1,6 +1,6 @@
 """Prometheus metrics, under vLLM's names so that its dashboards read them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +12,8 @@ from eagle.evaluation.answers.turns import count_per_level
 from eagle.serve.history import History
 from eagle.serve.jobs import Job, ServedAnswer
 
-_BUCKETS = [base * 10**power for power in range(-3, 3) for base in (1, 2, 3.5, 6)]  # In seconds.
+# The histograms' buckets run from a millisecond to ten minutes, with four in each power of ten.
+_BUCKET_SECONDS = [base * 10**power for power in range(-3, 3) for base in (1, 2, 3.5, 6)]
 _COUNTERS = {
     "prompt_tokens": "The tokens of the prompts.",
     "prefix_cache_queries": "The tokens of the prompts that were looked up in the pool.",
@@ -31,79 +32,96 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    """An answer is counted when its request ends."""
+    """The metrics of one server. An answer is counted only when its whole request has ended."""
 
     def __init__(self, model: str, levels: int) -> None:
         self.history = History()
-        self._model, self._levels, self._registry = model, levels, CollectorRegistry()
-        self._counters = {
-            name: self._new(Counter, name, text).labels(model) for name, text in _COUNTERS.items()
-        }
-        self._by_position = self._new(
+        self._model = model
+        self._levels = levels
+        self._registry = CollectorRegistry()
+
+        self._counters = {}
+        for name, description in _COUNTERS.items():
+            self._counters[name] = self._register(Counter, name, description).labels(model)
+        self._accepted_by_level = self._register(
             Counter,
             "spec_decode_num_accepted_tokens_per_pos",
             "The accepted nodes of each level, from 0.",
             "position",
         )
-        self._ends = self._new(Counter, "request_success", "The ended answers.", "finished_reason")
-        self._histograms = {
-            name: self._new(Histogram, f"{name}_seconds", text, buckets=_BUCKETS).labels(model)
-            for name, text in _HISTOGRAMS.items()
-        }
+        self._ended_answers = self._register(
+            Counter, "request_success", "The ended answers.", "finished_reason"
+        )
+        self._histograms = {}
+        for name, description in _HISTOGRAMS.items():
+            histogram = self._register(
+                Histogram, f"{name}_seconds", description, buckets=_BUCKET_SECONDS
+            )
+            self._histograms[name] = histogram.labels(model)
 
     def watch(self, engine: Engine) -> None:
-        scheduler, pool = engine.scheduler, engine.pool
-        gauges: list[tuple[str, str, Callable[[], float]]] = [
-            ("num_requests_running", "The answers that run.", lambda: len(scheduler.started)),
-            ("num_requests_waiting", "The answers that wait.", lambda: len(scheduler.waiting)),
-            (
-                "kv_cache_usage_perc",
-                "The share of the pool that is held, with the kept prefixes. 1 is all.",
-                lambda: pool.tokens_held / (pool.pages * PAGE),
-            ),
-        ]
-        for name, text, read in gauges:
-            self._new(Gauge, name, text).labels(self._model).set_function(read)
+        """Add the gauges that read the engine's state whenever the metrics are fetched."""
+        self._add_gauge(
+            "num_requests_running", "The answers that run.", lambda: len(engine.scheduler.started)
+        )
+        self._add_gauge(
+            "num_requests_waiting", "The answers that wait.", lambda: len(engine.scheduler.waiting)
+        )
+        self._add_gauge(
+            "kv_cache_usage_perc",
+            "The share of the pool that is held, with the kept prefixes. 1 is all.",
+            lambda: engine.pool.tokens_held / (engine.pool.pages * PAGE),
+        )
 
     def record(self, job: Job) -> None:
+        """Count a job that has ended."""
         rounds = job.rounds
         accepted = [record.accepted for record in rounds]
-        nodes = [record.nodes for record in rounds]
+        drafted = [record.nodes for record in rounds if record.nodes > 0]
         amounts = {
             "prompt_tokens": job.prompt_tokens,
             "prefix_cache_queries": job.prompt_tokens,
             "prefix_cache_hits": job.cached_tokens,
             "generation_tokens": job.completion_tokens,
-            "spec_decode_num_drafts": sum(count > 0 for count in nodes),
-            "spec_decode_num_draft_tokens": sum(nodes),
+            "spec_decode_num_drafts": len(drafted),
+            "spec_decode_num_draft_tokens": sum(drafted),
             "spec_decode_num_accepted_tokens": sum(accepted),
         }
         for name, amount in amounts.items():
             self._counters[name].inc(amount)
-        for position, count in enumerate(count_per_level(accepted, self._levels)):
-            self._by_position.labels(self._model, position).inc(count)
+        for level, count in enumerate(count_per_level(accepted, self._levels)):
+            self._accepted_by_level.labels(self._model, level).inc(count)
+
+        has_failed = bool(job.failure)
         for choice in job.choices:
-            self._ends.labels(self._model, "error" if job.failure else choice.finish_reason).inc()
+            finish_reason = "error" if has_failed else choice.finish_reason
+            self._ended_answers.labels(self._model, finish_reason).inc()
             self._record_times(choice)
             if choice.request.speculates and choice.generation and choice.generation.rounds:
                 self.history.add(choice.generation.rounds)
 
-    def _record_times(self, choice: ServedAnswer) -> None:
-        arrivals = choice.arrivals
-        times: dict[str, Sequence[float | None]] = {
-            "time_to_first_token": [choice.ttft],
-            "request_time_per_output_token": [choice.tpot],
-            "inter_token_latency": [later - earlier for earlier, later in pairwise(arrivals)],
-            "e2e_request_latency": [arrivals[-1] - choice.job.arrived_at] if arrivals else [],
-        }
-        for name, values in times.items():
-            for seconds in values:
-                if seconds is not None:
-                    self._histograms[name].observe(seconds)
-
     def text(self) -> bytes:
+        """Return all the metrics in Prometheus's text format."""
         return generate_latest(self._registry)
 
-    def _new(self, kind: Any, name: str, text: str, *labels: str, **settings: Any) -> Any:
-        names = ["model_name", *labels]
-        return kind(f"vllm:{name}", text, names, registry=self._registry, **settings)
+    def _record_times(self, choice: ServedAnswer) -> None:
+        if not choice.arrivals:
+            return
+        self._histograms["time_to_first_token"].observe(choice.ttft)
+        if choice.tpot is not None:
+            self._histograms["request_time_per_output_token"].observe(choice.tpot)
+        for earlier, later in pairwise(choice.arrivals):
+            self._histograms["inter_token_latency"].observe(later - earlier)
+        self._histograms["e2e_request_latency"].observe(choice.arrivals[-1] - choice.job.arrived_at)
+
+    def _add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        self._register(Gauge, name, description).labels(self._model).set_function(read)
+
+    def _register(
+        self, metric_class: Any, name: str, description: str, *labels: str, **settings: Any
+    ) -> Any:
+        """Make the metric `vllm:NAME`, whose labels are `model_name` and then `labels`."""
+        label_names = ["model_name", *labels]
+        return metric_class(
+            f"vllm:{name}", description, label_names, registry=self._registry, **settings
+        )

@@ -6,18 +6,22 @@ from pathlib import Path
 from eagle.errors import require
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 
+# These limits apply to each request.
 MAX_BODY_BYTES = 2 * 1024**2
-MAX_BODY_SECONDS = 60  # A client must have sent its whole body by then.
-MAX_CHOICES = 16  # The answers to each prompt.
-MAX_ANSWERS = 1024  # The answers that one request may ask for.
+MAX_BODY_SECONDS = 60  # A client must send its whole body within this time.
+MAX_CHOICES = 16  # A request may ask for this many answers to each prompt.
+MAX_ANSWERS = 1024  # A request may ask for this many answers to all its prompts together.
 MAX_LOGPROBS = 20
 MAX_BAD_WORDS = 256
-MAX_PREFIXES = 1024  # The texts whose caches are kept, while the pool has room.
-MAX_EXCHANGE_TOKENS = 2**23  # The tokens of all the exchanges that a next turn may continue.
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
 MAX_LOGGED_SAMPLING_BYTES = 32 * 1024**2  # The log repeats a request's sampling for each answer.
+
+# These limits apply to what the server keeps in memory.
+MAX_PREFIXES = 1024  # The caches of this many finished texts are kept, while the pool has room.
+MAX_EXCHANGE_TOKENS = 2**23  # The earlier turns that a client may continue total this many tokens.
+MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
+
 KEY_VARIABLE = "EAGLE_API_KEY"
 
 
@@ -36,22 +40,27 @@ class ServeOptions:
     port: int = 8000
     """The port to listen on. 0 takes a free one."""
     api_key: str | None = None
-    """Clients must send this as a bearer token. The default is the variable EAGLE_API_KEY."""
+    """The key that clients must send as a bearer token. The default is the environment variable
+    `EAGLE_API_KEY`. Without either, no key is needed."""
     answer_file: Path | None = None
-    """Append each request with all its rounds, for `eagle stats`. Only you can read the file."""
+    """Append each request to this file with all its rounds, for `eagle stats`. Only your user can
+    read the file."""
     model_id: str | None = None
     """The name of the model in replies and in the answer file. The default is the target's."""
     batch_size: int = 16
     """The most answers that are decoded together."""
     max_queue: int = 4096
-    """The most answers that wait for a row. A request beyond that gets status 429."""
+    """The most answers that may wait for a place in the batch. A request beyond that gets status
+    429."""
     max_prompt_tokens: int | None = None
     """The most tokens in a prompt. The default is what the context allows."""
     prefill_chunk: int = 256
-    """The most prompt tokens that are read between two rounds of the running answers."""
-    # Let requests without a cache_salt share any common start, and the memory drafter's texts. A
-    # client can then read another's prompt and answer, so give this only if they trust each other.
+    """The most prompt tokens that are prefilled between two rounds, so that a long prompt does not
+    stall the running answers."""
     share_prefixes: bool = False
+    """Let requests that have no `cache_salt` share the cache of any common start, and the texts of
+    the `memory` drafter. One client can then work out another's prompt and answer, so give this
+    only if the clients trust each other."""
     trace_trees: bool = False
     """Also log each round's tree in the answer file."""
     target: TargetOptions = field(default_factory=TargetOptions)

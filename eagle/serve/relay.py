@@ -9,50 +9,68 @@ from eagle.engine.engine import Engine
 from eagle.serve.jobs import Job, ServedAnswer
 from eagle.utils.terminal import printable
 
+_log = logging.getLogger(__name__)
+
 
 class Relay:
+    """The link between the server's jobs and the engine's requests.
+
+    `on_end` is called once for each job, after the last delta of its last answer has been sent.
+    """
+
     def __init__(self, engine: Engine, on_end: Callable[[Job], object]) -> None:
-        self.engine, self._on_end = engine, on_end
-        self._choices: dict[Generation, ServedAnswer] = {}
-        self._open_choices: dict[Job, int] = {}  # How many of each job's answers have not ended.
+        self.engine = engine
+        self._on_end = on_end
+        self._choice_of: dict[Generation, ServedAnswer] = {}
+        self._unfinished_counts: dict[Job, int] = {}  # This counts each job's unfinished answers.
 
     def add(self, job: Job) -> None:
-        self._open_choices[job] = len(job.choices)
+        """Submit each of the job's answers to the engine."""
+        self._unfinished_counts[job] = len(job.choices)
         for choice in job.choices:
             choice.generation = self.engine.submit_checked(choice.request)
-            self._choices[choice.generation] = choice
+            self._choice_of[choice.generation] = choice
 
     def abort(self, job: Job) -> None:
+        """End each of the job's unfinished answers where it is, and send its last delta."""
         for choice in job.choices:
             if choice.generation and not choice.is_over:
                 self.engine.abort(choice.generation.request_id)
-                self._send(choice)
+                self._send_delta(choice)
 
     def abort_all(self) -> None:
-        for job in list(self._open_choices):
+        for job in list(self._unfinished_counts):
             self.abort(job)
 
     def step(self) -> None:
-        changed, now = self.engine.step(), time.perf_counter()
-        choices = [self._choices[answer] for answer in changed]
+        """Run one step of the engine, and send what is new in each answer that it changed."""
+        changed_generations = self.engine.step()
+        now = time.perf_counter()
+        choices = [self._choice_of[generation] for generation in changed_generations]
         for choice in choices:
             if len(choice.tokens) > choice.sent_tokens:
                 choice.arrivals.append(now)
-            self._send(choice)
+            self._send_delta(choice)
+
+        # One failed answer fails its whole job, so the job's other answers need not go on.
         for choice in choices:
-            if failure := choice.failure:
-                logging.getLogger(__name__).warning("%s: %s", choice.job.id, printable(failure))
+            if choice.failure:
+                _log.warning("%s: %s", choice.job.id, printable(choice.failure))
                 self.abort(choice.job)
 
-    def _send(self, choice: ServedAnswer) -> None:
+    def _send_delta(self, choice: ServedAnswer) -> None:
+        """Send what is new in an answer, if anything is, and end its job if nothing is left."""
+        job = choice.job
         if choice.generation and choice.generation.stop_reason:
             choice.is_over = True
-            del self._choices[choice.generation]
-            self._open_choices[choice.job] -= 1
-        delta = choice.delta()
-        has_ids = choice.job.body.return_token_ids and delta.token_ids
-        if delta.text or delta.rounds or delta.scored or has_ids or choice.is_over:
-            choice.job.send(delta)
-        if self._open_choices[choice.job] == 0:
-            del self._open_choices[choice.job]
-            self._on_end(choice.job)
+            del self._choice_of[choice.generation]
+            self._unfinished_counts[job] -= 1
+
+        delta = choice.take_delta()
+        has_requested_ids = job.body.return_token_ids and delta.token_ids
+        if delta.text or delta.rounds or delta.scored or has_requested_ids or choice.is_over:
+            job.send(delta)
+
+        if self._unfinished_counts[job] == 0:
+            del self._unfinished_counts[job]
+            self._on_end(job)

@@ -1,11 +1,10 @@
-"""Put a job's deltas in the shape of OpenAI's replies."""
+"""Put a job's deltas in the shape of OpenAI's replies, either whole or as a stream of events."""
 
 import asyncio
 import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from eagle.evaluation.answers.turns import trace_of
@@ -15,92 +14,130 @@ from eagle.models.answer_reading import ShownRound
 from eagle.serve import logprobs
 from eagle.serve.jobs import Delta, Job
 from eagle.text.detokenizer import TokenTable
-from eagle.text.messages import MessageReader
+from eagle.text.messages import MessageReader, Parts
 from eagle.text.tool_calls import Call
 
 Json = dict[str, Any]
+_CALL_ID_LENGTH = 9  # Some chat templates insist on an id of exactly nine letters and digits.
 
 
 class Reply:
-    """The reply to a completion."""
+    """The reply to one request for a completion. `ChatReply` overrides what differs for a chat."""
 
-    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    object_type = "text_completion"
+    chunk_object_type = "text_completion"
 
     def __init__(self, job: Job, model: str, drafter: str, table: TokenTable) -> None:
-        self._job, self._colours, self._table = job, colours(drafter), table
-        self._offsets: dict[int, int] = {}  # The length of each begun choice's tokens so far.
-        self._head = {
+        self._job = job
+        self._colours = colours(drafter)
+        self._table = table
+        self._common_fields = {
             "id": f"{self.id_prefix}-{job.id}",
             "created": int(time.time()),
             "model": model,
         }
+        # For each choice that has begun, this holds the length of the text of its scored tokens.
+        self._text_offsets: dict[int, int] = {}
 
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
-        parts: list[list[Delta]] = [[] for _ in self._job.choices]
+        """Wait for the job to end, and return the body of the reply."""
+        deltas_by_choice: list[list[Delta]] = [[] for _ in self._job.choices]
         async for delta in deltas:
-            parts[delta.choice].append(delta)
+            deltas_by_choice[delta.choice].append(delta)
         if self._job.failure:
             raise self._job.error
-        choices = await asyncio.to_thread(
-            lambda: [self._choice(_joined(own), streamed=False) for own in parts]
-        )
-        fields = {"object": self.kind, "choices": choices, "usage": self._usage()}
-        return self._head | fields | self._prompt_ids_in_reply()
 
-    async def events(self, deltas: AsyncIterator[Delta], usage: bool) -> AsyncIterator[str]:
-        head = self._head | {"object": self.chunk_kind} | ({"usage": None} if usage else {})
-        prompt_ids = self._prompt_ids_in_reply()  # Only the first chunk has them.
+        # Shaping many long answers takes a while, so it is kept off the event loop.
+        choices = await asyncio.to_thread(self._whole_choices, deltas_by_choice)
+        fields = {"object": self.object_type, "choices": choices, "usage": self._usage()}
+        return self._common_fields | fields | self._prompt_ids_in_reply()
+
+    async def events(self, deltas: AsyncIterator[Delta], include_usage: bool) -> AsyncIterator[str]:
+        """Yield a server-sent event for each delta, and then the events that close the stream."""
+        chunk_fields = self._common_fields | {"object": self.chunk_object_type}
+        if include_usage:
+            chunk_fields["usage"] = None
+
+        first_chunk_fields = self._prompt_ids_in_reply()
         async for delta in deltas:
-            if not self._job.failure:
-                yield _event(head | {"choices": [self._choice(delta, streamed=True)]} | prompt_ids)
-                prompt_ids = {}
+            if self._job.failure:
+                continue
+            choice = self._choice(delta, is_streamed=True)
+            yield _event(chunk_fields | {"choices": [choice]} | first_chunk_fields)
+            first_chunk_fields = {}
+
         if self._job.failure:
             yield _event(self._job.error.body)
-        elif usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
+        elif include_usage:
+            yield _event(chunk_fields | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _content(self, delta: Delta, streamed: bool) -> Json:
-        choice, text, scored = self._job.choices[delta.choice], delta.text, delta.scored
-        if self._job.body.echoes and delta.choice not in self._offsets:
-            text = choice.prompt.asked + text
-            if choice.generation and choice.request.scores_prompt:
-                echoed = logprobs.scored_prompt(self._table, choice.generation, choice.prompt.asked)
-                scored = echoed + scored
-        offset = self._offsets.get(delta.choice, 0)
-        self._offsets[delta.choice] = offset + sum(len(each.text) for each in scored)
-        if choice.request.logprobs is None:
+    def _whole_choices(self, deltas_by_choice: Sequence[Sequence[Delta]]) -> list[Json]:
+        return [self._choice(_join(deltas), is_streamed=False) for deltas in deltas_by_choice]
+
+    def _choice(self, delta: Delta, *, is_streamed: bool) -> Json:
+        """Return the entry of `choices` for one delta."""
+        choice: Json = {
+            "index": delta.choice,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_string
+
+        # The ids are found first, because `_content` marks the choice as begun.
+        id_fields: Json = {}
+        if self._job.body.return_token_ids:
+            id_fields = {"token_ids": delta.token_ids} | self._prompt_ids_in_choice(delta)
+        choice |= self._content(delta, is_streamed=is_streamed)
+        if delta.rounds:
+            choice["rounds"] = [self._round(shown) for shown in delta.rounds]
+        return choice | id_fields
+
+    def _content(self, delta: Delta, *, is_streamed: bool) -> Json:
+        """Return the fields of a choice that hold its text and its log-probabilities."""
+        answer = self._job.choices[delta.choice]
+        text = delta.text
+        scored = delta.scored
+        if self._job.body.echoes and not self._has_begun(delta.choice):
+            text = answer.prompt.text + text
+            if answer.generation and answer.request.scores_prompt:
+                prompt = logprobs.scored_prompt(self._table, answer.generation, answer.prompt.text)
+                scored = prompt + scored
+
+        offset = self._text_offsets.get(delta.choice, 0)
+        self._text_offsets[delta.choice] = offset + sum(len(token.text) for token in scored)
+        if answer.request.logprobs is None:
             return {"text": text}
         return {"text": text, "logprobs": logprobs.of_completion(self._table, scored, offset)}
 
-    def _choice(self, delta: Delta, streamed: bool) -> Json:
-        choice = {"index": delta.choice, "logprobs": None, "finish_reason": delta.finish_reason}
-        if delta.finish_reason:
-            choice["stop_reason"] = delta.stop_string
-        rounds = {"rounds": list(map(self._round, delta.rounds))} if delta.rounds else {}
-        ids = Json()
-        if self._job.body.return_token_ids:
-            ids = {"token_ids": delta.token_ids} | self._prompt_ids_in_choice(delta)
-        return choice | self._content(delta, streamed) | rounds | ids
+    def _has_begun(self, choice_index: int) -> bool:
+        return choice_index in self._text_offsets
 
     def _prompt_ids_in_choice(self, delta: Delta) -> Json:
-        """As in vLLM, a completion has them in each choice, and a chat has them in the reply."""
-        is_first = delta.choice not in self._offsets
+        """Return the field for the prompt's ids, which vLLM puts in each choice of a completion."""
+        if self._has_begun(delta.choice):
+            return {}
         prompt = self._job.choices[delta.choice].prompt
-        return {"prompt_token_ids": list(prompt.ids.user_tokens)} if is_first else {}
+        return {"prompt_token_ids": list(prompt.ids.user_tokens)}
 
     def _prompt_ids_in_reply(self) -> Json:
+        """Return the field for the prompt's ids, which vLLM puts at the top of a chat's reply."""
         return {}
 
     def _round(self, shown: ShownRound) -> Json:
-        """The first token comes from the prefill, and has no round."""
-        record, fields = shown.record, {"pieces": shown.pieces, "tokens": len(shown.pieces)}
-        if record is not None:
-            fields["seconds"] = record.round_time
-        if record is None or record.tree is None:
+        """Describe one round for the page: its tokens, its time and its tree as HTML."""
+        fields: Json = {"pieces": shown.pieces, "tokens": len(shown.pieces)}
+        record = shown.record
+        if record is None:  # This is the prefill's token, which belongs to no round.
             return fields
-        trace = trace_of(record.tree, shown.labels)
-        root = drawn_tree(trace, "", [self._colours[name] for _, name in shown.pieces])
+        fields["seconds"] = record.round_time
+        if record.tree is None:
+            return fields
+
+        token_colours = [self._colours[source] for _, source in shown.pieces]
+        root = drawn_tree(trace_of(record.tree, shown.labels), "", token_colours)
         return fields | {
             "summary": round_summary(shown.number, record.accepted, record.nodes, record.ended_by),
             "blank": is_blank("".join(text for text, _ in shown.pieces)),
@@ -109,26 +146,30 @@ class Reply:
 
     def _usage(self) -> Json:
         job = self._job
-        rounds, tokens = job.rounds, job.completion_tokens
-        accepted = sum(r.accepted for r in rounds)
+        accepted_nodes = sum(record.accepted for record in job.rounds)
+        drafted_nodes = sum(record.nodes for record in job.rounds)
         return {
             "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": tokens,
-            "total_tokens": job.prompt_tokens + tokens,
+            "completion_tokens": job.completion_tokens,
+            "total_tokens": job.prompt_tokens + job.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
             "completion_tokens_details": {
-                "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": sum(r.nodes for r in rounds) - accepted,
+                "accepted_prediction_tokens": accepted_nodes,
+                "rejected_prediction_tokens": drafted_nodes - accepted_nodes,
             },
         }
 
 
 class ChatReply(Reply):
-    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """The reply to one chat request. Each answer is split into thought, content and tool calls."""
 
-    @cached_property
-    def _readers(self) -> dict[int, MessageReader]:
-        return {}
+    id_prefix = "chatcmpl"
+    object_type = "chat.completion"
+    chunk_object_type = "chat.completion.chunk"
+
+    def __init__(self, job: Job, model: str, drafter: str, table: TokenTable) -> None:
+        super().__init__(job, model, drafter, table)
+        self._readers: dict[int, MessageReader] = {}  # Each choice that has begun has a reader.
 
     def _prompt_ids_in_choice(self, delta: Delta) -> Json:
         return {}
@@ -138,46 +179,54 @@ class ChatReply(Reply):
             return {}
         return {"prompt_token_ids": list(self._job.prompts[0].ids.user_tokens)}
 
-    def _content(self, delta: Delta, streamed: bool) -> Json:
-        choice = self._job.choices[delta.choice]
-        message = Json()
-        # Clients join the fields of a choice's deltas, so only the first one has the role.
-        if choice.prompt.new_reader and delta.choice not in self._readers:
-            self._readers[delta.choice] = choice.prompt.new_reader()
+    def _content(self, delta: Delta, *, is_streamed: bool) -> Json:
+        answer = self._job.choices[delta.choice]
+        message: Json = {}
+        if answer.prompt.new_reader and delta.choice not in self._readers:
+            self._readers[delta.choice] = answer.prompt.new_reader()
+            # Clients join the fields of a choice's deltas, so only the first delta has the role.
             message["role"] = "assistant"
+
         reader = self._readers[delta.choice]
         if delta.finish_reason:
             parts = reader.finish(delta.text, delta.end_token)
         else:
             parts = reader.feed(delta.text)
-        message["content"] = parts.content or (None if parts.calls else "")
-        fields: Json = {"delta" if streamed else "message": message}
-        if parts.thought:
-            message["reasoning_content"] = parts.thought
-        if parts.calls:
-            calls = parts.calls[: self._job.body.max_calls]
-            message["tool_calls"] = [
-                _call(each) | ({"index": n} if streamed else {}) for n, each in enumerate(calls)
-            ]
-            if delta.finish_reason == "stop":
-                fields["finish_reason"] = "tool_calls"
-        if choice.request.logprobs is not None:
+        message |= self._message_fields(parts, is_streamed=is_streamed)
+
+        fields: Json = {"delta": message} if is_streamed else {"message": message}
+        if parts.calls and delta.finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
+        if answer.request.logprobs is not None:
             fields["logprobs"] = logprobs.of_chat(self._table, delta.scored)
         return fields
 
+    def _message_fields(self, parts: Parts, *, is_streamed: bool) -> Json:
+        """Return the content, the thought and the tool calls, under OpenAI's names for them."""
+        has_only_calls = parts.calls and not parts.content
+        fields: Json = {"content": None if has_only_calls else parts.content}
+        if parts.thought:
+            fields["reasoning_content"] = parts.thought
+        if parts.calls:
+            calls = [_tool_call(call) for call in parts.calls[: self._job.body.max_calls]]
+            if is_streamed:
+                calls = [call | {"index": index} for index, call in enumerate(calls)]
+            fields["tool_calls"] = calls
+        return fields
 
-def _call(call: Call) -> Json:
-    """Some templates insist on an id of nine letters and digits, so that is what a call gets."""
+
+def _tool_call(call: Call) -> Json:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": uuid.uuid4().hex[:9], "type": "function", "function": function}
+    return {"id": uuid.uuid4().hex[:_CALL_ID_LENGTH], "type": "function", "function": function}
 
 
-def _joined(deltas: Sequence[Delta]) -> Delta:
+def _join(deltas: Sequence[Delta]) -> Delta:
+    """Join all the deltas of one answer into a single delta, which ends as the last one does."""
     return deltas[-1]._replace(
         text="".join(delta.text for delta in deltas),
-        rounds=[each for delta in deltas for each in delta.rounds],
-        scored=[each for delta in deltas for each in delta.scored],
-        token_ids=[each for delta in deltas for each in delta.token_ids],
+        rounds=[shown for delta in deltas for shown in delta.rounds],
+        scored=[token for delta in deltas for token in delta.scored],
+        token_ids=[token for delta in deltas for token in delta.token_ids],
     )
 
 

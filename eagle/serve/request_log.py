@@ -1,4 +1,8 @@
-"""Append each served request to an answer file."""
+"""Append each served request to an answer file.
+
+A full disk must not stop the server. Lines that cannot be written wait in memory, up to a limit,
+and are written when there is room again. If lines were lost, the next line counts them.
+"""
 
 import json
 import logging
@@ -9,6 +13,8 @@ from typing import Any
 
 from eagle.builder.method import Method
 from eagle.conversations.script import Script
+from eagle.core.records import Generation
+from eagle.core.step_downs import StepDown
 from eagle.errors import require
 from eagle.evaluation.answers.schema import PLAIN_REQUEST
 from eagle.evaluation.run.environment import environment
@@ -21,25 +27,33 @@ from eagle.serve.options import MAX_LOGGED_SAMPLING_BYTES, MAX_UNWRITTEN_BYTES, 
 from eagle.utils.appending import append_records
 from eagle.utils.files import PRIVATE
 
+_ABORTED_EARLY = "the request was aborted before its first token"
 _log = logging.getLogger(__name__)
 
 
 class RequestLog:
+    """The answer file of a server. Whoever makes one must hold the file's lock."""
+
     def __init__(self, path: Path, method: Method, name: str, options: ServeOptions) -> None:
-        """The caller must hold the file's lock."""
         require(not path.is_dir(), f"--answer-file {path} is a folder")
         run = Run(
             method, path, name, batch_size=options.batch_size, trace_trees=options.trace_trees
         )
-        own = {"served": True, "temperature": options.sampling.temperature}
-        self._file, self._models = replace(run.file, options=run.file.options | own), method.models
+        server_options = {"served": True, "temperature": options.sampling.temperature}
+        self._file = replace(run.file, options=run.file.options | server_options)
         self._file.prepare()
         if path.is_file():
             path.chmod(PRIVATE)
+
+        self._models = method.models
         self._launch_id = uuid.uuid4().hex
-        self._waiting: list[Line] = []  # These lines could not be written yet.
-        self._waiting_bytes = self._lost = 0
-        self.fault: str | None = None  # It says why lines are waiting. Any thread may read it.
+        self._environment: dict[str, Any] | None = None
+        self._step_downs: list[StepDown] = []  # These are the ones that `_environment` records.
+
+        self._unwritten_lines: list[Line] = []
+        self._unwritten_bytes = 0
+        self._lost_lines = 0
+        self.fault: str | None = None  # This says why lines are unwritten. Any thread may read it.
 
     def check_size(self, sampling: dict[str, Any], answers: int) -> None:
         """Refuse a request whose lines would take so long to write that they held up the others."""
@@ -52,58 +66,94 @@ class RequestLog:
 
     def record(self, job: Job) -> None:
         """Write a line for each of the job's prompts. A full disk raises no error."""
-        if job.choices[0].request.sampling.max_new_tokens == 0:  # It only had its prompts scored.
-            return
-        count = len(job.choices) // len(job.prompts)
-        category = None if job.choices[0].request.speculates else PLAIN_REQUEST
-        # A fast path may be given up at any time, so each line says which ones are in use.
-        about = environment(self._models) | {"launch_id": self._launch_id}
-        for number, prompt in enumerate(job.prompts):
-            name = job.id if len(job.prompts) == 1 else f"{job.id}-{number}"
-            own = job.choices[number * count : (number + 1) * count]
-            choices = [self._choice(index, each) for index, each in enumerate(own)]
-            asked = Asked(name, category, Script.of([prompt.asked]))
-            self._keep(self._file.line(asked, choices, about))
+        first_request = job.choices[0].request
+        if first_request.sampling.max_new_tokens == 0:
+            return  # The job only had its prompts scored, so there is no answer to log.
+
+        category = None if first_request.speculates else PLAIN_REQUEST
+        run_fields = self._current_environment()
+        for prompt_index, answers in enumerate(job.choices_by_prompt):
+            question_id = job.id if len(job.prompts) == 1 else f"{job.id}-{prompt_index}"
+            asked = Asked(question_id, category, Script.of([job.prompts[prompt_index].text]))
+            choices = [self._choice_record(index, answer) for index, answer in enumerate(answers)]
+            self._queue_line(self._file.line(asked, choices, run_fields))
         self.flush()
 
     def flush(self) -> None:
+        """Write the lines that are waiting. Set `fault` if that fails, and clear it if it works."""
         try:
-            while self._waiting:  # A disk with little room may take some of the lines.
-                gap = {"unlogged": self._lost} if self._lost else {}
-                append_records(self._file.path, [self._waiting[0] | gap], private=True)
-                self._waiting, self._lost = self._waiting[1:], 0
+            # Lines are written one at a time, because a nearly full disk may take only some.
+            while self._unwritten_lines:
+                line = self._unwritten_lines[0]
+                if self._lost_lines:
+                    line = line | {"unlogged": self._lost_lines}
+                append_records(self._file.path, [line], private=True)
+                del self._unwritten_lines[0]
+                self._lost_lines = 0
         except OSError as error:
             if not self.fault:
                 _log.warning("%s; requests are kept in memory until it can be written", error)
-            unwritten = len(self._waiting) + self._lost
-            self.fault = f"the answer file cannot be written, and lacks {unwritten} requests"
+            missing = len(self._unwritten_lines) + self._lost_lines
+            self.fault = f"the answer file cannot be written, and lacks {missing} requests"
         else:
-            self.fault, self._waiting_bytes = None, 0
+            self.fault = None
+            self._unwritten_bytes = 0
 
     def close(self) -> None:
+        """Write the lines that are waiting, and raise an `OSError` if that is still impossible."""
         self.flush()
         if self.fault:
             raise OSError(f"{self._file.path}: {self.fault}")
 
-    def _keep(self, line: Line) -> None:
-        self._waiting_bytes += len(json.dumps(line)) if self.fault else 0
-        if self._waiting_bytes > MAX_UNWRITTEN_BYTES:
-            self._lost += 1
-        else:
-            self._waiting.append(line)
+    def _current_environment(self) -> dict[str, Any]:
+        """Return the versions, the hardware and the fast paths that each line records.
 
-    def _choice(self, index: int, choice: ServedAnswer) -> Line:
-        generation = choice.generation
-        if choice.failure or not (generation and generation.tokens):
-            reason = choice.failure or "the request was aborted before its first token"
-            return self._file.choice(index, [], [], reason)
-        if not choice.request.speculates:  # In this file's terms, its trees ended at the root.
-            rounds = [replace(r, ended_by="tree_ended", sources=()) for r in generation.rounds]
-            generation = replace(generation, rounds=rounds)
-        turn, request = self._file.turn(generation), generation.request
+        These are collected once, because the decoding thread does the logging. They are collected
+        again only after a step down, which is when the engine gives up a fast path.
+        """
+        step_downs = self._models.step_downs
+        if self._environment is None or step_downs != self._step_downs:
+            self._environment = environment(self._models) | {"launch_id": self._launch_id}
+            self._step_downs = step_downs
+        return self._environment
+
+    def _queue_line(self, line: Line) -> None:
+        """Queue a line for `flush`, or count it as lost if too much is already waiting."""
+        if self.fault:
+            self._unwritten_bytes += len(json.dumps(line))
+        if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
+            self._lost_lines += 1
+        else:
+            self._unwritten_lines.append(line)
+
+    def _choice_record(self, index: int, answer: ServedAnswer) -> Line:
+        """Return one entry of a line's `choices`. An answer without tokens records the reason."""
+        generation = answer.generation
+        if answer.failure:
+            return self._file.choice(index, [], [], answer.failure)
+        if generation is None or not generation.tokens:
+            return self._file.choice(index, [], [], _ABORTED_EARLY)
+        if not answer.request.speculates:
+            generation = _as_empty_trees(generation)
+
+        request = generation.request
+        turn = self._file.turn(generation)
         turn.prompt_ids = list(request.token_prompt.user_tokens)
-        turn.sampling = {f.name: getattr(request.sampling, f.name) for f in fields(SamplingParams)}
+        turn.sampling = {
+            option.name: getattr(request.sampling, option.name) for option in fields(SamplingParams)
+        }
         if request.owner:
             turn.owner = request.owner
-        turn.ttft, turn.tpot = choice.ttft, choice.tpot
-        return self._file.choice(index, [answer_text(self._models.target.chat, generation)], [turn])
+        turn.ttft = answer.ttft
+        turn.tpot = answer.tpot
+        text = answer_text(self._models.target.chat, generation)
+        return self._file.choice(index, [text], [turn])
+
+
+def _as_empty_trees(generation: Generation) -> Generation:
+    """Describe each step of plain decoding as a round whose tree ended at its root.
+
+    A file that a speculative method writes gives every round an ending, so these need one too.
+    """
+    rounds = [replace(record, ended_by="tree_ended", sources=()) for record in generation.rounds]
+    return replace(generation, rounds=rounds)

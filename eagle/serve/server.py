@@ -23,17 +23,20 @@ _GRACE_SECONDS = 10  # A client that has stopped reading delays the end for no l
 
 
 class Server:
-    """`run` decodes on the calling thread. HTTP is served by a thread of its own."""
+    """A running `eagle serve`. Call `listen` and then `run`, and `stop` from any other thread.
+
+    `run` decodes on the thread that calls it, and serves HTTP from a second thread.
+    """
 
     def __init__(self, models: Models, options: ServeOptions, resources: ExitStack) -> None:
         self._socket = resources.enter_context(_bind(options.host, options.port))
         self.service = Service(models, options, resources)
-        # A header cannot carry the newline that a key from a file often ends in.
-        key = (options.api_key or os.environ.get(KEY_VARIABLE, "")).strip() or None
-        if not (key or is_loopback(options.host)):
+        key = _api_key(options)
+        if key is None and not is_loopback(options.host):
             _log.warning(
                 "anyone who can reach %s can use this server; give --api-key", options.host
             )
+
         config = uvicorn.Config(
             make_app(self.service, key),
             log_config=None,
@@ -41,9 +44,12 @@ class Server:
             ws="none",
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
-        self._http, self._has_decoded = uvicorn.Server(config), threading.Event()
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        self.url = f"http://{host}:{self._socket.getsockname()[1]}"
+        self._http = uvicorn.Server(config)
+        self._decoding_ended = threading.Event()
+
+        host = f"[{options.host}]" if _is_ipv6(options.host) else options.host
+        port = self._socket.getsockname()[1]
+        self.url = f"http://{host}:{port}"
 
     def listen(self) -> None:
         """Warm up, and then let clients connect. They are answered once `run` is called."""
@@ -51,24 +57,26 @@ class Server:
         self._socket.listen()
 
     def run(self) -> None:
+        """Answer requests until `stop` is called."""
         thread = threading.Thread(target=self._serve_http, name="http")
         thread.start()
         _log.info("serving %s at %s", self.service.name, self.url)
         try:
             self.service.worker.run()
         finally:
-            self._http.should_exit = self._http.force_exit = True
-            self._has_decoded.set()
+            self._http.should_exit = True
+            self._http.force_exit = True
+            self._decoding_ended.set()
             thread.join()
 
     def stop(self) -> None:
-        """Every stream gets its last event, and every request its line in the answer file."""
+        """Abort all answers, send each stream its last event, log them, and then end `run`."""
         self.service.worker.stop(then=self._stop_http)
 
     def _stop_http(self) -> None:
-        """Start the grace period, after which uvicorn answers every open request with status 500.
+        """Tell uvicorn to stop. After its grace period, it fails any open request with status 500.
 
-        It must not start while answers are still being ended and logged, which may take longer.
+        So this is called only once all answers have ended and are logged, which may take longer.
         """
         self._http.should_exit = True
 
@@ -76,14 +84,16 @@ class Server:
         async def serve() -> None:
             try:
                 await self._http.serve([self._socket])
-            finally:  # The loop must outlast the last job, which sends its deltas there.
+            finally:
+                # Jobs send their deltas to this event loop, so it must outlast the decoding.
                 self.service.worker.close()
-                await asyncio.to_thread(self._has_decoded.wait)
+                await asyncio.to_thread(self._decoding_ended.wait)
 
         asyncio.run(serve())
 
 
 def serve(options: ServeOptions) -> None:
+    """Load the target, and serve it until the process gets SIGINT or SIGTERM."""
     _allow_many_connections()
     with ExitStack() as resources:
         server = Server(Models(options.target), options, resources)
@@ -92,33 +102,49 @@ def serve(options: ServeOptions) -> None:
             server.run()
 
 
+def _api_key(options: ServeOptions) -> str | None:
+    """Return the key that clients must send, or None if they need none."""
+    key = options.api_key if options.api_key else os.environ.get(KEY_VARIABLE, "")
+    key = key.strip()  # A key from a file often ends in a newline, which a header cannot carry.
+    return key if key else None
+
+
 def _allow_many_connections() -> None:
-    """Each waiting request holds a socket, and the usual limit is 1,024 open files."""
+    """Raise the limit on open files, often only 1,024, as each waiting request holds a socket."""
     with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse.
         import resource
 
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 @contextmanager
 def _stopped_by_signals(server: Server) -> Iterator[None]:
-    def stop(*_: object) -> None:  # The signal may have come while this thread holds a lock.
+    """Make SIGINT and SIGTERM stop the server cleanly, while the `with` statement runs."""
+
+    def stop(signal_number: int, frame: object) -> None:
+        # A signal may interrupt this thread while it holds the lock that `Server.stop` takes, so
+        # another thread makes the call.
         threading.Thread(target=server.stop).start()
 
-    before = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM)}
+    previous_handlers = {}
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        previous_handlers[signal_number] = signal.signal(signal_number, stop)
     try:
         yield
     finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
+        for signal_number, handler in previous_handlers.items():
+            signal.signal(signal_number, handler)
+
+
+def _is_ipv6(host: str) -> bool:
+    return ":" in host
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """A port that is in use is reported before any weights load."""
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
+    """Reserve the port. Doing this first reports a port that is in use before any weights load."""
+    family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))

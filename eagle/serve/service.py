@@ -1,4 +1,4 @@
-"""The loaded method behind the routes. It turns a request's body into a job."""
+"""The loaded method behind the routes, which turns the body of an HTTP request into a job."""
 
 import hashlib
 import logging
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from eagle.builder.method import Method, build_rule
+from eagle.builder.method import WARM_UP_PROMPT_TOKENS, Method, build_rule
 from eagle.core.records import Request
 from eagle.core.sampling import Sampler
 from eagle.core.seeds import SEED_BITS, SampleSeeds
@@ -18,7 +18,7 @@ from eagle.errors import PromptTooLong, require
 from eagle.evaluation.report.drawn_trees import colours
 from eagle.models.answer_reading import TextStream
 from eagle.models.loaded import Models
-from eagle.serve.bodies import Body
+from eagle.serve.bodies import Body, Prompt
 from eagle.serve.exchanges import Exchanges
 from eagle.serve.jobs import Delta, Job, ServedAnswer
 from eagle.serve.metrics import Metrics
@@ -27,30 +27,41 @@ from eagle.serve.request_log import RequestLog
 from eagle.serve.worker import Worker
 from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.files import exclusive
+from eagle.utils.progress import progress_bar
+
+# The cost of each size of batch is measured on prompts and answers of these lengths.
+_MEASURING_PROMPT_TOKENS = 16
+_MEASURING_NEW_TOKENS = 3
+
+_log = logging.getLogger(__name__)
 
 
 class Service:
+    """Everything that the routes share: the method, the worker, the metrics and the request log.
+
+    The constructor adds to `resources` what must be released when the server ends, such as the lock
+    on the answer file.
+    """
+
     def __init__(self, models: Models, options: ServeOptions, resources: ExitStack) -> None:
-        """`resources` holds the lock of the answer file."""
-        self.options, self.chat, sampling = options, models.target.chat, options.sampling
         require(
             not models.target.reads_speech,
             f"{models.target.name} reads speech, and OpenAI's completions carry only text",
         )
+        self.options = options
+        self.chat = models.target.chat
         self.name = options.model_id or models.target.name
-        if options.answer_file:
-            sampling = models.as_begun(sampling, options.answer_file)
-        # Any request may sample, so the tree must suit the rule when it samples.
-        if not build_rule(sampling).is_exact(Sampler(temperature=1)):
-            sampling = replace(sampling, temperature=sampling.temperature or 1)
-        self.method = method = Method(models, options.draft, sampling)
-        self.metrics = Metrics(self.name, method.policy.shape.levels if method.policy else 0)
+        self.method = _build_method(models, options)
+        levels = self.method.policy.shape.levels if self.method.policy else 0
+        self.metrics = Metrics(self.name, levels)
+
         self.log: RequestLog | None = None
-        if path := options.answer_file:
-            resources.enter_context(exclusive(path))
-            self.log = RequestLog(path, method, self.name, options)
+        if options.answer_file:
+            resources.enter_context(exclusive(options.answer_file))
+            self.log = RequestLog(options.answer_file, self.method, self.name, options)
             resources.callback(self.log.close)
-        engine = method.new_engine(
+
+        engine = self.method.new_engine(
             options.batch_size,
             limits=replace(models.pool_limits, prefixes=MAX_PREFIXES),
             prefill_chunk=options.prefill_chunk,
@@ -63,92 +74,75 @@ class Service:
         self.worker = Worker(engine, options, self.metrics, self.log)
         self.metrics.watch(engine)
         self._exchanges = Exchanges(self.chat)
-        self._explain_what_learners_share()
+        self._warn_about_learning_drafters()
 
     def warm_up(self) -> None:
-        """Compile the kernels, and measure each size of batch, so that no client waits for that."""
-        method, vocab = self.method, self.method.models.target.shape.vocab_size
-        prompt = TokenPrompt([token % vocab for token in range(self._context // 2)][:80])
-        method.warm_up(prompt)
-        if method.policy and method.policy.follows_timings:
-            logging.getLogger(__name__).info("measuring the cost of each size of batch")
-            short = replace(self.options.sampling, max_new_tokens=3, stop=(), stop_token_ids=())
-            engine = method.new_engine(
-                stops=Stops(self._context), limits=PoolLimits(), learns="never"
-            )
-            for power in range(1, (self.options.batch_size - 1).bit_length() + 1):
-                rows = min(2**power, self.options.batch_size)
-                engine.generate(
-                    [Request.of(method.models.target.short_prompt(prompt, 16), short)] * rows
-                )
+        """Compile the kernels and measure the automatic tree's costs, so that no client waits."""
+        vocab_size = self.method.models.target.shape.vocab_size
+        length = min(WARM_UP_PROMPT_TOKENS, self._context_length // 2)
+        prompt = TokenPrompt([position % vocab_size for position in range(length)])
+        self.method.warm_up(prompt)
+        if self.method.policy and self.method.policy.follows_timings:
+            self._measure_batch_costs(prompt)
 
     def new_job(
         self, body: Body, send: Callable[[Delta | None], object], arrived_at: float, client: str
     ) -> Job:
-        """Raise an `EagleError` if the request cannot be answered. `client` is its address."""
-        most, given = self.options.max_prompt_tokens, body.sampling()
-        has_schema = "json_schema" in given or bool(self.options.sampling.json_schema)
-        prompts = body.prompts(self.chat.limited_to(most or self._context), has_schema=has_schema)
-        longest = max(len(each.ids) for each in prompts)
+        """Check and tokenize a request from the network address `client`, and return its job.
+
+        This raises an `EagleError` or an `ApiError` if the request cannot be answered.
+        """
+        sampling = body.sampling()
+        prompts = self._tokenize_prompts(body, has_schema="json_schema" in sampling)
         require(
-            longest <= (most or longest),
-            f"the prompt has {longest} tokens; the limit is {most}",
-            PromptTooLong,
-        )
-        scores_prompt = body.echoes and body.likeliest is not None
-        require(
-            not (scores_prompt and self.method.models.target.needs_inputs),
-            "an encoder gives no log-probabilities, so echo cannot go with logprobs",
+            not (body.scores_prompt and self.method.models.target.needs_inputs),
+            "this target gives no log-probabilities for its input, so echo cannot go with logprobs",
         )
         if self.log:
-            self.log.check_size(given, answers=len(prompts) * (body.n or 1))
-        sampling: dict[str, Any] = {"temperature": self.options.sampling.temperature} | given
+            self.log.check_size(sampling, answers=len(prompts) * body.answers_per_prompt)
+
+        # The method's own temperature may differ from the server's default: see `_build_method`.
+        sampling.setdefault("temperature", self.options.sampling.temperature)
         prompt_ids = [prompt.ids for prompt in prompts]
         requests = self.method.requests(prompt_ids, raw=body.is_raw, **sampling)
-        seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
+
         job = Job(body, prompts, send, arrived_at)
-        private_salt = secrets.token_hex()  # Under it, a job's answers share only with each other.
+        seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
+        private_salt = secrets.token_hex()  # A private job's answers share only with each other.
         for prompt, request in zip(prompts, requests, strict=True):
-            request = replace(
-                request,
-                ignore_eos=bool(body.ignore_eos),
-                tools=body.callable_tools,
-                trace=body.trace,
-                speculates=body.speculate and not scores_prompt,
-                cache_salt=body.cache_salt or "",
-                owner=_owner_of(body.cache_salt),
-                logprobs=body.likeliest,
-                scores_prompt=scores_prompt,
-            )
+            request = _with_body_settings(request, body)
             if self._is_private(body):
-                earlier_text = self._exchanges.continued_by(body, prompt.asked, request, client)
+                earlier_text = self._exchanges.continued_by(body, prompt.text, request, client)
                 request = replace(
                     request, cache_salt=private_salt, earlier_text=earlier_text, is_private=True
                 )
-            for _ in range(body.n or 1):
-                seed = seeds.next_for(prompt.ids)
-                sample = replace(request, sampling=request.sampling.with_seed(seed))
-                stream = TextStream(self.chat, self.method.drafter)
-                job.choices.append(ServedAnswer(job, len(job.choices), prompt, sample, stream))
+            self._add_choices(job, prompt, request, seeds)
+
         if self.method.speculation:
             self.method.speculation.check(Sampler.of(job.choices[0].request.sampling))
         return job
 
     def job_ended(self, job: Job, client: str) -> None:
-        """Let the client's next turn continue this job's exchanges."""
+        """Remember a private job, so that the client's next turn can reuse its cache."""
         if self._is_private(job.body):
             self._exchanges.add(job, client)
 
     def description(self) -> dict[str, Any]:
-        """Return the model's entry in /v1/models. The page reads the fields after OpenAI's."""
-        method, sampling = self.method, self.options.sampling
-        entry = {"id": self.name, "object": "model", "created": 0, "owned_by": "eagle-tree"}
-        return entry | {
-            "root": method.models.target.name,  # A load generator finds the tokenizer by it.
-            "max_model_len": self._context,
+        """Return the model's entry in /v1/models."""
+        method = self.method
+        sampling = self.options.sampling
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": 0,
+            "owned_by": "eagle-tree",
+            # These two fields are vLLM's. A load generator finds the tokenizer by `root`.
+            "root": method.models.target.name,
+            "max_model_len": self._context_length,
+            # The page reads the remaining fields.
             "drafter": method.drafter,
             "colours": colours(method.drafter),
-            "tree": method.policy and str(method.policy),
+            "tree": str(method.policy) if method.policy else None,
             "lossy": method.is_lossy,
             "learns": method.learns,
             "tau_history": self.metrics.history.points() if method.learns else None,
@@ -159,29 +153,111 @@ class Service:
             },
         }
 
-    def _is_private(self, body: Body) -> bool:
-        return not (body.cache_salt or self.options.share_prefixes)
+    def _measure_batch_costs(self, prompt: TokenPrompt) -> None:
+        """Decode briefly at batch sizes 2, 4, 8 and so on. The automatic tree times each size."""
+        sampling = replace(
+            self.options.sampling, max_new_tokens=_MEASURING_NEW_TOKENS, stop=(), stop_token_ids=()
+        )
+        short_prompt = self.method.models.target.short_prompt(prompt, _MEASURING_PROMPT_TOKENS)
+        request = Request.of(short_prompt, sampling)
+        engine = self.method.new_engine(
+            stops=Stops(self._context_length), limits=PoolLimits(), learns="never"
+        )
 
-    def _explain_what_learners_share(self) -> None:
+        batch_sizes = []
+        rows = 1
+        while rows < self.options.batch_size:
+            rows = min(2 * rows, self.options.batch_size)
+            batch_sizes.append(rows)
+        if not batch_sizes:
+            return
+        with progress_bar("measuring the cost of each batch size", len(batch_sizes), "size") as bar:
+            for rows in batch_sizes:
+                engine.generate([request] * rows)
+                bar.update()
+
+    def _tokenize_prompts(self, body: Body, *, has_schema: bool) -> list[Prompt]:
+        """Tokenize the request's prompts, and refuse any that is over --max-prompt-tokens."""
+        max_tokens = self.options.max_prompt_tokens
+        chat = self.chat.limited_to(self._context_length if max_tokens is None else max_tokens)
+        answers_are_json = has_schema or bool(self.options.sampling.json_schema)
+        prompts = body.prompts(chat, has_schema=answers_are_json)
+        if max_tokens is not None:
+            longest = max(len(prompt.ids) for prompt in prompts)
+            require(
+                longest <= max_tokens,
+                f"the prompt has {longest} tokens; the limit is {max_tokens}",
+                PromptTooLong,
+            )
+        return prompts
+
+    def _add_choices(self, job: Job, prompt: Prompt, request: Request, seeds: SampleSeeds) -> None:
+        """Add all the answers to one prompt to `job`, each with a seed of its own."""
+        for _ in range(job.body.answers_per_prompt):
+            sampling = request.sampling.with_seed(seeds.next_for(prompt.ids))
+            choice = ServedAnswer(
+                job=job,
+                index=len(job.choices),
+                prompt=prompt,
+                request=replace(request, sampling=sampling),
+                stream=TextStream(self.chat, self.method.drafter),
+            )
+            job.choices.append(choice)
+
+    def _is_private(self, body: Body) -> bool:
+        """Say whether a request may share no cache with others, apart from its own earlier turn."""
+        return not body.cache_salt and not self.options.share_prefixes
+
+    def _warn_about_learning_drafters(self) -> None:
+        """Tell the operator how a drafter that learns treats the requests that have no salt."""
         if self.options.share_prefixes:
             return
-        log = logging.getLogger(__name__)
         if self.options.draft.adapt:
-            log.warning(
+            _log.warning(
                 "the head of --adapt learns from every request that has no cache_salt, so its "
                 "drafts may hint to one client what another was told"
             )
         if "memory" in self.method.drafter.split("+"):
-            log.warning(
+            _log.warning(
                 "the memory drafter keeps only the answers of requests that have a cache_salt; "
                 "if the clients trust each other, give --share-prefixes"
             )
 
     @property
-    def _context(self) -> int:
+    def _context_length(self) -> int:
         return self.method.models.stops.context_for(self.options.sampling)
 
 
+def _build_method(models: Models, options: ServeOptions) -> Method:
+    sampling = options.sampling
+    if options.answer_file:
+        sampling = models.as_begun(sampling, options.answer_file)
+
+    # Any request may sample, even if the server's default is greedy. Some rules allow fewer trees
+    # when sampling, so for those rules the tree is chosen and checked as if the default sampled.
+    is_exact_when_sampling = build_rule(sampling).is_exact(Sampler(temperature=1))
+    if not is_exact_when_sampling and sampling.temperature == 0:
+        sampling = replace(sampling, temperature=1)
+    return Method(models, options.draft, sampling)
+
+
+def _with_body_settings(request: Request, body: Body) -> Request:
+    """Copy into an engine request those settings of the body that are not part of the sampling."""
+    return replace(
+        request,
+        ignore_eos=bool(body.ignore_eos),
+        tools=body.callable_tools,
+        trace=body.trace,
+        speculates=body.speculate and not body.scores_prompt,
+        cache_salt=body.cache_salt or "",
+        owner=_owner_of(body.cache_salt),
+        logprobs=body.num_top_logprobs,
+        scores_prompt=body.scores_prompt,
+    )
+
+
 def _owner_of(salt: str | None) -> str:
-    """The log holds the owner, and must not give the salt away."""
-    return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest() if salt else ""
+    """Name a request's owner by a hash of its salt. The owner is logged, and the salt is secret."""
+    if not salt:
+        return ""
+    return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()

@@ -16,6 +16,8 @@ class _Function(BaseModel, extra="allow"):
 
 
 class Tool(BaseModel):
+    """One entry of a request's `tools`, or the function that its `tool_choice` names."""
+
     type: Literal["function"]
     function: _Function
 
@@ -24,11 +26,16 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
 def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Tools:
-    """Return the tools that an answer may call."""
-    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
-    schemas = {each.function.name: each.function.parameters or nothing for each in tools}
+    """Return the schema of the arguments of each tool that an answer may call, by its name."""
+    no_arguments = {"type": "object", "properties": {}, "additionalProperties": False}
+    schemas = {}
+    for tool in tools:
+        parameters = tool.function.parameters
+        schemas[tool.function.name] = parameters if parameters else no_arguments
+
     if isinstance(choice, Tool):
-        if (name := choice.function.name) not in schemas:
+        name = choice.function.name
+        if name not in schemas:
             raise ApiError(400, f"tool_choice names {name}, which is not in tools", "tool_choice")
         return {name: schemas[name]}
     if choice == "required" and not schemas:
@@ -37,12 +44,17 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Tools:
 
 
 def call_schema(tools: Tools) -> dict[str, Any]:
-    """Return the JSON schema of one call of any of the tools."""
-    calls = []
-    for number, (name, parameters) in enumerate(tools.items()):
-        # An $id makes a schema the root for its own references, such as #/properties/a.
-        arguments = {"$id": f"urn:tool:{number}", "type": "object", **parameters}
-        properties = {"name": {"const": name}, "arguments": arguments}
-        call = {"type": "object", "properties": properties, "required": list(properties)}
-        calls.append(call | {"additionalProperties": False})
-    return {"anyOf": calls}
+    """Return a JSON schema that matches one call of any of the tools."""
+    call_schemas = []
+    for index, (name, parameters) in enumerate(tools.items()):
+        # A tool's schema may refer to its own parts, as in #/properties/a. Giving it an $id keeps
+        # such references pointing at that schema, and not at the larger one around it.
+        arguments = {"$id": f"urn:tool:{index}", "type": "object", **parameters}
+        call = {
+            "type": "object",
+            "properties": {"name": {"const": name}, "arguments": arguments},
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+        call_schemas.append(call)
+    return {"anyOf": call_schemas}

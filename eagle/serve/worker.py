@@ -1,4 +1,4 @@
-"""The decoding thread, and the queue through which the handlers reach it."""
+"""The loop of the decoding thread, and the queue through which the HTTP handlers reach it."""
 
 import threading
 from collections.abc import Callable
@@ -13,67 +13,83 @@ from eagle.serve.options import ServeOptions
 from eagle.serve.relay import Relay
 from eagle.serve.request_log import RequestLog
 
-_RETRY_SECONDS = 1.0
+_LOG_RETRY_SECONDS = 1.0
+
+Task = Callable[[], object]
 
 
 class Worker:
-    """`run` decodes until `close`. The other methods may be called from any thread."""
+    """The owner of the engine, which only the thread that calls `run` ever touches.
+
+    The other methods may be called from any thread. They queue a task, which `run` carries out
+    between two steps of the engine.
+    """
 
     def __init__(
         self, engine: Engine, options: ServeOptions, metrics: Metrics, log: RequestLog | None
     ) -> None:
-        self._relay = Relay(engine, self._ended)
-        self._metrics, self._log = metrics, log
-        self._room = options.batch_size + options.max_queue
-        self._inbox = SimpleQueue[Callable[[], object] | None]()
-        self._answers_held = 0  # Those of all the jobs that have been submitted and have not ended.
-        self._lock = threading.Lock()  # It guards that count, and `is_stopping`.
+        self._relay = Relay(engine, on_end=self._finish_job)
+        self._metrics = metrics
+        self._log = log
+        self._max_answers = options.batch_size + options.max_queue
+        self._tasks = SimpleQueue[Task | None]()  # None tells `run` to return.
+
+        self._lock = threading.Lock()  # This lock guards the two attributes below.
+        self._answers_held = 0  # This counts the answers of all the jobs that have not ended.
         self.is_stopping = False
 
     def submit(self, job: Job) -> None:
+        """Queue a job, or raise an `ApiError` if the server is stopping or has no room for it."""
         with self._lock:
             if self.is_stopping:
                 raise ApiError(503, "the server is shutting down")
-            if len(job.choices) > self._room:
-                raise ApiError(400, f"this server holds {self._room} answers at most", "n")
-            if self._answers_held + len(job.choices) > self._room:
-                raise ApiError(429, f"the queue is full, at {self._room} answers; try again soon")
+            if len(job.choices) > self._max_answers:
+                raise ApiError(400, f"this server holds {self._max_answers} answers at most", "n")
+            if self._answers_held + len(job.choices) > self._max_answers:
+                raise ApiError(
+                    429, f"the queue is full, at {self._max_answers} answers; try again soon"
+                )
             self._answers_held += len(job.choices)
-            self._inbox.put(partial(self._relay.add, job))
+            self._tasks.put(partial(self._relay.add, job))
 
     def cancel(self, job: Job) -> None:
-        """It does nothing if the job has ended."""
-        self._inbox.put(partial(self._relay.abort, job))
+        """Abort the job's unfinished answers. Nothing happens if the job has already ended."""
+        self._tasks.put(partial(self._relay.abort, job))
 
-    def stop(self, then: Callable[[], object] = lambda: None) -> None:
+    def stop(self, then: Task = lambda: None) -> None:
         """End every answer where it is, and refuse new ones. Call `then` once all have ended."""
         with self._lock:
             self.is_stopping = True
-            self._inbox.put(self._relay.abort_all)
-            self._inbox.put(then)
+            self._tasks.put(self._relay.abort_all)
+            self._tasks.put(then)
 
     def close(self) -> None:
+        """End every answer, and then make `run` return."""
         self.stop()
-        self._inbox.put(None)
+        self._tasks.put(None)
 
     def run(self) -> None:
+        """Carry out the queued tasks, and step the engine whenever none is waiting."""
         while True:
-            while not (self._inbox.empty() and self._relay.engine.has_unfinished_requests):
-                if (task := self._next_task()) is None:
-                    return
-                task()
-            self._relay.step()
+            if self._tasks.empty() and self._relay.engine.has_unfinished_requests:
+                self._relay.step()
+                continue
+            task = self._wait_for_task()
+            if task is None:
+                return
+            task()
 
-    def _next_task(self) -> Callable[[], object] | None:
-        """While the answer file cannot be written, an idle server keeps trying."""
-        if not (self._log and self._log.fault):
-            return self._inbox.get()
+    def _wait_for_task(self) -> Task | None:
+        """Return the next task. While the log cannot be written, an idle second retries the log."""
+        if self._log is None or not self._log.fault:
+            return self._tasks.get()
         try:
-            return self._inbox.get(timeout=_RETRY_SECONDS)
+            return self._tasks.get(timeout=_LOG_RETRY_SECONDS)
         except Empty:
             return self._log.flush
 
-    def _ended(self, job: Job) -> None:
+    def _finish_job(self, job: Job) -> None:
+        """Count and log a job whose answers have all ended, and only then tell its handler."""
         self._metrics.record(job)
         if self._log:
             self._log.record(job)

@@ -10,6 +10,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from eagle.core.step_downs import StepDown
 from eagle.evaluation import stats, tables
 from eagle.serve import request_log
 from eagle.text.chat import Chat
@@ -138,3 +139,20 @@ def test_plain_requests_are_a_baseline_and_mixed_temperatures_are_named(serve, c
     assert json.loads(first)["per_temperature"]["0"]["tau"] == alone["tau"]
     assert "at mixed temperatures" in printed
     assert "different temperatures (0, 0.9)" in printed
+
+
+def test_the_log_collects_its_environment_again_only_after_a_step_down(serve, toy, monkeypatch):
+    calls = []
+    collect = request_log.environment
+    monkeypatch.setattr(request_log, "environment", lambda m: calls.append(m) or collect(m))
+    monkeypatch.setattr(toy, "drafter_step_downs", [])
+    server = serve(answer_file="log.jsonl")
+    assert all(server.chat(PROMPT) for _ in range(3))
+    assert len(calls) == 1
+
+    step = StepDown("the head", "graphs", "a replay differs")
+    toy.drafter_step_downs.append(step)
+    assert all(server.chat(PROMPT) for _ in range(2))
+    assert len(calls) == 2
+    recorded = [line["run"]["hardware"]["step_downs"] for line in read_lines("log.jsonl")]
+    assert [step._asdict() in steps for steps in recorded] == [False] * 3 + [True] * 2

@@ -7,17 +7,18 @@ import { element } from "./dom.js";
 import { describeSampling } from "./settings.js";
 import { showRound } from "./tree.js";
 
+// Each of these keys moves the selection by this many rounds.
 const MOVES = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
 
 export class Answer {
   record = {
-    settings: null, // The sampling that the answer was asked with.
-    colours: {}, // It maps each drafter to the class that colours its tokens.
-    choices: [], // All that the server has sent.
+    settings: null, // These are the sampling settings that the answer was asked with.
+    colours: {}, // This maps each drafter to the CSS class that colours its tokens.
+    choices: [], // This holds the `choice` of every event that the server has sent.
     usage: null,
-    reason: null, // The server's finish reason, once the answer has ended.
+    reason: null, // This becomes the server's finish reason once the answer has ended.
     serverStartedAt: null,
-    ranAlone: true, // The server had no other request while it decoded this one.
+    ranAlone: true, // This is false if the server had another request while it decoded this one.
   };
   text = "";
   tokens = 0;
@@ -32,7 +33,7 @@ export class Answer {
     this.tokensView.tabIndex = 0;
     this.tokensView.setAttribute("role", "group");
     this.tokensView.setAttribute("aria-label", "An answer. The arrow keys select its rounds.");
-    this.tokensView.addEventListener("keydown", (event) => this.#move(event));
+    this.tokensView.addEventListener("keydown", (event) => this.#moveSelection(event));
     this.figures = element("p", "");
     this.request = element("p", "request");
     this.footer = element("div", "figures");
@@ -41,6 +42,7 @@ export class Answer {
     this.view.append(this.tokensView, this.footer);
   }
 
+  // Rebuilds an answer from its saved `record`.
   static fromRecord({ choices, ...fields }, label) {
     const answer = new Answer(label);
     answer.update(fields);
@@ -48,36 +50,41 @@ export class Answer {
     return answer;
   }
 
-  // The tokens per second of the rounds alone. The first token comes from reading the prompt, whose
+  // Returns the tokens per second of the rounds alone. The first token comes from the prefill, whose
   // cost depends on what the server had cached, so that token and its time are both left out.
   get decodingSpeed() {
     return this.#roundSeconds > 0 ? (this.tokens - 1) / this.#roundSeconds : null;
   }
 
+  // Changes some fields of the record, and shows the figures again.
   update(fields) {
     Object.assign(this.record, fields);
     this.#showFigures();
   }
 
+  // Shows the new rounds in one streamed event's `choice`.
   add(choice) {
     this.record.choices.push(choice);
-    for (const round of choice.rounds ?? []) {
-      const view = element("span", "");
-      for (const [text, source] of round.pieces) {
-        view.append(element("span", this.record.colours[source] ?? "head", text));
-      }
-      if (round.summary) this.#makeSelectable(round, view);
-      this.tokensView.append(view);
-      this.tokens += round.tokens;
-      this.#roundSeconds += round.seconds ?? 0;
-    }
+    for (const round of choice.rounds ?? []) this.#addRound(round);
     this.text += choice.delta.content ?? "";
     if (choice.finish_reason) this.#showUncolouredEnd();
     this.#showFigures();
   }
 
-  // An answer that is stopped may release text that belongs to no round. Until the end, the content
-  // may lag behind the rounds, because the server holds back the whitespace around it.
+  #addRound(round) {
+    const view = element("span", "");
+    for (const [text, source] of round.pieces) {
+      view.append(element("span", this.record.colours[source] ?? "head", text));
+    }
+    if (round.summary) this.#makeSelectable(round, view); // The prefill's token has no summary.
+    this.tokensView.append(view);
+    this.tokens += round.tokens;
+    this.#roundSeconds += round.seconds ?? 0;
+  }
+
+  // Shows any text at the answer's end that belongs to no round, which a stopped answer may have.
+  // This waits for the end because, until then, the server holds back the whitespace around the
+  // content, so `text` may lag behind the rounds.
   #showUncolouredEnd() {
     const shownLength = this.tokensView.textContent.trimStart().length;
     this.tokensView.append(this.text.trimStart().slice(shownLength));
@@ -85,24 +92,36 @@ export class Answer {
 
   #showFigures() {
     const { settings, usage } = this.record;
-    const roundCount = this.#rounds.length;
-    this.figures.textContent = joined([
+    this.figures.textContent = joinNonEmpty([
       this.#label,
       this.tokens === 1 ? "1 token" : `${this.tokens} tokens`,
-      roundCount && `tau ${((this.tokens - 1) / roundCount).toFixed(2)}`,
+      this.#describeTau(),
       this.#describeSpeed(),
       this.#describeEnding(),
     ]);
-    this.request.textContent = joined([settings && describeSampling(settings), usage && describePrompt(usage)]);
+    this.request.textContent = joinNonEmpty([
+      settings ? describeSampling(settings) : "",
+      usage ? describePrompt(usage) : "",
+    ]);
   }
 
-  // The rows of a batch share a round's time, so an answer in company would seem faster than it was.
+  // The first token comes from the prefill, so it does not count towards tau.
+  #describeTau() {
+    if (this.#rounds.length === 0) return "";
+    const tau = (this.tokens - 1) / this.#rounds.length;
+    return `tau ${tau.toFixed(2)}`;
+  }
+
+  // A round's time is divided among the rows of its batch, so an answer that ran beside others would
+  // seem faster than it was. Such an answer shows no speed.
   #describeSpeed() {
     if (!this.decodingSpeed) return "";
-    return this.record.ranAlone ? `${this.decodingSpeed.toFixed(1)} tokens/s` : "not timed, as the server had other requests";
+    if (!this.record.ranAlone) return "not timed, as the server had other requests";
+    return `${this.decodingSpeed.toFixed(1)} tokens/s`;
   }
 
-  // OpenAI's API has one finish reason for both limits, so the count of tokens tells them apart.
+  // OpenAI's API has the one finish reason "length" for both the token limit and a full context, so the
+  // count of tokens tells them apart.
   #describeEnding() {
     const { reason, settings } = this.record;
     if (reason === "abort") return "stopped";
@@ -118,11 +137,12 @@ export class Answer {
     view.addEventListener("click", () => this.#select(index));
   }
 
-  #move(event) {
+  #moveSelection(event) {
     if (!(event.key in MOVES) || !this.#rounds.length) return;
     event.preventDefault();
-    const wanted = this.#selected + MOVES[event.key];
-    this.#select(Math.min(Math.max(wanted, 0), this.#rounds.length - 1));
+    const movedIndex = this.#selected + MOVES[event.key];
+    const lastIndex = this.#rounds.length - 1;
+    this.#select(Math.min(Math.max(movedIndex, 0), lastIndex));
   }
 
   #select(index) {
@@ -132,7 +152,7 @@ export class Answer {
   }
 }
 
-// Returns what a run without speculation shows about the speculative answer that it repeats.
+// Returns a few sentences that compare a speculative answer with its repetition by plain decoding.
 export function describeComparison(speculative, plain) {
   const text = plain.text === speculative.text ? "It is the same text." : "It is a different text.";
   const obstacle = obstacleToComparing(speculative, plain);
@@ -141,6 +161,7 @@ export function describeComparison(speculative, plain) {
   return `${text} Speculation decoded at ${speedup.toFixed(2)}x this speed, in one run each. Reading the prompt is left out of both.`;
 }
 
+// Returns the reason why the speeds of two answers cannot be compared, or null if they can be.
 function obstacleToComparing(speculative, plain) {
   if (!speculative.decodingSpeed || !plain.decodingSpeed) return "an answer has no timed round";
   if (speculative.record.serverStartedAt !== plain.record.serverStartedAt) return "the server has restarted between the two runs";
@@ -150,9 +171,10 @@ function obstacleToComparing(speculative, plain) {
 
 function describePrompt(usage) {
   const cached = usage.prompt_tokens_details.cached_tokens;
-  return `a prompt of ${usage.prompt_tokens} tokens${cached ? `, ${cached} of them cached` : ""}`;
+  const description = `a prompt of ${usage.prompt_tokens} tokens`;
+  return cached ? `${description}, ${cached} of them cached` : description;
 }
 
-function joined(parts) {
+function joinNonEmpty(parts) {
   return parts.filter(Boolean).join(" · ");
 }

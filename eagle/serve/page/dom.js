@@ -4,6 +4,7 @@ export function byId(id) {
   return document.getElementById(id);
 }
 
+// Returns a new element with a class and a text.
 export function element(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }

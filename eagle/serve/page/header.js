@@ -17,18 +17,27 @@ const EXPLANATIONS = {
 };
 const PLUG_IN = "This drafter is a plug-in.";
 
+// Fills the header and the guide from the server's entry in /v1/models.
 export function showMethod(model) {
   const method = model.tree ? `${model.drafter}, ${model.tree}` : "plain decoding";
   const warning = model.lossy ? " · lossy when sampling" : "";
   byId("method").textContent = `${model.id} · ${method}${warning}`;
+  showSources(model);
+}
 
+// Shows the colour of each source of tokens in the legend, and explains the source in the guide.
+function showSources(model) {
   const legend = [];
   const guide = [];
   for (const [source, colour] of Object.entries(model.colours)) {
-    if (!model.tree && source !== "target") continue;
+    if (!model.tree && source !== "target") continue; // In plain decoding, nothing drafts.
     const name = source === "target" ? "the target" : source;
     const explanation = EXPLANATIONS[source] ?? PLUG_IN;
-    legend.push(Object.assign(element("span", colour, name), { title: explanation }));
+
+    const legendEntry = element("span", colour, name);
+    legendEntry.title = explanation;
+    legend.push(legendEntry);
+
     const term = element("dt", "");
     term.append(element("span", `swatch ${colour}`, name));
     guide.push(term, element("dd", "", explanation));

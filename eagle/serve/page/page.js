@@ -13,17 +13,17 @@ const PLAIN_LABEL = "without speculation";
 const FOLLOWING_PIXELS = 60; // The page follows a growing answer while the reader is this near its end.
 const conversation = byId("conversation");
 const promptBox = byId("prompt");
-// Each turn has the user's `content` and its `answer`. It `compares` if that answer can be repeated
-// without speculation, and has the `plain` answer once it has been.
+// Each turn has the user's `content`, its `question` element and its `answer`. `compares` says that
+// the answer can be repeated without speculation, and `plain` is that repetition once it has ended.
 let turns = [];
-let model = null;
-let running = null; // The AbortController of the answer that is being streamed.
+let model = null; // This is the server's entry in /v1/models.
+let running = null; // While an answer is being streamed, this is its AbortController.
 
 function apiKey() {
   return byId("key").value;
 }
 
-// `null` takes the last error away.
+// Shows an error above the message box. `null` takes the last error away.
 function showError(error) {
   byId("error").textContent = error?.message ?? "";
   byId("error").hidden = !error;
@@ -33,6 +33,7 @@ function showError(error) {
   }
 }
 
+// Switches the buttons for an answer that has started, or with `null` for one that has ended.
 function setRunning(controller, status = "") {
   running = controller;
   byId("status").textContent = status;
@@ -50,7 +51,8 @@ function scrollToEnd() {
   conversation.scrollTop = conversation.scrollHeight;
 }
 
-// The server may have been started again with another method, so this runs before every answer.
+// Fetches and shows the server's method. The server may have been started again with another one, so
+// this runs before every answer.
 async function connect(signal) {
   model = await describeModel(apiKey(), signal);
   showMethod(model);
@@ -58,15 +60,18 @@ async function connect(signal) {
   followDefaults(model.defaults);
 }
 
+// Returns the chat's messages up to and including this turn's question.
 function messagesUpTo(turn) {
-  const earlier = turns.slice(0, turns.indexOf(turn)).flatMap(({ content, answer }) => [
-    { role: "user", content },
-    { role: "assistant", content: answer.text },
-  ]);
-  return [...earlier, { role: "user", content: turn.content }];
+  const messages = [];
+  for (const earlierTurn of turns.slice(0, turns.indexOf(turn))) {
+    messages.push({ role: "user", content: earlierTurn.content });
+    messages.push({ role: "assistant", content: earlierTurn.answer.text });
+  }
+  messages.push({ role: "user", content: turn.content });
+  return messages;
 }
 
-// Asks for a turn's own answer, or for its repetition without speculation, and shows any failure.
+// Fills `answer`, which is the turn's own answer or its repetition without speculation. Shows any failure.
 async function stream(turn, answer) {
   showError(null);
   setRunning(new AbortController(), "Waiting for the first token…");
@@ -74,63 +79,95 @@ async function stream(turn, answer) {
     await receive(turn, answer, running.signal);
   } catch (error) {
     answer.update({ reason: answer.record.reason ?? "abort" });
-    const explained = error.isTooLong ? await explainLength(turn, error).catch((failure) => failure) : error;
-    if (explained.name !== "AbortError") showError(explained);
+    await reportFailure(turn, error);
   }
   setRunning(null);
-  if (model?.learns) connect().catch(() => {});
+  if (model?.learns) connect().catch(() => {}); // This updates the plot of tau.
 }
 
+// Sends the request for `answer`, and shows each event as it arrives.
 async function receive(turn, answer, signal) {
   await connect(signal);
-  const before = await readActivity(apiKey(), signal);
+  const activityBefore = await readActivity(apiKey(), signal);
   const speculate = answer === turn.answer;
   const settings = speculate ? chosenSettings() : turn.answer.record.settings;
-  answer.update({ settings, colours: model.colours, serverStartedAt: before.startedAt, ranAlone: !before.unfinished });
+  answer.update({
+    settings,
+    colours: model.colours,
+    serverStartedAt: activityBefore.startedAt,
+    ranAlone: activityBefore.unfinished === 0,
+  });
 
   const request = { ...settings, speculate, messages: messagesUpTo(turn) };
-  for await (const { choices: [choice], usage } of streamChat(request, apiKey(), signal)) {
-    const follows = isNearEnd();
-    byId("status").textContent = "Answering…";
-    if (choice) answer.add(choice);
-    if (choice?.finish_reason) answer.update({ reason: choice.finish_reason });
-    if (usage) answer.update({ usage });
-    if (follows) scrollToEnd();
+  for await (const chunk of streamChat(request, apiKey(), signal)) {
+    showChunk(answer, chunk);
   }
   if (answer.record.reason === "abort") throw new Error("The server shut down before the answer ended.");
 
-  const after = await readActivity(apiKey(), signal);
-  if (after.unfinished || after.ended !== before.ended + 1) answer.update({ ranAlone: false });
+  // The answer ran alone only if no other answer has started or ended in the meantime.
+  const activityAfter = await readActivity(apiKey(), signal);
+  const endedMeanwhile = activityAfter.ended - activityBefore.ended;
+  if (activityAfter.unfinished > 0 || endedMeanwhile !== 1) answer.update({ ranAlone: false });
 }
 
-// A new conversation helps only if the message would fit in one, so the server is asked about that.
+function showChunk(answer, chunk) {
+  const wasNearEnd = isNearEnd();
+  byId("status").textContent = "Answering…";
+  const choice = chunk.choices[0];
+  if (choice) answer.add(choice);
+  if (choice?.finish_reason) answer.update({ reason: choice.finish_reason });
+  if (chunk.usage) answer.update({ usage: chunk.usage });
+  if (wasNearEnd) scrollToEnd();
+}
+
+// Shows why a turn got no whole answer, unless the user stopped it.
+async function reportFailure(turn, error) {
+  let shownError = error;
+  if (error.isTooLong) {
+    try {
+      shownError = await explainLength(turn, error);
+    } catch (laterError) {
+      shownError = laterError;
+    }
+  }
+  if (shownError.name !== "AbortError") showError(shownError);
+}
+
+// Returns an Error that says what to do about a prompt that is too long. Starting a new conversation
+// helps only if the message would fit in one, so the server is asked whether it would.
 async function explainLength(turn, refusal) {
-  const isMessageTooLong = turn === turns[0] || !(await fitsAlone(turn.content, apiKey(), running.signal));
-  const advice = isMessageTooLong
-    ? "This message is too long for the model, even by itself. Shorten it, and send it again."
-    : "This message does not fit after the conversation so far. Choose New conversation, and send it again.";
+  const isFirstTurn = turn === turns[0];
+  const wouldFitAlone = !isFirstTurn && (await fitsAlone(turn.content, apiKey(), running.signal));
+  const advice = wouldFitAlone
+    ? "This message does not fit after the conversation so far. Choose New conversation, and send it again."
+    : "This message is too long for the model, even by itself. Shorten it, and send it again.";
   return new Error(`${advice} (The server says: ${refusal.detail}.)`);
 }
 
+// Adds the button that repeats a turn's answer by plain decoding.
 function offerComparison(turn) {
   const button = element("button", "compare", "Run without speculation");
   turn.answer.footer.append(button);
-  button.addEventListener("click", async () => {
-    const plain = new Answer(PLAIN_LABEL);
-    placeComparison(turn, plain);
-    plain.view.scrollIntoView({ block: "nearest" });
-    await stream(turn, plain);
-    if (plain.record.reason === "abort") {
-      if (plain.view.querySelector(".selected")) closeTree();
-      plain.view.remove();
-      return;
-    }
-    concludeComparison(turn, plain);
-    // The focus moves on only if it would otherwise be lost with the button.
-    if ([button, document.body].includes(document.activeElement)) plain.tokensView.focus();
-    button.remove();
-    plain.footer.scrollIntoView({ block: "nearest" });
-  });
+  button.addEventListener("click", () => runComparison(turn, button));
+}
+
+// Repeats a turn without speculation. If the repetition is stopped, it vanishes and the button stays.
+async function runComparison(turn, button) {
+  const plain = new Answer(PLAIN_LABEL);
+  placeComparison(turn, plain);
+  plain.view.scrollIntoView({ block: "nearest" });
+  await stream(turn, plain);
+  if (plain.record.reason === "abort") {
+    if (plain.view.querySelector(".selected")) closeTree();
+    plain.view.remove();
+    return;
+  }
+
+  concludeComparison(turn, plain);
+  // The focus moves to the new answer only if it would otherwise be lost with the button.
+  if ([button, document.body].includes(document.activeElement)) plain.tokensView.focus();
+  button.remove();
+  plain.footer.scrollIntoView({ block: "nearest" });
 }
 
 function placeComparison(turn, plain) {
@@ -151,18 +188,25 @@ function addTurn(content, answer) {
   return turn;
 }
 
-// A message that got no answer goes back into the box, before whatever has been typed since.
+// Returns the text that belongs in the message box: the last message if it got no answer, and then
+// whatever has been typed since.
 function unsentText() {
-  const last = turns.at(-1);
-  const unanswered = last && !last.answer.tokens ? last.content : "";
-  return [unanswered, promptBox.value].filter(Boolean).join("\n\n");
+  const lastTurn = turns.at(-1);
+  const parts = [];
+  if (lastTurn && lastTurn.answer.tokens === 0) parts.push(lastTurn.content);
+  if (promptBox.value) parts.push(promptBox.value);
+  return parts.join("\n\n");
 }
 
+// Sends the typed message as a new turn. A turn that gets no token at all is taken back.
 async function ask(event) {
   event.preventDefault();
   if (running) return;
   const complaint = revealInvalidSetting();
-  if (complaint) return showError(new Error(complaint));
+  if (complaint) {
+    showError(new Error(complaint));
+    return;
+  }
   if (!promptBox.value.trim()) return;
 
   const turn = addTurn(promptBox.value, new Answer());
@@ -170,16 +214,17 @@ async function ask(event) {
   promptBox.focus();
   scrollToEnd();
   await stream(turn, turn.answer);
+
   if (!turn.answer.tokens) {
     promptBox.value = unsentText();
     turns.pop();
     turn.question.remove();
     turn.answer.view.remove();
   } else if (turn.answer.record.reason !== "abort" && model.tree) {
-    const follows = isNearEnd();
+    const wasNearEnd = isNearEnd();
     turn.compares = true;
     offerComparison(turn);
-    if (follows) scrollToEnd();
+    if (wasNearEnd) scrollToEnd();
   }
 }
 
@@ -191,19 +236,25 @@ function startAgain() {
   promptBox.focus();
 }
 
+// Saves the unsent text, the settings and every answered turn, so that a reload can restore them.
 function remember() {
-  const savedTurns = turns
-    .filter((turn) => turn.answer.tokens)
-    .map(({ content, compares, answer, plain }) => ({ content, compares, plain: plain?.record, ...answer.record }));
+  const answeredTurns = turns.filter((turn) => turn.answer.tokens > 0);
+  const savedTurns = answeredTurns.map((turn) => ({
+    content: turn.content,
+    compares: turn.compares,
+    plain: turn.plain?.record,
+    ...turn.answer.record,
+  }));
   save({ draft: unsentText(), settings: settingsToSave(), turns: savedTurns });
 }
 
+// Rebuilds the page from the state that `remember` saved.
 function restore({ draft = "", settings, turns: savedTurns = [] }) {
   promptBox.value = draft;
   if (settings) restoreSettings(settings);
   for (const { content, compares, plain: plainRecord, ...record } of savedTurns) {
-    // The reload has stopped an answer that had not ended.
-    const turn = addTurn(content, Answer.fromRecord({ ...record, reason: record.reason ?? "abort" }));
+    record.reason ??= "abort"; // An answer that had not ended was stopped by the reload.
+    const turn = addTurn(content, Answer.fromRecord(record));
     turn.compares = compares;
     if (plainRecord) {
       const plain = Answer.fromRecord(plainRecord, PLAIN_LABEL);
@@ -245,4 +296,5 @@ byId("settings").open = !isSmallScreen();
 byId("learning").open = !isSmallScreen();
 restore(load());
 await connect().catch(showError);
-if (turns.length) scrollToEnd(); // This waits for the header, which takes room once it is filled.
+// Scrolling comes last, because the header takes more room once `connect` has filled it.
+if (turns.length) scrollToEnd();

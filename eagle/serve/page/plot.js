@@ -6,10 +6,12 @@ import { byId } from "./dom.js";
 const HEIGHT = 150;
 const MARGIN = { top: 18, right: 16, bottom: 34, left: 44 };
 const VERSION_LABEL_WIDTH = 28;
+const TAU_TICKS = 4; // Each axis is divided into about this many steps.
+const ANSWER_TICKS = 5;
 const plot = byId("tau-plot");
-let points = []; // Each pools the same number of `answers`, and has their `tau`.
+let points = []; // Every point pools the same number of `answers`, and has their `tau`.
 
-// `history` is null if the drafter does not learn.
+// Plots the server's points. `history` is null if the drafter does not learn, which hides the plot.
 export function showHistory(history) {
   byId("learning").hidden = !history;
   points = history ?? [];
@@ -33,64 +35,84 @@ function draw() {
   if (!width) return; // The plot is empty, or folded away.
   plot.setAttribute("height", HEIGHT);
 
-  const answersPerPoint = points[0].answers;
-  const answerCount = answersPerPoint * points.length;
-  // The scale starts at plain decoding's tau, so that a small change also looks small.
+  const scale = makeScale(width);
+  drawHeadChanges(scale);
+  drawAxes(scale);
+  drawCurve(scale);
+}
+
+// Returns the ranges of the two axes, and the functions `xOf` and `yOf` that turn values into pixels.
+function makeScale(width) {
+  const answerCount = points[0].answers * points.length;
   const highestTau = Math.max(2, ...points.map((point) => point.tau));
-  const tauStep = roundStep((highestTau - 1) / 4);
+  // The axis starts at 1, which is plain decoding's tau, so that a small change also looks small.
+  const tauStep = roundStep((highestTau - 1) / TAU_TICKS);
   const topTau = 1 + tauStep * Math.ceil((highestTau - 1) / tauStep);
+
   const right = width - MARGIN.right;
   const bottom = HEIGHT - MARGIN.bottom;
   const xOf = (answers) => MARGIN.left + ((right - MARGIN.left) * answers) / answerCount;
   const yOf = (tau) => bottom - ((bottom - MARGIN.top) * (tau - 1)) / (topTau - 1);
+  return { answerCount, tauStep, topTau, right, bottom, xOf, yOf };
+}
 
-  drawHeadChanges(xOf, bottom);
+function drawAxes({ answerCount, tauStep, topTau, right, bottom, xOf, yOf }) {
   for (let tau = 1; tau <= topTau; tau += tauStep) {
-    add("line", { class: "grid", x1: MARGIN.left, x2: right, y1: yOf(tau), y2: yOf(tau) });
-    add("text", { class: "tau-tick", x: MARGIN.left - 6, y: yOf(tau) + 4 }, tau);
+    addShape("line", { class: "grid", x1: MARGIN.left, x2: right, y1: yOf(tau), y2: yOf(tau) });
+    addShape("text", { class: "tau-tick", x: MARGIN.left - 6, y: yOf(tau) + 4 }, tau);
   }
-  for (let answers = 0; answers <= answerCount; answers += roundStep(answerCount / 5)) {
-    add("text", { class: "answer-tick", x: xOf(answers), y: bottom + 14 }, answers);
+  const answerStep = roundStep(answerCount / ANSWER_TICKS);
+  for (let answers = 0; answers <= answerCount; answers += answerStep) {
+    addShape("text", { class: "answer-tick", x: xOf(answers), y: bottom + 14 }, answers);
   }
-  add("text", { x: xOf(answerCount / 2), y: HEIGHT - 4 }, "answers since the server started");
-  add("text", { transform: `translate(12 ${(MARGIN.top + bottom) / 2}) rotate(-90)` }, "tau");
+  addShape("text", { x: xOf(answerCount / 2), y: HEIGHT - 4 }, "answers since the server started");
+  addShape("text", { transform: `translate(12 ${(MARGIN.top + bottom) / 2}) rotate(-90)` }, "tau");
+}
 
-  const centres = points.map((point, index) => [xOf((index + 0.5) * answersPerPoint), yOf(point.tau)]);
-  add("polyline", { id: "tau-line", points: centres.join(" ") });
-  for (const [index, [x, y]] of centres.entries()) {
-    const answers = `${index * answersPerPoint + 1} to ${(index + 1) * answersPerPoint}`;
-    const dot = add("circle", { cx: x, cy: y, r: 2.5 });
-    add("title", {}, `Answers ${answers}: tau ${points[index].tau.toFixed(2)}`, dot);
+// Draws the line of tau, with a dot and a tooltip in the middle of each point's answers.
+function drawCurve({ xOf, yOf }) {
+  const centres = points.map((point, index) => [xOf((index + 0.5) * point.answers), yOf(point.tau)]);
+  addShape("polyline", { id: "tau-line", points: centres.join(" ") });
+  for (const [index, point] of points.entries()) {
+    const [x, y] = centres[index];
+    const dot = addShape("circle", { cx: x, cy: y, r: 2.5 });
+    const answerRange = `${index * point.answers + 1} to ${(index + 1) * point.answers}`;
+    addShape("title", {}, `Answers ${answerRange}: tau ${point.tau.toFixed(2)}`, dot);
   }
 }
 
-// The latest change is labelled first, and a label that would touch a later one is left out.
-function drawHeadChanges(xOf, bottom) {
-  let labelledFrom = Infinity;
-  for (const [index, point] of [...points.entries()].reverse()) {
+// Draws a band behind each point during which the head changed, and labels it with the new version.
+// The bands are drawn from right to left, and a label that would touch a later one is left out.
+function drawHeadChanges({ xOf, bottom }) {
+  let leftmostLabel = Infinity;
+  for (let index = points.length - 1; index >= 0; index -= 1) {
+    const point = points[index];
     if (!point.head_changed) continue;
     const start = xOf(index * point.answers);
     const end = xOf((index + 1) * point.answers);
-    add("rect", { class: "head-change", x: start, y: MARGIN.top, width: end - start, height: bottom - MARGIN.top });
+    addShape("rect", { class: "head-change", x: start, y: MARGIN.top, width: end - start, height: bottom - MARGIN.top });
+
     const middle = (start + end) / 2;
-    if (middle + VERSION_LABEL_WIDTH <= labelledFrom) {
-      add("text", { class: "version", x: middle, y: MARGIN.top - 5 }, `v${point.version}`);
-      labelledFrom = middle;
+    if (middle + VERSION_LABEL_WIDTH <= leftmostLabel) {
+      addShape("text", { class: "version", x: middle, y: MARGIN.top - 5 }, `v${point.version}`);
+      leftmostLabel = middle;
     }
   }
 }
 
-// Returns the smallest of 0.5, 1, 2, 5, 10, 20 and so on that is at least `least`.
-function roundStep(least) {
-  const power = 10 ** Math.floor(Math.log10(least));
-  return [1, 2, 5, 10].map((factor) => factor * power).find((step) => step >= least);
+// Returns the smallest round number, such as 0.5, 1, 2, 5, 10 or 20, that is at least `minimum`.
+function roundStep(minimum) {
+  const powerOfTen = 10 ** Math.floor(Math.log10(minimum));
+  const candidates = [1, 2, 5, 10].map((factor) => factor * powerOfTen);
+  return candidates.find((step) => step >= minimum);
 }
 
-function add(tag, attributes, text = "", parent = plot) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.textContent = text;
-  return parent.appendChild(node);
+// Adds an SVG element to the plot, or to `parent`, and returns it.
+function addShape(tag, attributes, text = "", parent = plot) {
+  const shape = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) shape.setAttribute(name, value);
+  shape.textContent = text;
+  return parent.appendChild(shape);
 }
 
 window.addEventListener("resize", draw);

@@ -1,22 +1,28 @@
-// The conversation and the settings outlive a reload. They stay in this tab, and end with it.
+// Saves the conversation and the settings over a reload. They stay in this tab, and end with it.
 
-const NAME = "eagle-tree";
+const STORAGE_KEY = "eagle-tree";
 
+// Returns the saved state, or an empty object if there is none.
 export function load() {
   try {
-    return JSON.parse(sessionStorage.getItem(NAME)) ?? {};
+    return JSON.parse(sessionStorage.getItem(STORAGE_KEY)) ?? {};
   } catch {
     return {}; // A browser may forbid storage.
   }
 }
 
+// Saves the state. If a long conversation does not fit, it is saved without its rounds' trees.
 export function save(state) {
-  const withoutTrees = (key, value) => (key === "tree" ? "" : value);
-  for (const replacer of [null, withoutTrees]) {
-    try {
-      return sessionStorage.setItem(NAME, JSON.stringify(state, replacer));
-    } catch {
-      // The trees of a long conversation may not fit. Its texts and colours do.
-    }
+  if (tryToStore(JSON.stringify(state))) return;
+  tryToStore(JSON.stringify(state, (key, value) => (key === "tree" ? "" : value)));
+}
+
+// Returns false if the storage is full, or if the browser forbids it.
+function tryToStore(text) {
+  try {
+    sessionStorage.setItem(STORAGE_KEY, text);
+    return true;
+  } catch {
+    return false;
   }
 }

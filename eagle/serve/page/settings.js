@@ -3,8 +3,9 @@
 import { byId } from "./dom.js";
 
 const NAMES = ["temperature", "top_p", "max_tokens", "seed"];
-let defaults = {}; // The server's defaults, as last seen.
+let defaults = {}; // These are the server's defaults, as it last reported them.
 
+// Puts the server's new defaults into the fields that the user has not changed.
 export function followDefaults(newDefaults) {
   for (const [name, value] of Object.entries(newDefaults)) {
     const field = byId(name);
@@ -23,7 +24,8 @@ export function revealInvalidSetting() {
   return `${field.labels[0].textContent.trim()} is not valid. ${field.validationMessage}`;
 }
 
-// Returns every setting, so that an answer can show them and a comparison can repeat them.
+// Returns a value for every setting, with a random seed if none is given. An answer can then show
+// its settings, and a comparison can repeat them.
 export function chosenSettings() {
   const settings = { ...defaults, seed: Math.floor(Math.random() * 2 ** 31) };
   for (const name of NAMES) {

@@ -4,11 +4,12 @@
 import { byId, isSmallScreen } from "./dom.js";
 
 const SMALLEST_ZOOM = 0.5;
+const FITTING_SHARE = 0.97; // A path that is shrunk to fit takes this share of the pane.
 const pane = byId("round-tree");
 const summary = byId("round-summary");
 const hint = summary.textContent;
 
-// `view` is the element that holds the round's tokens in its answer.
+// Selects a round and shows its tree. `view` is the element that holds the round's tokens in its answer.
 export function showRound(round, view) {
   selectedView()?.classList.remove("selected");
   view.classList.add("selected");
@@ -37,31 +38,41 @@ function setOpen(isOpen) {
   byId("close-tree").hidden = !isOpen;
 }
 
-// The accepted path is the tree's top line. If that is too wide, it runs down instead, and shrinks to fit.
+// Lays the tree out so that its accepted path is all in view.
+//
+// That path is normally the tree's top line. If the line is too wide, the tree becomes an outline in
+// which the path runs downwards, provided that this fits better. A path that still does not fit shrinks.
 function fitAcceptedPath() {
   const root = pane.firstElementChild;
   if (!root) return;
   pane.classList.remove("outline");
   root.style.zoom = 1;
   pane.scrollTo(0, 0);
-  const asLine = pathOverPane();
-  if (asLine <= 1) return;
+
+  const ratioAsLine = pathToPaneRatio();
+  if (ratioAsLine <= 1) return;
   pane.classList.add("outline");
-  pane.classList.toggle("outline", pathOverPane() < asLine);
-  if (pathOverPane() > 1) root.style.zoom = Math.max(SMALLEST_ZOOM, 0.97 / pathOverPane());
+  const ratioAsOutline = pathToPaneRatio();
+  if (ratioAsOutline >= ratioAsLine) pane.classList.remove("outline");
+
+  const ratio = pathToPaneRatio();
+  if (ratio > 1) root.style.zoom = Math.max(SMALLEST_ZOOM, FITTING_SHARE / ratio);
 }
 
-// Returns the accepted path's size over the pane's, in the direction in which that ratio is larger.
-function pathOverPane() {
+// Returns the accepted path's size divided by the pane's, in width or in height, whichever is larger.
+// The path fits if the ratio is at most 1.
+function pathToPaneRatio() {
   const frame = pane.getBoundingClientRect();
-  const boxes = [...pane.querySelectorAll(".taken > .node, .own")].map((node) => node.getBoundingClientRect());
+  const pathNodes = [...pane.querySelectorAll(".taken > .node, .own")];
+  const boxes = pathNodes.map((node) => node.getBoundingClientRect());
   const width = Math.max(...boxes.map((box) => box.right - frame.left));
   const height = Math.max(...boxes.map((box) => box.bottom - frame.top));
   return Math.max(width / pane.clientWidth, height / pane.clientHeight);
 }
 
 byId("close-tree").addEventListener("click", () => {
-  selectedView()?.closest(".text").focus({ preventScroll: true }); // The button is about to vanish.
+  // The button is about to vanish, so the focus goes back to the answer.
+  selectedView()?.closest(".text").focus({ preventScroll: true });
   closeTree();
 });
 window.addEventListener("resize", fitAcceptedPath);
