@@ -1,6 +1,6 @@
 """The operations between a layer's matrix products, as one kernel each.
 
-Each kernel computes in float32. `eagle.nn.elementwise` has the definitions.
+Each kernel computes in float32. `eagle.nn.elementwise` has the plain definitions.
 """
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagle.backends.cuda.kernels.launching import on_its_device
 
-_GATE_BLOCK = 1024
+_GATE_BLOCK = 1024  # One program gates this many columns of one token.
 _ROTATED_HEADS = 8  # One program rotates this many heads of one token.
 
 
@@ -18,18 +18,25 @@ _ROTATED_HEADS = 8  # One program rotates this many heads of one token.
 def add_and_norm(
     hidden: Tensor, update: Tensor, weight: Tensor, eps: float | None
 ) -> tuple[Tensor, Tensor]:
-    hidden, update, width = hidden.contiguous(), update.contiguous(), hidden.shape[-1]
-    total, normed = torch.empty_like(hidden), torch.empty_like(hidden)
-    eps = torch.finfo(hidden.dtype).eps if eps is None else eps
-    _add_and_norm[(hidden.numel() // width,)](
+    """Return the sum `hidden + update` [..., width], and the RMS norm of that sum."""
+    hidden = hidden.contiguous()
+    update = update.contiguous()
+    total = torch.empty_like(hidden)
+    normed = torch.empty_like(hidden)
+    if eps is None:
+        eps = torch.finfo(hidden.dtype).eps
+
+    width = hidden.shape[-1]
+    grid = (hidden.numel() // width,)
+    _add_and_norm[grid](
         hidden,
         update,
         weight,
         total,
         normed,
         eps,
-        width,
-        triton.next_power_of_2(width),
+        WIDTH=width,
+        BLOCK=triton.next_power_of_2(width),
         num_warps=8,
     )
     return total, normed
@@ -37,30 +44,39 @@ def add_and_norm(
 
 @on_its_device
 def gate(gate_up: Tensor) -> Tensor:
+    """Return `silu(gate) * up`, where `gate` and `up` are the two halves of the last axis."""
     width = gate_up.shape[-1] // 2
     out = gate_up.new_empty(*gate_up.shape[:-1], width)
-    grid = out.numel() // width, triton.cdiv(width, _GATE_BLOCK)
-    _gate[grid](gate_up.contiguous(), out, width, _GATE_BLOCK)
+    grid = (out.numel() // width, triton.cdiv(width, _GATE_BLOCK))
+    _gate[grid](gate_up.contiguous(), out, WIDTH=width, BLOCK=_GATE_BLOCK)
     return out
 
 
 @on_its_device
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`heads` is [rows, heads, tokens, head_dim], with its last axis contiguous."""
-    rows, count, tokens, size = heads.shape
-    out = heads.new_empty(rows, tokens, count, size)
-    cos, sin = (each.expand(rows, 1, tokens, size).contiguous() for each in (cos, sin))
-    _rotate[rows * tokens, triton.cdiv(count, _ROTATED_HEADS)](
+    """Apply RoPE to `heads` [rows, heads, tokens, head_dim], whose last axis must be contiguous.
+
+    `cos` and `sin` are the results of `cos_and_sin`.
+    """
+    rows, head_count, tokens, head_dim = heads.shape
+    out = heads.new_empty(rows, tokens, head_count, head_dim)
+    cos = cos.expand(rows, 1, tokens, head_dim).contiguous()
+    sin = sin.expand(rows, 1, tokens, head_dim).contiguous()
+
+    grid = (rows * tokens, triton.cdiv(head_count, _ROTATED_HEADS))
+    _rotate[grid](
         heads,
         cos,
         sin,
         out,
-        *heads.stride()[:3],
-        tokens,
-        count,
-        size,
-        _ROTATED_HEADS,
-        triton.next_power_of_2(size),
+        row_stride=heads.stride(0),
+        head_stride=heads.stride(1),
+        token_stride=heads.stride(2),
+        tokens=tokens,
+        HEADS=head_count,
+        HEAD_DIM=head_dim,
+        HEAD_BLOCK=_ROTATED_HEADS,
+        CHANNEL_BLOCK=triton.next_power_of_2(head_dim),
     )
     return out.transpose(1, 2)
 
@@ -69,10 +85,18 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def cos_and_sin(
     positions: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    (rows, tokens), size = positions.shape, len(frequencies)
-    cos, sin = positions.new_empty(2, rows, 1, tokens, size, dtype=dtype)
+    """Return RoPE's cosines and sines [rows, 1, tokens, head_dim], each times `amplitude`."""
+    rows, tokens = positions.shape
+    head_dim = len(frequencies)
+    cos, sin = positions.new_empty(2, rows, 1, tokens, head_dim, dtype=dtype)
     _cos_and_sin[(rows * tokens,)](
-        positions.contiguous(), frequencies, cos, sin, amplitude, size, triton.next_power_of_2(size)
+        positions.contiguous(),
+        frequencies,
+        cos,
+        sin,
+        amplitude,
+        HEAD_DIM=head_dim,
+        BLOCK=triton.next_power_of_2(head_dim),
     )
     return cos, sin
 
@@ -84,14 +108,18 @@ def _cos_and_sin(
     cos: tl.tensor,
     sin: tl.tensor,
     amplitude: float,
-    SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = channel < SIZE
-    angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + channel, inside, 0)
-    tl.store(cos + token * SIZE + channel, tl.cos(angles) * amplitude, inside)
-    tl.store(sin + token * SIZE + channel, tl.sin(angles) * amplitude, inside)
+    """Write the cosines and the sines of one token's angles."""
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.arange(0, BLOCK)
+    exists = channel < HEAD_DIM
+
+    position = tl.load(positions + token).to(tl.float32)
+    angles = position * tl.load(frequencies + channel, mask=exists, other=0)
+    tl.store(cos + token * HEAD_DIM + channel, tl.cos(angles) * amplitude, mask=exists)
+    tl.store(sin + token * HEAD_DIM + channel, tl.sin(angles) * amplitude, mask=exists)
 
 
 @triton.jit
@@ -105,23 +133,35 @@ def _add_and_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Write one token's sum to `total`, and its norm to `normed`."""
     column = tl.arange(0, BLOCK)
-    inside, place = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
-    gain = tl.load(weight + column, inside).to(tl.float32)
-    summed = tl.load(hidden + place, inside, 0).to(tl.float32) + tl.load(update + place, inside, 0)
+    exists = column < WIDTH
+    offset = tl.program_id(0).to(tl.int64) * WIDTH + column
+    gain = tl.load(weight + column, mask=exists).to(tl.float32)
+
+    residual = tl.load(hidden + offset, mask=exists, other=0).to(tl.float32)
+    exact_sum = residual + tl.load(update + offset, mask=exists, other=0)
+    rounded_sum = exact_sum.to(total.dtype.element_ty)
+    tl.store(total + offset, rounded_sum, mask=exists)
+
     # The norm reads the rounded sum, as it does when the two steps are separate.
-    summed = summed.to(total.dtype.element_ty)
-    tl.store(total + place, summed, inside)
-    wide = summed.to(tl.float32)
-    tl.store(normed + place, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain, inside)
+    x = rounded_sum.to(tl.float32)
+    destination = normed + offset
+    mean_square = tl.sum(x * x) / WIDTH
+    tl.store(destination, x * tl.rsqrt(mean_square + eps) * gain, mask=exists)
 
 
 @triton.jit
 def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, source = column < WIDTH, gate_up + token * 2 * WIDTH + column
-    gates, ups = tl.load(source, inside).to(tl.float32), tl.load(source + WIDTH, inside)
-    tl.store(out + token * WIDTH + column, gates * tl.sigmoid(gates) * ups, inside)
+    """Write `silu(gate) * up` for one block of one token's columns."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    exists = column < WIDTH
+
+    source = gate_up + token * 2 * WIDTH + column
+    gates = tl.load(source, mask=exists).to(tl.float32)
+    ups = tl.load(source + WIDTH, mask=exists)
+    tl.store(out + token * WIDTH + column, gates * tl.sigmoid(gates) * ups, mask=exists)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -134,18 +174,28 @@ def _rotate(
     head_stride: int,
     token_stride: int,
     tokens: int,
-    COUNT: tl.constexpr,
-    SIZE: tl.constexpr,
     HEADS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
 ) -> None:
-    flat = tl.program_id(0).to(tl.int64)
-    head, channel = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)
-    inside = (head < COUNT) & (channel < SIZE)
-    source = heads + flat // tokens * row_stride + flat % tokens * token_stride + head * head_stride
-    own = tl.load(source + channel, inside).to(tl.float32)
-    partner = tl.load(source + (channel + SIZE // 2) % SIZE, inside).to(tl.float32)
-    angle = flat * SIZE + channel
-    turned = own * tl.load(cos + angle, channel < SIZE)
-    turned += partner * tl.load(sin + angle, channel < SIZE)
-    tl.store(out + (flat * COUNT + head) * SIZE + channel, turned, inside)
+    """Rotate one block of one token's heads, into `out` [rows, tokens, heads, head_dim].
+
+    Each channel turns together with its partner, half a head away. The first half of `sin` is
+    already negated, so all channels use the same formula.
+    """
+    flat_token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    channel = tl.arange(0, CHANNEL_BLOCK)
+    exists = (head < HEADS) & (channel < HEAD_DIM)
+
+    row_start = heads + flat_token // tokens * row_stride
+    head_start = row_start + flat_token % tokens * token_stride + head * head_stride
+    x = tl.load(head_start + channel, mask=exists).to(tl.float32)
+    partner_channel = (channel + HEAD_DIM // 2) % HEAD_DIM
+    partner = tl.load(head_start + partner_channel, mask=exists).to(tl.float32)
+
+    angle_offset = flat_token * HEAD_DIM + channel
+    rotated = x * tl.load(cos + angle_offset, mask=channel < HEAD_DIM)
+    rotated += partner * tl.load(sin + angle_offset, mask=channel < HEAD_DIM)
+    tl.store(out + (flat_token * HEADS + head) * HEAD_DIM + channel, rotated, mask=exists)

@@ -10,15 +10,22 @@ from torch import Tensor
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_NO_DEVICE = -1  # `torch.cuda.device` does nothing for this index.
+
 
 def on_its_device(
     launch: Callable[Concatenate[Tensor, P], T],
 ) -> Callable[Concatenate[Tensor, P], T]:
-    """Triton uses the current device, which each thread has of its own and which starts as 0."""
+    """Make a function run with the GPU of its first argument as the current device.
+
+    Triton launches on the current device, which is GPU 0 in every new thread.
+    """
 
     @wraps(launch)
-    def guarded(first: Tensor, /, *others: P.args, **options: P.kwargs) -> T:
-        with torch.cuda.device(first.device.index if first.is_cuda else -1):
-            return launch(first, *others, **options)
+    def launch_on_device(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        # Triton's interpreter runs kernels on tensors that are on the CPU.
+        device_index = first.device.index if first.is_cuda else _NO_DEVICE
+        with torch.cuda.device(device_index):
+            return launch(first, *args, **kwargs)
 
-    return guarded
+    return launch_on_device

@@ -1,4 +1,12 @@
-"""The bookkeeping of a growing tree, in few kernels. `eagle.core.tree_ops` has the definitions."""
+"""The bookkeeping of a growing draft tree, with one kernel for each operation.
+
+A tree grows level by level. `best_children` picks each node's likeliest tokens, `expand` chooses
+which of those children grow further, and `below` extends the mask to them. Every child is a
+*candidate*, and the candidates are numbered in the order in which they were made, with the root as
+0. At the end, `subtree` makes a tree of the best candidates.
+
+`eagle.core.tree_ops` and `TreeMask.below` have the plain definitions.
+"""
 
 import torch
 import triton
@@ -8,114 +16,204 @@ from torch import Tensor
 from eagle.backends.cuda.kernels.launching import on_its_device
 
 MOST_CHOICES = 4096  # One program chooses among this many scores at most.
-_LOWEST = tl.constexpr(-float("inf"))
+_NEGATIVE_INFINITY = tl.constexpr(-float("inf"))
+_BEYOND_ANY_INDEX = tl.constexpr(2**30)
 
 
 @on_its_device
 def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    """`ids` is [k] or has the shape of `scores`. Each pass keeps the best of every part."""
-    rows, nodes, size = scores.shape
-    parts, scores = triton.cdiv(size, MOST_CHOICES), scores.contiguous()
-    best = scores.new_empty(rows, nodes, parts * count)
-    tokens = torch.empty_like(best, dtype=torch.long)
+    """Return the tokens and the scores [rows, nodes, count] of each node's `count` best children.
+
+    `scores` is [rows, nodes, choices]. `ids` gives each choice's token, and is [choices] or has the
+    shape of `scores`. Without it, a choice's index is its token.
+
+    A vocabulary is too large for one program. So it is cut into parts, the best of each part are
+    kept, and the function is called again on those.
+    """
+    rows, nodes, choices = scores.shape
+    parts = triton.cdiv(choices, MOST_CHOICES)
+    scores = scores.contiguous()
+    best_scores = scores.new_empty(rows, nodes, parts * count)
+    best_tokens = torch.empty_like(best_scores, dtype=torch.long)
+
     _choose[rows * nodes, parts](
         scores,
-        tokens if ids is None else ids.contiguous(),
-        best,
-        tokens,
-        size,
-        IDS=0 if ids is None else ids.dim(),
+        best_tokens if ids is None else ids.contiguous(),  # Without ids, this is never read.
+        best_scores,
+        best_tokens,
+        choices,
+        IDS_AXES=0 if ids is None else ids.dim(),
         COUNT=count,
-        BLOCK=min(MOST_CHOICES, triton.next_power_of_2(size)),
-        IS_LAST=parts == 1,
+        BLOCK=min(MOST_CHOICES, triton.next_power_of_2(choices)),
+        IS_LAST_PASS=parts == 1,
     )
-    return (tokens, best) if parts == 1 else best_children(best, tokens, count)
+    if parts == 1:
+        return best_tokens, best_scores
+    return best_children(best_scores, best_tokens, count)
 
 
 @on_its_device
 def expand(
     candidates: Tensor, path_scores: Tensor, children: Tensor, log_probabilities: Tensor, first: int
 ) -> tuple[Tensor, ...]:
-    """Return the children's parents and path scores, and then the fields of an `Expanded`."""
+    """Score the paths to one level's children, and choose the `width` best to grow further.
+
+    `candidates` and `path_scores` [rows, nodes] describe the parents, and `children` and
+    `log_probabilities` are [rows, nodes, width]. The first child becomes candidate number `first`.
+
+    The result is every child's parent and path score [rows, nodes * width], followed by the four
+    fields [rows, width] of an `Expanded`.
+    """
     rows, nodes, width = children.shape
-    parents, scores = (
-        children.new_empty(rows, nodes * width),
-        path_scores.new_empty(rows, nodes * width),
+    parents = children.new_empty(rows, nodes * width)
+    scores = path_scores.new_empty(rows, nodes * width)
+    best_candidates, best_parents, best_tokens = children.new_empty(3, rows, width)
+    best_scores = path_scores.new_empty(rows, width)
+
+    _expand[(rows,)](
+        candidates=candidates.contiguous(),
+        path_scores=path_scores.contiguous(),
+        children=children.contiguous(),
+        log_probabilities=log_probabilities.contiguous(),
+        parents=parents,
+        scores=scores,
+        best_candidates=best_candidates,
+        best_scores=best_scores,
+        best_parents=best_parents,
+        best_tokens=best_tokens,
+        first_candidate=first,
+        nodes=nodes,
+        WIDTH=width,
+        BLOCK=triton.next_power_of_2(nodes * width),
     )
-    numbers, places, tokens = children.new_empty(3, rows, width)
-    results = parents, scores, numbers, path_scores.new_empty(rows, width), places, tokens
-    inputs = (each.contiguous() for each in (candidates, path_scores, children, log_probabilities))
-    _expand[(rows,)](*inputs, *results, first, nodes, width, triton.next_power_of_2(nodes * width))
-    return results
+    return parents, scores, best_candidates, best_scores, best_parents, best_tokens
 
 
 @on_its_device
 def subtree(
     tokens: Tensor, parents: Tensor, scores: Tensor, kept: Tensor, levels: int, floor: float
 ) -> tuple[Tensor, ...]:
-    """Return a tree's tokens, parents, valid, depths, ancestors, scores and candidates' parents."""
+    """Make a tree of the candidates whose numbers are in `kept` [rows, nodes].
+
+    `tokens`, `parents` and `scores` are [rows, candidates]. A node is valid if its score is at
+    least `floor`. The result is the tree's tokens, parents, valid, depths, ancestors and scores,
+    and then the node that is each candidate's parent, or -1 if that parent was not kept.
+    """
     rows, nodes = kept.shape
-    own_tokens, own_parents, depths = kept.new_empty(3, rows, nodes)
-    valid, ancestors = (
-        kept.new_empty(rows, nodes, *more, dtype=torch.bool) for more in ((), (nodes,))
+    tree_tokens, tree_parents, depths = kept.new_empty(3, rows, nodes)
+    valid = kept.new_empty(rows, nodes, dtype=torch.bool)
+    ancestors = kept.new_empty(rows, nodes, nodes, dtype=torch.bool)
+    tree_scores = scores.new_empty(rows, nodes)
+    parent_nodes = parents.new_empty(parents.shape)
+
+    _subtree[rows, nodes](
+        tokens=tokens.contiguous(),
+        parents=parents.contiguous(),
+        scores=scores.contiguous(),
+        kept=kept.contiguous(),
+        tree_tokens=tree_tokens,
+        tree_parents=tree_parents,
+        valid=valid,
+        depths=depths,
+        ancestors=ancestors,
+        tree_scores=tree_scores,
+        parent_nodes=parent_nodes,
+        floor=floor,
+        levels=levels,
+        nodes=nodes,
+        candidate_count=tokens.shape[1],
+        BLOCK=triton.next_power_of_2(nodes),
     )
-    results = own_tokens, own_parents, valid, depths, ancestors, scores.new_empty(rows, nodes)
-    inputs = (each.contiguous() for each in (tokens, parents, scores, kept))
-    linked, sizes = parents.new_empty(parents.shape), (levels, nodes, tokens.shape[1])
-    _subtree[rows, nodes](*inputs, *results, linked, floor, *sizes, triton.next_power_of_2(nodes))
-    return *results, linked
+    return tree_tokens, tree_parents, valid, depths, ancestors, tree_scores, parent_nodes
 
 
 @on_its_device
 def below(depths: Tensor, visible: Tensor, parents: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-    (rows, above, slots), nodes = visible.shape, parents.shape[1]
-    results = depths.new_empty(rows, slots + nodes), visible.new_empty(rows, nodes, slots + nodes)
-    # An empty tensor has no address. The kernel does not read what stands in for it.
-    inputs = (depths.contiguous(), visible.contiguous()) if slots else results
-    sizes = depth, above, slots, nodes, triton.next_power_of_2(slots + nodes)
-    _below[rows, nodes](*inputs, parents.contiguous(), *results, *sizes)
-    return results
+    """Return the `depths` and the `visible` of the mask for the next level, which is at `depth`.
+
+    `parents` [rows, nodes] index the nodes of the present level. Each new node sees the slots that
+    its parent sees, and its own slot.
+    """
+    rows, upper_nodes, slots = visible.shape
+    nodes = parents.shape[1]
+    new_depths = depths.new_empty(rows, slots + nodes)
+    new_visible = visible.new_empty(rows, nodes, slots + nodes)
+    if slots == 0:
+        # An empty tensor has no address. The kernel reads nothing from these stand-ins.
+        depths = new_depths
+        visible = new_visible
+
+    _below[rows, nodes](
+        depths=depths.contiguous(),
+        visible=visible.contiguous(),
+        parents=parents.contiguous(),
+        new_depths=new_depths,
+        new_visible=new_visible,
+        depth=depth,
+        upper_nodes=upper_nodes,
+        slots=slots,
+        nodes=nodes,
+        BLOCK=triton.next_power_of_2(slots + nodes),
+    )
+    return new_depths, new_visible
 
 
 @triton.jit
 def _next_best(
-    scores: tl.tensor, left: tl.tensor, places: tl.tensor
+    scores: tl.tensor, is_available: tl.tensor, indices: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the highest of the scores that are `left`, and its first place. None is left: -1."""
-    best = tl.max(tl.where(left, scores, _LOWEST))
-    place = tl.min(tl.where(left & (scores == best), places, 2**30))
-    return best, tl.where(place < 2**30, place, -1)
+    """Return the highest available score and its first index. If none is available, that is -1."""
+    best_score = tl.max(tl.where(is_available, scores, _NEGATIVE_INFINITY))
+    is_best = is_available & (scores == best_score)
+    best_index = tl.min(tl.where(is_best, indices, _BEYOND_ANY_INDEX))
+    return best_score, tl.where(best_index < _BEYOND_ANY_INDEX, best_index, -1)
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["choices"])
 def _choose(
     scores: tl.tensor,
     ids: tl.tensor,
-    best: tl.tensor,
-    tokens: tl.tensor,
-    size: int,
-    IDS: tl.constexpr,  # The axes of `ids`. With 0, a token is its place.
+    best_scores: tl.tensor,
+    best_tokens: tl.tensor,
+    choices: int,
+    IDS_AXES: tl.constexpr,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
-    IS_LAST: tl.constexpr,
+    IS_LAST_PASS: tl.constexpr,
 ) -> None:
-    node, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    places = part * BLOCK + tl.arange(0, BLOCK)
-    left = places < size
-    own = tl.load(scores + node * size + places, left, _LOWEST)
-    own = tl.where(own == own, own, _LOWEST)
+    """Write the COUNT best of one part of one node's scores.
+
+    `IDS_AXES` is 0 if there are no ids.
+    """
+    node = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
+    indices = part * BLOCK + tl.arange(0, BLOCK)
+    is_available = indices < choices
+    part_scores = tl.load(
+        scores + node * choices + indices, mask=is_available, other=_NEGATIVE_INFINITY
+    )
+    # Only a NaN differs from itself. An overflow in a drafter must not break the order.
+    part_scores = tl.where(part_scores == part_scores, part_scores, _NEGATIVE_INFINITY)
+
     for rank in range(COUNT):
-        score, place = _next_best(own, left, places)
-        left &= places != place
-        token = tl.maximum(place, 0).to(tl.int64)
-        if IDS:
-            token = tl.load(ids + (node * size if IDS > 1 else 0) + token)
-        target = (node * tl.num_programs(1) + part) * COUNT + rank
-        tl.store(tokens + target, token)
-        tl.store(best + target, tl.minimum(score, 0.0) if IS_LAST else score)
+        score, index = _next_best(part_scores, is_available, indices)
+        is_available &= indices != index
+
+        token = tl.maximum(index, 0).to(tl.int64)
+        if IDS_AXES > 1:
+            token = tl.load(ids + node * choices + token)
+        elif IDS_AXES == 1:
+            token = tl.load(ids + token)
+
+        result_index = (node * tl.num_programs(1) + part) * COUNT + rank
+        tl.store(best_tokens + result_index, token)
+        destination = best_scores + result_index
+        if IS_LAST_PASS:
+            score = tl.minimum(score, 0.0)  # No child may score higher than its parent.
+        tl.store(destination, score)
 
 
-@triton.jit(do_not_specialize=["first", "nodes"])
+@triton.jit(do_not_specialize=["first_candidate", "nodes"])
 def _expand(
     candidates: tl.tensor,
     path_scores: tl.tensor,
@@ -123,76 +221,93 @@ def _expand(
     log_probabilities: tl.tensor,
     parents: tl.tensor,
     scores: tl.tensor,
-    best_numbers: tl.tensor,
+    best_candidates: tl.tensor,
     best_scores: tl.tensor,
     best_parents: tl.tensor,
     best_tokens: tl.tensor,
-    first: int,
+    first_candidate: int,
     nodes: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, places = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    left, start, above = places < nodes * WIDTH, row * nodes * WIDTH, row * nodes + places // WIDTH
-    own = tl.load(path_scores + above, left, 0) + tl.load(
-        log_probabilities + start + places, left, 0
-    )
-    tl.store(scores + start + places, own, left)
-    tl.store(parents + start + places, tl.load(candidates + above, left, 0), left)
+    """Do the work of `expand` for one row."""
+    row = tl.program_id(0).to(tl.int64)
+    child = tl.arange(0, BLOCK)
+    is_available = child < nodes * WIDTH
+    row_start = row * nodes * WIDTH
+    parent_index = row * nodes + child // WIDTH
+
+    parent_scores = tl.load(path_scores + parent_index, mask=is_available, other=0)
+    step_scores = tl.load(log_probabilities + row_start + child, mask=is_available, other=0)
+    child_scores = parent_scores + step_scores
+    tl.store(scores + row_start + child, child_scores, mask=is_available)
+    row_parents = parents + row_start + child
+    parent_candidates = tl.load(candidates + parent_index, mask=is_available, other=0)
+    tl.store(row_parents, parent_candidates, mask=is_available)
+
     for rank in range(WIDTH):
-        score, place = _next_best(own, left, places)
-        left &= places != place
-        tl.store(best_numbers + row * WIDTH + rank, first + place)
+        score, best = _next_best(child_scores, is_available, child)
+        is_available &= child != best
+        tl.store(best_candidates + row * WIDTH + rank, first_candidate + best)
         tl.store(best_scores + row * WIDTH + rank, score)
-        tl.store(best_parents + row * WIDTH + rank, place // WIDTH)
-        tl.store(best_tokens + row * WIDTH + rank, tl.load(children + start + place))
+        tl.store(best_parents + row * WIDTH + rank, best // WIDTH)
+        tl.store(best_tokens + row * WIDTH + rank, tl.load(children + row_start + best))
 
 
-@triton.jit(do_not_specialize=["levels", "nodes", "count"])
+@triton.jit(do_not_specialize=["levels", "nodes", "candidate_count"])
 def _subtree(
     tokens: tl.tensor,
     parents: tl.tensor,
     scores: tl.tensor,
     kept: tl.tensor,
-    own_tokens: tl.tensor,
-    own_parents: tl.tensor,
+    tree_tokens: tl.tensor,
+    tree_parents: tl.tensor,
     valid: tl.tensor,
     depths: tl.tensor,
     ancestors: tl.tensor,
-    own_scores: tl.tensor,
-    linked: tl.tensor,
+    tree_scores: tl.tensor,
+    parent_nodes: tl.tensor,
     floor: float,
     levels: int,
     nodes: int,
-    count: int,  # The number of candidates.
+    candidate_count: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program writes one node, and a share of the candidates."""
-    row, node, numbers = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    start, target = row * count, row * nodes + node
-    all_kept, candidate = (
-        tl.load(kept + row * nodes + numbers, numbers < nodes, -1),
-        tl.load(kept + target),
-    )
-    score, parent = tl.load(scores + start + candidate), tl.load(parents + start + candidate)
-    tl.store(own_tokens + target, tl.load(tokens + start + candidate))
-    tl.store(own_scores + target, score)
-    tl.store(valid + target, score >= floor)
-    tl.store(own_parents + target, tl.max(tl.where(all_kept == parent, numbers, -1)))
-    on_path = all_kept == candidate
+    """Write one node of one row's tree, and the parent nodes of a share of the candidates."""
+    row = tl.program_id(0).to(tl.int64)
+    node = tl.program_id(1)
+    all_nodes = tl.arange(0, BLOCK)
+    row_start = row * candidate_count
+    result_index = row * nodes + node
+    # A candidate's node is found by comparing the candidate's number with all of these.
+    kept_candidates = tl.load(kept + row * nodes + all_nodes, mask=all_nodes < nodes, other=-1)
+
+    candidate = tl.load(kept + result_index)
+    score = tl.load(scores + row_start + candidate)
+    parent = tl.load(parents + row_start + candidate)
+    tl.store(tree_tokens + result_index, tl.load(tokens + row_start + candidate))
+    tl.store(tree_scores + result_index, score)
+    tl.store(valid + result_index, score >= floor)
+    parent_node = tl.max(tl.where(kept_candidates == parent, all_nodes, -1))
+    tl.store(tree_parents + result_index, parent_node)
+
+    # Climb to the root, and mark the nodes on the way. The root is its own parent.
+    is_on_path = kept_candidates == candidate
     for _ in range(levels):
-        candidate = tl.load(parents + start + candidate)
-        on_path |= all_kept == candidate
-    tl.store(ancestors + target * nodes + numbers, on_path, numbers < nodes)
-    tl.store(depths + target, tl.sum(on_path.to(tl.int64)) - 1)
-    for other in range(node, count, nodes):
-        number = tl.max(tl.where(all_kept == tl.load(parents + start + other), numbers, -1))
-        tl.store(
-            linked + start + other, tl.where(tl.load(scores + start + other) > _LOWEST, number, -1)
-        )
+        candidate = tl.load(parents + row_start + candidate)
+        is_on_path |= kept_candidates == candidate
+    tl.store(ancestors + result_index * nodes + all_nodes, is_on_path, mask=all_nodes < nodes)
+    tl.store(depths + result_index, tl.sum(is_on_path.to(tl.int64)) - 1)
+
+    # The programs share out the candidates. A candidate whose score is -inf gets no parent.
+    for other in range(node, candidate_count, nodes):
+        others_parent = tl.load(parents + row_start + other)
+        others_parent_node = tl.max(tl.where(kept_candidates == others_parent, all_nodes, -1))
+        is_real = tl.load(scores + row_start + other) > _NEGATIVE_INFINITY
+        tl.store(parent_nodes + row_start + other, tl.where(is_real, others_parent_node, -1))
 
 
-@triton.jit(do_not_specialize=["depth", "above", "slots", "nodes"])
+@triton.jit(do_not_specialize=["depth", "upper_nodes", "slots", "nodes"])
 def _below(
     depths: tl.tensor,
     visible: tl.tensor,
@@ -200,19 +315,26 @@ def _below(
     new_depths: tl.tensor,
     new_visible: tl.tensor,
     depth: int,
-    above: int,  # The nodes of the frontier above.
+    upper_nodes: int,
     slots: int,
     nodes: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, node, slot = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    total, parent = slots + nodes, tl.load(parents + row * nodes + node)
-    seen = tl.load(visible + (row * above + parent) * slots + slot, slot < slots, 0)
-    tl.store(
-        new_visible + (row * nodes + node) * total + slot,
-        seen | (slot == slots + node),
-        slot < total,
-    )
+    """Write which slots one new node sees. A row's first program also writes the row's depths."""
+    row = tl.program_id(0).to(tl.int64)
+    node = tl.program_id(1)
+    slot = tl.arange(0, BLOCK)
+    new_slots = slots + nodes
+
+    parent = tl.load(parents + row * nodes + node)
+    parents_mask = visible + (row * upper_nodes + parent) * slots + slot
+    is_old_slot = slot < slots
+    parent_sees = tl.load(parents_mask, mask=is_old_slot, other=0)
+    destination = new_visible + (row * nodes + node) * new_slots + slot
+    is_own_slot = slot == slots + node
+    tl.store(destination, parent_sees | is_own_slot, mask=slot < new_slots)
+
     if node == 0:
-        own = tl.where(slot < slots, tl.load(depths + row * slots + slot, slot < slots, 0), depth)
-        tl.store(new_depths + row * total + slot, own, slot < total)
+        old_depths = tl.load(depths + row * slots + slot, mask=is_old_slot, other=0)
+        slot_depths = tl.where(is_old_slot, old_depths, depth)
+        tl.store(new_depths + row * new_slots + slot, slot_depths, mask=slot < new_slots)
