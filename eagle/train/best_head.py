@@ -1,4 +1,8 @@
-"""Keep the head with the best held-out tau, and deliver it when the run ends."""
+"""Keep the head with the best held-out tau, and deliver it when the run ends.
+
+A head's loss can fall while its acceptance in decoding falls too. So each checkpoint's head is
+saved as it would be delivered, and is measured in that form.
+"""
 
 import hashlib
 import json
@@ -12,59 +16,68 @@ from eagle.errors import EagleError
 from eagle.heads.base import OWN_KEY, Head
 from eagle.heads.card import without_paths, write_card
 from eagle.heads.storage import StoredHead
-from eagle.options import PAPER_CHAIN
 from eagle.train.checkpoint import Progress
-from eagle.train.held_out_tau import measure_acceptance
+from eagle.train.held_out_tau import Acceptance, measure_acceptance
 from eagle.train.setup import Setup
 from eagle.utils.files import atomic
 from eagle.utils.records import read_config
 
-# The config comes last, and marks a finished head.
-_WEIGHTS, _CONFIG = _FILES = ("model.safetensors", "config.json")
+# The config is always written after the weights, so its presence marks a finished head.
+_WEIGHTS_FILE = "model.safetensors"
+_CONFIG_FILE = "config.json"
+
 _log = logging.getLogger(__name__)
 
 
 class BestHead:
+    """Looks after the folder `training/best`, and records in `progress` which head it holds.
+
+    `identity` describes the run, and is written into each head's config.
+    """
+
     def __init__(self, setup: Setup, progress: Progress, identity: dict[str, Any]) -> None:
-        self._setup, self._progress, self._identity = setup, progress, identity
-        self._folder = setup.work / "best"
-        self.is_measured = bool(setup.held_out and setup.settings.eval_prompts != 0)
+        self._setup = setup
+        self._progress = progress
+        self._identity = identity
+        self._folder = setup.work_dir / "best"
+        self._measures_tau = bool(setup.held_out) and setup.settings.eval_prompts != 0
 
     def offer(self, head: Head, step: int) -> dict[str, Any]:
-        """Measure a head as it is saved, and keep it if it is the best so far."""
-        setup, progress, latest = self._setup, self._progress, self._setup.work / "latest"
-        setup.save(
-            latest,
-            head,
-            setup.settings.save_dtype,
-            training=without_paths(self._identity),
-            step=step,
-        )
-        measured = measure_acceptance(setup, latest) if self.is_measured else None
-        if measured and step == 0:
-            progress.first_tau, progress.first_rounds = measured.tau, measured.rounds
-        tau = measured.tau if measured else None
-        beats_start = not measured or step == 0 or self._beats_start(measured.rounds)
-        if beats_start and (tau or 0) >= (progress.best_tau or 0):
-            progress.best_step, progress.best_tau = step, tau
-            progress.best_digest = _digest(latest / _WEIGHTS)
-            self._folder.mkdir(exist_ok=True)
-            for name in _FILES:
-                (latest / name).replace(self._folder / name)
-        shutil.rmtree(latest)
-        return {"tau": tau, "n_alpha": measured.n_alpha} if measured else {}
+        """Keep `head` if it is the best so far, and return its `tau` and `n_alpha` for the log.
 
-    def offer_start(self) -> None:
-        """The head of --init-from competes, so that fine-tuning never delivers a worse one."""
-        if self._setup.start and self.is_measured:
-            self.offer(self._setup.first_head()[0], 0)
-        elif self._setup.start:
+        If the run measures no tau, the latest head is always kept, and the result is empty.
+        """
+        setup = self._setup
+        candidate = setup.work_dir / "latest"
+        identity = without_paths(self._identity)
+        setup.save(candidate, head, setup.settings.save_dtype, training=identity, step=step)
+
+        acceptance = measure_acceptance(setup, candidate) if self._measures_tau else None
+        if acceptance and step == 0:
+            self._progress.first_tau = acceptance.tau
+            self._progress.first_rounds = acceptance.rounds
+        if self._is_the_best(acceptance, step):
+            self._keep(candidate, step, acceptance.tau if acceptance else None)
+        shutil.rmtree(candidate)
+
+        if acceptance is None:
+            return {}
+        return {"tau": acceptance.tau, "n_alpha": acceptance.n_alpha}
+
+    def offer_start_head(self) -> None:
+        """Let a trained starting head compete, so that fine-tuning never delivers a worse one."""
+        if self._setup.start_head is None:
+            return
+        if self._measures_tau:
+            head, _ = self._setup.first_head()
+            self.offer(head, step=0)
+        else:
             _log.warning("no held-out prompt is decoded, so the result may be worse than the start")
 
     def repair(self, head: Head, step: int) -> None:
-        """Choose again from the heads at hand, if the stored one has been damaged."""
+        """If the kept head is damaged, choose again between the starting head and `head`."""
         progress = self._progress
-        if progress.best_step is None or self._is_whole(step):
+        if progress.best_step is None or self._is_undamaged(step):
             return
         _log.warning(
             "%s, the head of step %d, is missing or damaged; the choice starts again from step %d",
@@ -72,63 +85,96 @@ class BestHead:
             progress.best_step,
             step,
         )
-        progress.best_step = progress.best_tau = None
-        self.offer_start()
+        progress.best_step = None
+        progress.best_tau = None
+        self.offer_start_head()
         self.offer(head, step)
 
     def measure_again(self) -> None:
-        """Call this when the held-out text has changed."""
-        if self.is_measured and self._progress.best_step is not None:
+        """Measure the kept head's tau again. Call this when the held-out text has changed."""
+        if self._measures_tau and self._progress.best_step is not None:
             self._progress.best_tau = measure_acceptance(self._setup, self._folder).tau
 
-    def deliver(self, folder: Path) -> None:
-        progress, fields = self._progress, read_config(self._folder / _CONFIG)
-        fields[OWN_KEY]["about"] = self._about()
-        with atomic(folder / _WEIGHTS) as scratch:
-            shutil.copyfile(self._folder / _WEIGHTS, scratch)
-        write_card(folder, fields)
-        with atomic(folder / _CONFIG) as scratch:
+    def deliver(self, output_dir: Path) -> None:
+        """Copy the best head into `output_dir`, and write its model card."""
+        fields = read_config(self._folder / _CONFIG_FILE)
+        fields[OWN_KEY]["about"] = self._facts_for_the_card()
+        with atomic(output_dir / _WEIGHTS_FILE) as scratch:
+            shutil.copyfile(self._folder / _WEIGHTS_FILE, scratch)
+        write_card(output_dir, fields)
+        with atomic(output_dir / _CONFIG_FILE) as scratch:
             scratch.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+
+        progress = self._progress
         if progress.best_step == 0:
             _log.warning("no step beat the starting head's tau beyond the noise, so it is kept")
         if progress.first_tau and progress.best_tau:
             gain = progress.best_tau / progress.first_tau - 1
-            change = f"from {progress.first_tau:.2f} to {progress.best_tau:.2f}"
-            _log.info("held-out tau: %s (a gain of %s)", change, f"{gain:.1%}")
-        _log.info("the head of step %s is ready: --ea-model-path %s", progress.best_step, folder)
+            message = "held-out tau: from %.2f to %.2f (a gain of %.1f%%)"
+            _log.info(message, progress.first_tau, progress.best_tau, 100 * gain)
+        message = "the head of step %s is ready: --ea-model-path %s"
+        _log.info(message, progress.best_step, output_dir)
 
-    def _about(self) -> dict[str, Any]:
-        """Return what the model card says beside the options."""
+    def _is_the_best(self, acceptance: Acceptance | None, step: int) -> bool:
+        """Say whether a head should replace the kept one. A tie goes to the later head."""
+        if acceptance and step > 0 and not self._beats_start_head(acceptance.rounds):
+            return False
+        best_tau = self._progress.best_tau
+        if best_tau is None:
+            return True
+        if acceptance is None or acceptance.tau is None:
+            return False
+        return acceptance.tau >= best_tau
+
+    def _beats_start_head(self, rounds: list[int]) -> bool:
+        """Say whether a head saves more rounds over the starting head than noise could explain.
+
+        Both heads have drafted the same texts. The total saving must exceed its standard error.
+        """
+        start_rounds = self._progress.first_rounds
+        if not start_rounds:
+            return True
+        savings = [before - after for before, after in zip(start_rounds, rounds, strict=True)]
+        standard_error = statistics.pstdev(savings) * len(savings) ** 0.5
+        return sum(savings) > standard_error
+
+    def _keep(self, candidate: Path, step: int, tau: float | None) -> None:
+        """Move the head in the folder `candidate` into the place of the best one."""
+        self._progress.best_step = step
+        self._progress.best_tau = tau
+        self._progress.best_digest = _file_digest(candidate / _WEIGHTS_FILE)
+        self._folder.mkdir(exist_ok=True)
+        for name in (_WEIGHTS_FILE, _CONFIG_FILE):
+            (candidate / name).replace(self._folder / name)
+
+    def _facts_for_the_card(self) -> dict[str, Any]:
+        """Return what the model card states beside the run's options."""
         setup = self._setup
         return {
             "target": without_paths(setup.target.name),
             "data": without_paths(setup.options.source.data),
             "conversations": len(setup.training),
-            "tokens": int(setup.counts.total),
+            "tokens": int(setup.token_counts.total_tokens),
             "held_out_tau": self._progress.best_tau,
-            "levels": min(PAPER_CHAIN, setup.config.levels or PAPER_CHAIN),
+            "levels": setup.eval_levels,
         }
 
-    def _beats_start(self, rounds: list[int]) -> bool:
-        """Both heads draft the same texts. The rounds saved must exceed their standard error."""
-        if not (first := self._progress.first_rounds):
-            return True
-        saved = [before - now for before, now in zip(first, rounds, strict=True)]
-        return sum(saved) > statistics.pstdev(saved) * len(saved) ** 0.5
-
-    def _is_whole(self, step: int) -> bool:
+    def _is_undamaged(self, checkpoint_step: int) -> bool:
+        """Say whether the kept head opens, and has the weights that the checkpoint recorded."""
         try:
             StoredHead(str(self._folder), self._setup.target.shape, kind=self._setup.kind.name)
-            # A run that was killed may have kept a head after its last checkpoint.
-            is_newer = read_config(self._folder / _CONFIG)[OWN_KEY]["step"] > step
-            return is_newer or self._progress.best_digest in (
-                None,
-                _digest(self._folder / _WEIGHTS),
-            )
+            head_step = read_config(self._folder / _CONFIG_FILE)[OWN_KEY]["step"]
         except (EagleError, KeyError):
             return False
 
+        # A run that was killed may have kept a head after its last checkpoint, whose digest is
+        # then that of an older head. The checkpoints of earlier releases have no digest.
+        expected_digest = self._progress.best_digest
+        if head_step > checkpoint_step or expected_digest is None:
+            return True
+        return expected_digest == _file_digest(self._folder / _WEIGHTS_FILE)
 
-def _digest(path: Path) -> str:
+
+def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]

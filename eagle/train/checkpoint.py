@@ -1,9 +1,13 @@
-"""A run's checkpoint (docs/reference/formats.md). A new one takes effect when its main file is
-replaced.
+"""Write a run's checkpoint, and read it back if the options allow the run to resume.
+
+A checkpoint records the run's identity: its target, its data and its options. A run resumes only
+with the same identity, except that it may get longer, or divide the same global batch differently.
+A new checkpoint takes effect at the moment when its main file is replaced, so a kill loses nothing
+that was saved before. docs/reference/formats.md describes the file.
 """
 
 import logging
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,143 +15,232 @@ import torch
 
 from eagle import migrations
 from eagle.errors import EagleError, require, some_of
-from eagle.heads.base import OWN_KEY
+from eagle.heads.base import OWN_KEY, Fields
 from eagle.nn.checkpoint import load_weights_only
-from eagle.train.data.earlier_formats import masker_of
+from eagle.train.data.earlier_formats import masker_of_format
 from eagle.train.data.order import Order
 from eagle.train.data.reading import TrainingData
 from eagle.train.data.skipped import Skipped
-from eagle.train.optimizers.pytorch import Backend, require_whole
+from eagle.train.optimizers.base import HeadOptimizer
+from eagle.train.optimizers.checksums import require_undamaged
 from eagle.train.setup import Setup
 from eagle.utils.files import atomic
 from eagle.utils.records import changed_keys, read_config
 
 FORMAT_VERSION = 2
-FILE = "checkpoint.pt"
-LENGTH = ("epochs", "max_steps")  # A run may be resumed with higher values of these.
-_DIVISION = ("ranks", "batch_size", "gradient_accumulation_steps")
-# If these are not given, a resumed run keeps its own values.
-_DEFAULTS_THAT_CHANGED = ("eval_prompts", "confidence_weight", "eval_text")
+CHECKPOINT_FILE = "checkpoint.pt"
+
+_LENGTH_KEYS = ("epochs", "max_steps")
+# These decide how a step's global batch is divided into forward passes.
+_DIVISION_KEYS = ("ranks", "batch_size", "gradient_accumulation_steps")
+# The defaults of these options differ between releases. Unless the user gives one of them, a
+# resumed run keeps the value that it began with.
+_OPTIONS_WITH_CHANGED_DEFAULTS = ("eval_prompts", "confidence_weight", "eval_text")
+
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class Progress:
+    """What a run remembers beside its weights. The checkpoint stores these fields by name."""
+
     best_step: int | None = None
+    """The step of the best head so far, which is in the folder `best`."""
     best_tau: float | None = None
-    best_digest: str | None = None  # The hash of that head's file.
-    first_tau: float | None = None  # These two describe the head of --init-from.
+    """The best head's held-out tau."""
+    best_digest: str | None = None
+    """A hash of the best head's weights, by which damage to them is noticed."""
+    first_tau: float | None = None
+    """The held-out tau of the trained head that the run started from, if there is one."""
     first_rounds: list[int] | None = None
+    """The rounds that the starting head took on each held-out text."""
     wandb_id: str | None = None
-    owes_evaluation: bool = False  # A server failed during the last one.
+    """The id of the run in Weights & Biases."""
+    owes_evaluation: bool = False
+    """Whether a server failed at the saved step, so that the step may lack its evaluation."""
 
 
-def identity_of(setup: Setup, backend: Backend) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that has been found to fit the current options."""
+
+    step: int
+    """The number of steps that had been taken."""
+    passes_per_step: int
+    """The forward passes, on all ranks together, with which a step keeps its global batch."""
+    progress: Progress
+    identity: dict[str, Any]
+    """The result of `identity_of` when the checkpoint was written."""
+    masks_changed: bool
+    """Whether an earlier release began the run, and made other loss masks from the same data."""
+    contents: dict[str, Any]
+    """Everything in the file, from which the optimizer takes its own state."""
+
+
+def identity_of(setup: Setup, optimizer: HeadOptimizer) -> dict[str, Any]:
     """Return what must stay the same when a run is resumed."""
     return {
         **setup.models.identity,
         "data": setup.corpus.digest(),
-        "backend": backend.name,
-        "ranks": backend.ranks,
-        "scheduler": backend.scheduler,
+        "backend": optimizer.name,
+        "ranks": optimizer.ranks,
+        "scheduler": optimizer.scheduler,
         **asdict(setup.options.shape),
         **asdict(setup.settings),
     }
 
 
 def write_checkpoint(
-    setup: Setup, step: int, passes: int, progress: Progress, backend: Backend
+    setup: Setup, optimizer: HeadOptimizer, *, step: int, passes_per_step: int, progress: Progress
 ) -> None:
-    state = backend.save(setup.work, step)
-    if backend.rank == 0:
+    """Replace the run's checkpoint. Every rank must call this."""
+    optimizer_state = optimizer.save(setup.work_dir, step)
+    if optimizer.rank == 0:
         header = {
             "format_version": FORMAT_VERSION,
-            "identity": identity_of(setup, backend),
+            "identity": identity_of(setup, optimizer),
             "step": step,
-            "passes": passes,
+            "passes": passes_per_step,
             "progress": asdict(progress),
             "fields": setup.fields,
             "vocabulary": setup.vocabulary.ids,
         }
-        with atomic(setup.work / FILE) as scratch:
-            torch.save(header | state, scratch)
-    backend.tidy(setup.work, state)
+        with atomic(setup.work_dir / CHECKPOINT_FILE) as scratch:
+            torch.save(header | optimizer_state, scratch)
+    optimizer.remove_older_states(setup.work_dir, optimizer_state)
 
 
-def read_checkpoint(setup: Setup, backend: Backend) -> dict[str, Any] | None:
-    """Return the stored state, and give `setup` the head's config and vocabulary from it."""
-    path = setup.work / FILE
+def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None:
+    """Return the run's checkpoint, or None for a new run. Raise if the options do not fit it.
+
+    This also gives `setup` the head's config, draft vocabulary and defaults from the checkpoint.
+    """
+    path = setup.work_dir / CHECKPOINT_FILE
     if not path.exists():
         return None
-    require_whole(path)
-    state = load_weights_only(path)
+    require_undamaged(path)
+    contents = load_weights_only(path)
+    version = contents.get("format_version") if isinstance(contents, dict) else None
     require(
-        isinstance(state, dict) and state.get("format_version") in range(1, FORMAT_VERSION + 1),
+        version in range(1, FORMAT_VERSION + 1),
         f"{path} is in a checkpoint format that this version cannot read; upgrade eagle-tree",
     )
-    stored = migrations.training_options(state["identity"])
-    for name in _DEFAULTS_THAT_CHANGED:
-        is_possible = setup.options.runs_target or stored[name] != "decoded"
-        if getattr(setup.options.training, name) is None and is_possible:
-            setup.settings = replace(setup.settings, **{name: stored[name]})
-    changed = changed_keys(stored, identity_of(setup, backend))
-    if passes := _passes_of(setup, backend, stored, state):
-        state["passes"], changed = passes, [key for key in changed if key not in _DIVISION]
-        order = Order(setup.training, setup.settings, passes)
-        before, now = (
-            order.steps_of(*(own[key] for key in LENGTH)) for own in (stored, vars(setup.settings))
-        )
-        changed = [key for key in changed if key not in LENGTH or now < before]
-    if state["format_version"] == 1:
-        state |= {"fields": _fields_of_format_1(setup), "vocabulary": setup.vocabulary.ids}
-    if changed == ["data"] and (first := _as_first_read(setup, state)):
+
+    stored = migrations.training_options(contents["identity"])
+    _keep_stored_defaults(setup, stored)
+    passes_per_step = _passes_for_the_same_batch(setup, optimizer, stored, contents)
+    changes = _forbidden_changes(setup, optimizer, stored, passes_per_step)
+
+    # The data's digest covers its loss masks, so it also changes if a release corrects those.
+    original_data = _data_as_first_read(setup, contents) if changes == ["data"] else None
+    if original_data:
         _log.warning(
             "this run began with a reading of its data that left out or misplaced parts of it, "
             "such as thoughts, tool calls or system prompts; it continues with the corrected masks"
         )
-        state["masks_changed"], changed = True, []
-        if state["format_version"] == 1:
-            state["vocabulary"] = setup.vocabulary_of(first.training)
-    require(
-        not changed,
-        f"{path} is from a run with a different {some_of(changed)}; "
-        "give the same options to resume it, or another --output-dir",
+        changes = []
+    if changes or passes_per_step is None:
+        raise EagleError(
+            f"{path} is from a run with a different {some_of(changes)}; "
+            "give the same options to resume it, or another --output-dir"
+        )
+
+    if version == 1:
+        _resume_format_1(setup, original_data)
+    else:
+        setup.resume_with(contents["fields"], contents["vocabulary"])
+    return Checkpoint(
+        step=contents["step"],
+        passes_per_step=passes_per_step,
+        progress=Progress(**contents["progress"]),
+        identity=contents["identity"],
+        masks_changed=original_data is not None,
+        contents=dict(contents),
     )
-    setup.continue_with(state["fields"], state["vocabulary"])
-    return dict(state)
 
 
-def _passes_of(
-    setup: Setup, backend: Backend, stored: dict[str, Any], state: dict[str, Any]
+def _keep_stored_defaults(setup: Setup, stored: Mapping[str, Any]) -> None:
+    """Give `setup` the run's stored value of each option whose default has changed."""
+    for name in _OPTIONS_WITH_CHANGED_DEFAULTS:
+        is_given = getattr(setup.options.training, name) is not None
+        # `--eval-text decoded` cannot be kept if the target is resumed on a server or in shards.
+        is_impossible = stored[name] == "decoded" and not setup.options.runs_target
+        if not is_given and not is_impossible:
+            setup.settings = replace(setup.settings, **{name: stored[name]})
+
+
+def _passes_for_the_same_batch(
+    setup: Setup, optimizer: HeadOptimizer, stored: Mapping[str, Any], contents: Mapping[str, Any]
 ) -> int | None:
-    """Return the forward passes that keep a step's global batch, if the options allow that.
+    """Return the passes per step that keep the run's global batch, or None if the options do not.
 
-    They allow it if they are the same as before, whatever the ranks are, or if they multiply to it.
+    With unchanged options, any number of ranks share the passes that the run began with. Changed
+    options must multiply, with the ranks, to the same global batch.
     """
     settings = setup.settings
-    before = int(state.get("passes") or stored["gradient_accumulation_steps"] * stored["ranks"])
-    if all(getattr(settings, key) == stored[key] for key in _DIVISION[1:]):
-        return before
-    now = settings.gradient_accumulation_steps * backend.ranks
+    stored_passes = contents.get("passes")
+    if stored_passes is None:  # Earlier releases did not store this number.
+        stored_passes = stored["gradient_accumulation_steps"] * stored["ranks"]
+
+    if (
+        settings.batch_size == stored["batch_size"]
+        and settings.gradient_accumulation_steps == stored["gradient_accumulation_steps"]
+    ):
+        return int(stored_passes)
+
+    passes = settings.gradient_accumulation_steps * optimizer.ranks
     if settings.batch_tokens:
-        return now if now == before else None
-    return now if now * settings.batch_size == before * stored["batch_size"] else None
+        is_same_batch = passes == stored_passes
+    else:
+        is_same_batch = passes * settings.batch_size == stored_passes * stored["batch_size"]
+    return passes if is_same_batch else None
 
 
-def _fields_of_format_1(setup: Setup) -> dict[str, Any]:
-    """Format 1 stored neither the head's config nor its vocabulary."""
-    fields = setup.start.fields if setup.start else setup.fields
-    with suppress(EagleError):
-        fields = read_config(setup.work / "best" / "config.json")
-        fields.pop(OWN_KEY, None)
-    return fields
+def _forbidden_changes(
+    setup: Setup, optimizer: HeadOptimizer, stored: dict[str, Any], passes_per_step: int | None
+) -> list[str]:
+    """Return the keys of the run's identity that have changed in a way that rules out resuming."""
+    changes = list(changed_keys(stored, identity_of(setup, optimizer)))
+    if passes_per_step is None:
+        return changes
+
+    allowed_keys = list(_DIVISION_KEYS)
+    order = Order(setup.training, setup.settings, passes_per_step)
+    stored_steps = order.total_steps(stored["epochs"], stored["max_steps"])
+    if order.total_steps(setup.settings.epochs, setup.settings.max_steps) >= stored_steps:
+        allowed_keys += _LENGTH_KEYS
+    return [key for key in changes if key not in allowed_keys]
 
 
-def _as_first_read(setup: Setup, state: dict[str, Any]) -> TrainingData | None:
-    """Return the data as the checkpoint's format read it, if that is the data that it recorded."""
+def _data_as_first_read(setup: Setup, contents: Mapping[str, Any]) -> TrainingData | None:
+    """Read the data as the checkpoint's format did. Return None unless its digest then matches."""
     try:
-        masker = masker_of(state["format_version"], setup.target, setup.data.length)
-        before = setup.read_data(audits=0, masker=masker, skipped=Skipped(shown=0))
+        masker = masker_of_format(contents["format_version"], setup.target, setup.data.max_length)
+        data = TrainingData(
+            setup.options.source,
+            setup.settings,
+            setup.target,
+            len(setup.taps),
+            audits=0,
+            earlier_masker=masker,
+            skipped=Skipped(max_logged=0),
+        )
     except EagleError:
         return None
-    return before if before.corpus.digest() == state["identity"]["data"] else None
+    return data if data.corpus.digest() == contents["identity"]["data"] else None
+
+
+def _resume_format_1(setup: Setup, original_data: TrainingData | None) -> None:
+    """Work out the head's config and draft vocabulary again, because format 1 stored neither."""
+    fields: Fields
+    try:
+        fields = read_config(setup.work_dir / "best" / "config.json")
+        fields.pop(OWN_KEY, None)
+    except EagleError:  # The run has not kept a head yet.
+        fields = setup.start_head.fields if setup.start_head else setup.fields
+
+    if original_data is None:
+        vocabulary = setup.vocabulary.ids
+    else:
+        vocabulary = setup.vocabulary_of(original_data.training)
+    setup.resume_with(fields, vocabulary)

@@ -1,12 +1,15 @@
-"""Apply token losses to chunks of tokens, so that the logits of a whole batch never exist.
+"""Compute the losses that need logits, and their gradients, a chunk of columns at a time.
 
-At 128,000 tokens and 2,048 positions, one tensor of logits takes a gigabyte, and autograd would
-keep several for each level. Here each chunk is differentiated at once, and its logits are freed.
+Autograd would keep several tensors of logits for each level until the backward pass, which takes
+gigabytes. Here each chunk is differentiated as soon as its logits exist, and then they are freed.
+The backward pass only hands on the gradients that were collected in that way.
+
+To try another loss, write a function like those in `losses.py`. This file need not change.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,138 +18,258 @@ from torch import Tensor
 from eagle.core.ranking import first_largest
 from eagle.core.tensors import to_device
 from eagle.heads.base import of_level
+from eagle.train.chunks import active_entries, column_chunks
+from eagle.train.drafts import Drafts
 from eagle.train.losses import Loss, cross_entropy, total_variation
-
-# The logits in a chunk. Small chunks save memory on a CPU, but would leave a GPU waiting.
-CHUNK_LOGITS = {"cpu": 2**21, "other": 2**23}
+from eagle.train.teacher import Teacher
 
 
-class ChunkedLoss(torch.autograd.Function):
+class LossFactors(NamedTuple):
+    """The factors on the two losses at one level. A loss whose factor is 0 is not trained."""
+
+    token_loss: float
+    total_variation: float
+
+
+class Targets(NamedTuple):
+    """What the drafts are trained towards, and how much each of their entries counts."""
+
+    teacher: Teacher
+    """The output layer that turns `features` into the target's logits."""
+    features: Tensor
+    """The target's last hidden state at each column: [n, hidden]."""
+    weights: Tensor
+    """The weight of each entry's loss: [levels, n]."""
+
+
+class TokenScores(NamedTuple):
+    """The unweighted values of each entry, as [levels, n]. What was not computed is 0."""
+
+    token_loss: Tensor
+    total_variation: Tensor
+    is_correct: Tensor
+    """1 where the head's best token is the target's best token, and 0 elsewhere."""
+
+
+class _ChunkLosses(NamedTuple):
+    """The losses [tokens] of one level in one chunk. A value that is not needed is None."""
+
+    token_loss: Tensor | None = None
+    total_variation: Tensor | None = None
+    logit_gradient: Tensor | None = None
+    """The gradient [tokens, vocab] of both losses, with their factors but without the weights."""
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    """The token loss and the total variation, weighted and summed over levels and columns."""
+
+    loss_function: Loss
+    factors: Sequence[LossFactors]
+    """The factors of each level."""
+
+    def __call__(
+        self,
+        drafts: Drafts,
+        output_matrices: Tensor,
+        targets: Targets,
+        *,
+        scores_all_levels: bool = False,
+    ) -> tuple[Tensor, TokenScores]:
+        """Return the summed loss, and the scores of each entry.
+
+        The loss has gradients for `drafts.readouts` and for `output_matrices`, which is
+        [1 or levels, vocab, width]. A loss whose factor is 0 is computed only at the first level,
+        for the log, unless `scores_all_levels` is set.
+        """
+        gradients = _Gradients(drafts.readouts, output_matrices)
+        weights = targets.weights
+        stacked_scores = weights.new_zeros(len(TokenScores._fields), *weights.shape)
+        scores = TokenScores(*stacked_scores)
+
+        with torch.no_grad():
+            for chunk in column_chunks(drafts, vocab_size=output_matrices.shape[1]):
+                self._score_chunk(
+                    chunk,
+                    drafts,
+                    output_matrices,
+                    targets,
+                    scores=scores,
+                    gradients=gradients,
+                    scores_all_levels=scores_all_levels,
+                )
+            # Both of these are [2, levels]: the token loss, and then the total variation.
+            factors = to_device(self.factors, weights.device, torch.float32).T
+            level_losses = (stacked_scores[:2] * weights).sum(2)
+            loss = (factors * level_losses).sum()
+
+        return _WithGradients.apply(drafts.readouts, output_matrices, loss, gradients), scores
+
+    @property
+    def _has_closed_form(self) -> bool:
+        """Whether only cross-entropy is trained. Its gradient, q - p, needs no autograd."""
+        trains_variation = any(factors.total_variation for factors in self.factors)
+        return self.loss_function is cross_entropy and not trains_variation
+
+    def _score_chunk(
+        self,
+        chunk: slice,
+        drafts: Drafts,
+        output_matrices: Tensor,
+        targets: Targets,
+        *,
+        scores: TokenScores,
+        gradients: "_Gradients",
+        scores_all_levels: bool,
+    ) -> None:
+        """Write every level's results for the columns of `chunk` into `scores` and `gradients`."""
+        # The target's side is computed once, because all levels of a column share it.
+        target_logits = targets.teacher(targets.features[chunk]).float()
+        target_best = first_largest(target_logits, may_read=True)
+        has_closed_form = self._has_closed_form
+        # The closed form reads the target's probabilities, and a loss function reads its logits.
+        target = target_logits.softmax(-1) if has_closed_form else target_logits
+        del target_logits
+
+        for level, active in active_entries(drafts, chunk):
+            readouts = drafts.readouts[level, chunk][active]
+            draft_logits = F.linear(readouts, of_level(output_matrices, level)).float()
+            is_correct = first_largest(draft_logits, may_read=True) == target_best[active]
+            scores.is_correct[level, chunk][active] = is_correct.float()
+
+            needs = _Needs(
+                factors=self.factors[level],
+                untrained_losses=scores_all_levels or level == 0,
+                gradient=gradients.are_needed,
+            )
+            if has_closed_form:
+                losses = _cross_entropy_in_closed_form(draft_logits, target[active], needs)
+            else:
+                losses = _by_autograd(self.loss_function, draft_logits, target[active], needs)
+
+            if losses.token_loss is not None:
+                scores.token_loss[level, chunk][active] = losses.token_loss.float()
+            if losses.total_variation is not None:
+                scores.total_variation[level, chunk][active] = losses.total_variation
+            if losses.logit_gradient is not None:
+                weights = targets.weights[level, chunk][active]
+                readout_gradient = gradients.through_output_layer(
+                    losses.logit_gradient, level, readouts, weights
+                )
+                gradients.of_readouts[level, chunk][active] = readout_gradient
+
+
+class _Needs(NamedTuple):
+    """What must be computed at one level."""
+
+    factors: LossFactors
+    untrained_losses: bool
+    """Whether a loss whose factor is 0 must be computed too."""
+    gradient: bool
+
+
+def _cross_entropy_in_closed_form(
+    draft_logits: Tensor, target_probabilities: Tensor, needs: _Needs
+) -> _ChunkLosses:
+    """Compute the cross-entropy, its gradient q - p, and the total variation |q - p| / 2.
+
+    This is the default loss, so it works in place to save time, and overwrites `draft_logits`.
+    """
+    factor = needs.factors.token_loss
+    if not factor and not needs.untrained_losses:
+        return _ChunkLosses()
+
+    log_q = draft_logits.log_softmax(-1)
+    scratch = draft_logits
+    token_loss = -torch.mul(log_q, target_probabilities, out=scratch).sum(-1)
+    q_minus_p = log_q.exp_().sub_(target_probabilities)
+
+    variation = None
+    if needs.untrained_losses:
+        variation = torch.abs(q_minus_p, out=scratch).sum(-1) / 2
+    gradient = None
+    if factor and needs.gradient:
+        gradient = q_minus_p.mul_(factor)
+    return _ChunkLosses(token_loss, variation, gradient)
+
+
+def _by_autograd(
+    loss_function: Loss, draft_logits: Tensor, target_logits: Tensor, needs: _Needs
+) -> _ChunkLosses:
+    """Compute any token loss and the total variation, and differentiate them with autograd."""
+    draft_logits.requires_grad_()
+    trained_losses: list[Tensor] = []
+    output_gradients: list[Tensor] = []
+
+    def compute(function: Loss, factor: float) -> Tensor | None:
+        if not factor and not needs.untrained_losses:
+            return None
+        is_trained = needs.gradient and factor != 0
+        with torch.set_grad_enabled(is_trained):
+            values = function(draft_logits, target_logits)
+        if is_trained:
+            trained_losses.append(values)
+            output_gradients.append(torch.full_like(values, factor))
+        return values.detach()
+
+    token_loss = compute(loss_function, needs.factors.token_loss)
+    variation = compute(total_variation, needs.factors.total_variation)
+    gradient = None
+    if trained_losses:
+        (gradient,) = torch.autograd.grad(trained_losses, draft_logits, output_gradients)
+    return _ChunkLosses(token_loss, variation, gradient)
+
+
+class _Gradients:
+    """Collects the loss's gradients for the readouts and the output matrices, in float32."""
+
+    def __init__(self, readouts: Tensor, output_matrices: Tensor) -> None:
+        self._output_matrices = output_matrices
+        trains_matrices = torch.is_grad_enabled() and output_matrices.requires_grad
+        self.are_needed = trains_matrices or (torch.is_grad_enabled() and readouts.requires_grad)
+        self.of_readouts = torch.zeros_like(readouts, dtype=torch.float32)
+        self.of_matrices: Tensor | None = None
+        if trains_matrices:
+            self.of_matrices = torch.zeros_like(output_matrices, dtype=torch.float32)
+
+    def through_output_layer(
+        self, logit_gradient: Tensor, level: int, readouts: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Return the weighted gradient of some `readouts`, and add their share to `of_matrices`.
+
+        The tokens' `weights` are tiny and would underflow in half precision. So they are applied
+        after each matrix product, or divided by the largest of them before it.
+        """
+        matrix = of_level(self._output_matrices, level)
+        logit_gradient = logit_gradient.to(matrix.dtype)
+
+        if self.of_matrices is not None:
+            largest_weight = weights.max().clamp(min=1e-30)
+            relative_weights = weights / largest_weight
+            weighted_readouts = (readouts * relative_weights[:, None]).to(matrix.dtype)
+            matrix_gradient = logit_gradient.T @ weighted_readouts
+            of_level(self.of_matrices, level).addcmul_(matrix_gradient, largest_weight)
+
+        return (logit_gradient @ matrix) * weights[:, None]
+
+
+class _WithGradients(torch.autograd.Function):
+    """Connects a finished loss to autograd's graph, with gradients that are already known."""
+
     @staticmethod
     def forward(
-        context: Any,
-        readouts: Tensor,  # [levels, n, hidden]
-        lm_heads: Tensor,  # [1 or levels, vocab, hidden]
-        features: Tensor,  # [n, hidden] The target's last hidden states.
-        teacher: Callable[[Tensor], Tensor],  # It gives the target's logits from those.
-        weights: Tensor,  # [levels, n] Each token's weight.
-        losses: Sequence[Loss],
-        factors: Sequence[Sequence[float]],  # For each level, the weight of each loss.
-        active: Tensor | None = None,  # [levels, n] On the CPU. The other tokens are left out.
-        reports_all: bool = False,  # If not, a loss of weight 0 is computed only at level 0.
-    ) -> tuple[Tensor, Tensor]:
-        """Return the total loss, and each token's values [losses + 1, levels, n].
-
-        The last value says whether the draft's best token is the target's.
-        """
-        learns, learns_lm_head = any(context.needs_input_grad), context.needs_input_grad[1]
-        found = weights.new_zeros(len(losses) + 1, *weights.shape)
-        to_readouts = torch.zeros_like(readouts, dtype=torch.float32)
-        to_lm_heads = torch.zeros_like(lm_heads, dtype=torch.float32) if learns_lm_head else None
-        # The default loss has a gradient in closed form, which is faster than autograd.
-        is_default = list(losses) == [cross_entropy, total_variation]
-        has_closed_form = is_default and not any(variation for _, variation in factors)
-        for chunk in _even_chunks(features, lm_heads):
-            targets = teacher(features[chunk]).float()
-            bests = first_largest(targets, may_read=True)
-            targets = targets.softmax(-1) if has_closed_form else targets
-            for level, own in _tokens_by_level(readouts, chunk, active):
-                readout, weight = readouts[level, chunk][own], weights[level, chunk][own]
-                lm_head = of_level(lm_heads, level)
-                draft = F.linear(readout, lm_head).float()
-                agrees = first_largest(draft, may_read=True) == bests[own]
-                found[-1, level, chunk][own] = agrees.float()
-                used = [
-                    n for n, each in enumerate(factors[level]) if each or reports_all or not level
-                ]
-                terms = [(losses[n], factors[level][n] * learns) for n in used]
-                differentiate = _closed_form if has_closed_form else _differentiate
-                values, gradient = differentiate(terms, draft, targets[own])
-                for number, value in zip(used, values, strict=True):
-                    found[number, level, chunk][own] = value.float()
-                if gradient is None:
-                    continue
-                # The weights come after the products, because in half precision they underflow.
-                gradient = gradient.to(lm_head.dtype)
-                to_readouts[level, chunk][own] = (gradient @ lm_head) * weight[:, None]
-                if to_lm_heads is not None:
-                    largest = weight.max().clamp(min=1e-30)
-                    weighted = (readout * (weight / largest)[:, None]).to(gradient.dtype)
-                    of_level(to_lm_heads, level).addcmul_(gradient.T @ weighted, largest)
-        context.gradients = to_readouts, to_lm_heads
-        context.mark_non_differentiable(found)
-        mix = to_device(factors, weights.device, torch.float32).T
-        return (mix * (found[:-1] * weights).sum(2)).sum(), found
+        context: Any, readouts: Tensor, output_matrices: Tensor, loss: Tensor, gradients: _Gradients
+    ) -> Tensor:
+        context.gradients = gradients.of_readouts, gradients.of_matrices
+        return loss
 
     @staticmethod
-    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, None
-        own = [None if each is None else each.mul_(outer[0]) for each in gradients]
-        return *own, *[None] * 7
+    def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (loss_gradient,) = output_gradients
+        of_readouts, of_matrices = context.gradients
+        context.gradients = None  # This frees them as soon as autograd has used them.
 
-
-@torch.no_grad()
-def score_labels(
-    readouts: Tensor, lm_heads: Tensor, labels: Tensor, active: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Return each label's draft probability [levels, n], and whether it is the best token.
-
-    `labels` [n] index the logits, and -1 stands for a token that cannot be drafted.
-    """
-    found = torch.zeros(2, *readouts.shape[:2], device=readouts.device)
-    for chunk in _even_chunks(labels, lm_heads):
-        for level, own in _tokens_by_level(readouts, chunk, active):
-            draft = F.linear(readouts[level, chunk][own], of_level(lm_heads, level)).float()
-            wanted = labels[chunk][own]
-            found[1, level, chunk][own] = (first_largest(draft, may_read=True) == wanted).float()
-            chances = draft.softmax(-1).gather(1, wanted.clamp(min=0)[:, None])[:, 0]
-            found[0, level, chunk][own] = chances * (wanted >= 0)
-    return found[0], found[1] > 0
-
-
-def _even_chunks(tokens: Tensor, lm_heads: Tensor) -> list[slice]:
-    """A short last chunk would make its matrix products slow, so all have about the same size."""
-    most = max(1, CHUNK_LOGITS["cpu" if tokens.is_cpu else "other"] // lm_heads.shape[1])
-    total, count = len(tokens), math.ceil(len(tokens) / most)
-    return [slice(total * n // count, total * (n + 1) // count) for n in range(count)]
-
-
-def _tokens_by_level(
-    readouts: Tensor, chunk: slice, active: Tensor | None
-) -> Iterator[tuple[int, Tensor | slice]]:
-    for level in range(len(readouts)):
-        if active is None:
-            yield level, slice(None)
-        elif len(own := active[level, chunk].nonzero()[:, 0]):
-            yield level, own.to(readouts.device, non_blocking=True)
-
-
-def _closed_form(
-    terms: Sequence[tuple[Loss, float]], draft: Tensor, target: Tensor
-) -> tuple[list[Tensor], Tensor | None]:
-    """Do what `_differentiate` does for the default losses. `target` holds probabilities here."""
-    if not terms:
-        return [], None
-    scores, factor = draft.log_softmax(-1), terms[0][1]
-    values = [-torch.mul(scores, target, out=draft).sum(-1)]
-    difference = scores.exp_().sub_(target)
-    if len(terms) > 1:
-        values.append(torch.abs(difference, out=draft).sum(-1) / 2)
-    return values, difference.mul_(factor) if factor else None
-
-
-def _differentiate(
-    terms: Sequence[tuple[Loss, float]], draft: Tensor, target: Tensor
-) -> tuple[list[Tensor], Tensor | None]:
-    """Return each loss's values, and the gradient of their weighted sum with respect to `draft`."""
-    draft.requires_grad_()
-    values = []
-    for loss, factor in terms:
-        with torch.set_grad_enabled(factor != 0):
-            values.append(loss(draft, target))
-    trained = [(value, factor) for value, (_, factor) in zip(values, terms, strict=True) if factor]
-    if not trained:
-        return values, None
-    scales = [torch.full_like(value, factor) for value, factor in trained]
-    (gradient,) = torch.autograd.grad([value for value, _ in trained], draft, scales)
-    return [value.detach() for value in values], gradient
+        of_readouts.mul_(loss_gradient)
+        if of_matrices is not None:
+            of_matrices.mul_(loss_gradient)
+        return of_readouts, of_matrices, None, None

@@ -1,8 +1,8 @@
-"""Call an OpenAI-compatible server, and try again after the faults that may pass.
+"""Call an OpenAI-compatible server, and try again after temporary failures.
 
-`Client.call` makes one attempt, and sorts its failure into one of three kinds. A `Fault` may pass,
-so `Client.retrying` waits and tries again. A `Refusal` concerns one request, which the caller may
-skip. Any other `ServerError` ends the command.
+`Client.call` makes one attempt, and sorts its failure into one of three kinds. A `Fault` may be
+temporary, so `Client.retrying` waits and tries again. A `Refusal` concerns one request, which the
+caller may skip. Any other `ServerError` ends the command.
 
 A request goes only to the server that the user named. No redirect is followed, and a server on this
 machine is never reached through a proxy, which would see the key.
@@ -13,6 +13,7 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from http.client import HTTPException
 from time import sleep
 from typing import Any, TypeVar
@@ -35,7 +36,21 @@ Reply = TypeVar("Reply", bound=BaseModel)
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 _LONGEST_RETRY_AFTER = 3600.0
-_MOST_BYTES = 256 * 1024**2
+_MAX_DOUBLINGS = 20  # More would only risk an overflow, since the pause is capped long before.
+
+_MAX_REPLY_BYTES = 256 * 1024**2
+_MAX_ERROR_BYTES = 64 * 1024
+_MAX_QUOTED_CHARACTERS = 300
+
+_AUTHENTICATION_STATUSES = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+_REFUSAL_STATUSES = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+)
+_BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+_log = logging.getLogger(__name__)
 
 
 class Refusal(ServerError):
@@ -43,11 +58,14 @@ class Refusal(ServerError):
 
 
 class Fault(Exception):
-    """One attempt failed, and a later one may succeed."""
+    """One attempt failed, and a later one may succeed.
+
+    `retry_after` is the number of seconds that the server asked its client to wait, if it did.
+    """
 
     def __init__(self, cause: str, retry_after: float | None = None) -> None:
         super().__init__(cause)
-        self.retry_after = retry_after  # The seconds that the server asked its client to wait.
+        self.retry_after = retry_after
 
 
 class _Model(BaseModel):
@@ -55,6 +73,8 @@ class _Model(BaseModel):
 
 
 class _Models(BaseModel):
+    """The reply to /v1/models."""
+
     data: list[_Model] = Field(min_length=1)
 
 
@@ -66,7 +86,10 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 class Client:
-    """The connection to one server. Several threads may use it at once."""
+    """The connection to one server. Several threads may use it at once.
+
+    `default_timeout` is the seconds to wait for a reply, unless --server-timeout is given.
+    """
 
     def __init__(self, options: ServerOptions, default_timeout: float) -> None:
         url = options.server or ""
@@ -77,15 +100,17 @@ class Client:
             "--server must not hold a user, a password or a query; give a key as --api-key",
         )
         self.url = url.rstrip("/").removesuffix("/v1")
+        self.timeout = options.server_timeout if options.server_timeout else default_timeout
         self._options = options
-        self._timeout = options.server_timeout or default_timeout
         self._key = key_for(origin, options.api_key)
+
+        # An empty mapping turns proxies off. Without one, the environment's proxies are used.
         proxies = ProxyHandler({}) if is_loopback(origin.host) else ProxyHandler()
         self._opener = build_opener(proxies, _NoRedirects)
-        self._successes = 0
+        self._successes = 0  # This counts the successful attempts of all threads.
 
     def model(self) -> str:
-        """Return the name of the model to ask for."""
+        """Return the name of the model to ask for: --server-model, or the server's only model."""
         if self._options.server_model:
             return self._options.server_model
         models = self.retrying(lambda: self.call("/v1/models", _Models))
@@ -112,82 +137,86 @@ class Client:
                 self._successes += 1
                 return result
 
-    def call(self, path: str, kind: type[Reply], body: dict[str, Any] | None = None) -> Reply:
-        """Make one attempt. It is a POST if there is a `body`, and otherwise a GET."""
+    def call(self, path: str, reply_type: type[Reply], body: dict[str, Any] | None = None) -> Reply:
+        """Send one request and parse its reply. It is a POST if it has a `body`, or else a GET."""
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
         if self._key:
             request.add_header("Authorization", f"Bearer {self._key}")
         try:
-            with self._opener.open(request, timeout=self._timeout) as reply:
-                return kind.model_validate_json(reply.read(_MOST_BYTES))
+            with self._opener.open(request, timeout=self.timeout) as reply:
+                return reply_type.model_validate_json(reply.read(_MAX_REPLY_BYTES))
         except HTTPError as error:
             raise self._error_for(error) from None
         except TimeoutError:
             raise Fault(
-                f"did not answer within the --server-timeout of {self._timeout:g} s"
+                f"did not answer within the --server-timeout of {self.timeout:g} s"
             ) from None
         except (OSError, HTTPException) as error:
             raise Fault(f"cannot be reached ({self._quoted(first_line(error))})") from None
         except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"])) or "its body"
-            raise Fault(f"gave a reply to {path} with a wrong {place}: {first['msg']}") from None
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"])) if problem["loc"] else "body"
+            raise Fault(f"gave a reply to {path} with a wrong {field}: {problem['msg']}") from None
 
     def _pause_after(self, fault: Fault, retries: int) -> None:
         """Wait before the next attempt, or raise a `ServerError` if there is to be none."""
         cause = f"{self.url} {fault}"
         if retries >= self._options.server_retries:
             raise ServerError(f"{cause}, after {retries} retries; run the same command to resume")
-        asked_for = fault.retry_after or 0.0
-        if asked_for > _LONGEST_RETRY_AFTER:
+        requested_pause = fault.retry_after or 0.0
+        if requested_pause > _LONGEST_RETRY_AFTER:
             raise ServerError(
-                f"{cause}, and asks for a pause of {asked_for / 3600:.1f} hours; "
+                f"{cause}, and asks for a pause of {requested_pause / 3600:.1f} hours; "
                 "run the same command then to resume"
             )
-        backoff = min(FIRST_PAUSE * 2 ** min(retries, 20), _LONGEST_PAUSE)
-        pause = max(backoff, asked_for)
-        logging.getLogger(__name__).warning("%s; trying again in %g s", cause, pause)
+        backoff = min(FIRST_PAUSE * 2 ** min(retries, _MAX_DOUBLINGS), _LONGEST_PAUSE)
+        pause = max(backoff, requested_pause)
+        _log.warning("%s; trying again in %g s", cause, pause)
         sleep(pause)
 
     def _error_for(self, error: HTTPError) -> Exception:
+        """Sort an HTTP error by its status into a `Fault`, a `Refusal` or a `ServerError`."""
         if 300 <= error.code < 400:
             location = self._quoted(error.headers.get("Location", "another address"))
             return ServerError(
                 f"{self.url} redirects to {location}; if you trust that server, give it as --server"
             )
+
         try:
-            text = error.read(2**16).decode(errors="replace")
+            text = error.read(_MAX_ERROR_BYTES).decode(errors="replace")
         except (OSError, HTTPException):
             text = ""
         cause = f"answered {error.code}: {self._quoted(text)}"
-        if error.code in (401, 403):
-            was_sent = "it did not accept the key" if self._key else "it was sent no key"
+
+        if error.code in _AUTHENTICATION_STATUSES:
+            key_state = "it did not accept the key" if self._key else "it was sent no key"
             return ServerError(
-                f"{self.url} {cause}; {was_sent}. Give its key as --api-key, or in EAGLE_API_KEY "
+                f"{self.url} {cause}; {key_state}. Give its key as --api-key, or in EAGLE_API_KEY "
                 f"with EAGLE_BASE_URL={self.url}"
             )
-        if error.code in (400, 413, 422):
+        if error.code in _REFUSAL_STATUSES:
             return Refusal(f"{self.url} {cause}")
-        if error.code in (408, 429) or error.code >= 500:
+        if error.code in _BUSY_STATUSES or error.code >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return Fault(cause, _seconds_to_wait(error.headers.get("Retry-After", "")))
         return ServerError(f"{self.url} {cause}")
 
     def _quoted(self, text: str) -> str:
-        """Make a server's words fit for a message. They may be long, and may repeat the key."""
+        """Shorten a server's text to one line for a message, and hide the API key in it."""
         if self._key:
             text = text.replace(self._key, "***")
-        return printable(" ".join(text.split())[:300])
+        return printable(" ".join(text.split())[:_MAX_QUOTED_CHARACTERS])
 
 
 def _seconds_to_wait(retry_after: str) -> float | None:
     """Read a Retry-After header, which holds seconds or a date. Return None for anything else."""
-    if retry_after.strip().replace(".", "", 1).isdecimal():
+    is_number = retry_after.strip().replace(".", "", 1).isdecimal()
+    if is_number:
         return float(retry_after)
     try:
         date = parsedate_to_datetime(retry_after)
     except (ValueError, OverflowError):
         return None
-    # HTTP's dates are in UTC, and one of their three forms does not say so.
-    date = date.replace(tzinfo=date.tzinfo or UTC)
+    if date.tzinfo is None:  # HTTP's dates are in UTC, but one of their forms does not say so.
+        date = date.replace(tzinfo=UTC)
     return max((date - datetime.now(UTC)).total_seconds(), 0.0)

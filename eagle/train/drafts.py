@@ -1,83 +1,203 @@
-"""Unroll a head over a batch, and keep the readouts that a loss or a measurement reads."""
+"""Unroll a head over a batch, into the one layout that every loss and measurement uses.
 
+A batch is a row of columns, one for each token. The layout is [levels, n]: entry [k, t] belongs to
+the draft that has reached column t at level k, and that therefore began at column t - k.
+
+    column    0   1   2   3   4
+    level 0   a   b   c   d   e        Each letter is one draft, so a draft is a diagonal.
+    level 1   .   a   b   c   d        All levels of one column predict the same token, so they
+    level 2   .   .   a   b   c        share the target's distribution there.
+
+Columns at which no level has a weight, such as those of a prompt, are dropped. n counts the rest.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.heads.base import Head
+from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.nn.sdpa import without_cudnn
-from eagle.train.chunked_loss import score_labels
-from eagle.train.data.batches import TrainingBatch
+from eagle.train.data.batches import NO_LABEL, TrainingBatch
 from eagle.train.teacher import Teacher
 
 
-class Drafts(NamedTuple):
-    """They cover the n columns of a batch that some draft with a weight has reached."""
+@dataclass(frozen=True)
+class Drafts:
+    """A head's drafts at the n columns of a batch that count towards the loss."""
 
-    readouts: Tensor  # [levels, n, width]
-    columns: Tensor  # [n]
-    weights: Tensor  # [levels, n]
-    active: Tensor | None  # [levels, n] If few weights are above 0, this marks them, on the CPU.
+    readouts: Tensor
+    """The head's output, which an output layer turns into logits: [levels, n, width]."""
+    weights: Tensor
+    """Each entry's share of the step's loss, which is 0 where no draft counts: [levels, n]."""
+    columns: Tensor
+    """The index of each of the n columns in the batch, in ascending order: [n]."""
+    batch_length: int
+    """The number of the batch's columns, including those that were dropped."""
+    active: Tensor | None = None
+    """A mask of the entries that have a weight, on the CPU: [levels, n].
 
-    def by_start(self, values: Tensor, length: int) -> Tensor:
-        """Move `values` [levels, n] to the columns [levels, length] at which their drafts began."""
-        everywhere = values.new_zeros(len(values), length).index_copy(1, self.columns, values)
-        return torch.stack([row.roll(-level) for level, row in enumerate(everywhere)])
+    It is set only if drafts begin at a few anchors. Most entries then have no weight, and the loss
+    computes no logits for them.
+    """
 
-    def by_column(self, values: Tensor) -> Tensor:
-        """Undo `by_start`."""
-        return torch.stack([row.roll(level) for level, row in enumerate(values)])[:, self.columns]
+    def accepted_length_from(self, chances: Tensor) -> Tensor:
+        """Return the expected number of accepted tokens from each entry to the end of its draft.
+
+        `chances` [levels, n] is the probability that an entry is accepted if the levels above it
+        are. Entries without a weight are passed over: they neither count nor end a draft.
+        """
+        has_weight = self.weights > 0
+        chance_so_far = self._scan_drafts(_product_so_far, chances.where(has_weight, 1), 1)
+        return self._scan_drafts(_sum_to_the_end, chance_so_far * has_weight, 0)
+
+    def _scan_drafts(
+        self, scan: Callable[[Tensor], Tensor], values: Tensor, neutral_value: float
+    ) -> Tensor:
+        """Apply a cumulative `scan` along each draft's diagonal of `values` [levels, n].
+
+        The scan sees `neutral_value` wherever a draft crosses a dropped column.
+        """
+        levels = len(values)
+        width = self.batch_length + levels - 1  # The last drafts run past the end of the batch.
+        all_columns = values.new_full((levels, width), neutral_value)
+        all_columns.index_copy_(1, self.columns, values)
+
+        # In this view, the next level is also one column to the right, so each draft is vertical.
+        diagonals = all_columns.as_strided((levels, self.batch_length), (width + 1, 1))
+        diagonals.copy_(scan(diagonals))
+        return all_columns[:, self.columns]
 
 
 @dataclass(frozen=True)
 class Unroller:
-    """It holds the frozen parts of the target that a head is trained between."""
+    """Runs a head between the frozen parts of its target: the embeddings and the output layer."""
 
-    embeddings: Tensor  # [vocab, hidden]
-    teacher: Teacher  # It covers the draft vocabulary.
-    ids: Tensor  # The target id of each draft id.
-    packing: Packing  # It says how to attend. Each batch gives it its own lengths.
+    embeddings: Tensor
+    """The target's embedding table: [vocab, hidden]."""
+    teacher: Teacher
+    """The target's output layer, restricted to the draft vocabulary."""
+    draft_vocabulary: Tensor
+    """The target's id of each token that the head can draft, in ascending order."""
+    packing: Packing
+    """How the head attends. Its `lengths` are replaced by those of each batch."""
+
+    @staticmethod
+    def of(
+        models: Models, draft_vocabulary: Tensor, device: torch.device, packing: Packing
+    ) -> "Unroller":
+        """Make an unroller on `device` from the weights of a loaded target."""
+        teacher = Teacher.of(models).restricted_to(draft_vocabulary).to(device)
+        embeddings = models.embeddings().to(device)
+        return Unroller(embeddings, teacher, draft_vocabulary.to(device), packing)
 
     def drafts(self, head: Head, batch: TrainingBatch, levels: int) -> Drafts:
-        packing, tokens = replace(self.packing, lengths=batch.lengths), batch.next_tokens
-        dtype, starts = next(head.parameters()).dtype, batch.starts
-        if starts is None:  # These are the drafts that reach a column with a weight.
-            starts = F.pad(batch.weights > 0, (0, levels - 1)).unfold(0, levels, 1).any(1).float()
-        reached = packing.positions >= torch.arange(levels)[:, None]
-        weights = batch.weights * reached * torch.stack([starts.roll(n) for n in range(levels)])
-        # A batch without any weight must still give every parameter a gradient.
-        is_first = torch.arange(len(starts)) == 0
-        counted = (weights.any(0) | (is_first & ~weights.any())).nonzero()[:, 0]
-        columns, weights = counted.to(tokens.device, non_blocking=True), weights[:, counted]
-        begins, read = (starts > 0) | (is_first & ~starts.any()), self.embeddings[tokens].to(dtype)
+        """Let `head` draft `levels` levels from each column of `batch` at which a draft begins."""
+        device = batch.next_tokens.device
+        dtype = next(head.parameters()).dtype
+        packing = replace(self.packing, lengths=batch.lengths)
+
+        # The weights are worked out on the CPU, so that choosing columns does not wait for a GPU.
+        draft_weights = _draft_weights(batch, levels)
+        weights = _entry_weights(batch, draft_weights, packing.positions, levels)
+        columns = _at_least_one(weights.any(0)).nonzero()[:, 0]
+        weights = weights[:, columns]
+        columns = columns.to(device, non_blocking=True)
+
+        starts = _at_least_one(draft_weights > 0)
+        embeddings = self.embeddings[batch.next_tokens].to(dtype)
+        features = batch.features.to(dtype)
         with without_cudnn():
-            unrolled = head.unroll_from(
-                begins[None], tokens, read, batch.features.to(dtype), levels, packing
+            level_readouts = head.unroll_from(
+                starts[None], batch.next_tokens, embeddings, features, levels, packing
             )
-            readouts = torch.stack([level[0, columns] for level in unrolled])
-        active = None if batch.starts is None else weights > 0
-        return Drafts(readouts, columns, weights.to(tokens.device, non_blocking=True), active)
+            readouts = torch.stack([readout[0, columns] for readout in level_readouts])
 
-    def output_weights(self, head: Head, batch: TrainingBatch) -> Tensor:
-        """Return the matrices [1 or levels, vocab, width] that turn readouts into logits."""
-        chosen = slice(None) if batch.vocabulary is None else batch.vocabulary
-        own = [layer.weight[chosen] for layer in head.output_layers()]
-        own = own or [self.teacher.weight[chosen].to(next(head.parameters()).dtype)]
-        lm_heads, bias = torch.stack(own) if len(own) > 1 else own[0][None], head.bias_weight()
-        if bias is None:
-            return lm_heads
-        return torch.cat([lm_heads, bias[chosen].expand(len(lm_heads), -1, -1)], 2)
+        return Drafts(
+            readouts=readouts,
+            weights=weights.to(device, non_blocking=True),
+            columns=columns,
+            batch_length=len(batch.loss_weights),
+            active=None if batch.anchor_weights is None else weights > 0,
+        )
 
-    def score(
-        self, drafts: Drafts, lm_heads: Tensor, batch: TrainingBatch
-    ) -> tuple[Tensor, Tensor]:
-        """Return the draft probability of the text's own token, and whether that is the best."""
-        ids = self.ids if batch.vocabulary is None else self.ids[batch.vocabulary]
-        labels = batch.labels[0, drafts.columns]
-        places = torch.searchsorted(ids, labels).clamp(max=len(ids) - 1)
-        places = places.where(ids[places] == labels, -1)
-        return score_labels(drafts.readouts, lm_heads, places, drafts.active)
+    def output_matrices(self, head: Head, batch: TrainingBatch) -> Tensor:
+        """Return the matrices that turn readouts into logits over the batch's vocabulary.
+
+        The result is [1, vocab, width], or [levels, vocab, width] if each level has its own.
+        """
+        rows = batch.vocabulary_rows
+        layer_weights = [layer.weight[rows] for layer in head.output_layers()]
+        if not layer_weights:  # The head uses the target's output layer.
+            dtype = next(head.parameters()).dtype
+            layer_weights = [self.teacher.weight[rows].to(dtype)]
+        # A single matrix is only viewed with a new axis, because `stack` would copy it.
+        is_shared = len(layer_weights) == 1
+        matrices = layer_weights[0][None] if is_shared else torch.stack(layer_weights)
+
+        bias_matrix = head.bias_weight()
+        if bias_matrix is None:
+            return matrices
+        # The bias reads the readout's last numbers, so one wider product gives the biased logits.
+        bias_matrices = bias_matrix[rows].expand(len(matrices), -1, -1)
+        return torch.cat([matrices, bias_matrices], 2)
+
+    def teacher_for(self, batch: TrainingBatch) -> Teacher:
+        """Return the target's output layer, restricted to the batch's vocabulary."""
+        return self.teacher.restricted_to(batch.vocabulary_rows)
+
+    def labels_of(self, drafts: Drafts, batch: TrainingBatch) -> Tensor:
+        """Return the text's token that each column should predict, as an index of the logits: [n].
+
+        A token that the batch's vocabulary lacks becomes `NO_LABEL`.
+        """
+        target_ids = self.draft_vocabulary[batch.vocabulary_rows]
+        tokens = batch.labels[0, drafts.columns]
+        indices = torch.searchsorted(target_ids, tokens).clamp(max=len(target_ids) - 1)
+        return indices.where(target_ids[indices] == tokens, NO_LABEL)
+
+
+def _draft_weights(batch: TrainingBatch, levels: int) -> Tensor:
+    """Return the factor on the draft that begins at each column, or 0 if none does: [length]."""
+    if batch.anchor_weights is not None:
+        return batch.anchor_weights
+    # Without anchors, a draft is needed if any of its levels reaches a column that has a weight.
+    has_weight = F.pad(batch.loss_weights > 0, (0, levels - 1))
+    reached_columns = has_weight.unfold(0, levels, 1)  # [length, levels]
+    return reached_columns.any(1).float()
+
+
+def _entry_weights(
+    batch: TrainingBatch, draft_weights: Tensor, positions: Tensor, levels: int
+) -> Tensor:
+    """Return each entry's weight [levels, length], which is its column's times its draft's.
+
+    `positions` [length] gives each column's position in its own conversation.
+    """
+    # Level k has no draft at a conversation's first k columns, because that draft would have begun
+    # in the conversation before. This mask also removes what `roll` wraps around.
+    has_draft = positions >= torch.arange(levels)[:, None]
+    draft_of_entry = torch.stack([draft_weights.roll(level) for level in range(levels)])
+    return batch.loss_weights * has_draft * draft_of_entry
+
+
+def _at_least_one(mask: Tensor) -> Tensor:
+    """Return `mask` [length], with its first column set if no column is.
+
+    A batch without any weight must still give each parameter a gradient, as other ranks' do.
+    """
+    if mask.any():
+        return mask
+    return torch.arange(len(mask)) == 0
+
+
+def _product_so_far(values: Tensor) -> Tensor:
+    return values.cumprod(0)
+
+
+def _sum_to_the_end(values: Tensor) -> Tensor:
+    return values.flip(0).cumsum(0).flip(0)

@@ -13,35 +13,63 @@ if TYPE_CHECKING:
 
 
 def train(**options: Any) -> Path:
-    """Run `eagle train`, whose options this takes with underscores. Return the head's folder.
+    """Train a draft head, as `eagle train` does, and return the folder that holds it.
 
-    `head` and `loss` take a name, `module:Name`, or the class or the function itself.
+    The keywords are the command's flags, written with underscores. `data` and `output_dir` are
+    required. `head` and `loss` each take a built-in name, a plug-in as `"module:Name"`, or the
+    class or the function itself. Calling this again with the same options resumes the run.
+
+    ```python
+    from eagle.train import train
+
+    folder = train(data="data.jsonl", output_dir="head", head="eagle3", epochs=2)
+    ```
     """
     return train_with(None, options)
 
 
 def distill(**options: Any) -> Path:
-    """Run `eagle distill`, whose options this takes with underscores. Return the written file."""
+    """Let the target write training data, as `eagle distill` does, and return the written file.
+
+    The keywords are the command's flags, written with underscores. `output` is required. Calling
+    this again resumes the file, and a larger `count` adds conversations to it.
+
+    ```python
+    from eagle.train import distill
+
+    data = distill(prompts="chats.jsonl", count=500, output="data.jsonl")
+    ```
+    """
     return distill_with(None, options)
 
 
-def train_with(models: "Models | None", given: dict[str, Any]) -> Path:
-    """`models` is a loaded target, which replaces the one that the options name."""
+def train_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
+    """Run `train`. A loaded target in `models` replaces the one that the keywords name."""
     from eagle.train.loop import run_training
 
-    given = dict(given)
-    files = (given.pop("recipe", None), given.get("deepspeed_config"))
-    defaults = training_defaults(*(file and Path(file) for file in files))
-    options = make_options(TrainOptions, flat_values(defaults) | given, "train()", "train")
-    options = replace(options, length_is_given="max_length" in given)
-    return run_training(replace(options, target=models.options) if models else options, models)
+    keywords = dict(keywords)
+    recipe = _as_path(keywords.pop("recipe", None))
+    defaults = training_defaults(recipe, _as_path(keywords.get("deepspeed_config")))
+
+    options = make_options(TrainOptions, flat_values(defaults) | keywords, "train()", "train")
+    options = replace(options, length_is_given="max_length" in keywords)
+    if models is not None:
+        options = replace(options, target=models.options)
+    return run_training(options, models)
 
 
-def distill_with(models: "Models | None", given: dict[str, Any]) -> Path:
+def distill_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
+    """Run `distill`. A loaded target in `models` replaces the one that the keywords name."""
     from eagle.train.distilling.run import run_distillation
 
-    values = flat_values(DISTILL_SAMPLING) | given
+    values = flat_values(DISTILL_SAMPLING) | keywords
     options = make_options(DistillOptions, values, "distill()", "distill")
-    options = replace(options, limit_is_given="max_new_tokens" in given)
-    run_distillation(replace(options, target=models.options) if models else options, models)
+    options = replace(options, limit_is_given="max_new_tokens" in keywords)
+    if models is not None:
+        options = replace(options, target=models.options)
+    run_distillation(options, models)
     return options.output
+
+
+def _as_path(path: str | Path | None) -> Path | None:
+    return Path(path) if path else None

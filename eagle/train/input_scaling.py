@@ -1,7 +1,8 @@
 """Reparametrize a head's weights, so that the optimizer sees inputs and outputs of unit scale.
 
 Embeddings and features differ in size by an order of magnitude, and a few feature channels by
-another. The head computes the same function as before, and is saved as a plain checkpoint.
+another. So some weights are trained as W = V * scale, where the scale is fixed and the optimizer
+updates V. The head computes the same function as before, and is saved with plain weights.
 """
 
 from operator import attrgetter
@@ -16,14 +17,16 @@ from eagle.heads.kind import HeadKind
 
 
 class _Scaled(nn.Module):
+    """A parametrization, in the sense of `torch.nn.utils.parametrize`, by a fixed factor."""
+
     scale: Tensor
 
     def __init__(self, scale: Tensor) -> None:
         super().__init__()
         self.register_buffer("scale", scale)
 
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight * self.scale.to(weight.dtype)
+    def forward(self, trained_weight: Tensor) -> Tensor:
+        return trained_weight * self.scale.to(trained_weight.dtype)
 
     def right_inverse(self, weight: Tensor) -> Tensor:
         return weight / self.scale
@@ -31,17 +34,25 @@ class _Scaled(nn.Module):
 
 @torch.no_grad()
 def scale_weights(head: Head, statistics: FeatureStatistics) -> None:
-    for path, factor in head.weight_scales(statistics).items():
-        parametrize.register_parametrization(head.get_submodule(path), "weight", _Scaled(factor))
+    """Reparametrize, in place, each layer for which `head.weight_scales` gives a scale."""
+    for module_name, scale in head.weight_scales(statistics).items():
+        module = head.get_submodule(module_name)
+        parametrize.register_parametrization(module, "weight", _Scaled(scale))
 
 
 @torch.no_grad()
 def without_scaling(kind: HeadKind, head: Head) -> Head:
-    """Return a plain head for decoding, with the scales multiplied into its weights."""
-    plain = kind.empty(head.config)
-    for name, _ in [*plain.named_parameters(), *plain.named_buffers()]:
-        path, _, attribute = name.rpartition(".")
-        module, tensor = plain.get_submodule(path), attrgetter(name)(head).detach()
-        is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
-        setattr(module, attribute, nn.Parameter(tensor, False) if is_parameter else tensor)
-    return plain.eval()
+    """Return a plain copy of `head` for decoding, with the scales multiplied into its weights."""
+    plain_head = kind.empty(head.config)
+    tensor_names = [name for name, _ in plain_head.named_parameters()]
+    tensor_names += [name for name, _ in plain_head.named_buffers()]
+
+    for name in tensor_names:
+        # Reading a reparametrized weight by its usual name gives the product V * scale.
+        tensor = attrgetter(name)(head).detach()
+        module_name, _, attribute = name.rpartition(".")
+        module = plain_head.get_submodule(module_name)
+        if isinstance(getattr(module, attribute), nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(module, attribute, tensor)
+    return plain_head.eval()

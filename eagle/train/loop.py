@@ -1,241 +1,294 @@
-"""The training loop. It serves both back ends, and only rank 0 evaluates and writes."""
+"""The training loop: prepare or resume a run, take its steps, and deliver the best head.
+
+Every rank runs this same code. Only rank 0, the main rank, evaluates the head and writes the logs
+and the head's files. The ranks meet after each step, so that all of them save or stop together.
+"""
 
 import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from eagle.errors import EagleError, ServerError, import_extra, require
-from eagle.heads.base import OWN_KEY, Fields
-from eagle.heads.card import without_paths
 from eagle.models.loaded import Models
 from eagle.train import checks
 from eagle.train.best_head import BestHead
-from eagle.train.checkpoint import FILE, Progress, identity_of, read_checkpoint, write_checkpoint
+from eagle.train.checkpoint import (
+    CHECKPOINT_FILE,
+    Checkpoint,
+    Progress,
+    identity_of,
+    read_checkpoint,
+    write_checkpoint,
+)
 from eagle.train.data.features import CachedFeatures
-from eagle.train.data.order import Order
+from eagle.train.optimizers.base import HeadOptimizer
 from eagle.train.optimizers.deepspeed import DeepSpeedOptimizer
-from eagle.train.optimizers.pytorch import Backend, TorchOptimizer
+from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import TrainOptions
+from eagle.train.output_folder import check_extension, check_output_folder
 from eagle.train.server_checks import check_server
 from eagle.train.setup import Setup
-from eagle.train.tracking import Pace, Tracker
+from eagle.train.tracking import SpeedReporter, Tracker
 from eagle.train.trainer import Trainer
 from eagle.utils.files import exclusive, remove_partial_files
-from eagle.utils.records import read_config
-from eagle.utils.terminal import peak_memory_gb, progress_bar
+from eagle.utils.progress import progress_bar, stage
+from eagle.utils.terminal import peak_memory_gb
 
-_OCCUPIED = "already holds a head or a model; choose another --output-dir"
+_EXIT_STATUS_OF_SIGTERM = 128 + signal.SIGTERM  # A shell reports a terminated process this way.
+
 _log = logging.getLogger(__name__)
 
 
 def run_training(options: TrainOptions, models: Models | None = None) -> Path:
-    """Return the folder of the trained head. `models` is the target, if it is already loaded."""
-    if options.source.data is None or options.output_dir is None:
+    """Train a head, and return its folder. `models` is the target, if it is already loaded."""
+    output_dir = options.output_dir
+    if options.source.data is None or output_dir is None:
         raise EagleError("--data and --output-dir are required")
     require(not options.plan, "--plan is an option of `eagle check`")
-    _check_output(options.output_dir)
+    check_output_folder(output_dir)
     if options.wandb:
-        import_extra("wandb", "train")
-    backend: Backend
+        import_extra("wandb", "train")  # A missing package is reported before any long work.
+
+    optimizer: HeadOptimizer
     if options.uses_deepspeed:
-        backend = DeepSpeedOptimizer(options)
-        options = replace(options, target=replace(options.target, device=str(backend.device)))
+        with stage("starting DeepSpeed"):
+            optimizer = DeepSpeedOptimizer(options)
+        options = replace(options, target=replace(options.target, device=str(optimizer.device)))
     else:
-        backend = TorchOptimizer()
+        optimizer = TorchOptimizer()
+    _check_ranks(options, optimizer.ranks)
+    if optimizer.rank != 0:
+        logging.getLogger("eagle").setLevel(logging.ERROR)
+
+    with ExitStack() as cleanup:
+        run = _Run(Setup(options, models), optimizer, cleanup)
+        run.train()
+        run.finish()
+    return output_dir
+
+
+def _check_ranks(options: TrainOptions, ranks: int) -> None:
     require(
-        backend.ranks % options.tensor_parallel == 0
-        and options.num_gpus_total in (None, backend.ranks),
-        f"{backend.ranks} ranks are running, which must be --num-gpus-total and a multiple of "
+        ranks % options.tensor_parallel == 0 and options.num_gpus_total in (None, ranks),
+        f"{ranks} ranks are running, which must be --num-gpus-total and a multiple of "
         "--tensor-parallel; start them with the `deepspeed` launcher or with torchrun",
     )
-    if backend.rank:
-        logging.getLogger("eagle").setLevel(logging.ERROR)
-    with ExitStack() as cleanup:
-        _Run(Setup(options, models), backend, cleanup).complete()
-    assert options.output_dir
-    return options.output_dir
 
 
 class _Run:
-    def __init__(self, setup: Setup, backend: Backend, cleanup: ExitStack) -> None:
-        self.setup, self.backend, self.is_main = setup, backend, backend.rank == 0
+    """One rank's part in a training run. Creating it does everything before the first step.
+
+    `cleanup` collects what must be closed or unlocked when the run ends.
+    """
+
+    def __init__(self, setup: Setup, optimizer: HeadOptimizer, cleanup: ExitStack) -> None:
+        self._setup = setup
+        self._optimizer = optimizer
+        self._is_main = optimizer.rank == 0
         cleanup.callback(setup.features.close)
-        state = read_checkpoint(setup, backend)
-        self.identity = identity_of(setup, backend)
-        self.progress = Progress(**state["progress"]) if state else Progress()
-        self.best = BestHead(setup, self.progress, self.identity)
-        self.passes = (
-            state["passes"] if state else setup.settings.gradient_accumulation_steps * backend.ranks
-        )
-        if state:
-            _check_extension(setup, state)
-        if self.is_main:
-            checks.report(checks.check_plan(setup, resumes=bool(state)))
-            cleanup.enter_context(exclusive(setup.work / FILE))
-            self._start_tracking(state["step"] if state else 0)
-            cleanup.callback(self.tracker.close)
-        setup.online.start()
-        checks.report(check_server(setup, compares=self.is_main))
-        self._wait()
-        if isinstance(setup.features, CachedFeatures):
-            setup.features.capture(backend.rank, backend.ranks)
-            self._wait()
-            setup.features.shards.refresh()
-        if state:
-            backend.prepare(setup.work, state)
-        self.trainer = Trainer(setup, backend, self.passes)
-        if state:
-            backend.load(setup.work, state)
-            self.trainer.step = state["step"]
-            _log.info("resuming after step %d", self.trainer.step)
-        if self.is_main and state:
-            self.best.repair(self.trainer.head, self.trainer.step)
-            if state.get("masks_changed"):
-                self.best.measure_again()
-        elif self.is_main:
-            checks.report(checks.check_numbers(setup, self.trainer.head))
-            self.best.offer_start()
-        self._wait()
 
-    def complete(self) -> None:
-        trainer, work, pace = self.trainer, self.setup.work, Pace()
-        _log.info("training the %s head with %s", self.setup.kind.name, self.backend.name)
+        checkpoint = read_checkpoint(setup, optimizer)
+        if checkpoint:
+            check_extension(setup, checkpoint)
+        self._identity = identity_of(setup, optimizer)
+        self._progress = checkpoint.progress if checkpoint else Progress()
+        self._best_head = BestHead(setup, self._progress, self._identity)
+
+        if self._is_main:
+            checks.report(checks.check_plan(setup, resumes=checkpoint is not None))
+            cleanup.enter_context(exclusive(setup.work_dir / CHECKPOINT_FILE))
+            remove_partial_files(setup.work_dir)
+            self._list_skipped_rows()
+            self._tracker = self._open_tracker(checkpoint.step if checkpoint else 0)
+            cleanup.callback(self._tracker.close)
+
+        self._prepare_features()
+        self._trainer = self._resume(checkpoint) if checkpoint else self._begin()
+        self._wait_for_ranks()
+
+    def train(self) -> None:
+        """Take the steps that are left. After SIGTERM or a server's failure, save and raise."""
+        trainer = self._trainer
+        speed = SpeedReporter()
+        _log.info("training the %s head with %s", self._setup.kind.name, self._optimizer.name)
         with (
-            _sigterm() as terminated,
-            progress_bar("training", trainer.steps, "step", done=trainer.step) as bar,
+            _catching_sigterm() as got_sigterm,
+            progress_bar("training", trainer.total_steps, "step", done=trainer.step) as bar,
         ):
-            while trainer.step < trainer.steps:
-                started = time.perf_counter()
-                metrics = trainer.train_step()
-                failure = _server_failure(trainer.await_features)
-                metrics["seconds"] = time.perf_counter() - started
-                left = trainer.steps - trainer.step
-                due = not left or trainer.step % self.setup.options.save_every == 0
-                pace.add(metrics["tokens"], metrics["seconds"], left, is_due=due)
-                if self.is_main:
-                    if due and not failure:
-                        failure = _server_failure(partial(self._evaluate, metrics))
-                    self.tracker.log(trainer.step, metrics)
-                stopping, failed = self._wait(terminated.is_set(), bool(failure))
-                if due or stopping or failed:
-                    self.progress.owes_evaluation = failed
-                    self._save()
-                if failed:
-                    cause = failure or "the server has failed on another rank"
-                    raise EagleError(f"{cause} (the run is saved after step {trainer.step})")
-                if stopping and left:
-                    _log.warning(
-                        "stopped and saved after step %d; run again to resume", trainer.step
-                    )
-                    raise SystemExit(128 + signal.SIGTERM)
-                bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+            while trainer.step < trainer.total_steps:
+                loss = self._step(speed, got_sigterm)
+                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
-        if self.is_main:
-            # The masks may have changed, or a server may have failed, with no step left to take.
-            if self.progress.best_step is None or self.progress.owes_evaluation:
-                self._evaluate({})
-            self.best.repair(trainer.head, trainer.step)
-            self.best.deliver(work.parent)
-        self._wait()
 
-    def _evaluate(self, metrics: dict[str, Any]) -> None:
-        trainer = self.trainer
-        held_out = trainer.held_out_losses() if self.setup.held_out else {}
-        held_out |= self.best.offer(trainer.head, trainer.step)
+    def finish(self) -> None:
+        """Copy the best head into the output folder."""
+        if self._is_main:
+            # A run can resume with no step left, and with its last evaluation still missing.
+            if self._progress.best_step is None or self._progress.owes_evaluation:
+                self._evaluate()
+            self._best_head.repair(self._trainer.head, self._trainer.step)
+            self._best_head.deliver(self._setup.output_dir)
+        self._wait_for_ranks()
+
+    def _prepare_features(self) -> None:
+        """Make the features ready to be read: connect to their source, or fill their cache."""
+        setup = self._setup
+        setup.online_features.start()
+        checks.report(check_server(setup, compares=self._is_main))
+        self._wait_for_ranks()
+
+        if isinstance(setup.features, CachedFeatures):
+            setup.features.capture(self._optimizer.rank, self._optimizer.ranks)
+            self._wait_for_ranks()
+            setup.features.shards.refresh()
+
+    def _begin(self) -> Trainer:
+        """Return the trainer of a new run, after checking its head."""
+        trainer = Trainer(self._setup, self._optimizer)
+        if self._is_main:
+            checks.report(checks.check_numbers(self._setup, trainer.head))
+            self._best_head.offer_start_head()
+        return trainer
+
+    def _resume(self, checkpoint: Checkpoint) -> Trainer:
+        """Return a trainer that is in the state of `checkpoint`."""
+        work_dir = self._setup.work_dir
+        self._optimizer.prepare_checkpoint(work_dir, checkpoint.contents)
+        trainer = Trainer(self._setup, self._optimizer, checkpoint.passes_per_step)
+        self._optimizer.load(work_dir, checkpoint.contents)
+        trainer.step = checkpoint.step
+        _log.info("resuming after step %d", trainer.step)
+
+        if self._is_main:
+            self._best_head.repair(trainer.head, trainer.step)
+            if checkpoint.masks_changed:
+                self._best_head.measure_again()
+        return trainer
+
+    def _step(self, speed: SpeedReporter, got_sigterm: threading.Event) -> float:
+        """Take and log one step, evaluate and save if that is due, and return the step's loss."""
+        trainer = self._trainer
+        server_error = None
+
+        start_time = time.perf_counter()
+        metrics = trainer.train_step()
+        try:
+            trainer.wait_for_next_features()
+        except ServerError as error:
+            server_error = error
+        metrics["seconds"] = time.perf_counter() - start_time
+
+        steps_left = trainer.total_steps - trainer.step
+        checkpoint_is_due = steps_left == 0 or trainer.step % self._setup.options.save_every == 0
+        speed.add_step(metrics["tokens"], metrics["seconds"])
+        if checkpoint_is_due or speed.has_first_estimate:
+            speed.report(steps_left)
+
+        if self._is_main:
+            if checkpoint_is_due and server_error is None:
+                try:
+                    metrics |= self._evaluate()
+                except ServerError as error:
+                    server_error = error
+            self._tracker.log(trainer.step, metrics)
+
+        must_stop, server_failed = self._wait_for_ranks(
+            got_sigterm.is_set(), server_error is not None
+        )
+        if checkpoint_is_due or must_stop or server_failed:
+            self._progress.owes_evaluation = server_failed
+            self._save()
+        if server_failed:
+            cause = server_error if server_error else "the server has failed on another rank"
+            raise EagleError(f"{cause} (the run is saved after step {trainer.step})")
+        if must_stop and steps_left:
+            _log.warning("stopped and saved after step %d; run again to resume", trainer.step)
+            raise SystemExit(_EXIT_STATUS_OF_SIGTERM)
+        return metrics["loss"]
+
+    def _evaluate(self) -> dict[str, Any]:
+        """Measure the head on held-out text, and keep it if it is the best. Return the metrics."""
+        trainer = self._trainer
+        held_out = trainer.held_out_losses() if self._setup.held_out else {}
+        held_out |= self._best_head.offer(trainer.head, trainer.step)
         if held_out:
-            levels = " ".join(f"{each:.1%}" for each in held_out["accuracy"] if each is not None)
-            measured = f", tau {held_out['tau']:.2f}" if held_out.get("tau") else ""
-            _log.info("step %d: held-out accuracy by level %s%s", trainer.step, levels, measured)
-        device = self.setup.models.placement.device
-        peak = torch.cuda.max_memory_allocated(device) / 1e9 if device.type == "cuda" else None
-        metrics |= {"held_out": held_out, "peak_memory_gb": peak_memory_gb()}
-        metrics |= {"peak_gpu_memory_gb": peak} if peak else {}
+            _log_evaluation(trainer.step, held_out)
+
+        metrics: dict[str, Any] = {"held_out": held_out, "peak_memory_gb": peak_memory_gb()}
+        device = self._setup.models.placement.device
+        peak_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+        if peak_bytes:
+            metrics["peak_gpu_memory_gb"] = peak_bytes / 1e9
+        return metrics
 
     def _save(self) -> None:
-        trainer = self.trainer
+        trainer = self._trainer
         require(
             all(parameter.isfinite().all() for parameter in trainer.head.parameters()),
             f"the weights after step {trainer.step} are not finite, and were not saved; lower --lr",
         )
-        write_checkpoint(self.setup, trainer.step, self.passes, self.progress, self.backend)
-
-    def _start_tracking(self, step: int) -> None:
-        options, work = self.setup.options, self.setup.work
-        remove_partial_files(work)
-        if rows := self.setup.data.skipped.rows:
-            listing = "".join(f"{row}\n" for row in rows)
-            (work / "skipped.txt").write_text(listing, "utf-8", "backslashreplace")
-            _log.warning("%s lists the %d skipped rows", work / "skipped.txt", len(rows))
-        self.tracker = Tracker(work / "metrics.jsonl", step)
-        if options.wandb:
-            self.progress.wandb_id = self.tracker.start_wandb(
-                options.wandb_project, self.progress.wandb_id, self.identity
+        with stage("saving the checkpoint"):
+            write_checkpoint(
+                self._setup,
+                self._optimizer,
+                step=trainer.step,
+                passes_per_step=trainer.passes_per_step,
+                progress=self._progress,
             )
 
-    def _wait(self, *flags: bool) -> list[bool]:
-        """Wait for all ranks. Return for each flag whether any of them has set it."""
-        self.setup.online.join()
-        return (self.backend.total(torch.tensor([*flags, 0.0]))[:-1] > 0).tolist()
+    def _list_skipped_rows(self) -> None:
+        rows = self._setup.data.skipped.rows
+        if not rows:
+            return
+        path = self._setup.work_dir / "skipped.txt"
+        listing = "".join(f"{row}\n" for row in rows)
+        path.write_text(listing, encoding="utf-8", errors="backslashreplace")
+        _log.warning("%s lists the %d skipped rows", path, len(rows))
+
+    def _open_tracker(self, steps_taken: int) -> Tracker:
+        options = self._setup.options
+        tracker = Tracker(self._setup.work_dir / "metrics.jsonl", steps_taken)
+        if options.wandb:
+            self._progress.wandb_id = tracker.start_wandb(
+                options.wandb_project, self._progress.wandb_id, self._identity
+            )
+        return tracker
+
+    def _wait_for_ranks(self, *flags: bool) -> list[bool]:
+        """Wait until every rank is here. Return, for each flag, whether any rank has set it."""
+        self._setup.online_features.help_other_ranks()
+        # The extra zero gives the ranks something to exchange, even when there are no flags.
+        counts = self._optimizer.all_reduce(torch.tensor([*flags, 0.0]))
+        return (counts[:-1] > 0).tolist()
 
 
-def _server_failure(work: Callable[[], object]) -> ServerError | None:
-    try:
-        work()
-    except ServerError as error:
-        return error
-    return None
+def _log_evaluation(step: int, held_out: dict[str, Any]) -> None:
+    accuracies = [accuracy for accuracy in held_out["accuracy"] if accuracy is not None]
+    summary = " ".join(f"{accuracy:.1%}" for accuracy in accuracies)
+    if held_out.get("tau"):
+        summary += f", tau {held_out['tau']:.2f}"
+    _log.info("step %d: held-out accuracy by level %s", step, summary)
 
 
 @contextmanager
-def _sigterm() -> Iterator[threading.Event]:
-    received = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # Only it can handle signals.
-        yield received
+def _catching_sigterm() -> Iterator[threading.Event]:
+    """Yield an event that SIGTERM sets, in place of ending the process."""
+    got_sigterm = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        # Python lets only the main thread handle signals, so here the event is never set.
+        yield got_sigterm
         return
-    before = signal.signal(signal.SIGTERM, lambda *_: received.set())
+
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: got_sigterm.set())
     try:
-        yield received
+        yield got_sigterm
     finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _check_output(folder: Path) -> None:
-    require(folder.is_dir() or not folder.exists(), f"--output-dir {folder} is a file")
-    # Beside a checkpoint, these two may be from this run. `_check_extension` decides that.
-    names = [] if (folder / "training" / FILE).exists() else ["config.json", "model.safetensors"]
-    names += ["pytorch_model.bin", "model.safetensors.index.json"]
-    require(not any((folder / name).exists() for name in names), f"{folder} {_OCCUPIED}")
-
-
-def _check_extension(setup: Setup, state: dict[str, Any]) -> None:
-    """A run may replace only the head that it has delivered itself, and only by going on."""
-    folder = setup.work.parent
-    if not (folder / "config.json").exists():
-        return
-    own = read_config(folder / "config.json").get(OWN_KEY)
-    trained = own.get("training") if isinstance(own, dict) else None
-    keys = "target", "data", "head", "seed", "lr"
-    is_ours = isinstance(trained, dict) and all(
-        without_paths(trained.get(k)) == without_paths(state["identity"][k]) for k in keys
-    )
-    require(is_ours, f"{folder} {_OCCUPIED}")
-    settings, progress = setup.settings, state["progress"]
-    steps = Order(setup.training, settings, state["passes"]).steps_of(
-        settings.epochs, settings.max_steps
-    )
-    require(
-        state["step"] < steps
-        or progress.get("owes_evaluation")
-        or cast(Fields, own).get("step") != progress["best_step"],
-        f"{folder} already holds the finished head of this run; raise --epochs or --max-steps to "
-        "extend the run, or choose another --output-dir",
-    )
+        signal.signal(signal.SIGTERM, previous_handler)

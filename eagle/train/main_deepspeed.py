@@ -1,4 +1,4 @@
-"""Run `eagle train --deepspeed` from DeepSpeed's launcher. It takes the same options."""
+"""Run `eagle train --deepspeed` from DeepSpeed's launcher, under upstream EAGLE's script name."""
 
 import sys
 from collections.abc import Sequence
@@ -9,7 +9,13 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return _main(["train", "--deepspeed", *(sys.argv[1:] if argv is None else argv)])
+    """Run `eagle train --deepspeed`, and return its exit status.
+
+    `argv` holds the flags of `eagle train`. By default they are this process's own arguments.
+    """
+    if argv is None:
+        argv = sys.argv[1:]
+    return _main(["train", "--deepspeed", *argv])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,24 @@
-"""The training loss of a head, summed over its unrolled draft levels."""
+"""The training loss of a head, summed over its unrolled draft levels.
+
+At level k and column t, let q be the head's distribution over the next token and p the target's.
+Let f' be the feature that the head predicts, and f the target's. The loss is
+
+    L = sum over k and t of  level_decay^k * w[k, t] * (
+            token_weight   * loss(q, p)           EAGLE's classification loss, by default
+          + tv_weight      * TV(q, p)             the chance that a sampled draft is rejected
+          + feature_weight * SmoothL1(f', f)      EAGLE's regression loss
+          + the further terms that the head or the loss defines
+        )
+
+The weights w select the answers' tokens, and make the sum over t a mean. EAGLE-1's paper has one
+level, and L = L_reg + 0.1 L_cls. EAGLE-3's drops the regression loss and trains several levels, on
+the head's own guesses. D-PACE replaces level_decay^k by weights that depend on the drafts.
+
+Every value that belongs to a token is a tensor [levels, n], as `drafts.py` describes.
+"""
 
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,17 +30,23 @@ from eagle.core.tensors import describe
 from eagle.errors import require
 from eagle.heads.base import Head, Level
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.train.chunked_loss import ChunkedLoss
+from eagle.train.chunked_loss import ChunkedLoss, LossFactors, Targets, TokenScores
 from eagle.train.data.batches import TrainingBatch
 from eagle.train.drafts import Drafts, Unroller
-from eagle.train.losses import find_loss, total_variation
+from eagle.train.label_scores import score_labels
+from eagle.train.losses import find_loss
+from eagle.train.metrics import Metrics
 from eagle.train.options import Hyperparameters
 
-_PARTS = ("feature_loss", "token_loss", "tv_loss")
+_BUILT_IN_TERMS = ("feature", "token", "tv")
 
 
 class Objective(nn.Module):
-    """The head together with its loss. This is the module that a back end trains."""
+    """A head together with its loss. This is the module that the optimizer trains.
+
+    `settings` must have a value for each option whose default depends on the kind of head, as
+    `Setup.settings` has.
+    """
 
     def __init__(
         self,
@@ -34,98 +56,185 @@ class Objective(nn.Module):
         settings: Hyperparameters,
     ) -> None:
         super().__init__()
-        self.head, self.unroller, self._settings = head, unroller, settings
-        self._losses, self._names = [find_loss(settings.loss), total_variation], list(_PARTS)
-        self._loss_terms: Any = getattr(self._losses[0], "terms", lambda level: {})
-        self._reports_all = getattr(self._losses[0], "reads_acceptance", False)
+        self.head = head
+        self.unroller = unroller
+        self._settings = settings
+        device = unroller.embeddings.device
+        loss_function = find_loss(settings.loss)
+
         for layer in head.output_layers():
             layer.requires_grad_(settings.train_lm_head)
         head.begin_training(**registry.accepted_options(head.begin_training, vars(settings)))
-        self._reports_all |= head.reads_acceptance
         head.read_embeddings(unroller.embeddings.__getitem__)
-        device = unroller.embeddings.device
-        std = statistics.std[-head.config.target_hidden_size :].to(device)
-        self._feature_std = std if settings.input_scaling else torch.ones_like(std)
+
+        # A loss that is a class may have `terms` and `reads_acceptance`, as a head has.
+        self._terms_of_loss = getattr(loss_function, "terms", _no_terms)
+        loss_reads_acceptance = getattr(loss_function, "reads_acceptance", False)
+        self._terms_read_acceptance = head.reads_acceptance or loss_reads_acceptance
+
+        # The regression loss measures each channel's error in that channel's standard deviations.
+        last_state_std = statistics.std[-head.config.target_hidden_size :].to(device)
+        if settings.input_scaling:
+            self._feature_std = last_state_std
+        else:
+            self._feature_std = torch.ones_like(last_state_std)
         self._readout_scale = head.readout_scale(statistics).to(device)
+
         decay = settings.level_decay if settings.level_weights == "decay" else 1.0
-        by_level = decay ** torch.arange(settings.unroll)
-        factors = torch.outer(by_level, torch.tensor([settings.token_weight, settings.tv_weight]))
-        self._decay, self._token_factors = by_level.to(device), factors.tolist()
+        level_factors = decay ** torch.arange(settings.unroll)
+        self._level_factors = level_factors.to(device)
+        loss_factors = [
+            LossFactors(
+                token_loss=float(factor * settings.token_weight),
+                total_variation=float(factor * settings.tv_weight),
+            )
+            for factor in level_factors
+        ]
+        self._chunked_loss = ChunkedLoss(loss_function, loss_factors)
 
-    def forward(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
-        """Return the loss, and weighted sums that `summarize` reads."""
-        head, settings = self.head, self._settings
-        dtype = next(head.parameters()).dtype
-        self.unroller = unroller = replace(self.unroller, teacher=self.unroller.teacher.to(dtype))
-        # A level that is recomputed must find the same state of this cache as at first.
-        with nullcontext() if unroller.packing.recomputes else parametrize.cached():
-            drafts = unroller.drafts(head, batch, settings.unroll)
-        lm_heads, weights = unroller.output_weights(head, batch), drafts.weights
-        if settings.level_weights == "d-pace":
-            chances, _ = unroller.score(drafts, lm_heads, batch)
-            weights = weights * d_pace(drafts, chances, settings.d_pace_alpha, len(batch.weights))
+    def forward(self, batch: TrainingBatch) -> tuple[Tensor, Metrics]:
+        """Return the batch's share of the step's loss, and its share of the logged metrics."""
+        drafts = self._unroll(batch)
+        output_matrices = self.unroller.output_matrices(self.head, batch)
+        weights = self._token_weights(drafts, output_matrices, batch)
+        target_features = batch.next_features[0, drafts.columns]
+        teacher = self.unroller.teacher_for(batch)
+        targets = Targets(teacher, target_features.to(self._dtype), weights)
 
-        wanted, bias = batch.next_features[0, drafts.columns], head.bias_weight()
-        teacher = unroller.teacher.among(
-            slice(None) if batch.vocabulary is None else batch.vocabulary
+        # loss(q, p) and TV(q, p) need logits, so they are computed and summed a chunk at a time.
+        loss, scores = self._chunked_loss(
+            drafts, output_matrices, targets, scores_all_levels=self._terms_read_acceptance
         )
-        rest = wanted.to(dtype), teacher, weights, self._losses, self._token_factors, drafts.active
-        loss, values = ChunkedLoss.apply(drafts.readouts, lm_heads, *rest, self._reports_all)
-        states = drafts.readouts if bias is None else drafts.readouts[..., : -bias.shape[1]]
-        if head.ranks_without_bias:
-            loss = loss + ChunkedLoss.apply(states, lm_heads[..., : states.shape[2]], *rest)[0]
-        errors = self._feature_errors(states, wanted)
-        terms = self._terms(drafts, batch, wanted, (1 - values[1]).clamp(0, 1))
-        others = sum(terms.values(), (settings.feature_weight or 0) * errors)
-        loss = loss + self._decay @ (weights * others).sum(1)
+        states = self._without_bias_inputs(drafts.readouts)
+        if self.head.ranks_without_bias:
+            # Such a head picks its candidates before it adds its logit bias, so its logits must
+            # also be good without the bias.
+            unbiased_drafts = replace(drafts, readouts=states)
+            unbiased_matrices = output_matrices[..., : states.shape[2]]
+            unbiased_loss, _ = self._chunked_loss(unbiased_drafts, unbiased_matrices, targets)
+            loss = loss + unbiased_loss
 
-        self._names = [*_PARTS, *(f"{name}_loss" for name in terms)]
-        parts = torch.stack([errors, values[0], values[1], *terms.values()])[:, 0]
-        counts = torch.stack([values[2] * drafts.weights, drafts.weights]).sum(2).flatten()
-        return loss, torch.cat([loss[None], parts @ drafts.weights[0], counts]).detach()
+        # The remaining terms have one value for each token, and are weighted and summed here.
+        feature_losses = self._feature_losses(states, target_features)
+        terms = self._further_terms(drafts, target_features, scores, batch)
+        other_losses = (self._settings.feature_weight or 0) * feature_losses
+        for term in terms.values():
+            other_losses = other_losses + term
+        loss = loss + self._level_factors @ (weights * other_losses).sum(1)
 
-    def summarize(self, sums: Tensor) -> dict[str, Any]:
-        """Return the whole loss, the first level's parts, and each level's top-1 `accuracy`."""
-        means, counts = sums.tensor_split([1 + len(self._names)])
-        agreed, weights = counts.view(2, -1).tolist()
-        accuracy = [a / w if w else None for a, w in zip(agreed, weights, strict=True)]
-        return dict(zip(["loss", *self._names], means.tolist(), strict=True), accuracy=accuracy)
+        logged_terms = {
+            "feature": feature_losses,
+            "token": scores.token_loss,
+            "tv": scores.total_variation,
+            **terms,
+        }
+        return loss, Metrics.of_batch(loss, logged_terms, scores.is_correct, drafts.weights)
 
-    def _feature_errors(self, states: Tensor, wanted: Tensor) -> Tensor:
-        """Return each token's smooth L1 loss [levels, n]. At weight 0, only level 0 has one."""
-        if self.head.feature_weight is None or states.shape[2] != wanted.shape[1]:
-            return wanted.new_zeros(states.shape[:2])
-        own = states if self._settings.feature_weight else states[:1].detach()
-        errors = (own * self._readout_scale - wanted) / self._feature_std
-        errors = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
-        return F.pad(errors, (0, 0, 0, len(states) - len(own)))
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The type in which the head computes. An optimizer may narrow it for a forward pass."""
+        return next(self.head.parameters()).dtype
 
-    def _terms(
-        self, drafts: Drafts, batch: TrainingBatch, wanted: Tensor, acceptance: Tensor
+    def _unroll(self, batch: TrainingBatch) -> Drafts:
+        """Let the head draft `--unroll` levels from the columns of the batch."""
+        # The cast teacher is kept, so that only the first batch pays for the copy.
+        self.unroller = replace(self.unroller, teacher=self.unroller.teacher.to(self._dtype))
+
+        # `parametrize.cached` computes each scaled weight once for all levels. It cannot be used
+        # with --recompute, because a level must find the cache in the same state when it runs
+        # again in the backward pass.
+        weight_cache = nullcontext() if self.unroller.packing.recomputes else parametrize.cached()
+        with weight_cache:
+            return self.unroller.drafts(self.head, batch, self._settings.unroll)
+
+    def _token_weights(
+        self, drafts: Drafts, output_matrices: Tensor, batch: TrainingBatch
+    ) -> Tensor:
+        """Return w [levels, n], the weight of each drafted token's loss."""
+        if self._settings.level_weights != "d-pace":
+            return drafts.weights
+        labels = self.unroller.labels_of(drafts, batch)
+        probabilities = score_labels(drafts, output_matrices, labels).probability
+        return drafts.weights * d_pace(drafts, probabilities, self._settings.d_pace_alpha)
+
+    def _without_bias_inputs(self, readouts: Tensor) -> Tensor:
+        """Return the head's states: its readouts, less the last numbers that feed a logit bias."""
+        bias_matrix = self.head.bias_weight()
+        if bias_matrix is None:
+            return readouts
+        return readouts[..., : -bias_matrix.shape[1]]
+
+    def _feature_losses(self, states: Tensor, target_features: Tensor) -> Tensor:
+        """Return EAGLE's regression loss, SmoothL1(f', f), for each token: [levels, n].
+
+        The result is zero for a head that does not predict the target's feature.
+        """
+        levels, n, width = states.shape
+        if self.head.feature_weight is None or width != target_features.shape[1]:
+            return target_features.new_zeros(levels, n)
+        if not self._settings.feature_weight:
+            # The loss is then only logged, and the log shows the first level alone.
+            states = states[:1].detach()
+
+        errors = (states * self._readout_scale - target_features) / self._feature_std
+        losses = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
+        levels_left_out = levels - len(losses)
+        return F.pad(losses, (0, 0, 0, levels_left_out))
+
+    def _further_terms(
+        self, drafts: Drafts, target_features: Tensor, scores: TokenScores, batch: TrainingBatch
     ) -> dict[str, Tensor]:
-        """Return the head's and the loss's terms as [levels, n]. A level may leave some out."""
-        tokens, found = batch.next_tokens[0, drafts.columns], dict[str, list[Tensor]]()
-        for number, state in enumerate(drafts.readouts):
-            chances = acceptance[number] if self._reports_all else None
-            level = Level(number, state, tokens, wanted, drafts.weights[number] > 0, chances)
-            for name, values in (self.head.terms(level) | self._loss_terms(level)).items():
-                require(
-                    isinstance(values, Tensor) and values.shape == tokens.shape,
-                    f"the term {name} is {describe(values)}, but it must have one value for each "
-                    f"token: {list(tokens.shape)}",
-                )
-                require(f"{name}_loss" not in _PARTS, f"the term {name} has a built-in one's name")
-                levels = found.setdefault(name, list(torch.zeros_like(drafts.weights)))
-                levels[number] = values.float().where(level.mask, 0)
-        return {name: torch.stack(levels) for name, levels in found.items()}
+        """Return the terms that the head and the loss define, by name, each as [levels, n].
+
+        A term is zero at any level that does not return it.
+        """
+        tokens = batch.next_tokens[0, drafts.columns]
+        acceptance = (1 - scores.total_variation).clamp(0, 1)
+        values_by_name: dict[str, list[Tensor]] = {}
+
+        for number, readout in enumerate(drafts.readouts):
+            level = Level(
+                number=number,
+                state=readout,
+                tokens=tokens,
+                next_features=target_features,
+                mask=drafts.weights[number] > 0,
+                acceptance=acceptance[number] if self._terms_read_acceptance else None,
+            )
+            level_terms = self.head.terms(level) | self._terms_of_loss(level)
+            for name, values in level_terms.items():
+                _check_term(name, values, tokens)
+                if name not in values_by_name:
+                    values_by_name[name] = list(torch.zeros_like(drafts.weights))
+                values_by_name[name][number] = values.float().where(level.mask, 0)
+
+        return {name: torch.stack(by_level) for name, by_level in values_by_name.items()}
 
 
-def d_pace(drafts: Drafts, chances: Tensor, alpha: float, length: int) -> Tensor:
-    """Weigh each level of a draft by the accepted length that depends on it (D-PACE).
+def d_pace(drafts: Drafts, probabilities: Tensor, alpha: float) -> Tensor:
+    """Return D-PACE's weights [levels, n]: the accepted length that depends on each drafted token.
 
-    That is the sum, over this level and the deeper ones, of the chance that the draft is right so
-    far. Each level's own chance is first moved towards 1 by `alpha`.
+    `probabilities` [levels, n] holds the probability q that the head gives to the text's token.
+    Along one draft, level k gets the weight
+
+        sum over m >= k of  product over j <= m of  (alpha + (1 - alpha) * q[j])
+
+    `alpha` moves each probability towards 1, so that the deep levels of a weak head still learn.
     """
-    is_counted = drafts.by_start(drafts.weights, length) > 0
-    smoothed = (alpha + (1 - alpha) * drafts.by_start(chances, length)).where(is_counted, 1)
-    return drafts.by_column((smoothed.cumprod(0) * is_counted).flip(0).cumsum(0).flip(0))
+    return drafts.accepted_length_from(alpha + (1 - alpha) * probabilities)
+
+
+def _no_terms(level: Level) -> dict[str, Tensor]:
+    return {}
+
+
+def _check_term(name: str, values: object, tokens: Tensor) -> None:
+    """Refuse a plug-in's term if it has the wrong shape, or a name that is taken."""
+    require(
+        isinstance(values, Tensor) and values.shape == tokens.shape,
+        f"the term {name} is {describe(values)}, but it must have one value for each "
+        f"token: {list(tokens.shape)}",
+    )
+    require(
+        name not in _BUILT_IN_TERMS, f"the term {name} has a built-in one's name; choose another"
+    )

@@ -1,200 +1,129 @@
 """State a run's tokens, steps and memory before it is launched, from the target's config alone.
 
-The real step runs once on tensors without contents, and their sizes are added up. So the plan also
-holds for a head or a loss of your own.
+The target's memory follows from its sizes. For the head, the real training step runs on tensors
+without contents (`dry_run.py`). So the plan also holds for a head or a loss of your own.
 """
 
-import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import cast
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from eagle.errors import first_line, require
-from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.models.hf.architecture import empty_model
 from eagle.models.stored import StoredTarget
-from eagle.nn.packing import Packing
-from eagle.nn.ranges import KeysAndValues, Ranges
 from eagle.train.checks import Finding
 from eagle.train.data.corpus import Sample
 from eagle.train.data.order import Order
-from eagle.train.drafts import Unroller
-from eagle.train.input_scaling import scale_weights
-from eagle.train.objective import Objective
-from eagle.train.optimizers.deepspeed_config import engine_config, read_config
-from eagle.train.optimizers.pytorch import TorchOptimizer
+from eagle.train.dry_run import blank_sample, dry_run
 from eagle.train.setup import Setup
-from eagle.train.teacher import Teacher
+from eagle.utils.progress import stage
 
-_META = torch.device("meta")
 _RUNTIME = {"cpu": 0.75e9, "gpu": 1e9}  # Python with its libraries, or CUDA's context.
-_QUANTIZED = {"int8": 1.125, "int4": 0.625}  # The bytes of a weight, with its share of a scale.
-_STEPS_TRIED = 64  # The largest forward pass is looked for in this many steps.
+# These include each weight's share of the scale that belongs to its group.
+_BYTES_PER_QUANTIZED_WEIGHT = {"int8": 1.125, "int4": 0.625}
+_STEPS_SEARCHED = 64  # The largest forward pass is looked for in this many of the first steps.
 
 
 def plan(setup: Setup) -> Iterator[Finding]:
-    options, settings = setup.options, setup.settings
-    ranks = options.num_gpus_total or options.tensor_parallel
+    """Yield the run's length in tokens and steps, and the peak memory of one rank."""
+    options = setup.options
+    settings = setup.settings
+    ranks = options.num_gpus_total if options.num_gpus_total else options.tensor_parallel
     require(ranks % options.tensor_parallel == 0, "--tensor-parallel must divide --num-gpus-total")
+
     order = Order(setup.training, settings, settings.gradient_accumulation_steps * ranks)
-    steps, per_epoch = order.steps_of(settings.epochs, settings.max_steps), order.steps_of(1, None)
-    tokens = setup.counts.total * (steps / per_epoch if settings.max_steps else settings.epochs)
-    detail = f"{tokens:,.0f} tokens in {steps:,} steps, with {ranks} as the number of ranks"
+    steps = order.total_steps(settings.epochs, settings.max_steps)
     if options.source.data:
+        epochs: float = settings.epochs
+        if settings.max_steps:
+            epochs = steps / order.total_steps(epochs=1, max_steps=None)
+        tokens = setup.token_counts.total_tokens * epochs
+        detail = f"{tokens:,.0f} tokens in {steps:,} steps, with {ranks} as the number of ranks"
         yield Finding("plan", "ok", detail)
-    if setup.target.needs_inputs:
-        return
-    asked = options.target.device
+
+    # The estimate covers only a target that reads nothing but tokens.
+    if not setup.target.needs_inputs:
+        with stage("estimating the memory"):
+            memory = _plan_memory(setup, _largest_pass(setup, order, steps), ranks)
+        yield memory
+
+
+def _plan_memory(setup: Setup, samples: list[Sample], ranks: int) -> Finding:
+    """Estimate the peak memory of one rank, in a step whose largest pass holds `samples`."""
+    asked = setup.options.target.device
     on_gpu = asked.startswith("cuda") or (asked == "auto" and torch.cuda.is_available())
-    samples = _largest_pass(setup, order, min(steps, _STEPS_TRIED))
+    dtype = _target_dtype(setup, on_gpu=on_gpu)
     try:
-        parts = _memory(setup, samples, ranks, on_gpu=on_gpu)
-    except (RuntimeError, NotImplementedError) as error:
+        head_memory = dry_run(setup, samples, ranks, dtype, on_gpu=on_gpu)
+    except RuntimeError as error:
         cause = f"the step needs its tensors' contents ({first_line(error)})"
-        yield Finding("memory", "warn", f"it cannot be planned, because {cause}")
-        return
-    shares = ", ".join(f"{size / 1e9:.2f} for {name}" for name, size in parts.items())
-    peak = f"{sum(parts.values()) / 1e9:.2f} GB on a {'GPU' if on_gpu else 'CPU'}"
-    size = f"a pass of {sum(len(each.tokens) for each in samples):,} tokens"
-    yield Finding("memory", "ok", f"a rank needs about {peak} at its peak, in {size}: {shares}")
+        return Finding("memory", "warn", f"it cannot be planned, because {cause}")
+
+    bytes_by_part = {
+        "the runtime": _RUNTIME["gpu" if on_gpu else "cpu"],
+        "the target": _target_bytes(setup, samples, dtype, on_gpu=on_gpu),
+        "the head and its optimizer": head_memory.between_steps,
+        "a step": head_memory.added_by_step,
+    }
+    total = f"{sum(bytes_by_part.values()) / 1e9:.2f} GB on a {'GPU' if on_gpu else 'CPU'}"
+    parts = ", ".join(f"{size / 1e9:.2f} for {part}" for part, size in bytes_by_part.items())
+    tokens = sum(len(sample.tokens) for sample in samples)
+    detail = f"a rank needs about {total} at its peak, in a pass of {tokens:,} tokens: {parts}"
+    return Finding("memory", "ok", detail)
 
 
-def _largest_pass(setup: Setup, order: Order, steps: int) -> list[Sample]:
-    """Without data, every conversation is taken to be as long as it may be."""
-    settings, length = setup.settings, setup.data.length
-    if not setup.options.source.data:
-        count = (
-            max(1, settings.batch_tokens // length)
-            if settings.batch_tokens
-            else settings.batch_size
-        )
-        return [Sample("", torch.zeros(length).long(), torch.ones(length).bool())] * count
-    passes = [own for step in range(steps) for own in order.passes_of(step)]
-    passes.append([setup.training[int(setup.training.lengths.argmax())]])
-    return max(passes, key=lambda own: sum(len(s.tokens) + int(s.answered.sum()) for s in own))
+def _largest_pass(setup: Setup, order: Order, total_steps: int) -> list[Sample]:
+    """Return the samples of the forward pass that is likely to need the most memory."""
+    settings = setup.settings
+    if not setup.options.source.data:  # Every sample is then taken to be as long as it may be.
+        max_length = setup.data.max_length
+        num_samples = settings.batch_size
+        if settings.batch_tokens:
+            num_samples = max(1, settings.batch_tokens // max_length)
+        return [blank_sample(max_length)] * num_samples
+
+    passes = []
+    for step in range(min(total_steps, _STEPS_SEARCHED)):
+        passes += order.passes_of(step)
+    longest_sample = setup.training[int(setup.training.lengths.argmax())]
+    passes.append([longest_sample])
+    return max(passes, key=_cost_of_pass)
 
 
-def _memory(setup: Setup, samples: list[Sample], ranks: int, *, on_gpu: bool) -> dict[str, float]:
-    options, target = setup.options, cast(StoredTarget, setup.target)
-    asked, shape = options.target.dtype, target.shape
-    dtype = (
-        getattr(torch, asked)
-        if asked != "auto"
-        else target.stored_dtype
-        if on_gpu
-        else torch.float32
-    )
-    head, step = _dry_run(setup, samples, ranks, dtype, on_gpu=on_gpu)
-    parts = {"the runtime": _RUNTIME["gpu" if on_gpu else "cpu"], "the target": 0.0}
-    if options.source.features != "server":
-        is_packed = not on_gpu and dtype == torch.float32 and options.tensor_parallel == 1
-        each = (
-            _QUANTIZED.get(options.target.quantize)
-            or (target.stored_dtype if is_packed else dtype).itemsize
-        )
-        model, table = empty_model(target.files), shape.vocab_size * shape.hidden_size
-        weights = sum(p.numel() for _, p in model.named_parameters(remove_duplicate=not is_packed))
-        longest = max(len(sample.tokens) for sample in samples)
-        cache = 2 * shape.layers * shape.kv_heads * shape.head_dim * longest * dtype.itemsize
-        sharded = (weights - table) * each + cache
-        parts["the target"] = table * each + sharded / options.tensor_parallel
-    return parts | {"the head and its optimizer": head, "a step": step}
+def _cost_of_pass(samples: list[Sample]) -> int:
+    """Count the tokens of a pass. An answer's token counts twice, as it is also drafted from."""
+    return sum(len(sample.tokens) + int(sample.answered.sum()) for sample in samples)
 
 
-def _dry_run(
-    setup: Setup, samples: list[Sample], ranks: int, dtype: torch.dtype, *, on_gpu: bool
-) -> tuple[float, float]:
-    """Return the bytes that stay between steps, and those that a step adds at its peak."""
-    options, settings, shape = setup.options, setup.settings, setup.target.shape
-    stored = setup.target.stored_dtype
-    vocabulary = setup.vocabulary.sample(settings.loss_vocab_size, samples, 0)
-    with Allocations(_META) as held:
-
-        def empty(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.empty(size, dtype=dtype, device=_META)
-
-        head, ids = setup.kind.empty(setup.config), setup.vocabulary.ids.to(_META)
-        statistics = FeatureStatistics(empty(2, setup.width), empty())
-        if settings.input_scaling:
-            scale_weights(head, statistics)
-        embeddings = empty(shape.vocab_size, shape.hidden_size, dtype=stored)
-        teacher = Teacher(empty(len(ids), shape.hidden_size, dtype=stored))
-        unroller = Unroller(embeddings, teacher, ids, Packing((), _Fused.attend, options.recompute))
-        objective, backend, apart = (
-            Objective(head, unroller, statistics, settings),
-            TorchOptimizer(),
-            0.0,
-        )
-        if options.uses_deepspeed or ranks > 1:
-            config = engine_config(
-                read_config(options.deepspeed_config), settings, "cuda" if on_gpu else "cpu", on_gpu
-            )
-            is_half = config["bf16"]["enabled"] or config["fp16"]["enabled"]
-            objective.to(torch.bfloat16 if is_half else torch.float32)
-            # DeepSpeed keeps float32 weights, gradients and two moments, which ZeRO divides.
-            trained = sum(each.numel() for each in head.parameters() if each.requires_grad)
-            apart = 16 * trained / (ranks if config["zero_optimization"].get("stage") else 1)
-        else:
-            backend.start(objective, settings)
-        batcher = replace(setup.batcher, device=_META)
-        for own in (
-            [replace(samples[0], tokens=samples[0].tokens[:2], answered=torch.ones(2).bool())],
-            samples,
-        ):
-            kept = held.peak = held.now  # The first, tiny step makes the optimizer's state.
-            features = [empty(len(sample.tokens), setup.width, dtype=dtype) for sample in own]
-            batch = batcher.batch(own, features, 1, vocabulary)
-            if apart:
-                objective(batch)[0].backward()
-            else:  # From the second pass on, the gradients are there too.
-                backend.step([batch] * min(2, settings.gradient_accumulation_steps), 0)
-        return kept + apart, held.peak - kept
+def _target_dtype(setup: Setup, *, on_gpu: bool) -> torch.dtype:
+    name = setup.options.target.dtype
+    if name != "auto":
+        return getattr(torch, name)
+    return setup.target.stored_dtype if on_gpu else torch.float32
 
 
-class _Fused(torch.autograd.Function):
-    """It stands for attention, and keeps the tensors that a fused kernel keeps."""
+def _target_bytes(
+    setup: Setup, samples: list[Sample], dtype: torch.dtype, *, on_gpu: bool
+) -> float:
+    """Return the bytes of one rank's share of the target's weights and KV cache."""
+    options = setup.options
+    if options.source.features == "server":
+        return 0.0
+    target = cast(StoredTarget, setup.target)
+    shape = target.shape
 
-    @staticmethod
-    def attend(
-        query: Tensor, ranges: Ranges, context: KeysAndValues, own: Sequence[KeysAndValues]
-    ) -> Tensor:
-        return _Fused.apply(
-            query, *(torch.cat(each, 2) for each in zip(context, *own, strict=True))
-        )
+    # Packed weights keep the checkpoint's type, and a tied output layer is then a copy of its own.
+    is_packed = not on_gpu and dtype == torch.float32 and options.tensor_parallel == 1
+    weight_dtype = target.stored_dtype if is_packed else dtype
+    weight_bytes = _BYTES_PER_QUANTIZED_WEIGHT.get(options.target.quantize, weight_dtype.itemsize)
+    parameters = empty_model(target.files).named_parameters(remove_duplicate=not is_packed)
+    num_weights = sum(parameter.numel() for _, parameter in parameters)
 
-    @staticmethod
-    def forward(context: Any, *inputs: Tensor) -> Tensor:
-        context.save_for_backward(*inputs, mixed := inputs[0].new_empty(inputs[0].shape))
-        return mixed
+    max_length = max(len(sample.tokens) for sample in samples)
+    cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * max_length * dtype.itemsize
 
-    @staticmethod
-    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(torch.empty_like, context.saved_tensors[:-1]))
-
-
-class Allocations(TorchDispatchMode):
-    """Adds up the bytes of the tensors on one device, for as long as they live."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self._device, self.now, self.peak = device, 0, 0
-        self._storages = weakref.WeakSet[Any]()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        tensors = (each for each in tree_leaves(result) if isinstance(each, Tensor))
-        for storage in (each.untyped_storage() for each in tensors if each.device == self._device):
-            if storage not in self._storages:
-                self._storages.add(storage)
-                self._change(storage.nbytes())
-                weakref.finalize(storage, self._change, -storage.nbytes())
-        return result
-
-    def _change(self, size: int) -> None:
-        self.now += size
-        self.peak = max(self.peak, self.now)
+    # Every rank holds the whole embedding table. Tensor parallelism divides everything else.
+    embedding_weights = shape.vocab_size * shape.hidden_size
+    divided_bytes = (num_weights - embedding_weights) * weight_bytes + cache_bytes
+    return embedding_weights * weight_bytes + divided_bytes / options.tensor_parallel

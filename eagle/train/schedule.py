@@ -1,19 +1,33 @@
-"""The learning rate at each step of a run."""
+"""The learning rate at each step of a run: a linear warm-up, and then the --lr-schedule."""
 
 import math
 from collections.abc import Callable
 
 from eagle.train.options import Hyperparameters
 
-RateSchedule = Callable[[int], float]  # Steps count from 0.
-_WARM_UP_SHARE = 0.02
+# A schedule takes the number of a step, counting from 0, and returns its learning rate.
+RateSchedule = Callable[[int], float]
+
+_DEFAULT_WARM_UP_SHARE = 0.02
 
 
-def warm_up_steps(settings: Hyperparameters, steps: int) -> float:
-    return _WARM_UP_SHARE * steps if settings.warmup_steps is None else settings.warmup_steps
+def warm_up_steps(settings: Hyperparameters, total_steps: int) -> float:
+    """Return the length of the warm-up, which need not be a whole number of steps."""
+    if settings.warmup_steps is None:
+        return _DEFAULT_WARM_UP_SHARE * total_steps
+    return settings.warmup_steps
 
 
-def learning_rate(settings: Hyperparameters, step: int, steps: int) -> float:
-    left, warm_up = 1 - step / steps, max(1.0, warm_up_steps(settings, steps))
-    fall = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}
-    return settings.lr * min((step + 1) / warm_up, fall[settings.lr_schedule])
+def learning_rate(settings: Hyperparameters, step: int, total_steps: int) -> float:
+    """Return the rate of a step, which follows the lower of the rising and the falling curve."""
+    rising = (step + 1) / max(1.0, warm_up_steps(settings, total_steps))
+
+    share_left = 1 - step / total_steps
+    if settings.lr_schedule == "linear":
+        falling = share_left
+    elif settings.lr_schedule == "cosine":
+        falling = (1 - math.cos(math.pi * share_left)) / 2
+    else:
+        falling = 1.0
+
+    return settings.lr * min(rising, falling)

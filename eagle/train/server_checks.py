@@ -1,101 +1,147 @@
-"""Check that a server of features runs the same model and the same taps as the training run."""
+"""Check that a server of features runs the same model and the same taps as the training run.
+
+vLLM's reply does not say which model or layers its hidden states come from, and states from the
+wrong ones would still train a head, though a useless one.
+"""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
+from pydantic import RootModel
 from torch import Tensor
 
 from eagle.errors import ServerError
 from eagle.models.devices import memory_of
 from eagle.models.outer import OuterTarget
-from eagle.train.checks import Finding, start_of
+from eagle.train.checks.findings import Finding
+from eagle.train.checks.numbers import PROBE_TOKENS
+from eagle.train.client import Fault
 from eagle.train.data.corpus import Sample
-from eagle.train.data.features import SAME, relative_errors
+from eagle.train.data.features import FEATURE_TOLERANCE, relative_errors
+from eagle.train.data.served_features import TAPS_SETTING, ServedFeatures
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher
+from eagle.utils.progress import stage
 
-if TYPE_CHECKING:
-    from eagle.train.data.served_features import ServedFeatures
+_NUM_PREFIXES = 8  # The server's greedy token is compared after this many prefixes of one text.
+# A token counts as the best one if its logit is within this many standard deviations of the best.
+_TIE_MARGIN = 0.1
+# Not every token must agree, because the server may apply a checkpoint's repetition penalty.
+_MIN_AGREEMENT = 0.75
 
-_PROBES = 8  # The server's greedy token is compared after this many starts of one text.
-_TIE = 0.1  # A token ties with the best one if its logit is within this many deviations of it.
-_TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_CPU = torch.device("cpu")
 
 
 def check_server(setup: Setup, *, compares: bool = True) -> Iterator[Finding]:
-    """Every rank must run this, but only one needs to compare."""
-    if setup.options.source.features != "server" or setup.corpus[0].file:
+    """Connect to the server of features, if the run has one, and check its model and its taps.
+
+    Every rank must run this in order to connect, but only one needs `compares`.
+    """
+    server = setup.features
+    if not isinstance(server, ServedFeatures):
         return
-    server, probe = cast("ServedFeatures", setup.features), start_of(setup.training[0])
-    features = server.probe(probe).features
+    probe = setup.training[0].truncated(PROBE_TOKENS)
+    with stage(f"contacting {server.client.url}"):
+        features = server.probe(probe).features
     if compares:
         yield _check_model(setup, server, probe)
         yield _check_taps(cast(OuterTarget, setup.target), server, probe, features)
 
 
-def _check_model(setup: Setup, server: "ServedFeatures", probe: Sample) -> Finding:
-    """Our last norm and output layer must turn the server's last tap into its own tokens."""
-    step = max(1, len(probe.tokens) // _PROBES)
-    starts = [start_of(probe, n) for n in range(len(probe.tokens), 0, -step)[:_PROBES]]
-    served = [each for each in map(server.fetch, starts) if each.token is not None]
-    if not served:
+def _check_model(setup: Setup, server: ServedFeatures, probe: Sample) -> Finding:
+    """Check that our norm and output layer turn the server's last tap into its greedy tokens."""
+    stride = max(1, len(probe.tokens) // _NUM_PREFIXES)
+    prefix_lengths = range(len(probe.tokens), 0, -stride)[:_NUM_PREFIXES]
+    replies = [server.fetch(probe.truncated(length)) for length in prefix_lengths]
+    replies = [reply for reply in replies if reply.greedy_token is not None]
+    if not replies:
         return Finding("server", "warn", "it gives no token_ids, so its model was not compared")
+
     teacher = Teacher.of(setup.models).to(torch.float32)
-    logits = teacher(
-        torch.stack([s.features[-1, -teacher.weight.shape[1] :] for s in served]).float()
+    vocab_size, hidden_size = teacher.weight.shape
+    last_states = torch.stack([reply.features[-1, -hidden_size:] for reply in replies])
+    logits = teacher(last_states.float())
+
+    # Another model may have a larger vocabulary, so its ids are clamped to ours.
+    served_tokens = torch.tensor([reply.greedy_token for reply in replies]).clamp(0, vocab_size - 1)
+    served_logits = logits.gather(1, served_tokens[:, None])[:, 0]
+    gaps_to_best = (logits.amax(1) - served_logits) / logits.std(1)
+    num_agreeing = int((gaps_to_best <= _TIE_MARGIN).sum())
+
+    detail = (
+        f"its last tap gives {num_agreeing} of its {len(replies)} greedy tokens with our output "
+        "layer"
     )
-    tokens = torch.tensor([each.token for each in served]).clamp(0, logits.shape[1] - 1)
-    gaps = (logits.amax(1) - logits.gather(1, tokens[:, None])[:, 0]) / logits.std(1)
-    agreed = int((gaps <= _TIE).sum())
-    detail = f"its last tap gives {agreed} of its {len(served)} greedy tokens with our output layer"
-    if 4 * agreed >= 3 * len(served):  # The server may apply a checkpoint's repetition penalty.
+    if num_agreeing >= _MIN_AGREEMENT * len(replies):
         return Finding("server", "ok", detail)
     cause = f"it does not run {setup.target.name}, or its last tap is not {server.layers[-1]}"
     return Finding("server", "FAIL", f"{detail}; {cause}")
 
 
 def _check_taps(
-    target: OuterTarget, server: "ServedFeatures", probe: Sample, features: Tensor
+    target: OuterTarget, server: ServedFeatures, probe: Sample, features: Tensor
 ) -> Finding:
-    fix = f"serve {target.name} with {_TAPS_KEY} {server.layers}"
-    size = sum(each.numel() for each in target.model.parameters()) * target.stored_dtype.itemsize
-    cpu = torch.device("cpu")
-    if target.is_whole and not target.files.quantization and 2 * size < memory_of(cpu):
-        with torch.no_grad():
-            model = target.load_hf_model(cpu, target.stored_dtype)
-            states = model(probe.tokens[None], output_hidden_states=True).hidden_states
-        taps = features.chunk(len(server.layers), 1)
-        errors = torch.stack(
-            [torch.cat([relative_errors(t, s[0], 1) for s in states]) for t in taps]
-        )
-        nearest, error = errors.argmin(1).tolist(), float(errors.amin(1).max())
-        if error > SAME:
+    """Find out which layers the server taps, by running the target here or else by asking."""
+    fix = f"serve {target.name} with {TAPS_SETTING} {server.layers}"
+    if _can_run_here(target):
+        taps, error = _nearest_layers(target, probe, features.chunk(len(server.layers), 1))
+        if error > FEATURE_TOLERANCE:
             return Finding("taps", "FAIL", f"the server's states are {error:.0%} off ours; {fix}")
-        found, detail = nearest, f"the server's states are within {error:.1e} of transformers'"
-    elif stated := _stated_taps(server):
-        found, detail = stated, f"the server says that its taps are {stated}"
+        evidence = f"the server's states are within {error:.1e} of transformers'"
     else:
-        cause = "the target's layers cannot run here, and the server does not state its config"
-        return Finding("taps", "warn", f"only their number was checked, because {cause}; {fix}")
-    if found == server.layers:
-        return Finding("taps", "ok", detail)
-    return Finding("taps", "FAIL", f"the server's taps are {found}; {fix}")
+        taps = _stated_taps(server)
+        if not taps:
+            cause = "the target's layers cannot run here, and the server does not state its config"
+            return Finding("taps", "warn", f"only their number was checked, because {cause}; {fix}")
+        evidence = f"the server says that its taps are {taps}"
+
+    if taps == server.layers:
+        return Finding("taps", "ok", evidence)
+    return Finding("taps", "FAIL", f"the server's taps are {taps}; {fix}")
 
 
-def _stated_taps(server: "ServedFeatures") -> Any:
-    """vLLM has this route only in its development mode."""
-    from pydantic import RootModel
+def _can_run_here(target: OuterTarget) -> bool:
+    """Say whether all of the target's weights are here, unquantized, and fit in half the memory."""
+    num_parameters = sum(parameter.numel() for parameter in target.model.parameters())
+    weight_bytes = num_parameters * target.stored_dtype.itemsize
+    return target.is_whole and not target.files.quantization and 2 * weight_bytes < memory_of(_CPU)
 
-    from eagle.train.client import Fault
 
+@torch.no_grad()
+def _nearest_layers(
+    target: OuterTarget, probe: Sample, served_taps: tuple[Tensor, ...]
+) -> tuple[list[int], float]:
+    """Match each served tap [tokens, hidden] to the nearest of transformers' hidden states.
+
+    Return the layer of each match, and the relative error of the worst match.
+    """
+    with stage("running the target in transformers"):
+        model = target.load_hf_model(_CPU, target.stored_dtype)
+        layer_states = model(probe.tokens[None], output_hidden_states=True).hidden_states
+
+    errors_by_tap = [
+        torch.cat([relative_errors(tap, states[0], 1) for states in layer_states])
+        for tap in served_taps
+    ]
+    errors = torch.stack(errors_by_tap)  # [taps, layers]
+    return errors.argmin(1).tolist(), float(errors.amin(1).max())
+
+
+def _stated_taps(server: ServedFeatures) -> Any:
+    """Return the taps in the server's config, which vLLM shows only in its development mode."""
     try:
-        pending = [server.client.call("/server_info?config_format=json", RootModel[Any]).root]
+        config = server.client.call("/server_info?config_format=json", RootModel[Any]).root
     except (ServerError, Fault):
         return None
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict) and value.get(_TAPS_KEY):
-            return value[_TAPS_KEY]
-        pending += value.values() if isinstance(value, dict) else ()
+
+    # The setting is searched for at any depth of the config.
+    unvisited = [config]
+    while unvisited:
+        section = unvisited.pop()
+        if not isinstance(section, dict):
+            continue
+        if section.get(TAPS_SETTING):
+            return section[TAPS_SETTING]
+        unvisited.extend(section.values())
     return None

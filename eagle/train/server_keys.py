@@ -1,8 +1,8 @@
-"""Choose the API key that a server is sent.
+"""Choose which API key, if any, is sent to a server.
 
-A key in the environment was put there for one server, and the user may have forgotten it. So each
-variable that holds a key has a partner that names its server, as in OpenAI's own client, and the
-key goes nowhere else. A key that is given as --api-key is meant for the --server beside it.
+A key in the environment was put there for one server, and the user may have forgotten it. So, as in
+OpenAI's own client, each key variable has a base URL variable that names its server, and the key
+goes nowhere else. A key that is given as --api-key is meant for the --server beside it.
 """
 
 import os
@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(url: str, given_as: str) -> Origin:
-    """Parse a URL. `given_as` is its flag or variable, which an error names."""
+    """Return the origin of a URL. `given_as` names the URL's flag or variable in an error."""
     complaint = f"{given_as} must be a URL such as http://127.0.0.1:8000"
     try:
         address = urlsplit(url)
@@ -34,18 +34,28 @@ def origin_of(url: str, given_as: str) -> Origin:
         raise EagleError(complaint) from None
     if address.scheme not in _DEFAULT_PORTS or not address.hostname:
         raise EagleError(complaint)
-    return Origin(address.scheme, address.hostname, port or _DEFAULT_PORTS[address.scheme])
+    if not port:
+        port = _DEFAULT_PORTS[address.scheme]
+    return Origin(address.scheme, address.hostname, port)
 
 
 def key_for(server: Origin, given_key: str | None) -> str:
     """Return the key that is meant for `server`, or an empty string if there is none."""
-    key = (given_key or _eagle_key_for(server) or _openai_key_for(server)).strip()
+    key = given_key
+    if not key:
+        key = _eagle_key_for(server)
+    if not key:
+        key = _openai_key_for(server)
+    key = key.strip()
     require(key.isascii() and key.isprintable(), "the API key is not plain ASCII")
     return key
 
 
 def _eagle_key_for(server: Origin) -> str:
-    """`eagle serve` reads this variable too, so by default it is meant for this machine."""
+    """Return EAGLE_API_KEY if it is meant for `server`, and otherwise an empty string.
+
+    `eagle serve` reads the same variable, so without EAGLE_BASE_URL the key is for this machine.
+    """
     key = os.environ.get("EAGLE_API_KEY", "")
     base_url = os.environ.get("EAGLE_BASE_URL")
     if key and base_url:
@@ -54,6 +64,7 @@ def _eagle_key_for(server: Origin) -> str:
 
 
 def _openai_key_for(server: Origin) -> str:
+    """Return OPENAI_API_KEY if it is meant for `server`, and otherwise an empty string."""
     key = os.environ.get("OPENAI_API_KEY", "")
     base_url = os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL
     return key if key and server == origin_of(base_url, "OPENAI_BASE_URL") else ""

@@ -1,4 +1,7 @@
-"""Compute the target's logits from its stored last hidden state."""
+"""Compute the target's logits from its last hidden state.
+
+Training stores hidden states and not logits, which would be many times larger.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,22 +14,33 @@ from eagle.models.loaded import Models
 
 @dataclass(frozen=True)
 class Teacher:
-    weight: Tensor  # [vocab, hidden]
+    """The target's frozen output layer."""
+
+    weight: Tensor
+    """The layer's matrix: [vocab, hidden]."""
     bias: Tensor | None = None
-    soft_cap: float | None = None  # Gemma-2 has one.
+    """The layer's bias, if it has one: [vocab]."""
+    soft_cap: float | None = None
+    """If this is set, a tanh squashes the logits to within it, as in Gemma 2."""
 
     @staticmethod
     def of(models: Models) -> "Teacher":
-        return Teacher(*models.output_layer())
+        """Return the output layer of a loaded target."""
+        weight, bias, soft_cap = models.output_layer()
+        return Teacher(weight, bias, soft_cap)
 
     def __call__(self, features: Tensor) -> Tensor:
+        """Return the logits [..., vocab] of last hidden states [..., hidden]."""
         logits = F.linear(features, self.weight, self.bias)
-        return (logits / self.soft_cap).tanh_() * self.soft_cap if self.soft_cap else logits
+        if not self.soft_cap:
+            return logits
+        return (logits / self.soft_cap).tanh_() * self.soft_cap
 
-    def among(self, tokens: Tensor | slice) -> "Teacher":
+    def restricted_to(self, tokens: Tensor | slice) -> "Teacher":
+        """Return a teacher that computes only the logits that `tokens` selects."""
         bias = None if self.bias is None else self.bias[tokens]
         return replace(self, weight=self.weight[tokens], bias=bias)
 
-    def to(self, where: torch.device | torch.dtype) -> "Teacher":
-        bias = None if self.bias is None else self.bias.to(where)
-        return replace(self, weight=self.weight.to(where), bias=bias)
+    def to(self, device_or_dtype: torch.device | torch.dtype) -> "Teacher":
+        bias = None if self.bias is None else self.bias.to(device_or_dtype)
+        return replace(self, weight=self.weight.to(device_or_dtype), bias=bias)

@@ -1,4 +1,4 @@
-"""Log each step's metrics to a file, and optionally to Weights & Biases."""
+"""Report a run's speed, and log each step's metrics to a file and to Weights & Biases."""
 
 import json
 import logging
@@ -12,43 +12,65 @@ from typing import Any
 from eagle.errors import EagleError, import_extra
 from eagle.utils.files import atomic
 
-_FEW_STEPS, _RECENT_STEPS = 5, 200
+_STEPS_BEFORE_FIRST_ESTIMATE = 5
+_STEPS_AVERAGED = 200
+
+_log = logging.getLogger(__name__)
 
 
-class Pace:
-    """States the speed and the time left, after a few steps and then at each checkpoint."""
+class SpeedReporter:
+    """Estimates the tokens per second and the time left from a run's recent steps."""
 
     def __init__(self) -> None:
-        self._steps: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
-        self._count = 0
+        self._recent_tokens = deque[int](maxlen=_STEPS_AVERAGED)
+        self._recent_seconds = deque[float](maxlen=_STEPS_AVERAGED)
+        self._steps_seen = 0
 
-    def add(self, tokens: int, seconds: float, steps_left: int, *, is_due: bool) -> None:
-        self._count += 1
-        if self._count == 2:  # The first step is slow, because it warms up.
-            self._steps.clear()
-        self._steps.append((tokens, seconds))
-        if is_due or self._count == _FEW_STEPS:
-            recent_tokens, recent_seconds = map(sum, zip(*self._steps, strict=True))
-            left = timedelta(seconds=round(steps_left * recent_seconds / len(self._steps)))
-            speed = f"{recent_tokens / recent_seconds:,.0f} tokens/s"
-            logging.getLogger(__name__).info("%s, and about %s left", speed, left)
+    @property
+    def has_first_estimate(self) -> bool:
+        """Whether the latest step is the one after which the speed is first worth reporting."""
+        return self._steps_seen == _STEPS_BEFORE_FIRST_ESTIMATE
+
+    def add_step(self, tokens: int, seconds: float) -> None:
+        self._steps_seen += 1
+        if self._steps_seen == 2:
+            # The first step is slow because it warms up, so it is dropped once there is another.
+            self._recent_tokens.clear()
+            self._recent_seconds.clear()
+        self._recent_tokens.append(tokens)
+        self._recent_seconds.append(seconds)
+
+    def report(self, steps_left: int) -> None:
+        seconds = sum(self._recent_seconds)
+        tokens_per_second = sum(self._recent_tokens) / seconds
+        seconds_per_step = seconds / len(self._recent_seconds)
+        time_left = timedelta(seconds=round(steps_left * seconds_per_step))
+        _log.info("%s tokens/s, and about %s left", f"{tokens_per_second:,.0f}", time_left)
 
 
 class Tracker:
-    def __init__(self, path: Path, step: int) -> None:
-        """The lines after `step` are removed, because those steps will run again."""
+    """Appends one JSON line for each step to the file at `path`.
+
+    Only the first `steps_taken` lines of an existing file are kept, because a resumed run takes
+    the steps after its checkpoint again.
+    """
+
+    def __init__(self, path: Path, steps_taken: int) -> None:
         self._path = path
-        self._run: Any = None
+        self._wandb_run: Any = None
+
         path.touch()
-        with path.open("rb") as old, atomic(path) as scratch, scratch.open("wb") as new:
-            new.writelines(islice(old, step))
+        with path.open("rb") as old_file, atomic(path) as scratch, scratch.open("wb") as new_file:
+            new_file.writelines(islice(old_file, steps_taken))
 
     def start_wandb(self, project: str | None, run_id: str | None, config: dict[str, Any]) -> str:
         """Start or continue a wandb run under the user's default entity, and return its id."""
         wandb = import_extra("wandb", "train")
+        if not project:
+            project = os.environ.get("WANDB_PROJECT", "eagle-tree")
         try:
-            self._run = wandb.init(
-                project=project or os.environ.get("WANDB_PROJECT", "eagle-tree"),
+            self._wandb_run = wandb.init(
+                project=project,
                 id=run_id,
                 resume="allow" if run_id else None,
                 config=config,
@@ -56,26 +78,28 @@ class Tracker:
             )
         except wandb.Error as error:
             raise EagleError(f"wandb: {error}; log in, or set WANDB_MODE=offline") from None
-        return str(self._run.id)
+        return str(self._wandb_run.id)
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
-        if self._run:
-            self._run.log(_flat(metrics), step=step)
+        if self._wandb_run:
+            self._wandb_run.log(_flattened(metrics), step=step)
 
     def close(self) -> None:
-        if self._run:
-            self._run.finish()
+        if self._wandb_run:
+            self._wandb_run.finish()
 
 
-def _flat(metrics: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+def _flattened(metrics: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten the metrics to keys such as held_out/accuracy/0, because wandb cannot plot lists."""
     flat: dict[str, Any] = {}
     for name, value in metrics.items():
-        if isinstance(value, dict | list):
-            parts = value if isinstance(value, dict) else dict(enumerate(value))
-            flat |= _flat(parts, f"{prefix}{name}/")
+        key = f"{prefix}{name}"
+        if isinstance(value, dict):
+            flat |= _flattened(value, f"{key}/")
+        elif isinstance(value, list):
+            flat |= _flattened(dict(enumerate(value)), f"{key}/")
         elif value is not None:
-            flat[f"{prefix}{name}"] = value
+            flat[key] = value
     return flat

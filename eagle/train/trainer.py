@@ -1,113 +1,160 @@
-"""Take one training step, and measure the losses on held-out conversations."""
+"""Take training steps, and measure the losses on held-out conversations."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from eagle.core.noise import derive_seed
 from eagle.errors import EagleError, on_out_of_memory
 from eagle.train.data.batches import TrainingBatch
 from eagle.train.data.corpus import Sample
-from eagle.train.data.order import Order, packed
+from eagle.train.data.order import Order, divide_into_passes
 from eagle.train.input_scaling import scale_weights
+from eagle.train.metrics import Metrics
 from eagle.train.objective import Objective
-from eagle.train.optimizers.pytorch import Backend
+from eagle.train.optimizers.base import HeadOptimizer
 from eagle.train.setup import Setup
+from eagle.utils.progress import progress_bar
 
-_LESS_MEMORY = "add --recompute, or lower --batch-size, --batch-tokens, --max-length or --unroll"
+_OUT_OF_MEMORY_ADVICE = (
+    "add --recompute, or lower --batch-size, --batch-tokens, --max-length or --unroll"
+)
+
+# A step's forward passes, each as the conversations that it holds.
+Passes = Sequence[Sequence[Sample]]
 
 
 class Trainer:
-    def __init__(self, setup: Setup, backend: Backend, passes: int | None = None) -> None:
-        """`passes` counts a step's forward passes on all ranks. A resumed run keeps its own."""
-        self._setup, self._backend = setup, backend
-        settings, device = setup.settings, setup.models.placement.device
-        passes = passes or settings.gradient_accumulation_steps * backend.ranks
-        self._order = Order(setup.training, settings, passes)
-        self.step, self.steps = 0, self._order.steps_of(settings.epochs, settings.max_steps)
-        self._schedule = backend.schedule(settings, self.steps)
+    """Holds the head that is being trained, and advances it one optimizer step at a time.
+
+    `passes_per_step` counts a step's forward passes on all ranks together. By default it follows
+    from the options. A resumed run gives its own, so that it can go on with other ranks.
+    """
+
+    def __init__(
+        self, setup: Setup, optimizer: HeadOptimizer, passes_per_step: int | None = None
+    ) -> None:
+        self._setup = setup
+        self._optimizer = optimizer
+        settings = setup.settings
+        device = setup.models.placement.device
+
+        if passes_per_step is None:
+            passes_per_step = settings.gradient_accumulation_steps * optimizer.ranks
+        self.passes_per_step = passes_per_step
+        self._passes_per_rank = math.ceil(passes_per_step / optimizer.ranks)
+        self._order = Order(setup.training, settings, passes_per_step)
+
+        self.step = 0  # This counts the steps that have been taken.
+        self.total_steps = self._order.total_steps(settings.epochs, settings.max_steps)
+        self._schedule = optimizer.schedule(settings, self.total_steps)
+
         self.head, statistics = setup.first_head()
         if settings.input_scaling:
             scale_weights(self.head, statistics)
         self.objective = Objective(self.head.to(device), setup.unroller, statistics, settings)
-        self._batcher = replace(
-            setup.batcher,
-            prompt_weight=settings.prompt_weight,
-            noise=(settings.feature_noise * statistics.std).to(device)
-            if settings.feature_noise
-            else None,
-        )
-        self._own_passes = math.ceil(passes / backend.ranks)
-        own = replace(settings, gradient_accumulation_steps=self._own_passes)
-        backend.start(self.objective, own)
+
+        noise = None
+        if settings.feature_noise:
+            noise = (settings.feature_noise * statistics.std).to(device)
+        self._batcher = replace(setup.batcher, prompt_weight=settings.prompt_weight, noise=noise)
+
+        rank_settings = replace(settings, gradient_accumulation_steps=self._passes_per_rank)
+        optimizer.start(self.objective, rank_settings)
 
     def train_step(self) -> dict[str, Any]:
-        """The host reads from the device only once, after the step has ended."""
-        backend, passes = self._backend, self._order.passes_of(self.step)
-        for step in (self.step, self.step + 1):
-            self._request(step)
-        rate = self._schedule(self.step)
-        with on_out_of_memory(_LESS_MEMORY):
-            sums = backend.total(backend.step(self.batches(passes), rate)).cpu()
+        """Take one optimizer step, and return its metrics over all ranks.
+
+        The host reads from the device only once, after the step has ended.
+        """
+        passes = self._order.passes_of(self.step)
+        self._request_features(self.step)
+        self._request_features(self.step + 1)
+
+        learning_rate = self._schedule(self.step)
+        with on_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+            batch_metrics = self._optimizer.step(self.batches(passes), learning_rate)
+            metrics = Metrics.add_up(batch_metrics, self._optimizer.all_reduce)
         self.step += 1
-        if not sums.isfinite().all():
-            self._blame(passes)
+
+        if not metrics.is_finite():
+            self._raise_for_infinite_loss(passes)
         tokens = sum(len(sample.tokens) for sample in chain(*passes))
-        return {"lr": rate, "tokens": tokens, **self.objective.summarize(sums)}
+        return {"lr": learning_rate, "tokens": tokens, **metrics.as_log()}
 
-    def await_features(self) -> None:
-        """Raise now if the next step's features cannot be had, while the run can still be saved."""
-        self._setup.features.wait_for(self._request(self.step))
+    def wait_for_next_features(self) -> None:
+        """Wait for the next step's features, so that a server fails between steps and not in one.
 
-    def batches(self, passes: Sequence[Sequence[Sample]]) -> Iterator[TrainingBatch]:
-        """Yield this rank's batches. The weights of all ranks' batches add up to 1."""
-        setup, samples = self._setup, list(chain(*passes))
+        The run can then still be saved.
+        """
+        self._setup.features.wait_for(self._request_features(self.step))
+
+    def batches(self, passes: Passes) -> Iterator[TrainingBatch]:
+        """Yield this rank's batches of a step. The weights of all ranks' batches add up to 1."""
+        setup = self._setup
+        all_samples = list(chain(*passes))
         seed = derive_seed(setup.settings.seed, "step", self.step)
-        vocabulary = setup.vocabulary.sample(setup.settings.loss_vocab_size, samples, seed)
-        scale, own = self._batcher.scale_for(samples), self._share(passes)
-        for number in range(self._own_passes):
-            chosen = own[number] if number < len(own) else []
-            features = setup.features.read_all(chosen)
-            setup.online.join()
-            if chosen:
-                yield self._batcher.batch(chosen, features, scale, vocabulary, seed)
-            else:  # Every rank must run every forward pass, so it runs one without a weight.
-                nothing = Sample(
-                    "", torch.zeros(2, dtype=torch.long), torch.ones(2, dtype=torch.bool)
-                )
-                yield self._batcher.batch([nothing], [torch.zeros(2, setup.width)], 0, vocabulary)
+        vocabulary = setup.vocabulary.sample(setup.settings.loss_vocab_size, all_samples, seed)
+        scale = self._batcher.scale_for(all_samples)
+
+        # Every rank must run equally many passes, so a rank that has fewer adds empty ones.
+        rank_passes = self._passes_of_this_rank(passes)
+        rank_passes += [[]] * (self._passes_per_rank - len(rank_passes))
+        for samples in rank_passes:
+            features = setup.features.read_all(samples)
+            setup.online_features.help_other_ranks()
+            if samples:
+                yield self._batcher.batch(samples, features, scale, vocabulary, seed)
+            else:
+                yield self._weightless_batch(vocabulary)
 
     @torch.no_grad()
     def held_out_losses(self) -> dict[str, Any]:
-        """Return means over the answers' tokens, with no noise and the whole draft vocabulary."""
-        setup, samples = self._setup, list(self._setup.held_out)
-        scale = setup.batcher.scale_for(samples)
+        """Return the metrics of the held-out answers, without noise and over all draft tokens."""
+        setup = self._setup
+        held_out = list(setup.held_out)
+        scale = setup.batcher.scale_for(held_out)
+
+        batch_metrics = []
         self.head.eval()
         try:
-            sums = [
-                self.objective(setup.batcher.batch(own, setup.features.read_all(own), scale))[1]
-                for own in packed(samples, setup.settings)
-            ]
+            with progress_bar("measuring the held-out loss", len(held_out), "sequence") as bar:
+                for samples in divide_into_passes(held_out, setup.settings):
+                    batch = setup.batcher.batch(samples, setup.features.read_all(samples), scale)
+                    _, metrics = self.objective(batch)
+                    batch_metrics.append(metrics)
+                    bar.update(len(samples))
         finally:
             self.head.train()
-        return self.objective.summarize(torch.stack(sums).sum(0))
+        return Metrics.add_up(batch_metrics).as_log()
 
-    def _share(self, passes: Sequence[Sequence[Sample]]) -> Sequence[Sequence[Sample]]:
-        return passes[self._backend.rank :: self._backend.ranks]
+    def _passes_of_this_rank(self, passes: Passes) -> list[Sequence[Sample]]:
+        return list(passes[self._optimizer.rank :: self._optimizer.ranks])
 
-    def _request(self, step: int) -> list[Sample]:
-        """Ask for a step's features ahead of time. Return this rank's conversations of it."""
+    def _weightless_batch(self, vocabulary: Tensor | None) -> TrainingBatch:
+        """Return the smallest possible batch, whose loss and gradient are zero."""
+        tokens = torch.zeros(2, dtype=torch.long)
+        sample = Sample("an empty pass", tokens, torch.ones(2, dtype=torch.bool))
+        features = torch.zeros(2, self._setup.feature_width)
+        return self._batcher.batch([sample], [features], scale=0, vocabulary=vocabulary)
+
+    def _request_features(self, step: int) -> list[Sample]:
+        """Ask a server ahead of time for this rank's features of `step`. Return those samples."""
         features = self._setup.features
-        if step >= self.steps or not features.reads_ahead:
+        if step >= self.total_steps or not features.reads_ahead:
             return []
-        features.request(own := list(chain(*self._share(self._order.passes_of(step)))))
-        return own
+        rank_passes = self._passes_of_this_rank(self._order.passes_of(step))
+        samples = list(chain(*rank_passes))
+        features.request(samples)
+        return samples
 
-    def _blame(self, passes: Sequence[Sequence[Sample]]) -> None:
+    def _raise_for_infinite_loss(self, passes: Passes) -> NoReturn:
+        """Blame a conversation if its features are not finite, and otherwise the learning rate."""
         for sample in chain(*passes):
-            self._setup.features.read(sample)  # It raises if the target's features are not finite.
+            self._setup.features.read(sample)  # Unlike `read_all`, this checks the features.
         raise EagleError(f"the loss at step {self.step} is not finite; lower --lr")

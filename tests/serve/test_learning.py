@@ -11,7 +11,7 @@ from tests.support import TOY, read_lines
 
 
 def test_an_idle_server_learns_and_its_page_plots_tau(serve, page, monkeypatch):
-    monkeypatch.setattr("eagle.train.adapting.student._RATE", 0.03)
+    monkeypatch.setattr("eagle.train.adapting.student._LEARNING_RATE_OF_TRAINED_HEAD", 0.03)
     own = {"ea_model_path": TOY / "eagle3", "adapt": "head", "answer_file": "log.jsonl"}
     server = serve(**own, tree="chain", max_new_tokens=32)
     (learner,) = server.server.service.method.speculation.learners
@@ -73,7 +73,7 @@ def test_no_trace_shows_anothers_text_and_a_salt_keeps_it_out_of_the_drafts(serv
     turns = [line["choices"][0]["per_turn"][0] for line in read_lines("log.jsonl")]
     used = [any("memory" in each for each in turn["rounds"]["sources"]) for turn in turns]
     assert used[2:] == [False, True]
-    assert len(learner.traffic.fresh) == 2
+    assert len(learner.traffic.unseen) == 2
     assert "other" not in str(turns)
     assert all(
         {*tree["tokens"]} <= {*turn["token_ids"]} for turn in turns for tree in turn["trees"]

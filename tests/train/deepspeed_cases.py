@@ -26,12 +26,12 @@ def run_case(name, flags, terminate_at=None, crash_in_save=None):
             from deepspeed.utils import safe_get_full_optimizer_state
 
             # DeepSpeed links only the first parameter group's state by itself.
-            self._backend.engine.optimizer._relink_hp_params_optimizer_state()
+            self._optimizer.engine.optimizer._relink_hp_params_optimizer_state()
             learnt = {k: v for k, v in self.head.named_parameters() if v.requires_grad}
             moments = {k: safe_get_full_optimizer_state(v, "exp_avg") for k, v in learnt.items()}
             torch.save(moments, f"{name}.moments.{RANK}")
         if name.startswith("sharded"):
-            weights = list(self._setup.online.decoder.model.parameters())
+            weights = list(self._setup.online_features.decoder.model.parameters())
             own = sum(getattr(w, "_local_tensor", w).untyped_storage().nbytes() for w in weights)
             Path(f"{name}.share.{RANK}").write_text(str(own / sum(4 * w.numel() for w in weights)))
         return metrics

@@ -31,7 +31,7 @@ HANG_SECONDS = 600  # Only a test that has already failed waits this long.
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     """A tiny head takes a high rate."""
-    for name in ("_RATE", "_NEW_RATE"):
+    for name in ("_LEARNING_RATE_OF_TRAINED_HEAD", "_LEARNING_RATE_OF_NEW_HEAD"):
         monkeypatch.setattr(f"eagle.train.adapting.student.{name}", 0.03)
     monkeypatch.setattr("eagle.train.adapting.student._has_bfloat16", lambda device: False)
 

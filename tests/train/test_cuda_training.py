@@ -9,7 +9,7 @@ from eagle.evaluation.analysis.metrics import Totals, pool
 from tests import support
 from tests.support import TOY, eagle, read_lines
 
-pytestmark = [pytest.mark.cuda, pytest.mark.needs("tyro", "pydantic", "ijson")]
+pytestmark = pytest.mark.cuda
 
 ON_GPU = ["--base-model-path", TOY / "target", "--device", "cuda"]
 TRAIN = ["train", *ON_GPU, "--data", "data.jsonl", "--output-dir", "head", "--max-steps", 120]

@@ -12,7 +12,8 @@ from eagle.text.chat import Chat
 from eagle.text.chat_templates import read_template
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.corpus import Corpus, Sample
-from eagle.train.data.masks import Masker, preformatted
+from eagle.train.data.masks import Masker
+from eagle.train.data.preformatted import mask_preformatted
 from eagle.train.data.skipped import Skipped
 from tests.support import TOY_TARGET, conversation, eagle, refusal, write_lines
 
@@ -119,7 +120,7 @@ def test_the_mask_covers_each_answer_and_nothing_of_the_template(tiny):
     tokens, answered = transcript(chat, turns)
     assert marked(chat, tokens, answered) == "assistant\nné<"
     assert answered.index(True) == len(chat.prompt(turns[:2]))
-    assert preformatted(chat, chat.decode(tokens, keep_special=True))[:2] == (tokens, answered)
+    assert mask_preformatted(chat, chat.decode(tokens, keep_special=True))[:2] == (tokens, answered)
 
 
 def test_the_vicuna_template_gives_vicunas_prompt(tiny):
@@ -151,5 +152,5 @@ def test_memory_holds_neither_the_file_nor_the_tokens():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8e6
-    assert corpus[1999].where == "big.json, item 2000"
+    assert corpus[1999].location == "big.json, item 2000"
     assert torch.equal(corpus[1999].tokens, tokens)

@@ -12,8 +12,9 @@ from eagle.conversations.schema import Conversation
 from eagle.text.chat import Chat
 from eagle.train.data import masks
 from eagle.train.data.earlier_formats import MaskerOfFormat1
-from eagle.train.data.mask_audit import audit
-from eagle.train.data.masks import Masked, Masker
+from eagle.train.data.mask_audit import audit_masks
+from eagle.train.data.masked_sequence import MaskedSequence
+from eagle.train.data.masks import Masker
 from tests.support import (
     byte_tokenizer,
     conversation,
@@ -75,16 +76,18 @@ def test_each_answer_is_trained_once_after_its_own_prompt(chat_of, kind, turns, 
     assert trained(chat, row) == expected
     assert all((system or "") in p and ("lookup" in p) == bool(tools) for p, _ in expected)
     parsed, masker = Conversation.model_validate(row), Masker(chat, 10_000)
-    assert audit(chat, parsed, masker.sequences(parsed), 10_000) is None
+    assert audit_masks(chat, parsed, masker.sequences(parsed), 10_000) is None
     assert not masker.omissions
 
 
 PLANTED = {
-    "shifted": lambda each: [Masked(each.tokens, [*each.answered[1:], False])],
-    "first token left out": lambda each: [Masked(each.tokens, [False, *each.answered[:-1]])],
-    "last half left out": lambda each: [Masked(each.tokens[:-5], each.answered[:-5])],
+    "shifted": lambda each: [MaskedSequence(each.tokens, [*each.answered[1:], False])],
+    "first token left out": lambda each: [
+        MaskedSequence(each.tokens, [False, *each.answered[:-1]])
+    ],
+    "last half left out": lambda each: [MaskedSequence(each.tokens[:-5], each.answered[:-5])],
     "twice": lambda each: [each, each],
-    "everything": lambda each: [Masked(each.tokens, [True] * len(each.tokens))],
+    "everything": lambda each: [MaskedSequence(each.tokens, [True] * len(each.tokens))],
 }
 
 
@@ -99,13 +102,15 @@ def test_a_planted_wrong_mask_fails_the_property_and_the_audit(chat_of, kind, fa
     row, expected = play(chat, kind, [("field", "a b", "the answer", None, "why?")] * 2, None, None)
     assert trained(chat, row, Wrong) != expected
     parsed = Conversation.model_validate(row)
-    assert audit(chat, parsed, Wrong(chat, 10_000).sequences(parsed), 10_000)
+    assert audit_masks(chat, parsed, Wrong(chat, 10_000).sequences(parsed), 10_000)
 
 
 def test_rendering_the_conversation_once_fails_the_audit(chat_of):
     chat, text = chat_of("thought-dropping"), "<think>a b c</think>d"
     parsed = Conversation.model_validate(conversation("q", text, "r", text))
-    assert "answer 1" in audit(chat, parsed, MaskerOfFormat1(chat, 999).sequences(parsed), 999)
+    assert "answer 1" in audit_masks(
+        chat, parsed, MaskerOfFormat1(chat, 999).sequences(parsed), 999
+    )
 
 
 def test_turns_share_a_sequence_until_the_template_changes_what_came_before(chat_of):
@@ -184,8 +189,8 @@ def test_the_check_shows_every_answer_of_the_first_conversation(check, capsys):
 
 def test_the_check_fails_on_a_wrong_mask_in_any_row(check, capsys, monkeypatch):
     write_lines("data.jsonl", [conversation("q", "a")] * 300 + [conversation("q", "right")])
-    written = masks.written
-    monkeypatch.setattr(masks, "written", lambda *a: written(*a)._replace(text="a"))
+    written = masks.written_answer
+    monkeypatch.setattr(masks, "written_answer", lambda *a: written(*a)._replace(text="a"))
     assert "1 of 301 conversations are not trained as they are decoded" in refusal(capsys, *check)
 
 

@@ -7,18 +7,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle.backends.cuda.flash import torch_causal
 from eagle.heads.kind import HeadKind
-from eagle.train import chunked_loss
-from eagle.train.chunked_loss import ChunkedLoss
+from eagle.train import chunks
+from eagle.train.chunked_loss import ChunkedLoss, LossFactors, Targets
+from eagle.train.drafts import Drafts
 from eagle.train.input_scaling import without_scaling
-from eagle.train.losses import cross_entropy, total_variation
-from eagle.train.muon import orthogonalize
+from eagle.train.losses import cross_entropy
+from eagle.train.metrics import Metrics
+from eagle.train.optimizers.muon import orthogonalize
 from eagle.train.options import Hyperparameters
 from eagle.train.schedule import learning_rate
 from eagle.train.teacher import Teacher
 from tests.support import conversation, unroll, write_lines
 
-LOSSES = [cross_entropy, total_variation]
 HEADS = pytest.mark.parametrize("head", ["eagle1", "eagle3"])
+
+
+def chunked_loss(readouts, lm_head, targets, factors):
+    n = readouts.shape[1]
+    drafts = Drafts(readouts, targets.weights, columns=torch.arange(n), batch_length=n)
+    loss = ChunkedLoss(cross_entropy, [LossFactors(*pair) for pair in factors])
+    return loss(drafts, lm_head[None], targets)
 
 
 def one_batch(setup):
@@ -31,19 +39,18 @@ def one_batch(setup):
 def test_the_chunked_loss_has_autograds_value_and_gradients(
     monkeypatch, variation, levels, n, chunk, seed
 ):
-    monkeypatch.setitem(chunked_loss.CHUNK_LOGITS, "cpu", chunk)
+    monkeypatch.setitem(chunks.CHUNK_LOGITS, "cpu", chunk)
     torch.manual_seed(seed)
     learnt = torch.randn(levels, n, 5, requires_grad=True), torch.randn(7, 5, requires_grad=True)
     features, target_lm_head = torch.randn(n, 5), torch.randn(7, 5)
     weights, mix = torch.rand(levels, n), torch.rand(2, levels) * torch.tensor([[1], [variation]])
-    teacher, factors = Teacher(target_lm_head), mix.T.tolist()
-    ours, values = ChunkedLoss.apply(
-        learnt[0], learnt[1][None], features, teacher, weights, LOSSES, factors
-    )
+    targets = Targets(Teacher(target_lm_head), features, weights)
+    ours, scores = chunked_loss(*learnt, targets, mix.T.tolist())
 
     p, log_q = (features @ target_lm_head.T).softmax(-1), F.linear(*learnt).log_softmax(-1)
     losses = torch.stack([-(p * log_q).sum(-1), (p - log_q.exp()).abs().sum(-1) / 2])
-    torch.testing.assert_close(values[:2, 0], losses[:, 0], atol=1e-4, rtol=1e-4)
+    values = torch.stack([scores.token_loss, scores.total_variation])
+    torch.testing.assert_close(values[:, 0], losses[:, 0], atol=1e-4, rtol=1e-4)
     plain = (mix[:, :, None] * weights * losses).sum()
     results = [(loss, torch.autograd.grad(3 * loss, learnt)) for loss in (ours, plain)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
@@ -61,9 +68,18 @@ def test_no_tensor_grows_with_both_the_vocabulary_and_the_length():
 
     guesses, lm_head = torch.randn(1, 256, 4, requires_grad=True), torch.randn(128_000, 4)
     with Largest() as largest:
-        arguments = guesses[0].detach(), Teacher(lm_head), torch.ones(1, 256), LOSSES, [[1.0, 1.0]]
-        ChunkedLoss.apply(guesses, lm_head[None], *arguments)[0].backward()
-    assert 128_000 < largest.size <= chunked_loss.CHUNK_LOGITS["cpu"]
+        targets = Targets(Teacher(lm_head), guesses[0].detach(), torch.ones(1, 256))
+        chunked_loss(guesses, lm_head, targets, [[1.0, 1.0]])[0].backward()
+    assert 128_000 < largest.size <= chunks.CHUNK_LOGITS["cpu"]
+
+
+def test_metrics_keep_their_names_through_the_sum_over_passes_and_ranks():
+    weights = torch.tensor([[0.25, 0.5], [0.0, 0.0]])
+    terms = {"token": torch.tensor([[4.0, 2], [9, 9]]), "size": torch.tensor([[0.0, 8], [9, 9]])}
+    metrics = Metrics.of_batch(torch.tensor(7.0), terms, torch.tensor([[1.0, 0], [1, 1]]), weights)
+    on_three_ranks = Metrics.add_up([metrics, metrics], all_reduce=lambda vector: 3 * vector)
+    expected = {"loss": 42, "token_loss": 12, "size_loss": 24, "accuracy": [1 / 3, None]}
+    assert on_three_ranks.as_log() == expected
 
 
 def test_a_batch_pairs_each_feature_with_the_next_token(make_setup):
@@ -71,7 +87,7 @@ def test_a_batch_pairs_each_feature_with_the_next_token(make_setup):
     setup = make_setup()
     batch, features = one_batch(setup), setup.features.read(setup.training[0])
     assert batch.next_tokens.tolist() == [[2, 3, 4, 5, 6, 7]]
-    assert batch.weights.tolist() == pytest.approx([0, 0, 0, 1 / 3, 1 / 3, 1 / 3])
+    assert batch.loss_weights.tolist() == pytest.approx([0, 0, 0, 1 / 3, 1 / 3, 1 / 3])
     assert torch.equal(batch.features[0], features[:-1])
     assert torch.equal(batch.next_features[0], features[1:])
 
@@ -134,7 +150,7 @@ def test_without_input_scaling_the_loss_is_the_eagle1_papers(data, make_setup, m
     regression = F.smooth_l1_loss(guess, batch.next_features, reduction="none").mean(-1)
     p, q = (each @ toy.lm_head().T for each in (batch.next_features, guess))
     classification = -(p.softmax(-1) * q.log_softmax(-1)).sum(-1)
-    expected = (batch.weights * (regression + 0.1 * classification)).sum()
+    expected = (batch.loss_weights * (regression + 0.1 * classification)).sum()
     torch.testing.assert_close(trainer.objective(batch)[0], expected)
 
 

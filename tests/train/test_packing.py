@@ -15,15 +15,15 @@ from eagle.backends.cuda import flex
 from eagle.heads import Head
 from eagle.nn import ranges
 from eagle.nn.packing import Packing
+from eagle.train.chain_replay import replay_chain
 from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.features import OnlineFeatures
 from eagle.train.data.order import Order
 from eagle.train.drafts import Drafts
-from eagle.train.held_out_tau import chain_along
+from eagle.train.dry_run import Allocations
 from eagle.train.objective import d_pace
 from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
-from eagle.train.plan import Allocations
 from eagle.train.trainer import Trainer
 from tests import support
 from tests.support import TOY_TARGET, eagle, read_lines, write_lines
@@ -94,7 +94,7 @@ def test_packed_and_unpacked_steps_give_one_loss_and_gradient(
 def test_the_targets_packed_pass_gives_each_texts_own_features(tiny, variant):
     features = OnlineFeatures(tiny(variant).with_kernels("plain"), (1, 2), lambda: Packing(()))
     samples = [sample_of(length) for length in (9, 2, 23)]
-    alone = [features.run(each, (1, 2)).features[0] for each in samples]
+    alone = [features.run_target(each, (1, 2)).features[0] for each in samples]
     torch.testing.assert_close(features.read_all(samples), alone, atol=1e-4, rtol=1e-4)
     assert features.decoder.packs_texts == (variant not in ("qwen3.5", "gpt-oss"))
 
@@ -106,9 +106,11 @@ def test_a_step_reads_nothing_back_from_its_device(data, make_setup, kind):
     assert setup.models.decoder.device.type == "cpu"
     setup.models.placement = replace(setup.models.placement, device=torch.device("meta"))
     setup.batcher = replace(setup.batcher, device=torch.device("meta"))
-    trainer = Trainer(setup, backend := TorchOptimizer())
+    optimizer = TorchOptimizer()
+    trainer = Trainer(setup, optimizer)
     trainer._batcher = replace(trainer._batcher, noise=None)
-    assert backend.step(trainer.batches([setup.training.spaced(3), []]), 1).is_meta
+    batch_metrics = optimizer.step(trainer.batches([setup.training.spaced(3), []]), 1)
+    assert [metrics.loss.is_meta for metrics in batch_metrics] == [True, True]
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
@@ -118,7 +120,7 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_memory(data, make_trai
         batch = trainer._batcher.batch([sample_of(length)], [torch.randn(length, 128)], 1)
         with Allocations(torch.device("cpu")) as held:
             trainer.objective(batch)[0].backward()
-        return held.peak
+        return held.peak_bytes
 
     assert peak(4000) <= 10 * (short := peak(400))
     assert peak(400, "--recompute") < 0.8 * short
@@ -167,7 +169,7 @@ def test_an_epoch_packs_each_conversation_once_within_the_limit(lengths, passes,
     for length in lengths:
         corpus.append(sample_of(length))
     order = Order(corpus, Hyperparameters(batch_tokens=tokens), passes)
-    first, second = order.steps_of(1, None), order.steps_of(2, None)
+    first, second = order.total_steps(1, None), order.total_steps(2, None)
     for steps in (range(first, second), range(first)):
         packs = [own for step in steps for own in order.passes_of(step)]
         assert sorted(each.index for each in chain(*packs)) == list(range(len(lengths)))
@@ -177,10 +179,16 @@ def test_an_epoch_packs_each_conversation_once_within_the_limit(lengths, passes,
 def test_d_pace_weighs_a_slot_by_the_running_products_from_it_on():
     weights = torch.tensor([[1.0, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]])
     chances = weights * torch.tensor([0.6, 0.2, 1.0, 0.4])
-    found = (
-        d_pace(Drafts(None, torch.tensor([2, 3, 4, 7]), weights, None), chances, 0.5, 9) * weights
-    )
+    drafts = Drafts(None, weights, columns=torch.tensor([2, 3, 4, 7]), batch_length=9)
+    found = d_pace(drafts, chances, 0.5) * weights
     assert found.sum(0).tolist() == pytest.approx([0.8 + 0.48 + 0.48, 0.48 + 0.48, 0.48, 0.7])
+
+
+def test_a_draft_goes_on_across_a_dropped_column():
+    weights = torch.tensor([[1.0, 0], [0, 0], [0, 1]])  # One draft, whose level 1 is in a prompt.
+    drafts = Drafts(None, weights, columns=torch.tensor([1, 3]), batch_length=4)
+    lengths = drafts.accepted_length_from(torch.tensor([[0.5, 0], [0, 0], [0, 0.4]])) * weights
+    assert lengths.sum(0).tolist() == pytest.approx([0.5 + 0.5 * 0.4, 0.5 * 0.4])
 
 
 def test_dsparks_confidence_learns_the_chance_of_acceptance(data, make_trainer):
@@ -201,7 +209,7 @@ def test_dsparks_confidence_learns_the_chance_of_acceptance(data, make_trainer):
 def test_tau_on_stored_text_is_the_engines_on_the_same_text(
     toy, data, make_setup, monkeypatch, head
 ):
-    monkeypatch.setattr("eagle.train.held_out_tau._BLOCKS", 7)
+    monkeypatch.setattr("eagle.train.chain_replay._MAX_ANCHORS", 7)
     flags = [
         "--data",
         data,
@@ -226,5 +234,5 @@ def test_tau_on_stored_text_is_the_engines_on_the_same_text(
 
 
 def test_stored_tau_walks_every_answer_and_no_question():
-    totals = chain_along(torch.tensor([5, 2, 0, 0, 0, 5, 5, 5, 0]), [0, 1, 1, 1, 1, 0, 1, 1, 0], 5)
+    totals = replay_chain(torch.tensor([5, 2, 0, 0, 0, 5, 5, 5, 0]), [0, 1, 1, 1, 1, 0, 1, 1, 0], 5)
     assert (totals.rounds, totals.round_tokens) == (3, 6)

@@ -1,1 +1,7 @@
-"""--adapt: a head that learns from its own traffic (docs/how-to/learning.md)."""
+"""--adapt: a head that learns from the answers that it helps to decode.
+
+`traffic.py` keeps the recent answers with their features. `student.py` trains a copy of the head on
+them. `learner.py` tests that copy on answers that it has not trained on, and puts it into use only
+if it takes fewer rounds. `folder.py` stores the head in use, and `loader.py` opens all of this as a
+drafter. docs/how-to/learning.md shows how to use it.
+"""

@@ -1,4 +1,8 @@
-"""The folder of --adapt. It always holds a head that loads, and only its owner can read it."""
+"""The folder of --adapt. It always holds a head that loads, and only its owner can read it.
+
+The head in use lies at the top of the folder, and the subfolder `start` keeps the head that the
+learning began from. The start head is version 0, and each head that replaces it gets a new number.
+"""
 
 import gc
 import shutil
@@ -6,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagle.errors import EagleError, require
 from eagle.heads.base import OWN_KEY, HeadFiles
@@ -16,80 +20,130 @@ from eagle.models.target import Target
 from eagle.utils.files import exclusive, remove_partial_files
 from eagle.utils.records import read_config
 
-_STATE = "adapted"  # The key of the config that holds the version.
-Start = tuple[HeadKind, HeadFiles, dict[str, Any] | None]  # The last is None for a new head.
+_STATE_KEY = "adapted"  # The head's config stores the folder's state under this key.
+_START_FOLDER = "start"
+_OWNER_ONLY = 0o700  # The weights have learnt from users' texts, so others may not read them.
 
 
-class Folder:
-    """Its subfolder `start` holds the head that it began from."""
+class StartHead(NamedTuple):
+    """The head from which a new folder begins."""
+
+    kind: HeadKind
+    files: HeadFiles
+    origin: dict[str, Any] | None
+    """The identity of the trained head that this is a copy of, or None for random weights."""
+
+
+class AdaptFolder:
+    """Opens the folder at `path`, and keeps it locked for as long as this object lives.
+
+    If the folder is missing or empty, it is created with the head that `make_start_head` returns.
+    `kind_name` is the value of --head, which a plug-in's head needs in order to be opened.
+    """
 
     def __init__(
-        self, path: Path, target: Target, kind: str | None, start: Callable[[], Start]
+        self,
+        path: Path,
+        target: Target,
+        kind_name: str | None,
+        make_start_head: Callable[[], StartHead],
     ) -> None:
-        self.path, self._target, self._kind = path.resolve(), target, kind
+        self.path = path.resolve()
+        self._target = target
+        self._kind_name = kind_name
         self._lock(path)
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-            self._create(*start())
-        require((path / "config.json").is_file(), f"--adapt {path} is in use; give a new folder")
-        own = read_config(path / "config.json").get(OWN_KEY)
-        own = own if isinstance(own, dict) else {}
-        require(
-            isinstance(own.get(_STATE), dict),
-            f"--adapt would overwrite the head in {path}; give it as --ea-model-path, and a new "
-            "folder as --adapt",
-        )
-        require(
-            own.get("target_fingerprint") == target.fingerprint,
-            f"--adapt {path} has learnt on another target than {target.name}; give a new folder",
-        )
-        self.path.chmod(0o700)
+
+        is_empty_folder = path.is_dir() and not any(path.iterdir())
+        if is_empty_folder or not path.exists():
+            self._create(make_start_head())
+        state = self._read_state(path)
+        self.path.chmod(_OWNER_ONLY)
         remove_partial_files(self.path)
-        state = own[_STATE]
-        self.version, self._updates, self.origin = (
-            state["version"],
-            state["updates"],
-            state["origin"],
-        )
 
-    def open(self, part: str = "") -> StoredHead:
-        return StoredHead(str(self.path / part), self._target.shape, kind=self._kind)
+        self.version: int = state["version"]
+        """The version of the head in use."""
+        self.origin: dict[str, Any] | None = state["origin"]
+        """The identity of the start head, or None if that has random weights."""
+        self._highest_version: int = state["updates"]
 
-    def replace(self, kind: HeadKind, files: HeadFiles, *, is_start: bool = False) -> None:
-        """The start is version 0. A kill between the two files leaves only the number behind."""
-        updates = self._updates + (not is_start)
-        version = 0 if is_start else updates
-        write_head(self.path, kind, self._labelled(kind, files, version, updates, self.origin))
-        self.version, self._updates = version, updates
+    def open_head_in_use(self) -> StoredHead:
+        return StoredHead(str(self.path), self._target.shape, kind=self._kind_name)
+
+    def open_start_head(self) -> StoredHead:
+        return StoredHead(str(self.path / _START_FOLDER), self._target.shape, kind=self._kind_name)
+
+    def store_new_version(self, kind: HeadKind, files: HeadFiles) -> None:
+        """Make `files` the head in use, under a version number that has not been used before."""
+        self._store(kind, files, version=self._highest_version + 1)
+
+    def restore_start_head(self, kind: HeadKind, files: HeadFiles) -> None:
+        """Make the start head, whose `files` are given, the head in use again."""
+        self._store(kind, files, version=0)
+
+    def _store(self, kind: HeadKind, files: HeadFiles, version: int) -> None:
+        """Replace the weights and then the config of the head in use.
+
+        A kill between the two leaves a head that still loads, with only its version out of date.
+        """
+        highest_version = max(version, self._highest_version)
+        state = {"version": version, "updates": highest_version, "origin": self.origin}
+        write_head(self.path, kind, self._with_provenance(kind, files, state))
+        self.version = version
+        self._highest_version = highest_version
 
     def _lock(self, path: Path) -> None:
-        held = ExitStack()
+        lock = ExitStack()
         try:
-            held.enter_context(exclusive(path))
-        except EagleError:  # A model of this process may be waiting to be collected.
+            lock.enter_context(exclusive(path))
+        except EagleError:
+            # A model that this process has dropped may hold the lock until it is collected.
             gc.collect()
-            held.enter_context(exclusive(path))
-        weakref.finalize(self, held.close)
+            lock.enter_context(exclusive(path))
+        weakref.finalize(self, lock.close)
 
-    def _create(self, kind: HeadKind, files: HeadFiles, origin: dict[str, Any] | None) -> None:
+    def _create(self, start_head: StartHead) -> None:
+        """Build the folder under another name and then rename it, so that it appears whole."""
+        state = {"version": 0, "updates": 0, "origin": start_head.origin}
+        files = self._with_provenance(start_head.kind, start_head.files, state)
+
         scratch = self.path.with_name(f".{self.path.name}.partial")
         shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir(0o700)
-        for folder in (scratch, scratch / "start"):
-            write_head(folder, kind, self._labelled(kind, files, 0, 0, origin))
+        scratch.mkdir(_OWNER_ONLY)
+        write_head(scratch, start_head.kind, files)
+        write_head(scratch / _START_FOLDER, start_head.kind, files)
         scratch.replace(self.path)
 
-    def _labelled(
-        self, kind: HeadKind, files: HeadFiles, version: int, updates: int, origin: object
+    def _read_state(self, path: Path) -> dict[str, Any]:
+        """Return the folder's state, or raise unless --adapt made the folder for this target."""
+        require((path / "config.json").is_file(), f"--adapt {path} is in use; give a new folder")
+        provenance = read_config(path / "config.json").get(OWN_KEY)
+        if not isinstance(provenance, dict) or not isinstance(provenance.get(_STATE_KEY), dict):
+            raise EagleError(
+                f"--adapt would overwrite the head in {path}; give it as --ea-model-path, and a "
+                "new folder as --adapt"
+            )
+        require(
+            provenance.get("target_fingerprint") == self._target.fingerprint,
+            f"--adapt {path} has learnt on another target than {self._target.name}; "
+            "give a new folder",
+        )
+        return provenance[_STATE_KEY]
+
+    def _with_provenance(
+        self, kind: HeadKind, files: HeadFiles, state: dict[str, Any]
     ) -> HeadFiles:
-        shape = self._target.shape
-        before = files.fields.get(OWN_KEY) or {}
-        own = {
-            **({"training": before["training"]} if "training" in before else {}),
+        """Return `files` with a config that records the target and the folder's `state`."""
+        provenance: dict[str, Any] = {}
+        earlier_provenance = files.fields.get(OWN_KEY)
+        if earlier_provenance and "training" in earlier_provenance:
+            provenance["training"] = earlier_provenance["training"]
+        provenance |= {
             "format_version": FORMAT_VERSION,
             "target_fingerprint": self._target.fingerprint,
-            "target_layers": shape.layers,
-            "embedding_scale": shape.embedding_scale,
-            _STATE: {"version": version, "updates": updates, "origin": origin},
+            "target_layers": self._target.shape.layers,
+            "embedding_scale": self._target.shape.embedding_scale,
+            _STATE_KEY: state,
         }
-        own |= {"head": f"{kind.cls.__module__}:{kind.cls.__name__}"} if kind.is_plugin else {}
-        return files._replace(fields=files.fields | {OWN_KEY: own})
+        if kind.is_plugin:
+            provenance["head"] = f"{kind.cls.__module__}:{kind.cls.__name__}"
+        return files._replace(fields=files.fields | {OWN_KEY: provenance})

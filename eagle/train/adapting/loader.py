@@ -16,73 +16,75 @@ from eagle.heads.kind import HeadKind
 from eagle.models.loaded import Models
 from eagle.nn.weights import stored_tensors
 from eagle.options import MAX_LEVELS, DraftOptions, json_object
-from eagle.train.adapting.folder import Folder, Start
+from eagle.train.adapting.folder import AdaptFolder, StartHead
 from eagle.train.adapting.learner import AdaptingHead
 
-_NEW_VOCABULARY = 8192  # A new head drafts this many tokens. Its traffic decides which.
+_NEW_HEAD_VOCAB_SIZE = 8192  # A new head drafts this many tokens. Its traffic decides which.
+# These values of --drafter do not name a particular kind of head, so they suit any folder.
+_KIND_FREE_DRAFTERS = {"head", "lookup", "memory", "model"}
 
 
 class AdaptingLoader(DrafterLoader):
+    """Opens the folder of --adapt. The drafter itself comes from the loader's `learner`."""
+
     learns = True
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
         assert options.adapt is not None
         self._options = options
-        self._folder = folder = Folder(options.adapt, models.target, options.head, self._start)
-        if options.ea_model_path and folder.path != Path(options.ea_model_path).resolve():
+        self._folder = AdaptFolder(options.adapt, models.target, options.head, self._start_head)
+        if options.ea_model_path and self._folder.path != Path(options.ea_model_path).resolve():
             require(
-                self._start()[2] == folder.origin,
+                self._start_head().origin == self._folder.origin,
                 f"--adapt {options.adapt} began from another head than {options.ea_model_path}; "
                 "leave --ea-model-path out to go on with it, or give a new folder",
             )
-        head = folder.open()
-        self.name, self.starts_empty = head.kind.cls.drafter_name, folder.origin is None
-        self.vocab_size, self.levels = (
-            head.config.draft_vocab_size,
-            head.config.levels or MAX_LEVELS,
-        )
-        self._taps = head.config.taps_in(models.target.shape)
+
+        head = self._folder.open_head_in_use()
+        self.name = head.kind.cls.drafter_name
+        self.starts_empty = self._folder.origin is None
+        self.vocab_size = head.config.draft_vocab_size
+        self.levels = head.config.levels if head.config.levels else MAX_LEVELS
         self.trained_length = head.trained_length
+        self._taps = head.config.taps_in(models.target.shape)
         self._choose_precision("int8")
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
+        """Open the loader, and refuse a --drafter that names another kind of head."""
         loader = super().open(name, models, options)
-        named = {*options.drafter.split("+")} - {"head", "lookup", "memory", "model"}
-        require(
-            all(":" in each or each == loader.name for each in named),
-            f"the head of --adapt needs --drafter {loader.name}",
-        )
+        for drafter in options.drafter.split("+"):
+            is_plugin = ":" in drafter
+            require(
+                is_plugin or drafter in _KIND_FREE_DRAFTERS or drafter == loader.name,
+                f"the head of --adapt needs --drafter {loader.name}",
+            )
         return loader
 
     @property
     def record(self) -> dict[str, Any]:
-        """It names the head that the folder began from, so that a run can be resumed."""
-        return {**(self._folder.origin or {}), "taps": self._taps, "adapt": True}
+        """Name the start head, which never changes, so that an answer file can be resumed."""
+        origin = self._folder.origin if self._folder.origin else {}
+        return {**origin, "taps": self._taps, "adapt": True}
 
     @cached_property
     def learner(self) -> AdaptingHead:
-        most = self._options.adapt_tokens
-        return AdaptingHead(self.name, self._models, self._folder, self.precision, most)
+        return AdaptingHead(
+            self.name, self._models, self._folder, self.precision, self._options.adapt_tokens
+        )
 
     def load(self) -> Drafter:
-        raise AssertionError("its drafter is the one that its learner has in use")
+        raise AssertionError("the drafter of --adapt is `learner.in_use`, and is not loaded here")
 
-    def _start(self) -> Start:
-        options, target = self._options, self._models.target
-        if not (options.ea_model_path or has_default_head(target)):
-            require(not (options.head or options.taps), "a new head of --adapt is EAGLE-1")
-            kind, size = HeadKind.named("eagle1"), min(_NEW_VOCABULARY, target.shape.vocab_size)
-            fields = kind.new_fields(target.shape, draft_vocab_size=size)
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                new = kind.cls(kind.parse_config(fields, "the new head"))
-            return (
-                kind,
-                HeadFiles(new.config, fields, stored_tensors(new), torch.arange(size)),
-                None,
-            )
+    def _start_head(self) -> StartHead:
+        """Return the head of --ea-model-path, or the target's default head, or else a new one."""
+        if self._options.ea_model_path or has_default_head(self._models.target):
+            return self._trained_start_head()
+        return self._random_start_head()
+
+    def _trained_start_head(self) -> StartHead:
+        options = self._options
         changes = json_object(options.head_config, "head_config") if options.head_config else None
         head = open_head(self._models, options.ea_model_path, options.taps, options.head, changes)
         require(
@@ -91,8 +93,26 @@ class AdaptingLoader(DrafterLoader):
         )
         head.require_embeddings(self._models.embeddings)
         files = HeadFiles(head.config, head.fields, head.weights(), head.vocabulary)
-        return head.kind, files, head.identity
+        return StartHead(head.kind, files, origin=head.identity)
+
+    def _random_start_head(self) -> StartHead:
+        require(
+            not self._options.head and not self._options.taps,
+            "a new head of --adapt is EAGLE-1; leave out --head and --taps, or give "
+            "--ea-model-path",
+        )
+        shape = self._models.target.shape
+        kind = HeadKind.named("eagle1")
+        vocab_size = min(_NEW_HEAD_VOCAB_SIZE, shape.vocab_size)
+        fields = kind.new_fields(shape, draft_vocab_size=vocab_size)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            head = kind.cls(kind.parse_config(fields, "the new head"))
+        files = HeadFiles(head.config, fields, stored_tensors(head), torch.arange(vocab_size))
+        return StartHead(kind, files, origin=None)
 
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
-        return (options.adapt and options.adapt.resolve(),)
+        """Methods share one loader if they name the same folder."""
+        assert options.adapt is not None
+        return (options.adapt.resolve(),)

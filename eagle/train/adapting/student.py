@@ -1,70 +1,74 @@
-"""The copy of a head that trains, with the training loop's own objective."""
+"""The copy of a head that trains while another is in use. It has `eagle train`'s objective."""
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from eagle.heads.base import HeadFiles
+from eagle.heads.base import Head, HeadFiles
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.storage import StoredHead, rounded_weights
 from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.train.adapting.traffic import Example
 from eagle.train.data.batches import Batcher
-from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts
+from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts, highest_ids
 from eagle.train.drafts import Unroller
 from eagle.train.input_scaling import scale_weights, without_scaling
 from eagle.train.objective import Objective
 from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
-from eagle.train.teacher import Teacher
 
-SETTINGS = Hyperparameters(
+_SETTINGS = Hyperparameters(
     unroll=3,
     level_decay=0.8,
     loss_vocab_size=2048,
     weight_decay=0.0,
     anchors=128,
+    confidence_weight=1.0,
 )
-_STEP_TOKENS = 320  # A step trains on about this many tokens of answers.
-_PASSES = 3  # Each fresh token pays for training on this many.
-_NEW_RATE, _RATE = 3e-3, 1e-3  # The learning rates of a new head, and of a trained one.
+_ANSWER_TOKENS_PER_STEP = 320
+_TRAINED_TOKENS_PER_NEW_TOKEN = 3
+_LEARNING_RATE_OF_NEW_HEAD = 3e-3
+_LEARNING_RATE_OF_TRAINED_HEAD = 1e-3
 
 
 class Student:
+    """A trainable copy of the head `stored`, with an optimizer that lasts from update to update.
+
+    The sizes of the features are measured on `examples`. `is_untrained` says that the stored
+    weights are random, so that they are first fitted to those sizes.
+    """
+
     def __init__(
-        self, models: Models, stored: StoredHead, examples: Sequence[Example], *, is_new: bool
+        self, models: Models, stored: StoredHead, examples: Sequence[Example], *, is_untrained: bool
     ) -> None:
-        self._models, self._stored, self._random = models, stored, random.Random(0)
-        self._rate, device = _NEW_RATE if is_new else _RATE, models.draft_placement.device
-        self.ids = ids_of(stored)
+        self._models = models
+        self._stored = stored
+        self._random = random.Random(0)
+        self._draft_vocabulary = draft_vocabulary_of(stored)
+        self._peak_learning_rate = (
+            _LEARNING_RATE_OF_NEW_HEAD if is_untrained else _LEARNING_RATE_OF_TRAINED_HEAD
+        )
+        device = models.draft_placement.device
+
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            # The first token is left out, because its states are thousands of times larger.
-            rows = torch.cat([e.features[1:][e.sample.answered[1:]] for e in examples]).float()
-            read = models.embeddings()[torch.cat([each.sample.tokens for each in examples])]
-            statistics = FeatureStatistics(rows, read.float().square().mean().sqrt().cpu())
-            self._head = head = stored.kind.cls(stored.config)
+            statistics = _measure_features(models, examples)
+            head = stored.kind.cls(stored.config)
             head.start_from(stored.weights(), statistics)
-            if is_new:
-                head.initialize(statistics, models.lm_head()[self.ids])
+            if is_untrained:
+                head.initialize(statistics, models.lm_head()[self._draft_vocabulary])
             scale_weights(head, statistics)
-        settings = replace(
-            SETTINGS,
-            unroll=head.config.levels or SETTINGS.unroll,
-            feature_weight=head.feature_weight or 0.0,
-            train_lm_head=bool(head.output_layers()) and head.always_trains_output_layers,
-            confidence_weight=1.0,
-            bf16=_has_bfloat16(device),
-        )
-        self._objective = Objective(
-            head.to(device), unroller_for(models, self.ids), statistics, settings
-        )
-        self._backend = TorchOptimizer()
-        self._backend.start(self._objective, settings)
+        self._head = head.to(device)
+
+        settings = _settings_for(head, device)
+        unroller = unroller_for(models, self._draft_vocabulary)
+        self._objective = Objective(head, unroller, statistics, settings)
+        self._optimizer = TorchOptimizer()
+        self._optimizer.start(self._objective, settings)
         self._batcher = Batcher(
             models.target.shape.hidden_size,
             device,
@@ -72,51 +76,101 @@ class Student:
             anchors=settings.anchors if head.draws_anchors else None,
         )
 
-    def train(self, fresh: Sequence[Example], seen: Sequence[Example]) -> None:
-        """Half of each step is fresh. The rate falls towards the end, where the head is judged."""
-        vocabulary = self._vocabulary_for(seen)
-        steps = math.ceil(_PASSES * sum(map(_answer_tokens, fresh)) / _STEP_TOKENS)
-        for step in range(steps):
-            chosen: list[Example] = []
-            while sum(map(_answer_tokens, chosen)) < _STEP_TOKENS and len(chosen) < len(seen):
-                chosen.append(self._random.choice(seen if len(chosen) % 2 else fresh))
-            (samples, features), seed = zip(*chosen, strict=True), self._random.getrandbits(48)
-            covered = vocabulary.sample(SETTINGS.loss_vocab_size, samples, seed)
+    def train(self, new_examples: Sequence[Example], all_examples: Sequence[Example]) -> None:
+        """Take a number of steps that is proportional to the tokens in `new_examples`.
+
+        The learning rate falls linearly over those steps, because the head is tested after them.
+        """
+        vocabulary = self._update_vocabulary(all_examples)
+        trained_tokens = _TRAINED_TOKENS_PER_NEW_TOKEN * _count_answer_tokens(new_examples)
+        num_steps = math.ceil(trained_tokens / _ANSWER_TOKENS_PER_STEP)
+
+        for step in range(num_steps):
+            examples = self._draw_examples(new_examples, all_examples)
+            samples = [example.sample for example in examples]
+            seed = self._random.getrandbits(48)
             batch = self._batcher.batch(
-                samples, features, self._batcher.scale_for(samples), covered, seed
+                samples,
+                [example.features for example in examples],
+                scale=self._batcher.scale_for(samples),
+                vocabulary=vocabulary.sample(_SETTINGS.loss_vocab_size, samples, seed),
+                seed=seed,
             )
-            self._backend.step([batch], self._rate * (1 - step / steps))
+            self._optimizer.step([batch], self._peak_learning_rate * (1 - step / num_steps))
 
     def files(self) -> HeadFiles:
-        """Return the head as it would be saved."""
-        stored, plain = self._stored, without_scaling(self._stored.kind, self._head)
+        """Return the head as it would be saved, with its weights rounded to 16 bits."""
+        stored = self._stored
+        plain_head = without_scaling(stored.kind, self._head)
         dtype = torch.bfloat16 if self._models.placement.dtype == torch.bfloat16 else torch.float16
-        return HeadFiles(stored.config, stored.fields, rounded_weights(plain, dtype), self.ids)
+        weights = rounded_weights(plain_head, dtype)
+        return HeadFiles(stored.config, stored.fields, weights, self._draft_vocabulary)
 
-    def _vocabulary_for(self, examples: Sequence[Example]) -> DraftVocabulary:
-        """A head that uses the target's output layer swaps unused tokens for its traffic's."""
-        counts = TokenCounts.of([each.sample for each in examples], self._stored.config.vocab_size)
-        if not self._head.output_layers() and self._head.bias_weight() is None:
-            ranks = (2 * counts.conversations).index_add(0, self.ids, torch.ones_like(self.ids))
-            self.ids = ranks.argsort(descending=True, stable=True)[: len(self.ids)].sort().values
-            self._objective.unroller = unroller_for(self._models, self.ids)
-        return DraftVocabulary(counts, len(self.ids), self.ids)
+    def _draw_examples(
+        self, new_examples: Sequence[Example], all_examples: Sequence[Example]
+    ) -> list[Example]:
+        """Draw one step's examples at random, alternately from the new ones and from all."""
+        drawn: list[Example] = []
+        while len(drawn) < len(all_examples):
+            source = new_examples if len(drawn) % 2 == 0 else all_examples
+            drawn.append(self._random.choice(source))
+            if _count_answer_tokens(drawn) >= _ANSWER_TOKENS_PER_STEP:
+                break
+        return drawn
+
+    def _update_vocabulary(self, examples: Sequence[Example]) -> DraftVocabulary:
+        """Move the tokens that are common in `examples` into the draft vocabulary, and return it.
+
+        The vocabulary stays as it is if the head has weights of its own for each draft token.
+        """
+        samples = [example.sample for example in examples]
+        counts = TokenCounts.of(samples, self._stored.config.vocab_size)
+        size = len(self._draft_vocabulary)
+
+        has_token_weights = self._head.output_layers() or self._head.bias_weight() is not None
+        if not has_token_weights:
+            # Tokens are ranked by their counts, and the extra 1 lets a current member win a tie.
+            scores = 2 * counts.samples_with_token
+            scores[self._draft_vocabulary] += 1
+            self._draft_vocabulary = highest_ids(scores, size)
+            self._objective.unroller = unroller_for(self._models, self._draft_vocabulary)
+        return DraftVocabulary(counts, size, self._draft_vocabulary)
 
 
-def ids_of(stored: StoredHead | HeadFiles) -> Tensor:
-    return (
-        torch.arange(stored.config.vocab_size) if stored.vocabulary is None else stored.vocabulary
+def draft_vocabulary_of(head: StoredHead | HeadFiles) -> Tensor:
+    """Return the target id of each token that `head` can draft."""
+    if head.vocabulary is None:
+        return torch.arange(head.config.vocab_size)
+    return head.vocabulary
+
+
+def unroller_for(models: Models, draft_vocabulary: Tensor) -> Unroller:
+    """Return an unroller with plain attention, on the device where drafters run."""
+    device = models.draft_placement.device
+    return Unroller.of(models, draft_vocabulary, device, Packing(lengths=()))
+
+
+def _measure_features(models: Models, examples: Sequence[Example]) -> FeatureStatistics:
+    # The first token is left out, because its states are thousands of times larger.
+    answer_features = [example.features[1:][example.sample.answered[1:]] for example in examples]
+    tokens = torch.cat([example.sample.tokens for example in examples])
+    embedding_rms = models.embeddings()[tokens].float().square().mean().sqrt()
+    return FeatureStatistics(torch.cat(answer_features).float(), embedding_rms.cpu())
+
+
+def _settings_for(head: Head, device: torch.device) -> Hyperparameters:
+    """Fill in the hyperparameters that depend on the kind of head and on the device."""
+    return replace(
+        _SETTINGS,
+        unroll=head.config.levels if head.config.levels else _SETTINGS.unroll,
+        feature_weight=head.feature_weight or 0.0,
+        train_lm_head=bool(head.output_layers()) and head.always_trains_output_layers,
+        bf16=_has_bfloat16(device),
     )
 
 
-def unroller_for(models: Models, ids: Tensor) -> Unroller:
-    device = models.draft_placement.device
-    teacher = Teacher.of(models).among(ids).to(device)
-    return Unroller(models.embeddings().to(device), teacher, ids.to(device), Packing(()))
-
-
-def _answer_tokens(example: Example) -> int:
-    return int(example.sample.answered.sum())
+def _count_answer_tokens(examples: Iterable[Example]) -> int:
+    return sum(int(example.sample.answered.sum()) for example in examples)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -1,7 +1,8 @@
-"""The recent answers and their features, within a number of tokens."""
+"""Keep the recent answers and their features, within a budget of tokens."""
 
 import threading
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,58 +11,86 @@ from torch import Tensor
 from eagle.core.records import Generation
 from eagle.train.data.corpus import Sample
 
-_LONGEST = 2048  # Only the end of a longer text is kept.
-FRESH_ANSWERS = 8  # An update is judged on at least this many answers.
+MIN_UNSEEN_ANSWERS = 8  # A new version of the head is tested on at least this many answers.
+_MAX_TEXT_TOKENS = 2048  # Only the end of a longer text is kept.
+_MIN_ANSWER_TOKENS = 3  # A shorter answer is not kept.
 
 
 class Example(NamedTuple):
+    """One answer with its prompt, and the target's features of that text."""
+
     sample: Sample
-    features: Tensor  # [length, width] in bfloat16, on the CPU.
+    features: Tensor
+    """The features [length, width], in bfloat16 on the CPU."""
 
 
 class Traffic:
-    """An answer is fresh until it has judged an update. Only then is it trained on."""
+    """The recent answers, in two queues that together hold at most `max_tokens`.
 
-    def __init__(self, most_tokens: int) -> None:
-        self._most, self._count = most_tokens, 0
-        self.fresh, self.seen = deque[Example](), deque[Example]()
+    An answer is `unseen` until it has been used to test the head. Only then does it move to `seen`
+    and get trained on, so a test never uses training data. The oldest answers are dropped first.
+    """
+
+    def __init__(self, max_tokens: int) -> None:
+        self.unseen = deque[Example]()
+        self.seen = deque[Example]()
+        self._max_tokens = max_tokens
+        self._max_unseen_tokens = max_tokens // 2
+        # Texts are cut short enough that the answers for one test always fit in `unseen`.
+        self._max_text_tokens = min(_MAX_TEXT_TOKENS, self._max_unseen_tokens // MIN_UNSEEN_ANSWERS)
+        self._num_added = 0
         self._lock = threading.Lock()  # The engine adds answers while another thread learns.
 
     def add(self, answer: Generation) -> None:
-        longest = min(_LONGEST, self._most // (2 * FRESH_ANSWERS))
-        text, written = answer.context[-longest:], len(answer.tokens) - 1
-        if min(written, len(text)) < 3:
+        """Add a finished answer to `unseen`, unless it is too short or has broken features."""
+        example = self._example_of(answer)
+        if example is None or not example.features.isfinite().all():
             return
-        with torch.inference_mode(False):
-            features = answer.features[: len(answer.context)][-len(text) :]
-            features = features.to("cpu", torch.bfloat16, copy=True)
-            answered = torch.arange(len(text)) >= len(text) - written
-            sample = Sample("an answer", torch.tensor(text), answered, index=self._count)
-        if features.isfinite().all():
-            with self._lock:
-                self._count += 1
-                self.fresh.append(Example(sample, features))
-                _trim(self.fresh, self._most // 2)
-                _trim(self.seen, self._most - _tokens(self.fresh))
-
-    def take_fresh(self) -> list[Example]:
         with self._lock:
-            taken, self.fresh = list(self.fresh), deque()
-        return taken
+            self._num_added += 1
+            self.unseen.append(example)
+            _drop_oldest(self.unseen, self._max_unseen_tokens)
+            self._trim_seen()
 
-    def keep(self, examples: list[Example]) -> list[Example]:
-        """Add examples that have been judged on. Return all that may be trained on."""
+    def take_unseen(self) -> list[Example]:
+        """Remove and return the answers that no head has been tested or trained on."""
+        with self._lock:
+            examples = list(self.unseen)
+            self.unseen.clear()
+        return examples
+
+    def mark_as_seen(self, examples: list[Example]) -> list[Example]:
+        """Add answers that have served in a test. Return all the answers that may be trained on."""
         with self._lock:
             self.seen += examples
-            _trim(self.seen, self._most - _tokens(self.fresh))
+            self._trim_seen()
             return list(self.seen)
 
+    def _example_of(self, answer: Generation) -> Example | None:
+        # The target never read the answer's last token, so `answer.context` ends before it.
+        tokens = answer.context[-self._max_text_tokens :]
+        num_answer_tokens = len(answer.tokens) - 1
+        if min(num_answer_tokens, len(tokens)) < _MIN_ANSWER_TOKENS:
+            return None
 
-def _tokens(examples: deque[Example]) -> int:
-    return sum(len(each.features) for each in examples)
+        # The engine runs in inference mode, whose tensors autograd cannot use.
+        with torch.inference_mode(False):
+            features = answer.features[: len(answer.context)][-len(tokens) :]
+            features = features.to("cpu", torch.bfloat16, copy=True)
+            answered = torch.arange(len(tokens)) >= len(tokens) - num_answer_tokens
+            sample = Sample("an answer", torch.tensor(tokens), answered, index=self._num_added)
+        return Example(sample, features)
+
+    def _trim_seen(self) -> None:
+        _drop_oldest(self.seen, self._max_tokens - _count_tokens(self.unseen))
 
 
-def _trim(examples: deque[Example], most: int) -> None:
-    excess = _tokens(examples) - most
-    while excess > 0:
-        excess -= len(examples.popleft().features)
+def _count_tokens(examples: Iterable[Example]) -> int:
+    return sum(len(example.features) for example in examples)
+
+
+def _drop_oldest(examples: deque[Example], max_tokens: int) -> None:
+    """Drop the oldest of `examples` until the others hold at most `max_tokens`."""
+    excess_tokens = _count_tokens(examples) - max_tokens
+    while excess_tokens > 0:
+        excess_tokens -= len(examples.popleft().features)

@@ -2,6 +2,10 @@
 
 A template shows an answer as later turns read it, which may lack the thought. It also completes an
 unfinished one. Training needs the answer as it was decoded.
+
+`Marks` holds the texts that a template puts around an answer. Two of them matter most here. The
+prompt already ends with `marks.given`, so the target does not write that text again. `marks.lead`
+is what the template puts before the content of an answer that has no thought.
 """
 
 from collections.abc import Sequence
@@ -14,55 +18,96 @@ from eagle.text.pieces import first_piece
 from eagle.text.rendering import CONTENT, Variables
 from eagle.text.template import Marks
 
+_TAIL_CHARACTERS = 64  # Tokenizing this much of a text's end is enough to find its last token.
 
-class Written(NamedTuple):
+
+class WrittenAnswer(NamedTuple):
+    """What the target wrote in one turn."""
+
     text: str
-    closing: str  # The end of the turn. It is empty if the answer was cut off inside its thought.
+    closing: str
+    """The text that ends the turn. It is empty if the answer was cut off inside its thought."""
 
 
-def written(chat: Chat, messages: Sequence[Message], variables: Variables, prompt: str) -> Written:
-    """Return the last of `messages` as it follows `prompt`, which the others make."""
-    template, answer = chat.template, messages[-1]
-    own = {name: value for name, value in variables.items() if name != "tools"}
-    marks = template.marks_with(own) if own else template.marks
-    thought, content = answer.get("reasoning_content"), text_of(answer)
-    is_text = not (thought or answer.get("tool_calls"))
-    if thought and marks.thought_opening and not (content or answer.get("tool_calls")):
-        return Written(_after_given(marks.thought_opening + thought, marks), "")
-    if is_text and _is_as_decoded(content, marks):
-        return _as_decoded(chat, content, prompt, marks)
-    whole = template.render(messages, variables)
-    if whole.startswith(prompt):
-        turn = marks.given + whole[len(prompt) :]
-    else:  # The earlier messages are rendered differently once an answer follows them.
-        plain = template.render(
-            [*messages[:-1], {"role": "assistant", "content": CONTENT}], variables
-        )
-        turn = whole[max(plain.rfind(CONTENT) - len(marks.lead), 0) :]
-    lacks_thought = thought and not marks.thought_field and marks.thought_closing
-    if lacks_thought or (marks.prompt_opens_thought and not _opens_thought(turn, marks)):
-        thinking = marks.thought_opening + (thought or "") + marks.thought_closing
-        turn = thinking + turn.removeprefix(marks.lead)
-    if is_text and isinstance(answer["content"], str) and squeezed(content) not in squeezed(turn):
-        return _as_decoded(chat, content, prompt, marks)  # The template cuts something from it.
-    return _without_closing(chat, _after_given(turn, marks), marks)
+def written_answer(
+    chat: Chat, messages: Sequence[Message], variables: Variables, prompt_text: str
+) -> WrittenAnswer:
+    """Return the last of `messages` as the target wrote it after `prompt_text`.
+
+    `prompt_text` is the prompt that the template makes from the other messages.
+    """
+    variables_without_tools = {name: value for name, value in variables.items() if name != "tools"}
+    marks = chat.marks_with(variables_without_tools)
+    answer = messages[-1]
+    thought = answer.get("reasoning_content")
+    content = text_of(answer)
+    has_calls = bool(answer.get("tool_calls"))
+    is_plain_text = not thought and not has_calls
+
+    # An answer that is only a thought was cut off while the target was thinking.
+    if thought and marks.thought_opening and not content and not has_calls:
+        return WrittenAnswer(_without_given_start(marks.thought_opening + thought, marks), "")
+    if is_plain_text and _holds_template_marks(content, marks):
+        return _from_raw_content(chat, content, prompt_text, marks)
+
+    turn = _rendered_turn(chat, messages, variables, prompt_text, marks)
+    turn = _with_thought_restored(turn, thought, marks)
+    if is_plain_text and isinstance(answer["content"], str):
+        template_cuts_content = without_whitespace(content) not in without_whitespace(turn)
+        if template_cuts_content:
+            return _from_raw_content(chat, content, prompt_text, marks)
+    return _split_off_closing(chat, _without_given_start(turn, marks), marks)
 
 
-def squeezed(text: str) -> str:
+def without_whitespace(text: str) -> str:
+    """Return `text` without whitespace or escapes, to compare texts that a template has touched."""
     return "".join(unescaped(text).split())
 
 
-def _as_decoded(chat: Chat, content: str, prompt: str, marks: Marks) -> Written:
-    text = _after_given(content, marks)
-    is_cut = chat.response_format().ends_in_thought(prompt, text)
-    return Written(text, "" if is_cut else marks.closing)
+def _rendered_turn(
+    chat: Chat, messages: Sequence[Message], variables: Variables, prompt_text: str, marks: Marks
+) -> str:
+    """Return the template's text for the last message, from just after the turn's header."""
+    conversation_text = chat.template.render(messages, variables)
+    if conversation_text.startswith(prompt_text):
+        return marks.given + conversation_text[len(prompt_text) :]
+
+    # The template renders the earlier messages differently once an answer follows them. So the
+    # turn's start is found by rendering a placeholder in place of the answer.
+    placeholder_answer = {"role": "assistant", "content": CONTENT}
+    with_placeholder = chat.template.render([*messages[:-1], placeholder_answer], variables)
+    turn_start = max(with_placeholder.rfind(CONTENT) - len(marks.lead), 0)
+    return conversation_text[turn_start:]
 
 
-def _is_as_decoded(content: str, marks: Marks) -> bool:
-    """Say whether a content holds the template's marks itself, and so is the target's own text."""
-    opens_with_mark = marks.lead.strip() and first_piece(content) == first_piece(marks.lead)
-    closes_thought = marks.prompt_opens_thought and marks.thought_closing.strip() in content
-    return bool(_opens_thought(content, marks) or opens_with_mark or closes_thought)
+def _with_thought_restored(turn: str, thought: str | None, marks: Marks) -> str:
+    """Put a thought at the start of a rendered turn, if the target wrote one that is not there.
+
+    Either the template has no field for a stored thought, or its prompt opens a thought, which the
+    target must at least have closed.
+    """
+    template_drops_thought = thought and not marks.thought_field and marks.thought_closing
+    opened_thought_is_missing = marks.prompt_opens_thought and not _opens_thought(turn, marks)
+    if not template_drops_thought and not opened_thought_is_missing:
+        return turn
+    thinking = marks.thought_opening + (thought or "") + marks.thought_closing
+    return thinking + turn.removeprefix(marks.lead)
+
+
+def _from_raw_content(chat: Chat, content: str, prompt_text: str, marks: Marks) -> WrittenAnswer:
+    """Take a message's content to be exactly what the target decoded."""
+    text = _without_given_start(content, marks)
+    ends_in_thought = chat.response_format().ends_in_thought(prompt_text, text)
+    return WrittenAnswer(text, "" if ends_in_thought else marks.closing)
+
+
+def _holds_template_marks(content: str, marks: Marks) -> bool:
+    """Say whether a message's content has marks such as <think> in it, as raw output does."""
+    if _opens_thought(content, marks):
+        return True
+    if marks.lead.strip() and first_piece(content) == first_piece(marks.lead):
+        return True
+    return marks.prompt_opens_thought and marks.thought_closing.strip() in content
 
 
 def _opens_thought(text: str, marks: Marks) -> bool:
@@ -70,19 +115,23 @@ def _opens_thought(text: str, marks: Marks) -> bool:
     return bool(opening) and text.lstrip().startswith(opening)
 
 
-def _after_given(text: str, marks: Marks) -> str:
+def _without_given_start(text: str, marks: Marks) -> str:
     """Remove the start of a turn that the generation prompt already holds."""
     if text.startswith(marks.given):
         return text[len(marks.given) :]
     return text.lstrip().removeprefix(marks.given.strip()).lstrip()
 
 
-def _without_closing(chat: Chat, text: str, marks: Marks) -> Written:
+def _split_off_closing(chat: Chat, text: str, marks: Marks) -> WrittenAnswer:
+    """Divide a rendered turn into the answer and the text that ends the turn."""
     if text.endswith(marks.closing):
-        return Written(text[: len(text) - len(marks.closing)], marks.closing)
-    # A call may end with a special token of its own.
-    tokens, starts = chat.encode_with_starts(tail := text.rstrip()[-64:])
+        return WrittenAnswer(text.removesuffix(marks.closing), marks.closing)
+
+    # A turn with a tool call may end with a special token of its own.
+    stripped = text.rstrip()
+    tail = stripped[-_TAIL_CHARACTERS:]
+    tokens, starts = chat.encode_with_starts(tail)
     if tokens and tokens[-1] in chat.special_ids:
-        end = len(text.rstrip()) - len(tail) + starts[-1]
-        return Written(text[:end], text[end:])
-    return Written(text, "")
+        closing_start = len(stripped) - len(tail) + starts[-1]
+        return WrittenAnswer(text[:closing_start], text[closing_start:])
+    return WrittenAnswer(text, "")

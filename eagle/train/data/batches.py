@@ -14,74 +14,128 @@ from torch import Tensor
 from eagle.core.noise import derive_seed
 from eagle.train.data.corpus import Sample
 
+NO_LABEL = -1  # This stands where there is no token to predict, or none that can be drafted.
+
 
 @dataclass(frozen=True)
 class TrainingBatch:
-    """Column t holds feature t and token t + 1. Its target is feature t + 1."""
+    """The inputs and targets of one forward pass, as one row of `length` columns.
 
-    features: Tensor  # [1, n, width]
-    next_tokens: Tensor  # [1, n]
-    next_features: Tensor  # [1, n, hidden] The target's last hidden state.
-    labels: Tensor  # [1, n] Token t + 2, or -1 after the end of the text.
-    vocabulary: Tensor | None  # The draft ids that the softmax covers. None is all of them.
-    # The rest is on the CPU, so that a step can choose its columns without waiting for a GPU.
-    lengths: Sequence[int]  # The columns of each conversation.
-    weights: Tensor  # [n] Each column's share of the step's loss.
-    starts: Tensor | None  # [n] The factor on the draft that begins at each column. None is 1.
+    At column t the head reads feature t and token t + 1. It should predict feature t + 1, from
+    which the target's distribution over token t + 2 follows. A conversation therefore has one
+    column fewer than it has tokens.
+
+    The last three fields are on the CPU, so that a step can choose its columns without waiting
+    for a GPU.
+    """
+
+    features: Tensor
+    """The target's feature t, with any noise added: [1, length, width]."""
+    next_tokens: Tensor
+    """Token t + 1: [1, length]."""
+    next_features: Tensor
+    """The target's last hidden state at t + 1, without noise: [1, length, hidden]."""
+    labels: Tensor
+    """Token t + 2, or `NO_LABEL` at a conversation's last column: [1, length]."""
+    vocabulary: Tensor | None
+    """The draft ids that this step's softmax covers. None stands for all of them."""
+    lengths: Sequence[int]
+    """The number of columns in each conversation."""
+    loss_weights: Tensor
+    """Each column's share of the step's loss: [length]."""
+    anchor_weights: Tensor | None
+    """The factor on the draft that begins at each column, which is 0 except at anchors: [length].
+
+    None means that a draft begins at every column.
+    """
+
+    @property
+    def vocabulary_rows(self) -> Tensor | slice:
+        """An index that selects `vocabulary` from anything that has a row for each draft id."""
+        return slice(None) if self.vocabulary is None else self.vocabulary
 
 
 @dataclass(frozen=True)
 class Batcher:
+    """Turns conversations and their features into training batches."""
+
     hidden_size: int
+    """The width of the target's last hidden state, which ends each feature."""
     device: torch.device
     prompt_weight: float = 0.0
-    noise: Tensor | None = None  # [width] The standard deviation of the feature noise.
-    anchors: int | None = None  # Drafts begin at this many random columns. None is at all.
+    """The weight of a token outside the answers. An answer's token has the weight 1."""
+    noise: Tensor | None = None
+    """The standard deviation of the noise that is added to each channel of a feature: [width]."""
+    anchors: int | None = None
+    """Drafts begin at this many random columns of each conversation. None means at all columns."""
 
     def batch(
         self,
         samples: Sequence[Sample],
         features: Sequence[Tensor],
-        scale: float,  # The factor on the columns' weights.
+        scale: float,
         vocabulary: Tensor | None = None,
         seed: int = 0,
     ) -> TrainingBatch:
-        features = [self._moved(each).float() for each in features]
-        inputs = [self._noisy(*pair, seed)[:-1] for pair in zip(features, samples, strict=True)]
-        labels = [F.pad(sample.tokens[2:], (0, 1), value=-1) for sample in samples]
+        """Lay `samples` end to end, each with its `features` [tokens, width].
+
+        `scale` multiplies every column's weight. `scale_for` gives the one that makes a mean.
+        """
+        inputs = []
+        next_features = []
+        labels = []
+        for sample, sample_features in zip(samples, features, strict=True):
+            clean_features = self._to_device(sample_features).float()
+            inputs.append(self._with_noise(clean_features, sample, seed)[:-1])
+            next_features.append(clean_features[1:, -self.hidden_size :])
+            labels.append(F.pad(sample.tokens[2:], (0, 1), value=NO_LABEL))
+
+        next_tokens = torch.cat([sample.tokens[1:] for sample in samples])
+        loss_weights = torch.cat([self._column_weights(sample) for sample in samples]) * scale
+        anchor_weights = None
+        if self.anchors:
+            anchor_weights = torch.cat([self._anchor_weights(sample, seed) for sample in samples])
+
         return TrainingBatch(
             features=torch.cat(inputs)[None],
-            next_tokens=self._moved(torch.cat([sample.tokens[1:] for sample in samples]))[None],
-            next_features=torch.cat([each[1:, -self.hidden_size :] for each in features])[None],
-            labels=self._moved(torch.cat(labels))[None],
-            vocabulary=None if vocabulary is None else self._moved(vocabulary),
+            next_tokens=self._to_device(next_tokens)[None],
+            next_features=torch.cat(next_features)[None],
+            labels=self._to_device(torch.cat(labels))[None],
+            vocabulary=None if vocabulary is None else self._to_device(vocabulary),
             lengths=[len(sample.tokens) - 1 for sample in samples],
-            weights=torch.cat(list(map(self._weights, samples))) * scale,
-            starts=torch.cat([self._starts(s, seed) for s in samples]) if self.anchors else None,
+            loss_weights=loss_weights,
+            anchor_weights=anchor_weights,
         )
 
     def scale_for(self, samples: Sequence[Sample]) -> float:
         """Return the scale with which the weights of these conversations add up to 1."""
-        return 1 / sum(float(self._weights(sample).sum()) for sample in samples)
+        return 1 / sum(float(self._column_weights(sample).sum()) for sample in samples)
 
-    def _weights(self, sample: Sample) -> Tensor:
-        # The mask is shifted with the tokens, because a draft starts from a token of the answer.
+    def _column_weights(self, sample: Sample) -> Tensor:
+        """Return the unscaled weight of each of a conversation's columns."""
+        # In decoding, a draft starts from a token that the target has written. So column t counts
+        # as an answer's if token t + 1, which it reads, is in an answer.
         return torch.where(sample.answered[1:], 1.0, self.prompt_weight)
 
-    def _starts(self, sample: Sample, seed: int) -> Tensor:
-        """The chosen anchors stand for all the columns that could have been chosen."""
-        columns = self._weights(sample).nonzero()[:, 0]
-        generator = torch.Generator().manual_seed(derive_seed(seed, sample.index, "anchors"))
-        chosen = columns[torch.randperm(len(columns), generator=generator)[: self.anchors]]
-        return torch.zeros(len(sample.tokens) - 1).index_fill_(
-            0, chosen, len(columns) / len(chosen)
-        )
+    def _anchor_weights(self, sample: Sample, seed: int) -> Tensor:
+        """Choose a conversation's anchors at random. Return a factor for each of its columns.
 
-    def _noisy(self, features: Tensor, sample: Sample, seed: int) -> Tensor:
+        The factor is 0 except at the anchors. There it is large enough that the anchors together
+        weigh as much as all the columns that could have been chosen.
+        """
+        candidates = self._column_weights(sample).nonzero()[:, 0]
+        generator = torch.Generator().manual_seed(derive_seed(seed, sample.index, "anchors"))
+        shuffled = torch.randperm(len(candidates), generator=generator)
+        anchors = candidates[shuffled[: self.anchors]]
+
+        weights = torch.zeros(len(sample.tokens) - 1)
+        return weights.index_fill_(0, anchors, len(candidates) / len(anchors))
+
+    def _with_noise(self, features: Tensor, sample: Sample, seed: int) -> Tensor:
         if self.noise is None:
             return features
         generator = torch.Generator(self.device).manual_seed(derive_seed(seed, sample.index))
         return features + torch.empty_like(features).normal_(generator=generator) * self.noise
 
-    def _moved(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=self.device.type != "cpu")

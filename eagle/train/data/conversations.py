@@ -14,19 +14,28 @@ from eagle.utils.records import validate
 def read_conversations(
     source: str, skipped: Skipped, config: str | None = None, split: str = "train"
 ) -> Iterator[tuple[str, Conversation]]:
+    """Yield each usable conversation of a file, a folder or a Hub data set, after its location.
+
+    The other rows are added to `skipped`. `config` and `split` choose a part of a Hub data set.
+    """
     adapter = TypeAdapter(Conversation)
-    for where, row in read_rows(source, config, split):
+    for location, row in read_rows(source, config, split):
         try:
-            if isinstance(row, ValueError):
-                raise EagleError(row)
-            conversation = validate(adapter, row, "")
-            require(
-                conversation.kept or isinstance(conversation.text, str) or conversation.input_ids,
-                "it has no user's message in `messages`, `conversations`, `turns`, `prompt` or "
-                "`instruction`, and no `text` or `input_ids`",
-            )
-            conversation.refuse_placeholders()
+            conversation = _parse_row(row, adapter)
         except EagleError as error:
-            skipped.add(where, error)
+            skipped.add(location, error)
         else:
-            yield where, conversation
+            yield location, conversation
+
+
+def _parse_row(row: object, adapter: TypeAdapter[Conversation]) -> Conversation:
+    if isinstance(row, ValueError):  # `read_rows` gives the error of a row that it could not read.
+        raise EagleError(row)
+    conversation = validate(adapter, row, "")
+    require(
+        conversation.kept or isinstance(conversation.text, str) or conversation.input_ids,
+        "it has no user's message in `messages`, `conversations`, `turns`, `prompt` or "
+        "`instruction`, and no `text` or `input_ids`",
+    )
+    conversation.refuse_placeholders()
+    return conversation

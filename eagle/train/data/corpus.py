@@ -1,4 +1,4 @@
-"""Token sequences with their masks. They are kept in a temporary file, not in memory."""
+"""The tokenized training data, which is kept in a temporary file and not in memory."""
 
 import copy
 import hashlib
@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -20,122 +20,174 @@ from eagle.core.noise import derive_seed
 from eagle.errors import EagleError, require
 from eagle.text.token_prompt import Inputs, TokenPrompt
 
-MAX_HELD_OUT = 256
+MAX_HELD_OUT = 256  # At most this many conversations are held out for evaluation.
 
 
 @dataclass(frozen=True)
 class Sample:
-    where: str  # Its file and line.
-    tokens: Tensor  # [length]
-    answered: Tensor  # [length] It marks the tokens that the assistant wrote.
-    file: Path | None = None  # The file of its features, if the data came with features.
-    index: int = 0  # Its position in the whole corpus.
-    inputs: Inputs | None = None  # What the target reads beside the tokens.
-    cut: int = 0  # The answers' tokens that --max-length took from it.
+    """One token sequence to train on. A conversation usually gives one, but may give several."""
+
+    location: str
+    """The file and line that the sample came from, for messages."""
+    tokens: Tensor
+    """The token ids: [length]."""
+    answered: Tensor
+    """True at the tokens that the assistant wrote: [length]."""
+    feature_file: Path | None = None
+    """The file that holds the sample's features, if the data came with features."""
+    index: int = 0
+    """The sample's position in the whole corpus, from which its random noise is seeded."""
+    inputs: Inputs | None = None
+    """What the target reads beside the tokens, if anything."""
+    cut_tokens: int = 0
+    """The number of answer tokens that --max-length cut off."""
 
     @property
-    def key(self) -> Tensor:
-        """What decides its features: its tokens, after a negative hash of any source."""
+    def cache_key(self) -> Tensor:
+        """Integers that determine the sample's features: its tokens, after a hash of any inputs."""
         if self.inputs is None:
             return self.tokens
-        own = derive_seed(*self.inputs.key)
-        return torch.cat([torch.tensor([-1 - own]), self.tokens])
+        # The hash is made negative, so that it cannot be mistaken for a token.
+        inputs_hash = -1 - derive_seed(*self.inputs.key)
+        return torch.cat([torch.tensor([inputs_hash]), self.tokens])
+
+    @property
+    def first_answer_start(self) -> int:
+        """The position of the first answer token that has a token before it."""
+        return 1 + int(self.answered[1:].nonzero()[0])
 
     def digest(self) -> str:
-        return hashlib.sha256(self.key.numpy().tobytes()).hexdigest()
+        return hashlib.sha256(self.cache_key.numpy().tobytes()).hexdigest()
 
     def prompt(self, length: int) -> TokenPrompt:
+        """Return the first `length` tokens, together with any inputs, as a prompt to decode."""
         return TokenPrompt(self.tokens[:length].tolist(), self.inputs)
 
-
-def make_sample(
-    where: str, tokens: Tensor, answered: Tensor, max_length: int, file: Path | None = None
-) -> Sample:
-    require(answered[1:].any(), "it has no assistant's answer")  # Token 0 has no feature before it.
-    cut = int(answered[max_length:].sum())
-    if not answered[1:max_length].any():
-        raise LateAnswer(max_length, cut)
-    return Sample(where, tokens[:max_length], answered[:max_length], file, cut=cut)
+    def truncated(self, length: int) -> "Sample":
+        """Return a sample that has only the first `length` tokens."""
+        return replace(self, tokens=self.tokens[:length], answered=self.answered[:length])
 
 
-class LateAnswer(EagleError):
-    def __init__(self, max_length: int, cut: int) -> None:
+class AnswerTooLate(EagleError):
+    """No answer of a conversation begins within --max-length. All its `cut_tokens` are lost."""
+
+    def __init__(self, max_length: int, cut_tokens: int) -> None:
         super().__init__(f"its first answer starts after {max_length} tokens; raise --max-length")
-        self.cut = cut  # The tokens of all its answers.
+        self.cut_tokens = cut_tokens
+
+
+def cut_to_length(sample: Sample, max_length: int) -> Sample:
+    """Return the first `max_length` tokens of `sample`, or raise if they hold nothing to learn."""
+    # The first token does not count, because there is no feature before it to draft from.
+    require(sample.answered[1:].any(), "it has no assistant's answer")
+    cut_tokens = int(sample.answered[max_length:].sum())
+    if not sample.answered[1:max_length].any():
+        raise AnswerTooLate(max_length, cut_tokens)
+    return replace(sample.truncated(max_length), cut_tokens=cut_tokens)
 
 
 class Corpus:
+    """A list of samples on disk. The parts that `split` returns are views of the same file."""
+
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the corpus)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (It stays open while the corpus lives.)
         weakref.finalize(self, self._file.close)
-        self._whole: Corpus | None = None  # A subset holds the whole corpus, to keep its file open.
-        # Each sample has its place in the file, and the hash and the number of its conversation.
-        self._offsets, self._keys, self._numbers = array("q"), array("Q"), array("q")
-        self._lengths = array("q")
-        self._members: np.ndarray | range = range(0)
         self._digest = hashlib.sha256()
 
+        # Each of these arrays has an entry for every sample in the file.
+        self._offsets = array("q")
+        self._lengths = array("q")
+        self._conversation_ids = array("q")
+        self._conversation_hashes = array("Q")
+
+        # A view holds only some of the file's samples, and keeps alive the corpus that owns it.
+        self._members: np.ndarray | range = range(0)
+        self._owner: Corpus | None = None
+
     def append(self, *samples: Sample) -> None:
-        """Add the sequences of one conversation, which a split keeps together."""
-        key, number = int(samples[0].digest()[:16], 16), len(self._offsets)
+        """Add the samples of one conversation, which `split` will keep together."""
+        conversation_id = len(self._offsets)
+        conversation_hash = int(samples[0].digest()[:16], 16)
         for sample in samples:
-            tokens, answered = sample.tokens.int().numpy(), sample.answered.numpy()
+            tokens = sample.tokens.int().numpy()
+            answered = sample.answered.numpy()
             self._offsets.append(self._file.seek(0, os.SEEK_END))
-            self._keys.append(key)
-            self._numbers.append(number)
             self._lengths.append(len(tokens))
+            self._conversation_ids.append(conversation_id)
+            self._conversation_hashes.append(conversation_hash)
+
             self._digest.update(tokens.tobytes() + answered.tobytes())
-            self._digest.update(sample.digest().encode() if sample.inputs else b"")
-            pickle.dump((sample.where, tokens, answered, sample.file, sample.inputs), self._file)
+            if sample.inputs:
+                self._digest.update(sample.digest().encode())
+            record = (sample.location, tokens, answered, sample.feature_file, sample.inputs)
+            pickle.dump(record, self._file)
         self._members = range(len(self._offsets))
 
     @property
-    def conversations(self) -> int:
-        return len(np.unique(np.array(self._numbers)[self._members]))
+    def num_conversations(self) -> int:
+        return len(np.unique(np.array(self._conversation_ids)[self._members]))
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of tokens in each sample."""
         return np.array(self._lengths)[self._members]
 
     def __len__(self) -> int:
         return len(self._members)
 
-    def __getitem__(self, place: int) -> Sample:
-        index = int(self._members[place])
+    def __getitem__(self, position: int) -> Sample:
+        index = int(self._members[position])
         self._file.seek(self._offsets[index])
         # This process wrote the file, so it is safe to unpickle.
-        where, tokens, answered, file, source = pickle.load(self._file)
+        location, tokens, answered, feature_file, inputs = pickle.load(self._file)
         return Sample(
-            where, torch.tensor(tokens).long(), torch.tensor(answered), file, index, source
+            location=location,
+            tokens=torch.tensor(tokens).long(),
+            answered=torch.tensor(answered),
+            feature_file=feature_file,
+            index=index,
+            inputs=inputs,
         )
 
     def __iter__(self) -> Iterator[Sample]:
-        return (self[place] for place in range(len(self)))
+        return (self[position] for position in range(len(self)))
 
     def digest(self) -> str:
+        """Return a hash of every sample in the file, by which a resumed run knows its data."""
         return self._digest.hexdigest()[:16]
 
-    def spaced(self, count: int) -> list[Sample]:
-        """Return at most `count` samples, spread evenly from the first to the last."""
-        count = min(count, len(self))
-        return [self[n * len(self) // count] for n in range(count)]
+    def spaced(self, max_count: int) -> list[Sample]:
+        """Return at most `max_count` samples, spread evenly over the corpus."""
+        count = min(max_count, len(self))
+        return [self[number * len(self) // count] for number in range(count)]
 
-    def split(self, share: float, test_from: int | None = None) -> tuple[Self, Self]:
-        """Return the training part and the held-out part.
+    def split(self, held_out_share: float, test_start: int | None = None) -> tuple[Self, Self]:
+        """Return the training part and the held-out part, which share no conversation.
 
-        The held-out part is the samples from `test_from` on, or else a `share` chosen by a hash of
-        each text. Neither the seed nor a duplicate can then move a text between the parts.
+        The held-out part is the samples from the position `test_start` on. Without that, it is the
+        conversations with the lowest hashes, so that neither the seed nor a duplicate can move a
+        text from one part to the other.
         """
-        keys = np.array(self._keys)
-        if test_from is None:
-            distinct = np.unique(keys)
-            count = min(max(int(len(distinct) * share), share > 0), len(distinct) - 1)
-            held = np.isin(keys, distinct[: min(count, MAX_HELD_OUT)])
-            return self._part(~held), self._part(held)
-        held = np.arange(len(keys)) >= test_from
-        return self._part(~np.isin(keys, keys[held])), self._part(held)
+        hashes = np.array(self._conversation_hashes)
+        if test_start is None:
+            distinct_hashes = np.unique(hashes)  # They come sorted.
+            count = _held_out_count(len(distinct_hashes), held_out_share)
+            is_held_out = np.isin(hashes, distinct_hashes[:count])
+        else:
+            is_held_out = np.arange(len(hashes)) >= test_start
+        is_for_training = ~np.isin(hashes, hashes[is_held_out])
+        return self._view(is_for_training), self._view(is_held_out)
 
-    def _part(self, chosen: np.ndarray) -> Self:
-        part = copy.copy(self)
-        part._whole, part._members = self, chosen.nonzero()[0]
-        return part
+    def _view(self, is_member: np.ndarray) -> Self:
+        view = copy.copy(self)
+        view._owner = self
+        view._members = is_member.nonzero()[0]
+        return view
+
+
+def _held_out_count(num_conversations: int, share: float) -> int:
+    """Round a share of the conversations to at least one, but always leave one for training."""
+    if share == 0:
+        return 0
+    count = max(1, int(num_conversations * share))
+    return min(count, num_conversations - 1, MAX_HELD_OUT)

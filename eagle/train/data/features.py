@@ -1,5 +1,10 @@
-"""The target's features, which are computed when they are needed or cached on disk."""
+"""The target's features of a sample, which are computed when they are needed or cached on disk.
 
+A sample's features are a tensor [length, width]. Row t holds, side by side, the input of each
+tapped layer at token t, and then the target's last hidden state after its final norm.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,24 +20,26 @@ from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.nn.sdpa import without_cudnn
 from eagle.train.data.corpus import Corpus, Sample
-from eagle.train.data.shards import SHARD_SAMPLES, Shards, checked
-from eagle.utils.terminal import progress_bar
+from eagle.train.data.shards import SAMPLES_PER_SHARD, Shards, require_finite
+from eagle.utils.progress import progress_bar
 
-SAME = 0.1  # Features are equal within this relative error. Rounding to half precision is far less.
+# Features count as equal within this relative error. Rounding to half precision causes far less.
+FEATURE_TOLERANCE = 0.1
 
 
 class Features(ABC):
-    """A conversation's features are [length, width]. Row t has the taps and the last state of t."""
+    """A source of the target's features."""
 
-    reads_ahead = False  # It has a use for `request`.
+    reads_ahead = False
+    """Whether `request` does anything, so that it pays to call it a step early."""
 
     @abstractmethod
     def read(self, sample: Sample) -> Tensor:
-        """Return them in float32, or raise if they are not finite."""
+        """Return one sample's features in float32, or raise if they are not finite."""
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """Return those of one forward pass. They may have any type, and need not be checked."""
-        return list(map(self.read, samples))
+        """Return the features of one forward pass, in any floating type and perhaps unchecked."""
+        return [self.read(sample) for sample in samples]
 
     def request(self, samples: Sequence[Sample]) -> None:  # noqa: B027
         """Begin to fetch features that will soon be read."""
@@ -41,90 +48,125 @@ class Features(ABC):
         """Wait for requested features, and raise if they could not be fetched."""
 
     def close(self) -> None:  # noqa: B027
-        """The run has ended."""
+        """Finish any open requests, because the run has ended."""
 
 
 class OnlineFeatures(Features):
+    """Computes features by running the target in this process.
+
+    `get_packing` returns how to attend when several samples share one forward pass.
+    """
+
     def __init__(
-        self, models: Models, taps: tuple[int, ...], packing: Callable[[], Packing]
+        self, models: Models, taps: tuple[int, ...], get_packing: Callable[[], Packing]
     ) -> None:
-        self.models, self.taps, self._packing = models, taps, packing
+        self.models = models
+        self.taps = taps
+        self._get_packing = get_packing
 
     @property
     def decoder(self) -> Decoder:
         return self.models.decoder
 
     @torch.no_grad()
-    def run(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
+    def run_target(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
+        """Run the target on one sample, for its features and for the logits after its end."""
         inputs = encoded_inputs_of(self.decoder, sample.prompt(1))
         return prefill_text(self.decoder, sample.tokens, inputs, taps)
 
     def read(self, sample: Sample) -> Tensor:
-        (features,) = self.read_all([sample])
-        return checked(features.float(), sample, "; try --dtype float32 or bfloat16")
+        features = self.read_all([sample])[0].float()
+        require_finite(features, sample, "; try --dtype float32 or bfloat16")
+        return features
 
-    @torch.no_grad()
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
         decoder = self.decoder
-        if not (
-            samples and isinstance(decoder, LlamaDecoder | TunedDecoder) and decoder.packs_texts
-        ):
-            return [self.run(sample, self.taps).features[0] for sample in samples]
-        lengths, tokens = [len(s.tokens) for s in samples], torch.cat([s.tokens for s in samples])
-        tokens = tokens[None].to(decoder.device, non_blocking=True)
-        packing = replace(self._packing(), lengths=lengths)
-        with without_cudnn():
-            batch = ForwardBatch(tokens=tokens, packing=packing, taps=self.taps)
-            features = decoder.forward(batch).features
-        return list(features[0].split(lengths))
+        can_pack = isinstance(decoder, LlamaDecoder | TunedDecoder) and decoder.packs_texts
+        if samples and can_pack:
+            return self._read_packed(samples)
+        return [self.run_target(sample, self.taps).features[0] for sample in samples]
 
     def start(self) -> None:
-        """Every rank calls this before any of them reads."""
+        """Prepare to read. Every rank must call this before any rank reads."""
 
-    def join(self) -> None:
-        """If ranks share the target, help the others to read until each has called this."""
+    def help_other_ranks(self) -> None:
+        """If ranks share one target, take part in the others' passes until all have called this."""
+
+    @torch.no_grad()
+    def _read_packed(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """Run the target once, on all the samples laid end to end."""
+        lengths = [len(sample.tokens) for sample in samples]
+        tokens = torch.cat([sample.tokens for sample in samples])
+        batch = ForwardBatch(
+            tokens=tokens[None].to(self.decoder.device, non_blocking=True),
+            packing=replace(self._get_packing(), lengths=lengths),
+            taps=self.taps,
+        )
+        with without_cudnn():
+            features = self.decoder.forward(batch).features
+        return list(features[0].split(lengths))
 
 
 class CachedFeatures(Features):
+    """Reads features from shards in `folder`, which `capture` writes in the type `dtype`."""
+
     def __init__(self, online: OnlineFeatures, folder: Path, corpus: Corpus, dtype: str) -> None:
-        self._online, self._corpus = online, corpus
-        target = online.models.target
+        self._online = online
+        self._corpus = corpus
         self.shards = Shards(folder, online.models.identity, online.taps, dtype)
-        width = (1 + len(online.taps)) * target.shape.hidden_size
-        self._token_bytes = width * getattr(torch, dtype).itemsize
-        blocks = range(-(-len(corpus) // SHARD_SAMPLES))
-        self._missing = [sum(len(each.tokens) for each in self._lacking(n)) for n in blocks]
+
+        feature_width = (len(online.taps) + 1) * online.models.target.shape.hidden_size
+        self._bytes_per_token = feature_width * getattr(torch, dtype).itemsize
+
+        # The corpus is divided into blocks of samples. What a block lacks becomes one new shard.
+        self._missing_tokens_by_block = []
+        for block in range(math.ceil(len(corpus) / SAMPLES_PER_SHARD)):
+            missing_tokens = sum(len(sample.tokens) for sample in self._uncached_samples(block))
+            self._missing_tokens_by_block.append(missing_tokens)
 
     @property
     def missing_bytes(self) -> int:
-        return sum(self._missing) * self._token_bytes
+        """The disk space of the features that the cache lacked when it was opened."""
+        return sum(self._missing_tokens_by_block) * self._bytes_per_token
 
     def capture(self, rank: int = 0, ranks: int = 1) -> None:
-        """Write this rank's share of the conversations that are not cached yet."""
-        if not (total := sum(self._missing[rank::ranks])):
+        """Run the target on this rank's share of the samples that are not cached yet."""
+        blocks = range(rank, len(self._missing_tokens_by_block), ranks)
+        missing_tokens = sum(self._missing_tokens_by_block[block] for block in blocks)
+        if missing_tokens == 0:
             return
-        with progress_bar("capturing features", total, "token") as bar:
-            for block in range(rank, len(self._missing), ranks):
+
+        with progress_bar("capturing features", missing_tokens, "token") as bar:
+            for block in blocks:
                 captured = []
-                for sample in self._lacking(block):
-                    features = self.shards.narrowed(self._online.read(sample), sample)
+                for sample in self._uncached_samples(block):
+                    features = self.shards.in_stored_type(self._online.read(sample), sample)
                     captured.append((sample, features))
                     bar.update(len(sample.tokens))
                 if captured:
                     self.shards.write(captured)
 
     def read(self, sample: Sample) -> Tensor:
-        # The sample may not be cached yet, or may be on another node's disk.
-        return (self.shards if sample in self.shards else self._online).read(sample)
+        if sample in self.shards:
+            return self.shards.read(sample)
+        # The sample may not be cached yet, or its shard may be on another node's disk.
+        return self._online.read(sample)
 
-    def _lacking(self, block: int) -> list[Sample]:
-        places = range(block * SHARD_SAMPLES, len(self._corpus))[:SHARD_SAMPLES]
-        samples = (self._corpus[place] for place in places)
+    def _uncached_samples(self, block: int) -> list[Sample]:
+        start = block * SAMPLES_PER_SHARD
+        end = min(start + SAMPLES_PER_SHARD, len(self._corpus))
+        samples = (self._corpus[position] for position in range(start, end))
         return [sample for sample in samples if sample not in self.shards]
 
 
-def relative_errors(found: Tensor, wanted: Tensor, parts: int) -> Tensor:
-    """Return the median token's error in each of the `parts` of its features."""
-    found, wanted = (each.float().cpu().unflatten(1, (parts, -1)) for each in (found, wanted))
-    sizes = wanted.norm(dim=2).clamp(min=1e-12)  # A padding token's state can be all zeros.
-    return ((found - wanted).norm(dim=2) / sizes).median(0).values
+def relative_errors(features: Tensor, reference: Tensor, num_states: int) -> Tensor:
+    """Compare two tensors [tokens, width], each of `num_states` hidden states side by side.
+
+    Return the median over the tokens of |features - reference| / |reference|: [num_states].
+    """
+    features = features.float().cpu().unflatten(1, (num_states, -1))
+    reference = reference.float().cpu().unflatten(1, (num_states, -1))
+    # The lower bound is needed because a padding token's state can be all zeros.
+    reference_norms = reference.norm(dim=2).clamp(min=1e-12)
+    errors = (features - reference).norm(dim=2) / reference_norms
+    return errors.median(0).values

@@ -1,67 +1,123 @@
-"""Check a conversation's masks against the prompts that decoding would build."""
+"""Check a conversation's loss masks against the prompts that decoding would build.
+
+Chat templates vary widely, and a wrong mask raises no error. So this check works backwards from the
+finished masks: every stretch of trained tokens must follow exactly one answer's prompt, and must
+hold that answer's text.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
+from eagle.conversations.schema import Conversation
 from eagle.conversations.script import Message
 from eagle.text.chat import Chat
-from eagle.train.data.answer_texts import squeezed
-from eagle.train.data.masks import Masked
+from eagle.train.data.answer_texts import without_whitespace
+from eagle.train.data.masked_sequence import MaskedSequence
+from eagle.train.data.masks import assistant_positions
 
-if TYPE_CHECKING:
-    from eagle.conversations.schema import Conversation
+# A message quotes at most this much of a stretch that is wrong.
+_QUOTED_TOKENS = 20
+_QUOTED_CHARACTERS = 60
 
-_Run = tuple[list[int], list[int]]  # The tokens before some trained tokens, and those tokens.
+
+class _Stretch(NamedTuple):
+    """Consecutive trained tokens, with all the tokens of their sequence that come before them."""
+
+    context: list[int]
+    trained: list[int]
 
 
-def audit(
-    chat: Chat, conversation: "Conversation", sequences: Sequence[Masked], max_length: int
+def audit_masks(
+    chat: Chat, conversation: Conversation, sequences: Sequence[MaskedSequence], max_length: int
 ) -> str | None:
-    """Return the first way in which training would differ from decoding, or None."""
-    messages, prompts = conversation.messages, []
-    for place, message in enumerate(messages):
-        if message["role"] == "assistant":
-            text = chat.template.prompt(messages[:place], conversation.variables)
-            if len(prompt := chat.encode(chat.clipped(text, max_length))) >= max_length:
-                break
-            prompts.append((message, prompt))
-    runs = [run for each in sequences for run in _runs(each, [prompt for _, prompt in prompts])]
-    for number, (answer, prompt) in enumerate(prompts, 1):
-        if run := next((run for run in runs if run[0] == prompt), None):
-            runs.remove(run)
-        if not answer.get("tool_calls") and (fault := _compare(chat, answer, run, max_length)):
+    """Describe the first way in which training would differ from decoding, or return None."""
+    answers, prompts = _answers_and_prompts(chat, conversation, max_length)
+    unmatched: list[_Stretch] = []
+    for sequence in sequences:
+        unmatched.extend(_trained_stretches(sequence, prompts))
+
+    for number, (answer, prompt) in enumerate(zip(answers, prompts, strict=True), start=1):
+        stretch = _take_stretch_after(prompt, unmatched)
+        if answer.get("tool_calls"):
+            continue  # A template may leave out the text beside a call, which the masker reports.
+        fault = _fault_in_text(chat, answer, stretch, max_length)
+        if fault:
             return f"answer {number} {fault}"
-    if runs and conversation.stored:
-        return f"{chat.decode(runs[0][1][:20])!r} is trained twice, or without its prompt"
+
+    # A preformatted text has no messages, so none of its stretches can have been matched.
+    if unmatched and conversation.stored:
+        quote = chat.decode(unmatched[0].trained[:_QUOTED_TOKENS])
+        return f"{quote!r} is trained twice, or without its prompt"
     return None
 
 
-def _runs(sequence: Masked, prompts: Sequence[list[int]]) -> Iterator[_Run]:
-    """A run also ends where the next prompt does, since a template may put nothing between them."""
+def _answers_and_prompts(
+    chat: Chat, conversation: Conversation, max_length: int
+) -> tuple[list[Message], list[list[int]]]:
+    """Return the answers that begin within `max_length`, and the prompt of each in decoding."""
+    messages = conversation.messages
+    answers = []
+    prompts = []
+    for position in assistant_positions(messages):
+        prompt_text = chat.template.prompt(messages[:position], conversation.variables)
+        prompt = chat.encode(chat.clipped(prompt_text, max_length))
+        if len(prompt) >= max_length:
+            break
+        answers.append(messages[position])
+        prompts.append(prompt)
+    return answers, prompts
+
+
+def _trained_stretches(
+    sequence: MaskedSequence, prompts: Sequence[list[int]]
+) -> Iterator[_Stretch]:
     tokens = sequence.tokens
     answered = sequence.answered
-    edges = {n for n in range(1, len(tokens)) if answered[n] != answered[n - 1]}
-    edges |= {len(prompt) for prompt in prompts if tokens[: len(prompt)] == prompt}
-    for start, end in pairwise(sorted({0, *edges, len(tokens)})):
+    boundaries = {0, len(tokens)}
+    for position in range(1, len(tokens)):
+        if answered[position] != answered[position - 1]:
+            boundaries.add(position)
+    # A template may put nothing between two answers, so the end of a prompt is a boundary too.
+    for prompt in prompts:
+        if tokens[: len(prompt)] == prompt:
+            boundaries.add(len(prompt))
+
+    for start, end in pairwise(sorted(boundaries)):
         if answered[start]:
-            yield tokens[:start], tokens[start:end]
+            yield _Stretch(context=tokens[:start], trained=tokens[start:end])
 
 
-def _compare(chat: Chat, answer: Message, run: _Run | None, max_length: int) -> str | None:
-    """The texts are compared as the tokenizer spells them, and without whitespace."""
-
-    def decoded(tokens: list[int]) -> str:
-        return squeezed(chat.decode(tokens).replace("\ufffd", ""))
-
-    prompt, trained = run or ([], [])
-    if len(prompt) + len(trained) >= max_length:
-        return None
-    # The prompt may already hold the mark that opens a thought.
-    seen = decoded(chat.encode(chat.template.marks.given)) + decoded(trained)
-    content = answer["content"]
-    for text in [part["text"] for part in content] if isinstance(content, list) else [content]:
-        if decoded(chat.encode(text)) not in seen:
-            lacking = f"is trained as {chat.decode(trained)[:60]!r}, which lacks some of its text"
-            return lacking if run else "is not trained after its own prompt"
+def _take_stretch_after(prompt: list[int], stretches: list[_Stretch]) -> _Stretch | None:
+    """Remove and return the first of `stretches` that follows exactly `prompt`, if there is one."""
+    for index, stretch in enumerate(stretches):
+        if stretch.context == prompt:
+            return stretches.pop(index)
     return None
+
+
+def _fault_in_text(
+    chat: Chat, answer: Message, stretch: _Stretch | None, max_length: int
+) -> str | None:
+    """Say how the trained `stretch` fails to hold the content of `answer`, or return None."""
+    if stretch and len(stretch.context) + len(stretch.trained) >= max_length:
+        return None  # The answer may have been cut short on purpose.
+    trained = stretch.trained if stretch else []
+
+    # The content may begin with a mark such as <think>, which the prompt already holds.
+    given_tokens = chat.encode(chat.template.marks.given)
+    seen_text = _comparable_text(chat, given_tokens) + _comparable_text(chat, trained)
+    content = answer["content"]
+    texts = [part["text"] for part in content] if isinstance(content, list) else [content]
+    if all(_comparable_text(chat, chat.encode(text)) in seen_text for text in texts):
+        return None
+
+    if stretch is None:
+        return "is not trained after its own prompt"
+    quote = chat.decode(trained)[:_QUOTED_CHARACTERS]
+    return f"is trained as {quote!r}, which lacks some of its text"
+
+
+def _comparable_text(chat: Chat, tokens: list[int]) -> str:
+    """Return the tokenizer's own spelling of `tokens`, without whitespace or broken characters."""
+    return without_whitespace(chat.decode(tokens).replace("\N{REPLACEMENT CHARACTER}", ""))

@@ -5,195 +5,189 @@ sequence for as long as each prompt continues the answer before it. A template t
 thoughts breaks that, and the next turn then starts a new sequence.
 """
 
-from __future__ import annotations
-
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
 
+from eagle.conversations.schema import Conversation, Decoded
 from eagle.conversations.script import Message, text_of
-from eagle.errors import require
 from eagle.text.chat import Chat
 from eagle.text.rendering import CONTENT
-from eagle.text.token_prompt import Inputs
-from eagle.text.tool_calls import tools_by_name
-from eagle.train.data.answer_texts import Written, squeezed, written
-from eagle.train.data.corpus import LateAnswer
-from eagle.utils.sequences import common_prefix_length
-
-if TYPE_CHECKING:
-    from eagle.conversations.schema import Conversation, Decoded
-
-
-class Masked(NamedTuple):
-    tokens: list[int]
-    answered: list[bool]  # It marks the tokens that the target wrote, except a closing EOS.
-    inputs: Inputs | None = None
+from eagle.train.data.answer_texts import WrittenAnswer, without_whitespace, written_answer
+from eagle.train.data.corpus import AnswerTooLate
+from eagle.train.data.masked_sequence import MaskedSequence
+from eagle.train.data.preformatted import mask_preformatted
+from eagle.train.data.stored_ids import ids_match_answer, split_off_eos
 
 
 @dataclass(frozen=True)
 class _Turn:
+    """The tokens of one turn in decoding. A turn without an answer holds only untrained text."""
+
     prompt: list[int]
-    answer: list[int]
-    closing: list[int]
+    """The whole conversation before the answer, as the chat template renders it."""
+    answer: list[int] = field(default_factory=list)
+    closing: list[int] = field(default_factory=list)
+    """The tokens that end the turn, which are not trained."""
 
 
 class Masker:
-    def __init__(self, chat: Chat, max_length: int) -> None:
-        self.chat, self.max_length = chat, max_length
-        self.omissions = Counter[str]()  # What the data holds but training cannot use, how often.
-        self.unread = 0  # The answers' tokens that lie so far out that no sequence holds them.
+    """Tokenizes conversations with a chat template, and marks the tokens of their answers."""
 
-    def sequences(self, conversation: Conversation) -> list[Masked]:
-        """A sequence may be longer than `max_length`, but no answer after that point is read."""
+    needs_audit = True
+    """Whether its masks could differ from decoding, so that `audit_masks` should check them."""
+
+    def __init__(self, chat: Chat, max_length: int) -> None:
+        self.chat = chat
+        self.max_length = max_length
+        self.omissions = Counter[str]()
+        """Counts of what training cannot use. Each key is the phrase to print after its count."""
+        self.unread_tokens = 0
+        """The answer tokens that lie so far beyond `max_length` that no sequence holds them."""
+
+    def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
+        """Return the sequences that together train each answer of `conversation` once.
+
+        A sequence may run past `max_length`, but it holds no answer that begins after that point.
+        """
         if not conversation.stored and isinstance(conversation.text, str):
-            return [preformatted(self.chat, conversation.text)]
-        sequences: list[Masked] = []
+            return [mask_preformatted(self.chat, conversation.text)]
+
+        sequences: list[MaskedSequence] = []
         tokens: list[int] = []
-        answered: list[bool] = []  # It ends with the last answer so far.
+        answered: list[bool] = []  # This mask covers `tokens` up to the end of the latest answer.
         for turn in self._turns(conversation):
-            if turn.prompt[: len(answered)] != tokens[: len(answered)]:
-                sequences.append(_padded(tokens, answered))
+            continues_sequence = turn.prompt[: len(answered)] == tokens[: len(answered)]
+            if not continues_sequence:
+                sequences.append(_with_full_mask(tokens, answered))
                 answered = []
             answered += [False] * (len(turn.prompt) - len(answered))
             answered += [True] * len(turn.answer)
             tokens = turn.prompt + turn.answer + turn.closing
-        sequences.append(_padded(tokens, answered))
-        return [sequence for sequence in sequences if True in sequence.answered] or sequences[:1]
+        sequences.append(_with_full_mask(tokens, answered))
+
+        with_answers = [sequence for sequence in sequences if any(sequence.answered)]
+        # If there is no answer at all, one sequence is kept, so that the caller reports the row.
+        return with_answers if with_answers else sequences[:1]
 
     def _turns(self, conversation: Conversation) -> Iterator[_Turn]:
-        chat, messages, variables = self.chat, conversation.messages, conversation.variables
-        places = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        decoded = dict(zip(places, conversation.decoded, strict=False))
-        for place in places:
-            text = chat.clipped(chat.template.prompt(messages[:place], variables), self.max_length)
-            prompt, answer = chat.encode(text), messages[place]
+        """Yield a turn for each answer, and a last one for any messages after those."""
+        chat = self.chat
+        messages = conversation.messages
+        variables = conversation.variables
+        tools = variables.get("tools", ())
+        positions = assistant_positions(messages)
+        decoded_at = dict(zip(positions, conversation.decoded, strict=False))
+
+        for number, position in enumerate(positions):
+            prompt_text = self._clipped(chat.template.prompt(messages[:position], variables))
+            prompt = chat.encode(prompt_text)
             if len(prompt) >= self.max_length:
-                late = sum(chat.count_tokens(_said(messages[n])) for n in places if n >= place)
-                if place == places[0]:
-                    raise LateAnswer(self.max_length, late)
-                self.unread += late
-                yield _Turn(prompt, [], [])
-                self.omissions["conversations have answers that start after --max-length"] += 1
+                late_answers = [messages[late] for late in positions[number:]]
+                self._note_late_answers(late_answers, is_every_answer=number == 0)
+                yield _Turn(prompt)
                 return
-            tools = variables.get("tools") or ()
-            if place in decoded and self._still_holds(decoded[place], answer, text, tools):
-                tokens = decoded[place].token_ids
-                end = len(tokens) - (decoded[place].stop_reason == "eos")
-                yield _Turn(prompt, tokens[:end], tokens[end:])
-            elif _is_answer(answer):
-                found = written(chat, messages[: place + 1], variables, text)
-                self._note_omissions(answer, found.text, tools, text)
-                yield _Turn(prompt, *self._tokens_after(text, prompt, found))
-        if not _is_answer(messages[-1]):
-            rest = chat.clipped(chat.template.render(messages, variables), self.max_length)
-            yield _Turn(chat.encode(rest), [], [])
 
-    def _tokens_after(
-        self, text: str, prompt: list[int], answer: Written
-    ) -> tuple[list[int], list[int]]:
-        """Tokenize an answer and its closing. No token may join the answer to its prompt.
+            answer = messages[position]
+            decoded = decoded_at.get(position)
+            if decoded and self._can_use_ids(decoded, answer, prompt_text, tools):
+                answer_tokens, eos = split_off_eos(decoded)
+                yield _Turn(prompt, answer_tokens, eos)
+            elif _is_nonempty_answer(answer):
+                written = written_answer(chat, messages[: position + 1], variables, prompt_text)
+                self._note_omissions(answer, written.text, tools, prompt_text)
+                yield self._tokenize_turn(prompt_text, prompt, written)
 
-        Alone, the answer could gain a leading space. So it follows its prompt or a placeholder.
-        """
-        body = self.chat.clipped(answer.text, self.max_length)
-        self.unread += self.chat.count_tokens(answer.text[len(body) :])
-        for before in (text, CONTENT, ""):
-            head = prompt if before is text else self.chat.encode(before)
-            tokens, starts = self.chat.encode_with_starts(before + body + answer.closing)
-            if tokens[: len(head)] == head:
+        if not _is_nonempty_answer(messages[-1]):
+            yield _Turn(chat.encode(self._clipped(chat.template.render(messages, variables))))
+
+    def _clipped(self, text: str) -> str:
+        """Cut a huge text well beyond `max_length` tokens, so that tokenizing it stays cheap."""
+        return self.chat.clipped(text, self.max_length)
+
+    def _tokenize_turn(self, prompt_text: str, prompt: list[int], written: WrittenAnswer) -> _Turn:
+        """Tokenize an answer and its closing, so that no token joins the answer to its prompt."""
+        answer_text = self._clipped(written.text)
+        self.unread_tokens += self.chat.count_tokens(written.text[len(answer_text) :])
+
+        # Tokenized alone, the answer could gain a leading space. So it is tokenized after the first
+        # of these prefixes whose own tokens it leaves unchanged. The empty one always works.
+        for prefix in (prompt_text, CONTENT, ""):
+            prefix_tokens = prompt if prefix == prompt_text else self.chat.encode(prefix)
+            tokens, starts = self.chat.encode_with_starts(prefix + answer_text + written.closing)
+            if tokens[: len(prefix_tokens)] == prefix_tokens:
                 break
-        end = max(len(head), sum(start < len(before) + len(body) for start in starts))
-        return tokens[len(head) : end], tokens[end:]
 
-    def _still_holds(
-        self, decoded: Decoded, answer: Message, prompt: str = "", tools: Sequence[Message] = ()
+        closing_offset = len(prefix) + len(answer_text)
+        tokens_before_closing = sum(1 for start in starts if start < closing_offset)
+        answer_start = len(prefix_tokens)
+        answer_end = max(answer_start, tokens_before_closing)
+        return _Turn(prompt, tokens[answer_start:answer_end], tokens[answer_end:])
+
+    def _can_use_ids(
+        self,
+        decoded: Decoded,
+        answer: Message,
+        prompt_text: str = "",
+        tools: Sequence[Message] = (),
     ) -> bool:
-        """Stored ids are not used if the text was edited, or if they are another tokenizer's."""
-        if max(decoded.token_ids) < len(self.chat.tokenizer) and (
-            self._is_whole_text(decoded, answer) or self._is_message(decoded, answer, prompt, tools)
-        ):
+        """Say whether an answer's stored ids still spell it, and count the case if they do not."""
+        if ids_match_answer(self.chat, decoded, answer, prompt_text, tools):
             return True
         self.omissions["answers differ from their decoded ids, so their text is used"] += 1
         return False
 
-    def _is_whole_text(self, decoded: Decoded, answer: Message) -> bool:
-        if answer.get("reasoning_content") or answer.get("tool_calls"):
-            return False
-        return self.chat.is_text_of(decoded.token_ids, decoded.stop_reason, text_of(answer))
-
-    def _is_message(
-        self, decoded: Decoded, answer: Message, prompt: str, tools: Sequence[Message]
-    ) -> bool:
-        """Say whether the ids read as this thought, content and calls, whitespace aside."""
-        tokens = decoded.token_ids
-        end = len(tokens) - (decoded.stop_reason == "eos")
-        end_token = self.chat.decode(tokens[end:], keep_special=True)
-        reader = self.chat.response_format().message_reader(prompt, tools_by_name(tools))
-        parts = reader.finish(self.chat.decode(tokens[:end]), end_token)
-        content = squeezed(parts.content)
-        stored_content = squeezed(text_of(answer))
-        if decoded.stop_reason == "stop_string":  # The ids go on into the stop string.
-            content = content[: len(stored_content)]
-        functions = [call["function"] for call in answer.get("tool_calls", ())]
-        return (
-            content == stored_content
-            and squeezed(parts.thought) == squeezed(answer.get("reasoning_content", ""))
-            and [call._asdict() for call in parts.calls] == functions
-        )
+    def _note_late_answers(self, answers: Sequence[Message], *, is_every_answer: bool) -> None:
+        """Count answers that begin after `max_length`, or raise if that leaves nothing to train."""
+        num_tokens = sum(self.chat.count_tokens(_all_text_of(answer)) for answer in answers)
+        if is_every_answer:
+            raise AnswerTooLate(self.max_length, num_tokens)
+        self.unread_tokens += num_tokens
+        self.omissions["conversations have answers that start after --max-length"] += 1
 
     def _note_omissions(
-        self, answer: Message, text: str, tools: Sequence[Message], prompt: str
+        self, answer: Message, written_text: str, tools: Sequence[Message], prompt_text: str
     ) -> None:
-        calls = [call["function"]["name"] for call in answer.get("tool_calls", ())]
-        offered = [str((tool.get("function") or tool).get("name", "")) for tool in tools]
-        omitted = {
-            "thought": squeezed(answer.get("reasoning_content", "")) not in squeezed(text),
-            "tool call": any(name not in text for name in calls),
-            "text beside a call": bool(calls) and squeezed(text_of(answer)) not in squeezed(text),
-            "list of tools": any(name not in prompt for name in offered),
+        """Count the parts of a stored turn for which the chat template has no place."""
+        called_names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
+        thought = without_whitespace(answer.get("reasoning_content", ""))
+        content = without_whitespace(text_of(answer))
+        written = without_whitespace(written_text)
+
+        is_left_out = {
+            "thought": thought not in written,
+            "tool call": any(name not in written_text for name in called_names),
+            "text beside a call": bool(called_names) and content not in written,
+            "list of tools": any(_name_of(tool) not in prompt_text for tool in tools),
         }
-        for name in filter(omitted.get, omitted):
-            self.omissions[f"answers have a {name} that the chat template leaves out"] += 1
+        for part, is_missing in is_left_out.items():
+            if is_missing:
+                self.omissions[f"answers have a {part} that the chat template leaves out"] += 1
 
 
-def preformatted(chat: Chat, text: str) -> Masked:
-    """Find the answers in a text that is already in the target's template."""
-    roles, fault = ("user", "assistant") * 2, f"the template of {chat.template.name} does not mark"
-    between = chat.template.render([{"role": r, "content": CONTENT} for r in roles]).split(CONTENT)
-    require(len(between) == 5, f"{fault} its answers")
-    _, opening, after_answer, _, ending = between
-    closing = ending[: common_prefix_length(after_answer, ending)].strip() or after_answer.strip()
-    require(opening.strip() and closing, f"{fault} its answers")
-    answers = re.compile(f"{re.escape(opening)}(.*?)(?:{re.escape(closing)}|\\Z)", re.DOTALL)
-    spans = [match.span(1) for match in answers.finditer(text)]
-    require(spans, f"its text has no {opening!r}, so it is not in this model's template")
-    return masked_spans(chat, text, spans)
+def assistant_positions(messages: Sequence[Message]) -> list[int]:
+    """Return the index of each of the assistant's messages."""
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
-def masked_spans(chat: Chat, text: str, spans: Sequence[tuple[int, int]]) -> Masked:
-    """Tokenize a text, and mark the tokens that overlap the spans."""
-    inside = bytearray(len(text))
-    for first, last in spans:
-        inside[first:last] = b"\1" * (last - first)
-    encoded = chat.tokenizer(
-        text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
-    return Masked(encoded["input_ids"], [1 in inside[a:b] for a, b in encoded["offset_mapping"]])
-
-
-def _is_answer(message: Message) -> bool:
-    parts = text_of(message), message.get("reasoning_content"), message.get("tool_calls")
+def _is_nonempty_answer(message: Message) -> bool:
+    parts = (text_of(message), message.get("reasoning_content"), message.get("tool_calls"))
     return message["role"] == "assistant" and any(parts)
 
 
-def _said(answer: Message) -> str:
+def _all_text_of(answer: Message) -> str:
+    """Return an answer's thought, content and calls as one text, to estimate its length."""
     calls = json.dumps(answer["tool_calls"]) if answer.get("tool_calls") else ""
     return str(answer.get("reasoning_content", "")) + text_of(answer) + calls
 
 
-def _padded(tokens: list[int], answered: list[bool]) -> Masked:
-    return Masked(tokens, answered + [False] * (len(tokens) - len(answered)))
+def _name_of(tool: Message) -> str:
+    """Return a tool's name, which is either inside its `function` or at its top level."""
+    function = tool["function"] if tool.get("function") else tool
+    return str(function.get("name", ""))
+
+
+def _with_full_mask(tokens: list[int], answered: list[bool]) -> MaskedSequence:
+    """Extend a mask that stops at the last answer over the tokens that follow that answer."""
+    return MaskedSequence(tokens, answered + [False] * (len(tokens) - len(answered)))

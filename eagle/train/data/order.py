@@ -1,14 +1,15 @@
-"""Which conversations each step trains on, and how they are divided among its forward passes.
+"""Decide which samples each step trains on, and how they are divided among its forward passes.
 
-Both depend only on the seed, the step and the passes in a step. So a run resumes exactly, also on
-another number of ranks.
+Both depend only on the seed, the step and the number of passes in a step. So a run resumes exactly,
+even on another number of ranks.
 """
 
 import heapq
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -17,71 +18,102 @@ from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.options import Hyperparameters
 
 
-class Order:
-    def __init__(self, corpus: Corpus, settings: Hyperparameters, passes: int) -> None:
-        """`passes` counts the forward passes of one step, on all ranks together."""
-        self._corpus, self._settings, self.passes = corpus, settings, passes
-        self._lengths: list[int] = corpus.lengths.tolist()
-        self._epoch_starts = [0]  # The first step of each epoch that has been laid out.
-        self._epoch = lru_cache(2)(self._lay_out)
+class _Epoch(NamedTuple):
+    """One pass over the data. Step k takes `shuffled[step_starts[k] : step_starts[k + 1]]`."""
 
-    def steps_of(self, epochs: int, max_steps: int | None) -> int:
-        while not max_steps and len(self._epoch_starts) <= epochs:
+    shuffled: list[int]
+    """The positions of all samples in the corpus, in this epoch's order."""
+    step_starts: Sequence[int]
+
+
+class Order:
+    """The order of a run's data. `passes_per_step` counts the forward passes of all ranks."""
+
+    def __init__(self, corpus: Corpus, settings: Hyperparameters, passes_per_step: int) -> None:
+        self._corpus = corpus
+        self._settings = settings
+        self._passes_per_step = passes_per_step
+        self._lengths: list[int] = corpus.lengths.tolist()
+        # With --batch-tokens, epochs differ in their numbers of steps. So the first step of each
+        # is found by laying out the epochs before it, and this list grows on demand.
+        self._first_step_of_epoch = [0]
+        # Two epochs are kept, because the features of the next step may be requested early.
+        self._epoch = lru_cache(maxsize=2)(self._lay_out_epoch)
+
+    def total_steps(self, epochs: int, max_steps: int | None) -> int:
+        """Return the length of a run, which is `max_steps` or else the steps in `epochs` epochs."""
+        if max_steps:
+            return max_steps
+        while len(self._first_step_of_epoch) <= epochs:
             self._add_epoch()
-        return max_steps or self._epoch_starts[epochs]
+        return self._first_step_of_epoch[epochs]
 
     def passes_of(self, step: int) -> list[list[Sample]]:
-        """A pass may be empty, as in the last step of an epoch."""
-        while self._epoch_starts[-1] <= step:
+        """Return the samples of each forward pass. At the end of an epoch, a pass may be empty."""
+        while self._first_step_of_epoch[-1] <= step:
             self._add_epoch()
-        epoch = bisect_right(self._epoch_starts, step) - 1
-        order, ends = self._epoch(epoch)
-        place = step - self._epoch_starts[epoch]
-        chosen = order[ends[place] : ends[place + 1]]
-        return [[self._corpus[n] for n in own] for own in self._divided(iter(chosen))]
+        epoch_number = bisect_right(self._first_step_of_epoch, step) - 1
+        step_in_epoch = step - self._first_step_of_epoch[epoch_number]
+
+        epoch = self._epoch(epoch_number)
+        start = epoch.step_starts[step_in_epoch]
+        end = epoch.step_starts[step_in_epoch + 1]
+        passes = self._fill_passes(epoch.shuffled[start:end])
+        return [[self._corpus[position] for position in positions] for positions in passes]
 
     def _add_epoch(self) -> None:
-        _, ends = self._epoch(len(self._epoch_starts) - 1)
-        self._epoch_starts.append(self._epoch_starts[-1] + len(ends) - 1)
+        epoch = self._epoch(len(self._first_step_of_epoch) - 1)
+        num_steps = len(epoch.step_starts) - 1
+        self._first_step_of_epoch.append(self._first_step_of_epoch[-1] + num_steps)
 
-    def _lay_out(self, epoch: int) -> tuple[list[int], "array[int]"]:
-        """Return the shuffled conversations, and how many of them come before each step."""
-        generator = torch.Generator().manual_seed(derive_seed(self._settings.seed, "epoch", epoch))
-        order, ends = (
-            torch.randperm(len(self._corpus), generator=generator).tolist(),
-            array("q", [0]),
-        )
-        while ends[-1] < len(order):
-            rest = map(order.__getitem__, range(ends[-1], len(order)))
-            ends.append(ends[-1] + sum(map(len, self._divided(rest))))
-        return order, ends
+    def _lay_out_epoch(self, epoch_number: int) -> _Epoch:
+        seed = derive_seed(self._settings.seed, "epoch", epoch_number)
+        generator = torch.Generator().manual_seed(seed)
+        shuffled = torch.randperm(len(self._corpus), generator=generator).tolist()
 
-    def _divided(self, places: Iterator[int]) -> list[list[int]]:
-        """Give each conversation to the emptiest pass, until one does not fit there."""
-        tokens = self._settings.batch_tokens
-        passes: list[list[int]] = [[] for _ in range(self.passes)]
-        loads = [(0, number) for number in range(self.passes)]
-        for place in places:
-            (load, number), size = loads[0], self._lengths[place] if tokens else 1
-            if load and load + size > (tokens or self._settings.batch_size):
+        step_starts = array("q", [0])
+        while step_starts[-1] < len(shuffled):
+            start = step_starts[-1]
+            # A slice would copy the rest of the epoch for every step, so this is a generator.
+            remaining = (shuffled[index] for index in range(start, len(shuffled)))
+            num_taken = sum(len(positions) for positions in self._fill_passes(remaining))
+            step_starts.append(start + num_taken)
+        return _Epoch(shuffled, step_starts)
+
+    def _fill_passes(self, positions: Iterable[int]) -> list[list[int]]:
+        """Give each sample to the emptiest pass of one step, until a sample does not fit there.
+
+        A pass is measured in tokens under --batch-tokens, and otherwise in samples. An empty pass
+        takes any sample, however long it is.
+        """
+        batch_tokens = self._settings.batch_tokens
+        capacity = batch_tokens if batch_tokens else self._settings.batch_size
+        passes: list[list[int]] = [[] for _ in range(self._passes_per_step)]
+        load_heap = [(0, pass_number) for pass_number in range(self._passes_per_step)]
+
+        for position in positions:
+            size = self._lengths[position] if batch_tokens else 1
+            load, pass_number = load_heap[0]
+            if load > 0 and load + size > capacity:
                 break
-            passes[number].append(place)
-            heapq.heapreplace(loads, (load + size, number))
+            passes[pass_number].append(position)
+            heapq.heapreplace(load_heap, (load + size, pass_number))
         return passes
 
 
-def packed(samples: list[Sample], settings: Hyperparameters) -> Iterator[list[Sample]]:
-    """Divide conversations, in their order, into passes of the size that training has."""
-    own: list[Sample] = []
+def divide_into_passes(samples: list[Sample], settings: Hyperparameters) -> Iterator[list[Sample]]:
+    """Divide samples, in their own order, into forward passes of the size that training has."""
+    current_pass: list[Sample] = []
+    current_tokens = 0
     for sample in samples:
-        tokens = sum(len(each.tokens) for each in (*own, sample))
-        is_full = (
-            tokens > settings.batch_tokens
-            if settings.batch_tokens
-            else len(own) == settings.batch_size
-        )
-        if own and is_full:
-            yield own
-            own = []
-        own.append(sample)
-    yield own
+        if settings.batch_tokens:
+            fits = current_tokens + len(sample.tokens) <= settings.batch_tokens
+        else:
+            fits = len(current_pass) < settings.batch_size
+        if current_pass and not fits:
+            yield current_pass
+            current_pass = []
+            current_tokens = 0
+        current_pass.append(sample)
+        current_tokens += len(sample.tokens)
+    yield current_pass

@@ -1,127 +1,177 @@
-"""Read the data of a run into a corpus, and keep what went wrong on the way."""
+"""Read the data of a run into a corpus, and keep a record of what went wrong on the way."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING
 
-import torch
-
+from eagle.conversations.schema import Conversation
 from eagle.errors import EagleError, require
 from eagle.models.target import Target
-from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, make_sample
+from eagle.train.data.conversations import read_conversations
+from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample, cut_to_length
 from eagle.train.data.feature_files import FeatureFiles, find_feature_files
-from eagle.train.data.mask_audit import audit
-from eagle.train.data.masks import Masked, Masker
+from eagle.train.data.mask_audit import audit_masks
+from eagle.train.data.masked_sequence import MaskedSequence
+from eagle.train.data.masks import Masker
+from eagle.train.data.per_answer_masks import masker_for
 from eagle.train.data.skipped import Skipped
-from eagle.train.data.source_masks import masker_for
 from eagle.train.options import DataOptions, Hyperparameters
-from eagle.utils.terminal import progress_bar
+from eagle.utils.progress import progress_bar
 
-if TYPE_CHECKING:
-    from eagle.conversations.schema import Conversation
+# Training audits the masks of this many conversations. `eagle check` audits all of them.
+AUDITED_IN_TRAINING = 256
 
-AUDITED = 256  # Training audits the masks of this many conversations. `eagle check` audits all.
-_STAND_IN = [
-    {"role": "user", "content": "Which planet is nearest to the sun?"},
-    {"role": "assistant", "content": "Mercury is nearest to the sun, and Venus comes next."},
-]
-_STAND_IN_IDS = {"input_ids": list(range(8)), "loss_mask": [0, 0, 0, 0, 1, 1, 1, 1]}
+# `eagle check` reads one of these rows if it is given no --data.
+_BUILT_IN_MESSAGES = {
+    "messages": [
+        {"role": "user", "content": "Which planet is nearest to the sun?"},
+        {"role": "assistant", "content": "Mercury is nearest to the sun, and Venus comes next."},
+    ]
+}
+_BUILT_IN_TOKENS = {"input_ids": list(range(8)), "loss_mask": [0, 0, 0, 0, 1, 1, 1, 1]}
 
 
 class TrainingData:
-    """Without --data, which only `eagle check` allows, it holds one built-in conversation."""
+    """The samples of --data and --test-data, divided into `training` and `held_out`.
+
+    The masks of the first `audits` conversations are checked, and each fault is described in
+    `mask_faults`. With an `earlier_masker`, the data is read as an earlier release read it.
+    """
 
     def __init__(
         self,
         options: DataOptions,
         settings: Hyperparameters,
         target: Target,
-        taps: int,
+        num_taps: int,
         *,
-        audits: float = AUDITED,
-        masker: Masker | None = None,  # It reads the data as an earlier format did.
+        audits: float = AUDITED_IN_TRAINING,
+        earlier_masker: Masker | None = None,
         skipped: Skipped | None = None,
     ) -> None:
-        self._options, self._target, self._masker, self._audits = options, target, masker, audits
-        self.length = min(settings.max_length, target.shape.rope.positions)
-        self.skipped, self.files = skipped or Skipped(), FeatureFiles(target.shape, taps)
-        self.audited, self.mask_faults = 0, list[str]()
-        self._kept = self._cut = 0  # These count the answers' tokens.
+        self._options = options
+        self._target = target
+        self._max_audits = audits
+        self._earlier_masker = earlier_masker
+
+        self.max_length = min(settings.max_length, target.shape.rope.positions)
+        self.feature_files = FeatureFiles(target.shape, num_taps)
+        self.skipped = Skipped() if skipped is None else skipped
+        self.num_audited = 0
+        self.mask_faults: list[str] = []
         self.corpus = Corpus()
-        self._add(options.data, None)
-        is_masked = "masker" in vars(self)  # Feature files and token ids need no tokenizer.
-        cut = self._cut + self.skipped.cut + (self.masker.unread if is_masked else 0)
-        self.cut_share = cut / (cut + self._kept)  # Of the answers' tokens in --data.
-        test_from = len(self.corpus) if options.test_data else None
+        self._kept_answer_tokens = 0
+        self._cut_answer_tokens = 0
+
+        self._read(options.data, max_conversations=None)
+        self.cut_share = self._share_of_answers_cut()  # This leaves out --test-data.
+
+        test_start = None
         if options.test_data:
-            self._add(options.test_data, MAX_HELD_OUT)
+            test_start = len(self.corpus)
+            self._read(options.test_data, MAX_HELD_OUT)
+            test_data_has_files = self.corpus[-1].feature_file is not None
             require(
-                bool(self.corpus[0].file) == bool(self.corpus[-1].file),
+                test_data_has_files == self.has_feature_files,
                 "--data and --test-data must both be conversations, or both feature files",
             )
-        self.training, self.held_out = self.corpus.split(settings.held_out, test_from)
+        self.training, self.held_out = self.corpus.split(settings.held_out, test_start)
         require(self.training, "every conversation of --data is in --test-data too")
+
+    @property
+    def has_feature_files(self) -> bool:
+        """Whether --data is a folder of feature files, so that the target need not run."""
+        return self.corpus[0].feature_file is not None
 
     @cached_property
     def masker(self) -> Masker:
-        return self._masker or masker_for(self._target, self.length)
+        """The masker is made at its first use, since token ids and feature files need none."""
+        if self._earlier_masker is not None:
+            return self._earlier_masker
+        return masker_for(self._target, self.max_length)
 
-    def _add(self, source: str | None, limit: int | None) -> None:
-        before, skipped_before = len(self.corpus), len(self.skipped.rows)
-        with progress_bar("reading", None, "conversation") as bar:
-            for samples in islice(self._conversations(source), limit):
+    def _share_of_answers_cut(self) -> float:
+        """Return the share of the answer tokens read so far that lie beyond `max_length`."""
+        cut_tokens = self._cut_answer_tokens + self.skipped.cut_tokens
+        has_used_masker = "masker" in vars(self)  # `cached_property` stores its value there.
+        if has_used_masker:
+            cut_tokens += self.masker.unread_tokens
+        return cut_tokens / (cut_tokens + self._kept_answer_tokens)
+
+    def _read(self, source: str | None, max_conversations: int | None) -> None:
+        """Add the conversations of `source` to the corpus, and raise if none of them is usable."""
+        samples_before = len(self.corpus)
+        skipped_before = len(self.skipped.rows)
+        with progress_bar("reading the data", None, "conversation") as bar:
+            for samples in islice(self._samples_by_conversation(source), max_conversations):
                 self.corpus.append(*samples)
-                self._kept += sum(int(sample.answered.sum()) for sample in samples)
-                self._cut += sum(sample.cut for sample in samples)
+                for sample in samples:
+                    self._kept_answer_tokens += int(sample.answered.sum())
+                    self._cut_answer_tokens += sample.cut_tokens
                 bar.update()
-        skipped = self.skipped.rows[skipped_before:]
-        first = f"; the first is {skipped[0]}" if skipped else ""
-        require(
-            len(self.corpus) > before,
-            f"{source or 'the built-in conversation'} has no token to train on: "
-            f"{len(skipped)} rows read, {len(skipped)} skipped{first}",
-        )
 
-    def _conversations(self, source: str | None) -> Iterator[list[Sample]]:
-        if source and (files := find_feature_files(source)):
-            return ([each] for each in self.files.samples(files, self.length, self.skipped))
-        # These need pydantic, which the GPU check does without.
-        from eagle.conversations.schema import Conversation
-        from eagle.train.data.conversations import read_conversations
+        if len(self.corpus) == samples_before:
+            name = source if source else "the built-in conversation"
+            skipped_rows = self.skipped.rows[skipped_before:]
+            counts = f"{len(skipped_rows)} rows read, {len(skipped_rows)} skipped"
+            example = f"; the first is {skipped_rows[0]}" if skipped_rows else ""
+            raise EagleError(f"{name} has no token to train on: {counts}{example}")
 
+    def _samples_by_conversation(self, source: str | None) -> Iterator[list[Sample]]:
         if source is None:
-            row = {"messages": _STAND_IN} if self._target.has_tokenizer else _STAND_IN_IDS
-            return self._masked([("built in", Conversation.model_validate(row))])
-        part = self._options.data_config, self._options.data_split
-        return self._masked(read_conversations(source, self.skipped, *part))
+            row = _BUILT_IN_MESSAGES if self._target.has_tokenizer else _BUILT_IN_TOKENS
+            return self._tokenize([("built in", Conversation.model_validate(row))])
 
-    def _masked(self, rows: Iterable[tuple[str, "Conversation"]]) -> Iterator[list[Sample]]:
-        for where, conversation in rows:
-            if self._masker and conversation.is_new_form:
-                continue
+        files = find_feature_files(source)
+        if files:
+            samples = self.feature_files.samples(files, self.max_length, self.skipped)
+            return ([sample] for sample in samples)
+
+        options = self._options
+        rows = read_conversations(source, self.skipped, options.data_config, options.data_split)
+        return self._tokenize(rows)
+
+    def _tokenize(self, rows: Iterable[tuple[str, Conversation]]) -> Iterator[list[Sample]]:
+        """Yield the samples of each conversation. One that cannot be trained on is skipped."""
+        for location, conversation in rows:
+            if self._earlier_masker and conversation.is_new_form:
+                continue  # The earlier release did not understand this row, and left it out.
             try:
-                given = conversation.tokenized(self._target.shape.vocab_size)
-                require(
-                    not (given and self._target.needs_inputs),
-                    "its input_ids lack what this target's encoder reads",
-                )
-                sequences = [Masked(*given)] if given else self.masker.sequences(conversation)
+                stored_sequence = self._stored_sequence(conversation)
+                if stored_sequence is None:
+                    sequences = self.masker.sequences(conversation)
+                else:
+                    sequences = [stored_sequence]
                 samples = [
-                    replace(
-                        make_sample(
-                            where, torch.tensor(tokens), torch.tensor(answered), self.length
-                        ),
-                        inputs=inputs,
-                    )
-                    for tokens, answered, inputs in sequences
+                    cut_to_length(sequence.as_sample(location), self.max_length)
+                    for sequence in sequences
                 ]
             except EagleError as error:
-                self.skipped.add(where, error)
+                self.skipped.add(location, error)
                 continue
-            if self.audited < self._audits and not (self._target.needs_inputs or given):
-                self.audited += 1
-                if fault := audit(self.masker.chat, conversation, sequences, self.length):
-                    self.mask_faults.append(f"{where}: {fault}")
+
+            if stored_sequence is None and self.masker.needs_audit:
+                self._audit(location, conversation, sequences)
             yield samples
+
+    def _stored_sequence(self, conversation: Conversation) -> MaskedSequence | None:
+        """Return the row's own `input_ids` and `loss_mask`, or None if it must be tokenized."""
+        tokenized = conversation.tokenized(self._target.shape.vocab_size)
+        if tokenized is None:
+            return None
+        require(
+            not self._target.needs_inputs,
+            "its input_ids lack the inputs that this target reads beside them; give messages",
+        )
+        tokens, answered = tokenized
+        return MaskedSequence(tokens, answered)
+
+    def _audit(
+        self, location: str, conversation: Conversation, sequences: list[MaskedSequence]
+    ) -> None:
+        if self.num_audited >= self._max_audits:
+            return
+        self.num_audited += 1
+        fault = audit_masks(self.masker.chat, conversation, sequences, self.max_length)
+        if fault:
+            self.mask_faults.append(f"{location}: {fault}")

@@ -1,6 +1,7 @@
 """Features from vLLM's `extract_hidden_states` method, fetched ahead of the step that needs them.
 
-The server writes each conversation's states to a file, and its reply names that file.
+Each sample is sent as a completion request for one token. The server writes the sample's hidden
+states to a file on a shared disk, and its reply names that file, which is then read and removed.
 """
 
 import fcntl
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import AliasPath, BaseModel, Field
 from safetensors import SafetensorError
@@ -22,49 +23,71 @@ from eagle.errors import ServerError, require
 from eagle.models.outer import OuterTarget
 from eagle.train.client import Client, Fault
 from eagle.train.data.corpus import Sample
-from eagle.train.data.features import SAME, Features, relative_errors
+from eagle.train.data.features import FEATURE_TOLERANCE, Features, relative_errors
 from eagle.train.options import ServerOptions
 
-_TIMEOUT = 120.0  # In seconds.
-_AT_ONCE = 8  # The requests that each rank keeps open.
+TAPS_SETTING = "eagle_aux_hidden_state_layer_ids"  # vLLM's config lists its taps under this key.
+
+_DEFAULT_TIMEOUT_SECONDS = 120.0
+_CLOSING_SECONDS = 5.0
+_POLLING_SECONDS = 0.01
+_PARALLEL_REQUESTS = 8  # Each rank keeps this many requests open.
+_MAX_QUOTED_CHARACTERS = 200
 
 
 class _Completion(BaseModel):
+    """The fields that are read from vLLM's reply to /v1/completions."""
+
     path: str = Field(validation_alias=AliasPath("kv_transfer_params", "hidden_states_path"))
-    prompt: list[int] = Field(validation_alias=AliasPath("choices", 0, "prompt_token_ids"))
-    written: list[int] = Field([], validation_alias=AliasPath("choices", 0, "token_ids"))
+    prompt_ids: list[int] = Field(validation_alias=AliasPath("choices", 0, "prompt_token_ids"))
+    new_ids: list[int] = Field([], validation_alias=AliasPath("choices", 0, "token_ids"))
 
 
 class Served(NamedTuple):
-    features: Tensor  # They have the server's own type.
-    token: int | None  # The server's greedy token after the conversation.
+    """What the server gave for one sample."""
+
+    features: Tensor
+    """The features [length, width], in the server's own type."""
+    greedy_token: int | None
+    """The token that the server chose after the sample, if it said which."""
 
 
 class ServedFeatures(Features):
+    """Fetches features from a vLLM server that writes its files under `folder`.
+
+    Call `probe` once before reading any features.
+    """
+
     reads_ahead = True
 
     def __init__(
         self, target: OuterTarget, taps: Sequence[int], options: ServerOptions, folder: Path | None
     ) -> None:
-        self.client, self._target = Client(options, _TIMEOUT), target
-        self.layers = [*taps, target.shape.layers]  # The server must list these as its taps.
-        self._folder = (folder or Path(tempfile.gettempdir())).resolve()
-        self._patience = options.server_timeout or _TIMEOUT
-        self._model: str | None = None
+        self.client = Client(options, _DEFAULT_TIMEOUT_SECONDS)
+        self.layers = [*taps, target.shape.layers]
+        """The taps that the server must be configured with. The last gives the final state."""
+        self._target = target
+        if folder is None:
+            folder = Path(tempfile.gettempdir())
+        self._folder = folder.resolve()
+
+        self._model_name: str | None = None
+        self._first_probe: tuple[Sample, Tensor] | None = None
         self._pool: ThreadPool | None = None
-        self._pending: dict[int, AsyncResult[Served]] = {}
-        self._probed: tuple[Sample, Tensor] | None = None
+        self._pending: dict[int, AsyncResult[Served]] = {}  # The keys are the samples' indices.
 
     def probe(self, sample: Sample) -> Served:
-        """Read a short text. After any later fault, the server must give the same for it again."""
-        self._model, _ = self.client.model(), self._target.last_norm
+        """Connect, and fetch a short sample by which the server is recognized after any fault."""
+        self._model_name = self.client.model()
+        _ = self._target.last_norm  # The norm is loaded now, before several threads need it.
         served = self.fetch(sample)
-        self._probed = sample, served.features.float()
+        self._first_probe = (sample, served.features.float())
         return served
 
     def request(self, samples: Sequence[Sample]) -> None:
-        # Its threads are daemons, so a stalled server cannot keep an interrupted run alive.
-        self._pool = self._pool or ThreadPool(_AT_ONCE)
+        if self._pool is None:
+            # A ThreadPool has daemon threads, so a stalled server cannot keep a stopped run alive.
+            self._pool = ThreadPool(_PARALLEL_REQUESTS)
         for sample in samples:
             if sample.index not in self._pending:
                 self._pending[sample.index] = self._pool.apply_async(self.fetch, [sample])
@@ -81,77 +104,108 @@ class ServedFeatures(Features):
         return [self._pending.pop(sample.index).get().features for sample in samples]
 
     def close(self) -> None:
-        """The server's files of the requests that are open are still read and removed."""
-        if self._pool:
-            self._pool.close()
-            deadline = time.monotonic() + 5
-            for result in self._pending.values():
-                result.wait(max(0, deadline - time.monotonic()))
+        """Give the open requests a few seconds to finish, so that their files are removed."""
+        if self._pool is None:
+            return
+        self._pool.close()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for result in self._pending.values():
+            result.wait(max(0, deadline - time.monotonic()))
 
     def fetch(self, sample: Sample) -> Served:
-        attempts: list[None] = []
+        """Fetch one sample's features now, and try again after temporary faults."""
+        is_retry = False
 
         def attempt() -> Served:
-            attempts.append(None)
-            if len(attempts) > 1 and self._probed:  # It may have restarted with other options.
-                now, before = self._attempt(self._probed[0]).features, self._probed[1]
-                require(
-                    relative_errors(now, before, len(self.layers)).max() <= SAME,
-                    f"{self.client.url} now runs another model or other taps than at the start",
-                    ServerError,
-                )
-            return self._attempt(sample)
+            nonlocal is_retry
+            if is_retry:
+                self._require_same_server()
+            is_retry = True
+            return self._fetch_once(sample)
 
         return self.client.retrying(attempt)
 
-    def _attempt(self, sample: Sample) -> Served:
-        ids = sample.tokens.tolist()
-        body = {"model": self._model, "prompt": ids, "max_tokens": 1, "temperature": 0}
-        # A prefix that the server has in its cache would be left out of the file.
-        body |= {"return_token_ids": True, "cache_salt": uuid.uuid4().hex}
-        reply = self.client.call("/v1/completions", _Completion, body)
-        stored = self._take_file(reply.path)
-        if ids != reply.prompt or ids != stored["token_ids"].tolist():
-            raise Fault(f"gave the states of other tokens than those of {sample.where}")
-        states, shape = stored["hidden_states"], [len(self.layers), self._target.shape.hidden_size]
+    def _require_same_server(self) -> None:
+        """Repeat the first probe, because a server may restart with another model or other taps."""
+        if self._first_probe is None:
+            return
+        sample, first_features = self._first_probe
+        features = self._fetch_once(sample).features
         require(
-            list(states.shape[1:]) == shape,
-            f"{self.client.url} gives states of the shape {list(states.shape[1:])} for a token, "
-            f"and this run needs {shape}; serve {self._target.name} with "
-            f"eagle_aux_hidden_state_layer_ids {self.layers}",
+            relative_errors(features, first_features, len(self.layers)).max() <= FEATURE_TOLERANCE,
+            f"{self.client.url} now runs another model or other taps than at the start",
             ServerError,
         )
-        if len(states) != len(ids) or not states.isfinite().all():
-            raise Fault(f"gave states of {sample.where} that are cut short or not finite")
-        states[:, -1] = self._target.last_norm(states[:, -1].float())  # vLLM taps before that norm.
-        return Served(states.flatten(1), next(iter(reply.written), None))
 
-    def _take_file(self, name: str) -> dict[str, Any]:
-        """Read and remove the server's file. Nothing else is touched, whatever the server names."""
-        path, lock = Path(name).resolve(), Path(f"{name}.lock").resolve()
+    def _fetch_once(self, sample: Sample) -> Served:
+        tokens = sample.tokens.tolist()
+        body = {
+            "model": self._model_name,
+            "prompt": tokens,
+            "max_tokens": 1,
+            "temperature": 0,
+            "return_token_ids": True,
+            # A new salt defeats the server's prefix cache, whose tokens the file would leave out.
+            "cache_salt": uuid.uuid4().hex,
+        }
+        reply = self.client.call("/v1/completions", _Completion, body)
+        tensors = self._take_file(reply.path)
+        if tokens != reply.prompt_ids or tokens != tensors["token_ids"].tolist():
+            raise Fault(f"gave the states of other tokens than those of {sample.location}")
+
+        states = tensors["hidden_states"]  # [length, layers, hidden]
+        self._check_states(states, sample)
+        # vLLM takes its last tap before the final norm, and a feature ends with the normed state.
+        states[:, -1] = self._target.last_norm(states[:, -1].float())
+        return Served(states.flatten(1), reply.new_ids[0] if reply.new_ids else None)
+
+    def _check_states(self, states: Tensor, sample: Sample) -> None:
+        shape = list(states.shape[1:])
+        needed_shape = [len(self.layers), self._target.shape.hidden_size]
         require(
-            path.is_relative_to(self._folder) and lock.is_relative_to(self._folder),
-            f"{self.client.url} names the file {name[:200]!r}, which is outside {self._folder}; "
-            "give its shared_storage_path as --feature-dir",
+            shape == needed_shape,
+            f"{self.client.url} gives states of the shape {shape} for a token, and this run needs "
+            f"{needed_shape}; serve {self._target.name} with {TAPS_SETTING} {self.layers}",
             ServerError,
         )
-        deadline = time.monotonic() + self._patience
-        while (stored := _read_if_written(path, lock)) is None:
+        if len(states) != len(sample.tokens) or not states.isfinite().all():
+            raise Fault(f"gave states of {sample.location} that are cut short or not finite")
+
+    def _take_file(self, name: str) -> dict[str, Tensor]:
+        """Wait for the file that the server has named, read it, and remove it.
+
+        Whatever the server names, only a file of hidden states inside our folder is removed.
+        """
+        path = Path(name).resolve()
+        lock_path = Path(f"{name}.lock").resolve()
+        require(
+            path.is_relative_to(self._folder) and lock_path.is_relative_to(self._folder),
+            f"{self.client.url} names the file {name[:_MAX_QUOTED_CHARACTERS]!r}, which is outside "
+            f"{self._folder}; give its shared_storage_path as --feature-dir",
+            ServerError,
+        )
+
+        deadline = time.monotonic() + self.client.timeout
+        tensors = _read_if_written(path, lock_path)
+        while tensors is None:
             if time.monotonic() > deadline:
                 raise Fault(f"did not write {path}, or its disk is not shared with this rank")
-            time.sleep(0.01)
-        if not {"token_ids", "hidden_states"} <= stored.keys():
+            time.sleep(_POLLING_SECONDS)
+            tensors = _read_if_written(path, lock_path)
+
+        if "token_ids" not in tensors or "hidden_states" not in tensors:
             raise Fault(f"named {path}, which does not hold hidden states")
         path.unlink()
-        lock.unlink(missing_ok=True)
-        return stored
+        lock_path.unlink(missing_ok=True)
+        return tensors
 
 
-def _read_if_written(path: Path, lock: Path) -> dict[str, Tensor] | None:
-    """The server holds a flock for as long as it writes."""
+def _read_if_written(path: Path, lock_path: Path) -> dict[str, Tensor] | None:
+    """Return the tensors in `path`, or None if the server has not finished writing that file."""
     try:
-        with suppress(FileNotFoundError), lock.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        # The server locks the lock file for as long as it writes, which makes this attempt fail.
+        with suppress(FileNotFoundError), lock_path.open("rb") as lock_file:
+            fcntl.flock(lock_file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return load(path.read_bytes()) if path.is_file() else None
     except BlockingIOError:
         return None

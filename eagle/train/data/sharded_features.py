@@ -1,88 +1,84 @@
-"""Features from a target that transformers' tensor parallelism has sharded over a group of ranks.
+"""Features from a target that is sharded over a group of ranks (--tensor-parallel).
 
-Every rank of a group takes part in each forward pass. So the ranks exchange their conversations,
-run those of each rank in turn, and keep their own features.
+Every rank of a group must take part in each forward pass of the target, although each rank trains
+on other samples. So the ranks exchange their samples, run those of each rank in turn, and keep only
+their own features.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagle.core.target import Decoder
-from eagle.errors import require
-from eagle.models.hf.architecture import global_value
-from eagle.models.hf.loading import load_model
-from eagle.models.hf.probe import probed_decoder
+from eagle.models.hf.sharded import check_sharding, load_sharded_decoder
 from eagle.models.loaded import Models
 from eagle.models.outer import OuterTarget
 from eagle.nn.packing import Packing
 from eagle.train.data.corpus import Sample
 from eagle.train.data.features import OnlineFeatures
+from eagle.utils.progress import stage
 
 # The other ranks wait this long for one that reads the data, captures features or evaluates.
-PATIENCE = timedelta(hours=12)
+RANK_TIMEOUT = timedelta(hours=12)
 
 
 class ShardedFeatures(OnlineFeatures):
+    """Computes features together with the other ranks of a group of `group_size`."""
+
     def __init__(
-        self, models: Models, taps: tuple[int, ...], packing: Callable[[], Packing], size: int
+        self,
+        models: Models,
+        taps: tuple[int, ...],
+        get_packing: Callable[[], Packing],
+        group_size: int,
     ) -> None:
-        super().__init__(models, taps, packing)
+        super().__init__(models, taps, get_packing)
         assert isinstance(models.target, OuterTarget)
-        self._target, self._size = models.target, size
-        config = self._target.model.config.get_text_config()
-        require(
-            config.base_model_tp_plan,
-            f"transformers cannot shard {self._target.name}; use --features server",
-        )
-        heads = global_value(config, "num_key_value_heads") or config.num_attention_heads
-        require(heads % size == 0, f"--tensor-parallel must divide the target's {heads} KV heads")
+        check_sharding(models.target, group_size)
+        self._target = models.target
+        self._group_size = group_size
 
-    @cached_property
+    @property
     def decoder(self) -> Decoder:
-        from transformers.distributed import DistributedConfig
-
-        target, placement = self._target, self.models.placement
-        groups = torch.distributed.get_world_size() // self._size
-        sharding = DistributedConfig(tp_size=self._size, dp_replicate_size=groups)
-        model = load_model(target.files, placement.device, placement.dtype, None, sharding)
-        whole = sum(each.numel() for each in model.parameters())
-        shards = [getattr(each, "_local_tensor", each) for each in model.parameters()]
-        for shard in shards:
-            if shard.untyped_storage().nbytes() > shard.nbytes:  # It is a view of the whole tensor.
-                shard.set_(shard.clone())
-        own = sum(shard.numel() for shard in shards)
-        message = "the target is sharded over %d ranks, and each holds %.0f%% of its weights"
-        logging.getLogger(__name__).info(message, self._size, 100 * own / whole)
-        return probed_decoder(model, target.shape.rope.positions, target.name)
+        return self._sharded_decoder
 
     def start(self) -> None:
-        """Every rank must load the target at the same time."""
-        # The conversations go from host to host, so that exchanging them does not wait for a GPU.
+        """Form the groups and load the target, which all ranks must do at the same time."""
+        # With gloo the samples go from host to host, so exchanging them does not wait for a GPU.
         self._group, _ = torch.distributed.new_subgroups(
-            self._size, timeout=PATIENCE, backend="gloo"
+            self._group_size, timeout=RANK_TIMEOUT, backend="gloo"
         )
-        _ = self.decoder
+        with stage(f"loading a shard of {self._target.name}"):
+            self._sharded_decoder = load_sharded_decoder(
+                self._target, self.models.placement, self._group_size
+            )
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
-        return self._take_turns(list(samples)) or []
+        return self._run_requests(self._exchange_requests(list(samples)))
 
-    def join(self) -> None:
-        while self._take_turns(None) is not None:
-            pass
+    def help_other_ranks(self) -> None:
+        while True:
+            requests = self._exchange_requests(None)
+            if all(samples is None for samples in requests):
+                return
+            self._run_requests(requests)
 
-    def _take_turns(self, own: list[Sample] | None) -> list[Tensor] | None:
-        """A rank that has joined gives None. Return None if they all have."""
-        asked: list[Any] = [None] * self._size
-        torch.distributed.all_gather_object(asked, own, self._group)
-        kept = None
-        for rank, samples in enumerate(asked):
-            if samples is not None:
-                features = super().read_all(samples)
-                kept = features if rank == self._group.rank() else kept or []
-        return kept
+    def _exchange_requests(self, samples: list[Sample] | None) -> list[list[Sample] | None]:
+        """Return the samples that each rank of the group wants. A rank that only helps has None."""
+        requests: list[Any] = [None] * self._group_size
+        torch.distributed.all_gather_object(requests, samples, self._group)
+        return requests
+
+    def _run_requests(self, requests: list[list[Sample] | None]) -> list[Tensor]:
+        """Run the target on each rank's samples in turn, and return this rank's features."""
+        features_of_this_rank: list[Tensor] = []
+        for rank, samples in enumerate(requests):
+            if samples is None:
+                continue
+            features = super().read_all(samples)
+            if rank == self._group.rank():
+                features_of_this_rank = features
+        return features_of_this_rank

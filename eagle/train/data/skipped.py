@@ -1,21 +1,30 @@
-"""The rows of the training data that could not be used, each with its place and cause."""
+"""Keep a list of the rows of the data that could not be used."""
 
 import logging
 
-from eagle.train.data.corpus import LateAnswer
+from eagle.train.data.corpus import AnswerTooLate
 from eagle.utils.terminal import printable
 
-_SHOWN = 10
+MAX_LOGGED_ROWS = 10
+
+_log = logging.getLogger(__name__)
 
 
 class Skipped:
-    def __init__(self, shown: int = _SHOWN) -> None:
-        self.rows: list[str] = []
-        self.cut = 0  # The answers' tokens in the rows that --max-length ruled out.
-        self._shown = shown  # This many rows are also logged.
+    """The skipped rows, of which the first `max_logged` are also logged as warnings."""
 
-    def add(self, where: str, cause: object) -> None:
-        self.rows.append(printable(f"{where}: {cause}"))
-        self.cut += cause.cut if isinstance(cause, LateAnswer) else 0
-        if len(self.rows) <= self._shown:
-            logging.getLogger(__name__).warning("skipping %s", self.rows[-1])
+    def __init__(self, max_logged: int = MAX_LOGGED_ROWS) -> None:
+        self.rows: list[str] = []
+        """One line of text for each row, with its location and the cause."""
+        self.cut_tokens = 0
+        """The answer tokens of the rows that were skipped because of --max-length."""
+        self._max_logged = max_logged
+
+    def add(self, location: str, cause: object) -> None:
+        """Record a row. `cause` is an error or a text."""
+        row = printable(f"{location}: {cause}")
+        self.rows.append(row)
+        if isinstance(cause, AnswerTooLate):
+            self.cut_tokens += cause.cut_tokens
+        if len(self.rows) <= self._max_logged:
+            _log.warning("skipping %s", row)

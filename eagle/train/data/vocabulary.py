@@ -1,4 +1,8 @@
-"""The draft vocabulary, and the part of it that one step's softmax covers."""
+"""The draft vocabulary, and the part of it that one step's softmax covers.
+
+A head may draft only the commonest tokens, which makes its output layer cheaper. A draft id is a
+token's index in that smaller vocabulary, and a target id is its usual id.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,52 +12,70 @@ from torch import Tensor
 
 from eagle.train.data.corpus import MAX_HELD_OUT, Corpus, Sample
 
+_COMMON_SHARE = 0.75  # The commonest tokens fill this share of a step's sampled vocabulary.
+
 
 @dataclass(frozen=True)
 class TokenCounts:
-    conversations: Tensor  # [vocab] How many conversations use each token.
-    answers: int
-    total: int
+    """How common each token is in some samples, and how many tokens those have."""
+
+    samples_with_token: Tensor
+    """The number of samples in which each token occurs at least once: [vocab]."""
+    answer_tokens: int
+    total_tokens: int
 
     @staticmethod
-    def of(corpus: Iterable[Sample], vocab_size: int) -> "TokenCounts":
-        conversations = torch.zeros(vocab_size, dtype=torch.long)
-        answers = total = 0
-        for sample in corpus:
-            conversations[sample.tokens] += 1
-            answers += int(sample.answered.sum())
-            total += len(sample.tokens)
-        return TokenCounts(conversations, answers, total)
+    def of(samples: Iterable[Sample], vocab_size: int) -> "TokenCounts":
+        samples_with_token = torch.zeros(vocab_size, dtype=torch.long)
+        answer_tokens = 0
+        total_tokens = 0
+        for sample in samples:
+            samples_with_token[sample.tokens] += 1  # A repeated index still adds only 1.
+            answer_tokens += int(sample.answered.sum())
+            total_tokens += len(sample.tokens)
+        return TokenCounts(samples_with_token, answer_tokens, total_tokens)
 
 
 class DraftVocabulary:
+    """The tokens that a head can draft: `ids` if they are given, or else the `size` commonest."""
+
     def __init__(self, counts: TokenCounts, size: int, ids: Tensor | None = None) -> None:
-        """Take `ids`, or else the commonest tokens. A tie goes to the lower id."""
-        if ids is None:
-            ids = _ranked(counts.conversations)[:size].sort().values
-        self.ids = ids  # [size] The target id of each draft id, in ascending order.
-        self._ranked = _ranked(counts.conversations[ids])
+        self.ids = highest_ids(counts.samples_with_token, size) if ids is None else ids
+        """The target id of each draft id, in ascending order: [size]."""
+        self._commonest_first = _ranked(counts.samples_with_token[self.ids])  # These are draft ids.
 
     def coverage(self, corpus: Corpus) -> float:
-        """Return the share of the answers' tokens that can be drafted."""
-        written = torch.cat([each.tokens[each.answered] for each in corpus.spaced(MAX_HELD_OUT)])
-        return float(torch.isin(written, self.ids).float().mean())
+        """Estimate the share of the answers' tokens that can be drafted, from some samples."""
+        samples = corpus.spaced(MAX_HELD_OUT)
+        answer_tokens = torch.cat([sample.tokens[sample.answered] for sample in samples])
+        return float(torch.isin(answer_tokens, self.ids).float().mean())
 
     def sample(self, size: int, samples: Sequence[Sample], seed: int) -> Tensor | None:
-        """Return the commonest draft ids, a random draw of the rest, and those in `samples`.
+        """Return the draft ids that one step's softmax covers, sorted, or None for all of them.
 
-        None stands for all ids. The target and the head are both normalized over the result, so the
-        best head is the same as with the whole vocabulary.
+        They are the commonest ids and a random draw of the others, `size` in all, together with
+        the ids that occur in `samples`. The target and the head are both normalized over the
+        result, so the best head is the same as with the whole vocabulary.
         """
-        if not 0 < size < len(self.ids):
+        if size == 0 or size >= len(self.ids):
             return None
-        common, rest = self._ranked[: size * 3 // 4], self._ranked[size * 3 // 4 :]
-        order = torch.randperm(len(rest), generator=torch.Generator().manual_seed(seed))
-        present = torch.isin(self.ids, torch.cat([sample.tokens for sample in samples]))
-        return torch.cat(
-            [common, rest[order[: size - len(common)]], present.nonzero()[:, 0]]
-        ).unique()
+        num_common = int(size * _COMMON_SHARE)
+        common_ids = self._commonest_first[:num_common]
+        rare_ids = self._commonest_first[num_common:]
+
+        shuffled = torch.randperm(len(rare_ids), generator=torch.Generator().manual_seed(seed))
+        drawn_ids = rare_ids[shuffled[: size - num_common]]
+
+        step_tokens = torch.cat([sample.tokens for sample in samples])
+        occurring_ids = torch.isin(self.ids, step_tokens).nonzero()[:, 0]
+        return torch.cat([common_ids, drawn_ids, occurring_ids]).unique()
 
 
-def _ranked(counts: Tensor) -> Tensor:
-    return counts.argsort(descending=True, stable=True)
+def highest_ids(scores: Tensor, count: int) -> Tensor:
+    """Return the `count` ids that have the highest `scores` [vocab], in ascending order."""
+    return _ranked(scores)[:count].sort().values
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    """Return the indices of `scores` from the highest score down. A tie goes to the lower index."""
+    return scores.argsort(descending=True, stable=True)

@@ -1,10 +1,10 @@
-"""The conversations to write, and the interface of what answers them."""
+"""The conversations that are to be written, and the interface of whatever answers them."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import Any, Protocol
 
 from eagle.conversations.schema import DISTILLED_FORMAT_VERSION, Decoded
@@ -15,74 +15,116 @@ from eagle.train.data.earlier_formats import messages_of_format_1
 from eagle.train.data.skipped import Skipped
 from eagle.train.options import DistillOptions
 
-OWN_PROMPTS = 1000
+_DEFAULT_COUNT_WITHOUT_PROMPTS = 1000
 
 
 @dataclass(eq=False)
 class Job:
+    """One conversation to write. An `Answerer` fills in the fields from `answers` on."""
+
     id: int
-    where: str
-    script: Script  # If it has no messages, the target writes the prompt too.
-    asked: str | None = None  # A digest of the script, if the user gave it.
-    asked_in_format_1: str | None = None
+    """The conversation's number, from which its seeds are derived."""
+    location: str
+    """The file and line of its prompt, for messages."""
+    script: Script
+    """The user's side of the conversation. If it is empty, the target writes the prompt too."""
+    prompt_digest: str | None = None
+    """A hash of the user's prompt, by which a resumed run notices changed prompts."""
+    format_1_digest: str | None = None
+    """The same hash as files in format 1 computed it."""
     answers: list[Message] = field(default_factory=list)
-    decoded: list[Decoded] = field(default_factory=list)  # Of the first answers, or of all.
-    stop_reasons: list[str] = field(default_factory=list)  # One for each answer.
-    refusal: str | None = None  # Why it ended early. Any turns so far are kept.
+    decoded: list[Decoded] = field(default_factory=list)
+    """The token ids of each answer. The list ends early if a server gave no ids for an answer."""
+    stop_reasons: list[str] = field(default_factory=list)
+    """Why each answer ended."""
+    refusal: str | None = None
+    """Why the conversation ended before its last turn. The answers so far are kept."""
 
     def history(self) -> list[Message]:
         """Return the messages that prompt the next answer."""
         return self.script.history(self.answers)
 
     def template_fields(self) -> dict[str, Any]:
-        """Return the template's variables, as both a request and a stored line hold them."""
+        """Return the template's variables as the fields of a request, or of a stored line."""
         variables = dict(self.script.variables)
         tools = variables.pop("tools", None)
         fields = {"tools": tools, "chat_template_kwargs": variables}
         return {name: value for name, value in fields.items() if value}
 
     def record(self, made_with: dict[str, Any]) -> dict[str, Any]:
-        """Return the conversation up to its last answer, in the form that training reads."""
-        return {
+        """Return the output's line for this conversation, up to its last answer."""
+        *earlier_answers, last_answer = self.answers
+        record = {
             "format_version": DISTILLED_FORMAT_VERSION,
             "id": self.id,
-            "messages": [*self.script.history(self.answers[:-1]), self.answers[-1]],
+            "messages": [*self.script.history(earlier_answers), last_answer],
             **self.template_fields(),
-            "decoded": [each.model_dump(exclude_none=True) for each in self.decoded],
+            "decoded": [decoded.model_dump(exclude_none=True) for decoded in self.decoded],
             "stop_reason": self.stop_reasons[-1],
-            **({"ended_early": self.refusal} if self.refusal else {}),
-            "asked": self.asked,
-            "made_with": made_with,
         }
+        if self.refusal:
+            record["ended_early"] = self.refusal
+        return record | {"asked": self.prompt_digest, "made_with": made_with}
 
 
 class Answerer(Protocol):
-    made_with: dict[str, Any]  # All that decides the text. A resumed file must have the same.
+    """Writes the answers of conversations."""
 
-    def answer(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        """Work on many jobs at once, and yield each when it has ended, in their order."""
+    made_with: dict[str, Any]
+    """Every setting that decides the text. A file can be resumed only with the same settings."""
+
+    def answer(self, jobs: Iterator[Job], on_wait: Callable[[int], None]) -> Iterator[Job]:
+        """Work on many jobs at once, and yield the finished jobs in their original order.
+
+        `on_wait` is called often, with the number of finished jobs that have not been yielded yet.
+        """
+
+
+def count_jobs(options: DistillOptions) -> int | None:
+    """Return the number of conversations to write, or None if that is all of --prompts."""
+    if options.count:
+        return options.count
+    return _DEFAULT_COUNT_WITHOUT_PROMPTS if options.prompts is None else None
 
 
 def read_jobs(options: DistillOptions, skipped: Skipped) -> Iterator[Job]:
+    """Yield every job of a run, and add the prompts that cannot be used to `skipped`."""
     variables = template_variables(options.chat_template_kwargs)
     if options.prompts is None:
-        numbers = range(options.count or OWN_PROMPTS)
-        return (Job(n, f"conversation {n}", Script([], variables)) for n in numbers)
-
-    def given(prompts: str) -> Iterator[Job]:
-        rows = read_conversations(prompts, skipped, options.data_config, options.data_split)
-        for number, (where, conversation) in enumerate(rows):
-            if not (script := conversation.script).turns:
-                skipped.add(where, "preformatted or tokenized text has no prompt to answer again")
-                continue
-            before = messages_of_format_1(conversation)
-            before = [each for each in before if each["role"] in ("system", "user")]
-            asked = _digest(vars(script) if script.variables else script.messages)
-            script = replace(script, variables=script.variables | variables)
-            yield Job(number, where, script, asked, _digest(before))
-
-    return islice(given(options.prompts), options.count)
+        jobs = _jobs_without_prompts(variables)
+    else:
+        jobs = _jobs_from_prompts(options.prompts, options, variables, skipped)
+    return itertools.islice(jobs, count_jobs(options))
 
 
-def _digest(asked: object) -> str:
-    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:16]
+def _jobs_without_prompts(variables: dict[str, Any]) -> Iterator[Job]:
+    for number in itertools.count():
+        yield Job(number, f"conversation {number}", Script([], variables))
+
+
+def _jobs_from_prompts(
+    source: str, options: DistillOptions, variables: dict[str, Any], skipped: Skipped
+) -> Iterator[Job]:
+    rows = read_conversations(source, skipped, options.data_config, options.data_split)
+    for number, (location, conversation) in enumerate(rows):
+        script = conversation.script
+        if not script.turns:
+            skipped.add(location, "preformatted or tokenized text has no prompt to answer again")
+            continue
+
+        format_1_prompt = [
+            message
+            for message in messages_of_format_1(conversation)
+            if message["role"] in ("system", "user")
+        ]
+        yield Job(
+            id=number,
+            location=location,
+            script=replace(script, variables=script.variables | variables),
+            prompt_digest=_digest(vars(script) if script.variables else script.messages),
+            format_1_digest=_digest(format_1_prompt),
+        )
+
+
+def _digest(prompt: object) -> str:
+    return hashlib.sha256(json.dumps(prompt).encode()).hexdigest()[:16]

@@ -1,50 +1,57 @@
-"""Answer with the target in this process. It can also write the prompts, and keep its features."""
+"""Answer with the target in this process. It can also write the prompts, and keep its features.
+
+Each conversation is a generator, an `Asker`, that yields one request at a time and is sent the
+answer. `run_conversations` keeps a batch of those generators going on one engine.
+"""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from eagle.builder.method import Method
 from eagle.conversations.schema import Conversation, Decoded
 from eagle.conversations.script import Message, Script
 from eagle.core.noise import derive_seed
-from eagle.core.records import Request
+from eagle.core.records import Generation, Request
 from eagle.engine.conversations import Asker, run_conversations
 from eagle.errors import EagleError, require
 from eagle.heads.base import checked_taps
 from eagle.models.answer_reading import answer_parts, answer_text
 from eagle.models.loaded import Models
-from eagle.options import DraftOptions, SamplingParams, template_variables
+from eagle.options import DraftOptions, SamplingOptions, SamplingParams, template_variables
 from eagle.text.messages import Parts
 from eagle.text.tool_calls import tools_by_name
 from eagle.train.data.corpus import Sample
-from eagle.train.data.shards import SHARD_SAMPLES, Shards
-from eagle.train.data.source_masks import masker_for
+from eagle.train.data.per_answer_masks import masker_for
+from eagle.train.data.shards import SAMPLES_PER_SHARD, Shards
 from eagle.train.distilling.jobs import Job
 from eagle.train.options import DistillOptions
 
-_ATTEMPTS = 5  # The target gets this many tries to write a prompt that is not empty.
-_WITH_A_THOUGHT = 32_768  # The default limit of an answer, if the target thinks first.
+_PROMPT_ATTEMPTS = 5  # The target gets this many tries to write a prompt that is not empty.
+_MAX_NEW_TOKENS_WITH_THOUGHT = 32_768  # This is the default limit if the target thinks first.
 _PREFILL_ONLY = SamplingParams(max_new_tokens=1)
 
 
 class LocalAnswerer:
-    def __init__(self, models: Models, options: DistillOptions, begun: dict[str, Any]) -> None:
-        """`begun` is what the output's first conversation was made with, if it has one."""
-        self._models, self._options, self._chat = models, options, models.target.chat
+    """The `Answerer` that decodes with a loaded target, and with no drafter.
+
+    `earlier_settings` is the `made_with` of the output's first conversation, if it has one.
+    """
+
+    def __init__(
+        self, models: Models, options: DistillOptions, earlier_settings: dict[str, Any]
+    ) -> None:
+        self._models = models
+        self._options = options
+        self._chat = models.target.chat
         self._chat.require_template()
-        sampling = models.as_begun(options.sampling, options.output)
-        variables = template_variables(options.chat_template_kwargs)
-        if not options.limit_is_given and self._chat.marks_with(variables).thought_closing:
-            sampling = replace(
-                sampling, max_new_tokens=begun.get("max_new_tokens", _WITH_A_THOUGHT)
-            )
+
+        sampling = self._choose_sampling(earlier_settings)
         self._method = Method(models, DraftOptions(drafter="none"), sampling)
         self.made_with = {
             **models.identity,
@@ -53,63 +60,74 @@ class LocalAnswerer:
             "max_prompt_tokens": options.max_prompt_tokens,
             "chat_template_kwargs": options.variables_text,
         }
+
+        # With --feature-dir, the features are stored too, so that training need not run the target.
         self._shards: Shards | None = None
         self._taps: Sequence[int] | None = None
-        if folder := options.feature_dir:  # Training then need not run the target.
+        folder = options.feature_dir
+        if folder:
             require(folder.is_dir() or not folder.exists(), f"--feature-dir {folder} is a file")
             self._taps = checked_taps(options.taps, models.target.shape.layers)
             self._shards = Shards(folder, models.identity, options.taps, options.feature_dtype)
-        self._ended: dict[Job, list[tuple[Sample, Tensor]]] = {}  # Each has its features.
 
-    def answer(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        rows, started = self._options.batch_size, deque[Job]()
+        # These jobs have started and have not been yielded yet. The oldest comes first.
+        self._open_jobs = deque[Job]()
+        # This holds those of them that have finished, each with the features that it captured.
+        self._finished_jobs: dict[Job, list[tuple[Sample, Tensor]]] = {}
 
-        def conversations() -> Iterator[Asker]:
-            for job in jobs:
-                started.append(job)
-                yield self._converse(job)
+    def answer(self, jobs: Iterator[Job], on_wait: Callable[[int], None]) -> Iterator[Job]:
+        """Yield the finished jobs in groups, each after the shard of its features is written."""
+        batch_size = self._options.batch_size
+        engine = self._method.new_engine(batch_size, taps=self._taps)
+        conversations = (self._start(job) for job in jobs)
+        for _ in run_conversations(engine, conversations, batch_size):
+            on_wait(len(self._finished_jobs))
+            while self._oldest_group_is_finished():
+                yield from self._close_oldest_group()
+        while self._open_jobs:
+            yield from self._close_oldest_group()
 
-        def flush() -> list[Job]:
-            ended = [started.popleft() for _ in range(min(SHARD_SAMPLES, len(started)))]
-            captured = [each for job in ended for each in self._ended.pop(job)]
-            if self._shards and captured:
-                self._shards.write(captured)
-            return ended
+    def _choose_sampling(self, earlier_settings: dict[str, Any]) -> SamplingOptions:
+        """Return the sampling options, with a higher default limit for a target that thinks."""
+        options = self._options
+        sampling = self._models.as_begun(options.sampling, options.output)
+        variables = template_variables(options.chat_template_kwargs)
+        if options.limit_is_given or not self._chat.marks_with(variables).thought_closing:
+            return sampling
+        # A resumed file keeps the limit that it began with.
+        limit = earlier_settings.get("max_new_tokens", _MAX_NEW_TOKENS_WITH_THOUGHT)
+        return replace(sampling, max_new_tokens=limit)
 
-        engine = self._method.new_engine(rows, taps=self._taps)
-        for _ in run_conversations(engine, conversations(), rows):
-            while (
-                sum(job in self._ended for job in islice(started, SHARD_SAMPLES)) == SHARD_SAMPLES
-            ):
-                yield from flush()
-        while started:
-            yield from flush()
+    def _start(self, job: Job) -> Asker:
+        self._open_jobs.append(job)
+        return self._converse(job)
 
-    def _write_prompt(self, job: Job) -> Asker:
-        """Have the target continue an empty user turn, which makes it write a question."""
-        opening, closing = self._user_turn
-        stop, most = (closing,) if closing else (), self._options.max_prompt_tokens
-        sampling = SamplingParams(most, temperature=1.0, top_p=0.95, stop=stop)
-        for attempt in range(_ATTEMPTS):
-            seed = derive_seed(self._method.sampling.seed, job.id, "prompt", attempt)
-            written = yield Request(opening, replace(sampling, seed=seed), continues=False)
-            if text := answer_text(self._chat, written).strip():
-                job.script = replace(job.script, messages=Script.of([text]).messages)
-                return
-        job.refusal = "the target wrote only empty prompts; give --prompts"
+    def _oldest_group_is_finished(self) -> bool:
+        if len(self._open_jobs) < SAMPLES_PER_SHARD:
+            return False
+        return all(job in self._finished_jobs for job in islice(self._open_jobs, SAMPLES_PER_SHARD))
 
-    @cached_property
-    def _user_turn(self) -> tuple[list[int], str]:
-        return self._chat.user_turn()
+    def _close_oldest_group(self) -> list[Job]:
+        """Write the features of the oldest open jobs as one shard, and return those jobs."""
+        group_size = min(SAMPLES_PER_SHARD, len(self._open_jobs))
+        group = [self._open_jobs.popleft() for _ in range(group_size)]
+        captured = []
+        for job in group:
+            captured += self._finished_jobs.pop(job)
+        if self._shards and captured:
+            self._shards.write(captured)
+        return group
 
     def _converse(self, job: Job) -> Asker:
-        if not job.asked:
+        """Ask for a job's prompt if it has none, then for each answer, and then for features."""
+        if job.prompt_digest is None:
             yield from self._write_prompt(job)
-        method, captured = self._method, list[tuple[Sample, Tensor]]()
+
+        method = self._method
         for _ in job.script.turns:
             history = job.history()
+            seed = derive_seed(method.sampling.seed, job.id, len(history))
             try:
-                seed = derive_seed(method.sampling.seed, job.id, len(history))
                 prompt = self._chat.prompt(history, job.script.variables)
                 request = method.request(prompt, seed=seed)
             except EagleError as error:
@@ -118,45 +136,79 @@ class LocalAnswerer:
             if not method.sampling.json_schema:
                 request = replace(request, tools=tools_by_name(job.script.variables.get("tools")))
             answer = yield request
-            stop_reason = str(answer.stop_reason)
-            job.stop_reasons.append(stop_reason)
-            job.answers.append(_stored_message(answer_parts(self._chat, answer), len(history)))
-            # Under a JSON schema the request goes on to the content, and that text is the answer's.
-            token_ids = request.prompt[len(prompt) :] + answer.tokens
-            prompt_ids = request.prompt if request.inputs else None
-            job.decoded.append(
-                Decoded(token_ids=token_ids, stop_reason=stop_reason, prompt_ids=prompt_ids)
-            )
+            self._record_answer(job, request, answer, len(prompt), position=len(history))
+
+        captured: list[tuple[Sample, Tensor]] = []
         if self._shards and job.answers:
-            yield from self._capture(job, self._shards, captured)
-        self._ended[job] = captured
+            yield from self._capture_features(job, self._shards, captured)
+        self._finished_jobs[job] = captured
 
-    def _capture(self, job: Job, shards: Shards, captured: list[tuple[Sample, Tensor]]) -> Asker:
-        """Take the features of each sequence that training will read.
+    def _record_answer(
+        self, job: Job, request: Request, answer: Generation, prompt_length: int, *, position: int
+    ) -> None:
+        """Add an answer to `job`. `position` is its index among the conversation's messages."""
+        stop_reason = str(answer.stop_reason)
+        job.stop_reasons.append(stop_reason)
+        job.answers.append(_as_message(answer_parts(self._chat, answer), position))
 
-        The last one comes first, because the engine's pool holds all but its last token.
-        """
-        context = self._models.stops.context_for(self._method.sampling)
-        stored = Conversation.model_validate(job.record(self.made_with))
-        sequences = masker_for(self._models.target, context).sequences(stored)
-        for tokens, answered, inputs in reversed(sequences):
-            if len(tokens) < context:
-                read = yield Request(tokens, _PREFILL_ONLY, inputs=inputs)
-                sample = Sample(
-                    job.where, torch.tensor(tokens), torch.tensor(answered), inputs=inputs
-                )
-                captured.append((sample, shards.narrowed(read.features, sample)))
+        # Under a JSON schema, the request's prompt runs on past any thought to the content. Those
+        # added tokens are stored as the start of the answer.
+        added_tokens = request.prompt[prompt_length:]
+        decoded = Decoded(
+            token_ids=added_tokens + answer.tokens,
+            stop_reason=stop_reason,
+            prompt_ids=request.prompt if request.inputs else None,
+        )
+        job.decoded.append(decoded)
+
+    def _write_prompt(self, job: Job) -> Asker:
+        """Have the target continue an empty user turn, which makes it write a question."""
+        opening_tokens, closing_text = self._user_turn
+        sampling = SamplingParams(
+            max_new_tokens=self._options.max_prompt_tokens,
+            temperature=1.0,
+            top_p=0.95,
+            stop=(closing_text,) if closing_text else (),
+        )
+        for attempt in range(_PROMPT_ATTEMPTS):
+            seed = derive_seed(self._method.sampling.seed, job.id, "prompt", attempt)
+            written = yield Request(opening_tokens, replace(sampling, seed=seed), continues=False)
+            question = answer_text(self._chat, written).strip()
+            if question:
+                job.script = replace(job.script, messages=Script.of([question]).messages)
+                return
+        job.refusal = "the target wrote only empty prompts; give --prompts"
+
+    @cached_property
+    def _user_turn(self) -> tuple[list[int], str]:
+        return self._chat.user_turn()
+
+    def _capture_features(
+        self, job: Job, shards: Shards, captured: list[tuple[Sample, Tensor]]
+    ) -> Asker:
+        """Prefill each sequence that training will read, and add its features to `captured`."""
+        context_length = self._models.stops.context_for(self._method.sampling)
+        conversation = Conversation.model_validate(job.record(self.made_with))
+        sequences = masker_for(self._models.target, context_length).sequences(conversation)
+
+        # The last sequence goes first, while the engine's cache still holds nearly all of it.
+        for sequence in reversed(sequences):
+            if len(sequence.tokens) >= context_length:
+                continue
+            prefilled = yield Request(sequence.tokens, _PREFILL_ONLY, inputs=sequence.inputs)
+            sample = sequence.as_sample(job.location)
+            captured.append((sample, shards.in_stored_type(prefilled.features, sample)))
 
 
-def _stored_message(parts: Parts, place: int) -> Message:
-    """Return an answer as a server would give it. `place` is its number in the conversation."""
+def _as_message(parts: Parts, position: int) -> Message:
+    """Return an answer as a server would give it. Its `position` makes its calls' ids unique."""
     message: Message = {"role": "assistant", "content": parts.content.strip()}
     if parts.thought:
         message["reasoning_content"] = parts.thought
     if parts.calls:
         # Some templates insist on an id of nine letters and digits.
         message["tool_calls"] = [
-            {"id": f"c{place:04}n{number:03}", "type": "function", "function": call._asdict()}
+            {"id": f"c{position:04}n{number:03}", "type": "function", "function": call._asdict()}
             for number, call in enumerate(parts.calls)
         ]
     return message

@@ -7,55 +7,68 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from eagle.train.data.skipped import Skipped
+from eagle.train.data.skipped import MAX_LOGGED_ROWS, Skipped
 from eagle.utils.files import atomic
 from eagle.utils.terminal import printable
 
-_SHOWN = 10
 _log = logging.getLogger(__name__)
 
 
 class Counts(NamedTuple):
-    written: int  # All the conversations that the file now holds.
-    skipped: int  # The rows of the prompts that gave no conversation.
-    unfinished: int  # The written conversations that lack their later turns.
-    unanswered_turns: int  # The turns that those lack.
+    """The summary of an output file after a run."""
+
+    written: int
+    """All the conversations that the file holds."""
+    skipped: int
+    """The rows of the prompts that gave no conversation."""
+    unfinished: int
+    """The written conversations that lack their later turns."""
+    unanswered_turns: int
+    """The turns that the unfinished conversations lack."""
 
 
 class Omissions:
+    """Collects the skipped prompts and the unfinished conversations of one run.
+
+    Every rank reads all of the prompts, so all ranks but one set `is_quiet` and log nothing.
+    """
+
     def __init__(self, *, is_quiet: bool) -> None:
-        """Every rank reads all of the prompts, so all ranks but one must be quiet."""
-        self._shown = 0 if is_quiet else _SHOWN
-        self.skipped = Skipped(self._shown)
-        self._unfinished: list[str] = []
+        self._max_logged = 0 if is_quiet else MAX_LOGGED_ROWS
+        self.skipped = Skipped(self._max_logged)
+        self._unfinished_rows: list[str] = []
         self._unanswered_turns = 0
 
-    def note_turns(self, where: str, *, answered: int, asked: int, cause: str | None) -> None:
-        """Take note of a written conversation, if it has fewer answers than its prompt asks for."""
-        if answered >= asked:
+    def note_turns(
+        self, location: str, *, num_answers: int, num_turns: int, cause: str | None
+    ) -> None:
+        """Record a written conversation as unfinished, if it has fewer answers than turns."""
+        if num_answers >= num_turns:
             return
-        row = printable(f"{where}: only {answered} of its {asked} turns were answered: {cause}")
-        self._unfinished.append(row)
-        self._unanswered_turns += asked - answered
-        if len(self._unfinished) <= self._shown:
+        row = printable(
+            f"{location}: only {num_answers} of its {num_turns} turns were answered: {cause}"
+        )
+        self._unfinished_rows.append(row)
+        self._unanswered_turns += num_turns - num_answers
+        if len(self._unfinished_rows) <= self._max_logged:
             _log.warning("%s", row)
 
-    def counts(self, written: int) -> Counts:
+    def counts(self, num_written: int) -> Counts:
         return Counts(
-            written=written,
+            written=num_written,
             skipped=len(self.skipped.rows),
-            unfinished=len(self._unfinished),
+            unfinished=len(self._unfinished_rows),
             unanswered_turns=self._unanswered_turns,
         )
 
     def save_beside(self, output: Path) -> None:
-        """Write the whole list, in place of that of an earlier run."""
+        """Write every omission to OUTPUT.skipped.txt, which replaces the list of an earlier run."""
         path = output.with_name(f"{output.name}.skipped.txt")
-        rows = [*self.skipped.rows, *self._unfinished]
+        rows = [*self.skipped.rows, *self._unfinished_rows]
         if not rows:
             path.unlink(missing_ok=True)
             return
+        listing = "".join(f"{row}\n" for row in rows)
         with atomic(path) as scratch:
-            listing = "".join(f"{row}\n" for row in rows)
             scratch.write_text(listing, encoding="utf-8", errors="backslashreplace")
         _log.warning("%s names every prompt that was not answered in full", path)

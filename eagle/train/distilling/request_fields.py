@@ -15,7 +15,7 @@ from eagle.train.options import DistillOptions
 
 Fields = dict[str, Any]
 
-# With these values, a field changes nothing.
+# With these values, each field is turned off.
 NEUTRAL_FIELDS: Fields = {
     "top_k": -1,  # vLLM also takes 0, but SGLang does not.
     "min_p": 0.0,
@@ -29,7 +29,7 @@ NEUTRAL_FIELDS: Fields = {
     "bad_words": [],
     "logit_bias": {},
 }
-# Each of these options is sent as it is, under the name that it has in a request.
+# These options are sent unchanged. This table gives the name that each has in a request.
 _FIELD_OF_OPTION = {
     "sample_top_k": "top_k",
     "min_p": "min_p",
@@ -41,8 +41,9 @@ _FIELD_OF_OPTION = {
     "stop_token_ids": "stop_token_ids",
     "bad_words": "bad_words",
 }
-# Each turn has a seed of its own. No generation config is read, whatever that option says.
-_NOT_SENT_AS_THEY_ARE = (
+# `chosen_fields` converts the first five of these options one by one. The seed is derived anew for
+# each turn, and --generation-config has no effect with a server.
+_SPECIAL_OPTIONS = (
     "max_new_tokens",
     "temperature",
     "top_p",
@@ -54,14 +55,16 @@ _NOT_SENT_AS_THEY_ARE = (
 
 
 def chosen_fields(options: DistillOptions) -> Fields:
-    """Return the fields for the options that are on. A server must accept all of them."""
+    """Return the fields for the sampling options in use. The server must accept all of them."""
     sampling = options.sampling
     defaults = asdict(SamplingOptions())
     fields: Fields = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+
     for name, value in asdict(sampling).items():
-        if value != defaults[name] and name not in _NOT_SENT_AS_THEY_ARE:
+        if value != defaults[name] and name not in _SPECIAL_OPTIONS:
             require(name in _FIELD_OF_OPTION, f"{flag(name)} cannot be sent to a --server")
             fields[_FIELD_OF_OPTION[name]] = value
+
     if options.limit_is_given:
         fields["max_tokens"] = sampling.max_new_tokens
     if sampling.logit_bias:

@@ -1,4 +1,4 @@
-"""The DeepSpeed back end: ZeRO-1 and 2 on GPUs or CPU ranks, on one node or many."""
+"""Train a head with DeepSpeed's ZeRO-1 or ZeRO-2, on GPUs or CPU ranks, on one node or many."""
 
 import os
 import shutil
@@ -13,113 +13,138 @@ from torch import Tensor
 
 from eagle.errors import EagleError, import_extra, require
 from eagle.models.devices import find_device
+from eagle.train import schedule
 from eagle.train.data.batches import TrainingBatch
-from eagle.train.data.sharded_features import PATIENCE
+from eagle.train.data.sharded_features import RANK_TIMEOUT
+from eagle.train.metrics import Metrics
 from eagle.train.objective import Objective
-from eagle.train.optimizers.deepspeed_config import adam_extras, engine_config, read_config
+from eagle.train.optimizers.checksums import require_undamaged
+from eagle.train.optimizers.deepspeed_config import (
+    adam_extras,
+    engine_config,
+    precision_of,
+    read_config,
+    zero_stage,
+)
 from eagle.train.optimizers.deepspeed_schedule import deepspeed_schedule
-from eagle.train.optimizers.pytorch import adamw, require_whole, set_rate, split_parameters
+from eagle.train.optimizers.parameter_groups import group_parameters, make_adamw, set_learning_rate
 from eagle.train.options import Hyperparameters, TrainOptions
-from eagle.train.schedule import RateSchedule, learning_rate
+from eagle.train.schedule import RateSchedule
 from eagle.utils.ports import free_port
 
-_FOLDER = "deepspeed"
+# DeepSpeed writes each state to `deepspeed/TAG/`, beside the checkpoint file, which stores the tag.
+_STATES_FOLDER = "deepspeed"
+_TAG_KEY = "deepspeed"
 
 
 class DeepSpeedOptimizer:
+    """The `HeadOptimizer` that runs AdamW inside DeepSpeed's engine.
+
+    Creating it joins this process to the other ranks, and chooses this rank's `device`.
+    """
+
     def __init__(self, options: TrainOptions) -> None:
         require(
             options.training.optimizer != "muon",
             "ZeRO cuts matrices into pieces, which Muon cannot work on; use --optimizer adamw",
         )
         self.device = find_device(options.target.device)
-        if "RANK" not in os.environ:  # Without a launcher, this process is the only rank.
-            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
-            os.environ.update(alone, MASTER_PORT=str(free_port()))
+        if "RANK" not in os.environ:
+            _become_the_only_rank()
         elif self.device.type == "cuda":
             self.device = find_device(f"cuda:{os.environ['LOCAL_RANK']}")
+
         bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        config = read_config(options.deepspeed_config)
-        self._config = engine_config(config, options.training, self.device.type, bf16)
-        self._adam = adam_extras(config)
-        section = config.get("scheduler", {})
-        self.scheduler = section.get("params", {}) if section.get("type") else None
+        user_config = read_config(options.deepspeed_config)
+        self._config = engine_config(user_config, options.training, self.device.type, bf16)
+        self._adam_extras = adam_extras(user_config)
+        scheduler_section = user_config.get("scheduler", {})
+        self.scheduler: dict[str, Any] | None = None
+        if scheduler_section.get("type"):
+            self.scheduler = scheduler_section.get("params", {})
+        self.name = f"DeepSpeed ZeRO-{zero_stage(self._config)} {precision_of(self._config)}"
+
         self._deepspeed = self._import_deepspeed()
-        self._deepspeed.init_distributed(timeout=PATIENCE)
-        self.rank, self.ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        precision = next(
-            (name for name in ("fp16", "bf16") if self._config[name]["enabled"]), "fp32"
-        )
-        self.name = (
-            f"DeepSpeed ZeRO-{self._config['zero_optimization'].get('stage', 0)} {precision}"
-        )
+        self._deepspeed.init_distributed(timeout=RANK_TIMEOUT)
+        self.rank = torch.distributed.get_rank()
+        self.ranks = torch.distributed.get_world_size()
 
-    def schedule(self, settings: Hyperparameters, steps: int) -> RateSchedule:
+    def schedule(self, settings: Hyperparameters, total_steps: int) -> RateSchedule:
         if self.scheduler is None:
-            return lambda step: learning_rate(settings, step, steps)
-        return deepspeed_schedule(self.scheduler, settings, steps)
+            return lambda step: schedule.learning_rate(settings, step, total_steps)
+        return deepspeed_schedule(self.scheduler, settings, total_steps)
 
-    def prepare(self, folder: Path, state: dict[str, Any]) -> None:
-        """ZeRO's pieces fit one number of ranks. DeepSpeed's universal checkpoint fits any."""
-        stored = folder / _FOLDER / state[_FOLDER]
-        require(stored.is_dir(), f"{stored} is missing, so the run cannot resume")
-        for file in sorted(stored.glob("*.pt"))[self.rank :: self.ranks]:
-            require_whole(file)
-        if state["identity"]["ranks"] == self.ranks or not any(stored.glob("*optim_states.pt")):
+    def prepare_checkpoint(self, folder: Path, state: dict[str, Any]) -> None:
+        """Check the saved files, and convert them if the number of ranks has changed.
+
+        ZeRO saves a piece of the optimizer's state for each rank. DeepSpeed's universal checkpoint
+        joins those pieces, so that any number of ranks can load them.
+        """
+        saved = folder / _STATES_FOLDER / state[_TAG_KEY]
+        require(saved.is_dir(), f"{saved} is missing, so the run cannot resume")
+        for file in sorted(saved.glob("*.pt"))[self.rank :: self.ranks]:
+            require_undamaged(file)
+
+        has_zero_pieces = any(saved.glob("*optim_states.pt"))
+        if state["identity"]["ranks"] == self.ranks or not has_zero_pieces:
             return
-        universal = stored.with_name(f"{stored.name}-universal")
+
+        universal = saved.with_name(f"{saved.name}-universal")
         if self.rank == 0:
-            _convert(stored, universal)
+            _convert_to_universal(saved, universal)
         torch.distributed.barrier()
-        state[_FOLDER] = universal.name
+        state[_TAG_KEY] = universal.name
         self._config["checkpoint"] = self._config.get("checkpoint", {}) | {"load_universal": True}
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
-        optimizer = adamw(*split_parameters(objective), settings)
-        for group in optimizer.param_groups:
-            group.update(self._adam)
+        adamw = make_adamw(group_parameters(objective), settings)
+        for group in adamw.param_groups:
+            group.update(self._adam_extras)
+
         self._config["gradient_accumulation_steps"] = settings.gradient_accumulation_steps
         try:
             self.engine = self._deepspeed.initialize(
-                model=objective, optimizer=optimizer, config=self._config
+                model=objective, optimizer=adamw, config=self._config
             )[0]
         except (AssertionError, ValueError) as error:  # DeepSpeed refuses a config with these.
             raise EagleError(f"DeepSpeed refuses this config: {error}") from None
-        # DeepSpeed averages over ranks and forward passes. This undoes that, because the batches'
-        # weights already add up to 1.
-        self._parts = self.ranks * settings.gradient_accumulation_steps
+        self._passes_per_step = self.ranks * settings.gradient_accumulation_steps
 
-    def step(self, batches: Iterable[TrainingBatch], rate: float) -> Tensor:
-        set_rate(self.engine.optimizer, rate)
-        parts = []
+    def step(self, batches: Iterable[TrainingBatch], learning_rate: float) -> list[Metrics]:
+        set_learning_rate(self.engine.optimizer, learning_rate)
+        batch_metrics = []
         for batch in batches:
-            loss, sums = self.engine(batch)
-            self.engine.backward(loss * self._parts)
-            self.engine.step()  # DeepSpeed counts the calls, and updates after the last one.
-            parts.append(sums)
-        return torch.stack(parts).sum(0)
+            loss, metrics = self.engine(batch)
+            # DeepSpeed averages the gradient over all ranks' passes. The factor turns that into a
+            # sum, because the weights of a step's batches already add up to 1.
+            self.engine.backward(loss * self._passes_per_step)
+            self.engine.step()  # DeepSpeed counts these calls, and updates only in the last one.
+            batch_metrics.append(metrics)
+        return batch_metrics
 
-    def total(self, values: Tensor) -> Tensor:
-        values = values.to(self.device, copy=True)
-        torch.distributed.all_reduce(values)
-        return values
+    def all_reduce(self, values: Tensor) -> Tensor:
+        total = values.to(self.device, copy=True)
+        torch.distributed.all_reduce(total)
+        return total
 
     def save(self, folder: Path, step: int) -> dict[str, Any]:
         tag = f"step-{step}"
-        self.engine.save_checkpoint(str(folder / _FOLDER), tag, save_latest=False)
+        self.engine.save_checkpoint(str(folder / _STATES_FOLDER), tag, save_latest=False)
         torch.distributed.barrier()
-        return {_FOLDER: tag}
+        return {_TAG_KEY: tag}
 
-    def tidy(self, folder: Path, state: dict[str, Any]) -> None:
+    def remove_older_states(self, folder: Path, state: dict[str, Any]) -> None:
         if self.rank == 0:
-            for old in (folder / _FOLDER).glob("step-*"):
-                if old.name != state[_FOLDER]:
-                    shutil.rmtree(old)
+            for saved in (folder / _STATES_FOLDER).glob("step-*"):
+                if saved.name != state[_TAG_KEY]:
+                    shutil.rmtree(saved)
         torch.distributed.barrier()
 
     def load(self, folder: Path, state: dict[str, Any]) -> None:
-        loaded, _ = self.engine.load_checkpoint(str(folder / _FOLDER), state[_FOLDER])
-        require(loaded, f"{folder / _FOLDER / state[_FOLDER]} is missing, so the run cannot resume")
+        states_folder = folder / _STATES_FOLDER
+        tag = state[_TAG_KEY]
+        loaded_path, _ = self.engine.load_checkpoint(str(states_folder), tag)
+        require(loaded_path, f"{states_folder / tag} is missing, so the run cannot resume")
 
     def _import_deepspeed(self) -> Any:
         if self.device.type == "cuda":
@@ -135,15 +160,27 @@ class DeepSpeedOptimizer:
         return deepspeed
 
 
-def _convert(stored: Path, universal: Path) -> None:
+def _become_the_only_rank() -> None:
+    """Set the variables that a launcher would set, for a run in this process alone."""
+    os.environ.update(
+        RANK="0",
+        LOCAL_RANK="0",
+        WORLD_SIZE="1",
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(free_port()),
+    )
+
+
+def _convert_to_universal(saved: Path, universal: Path) -> None:
+    """Run DeepSpeed's script that turns the folder `saved` into a universal checkpoint."""
     shutil.rmtree(universal, ignore_errors=True)
-    command = [
-        sys.executable,
-        "-m",
-        "deepspeed.checkpoint.ds_to_universal",
-        "--inject_missing_state",
-    ]
-    command += ["--input_folder", str(stored), "--output_folder", str(universal)]
+    command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal"]
+    command += ["--inject_missing_state"]
+    command += ["--input_folder", str(saved), "--output_folder", str(universal)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    cause = result.stderr.strip().rpartition("\n")[2]
-    require(not result.returncode, f"DeepSpeed cannot convert {stored} for other ranks: {cause}")
+
+    last_error_line = result.stderr.strip().rpartition("\n")[2]
+    require(
+        result.returncode == 0,
+        f"DeepSpeed cannot convert {saved} for other ranks: {last_error_line}",
+    )

@@ -1,111 +1,106 @@
 """Convert between a DeepSpeed config and the training options.
 
-The training loop makes the optimizer. Both back ends therefore train alike, and DeepSpeed never
-compiles one.
+`with_config` reads the user's config into the hyperparameters, and `engine_config` writes the one
+that DeepSpeed gets. The latter has no optimizer and no scheduler, because the training loop makes
+those itself. A head therefore trains alike with and without DeepSpeed, and DeepSpeed never has to
+compile an optimizer.
 """
 
 import logging
 import os
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from eagle.errors import require, some_of
-from eagle.train.optimizers.deepspeed_schedule import SCHEDULERS
+from eagle.errors import EagleError, require, some_of
+from eagle.train.optimizers.deepspeed_schedule import SCHEDULER_OF_SCHEDULE
 from eagle.train.options import Hyperparameters
 from eagle.utils.records import read_json, validate
 
 Config = dict[str, Any]
-_DEFAULT: Config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2}}
-_SCHEDULES = {theirs: ours for ours, theirs in SCHEDULERS.items()}
-# Of the optimizer's params, the first four are applied. The rest only choose an implementation.
-_ADAM_KEYS = {"lr", "betas", "weight_decay", "eps", "torch_adam", "fused", "foreach"}
-_ADAM_DEFAULTS = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
-_log = logging.getLogger(__name__)
+
+_DEFAULT_CONFIG: Config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2}}
 _SECTIONS = ("optimizer", "scheduler", "zero_optimization", "fp16", "bf16")
+_KEYS_THAT_THE_LOOP_APPLIES = ("optimizer", "scheduler", "train_batch_size")
+_SCHEDULE_OF_SCHEDULER = {name: schedule for schedule, name in SCHEDULER_OF_SCHEDULE.items()}
+
+_APPLIED_ADAM_PARAMS = {"lr", "betas", "weight_decay", "eps"}
+# These params only choose an implementation, so ignoring them does not change the result.
+_IMPLEMENTATION_PARAMS = {"torch_adam", "fused", "foreach"}
+# With these values, DeepSpeed's Adam is the plain AdamW that training uses.
+_PLAIN_ADAMW_PARAMS = {"adam_w_mode": True, "bias_correction": True, "amsgrad": False}
+_DEFAULT_ADAM_EPS = 1e-8
+
+# DeepSpeed's default buckets take 2 GB each, which is far more than a head needs.
+_BUCKET_SIZES = {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
+
+_log = logging.getLogger(__name__)
 
 
 def read_config(path: Path | None) -> Config:
-    config = _DEFAULT if path is None else read_json(path)
+    """Read a DeepSpeed config and check its form. Without a path, return the default config."""
+    config = _DEFAULT_CONFIG if path is None else read_json(path)
     require(isinstance(config, dict), f"{path} must hold a JSON object")
+
     for name in _SECTIONS:
         section = config.get(name, {})
-        fits = isinstance(section, dict) and isinstance(section.get("params", {}), dict)
-        require(fits, f"{path}: {name} and its params must be objects")
-    stage = config.get("zero_optimization", {}).get("stage", 0)
+        is_object = isinstance(section, dict) and isinstance(section.get("params", {}), dict)
+        require(is_object, f"{path}: {name} and its params must be objects")
+
+    stage = zero_stage(config)
     require(stage in (0, 1, 2, 3), f"{path}: the ZeRO stage must be 0, 1, 2 or 3, not {stage!r}")
+
     for name in ("fp16", "bf16"):
-        known = _enabled(config, name) in ("true", "false", "auto")
-        require(known, f'{path}: {name}.enabled must be true, false or "auto"')
+        is_valid = _enabled_as_text(config, name) in ("true", "false", "auto")
+        require(is_valid, f'{path}: {name}.enabled must be true, false or "auto"')
     return dict(config)
 
 
+def zero_stage(config: Config) -> int:
+    return config.get("zero_optimization", {}).get("stage", 0)
+
+
+def precision_of(config: Config) -> str:
+    """Return "fp16", "bf16" or "fp32": the type in which a result of `engine_config` trains."""
+    for name in ("fp16", "bf16"):
+        if config[name]["enabled"]:
+            return name
+    return "fp32"
+
+
 def with_config(settings: Hyperparameters, path: Path) -> Hyperparameters:
-    """Apply the values that the config gives. The value "auto" leaves a setting unchanged."""
+    """Return `settings` with the values that the config at `path` gives, except for "auto"."""
     config = read_config(path)
-    optimizer, scheduler = config.get("optimizer", {}), config.get("scheduler", {})
-    kind, schedule = str(optimizer.get("type", "AdamW")), scheduler.get("type")
-    require(kind.lower() in ("adam", "adamw"), f"{path}: the optimizer must be AdamW, not {kind}")
-    require(
-        schedule in (None, *_SCHEDULES),
-        f"{path}: the scheduler must be one of {', '.join(_SCHEDULES)}, not {schedule}",
-    )
-    adam, rates = optimizer.get("params", {}), scheduler.get("params", {})
-    given = {
-        "optimizer": "adamw" if optimizer else None,
-        "batch_size": config.get("train_micro_batch_size_per_gpu"),
-        "gradient_accumulation_steps": config.get("gradient_accumulation_steps"),
-        "max_grad_norm": config.get("gradient_clipping"),
-        "lr": rates.get("warmup_max_lr", adam.get("lr")),  # A schedule's rate comes first.
-        "lr_schedule": schedule and _SCHEDULES[schedule],
-        "warmup_steps": rates.get("warmup_num_steps"),
-        "betas": adam.get("betas"),
-        "weight_decay": adam.get("weight_decay"),
-    }
-    given = {name: value for name, value in given.items() if value not in (None, "auto")}
-    adapter = TypeAdapter(Hyperparameters)
-    settings = validate(adapter, asdict(settings) | given, str(path))
-    if (whole := config.get("train_batch_size", "auto")) == "auto":
+    configured = _hyperparameters_in(config, path)
+    settings = _with_values(settings, configured, path)
+
+    global_batch_size = config.get("train_batch_size", "auto")
+    if global_batch_size == "auto":
         return settings
-    fixed, free = "batch_size", "gradient_accumulation_steps"
-    if free in given and fixed not in given:
-        fixed, free = free, fixed
-    share = getattr(settings, fixed) * int(os.environ.get("WORLD_SIZE", "1"))
-    require(
-        type(whole) is int and whole == given.get(free, whole // share) * share,
-        f"{path}: train_batch_size must be the batch size x the accumulation steps x the ranks",
-    )
-    return validate(adapter, asdict(settings) | {free: whole // share}, str(path))
+    return _with_global_batch_size(settings, global_batch_size, configured.keys(), path)
 
 
 def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: bool) -> Config:
     """Return the config for DeepSpeed. `bf16` says whether the device supports bfloat16."""
-    ours = ("optimizer", "scheduler", "train_batch_size")
-    config = {key: value for key, value in config.items() if key not in ours}
-    for name, automatic in (("fp16", False), ("bf16", bf16)):
-        written = _enabled(config, name)
-        enabled = automatic if written == "auto" else written == "true"
-        if settings.bf16:
-            enabled = name == "bf16"
-        if enabled and (name, device) == ("fp16", "cpu"):
-            _log.warning("a CPU has no fp16 training; using float32")
-            enabled = False
-        config[name] = {**config.get(name, {}), "enabled": enabled}
-    config["fp16"]["auto_cast"] = False  # The objective casts its own inputs.
-    # DeepSpeed's default buckets take 2 GB each, which is far more than a head needs.
-    buckets = {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
-    zero = config.get("zero_optimization", {})
-    if zero.get("stage") == 3:
-        _log.warning(
-            "ZeRO-3 runs as ZeRO-2, because only the head is trained; "
-            "to spread a large target over GPUs, give --tensor-parallel"
-        )
-        zero = {k: v for k, v in zero.items() if "stage3" not in k and k != "offload_param"}
-        zero["stage"] = 2
-    return config | {
-        "zero_optimization": buckets | {k: v for k, v in zero.items() if v != "auto"},
+    result = {key: value for key, value in config.items() if key not in _KEYS_THAT_THE_LOOP_APPLIES}
+
+    uses_fp16 = _is_enabled(config, "fp16", if_auto=False)
+    uses_bf16 = _is_enabled(config, "bf16", if_auto=bf16)
+    if settings.bf16:  # The flag overrides the config.
+        uses_fp16 = False
+        uses_bf16 = True
+    if uses_fp16 and device == "cpu":
+        _log.warning("a CPU has no fp16 training; using float32")
+        uses_fp16 = False
+
+    return result | {
+        # The objective casts its own inputs, so DeepSpeed must not.
+        "fp16": config.get("fp16", {}) | {"enabled": uses_fp16, "auto_cast": False},
+        "bf16": config.get("bf16", {}) | {"enabled": uses_bf16},
+        "zero_optimization": _zero_section(config),
         "zero_force_ds_cpu_optimizer": False,
         "train_micro_batch_size_per_gpu": settings.batch_size,
         "gradient_accumulation_steps": settings.gradient_accumulation_steps,
@@ -115,14 +110,110 @@ def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: 
 
 def adam_extras(config: Config) -> dict[str, float]:
     """Return the optimizer's params that have no flag, and warn of those that are not applied."""
-    params = config.get("optimizer", {}).get("params", {})
-    params = {key: value for key, value in params.items() if value != "auto"}
-    if unread := [k for k in params.keys() - _ADAM_KEYS if params[k] != _ADAM_DEFAULTS.get(k)]:
-        _log.warning("the optimizer is plain AdamW, so %s has no effect", some_of(unread))
-    eps = params.get("eps", 1e-8)
+    params = _without_auto(config.get("optimizer", {}).get("params", {}))
+
+    other_names = params.keys() - _APPLIED_ADAM_PARAMS - _IMPLEMENTATION_PARAMS
+    ignored = [name for name in other_names if params[name] != _PLAIN_ADAMW_PARAMS.get(name)]
+    if ignored:
+        _log.warning("the optimizer is plain AdamW, so %s has no effect", some_of(ignored))
+
+    eps = params.get("eps", _DEFAULT_ADAM_EPS)
     require(isinstance(eps, int | float) and eps >= 0, "the optimizer's eps must be at least 0")
     return {"eps": eps}
 
 
-def _enabled(config: Config, section: str) -> str:
-    return str(config.get(section, {}).get("enabled", False)).lower()  # Upstream writes "true".
+def _hyperparameters_in(config: Config, path: Path) -> dict[str, Any]:
+    """Return the hyperparameters that a config sets, under the names of our options."""
+    optimizer = config.get("optimizer", {})
+    optimizer_type = str(optimizer.get("type", "AdamW"))
+    require(
+        optimizer_type.lower() in ("adam", "adamw"),
+        f"{path}: the optimizer must be AdamW, not {optimizer_type}",
+    )
+
+    scheduler = config.get("scheduler", {})
+    scheduler_type = scheduler.get("type")
+    require(
+        scheduler_type in (None, *_SCHEDULE_OF_SCHEDULER),
+        f"{path}: the scheduler must be one of {', '.join(_SCHEDULE_OF_SCHEDULER)}, "
+        f"not {scheduler_type}",
+    )
+
+    adam_params = optimizer.get("params", {})
+    scheduler_params = scheduler.get("params", {})
+    values = {
+        "optimizer": "adamw" if optimizer else None,
+        "batch_size": config.get("train_micro_batch_size_per_gpu"),
+        "gradient_accumulation_steps": config.get("gradient_accumulation_steps"),
+        "max_grad_norm": config.get("gradient_clipping"),
+        # A scheduler's peak rate overrides the optimizer's rate.
+        "lr": scheduler_params.get("warmup_max_lr", adam_params.get("lr")),
+        "lr_schedule": _SCHEDULE_OF_SCHEDULER.get(scheduler_type),
+        "warmup_steps": scheduler_params.get("warmup_num_steps"),
+        "betas": adam_params.get("betas"),
+        "weight_decay": adam_params.get("weight_decay"),
+    }
+    return {name: value for name, value in values.items() if value not in (None, "auto")}
+
+
+def _with_global_batch_size(
+    settings: Hyperparameters, global_batch_size: object, configured: Collection[str], path: Path
+) -> Hyperparameters:
+    """Apply `train_batch_size`, which is the batch size x the accumulation steps x the ranks.
+
+    The accumulation steps are solved for, unless the config sets them and leaves the batch size
+    open. `configured` names the hyperparameters that the config sets.
+    """
+    if "gradient_accumulation_steps" in configured and "batch_size" not in configured:
+        unknown = "batch_size"
+        known_factor = settings.gradient_accumulation_steps
+    else:
+        unknown = "gradient_accumulation_steps"
+        known_factor = settings.batch_size
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+
+    complaint = (
+        f"{path}: train_batch_size must be the batch size x the accumulation steps x the ranks"
+    )
+    if type(global_batch_size) is not int:
+        raise EagleError(complaint)
+    solution, remainder = divmod(global_batch_size, known_factor * ranks)
+    contradicts_config = unknown in configured and getattr(settings, unknown) != solution
+    require(remainder == 0 and not contradicts_config, complaint)
+    return _with_values(settings, {unknown: solution}, path)
+
+
+def _with_values(settings: Hyperparameters, values: dict[str, Any], path: Path) -> Hyperparameters:
+    """Return `settings` with `values` from the file at `path`, whose types are checked."""
+    return validate(TypeAdapter(Hyperparameters), asdict(settings) | values, str(path))
+
+
+def _zero_section(config: Config) -> Config:
+    """Return the `zero_optimization` section that DeepSpeed gets."""
+    section = config.get("zero_optimization", {})
+    if zero_stage(config) == 3:
+        _log.warning(
+            "ZeRO-3 runs as ZeRO-2, because only the head is trained; "
+            "to spread a large target over GPUs, give --tensor-parallel"
+        )
+        section = {
+            key: value
+            for key, value in section.items()
+            if "stage3" not in key and key != "offload_param"
+        }
+        section["stage"] = 2
+    return _BUCKET_SIZES | _without_auto(section)
+
+
+def _without_auto(section: Config) -> Config:
+    return {key: value for key, value in section.items() if value != "auto"}
+
+
+def _is_enabled(config: Config, section: str, *, if_auto: bool) -> bool:
+    enabled = _enabled_as_text(config, section)
+    return if_auto if enabled == "auto" else enabled == "true"
+
+
+def _enabled_as_text(config: Config, section: str) -> str:
+    """Return a section's `enabled` as lowercase text, since upstream EAGLE writes "true" too."""
+    return str(config.get(section, {}).get("enabled", False)).lower()

@@ -8,34 +8,56 @@ from eagle.errors import EagleError, some_of
 from eagle.train.options import Hyperparameters
 from eagle.train.schedule import RateSchedule, warm_up_steps
 
-SCHEDULERS = {"linear": "WarmupDecayLR", "cosine": "WarmupCosineLR", "constant": "WarmupLR"}
+# This gives DeepSpeed's class for each value of --lr-schedule.
+SCHEDULER_OF_SCHEDULE = {
+    "linear": "WarmupDecayLR",
+    "cosine": "WarmupCosineLR",
+    "constant": "WarmupLR",
+}
+
+_log = logging.getLogger(__name__)
 
 
 def deepspeed_schedule(
-    params: dict[str, Any], settings: Hyperparameters, steps: int
+    params: dict[str, Any], settings: Hyperparameters, total_steps: int
 ) -> RateSchedule:
-    """`settings` already hold the config's peak rate, warm-up and shape, or the flags' values."""
+    """Return the schedule that DeepSpeed's scheduler follows with the config's `params`.
+
+    The class, the peak rate and the warm-up come from `settings`. Those already hold the config's
+    values, or the flags that override them.
+    """
+    # Parsing the flags imports this module, and `--help` must not wait for torch.
     import torch
     from deepspeed.runtime import lr_schedules
 
-    name = SCHEDULERS[settings.lr_schedule]
-    kind = getattr(lr_schedules, name)
-    given = {key: value for key, value in params.items() if value != "auto"}
-    values = {"total_num_steps": steps} | given
-    values |= {"warmup_max_lr": settings.lr}
-    values |= {"warmup_num_steps": max(1, round(warm_up_steps(settings, steps)))}
-    known = inspect.signature(kind).parameters.keys() - {"optimizer", "last_batch_iteration"}
-    if unread := given.keys() - known - {"warmup_max_lr"}:
-        logging.getLogger(__name__).warning("%s has no use for %s", name, some_of(unread))
-    optimizer = torch.optim.SGD([torch.zeros(1)], settings.lr)
+    class_name = SCHEDULER_OF_SCHEDULE[settings.lr_schedule]
+    scheduler_class = getattr(lr_schedules, class_name)
+    accepted_names = inspect.signature(scheduler_class).parameters.keys()
+    configurable_names = accepted_names - {"optimizer", "last_batch_iteration"}
+
+    configured = {name: value for name, value in params.items() if value != "auto"}
+    ignored_names = configured.keys() - configurable_names - {"warmup_max_lr"}
+    if ignored_names:
+        _log.warning("%s has no use for %s", class_name, some_of(ignored_names))
+
+    values = {
+        "total_num_steps": total_steps,
+        **configured,
+        "warmup_max_lr": settings.lr,
+        "warmup_num_steps": max(1, round(warm_up_steps(settings, total_steps))),
+    }
+    arguments = {name: value for name, value in values.items() if name in configurable_names}
+
+    # A scheduler only writes its rate into an optimizer, so it gets a dummy to write into.
+    dummy_optimizer = torch.optim.SGD([torch.zeros(1)], settings.lr)
     try:
-        scheduler = kind(optimizer, **{key: values[key] for key in values.keys() & known})
+        scheduler = scheduler_class(dummy_optimizer, **arguments)
         scheduler.step(0)
     except (TypeError, ValueError) as error:
-        raise EagleError(f"DeepSpeed refuses the params of {name}: {error}") from None
+        raise EagleError(f"DeepSpeed refuses the params of {class_name}: {error}") from None
 
-    def rate(step: int) -> float:
+    def learning_rate(step: int) -> float:
         scheduler.step(step)
-        return float(optimizer.param_groups[0]["lr"])
+        return float(dummy_optimizer.param_groups[0]["lr"])
 
-    return rate
+    return learning_rate

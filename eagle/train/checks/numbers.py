@@ -1,0 +1,97 @@
+"""The checks that run the target and the head, on the start of one conversation."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from eagle.heads.base import Head
+from eagle.train.checks.agreement import check_agreement
+from eagle.train.checks.findings import Finding
+from eagle.train.data.corpus import Sample
+from eagle.train.data.features import FEATURE_TOLERANCE, CachedFeatures, relative_errors
+from eagle.train.losses import total_variation
+from eagle.train.setup import Setup
+from eagle.train.teacher import Teacher
+from eagle.utils.progress import stage
+
+PROBE_TOKENS = 48  # The checks read this many tokens of the first conversation.
+_MAX_TEACHER_DISTANCE = 0.1  # The distance is the total variation between two distributions.
+
+
+def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
+    """Check the features that training will read, its teacher, and the head's two code paths."""
+    sample = setup.training[0]
+    probe = sample.truncated(PROBE_TOKENS)
+    features = setup.features.read(sample)[: len(probe.tokens)]
+    largest = float(features.abs().max())  # `read` has already refused values that are not finite.
+    yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.location}")
+
+    is_cached = isinstance(setup.features, CachedFeatures) and sample in setup.features.shards
+    is_from_disk = is_cached or sample.feature_file is not None
+    if is_from_disk and setup.options.source.features != "server":
+        recomputed = setup.online_features.read(probe)
+        yield from _compare_features(setup, features, recomputed, "the target's")
+
+    if setup.target.backend != "fast" and setup.options.runs_target:
+        yield _check_teacher(setup, probe)
+
+    with stage("comparing the head in training and in decoding"):
+        agreement = check_agreement(setup, head, probe, features)
+    yield agreement
+
+
+@torch.no_grad()
+def check_against_transformers(setup: Setup) -> Iterator[Finding]:
+    """Compare the features from our own decoder with those from transformers' model.
+
+    This loads the target a second time, so only `eagle check` runs it.
+    """
+    placement = setup.models.placement
+    already_uses_transformers = setup.target.backend != "fast"
+    is_quantized = placement.precision != "none"  # Its features are then meant to differ.
+    if already_uses_transformers or is_quantized:
+        return
+
+    probe = setup.training[0].truncated(PROBE_TOKENS)
+    with stage("running the target in transformers"):
+        model = setup.target.load_hf_model(placement.device, placement.dtype)
+        output = model(probe.tokens[None].to(placement.device), output_hidden_states=True)
+    states = [output.hidden_states[layer][0].float() for layer in (*setup.taps, -1)]
+
+    features = setup.online_features.read(probe)
+    yield from _compare_features(setup, features, torch.cat(states, -1), "transformers'")
+
+
+def _compare_features(
+    setup: Setup, features: Tensor, reference: Tensor, reference_name: str
+) -> Iterator[Finding]:
+    """Yield a finding for each tap and for the last state. Both tensors are [tokens, width]."""
+    *tap_errors, last_error = relative_errors(features, reference, len(setup.taps) + 1).tolist()
+    for layer, error in zip(setup.taps, tap_errors, strict=True):
+        yield _judge_error("taps", f"the input of layer {layer}", error, reference_name)
+    yield _judge_error("norm", "the last state, after the final norm,", last_error, reference_name)
+
+
+def _judge_error(name: str, subject: str, error: float, reference_name: str) -> Finding:
+    if error <= FEATURE_TOLERANCE:
+        return Finding(name, "ok", f"{subject} is within {error:.1e} of {reference_name}")
+    cause = "features from another model, another layer, or the wrong side of the norm"
+    return Finding(name, "FAIL", f"{subject} is {error:.0%} off {reference_name}: {cause}")
+
+
+@torch.no_grad()
+def _check_teacher(setup: Setup, probe: Sample) -> Finding:
+    """Compare the target's own next-token distribution with the one that `Teacher` rebuilds.
+
+    A transformers model may change its logits in some way that `Teacher` does not reproduce.
+    """
+    output = setup.online_features.run_target(probe, taps=())
+    teacher = Teacher.of(setup.models).to(output.features.device)
+    rebuilt_logits = teacher(output.features[:, -1:])
+    # A model may suppress tokens, which is no fault of the teacher.
+    rebuilt_logits = rebuilt_logits.masked_fill(output.logits.isneginf(), -torch.inf)
+
+    distance = float(total_variation(rebuilt_logits.float(), output.logits.float()).sum())
+    detail = f"the distribution rebuilt from a feature is within {distance:.1e} of the target's"
+    return Finding("teacher", "ok" if distance <= _MAX_TEACHER_DISTANCE else "warn", detail)

@@ -1,0 +1,42 @@
+"""Walk over drafts a few columns at a time, so that the logits of a whole batch never exist.
+
+With a vocabulary of 128,000 tokens and 2,048 columns, one level's logits would take a gigabyte.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+from torch import Tensor
+
+from eagle.train.drafts import Drafts
+
+# The logits in a chunk. Small chunks save memory on a CPU, but would leave a GPU waiting.
+CHUNK_LOGITS = {"cpu": 2**21, "other": 2**23}
+
+
+def column_chunks(drafts: Drafts, vocab_size: int) -> list[slice]:
+    """Divide the n columns of `drafts` into chunks whose logits take a bounded amount of memory.
+
+    The chunks are about equal, because a short last one would make its matrix products slow.
+    """
+    max_logits = CHUNK_LOGITS["cpu" if drafts.readouts.is_cpu else "other"]
+    max_columns = max(1, max_logits // vocab_size)
+    num_columns = len(drafts.columns)
+    num_chunks = math.ceil(num_columns / max_columns)
+    starts = [num_columns * number // num_chunks for number in range(num_chunks)]
+    return [slice(start, end) for start, end in pairwise([*starts, num_columns])]
+
+
+def active_entries(drafts: Drafts, chunk: slice) -> Iterator[tuple[int, Tensor | slice]]:
+    """Yield each level that needs logits in `chunk`, with an index of the columns that do.
+
+    The index counts from the start of the chunk.
+    """
+    for level in range(len(drafts.readouts)):
+        if drafts.active is None:
+            yield level, slice(None)
+            continue
+        columns = drafts.active[level, chunk].nonzero()[:, 0]
+        if len(columns):
+            yield level, columns.to(drafts.readouts.device, non_blocking=True)

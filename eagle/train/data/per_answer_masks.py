@@ -1,0 +1,50 @@
+"""Make one training sequence for each answer, for a target whose prompts all have `Inputs`.
+
+Each turn of such a target has inputs of its own, so two turns can never share a sequence.
+"""
+
+from eagle.conversations.schema import Conversation
+from eagle.conversations.script import text_of
+from eagle.errors import require
+from eagle.models.hf.seq2seq.stored_data import prompt_as_decoded
+from eagle.models.target import Target
+from eagle.train.data.masked_sequence import MaskedSequence
+from eagle.train.data.masks import Masker, assistant_positions
+from eagle.train.data.stored_ids import split_off_eos
+
+
+class PerAnswerMasker(Masker):
+    """Puts each answer after its own prompt, and passes that prompt's inputs on."""
+
+    needs_audit = False  # Each prompt comes from the very call that decoding makes.
+
+    def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
+        messages = conversation.messages
+        positions = assistant_positions(messages)
+        require(positions, "it has no assistant's answer; `eagle distill` writes them")
+        decoded_at = dict(zip(positions, conversation.decoded, strict=False))
+
+        sequences = []
+        for position in positions:
+            prompt = self.chat.prompt(messages[:position], conversation.variables)
+            decoded = decoded_at.get(position)
+            if decoded and self._can_use_ids(decoded, messages[position]):
+                answer, eos = split_off_eos(decoded)
+                stored_prompt_ids = decoded.prompt_ids
+            else:
+                answer = self.chat.encode(text_of(messages[position]))
+                eos = []
+                stored_prompt_ids = None
+            prompt = prompt_as_decoded(prompt, stored_prompt_ids)
+
+            answered = [False] * len(prompt.tokens) + [True] * len(answer) + [False] * len(eos)
+            sequences.append(MaskedSequence(prompt.tokens + answer + eos, answered, prompt.inputs))
+        return sequences
+
+
+def masker_for(target: Target, max_length: int) -> Masker:
+    """Return the masker that suits the prompts of `target`."""
+    target.chat.require_template()
+    if target.needs_inputs:
+        return PerAnswerMasker(target.chat, max_length)
+    return Masker(target.chat, max_length)

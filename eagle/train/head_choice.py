@@ -1,0 +1,164 @@
+"""Decide which head a run trains: its kind, its config, and the defaults that depend on them."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from eagle import registry
+from eagle.drafters.head import open_head, own_head
+from eagle.errors import require
+from eagle.heads.base import Fields, Head, HeadConfig
+from eagle.heads.kind import HeadKind
+from eagle.heads.storage import StoredHead
+from eagle.models.loaded import Models
+from eagle.options import flag
+from eagle.train.copied_layers import check_copied_layers
+from eagle.train.losses import find_loss
+from eagle.train.options import HeadOptions, Hyperparameters, TrainOptions
+
+# These options set the shape of a new head. Giving one is an error if the kind of head has no use
+# for it, or if it differs from the head of --init-from.
+_SHAPE_OPTIONS = (
+    "intermediate_size",
+    "draft_vocab_size",
+    "fc_norm",
+    "norm_output",
+    "num_layers",
+    "block_size",
+    "markov_rank",
+)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HeadChoice:
+    """The head that the options describe. It has no weights yet."""
+
+    kind: HeadKind
+    fields: Fields
+    """The contents of the head's config.json."""
+    config: HeadConfig
+    """Those fields, parsed."""
+    taps: tuple[int, ...]
+    """The target's layers whose inputs the head reads."""
+    settings: Hyperparameters
+    """The hyperparameters, with the defaults of this kind of head filled in."""
+    start_head: StoredHead | None
+    """The trained head that the run starts from, or None for random weights."""
+
+
+def choose_head(options: TrainOptions, models: Models) -> HeadChoice:
+    """Work out the head from the options, and refuse options that do not apply to it."""
+    target = models.target
+    start_head = _open_start_head(options.shape, models)
+    if start_head is None:
+        kind = HeadKind.named(options.shape.head)
+        fields = _fields_of_new_head(kind, options, models)
+    else:
+        kind = start_head.kind
+        changes = registry.accepted_options(kind.cls.changed_fields, vars(options.shape))
+        fields = kind.cls.changed_fields(start_head.fields, **changes)
+
+    config = kind.parse_config(fields, target.name)
+    require(
+        not config.soft_cap,
+        "this head cannot be trained, because training does not apply its final_logit_softcapping",
+    )
+    taps = config.taps_in(target.shape)
+
+    empty_head = kind.empty(config)
+    if options.shape.copy_layers:
+        check_copied_layers(options.shape.copy_layers, empty_head, target)
+    find_loss(options.training.loss)  # This refuses a broken plug-in before the data is read.
+    settings = _with_defaults_of(empty_head, options)
+    _check_settings(settings, options.training, empty_head, kind.name)
+    return HeadChoice(kind, fields, config, taps, settings, start_head)
+
+
+def _open_start_head(shape: HeadOptions, models: Models) -> StoredHead | None:
+    """Open the head of --init-from, or else the target's own head if --head names that kind."""
+    name = shape.init_from
+    if not name and HeadKind.named(shape.head).cls.ships_with_targets:
+        name = own_head(models.target)
+    if not name:
+        return None
+
+    head = open_head(models, name, shape.taps, shape.head)
+    asks_for_another_kind = shape.head not in (HeadOptions.head, head.kind.name)
+    if asks_for_another_kind and not head.kind.is_plugin:
+        message = "--head %s has no effect, because %s is a head of the kind %s"
+        _log.warning(message, shape.head, name, head.kind.name)
+
+    for option in _SHAPE_OPTIONS:
+        requested = getattr(shape, option)
+        stored = getattr(head.config, option, None)
+        require(
+            not requested or requested == stored,
+            f"{name} has {option} {stored}, which training keeps; leave out {flag(option)}",
+        )
+    head.require_embeddings(models.embeddings)
+    return head
+
+
+def _fields_of_new_head(kind: HeadKind, options: TrainOptions, models: Models) -> Fields:
+    """Return the config.json of a new head. Its class takes the options that it has a use for."""
+    # Two hyperparameters also affect the shape of some heads.
+    available = vars(options.shape) | {
+        "unroll": options.training.unroll,
+        "confidence_weight": options.training.confidence_weight,
+    }
+    accepted = registry.accepted_options(kind.cls.new_fields, available)
+    for option in (*_SHAPE_OPTIONS, "taps"):
+        require(
+            option in accepted or not available[option],
+            f"{flag(option)} does not apply to --head {options.shape.head}",
+        )
+    return kind.new_fields(models.target.shape, **accepted)
+
+
+def _with_defaults_of(head: Head, options: TrainOptions) -> Hyperparameters:
+    """Fill in the hyperparameters whose values depend on the kind of head or on the target."""
+    settings = options.training
+    if head.config.levels:  # A head with a fixed number of levels trains all of them.
+        settings = replace(settings, unroll=head.config.levels)
+    if head.output_layers() and head.always_trains_output_layers:
+        settings = replace(settings, train_lm_head=True)
+    if settings.feature_weight is None:
+        settings = replace(settings, feature_weight=head.feature_weight or 0.0)
+    if settings.confidence_weight is None:
+        settings = replace(settings, confidence_weight=1.0)
+    if settings.eval_text is None:
+        settings = replace(settings, eval_text="decoded" if options.runs_target else "stored")
+    return settings
+
+
+def _check_settings(
+    settings: Hyperparameters, requested: Hyperparameters, head: Head, kind_name: str
+) -> None:
+    """Refuse a loss or a trained layer that the head does not have.
+
+    `requested` holds the user's own values, and `settings` has the defaults filled in.
+    """
+    require(
+        settings.feature_weight or settings.token_weight or settings.tv_weight,
+        "--feature-weight, --token-weight and --tv-weight are all 0, so nothing is learnt",
+    )
+
+    has_targets_width = all(
+        layer.in_features == head.config.target_hidden_size for layer in head.output_layers()
+    )
+    predicts_feature = head.feature_weight is not None and has_targets_width
+    require(
+        predicts_feature or not settings.feature_weight,
+        f"--head {kind_name} does not predict the target's feature, so it has no --feature-weight",
+    )
+    require(
+        head.output_layers() or not requested.train_lm_head,
+        f"--head {kind_name} uses the target's output layer, so it has no --train-lm-head",
+    )
+
+    options_of_head = registry.accepted_options(head.begin_training, vars(settings))
+    require(
+        "confidence_weight" in options_of_head or not requested.confidence_weight,
+        f"--head {kind_name} has no confidence, so it has no --confidence-weight",
+    )

@@ -1,0 +1,44 @@
+"""Score drafts against the text's own tokens, for D-PACE's weights and for held-out acceptance."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle.core.ranking import first_largest
+from eagle.heads.base import of_level
+from eagle.train.chunks import active_entries, column_chunks
+from eagle.train.data.batches import NO_LABEL
+from eagle.train.drafts import Drafts
+
+
+class LabelScores(NamedTuple):
+    """How well each entry of some drafts predicts its label. Both tensors are [levels, n]."""
+
+    probability: Tensor
+    """The probability that the head gives to the label."""
+    is_best: Tensor
+    """1 where the label is the head's most likely token, and 0 elsewhere."""
+
+
+@torch.no_grad()
+def score_labels(drafts: Drafts, output_matrices: Tensor, labels: Tensor) -> LabelScores:
+    """Score `drafts` against `labels` [n], which index the logits. `NO_LABEL` scores 0."""
+    probability, is_best = drafts.weights.new_zeros(2, *drafts.weights.shape)
+
+    for chunk in column_chunks(drafts, vocab_size=output_matrices.shape[1]):
+        for level, active in active_entries(drafts, chunk):
+            readouts = drafts.readouts[level, chunk][active]
+            logits = F.linear(readouts, of_level(output_matrices, level)).float()
+            active_labels = labels[chunk][active]
+
+            best_tokens = first_largest(logits, may_read=True)
+            is_best[level, chunk][active] = (best_tokens == active_labels).float()
+
+            # `gather` cannot take NO_LABEL, so token 0 is read in its place and then masked.
+            indices = active_labels.clamp(min=0)[:, None]
+            gathered = logits.softmax(-1).gather(1, indices)[:, 0]
+            probability[level, chunk][active] = gathered * (active_labels != NO_LABEL)
+
+    return LabelScores(probability, is_best)
