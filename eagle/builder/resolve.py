@@ -95,7 +95,7 @@ def _choose_tree(
     if asks_for_automatic_size and not options.tree and has_only_upstream_sizes:
         name = "auto"
         sizes = {}
-    if options.tree == "auto":  # It takes no sizes, even if it becomes a chain below.
+    if options.tree == "auto":  # `--tree auto` takes no sizes, even if it becomes a chain.
         _refuse_unused_sizes(name, sizes, option_of_size)
 
     # The automatic tree follows timings, so it suits neither a schedule nor a reproducible run.

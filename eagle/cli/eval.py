@@ -36,7 +36,8 @@ def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_
     defaults = preset.options if preset else script.defaults()
     options = PARSER.parse(script.respelled(arguments), program, defaults)
     announce(program, f"answering questions with {options.target.base_model_path}")
-    options = script.complete(options).spread()
+    options = script.complete(options)
+    options = options.spread()  # This turns --num-gpus-per-model into --device-map.
     questions = read_questions(options.questions)
     from eagle.evaluation.run.evaluation import make_runs
     from eagle.evaluation.run.ranks import Ranks, launch, was_launched

@@ -22,7 +22,8 @@ def command(arguments: Sequence[str], program: str) -> None:
 
     sampling = source.sampling
     if first_pass.sampling.stop:
-        # --stop adds to its default. The recorded strings are dropped, so that it replaces them.
+        # The parser would append each --stop to the file's stop strings. The flag should replace
+        # those strings, so they are left out of the defaults.
         sampling = replace(sampling, stop=())
     defaults = ReplayOptions(
         first_pass.answers, first_pass.answer_file, target=source.target, sampling=sampling

@@ -279,7 +279,7 @@ class EaModel:
     def _append_answers(self, input_ids: Tensor, generations: list[Generation]) -> Tensor:
         """Return `input_ids` with each row's answer after it, and shorter answers padded."""
         answers = [input_ids.new_tensor(generation.tokens) for generation in generations]
-        # A single row needs no padding, and so no tokenizer.
+        # A single row is never padded, so it also works for a model that has no tokenizer.
         pad_token = self._pad_token() if len(answers) > 1 else 0
         padded = pad_sequence(answers, batch_first=True, padding_value=pad_token)
         return torch.cat([input_ids, padded], 1)

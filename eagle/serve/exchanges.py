@@ -107,7 +107,7 @@ class Exchanges:
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        self._kept = deque[_Exchange]()  # The oldest comes first.
+        self._kept = deque[_Exchange]()  # The oldest exchange comes first.
         self._lock = threading.Lock()
 
     def continued_by(

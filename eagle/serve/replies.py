@@ -221,7 +221,7 @@ def _tool_call(call: Call) -> Json:
 
 
 def _join(deltas: Sequence[Delta]) -> Delta:
-    """Join all the deltas of one answer into a single delta, which ends as the last one does."""
+    """Join all the deltas of one answer into one, with the last delta's reason for finishing."""
     return deltas[-1]._replace(
         text="".join(delta.text for delta in deltas),
         rounds=[shown for delta in deltas for shown in delta.rounds],
