@@ -18,6 +18,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
+from eagle.backends.cuda.backend import CudaBackend
 from eagle.builder.method import Method
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer
@@ -50,7 +51,8 @@ class Launches(TorchDispatchMode):
 
 def method_for(folder: Path, *, triton: bool, **draft: Any) -> Method:
     models = Models(TargetOptions(str(folder / "target"), None, "cpu", "float16", kernels="plain"))
-    models.placement = replace(models.placement, triton=triton, triton_attention=triton)
+    backend = CudaBackend(models.hardware, triton=triton, triton_attention=triton)
+    models.placement = replace(models.placement, backend=backend)
     if not (folder / "head").exists():
         kind = HeadKind.named("eagle3")
         fields = kind.cls.new_fields(models.target.shape, draft_vocab_size=VOCAB)

@@ -54,8 +54,8 @@ class SimulatedGpu:
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch, "Generator", _Generator)
-        monkeypatch.setattr("eagle.engine.graphs.CudaCapture", lambda device: self.recorder)
-        monkeypatch.setattr("eagle.models.devices.find_spec", lambda name: None)  # No Triton.
+        monkeypatch.setattr("eagle.backends.cuda.backend.CudaCapture", lambda device: self.recorder)
+        monkeypatch.setattr("eagle.backends.choice.find_spec", lambda name: None)  # No Triton.
         # autograd's hooks see the real device of a saved tensor, but not of a recomputed one.
         monkeypatch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", Tensor.size)
         monkeypatch.setattr(  # This too reads the real device, in C++.

@@ -1,68 +1,82 @@
-"""A target that this project's own decoder runs."""
+"""A target that this package's own Llama layers run."""
 
 import torch
 from torch import Tensor
 
+from eagle.backends.self_check import speed_up
 from eagle.errors import on_out_of_memory
-from eagle.models.fast_paths import fast_paths, speed_up
+from eagle.models.decoder import OutputLayer
 from eagle.models.files import TargetFiles
-from eagle.models.llama import LlamaDecoder
+from eagle.models.frozen import load_frozen
+from eagle.models.llama import LlamaDecoder, LlamaNetwork
+from eagle.models.placement import Placement
 from eagle.models.stored import LESS_MEMORY, StoredTarget, Templates
-from eagle.models.target import Loaded, OutputLayer
+from eagle.models.target import GetDecoder
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.weights import Placement, check_shapes, load_frozen, stored_shapes
+from eagle.nn.weights import check_shapes, stored_shapes
 
 _EMBEDDINGS = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
 
 
 class FastTarget(StoredTarget):
-    """It reads single tensors from their files, so a head can train without loading it."""
+    """A Llama, Mistral, Qwen2 or Qwen3 model.
 
-    backend = "fast"
+    It reads single weights straight from their files, so a head can train without loading it.
+    """
+
+    implementation = "fast"
     is_tuned = True
 
     def __init__(self, files: TargetFiles, templates: Templates) -> None:
-        """Raise `Unsupported` if the fast decoder cannot run the model."""
+        """Check the files. Raise `Unsupported` if `LlamaNetwork` cannot run the model."""
         super().__init__(files, parse_architecture(files.config, files.name), templates)
-        shapes = stored_shapes(self._empty_decoder())
+        shapes = stored_shapes(self._empty_network())
         expected = {self._stored_name(name): shape for name, shape in shapes.items()}
         check_shapes(expected, files.checkpoint.shapes, self.name)
         files.checkpoint.require_floating(expected)
         if files.lora:
             files.lora.check_fit([*expected, _LM_HEAD])
 
-    def load(self, placement: Placement) -> LlamaDecoder:
+    def load(self, placement: Placement) -> TunedDecoder:
         with on_out_of_memory(LESS_MEMORY):
-            decoder = self._empty_decoder()
-            load_frozen(decoder, self._read, placement, keep_int8=["lm_head"])
-            speed_up(decoder, placement)
+            network = self._empty_network()
+            load_frozen(network, self._read, placement, keep_int8=["lm_head"])
+            decoder = LlamaDecoder(network, self.name)
+            speed_up(
+                decoder, placement.backend, placement.dtype, is_quantized=placement.is_quantized
+            )
             return decoder
 
-    def embeddings(self, loaded: Loaded) -> Tensor:
+    def embeddings(self, get_decoder: GetDecoder) -> Tensor:
         return self._read(_EMBEDDINGS)
 
-    def output_layer(self, loaded: Loaded) -> OutputLayer:
+    def output_layer(self, get_decoder: GetDecoder) -> OutputLayer:
         return OutputLayer(self._read(_LM_HEAD))
-
-    def fast_paths(self, loaded: Loaded) -> list[str]:
-        return fast_paths(loaded())
 
     def layer_weight(self, layer: int, module: str) -> Tensor:
         return self._read(f"layers.{layer}.{module}.weight")
 
-    def _empty_decoder(self) -> LlamaDecoder:
+    def _empty_network(self) -> LlamaNetwork:
         with torch.device("meta"):
-            return LlamaDecoder(self.shape, self.name)
+            return LlamaNetwork(self.shape)
 
     def _read(self, name: str) -> Tensor:
-        weight, lora = self.files.checkpoint.read(self._stored_name(name)), self.files.lora
-        return (
-            lora.merged(name if name == _LM_HEAD else f"model.{name}", weight) if lora else weight
-        )
+        """Read the tensor that the network calls `name`, with any adapter merged into it."""
+        weight = self.files.checkpoint.read(self._stored_name(name))
+        if self.files.lora is None:
+            return weight
+        return self.files.lora.merged(_transformers_name(name), weight)
 
     def _stored_name(self, name: str) -> str:
-        if name != _LM_HEAD:
-            return f"model.{name}"
-        tied = self.shape.tied_embeddings and _LM_HEAD not in self.files.checkpoint.shapes
-        return f"model.{_EMBEDDINGS}" if tied else _LM_HEAD
+        """Return the checkpoint's name for a tensor. A tied output layer need not be stored."""
+        is_left_out = self.shape.tied_embeddings and _LM_HEAD not in self.files.checkpoint.shapes
+        if name == _LM_HEAD and is_left_out:
+            return _transformers_name(_EMBEDDINGS)
+        return _transformers_name(name)
+
+
+def _transformers_name(name: str) -> str:
+    """Return transformers' name for a tensor of a `LlamaNetwork`."""
+    return name if name == _LM_HEAD else f"model.{name}"

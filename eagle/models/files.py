@@ -25,14 +25,22 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "tekken.json")
 
 
 class TargetFiles:
+    """The files that a model's name stands for.
+
+    For a LoRA adapter, `folder` holds the adapter and `base` holds the model that it adapts. For
+    any other model the two folders are the same.
+    """
+
     def __init__(self, name: str, only: Callable[[str], bool] | None = None) -> None:
-        """With `only`, just the tensors whose names it accepts need to be there."""
+        """Find or download the files. With `only`, just the tensors that it accepts must exist."""
         self.name = name
         self.folder = locate(name, only)
         self.is_partial = bool(only)
-        self.step_downs = StepDowns(name)  # Those that happen while the weights load.
-        self.lora = Lora(self.folder, name) if (self.folder / ADAPTER_CONFIG).exists() else None
-        self.base = self._find_base(only)  # The folder of the config and the weights.
+        self.step_downs = StepDowns(name)  # These are added while the weights load.
+
+        is_adapter = (self.folder / ADAPTER_CONFIG).exists()
+        self.lora = Lora(self.folder, name) if is_adapter else None
+        self.base = self._find_base(only)
         self.config = read_config(self.base / "config.json")
         self.generation_config = self._read_generation_config()
         self.tokenizer_folder = self._find_tokenizer()
@@ -41,13 +49,15 @@ class TargetFiles:
             f"{name} is a LoRA adapter, which cannot be merged into a quantized base; name the "
             f"unquantized model as base_model_name_or_path in its {ADAPTER_CONFIG}",
         )
-        # An adapter that added tokens has another number of them than its base's config says.
+
+        # If an adapter has added tokens to its base's vocabulary, this is the new number of tokens.
         self.resized_vocab_size: int | None = None
         if self.lora and self.lora.changes_embeddings:
             self._fit_embeddings(self.lora)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
+        """The base's weights, with rows for any tokens that an adapter added."""
         if self.lora and self.resized_vocab_size:
             return self.lora.resize(self._base_checkpoint)
         return self._base_checkpoint
@@ -59,7 +69,9 @@ class TargetFiles:
 
     @property
     def quant_method(self) -> str:
-        return str(self.quantization.get("quant_method") or "")
+        """The name of the checkpoint's quantization, such as "fp8", or an empty string."""
+        method = self.quantization.get("quant_method")
+        return str(method) if method else ""
 
     def base_config(self) -> Any:
         """Return transformers' config of the stored weights, which the caller may change."""
@@ -73,9 +85,11 @@ class TargetFiles:
         return config
 
     def fingerprint(self) -> str:
+        """Return a quick hash, of a sample of the base's weights and of any adapter."""
         return self._with_adapter(self._base_checkpoint.fingerprint())
 
     def digest(self) -> str:
+        """Return a hash of all the base's weights and of any adapter."""
         return self._with_adapter(self._base_checkpoint.digest())
 
     @cached_property
@@ -84,10 +98,15 @@ class TargetFiles:
 
     @cached_property
     def _base_config(self) -> Any:
-        """transformers reads the file itself, because it has its own spellings, as of infinity."""
+        """The base's config, as transformers reads it.
+
+        It cannot be built from `config`, because transformers has its own JSON for some values,
+        such as infinity.
+        """
         return transformers.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
 
     def _find_base(self, only: Callable[[str], bool] | None) -> Path:
+        """Return the folder that holds config.json and the model's whole weights."""
         if self.lora is None:
             return self.folder
         require(
@@ -102,31 +121,37 @@ class TargetFiles:
             raise EagleError(message) from None
 
     def _fit_embeddings(self, lora: Lora) -> None:
+        """Follow an adapter that changes the embeddings, which may be tied or have more rows."""
         config = self.base_config()
         is_tied = bool(getattr(config, "tie_word_embeddings", False))
         if is_tied and not config.is_encoder_decoder:
             lora.tie_output_layer()
+
         base_vocab_size = config.get_text_config().vocab_size
         self.resized_vocab_size = lora.resized_vocab(base_vocab_size, is_tied=is_tied)
         if self.resized_vocab_size:
             text_fields(self.config)["vocab_size"] = self.resized_vocab_size
 
     def _find_tokenizer(self) -> Path | None:
-        """An adapter may bring its own tokenizer and template."""
+        """Return the tokenizer's folder, if any. An adapter's tokenizer replaces its base's."""
         for folder in (self.folder, self.base):
-            if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
-                return folder
+            for pattern in _TOKENIZER_FILES:
+                if any(folder.glob(pattern)):
+                    return folder
         return None
 
     def _read_generation_config(self) -> dict[str, Any] | None:
         for folder in (self.folder, self.base):
-            if (path := folder / "generation_config.json").exists():
+            path = folder / "generation_config.json"
+            if path.exists():
                 return read_config(path)
         return None
 
-    def _with_adapter(self, digest: str) -> str:
+    def _with_adapter(self, base_digest: str) -> str:
+        """Combine a hash of the base with the adapter's weights and settings, if there is one."""
         if self.lora is None:
-            return digest
+            return base_digest
+        # The base's path is left out, so that moving the base does not change the hash.
         settings = self.lora.config | {"base_model_name_or_path": None}
-        parts = digest, self.lora.checkpoint.digest(), config_digest(settings)
-        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+        digests = [base_digest, self.lora.checkpoint.digest(), config_digest(settings)]
+        return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]

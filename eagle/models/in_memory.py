@@ -1,4 +1,4 @@
-"""Use a model that the caller has already loaded as the target."""
+"""Use a transformers model that the caller has already loaded as the target."""
 
 from functools import cached_property
 from pathlib import Path
@@ -7,24 +7,31 @@ from typing import Any
 import torch
 
 from eagle.errors import EagleError
+from eagle.models.decoder import LoadedDecoder
 from eagle.models.hf.architecture import describe
 from eagle.models.hf.probe import probed_decoder
 from eagle.models.opening import open_target
-from eagle.models.target import AnyDecoder, Target
-from eagle.nn.weights import Placement
+from eagle.models.placement import Placement
+from eagle.models.target import Target
 from eagle.options import TargetOptions
 from eagle.text.chat import Chat
 
 
 class InMemoryTarget(Target):
-    """The tokenizer and the fingerprint come from the model's folder, if it has one."""
+    """A model object, which is run as it is, without packing or copying its weights.
+
+    The tokenizer and the fingerprint come from the folder that the model was loaded from, if any.
+    """
 
     is_probed = True
 
     def __init__(self, model: Any) -> None:
-        name = model.name_or_path or type(model).__name__
+        name = model.name_or_path if model.name_or_path else type(model).__name__
         super().__init__(name, describe(model, name))
         self._model = model
+
+    def load(self, placement: Placement) -> LoadedDecoder:
+        return probed_decoder(self._model, self.context_length, self.name)
 
     def load_hf_model(
         self, device: torch.device, dtype: torch.dtype, device_map: str | None = None
@@ -33,15 +40,32 @@ class InMemoryTarget(Target):
 
     @property
     def folder(self) -> Path:
-        return self._stored.folder if self._stored else Path(self.name)
+        return self._on_disk.folder if self._on_disk else Path(self.name)
 
     @property
     def weights_folder(self) -> Path | None:
-        return self._stored.weights_folder if self._stored else None
+        return self._on_disk.weights_folder if self._on_disk else None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._on_disk is not None and self._on_disk.has_tokenizer
+
+    @cached_property
+    def chat(self) -> Chat:
+        assert self._on_disk
+        return self._on_disk.chat
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._on_disk.fingerprint if self._on_disk else ""
 
     @property
     def identity(self) -> dict[str, str]:
-        return {}  # The caller may have changed the weights since they were read.
+        return {}  # No hash is given, because the caller may have changed the weights.
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return {}  # The caller's `generate` has already turned the settings into processors.
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -51,34 +75,16 @@ class InMemoryTarget(Target):
     def turn_end_ids(self) -> frozenset[int]:
         return frozenset()
 
-    @cached_property
-    def chat(self) -> Chat:
-        assert self._stored
-        return self._stored.chat
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self._stored.fingerprint if self._stored else ""
-
-    @property
-    def generation_config(self) -> dict[str, Any]:
-        return {}  # The caller's `generate` has already turned it into processors.
-
-    @property
-    def has_tokenizer(self) -> bool:
-        return self._stored is not None and self._stored.has_tokenizer
-
     @property
     def stored_dtype(self) -> torch.dtype:
         return self._model.dtype
 
-    def load(self, placement: Placement) -> AnyDecoder:
-        return probed_decoder(self._model, self.shape.rope.positions, self.name)
-
     @cached_property
-    def _stored(self) -> Target | None:
+    def _on_disk(self) -> Target | None:
+        """The target in the folder that the model was loaded from, if that can be opened."""
+        if not self._model.name_or_path:
+            return None
         try:
-            options = TargetOptions(self.name, backend="transformers")
-            return open_target(options) if self._model.name_or_path else None
+            return open_target(TargetOptions(self.name, backend="transformers"))
         except EagleError:
             return None

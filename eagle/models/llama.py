@@ -1,90 +1,92 @@
-"""The fast decoder for Llama, Mistral, Qwen2 and Qwen3."""
+"""This package's own network for Llama, Mistral, Qwen2 and Qwen3, which `--backend fast` runs."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from eagle.core.pages import ModelPages
-from eagle.core.step_downs import StepDowns
-from eagle.core.target import Decoder, DraftSupport, ForwardBatch, ForwardOutput
-from eagle.core.tensors import last_of
+from eagle.models.network import Network, NetworkOutput
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import Architecture
-from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
-from eagle.nn.elementwise import PLAIN_OPS
+from eagle.nn.cache import AttentionLayers
+from eagle.nn.elementwise import ElementwiseOps, use_ops
 from eagle.nn.layer import Attend
-from eagle.nn.packing import PackedAttention
-from eagle.nn.stack import LayerStack
+from eagle.nn.stack import FusedStack, LayerStack
 from eagle.nn.weights import NarrowEmbedding
 
 
-class LlamaDecoder(nn.Module, Decoder):
-    supports: DraftSupport = "tree"
-    shares_prefixes = capturable = True
-    ops = PLAIN_OPS  # The operations that its layers use.
+class LlamaNetwork(nn.Module, Network):
+    """Embeddings, a `LayerStack` and an output layer, named as in a Llama checkpoint."""
 
-    def __init__(self, shape: Architecture, name: str = "the model") -> None:
+    has_elementwise_ops = True
+
+    def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.shape = shape
         self.vocab_size = shape.vocab_size
-        self.pages: ModelPages = ModelPages()
-        self._layers = AttentionLayers.of(shape)
-        self.attention: Attention = CachedAttention
-        self.fast_paths: list[str] = []
-        self.step_downs: StepDowns = StepDowns(name)
+        self.hidden_size = shape.hidden_size
+        self.attention_layers = AttentionLayers.of(shape)
+
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
         norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.layers, self.norm = LayerStack(shape, last_norm=norm.forward), norm
+        # The stack gets the norm's method and not the module, so the norm is stored only as `norm`.
+        self.layers = LayerStack(shape, last_norm=norm.forward)
+        self.norm = norm
         self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
 
     @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self.norm.weight.device
+    def model(self) -> nn.Module:
+        return self
 
     @property
-    def token_bytes(self) -> int:  # type: ignore[override]
-        return self._layers.numbers_per_token * self.norm.weight.itemsize
+    def like(self) -> Tensor:
+        return self.norm.weight
 
     @property
-    def fused(self) -> Any:
-        """The compiled program that runs its layers, if it has one."""
+    def fused(self) -> FusedStack | None:
         return self.layers.fused
 
     @fused.setter
-    def fused(self, program: Any) -> None:
+    def fused(self, program: FusedStack | None) -> None:
         self.layers.fused = program
 
-    def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
-        return KVCache(
-            self._layers, rows, self.pages.store(tokens), self.norm.weight, self.attention
-        )
-
-    def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        if batch.mask is not None:
-            features = self._features(batch.tokens, batch.cache.attention(batch.mask), batch.taps)
-            return ForwardOutput(features, self.logits(features))
-        if batch.packing is not None:
-            attend = PackedAttention(batch.packing, self.shape.windows, self.device)
-            features = self._features(batch.tokens, attend, batch.taps)
-            return ForwardOutput(features, logits=features[:, :0, :0])
-        chunks = [
-            self._features(batch.tokens[:, columns], attend, batch.taps)
-            for columns, attend in batch.cache.extend(batch.counts)
-        ]
-        features = torch.cat(chunks, 1)
-        return ForwardOutput(features, self.logits(last_of(features, batch.counts)))
-
-    @property
-    def packs_texts(self) -> bool:
-        """The CPU's compiled program reads one text at a time, and is faster even so."""
-        return not self.fused
+    def run(
+        self,
+        tokens: Tensor,
+        attend: Attend,
+        taps: Sequence[int],
+        *,
+        scored: Tensor | None = None,
+        key_value_layers: Sequence[int] = (),
+    ) -> NetworkOutput:
+        return NetworkOutput(self.layers(self.embed(tokens), attend, taps))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens).to(self.norm.weight.dtype)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.lm_head(features[..., -self.shape.hidden_size :])
+        return self.lm_head(features[..., -self.hidden_size :])
 
-    def _features(self, tokens: Tensor, attend: Attend, taps: Sequence[int]) -> Tensor:
-        return self.layers(self.embed(tokens), attend, taps)
+    def use_ops(self, ops: ElementwiseOps) -> None:
+        use_ops(self, ops)
+
+
+_Base: Any = TunedDecoder
+
+
+class LlamaDecoder(_Base):  # type: ignore[misc]  # TEMPORARY
+    def __init__(self, shape: Any, name: str = "the model") -> None:
+        super().__init__(LlamaNetwork(shape) if isinstance(shape, Architecture) else shape, name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "network":
+            raise AttributeError(name)
+        return getattr(self.network, name)
+
+    @property
+    def device(self) -> Any:
+        return self.network.device
+
+    @device.setter
+    def device(self, value: Any) -> None:
+        pass

@@ -1,7 +1,6 @@
-"""A target on its device, with everything that the methods which run on it share."""
+"""One target on its device, with everything that the engines which run it share."""
 
 import logging
-import platform
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -13,183 +12,206 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor
 
-from eagle.core.pages import ModelPages, with_spare_room
-from eagle.core.records import Request
+from eagle.backends.devices import find_device
+from eagle.backends.hardware import Hardware
+from eagle.backends.interface import Backend
+from eagle.core.pages import ModelPages
 from eagle.core.step_downs import StepDown, StepDowns
 from eagle.core.threads import Cores
-from eagle.engine.graphs import Graphs, graphs_on
+from eagle.engine.graphs import Graphs
 from eagle.engine.pool import PoolLimits
 from eagle.engine.stops import Stops
-from eagle.errors import some_of
-from eagle.logits.grammar import Grammars
+from eagle.errors import require, some_of
 from eagle.logits.processors import Processors
 from eagle.migrations import began_with_raw_logits
-from eagle.models.answer_reading import detokenized
-from eagle.models.devices import (
-    bytes_per_token,
-    default_cache_tokens,
-    find_device,
-    lacks_cpu_kernels,
-    place,
-)
-from eagle.models.generation_config import OF_THE_FORMAT, read_processors, warn_of_unapplied
+from eagle.models.answer_rules import AnswerRules
+from eagle.models.decoder import LoadedDecoder, OutputLayer
+from eagle.models.generation_config import warn_of_unapplied
 from eagle.models.opening import open_target
-from eagle.models.target import AnyDecoder, OutputLayer, Target
-from eagle.nn.linear import rounded_linear
-from eagle.nn.weights import Placement, packed
+from eagle.models.placement import Placement, place
+from eagle.models.pool_size import size_pool
+from eagle.models.target import Target
 from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.text.chat_templates import given_template
 from eagle.tree.auto.costs import Costs
 from eagle.utils.files import cache_folder
+from eagle.utils.progress import stage
 from eagle.version import __version__
+
+_log = logging.getLogger(__name__)
 
 
 class Models:
-    """The weights load at their first use, and only once."""
+    """A target, its decoder, and the drafters that have been loaded beside it.
+
+    Several engines may run on one `Models`, as in a sweep, and then share the weights, the cache's
+    memory and the CUDA graphs. Making it only opens the target. The weights load when `decoder` is
+    first read.
+    """
 
     def __init__(
         self,
         options: TargetOptions,
         *,
         fallback_template: str | None = None,
-        target: Target | None = None,  # It replaces the target that `options` name.
-        only: Callable[[str], bool] | None = None,  # As in `open_target`.
+        target: Target | None = None,
+        only: Callable[[str], bool] | None = None,
     ) -> None:
+        """Open the target that `options` name, unless a `target` is given.
+
+        `open_target` describes `fallback_template` and `only`.
+        """
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
         template = given_template(options.chat_template)
-        self.options, self.cores = options, Cores(options.threads)
-        self.target = target or open_target(options, template, fallback_template, only)
-        warn_of_unapplied(self.target.generation_config, self.target.name)
-        self.placement = place(self.target, options)
+        self.options = options
+        self.cores = Cores(options.threads)
+
+        if target is None:
+            target = open_target(options, template, fallback_template, only)
+        self.target = target
+        warn_of_unapplied(target.generation_config, target.name)
+        self.placement = place(options, lambda: self.target.stored_dtype, is_tuned=target.is_tuned)
+        require(
+            target.uses_own_layers or not options.compile or self.backend.is_plain,
+            "--compile needs --backend fast",
+        )
+
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # A drafter stays loaded for as long as some method holds its loader.
         self.drafter_loaders = WeakValueDictionary[Hashable, Any]()
-        # Whatever loads a drafter adds that drafter's steps down, so that they are recorded.
+        # The code that loads a drafter adds the drafter's steps down here, to have them recorded.
         self.drafter_step_downs: list[StepDown] = []
-        self._kernel_step_downs = StepDowns(self.target.name)
-        self._drafter_caches = WeakKeyDictionary[ModelPages, int]()  # The bytes for each token.
+        self._kernel_step_downs = StepDowns(target.name)
+        # This holds the bytes that each drafter's cache takes for one token.
+        self._drafter_caches = WeakKeyDictionary[ModelPages, int]()
+        self._answer_rules = AnswerRules(target)
 
-    @cached_property
-    def decoder(self) -> AnyDecoder:
-        if self.target.is_tuned and lacks_cpu_kernels(self.placement):
-            self._kernel_step_downs.add("the compiled kernels", "numba does not work here")
-        return self.target.load(self.placement)
+    # The target and how it runs
 
     @property
-    def identity(self) -> dict[str, str]:
-        """Return what decides the target's features. A resumed run must have the same."""
-        target = self.target
-        return {
-            "target": target.fingerprint,
-            **target.identity,
-            "quantize": self.placement.precision,
-        }
+    def backend(self) -> Backend:
+        """The back end that runs the target and its drafters."""
+        return self.placement.backend
+
+    @property
+    def hardware(self) -> Hardware:
+        """The device that the options asked for."""
+        return self.placement.hardware
+
+    @cached_property
+    def decoder(self) -> LoadedDecoder:
+        """The target with its weights loaded."""
+        if self.target.is_tuned and self.placement.wants_to_fuse and not self.placement.can_fuse:
+            self._kernel_step_downs.add("the compiled kernels", "numba does not work here")
+        with stage(f"loading {self.target.name}"):
+            return self.target.load(self.placement)
 
     @cached_property
     def graphs(self) -> Graphs | None:
-        wanted = self.placement.graphs and (not self.target.is_probed or self.decoder.capturable)
-        return graphs_on(self.placement.device) if wanted else None
+        """The CUDA graphs that all the engines share, or None if they run without graphs."""
+        capture = self.backend.new_graph_capture()
+        if capture is None:
+            return None
+        if self.target.is_probed and not self.decoder.capturable:
+            return None
+        return Graphs(capture)
+
+    @cached_property
+    def costs(self) -> Costs:
+        """The measured times from which an automatic tree is sized.
+
+        They are kept on disk for later runs, if the target has a fingerprint to keep them under.
+        """
+        setting = (
+            self.target.fingerprint,
+            self.target.implementation,
+            self.placement,
+            self.hardware.machine_name,
+            __version__,
+            str(torch.__version__),
+            torch.get_num_threads(),
+        )
+        folder = cache_folder() / "costs" if self.target.fingerprint else None
+        return Costs(repr(setting), folder)
+
+    # What a run records
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """All that decides the target's features. A resumed run must have the same identity."""
+        return {
+            "target": self.target.fingerprint,
+            **self.target.identity,
+            "quantize": self.placement.precision,
+        }
 
     @property
     def step_downs(self) -> list[StepDown]:
-        """Return every step down so far: the target's, its drafters' and those of the graphs."""
+        """Every step down so far, without repeats: the target's, its drafters' and the graphs'."""
         steps = [*self.decoder.step_downs, *self._kernel_step_downs, *self.drafter_step_downs]
         if self.graphs:
             steps += self.graphs.step_downs
         return list(dict.fromkeys(steps))
 
+    # The rules of an answer
+
     @cached_property
     def stops(self) -> Stops:
-        target = self.target
-        text_of = (lambda each: detokenized(target.chat, each)) if target.has_tokenizer else None
-        context = target.shape.rope.positions
-        return Stops(
-            context, target.eos_token_ids, text_of, self.options.cache_tokens, self._turn_ends_of
-        )
-
-    def _turn_ends_of(self, request: Request) -> frozenset[int]:
-        """A raw text that is not in the chat template ends only at EOS, as in transformers."""
-        ends = self.target.turn_end_ids
-        if not ends or not request.continues or request.sampling.json_schema:
-            return ends
-        return ends if self.target.chat.ends_as_a_prompt(request.prompt) else frozenset()
+        """The rules that end an answer of this target."""
+        return self._answer_rules.stops(self.options.cache_tokens)
 
     def processors(self, generation_config: str) -> Processors:
-        """`generation_config` is the value of --generation-config."""
-        target = self.target
-        config, vocab_size = dict(target.generation_config), target.shape.vocab_size
-        always = {key: config.pop(key, None) for key in OF_THE_FORMAT if target.needs_inputs}
-        return Processors(
-            own=read_processors(
-                config if generation_config == "auto" else {}, vocab_size, target.name
-            ),
-            of_format=read_processors(always, vocab_size, target.name),
-            eos_token_ids=target.eos_token_ids,
-            encode=self._encode if target.has_tokenizer else None,
-            grammars=self._grammars if target.has_tokenizer else None,
-        )
+        """Return the logits processors. `generation_config` is the value of that flag."""
+        return self._answer_rules.processors(generation_config)
 
     def as_begun(self, sampling: SamplingOptions, *files: Path) -> SamplingOptions:
-        """A run that began before the checkpoint's processors applied goes on without them."""
-        applies = self.processors(sampling.generation_config).own
-        if applies and (old := next(filter(began_with_raw_logits, files), None)):
-            message = "%s began without the checkpoint's %s, so adding to it leaves that out"
-            logging.getLogger(__name__).warning(message, old, some_of(applies))
-            return replace(sampling, generation_config="none")
+        """Return the sampling options with which a run may add to these answer files.
+
+        A file of an earlier format was sampled without the processors of the checkpoint's
+        generation config. Its run must go on without them, so that all its answers are alike.
+        """
+        processors = self.processors(sampling.generation_config).own
+        if not processors:
+            return sampling
+        for file in files:
+            if began_with_raw_logits(file):
+                message = "%s began without the checkpoint's %s, so adding to it leaves that out"
+                _log.warning(message, file, some_of(processors))
+                return replace(sampling, generation_config="none")
         return sampling
 
-    def add_drafter_cache(self, pages: ModelPages | None, token_bytes: int) -> None:
-        """Count a drafter's cache in the pool's size, for as long as the drafter keeps it."""
-        if pages is not None:
-            self._drafter_caches[pages] = token_bytes
-            vars(self).pop("pool_limits", None)
+    # The cache's memory
 
     @cached_property
     def pool_limits(self) -> PoolLimits:
-        """Size the pool by what the loaded models really cache, and hold their stores to it."""
-        decoder = self.decoder
-        given = self.options.cache_tokens
-        tokens = given or default_cache_tokens(
-            cache_bytes=bytes_per_token(decoder) + sum(self._drafter_caches.values()),
-            feature_bytes=self.target.shape.hidden_size * self.placement.dtype.itemsize,
-            device=decoder.device,
+        """The size of the cache's pool, given what the target and its drafters cache."""
+        hidden_state_bytes = self.target.hidden_size * self.placement.dtype.itemsize
+        return size_pool(
+            self.decoder, self._drafter_caches, hidden_state_bytes, self.options.cache_tokens
         )
-        for pages in filter(None, [decoder.pages, *self._drafter_caches]):
-            pages.pool_tokens = tokens
-        # A GPU's store grows with its tokens, unless the pool's size is given.
-        starts_whole = given or decoder.device.type == "cpu"
-        return PoolLimits(tokens, reserved=with_spare_room(tokens) if starts_whole else 0)
 
-    def _encode(self, text: str) -> list[int]:
-        return self.target.chat.encode(text)
+    def add_drafter_cache(self, pages: ModelPages | None, token_bytes: int) -> None:
+        """Count a drafter's cache in the pool's size, for as long as the drafter keeps `pages`."""
+        if pages is not None:
+            self._drafter_caches[pages] = token_bytes
+            vars(self).pop(
+                "pool_limits", None
+            )  # The limits are worked out again at their next use.
 
-    @cached_property
-    def _grammars(self) -> Grammars:
-        target = self.target
-        ends = target.eos_token_ids | target.turn_end_ids
-        return Grammars(lambda: target.chat.tokenizer, ends, target.shape.vocab_size)
-
-    @cached_property
-    def costs(self) -> Costs:
-        """The measured costs are kept on disk if the target has a fingerprint."""
-        device, fingerprint = self.placement.device, self.target.fingerprint
-        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node()
-        versions = __version__, str(torch.__version__), torch.get_num_threads()
-        setting = repr((fingerprint, self.target.backend, self.placement, machine, versions))
-        return Costs(setting, cache_folder() / "costs" if fingerprint else None)
+    # What drafters share with the target
 
     @property
     def draft_placement(self) -> Placement:
-        """A drafter is never split. It runs on the device where the target takes its input."""
-        return replace(
-            self.placement, device=self.decoder.device, device_map=None, precision="none"
-        )
+        """Where a drafter loads: whole and unquantized, on the device of the target's input."""
+        return self.placement.for_drafter(self.decoder.device)
 
     @torch.no_grad()
     def embeddings(self) -> Tensor:
+        """Return the target's embeddings [vocab, hidden] on the CPU."""
         return self.target.embeddings(lambda: self.decoder)
 
     def output_layer(self) -> OutputLayer:
+        """Return the weights of the target's output layer."""
         return self.target.output_layer(lambda: self.decoder)
 
     def lm_head(self) -> Tensor:
@@ -199,16 +221,22 @@ class Models:
     def draft_lm_head(
         self, ids: Tensor | None, precision: Precision | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """Return the target's output layer for the tokens `ids`, or for all tokens.
+        """Return the target's output layer for a drafter that scores the tokens `ids`, or all.
 
-        A layer for only some tokens is a copy. Without a `precision`, a CPU rounds each of its rows
-        to eight bits.
+        A drafter of all tokens shares the target's layer, unless it asks for another quantization.
+        Any other drafter gets a copy, which the back end may round if `precision` is None.
         """
-        placement = replace(self.draft_placement, precision=precision or "none")
-        is_whole = ids is None or len(ids) == self.target.shape.vocab_size
-        if is_whole and placement.precision in ("none", self.placement.precision):
+        placement = self.draft_placement
+        if precision is not None:
+            placement = replace(placement, precision=precision)
+        scores_all_tokens = ids is None or len(ids) == self.target.vocab_size
+        if scores_all_tokens and placement.precision in ("none", self.placement.precision):
             return self.decoder.logits
-        rows = self.lm_head()[slice(None) if is_whole else ids].to(placement.device)
+
+        weight = self.lm_head()
+        if not scores_all_tokens:
+            weight = weight[ids]
+        weight = weight.to(placement.device)
         if precision is None:
-            return rounded_linear(rows.to(placement.dtype), placement.kernels)
-        return packed(rows, None, placement)
+            return placement.backend.pack_rounded(weight.to(placement.dtype))
+        return placement.pack(weight, None)

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from eagle.errors import EagleError, Unsupported, require
 from eagle.models.fast_target import FastTarget
 from eagle.models.files import TargetFiles
-from eagle.models.hf.seq2seq.target import Seq2SeqTarget
 from eagle.models.outer import OuterTarget
+from eagle.models.seq2seq_target import Seq2SeqTarget
 from eagle.models.stored import StoredTarget, Templates
 from eagle.models.transformers_target import TransformersTarget
-from eagle.options import Backend, TargetOptions
+from eagle.options import TargetOptions
+
+_log = logging.getLogger(__name__)
 
 
 def open_target(
@@ -19,17 +21,28 @@ def open_target(
     fallback_template: str | None = None,
     only: Callable[[str], bool] | None = None,
 ) -> StoredTarget:
-    """With `only`, the layers do not run here, and it says which tensors must be at hand."""
-    name, backend = options.base_model_path, options.wanted_backend
-    files, templates = TargetFiles(name, only), Templates(template, fallback_template)
+    """Open the model that `options` name, downloading it if necessary.
+
+    `template` replaces the model's chat template, and `fallback_template` is used if it has none.
+    Give `only` if the model's layers will run elsewhere. Then only the tensors whose names it
+    accepts need to be on this machine.
+    """
+    name = options.base_model_path
+    implementation = options.wanted_backend
+    files = TargetFiles(name, only)
+    templates = Templates(template, fallback_template)
+
     target: StoredTarget
     if only:
         target = OuterTarget(files, templates)
     elif files.config.get("is_encoder_decoder"):
-        require(backend != "fast", f"{name} has an encoder, so it needs --backend transformers")
+        require(
+            implementation != "fast", f"{name} has an encoder, so it needs --backend transformers"
+        )
         target = Seq2SeqTarget(files, templates, options.task, options.language)
     else:
-        target = _causal(files, templates, backend)
+        target = _open_causal(files, templates, implementation)
+
     require(
         target.reads_speech or not (options.task or options.language),
         f"--task and --language are for speech, and {name} reads text",
@@ -37,14 +50,15 @@ def open_target(
     return target
 
 
-def _causal(files: TargetFiles, templates: Templates, backend: Backend) -> StoredTarget:
-    if backend == "transformers":
+def _open_causal(files: TargetFiles, templates: Templates, implementation: str) -> StoredTarget:
+    """Open a causal model. The implementation "auto" prefers this package's own layers."""
+    if implementation == "transformers":
         return TransformersTarget(files, templates)
     try:
         return FastTarget(files, templates)
     except Unsupported as unsupported:
-        if backend == "fast":
+        if implementation == "fast":
             raise EagleError(f"{unsupported}; or use --backend transformers") from None
         target = TransformersTarget(files, templates)
-        logging.getLogger(__name__).info("using --backend transformers (%s)", unsupported)
+        _log.info("using --backend transformers (%s)", unsupported)
         return target

@@ -1,7 +1,7 @@
 """A target of which this process holds only the embeddings, the last norm and the output layer.
 
-A head can train between those while a server or several ranks run the layers. A plan needs no
-weights at all.
+These are the model's outer tensors. A head can train with them alone, while a server or several
+ranks run the layers in between. Planning a training run needs no weights at all.
 """
 
 import re
@@ -13,41 +13,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from eagle.core.target import Decoder, ForwardBatch, ForwardOutput
+from eagle.core.target import Cache, ForwardBatch, ForwardOutput
 from eagle.errors import EagleError, require
+from eagle.models.decoder import LoadedDecoder, OutputLayer
 from eagle.models.files import TargetFiles
-from eagle.models.hf.architecture import empty_model, global_value, own_rope, shape_of
+from eagle.models.hf.architecture import describe_files, empty_model, global_value, stated_rope
+from eagle.models.placement import Placement
 from eagle.models.stored import StoredTarget, Templates
-from eagle.models.target import Loaded, OutputLayer
+from eagle.models.target import GetDecoder
 from eagle.nn.architecture import config_digest
-from eagle.nn.cache import CachedAttention
 from eagle.nn.checkpoint import weight_files
-from eagle.nn.elementwise import PLAIN_OPS
-from eagle.nn.weights import Placement
 
-_OF_A_LAYER = re.compile(r"\.\d+\.")
-_OF_ANOTHER_MODEL = re.compile(r"(^|\.)(mtp|visual|vision\w*|audio\w*|multi_modal\w*)\.")
-_LAST_NORMS = ("norm", "ln_f", "layer_norm", "final_layernorm", "final_layer_norm", "final_norm")
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+# A checkpoint may also hold an MTP head, or the towers that read images and sound.
+_IN_ANOTHER_MODEL = re.compile(r"(^|\.)(mtp|visual|vision\w*|audio\w*|multi_modal\w*)\.")
+_LAST_NORM_NAMES = (
+    "norm",
+    "ln_f",
+    "layer_norm",
+    "final_layernorm",
+    "final_layer_norm",
+    "final_norm",
+)
 
 
 def is_outer(name: str) -> bool:
-    return not (_OF_A_LAYER.search(name) or _OF_ANOTHER_MODEL.search(name))
+    """Return whether a checkpoint's tensor belongs to the text model, but to none of its layers."""
+    return not (_IN_A_LAYER.search(name) or _IN_ANOTHER_MODEL.search(name))
 
 
 class OuterTarget(StoredTarget):
+    """A causal model whose layers are never loaded here, and whose files may be incomplete."""
+
     def __init__(self, files: TargetFiles, templates: Templates) -> None:
         require(not files.lora, f"{files.name} is an adapter; merge it into its base model first")
-        super().__init__(files, shape_of(files), templates)
-        self.model = empty_model(files)  # It has no weights.
-        shards = weight_files(files.base)
-        self.has_weights = any(each.exists() for each in shards)
+        super().__init__(files, describe_files(files), templates)
+        self.model = empty_model(files)  # transformers' modules, without any weights.
+
+        shard_exists = [shard.exists() for shard in weight_files(files.base)]
+        self.has_weights = any(shard_exists)
+        # This is true if the files on this machine hold the layers too.
         self.is_whole = (
             self.has_weights
-            and all(each.exists() for each in shards)
-            and any(map(_OF_A_LAYER.search, files.checkpoint.shapes))
+            and all(shard_exists)
+            and any(_IN_A_LAYER.search(name) for name in files.checkpoint.shapes)
         )
 
-    def load(self, placement: Placement) -> Any:
+    def load(self, placement: Placement) -> LoadedDecoder:
         return _OuterDecoder(self, placement)
 
     @property
@@ -68,13 +80,15 @@ class OuterTarget(StoredTarget):
     def stored_dtype(self) -> torch.dtype:
         if self.has_weights:
             return super().stored_dtype
-        return self.files.transformers_config().dtype or torch.bfloat16
+        stated = self.files.transformers_config().dtype
+        return torch.bfloat16 if stated is None else stated
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
-        return own_rope(self.files) or self.shape.rope.parameters
+        rope = stated_rope(self.files)
+        return rope if rope else super().rope_parameters
 
-    def embeddings(self, loaded: Loaded) -> Tensor:
+    def embeddings(self, get_decoder: GetDecoder) -> Tensor:
         module = self.model.get_input_embeddings()
         table = self._read(module, "weight")
         if self.shape.embedding_scale != 1:
@@ -83,40 +97,37 @@ class OuterTarget(StoredTarget):
             table = self._with_weights(norm)(table.float())
         return table
 
-    def output_layer(self, loaded: Loaded) -> OutputLayer:
-        layer, table = self.model.get_output_embeddings(), self.model.get_input_embeddings()
-        is_tied = layer.weight is table.weight and not self._stored_names(layer, "weight")
-        weight, factor = self._read(table if is_tied else layer, "weight"), self.shape.logit_factor
-        return OutputLayer(
-            weight if factor == 1 else weight.float() * factor,
-            None if layer.bias is None else self._read(layer, "bias"),
-            global_value(self.model.config.get_text_config(), "final_logit_softcapping"),
+    def output_layer(self, get_decoder: GetDecoder) -> OutputLayer:
+        layer = self.model.get_output_embeddings()
+        table = self.model.get_input_embeddings()
+        is_stored_as_table = layer.weight is table.weight and not self._stored_names(
+            layer, "weight"
         )
+        weight = self._read(table if is_stored_as_table else layer, "weight")
+        if self.shape.logit_factor != 1:
+            weight = weight.float() * self.shape.logit_factor
+
+        bias = None if layer.bias is None else self._read(layer, "bias")
+        soft_cap = global_value(self.model.config.get_text_config(), "final_logit_softcapping")
+        return OutputLayer(weight, bias, soft_cap)
 
     @cached_property
     def last_norm(self) -> nn.Module:
-        """It is transformers' own module, in float32 on the CPU."""
+        """The norm after the last layer, as transformers' own module, in float32 on the CPU."""
         children = self.model.get_decoder().named_children()
         norms = {name: child for name, child in children if type(child).__name__.endswith("Norm")}
-        if len(norms) > 1:  # Others belong to the embeddings, and may be defined before or after.
-            norms = {name: norm for name, norm in norms.items() if name in _LAST_NORMS}
+        if len(norms) > 1:
+            # The other norms belong to the embeddings. The order does not tell them apart.
+            norms = {name: norm for name, norm in norms.items() if name in _LAST_NORM_NAMES}
         require(len(norms) == 1, f"the last norm of {self.name} was not found")
         (norm,) = norms.values()
         return self._with_weights(norm)
 
     def _with_weights(self, module: nn.Module) -> nn.Module:
+        """Fill one module of the empty model with its stored weights in float32, and return it."""
         weights = {name: self._read(module, name).float() for name in module.state_dict()}
         module.load_state_dict(weights, assign=True)
         return module.requires_grad_(False)
-
-    def _stored_names(self, module: nn.Module, attribute: str) -> list[str]:
-        """A checkpoint may have other prefixes than its model, as a multimodal one has."""
-        path = next(path for path, each in self.model.named_modules() if each is module)
-        ending, shape = f".{path.rpartition('.')[2]}.{attribute}", getattr(module, attribute).shape
-        shapes = self.files.checkpoint.shapes
-        return [
-            n for n in filter(is_outer, shapes) if f".{n}".endswith(ending) and shapes[n] == shape
-        ]
 
     def _read(self, module: nn.Module, attribute: str) -> Tensor:
         names = self._stored_names(module, attribute)
@@ -128,31 +139,52 @@ class OuterTarget(StoredTarget):
         self.files.checkpoint.require_floating(names)
         return self.files.checkpoint.read(names[0])
 
+    def _stored_names(self, module: nn.Module, attribute: str) -> list[str]:
+        """Return the names of the stored outer tensors that could be this attribute of `module`.
 
-class _OuterDecoder(Decoder):
-    """It has what a head needs in order to draft. Its weights stay on the CPU."""
+        Only the shape and the end of the name are matched, because a checkpoint may have other
+        prefixes than its model, as a multimodal one has.
+        """
+        path = next(path for path, candidate in self.model.named_modules() if candidate is module)
+        module_name = path.rpartition(".")[2]
+        ending = f".{module_name}.{attribute}"
+        shape = getattr(module, attribute).shape
+        return [
+            name
+            for name, stored_shape in self.files.checkpoint.shapes.items()
+            if is_outer(name) and f".{name}".endswith(ending) and stored_shape == shape
+        ]
 
-    supports, ops, attention = "tree", PLAIN_OPS, CachedAttention
+
+class _OuterDecoder(LoadedDecoder):
+    """The embeddings and the output layer, which a head needs to draft. They stay on the CPU."""
+
+    supports = "tree"
 
     def __init__(self, target: OuterTarget, placement: Placement) -> None:
-        self._target, self._dtype = target, placement.dtype
-        self.device, self.vocab_size = placement.device, target.shape.vocab_size
-        self._table = target.embeddings(lambda: self)
-        self._output = target.output_layer(lambda: self).weight
-
-    def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        raise EagleError(f"the layers of {self._target.name} are not loaded in this process")
+        super().__init__(target.name)
+        self.device = placement.device
+        self.vocab_size = target.vocab_size
+        self._name = target.name
+        self._dtype = placement.dtype
+        self._embeddings = target.embeddings(lambda: self)
+        self._output_weight = target.output_layer(lambda: self).weight
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._table[tokens.cpu()].to(self.device, self._dtype)
+        return self._embeddings[tokens.cpu()].to(self.device, self._dtype)
 
     def logits(self, features: Tensor) -> Tensor:
-        return F.linear(features[..., -self._output.shape[1] :], self._output.to(features))
+        hidden_size = self._output_weight.shape[1]
+        return F.linear(features[..., -hidden_size:], self._output_weight.to(features))
 
-    def _refuse(self, *arguments: Any, **options: Any) -> Any:
-        raise EagleError(
-            f"this step must run {self._target.name}, whose layers are not loaded here; if a "
+    def new_cache(self, rows: int, tokens: int = 0) -> Cache:
+        raise self._missing_layers()
+
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        raise self._missing_layers()
+
+    def _missing_layers(self) -> EagleError:
+        return EagleError(
+            f"this step must run {self._name}, whose layers are not loaded here; if a "
             "head's config leaves its taps open, give --taps"
         )
-
-    new_cache = prefill = verify = _refuse

@@ -1,4 +1,4 @@
-"""What all the targets on disk have in common."""
+"""The base of the targets that are read from a folder."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,26 +8,35 @@ from typing import Any, NamedTuple
 import torch
 
 from eagle.errors import require
+from eagle.models.description import Description
 from eagle.models.files import TargetFiles
 from eagle.models.hf.loading import load_model
 from eagle.models.target import Target
-from eagle.nn.architecture import Architecture, config_digest
+from eagle.nn.architecture import Architecture, config_digest, text_fields
 from eagle.text.chat import Chat
 
+# This advice ends the error when a target's weights do not fit in memory.
 LESS_MEMORY = "use --dtype bfloat16, --device-map auto or a smaller target"
 
 
 class Templates(NamedTuple):
-    given: str | None = None  # It replaces the model's own chat template.
-    fallback: str | None = None  # It is used if the model has none.
+    """The chat templates that the user and the caller offer for a model."""
+
+    override: str | None = None  # This template replaces the model's own.
+    fallback: str | None = None  # This template is used if the model has none.
 
 
 class StoredTarget(Target):
-    def __init__(self, files: TargetFiles, shape: Architecture, templates: Templates) -> None:
-        super().__init__(files.name, shape)
-        self.files, self._templates = files, templates
+    """A target whose config, tokenizer and weights are in `files`."""
+
+    def __init__(
+        self, files: TargetFiles, description: Description | Architecture, templates: Templates
+    ) -> None:
+        super().__init__(files.name, description)
+        self.files = files
+        self._templates = templates
         if not files.is_partial:
-            _ = files.checkpoint  # Missing weights are reported now.
+            _ = files.checkpoint  # Opening the checkpoint now reports missing weights early.
 
     @property
     def folder(self) -> Path:
@@ -37,10 +46,29 @@ class StoredTarget(Target):
     def weights_folder(self) -> Path:
         return self.files.base
 
+    @property
+    def is_adapter(self) -> bool:
+        return self.files.lora is not None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.files.tokenizer_folder is not None
+
     @cached_property
     def chat(self) -> Chat:
-        folder = self.files.tokenizer_folder or self.folder
-        return Chat(folder, self.name, *self._templates, self.shape.rope.positions)
+        return Chat(
+            self._chat_folder,
+            self.name,
+            self._templates.override,
+            self._templates.fallback,
+            self.context_length,
+        )
+
+    @property
+    def _chat_folder(self) -> Path:
+        """The tokenizer's folder. If there is none, `Chat` reports that for the model's folder."""
+        folder = self.files.tokenizer_folder
+        return self.folder if folder is None else folder
 
     @cached_property
     def fingerprint(self) -> str:
@@ -48,46 +76,52 @@ class StoredTarget(Target):
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        config = config_digest(self.files.config | {"eos_token_id": sorted(self.eos_token_ids)})
-        identity = {"target_weights": self.files.digest(), "target_config": config}
-        return identity | (
-            {"tokenizer_or_chat_template": self.chat.digest} if self.has_tokenizer else {}
-        )
-
-    @cached_property
-    def eos_token_ids(self) -> frozenset[int]:
-        """Return the ids at which transformers' `generate` stops."""
-        config, settings = self.files.config, self.files.generation_config
-        configs = [config, config.get("text_config") or {}] if settings is None else [settings]
-        ids = next((c["eos_token_id"] for c in configs if c.get("eos_token_id") is not None), None)
-        listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
-        require(
-            all(type(token) is int for token in listed),
-            f"{self.name}: eos_token_id must be an integer or a list of integers",
-        )
-        return frozenset(listed)
-
-    @property
-    def has_tokenizer(self) -> bool:
-        return self.files.tokenizer_folder is not None
-
-    @property
-    def stored_dtype(self) -> torch.dtype:
-        """Return the embeddings' type, which is floating point even in a quantized checkpoint."""
-        if self.files.quant_method == "awq":  # On a GPU, transformers runs it in no other type.
-            return torch.float16
-        shapes = self.files.checkpoint.shapes
-
-        def likeness(name: str) -> tuple[bool, bool, int]:
-            return shapes[name][:1] == (self.shape.vocab_size,), "emb" in name, len(shapes[name])
-
-        return self.files.checkpoint.read(max(shapes, key=likeness), rows=1).dtype
+        config = self.files.config | {"eos_token_id": sorted(self.eos_token_ids)}
+        identity = {"target_weights": self.files.digest(), "target_config": config_digest(config)}
+        if self.has_tokenizer:
+            identity["tokenizer_or_chat_template"] = self.chat.digest
+        return identity
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
-        """An older model keeps these settings in its config.json."""
-        own = self.files.generation_config
-        return self.files.config if own is None else own
+        if self.files.generation_config is None:  # An older model has its settings in config.json.
+            return self.files.config
+        return self.files.generation_config
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        stated = self._stated_eos()
+        if stated is None:
+            return frozenset()
+
+        ids = stated if isinstance(stated, list) else [stated]
+        require(
+            all(type(token) is int for token in ids),
+            f"{self.name}: eos_token_id must be an integer or a list of integers",
+        )
+        return frozenset(ids)
+
+    def _stated_eos(self) -> Any:
+        """Return `eos_token_id` from generation_config.json, or without that file, config.json."""
+        if self.files.generation_config is not None:
+            return self.files.generation_config.get("eos_token_id")
+        if self.files.config.get("eos_token_id") is not None:
+            return self.files.config["eos_token_id"]
+        return text_fields(self.files.config).get("eos_token_id")
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The type of the embeddings, which is floating point even in a quantized checkpoint."""
+        if self.files.quant_method == "awq":  # On a GPU, transformers runs AWQ in no other type.
+            return torch.float16
+        shapes = self.files.checkpoint.shapes
+
+        def likeness_to_embeddings(name: str) -> tuple[bool, bool, int]:
+            has_row_per_token = shapes[name][:1] == (self.vocab_size,)
+            return has_row_per_token, "emb" in name, len(shapes[name])
+
+        embeddings_name = max(shapes, key=likeness_to_embeddings)
+        return self.files.checkpoint.read(embeddings_name, rows=1).dtype
 
     def load_hf_model(
         self, device: torch.device, dtype: torch.dtype, device_map: str | None = None

@@ -4,73 +4,110 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from eagle.models.hf.probe import AnyHfDecoder
-from eagle.models.llama import LlamaDecoder
+from eagle.errors import EagleError
+from eagle.models.decoder import LoadedDecoder, OutputLayer
+from eagle.models.description import Description, head_architecture
+from eagle.models.placement import Placement
 from eagle.nn.architecture import Architecture
-from eagle.nn.weights import Placement
-from eagle.options import Backend
 from eagle.text.chat import Chat
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import turn_end_ids
 
-AnyDecoder = LlamaDecoder | AnyHfDecoder
-Loaded = Callable[[], Any]  # It returns the target's decoder, and loads that if it must.
-
-
-class OutputLayer(NamedTuple):
-    weight: Tensor  # [vocab, hidden]
-    bias: Tensor | None = None
-    soft_cap: float | None = None  # Gemma 2 has one.
+AnyDecoder = LoadedDecoder  # TEMPORARY
+# A `GetDecoder` returns the target's decoder, and loads it if that has not happened yet. A target
+# that can read a weight from its files never calls it.
+GetDecoder = Callable[[], LoadedDecoder]
 
 
 class Target(ABC):
-    """A language model. Opening it checks what it can, but reads no weights."""
+    """A language model that has been opened. Opening checks what it can, but loads no weights."""
 
-    backend: ClassVar[Backend] = "transformers"  # As an answer file records it.
-    is_probed: ClassVar[bool] = False  # Only loading it shows which drafts it can verify.
-    is_tuned: ClassVar[bool] = False  # It may use our kernels, quantization and CUDA graphs.
-    needs_inputs: ClassVar[bool] = False  # Each prompt has `Inputs`, so ids alone are no prompt.
+    implementation: ClassVar[Literal["fast", "transformers"]] = "transformers"
+    """Whose layers run the model. `--backend` and the answer file's `backend` name this."""
+    is_probed: ClassVar[bool] = False
+    """Whether only loading the model shows which shapes of draft it can verify."""
+    is_tuned: ClassVar[bool] = False
+    """Whether the model may use a back end's attention, quantization and graphs."""
+    needs_inputs: ClassVar[bool] = False
+    """Whether each prompt has `Inputs`, so that token ids alone are no prompt."""
     reads_speech = False
-    speech: Mapping[str, str | None] = {}  # Its --task and --language.
+    """Whether its inputs are recordings."""
+    speech: Mapping[str, str | None] = {}
+    """An encoder-decoder model's `--task` and `--language`."""
 
-    def __init__(self, name: str, shape: Architecture) -> None:
-        self.name, self.shape = name, shape
+    def __init__(self, name: str, description: Description | Architecture) -> None:
+        """Describe the model called `name`. Only a Llama-style model has an `Architecture`."""
+        self.name = name
+        self.description = description
+        self.vocab_size = description.vocab_size
+        self.hidden_size = description.hidden_size
+        # A head for this target takes its sizes from `shape`.
+        if isinstance(description, Architecture):
+            self.shape = description
+        else:
+            self.shape = head_architecture(description, name)
+
+    @property
+    def backend(self) -> str:  # TEMPORARY
+        return self.implementation
+
+    def fast_paths(self, get_decoder: GetDecoder) -> list[str]:  # TEMPORARY
+        return get_decoder().kernel_names()
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a text may have. YaRN may stretch this beyond the config's limit."""
+        return self.shape.rope.positions
+
+    @property
+    def uses_own_layers(self) -> bool:
+        """Whether this package's Llama layers run the model, and not transformers' code."""
+        return self.implementation == "fast"
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether the model is a LoRA adapter, which is merged into its base as it loads."""
+        return False
 
     @abstractmethod
-    def load(self, placement: Placement) -> AnyDecoder: ...
+    def load(self, placement: Placement) -> LoadedDecoder:
+        """Read the weights, and return the fastest decoder that gives the model's own logits."""
 
     @abstractmethod
     def load_hf_model(
         self, device: torch.device, dtype: torch.dtype, device_map: str | None = None
     ) -> Any:
-        """Return transformers' own model."""
+        """Return the model as transformers runs it, with nothing of this package inside."""
 
     @property
     @abstractmethod
-    def folder(self) -> Path: ...
+    def folder(self) -> Path:
+        """The folder that the target's name stands for."""
 
     @property
     @abstractmethod
     def weights_folder(self) -> Path | None:
-        """It is the base model's for an adapter, and None if the weights have no files."""
+        """The folder of the weights, which for an adapter is its base's. None means no files."""
 
     @property
     @abstractmethod
-    def has_tokenizer(self) -> bool: ...
+    def has_tokenizer(self) -> bool:
+        """Whether `chat` exists. A model without a tokenizer takes only token ids."""
 
     @property
     @abstractmethod
-    def chat(self) -> Chat: ...
+    def chat(self) -> Chat:
+        """The model's tokenizer and chat template."""
 
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """A hash of the weights that a head records. It is empty if they have no files."""
+        """A quick hash of the weights, which a head records. It is empty if they have no files."""
 
     @property
     @abstractmethod
@@ -79,11 +116,13 @@ class Target(ABC):
 
     @property
     @abstractmethod
-    def generation_config(self) -> Mapping[str, Any]: ...
+    def generation_config(self) -> Mapping[str, Any]:
+        """The settings that the checkpoint gives to transformers' `generate`."""
 
     @property
     @abstractmethod
-    def eos_token_ids(self) -> frozenset[int]: ...
+    def eos_token_ids(self) -> frozenset[int]:
+        """The tokens at which transformers' `generate` stops."""
 
     @cached_property
     def turn_end_ids(self) -> frozenset[int]:
@@ -91,33 +130,47 @@ class Target(ABC):
         if not self.has_tokenizer:
             return frozenset()
         ends = turn_end_ids(self.chat.template, self.eos_token_ids)
-        return frozenset(token for token in ends if token < self.shape.vocab_size)
+        return frozenset(token for token in ends if token < self.vocab_size)
 
     @property
     @abstractmethod
-    def stored_dtype(self) -> torch.dtype: ...
+    def stored_dtype(self) -> torch.dtype:
+        """The floating-point type in which the model was saved."""
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
-        """The target's own RoPE. That of `shape` is the nearest one that a head can have."""
+        """The target's own RoPE. `shape.rope` is only the nearest one that a head can have."""
         return self.shape.rope.parameters
 
-    def embeddings(self, loaded: Loaded) -> Tensor:
+    def embeddings(self, get_decoder: GetDecoder) -> Tensor:
         """Return the embeddings [vocab, hidden] on the CPU, as the first layer receives them."""
-        return loaded().embed(torch.arange(self.shape.vocab_size)).cpu()
+        return get_decoder().embed(torch.arange(self.vocab_size)).cpu()
 
-    def output_layer(self, loaded: Loaded) -> OutputLayer:
-        decoder = loaded()
-        soft_cap = getattr(decoder.config, "final_logit_softcapping", None)
-        return OutputLayer(decoder.output_weight, decoder.output_bias, soft_cap)
+    def output_layer(self, get_decoder: GetDecoder) -> OutputLayer:
+        """Return the weights of the output layer, unpacked."""
+        return get_decoder().output_layer()
 
-    def fast_paths(self, loaded: Loaded) -> list[str]:
-        """Name the kernels and fast paths that are switched on, as an answer file records them."""
-        return []
+    def layer_weight(self, layer: int, module: str) -> Tensor:
+        """Read the weight of one module of a layer, such as "mlp.up_proj".
+
+        Only a target that `uses_own_layers` has such modules.
+        """
+        raise EagleError(f"the layers of {self.name} are not Llama layers")
 
     def prompt_from_ids(self, ids: Sequence[int]) -> TokenPrompt:
         """Return the prompt for the token ids of a text that a caller has tokenized."""
         return TokenPrompt(list(ids))
+
+    def prompt_as_decoded(self, prompt: TokenPrompt, stored_ids: list[int] | None) -> TokenPrompt:
+        """Return `prompt` with the tokens from which a stored answer was really decoded.
+
+        `stored_ids` are the prompt's tokens as `eagle distill` recorded them, if it did.
+        """
+        return prompt
+
+    def chat_of_earlier_formats(self) -> Chat:
+        """Return a chat that tokenizes as the training runs of checkpoint formats 1 and 2 did."""
+        return self.chat.without_escapes
 
     def short_prompt(self, prompt: TokenPrompt, tokens: int) -> TokenPrompt:
         """Return a prompt of at most `tokens` tokens, for work whose text does not matter."""

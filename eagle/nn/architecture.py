@@ -1,4 +1,4 @@
-"""The sizes and switches of a Llama-style model, taken from a transformers config."""
+"""The sizes and switches of a Llama-style decoder, and the reading of them from a config.json."""
 
 import hashlib
 import json
@@ -10,61 +10,134 @@ from transformers import AutoConfig
 from eagle.errors import EagleError, Unsupported, require
 from eagle.nn.rope import RopeTable, rope_table
 
+# The model types that the layers of this package can run.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # These keys of a config do not change what a model computes.
-_BOOKKEEPING = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
+_BOOKKEEPING_KEYS = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
+_REQUIRED_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_hidden_layers",
+)
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """The sizes and switches from which a Llama-style decoder is built.
+
+    A head receives its target's `Architecture`, and takes the sizes of its own layers from it. If
+    the target is of another family, the sizes are those of the Llama-style layer that is nearest to
+    the target's layers. `vocab_size`, `hidden_size` and `layers` are always the target's.
+    """
+
     vocab_size: int
+    """The number of tokens that the output layer scores."""
     hidden_size: int
+    """The width of the hidden state that passes from layer to layer."""
     intermediate_size: int
+    """The width inside a layer's feed-forward network."""
     heads: int
+    """The number of query heads in a layer's attention."""
     kv_heads: int
+    """The number of key and value heads, each of which serves a group of query heads."""
     head_dim: int
-    windows: tuple[int | None, ...]  # Each layer's sliding window, or None.
+    """The width of one attention head."""
+    windows: tuple[int | None, ...]
+    """Each layer's sliding window, or None for a layer that attends to the whole text."""
     norm_eps: float
+    """The epsilon of the RMS norms."""
     rope: RopeTable
+    """The rotary position embedding, and the longest text that it supports."""
     qkv_bias: bool = False
+    """Whether the query, key and value projections have a bias."""
     output_bias: bool = False
+    """Whether attention's output projection has a bias."""
     mlp_bias: bool = False
+    """Whether the projections of the feed-forward network have a bias."""
     qk_norm: bool = False
+    """Whether each query head and key head is normalized before it is rotated, as in Qwen3."""
     tied_embeddings: bool = False
-    # A target multiplies its embeddings and its logits by these, as Gemma and Granite do.
+    """Whether the output layer shares its weight with the embeddings."""
     embedding_scale: float = 1.0
+    """The factor by which a target multiplies its embeddings, as Gemma does."""
     logit_factor: float = 1.0
-    # If these sizes stand for another family's, this is that family's config of the text model.
+    """The factor by which a target multiplies its logits, as Granite does."""
     family: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    # Only a head has these two.
+    """The config of a causal target's text model, if the sizes here only approximate its layers."""
     is_gemma4: bool = False
+    """Whether a head's layers follow Gemma 4's design. A target never sets this."""
     keys_are_values: bool = False
+    """Whether a head's attention takes its values from its key projection, as Gemma 4's can."""
 
     @property
     def layers(self) -> int:
+        """The number of decoder layers."""
         return len(self.windows)
 
 
 def text_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal checkpoint keeps its language model's keys under `text_config`."""
+    """Return a config's keys for its language model, which a multimodal config nests."""
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
 
 
 def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
     """Return a model's `quantization_config`, which is empty for an unquantized model."""
-    key = "quantization_config"
-    return config.get(key) or text_fields(config).get(key) or {}
+    for fields in (config, text_fields(config)):
+        if fields.get("quantization_config"):
+            return fields["quantization_config"]
+    return {}
 
 
 def config_digest(fields: dict[str, Any]) -> str:
-    kept = {key: value for key, value in fields.items() if key not in _BOOKKEEPING}
-    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:16]
+    """Hash the keys of a config that can change what its model computes."""
+    relevant = {key: value for key, value in fields.items() if key not in _BOOKKEEPING_KEYS}
+    return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
-    """Read a config.json's fields, in the layout of transformers 4 or 5."""
+    """Read the fields of a config.json, in the layout of transformers 4 or 5.
+
+    Raise `Unsupported` for a valid model that the layers of this package cannot run, and
+    `EagleError` for an invalid config. Each message begins with `source`.
+    """
+    _check_fields(fields, source)
+    try:
+        config: Any = AutoConfig.for_model(**fields)
+        head_dim = _head_dim(config)
+        rope = rope_table(config, head_dim)
+    except Unsupported as error:
+        raise Unsupported(f"{source}: {error}") from None
+    except Exception as error:  # transformers' validators have no narrower common base class.
+        raise EagleError(f"{source}: {error}") from None
+    require(
+        config.hidden_act == "silu", f"{source}: only the silu activation is supported", Unsupported
+    )
+
+    family = fields["model_type"]
+    has_attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        windows=_sliding_windows(config),
+        norm_eps=config.rms_norm_eps,
+        rope=rope,
+        qkv_bias=has_attention_bias or family == "qwen2",
+        output_bias=has_attention_bias,
+        mlp_bias=family == "llama" and config.mlp_bias,
+        qk_norm=family == "qwen3",
+        tied_embeddings=config.tie_word_embeddings,
+    )
+
+
+def _check_fields(fields: dict[str, Any], source: object) -> None:
+    """Refuse a config of another family, a quantized model, and sizes that are not valid."""
     family = fields.get("model_type")
     require(
         family in FAMILIES,
@@ -76,46 +149,27 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
         f"{source} is quantized, and the fast decoder needs float32, float16 or bfloat16",
         Unsupported,
     )
-    for name in (*_SIZES, "num_hidden_layers"):
+    for name in _REQUIRED_SIZES:
         size = fields.get(name)
         require(type(size) is int and size > 0, f"{source}: {name} must be a positive integer")
-    try:
-        config: Any = AutoConfig.for_model(**fields)
-        head_dim = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        rope = rope_table(config, head_dim)
-    except Exception as error:  # transformers' validators have no narrower common base class.
-        kind = Unsupported if isinstance(error, Unsupported) else EagleError
-        raise kind(f"{source}: {error}") from None
-    require(
-        config.hidden_act == "silu", f"{source}: only the silu activation is supported", Unsupported
-    )
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    return Architecture(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        windows=_windows(config),
-        norm_eps=config.rms_norm_eps,
-        rope=rope,
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
-        tied_embeddings=config.tie_word_embeddings,
-    )
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
-    """A Llama layer never slides, whatever its config holds."""
-    # transformers loads a Mistral config that lists its layers as a Ministral, which follows it.
-    is_ministral = config.model_type == "mistral" and getattr(config, "layer_types", None)
+def _head_dim(config: Any) -> int:
+    if getattr(config, "head_dim", None):
+        return config.head_dim
+    return config.hidden_size // config.num_attention_heads
+
+
+def _sliding_windows(config: Any) -> tuple[int | None, ...]:
+    """Return each layer's sliding window, as transformers applies it.
+
+    A Llama layer never has a window, even if its config names one.
+    """
+    is_mistral = config.model_type == "mistral"
+    # transformers loads a Mistral config that has `layer_types` as a Ministral, which obeys them.
+    is_ministral = is_mistral and bool(getattr(config, "layer_types", None))
     if is_ministral or config.model_type in ("qwen2", "qwen3"):
-        sliding = [kind == "sliding_attention" for kind in config.layer_types]
+        layer_slides = [kind == "sliding_attention" for kind in config.layer_types]
     else:
-        sliding = [config.model_type == "mistral"] * config.num_hidden_layers
-    return tuple(config.sliding_window if slides else None for slides in sliding)
+        layer_slides = [is_mistral] * config.num_hidden_layers
+    return tuple(config.sliding_window if slides else None for slides in layer_slides)

@@ -1,4 +1,9 @@
-"""A paged key-value cache. A forward pass writes scratch slots, and a commit keeps some."""
+"""A paged key-value cache, and the plain definition of attention over it.
+
+A forward pass writes its tokens' keys and values to scratch slots, which follow each row's
+committed text. Each token attends to that text, and to the scratch slots that the tree's mask
+shows it. A later commit keeps the slots of the accepted path.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -14,40 +19,63 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.sdpa import without_cudnn
 from eagle.nn.slots import CacheLayout, SlotCache
 
+# An `Attention` makes the attention of one forward pass. It is `CachedAttention`, or a subclass
+# with which a back end brings its own kernel.
 Attention = Callable[["KVCache", TreeMask], "CachedAttention"]
+_TensorName = tuple[int, int]  # A store's tensor is named by the kv_heads and head_dim it holds.
 
 
 class AttentionShape(NamedTuple):
+    """What a cache must know about one attention layer."""
+
     kv_heads: int
     head_dim: int
-    window: int | None = None
-    sinks: Tensor | None = None  # [heads] A score that takes weight from the keys, as in gpt-oss.
-    reads: int | None = None  # It has the keys and values of this earlier layer, as in Gemma 4.
+    window: int | None = None  # The length of the layer's sliding window, if it has one.
+    # A sink is a learned score that joins a head's softmax but has no value, as in gpt-oss.
+    sinks: Tensor | None = None  # [heads]
+    # The index of the earlier layer whose keys and values this layer reuses, as in Gemma 4.
+    reads: int | None = None
 
 
 class AttentionLayers:
-    """Layers of one size share a tensor of the store. Each has a plane of keys, then of values."""
+    """Where each attention layer's keys and values lie in a page store.
+
+    Layers with the same `kv_heads` and `head_dim` share one tensor of the store. A plane is an
+    index along that tensor's second axis. Each layer has a plane for its keys, and the next plane
+    for its values.
+    """
 
     def __init__(self, shapes: Sequence[AttentionShape]) -> None:
         self.shapes = shapes
-        self.planes: dict[tuple[int, int], int] = {}  # By the size, which names the tensor.
-        self.places: list[tuple[tuple[int, int], int]] = []  # Each layer's tensor and first plane.
-        for kv_heads, head_dim, _, _, reads in shapes:
-            name, first = (kv_heads, head_dim), self.planes.get((kv_heads, head_dim), 0)
-            self.places.append((name, first) if reads is None else self.places[reads])
-            self.planes[name] = first + (2 if reads is None else 0)
+        self.planes: dict[_TensorName, int] = {}  # The number of planes in each tensor.
+        self.places: list[tuple[_TensorName, int]] = []  # Each layer's tensor and plane of keys.
+        for shape in shapes:
+            name = (shape.kv_heads, shape.head_dim)
+            next_plane = self.planes.setdefault(name, 0)
+            if shape.reads is None:
+                self.places.append((name, next_plane))
+                self.planes[name] = next_plane + 2
+            else:
+                self.places.append(self.places[shape.reads])
 
     @property
     def numbers_per_token(self) -> int:
-        return sum(heads * size * planes for (heads, size), planes in self.planes.items())
+        """How many numbers all the layers together cache for one token."""
+        return sum(
+            kv_heads * head_dim * planes for (kv_heads, head_dim), planes in self.planes.items()
+        )
 
     @staticmethod
     def of(shape: Architecture) -> "AttentionLayers":
-        sizes = shape.kv_heads, shape.head_dim
-        return AttentionLayers([AttentionShape(*sizes, window) for window in shape.windows])
+        """Return the attention layers of a Llama-style decoder."""
+        return AttentionLayers(
+            [AttentionShape(shape.kv_heads, shape.head_dim, window) for window in shape.windows]
+        )
 
 
 class KVCache(SlotCache):
+    """The keys and values of a batch's rows, in all of a model's attention layers."""
+
     def __init__(
         self,
         shape: Architecture | AttentionLayers,
@@ -56,15 +84,17 @@ class KVCache(SlotCache):
         like: Tensor,
         attention: Attention,
     ) -> None:
+        """Start with `rows` empty rows. The cache takes its device and its type from `like`."""
         super().__init__(store, rows, like.device)
         self.layers = AttentionLayers.of(shape) if isinstance(shape, Architecture) else shape
         self._attention = attention
-        for (heads, width), planes in self.layers.planes.items():
-            store.tensor((heads, width), planes, like.new_empty(0, heads, 0, width))
+        for name, planes in self.layers.planes.items():
+            kv_heads, head_dim = name
+            store.tensor(name, planes, like.new_empty(0, kv_heads, 0, head_dim))
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Each is [pages, planes, kv_heads, PAGE, head_dim]."""
+        """The store's tensors, each of which is [pages, planes, kv_heads, PAGE, head_dim]."""
         return [self.store.tensors[name] for name in self.layers.planes]
 
     def place_of(self, layer: int) -> tuple[Tensor, int]:
@@ -73,51 +103,93 @@ class KVCache(SlotCache):
         return self.store.tensors[name], plane
 
     def attention(self, mask: TreeMask) -> "CachedAttention":
+        """Return the attention for one forward pass over this cache, under `mask`."""
         return self._attention(self, mask)
 
     def extend(self, counts: Sequence[int]) -> Iterator[tuple[slice, "CachedAttention"]]:
+        """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
+
+        The caller runs its model on the yielded columns of the text, with the yielded attention.
+        Each chunk is committed when the caller asks for the next one.
+        """
         return ((columns, self.attention(mask)) for columns, mask in self.chunks(counts))
 
 
 class CachedAttention:
-    """The `Attend` of one forward pass over a cache."""
+    """Attention over a cache and a tree, for all the layers of one forward pass.
+
+    This is the plain definition, in torch. A back end subclasses it to bring a faster kernel.
+    """
 
     def __init__(self, cache: KVCache, mask: TreeMask) -> None:
-        self.cache, self.layout = cache, CacheLayout(cache, mask)
-        self._grows = cache.fixed_rows is None
+        self.cache = cache
+        self.layout = CacheLayout(cache, mask)
+        self._has_fixed_shapes = cache.fixed_rows is not None
+        # Layers with the same window, and as many query heads to a key head, share a mask.
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     @property
     def positions(self) -> Tensor:
+        """The positions [rows, tokens] of the forward pass's tokens."""
         return self.layout.positions
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Cache a layer's new keys and values, and return its attention's output.
+
+        The arguments and the result are [rows, heads or kv_heads, tokens, head_dim].
+        """
         self.write(layer, key, value)
-        return self.attend(layer, query, *self.read(layer))
+        keys, values = self.read(layer)
+        return self.attend(layer, query, keys, values)
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Put a layer's new keys and values [rows, kv_heads, tokens, head_dim] in scratch slots."""
         tensor, plane = self.cache.place_of(layer)
         self.layout.write(tensor, plane, key)
         self.layout.write(tensor, plane + 1, value)
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Return a layer's keys and values [rows, kv_heads, span, head_dim], old and new."""
         tensor, plane = self.cache.place_of(layer)
         return self.layout.read(tensor, plane), self.layout.read(tensor, plane + 1)
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        # The query heads that share a key head are passed as extra tokens. Otherwise, a GPU's
-        # masked kernels would copy the keys for each of those heads.
-        shape, group = self.cache.layers.shapes[layer], query.shape[1] // keys.shape[1]
-        folded = query.unflatten(1, (-1, group)).flatten(2, 3)
-        if (kind := (shape.window, group)) not in self._masks:
-            mask = self.layout.additive_mask(shape.window, keys.dtype)
-            self._masks[kind] = mask.repeat(1, 1, group, 1)
-        mask = self._masks[kind]
-        if shape.sinks is not None:  # A sink is one more key, whose score is set by the mask.
-            keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
-            sinks = shape.sinks.to(mask.dtype).view(1, -1, group, 1)
-            sinks = sinks.expand(len(mask), -1, -1, query.shape[2]).flatten(2)[..., None]
-            mask = torch.cat([mask.expand(-1, keys.shape[1], -1, -1), sinks], 3)
-        with without_cudnn() if self._grows else nullcontext():
-            mixed = F.scaled_dot_product_attention(folded, keys, values, mask)
-        return mixed.unflatten(2, (group, -1)).flatten(1, 2)
+        """Attend from `query` [rows, heads, tokens, head_dim] to the result of `read`."""
+        shape = self.cache.layers.shapes[layer]
+        group_size = query.shape[1] // keys.shape[1]
+
+        # The query heads that share a key head are passed as extra tokens of one head. Otherwise,
+        # a GPU's masked kernels would copy the keys for each of those query heads.
+        grouped_query = query.unflatten(1, (-1, group_size)).flatten(2, 3)
+        mask = self._grouped_mask(shape.window, group_size, keys.dtype)
+
+        if shape.sinks is not None:
+            # A sink is one more key and value, both zero, whose score the mask supplies.
+            keys = F.pad(keys, (0, 0, 0, 1))
+            values = F.pad(values, (0, 0, 0, 1))
+            mask = _with_sink_scores(mask, shape.sinks, group_size)
+
+        with nullcontext() if self._has_fixed_shapes else without_cudnn():
+            output = F.scaled_dot_product_attention(grouped_query, keys, values, mask)
+        return output.unflatten(2, (group_size, -1)).flatten(1, 2)
+
+    def _grouped_mask(self, window: int | None, group_size: int, dtype: torch.dtype) -> Tensor:
+        """Return the additive mask [rows, 1, group_size x tokens, span] of the grouped queries."""
+        key = (window, group_size)
+        if key not in self._masks:
+            mask = self.layout.additive_mask(window, dtype)
+            self._masks[key] = mask.repeat(1, 1, group_size, 1)
+        return self._masks[key]
+
+
+def _with_sink_scores(mask: Tensor, sinks: Tensor, group_size: int) -> Tensor:
+    """Append a column to a grouped mask, which holds the sink score of each query's head.
+
+    The result is [rows, kv_heads, group_size x tokens, span + 1].
+    """
+    rows, _, grouped_tokens, _ = mask.shape
+    tokens = grouped_tokens // group_size
+    by_group = sinks.to(mask.dtype).view(1, -1, group_size, 1)
+    kv_heads = by_group.shape[1]
+    column = by_group.expand(rows, -1, -1, tokens).flatten(2)[..., None]
+    return torch.cat([mask.expand(-1, kv_heads, -1, -1), column], 3)

@@ -1,7 +1,10 @@
-"""The operations between a layer's matrix products. torch.compile can fuse each of them."""
+"""The operations between a layer's matrix products.
+
+Each operation is several calls of torch, which a back end can fuse into one kernel. A module that
+uses them keeps them in an attribute named `ops`, so that `use_ops` can swap them all at once.
+"""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,10 +13,14 @@ from torch import Tensor, nn
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, -1), sin)
+    """Apply RoPE to `heads` [rows, heads, tokens, head_dim]. `sin` has its first half negated."""
+    scaled = heads * cos
+    swapped_halves = heads.roll(heads.shape[-1] // 2, -1)
+    return torch.addcmul(scaled, swapped_halves, sin)
 
 
 def _gate(gate_up: Tensor) -> Tensor:
+    """Apply SwiGLU to the outputs of the gate and up projections, which lie side by side."""
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate) * up
 
@@ -21,6 +28,7 @@ def _gate(gate_up: Tensor) -> Tensor:
 def _add_and_norm(
     hidden: Tensor, update: Tensor, weight: Tensor, eps: float | None
 ) -> tuple[Tensor, Tensor]:
+    """Return the residual sum `hidden + update`, and the RMS norm of that sum."""
     hidden = hidden + update
     return hidden, F.rms_norm(hidden, weight.shape, weight, eps)
 
@@ -28,14 +36,19 @@ def _add_and_norm(
 def _cos_and_sin(
     positions: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    """Return RoPE's cosines and sines [rows, 1, tokens, head_dim] at `positions` [rows, tokens]."""
     angles = positions[:, None, :, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     if amplitude != 1:
-        cos, sin = cos * amplitude, sin * amplitude
+        cos = cos * amplitude
+        sin = sin * amplitude
     return cos.to(dtype), sin.to(dtype)
 
 
 class ElementwiseOps(NamedTuple):
+    """One implementation of each operation. The functions of `PLAIN_OPS` define them."""
+
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     gate: Callable[[Tensor], Tensor]
     add_and_norm: Callable[[Tensor, Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
@@ -45,17 +58,8 @@ class ElementwiseOps(NamedTuple):
 PLAIN_OPS = ElementwiseOps(_rotate, _gate, _add_and_norm, _cos_and_sin)
 
 
-@cache
-def compiled_ops() -> ElementwiseOps:
-    return ElementwiseOps._make(torch.compile(each, dynamic=True) for each in PLAIN_OPS)
-
-
-def without_recompiling(ops: ElementwiseOps) -> ElementwiseOps:
-    """An input that no compiled code fits runs eagerly, so that no round waits for the compiler."""
-    return ElementwiseOps._make(map(torch.compiler.set_stance("eager_on_recompile"), ops))
-
-
 def use_ops(model: nn.Module, ops: ElementwiseOps) -> None:
+    """Give `ops` to every module of `model` that has an attribute of that name."""
     for module in model.modules():
         if hasattr(module, "ops"):
             module.ops = ops  # type: ignore[assignment]

@@ -1,4 +1,9 @@
-"""The decoder layer of targets and heads. Attribute names follow the checkpoints'."""
+"""The Llama-style decoder layer of targets and heads.
+
+A layer does not know what its tokens attend to. It calls an `Attend`, so that one definition serves
+decoding over a cache and training over whole texts. The attributes are named as the tensors of a
+checkpoint are.
+"""
 
 from typing import Any, Protocol
 
@@ -12,45 +17,72 @@ from eagle.nn.rope import Rotation
 
 
 class Attend(Protocol):
-    """Attention over a cache and a tree in decoding, or over a whole text in training."""
+    """The attention of one forward pass, which each of a model's layers calls once.
+
+    In decoding it attends over a cache and a tree. In training it attends over whole texts.
+    """
 
     @property
     def positions(self) -> Tensor:
-        """[rows, tokens]"""
+        """The position of each of the pass's tokens in its text, as [rows, tokens]."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The arguments and the result are [rows, heads, tokens, head_dim]."""
+        """Return the attention's output for the layer with the index `layer`, counted from 0.
+
+        `query` and the result are [rows, heads, tokens, head_dim]. `key` and `value` are
+        [rows, kv_heads, tokens, head_dim], and belong to this pass's tokens only. Those of earlier
+        tokens are added, from the cache in decoding and from the text in training.
+
+        The scores are divided by the square root of `head_dim`. No position embedding is applied,
+        so rotate `query` and `key` by `positions` first.
+        """
 
 
 class SelfAttention(nn.Module):
+    """Grouped-query attention with RoPE, between its input and output projections."""
+
     ops = PLAIN_OPS
 
     def __init__(self, shape: Architecture, index: int, in_features: int | None = None) -> None:
+        """Build the attention of layer `index`. The input's width is by default the hidden size."""
         super().__init__()
         self.index = index
-        self.heads, self.kv_heads, self.head_dim = shape.heads, shape.kv_heads, shape.head_dim
-        query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        parts = {"q_proj": query, "k_proj": key, "v_proj": key}
-        self.qkv_proj = FusedLinear(in_features or shape.hidden_size, parts, bias=shape.qkv_bias)
-        self.o_proj = nn.Linear(query, shape.hidden_size, bias=shape.output_bias)
+        self.heads = shape.heads
+        self.kv_heads = shape.kv_heads
+        self.head_dim = shape.head_dim
+
+        if in_features is None:
+            in_features = shape.hidden_size
+        query_width = shape.heads * shape.head_dim
+        key_width = shape.kv_heads * shape.head_dim
+        parts = {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width}
+        self.qkv_proj = FusedLinear(in_features, parts, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(query_width, shape.hidden_size, bias=shape.output_bias)
         self.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
         self.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else None
 
     def forward(self, hidden: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+        """Map `hidden` [rows, tokens, in_features] to an update [rows, tokens, hidden_size]."""
         rows, tokens, _ = hidden.shape
-        projected = self.qkv_proj(hidden).view(rows, tokens, -1, self.head_dim).transpose(1, 2)
+        all_heads = self.qkv_proj(hidden).view(rows, tokens, -1, self.head_dim).transpose(1, 2)
+
         # Queries and keys stay in one tensor, so that one operation rotates both.
-        turning, value = projected.split_with_sizes([self.heads + self.kv_heads, self.kv_heads], 1)
+        query_key, value = all_heads.split_with_sizes(
+            [self.heads + self.kv_heads, self.kv_heads], 1
+        )
         if self.q_norm is not None and self.k_norm is not None:
-            query, key = turning.split_with_sizes([self.heads, self.kv_heads], 1)
-            turning = torch.cat([self.q_norm(query), self.k_norm(key)], 1)
-        turned = self.ops.rotate(turning, rotation.cos, rotation.sin)
-        query, key = turned.split_with_sizes([self.heads, self.kv_heads], 1)
-        mixed = attend(self.index, query, key, value)
-        return self.o_proj(mixed.transpose(1, 2).reshape(rows, tokens, -1))
+            query, key = query_key.split_with_sizes([self.heads, self.kv_heads], 1)
+            query_key = torch.cat([self.q_norm(query), self.k_norm(key)], 1)
+        query_key = self.ops.rotate(query_key, rotation.cos, rotation.sin)
+        query, key = query_key.split_with_sizes([self.heads, self.kv_heads], 1)
+
+        attended = attend(self.index, query, key, value)
+        return self.o_proj(attended.transpose(1, 2).reshape(rows, tokens, -1))
 
 
 class GatedMlp(nn.Module):
+    """The SwiGLU feed-forward network. One product computes its gate and up projections."""
+
     ops = PLAIN_OPS
 
     def __init__(self, shape: Architecture) -> None:
@@ -64,6 +96,8 @@ class GatedMlp(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """Attention and then a feed-forward network, each with a norm before it and a residual sum."""
+
     ops = PLAIN_OPS
 
     def __init__(self, shape: Architecture, index: int, *, input_norm: bool = True) -> None:
@@ -78,18 +112,22 @@ class DecoderLayer(nn.Module):
     def forward(
         self, hidden: Tensor, update: Tensor | None, rotation: Rotation, attend: Attend
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the layer's input, and the two terms whose sum is its output.
+        """Return the layer's input, and then the `hidden` and the `update` for the next layer.
 
-        The input is `hidden + update`. Each residual is added by the norm that follows it, so
-        that one kernel can do both.
+        A state passes between layers as two terms whose sum it is, `hidden + update`. The sum is
+        left to the norm that follows, so that one kernel can add and normalize. The first layer
+        has no `update`. All the tensors are [rows, tokens, hidden_size].
         """
         if update is None:
-            inputs, normed = hidden, self.input_layernorm(hidden)
+            layer_input = hidden
+            normed = self.input_layernorm(hidden)
         else:
-            inputs, normed = self.add_and_norm(hidden, update, self.input_layernorm)
-        update = self.self_attn(normed, rotation, attend)
-        hidden, normed = self.add_and_norm(inputs, update, self.post_attention_layernorm)
-        return inputs, hidden, self.mlp(normed)
+            layer_input, normed = self.add_and_norm(hidden, update, self.input_layernorm)
+
+        attended = self.self_attn(normed, rotation, attend)
+        hidden, normed = self.add_and_norm(layer_input, attended, self.post_attention_layernorm)
+        return layer_input, hidden, self.mlp(normed)
 
     def add_and_norm(self, hidden: Tensor, update: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
+        """Return `hidden + update`, and that sum after the RMS norm `norm`."""
         return self.ops.add_and_norm(hidden, update, norm.weight, norm.eps)

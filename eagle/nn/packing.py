@@ -1,66 +1,107 @@
-"""Texts that lie end to end in one row, without padding. No token attends to another text."""
+"""Attention for training, over texts that lie end to end in one row, without padding.
+
+A column is an index along that row. No token attends to a token of another text.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from eagle.backends.cuda.flash import Causal
 from eagle.nn.ranges import RangeAttention, Ranges, attend_in_tiles
+
+
+class Causal(Protocol):
+    """Causal attention over whole texts, which `Head.unroll` is given."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, /) -> Tensor:
+        """Let each token attend to its own text, up to and including itself.
+
+        `query` and the result are [rows, heads, tokens, head_dim]. `key` and `value` are
+        [rows, kv_heads, tokens, head_dim], where `kv_heads` divides `heads`. The scores are divided
+        by the square root of `head_dim`, and no position embedding is applied.
+        """
+
+
+def torch_causal(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Apply causal attention to a batch in which each row is one text."""
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
 
 @dataclass(frozen=True)
 class Packing:
-    """It is the `Causal` attention of its row. Its own tensors are on the CPU."""
+    """The layout of a row of packed texts. Calling it applies causal attention within each text.
+
+    The tensors that describe the layout stay on the CPU, so that making them waits for no device.
+    """
 
     lengths: Sequence[int]
+    """The number of tokens in each text, in the order of the row."""
     attention: RangeAttention = attend_in_tiles
-    recomputes: bool = False  # `run` keeps no activations for the backward pass.
+    """The function that computes attention, which a back end supplies."""
+    recomputes: bool = False
+    """Whether `run` saves memory by computing its activations again in the backward pass."""
 
     @staticmethod
     def of(causal: Causal, tokens: Tensor) -> "Packing":
-        """Under any other attention, each row of `tokens` is one text."""
-        return causal if isinstance(causal, Packing) else Packing([tokens.shape[1]] * len(tokens))
+        """Return `causal` if it is a `Packing`, and otherwise one text for each row of `tokens`."""
+        if isinstance(causal, Packing):
+            return causal
+        return Packing([tokens.shape[1]] * len(tokens))
 
     @cached_property
     def positions(self) -> Tensor:
-        """Each column's position in its own text."""
+        """The position of each column's token in its text, as [columns]."""
         lengths = torch.tensor(self.lengths, device="cpu")
-        firsts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
-        return torch.arange(len(firsts), device="cpu") - firsts
+        text_starts = lengths.cumsum(0) - lengths
+        start_of_column = text_starts.repeat_interleave(lengths)
+        return torch.arange(len(start_of_column), device="cpu") - start_of_column
 
     def up_to(self, columns: Tensor, ahead: Tensor | int, window: int | None) -> Ranges:
-        """Each query sees a text up to one of `columns`. It stands `ahead` positions after that."""
-        first, end = columns - self.positions[columns], columns + 1
+        """Return the ranges in which query n sees its text up to `columns[n]`, inclusive.
+
+        A query's own position is `ahead` positions after that column's. This matters only under a
+        sliding `window`, which counts back from the query's position.
+        """
+        first = columns - self.positions[columns]
+        end = columns + 1
         if window:
-            first = first.maximum(end + ahead - window).minimum(end)
+            window_start = end + ahead - window
+            first = first.maximum(window_start).minimum(end)
         return Ranges(first, end)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None = None
     ) -> Tensor:
-        ranges = self.up_to(torch.arange(query.shape[2], device="cpu"), 0, window)
+        """Attend causally within each text. The tensors are [1, heads, columns, head_dim]."""
+        columns = torch.arange(query.shape[2], device="cpu")
+        ranges = self.up_to(columns, 0, window)
         return self.attention(query, ranges, (key, value), ())
 
     def run(self, module: nn.Module, *inputs: Any) -> Tensor:
+        """Return `module(*inputs)`. With `recomputes`, keep no activations for the gradient."""
         if not (self.recomputes and torch.is_grad_enabled()):
             return module(*inputs)
-        # A back end may have put narrower weights into the module, for the forward pass only.
+        # Mixed-precision training may have put narrower weights into the module for the forward
+        # pass only. They are captured here, so that the backward pass recomputes with them too.
         weights = dict(module.named_parameters())
         return checkpoint(torch.func.functional_call, module, weights, inputs, use_reentrant=False)
 
 
 class PackedAttention:
-    """The `Attend` of a target's pass over packed texts. It keeps no cache."""
+    """The `Attend` with which a target reads packed texts. It keeps no cache."""
 
     def __init__(
         self, packing: Packing, windows: Sequence[int | None], device: torch.device
     ) -> None:
-        self._packing, self._windows = packing, windows
+        """Attend within the texts of `packing`. `windows` holds each layer's sliding window."""
+        self._packing = packing
+        self._windows = windows
         self.positions = packing.positions[None].to(device, non_blocking=True)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -1,7 +1,14 @@
-"""Attention in which each query sees ranges of keys. Its memory is linear in the length.
+"""Attention in which each query sees ranges of keys, in memory that is linear in the length.
 
-Training needs it for conversations that lie end to end, for the unrolled levels of an EAGLE head,
-and for blocks. The ranges stay on the CPU, so that nothing here waits for a GPU.
+Training needs this for conversations that lie end to end, for the unrolled levels of an EAGLE head,
+and for the blocks of a block head. A query sees two kinds of key:
+
+- The context is the keys of the text. A query sees one range of them.
+- A set of draft keys has one key for each query, such as the keys of one unrolled level. The
+  queries form groups, such as blocks, and a query sees the draft keys of its own group in each set.
+
+A key's place is its index in the context, or the context's length plus its index in a set of draft
+keys. The ranges stay on the CPU, so that nothing here waits for a device.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,72 +20,120 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-KeysAndValues = tuple[Tensor, Tensor]  # Each is [1, kv_heads, tokens, head_dim].
-TILE = {"cpu": 128, "other": 512}  # This many queries attend at a time.
-KEPT_KEYS = 1024  # A tile that sees more of the context keeps no mask, and is computed again.
+KeysAndValues = tuple[Tensor, Tensor]  # Both tensors are [1, kv_heads, tokens, head_dim].
+# A tile that sees more context keys than this keeps no mask for the backward pass, which computes
+# the tile again instead.
+KEPT_KEYS = 1024
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """Query n sees the context's keys from `first[n]` to before `end[n]`.
+    """The keys that each query sees: one range of the context, and the draft keys of its group."""
 
-    The queries may also have sets of keys of their own, with one key for each query. Of each set, a
-    query sees the keys of its group, which is a run of `group` queries.
-    """
-
-    first: Tensor
-    end: Tensor
-    group: int = 1
-    is_causal: bool = False  # A query does not see the later keys of its group.
+    first: Tensor  # [queries] The first key of the context that each query sees.
+    end: Tensor  # [queries] The key after the last one of the context that each query sees.
+    group: int = 1  # The number of consecutive queries that form a group.
+    is_causal: bool = False  # If set, a query does not see the later draft keys of its group.
 
     def bounds(self, context: int) -> Tensor:
-        """Return both ranges as [4, queries]. The own keys' places follow those of the context."""
+        """Return the places that bound each query's keys, after a context of `context` keys.
+
+        The rows of the result [4, queries] are the start and the end of the range in the context,
+        and then the start and the end of the range of draft keys.
+        """
         queries = torch.arange(len(self.first), device="cpu")
-        own_first = queries - queries % self.group
-        own_end = queries + 1 if self.is_causal else own_first + self.group
-        return torch.stack([self.first, self.end, context + own_first, context + own_end])
+        draft_first = queries - queries % self.group
+        draft_end = queries + 1 if self.is_causal else draft_first + self.group
+        return torch.stack([self.first, self.end, context + draft_first, context + draft_end])
 
 
-# It takes the queries [1, heads, tokens, head_dim], their ranges, the context, and the own keys.
+# A `RangeAttention` takes the queries [1, heads, tokens, head_dim], their ranges, the context and
+# the sets of draft keys. Its result has the shape of the queries.
 RangeAttention = Callable[[Tensor, Ranges, KeysAndValues, Sequence[KeysAndValues]], Tensor]
 
 
 def is_within(places: Tensor, bounds: Any) -> Tensor:
-    first, end, own_first, own_end = bounds
-    return ((places >= first) & (places < end)) | ((places >= own_first) & (places < own_end))
+    """Return whether the keys at `places` lie in either of the ranges from `Ranges.bounds`."""
+    first, end, draft_first, draft_end = bounds
+    in_context_range = (places >= first) & (places < end)
+    in_draft_range = (places >= draft_first) & (places < draft_end)
+    return in_context_range | in_draft_range
 
 
-def attend_in_tiles(
-    query: Tensor, ranges: Ranges, context: KeysAndValues, own: Sequence[KeysAndValues]
-) -> Tensor:
-    size = max(1, TILE["cpu" if query.is_cpu else "other"] // ranges.group) * ranges.group
-    length = context[0].shape[2]
-    bounds = ranges.bounds(length)
-    host_tiles = bounds.split(size, 1)
-    device_tiles = bounds.to(query.device, non_blocking=True).split(size, 1)
-    own_tiles = [(keys.split(size, 2), values.split(size, 2)) for keys, values in own]
-    mixed = []
-    for n, queries in enumerate(query.split(size, 2)):
-        first, end = int(host_tiles[n][0].min()), int(host_tiles[n][1].max())
-        parts = [(context[0][:, :, first:end], context[1][:, :, first:end])]
-        parts += [(keys[n], values[n]) for keys, values in own_tiles]
-        inputs = queries, device_tiles[n], parts, [first, *[length + n * size] * len(own)]
-        if end - first > KEPT_KEYS and torch.is_grad_enabled():
-            mixed.append(checkpoint(_tile, *inputs, use_reentrant=False, preserve_rng_state=False))
-        else:
-            mixed.append(_tile(*inputs))
-    return torch.cat(mixed, 2)
+@dataclass(frozen=True)
+class TiledAttention:
+    """The plain `RangeAttention`, which takes a tile of consecutive queries at a time.
+
+    A tile is given only the keys that some query of it sees, so no mask covers the whole row.
+    """
+
+    tile_size: int  # The number of queries in a tile, before it is rounded to whole groups.
+    # Whether to copy each key head for its query heads. Given grouped heads and a mask, torch's
+    # attention on a GPU would otherwise hold all the scores in memory.
+    repeats_kv_heads: bool = False
+
+    def __call__(
+        self, query: Tensor, ranges: Ranges, context: KeysAndValues, drafts: Sequence[KeysAndValues]
+    ) -> Tensor:
+        tile_size = max(1, self.tile_size // ranges.group) * ranges.group
+        context_keys, context_values = context
+        context_length = context_keys.shape[2]
+
+        bounds = ranges.bounds(context_length)
+        host_bounds = bounds.split(tile_size, 1)
+        device_bounds = bounds.to(query.device, non_blocking=True).split(tile_size, 1)
+        draft_tiles = [
+            (keys.split(tile_size, 2), values.split(tile_size, 2)) for keys, values in drafts
+        ]
+
+        outputs = []
+        for tile, tile_query in enumerate(query.split(tile_size, 2)):
+            first = int(host_bounds[tile][0].min())
+            end = int(host_bounds[tile][1].max())
+            parts = [(context_keys[:, :, first:end], context_values[:, :, first:end])]
+            first_places = [first]
+            for key_tiles, value_tiles in draft_tiles:
+                parts.append((key_tiles[tile], value_tiles[tile]))
+                first_places.append(context_length + tile * tile_size)
+
+            is_long = end - first > KEPT_KEYS
+            attend = self._recomputed_tile if is_long and torch.is_grad_enabled() else self._tile
+            outputs.append(attend(tile_query, device_bounds[tile], parts, first_places))
+        return torch.cat(outputs, 2)
+
+    def _tile(
+        self, query: Tensor, bounds: Tensor, parts: list[KeysAndValues], first_places: list[int]
+    ) -> Tensor:
+        """Attend from one tile to the keys in `parts`, which start at the `first_places`."""
+        places = [
+            torch.arange(first, first + keys.shape[2], device=query.device)
+            for first, (keys, _) in zip(first_places, parts, strict=True)
+        ]
+        visible = is_within(torch.cat(places), bounds[..., None])
+
+        keys = torch.cat([part_keys for part_keys, _ in parts], 2)
+        values = torch.cat([part_values for _, part_values in parts], 2)
+        if self.repeats_kv_heads:
+            group_size = query.shape[1] // keys.shape[1]
+            keys = keys.repeat_interleave(group_size, 1)
+            values = values.repeat_interleave(group_size, 1)
+        return F.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+
+    def _recomputed_tile(
+        self, query: Tensor, bounds: Tensor, parts: list[KeysAndValues], first_places: list[int]
+    ) -> Tensor:
+        """Do what `_tile` does, but keep only its inputs for the backward pass."""
+        return checkpoint(
+            self._tile,
+            query,
+            bounds,
+            parts,
+            first_places,
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
 
 
-def _tile(query: Tensor, bounds: Tensor, parts: list[KeysAndValues], places: list[int]) -> Tensor:
-    """`places` holds the place of each part's first key."""
-    runs = [
-        torch.arange(place, place + keys.shape[2], device=query.device)
-        for place, (keys, _) in zip(places, parts, strict=True)
-    ]
-    visible = is_within(torch.cat(runs), bounds[..., None])
-    keys, values = (torch.cat(each, 2) for each in zip(*parts, strict=True))
-    if query.is_cuda:  # With grouped heads and a mask, a GPU would hold all the scores.
-        groups = query.shape[1] // keys.shape[1]
-        keys, values = keys.repeat_interleave(groups, 1), values.repeat_interleave(groups, 1)
-    return F.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+# This default is right on any device, and is sized for a CPU. `Hardware.tiled_attention` is sized
+# for the device in use.
+attend_in_tiles = TiledAttention(tile_size=128)

@@ -1,26 +1,65 @@
 """Recurrent layers on a tree: short convolutions, the gated delta rule and Mamba2.
 
-A forward pass changes no row's state. It leaves each token's few inputs in a scratch slot, and a
-commit applies those of the accepted path. So memory does not grow with nodes times states.
+A recurrent layer sums a text up in a state. Giving each node of a tree its own state would take too
+much memory, so a forward pass changes no state. It computes each node's output from the row's
+committed state and the node's ancestors, and leaves the node's few inputs in a scratch slot. A
+commit then applies the slots of the accepted path to the state.
+
+A scan is the layer of the gated delta rule or of Mamba2. Its state S is a matrix for each head, and
+each token does this:
+
+    S = exp(log_decay) * S
+    update = gate * (value - key @ S)     (in Mamba2, update = value)
+    S = S + outer(key, update)
+    output = query @ S
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.core.tensors import take
+from eagle.nn.layer import Attend
 
+# A commit takes as many layers at once as have this many slots to apply, which bounds the size of
+# its temporary tensors.
 _SLOTS_AT_ONCE = 256
 
 
+class Mix(Attend, Protocol):
+    """The token mixers of one forward pass: attention, convolutions and scans.
+
+    A token mixer is an operation through which a token reads other tokens. Each kind of mixer
+    numbers its own layers from 0.
+    """
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Apply a causal convolution, with the shapes of `Recurrent.convolve`, and add `bias`."""
+
+    def scan(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        gate: Tensor | None,
+    ) -> Tensor:
+        """Apply a scan, with the shapes of `Recurrent.scan`."""
+
+
 class ConvolutionShape(NamedTuple):
+    """The size of a depthwise causal convolution."""
+
     channels: int
-    taps: int
+    taps: int  # The number of tokens that the convolution reads, which includes the newest.
 
 
 class ScanShape(NamedTuple):
+    """The size of a scan. Several of its heads may share one head of keys and queries."""
+
     heads: int
     key_heads: int
     key_dim: int
@@ -28,29 +67,45 @@ class ScanShape(NamedTuple):
 
     @property
     def slot(self) -> list[int]:
-        """The widths of a scratch slot's keys, updates and log decays."""
+        """The widths of the key, the update and the log decay that a scratch slot holds."""
         return [self.key_heads * self.key_dim, self.heads * self.value_dim, self.heads]
 
 
 class Recurrent(NamedTuple):
-    """The tensors of a cache's recurrent layers."""
+    """The tensors of a cache's recurrent layers, and the plain definition of what runs on them.
 
-    windows: Tensor  # [pages, taps - 1, layers, channels] The last inputs of each convolution.
-    inputs: Tensor  # [rows, slots, layers, channels] Those of the scratch slots.
-    states: Tensor  # [pages, layers, heads, key_dim, value_dim]
-    steps: Tensor  # [rows, slots, layers, width] What each scratch slot does to a state.
+    In each method, `pages` [rows] holds the page of each row's committed state, and `visible`
+    [rows, tokens, slots] says which scratch slots hold a token's ancestors or the token itself.
+    """
+
+    # Each convolution's last committed inputs: [pages, taps - 1, layers, channels].
+    windows: Tensor
+    # Each convolution's input in each scratch slot: [rows, slots, layers, channels].
+    inputs: Tensor
+    # Each scan's committed state: [pages, layers, heads, key_dim, value_dim].
+    states: Tensor
+    # Each scan's key, update and log decay in each scratch slot: [rows, slots, layers, width].
+    steps: Tensor
 
     def convolve(
         self, layer: int, pages: Tensor, visible: Tensor, inputs: Tensor, weight: Tensor
     ) -> Tensor:
-        """Convolve `inputs` [rows, tokens, channels]. A node's window is its nearest ancestors."""
-        (rows, tokens, slots), taps = visible.shape, weight.shape[1]
+        """Convolve `inputs` [rows, tokens, channels] with `weight` [channels, taps].
+
+        The inputs that come before a node are those of its nearest ancestors, and then those of
+        the committed text.
+        """
+        rows, tokens, slots = visible.shape
+        taps = weight.shape[1]
         scratch = self.inputs[:rows, :slots, layer]
         scratch[:, -tokens:] = inputs
         history = torch.cat([self.windows[:, :, layer][pages], scratch], 1)
-        seen = F.pad(visible, (taps - 1, 0), value=True)
-        nearest = (seen * torch.arange(seen.shape[2], device=seen.device)).topk(taps).values
-        windows = take(history, nearest.flip(2).flatten(1)).unflatten(1, (tokens, taps))
+
+        # Every token sees the committed inputs. It reads the last `taps` entries that it sees.
+        is_seen = F.pad(visible, (taps - 1, 0), value=True)
+        seen_indices = is_seen * torch.arange(is_seen.shape[2], device=is_seen.device)
+        nearest = seen_indices.topk(taps).values.flip(2)
+        windows = take(history, nearest.flatten(1)).unflatten(1, (tokens, taps))
         return (windows * weight.T).sum(2)
 
     def scan(
@@ -59,71 +114,115 @@ class Recurrent(NamedTuple):
         pages: Tensor,
         visible: Tensor,
         query: Tensor,  # [rows, tokens, key_heads, key_dim]
-        key: Tensor,
+        key: Tensor,  # [rows, tokens, key_heads, key_dim]
         value: Tensor,  # [rows, tokens, heads, value_dim]
         log_decay: Tensor,  # [rows, tokens, heads]
-        gate: Tensor | None,  # Without it, each value is its token's update, as in Mamba2.
+        gate: Tensor | None,  # [rows, tokens, heads], or None for Mamba2.
     ) -> Tensor:
-        """Return each token's output, in a closed form of these steps from its parent's state S:
+        """Return each token's output [rows, tokens, heads, value_dim].
 
-        S = exp(log_decay) * S
-        update = gate * (value - key @ S)
-        S = S + outer(key, update)
-        output = query @ S
+        A node's state is the committed state plus one outer product for each slot on its path, each
+        decayed since it was added. Multiplying the query into each term gives the output without
+        forming that state.
         """
-        (rows, tokens, slots), heads = visible.shape, value.shape[2]
+        rows, tokens, slots = visible.shape
+        heads = value.shape[2]
+        earlier_slots = slots - tokens  # These slots hold the upper levels of a growing tree.
         shape = ScanShape(heads, key.shape[2], key.shape[3], value.shape[3])
-        keys, updates, decays = _parts(self.steps[:rows, :slots, layer], shape)
-        keys[:, -tokens:], decays[:, -tokens:] = key, log_decay
-        state, earlier = self.states[:, layer][pages], slots - tokens
-        keys, updates = _by_head(keys, heads), updates.transpose(1, 2)
-        whole, since = _decays(decays.transpose(1, 2)[:, :, None], visible[:, None])
-        new = value.transpose(1, 2).to(state.dtype)
+
+        # These three tensors are views, so writing to them fills the scratch slots.
+        keys, updates, log_decays = _split_steps(self.steps[:rows, :slots, layer], shape)
+        keys[:, -tokens:] = key
+        log_decays[:, -tokens:] = log_decay
+        updates = updates.transpose(1, 2)
+
+        state = self.states[:, layer][pages]
+        keys = _by_head(keys, heads)
+        state_decay, slot_decays = _decays(log_decays.transpose(1, 2)[:, :, None], visible[:, None])
+
+        new_updates = value.transpose(1, 2).to(state.dtype)
         if gate is not None:
-            own, gate = keys[:, :, earlier:], gate.transpose(1, 2)[..., None]
-            overlaps = gate * since * (own @ keys.mT)
-            known = overlaps[..., :earlier] @ updates[:, :, :earlier]
-            new = torch.linalg.solve_triangular(
-                overlaps[..., earlier:],
-                gate * (new - whole * (own @ state)) - known,
+            # Under the delta rule, a token's update depends on its ancestors' updates. Ancestors
+            # lie in earlier slots, so the updates solve one lower triangular system.
+            new_keys = keys[:, :, earlier_slots:]
+            gate = gate.transpose(1, 2)[..., None]
+            overlaps = gate * slot_decays * (new_keys @ keys.mT)
+            from_earlier_slots = overlaps[..., :earlier_slots] @ updates[:, :, :earlier_slots]
+            from_state = state_decay * (new_keys @ state)
+            new_updates = torch.linalg.solve_triangular(
+                overlaps[..., earlier_slots:],
+                gate * (new_updates - from_state) - from_earlier_slots,
                 upper=False,
                 unitriangular=True,
             )
-        updates[:, :, earlier:] = new
+        updates[:, :, earlier_slots:] = new_updates
+
         queries = _by_head(query.to(state.dtype), heads)
-        return (whole * (queries @ state) + (since * (queries @ keys.mT)) @ updates).transpose(1, 2)
+        output_of_state = state_decay * (queries @ state)
+        output_of_slots = (slot_decays * (queries @ keys.mT)) @ updates
+        return (output_of_state + output_of_slots).transpose(1, 2)
 
     def advance(self, moves: Tensor, shape: ScanShape) -> None:
-        """Each row of `moves` has a row of the scratch slots, a page, a count, and then a path.
+        """Apply accepted scratch slots to the committed windows and states.
 
-        The first `count` slots of the path are applied to that page's windows and states.
+        Each row of `moves` [moves, 3 + n] holds a row of the batch, a page, a count, and then a
+        path of n scratch slots. The path's first `count` slots are applied to that page.
         """
-        rows, pages, counts, path = moves[:, :1], moves[:, 1], moves[:, 2:3], moves[:, 3:]
-        if kept := self.windows.shape[1]:
-            later = counts + torch.arange(kept, device=moves.device)
-            old = self.windows[pages[:, None], later.clamp(max=kept - 1)]
-            new = self.inputs[rows, path.gather(1, (later - kept).clamp(min=0))]
-            self.windows[pages] = old.where((later < kept)[:, :, None, None], new)
-        taken = (torch.arange(path.shape[1], device=moves.device) < counts)[:, None]
-        # All layers go at once, unless their temporary tensors would be large.
-        together = max(1, _SLOTS_AT_ONCE // path.numel())
-        for first in range(0, self.states.shape[1], together):
-            part = slice(first, first + together)
-            states, steps = self.states[:, part], self.steps[:, :, part][rows, path]
-            keys, updates, decays = _parts(steps.transpose(1, 2).flatten(0, 1), shape)
-            seen = taken.repeat_interleave(states.shape[1], 0)
-            whole, since = _decays(decays.transpose(1, 2), seen)
-            added = (_by_head(keys, shape.heads) * since[..., None]).mT @ updates.transpose(1, 2)
-            new = whole[..., None] * states[pages].flatten(0, 1) + added
-            states[pages] = new.view(len(pages), *states.shape[1:])
+        move = _Moves(rows=moves[:, :1], pages=moves[:, 1], counts=moves[:, 2:3], path=moves[:, 3:])
+        self._advance_windows(move)
+
+        is_applied = (torch.arange(move.path.shape[1], device=moves.device) < move.counts)[:, None]
+        layers_at_once = max(1, _SLOTS_AT_ONCE // move.path.numel())
+        for first_layer in range(0, self.states.shape[1], layers_at_once):
+            layers = slice(first_layer, first_layer + layers_at_once)
+            self._advance_states(move, is_applied, layers, shape)
+
+    def _advance_windows(self, move: "_Moves") -> None:
+        """Shift each convolution's window forward over the accepted inputs."""
+        length = self.windows.shape[1]
+        if not length:
+            return
+        # These indices count through the old window, and then on through the path.
+        indices = move.counts + torch.arange(length, device=move.counts.device)
+        from_window = self.windows[move.pages[:, None], indices.clamp(max=length - 1)]
+        from_path = self.inputs[move.rows, move.path.gather(1, (indices - length).clamp(min=0))]
+        is_in_old_window = (indices < length)[:, :, None, None]
+        self.windows[move.pages] = from_window.where(is_in_old_window, from_path)
+
+    def _advance_states(
+        self, move: "_Moves", is_applied: Tensor, layers: slice, shape: ScanShape
+    ) -> None:
+        """Add the slots that `is_applied` [moves, 1, n] marks to the states of some layers."""
+        states = self.states[:, layers]
+        steps = self.steps[:, :, layers][move.rows, move.path]
+
+        # Each pair of a move and a layer becomes one row of a batch.
+        keys, updates, log_decays = _split_steps(steps.transpose(1, 2).flatten(0, 1), shape)
+        is_seen = is_applied.repeat_interleave(states.shape[1], 0)
+        state_decay, slot_decays = _decays(log_decays.transpose(1, 2), is_seen)
+
+        decayed_keys = _by_head(keys, shape.heads) * slot_decays[..., None]
+        added = decayed_keys.mT @ updates.transpose(1, 2)
+        new_states = state_decay[..., None] * states[move.pages].flatten(0, 1) + added
+        states[move.pages] = new_states.view(len(move.pages), *states.shape[1:])
 
 
-def _parts(steps: Tensor, shape: ScanShape) -> tuple[Tensor, Tensor, Tensor]:
-    keys, updates, decays = steps.split(shape.slot, -1)
+class _Moves(NamedTuple):
+    """The columns of the `moves` that `Recurrent.advance` takes."""
+
+    rows: Tensor  # [moves, 1]
+    pages: Tensor  # [moves]
+    counts: Tensor  # [moves, 1]
+    path: Tensor  # [moves, n]
+
+
+def _split_steps(steps: Tensor, shape: ScanShape) -> tuple[Tensor, Tensor, Tensor]:
+    """Return views of the keys, the updates and the log decays in `steps` [..., width]."""
+    keys, updates, log_decays = steps.split(shape.slot, -1)
     return (
         keys.unflatten(-1, (shape.key_heads, shape.key_dim)),
         updates.unflatten(-1, (shape.heads, shape.value_dim)),
-        decays,
+        log_decays,
     )
 
 
@@ -132,7 +231,14 @@ def _by_head(vectors: Tensor, heads: int) -> Tensor:
     return vectors.transpose(1, 2).repeat_interleave(heads // vectors.shape[2], 1)
 
 
-def _decays(log_decays: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the decay over all the slots that are `seen` [..., slots], and that since each one."""
-    sums = log_decays.where(seen, 0.0).flip(-1).cumsum(-1).flip(-1)
-    return sums[..., :1].exp(), F.pad(sums[..., 1:], (0, 1)).exp() * seen
+def _decays(log_decays: Tensor, is_seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how much the committed state and each slot's update decay along a path.
+
+    `is_seen` [..., slots] marks the path's slots. The state decays at all of them, which gives
+    [..., 1]. An update decays at the path's later slots, which gives [..., slots], with zeros for
+    the slots that are off the path.
+    """
+    suffix_sums = log_decays.where(is_seen, 0.0).flip(-1).cumsum(-1).flip(-1)
+    state_decay = suffix_sums[..., :1].exp()
+    slot_decays = F.pad(suffix_sums[..., 1:], (0, 1)).exp() * is_seen
+    return state_decay, slot_decays

@@ -1,4 +1,8 @@
-"""Rotary position embeddings. The frequencies of scaled variants come from transformers."""
+"""Rotary position embeddings (RoPE).
+
+RoPE turns each pair of a query's or a key's channels by an angle, which is the token's position
+times the pair's frequency. The frequencies of the scaled variants come from transformers.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,67 +14,92 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from eagle.errors import Unsupported, require
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 
-# "dynamic" rescales only past max_position_embeddings, and decoding stops before that.
-_SCALED = ("linear", "dynamic", "llama3", "yarn", "proportional")
+# The frequencies of these types do not depend on the text's length. The "dynamic" type changes them
+# only past max_position_embeddings, and decoding stops before that.
+_SCALED_TYPES = ("linear", "dynamic", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
 class RopeTable:
-    parameters: dict[str, Any]  # The rope_parameters of a transformers config.
-    frequencies: tuple[float, ...]
-    amplitude: float
-    positions: int  # The longest context that the model supports.
+    """The constants of one model's RoPE."""
+
+    parameters: dict[str, Any]  # The `rope_parameters` of a transformers config.
+    frequencies: tuple[float, ...]  # Each pair of channels has one frequency.
+    amplitude: float  # The factor on the cosines and sines, which YaRN sets.
+    positions: int  # The longest text that the model supports.
 
 
 def text_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     """Return RoPE parameters without their multimodal part, which changes nothing on text."""
-    kind = parameters.get("rope_type") or parameters.get("type") or "default"
+    rope_type = "default"
+    if parameters.get("rope_type"):
+        rope_type = parameters["rope_type"]
+    elif parameters.get("type"):  # Older configs use this spelling.
+        rope_type = parameters["type"]
+    if rope_type == "mrope":
+        rope_type = "default"
+
     kept = {key: value for key, value in parameters.items() if key != "type" and "mrope" not in key}
-    return kept | {"rope_type": "default" if kind == "mrope" else kind}
+    return kept | {"rope_type": rope_type}
 
 
 def rope_table(config: Any, head_dim: int) -> RopeTable:
+    """Return the RoPE of a transformers config. Raise `Unsupported` if `Rope` cannot apply it."""
     parameters = dict(config.rope_parameters)
-    kind = parameters["rope_type"]
+    rope_type = parameters["rope_type"]
     require(
-        kind in ("default", *_SCALED),
-        f"RoPE type {kind!r} is not supported; these are: default, {', '.join(_SCALED)}",
+        rope_type in ("default", *_SCALED_TYPES),
+        f"RoPE type {rope_type!r} is not supported; these are: default, {', '.join(_SCALED_TYPES)}",
         Unsupported,
     )
+    # The proportional type gives its unrotated channels a frequency of zero, so it is supported.
+    rotates_every_channel = parameters.get("partial_rotary_factor", 1.0) == 1.0
     require(
-        # The proportional type turns the other channels too, at a frequency of zero.
-        parameters.get("partial_rotary_factor", 1.0) == 1.0 or kind == "proportional",
+        rotates_every_channel or rope_type == "proportional",
         "a partial_rotary_factor other than 1 is not supported",
         Unsupported,
     )
-    if kind == "default":
+
+    if rope_type == "default":
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies, amplitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        frequencies = 1.0 / parameters["rope_theta"] ** exponents
+        amplitude = 1.0
     else:
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
-    positions = config.max_position_embeddings
-    if kind == "yarn":  # Users often enable YaRN without raising max_position_embeddings.
-        stretched = (parameters["factor"] or 1) * parameters["original_max_position_embeddings"]
-        positions = max(positions, int(stretched))
-    return RopeTable(parameters, tuple(frequencies.tolist()), amplitude, positions)
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config)
+
+    max_positions = config.max_position_embeddings
+    if rope_type == "yarn":  # Users often enable YaRN without raising max_position_embeddings.
+        factor = parameters["factor"] if parameters["factor"] else 1
+        stretched = int(factor * parameters["original_max_position_embeddings"])
+        max_positions = max(max_positions, stretched)
+    return RopeTable(parameters, tuple(frequencies.tolist()), amplitude, max_positions)
 
 
 @dataclass(frozen=True)
 class Rotation:
+    """RoPE's angles for the tokens of one forward pass, which all the layers share."""
+
     cos: Tensor  # [rows, 1, tokens, head_dim]
-    sin: Tensor  # It has the same shape, and its first half is negated.
+    sin: Tensor  # [rows, 1, tokens, head_dim] The first half of the last axis is negated.
 
 
 class Rope:
-    """Computes the angles when they are needed, for any position, in float32 like transformers."""
+    """Computes RoPE's angles when they are needed, in float32 as transformers does."""
 
     def __init__(self, table: RopeTable) -> None:
         half = torch.tensor(table.frequencies, dtype=torch.float32, device="cpu")
-        self._frequencies = torch.cat([-half, half])  # The sign changes only the sine.
+        # A negative frequency keeps the cosine and negates the sine, which is what `Rotation`
+        # needs.
+        self._host_frequencies = torch.cat([-half, half])
+        self._frequencies_on: dict[torch.device, Tensor] = {}
         self._amplitude = table.amplitude
 
     def at(
         self, positions: Tensor, dtype: torch.dtype, ops: ElementwiseOps = PLAIN_OPS
     ) -> Rotation:
-        self._frequencies = self._frequencies.to(positions.device, non_blocking=positions.is_cuda)
-        return Rotation(*ops.cos_and_sin(positions, self._frequencies, self._amplitude, dtype))
+        """Return the rotation of tokens at `positions` [rows, tokens]."""
+        device = positions.device
+        if device not in self._frequencies_on:
+            self._frequencies_on[device] = self._host_frequencies.to(device, non_blocking=True)
+        cos, sin = ops.cos_and_sin(positions, self._frequencies_on[device], self._amplitude, dtype)
+        return Rotation(cos, sin)

@@ -1,4 +1,4 @@
-"""Give each number of an 8-bit matrix its own scale.
+"""Dequantize an 8-bit matrix, by multiplying each of its numbers by the scale that covers it.
 
 A quantized checkpoint stores one scale for a whole matrix, for each row, or for each block. A
 matrix need not fill its last block: DeepSeek has one of 576 rows, in five blocks of 128. So the
@@ -14,23 +14,27 @@ from eagle.errors import require
 
 
 def trim_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
-    """Return scales that divide a matrix of this `shape` evenly.
+    """Return scales of which each covers an equal part of a matrix of this `shape`.
 
-    Along an axis whose last block is partial, the result has a scale for every row or column.
+    `block` holds a block's height and width. Along an axis whose last block is partial, the scales
+    are repeated, so that the result has one for every row or column.
     """
     if scales.dim() < 2:
         return scales
     for axis, block_size in zip((-2, -1), block, strict=False):
         length = shape[axis]
-        is_by_blocks = scales.shape[axis] == math.ceil(length / block_size)
-        if is_by_blocks and length % block_size:
+        has_scale_per_block = scales.shape[axis] == math.ceil(length / block_size)
+        if has_scale_per_block and length % block_size != 0:
             scales = scales.repeat_interleave(block_size, axis).narrow(axis, 0, length)
     return scales
 
 
 def scaled(weight: Tensor, scales: Tensor, block: Sequence[int], name: str) -> Tensor:
-    """Multiply a matrix by its scales, in float32. `block` is empty if the config names none."""
-    if scales.dim() < 2:  # There is one scale in all, or one for each row.
+    """Return the matrix called `name`, multiplied by its scales in float32.
+
+    `block` holds a block's height and width, and is empty if the config names no block size.
+    """
+    if scales.dim() < 2:  # The matrix has a single scale, or one scale for each row.
         scales = scales.reshape(-1, 1)
     scales = trim_partial_blocks(scales.float(), weight.shape, block)
     for axis in (-2, -1):

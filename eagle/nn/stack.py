@@ -1,4 +1,4 @@
-"""A model's decoder layers, run in order."""
+"""The decoder layers of a Llama-style model, run in order."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,14 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from eagle.nn.architecture import Architecture
-from eagle.nn.cache import AttentionLayers, CachedAttention
+from eagle.nn.cache import CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend, DecoderLayer
-from eagle.nn.linear import PackedLinear
 from eagle.nn.rope import Rope
+
+# A `FusedStack` computes what `LayerStack.forward` does, as one compiled program.
+FusedStack = Callable[[Tensor, CachedAttention, Sequence[int]], Tensor]
 
 
 class LayerStack(nn.ModuleList):
+    """A list of decoder layers, which returns the hidden states that a head reads.
+
+    A tap is the index of a layer whose input is returned. A back end may set `fused`, which then
+    serves every forward pass over a cache.
+    """
+
     ops = PLAIN_OPS
 
     def __init__(
@@ -23,43 +31,36 @@ class LayerStack(nn.ModuleList):
         first_input_norm: bool = True,
         last_norm: Callable[[Tensor], Tensor] = lambda state: state,
     ) -> None:
+        """Build the layers. `last_norm` is applied to the last layer's output."""
         super().__init__(
             DecoderLayer(shape, index, input_norm=first_input_norm or index > 0)
             for index in range(shape.layers)
         )
-        self._shape, self._last_norm = shape, last_norm
+        self.shape = shape
+        self.fused: FusedStack | None = None
+        self._last_norm = last_norm
         self._rope = Rope(shape.rope)
-        self.fused: Callable[..., Tensor] | None = None
-
-    def fuse(self) -> None:
-        """Decode through one compiled program. The layers must be frozen float32, on a CPU."""
-        layers = [module for module in self.modules() if isinstance(module, PackedLinear)]
-        if not all(layer.is_compiled for layer in layers):
-            return  # numba does not work here, which `Models` announces.
-        from eagle.backends.cpu.tracing.forward import TracedForward, run_over
-
-        traced = TracedForward(self, AttentionLayers.of(self._shape))
-        with traced.recording(source := torch.zeros(1, 1, self._shape.hidden_size)):
-            states = self._run(source, traced, range(len(self)))
-
-        def fused(hidden: Tensor, cached: CachedAttention, taps: Sequence[int]) -> Tensor:
-            results = lambda: [*(states[tap] for tap in taps), states[-1]]  # noqa: E731
-            return run_over(traced.program(tuple(taps), source, results), hidden, cached)
-
-        self.fused = fused
 
     def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> Tensor:
-        """Return the inputs of the layers in `taps` and the last state, side by side."""
+        """Run the layers on `hidden` [rows, tokens, hidden_size].
+
+        Return the inputs of the layers in `taps` and then the last state, joined on the last axis.
+        """
         if self.fused and isinstance(attend, CachedAttention):
             return self.fused(hidden, attend, taps)
-        states = self._run(hidden, attend, taps)
+        states = self.tapped_states(hidden, attend, taps)
         return torch.cat(states, -1) if taps else states[0]
 
-    def _run(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
+    def tapped_states(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
+        """Run the layers in plain torch, and list the tapped inputs and then the last state."""
         rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
-        tapped, update = [], None
+        states = []
+        update = None
         for index, layer in enumerate(self):
-            inputs, hidden, update = layer(hidden, update, rotation, attend)
+            layer_input, hidden, update = layer(hidden, update, rotation, attend)
             if index in taps:
-                tapped.append(inputs)
-        return [*tapped, self._last_norm(hidden if update is None else hidden + update)]
+                states.append(layer_input)
+
+        output = hidden if update is None else hidden + update
+        states.append(self._last_norm(output))
+        return states

@@ -1,12 +1,16 @@
 """The cache of a model with recurrent layers: pages of keys and values, and a state for each row.
 
-A state cannot be cut back to a shorter text. A later prompt can therefore start only where a
-checkpoint was kept: at the end of a text, shortly before the end of its prompt, and where that
-prompt left an earlier text, as it does after a shared system prompt.
+Keys and values can be cut back to any shorter text, but a recurrent state cannot. A later prompt
+can therefore reuse a text only up to a checkpoint, which is a copy of the state at some length. A
+text has up to three checkpoints:
+
+- "end" is at the end of the text, where a conversation's next turn may go on.
+- "prompt" is shortly before the end of its prompt, because a template may rewrite the last tokens.
+- "branch" is where its prompt parted from an earlier text, such as after a shared system prompt.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -16,90 +20,114 @@ from torch import Tensor
 from eagle.core.pages import Page, PageStore, SavedRow, with_spare_room
 from eagle.core.tensors import to_device
 from eagle.core.tree_mask import TreeMask
-from eagle.nn.cache import Attention, AttentionLayers, KVCache
+from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
 from eagle.nn.recurrent import ConvolutionShape, Recurrent, ScanShape
 
-STATES_PER_TEXT = 3  # Its own, and two checkpoints.
+STATES_PER_TEXT = 3  # A running text holds its present state and two checkpoints.
 # A template may rewrite this many of a prompt's last tokens in the next turn, such as "<think>".
-_MARGIN = 16
-_CHUNK, _SHORTEST_CHUNK = 192, 32  # A chunk's tokens all need scratch slots in every layer.
-_KEPT_SLOTS = 64  # More scratch slots than this are freed after their commit.
-_FIRST_STATES = 4
+_REWRITTEN_TOKENS = 16
+# A prefill's chunks are short, because each token needs a scratch slot in every recurrent layer.
+_CHUNK_TOKENS = 192
+_MIN_CHUNK_TOKENS = 32
+_MAX_KEPT_SLOTS = 64  # If a row has more scratch slots than this, a commit frees them.
+_INITIAL_STATES = 4
+
+# An `AdvanceStates` does what `Recurrent.advance` does. A back end may have a faster one.
+AdvanceStates = Callable[[Recurrent, Tensor, ScanShape], None]
 
 
 def state_dtype(model_dtype: torch.dtype) -> torch.dtype:
-    """A state sums a whole text, so it is never kept in half precision."""
+    """Return the type of a model's states. A state sums a whole text, so it needs float32."""
     return torch.promote_types(model_dtype, torch.float32)
 
 
 class RecurrentLayers(NamedTuple):
+    """How many convolutions and scans a model has, and the one size that each kind has."""
+
     convolutions: int = 0
     convolution: ConvolutionShape = ConvolutionShape(1, 1)
     scans: int = 0
     scan: ScanShape = ScanShape(1, 1, 1, 1)
 
     @property
-    def pages(self) -> dict[str, tuple[int, ...]]:
-        channels, taps = self.convolution
-        heads, _, *sizes = self.scan
+    def page_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of one row's convolution windows and scan states, in all the layers."""
         return {
-            "windows": (taps - 1, self.convolutions, channels),
-            "states": (self.scans, heads, *sizes),
+            "windows": (self.convolution.taps - 1, self.convolutions, self.convolution.channels),
+            "states": (self.scans, self.scan.heads, self.scan.key_dim, self.scan.value_dim),
         }
 
     @property
     def numbers(self) -> int:
-        """The size of one row's state."""
-        return sum(map(math.prod, self.pages.values()))
+        """How many numbers one row's state holds. It is 0 for a model without recurrent layers."""
+        return sum(math.prod(shape) for shape in self.page_shapes.values())
 
 
 class StateStore(PageStore):
+    """A store of keys and values that has a second store, `states`, for recurrent states."""
+
     def __init__(self, state_tokens: int) -> None:
-        """A pool counts the states of one text as `state_tokens` tokens."""
+        """Make an empty store, for a pool that counts one text's states as `state_tokens`."""
         super().__init__()
         self._state_tokens = state_tokens
-        self.states = PageStore(_FIRST_STATES)  # Each page is all of one row's state.
-        self.fixed_scratch: list[Tensor] = []  # CUDA graphs hold these addresses.
+        self.states = PageStore(_INITIAL_STATES)  # One page holds the whole state of one row.
+        # CUDA graphs hold the addresses of these scratch slots, so they must outlive each cache.
+        self.fixed_scratch: list[Tensor] = []
 
     def limit_to(self, tokens: int) -> None:
+        """Limit both stores to what a pool of `tokens` tokens can need."""
         super().limit_to(tokens)
-        texts = max(with_spare_room(tokens) // self._state_tokens, 1)
-        self.states.most_pages = STATES_PER_TEXT * texts
+        max_texts = max(with_spare_room(tokens) // self._state_tokens, 1)
+        self.states.most_pages = STATES_PER_TEXT * max_texts
 
     def new_state(self, source: Page | None = None) -> Page:
-        before = self.states.version
+        """Return a page that holds a copy of the state `source`, or else the empty text's state."""
+        version_before = self.states.version
         (page,) = self.states.take(1)
-        self.version += self.states.version - before
-        for tensor in self.states.tensors.values() if source else ():
-            tensor[page.number] = tensor[source.number]  # type: ignore[union-attr]
+        # Graphs watch only this store's version, so it must rise when the states' tensors move.
+        self.version += self.states.version - version_before
+
+        if source is not None:
+            for tensor in self.states.tensors.values():
+                tensor[page.number] = tensor[source.number]
         return page
 
 
 class Checkpoint(NamedTuple):
+    """A copy of a row's state after its first `length` tokens."""
+
     length: int
     state: Page
 
 
 class SavedStates(NamedTuple):
+    """A saved text of a recurrent model: its keys and values, and its checkpoints by name."""
+
     keys: SavedRow
     checkpoints: dict[str, Checkpoint]
 
     def reusable(self, length: int) -> int:
-        lengths = (each.length for each in self.checkpoints.values())
-        return max((each for each in lengths if each <= length), default=0)
+        """Return the length of the last checkpoint within the first `length` tokens, or 0."""
+        lengths = [checkpoint.length for checkpoint in self.checkpoints.values()]
+        return max((candidate for candidate in lengths if candidate <= length), default=0)
 
 
 @dataclass
 class _Row:
+    """The recurrent state of one row, and its checkpoints by name."""
+
     state: Page
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
-    wanted: dict[str, int] = field(default_factory=dict)  # The lengths of the coming checkpoints.
+    # The lengths at which later commits are to make checkpoints.
+    planned: dict[str, int] = field(default_factory=dict)
 
 
 class StateCache(KVCache):
+    """A `KVCache` whose rows also have the states of a model's recurrent layers."""
+
     store: StateStore
-    _numbers: Tensor | None
-    _scratch: list[Tensor]
+    _state_pages: Tensor | None  # [rows] This copy on the device is made when it is needed.
+    _scratch: list[Tensor]  # The `inputs` and the `steps` of `Recurrent`, or nothing yet.
 
     def __init__(
         self,
@@ -110,70 +138,81 @@ class StateCache(KVCache):
         like: Tensor,
         attention: Attention,
         *,
-        is_compiled: bool = False,
+        advance_states: AdvanceStates = Recurrent.advance,
+        rows_share_chunk: bool = False,
     ) -> None:
+        """Start with `rows` empty rows.
+
+        With `rows_share_chunk`, a prefill's chunk gets shorter as the batch gets more rows, so that
+        its scratch slots stay small.
+        """
         super().__init__(layers, rows, store, like, attention)
-        self._shape, self._is_compiled = recurrent, is_compiled
-        self._like = like.to(state_dtype(like.dtype))
-        for name, page in recurrent.pages.items():
-            store.states.shaped(name, page, self._like)
+        self._recurrent_layers = recurrent
+        self._advance_states = advance_states
+        self._rows_share_chunk = rows_share_chunk
+        self._state_like = like.to(state_dtype(like.dtype))
+        for name, page_shape in recurrent.page_shapes.items():
+            store.states.shaped(name, page_shape, self._state_like)
         self._set_rows([_Row(store.new_state()) for _ in range(rows)])
 
     @property
     def recurrent(self) -> Recurrent:
-        stored, (inputs, steps) = self.store.states.tensors, self._scratch
-        return Recurrent(stored["windows"], inputs, stored["states"], steps)
+        """The tensors of the recurrent layers. They exist once `make_room` has been called."""
+        committed = self.store.states.tensors
+        inputs, steps = self._scratch
+        return Recurrent(committed["windows"], inputs, committed["states"], steps)
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The tensors of keys and values, and then those of `recurrent`."""
         return [*super().tensors, *self.recurrent]
 
     @property
     def row_numbers(self) -> tuple[Tensor, ...]:
-        """The second holds the page of each row's state."""
+        """Each row's length, and the page of each row's state. Both are [rows]."""
         if self.fixed_rows:
             return self.fixed_rows.numbers
-        if self._numbers is None:
-            self._numbers = to_device([row.state.number for row in self._rows], self.device)
-        return self.lengths, self._numbers
+        if self._state_pages is None:
+            self._state_pages = to_device([row.state.number for row in self._rows], self.device)
+        return self.lengths, self._state_pages
 
     @property
     def chunk(self) -> int:
-        shared = len(self._rows) if self.device.type == "cpu" else 1
-        return min(super().chunk, max(_CHUNK // shared, _SHORTEST_CHUNK))
+        tokens = _CHUNK_TOKENS // len(self._rows) if self._rows_share_chunk else _CHUNK_TOKENS
+        return min(super().chunk, max(tokens, _MIN_CHUNK_TOKENS))
 
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, TreeMask]]:
+        """Prefill as any cache does, and plan a checkpoint shortly before each prompt's end."""
         for row, length, count in zip(self._rows, self.host_lengths, counts, strict=True):
-            if count > _MARGIN:
-                row.wanted["prompt"] = length + count - _MARGIN
+            if count > _REWRITTEN_TOKENS:
+                row.planned["prompt"] = length + count - _REWRITTEN_TOKENS
         return super().chunks(counts)
 
     def make_room(self, scratch: int) -> None:
         super().make_room(scratch)
-        self._scratch = self._grown(self._scratch, len(self._rows), scratch)
+        self._scratch = self._grown_scratch(self._scratch, len(self._rows), scratch)
 
     def make_fixed_room(self, rows: int, scratch: int) -> None:
         super().make_room(scratch)
-        store, self._scratch = self.store, self._grown(self.store.fixed_scratch, rows, scratch)
-        store.version += self._scratch is not store.fixed_scratch
-        store.fixed_scratch = self._scratch
+        self._scratch = self._grown_scratch(self.store.fixed_scratch, rows, scratch)
+        if self._scratch is not self.store.fixed_scratch:
+            self.store.fixed_scratch = self._scratch
+            self.store.version += 1  # The graphs hold the old addresses, and are captured again.
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        moves = []
-        for number, (row, count) in enumerate(zip(self._rows, counts, strict=True)):
-            length = self.host_lengths[number]
-            for name in [name for name, wanted in row.wanted.items() if wanted <= length + count]:
-                own = Checkpoint(row.wanted.pop(name), self.store.new_state(row.state))
-                moves.append((number, own.state.number, own.length - length))
-                row.checkpoints[name] = own
-            moves.append((number, row.state.number, count))
-        listed = to_device(moves, self.device)
-        in_order = torch.arange(max(counts), device=self.device).expand(len(counts), -1)
-        slots = in_order if path is None else path[:, : max(counts)]
-        if max(counts):
-            self._advance(torch.cat([listed, slots[listed[:, 0]]], 1))
+        """Commit the keys and values on `path`, and advance each row's state along it."""
+        moves = to_device(self._plan_moves(counts), self.device)
+        longest = max(counts)
+        if path is None:
+            slots = torch.arange(longest, device=self.device).expand(len(counts), -1)
+        else:
+            slots = path[:, :longest]
+        if longest:
+            path_of_each_move = slots[moves[:, 0]]
+            self._advance(torch.cat([moves, path_of_each_move], 1))
+
         super().commit(path, counts)
-        if self._scratch and self._scratch[0].shape[1] > _KEPT_SLOTS:
+        if self._scratch and self._scratch[0].shape[1] > _MAX_KEPT_SLOTS:
             self._scratch = []
 
     def keep_rows(self, rows: Sequence[int]) -> None:
@@ -185,48 +224,112 @@ class StateCache(KVCache):
         self._set_rows(self._rows + other._rows)
 
     def save(self, row: int) -> SavedStates:
-        own = self._rows[row]
-        end = Checkpoint(self.host_lengths[row], self.store.new_state(own.state))
-        return SavedStates(super().save(row), own.checkpoints | {"end": end})
+        """Return a row's text with its checkpoints, and with one more at its end."""
+        record = self._rows[row]
+        end = Checkpoint(self.host_lengths[row], self.store.new_state(record.state))
+        return SavedStates(super().save(row), record.checkpoints | {"end": end})
 
     def restore(self, row: int, saved: SavedStates, length: int) -> None:
-        own, reused = self._rows[row], saved.reusable(length)
-        super().restore(row, saved.keys, reused)
+        """Start an empty row from the last checkpoint in the first `length` tokens of `saved`."""
+        record = self._rows[row]
+        num_cached_tokens = saved.reusable(length)
+        super().restore(row, saved.keys, num_cached_tokens)
+
         for name, checkpoint in saved.checkpoints.items():
-            if checkpoint.length == reused:
-                own.state, own.checkpoints["prompt"] = (
-                    self.store.new_state(checkpoint.state),
-                    checkpoint,
-                )
-            if name == "branch" and checkpoint.length <= reused:
-                own.checkpoints[name] = checkpoint
-        if length > reused + _MARGIN:
-            own.wanted["branch"] = length
+            if checkpoint.length == num_cached_tokens:
+                record.state = self.store.new_state(checkpoint.state)
+                record.checkpoints["prompt"] = checkpoint
+            if name == "branch" and checkpoint.length <= num_cached_tokens:
+                record.checkpoints["branch"] = checkpoint
+
+        # The two texts share much more than could be reused, so a third may share that too.
+        if length > num_cached_tokens + _REWRITTEN_TOKENS:
+            record.planned["branch"] = length
         self._set_rows(self._rows)
 
-    def _set_rows(self, rows: list[_Row]) -> None:
-        self._rows, self._numbers, self._scratch = rows, None, []
+    def _plan_moves(self, counts: Sequence[int]) -> list[tuple[int, int, int]]:
+        """List a commit's moves, each as a row, the page of a state, and the tokens to apply.
+
+        Each row's state moves by the row's count. A planned checkpoint that the commit reaches
+        starts as a copy of that state, and moves only as far as its own length.
+        """
+        moves = []
+        for index, (row, count) in enumerate(zip(self._rows, counts, strict=True)):
+            length = self.host_lengths[index]
+            reached = [name for name, planned in row.planned.items() if planned <= length + count]
+            for name in reached:
+                checkpoint = Checkpoint(row.planned.pop(name), self.store.new_state(row.state))
+                row.checkpoints[name] = checkpoint
+                moves.append((index, checkpoint.state.number, checkpoint.length - length))
+            moves.append((index, row.state.number, count))
+        return moves
 
     def _advance(self, moves: Tensor) -> None:
-        if not self._is_compiled:
-            self.recurrent.advance(moves, self._shape.scan)
-            return
-        from eagle.backends.cpu.kernels.recurrent import advance
+        """Apply `moves`, which are laid out as `Recurrent.advance` describes."""
+        self._advance_states(self.recurrent, moves, self._recurrent_layers.scan)
 
-        scan = self._shape.scan
-        advance(list(self.recurrent), moves, scan.key_heads, scan.value_dim)
+    def _set_rows(self, rows: list[_Row]) -> None:
+        """Replace the rows, and drop the tensors that were laid out for the old ones."""
+        self._rows = rows
+        self._state_pages = None
+        self._scratch = []
 
     @torch.inference_mode(False)  # A later caller may write to the tensors in any mode.
-    def _grown(self, old: list[Tensor], rows: int, slots: int) -> list[Tensor]:
-        """The slots so far are kept, because they may hold the upper levels of a growing tree."""
-        sizes, shape = old[0].shape[:2] if old else (0, 0), self._shape
-        if rows <= sizes[0] and slots <= sizes[1]:
-            return old
-        layers = (
-            (shape.convolutions, shape.convolution.channels),
-            (shape.scans, sum(shape.scan.slot)),
+    def _grown_scratch(self, scratch: list[Tensor], rows: int, slots: int) -> list[Tensor]:
+        """Return `scratch` if it has this many rows and slots, and otherwise a larger copy of it.
+
+        The contents are copied because they may hold the upper levels of a growing tree.
+        """
+        old_rows, old_slots = scratch[0].shape[:2] if scratch else (0, 0)
+        if rows <= old_rows and slots <= old_slots:
+            return scratch
+
+        rows = max(rows, old_rows)
+        slots = max(slots, old_slots)
+        layers = self._recurrent_layers
+        grown = [
+            self._state_like.new_empty(
+                rows, slots, layers.convolutions, layers.convolution.channels
+            ),
+            self._state_like.new_empty(rows, slots, layers.scans, sum(layers.scan.slot)),
+        ]
+        for new, old in zip(grown, scratch, strict=False):
+            new[:old_rows, :old_slots] = old
+        return grown
+
+
+class CachedMix:
+    """The plain `Mix` of a forward pass over a cache. Only a `StateCache` can convolve or scan."""
+
+    def __init__(self, attention: CachedAttention) -> None:
+        self._attention = attention
+        self._visible = attention.layout.mask.visible
+        self._cache: Any = attention.cache
+
+    @property
+    def positions(self) -> Tensor:
+        return self._attention.positions
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._attention(layer, query, key, value)
+
+    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        _, state_pages = self._cache.row_numbers
+        output = self._cache.recurrent.convolve(layer, state_pages, self._visible, inputs, weight)
+        if bias is not None:
+            output = output + bias
+        return output.to(inputs.dtype)
+
+    def scan(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        gate: Tensor | None,
+    ) -> Tensor:
+        _, state_pages = self._cache.row_numbers
+        return self._cache.recurrent.scan(
+            layer, state_pages, self._visible, query, key, value, log_decay, gate
         )
-        new = [self._like.new_empty(max(rows, sizes[0]), max(slots, sizes[1]), *n) for n in layers]
-        for larger, smaller in zip(new, old, strict=False):
-            larger[: sizes[0], : sizes[1]] = smaller
-        return new

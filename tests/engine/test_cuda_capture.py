@@ -10,7 +10,8 @@ import pytest
 import torch
 from transformers.integrations import moe
 
-from eagle.backends.cuda.capture import CudaCapture, as_if_capturing
+from eagle.backends.cuda.capture import CudaCapture
+from eagle.backends.graph_capture import as_if_capturing
 from eagle.engine.graphs import Graphs
 from tests import support
 from tests.engine.recording import Recorder

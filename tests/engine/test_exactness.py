@@ -46,7 +46,7 @@ def test_greedy_ids_equal_stock_generate_batched_and_not(tiny, variant, tree):
 def test_the_path_that_a_gpu_takes_is_exact_too(tiny, variant, options):
     model = tiny(variant)
     models = support.load_models(model.folder, **options)
-    assert models.decoder.layers.fused is None
+    assert models.decoder.fused is None
     expected = [support.stock_greedy(model.stock, prompt, 20) for prompt in PROMPTS]
     texts = [prompt + answer for prompt, answer in zip(PROMPTS, expected, strict=True)]
     engine = support.make_engine(models, model.head_folder, "dynamic")

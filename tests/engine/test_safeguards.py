@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from eagle import EagleError
+from eagle.backends.reference import compiling
+from eagle.backends.reference.backend import ReferenceBackend
 from eagle.core.tree import Tree
 from eagle.gpu_check import parts, timing, training_speed
 from eagle.gpu_check import run as _run
-from eagle.models.fast_paths import fast_paths
-from eagle.nn import elementwise
 from tests import support
 from tests.support import TOY, TOY_FLAGS, make_request, refusal
 
@@ -53,17 +53,16 @@ def test_compiled_operations_give_the_same_tokens_or_step_down(monkeypatch, capl
     compiled = []
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    monkeypatch.setattr(
-        "eagle.models.fast_paths.compiled_ops", elementwise.compiled_ops.__wrapped__
-    )
+    monkeypatch.setattr(compiling, "compiled_ops", compiling.compiled_ops.__wrapped__)
     models = support.load_models(TOY / "target", kernels="plain")
-    models.placement = replace(models.placement, compile=True)
+    compiling_backend = ReferenceBackend(models.hardware, torch_compile=True)
+    models.placement = replace(models.placement, backend=compiling_backend)
     ours, plain = support.toy_engine(models, "chain"), support.toy_engine(toy)
     at_load = len(compiled)
     assert support.run(ours, [9, 88], 8).tokens == support.run(plain, [9, 88], 8).tokens
     ours.generate([make_request([9] * length, length) for length in (1, 2, 8, 32)])
     assert len(compiled) == at_load  # No round waits for the compiler.
-    assert ("compiled" in fast_paths(models.decoder)) == works
+    assert ("compiled" in models.decoder.kernel_names()) == works
     assert ("without torch.compile" in caplog.text) != works
 
 
@@ -74,7 +73,7 @@ def test_an_overflow_in_float16_is_an_error_and_not_a_token(tree, rounds):
     stream = support.toy_engine(models, tree).stream([make_request([9, 88, 8], 20)])
     for _ in range(rounds):
         next(stream)
-    models.decoder.norm.weight.data.fill_(60000)
+    models.decoder.model.norm.weight.data.fill_(60000)
     with pytest.raises(EagleError, match=r"overflowed.*--dtype bfloat16"):
         next(stream)
 
@@ -83,7 +82,7 @@ def test_an_overflow_in_float16_is_an_error_and_not_a_token(tree, rounds):
     ("where", "advice"),
     [
         ("eagle.models.fast_target.load_frozen", "--device-map auto"),
-        ("eagle.models.llama.LlamaDecoder.new_cache", "--max-new-tokens"),
+        ("eagle.models.tuned_decoder.TunedDecoder.new_cache", "--max-new-tokens"),
     ],
 )
 def test_running_out_of_memory_names_what_to_lower(monkeypatch, capsys, where, advice):
@@ -97,8 +96,8 @@ def test_running_out_of_memory_names_what_to_lower(monkeypatch, capsys, where, a
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_the_gpu_check_without_a_gpu_is_an_error_even_without_tyro_and_pydantic(capfd):
-    script = "import sys; sys.modules.update(tyro=None, pydantic=None); import eagle.__main__ as m;"
+def test_the_gpu_check_without_a_gpu_is_an_error(capfd):
+    script = "import sys; import eagle.__main__ as m;"
     script += "sys.exit(m._main(['check', '--device', 'cuda']))"
     assert support.start("-c", script).wait(100) == 2
     assert "finds 0 GPUs" in capfd.readouterr().err

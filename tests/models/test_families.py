@@ -156,7 +156,7 @@ def test_a_state_that_is_not_rolled_back_is_noticed(tiny, part, monkeypatch):
 def test_quantized_speculation_equals_quantized_plain_decoding(tiny, variant, precision):
     models = support.load_models(tiny(variant).folder, quantize=precision)
     check_a_busy_engine(models, plain(models))
-    assert {precision, "fused"} <= set(models.target.fast_paths(lambda: models.decoder))
+    assert {precision, "fused"} <= set(models.decoder.kernel_names())
 
 
 def test_a_model_that_cannot_be_compiled_is_not_quantized(tiny):
@@ -239,7 +239,7 @@ def test_the_text_of_a_multimodal_checkpoint_is_tuned_too(tiny, variant):
     reference.generation_config.eos_token_id = None
     models = support.load_models("whole")
     assert plain(models)(SYSTEM, 9) == support.stock_greedy(reference, SYSTEM, 9)
-    assert models.target.fast_paths(lambda: models.decoder) == ["panels", "fused"]
+    assert models.decoder.kernel_names() == ["panels", "fused"]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "plain"])
@@ -258,7 +258,7 @@ def test_the_table_of_families_is_true(tiny, family):
     variant = next(n for n, v in support.ALL_VARIANTS.items() if v["model_type"] == family)
     models = tiny(variant).models
     drafts = {"tree": "trees", "chain": "chains", "plain": "none"}[models.decoder.supports]
-    is_tuned = "fused" in models.target.fast_paths(lambda: models.decoder)
+    is_tuned = "fused" in models.decoder.kernel_names()
     ids = {"input_ids": list(range(12)), "loss_mask": [0] * 4 + [1] * 8}
     data = support.write_lines("data.jsonl", [ids | {"input_ids": [n] * 12} for n in range(4)])
     flags = ["--base-model-path", tiny(variant).folder, "--data", data, "--max-steps", 1]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from eagle.backends.cpu.hardware import CpuHardware
 from eagle.core.pages import PAGE
-from eagle.models import devices
 from tests import support
 
 MEMORY = 2**24
@@ -14,7 +14,7 @@ FEATURE_BYTES = 4 * 32 * 4  # Four float32 states of a tiny model's width.
 
 @pytest.fixture(autouse=True)
 def _little_memory(monkeypatch):
-    monkeypatch.setattr(devices, "memory_of", lambda device: MEMORY)
+    monkeypatch.setattr(CpuHardware, "available_memory", lambda self: MEMORY)
 
 
 @pytest.mark.parametrize(

@@ -12,18 +12,20 @@ import pytest
 import torch
 
 from eagle import EagleError
+from eagle.backends.cuda.hardware import CudaHardware
+from eagle.backends.hardware import Hardware
 from eagle.core import pages
 from eagle.engine.pool import CachePool
 from eagle.engine.proposer import Speculation
-from eagle.models import devices
 from eagle.models.files import TargetFiles
 from eagle.models.hf import row_decoders
 from eagle.models.hf.architecture import empty_model
+from eagle.models.hf.probe import tuned_decoder
 from eagle.models.hf.tree_decoder import TreeDecoder
-from eagle.models.hf.tuned_decoder import TunedDecoder
 from eagle.models.in_memory import InMemoryTarget
-from eagle.models.llama import LlamaDecoder
+from eagle.models.llama import LlamaNetwork
 from eagle.models.loaded import Models
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
 from eagle.nn.state_cache import STATES_PER_TEXT
 from eagle.options import TargetOptions
@@ -115,7 +117,7 @@ def test_a_real_config_speculates_to_transformers_ids(name, tmp_path, caplog):
     models = support.load_models(folder)
     outcome, cause = outcome_of(name)
     assert models.decoder.supports == ("chain" if outcome == "chains" else "tree")
-    is_fused = "fused" in models.target.fast_paths(lambda: models.decoder)
+    is_fused = "fused" in models.decoder.kernel_names()
     assert is_fused == (outcome == "tuned")
     lost = {"tuned": [], "trees": ["the tuned path"], "chains": ["the tuned path", "trees"]}
     assert [step.without for step in models.step_downs] == lost[outcome]
@@ -206,12 +208,12 @@ def models_without_weights(name, folder, monkeypatch):
     if config["model_type"] in FAST_TYPES:
         shape = parse_architecture(config, name)
         with torch.device("meta"):
-            models.decoder = LlamaDecoder(shape).bfloat16()
+            models.decoder = TunedDecoder(LlamaNetwork(shape).bfloat16())
     else:
-        kinds = {"tuned": TunedDecoder, "trees": TreeDecoder, "chains": row_decoders.ChainDecoder}
-        models.decoder = kinds[outcome_of(name)[0]](model, models.target.shape.rope.positions)
-    monkeypatch.setitem(devices._CACHE_SHARES, "meta", devices._CACHE_SHARES["cuda"])
-    monkeypatch.setattr(devices, "memory_of", lambda device: FREE_MEMORY)
+        kinds = {"tuned": tuned_decoder, "trees": TreeDecoder, "chains": row_decoders.ChainDecoder}
+        models.decoder = kinds[outcome_of(name)[0]](model, models.target.context_length)
+    monkeypatch.setattr(Hardware, "cache_share", CudaHardware.cache_share)
+    monkeypatch.setattr(Hardware, "available_memory", lambda self: FREE_MEMORY)
     return models
 
 

@@ -16,7 +16,7 @@ import eagle as package
 from eagle.conversations.audio import read_audio
 from eagle.evaluation import stats
 from eagle.models.hf.seq2seq.decoder import Seq2SeqDecoder
-from eagle.models.hf.seq2seq.target import Seq2SeqTarget
+from eagle.models.seq2seq_target import Seq2SeqTarget
 from tests import support
 from tests.support import TOY_TARGET, eagle, read_lines, refusal, write_lines
 

@@ -7,15 +7,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
 
+from eagle.backends.logit_errors import fault_of, with_fixed_experts
 from eagle.engine.graphs import Graphs
 from eagle.engine.stopwatch import Stopwatch
 from eagle.errors import Unsupported
 from eagle.evaluation.run.environment import environment
-from eagle.models.hf.logit_errors import fault_of, with_fixed_experts
-from eagle.models.hf.probe import _probe, probed_decoder
+from eagle.models.hf.probe import _probe, probed_decoder, tuned_decoder
 from eagle.models.hf.survey import SurveyedMask
 from eagle.models.hf.tree_decoder import TreeDecoder
-from eagle.models.hf.tuned_decoder import TunedDecoder
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.slots import CacheLayout
 from tests import support
 from tests.models.test_families import Oracle, random_tree
@@ -142,7 +142,8 @@ def deep_model(variant, layers):
 @pytest.mark.parametrize(("variant", "layers"), [("gpt-oss", 24), ("gemma4-moe", 30)])
 def test_a_deep_model_with_experts_stays_tuned_in_bfloat16(variant, layers):
     model = deep_model(variant, layers)
-    assert fault_of(*_probe(TunedDecoder(model, 128)), torch.bfloat16)  # Rounding looks like one.
+    logits, reference = _probe(tuned_decoder(model, 128), model)
+    assert fault_of(logits, reference, torch.bfloat16)  # Rounding looks like a fault.
     decoder = probed_decoder(model, 128, variant)
     assert type(decoder) is TunedDecoder
     assert list(decoder.step_downs) == []

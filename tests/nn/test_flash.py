@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle import EagleError
+from eagle.backends.cuda.backend import CudaBackend
 from eagle.backends.cuda.flash import (
     FlashAttention,
     load_flash,
 )
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
-from eagle.models.fast_paths import fast_paths
 from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
 from tests import support
 
@@ -69,7 +69,7 @@ def flash(monkeypatch):
 def load(model, **paths):
     """As on a GPU, which alone would ask for these."""
     models = support.load_models(model.folder, kernels="plain")
-    models.placement = replace(models.placement, **paths)
+    models.placement = replace(models.placement, backend=CudaBackend(models.hardware, **paths))
     return models
 
 
@@ -100,7 +100,7 @@ def test_decoding_through_it_gives_stock_generates_ids(flash, tiny, variant):
     wanted = support.stock_greedy(model.stock, [5, 9, 77], 20)
     scripted = support.scripted(engine, [[5, 9, 77, *wanted]], rank=support.mixed_ranks)
     assert [support.run(each, [5, 9, 77], 20).tokens for each in (engine, scripted)] == [wanted] * 2
-    assert "flash" in fast_paths(models.decoder)
+    assert "flash" in models.decoder.kernel_names()
 
 
 @pytest.mark.needs("triton")
@@ -111,7 +111,7 @@ def test_beside_tritons_attention_it_serves_the_prefill(flash, monkeypatch, vari
     """Every layer of this Mistral has a sliding window."""
     model = support.TinyModel(Path(), variant, max_position_embeddings=256, num_hidden_layers=1)
     models = load(model, flash=True, triton_attention=True)
-    assert fast_paths(models.decoder)[-2:] == ["flash", "triton attention"]
+    assert models.decoder.kernel_names()[-2:] == ["flash", "triton attention"]
     prompt = torch.randint(256, (150,)).tolist()
     wanted = support.stock_greedy(model.stock, prompt, 2)
     tokens_of_calls = []
@@ -135,13 +135,13 @@ def test_a_rounding_that_changes_a_tokens_experts_does_not_turn_it_off(flash):
         layer.mlp.experts.down_proj.data *= 5
     model.stock.save_pretrained("tied")
     models = support.load_models("tied", kernels="plain", dtype="bfloat16")
-    models.placement = replace(models.placement, flash=True)
+    models.placement = replace(models.placement, backend=CudaBackend(models.hardware, flash=True))
     assert "flash" in models.decoder.fast_paths
 
 
 def test_it_is_not_recorded_for_a_model_whose_heads_are_too_wide_for_it(flash):
     models = load(support.TinyModel(Path(), "qwen3", head_dim=264), flash=True)
-    assert "flash" not in fast_paths(models.decoder)
+    assert "flash" not in models.decoder.kernel_names()
 
 
 @pytest.mark.parametrize("fault", ["away from the reference's", "no kernel image"])
@@ -153,7 +153,7 @@ def test_a_faulty_kernel_steps_down_and_says_so(flash, tiny, caplog, fault):
 
     flash.flash_attn_with_kvcache = faulty
     models = load(tiny(), flash=True)
-    assert "flash" not in fast_paths(models.decoder)
+    assert "flash" not in models.decoder.kernel_names()
     assert [step.without for step in models.decoder.step_downs] == ["flash-attn"]
     assert "without flash-attn" in caplog.text
     assert fault in caplog.text

@@ -101,10 +101,10 @@ def test_a_kernel_that_is_wrong_in_one_type_steps_down_for_that_type(monkeypatch
 
 
 def test_reaching_the_limit_steps_down_and_never_runs_uncompiled(compilations, monkeypatch):
-    monkeypatch.setattr(flex, "_MOST_COMPILATIONS", 1)
+    monkeypatch.setattr(flex, "_MAX_COMPILATIONS", 1)
     attention = flex.FlexAttention()
     call = call_of(9, 9, 0)
     attention(*call)
-    monkeypatch.setattr(flex, "_FEWEST_BLOCKS", 1)  # A single block needs a compilation of its own.
+    monkeypatch.setattr(flex, "_MIN_BLOCKS", 1)  # A single block needs a compilation of its own.
     torch.testing.assert_close(attention(*call), attend_in_tiles(*call))
     assert [step.cause for step in attention.step_downs] == ["torch keeps compiling it anew"]

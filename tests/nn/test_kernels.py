@@ -11,16 +11,18 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from eagle.backends.cpu import linear
 from eagle.backends.cpu.kernels.attention import attend
 from eagle.backends.cpu.kernels.block import describe_block
 from eagle.backends.cpu.kernels.compiler import FEATURES, compiled
 from eagle.backends.cpu.kernels.matmul import Panels
 from eagle.backends.cpu.kernels.program import Program
+from eagle.backends.cpu.linear import CPU_KERNELS, frozen_linear, rounded_linear
+from eagle.backends.devices import hardware_of
+from eagle.backends.reference.backend import ReferenceBackend
 from eagle.core.pages import PAGE
 from eagle.core.tree_mask import TreeMask
 from eagle.model.ea_model import EaModel
-from eagle.nn import linear
-from eagle.nn.linear import CPU_KERNELS, frozen_linear, rounded_linear
 from tests import support
 from tests.support import TOY
 
@@ -30,11 +32,11 @@ STORED = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 @pytest.mark.parametrize("kernel", [*CPU_KERNELS, "plain"])
 @pytest.mark.parametrize("tokens", [1, 5, 70])
 def test_each_kernel_computes_the_float32_product(kernel, tokens):
-    if not linear._works(kernel):
+    if kernel != "plain" and not linear._works(kernel):
         pytest.skip(f"this build of torch has no {kernel}")
     weight, bias = torch.randn(37, 24).bfloat16().float(), torch.randn(37)
     inputs = torch.randn(2, 24, tokens).transpose(1, 2)
-    layer = frozen_linear(weight, bias, [kernel])
+    layer = frozen_linear(weight, bias, [] if kernel == "plain" else [kernel])
     assert layer.kernel == kernel
     torch.testing.assert_close(layer(inputs), F.linear(inputs, weight, bias))
 
@@ -121,16 +123,17 @@ def test_fused_layers_equal_their_definition(tiny, variant, tokens, lengths):
         block = TreeMask.causal(rows, tokens, decoder.device)
         features = support.verify(decoder, text[:, -tokens:], block, cache).features
         results.append((features, cache.tensors[0][cache.table(max(lengths) + tokens)]))
-    assert model.models.decoder.layers.fused is not None
+    assert model.models.decoder.fused is not None
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 
 
 def test_a_drafters_rounded_weights_keep_each_rows_scale():
     weight, inputs = torch.randn(40, 64) * torch.logspace(-3, 3, 40)[:, None], torch.randn(50, 64)
-    rounded, exact = rounded_linear(weight, CPU_KERNELS)(inputs), F.linear(inputs, weight)
+    rounded, exact = rounded_linear(weight)(inputs), F.linear(inputs, weight)
     errors = (rounded - exact).norm(dim=0) / exact.norm(dim=0)
     assert 1e-3 < errors.min() < errors.max() < 0.015
-    assert torch.equal(rounded_linear(weight, ())(inputs), exact)
+    reference = ReferenceBackend(hardware_of(weight.device))
+    assert torch.equal(reference.pack_rounded(weight)(inputs), exact)
 
 
 def test_one_model_serves_several_threads():

@@ -107,7 +107,9 @@ def test_speculation_gives_the_ids_of_quantized_plain_decoding(precision, tree, 
     answers = support.toy_engine(models, tree, temperature=temperature).generate(requests)
     assert [each.tokens for each in answers] == [plain.generate([r])[0].tokens for r in requests]
     assert any(each.accepted for answer in answers for each in answer.rounds)
-    assert kernels_in(models.decoder) == sorted({precision, "int8"})  # The output layer is int8.
+    assert kernels_in(models.decoder.model) == sorted(
+        {precision, "int8"}
+    )  # The output layer is int8.
 
 
 def test_a_compressed_copy_of_the_target_drafts_for_it(questions):

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from eagle.backends.cuda.backend import CudaBackend
 from eagle.core.tree_mask import TreeMask
 from eagle.core.tree_ops import PLAIN_TREE_OPS, best_children
 from eagle.drafters.fused_trees import checked_tree_ops
-from eagle.models.fast_paths import fast_paths
 from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS
 from tests import support
@@ -121,9 +121,10 @@ def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny,
         support.make_engine(models, tiny().head_folder, tree, temperature=0.3), [5, 9], 5
     )
     models = support.load_models(tiny().folder, device=DEVICE.type, kernels="plain")
-    models.placement = replace(models.placement, triton=True, triton_attention=True)
+    backend = CudaBackend(models.hardware, triton=True, triton_attention=True)
+    models.placement = replace(models.placement, backend=backend)
     engine = support.make_engine(models, tiny().head_folder, tree, temperature=0.3)
-    assert fast_paths(models.decoder)[-2:] == ["triton", "triton attention"]
+    assert models.decoder.kernel_names()[-2:] == ["triton", "triton attention"]
     assert engine.speculation.drafters["eagle"].tree_ops is not PLAIN_TREE_OPS
     assert support.counts(support.run(engine, [5, 9], 5)) == support.counts(wanted)
 

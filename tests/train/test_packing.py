@@ -82,7 +82,7 @@ def test_packed_and_unpacked_steps_give_one_loss_and_gradient(
     flags = ["--head", kind, *KINDS[kind], "--held-out", 0, "--features", "online"]
     flags += ["--kernels", "plain", "--gradient-accumulation-steps"]
     alone = first_step(make_trainer(*flags, 6, "--batch-size", 1))
-    monkeypatch.setitem(ranges.TILE, "cpu", 16)
+    monkeypatch.setitem(vars(ranges.attend_in_tiles), "tile_size", 16)
     monkeypatch.setattr(ranges, "KEPT_KEYS", 20)
     for more in ([1, "--batch-tokens", 999], [3, "--batch-tokens", 70, "--recompute"]):
         torch.testing.assert_close(

@@ -6,13 +6,14 @@ after eight times it quietly stops compiling. Each step of training has other le
 are made alike here: lengths are padded to at least two whole blocks, no two of them are assumed to
 be equal, and the tensors always have the same layout.
 
-What is left is a call's `Signature`. A run has about three: the target's pass, the head's, and the
-head's without gradients. Each is compiled once, and is compared with attention in tiles before its
-first use.
+The differences that remain are a call's `Signature`. A run has about three signatures: the target's
+pass, the head's, and the head's without gradients. Each is compiled once, and is compared with
+tiled attention before its first use. `eagle.nn.ranges` explains contexts, draft keys and places.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,14 +24,16 @@ from eagle.core.step_downs import StepDowns
 from eagle.errors import first_line
 from eagle.nn.ranges import KeysAndValues, RangeAttention, Ranges, attend_in_tiles, is_within
 
-Kernel = Callable[..., Tensor]  # It takes the arguments of `flex_attention`.
-_BLOCK = 128
-_FEWEST_BLOCKS = 2  # torch compiles a size of 1 apart from the other sizes.
-# A signature may be compiled this many times. The spares are for what changes at most once in a
-# run, as when a tensor outgrows 32-bit indices.
-_MOST_COMPILATIONS = 3
-_CHECKED_LENGTHS = (333, 700)
-_TOLERANCE = {2: 0.05, 4: 0.005}  # A relative error, by the bytes of a number.
+Kernel = Callable[..., Tensor]  # A kernel takes the arguments of `flex_attention`.
+_BLOCK = 128  # The mask describes queries and keys in blocks of this many.
+_MIN_BLOCKS = 2  # torch compiles a size of 1 apart from the other sizes.
+# A signature may be compiled this many times. The spare compilations are for what changes at most
+# once in a run, as when a tensor outgrows 32-bit indices.
+_MAX_COMPILATIONS = 3
+
+_TRIAL_LENGTHS = (333, 700)  # A kernel is checked on rows of these lengths.
+_TRIAL_TEXT_LENGTH = 300  # Each of those rows is cut into texts of this length.
+_TOLERANCE_BY_ITEMSIZE = {2: 0.05, 4: 0.005}  # These are relative errors.
 
 
 class Signature(NamedTuple):
@@ -44,40 +47,51 @@ class Signature(NamedTuple):
     needs_gradient: bool
 
     @staticmethod
-    def of(query: Tensor, context: KeysAndValues, own: Sequence[KeysAndValues]) -> "Signature":
-        tensors = [query, *context, *(tensor for pair in own for tensor in pair)]
+    def of(query: Tensor, context: KeysAndValues, drafts: Sequence[KeysAndValues]) -> "Signature":
+        tensors = [query, *context]
+        for keys_and_values in drafts:
+            tensors.extend(keys_and_values)
+        is_trained = any(tensor.requires_grad for tensor in tensors)
         return Signature(
             device=query.device,
             dtype=query.dtype,
             heads=query.shape[1],
             kv_heads=context[0].shape[1],
             head_dim=query.shape[3],
-            needs_gradient=torch.is_grad_enabled() and any(t.requires_grad for t in tensors),
+            needs_gradient=torch.is_grad_enabled() and is_trained,
         )
 
 
 class FlexAttention:
-    """A `RangeAttention`. A signature whose kernel fails is served by attention in tiles."""
+    """A `RangeAttention` that compiles and checks one kernel for each signature."""
 
-    def __init__(self) -> None:
+    def __init__(self, reference: RangeAttention = attend_in_tiles) -> None:
+        """Check each kernel against `reference`, which also replaces a kernel that fails."""
         self.step_downs = StepDowns("training")
-        self._kernels: dict[Signature, Kernel | None] = {}
+        self._reference = reference
+        self._kernels: dict[Signature, Kernel | None] = {}  # A failed kernel leaves None.
 
     def __call__(
-        self, query: Tensor, ranges: Ranges, context: KeysAndValues, own: Sequence[KeysAndValues]
+        self, query: Tensor, ranges: Ranges, context: KeysAndValues, drafts: Sequence[KeysAndValues]
     ) -> Tensor:
-        signature = Signature.of(query, context, own)
+        signature = Signature.of(query, context, drafts)
         if signature not in self._kernels:
-            kernel = _compiled_kernel()
-            self._kernels[signature] = kernel
-            if fault := _fault_of(kernel, signature):
-                self._step_down(signature, fault)
-        if checked_kernel := self._kernels[signature]:
+            self._add_kernel(signature)
+
+        kernel = self._kernels[signature]
+        if kernel is not None:
             try:
-                return attend_with(checked_kernel, query, ranges, context, own)
+                return attend_with(kernel, query, ranges, context, drafts)
             except torch._dynamo.exc.FailOnRecompileLimitHit:
                 self._step_down(signature, "torch keeps compiling it anew")
-        return attend_in_tiles(query, ranges, context, own)
+        return self._reference(query, ranges, context, drafts)
+
+    def _add_kernel(self, signature: Signature) -> None:
+        kernel = _compiled_kernel()
+        self._kernels[signature] = kernel
+        fault = _fault_of(partial(attend_with, kernel), self._reference, signature)
+        if fault is not None:
+            self._step_down(signature, fault)
 
     def _step_down(self, signature: Signature, cause: str) -> None:
         self._kernels[signature] = None
@@ -90,104 +104,101 @@ def attend_with(
     query: Tensor,
     ranges: Ranges,
     context: KeysAndValues,
-    own: Sequence[KeysAndValues],
+    drafts: Sequence[KeysAndValues],
 ) -> Tensor:
-    needs_gradient = Signature.of(query, context, own).needs_gradient
+    """Compute a `RangeAttention` with `kernel`, in a call that is like all others of its signature.
+
+    The context and each set of draft keys are padded to whole blocks, and joined into one tensor.
+    """
+    needs_gradient = Signature.of(query, context, drafts).needs_gradient
     # By default torch assumes that two sizes which are equal in the first call are always equal.
     distinct_sizes = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     with torch.inference_mode(False), torch.set_grad_enabled(needs_gradient), distinct_sizes:
-        keys, values = zip(context, *own, strict=True)
-        inputs = [_padded_and_joined(parts) for parts in ([query], keys, values)]
-        for tensor in inputs:
+        key_parts, value_parts = zip(context, *drafts, strict=True)
+        padded_query = _padded_and_joined([query])
+        keys = _padded_and_joined(key_parts)
+        values = _padded_and_joined(value_parts)
+
+        # torch would compile anew for each combination of inputs that need a gradient.
+        for tensor in (padded_query, keys, values):
             if needs_gradient and not tensor.requires_grad:
                 tensor.requires_grad_()
-        mask = block_mask(ranges, context[0].shape[2], len(own), query.device)
-        return kernel(*inputs, block_mask=mask, enable_gqa=True)[:, :, : query.shape[2]]
+
+        mask = block_mask(ranges, context[0].shape[2], len(drafts), query.device)
+        output = kernel(padded_query, keys, values, block_mask=mask, enable_gqa=True)
+        return output[:, :, : query.shape[2]]
 
 
-def block_mask(ranges: Ranges, context: int, sets: int, device: torch.device) -> BlockMask:
-    """Return the mask over a context and `sets` sets of own keys, which are each padded.
+def block_mask(
+    ranges: Ranges, context_length: int, draft_sets: int, device: torch.device
+) -> BlockMask:
+    """Return the mask over a context and some sets of draft keys, each padded to whole blocks.
 
-    torch's `create_block_mask` would first test every pair of a query and a key.
+    The mask is worked out from the ranges, because torch's `create_block_mask` would first test
+    every pair of a query and a key.
     """
-    context += _padding(context)
-    bounds = ranges.bounds(context)
-    padding = bounds[:, -1:].expand(-1, _padding(bounds.shape[1]))  # It repeats the last query.
-    bounds = torch.cat([bounds, padding], 1)
-    own_places = torch.arange(context, context + bounds.shape[1], device="cpu")
-    places = torch.cat([torch.arange(context, device="cpu"), *[own_places] * sets])
+    context_length += _padding(context_length)
+    bounds = ranges.bounds(context_length)
+    # Each padding query sees what the last real query sees, so that its softmax is not empty.
+    padding_bounds = bounds[:, -1:].expand(-1, _padding(bounds.shape[1]))
+    bounds = torch.cat([bounds, padding_bounds], 1)
 
-    # A block of keys is skipped if no query of a block sees it, and unmasked if they all do.
-    starts = places[::_BLOCK]
-    by_block = bounds.unflatten(1, (-1, _BLOCK))
-    lowest = by_block.amin(2, keepdim=True)
-    highest = by_block.amax(2, keepdim=True)
-    is_touched = ((starts + _BLOCK > lowest[::2]) & (starts < highest[1::2])).any(0)
-    is_full = (starts >= highest[0]) & (starts + _BLOCK <= lowest[1])
-    tables = [*_listed(is_touched & ~is_full), *_listed(is_full)]
+    # Every set of draft keys has the same places, so that one range covers all the sets.
+    context_places = torch.arange(context_length, device="cpu")
+    draft_places = torch.arange(context_length, context_length + bounds.shape[1], device="cpu")
+    places = torch.cat([context_places] + [draft_places] * draft_sets)
+
+    is_partial, is_full = _classify_blocks(bounds, places[::_BLOCK])
+    partial_counts, partial_indices = _list_blocks(is_partial)
+    full_counts, full_indices = _list_blocks(is_full)
 
     def on_device(tensor: Tensor) -> Tensor:
         return tensor.to(device, torch.int32, non_blocking=True)
 
     places = on_device(places)
-    first, end, own_first, own_end = map(on_device, bounds)
+    first, end, draft_first, draft_end = map(on_device, bounds)
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return is_within(places[key], (first[query], end[query], own_first[query], own_end[query]))
+    def is_visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        query_bounds = (first[query], end[query], draft_first[query], draft_end[query])
+        return is_within(places[key], query_bounds)
 
-    return BlockMask.from_kv_blocks(*map(on_device, tables), BLOCK_SIZE=_BLOCK, mask_mod=sees)  # type: ignore[misc, arg-type]
-
-
-def _compiled_kernel() -> Kernel:
-    """With `fullgraph`, reaching the limit is an error, and never runs the kernel uncompiled."""
-    return torch.compile(  # type: ignore[call-overload]
-        flex_attention,
-        dynamic=True,
-        fullgraph=True,
-        recompile_limit=_MOST_COMPILATIONS,
-        isolate_recompiles=True,
+    return BlockMask.from_kv_blocks(
+        on_device(partial_counts),
+        on_device(partial_indices),
+        on_device(full_counts),
+        on_device(full_indices),
+        BLOCK_SIZE=_BLOCK,
+        mask_mod=is_visible,
     )
 
 
-def _fault_of(kernel: Kernel, signature: Signature) -> str | None:
-    """Compare the kernel's output, and its gradients if they are needed, with those of tiles."""
+def _classify_blocks(bounds: Tensor, key_starts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which blocks of keys each block of queries sees in part, and which it sees in full.
 
-    def attend(*inputs: Any) -> Tensor:
-        return attend_with(kernel, *inputs)
+    `key_starts` holds the place of each block's first key, and both results are
+    [query blocks, key blocks]. The kernel masks the partial blocks, and skips the unseen ones.
+    """
+    bounds_by_block = bounds.unflatten(1, (-1, _BLOCK))
+    lowest = bounds_by_block.amin(2, keepdim=True)
+    highest = bounds_by_block.amax(2, keepdim=True)
+    key_ends = key_starts + _BLOCK
 
-    # The caller may be a layer that is recomputed, whose hooks must not see this check's tensors.
-    plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    try:
-        with plain_hooks:
-            for length in _CHECKED_LENGTHS:
-                result = _trial(attend, signature, length)
-                expected = _trial(attend_in_tiles, signature, length)
-                allowed = _TOLERANCE[signature.dtype.itemsize] * expected.norm()
-                if not (result - expected).norm() <= allowed:
-                    return "it differs from torch's standard attention"
-    except Exception as error:  # A compiler may raise any error.
-        return first_line(error)
-    return None
+    # The even rows of `bounds` are the starts of the two ranges, and the odd rows are their ends.
+    overlaps_range = (key_ends > lowest[::2]) & (key_starts < highest[1::2])
+    is_seen = overlaps_range.any(0)
+    is_full = (key_starts >= highest[0]) & (key_ends <= lowest[1])
+    return is_seen & ~is_full, is_full
 
 
-def _trial(attend: RangeAttention, signature: Signature, length: int) -> Tensor:
-    """Attend within texts of 300 random tokens, with one set of own keys."""
-    heads = [signature.heads, *[signature.kv_heads] * 4]
-    seeded = torch.Generator("cpu").manual_seed(0)
-    inputs = torch.randn(1, sum(heads), length, signature.head_dim, generator=seeded, device="cpu")
-    inputs = inputs.to(signature.device, signature.dtype).requires_grad_(signature.needs_gradient)
-    query, keys, values, own_keys, own_values = inputs.split(heads, 1)
-    columns = torch.arange(length, device="cpu")
-    ranges = Ranges(columns - columns % 300, columns + 1)
-    output = attend(query, ranges, (keys, values), [(own_keys, own_values)]).float()
-    if not signature.needs_gradient:
-        return output
-    (gradient,) = torch.autograd.grad(output.square().sum(), inputs)
-    return torch.cat([output.detach(), gradient.float()], 1)
+def _list_blocks(is_listed: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how many blocks of keys each block of queries has, and their indices, listed first."""
+    indices = is_listed.argsort(dim=1, descending=True, stable=True)
+    return is_listed.sum(1)[None, None], indices[None, None]
 
 
 def _padding(length: int) -> int:
-    return max(-length % _BLOCK, _FEWEST_BLOCKS * _BLOCK - length)
+    """Return the tokens that fill `length` up to whole blocks, and to at least `_MIN_BLOCKS`."""
+    return max(-length % _BLOCK, _MIN_BLOCKS * _BLOCK - length)
 
 
 def _padded_and_joined(parts: Sequence[Tensor]) -> Tensor:
@@ -195,11 +206,62 @@ def _padded_and_joined(parts: Sequence[Tensor]) -> Tensor:
     pieces = []
     for part in parts:
         rows, heads, tokens, head_dim = part.shape
-        pieces += [part, part.new_zeros(rows, heads, _padding(tokens), head_dim)]
+        pieces.append(part)
+        pieces.append(part.new_zeros(rows, heads, _padding(tokens), head_dim))
     return torch.cat(pieces, 2)
 
 
-def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """Return how many blocks of keys each block of queries has, and their numbers."""
-    numbers = chosen.argsort(dim=1, descending=True, stable=True)
-    return chosen.sum(1)[None, None], numbers[None, None]
+def _compiled_kernel() -> Kernel:
+    """Return flex attention under `torch.compile`, with a limit on compilations of its own.
+
+    With `fullgraph`, reaching the limit raises an error, so the kernel never runs uncompiled.
+    """
+    return torch.compile(  # type: ignore[call-overload]
+        flex_attention,
+        dynamic=True,
+        fullgraph=True,
+        recompile_limit=_MAX_COMPILATIONS,
+        isolate_recompiles=True,
+    )
+
+
+def _fault_of(
+    attend: RangeAttention, reference: RangeAttention, signature: Signature
+) -> str | None:
+    """Say how `attend` fails or differs from `reference`, or return None if the two agree."""
+    # The caller may be a layer that is recomputed, whose hooks must not see this check's tensors.
+    plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    try:
+        with plain_hooks:
+            for length in _TRIAL_LENGTHS:
+                result = _trial(attend, signature, length)
+                expected = _trial(reference, signature, length)
+                max_error = _TOLERANCE_BY_ITEMSIZE[signature.dtype.itemsize] * expected.norm()
+                is_close = (result - expected).norm() <= max_error  # A NaN is not close.
+                if not is_close:
+                    return "it differs from torch's standard attention"
+    except Exception as error:  # A compiler may raise any error.
+        return first_line(error)
+    return None
+
+
+def _trial(attend: RangeAttention, signature: Signature, length: int) -> Tensor:
+    """Attend over a random row of several texts, with one set of draft keys.
+
+    Return the output, joined with the inputs' gradients if the signature needs gradients.
+    """
+    head_counts = [signature.heads] + [signature.kv_heads] * 4
+    generator = torch.Generator("cpu").manual_seed(0)
+    shape = (1, sum(head_counts), length, signature.head_dim)
+    inputs = torch.randn(shape, generator=generator, device="cpu")
+    inputs = inputs.to(signature.device, signature.dtype).requires_grad_(signature.needs_gradient)
+    query, keys, values, draft_keys, draft_values = inputs.split(head_counts, 1)
+
+    columns = torch.arange(length, device="cpu")
+    ranges = Ranges(first=columns - columns % _TRIAL_TEXT_LENGTH, end=columns + 1)
+    output = attend(query, ranges, (keys, values), [(draft_keys, draft_values)]).float()
+    if not signature.needs_gradient:
+        return output
+
+    (gradient,) = torch.autograd.grad(output.square().sum(), inputs)
+    return torch.cat([output.detach(), gradient.float()], 1)

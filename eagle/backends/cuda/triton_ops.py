@@ -11,27 +11,32 @@ from eagle.nn.elementwise import ElementwiseOps
 TRITON_OPS = ElementwiseOps(
     elementwise.rotate, elementwise.gate, elementwise.add_and_norm, elementwise.cos_and_sin
 )
-_MOST_TOKENS = 128  # More tokens, as in a prefill, fill the GPU without splitting the keys.
+# Triton's attention splits the keys among the GPU's cores, so that a few tokens keep them all busy.
+# A pass with more tokens than this, such as a prefill, fills the GPU without that.
+_MAX_TOKENS = 128
 
 
 class TritonAttention(CachedAttention):
+    """Attention whose kernel writes and reads the cache's pages in place, under a tree's mask."""
+
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if query.shape[2] > _MOST_TOKENS:
+        if query.shape[2] > _MAX_TOKENS:
             return super().__call__(layer, query, key, value)
-        layout, (tensor, plane) = self.layout, self.cache.place_of(layer)
-        pages, shape = tensor[:, plane : plane + 2], self.cache.layers.shapes[layer]
+        tensor, plane = self.cache.place_of(layer)
+        pages = tensor[:, plane : plane + 2]
+        shape = self.cache.layers.shapes[layer]
         return tree_attention(
             query,
             key,
             value,
             pages,
-            layout.table,
-            layout.lengths,
-            layout.mask,
+            self.layout.table,
+            self.layout.lengths,
+            self.layout.mask,
             shape.window,
             shape.sinks,
         )
 
 
 class TritonAndFlashAttention(TritonAttention, FlashAttention):
-    """The passes that have too many tokens for Triton's kernel go to flash-attn, not to torch."""
+    """Triton's attention, with flash-attn in place of torch for the passes that are too long."""

@@ -1,6 +1,7 @@
-"""The Triton kernels of a growing tree, behind `TreeOps`. Importing this imports Triton."""
+"""The Triton kernels of a growing tree, behind `TreeOps`. Importing this imports Triton.
 
-from typing import Any
+`eagle.core.tree_ops` defines each operation, and serves the cases that a kernel does not cover.
+"""
 
 from torch import Tensor
 
@@ -10,38 +11,53 @@ from eagle.core.tree import Candidates, Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.core.tree_ops import Expanded, TreeOps
 
-_MOST_CHILDREN = 64  # A pass over the scores must leave far fewer of them.
+# The kernel narrows the scores down in passes, which pays only if each pass keeps few of them.
+_MAX_CHILDREN = 64
 
 
 def _best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    if count > _MOST_CHILDREN or scores.stride(1) == 0:  # The nodes of a block share one guess.
+    # A block head gives all the nodes of a level the same scores, as one expanded row.
+    nodes_share_scores = scores.stride(1) == 0
+    if count > _MAX_CHILDREN or nodes_share_scores:
         return tree_ops.best_children(scores, ids, count)
-    return trees.best_children(
-        scores, ids if ids is None or ids.dim() == 1 else ids.expand_as(scores), count
-    )
+    if ids is not None and ids.dim() != 1:
+        ids = ids.expand_as(scores)
+    return trees.best_children(scores, ids, count)
 
 
 def _expand(
-    above: Expanded, children: Tensor, log_probabilities: Tensor, first: int, *limits: Any
+    above: Expanded,
+    children: Tensor,
+    log_probabilities: Tensor,
+    first: int,
+    floor: float | None = None,
+    may_grow: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Expanded]:
-    if any(each is not None for each in limits) or children[0].numel() > trees.MOST_CHOICES:
-        return tree_ops.expand(above, children, log_probabilities, first, *limits)
-    parents, scores, *best = trees.expand(*above[:2], children, log_probabilities, first)
-    return parents, scores, Expanded(*best)
+    is_restricted = floor is not None or may_grow is not None
+    if is_restricted or children[0].numel() > trees.MOST_CHOICES:
+        return tree_ops.expand(above, children, log_probabilities, first, floor, may_grow)
+
+    parents, scores, best_candidates, best_scores, best_parents, best_tokens = trees.expand(
+        above.candidates, above.scores, children, log_probabilities, first
+    )
+    return parents, scores, Expanded(best_candidates, best_scores, best_parents, best_tokens)
 
 
 def _subtree(
     tokens: Tensor, parents: Tensor, scores: Tensor, kept: Tensor, levels: int, floor: float
 ) -> Tree:
-    own_tokens, own_parents, valid, depths, ancestors, own_scores, linked = trees.subtree(
-        tokens, parents, scores, kept, levels, floor
+    node_tokens, node_parents, valid, depths, ancestors, node_scores, candidate_parents = (
+        trees.subtree(tokens, parents, scores, kept, levels, floor)
     )
-    candidates = Candidates(tokens[:, 1:], linked[:, 1:])
-    return Tree(own_tokens, own_parents, valid, depths, ancestors, levels, own_scores, candidates)
+    candidates = Candidates(tokens[:, 1:], candidate_parents[:, 1:])  # These leave out the root.
+    return Tree(
+        node_tokens, node_parents, valid, depths, ancestors, levels, node_scores, candidates
+    )
 
 
 def _below(mask: TreeMask, parents: Tensor, depth: int) -> TreeMask:
-    return TreeMask(*trees.below(mask.depths, mask.visible, parents, depth))
+    depths, visible = trees.below(mask.depths, mask.visible, parents, depth)
+    return TreeMask(depths, visible)
 
 
 TRITON_TREE_OPS = TreeOps(_best_children, _expand, _subtree, _below)

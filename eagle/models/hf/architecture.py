@@ -1,24 +1,29 @@
-"""Describe any causal language model with the Llama-style sizes from which heads are made."""
+"""Build a causal language model without its weights, and describe it."""
 
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
 from eagle.errors import EagleError, Unsupported, require, some_of
+from eagle.models.description import Description
 from eagle.models.files import TargetFiles
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.rope import text_rope
 
-_LIMITS = ("max_position_embeddings", "max_seq_len", "context_length")
+# Each family spells the limit on a text's length in one of these ways.
+_LENGTH_LIMITS = ("max_position_embeddings", "max_seq_len", "context_length")
 _NO_LIMIT = 2**20
 _TEXT_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "sliding_window")
+_MAX_CAUSE_LENGTH = 300  # transformers' errors may list every model type that it knows.
 
 
 def auto_class(family: str) -> Any:
-    """A language model inside a multimodal wrapper runs in that wrapper, on text alone."""
+    """Return the class of transformers that loads a model type.
+
+    A language model inside a multimodal wrapper is loaded with that wrapper, and runs on text
+    alone.
+    """
     from transformers.models.auto import modeling_auto
 
     is_wrapped = family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -27,38 +32,10 @@ def auto_class(family: str) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def rope_of(config: Any) -> dict[str, Any]:
-    """Return the RoPE that a config's full-attention layers apply to text."""
-    rope = global_value(config, "rope_parameters") or {}
-    rope = rope.get("full_attention") or rope
-    return text_rope(rope) if rope else {}
-
-
-def global_value(config: Any, key: str) -> Any:
-    """Return a config's value. One that varies by layer, as in Gemma 4, is the first layer's."""
-    if key in (getattr(config, "per_layer_attributes", None) or ()):
-        config = config.per_layer_config[0]
-    return getattr(config, key, None)
-
-
-def logit_factor(config: Any) -> float:
-    """Cohere multiplies its logits, and Granite divides them."""
-    return float(
-        (global_value(config, "logit_scale") or 1) / (global_value(config, "logits_scaling") or 1)
-    )
-
-
-def output_sizes(layer: Any) -> tuple[int, int]:
-    """Return an output layer's tokens and width. A quantized layer's weight has another shape."""
-    if hasattr(layer, "out_features"):
-        return layer.out_features, layer.in_features
-    return layer.weight.shape
-
-
 def empty_model(files: TargetFiles) -> Any:
-    """Return transformers' model for a target, without weights."""
-    fields, name = files.config, files.name
-    family = fields.get("model_type")
+    """Return transformers' model for a causal target, on the meta device, without weights."""
+    name = files.name
+    family = files.config.get("model_type")
     require(
         isinstance(family, str) and family in transformers.CONFIG_MAPPING,
         f"{name}: transformers {transformers.__version__} does not know the model type {family!r}, "
@@ -66,105 +43,140 @@ def empty_model(files: TargetFiles) -> Any:
     )
     # transformers would build the decoder alone, which writes nonsense without its encoder.
     require(
-        not fields.get("is_encoder_decoder"),
+        not files.config.get("is_encoder_decoder"),
         f"{name} is not a causal language model: it has an encoder and a decoder",
     )
+
     try:
         config = files.transformers_config()
         with torch.device("meta"):
             model = auto_class(str(family)).from_config(config)
     except Exception as error:  # transformers' validators have no narrower common base class.
-        cause = " ".join(str(error).split())[:300]
+        cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
         raise EagleError(
             f"{name} is not a causal language model of transformers: {cause}"
         ) from None
-    _refuse_unread_sizes(files, config)
+    _refuse_ignored_sizes(files, config)
     return model
 
 
-def _refuse_unread_sizes(files: TargetFiles, config: Any) -> None:
-    """A multimodal config without a `text_config` may silently get a default language model."""
+def _refuse_ignored_sizes(files: TargetFiles, config: Any) -> None:
+    """Refuse a multimodal config.json whose sizes transformers would replace with its defaults.
+
+    That happens without any error if the file has its sizes at the top, and no `text_config`.
+    """
     text_config = config.get_text_config()
-    if text_config is config or "text_config" not in config.sub_configs:
+    expects_text_config = text_config is not config and "text_config" in config.sub_configs
+    if not expects_text_config or "text_config" in files.config:
         return
-    if "text_config" in files.config:
-        return
-    unread = [
+    ignored = [
         key
         for key in _TEXT_SIZES
         if key in files.config and files.config[key] != global_value(text_config, key)
     ]
     require(
-        not unread,
+        not ignored,
         f"{files.name}: transformers reads a {config.model_type} model's sizes from text_config, "
-        f"which this config.json lacks, so it would ignore the file's {some_of(unread)}",
+        f"which this config.json lacks, so it would ignore the file's {some_of(ignored)}",
     )
 
 
-def lift_huge_step_limits(model: Any) -> None:
-    """Read a Mamba2 layer's upper limit as infinite if float32 cannot hold it.
-
-    JSON has no infinity, so Nemotron 3 Ultra's config says 1e308, to which torch cannot clamp.
-    """
-    for module in model.modules():
-        limits = getattr(module, "time_step_limit", None)
-        if limits and limits[1] > torch.finfo(torch.float32).max:
-            module.time_step_limit = (limits[0], torch.inf)
-
-
-def shape_of(files: TargetFiles) -> Architecture:
-    """A family that the fast decoder knows has one description on both back ends."""
+def describe_files(files: TargetFiles) -> Description | Architecture:
+    """Describe a causal target. A Llama-style one gets its `Architecture`, whatever runs it."""
     try:
         return parse_architecture(files.config, files.name)
     except Unsupported:
         return describe(empty_model(files), files.name)
 
 
-def own_rope(files: TargetFiles) -> dict[str, Any]:
-    return rope_of(files.transformers_config().get_text_config())
-
-
-def describe(model: Any, name: str) -> Architecture:
-    config, output_layer = model.config.get_text_config(), model.get_output_embeddings()
+def describe(model: Any, name: str) -> Description:
+    """Describe a causal model of transformers, which need not have weights."""
+    config = model.config.get_text_config()
+    output_layer = model.get_output_embeddings()
     require(
         output_layer is not None and not model.config.is_encoder_decoder,
         f"{name} is not a causal language model",
     )
-    vocab, hidden = output_sizes(output_layer)
-
-    def size(key: str, default: int) -> int:
-        value = global_value(config, key)
-        return value if type(value) is int and value > 0 else default
-
-    heads = next(
-        (n for n in range(size("num_attention_heads", 8), 0, -1) if hidden % (2 * n) == 0), 1
-    )
-    kv_heads = size("num_key_value_heads", heads)
-    rope = rope_of(config)
-    positions = min(size(key, _NO_LIMIT) for key in _LIMITS)
-    if rope.get("rope_type") == "longrope":  # Past this length, all cached keys would change.
-        positions = rope.get("original_max_position_embeddings", positions)
-    fields = {
-        "model_type": "llama",
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "intermediate_size": size("intermediate_size", 4 * hidden),
-        "num_hidden_layers": size("num_hidden_layers", 1),
-        "num_attention_heads": heads,
-        "num_key_value_heads": heads if heads % kv_heads else kv_heads,
-        "max_position_embeddings": positions,
-        "rope_parameters": {"rope_type": "default", "rope_theta": rope.get("rope_theta", 1e4)},
-    }
-    shape = parse_architecture(fields, name)
-    with suppress(EagleError):  # If a head cannot have the target's RoPE, it gets the plain one.
-        if rope.get("rope_type") not in (None, "proportional"):
-            shape = parse_architecture(fields | {"rope_parameters": rope}, name)
-    table = model.get_input_embeddings()
-    scale = getattr(table, "scalar_embed_scale", None) or getattr(table, "embed_scale", 1)
-    scale = hidden**0.5 if isinstance(scale, torch.Tensor) else scale  # It may be on no device.
-    return replace(
-        shape,
-        embedding_scale=float(scale),
+    vocab_size, hidden_size = output_sizes(output_layer)
+    layers = _stated_size(config, "num_hidden_layers")
+    return Description(
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        layers=1 if layers is None else layers,
+        max_positions=_max_positions(config),
+        heads=_stated_size(config, "num_attention_heads"),
+        kv_heads=_stated_size(config, "num_key_value_heads"),
+        intermediate_size=_stated_size(config, "intermediate_size"),
+        rope=_rope_of(config),
+        embedding_scale=_embedding_scale(model.get_input_embeddings(), hidden_size),
         logit_factor=logit_factor(config),
-        family=config.to_dict(),
+        config=config.to_dict(),
     )
+
+
+def stated_rope(files: TargetFiles) -> dict[str, Any]:
+    """Return the RoPE that a target's config states for text, which is empty if it states none."""
+    return _rope_of(files.transformers_config().get_text_config())
+
+
+def global_value(config: Any, key: str) -> Any:
+    """Return a config's value or None. One that varies by layer, as in Gemma 4, is layer 0's."""
+    per_layer_keys = getattr(config, "per_layer_attributes", None)
+    if per_layer_keys and key in per_layer_keys:
+        config = config.per_layer_config[0]
+    return getattr(config, key, None)
+
+
+def logit_factor(config: Any) -> float:
+    """Return the factor on a model's logits. Cohere multiplies them, and Granite divides them."""
+    multiplier = global_value(config, "logit_scale")
+    divisor = global_value(config, "logits_scaling")
+    factor = multiplier if multiplier else 1
+    return float(factor / divisor if divisor else factor)
+
+
+def output_sizes(layer: Any) -> tuple[int, int]:
+    """Return the number of tokens that an output layer scores, and the width of its input."""
+    if hasattr(layer, "out_features"):  # A quantized layer's weight would have another shape.
+        return layer.out_features, layer.in_features
+    return layer.weight.shape
+
+
+def _stated_size(config: Any, key: str) -> int | None:
+    """Return a config's value if it is a positive integer, and otherwise None."""
+    value = global_value(config, key)
+    return value if type(value) is int and value > 0 else None
+
+
+def _rope_of(config: Any) -> dict[str, Any]:
+    """Return the RoPE that a config's full-attention layers apply to text."""
+    rope = global_value(config, "rope_parameters")
+    if not rope:
+        return {}
+    if rope.get("full_attention"):  # Some configs have a RoPE for each type of layer.
+        rope = rope["full_attention"]
+    return text_rope(rope)
+
+
+def _max_positions(config: Any) -> int:
+    """Return the longest text that a config allows."""
+    limits = [_stated_size(config, key) for key in _LENGTH_LIMITS]
+    max_positions = min(_NO_LIMIT if limit is None else limit for limit in limits)
+
+    # Past its original length, LongRoPE switches its frequencies, which would change all cached
+    # keys.
+    rope = _rope_of(config)
+    if rope.get("rope_type") == "longrope":
+        return rope.get("original_max_position_embeddings", max_positions)
+    return max_positions
+
+
+def _embedding_scale(table: Any, hidden_size: int) -> float:
+    """Return the factor by which an embedding module multiplies the vectors that it looks up."""
+    scale = getattr(table, "scalar_embed_scale", None)
+    if not scale:
+        scale = getattr(table, "embed_scale", 1)
+    # A tensor on the meta device has no value. The families that use one scale by this root.
+    if isinstance(scale, torch.Tensor):
+        return hidden_size**0.5
+    return float(scale)

@@ -18,12 +18,13 @@ from torch import nn
 from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import auto_class
+from eagle.models.hf.private import private_list
 
-# Older checkpoints store these, and the model now computes them.
+# Older checkpoints store these buffers, which transformers computes for itself.
 _COMPUTED = re.compile(
     r".*\.((attn|attention)\.(bias|causal_mask)|masked_bias|inv_freq|position_ids|version)"
 )
-# A multimodal checkpoint's other towers are not needed for text.
+# A multimodal checkpoint's towers for images and sound are not needed for text.
 _OF_ANOTHER_TOWER = re.compile(
     r"(model\.)?(vision_model|vision_tower|visual|audio_tower|multi_modal_projector)\..*"
 )
@@ -37,8 +38,12 @@ def load_model(
     device_map: str | None,
     sharding: Any = None,
 ) -> Any:
-    """`sharding` is transformers' `DistributedConfig`."""
-    # Importing transformers' quantizers is slow, and the fast decoder never needs them.
+    """Return a causal target as a frozen model of transformers, with any adapter merged in.
+
+    `device_map` spreads whole layers over this process's devices. `sharding` is transformers'
+    `DistributedConfig`, which splits each layer among several processes.
+    """
+    # Importing transformers' quantizers is slow, and `--backend fast` never needs them.
     from eagle.models.hf import quantized
 
     quantized.refuse_unreadable(files)
@@ -46,22 +51,29 @@ def load_model(
     dequantizes = quantized.dequantizes(files, device)
     if dequantizes:
         quantized.ask_to_dequantize(config, files)
-    place: str | dict[str, torch.device] | None = device_map
-    if not place and files.quantization and not (dequantizes and device.type == "cpu"):
-        place = {"": device}  # Some quantized models cannot be moved once they are loaded.
-    if place:
+
+    places: str | dict[str, torch.device] | None = device_map
+    # Some quantized models cannot be moved once they are loaded, so they load on their device.
+    is_plain_on_host = not files.quantization or (dequantizes and device.type == "cpu")
+    if not places and not is_plain_on_host:
+        places = {"": device}
+    if places:
         import_extra("accelerate", "split")
-    placing = {"distributed_config": sharding} if sharding else {"device_map": place}
-    model = _from_pretrained(files, config=config, dtype=dtype, **placing)
+    if sharding:
+        model = _from_pretrained(files, config=config, dtype=dtype, distributed_config=sharding)
+    else:
+        model = _from_pretrained(files, config=config, dtype=dtype, device_map=places)
+
     if getattr(model, "is_quantized", False):
         _require_type(files, model, dtype)
         quantized.cast_unquantized_weights(model, dtype)
     elif not files.quantization:
         _require_floating(files, model)
-    if not (place or sharding):
+
+    if not (places or sharding):
         model = model.to(device)
     if files.lora:
-        _merge(files, model)
+        _merge_adapter(files, model)
     if not sharding:
         _copy_mapped_tensors(model)
     files.checkpoint.require_unchanged()
@@ -69,6 +81,7 @@ def load_model(
 
 
 def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
+    """Call transformers' loader, and refuse its result if any tensor was missing or unused."""
     files.checkpoint.require_unchanged()
     try:
         with without_progress_bars():
@@ -89,7 +102,7 @@ def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
 
 
 def _require_type(files: TargetFiles, model: Any, dtype: torch.dtype) -> None:
-    """Some quantizers overrule the type that is asked for, and a head would not fit the result."""
+    """Refuse a model whose quantizer overruled `dtype`, because a head would not fit it."""
     chosen = str(model.config.dtype).removeprefix("torch.")
     require(
         model.config.dtype == dtype,
@@ -99,37 +112,30 @@ def _require_type(files: TargetFiles, model: Any, dtype: torch.dtype) -> None:
 
 
 def _require_floating(files: TargetFiles, model: Any) -> None:
+    """Refuse stored integer or 8-bit matrices that the model has taken for plain weights."""
     tensors = model.state_dict()
-    integers = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
+    meant_as_integers = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
     matrices = [name for name, shape in files.checkpoint.shapes.items() if len(shape) > 1]
     files.checkpoint.require_floating(
-        name for name in matrices if name.endswith("weight") and name not in integers
+        name for name in matrices if name.endswith("weight") and name not in meant_as_integers
     )
 
 
 def _copy_mapped_tensors(model: Any) -> None:
-    """On a CPU, transformers' weights map their files, and would change if those were rewritten."""
+    """Copy the weights that map their files, so that rewriting a file does not change the model."""
     for tensor in chain(model.parameters(), model.buffers()):
         is_plain = type(tensor.data) is torch.Tensor and tensor.is_cpu
-        if is_plain and not tensor.untyped_storage().resizable():  # torch does not own its memory.
+        # A storage cannot be resized if torch does not own its memory, as with a mapped file.
+        if is_plain and not tensor.untyped_storage().resizable():
             tensor.data = tensor.data.clone()
 
 
 def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
-    """An unused tensor may be a scale without which the text is wrong."""
-    config = model.config.get_text_config()
-    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    has_mtp = getattr(config, "num_nextn_predict_layers", 0)
+    """Refuse the stored tensors `names` that `model` did not load, unless they are harmless.
 
-    def is_needless(name: str) -> bool:
-        layer = _LAYER_NUMBER.search(name)
-        if has_mtp and layer and int(layer[1]) >= config.num_hidden_layers:
-            return True
-        if _COMPUTED.fullmatch(name) or _OF_ANOTHER_TOWER.fullmatch(name):
-            return True
-        return any(re.search(pattern, name) for pattern in ignored)
-
-    unused = [name for name in names if not is_needless(name)]
+    An unused tensor may be a quantization's scale, without which the text would be wrong.
+    """
+    unused = [name for name in names if not _is_needless(name, model)]
     method = files.quant_method
     cause = f"; transformers does not apply the quant_method {method} here" if method else ""
     require(
@@ -138,24 +144,43 @@ def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
     )
 
 
-def _merge(files: TargetFiles, model: Any) -> None:
+def _is_needless(name: str, model: Any) -> bool:
+    """Return whether a stored tensor is known to play no part in decoding text."""
+    config = model.config.get_text_config()
+    layer = _LAYER_NUMBER.search(name)
+    has_mtp_head = getattr(config, "num_nextn_predict_layers", 0)
+    # An MTP head is stored as further layers after the model's last one.
+    if has_mtp_head and layer and int(layer[1]) >= config.num_hidden_layers:
+        return True
+    if _COMPUTED.fullmatch(name) or _OF_ANOTHER_TOWER.fullmatch(name):
+        return True
+    ignored = private_list(model, "_keys_to_ignore_on_load_unexpected")
+    return any(re.search(pattern, name) for pattern in ignored)
+
+
+def _merge_adapter(files: TargetFiles, model: Any) -> None:
+    """Add a LoRA adapter's changes to the weights of its loaded base."""
     assert files.lora
     files.lora.check_fit(model.state_dict())
     if files.resized_vocab_size:
-        with torch.random.fork_rng(devices=[]):  # The new rows are random until they are replaced.
+        # Resizing draws random rows, which the adapter replaces. The caller's generator must not
+        # move.
+        with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(files.resized_vocab_size, mean_resizing=False)
+
     for name in files.lora.changed:
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
         weight = getattr(module, attribute)
         require(not weight.is_meta, f"{files.name} cannot be merged into layers that are offloaded")
-        # A new parameter leaves a tied one as it was, as the adapter does.
+        # The result is a new parameter, so that a weight that is tied to this one stays as it was.
         merged = files.lora.merged(name, weight).to(weight.dtype)
         setattr(module, attribute, nn.Parameter(merged, requires_grad=False))
 
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
+    """Hide transformers' progress bars within this context."""
     was_enabled = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()
     try:
@@ -167,6 +192,7 @@ def without_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
+    """Hide transformers' warnings within this context."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

@@ -1,8 +1,19 @@
-"""Run transformers' own modules with our token mixers: attention, convolutions and scans.
+"""Run transformers' own modules with this package's token mixers.
 
-All else in a decoder treats each token by itself, so it needs no change for a tree. Attention goes
-through transformers' attention interface. Its recurrent families all call the few functions in
-`_REPLACEMENTS`, and a module that does so runs with those names bound to ours.
+A token mixer is an operation through which a token reads other tokens: attention, a convolution or
+a scan. All else in a decoder treats each token by itself, so it needs no change for a tree.
+
+transformers has a seam for each. Attention goes through its `AttentionInterface`. Its recurrent
+families call a few shared functions, which it marks as replaceable by kernels from the Hub. Both
+seams are used here, but not the two public functions that switch them, because a model must be
+switched for one forward pass and then be exactly as it was. The model may be the caller's own, and
+the probe compares it with its unchanged self.
+
+- `set_attn_implementation` visits every module at each call, has no counterpart that reads the old
+  settings back, and only warns when it skips a config. So the field that it sets is set directly.
+- `kernelize` loads its kernels from repositories, resets every layer that its mapping leaves out,
+  has no inverse, and can be turned off by an environment variable. So the per-layer slots that it
+  fills are filled directly.
 """
 
 import inspect
@@ -12,8 +23,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
-from types import FunctionType, MethodType
-from typing import Any, Protocol
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,120 +32,68 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.activations import ACT2FN
 
+from eagle.errors import Unsupported, require
+from eagle.models.hf.private import private
 from eagle.models.hf.survey import Survey, SurveyedAttention, SurveyedMask
-from eagle.nn.cache import CachedAttention
-from eagle.nn.layer import Attend
 
-ATTENTION = "eagle_tree"  # The name of ours in transformers' attention interface.
-_SURVEY = "eagle_tree_survey"  # Under this name, attention and masks are only noted.
-_VECTOR = 16  # The CPU's kernel needs a state's rows in whole vectors.
-
-
-class Mix(Attend, Protocol):
-    """nn/recurrent.py describes these two. Each kind of mixer numbers its layers from 0."""
-
-    def convolve(
-        self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor: ...
-
-    def scan(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        log_decay: Tensor,
-        gate: Tensor | None,
-    ) -> Tensor: ...
-
-
-class CachedMix:
-    """The `Mix` of one forward pass over a `KVCache`, or over a `StateCache`."""
-
-    def __init__(self, cached: CachedAttention) -> None:
-        self._cached, self._visible = cached, cached.layout.mask.visible
-        self._cache: Any = cached.cache
-
-    @property
-    def positions(self) -> Tensor:
-        return self._cached.positions
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self._cached(layer, query, key, value)
-
-    def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        pages = self._cache.row_numbers[1]
-        mixed = self._cache.recurrent.convolve(layer, pages, self._visible, inputs, weight)
-        return (mixed if bias is None else mixed + bias).to(inputs.dtype)
-
-    def scan(self, layer: int, *inputs: Any) -> Tensor:
-        pages = self._cache.row_numbers[1]
-        return self._cache.recurrent.scan(layer, pages, self._visible, *inputs)
+ATTENTION = "eagle_tree"  # The name of this package's attention in transformers' interface.
+_SURVEY = "eagle_tree_survey"  # Under this name, attention and masks are only noted in a survey.
+_ATTENTION_FIELD = "_attn_implementation_internal"  # A config names its attention in this field.
+_VECTOR_WIDTH = 16  # The CPU's scan needs the width of its values to be a multiple of this.
+_L2_NORM_EPS = 1e-6  # transformers normalizes the delta rule's queries and keys with this epsilon.
+_ABSENT = object()
 
 
 @dataclass
 class Pass:
+    """One forward pass under `mixing`. Layers are numbered in the order in which they call."""
+
     mix: Any
-    keys_and_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Of each layer.
+    # The keys and the values of each attention layer that has run so far.
+    keys_and_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     convolutions: Iterator[int] = field(default_factory=count)
     scans: Iterator[int] = field(default_factory=count)
 
 
-_current: ContextVar[Pass] = ContextVar("pass")
+_current_pass: ContextVar[Pass] = ContextVar("pass")
 
 
 @contextmanager
 def mixing(mix: object) -> Iterator[Pass]:
-    """Send the calls of ATTENTION to a `Mix`. Without recurrent layers, an `Attend` is enough."""
-    token = _current.set(Pass(mix))
+    """Send the calls of `ATTENTION` to a `Mix`. Without recurrent layers, an `Attend` is enough."""
+    token = _current_pass.set(Pass(mix))
     try:
-        yield _current.get()
+        yield _current_pass.get()
     finally:
-        _current.reset(token)
+        _current_pass.reset(token)
+
+
+class _Override(NamedTuple):
+    """An attribute that is set on an object for the length of a forward pass."""
+
+    owner: object
+    name: str
+    value: object
 
 
 class Mixers:
-    """The model must run without a cache or a mask of its own. Outside `using`, it is unchanged."""
+    """Switches one model to this package's mixers. Outside `using`, the model is unchanged."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        configs = (getattr(module, "config", None) for module in model.modules())
-        by_identity = {id(config): config for config in configs}
-        self._configs = [
-            config for config in by_identity.values() if isinstance(config, PreTrainedConfig)
-        ]
-        self._forwards: list[tuple[nn.Module, MethodType]] = []
+        self._configs = _configs_in(model)
+        for config in self._configs:
+            private(config, _ATTENTION_FIELD)
+        self._recurrent_overrides: list[_Override] = []
         for module in model.modules():
-            original = inspect.unwrap(type(module).forward)
-            if not isinstance(original, FunctionType):
-                continue
-            if _REPLACEMENTS.keys() & original.__code__.co_names:
-                rebound = FunctionType(
-                    original.__code__,
-                    original.__globals__ | _REPLACEMENTS,
-                    argdefs=original.__defaults__,
-                    closure=original.__closure__,
-                )
-                self._forwards.append((module, MethodType(rebound, module)))
+            self._recurrent_overrides += _recurrent_overrides(module)
 
     @contextmanager
     def using(self, mix: object, attention: str = ATTENTION) -> Iterator[Pass]:
-        # Each change holds the attributes of an object, the name of one, and its new value.
-        changes: list[tuple[dict[str, Any], str, object]] = []
-        for config in self._configs:
-            changes.append((vars(config), "_attn_implementation_internal", attention))
-        for module, forward in self._forwards:
-            changes.append((vars(module), "forward", forward))
-        before = [{key: place[key]} if key in place else {} for place, key, _ in changes]
-        for place, key, value in changes:
-            place[key] = value
-        try:
-            with mixing(mix) as done:
-                yield done
-        finally:
-            for (place, key, _), old in zip(changes, before, strict=True):
-                del place[key]
-                place.update(old)
+        """Send the model's mixers to `mix`. The model must be called without a cache."""
+        overrides = [_Override(config, _ATTENTION_FIELD, attention) for config in self._configs]
+        with _overridden(overrides + self._recurrent_overrides), mixing(mix) as current:
+            yield current
 
     @torch.inference_mode()
     def survey(self, device: torch.device) -> Survey:
@@ -142,8 +101,76 @@ class Mixers:
         survey = Survey()
         zero = torch.zeros(1, 1, dtype=torch.long, device=device)
         with self.using(survey, _SURVEY):
-            self._model(input_ids=zero, position_ids=zero, attention_mask=zero + 1, use_cache=False)
+            self._model(
+                input_ids=zero,
+                position_ids=zero,
+                attention_mask=torch.ones_like(zero),
+                use_cache=False,
+            )
         return survey
+
+
+def _configs_in(model: nn.Module) -> list[Any]:
+    """Return each distinct config that some module of `model` reads. A layer may have its own."""
+    configs = {}
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if isinstance(config, PreTrainedConfig):
+            configs[id(config)] = config
+    return list(configs.values())
+
+
+def _recurrent_overrides(module: nn.Module) -> list[_Override]:
+    """Return the overrides that make one module call this package's convolution and scans."""
+    kernel_names = _replaceable_kernels_of(module)
+    if not kernel_names:
+        return []
+
+    # The `kernels` library gives each such layer a small module for each function that it calls.
+    slots = {slot.kernel_layer_name: slot for slot in private(module, "_kernel_funcs").values()}
+    overrides = []
+    for name in kernel_names:
+        require(name in slots, f"{type(module).__name__} has no kernel named {name}", Unsupported)
+        overrides.append(
+            _Override(slots[name], "forward", MethodType(_REPLACEMENTS[name], slots[name]))
+        )
+
+    # The class's own `forward` must run, even if a kernel from the Hub has replaced the whole
+    # layer.
+    overrides.append(_Override(module, "forward", MethodType(type(module).forward, module)))
+    return overrides
+
+
+def _replaceable_kernels_of(module: nn.Module) -> list[str]:
+    """Return the kernel names of the recurrent functions that a module's `forward` mentions.
+
+    They are looked for in the code, and not only among the module's slots, so that a missing slot
+    is reported by its name and not as wrong logits.
+    """
+    forward = inspect.unwrap(type(module).forward)
+    if not inspect.isfunction(forward):
+        return []
+    mentioned = forward.__code__.co_names
+    return [kernel for function, kernel in _KERNEL_NAMES.items() if function in mentioned]
+
+
+@contextmanager
+def _overridden(overrides: list[_Override]) -> Iterator[None]:
+    """Apply `overrides` within this context, and then put back exactly what was there."""
+    originals = [vars(owner).get(name, _ABSENT) for owner, name, _ in overrides]
+    for owner, name, value in overrides:
+        vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        for (owner, name, _), original in zip(overrides, originals, strict=True):
+            if original is _ABSENT:
+                del vars(owner)[name]
+            else:
+                vars(owner)[name] = original
+
+
+# transformers calls the functions below with the arguments of the functions that they replace.
 
 
 def _note_mask(
@@ -154,8 +181,10 @@ def _note_mask(
     local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
+    """Note the rule of a mask in the survey, and return a tensor by which to recognize the mask."""
     tensor = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
-    _current.get().mix.masks.append(SurveyedMask(tensor, mask_function, local_size))
+    survey = _current_pass.get().mix
+    survey.masks.append(SurveyedMask(tensor, mask_function, local_size))
     return tensor
 
 
@@ -167,8 +196,9 @@ def _note_attention(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    attention = SurveyedAttention(module, key, value, attention_mask, options)
-    _current.get().mix.attentions.append(attention)
+    """Note one layer's call of attention in the survey, and return zeros of the right shape."""
+    survey = _current_pass.get().mix
+    survey.attentions.append(SurveyedAttention(module, key, value, attention_mask, options))
     rows, heads, tokens, _ = query.shape
     return query.new_zeros(rows, tokens, heads, value.shape[3]), None
 
@@ -176,54 +206,117 @@ def _note_attention(
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    own, size = _current.get(), query.shape[3]
-    own.keys_and_values.append((key, value))
-    factor = (options.get("scaling") or size**-0.5) * size**0.5  # Ours divides by that root.
-    query = query if math.isclose(factor, 1) else query * factor
-    widened = F.pad(value, (0, size - value.shape[3])) if value.shape[3] < size else value
-    mixed = own.mix(len(own.keys_and_values) - 1, query, key, widened)
-    return mixed[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+    """Attend with the pass's `Mix`, and return the output [rows, tokens, heads, value_dim]."""
+    current = _current_pass.get()
+    layer = len(current.keys_and_values)
+    current.keys_and_values.append((key, value))
+    head_dim = query.shape[3]
+    value_dim = value.shape[3]
+
+    # A `Mix` divides its scores by the root of head_dim, so any other scale goes into the query.
+    if options.get("scaling"):
+        factor = options["scaling"] * head_dim**0.5
+        if not math.isclose(factor, 1):
+            query = query * factor
+
+    # A `Mix` also needs values that are as wide as the keys.
+    if value_dim < head_dim:
+        value = F.pad(value, (0, head_dim - value_dim))
+    output = current.mix(layer, query, key, value)
+    return output[..., :value_dim].transpose(1, 2).contiguous(), None
 
 
 def _convolve(
-    layer: nn.Conv1d, inputs: Tensor, *_: Any, activation: str | None = None, **__: Any
+    slot: nn.Module,
+    layer: nn.Conv1d,
+    inputs: Tensor,
+    *_: Any,
+    activation: str | None = None,
+    **__: Any,
 ) -> Tensor:
-    own, weight = _current.get(), layer.weight[:, 0]
-    mixed = own.mix.convolve(next(own.convolutions), inputs.mT, weight, layer.bias)
-    return (ACT2FN[activation](mixed) if activation else mixed).mT
-
-
-def _scan(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, gate: Any) -> Tensor:
-    own, size = _current.get(), value.shape[3]
-    widened = F.pad(value, (0, -size % _VECTOR)) if size % _VECTOR else value
-    return own.mix.scan(next(own.scans), query, key, widened, log_decay, gate)[..., :size]
+    """Apply a causal convolution and its activation to `inputs` [rows, channels, tokens]."""
+    current = _current_pass.get()
+    weight = layer.weight[:, 0]
+    output = current.mix.convolve(next(current.convolutions), inputs.mT, weight, layer.bias)
+    if activation:
+        output = ACT2FN[activation](output)
+    return output.mT
 
 
 def _delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+    slot: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **options: Any,
 ) -> tuple[Tensor, None]:
-    query, key = query.float(), key.float()
+    """Apply the gated delta rule. transformers calls the log decay `g`, and the gate `beta`."""
+    query = query.float()
+    key = key.float()
     if options.get("use_qk_l2norm_in_kernel"):
-        query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
-    return _scan(query * query.shape[3] ** -0.5, key, value, g, beta).to(value.dtype), None
+        query = _l2_normalized(query)
+        key = _l2_normalized(key)
+    scaled_query = query * query.shape[3] ** -0.5
+    return _scan(scaled_query, key, value, log_decay=g, gate=beta).to(value.dtype), None
 
 
 def _mamba2(
-    module: Any, inputs: Tensor, keys: Tensor, queries: Tensor, steps: Tensor, *_: Any, **__: Any
+    slot: nn.Module,
+    mixer: Any,
+    inputs: Tensor,
+    keys: Tensor,
+    queries: Tensor,
+    time_steps: Tensor,
+    *_: Any,
+    **__: Any,
 ) -> Tensor:
-    steps = F.softplus(steps.float() + module.dt_bias).clamp(*module.time_step_limit)
-    queries, keys = (each.unflatten(2, (module.n_groups, -1)) for each in (queries, keys))
-    heads = inputs.unflatten(2, (module.num_heads, -1))
-    log_decay = -module.A_log.float().exp() * steps
-    mixed = _scan(queries, keys, heads * steps[..., None], log_decay, None)
-    return (mixed + heads * module.D[:, None]).flatten(2).to(inputs.dtype)
+    """Apply Mamba2's scan to `inputs` [rows, tokens, width].
+
+    In the paper's terms, `keys` is B, `queries` is C and `time_steps` is delta. The layer `mixer`
+    holds A and D.
+    """
+    time_steps = F.softplus(time_steps.float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
+    queries = queries.unflatten(2, (mixer.n_groups, -1))
+    keys = keys.unflatten(2, (mixer.n_groups, -1))
+    input_heads = inputs.unflatten(2, (mixer.num_heads, -1))
+    log_decay = -mixer.A_log.float().exp() * time_steps
+
+    scanned = _scan(queries, keys, input_heads * time_steps[..., None], log_decay, gate=None)
+    skipped = input_heads * mixer.D[:, None]
+    return (scanned + skipped).flatten(2).to(inputs.dtype)
+
+
+def _scan(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, gate: Tensor | None
+) -> Tensor:
+    """Run the pass's next scan, with the values padded to the width that every kernel takes."""
+    current = _current_pass.get()
+    value_dim = value.shape[3]
+    padding = -value_dim % _VECTOR_WIDTH
+    if padding:
+        value = F.pad(value, (0, padding))
+    output = current.mix.scan(next(current.scans), query, key, value, log_decay, gate)
+    return output[..., :value_dim]
+
+
+def _l2_normalized(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(-1, keepdim=True) + _L2_NORM_EPS).rsqrt()
 
 
 AttentionInterface.register(ATTENTION, _attend)
 AttentionInterface.register(_SURVEY, _note_attention)
 AttentionMaskInterface.register(_SURVEY, _note_mask)
-_REPLACEMENTS = {
+
+# transformers' recurrent functions, each with the name under which a kernel can replace it.
+_KERNEL_NAMES = {
+    "causal_conv1d_forward": "causal_conv1d_forward",
+    "mamba2_scan_forward": "mamba2_scan_forward",
+    "torch_chunk_gated_delta_rule": "chunk_gated_delta_rule",
+}
+_REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_forward": _convolve,
     "mamba2_scan_forward": _mamba2,
-    "torch_chunk_gated_delta_rule": _delta_rule,
+    "chunk_gated_delta_rule": _delta_rule,
 }

@@ -1,9 +1,14 @@
-"""Put the CPU's packed products into a transformers model, a layer at a time as it loads."""
+"""Load a transformers model with its linear layers packed for a back end that fuses.
+
+The model is read and packed a layer at a time, so its unpacked float32 weights are never all in
+memory at once. transformers has no public way to do that, so this calls the steps of its loader.
+"""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,33 +16,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from eagle.backends.cpu.experts import PackedExperts, can_pack
+from eagle.backends.host_memory import release_freed_memory
 from eagle.errors import Unsupported, require
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import empty_model
+from eagle.models.hf.experts import PackedExperts, can_pack_experts
 from eagle.models.hf.loading import load_model, refuse_unused, without_progress_bars
-from eagle.nn.weights import Placement, packed, release_freed_memory
+from eagle.models.placement import Placement
 
-_LAYER = re.compile(r".*?\.\d+\.")
-_NARROW = 16  # A layer with this many inputs for each output, such as a router, is never quantized.
-
-
-class _NarrowTable(Tensor):
-    """A float32 embedding table whose numbers stay in the checkpoint's own type."""
-
-    table: Tensor
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is F.embedding:
-                return F.embedding(args[0], args[1].table).float()
-            return func(*args, **(kwargs or {}))
+_LAYER_PREFIX = re.compile(r".*?\.\d+\.")  # It matches a tensor's name up to its layer's number.
+# A layer with more than this many inputs for each output, such as a router, is never quantized.
+_MAX_INPUTS_PER_OUTPUT = 16
 
 
 def load_packed(files: TargetFiles, placement: Placement) -> Any:
-    """Raise `Unsupported` if only transformers' own loader can read the model."""
-    if files.lora or files.quantization:
+    """Return the model with packed layers, or raise `Unsupported` if it must load unpacked."""
+    if files.lora or files.quantization:  # Merging and dequantizing need the whole loader.
         model = load_model(files, placement.device, placement.dtype, None)
         require(not getattr(model, "is_quantized", False), "it is already quantized", Unsupported)
     else:
@@ -47,101 +41,180 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
             raise Unsupported(
                 f"this version of transformers cannot load by layer: {error}"
             ) from None
-    _narrow_embeddings(model)
+    _narrow_embeddings(model, placement)
     pack_layers(model, placement, None)
     return model.requires_grad_(False).eval()
 
 
-def _narrow_embeddings(model: Any) -> None:
-    from eagle.backends.cpu.kernels.matmul import narrowest
+def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
+    """Pack every linear layer and layer of experts whose weights have been read, except one."""
+    output_layer = model.get_output_embeddings()
+    # Listing paths and not modules lets each unpacked module be freed once it is replaced.
+    paths = [path for path, module in model.named_modules() if _can_pack(module)]
+    for path in paths:
+        module = model.get_submodule(path)
+        is_read = not any(parameter.is_meta for parameter in module.parameters())
+        if is_read and module is not apart_from:
+            model.set_submodule(path, _packed(module, placement, is_output=module is output_layer))
+    release_freed_memory()
 
-    output = model.get_output_embeddings()
+
+def _can_pack(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D) or can_pack_experts(module)
+
+
+def _will_be_replaced(module: nn.Module) -> bool:
+    """Return whether a module's matrices will be copied into a packed layer or a narrow table."""
+    return isinstance(module, nn.Embedding) or _can_pack(module)
+
+
+def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
+    """Return the packed module that takes the place of `module`."""
+    if can_pack_experts(module):
+        return PackedExperts(module, placement)
+
+    # GPT-2's Conv1D is a linear layer whose weight is transposed.
+    weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+    bias = None if module.bias is None else module.bias.data.clone()
+    outputs, inputs = weight.shape
+    if not is_output and inputs > _MAX_INPUTS_PER_OUTPUT * outputs:
+        placement = replace(placement, precision="none")
+
+    layer = placement.pack(weight, bias, keeps_int8=is_output)
+    vars(layer).update(weight=_stand_in_for(weight), bias=bias)
+    return layer
+
+
+def _stand_in_for(weight: Tensor) -> Tensor:
+    """Return a float32 tensor of NaNs that has a weight's shape, but takes no memory.
+
+    A model's code may ask for a weight's type and device. A model that uses the numbers too gets
+    NaNs, and so fails the probe.
+    """
+    return torch.full((), torch.nan, device="cpu").expand(weight.shape)
+
+
+class _NarrowTable(Tensor):
+    """A stand-in for a float32 embedding table, whose numbers are kept in a narrower type."""
+
+    table: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is F.embedding:
+                tokens, weight = args[:2]
+                return F.embedding(tokens, weight.table).float()
+            return func(*args, **kwargs)
+
+
+def _narrow_embeddings(model: Any, placement: Placement) -> None:
+    """Keep each embedding table in the narrowest type that holds it exactly."""
+    output_layer = model.get_output_embeddings()
     for module in model.modules():
-        if isinstance(module, nn.Embedding):
-            own: Any = module._parameters.pop("weight")
-            table = own.data.to(narrowest(own), copy=True)
-            narrow: Any = _stand_in(table).as_subclass(_NarrowTable)
-            module.weight, narrow.table = narrow, table
-            if output.weight is own:
-                output.weight = nn.Parameter(table, requires_grad=False)
+        if not isinstance(module, nn.Embedding):
+            continue
+        weight = module.weight
+        table = weight.data.to(placement.backend.narrowest_dtype(weight), copy=True)
+        stand_in: Any = _stand_in_for(table).as_subclass(_NarrowTable)
+        stand_in.table = table
+
+        del module.weight  # A module takes a plain tensor only under a name that is no parameter's.
+        module.weight = stand_in
+        if output_layer.weight is weight:
+            output_layer.weight = nn.Parameter(table, requires_grad=False)
 
 
 def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
-    """transformers renames and joins each layer's tensors. Packing then frees their memory."""
+    """Have transformers rename and load one layer's tensors at a time, and pack them at once."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import convert_and_load_state_dict_in_model
     from transformers.modeling_utils import LoadStateDictConfig
 
-    model, checkpoint = empty_model(files).float(), files.checkpoint
-    for name, buffer in list(model.named_non_persistent_buffers()):
-        path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, torch.empty_like(buffer, device="cpu"))
-    model.initialize_weights()  # This computes those buffers, such as RoPE's frequencies.
+    model = empty_model(files).float()
+    _compute_unstored_buffers(model)
     settings = LoadStateDictConfig(weight_mapping=get_model_conversion_mapping(model))
-    layers, unused = defaultdict(list), []
-    for name in checkpoint.shapes:
-        layers[(_LAYER.match(name) or [""])[0]].append(name)
-    for names in layers.values():
-        tensors = {name: checkpoint.read(name) for name in names}
-        # A table of indices is no matrix. DeepSeek-V4 looks up experts in one.
-        matrices = [
-            tensor
-            for name, tensor in tensors.items()
-            if tensor.dim() > 1 and not name.endswith(".bias") and tensor.dtype != torch.long
-        ]
-        is_plain = all(each.is_floating_point() and each.itemsize > 1 for each in matrices)
-        require(is_plain, "it holds matrices that are not floating point", Unsupported)
-        # A matrix is read in its parameter's type, so it need not be widened before its packing.
-        dtype = reduce(torch.promote_types, {each.dtype for each in matrices} or {torch.float32})
-        for module in model.modules():
-            for each in module.parameters(False) if _is_packed(module, tables=True) else ():
-                if each.is_meta and each.dim() > 1:
-                    each.data = each.data.to(dtype)
+
+    unused = []
+    for names in _grouped_by_layer(files.checkpoint.shapes):
+        tensors = {name: files.checkpoint.read(name) for name in names}
+        _expect_matrices_in(model, _matrix_dtype(tensors))
         with without_progress_bars():
             report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
-        is_whole = not (report.mismatched_keys or report.conversion_errors)
-        require(is_whole, "its tensors do not match its config.json", Unsupported)
+        require(
+            not (report.mismatched_keys or report.conversion_errors),
+            "its tensors do not match its config.json",
+            Unsupported,
+        )
         unused += report.unexpected_keys
-        del tensors, matrices
-        pack_layers(model, placement, model.get_output_embeddings())
-    missing = {name for name, each in model.state_dict().items() if each.is_meta}
-    model.tie_weights(missing_keys=missing, recompute_mapping=False)
+
+        del tensors  # Packing can free a weight only if nothing else refers to it.
+        # The output layer waits until the end, because it may be tied to the embeddings.
+        pack_layers(model, placement, apart_from=model.get_output_embeddings())
+
+    missing = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
+    model.tie_weights(missing_keys=missing, recompute_mapping=False)  # It removes the tied names.
     require(not missing, "it lacks tensors", Unsupported)
     refuse_unused(files, unused, model)
-    for module in model.modules():
-        if not _is_packed(module, tables=True):  # What was read may map its file.
-            for each in (*module.parameters(False), *module.buffers(False)):
-                each.data = each.data.clone()
+    _copy_kept_tensors(model)
     return model
 
 
-def _is_packed(module: nn.Module, *, tables: bool = False) -> bool:
-    is_table = tables and isinstance(module, nn.Embedding)
-    return is_table or type(module) in (nn.Linear, Conv1D) or can_pack(module)
+def _compute_unstored_buffers(model: Any) -> None:
+    """Fill the buffers of an empty model that no checkpoint stores, such as RoPE's frequencies."""
+    for name, buffer in list(model.named_non_persistent_buffers()):
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, torch.empty_like(buffer, device="cpu"))
+    model.initialize_weights()
 
 
-def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
-    """Pack the linear layers and the experts whose weights have been read."""
-    output = model.get_output_embeddings()
-    for path in [path for path, each in model.named_modules() if _is_packed(each)]:
-        module = model.get_submodule(path)
-        if module is not apart_from and not any(each.is_meta for each in module.parameters()):
-            model.set_submodule(path, _packed(module, placement, is_output=module is output))
-    release_freed_memory()
+def _grouped_by_layer(names: Iterable[str]) -> list[list[str]]:
+    """Group tensors' names by their layer. Those outside any layer form one more group."""
+    groups = defaultdict(list)
+    for name in names:
+        prefix = _LAYER_PREFIX.match(name)
+        groups[prefix[0] if prefix else ""].append(name)
+    return list(groups.values())
 
 
-def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
-    if can_pack(module):
-        return PackedExperts(module, partial(packed, placement=placement))
-    weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-    bias = None if module.bias is None else module.bias.data.clone()
-    is_narrow = not is_output and _NARROW * len(weight) < weight.shape[1]
-    own = replace(placement, precision="none") if is_narrow else placement
-    layer = packed(weight, bias, own, keeps_int8=is_output)
-    vars(layer).update(weight=_stand_in(weight), bias=bias)
-    return layer
+def _matrix_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
+    """Return the narrowest type that holds all the weight matrices among `tensors`."""
+    # A table of indices is no weight matrix. DeepSeek-V4 looks up its experts in such a table.
+    matrices = [
+        tensor
+        for name, tensor in tensors.items()
+        if tensor.dim() > 1 and not name.endswith(".bias") and tensor.dtype != torch.long
+    ]
+    require(
+        all(matrix.is_floating_point() and matrix.itemsize > 1 for matrix in matrices),
+        "it holds matrices that are not floating point",
+        Unsupported,
+    )
+    if not matrices:
+        return torch.float32
+    return reduce(torch.promote_types, {matrix.dtype for matrix in matrices})
 
 
-def _stand_in(weight: Tensor) -> Tensor:
-    """Models ask for a weight's type and device. One that uses its numbers fails the probe."""
-    return torch.full((), torch.nan, device="cpu").expand(weight.shape)
+def _expect_matrices_in(model: Any, dtype: torch.dtype) -> None:
+    """Give `dtype` to the matrices that are still to be read and then replaced.
+
+    transformers converts each tensor to the type of its parameter, so this keeps it from widening a
+    matrix just before that matrix is packed.
+    """
+    for module in model.modules():
+        if not _will_be_replaced(module):
+            continue
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_meta and parameter.dim() > 1:
+                parameter.data = parameter.data.to(dtype)
+
+
+def _copy_kept_tensors(model: Any) -> None:
+    """Copy the tensors that packing does not replace, because they may map their file."""
+    for module in model.modules():
+        if _will_be_replaced(module):
+            continue
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.data = tensor.data.clone()

@@ -3,8 +3,8 @@
 The nodes of a tree lie one after another in the cache, while their positions follow their depth, so
 a tree needs a model that believes the `position_ids` it is given. Llama 4 mostly does, but it
 scales its queries by the cache's length, and only from the 8,192nd token on. No short text shows
-that. So the model runs a short text twice with the same `position_ids`, and the second time its
-cache claims to hold almost a whole context.
+that. So the model runs a short text with the same `position_ids` and two empty caches, of which
+one claims to hold almost a whole context.
 """
 
 from typing import Any
@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from eagle.models.hf.decoder import HfDecoder
-from eagle.models.hf.logit_errors import FINEST_ERROR, logit_error, with_fixed_experts
+from eagle.backends.logit_errors import MIN_TOLERANCE, logit_error, with_fixed_experts
+from eagle.models.hf.model import HfModel
 
 _TOKENS = 8
-_NOISE_MARGIN = 4  # A difference counts if it is this many times that between two equal runs.
+# A difference counts only if it is this many times the difference between two identical runs.
+_NOISE_MARGIN = 4
 
 
 class _ClaimingCache(DynamicCache):  # type: ignore[misc]
-    """An empty cache that reports another length to the model, though not to its masks."""
+    """An empty cache that claims a length when the model asks, but gives its masks true sizes."""
 
     def __init__(self, config: Any, claimed_length: int) -> None:
         super().__init__(config=config)
@@ -40,27 +41,32 @@ class _ClaimingCache(DynamicCache):  # type: ignore[misc]
 
 
 @torch.inference_mode()
-def reads_positions_from_cache(decoder: HfDecoder) -> bool:
-    if decoder.cache_argument is None:
+def reads_positions_from_cache(hf: HfModel) -> bool:
+    """Return whether the model's logits depend on its cache's length, given `position_ids`."""
+    if hf.cache_argument is None:
         return False
-    positions = torch.arange(min(_TOKENS, decoder.positions), device=decoder.device)[None]
+    positions = torch.arange(min(_TOKENS, hf.max_positions), device=hf.device)[None]
 
-    def logits_with(cache: _ClaimingCache) -> Tensor:
-        with with_fixed_experts():
-            output = decoder.model(
-                input_ids=positions % decoder.vocab_size,
-                position_ids=positions,
-                attention_mask=torch.ones_like(positions),
-                use_cache=True,
-                **{str(decoder.cache_argument): cache},
-            )
-        return output.logits[0]
-
-    truthful_cache = _ClaimingCache(decoder.config, 0)
-    reference = logits_with(truthful_cache)
+    truthful_cache = _ClaimingCache(hf.config, 0)
+    reference = _logits_with(hf, positions, truthful_cache)
     if not truthful_cache.was_asked:
         return False
-    far_length = decoder.positions - positions.shape[1]
-    error = logit_error(logits_with(_ClaimingCache(decoder.config, far_length)), reference)
-    noise = logit_error(logits_with(_ClaimingCache(decoder.config, 0)), reference)
-    return error > max(FINEST_ERROR, _NOISE_MARGIN * noise)
+
+    far_length = hf.max_positions - positions.shape[1]
+    far_logits = _logits_with(hf, positions, _ClaimingCache(hf.config, far_length))
+    repeated_logits = _logits_with(hf, positions, _ClaimingCache(hf.config, 0))
+    noise = logit_error(repeated_logits, reference)
+    return logit_error(far_logits, reference) > max(MIN_TOLERANCE, _NOISE_MARGIN * noise)
+
+
+def _logits_with(hf: HfModel, positions: Tensor, cache: _ClaimingCache) -> Tensor:
+    """Return the logits [n, vocab] of a short text at `positions` [1, n], with this cache."""
+    with with_fixed_experts():
+        output = hf.model(
+            input_ids=positions % hf.vocab_size,
+            position_ids=positions,
+            attention_mask=torch.ones_like(positions),
+            use_cache=True,
+            **{str(hf.cache_argument): cache},
+        )
+    return output.logits[0]

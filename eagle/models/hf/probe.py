@@ -2,135 +2,207 @@
 
 A model that ignores a mask or positions raises no error. It only gives different text. So each
 decoder in turn runs a few tokens, and the first whose logits are those of the model's own forward
-pass is used. Behaviour that starts later in a text needs other checks: survey.py reads the rules
-of the model's masks, and positions.py finds a model that takes positions from its cache.
+pass is used. Behaviour that starts later in a text needs other checks: `survey.py` reads the rules
+of the model's masks, and `positions.py` finds a model that takes positions from its cache.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.flash import HALF_TYPES
-from eagle.core.target import ForwardBatch
+from eagle.backends.logit_errors import (
+    HALF_TYPES,
+    fault_of,
+    with_fixed_experts,
+    with_float32_arithmetic,
+)
+from eagle.core.target import Cache, ForwardBatch
 from eagle.core.tree import Tree
 from eagle.errors import Unsupported, first_line, require
-from eagle.models.hf.architecture import lift_huge_step_limits
+from eagle.models.decoder import LoadedDecoder
 from eagle.models.hf.loading import quietly
-from eagle.models.hf.logit_errors import fault_of, with_fixed_experts, with_float32_arithmetic
+from eagle.models.hf.model import HfModel
+from eagle.models.hf.network import HfNetwork
 from eagle.models.hf.positions import reads_positions_from_cache
 from eagle.models.hf.row_decoders import ChainDecoder, PlainDecoder, UncachedDecoder
 from eagle.models.hf.tree_decoder import TreeDecoder
-from eagle.models.hf.tuned_decoder import TunedDecoder
+from eagle.models.tuned_decoder import TunedDecoder
 
-AnyHfDecoder = TreeDecoder | PlainDecoder
+_MakeDecoder = Callable[[Any, int], LoadedDecoder]  # It takes a model and its longest text.
+_Text = tuple[int, ...]
+
+
+def tuned_decoder(model: Any, max_positions: int) -> TunedDecoder:
+    """Return a tuned decoder for a transformers model, without checking its logits."""
+    return TunedDecoder(HfNetwork(model, max_positions))
+
+
 # The decoders from the fastest to the slowest, each with what is lost if it cannot run.
-_DECODERS: dict[type[AnyHfDecoder], str] = {
-    TunedDecoder: "the tuned path",
+_DECODERS: dict[_MakeDecoder, str] = {
+    tuned_decoder: "the tuned path",
     TreeDecoder: "trees",
     ChainDecoder: "speculation",
     PlainDecoder: "a cache",
     UncachedDecoder: "any decoder",
 }
-# Each probe has its nodes' parents, and a path to commit that is short or leaves the first branch.
-_SHAPES = {
+# For each kind of draft, the probe has the parents of its nodes and a path to commit. The path
+# stops short or leaves the first branch, so that the cache must drop or move some slots.
+_PROBE_DRAFTS = {
     "tree": ([0, 0, 0, 1, 2], [0, 2, 4]),
     "chain": ([0, 0, 1, 2], [0, 1]),
     "plain": ([0], [0]),
 }
-_PROMPTS = (11, 3)  # The number of tokens in each row.
+_PROMPT_LENGTHS = (11, 3)  # The probe has a row for each of these.
 
 
 def probed_decoder(
-    model: Any, positions: int, name: str, *, is_quantized: bool = False
-) -> AnyHfDecoder:
-    """`is_quantized` says that we quantized it. Only the tuned decoder then gives equal bits."""
-    lift_huge_step_limits(model)
+    model: Any, max_positions: int, name: str, *, is_quantized: bool = False
+) -> LoadedDecoder:
+    """Return the fastest decoder that passes the probe, and announce why the faster ones failed.
+
+    `is_quantized` says that `--quantize` has rounded the weights. Such a model must be tuned,
+    because no other decoder gives its tokens the same logits in every tree.
+    """
+    _lift_huge_step_limits(model)
     is_coarse = is_quantized or getattr(model, "is_quantized", False)
     faults: dict[str, str] = {}
-    for kind, ability in _DECODERS.items():
+    for make_decoder, ability in _DECODERS.items():
         try:
             with quietly():  # transformers would warn of slow code that only the probe runs.
-                decoder = kind(model, positions)
-                _check(decoder, is_coarse=is_coarse)
+                decoder = _checked_decoder(make_decoder, model, max_positions, is_coarse=is_coarse)
         except torch.OutOfMemoryError:
             raise
-        except Exception as failure:  # A model may refuse a mask or a cache with any error.
-            fault = first_line(failure)
+        except Exception as error:  # A model may refuse a mask or a cache with any error.
+            fault = first_line(error)
             require(not is_quantized, f"it cannot run with our attention: {fault}", Unsupported)
             faults[ability] = fault
             continue
+
         decoder.step_downs.subject = name
-        for lost, cause in faults.items():
-            decoder.step_downs.add(lost, cause)
+        for lost_ability, cause in faults.items():
+            decoder.step_downs.add(lost_ability, cause)
         return decoder
     raise Unsupported(f"{name} cannot decode, even without a cache: {fault}")
 
 
-def _check(decoder: AnyHfDecoder, *, is_coarse: bool) -> None:
-    """Raise an error that says why, if the decoder would not give the model's own logits."""
+def _lift_huge_step_limits(model: Any) -> None:
+    """Make a Mamba2 layer's upper limit on its time step infinite, if float32 cannot hold it.
+
+    JSON has no infinity, so Nemotron 3 Ultra's config says 1e308, to which torch cannot clamp.
+    """
+    for module in model.modules():
+        limits = getattr(module, "time_step_limit", None)
+        if limits and limits[1] > torch.finfo(torch.float32).max:
+            module.time_step_limit = (limits[0], torch.inf)
+
+
+def _checked_decoder(
+    make_decoder: _MakeDecoder, model: Any, max_positions: int, *, is_coarse: bool
+) -> LoadedDecoder:
+    """Make a decoder, and raise an error that says why if it would not give the model's logits.
+
+    `is_coarse` says that the model is quantized in some way, so that it gets a wider tolerance.
+    """
+    decoder = make_decoder(model, max_positions)
     with with_fixed_experts():
-        ours, theirs = _probe(decoder)
-    fault = fault_of(ours, theirs, decoder.model.dtype, is_quantized=is_coarse)
-    may_be_rounding = decoder.model.dtype in HALF_TYPES and bool(ours.isfinite().all())
-    if fault and not (may_be_rounding and _is_right_in_float32(decoder, is_coarse=is_coarse)):
-        raise Unsupported(fault)
-    if decoder.supports == "tree" and reads_positions_from_cache(decoder):
+        logits, reference = _probe(decoder, model)
+    fault = fault_of(logits, reference, model.dtype, is_quantized=is_coarse)
+
+    if fault:
+        may_be_rounding = model.dtype in HALF_TYPES and bool(logits.isfinite().all())
+        is_only_rounding = may_be_rounding and _is_right_in_float32(
+            make_decoder, model, max_positions, is_coarse=is_coarse
+        )
+        require(is_only_rounding, fault, Unsupported)
+    if decoder.supports == "tree" and reads_positions_from_cache(HfModel(model, max_positions)):
         raise Unsupported("it takes its tokens' positions from the length of its cache")
+    return decoder
 
 
-def _is_right_in_float32(decoder: AnyHfDecoder, *, is_coarse: bool) -> bool:
-    """A deep model may magnify half precision's rounding until it looks like a fault.
+def _is_right_in_float32(
+    make_decoder: _MakeDecoder, model: Any, max_positions: int, *, is_coarse: bool
+) -> bool:
+    """Return whether a half-precision model passes the probe when it computes in float32.
 
-    A real fault stays when the same weights compute in float32, and rounding goes.
+    A deep model may magnify half precision's rounding until it looks like a fault. In float32 that
+    rounding is gone, while a real fault remains.
     """
     try:
         with with_fixed_experts(), with_float32_arithmetic():
-            ours, theirs = _probe(type(decoder)(decoder.model, decoder.positions))
+            logits, reference = _probe(make_decoder(model, max_positions), model)
     except Exception:  # A kernel may refuse float32, or a widened weight may not fit in memory.
         return False
-    # Such a model magnifies float32's rounding too, so it gets the finer of the half types' bounds.
-    return fault_of(ours, theirs, torch.float16, is_quantized=is_coarse) is None
+    # Such a model magnifies float32's rounding too, so it gets the tolerance of float16.
+    return fault_of(logits, reference, torch.float16, is_quantized=is_coarse) is None
 
 
 @torch.inference_mode()
-def _probe(decoder: AnyHfDecoder) -> tuple[Tensor, Tensor]:
-    """Prefill two unequal rows, verify a small tree, commit a path and take a step.
-
-    Return the logits, and those of the model's own forward pass over each whole text.
-    """
-    parents, path = _SHAPES[decoder.supports]
-    rows, nodes, longest = len(_PROMPTS), len(parents), max(_PROMPTS)
-    ids = torch.randint(
-        decoder.vocab_size, (rows, longest + nodes + 1), generator=torch.Generator().manual_seed(0)
-    ).to(decoder.device)
-    prompts, drafts, last = ids.split([longest, nodes, 1], 1)
-    texts = [tuple(row[:count]) for row, count in zip(prompts.tolist(), _PROMPTS, strict=True)]
-    cache = decoder.new_cache(rows)
-    prefilled = decoder.forward(ForwardBatch(tokens=prompts, cache=cache, counts=_PROMPTS))
-    found = dict(zip(texts, prefilled.logits[:, 0], strict=True))
-
-    def verify(tree: Tree) -> None:
-        logits = decoder.forward(
-            ForwardBatch(tokens=tree.tokens, cache=cache, mask=tree.mask())
-        ).logits
-        for row, text in enumerate(texts):
-            for node, on_path in enumerate(tree.ancestors[row]):
-                found[(*text, *tree.tokens[row, on_path].tolist())] = logits[row, node]
-
-    everywhere = torch.ones_like(drafts, dtype=torch.bool)
-    verify(Tree.build(drafts, ids.new_tensor([parents] * rows), everywhere, levels=nodes - 1))
-    counts = [len(path), 1]
-    cache.commit(ids.new_tensor([path] * rows), counts)
-    texts = [(*text, *drafts[row, path[: counts[row]]].tolist()) for row, text in enumerate(texts)]
-    verify(Tree.of_roots(last[:, 0]))
-
-    wanted: dict[tuple[int, ...], Tensor] = {}
-    for text in sorted(found, key=len, reverse=True):  # One pass also scores all its prefixes.
-        if text not in wanted:
-            logits = decoder.model(input_ids=ids.new_tensor([text]), use_cache=False).logits[0]
-            wanted |= {text[:length]: each for length, each in enumerate(logits, 1)}
-    ours, theirs = (
-        torch.stack([each[text].to(decoder.device) for text in found]) for each in (found, wanted)
+def _probe(decoder: LoadedDecoder, model: Any) -> tuple[Tensor, Tensor]:
+    """Return the decoder's logits [n, vocab] after some texts, and the model's own logits."""
+    logits = _decoder_logits(decoder)
+    reference = _model_logits(model, list(logits), decoder.device)
+    return (
+        torch.stack([logits[text].to(decoder.device) for text in logits]),
+        torch.stack([reference[text].to(decoder.device) for text in logits]),
     )
-    return ours, theirs
+
+
+def _decoder_logits(decoder: LoadedDecoder) -> dict[_Text, Tensor]:
+    """Prefill two unequal rows, verify a small draft, commit a path and take one more step.
+
+    Return the logits after each text that this scores.
+    """
+    parents, path = _PROBE_DRAFTS[decoder.supports]
+    rows = len(_PROMPT_LENGTHS)
+    widths = [max(_PROMPT_LENGTHS), len(parents), 1]
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(decoder.vocab_size, (rows, sum(widths)), generator=generator)
+    ids = ids.to(decoder.device)
+    prompts, drafts, last_tokens = ids.split(widths, 1)
+
+    cache = decoder.new_cache(rows)
+    prefill = decoder.forward(ForwardBatch(tokens=prompts, cache=cache, counts=_PROMPT_LENGTHS))
+    texts = [
+        tuple(prompt[:length])
+        for prompt, length in zip(prompts.tolist(), _PROMPT_LENGTHS, strict=True)
+    ]
+    logits = dict(zip(texts, prefill.logits[:, 0], strict=True))
+
+    is_valid = torch.ones_like(drafts, dtype=torch.bool)
+    tree = Tree.build(drafts, ids.new_tensor([parents] * rows), is_valid, levels=len(parents) - 1)
+    logits |= _verified_logits(decoder, cache, texts, tree)
+
+    counts = [len(path), 1]  # The first row accepts the whole path, and the second only its root.
+    cache.commit(ids.new_tensor([path] * rows), counts)
+    for row, count in enumerate(counts):
+        texts[row] += tuple(drafts[row, path[:count]].tolist())
+    logits |= _verified_logits(decoder, cache, texts, Tree.of_roots(last_tokens[:, 0]))
+    return logits
+
+
+def _verified_logits(
+    decoder: LoadedDecoder, cache: Cache, texts: list[_Text], tree: Tree
+) -> dict[_Text, Tensor]:
+    """Verify a tree after the rows' `texts`, and return each node's logits under its whole text."""
+    output = decoder.forward(ForwardBatch(tokens=tree.tokens, cache=cache, mask=tree.mask()))
+    logits = {}
+    for row, text in enumerate(texts):
+        for node, is_on_path in enumerate(tree.ancestors[row]):
+            path_tokens = tuple(tree.tokens[row, is_on_path].tolist())
+            logits[text + path_tokens] = output.logits[row, node]
+    return logits
+
+
+def _model_logits(model: Any, texts: list[_Text], device: torch.device) -> dict[_Text, Tensor]:
+    """Return the logits after each of `texts`, from the model's own pass without a cache."""
+    logits: dict[_Text, Tensor] = {}
+    # One pass also scores every prefix of its text, so the longest texts go first.
+    for text in sorted(texts, key=len, reverse=True):
+        if text in logits:
+            continue
+        output = model(input_ids=torch.tensor([text], device=device), use_cache=False)
+        for length, token_logits in enumerate(output.logits[0], start=1):
+            logits[text[:length]] = token_logits
+    return logits

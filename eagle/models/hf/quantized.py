@@ -5,7 +5,7 @@ by the machine's GPU, whichever device is asked for, and fails if the Hub is out
 kernels are used only on a GPU that can run them and only if they can be had. Otherwise the weights
 are dequantized as they load, and the result is an ordinary model.
 
-Every other method that transformers knows is left to it.
+Every other method of quantization that transformers knows is left to transformers.
 """
 
 import re
@@ -20,14 +20,16 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 
 from eagle.errors import EagleError, first_line, require, some_of
 from eagle.models.files import TargetFiles
+from eagle.models.hf.private import private, private_list
 from eagle.nn.scales import trim_partial_blocks
 
 _DEQUANTIZED_FP8 = "eagle_tree_dequantized_fp8"  # The name of our quantizer in transformers.
-_OLDEST_GPU = {"fp8": (8, 9), "mxfp4": (7, 5)}  # The compute capability that the kernels need.
+# The kernels of each method need a GPU of at least this compute capability.
+_MIN_CAPABILITY = {"fp8": (8, 9), "mxfp4": (7, 5)}
 
 
 def refuse_unreadable(files: TargetFiles) -> None:
-    """Name the cause if transformers would take quantized numbers for the weights themselves."""
+    """Refuse a checkpoint whose quantized numbers transformers would take for the weights."""
     checkpoint = files.checkpoint
     quantized = [
         name
@@ -36,8 +38,9 @@ def refuse_unreadable(files: TargetFiles) -> None:
     ]
     if not quantized:
         return
+
     if files.quantization and not _is_known(files.quantization):
-        method = files.quant_method or files.quantization.get("quant_algo")
+        method = files.quant_method if files.quant_method else files.quantization.get("quant_algo")
         raise EagleError(
             f"{files.name} is quantized with {method}, which transformers does not read; "
             "use an unquantized checkpoint, or one in FP8"
@@ -54,8 +57,8 @@ def refuse_unreadable(files: TargetFiles) -> None:
 
 
 def dequantizes(files: TargetFiles, device: torch.device) -> bool:
-    """Say whether the weights must be dequantized as they load. On a GPU that is a step down."""
-    if files.quant_method not in _OLDEST_GPU:
+    """Return whether the weights must be dequantized. On a GPU, also announce that step down."""
+    if files.quant_method not in _MIN_CAPABILITY:
         return False
     if device.type == "cpu":
         return True
@@ -68,7 +71,11 @@ def dequantizes(files: TargetFiles, device: torch.device) -> bool:
 
 def ask_to_dequantize(config: Any, files: TargetFiles) -> None:
     """Change transformers' `config` so that `from_pretrained` returns an unquantized model."""
-    method = _DEQUANTIZED_FP8 if files.quant_method == "fp8" else files.quant_method
+    method = files.quant_method
+    if method == "fp8":
+        # If transformers renamed this method, our override of it would be skipped in silence.
+        private(finegrained_fp8.Fp8Dequantize, "_dequantize_one")
+        method = _DEQUANTIZED_FP8
     config.quantization_config = files.quantization | {"quant_method": method, "dequantize": True}
 
 
@@ -78,9 +85,10 @@ def cast_unquantized_weights(model: Any, dtype: torch.dtype) -> None:
     bitsandbytes' loader leaves the embeddings and the norms in the type that they were stored in.
     The model would then compute in that type, and a head in the one that was asked for.
     """
-    kept_in_float32 = list(model._keep_in_fp32_modules_strict or ())
+    kept_in_float32 = private_list(model, "_keep_in_fp32_modules_strict")
     if dtype == torch.float16:
-        kept_in_float32 += model._keep_in_fp32_modules or ()
+        kept_in_float32 += private_list(model, "_keep_in_fp32_modules")
+
     for name, parameter in model.named_parameters():
         is_plain = parameter.is_floating_point() and parameter.itemsize > 1
         if type(parameter) is nn.Parameter and is_plain and name.endswith(".weight"):
@@ -89,6 +97,7 @@ def cast_unquantized_weights(model: Any, dtype: torch.dtype) -> None:
 
 
 def _is_known(quantization: dict[str, Any]) -> bool:
+    """Return whether transformers has a quantizer for a `quantization_config`."""
     is_bitsandbytes = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
     return bool(is_bitsandbytes) or quantization.get("quant_method") in auto.AUTO_QUANTIZER_MAPPING
 
@@ -102,7 +111,8 @@ def _is_scale(name: str) -> bool:
 
 
 def _obstacle_to_kernels(method: str, device: torch.device) -> str | None:
-    major, minor = _OLDEST_GPU[method]
+    """Say why a method's kernels cannot run on a GPU, or load them and return None."""
+    major, minor = _MIN_CAPABILITY[method]
     if torch.cuda.get_device_capability(device) < (major, minor):
         return f"they need a GPU of compute capability {major}.{minor}"
     try:  # transformers makes these same calls later, and then finds the kernels in its cache.
@@ -116,18 +126,24 @@ def _obstacle_to_kernels(method: str, device: torch.device) -> str | None:
 
 
 class _DequantizeByBlocks(finegrained_fp8.Fp8Dequantize):  # type: ignore[misc]
-    """transformers divides a matrix evenly among its scales, which is wrong for a partial block."""
+    """Dequantizes FP8 by the config's size of block.
+
+    transformers divides a matrix evenly among its scales, which is wrong if a block is partial.
+    """
 
     def _dequantize_one(self, quantized: Tensor, scales: Tensor, **options: Any) -> Tensor:
         if quantized.dtype == torch.float8_e4m3fn:  # Some experts are FP4, in blocks of their own.
-            block = self.hf_quantizer.quantization_config.weight_block_size or ()
-            scales = trim_partial_blocks(scales, quantized.shape, block)
+            block = self.hf_quantizer.quantization_config.weight_block_size
+            if block:
+                scales = trim_partial_blocks(scales, quantized.shape, block)
         return super()._dequantize_one(quantized, scales, **options)
 
 
 class _DequantizingFp8Quantizer(FineGrainedFP8HfQuantizer):  # type: ignore[misc]
+    """The quantizer that `ask_to_dequantize` names, which turns FP8 into an ordinary model."""
+
     def validate_environment(self, *arguments: Any, **options: Any) -> None:
-        """Dequantizing needs neither a GPU nor accelerate."""
+        """Accept any machine, because dequantizing needs neither a GPU nor accelerate."""
 
     def get_load_operations(self) -> dict[str, type]:
         return {"dequantize": _DequantizeByBlocks}

@@ -1,6 +1,7 @@
-"""Run a transformers model one row at a time, with the model's own attention mask.
+"""Run a transformers model one row at a time, with its own cache and its own attention mask.
 
-This is for models that cannot follow a tree's mask, such as those with ALiBi or a recurrent state.
+This serves the models that cannot follow a tree's mask, such as those with ALiBi or with a
+recurrent state that `mixers.py` does not replace.
 """
 
 import math
@@ -17,29 +18,32 @@ from transformers import DynamicCache
 from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
-from eagle.core.tree_mask import TreeMask
-from eagle.models.hf.decoder import HfDecoder
+from eagle.models.decoder import tokens_for_states
+from eagle.models.hf.model import HfDecoder, HfOutput
 
-# A cache is measured after this many tokens, and after twice as many. DeepSeek-V4's coarsest layers
-# add one entry for this many.
+# A cache is measured after this many tokens, and after twice as many. Fewer would miss the growth
+# of DeepSeek-V4's coarsest layers, which add one entry for every 128 tokens.
 _MEASURED_TOKENS = 128
-_PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
+_KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
 
 
 @dataclass
 class _Row:
-    # Every token that was run, including the scratch tokens.
-    text: list[int] = field(default_factory=list)
-    committed: int = 0
+    """One text, with the model's own cache of it."""
+
+    text: list[int] = field(default_factory=list)  # Every token that has run, committed or not.
+    committed: int = 0  # The number of tokens at the start of `text` that are committed.
     cache: Any = None
 
 
 class RowCache:
+    """A batch's rows, each of which has a cache of transformers' to itself."""
+
     def __init__(self, rows: int) -> None:
         self.rows = [_Row() for _ in range(rows)]
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        """In a chain, the accepted path is always the first slots."""
+        """Commit each row's next tokens. A chain's accepted path is always its first slots."""
         for row, count in zip(self.rows, counts, strict=True):
             row.committed += count
 
@@ -51,7 +55,7 @@ class RowCache:
 
 
 class PlainDecoder(HfDecoder):
-    """Uses the model's own cache, which may be unable to drop a token."""
+    """Decodes without drafts, on a cache that may be unable to drop a rejected token."""
 
     supports: DraftSupport = "plain"
 
@@ -65,139 +69,143 @@ class PlainDecoder(HfDecoder):
 
     @property
     def state_tokens(self) -> int:  # type: ignore[override]
-        return self._tokens_for_states()
+        hidden_state_bytes = self.hf.hidden_size * self.model.dtype.itemsize
+        return tokens_for_states(self.state_bytes, self.token_bytes, hidden_state_bytes)
 
     @cached_property
     @torch.inference_mode()
     def _cache_bytes(self) -> tuple[int, int]:
-        """Return the memory that the model's own cache takes for each token, and for each text."""
-        length = min(_MEASURED_TOKENS, max(self.positions // 4, 1))
-        sizes = []
-        for tokens in (length, 2 * length):
-            row = _Row()
-            self._forward(row, 0, [0] * tokens, taps=(), scored=1)
-            sizes.append(_bytes_in(row.cache))
-        growth = sizes[1] - sizes[0]
-        return math.ceil(growth / length), max(sizes[0] - growth, 0)
+        """The memory that the model's own cache takes for each token, and for each text."""
+        length = min(_MEASURED_TOKENS, max(self.hf.max_positions // 4, 1))
+        short_bytes = self._bytes_after(length)
+        growth = self._bytes_after(2 * length) - short_bytes
+        return math.ceil(growth / length), max(short_bytes - growth, 0)
+
+    def _bytes_after(self, length: int) -> int:
+        row = _Row()
+        self._forward(row, 0, [0] * length, taps=(), scored=1)
+        return _bytes_in(row.cache)
 
     def new_cache(self, rows: int, tokens: int = 0) -> RowCache:
         return RowCache(rows)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        rows = batch.cache.rows
+        texts = batch.tokens.tolist()
         if batch.mask is None:
-            return self._prefill(batch.tokens, batch.counts, batch.cache, batch.taps)
-        return self._verify(batch.tokens, batch.mask, batch.cache, batch.taps)
+            outputs = [
+                self._continue(row, row.committed, text[:count], batch.taps, scores_all=False)
+                for row, text, count in zip(rows, texts, batch.counts, strict=True)
+            ]
+            batch.cache.commit(None, batch.counts)
+        else:
+            # A draft model runs a chain a level at a time, and its earlier levels are uncommitted.
+            uncommitted = batch.mask.depths.shape[1] - batch.tokens.shape[1]
+            outputs = [
+                self._continue(row, row.committed + uncommitted, text, batch.taps, scores_all=True)
+                for row, text in zip(rows, texts, strict=True)
+            ]
 
-    def _prefill(
-        self, tokens: Tensor, counts: Sequence[int], cache: RowCache, taps: Sequence[int]
-    ) -> ForwardOutput:
-        outputs = [
-            self._continue(row, row.committed, text[:count], taps, every=False)
-            for row, text, count in zip(cache.rows, tokens.tolist(), counts, strict=True)
-        ]
-        cache.commit(None, counts)
-        return _stacked(outputs)
-
-    def _verify(
-        self, tokens: Tensor, mask: TreeMask, cache: RowCache, taps: Sequence[int]
-    ) -> ForwardOutput:
-        earlier = mask.depths.shape[1] - tokens.shape[1]  # These levels are still in scratch slots.
-        outputs = [
-            self._continue(row, row.committed + earlier, text, taps, every=True)
-            for row, text in zip(cache.rows, tokens.tolist(), strict=True)
-        ]
-        return _stacked(outputs)
+        features = pad_sequence([output.features for output in outputs], batch_first=True)
+        logits = pad_sequence([output.logits for output in outputs], batch_first=True)
+        return ForwardOutput(features, logits)
 
     def _continue(
-        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], *, every: bool
+        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], *, scores_all: bool
     ) -> ForwardOutput:
-        """Run `tokens` after a row's first `start` tokens.
+        """Run `tokens` after a row's first `start` tokens, and score all of them or the last.
 
-        Score `every` token, or only the last.
+        The features [n, width] and the logits [n or 1, vocab] have no axis for rows.
         """
         # Positions past the model's limit hold only padding, or text that is too long for a draft
-        # model. The outputs there need only the right shape.
-        start = min(start, self.positions - 1)
-        fitting = tokens[: self.positions - start]
-        count = len(fitting)
-        output = self._forward(row, start, fitting, taps, count if every else 1)
+        # model. Those tokens are not run, and their outputs are zeros.
+        start = min(start, self.hf.max_positions - 1)
+        fitting = tokens[: self.hf.max_positions - start]
+        padding = (0, 0, 0, len(tokens) - len(fitting))
+
+        output = self._forward(row, start, fitting, taps, len(fitting) if scores_all else 1)
         row.text[start:] = fitting
-        padding = (0, 0, 0, len(tokens) - count)
-        features, logits = F.pad(output.features[0, -count:], padding), output.logits[0]
-        return ForwardOutput(features, F.pad(logits, padding) if every else logits)
+
+        features = F.pad(output.features[0, -len(fitting) :], padding)
+        logits = output.logits[0]
+        return ForwardOutput(features, F.pad(logits, padding) if scores_all else logits)
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
-    ) -> ForwardOutput:
-        cache = {str(self.cache_argument): row.cache, "use_cache": True}
-        output, row.cache = self._run_row(tokens, taps, scored, **cache)
+    ) -> HfOutput:
+        """Call the model on `tokens`, which follow the row's first `start` tokens.
+
+        Only the last `scored` tokens get logits. Each subclass treats the row's cache differently.
+        """
+        inputs = {str(self.hf.cache_argument): row.cache, "use_cache": True}
+        output = self._run_row(tokens, taps, scored, **inputs)
+        row.cache = output.cache
         return output
 
     def _run_row(
         self, tokens: list[int], taps: Sequence[int], scored: int, **inputs: Any
-    ) -> tuple[ForwardOutput, Any]:
-        columns = torch.arange(len(tokens) - scored, len(tokens))[None]
-        return self.run(torch.tensor([tokens], device=self.device), taps, columns, **inputs)
+    ) -> HfOutput:
+        last_columns = torch.arange(len(tokens) - scored, len(tokens))[None]
+        return self.hf.run(torch.tensor([tokens], device=self.device), taps, last_columns, **inputs)
 
 
 class ChainDecoder(PlainDecoder):
-    """Uses a cache that can be cropped."""
+    """Verifies chains, on a cache from which rejected tokens can be cropped."""
 
     supports = "chain"
 
     @cached_property
-    def _records_past(self) -> bool:
-        """Whether a layer caches more than keys and values, and must be told to keep its past."""
-        layers = DynamicCache(config=self.config).layers
-        return any(type(layer) not in _PLAIN_LAYERS for layer in layers)
+    def _has_states(self) -> bool:
+        """Whether some layer caches more than keys and values, so that cropping needs its past."""
+        layers = DynamicCache(config=self.hf.config).layers
+        return any(type(layer) not in _KEY_VALUE_LAYERS for layer in layers)
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
-    ) -> ForwardOutput:
-        dropped = len(row.text) - start
-        starts_round = self._records_past and start == row.committed
+    ) -> HfOutput:
+        rejected = len(row.text) - start
+        restarts_recording = self._has_states and start == row.committed
         if row.cache is None:
             # Without a config, the cache keeps every key and leaves any window to the masks.
-            row.cache = DynamicCache(config=self.config if self._records_past else None)
-        elif dropped or starts_round:
-            row.cache.crop(-dropped)
-        if starts_round:
-            # A state is kept after each token that follows the prompt, until the next crop.
-            row.cache.activate_past_recording(recurrent_states_to_keep=len(tokens) if start else 0)
+            row.cache = DynamicCache(config=self.hf.config if self._has_states else None)
+        elif rejected or restarts_recording:
+            row.cache.crop(-rejected)
+
+        if restarts_recording:
+            # The cache keeps its state after each drafted token until the next crop, so that the
+            # crop can go back to any of them. A prompt's tokens are never rejected.
+            is_prompt = start == 0
+            row.cache.activate_past_recording(
+                recurrent_states_to_keep=0 if is_prompt else len(tokens)
+            )
         return super()._forward(row, start, tokens, taps, scored)
 
 
 class UncachedDecoder(PlainDecoder):
-    """Runs the whole text again for each token."""
+    """Decodes without any cache, by running the whole text again for each token."""
 
     def _forward(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
-    ) -> ForwardOutput:
-        return self._run_row(row.text[:start] + tokens, taps, scored, use_cache=False)[0]
+    ) -> HfOutput:
+        return self._run_row(row.text[:start] + tokens, taps, scored, use_cache=False)
 
 
 def _bytes_in(cache: Any) -> int:
-    """Return the memory of the tensors in a cache. Each family arranges them in its own way."""
+    """Return the memory of all the tensors in a cache, however its family has nested them."""
     total = 0
-    waiting = [cache]
-    visited = set()
-    while waiting:
-        part = waiting.pop()
-        if id(part) in visited:
+    unvisited = [cache]
+    visited_ids = set()
+    while unvisited:
+        part = unvisited.pop()
+        if id(part) in visited_ids:
             continue
-        visited.add(id(part))
+        visited_ids.add(id(part))
         if isinstance(part, Tensor):
             total += part.nbytes
         elif isinstance(part, dict):
-            waiting.extend(part.values())
+            unvisited.extend(part.values())
         elif isinstance(part, list | tuple):
-            waiting.extend(part)
+            unvisited.extend(part)
         elif hasattr(part, "__dict__"):
-            waiting.extend(vars(part).values())
+            unvisited.extend(vars(part).values())
     return total
-
-
-def _stacked(outputs: Sequence[ForwardOutput]) -> ForwardOutput:
-    features = pad_sequence([output.features for output in outputs], batch_first=True)
-    logits = pad_sequence([output.logits for output in outputs], batch_first=True)
-    return ForwardOutput(features, logits)

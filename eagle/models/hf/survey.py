@@ -7,7 +7,7 @@ that the model asks transformers to make. A rule is a function of a query's and 
 it shows a window of any length without running a text of that length.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,29 @@ from eagle.nn.cache import AttentionLayers, AttentionShape
 from eagle.nn.recurrent import ConvolutionShape, ScanShape
 from eagle.nn.state_cache import RecurrentLayers
 
-_FAR_POSITION = 2**20
+# These types of layer cache only keys and values. Any other type keeps more, or chooses among them.
+ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+_FAR_POSITION = 2**20  # A mask's rule is also tried this far into a text.
 _NEAR_DISTANCES = range(-2, 64)  # A negative distance is a key that comes after its query.
-# Our attention applies these tensors, or has no need of them. Any other may change the result.
+# Of the tensors that a layer may pass to attention, ours applies the sinks (`s_aux`) and has no
+# need of `position_ids`. Any other tensor might change the result.
 _KNOWN_TENSORS = ("s_aux", "position_ids")
+
+
+def layer_types_of(config: Any) -> Sequence[str]:
+    """Return the type of each layer, or nothing if the config does not list them."""
+    layer_types = getattr(config, "layer_types", None)
+    return () if layer_types is None else layer_types
+
+
+def require_layer_types(config: Any, allowed: Collection[str]) -> None:
+    """Raise `Unsupported` if a config lists a type of layer that is not `allowed`."""
+    layer_types = set(layer_types_of(config))
+    # GPT-Neo lists its layers under another name, and masks the local ones by their slots.
+    if "local" in getattr(config, "attention_layers", ()):
+        layer_types.add("local")
+    unknown = layer_types.difference(allowed)
+    require(not unknown, f"it has {some_of(unknown)} layers", Unsupported)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +49,7 @@ class SurveyedMask:
     """A mask that the model asked for, with the rule from which transformers made it."""
 
     tensor: Tensor
-    rule: Callable[..., Tensor]  # It takes a row, a head, a query's position and a key's.
+    rule: Callable[..., Tensor]  # The rule takes a row, a head, a query's position and a key's.
     size: int | None  # The length of a window or of a chunk, as the model stated it.
 
     def window(self) -> int | None:
@@ -38,19 +57,20 @@ class SurveyedMask:
 
         Raise `Unsupported` for any other rule.
         """
-        limit = self.size or 2 * _FAR_POSITION
-        around_limit = [limit - 1, limit, limit + 1]
+        limit = self.size if self.size else 2 * _FAR_POSITION
         # A chunk looks like a window from its last position only, so two neighbours are tried.
         queries = torch.tensor([[limit], [_FAR_POSITION], [_FAR_POSITION + 1]])
-        distances = torch.tensor([*_NEAR_DISTANCES, *around_limit, _FAR_POSITION])
+        distances = torch.tensor([*_NEAR_DISTANCES, limit - 1, limit, limit + 1, _FAR_POSITION])
         keys = (queries - distances).clamp(min=0)
+
         in_window = keys <= queries
         if self.size:
             in_window &= queries - keys < self.size
+
         # A model without weights has no device on which the rule could be computed.
         device = "cpu" if self.tensor.is_meta else self.tensor.device
-        first = torch.tensor(0, device=device)
-        visible = self.rule(first, first, queries.to(device), keys.to(device))
+        zero = torch.tensor(0, device=device)  # The rule is asked about the first row and head.
+        visible = self.rule(zero, zero, queries.to(device), keys.to(device))
         require(
             torch.equal(visible.cpu().expand_as(keys), in_window),
             "some of its layers attend in chunks, or by another rule than a sliding window",
@@ -71,7 +91,7 @@ class SurveyedAttention:
 
 
 class Survey:
-    """A `Mix` that mixes nothing, and notes the shapes and the windows that a cache must have."""
+    """Stands in for a model's token mixers, and notes the shapes and windows that they need."""
 
     def __init__(self) -> None:
         self.masks: list[SurveyedMask] = []
@@ -83,20 +103,23 @@ class Survey:
         self._convolutions.append(ConvolutionShape(*weight.shape))
         return inputs
 
-    def scan(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-        self._scans.append(ScanShape(value.shape[2], key.shape[2], key.shape[3], value.shape[3]))
+    def scan(self, layer: int, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
+        _, _, key_heads, key_dim = key.shape
+        _, _, heads, value_dim = value.shape
+        self._scans.append(ScanShape(heads, key_heads, key_dim, value_dim))
         return value
 
     def mask_of(self, attention: SurveyedAttention) -> SurveyedMask | None:
-        """Return None if the layer was given no mask, or one that the model made or changed."""
+        """Return a layer's mask, or None if it had none or one that the model made or changed."""
         return next((mask for mask in self.masks if mask.tensor is attention.mask), None)
 
     def attention_layers(self) -> AttentionLayers:
-        """Raise `Unsupported` if our attention cannot stand in for every layer's."""
+        """Return the attention layers. Raise `Unsupported` if ours cannot replace them all."""
         return AttentionLayers([self._shape_of(attention) for attention in self.attentions])
 
     def recurrent_layers(self) -> RecurrentLayers:
-        is_uniform = len({*self._convolutions}) < 2 and len({*self._scans}) < 2
+        """Return the recurrent layers. Raise `Unsupported` if those of a kind differ in size."""
+        is_uniform = len(set(self._convolutions)) <= 1 and len(set(self._scans)) <= 1
         require(is_uniform, "its recurrent layers differ in size", Unsupported)
         layers = RecurrentLayers(convolutions=len(self._convolutions), scans=len(self._scans))
         if self._convolutions:
@@ -106,6 +129,7 @@ class Survey:
         return layers
 
     def _shape_of(self, attention: SurveyedAttention) -> AttentionShape:
+        """Describe one layer, or raise `Unsupported` if it does something that ours does not."""
         key = attention.key
         options = attention.options
         require(not options.get("softcap"), "it caps its attention's scores", Unsupported)
@@ -117,6 +141,8 @@ class Survey:
         require(not unknown, f"its attention also takes {some_of(unknown)}", Unsupported)
         mask = self.mask_of(attention)
         require(mask or attention.mask is None, "it makes its own attention mask", Unsupported)
+
+        # A layer that shares an earlier layer's keys passes the very same tensor.
         owner = next(earlier for earlier in self.attentions if earlier.key is key)
         return AttentionShape(
             kv_heads=key.shape[1],

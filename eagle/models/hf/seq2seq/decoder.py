@@ -1,4 +1,9 @@
-"""Run an encoder-decoder model on trees. All of a row's nodes share its cross-attention cache."""
+"""Run an encoder-decoder model on trees.
+
+The decoder's self-attention uses a paged cache and a tree's mask, as a causal model's does. Its
+cross-attention reads keys and values that are computed once from the encoder's output, and that all
+the nodes of a row share.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,79 +18,97 @@ from torch.utils.weak import WeakIdKeyDictionary
 from eagle.core.pages import ModelPages, PageStore
 from eagle.core.target import EncodedInputs, ForwardBatch, ForwardOutput
 from eagle.core.tensors import last_of, to_device
+from eagle.core.tree_mask import TreeMask
 from eagle.errors import require
-from eagle.models.hf.decoder import HfDecoder
-from eagle.models.hf.seq2seq.families import Attention, Layer, Parts
+from eagle.models.decoder import LoadedDecoder, OutputLayer
+from eagle.models.hf.seq2seq.families import Layer, Parts
 from eagle.nn.sdpa import without_cudnn
 from eagle.nn.slots import CacheLayout, SlotCache
 from eagle.text.token_prompt import Inputs, TokenPrompt
 
-_Cross = list[tuple[Tensor, Tensor]]  # Each layer's keys and values [1, heads, length, width].
+# One row's keys and values for each layer's cross-attention. Each is [1, heads, length, head_dim].
+_CrossKeysAndValues = list[tuple[Tensor, Tensor]]
 
 
 class CrossCache(SlotCache):
-    """Sources differ in length, so each row keeps its own cross-attention keys and values."""
+    """A cache whose rows also have keys and values for cross-attention.
+
+    Those are kept row by row, and not in one tensor, because the rows' sources differ in length.
+    """
 
     def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:
         super().__init__(store, rows, device)
-        self.contexts: list[_Cross] = []
+        self.cross: list[_CrossKeysAndValues] = []
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         super().keep_rows(rows)
-        self.contexts = [self.contexts[row] for row in rows]
+        self.cross = [self.cross[row] for row in rows]
 
     def join(self, other: Self) -> None:
         super().join(other)
-        self.contexts += other.contexts
+        self.cross += other.cross
 
 
-class Seq2SeqDecoder(HfDecoder):
+class Seq2SeqDecoder(LoadedDecoder):
+    """A loaded encoder-decoder model."""
+
     supports = "tree"
-    shares_prefixes = False  # Every cached token depends on the source.
+    shares_prefixes = False  # Every cached token depends on its request's source.
 
     def __init__(
         self,
         model: Any,
         parts: Parts,
+        *,
+        name: str,
         read_source: Callable[[Inputs], Tensor],
         read_output_weight: Callable[[], Tensor],
-        positions: int,
+        max_positions: int,
         encoder_digest: str,
     ) -> None:
-        self.model, self.config, self.positions = model, model.config, positions
-        self._parts, self._read_source, self._digest = parts, read_source, encoder_digest
+        """Wrap a loaded model, whose decoder consists of `parts`.
+
+        `read_source` turns a request's inputs into the encoder's input. `read_output_weight` reads
+        the output layer's weight from the files, since the model holds it only in packed form. Two
+        decoders with the same `encoder_digest` can use each other's encoded inputs.
+        """
+        super().__init__(name)
+        self.model = model
+        self._parts = parts
+        self._read_source = read_source
         self._read_output_weight = read_output_weight
+        self._max_positions = max_positions
+        self._encoder_digest = encoder_digest
+
         self._embeddings = model.get_decoder().embed_tokens
-        self._output_layer = model.get_output_embeddings()
-        self.device, self._dtype = self._embeddings.weight.device, self._embeddings.weight.dtype
-        self.vocab_size = self.config.vocab_size
+        self._output_module = model.get_output_embeddings()
+        self._hidden_size = model.config.d_model
+        self._dtype = self._embeddings.weight.dtype
+        self.device = self._embeddings.weight.device
+        self.vocab_size = model.config.vocab_size
         self.pages: ModelPages = ModelPages()
-        # Detecting a language needs the keys and values that the answer is about to need.
-        self._kept = WeakIdKeyDictionary()
+        # Detecting a language computes the cross-attention keys and values that the request's
+        # prefill needs next. They wait here, under the encoder's output that they were made from.
+        self._waiting_cross = WeakIdKeyDictionary()
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
+        """Run the encoder on a prompt's inputs, and fill in the language if it was left open."""
         assert prompt.inputs is not None
-        inputs = self._read_source(prompt.inputs).to(self.device)
+        source = self._read_source(prompt.inputs).to(self.device)
+        is_spectrogram = source.dim() == 3  # Token ids have only two axes.
+        if is_spectrogram:
+            source = source.to(self._dtype)
         with without_cudnn():
-            states = self.model.get_encoder()(
-                inputs.to(self._dtype) if inputs.dim() == 3 else inputs
-            )
-        encoded = EncodedInputs(prompt, states.last_hidden_state, self._digest)
-        return self._with_language(encoded) if prompt.inputs.detects_language else encoded
+            states = self.model.get_encoder()(source).last_hidden_state
 
-    def _attend_to(self, cache: CrossCache, rows: Sequence[EncodedInputs]) -> None:
-        """Another model's output is used as it is if that model has the same encoder."""
-        for row in rows:
-            if row.made_by != self._digest:
-                row = self.encode_inputs(row.prompt)
-            cross = self._kept.pop(row.states, None) or self._cross(row.states)
-            cache.contexts.append(cross)
+        encoded = EncodedInputs(prompt, states, self._encoder_digest)
+        return self._with_language(encoded) if prompt.inputs.detects_language else encoded
 
     @cached_property
     @torch.inference_mode()
     def token_bytes(self) -> int:  # type: ignore[override]
-        state = torch.zeros(1, 1, self.config.d_model, dtype=self._dtype, device=self.device)
-        key = self._parts.blocks[0].own.key(state)
+        state = torch.zeros(1, 1, self._hidden_size, dtype=self._dtype, device=self.device)
+        key = self._parts.blocks[0].self_attention.key(state)
         return 2 * len(self._parts.blocks) * key.nbytes
 
     def new_cache(self, rows: int, tokens: int = 0) -> CrossCache:
@@ -93,15 +116,15 @@ class Seq2SeqDecoder(HfDecoder):
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         cache: CrossCache = batch.cache
-        self._attend_to(cache, batch.inputs)
-        require(cache.contexts, "this model has an encoder, so its prompts come from its `encode`")
+        for encoded in batch.inputs:
+            cache.cross.append(self._cross_of(encoded))
+        require(cache.cross, "this model has an encoder, so its prompts come from its `encode`")
+
         if batch.mask is not None:
-            features = self._forward(
-                batch.tokens, CacheLayout(cache, batch.mask), cache, batch.taps
-            )
+            features = self._features(batch.tokens, batch.mask, cache, batch.taps)
             return ForwardOutput(features, self.logits(features))
         chunks = [
-            self._forward(batch.tokens[:, columns], CacheLayout(cache, mask), cache, batch.taps)
+            self._features(batch.tokens[:, columns], mask, cache, batch.taps)
             for columns, mask in cache.chunks(batch.counts)
         ]
         features = torch.cat(chunks, 1)
@@ -111,89 +134,122 @@ class Seq2SeqDecoder(HfDecoder):
         return self._embeddings(tokens.to(self.device))
 
     def logits(self, features: Tensor) -> Tensor:
-        logits = self._output_layer(features[..., -self.config.d_model :])
-        return logits if self.output_bias is None else logits + self.output_bias
+        logits = self._output_module(features[..., -self._hidden_size :])
+        return logits if self._output_bias is None else logits + self._output_bias
+
+    def output_layer(self) -> OutputLayer:
+        return OutputLayer(self._output_weight, self._output_bias)
 
     @cached_property
-    def output_weight(self) -> Tensor:
+    def _output_weight(self) -> Tensor:
         return self._read_output_weight().to(self.device, self._dtype)
 
     @cached_property
-    def output_bias(self) -> Tensor | None:
+    def _output_bias(self) -> Tensor | None:
         bias = getattr(self.model, "final_logits_bias", None)
         return None if bias is None else bias[0]
 
-    def _forward(
-        self, tokens: Tensor, layout: CacheLayout, cache: CrossCache, taps: Sequence[int]
+    def _features(
+        self, tokens: Tensor, mask: TreeMask, cache: CrossCache, taps: Sequence[int]
     ) -> Tensor:
-        parts, tapped = self._parts, []
+        """Run the decoder's layers. Return the tapped inputs and the last state, side by side."""
+        parts = self._parts
+        layout = CacheLayout(cache, mask)
         # A padding token's position may be past the end of a table of learned positions.
-        hidden = parts.start(self.embed(tokens), layout.positions.clamp(max=self.positions - 1))
-        mask = layout.additive_mask(None, hidden.dtype)
-        if parts.bias:
-            mask = mask + parts.bias(layout.key_positions[:, None] - layout.positions[:, :, None])
+        positions = layout.positions.clamp(max=self._max_positions - 1)
+        hidden = parts.start(self.embed(tokens), positions)
+
+        score_bias = layout.additive_mask(None, hidden.dtype)
+        if parts.position_bias:
+            distances = layout.key_positions[:, None] - layout.positions[:, :, None]
+            score_bias = score_bias + parts.position_bias(distances)
+
+        tapped = []
         with without_cudnn():
-            for index, (own, cross, norm, feed_forward) in enumerate(parts.blocks):
+            for index, block in enumerate(parts.blocks):
                 if index in taps:
                     tapped.append(hidden)
-                hidden = self._add(
-                    hidden, own.norm, partial(self._own, own, index, layout, mask, cache)
-                )
-                hidden = self._add(hidden, cross.norm, partial(self._across, cross, index, cache))
-                hidden = self._add(hidden, norm, feed_forward)
-        most = torch.finfo(self._dtype).max  # T5's residual stream may be wider than its type.
-        tapped = [each.clamp(-most, most).to(self._dtype) for each in tapped]
+                attend_to_answer = partial(self._self_attention, index, cache, layout, score_bias)
+                attend_to_source = partial(self._cross_attention, index, cache)
+                hidden = self._residual(hidden, block.self_attention.norm, attend_to_answer)
+                hidden = self._residual(hidden, block.cross_attention.norm, attend_to_source)
+                hidden = self._residual(hidden, block.feed_forward_norm, block.feed_forward)
+
+        # T5 keeps its residual stream in float32, and its values may overflow the model's type.
+        limit = torch.finfo(self._dtype).max
+        tapped = [state.clamp(-limit, limit).to(self._dtype) for state in tapped]
         return torch.cat([*tapped, parts.finish(hidden)], -1)
 
-    def _add(self, hidden: Tensor, norm: Layer, sublayer: Layer) -> Tensor:
+    def _residual(self, hidden: Tensor, norm: Layer, sublayer: Layer) -> Tensor:
+        """Add a sublayer's output to `hidden`, with the norm where the family has it."""
         if self._parts.norm_first:
             return hidden + sublayer(norm(hidden))
         return norm(hidden + sublayer(hidden))
 
-    def _own(
-        self,
-        attention: Attention,
-        index: int,
-        layout: CacheLayout,
-        mask: Tensor,
-        cache: CrossCache,
-        hidden: Tensor,
+    def _self_attention(
+        self, index: int, cache: CrossCache, layout: CacheLayout, score_bias: Tensor, hidden: Tensor
     ) -> Tensor:
-        key, value = self._split(attention.key(hidden)), self._split(attention.value(hidden))
+        """Apply the self-attention of layer `index`, and cache its new keys and values."""
+        attention = self._parts.blocks[index].self_attention
+        key = self._split_heads(attention.key(hidden))
+        value = self._split_heads(attention.value(hidden))
+
+        # One tensor holds every layer's plane of keys, each followed by its plane of values.
         tensor = cache.store.tensor("all", 2 * len(self._parts.blocks), key)
-        known = layout.update(tensor, 2 * index, key), layout.update(tensor, 2 * index + 1, value)
-        query = self._split(attention.query(hidden))
-        mixed = F.scaled_dot_product_attention(query, *known, mask, scale=self._parts.scale)
-        return attention.output(mixed.transpose(1, 2).flatten(2))
+        keys = layout.update(tensor, 2 * index, key)
+        values = layout.update(tensor, 2 * index + 1, value)
 
-    def _across(
-        self, attention: Attention, index: int, cache: CrossCache, hidden: Tensor
-    ) -> Tensor:
-        queries = self._split(attention.query(hidden)).split(1)
-        mixed = [
-            F.scaled_dot_product_attention(query, *row[index], scale=self._parts.scale)
-            for query, row in zip(queries, cache.contexts, strict=True)
-        ]
-        return attention.output(torch.cat(mixed).transpose(1, 2).flatten(2))
+        query = self._split_heads(attention.query(hidden))
+        output = F.scaled_dot_product_attention(
+            query, keys, values, score_bias, scale=self._parts.scale
+        )
+        return attention.output(output.transpose(1, 2).flatten(2))
 
-    def _cross(self, states: Tensor) -> _Cross:
-        def project(layer: Layer) -> Tensor:
-            return self._split(layer(states)).contiguous()
+    def _cross_attention(self, index: int, cache: CrossCache, hidden: Tensor) -> Tensor:
+        """Apply the cross-attention of layer `index`, one row at a time."""
+        attention = self._parts.blocks[index].cross_attention
+        queries = self._split_heads(attention.query(hidden)).split(1)
+        outputs = []
+        for query, row in zip(queries, cache.cross, strict=True):
+            keys, values = row[index]
+            outputs.append(
+                F.scaled_dot_product_attention(query, keys, values, scale=self._parts.scale)
+            )
+        return attention.output(torch.cat(outputs).transpose(1, 2).flatten(2))
 
-        return [(project(each.cross.key), project(each.cross.value)) for each in self._parts.blocks]
+    def _cross_of(self, encoded: EncodedInputs) -> _CrossKeysAndValues:
+        """Return a request's keys and values for cross-attention.
 
-    def _split(self, states: Tensor) -> Tensor:
+        A draft model is given the target's encoded inputs. It runs its own encoder only if that
+        differs from the target's.
+        """
+        if encoded.made_by != self._encoder_digest:
+            encoded = self.encode_inputs(encoded.prompt)
+        if encoded.states in self._waiting_cross:
+            return self._waiting_cross.pop(encoded.states)
+
+        cross = []
+        for block in self._parts.blocks:
+            keys = self._split_heads(block.cross_attention.key(encoded.states))
+            values = self._split_heads(block.cross_attention.value(encoded.states))
+            cross.append((keys.contiguous(), values.contiguous()))
+        return cross
+
+    def _split_heads(self, states: Tensor) -> Tensor:
+        """Turn [rows, tokens, width] into [rows, heads, tokens, head_dim]."""
         return states.unflatten(2, (self._parts.heads, -1)).transpose(1, 2)
 
     def _with_language(self, encoded: EncodedInputs) -> EncodedInputs:
-        """The language is the likeliest of the language tokens after the start token."""
-        prompt, cache = encoded.prompt, self.new_cache(1)
-        self._attend_to(cache, [encoded])
-        self._kept[encoded.states] = cache.contexts[0]
+        """Replace a prompt's second token with the language that is likeliest after its first."""
+        prompt = encoded.prompt
+        cache = self.new_cache(1)
         start_token = to_device([prompt.tokens[:1]], self.device)
-        features = self.forward(ForwardBatch(tokens=start_token, cache=cache, counts=[1])).features
+        batch = ForwardBatch(tokens=start_token, cache=cache, counts=[1], inputs=[encoded])
+        logits = self.forward(batch).logits[0, 0]
+        self._waiting_cross[encoded.states] = cache.cross[0]
+
         languages = sorted(self.model.generation_config.lang_to_id.values())
-        language = languages[int(self.logits(features)[0, 0, languages].argmax())]
+        language = languages[int(logits[languages].argmax())]
         assert prompt.inputs is not None
         inputs = replace(prompt.inputs, detects_language=False)
         return replace(encoded, prompt=TokenPrompt([prompt[0], language, *prompt[2:]], inputs))

@@ -11,10 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle.models.hf.private import private
+
 Layer = Callable[[Tensor], Tensor]
 
 
-class Attention(NamedTuple):
+class AttentionParts(NamedTuple):
+    """The norm and the four projections of one attention sublayer."""
+
     norm: Layer
     query: Layer
     key: Layer
@@ -23,107 +27,159 @@ class Attention(NamedTuple):
 
 
 class Block(NamedTuple):
-    own: Attention
-    cross: Attention
-    norm: Layer  # That of the feed-forward network.
+    """The three sublayers of one decoder layer."""
+
+    self_attention: AttentionParts
+    cross_attention: AttentionParts
+    feed_forward_norm: Layer
     feed_forward: Layer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Parts:
+    """A family's decoder, from its embeddings to the input of its output layer."""
+
     heads: int
-    scale: float | None  # The factor on attention scores. None is one over the root of the width.
-    norm_first: bool  # Each norm comes before its sublayer, and not after the residual sum.
-    start: Callable[[Tensor, Tensor], Tensor]  # It turns embeddings and positions into states.
+    norm_first: bool
+    """Whether each norm comes before its sublayer. Otherwise it follows the residual sum."""
+    start: Callable[[Tensor, Tensor], Tensor]
+    """Turns the embeddings [rows, tokens, hidden] and their positions into the first state."""
     blocks: list[Block]
     finish: Layer
-    # It turns a key's position less its query's [rows, tokens, span] into scores for each head.
-    bias: Callable[[Tensor], Tensor] | None = None
+    """Turns the last block's output into the last hidden state."""
+    scale: float | None = None
+    """The factor on attention's scores. None means one over the root of a head's width."""
+    position_bias: Callable[[Tensor], Tensor] | None = None
+    """Turns each key's position minus its query's into scores [rows, heads, tokens, span]."""
 
 
 def t5(model: Any) -> Parts:
-    decoder, config = model.decoder, model.config
-    first = decoder.block[0].layer[0].SelfAttention
-    factor = (
-        config.d_model**-0.5
-        if getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
-        else 1
-    )
+    """Return the parts of a loaded T5, whose positions enter as a bias on attention's scores."""
+    config = model.config
+    # Only the first layer holds the table of biases, which all the layers share.
+    first_attention = model.decoder.block[0].layer[0].SelfAttention
+    bucket_of = private(first_attention, "_relative_position_bucket")
 
-    def norm(layer: Any) -> Layer:
-        weight, eps = layer.weight, layer.variance_epsilon
-        if weight.dtype == torch.float16:  # The layer itself narrows the float32 residual stream.
-            return layer
-        return lambda hidden: F.rms_norm(hidden, weight.shape, weight, eps)
-
-    def attention(layer: Any, name: str) -> Attention:
-        return Attention(
-            norm(layer.layer_norm), *(getattr(getattr(layer, name), x) for x in "qkvo")
+    def position_bias(distances: Tensor) -> Tensor:
+        buckets = bucket_of(
+            distances,
+            bidirectional=False,
+            num_buckets=first_attention.relative_attention_num_buckets,
+            max_distance=first_attention.relative_attention_max_distance,
         )
+        return first_attention.relative_attention_bias(buckets).permute(0, 3, 1, 2)
 
-    def bias(distances: Tensor) -> Tensor:
-        sizes = first.relative_attention_num_buckets, first.relative_attention_max_distance
-        buckets = first._relative_position_bucket(distances, False, *sizes)
-        return first.relative_attention_bias(buckets).permute(0, 3, 1, 2)
-
-    blocks = []
-    for own, cross, dense in (block.layer for block in decoder.block):
-        both = attention(own, "SelfAttention"), attention(cross, "EncDecAttention")
-        blocks.append(Block(*both, norm(dense.layer_norm), dense.DenseReluDense))
-    # transformers casts the input of `wo` to the type of its weight, which a packed layer lacks.
-    is_half = decoder.final_layer_norm.weight.dtype == torch.float16
-    for block in (*model.encoder.block, *decoder.block):
-        block.layer[-1].DenseReluDense.wo.weight = torch.empty(0) if is_half else None
-    last = norm(decoder.final_layer_norm)
+    scales_output = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
+    output_factor = config.d_model**-0.5 if scales_output else 1
+    last_norm = _t5_norm(model.decoder.final_layer_norm)
+    _restore_t5_weight_attributes(model)
     return Parts(
-        config.num_heads, 1.0, True, lambda x, _: x, blocks, lambda x: last(x) * factor, bias
+        heads=config.num_heads,
+        norm_first=True,
+        start=lambda embeddings, positions: embeddings,
+        blocks=[_t5_block(block) for block in model.decoder.block],
+        finish=lambda hidden: last_norm(hidden) * output_factor,
+        scale=1.0,
+        position_bias=position_bias,
     )
+
+
+def _t5_block(block: Any) -> Block:
+    def attention_parts(norm: Any, attention: Any) -> AttentionParts:
+        return AttentionParts(_t5_norm(norm), attention.q, attention.k, attention.v, attention.o)
+
+    self_layer, cross_layer, feed_forward_layer = block.layer
+    return Block(
+        self_attention=attention_parts(self_layer.layer_norm, self_layer.SelfAttention),
+        cross_attention=attention_parts(cross_layer.layer_norm, cross_layer.EncDecAttention),
+        feed_forward_norm=_t5_norm(feed_forward_layer.layer_norm),
+        feed_forward=feed_forward_layer.DenseReluDense,
+    )
+
+
+def _t5_norm(norm: Any) -> Layer:
+    """Return one of T5's norms as a single call of torch, where that gives the same result."""
+    weight = norm.weight
+    eps = norm.variance_epsilon
+    # In float16 the residual stream is float32, and only transformers' module narrows it again.
+    if weight.dtype == torch.float16:
+        return norm
+    return lambda hidden: F.rms_norm(hidden, weight.shape, weight, eps)
+
+
+def _restore_t5_weight_attributes(model: Any) -> None:
+    """Give each packed `wo` layer the `weight` attribute that transformers reads.
+
+    transformers casts the input of `wo` to the type of that weight, if it is a tensor. A float16
+    model keeps `wo` in float32 and needs the cast, so it gets an empty float32 tensor.
+    """
+    is_float16 = model.decoder.final_layer_norm.weight.dtype == torch.float16
+    for block in (*model.encoder.block, *model.decoder.block):
+        block.layer[-1].DenseReluDense.wo.weight = torch.empty(0) if is_float16 else None
 
 
 def bart(model: Any) -> Parts:
-    decoder, heads = model.model.decoder, model.config.decoder_attention_heads
+    """Return the parts of a loaded BART, whose norms follow its residual sums."""
+    decoder = model.model.decoder
     table = decoder.embed_positions
 
     def start(embeddings: Tensor, positions: Tensor) -> Tensor:
         return decoder.layernorm_embedding(embeddings + table.weight[positions + table.offset])
 
-    return Parts(heads, None, False, start, list(map(_block, decoder.layers)), lambda x: x)
+    return Parts(
+        heads=model.config.decoder_attention_heads,
+        norm_first=False,
+        start=start,
+        blocks=[_bart_block(layer) for layer in decoder.layers],
+        finish=lambda hidden: hidden,
+    )
 
 
 def whisper(model: Any) -> Parts:
-    decoder, heads = model.model.decoder, model.config.decoder_attention_heads
+    """Return the parts of a loaded Whisper, whose layers have the same modules as BART's."""
+    decoder = model.model.decoder
 
     def start(embeddings: Tensor, positions: Tensor) -> Tensor:
         return embeddings + decoder.embed_positions.weight[positions]
 
-    return Parts(heads, None, True, start, list(map(_block, decoder.layers)), decoder.layer_norm)
+    return Parts(
+        heads=model.config.decoder_attention_heads,
+        norm_first=True,
+        start=start,
+        blocks=[_bart_block(layer) for layer in decoder.layers],
+        finish=decoder.layer_norm,
+    )
 
 
-def _block(layer: Any) -> Block:
-    def attention(module: Any, norm: Layer) -> Attention:
-        return Attention(norm, module.q_proj, module.k_proj, module.v_proj, module.out_proj)
+def _bart_block(layer: Any) -> Block:
+    def attention_parts(norm: Layer, attention: Any) -> AttentionParts:
+        return AttentionParts(
+            norm, attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj
+        )
 
     return Block(
-        attention(layer.self_attn, layer.self_attn_layer_norm),
-        attention(layer.encoder_attn, layer.encoder_attn_layer_norm),
-        layer.final_layer_norm,
-        lambda hidden: layer.fc2(layer.activation_fn(layer.fc1(hidden))),
+        self_attention=attention_parts(layer.self_attn_layer_norm, layer.self_attn),
+        cross_attention=attention_parts(layer.encoder_attn_layer_norm, layer.encoder_attn),
+        feed_forward_norm=layer.final_layer_norm,
+        feed_forward=lambda hidden: layer.fc2(layer.activation_fn(layer.fc1(hidden))),
     )
 
 
 class Family(NamedTuple):
+    """How to take a family's decoder apart, and which keys of its config hold its sizes."""
+
     parts: Callable[[Any], Parts]
-    # These name the keys of the config that hold the decoder's sizes.
-    layers: str
-    heads: str
-    intermediate_size: str
-    positions: str | None = None  # T5 has no limit of its own.
+    layers_key: str = "decoder_layers"
+    heads_key: str = "decoder_attention_heads"
+    intermediate_size_key: str = "decoder_ffn_dim"
+    positions_key: str | None = None  # A family with relative positions has no limit on length.
     reads_speech: bool = False
 
 
-_BART_SIZES = "decoder_layers", "decoder_attention_heads", "decoder_ffn_dim"
 FAMILIES = {
-    "t5": Family(t5, "num_decoder_layers", "num_heads", "d_ff"),
-    "bart": Family(bart, *_BART_SIZES, "max_position_embeddings"),
-    "whisper": Family(whisper, *_BART_SIZES, "max_target_positions", reads_speech=True),
+    "t5": Family(
+        t5, layers_key="num_decoder_layers", heads_key="num_heads", intermediate_size_key="d_ff"
+    ),
+    "bart": Family(bart, positions_key="max_position_embeddings"),
+    "whisper": Family(whisper, positions_key="max_target_positions", reads_speech=True),
 }

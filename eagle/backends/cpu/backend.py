@@ -1,0 +1,71 @@
+"""The back end that runs float32 models on packed weights and compiled programs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eagle.backends.cpu import linear
+from eagle.backends.cpu.experts import ExpertProjection
+from eagle.backends.interface import FastPath, Tracer, TunableDecoder
+from eagle.backends.reference.backend import ReferenceBackend
+from eagle.nn.cache import AttentionLayers
+from eagle.nn.linear import PackedLinear
+from eagle.options import Precision
+
+
+class CpuBackend(ReferenceBackend):
+    """Runs a float32 model on the CPU's kernels, and a model of any other type in plain torch."""
+
+    is_plain = False
+
+    def pack_linear(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: Precision
+    ) -> PackedLinear:
+        if precision == "none":
+            return linear.frozen_linear(weight, bias, dtype=dtype)
+        return linear.quantized_linear(weight, bias, precision)
+
+    def pack_rounded(self, weight: Tensor) -> PackedLinear:
+        return linear.rounded_linear(weight)
+
+    def wants_to_fuse(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float32
+
+    def can_fuse(self, dtype: torch.dtype) -> bool:
+        return self.wants_to_fuse(dtype) and linear.compiled_kernels_work()
+
+    def pack_experts(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        precision: Precision,
+        *,
+        experts_per_token: int,
+        has_input_per_expert: bool,
+    ) -> nn.Module:
+        pack = partial(self.pack_linear, dtype=torch.float32, precision=precision)
+        vectors_per_token = experts_per_token if has_input_per_expert else 1
+        return ExpertProjection(weight, bias, pack, experts_per_token, vectors_per_token)
+
+    def narrowest_dtype(self, weight: Tensor) -> torch.dtype:
+        from eagle.backends.cpu.kernels.matmul import narrowest
+
+        return narrowest(weight)
+
+    def new_tracer(self, model: nn.Module, layers: AttentionLayers) -> Tracer:
+        from eagle.backends.cpu.fusing import CpuTracer
+
+        return CpuTracer(model, layers)
+
+    def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
+        paths = []
+        if decoder.fused is not None:
+            # The self-check takes the program away for its reference, and this path puts it back.
+            paths.append(FastPath("fused", "fused layers", partial(_use_program, decoder.fused)))
+        return paths + super().fast_paths(decoder)
+
+
+def _use_program(program: Any, decoder: TunableDecoder) -> None:
+    decoder.fused = program

@@ -1,0 +1,36 @@
+"""The CPU's `Tracer`, which compiles a forward pass into one program. Importing it needs numba."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from eagle.backends.cpu.kernels import recurrent as recurrent_kernels
+from eagle.backends.cpu.kernels.program import Program
+from eagle.backends.cpu.tracing import forward
+from eagle.nn.cache import CachedAttention
+from eagle.nn.recurrent import Recurrent, ScanShape
+
+
+class CpuProgram(NamedTuple):
+    """The `CompiledProgram` of a CPU."""
+
+    program: Program
+
+    def run(self, inputs: Tensor) -> Tensor:
+        return self.program.run(inputs)
+
+    def run_over(self, inputs: Tensor, attention: CachedAttention) -> Tensor:
+        return forward.run_over(self.program, inputs, attention)
+
+
+class CpuTracer(forward.TracedForward):
+    """Records one token's forward pass, and compiles it with the CPU's kernels."""
+
+    def compile(
+        self, key: Hashable, source: Tensor, results: Callable[[], list[Tensor]]
+    ) -> CpuProgram:
+        return CpuProgram(self.program(key, source, results))
+
+    def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
+        recurrent_kernels.advance(list(recurrent), moves, shape.key_heads, shape.value_dim)

@@ -1,0 +1,124 @@
+"""CPU matrix products that are fast for a few tokens.
+
+With torch's default CPU kernels, a second token nearly doubles the time of a product, so
+speculation gains nothing. With packed weights, a few tokens cost little more than one.
+
+"panels" is this package's own kernel, and needs numba. "fbgemm" and "onednn" are torch's, and are
+used where numba does not work. All three compute in float32.
+"""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eagle.backends.reference.backend import plain_linear
+from eagle.nn.linear import PackedLinear, Product
+from eagle.options import Precision
+
+CPU_KERNELS = ("panels", "fbgemm", "onednn")  # The fastest comes first.
+_MAX_INT8 = 127
+_ONEDNN_TOKENS = 4  # oneDNN chooses its layout of the weights for this many tokens.
+
+
+def frozen_linear(
+    weight: Tensor,
+    bias: Tensor | None,
+    kernels: Sequence[str] = CPU_KERNELS,
+    dtype: torch.dtype | None = None,
+) -> PackedLinear:
+    """Pack a layer for the first of `kernels` that works here and keeps the weights exact.
+
+    If none does, torch's plain product is used. The layer computes in `dtype`, which by default is
+    the type of `weight`.
+    """
+    if dtype is None:
+        dtype = weight.dtype
+    weight = weight.detach()
+    kernel = next((kernel for kernel in kernels if _suits(kernel, weight, dtype)), None)
+    if kernel is None:
+        return plain_linear(weight, bias, dtype)
+
+    if kernel != "panels":  # Only our own kernel reads weights that are narrower than `dtype`.
+        weight = weight.to(dtype)
+    if bias is not None:
+        bias = bias.detach().to(dtype)
+    return PackedLinear(kernel, _KERNELS[kernel](weight, bias))
+
+
+def quantized_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> PackedLinear:
+    """Pack a layer with its weights rounded to `precision`, which is "int8" or "int4"."""
+    from eagle.backends.cpu.kernels.quantized import QuantizedPanels
+
+    bits = int(precision.removeprefix("int"))
+    return PackedLinear(precision, QuantizedPanels(weight, bias, bits))
+
+
+def rounded_linear(weight: Tensor) -> PackedLinear:
+    """Pack a layer with each row rounded to eight bits, under one scale for the row.
+
+    The weights stay exact if the "panels" kernel cannot take them.
+    """
+    if not _suits("panels", weight, weight.dtype):
+        return frozen_linear(weight, None)
+
+    # The lower limit keeps a row of zeros from being divided by zero.
+    scales = weight.abs().amax(1).clamp_(min=1e-30) / _MAX_INT8
+    integers = (weight / scales[:, None]).round_().to(torch.int8)
+    product = _panels(integers, None)
+    return PackedLinear("panels", lambda inputs: product(inputs).mul_(scales))
+
+
+def compiled_kernels_work() -> bool:
+    """Return whether numba can compile and run this package's kernels on this machine."""
+    return _works("panels")
+
+
+def _panels(weight: Tensor, bias: Tensor | None) -> Product:
+    from eagle.backends.cpu.kernels.matmul import Panels
+
+    return Panels(weight, bias)
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
+    """Store float16 and compute in float32, which halves the memory traffic. This needs x86."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns that its quantized namespace is deprecated.
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda inputs: multiply(inputs, packed)
+
+
+def _onednn(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ONEDNN_TOKENS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    # The last three arguments say that no activation follows the product.
+    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
+
+
+_KERNELS = {"panels": _panels, "fbgemm": _fbgemm, "onednn": _onednn}
+
+
+def _suits(kernel: str, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether a kernel can multiply by `weight` in `dtype`, without rounding the weight."""
+    if not weight.is_cpu or dtype != torch.float32 or not _works(kernel):
+        return False
+    if kernel == "fbgemm":
+        return torch.equal(weight.half().float(), weight.float())
+    return True
+
+
+@cache
+def _works(kernel: str) -> bool:
+    """Try a kernel on a small product. numba may fail, and some builds of torch lack the others."""
+    weight = torch.arange(128.0).view(16, 8) / 64 - 1  # float16 holds these numbers exactly.
+    bias = weight[:, 0].clone()
+    inputs = weight[None, :3] / 3
+    try:
+        result = _KERNELS[kernel](weight, bias)(inputs)
+    except (AttributeError, ImportError, RuntimeError):
+        return False
+    return torch.allclose(result, F.linear(inputs, weight, bias), atol=1e-5)

@@ -1,0 +1,111 @@
+"""The back end that runs a model on a GPU's own kernels."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from eagle.backends.cuda.capture import CudaCapture
+from eagle.backends.cuda.flash import MAX_HEAD_DIM, FlashAttention
+from eagle.backends.graph_capture import Capture
+from eagle.backends.interface import FastPath, TreeTrial, TunableDecoder
+from eagle.backends.reference.backend import ReferenceBackend
+from eagle.core.step_downs import StepDowns
+from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
+from eagle.errors import first_line
+from eagle.nn.ranges import RangeAttention
+
+
+@dataclass(frozen=True)
+class CudaBackend(ReferenceBackend):
+    """Runs a model with those of a GPU's fast paths that its fields allow.
+
+    The two attention kernels share the work. Triton's serves plain steps and trees, and flash-attn
+    serves the passes over many tokens, such as a prefill.
+    """
+
+    graphs: bool = False
+    """Whether to replay the steps of a round from CUDA graphs."""
+    flash: bool = False
+    """Whether to attend with flash-attn."""
+    triton: bool = False
+    """Whether to use Triton's kernels for elementwise operations and for growing trees."""
+    triton_attention: bool = False
+    """Whether to attend with Triton's kernel for trees."""
+    flex: bool = False
+    """Whether to train with flex attention."""
+
+    is_plain = False
+
+    def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
+        """Return the allowed paths, except those that the model has no use for."""
+        head_dims = [layer.head_dim for layer in decoder.attention_layers.shapes]
+        paths = []
+        if self.flash and any(head_dim <= MAX_HEAD_DIM for head_dim in head_dims):
+            paths.append(FastPath("flash", "flash-attn", _use_flash))
+        if self.triton and decoder.has_elementwise_ops:
+            paths.append(FastPath("triton", "the Triton kernels", _use_triton_ops))
+        if self.triton_attention and head_dims:
+            paths.append(
+                FastPath("triton attention", "Triton's tree attention", _use_triton_attention)
+            )
+        return paths + super().fast_paths(decoder)
+
+    def promised_paths(self, *, has_elementwise_ops: bool) -> set[str]:
+        if not self.triton_attention:
+            return set()
+        paths = {"triton attention", "triton trees"}
+        if has_elementwise_ops and not self.torch_compile:
+            paths.add("triton")
+        return paths
+
+    def checked_tree_ops(self, trial: TreeTrial) -> tuple[TreeOps, StepDowns]:
+        if not self.triton:
+            return super().checked_tree_ops(trial)
+        return _checked_triton_tree_ops(trial, self.hardware.device)
+
+    def new_graph_capture(self) -> Capture | None:
+        return CudaCapture(self.hardware.device) if self.graphs else None
+
+    def new_training_attention(self) -> RangeAttention:
+        if not self.flex:
+            return super().new_training_attention()
+        from eagle.backends.cuda.flex import FlexAttention
+
+        return FlexAttention(self.hardware.tiled_attention)
+
+
+def _use_flash(decoder: TunableDecoder) -> None:
+    decoder.attention = FlashAttention
+
+
+def _use_triton_ops(decoder: TunableDecoder) -> None:
+    from eagle.backends.cuda.triton_ops import TRITON_OPS
+
+    decoder.use_ops(TRITON_OPS)
+
+
+def _use_triton_attention(decoder: TunableDecoder) -> None:
+    from eagle.backends.cuda.triton_ops import TritonAndFlashAttention, TritonAttention
+
+    flash_passed = "flash" in decoder.fast_paths
+    decoder.attention = TritonAndFlashAttention if flash_passed else TritonAttention
+
+
+@cache
+def _checked_triton_tree_ops(trial: TreeTrial, device: torch.device) -> tuple[TreeOps, StepDowns]:
+    """Check Triton's tree operations once for each device, however many drafters use them."""
+    step_downs = StepDowns("the drafter")
+    try:
+        from eagle.backends.cuda.triton_trees import TRITON_TREE_OPS
+
+        tensors = trial(TRITON_TREE_OPS, device)
+        expected = trial(PLAIN_TREE_OPS, device)
+        if all(map(torch.equal, tensors, expected)):
+            return TRITON_TREE_OPS, step_downs
+        fault = "they grow another tree"
+    except Exception as error:  # A compiler may raise any error.
+        fault = first_line(error)
+
+    step_downs.add("the Triton kernels of a tree", fault)
+    return PLAIN_TREE_OPS, step_downs

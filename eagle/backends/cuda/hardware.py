@@ -1,0 +1,98 @@
+"""An NVIDIA GPU as a device."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from eagle.backends.hardware import Clock, Hardware, Timer
+from eagle.nn.ranges import TiledAttention
+
+
+class CudaTimer(Timer):
+    """Times a GPU's work with CUDA events, because the GPU runs behind the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def is_reached(self, mark: Any) -> bool:
+        return mark.query()
+
+    def wait_for(self, mark: Any) -> None:
+        mark.synchronize()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        milliseconds = start.elapsed_time(end)
+        return milliseconds / 1000
+
+
+class CudaHardware(Hardware):
+    """A GPU, which has its own memory and works through a queue that the host fills."""
+
+    label = "GPU"
+    is_asynchronous = True
+    has_own_memory = True
+    # A store also holds its old tensors while it grows, and a forward pass needs memory too.
+    cache_share = 1 / 3
+    # Triton's attention takes larger tiles for a tree of this size. They need more memory, which
+    # some GPUs lack, so the check must try them.
+    self_check_nodes = 64
+    tiled_attention = TiledAttention(tile_size=512, repeats_kv_heads=True)
+
+    @property
+    def gpu_name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    @property
+    def machine_name(self) -> str:
+        return self.gpu_name
+
+    @property
+    def rng_devices(self) -> list[torch.device]:
+        return [self.device]
+
+    def make_current(self) -> None:
+        torch.cuda.set_device(0 if self.device.index is None else self.device.index)
+
+    def device_count(self) -> int:
+        return torch.cuda.device_count()
+
+    def has_native_bfloat16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def available_memory(self) -> int:
+        """Return the GPU's free memory, together with what torch has reserved but does not use."""
+        free, _ = torch.cuda.mem_get_info(self.device)
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return free + unused
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated(self.device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def fence(self) -> Callable[[], None]:
+        return torch.cuda.current_stream(self.device).record_event().synchronize
+
+    def new_timer(self, clock: Clock = time.perf_counter) -> Timer:
+        return CudaTimer(self.device)
+
+    def profile(self, work: Callable[[], object]) -> list[tuple[float, int, str]]:
+        from torch._C._autograd import DeviceType
+        from torch.profiler import ProfilerActivity, profile
+
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            work()
+            self.synchronize()
+        return [
+            (event.self_device_time_total, event.count, event.key)
+            for event in profiler.key_averages()
+            if event.device_type == DeviceType.CUDA
+        ]

@@ -1,0 +1,35 @@
+"""What the engine needs in order to replay a function as a graph of kernels."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+GraphReplay = Callable[[], object]  # Calling it launches all of a graph's kernels again.
+# A `Capture` records the kernels that a function launches, and returns their replay.
+Capture = Callable[[Callable[[], object]], GraphReplay]
+
+_PATCH_LOCK = threading.RLock()  # Only one thread at a time may replace torch's function.
+
+
+@contextmanager
+def as_if_capturing() -> Iterator[None]:
+    """Tell this thread's code that a graph is being captured, so that it runs what a graph will.
+
+    Libraries call `torch.cuda.is_current_stream_capturing` to learn whether they may read from the
+    device. Under a capture, transformers runs a layer's experts as one batched product. Otherwise
+    it may use `grouped_mm`, which on most GPUs waits for the device, and which rounds differently.
+    """
+    thread = threading.get_ident()
+    with _PATCH_LOCK:
+        is_really_capturing = torch.cuda.is_current_stream_capturing
+
+        def is_capturing() -> bool:
+            return threading.get_ident() == thread or is_really_capturing()
+
+        torch.cuda.is_current_stream_capturing = is_capturing
+        try:
+            yield
+        finally:
+            torch.cuda.is_current_stream_capturing = is_really_capturing

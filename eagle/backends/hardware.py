@@ -1,0 +1,143 @@
+"""What the rest of the package may ask about a device."""
+
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from eagle.errors import EagleError
+from eagle.nn.ranges import TiledAttention
+
+Clock = Callable[[], float]  # A clock returns the host's time in seconds.
+
+
+class Timer:
+    """Marks points in a device's work, and measures the time between two marks.
+
+    This class serves a device that has finished each operation when its call returns, so a mark is
+    a reading of the host's clock.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def mark(self) -> Any:
+        """Mark the end of the work that has been launched so far, without waiting for it."""
+        return self._clock()
+
+    def is_reached(self, mark: Any) -> bool:
+        """Return whether the device has finished the work before `mark`."""
+        return True
+
+    def wait_for(self, mark: Any) -> None:
+        """Wait until the device has finished the work before `mark`."""
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """Return the seconds between two marks that the device has reached."""
+        return end - start
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One device, with the facts and the operations that differ between kinds of device.
+
+    This base class describes a device that nothing is tuned for, such as torch's `meta`.
+    """
+
+    device: torch.device
+
+    label: ClassVar[str] = "device"
+    """What messages call this kind of device."""
+    is_asynchronous: ClassVar[bool] = False
+    """Whether calls only queue work, so that reading a result makes the host wait."""
+    shares_host_cores: ClassVar[bool] = False
+    """Whether it computes on the host's cores, so that other processes slow it down."""
+    has_own_memory: ClassVar[bool] = False
+    """Whether its tensors lie apart from the host's memory."""
+    prefers_small_blocks: ClassVar[bool] = False
+    """Whether large work runs faster in pieces that are small enough for a processor's cache."""
+    backs_memory_lazily: ClassVar[bool] = False
+    """Whether reserved memory costs nothing until it is first written."""
+    cache_share: ClassVar[float] = 1 / 4
+    """The share of `available_memory` that the cache's pool takes by default."""
+    self_check_nodes: ClassVar[int] = 5
+    """The size of the tree on which a fast path is compared with the plain definitions."""
+    tiled_attention: ClassVar[TiledAttention] = TiledAttention(tile_size=512)
+    """The plain attention for training, sized for this device."""
+
+    @property
+    def kind(self) -> str:
+        """The device's type as an answer file records it, such as "cpu" or "cuda"."""
+        return self.device.type
+
+    @property
+    def gpu_name(self) -> str | None:
+        """The GPU's model as an answer file records it, or None if the device is not a GPU."""
+        return None
+
+    @property
+    def machine_name(self) -> str:
+        """A name under which timings of this device may be kept for later runs."""
+        return platform.node()
+
+    @property
+    def rng_devices(self) -> list[torch.device]:
+        """The `devices` with which `torch.random.fork_rng` also forks this device's generator."""
+        return []
+
+    def make_current(self) -> None:
+        """Make this the calling thread's current device. Each thread has its own."""
+
+    def device_count(self) -> int:
+        """Return how many devices of this kind the machine has."""
+        return 1
+
+    def default_dtype(self, read_stored_dtype: Callable[[], torch.dtype]) -> torch.dtype:
+        """Return the type that `--dtype auto` means, which may be the type of the checkpoint."""
+        return read_stored_dtype()
+
+    def has_native_bfloat16(self) -> bool:
+        """Return whether the device has instructions for bfloat16, and need not emulate it."""
+        return False
+
+    def available_memory(self) -> int:
+        """Return the bytes that this process can still hope to use on the device."""
+        raise EagleError(f"the memory of {self.device} is unknown; give --cache-tokens")
+
+    def peak_memory(self) -> int | None:
+        """Return the most bytes that tensors have held at once, or None if nothing counts that."""
+        return None
+
+    def synchronize(self) -> None:
+        """Wait until the device has finished all the work that has been launched."""
+
+    def fence(self) -> Callable[[], None]:
+        """Return a function that waits for the work launched so far, but not for later work."""
+        return _do_nothing
+
+    def new_timer(self, clock: Clock = time.perf_counter) -> Timer:
+        """Return a timer for this device's work. An asynchronous device has a clock of its own."""
+        return Timer(clock)
+
+    def profile(self, work: Callable[[], object]) -> list[tuple[float, int, str]]:
+        """Run `work`, and list the microseconds, the launches and the name of each kernel.
+
+        A device that launches no kernels lists torch's operators.
+        """
+        from torch._C._autograd import DeviceType
+        from torch.profiler import ProfilerActivity, profile
+
+        with profile(activities=[ProfilerActivity.CPU]) as profiler:
+            work()
+        return [
+            (event.self_cpu_time_total, event.count, event.key)
+            for event in profiler.key_averages()
+            if event.device_type == DeviceType.CPU
+        ]
+
+
+def _do_nothing() -> None:
+    pass

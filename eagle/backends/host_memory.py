@@ -1,0 +1,10 @@
+"""Give memory that this process has freed back to the operating system."""
+
+import ctypes
+import platform
+
+
+def release_freed_memory() -> None:
+    """Make glibc return freed memory. After loading, it would keep a sixth of the weights' size."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

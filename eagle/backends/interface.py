@@ -1,0 +1,191 @@
+"""The interface of a back end, and of the objects that pass through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from eagle.backends.graph_capture import Capture
+from eagle.backends.hardware import Hardware
+from eagle.core.step_downs import StepDowns
+from eagle.core.target import Decoder
+from eagle.core.tree_ops import TreeOps
+from eagle.errors import Unsupported
+from eagle.nn.cache import Attention, AttentionLayers, CachedAttention
+from eagle.nn.elementwise import ElementwiseOps
+from eagle.nn.linear import PackedLinear
+from eagle.nn.ranges import RangeAttention
+from eagle.nn.recurrent import Mix, Recurrent, ScanShape
+from eagle.options import Precision
+
+# A `TreeTrial` grows a sample tree on a device with some `TreeOps`, and returns the tree's tensors.
+TreeTrial = Callable[[TreeOps, torch.device], list[Tensor]]
+
+
+class TunableDecoder(Decoder, Protocol):
+    """A decoder whose kernels a back end can replace."""
+
+    attention: Attention
+    """The attention of the caches that the decoder makes from now on."""
+    fused: Any
+    """The compiled program that runs a whole forward pass, or None."""
+    fast_paths: list[str]
+    """The names of the fast paths that are switched on."""
+    step_downs: StepDowns
+
+    @property
+    def ops(self) -> ElementwiseOps:
+        """The operations between the layers' matrix products."""
+
+    @property
+    def attention_layers(self) -> AttentionLayers:
+        """The shapes of the decoder's attention layers."""
+
+    @property
+    def has_elementwise_ops(self) -> bool:
+        """Whether the layers use `ops`. Those of a transformers model have their own code."""
+
+    @property
+    def may_have_experts(self) -> bool:
+        """Whether some layer may route each token to a few experts."""
+
+    def use_ops(self, ops: ElementwiseOps) -> None:
+        """Make the layers use `ops`."""
+
+
+class FastPath(NamedTuple):
+    """A faster way to run some part of a decoder, which must pass a self-check."""
+
+    name: str  # An answer file records the path under this name.
+    description: str  # A warning calls the path this.
+    switch_on: Callable[[TunableDecoder], None]
+    replaces: str | None = None  # This earlier path is no longer used once this path is on.
+
+
+class CompiledProgram(Protocol):
+    """A part of a traced forward pass that runs as one call, for any number of tokens."""
+
+    def run(self, inputs: Tensor) -> Tensor:
+        """Run a program that has no token mixers on `inputs` [..., width]."""
+
+    def run_over(self, inputs: Tensor, attention: CachedAttention) -> Tensor:
+        """Run on `inputs` [rows, tokens, width], over the cache and the mask of `attention`."""
+
+
+class Tracer(Mix, Protocol):
+    """Records a model's forward pass on one token, so that the pass can be compiled.
+
+    The model must call the tracer as its `Mix` during that pass.
+    """
+
+    def recording(self, source: Tensor) -> AbstractContextManager[None]:
+        """Record everything that is computed from the one token's input, `source`."""
+
+    def as_ids(self, tensor: Tensor) -> Tensor:
+        """Turn a program's float32 input [..., 1] into token ids [...]."""
+
+    def compile(
+        self, key: Hashable, source: Tensor, results: Callable[[], list[Tensor]]
+    ) -> CompiledProgram:
+        """Return the program that maps `source` to the recorded `results`, side by side.
+
+        The program is compiled at the first call with this `key`, and then kept.
+        """
+
+    def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
+        """Do what `Recurrent.advance` does, with the same arithmetic as the compiled programs."""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """A way to run models on one device. `ReferenceBackend` gives each method its plain meaning."""
+
+    hardware: Hardware
+
+    is_plain: ClassVar[bool]
+    """Whether it uses only the plain definitions, as `--kernels plain` asks."""
+
+    # Packing weights
+
+    @abstractmethod
+    def pack_linear(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: Precision
+    ) -> PackedLinear:
+        """Return a frozen layer for `weight` [outputs, inputs] that computes in `dtype`.
+
+        The weights keep their exact values, unless `precision` is "int8" or "int4".
+        """
+
+    @abstractmethod
+    def pack_rounded(self, weight: Tensor) -> PackedLinear:
+        """Return a frozen layer that may round its weights for speed. Only drafters may use it."""
+
+    # Fusing a forward pass into one compiled program
+
+    def wants_to_fuse(self, dtype: torch.dtype) -> bool:
+        """Return whether this back end has compiled programs for models in `dtype`."""
+        return False
+
+    def can_fuse(self, dtype: torch.dtype) -> bool:
+        """Return whether it has such programs, and they work on this machine.
+
+        Quantizing, and the three methods below, may be used only if this is true.
+        """
+        return False
+
+    def pack_experts(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        precision: Precision,
+        *,
+        experts_per_token: int,
+        has_input_per_expert: bool,
+    ) -> nn.Module:
+        """Return one projection of a layer of experts, from `weight` [experts, outputs, inputs].
+
+        The module takes inputs [tokens, 1 or experts_per_token, inputs] and the chosen experts
+        [tokens, experts_per_token], and returns [tokens, experts_per_token, outputs]. Its scalar
+        `distinct` holds the number of experts that its last call read.
+        """
+        raise Unsupported("this back end does not pack experts")
+
+    def narrowest_dtype(self, weight: Tensor) -> torch.dtype:
+        """Return the narrowest type that holds `weight` exactly, and that the kernels can read."""
+        return weight.dtype
+
+    def new_tracer(self, model: nn.Module, layers: AttentionLayers) -> Tracer:
+        """Return a tracer for a model whose linear layers are all packed."""
+        raise Unsupported("this back end does not compile forward passes")
+
+    # Fast paths
+
+    @abstractmethod
+    def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
+        """Return the fast paths to try on a decoder, in order. Each builds on those before it."""
+
+    @abstractmethod
+    def promised_paths(self, *, has_elementwise_ops: bool) -> set[str]:
+        """Return the names of the GPU kernels that must pass their self-checks on a sound machine.
+
+        "triton trees" stands for the operations of `checked_tree_ops`.
+        """
+
+    @abstractmethod
+    def checked_tree_ops(self, trial: TreeTrial) -> tuple[TreeOps, StepDowns]:
+        """Return the fastest tree operations that pass `trial`, and any step down on the way.
+
+        Operations pass if `trial` returns the same tensors with them as with the plain ones.
+        """
+
+    @abstractmethod
+    def new_graph_capture(self) -> Capture | None:
+        """Return a way to capture functions as graphs, or None if this back end uses no graphs."""
+
+    @abstractmethod
+    def new_training_attention(self) -> RangeAttention:
+        """Return the attention for one training run. It may compile itself at its first use."""

@@ -1,0 +1,116 @@
+"""Compare two ways of computing a model's logits, so that a fault shows and rounding does not.
+
+A token's error is the norm of the difference between its two vectors of logits, divided by the
+spread of the reference's logits around their mean.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+# An error below this never counts as a fault. Rounding in float32 is a hundred times smaller.
+MIN_TOLERANCE = 3e-4
+_TOLERATED_EPSILONS = 16  # A less precise type may be off by this many of its epsilons.
+
+
+def fault_of(
+    logits: Tensor, reference: Tensor, dtype: torch.dtype, *, is_quantized: bool = False
+) -> str | None:
+    """Say how far `logits` [n, vocab] are from `reference`, or return None if that is rounding.
+
+    A quantized model rounds its activations, which magnifies every small difference and may send a
+    token to another expert. So only its median token is judged, and by bfloat16's tolerance.
+    """
+    errors = _errors_by_token(logits, reference)
+    error = float(errors.median() if is_quantized else errors.max())
+    if error <= _tolerance(torch.bfloat16 if is_quantized else dtype):
+        return None
+    return f"its logits are {error:.1%} away from the reference's"
+
+
+def logit_error(logits: Tensor, reference: Tensor) -> float:
+    """Return the largest error among the tokens of `logits` [n, vocab]."""
+    return float(_errors_by_token(logits, reference).max())
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return max(MIN_TOLERANCE, _TOLERATED_EPSILONS * torch.finfo(dtype).eps)
+
+
+def _errors_by_token(logits: Tensor, reference: Tensor) -> Tensor:
+    """Return each token's error [n]. A token whose error is NaN gets an infinite one."""
+    logits = logits.float()
+    reference = reference.float()
+    spread = (reference - reference.mean(1, keepdim=True)).norm(dim=1)
+    return ((logits - reference).norm(dim=1) / spread).nan_to_num(torch.inf)
+
+
+def with_fixed_experts() -> AbstractContextManager[object]:
+    """Return a context within which every router sends every token to its first experts.
+
+    A token whose experts nearly tie goes to another expert after any change of rounding, and its
+    logits then differ as much as a wrong mask would make them. In half precision that happens to
+    some token in almost every deep model. With the choice fixed, the logits are a smooth function
+    of the inputs again, so a check can hold every token to the bound of rounding.
+    """
+    return _FirstEntriesAsTopK()
+
+
+class _FirstEntriesAsTopK(TorchFunctionMode):
+    """Makes `topk` of a floating-point tensor return its first k entries.
+
+    Routers choose their experts with `topk`. This package's own layers apply `topk` only to
+    integers, so they are not affected.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if func in (torch.topk, Tensor.topk) and args and args[0].is_floating_point():
+            return _first_entries(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _first_entries(scores: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any:
+    """Return the first `k` entries along `dim` and their indices, in the form that `topk` does."""
+    values = scores.narrow(dim, 0, k).clone()
+    indices = torch.ones_like(values, dtype=torch.long).cumsum(dim) - 1
+    return torch.return_types.topk((values, indices))
+
+
+def with_float32_arithmetic() -> AbstractContextManager[object]:
+    """Return a context within which a model in half precision computes in float32.
+
+    Each weight is widened only for the operation that reads it, so the model is never held twice.
+    The model's cache must be made within the context too.
+    """
+    return _Widening()
+
+
+class _Widening(TorchDispatchMode):
+    """Widens the half-precision arguments of every operator that reads numbers."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        # A view reads no numbers. ATen counts `to` as a view, although it may convert them.
+        if not func.is_view or func.overloadpacket is torch.ops.aten.to:
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _widened(argument: Any) -> Any:
+    if isinstance(argument, Tensor) and argument.dtype in HALF_TYPES:
+        return argument.float()
+    if isinstance(argument, torch.dtype) and argument in HALF_TYPES:
+        return torch.float32
+    return argument

@@ -1,0 +1,126 @@
+"""Turn on a decoder's fast paths, each only if it gives the plain definitions' logits.
+
+The paths are tried in turn on a small input, each on top of those that passed before it. A path
+that differs or raises an error is switched off again, and that step down is announced.
+`decoder.fast_paths` then names exactly the paths in use, which is what an answer file records.
+"""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from eagle.backends.interface import Backend, FastPath, TunableDecoder
+from eagle.backends.logit_errors import fault_of, with_fixed_experts
+from eagle.core.target import ForwardBatch
+from eagle.core.tree import Tree
+from eagle.errors import first_line, require
+
+_PROMPT_LENGTHS = (7, 2)  # The trial has a row for each of these.
+# The parent of each node of the trial's tree. A larger tree gets more children of the root.
+_PARENTS = [0, 0, 0, 1, 2]
+_TREE_LEVELS = 2
+_TOKEN_STRIDE = 7919  # This prime spreads the trial's tokens over the vocabulary.
+
+
+def speed_up(
+    decoder: TunableDecoder, backend: Backend, dtype: torch.dtype, *, is_quantized: bool = False
+) -> None:
+    """Try each of the back end's fast paths on a decoder in `dtype`, and keep those that pass."""
+    paths = backend.fast_paths(decoder)
+    if not paths:
+        return
+    is_fused = decoder.fused is not None
+    decoder.fused = None  # The reference logits must come from the plain layers.
+    check = _SelfCheck(decoder, backend, dtype, is_fused=is_fused, is_quantized=is_quantized)
+
+    for path in paths:
+        fault = _try_path(decoder, path, check)
+        if fault is None:
+            still_used = [name for name in decoder.fast_paths if name != path.replaces]
+            decoder.fast_paths = [*still_used, path.name]
+            continue
+        # Only the fused layers give a quantized model's token the same logits in every tree.
+        is_required = is_quantized and path.name == "fused"
+        require(not is_required, f"--quantize needs fused layers, but {fault}")
+        decoder.step_downs.add(path.description, fault)
+
+
+def _try_path(decoder: TunableDecoder, path: FastPath, check: "_SelfCheck") -> str | None:
+    """Switch a path on. If it fails the check, switch it off again, and return its fault."""
+    previous_program = decoder.fused
+    previous_attention = decoder.attention
+    previous_ops = decoder.ops
+    try:
+        path.switch_on(decoder)
+        fault = check.fault()
+    except Exception as error:  # Compilers and other projects' kernels fail in many ways.
+        fault = first_line(error)
+
+    if fault is not None:
+        decoder.fused = previous_program
+        decoder.attention = previous_attention
+        decoder.use_ops(previous_ops)
+    return fault
+
+
+class _SelfCheck:
+    """Keeps a decoder's logits from before any fast path, and compares later logits with them.
+
+    A path that only rounds differently may send a token to another expert, which would look like a
+    fault. So the choices of a model's routers are held fixed. That is impossible in a fused
+    program, whose routing is compiled in. Such a program gets a second trial on other tokens
+    instead, which is enough because near ties are rare in its float32.
+    """
+
+    def __init__(
+        self,
+        decoder: TunableDecoder,
+        backend: Backend,
+        dtype: torch.dtype,
+        *,
+        is_fused: bool,
+        is_quantized: bool,
+    ) -> None:
+        self._decoder = decoder
+        self._dtype = dtype
+        self._is_quantized = is_quantized
+        self._tree_nodes = backend.hardware.self_check_nodes
+        self._fixes_experts = decoder.may_have_experts and not is_fused
+        trials = 2 if decoder.may_have_experts and is_fused else 1
+        self._references = [self._logits(trial) for trial in range(trials)]
+
+    def fault(self) -> str | None:
+        """Return None if the decoder passes any trial, and otherwise the last trial's fault."""
+        for trial, reference in enumerate(self._references):
+            logits = self._logits(trial)
+            fault = fault_of(logits, reference, self._dtype, is_quantized=self._is_quantized)
+            if fault is None:
+                break
+        return fault
+
+    def _logits(self, trial: int) -> Tensor:
+        with with_fixed_experts() if self._fixes_experts else nullcontext():
+            return _trial_logits(self._decoder, self._tree_nodes, trial)
+
+
+@torch.inference_mode()
+def _trial_logits(decoder: TunableDecoder, nodes: int, trial: int) -> Tensor:
+    """Prefill two prompts of different lengths, and verify a tree of `nodes` nodes after each.
+
+    Return all the logits as [n, vocab]. Each `trial` has other tokens.
+    """
+    rows = len(_PROMPT_LENGTHS)
+    longest = max(_PROMPT_LENGTHS)
+    counter = torch.arange(rows * (longest + nodes), device=decoder.device).view(rows, -1)
+    tokens = (counter * _TOKEN_STRIDE + trial) % decoder.vocab_size
+    prompts, drafts = tokens.split([longest, nodes], 1)
+
+    cache = decoder.new_cache(rows)
+    prefill = decoder.forward(ForwardBatch(tokens=prompts, cache=cache, counts=_PROMPT_LENGTHS))
+
+    parents = _PARENTS + [0] * (nodes - len(_PARENTS))
+    is_valid = torch.ones_like(drafts, dtype=torch.bool)
+    tree = Tree.build(drafts, tokens.new_tensor([parents] * rows), is_valid, levels=_TREE_LEVELS)
+    verified = decoder.forward(ForwardBatch(tokens=drafts, cache=cache, mask=tree.mask()))
+    return torch.cat([prefill.logits, verified.logits], 1).flatten(0, 1)

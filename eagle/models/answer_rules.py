@@ -1,0 +1,71 @@
+"""The rules that a target's files set for its answers: where they end, and which logits change."""
+
+from functools import cached_property
+
+from eagle.core.records import Generation, Request
+from eagle.engine.stops import Stops
+from eagle.logits.grammar import Grammars
+from eagle.logits.processors import Processors
+from eagle.models.answer_reading import detokenized
+from eagle.models.generation_config import OF_THE_FORMAT, read_processors
+from eagle.models.target import Target
+from eagle.text.answer_text import AnswerText
+
+
+class AnswerRules:
+    """Makes the `Stops` and the `Processors` of one target. Its tokenizer loads at first use."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def stops(self, cache_tokens: int | None) -> Stops:
+        """Return the rules that end an answer. `cache_tokens` is the value of `--cache-tokens`."""
+        target = self._target
+        text_of = self._text_of if target.has_tokenizer else None
+        return Stops(
+            target.context_length, target.eos_token_ids, text_of, cache_tokens, self._turn_ends_of
+        )
+
+    def processors(self, generation_config: str) -> Processors:
+        """Return the logits processors. `generation_config` is the value of that flag."""
+        target = self._target
+        settings = dict(target.generation_config)
+
+        # Some settings of an encoder-decoder model are part of its format, such as a forced first
+        # token. They apply even under `--generation-config none`.
+        format_settings = {}
+        if target.needs_inputs:
+            for key in OF_THE_FORMAT:
+                format_settings[key] = settings.pop(key, None)
+        if generation_config != "auto":
+            settings = {}
+
+        return Processors(
+            own=read_processors(settings, target.vocab_size, target.name),
+            of_format=read_processors(format_settings, target.vocab_size, target.name),
+            eos_token_ids=target.eos_token_ids,
+            encode=self._encode if target.has_tokenizer else None,
+            grammars=self._grammars if target.has_tokenizer else None,
+        )
+
+    def _turn_ends_of(self, request: Request) -> frozenset[int]:
+        """Return the chat template's tokens that end this request's answer, besides EOS.
+
+        A raw text that is not written in the chat template ends only at EOS, as in transformers.
+        """
+        ends = self._target.turn_end_ids
+        if not ends or not request.continues or request.sampling.json_schema:
+            return ends
+        return ends if self._target.chat.ends_as_a_prompt(request.prompt) else frozenset()
+
+    def _text_of(self, answer: Generation) -> AnswerText:
+        return detokenized(self._target.chat, answer)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._target.chat.encode(text)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        target = self._target
+        ends = target.eos_token_ids | target.turn_end_ids
+        return Grammars(lambda: target.chat.tokenizer, ends, target.vocab_size)

@@ -1,0 +1,191 @@
+"""A transformers model as the `Network` of a tuned decoder.
+
+The model keeps no cache and makes no mask, because `mixers.py` replaces its attention and its
+recurrent functions. A back end that can fuse then turns its forward pass into one program.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eagle.backends.interface import Backend
+from eagle.core.tensors import take
+from eagle.errors import Unsupported, require
+from eagle.models.decoder import OutputLayer
+from eagle.models.hf.experts import ExpertTally
+from eagle.models.hf.mixers import Mixers
+from eagle.models.hf.model import HfModel
+from eagle.models.hf.survey import ATTENTION_LAYER_TYPES, require_layer_types
+from eagle.models.network import Network, NetworkOutput
+from eagle.nn.cache import AttentionLayers, CachedAttention
+from eagle.nn.layer import Attend
+from eagle.nn.state_cache import AdvanceStates, CachedMix
+
+_RECURRENT_LAYER_TYPES = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
+_FEED_FORWARD_LAYER_TYPES = ("mlp", "moe")
+_LAYER_TYPES = (*ATTENTION_LAYER_TYPES, *_RECURRENT_LAYER_TYPES, *_FEED_FORWARD_LAYER_TYPES)
+
+
+class HfNetwork(Network):
+    """Runs transformers' own modules, with the token mixers that each call supplies."""
+
+    may_have_experts = True
+    scores_in_its_pass = True  # Only the model's own code knows what it does to its logits.
+    returns_keys_and_values = True
+
+    def __init__(self, model: Any, max_positions: int) -> None:
+        """Survey the model. Raise `Unsupported` if some mixer of it cannot be replaced."""
+        devices = set(getattr(model, "hf_device_map", {}).values())
+        require(len(devices) < 2, "it is spread over several devices", Unsupported)
+        self.hf = HfModel(model, max_positions)
+        require_layer_types(self.hf.config, _LAYER_TYPES)
+
+        self.vocab_size = self.hf.vocab_size
+        self.hidden_size = self.hf.hidden_size
+        self.fused: _FusedPass | None = None
+        self._like = torch.empty(0, device=self.hf.device, dtype=model.dtype)
+        self._tally = ExpertTally(model, self.hf.device)
+        self._mixers = Mixers(model)
+
+        survey = self._mixers.survey(self.hf.device)
+        self.attention_layers = survey.attention_layers()
+        self.recurrent_layers = survey.recurrent_layers()
+        require(
+            self.attention_layers.shapes or self.recurrent_layers.numbers,
+            "it has its own attention",
+            Unsupported,
+        )
+
+    @property
+    def model(self) -> nn.Module:
+        return self.hf.model
+
+    @property
+    def like(self) -> Tensor:
+        return self._like
+
+    @property
+    def advance_states(self) -> AdvanceStates:
+        return super().advance_states if self.fused is None else self.fused.advance_states
+
+    def fuse(self, backend: Backend) -> None:
+        """Compile the forward pass, or raise `Unsupported`. The linear layers must be packed."""
+        self.fused = _FusedPass(self.hf, self._mixers, self.attention_layers, backend)
+
+    def run(
+        self,
+        tokens: Tensor,
+        attend: Attend,
+        taps: Sequence[int],
+        *,
+        scored: Tensor | None = None,
+        key_value_layers: Sequence[int] = (),
+    ) -> NetworkOutput:
+        if isinstance(attend, CachedAttention):
+            if self.fused is not None:
+                return self.fused.run(tokens, attend, taps, scored, key_value_layers)
+            attend = CachedMix(attend)
+
+        with self._mixers.using(attend) as current, self._tally.counting():
+            position_ids = self.hf.position_ids(attend.positions)
+            output = self.hf.run(tokens, taps, scored, position_ids=position_ids, use_cache=False)
+        if not key_value_layers:
+            return NetworkOutput(output.features, output.logits)
+        keys_and_values = _side_by_side(current.keys_and_values, key_value_layers)
+        return NetworkOutput(output.features, output.logits, keys_and_values)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.hf.embed(tokens)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.hf.logits(features)
+
+    def output_layer(self) -> OutputLayer:
+        return self.hf.output_layer()
+
+    def experts_read(self) -> Tensor | None:
+        return self._tally.mean()
+
+
+class _FusedPass:
+    """A model's forward pass as two compiled programs, recorded from one token's pass.
+
+    The first program maps tokens to features, and the second maps the last hidden state to logits.
+    They are apart so that a prefill can score only its last tokens.
+    """
+
+    def __init__(
+        self, hf: HfModel, mixers: Mixers, layers: AttentionLayers, backend: Backend
+    ) -> None:
+        self._hidden_size = hf.hidden_size
+        self._layers = layers
+        self._tracer = backend.new_tracer(hf.model, layers)
+        self.advance_states = self._tracer.advance_states
+        self._source = torch.zeros(1, 1, 1)  # A program reads a token's id as one float32 number.
+
+        last_states = []
+
+        # The copy gives the last hidden state a tensor of its own, at which the record can be cut.
+        def keep_last_state(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+            last_states.append(arguments[0].clone())
+            return last_states[0]
+
+        with (
+            hf.output_module.register_forward_pre_hook(keep_last_state),
+            mixers.using(self._tracer) as recorded,
+            self._tracer.recording(self._source),
+        ):
+            result = hf.model(
+                position_ids=hf.position_ids(self._tracer.positions),
+                input_ids=self._tracer.as_ids(self._source),
+                use_cache=False,
+                output_hidden_states=True,
+            )
+        self._hidden_states = result.hidden_states
+        self._last_state = last_states[0]
+        self._keys_and_values = recorded.keys_and_values
+        self._scoring = self._tracer.compile("logits", self._last_state, lambda: [result.logits])
+
+    def run(
+        self,
+        tokens: Tensor,
+        attention: CachedAttention,
+        taps: Sequence[int],
+        scored: Tensor | None,
+        key_value_layers: Sequence[int],
+    ) -> NetworkOutput:
+        """Do what `Network.run` does. Each choice of outputs is compiled at its first use."""
+
+        def results() -> list[Tensor]:
+            tensors = []
+            if key_value_layers:
+                tensors.append(_side_by_side(self._keys_and_values, key_value_layers))
+            tensors += [self._hidden_states[tap] for tap in taps]
+            return [*tensors, self._last_state]
+
+        key = (tuple(key_value_layers), tuple(taps))
+        program = self._tracer.compile(key, self._source, results)
+        features = program.run_over(tokens[..., None].float(), attention)
+
+        keys_and_values = None
+        if key_value_layers:
+            shapes = [self._layers.shapes[layer] for layer in key_value_layers]
+            width = sum(2 * shape.kv_heads * shape.head_dim for shape in shapes)
+            keys_and_values, features = features.tensor_split([width], -1)
+
+        last_state = features[..., -self._hidden_size :]
+        if scored is not None:
+            last_state = take(last_state, scored)
+        return NetworkOutput(features, self._scoring.run(last_state), keys_and_values)
+
+
+def _side_by_side(
+    keys_and_values: Sequence[tuple[Tensor, Tensor]], layers: Sequence[int]
+) -> Tensor:
+    """Join the keys and then the values of each of `layers` into one tensor [rows, n, width]."""
+    tensors: list[Tensor] = []
+    for layer in layers:
+        tensors += keys_and_values[layer]
+    return torch.cat([tensor.transpose(1, 2).flatten(2) for tensor in tensors], -1)

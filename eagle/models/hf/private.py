@@ -1,0 +1,25 @@
+"""Read what transformers and its libraries do not promise to keep."""
+
+from typing import Any
+
+import transformers
+
+from eagle.errors import Unsupported
+
+
+def private(owner: object, name: str) -> Any:
+    """Return a private attribute of an object or a class, or raise `Unsupported` that names it."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        owner_name = owner.__name__ if isinstance(owner, type) else type(owner).__name__
+        raise Unsupported(
+            f"{owner_name}.{name} is missing under transformers {transformers.__version__}; "
+            "install the version of transformers that this package requires"
+        ) from None
+
+
+def private_list(owner: object, name: str) -> list[str]:
+    """Return one of a model's private collections of names, for which None means empty."""
+    names = private(owner, name)
+    return [] if names is None else list(names)

@@ -1,0 +1,124 @@
+"""Where a model's weights lie, in which type, and which back end runs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from eagle.backends.choice import choose_backend, default_backend
+from eagle.backends.devices import find_device, hardware_of
+from eagle.backends.hardware import Hardware
+from eagle.backends.interface import Backend
+from eagle.errors import require
+from eagle.nn.linear import PackedLinear
+from eagle.options import Precision, TargetOptions
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one model is loaded. A target and its drafters share a back end, but not a precision."""
+
+    device: torch.device
+    """The device of the weights. Under a `device_map`, it is the device that was asked for."""
+    dtype: torch.dtype
+    """The type in which the model computes."""
+    backend: Backend
+    """The back end that packs and runs the model."""
+    device_map: str | None = None
+    """The value of `--device-map`, which spreads a transformers model over devices."""
+    precision: Precision = "none"
+    """What the weights of the linear layers are quantized to as they load."""
+    kernels: tuple[str, ...] = ("auto",)  # TEMPORARY
+
+    def __post_init__(self) -> None:  # TEMPORARY
+        object.__setattr__(self, "kernels", () if self.backend.is_plain else ("auto",))
+
+    triton = property(lambda self: getattr(self.backend, "triton", False))  # TEMPORARY
+    triton_attention = property(lambda self: getattr(self.backend, "triton_attention", False))
+    compile = property(lambda self: self.backend.torch_compile)
+    compiles = property(lambda self: self.can_fuse)
+
+    @staticmethod
+    def on(device: torch.device, dtype: torch.dtype, *, plain: bool = False) -> "Placement":
+        """Return a placement with the device's usual back end, or with the `plain` one."""
+        return Placement(device, dtype, default_backend(device, plain=plain))
+
+    @property
+    def hardware(self) -> Hardware:
+        """The facts and operations of `device`."""
+        return hardware_of(self.device)
+
+    @property
+    def dtype_name(self) -> str:
+        """The type as `--dtype` spells it."""
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision != "none"
+
+    @property
+    def wants_to_fuse(self) -> bool:
+        """Whether a forward pass would be one compiled program, if the compiler works."""
+        return not self.device_map and self.backend.wants_to_fuse(self.dtype)
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether the layers can be packed, and a forward pass compiled into one program."""
+        return not self.device_map and self.backend.can_fuse(self.dtype)
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, *, keeps_int8: bool = False
+    ) -> PackedLinear:
+        """Return a frozen linear layer. With `keeps_int8`, quantizing stops at eight bits."""
+        precision: Precision = "int8" if keeps_int8 and self.is_quantized else self.precision
+        return self.backend.pack_linear(weight, bias, self.dtype, precision)
+
+    def quantizing_obstacle(self, *, is_tuned: bool = True) -> str | None:
+        """Say why a model cannot be quantized here, in words that follow a flag, or return None.
+
+        `is_tuned` is the model's `Target.is_tuned`.
+        """
+        if self.hardware.kind != "cpu":
+            return "runs only on a CPU; add --device cpu, or load a quantized checkpoint"
+        if not is_tuned or self.device_map:
+            return "needs a causal language model, and no --device-map"
+        if not self.wants_to_fuse:
+            return "needs --dtype float32 and --kernels auto"
+        if not self.can_fuse:
+            return "needs numba, which does not work here"
+        return None
+
+    def for_drafter(self, device: torch.device) -> "Placement":
+        """Return the placement of an unquantized model that lies wholly on `device`."""
+        backend = self.backend
+        if device.type != backend.hardware.kind:  # A device map may use another kind of device.
+            backend = default_backend(device, plain=backend.is_plain)
+        return replace(self, device=device, backend=backend, device_map=None, precision="none")
+
+
+def place(
+    options: TargetOptions, read_stored_dtype: Callable[[], torch.dtype], *, is_tuned: bool
+) -> Placement:
+    """Return the placement that `options` ask for, or raise an error if it is impossible.
+
+    `read_stored_dtype` returns the checkpoint's type, and is called only if `--dtype auto` needs
+    it.
+    """
+    device = find_device(options.device)
+    hardware = hardware_of(device)
+    if device.index is not None:
+        hardware.make_current()  # Otherwise every process would also take memory on GPU 0.
+
+    if options.dtype == "auto":
+        dtype = hardware.default_dtype(read_stored_dtype)
+    else:
+        dtype = getattr(torch, options.dtype)
+    backend = choose_backend(options, device, dtype, is_tuned=is_tuned)
+    placement = Placement(device, dtype, backend, options.device_map, options.quantize)
+
+    if placement.is_quantized:
+        obstacle = placement.quantizing_obstacle(is_tuned=is_tuned)
+        require(obstacle is None, f"--quantize {options.quantize} {obstacle}")
+    return placement

@@ -1,0 +1,195 @@
+"""The decoder that runs a network on this package's cache, attention and fast paths."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eagle.backends.devices import hardware_of
+from eagle.core.pages import ModelPages
+from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
+from eagle.core.tensors import last_of
+from eagle.core.tree_mask import TreeMask
+from eagle.errors import require
+from eagle.models.decoder import (
+    LoadedDecoder,
+    OutputLayer,
+    prefill_with_scored_chunks,
+    tokens_for_states,
+)
+from eagle.models.network import Network
+from eagle.nn.cache import AttentionLayers, AttentionShape, KVCache
+from eagle.nn.elementwise import ElementwiseOps
+from eagle.nn.linear import kernels_in
+from eagle.nn.packing import PackedAttention
+from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore, state_dtype
+
+
+class TunedDecoder(LoadedDecoder):
+    """Runs a `Network` on trees, over a paged cache. A back end may replace its kernels."""
+
+    supports: DraftSupport = "tree"
+    shares_prefixes = True
+    capturable = True
+
+    def __init__(self, network: Network, name: str = "the model") -> None:
+        """Wrap a network whose weights are already on their device."""
+        super().__init__(name)
+        self.network = network
+        self.device = network.device
+        self.vocab_size = network.vocab_size
+        self.fast_paths: list[str] = []
+
+        like = network.like
+        self.token_bytes = network.attention_layers.numbers_per_token * like.itemsize
+        self.pages = ModelPages()
+        if network.recurrent_layers.numbers:
+            one_state_bytes = network.recurrent_layers.numbers * state_dtype(like.dtype).itemsize
+            self.state_bytes = STATES_PER_TEXT * one_state_bytes
+            self.state_tokens = tokens_for_states(
+                self.state_bytes, self.token_bytes, network.hidden_size * like.itemsize
+            )
+            self.pages = ModelPages(partial(StateStore, self.state_tokens))
+
+    # What the engine calls
+
+    def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
+        network = self.network
+        assert self.pages is not None
+        store = self.pages.store(tokens)
+        if not self.state_tokens:
+            return KVCache(network.attention_layers, rows, store, network.like, self.attention)
+        return StateCache(
+            network.attention_layers,
+            network.recurrent_layers,
+            rows,
+            store,
+            network.like,
+            self.attention,
+            advance_states=network.advance_states,
+            rows_share_chunk=hardware_of(self.device).prefers_small_blocks,
+        )
+
+    def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        if batch.packing is not None:
+            return self._run_packed(batch)
+
+        if batch.mask is not None:
+            output = self._run_and_score(batch, batch.tokens, batch.mask, None)
+        elif self.network.scores_in_its_pass:
+            output = prefill_with_scored_chunks(batch, partial(self._run_and_score, batch))
+        else:
+            output = self._prefill_then_score(batch)
+
+        experts = self.network.experts_read() if batch.wants_experts else None
+        return output if experts is None else output._replace(experts=experts[None])
+
+    def _run_and_score(
+        self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
+    ) -> ForwardOutput:
+        """Run some columns of a batch into the scratch slots of its cache, under `mask`."""
+        output = self.network.run(
+            tokens,
+            batch.cache.attention(mask),
+            batch.taps,
+            scored=scored,
+            key_value_layers=self._last_layer_indices if batch.wants_keys_and_values else (),
+        )
+        logits = self.logits(output.features) if output.logits is None else output.logits
+        return ForwardOutput(output.features, logits, output.keys_and_values)
+
+    def _prefill_then_score(self, batch: ForwardBatch) -> ForwardOutput:
+        """Prefill a batch in chunks, and then apply the output layer to each row's last token."""
+        chunks = [
+            self.network.run(batch.tokens[:, columns], attend, batch.taps).features
+            for columns, attend in batch.cache.extend(batch.counts)
+        ]
+        features = torch.cat(chunks, 1)
+        return ForwardOutput(features, self.logits(last_of(features, batch.counts)))
+
+    def _run_packed(self, batch: ForwardBatch) -> ForwardOutput:
+        """Return the features of training texts that lie end to end, and empty logits."""
+        windows = [layer.window for layer in self.attention_layers.shapes]
+        attend = PackedAttention(batch.packing, windows, self.device)
+        # A network that must score something in its pass is given only the first column.
+        scored = batch.tokens.new_zeros(1, 1) if self.network.scores_in_its_pass else None
+        features = self.network.run(batch.tokens, attend, batch.taps, scored=scored).features
+        return ForwardOutput(features, logits=features[:, :0, :0])
+
+    # What drafters and training call
+
+    @property
+    def model(self) -> Any:
+        """The module that holds all the weights."""
+        return self.network.model
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.network.embed(tokens)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.network.logits(features)
+
+    def output_layer(self) -> OutputLayer:
+        return self.network.output_layer()
+
+    def kernel_names(self) -> list[str]:
+        return kernels_in(self.model) + self.fast_paths
+
+    @property
+    def packs_texts(self) -> bool:
+        # Packed attention has neither recurrent layers nor sinks. A fused program reads one text at
+        # a time, and is faster even so.
+        has_sinks = any(layer.sinks is not None for layer in self.attention_layers.shapes)
+        return self.fused is None and not self.state_tokens and not has_sinks
+
+    @property
+    def returns_keys_and_values(self) -> bool:
+        return self.network.returns_keys_and_values
+
+    @property
+    def last_layers(self) -> list[AttentionShape]:
+        """The last full layer and then the last sliding one, whose keys and values it returns."""
+        return [self.attention_layers.shapes[index] for index in self._last_layer_indices]
+
+    @property
+    def key_value_width(self) -> int:
+        """The width of `ForwardOutput.keys_and_values`."""
+        return sum(2 * layer.kv_heads * layer.head_dim for layer in self.last_layers)
+
+    @cached_property
+    def _last_layer_indices(self) -> tuple[int, int]:
+        layers = list(enumerate(self.attention_layers.shapes))
+        full = [index for index, layer in layers if layer.window is None]
+        sliding = [index for index, layer in layers if layer.window is not None]
+        require(full and sliding, "the target does not have both full and sliding layers")
+        return full[-1], sliding[-1]
+
+    # What a back end calls. `TunableDecoder` describes these.
+
+    @property
+    def attention_layers(self) -> AttentionLayers:
+        return self.network.attention_layers
+
+    @property
+    def has_elementwise_ops(self) -> bool:
+        return self.network.has_elementwise_ops
+
+    @property
+    def may_have_experts(self) -> bool:
+        return self.network.may_have_experts
+
+    @property
+    def ops(self) -> ElementwiseOps:
+        return self.network.ops
+
+    def use_ops(self, ops: ElementwiseOps) -> None:
+        self.network.use_ops(ops)
+
+    @property
+    def fused(self) -> Any:
+        return self.network.fused
+
+    @fused.setter
+    def fused(self, program: Any) -> None:
+        self.network.fused = program
