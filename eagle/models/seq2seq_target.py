@@ -12,13 +12,14 @@ from eagle.errors import EagleError, on_out_of_memory, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.frozen import load_frozen
 from eagle.models.hf.loading import refuse_unused
-from eagle.models.hf.seq2seq import loading
+from eagle.models.hf.seq2seq import loading, stored_data
 from eagle.models.hf.seq2seq.decoder import Seq2SeqDecoder
 from eagle.models.hf.seq2seq.families import FAMILIES
 from eagle.models.hf.seq2seq.prompts import SourceChat, SpeechChat
 from eagle.models.placement import Placement
 from eagle.models.stored import StoredTarget, Templates
 from eagle.nn.weights import check_shapes, stored_shapes
+from eagle.text.chat import Chat
 from eagle.text.token_prompt import TokenPrompt
 
 _LOGITS_BIAS = "final_logits_bias"  # Most of BART's checkpoints leave this out, because it is zero.
@@ -100,6 +101,12 @@ class Seq2SeqTarget(StoredTarget):
 
     def prompt_from_ids(self, ids: Sequence[int]) -> TokenPrompt:
         return self.chat.from_ids(ids)
+
+    def prompt_as_decoded(self, prompt: TokenPrompt, stored_ids: list[int] | None) -> TokenPrompt:
+        return stored_data.prompt_as_decoded(prompt, stored_ids)
+
+    def chat_of_earlier_formats(self) -> Chat:
+        return stored_data.with_audio_of_format_2(super().chat_of_earlier_formats())
 
     def short_prompt(self, prompt: TokenPrompt, tokens: int) -> TokenPrompt:
         return prompt if prompt.inputs else self.chat.blank_prompt()
