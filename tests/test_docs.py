@@ -1,85 +1,130 @@
-"""The manual's code runs, and its links and names exist."""
+"""The manual's examples run, and the pages, anchors, flags and code that it names exist."""
 
 import re
-import sys
-import types
 from importlib import import_module
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
 
+from tests import manual
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOCS = ROOT / "docs"
+HEAD_CARD = ROOT / "eagle/heads/bundled/smollm2-135m-instruct/README.md"
+PAGES_WITH_EXAMPLES = [
+    page for page in manual.PAGES if any(block.is_run for block in manual.blocks_of(page))
+]
+# The manual mentions these flags of other programs, and of this project's scripts.
+OTHER_PROGRAMS_FLAGS = {
+    "--base-model",
+    "--base-path",
+    "--file-path",
+    "--forms",
+    "--help",
+    "--hostfile",
+    "--jsonfile1",
+    "--jsonfile2",
+    "--mean-report",
+    "--part",
+    "--passages",
+    "--report-file",
+    "--slow",
+    "--target-model-dir",
+    "--tokenizer-path",
+}
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
-
-
-def run_section(page, heading, monkeypatch):
-    section = (ROOT / page).read_text().split(f"# {heading}\n")[1].split("\n## ")[0]
-    monkeypatch.setitem(sys.modules, "notebook", module := types.ModuleType("notebook"))
-    exec("".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)), vars(module))
-    return module
+def page_name(page):
+    return str(page.relative_to(ROOT))
 
 
 @pytest.mark.pretrained
-def test_change_the_tree_and_measure_it(monkeypatch):
-    run = run_section(
-        "docs/tutorials/train-a-head.md", "Change the tree and measure it", monkeypatch
-    )
-    assert run.summary["tau"] > 1.2
-    assert run.summary["speedup"] > 0
+@pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=page_name)
+def test_the_examples_run(page):
+    manual.link_checkout()
+    manual.run_page(page)
 
 
-@pytest.mark.pretrained
-def test_add_a_head_and_train_it(monkeypatch):
-    run = run_section("docs/tutorials/train-a-head.md", "Add a head and train it", monkeypatch)
-    assert Path("residual/model.safetensors").exists()
-    assert run.answers[0].rounds[0].nodes == 6
+@pytest.mark.parametrize("page", manual.PAGES, ids=page_name)
+def test_the_blocks_that_are_not_run_are_well_formed(page):
+    manual.link_checkout()
+    for block in manual.blocks_of(page):
+        if not block.is_run:
+            manual.check_without_running(block)
 
 
-@pytest.mark.pretrained
 @pytest.mark.parametrize(
-    ("page", "heading", "printed"),
-    [
-        ("README.md", "eagle-tree", "salt"),
-        ("docs/reference/api.md", "The engine", "max_new_tokens"),
-    ],
+    "command",
+    ["eagle eval --no-such-flag", "deepspeed train/main_deepspeed.py --lr fast", "make nothing"],
 )
-def test_the_first_examples_run(monkeypatch, capsys, page, heading, printed):
-    run_section(page, heading, monkeypatch)
-    assert printed in capsys.readouterr().out
+def test_a_wrong_command_is_noticed_without_running_it(command):
+    block = manual.Block("sh", command, title=None, excuse="It is wrong.", place="here")
+    with pytest.raises((AssertionError, pytest.fail.Exception)):
+        manual.check_without_running(block)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("code", ["```sh\neagle stats missing.jsonl\n```", "```python\nassert 0\n```"])
+def test_a_failing_example_is_noticed(tmp_path, code):
+    page = tmp_path / "page.md"
+    page.write_text(code)
+    with pytest.raises(AssertionError):
+        manual.run_page(page)
+
+
+@pytest.mark.parametrize("page", [*manual.PAGES, HEAD_CARD], ids=page_name)
 def test_every_link_has_its_target(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", manual.prose_of(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+        assert not anchor or anchor in manual.anchors_of(target), f"{path}#{anchor}"
+
+
+def test_every_page_and_anchor_that_the_source_names_exists():
+    folders = ("benchmarks", "configs", "docs/tools", "eagle", "evaluation", "examples", "tests")
+    suffixes = {".py", ".toml", ".ipynb", ".slurm", ".html", ".js", ".md"}
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*")]
+    mentions = {
+        (page_name(file), path, anchor)
+        for file in files
+        if file.suffix in suffixes
+        for path, anchor in re.findall(r"\bdocs/([\w/-]+\.\w+)#?([\w-]*)", file.read_text())
+    }
+    assert len(mentions) > 10
+    for file, path, anchor in sorted(mentions):
+        assert (DOCS / path).exists(), f"{file} names docs/{path}"
+        assert not anchor or anchor in manual.anchors_of(DOCS / path), f"{file} names #{anchor}"
+
+
+def test_every_flag_in_the_prose_belongs_to_a_command():
+    from eagle.cli.catalog import COMMAND_GROUPS, command_help
+
+    known = set(OTHER_PROGRAMS_FLAGS)
+    for name in (name for group in COMMAND_GROUPS for name in group.commands):
+        for section in command_help(name).sections:
+            known.update(flag for option in section.options for flag in option.flags)
+    for page in manual.PAGES:
+        code_spans = " ".join(re.findall(r"`([^`]+)`", manual.prose_of(page)))
+        flags = set(re.findall(r"(?<![\w-])--[a-z][\w-]+", code_spans))
+        unknown = {flag for flag in flags if not {flag, flag.replace("--no-", "--")} & known}
+        assert not unknown, page_name(page)
+
+
+def test_the_index_lists_every_page():
+    index = (DOCS / "index.md").read_text()
+    for page in DOCS.glob("**/*.md"):
+        assert page.name == "index.md" or f"]({page.relative_to(DOCS)})" in index
 
 
 def test_the_papers_table_names_code_that_exists():
-    names = re.findall(
-        r"`([\w/]+)\.py`: `([\w.]+)`", (ROOT / "docs/explanations/papers.md").read_text()
-    )
+    table = (DOCS / "explanations/papers.md").read_text()
+    names = re.findall(r"\[`([\w.]+)`\]\(\.\./\.\./(eagle/[\w/]+)\.py\)", table)
     assert len(names) > 10
-    for path, name in names:
-        assert attrgetter(name)(import_module(f"eagle.{path.replace('/', '.')}"))
+    for name, path in names:
+        assert attrgetter(name)(import_module(path.replace("/", ".")))
 
 
-def test_the_head_with_attention_is_the_example_and_uses_public_names_alone(monkeypatch, capsys):
-    run_section(
-        "docs/tutorials/train-a-head.md",
-        "A head with attention, four taps and a loss of its own",
-        monkeypatch,
-    )
-    assert "save and load" in capsys.readouterr().out
+def test_the_head_with_attention_is_the_example_and_uses_public_names_alone():
     example = (ROOT / "examples" / "gated_head.py").read_text().split('"""\n\n', 1)[1]
-    assert example in (ROOT / "docs/tutorials/train-a-head.md").read_text()
+    assert example in (DOCS / "tutorials/train-a-head.md").read_text()
     for path in ROOT.glob("examples/*_head.py"):
         assert not re.search(r"from eagle\.\w+\.", path.read_text()), path
