@@ -1,9 +1,10 @@
-"""Measure the figures of docs/reference/performance.md, and write them there with the CPU's name.
+"""Measure the figures of docs/reference/performance.md, and write them into that page.
 
     python benchmarks/figures.py --old ../old --llama-cpp llama.cpp    # all, in about 90 minutes
-    python benchmarks/figures.py decoding.py    # only the commands that hold this text
+    python benchmarks/figures.py decoding.py    # only the commands that contain this text
 
-Each block of figures on that page names its own command. Run nothing else meanwhile.
+Each block of figures on that page opens with a comment that names its command. This script runs the
+command, and replaces the block with the output and the CPU's name. Run nothing else meanwhile.
 """
 
 import argparse
@@ -22,29 +23,46 @@ from eagle.utils.files import atomic
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/reference/performance.md"
-_BLOCK = re.compile(r"<!-- (?P<command>[^>]+) -->\n.*?<!-- end -->", re.DOTALL)
+# A comment that begins with "not run:" belongs to an example, and opens no block of figures.
+_BLOCK = re.compile(r"<!-- (?!not run:)(?P<command>[^>]+) -->\n.*?<!-- end -->", re.DOTALL)
 _LOG_LINE = re.compile(r"\[\d{4}-")  # DeepSpeed logs to standard output.
 
 
-def machine() -> str:
+def describe_machine() -> str:
     name = platform.processor() or platform.machine()
     with suppress(OSError):
         fields = dict(re.findall(r"(.+?)\s*: (.+)", Path("/proc/cpuinfo").read_text()))
         name = fields.get("model name", name)
-        name += f" (family {fields['cpu family']})" if "cpu family" in fields else ""
+        if "cpu family" in fields:
+            name += f" (family {fields['cpu family']})"
     return f"{torch.get_num_threads()} cores of {name}, {torch.backends.cpu.get_cpu_capability()}"
 
 
-def measured(command: str, paths: dict[str, Path | None]) -> str | None:
-    """Return a command's block, or None if it needs a path that was not given."""
+def measure_block(command: str, paths: dict[str, Path | None]) -> str | None:
+    """Run a command and return its block, or None if the command needs a path that was not given.
+
+    `paths` maps each placeholder in the page's commands, such as OLD, to its path.
+    """
     words = [paths.get(word, word) for word in shlex.split(command)]
     if None in words:
         return None
-    program = ["-m", *words] if words[0] == "eagle" else words
-    output = subprocess.check_output([sys.executable, *map(str, program)], cwd=ROOT, text=True)
+    if words[0] == "eagle":
+        words.insert(0, "-m")
+    output = subprocess.check_output([sys.executable, *map(str, words)], cwd=ROOT, text=True)
+
     lines = [line.rstrip() for line in output.strip().splitlines() if not _LOG_LINE.match(line)]
-    text = "\n".join(lines if lines[0].startswith("|") else ["```", *lines, "```"])
-    return f"<!-- {command} -->\n{text}\n\n`{command}`, on {machine()}.\n<!-- end -->"
+    is_table = lines[0].startswith("|")
+    if not is_table:
+        lines = ["```", *lines, "```"]
+    text = "\n".join(lines)
+    return f"<!-- {command} -->\n{text}\n\n`{command}`, on {describe_machine()}.\n<!-- end -->"
+
+
+def replace_block(command: str, new_block: str) -> None:
+    page = PAGE.read_text()
+    old_block = next(block for block in _BLOCK.finditer(page) if block["command"] == command)
+    with atomic(PAGE) as partial:
+        partial.write_text(page[: old_block.start()] + new_block + page[old_block.end() :])
 
 
 def main() -> None:
@@ -54,19 +72,21 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="A checkout of llama.cpp that is built.")
     parser.add_argument("--shapes", type=Path, help="A folder that keeps the random models.")
     options = parser.parse_args()
-    commands = [block["command"] for block in _BLOCK.finditer(PAGE.read_text())]
+
+    all_commands = [block["command"] for block in _BLOCK.finditer(PAGE.read_text())]
+    chosen = [command for part in options.parts for command in all_commands if part in command]
     with tempfile.TemporaryDirectory() as scratch:
-        given = {"OLD": options.old, "LLAMA_CPP": options.llama_cpp}
-        given["SHAPES"] = options.shapes or Path(scratch)
-        paths = {name: path and path.resolve() for name, path in given.items()}
-        for command in dict.fromkeys(c for part in options.parts for c in commands if part in c):
-            if (block := measured(command, paths)) is None:
-                print(f"skipped, for lack of a path: {command}", file=sys.stderr)
+        paths = {
+            "OLD": options.old.resolve() if options.old else None,
+            "LLAMA_CPP": options.llama_cpp.resolve() if options.llama_cpp else None,
+            "SHAPES": Path(options.shapes or scratch).resolve(),
+        }
+        for command in dict.fromkeys(chosen):
+            block = measure_block(command, paths)
+            if block is None:
+                print(f"skipped, because a path was not given: {command}", file=sys.stderr)
                 continue
-            page = PAGE.read_text()
-            old = next(each for each in _BLOCK.finditer(page) if each["command"] == command)
-            with atomic(PAGE) as partial:
-                partial.write_text(page[: old.start()] + block + page[old.end() :])
+            replace_block(command, block)
             print(block, flush=True)
 
 

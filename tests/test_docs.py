@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import pytest
 
+from eagle.cli.catalog import COMMAND_GROUPS, command_help
 from tests import manual
 from tests.support import ROOT
 
@@ -14,6 +15,14 @@ HEAD_CARD = ROOT / "eagle/heads/bundled/smollm2-135m-instruct/README.md"
 PAGES_WITH_EXAMPLES = [
     page for page in manual.PAGES if any(block.is_run for block in manual.blocks_of(page))
 ]
+# The examples of these pages must print this text.
+PRINTED = {
+    "README.md": "salt",
+    "api.md": "max_new_tokens",
+    "train-a-head.md": "save and load",
+    "write-a-drafter.md": "batch equals single",
+    "write-a-head.md": "save and load",
+}
 # The manual mentions these flags of other programs, and of this project's scripts.
 OTHER_PROGRAMS_FLAGS = {
     "--base-model",
@@ -40,9 +49,10 @@ def page_name(page):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=page_name)
-def test_the_examples_run(page):
+def test_the_examples_run(page, capsys):
     manual.link_checkout()
     manual.run_page(page)
+    assert PRINTED.get(page.name, "") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("page", manual.PAGES, ids=page_name)
@@ -63,7 +73,9 @@ def test_a_wrong_command_is_noticed_without_running_it(command):
         manual.check_without_running(block)
 
 
-@pytest.mark.parametrize("code", ["```sh\neagle stats missing.jsonl\n```", "```python\nassert 0\n```"])
+@pytest.mark.parametrize(
+    "code", ["```sh\neagle stats missing.jsonl\n```", "```python\nassert 0\n```"]
+)
 def test_a_failing_example_is_noticed(tmp_path, code):
     page = tmp_path / "page.md"
     page.write_text(code)
@@ -96,8 +108,6 @@ def test_every_page_and_anchor_that_the_source_names_exists():
 
 
 def test_every_flag_in_the_prose_belongs_to_a_command():
-    from eagle.cli.catalog import COMMAND_GROUPS, command_help
-
     known = set(OTHER_PROGRAMS_FLAGS)
     for name in (name for group in COMMAND_GROUPS for name in group.commands):
         for section in command_help(name).sections:
