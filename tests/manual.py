@@ -156,7 +156,12 @@ def _check_command(words, place):
         real_parser(*arguments, **keywords)
         raise _Parsed
 
-    with patch.object(tyro, "cli", parse_and_stop), suppress(_Parsed):
+    with (
+        patch.object(tyro, "cli", parse_and_stop),
+        # The GPU check has a parser of its own, so it is stopped where its work would begin.
+        patch("eagle.gpu_check.run.run_gpu_check", side_effect=_Parsed),
+        suppress(_Parsed),
+    ):
         exit_status(*command)
         pytest.fail(f"{place}: the flags do not parse: {shlex.join(words)}")
 

@@ -34,6 +34,7 @@ OTHER_PROGRAMS_FLAGS = {
     "--jsonfile1",
     "--jsonfile2",
     "--mean-report",
+    "--module",
     "--part",
     "--passages",
     "--report-file",
