@@ -27,6 +27,8 @@ PRINTED = {
 OTHER_PROGRAMS_FLAGS = {
     "--base-model",
     "--base-path",
+    "--bind",
+    "--directory",
     "--file-path",
     "--forms",
     "--help",

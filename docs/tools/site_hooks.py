@@ -48,7 +48,7 @@ _NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n"
 
 def on_config(config: MkDocsConfig) -> None:
     """List the generated pages in the navigation."""
-    sections = {title: pages for section in config.nav for title, pages in section.items()}
+    sections = {title: pages for section in config["nav"] for title, pages in section.items()}
     sections["Commands"] += [f"reference/commands/{name}.md" for name in COMMANDS]
     sections["Classes and functions"] += [f"reference/modules/{name}.md" for name in PUBLIC_MODULES]
 
