@@ -1,36 +1,56 @@
-"""Compare each way of decoding with transformers' forward pass over the whole text."""
+"""Compare each way of decoding with transformers' forward pass over the whole text.
+
+The reference runs in float32 on the CPU. At every position, the decoded token must be the one that
+the reference would choose, with the same sampling noise. A token may also *tie* with that one,
+which means that their scores differ by no more than rounding can explain.
+"""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from eagle.builder.method import Method
 from eagle.core.noise import Noise
-from eagle.core.records import Generation
+from eagle.core.records import Generation, Request
 from eagle.core.sampling import Sampler
 from eagle.core.tree_ops import PLAIN_TREE_OPS
+from eagle.engine.engine import Engine
 from eagle.errors import require
-from eagle.gpu_check.tiny_models import prompts
+from eagle.gpu_check.tiny_models import random_prompts
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 
-_LENGTHS = [215, 3, 40, 9, 17]  # The first prompt grows past a bucket of context.
-_NEW_TOKENS = [60, 41, 7, 30, 18]  # The batch shrinks through several buckets of rows.
-_TIE = 3  # In epsilons of the largest logit, as in `eagle equal`.
-_FINEST = 1e-5
-_LEAST_TAU = 1.2  # With a lower tau, few tree nodes would be checked.
+# CUDA graphs are captured for a few sizes of context and of batch. The first text grows past one
+# size of context, and the batch shrinks through several sizes as its answers end.
+_PROMPT_LENGTHS = [215, 3, 40, 9, 17]
+_NEW_TOKENS = [60, 41, 7, 30, 18]
+_GREEDY_NEW_TOKENS = 25  # This is the length of the greedy answers in a batch of mixed sampling.
+
+# As in `eagle equal`, two scores tie if they are within this many epsilons of each other, relative
+# to the largest logit. The epsilon is that of the decoding's dtype, but at least the minimum.
+_TIE_EPSILONS = 3
+_MIN_EPSILON = 1e-5
+_MIN_TAU = 1.2  # With a lower tau, too few of a tree's nodes would be checked.
 
 
 @dataclass(frozen=True)
 class Case:
-    target: dict[str, Any] = field(default_factory=dict)  # These are fields of `TargetOptions`.
+    """One way of decoding."""
+
+    target: dict[str, Any] = field(default_factory=dict)
+    """The fields of `TargetOptions` that differ from their defaults."""
     draft: DraftOptions = field(default_factory=lambda: DraftOptions(tree="dynamic"))
-    rows: int = len(_LENGTHS)
+    """The drafter and its tree."""
+    rows: int = len(_PROMPT_LENGTHS)
+    """The number of requests in the batch."""
     temperature: float = 0.0
-    mixed: bool = False  # Every second row is greedy.
-    needs: str | None = None  # A fast path that must be in use.
+    mixed: bool = False
+    """Whether every second row is greedy, whatever `temperature` is."""
+    required_path: str | None = None
+    """The name of a fast path that must be in use."""
 
 
 CASES = {
@@ -47,73 +67,117 @@ CASES = {
     "graphs, torch attention": Case({"attention": "torch"}),
     "graphs, bfloat16": Case({"dtype": "bfloat16"}),
     "graphs, float16": Case({"dtype": "float16"}),
-    "graphs, torch.compile": Case({"dtype": "bfloat16", "compile": True}, rows=1, needs="compiled"),
-    "graphs, flash-attn": Case({"dtype": "bfloat16", "attention": "flash"}, needs="flash"),
+    "graphs, torch.compile": Case(
+        {"dtype": "bfloat16", "compile": True}, rows=1, required_path="compiled"
+    ),
+    "graphs, flash-attn": Case({"dtype": "bfloat16", "attention": "flash"}, required_path="flash"),
 }
+
+
+class FamilyCase(NamedTuple):
+    """A case that needs a target and a head of its own."""
+
+    family: str
+    """The family of the tiny target, as `tiny_models.write_target` names it."""
+    head_kind: str
+    """The kind of head that is trained for that target."""
+    case: Case
+
+
 _SMALL_TREE = DraftOptions(levels=3, nodes=12, width=4)
-# Each of these has a target of tiny_models.py, and the kind of head that is trained for it.
 FAMILY_CASES = {
-    "a hybrid": ("hybrid", "eagle3", Case(draft=_SMALL_TREE)),
-    "a hybrid's MTP head": ("hybrid", "mtp", Case(draft=_SMALL_TREE, temperature=0.8, mixed=True)),
-    "experts": ("experts", "eagle3", Case({"dtype": "bfloat16"}, _SMALL_TREE)),
-    "a block head": ("llama", "dspark", Case(draft=_SMALL_TREE)),
+    "a hybrid": FamilyCase("hybrid", "eagle3", Case(draft=_SMALL_TREE)),
+    "a hybrid's MTP head": FamilyCase(
+        "hybrid", "mtp", Case(draft=_SMALL_TREE, temperature=0.8, mixed=True)
+    ),
+    "experts": FamilyCase("experts", "eagle3", Case({"dtype": "bfloat16"}, _SMALL_TREE)),
+    "a block head": FamilyCase("llama", "dspark", Case(draft=_SMALL_TREE)),
 }
 
 
 def check_case(case: Case, target: TargetOptions, head: Path) -> dict[str, Any]:
+    """Decode a batch as `case` says, with the head in the folder `head`, and return its figures.
+
+    The check fails if a token is wrong, if a fast path was turned off, or if tau is too low.
+    """
     models = Models(replace(target, **case.target))
     draft = replace(case.draft, ea_model_path=str(head))
-    sampling = SamplingOptions(temperature=case.temperature, top_p=0.9)
-    method = Method(models, draft, sampling)
+    method = Method(models, draft, SamplingOptions(temperature=case.temperature, top_p=0.9))
     engine = method.new_engine()
-    requests = [
-        method.request(prompt, max_new_tokens=_NEW_TOKENS[row], seed=row)
-        for row, prompt in enumerate(prompts(_LENGTHS, seed=1)[: case.rows])
-    ]
-    if case.mixed:
-        requests[1::2] = [
-            method.request(each.prompt, max_new_tokens=25, temperature=0) for each in requests[1::2]
-        ]
-    answers = engine.generate(requests)
+    answers = engine.generate(_requests_of(case, method))
 
-    paths = {*models.target.fast_paths(lambda: models.decoder)}
-    require(case.needs in (None, *paths), f"{case.needs} stepped down")
-    if models.placement.triton_attention:
-        wanted = {"triton attention"}
-        if models.target.backend == "fast" and not models.placement.compile:
-            wanted.add("triton")
-        drafters = engine.speculation.drafters.values() if engine.speculation else ()
-        has_trees = all(d.tree_ops is not PLAIN_TREE_OPS for d in drafters if d.capturable)
-        require(wanted <= paths and has_trees, "Triton stepped down")
-    fault = engine.graphs and engine.graphs.fault
-    require(not fault, f"graphs stepped down: {fault}")
+    _require_fast_paths(case, models, engine)
     figures = compare_with_transformers(models, answers)
-    rounds = [each.accept_length for answer in answers for each in answer.rounds]
-    tau = sum(rounds) / len(rounds)
-    # An automatic tree may correctly stop drafting for such a small target.
-    require(case.draft.tree is None or tau >= _LEAST_TAU, f"tau is only {tau:.2f}")
+
+    accept_lengths = [round_.accept_length for answer in answers for round_ in answer.rounds]
+    tau = sum(accept_lengths) / len(accept_lengths)
+    # A case that names no tree is exempt, since the automatic tree may rightly stop drafting for
+    # such a small target.
+    if case.draft.tree is not None:
+        require(tau >= _MIN_TAU, f"tau is only {tau:.2f}")
     return figures | {"tau": round(tau, 2)}
 
 
+def _requests_of(case: Case, method: Method) -> list[Request]:
+    requests = []
+    prompts = random_prompts(_PROMPT_LENGTHS, seed=1)
+    for row, prompt in enumerate(prompts[: case.rows]):
+        if case.mixed and row % 2 == 1:
+            request = method.request(prompt, max_new_tokens=_GREEDY_NEW_TOKENS, temperature=0)
+        else:
+            request = method.request(prompt, max_new_tokens=_NEW_TOKENS[row], seed=row)
+        requests.append(request)
+    return requests
+
+
+def _require_fast_paths(case: Case, models: Models, engine: Engine) -> None:
+    """Fail if a fast path has stepped down to plain code, which would leave it unchecked."""
+    paths = set(models.target.fast_paths(lambda: models.decoder))
+    if case.required_path is not None:
+        require(case.required_path in paths, f"{case.required_path} stepped down")
+
+    if models.placement.triton_attention:
+        expected_paths = {"triton attention"}
+        if models.target.backend == "fast" and not models.placement.compile:
+            expected_paths.add("triton")
+        drafters = engine.speculation.drafters.values() if engine.speculation else ()
+        has_plain_trees = any(
+            drafter.capturable and drafter.tree_ops is PLAIN_TREE_OPS for drafter in drafters
+        )
+        require(expected_paths <= paths and not has_plain_trees, "Triton stepped down")
+
+    if engine.graphs:
+        require(not engine.graphs.fault, f"graphs stepped down: {engine.graphs.fault}")
+
+
 def compare_with_transformers(models: Models, answers: list[Generation]) -> dict[str, Any]:
-    stock = models.target.load_hf_model(torch.device("cpu"), torch.float32)
-    unit = max(_FINEST, torch.finfo(models.placement.dtype).eps)
-    gaps = torch.cat([_gaps(stock, answer) for answer in answers]) / unit
-    require(gaps.max() <= _TIE, f"{int((gaps > _TIE).sum())} of {len(gaps)} tokens are wrong")
+    """Fail unless every token of `answers` is the reference's choice, or ties with it."""
+    reference = models.target.load_hf_model(torch.device("cpu"), torch.float32)
+    epsilon = max(_MIN_EPSILON, torch.finfo(models.placement.dtype).eps)
+    gaps = torch.cat([_gaps_to_best_token(reference, answer) for answer in answers]) / epsilon
+
+    num_wrong = int((gaps > _TIE_EPSILONS).sum())
+    require(gaps.max() <= _TIE_EPSILONS, f"{num_wrong} of {len(gaps)} tokens are wrong")
     return {"tokens": len(gaps), "ties": int((gaps > 0).sum())}
 
 
 @torch.no_grad()
-def _gaps(stock: Any, answer: Generation) -> torch.Tensor:
-    """Return each token's gap to the reference's best token, relative to the largest logit."""
-    request, count = answer.request, len(answer.tokens)
-    logits = stock(torch.tensor([request.prompt + answer.tokens[:-1]])).logits[0, -count:]
+def _gaps_to_best_token(reference: Any, answer: Generation) -> Tensor:
+    """Return how far each token scores below the reference's choice, over the largest logit."""
+    request = answer.request
+    num_tokens = len(answer.tokens)
+    text = torch.tensor([request.prompt + answer.tokens[:-1]])
+    logits = reference(text).logits[0, -num_tokens:]  # [tokens, vocab]
+
+    # A sampled token is the best one after the request's seeded noise has been added.
     sampler = Sampler.of(request.sampling)
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
-        assert request.sampling.seed is not None  # The engine gives every request one.
+        assert request.sampling.seed is not None  # The engine gives every request a seed.
+        seeds = [request.sampling.seed] * num_tokens
         positions = range(len(request.prompt), answer.length)
-        noise = Noise([request.sampling.seed] * count, positions, logits.shape[1], logits.device)
+        noise = Noise(seeds, positions, logits.shape[1], logits.device)
         scores = scores + noise.after(0)
-    chosen = scores.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
-    return (scores.amax(1) - chosen) / logits.abs().amax(1)
+
+    decoded_scores = scores.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
+    return (scores.amax(1) - decoded_scores) / logits.abs().amax(1)

@@ -1,4 +1,9 @@
-"""The parts of the check. Each needs nothing from another, and yields its checks in order."""
+"""The parts of the check, which --part chooses among.
+
+A part is a function of the device's name and a scratch folder, and needs nothing from another part.
+It yields its checks one at a time. Each is run before the next is made, so a later check can depend
+on what an earlier one wrote.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -10,75 +15,107 @@ import torch
 from eagle.backends.cuda.flash import has_flash
 from eagle.errors import require
 from eagle.gpu_check import launches, timing, tiny_models, training_speed
-from eagle.gpu_check.exactness import CASES, FAMILY_CASES, check_case
+from eagle.gpu_check.exactness import CASES, FAMILY_CASES, FamilyCase, check_case
 from eagle.nn.weights import Placement
 from eagle.options import TargetOptions
 
 TRAINING_STEPS = 150
 TIMED_ROWS = (1, 8)
+_MAX_FINAL_LOSS = 0.9  # Training must bring the loss below this share of its first value.
 _DECODING_BYTES = 45e9  # This fits our weights, transformers' copy of them, and working memory.
 _TRAINING_BYTES = 45e9
-_OF_COMMANDS = ("tyro", "pydantic", "ijson", "filelock")
+
+Figures = dict[str, Any]
 
 
 class Check(NamedTuple):
+    """One line of the report."""
+
     name: str
-    run: Callable[[], dict[str, Any]]  # It returns figures, or raises.
+    run: Callable[[], Figures]
+    """A function that returns the check's figures, or raises an error if the check fails."""
     packages: tuple[str, ...] = ()
-    lacking: str | None = None  # Anything else that rules it out.
+    """The optional packages that the check needs. Without one of them, it is skipped."""
+    skip_reason: str | None = None
+    """Any other reason to skip the check."""
 
 
 def _lossless(device: str, work: Path) -> Iterator[Check]:
-    target = _target(device, work)
-    yield Check("training", partial(_training, target, work))
+    """Train an EAGLE-3 head for a tiny Llama, and then decode with it in every way."""
+    target = _tiny_target(device, work)
+    head_folder = work / "head"
+    yield Check("training", partial(_check_training, target, work))
+
     for name, case in CASES.items():
-        lacking = "training failed" if not (work / "head").exists() else None
-        if case.needs == "flash" and not has_flash():
-            lacking = "it needs flash-attn 2"
-        yield Check(name, partial(check_case, case, target, work / "head"), lacking=lacking)
+        skip_reason = None
+        if case.required_path == "flash" and not has_flash():
+            skip_reason = "it needs flash-attn 2"
+        elif not head_folder.exists():
+            skip_reason = "training failed"
+        yield Check(name, partial(check_case, case, target, head_folder), skip_reason=skip_reason)
 
 
 def _families(device: str, work: Path) -> Iterator[Check]:
-    def check(name: str) -> dict[str, Any]:
-        family, head, case = FAMILY_CASES[name]
-        target = _target(device, work / name, family)
-        figures = _training(target, work / name, head)
-        return figures | check_case(case, target, work / name / "head")
+    """Train and decode with the other families of target, and the other kinds of head."""
 
-    return (Check(name, partial(check, name)) for name in FAMILY_CASES)
+    def train_and_decode(family_case: FamilyCase, folder: Path) -> Figures:
+        target = _tiny_target(device, folder, family_case.family)
+        figures = _check_training(target, folder, family_case.head_kind)
+        return figures | check_case(family_case.case, target, folder / "head")
+
+    for name, family_case in FAMILY_CASES.items():
+        yield Check(name, partial(train_and_decode, family_case, work / name))
 
 
 def _server(device: str, work: Path) -> Iterator[Check]:
-    packages = *_OF_COMMANDS, "fastapi", "uvicorn", "prometheus_client"
-    yield Check("requests at once", lambda: launches.serve(_target(device, work), work), packages)
+    def serve() -> Figures:
+        return launches.check_server(_tiny_target(device, work), work)
+
+    yield Check("requests at once", serve, packages=("fastapi", "uvicorn", "prometheus_client"))
 
 
 def _deepspeed(device: str, work: Path) -> Iterator[Check]:
-    packages = *_OF_COMMANDS, "deepspeed"
-    yield Check("a launch", lambda: launches.deepspeed(_target(device, work), work), packages)
+    def launch() -> Figures:
+        return launches.check_deepspeed(_tiny_target(device, work), work)
+
+    yield Check("a launch", launch, packages=("deepspeed",))
 
 
 def _speed(device: str, work: Path) -> Iterator[Check]:
-    on_gpu, lacking = device != "cpu", _lacking_memory(device, _DECODING_BYTES)
+    """Time and profile decoding at the shape of an 8B model."""
+    skip_reason = _lack_of_memory(device, _DECODING_BYTES)
+    on_gpu = device != "cpu"
     placement = Placement(
         torch.device(device), torch.bfloat16, triton=on_gpu, triton_attention=on_gpu
     )
-    test = cache(lambda: timing.SpeedTest(timing.LLAMA_8B, placement))
 
-    def measure(rows: int) -> dict[str, Any]:
-        return test().measure(rows)
+    # The first check that runs builds the models, so a skipped part never allocates them.
+    @cache
+    def speed_test() -> timing.SpeedTest:
+        return timing.SpeedTest(timing.LLAMA_8B, placement)
+
+    def measure(rows: int) -> Figures:
+        return speed_test().measure(rows)
+
+    def profile(method: str) -> Figures:
+        return speed_test().profile(method)
 
     for rows in TIMED_ROWS:
-        yield Check(f"8B, {rows} at a time", partial(measure, rows), lacking=lacking)
-    yield Check("profile of a plain step", lambda: test().profile("plain_step"), lacking=lacking)
-    yield Check("profile of a round", lambda: test().profile("round"), lacking=lacking)
+        yield Check(f"8B, {rows} at a time", partial(measure, rows), skip_reason=skip_reason)
+    yield Check("profile of a plain step", partial(profile, "plain_step"), skip_reason=skip_reason)
+    yield Check("profile of a round", partial(profile, "round"), skip_reason=skip_reason)
 
 
 def _training_speed(device: str, work: Path) -> Iterator[Check]:
-    lacking = _lacking_memory(device, _TRAINING_BYTES)
-    test = cache(lambda: training_speed.TrainingTest(timing.LLAMA_8B, torch.device(device)))
-    yield Check("a step at 8B", lambda: test().measure(), lacking=lacking)
-    yield Check("profile of a step", lambda: test().profile(), lacking=lacking)
+    """Time and profile a training step at the shape of an 8B model."""
+    skip_reason = _lack_of_memory(device, _TRAINING_BYTES)
+
+    @cache
+    def training_test() -> training_speed.TrainingTest:
+        return training_speed.TrainingTest(timing.LLAMA_8B, torch.device(device))
+
+    yield Check("a step at 8B", lambda: training_test().measure(), skip_reason=skip_reason)
+    yield Check("profile of a step", lambda: training_test().profile(), skip_reason=skip_reason)
 
 
 PARTS: dict[str, Callable[[str, Path], Iterator[Check]]] = {
@@ -91,18 +128,29 @@ PARTS: dict[str, Callable[[str, Path], Iterator[Check]]] = {
 }
 
 
-def _target(device: str, work: Path, family: str = "llama") -> TargetOptions:
+def _tiny_target(device: str, work: Path, family: str = "llama") -> TargetOptions:
+    """Write a tiny random target under `work`, and return the options that load it."""
     tiny_models.write_target(work / "target", family=family)
     return TargetOptions(str(work / "target"), device=device)
 
 
-def _training(target: TargetOptions, work: Path, head: str = "eagle3") -> dict[str, Any]:
-    losses = tiny_models.train_head(target, work, TRAINING_STEPS, head)
-    require(losses[-1] < 0.9 * losses[0], f"the loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
-    return {"steps": len(losses), "first_loss": round(losses[0], 3), "loss": round(losses[-1], 3)}
+def _check_training(target: TargetOptions, work: Path, head_kind: str = "eagle3") -> Figures:
+    """Train a head into `work`/head, and fail unless its loss has clearly fallen."""
+    losses = tiny_models.train_head(target, work, TRAINING_STEPS, head_kind)
+    first_loss = losses[0]
+    last_loss = losses[-1]
+    require(
+        last_loss < _MAX_FINAL_LOSS * first_loss,
+        f"the loss went from {first_loss:.2f} to {last_loss:.2f}",
+    )
+    return {"steps": len(losses), "first_loss": round(first_loss, 3), "loss": round(last_loss, 3)}
 
 
-def _lacking_memory(device: str, wanted: float) -> str | None:
-    if device != "cpu" and (free := torch.cuda.mem_get_info(device)[0]) < wanted:
-        return f"it needs {wanted / 1e9:.0f} GB, and {free / 1e9:.0f} GB is free"
-    return None
+def _lack_of_memory(device: str, needed_bytes: float) -> str | None:
+    """Return a reason to skip a check if the GPU has too little free memory, and otherwise None."""
+    if device == "cpu":
+        return None
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    if free_bytes >= needed_bytes:
+        return None
+    return f"it needs {needed_bytes / 1e9:.0f} GB, and {free_bytes / 1e9:.0f} GB is free"

@@ -1,39 +1,71 @@
-"""Time work by the host's clock, and by kernel."""
+"""Time some work as a whole by the host's clock, or kernel by kernel with torch's profiler."""
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-_KERNELS = 40  # A profile lists this many of the most costly kernels.
+_MAX_LISTED_KERNELS = 40
+_MAX_NAME_LENGTH = 160  # A templated kernel's name can fill a page.
 
 
-def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    def now() -> float:
-        torch.ones((), device=device).item()  # This waits for the device.
-        return time.perf_counter()
+class _KernelTotal(NamedTuple):
+    """What one kernel cost over all repeats of the work."""
 
-    started = now()
-    work()
-    return now() - started
+    microseconds: float
+    launches: int
+    name: str
+
+
+def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Return the mean seconds of one call of `work`, including what it queues on `device`."""
+    _wait_for(device)
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    _wait_for(device)
+    return (time.perf_counter() - started) / repeats
+
+
+def _wait_for(device: torch.device) -> None:
+    """Wait until `device` has finished its queued work, by reading a number from it."""
+    torch.ones((), device=device).item()
 
 
 def by_kernel(work: Callable[[], object], repeats: int, device: torch.device) -> dict[str, Any]:
-    """Return each kernel's launches and milliseconds in one repeat. A CPU lists its operators."""
-    on_gpu = device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as taken:
-        seconds_of(lambda: [work() for _ in range(repeats)], device)
-    found = [
-        (each.self_device_time_total if on_gpu else each.self_cpu_time_total, each.count, each.key)
-        for each in taken.key_averages()
-        if each.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
-    ]
+    """Return the launches and milliseconds of one call of `work`, in all and by kernel.
+
+    Only the costliest kernels are listed. On a CPU, torch's operators stand in for kernels.
+    """
+    totals = _profile(work, repeats, device)
+    costliest = sorted(totals, reverse=True)[:_MAX_LISTED_KERNELS]
     kernels = [
-        {"name": name[:160], "launches": count / repeats, "ms": round(time / repeats / 1000, 4)}
-        for time, count, name in sorted(found, reverse=True)[:_KERNELS]
+        {
+            "name": kernel.name[:_MAX_NAME_LENGTH],
+            "launches": kernel.launches / repeats,
+            "ms": round(kernel.microseconds / repeats / 1000, 4),
+        }
+        for kernel in costliest
     ]
-    total, launches = (sum(each[n] for each in found) / repeats for n in (0, 1))
-    return {"kernel_ms": round(total / 1000, 3), "launches": launches, "kernels": kernels}
+
+    microseconds = sum(kernel.microseconds for kernel in totals) / repeats
+    launches = sum(kernel.launches for kernel in totals) / repeats
+    return {"kernel_ms": round(microseconds / 1000, 3), "launches": launches, "kernels": kernels}
+
+
+def _profile(work: Callable[[], object], repeats: int, device: torch.device) -> list[_KernelTotal]:
+    on_gpu = device.type == "cuda"
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    device_type = DeviceType.CUDA if on_gpu else DeviceType.CPU
+    with profile(activities=[activity]) as profiler:
+        seconds_of(work, device, repeats)
+
+    totals = []
+    for event in profiler.key_averages():
+        if event.device_type == device_type:
+            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            totals.append(_KernelTotal(microseconds, event.count, event.key))
+    return totals

@@ -1,6 +1,8 @@
 """Run the parts of the check, and write down what passed, what failed and what was skipped.
 
-Each part has a process of its own. So a crashed GPU or a stall costs only that part.
+Each part runs in a process of its own, so a crashed GPU or a stall costs only that part. The
+process reports through a pipe. It sends a check's name before it starts that check, then the
+check's result, and None when the part is done. If it dies, the last name says where.
 """
 
 import json
@@ -15,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 
@@ -25,18 +28,42 @@ from eagle.utils.files import atomic
 from eagle.version import __version__
 
 FORMAT_VERSION = 1
-PART_SECONDS = 470.0  # With its start, a part then ends within eight minutes.
+PART_SECONDS = 470.0  # Including the start of its process, a part then ends within eight minutes.
 START_METHOD = "spawn"  # CUDA does not survive a fork.
+
 Result = dict[str, Any]
+"""A check's `name`, `status` and `seconds`, with its figures or the `reason` why it has none."""
+
+# A result's line lists every key but these. The profile by kernel is too long to print.
+_UNLISTED_KEYS = ("name", "status", "seconds", "kernels")
 
 
 def run_gpu_check(device_name: str, report_file: Path, parts: Sequence[str] = ()) -> bool:
-    """Return whether nothing failed. A missed speed target is reported, but is not a failure."""
+    """Run the named `parts`, or else all of them, and return whether no check failed.
+
+    The report is rewritten after every check, so it survives an interruption. A missed speed
+    target is reported, but is not a failure.
+    """
     unknown = set(parts) - PARTS.keys()
     require(not unknown, f"--part {some_of(unknown)} is not one of {', '.join(PARTS)}")
     require(not report_file.exists(), f"{report_file} exists; give another --report-file")
-    device, checks = find_device(device_name), list[Result]()
-    report = {
+    if not parts:
+        parts = list(PARTS)
+
+    header = _report_header(find_device(device_name))
+    results = []
+    for part in parts:
+        for result in _run_in_own_process(part, device_name):
+            results.append({"part": part, **result})
+            _print_result(part, result)
+            with atomic(report_file) as scratch:
+                scratch.write_text(json.dumps(header | {"checks": results}, indent=2) + "\n")
+    return all(result["status"] != "failed" for result in results)
+
+
+def _report_header(device: torch.device) -> dict[str, Any]:
+    """Return the part of the report that says what the checks ran on."""
+    return {
         "format_version": FORMAT_VERSION,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "versions": {
@@ -45,79 +72,87 @@ def run_gpu_check(device_name: str, report_file: Path, parts: Sequence[str] = ()
             "transformers": transformers.__version__,
             "python": platform.python_version(),
         },
-        "checks": checks,
     }
-    for part in parts or PARTS:
-        for result in _results_of(part, device_name):
-            checks.append({"part": part, **result})
-            shown = {key: value for key, value in result.items() if key not in _NOT_SHOWN}
-            figures = ", ".join(f"{key} {value}" for key, value in shown.items())
-            print(
-                f"{result['status']:8}{part}: {result['name']} ({result['seconds']} s): {figures}",
-                flush=True,
-            )
-            with atomic(report_file) as scratch:
-                scratch.write_text(json.dumps(report, indent=2) + "\n")
-    return all(each["status"] != "failed" for each in checks)
 
 
-_NOT_SHOWN = ("name", "status", "seconds", "kernels")
+def _print_result(part: str, result: Result) -> None:
+    figures = [f"{key} {value}" for key, value in result.items() if key not in _UNLISTED_KEYS]
+    title = f"{result['status']:8}{part}: {result['name']} ({result['seconds']} s)"
+    print(f"{title}: {', '.join(figures)}", flush=True)
 
 
-def _results_of(part: str, device: str) -> Iterator[Result]:
+def _run_in_own_process(part: str, device: str) -> Iterator[Result]:
+    """Yield the results of a part as they come. If it dies or stalls, the last one says so."""
     context: Any = multiprocessing.get_context(START_METHOD)
-    ours, theirs = context.Pipe(duplex=False)
+    receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
-        process = context.Process(target=_run_part, args=(part, device, Path(folder), theirs))
+        process = context.Process(target=_run_part, args=(part, device, Path(folder), sender))
         process.start()
-        theirs.close()
-        started, running = time.monotonic(), "its start"
-        cause = f"it had not ended after {PART_SECONDS:g} s"
+        sender.close()  # The pipe then ends as soon as the child's copy of this end closes.
+
+        started = time.monotonic()
+        deadline = started + PART_SECONDS
+        current_check = "its start"
         try:
-            while ours.poll(max(0, started + PART_SECONDS - time.monotonic())):
-                if (message := ours.recv()) is None:
+            while receiver.poll(max(0, deadline - time.monotonic())):
+                message = receiver.recv()
+                if message is None:
                     return
                 if isinstance(message, str):
-                    running = message
+                    current_check = message
                 else:
                     yield message
+            reason = f"it had not ended after {PART_SECONDS:g} s"
         except EOFError:
-            cause = "its process died"
+            reason = "its process died"
         finally:
             _kill_with_children(process)
+
         seconds = round(time.monotonic() - started, 1)
-        yield {"name": running, "status": "failed", "seconds": seconds, "reason": cause}
+        yield {"name": current_check, "status": "failed", "seconds": seconds, "reason": reason}
 
 
 def _run_part(part: str, device: str, work: Path, pipe: Connection) -> None:
-    """Send each check's name and then its result, and None at the end."""
+    """Run a part's checks in the child process, with `work` as their scratch folder."""
     transformers.logging.disable_progress_bar()
-    if (index := torch.device(device).index) is not None:
-        torch.cuda.set_device(index)
-    for check in PARTS[part](device, work):
+    device_index = torch.device(device).index
+    if device_index is not None:
+        torch.cuda.set_device(device_index)
+
+    make_checks = PARTS[part]
+    for check in make_checks(device, work):
         pipe.send(check.name)
-        pipe.send(_result_of(check))
+        pipe.send(_run_check(check))
     pipe.send(None)
 
 
-def _result_of(check: Check) -> Result:
-    started, missing = time.perf_counter(), [n for n in check.packages if not find_spec(n)]
-    lacking = f"it needs {', '.join(missing)}" if missing else check.lacking
-    try:
-        status, found = ("skipped", {"reason": lacking}) if lacking else ("passed", check.run())
-    except Exception as error:  # The remaining checks still run.
-        status, found = "failed", {"reason": f"{type(error).__name__}: {first_line(error)}"}
+def _run_check(check: Check) -> Result:
+    """Run one check, unless it must be skipped. An error becomes its result."""
+    started = time.perf_counter()
+    skip_reason = check.skip_reason
+    missing_packages = [name for name in check.packages if not find_spec(name)]
+    if missing_packages:
+        skip_reason = f"it needs {', '.join(missing_packages)}"
+
+    if skip_reason:
+        status = "skipped"
+        details = {"reason": skip_reason}
+    else:
+        try:
+            details = check.run()
+            status = "passed"
+        except Exception as error:  # Whatever went wrong, the remaining checks must still run.
+            status = "failed"
+            details = {"reason": f"{type(error).__name__}: {first_line(error)}"}
+
     seconds = round(time.perf_counter() - started, 1)
-    return {"name": check.name, "status": status, "seconds": seconds, **found}
+    return {"name": check.name, "status": status, "seconds": seconds, **details}
 
 
 def _kill_with_children(process: Any) -> None:
-    """A part may have started a server or DeepSpeed's ranks."""
-    if find_spec("psutil"):
-        import psutil
-
-        with suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
+    """End a part's process, and any server or DeepSpeed ranks that it has started."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            child.kill()
     process.kill()
     process.join()

@@ -1,7 +1,10 @@
-"""Time plain steps and rounds at a large model's shape.
+"""Time plain steps and speculative rounds at a large model's shape.
 
-The weights are random, because a step costs the same whatever they are. A replayed round also
-takes the same time whatever it accepts, so the head is random too.
+The weights are random, because a step costs the same whatever they are. A round that a CUDA graph
+replays also takes the same time whatever it accepts, so the heads are random too.
+
+Two baselines are timed in turn with ours. One is transformers' `generate`. The other is the
+*floor*, which is the time that the device needs to read the weights and the cache once.
 """
 
 import statistics
@@ -23,7 +26,7 @@ from eagle.engine.graphs import graphs_on
 from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
 from eagle.gpu_check.profiling import by_kernel, seconds_of
-from eagle.heads.base import Head, HeadDrafter
+from eagle.heads.base import Head, HeadDrafter, Layer
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.models.fast_paths import fast_paths, speed_up
@@ -46,128 +49,197 @@ LLAMA_8B = {
     "max_position_embeddings": 8192,
 }
 DRAFT_VOCAB = 32000  # The published EAGLE-3 heads have this many draft tokens.
-PROMPT_TOKENS, STEPS, REPEATS = 400, 32, 3
-_Arm = Callable[[int], dict[str, float]]  # It takes the rows, and returns milliseconds.
+PROMPT_TOKENS = 400
+STEPS = 32  # One timing covers this many steps or rounds.
+REPEATS = 3
+
+_BLOCK_SIZE = 16
+_BLOCK_HEAD_LAYERS = 5
+_SPARE_STEPS = 4  # An answer must also last through the steps that warm up.
 
 
 class SpeedTest:
+    """A random target with an EAGLE-3 head and a DFlash head, and the ways of decoding to time."""
+
     def __init__(self, fields: dict[str, Any], placement: Placement) -> None:
+        """Build the models. `fields` is transformers' config of the target."""
         self._placement = placement
         shape = parse_architecture(fields, "the timed model")
         with torch.device("meta"):
-            self._decoder = decoder = LlamaDecoder(shape)
+            decoder = LlamaDecoder(shape)
         # A step reads every weight, except for the embeddings.
-        self._weights_read = sum(each.numel() for each in decoder.parameters())
-        self._weights_read -= decoder.embed_tokens.weight.numel()
+        num_weights = sum(parameter.numel() for parameter in decoder.parameters())
+        self._num_weights_read = num_weights - decoder.embed_tokens.weight.numel()
         randomize(decoder, placement)
         speed_up(decoder, placement)
-        eagle = self._drafter(Eagle3Head, draft_vocab_size=min(DRAFT_VOCAB, shape.vocab_size))
-        block = self._drafter(DFlashHead, num_layers=5, block_size=16)
-        self._speculations = {
-            "plain_step": None,
-            "round": Speculation({"eagle": eagle}, DynamicTree()),
-            "block_round": Speculation({"dflash": block}, ChainTree(15)),
-            **{
-                f"round_of_{size[1]}": Speculation({"eagle": eagle}, DynamicTree(*size))
-                for size in SIZES[:-1]
-            },
-        }
-        stops, graphs = Stops(shape.rope.positions), graphs_on(decoder.device)
-        self._plain = Engine(decoder, None, ExactRule(), stops, graphs=graphs)
+        self._decoder = decoder
+
+        self._speculations = self._make_speculations()
+        stops = Stops(shape.rope.positions)
+        graphs = graphs_on(decoder.device)
+        self._plain_engine = Engine(decoder, None, ExactRule(), stops, graphs=graphs)
+
         with torch.device(placement.device):
             hf_config = AutoConfig.for_model(**fields, eos_token_id=None)
-            self._hf_model = AutoModelForCausalLM.from_config(
-                hf_config, dtype=placement.dtype
-            ).eval()
+            self._hf_model = AutoModelForCausalLM.from_config(hf_config, dtype=placement.dtype)
+        self._hf_model.eval()
 
     def measure(self, rows: int) -> dict[str, Any]:
-        """Return medians over interleaved repeats, in milliseconds, and ratios of them."""
-        plain, engines = self._plain, {name: self._engine(name) for name in self._speculations}
+        """Return each method's median milliseconds at this batch size, and their ratios."""
+        engines = {method: self._engine(method) for method in self._speculations}
         engines["eager_round"] = replace(engines["round"], graphs=None)
-        arms: dict[str, _Arm] = {name: partial(self.rounds, each) for name, each in engines.items()}
-        arms |= {"transformers_step": self._hf_step, "floor": self._floor}
-        runs = [{name: arm(rows) for name, arm in arms.items()} for _ in range(1 + REPEATS)][1:]
-        times = {
-            f"{name}{part}_ms": statistics.median(run[name][part] for run in runs)
-            for name, parts in runs[0].items()
-            for part in (parts if name == "round" else [""])
-        }
-        step = times["plain_step_ms"]
-        ratios = {
-            "plain_step_over_floor": step / times["floor_ms"],
-            "speedup_over_transformers": times["transformers_step_ms"] / step,
-            **{
-                f"{name}_in_plain_steps": times[f"{name}_ms"] / step
-                for name, own in self._speculations.items()
-                if own
-            },
-        }
-        graphs = ["graphs"] if plain.graphs and not plain.graphs.fault else []
-        about = {"rows": rows, "paths": fast_paths(self._decoder) + graphs}
-        return about | {name: round(value, 3) for name, value in (times | ratios).items()}
 
-    def profile(self, name: str) -> dict[str, Any]:
-        with closing(self._stream(self._engine(name), 1)) as stream:
-            next(stream), next(stream)
+        self._time_each_method(engines, rows)  # This first pass compiles and warms up.
+        passes = [self._time_each_method(engines, rows) for _ in range(REPEATS)]
+        times = {name: statistics.median(timed[name] for timed in passes) for name in passes[0]}
+
+        step_ms = times["plain_step_ms"]
+        ratios = {
+            "plain_step_over_floor": step_ms / times["floor_ms"],
+            "speedup_over_transformers": times["transformers_step_ms"] / step_ms,
+        }
+        for method, speculation in self._speculations.items():
+            if speculation is not None:
+                ratios[f"{method}_in_plain_steps"] = times[f"{method}_ms"] / step_ms
+
+        paths = fast_paths(self._decoder)
+        graphs = self._plain_engine.graphs
+        if graphs and not graphs.fault:
+            paths = [*paths, "graphs"]
+        figures = {name: round(value, 3) for name, value in (times | ratios).items()}
+        return {"rows": rows, "paths": paths, **figures}
+
+    def profile(self, method: str) -> dict[str, Any]:
+        """Return the cost by kernel of one step of `method`, such as "plain_step" or "round"."""
+        with closing(self._stream(self._engine(method), rows=1)) as stream:
+            _warm_up(stream)
             return by_kernel(lambda: next(stream), STEPS // 2, self._placement.device)
 
-    def rounds(self, engine: Engine, rows: int) -> dict[str, float]:
-        """Time the steps by the host's clock, so that the work between rounds counts too."""
-        with closing(self._stream(engine, rows)) as stream:
-            answers, _ = next(stream), next(stream)
-            times = {"": self._seconds(lambda: [next(stream) for _ in range(STEPS)]) / STEPS}
-        for phase in ("draft", "verify"):
-            seconds = (getattr(each, f"{phase}_time") for each in answers[0].rounds[1:])
-            times[f"_{phase}"] = rows * statistics.median(seconds)
-        return {part: 1000 * seconds for part, seconds in times.items()}
+    def _make_speculations(self) -> dict[str, Speculation | None]:
+        """Return the drafter and the tree of each timed method, by its name in the report."""
+        draft_vocab_size = min(DRAFT_VOCAB, self._decoder.shape.vocab_size)
+        eagle = self._random_drafter(Eagle3Head, draft_vocab_size=draft_vocab_size)
+        dflash = self._random_drafter(
+            DFlashHead, num_layers=_BLOCK_HEAD_LAYERS, block_size=_BLOCK_SIZE
+        )
+        speculations = {
+            "plain_step": None,
+            "round": Speculation({"eagle": eagle}, DynamicTree()),
+            "block_round": Speculation({"dflash": dflash}, ChainTree(_BLOCK_SIZE - 1)),
+        }
+        # The automatic tree chooses among these sizes. Its largest is about that of "round".
+        for size in SIZES[:-1]:
+            tree = DynamicTree(size.levels, size.nodes, size.width)
+            speculations[f"round_of_{size.nodes}"] = Speculation({"eagle": eagle}, tree)
+        return speculations
 
-    def _engine(self, name: str) -> Engine:
-        return replace(self._plain, speculation=self._speculations[name])
+    def _random_drafter(self, head_class: type[Head], **options: Any) -> HeadDrafter:
+        """Return a drafter whose head has random weights. `options` go to its `new_fields`."""
+        decoder = self._decoder
+        fields = head_class.new_fields(decoder.shape, **options)
+        config = head_class.parse_config(fields, "the timed head")
+        with torch.device("meta"):
+            head = head_class(config)
+        randomize(head, self._placement)
+
+        output_layers: list[Layer] = [decoder.logits]
+        ids = None
+        if head.output_layers():
+            output_layers = list(head.output_layers())
+            ids = torch.arange(config.draft_vocab_size, device=decoder.device)
+        drafter = HeadDrafter(
+            head=head,
+            embed=decoder.embed,
+            output_layers=output_layers,
+            ids=ids,
+            like=decoder.norm.weight,
+            taps=config.taps_in(decoder.shape),
+        )
+        return beside(decoder, drafter, self._placement)
+
+    def _time_each_method(self, engines: dict[str, Engine], rows: int) -> dict[str, float]:
+        """Time every engine and both baselines once, and return milliseconds by figure name."""
+        seconds = {}
+        for method, engine in engines.items():
+            seconds[method], answer = self._time_rounds(engine, rows)
+            if method == "round":
+                # The log gives each row its share of a phase's time. Its first round warmed up.
+                rounds = answer.rounds[1:]
+                draft_times = [round_.draft_time for round_ in rounds]
+                verify_times = [round_.verify_time for round_ in rounds]
+                seconds["round_draft"] = rows * statistics.median(draft_times)
+                seconds["round_verify"] = rows * statistics.median(verify_times)
+        seconds["transformers_step"] = self._time_transformers_step(rows)
+        seconds["floor"] = self._time_floor(rows)
+        return {f"{name}_ms": 1000 * value for name, value in seconds.items()}
+
+    def _time_rounds(self, engine: Engine, rows: int) -> tuple[float, Generation]:
+        """Return the mean seconds of one round, and the first row's answer with its log.
+
+        The host's clock is used, so that the work between rounds counts too.
+        """
+        with closing(self._stream(engine, rows)) as stream:
+            answers = _warm_up(stream)
+            seconds = self._seconds(lambda: next(stream), repeats=STEPS)
+        return seconds, answers[0]
+
+    def _time_transformers_step(self, rows: int) -> float:
+        """Return the seconds of one step of `generate`. A run of one token cancels the prefill."""
+        prompts = self._prompts(rows).to(self._placement.device)
+        generate = partial(
+            self._hf_model.generate,
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=False,
+            pad_token_id=0,
+        )
+        with_steps = self._seconds(partial(generate, max_new_tokens=1 + STEPS))
+        prefill_only = self._seconds(partial(generate, max_new_tokens=1))
+        return (with_steps - prefill_only) / STEPS
+
+    def _time_floor(self, rows: int) -> float:
+        """Return the seconds to read the weights and the cache once, at a large copy's speed."""
+        source = self._decoder.embed_tokens.weight
+        destination = torch.empty_like(source)
+        copy_seconds = self._seconds(lambda: destination.copy_(source), repeats=STEPS)
+        # A copy moves each number twice, since it both reads and writes it.
+        seconds_per_number = copy_seconds / (2 * source.numel())
+
+        shape = self._decoder.shape
+        keys_and_values_per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim
+        num_cached = rows * PROMPT_TOKENS * keys_and_values_per_token
+        return seconds_per_number * (self._num_weights_read + num_cached)
+
+    def _engine(self, method: str) -> Engine:
+        return replace(self._plain_engine, speculation=self._speculations[method])
 
     def _stream(self, engine: Engine, rows: int) -> Generator[list[Generation], None, None]:
-        sampling = SamplingParams(max_new_tokens=16 * (STEPS + 4))
-        return engine.stream([Request(each, sampling) for each in self._prompts(rows).tolist()])
-
-    def _drafter(self, kind: type[Head], **options: Any) -> HeadDrafter:
-        decoder, placement = self._decoder, self._placement
-        config = kind.parse_config(kind.new_fields(decoder.shape, **options), "the timed head")
-        with torch.device("meta"):
-            head = kind(config)
-        randomize(head, placement)
-        layers = head.output_layers()
-        ids = torch.arange(config.draft_vocab_size, device=decoder.device) if layers else None
-        taps, like = config.taps_in(decoder.shape), decoder.norm.weight
-        drafter = HeadDrafter(head, decoder.embed, layers or [decoder.logits], ids, like, taps)
-        return beside(decoder, drafter, placement)
-
-    def _hf_step(self, rows: int) -> dict[str, float]:
-        ids = self._prompts(rows).to(self._placement.device)
-        options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
-        generate = partial(self._hf_model.generate, ids, **options)
-        long, short = (self._seconds(partial(generate, max_new_tokens=n)) for n in (1 + STEPS, 1))
-        return {"": 1000 * (long - short) / STEPS}
-
-    def _floor(self, rows: int) -> dict[str, float]:
-        """Return the time to read the weights and the cache once, at the speed of a large copy."""
-        shape, table = self._decoder.shape, self._decoder.embed_tokens.weight
-        copy = torch.empty_like(table)
-        seconds = self._seconds(lambda: [copy.copy_(table) for _ in range(STEPS)]) / STEPS
-        cached = rows * PROMPT_TOKENS * 2 * shape.layers * shape.kv_heads * shape.head_dim
-        return {"": 1000 * seconds * (self._weights_read + cached) / (2 * table.numel())}
+        """Start answers that outlast the timing, even if every round accepts a whole block."""
+        sampling = SamplingParams(max_new_tokens=_BLOCK_SIZE * (STEPS + _SPARE_STEPS))
+        return engine.stream([Request(prompt, sampling) for prompt in self._prompts(rows).tolist()])
 
     def _prompts(self, rows: int) -> Tensor:
-        seeded = torch.Generator().manual_seed(0)
-        return torch.randint(self._decoder.vocab_size, (rows, PROMPT_TOKENS), generator=seeded)
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(self._decoder.vocab_size, (rows, PROMPT_TOKENS), generator=generator)
 
-    def _seconds(self, work: Callable[[], object]) -> float:
-        return seconds_of(work, self._placement.device)
+    def _seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+        return seconds_of(work, self._placement.device, repeats)
+
+
+def _warm_up(stream: Generator[list[Generation], None, None]) -> list[Generation]:
+    """Run a stream's first two steps, which include the prefill, and return its growing answers."""
+    answers = next(stream)
+    next(stream)
+    return answers
 
 
 def randomize(model: nn.Module, placement: Placement) -> None:
+    """Fill a model that was built on the meta device with random weights, as if it were loaded."""
     shapes = stored_shapes(model)
 
-    def read(name: str) -> Tensor:
+    def random_weight(name: str) -> Tensor:
         weight = torch.empty(shapes[name], device=placement.device, dtype=placement.dtype)
-        return weight.normal_(float(weight.dim() == 1), 0.02)
+        is_norm = weight.dim() == 1
+        return weight.normal_(mean=1.0 if is_norm else 0.0, std=0.02)
 
-    load_frozen(model, read, placement)
+    load_frozen(model, random_weight, placement)

@@ -1,9 +1,14 @@
-"""Time a training step of EAGLE-3 at a large model's shape, with the target's own pass."""
+"""Time a training step of EAGLE-3 at a large model's shape, including the target's own pass.
+
+The weights and the text are random, because a step costs the same whatever they are. The step's
+speed is also given as a share of the card's peak, which is measured on one large matrix product.
+"""
 
 import statistics
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from eagle.backends.cuda.flex import FlexAttention
 from eagle.core.target import ForwardBatch
@@ -24,74 +29,112 @@ from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 
-LENGTHS = (4096, 2048, 1024, 1024)  # These conversations are packed into one pass.
-PRODUCT = 8192  # The card's peak is measured on square matrices of this size.
-_LEVELS, _REPEATS = 7, 3
+LENGTHS = (4096, 2048, 1024, 1024)  # Conversations of these lengths are packed into one pass.
+PRODUCT = 8192  # The card's peak is measured on the product of square matrices of this size.
+_LEVELS = 7
+_REPEATS = 3
+_LEARNING_RATE = 1e-5
 
 
 class TrainingTest:
-    """The weights and the text are random, because a step costs the same whatever they are."""
+    """A random target, and an EAGLE-3 head that is set up to train on its features."""
 
     def __init__(self, fields: dict[str, Any], device: torch.device) -> None:
-        self._device, shape = device, parse_architecture(fields, "the timed model")
+        """Build the models. `fields` is transformers' config of the target."""
+        self._device = device
+        shape = parse_architecture(fields, "the timed model")
         with torch.device("meta"):
-            self._target = target = LlamaDecoder(shape)
-        in_target = sum(each.numel() for each in target.layers.parameters())
-        randomize(target, Placement(device, torch.bfloat16, kernels=()))
-        size = min(DRAFT_VOCAB, shape.vocab_size)
-        head = Eagle3Head(
-            Eagle3Head.parse_config(Eagle3Head.new_fields(shape, draft_vocab_size=size), "the head")
-        )
+            self._target = LlamaDecoder(shape)
+        num_target_weights = _count_weights(self._target.layers)
+        randomize(self._target, Placement(device, torch.bfloat16, kernels=()))
+
+        draft_vocab_size = min(DRAFT_VOCAB, shape.vocab_size)
+        head_fields = Eagle3Head.new_fields(shape, draft_vocab_size=draft_vocab_size)
+        head = Eagle3Head(Eagle3Head.parse_config(head_fields, "the head"))
         self._taps = head.config.taps_in(shape)
+
         attention: RangeAttention = FlexAttention() if device.type == "cuda" else attend_in_tiles
         self._packing = Packing(LENGTHS, attention, recomputes=True)
-        ids, table = torch.arange(size, device=device), target.embed_tokens.weight
-        unroller = Unroller(table, Teacher(table[:size]), ids, self._packing)
-        settings = Hyperparameters(
-            unroll=_LEVELS, feature_weight=0.0, train_lm_head=True, bf16=True, optimizer="adamw"
-        )
-        sizes = FeatureStatistics(torch.randn(8, 4 * shape.hidden_size), torch.ones(()))
-        self._backend, self._batcher = TorchOptimizer(), Batcher(shape.hidden_size, device)
-        self._backend.start(Objective(head.to(device), unroller, sizes, settings), settings)
+        self._optimizer = self._start_optimizer(head.to(device))
+        self._batcher = Batcher(shape.hidden_size, device)
         self._samples = [
-            Sample("", torch.randint(size, (n,)), torch.ones(n).bool()) for n in LENGTHS
+            Sample("", torch.randint(draft_vocab_size, (length,)), torch.ones(length).bool())
+            for length in LENGTHS
         ]
-        # This counts the matrix products that the model needs, and no recomputation or attention.
-        in_levels = _LEVELS * sum(
-            p.numel() for p in (*head.layers.parameters(), head.lm_head.weight)
-        )
-        self._flops = sum(LENGTHS) * (2 * (in_target + size * shape.hidden_size) + 6 * in_levels)
+        self._flops = _flops_per_step(head, num_target_weights)
 
     def measure(self) -> dict[str, Any]:
-        device, square = (
-            self._device,
-            self._target.norm.weight.new_empty(PRODUCT, PRODUCT).normal_(),
-        )
-        arms = self._step, self._features, lambda: square @ square
-        runs = [[seconds_of(arm, device) for arm in arms] for _ in range(1 + _REPEATS)][1:]
-        step, of_target, product = map(statistics.median, zip(*runs, strict=True))
-        peak = 2 * PRODUCT**3 / product
-        memory = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+        """Return the step's speed and memory, from medians over interleaved repeats."""
+        square = self._target.norm.weight.new_empty(PRODUCT, PRODUCT).normal_()
+        timed = {"step": self._step, "target": self._features, "product": lambda: square @ square}
+        seconds: dict[str, list[float]] = {name: [] for name in timed}
+        for _ in range(1 + _REPEATS):
+            for name, work in timed.items():
+                seconds[name].append(seconds_of(work, self._device))
+        # The first repeat compiles and warms up, so it is left out.
+        medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+        peak_flops = 2 * PRODUCT**3 / medians["product"]
+        peak_bytes = 0
+        if self._device.type == "cuda":
+            peak_bytes = torch.cuda.max_memory_allocated(self._device)
         figures = {
-            "tokens_per_second": sum(LENGTHS) / step,
-            "share_of_the_target": of_target / step,
-            "peak_memory_gb": memory / 1e9,
-            "peak_tflops": peak / 1e12,
-            "share_of_peak": self._flops / step / peak,
+            "tokens_per_second": sum(LENGTHS) / medians["step"],
+            "share_of_the_target": medians["target"] / medians["step"],
+            "peak_memory_gb": peak_bytes / 1e9,
+            "peak_tflops": peak_flops / 1e12,
+            "share_of_peak": self._flops / medians["step"] / peak_flops,
         }
+
         attention = self._packing.attention
         uses_flex = isinstance(attention, FlexAttention) and not list(attention.step_downs)
         return {"flex": uses_flex} | {name: round(value, 3) for name, value in figures.items()}
 
     def profile(self) -> dict[str, Any]:
+        """Return the cost by kernel of one step."""
         return by_kernel(self._step, 1, self._device)
 
+    def _start_optimizer(self, head: Eagle3Head) -> TorchOptimizer:
+        """Return an optimizer that trains `head` with the usual objective."""
+        config = head.config
+        embeddings = self._target.embed_tokens.weight
+        # Any matrix of the right shape can stand in for the target's output layer.
+        teacher = Teacher(embeddings[: config.draft_vocab_size])
+        draft_ids = torch.arange(config.draft_vocab_size, device=self._device)
+        unroller = Unroller(embeddings, teacher, draft_ids, self._packing)
+
+        feature_width = (len(self._taps) + 1) * config.target_hidden_size
+        feature_statistics = FeatureStatistics(torch.randn(8, feature_width), torch.ones(()))
+        settings = Hyperparameters(
+            unroll=_LEVELS, feature_weight=0.0, train_lm_head=True, bf16=True, optimizer="adamw"
+        )
+        optimizer = TorchOptimizer()
+        optimizer.start(Objective(head, unroller, feature_statistics, settings), settings)
+        return optimizer
+
     @torch.no_grad()
-    def _features(self) -> tuple[torch.Tensor, ...]:
-        tokens = torch.cat([each.tokens for each in self._samples])[None].to(self._device)
+    def _features(self) -> tuple[Tensor, ...]:
+        """Run the target over the packed conversations, and return each one's features."""
+        tokens = torch.cat([sample.tokens for sample in self._samples])[None].to(self._device)
         batch = ForwardBatch(tokens=tokens, packing=self._packing, taps=self._taps)
         return self._target.forward(batch).features[0].split(LENGTHS)
 
     def _step(self) -> None:
         scale = self._batcher.scale_for(self._samples)
-        self._backend.step([self._batcher.batch(self._samples, self._features(), scale)], 1e-5)
+        batch = self._batcher.batch(self._samples, self._features(), scale)
+        self._optimizer.step([batch], _LEARNING_RATE)
+
+
+def _count_weights(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _flops_per_step(head: Eagle3Head, num_target_weights: int) -> int:
+    """Count the operations in the matrix products of a step, without attention or recomputation.
+
+    For each token, a frozen weight costs 2 operations, and a trained one 6 with its backward pass.
+    """
+    num_output_weights = _count_weights(head.lm_head)  # The teacher's matrix is as large.
+    num_frozen = num_target_weights + num_output_weights
+    num_trained = _count_weights(head.layers) + num_output_weights
+    return sum(LENGTHS) * (2 * num_frozen + 6 * _LEVELS * num_trained)
