@@ -1,6 +1,14 @@
-"""Measure task accuracy against tau under each acceptance rule (docs/reference/performance.md)."""
+"""Measure task accuracy against tau under each acceptance rule.
+
+    python benchmarks/accuracy.py
+
+The task is seeded arithmetic, answered at temperature 1. The table shows what the lossy `typical`
+rule gains in tau and loses in accuracy. The last lines compare two lossless rules by their tau.
+docs/reference/performance.md holds the results.
+"""
 
 import json
+import operator
 import random
 import tempfile
 from pathlib import Path
@@ -10,43 +18,85 @@ import eagle
 from eagle.evaluation import difference, score
 from eagle.evaluation.report.display import bounded
 
-QUESTIONS = 160
-FORMS = {"What is {} + {}?": int.__add__, "What is {} times {}?": int.__mul__}
+NUM_QUESTIONS = 160
+OPERATIONS = {"What is {} + {}?": operator.add, "What is {} times {}?": operator.mul}
+TYPICAL_THRESHOLDS = (0.3, 0.09, 0.01)
 CHAIN: dict[str, Any] = {"tree": "chain", "levels": 4}
 TREE: dict[str, Any] = {"tree_choices": [[0], [1], [0, 0], [0, 1], [0, 0, 0]]}
 
 
+class Evaluator:
+    """Answers the same questions under different options, and keeps the files in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._question_file = folder / "questions.jsonl"
+        write_questions(self._question_file)
+        self._model = eagle.load(max_new_tokens=48, temperature=1)
+
+    def run(self, name: str, **options: Any) -> Path:
+        """Answer every question with `options`, and return the answer file."""
+        answer_file = self._folder / f"{name}.jsonl"
+        self._model.evaluate(
+            question_file=self._question_file, answer_file=answer_file, batch_size=32, **options
+        )
+        return answer_file
+
+
+def write_questions(path: Path) -> None:
+    """Write sums and products of small numbers, each with its right answer."""
+    generator = random.Random(0)
+    lines = []
+    for _ in range(NUM_QUESTIONS):
+        form = generator.choice(list(OPERATIONS))
+        first = generator.randint(2, 12)
+        second = generator.randint(2, 12)
+        operation = OPERATIONS[form]
+        question = {"turns": [form.format(first, second)], "reference": operation(first, second)}
+        lines.append(json.dumps(question) + "\n")
+    path.write_text("".join(lines))
+
+
+def compare_typical_with_exact(evaluator: Evaluator) -> None:
+    exact_file = evaluator.run("exact", **CHAIN)
+    files = {"`exact`": exact_file}
+    for threshold in TYPICAL_THRESHOLDS:
+        files[f"`typical`, {threshold}"] = evaluator.run(
+            str(threshold),
+            accept="typical",
+            posterior_threshold=threshold,
+            posterior_alpha=threshold**0.5,
+            **CHAIN,
+        )
+
+    print("| Rule | tau | Accuracy | Its difference from `exact` |")
+    print("|---|---|---|---|")
+    for label, file in files.items():
+        scores = score(file, exact_file)
+        cells = [with_interval(scores, key) for key in ("tau", "accuracy", "accuracy_difference")]
+        print(f"| {label} | {' | '.join(cells)} |")
+
+
+def compare_block_with_rejection(evaluator: Evaluator) -> None:
+    shapes = {"that chain": CHAIN, "a static tree of five nodes": TREE}
+    for shape, tree_options in shapes.items():
+        block_file = evaluator.run(f"block {shape}", accept="block", **tree_options)
+        rejection_file = evaluator.run(f"rejection {shape}", accept="rejection", **tree_options)
+        gain = with_interval(difference(block_file, rejection_file), "tau_difference")
+        print(f"On {shape}, the tau of `block` less that of `rejection` is {gain}.")
+
+
+def with_interval(figures: Any, key: str) -> str:
+    """Format one of `figures` together with its confidence interval."""
+    return bounded(figures[key], figures["intervals"][key])
+
+
 def main() -> None:
-    generator, questions = random.Random(0), []
-    for _ in range(QUESTIONS):
-        form, numbers = generator.choice(list(FORMS)), [generator.randint(2, 12) for _ in range(2)]
-        questions.append({"turns": [form.format(*numbers)], "reference": FORMS[form](*numbers)})
-    model = eagle.load(max_new_tokens=48, temperature=1)
-    with tempfile.TemporaryDirectory() as name:
-        asked = Path(name) / "questions.jsonl"
-        asked.write_text("".join(json.dumps(each) + "\n" for each in questions))
-
-        def run(label: str, **options: Any) -> Path:
-            file = Path(name) / f"{label}.jsonl"
-            model.evaluate(question_file=asked, answer_file=file, batch_size=32, **options)
-            return file
-
-        files = {"`exact`": run("exact", **CHAIN)}
-        for threshold in (0.3, 0.09, 0.01):
-            own = {"posterior_threshold": threshold, "posterior_alpha": threshold**0.5}
-            files[f"`typical`, {threshold}"] = run(str(threshold), accept="typical", **own, **CHAIN)
-        print("| Rule | tau | Accuracy | Its difference from `exact` |\n|---|---|---|---|")
-        for label, file in files.items():
-            found = score(file, files["`exact`"])
-            keys = "tau", "accuracy", "accuracy_difference"
-            cells = [bounded(found[key], found["intervals"][key]) for key in keys]
-            print(f"| {label} | {' | '.join(cells)} |")
+    with tempfile.TemporaryDirectory() as folder:
+        evaluator = Evaluator(Path(folder))
+        compare_typical_with_exact(evaluator)
         print()
-        for shape, tree in {"that chain": CHAIN, "a static tree of five nodes": TREE}.items():
-            rules = (run(f"{rule} {shape}", accept=rule, **tree) for rule in ("block", "rejection"))
-            gain = difference(*rules)
-            more = bounded(gain["tau_difference"], gain["intervals"]["tau_difference"])
-            print(f"On {shape}, the tau of `block` less that of `rejection` is {more}.")
+        compare_block_with_rejection(evaluator)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
-"""Time the tuned path at the shapes of today's targets, with random weights
-(docs/reference/performance.md).
+"""Time the tuned path at the shapes of today's targets, with random weights.
 
 python benchmarks/families.py hybrid runs/shapes --llama-cpp llama.cpp
 python benchmarks/families.py experts runs/shapes
 python benchmarks/families.py memory runs/shapes
 python benchmarks/families.py backends HuggingFaceTB/SmolLM2-135M-Instruct
+
+`hybrid` times a step of a model with recurrent layers beside transformers and llama.cpp, and
+`experts` a step of a mixture of experts beside reading its weights. `memory` measures the peak
+memory of both. `backends` times one real model on our own layers and on transformers' modules.
+docs/reference/performance.md holds the results.
 """
 
 import argparse
-import json
+import math
 import resource
 import statistics
 import subprocess
@@ -28,7 +32,7 @@ from eagle.core.records import Request
 from eagle.core.target import Decoder, ForwardBatch
 from eagle.core.tree_mask import TreeMask
 from eagle.evaluation.peers.llama_server import LlamaCheckout, LlamaServer
-from eagle.heads.base import HeadFiles
+from eagle.heads.files import HeadFiles
 from eagle.heads.mtp.export import write_into_target
 from eagle.heads.mtp.head import MtpHead
 from eagle.models.loaded import Models
@@ -42,19 +46,23 @@ from eagle.options import (
     TargetOptions,
 )
 
-PROMPT, STEPS, TURNS = list(range(1000, 1128)), 16, 7
-_HYBRID = {"num_hidden_layers": 24, "head_dim": 256, "num_key_value_heads": 2, "vocab_size": 248320}
+PROMPT = list(range(1000, 1128))
+STEPS = 16  # One timing of our decoding covers this many steps. The slower timers take fewer.
+TURNS = 7  # Each timer is read this many times, after one reading that warms up.
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3.5-0.8b": {
         "model_type": "qwen3_5_text",
-        **_HYBRID,
+        "num_hidden_layers": 24,
+        "head_dim": 256,
+        "num_key_value_heads": 2,
+        "vocab_size": 248320,
         "hidden_size": 1024,
         "intermediate_size": 3584,
         "num_attention_heads": 8,
         "linear_num_value_heads": 16,
         "tie_word_embeddings": True,
     },
-    # It has 8 of Qwen3-30B-A3B's 48 layers, 64 of its 128 experts, and a smaller vocabulary.
+    # This shape has 8 of Qwen3-30B-A3B's 48 layers, half of its experts, and a smaller vocabulary.
     "qwen3-moe": {
         "model_type": "qwen3_moe",
         "num_hidden_layers": 8,
@@ -68,141 +76,194 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 49152,
     },
 }
+
 Timer = Callable[[], float]
+"""A function that does some work, and returns the seconds that one step of it took."""
 
 
-def saved(name: str, folder: Path) -> Path:
-    if not (folder := folder / name).exists():
+def random_model(shape_name: str, folder: Path) -> Path:
+    """Return the folder of a random model of one of the `SHAPES`, and write it if it is missing."""
+    model_folder = folder / shape_name
+    if not model_folder.exists():
         torch.manual_seed(0)
-        config = AutoConfig.for_model(**SHAPES[name], eos_token_id=None)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(DEFAULT_TARGET).save_pretrained(folder)
-    return folder
+        config = AutoConfig.for_model(**SHAPES[shape_name], eos_token_id=None)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model_folder)
+        AutoTokenizer.from_pretrained(DEFAULT_TARGET).save_pretrained(model_folder)
+    return model_folder
 
 
 def with_mtp_head(model: Path) -> Path:
-    """llama.cpp converts Qwen3.5 only with its MTP head."""
-    if not (folder := model.with_name(f"{model.name}-mtp")).exists():
+    """Return a copy of `model` with a random MTP head. llama.cpp converts Qwen3.5 only with one."""
+    copy = model.with_name(f"{model.name}-mtp")
+    if not copy.exists():
         fields = MtpHead.new_fields(load(model).target.shape)
         head = MtpHead(MtpHead.parse_config(fields, model))
-        files = HeadFiles(head.config, fields, stored_tensors(head), None)
-        write_into_target(files, model, folder, torch.bfloat16, [])
-    return folder
+        files = HeadFiles(head.config, fields, stored_tensors(head), vocabulary=None)
+        write_into_target(files, model, copy, torch.bfloat16, copies=[])
+    return copy
 
 
 def load(folder: Path | str, **options: Any) -> Models:
     return Models(TargetOptions(str(folder), device="cpu", **options))
 
 
-def our_step(models: Models) -> Timer:
-    """A step includes all the engine's work: sampling, the commit and the stops."""
+def mean_seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    return (time.perf_counter() - started) / repeats
+
+
+def our_step_timer(models: Models) -> Timer:
+    """Time a plain step with all of the engine's work: sampling, the commit and the stops."""
     method = Method(models, DraftOptions(drafter="none"), SamplingOptions())
     request = Request(PROMPT, SamplingParams(STEPS + 1), ignore_eos=True)
-    return lambda: statistics.mean(
-        each.round_time for each in method.new_engine().generate([request])[0].rounds
-    )
+
+    def timer() -> float:
+        (answer,) = method.new_engine().generate([request])
+        return statistics.mean(round_.round_time for round_ in answer.rounds)
+
+    return timer
 
 
 @torch.inference_mode()
-def our_tree(models: Models, nodes: int) -> Timer:
-    """Verify the root and `nodes` drafts, of which the first two are siblings."""
+def our_tree_timer(models: Models, nodes: int) -> Timer:
+    """Time verifying a root and `nodes` drafts, which form two chains below the root."""
     decoder: Decoder = models.decoder
     cache = decoder.new_cache(1)
     decoder.forward(ForwardBatch(tokens=torch.tensor([PROMPT]), cache=cache, counts=[len(PROMPT)]))
-    mask = TreeMask.of_tree((torch.arange(nodes + 1)[None] - 2).clamp(min=0), nodes)
+    parents = (torch.arange(nodes + 1) - 2).clamp(min=0)
+    mask = TreeMask.of_tree(parents[None], nodes)
+
+    def verify() -> None:
+        tokens = torch.randint(decoder.vocab_size, (1, nodes + 1))
+        decoder.forward(ForwardBatch(tokens=tokens, cache=cache, mask=mask))
 
     @torch.inference_mode()
-    def timed() -> float:
-        started = time.perf_counter()
-        for _ in range(STEPS // 2):
-            tokens = torch.randint(decoder.vocab_size, (1, nodes + 1))
-            decoder.forward(ForwardBatch(tokens=tokens, cache=cache, mask=mask))
-        return (time.perf_counter() - started) / (STEPS // 2)
+    def timer() -> float:
+        return mean_seconds(verify, repeats=STEPS // 2)
 
-    return timed
+    return timer
 
 
-def transformers_step(folder: Path) -> Timer:
+def transformers_step_timer(folder: Path) -> Timer:
+    """Time one cached forward pass of transformers' model, in float32."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     cache = model(torch.tensor([PROMPT[:16]]), logits_to_keep=1).cache
+    tokens = PROMPT[: STEPS // 4]
 
     @torch.inference_mode()
-    def timed() -> float:
+    def timer() -> float:
         started = time.perf_counter()
-        for token in PROMPT[: STEPS // 4]:
+        for token in tokens:
             model(torch.tensor([[token]]), cache=cache).logits.argmax()
-        return (time.perf_counter() - started) / (STEPS // 4)
+        return (time.perf_counter() - started) / len(tokens)
 
-    return timed
+    return timer
 
 
-def llama_cpp_step(server: LlamaServer) -> float:
-    """Its first token comes from the prompt, as ours does."""
+def llama_cpp_step_seconds(server: LlamaServer) -> float:
+    """Return the mean seconds of llama.cpp's step. As with ours, the prefill makes one token."""
     timings = server.complete(PROMPT, STEPS + 1)["timings"]
     return timings["predicted_ms"] / 1000 / (timings["predicted_n"] - 1)
 
 
-def reading(size: int) -> Timer:
-    """The time in which the same threads read this many bytes, by the faster of two ways."""
-    memory = torch.ones(size // 4 // 4096, 4096)
+def memory_read_timer(num_bytes: int) -> Timer:
+    """Time reading this many bytes on torch's threads, by a sum or a product if that is faster."""
+    row_width = 4096
+    matrix = torch.ones(num_bytes // torch.float32.itemsize // row_width, row_width)
 
-    def timed(read: Callable[[], object]) -> float:
-        started = time.perf_counter()
-        read()
-        return time.perf_counter() - started
+    def timer() -> float:
+        return min(mean_seconds(matrix.sum), mean_seconds(lambda: matrix @ matrix[0]))
 
-    return lambda: min(timed(memory.sum), timed(lambda: memory @ memory[0]))
+    return timer
 
 
 def report(timers: dict[str, Timer]) -> None:
-    """The timers take turns. Each line has the median, and its ratio to the first line's."""
-    turns = [[timer() for timer in timers.values()] for _ in range(TURNS + 1)][1:]
-    for number, name in enumerate(timers):
-        seconds = statistics.median(turn[number] for turn in turns)
-        ratio = statistics.median(turn[number] / turn[0] for turn in turns)
+    """Read the timers in turn. Print each one's median, and its median ratio to the first timer."""
+    for timer in timers.values():
+        timer()  # This warms up.
+    turns = []
+    for _ in range(TURNS):
+        turns.append({name: timer() for name, timer in timers.items()})
+
+    baseline = next(iter(timers))
+    for name in timers:
+        seconds = statistics.median(turn[name] for turn in turns)
+        ratio = statistics.median(turn[name] / turn[baseline] for turn in turns)
         print(f"{name:<34}{1000 * seconds:8.1f} ms {ratio:6.2f}x", flush=True)
     print()
 
 
-def hybrid(folder: Path, llama_cpp: Path | None) -> None:
-    model = with_mtp_head(saved("qwen3.5-0.8b", folder))
-    for precision, kind in (("none", "f16"), ("int4", "q4_0")):
+def time_hybrid(folder: Path, llama_cpp: Path | None) -> None:
+    model = with_mtp_head(random_model("qwen3.5-0.8b", folder))
+    gguf_types = {"none": "f16", "int4": "q4_0"}
+    for precision, gguf_type in gguf_types.items():
         models = load(model, quantize=precision)
-        timers = {f"ours, {precision}": our_step(models)}
-        timers |= {f"verifying {n} drafts": our_tree(models, n) for n in (3, 4)}
+        timers = {f"ours, {precision}": our_step_timer(models)}
+        for nodes in (3, 4):
+            timers[f"verifying {nodes} drafts"] = our_tree_timer(models, nodes)
+
         with ExitStack() as stack, torch.inference_mode():
-            if precision == "none":  # Without instructions for it, bfloat16 is slower.
-                timers["transformers, float32"] = transformers_step(model)
+            if precision == "none":
+                # transformers gets float32, since bfloat16 is slower on a CPU without instructions
+                # for it.
+                timers["transformers, float32"] = transformers_step_timer(model)
             if llama_cpp:
                 checkout = LlamaCheckout(llama_cpp, folder)
-                server = stack.enter_context(checkout.serve(checkout.gguf(model, kind), 1024))
-                timers[f"llama.cpp, {kind}"] = partial(llama_cpp_step, server)
+                server = stack.enter_context(checkout.serve(checkout.gguf(model, gguf_type), 1024))
+                timers[f"llama.cpp, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
             report(timers)
 
 
-def experts(folder: Path) -> None:
-    model, shape = saved("qwen3-moe", folder), SHAPES["qwen3-moe"]
+def time_experts(folder: Path) -> None:
+    """Time a step against reading the weights that one token uses."""
+    model = random_model("qwen3-moe", folder)
+    config = SHAPES["qwen3-moe"]
+    active_share = config["num_experts_per_tok"] / config["num_experts"]
     models = load(model)
-    shapes, share = (
-        Checkpoint(model).shapes,
-        shape["num_experts_per_tok"] / shape["num_experts"],
-    )
-    used = sum(
-        torch.Size(size).numel() * (share if ".experts." in name else "embed" not in name)
-        for name, size in shapes.items()
-    )
-    timers = {f"reading {2 * used / 1e6:.0f} MB": reading(int(2 * used)), "ours": our_step(models)}
+
+    # A token reads its own experts, none of the embedding table to speak of, and all the rest.
+    num_weights = 0.0
+    for name, shape in Checkpoint(model).shapes.items():
+        if ".experts." in name:
+            num_weights += math.prod(shape) * active_share
+        elif "embed" not in name:
+            num_weights += math.prod(shape)
+    num_bytes = int(num_weights * torch.bfloat16.itemsize)
+
+    timers = {
+        f"reading {num_bytes / 1e6:.0f} MB": memory_read_timer(num_bytes),
+        "ours": our_step_timer(models),
+    }
     report(timers)
 
 
-def memory(folder: Path) -> None:
+def time_backends(model: Path) -> None:
+    timers = {}
+    for backend in ("fast", "transformers"):
+        timers[backend] = our_step_timer(load(model, backend=backend))
+    report(timers)
+
+
+def measure_memory(folder: Path) -> None:
+    """Print each shape's peak memory beside its files' size. Each peak has a process to itself."""
     for name in SHAPES:
-        model = saved(name, folder)
-        weights = sum(file.stat().st_size for file in weight_files(model))
+        model = random_model(name, folder)
+        file_gb = sum(file.stat().st_size for file in weight_files(model)) / 1e9
         for precision in ("none", "int4"):
             command = [sys.executable, __file__, "peak", str(model), "--quantize", precision]
-            peak = json.loads(subprocess.check_output(command).splitlines()[-1])
-            print(f"{name}, {precision}: {peak / 1e9:.2f} GB for files of {weights / 1e9:.2f} GB")
+            last_line = subprocess.check_output(command).splitlines()[-1]
+            peak_gb = int(last_line) / 1e9
+            print(f"{name}, {precision}: {peak_gb:.2f} GB for files of {file_gb:.2f} GB")
+
+
+def print_peak_bytes(model: Path, precision: str) -> None:
+    """Load a model, decode a few tokens, and print this process's peak memory."""
+    timer = our_step_timer(load(model, quantize=precision))
+    timer()
+    peak_kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    print(1024 * peak_kibibytes)
 
 
 def main() -> None:
@@ -210,17 +271,19 @@ def main() -> None:
     parser.add_argument("part", choices=["hybrid", "experts", "memory", "peak", "backends"])
     parser.add_argument("path", type=Path, help="Where the random models are kept, or a model.")
     parser.add_argument("--llama-cpp", type=Path, help="A checkout that has been built.")
-    parser.add_argument("--quantize", default="none")
+    parser.add_argument("--quantize", default="none", help="The precision for `peak`.")
     options = parser.parse_args()
+
     if options.part == "hybrid":
-        hybrid(options.path, options.llama_cpp)
+        time_hybrid(options.path, options.llama_cpp)
+    elif options.part == "experts":
+        time_experts(options.path)
     elif options.part == "backends":
-        report({n: our_step(load(options.path, backend=n)) for n in ("fast", "transformers")})
-    elif options.part == "peak":
-        our_step(load(options.path, quantize=options.quantize))()
-        print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        time_backends(options.path)
+    elif options.part == "memory":
+        measure_memory(options.path)
     else:
-        {"experts": experts, "memory": memory}[options.part](options.path)
+        print_peak_bytes(options.path, options.quantize)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python benchmarks/json_answers.py [questions.jsonl]
 
-The two take turns on each prompt. The tasks' prompts are model-written. Every fifth question of a
-file is answered as an outline.
+The two take turns on each prompt. The tasks' prompts are model-written. If a question file is
+given, every fifth of its questions is also answered, under the schema of an outline.
 """
 
 import json
@@ -19,21 +19,43 @@ import eagle
 from eagle.engine.engine import Engine
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 
-TEXT, COUNT, FLAG = {"type": "string"}, {"type": "integer"}, {"type": "boolean"}
+MAX_NEW_TOKENS = 128
+TEXT = {"type": "string"}
+COUNT = {"type": "integer"}
+FLAG = {"type": "boolean"}
 
 
 def record(**fields: Any) -> dict[str, Any]:
-    closed = {"required": list(fields), "additionalProperties": False}
-    return {"type": "object", "properties": fields, **closed}
+    """Return the schema of an object that has exactly these fields."""
+    return {
+        "type": "object",
+        "properties": fields,
+        "required": list(fields),
+        "additionalProperties": False,
+    }
 
 
 def list_of(items: Any) -> dict[str, Any]:
+    """Return the schema of a short list, whose entries have the schema `items`."""
     return {"type": "array", "items": items, "minItems": 2, "maxItems": 4}
+
+
+class Task(NamedTuple):
+    """A schema, and the prompts that are answered under it."""
+
+    schema: dict[str, Any]
+    form: str
+    """The prompt, with a place for one of the `subjects`."""
+    subjects: list[str]
+
+    def prompts(self) -> list[str]:
+        """Return each subject's prompt twice."""
+        return [self.form.format(subject) for subject in self.subjects * 2]
 
 
 OUTLINE = record(topic=TEXT, points=list_of(record(heading=TEXT, explanation=TEXT)))
 TASKS = {
-    "extraction": (
+    "extraction": Task(
         record(name=TEXT, age=COUNT, city=TEXT, occupation=TEXT, is_married=FLAG),
         "Give this person's details as JSON: {}",
         [
@@ -43,7 +65,7 @@ TASKS = {
             "Samuel Okoro, a pilot in Lagos, is 45 and has never married.",
         ],
     ),
-    "tool call": (
+    "tool call": Task(
         record(
             name={"enum": ["get_weather", "get_time"]},
             arguments=record(location=TEXT, unit={"enum": ["celsius", "fahrenheit"]}, days=COUNT),
@@ -56,12 +78,12 @@ TASKS = {
             "Is it snowing in Tromso today?",
         ],
     ),
-    "nested list": (
+    "nested list": Task(
         record(title=TEXT, ingredients=list_of(record(name=TEXT, amount=COUNT, unit=TEXT))),
         "List the ingredients of {} as JSON.",
         ["pancakes", "tomato soup", "guacamole", "lemonade"],
     ),
-    "free text": (
+    "free text": Task(
         record(summary=TEXT, sentiment={"enum": ["positive", "negative"]}, advice=TEXT),
         "Summarize this review, and advise the maker, in JSON: {}",
         [
@@ -74,60 +96,108 @@ TASKS = {
 }
 
 
-class Timed(NamedTuple):
-    tokens: int
+class TimedAnswer(NamedTuple):
+    tokens: list[int]
     rounds: int
     seconds: float
-    decoding_seconds: float  # Without the prefill.
-    is_valid: int  # It is 1 if the answer ended by itself, and so follows the schema.
+    decoding_seconds: float
+    """The part of `seconds` that came after the prefill."""
+    is_complete: bool
+    """Whether the answer ended by itself. Only then has it been checked against its schema."""
 
 
-def answer(model: eagle.Model, engine: Engine, prompt: str, schema: Any) -> tuple[Any, Timed]:
-    engine, ids = replace(engine), model.encode(prompt)  # A new engine shares no prefix.
-    engine.add_request(ids, eagle.SamplingParams(128, json_schema=json.dumps(schema)))
+class Pair(NamedTuple):
+    """The two methods' answers to one prompt."""
+
+    plain: TimedAnswer
+    speculative: TimedAnswer
+
+
+def timed_answer(model: eagle.Model, engine: Engine, prompt: str, schema: Any) -> TimedAnswer:
+    """Answer `prompt` under `schema`. A complete answer that breaks the schema is an error."""
+    engine = replace(engine)  # A new engine shares no prefix with earlier prompts.
+    sampling = eagle.SamplingParams(MAX_NEW_TOKENS, json_schema=json.dumps(schema))
+    engine.add_request(model.encode(prompt), sampling)
+
     started = time.perf_counter()
-    (generation,) = engine.step()
+    (answer,) = engine.step()
     prefilled = time.perf_counter()
     while engine.has_unfinished_requests:
         engine.step()
-    ended, tokens = time.perf_counter(), generation.tokens
-    if is_valid := generation.stop_reason == "eos":
-        jsonschema.validate(json.loads(model.decode(generation)), schema)
-    rounds = len(generation.rounds)
-    return tokens, Timed(len(tokens) - 1, rounds, ended - started, ended - prefilled, is_valid)
+    ended = time.perf_counter()
+
+    is_complete = answer.stop_reason == "eos"
+    if is_complete:
+        jsonschema.validate(json.loads(model.decode(answer)), schema)
+    return TimedAnswer(
+        tokens=answer.tokens,
+        rounds=len(answer.rounds),
+        seconds=ended - started,
+        decoding_seconds=ended - prefilled,
+        is_complete=is_complete,
+    )
 
 
-def report(name: str, pairs: list[tuple[Timed, Timed]]) -> None:
-    plain, ours = (Timed(*map(sum, zip(*arm, strict=True))) for arm in zip(*pairs, strict=True))
-    counts = f"{ours.is_valid} of {len(pairs)} | {ours.tokens / len(pairs):.0f}"
-    whole, decoding = plain.seconds / ours.seconds, plain.decoding_seconds / ours.decoding_seconds
-    print(f"{name} | {counts} | {ours.tokens / ours.rounds:.2f} | {whole:.2f} | {decoding:.2f}")
+def race(
+    model: eagle.Model, engines: dict[str, Engine], prompts: list[str], schema: Any
+) -> list[Pair]:
+    """Answer each prompt with both engines, and stop if their tokens ever differ."""
+    pairs = []
+    order = list(engines)
+    for prompt in prompts:
+        answers = {name: timed_answer(model, engines[name], prompt, schema) for name in order}
+        order.reverse()  # The two take turns to go first.
+
+        pair = Pair(**answers)
+        if pair.plain.tokens != pair.speculative.tokens:
+            raise SystemExit(f"the two answers to {prompt!r} differ")
+        pairs.append(pair)
+    return pairs
+
+
+def print_row(name: str, pairs: list[Pair]) -> None:
+    plain = [pair.plain for pair in pairs]
+    speculative = [pair.speculative for pair in pairs]
+
+    num_complete = sum(answer.is_complete for answer in speculative)
+    # Each answer's first token comes from the prefill, and not from a round.
+    round_tokens = sum(len(answer.tokens) - 1 for answer in speculative)
+    rounds = sum(answer.rounds for answer in speculative)
+    plain_seconds = sum(answer.seconds for answer in plain)
+    seconds = sum(answer.seconds for answer in speculative)
+    plain_decoding_seconds = sum(answer.decoding_seconds for answer in plain)
+    decoding_seconds = sum(answer.decoding_seconds for answer in speculative)
+
+    cells = [
+        name,
+        f"{num_complete} of {len(pairs)}",
+        f"{round_tokens / len(pairs):.0f}",
+        f"{round_tokens / rounds:.2f}",
+        f"{plain_seconds / seconds:.2f}",
+        f"{plain_decoding_seconds / decoding_seconds:.2f}",
+    ]
+    print(" | ".join(cells))
 
 
 def main() -> None:
     model = eagle.load()
-    engines = [model.engine(drafter="none"), model.engine()]
-    sets = {
-        name: (schema, [form.format(each) for each in subjects * 2])
-        for name, (schema, form, subjects) in TASKS.items()
-    }
-    for path in sys.argv[1:]:
-        questions = read_questions(QuestionOptions(question_file=Path(path)))[::5]
-        sets["questions"] = OUTLINE, [each.turns[0] for each in questions]
-    for engine in engines:
-        answer(model, engine, "Warm up.", OUTLINE)
+    engines = {"plain": model.engine(drafter="none"), "speculative": model.engine()}
+    question_prompts = []
+    if len(sys.argv) > 1:
+        questions = read_questions(QuestionOptions(question_file=Path(sys.argv[-1])))
+        question_prompts = [question.turns[0] for question in questions[::5]]
+    for engine in engines.values():
+        timed_answer(model, engine, "Warm up.", OUTLINE)
+
     print("task | ended and valid | tokens | tau | speedup | without the prefill")
-    of_tasks = []
-    for name, (schema, prompts) in sets.items():
-        pairs = []
-        for turn, prompt in enumerate(prompts):
-            arms = {n: answer(model, engines[n], prompt, schema) for n in (turn % 2, 1 - turn % 2)}
-            if arms[0][0] != arms[1][0]:
-                raise SystemExit(f"the two answers to {prompt!r} differ")
-            pairs.append((arms[0][1], arms[1][1]))
-        report(name, pairs)
-        of_tasks += pairs if name in TASKS else []
-    report("the four tasks", of_tasks)
+    task_pairs = []
+    for name, task in TASKS.items():
+        pairs = race(model, engines, task.prompts(), task.schema)
+        print_row(name, pairs)
+        task_pairs += pairs
+    if question_prompts:
+        print_row("questions", race(model, engines, question_prompts, OUTLINE))
+    print_row("the four tasks", task_pairs)
 
 
 if __name__ == "__main__":

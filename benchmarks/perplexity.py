@@ -1,5 +1,7 @@
 """Compare the perplexity of each precision with that of llama.cpp's on one text.
 
+    python benchmarks/perplexity.py --text wiki.txt --llama-cpp llama.cpp
+
 Both score the second half of each chunk of 512 tokens, as llama-perplexity does.
 """
 
@@ -35,28 +37,21 @@ class Options:
 
 
 @torch.inference_mode()
-def ours(options: Options, models: Models) -> float:
+def our_perplexity(options: Options, models: Models) -> float:
     ids = models.target.chat.encode(read_text(options.text))[: options.chunks * CHUNK]
-    decoder, losses = models.decoder, []
+    half = CHUNK // 2
+    losses = []
     for chunk in torch.tensor(ids).view(options.chunks, CHUNK):
-        features = prefill_text(decoder, chunk).features
-        logits = decoder.logits(features[0, CHUNK // 2 : -1])
-        losses.append(F.cross_entropy(logits, chunk[CHUNK // 2 + 1 :]))
+        features = prefill_text(models.decoder, chunk).features
+        logits = models.decoder.logits(features[0, half:-1])
+        losses.append(F.cross_entropy(logits, chunk[half + 1 :]))
     return float(torch.stack(losses).mean().exp())
 
 
-def theirs(options: Options, checkout: LlamaCheckout, model: Path) -> float:
-    flags = [
-        "-m",
-        model,
-        "-f",
-        options.text,
-        "--chunks",
-        options.chunks,
-        "-t",
-        torch.get_num_threads(),
-    ]
-    command = list(map(str, [checkout.programs / "llama-perplexity", *flags]))
+def llama_cpp_perplexity(options: Options, checkout: LlamaCheckout, gguf_file: Path) -> float:
+    command = [str(checkout.programs / "llama-perplexity")]
+    command += ["-m", str(gguf_file), "-f", str(options.text)]
+    command += ["--chunks", str(options.chunks), "-t", str(torch.get_num_threads())]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
 
@@ -66,14 +61,16 @@ def main(options: Options) -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkout = LlamaCheckout(options.llama_cpp, Path(folder))
         for precision in precisions:
-            models = Models(
-                TargetOptions(options.base_model_path, device="cpu", quantize=precision)
-            )
-            print(f"ours, {precision}: {ours(options, models):.4f}", flush=True)
-            if precision != "none":
-                kind = GGUF_TYPES[precision]
-                model = checkout.gguf(models.target.folder, kind)
-                print(f"llama.cpp, {kind}: {theirs(options, checkout, model):.4f}", flush=True)
+            target = TargetOptions(options.base_model_path, device="cpu", quantize=precision)
+            models = Models(target)
+            print(f"ours, {precision}: {our_perplexity(options, models):.4f}", flush=True)
+            if precision == "none":
+                continue
+
+            gguf_type = GGUF_TYPES[precision]
+            gguf_file = checkout.gguf(models.target.folder, gguf_type)
+            perplexity = llama_cpp_perplexity(options, checkout, gguf_file)
+            print(f"llama.cpp, {gguf_type}: {perplexity:.4f}", flush=True)
 
 
 if __name__ == "__main__":
