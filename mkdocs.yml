@@ -52,6 +52,7 @@ plugins:
           options:
             docstring_style: null # The docstrings are plain Markdown.
             filters: ["!^_", "^__call__$"]
+            inherited_members: [readout, shape] # The EAGLE heads get these from private bases.
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -43,6 +43,7 @@ COMMANDS = {name: summary for group in COMMAND_GROUPS for name, summary in group
 _LINK_PATH = re.compile(r"(?<=\]\()(?![a-z]+:)[\w./-]+(?=[)#])")
 _CODE_SPAN_OR_FLAG = re.compile(r"`[^`]*`|(?<![\w-])--[a-z][a-z0-9-]*")
 _LANGUAGES = {".py": "python", ".toml": "toml", ".yml": "yaml", ".slurm": "sh", ".json": "json"}
+_LONG_CELL_CHARACTERS = 70
 _NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n"
 
 
@@ -76,6 +77,17 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         module = package.modules_collection[name]
         page_path = f"reference/modules/{name}.md"
         files.append(File.generated(config, page_path, content=_module_page(module)))
+
+
+def on_page_content(html: str, **_: object) -> str:
+    """Mark the table cells that hold sentences, so that site.css can keep them wide."""
+
+    def marked(cell: re.Match[str]) -> str:
+        text = re.sub(r"<[^>]+>", "", cell[1])
+        is_long = len(text) > _LONG_CELL_CHARACTERS
+        return f'<td class="long">{cell[1]}</td>' if is_long else cell[0]
+
+    return re.sub(r"<td>(.*?)</td>", marked, html)
 
 
 def _is_in_manual(path: str) -> bool:

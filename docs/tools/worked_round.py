@@ -145,8 +145,8 @@ def draw_tree(trace: Trace) -> str:
 
 def draw_mask(trace: Trace) -> str:
     """Return an SVG picture of the attention mask, with a row and a column for each node."""
-    text_left = 88
-    text_width = 44
+    text_left = 96
+    text_width = 42
     nodes_left = text_left + text_width + 4
     top = 50
     parts = [
