@@ -69,7 +69,7 @@ class Method:
             self._tree = self._fit_to_drafters(tree)
             with_schedule(self._tree, draft)  # This refuses a broken schedule before weights load.
 
-        vocab_size = models.target.shape.vocab_size
+        vocab_size = models.target.vocab_size
         models.stops.check_sampling(self.sampling, vocab_size)
         self._prepared = self.processors.prepare(self.sampling, vocab_size)
 
@@ -95,7 +95,7 @@ class Method:
             "limits": replace(models.pool_limits, prefixes=max_prefixes),
             "graphs": models.graphs,
             "lock": models.lock,
-            "cores": models.cores.share if models.placement.device.type == "cpu" else nullcontext,
+            "cores": models.cores.share if models.hardware.shares_host_cores else nullcontext,
         }
         return Engine(max_rows=max_rows, **(defaults | settings))
 
@@ -118,7 +118,7 @@ class Method:
         **changes: Any,
     ) -> list[Request]:
         """Do what `request` does for several prompts, and prepare their sampling only once."""
-        vocab_size = self.models.target.shape.vocab_size
+        vocab_size = self.models.target.vocab_size
         sampling = replace(self.sampling, **changes)
         prepared = self.processors.prepare(sampling, vocab_size, self._prepared)
 

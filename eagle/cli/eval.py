@@ -72,13 +72,11 @@ def script_main(name: str) -> Main:
 
 def _check_devices(options: EvalOptions, run: "Run") -> None:
     """Check that there is a GPU for each of the processes that --num-gpus-total asks for."""
-    from eagle.models.devices import find_device
+    from eagle.backends.devices import require_devices
 
-    device = run.method.models.placement.device
-    if device.type == "cpu":
+    if run.method.models.hardware.shares_host_cores:
         _log.warning("the %d processes share the CPU, which slows each", options.num_gpus_total)
-    elif device.index is None:
-        find_device(f"cuda:{options.num_gpus_total - 1}", asked_by="--num-gpus-total")
+    require_devices(options.target.device, options.num_gpus_total, asked_by="--num-gpus-total")
 
 
 def _describe_runs(options: EvalOptions, runs: Sequence["Run"]) -> None:

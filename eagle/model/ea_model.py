@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.api import Model, load
+from eagle.backends.devices import gpu_count
 from eagle.core.noise import derive_seed
 from eagle.core.records import Generation, Request
 from eagle.engine.engine import Engine
@@ -301,4 +302,4 @@ def _spreads_over_devices(device_map: torch.device | str | None, path: str, back
         return device_map in ("balanced", "sequential")
     if backend != "auto":
         return backend == "transformers"
-    return torch.cuda.device_count() > 1 and open_target(TargetOptions(path)).is_probed
+    return gpu_count() > 1 and open_target(TargetOptions(path)).is_probed

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from eagle.api import Model
+from eagle.backends.devices import device_flag
 from eagle.core.records import Request
 from eagle.engine.engine import Engine
 from eagle.errors import require, some_of
@@ -114,7 +115,7 @@ class Speculator:
             return self._engine
 
         target = InMemoryTarget(model)
-        device = str(model.device) if model.device.type == "cuda" else "cpu"
+        device = device_flag(model.device)
         dtype: Any = str(model.dtype).removeprefix("torch.")
         models = Models(TargetOptions(target.name, device=device, dtype=dtype), target=target)
         with torch.random.fork_rng(devices=[]):  # Loading must leave the caller's random state.

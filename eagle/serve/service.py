@@ -78,7 +78,7 @@ class Service:
 
     def warm_up(self) -> None:
         """Compile the kernels and measure the automatic tree's costs, so that no client waits."""
-        vocab_size = self.method.models.target.shape.vocab_size
+        vocab_size = self.method.models.target.vocab_size
         length = min(WARM_UP_PROMPT_TOKENS, self._context_length // 2)
         prompt = TokenPrompt([position % vocab_size for position in range(length)])
         self.method.warm_up(prompt)
