@@ -1,11 +1,24 @@
-"""The one reader of an answer's structure: what is thought, what is content, and what is a call.
+"""Turn conversations into token ids, and a model's tokens back into text and messages.
 
-A chat model writes all three as one text, with marks such as `<think>` between them. A response
-template, in transformers' format, describes those marks, and transformers' `ResponseParser` follows
-it. The server, stop strings, JSON schemas, scoring and distilling all ask this package.
+`Chat`, in `chat.py`, is the way in. It holds a target's tokenizer and chat template.
+
+**From messages to tokens.** `rendering.py` applies a chat template, and `control_tokens.py` keeps a
+message's text from becoming the tokens that open and close turns. Templates differ in ways that no
+config records, so `template.py` and `turns.py` learn about one by rendering *probes*: short
+conversations with placeholders for their texts. `chat_templates.py` has templates for models that
+ship none.
+
+**From tokens to text.** `detokenizer.py` decodes one token at a time, and `answer_text.py` collects
+an answer's text and watches it for stop strings.
+
+**From text to a message.** A chat model writes its *thought* (its reasoning), its *content* (the
+reply itself) and its tool *calls* as one text, with *marks* such as `<think>` between them. A
+*response template*, in transformers' format, describes those marks. The server, stop strings, JSON
+schemas, scoring and distilling all read answers through it.
 
 - `formats.py` finds a model's response template. It takes the tokenizer's own, or one from
   `known_formats.toml`, or one that `derived_calls.py` derives from the chat template.
-- `spans.py` labels each part of a growing text.
+- `response_parser.py` runs transformers' parser, and `spans.py` uses it to label each part of a
+  growing text.
 - `messages.py` turns those labels into a message, whose calls `tool_calls.py` checks.
 """

@@ -1,4 +1,9 @@
-"""An answer's text as it grows. Stops, streams, logs and pages all read this one object."""
+"""An answer's text as it grows. Stops, streams, logs and pages all read this one object.
+
+A stream must never show text that it would have to take back. So the end of the text is held back
+while it could still become a stop string, or is half a character. The text before that is
+*certain*.
+"""
 
 from collections.abc import Sequence
 from io import StringIO
@@ -15,10 +20,14 @@ class ContentStops(NamedTuple):
 
     strings: Sequence[str]
     reader: "SpanReader"
+    """The reader that says which parts of the answer are content."""
 
 
 class AnswerText:
-    """The text has no closing EOS, no hidden special token, and nothing from a stop string on."""
+    """The text of one answer, to which tokens are added one at a time.
+
+    The text leaves out the final EOS, hidden special tokens, and everything from a stop string on.
+    """
 
     def __init__(
         self,
@@ -26,21 +35,22 @@ class AnswerText:
         stop_strings: Sequence[str] = (),
         content_stops: ContentStops | None = None,
     ) -> None:
-        """`stop_strings` apply to the whole text."""
-        self.token_texts: list[str] = []  # Each token's text. Special tokens have theirs too.
-        # After each token, this many characters were certain. Text that may yet become a stop
-        # string is not certain, and neither is half a character.
-        self.ends: list[int] = []
-        self.end_token = ""  # The text of the token that ended the answer, if one has.
+        """`stop_strings` apply to the whole text, and `content_stops` only to its content."""
+        self.token_texts: list[str] = []  # Every token has its text here, even a hidden one.
+        self.ends: list[int] = []  # ends[n] is the length of the certain text after token n.
+        self.end_token = ""  # This becomes the text of the EOS token that ends the answer.
         self._detokenizer = detokenizer
         self._text = StringIO(newline="")
         self._length = 0
-        # A stop string may name a special token, or lie on both sides of a hidden one.
-        self._in_shown_text = _StopFinder(stop_strings)
-        self._in_all_tokens = _StopFinder(stop_strings)
-        self._in_content = _StopFinder(content_stops.strings if content_stops else ())
-        self._reader = content_stops.reader if content_stops else None
         self._is_finished = False
+
+        # A stop string may span a hidden token, and is then found only in the text without such
+        # tokens. Or it may name a hidden token, and is then found only in the text with them.
+        self._visible_finder = _StopFinder(stop_strings)
+        self._all_tokens_finder = _StopFinder(stop_strings)
+        self._content_finder = _StopFinder(content_stops.strings if content_stops else ())
+        self._finders = [self._visible_finder, self._all_tokens_finder, self._content_finder]
+        self._span_reader = content_stops.reader if content_stops else None
 
     @property
     def has_stop_string(self) -> bool:
@@ -48,97 +58,124 @@ class AnswerText:
 
     @property
     def stop_string(self) -> str | None:
-        """The stop string at which the text was cut."""
-        finders = [finder for finder in self._finders if finder.has_found]
-        return min(finders, key=lambda finder: finder.places[0]).string() if finders else None
+        """The stop string at which the text was cut, or None if it was not cut."""
+        successful_finders = [finder for finder in self._finders if finder.has_found]
+        if not successful_finders:
+            return None
+        earliest = min(successful_finders, key=lambda finder: finder.offsets[0])
+        return earliest.found_string()
 
     def add(self, token: int) -> None:
+        """Append a token. The EOS that ends the answer goes to `finish` instead."""
         text = self._detokenizer.step(token)
         self.token_texts.append(text)
-        self._write(text, is_shown=token not in self._detokenizer.table.hidden)
-        self.ends.append(self._certain())
+        self._write(text, is_visible=token not in self._detokenizer.table.hidden)
+        self.ends.append(self._certain_length())
 
     def finish(self, eos: int | None = None) -> None:
-        """Release the text that was held back. `eos` is the token that ended the answer."""
+        """End the answer, and release the text that was held back. `eos` is its last token."""
         if self._is_finished:
             return
         self._is_finished = True
+
         if self.token_texts:
-            self.token_texts[-1] += (rest := self._detokenizer.finish())
-            self._write(rest, is_shown=True)
+            broken_character = self._detokenizer.finish()
+            self.token_texts[-1] += broken_character
+            self._write(broken_character, is_visible=True)
         if eos is not None:
             self.end_token = self._detokenizer.step(eos)
             self.token_texts.append(self.end_token)
-            self.ends.append(0)
-        if self._reader and not self.has_stop_string:
-            self._search_content(self._reader.finish(self.end_token))
-        self.ends[-1:] = [self._certain()] if self.ends else []
+            self.ends.append(0)  # The real length is filled in below.
+        if self._span_reader and not self.has_stop_string:
+            self._search_content(self._span_reader.finish(self.end_token))
+
+        if self.ends:
+            self.ends[-1] = self._certain_length()
 
     def read(self, start: int = 0, end: int | None = None) -> str:
-        """Return a part of the text that is certain so far."""
+        """Return the characters from `start` to `end`, which defaults to the certain text's end."""
+        if end is None:
+            end = self._certain_length()
         self._text.seek(start)
-        return self._text.read(max(0, (self._certain() if end is None else end) - start))
+        return self._text.read(max(0, end - start))
 
-    def _write(self, text: str, *, is_shown: bool) -> None:
+    def _write(self, text: str, *, is_visible: bool) -> None:
+        """Search one token's text for stop strings, and append it if it is visible."""
         if self.has_stop_string:
             return
         start = self._length
-        places = range(start, start + len(text)) if is_shown else [start] * len(text)
-        self._in_all_tokens.add(text, places)
-        if is_shown:
-            self._in_shown_text.add(text, places)
-            self._text.seek(start)
-            self._length += self._text.write(text)
-            if self._reader:
-                self._search_content(self._reader.feed(text))
+        if not is_visible:
+            # A hidden token takes no room in the text, so all its characters have the same offset.
+            self._all_tokens_finder.add(text, [start] * len(text))
+            return
+
+        offsets = range(start, start + len(text))
+        self._all_tokens_finder.add(text, offsets)
+        self._visible_finder.add(text, offsets)
+        self._text.seek(start)
+        self._length += self._text.write(text)
+        if self._span_reader:
+            self._search_content(self._span_reader.feed(text))
 
     def _search_content(self, spans: "list[Span]") -> None:
+        """Search newly labelled spans.
+
+        A stop string must lie in one unbroken stretch of content.
+        """
         for span in spans:
-            if self._in_content.has_found:
+            if self._content_finder.has_found:
                 return
             if span.kind == "content":
-                self._in_content.add(span.text, range(span.start, span.end))
+                self._content_finder.add(span.text, range(span.start, span.end))
             else:
-                self._in_content.restart()
+                self._content_finder.restart()
 
-    @property
-    def _finders(self) -> list["_StopFinder"]:
-        return [self._in_shown_text, self._in_all_tokens, self._in_content]
-
-    def _certain(self) -> int:
+    def _certain_length(self) -> int:
         """Return the length of the text that no stop string can cut any more."""
         if self._is_finished or self.has_stop_string:
-            starts = [finder.places[0] for finder in self._finders if finder.has_found]
+            cuts = [finder.offsets[0] for finder in self._finders if finder.has_found]
         else:
-            starts = [finder.places[0] for finder in self._finders if finder.places]
-            if self._reader:  # The text that it has not labelled yet may turn out to be content.
-                starts.append(self._reader.labelled_length)
-        return min(starts, default=self._length)
+            cuts = [finder.offsets[0] for finder in self._finders if finder.offsets]
+            if self._span_reader:
+                # Text that has no label yet has not been searched, and may turn out to be content.
+                cuts.append(self._span_reader.labelled_length)
+        return min(cuts, default=self._length)
 
 
 class _StopFinder:
-    """It keeps only the end of the text that begins a stop string."""
+    """Searches a growing text for stop strings. It keeps only the tail that could begin one."""
 
     def __init__(self, stop_strings: Sequence[str]) -> None:
-        self._stop_strings, self._tail = stop_strings, ""
-        self.places: list[int] = []  # Where each kept character stands in the answer's text.
+        self._stop_strings = stop_strings
+        self._tail = ""
+        # Each character of the tail has its offset in the answer here.
+        self.offsets: list[int] = []
         self.has_found = False
 
-    def string(self) -> str:
-        """Return the stop string that was found."""
+    def found_string(self) -> str:
+        """Return the stop string that was found. The tail starts with it."""
         return next(string for string in self._stop_strings if self._tail.startswith(string))
 
     def restart(self) -> None:
         """Forget a stop string that had begun."""
         self._tail = ""
-        self.places = []
+        self.offsets = []
 
-    def add(self, text: str, places: Sequence[int]) -> None:
+    def add(self, text: str, offsets: Sequence[int]) -> None:
+        """Search on through `text`, whose characters are at `offsets` in the answer."""
         if not self._stop_strings:
             return
-        tail, strings = self._tail + text, self._stop_strings
-        found = [tail.index(string) for string in strings if string in tail]
-        begun = (n for n in range(len(tail) + 1) if any(s.startswith(tail[n:]) for s in strings))
-        start = min(found) if found else next(begun)
-        self._tail, self.places = tail[start:], [*self.places, *places][start:]
-        self.has_found = bool(found)
+        tail = self._tail + text
+        match_starts = [tail.index(string) for string in self._stop_strings if string in tail]
+        self.has_found = bool(match_starts)
+
+        start = min(match_starts) if match_starts else self._start_of_partial_match(tail)
+        self._tail = tail[start:]
+        self.offsets = [*self.offsets, *offsets][start:]
+
+    def _start_of_partial_match(self, tail: str) -> int:
+        """Return where the longest ending of `tail` starts that a stop string begins with."""
+        for start in range(len(tail)):
+            if any(string.startswith(tail[start:]) for string in self._stop_strings):
+                return start
+        return len(tail)

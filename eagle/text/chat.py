@@ -28,13 +28,16 @@ from eagle.text.turns import answer_header, has_only_marks
 from eagle.utils.files import is_unicode
 
 _LONG_TEXT = 32_000  # A text of fewer characters is always tokenized whole.
-_CHARACTERS_PER_TOKEN = 8  # Most texts have half as many.
-_SPARE_TOKENS = 256  # Cutting a text changes only its last few tokens.
-_HEADER_TOKENS = 128  # The header of an answer's turn is shorter than this.
+_CHARACTERS_PER_TOKEN = 8  # This is a generous guess: most texts have about four.
+_SPARE_TOKENS = 256  # Cutting a text changes only its last few tokens, far fewer than this.
+_MAX_HEADER_TOKENS = 128  # The header that starts an assistant's turn is shorter than this.
+_ANY_WORD = "a"
 _NOT_UNICODE = "the text is not valid Unicode; give it as UTF-8"
 
 
 class Chat:
+    """Makes a target's prompts from messages, texts or ids, and decodes its tokens."""
+
     def __init__(
         self,
         folder: Path,
@@ -43,70 +46,82 @@ class Chat:
         fallback: str | None = None,
         context_length: int = 2**20,
     ) -> None:
-        """`template` replaces the model's own. `fallback` is used if the model has none."""
-        self._name, self._most_tokens = name, context_length
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise EagleError(f"cannot load the tokenizer of {name}: {error}") from None
-        # Without its files, transformers makes a tokenizer that reads every word as <unk>.
-        require(
-            len(self.tokenizer) - len(self.tokenizer.added_tokens_decoder) > 1,
-            f"the tokenizer of {name} has no vocabulary; its folder lacks a file such as "
-            "tokenizer.json or spiece.model",
-        )
+        """Load the tokenizer in `folder`. Error messages call the model `name`.
+
+        `template` is the source of a chat template that replaces the model's own. `fallback` names
+        a built-in template, which is used only if the model has none.
+        """
+        self._name = name
+        self._max_prompt_tokens = context_length
+        self.tokenizer: Any = _load_tokenizer(folder, name)
+
         fallback = fallback or guess_template(name)
         if template is None and fallback and not self.tokenizer.chat_template:
             logging.getLogger(__name__).info("%s ships no chat template; using %s", name, fallback)
             template = read_template(Path(fallback))
-        template = template and for_tokenizer(template, folder)
-        self.given_template = template  # It is None if the model's own template is used.
+        if template:
+            template = for_tokenizer(template, folder)
+
+        self.given_template = template  # This is None if the model's own template is used.
         if template is not None:
             self.tokenizer.chat_template = template
-            self.tokenizer.response_template = None  # It describes the model's own template.
+            # A shipped response template describes the answers of the replaced chat template.
+            self.tokenizer.response_template = None
         self.template = Template(self.tokenizer, name)
 
     def prompt(
         self, messages: Sequence[Message], variables: Variables | None = None
     ) -> TokenPrompt:
-        """Return the prompt for the assistant's next answer."""
+        """Return the prompt for the assistant's next answer. The template also gets `variables`."""
         self.refuse_audio(variables)
-        text = self._fitting(self.template.prompt(messages, variables))
+        text = self.template.prompt(messages, variables)
+        self._refuse_huge_text(text)
         return TokenPrompt(self.encode(text))
 
     def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> TokenPrompt:
-        """Return the ids of a text to continue, with any start token that the tokenizer adds."""
+        """Return the prompt that continues a text, with any start token that the tokenizer adds."""
         require(is_unicode(text), _NOT_UNICODE)
-        settings = {"add_special_tokens": add_special_tokens, "verbose": False}
-        return TokenPrompt(list(self.tokenizer.encode(self._fitting(text), **settings)))
+        self._refuse_huge_text(text)
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return TokenPrompt(list(ids))
+
+    def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
+        """Return the prompt for token ids that a caller gave."""
+        return TokenPrompt(list(ids))
 
     def with_start_tokens(self, prompt: TokenPrompt) -> TokenPrompt:
-        """Add the tokens that the tokenizer puts before a raw text."""
-        whole = self.tokenizer.encode("a")
-        start_tokens = whole[: whole.index(self.encode("a")[0])]
+        """Prepend the tokens, such as BOS, that the tokenizer puts before a raw text."""
+        with_special_tokens = self.tokenizer.encode(_ANY_WORD)
+        word_start = with_special_tokens.index(self.encode(_ANY_WORD)[0])
+        start_tokens = with_special_tokens[:word_start]
         return TokenPrompt([*start_tokens, *prompt.tokens], prompt.inputs)
 
+    def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
+        """Extend a chat's prompt past any thought, so that the model writes content at once."""
+        extension = self.template.content_opening(self.decode_given(prompt.tokens))
+        if not extension:
+            return prompt
+        extension_ids, _ = self._encode_continuation(extension)
+        return TokenPrompt(prompt.tokens + extension_ids, prompt.inputs)
+
     def marks_with(self, variables: Variables) -> Marks:
-        return self.template.marks_with(variables) if variables else self.template.marks
+        """Return the text that the template puts around an answer when it is given `variables`."""
+        if variables:
+            return self.template.marks_with(variables)
+        return self.template.marks
 
     def response_format(self, *, is_json: bool = False) -> ResponseFormat:
-        """Return how an answer is marked. One that follows a JSON schema has no marks."""
+        """Return how an answer is marked. An answer that follows a JSON schema has no marks."""
         return JSON_FORMAT if is_json else self.template.response_format
 
-    def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
-        """Continue a chat's prompt to where the content starts, past any thought and header."""
-        opening = self.template.content_opening(self.decode_given(prompt.tokens))
-        if not opening:
-            return prompt
-        return TokenPrompt(prompt.tokens + self._continuing(opening)[0], prompt.inputs)
-
     def ends_as_a_prompt(self, ids: Sequence[int]) -> bool:
-        """Say whether raw ids ask for an assistant's answer, as the chat template's prompts do."""
-        text = self.decode_given(ids[-_HEADER_TOKENS:])
+        """Say whether raw ids end by asking for an assistant's answer, as a chat's prompt does."""
+        ending = self.decode_given(ids[-_MAX_HEADER_TOKENS:])
         header = self._answer_header
-        if not header or header not in text:
+        if not header or header not in ending:
             return False
-        return has_only_marks(self.template, text.rpartition(header)[2])
+        _, _, after_header = ending.rpartition(header)
+        return has_only_marks(self.template, after_header)
 
     @cached_property
     def _answer_header(self) -> str:
@@ -114,120 +129,143 @@ class Chat:
 
     def names_a_mark(self, text: str) -> bool:
         """Say whether a text holds a special token, or a mark of a thought or a call."""
-        return any(mark in text for mark in self._marks)
+        return any(mark in text for mark in self._marks_and_special_tokens)
 
     @cached_property
-    def _marks(self) -> frozenset[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
-        special = {token.content for token in added if token.special}
-        return self.template.response_format.tags | special
+    def _marks_and_special_tokens(self) -> frozenset[str]:
+        added_tokens = self.tokenizer.added_tokens_decoder.values()
+        special_tokens = {token.content for token in added_tokens if token.special}
+        return self.template.response_format.tags | special_tokens
 
     def limited_to(self, tokens: int) -> Self:
-        """Return a copy that refuses a far longer prompt without tokenizing all of it."""
-        _ = self.token_table  # The copies share it, and do not each make one.
-        other = copy.copy(self)
-        other._most_tokens = min(tokens, self._most_tokens)
-        return other
+        """Return a copy that refuses a prompt of far more than `tokens`, from its start alone."""
+        _ = self.token_table  # Building the table first lets all the copies share it.
+        limited = copy.copy(self)
+        limited._max_prompt_tokens = min(tokens, self._max_prompt_tokens)
+        return limited
 
     @cached_property
     def without_escapes(self) -> Self:
-        """A copy in which a message may spell control tokens, as stored runs may have done."""
-        other = copy.copy(self)
-        other.template = Template(self.tokenizer, self._name, escapes=False)
-        return other
+        """A copy in which a message's text may become control tokens.
 
-    def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
-        """Return the prompt for token ids that a caller gave."""
-        return TokenPrompt(list(ids))
+        Runs from earlier releases tokenized their messages that way, and need it to resume.
+        """
+        unescaped = copy.copy(self)
+        unescaped.template = Template(self.tokenizer, self._name, escapes=False)
+        return unescaped
 
     def require_template(self) -> None:
+        """Raise an error if there is no chat template with which to render messages."""
         self.template.require()
 
     def refuse_audio(self, variables: Variables | None) -> None:
-        require(AUDIO not in (variables or {}), f"{self._name} reads text, not speech")
+        """Raise an error if a conversation's variables name a recording."""
+        has_audio = variables is not None and AUDIO in variables
+        require(not has_audio, f"{self._name} reads text, not speech")
 
-    def _fitting(self, text: str) -> str:
-        """Tokenizing a huge text takes gigabytes, so its start alone may rule it out."""
+    def _refuse_huge_text(self, text: str) -> None:
+        """Refuse a text whose start alone is too long.
+
+        Tokenizing all of it could take gigabytes.
+        """
+        is_clipped = len(self.clipped(text, self._max_prompt_tokens)) < len(text)
         require(
-            len(self.clipped(text, self._most_tokens)) == len(text),
+            not is_clipped,
             f"the prompt has {len(text):,} characters, which cannot fit in a context of "
-            f"{self._most_tokens} tokens; shorten it",
+            f"{self._max_prompt_tokens} tokens; shorten it",
             PromptTooLong,
         )
-        return text
 
     def clipped(self, text: str, tokens: int) -> str:
         """Cut a very long text at a point that lies well beyond its first `tokens` tokens."""
-        size = max(_LONG_TEXT, _CHARACTERS_PER_TOKEN * tokens)
-        while size < len(text) and len(self.encode(text[:size])) < tokens + _SPARE_TOKENS:
-            size *= 2
-        return text[:size]
+        length = max(_LONG_TEXT, _CHARACTERS_PER_TOKEN * tokens)
+        while length < len(text) and len(self.encode(text[:length])) < tokens + _SPARE_TOKENS:
+            length *= 2
+        return text[:length]
 
     def count_tokens(self, text: str) -> int:
-        """The count for a very long text is estimated from its start."""
-        start = text[:_LONG_TEXT]
-        return round(len(self.encode(start)) * len(text) / max(1, len(start)))
+        """Count a text's tokens. For a very long text, estimate the count from its start."""
+        sample = text[:_LONG_TEXT]
+        return round(len(self.encode(sample)) * len(text) / max(1, len(sample)))
 
     def user_turn(self) -> tuple[list[int], str]:
-        """Return the ids that open a user's first turn, and the text that closes it."""
+        """Return the ids that open a user's first turn, and the text that closes that turn."""
         turn = self.template.render([{"role": "user", "content": CONTENT}])
         before, _, after = turn.partition(CONTENT)
-        opening = self.encode(before.rstrip(" "))  # A space belongs to the next word's token.
+        start_ids = self.encode(before.rstrip(" "))  # A space belongs to the next word's token.
         require(
-            opening,
+            start_ids,
             f"no text marks the start of a turn in the template of {self._name}; give --prompts",
         )
-        return opening, after.strip()
+        return start_ids, after.strip()
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
-        """Return the tokenizer's own decoding. An answer's text comes from `AnswerText`."""
+        """Decode tokens all at once, with the tokenizer.
+
+        For an answer, use `AnswerText` instead.
+        """
         hidden = () if keep_special else self.token_table.hidden
-        shown = [token for token in tokens if token not in hidden]
-        return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+        visible_tokens = [token for token in tokens if token not in hidden]
+        return str(self.tokenizer.decode(visible_tokens, clean_up_tokenization_spaces=False))
 
     def decode_given(self, tokens: Sequence[int]) -> str:
-        """Return the text of a caller's ids, which have not been checked yet."""
-        size = len(self.tokenizer)
-        return self.decode([token for token in tokens if 0 <= token < size], keep_special=True)
+        """Decode a caller's ids, with their special tokens. Ids out of range are left out."""
+        vocab_size = len(self.tokenizer)
+        valid_tokens = [token for token in tokens if 0 <= token < vocab_size]
+        return self.decode(valid_tokens, keep_special=True)
 
     def is_text_of(
         self, tokens: Sequence[int], stop_reason: str | None, text: str, prompt: Sequence[int] = ()
     ) -> bool:
         """Say whether an answer's stored ids give its stored text, apart from outer whitespace."""
-        tokens = tokens[:-1] if stop_reason == "eos" else tokens
-        text = self._without_marks(text)
+        if stop_reason == "eos":
+            tokens = tokens[:-1]
+        expected = self._without_special_marks(text)
 
-        def fits(decoded: str) -> bool:
-            decoded = self._without_marks(decoded)
-            return decoded.startswith(text) if stop_reason == "stop_string" else decoded == text
+        def matches(decoded: str) -> bool:
+            decoded = self._without_special_marks(decoded)
+            if stop_reason == "stop_string":  # The stored text ends before its stop string.
+                return decoded.startswith(expected)
+            return decoded == expected
 
-        if fits(self.decode(tokens)):
+        if matches(self.decode(tokens)):
             return True
-        # Around a broken character, the tokenizer's own decoding loses more than an answer does.
-        detokenizer, hidden = Detokenizer(self.token_table, prompt), self.token_table.hidden
-        pieces = [detokenizer.step(token) for token in tokens if token not in hidden]
-        return fits("".join(pieces) + detokenizer.finish())
 
-    def _without_marks(self, text: str) -> str:
-        """A stored text may lack the special tokens that mark a thought or a call."""
+        # Around a broken character, the tokenizer's own decoding loses more text than a
+        # `Detokenizer` does, and the stored text may have come from either.
+        detokenizer = Detokenizer(self.token_table, prompt)
+        visible_tokens = [token for token in tokens if token not in self.token_table.hidden]
+        pieces = [detokenizer.step(token) for token in visible_tokens]
+        return matches("".join(pieces) + detokenizer.finish())
+
+    def _without_special_marks(self, text: str) -> str:
+        """Remove the special tokens that mark thoughts and calls, which a stored text may lack."""
         for token in self.template.special_marks:
             text = text.replace(self.tokenizer.convert_ids_to_tokens(token), "")
         return text.strip()
 
     def encode(self, text: str) -> list[int]:
-        first, *rest = text.split(BREAK)
-        ids = self._tokenized(first)["input_ids"]
-        return [*ids, *(token for part in rest for token in self._continuing(part)[0])]
+        """Return a text's ids, with no start token. No token spans a `BREAK` in the text."""
+        first_part, *later_parts = text.split(BREAK)
+        ids = list(self._tokenized(first_part)["input_ids"])
+        for part in later_parts:
+            part_ids, _ = self._encode_continuation(part)
+            ids += part_ids
+        return ids
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
-        """Return the ids of a text, and the place in the text at which each token starts."""
-        first, *rest = text.split(BREAK)
-        encoded, place = self._tokenized(first, offsets=True), len(first) + 1
-        ids, starts = encoded["input_ids"], [start for start, _ in encoded["offset_mapping"]]
-        for part in rest:
-            own, own_starts = self._continuing(part)
-            ids, starts = ids + own, starts + [place + start for start in own_starts]
-            place += len(part) + 1
+        """Return the ids that `encode` gives, and the offset in the text at which each starts."""
+        first_part, *later_parts = text.split(BREAK)
+        encoded = self._tokenized(first_part, offsets=True)
+        ids = list(encoded["input_ids"])
+        starts = [start for start, _ in encoded["offset_mapping"]]
+
+        part_offset = len(first_part) + len(BREAK)
+        for part in later_parts:
+            part_ids, part_starts = self._encode_continuation(part)
+            ids += part_ids
+            starts += [part_offset + start for start in part_starts]
+            part_offset += len(part) + len(BREAK)
         return ids, starts
 
     def _tokenized(self, text: str, *, offsets: bool = False) -> Any:
@@ -236,47 +274,83 @@ class Chat:
             text, add_special_tokens=False, return_offsets_mapping=offsets, verbose=False
         )
 
-    def _continuing(self, text: str) -> tuple[list[int], list[int]]:
-        """Alone, a text could gain a leading space. So it is tokenized after a placeholder."""
+    def _encode_continuation(self, text: str) -> tuple[list[int], list[int]]:
+        """Return the ids of a text that follows other text, and the offset at which each starts.
+
+        SentencePiece adds a space at the start of a text. To avoid that, the text is tokenized
+        after a placeholder, whose tokens are then dropped.
+        """
         encoded = self._tokenized(CONTENT + text, offsets=self.tokenizer.is_fast)
-        skipped = len(self._placeholder)
         starts = [start - len(CONTENT) for start, _ in encoded.get("offset_mapping", ())]
-        return encoded["input_ids"][skipped:], starts[skipped:]
+        dropped = len(self._placeholder_ids)
+        return encoded["input_ids"][dropped:], starts[dropped:]
 
     @cached_property
-    def _placeholder(self) -> list[int]:
+    def _placeholder_ids(self) -> list[int]:
         return self.encode(CONTENT)
 
     @cached_property
     def token_table(self) -> TokenTable:
-        """The special tokens that mark thoughts and calls are part of an answer's text."""
-        tokenizer = self.tokenizer
-        hidden = {  # Whisper also hides its timestamps, which it does not call special.
-            number
-            for number, token in tokenizer.added_tokens_decoder.items()
-            if token.special
-            or (
-                token.content[0] == "<" and not tokenizer.decode([number], skip_special_tokens=True)
-            )
-        }
-        backend = tokenizer.backend_tokenizer if tokenizer.is_fast else _as_backend(tokenizer)
-        return TokenTable(backend, hidden - self.template.special_marks, self.encode("a"))
+        """What a `Detokenizer` needs to know of this tokenizer."""
+        # Special tokens are hidden from an answer's text, unless they mark a thought or a call.
+        hidden = self._ids_that_decoding_skips() - self.template.special_marks
+        if self.tokenizer.is_fast:
+            backend = self.tokenizer.backend_tokenizer
+        else:
+            backend = _as_fast_tokenizer(self.tokenizer)
+        return TokenTable(backend, hidden, self.encode(_ANY_WORD))
+
+    def _ids_that_decoding_skips(self) -> set[int]:
+        """Return the special tokens, and tags such as Whisper's timestamps that are skipped too."""
+        skipped = set()
+        for token_id, token in self.tokenizer.added_tokens_decoder.items():
+            if token.special:
+                skipped.add(token_id)
+            elif token.content.startswith("<"):
+                text = self.tokenizer.decode([token_id], skip_special_tokens=True)
+                if not text:
+                    skipped.add(token_id)
+        return skipped
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
-        added = self.tokenizer.added_tokens_decoder.items()
-        return frozenset(number for number, token in added if token.special)
+        """The ids of the tokens that the tokenizer calls special."""
+        added_tokens = self.tokenizer.added_tokens_decoder
+        return frozenset(token_id for token_id, token in added_tokens.items() if token.special)
 
     @cached_property
     def digest(self) -> str:
-        """Hash the template and the vocabulary, which together turn a question into a prompt."""
-        parts = self.tokenizer.chat_template, sorted(self.tokenizer.get_vocab().items())
-        return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+        """A hash of the template and the vocabulary, which together make a question's prompt."""
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        description = ascii((self.tokenizer.chat_template, vocabulary))
+        return hashlib.sha256(description.encode()).hexdigest()[:16]
 
 
-def _as_backend(tokenizer: Any) -> Tokenizer:
-    """Give a tokenizer that is written in Python, such as ByT5's, the type that a stream needs."""
-    backend = Tokenizer(WordLevel(tokenizer.get_vocab(), tokenizer.unk_token))
-    joined = SimpleNamespace(decode_chain=lambda names: [tokenizer.convert_tokens_to_string(names)])
-    backend.decoder = Decoder.custom(joined)
-    return backend
+def _load_tokenizer(folder: Path, name: str) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise EagleError(f"cannot load the tokenizer of {name}: {error}") from None
+
+    # Without its files, transformers makes a tokenizer that reads every word as <unk>.
+    ordinary_token_count = len(tokenizer) - len(tokenizer.added_tokens_decoder)
+    require(
+        ordinary_token_count > 1,
+        f"the tokenizer of {name} has no vocabulary; its folder lacks a file such as "
+        "tokenizer.json or spiece.model",
+    )
+    return tokenizer
+
+
+def _as_fast_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Wrap a tokenizer that is written in Python, such as ByT5's, so that a stream can decode it.
+
+    `DecodeStream` takes only a `tokenizers.Tokenizer`. The result cannot be used for encoding.
+    """
+
+    def decode_chain(token_names: list[str]) -> list[str]:
+        return [tokenizer.convert_tokens_to_string(token_names)]
+
+    wrapper = Tokenizer(WordLevel(tokenizer.get_vocab(), tokenizer.unk_token))
+    wrapper.decoder = Decoder.custom(SimpleNamespace(decode_chain=decode_chain))
+    return wrapper

@@ -1,7 +1,8 @@
 """Keep a message's text from becoming the control tokens that open and close turns.
 
-A tokenizer finds its control tokens anywhere in a rendered prompt. So a `BREAK` is put inside each
-one that a message spells, and `Chat.encode` tokenizes the two sides of a break apart.
+A tokenizer finds its control tokens anywhere in a rendered prompt, so a user who typed `<|im_end|>`
+could end their own turn. To prevent that, a `BREAK` is put inside each control token that a message
+spells. `Chat.encode` tokenizes the two sides of a break apart, which yields ordinary tokens.
 """
 
 import re
@@ -11,37 +12,60 @@ from typing import Any
 from eagle.errors import require
 from eagle.utils.files import is_unicode
 
-BREAK = "\ud800"  # It is a lone surrogate, which no valid text contains.
+BREAK = "\ud800"  # This character is a lone surrogate, which no valid text contains.
+_MATCHES_NOTHING = "(?!)"
 
 
 class ControlTokens:
+    """A set of control tokens that can be escaped in messages."""
+
     def __init__(self, names: Iterable[str]) -> None:
-        spelled = "|".join(re.escape(name) for name in sorted(names) if len(name) > 1)
-        self._starts = re.compile(f"(?={spelled})" if spelled else "(?!)")
+        # A token of one character has no inside in which to put a break.
+        alternatives = "|".join(re.escape(name) for name in sorted(names) if len(name) > 1)
+        # A lookahead consumes no text, so it also finds tokens that overlap.
+        self._token_start = re.compile(f"(?={alternatives})" if alternatives else _MATCHES_NOTHING)
 
     def escaped(self, value: Any) -> Any:
-        """Return `value` with a break in each control token, in all the texts that it holds."""
+        """Return a copy of a text, a list or a dict, with a break in each control token in it."""
         if isinstance(value, str):
-            return self._escaped_parts([value])[0]
+            return self._escaped_texts([value])[0]
         if isinstance(value, Mapping):
-            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         if not isinstance(value, list | tuple):
             return value
-        if all(isinstance(part, Mapping) and type(part.get("text")) is str for part in value):
-            texts = self._escaped_parts([part["text"] for part in value])
-            return [{**part, "text": text} for part, text in zip(value, texts, strict=True)]
-        return [self.escaped(each) for each in value]
 
-    def _escaped_parts(self, texts: list[str]) -> list[str]:
-        """A template may join a message's parts, so a control token may span several of them."""
-        whole = "".join(texts)
-        require(is_unicode(whole), "the text is not valid Unicode; give it as UTF-8")
-        starts = {match.start() for match in self._starts.finditer(whole)}
-        if not starts:
+        if all(_is_text_part(item) for item in value):
+            texts = self._escaped_texts([part["text"] for part in value])
+            return [{**part, "text": text} for part, text in zip(value, texts, strict=True)]
+        return [self.escaped(item) for item in value]
+
+    def _escaped_texts(self, texts: list[str]) -> list[str]:
+        """Put a break after the first character of each control token in `texts`.
+
+        A template may join a message's parts, so a token that spans several texts is broken too.
+        """
+        joined = "".join(texts)
+        require(is_unicode(joined), "the text is not valid Unicode; give it as UTF-8")
+        token_starts = [match.start() for match in self._token_start.finditer(joined)]
+        if not token_starts:
             return texts
-        characters = (char + BREAK if n in starts else char for n, char in enumerate(whole))
-        return ["".join(next(characters) for _ in text) for text in texts]
+
+        characters = list(joined)
+        for start in token_starts:
+            characters[start] += BREAK
+
+        escaped_texts = []
+        offset = 0
+        for text in texts:
+            escaped_texts.append("".join(characters[offset : offset + len(text)]))
+            offset += len(text)
+        return escaped_texts
 
 
 def unescaped(text: str) -> str:
+    """Remove the breaks that `ControlTokens.escaped` put in a text."""
     return text.replace(BREAK, "")
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, Mapping) and type(value.get("text")) is str

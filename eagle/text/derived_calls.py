@@ -8,101 +8,150 @@ text around the placeholders is the template's marks. Four layouts are tried, wi
     tagged    <function=f><parameter=x>1</parameter></function>
     Python    <calls>[f(x=1), g()]</calls>
 
-The results are only candidates. `formats.py` keeps the first that reads another rendering right.
+Each layout that fits gives one field of a response template: regular expressions that open and
+close a call, and instructions for transformers to parse the *body* between them. These fields are
+only candidates. `formats.py` keeps the first that correctly reads another rendering.
 """
 
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from eagle.text.pieces import TAG, loose_pattern, shared_pieces
 from eagle.text.tool_calls import Call
 
-Field = dict[str, Any]  # It is one field of a response template.
+Field = dict[str, Any]  # A Field is one entry of a response template's `fields`.
 
+# The placeholders start with "zq", so that they occur in no template's own text.
 CALL_ID = "zqcallid1"  # Some templates insist on an id of nine characters.
 FIRST_CALL = Call("zqname", {"zqkey": "zqvalue", "zqlater": "zqlast"})
 SECOND_CALL = Call("zqother", FIRST_CALL.arguments)
 
-_SPACE = r"\s{0,16}"  # It is bounded for the same reason as in `ANSWER_START`.
-_NAME = r"[\w.-]+"
-_KEY = r'[^\n<>"]+?'
+_SOME_SPACE = r"\s{0,16}"  # Unbounded whitespace would make the parser take quadratic time.
+_TOOL_NAME = r"[\w.-]+"
+_ANY_CALL_ID = r"[\w.:-]*"
+_ARGUMENT_KEY = r'[^\n<>"]+?'
 _JSON_STRING = r'"(?:[^"\\]|\\.)*?"'
 _OUTSIDE_STRINGS = r'[^"\\]*?'
+# This transform builds a call from the name that the opening captured, and from the parsed body.
 _NAME_AND_BODY = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
-class _Marks(NamedTuple):
-    """The patterns around the bodies of calls. The examples are of <all><a>1</a><a>2</a></all>."""
+class _CallMarks(NamedTuple):
+    """The patterns of the marks around the bodies of calls. Any of them may be empty.
 
-    first_opening: str  # <all><a>
-    later_opening: str  # <a>
-    closing: str  # </a>
-    last_closing: str  # </all>
+    The examples are for a template that renders two calls as `<all><a>1</a><a>2</a></all>`.
+    """
+
+    first_opening: str
+    """What stands before the first body: `<all><a>`."""
+    later_opening: str
+    """What opens each later body: `<a>`."""
+    closing: str
+    """What closes every body: `</a>`."""
+    last_closing: str
+    """What follows the last body's `closing`: `</all>`."""
 
     @classmethod
-    def around(cls, before: str, between: str | None, after: str) -> "_Marks":
-        """`between` lies between two bodies. It is None if the template renders only one call."""
-        between = after + before if between is None else between
-        shared = shared_pieces(between, after)
-        texts = [before, between[shared:], after[:shared], after[shared:]]
-        return cls(*map(_pattern, texts))
+    def around(cls, before: str, between: str | None, after: str) -> "_CallMarks":
+        """Make the marks from the text before the bodies, between two of them, and after them.
+
+        `between` is None if the template renders only one call.
+        """
+        if between is None:
+            between = after + before
+        closing_length = shared_pieces(between, after)
+        return cls(
+            first_opening=_mark_pattern(before),
+            later_opening=_mark_pattern(between[closing_length:]),
+            closing=_mark_pattern(after[:closing_length]),
+            last_closing=_mark_pattern(after[closing_length:]),
+        )
 
     @property
     def opening(self) -> str:
+        """A pattern that opens the first call, or a later one that directly follows another."""
         first = self.first_opening or r"\A"  # Without a mark, only an answer's start is a call.
         if self.later_opening in ("", first):
             return first
-        return rf"(?:{first}|(?={self.later_opening})(?<={self.closing}\s*){self.later_opening})"
+        later = _preceded_by(self.closing, self.later_opening) + self.later_opening
+        return f"(?:{first}|{later})"
 
     def closing_after(self, body: str) -> str:
         """Return a pattern that closes a call only where the text before it matches `body`.
 
-        That keeps a mark inside an argument from closing the call. The mark is looked for first,
-        because looking back over the body at every character would take quadratic time.
+        That keeps a mark inside an argument from closing the call.
         """
         if self.closing:
-            # The mark after the last call is a part of that call, so that it is not content.
-            last = rf"(?:\s*{self.last_closing}|(?=\s*(?:{self.later_opening}|\Z)))"
-            ending = self.closing + (last if self.last_closing else "")
-            return rf"(?={self.closing})(?<={body}\s*){ending}"
-        ends = [rf"(?={self.later_opening})(?<={body}\s*)"] if self.later_opening else []
+            pattern = _preceded_by(body, self.closing) + self.closing
+            if self.last_closing:
+                # The mark after the last call is taken into that call, so that it is not content.
+                pattern += rf"(?:\s*{self.last_closing}|(?=\s*(?:{self.later_opening}|\Z)))"
+            return pattern
+
+        # A call without a closing mark ends at the next call, at the last mark, or with the answer.
+        endings = []
+        if self.later_opening:
+            endings.append(_preceded_by(body, self.later_opening))
         if self.last_closing:
-            ends.append(rf"(?={self.last_closing})(?<={body}\s*){self.last_closing}")
-        return "|".join([*ends, r"\Z"])
+            endings.append(_preceded_by(body, self.last_closing) + self.last_closing)
+        endings.append(r"\Z")
+        return "|".join(endings)
+
+
+def _preceded_by(earlier: str, mark: str) -> str:
+    """Return a pattern for the empty text between `earlier` and `mark`. It consumes neither.
+
+    The mark is tested first, because looking back at every character would take quadratic time.
+    """
+    return rf"(?={mark})(?<={earlier}\s*)"
 
 
 def candidate_fields(one_call: str, two_calls: str) -> Iterator[Field]:
-    """Each text is what a model writes for its calls, without the end of its turn."""
-    if FIRST_CALL.name in one_call:
-        for derive in (_object_calls, _named_calls, _tagged_calls, _python_calls):
-            if field := derive(one_call, two_calls):
-                yield field
+    """Yield a field for each layout that fits the way in which a template renders calls.
+
+    `one_call` is what a model writes to make FIRST_CALL, and `two_calls` adds SECOND_CALL. Neither
+    includes the end of the turn.
+    """
+    if FIRST_CALL.name not in one_call:
+        return
+    for derive in (_object_calls, _named_calls, _tagged_calls, _python_calls):
+        if field := derive(one_call, two_calls):
+            yield field
 
 
 def _object_calls(one_call: str, two_calls: str) -> Field | None:
+    """Derive the layout in which a JSON object holds both the name and the arguments."""
     documents = _json_documents(one_call)
     if not documents:
         return None
-    start, end, document = documents[0]
-    is_list = isinstance(document, list)
-    keys = _name_and_arguments_keys(document[0] if is_list else document)
+    document = documents[0]
+    is_list = isinstance(document.value, list)
+    keys = _name_and_arguments_keys(document.value[0] if is_list else document.value)
     if keys is None:
         return None
+    name_key, arguments_key = keys
+
     between = None
-    if len(both := _json_documents(two_calls)) == 2:
-        between = two_calls[both[0].end : both[1].start]
-    marks = _Marks.around(one_call[:start], between, one_call[end:])
-    scope = "" if is_list else "content."
-    function: Any = {"name": f"{{{scope}{keys[0]}}}", "arguments": f"{{{scope}{keys[1]}}}"}
-    if not is_list and keys == ("name", "arguments"):
-        function = "{content}"  # This also reads a call that leaves out its empty arguments.
+    both_documents = _json_documents(two_calls)
+    if len(both_documents) == 2:
+        between = two_calls[both_documents[0].end : both_documents[1].start]
+    marks = _CallMarks.around(one_call[: document.start], between, one_call[document.end :])
+
+    # In a transform, {content} is the parsed body, and a list's item is reached by its bare keys.
+    function: Any
+    if is_list:
+        function = {"name": f"{{{name_key}}}", "arguments": f"{{{arguments_key}}}"}
+    elif keys == ("name", "arguments"):
+        function = "{content}"  # Taking the whole object also reads a call that has no arguments.
+    else:
+        function = {"name": f"{{content.{name_key}}}", "arguments": f"{{content.{arguments_key}}}"}
+
     bracket = r"\[\s*\{" if is_list else r"\{"
     body = rf"{marks.opening}\s*{bracket}\s*(?:{_JSON_STRING}{_OUTSIDE_STRINGS})+?"
     return {
-        "open_pattern": rf'{marks.opening}{_SPACE}(?={bracket}\s*")',
+        "open_pattern": rf'{marks.opening}{_SOME_SPACE}(?={bracket}\s*")',
         "close_pattern": marks.closing_after(body),
         "content": "json",
         "transform": {"type": "function", "function": function},
@@ -111,69 +160,99 @@ def _object_calls(one_call: str, two_calls: str) -> Field | None:
 
 
 def _named_calls(one_call: str, two_calls: str) -> Field | None:
-    before, _, after_name = one_call.partition(FIRST_CALL.name)
+    """Derive the layout in which the name stands among the marks, and the arguments are JSON."""
+    before_name, _, after_name = one_call.partition(FIRST_CALL.name)
     documents = _json_documents(after_name)
     if not documents or documents[0].value != FIRST_CALL.arguments:
         return None
     start, end, _ = documents[0]
-    between = _between(two_calls, after_name[start:end])
-    marks = _Marks.around(before, between, after_name[end:])
-    after = _pattern(after_name[:start])
-    body = rf"{_NAME}\s*{after}\s*\{{{_OUTSIDE_STRINGS}(?:{_JSON_STRING}{_OUTSIDE_STRINGS})*?"
+
+    between = _text_between_calls(two_calls, end_of_arguments=after_name[start:end])
+    marks = _CallMarks.around(before_name, between, after_name[end:])
+    separator = _mark_pattern(after_name[:start])
+
+    open_object = rf"\{{{_OUTSIDE_STRINGS}(?:{_JSON_STRING}{_OUTSIDE_STRINGS})*?"
+    body = rf"{marks.opening}\s*{_TOOL_NAME}\s*{separator}\s*{open_object}"
+    header = rf"{marks.opening}{_SOME_SPACE}(?P<name>{_TOOL_NAME})\s*{separator}\s*"
     return {
-        "open_pattern": rf"{marks.opening}{_SPACE}(?P<name>{_NAME})\s*{after}\s*(?=\{{)",
-        "close_pattern": marks.closing_after(rf"{marks.opening}\s*{body}"),
+        "open_pattern": header + r"(?=\{)",
+        "close_pattern": marks.closing_after(body),
         "content": "json",
         "transform": _NAME_AND_BODY,
     }
 
 
 def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
-    before, _, after_name = one_call.partition(FIRST_CALL.name)
-    placeholders = [text for argument in FIRST_CALL.arguments.items() for text in argument]
+    """Derive the layout in which each argument has tags of its own."""
+    before_name, _, after_name = one_call.partition(FIRST_CALL.name)
+    placeholders = []
+    for key, value in FIRST_CALL.arguments.items():
+        placeholders += [key, value]
     texts = re.split("|".join(placeholders), after_name)
     if len(texts) != len(placeholders) + 1:
         return None
     before_key, before_value, between_arguments, _, after_arguments = texts
-    shared = shared_pieces(between_arguments, after_arguments)
-    value_closing = between_arguments[:shared]
-    key_opening = between_arguments[shared:]
+
+    # What follows both values closes a value. The remainder between the two opens a key.
+    closing_length = shared_pieces(between_arguments, after_arguments)
+    value_closing = between_arguments[:closing_length]
+    key_opening = between_arguments[closing_length:]
     if not (value_closing.strip() and key_opening.strip() and before_key.endswith(key_opening)):
         return None
-    between = _between(two_calls, placeholders[-1] + value_closing)
-    marks = _Marks.around(before, between, after_arguments[shared:])
-    after = _pattern(before_key.removesuffix(key_opening))
-    first_tags = rf"{_pattern(key_opening)}|{marks.closing}"
-    header = rf"{marks.opening}\s*{_NAME}\s*{after}"
+
+    between = _text_between_calls(two_calls, end_of_arguments=placeholders[-1] + value_closing)
+    marks = _CallMarks.around(before_name, between, after_arguments[closing_length:])
+    separator = _mark_pattern(before_key.removesuffix(key_opening))
+
+    # A call may have no arguments, so its closing may follow either a value or its header.
+    header = rf"{marks.opening}{_SOME_SPACE}(?P<name>{_TOOL_NAME})\s*{separator}\s*"
+    key_or_closing = rf"{_mark_pattern(key_opening)}|{marks.closing}"
+    bare_header = rf"{marks.opening}\s*{_TOOL_NAME}\s*{separator}"
+    value_or_header = rf"(?:{_mark_pattern(value_closing)}|{bare_header})"
     return {
-        "open_pattern": rf"{marks.opening}{_SPACE}(?P<name>{_NAME})\s*{after}\s*(?={first_tags})",
-        "close_pattern": marks.closing_after(rf"(?:{_pattern(value_closing)}|{header})"),
+        "open_pattern": rf"{header}(?={key_or_closing})",
+        "close_pattern": marks.closing_after(value_or_header),
         "content": "xml-inline",
-        "content_args": {"tag_pattern": _tag_pattern(key_opening, before_value, value_closing)},
+        "content_args": {
+            "tag_pattern": _argument_pattern(key_opening, before_value, value_closing)
+        },
         "transform": _NAME_AND_BODY,
     }
 
 
-def _tag_pattern(key_opening: str, before_value: str, value_closing: str) -> str:
-    """Return the pattern of one argument. Its value keeps all but the template's own newlines."""
-    key_start = _pattern(key_opening)
-    value_start = _pattern(before_value) + (r"\n?" if before_value.endswith("\n") else "")
-    value_end = (r"\n?" if value_closing.startswith("\n") else "") + _pattern(value_closing)
+def _argument_pattern(key_opening: str, before_value: str, value_closing: str) -> str:
+    """Return the pattern of one tagged argument, which captures its `key` and its `value`.
+
+    The value keeps all its whitespace, except for the newlines that the template itself adds.
+    """
+    key_start = _mark_pattern(key_opening)
+    value_start = _mark_pattern(before_value)
+    if before_value.endswith("\n"):
+        value_start += r"\n?"
+    value_end = _mark_pattern(value_closing)
+    if value_closing.startswith("\n"):
+        value_end = r"\n?" + value_end
+
     # A value that runs into the next argument has lost its closing tag, and must not match.
     line_break = r"\n" if value_closing.endswith("\n") else ""
-    next_argument = f"{line_break}{key_start}{_KEY}{value_start}"
+    next_argument = f"{line_break}{key_start}{_ARGUMENT_KEY}{value_start}"
+    key = rf"(?P<key>{_ARGUMENT_KEY})"
     value = rf"(?P<value>(?:(?!{next_argument}).)*?)"
-    return rf"{key_start}(?P<key>{_KEY}){value_start}{value}{value_end}(?=\s*(?:{key_start}|\Z))"
+    next_key_or_end = rf"(?=\s*(?:{key_start}|\Z))"
+    return key_start + key + value_start + value + value_end + next_key_or_end
 
 
 def _python_calls(one_call: str, two_calls: str) -> Field | None:
-    before, is_python, after_name = one_call.partition(f"[{FIRST_CALL.name}(")
+    """Derive the layout in which the calls are one list in Python's syntax."""
+    before_list, is_python, after_name = one_call.partition(f"[{FIRST_CALL.name}(")
     if not is_python:
         return None
-    marks = _Marks.around(before, None, after_name.partition(")]")[2])
+    _, _, after_list = after_name.partition(")]")
+    marks = _CallMarks.around(before_list, None, after_list)
+
     function = {"name": "{name}", "arguments": "{arguments}"}
     return {
-        "open_pattern": rf"{marks.opening}{_SPACE}(?=\[\s*{_NAME}\()",
+        "open_pattern": rf"{marks.opening}{_SOME_SPACE}(?=\[\s*{_TOOL_NAME}\()",
         "close_pattern": marks.closing_after(r"\)\s*\]"),
         "content": "python-call-list",
         "transform": {"type": "function", "function": function},
@@ -182,6 +261,8 @@ def _python_calls(one_call: str, two_calls: str) -> Field | None:
 
 
 class _Document(NamedTuple):
+    """A JSON value, and where it lies in a longer text."""
+
     start: int
     end: int
     value: Any
@@ -191,30 +272,44 @@ def _json_documents(text: str) -> list[_Document]:
     """Return the outermost JSON objects, and lists of objects, in a text."""
     documents: list[_Document] = []
     for bracket in re.finditer(r"\{|\[(?=\s*\{)", text):
-        if not documents or bracket.start() >= documents[-1].end:
-            with suppress(ValueError):
-                value, end = json.JSONDecoder().raw_decode(text, bracket.start())
-                documents.append(_Document(bracket.start(), end, value))
+        start = bracket.start()
+        is_nested = documents and start < documents[-1].end
+        if is_nested:
+            continue
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except ValueError:
+            continue
+        documents.append(_Document(start, end, value))
     return documents
 
 
 def _name_and_arguments_keys(call: dict[str, Any]) -> tuple[str, str] | None:
-    names = [key for key, value in call.items() if value == FIRST_CALL.name]
-    arguments = [key for key, value in call.items() if value == FIRST_CALL.arguments]
-    return (names[0], arguments[0]) if names and arguments else None
+    """Return the keys under which a rendering of FIRST_CALL holds its name and its arguments."""
+    name_keys = [key for key, value in call.items() if value == FIRST_CALL.name]
+    arguments_keys = [key for key, value in call.items() if value == FIRST_CALL.arguments]
+    if not name_keys or not arguments_keys:
+        return None
+    return name_keys[0], arguments_keys[0]
 
 
-def _between(two_calls: str, end_of_arguments: str) -> str | None:
-    """Return the text from the first call's arguments to the second call's name."""
-    before_name, has_second_call, _ = two_calls.partition(SECOND_CALL.name)
-    return before_name.partition(end_of_arguments)[2] if has_second_call else None
+def _text_between_calls(two_calls: str, end_of_arguments: str) -> str | None:
+    """Return the text between the first call's arguments and the second call's name, if any."""
+    before_second_name, has_second_call, _ = two_calls.partition(SECOND_CALL.name)
+    if not has_second_call:
+        return None
+    _, _, between = before_second_name.partition(end_of_arguments)
+    return between
 
 
-def _pattern(mark: str) -> str:
-    """A mark may hold the call's id or repeat its name, and the model chooses both."""
+def _mark_pattern(mark: str) -> str:
+    """Return a pattern for a rendered mark, in which any id and any tool's name may stand."""
     pattern = loose_pattern(mark)
-    if labelled_id := re.search(rf"(?:{TAG.pattern}){CALL_ID}", mark):  # A model may leave it out.
-        id_pattern = loose_pattern(labelled_id[0])
+
+    # A model may leave out the id, together with the tag that introduces it.
+    if tag_and_id := re.search(rf"(?:{TAG.pattern}){CALL_ID}", mark):
+        id_pattern = loose_pattern(tag_and_id[0])
         pattern = pattern.replace(id_pattern, f"(?:{id_pattern})?")
-    pattern = pattern.replace(CALL_ID, r"[\w.:-]*")
-    return pattern.replace(FIRST_CALL.name, _NAME).replace(SECOND_CALL.name, _NAME)
+
+    pattern = pattern.replace(CALL_ID, _ANY_CALL_ID)
+    return pattern.replace(FIRST_CALL.name, _TOOL_NAME).replace(SECOND_CALL.name, _TOOL_NAME)

@@ -1,9 +1,9 @@
 """Turn tokens into text one at a time, in the context of the tokens before them.
 
 A token's text depends on its context: alone, a SentencePiece token loses its leading space. The
-`DecodeStream` of tokenizers keeps that context. It raises an error after bytes that form no
-character, and a model may write such bytes. So a token that holds only a part of a character goes
-through Python's UTF-8 decoder instead.
+`DecodeStream` of the tokenizers library keeps that context. But it raises an error after bytes that
+form no character, and a model may write such bytes. So a *fragment*, which is a token that holds
+only a part of a character, goes through Python's UTF-8 decoder instead.
 """
 
 import codecs
@@ -16,20 +16,24 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-_CONTEXT = 8  # This many tokens of a prompt are read. A character spans four tokens at most.
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_CONTEXT_TOKENS = 8  # This many of a prompt's last tokens are read. A character spans four at most.
+_REPLACEMENT_CHARACTER = "\ufffd"  # Decoders write this for bytes that form no character.
+_SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes each unprintable byte as one of the characters from U+0100 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_BYTES = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+_UNPRINTABLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_CHARACTER = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
 
 
 @dataclass(frozen=True)
 class TokenTable:
-    """What a `Detokenizer` needs to know of a tokenizer. All of a target's answers share it."""
+    """What a `Detokenizer` needs to know of a tokenizer. All of a target's answers share one."""
 
-    tokenizer: Any  # A `tokenizers.Tokenizer`.
-    hidden: Collection[int]  # The special tokens that an answer's text leaves out.
-    word: list[int]  # The ids of any word. They stand for a text whose tokens are not at hand.
+    tokenizer: Any
+    """A `tokenizers.Tokenizer`."""
+    hidden: Collection[int]
+    """The special tokens that an answer's text leaves out."""
+    word: list[int]
+    """The ids of any word. A stream that starts with them acts as if it were in mid-text."""
     _fragments: dict[int, bytes | None] = field(default_factory=dict)
 
     def fragment(self, token: int) -> bytes | None:
@@ -39,53 +43,68 @@ class TokenTable:
         return self._fragments[token]
 
     def _read_fragment(self, token: int) -> bytes | None:
-        name = self.tokenizer.id_to_token(token)
+        name: str | None = self.tokenizer.id_to_token(token)
         if name is None:  # A model may have more logits than its tokenizer has tokens.
             return b""
-        if "\ufffd" not in self.tokenizer.decode([token], False):
+        if _REPLACEMENT_CHARACTER not in self.tokenizer.decode([token], skip_special_tokens=False):
             return None
-        if byte := _BYTE_TOKEN.fullmatch(name):
-            return bytes.fromhex(byte[1])
-        if "\ufffd" in name:  # The token is the replacement character itself.
-            return str(name).replace("▁", " ").encode()
-        return str(name).translate(_TO_BYTES).encode("latin-1", "replace")
+
+        if match := _SENTENCEPIECE_BYTE.fullmatch(name):
+            return bytes.fromhex(match[1])
+        if _REPLACEMENT_CHARACTER in name:  # This token really stands for that character.
+            return name.replace("▁", " ").encode()
+        return name.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
 
 
 class Detokenizer:
-    """The work for a token does not grow with the text."""
+    """Decodes one text token by token. The work for a token does not grow with the text."""
 
     def __init__(self, table: TokenTable, context: Sequence[int] = ()) -> None:
         """`context` holds the tokens that the text continues. Their own text is not returned."""
         self.table = table
-        self.unfinished = b""  # The bytes of a character that has begun.
+        self.unfinished = b""  # These are the bytes of a character that has begun but not ended.
         self._stream = DecodeStream(skip_special_tokens=False)
-        self._has_begun = False
-        shown = (token for token in reversed(context) if token not in table.hidden)
-        for token in reversed([*islice(shown, _CONTEXT)]):
+        self._stream_has_context = False
+
+        visible_from_the_end = (token for token in reversed(context) if token not in table.hidden)
+        last_tokens = list(islice(visible_from_the_end, _CONTEXT_TOKENS))
+        for token in reversed(last_tokens):
             self.step(token)
 
     def step(self, token: int) -> str:
-        """Return the characters that `token` completes. A hidden token changes no other's text."""
-        table = self.table
-        if token in table.hidden:
-            return str(table.tokenizer.id_to_token(token))
-        if (fragment := table.fragment(token)) is None:
-            self._has_begun = True
-            return self.finish() + (self._stream.step(table.tokenizer, token) or "")
-        if fragment and not self._has_begun:  # The next word must keep its leading space.
-            self._stream, self._has_begun = DecodeStream(table.word, False), True
-        data = self.unfinished + fragment
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self.unfinished = data[used:]
+        """Return the characters that `token` completes.
+
+        For a hidden token the result is the token's name, and the decoder's state does not change.
+        """
+        if token in self.table.hidden:
+            return str(self.table.tokenizer.id_to_token(token))
+
+        fragment = self.table.fragment(token)
+        if fragment is None:
+            self._stream_has_context = True
+            broken_character = self.finish()
+            text = self._stream.step(self.table.tokenizer, token) or ""
+            return broken_character + text
+
+        if fragment and not self._stream_has_context:
+            # The stream never sees fragments. It would take the next word for the text's first, and
+            # drop its leading space, so it is given a word to start with.
+            self._stream = DecodeStream(self.table.word, skip_special_tokens=False)
+            self._stream_has_context = True
+
+        pending_bytes = self.unfinished + fragment
+        text, used_bytes = codecs.utf_8_decode(pending_bytes, "replace", False)
+        self.unfinished = pending_bytes[used_bytes:]
         return text
 
     def finish(self) -> str:
-        """Return U+FFFD for a character that has begun, and forget that character."""
-        data, self.unfinished = self.unfinished, b""
-        return data.decode(errors="replace")
+        """Give up on an unfinished character, and return U+FFFD for it. Without one, return ""."""
+        text = self.unfinished.decode(errors="replace")
+        self.unfinished = b""
+        return text
 
     def branch(self) -> "Detokenizer":
-        """Return a copy that can take other tokens, as a node's siblings do."""
-        other = copy.copy(self)
-        other._stream = copy.copy(self._stream)
-        return other
+        """Return an independent copy, so that each child of a tree's node can continue from here."""
+        branch = copy.copy(self)
+        branch._stream = copy.copy(self._stream)
+        return branch

@@ -1,19 +1,27 @@
-"""Read `known_formats.toml`. This file does not import transformers, so it loads quickly."""
+"""Read `known_formats.toml`, which describes the answers that no chat template reveals.
+
+This file does not import transformers, so that `eagle stats` can check quickly for marks.
+"""
 
 import tomllib
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-# A model that gives no sign of another form may still write its thought between these.
+# These marks are assumed for a model that gives no sign of any others.
 USUAL_THOUGHT_OPENING = "<think>"
 USUAL_THOUGHT_CLOSING = "</think>"
 
 
 class KnownFormat(NamedTuple):
+    """How one family of models marks its answers."""
+
     signs: list[str]
+    """Texts that identify the family, when found in a chat template, a vocabulary or an answer."""
     fields: dict[str, dict[str, Any]]
+    """The fields of the family's response template."""
     thought_closing: str = ""
+    """The text that ends a thought and starts the content, if the fields describe a thought."""
 
 
 def formats_shown_by(text: str) -> list[KnownFormat]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from eagle.text.spans import CALLS_FIELD, ResponseTemplate, Span, SpanReader, tags_in
+from eagle.text.response_parser import ResponseTemplate
+from eagle.text.spans import CALLS_FIELD, Span, SpanReader, tags_in
 from eagle.text.tool_calls import Call, Tools, read_calls
 
 
@@ -17,45 +18,50 @@ class Parts:
 
 
 class MessageReader:
-    """Read one answer. The message does not depend on how the text is cut into pieces.
+    """Reads one answer as a message. The result does not depend on how the text is cut up.
 
-    Calls are given together, at the end. If any of them cannot be read, then none is made, and the
-    text from the first call on is content.
+    Calls are returned together, at the end. If any of them cannot be read, then none is made, and
+    the text from the first call on is content.
     """
 
     def __init__(self, template: ResponseTemplate, prompt: str, tools: Tools) -> None:
         self._template = template if tools else without_calls(template)
         self._tools = tools
         self._reader = SpanReader(self._template, prompt)
-        # Whitespace at the end of a part is held back, and is dropped if only marks follow it.
+        # Whitespace at the end of the thought or the content is held back until more text follows.
+        # If only marks follow, it is dropped.
         self._held_whitespace = {"thought": "", "content": ""}
-        self._held_spans: list[Span] = []  # These are the spans from the first call on.
+        # The spans from the first call on are held back until it is known whether the calls parse.
+        self._held_spans: list[Span] = []
         self._last_span: Span | None = None
-        self._unclaimed_start: int | None = None
+        self._unclaimed_start: int | None = None  # Text outside all regions starts at this offset.
         self._has_content = False
 
     def feed(self, text: str) -> Parts:
         """Add to the answer, and return what has become certain."""
         parts = Parts()
-        self._take(self._reader.feed(text), parts)
+        self._add_or_hold(self._reader.feed(text), parts)
         return parts
 
     def finish(self, text: str = "", end_token: str = "") -> Parts:
-        """Add the last of the answer, and return all that has not been returned yet."""
+        """Add the answer's last `text`, and return all that has not been returned yet."""
         parts = self.feed(text)
-        self._take(self._reader.finish(end_token), parts)
+        self._add_or_hold(self._reader.finish(end_token), parts)
+
         if self._held_spans:
             parts.calls = self._read_calls()
         if parts.calls:
             for span in self._held_spans:
                 self._add(span, parts)
-        elif (unread_start := self._unread_start()) is not None:
-            self._add(Span("content", unread_start, self._reader.answer[unread_start:]), parts)
-        if self._last_span and self._last_span.kind == "content":
+        else:
+            self._add_unreadable_text(parts)
+
+        ends_in_content = self._last_span and self._last_span.kind == "content"
+        if ends_in_content:
             parts.content += self._held_whitespace["content"]
         return parts
 
-    def _take(self, spans: list[Span], parts: Parts) -> None:
+    def _add_or_hold(self, spans: list[Span], parts: Parts) -> None:
         for span in spans:
             if self._held_spans or span.kind == "call":
                 self._held_spans.append(span)
@@ -63,38 +69,56 @@ class MessageReader:
                 self._add(span, parts)
 
     def _add(self, span: Span, parts: Parts) -> None:
+        """Append a span's text to the thought or the content of `parts`.
+
+        Marks and calls add none.
+        """
         self._last_span = span
         if span.kind == "thought":
-            parts.thought += self._released(span)
-            self._unclaimed_start = None
+            parts.thought += self._hold_back_whitespace(span)
+            self._unclaimed_start = None  # Only unmarked text after the thought may be content.
         elif span.kind == "content":
-            parts.content += self._released(span)
+            parts.content += self._hold_back_whitespace(span)
             self._has_content = True
         elif span.kind == "unclaimed" and self._unclaimed_start is None:
             self._unclaimed_start = span.start
 
-    def _released(self, span: Span) -> str:
+    def _hold_back_whitespace(self, span: Span) -> str:
+        """Return the held whitespace and the span's text, but hold back any trailing whitespace."""
         text = self._held_whitespace[span.kind] + span.text
-        visible = text.rstrip()
-        self._held_whitespace[span.kind] = text[len(visible) :]
-        return visible
+        released = text.rstrip()
+        self._held_whitespace[span.kind] = text[len(released) :]
+        return released
 
-    def _unread_start(self) -> int | None:
-        """Return where the text starts that could not be read, and that therefore is content."""
+    def _add_unreadable_text(self, parts: Parts) -> None:
+        """Add as content the end of an answer that the template could not read, so it is not lost.
+
+        That is the unmarked text of an answer that has no marked content, or else its broken calls.
+        """
         if self._unclaimed_start is not None and not self._has_content:
-            return None if self._reader.is_in_thought else self._unclaimed_start
-        return self._held_spans[0].start if self._held_spans else None
+            if self._reader.is_in_thought:
+                return
+            start = self._unclaimed_start
+        elif self._held_spans:
+            start = self._held_spans[0].start
+        else:
+            return
+        self._add(Span("content", start, self._reader.answer[start:]), parts)
 
     def _read_calls(self) -> list[Call]:
+        """Return the answer's calls, or none if any of them is broken."""
         # A call's mark among the content shows that a call was malformed, or has closed too early.
         content = "".join(span.text for span in self._held_spans if span.kind == "content")
-        if any(tag in content for tag in tags_in(self._template["fields"][CALLS_FIELD])):
+        call_tags = tags_in(self._template["fields"][CALLS_FIELD])
+        if any(tag in content for tag in call_tags):
             return []
         return read_calls(self._template, self._reader.turn, self._reader.call_regions, self._tools)
 
 
 def without_calls(template: ResponseTemplate) -> ResponseTemplate:
-    """Return the template for an answer that was offered no tools."""
+    """Return a template that does not look for calls, for an answer that was offered no tools."""
     fields: dict[str, Any] = dict(template["fields"])
     fields.pop(CALLS_FIELD, None)
-    return {**template, "fields": fields or {"content": {}}}
+    if not fields:
+        fields = {"content": {}}
+    return {**template, "fields": fields}

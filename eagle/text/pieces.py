@@ -1,12 +1,17 @@
-"""Compare rendered texts piece by piece, so that a comparison never ends inside a tag or a word."""
+"""Compare rendered texts piece by piece, so that a comparison never ends inside a tag or a word.
+
+A *tag* is a text in brackets with no spaces, such as `<think>` or `[INST]`. A *piece* is a tag, a
+word, or any other single character.
+"""
 
 import re
 
 from eagle.utils.sequences import common_prefix_length
 
 TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
-# While a pattern may yet match, the parser searches the held text again at every token. So the
-# whitespace before the first mark is bounded, or many blank lines would take quadratic time.
+# This pattern matches the start of an answer, with any whitespace there. That whitespace is bounded
+# because the parser searches its held text again at every token while a pattern may yet match. Many
+# blank lines would otherwise take quadratic time.
 ANSWER_START = r"\A\s{0,16}"
 _PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
@@ -17,18 +22,25 @@ def pieces_of(text: str) -> list[str]:
 
 
 def first_piece(text: str) -> str:
-    """Return the tag or the word that starts a text."""
-    return next(iter(pieces_of(text.strip())), "")
+    """Return a text's first tag, word or character, ignoring whitespace. A blank text gives ""."""
+    pieces = pieces_of(text.strip())
+    return pieces[0] if pieces else ""
+
+
+def last_piece(text: str) -> str:
+    """Return a text's last tag, word or character, ignoring whitespace. A blank text gives ""."""
+    pieces = pieces_of(text.strip())
+    return pieces[-1] if pieces else ""
 
 
 def shared_pieces(first: str, second: str) -> int:
-    """Return the number of characters in the pieces that start both texts."""
-    pieces = pieces_of(first)
-    shared = common_prefix_length(pieces, pieces_of(second))
-    return len("".join(pieces[:shared]))
+    """Return the length of two texts' common prefix, cut back so that it splits no tag or word."""
+    first_pieces = pieces_of(first)
+    shared_count = common_prefix_length(first_pieces, pieces_of(second))
+    return len("".join(first_pieces[:shared_count]))
 
 
 def loose_pattern(mark: str) -> str:
-    """Return a regular expression for a mark, with any whitespace between its pieces."""
-    visible = [piece for piece in pieces_of(mark) if not piece.isspace()]
-    return r"\s*".join(map(re.escape, visible))
+    """Return a regular expression for a mark that allows any whitespace between its pieces."""
+    escaped_pieces = [re.escape(piece) for piece in pieces_of(mark) if not piece.isspace()]
+    return r"\s*".join(escaped_pieces)

@@ -1,4 +1,4 @@
-"""Apply a chat template to messages, in the form that this template reads.
+"""Apply a chat template to messages, after converting them to the form that the template reads.
 
 Templates disagree on whether a content is a text or a list of parts, and on whether a call's
 arguments are a dictionary or JSON text. `Renderer` finds that out by rendering probes: short
@@ -7,7 +7,7 @@ conversations of its own, with a placeholder for the text.
 
 import inspect
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -20,23 +20,33 @@ from eagle.text.control_tokens import unescaped
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.tool_calls import Call
 
-Variables = Mapping[str, Any]  # What a template gets beside the messages, such as `tools`.
-CONTENT = "\ue000"  # It is a placeholder, which no template contains.
+Variables = Mapping[str, Any]  # A template gets these beside the messages. `tools` is one of them.
+
+# A probe has this character as a message's content. It is for private use, so no template has it.
+CONTENT = "\ue000"
 QUESTION = {"role": "user", "content": "Hello"}
-_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-_FUNCTION = {"name": "zqtool", "description": "It does nothing.", "parameters": _PARAMETERS}
-# Some tokenizers have another template for tools, and some templates insist on having tools.
-WITH_A_TOOL = {"tools": [{"type": "function", "function": _FUNCTION}]}
+_PROBE_TOOL = {
+    "name": "zqtool",
+    "description": "It does nothing.",
+    "parameters": {"type": "object", "properties": {}, "required": []},
+}
+# Some probes need these variables: a tokenizer may have a separate template for tools, and a
+# template may refuse to render without any.
+WITH_A_TOOL = {"tools": [{"type": "function", "function": _PROBE_TOOL}]}
+# A template is a program, and may raise any of these errors for messages that it does not expect.
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
 
 
 class Renderer:
+    """Applies a tokenizer's chat template. Error messages call the model `name`."""
+
     def __init__(self, tokenizer: Any, name: str) -> None:
         self.name = name
         self._tokenizer = tokenizer
-        self._forms: dict[tuple[str, type], bool] = {}
+        self._accepted_content_types: dict[tuple[str, type], bool] = {}
 
     def require(self) -> None:
+        """Raise an error if the tokenizer has no chat template."""
         require(
             self._tokenizer.chat_template,
             f"{self.name} has no chat template; "
@@ -44,96 +54,126 @@ class Renderer:
         )
 
     def as_given(self, messages: Sequence[Message]) -> str:
-        """Render messages without putting them in the form that the template reads."""
+        """Render messages as they are, without converting or escaping them."""
         return self._apply(list(messages), None)
-
-    def _in_form(self, message: Message) -> Message:
-        if message.get("tool_calls") and self._wants_text_arguments:
-            message = _with_text_arguments(message)
-        return self._with_content_in_form(message)
-
-    def _with_content_in_form(self, message: Message) -> Message:
-        message = dict(message)
-        role = message["role"]
-        content = message.get("content")
-        if isinstance(content, list) and not self._takes(role, list):
-            message["content"] = text_of(message)
-        elif isinstance(content, str) and not self._takes(role, str) and self._takes(role, list):
-            message["content"] = _as_parts(content)
-        return message
-
-    @cached_property
-    def _wants_text_arguments(self) -> bool:
-        """Whether it takes a call's arguments only as JSON text, as DeepSeek-V3's does."""
-        messages = conversation_with([FIRST_CALL], CALL_ID)
-        return not self._renders(messages) and self._renders(map(_with_text_arguments, messages))
-
-    def _renders(self, messages: Iterable[Message]) -> bool:
-        with suppress(EagleError):
-            return bool(self._apply(list(map(self._with_content_in_form, messages)), WITH_A_TOOL))
-        return False
-
-    def _takes(self, role: str, form: type) -> bool:
-        """Say whether the template renders this role's content as a text, or as a list of parts."""
-        if (role, form) not in self._forms:
-            message = {"role": role, "content": CONTENT if form is str else _as_parts(CONTENT)}
-            others = [] if role == "user" else [self._in_form(QUESTION)]
-            rendered = ""
-            with suppress(EagleError):
-                rendered = self.as_given(
-                    [message, *others] if role == "system" else [*others, message]
-                )
-            self._forms[role, form] = CONTENT in rendered and f'"{CONTENT}"' not in rendered
-        return self._forms[role, form]
 
     def probe(
         self, messages: list[Message], variables: Variables | None = None, *, prompts: bool = False
     ) -> str:
-        """Render a conversation of our own making. The result is "" if the template refuses it."""
-        messages = list(map(self._in_form, messages))
-        for tools in ({}, WITH_A_TOOL):
+        """Render a probe, and return "" if the template refuses it both without and with a tool.
+
+        With `prompts`, the result ends with the prompt for an assistant's answer.
+        """
+        converted = [self._converted(message) for message in messages]
+        for tool_variables in ({}, WITH_A_TOOL):
+            all_variables = {**tool_variables, **(variables or {})}
             with suppress(EagleError):
-                return self._apply(messages, {**tools, **(variables or {})}, prompts=prompts)
+                return self._apply(converted, all_variables, prompts=prompts)
         return ""
+
+    def _converted(self, message: Message) -> Message:
+        """Return a message whose calls and content are in the form that the template reads."""
+        if message.get("tool_calls") and self._needs_text_arguments:
+            message = _with_text_arguments(message)
+        return self._with_converted_content(message)
+
+    def _with_converted_content(self, message: Message) -> Message:
+        role = message["role"]
+        content = message.get("content")
+        if isinstance(content, list) and not self._accepts(role, list):
+            return {**message, "content": text_of(message)}
+        if isinstance(content, str) and not self._accepts(role, str) and self._accepts(role, list):
+            return {**message, "content": _as_parts(content)}
+        return dict(message)
+
+    @cached_property
+    def _needs_text_arguments(self) -> bool:
+        """Whether the template takes a call's arguments only as JSON text, as DeepSeek-V3's does."""
+        with_dict_arguments = conversation_with([FIRST_CALL], CALL_ID)
+        if self._can_render_calls(with_dict_arguments):
+            return False
+        with_text_arguments = [_with_text_arguments(message) for message in with_dict_arguments]
+        return self._can_render_calls(with_text_arguments)
+
+    def _can_render_calls(self, messages: list[Message]) -> bool:
+        try:
+            converted = [self._with_converted_content(message) for message in messages]
+            return bool(self._apply(converted, WITH_A_TOOL))
+        except EagleError:
+            return False
+
+    def _accepts(self, role: str, content_type: type) -> bool:
+        """Say whether the template renders a role's content as `content_type`: str, or list."""
+        key = (role, content_type)
+        if key not in self._accepted_content_types:
+            self._accepted_content_types[key] = self._probe_content_type(role, content_type)
+        return self._accepted_content_types[key]
+
+    def _probe_content_type(self, role: str, content_type: type) -> bool:
+        content = CONTENT if content_type is str else _as_parts(CONTENT)
+        message = {"role": role, "content": content}
+        if role == "user":
+            messages = [message]
+        elif role == "system":
+            messages = [message, self._converted(QUESTION)]
+        else:
+            messages = [self._converted(QUESTION), message]
+
+        try:
+            rendered = self.as_given(messages)
+        except EagleError:
+            return False
+        # A template that does not understand the content may dump it as JSON, which quotes it.
+        return CONTENT in rendered and f'"{CONTENT}"' not in rendered
 
     def _apply(
         self, messages: list[Message], variables: Variables | None, *, prompts: bool = False
     ) -> str:
+        """Run the template on messages that are already converted."""
         self.require()
-        reserved = self._reserved & (variables or {}).keys()
+        variables = variables or {}
+        reserved = self._reserved_names & variables.keys()
         require(not reserved, f"{some_of(reserved)} cannot be among the chat_template_kwargs")
+
         try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=prompts, **(variables or {})
-                )
+            rendered = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompts, **variables
             )
         except _REFUSALS as error:
             cause = unescaped(str(error))
             raise EagleError(f"the chat template of {self.name} refuses this: {cause}") from None
+        return str(rendered)
 
     @cached_property
-    def _reserved(self) -> set[str]:
-        """These names would change how the template is applied, or replace it."""
-        names = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        return {*names, "messages"} - {"tools", "documents"}
+    def _reserved_names(self) -> set[str]:
+        """The names that a variable may not have, because they would change how it is rendered.
 
-
-def _with_text_arguments(message: Message) -> Message:
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments = call["function"]["arguments"]
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+        These are the parameters of `apply_chat_template`. One of them even replaces the template.
+        """
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*parameters, "messages"} - {"tools", "documents"}
 
 
 def conversation_with(calls: Sequence[Call], call_id: str) -> list[Message]:
     """Return a probe whose answer makes `calls`."""
-    stored = [{"id": call_id, "type": "function", "function": call._asdict()} for call in calls]
-    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": stored}]
+    tool_calls = [{"id": call_id, "type": "function", "function": call._asdict()} for call in calls]
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": tool_calls}]
+
+
+def _with_text_arguments(message: Message) -> Message:
+    """Return a message in which the arguments of every call are JSON text."""
+    if not message.get("tool_calls"):
+        return message
+
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call["function"]["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = call["function"] | {"arguments": arguments}
+        calls.append(call | {"function": function})
+    return message | {"tool_calls": calls}
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]

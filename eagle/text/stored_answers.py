@@ -1,7 +1,8 @@
 """Find the content of an answer whose file does not say where that is.
 
-Our answer files record each content's place, which was read with the real prompt. Other programs'
-files, and our earlier ones, hold only the text. There the marks in the text choose the format.
+eagle-tree's answer files record where each answer's content lies, which was found with the real
+prompt and template. Files from other programs, and from earlier releases, hold only the text. For
+those, the format is guessed from the marks in the text.
 """
 
 from eagle.text.known_formats import USUAL_THOUGHT_CLOSING, USUAL_THOUGHT_OPENING, formats_shown_by
@@ -10,8 +11,8 @@ from eagle.text.known_formats import USUAL_THOUGHT_CLOSING, USUAL_THOUGHT_OPENIN
 def has_marks(text: str) -> bool:
     """Say whether a text has a mark of a thought, in any known form."""
     usual_marks = (USUAL_THOUGHT_OPENING, USUAL_THOUGHT_CLOSING)
-    is_known = any(known.thought_closing for known in formats_shown_by(text))
-    return is_known or any(mark in text for mark in usual_marks)
+    has_a_known_sign = any(known.thought_closing for known in formats_shown_by(text))
+    return has_a_known_sign or any(mark in text for mark in usual_marks)
 
 
 def shows_that_its_prompt_opened_a_thought(text: str) -> bool:
@@ -21,12 +22,18 @@ def shows_that_its_prompt_opened_a_thought(text: str) -> bool:
 
 
 def stored_content(text: str, *, starts_in_thought: bool = False) -> str:
-    """Return an answer without its thought. One that was cut off in its thought has no content."""
+    """Return an answer without its thought. An answer that was cut off in its thought gives ""."""
     if not (starts_in_thought or has_marks(text)):
         return text
-    from eagle.text.formats import ResponseFormat  # It imports transformers, which takes a second.
 
-    response_format = ResponseFormat.known(text) or ResponseFormat.with_marks()
-    is_open = starts_in_thought or shows_that_its_prompt_opened_a_thought(text)
-    start, end = response_format.content_span(USUAL_THOUGHT_OPENING if is_open else "", text)
+    # Importing `formats` imports transformers, which takes a second, so it is put off until needed.
+    from eagle.text.formats import ResponseFormat
+
+    response_format = ResponseFormat.known(text)
+    if response_format is None:
+        response_format = ResponseFormat.with_marks()
+
+    prompt_opened_thought = starts_in_thought or shows_that_its_prompt_opened_a_thought(text)
+    assumed_prompt = USUAL_THOUGHT_OPENING if prompt_opened_thought else ""
+    start, end = response_format.content_span(assumed_prompt, text)
     return text[start:end]

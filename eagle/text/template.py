@@ -1,4 +1,8 @@
-"""A chat template, and what rendering a few probes shows about how it marks thoughts and calls."""
+"""A chat template, and what rendering a few probes shows about how it marks thoughts and calls.
+
+No config says which text a template writes around an answer. But a template can be given an answer
+whose thought and content are placeholders, and the text around those placeholders is its marks.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +14,7 @@ from eagle.conversations.script import Message, text_of
 from eagle.text.control_tokens import ControlTokens
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.formats import ResponseFormat
-from eagle.text.pieces import first_piece, pieces_of, shared_pieces
+from eagle.text.pieces import first_piece, last_piece, pieces_of, shared_pieces
 from eagle.text.rendering import (
     CONTENT,
     QUESTION,
@@ -22,31 +26,47 @@ from eagle.text.rendering import (
 from eagle.text.spans import THOUGHT_FIELDS
 from eagle.text.tool_calls import Call
 
-_THOUGHT = "\ue001"  # Like `CONTENT`, it is a placeholder that no template contains.
-# A special token with such a name is a mark, even if no probe shows it.
+_THOUGHT = "\ue001"  # A probe has this placeholder as its thought, as it has `CONTENT` as content.
+_ANSWER = {"role": "assistant", "content": CONTENT}
+# A special token with such a name is taken for a mark, even if no probe shows it.
 _NAME_OF_A_MARK = re.compile(r"think|thought|reason|tool.?call", re.IGNORECASE)
-_OPENING_PIECES = 3  # This many pieces identify the end of a prompt, as in <|open|>think<|sep|>.
-_LITERAL = re.compile(r"""(?<=(['"]))[^'"\s]{2,40}(?=\1)""")
+_THOUGHT_OPENING_PIECES = 3  # A mark such as <|open|>think<|sep|> has this many pieces.
+# This pattern finds the short string literals in a template's source, without their quotes.
+_STRING_LITERAL = re.compile(r"""(?<=(['"]))[^'"\s]{2,40}(?=\1)""")
 
 
 @dataclass(frozen=True)
 class Marks:
-    """The text around the last answer of a conversation. The examples are from Qwen3's template."""
+    """The text that a template writes around the last answer of a conversation.
 
-    given: str  # A prompt adds this after the turn's header: <think></think> if thinking is off.
-    lead: str  # An answer without a thought has this between that header and its content.
-    closing: str  # It ends the turn: <|im_end|>.
-    thought_field: str | None = None  # The key of a message that the template reads a thought from.
-    thought_opening: str = ""  # <think>
-    thought_closing: str = ""  # </think>
+    All of it follows the turn's header, which is `<|im_start|>assistant` in Qwen3's template. The
+    examples below are from that template too.
+    """
+
+    given: str
+    """What a prompt adds after the header, such as `<think></think>` when thinking is off."""
+    lead: str
+    """What stands between the header and the content, in an answer that has no thought."""
+    closing: str
+    """What ends the turn: `<|im_end|>`."""
+    thought_field: str | None = None
+    """The key of a message from which the template reads a thought, if it reads one."""
+    thought_opening: str = ""
+    """What stands between the header and a thought: `<think>`."""
+    thought_closing: str = ""
+    """What stands between a thought and the content: `</think>`."""
 
     @property
     def prompt_opens_thought(self) -> bool:
-        opening, closing = self.thought_opening.strip(), self.thought_closing.strip()
+        """Whether a prompt ends inside a thought, so that the model starts by thinking."""
+        opening = self.thought_opening.strip()
+        closing = self.thought_closing.strip()
         return bool(opening) and opening in self.given and closing not in self.given
 
 
 class Template(Renderer):
+    """A chat template that escapes control tokens, and knows how its answers are marked."""
+
     def __init__(self, tokenizer: Any, name: str, *, escapes: bool = True) -> None:
         """Without `escapes`, a message's text may become control tokens."""
         super().__init__(tokenizer, name)
@@ -54,193 +74,254 @@ class Template(Renderer):
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         """Return the text that prompts the assistant's next answer."""
-        return self._apply(*self._prepared(messages, variables), prompts=True)
+        prepared = [self._prepared_message(message) for message in messages]
+        return self._apply(prepared, self._escaped_variables(variables), prompts=True)
 
     def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
-        return self._apply(*self._prepared(messages, variables))
+        """Return the text of a conversation, with no prompt for a further answer."""
+        prepared = [self._prepared_message(message) for message in messages]
+        return self._apply(prepared, self._escaped_variables(variables))
 
     @cached_property
     def marks(self) -> Marks:
-        """A template that cannot render the probes has no marks."""
+        """The marks under the template's default variables."""
         return self.marks_with({})
 
     def marks_with(self, variables: Variables) -> Marks:
-        """A variable such as `enable_thinking` may change the marks."""
+        """Find the marks under `variables`, such as `enable_thinking`, by rendering probes.
 
-        def turn(*after: Message, **fields: str) -> str:
-            answer = {"role": "assistant", "content": CONTENT, **fields}
-            return self.probe([QUESTION, answer, *after], variables)
-
+        If the template cannot render an answer, all the marks are empty.
+        """
         prompt = self.probe([QUESTION], variables, prompts=True)
-        plain = turn()
-        if CONTENT not in plain:
-            return Marks("", "", "")
-        # The turn starts where the prompt, the last answer and an earlier answer begin to differ.
-        start = min(shared_pieces(prompt, text or plain) for text in (plain, turn(QUESTION)))
-        lead, _, closing = plain[start:].partition(CONTENT)
-        marks = Marks(prompt[start:], lead, closing)
-        for name in THOUGHT_FIELDS:
-            opening, found, rest = turn(**{name: _THOUGHT})[start:].partition(_THOUGHT)
-            if found and CONTENT in rest:
-                return Marks(prompt[start:], lead, closing, name, opening, rest.split(CONTENT)[0])
-        # Other templates know a thought only by the text at which they cut it from an answer.
-        literals = (match[0] for match in _LITERAL.finditer(str(self._tokenizer.chat_template)))
+        as_last_turn = self.probe([QUESTION, _ANSWER], variables)
+        if CONTENT not in as_last_turn:
+            return Marks(given="", lead="", closing="")
+
+        # The header ends where the prompt first differs from a last answer or from an earlier one.
+        header_end = shared_pieces(prompt, as_last_turn)
+        as_earlier_turn = self.probe([QUESTION, _ANSWER, QUESTION], variables)
+        if as_earlier_turn:
+            header_end = min(header_end, shared_pieces(prompt, as_earlier_turn))
+        lead, _, closing = as_last_turn[header_end:].partition(CONTENT)
+        marks = Marks(given=prompt[header_end:], lead=lead, closing=closing)
+
+        # Most templates that know of thoughts read them from a field of the message.
+        for field in THOUGHT_FIELDS:
+            with_thought = self.probe([QUESTION, _ANSWER | {field: _THOUGHT}], variables)
+            before, shows_thought, after = with_thought[header_end:].partition(_THOUGHT)
+            if shows_thought and CONTENT in after:
+                between, _, _ = after.partition(CONTENT)
+                return replace(
+                    marks, thought_field=field, thought_opening=before, thought_closing=between
+                )
+
+        # The others know a thought only by the mark at which they cut it from an earlier answer.
+        thought_closing = self._mark_that_cuts_thoughts(variables)
+        if thought_closing is None:
+            return marks
+        thought_opening = _guess_thought_opening(thought_closing, marks)
+        return replace(marks, thought_opening=thought_opening, thought_closing=thought_closing)
+
+    def _mark_that_cuts_thoughts(self, variables: Variables) -> str | None:
+        """Return the string in the template's source up to which it drops an earlier answer."""
+        source = str(self._tokenizer.chat_template)
+        literals = dict.fromkeys(match[0] for match in _STRING_LITERAL.finditer(source))
         # A longer literal may hold the mark, as <|Assistant|></think> does, so short ones go first.
-        for literal in sorted(dict.fromkeys(literals), key=len):
-            earlier = turn(QUESTION, content=_THOUGHT + literal + CONTENT)
-            if CONTENT in earlier and _THOUGHT not in earlier:
-                opening = _opening_for(literal, marks)
-                return replace(marks, thought_opening=opening, thought_closing=literal)
-        return marks
+        for literal in sorted(literals, key=len):
+            answer = _ANSWER | {"content": _THOUGHT + literal + CONTENT}
+            rendered = self.probe([QUESTION, answer, QUESTION], variables)
+            if CONTENT in rendered and _THOUGHT not in rendered:
+                return literal
+        return None
 
     @cached_property
     def response_format(self) -> ResponseFormat:
         """How the model marks the thought and the calls in its answers."""
         source = str(self._tokenizer.chat_template or "")
-        vocabulary = " ".join(self.added_tokens.values())
-        thoughts = (
-            ResponseFormat.known(source)
-            or self._format_of_shown_thoughts()
-            or ResponseFormat.known(vocabulary)
-            or ResponseFormat.with_marks(lead=self.marks.lead, turn_closing=self.marks.closing)
-        )
-        # The template's own closing also has the whitespace that the model is used to.
-        closing = self.marks.thought_closing or thoughts.thought_closing
-        if shipped := getattr(self._tokenizer, "response_template", None):
-            return ResponseFormat.shipped(shipped, closing, self.name)
-        return replace(thoughts, thought_closing=closing).with_calls(source, self._written_calls)
+        thought_format = self._thought_format(source)
+        # The probes' closing is preferred, because it has the whitespace that the model is used to.
+        thought_closing = self.marks.thought_closing or thought_format.thought_closing
 
-    def _format_of_shown_thoughts(self) -> ResponseFormat | None:
+        if shipped_template := getattr(self._tokenizer, "response_template", None):
+            return ResponseFormat.shipped(shipped_template, thought_closing, self.name)
+        thought_format = replace(thought_format, thought_closing=thought_closing)
+        return thought_format.with_calls(source, self._written_calls)
+
+    def _thought_format(self, source: str) -> ResponseFormat:
+        """Return a format that reads thoughts but no calls, from the best evidence that there is."""
+        if known_from_source := ResponseFormat.known(source):
+            return known_from_source
+
         marks = self.marks
-        if not marks.thought_closing.strip():
-            return None
-        return ResponseFormat.with_marks(
-            marks.thought_opening.strip() or self._opening_in_the_header(),
-            marks.thought_closing,
-            lead=marks.lead,
-            turn_closing=marks.closing,
-        )
+        if marks.thought_closing.strip():
+            opening = marks.thought_opening.strip() or self._thought_opening_in_the_header()
+            return ResponseFormat.with_marks(
+                opening, marks.thought_closing, lead=marks.lead, turn_closing=marks.closing
+            )
 
-    def _opening_in_the_header(self) -> str:
-        """If every turn opens a thought, the probes take that mark for the end of the header."""
+        vocabulary = " ".join(self.added_tokens.values())
+        if known_from_vocabulary := ResponseFormat.known(vocabulary):
+            return known_from_vocabulary
+        return ResponseFormat.with_marks(lead=marks.lead, turn_closing=marks.closing)
+
+    def _thought_opening_in_the_header(self) -> str:
+        """Guess the mark that opens a thought, for a template in which every answer opens one.
+
+        All the probes then share that mark, so it looks like the end of the header.
+        """
         closing_tag = first_piece(self.marks.thought_closing)
         if "/" in closing_tag:
             return closing_tag.replace("/", "")
         prompt = self.probe([QUESTION], prompts=True)
-        return "".join(pieces_of(prompt.rstrip())[-_OPENING_PIECES:])
+        return "".join(pieces_of(prompt.rstrip())[-_THOUGHT_OPENING_PIECES:])
 
     def content_opening(self, prompt: str) -> str:
-        """Return the text that takes an answer from the end of `prompt` to its content."""
+        """Return the text to add to `prompt` so that what the model writes next is content."""
         if self.response_format.ends_in_thought(prompt):
             return self.response_format.thought_closing
+
         lead = self.marks.lead
-        if not lead.strip() or prompt.rstrip().endswith(pieces_of(lead.strip())[-1]):
+        if not lead.strip():
             return ""
-        return "" if self.response_format.ends_in_thought(prompt + lead) else lead
+        prompt_has_the_lead = prompt.rstrip().endswith(last_piece(lead))
+        if prompt_has_the_lead or self.response_format.ends_in_thought(prompt + lead):
+            return ""
+        return lead
 
     @cached_property
     def added_tokens(self) -> dict[int, str]:
         """The text of each token that the tokenizer never splits, by its id."""
-        added = self._tokenizer.added_tokens_decoder
-        return {number: token.content for number, token in added.items()}
+        added_tokens = self._tokenizer.added_tokens_decoder
+        return {token_id: token.content for token_id, token in added_tokens.items()}
 
     @cached_property
     def special_marks(self) -> frozenset[int]:
-        """Return the special tokens that mark thoughts and calls inside an answer."""
+        """The ids of the special tokens that mark thoughts and calls inside an answer."""
         marks = self.marks
-        calls = self._written_calls([FIRST_CALL], CALL_ID) if marks.closing else ""
-        shown = marks.lead + marks.thought_opening + marks.thought_closing + calls
-        tags = self.response_format.tags - set(pieces_of(marks.closing))
-        return frozenset(
-            number
-            for number, token in self._tokenizer.added_tokens_decoder.items()
-            if token.special
-            and (
-                token.content in shown
-                or token.content in tags
-                or _NAME_OF_A_MARK.search(token.content)
-            )
-        )
+        probed_text = marks.lead + marks.thought_opening + marks.thought_closing
+        if marks.closing:
+            probed_text += self._written_calls([FIRST_CALL], CALL_ID)
+        format_tags = self.response_format.tags - set(pieces_of(marks.closing))
+
+        mark_ids = set()
+        for token_id, token in self._tokenizer.added_tokens_decoder.items():
+            if not token.special:
+                continue
+            name = token.content
+            if name in probed_text or name in format_tags or _NAME_OF_A_MARK.search(name):
+                mark_ids.add(token_id)
+        return frozenset(mark_ids)
 
     def _written_calls(self, calls: Sequence[Call], call_id: str) -> str:
-        """Return what a model writes, after any thought, to make `calls`. It has no end token."""
-        text = self.turn_with_calls(calls, call_id)
-        if text.endswith(self.marks.closing):
-            return text.removesuffix(self.marks.closing)
-        return text.rstrip().removesuffix("".join(pieces_of(text.rstrip())[-1:]))
+        """Return what a model writes, after any thought, to make `calls`, without its end token."""
+        turn = self.turn_with_calls(calls, call_id)
+        if turn.endswith(self.marks.closing):
+            return turn.removesuffix(self.marks.closing)
+        # This template ends a turn that has calls with another token than its other turns.
+        return turn.rstrip().removesuffix(last_piece(turn))
 
     def turn_with_calls(self, calls: Sequence[Call], call_id: str) -> str:
-        """Return an answer that makes `calls`, or "" if the template does not render calls."""
-        text = self.probe(conversation_with(calls, call_id), WITH_A_TOOL)
-        plain = self.probe([QUESTION, {"role": "assistant", "content": CONTENT}], WITH_A_TOOL)
-        start = shared_pieces(text, plain)
-        if start < (content_start := plain.find(CONTENT)):  # A call's header replaces the lead.
+        """Return the text after the header of an answer that makes `calls`.
+
+        The result is "" if the template does not render calls.
+        """
+        with_calls = self.probe(conversation_with(calls, call_id), WITH_A_TOOL)
+        with_content = self.probe([QUESTION, _ANSWER], WITH_A_TOOL)
+        start = shared_pieces(with_calls, with_content)
+
+        # If the two differ before the content, the call has marks of its own in place of the lead.
+        # Those may begin as the lead does, so the turn starts no later than the lead.
+        content_start = with_content.find(CONTENT)
+        if start < content_start:
             start = min(start, content_start - len(self.marks.lead))
-        turn = text[start:]
-        return turn if all(key in turn for key in calls[0].arguments) else ""
+
+        turn = with_calls[start:]
+        shows_arguments = all(key in turn for key in calls[0].arguments)
+        return turn if shows_arguments else ""
 
     @cached_property
-    def _controls(self) -> tuple[ControlTokens, ControlTokens]:
-        """Return the tokens that a user may not write, and those that an answer may not."""
-        added = self._tokenizer.added_tokens_decoder if self._escapes else {}
-        marks, answer = self.marks, {"role": "assistant", "content": CONTENT}
-        # Some models, such as DeepSeek's, do not call the tokens that open their turns special.
-        turns = self.probe([QUESTION, answer, QUESTION], prompts=True)
-        thoughts = marks.thought_opening + marks.thought_closing
-        names = {
-            number: token.content
-            for number, token in added.items()
-            if token.special or _opens_turns(token.content, turns, thoughts)
-        }
-        in_answers = (name for number, name in names.items() if number not in self.special_marks)
-        return ControlTokens(names.values()), ControlTokens(in_answers)
+    def _control_tokens(self) -> dict[int, str]:
+        """The text of each token that a user's message must not be able to spell, by its id."""
+        if not self._escapes:
+            return {}
+        conversation = self.probe([QUESTION, _ANSWER, QUESTION], prompts=True)
+        thought_marks = self.marks.thought_opening + self.marks.thought_closing
 
-    def _prepared(
-        self, messages: Sequence[Message], variables: Variables | None
-    ) -> tuple[list[Message], Variables]:
-        """Put the messages in the form that the template reads, and keep their texts text."""
-        of_users, of_answers = self._controls
-        prepared = [
-            of_answers.escaped(self._in_form(self._with_thought_apart(message)))
-            if message["role"] == "assistant"
-            else of_users.escaped(self._in_form(message))
-            for message in messages
-        ]
-        given = dict(variables or {})
-        texts = {name: given[name] for name in given.keys() & {"tools", "documents"}}
-        return prepared, given | of_users.escaped(texts)
+        control_tokens = {}
+        for token_id, token in self._tokenizer.added_tokens_decoder.items():
+            # Some models, such as DeepSeek's, do not call the tokens that open their turns special.
+            # Those are tags, unlike the runs of spaces and the words that a tokenizer may also add.
+            name = token.content
+            is_tag = name.startswith(("<", "["))
+            delimits_turns = is_tag and name in conversation and name not in thought_marks
+            if token.special or delimits_turns:
+                control_tokens[token_id] = name
+        return control_tokens
 
-    def _with_thought_apart(self, answer: Message) -> Message:
-        """Give a template an answer's thought in its own field, even if the content holds it.
+    @cached_property
+    def _forbidden_to_users(self) -> ControlTokens:
+        return ControlTokens(self._control_tokens.values())
 
-        Some templates would show such a thought as content, and others refuse its marks.
+    @cached_property
+    def _forbidden_in_answers(self) -> ControlTokens:
+        """The control tokens, except for the marks that an answer's own text may hold."""
+        tokens = self._control_tokens.items()
+        names = [name for token_id, name in tokens if token_id not in self.special_marks]
+        return ControlTokens(names)
+
+    def _prepared_message(self, message: Message) -> Message:
+        """Convert a message to the form that the template reads, and escape its control tokens."""
+        if message["role"] == "assistant":
+            answer = self._with_thought_in_its_field(message)
+            return self._forbidden_in_answers.escaped(self._converted(answer))
+        return self._forbidden_to_users.escaped(self._converted(message))
+
+    def _escaped_variables(self, variables: Variables | None) -> Variables:
+        """Escape the control tokens in the variables whose text a template puts in the prompt."""
+        escaped = dict(variables or {})
+        for name in ("tools", "documents"):
+            if name in escaped:
+                escaped[name] = self._forbidden_to_users.escaped(escaped[name])
+        return escaped
+
+    def _with_thought_in_its_field(self, answer: Message) -> Message:
+        """Move an answer's thought to the field that the template reads it from.
+
+        Data sets and clients often leave the thought inside the content. Some templates would show
+        it there as content, and others refuse its marks.
         """
         marks = self.marks
         if not marks.thought_field:
             return answer
         if thought := answer.get("reasoning_content"):
             return answer | {marks.thought_field: thought}
+
+        # A text that closes a thought without opening one continues what its prompt began. A text
+        # that closes none has had its thought taken out already, whatever its prompt was.
         text = text_of(answer)
-        # A content that never closes the prompt's thought has had its thought taken out already.
-        prompt = marks.given if first_piece(marks.thought_closing) in text else ""
-        if text.lstrip().startswith(marks.thought_opening.strip() or CONTENT):
-            prompt = ""
+        opening = marks.thought_opening.strip()
+        opens_thought = bool(opening) and text.lstrip().startswith(opening)
+        closes_thought = first_piece(marks.thought_closing) in text
+        prompt = marks.given if closes_thought and not opens_thought else ""
+
         parts = self.response_format.message_reader(prompt).finish(text)
-        if parts.content == text or not (parts.content or self.special_marks):
+        has_no_marks = parts.content == text
+        # An answer that is all thought can stay as it is, unless its marks are special tokens.
+        is_plain_thought = not parts.content and not self.special_marks
+        if has_no_marks or is_plain_thought:
             return answer
-        with_thought = {marks.thought_field: parts.thought} if parts.thought else {}
-        return answer | with_thought | {"content": parts.content}
+        if parts.thought:
+            answer = answer | {marks.thought_field: parts.thought}
+        return answer | {"content": parts.content}
 
 
-def _opening_for(closing: str, marks: Marks) -> str:
+def _guess_thought_opening(closing: str, marks: Marks) -> str:
     """Return the mark that opens a thought, for a template that shows only its `closing`."""
-    if marks.given.strip() and closing not in marks.given:  # The prompt itself opens the thought.
+    prompt_opens_thought = marks.given.strip() and closing not in marks.given
+    if prompt_opens_thought:
         return marks.given
     if "/" in closing:
         return closing.replace("/", "")
-    return (marks.given + marks.lead).partition(closing)[0]
-
-
-def _opens_turns(token: str, turns: str, thoughts: str) -> bool:
-    """A tokenizer may also add runs of spaces or plain words, and those are no control tokens."""
-    return token[0] in "<[" and token in turns and token not in thoughts
+    # The template may write an empty thought, whose opening then stands before its closing.
+    before_closing, _, _ = (marks.given + marks.lead).partition(closing)
+    return before_closing

@@ -2,7 +2,7 @@
 
 transformers parses the calls and converts their arguments. It is lenient, though: it skips what it
 does not recognize, and it knows a type only by the keyword `type`. This file checks that nothing
-was skipped, and tells it the types that a schema gives in other ways.
+was skipped, and works out the types that a schema gives in other ways, such as `enum` or `$ref`.
 """
 
 import ast
@@ -12,81 +12,112 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import regex
-from transformers.utils.chat_parsing import parse_response
 
-from eagle.text.spans import CALLS_FIELD, CallRegion, ResponseTemplate
+from eagle.text.response_parser import ResponseTemplate, parse_turn
+from eagle.text.spans import CALLS_FIELD, CallRegion
 
-Tools = Mapping[str, Mapping[str, Any]]  # The JSON schema of each tool's arguments, by its name.
+Tools = Mapping[str, Mapping[str, Any]]  # This maps a tool's name to its arguments' JSON schema.
+_ArgumentTypes = dict[str, list[str]]  # This maps an argument's name to the JSON types to try.
 
-# transformers tries a value's types in this order. It would read "1" as true, so numbers are first.
-_TYPES = ("integer", "number", "boolean", "null", "object", "array", "string")
-_TYPE_NAMES = dict(zip((int, float, bool, type(None), dict, list, str), _TYPES, strict=True))
+# transformers tries a value's types in the order given. It would read "1" as true, so numbers go
+# first.
+_TYPE_NAMES = {
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    dict: "object",
+    list: "array",
+    str: "string",
+}
+_ALL_TYPES = tuple(_TYPE_NAMES.values())
 _MAX_REFERENCES = 64  # A schema may refer to itself, so only this many references are followed.
+# Parsing what a model wrote may raise any of these errors.
 _MALFORMED = (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 class Call(NamedTuple):
+    """A model's call of a tool."""
+
     name: str
     arguments: dict[str, Any]
 
 
 def tools_by_name(tools: Sequence[Mapping[str, Any]] | None) -> Tools:
-    """Convert the `tools` that a chat template takes."""
-    functions = [tool.get("function") or tool for tool in tools or ()]
-    return {str(function.get("name")): function.get("parameters") or {} for function in functions}
+    """Return each tool's schema by its name, from the list of `tools` that a chat template takes."""
+    schemas = {}
+    for tool in tools or ():
+        function = tool.get("function") or tool  # OpenAI's form wraps the tool in a `function`.
+        schemas[str(function.get("name"))] = function.get("parameters") or {}
+    return schemas
 
 
 def read_calls(
     template: ResponseTemplate, turn: str, regions: Sequence[CallRegion], tools: Tools
 ) -> list[Call]:
-    """Return the calls in `turn`, or none if one is cut off, malformed or of an unknown tool."""
-    field = template["fields"][CALLS_FIELD]
-    if not all(_is_whole(region, field) for region in regions):
+    """Return the calls in `turn`, or none if one is cut off, malformed or of an unknown tool.
+
+    `regions` are the calls' texts, as a `SpanReader` found them.
+    """
+    calls_field = template["fields"][CALLS_FIELD]
+    if not all(_is_complete(region, calls_field) for region in regions):
         return []
-    # The other fields must not fail the calls, and no call may replace the one before it.
-    fields = {name: {**other, "optional": True} for name, other in template["fields"].items()}
+
+    # A missing field must not be an error, and a later call must not replace an earlier one.
+    fields = {name: {**field, "optional": True} for name, field in template["fields"].items()}
     fields[CALLS_FIELD]["repeats"] = True
-    types = {name: _argument_types(schema) for name, schema in tools.items()}
+    types_by_tool = {name: _argument_types(schema) for name, schema in tools.items()}
+
     try:
-        message = parse_response(
-            turn, {**template, "fields": fields}, prefix="", tools=_declarations(types)
-        )
-        calls = [_checked(call, types) for call in _flattened(message[CALLS_FIELD])]
-        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # It must be valid JSON.
+        message = parse_turn(turn, {**template, "fields": fields}, _declarations(types_by_tool))
+        calls = [_checked_call(call, types_by_tool) for call in _flattened(message[CALLS_FIELD])]
+        # A client gets the calls as JSON, so a NaN or a lone surrogate must raise an error here.
+        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()
     except _MALFORMED:
         return []
     return calls
 
 
-def _is_whole(region: CallRegion, field: Mapping[str, Any]) -> bool:
-    """A call must be closed, and its tagged arguments must account for every word in it."""
+def _is_complete(region: CallRegion, field: Mapping[str, Any]) -> bool:
+    """Say whether a call is closed, and, if its arguments are tagged, has no word outside them."""
     if field.get("content") != "xml-inline":
         return region.is_closed
-    tag_pattern = field["content_args"]["tag_pattern"]
-    outside_tags = regex.sub(tag_pattern, "", region.body, flags=regex.DOTALL)
-    return region.is_closed and not regex.search(r"\w", outside_tags)
+    argument_pattern = field["content_args"]["tag_pattern"]
+    outside_arguments = regex.sub(argument_pattern, "", region.body, flags=regex.DOTALL)
+    return region.is_closed and not regex.search(r"\w", outside_arguments)
 
 
-def _flattened(regions: list[Any]) -> list[Any]:
-    """A region holds one call, or a list of calls."""
-    return [call for held in regions for call in (held if isinstance(held, list) else [held])]
+def _flattened(parsed_regions: list[Any]) -> list[Any]:
+    """Return the calls of all the regions in one list. A region holds one call, or a list."""
+    calls = []
+    for parsed in parsed_regions:
+        if isinstance(parsed, list):
+            calls += parsed
+        else:
+            calls.append(parsed)
+    return calls
 
 
-def _checked(parsed: Any, types: Mapping[str, Mapping[str, list[str]]]) -> Call:
-    """Raise an error unless `parsed` calls a known tool with named arguments."""
+def _checked_call(parsed: Any, types_by_tool: Mapping[str, _ArgumentTypes]) -> Call:
+    """Return a parsed call as a `Call`. Raise an error unless it has a known tool's name."""
     function = {"arguments": {}, **parsed["function"]}
-    argument_types = types[function["name"]]
+    argument_types = types_by_tool[function["name"]]
     if function.keys() - {"name", "arguments", "id", "type"}:
         raise ValueError("The call has a key that would be dropped, and that may hold arguments.")
+
     arguments = {**function["arguments"]}
     for key, value in arguments.items():
-        if isinstance(value, str) and "string" not in argument_types.get(key, _TYPES):
-            arguments[key] = _from_python(value)
+        may_be_a_string = "string" in argument_types.get(key, _ALL_TYPES)
+        if isinstance(value, str) and not may_be_a_string:
+            arguments[key] = _read_python_container(value)
     return Call(function["name"], arguments)
 
 
-def _from_python(text: str) -> Any:
-    """Some templates print lists and dictionaries in Python's syntax, and models copy that."""
+def _read_python_container(text: str) -> Any:
+    """Return the list or the dict that a text spells in Python's syntax, or else the text.
+
+    Some chat templates print arguments in that syntax, and their models learn to write it.
+    """
     with suppress(*_MALFORMED):
         value = ast.literal_eval(text.strip())
         if isinstance(value, list | dict):
@@ -94,64 +125,76 @@ def _from_python(text: str) -> Any:
     return text
 
 
-def _declarations(types: Mapping[str, Mapping[str, list[str]]]) -> list[Any]:
+def _declarations(types_by_tool: Mapping[str, _ArgumentTypes]) -> list[Any]:
+    """Describe the tools for transformers, with each argument's types under the keyword `type`."""
     declarations = []
-    for name, argument_types in types.items():
-        properties = {key: {"type": names} for key, names in argument_types.items()}
+    for name, argument_types in types_by_tool.items():
+        properties = {key: {"type": types} for key, types in argument_types.items()}
         declarations.append({"name": name, "parameters": {"properties": properties}})
     return declarations
 
 
-def _argument_types(parameters: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Return the types to try for each argument of a tool."""
-    types = {}
-    for alternative in _alternatives(parameters, parameters):
+def _argument_types(parameters: Mapping[str, Any]) -> _ArgumentTypes:
+    """Return the types to try for each argument of a tool whose schema is `parameters`."""
+    argument_types = {}
+    for alternative in _alternatives(parameters, root=parameters):
         properties = alternative.get("properties")
-        for key, schema in properties.items() if isinstance(properties, dict) else ():
-            allowed = _allowed_types(schema, parameters)
-            if "string" in allowed:  # As a number, a text such as 007 or 1.10 would lose digits.
-                allowed -= {"integer", "number", "boolean"}
-            if "number" in allowed:  # As a float, a long integer would lose digits.
-                allowed.add("integer")
-            types[key] = [name for name in _TYPES if name in allowed or not allowed]
-    return types
+        if isinstance(properties, dict):
+            for key, schema in properties.items():
+                argument_types[key] = _types_to_try(_allowed_types(schema, root=parameters))
+    return argument_types
+
+
+def _types_to_try(allowed: set[str]) -> list[str]:
+    """Choose and order the types to convert a value to, so that the conversion loses no digits."""
+    if not allowed:
+        return list(_ALL_TYPES)
+    if "string" in allowed:  # As a number, a text such as 007 or 1.10 would lose digits.
+        allowed = allowed - {"integer", "number", "boolean"}
+    if "number" in allowed:  # As a float, a long integer would lose digits.
+        allowed = allowed | {"integer"}
+    return [name for name in _ALL_TYPES if name in allowed]
 
 
 def _allowed_types(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The result is empty if the schema allows any value."""
+    """Return the JSON types that a schema names or implies. An empty set means any type."""
     allowed: set[str] = set()
     for alternative in _alternatives(schema, root):
         declared = alternative.get("type")
-        listed = declared if isinstance(declared, list) else [declared]
-        allowed |= {name for name in _TYPES if name in listed}
+        declared_types = declared if isinstance(declared, list) else [declared]
+        allowed |= {name for name in _ALL_TYPES if name in declared_types}
+
         values = [alternative["const"]] if "const" in alternative else alternative.get("enum")
         if isinstance(values, list):
             allowed |= {_TYPE_NAMES[type(value)] for value in values}
+
         if alternative.get("nullable"):
             allowed.add("null")
     return allowed
 
 
 def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Return a schema, with all the schemas that it combines or refers to."""
+    """Return a schema, with all the schemas that it combines, or refers to within `root`."""
     alternatives = []
-    waiting = [schema]
-    references = 0
-    while waiting:
-        schema = waiting.pop()
+    unvisited = [schema]
+    references_followed = 0
+    while unvisited:
+        schema = unvisited.pop()
         if not isinstance(schema, Mapping):
             continue
         alternatives.append(schema)
+
         for keyword in ("anyOf", "oneOf", "allOf"):
             if isinstance(schema.get(keyword), list):
-                waiting += schema[keyword]
-        if isinstance(schema.get("$ref"), str) and references < _MAX_REFERENCES:
-            waiting.append(_referred_to(schema["$ref"], root))
-            references += 1
+                unvisited += schema[keyword]
+        if isinstance(schema.get("$ref"), str) and references_followed < _MAX_REFERENCES:
+            unvisited.append(_referred_to(schema["$ref"], root))
+            references_followed += 1
     return alternatives
 
 
 def _referred_to(reference: str, root: Mapping[str, Any]) -> Any:
+    """Return the schema that a reference such as "#/$defs/Item" names, or None if there is none."""
     schema: Any = root
     for key in reference.split("/")[1:]:
         schema = schema.get(key) if isinstance(schema, Mapping) else None

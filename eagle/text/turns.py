@@ -7,7 +7,7 @@ that token, because it writes it after every answer.
 from collections.abc import Collection
 
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
-from eagle.text.pieces import pieces_of
+from eagle.text.pieces import last_piece, pieces_of
 from eagle.text.rendering import CONTENT, QUESTION
 from eagle.text.template import Template
 
@@ -17,51 +17,58 @@ def turn_end_ids(template: Template, eos_token_ids: Collection[int]) -> frozense
 
     A template may end the last answer, an earlier answer and an answer with calls differently.
     """
-    eos = set(eos_token_ids)
-    after_last = _end_tokens_in(template, template.marks.closing)
-    after_earlier = _end_tokens_in(template, _text_after_an_earlier_answer(template))
-    ends = set()
-    for tokens in (after_last, after_earlier):
-        # If every answer goes on to an EOS, it is left to end there, as it does in transformers.
-        reaches_eos = eos.intersection(tokens, after_earlier)
-        if tokens and not reaches_eos:
-            ends.add(tokens[0])
-    calls = template.turn_with_calls([FIRST_CALL], CALL_ID)
-    if after_last and not calls.endswith(template.marks.closing):
-        last_tag = "".join(pieces_of(calls.rstrip())[-1:])
-        ends.update(_end_tokens_in(template, last_tag))
-    return frozenset(ends - eos)
+    eos_ids = set(eos_token_ids)
+    after_last_answer = _end_tokens_in(template, template.marks.closing)
+    after_earlier_answer = _end_tokens_in(template, _text_after_an_earlier_answer(template))
+
+    end_ids = set()
+    for following_tokens in (after_last_answer, after_earlier_answer):
+        # If an EOS follows here and also follows earlier answers, the model is left to write on
+        # until that EOS, as it does in transformers.
+        reaches_eos = eos_ids.intersection(following_tokens, after_earlier_answer)
+        if following_tokens and not reaches_eos:
+            end_ids.add(following_tokens[0])
+
+    turn_with_calls = template.turn_with_calls([FIRST_CALL], CALL_ID)
+    if after_last_answer and not turn_with_calls.endswith(template.marks.closing):
+        end_ids.update(_end_tokens_in(template, last_piece(turn_with_calls)))
+    return frozenset(end_ids - eos_ids)
 
 
 def _text_after_an_earlier_answer(template: Template) -> str:
     """Return what the template writes between an answer and the next question."""
-    messages = [{"role": role, "content": CONTENT} for role in ("assistant", "user")]
-    around_placeholders = template.probe([QUESTION, *messages]).split(CONTENT)
-    return around_placeholders[1] if len(around_placeholders) > 1 else ""
+    answer = {"role": "assistant", "content": CONTENT}
+    next_question = {"role": "user", "content": CONTENT}
+    rendered = template.probe([QUESTION, answer, next_question])
+    _, _, after_answer = rendered.partition(CONTENT)
+    between, _, _ = after_answer.partition(CONTENT)
+    return between
 
 
 def _end_tokens_in(template: Template, text: str) -> list[int]:
-    """Return a text's tags that are single tokens, except those that also occur inside answers."""
+    """Return the ids of a text's tags that are single tokens, in the order in which they appear.
+
+    A tag that also occurs inside answers is left out, because it cannot mean that one has ended.
+    """
     marks = template.marks
     inside_answers = marks.lead + marks.thought_opening + marks.thought_closing
-    places = {
-        number: text.find(token)
-        for number, token in template.added_tokens.items()
-        if token[0] in "<[" and token in text and token not in inside_answers
-    }
-    return sorted(places, key=places.__getitem__)
+    offsets = {}
+    for token_id, name in template.added_tokens.items():
+        is_tag = name.startswith(("<", "["))
+        if is_tag and name in text and name not in inside_answers:
+            offsets[token_id] = text.find(name)
+    return sorted(offsets, key=lambda token_id: offsets[token_id])
 
 
 def answer_header(template: Template) -> str:
     """Return the text between a question and its answer, without any marks that a prompt adds."""
     prompt = template.probe([{"role": "user", "content": CONTENT}], prompts=True)
-    return prompt.partition(CONTENT)[2].removesuffix(template.marks.given).strip()
+    _, _, after_question = prompt.partition(CONTENT)
+    return after_question.removesuffix(template.marks.given).strip()
 
 
 def has_only_marks(template: Template, text: str) -> bool:
     """Say whether a text has nothing but what a prompt may add after the header of an answer."""
-    tags = template.response_format.tags
-    usual_pieces = pieces_of(template.marks.given + template.marks.lead)
-    return all(
-        piece.isspace() or piece in tags or piece in usual_pieces for piece in pieces_of(text)
-    )
+    allowed_pieces = set(template.response_format.tags)
+    allowed_pieces.update(pieces_of(template.marks.given + template.marks.lead))
+    return all(piece.isspace() or piece in allowed_pieces for piece in pieces_of(text))
