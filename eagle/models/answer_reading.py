@@ -1,4 +1,8 @@
-"""Read an answer's text: whole, as a stream, round by round, or for the nodes of a tree."""
+"""Read an answer's text: whole, as a stream, round by round, or for the nodes of a tree.
+
+The engine's `Generation` holds token ids. These functions join it to a target's `Chat`, and to the
+readers in `eagle.text`, which know nothing of requests or rounds.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,34 +14,43 @@ from eagle.text.detokenizer import Detokenizer
 from eagle.text.formats import ResponseFormat
 from eagle.text.messages import Parts
 
-_BEFORE_A_ROOT = 4  # A tree's root may complete a character that began this many tokens earlier.
+# A tree's root may complete a character that began earlier, so this many tokens before it are read.
+_ROOT_CONTEXT = 4
 
 
 def detokenized(chat: Chat, generation: Generation) -> AnswerText:
-    """Return the answer's text, after reading the tokens that are new since the last call."""
-    request, tokens = generation.request, generation.tokens
+    """Return a generation's `AnswerText`, after adding the tokens that it does not have yet."""
     if generation.detokenized is None:
-        generation.detokenized = _new_text(chat, request)
-    text, has_eos = generation.detokenized, generation.stop_reason == "eos"
-    for token in tokens[len(text.ends) : len(tokens) - has_eos]:
+        generation.detokenized = _new_answer_text(chat, generation.request)
+    text = generation.detokenized
+
+    tokens = generation.tokens
+    ends_with_eos = generation.stop_reason == "eos"
+    text_token_count = len(tokens) - 1 if ends_with_eos else len(tokens)
+    for token in tokens[len(text.ends) : text_token_count]:
         text.add(token)
+
     if generation.stop_reason:
-        text.finish(tokens[-1] if has_eos else None)
+        text.finish(eos=tokens[-1] if ends_with_eos else None)
     return text
 
 
-def _new_text(chat: Chat, request: Request) -> AnswerText:
-    """In a chat, a stop string applies only to the content, unless it names a mark."""
+def _new_answer_text(chat: Chat, request: Request) -> AnswerText:
+    """Return an empty text that watches for a request's stop strings."""
     stops = request.sampling.stop
     if request.continues:
         return AnswerText(Detokenizer(chat.token_table, request.prompt), stops)
-    mark_stops = [stop for stop in stops if chat.names_a_mark(stop)]
+
+    # In a chat, a stop string applies only to the content, so that it cannot cut a thought or a
+    # call. One that names a mark, such as </think>, applies to the whole text.
+    whole_text_stops = [stop for stop in stops if chat.names_a_mark(stop)]
+    other_stops = [stop for stop in stops if stop not in whole_text_stops]
     content_stops = None
-    if strings := [stop for stop in stops if stop not in mark_stops]:
+    if other_stops:
         prompt = chat.decode_given(request.prompt)
         reader = _format_of(chat, request).span_reader(prompt, request.tools)
-        content_stops = ContentStops(strings, reader)
-    return AnswerText(Detokenizer(chat.token_table), mark_stops, content_stops)
+        content_stops = ContentStops(other_stops, reader)
+    return AnswerText(Detokenizer(chat.token_table), whole_text_stops, content_stops)
 
 
 def _format_of(chat: Chat, request: Request) -> ResponseFormat:
@@ -54,95 +67,151 @@ def answer_parts(chat: Chat, generation: Generation) -> Parts:
 
 
 def content_span(chat: Chat, generation: Generation) -> tuple[int, int]:
-    """Return where the content lies in an answer's text, once its outer whitespace is removed."""
+    """Return where the content starts and ends, as offsets into the answer's stripped text."""
     request = generation.request
     text = answer_text(chat, generation).strip()
-    return _format_of(chat, request).content_span(chat.decode_given(request.prompt), text)
+    prompt = chat.decode_given(request.prompt)
+    return _format_of(chat, request).content_span(prompt, text)
 
 
 def answer_text(chat: Chat, generation: Generation) -> str:
-    """Return the text that is certain so far. Each result starts with the previous one."""
+    """Return the answer's text so far, without any ending that a stop string could still cut.
+
+    As the answer grows, each result therefore starts with the previous one.
+    """
     return detokenized(chat, generation).read()
 
 
 class ShownRound(NamedTuple):
-    number: int  # Rounds count from 1. The prefill is number 0, and has no record.
+    """One round of decoding, in the form that a terminal or a page shows."""
+
+    number: int
+    """The round's number, counted from 1. The prefill, which emits the first token, is 0."""
     record: Round | None
-    pieces: list[tuple[str, str]]  # Each token's text, and its drafter's name or "target".
-    labels: list[str]  # The result of `node_labels`, if the round has a tree.
+    """The engine's record of the round. The prefill has none."""
+    pieces: list[tuple[str, str]]
+    """Each emitted token's text, with the name of the drafter that proposed it, or "target"."""
+    labels: list[str]
+    """The result of `node_labels`, if the round's tree was traced."""
 
 
 class ScoredToken(NamedTuple):
+    """A token with its text and its log-probabilities."""
+
     token: int
-    text: str  # What it adds to the text.
-    score: TokenScore | None  # A prompt's first token has none.
+    text: str
+    """The characters that the token adds to the text."""
+    score: TokenScore | None
+    """None for a prompt's first token, which nothing predicts."""
 
 
 class TextStream:
-    """Hands out a growing answer's text once, in pieces. No character is ever split."""
+    """Hands out a growing answer's text in pieces, each only once. No character is ever split."""
 
     def __init__(self, chat: Chat, drafter: str = "") -> None:
-        """`drafter` names the source of accepted tokens, unless a round names its own."""
-        self._chat, self._drafter = chat, drafter
-        self._characters = self._tokens = self._steps = 0
+        """Accepted tokens are credited to `drafter`, unless their round names other sources."""
+        self._chat = chat
+        self._drafter = drafter
+        self._characters_sent = 0
+        self._tokens_sent = 0
+        self._next_round = 0
 
     def new_text(self, generation: Generation) -> str:
-        return self._up_to(detokenized(self._chat, generation), None)
+        """Return the text that has become certain since the last call."""
+        return self._take_text(detokenized(self._chat, generation), end=None)
 
     def new_rounds(self, generation: Generation) -> list[ShownRound]:
-        """Return the new text token by token, with who earned each."""
-        text, shown = detokenized(self._chat, generation), []
-        while generation.tokens and self._steps <= len(generation.rounds):
-            record = generation.rounds[self._steps - 1] if self._steps else None
-            drafted = (record.sources or [self._drafter] * record.accepted) if record else []
-            first, end = self._tokens, self._tokens + (record.accept_length if record else 1)
-            texts = [self._up_to(text, certain) for certain in text.ends[first:end]]
-            pieces = list(zip(texts, [*drafted, "target"], strict=False))
-            tree = record.tree if record else None
-            labels = node_labels(self._chat, generation, first - 1, tree) if tree else []
-            shown.append(ShownRound(self._steps, record, pieces, labels))
-            self._tokens, self._steps = end, self._steps + 1
-        return shown
+        """Return the rounds that have ended since the last call, with their text token by token."""
+        text = detokenized(self._chat, generation)
+        shown_rounds = []
+        while generation.tokens and self._next_round <= len(generation.rounds):
+            shown_rounds.append(self._take_round(generation, text))
+        return shown_rounds
+
+    def _take_round(self, generation: Generation, text: AnswerText) -> ShownRound:
+        """Return the next round, and count its tokens and their text as sent."""
+        number = self._next_round
+        first_token = self._tokens_sent
+        record = None
+        token_count = 1  # The prefill emits one token, which is the target's.
+        drafted_sources: Sequence[str] = []
+        labels = []
+        if number > 0:
+            record = generation.rounds[number - 1]
+            token_count = record.accept_length
+            drafted_sources = record.sources or [self._drafter] * record.accepted
+            if record.tree:
+                labels = node_labels(self._chat, generation, first_token - 1, record.tree)
+
+        token_ends = text.ends[first_token : first_token + token_count]
+        token_texts = [self._take_text(text, end) for end in token_ends]
+        # A stop may have cut the round short, which leaves more sources than texts.
+        pieces = list(zip(token_texts, [*drafted_sources, "target"], strict=False))
+
+        self._tokens_sent += token_count
+        self._next_round += 1
+        return ShownRound(number, record, pieces, labels)
 
     def scored_tokens(self, generation: Generation, start: int) -> list[ScoredToken]:
-        """Return the answer's tokens from `start` on, if the request asks for their scores."""
-        texts, hidden = (
-            detokenized(self._chat, generation).token_texts,
-            self._chat.token_table.hidden,
-        )
-        rows = zip(
-            generation.tokens[start:], texts[start:], generation.token_scores[start:], strict=False
-        )
+        """Return the answer's tokens from `start` on.
+
+        There are none unless scores were asked for.
+        """
+        tokens = generation.tokens[start:]
+        texts = detokenized(self._chat, generation).token_texts[start:]
+        scores = generation.token_scores[start:]
+        hidden = self._chat.token_table.hidden
         return [
             ScoredToken(token, "" if token in hidden else text, score)
-            for token, text, score in rows
+            for token, text, score in zip(tokens, texts, scores, strict=False)
         ]
 
-    def _up_to(self, text: AnswerText, end: int | None) -> str:
-        piece = text.read(self._characters, end)
-        self._characters += len(piece)
+    def _take_text(self, text: AnswerText, end: int | None) -> str:
+        """Return the unsent characters before the offset `end`, and count them as sent."""
+        piece = text.read(self._characters_sent, end)
+        self._characters_sent += len(piece)
         return piece
 
 
 def node_labels(chat: Chat, generation: Generation, root: int, tree: TreeTrace) -> list[str]:
-    """Return a label for each node, and then for the target's token after the accepted path.
+    """Return a label for each node, and then one for the target's token after the accepted path.
 
-    `root` is the root's place in the answer. A node shows the characters that it completes, and
-    then the bytes that it adds to an unfinished one.
+    `root` is the index of the tree's root among the answer's tokens. The last label is "" if the
+    answer ended before the target's token.
     """
-    tokens = generation.tokens
-    before = Detokenizer(chat.token_table, _tokens_before(generation, root))
-    own = tokens[root + len(tree.path) : root + len(tree.path) + 1]
-    states, labels = list[Detokenizer](), []
-    for token, parent in zip([*tree.tokens, *own], [*tree.parents, tree.path[-1]], strict=False):
-        state = (states[parent] if states else before).branch()
-        text, fragment = state.step(token), chat.token_table.fragment(token) or b""
-        added = state.unfinished[-len(fragment) :] if fragment else b""
-        labels.append(text + "".join(f"<0x{byte:02X}>" for byte in added))
-        states.append(state)
-    return labels if own else [*labels, ""]
+    before_root = Detokenizer(chat.token_table, _tokens_before(generation, root))
+
+    # A token's text depends on the tokens before it, so each node continues its parent's decoder.
+    labels = []
+    decoders: list[Detokenizer] = []
+    for token, parent in zip(tree.tokens, tree.parents, strict=False):
+        parent_decoder = decoders[parent] if decoders else before_root
+        decoder = parent_decoder.branch()
+        labels.append(_step_and_label(decoder, token))
+        decoders.append(decoder)
+
+    target_index = root + len(tree.path)
+    target_label = ""
+    if target_index < len(generation.tokens):
+        last_accepted = decoders[tree.path[-1]]
+        target_label = _step_and_label(last_accepted, generation.tokens[target_index])
+    return [*labels, target_label]
 
 
-def _tokens_before(generation: Generation, place: int) -> Sequence[int]:
-    earlier = generation.tokens[max(0, place - _BEFORE_A_ROOT) : place]
-    return [*generation.request.prompt[-_BEFORE_A_ROOT:], *earlier]
+def _step_and_label(decoder: Detokenizer, token: int) -> str:
+    """Decode a token, and return the characters that it completes.
+
+    Any bytes that it adds to an unfinished character follow, written like <0xE2>.
+    """
+    text = decoder.step(token)
+    fragment = decoder.table.fragment(token)
+    if not fragment:
+        return text
+    unfinished_bytes = decoder.unfinished[-len(fragment) :]
+    return text + "".join(f"<0x{byte:02X}>" for byte in unfinished_bytes)
+
+
+def _tokens_before(generation: Generation, index: int) -> Sequence[int]:
+    """Return the context for the answer's token at `index`: a few tokens of prompt and answer."""
+    answer_tokens = generation.tokens[max(0, index - _ROOT_CONTEXT) : index]
+    return [*generation.request.prompt[-_ROOT_CONTEXT:], *answer_tokens]

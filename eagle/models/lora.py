@@ -1,8 +1,13 @@
 """Merge a LoRA adapter, as PEFT saves it, into its base model's weights as they are read.
 
-An adapter changes a tensor of its base in up to three steps. It may replace the whole tensor. It
-may add a product B @ A of low rank, which DoRA then rescales. And it may replace the rows of single
-tokens. An adapter that added tokens holds whole embeddings, with more rows than its base has.
+An adapter stores up to five *parts* for each tensor of its base that it changes. They are applied
+in this order:
+
+1. "whole" replaces the tensor. An adapter that added tokens holds whole embeddings in this way,
+   with more rows than its base has.
+2. "A" and "B" add a product of low rank: W + (alpha / rank) * B @ A.
+3. "magnitude" rescales each output's weights to a given length, as DoRA does.
+4. "rows" replaces the rows of single tokens.
 """
 
 import re
@@ -17,14 +22,15 @@ from eagle.errors import EagleError, require, some_of
 from eagle.nn.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, CheckpointView
 from eagle.utils.records import read_config
 
-_LOW_RANK_PART = re.compile(r"(.*)\.lora_(?:(?:embedding_)?([AB])|(magnitude)_vector)(?:\.weight)?")
-_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-# PEFT stores a layer's own tensors under the names of the modules that it wrapped the layer in.
+_LOW_RANK_FACTOR = re.compile(r"(?P<module>.*)\.lora_(embedding_)?(?P<factor>[AB])(\.weight)?")
+_MAGNITUDE = re.compile(r"(?P<module>.*)\.lora_magnitude_vector(\.weight)?")
+_TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+# PEFT wraps a layer in these modules, whose names then appear in the names of the layer's tensors.
 _WRAPPERS = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
 # Beside a layer that it trained whole, PEFT may store a second copy and the untrained original.
 _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
-# These make an adapter more than a sum onto the base's own weights.
-_OTHER_METHODS = (
+# An adapter that sets any of these options cannot be merged by adding to the base's weights.
+_UNMERGEABLE_OPTIONS = (
     "alora_invocation_tokens",
     "arrow_config",
     "layer_replication",
@@ -32,13 +38,17 @@ _OTHER_METHODS = (
     "use_bdlora",
     "use_qalora",
 )
-_KEEP_THE_BASE = ("True", "False", "gaussian", "eva", "orthogonal")  # Others change its weights.
+# These values of init_lora_weights leave the base as it is. The others, such as PiSSA, change it.
+_INITIALIZATIONS_THAT_KEEP_THE_BASE = ("True", "False", "gaussian", "eva", "orthogonal")
+_DEFAULT_ALPHA = 8  # This is PEFT's default.
 _OUTPUT_LAYER = "lm_head.weight"
 _OUTPUT_LAYERS = (_OUTPUT_LAYER, "embed_out.weight")
 _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|embed_in|embeddings|word_embeddings|wte)\.weight")
 
 
 class Lora:
+    """A LoRA adapter in a folder. Error messages call it `name`."""
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self._name = name
@@ -46,38 +56,46 @@ class Lora:
         self._refuse_other_methods()
         self._check_trained_tokens()
         self.checkpoint = Checkpoint(folder, ADAPTER_WEIGHTS)
-        # For each tensor that changes, this holds the stored names of its parts. A part is "whole",
-        # "A", "B", "magnitude" or "rows".
+
+        # self._parts[tensor's name in the base][part] is that part's name in the adapter's file.
         self._parts: dict[str, dict[str, str]] = defaultdict(dict)
-        for stored in self.checkpoint.shapes:
-            if not _SPARE_COPY.search(stored):
-                changed, part = _tensor_and_part(stored)
-                self._parts[changed][part] = stored
+        for stored_name in self.checkpoint.shapes:
+            if not _SPARE_COPY.search(stored_name):
+                base_name, part = _base_name_and_part(stored_name)
+                self._parts[base_name][part] = stored_name
 
     @property
     def base(self) -> str:
         """The base model's folder or Hub id."""
         base = self.config.get("base_model_name_or_path")
-        revision = self.config.get("revision")
-        if not (base and isinstance(base, str)):
+        if not base or not isinstance(base, str):
             raise EagleError(f"{self._name}: {ADAPTER_CONFIG} has no base_model_name_or_path")
-        return f"{base}@{revision}" if revision and not Path(base).is_dir() else base
+
+        revision = self.config.get("revision")
+        if revision and not Path(base).is_dir():
+            return f"{base}@{revision}"
+        return base
 
     @property
     def changed(self) -> list[str]:
+        """The names of the base's tensors that the adapter changes."""
         return list(self._parts)
 
     @property
     def changes_embeddings(self) -> bool:
-        return bool(self._embeddings)
+        return bool(self._embedding_parts)
 
     def resized_vocab(self, base_vocab_size: int, *, is_tied: bool) -> int | None:
-        """Return the adapter's number of tokens, if that is not its base's."""
-        if "whole" not in self._embeddings:
+        """Return the adapter's vocabulary size if it differs from the base's, and otherwise None.
+
+        `is_tied` says whether the base uses its embeddings as its output layer.
+        """
+        if "whole" not in self._embedding_parts:
             return None
-        vocab_size = self.checkpoint.shapes[self._embeddings["whole"]][0]
+        vocab_size = self.checkpoint.shapes[self._embedding_parts["whole"]][0]
         if vocab_size == base_vocab_size:
             return None
+
         has_output_layer = any("whole" in self._parts.get(name, ()) for name in _OUTPUT_LAYERS)
         require(
             is_tied or has_output_layer,
@@ -88,7 +106,7 @@ class Lora:
         return vocab_size
 
     def resize(self, base: Checkpoint) -> Checkpoint:
-        """Return the base's checkpoint, with the adapter's whole tensors in place of its own."""
+        """Return a view of the base in which the adapter's "whole" tensors replace the base's."""
         replacements = {
             name: parts["whole"]
             for name, parts in self._parts.items()
@@ -97,102 +115,133 @@ class Lora:
         return _Resized(base, self.checkpoint, replacements)
 
     def check_fit(self, names: Collection[str]) -> None:
-        """`names` are the base model's tensors."""
-        extra = self._parts.keys() - {*names}
-        require(not extra, f"{self._name} changes tensors that its base lacks: {some_of(extra)}")
+        """Raise an error if the adapter changes a tensor that is not among the base's `names`."""
+        unknown_names = self._parts.keys() - set(names)
+        require(
+            not unknown_names,
+            f"{self._name} changes tensors that its base lacks: {some_of(unknown_names)}",
+        )
 
     def tie_output_layer(self) -> None:
-        """Call this if the base's output layer is its embeddings.
-
-        Rows that were trained for single tokens then belong to both, and PEFT stores them once.
-        """
-        if "rows" in self._embeddings:
-            self._parts[_OUTPUT_LAYER].setdefault("rows", self._embeddings["rows"])
-        if "whole" in self._embeddings and self._embeddings.keys() & {"A", "rows"}:
-            # This is the table before the adapter's change, with any rows that were added.
-            self._parts[_OUTPUT_LAYER].setdefault("whole", self._embeddings["whole"])
+        """Give the output layer its share of the changes to the embeddings, for a tied base."""
+        embedding_parts = self._embedding_parts
+        if "rows" in embedding_parts:
+            # Rows that were trained for single tokens belong to both, but PEFT stores them once.
+            self._parts[_OUTPUT_LAYER].setdefault("rows", embedding_parts["rows"])
+        if "whole" in embedding_parts and ("A" in embedding_parts or "rows" in embedding_parts):
+            # Beside those parts, "whole" is the untrained table with any added tokens' rows. The
+            # output layer starts from that same table.
+            self._parts[_OUTPUT_LAYER].setdefault("whole", embedding_parts["whole"])
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
-        """The sum is in float32, because a narrower type would round much of the change away."""
+        """Return the base's tensor `weight`, whose name is `name`, with the adapter applied.
+
+        A changed tensor is float32, because a narrower type would round much of the change away.
+        """
         if name not in self._parts:
             return weight
-        stored = self._parts[name]
+        stored_names = self._parts[name]
         parts = {
             part: self.checkpoint.read(stored_name).to(weight.device).float()
-            for part, stored_name in stored.items()
+            for part, stored_name in stored_names.items()
         }
+
         merged = parts["whole"] if "whole" in parts else weight.float()
+        misfit = f"{self._name} does not fit {name} of its base model"
         try:
             if parts.keys() & {"A", "B", "magnitude"}:
                 merged = self._with_low_rank_change(name, merged, parts)
             if "rows" in parts:
-                tokens = torch.tensor(self._trained_tokens(stored["rows"]), device=weight.device)
-                merged = merged.index_copy(0, tokens, parts["rows"])
-            require(merged.shape == weight.shape, "its shape differs")
-        except (LookupError, RuntimeError, TypeError, EagleError):
-            raise EagleError(f"{self._name} does not fit {name} of its base model") from None
+                token_ids = self._trained_tokens(stored_names["rows"])
+                indices = torch.tensor(token_ids, device=weight.device)
+                merged = merged.index_copy(0, indices, parts["rows"])
+        except (LookupError, RuntimeError, TypeError):
+            raise EagleError(misfit) from None
+        require(merged.shape == weight.shape, misfit)
         return merged
 
     @property
-    def _embeddings(self) -> dict[str, str]:
-        """The stored names of the parts that change the embeddings."""
-        tables = (parts for name, parts in self._parts.items() if _EMBEDDINGS.fullmatch(name))
-        return next(tables, {})
+    def _embedding_parts(self) -> dict[str, str]:
+        """The stored name of each part that changes the embeddings."""
+        for name, parts in self._parts.items():
+            if _EMBEDDINGS.fullmatch(name):
+                return parts
+        return {}
 
     def _refuse_other_methods(self) -> None:
-        kind = self.config.get("peft_type")
+        peft_type = self.config.get("peft_type")
         require(
-            kind == "LORA",
-            f"{self._name} is an adapter of the type {kind}, and only LORA is merged",
+            peft_type == "LORA",
+            f"{self._name} is an adapter of the type {peft_type}, and only LORA is merged",
         )
-        methods = [key for key in _OTHER_METHODS if self.config.get(key)]
-        if str(self.config.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
-            methods.append(f"init_lora_weights {self.config['init_lora_weights']}")
+
+        obstacles = [option for option in _UNMERGEABLE_OPTIONS if self.config.get(option)]
+        initialization = str(self.config.get("init_lora_weights", True))
+        if initialization not in _INITIALIZATIONS_THAT_KEEP_THE_BASE:
+            obstacles.append(f"init_lora_weights {initialization}")
         require(
-            not methods,
-            f"{self._name} has {some_of(methods)}; merge it with PEFT's merge_and_unload",
+            not obstacles,
+            f"{self._name} has {some_of(obstacles)}; merge it with PEFT's merge_and_unload",
         )
 
     def _check_trained_tokens(self) -> None:
-        tokens = self.config.get("trainable_token_indices") or []
-        lists = tokens.values() if isinstance(tokens, dict) else [tokens]
-        require(
-            all(isinstance(ids, list) and all(type(n) is int for n in ids) for ids in lists),
-            f"{self._name}: trainable_token_indices must hold lists of integers",
-        )
+        trained_tokens = self.config.get("trainable_token_indices")
+        if not trained_tokens:
+            return
+        id_lists = trained_tokens.values() if isinstance(trained_tokens, dict) else [trained_tokens]
+        for ids in id_lists:
+            require(
+                isinstance(ids, list) and all(type(token) is int for token in ids),
+                f"{self._name}: trainable_token_indices must hold lists of integers",
+            )
 
     def _with_low_rank_change(self, name: str, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
-        is_embedding = "embedding" in self._parts[name]["A"].rpartition(".")[2]
-        # GPT-2 stores its matrices as [inputs, outputs], all but its output layer.
-        is_flipped = is_embedding or (self.config.get("fan_in_fan_out") and name != _OUTPUT_LAYER)
-        change = parts["B"] @ parts["A"] * self._scale(name, rank=len(parts["A"]))
-        rows = (weight.T if is_flipped else weight) + change
-        if "magnitude" in parts:  # DoRA gives each output's weights a length of their own.
-            rows = rows * (parts["magnitude"] / rows.norm(dim=1))[:, None]
-        return rows.T.contiguous() if is_flipped else rows
+        """Return `weight` plus the scaled product B @ A, rescaled if there is a "magnitude"."""
+        # B @ A is [outputs, inputs]. Embeddings are stored the other way round, and so are all of
+        # GPT-2's matrices except its output layer.
+        is_embedding = self._parts[name]["A"].endswith("lora_embedding_A")
+        is_gpt2_matrix = self.config.get("fan_in_fan_out") and name != _OUTPUT_LAYER
+        is_transposed = is_embedding or is_gpt2_matrix
+        if is_transposed:
+            weight = weight.T
+
+        scale = self._scale(name, rank=len(parts["A"]))
+        merged = weight + parts["B"] @ parts["A"] * scale
+        if "magnitude" in parts:
+            row_factors = parts["magnitude"] / merged.norm(dim=1)
+            merged = merged * row_factors[:, None]
+        return merged.T.contiguous() if is_transposed else merged
 
     def _scale(self, name: str, rank: int) -> float:
+        """Return the factor of B @ A: alpha / rank, or alpha / sqrt(rank) for rsLoRA."""
         module = name.removesuffix(".weight")
-        alpha = self.config.get("lora_alpha", 8)
-        for pattern, modules_alpha in (self.config.get("alpha_pattern") or {}).items():
+        alpha = self.config.get("lora_alpha", _DEFAULT_ALPHA)
+        alpha_by_pattern = self.config.get("alpha_pattern") or {}
+        for pattern, special_alpha in alpha_by_pattern.items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                alpha = modules_alpha
+                alpha = special_alpha
                 break
-        return float(alpha / (rank**0.5 if self.config.get("use_rslora") else rank))
 
-    def _trained_tokens(self, stored_rows: str) -> list[int]:
-        """The config holds one list of tokens, or a list for the end of each module's name."""
-        tokens = self.config["trainable_token_indices"]
-        if not isinstance(tokens, dict):
-            return tokens
-        module = stored_rows.removesuffix(_TOKEN_ROWS)
-        for ending, modules_tokens in tokens.items():
+        divisor = rank**0.5 if self.config.get("use_rslora") else rank
+        return float(alpha / divisor)
+
+    def _trained_tokens(self, stored_name: str) -> list[int]:
+        """Return the ids of the tokens whose rows the stored tensor `stored_name` holds."""
+        # The config has one list for all modules, or a list for each ending of a module's name.
+        trained_tokens = self.config["trainable_token_indices"]
+        if not isinstance(trained_tokens, dict):
+            return trained_tokens
+
+        module = stored_name.removesuffix(_TOKEN_ROWS_SUFFIX)
+        for ending, token_ids in trained_tokens.items():
             if module.endswith(ending):
-                return modules_tokens
+                return token_ids
         raise KeyError(module)
 
 
 class _Resized(CheckpointView):
+    """A base's checkpoint in which some tensors, perhaps of other shapes, are an adapter's."""
+
     def __init__(self, base: Checkpoint, adapter: Checkpoint, replacements: dict[str, str]) -> None:
         """`replacements` maps a name in the base to the name in the adapter."""
         super().__init__(base, {name: name for name in base.shapes})
@@ -209,12 +258,15 @@ class _Resized(CheckpointView):
         return self._stored.read(name, rows)
 
 
-def _tensor_and_part(stored: str) -> tuple[str, str]:
-    """Return the name of the base's tensor that a stored one changes, and which part it is."""
-    name = stored.removeprefix("base_model.model.")
-    if name.endswith(_TOKEN_ROWS):
-        return f"{name.removesuffix(_TOKEN_ROWS)}.weight", "rows"
+def _base_name_and_part(stored_name: str) -> tuple[str, str]:
+    """Return the name of the base's tensor that an adapter's tensor changes, and its part."""
+    name = stored_name.removeprefix("base_model.model.")
+    if name.endswith(_TOKEN_ROWS_SUFFIX):
+        return f"{name.removesuffix(_TOKEN_ROWS_SUFFIX)}.weight", "rows"
+
     name = _WRAPPERS.sub("", name)
-    if match := _LOW_RANK_PART.fullmatch(name):
-        return f"{match[1]}.weight", match[2] or match[3]
+    if match := _LOW_RANK_FACTOR.fullmatch(name):
+        return f"{match['module']}.weight", match["factor"]
+    if match := _MAGNITUDE.fullmatch(name):
+        return f"{match['module']}.weight", "magnitude"
     return name, "whole"

@@ -3,9 +3,9 @@
 Opening a shard parses its whole header, which lists thousands of tensors in a model with experts.
 So the shards that were read last stay open.
 
-A checkpoint stands for the files as they were when it was opened. It refuses to read a file that
-has been rewritten since, so that no model mixes two sets of weights and no hash describes weights
-that did not run.
+A `Checkpoint` stands for the files as they were when it was opened. It refuses to read a file that
+has been rewritten since. Otherwise a model could mix two sets of weights, or a hash could describe
+weights that never ran.
 """
 
 import gzip
@@ -35,10 +35,21 @@ _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 _MEDUSA_PICKLE = "medusa_lm_head.pt"
 _MEDUSA_SAFETENSORS = "medusa_lm_head.safetensors"
-_HASHED_AT_ONCE = 2**22  # In numbers.
-_QUICK_TO_HASH = 2**26  # In bytes.
+_HASHED_AT_ONCE = 2**22  # This many numbers are widened to float32 at a time, to be hashed.
+_QUICK_TO_HASH = 2**26  # A checkpoint of at most this many bytes gets no cached hash.
+_HASH_LENGTH = 16  # A hash is cut to this many hexadecimal digits.
 _OPEN_SHARDS = 16  # A process may open only so many files, and a model may have hundreds.
-_FLOATING = ("F64", "F32", "F16", "BF16")
+_FLOATING_TYPES = ("F64", "F32", "F16", "BF16")
+# A damaged or foreign pickle may raise any of these errors.
+_UNPICKLING_ERRORS = (
+    pickle.UnpicklingError,
+    zlib.error,
+    RuntimeError,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+)
 MASK_EMBEDDING = "mask_embedding.pt"  # A block head may keep its mask's embedding in this file.
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -47,23 +58,27 @@ WEIGHT_FILES = (_SAFETENSORS, INDEX, _MEDUSA_SAFETENSORS, _PICKLE_INDEX, _PICKLE
 
 
 def weight_files(folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> list[Path]:
-    first = next((folder / name for name in choices if (folder / name).exists()), None)
-    if first is None:
-        return []
-    if first.suffix != ".json":
-        return [first]
-    return [folder / name for name in sorted({*weight_map(first).values()})]
+    """Return the first of `choices` that a folder has, or, if that is an index, its shards."""
+    for choice in choices:
+        path = folder / choice
+        if not path.exists():
+            continue
+        if path.suffix != ".json":
+            return [path]
+        shard_names = set(weight_map(path).values())
+        return [folder / name for name in sorted(shard_names)]
+    return []
 
 
 class Stamp(NamedTuple):
-    """What the file system says about a file. Writing to the file changes it."""
+    """A file's size and time of modification, which show whether it has been written to."""
 
     size: int
     modified_ns: int
 
     @staticmethod
     def of(path: Path) -> "Stamp | None":
-        """Return None if the file is missing."""
+        """Return a file's present stamp, or None if the file is missing."""
         try:
             status = path.stat()
         except OSError:
@@ -77,22 +92,30 @@ class Checkpoint:
     def __init__(
         self, folder: Path, choices: Sequence[str] = WEIGHT_FILES, *, is_partial: bool = False
     ) -> None:
-        """A partial checkpoint may lack some of its shards."""
+        """Open the first of the files `choices` that `folder` has, and list its tensors.
+
+        With `is_partial`, shards that are missing are left out, and are not an error.
+        """
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}  # The file that holds each tensor.
+        self._files: dict[str, Path] = {}  # This maps each tensor's name to the file that holds it.
         self._unpickled: dict[str, Tensor] = {}
         self._is_floating: dict[str, bool] = {}
         self._open_shard = lru_cache(_OPEN_SHARDS)(_open_shard)
-        files = [file for file in weight_files(folder, choices) if file.exists() or not is_partial]
+
+        files = weight_files(folder, choices)
+        if is_partial:
+            files = [file for file in files if file.exists()]
         require(files, f"{folder} has no {choices[0]}, nor weights under another known name")
+
         self._stamps = {file: Stamp.of(file) for file in files}
         for file in files:
             if file.suffix == ".safetensors":
                 self._add_safetensors(file)
             else:
                 self._add_pickle(file)
-        # Older checkpoints also store RoPE's frequencies. They are ignored, and recomputed.
+
+        # Older checkpoints also store RoPE's frequencies. Those are computed, not loaded.
         self.shapes = {
             name: shape
             for name, shape in self.shapes.items()
@@ -100,26 +123,30 @@ class Checkpoint:
         }
 
     def read(self, name: str, rows: int | None = None) -> Tensor:
-        """Read a tensor, or its first rows. The result does not change if its file does."""
+        """Read a tensor, or only its first `rows`, into memory that is not tied to its file."""
         file = self._files[name]
         self._require_unchanged(file)
         if not self.shapes.get(name):  # A scalar has no rows.
             rows = None
+
         if self._unpickled:
             tensor = self._unpickled[name]
-            return (tensor if rows is None else tensor[:rows]).clone()
-        # A mapping that stays open keeps in memory all that was read through it. So whole tensors
-        # are read with pread, which in turn cannot read a part of a tensor.
+            if rows is not None:
+                tensor = tensor[:rows]
+            return tensor.clone()
+
+        # A memory map that stays open keeps resident all that was read through it. So whole tensors
+        # are read with pread, and a map is used only for parts, which pread cannot read.
         if rows is None:
             return self._open_shard(file, "pread").get_tensor(name)
         return self._open_shard(file, "mmap").get_slice(name)[:rows].clone()
 
     def is_floating(self, name: str) -> bool:
-        """Say whether a tensor holds plain numbers, and not integers or 8-bit floats."""
+        """Say whether a tensor holds floats of 16 bits or more, as unquantized weights do."""
         return self._is_floating[name]
 
     def require_floating(self, names: Iterable[str]) -> None:
-        """Quantized weights mean nothing without their scales."""
+        """Refuse quantized tensors among `names`, which mean nothing without their scales."""
         quantized = [name for name in names if not self.is_floating(name)]
         require(
             not quantized,
@@ -128,51 +155,74 @@ class Checkpoint:
         )
 
     def require_unchanged(self) -> None:
-        """Call this around any other reader of the same files."""
+        """Raise an error if any file has changed since the checkpoint was opened.
+
+        `read` checks this by itself. Call this method before and after other code, such as
+        transformers, reads the same files.
+        """
         for file in self._stamps:
             self._require_unchanged(file)
 
     def fingerprint(self) -> str:
-        """Hash one row of each tensor. Sharding, or a wider type, does not change the result."""
+        """Return a quick hash of the weights, from the name and the first row of each tensor.
+
+        The result does not depend on how the weights are sharded, or on a wider type of float.
+        """
         return self._fingerprint
 
     def digest(self, *others: Tensor) -> str:
-        """Hash every weight, as `fingerprint` hashes some, and any `others` from other files."""
+        """Return a hash of all the weights, and of any `others` that come from other files."""
         if not others:
             return self._digest
-        extra = b"".join(tensor.float().numpy().tobytes() for tensor in others)
-        return hashlib.sha256(self._digest.encode() + extra).hexdigest()[:16]
+        hasher = hashlib.sha256(self._digest.encode())
+        for tensor in others:
+            hasher.update(tensor.float().numpy().tobytes())
+        return hasher.hexdigest()[:_HASH_LENGTH]
 
     @cached_property
     def _fingerprint(self) -> str:
-        digest = hashlib.sha256()
+        hasher = hashlib.sha256()
         for name in sorted(self.shapes):
-            digest.update(name.encode() + self.read(name, rows=1).float().numpy().tobytes())
-        return digest.hexdigest()[:16]
+            first_row = self.read(name, rows=1)
+            hasher.update(name.encode())
+            hasher.update(first_row.float().numpy().tobytes())
+        return hasher.hexdigest()[:_HASH_LENGTH]
 
     @cached_property
     def _digest(self) -> str:
-        """A large model's result is cached on disk, under its files' sizes and times."""
-        files = [(file.resolve(), file.stat()) for file in self._unchanged_files()]
-        stamps = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in files]
-        key = ascii((stamps, len(self.shapes)))  # An MTP head shares its files with its target.
-        cached = cache_folder() / "digests" / hashlib.sha256(key.encode()).hexdigest()
-        with suppress(OSError, UnicodeError):
-            if re.fullmatch("[0-9a-f]{16}", known := cached.read_text("ascii")):
-                return known
-        digest = hashlib.sha256()
-        for name in sorted(self.shapes):
-            digest.update(name.encode())
-            for part in self.read(name).flatten().split(_HASHED_AT_ONCE):
-                digest.update(part.float().numpy().data)
-        if sum(stat.st_size for _, stat in files) > _QUICK_TO_HASH:
-            with suppress(OSError), atomic(cached) as scratch:
-                scratch.write_text(digest.hexdigest()[:16], "ascii")
-        return digest.hexdigest()[:16]
-
-    def _unchanged_files(self) -> list[Path]:
+        """The hash of all the weights. A large model takes long, so its hash is cached on disk."""
         self.require_unchanged()
-        return sorted(set(self._files.values()))
+        files = sorted(set(self._files.values()))
+        cache_file = self._digest_cache_file(files)
+        with suppress(OSError, UnicodeError):
+            cached_digest = cache_file.read_text("ascii")
+            if re.fullmatch(f"[0-9a-f]{{{_HASH_LENGTH}}}", cached_digest):
+                return cached_digest
+
+        total_bytes = sum(file.stat().st_size for file in files)
+        digest = self._hash_all_weights()
+        if total_bytes > _QUICK_TO_HASH:
+            with suppress(OSError), atomic(cache_file) as scratch:
+                scratch.write_text(digest, "ascii")
+        return digest
+
+    def _digest_cache_file(self, files: list[Path]) -> Path:
+        """Return the file that caches the digest. Its name changes whenever one of `files` does."""
+        stamps = []
+        for file in files:
+            status = file.stat()
+            stamps.append((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        # An MTP head lies in its target's files. The number of tensors tells the two apart.
+        key = ascii((stamps, len(self.shapes)))
+        return cache_folder() / "digests" / hashlib.sha256(key.encode()).hexdigest()
+
+    def _hash_all_weights(self) -> str:
+        hasher = hashlib.sha256()
+        for name in sorted(self.shapes):
+            hasher.update(name.encode())
+            for part in self.read(name).flatten().split(_HASHED_AT_ONCE):
+                hasher.update(part.float().numpy().data)
+        return hasher.hexdigest()[:_HASH_LENGTH]
 
     def _require_unchanged(self, file: Path) -> None:
         if Stamp.of(file) != self._stamps[file]:
@@ -194,11 +244,14 @@ class Checkpoint:
             header = shard.get_slice(name)
             self._files[name] = path
             self.shapes[name] = tuple(header.get_shape())
-            self._is_floating[name] = header.get_dtype() in _FLOATING
+            self._is_floating[name] = header.get_dtype() in _FLOATING_TYPES
 
 
 class CheckpointView(Checkpoint):
-    """Tensors that are made from those of another checkpoint. A subclass defines `read`."""
+    """A checkpoint whose tensors are made from another one's.
+
+    A subclass must define `read` and set `shapes`.
+    """
 
     def __init__(self, stored: Checkpoint, sources: dict[str, str]) -> None:
         """`sources` names, for each tensor of the view, a stored tensor that it is made from."""
@@ -216,7 +269,7 @@ def _open_shard(path: Path, backend: str) -> Any:
 
 
 def weight_map(index: Path) -> dict[str, str]:
-    """Return the name of the file that holds each tensor."""
+    """Read an index of shards, and return the name of the file that holds each tensor."""
     fields = read_json(index)
     shards = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(shards, dict):
@@ -227,26 +280,21 @@ def weight_map(index: Path) -> dict[str, str]:
 def load_weights_only(path: Path, *, mmap: bool = False) -> Any:
     """Unpickle tensors and plain containers. No code from the file is run."""
     try:
-        source = io.BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
+        source: Path | io.BytesIO = path
+        if path.suffix == ".gz":
+            source = io.BytesIO(gzip.decompress(path.read_bytes()))
         return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
-    except (
-        pickle.UnpicklingError,
-        zlib.error,
-        RuntimeError,
-        EOFError,
-        OSError,
-        LookupError,
-        ValueError,
-    ):
+    except _UNPICKLING_ERRORS:
         raise EagleError(
             f"{path} is missing or damaged, or holds more than plain tensors"
         ) from None
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    tensors = load_weights_only(path, mmap=zipfile.is_zipfile(path))
+    can_be_mapped = zipfile.is_zipfile(path)  # torch's oldest format is not a zip file.
+    tensors = load_weights_only(path, mmap=can_be_mapped)
     require(
-        isinstance(tensors, dict) and all(isinstance(each, Tensor) for each in tensors.values()),
+        isinstance(tensors, dict) and all(isinstance(value, Tensor) for value in tensors.values()),
         f"{path} must hold a dictionary of tensors",
     )
     return dict(tensors)

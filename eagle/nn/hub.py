@@ -1,8 +1,12 @@
-"""Find the folder of a local path or of a Hub id, so that the two behave alike."""
+"""Find the folder of a local path or of a Hub id, so that the two behave alike.
+
+A Hub model is downloaded into the Hub's usual cache. Only the files that will be read are fetched,
+and if the Hub cannot be reached, a complete cached copy is used.
+"""
 
 import glob
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -21,38 +25,59 @@ from eagle.nn.checkpoint import (
     weight_map,
 )
 
-_CONFIGS = ("config.json", ADAPTER_CONFIG)
-# These are all that a config, a tokenizer or a template may need. Weights come in one format only.
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes"]
-_SMALL_FILES += ["*.tokenizer", "tokenizer.model*", MASK_EMBEDDING]
+_MODEL_CONFIG = "config.json"
+_CONFIGS = (_MODEL_CONFIG, ADAPTER_CONFIG)
+# These patterns match all that a config, a tokenizer or a template may need. Weights are fetched
+# separately, because a repository may hold them in several formats and only one is needed.
+_SMALL_FILES = [
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.codes",
+    "*.tokenizer",
+    "tokenizer.model*",
+    MASK_EMBEDDING,
+]
+
+_TensorFilter = Callable[[str], bool]
 
 
 def no_tensor(name: str) -> bool:
+    """Accept no tensor. Give this to `locate` to fetch only a model's config and tokenizer."""
     return False
 
 
-def locate(name: str, only: Callable[[str], bool] | None = None) -> Path:
-    """Return the folder of a path, of owner/model or of owner/model@revision.
+def locate(name: str, only: _TensorFilter | None = None) -> Path:
+    """Return the folder of a local path, of `owner/model` or of `owner/model@revision`.
 
-    With `only`, just the files that hold the tensors whose names it accepts are downloaded.
+    `only` is a test of a tensor's name. If it is given, shards that hold no tensor that passes the
+    test are not downloaded.
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         require(not folder.exists(), f"{name} is a file; give the folder that holds config.json")
         folder = _from_the_hub(name, only)
-    require(any((folder / each).is_file() for each in _CONFIGS), f"{name} has no config.json")
+
+    has_a_config = any((folder / config).is_file() for config in _CONFIGS)
+    require(has_a_config, f"{name} has no config.json")
     return folder
 
 
-def _from_the_hub(name: str, only: Callable[[str], bool] | None) -> Path:
-    repository, _, revision = name.partition("@")
+def _from_the_hub(name: str, only: _TensorFilter | None) -> Path:
+    """Download a model, or bring its cached copy up to date, and return its folder."""
+    repository, _, named_revision = name.partition("@")
+    revision = named_revision if named_revision else None
     cached = None
     try:
-        cached = _cached(repository, revision or None, is_whole=not only)
+        cached = _cached_folder(repository, revision, needs_all_weights=only is None)
         if cached and huggingface_hub.is_offline_mode():
             return cached
+        # With a cached copy there is usually nothing to fetch, and progress bars would be noise.
         with disable_progress_bars() if cached else nullcontext():
-            return _download(repository, revision or None, only)
+            return _download(repository, revision, only)
     except HFValidationError:
         raise EagleError(f"{name} is not a folder, nor a Hub id like owner/model") from None
     except EagleError:
@@ -71,45 +96,63 @@ def _from_the_hub(name: str, only: Callable[[str], bool] | None) -> Path:
         ) from None
 
 
-def _cached(repository: str, revision: str | None, *, is_whole: bool) -> Path | None:
-    """Return a cached folder, whichever program downloaded it. A whole one has all its weights."""
+def _cached_folder(
+    repository: str, revision: str | None, *, needs_all_weights: bool
+) -> Path | None:
+    """Return a model's folder in the Hub's cache, whichever program downloaded it, or None."""
     for config in _CONFIGS:
-        found = huggingface_hub.try_to_load_from_cache(repository, config, revision=revision)
-        if isinstance(found, str) and (not is_whole or _has_weights(Path(found).parent)):
-            return Path(found).parent
+        config_path = huggingface_hub.try_to_load_from_cache(repository, config, revision=revision)
+        if not isinstance(config_path, str):
+            continue
+        folder = Path(config_path).parent
+        if not needs_all_weights or _has_all_weights(folder):
+            return folder
     return None
 
 
-def _download(repository: str, revision: str | None, only: Callable[[str], bool] | None) -> Path:
+def _download(repository: str, revision: str | None, only: _TensorFilter | None) -> Path:
+    """Fetch the small files, and then the weights that are needed. Return their folder."""
     try:
-        config = huggingface_hub.hf_hub_download(repository, _CONFIGS[0], revision=revision)
+        config = huggingface_hub.hf_hub_download(repository, _MODEL_CONFIG, revision=revision)
     except RemoteEntryNotFoundError:
-        config = huggingface_hub.hf_hub_download(repository, _CONFIGS[1], revision=revision)
-    # A mirror may list one commit as main but serve another, so the served one is used.
+        config = huggingface_hub.hf_hub_download(repository, ADAPTER_CONFIG, revision=revision)
     folder = Path(config).parent
 
-    def fetch(patterns: list[str]) -> None:
-        huggingface_hub.snapshot_download(repository, revision=folder.name, allow_patterns=patterns)
-
-    fetch(_SMALL_FILES)
+    _fetch(repository, folder, _SMALL_FILES)
     if only is no_tensor:
         return folder
     if only and (folder / INDEX).exists():
         shards = {file for name, file in weight_map(folder / INDEX).items() if only(name)}
-        fetch(list(map(glob.escape, shards)))
+        _fetch(repository, folder, [glob.escape(shard) for shard in shards])
         return folder
-    for choices in (WEIGHT_FILES, ADAPTER_WEIGHTS):
-        if choices is WEIGHT_FILES or (folder / ADAPTER_CONFIG).exists():
-            for choice in choices:
-                files = weight_files(folder, [choice]) or [folder / choice]
-                fetch([glob.escape(str(each.relative_to(folder))) for each in files])
-                if (folder / choice).exists():
-                    break
-    if not _has_weights(folder):
+
+    _fetch_first_format(repository, folder, WEIGHT_FILES)
+    if (folder / ADAPTER_CONFIG).exists():
+        _fetch_first_format(repository, folder, ADAPTER_WEIGHTS)
+    if not _has_all_weights(folder):
         raise FileNotFoundError("neither the Hub nor the cache has all of its weights")
     return folder
 
 
-def _has_weights(folder: Path) -> bool:
+def _fetch_first_format(repository: str, folder: Path, choices: Sequence[str]) -> None:
+    """Fetch the first of the weight files `choices` that a repository has, or its shards."""
+    for choice in choices:
+        # An index came with the small files, so its shards are known. Any other file is tried.
+        files = weight_files(folder, [choice])
+        if not files:
+            files = [folder / choice]
+        _fetch(repository, folder, [glob.escape(str(file.relative_to(folder))) for file in files])
+        if (folder / choice).exists():
+            return
+
+
+def _fetch(repository: str, folder: Path, patterns: list[str]) -> None:
+    """Download the files that match `patterns` into `folder`, which is a snapshot in the cache."""
+    # A snapshot is named after its commit. Asking for that commit keeps all the files together,
+    # even on a mirror that lists one commit as main but serves another.
+    huggingface_hub.snapshot_download(repository, revision=folder.name, allow_patterns=patterns)
+
+
+def _has_all_weights(folder: Path) -> bool:
     files = weight_files(folder, (*WEIGHT_FILES, *ADAPTER_WEIGHTS))
     return bool(files) and all(file.exists() for file in files)

@@ -104,7 +104,7 @@ class Detokenizer:
         return text
 
     def branch(self) -> "Detokenizer":
-        """Return an independent copy, so that each child of a tree's node can continue from here."""
+        """Return an independent copy, so that each child of a node can continue from here."""
         branch = copy.copy(self)
         branch._stream = copy.copy(self._stream)
         return branch

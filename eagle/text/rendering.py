@@ -88,7 +88,7 @@ class Renderer:
 
     @cached_property
     def _needs_text_arguments(self) -> bool:
-        """Whether the template takes a call's arguments only as JSON text, as DeepSeek-V3's does."""
+        """Whether the template takes arguments only as JSON text, as DeepSeek-V3's does."""
         with_dict_arguments = conversation_with([FIRST_CALL], CALL_ID)
         if self._can_render_calls(with_dict_arguments):
             return False

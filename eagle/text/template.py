@@ -148,7 +148,7 @@ class Template(Renderer):
         return thought_format.with_calls(source, self._written_calls)
 
     def _thought_format(self, source: str) -> ResponseFormat:
-        """Return a format that reads thoughts but no calls, from the best evidence that there is."""
+        """Return a format that reads thoughts but no calls, from the best evidence at hand."""
         if known_from_source := ResponseFormat.known(source):
             return known_from_source
 

@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 
 def tools_by_name(tools: Sequence[Mapping[str, Any]] | None) -> Tools:
-    """Return each tool's schema by its name, from the list of `tools` that a chat template takes."""
+    """Return each tool's schema by its name, from the `tools` that a chat template takes."""
     schemas = {}
     for tool in tools or ():
         function = tool.get("function") or tool  # OpenAI's form wraps the tool in a `function`.
