@@ -1,4 +1,17 @@
-"""The interface of a drafter. `eagle.drafters` exports these names."""
+"""The interface of a drafter. `eagle.drafters` exports these names.
+
+A drafter answers one question: which tokens are likely to follow each node of the *frontier*, the
+deepest level of the tree so far? The engine chooses the nodes, so any drafter works with any tree
+policy and acceptance rule. The engine calls a drafter in this order:
+
+    drafting = drafter.start(rows, capacity)
+    drafting.advance(prompt)
+    for each round:
+        for each level of the tree:
+            guess = drafting.guess()
+            drafting.descend(parents, tokens)    # This is skipped after the last level.
+        drafting.advance(accepted_path)
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
@@ -13,45 +26,75 @@ from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
 
 class Shared(NamedTuple):
-    """A drafter's work on an earlier text that begins as this prompt does."""
+    """A drafter's saved state for an earlier text that starts with the same tokens as a prompt."""
 
-    saved: Any  # The result of `Drafting.save`.
-    length: int  # The texts agree in this many tokens, and in the token after them.
+    saved: Any
+    """What `Drafting.save` returned for the earlier text."""
+    length: int
+    """How many tokens of the prompt the drafter may skip.
+
+    The two texts also agree in the token after those, because a head's state at each position
+    depends on the next token.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Committed:
     """Tokens that the target has run and kept: first a prompt, then each round's accepted path.
 
-    Row r holds `counts[r]` tokens, which is at least one. The rest of the row is padding.
+    Row `r` holds `counts[r]` tokens, which is at least one. The rest of the row is padding.
+
+    Suppose that the prompt is `a b c`, and that the target continues it with `d`. Then `tokens` is
+    `a b c`, `next_tokens` is `b c d`, and `d` is the root of the first tree. If that round accepts
+    the draft `e` and the target adds `f`, the next `tokens` is `d e` and `next_tokens` is `e f`.
     """
 
     counts: Sequence[int]
-    tokens: Tensor  # [rows, n]
-    next_tokens: Tensor  # [rows, n] The token after each. The last one is the next tree's root.
-    features: Tensor  # [rows, n, width] The inputs of the tapped layers, then the last state.
-    # These two cover every node of the round, accepted or not. They are None for a prompt.
-    verified_tokens: Tensor | None = None  # [rows, nodes] Padding is -1.
-    verified_logits: Tensor | None = None  # [rows, nodes, vocab]
-    keys_and_values: Tensor | None = None  # [rows, n, Drafter.key_value_width]
-    encoded: Sequence[EncodedInputs] = ()  # With a prompt, each row's inputs, if it has any.
-    # A prompt is always given whole. A drafter that defines `save` may skip what is shared.
+    """The number of tokens in each row."""
+    tokens: Tensor
+    """`[rows, n]` The tokens that the target has run."""
+    next_tokens: Tensor
+    """`[rows, n]` The token that follows each of `tokens`. A row's last one is the next root."""
+    features: Tensor
+    """`[rows, n, (len(taps) + 1) * hidden_size]` The target's hidden states at `tokens`.
+
+    The inputs of the layers in `Drafter.taps` come first, and then the last hidden state, which is
+    what the target's output layer reads.
+    """
+    verified_tokens: Tensor | None = None
+    """`[rows, nodes]` Every node of the last round's tree, accepted or not. Padding is -1.
+
+    This field and `verified_logits` are None for a prompt.
+    """
+    verified_logits: Tensor | None = None
+    """`[rows, nodes, vocab]` The target's logits after each of `verified_tokens`."""
+    encoded: Sequence[EncodedInputs] = ()
+    """With a prompt, each row's source text or recording, if the target reads one."""
     shared: Sequence[Shared | None] = ()
-    owners: Sequence[str] = ()  # With a prompt, each row's `Request.owner`.
+    """With a prompt, the saved state from which each row may start.
+
+    The prompt is always given whole, so a drafter is free to ignore this field.
+    """
+    owners: Sequence[str] = ()
+    """With a prompt, who sent each row's request. A drafter that learns keeps owners apart."""
+    keys_and_values: Tensor | None = None
+    """`[rows, n, Drafter.key_value_width]` The target's keys and values, if a drafter asks."""
 
     def without_first(self, skipped: Sequence[int]) -> "Committed":
-        """Return what follows each row's first `skipped[row]` tokens."""
+        """Return a copy without the first `skipped[row]` tokens of each row."""
         if not any(skipped):
             return self
-        spans = list(map(slice, skipped, self.counts))
+        spans = [slice(start, end) for start, end in zip(skipped, self.counts, strict=True)]
 
-        def rest(values: Tensor) -> Tensor:
-            return pad_sequence([row[span] for row, span in zip(values, spans, strict=True)], True)
+        def cut(values: Tensor) -> Tensor:
+            rows = [row[span] for row, span in zip(values, spans, strict=True)]
+            return pad_sequence(rows, batch_first=True)
 
-        return self.with_columns([span.stop - span.start for span in spans], rest)
+        counts = [span.stop - span.start for span in spans]
+        return self.with_columns(counts, cut)
 
     def with_columns(self, counts: Sequence[int], select: Callable[[Tensor], Tensor]) -> Self:
-        """Return a copy in which `select` has been applied to every tensor [rows, n, ...]."""
+        """Return a copy with new `counts`, and with `select` applied to each per-token tensor."""
         keys_and_values = self.keys_and_values
         return replace(
             self,
@@ -65,22 +108,24 @@ class Committed:
 
 @dataclass(frozen=True)
 class Guess:
-    """The tokens that may follow each frontier node. Their probabilities may sum to under 1."""
+    """The `k` tokens that a drafter proposes after each node of the frontier."""
 
-    log_probabilities: Tensor  # [rows, nodes, k] in float32. Padding is -inf.
-    tokens: Tensor | None = None  # [k] or [rows, nodes, k]. None stands for the ids 0 to k - 1.
+    log_probabilities: Tensor
+    """`[rows, nodes, k]` in float32. Padding is `-inf`, and the probabilities need not sum to 1."""
+    tokens: Tensor | None = None
+    """`[k]` or `[rows, nodes, k]` The proposed token ids. None stands for the ids 0 to `k - 1`."""
 
 
 class Drafting(ABC):
-    """A drafter's state for one batch.
-
-    Its frontier is the deepest nodes of the growing tree. The engine picks those nodes, so every
-    tree policy, acceptance rule and schedule works with every drafter.
-    """
+    """A drafter's state for one batch of requests, such as a head's KV cache."""
 
     @abstractmethod
     def advance(self, committed: Committed) -> None:
-        """Read newly committed tokens. Afterwards the frontier holds only the root."""
+        """Read the prompt, or the tokens that one or several rounds have added to each row.
+
+        Discard whatever was computed for the last tree. Afterwards each row's frontier is a single
+        node, the root, whose token is `committed.next_tokens[row, committed.counts[row] - 1]`.
+        """
 
     @abstractmethod
     def guess(self) -> Guess:
@@ -88,37 +133,61 @@ class Drafting(ABC):
 
     @abstractmethod
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        """Move down to the nodes `tokens` [rows, nodes]. `parents` index the current frontier."""
+        """Replace the frontier with the next level of the tree.
+
+        Both arguments are `[rows, nodes]`. New node `j` of row `r` has the token `tokens[r, j]`,
+        and its parent is node `parents[r, j]` of the current frontier.
+        """
 
     @abstractmethod
     def keep_rows(self, rows: Sequence[int]) -> None:
-        """Keep only these rows, in this order. It is called only between rounds."""
+        """Keep only these rows, in this order. The engine calls this only between two rounds."""
 
     def join(self, other: Self) -> None:
-        """Append another batch's rows between rounds. Only a drafter that `joins` needs this."""
+        """Append the rows of another batch, between two rounds.
+
+        The engine calls this only if `Drafter.joins` is true.
+        """
         raise NotImplementedError
 
     def save(self, row: int) -> object:
-        """Return a row's work on its text, for a later `Committed.shared`. None shares nothing."""
+        """Return a row's state, so that a later prompt with the same start can reuse it.
+
+        The result comes back in `Committed.shared`. The default, None, saves nothing.
+        """
         return None
 
 
 class Drafter(ABC):
-    """A source of draft tokens. It is loaded once, and serves any number of batches."""
+    """A source of draft tokens. A drafter is loaded once, and serves any number of batches."""
 
-    taps: Sequence[int] = ()  # The target's layers whose inputs it reads.
-    key_value_width: int = 0  # It is above 0 if it reads `Committed.keys_and_values`.
-    vocabulary: Container[int] | None = None  # The tokens that it can draft. None means all.
-    abstains: bool = False  # It often has no guess, so a tree should end where its guesses end.
-    noise_share: float = 1.0  # The factor on the target's sampling noise when drafts are ranked.
-    joins: bool = False  # It defines `Drafting.join`, so requests can join a running batch.
-    capturable: bool = False  # Its state is a `StaticDrafting`, which a CUDA graph can replay.
-    tree_ops: TreeOps = PLAIN_TREE_OPS  # Its trees are grown with these.
+    taps: Sequence[int] = ()
+    """The target's layers whose input hidden states this drafter needs in `Committed.features`."""
+    key_value_width: int = 0
+    """The width of `Committed.keys_and_values`, or 0 if this drafter does not read that field."""
+    vocabulary: Container[int] | None = None
+    """The tokens that this drafter can propose. None means all of the target's tokens."""
+    abstains: bool = False
+    """Whether this drafter often has no guess. A tree then stops growing where the guesses end."""
+    noise_share: float = 1.0
+    """How much of the target's sampling noise is added to this drafter's logits to rank drafts."""
+    joins: bool = False
+    """Whether `Drafting.join` is defined. If not, new requests wait until the batch is empty."""
+    capturable: bool = False
+    """Whether `start` returns a `StaticDrafting`, whose steps a CUDA graph can replay."""
+    tree_ops: TreeOps = PLAIN_TREE_OPS
+    """The functions that do the bookkeeping of this drafter's trees."""
 
     @abstractmethod
     def start(self, rows: int, capacity: int) -> Drafting:
-        """Begin a batch. No row needs more than `capacity` slots for its text and a tree."""
+        """Return the state for a new batch of `rows` requests.
+
+        No row will hold more than `capacity` tokens, counting both its text and a tree.
+        """
 
     def beside_a_model(self) -> "Drafter":
-        """Return what drafts in its place under --tree auto, if another drafter never abstains."""
+        """Return the drafter that `--tree auto` uses in place of this one, next to a head or model.
+
+        A drafter can override this to leave out guesses that only pay when it drafts alone.
+        """
         return self

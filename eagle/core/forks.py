@@ -1,4 +1,7 @@
-"""OpenMP's threads do not survive a fork. A child that used them would hang, or be killed."""
+"""Keep a forked child process from using its parent's OpenMP threads.
+
+Those threads do not survive a fork, so a child that used them would hang or be killed.
+"""
 
 import os
 
@@ -8,7 +11,11 @@ _FIRST_PROCESS = os.getpid()
 
 
 def use_one_thread_if_forked() -> bool:
-    """Call this before any work of ours. A child that never decodes keeps its threads."""
+    """Limit torch to one thread if this process is a forked child, and return whether it is.
+
+    Call this before running a model. It is not called at the fork itself, so that a child which
+    never runs a model keeps its own setting.
+    """
     is_forked = os.getpid() != _FIRST_PROCESS
     if is_forked and torch.get_num_threads() > 1:
         torch.set_num_threads(1)

@@ -1,4 +1,9 @@
-"""A tree policy's view of the drafters: the deepest nodes of a growing tree, and their children."""
+"""The frontier: how a tree policy sees the drafters.
+
+The frontier is the deepest level of a growing tree. A policy asks it for each node's best children,
+picks some of them, and moves the frontier down to those. The policy never learns what kind of
+drafter made the guesses, or how many drafters there are.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,27 +14,35 @@ from torch import Tensor
 
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
-TokenPath = tuple[int, ...]  # The tokens from below the root down to a node.
-Proposals = dict[int, dict[str, float]]  # For each child of one node, each drafter's probability.
+# A node is named by the drafted tokens that lead down to it. The root's path is empty.
+TokenPath = tuple[int, ...]
+# The children proposed for one node: `proposals[token][drafter_name]` is a probability.
+Proposals = dict[int, dict[str, float]]
 
 
 class Frontier(ABC):
-    """At the start of a round, the frontier holds only the root."""
+    """The deepest nodes of each row's tree. At the start of a round, that is the root alone."""
 
-    roots: Tensor  # [rows] Each row's last token.
-    abstains: bool = False  # Its drafters often have no guess.
+    roots: Tensor
+    """`[rows]` Each row's last token."""
+    abstains: bool = False
+    """Whether every drafter behind this frontier often has no guess."""
     ops: TreeOps = PLAIN_TREE_OPS
+    """The functions that do the bookkeeping of the tree."""
 
     @abstractmethod
     def children(self, count: int) -> tuple[Tensor, Tensor]:
-        """Return each node's best next tokens and their log-probabilities: [rows, nodes, count].
+        """Return each node's `count` best next tokens, and their log-probabilities.
 
-        A log-probability of -inf marks padding.
+        Both tensors are `[rows, nodes, count]`. A log-probability of `-inf` marks padding.
         """
 
     @abstractmethod
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        """Move down to the nodes `tokens` [rows, nodes]. `parents` index the current frontier."""
+        """Replace the frontier with the nodes `tokens` `[rows, nodes]`.
+
+        `parents` gives each new node's parent, as an index into the current frontier.
+        """
 
     def by_drafter(self) -> "MergedFrontier":
         """Return a view of this frontier in which each drafter can be asked separately."""
@@ -37,34 +50,39 @@ class Frontier(ABC):
 
 
 def merged_probability(by_drafter: Mapping[str, float]) -> float:
-    """Return the probability that at least one of a token's drafters is right."""
+    """Combine the probabilities that several drafters give one token: 1 - (1 - p1)(1 - p2)..."""
     return 1 - math.prod(1 - probability for probability in by_drafter.values())
 
 
 class MergedFrontier(Frontier):
-    """Several drafters grow one tree, and each continues from the tokens that the others drafted.
+    """A frontier over several drafters, each of which continues from the others' tokens too.
 
-    The proposals are kept on the host. A drafter moves down a level only when it is next asked,
-    so it cannot be asked again in a round after it has missed a level.
+    The proposals are kept in Python dictionaries. To save work, a drafter moves down to the current
+    level only when it is asked for children. A drafter that is not asked at some level therefore
+    falls behind, and must not be asked again in that round.
     """
 
     def __init__(self, drafters: Mapping[str, Frontier], roots: Tensor) -> None:
-        self.drafters, self.roots = drafters, roots
-        self.abstains = all(each.abstains for each in drafters.values())
+        self.drafters = drafters
+        self.roots = roots
+        self.abstains = all(drafter.abstains for drafter in drafters.values())
+        # For each row: the nodes of the frontier, and the children proposed for every node so far.
         self.paths: list[list[TokenPath]] = [[()] for _ in range(len(roots))]
         self.proposals: list[dict[TokenPath, Proposals]] = [{} for _ in range(len(roots))]
-        self._descent: tuple[Tensor, Tensor] | None = None
+        self._last_descent: tuple[Tensor, Tensor] | None = None
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
         for drafter in self.drafters:
             self.ask(drafter, count)
-        best = [
-            [*_ranked(proposals[path]), *[(0.0, 0)] * count][:count]
-            for proposals, paths in zip(self.proposals, self.paths, strict=True)
-            for path in paths
-        ]
-        table = self.roots.new_tensor(best, dtype=torch.float64).view(len(self.roots), -1, count, 2)
-        return table[..., 1].long(), table[..., 0].log().float()
+
+        ranked = []
+        for row_proposals, row_paths in zip(self.proposals, self.paths, strict=True):
+            ranked.append([_best_proposals(row_proposals[path], count) for path in row_paths])
+
+        table = self.roots.new_tensor(ranked, dtype=torch.float64)
+        probabilities = table[..., 0]
+        tokens = table[..., 1]
+        return tokens.long(), probabilities.log().float()
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self.move(parents.tolist(), tokens.tolist())
@@ -73,37 +91,45 @@ class MergedFrontier(Frontier):
         return self
 
     def ask(self, drafter: str, count: int) -> None:
-        """Collect one drafter's `count` best children for each node of the frontier."""
-        if self._descent:
-            self.drafters[drafter].descend(*self._descent)
-        tokens, scores = (each.tolist() for each in self.drafters[drafter].children(count))
-        for proposals, *row in zip(self.proposals, self.paths, tokens, scores, strict=True):
-            for path, children, log_probabilities in zip(*row, strict=True):
-                at_node = proposals.setdefault(path, {})
-                for token, score in zip(children, log_probabilities, strict=True):
+        """Add one drafter's `count` best children of each frontier node to `proposals`."""
+        frontier = self.drafters[drafter]
+        if self._last_descent:
+            frontier.descend(*self._last_descent)
+        token_tensor, score_tensor = frontier.children(count)
+        tokens = token_tensor.tolist()
+        scores = score_tensor.tolist()
+
+        for row, paths in enumerate(self.paths):
+            for node, path in enumerate(paths):
+                proposals = self.proposals[row].setdefault(path, {})
+                for token, score in zip(tokens[row][node], scores[row][node], strict=True):
                     if score > -math.inf:
-                        at_node.setdefault(token, {})[drafter] = math.exp(score)
+                        proposals.setdefault(token, {})[drafter] = math.exp(score)
 
     def move(self, parents: Sequence[Sequence[int]], tokens: Sequence[Sequence[int]]) -> None:
-        """Do what `descend` does, with Python lists."""
-        self.paths = [
-            [(*paths[parent], token) for parent, token in zip(*row, strict=True)]
-            for paths, *row in zip(self.paths, parents, tokens, strict=True)
-        ]
-        self._descent = self.roots.new_tensor(parents), self.roots.new_tensor(tokens)
+        """Move the frontier down one level, as `descend` does, but given lists and not tensors."""
+        new_paths = []
+        for paths, row_parents, row_tokens in zip(self.paths, parents, tokens, strict=True):
+            children = zip(row_parents, row_tokens, strict=True)
+            new_paths.append([(*paths[parent], token) for parent, token in children])
+        self.paths = new_paths
+        self._last_descent = (self.roots.new_tensor(parents), self.roots.new_tensor(tokens))
 
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...]:
         """Name, for each accepted token, the drafter that gave it the highest probability.
 
-        The name is empty for a token that a tree policy drafted by itself.
+        The name is empty for a token that the tree policy drafted by itself.
         """
-        found = (
-            self.proposals[row].get(tuple(accepted[:depth]), {}).get(token, {"": 1.0})
-            for depth, token in enumerate(accepted)
-        )
-        return tuple(max(each, key=each.__getitem__) for each in found)
+        names = []
+        for depth, token in enumerate(accepted):
+            parent_path = tuple(accepted[:depth])
+            by_drafter = self.proposals[row].get(parent_path, {}).get(token, {})
+            names.append(max(by_drafter, key=by_drafter.__getitem__, default=""))
+        return tuple(names)
 
 
-def _ranked(proposals: Proposals) -> list[tuple[float, int]]:
-    pairs = ((merged_probability(each), token) for token, each in proposals.items())
-    return sorted(pairs, reverse=True)
+def _best_proposals(proposals: Proposals, count: int) -> list[tuple[float, int]]:
+    """Return exactly `count` pairs of a probability and a token, best first. Padding is (0, 0)."""
+    pairs = [(merged_probability(by_drafter), token) for token, by_drafter in proposals.items()]
+    best = sorted(pairs, reverse=True)[:count]
+    return best + [(0.0, 0)] * (count - len(best))

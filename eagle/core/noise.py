@@ -1,4 +1,16 @@
-"""Sampling noise, computed as a hash of the seed, the position and the token."""
+"""Sampling noise that is a hash of the seed, the position and the token.
+
+A token is sampled with the Gumbel-max trick: add independent Gumbel noise g[t] to each token's
+logit, and take the largest sum. The winner follows softmax(logits) exactly.
+
+Here g[t] is not drawn from a generator. It is computed from the request's seed, the position in the
+text, and t. The token that is sampled at a position is therefore the same whether that position was
+drafted or decoded plainly, in any batch and on any device. A drafter can also add the same noise to
+its own logits, which makes it more likely to propose the token that the target will sample.
+
+One uniform number and a cumulative sum would be cheaper than noise for every token. But then a
+small rounding error in the logits would change the sampled token far more often.
+"""
 
 import copy
 import hashlib
@@ -13,13 +25,13 @@ from torch import Tensor
 from eagle.core.pages import Ahead
 from eagle.core.tensors import take, to_device
 
+# These are the two multipliers of lowbias32, Chris Wellons's hash of a 32-bit integer.
+_FIRST_MULTIPLIER = 0x7FEB352D
+_SECOND_MULTIPLIER = 0x846CA68B
+
 
 class Noise:
-    """One round's random numbers. They are computed when they are first needed.
-
-    They depend on a row's seed and the position alone, so the token drawn at a position is the same
-    however the text was drafted or batched, and on any device.
-    """
+    """The random numbers of one round, for each row. They are computed when first needed."""
 
     def __init__(
         self,
@@ -29,92 +41,123 @@ class Noise:
         device: torch.device,
         ahead: Ahead | None = None,
     ) -> None:
-        """`positions` holds the position of each row's next token, unless the device is `ahead`."""
-        self.seeds, self._ahead = seeds, ahead
-        self._places = list(zip(seeds, positions, strict=True))
-        self.vocab, self._device = vocab, device
-        self._drawn: dict[int, Tensor] = {}
+        """`positions` holds the position of each row's next token, as far as the host knows.
+
+        If the device has run one round further, `ahead` has the counts to add to those positions.
+        """
+        self.seeds = seeds
+        self.vocab = vocab
+        self._ahead = ahead
+        self._device = device
+        self._seeds_and_positions = list(zip(seeds, positions, strict=True))
+        self._gumbel_by_depth: dict[int, Tensor] = {}
 
     def keys(self, depths: int, first: int = 0) -> Tensor:
-        """Return the hash keys [rows, depths] that determine the noise at each depth."""
-        span = depths + (self._ahead.most if self._ahead else 0)
+        """Return the hash keys `[rows, depths]` of the noise, starting at the depth `first`."""
+        # The host does not know how far the device is ahead, so it makes keys for every case.
+        count = depths + self._ahead.max_count if self._ahead else depths
         table = [
-            [derive_seed(seed, position + first + n) % 2**32 - 2**31 for n in range(span)]
-            for seed, position in self._places
+            [_position_key(seed, position + first + offset) for offset in range(count)]
+            for seed, position in self._seeds_and_positions
         ]
         keys = to_device(table, self._device, torch.int32)
         if self._ahead is None:
             return keys
-        return take(keys, self._ahead.counts[:, None] + torch.arange(depths, device=self._device))
+        offsets = self._ahead.counts[:, None] + torch.arange(depths, device=self._device)
+        return take(keys, offsets)
 
     def using(self, keys: Tensor, is_sampled: Tensor) -> "Noise":
-        """Return the same noise, computed from `keys` on the device, as a CUDA graph needs."""
+        """Return a copy whose Gumbel noise is computed from the tensor `keys`, for a CUDA graph.
+
+        The rows in which `is_sampled` is false are greedy, and get zeros.
+        """
+        gumbel = _gumbel(keys, self.vocab).mul_(is_sampled)
         noise = copy.copy(self)
-        noise._drawn = dict(enumerate(_gumbel(keys, self.vocab).mul_(is_sampled).unbind(1)))
+        noise._gumbel_by_depth = dict(enumerate(gumbel.unbind(1)))
         return noise
 
     def after(self, depth: int) -> Tensor:
-        """Return Gumbel noise [rows, vocab] for the token after a node at `depth`.
-
-        One uniform number and a cumulative sum would be cheaper, but a small rounding error
-        in the logits would then change the drawn token far more often.
-        """
-        if depth not in self._drawn:
-            keys = self.keys(1, depth)
-            self._drawn[depth] = (_gumbel_in_numpy if keys.is_cpu else _gumbel)(keys, self.vocab)[
-                :, 0
-            ]
-        return self._drawn[depth]
+        """Return the Gumbel noise `[rows, vocab]` for the token that follows a node at `depth`."""
+        if depth not in self._gumbel_by_depth:
+            keys = self.keys(1, first=depth)
+            gumbel = _gumbel_in_numpy if keys.is_cpu else _gumbel
+            self._gumbel_by_depth[depth] = gumbel(keys, self.vocab)[:, 0]
+        return self._gumbel_by_depth[depth]
 
     def after_each(self, depths: Tensor, deepest: int) -> Tensor:
-        """Return `after` for all `depths` [rows, nodes]. It broadcasts to [rows, nodes, vocab]."""
+        """Return the Gumbel noise for every node of a tree, given the `depths` `[rows, nodes]`.
+
+        No depth is above `deepest`. The result broadcasts to `[rows, nodes, vocab]`.
+        """
         if deepest == 0:
             return self.after(0)[:, None]
-        return take(torch.stack([self.after(depth) for depth in range(deepest + 1)], 1), depths)
+        by_depth = torch.stack([self.after(depth) for depth in range(deepest + 1)], 1)
+        return take(by_depth, depths)
 
     def independent(self, purpose: str) -> "Noise":
-        """Return noise that is independent of this noise, and of every other round's."""
-        seeds = [derive_seed(seed, position, purpose) for seed, position in self._places]
+        """Return noise that is independent of this noise, of other purposes and of other rounds."""
+        seeds = [
+            derive_seed(seed, position, purpose) for seed, position in self._seeds_and_positions
+        ]
         return Noise(seeds, [0] * len(seeds), self.vocab, self._device)
 
     def uniform(self, count: int) -> Tensor:
-        """Return [rows, count] numbers in [0, 1). A larger `count` starts with the same numbers."""
-        generators = [random.Random(derive_seed(*key, "uniform")) for key in self._places]
-        numbers = [[each.getrandbits(24) / 2**24 for _ in range(count)] for each in generators]
-        return to_device(numbers, self._device, torch.float32)
+        """Return `[rows, count]` numbers in [0, 1). A larger `count` starts with the same ones."""
+        rows = []
+        for seed, position in self._seeds_and_positions:
+            generator = random.Random(derive_seed(seed, position, "uniform"))
+            # float32 holds 24 bits exactly, so no number rounds up to 1.
+            rows.append([generator.getrandbits(24) / 2**24 for _ in range(count)])
+        return to_device(rows, self._device, torch.float32)
 
 
 def derive_seed(*keys: int | str) -> int:
     """Hash `keys` into a seed. The result is the same on every machine."""
-    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=7).digest(), "little")
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")
+
+
+def _position_key(seed: int, position: int) -> int:
+    """Hash a seed and a position into a signed 32-bit integer."""
+    return derive_seed(seed, position) % 2**32 - 2**31
 
 
 def _gumbel(keys: Tensor, vocab: int) -> Tensor:
-    """Hash each key with each token into Gumbel noise: [rows, depths, vocab].
+    """Hash each of `keys` [rows, depths] with each token into Gumbel noise [rows, depths, vocab].
 
-    The hash is Wellons's lowbias32. Its first shift is left out because both inputs are already
-    random, and its last shift because only the high bits are used.
+    The hash is lowbias32 without two of its shifts. The first is not needed because both inputs are
+    already random, and the last is not needed because only the high bits are used.
     """
-    bits = (keys[:, :, None] ^ _token_keys(vocab, keys.device)).mul_(0x7FEB352D)
+    bits = keys[:, :, None] ^ _token_keys(vocab, keys.device)
+    bits.mul_(_FIRST_MULTIPLIER)
+    # torch's integers are signed, so the mask clears the copies of the sign bit that a shift adds.
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
-    uniform = bits.mul_(0x846CA68B - 2**32).bitwise_right_shift_(9).float().add_(2**22 + 0.5)
-    return uniform.mul_(2**-23).log_().neg_().log_().neg_()
+    bits.mul_(_SECOND_MULTIPLIER - 2**32)
+
+    # The top 23 bits become a uniform number u strictly between 0 and 1. The noise is -log(-log u).
+    uniform = bits.bitwise_right_shift_(9).float().add_(2**22 + 0.5).mul_(2**-23)
+    return uniform.log_().neg_().log_().neg_()
 
 
 def _gumbel_in_numpy(keys: Tensor, vocab: int) -> Tensor:
-    """Do what `_gumbel` does. At one row's size, NumPy takes a third of torch's time."""
-    bits = (keys.numpy()[:, :, None] ^ _token_keys(vocab, keys.device).numpy()).view(np.uint32)
-    bits *= np.uint32(0x7FEB352D)
+    """Compute the same noise as `_gumbel`. For one row, NumPy takes a third of torch's time."""
+    token_keys = _token_keys(vocab, keys.device).numpy()
+    bits = (keys.numpy()[:, :, None] ^ token_keys).view(np.uint32)
+    bits *= np.uint32(_FIRST_MULTIPLIER)
     bits ^= bits >> 15
-    bits *= np.uint32(0x846CA68B)
+    bits *= np.uint32(_SECOND_MULTIPLIER)
+
     values = np.add(bits.view(np.int32) >> 9, np.float32(2**22 + 0.5), dtype=np.float32)
     values *= np.float32(2**-23)
+    # Applying -log twice turns a uniform number into a Gumbel one.
     for _ in range(2):
-        np.negative(np.log(values, values), values)
+        np.log(values, out=values)
+        np.negative(values, out=values)
     return torch.from_numpy(values)
 
 
 @cache
 def _token_keys(vocab: int, device: torch.device) -> Tensor:
+    """Return a fixed, random-looking int32 for each token of the vocabulary."""
     digest = hashlib.shake_128(b"tokens").digest(4 * vocab)
     return torch.frombuffer(bytearray(digest), dtype=torch.int32).to(device, non_blocking=True)

@@ -1,4 +1,16 @@
-"""Cache memory in pages. A row is a list of pages, so rows join, leave and share without a copy."""
+"""The memory of a KV cache, in pages of 32 tokens, as in vLLM's PagedAttention.
+
+A `PageStore` owns the tensors, and hands out `Page`s. A `PageTable` is one batch's view of the
+store: each of its rows is a list of pages. Rows can therefore join a batch, leave it, or share a
+prefix without copying any keys or values.
+
+A row consists of its committed text, followed by scratch slots. A forward pass writes a tree's
+nodes into the scratch slots, and `PageTable.commit` moves the accepted path to the end of the text.
+
+    slot:    0 1 2 3 4 | 5    6  7  8
+    before:  a b c d e | root x  y  z      The path root -> y is accepted.
+    after:   a b c d e   root y | .  .
+"""
 
 import math
 import weakref
@@ -10,15 +22,16 @@ from torch import Tensor
 
 from eagle.core.tensors import to_device, zeros_in_huge_pages
 
-PAGE = 32  # The slots in a page. Each slot holds one token.
+PAGE = 32  # A page has this many slots, and each slot holds one token.
 _FIRST_PAGES = 64
-# A store may hold this share more than its pool counts, for padding and for scratch slots. Beyond
-# that, it grows by this share at a time.
+# A store may be larger than its pool's limit by this fraction, to hold padding and scratch slots.
+# If one request needs even more, the store grows by this fraction at a time.
 SPARE_SHARE = 1 / 8
 
 
 def pages_for(slots: int) -> int:
-    return -(-slots // PAGE)
+    """Return the number of pages that `slots` tokens need."""
+    return (slots + PAGE - 1) // PAGE
 
 
 def with_spare_room(count: int) -> int:
@@ -26,40 +39,46 @@ def with_spare_room(count: int) -> int:
 
 
 class Page:
-    """A page is free again once no row and no saved prefix refers to it."""
+    """A handle on one page of a store.
+
+    Python's reference counting frees the page once no row and no saved prefix holds the handle.
+    """
 
     __slots__ = ("_store", "number")
 
     def __init__(self, store: "PageStore", number: int) -> None:
-        self._store, self.number = store, number
+        self._store = store
+        self.number = number
 
     def __del__(self) -> None:
         self._store.release(self.number)
 
 
 class PageStore:
-    """Tensors of [pages, planes, heads, PAGE, width]. A plane is one layer's keys or values.
+    """Owns cache tensors of the shape [pages, planes, heads, PAGE, width], and hands out pages.
 
-    A CPU backs a page with memory only when it is first written. On a GPU the tensors double when
-    they are full, and each is held in both sizes while it is copied. With a limit, the sizes are
-    the limit and its halves, so the last doubling ends exactly there.
+    A plane is one layer's keys, or one layer's values. The tensors double in size when they are
+    full, and for a moment both sizes are in memory. A store with a limit uses the sizes limit,
+    limit / 2, limit / 4 and so on, so that its last doubling ends exactly at the limit. On a CPU, a
+    page takes no physical memory until it is first written.
     """
 
     def __init__(self, first_pages: int = _FIRST_PAGES) -> None:
-        self._first_pages = first_pages
         self.most_pages: int | None = None
         self.tensors: dict[Hashable, Tensor] = {}
-        self.version = 0  # It rises whenever the tensors move.
-        self._room = self._made = 0  # The pages that the tensors have, and those ever taken.
-        self._free: list[int] = []
+        self.version = 0  # This number rises whenever the tensors move to new addresses.
+        self._first_pages = first_pages
+        self._capacity = 0
+        self._pages_ever_taken = 0  # Pages from this number on have never been used.
+        self._free_numbers: list[int] = []
 
     @property
     def pages_in_use(self) -> int:
-        return self._made - len(self._free)
+        return self._pages_ever_taken - len(self._free_numbers)
 
     @property
     def page_bytes(self) -> int:
-        """The memory of one page, in all the tensors that have been made so far."""
+        """The memory of one page, summed over all the tensors that have been made so far."""
         total = 0
         for tensor in self.tensors.values():
             numbers_per_page = math.prod(tensor.shape[1:])
@@ -71,65 +90,82 @@ class PageStore:
         self.most_pages = pages_for(with_spare_room(tokens))
 
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
-        """Return the tensor `name`. A new one is for vectors `like` [rows, heads, n, width]."""
-        return self.shaped(name, (planes, like.shape[1], PAGE, like.shape[3]), like)
+        """Return the tensor `name`, and create it if this is its first use.
+
+        A new tensor takes its heads, width, type and device from `like` [rows, heads, n, width].
+        """
+        _, heads, _, width = like.shape
+        return self.shaped(name, (planes, heads, PAGE, width), like)
 
     def shaped(self, name: Hashable, page: Sequence[int], like: Tensor) -> Tensor:
-        """Return the tensor `name`. A new one has pages of the shape `page`."""
+        """Return the tensor `name`. If it is new, each of its pages gets the shape `page`."""
         if name not in self.tensors:
-            self.tensors[name] = _zeros(like, (self._room, *page))
+            self.tensors[name] = _zeros(like, (self._capacity, *page))
         return self.tensors[name]
 
     def reserve(self, pages: int) -> None:
-        """Make room for this many pages. The pages so far are copied if the tensors must move."""
-        if pages > self._room:
-            self.version += 1
-            for name, old in self.tensors.items():
-                new = _zeros(old, (pages, *old.shape[1:]))
-                new[: self._made] = old[: self._made]
-                self.tensors[name] = new
-            self._room = pages
+        """Grow the tensors to hold at least this many pages, and keep their contents."""
+        if pages <= self._capacity:
+            return
+        self.version += 1
+        for name, old_tensor in self.tensors.items():
+            new_tensor = _zeros(old_tensor, (pages, *old_tensor.shape[1:]))
+            new_tensor[: self._pages_ever_taken] = old_tensor[: self._pages_ever_taken]
+            self.tensors[name] = new_tensor
+        self._capacity = pages
 
     def take(self, count: int) -> list[Page]:
-        """The pages hold zeros, because a masked slot is still multiplied and must not be NaN."""
-        reused = min(count, len(self._free))
-        made = self._made + count - reused
-        if made > self._room:
-            self.reserve(self._room_for(made))
-        self._free.sort(reverse=True)  # Taking the lowest pages first touches the least memory.
-        numbers = [self._free.pop() for _ in range(reused)]
-        pages = [Page(self, number) for number in (*numbers, *range(self._made, made))]
-        self._made = made
-        for tensor in self.tensors.values() if numbers else ():
-            tensor.index_fill_(0, to_device(numbers, tensor.device), 0)
+        """Hand out `count` pages that are filled with zeros.
+
+        Attention multiplies even a masked slot's value by its weight of 0, so a NaN that an earlier
+        request left in the page would spread.
+        """
+        reused_count = min(count, len(self._free_numbers))
+        new_numbers = range(self._pages_ever_taken, self._pages_ever_taken + count - reused_count)
+        if new_numbers.stop > self._capacity:
+            self.reserve(self._capacity_for(new_numbers.stop))
+
+        # Reusing the lowest pages first touches the least memory.
+        self._free_numbers.sort(reverse=True)
+        reused_numbers = [self._free_numbers.pop() for _ in range(reused_count)]
+        pages = [Page(self, number) for number in (*reused_numbers, *new_numbers)]
+        self._pages_ever_taken = new_numbers.stop
+
+        if reused_numbers:
+            for tensor in self.tensors.values():
+                tensor.index_fill_(0, to_device(reused_numbers, tensor.device), 0)
         return pages
 
     def release(self, number: int) -> None:
-        self._free.append(number)
+        self._free_numbers.append(number)
 
-    def _room_for(self, pages: int) -> int:
+    def _capacity_for(self, pages: int) -> int:
+        """Return the size that the tensors should grow to, when they must hold `pages` pages."""
         if self.most_pages is None:
-            return max(pages, 2 * self._room, self._first_pages)
-        if pages > self.most_pages:  # Only a request that runs alone may outgrow the pool.
+            return max(pages, 2 * self._capacity, self._first_pages)
+        if pages > self.most_pages:
+            # The scheduler allows this only for a request that runs alone.
             return with_spare_room(pages)
-        room = self.most_pages
-        while room // 2 >= max(pages, self._first_pages):
-            room //= 2
-        return room
+        capacity = self.most_pages
+        while capacity // 2 >= max(pages, self._first_pages):
+            capacity //= 2
+        return capacity
 
 
 class ModelPages:
-    """The store that all of a model's caches share. It is freed when nothing uses it."""
+    """Gives all of a model's caches one store, which is freed once no cache uses it."""
 
     def __init__(self, new_store: Callable[[], PageStore] = PageStore) -> None:
         self._new_store = new_store
-        self._store: Callable[[], PageStore | None] = lambda: None
-        self.pool_tokens: int | None = None  # The size of the pool that the store serves.
+        self._store: weakref.ref[PageStore] | None = None
+        self.pool_tokens: int | None = None  # The store is limited to a pool of this many tokens.
 
     def store(self, tokens: int = 0) -> PageStore:
-        """Return the store, with room for at least `tokens`."""
-        store = self._store() or self._new_store()
-        self._store = weakref.ref(store)
+        """Return the store, with room for at least `tokens` tokens."""
+        store = self._store() if self._store else None
+        if store is None:
+            store = self._new_store()
+            self._store = weakref.ref(store)
         if self.pool_tokens is not None:
             store.limit_to(self.pool_tokens)
         store.reserve(pages_for(tokens))
@@ -137,14 +173,22 @@ class ModelPages:
 
 
 class Ahead(NamedTuple):
-    """The tokens of a round that the device has committed, and that the host has not read yet."""
+    """Describes a round that the GPU has committed, but whose result the host has not read yet.
 
-    counts: Tensor  # [rows]
-    most: int  # No count is larger.
-    roots: Tensor  # [rows] The last token of each row.
+    The next round is launched from these tensors, so the GPU need not wait for the host.
+    """
+
+    counts: Tensor
+    """[rows] The number of tokens that the round added to each row."""
+    max_count: int
+    """An upper bound on `counts`, which the host knows without reading them."""
+    roots: Tensor
+    """[rows] Each row's new last token."""
 
 
 class SavedRow(NamedTuple):
+    """The pages of one committed text. Holding this record keeps them from being freed."""
+
     pages: Sequence[Page]
     length: int
 
@@ -153,76 +197,97 @@ class SavedRow(NamedTuple):
 
 
 class PageTable:
-    """Each row is a committed prefix, then scratch slots that the next forward overwrites.
+    """The pages and the committed length of each row of a batch.
 
-    A row writes only beyond its prefix, so other rows may share the pages that the prefix fills.
+    A row writes only beyond its committed text, so rows can safely share the pages of that text.
     """
 
-    _lengths: Tensor | None
-
     def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:
-        self.store, self.device = store, device
+        self.store = store
+        self.device = device
         self.pages: list[list[Page]] = [[] for _ in range(rows)]
-        self._tables: dict[int, Tensor] = {}
-        self._ahead = 0  # The device's rows may be this much longer than `host_lengths` say.
-        self._set_lengths([0] * rows)
+        # The lengths are kept on the host too, so that a forward pass reads nothing from a GPU.
+        self.host_lengths = [0] * rows
+        self._device_lengths: Tensor | None = None
+        self._tables_by_width: dict[int, Tensor] = {}
+        # After `commit_ahead`, a row may be this much longer than `host_lengths` says.
+        self._max_unsettled = 0
 
     @property
     def lengths(self) -> Tensor:
-        """[rows] The length of each prefix."""
-        if self._lengths is None:
-            self._lengths = to_device(self.host_lengths, self.device)
-        return self._lengths
+        """[rows] The length of each row's committed text, on the device."""
+        if self._device_lengths is None:
+            self._device_lengths = to_device(self.host_lengths, self.device)
+        return self._device_lengths
 
     @property
     def longest(self) -> int:
-        return max(self.host_lengths) + self._ahead
+        """An upper bound on the rows' lengths, which is exact unless a round is unsettled."""
+        return max(self.host_lengths) + self._max_unsettled
 
     def make_room(self, scratch: int) -> None:
-        """Give each row the pages for this many scratch slots."""
+        """Give each row enough pages for this many scratch slots."""
         for pages, length in zip(self.pages, self.host_lengths, strict=True):
-            if (lacking := pages_for(length + self._ahead + scratch) - len(pages)) > 0:
-                pages += self.store.take(lacking)
-                self._tables.clear()
+            missing = pages_for(length + self._max_unsettled + scratch) - len(pages)
+            if missing > 0:
+                pages.extend(self.store.take(missing))
+                self._tables_by_width.clear()
 
     def table(self, span: int) -> Tensor:
-        """Return the pages [rows, n] of the first `span` slots. A short row repeats its first."""
+        """Return the page numbers [rows, n] that hold each row's first `span` slots.
+
+        A row with fewer pages is padded with the number of its first page.
+        """
         width = pages_for(span)
-        if width not in self._tables:
-            numbers = ([page.number for page in pages[:width]] for pages in self.pages)
-            padded = [row + row[:1] * (width - len(row)) for row in numbers]
-            self._tables[width] = to_device(padded, self.device)
-        return self._tables[width]
+        if width not in self._tables_by_width:
+            rows = []
+            for pages in self.pages:
+                numbers = [page.number for page in pages[:width]]
+                rows.append(numbers + numbers[:1] * (width - len(numbers)))
+            self._tables_by_width[width] = to_device(rows, self.device)
+        return self._tables_by_width[width]
 
     def locate(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the page of each of the `slots` [rows, n], and its place in that page."""
+        """Return the page number of each of the `slots` [rows, n], and its offset in that page."""
         table = self.table(PAGE * max(map(len, self.pages)))
         return table.gather(1, slots // PAGE), slots % PAGE
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        """Make the first `counts[row]` scratch slots of `path` [rows, n] part of the prefix."""
-        if path is not None and not (path.is_cpu and _is_in_place(path.tolist(), counts)):
-            self._gather(path[:, : max(counts)])
+        """Append the scratch slots `path[row, :counts[row]]` to each row's committed text.
+
+        A `path` of None stands for the slots 0, 1, 2 and so on, which need not be moved.
+        """
+        if path is not None and not _is_known_to_be_in_place(path, counts):
+            self._move_to_front(path[:, : max(counts)])
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
 
     def commit_ahead(self, path: Tensor | None, ahead: Ahead) -> None:
-        """Until this is settled, no forward pass may follow a change of the rows."""
-        if path is not None:
-            self._gather(path)
-        self._lengths, self._ahead = self.lengths + ahead.counts, self._ahead + ahead.most
+        """Commit on the device, before the host knows the counts. `settle` must follow.
 
-    def settle(self, counts: Sequence[int], most: int) -> None:
-        on_device, self._ahead = self._lengths, self._ahead - most
+        If rows join or leave in between, no forward pass may run until `settle` has been called.
+        """
+        if path is not None:
+            self._move_to_front(path)
+        self._device_lengths = self.lengths + ahead.counts
+        self._max_unsettled += ahead.max_count
+
+    def settle(self, counts: Sequence[int], max_count: int) -> None:
+        """Tell the host the counts of the oldest `commit_ahead` that is not yet settled."""
+        device_lengths = self._device_lengths
+        self._max_unsettled -= max_count
         self.commit(None, counts)
-        if self._ahead:
-            self._lengths = on_device
+        if self._max_unsettled:
+            # A later round is still unsettled, and only the device's lengths include it.
+            self._device_lengths = device_lengths
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self.pages, self._tables = [self.pages[row] for row in rows], {}
+        self.pages = [self.pages[row] for row in rows]
+        self._tables_by_width = {}
         self._set_lengths([self.host_lengths[row] for row in rows])
 
     def join(self, other: Self) -> None:
-        self.pages, self._tables = self.pages + other.pages, {}
+        self.pages = self.pages + other.pages
+        self._tables_by_width = {}
         self._set_lengths(self.host_lengths + other.host_lengths)
 
     def save(self, row: int) -> Any:
@@ -230,36 +295,59 @@ class PageTable:
         return SavedRow(self.pages[row][: pages_for(length)], length)
 
     def restore(self, row: int, saved: Any, length: int) -> None:
-        """Only a page that the reused tokens do not fill is copied."""
-        length = saved.reusable(length)
-        whole, rest = divmod(length, PAGE)
-        self.pages[row], self._tables = list(saved.pages[:whole]), {}
-        if rest:
-            self.pages[row] += self.store.take(1)
-            own, shared = self.pages[row][whole].number, saved.pages[whole].number
-            for tensor in self.store.tensors.values():
-                tensor[own, :, :, :rest] = tensor[shared, :, :, :rest]
-        self._set_lengths([*self.host_lengths[:row], length, *self.host_lengths[row + 1 :]])
+        """Fill an empty row with up to `length` tokens of a saved text.
 
-    def _gather(self, path: Tensor) -> None:
-        in_order = torch.arange(path.shape[1], device=path.device).expand_as(path)
-        located = self.locate(self.lengths[:, None] + torch.cat([in_order, path], 1))
+        The full pages are shared. A last, partly filled page is copied, as the row will write to
+        it.
+        """
+        length = saved.reusable(length)
+        full_pages, remainder = divmod(length, PAGE)
+        self.pages[row] = list(saved.pages[:full_pages])
+        self._tables_by_width = {}
+
+        if remainder:
+            (new_page,) = self.store.take(1)
+            self.pages[row].append(new_page)
+            saved_page = saved.pages[full_pages]
+            for tensor in self.store.tensors.values():
+                filled_slots = tensor[saved_page.number, :, :, :remainder]
+                tensor[new_page.number, :, :, :remainder] = filled_slots
+
+        lengths = list(self.host_lengths)
+        lengths[row] = length
+        self._set_lengths(lengths)
+
+    def _move_to_front(self, path: Tensor) -> None:
+        """Copy the scratch slots `path` [rows, n] to each row's first n scratch slots."""
+        front = torch.arange(path.shape[1], device=path.device).expand_as(path)
+        pages, offsets = self.locate(self.lengths[:, None] + torch.cat([front, path], 1))
         for tensor in self.store.tensors.values():
-            pages, places = (each.to(tensor.device).chunk(2, 1) for each in located)
-            tensor[pages[0], :, :, places[0]] = tensor[pages[1], :, :, places[1]]
+            to_pages, from_pages = pages.to(tensor.device).chunk(2, 1)
+            to_offsets, from_offsets = offsets.to(tensor.device).chunk(2, 1)
+            tensor[to_pages, :, :, to_offsets] = tensor[from_pages, :, :, from_offsets]
 
     def _set_lengths(self, lengths: list[int]) -> None:
-        self.host_lengths = lengths  # With this copy, a forward pass reads nothing from the device.
-        self._lengths = None
+        self.host_lengths = lengths
+        self._device_lengths = None
 
 
-@torch.inference_mode(False)  # A later caller may write to the tensor in any mode.
+# A tensor that is made in inference mode cannot be written outside it, and a store may be used both
+# ways. So the tensors are always made outside inference mode.
+@torch.inference_mode(False)
 def _zeros(like: Tensor, size: tuple[int, ...]) -> Tensor:
     if not like.is_cpu or 0 in size:
         return torch.zeros(size, dtype=like.dtype, device=like.device)
-    return zeros_in_huge_pages(math.prod(size) * like.itemsize).view(like.dtype).view(size)
+    memory = zeros_in_huge_pages(math.prod(size) * like.itemsize)
+    return memory.view(like.dtype).view(size)
 
 
-def _is_in_place(paths: Sequence[Sequence[int]], counts: Sequence[int]) -> bool:
-    """A path ascends, so its last slot tells whether it fills the first ones."""
-    return all(not n or path[n - 1] == n - 1 for path, n in zip(paths, counts, strict=True))
+def _is_known_to_be_in_place(path: Tensor, counts: Sequence[int]) -> bool:
+    """Say whether every row's path is already the slots 0, 1, 2 and so on.
+
+    Checking a path on a GPU would mean waiting for it, so the answer there is always no.
+    """
+    if not path.is_cpu:
+        return False
+    # A path's slots ascend, so it is in place exactly if its n-th slot is slot n - 1.
+    rows = zip(path.tolist(), counts, strict=True)
+    return all(count == 0 or slots[count - 1] == count - 1 for slots, count in rows)

@@ -13,46 +13,71 @@ from eagle.core.records import AcceptedPath, Generation
 from eagle.core.tree import Tree
 from eagle.errors import UnsoundPair
 
-Clock = Callable[[], float]  # It returns seconds. Tests pass a clock of their own.
+# A clock returns the time in seconds. Tests pass a scripted one in place of the real one.
+Clock = Callable[[], float]
+# A static tree names each node by ranks: (0, 2) is the third-best child of the root's best child.
 RankPaths = tuple[tuple[int, ...], ...]
 SAMPLED_CHILDREN_FIX = "or add --greedy-draft, or use --accept exact, which suits any tree"
 
 
 class Workload(NamedTuple):
-    """What is known of a round before it starts."""
+    """What is known about a round before it starts. `TreePolicy.plan` receives this."""
 
     rows: int
-    context: int  # The number of tokens in the longest row.
+    """The number of requests in the batch."""
+    context: int
+    """The number of tokens in the longest row."""
     sampled: bool
-    answers: Sequence[Generation] = ()  # One for each row.
-    replayed: bool = False  # A capturable policy would be replayed from a CUDA graph.
-    # It verifies the given number of dummy drafts in every row, and returns the seconds taken.
+    """Whether any row has a temperature above 0."""
+    answers: Sequence[Generation] = ()
+    """Each row's answer so far."""
+    replayed: bool = False
+    """Whether a CUDA graph would grow this round's tree, if the policy is `capturable`."""
     time_verifying: Callable[[int], float] = float
+    """Verifies the given number of dummy drafts in every row, and returns the seconds taken."""
     clock: Clock = time.perf_counter
+    """The clock with which the engine times its rounds."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Where each row should stop drafting. Stopping early needs a read from the device."""
+    """Where each row should stop drafting, according to a schedule.
 
-    levels: Tensor  # [rows]
-    floors: Tensor  # [rows] The logarithm of a confidence threshold.
+    A policy that stops early must read from the device, so it cannot run in a CUDA graph.
+    """
+
+    levels: Tensor
+    """`[rows]` The greatest depth of a drafted node."""
+    floors: Tensor
+    """`[rows]` A node whose own log-probability is below this gets no children."""
 
     def let_grow(self, level: int | Tensor, log_probabilities: Tensor) -> Tensor:
-        """Mark the nodes [rows, n] that may have children, given their own log-probabilities."""
-        return (level < self.levels[:, None]) & (log_probabilities >= self.floors[:, None])
+        """Mark the nodes at depth `level` that may have children.
+
+        `log_probabilities` `[rows, n]` holds each node's log-probability given its parent.
+        """
+        is_shallow = level < self.levels[:, None]
+        is_confident = log_probabilities >= self.floors[:, None]
+        return is_shallow & is_confident
 
 
 class RoundResult(NamedTuple):
-    """What happened in a round. The next round may overwrite its tensors."""
+    """What happened in a round. Copy any tensor that you keep, as the next round may reuse it."""
 
-    answers: Sequence[Generation]  # One for each row. They already hold the round's tokens.
+    answers: Sequence[Generation]
+    """Each row's answer, which already holds this round's tokens."""
     tree: Tree
-    logits: Tensor  # [rows, nodes, vocab] The target's.
-    path: Tensor  # [rows, levels + 1] The root and the accepted nodes, padded with the root.
+    """The tree that was verified."""
+    logits: Tensor
+    """`[rows, nodes, vocab]` The target's logits after each node."""
+    path: Tensor
+    """`[rows, levels + 1]` The root and then the accepted nodes. Padding is 0."""
     accepted: Sequence[AcceptedPath]
-    counts: Sequence[int]  # The tokens that each row emitted. A stop may cut its path short.
-    policy: "TreePolicy | None" = None  # What `plan` returned for this round.
+    """Each row's accepted tokens, with counts that describe its tree."""
+    counts: Sequence[int]
+    """The number of tokens that each row emitted. An EOS or a stop string may cut a path short."""
+    policy: "TreePolicy | None" = None
+    """The policy that `plan` returned for this round."""
 
 
 @dataclass(frozen=True)
@@ -69,31 +94,44 @@ class TreeShape:
 
 
 class TreePolicy(ABC):
-    """In each round the engine calls `plan`, then `grow`, and after verification `observe`.
+    """Decides which of the drafters' guesses become the nodes of each round's tree.
 
-    A policy sees tokens and probabilities, never models. It must set `levels` and `nodes`.
+    In each round the engine calls `plan`, then `grow`, and after verification `observe`. A policy
+    sees tokens and probabilities, and never a model. A subclass must set `levels` and `nodes`, and
+    define `grow`.
     """
 
-    levels: int  # The most levels that it drafts.
-    nodes: int  # The most nodes that it drafts, not counting the root.
-    width: int | None = None  # The drafter must have at least this many tokens.
-    # Without limits, `grow` always gives one shape and never reads a tensor from the host. A CUDA
-    # graph can then replay it.
+    levels: int
+    """The greatest depth of a tree that this policy drafts."""
+    nodes: int
+    """The greatest number of nodes in such a tree, not counting the root."""
+    width: int | None = None
+    """The greatest number of children that this policy asks for at one node, if it is known."""
     capturable: bool = False
-    varies_depth: bool = True  # Answer files then log the levels that each round drafted.
-    pauses_drafters: bool = False  # It may leave a drafter unused for many rounds.
-    follows_timings: bool = False  # Its rounds differ from run to run.
+    """Whether a CUDA graph can replay `grow` when it is given no limits.
+
+    For that, `grow` must always return a tree of the same size, and never read a tensor's values.
+    """
+    varies_depth: bool = True
+    """Whether trees differ in depth. If so, an answer file logs the depth of each round's tree."""
+    pauses_drafters: bool = False
+    """Whether a drafter may go unused for many rounds. If so, it is updated only when needed."""
+    follows_timings: bool = False
+    """Whether the trees depend on measured times, and so differ from run to run."""
 
     def plan(self, workload: Workload) -> "TreePolicy":
-        """Return the policy that grows this round's tree. This call is not timed."""
+        """Return the policy that grows this round's tree. The time of this call is not counted."""
         return self
 
     @abstractmethod
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        """Draft a tree for every row. `limits` may be ignored, at the cost of wasted drafting."""
+        """Draft a tree for every row.
+
+        A policy may ignore `limits`. The nodes beyond them are then drafted and thrown away.
+        """
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:  # noqa: B027
-        """Learn from a round. `seconds` has the keys "draft", "verify" and "other"."""
+        """Learn from a finished round. `seconds` has the keys "draft", "verify" and "other"."""
 
     def threshold(self, answer: Generation) -> float | None:
         """Return the confidence threshold that limited `answer` in this round, for the log."""
@@ -101,33 +139,41 @@ class TreePolicy(ABC):
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether a GPU may draft a round before the last one has been observed."""
-        kind = type(self)
-        return self.capturable and (kind.plan, kind.observe) == (
-            TreePolicy.plan,
-            TreePolicy.observe,
-        )
+        """Whether a GPU may draft the next round before the host has read this round's result.
+
+        That is safe only if the policy never reacts to a round, so it must override neither `plan`
+        nor `observe`.
+        """
+        overrides_plan = type(self).plan is not TreePolicy.plan
+        overrides_observe = type(self).observe is not TreePolicy.observe
+        return self.capturable and not overrides_plan and not overrides_observe
 
     @property
     def expansions(self) -> int:
-        """The most nodes that it passes to `Frontier.descend` for one tree."""
+        """The greatest number of nodes that one tree passes to `Frontier.descend`, in all."""
         return self.nodes
 
     @property
     def shape(self) -> TreeShape:
+        """The settings that an answer file records for this policy."""
         return TreeShape(type(self).__name__, self.levels, self.nodes, self.width)
 
     @property
     def chain_levels(self) -> int:
-        """The length of the chain that replaces it for a model that cannot verify trees."""
+        """The length of the chain that replaces this policy if a model cannot verify trees."""
         return min(self.levels, self.nodes)
 
     def limited_to(self, levels: int) -> "TreePolicy":
-        """Return a policy for a drafter that has no guesses below `levels`."""
+        """Return the policy to use with a drafter that can draft only `levels` levels deep."""
         return self
 
     def check_sampled_children(self) -> None:
-        """Raise `UnsoundPair` unless sampled children are kept whatever their tokens are."""
+        """Raise `UnsoundPair` if this policy cannot be used with rejection sampling.
+
+        Rejection sampling keeps the target's distribution only if every sampled child is verified.
+        A policy that drops children because of their probability breaks that. A policy with a fixed
+        shape does not, and overrides this method to do nothing.
+        """
         raise UnsoundPair(
             f"rejection sampling is unsound on a {self}, which drops sampled children by their "
             f"probability; use --tree chain or static, {SAMPLED_CHILDREN_FIX}"
@@ -140,9 +186,10 @@ class TreePolicy(ABC):
 
 
 class NoDraft(TreePolicy):
-    """Plain decoding: the tree is the root alone."""
+    """The policy of plain decoding, whose tree is the root alone."""
 
-    levels = nodes = 0
+    levels = 0
+    nodes = 0
     capturable = True
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:

@@ -1,30 +1,44 @@
-"""Find the largest few scores of a vocabulary, faster than torch's `topk` and `max` do."""
+"""Find the largest few scores of a vocabulary, faster than torch's `topk` and `argmax` do."""
 
 import torch
 from torch import Tensor
 
 from eagle.core.tensors import take
 
-_BLOCK = 128
+_BLOCK_SIZE = 128
 
 
 def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return `scores.topk(count)`. Only the `count` blocks with the largest maxima are searched."""
-    *front, size = scores.shape
-    if len(front) == 2 and front[1] > 1 and scores.stride(1) == 0:  # All nodes share one guess.
-        values, places = largest(scores[:, :1], count)
-        return values.repeat(1, front[1], 1), places.repeat(1, front[1], 1)
-    if size % _BLOCK or size < 4 * count * _BLOCK:
+    """Return the same values and indices as `scores.topk(count)`.
+
+    The vocabulary is cut into blocks. The `count` largest scores must lie in the `count` blocks
+    with the largest maxima, so only those blocks are searched.
+    """
+    *leading_shape, vocab_size = scores.shape
+    if scores.dim() == 3 and scores.shape[1] > 1 and scores.stride(1) == 0:
+        # All of a row's nodes are views of one distribution, so it is searched only once.
+        nodes = scores.shape[1]
+        values, indices = largest(scores[:, :1], count)
+        return values.repeat(1, nodes, 1), indices.repeat(1, nodes, 1)
+
+    has_whole_blocks = vocab_size % _BLOCK_SIZE == 0
+    skips_most_blocks = vocab_size >= 4 * count * _BLOCK_SIZE
+    if not (has_whole_blocks and skips_most_blocks):
         return scores.topk(count)
-    blocks = scores.reshape(-1, size // _BLOCK, _BLOCK)
-    chosen = blocks.amax(2).topk(count, sorted=False).indices
-    values, places = take(blocks, chosen).flatten(1).topk(count)
-    places = take(chosen, places // _BLOCK) * _BLOCK + places % _BLOCK
-    return values.view(*front, count), places.view(*front, count)
+
+    blocks = scores.reshape(-1, vocab_size // _BLOCK_SIZE, _BLOCK_SIZE)
+    best_blocks = blocks.amax(2).topk(count, sorted=False).indices
+    values, places = take(blocks, best_blocks).flatten(1).topk(count)
+    block_starts = take(best_blocks, places // _BLOCK_SIZE) * _BLOCK_SIZE
+    indices = block_starts + places % _BLOCK_SIZE
+    return values.view(*leading_shape, count), indices.view(*leading_shape, count)
 
 
 def first_largest(scores: Tensor, *, may_read: bool) -> Tensor:
-    """Return `scores.argmax(-1)`. NumPy's version is vectorized, and breaks ties the same way."""
+    """Return `scores.argmax(-1)`. A tie goes to the lowest index.
+
+    If the host `may_read` the scores, NumPy is used, because its version is faster than torch's.
+    """
     if may_read and scores.is_cpu and scores.dtype == torch.float32:
         return torch.from_numpy(scores.numpy().argmax(-1))
     return scores.max(-1).indices

@@ -1,4 +1,8 @@
-"""What goes into the engine and what comes out. These are raw counts and times, not statistics."""
+"""What goes into the engine, a `Request`, and what comes out, a `Generation`.
+
+A generation holds one `Round` for each round of speculative decoding. These records contain raw
+counts and times. `eagle.evaluation.analysis` derives the statistics from them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,36 +20,58 @@ Ending = Literal["outside_vocabulary", "not_among_children", "pruned", "tree_end
 
 
 class EarlierText(NamedTuple):
-    """A text under another salt that a request may start from, because it has shown to know it."""
+    """Permission for a request to reuse a cached text that has another `cache_salt`.
+
+    The server grants this when the request quotes the earlier exchange, which proves that its
+    sender already knows that text.
+    """
 
     cache_salt: str
-    length: int  # At most this many of the request's first tokens are looked up under that salt.
+    """The salt under which the earlier text is cached."""
+    length: int
+    """At most this many of the request's first tokens may come from that text."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt for the engine to answer, with everything that decides its answer."""
+
     prompt: list[int]
+    """The prompt's token ids."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
     inputs: Inputs | None = field(default=None, kw_only=True)
-    stop_when: Callable[["Generation"], bool] | None = None  # It is called after every token.
-    ignore_eos: bool = False  # The model's own EOS tokens do not end the answer.
-    trace: bool = False  # Record each round's tree, even if the engine does not.
-    # The answer's text goes on from the prompt's. A chat message does not: a tokenizer's space
-    # before its first word belongs to the template.
+    """What the target reads beside the prompt, such as a source text or a recording."""
+    stop_when: Callable[["Generation"], bool] | None = None
+    """A function that is called after every token, and ends the answer by returning true."""
+    ignore_eos: bool = False
+    """Whether to go on after the model's own end-of-sequence tokens."""
+    trace: bool = False
+    """Whether to record each round's tree, even if the engine does not do so for every request."""
     continues: bool = True
-    # The JSON schema of each tool that a chat answer may call, by the tool's name.
+    """Whether the answer's text continues the prompt's, as opposed to being a chat message.
+
+    A continuation keeps any space before its first word, and a chat message drops it.
+    """
     tools: Mapping[str, Mapping[str, Any]] | None = None
-    # The chat template ends an answer with these tokens, so they count as EOS. The engine sets it.
+    """The JSON schema of each tool that a chat answer may call, by the tool's name."""
     turn_end_ids: frozenset[int] = frozenset()
-    speculates: bool = True  # If not, it is decoded plainly, even by an engine that drafts.
-    cache_salt: str = ""  # Only requests with the same salt share their prefixes.
-    earlier_text: EarlierText | None = None  # The one exception to that rule.
-    owner: str = ""  # A drafter that learns keeps the texts of different owners apart.
-    is_private: bool = False  # No drafter may quote its answer to another request.
-    logprobs: int | None = None  # Score each token of the answer, and this many of the likeliest.
-    scores_prompt: bool = False  # Score the prompt's tokens too. Nothing is then drafted.
-    # The result of `Processors.prepare` for its sampling, which many requests may share.
+    """The tokens with which the chat template ends a turn. The engine fills this field in."""
+    speculates: bool = True
+    """If false, the request is decoded plainly, even by an engine that has a drafter."""
+    cache_salt: str = ""
+    """Requests share cached prefixes only if they have the same salt."""
+    earlier_text: EarlierText | None = None
+    """A cached text that this request may reuse although the salts differ."""
+    owner: str = ""
+    """Who sent the request. A drafter that learns keeps the texts of different owners apart."""
+    is_private: bool = False
+    """If true, no drafter may remember this answer in order to draft for another request."""
+    logprobs: int | None = None
+    """If set, record each token's log-probability, and those of this many likeliest tokens."""
+    scores_prompt: bool = False
+    """Whether to record the log-probabilities of the prompt too. Nothing is drafted then."""
     prepared: Any = field(default=None, repr=False, compare=False)
+    """The result of `Processors.prepare` for `sampling`, which many requests may share."""
 
     @staticmethod
     def of(prompt: Sequence[int], sampling: SamplingParams, **fields: Any) -> "Request":
@@ -60,107 +86,157 @@ class Request:
 
     @property
     def last_position(self) -> int:
-        """The position of the answer's last token, if the answer reaches its limit."""
+        """The position of the answer's last token, if the answer reaches `max_new_tokens`."""
         return len(self.prompt) + self.sampling.max_new_tokens - 1
 
 
 @dataclass(frozen=True)
 class TreeTrace:
-    """A round's tree without padding. The first node is the root, which is its own parent."""
+    """One row's tree in one round, as lists without padding. Node 0 is the root."""
 
     tokens: list[int]
+    """Each node's token."""
     parents: list[int]
-    probabilities: list[float] | None  # The drafter's probability of each node, given its parent.
-    path: list[int]  # The root, then the accepted nodes.
+    """The number of each node's parent. The root is its own parent."""
+    probabilities: list[float] | None
+    """The drafter's probability of each node, given its parent."""
+    path: list[int]
+    """The numbers of the root and of the accepted nodes."""
 
 
 class AcceptedPath(NamedTuple):
     """One row's result of a round, after it has been read from the device."""
 
-    tokens: list[int]  # The accepted drafts, then the target's own token.
-    ranks: Sequence[int] = ()  # Each accepted node's place in the tree by score. The best is 1.
-    nodes: int = 0  # The drafted nodes in the tree.
-    levels: int = 0  # The depth of the deepest of them.
+    tokens: list[int]
+    """The accepted drafts, followed by the token that the target itself added."""
+    ranks: Sequence[int] = ()
+    """Each accepted draft's rank among all the tree's nodes, by path score. The best is 1."""
+    nodes: int = 0
+    """The number of drafts in the tree."""
+    levels: int = 0
+    """The depth of the deepest draft."""
     passed: int = 0
-    # The rest describes the last accepted node.
-    rejected: int = 0  # It is 1 if the node had a child in the tree.
-    expanded: int = 0  # It is 1 if the drafter proposed children for the node.
-    pruned: int = 0  # It is 1 if the target's token was proposed, but left out of the tree.
+    """The number of drafts that passed the rule, counting those below a rejected parent."""
+    rejected: int = 0
+    """1 if the last accepted node had a child in the tree, and otherwise 0."""
+    expanded: int = 0
+    """1 if the drafter proposed children for the last accepted node, and otherwise 0."""
+    pruned: int = 0
+    """1 if the drafter proposed the target's token there, but the policy left it out."""
 
     @property
     def accepted(self) -> int:
+        """The number of accepted drafts."""
         return len(self.tokens) - 1
 
 
 @dataclass(frozen=True)
 class Round:
-    """One row's part in one round. Times are in seconds, shared equally among the batch's rows."""
+    """One row's part in one round. Times are in seconds, divided equally among the batch's rows."""
 
-    accept_length: int  # The tokens emitted: `accepted` + 1, unless a draft ended the answer.
-    accepted: int  # The drafted tokens that were kept.
-    offered: int  # The levels at which the accepted path had a child to try.
-    nodes: int  # The drafted nodes that were verified.
+    accept_length: int
+    """The number of tokens emitted. This is `accepted + 1`, unless a draft ended the answer."""
+    accepted: int
+    """The number of drafted tokens that were kept."""
+    offered: int
+    """The number of levels at which the accepted path had a draft to try."""
+    nodes: int
+    """The number of drafts that the target verified."""
     draft_time: float
+    """The time of growing the tree, and of updating the drafters afterwards."""
     verify_time: float
-    round_time: float  # Drafting, verifying, accepting and committing together.
-    passed: int = 0  # The drafted nodes that pass the rule, even below a rejected parent.
-    ended_by: Ending | None = None  # It is None in plain decoding.
-    tree: TreeTrace | None = None  # It is set only if the engine traces trees.
-    levels: int = 0  # The depth of the deepest drafted node.
-    threshold: float | None = None  # The schedule's confidence threshold in this round.
-    sources: tuple[str, ...] | None = None  # Which merged drafter proposed each accepted token.
-    experts: float | None = None  # The distinct experts that a layer read, for the whole batch.
-    version: int | None = None  # That of the head that drafted it, if the head learns.
+    """The time of the target's forward pass."""
+    round_time: float
+    """The time of the whole round: drafting, verifying, accepting and committing."""
+    passed: int = 0
+    """The number of drafts that passed the rule, counting those below a rejected parent."""
+    ended_by: Ending | None = None
+    """Why the round accepted no further token. This is None in plain decoding."""
+    tree: TreeTrace | None = None
+    """The round's tree, if trees are traced."""
+    levels: int = 0
+    """The depth of the deepest draft."""
+    threshold: float | None = None
+    """The schedule's confidence threshold in this round."""
+    sources: tuple[str, ...] | None = None
+    """If several drafters share the tree, the name of the one behind each accepted token."""
+    experts: float | None = None
+    """How many distinct experts a layer of the target used for the whole batch, on average."""
+    version: int | None = None
+    """If the head learns while it runs, the version of it that drafted this round."""
 
 
 class TokenScore(NamedTuple):
     """The target's log-probabilities at one position, before any processor or temperature."""
 
     log_probability: float
+    """The log-probability of the token that stands at this position."""
     likeliest: dict[int, float]
+    """The log-probabilities of the likeliest tokens, by token id."""
 
 
 @dataclass(eq=False)
 class Generation:
-    """A request's answer, which grows with every step. Its first token comes from the prefill."""
+    """A request's answer, which grows with every step of the engine.
+
+    The first token comes from the prefill, and every later one from a round.
+    """
 
     request: Request
     request_id: int = 0
     tokens: list[int] = field(default_factory=list)
+    """The answer's token ids so far."""
     rounds: list[Round] = field(default_factory=list)
+    """The log of the rounds so far."""
     prefill_time: float = 0.0
-    encoder_time: float | None = None  # The part of the prefill that the target's encoder took.
-    learning_time: float | None = None  # What a drafter took to learn, after this answer.
-    reused_tokens: int = 0  # The prompt's tokens that came from an earlier request's cache.
-    stop_reason: StopReason | None = None  # It is None until the answer has ended.
-    log_probability: float | None = None  # Of all the tokens, if the engine scores them.
-    token_scores: list[TokenScore] = field(default_factory=list)  # If the request asks for them.
-    prompt_scores: list[TokenScore] = field(default_factory=list)  # The first token has none.
-    failure: str | None = None  # Why the engine aborted it, if it could not be decoded.
-    request_is_at_fault: bool = False  # The failure comes from the request, such as its schema.
-    # [length - 1, width] An ended answer has them if the engine has `taps`.
+    """The seconds spent on the prompt."""
+    encoder_time: float | None = None
+    """The part of `prefill_time` that was spent on encoding the request's inputs."""
+    learning_time: float | None = None
+    """The seconds that a drafter spent on learning, right after this answer ended."""
+    reused_tokens: int = 0
+    """The number of the prompt's tokens that came from an earlier request's cache."""
+    stop_reason: StopReason | None = None
+    """Why the answer ended. This is None while it is still growing."""
+    log_probability: float | None = None
+    """The target's log-probability of the whole answer, if the engine computes it."""
+    token_scores: list[TokenScore] = field(default_factory=list)
+    """A score for each token of the answer, if the request sets `logprobs`."""
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+    """A score for each token of the prompt but the first, if the request sets `scores_prompt`."""
+    failure: str | None = None
+    """The error for which the engine aborted this answer, if there was one."""
+    request_is_at_fault: bool = False
+    """Whether the request itself caused `failure`, for example through its JSON schema."""
     features: Any = field(default=None, repr=False)
-    processors: Sequence[Any] = field(default=(), repr=False)  # Its logits processors, as it runs.
-    # The text of the tokens so far. `eagle.models.answer_reading.detokenized` keeps it up to date.
+    """[length - 1, width] The target's features, once the answer has ended, if they are kept."""
+    processors: Sequence[Any] = field(default=(), repr=False)
+    """The answer's logits processors, while it is running."""
     detokenized: AnswerText | None = field(default=None, init=False, repr=False)
+    """The text of the answer. It is brought up to date whenever something asks for the text."""
 
     @property
     def length(self) -> int:
+        """The number of tokens in the prompt and the answer together."""
         return len(self.request.prompt) + len(self.tokens)
 
     @property
     def context(self) -> list[int]:
-        """The tokens that the caches must hold before the next token can be drafted or drawn."""
+        """The tokens that belong in the KV cache: the prompt, and the answer but its last token."""
         return self.request.prompt + self.tokens[:-1]
 
     def rewind(self) -> None:
-        """Forget the tokens of a round that broke down before it was logged."""
-        logged = 1 + sum(each.accept_length for each in self.rounds)
-        if len(self.tokens) > logged:
-            del self.tokens[logged:]
-            self.stop_reason = self.detokenized = self.failure = None
-            self.request_is_at_fault = False
+        """Remove the tokens of a round that raised an error before it was logged."""
+        logged_tokens = 1 + sum(round_.accept_length for round_ in self.rounds)
+        if len(self.tokens) <= logged_tokens:
+            return
+        del self.tokens[logged_tokens:]
+        self.stop_reason = None
+        self.detokenized = None
+        self.failure = None
+        self.request_is_at_fault = False
 
     @property
     def wall_time(self) -> float:
-        return self.prefill_time + sum(each.round_time for each in self.rounds)
+        """The seconds spent on the prefill and on all the rounds."""
+        return self.prefill_time + sum(round_.round_time for round_ in self.rounds)

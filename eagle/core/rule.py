@@ -1,4 +1,8 @@
-"""The interface of an acceptance rule, and the steps that rules have in common."""
+"""The interface of an acceptance rule, and the two steps that most rules are made of.
+
+After the target has scored a tree, a rule decides how much of the tree to keep. Most rules mark the
+drafts that pass some test, and then call `longest_path` with the result of `target_tokens`.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,41 +16,56 @@ from eagle.core.sampling import Sampler
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
 
-# A node's children are the drafter's likeliest tokens, its likeliest tokens after the target's
-# sampling noise is added, or a sample from its distribution.
+# There are three ways to choose a node's children from a drafter's distribution:
+# - "likeliest" takes the tokens with the highest probabilities.
+# - "shared_noise" first adds the noise with which the target will sample at that position.
+# - "sampled" draws tokens at random, without replacement, as rejection sampling needs.
 ChildSelection = Literal["likeliest", "shared_noise", "sampled"]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    last: Tensor  # [rows] The deepest accepted node. It is 0 if every draft was rejected.
-    next_token: Tensor  # [rows] The target's own token after that node.
-    passed: Tensor  # [rows] How many drafts pass the rule, even below a rejected parent.
+    """An acceptance rule's decision for each row."""
+
+    last: Tensor
+    """`[rows]` The deepest accepted node. It is the root, node 0, if no draft was accepted."""
+    next_token: Tensor
+    """`[rows]` The token that the target itself adds after that node."""
+    passed: Tensor
+    """`[rows]` The number of drafts that pass the rule, counting those below a rejected parent."""
 
 
 class AcceptRule(ABC):
-    """A pure function that picks the accepted path of a verified tree."""
+    """Picks the accepted path of a verified tree. A rule keeps no state between rounds."""
 
-    lossless: bool = False  # The output always follows the target's distribution.
-    children: ChildSelection = "likeliest"  # How the drafts are chosen when sampling.
-    reads_q: bool = False  # It needs `Tree.q`, however the children are chosen.
-    capturable: bool = False  # It never reads a tensor from the host, so a CUDA graph can hold it.
-    needs_whole_batch: bool = False  # It must choose every token, for all the rows at once.
+    lossless: bool = False
+    """Whether the output always follows the target's own distribution."""
+    children: ChildSelection = "likeliest"
+    """How the engine chooses each node's children when the temperature is above 0."""
+    reads_q: bool = False
+    """Whether the rule needs `Tree.q` even if the children are not sampled."""
+    capturable: bool = False
+    """Whether a CUDA graph can replay the rule. For that, it must never read a tensor's values."""
+    needs_whole_batch: bool = False
+    """Whether the rule must see all the rows at once, and choose even an answer's first token."""
 
     def is_exact(self, sampler: Sampler) -> bool:
-        """Say whether the output equals plain decoding's, token for token, under `sampler`.
+        """Say whether the output under `sampler` equals plain decoding's, token for token.
 
-        Where it does, the engine runs the exact rule in place of this one.
+        If so, the engine runs the exact rule in place of this one.
         """
         return False
 
     @abstractmethod
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        """`logits` [rows, nodes, vocab] are the target's, after each node of `tree`."""
+        """Judge `tree`, given the target's `logits` `[rows, nodes, vocab]` after each node.
+
+        Take all randomness from `noise`, so that a row's result does not depend on its batch.
+        """
 
 
 def target_tokens(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Tensor:
-    """Return the token that plain decoding would emit after each node: [rows, nodes]."""
+    """Return the token that plain decoding would emit after each node: `[rows, nodes]`."""
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
         scores += noise.after_each(tree.depths, tree.levels)
@@ -54,11 +73,14 @@ def target_tokens(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) ->
 
 
 def longest_path(tree: Tree, passes: Tensor, next_tokens: Tensor) -> Verdict:
-    """Accept the longest path on which every draft `passes` [rows, nodes].
+    """Accept the longest path on which every draft is marked in `passes` `[rows, nodes]`.
 
-    Of several such paths, the one that comes first in the tree wins. `next_tokens` [rows, nodes]
-    gives the token to emit after each node.
+    If several paths are equally long, the one whose last node comes first in the tree wins.
+    `next_tokens` `[rows, nodes]` gives the token to emit after each node, should the path end
+    there.
     """
     passes = tree.drafted(passes)
-    last = (tree.depths * tree.reached(passes)).argmax(1)
-    return Verdict(last, take(next_tokens, last[:, None])[:, 0], passed=passes.sum(1))
+    accepted_depths = tree.depths * tree.reached(passes)
+    last = accepted_depths.argmax(1)
+    next_token = take(next_tokens, last[:, None])[:, 0]
+    return Verdict(last, next_token, passed=passes.sum(1))

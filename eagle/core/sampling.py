@@ -1,4 +1,8 @@
-"""Choose the target's next token from its logits."""
+"""Apply a request's temperature, top-k, top-p and min-p to logits.
+
+A sampler does not draw a token itself. It returns scores, and the next token is the one with the
+largest score after the Gumbel noise of `noise.py` has been added. Greedy decoding adds no noise.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,55 +16,76 @@ from torch import Tensor
 from eagle.core.tensors import to_device
 from eagle.options import SamplingParams
 
-_NUCLEUS_GUESS = 512  # Most nuclei have fewer tokens than this, so a full sort is seldom needed.
+# Top-p usually keeps fewer tokens than this, so sorting the whole vocabulary is seldom needed.
+_USUAL_NUCLEUS_SIZE = 512
+_MIN_TEMPERATURE = 1e-30  # A lower temperature could round to 0 in float32.
 
 
 @dataclass(frozen=True)
 class Sampler:
-    temperature: float = 0.0  # 0 is greedy.
+    """The sampling settings that a group of rows has in common."""
+
+    temperature: float = 0.0
+    """A temperature of 0 means greedy decoding."""
     top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token.
+    """Keep the smallest set of likeliest tokens whose probabilities sum to at least this."""
+    top_k: int = 0
+    """Keep this many of the likeliest tokens. A value of 0 keeps them all."""
     min_p: float = 0.0
-    may_read: bool = True  # It may read tensors from the host. This is false in a CUDA graph.
+    """Drop a token whose probability is below this fraction of the likeliest token's."""
+    may_read: bool = True
+    """Whether code may read a tensor's values on the host. Inside a CUDA graph it may not."""
 
     @staticmethod
     def of(sampling: SamplingParams) -> "Sampler":
-        if sampling.temperature == 0:  # The filters cannot change the likeliest token.
+        """Return the sampler for a request's settings."""
+        if sampling.temperature == 0:
+            # No filter can change the likeliest token, so all greedy requests share one sampler.
             return Sampler()
         min_p = sampling.min_p or 0.0
         return Sampler(sampling.temperature, sampling.top_p, sampling.sample_top_k, min_p)
 
     @property
     def is_greedy(self) -> bool:
+        """Whether the likeliest token is always chosen."""
         return self.temperature == 0
 
     def scores(self, logits: Tensor) -> Tensor:
-        """The next token has the largest of these scores, after any Gumbel noise is added."""
+        """Return the scores that decide the next token: the logits if greedy, else `filtered`."""
         return logits if self.is_greedy else self.filtered(logits)
 
     def filtered(self, logits: Tensor) -> Tensor:
-        """Apply the temperature, top-k, top-p and min-p, in transformers' order."""
+        """Apply the temperature, top-k, top-p and min-p, in the same order as transformers.
+
+        The softmax of the result is the distribution to sample from. A dropped token gets `-inf`.
+        """
         scores = logits.float()
         scores = scores - scores.amax(-1, keepdim=True)
         if self.temperature != 1:
-            scores /= max(self.temperature, 1e-30)
+            scores /= max(self.temperature, _MIN_TEMPERATURE)
         if 0 < self.top_k < scores.shape[-1]:
-            lowest = scores.topk(self.top_k).values[..., -1:]
-            scores = scores.masked_fill(scores < lowest, -torch.inf)
+            lowest_kept = scores.topk(self.top_k).values[..., -1:]
+            scores = scores.masked_fill(scores < lowest_kept, -torch.inf)
         if self.top_p < 1:
-            kept = _nucleus(scores.softmax(-1), self.top_p, self.may_read and scores.is_cpu)
+            may_read = self.may_read and scores.is_cpu
+            kept = _nucleus(scores.softmax(-1), self.top_p, may_read=may_read)
             scores = scores.masked_fill(~kept, -torch.inf)
-        if self.min_p:  # The likeliest token's score is 0.
+        if self.min_p:
+            # The likeliest token's score is 0, so each score is the log of a ratio to that token.
             scores = scores.masked_fill(scores < math.log(self.min_p), -torch.inf)
         return scores
 
     def where_sampled(self, sampled: Tensor, greedy: Tensor) -> Tensor:
-        """Choose for each row between two results [rows, nodes, n]. It is not called if greedy."""
+        """Take `sampled` for the rows that sample, and `greedy` for the others.
+
+        Both are `[rows, nodes, n]`. Only a `RowSampler` mixes the two kinds of row. Do not call
+        this on a greedy sampler.
+        """
         return sampled
 
 
 class Filters(NamedTuple):
-    """The filters that some row of a batch uses. A graph runs only those."""
+    """Which filters at least one row of a batch uses. A CUDA graph contains only those."""
 
     top_k: bool
     top_p: bool
@@ -68,8 +93,9 @@ class Filters(NamedTuple):
 
 
 class RowSampler(Sampler):
-    """The samplers of a batch's rows, as tensors [rows, 1, 1]. One graph then serves all values.
+    """A sampler whose settings are tensors [rows, 1, 1], so that each row has its own.
 
+    The settings are then inputs of a CUDA graph, and one graph serves every temperature and filter.
     A greedy row has a temperature of 1 and no filter, and gets no noise.
     """
 
@@ -81,32 +107,45 @@ class RowSampler(Sampler):
     _filters: Filters
 
     def __init__(self, table: Tensor, filters: Filters) -> None:
-        """The arguments come from `tabulate`."""
-        is_sampled, *values = table[:, :, None, None].unbind(1)
-        super().__init__(*values, may_read=False)  # type: ignore[arg-type, misc]
-        vars(self).update(is_sampled=is_sampled > 0, _filters=filters)
+        """`tabulate` makes both arguments."""
+        settings: Sequence[Any] = table[:, :, None, None].unbind(1)
+        is_sampled, temperature, top_p, top_k, min_p = settings
+        super().__init__(temperature, top_p, top_k, min_p, may_read=False)
+        self.is_sampled = is_sampled > 0
+        self._filters = filters
 
     @staticmethod
     def tabulate(samplers: Sequence[Sampler], device: torch.device) -> tuple[Tensor, Filters]:
-        rows = [
-            (s.temperature > 0, s.temperature or 1, s.top_p, s.top_k, s.min_p) for s in samplers
-        ]
-        used = zip(*((s.top_k > 0, s.top_p < 1, s.min_p > 0) for s in samplers), strict=True)
-        return to_device(rows, device, torch.float32), Filters(*map(any, used))
+        """Return a table [rows, 5] of the rows' settings, and the filters that any row uses."""
+        rows = []
+        for sampler in samplers:
+            temperature = 1 if sampler.is_greedy else sampler.temperature
+            is_sampled = not sampler.is_greedy
+            rows.append((is_sampled, temperature, sampler.top_p, sampler.top_k, sampler.min_p))
+        filters = Filters(
+            top_k=any(sampler.top_k > 0 for sampler in samplers),
+            top_p=any(sampler.top_p < 1 for sampler in samplers),
+            min_p=any(sampler.min_p > 0 for sampler in samplers),
+        )
+        return to_device(rows, device, torch.float32), filters
 
     @property
     def is_greedy(self) -> bool:
         return False
 
     def filtered(self, logits: Tensor) -> Tensor:
-        scores, size = logits.float(), logits.shape[-1]
-        scores = (scores - scores.amax(-1, keepdim=True)) / self.temperature.clamp(min=1e-30)
+        _, nodes, vocab_size = logits.shape
+        scores = logits.float()
+        scores = scores - scores.amax(-1, keepdim=True)
+        scores = scores / self.temperature.clamp(min=_MIN_TEMPERATURE)
         if self._filters.top_k:
-            place = (self.top_k.long() - 1).clamp(max=size - 1) % size  # 0 keeps every token.
-            lowest = scores.sort(-1, True).values.gather(-1, place.expand(-1, scores.shape[1], -1))
-            scores = scores.masked_fill(scores < lowest, -torch.inf)
+            # A top-k of 0 wraps around to the last rank, which keeps every token.
+            last_rank = (self.top_k.long() - 1).clamp(max=vocab_size - 1) % vocab_size
+            ranked = scores.sort(-1, descending=True).values
+            lowest_kept = ranked.gather(-1, last_rank.expand(-1, nodes, -1))
+            scores = scores.masked_fill(scores < lowest_kept, -torch.inf)
         if self._filters.top_p:
-            kept = _nucleus(scores.softmax(-1), self.top_p, False) | (self.top_p >= 1)
+            kept = _nucleus(scores.softmax(-1), self.top_p, may_read=False) | (self.top_p >= 1)
             scores = scores.masked_fill(~kept, -torch.inf)
         if self._filters.min_p:
             scores = scores.masked_fill(scores < self.min_p.log(), -torch.inf)
@@ -116,25 +155,35 @@ class RowSampler(Sampler):
         return sampled.where(self.is_sampled, greedy)
 
 
-def _nucleus(probabilities: Tensor, mass: float, may_read: bool) -> Tensor:
-    """Mark the smallest set of tokens that holds `mass`. Ties go to the lower ids."""
-    best = _likeliest(probabilities, mass) if may_read else probabilities.sort(-1, True).values
-    count = (best.cumsum(-1) - best < mass).sum(-1, keepdim=True)
-    least = best.gather(-1, (count - 1).clamp_(min=0))  # It is 0 after an overflow.
-    kept = probabilities >= least
-    spare = kept.sum(-1, keepdim=True, dtype=torch.int32) - count
-    if may_read and not spare.any():
-        return kept
-    ties = (probabilities == least).cumsum(-1, dtype=torch.int32)
-    return kept & ((probabilities > least) | (ties <= ties[..., -1:] - spare))
+def _nucleus(probabilities: Tensor, top_p: float, *, may_read: bool) -> Tensor:
+    """Mark the smallest set of likeliest tokens whose probabilities sum to at least `top_p`.
 
-
-def _likeliest(probabilities: Tensor, mass: float) -> Tensor:
-    """Return enough of the largest probabilities to hold `mass`, in descending order.
-
-    On a CPU, torch's full sort would cost as much as verifying another node.
+    If tokens tie at the edge of the set, those with the lower ids are kept.
     """
-    best = probabilities.topk(min(_NUCLEUS_GUESS, probabilities.shape[-1])).values
-    if (best.sum(-1) >= mass).all():
-        return best
+    if may_read:
+        descending = _largest_probabilities(probabilities, top_p)
+    else:
+        descending = probabilities.sort(-1, descending=True).values
+    mass_before = descending.cumsum(-1) - descending
+    size = (mass_before < top_p).sum(-1, keepdim=True)
+    # The size is 0 only if the logits overflowed to NaN. The clamp keeps the index valid then.
+    lowest_kept = descending.gather(-1, (size - 1).clamp_(min=0))
+
+    kept = probabilities >= lowest_kept
+    excess_ties = kept.sum(-1, keepdim=True, dtype=torch.int32) - size
+    if may_read and not excess_ties.any():
+        return kept
+    ties_so_far = (probabilities == lowest_kept).cumsum(-1, dtype=torch.int32)
+    ties_to_keep = ties_so_far[..., -1:] - excess_ties
+    return kept & ((probabilities > lowest_kept) | (ties_so_far <= ties_to_keep))
+
+
+def _largest_probabilities(probabilities: Tensor, top_p: float) -> Tensor:
+    """Return the largest probabilities in descending order, at least enough to sum to `top_p`.
+
+    This avoids torch's full sort, which on a CPU costs as much as verifying one more node.
+    """
+    largest = probabilities.topk(min(_USUAL_NUCLEUS_SIZE, probabilities.shape[-1])).values
+    if (largest.sum(-1) >= top_p).all():
+        return largest
     return torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)

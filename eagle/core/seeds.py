@@ -12,7 +12,8 @@ import torch
 from eagle.core.noise import derive_seed
 from eagle.text.token_prompt import TokenPrompt
 
-SEED_BITS = 53  # Logs hold seeds, and every reader of JSON keeps this many bits of a number.
+# Seeds are written to JSON logs, and some readers of JSON round an integer of over 53 bits.
+SEED_BITS = 53
 
 
 class SampleSeeds:
@@ -34,4 +35,6 @@ class SampleSeeds:
         prompt_hash = hash((tuple(prompt.tokens), prompt.inputs))
         earlier_samples = self._samples_so_far[prompt_hash]
         self._samples_so_far[prompt_hash] += 1
-        return derive_seed(self._seed, earlier_samples) if earlier_samples else self._seed
+        if earlier_samples == 0:
+            return self._seed
+        return derive_seed(self._seed, earlier_samples)

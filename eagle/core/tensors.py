@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_CACHE_LINE_BYTES = 64
+
 
 def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Copy Python numbers to `device`. Unlike `torch.tensor`, this does not wait for the device."""
@@ -15,35 +17,41 @@ def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.l
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """Return rows of ids as one tensor, with zeros on the right."""
+    """Return rows of token ids as one tensor. Shorter rows are padded with zeros on the right."""
     longest = max(map(len, rows))
-    return to_device([[*row, *[0] * (longest - len(row))] for row in rows], device)
+    padded_rows = [list(row) + [0] * (longest - len(row)) for row in rows]
+    return to_device(padded_rows, device)
 
 
 def zeros_in_huge_pages(size: int) -> Tensor:
-    """Return `size` bytes on the CPU that start at a cache line.
+    """Return a CPU tensor of `size` zero bytes, whose address is aligned to a cache line.
 
     Unlike torch, NumPy asks Linux to put large arrays in huge pages, which are read faster.
     """
-    memory = np.zeros(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size])
+    memory = np.zeros(size + _CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    return torch.from_numpy(memory[start : start + size])
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """Select `index` [rows, k] along the second axis of `values` [rows, n] or [rows, n, width]."""
+    """Return `values[row, index[row, j]]` for each row and each j.
+
+    `index` is [rows, k], and `values` is [rows, n] or [rows, n, width].
+    """
     if values.dim() == 2:
         return values.gather(1, index)
     # index_select copies whole vectors, which is many times faster than gather.
     rows, count, _ = values.shape
     if rows > 1:
-        index = index + torch.arange(0, rows * count, count, device=index.device)[:, None]
+        row_starts = torch.arange(0, rows * count, count, device=index.device)
+        index = index + row_starts[:, None]
     return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def last_of(values: Tensor, counts: Sequence[int]) -> Tensor:
     """Return each row's last entry before its padding, as [rows, 1, ...].
 
-    A row whose count is 0 has no such entry, and gets its first padding instead.
+    A row whose count is 0 has no such entry, and gets the padding in column 0 instead.
     """
     places = [count - 1 if count else 0 for count in counts]
     return take(values, to_device(places, values.device)[:, None])
@@ -57,13 +65,18 @@ def describe(value: object) -> str:
 
 
 def map_tensors(function: Callable[..., Tensor], *values: Any) -> Any:
-    """Apply `function` to the matching tensors of nested tuples and dataclasses."""
+    """Apply `function` to every tensor inside nested tuples and dataclasses, and rebuild those.
+
+    Several `values` must have the same structure, and `function` then gets one tensor from each.
+    Anything that is not a tensor is taken from the first value.
+    """
     first = values[0]
     if isinstance(first, Tensor):
         return function(*values)
     if isinstance(first, tuple):
         parts = [map_tensors(function, *part) for part in zip(*values, strict=True)]
-        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+        is_named_tuple = hasattr(first, "_fields")
+        return type(first)(*parts) if is_named_tuple else tuple(parts)
     if is_dataclass(first):
         fields = (tuple(vars(value).values()) for value in values)
         return type(first)(*map_tensors(function, *fields))  # type: ignore[misc]

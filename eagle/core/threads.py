@@ -1,13 +1,13 @@
-"""Choose how many threads to compute with, on a machine that has a quota or other work.
+"""Choose how many CPU threads to compute with, given a container's quota and the machine's load.
 
-Threads that share a core wait for each other at every operator, so one too many is far slower than
-one too few.
+Threads that share a core wait for each other at every operator. One thread too many is therefore
+far slower than one too few.
 """
 
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,61 +15,99 @@ import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_WINDOW = 0.25  # The other processes' load is measured over at least this many seconds.
-_STALE = 5.0  # A longer window says little about the present.
+# The load of other processes is measured over an interval between these two lengths. A shorter one
+# is too noisy, and a longer one says little about the present.
+_MIN_INTERVAL_SECONDS = 0.25
+_MAX_INTERVAL_SECONDS = 5.0
 
 
 def quota() -> float:
-    """Return the cores' worth of time that this process's control groups allow."""
-    groups, found = [_CGROUPS], [math.inf]
+    """Return how many cores' worth of CPU time Linux's control groups allow this process."""
+    groups = [_CGROUPS]
     with suppress(OSError):
-        own = Path(_MEMBERSHIP.read_text().splitlines()[-1].rpartition(":")[2].lstrip("/"))
-        groups += [_CGROUPS / each for each in (own, *own.parents)]
-    files = [[group / "cpu.max"] for group in groups]
-    files += [[_CGROUPS / "cpu" / f"cpu.cfs_{name}_us" for name in ("quota", "period")]]
-    for paths in files:
-        with suppress(OSError, ValueError):  # Without a limit, the first word is "max" or -1.
-            allowed, period = map(int, " ".join(path.read_text() for path in paths).split())
-            found += [allowed / period] * (allowed > 0)
-    return min(found)
+        # The file's last line has the form "0::/path/of/the/group".
+        membership = _MEMBERSHIP.read_text().splitlines()[-1]
+        group = Path(membership.rpartition(":")[2].lstrip("/"))
+        groups += [_CGROUPS / path for path in (group, *group.parents)]
+
+    # Version 2 of control groups has one file for each group, and version 1 has two files.
+    quotas = [_quota_in([group / "cpu.max"]) for group in groups]
+    version_1 = _CGROUPS / "cpu"
+    quotas.append(_quota_in([version_1 / "cpu.cfs_quota_us", version_1 / "cpu.cfs_period_us"]))
+    return min(quotas)
+
+
+def _quota_in(files: Sequence[Path]) -> float:
+    """Divide the allowed time by the period, which `files` hold in that order."""
+    try:
+        words = " ".join(file.read_text() for file in files).split()
+        allowed, period = map(int, words)
+    except (OSError, ValueError):
+        return math.inf  # The files do not exist, or give the allowed time as "max".
+    return allowed / period if allowed > 0 else math.inf
 
 
 class Cores:
+    """Sets torch's number of threads, and lowers it while other processes keep cores busy."""
+
     def __init__(self, threads: int | None) -> None:
-        """A number that the user has chosen is kept, whatever else runs."""
+        """If the user has chosen a number, as `threads` or OMP_NUM_THREADS, it is always kept."""
+        self._chosen_threads = threads
         self._is_fixed = bool(threads or os.environ.get("OMP_NUM_THREADS"))
-        if threads or not (self._is_fixed or (cores := quota()) >= torch.get_num_threads()):
-            torch.set_num_threads(threads or max(1, int(cores)))
-        self._threads, self._free, self._last = threads, math.inf, (-math.inf, 0.0)
+        self._free_cores = math.inf
+        self._last_time = -math.inf
+        self._last_busy_seconds = 0.0
+
+        if threads:
+            torch.set_num_threads(threads)
+        elif not self._is_fixed:
+            allowed_cores = quota()
+            if allowed_cores < torch.get_num_threads():
+                torch.set_num_threads(max(1, int(allowed_cores)))
 
     @contextmanager
     def share(self) -> Iterator[None]:
-        """Use no more threads inside than there are cores that no other process is using."""
-        usual = torch.get_num_threads()
-        wanted = self._threads or (usual if self._is_fixed or usual == 1 else self._fitting(usual))
-        if wanted != usual:
-            torch.set_num_threads(wanted)
+        """Within this context, use no more threads than there are free cores."""
+        usual_threads = torch.get_num_threads()
+        if self._chosen_threads:
+            threads = self._chosen_threads
+        elif self._is_fixed or usual_threads == 1:
+            threads = usual_threads
+        else:
+            threads = self._fitting(usual_threads)
+
+        if threads != usual_threads:
+            torch.set_num_threads(threads)
         try:
             yield
         finally:
-            if wanted != usual:
-                torch.set_num_threads(usual)
+            if threads != usual_threads:
+                torch.set_num_threads(usual_threads)
 
-    def _fitting(self, most: int) -> int:
-        if (now := time.monotonic()) - self._last[0] >= _WINDOW:
-            cores, busy = _others_seconds()
-            if now - self._last[0] < _STALE:
-                self._free = cores - (busy - self._last[1]) / (now - self._last[0])
-            self._last = now, busy
-        return most if self._free >= most else max(1, round(self._free))
+    def _fitting(self, max_threads: int) -> int:
+        """Return the number of cores that other processes leave free, from 1 to `max_threads`."""
+        now = time.monotonic()
+        interval = now - self._last_time
+        if interval >= _MIN_INTERVAL_SECONDS:
+            cores, busy_seconds = _others_seconds()
+            if interval < _MAX_INTERVAL_SECONDS:
+                busy_cores = (busy_seconds - self._last_busy_seconds) / interval
+                self._free_cores = cores - busy_cores
+            self._last_time = now
+            self._last_busy_seconds = busy_seconds
+
+        if self._free_cores >= max_threads:
+            return max_threads
+        return max(1, round(self._free_cores))
 
 
 def _others_seconds() -> tuple[int, float]:
-    """Return this process's cores, and the seconds for which other processes have used them."""
+    """Return how many cores this process may run on, and the CPU time others have used on them."""
     import psutil
 
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
-    own = [each for number, each in enumerate(times) if number in allowed]
-    # Niced work gives way, so it does not count.
-    return len(own), sum(each.user + each.system for each in own) - time.process_time()
+    allowed_times = [core for number, core in enumerate(times) if number in allowed]
+    # The time of processes with a lowered priority is left out, because they give way to this one.
+    busy_seconds = sum(core.user + core.system for core in allowed_times)
+    return len(allowed_times), busy_seconds - time.process_time()

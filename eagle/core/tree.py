@@ -1,4 +1,13 @@
-"""A batch of draft trees."""
+"""A batch of draft trees, stored as flat tensors.
+
+Each row's nodes are numbered so that a parent comes before its children. Node 0 is the root, which
+is the last token that was emitted. The target has not run the root yet, so one forward pass scores
+the root and all the drafts together.
+
+    root -+- a --- c        tokens   [root, a, b, c]
+          +- b              parents  [0,    0, 0, 1]
+                            depths   [0,    1, 1, 2]
+"""
 
 from dataclasses import dataclass, replace
 
@@ -13,45 +22,64 @@ from eagle.core.tree_mask import TreeMask
 class Candidates:
     """Every child that a policy considered for a tree, whether or not it kept the child."""
 
-    tokens: Tensor  # [rows, candidates]
-    parents: Tensor  # [rows, candidates] A node of the tree, or -1 if the parent was dropped too.
+    tokens: Tensor
+    """`[rows, candidates]` Each candidate's token."""
+    parents: Tensor
+    """`[rows, candidates]` Each candidate's parent in the tree, or -1 if the parent was dropped."""
 
 
 @dataclass(frozen=True)
 class Tree:
-    """One tree for each row, padded to the same number of nodes.
+    """One draft tree for each row, padded to the same number of nodes.
 
-    Node 0 is the root: the last token emitted, which the target has not run yet. The root is its
-    own parent. Every other parent comes before its children, and a valid node has a valid parent.
+    Node 0 is the root, and is its own parent. Every other parent comes before its children, and a
+    valid node has a valid parent.
     """
 
-    tokens: Tensor  # [rows, nodes]
-    parents: Tensor  # [rows, nodes]
-    valid: Tensor  # [rows, nodes] It is false for padding, which is never accepted.
-    depths: Tensor  # [rows, nodes] The root's depth is 0.
-    ancestors: Tensor  # [rows, node, other] Whether `other` is on the path from the root to `node`.
-    levels: int  # No node is deeper than this.
-    scores: Tensor | None = None  # [rows, nodes] The drafter's log-probability of each path.
-    candidates: Candidates | None = None  # It is None if the policy prunes nothing.
-    # [rows, nodes, vocab] The drafter's distribution after each node, or zeros where it was not
-    # asked. It is there if the children were sampled from it, or if the rule sets `reads_q`.
+    tokens: Tensor
+    """`[rows, nodes]` Each node's token."""
+    parents: Tensor
+    """`[rows, nodes]` The number of each node's parent."""
+    valid: Tensor
+    """`[rows, nodes]` False for a node that is padding. Such a node is never accepted."""
+    depths: Tensor
+    """`[rows, nodes]` Each node's distance from the root."""
+    ancestors: Tensor
+    """`[rows, nodes, nodes]` Entry `[r, i, j]` says whether `j` is on the path down to `i`."""
+    levels: int
+    """No node is deeper than this."""
+    scores: Tensor | None = None
+    """`[rows, nodes]` The drafter's log-probability of the whole path down to each node."""
+    candidates: Candidates | None = None
+    """The children that the policy considered. This is None if the policy prunes nothing."""
     q: Tensor | None = None
+    """`[rows, nodes, vocab]` The drafter's distribution after each node.
+
+    It is present if the children were sampled from it, or if the rule sets `reads_q`. A node for
+    which the drafter was never asked has zeros.
+    """
     is_sampled: bool = False
-    is_static: bool = False  # It came from a CUDA graph, so its shape is one of a few.
+    """Whether each node's children were sampled from `q`."""
+    is_static: bool = False
+    """Whether a CUDA graph grew this tree. Such trees come in only a few sizes."""
 
     @staticmethod
     def build(
         tokens: Tensor, parents: Tensor, valid: Tensor, levels: int, scores: Tensor | None = None
     ) -> "Tree":
+        """Make a tree from its nodes' parents, and derive the depths and the ancestors."""
         mask = TreeMask.of_tree(parents, levels)
         return Tree(tokens, parents, valid, mask.depths, mask.visible, levels, scores)
 
     @staticmethod
     def of_roots(roots: Tensor) -> "Tree":
-        """Return the trees of plain decoding, in which nothing is drafted."""
+        """Return the trees of plain decoding, each of which is one of `roots` `[rows]` alone."""
         tokens = roots[:, None]
-        zeros, valid = torch.zeros_like(tokens), torch.ones_like(tokens, dtype=torch.bool)
-        return Tree(tokens, zeros, valid, zeros, valid[:, None], levels=0)
+        zeros = torch.zeros_like(tokens)
+        valid = torch.ones_like(tokens, dtype=torch.bool)
+        return Tree(
+            tokens, parents=zeros, valid=valid, depths=zeros, ancestors=valid[:, None], levels=0
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -60,51 +88,69 @@ class Tree:
 
     @property
     def sampled_from(self) -> Tensor | None:
+        """`q` if the children were sampled from it, and otherwise None."""
         return self.q if self.is_sampled else None
 
     def mask(self) -> TreeMask:
+        """Return the attention mask under which the target verifies these trees."""
         return TreeMask(self.depths, self.ancestors, is_causal=self.tokens.shape[1] == 1)
 
     def pruned_to(self, depths: Tensor) -> "Tree":
-        """Turn the nodes deeper than `depths` [rows] into padding."""
+        """Return a copy in which the nodes that are deeper than `depths` `[rows]` are padding."""
         return replace(self, valid=self.valid & (self.depths <= depths[:, None]))
 
     def path_to(self, node: Tensor) -> Tensor:
-        """Return the nodes from the root to `node` [rows]: [rows, levels + 1], padded with 0."""
-        on_path = take(self.ancestors, node[:, None])[:, 0]
-        numbers = torch.arange(self.tokens.shape[1], device=node.device)
+        """Return the path to each row's `node`, padded with 0: `[rows, levels + 1]`."""
+        is_on_path = take(self.ancestors, node[:, None])[:, 0]
+        node_numbers = torch.arange(self.tokens.shape[1], device=node.device)
         path = node.new_zeros(len(node), self.levels + 1)
-        return path.scatter_add_(1, self.depths, numbers * on_path)
+        # Each node adds its number at its depth. A node that is off the path adds 0.
+        return path.scatter_add_(1, self.depths, node_numbers * is_on_path)
 
     def drafted(self, among: Tensor | bool = True) -> Tensor:
-        """Mark the nodes of `among` [rows, nodes] that are neither padding nor the root."""
+        """Mark the real drafts, which are the nodes other than the root and the padding.
+
+        If the mask `among` `[rows, nodes]` is given, only drafts that it marks are marked.
+        """
         return self.valid & (self.depths > 0) & among
 
     def reached(self, passes: Tensor) -> Tensor:
-        """Mark the root, and each node whose whole path `passes` [rows, nodes]."""
-        return ~(self.ancestors & ~passes[:, None])[:, :, 1:].any(2)
+        """Mark the root, and each node for which every draft on its path is marked in `passes`."""
+        is_failed_ancestor = self.ancestors & ~passes[:, None]
+        return ~is_failed_ancestor[:, :, 1:].any(2)
 
     def children_of(self, node: Tensor) -> Tensor:
+        """Mark the children of each row's `node` `[rows]`: `[rows, nodes]`."""
         return self.drafted(self.parents == node[:, None])
 
     def of_parents(self, values: Tensor) -> Tensor:
-        """From `values` [rows, nodes], return the value of each node's parent."""
+        """Given a value for each node, `[rows, nodes]`, return the value of each node's parent."""
         return take(values, self.parents)
 
     def of_tokens(self, values: Tensor) -> Tensor:
-        """From `values` [rows, nodes, vocab], return what each node's parent gives its token."""
-        return take(values.flatten(1), self.parents * values.shape[2] + self.tokens)
+        """Return `values[row, parent, token]` for each node's parent and token: `[rows, nodes]`.
+
+        For example, if `values` `[rows, nodes, vocab]` holds the target's distribution after each
+        node, the result is the target's probability of each draft.
+        """
+        vocab_size = values.shape[2]
+        return take(values.flatten(1), self.parents * vocab_size + self.tokens)
 
     def own_scores(self) -> Tensor:
-        """Return each node's log-probability given its parent: [rows, nodes]."""
+        """Return the drafter's log-probability of each node given its parent: `[rows, nodes]`."""
         assert self.scores is not None
         return self.scores - self.of_parents(self.scores)
 
     def considered(self, node: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
-        """Say whether `node` [rows] had candidate children, and whether `token` was pruned."""
+        """Explain why each row's `token` did not continue the path that ends at `node`.
+
+        Return two masks `[rows]`. The first says whether the drafter proposed any child for the
+        node. The second says whether it proposed `token`, and the policy then left that out.
+        """
         children = self.children_of(node)
         if self.candidates is None:
             return children.any(1), torch.zeros_like(node, dtype=torch.bool)
-        below = self.candidates.parents == node[:, None]
-        kept = (children & (self.tokens == token[:, None])).any(1)
-        return below.any(1), (below & (self.candidates.tokens == token[:, None])).any(1) & ~kept
+        is_below_node = self.candidates.parents == node[:, None]
+        was_proposed = (is_below_node & (self.candidates.tokens == token[:, None])).any(1)
+        was_kept = (children & (self.tokens == token[:, None])).any(1)
+        return is_below_node.any(1), was_proposed & ~was_kept

@@ -2,6 +2,13 @@
 
 A node's position is the length of the text plus its depth, so siblings share a position. The
 target therefore scores every path of a tree in one forward pass, as if each path ran alone.
+
+    root -+- a --- c                root  a  b  c    position
+          +- b               root    x                length
+                             a       x    x           length + 1
+                             b       x       x        length + 1
+                             c       x    x     x     length + 2
+
 Plain text is the special case of a chain, whose mask is the usual causal one.
 """
 
@@ -15,66 +22,90 @@ from eagle.core.tensors import take
 
 @dataclass(frozen=True)
 class TreeMask:
-    """The positions and the attention mask of the tokens of one forward pass.
+    """The positions and the attention mask of the tokens in one forward pass.
 
-    A cache holds each row's committed prefix, and then scratch slots for the tree. The forward's
-    tokens fill the last scratch slots. Any earlier ones hold the upper levels of a growing tree.
+    In the cache, each row's committed text is followed by scratch slots for the tree. The tokens of
+    this pass go into the last of those slots. The target verifies a whole tree at once, so its
+    tokens fill all of them. A drafter runs one level at a time, so the earlier slots hold the
+    levels above. Every token sees the whole committed text, which this mask therefore leaves out.
     """
 
-    depths: Tensor  # [rows, slots] Each scratch slot's position, counted from the prefix's end.
-    visible: Tensor  # [rows, tokens, slots] The scratch slots that each token attends to.
-    is_causal: bool = False  # The tokens are known to be a chain.
+    depths: Tensor
+    """`[rows, slots]` Each scratch slot's position, counted from the end of the committed text."""
+    visible: Tensor
+    """`[rows, tokens, slots]` Whether each token of this pass attends to each scratch slot."""
+    is_causal: bool = False
+    """Whether the tokens are known to form a chain, which allows faster attention kernels."""
 
     @staticmethod
     def of_tree(parents: Tensor, levels: int) -> "TreeMask":
-        """Return the mask of whole trees, given each node's parent [rows, nodes]."""
-        visible = itself = _identity(parents)
+        """Return the mask of whole trees, given each node's parent `[rows, nodes]`."""
+        itself = _identity(parents)
+        visible = itself
+        # A node sees itself and whatever its parent sees. Each pass reaches one level further up.
         for _ in range(levels):
             visible = itself | take(visible, parents)
-        return TreeMask(visible.sum(2) - 1, visible, is_causal=parents.shape[1] == 1)
+        depths = visible.sum(2) - 1
+        return TreeMask(depths, visible, is_causal=parents.shape[1] == 1)
 
     @staticmethod
     def causal(rows: int, tokens: int, device: torch.device) -> "TreeMask":
+        """Return the mask of plain text, in which each token sees those before it."""
         depths = torch.arange(tokens, device=device)
         visible = depths[:, None] >= depths
         return TreeMask(depths.expand(rows, -1), visible.expand(rows, -1, -1), is_causal=True)
 
     @staticmethod
     def empty(rows: int, device: torch.device) -> "TreeMask":
-        """Start a tree whose root is the last token of the prefix."""
+        """Return the mask from which a drafter grows a tree, by calling `below` for each level.
+
+        Its one token is the root, which the drafter has committed, so it has no scratch slots yet.
+        """
+        depths = torch.empty(rows, 0, dtype=torch.long, device=device)
         visible = torch.empty(rows, 1, 0, dtype=torch.bool, device=device)
-        return TreeMask(torch.empty(rows, 0, dtype=torch.long, device=device), visible)
+        return TreeMask(depths, visible)
 
     def below(self, parents: Tensor, depth: int) -> "TreeMask":
-        """Return the mask of the next level. `parents` [rows, nodes] index this mask's tokens."""
-        return TreeMask(
-            torch.cat([self.depths, torch.full_like(parents, depth)], 1),
-            torch.cat([take(self.visible, parents), _identity(parents)], 2),
-        )
+        """Return the mask of the next level, whose nodes are at `depth`.
+
+        `parents` `[rows, nodes]` gives each new node's parent, as an index into this mask's tokens.
+        """
+        depths = torch.cat([self.depths, torch.full_like(parents, depth)], 1)
+        visible = torch.cat([take(self.visible, parents), _identity(parents)], 2)
+        return TreeMask(depths, visible)
 
     def positions(self, lengths: Tensor) -> Tensor:
-        """Return the tokens' positions [rows, tokens] after prefixes of `lengths` [rows]."""
-        return lengths[:, None] + self.depths[:, -self.visible.shape[1] :]
+        """Return each token's position `[rows, tokens]`, given the texts' `lengths` `[rows]`."""
+        token_count = self.visible.shape[1]
+        return lengths[:, None] + self.depths[:, -token_count:]
 
     def key_positions(self, lengths: Tensor, span: int) -> Tensor:
-        """Return each slot's position [rows, span]. A node's is the row's length plus its depth."""
+        """Return the position of each of the cache's first `span` slots: `[rows, span]`.
+
+        A committed token's position is its slot. A node's is the text's length plus its depth.
+        """
         slots = torch.arange(span, device=lengths.device).repeat(len(lengths), 1)
-        scratch = lengths[:, None] + slots[:, : self.depths.shape[1]]
-        return slots.scatter_(1, scratch, lengths[:, None] + self.depths)
+        scratch_slots = lengths[:, None] + slots[:, : self.depths.shape[1]]
+        return slots.scatter_(1, scratch_slots, lengths[:, None] + self.depths)
 
     def dense(self, lengths: Tensor, span: int, window: int | None = None) -> Tensor:
-        """Return which of the cache's first `span` slots each token sees: [rows, tokens, span]."""
-        _, tokens, scratch_slots = self.visible.shape
+        """Return the full mask `[rows, tokens, span]` over the cache's first `span` slots.
+
+        With a sliding `window`, a token sees only keys that are fewer than `window` positions back.
+        """
+        _, token_count, scratch_count = self.visible.shape
         slots = torch.arange(span, device=lengths.device)
-        scratch = lengths[:, None] + slots[:scratch_slots]
-        seen = (slots < lengths[:, None])[:, None].repeat(1, tokens, 1)
-        seen.scatter_(2, scratch[:, None].expand(-1, tokens, -1), self.visible)
+        is_committed = slots < lengths[:, None]
+        visible = is_committed[:, None].repeat(1, token_count, 1)
+        scratch_slots = lengths[:, None] + slots[:scratch_count]
+        visible.scatter_(2, scratch_slots[:, None].expand(-1, token_count, -1), self.visible)
         if window is None:
-            return seen
-        keys = self.key_positions(lengths, span)
-        return seen & (self.positions(lengths)[:, :, None] - keys[:, None] < window)
+            return visible
+        distances = self.positions(lengths)[:, :, None] - self.key_positions(lengths, span)[:, None]
+        return visible & (distances < window)
 
 
 def _identity(parents: Tensor) -> Tensor:
+    """Return the mask [rows, nodes, nodes] in which each node sees only itself."""
     rows, nodes = parents.shape
     return torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(rows, -1, -1)

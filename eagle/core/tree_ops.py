@@ -1,4 +1,11 @@
-"""The bookkeeping of a growing tree. These are the definitions, and a GPU fuses each of them."""
+"""The bookkeeping of a growing dynamic tree (EAGLE-2), as plain torch functions.
+
+A path's score is the sum of its tokens' log-probabilities. At each level, `best_children` finds
+each node's likeliest tokens, and `expand` picks the best-scoring of them to be the next frontier.
+All the children remain *candidates*. At the end, `subtree` turns the best candidates into a `Tree`.
+
+These functions are the definitions. A GPU replaces each with one fused kernel, through `TreeOps`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,46 +23,75 @@ LOWEST = torch.finfo(torch.float32).min
 
 
 class Expanded(NamedTuple):
-    """The nodes that get children. Each field is [rows, nodes]."""
+    """The nodes of one level that get children. Each field is [rows, nodes]."""
 
-    candidates: Tensor  # Their numbers among all the candidates, of which the root is 0.
-    scores: Tensor  # The log-probabilities of their paths.
-    parents: Tensor  # Their parents' places in the frontier above.
+    candidates: Tensor
+    """Each node's number among all the candidates so far. The root is candidate 0."""
+    scores: Tensor
+    """The log-probability of the path to each node."""
+    parents: Tensor
+    """The index of each node's parent in the level above."""
     tokens: Tensor
 
 
 def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    """Return the tokens and the scores [rows, nodes, count] of the best of a `Guess`."""
-    best, places = largest(scores, count)
-    return places if ids is None else ids.expand_as(scores).gather(2, places), in_order(best)
+    """Return the `count` best tokens of a `Guess` and their scores, both [rows, nodes, count]."""
+    best_scores, indices = largest(scores, count)
+    tokens = indices if ids is None else ids.expand_as(scores).gather(2, indices)
+    return tokens, in_order(best_scores)
 
 
 def in_order(scores: Tensor) -> Tensor:
-    """An overflow in a drafter may cost acceptance, but it must not break the tree's order."""
-    return scores.nan_to_num(-torch.inf, 0.0, -torch.inf).clamp_(max=0)
+    """Make `scores` valid log-probabilities: NaN becomes -inf, and anything above 0 becomes 0.
+
+    A drafter that overflows may give such values. A child could then outrank its parent, and be
+    kept in a tree without it.
+    """
+    return scores.nan_to_num(nan=-torch.inf, posinf=0.0, neginf=-torch.inf).clamp_(max=0)
 
 
 def expand(
     above: Expanded,
-    children: Tensor,  # [rows, nodes, width]
+    children: Tensor,
     log_probabilities: Tensor,
-    first: int,  # The number of the first of these children among all the candidates.
-    floor: float | None = None,  # A path under this is not expanded. That needs a read.
-    may_grow: Tensor | None = None,  # [rows, nodes x width]
+    first: int,
+    floor: float | None = None,
+    may_grow: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Expanded]:
-    """Return the children's parents and path scores [rows, nodes x width], and the best `width`."""
+    """Score the children of the nodes `above`, and pick the best `width` of them to expand next.
+
+    `children` and their `log_probabilities` are [rows, nodes, width]. They become the candidates
+    from number `first` on. A child is not picked if its path scores below `floor`, or if it is not
+    marked in `may_grow` [rows, nodes * width].
+
+    Return each child's parent and path score, both [rows, nodes * width], and the picked children.
+    """
     width = children.shape[2]
-    scores = (above.scores[:, :, None] + log_probabilities).flatten(1)
-    ranking = scores if may_grow is None else scores.where(may_grow, -torch.inf)
-    best = best_of(ranking, width, floor)
-    kept = take(ranking, best)
-    if floor is not None:  # Another row may be the only one that needs a node.
-        kept = kept.where(kept >= floor, -torch.inf)
-    below = Expanded(first + best, kept, best // width, take(children.flatten(1), best))
-    return above.candidates.repeat_interleave(width, 1), scores, below
+    path_scores = (above.scores[:, :, None] + log_probabilities).flatten(1)
+    eligible_scores = path_scores if may_grow is None else path_scores.where(may_grow, -torch.inf)
+
+    picked = best_of(eligible_scores, width, floor)
+    picked_scores = take(eligible_scores, picked)
+    if floor is not None:
+        # Every row gets as many nodes as the row that needs most. The extra ones become padding.
+        picked_scores = picked_scores.where(picked_scores >= floor, -torch.inf)
+
+    below = Expanded(
+        candidates=first + picked,
+        scores=picked_scores,
+        parents=picked // width,
+        tokens=take(children.flatten(1), picked),
+    )
+    parents = above.candidates.repeat_interleave(width, 1)
+    return parents, path_scores, below
 
 
 def best_of(scores: Tensor, count: int, floor: float | None) -> Tensor:
+    """Return the indices of each row's `count` best `scores` [rows, n], best first.
+
+    With a `floor`, fewer are returned if no row has that many at or above it. Finding that out
+    reads from the device.
+    """
     if floor is not None:
         count = min(count, int((scores >= floor).sum(1).max()))
     # A child of probability 1 ties with its parent. A stable sort keeps the parent first.
@@ -65,18 +101,31 @@ def best_of(scores: Tensor, count: int, floor: float | None) -> Tensor:
 def subtree(
     tokens: Tensor, parents: Tensor, scores: Tensor, kept: Tensor, levels: int, floor: float
 ) -> Tree:
-    """Make a tree of the candidates `kept` [rows, nodes], which ascend and have their parents."""
+    """Make a `Tree` from some of the candidates.
+
+    `tokens`, `parents` and `scores` [rows, candidates] describe all the candidates. `kept`
+    [rows, nodes] lists those to keep, in ascending order, and must include each one's parent. A
+    kept candidate that scores below `floor` becomes padding.
+    """
+    node_numbers = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
+    node_of_candidate = torch.full_like(tokens, -1).scatter_(1, kept, node_numbers)
+    parent_nodes = take(node_of_candidate, parents)
+
     kept_scores = take(scores, kept)
-    numbers = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
-    parents = take(torch.full_like(tokens, -1).scatter_(1, kept, numbers), parents)
-    candidates = Candidates(tokens[:, 1:], parents.where(scores > -torch.inf, -1)[:, 1:])
     tree = Tree.build(
-        take(tokens, kept), take(parents, kept), kept_scores >= floor, levels, kept_scores
+        tokens=take(tokens, kept),
+        parents=take(parent_nodes, kept),
+        valid=kept_scores >= floor,
+        levels=levels,
+        scores=kept_scores,
     )
-    return replace(tree, candidates=candidates)
+    candidate_parents = parent_nodes.where(scores > -torch.inf, -1)
+    return replace(tree, candidates=Candidates(tokens[:, 1:], candidate_parents[:, 1:]))
 
 
 class TreeOps(NamedTuple):
+    """One implementation of each step in this file, and of `TreeMask.below`."""
+
     best_children: Callable[[Tensor, Tensor | None, int], tuple[Tensor, Tensor]]
     expand: Callable[..., tuple[Tensor, Tensor, Expanded]]
     subtree: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], Tree]

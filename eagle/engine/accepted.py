@@ -1,4 +1,12 @@
-"""The accepted path of each row: first as tensors on the device, then as lists on the host."""
+"""The accepted path of each row: first as tensors on the device, and then as lists on the host.
+
+Reading from a GPU makes the host wait, so a round reads only once. `accepted_paths` packs all that
+the host needs into one table of integers, and `PathReader` unpacks it. A row of the table is
+
+    depth | nodes, levels, passed, rejected, expanded, pruned | emitted tokens | ranks
+
+where the names are those of `AcceptedPath`'s fields. In plain decoding a row is just the new token.
+"""
 
 from typing import NamedTuple
 
@@ -12,53 +20,85 @@ from eagle.core.tree import Tree
 from eagle.engine.host_copy import HostCopy
 from eagle.errors import require
 
-_COUNTS = 6  # The fields of an `AcceptedPath` from `nodes` on.
+_FIRST_TOKEN_COLUMN = 7  # The depth and six counts come before the tokens.
 
 
 class Accepted(NamedTuple):
-    depth: Tensor  # [rows, 1] The depth of the last accepted node.
-    path: Tensor  # [rows, levels + 1] The nodes from the root down to it.
-    emitted: Tensor  # [rows, levels + 1] The token after each node of the path.
-    table: Tensor  # [rows, n] All that the host needs. A row is -1 if its logits overflowed.
+    """The accepted paths of a round, on the device."""
+
+    depth: Tensor
+    """[rows, 1] The depth of the last accepted node, which is the number of accepted drafts."""
+    path: Tensor
+    """[rows, levels + 1] The nodes from the root down to that node, padded with 0."""
+    emitted: Tensor
+    """[rows, levels + 1] The token that follows each node of the path."""
+    table: Tensor
+    """[rows, n] What the host reads. A row is filled with -1 if its logits overflowed."""
 
 
 def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dtype) -> Accepted:
-    """The target computed the logits in `dtype`. A processor may have widened them since."""
-    last, token = verdict.last, verdict.next_token
-    if tree.is_plain:  # The baseline must not pay for bookkeeping that it does not need.
-        depth = path = tree.parents
-        table = emitted = token[:, None]
+    """Turn a rule's verdict into paths and tokens.
+
+    `dtype` is the type in which the target computed `logits`, before any processor widened them.
+    Only a 16-bit type is checked for overflow.
+    """
+    if tree.is_plain:
+        # Plain decoding is the baseline, so it must not pay for bookkeeping that it does not need.
+        emitted = verdict.next_token[:, None]
+        accepted = Accepted(depth=tree.parents, path=tree.parents, emitted=emitted, table=emitted)
     else:
-        depth, path = take(tree.depths, last[:, None]), tree.path_to(last)
-        emitted = take(tree.tokens, path).roll(-1, 1).scatter_(1, depth, token[:, None])
-        counts = [tree.valid.sum(1) - 1, (tree.depths * tree.valid).amax(1), verdict.passed]
-        counts += [tree.children_of(last).any(1), *tree.considered(last, token)]
-        columns = [depth, torch.stack(counts, 1), emitted]
-        if tree.scores is not None:
-            columns.append((tree.scores[:, None] > take(tree.scores, path)[:, 1:, None]).sum(2))
-        table = torch.cat(columns, 1)
-    if dtype.itemsize < 4:
-        table = table.where(take(logits, last[:, None]).amax(2).isfinite(), -1)
-    return Accepted(depth, path, emitted, table)
+        accepted = _accepted_in_tree(tree, verdict)
+
+    if dtype.itemsize >= 4:
+        return accepted
+    is_finite = take(logits, verdict.last[:, None]).amax(2).isfinite()
+    return accepted._replace(table=accepted.table.where(is_finite, -1))
+
+
+def _accepted_in_tree(tree: Tree, verdict: Verdict) -> Accepted:
+    depth = take(tree.depths, verdict.last[:, None])
+    path = tree.path_to(verdict.last)
+    # Each node is followed by the next node of the path, and the last by the target's own token.
+    emitted = take(tree.tokens, path).roll(-1, 1)
+    emitted.scatter_(1, depth, verdict.next_token[:, None])
+
+    nodes = tree.valid.sum(1) - 1
+    levels = (tree.depths * tree.valid).amax(1)
+    rejected = tree.children_of(verdict.last).any(1)
+    expanded, pruned = tree.considered(verdict.last, verdict.next_token)
+    counts = torch.stack([nodes, levels, verdict.passed, rejected, expanded, pruned], 1)
+
+    columns = [depth, counts, emitted]
+    if tree.scores is not None:
+        # A draft's rank is the number of nodes with a higher score, the root among them.
+        draft_scores = take(tree.scores, path)[:, 1:]
+        columns.append((tree.scores[:, None] > draft_scores[:, :, None]).sum(2))
+    return Accepted(depth, path, emitted, table=torch.cat(columns, 1))
 
 
 class PathReader:
-    """Makes the round's one read from the device."""
+    """Starts to copy a round's table to the host, and unpacks it when it is needed."""
 
     def __init__(self, accepted: Accepted) -> None:
-        self._width = accepted.path.shape[1]
+        self._first_rank_column = _FIRST_TOKEN_COLUMN + accepted.path.shape[1]
         self._table = HostCopy(accepted.table, accepted.table.device)
 
     def read(self) -> list[AcceptedPath]:
+        """Wait for the copy, and return each row's path."""
         table = self._table.read().tolist()
         require(
             all(row[0] >= 0 for row in table),
             "the target overflowed, and its logits are not finite; use --dtype bfloat16 or float32",
         )
-        if len(table[0]) == 1:
-            return [AcceptedPath(tokens) for tokens in table]
+        is_plain = len(table[0]) == 1
+        if is_plain:
+            return [AcceptedPath(tokens=row) for row in table]
+
         paths = []
-        for depth, *rest in table:
-            counts, tokens, ranks = rest[:_COUNTS], rest[_COUNTS:], rest[_COUNTS + self._width :]
-            paths.append(AcceptedPath(tokens[: depth + 1], ranks[:depth], *counts))
+        for row in table:
+            depth = row[0]
+            counts = row[1:_FIRST_TOKEN_COLUMN]
+            tokens = row[_FIRST_TOKEN_COLUMN:][: depth + 1]
+            ranks = row[self._first_rank_column :][:depth]
+            paths.append(AcceptedPath(tokens, ranks, *counts))
         return paths

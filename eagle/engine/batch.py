@@ -1,4 +1,17 @@
-"""A running batch, and one round of speculative decoding."""
+"""A running batch, and one round of speculative decoding.
+
+Between two rounds, the caches hold every token of each row except the last. That last token is the
+root of the next tree. A round has two halves:
+
+- `Batch.launch` gives the device its work. It drafts a tree below each root, verifies the tree in
+  one forward pass of the target, and picks the path to accept.
+- `Batch.settle` reads the accepted tokens, appends them to the answers, and commits them to the
+  caches of the target and of the drafters.
+
+On a CPU, `settle` follows `launch` at once. A GPU can *run ahead*: it commits the paths by itself
+at the end of `launch`, so that the next round can be launched before the host has read this one.
+`settle` then only brings the host's records up to date.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +32,7 @@ from eagle.engine.accepted import Accepted, PathReader, accepted_paths
 from eagle.engine.pool import FeatureRows
 from eagle.engine.prefixes import Prefix
 from eagle.engine.proposer import Proposer
-from eagle.engine.rows import Rows
+from eagle.engine.round_inputs import RoundInputs
 from eagle.engine.stops import Stops
 from eagle.engine.verifier import Verifier
 from eagle.logits.processors import Processors
@@ -27,7 +40,7 @@ from eagle.logits.processors import Processors
 
 @dataclass(eq=False)
 class Launched:
-    """A round whose work the device has been given. The next round may overwrite its tensors."""
+    """A round whose work has been given to the device. The next round may reuse its tensors."""
 
     answers: list[Generation]
     policy: TreePolicy
@@ -35,19 +48,30 @@ class Launched:
     output: ForwardOutput
     accepted: Accepted
     reader: PathReader
-    ahead: Ahead | None = None  # It is set if the device committed the paths by itself.
-    paths: Sequence[AcceptedPath] = ()  # These two are empty until the host has read the round.
+    ahead: Ahead | None = None
+    """This is set if the device has committed the paths by itself."""
+    paths: Sequence[AcceptedPath] = ()
+    """Each row's accepted path. This is empty until the round is settled."""
     counts: Sequence[int] = ()
+    """The number of tokens that each row emitted. This is empty until the round is settled."""
 
     @property
     def result(self) -> RoundResult:
-        tensors = self.tree, self.output.logits, self.accepted.path
-        return RoundResult(self.answers, *tensors, self.paths, self.counts, self.policy)
+        """The settled round, as a tree policy observes it."""
+        return RoundResult(
+            answers=self.answers,
+            tree=self.tree,
+            logits=self.output.logits,
+            path=self.accepted.path,
+            accepted=self.paths,
+            counts=self.counts,
+            policy=self.policy,
+        )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Batch:
-    """Its caches hold every token of each row except the last, which is the next tree's root."""
+    """Requests that run their rounds together. Row i of every cache belongs to `answers[i]`."""
 
     answers: list[Generation]
     proposer: Proposer
@@ -56,158 +80,222 @@ class Batch:
     stops: Stops
     features: FeatureRows
     keeps_features: bool
-    encoded: dict[Generation, EncodedInputs] = field(default_factory=dict)
-    skipped: dict[Generation, int] = field(default_factory=dict)  # By a head's window.
-
-    def start_drafters(self, shared: Sequence[Shared | None] = ()) -> None:
-        """Let a new proposer read each row's whole text."""
-        answers, device = self.answers, self.verifier.target.device
-        if self.proposer.speculation.drafters and self.continues:
-            contexts = [answer.context for answer in answers]
-            pairs = zip(contexts, answers, strict=True)
-            committed = Committed(
-                counts=list(map(len, contexts)),
-                tokens=padded(contexts, device),
-                next_tokens=padded(
-                    [text[1:] + (a.tokens[-1:] or [0]) for text, a in pairs], device
-                ),
-                features=self.features.read(),
-                encoded=[self.encoded[answer] for answer in answers if self.encoded],
-                owners=[answer.request.owner for answer in answers],
-            )
-            if window := self.proposer.speculation.window:
-                self.skipped = dict(
-                    zip(answers, map(window.skipped, committed.counts), strict=True)
-                )
-            self.proposer.read(committed, shared, list(self.skipped.values()))
-
-    @property
-    def has_outgrown_window(self) -> bool:
-        window, rows = self.proposer.speculation.window, self.skipped.items()
-        return bool(window and any(answer.length - gap > window.most for answer, gap in rows))
+    """Whether the target's features are stored in `features`. Plain decoding needs none."""
+    encoded_inputs: dict[Generation, EncodedInputs] = field(default_factory=dict)
+    skipped_tokens: dict[Generation, int] = field(default_factory=dict)
+    """How many tokens of each text the head has not read, because its window is too short."""
 
     def launch(self, ahead: Ahead | None = None) -> Launched:
-        """Draft a tree, verify it in one pass of the target, and accept a path of it.
+        """Draft a tree, verify it in one pass of the target, and choose the path to accept.
 
-        `ahead` is from the round before, if the host has not read that yet.
+        `ahead` comes from the previous round, if that round has not been settled yet.
         """
-        rows = self.rows(ahead)
-        tree = self.proposer.draft(rows)
+        inputs = self.round_inputs(ahead)
+        tree = self.proposer.draft(inputs)
         output = self.verifier.verify(tree)
-        accepted = self.accept(tree, output, rows)
-        policy = self.proposer.policy
-        round_ = Launched(self.answers, policy, tree, output, accepted, PathReader(accepted))
+        accepted = self.accept(tree, output, inputs)
+
+        reader = PathReader(accepted)
+        launched = Launched(self.answers, self.proposer.policy, tree, output, accepted, reader)
         self.proposer.start_advancing(accepted, output.features)
         if self.runs_ahead:
-            round_.ahead = self._commit_ahead(round_)
-        return round_
+            launched.ahead = self._commit_ahead(launched)
+        return launched
 
     def accept(
-        self, tree: Tree, output: ForwardOutput, rows: Rows, *, eagerly: bool = False
+        self, tree: Tree, output: ForwardOutput, inputs: RoundInputs, *, eagerly: bool = False
     ) -> Accepted:
+        """Apply the logits processors and the acceptance rule. `eagerly` rules out a CUDA graph."""
         dtype = output.logits.dtype
         if output.next_tokens is not None:
+            # In a replay, the recorded tokens have been through the processors and the sampler.
             return accepted_paths(tree, output.logits, follow(tree, output.next_tokens), dtype)
+
         tree, logits = self.processors(self.answers, tree, output.logits)
-        accept = self.verifier.accept_eagerly if eagerly else self.verifier.accept
-        return accept(tree, logits, rows, dtype)
+        if eagerly:
+            return self.verifier.accept_eagerly(tree, logits, inputs, dtype)
+        return self.verifier.accept(tree, logits, inputs, dtype)
 
-    def settle(self, round_: Launched) -> None:
-        counts = self._emit(round_)
-        if round_.ahead is None:
-            self._commit(round_, counts)
-            return
-        emitted = dict(zip(round_.answers, counts, strict=True))
-        counts = [emitted.get(answer, 0) for answer in self.answers]
-        for each in (cast(StaticCache, self.verifier.cache), self.features, self.proposer):
-            each.settle(counts, round_.ahead.most)
+    def settle(self, launched: Launched) -> None:
+        """Append a round's tokens to the answers, and commit exactly those tokens to the caches.
 
-    def _commit(self, round_: Launched, counts: Sequence[int]) -> None:
-        self.verifier.cache.commit(round_.accepted.path if max(counts) > 1 else None, counts)
-        self.features.append(self._path_features(round_), counts)
-        if self.continues:
-            self.proposer.advance(round_.tree, round_.output, round_.accepted, counts)
+        The stops are applied first, so that the cache, the stream and the log all end at one token.
+        """
+        self._emit(launched)
+        if launched.ahead is None:
+            self._commit(launched)
+        else:
+            self._confirm(launched, launched.ahead)
 
-    def _commit_ahead(self, round_: Launched) -> Ahead:
-        accepted = round_.accepted
-        roots = take(accepted.emitted, accepted.depth)[:, 0]
-        ahead = Ahead(accepted.depth[:, 0] + 1, accepted.path.shape[1], roots)
-        path = accepted.path if round_.tree.levels else None
-        cast(StaticCache, self.verifier.cache).commit_ahead(path, ahead)
-        self.features.append_ahead(self._path_features(round_), ahead)
-        self.proposer.advance_ahead(ahead)
-        return ahead
-
-    def _path_features(self, round_: Launched) -> Tensor | None:
-        return take(round_.output.features, round_.accepted.path) if self.keeps_features else None
-
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether a round needs nothing from the host that depends on the round before."""
-        answers, policy = self.answers, self.proposer.speculation.policy
-        return (
-            self.verifier.replays(answers, policy.levels)
-            and policy.runs_ahead
-            and self.proposer.replays(answers)
-            and not (self.processors.needs_whole_batch or any(each.processors for each in answers))
-        )
-
-    def may_follow(self, round_: Launched) -> bool:
-        """Say whether the next round is the same, whatever the unread `round_` has accepted."""
-        if round_.ahead is None or round_.answers != self.answers or not self.runs_ahead:
-            return False
-        if self.has_outgrown_window:
-            return False
-        needed = round_.ahead.most + self.proposer.speculation.policy.levels
-        return all(self.stops.room(answer) > needed for answer in self.answers)
-
-    def rows(self, ahead: Ahead | None = None) -> Rows:
-        return Rows.of(self.answers, self.stops, self.verifier.target, ahead)
-
-    @property
-    def continues(self) -> bool:
-        return any(answer.stop_reason is None for answer in self.answers)
-
-    def workload(self) -> Workload:
-        answers = self.answers
-        return Workload(
-            rows=len(answers),
-            context=max(answer.length for answer in answers),
-            sampled=any(answer.request.sampling.temperature for answer in answers),
-            answers=answers,
-            time_verifying=lambda nodes: self.verifier.measure(self.rows(), nodes),
-        )
-
-    def save(self, row: int, *, with_drafters: bool = True) -> Prefix:
-        target = cast(ShareableCache, self.verifier.cache).save(row)
-        is_whole = with_drafters and not self.skipped.get(self.answers[row])
-        drafters = self.proposer.save(row) if is_whole else {}
-        return Prefix(target, self.features.save(row), drafters)
-
-    def join(self, other: "Batch") -> None:
-        self.verifier.cache.join(other.verifier.cache)
-        self.features.join(other.features)
-        self.proposer.join(other.proposer)
-        self.skipped |= other.skipped
-        self.answers, self.encoded = self.answers + other.answers, self.encoded | other.encoded
-
-    def drop(self, leaving: Collection[Generation]) -> None:
-        kept = [row for row, answer in enumerate(self.answers) if answer not in leaving]
-        if 0 < len(kept) < len(self.answers):
-            self.verifier.cache.keep_rows(kept)
-            self.features.keep_rows(kept)
-            self.proposer.keep_rows(kept)
-        self.answers = [self.answers[row] for row in kept]
-        for answer in leaving:
-            self.encoded.pop(answer, None)
-            self.skipped.pop(answer, None)
-
-    def _emit(self, round_: Launched) -> Sequence[int]:
-        present, round_.paths = set(self.answers), round_.reader.read()
-        round_.counts = [
-            self.stops.append(answer, path.tokens) if answer in present else 0
-            for answer, path in zip(round_.answers, round_.paths, strict=True)
+    def _emit(self, launched: Launched) -> None:
+        """Read the accepted paths, and append each to its answer, up to any stop."""
+        launched.paths = launched.reader.read()
+        # A request may have ended or been aborted since the round was launched.
+        running = set(self.answers)
+        launched.counts = [
+            self.stops.append(answer, path.tokens) if answer in running else 0
+            for answer, path in zip(launched.answers, launched.paths, strict=True)
         ]
         for answer in self.answers:
             self.processors.end_if_failed(answer)
-        return round_.counts
+
+    def _commit(self, launched: Launched) -> None:
+        """Add the emitted part of each path to the target's cache and to the drafters."""
+        counts = launched.counts
+        # If every row keeps only its root, which is in the first scratch slot, nothing must move.
+        path = launched.accepted.path if max(counts) > 1 else None
+        self.verifier.cache.commit(path, counts)
+        self.features.append(self._features_on_path(launched), counts)
+        if self.continues:
+            self.proposer.advance(launched.tree, launched.output, launched.accepted, counts)
+
+    def _commit_ahead(self, launched: Launched) -> Ahead:
+        """Commit each whole path on the device, although a stop may later cut the path short."""
+        accepted = launched.accepted
+        ahead = Ahead(
+            counts=accepted.depth[:, 0] + 1,
+            max_count=accepted.path.shape[1],
+            roots=take(accepted.emitted, accepted.depth)[:, 0],
+        )
+        path = accepted.path if launched.tree.levels else None
+        cast(StaticCache, self.verifier.cache).commit_ahead(path, ahead)
+        self.features.append_ahead(self._features_on_path(launched), ahead)
+        self.proposer.advance_ahead(ahead)
+        return ahead
+
+    def _confirm(self, launched: Launched, ahead: Ahead) -> None:
+        """Tell the caches how many of the tokens that they committed ahead were really emitted."""
+        # Rows may have joined or left since the round was launched.
+        count_by_answer = dict(zip(launched.answers, launched.counts, strict=True))
+        counts = [count_by_answer.get(answer, 0) for answer in self.answers]
+        cast(StaticCache, self.verifier.cache).settle(counts, ahead.max_count)
+        self.features.settle(counts, ahead.max_count)
+        self.proposer.settle(counts, ahead.max_count)
+
+    def _features_on_path(self, launched: Launched) -> Tensor | None:
+        if not self.keeps_features:
+            return None
+        return take(launched.output.features, launched.accepted.path)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a round can be launched without the host knowing the previous round's tokens."""
+        policy = self.proposer.speculation.policy
+        return (
+            self.verifier.can_run_ahead(self.answers, policy.levels)
+            and policy.runs_ahead
+            and self.proposer.can_run_ahead(self.answers)
+            and not self.processors.needs_whole_batch
+            and not any(answer.processors for answer in self.answers)
+        )
+
+    def may_launch_after(self, unsettled: Launched) -> bool:
+        """Say whether the next round may be launched now, before `unsettled` has been read.
+
+        The next round must come out the same whatever `unsettled` accepted. So the rows must not
+        have changed, and none may be so near its length limit that its next tree would be cut.
+        """
+        if unsettled.ahead is None or unsettled.answers != self.answers:
+            return False
+        if not self.runs_ahead or self.has_outgrown_window:
+            return False
+        needed_room = unsettled.ahead.max_count + self.proposer.speculation.policy.levels
+        return all(self.stops.room(answer) > needed_room for answer in self.answers)
+
+    def start_drafters(self, shared: Sequence[Shared | None] = ()) -> None:
+        """Have a new proposer's drafters read each row's whole text so far.
+
+        `shared` has, for each row, any state that the drafters saved for a text with the same
+        start.
+        """
+        speculation = self.proposer.speculation
+        if not speculation.drafters or not self.continues:
+            return
+
+        contexts = []
+        next_tokens = []
+        for answer in self.answers:
+            contexts.append(answer.context)
+            # A request for zero tokens has no root. It is about to leave, so any token will do.
+            root = answer.tokens[-1] if answer.tokens else 0
+            next_tokens.append([*contexts[-1][1:], root])
+
+        device = self.verifier.target.device
+        committed = Committed(
+            counts=[len(context) for context in contexts],
+            tokens=padded(contexts, device),
+            next_tokens=padded(next_tokens, device),
+            features=self.features.read(),
+            encoded=self.inputs_by_row(),
+            owners=[answer.request.owner for answer in self.answers],
+        )
+        if speculation.window:
+            self.skipped_tokens = {
+                answer: speculation.window.skipped(count)
+                for answer, count in zip(self.answers, committed.counts, strict=True)
+            }
+        self.proposer.advance_drafters(committed, shared, list(self.skipped_tokens.values()))
+
+    def inputs_by_row(self) -> list[EncodedInputs]:
+        """Return each row's encoded inputs, or an empty list if the requests have no inputs."""
+        if not self.encoded_inputs:
+            return []
+        return [self.encoded_inputs[answer] for answer in self.answers]
+
+    @property
+    def has_outgrown_window(self) -> bool:
+        """Whether the head has read more tokens of some row than its window allows."""
+        window = self.proposer.speculation.window
+        if window is None:
+            return False
+        return any(
+            answer.length - skipped > window.most for answer, skipped in self.skipped_tokens.items()
+        )
+
+    @property
+    def continues(self) -> bool:
+        """Whether any answer has not ended yet."""
+        return any(answer.stop_reason is None for answer in self.answers)
+
+    def round_inputs(self, ahead: Ahead | None = None) -> RoundInputs:
+        return RoundInputs.of(self.answers, self.stops, self.verifier.target, ahead)
+
+    def workload(self) -> Workload:
+        """Describe the coming round to the tree policy."""
+        return Workload(
+            rows=len(self.answers),
+            context=max(answer.length for answer in self.answers),
+            sampled=any(answer.request.sampling.temperature for answer in self.answers),
+            answers=self.answers,
+            time_verifying=lambda nodes: self.verifier.measure(self.round_inputs(), nodes),
+        )
+
+    def save(self, row: int, *, with_drafters: bool = True) -> Prefix:
+        """Return all that has been computed for a row's text, for later prompts to reuse."""
+        target_cache = cast(ShareableCache, self.verifier.cache).save(row)
+        # A head that skipped part of this text has a state that fits no other text.
+        has_skipped = bool(self.skipped_tokens.get(self.answers[row]))
+        drafter_states = self.proposer.save(row) if with_drafters and not has_skipped else {}
+        return Prefix(target_cache, self.features.save(row), drafter_states)
+
+    def join(self, other: "Batch") -> None:
+        """Append the rows of another batch, between two rounds."""
+        self.verifier.cache.join(other.verifier.cache)
+        self.features.join(other.features)
+        self.proposer.join(other.proposer)
+        # A launched round holds the old list of answers, so that list must not be changed in place.
+        self.answers = self.answers + other.answers
+        self.encoded_inputs |= other.encoded_inputs
+        self.skipped_tokens |= other.skipped_tokens
+
+    def drop(self, leaving: Collection[Generation]) -> None:
+        """Remove the rows of some answers, between two rounds."""
+        kept_rows = [row for row, answer in enumerate(self.answers) if answer not in leaving]
+        if 0 < len(kept_rows) < len(self.answers):
+            self.verifier.cache.keep_rows(kept_rows)
+            self.features.keep_rows(kept_rows)
+            self.proposer.keep_rows(kept_rows)
+        self.answers = [self.answers[row] for row in kept_rows]
+        for answer in leaving:
+            self.encoded_inputs.pop(answer, None)
+            self.skipped_tokens.pop(answer, None)

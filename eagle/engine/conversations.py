@@ -1,31 +1,36 @@
-"""Drive an engine with many conversations, each of which asks again when it has been answered."""
+"""Drive an engine with many conversations, each of which asks again once it has been answered."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
 
 from eagle.core.records import Generation, Request
 from eagle.engine.engine import Engine
 
-# An asker holds one conversation. It yields each request, and is sent the answer.
+# An asker is a generator that plays one conversation: `answer = yield request`, once for each turn.
 Asker = Generator[Request, Generation, None]
 
 
 def run_conversations(engine: Engine, conversations: Iterable[Asker], rows: int) -> Iterator[None]:
-    """Keep `rows` conversations open at a time, and yield after every step of the engine."""
+    """Keep `rows` conversations going at a time, and yield after every step of the engine."""
     unstarted = iter(conversations)
-    asking: dict[Generation, Asker] = {}
+    waiting_for: dict[Generation, Asker] = {}
 
-    def ask(conversation: Asker, answer: Generation | None = None) -> None:
-        with suppress(StopIteration):
-            request = conversation.send(answer) if answer else next(conversation)
-            asking[engine.submit(request)] = conversation
+    def submit_next_turn(conversation: Asker, last_answer: Generation | None = None) -> None:
+        try:
+            request = conversation.send(last_answer) if last_answer else next(conversation)
+        except StopIteration:
+            return
+        waiting_for[engine.submit(request)] = conversation
 
     while True:
-        while len(asking) < rows and (conversation := next(unstarted, None)):
-            ask(conversation)
-        if not asking:
+        while len(waiting_for) < rows:
+            conversation = next(unstarted, None)
+            if conversation is None:
+                break
+            submit_next_turn(conversation)
+        if not waiting_for:
             return
+
         for answer in engine.step():
             if answer.stop_reason:
-                ask(asking.pop(answer), answer)
+                submit_next_turn(waiting_for.pop(answer), answer)
         yield

@@ -1,4 +1,9 @@
-"""The step-based engine. Requests join and leave its running batch between steps."""
+"""The engine's loop. Requests join and leave its running batch between two steps.
+
+Each call of `Engine.step` does one of two things. If waiting requests can start, it prefills them.
+Otherwise it runs one round of speculative decoding for the running requests. The `Scheduler`
+decides which requests start, and the `Runner` runs the models.
+"""
 
 import logging
 import math
@@ -32,45 +37,65 @@ from eagle.logits.processors import Prepared, Processors
 from eagle.options import SamplingParams
 from eagle.utils.terminal import printable
 
-BREAKDOWNS = (RuntimeError, MemoryError)  # These include torch's out-of-memory errors.
+# These are the errors of a failing device or kernel, torch's out-of-memory errors among them.
+BREAKDOWNS = (RuntimeError, MemoryError)
 _LESS_MEMORY = "lower --batch-size, --cache-tokens, --max-new-tokens, --context-length or --nodes"
 
 
 @dataclass(eq=False)
 class Engine:
-    """`dataclasses.replace(engine)` gives an idle engine that shares only this one's models."""
+    """Answers requests a step at a time, with continuous batching.
+
+    Queue prompts with `add_request`, and call `step` while `has_unfinished_requests` is true.
+    `dataclasses.replace(engine)` gives a new, idle engine that runs the same loaded models.
+    """
 
     target: Decoder
-    speculation: Speculation | None  # None is plain decoding.
+    speculation: Speculation | None
+    """How to draft. None means plain decoding."""
     rule: AcceptRule
     stops: Stops
-    sampling: SamplingParams = field(default_factory=SamplingParams)  # The default for a request.
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    """The sampling of a request that `add_request` is given none for."""
     processors: Processors = field(default_factory=Processors)
     limits: PoolLimits = field(default_factory=PoolLimits)
-    max_rows: int | None = None  # Further requests wait until a row is free.
-    prefill_chunk: int | None = None  # The most prompt tokens that are read between two rounds.
-    # If a batch raises one of these errors, each of its requests goes on alone.
+    max_rows: int | None = None
+    """At most this many requests run at once. Further ones wait."""
+    prefill_chunk: int | None = None
+    """At most about this many prompt tokens are prefilled between two rounds."""
     retries: tuple[type[Exception], ...] = BREAKDOWNS
-    records_failures: bool = False  # One that fails alone gets a `failure`, and nothing is raised.
-    traces: bool = False  # Record each round's tree. Recording is not timed.
-    scores: bool = False  # Sum each answer's log-probability under the target, also untimed.
-    taps: Sequence[int] | None = None  # Plain decoding then gives each answer its `features`.
-    learns: When = "between_answers"  # When a drafter that learns does so.
+    """If a batch raises one of these errors, each of its requests is tried again by itself."""
+    records_failures: bool = False
+    """If true, a request that fails by itself gets a `failure`, and `step` raises no error."""
+    traces: bool = False
+    """Whether to record each round's tree. The time of recording is not counted."""
+    scores: bool = False
+    """Whether to compute each answer's log-probability. The time of that is not counted."""
+    taps: Sequence[int] | None = None
+    """If set, plain decoding gives each finished answer the `features` of these layers."""
+    learns: When = "between_answers"
+    """When a drafter that learns may do so."""
     graphs: Graphs | None = None
     clock: Clock = time.perf_counter
-    cores: Callable[[], AbstractContextManager[object]] = nullcontext  # It sets a step's threads.
-    # Engines that share models and trees hold one lock, so each may be driven by its own thread.
+    cores: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Returns a context that sets the number of CPU threads for one step."""
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
+    """Engines that share models also share this lock, so each may run on a thread of its own."""
 
     def __post_init__(self) -> None:
-        self._ids = count()
-        self._has_just_read = False
+        self._request_ids = count()
         self._seeds = SampleSeeds(self.sampling.seed)
-        self._last_prepared: Prepared | None = None  # Requests often repeat one sampling.
-        self._unfinished: dict[int, Generation] = {}  # By the request's id.
-        self._aborted_rows: list[Generation] = []  # They leave their batches together.
-        self._unreported: list[Generation] = []  # They changed in a step that raised an error.
-        limits = PoolLimits() if self._is_whole else self.limits
+        self._unfinished: dict[int, Generation] = {}
+        self._last_step_was_prefill = False
+        # Successive requests often have the same sampling, so its preparation is kept.
+        self._last_prepared: Prepared | None = None
+        # Aborted requests are collected here, and leave their batches together at the next step.
+        self._aborted_rows: list[Generation] = []
+        # If a step raises an error for one request, the next step returns the answers that changed.
+        self._unreported: list[Generation] = []
+
+        # Requests that must stay together cannot be preempted, so their pool has no limit.
+        limits = PoolLimits() if self._needs_whole_batch else self.limits
         self.pool = CachePool(limits, self.target.device, self.target.state_tokens)
         settings = SchedulerSettings(
             max_rows=self.max_rows,
@@ -99,8 +124,8 @@ class Engine:
     def add_request(self, prompt: Sequence[int], sampling: SamplingParams | None = None) -> int:
         """Queue the token ids `prompt`, and return the request's id. A later step starts it.
 
-        Unless `sampling` has a seed, the request is a sample of its own. If the engine has a seed,
-        those samples are reproducible.
+        If `sampling` has no seed, the engine gives the request one, so two requests with the same
+        prompt get different samples. Those seeds follow from the engine's own seed, if it has one.
         """
         sampling = sampling or self.sampling.with_seed(None)
         return self.submit(Request.of(prompt, sampling)).request_id
@@ -111,8 +136,8 @@ class Engine:
         sampling = self.processors.resolved(request.sampling)
         request = replace(request, sampling=sampling)
         self.stops.check(request, vocab_size)
-        earlier = request.prepared or self._last_prepared
-        self._last_prepared = self.processors.prepare(sampling, vocab_size, earlier)
+        reusable = request.prepared or self._last_prepared
+        self._last_prepared = self.processors.prepare(sampling, vocab_size, reusable)
         if self.speculation:
             self.speculation.check(Sampler.of(sampling))
         return self.submit_checked(replace(request, prepared=self._last_prepared))
@@ -124,12 +149,12 @@ class Engine:
         """
         sampling = request.sampling
         if sampling.seed is None:
-            # A greedy request needs no seed, and so leaves the caller's random state alone.
+            # Drawing a seed may advance torch's generator, so a greedy request draws none.
             seed = self._seeds.next_for(request.token_prompt) if sampling.temperature else 0
             sampling = sampling.with_seed(seed)
         speculates = request.speculates and not request.scores_prompt
         request = replace(request, sampling=sampling, speculates=speculates)
-        answer = Generation(self.stops.with_turn_ends(request), next(self._ids))
+        answer = Generation(self.stops.with_turn_ends(request), next(self._request_ids))
         self.teaching.pause()
         self._unfinished[answer.request_id] = answer
         self.scheduler.add(answer)
@@ -157,11 +182,14 @@ class Engine:
             with self.lock, self.cores(), on_out_of_memory(_LESS_MEMORY):
                 self._drop_aborted_rows()
                 self._runner.restart_drafters()
-                changed = self._read_prompts()
-                changed = self._run_rounds() if changed is None else changed
+                changed = self._run_prefills()
+                if changed is None:
+                    changed = self._run_rounds()
         except BaseException as error:
             changed = self._recover(error)
-        if ended := [answer for answer in changed if answer.stop_reason]:
+
+        ended = [answer for answer in changed if answer.stop_reason]
+        if ended:
             self._end(*ended)
         for answer in ended:
             if answer.request_is_at_fault and not self.records_failures:
@@ -178,7 +206,8 @@ class Engine:
         answer.stop_reason = "abort"
         if answer in self.scheduler.started:
             self._aborted_rows.append(answer)
-            if len(self.scheduler.started) == 1:  # No further step may come to free their pages.
+            if len(self.scheduler.started) == 1:
+                # This was the last running request, so there may be no next step to free its pages.
                 with self.lock:
                     self._drop_aborted_rows()
         self._end(answer)
@@ -186,18 +215,21 @@ class Engine:
 
     @property
     def has_unfinished_requests(self) -> bool:
+        """Whether `step` still has work to do, or answers to return."""
         return bool(self._unfinished or self._unreported)
 
     @property
     def can_join(self) -> bool:
         """Whether requests can join a running batch. If not, they wait until it is empty."""
-        return (self.speculation is None or self.speculation.joins) and not self._is_whole
+        drafters_join = self.speculation is None or self.speculation.joins
+        return drafters_join and not self._needs_whole_batch
 
     def stream(self, requests: Sequence[Request]) -> Generator[list[Generation], None, None]:
         """Yield the growing answers after every step. Closing the stream aborts them."""
         answers: list[Generation] = []
         try:
-            answers.extend(map(self.submit, requests))
+            for request in requests:
+                answers.append(self.submit(request))
             unfinished = deque(answers)
             while unfinished:
                 self.step()
@@ -212,72 +244,95 @@ class Engine:
     def generate(
         self, requests: Sequence[Request], on_step: Callable[[], object] = lambda: None
     ) -> list[Generation]:
-        """Answer `requests` to their ends."""
+        """Answer `requests` completely, and call `on_step` after every step."""
         answers: list[Generation] = []
         for answers in self.stream(requests):  # noqa: B007
             on_step()
         return answers
 
     @property
-    def _is_whole(self) -> bool:
-        """Whether all the requests must start together, and none may be interrupted."""
+    def _needs_whole_batch(self) -> bool:
+        """Whether all the requests must start together, and none may be preempted."""
         return any(part.needs_whole_batch for part in (self.target, self.rule, self.processors))
 
     def _drop_aborted_rows(self) -> None:
-        """Taking rows out rebuilds a batch, so doing it for each abort would be quadratic."""
+        """Remove all the aborted rows at once, because each removal rebuilds the whole batch."""
         if self._aborted_rows:
             self._runner.drop(self._aborted_rows, keep_prefixes=True)
             self._aborted_rows = []
 
-    def _read_prompts(self) -> list[Generation] | None:
-        """Return None if there is nothing to read, or if it is the turn of a round."""
-        runner, scheduler, chunk = self._runner, self.scheduler, self.prefill_chunk
-        if chunk and self._has_just_read and runner.batches:
-            return None
-        has_read = runner.reading is not None
-        changed = runner.read(runner.reading, chunk) if runner.reading else []
-        budget = chunk or math.inf
-        while budget > 0:
-            reading = runner.reading.batch.answers[0] if runner.reading else None
-            if not (admitted := scheduler.admit(runner.held_pages(), budget, reading)):
+    def _run_prefills(self) -> list[Generation] | None:
+        """Prefill the requests that can start, and return the answers that got a first token.
+
+        Return None if nothing was prefilled, in which case this step should run a round.
+        """
+        runner = self._runner
+        chunk = self.prefill_chunk
+        if chunk and self._last_step_was_prefill and runner.batches:
+            return None  # Prefills alternate with rounds, so that running answers never stall.
+
+        changed = []
+        has_prefilled = False
+        if runner.chunked_prefill:
+            changed += runner.run_prefill(runner.chunked_prefill, chunk)
+            has_prefilled = True
+
+        token_budget = chunk or math.inf
+        while token_budget > 0:
+            in_chunks = runner.chunked_prefill.batch.answers[0] if runner.chunked_prefill else None
+            admitted = self.scheduler.admit(runner.held_pages(), token_budget, in_chunks)
+            if not admitted:
                 break
-            for group in scheduler.groups(admitted):
-                most = chunk if scheduler.is_long(group[0]) else None
-                changed += runner.read(runner.begin(group), most)
-            budget, has_read = budget - sum(each.fresh for each in admitted), True
-        self._has_just_read = has_read
-        return changed if has_read else None
+            for group in self.scheduler.groups(admitted):
+                max_tokens = chunk if self.scheduler.is_long(group[0]) else None
+                changed += runner.run_prefill(runner.begin_prefill(group), max_tokens)
+            token_budget -= sum(request.num_new_tokens for request in admitted)
+            has_prefilled = True
+
+        self._last_step_was_prefill = has_prefilled
+        return changed if has_prefilled else None
 
     def _run_rounds(self) -> list[Generation]:
-        self._has_just_read, started = False, self.scheduler.started
+        """Run one round, after preempting the youngest requests until the pool has room for it."""
+        self._last_step_was_prefill = False
+        started = self.scheduler.started
         while not self._runner.make_room() and len(started) > 1:
             youngest = next(reversed(started))
             self._runner.drop([youngest], keep_prefixes=False)
-            self.scheduler.interrupt([youngest])
+            self.scheduler.preempt([youngest])
         return self._runner.run_rounds()
 
     def _recover(self, error: BaseException) -> list[Generation]:
-        """Let the requests of a failed step go on alone, or end them. Return those that changed."""
+        """Handle an error that a step raised, and return the answers that changed.
+
+        If several requests were running, one of them may be the cause, so each is queued again to
+        run alone. Otherwise the requests are aborted. The error is then raised again, unless it is
+        one of `retries` and the engine `records_failures`.
+        """
         self._runner.clear()
         self._aborted_rows = []
         started = list(self.scheduler.started)
         for answer in started:
             answer.rewind()
-        broken = [answer for answer in started if not answer.stop_reason]
-        may_retry = isinstance(error, self.retries) and not self._is_whole
-        if may_retry and len(broken) > 1:
+        unfinished = [answer for answer in started if not answer.stop_reason]
+
+        may_retry = isinstance(error, self.retries) and not self._needs_whole_batch
+        if may_retry and len(unfinished) > 1:
             message = "a batch failed, so its rows are run one at a time (%s)"
             logging.getLogger(__name__).warning(message, printable(cause_of(error)))
-            self.scheduler.interrupt(broken, suspected=True)
+            self.scheduler.preempt(unfinished, suspected=True)
             return [answer for answer in started if answer.tokens]
-        for answer in broken:
-            answer.stop_reason, answer.failure = "abort", cause_of(error)
+
+        for answer in unfinished:
+            answer.stop_reason = "abort"
+            answer.failure = cause_of(error)
         if may_retry and self.records_failures:
             return started
         self._end(*started)
         raise error
 
     def _end(self, *answers: Generation) -> None:
+        """Forget requests that have ended, and pass their answers on to any learners."""
         for answer in answers:
             self.scheduler.remove(answer)
             del self._unfinished[answer.request_id]

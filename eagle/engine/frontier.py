@@ -1,7 +1,13 @@
-"""Turn one drafter's guesses into children, in the way that the acceptance rule needs."""
+"""Turn one drafter's guesses into children, in the way that the acceptance rule needs.
+
+A drafter only gives probabilities, and the engine picks the children. Rejection sampling is right
+only for the exact distribution that the children were sampled from, so one place must both sample
+them and record that distribution. `ChildSelection` names the three ways of picking.
+"""
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,45 +22,59 @@ from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.core.tree_ops import in_order
 from eagle.engine.grammar_drafts import GrammarFrontier
-from eagle.engine.rows import Rows
+from eagle.engine.round_inputs import RoundInputs
 
-# The children's tokens, their log-probabilities, and the drafter's distribution if it is kept.
-_Children = tuple[Tensor, Tensor, Tensor | None]
+
+class _Children(NamedTuple):
+    tokens: Tensor  # [rows, nodes, count]
+    log_probabilities: Tensor  # [rows, nodes, count]
+    q: Tensor | None  # [rows, nodes, vocab] The drafter's distribution, if the rule needs it.
 
 
 class DrafterFrontier(Frontier):
+    """The frontier of one drafter, for one round."""
+
     def __init__(
         self,
         drafter: Drafter,
         drafting: Drafting,
-        rows: Rows,
+        inputs: RoundInputs,
         selection: ChildSelection,
         keeps_q: bool = False,
     ) -> None:
-        self.roots, self.abstains, self.ops = rows.roots, drafter.abstains, drafter.tree_ops
-        self._drafting, self._rows, self._noise_share = drafting, rows, drafter.noise_share
-        all_greedy = all(group.sampler.is_greedy for group in rows.groups)
-        self._selection = "likeliest" if all_greedy else selection
-        self._depth = 0
-        self._grammars = GrammarFrontier(rows.grammars) if rows.grammars else None
+        self.roots = inputs.roots
+        self.abstains = drafter.abstains
+        self.ops = drafter.tree_ops
+        self._drafting = drafting
+        self._inputs = inputs
+        self._noise_share = drafter.noise_share
+        self._selection = "likeliest" if inputs.is_greedy else selection
+        self._grammars = GrammarFrontier(inputs.grammars) if inputs.grammars else None
         self._keeps_q = keeps_q or self._selection == "sampled"
-        self._q: list[Tensor] = []  # For each level, [rows, nodes, vocab].
-        self._descents: list[tuple[Tensor, Tensor]] = []
+
+        self._depth = 0
+        self._q_by_depth: list[Tensor] = []
+        self._descents: list[tuple[Tensor, Tensor]] = []  # The arguments of each `descend`.
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
         guess = self._drafting.guess()
-        if self._grammars:  # The probabilities of a drafter that abstains never summed to 1.
-            own = guess.log_probabilities
-            own = self._grammars.masked(own, _ids(guess), normalize=not self.abstains)
-            guess = Guess(own, guess.tokens)
-        if len(self._rows.groups) > 1:  # To be split by rows, the tokens need an axis of rows.
-            guess = Guess(guess.log_probabilities, _ids(guess))
-        tokens, scores, q = self._rows.by_sampler(partial(self._select, count), guess)
         if self._grammars:
-            self._grammars.force(tokens, scores, q)
+            # The probabilities of a drafter that abstains are not meant to sum to 1.
+            allowed = self._grammars.masked(
+                guess.log_probabilities, _token_ids(guess), normalize=not self.abstains
+            )
+            guess = Guess(allowed, guess.tokens)
+        if len(self._inputs.groups) > 1:
+            # The guess is about to be split by rows, so its tokens need an axis of rows too.
+            guess = Guess(guess.log_probabilities, _token_ids(guess))
+
+        tokens, log_probabilities, q = self._inputs.by_sampler(partial(self._select, count), guess)
+        if self._grammars:
+            self._grammars.force(tokens, log_probabilities, q)
         if q is not None:
-            self._q[self._depth :] = [q]
-        return tokens, scores
+            # A policy may ask twice at one depth. The later distribution then replaces the earlier.
+            self._q_by_depth[self._depth :] = [q]
+        return tokens, log_probabilities
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._drafting.descend(parents, tokens)
@@ -64,71 +84,91 @@ class DrafterFrontier(Frontier):
         self._depth += 1
 
     def with_distributions(self, tree: Tree) -> Tree:
-        """Add `Tree.q`. A node is found in its level's frontier by its parent and its token."""
-        if not self._q:
+        """Fill in `Tree.q` from the distributions that were recorded at each depth.
+
+        The policy may have dropped and renumbered nodes. So each node of the finished tree is
+        looked up in the frontier of its depth, by its token and by the place of its parent.
+        """
+        if not self._q_by_depth:
             return tree
-        places, found = torch.zeros_like(tree.parents), tree.depths == 0
-        q = self._q[0] * found[:, :, None]
-        for depth, (level, (parents, tokens)) in enumerate(
-            zip(self._q[1:], self._descents, strict=False), 1
-        ):
-            is_same = (tree.of_parents(places)[:, :, None] == parents[:, None]) & (
-                tree.tokens[:, :, None] == tokens[:, None]
-            )
-            is_there, places = is_same.max(2)
-            found = is_there & tree.of_parents(found) & (tree.depths == depth)
-            q = take(level, places).where(found[:, :, None], q)
+        places = torch.zeros_like(tree.parents)
+        is_found = tree.depths == 0
+        q = self._q_by_depth[0] * is_found[:, :, None]
+
+        for depth in range(1, len(self._q_by_depth)):
+            frontier_parents, frontier_tokens = self._descents[depth - 1]
+            has_same_parent = tree.of_parents(places)[:, :, None] == frontier_parents[:, None]
+            has_same_token = tree.tokens[:, :, None] == frontier_tokens[:, None]
+            has_match, places = (has_same_parent & has_same_token).max(2)
+            is_found = has_match & tree.of_parents(is_found) & (tree.depths == depth)
+            q = take(self._q_by_depth[depth], places).where(is_found[:, :, None], q)
         return replace(tree, q=q, is_sampled=self._selection == "sampled")
 
     def _select(self, count: int, sampler: Sampler, noise: Noise, guess: Guess) -> _Children:
-        ranking = guess.log_probabilities
+        """Pick `count` children for each node, in the rows that share `sampler`."""
+        selection = "likeliest" if sampler.is_greedy else self._selection
         q = _distribution(sampler, guess, noise.vocab) if self._keeps_q else None
-        if q is not None and self._selection == "sampled" and not sampler.is_greedy:
+
+        if selection == "sampled":
+            assert q is not None
             tokens, scores = self._sample(count, q, noise, guess)
         else:
-            if self._selection == "shared_noise" and not sampler.is_greedy:
+            ranking = guess.log_probabilities
+            if selection == "shared_noise":
                 ranking = self._with_target_noise(sampler, noise, guess)
-            tokens, scores = self.ops.best_children(
-                ranking, guess.tokens, min(count, ranking.shape[2])
-            )
-        if lacking := count - tokens.shape[2]:
-            tokens = F.pad(tokens, (0, lacking))
-            scores = F.pad(scores, (0, lacking), value=-torch.inf)
-        return tokens, scores, q
+            available = min(count, ranking.shape[2])
+            tokens, scores = self.ops.best_children(ranking, guess.tokens, available)
+
+        missing = count - tokens.shape[2]
+        if missing:
+            tokens = F.pad(tokens, (0, missing))
+            scores = F.pad(scores, (0, missing), value=-torch.inf)
+        return _Children(tokens, scores, q)
 
     def _with_target_noise(self, sampler: Sampler, noise: Noise, guess: Guess) -> Tensor:
-        """Rank the guesses as the target will rank its own: by logit + temperature * noise.
+        """Rank the guesses as the target will rank its own tokens: by logit + temperature * noise.
 
-        After normalizing, the result is the drafter's confidence given that noise.
+        The result is normalized, so that it can serve as the drafter's confidence given the noise.
         """
         gumbel = noise.after(self._depth)[:, None]
         if guess.tokens is not None and guess.tokens.dim() == 1:
             gumbel = gumbel.index_select(2, guess.tokens)
         else:
-            gumbel = gumbel.expand(-1, guess.log_probabilities.shape[1], -1).gather(2, _ids(guess))
+            nodes = guess.log_probabilities.shape[1]
+            gumbel = gumbel.expand(-1, nodes, -1).gather(2, _token_ids(guess))
         scores = sampler.filtered(guess.log_probabilities).add_(gumbel, alpha=self._noise_share)
-        ranking = (scores * sampler.temperature).log_softmax(-1) + _log_mass(guess)
+        ranking = (scores * sampler.temperature).log_softmax(-1) + _log_total_probability(guess)
         return sampler.where_sampled(ranking, guess.log_probabilities)
 
     def _sample(self, count: int, q: Tensor, noise: Noise, guess: Guess) -> tuple[Tensor, Tensor]:
-        """The largest values of log q + Gumbel noise are a sample without replacement, in order."""
-        log_q, gumbel = q.log(), noise.independent("draft").after(self._depth)[:, None]
+        """Sample `count` children from `q` without replacement, in the order of their drawing.
+
+        The largest values of log q + Gumbel noise are exactly such a sample.
+        """
+        log_q = q.log()
+        gumbel = noise.independent("draft").after(self._depth)[:, None]
         tokens = (log_q + gumbel).topk(min(count, noise.vocab)).indices
-        return tokens, in_order(log_q.gather(2, tokens) + _log_mass(guess))
+        scores = log_q.gather(2, tokens) + _log_total_probability(guess)
+        return tokens, in_order(scores)
 
 
 def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:
-    """Return q over the target's vocabulary, under the request's temperature and filters."""
-    own = sampler.scores(guess.log_probabilities).float().softmax(-1).nan_to_num_(0.0)
-    return own.new_zeros(*own.shape[:2], vocab).scatter_add_(2, _ids(guess), own)
+    """Spread a guess over the target's vocabulary, under the request's temperature and filters."""
+    probabilities = sampler.scores(guess.log_probabilities).float().softmax(-1)
+    probabilities.nan_to_num_(0.0)  # A node without any guess has only -inf, whose softmax is NaN.
+    rows, nodes, _ = probabilities.shape
+    q = probabilities.new_zeros(rows, nodes, vocab)
+    return q.scatter_add_(2, _token_ids(guess), probabilities)
 
 
-def _ids(guess: Guess) -> Tensor:
-    scores, tokens = guess.log_probabilities, guess.tokens
-    if tokens is None:
-        tokens = torch.arange(scores.shape[2], device=scores.device)
-    return tokens.expand_as(scores)
+def _token_ids(guess: Guess) -> Tensor:
+    """Return the token of each of a guess's log-probabilities: [rows, nodes, k]."""
+    scores = guess.log_probabilities
+    if guess.tokens is None:
+        return torch.arange(scores.shape[2], device=scores.device).expand_as(scores)
+    return guess.tokens.expand_as(scores)
 
 
-def _log_mass(guess: Guess) -> Tensor:
+def _log_total_probability(guess: Guess) -> Tensor:
+    """Return the log of the sum of each node's probabilities. That sum may be less than 1."""
     return guess.log_probabilities.logsumexp(-1, keepdim=True)

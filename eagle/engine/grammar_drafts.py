@@ -1,4 +1,8 @@
-"""Keep drafts within their rows' grammars, so that no forbidden draft is verified."""
+"""Keep drafts within their requests' JSON grammars.
+
+The target can never accept a draft that the grammar forbids, so verifying one would be wasted work.
+And where the grammar allows only one token, that token is certain to be accepted.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,54 +17,69 @@ from eagle.logits.grammar import Grammar
 
 
 class GrammarFrontier:
-    """Follows one drafter's frontier, in the rows that have a grammar."""
+    """Tracks the text of each node on a drafter's frontier, in the rows that have a grammar."""
 
     def __init__(self, grammars: Mapping[int, Grammar]) -> None:
         self._grammars = grammars
-        self._paths: dict[int, list[TokenPath]] = {row: [()] for row in grammars}
+        self._paths_by_row: dict[int, list[TokenPath]] = {row: [()] for row in grammars}
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        for row, paths in self._paths.items():
-            level = zip(parents[row].tolist(), tokens[row].tolist(), strict=True)
-            self._paths[row] = [(*paths[parent], token) for parent, token in level]
+        for row, paths in self._paths_by_row.items():
+            children = zip(parents[row].tolist(), tokens[row].tolist(), strict=True)
+            self._paths_by_row[row] = [(*paths[parent], token) for parent, token in children]
 
     def masked(self, scores: Tensor, ids: Tensor, *, normalize: bool) -> Tensor:
-        """Give -inf to the forbidden `ids`. Both tensors are [rows, nodes, k]."""
+        """Return `scores` with -inf for each forbidden token of `ids`. Both are [rows, nodes, k].
+
+        With `normalize`, the allowed tokens' probabilities are scaled up to sum to 1 again.
+        """
         scores = scores.clone()
-        for row, paths in self._paths.items():
+        for row, paths in self._paths_by_row.items():
             for node, path in enumerate(paths):
-                if allowed := self._grammars[row].drafts_after(path):
-                    forbidden = allowed.forbidden.to(ids.device).index_select(0, ids[row, node])
-                    scores[row, node].masked_fill_(forbidden, -torch.inf)
-                else:
+                allowed = self._grammars[row].drafts_after(path)
+                if allowed is None:
                     scores[row, node] = -torch.inf
+                    continue
+                is_forbidden = allowed.forbidden.to(ids.device).index_select(0, ids[row, node])
+                scores[row, node].masked_fill_(is_forbidden, -torch.inf)
             if normalize:
-                scores[row] = scores[row].log_softmax(-1).nan_to_num_(-torch.inf, 0.0, -torch.inf)
+                # A node without any allowed token comes out as NaN, which is set back to -inf.
+                normalized = scores[row].log_softmax(-1)
+                scores[row] = normalized.nan_to_num_(nan=-torch.inf, posinf=0.0, neginf=-torch.inf)
         return scores
 
     def force(self, tokens: Tensor, scores: Tensor, sampled_from: Tensor | None) -> None:
-        """Where a grammar leaves no choice, draft its token, even if the drafter lacks it."""
-        for row, paths in self._paths.items():
+        """Where a grammar allows exactly one token, make it the node's only child, in place.
+
+        This works even if the token is outside the drafter's vocabulary.
+        """
+        for row, paths in self._paths_by_row.items():
             for node, path in enumerate(paths):
                 allowed = self._grammars[row].drafts_after(path)
-                if allowed and allowed.only is not None:
-                    scores[row, node] = -torch.inf
-                    tokens[row, node, 0], scores[row, node, 0] = allowed.only, 0.0
-                    if sampled_from is not None:
-                        sampled_from[row, node] = 0.0
-                        sampled_from[row, node, allowed.only] = 1.0
+                if allowed is None or allowed.only is None:
+                    continue
+                tokens[row, node, 0] = allowed.only
+                scores[row, node] = -torch.inf
+                scores[row, node, 0] = 0.0
+                if sampled_from is not None:
+                    sampled_from[row, node] = 0.0
+                    sampled_from[row, node, allowed.only] = 1.0
 
 
 def without_forbidden(tree: Tree, grammars: Mapping[int, Grammar]) -> Tree:
-    """Turn forbidden nodes into padding. A tree policy may have drafted tokens of its own."""
-    forbidden = [
-        (row, node)
-        for row, grammar in grammars.items()
-        for node, path in paths_of(tree, row).items()
-        if path and not grammar.permits(path)
-    ]
+    """Turn the nodes that a grammar forbids into padding.
+
+    The drafters' guesses are masked already, but a tree policy may add tokens of its own.
+    """
+    forbidden = []
+    for row, grammar in grammars.items():
+        for node, path in paths_of(tree, row).items():
+            if path and not grammar.permits(path):
+                forbidden.append((row, node))
     if not forbidden:
         return tree
+
+    rows, nodes = tree.tokens.new_tensor(forbidden).unbind(1)
     valid = tree.valid.clone()
-    valid[tree.tokens.new_tensor(forbidden).unbind(1)] = False
+    valid[rows, nodes] = False
     return replace(tree, valid=valid)

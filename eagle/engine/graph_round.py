@@ -1,7 +1,8 @@
-"""A proposer and a verifier that replay their steps from CUDA graphs.
+"""A proposer and a verifier that replay the steps of a round from CUDA graphs.
 
 A round replays four graphs: one grows the tree, one verifies it, one accepts a path, and one lets
-the head read that path. A step whose shapes or control flow vary runs eagerly instead.
+the head read that path. Each graph holds the same function that the plain `Proposer` or `Verifier`
+runs. A step whose shapes or control flow vary from round to round runs without a graph.
 """
 
 from collections.abc import Iterable, Sequence
@@ -26,13 +27,13 @@ from eagle.core.tree_mask import TreeMask
 from eagle.engine.accepted import Accepted, accepted_paths
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer, Speculation
-from eagle.engine.rows import Rows, SamplingInputs
+from eagle.engine.round_inputs import RoundInputs, SamplingInputs
 from eagle.engine.stopwatch import Stopwatch, timed
 from eagle.engine.verifier import Verifier
 
 
 class GraphProposer(Proposer):
-    """It needs a speculation that is `capturable`, which has exactly one drafter."""
+    """Drafts from graphs. The speculation must be `capturable`, so it has exactly one drafter."""
 
     def __init__(
         self,
@@ -45,75 +46,85 @@ class GraphProposer(Proposer):
         super().__init__(speculation, rows, longest, stopwatch)
         (self._drafter,) = self.speculation.drafters.values()
         (self._drafting,) = cast(list[StaticDrafting], self._draftings.values())
-        self._graphs, self._replayed = graphs, False
+        self._graphs = graphs
+        self._grows_in_graph = False
         self._root_states: Tensor | None = None
 
     def plan(self, workload: Workload) -> None:
-        self._replayed = self.replays(workload.answers)
-        super().plan(workload._replace(replayed=self._replayed))
+        self._grows_in_graph = self.can_run_ahead(workload.answers)
+        super().plan(workload._replace(replayed=self._grows_in_graph))
 
-    def replays(self, answers: Sequence[Generation]) -> bool:
-        sampling = [each.request.sampling for each in answers]
+    def can_run_ahead(self, answers: Sequence[Generation]) -> bool:
+        """A grammar, and the sampling of children, both need the host while the tree grows."""
         samples_children = self.speculation.children == "sampled"
-        return not any(s.json_schema or (samples_children and s.temperature) for s in sampling)
+        for answer in answers:
+            sampling = answer.request.sampling
+            if sampling.json_schema or (samples_children and sampling.temperature):
+                return False
+        return True
 
     @timed("draft")
     def start_advancing(self, accepted: Accepted, features: Tensor) -> None:
-        """The GPU runs the head on the accepted path while the host applies the stops."""
+        """Run the head over the whole accepted path, while the host is still applying the stops."""
         drafting = self._drafting
 
         def read_path(tokens: Tensor, features: Tensor, path: Tensor, last: Tensor) -> Tensor:
             return drafting.root_states(tokens, take(features, path), last)
 
-        inputs = accepted.emitted, features, accepted.path, accepted.depth
-        cache, slots = drafting.cache, accepted.path.shape[1]
+        inputs = (accepted.emitted, features, accepted.path, accepted.depth)
+        scratch = accepted.path.shape[1]
         self._root_states = self._graphs.run(
-            self._drafter, "advance", read_path, inputs, self.stopwatch, cache, slots
+            self._drafter, "advance", read_path, inputs, self.stopwatch, drafting.cache, scratch
         )
 
     @timed("draft")
     def advance(
         self, tree: Tree, output: ForwardOutput, accepted: Accepted, counts: Sequence[int]
     ) -> None:
-        assert self._root_states is not None
         if self._drafting.cache:
             self._drafting.cache.commit(None, counts)
-        self._drafting.start_at(self._root_states.clone())
+        self._start_at_new_roots()
 
     def advance_ahead(self, ahead: Ahead) -> None:
-        assert self._root_states is not None
         if self._drafting.cache:
             self._drafting.cache.commit_ahead(None, ahead)
+        self._start_at_new_roots()
+
+    def settle(self, counts: Sequence[int], max_count: int) -> None:
+        if self._drafting.cache:
+            self._drafting.cache.settle(counts, max_count)
+
+    def _start_at_new_roots(self) -> None:
+        assert self._root_states is not None
+        # The states lie in a graph's output buffer, which its next replay overwrites.
         self._drafting.start_at(self._root_states.clone())
 
-    def settle(self, counts: Sequence[int], most: int) -> None:
-        if self._drafting.cache:
-            self._drafting.cache.settle(counts, most)
-
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
-        """The head reads every round's tokens, even while nothing is drafted."""
+        """Under graphs the head never pauses, and reads even the rounds that draft nothing."""
         return drafter.start(rows, capacity)
 
-    def _grow(self, rows: Rows) -> Tree:
-        policy, drafting, grow_eagerly = self.policy, self._drafting, super()._grow
-        if not (self._replayed and policy.capturable):
-            return grow_eagerly(rows)
+    def _grow(self, inputs: RoundInputs) -> Tree:
+        grow_eagerly = super()._grow
+        if not (self._grows_in_graph and self.policy.capturable):
+            return grow_eagerly(inputs)
+        drafting = self._drafting
 
         def grow(roots: Tensor, states: Tensor, sampling: SamplingInputs | None) -> Tree:
             drafting.start_at(states)
-            return replace(grow_eagerly(rows.for_graph(roots, sampling)), is_static=True)
+            tree = grow_eagerly(inputs.for_graph(roots, sampling))
+            return replace(tree, is_static=True)
 
-        key = "grow", _ByIdentity(policy), self.speculation.children
-        inputs = rows.roots, drafting.states, rows.sampling(policy.levels)
-        slots = drafting.scratch(policy.expansions)
+        key = ("grow", _ByIdentity(self.policy), self.speculation.children)
+        tensors = (inputs.roots, drafting.states, inputs.sampling(self.policy.levels))
+        scratch = drafting.scratch(self.policy.expansions)
         return self._graphs.run(
-            self._drafter, key, grow, inputs, self.stopwatch, drafting.cache, slots
+            self._drafter, key, grow, tensors, self.stopwatch, drafting.cache, scratch
         )
 
 
 @dataclass(frozen=True, eq=False)
 class _ByIdentity:
-    """A dictionary key for a plug-in, which may be unhashable."""
+    """Wraps an object for use in a dictionary key, because a user's class may be unhashable."""
 
     value: object
 
@@ -124,55 +135,71 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GraphVerifier(Verifier):
+    """Runs the target and the acceptance rule from graphs."""
+
     graphs: Graphs
 
     @timed("verify")
     def verify(self, tree: Tree) -> ForwardOutput:
-        tokens, mask = tree.tokens, tree.mask()
-        return self._replay(tokens, mask) if self._is_static(tree) else self._forward(tokens, mask)
+        if _has_static_size(tree):
+            return self._replay(tree.tokens, tree.mask())
+        return self._forward(tree.tokens, tree.mask())
 
-    def accept(self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype) -> Accepted:
-        rule = self._one_rule(tree.levels, [group.sampler for group in rows.groups])
-        if not (rule and self._is_static(tree)):
-            return self.accept_eagerly(tree, logits, rows, dtype)
+    def accept(
+        self, tree: Tree, logits: Tensor, inputs: RoundInputs, dtype: torch.dtype
+    ) -> Accepted:
+        samplers = [group.sampler for group in inputs.groups]
+        rule = self._capturable_rule(tree.levels, samplers)
+        if rule is None or not _has_static_size(tree):
+            return self.accept_eagerly(tree, logits, inputs, dtype)
 
         def accept(tree: Tree, logits: Tensor, sampling: SamplingInputs | None) -> Accepted:
-            ((sampler, noise, _),) = rows.for_graph(tree.tokens[:, 0], sampling).groups
-            return accepted_paths(tree, logits, rule(tree, logits, sampler, noise), dtype)
+            (group,) = inputs.for_graph(tree.tokens[:, 0], sampling).groups
+            verdict = rule(tree, logits, group.sampler, group.noise)
+            return accepted_paths(tree, logits, verdict, dtype)
 
-        inputs = tree, logits, rows.sampling(tree.levels + 1)
-        key = "accept", _ByIdentity(rule), dtype
-        return self.graphs.run(self.target, key, accept, inputs, self.stopwatch)
+        key = ("accept", _ByIdentity(rule), dtype)
+        tensors = (tree, logits, inputs.sampling(tree.levels + 1))
+        return self.graphs.run(self.target, key, accept, tensors, self.stopwatch)
 
-    def replays(self, answers: Sequence[Generation], levels: int) -> bool:
-        """A recurrent state cannot be cut back to a stop that the host finds only later."""
-        rule = self._one_rule(levels, {Sampler.of(each.request.sampling) for each in answers})
-        return bool(rule) and not (self.graphs.fault or self.target.state_tokens)
+    def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
+        # A recurrent state cannot be rolled back to a stop that the host finds only later.
+        has_recurrent_state = self.target.state_tokens > 0
+        if self.graphs.fault or has_recurrent_state:
+            return False
+        samplers = {Sampler.of(answer.request.sampling) for answer in answers}
+        return self._capturable_rule(levels, samplers) is not None
 
-    def _one_rule(self, levels: int, samplers: Iterable[Sampler]) -> AcceptRule | None:
-        """Return the rule that judges every row, if there is one and a graph can hold it."""
-        first, *others = (self._rule_for(levels, sampler) for sampler in samplers)
-        return first if first.capturable and all(each is first for each in others) else None
-
-    def _is_static(self, tree: Tree) -> bool:
-        """Only a few shapes are static, so each of them can have graphs of its own."""
-        return tree.is_plain or tree.is_static
+    def _capturable_rule(self, levels: int, samplers: Iterable[Sampler]) -> AcceptRule | None:
+        """Return the rule for these samplers, if they all use one and a graph can replay it."""
+        first_rule, *other_rules = [self._rule_for(levels, sampler) for sampler in samplers]
+        if first_rule.capturable and all(rule is first_rule for rule in other_rules):
+            return first_rule
+        return None
 
     def _forward(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
-        """Pad a tree of varying size up to a bucket, so that few graphs are needed."""
+        """Pad a tree of arbitrary size up to a bucket, so that a few graphs serve every size."""
         count = tokens.shape[1]
         padding = bucket(count) - count
+        # A padding node sees itself, so that its attention has something to normalize over.
         itself = torch.eye(count + padding, dtype=torch.bool, device=tokens.device)
         visible = F.pad(mask.visible, (0, padding, 0, padding)) | itself
-        mask = TreeMask(F.pad(mask.depths, (0, padding)), visible)
-        output = self._replay(F.pad(tokens, (0, padding)), mask)
+        padded_mask = TreeMask(F.pad(mask.depths, (0, padding)), visible)
+
+        output = self._replay(F.pad(tokens, (0, padding)), padded_mask)
         return output._replace(features=output.features[:, :count], logits=output.logits[:, :count])
 
     def _replay(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
-        key, forward = ("verify", self.wants_keys_and_values, *self.taps), super()._forward
-        cache, slots = cast(StaticCache, self.cache), tokens.shape[1]
+        key = ("verify", self.wants_keys_and_values, *self.taps)
+        cache = cast(StaticCache, self.cache)
+        scratch = tokens.shape[1]
         return self.graphs.run(
-            self.target, key, forward, (tokens, mask), self.stopwatch, cache, slots
+            self.target, key, super()._forward, (tokens, mask), self.stopwatch, cache, scratch
         )
+
+
+def _has_static_size(tree: Tree) -> bool:
+    """Say whether the tree has one of a few fixed sizes, each of which is worth its own graphs."""
+    return tree.is_plain or tree.is_static

@@ -1,11 +1,14 @@
-"""Let a drafter pause. It reads the tokens that it missed when it is next asked for a guess.
+"""Let a drafter pause, so that a round which does not use it costs nothing.
 
-A request that comes and goes during a pause is never read at all.
+The automatic tree stops drafting whenever drafts do not pay. A drafter would normally still have to
+read every round's tokens. `LazyDrafting` wraps the drafter's state, and only stores those tokens.
+When a guess is next needed, it *catches up*: the drafter reads all that it missed in one pass. A
+request that starts and ends during a pause is never read at all.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,37 +16,60 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed, Drafting, Guess
 
-Start = Callable[[int, int], Drafting]  # It is a drafter's `start`.
+# This is the type of `Drafter.start`, which takes the number of rows and their capacity.
+Start = Callable[[int, int], Drafting]
+
+
+class _Missed(NamedTuple):
+    """One row's tokens from one call of `advance`, which the drafter has not read yet."""
+
+    committed: Committed
+    row_index: int
 
 
 @dataclass(eq=False)
 class _Row:
+    """One request. The object stays the same while its index in the batch changes."""
+
     capacity: int
-    missed: list[tuple[Committed, int]] = field(default_factory=list)  # Each has the row's place.
-    count: int = 0  # The tokens in those.
+    missed: list[_Missed] = field(default_factory=list)
+    missed_tokens: int = 0
 
 
 class LazyDrafting(Drafting):
+    """Puts off the `advance`, `join` and `keep_rows` of another `Drafting` until its next guess."""
+
     def __init__(
         self, drafting: Drafting, slack: int, start: Start | None = None, capacity: int = 0
     ) -> None:
-        """Catching up pads each row to the longest. The cache has room for `slack` such tokens.
+        """Wrap `drafting`, whose cache has room for `slack` tokens of padding in each row.
 
-        Without `start`, it also catches up whenever rows leave or join.
+        `start` makes a state for rows that joined during a pause. Without it, the drafter must
+        catch up whenever rows join or leave.
         """
-        self._drafting, self._slack, self._start, self._capacity = drafting, slack, start, capacity
+        self._drafting = drafting
+        self._slack = slack
+        self._start = start
+        self._capacity = capacity
         self._rows: list[_Row] = []
-        self._read: dict[_Row, int] = {}  # The rows that `_drafting` has, and their places in it.
-        self._last: Committed | None = None  # The last missed round, unless rows have changed.
-        self._has_changed = False  # Rows have left or joined since it last caught up.
+        # The wrapped state still has the rows of the last catch-up. This maps each to its index.
+        self._drafter_rows: dict[_Row, int] = {}
+        self._have_rows_changed = False
+        # The latest missed round is kept whole, with its verified nodes, until the rows change.
+        self._latest_round: Committed | None = None
 
     def advance(self, committed: Committed) -> None:
-        self._rows = self._rows or [_Row(self._capacity) for _ in committed.counts]
-        self._last, kept = committed, replace(committed, verified_tokens=None, verified_logits=None)
-        for place, (row, count) in enumerate(zip(self._rows, committed.counts, strict=True)):
-            row.missed.append((kept, place))
-            row.count += count
-        counts = [row.count for row in self._rows if row in self._read]
+        if not self._rows:
+            self._rows = [_Row(self._capacity) for _ in committed.counts]
+        self._latest_round = committed
+        # Logits are large, so they are not kept for every missed round.
+        without_logits = replace(committed, verified_tokens=None, verified_logits=None)
+        for index, (row, count) in enumerate(zip(self._rows, committed.counts, strict=True)):
+            row.missed.append(_Missed(without_logits, index))
+            row.missed_tokens += count
+
+        # Catching up pads every row to the longest, and that padding must fit in the cache.
+        counts = [row.missed_tokens for row in self._rows if row in self._drafter_rows]
         if counts and max(counts) - min(counts) > self._slack:
             self._catch_up()
 
@@ -55,89 +81,118 @@ class LazyDrafting(Drafting):
         self._drafting.descend(parents, tokens)
 
     def join(self, other: Self) -> None:
-        if self._start and not other._read:
-            self._change(self._rows + other._rows)
+        if self._start and not other._drafter_rows:
+            self._set_rows(self._rows + other._rows)
             return
         self._catch_up()
         other._catch_up()
         self._drafting.join(other._drafting)
         self._rows = self._rows + other._rows
-        self._read = _places_of(self._rows)
+        self._drafter_rows = _indices_of(self._rows)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         if not self._start:
             self._catch_up()
-        self._change([self._rows[row] for row in rows])
+        self._set_rows([self._rows[row] for row in rows])
 
     def save(self, row: int) -> object:
-        """Only what the drafter has read is saved. Catching up for that would waste the pause."""
-        place = self._read.get(self._rows[row])
-        return None if place is None else self._drafting.save(place)
+        """Save only what the drafter has read. Catching up just to save would waste the pause."""
+        index = self._drafter_rows.get(self._rows[row])
+        return None if index is None else self._drafting.save(index)
 
-    def _change(self, rows: list[_Row]) -> None:
-        self._rows, self._has_changed, self._last = rows, True, None
+    def _set_rows(self, rows: list[_Row]) -> None:
+        self._rows = rows
+        self._have_rows_changed = True
+        self._latest_round = None
 
     def _catch_up(self) -> None:
-        if not self._has_changed:
-            if self._last:
-                self._advance(self._drafting, self._rows, self._last)
-            self._read = _places_of(self._rows)
-            self._last = None
-            return
-        present = set(self._rows)
-        old = [row for row in self._read if row in present]
-        new = [row for row in self._rows if row not in self._read]
-        if old:
-            if len(old) < len(self._read):
-                self._drafting.keep_rows([self._read[row] for row in old])
-            self._advance(self._drafting, old)
-        if new:
+        """Give the wrapped state the batch's current rows, and all the tokens that it missed."""
+        if self._have_rows_changed:
+            self._catch_up_with_changed_rows()
+        elif self._latest_round:
+            _read_missed(self._drafting, self._rows, self._latest_round)
+        self._drafter_rows = _indices_of(self._rows)
+        self._latest_round = None
+        self._have_rows_changed = False
+
+    def _catch_up_with_changed_rows(self) -> None:
+        running = set(self._rows)
+        old_rows = [row for row in self._drafter_rows if row in running]
+        new_rows = [row for row in self._rows if row not in self._drafter_rows]
+
+        if old_rows:
+            if len(old_rows) < len(self._drafter_rows):
+                self._drafting.keep_rows([self._drafter_rows[row] for row in old_rows])
+            _read_missed(self._drafting, old_rows)
+
+        if new_rows:
             assert self._start
-            started = self._start(len(new), max(row.capacity for row in new))
-            self._advance(started, new)
-            if old:
+            started = self._start(len(new_rows), max(row.capacity for row in new_rows))
+            _read_missed(started, new_rows)
+            if old_rows:
                 self._drafting.join(started)
             else:
                 self._drafting = started
-        if old + new != self._rows:
-            places = _places_of(old + new)
-            self._drafting.keep_rows([places[row] for row in self._rows])
-        self._read = _places_of(self._rows)
-        self._last = None
-        self._has_changed = False
 
-    def _advance(
-        self, drafting: Drafting, rows: Sequence[_Row], last: Committed | None = None
-    ) -> None:
-        """`last` is the latest round of exactly these rows, with the nodes that it verified."""
-        if last and len(rows[0].missed) == 1:
-            drafting.advance(last)
-        elif rows[0].missed:
-            firsts = [row.missed[0] for row in rows]
-            fields = {name: _joined(rows, name) for name in ("tokens", "next_tokens", "features")}
-            if firsts[0][0].keys_and_values is not None:
-                fields["keys_and_values"] = _joined(rows, "keys_and_values")
-            whole = replace(
-                last or rows[0].missed[-1][0],
-                counts=[row.count for row in rows],
-                encoded=[first.encoded[place] for first, place in firsts if first.encoded],
-                # A row that was restarted in mid-answer shares nothing, but must keep its place.
-                shared=[first.shared[place] if first.shared else None for first, place in firsts],
-                owners=[first.owners[place] for first, place in firsts if first.owners],
-                **fields,
-            )
-            drafting.advance(whole)
-        for row in rows:
-            row.missed, row.count = [], 0
+        if old_rows + new_rows != self._rows:
+            indices = _indices_of(old_rows + new_rows)
+            self._drafting.keep_rows([indices[row] for row in self._rows])
 
 
-def _places_of(rows: Sequence[_Row]) -> dict[_Row, int]:
-    return {row: place for place, row in enumerate(rows)}
+def _read_missed(
+    drafting: Drafting, rows: Sequence[_Row], latest_round: Committed | None = None
+) -> None:
+    """Advance `drafting` by all that `rows` missed. `latest_round` must have exactly those rows."""
+    missed_calls = len(rows[0].missed)
+    if latest_round and missed_calls == 1:
+        drafting.advance(latest_round)
+    elif missed_calls:
+        drafting.advance(_merged(rows, latest_round or rows[0].missed[-1].committed))
+    for row in rows:
+        row.missed = []
+        row.missed_tokens = 0
 
 
-def _joined(rows: Sequence[_Row], name: str) -> Tensor:
-    parts = (
-        [getattr(each, name)[place, : each.counts[place]] for each, place in row.missed]
-        for row in rows
+def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
+    """Join each row's missed tokens into one `Committed`, with the verified nodes of `latest`."""
+    # A row's first missed call may be its prompt, which alone carries these three fields.
+    encoded = []
+    shared = []
+    owners = []
+    for row in rows:
+        first, index = row.missed[0]
+        if first.encoded:
+            encoded.append(first.encoded[index])
+        if first.owners:
+            owners.append(first.owners[index])
+        # A row that was restarted in mid-answer shares nothing, but still needs an entry.
+        shared.append(first.shared[index] if first.shared else None)
+
+    has_keys_and_values = latest.keys_and_values is not None
+    return replace(
+        latest,
+        counts=[row.missed_tokens for row in rows],
+        tokens=_joined(rows, "tokens"),
+        next_tokens=_joined(rows, "next_tokens"),
+        features=_joined(rows, "features"),
+        keys_and_values=_joined(rows, "keys_and_values") if has_keys_and_values else None,
+        encoded=encoded,
+        shared=shared,
+        owners=owners,
     )
-    return pad_sequence(list(map(torch.cat, parts)), batch_first=True)
+
+
+def _joined(rows: Sequence[_Row], field_name: str) -> Tensor:
+    """Concatenate one per-token field over each row's missed calls, and pad the rows."""
+    joined_rows = []
+    for row in rows:
+        pieces = []
+        for committed, index in row.missed:
+            values = getattr(committed, field_name)
+            pieces.append(values[index, : committed.counts[index]])
+        joined_rows.append(torch.cat(pieces))
+    return pad_sequence(joined_rows, batch_first=True)
+
+
+def _indices_of(rows: Sequence[_Row]) -> dict[_Row, int]:
+    return {row: index for index, row in enumerate(rows)}

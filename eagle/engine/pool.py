@@ -1,4 +1,9 @@
-"""An engine's pool of cache: how many pages it holds, and which prefixes it keeps."""
+"""An engine's cache pool, which limits the memory of its requests and keeps prefixes for reuse.
+
+The pool does not own the target's KV cache. It owns a store of the target's features, whose pages
+are taken, shared and freed exactly as the target's are. Counting its own pages therefore counts the
+target's, whatever kind of cache the target has.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,16 +19,19 @@ from eagle.engine.prefixes import Match, Prefix, Prefixes
 
 @dataclass(frozen=True)
 class PoolLimits:
-    tokens: int | None = None  # Requests wait rather than hold more. A lone request never waits.
-    reserved: int = 0  # The target's store starts with room for this many tokens.
-    prefixes: int | None = None  # The most texts that are kept for later prompts.
+    tokens: int | None = None
+    """Requests wait, so that no more tokens than this are cached. A lone request may exceed it."""
+    reserved: int = 0
+    """The target's cache is allocated for this many tokens at the start."""
+    prefixes: int | None = None
+    """At most this many finished texts are kept for later prompts."""
 
 
 class FeatureRows(PageTable):
-    """The target's features of each row. A drafter reads those of a shared prefix from here.
+    """The target's features for every token of each row.
 
-    These pages are taken and shared as the target's are, so they also measure the pool. In plain
-    decoding they do only that, and hold nothing.
+    When a prompt reuses a cached prefix, the drafters get that prefix's features from here. Plain
+    decoding stores no features, but still takes the pages, so that the pool can count them.
     """
 
     def append(self, features: Tensor | None, counts: Sequence[int]) -> None:
@@ -32,78 +40,96 @@ class FeatureRows(PageTable):
         self.commit(None, counts)
 
     def append_ahead(self, features: Tensor | None, ahead: Ahead) -> None:
-        self._write(features, ahead.most)
+        """Add features, as `append` does, before the host knows the counts."""
+        self._write(features, ahead.max_count)
         self.commit_ahead(None, ahead)
 
     def _write(self, features: Tensor | None, count: int) -> None:
+        """Copy the first `count` columns of `features` into each row's scratch slots."""
         self.make_room(count)
         if features is None:
             return
-        tensor, start = self.store.tensor("features", 1, features[:, None]), self.host_lengths[0]
-        if len(features) == 1 and start == self.longest and start % PAGE + count <= PAGE:
-            page, first = self.pages[0][start // PAGE].number, start % PAGE
-            tensor[page, 0, 0, first : first + count] = features[0, :count]
+        # The store's layout has planes and heads. Features use one of each.
+        stored = self.store.tensor("features", 1, features[:, None])[:, 0, 0]
+
+        start = self.host_lengths[0]
+        page_index, offset = divmod(start, PAGE)
+        is_one_settled_row = len(features) == 1 and start == self.longest
+        if is_one_settled_row and offset + count <= PAGE:
+            # This common case needs only a slice, which is much cheaper than indexing with tensors.
+            page = self.pages[0][page_index]
+            stored[page.number, offset : offset + count] = features[0, :count]
         else:
-            pages, places = self.locate(
-                self.lengths[:, None] + torch.arange(count, device=self.device)
-            )
-            tensor[:, 0, 0][pages, places] = features[:, :count]
+            slots = self.lengths[:, None] + torch.arange(count, device=self.device)
+            pages, offsets = self.locate(slots)
+            stored[pages, offsets] = features[:, :count]
 
     def read(self, rows: slice = slice(None)) -> Tensor:
-        """Return [rows, longest, width]."""
+        """Return the features of these rows as one padded tensor [rows, longest, width]."""
         longest = max(self.host_lengths[rows])
         table = self.table(longest)[rows]
-        found = self.store.tensors["features"].index_select(0, table.flatten())
-        return found.view(len(table), table.shape[1] * PAGE, -1)[:, :longest]
+        row_count, pages_per_row = table.shape
+        pages = self.store.tensors["features"].index_select(0, table.flatten())
+        return pages.view(row_count, pages_per_row * PAGE, -1)[:, :longest]
 
 
 class CachePool:
-    """Each engine has its own, so two engines never share a prefix."""
+    """Counts one engine's pages, and keeps its prefixes. Two engines never share a prefix."""
 
     def __init__(self, limits: PoolLimits, device: torch.device, state_tokens: int = 0) -> None:
-        self.limits, self._device = limits, device
-        self.state_pages = pages_for(state_tokens)  # Each row and each prefix counts these too.
+        self.limits = limits
         self.pages = math.inf if limits.tokens is None else pages_for(limits.tokens)
-        self._store, self._prefixes = PageStore(), Prefixes()
+        # For a model with recurrent layers, each row and each prefix also costs this many pages.
+        self.state_pages = pages_for(state_tokens)
+        self._device = device
+        self._prefixes = Prefixes()
+        self._store = PageStore()
         if limits.tokens is not None:
             self._store.limit_to(limits.tokens)
 
     @property
     def tokens_held(self) -> int:
-        """The slots of the running rows and of the kept prefixes. Shared ones count once."""
+        """The number of slots in the running rows and the prefixes. A shared page counts once."""
         return self._store.pages_in_use * PAGE
 
     def new_rows(self, rows: int) -> FeatureRows:
         return FeatureRows(self._store, rows, self._device)
 
     def match(self, answer: Generation) -> Match | None:
-        """The last token of the context always runs, because its logits are needed."""
+        """Find the cached prefix from which a request can skip the most tokens."""
         if answer.request.scores_prompt and not answer.tokens:
-            return None
+            return None  # Scoring a prompt needs the logits of every token, so none can be skipped.
+
+        # The last token of the context must always run, because its logits are needed.
         tokens = answer.context[:-1]
         matches = [self._prefixes.match(scope_of(answer), tokens)]
-        if earlier := answer.request.earlier_text:
-            scope = scope_of(answer, earlier.cache_salt)
-            matches.append(self._prefixes.match(scope, tokens[: earlier.length]))
+        earlier_text = answer.request.earlier_text
+        if earlier_text:
+            earlier_scope = scope_of(answer, earlier_text.cache_salt)
+            matches.append(self._prefixes.match(earlier_scope, tokens[: earlier_text.length]))
         return max(filter(None, matches), key=lambda match: match.length, default=None)
 
     def keep(self, answer: Generation, tokens: Sequence[int], prefix: Prefix) -> None:
+        """Keep `prefix`, the cache of `tokens`, for later requests in the scope of `answer`."""
         self._prefixes.add(scope_of(answer), tokens, prefix)
         if self.limits.prefixes is not None and len(self._prefixes) > self.limits.prefixes:
             self._prefixes.drop_oldest()
 
     def shrink(self, rows: int) -> bool:
-        """Drop prefixes until they and the running `rows` fit. Return whether that was enough."""
-        while self._is_full(rows) and self._prefixes:
-            self._prefixes.drop_oldest()
-        return not self._is_full(rows)
+        """Drop old prefixes until the pool is within its limit, and return whether it now is.
 
-    def _is_full(self, rows: int) -> bool:
-        states = self.state_pages * (rows + len(self._prefixes))
-        return self._store.pages_in_use + states > self.pages
+        `rows` is the number of running requests.
+        """
+        while self._is_over_limit(rows) and self._prefixes:
+            self._prefixes.drop_oldest()
+        return not self._is_over_limit(rows)
+
+    def _is_over_limit(self, rows: int) -> bool:
+        state_pages = self.state_pages * (rows + len(self._prefixes))
+        return self._store.pages_in_use + state_pages > self.pages
 
     def forget_drafters(self) -> None:
-        """A drafter has been replaced, so its work on the prefixes no longer holds."""
+        """Drop the drafters' part of every prefix. Call this when a drafter has been replaced."""
         self._prefixes.forget_drafters()
 
     def clear(self) -> None:
@@ -111,10 +137,12 @@ class CachePool:
 
 
 def scope_of(answer: Generation, cache_salt: str | None = None) -> str:
-    """Name the texts that an answer shares with, under its own salt or under `cache_salt`.
+    """Return a name that is equal for exactly those requests which may share prefixes.
 
-    A plain request keeps no features, so it shares nothing with one that drafts.
+    Such requests have the same salt and the same inputs. They must also both speculate or both not,
+    because a plain request stores no features. `cache_salt` replaces the request's own salt.
     """
-    salt = answer.request.cache_salt if cache_salt is None else cache_salt
-    inputs = answer.request.inputs
-    return repr((answer.request.speculates, salt, inputs.key if inputs else None))
+    request = answer.request
+    salt = request.cache_salt if cache_salt is None else cache_salt
+    inputs_key = request.inputs.key if request.inputs else None
+    return repr((request.speculates, salt, inputs_key))

@@ -1,10 +1,17 @@
-"""Read a new batch's prompts, whole or a chunk at a time, and skip what the pool already holds."""
+"""Prefill a batch of new requests, and emit each one's first token.
+
+A row starts from any prefix that the pool has cached, and the target runs only the rest. A long
+prompt may be run in chunks, so that the running requests get rounds in between. A preempted request
+comes back in the same way, with its answer so far as part of its context.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
+
+from torch import Tensor
 
 from eagle.core.drafter import Shared
-from eagle.core.target import EncodedInputs, ForwardOutput
+from eagle.core.target import EncodedInputs, ForwardOutput, ShareableCache
 from eagle.core.tensors import padded
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
@@ -13,72 +20,109 @@ from eagle.engine.batch import Batch
 from eagle.engine.prefixes import Match
 from eagle.engine.scoring import score_prompt
 
-_SCORED = 256  # The logits of this many tokens of a prompt are held at once.
+# A prompt is scored this many tokens at a time, because logits for all of it could fill the memory.
+_SCORED_TOKENS_PER_PASS = 256
 
 
 class Prefill:
-    """An interrupted answer comes back the same way. Its tokens so far are part of its context."""
+    """The prefill of one new batch, which may take several calls of `run`."""
 
-    output: ForwardOutput  # Its logits [rows, 1, vocab] follow the last token that was read.
+    output: ForwardOutput
+    """The latest pass. Its logits [rows, 1, vocab] are those after each row's last token."""
 
-    def __init__(
-        self, batch: Batch, matches: Sequence[Match | None], encoded: Sequence[EncodedInputs]
-    ) -> None:
-        self.batch, batch.encoded = batch, dict(zip(batch.answers, encoded, strict=False))
+    def __init__(self, batch: Batch, matches: Sequence[Match | None]) -> None:
+        """`matches` has the cached prefix, if any, from which each row starts."""
+        self.batch = batch
         self._contexts = [answer.context for answer in batch.answers]
-        self._shared: list[Shared | None] = []
-        cache: Any = batch.verifier.cache
-        self._unread_inputs = encoded
-        for row, (answer, match) in enumerate(zip(batch.answers, matches, strict=True)):
-            # A head's state at a token depends on the next token, so it shares one token less.
-            self._shared.append(match and Shared(match.prefix.drafters, match.common - 1))
+        self._pending_inputs = batch.inputs_by_row()
+        self._shared: list[Shared | None] = [None] * len(matches)
+        for row, match in enumerate(matches):
             if match:
-                cache.restore(row, match.prefix.target, match.common)
-                batch.features.restore(row, match.prefix.features, match.length)
-            if match and not answer.tokens:
-                answer.reused_tokens = match.length
+                self._restore(row, match)
+
+    def _restore(self, row: int, match: Match) -> None:
+        prefix = match.prefix
+        cast(ShareableCache, self.batch.verifier.cache).restore(row, prefix.target, match.common)
+        self.batch.features.restore(row, prefix.features, match.length)
+        # A head's state at a position depends on the next token, so a head shares one token less.
+        self._shared[row] = Shared(prefix.drafters, match.common - 1)
+
+        answer = self.batch.answers[row]
+        if not answer.tokens:
+            answer.reused_tokens = match.length
 
     @property
-    def left(self) -> list[int]:
-        """The tokens of each row that have not been read."""
-        read = self.batch.features.host_lengths
-        return [len(text) - count for text, count in zip(self._contexts, read, strict=True)]
+    def remaining(self) -> list[int]:
+        """The number of tokens in each row that the target has not run yet."""
+        cached = self.batch.features.host_lengths
+        return [len(context) - count for context, count in zip(self._contexts, cached, strict=True)]
 
-    def read(self, most: int | None = None) -> None:
-        """Run the next `most` tokens, or all. Only a batch of one row is read in parts."""
-        batch, verifier, first = self.batch, self.batch.verifier, self.batch.answers[0]
-        starts = batch.features.host_lengths
-        texts = [text[start:][:most] for text, start in zip(self._contexts, starts, strict=True)]
-        tokens, counts = padded(texts, verifier.target.device), list(map(len, texts))
-        if first.tokens or not first.request.scores_prompt:
-            self._keep(
-                verifier.run_target(tokens, counts=counts, inputs=self._take_inputs()), counts
-            )
-            return
-        for part in tokens.split(_SCORED if verifier.target.shares_prefixes else counts[0], 1):
-            start, count = batch.features.host_lengths[0], part.shape[1]
-            mask = TreeMask.causal(1, count, part.device)
-            output = verifier.run_target(part, mask=mask, inputs=self._take_inputs())
+    def run(self, max_tokens: int | None = None) -> None:
+        """Run all the remaining tokens, or only the next `max_tokens` of a batch with one row."""
+        verifier = self.batch.verifier
+        starts = self.batch.features.host_lengths
+        texts = [
+            context[start:][:max_tokens]
+            for context, start in zip(self._contexts, starts, strict=True)
+        ]
+        tokens = padded(texts, verifier.target.device)
+
+        first_answer = self.batch.answers[0]
+        if first_answer.request.scores_prompt and not first_answer.tokens:
+            self._run_and_score(tokens)
+        else:
+            counts = [len(text) for text in texts]
+            output = verifier.run_target(tokens, counts=counts, inputs=self._take_inputs())
+            self._keep(output, counts)
+
+    def _run_and_score(self, tokens: Tensor) -> None:
+        """Run one prompt's `tokens` [1, n], and record the log-probability of each of them.
+
+        A prefill gives only the last token's logits. So the tokens are verified as a chain instead,
+        which gives them all, and are then committed.
+        """
+        verifier = self.batch.verifier
+        can_run_in_chunks = verifier.target.shares_prefixes
+        chunk_size = _SCORED_TOKENS_PER_PASS if can_run_in_chunks else tokens.shape[1]
+        for chunk in tokens.split(chunk_size, 1):
+            start = self.batch.features.host_lengths[0]
+            count = chunk.shape[1]
+            mask = TreeMask.causal(1, count, chunk.device)
+            output = verifier.run_target(chunk, mask=mask, inputs=self._take_inputs())
             verifier.cache.commit(None, [count])
-            score_prompt(first, output.logits[0], start)
+            score_prompt(self.batch.answers[0], output.logits[0], start)
             self._keep(output._replace(logits=output.logits[:, -1:]), [count])
 
-    def _take_inputs(self) -> Sequence[EncodedInputs]:
-        inputs = self._unread_inputs
-        self._unread_inputs = ()
+    def _take_inputs(self) -> list[EncodedInputs]:
+        """Return the rows' inputs on the first call only, as the target needs them just once."""
+        inputs = self._pending_inputs
+        self._pending_inputs = []
         return inputs
 
-    def emit(self) -> list[int]:
-        """Give each new answer its first token. Return how many tokens each row got."""
+    def _keep(self, output: ForwardOutput, counts: Sequence[int]) -> None:
+        self.output = output
+        features = output.features if self.batch.keeps_features else None
+        self.batch.features.append(features, counts)
+
+    def emit_first_tokens(self) -> list[int]:
+        """Give each new answer its first token. Return how many tokens, 0 or 1, each row got.
+
+        A preempted answer has its tokens already, and a request may also ask for no tokens at all.
+        """
         batch = self.batch
-        counts = [int(not each.tokens and batch.stops.room(each) > 0) for each in batch.answers]
+        counts = []
+        for answer in batch.answers:
+            needs_token = not answer.tokens and batch.stops.room(answer) > 0
+            counts.append(1 if needs_token else 0)
+
         if any(counts):
-            rows = batch.rows()
-            first = batch.accept(Tree.of_roots(rows.roots), self.output, rows, eagerly=True)
-            paths = PathReader(first).read()
+            inputs = batch.round_inputs()
+            accepted = batch.accept(Tree.of_roots(inputs.roots), self.output, inputs, eagerly=True)
+            paths = PathReader(accepted).read()
             for answer, path, count in zip(batch.answers, paths, counts, strict=True):
                 batch.stops.append(answer, path.tokens[:count])
                 batch.processors.end_if_failed(answer)
+
         for answer in batch.answers:
             if not answer.tokens:
                 answer.stop_reason = "max_new_tokens"
@@ -86,7 +130,3 @@ class Prefill:
 
     def start_drafters(self) -> None:
         self.batch.start_drafters(self._shared)
-
-    def _keep(self, output: ForwardOutput, counts: Sequence[int]) -> None:
-        self.output = output
-        self.batch.features.append(output.features if self.batch.keeps_features else None, counts)

@@ -1,6 +1,11 @@
-"""The texts whose caches an engine keeps, so that later prompts need not run them again."""
+"""The prefix cache: earlier texts whose KV caches are kept, so that later prompts can skip them.
 
-from bisect import bisect_left
+The texts are kept in a sorted list. In sorted order, the text that has the longest start in common
+with a prompt is one of the two next to the place where the prompt would go. One binary search
+therefore finds it, and no radix tree is needed.
+"""
+
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,67 +13,84 @@ from eagle.core.pages import SavedRow
 from eagle.core.target import SavedPrefix
 from eagle.utils.sequences import common_prefix_length
 
-Key = tuple[str, tuple[int, ...]]  # Only texts with the same first part are compared.
+
+class _Key(NamedTuple):
+    scope: str  # A text is compared only with the texts of the same scope.
+    tokens: tuple[int, ...]
 
 
 class Prefix(NamedTuple):
-    """All that was computed for one text. It refers to pages, and holds no copy."""
+    """Everything that was computed for one text. It refers to pages, and holds no copy of them."""
 
     target: SavedPrefix
     features: SavedRow
     drafters: dict[str, object]
+    """The result of each drafter's `Drafting.save`, by the drafter's name."""
 
 
 class Match(NamedTuple):
+    """A cached text that starts with the same tokens as a prompt."""
+
     prefix: Prefix
-    length: int  # The tokens that need not run again.
-    common: int  # The tokens that the texts share. A recurrent state may be kept for fewer.
+    length: int
+    """The number of tokens that the target can skip."""
+    common: int
+    """The number of tokens that the texts have in common. A recurrent model may skip fewer."""
 
 
 class Prefixes:
-    """In sorted order, the text that shares most with another one is its neighbour."""
+    """A set of cached texts, from which the least recently used can be dropped."""
 
     def __init__(self) -> None:
-        self._sorted: list[Key] = []
-        self._kept: dict[Key, Prefix] = {}  # The one that was used longest ago comes first.
+        self._sorted_keys: list[_Key] = []
+        # The order of this dictionary is the order of use, with the least recent first.
+        self._by_key: dict[_Key, Prefix] = {}
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self._by_key)
 
     def add(self, scope: str, tokens: Sequence[int], prefix: Prefix) -> None:
-        """It replaces a text that it continues, and is dropped if another text continues it."""
-        key = scope, tuple(tokens)
-        for other, length in self._neighbours(key):
-            if length == len(other[1]):
-                self._remove(other)
-            elif length == len(tokens):
+        """Keep a text. If one text is the start of another, only the longer of them is kept."""
+        key = _Key(scope, tuple(tokens))
+        for neighbour, common in self._neighbours(key):
+            if common == len(neighbour.tokens):
+                self._remove(neighbour)
+            elif common == len(tokens):
                 return
-        self._sorted.insert(bisect_left(self._sorted, key), key)
-        self._kept[key] = prefix
+        insort(self._sorted_keys, key)
+        self._by_key[key] = prefix
 
     def match(self, scope: str, tokens: Sequence[int]) -> Match | None:
-        """Return the text that shares the longest start with `tokens`."""
-        found = [
-            (self._kept[key].target.reusable(common), common, key)
-            for key, common in self._neighbours((scope, tuple(tokens)))
-            if common
-        ]
-        if not found:
+        """Return the text from which the most of `tokens` can be skipped, and mark it as used."""
+        candidates = []
+        for key, common in self._neighbours(_Key(scope, tuple(tokens))):
+            if common:
+                length = self._by_key[key].target.reusable(common)
+                candidates.append((length, common, key))
+        if not candidates:
             return None
-        length, common, key = max(found)
-        self._kept[key] = self._kept.pop(key)
-        return Match(self._kept[key], length, common)
+
+        length, common, key = max(candidates)
+        prefix = self._by_key.pop(key)
+        self._by_key[key] = prefix
+        return Match(prefix, length, common)
 
     def forget_drafters(self) -> None:
-        self._kept = {key: each._replace(drafters={}) for key, each in self._kept.items()}
+        self._by_key = {key: prefix._replace(drafters={}) for key, prefix in self._by_key.items()}
 
     def drop_oldest(self) -> None:
-        self._remove(next(iter(self._kept)))
+        self._remove(next(iter(self._by_key)))
 
-    def _remove(self, key: Key) -> None:
-        del self._kept[key], self._sorted[bisect_left(self._sorted, key)]
+    def _remove(self, key: _Key) -> None:
+        del self._by_key[key]
+        del self._sorted_keys[bisect_left(self._sorted_keys, key)]
 
-    def _neighbours(self, key: Key) -> list[tuple[Key, int]]:
-        place = bisect_left(self._sorted, key)
-        near = (each for each in self._sorted[max(0, place - 1) : place + 1] if each[0] == key[0])
-        return [(each, common_prefix_length(each[1], key[1])) for each in near]
+    def _neighbours(self, key: _Key) -> list[tuple[_Key, int]]:
+        """Return the texts on either side of `key`, each with the length of their common start."""
+        place = bisect_left(self._sorted_keys, key)
+        adjacent = self._sorted_keys[max(0, place - 1) : place + 1]
+        return [
+            (neighbour, common_prefix_length(neighbour.tokens, key.tokens))
+            for neighbour in adjacent
+            if neighbour.scope == key.scope
+        ]

@@ -1,4 +1,13 @@
-"""The drafting side of a round: the drafters, and the tree policy that they fill."""
+"""The drafting side of a round.
+
+A `Speculation` says how to draft: with which drafters, and under which tree policy. A `Proposer`
+runs it for one batch. In each round it has the policy grow a tree from the drafters' guesses, and
+afterwards it gives the drafters the accepted tokens together with the target's features.
+
+The drafters never keep what they computed for their own drafts. They read the accepted path again,
+with the target's true features. Keeping their guesses would leave the output right, but would lower
+acceptance.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +31,7 @@ from eagle.engine.accepted import Accepted
 from eagle.engine.frontier import DrafterFrontier
 from eagle.engine.grammar_drafts import without_forbidden
 from eagle.engine.lazy_drafting import LazyDrafting
-from eagle.engine.rows import Rows
+from eagle.engine.round_inputs import RoundInputs
 from eagle.engine.stopwatch import Stopwatch, timed
 from eagle.engine.window import Window, without_middle
 from eagle.errors import UnsoundPair, require
@@ -30,55 +39,69 @@ from eagle.errors import UnsoundPair, require
 
 @dataclass(frozen=True, eq=False)
 class Speculation:
-    """How to draft. It lasts from batch to batch."""
+    """How an engine drafts. All of its batches share one of these."""
 
-    drafters: Mapping[str, Drafter]  # By name. All that have taps have the same ones.
+    drafters: Mapping[str, Drafter]
+    """The drafters, by name. Those that have taps must all have the same ones."""
     policy: TreePolicy
     children: ChildSelection = "likeliest"
+    """How each node's children are picked when the temperature is above 0."""
     keeps_q: bool = False
+    """Whether the acceptance rule needs the drafter's distributions, in `Tree.q`."""
     learners: Sequence[Learner] = ()
     version: int | None = None
+    """The version of the learner's drafter that is in `drafters`."""
     window: Window | None = None
+    """A limit on how much of a text the head reads."""
 
     def latest(self) -> "Speculation":
-        """Return this speculation with the drafters that its learners now have in use."""
+        """Return a copy with a learner's newest drafter, or this object if none is newer."""
         for learner in self.learners:
             drafter, version = learner.in_use
-            if version not in (None, self.version):
-                others = {
-                    name: each for name, each in self.drafters.items() if name != learner.name
-                }
-                own = {learner.name: drafter} if drafter else {}
-                return replace(self, drafters=own | others, version=version)
+            if version is None or version == self.version:
+                continue
+            drafters = {learner.name: drafter} if drafter else {}
+            for name, other_drafter in self.drafters.items():
+                if name != learner.name:
+                    drafters[name] = other_drafter
+            return replace(self, drafters=drafters, version=version)
         return self
 
     @property
     def taps(self) -> Sequence[int]:
+        """The target's layers whose inputs any drafter reads."""
         return max((drafter.taps for drafter in self.drafters.values()), key=len, default=())
 
     @property
     def key_value_width(self) -> int:
+        """The width of the target's keys and values, if any drafter reads them, and otherwise 0."""
         return max((drafter.key_value_width for drafter in self.drafters.values()), default=0)
 
     @property
     def joins(self) -> bool:
+        """Whether every drafter lets new rows join a running batch."""
         return all(drafter.joins for drafter in self.drafters.values())
 
     @property
     def scratch(self) -> int:
-        """The slots that the target needs beyond a row's text."""
+        """The number of scratch slots that each row of the target needs for a tree and its root."""
         return self.policy.nodes + 1
 
     @property
     def capturable(self) -> bool:
-        """A learner's every version would leave graphs behind, so it drafts eagerly."""
-        return not self.learners and [each.capturable for each in self.drafters.values()] == [True]
+        """Whether CUDA graphs can replay the drafting, which needs one `capturable` drafter."""
+        if self.learners:
+            return False  # Each new version of a learner's drafter would need graphs of its own.
+        drafters = list(self.drafters.values())
+        return len(drafters) == 1 and drafters[0].capturable
 
     def can_draft(self, token: int) -> bool:
-        vocabularies = (drafter.vocabulary for drafter in self.drafters.values())
-        return any(each is None or token in each for each in vocabularies)
+        """Say whether `token` is in the vocabulary of any drafter."""
+        vocabularies = [drafter.vocabulary for drafter in self.drafters.values()]
+        return any(vocabulary is None or token in vocabulary for vocabulary in vocabularies)
 
     def check(self, sampler: Sampler) -> None:
+        """Raise `UnsoundPair` if drafting this way would change the distribution of `sampler`."""
         check_sound(self.policy, len(self.drafters), self.children, sampler)
 
 
@@ -86,14 +109,15 @@ def check_sound(
     policy: TreePolicy, drafters: int, children: ChildSelection, sampler: Sampler
 ) -> None:
     """Refuse a combination under which rejection sampling would change the distribution."""
-    if children == "sampled" and not sampler.is_greedy:
-        policy.check_sampled_children()
-        require(
-            drafters == 1,
-            "rejection sampling needs the one distribution that the drafts were sampled from, but "
-            "merged drafters have several; add --greedy-draft, or use --accept exact",
-            UnsoundPair,
-        )
+    if children != "sampled" or sampler.is_greedy:
+        return
+    policy.check_sampled_children()
+    require(
+        drafters == 1,
+        "rejection sampling needs the one distribution that the drafts were sampled from, but "
+        "merged drafters have several; add --greedy-draft, or use --accept exact",
+        UnsoundPair,
+    )
 
 
 class Proposer:
@@ -102,35 +126,34 @@ class Proposer:
     def __init__(
         self, speculation: Speculation | None, rows: int, longest: int, stopwatch: Stopwatch
     ) -> None:
-        self.speculation, self.stopwatch = speculation or Speculation({}, NoDraft()), stopwatch
-        self.policy = policy = self.speculation.policy  # `plan` replaces it in each round.
-        # Advancing needs a slot for each token of a path, and growing one for each expansion.
-        scratch = max(policy.nodes + 1, policy.levels + 1, policy.expansions)
+        """`longest` is the greatest length that any row's prompt and answer can reach together."""
+        self.speculation = speculation or Speculation({}, NoDraft())
+        self.stopwatch = stopwatch
+        self.policy = self.speculation.policy  # `plan` sets the policy for each round.
+
+        # A drafter's cache needs a slot for each token of an accepted path while it advances, and
+        # one for each expanded node while the tree grows.
+        scratch = max(self.policy.nodes + 1, self.policy.levels + 1, self.policy.expansions)
         self._draftings = {
             name: self._start(drafter, rows, longest + scratch, scratch)
             for name, drafter in self.speculation.drafters.items()
         }
-        self._merged: MergedFrontier | None = None
+        self._merged_frontier: MergedFrontier | None = None
 
     def plan(self, workload: Workload) -> None:
+        """Let the tree policy choose the coming round's tree."""
         self.policy = self.speculation.policy.plan(workload._replace(clock=self.stopwatch.clock))
 
-    def replays(self, answers: Sequence[Generation]) -> bool:
-        """Say whether drafting needs nothing that the host has yet to read."""
-        return not self._draftings
-
     @timed("draft")
-    def draft(self, rows: Rows) -> Tree:
-        self._merged = None
-        if self.policy.levels == 0 or max(rows.max_depths) == 0:
-            return Tree.of_roots(rows.roots)
-        tree = without_forbidden(self._grow(rows), rows.grammars)
-        if min(rows.max_depths) < tree.levels:
-            return tree.pruned_to(to_device(rows.max_depths, rows.roots.device))
+    def draft(self, inputs: RoundInputs) -> Tree:
+        """Grow a tree below each row's root, within the row's grammar and its length limit."""
+        self._merged_frontier = None
+        if self.policy.levels == 0 or max(inputs.max_depths) == 0:
+            return Tree.of_roots(inputs.roots)
+        tree = without_forbidden(self._grow(inputs), inputs.grammars)
+        if min(inputs.max_depths) < tree.levels:
+            return tree.pruned_to(to_device(inputs.max_depths, inputs.roots.device))
         return tree
-
-    def start_advancing(self, accepted: Accepted, features: Tensor) -> None:
-        """Start the part of `advance` that can run before the host knows the accepted paths."""
 
     @timed("draft")
     def advance(
@@ -139,69 +162,99 @@ class Proposer:
         """Give the drafters the tokens that a round committed, with the target's features."""
         if not self._draftings:
             return
-        if tree.levels == 0:  # A round that drafts nothing should cost what a plain step does.
-            tokens = verified = tree.tokens[:, :1]
-            features, logits = output.features[:, :1], output.logits[:, :1]
-            if not tokens.is_cpu:  # A graph overwrites its outputs in the next round.
-                tokens, features = tokens.clone(), features.clone()
+        longest = max(counts)
+        if tree.levels == 0:
+            # A round without drafts should cost no more than a plain step, so it only takes slices.
+            tokens = tree.tokens[:, :1]
+            features = output.features[:, :1]
+            verified_tokens = tokens
+            verified_logits = output.logits[:, :1]
+            if not tokens.is_cpu:
+                # These may be views of a CUDA graph's outputs, which the next round overwrites.
+                tokens = tokens.clone()
+                features = features.clone()
         else:
-            path, logits = accepted.path[:, : max(counts)], output.logits
-            tokens, features = take(tree.tokens, path), take(output.features, path)
-            verified = tree.tokens.where(tree.valid, -1)
+            path = accepted.path[:, :longest]
+            tokens = take(tree.tokens, path)
+            features = take(output.features, path)
+            verified_tokens = tree.tokens.where(tree.valid, -1)
+            verified_logits = output.logits
+
         committed = Committed(
             counts=counts,
             tokens=tokens,
-            next_tokens=accepted.emitted[:, : max(counts)].clone(),
+            next_tokens=accepted.emitted[:, :longest].clone(),
             features=features,
-            verified_tokens=verified,
-            verified_logits=logits,
+            verified_tokens=verified_tokens,
+            verified_logits=verified_logits,
         )
-        self.read(committed)
+        self.advance_drafters(committed)
 
-    def advance_ahead(self, ahead: Ahead) -> None:
-        """A proposer that `replays` does this in place of `advance`, and `settle`s it later."""
-
-    def settle(self, counts: Sequence[int], most: int) -> None:
-        """As in `StaticCache`."""
-
-    def read(
+    def advance_drafters(
         self,
         committed: Committed,
         shared: Sequence[Shared | None] = (),
         skipped: Sequence[int] = (),
     ) -> None:
-        """With a prompt, `shared` has each row's result of `save` for an earlier text.
+        """Give each drafter the part of `committed` that it reads.
 
-        `skipped` has the tokens that the window leaves out of each row.
+        The other two arguments come only with a prompt. For each row, `shared` has what `save`
+        returned for a text with the same start, and `skipped` has the number of tokens that the
+        head's window leaves out.
         """
-        window = self.speculation.window
-        parts = 1 + len(self.speculation.taps)
-        if width := self.speculation.key_value_width:
-            keys_and_values, features = committed.features.tensor_split([width], -1)
+        speculation = self.speculation
+        if speculation.key_value_width:
+            # `Verifier.run_target` has put the keys and values in front of the features.
+            keys_and_values, features = committed.features.tensor_split(
+                [speculation.key_value_width], -1
+            )
             committed = replace(committed, features=features, keys_and_values=keys_and_values)
+
+        tap_count = len(speculation.taps)
         for name, drafting in self._draftings.items():
-            own = committed
-            if parts > 1 and not self.speculation.drafters[name].taps:
-                own = replace(own, features=own.features.chunk(parts, -1)[-1])
+            for_drafter = committed
+            if tap_count and not speculation.drafters[name].taps:
+                last_state = committed.features.chunk(tap_count + 1, -1)[-1]
+                for_drafter = replace(for_drafter, features=last_state)
             if shared:
-                own = replace(own, shared=[_part_of(each, name) for each in shared])
-            if window and window.drafter == name and any(skipped):
-                own = without_middle(own, skipped)
-            drafting.advance(own)
+                saved_states = [_saved_by(name, row_shared) for row_shared in shared]
+                for_drafter = replace(for_drafter, shared=saved_states)
+            if speculation.window and speculation.window.drafter == name and any(skipped):
+                for_drafter = without_middle(for_drafter, skipped)
+            drafting.advance(for_drafter)
+
+    # The next four methods let a GPU run ahead of the host. `GraphProposer` overrides them.
+
+    def can_run_ahead(self, answers: Sequence[Generation]) -> bool:
+        """Say whether a tree can be drafted before the host has read the previous round."""
+        return not self._draftings
+
+    def start_advancing(self, accepted: Accepted, features: Tensor) -> None:
+        """Start the part of `advance` that can run before the host has read the accepted paths."""
+
+    def advance_ahead(self, ahead: Ahead) -> None:
+        """Finish advancing on the device alone. A batch that runs ahead never calls `advance`."""
+
+    def settle(self, counts: Sequence[int], max_count: int) -> None:
+        """Tell the drafters' caches how many tokens the oldest `advance_ahead` really added."""
 
     def save(self, row: int) -> dict[str, object]:
+        """Return each drafter's state for a row, by the drafter's name."""
         return {name: drafting.save(row) for name, drafting in self._draftings.items()}
 
     @timed("draft")
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        """Let the policy learn from a round. This time counts towards the next round."""
+        """Let the tree policy learn from a round. This time counts towards the next round."""
         self.speculation.policy.observe(result, seconds)
 
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...] | None:
-        """Name the drafter of each accepted token. Return None unless drafters are merged."""
-        if len(self._draftings) < 2:  # A learner may add a drafter later.
-            return tuple(self._draftings) * len(accepted) if self.speculation.learners else None
-        return self._merged.sources(row, accepted) if self._merged else ()
+        """Name the drafter of each accepted token, or return None if there is only ever one."""
+        if len(self._draftings) > 1:
+            return self._merged_frontier.sources(row, accepted) if self._merged_frontier else ()
+        if self.speculation.learners:
+            # A learner may add a second drafter later, and the whole log should have one form.
+            return tuple(self._draftings) * len(accepted)
+        return None
 
     def join(self, other: "Proposer") -> None:
         for name, drafting in self._draftings.items():
@@ -212,35 +265,52 @@ class Proposer:
             drafting.keep_rows(rows)
 
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
+        """Start a drafter for this batch. One that may be paused advances only on demand."""
         policy = self.speculation.policy
         if not policy.pauses_drafters:
             return drafter.start(rows, capacity)
-        if not all(each.abstains for each in self.speculation.drafters.values()):
-            drafter = drafter.beside_a_model()
-        drafting, slack = drafter.start(rows, capacity), scratch - policy.levels - 1
-        return LazyDrafting(drafting, slack, drafter.start if drafter.joins else None, capacity)
 
-    def _grow(self, rows: Rows) -> Tree:
-        drafters, children = self.speculation.drafters, self.speculation.children
-        keeps_q = self.speculation.keeps_q
-        frontiers = {
-            name: DrafterFrontier(drafters[name], drafting, rows, children, keeps_q)
-            for name, drafting in self._draftings.items()
-        }
+        has_model = any(not other.abstains for other in self.speculation.drafters.values())
+        if has_model:
+            drafter = drafter.beside_a_model()
+        return LazyDrafting(
+            drafter.start(rows, capacity),
+            slack=scratch - (policy.levels + 1),
+            start=drafter.start if drafter.joins else None,
+            capacity=capacity,
+        )
+
+    def _grow(self, inputs: RoundInputs) -> Tree:
+        speculation = self.speculation
+        frontiers = {}
+        for name, drafting in self._draftings.items():
+            drafter = speculation.drafters[name]
+            frontiers[name] = DrafterFrontier(
+                drafter, drafting, inputs, speculation.children, speculation.keeps_q
+            )
+        limits = self._limits(inputs.roots)
+
         if len(frontiers) > 1:
-            self._merged = MergedFrontier(frontiers, rows.roots)
-            return self.policy.grow(self._merged, self._limits(rows.roots))
+            self._merged_frontier = MergedFrontier(frontiers, inputs.roots)
+            return self.policy.grow(self._merged_frontier, limits)
         (frontier,) = frontiers.values()
-        return frontier.with_distributions(self.policy.grow(frontier, self._limits(rows.roots)))
+        return frontier.with_distributions(self.policy.grow(frontier, limits))
 
     def _limits(self, roots: Tensor) -> Limits | None:
-        """Limits that never bind still let a policy stop where its drafters' guesses end."""
+        """Return limits that restrict nothing, if every drafter often has no guess.
+
+        A policy that is given limits checks after each level whether any node can still grow. It
+        therefore stops as soon as the guesses run out.
+        """
         if not all(drafter.abstains for drafter in self.speculation.drafters.values()):
             return None
+        levels = roots.new_full((1,), self.policy.levels)
         floors = roots.new_full((1,), -math.inf, dtype=torch.float32)
-        return Limits(roots.new_full((1,), self.policy.levels), floors)
+        return Limits(levels, floors)
 
 
-def _part_of(shared: Shared | None, drafter: str) -> Shared | None:
-    saved = shared.saved.get(drafter) if shared else None
-    return Shared(saved, shared.length) if shared and saved is not None else None
+def _saved_by(drafter_name: str, shared: Shared | None) -> Shared | None:
+    """From the saved states of all the drafters for one text, pick out one drafter's."""
+    if shared is None or shared.saved.get(drafter_name) is None:
+        return None
+    return Shared(shared.saved[drafter_name], shared.length)

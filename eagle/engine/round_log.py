@@ -1,4 +1,4 @@
-"""Write each row's record of a finished round. None of this is timed."""
+"""Write each row's `Round` record after a round has been settled. None of this work is timed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,64 +12,80 @@ from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.engine.batch import Launched
 from eagle.engine.proposer import Proposer
-from eagle.engine.scoring import Scores, add_scores, wanted_scores
+from eagle.engine.scoring import Scores, add_scores, top_logprobs_wanted
 
 
-class Details(NamedTuple):
-    """What the log needs of a round's tensors. A GPU copies it before the next round runs."""
+class LoggedTensors(NamedTuple):
+    """The tensors of a round that the log needs. The runner copies them to the host."""
 
     scores: Scores | None
-    tree: Tree | None  # It is None unless some row is traced.
-    path: Tensor | None
     experts: Tensor | None
+    tree: Tree | None = None
+    """This and `path` are set only if some row's tree is traced."""
+    path: Tensor | None = None
 
     @staticmethod
-    def of(round_: Launched, *, traces: bool, scores: bool) -> "Details":
-        answers, (_, path, emitted, _) = round_.answers, round_.accepted
-        scored = None
-        if (likeliest := wanted_scores(answers, scores=scores)) is not None:
-            width = max(round_.counts) if round_.counts else path.shape[1]
-            scored = Scores.of(
-                take(round_.output.logits, path[:, :width]), emitted[:, :width], likeliest
-            )
-        if not (traces or any(each.request.trace for each in answers)):
-            return Details(scored, None, None, round_.output.experts)
-        tree = replace(round_.tree, q=None)
-        return Details(scored, tree, path, round_.output.experts)
+    def of(launched: Launched, *, traces: bool, scores: bool) -> "LoggedTensors":
+        """`traces` and `scores` are the engine's settings. A request may also ask for either."""
+        path = launched.accepted.path
+        token_scores = None
+        top_logprobs = top_logprobs_wanted(launched.answers, scores=scores)
+        if top_logprobs is not None:
+            # Before a round is settled, the host does not know how much of the path is needed.
+            width = max(launched.counts, default=path.shape[1])
+            logits = take(launched.output.logits, path[:, :width])
+            token_scores = Scores.of(logits, launched.accepted.emitted[:, :width], top_logprobs)
+
+        experts = launched.output.experts
+        if traces or any(answer.request.trace for answer in launched.answers):
+            return LoggedTensors(token_scores, experts, replace(launched.tree, q=None), path)
+        return LoggedTensors(token_scores, experts)
 
 
 def log_round(
     result: RoundResult,
-    details: Details,
+    tensors: LoggedTensors,
     seconds: Mapping[str, float],
     proposer: Proposer,
     *,
     traces: bool,
 ) -> None:
-    """A row that had ended or left before the round was read has a count of 0."""
-    speculation, rows = proposer.speculation, sum(map(bool, result.counts))
-    experts = None if details.experts is None else float(details.experts)
-    for row, answer in enumerate(result.answers):
-        if not result.counts[row]:
-            continue
-        if details.scores:
-            add_scores(answer, details.scores, row, result.counts[row])
-        path, count = result.accepted[row], result.counts[row]
-        accepted, stopped = min(path.accepted, count), answer.stop_reason is not None
-        ending = _ending(path, count, stopped, speculation.can_draft)
-        is_traced = traces or answer.request.trace
-        trace = _trace(details, row, accepted) if is_traced else None
+    """Append a `Round` to each answer that emitted tokens. Those answers share the round's time."""
+    speculation = proposer.speculation
+    # A row that ended or was aborted before the round was settled has a count of 0.
+    active_rows = [row for row, count in enumerate(result.counts) if count]
+    experts = None if tensors.experts is None else float(tensors.experts)
+
+    for row in active_rows:
+        answer = result.answers[row]
+        path = result.accepted[row]
+        emitted = result.counts[row]
+        accepted = min(path.accepted, emitted)
+        if tensors.scores:
+            add_scores(answer, tensors.scores, row, emitted)
+
+        ending = None
+        if speculation.drafters:
+            has_stopped = answer.stop_reason is not None
+            ending = _ending(path, emitted, has_stopped, speculation.can_draft)
+
+        trace = None
+        if traces or answer.request.trace:
+            trace = _trace(tensors, row, accepted)
+            if speculation.learners:
+                trace = _accepted_path_only(trace)
+
         record = Round(
-            accept_length=count,
+            accept_length=emitted,
             accepted=accepted,
-            offered=min(path.accepted + path.rejected, count),
+            offered=min(path.accepted + path.rejected, emitted),
             nodes=path.nodes,
-            draft_time=seconds["draft"] / rows,
-            verify_time=seconds["verify"] / rows,
-            round_time=sum(seconds.values()) / rows,
+            draft_time=seconds["draft"] / len(active_rows),
+            verify_time=seconds["verify"] / len(active_rows),
+            round_time=sum(seconds.values()) / len(active_rows),
             passed=path.passed,
-            ended_by=ending if speculation.drafters else None,
-            tree=trace and (_only_path(trace) if speculation.learners else trace),
+            ended_by=ending,
+            tree=trace,
             version=speculation.version,
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
@@ -80,33 +96,48 @@ def log_round(
 
 
 def _ending(
-    path: AcceptedPath, emitted: int, stopped: bool, can_draft: Callable[[int], bool]
+    path: AcceptedPath, emitted: int, has_stopped: bool, can_draft: Callable[[int], bool]
 ) -> Ending:
-    if emitted <= path.accepted or (stopped and not path.rejected):
+    """Say why the round accepted no further draft."""
+    stopped_inside_path = emitted <= path.accepted
+    if stopped_inside_path or (has_stopped and not path.rejected):
         return "stopped"
     if not path.expanded:
         return "tree_ended"
     if path.pruned:
         return "pruned"
-    return "not_among_children" if can_draft(path.tokens[-1]) else "outside_vocabulary"
+    target_token = path.tokens[-1]
+    return "not_among_children" if can_draft(target_token) else "outside_vocabulary"
 
 
-def _trace(details: Details, row: int, accepted: int) -> TreeTrace:
-    assert details.tree is not None
-    assert details.path is not None
-    tree, path = details.tree, details.path[row, : accepted + 1]
+def _trace(tensors: LoggedTensors, row: int, accepted: int) -> TreeTrace:
+    """Return one row's tree without its padding, with the remaining nodes numbered from 0."""
+    tree = tensors.tree
+    assert tree is not None
+    assert tensors.path is not None
     valid = tree.valid[row]
-    numbers = valid.cumsum(0) - 1
-    own = None if tree.scores is None else tree.own_scores()[row, valid].double()
+    new_numbers = valid.cumsum(0) - 1
+
+    probabilities = None
+    if tree.scores is not None:
+        probabilities = tree.own_scores()[row, valid].double().exp().nan_to_num().tolist()
     return TreeTrace(
         tokens=tree.tokens[row, valid].tolist(),
-        parents=numbers[tree.parents[row, valid]].tolist(),
-        probabilities=None if own is None else own.exp().nan_to_num().tolist(),
-        path=numbers[path].tolist(),
+        parents=new_numbers[tree.parents[row, valid]].tolist(),
+        probabilities=probabilities,
+        path=new_numbers[tensors.path[row, : accepted + 1]].tolist(),
     )
 
 
-def _only_path(trace: TreeTrace) -> TreeTrace:
-    """A learner's other drafts, and its probabilities, may come from someone else's text."""
-    places = list(range(len(trace.path)))
-    return TreeTrace([trace.tokens[node] for node in trace.path], [0, *places[:-1]], None, places)
+def _accepted_path_only(trace: TreeTrace) -> TreeTrace:
+    """Remove the rejected drafts and all the probabilities from a trace.
+
+    A drafter that learns may have got them from another user's text, which must not be revealed.
+    """
+    nodes = list(range(len(trace.path)))
+    return TreeTrace(
+        tokens=[trace.tokens[node] for node in trace.path],
+        parents=[0, *nodes[:-1]],
+        probabilities=None,
+        path=nodes,
+    )

@@ -1,4 +1,8 @@
-"""Run the batches of the requests that have started: their prefills, and their rounds."""
+"""Run the requests that the scheduler has started: first their prefill, and then their rounds.
+
+New requests are prefilled as a batch of their own, which then joins a running batch. There are at
+most two running batches: one of the requests that speculate, and one of those that do not.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,24 +20,28 @@ from eagle.engine.host_copy import HostCopy
 from eagle.engine.pool import CachePool
 from eagle.engine.prefill import Prefill
 from eagle.engine.proposer import Proposer, Speculation
-from eagle.engine.round_log import Details, log_round
+from eagle.engine.round_log import LoggedTensors, log_round
 from eagle.engine.scheduler import Admitted
-from eagle.engine.scoring import Scores, add_scores, wanted_scores
+from eagle.engine.scoring import Scores, add_scores, top_logprobs_wanted
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Laps, Stopwatch
 from eagle.engine.verifier import Verifier
 from eagle.logits.processors import Processors
 
 
-class _Unread(NamedTuple):
-    round: Launched
-    details: HostCopy[Details] | None
+class _Unsettled(NamedTuple):
+    """A round that has been launched, with what is needed to log it once it is settled."""
+
+    launched: Launched
     laps: Laps
+    """The round's times so far, which are kept apart from those of any round launched after it."""
+    logged_tensors: HostCopy[LoggedTensors] | None
+    """A round that runs ahead has these copied at once, before a later round overwrites them."""
 
 
 @dataclass(eq=False, kw_only=True)
 class Runner:
-    """`Engine` describes the settings."""
+    """Holds an engine's batches. The fields that `Engine` also has are documented there."""
 
     target: Decoder
     speculation: Speculation | None
@@ -43,197 +51,269 @@ class Runner:
     traces: bool
     scores: bool
     taps: Sequence[int] | None
-    gives_features: bool  # An ended answer gets its `features`.
+    gives_features: bool
+    """Whether an answer gets the target's features, in `Generation.features`, when it ends."""
     graphs: Graphs | None
     pool: CachePool
     stopwatch: Stopwatch
-    # One batch has the requests that speculate, and one has the others.
     batches: dict[bool, Batch] = field(default_factory=dict)
-    reading: Prefill | None = None  # A long prompt that is half read.
-    _unread: dict[Batch, _Unread] = field(default_factory=dict)
+    """The running batches, by whether their requests speculate."""
+    chunked_prefill: Prefill | None = None
+    """The prefill of a long prompt, of which some chunks have still to be run."""
+    _unsettled: dict[Batch, _Unsettled] = field(default_factory=dict)
 
     def held_pages(self) -> Iterator[Page]:
-        batches = [*self.batches.values(), *([self.reading.batch] if self.reading else [])]
-        return (page for batch in batches for row in batch.features.pages for page in row)
+        """Yield the pool's pages that the started requests hold. A shared page may repeat."""
+        batches = list(self.batches.values())
+        if self.chunked_prefill:
+            batches.append(self.chunked_prefill.batch)
+        for batch in batches:
+            for row_pages in batch.features.pages:
+                yield from row_pages
 
     @property
-    def _rows(self) -> int:
-        return sum(len(batch.answers) for batch in self.batches.values()) + bool(self.reading)
+    def _row_count(self) -> int:
+        running = sum(len(batch.answers) for batch in self.batches.values())
+        return running + 1 if self.chunked_prefill else running
 
-    def begin(self, group: Sequence[Admitted]) -> Prefill:
+    def begin_prefill(self, group: Sequence[Admitted]) -> Prefill:
         """Make a batch of new requests, and take the pool's pages for their prompts."""
-        answers = [each.answer for each in group]
-        encoded = [each for answer in answers for each in self._encode(answer)]
+        answers = [admitted.answer for admitted in group]
+        encoded_inputs = {
+            answer: self._encode_inputs(answer) for answer in answers if answer.request.inputs
+        }
         for answer in answers:
             answer.processors = self.processors.start(answer, self.target)
+
         with self.stopwatch.phase("other"):
-            prefill = Prefill(self._new_batch(answers), [each.match for each in group], encoded)
-            prefill.batch.features.make_room(max(prefill.left))
-            self.pool.shrink(self._rows + len(answers))
+            batch = self._new_batch(answers, encoded_inputs)
+            prefill = Prefill(batch, [admitted.match for admitted in group])
+            batch.features.make_room(max(prefill.remaining))
+            self.pool.shrink(self._row_count + len(answers))
         return prefill
 
-    def read(self, prefill: Prefill, most: int | None = None) -> list[Generation]:
-        """Read up to `most` tokens. After the last, return the answers that got a first token."""
+    def run_prefill(self, prefill: Prefill, max_tokens: int | None = None) -> list[Generation]:
+        """Run a whole prefill, or only its next chunk of `max_tokens` tokens.
+
+        If that finishes the prefill, return the answers that were new. Otherwise return none.
+        """
         answers = prefill.batch.answers
-        new = [answer for answer in answers if not answer.tokens]
+        new_answers = [answer for answer in answers if not answer.tokens]
         with self.stopwatch.phase("other"):
-            prefill.read(most)
-            if is_done := not any(prefill.left):
-                self._start_rounds(prefill)
+            prefill.run(max_tokens)
+            is_finished = not any(prefill.remaining)
+            if is_finished:
+                self._finish_prefill(prefill)
+
         seconds = sum(self.stopwatch.read(wait=True).values())
         for answer in answers:
             answer.prefill_time += seconds / len(answers)
-        if most:
-            self.reading = None if is_done else prefill
-        return new if is_done else []
+        if max_tokens:
+            self.chunked_prefill = None if is_finished else prefill
+        return new_answers if is_finished else []
 
     def restart_drafters(self) -> None:
-        """Between two steps, they read the rows anew if a learner or a window needs that."""
-        if self.reading or not self.speculation:
+        """Have the drafters read the running texts from the start, if they need to.
+
+        They need to when a learner has a new drafter, or when a text has outgrown the head's
+        window.
+        """
+        if self.chunked_prefill or not self.speculation:
             return
-        before, self.speculation = self.speculation, self.speculation.latest()
-        if has_changed := self.speculation is not before:
+        latest = self.speculation.latest()
+        has_new_drafter = latest is not self.speculation
+        if has_new_drafter:
+            self.speculation = latest
             self.pool.forget_drafters()
+
         batch = self.batches.get(True)
-        if batch and batch not in self._unread and (has_changed or batch.has_outgrown_window):
+        if batch is None or batch in self._unsettled:
+            return
+        if has_new_drafter or batch.has_outgrown_window:
             batch.proposer = self._new_proposer(self.speculation, batch.answers)
             with self.stopwatch.phase("draft"):
                 batch.start_drafters()
 
     def make_room(self) -> bool:
-        """Take the pool's pages for the next round. Return whether the pool has enough."""
+        """Take the pool's pages for the next round. Return whether the pool is within its limit."""
         for speculates, batch in self.batches.items():
-            batch.features.make_room(
-                self.speculation.scratch if speculates and self.speculation else 1
-            )
-        return self.pool.shrink(self._rows)
+            scratch = self.speculation.scratch if speculates and self.speculation else 1
+            batch.features.make_room(scratch)
+        return self.pool.shrink(self._row_count)
 
     def run_rounds(self) -> list[Generation]:
-        return [answer for batch in list(self.batches.values()) for answer in self._round(batch)]
+        """Run one round of each batch, and return the answers that got tokens."""
+        changed = []
+        for batch in list(self.batches.values()):
+            changed += self._run_round(batch)
+        return changed
 
     def drop(self, answers: Collection[Generation], *, keep_prefixes: bool) -> None:
         """Take started requests out of their batches, between two steps."""
-        if self.reading and self.reading.batch.answers[0] in answers:
-            self.reading = None
+        if self.chunked_prefill and self.chunked_prefill.batch.answers[0] in answers:
+            self.chunked_prefill = None
         for batch in list(self.batches.values()):
             if keep_prefixes:
                 self._keep_prefixes(batch, answers)
-            self._drop(batch, answers)
+            self._drop_rows(batch, answers)
 
     def clear(self) -> None:
-        """Forget every batch and prefix. After an error, any of them may be half written."""
-        self.batches, self.reading, self._unread = {}, None, {}
+        """Forget every batch and prefix. After an error, any of them may be only partly written."""
+        self.batches = {}
+        self.chunked_prefill = None
+        self._unsettled = {}
         self.pool.clear()
         self.stopwatch.forget()
 
-    def _start_rounds(self, prefill: Prefill) -> None:
-        batch, counts = prefill.batch, prefill.emit()
-        if (likeliest := wanted_scores(batch.answers, scores=self.scores)) is not None:
-            with self.stopwatch.phase(None):
-                last = padded(
-                    [each.tokens[-1:] or [0] for each in batch.answers], self.target.device
-                )
-                scores = HostCopy(
-                    Scores.of(prefill.output.logits, last, likeliest), last.device
-                ).read()
-                for row, (answer, count) in enumerate(zip(batch.answers, counts, strict=True)):
-                    add_scores(answer, scores, row, count)
+    def _finish_prefill(self, prefill: Prefill) -> None:
+        """Emit the first tokens, start the drafters, and add the rows to a running batch."""
+        batch = prefill.batch
+        counts = prefill.emit_first_tokens()
+        self._score_first_tokens(prefill, counts)
         prefill.start_drafters()
         self._keep_prefixes(batch, batch.answers, with_drafters=batch.continues)
-        self._release(batch, [each for each in batch.answers if each.stop_reason])
-        if batch.answers:
-            running = self.batches.setdefault(batch.answers[0].request.speculates, batch)
-            if running is not batch:
-                running.join(batch)
+        self._release(batch, [answer for answer in batch.answers if answer.stop_reason])
+        if not batch.answers:
+            return
 
-    def _round(self, batch: Batch) -> Sequence[Generation]:
-        """On a GPU the next round is launched first, so that it runs while the host reads."""
-        unread = self._unread.pop(batch, None) or self._launch(batch)
-        if batch.may_follow(unread.round):
-            self._unread[batch] = self._launch(batch, unread.round.ahead)
-        round_, stopwatch = unread.round, self.stopwatch
-        details = unread.details.read() if unread.details else None
-        with stopwatch.phase("other"):
-            batch.settle(round_)
-            if ended := [answer for answer in batch.answers if answer.stop_reason]:
+        speculates = batch.answers[0].request.speculates
+        if speculates in self.batches:
+            self.batches[speculates].join(batch)
+        else:
+            self.batches[speculates] = batch
+
+    def _score_first_tokens(self, prefill: Prefill, counts: Sequence[int]) -> None:
+        answers = prefill.batch.answers
+        top_logprobs = top_logprobs_wanted(answers, scores=self.scores)
+        if top_logprobs is None:
+            return
+        with self.stopwatch.phase(None):
+            device = self.target.device
+            # A row without any token gets a placeholder, which its count of 0 then leaves out.
+            tokens = padded([answer.tokens[-1:] or [0] for answer in answers], device)
+            scores = HostCopy(Scores.of(prefill.output.logits, tokens, top_logprobs), device).read()
+            for row, (answer, count) in enumerate(zip(answers, counts, strict=True)):
+                add_scores(answer, scores, row, count)
+
+    def _run_round(self, batch: Batch) -> list[Generation]:
+        """Settle and log one round of a batch, and return the answers that got tokens.
+
+        If the batch can run ahead, the following round is launched first. The GPU then works on
+        that round while the host settles this one.
+        """
+        unsettled = self._unsettled.pop(batch, None)
+        if unsettled is None:
+            unsettled = self._launch(batch)
+        launched = unsettled.launched
+        if batch.may_launch_after(launched):
+            self._unsettled[batch] = self._launch(batch, launched.ahead)
+
+        # Waiting for the copy here keeps the wait out of the time of settling.
+        logged_tensors = unsettled.logged_tensors.read() if unsettled.logged_tensors else None
+        with self.stopwatch.phase("other"):
+            batch.settle(launched)
+            ended = [answer for answer in batch.answers if answer.stop_reason]
+            if ended:
                 self._keep_prefixes(batch, ended)
                 self._release(batch, ended)
-        details = details or self._details(round_).read()
-        stopwatch.put_back(unread.laps)
-        seconds = stopwatch.read()
-        log_round(round_.result, details, seconds, batch.proposer, traces=self.traces)
-        if batch.answers:
-            batch.proposer.observe(round_.result, seconds)
-        return [each for each, count in zip(round_.answers, round_.counts, strict=True) if count]
+        if logged_tensors is None:
+            logged_tensors = self._copy_for_log(launched).read()
 
-    def _launch(self, batch: Batch, ahead: Ahead | None = None) -> _Unread:
+        self.stopwatch.put_back(unsettled.laps)
+        seconds = self.stopwatch.read()
+        result = launched.result
+        log_round(result, logged_tensors, seconds, batch.proposer, traces=self.traces)
+        if batch.answers:
+            batch.proposer.observe(result, seconds)
+        return [
+            answer for answer, count in zip(result.answers, result.counts, strict=True) if count
+        ]
+
+    def _launch(self, batch: Batch, ahead: Ahead | None = None) -> _Unsettled:
         batch.proposer.plan(batch.workload())
         with self.stopwatch.phase("other"):
-            round_ = batch.launch(ahead)
-        details = self._details(round_) if round_.ahead else None
-        return _Unread(round_, details, self.stopwatch.take())
+            launched = batch.launch(ahead)
+        logged_tensors = self._copy_for_log(launched) if launched.ahead else None
+        return _Unsettled(launched, self.stopwatch.take(), logged_tensors)
 
-    def _details(self, round_: Launched) -> HostCopy[Details]:
-        details = Details.of(round_, traces=self.traces, scores=self.scores)
-        return HostCopy(details, self.target.device)
+    def _copy_for_log(self, launched: Launched) -> HostCopy[LoggedTensors]:
+        tensors = LoggedTensors.of(launched, traces=self.traces, scores=self.scores)
+        return HostCopy(tensors, self.target.device)
 
     def _keep_prefixes(
         self, batch: Batch, answers: Collection[Generation], *, with_drafters: bool = True
     ) -> None:
-        wanted = set(answers) if self.target.shares_prefixes else set()
+        """Add the texts of those `answers` that are in `batch` to the pool's prefix cache."""
+        if not self.target.shares_prefixes:
+            return
+        answer_set = set(answers)
         for row, answer in enumerate(batch.answers):
-            if answer in wanted:
-                self.pool.keep(answer, answer.context, batch.save(row, with_drafters=with_drafters))
+            if answer in answer_set:
+                prefix = batch.save(row, with_drafters=with_drafters)
+                self.pool.keep(answer, answer.context, prefix)
 
     def _release(self, batch: Batch, ended: Sequence[Generation]) -> None:
-        for answer in ended if self.gives_features and batch.keeps_features else ():
-            row = batch.answers.index(answer)
-            answer.features = batch.features.read(slice(row, row + 1))[
-                0, :, batch.proposer.speculation.key_value_width :
-            ]
-        self._drop(batch, ended)
+        """Take finished answers out of their batch, and give them their features if asked to."""
+        if self.gives_features and batch.keeps_features:
+            key_value_width = batch.proposer.speculation.key_value_width
+            for answer in ended:
+                row = batch.answers.index(answer)
+                stored = batch.features.read(slice(row, row + 1))[0]
+                answer.features = stored[:, key_value_width:]
+        self._drop_rows(batch, ended)
 
-    def _drop(self, batch: Batch, leaving: Collection[Generation]) -> None:
+    def _drop_rows(self, batch: Batch, leaving: Collection[Generation]) -> None:
         batch.drop(set(leaving))
-        if (
-            not batch.answers and batch in self._unread
-        ):  # A round ran for nothing, and still counts.
-            self.stopwatch.put_back(self._unread.pop(batch).laps)
-        self.batches = {key: each for key, each in self.batches.items() if each.answers}
+        if not batch.answers and batch in self._unsettled:
+            # The round that was launched ahead is wasted, but its time must still be counted.
+            self.stopwatch.put_back(self._unsettled.pop(batch).laps)
+        self.batches = {
+            speculates: running for speculates, running in self.batches.items() if running.answers
+        }
 
-    def _encode(self, answer: Generation) -> list[EncodedInputs]:
-        """Have the target encode a request's inputs, if it has any, and record the time taken."""
-        request = answer.request
-        if request.inputs is None:
-            return []
-        encoded: list[EncodedInputs] = []
-        seconds = self.stopwatch.measure(
-            lambda: encoded.append(self.target.encode_inputs(request.token_prompt))
-        )
-        prompt = encoded[0].prompt
-        answer.request = replace(request, prompt=prompt.tokens, inputs=prompt.inputs)
-        answer.encoder_time = (answer.encoder_time or 0.0) + seconds
-        answer.prefill_time += seconds
+    def _encode_inputs(self, answer: Generation) -> EncodedInputs:
+        """Have the target encode a request's inputs, and add the time to the request's prefill."""
+        with self.stopwatch.measuring() as measurement:
+            encoded = self.target.encode_inputs(answer.request.token_prompt)
+        answer.encoder_time = (answer.encoder_time or 0.0) + measurement.seconds
+        answer.prefill_time += measurement.seconds
+        # The target may have completed the prompt, as Whisper does when it detects the language.
+        prompt = encoded.prompt
+        answer.request = replace(answer.request, prompt=prompt.tokens, inputs=prompt.inputs)
         return encoded
 
-    def _new_batch(self, answers: list[Generation]) -> Batch:
+    def _new_batch(
+        self, answers: list[Generation], encoded_inputs: dict[Generation, EncodedInputs]
+    ) -> Batch:
         speculation = self.speculation if answers[0].request.speculates else None
-        graphs, rows = self.graphs, len(answers)
-        cache = self.target.new_cache(rows, self.pool.limits.reserved)
-        taps = speculation.taps if speculation else self.taps or ()
-        wants_keys = bool(speculation and speculation.key_value_width)
-        verifying = self.target, cache, taps, wants_keys, self.rule, self.stopwatch
-        verifier = GraphVerifier(*verifying, graphs) if graphs else Verifier(*verifying)
-        proposer = self._new_proposer(speculation, answers)
-        keeps_features = speculation is not None or self.taps is not None
-        features = self.pool.new_rows(rows)
         return Batch(
-            answers, proposer, verifier, self.processors, self.stops, features, keeps_features
+            answers=answers,
+            verifier=self._new_verifier(speculation, len(answers)),
+            proposer=self._new_proposer(speculation, answers),
+            processors=self.processors,
+            stops=self.stops,
+            features=self.pool.new_rows(len(answers)),
+            keeps_features=speculation is not None or self.taps is not None,
+            encoded_inputs=encoded_inputs,
         )
 
+    def _new_verifier(self, speculation: Speculation | None, rows: int) -> Verifier:
+        plain_taps = self.taps or ()
+        verifier = Verifier(
+            target=self.target,
+            cache=self.target.new_cache(rows, self.pool.limits.reserved),
+            taps=speculation.taps if speculation else plain_taps,
+            wants_keys_and_values=speculation is not None and speculation.key_value_width > 0,
+            rule=self.rule,
+            stopwatch=self.stopwatch,
+        )
+        if self.graphs:
+            return GraphVerifier(**vars(verifier), graphs=self.graphs)
+        return verifier
+
     def _new_proposer(self, speculation: Speculation | None, answers: list[Generation]) -> Proposer:
+        rows = len(answers)
         longest = max(answer.length + self.stops.room(answer) for answer in answers)
-        drafting = speculation, len(answers), longest, self.stopwatch
         if self.graphs and speculation and speculation.capturable:
-            return GraphProposer(*drafting, self.graphs)
-        return Proposer(*drafting)
+            return GraphProposer(speculation, rows, longest, self.stopwatch, self.graphs)
+        return Proposer(speculation, rows, longest, self.stopwatch)

@@ -1,4 +1,14 @@
-"""Decide which requests start, which wait, and which give their memory back. It runs no model."""
+"""Decide which requests start, which wait, and which are preempted. The scheduler runs no model.
+
+Requests start in the order of their arrival, as soon as a row is free and the pool has pages for
+their prompts. Two kinds of request are passed over for a step, and keep their place in the queue:
+
+- A long prompt waits while another long prompt is being prefilled in chunks.
+- A prompt waits while another prompt with the same start is being prefilled, and then reuses it.
+
+If the pool fills up, the engine preempts the youngest request. That request gives its pages back,
+returns to the front of the queue, and is later prefilled again with its answer so far.
+"""
 
 import math
 from collections import OrderedDict
@@ -11,106 +21,154 @@ from eagle.core.records import Generation
 from eagle.engine.pool import CachePool, scope_of
 from eagle.engine.prefixes import Match
 
-_REFILL_SHARE = 16  # New requests wait until 1/16 of the rows are free, and share a prefill.
-_FREE_PADDING = 32  # This many padding tokens cost about as much as one more forward pass.
+# New requests wait until one row in this many is free, so that several can share one prefill.
+_ROWS_PER_FREE_ROW = 16
+# Prompts share a prefill if their padding is at most this many tokens plus an eighth of their own.
+# This many tokens cost about as much as one more forward pass.
+_CHEAP_PADDING_TOKENS = 32
 
 
 class Admitted(NamedTuple):
+    """A request that is about to be prefilled."""
+
     answer: Generation
     match: Match | None
-    fresh: int  # The tokens that the target must run.
+    """The cached prefix that the request starts from."""
+    num_new_tokens: int
+    """The number of tokens that the target must run, beyond that prefix."""
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.match.length if self.match else 0
 
 
 @dataclass(frozen=True)
 class SchedulerSettings:
     max_rows: int | None = None
-    chunk: int | None = None  # The most tokens that are read between two rounds.
-    scratch: int = 1  # The slots that a round needs beyond a row's text.
-    drafters_join: bool = True  # If not, the requests that draft start together, as one batch.
-    shares_prefixes: bool = True  # If not, a prompt cannot be read in chunks either.
+    chunk: int | None = None
+    """At most this many tokens of a prompt are prefilled between two rounds."""
+    scratch: int = 1
+    """The number of slots that a round needs beyond each row's text."""
+    drafters_join: bool = True
+    """If false, requests that speculate must start together, and later ones wait for those."""
+    shares_prefixes: bool = True
+    """If false, the target can neither reuse a prefix nor prefill a prompt in chunks."""
 
 
 class Scheduler:
-    """Requests start in their order. One that is interrupted goes on later from its last token."""
-
     def __init__(self, pool: CachePool, settings: SchedulerSettings) -> None:
-        self._pool, self._settings = pool, settings
-        self.waiting = OrderedDict[Generation, None]()  # It is a queue that any member can leave.
-        self.started: dict[Generation, None] = {}  # It is a set, with the oldest first.
-        self._suspects: set[Generation] = set()  # Their batch broke down, so each runs alone.
+        self._pool = pool
+        self._settings = settings
+        # Both of these serve as ordered sets, from which any request can be removed quickly.
+        self.waiting = OrderedDict[Generation, None]()
+        self.started: dict[Generation, None] = {}
+        # These requests were in a batch that raised an error. Each runs alone, to find the cause.
+        self._suspects: set[Generation] = set()
 
     def add(self, answer: Generation) -> None:
         self.waiting[answer] = None
 
     def admit(
-        self, held: Iterable[Page], budget: float, reading: Generation | None
+        self, held_pages: Iterable[Page], token_budget: float, in_chunks: Generation | None
     ) -> list[Admitted]:
-        """Start the waiting requests that have room, and about `budget` tokens of short prompts.
+        """Start as many waiting requests as there is room for, and return them.
 
-        `held` are the pages of the started requests. The long prompt of `reading` is half read.
+        `held_pages` are the pages of the requests that have started. The short prompts that are
+        admitted have about `token_budget` new tokens in all. `in_chunks` is the request whose long
+        prompt is partly prefilled, if there is one.
         """
-        if not (self.waiting and (rows := self._free_rows())):
+        if not self.waiting:
             return []
-        in_use, admitted, passed = set(held), list[Admitted](), list[Generation]()
-        per_row = 1 + self._pool.state_pages
-        promised, openings, spent = per_row * len(self.started), set[Hashable](), 0
-        is_closed = not self._settings.drafters_join and any(map(_speculates, self.started))
-        while self.waiting and len(admitted) + len(passed) < rows:
+        free_rows = self._free_rows()
+        if not free_rows:
+            return []
+
+        pages_in_use = set(held_pages)
+        # Each row is promised one spare page, so that the very next round does not preempt it.
+        pages_per_row = 1 + self._pool.state_pages
+        promised_pages = pages_per_row * len(self.started)
+        speculation_is_closed = not self._settings.drafters_join and any(
+            answer.request.speculates for answer in self.started
+        )
+        admitted: list[Admitted] = []
+        passed_over: list[Generation] = []
+        admitted_starts: set[Hashable] = set()
+        short_prompt_tokens = 0
+
+        while self.waiting and len(admitted) + len(passed_over) < free_rows:
             answer = next(iter(self.waiting))
-            if (is_closed and _speculates(answer)) or (answer in self._suspects and self.started):
+            if speculation_is_closed and answer.request.speculates:
                 break
-            match = self._pool.match(answer)
-            reused = match.length if match else 0
-            new = Admitted(answer, match, len(answer.context) - reused)
-            opening = self._opening(answer, reused)
-            # A prompt that begins as a starting one does waits for that work, and then shares it.
-            if (self.is_long(new) and reading) or (
-                opening and (opening in openings or opening == self._opening(reading, reused))
-            ):
+            if answer in self._suspects and self.started:
+                break
+
+            candidate = self._with_cached_prefix(answer)
+            if self._should_wait_a_step(candidate, admitted_starts, in_chunks):
                 del self.waiting[answer]
-                passed.append(answer)
+                passed_over.append(answer)
                 continue
-            in_use.update(match.prefix.features.pages[: reused // PAGE] if match else ())
-            # Each row is promised a spare page, so that the next round interrupts none.
-            promised += per_row + pages_for(reused % PAGE + new.fresh + self._settings.scratch)
-            if self.started and len(in_use) + promised > self._pool.pages:
+
+            pages_in_use.update(_shared_pages(candidate))
+            promised_pages += pages_per_row + self._new_pages(candidate)
+            if self.started and len(pages_in_use) + promised_pages > self._pool.pages:
                 break
-            if self.is_long(new):
-                reading = answer
-            elif (spent := spent + new.fresh) > budget and admitted:
-                break
-            openings.add(opening)
-            admitted.append(new)
+
+            if self.is_long(candidate):
+                in_chunks = answer
+            else:
+                short_prompt_tokens += candidate.num_new_tokens
+                if admitted and short_prompt_tokens > token_budget:
+                    break
+
+            admitted.append(candidate)
+            admitted_starts.add(self._shareable_start(answer, candidate.num_cached_tokens))
             del self.waiting[answer]
             self.started[answer] = None
             if answer in self._suspects:
                 break
-        self._put_first(passed)
+
+        self._put_first(passed_over)
         return admitted
 
     def groups(self, admitted: Sequence[Admitted]) -> Iterator[list[Admitted]]:
         """Split new requests into the batches that are prefilled together."""
-        alone = [n for n in admitted if self.is_long(n) or n.answer.request.scores_prompt]
-        for speculates in (True, False):
-            own = [n for n in admitted if _speculates(n.answer) == speculates and n not in alone]
-            if own and speculates and not self._settings.drafters_join:
-                yield own
+        alone = []
+        speculating = []
+        plain = []
+        for candidate in admitted:
+            request = candidate.answer.request
+            if self.is_long(candidate) or request.scores_prompt:
+                alone.append(candidate)
+            elif request.speculates:
+                speculating.append(candidate)
             else:
-                yield from group_by_length(own)
-        yield from ([each] for each in alone)
+                plain.append(candidate)
 
-    def is_long(self, new: Admitted) -> bool:
-        """Say whether a prompt is read in chunks."""
-        return self._may_wait(new.answer) and new.fresh > (self._settings.chunk or math.inf)
+        if speculating and not self._settings.drafters_join:
+            yield speculating
+        else:
+            yield from group_by_length(speculating)
+        yield from group_by_length(plain)
+        for candidate in alone:
+            yield [candidate]
 
-    def interrupt(self, answers: Sequence[Generation], *, suspected: bool = False) -> None:
-        """Put started requests at the front of the queue."""
+    def is_long(self, candidate: Admitted) -> bool:
+        """Say whether a request's prompt will be prefilled in chunks."""
+        chunk = self._settings.chunk
+        if not chunk or not self._can_join_later(candidate.answer):
+            return False
+        return candidate.num_new_tokens > chunk
+
+    def preempt(self, answers: Sequence[Generation], *, suspected: bool = False) -> None:
+        """Move started requests back to the front of the queue. `suspected` ones will run alone."""
         for answer in answers:
             del self.started[answer]
         self._put_first(answers)
-        self._suspects.update(answers if suspected else ())
+        if suspected:
+            self._suspects.update(answers)
 
     def remove(self, answer: Generation) -> None:
+        """Forget a request that has ended, whether it had started or was still waiting."""
         if answer in self.started:
             del self.started[answer]
         else:
@@ -123,38 +181,78 @@ class Scheduler:
             self.waiting.move_to_end(answer, last=False)
 
     def _free_rows(self) -> float:
-        most = self._settings.max_rows
+        """Return how many requests may start now."""
         if not self._suspects.isdisjoint(self.started):
             return 0
-        if most is None:
+        max_rows = self._settings.max_rows
+        if max_rows is None:
             return math.inf
-        free = most - len(self.started)
-        return free if free * _REFILL_SHARE >= most else 0
+        free_rows = max_rows - len(self.started)
+        return free_rows if free_rows * _ROWS_PER_FREE_ROW >= max_rows else 0
 
-    def _may_wait(self, answer: Generation) -> bool:
-        joins = self._settings.drafters_join or not _speculates(answer)
-        return joins and self._settings.shares_prefixes
+    def _with_cached_prefix(self, answer: Generation) -> Admitted:
+        match = self._pool.match(answer)
+        num_cached_tokens = match.length if match else 0
+        return Admitted(answer, match, len(answer.context) - num_cached_tokens)
 
-    def _opening(self, answer: Generation | None, reused: int) -> Hashable:
-        """Return the context up to a page beyond its cached part, or None if it cannot share."""
-        if answer is None or answer.request.scores_prompt or not self._may_wait(answer):
+    def _new_pages(self, candidate: Admitted) -> int:
+        """Return how many pages of its own a request needs for its prefill and its first round."""
+        copied_tokens = candidate.num_cached_tokens % PAGE  # A partly filled page is not shared.
+        return pages_for(copied_tokens + candidate.num_new_tokens + self._settings.scratch)
+
+    def _should_wait_a_step(
+        self, candidate: Admitted, admitted_starts: set[Hashable], in_chunks: Generation | None
+    ) -> bool:
+        """Say whether a request is passed over for now, for a reason in this file's docstring."""
+        if in_chunks and self.is_long(candidate):
+            return True
+        start = self._shareable_start(candidate.answer, candidate.num_cached_tokens)
+        if start is None:
+            return False
+        if start in admitted_starts:
+            return True
+        if in_chunks is None:
+            return False
+        return start == self._shareable_start(in_chunks, candidate.num_cached_tokens)
+
+    def _can_join_later(self, answer: Generation) -> bool:
+        """Say whether a request's cache can be built in parts, and then join a running batch."""
+        can_join = self._settings.drafters_join or not answer.request.speculates
+        return can_join and self._settings.shares_prefixes
+
+    def _shareable_start(self, answer: Generation, num_cached_tokens: int) -> Hashable:
+        """Return a key for a request's tokens up to one page beyond its cached prefix.
+
+        Two requests with the same key would both compute that page, so one should wait for the
+        other. The key is None if the request cannot reuse a prefix, or is too short to gain a page.
+        """
+        if answer.request.scores_prompt or not self._can_join_later(answer):
             return None
-        context, end = answer.context, reused + PAGE
+        context = answer.context
+        end = num_cached_tokens + PAGE
         return (scope_of(answer), *context[:end]) if len(context) > end else None
 
 
-def group_by_length(rows: Sequence[Admitted]) -> Iterator[list[Admitted]]:
-    """Split `rows` so that little of a group's prefill is padding."""
-    group, tokens = list[Admitted](), 0
-    for row in sorted(rows, key=lambda row: -row.fresh):
-        tokens += row.fresh
-        if group and group[0].fresh * (len(group) + 1) - tokens > _FREE_PADDING + tokens // 8:
-            yield group
-            group, tokens = [], row.fresh
-        group.append(row)
+def group_by_length(requests: Sequence[Admitted]) -> Iterator[list[Admitted]]:
+    """Split `requests` into groups of similar length, so that little of a prefill is padding."""
+    group: list[Admitted] = []
+    group_tokens = 0
+    for request in sorted(requests, key=lambda request: -request.num_new_tokens):
+        if group:
+            real_tokens = group_tokens + request.num_new_tokens
+            padding = group[0].num_new_tokens * (len(group) + 1) - real_tokens
+            if padding > _CHEAP_PADDING_TOKENS + real_tokens // 8:
+                yield group
+                group = []
+                group_tokens = 0
+        group.append(request)
+        group_tokens += request.num_new_tokens
     if group:
         yield group
 
 
-def _speculates(answer: Generation) -> bool:
-    return answer.request.speculates
+def _shared_pages(candidate: Admitted) -> Sequence[Page]:
+    """Return the full pages of the cached prefix that a request starts from."""
+    if candidate.match is None:
+        return ()
+    return candidate.match.prefix.features.pages[: candidate.num_cached_tokens // PAGE]

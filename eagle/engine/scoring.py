@@ -1,4 +1,4 @@
-"""The target's log-probabilities of an answer and of a prompt. None of this is timed."""
+"""Record the target's log-probabilities of an answer and of a prompt."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,40 +12,57 @@ from eagle.core.tensors import to_device
 class Scores(NamedTuple):
     """The target's log-probabilities at n positions of each row."""
 
-    own: Tensor  # [rows, n] Those of the emitted tokens.
-    ids: Tensor  # [rows, n, k] The likeliest tokens.
-    values: Tensor
+    of_tokens: Tensor
+    """[rows, n] The log-probability of the token that stands at each position."""
+    top_ids: Tensor
+    """[rows, n, k] The k likeliest tokens at each position."""
+    top_values: Tensor
+    """[rows, n, k] The log-probabilities of those tokens."""
 
     @staticmethod
-    def of(logits: Tensor, tokens: Tensor, likeliest: int) -> "Scores":
-        scores = logits.float().log_softmax(-1)
-        values, ids = scores.topk(min(likeliest, scores.shape[2]))
-        return Scores(scores.gather(2, tokens[..., None])[..., 0], ids, values)
+    def of(logits: Tensor, tokens: Tensor, top_logprobs: int) -> "Scores":
+        """Score `tokens` [rows, n] under `logits` [rows, n, vocab]."""
+        log_probabilities = logits.float().log_softmax(-1)
+        top_values, top_ids = log_probabilities.topk(min(top_logprobs, logits.shape[2]))
+        of_tokens = log_probabilities.gather(2, tokens[..., None])[..., 0]
+        return Scores(of_tokens, top_ids, top_values)
 
-    def of_row(self, row: int, count: int, likeliest: int | None) -> list[TokenScore]:
-        best = (each[row, :count, : likeliest or 0].tolist() for each in (self.ids, self.values))
+    def of_row(self, row: int, count: int, top_logprobs: int) -> list[TokenScore]:
+        """Return the scores of a row's first `count` positions, each with that many top tokens."""
+        of_tokens = self.of_tokens[row, :count].tolist()
+        top_ids = self.top_ids[row, :count, :top_logprobs].tolist()
+        top_values = self.top_values[row, :count, :top_logprobs].tolist()
         return [
-            TokenScore(own, dict(zip(ids, values, strict=True)))
-            for own, ids, values in zip(self.own[row, :count].tolist(), *best, strict=True)
+            TokenScore(log_probability, dict(zip(ids, values, strict=True)))
+            for log_probability, ids, values in zip(of_tokens, top_ids, top_values, strict=True)
         ]
 
 
-def wanted_scores(answers: Sequence[Generation], *, scores: bool) -> int | None:
-    """Return how many of the likeliest tokens are scored. None means that nothing is."""
-    asked = [each.request.logprobs for each in answers if each.request.logprobs is not None]
-    return max(asked, default=0 if scores else None)
+def top_logprobs_wanted(answers: Sequence[Generation], *, scores: bool) -> int | None:
+    """Return the largest `logprobs` that any request asks for, or None if nothing is scored.
+
+    If the engine `scores` every answer, the result is at least 0.
+    """
+    asked = [answer.request.logprobs for answer in answers if answer.request.logprobs is not None]
+    if asked:
+        return max(asked)
+    return 0 if scores else None
 
 
 def add_scores(answer: Generation, scores: Scores, row: int, count: int) -> None:
-    own = scores.of_row(row, count, answer.request.logprobs)
-    answer.log_probability = (answer.log_probability or 0.0) + sum(s.log_probability for s in own)
+    """Record the scores of the `count` tokens that an answer has just emitted."""
+    token_scores = scores.of_row(row, count, answer.request.logprobs or 0)
+    added = sum(score.log_probability for score in token_scores)
+    answer.log_probability = (answer.log_probability or 0.0) + added
     if answer.request.logprobs is not None:
-        answer.token_scores += own
+        answer.token_scores += token_scores
 
 
 def score_prompt(answer: Generation, logits: Tensor, start: int) -> None:
-    """`logits` [n, vocab] are those after the prompt's tokens from `start` on."""
-    following = answer.request.prompt[start + 1 :][: len(logits)]
-    tokens, likeliest = to_device([following], logits.device), answer.request.logprobs
-    scores = Scores.of(logits[None, : len(following)], tokens, likeliest or 0)
-    answer.prompt_scores[start:] = scores.of_row(0, len(following), likeliest)
+    """Score a part of the prompt. `logits[i]` follows the prompt's token `start + i`."""
+    next_tokens = answer.request.prompt[start + 1 :][: len(logits)]
+    count = len(next_tokens)
+    top_logprobs = answer.request.logprobs or 0
+    tokens = to_device([next_tokens], logits.device)
+    scores = Scores.of(logits[None, :count], tokens, top_logprobs)
+    answer.prompt_scores[start:] = scores.of_row(0, count, top_logprobs)

@@ -1,4 +1,8 @@
-"""Decide where an answer ends. Tokens are appended one by one, so a stop is exact in mid-round."""
+"""Decide where an answer ends.
+
+A round may accept several tokens. They are appended one at a time, so an answer stops at exactly
+the token at which plain decoding would stop.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,21 +15,26 @@ from eagle.text.answer_text import AnswerText
 
 @dataclass(frozen=True)
 class Stops:
-    """It holds the model's own limits. Each request's `SamplingParams` add to them."""
+    """The stopping conditions that come from the model. Each request's sampling adds its own."""
 
-    context_length: int  # The most tokens in a prompt and its answer together.
+    context_length: int
+    """The greatest number of tokens in a prompt and its answer together."""
     eos_token_ids: frozenset[int] = frozenset()
-    text_of: Callable[[Generation], AnswerText] | None = None  # Stop strings need this.
-    cache_tokens: int | None = None  # A request cannot outgrow a pool whose size the user gave.
-    # It gives the tokens, other than EOS, with which the chat template ends a request's answer.
+    text_of: Callable[[Generation], AnswerText] | None = None
+    """Returns an answer's text. Without this function, stop strings cannot be used."""
+    cache_tokens: int | None = None
+    """The size of the cache pool, if the user has set it. No request may grow beyond it."""
     turn_ends_of: Callable[[Request], frozenset[int]] | None = None
+    """Returns the tokens, other than EOS, with which the chat template ends a request's answer."""
 
     def with_turn_ends(self, request: Request) -> Request:
+        """Return the request with its `turn_end_ids` filled in."""
         if self.turn_ends_of is None:
             return request
         return replace(request, turn_end_ids=self.turn_ends_of(request))
 
     def check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
+        """Refuse stopping options that this model cannot follow."""
         check_ids(sampling.stop_token_ids, vocab_size)
         require(
             self.context_for(sampling) <= self.context_length,
@@ -35,7 +44,8 @@ class Stops:
 
     def check(self, request: Request, vocab_size: int, label: str = "the prompt") -> None:
         """Refuse a request that cannot be answered. `label` names its prompt in the error."""
-        prompt, context = request.prompt, self.context_for(request.sampling)
+        prompt = request.prompt
+        context = self.context_for(request.sampling)
         self.check_sampling(request.sampling, vocab_size)
         require(prompt, f"{label} is empty")
         require(
@@ -56,10 +66,11 @@ class Stops:
         )
 
     def context_for(self, sampling: SamplingParams) -> int:
+        """Return the request's own context length, or else the model's."""
         return sampling.context_length or self.context_length
 
     def room(self, answer: Generation) -> int:
-        """Return how many more tokens the limits allow."""
+        """Return how many more tokens an answer may get before it reaches a limit on its length."""
         sampling = answer.request.sampling
         context = min(self.context_for(sampling), self.cache_tokens or self.context_length)
         return min(sampling.max_new_tokens - len(answer.tokens), context - answer.length)
@@ -68,9 +79,10 @@ class Stops:
         """Add `tokens` up to and including one that ends the answer. Return how many were added."""
         for count, token in enumerate(tokens, 1):
             answer.tokens.append(token)
-            answer.stop_reason = self._reason(answer)
+            answer.stop_reason = self._stop_reason(answer)
             if answer.stop_reason:
-                # The end releases any text that was held back, and that may hold a stop string.
+                # When an answer ends, the detokenizer gives out any text that it was still holding
+                # back, and that text may complete a stop string.
                 if self._has_stop_string(answer):
                     answer.stop_reason = "stop_string"
                 return count
@@ -81,8 +93,11 @@ class Stops:
             return False
         return self.text_of(answer).has_stop_string
 
-    def _reason(self, answer: Generation) -> StopReason | None:
-        request, sampling, token = answer.request, answer.request.sampling, answer.tokens[-1]
+    def _stop_reason(self, answer: Generation) -> StopReason | None:
+        """Return why the answer ends at its last token, or None if it goes on."""
+        request = answer.request
+        sampling = request.sampling
+        token = answer.tokens[-1]
         is_eos = token in self.eos_token_ids or token in request.turn_end_ids
         if (is_eos and not request.ignore_eos) or token in sampling.stop_token_ids:
             return "eos"

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Literal, TypeVar, cast, get_args
 
@@ -27,6 +28,12 @@ def timed(phase: Phase) -> Callable[[_Method], _Method]:
         return cast(_Method, watched)
 
     return decorate
+
+
+@dataclass
+class Measurement:
+    seconds: float = 0.0
+    """This is filled in when the context of `Stopwatch.measuring` ends."""
 
 
 class Stopwatch:
@@ -71,13 +78,15 @@ class Stopwatch:
         """Drop the times since the last reading."""
         self._laps.clear()
 
-    def measure(self, work: Callable[[], object]) -> float:
-        """Return the seconds that `work` takes, and keep them out of every round's time."""
-        laps = self.take()
+    @contextmanager
+    def measuring(self) -> Iterator[Measurement]:
+        """Time the work inside this context by itself, so that it counts towards no round."""
+        measurement = Measurement()
+        earlier_laps = self.take()
         with self.phase("other"):
-            work()
-        seconds, self._laps = sum(self.read(wait=True).values()), laps
-        return seconds
+            yield measurement
+        measurement.seconds = sum(self.read(wait=True).values())
+        self._laps = earlier_laps
 
     def _switch(self, phase: Phase | None) -> Phase | None:
         previous, now = self._phase, self._mark()

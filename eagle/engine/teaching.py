@@ -1,9 +1,12 @@
-"""Give an engine's finished answers to its learners, and find them time to learn.
+"""Give an engine's finished answers to its learners, and find the learners time to learn.
 
-An engine that answers a list of questions learns between two answers. One that waits for people
-learns on a second thread while it has no request. That thread passes a gate before each of torch's
-operators, and an arriving request closes the gate. The thread keeps the process's own priority,
-because at a lower one it would get no time on a machine where anything else runs.
+An engine that works through a list of questions learns between two answers. An engine that waits
+for people, such as a server's, learns on a second thread whenever it has no request. That thread
+must pass a gate before each of torch's operators, and an arriving request closes the gate. So a
+request waits for one operator at most.
+
+The thread keeps the process's normal priority. At a lower one, it would get no time at all on a
+machine where anything else runs.
 """
 
 import atexit
@@ -24,48 +27,57 @@ When = Literal["never", "between_answers", "while_idle"]
 
 
 class Teaching:
+    """Drives an engine's learners. `when` says at which moments they may learn."""
+
     def __init__(self, learners: Sequence[Learner], when: When) -> None:
         self._learners = [] if when == "never" else learners
         self._when = when
-        self.reads_features = any(each.reads_features for each in self._learners)
+        self.reads_features = any(learner.reads_features for learner in self._learners)
         self._gate = _Gate()
         self._thread = threading.Thread()
 
     def pause(self) -> None:
-        """A request has arrived."""
+        """Stop the learning thread at its next operator, because a request has arrived."""
         self._gate.is_open.clear()
 
     def after_step(self, ended: Sequence[Generation], *, is_idle: bool) -> None:
-        started = time.perf_counter()
-        finished = [each for each in ended if each.stop_reason != "abort" and each.tokens]
+        """Hand over the answers that have just ended, and learn if this is the moment for it."""
+        start_time = time.perf_counter()
+        finished = [answer for answer in ended if answer.stop_reason != "abort" and answer.tokens]
         for learner in self._learners:
             for answer in finished:
                 if answer.request.speculates:
                     learner.add(answer)
-        for answer in ended if self.reads_features else ():
-            answer.features = None
+        if self.reads_features:
+            # The features are large, and were attached to the answers only for the learners.
+            for answer in ended:
+                answer.features = None
+
         if self._when == "between_answers" and self._learners and finished:
             self._learn()
-            finished[-1].learning_time = time.perf_counter() - started
+            finished[-1].learning_time = time.perf_counter() - start_time
         elif self._when == "while_idle" and is_idle:
-            self._gate.is_open.set()
-            if not self._thread.is_alive() and any(each.is_due for each in self._learners):
-                self._thread = threading.Thread(target=self._learn_while_open, daemon=True)
-                self._thread.start()
+            self._resume_in_background()
 
     def wait(self) -> None:
-        """Return once the work that is due has been done. The engine must be idle."""
+        """Wait until the learning thread has finished. Call this only while the engine is idle."""
         if self._thread.is_alive():
             self._thread.join()
 
     def close(self) -> None:
-        """Give up the work in progress. What has been proven is already saved."""
-        self._gate.has_closed = True
+        """Abandon any update in progress. A learner has already saved each update that it kept."""
+        self._gate.is_shut_down = True
         self._gate.is_open.set()
         self.wait()
 
+    def _resume_in_background(self) -> None:
+        self._gate.is_open.set()
+        if not self._thread.is_alive() and any(learner.is_due for learner in self._learners):
+            self._thread = threading.Thread(target=self._learn_behind_gate, daemon=True)
+            self._thread.start()
+
     def _learn(self) -> None:
-        """A learner that fails leaves its drafter as it is, and never costs an answer."""
+        """Run every update that is due. One that fails is only logged, so no answer is lost."""
         for learner in self._learners:
             try:
                 with torch.inference_mode(False), torch.enable_grad():
@@ -75,8 +87,9 @@ class Teaching:
                 message = "an update of the drafter was given up (%s)"
                 logging.getLogger(__name__).warning(message, cause_of(error))
 
-    def _learn_while_open(self) -> None:
-        atexit.register(self.close)  # Python must not end while torch computes.
+    def _learn_behind_gate(self) -> None:
+        # Python crashes if it exits while a thread is inside torch, so stop this thread first.
+        atexit.register(self.close)
         try:
             with self._gate:
                 self._learn()
@@ -85,15 +98,15 @@ class Teaching:
 
 
 class _Gate(TorchDispatchMode):
-    """Its thread waits before each operator, for as long as the engine has work."""
+    """Within this context, a thread waits before each torch operator until `is_open` is set."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_open = threading.Event()
-        self.has_closed = False
+        self.is_shut_down = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.is_open.wait()
-        if self.has_closed:
-            raise SystemExit  # This ends only the thread.
+        if self.is_shut_down:
+            raise SystemExit  # Outside the main thread, this ends only the thread that raises it.
         return func(*args, **(kwargs or {}))

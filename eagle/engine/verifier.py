@@ -1,4 +1,4 @@
-"""The target's side of a round: verify a tree, and accept a path of it."""
+"""The target's side of a round: verify a tree in one forward pass, and accept a path of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,14 +16,16 @@ from eagle.core.target import Cache, Decoder, EncodedInputs, ForwardBatch, Forwa
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.engine.accepted import Accepted, accepted_paths
-from eagle.engine.rows import Rows
+from eagle.engine.round_inputs import RoundInputs
 from eagle.engine.stopwatch import Stopwatch, timed
 
-_EXACT = ExactRule()
+_EXACT_RULE = ExactRule()
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Verifier:
+    """Runs the target and the acceptance rule for one batch, whose KV cache it holds."""
+
     target: Decoder
     cache: Cache
     taps: Sequence[int]
@@ -33,35 +35,41 @@ class Verifier:
 
     @timed("verify")
     def verify(self, tree: Tree) -> ForwardOutput:
+        """Score every node of the trees. The nodes stay in the cache's scratch slots."""
         return self._forward(tree.tokens, tree.mask())
 
-    def accept(self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype) -> Accepted:
-        return self.accept_eagerly(tree, logits, rows, dtype)
+    def accept(
+        self, tree: Tree, logits: Tensor, inputs: RoundInputs, dtype: torch.dtype
+    ) -> Accepted:
+        """Choose each row's path. `dtype` is the type in which the target computed the logits."""
+        return self.accept_eagerly(tree, logits, inputs, dtype)
 
     def accept_eagerly(
-        self, tree: Tree, logits: Tensor, rows: Rows, dtype: torch.dtype
+        self, tree: Tree, logits: Tensor, inputs: RoundInputs, dtype: torch.dtype
     ) -> Accepted:
-        return accepted_paths(tree, logits, rows.by_sampler(self._judge, tree, logits), dtype)
+        """Choose each row's path without a CUDA graph, even in a verifier that has graphs."""
+        verdict = inputs.by_sampler(self._apply_rule, tree, logits)
+        return accepted_paths(tree, logits, verdict, dtype)
 
-    def replays(self, answers: Sequence[Generation], levels: int) -> bool:
-        """Say whether verifying and accepting need nothing that the host has yet to read."""
+    def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
+        """Say whether a tree can be verified and accepted before the host has read the last one."""
         return False
 
-    def measure(self, rows: Rows, nodes: int) -> float:
-        """Return the seconds that verifying `nodes` drafts takes. Only scratch slots change."""
-        device, count = self.target.device, len(rows.roots)
-        # The tokens differ, so that a mixture of experts does not use only one expert.
-        steps = torch.arange(nodes + 1, device=device)
-        tokens = (rows.roots[:, None] + steps) % self.target.vocab_size
+    def measure(self, inputs: RoundInputs, nodes: int) -> float:
+        """Return the seconds that it takes to verify `nodes` dummy drafts in every row.
 
-        def verify() -> None:
-            logits = self._forward(tokens, TreeMask.causal(count, nodes + 1, device)).logits
-            rows.by_sampler(lambda sampler, _, part: _choose(sampler, part), logits)
+        Only scratch slots are written, so the batch can go on as if nothing had happened.
+        """
+        device = self.target.device
+        rows = len(inputs.roots)
+        # The tokens differ from each other, so that a mixture of experts uses several experts.
+        offsets = torch.arange(nodes + 1, device=device)
+        tokens = (inputs.roots[:, None] + offsets) % self.target.vocab_size
 
-        return self.stopwatch.measure(verify)
-
-    def _forward(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
-        return self.run_target(tokens, mask=mask)
+        with self.stopwatch.measuring() as measurement:
+            logits = self._forward(tokens, TreeMask.causal(rows, nodes + 1, device)).logits
+            inputs.by_sampler(_best_tokens, logits)
+        return measurement.seconds
 
     def run_target(
         self,
@@ -71,7 +79,7 @@ class Verifier:
         mask: TreeMask | None = None,
         inputs: Sequence[EncodedInputs] = (),
     ) -> ForwardOutput:
-        """Run one forward pass on this batch's cache, and ask for what the drafters read.
+        """Run one forward pass on this batch's cache, and ask for all that the drafters read.
 
         Any keys and values are put in front of the features, so that the engine has one tensor to
         store for each token. `Proposer.advance_drafters` takes the two apart again.
@@ -92,13 +100,24 @@ class Verifier:
         features = torch.cat([output.keys_and_values, output.features], -1)
         return output._replace(features=features, keys_and_values=None)
 
-    def _judge(self, sampler: Sampler, noise: Noise, tree: Tree, logits: Tensor) -> Verdict:
-        return self._rule_for(tree.levels, sampler)(tree, logits, sampler, noise)
+    def _forward(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
+        return self.run_target(tokens, mask=mask)
+
+    def _apply_rule(self, sampler: Sampler, noise: Noise, tree: Tree, logits: Tensor) -> Verdict:
+        rule = self._rule_for(tree.levels, sampler)
+        return rule(tree, logits, sampler, noise)
 
     def _rule_for(self, levels: int, sampler: Sampler) -> AcceptRule:
-        nothing_drafted = levels == 0 and not self.rule.needs_whole_batch
-        return _EXACT if nothing_drafted or self.rule.is_exact(sampler) else self.rule
+        """Return the exact rule wherever it can stand in for the configured one.
+
+        That is so if nothing was drafted, or if the configured rule gives the same tokens anyway.
+        """
+        is_plain_step = levels == 0 and not self.rule.needs_whole_batch
+        if is_plain_step or self.rule.is_exact(sampler):
+            return _EXACT_RULE
+        return self.rule
 
 
-def _choose(sampler: Sampler, logits: Tensor) -> Tensor:
+def _best_tokens(sampler: Sampler, noise: Noise, logits: Tensor) -> Tensor:
+    """Do the part of accepting whose cost grows with the tree: filter and search every node."""
     return first_largest(sampler.scores(logits), may_read=True)

@@ -1,7 +1,8 @@
-"""Keep what a head reads within the length that it was trained on.
+"""Keep the text that a head reads within the length that the head was trained on.
 
-A head that reads a longer text meets distances that it has never seen, and accepts less. So it is
-given only the text's first few tokens, which its attention leans on, and the text's end.
+In a longer text a head meets distances between tokens that it has never seen, and fewer of its
+drafts are accepted. So the head is given only the text's first few tokens, which serve as attention
+sinks, and the text's end. When that has grown to the window's length, the head starts again.
 """
 
 from collections.abc import Sequence
@@ -14,24 +15,35 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed
 
-_FIRST = 4
+_SINK_TOKENS = 4
 
 
 class Window(NamedTuple):
     drafter: str
-    most: int  # When the head has read more tokens than this, it starts again.
+    """The name of the head that this window applies to."""
+    most: int
+    """The head starts again once it has read more tokens than this."""
 
     def skipped(self, length: int) -> int:
-        """Return how many tokens are left out of a text that the head starts on."""
-        return length - _FIRST - self.most // 8 if length >= self.most else 0
+        """Return how many tokens to leave out of the middle when the head starts on a text."""
+        if length < self.most:
+            return 0
+        # Keeping only an eighth of the window leaves room for many rounds before the next restart.
+        kept_at_end = self.most // 8
+        return length - _SINK_TOKENS - kept_at_end
 
 
 def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:
-    def rest(values: Tensor) -> Tensor:
-        rows = zip(values, skipped, prompt.counts, strict=True)
-        kept = [torch.cat([row[:n][:_FIRST], row[_FIRST + gap : n]]) for row, gap, n in rows]
-        return pad_sequence(kept, batch_first=True)
+    """Remove `skipped[row]` tokens from each row, starting after its first few tokens."""
+
+    def cut(values: Tensor) -> Tensor:
+        rows = []
+        for row, gap, count in zip(values, skipped, prompt.counts, strict=True):
+            text = row[:count]
+            rows.append(torch.cat([text[:_SINK_TOKENS], text[_SINK_TOKENS + gap :]]))
+        return pad_sequence(rows, batch_first=True)
 
     counts = [count - gap for count, gap in zip(prompt.counts, skipped, strict=True)]
-    shared = [None if gap else each for each, gap in zip(prompt.shared, skipped, strict=False)]
-    return replace(prompt.with_columns(counts, rest), shared=shared)
+    # A row with a gap cannot start from a state that was saved for the whole text.
+    shared = [None if gap else saved for saved, gap in zip(prompt.shared, skipped, strict=False)]
+    return replace(prompt.with_columns(counts, cut), shared=shared)

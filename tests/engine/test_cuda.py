@@ -59,7 +59,7 @@ def test_ea_model_answers_on_the_device_of_its_input(toy):
     assert ids[0, 3:].tolist() == run(toy_engine(toy), [9, 88, 8], 12).tokens
 
 
-@pytest.mark.needs("tyro", "pydantic", "ijson")
+@pytest.mark.needs("tyro", "pydantic")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_two_ranks_answer_as_plain_decoding_does_up_to_ties(questions, dtype):
     device = "cuda" if torch.cuda.device_count() > 1 else "cuda:0"

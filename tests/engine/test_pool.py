@@ -125,9 +125,9 @@ def long_request(first, tokens=100, **fields):
 
 
 def test_a_full_pool_makes_requests_wait_and_interrupts_the_youngest(toy, monkeypatch):
-    interrupt, interrupted = Scheduler.interrupt, []
+    interrupt, interrupted = Scheduler.preempt, []
     monkeypatch.setattr(
-        Scheduler, "interrupt", lambda self, own: (interrupted.extend(own), interrupt(self, own))
+        Scheduler, "preempt", lambda self, own: (interrupted.extend(own), interrupt(self, own))
     )
     engine, requests = new_engine(toy, limits=PoolLimits(224)), list(map(long_request, range(3)))
     stream = engine.stream(requests)

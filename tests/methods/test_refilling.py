@@ -86,5 +86,5 @@ def test_an_answer_has_the_features_of_its_tokens_after_a_shared_prefix(toy):
 def test_groups_hold_every_row_once_and_little_padding(lengths):
     found = list(group_by_length([Admitted(n, None, length) for n, length in enumerate(lengths)]))
     assert sorted(row.answer for group in found for row in group) == list(range(len(lengths)))
-    for sizes in ([row.fresh for row in group] for group in found):
+    for sizes in ([row.num_new_tokens for row in group] for group in found):
         assert max(sizes) * len(sizes) <= 32 + 1.125 * sum(sizes)
