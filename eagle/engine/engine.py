@@ -17,6 +17,7 @@ from itertools import count
 
 import torch
 
+from eagle.backends.devices import hardware_of
 from eagle.core.forks import use_one_thread_if_forked
 from eagle.core.policy import Clock
 from eagle.core.records import Generation, Request
@@ -176,8 +177,7 @@ class Engine:
             self._unreported = []
             return unreported
         use_one_thread_if_forked()
-        if self.target.device.type == "cuda":  # Each thread has a current device of its own.
-            torch.cuda.set_device(self.target.device.index or 0)
+        hardware_of(self.target.device).make_current()
         try:
             with self.lock, self.cores(), on_out_of_memory(_LESS_MEMORY):
                 self._drop_aborted_rows()

@@ -1,12 +1,20 @@
-"""Capture functions as CUDA graphs and replay them, with one graph for each bucket of sizes.
+"""Capture functions as CUDA graphs, and replay them.
 
-Such a function takes tensors whose first axis is the rows, and uses at most one cache. It must not
-read from the device or copy from the host, and it may change only the cache's scratch slots, so
-that running it twice does no harm. Its results are valid until it is next run.
+Launching each small kernel from Python takes longer than the GPU needs to run it. A graph records a
+function's kernels once, and then launches them all in one call. It always reads and writes the same
+addresses, so `Graphs.run` copies the inputs into fixed buffers before each replay. The number of
+rows and the length of the context are rounded up to a `bucket`, with one graph for each bucket.
+
+A function that is run this way must follow these rules:
+
+- The first axis of each of its tensors is the batch's rows, and it uses at most one cache.
+- It never reads a tensor's values on the host, and never copies from the host.
+- It changes nothing but the cache's scratch slots, so that running it twice does no harm.
+
+Its results are valid only until the same function is run again.
 """
 
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -14,7 +22,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.capture import Capture, CudaCapture, GraphReplay, as_if_capturing
+from eagle.backends.cuda.capture import CudaCapture
+from eagle.backends.graph_capture import Capture, GraphReplay, as_if_capturing
 from eagle.core.pages import PageStore
 from eagle.core.static_shapes import FixedRows, StaticCache, bucket
 from eagle.core.step_downs import StepDowns
@@ -23,104 +32,119 @@ from eagle.engine.stopwatch import Stopwatch
 from eagle.errors import first_line
 
 T = TypeVar("T")
-_SHORTEST_SPAN = 256  # The smallest bucket of cache slots.
+_SHORTEST_SPAN = 256  # No graph attends over fewer cache slots than this.
 _TOLERANCE = 16  # A replay may differ from the eager run by this many epsilons of its type.
 
 
 @dataclass
 class _Captured:
-    """One function's input and output buffers, which its graphs for all contexts share."""
+    """One function's buffers for one bucket of rows, and its graph for each span of the cache."""
 
     inputs: Any
-    buffers: list[Tensor]  # The tensors in `inputs`.
+    """The function's arguments and the cache's `row_numbers`, with buffers in place of tensors."""
+    buffers: list[Tensor]
+    """The buffers inside `inputs`, as a flat list."""
     outputs: Any = None
-    replays: dict[int, GraphReplay] = field(default_factory=dict)  # By the span of cache slots.
-    tables: dict[int, Tensor] = field(default_factory=dict)  # The cache's pages, by the span too.
-    store: PageStore | None = None  # The graphs hold its addresses, so it must stay alive.
-    version: int = 0  # The version of the store when the graphs were captured.
+    replays: dict[int, GraphReplay] = field(default_factory=dict)
+    """The graphs, by the number of cache slots that each attends over."""
+    tables: dict[int, Tensor] = field(default_factory=dict)
+    """The buffer for the cache's page table that each of those graphs reads."""
+    store: PageStore | None = None
+    """The graphs hold addresses inside this store, so this reference keeps the store alive."""
+    store_version: int = 0
 
 
 class Graphs:
-    """A graph holds raw addresses of weights, so it is dropped together with its model."""
+    """All the graphs of a device. A model's graphs are dropped when the model is."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._models = WeakKeyDictionary[Any, dict[Hashable, _Captured]]()
-        self.fault: str | None = None  # Once it is set, every function runs eagerly.
+        # This says why a capture failed. Once it is set, every function runs without a graph.
+        self.fault: str | None = None
         self.step_downs = StepDowns("the engine")
 
     def run(
         self,
         model: object,
-        key: Hashable,  # All that the function depends on, other than the model and the inputs.
+        key: Hashable,
         function: Callable[..., T],
         inputs: tuple[Any, ...],
-        stopwatch: Stopwatch,  # It is paused while a graph is captured.
+        stopwatch: Stopwatch,
         cache: StaticCache | None = None,
-        scratch: int = 0,  # The scratch slots that the function uses.
+        scratch: int = 0,
     ) -> T:
+        """Return `function(*inputs)` from a graph, which is captured first if it is new.
+
+        `key` must identify everything that the function depends on, apart from `model` and
+        `inputs`. `scratch` is the number of scratch slots that the function writes in `cache`. The
+        time of a capture is kept out of `stopwatch`.
+        """
         if self.fault:
             return function(*inputs)
+
+        all_inputs = (inputs, cache.row_numbers if cache else None)
         tensors: list[Tensor] = []
-        given = inputs, cache and cache.row_numbers
-        form = _flatten(given, tensors)
-        rows, span = len(tensors[0]), 0
+        signature = _flatten(all_inputs, tensors)
+        rows = len(tensors[0])
+
         functions = self._models.setdefault(model, {})
-        if (key := (key, form, bucket(rows))) not in functions:
-            buffers = map_tensors(_buffer_for, given)
-            functions[key] = _Captured(buffers, _tensors(buffers))
-        captured = functions[key]
+        full_key = (key, signature, bucket(rows))
+        if full_key not in functions:
+            buffered_inputs = map_tensors(_buffer_for, all_inputs)
+            functions[full_key] = _Captured(buffered_inputs, _tensors(buffered_inputs))
+        captured = functions[full_key]
+
         _fill(captured.buffers, tensors)
-        if cache:
-            span = bucket(max(cache.longest + scratch, _SHORTEST_SPAN))
-            cache.make_fixed_room(bucket(rows), scratch)
-            if span not in captured.tables:
-                captured.tables[span] = _buffer_for(cache.table(span))
-            _fill([captured.tables[span]], [cache.table(span)])
-            if (captured.store, captured.version) != (cache.store, cache.store.version):
-                captured.store, captured.version = cache.store, cache.store.version
-                captured.replays = {}
+        span = _prepare_cache(captured, cache, rows, scratch) if cache else 0
         if span not in captured.replays:
             with stopwatch.phase(None):
-                self._add(captured, function, cache, span)
+                self._add_graph(captured, function, cache, span)
             if self.fault:
                 return function(*inputs)
+
         captured.replays[span]()
         if rows == bucket(rows):
             return captured.outputs
-        return map_tensors(lambda each: each[:rows], captured.outputs)
+        return map_tensors(lambda output: output[:rows], captured.outputs)
 
-    def _add(
+    def _add_graph(
         self,
         captured: _Captured,
         function: Callable[..., Any],
         cache: StaticCache | None,
         span: int,
     ) -> None:
-        """Capture a graph, and compare its first replay with an eager run."""
-        inputs, numbers = captured.inputs
-        rows = FixedRows(numbers, captured.tables[span], span) if cache else None
+        """Capture a graph, and compare its first replay with an eager run.
+
+        If capturing fails or the two differ, all graphs are switched off for good.
+        """
+        inputs, row_numbers = captured.inputs
 
         def run() -> Any:
-            with cache.fixed(rows) if cache and rows else nullcontext():
+            if cache is None:
+                return function(*inputs)
+            with cache.fixed(FixedRows(row_numbers, captured.tables[span], span)):
                 return function(*inputs)
 
         try:
             with as_if_capturing():
                 expected = run()
             if captured.outputs is None:
-                # The copies lie outside the graphs' memory pool, so no graph overwrites them.
+                # These copies lie outside the graphs' shared memory, so no other graph reuses them.
                 captured.outputs = map_tensors(torch.clone, expected)
             outputs = _tensors(captured.outputs)
             replay = self._capture(lambda: _copy(outputs, _tensors(run())))
-            for each in outputs:
-                each.zero_()
+
+            # Clearing the outputs first exposes a replay that writes nothing.
+            for output in outputs:
+                output.zero_()
             replay()
             if all(map(_agree, outputs, _tensors(expected))):
                 captured.replays[span] = replay
                 return
             self.fault = "a replay differs from the eager run"
-        except Exception as error:  # torch has no single class for what a capture refuses.
+        except Exception as error:  # torch raises many kinds of error for what it cannot capture.
             self.fault = first_line(error)
         self._models.clear()
         self.step_downs.add("graphs", self.fault)
@@ -130,33 +154,61 @@ def graphs_on(device: torch.device) -> Graphs | None:
     return Graphs(CudaCapture(device)) if device.type == "cuda" else None
 
 
+def _prepare_cache(captured: _Captured, cache: StaticCache, rows: int, scratch: int) -> int:
+    """Copy the cache's page table into a buffer, and return the span of slots to attend over."""
+    span = bucket(max(cache.longest + scratch, _SHORTEST_SPAN))
+    cache.make_fixed_room(bucket(rows), scratch)
+    table = cache.table(span)
+    if span not in captured.tables:
+        captured.tables[span] = _buffer_for(table)
+    _fill([captured.tables[span]], [table])
+
+    has_moved = captured.store is not cache.store or captured.store_version != cache.store.version
+    if has_moved:
+        # The graphs hold the old addresses of the keys and values, and must be captured again.
+        captured.store = cache.store
+        captured.store_version = cache.store.version
+        captured.replays = {}
+    return span
+
+
 def _buffer_for(tensor: Tensor) -> Tensor:
+    """Return an empty tensor like this one, with its rows rounded up to a bucket."""
     return tensor.new_empty(bucket(len(tensor)), *tensor.shape[1:])
 
 
 def _fill(buffers: list[Tensor], tensors: list[Tensor]) -> None:
+    """Copy each tensor into its buffer, and fill any further rows with copies of the first row.
+
+    Such a padding row writes exactly what the first row writes to the cache, so it does no harm.
+    """
     rows = len(tensors[0])
     if rows == bucket(rows):
         _copy(buffers, tensors)
-    else:  # The padding rows repeat the first row, and write to the cache what that row writes.
-        _copy([each[:rows] for each in buffers], tensors)
-        _copy([each[rows:] for each in buffers], [each[:1] for each in tensors])
+        return
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        buffer[:rows].copy_(tensor)
+        buffer[rows:].copy_(tensor[:1])
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+def _copy(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source)
 
 
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    if not ours.is_floating_point():
-        return torch.equal(ours, theirs)
-    error = _TOLERANCE * torch.finfo(ours.dtype).eps
-    return torch.allclose(ours, theirs, error, error, equal_nan=True)
+def _agree(replayed: Tensor, expected: Tensor) -> bool:
+    if not replayed.is_floating_point():
+        return torch.equal(replayed, expected)
+    tolerance = _TOLERANCE * torch.finfo(replayed.dtype).eps
+    return torch.allclose(replayed, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def _flatten(value: Any, tensors: list[Tensor]) -> Hashable:
-    """Collect the tensors of nested tuples and dataclasses. Return their shapes and all else."""
+    """Append every tensor inside nested tuples and dataclasses to `tensors`.
+
+    Return a signature of `value`: the same nesting, with each tensor replaced by its type and the
+    shape of one row. Two values with equal signatures can use the same graph.
+    """
     if isinstance(value, Tensor):
         tensors.append(value)
         return value.shape[1:], value.dtype
@@ -167,6 +219,7 @@ def _flatten(value: Any, tensors: list[Tensor]) -> Hashable:
 
 
 def _tensors(value: Any) -> list[Tensor]:
+    """Return every tensor inside nested tuples and dataclasses."""
     tensors: list[Tensor] = []
     _flatten(value, tensors)
     return tensors

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from eagle.backends.devices import hardware_of
 from eagle.core.drafter import Committed, Drafter, Drafting, Shared
 from eagle.core.frontier import MergedFrontier
 from eagle.core.learning import Learner
@@ -169,7 +170,7 @@ class Proposer:
             features = output.features[:, :1]
             verified_tokens = tokens
             verified_logits = output.logits[:, :1]
-            if not tokens.is_cpu:
+            if hardware_of(tokens.device).is_asynchronous:
                 # These may be views of a CUDA graph's outputs, which the next round overwrites.
                 tokens = tokens.clone()
                 features = features.clone()

@@ -1,31 +1,47 @@
-"""Time the phases of a round. A GPU runs behind the host, so CUDA events time it."""
+"""Time the three phases of a round: drafting, verifying, and everything else.
+
+A GPU runs behind the host, so the host's clock would not show where its time goes. The stopwatch
+therefore only sets a mark in the device's work at each change of phase. The times between the marks
+are read later, when the device has reached them, so timing never makes the host wait.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args
 
 import torch
 
+from eagle.backends.devices import hardware_of
 from eagle.core.policy import Clock
 
 Phase = Literal["draft", "verify", "other"]
-Laps = deque[tuple[Phase, Any, Any]]  # Each has its start and its end.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
+class Lap(NamedTuple):
+    """An unbroken stretch of one phase, between two marks."""
+
+    phase: Phase
+    start: Any
+    end: Any
+
+
+Laps = deque[Lap]
+
+
 def timed(phase: Phase) -> Callable[[_Method], _Method]:
-    """Count a method's time towards `phase`. Its object must have a `stopwatch`."""
+    """Decorate a method so that its time counts towards `phase`. Its object needs a `stopwatch`."""
 
     def decorate(method: _Method) -> _Method:
         @wraps(method)
-        def watched(self: Any, *arguments: Any) -> Any:
+        def timed_method(self: Any, *arguments: Any) -> Any:
             with self.stopwatch.phase(phase):
                 return method(self, *arguments)
 
-        return cast(_Method, watched)
+        return cast(_Method, timed_method)
 
     return decorate
 
@@ -38,23 +54,28 @@ class Measurement:
 
 class Stopwatch:
     def __init__(self, device: torch.device, clock: Clock) -> None:
-        self._device, self.clock = device, clock
+        self.clock = clock
+        self._timer = hardware_of(device).new_timer(clock)
         self._laps: Laps = deque()
         self._phase: Phase | None = None
-        self._since: Any = None
+        self._phase_start: Any = None
 
     @contextmanager
     def phase(self, phase: Phase | None) -> Iterator[None]:
-        """Count the time inside towards `phase` and not the enclosing phase. None is not timed."""
-        enclosing = self._switch(phase)
+        """Count the time inside this context towards `phase`, and not towards any enclosing phase.
+
+        With a `phase` of None, the time is not counted at all.
+        """
+        enclosing_phase = self._switch_to(phase)
         try:
             yield
         finally:
-            self._switch(enclosing)
+            self._switch_to(enclosing_phase)
 
     def take(self) -> Laps:
-        """Keep the times so far out of every reading, until they are put back."""
-        laps, self._laps = self._laps, deque()
+        """Remove and return the laps so far. No reading includes them until they are put back."""
+        laps = self._laps
+        self._laps = deque()
         return laps
 
     def put_back(self, laps: Laps) -> None:
@@ -63,19 +84,18 @@ class Stopwatch:
     def read(self, *, wait: bool = False) -> dict[str, float]:
         """Return each phase's seconds since the last reading.
 
-        Without `wait`, work that a GPU has not finished yet is left for the next reading.
+        Without `wait`, a lap that the device has not finished yet is left for the next reading.
         """
+        if wait and self._laps:
+            self._timer.wait_for(self._laps[-1].end)
         seconds = dict.fromkeys(get_args(Phase), 0.0)
-        on_gpu = self._device.type == "cuda"
-        if wait and on_gpu and self._laps:
-            self._laps[-1][2].synchronize()
-        while self._laps and (not on_gpu or self._laps[0][2].query()):
-            phase, start, end = self._laps.popleft()
-            seconds[phase] += start.elapsed_time(end) / 1000 if on_gpu else end - start
+        while self._laps and self._timer.is_reached(self._laps[0].end):
+            lap = self._laps.popleft()
+            seconds[lap.phase] += self._timer.seconds_between(lap.start, lap.end)
         return seconds
 
     def forget(self) -> None:
-        """Drop the times since the last reading."""
+        """Drop the laps since the last reading."""
         self._laps.clear()
 
     @contextmanager
@@ -88,16 +108,15 @@ class Stopwatch:
         measurement.seconds = sum(self.read(wait=True).values())
         self._laps = earlier_laps
 
-    def _switch(self, phase: Phase | None) -> Phase | None:
-        previous, now = self._phase, self._mark()
-        if previous:
-            self._laps.append((previous, self._since, now))
-        self._phase, self._since = phase, now
-        return previous
+    def _switch_to(self, phase: Phase | None) -> Phase | None:
+        """End the current lap and start one of `phase`. Return the phase that has just ended."""
+        previous_phase = self._phase
+        now = self._mark()
+        if previous_phase:
+            self._laps.append(Lap(previous_phase, self._phase_start, now))
+        self._phase = phase
+        self._phase_start = now
+        return previous_phase
 
     def _mark(self) -> Any:
-        if self._device.type != "cuda":
-            return self.clock()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+        return self._timer.mark()

@@ -89,12 +89,14 @@ def test_only_a_lone_lookup_recycles_the_targets_candidates_after_a_rejected_nod
 @pytest.mark.parametrize("tree", ["chain", "static", "dynamic", "auto"])
 def test_with_nothing_to_look_up_nothing_is_verified(toy, tree, monkeypatch):
     engine = support.make_engine(toy, None, {"drafter": "lookup", "tree": tree})
-    sizes, verify = [], toy.decoder.verify
-    monkeypatch.setattr(
-        toy.decoder,
-        "verify",
-        lambda tokens, *rest: sizes.append(tokens.shape) or verify(tokens, *rest),
-    )
+    sizes, forward = [], toy.decoder.forward
+
+    def recording(batch):
+        if batch.mask is not None:
+            sizes.append(batch.tokens.shape)
+        return forward(batch)
+
+    monkeypatch.setattr(toy.decoder, "forward", recording)
     answer = support.run(engine, [9, 88, 8], 100)
     assert (sizes[0], answer.rounds[0].ended_by) == ((1, 1), "tree_ended")
     assert max(each.accepted for each in answer.rounds) >= 3
