@@ -1,6 +1,11 @@
-"""A lossy acceptance rule: keep a draft if it is among the target's k likeliest tokens.
+"""A lossy acceptance rule, which keeps a draft if it is among the target's k likeliest tokens.
 
-eagle generate "Why is the sea salty?" --accept 'top_k_rule:TopKRule(k=2)'
+Most rules can be written like this one, in two steps. Mark the drafts that pass the rule's test,
+and let `longest_path` accept the longest path on which every draft passes.
+
+Try it from this folder:
+
+    eagle generate "Why is the sea salty?" --accept 'top_k_rule:TopKRule(k=2)'
 """
 
 from torch import Tensor
@@ -9,14 +14,25 @@ from eagle.acceptance import AcceptRule, Noise, Sampler, Tree, Verdict, longest_
 
 
 class TopKRule(AcceptRule):
-    lossless = False  # Its runs are marked as lossy, and `eagle stats --base` shows their drift.
+    """A rule that accepts more drafts as `k` grows, and strays further from the target's text."""
+
+    # Runs with this rule are marked as lossy, and `eagle stats --base` shows how far they drift.
+    lossless = False
 
     def __init__(self, k: int = 3) -> None:
         self.k = k
 
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
-        scores = sampler.scores(logits)  # [rows, nodes, vocab] Filtered tokens have -inf.
-        kth_best = scores.topk(min(self.k, scores.shape[2])).values[:, :, -1]
-        own = tree.of_tokens(scores)  # The target's score for each draft, at the draft's parent.
-        passes = own.isfinite() & (own >= tree.of_parents(kth_best))
-        return longest_path(tree, passes, target_tokens(tree, logits, sampler, noise))
+        # These are the target's scores after each node. Tokens that sampling excludes get -inf.
+        scores = sampler.scores(logits)  # [rows, nodes, vocab]
+        k = min(self.k, scores.shape[2])
+        kth_best_score = scores.topk(k).values[:, :, -1]  # [rows, nodes]
+
+        # A draft is judged by the scores after its parent, where the target would have chosen it.
+        draft_scores = tree.of_tokens(scores)  # [rows, nodes]
+        cutoffs = tree.of_parents(kth_best_score)
+        passes = draft_scores.isfinite() & (draft_scores >= cutoffs)
+
+        # The round ends with the token that the target itself draws after the last accepted draft.
+        next_tokens = target_tokens(tree, logits, sampler, noise)
+        return longest_path(tree, passes, next_tokens)

@@ -8,8 +8,10 @@
 #SBATCH --signal=TERM@300
 set -euo pipefail
 
+# The ranks of all the nodes find each other at the job's first node.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-# torchrun passes SIGTERM on to its ranks, which save after their current step.
+# Slurm sends SIGTERM 300 s before the time limit.
+# torchrun passes that on to its ranks, which save after their current step.
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
     --rdzv-backend c10d --rdzv-endpoint "$first_node:${PORT:-29500}" --rdzv-id "$SLURM_JOB_ID" \
     --shutdown-timeout 280 -m eagle.train.main_deepspeed "$@"

@@ -1,13 +1,22 @@
-"""Draft with Gemma 4's assistant, whose queries read the target's own keys and values.
+"""Draft with Gemma 4's assistant, whose attention reads the target's own keys and values.
 
-Those of the target's last full and last sliding layer come with the features, so
- a replay, a pause and a
-shared prefix work as they do for a head. Every node asks from the root's position.
+The assistant is a small transformer that computes only queries. Its full-attention layers attend to
+the keys and values of the target's last full layer, and its sliding-window layers to those of the
+target's last sliding one. For each node, it computes
+
+    state  = layers(pre_projection([embedding of the node's token, hidden state above it]))
+    logits = lm_head(state)
+
+The hidden state above the root is the target's last one. Above any other node, it is
+post_projection(the parent's state). Drafts add no keys, so every node attends only to the committed
+text, and has the root's position.
+
+The target hands over those keys and values with each committed token, and the assistant keeps a
+copy in a cache of its own. So a replay, a pause and a shared prefix all work as they do for a head.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -26,17 +35,20 @@ from eagle.models.hf.packing import pack_layers
 from eagle.models.hf.tuned_decoder import TunedDecoder
 from eagle.models.loaded import Models
 from eagle.nn.architecture import config_digest
-from eagle.nn.cache import AttentionLayers, CachedAttention, KVCache
+from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention, KVCache
 from eagle.nn.hub import locate
 from eagle.nn.sdpa import without_cudnn
 from eagle.options import DraftOptions
 from eagle.utils.records import read_config
 
-_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
-_KINDS = ("full_attention", "sliding_attention")
+_MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
+# These are the kinds of the two layers in the assistant's cache, in order.
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class AssistantLoader(DrafterLoader):
+    """The loader of --drafter assistant, which opens the assistant at --ea-model-path."""
+
     reads = ("ea_model_path",)
     quantizes = True
 
@@ -44,13 +56,17 @@ class AssistantLoader(DrafterLoader):
         super().__init__("assistant", models, options)
         if not (options.ea_model_path and self.claims(options)):
             raise EagleError("--drafter assistant needs a Gemma 4 assistant as --ea-model-path")
-        self._files, shape = TargetFiles(options.ea_model_path), models.target.shape
+        self._files = TargetFiles(options.ea_model_path)
+
         config = self._files.transformers_config()
-        sizes = config.backbone_hidden_size, config.get_text_config().vocab_size
+        hidden_size = config.backbone_hidden_size
+        vocab_size = config.get_text_config().vocab_size
+        target = models.target
         require(
-            sizes == (shape.hidden_size, shape.vocab_size),
-            f"{self._files.name} assists a target with a hidden size of {sizes[0]} and {sizes[1]} "
-            f"tokens, and {models.target.name} has {shape.hidden_size} and {shape.vocab_size}",
+            hidden_size == target.shape.hidden_size and vocab_size == target.shape.vocab_size,
+            f"{self._files.name} assists a target with a hidden size of {hidden_size} and "
+            f"{vocab_size} tokens, but {target.name} has {target.shape.hidden_size} and "
+            f"{target.shape.vocab_size}",
         )
         self._choose_precision("int8")
 
@@ -58,126 +74,185 @@ class AssistantLoader(DrafterLoader):
     def claims(cls, options: DraftOptions) -> bool:
         if not options.ea_model_path:
             return False
-        config = read_config(locate(head_path(options.ea_model_path)) / "config.json")
-        return config.get("model_type") in _TYPES
+        folder = locate(head_path(options.ea_model_path))
+        return read_config(folder / "config.json").get("model_type") in _MODEL_TYPES
 
     @property
     def record(self) -> dict[str, Any]:
-        files = self._files
         return {
-            "ea_model_path": files.name,
-            "head_fingerprint": files.fingerprint(),
-            "head_weights": files.digest(),
-            "head_config": config_digest(files.config),
+            "ea_model_path": self._files.name,
+            "head_fingerprint": self._files.fingerprint(),
+            "head_weights": self._files.digest(),
+            "head_config": config_digest(self._files.config),
         }
 
     def load(self) -> Drafter:
-        decoder, name = self._models.decoder, self._files.name
+        decoder = self._models.decoder
         if not isinstance(decoder, TunedDecoder):
-            raise EagleError(f"{name} needs a Gemma 4 target on one device")
+            raise EagleError(f"{self._files.name} needs a Gemma 4 target on one device")
+
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
         model = load_model(self._files, placement.device, placement.dtype, None)
-        layers = (each.self_attn for each in model.model.layers)
-        sizes = dict(zip(_KINDS, (each.head_dim for each in decoder.last_layers), strict=True))
-        require(
-            all(each.head_dim == sizes[each.layer_type] for each in layers),
-            f"{name} was made for a target with other attention heads",
-        )
-        if placement.compiles:  # Its ordered embeddings take single rows of the output layer.
-            pack_layers(model, placement, model.lm_head if model.masked_embedding else None)
+        self._check_attention_heads(model, decoder)
+
+        if placement.compiles:
+            # An assistant with `masked_embedding` scores only some tokens, by picking single rows
+            # of its output layer. That layer must then stay unpacked.
+            unpacked_layer = model.lm_head if model.masked_embedding else None
+            pack_layers(model, placement, unpacked_layer)
+
         assistant = Assistant(model, decoder)
         bytes_per_token = assistant.layers.numbers_per_token * placement.dtype.itemsize
         self._models.add_drafter_cache(assistant.pages, bytes_per_token)
         return assistant
 
+    def _check_attention_heads(self, model: Any, target: TunedDecoder) -> None:
+        """Require that each layer's queries are as wide as the target's keys that they meet."""
+        target_layers = dict(zip(_LAYER_TYPES, target.last_layers, strict=True))
+        for layer in model.model.layers:
+            attention = layer.self_attn
+            require(
+                attention.head_dim == target_layers[attention.layer_type].head_dim,
+                f"{self._files.name} was made for a target with other attention heads",
+            )
+
 
 class Assistant(Drafter):
-    joins, noise_share = True, 0.75
+    """Gemma 4's assistant as a drafter. `model` is the assistant as transformers loads it."""
+
+    joins = True
+    noise_share = 0.75
 
     def __init__(self, model: Any, target: TunedDecoder) -> None:
         self.model = model
         self.embed = target.embed
         self.key_value_width = target.key_value_width
-        self.layers = AttentionLayers([each._replace(reads=None) for each in target.last_layers])
-        self._like = torch.empty(0, device=target.device, dtype=target.model.dtype)
+
+        # In the target, these layers may read another layer's cache. Here each has its own.
+        self.layers = AttentionLayers([layer._replace(reads=None) for layer in target.last_layers])
         self.pages = ModelPages()
+        # This empty tensor only tells a new cache which device and type it should have.
+        self._like = torch.empty(0, device=target.device, dtype=target.model.dtype)
 
     def start(self, rows: int, capacity: int) -> Drafting:
         cache = KVCache(self.layers, rows, self.pages.store(), self._like, CachedAttention)
-        return _Drafting(self, cache)
+        return _AssistantDrafting(self, cache)
 
     def logits(self, states: Tensor) -> Tensor:
-        ordered, output = self.model.masked_embedding, self.model.lm_head
-        return output(states) if ordered is None else ordered(states, output.weight)
+        """Return the logits [rows, nodes, vocab] for the assistant's output `states`."""
+        if self.model.masked_embedding is None:
+            return self.model.lm_head(states)
+        return self.model.masked_embedding(states, self.model.lm_head.weight)
 
 
-class _Drafting(Drafting):
+class _AssistantDrafting(Drafting):
+    """The assistant's state for one batch. The model first runs when a round asks for a guess."""
+
+    _root_inputs: Tensor
+    """Each root's embedding and the target's last hidden state: [rows, 1, 2 * hidden size]."""
+    _states: Tensor | None
+    """The assistant's output at each node of the frontier, or None until the roots have run."""
+    _attention_arguments: dict[str, Any]
+    """The keys, values and masks that all the levels of the current round share."""
+
     def __init__(self, drafter: Assistant, cache: KVCache) -> None:
-        self._drafter, self._cache = drafter, cache
+        self._drafter = drafter
+        self._cache = cache
 
     def advance(self, committed: Committed) -> None:
-        committed = committed.without_first(self._cache.resume(committed))
-        shapes, features = self._drafter.layers.shapes, committed.features
-        sizes = [each.kv_heads * each.head_dim for each in shapes for _ in "kv"]
-        assert committed.keys_and_values is not None
-        parts = committed.keys_and_values.split(sizes, 2)
-        for columns, cached in self._cache.extend(committed.counts):
-            for layer, shape in enumerate(shapes):
-                pair = (each[:, columns] for each in parts[2 * layer : 2 * layer + 2])
-                cached.write(layer, *(n.unflatten(2, shape[:2]).transpose(1, 2) for n in pair))
-        width = self._drafter.model.backbone_hidden_size
-        roots = self._drafter.embed(last_of(committed.next_tokens, committed.counts))
-        self._start_at(torch.cat([roots, last_of(features[..., -width:], committed.counts)], 2))
+        cached_counts = self._cache.resume(committed)
+        committed = committed.without_first(cached_counts)
+        self._store_keys_and_values(committed)
+
+        hidden_size = self._drafter.model.backbone_hidden_size
+        last_hidden = last_of(committed.features[..., -hidden_size:], committed.counts)
+        root_embeddings = self._drafter.embed(last_of(committed.next_tokens, committed.counts))
+        self._start_tree(torch.cat([root_embeddings, last_hidden], 2))
 
     def guess(self) -> Guess:
-        return Guess(self._drafter.logits(self._states).log_softmax(-1, dtype=torch.float32))
+        logits = self._drafter.logits(self._frontier_states())
+        return Guess(logits.log_softmax(-1, dtype=torch.float32))
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        above = self._drafter.model.post_projection(take(self._states, parents))
-        self._states = self._run(torch.cat([self._drafter.embed(tokens), above], 2))
+        parent_states = take(self._frontier_states(), parents)
+        parent_hidden = self._drafter.model.post_projection(parent_states)
+        self._states = self._run(torch.cat([self._drafter.embed(tokens), parent_hidden], 2))
 
     def join(self, other: Self) -> None:
         self._cache.join(other._cache)
-        self._start_at(torch.cat([self._roots, other._roots]))
+        self._start_tree(torch.cat([self._root_inputs, other._root_inputs]))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._cache.keep_rows(rows)
-        self._start_at(self._roots[list(rows)])
+        self._start_tree(self._root_inputs[list(rows)])
 
     def save(self, row: int) -> object:
         return self._cache.save(row)
 
-    def _start_at(self, roots: Tensor) -> None:
-        self._roots = roots
-        for name in ("_states", "_context"):
-            vars(self).pop(name, None)
+    def _store_keys_and_values(self, committed: Committed) -> None:
+        """Copy the target's keys and values of the committed tokens into the assistant's cache."""
+        # The last axis holds the first layer's keys and values, and then the second layer's.
+        assert committed.keys_and_values is not None
+        shapes = self._drafter.layers.shapes
+        widths = []
+        for shape in shapes:
+            width = shape.kv_heads * shape.head_dim
+            widths += [width, width]
+        parts = committed.keys_and_values.split(widths, 2)
 
-    @cached_property
-    def _states(self) -> Tensor:
-        return self._run(self._roots)
+        for columns, attention in self._cache.extend(committed.counts):
+            for layer, shape in enumerate(shapes):
+                keys = _split_heads(parts[2 * layer][:, columns], shape)
+                values = _split_heads(parts[2 * layer + 1][:, columns], shape)
+                attention.write(layer, keys, values)
 
-    @cached_property
-    def _context(self) -> dict[str, Any]:
-        """The keys, the values and the masks, which all of a round's levels share."""
-        lengths, dtype = self._cache.lengths, self._roots.dtype
-        cached = self._cache.attention(TreeMask.causal(len(lengths), 1, lengths.device))
-        ages = lengths[:, None] - 1 - torch.arange(cached.layout.span, device=lengths.device)
+    def _start_tree(self, root_inputs: Tensor) -> None:
+        """Reset the frontier to the roots, without running them yet."""
+        self._root_inputs = root_inputs
+        self._states = None
+        self._attention_arguments = {}
+
+    def _frontier_states(self) -> Tensor:
+        """Return the assistant's output at the frontier. A round's first call runs the roots."""
+        if self._states is None:
+            self._attention_arguments = self._read_cache()
+            self._states = self._run(self._root_inputs)
+        return self._states
+
+    def _read_cache(self) -> dict[str, Any]:
+        """Return the cached keys and values and their masks, as the model's keyword arguments."""
+        lengths = self._cache.lengths
+        attention = self._cache.attention(TreeMask.causal(len(lengths), 1, lengths.device))
+
+        # A slot's age is its distance back from the row's last token. Unused slots are negative.
+        slots = torch.arange(attention.layout.span, device=lengths.device)
+        ages = lengths[:, None] - 1 - slots
         window = self._drafter.model.config.get_text_config().sliding_window
-        masks = (
-            torch.zeros_like(ages, dtype=dtype).masked_fill(hidden, -torch.inf)[:, None, None]
-            for hidden in (ages < 0, (ages < 0) | (ages > window))
-        )
-        return {
-            "shared_kv_states": {kind: cached.read(n) for n, kind in enumerate(_KINDS)},
-            "attention_mask": dict(zip(_KINDS, masks, strict=True)),
-        }
+        is_unused = ages < 0
+        is_masked = {"full_attention": is_unused, "sliding_attention": is_unused | (ages > window)}
+
+        keys_and_values = {}
+        masks = {}
+        for layer, layer_type in enumerate(_LAYER_TYPES):
+            keys_and_values[layer_type] = attention.read(layer)
+            zeros = torch.zeros_like(ages, dtype=self._root_inputs.dtype)
+            masks[layer_type] = zeros.masked_fill(is_masked[layer_type], -torch.inf)[:, None, None]
+        return {"shared_kv_states": keys_and_values, "attention_mask": masks}
 
     def _run(self, inputs: Tensor) -> Tensor:
-        model, positions = self._drafter.model, self._cache.lengths[:, None]
+        """Run the assistant on one level's `inputs` [rows, nodes, 2 * hidden size]."""
+        model = self._drafter.model
+        root_positions = self._cache.lengths[:, None]
         with without_cudnn():
-            return model.model(
+            output = model.model(
                 inputs_embeds=model.pre_projection(inputs),
-                position_ids=positions.expand(inputs.shape[:2]),
+                position_ids=root_positions.expand(inputs.shape[:2]),
                 use_cache=False,
-                **self._context,
-            ).last_hidden_state
+                **self._attention_arguments,
+            )
+        return output.last_hidden_state
+
+
+def _split_heads(states: Tensor, shape: AttentionShape) -> Tensor:
+    """Reshape keys or values from [rows, tokens, heads * size] to [rows, heads, tokens, size]."""
+    return states.unflatten(2, (shape.kv_heads, shape.head_dim)).transpose(1, 2)

@@ -10,71 +10,109 @@ from eagle import registry
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.errors import require
 
+_ROUNDING_SLACK = 1e-3  # Rounding may leave a log-probability this far above 0.
+
 
 class CheckedDrafter(Drafter):
+    """A wrapper that runs a plug-in drafter, and raises `EagleError` if a guess is malformed.
+
+    The wrapper also converts each guess to the engine's device and types, so a plug-in need not.
+    """
+
     def __init__(self, name: str, drafter: Drafter, vocab_size: int, device: torch.device) -> None:
-        self.name, self.vocab_size, self.device, self._drafter = name, vocab_size, device, drafter
-        self.taps, self.vocabulary = drafter.taps, drafter.vocabulary
+        self.name = name
+        self.vocab_size = vocab_size
+        self.device = device
+        self._drafter = drafter
+
+        self.taps = drafter.taps
         self.key_value_width = drafter.key_value_width
-        self.abstains, self.joins = drafter.abstains, drafter.joins
+        self.vocabulary = drafter.vocabulary
+        self.abstains = drafter.abstains
+        self.joins = drafter.joins
         self.noise_share = drafter.noise_share
 
     def start(self, rows: int, capacity: int) -> Drafting:
         drafting = self._drafter.start(rows, capacity)
-        needed = ["advance", "guess", "descend", "keep_rows"]
+
+        required_methods = ["advance", "guess", "descend", "keep_rows"]
         if self.joins:
-            needed.append("join")
-        registry.check_methods(f"{self.name}: the result of start()", drafting, Drafting, needed)
+            required_methods.append("join")
+        label = f"{self.name}: the result of start()"
+        registry.check_methods(label, drafting, Drafting, required_methods)
         return _CheckedDrafting(self, drafting)
 
 
 class _CheckedDrafting(Drafting):
+    """A plug-in's state for one batch, with the frontier's size to check its guesses against."""
+
     def __init__(self, drafter: CheckedDrafter, drafting: Drafting) -> None:
-        self._drafter, self._drafting = drafter, drafting
+        self._drafter = drafter
+        self._drafting = drafting
+        self._label = f"{drafter.name}: guess()"  # Every error message begins with this label.
+        self._num_rows = 0
+        self._frontier_size = 1
 
     def advance(self, committed: Committed) -> None:
-        self._frontier = [len(committed.counts), 1]
+        self._num_rows = len(committed.counts)
+        self._frontier_size = 1
         self._drafting.advance(committed)
 
     def guess(self) -> Guess:
-        guess, vocab, device = (
-            self._drafting.guess(),
-            self._drafter.vocab_size,
-            self._drafter.device,
-        )
-        label = f"{self._drafter.name}: guess()"
-        require(isinstance(guess, Guess), f"{label} must return a Guess")
-        scores, tokens = guess.log_probabilities, guess.tokens
-        require(
-            scores.dim() == 3 and [*scores.shape[:2]] == self._frontier and scores.shape[2],
-            f"{label}: log_probabilities is {[*scores.shape]}, not [rows, nodes, k] with "
-            f"rows and nodes {self._frontier}",
-        )
-        require(
-            not (scores > 1e-3).any(), f"{label}: log_probabilities is above 0; use log_softmax"
-        )
-        if tokens is None:
-            require(scores.shape[2] <= vocab, f"{label} scores more than {vocab} tokens")
-        else:
-            require(
-                tokens.shape in (scores.shape, scores.shape[2:])
-                and ((tokens >= 0) & (tokens < vocab)).all(),
-                f"{label}: tokens must be [k] or [rows, nodes, k], and from 0 to {vocab - 1}",
-            )
-            tokens = tokens.to(device, torch.long)
-        return Guess(scores.to(device, torch.float32), tokens)
+        guess = self._drafting.guess()
+        require(isinstance(guess, Guess), f"{self._label} must return a Guess")
+        self._check_log_probabilities(guess.log_probabilities)
+        self._check_tokens(guess)
+
+        device = self._drafter.device
+        tokens = None if guess.tokens is None else guess.tokens.to(device, torch.long)
+        return Guess(guess.log_probabilities.to(device, torch.float32), tokens)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        self._frontier = [*tokens.shape]
+        self._num_rows, self._frontier_size = tokens.shape
         self._drafting.descend(parents, tokens)
 
     def join(self, other: Self) -> None:
-        self._frontier = [self._frontier[0] + other._frontier[0], 1]
+        self._num_rows += other._num_rows
+        self._frontier_size = 1
         self._drafting.join(other._drafting)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self._frontier = [len(rows), 1]
+        self._num_rows = len(rows)
+        self._frontier_size = 1
         self._drafting.keep_rows(rows)
 
     def save(self, row: int) -> object:
-        return self._drafting.save(row) if isinstance(self._drafting, Drafting) else None
+        # A plug-in's state need not derive from `Drafting`, and then has no optional methods.
+        if not isinstance(self._drafting, Drafting):
+            return None
+        return self._drafting.save(row)
+
+    def _check_log_probabilities(self, log_probabilities: Tensor) -> None:
+        shape = list(log_probabilities.shape)
+        frontier_shape = [self._num_rows, self._frontier_size]
+        require(
+            len(shape) == 3 and shape[:2] == frontier_shape and shape[2] > 0,
+            f"{self._label}: log_probabilities is {shape}, not [rows, nodes, k] with "
+            f"rows and nodes {frontier_shape}",
+        )
+        require(
+            not (log_probabilities > _ROUNDING_SLACK).any(),
+            f"{self._label}: log_probabilities is above 0; use log_softmax",
+        )
+
+    def _check_tokens(self, guess: Guess) -> None:
+        """Require that each of the guess's k scores belongs to a token of the target."""
+        vocab_size = self._drafter.vocab_size
+        rows, nodes, k = guess.log_probabilities.shape
+        if guess.tokens is None:
+            require(k <= vocab_size, f"{self._label} scores more than {vocab_size} tokens")
+            return
+
+        has_valid_shape = guess.tokens.shape in ((k,), (rows, nodes, k))
+        is_in_vocabulary = (guess.tokens >= 0) & (guess.tokens < vocab_size)
+        require(
+            has_valid_shape and is_in_vocabulary.all(),
+            f"{self._label}: tokens must be [k] or [rows, nodes, k], "
+            f"and from 0 to {vocab_size - 1}",
+        )

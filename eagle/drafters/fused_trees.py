@@ -1,4 +1,9 @@
-"""Grow trees with the GPU's fused kernels, if they grow the same tree as the definitions do."""
+"""Check the GPU's fused kernels for growing a tree, before a head is allowed to use them.
+
+Growing a tree takes many small tensor operations (`core/tree_ops.py`), whose launches cost a GPU
+more than their work does. The fused kernels replace them. Both versions grow one tree from the same
+random guesses, and the fused kernels are used only if every tensor comes out equal.
+"""
 
 from functools import cache
 
@@ -12,42 +17,63 @@ from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 from eagle.errors import first_line
 from eagle.tree.dynamic import DynamicTree
 
-_ROWS, _TOKENS = 2, 5000
+_ROWS = 2
+_VOCAB_SIZE = 5000
+_LOGIT_SCALE = 4  # This makes the random guesses peaked, so that the tree has several levels.
 
 
 class _RandomFrontier(Frontier):
+    """A frontier that makes the same random guesses each time, and calls `ops` as a head does."""
+
     def __init__(self, ops: TreeOps, device: torch.device) -> None:
-        self.ops, self.roots = ops, torch.arange(_ROWS, device=device)
-        self.mask, self._depth = TreeMask.empty(_ROWS, device), 0
-        self._random = torch.Generator("cpu").manual_seed(0)
+        self.ops = ops
+        self.roots = torch.arange(_ROWS, device=device)
+        self.mask = TreeMask.empty(_ROWS, device)
+        self._depth = 0
+        self._generator = torch.Generator("cpu").manual_seed(0)
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
-        size = _ROWS, self.mask.visible.shape[1], _TOKENS
-        scores = (4 * torch.randn(size, generator=self._random, device="cpu")).log_softmax(2)
-        ids = 2 * torch.arange(_TOKENS, device=self.roots.device)
-        return self.ops.best_children(scores.to(ids.device), ids, count)
+        nodes = self.mask.visible.shape[1]
+        logits = torch.randn((_ROWS, nodes, _VOCAB_SIZE), generator=self._generator, device="cpu")
+        log_probabilities = (_LOGIT_SCALE * logits).log_softmax(2).to(self.roots.device)
+
+        # The ids differ from the columns' numbers, as they do for a head with a smaller vocabulary.
+        ids = 2 * torch.arange(_VOCAB_SIZE, device=self.roots.device)
+        return self.ops.best_children(log_probabilities, ids, count)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        self.mask, self._depth = self.ops.below(self.mask, parents, self._depth), self._depth + 1
+        self.mask = self.ops.below(self.mask, parents, self._depth)
+        self._depth += 1
 
 
 @cache
 def checked_tree_ops(device: torch.device) -> tuple[TreeOps, StepDowns]:
-    """Return the operations to use, and the step down that was needed, if any."""
+    """Return the fused operations if they work on `device`, and otherwise the plain ones.
+
+    In the second case, the returned `StepDowns` says why the fused ones were given up.
+    """
     step_downs = StepDowns("the drafter")
-
-    def grown(ops: TreeOps) -> list[Tensor]:
-        tree = DynamicTree(3, 9, 3).grow(frontier := _RandomFrontier(ops, device))
-        parts = (vars(each).values() for each in (tree, tree.candidates, frontier.mask))
-        return [each for values in parts for each in values if isinstance(each, Tensor)]
-
     try:
         from eagle.backends.cuda.triton_trees import TRITON_TREE_OPS
 
-        if all(map(torch.equal, grown(TRITON_TREE_OPS), grown(PLAIN_TREE_OPS))):
+        fused_tensors = _grow_test_tree(TRITON_TREE_OPS, device)
+        plain_tensors = _grow_test_tree(PLAIN_TREE_OPS, device)
+        if all(map(torch.equal, fused_tensors, plain_tensors)):
             return TRITON_TREE_OPS, step_downs
-        fault = "they grow another tree"
+        cause = "they grow another tree"
     except Exception as error:  # A compiler may raise any error.
-        fault = first_line(error)
-    step_downs.add("the Triton kernels of a tree", fault)
+        cause = first_line(error)
+
+    step_downs.add("the Triton kernels of a tree", cause)
     return PLAIN_TREE_OPS, step_downs
+
+
+def _grow_test_tree(ops: TreeOps, device: torch.device) -> list[Tensor]:
+    """Grow a small tree with `ops`, and return the tensors of the tree, its candidates and mask."""
+    frontier = _RandomFrontier(ops, device)
+    tree = DynamicTree(levels=3, nodes=9, width=3).grow(frontier)
+
+    tensors = []
+    for record in (tree, tree.candidates, frontier.mask):
+        tensors += [value for value in vars(record).values() if isinstance(value, Tensor)]
+    return tensors

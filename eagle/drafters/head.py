@@ -1,4 +1,13 @@
-"""Draft with a trained head of any kind."""
+"""Open and load a trained head of any kind, such as EAGLE, Medusa, DFlash or MTP.
+
+A head is a small network that predicts the next tokens from the target's hidden states. The
+networks and their drafting are in `eagle.heads`. This file finds a head's files, checks them
+against the target, and connects the head to the parts of the target that it borrows: the
+embeddings, the output layer and the fast kernels.
+
+Without --ea-model-path, the head is the MTP head in the target's checkpoint if there is one.
+Otherwise it is the head that is bundled with this package, which suits only the default target.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -15,11 +24,7 @@ from eagle.drafters.readings import best_reading
 from eagle.errors import require
 from eagle.heads.base import OWN_KEY, Fields, HeadDrafter, Layer
 from eagle.heads.mtp.tensors import holds_mtp_head
-from eagle.heads.storage import (
-    BUNDLED_HEAD,
-    StoredHead,
-    head_path,
-)
+from eagle.heads.storage import BUNDLED_HEAD, StoredHead, head_path
 from eagle.models.loaded import Models
 from eagle.models.target import AnyDecoder, Target
 from eagle.nn.cache import AttentionLayers
@@ -28,47 +33,54 @@ from eagle.nn.weights import Placement
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision, json_object
 from eagle.utils.records import read_config
 
-# These values of --drafter need no path, for the bundled head and for a target's own.
-_BUNDLED_NAMES, _OWN_NAMES = ("head", "eagle"), ("head", "mtp")
-
 
 class HeadLoader(DrafterLoader):
+    """The loader of every trained head. `--drafter head` accepts whichever kind the files hold."""
+
     reads = ("ea_model_path", "head", "taps", "head_config", "adapt")
     quantizes = True
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
-        self._changes = options.head_config
-        changes = None if self._changes is None else json_object(self._changes, "head_config")
-        head = open_head(models, options.ea_model_path, options.taps, options.head, changes)
-        self.head = head
-        self.name, config = head.kind.cls.drafter_name, head.config
-        self.vocab_size, self.levels = config.draft_vocab_size, config.levels or MAX_LEVELS
-        self.trained_length = head.trained_length
-        self._choose_precision("int8")
+        self._head_config = options.head_config
+        changes = None
+        if options.head_config is not None:
+            changes = json_object(options.head_config, "head_config")
+        self.head = open_head(models, options.ea_model_path, options.taps, options.head, changes)
 
-    @property
-    def record(self) -> dict[str, Any]:
-        head = self.head
-        return {
-            "ea_model_path": "bundled" if head.name == str(BUNDLED_HEAD) else head.name,
-            **head.identity,
-            "taps": head.config.taps_in(self._models.target.shape),
-            **({"head_reading": head.reading} if head.reading else {}),
-            "head_changes": self._changes,
-        }
+        self.name = self.head.kind.cls.drafter_name
+        self.vocab_size = self.head.config.draft_vocab_size
+        self.levels = self.head.config.levels or MAX_LEVELS
+        self.trained_length = self.head.trained_length
+        self._choose_precision("int8")
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
+        """Open the head, and check that it is of the kind that --drafter `name` asks for."""
         path = options.ea_model_path
-        may_default = _BUNDLED_NAMES if path or not own_head(models.target) else _OWN_NAMES
-        require(
-            path or name in may_default,
-            f"--drafter {name} needs --ea-model-path; `eagle train --head {name}` makes a head",
-        )
+        if not path:
+            default_drafter = "mtp" if own_head(models.target) else "eagle"
+            require(
+                name in ("head", default_drafter),
+                f"--drafter {name} needs --ea-model-path; `eagle train --head {name}` makes a head",
+            )
+
         loader = super().open(name, models, options)
         require(name in ("head", loader.name), f"{path} needs --drafter {loader.name}")
         return loader
+
+    @property
+    def record(self) -> dict[str, Any]:
+        is_bundled = self.head.name == str(BUNDLED_HEAD)
+        record = {
+            "ea_model_path": "bundled" if is_bundled else self.head.name,
+            **self.head.identity,
+            "taps": self.head.config.taps_in(self._models.target.shape),
+        }
+        if self.head.reading:
+            record["head_reading"] = self.head.reading
+        record["head_changes"] = self._head_config
+        return record
 
     @property
     def is_stale(self) -> bool:
@@ -83,13 +95,18 @@ def open_head(
     path: str | None,
     taps: Sequence[int] = (),
     kind: str | None = None,
-    changes: Fields | None = None,  # They settle how its config is read.
+    changes: Fields | None = None,
 ) -> StoredHead:
-    """Open the head at `path`, or else the target's own or the bundled one, and check it."""
+    """Open the head at `path`, or the target's default head, and check it against the target.
+
+    `changes` replace keys of the head's config. If they are None and the config is ambiguous, its
+    possible meanings are tried on a short text, which loads the target.
+    """
     target = models.target
-    folder = head_path(path) if path else own_head(target) or str(BUNDLED_HEAD)
+    folder = head_path(path) if path else _default_head(target)
     if folder == str(BUNDLED_HEAD):
-        _check_bundled(target, is_named=bool(path))
+        _check_bundled_head_fits(target, was_asked_for=bool(path))
+
     head = StoredHead(folder, target.shape, taps, kind)
     if target.fingerprint and head.target_fingerprint not in (None, target.fingerprint):
         logging.getLogger(__name__).warning(
@@ -98,65 +115,88 @@ def open_head(
             path,
             target.name,
         )
+
     if changes is not None:
         return head.changed(changes)
-    return best_reading(models, head, partial(load_head, models))
+    return best_reading(models, head, load=partial(load_head, models))
 
 
 def own_head(target: Target) -> str | None:
-    """Return the target's folder, if its checkpoint holds an MTP head."""
+    """Return the target's folder if its checkpoint holds an MTP head, and otherwise None."""
     folder = target.weights_folder
-    return str(folder) if folder and holds_mtp_head(folder) else None
+    if folder and holds_mtp_head(folder):
+        return str(folder)
+    return None
+
+
+def _default_head(target: Target) -> str:
+    """Return the folder of the target's own MTP head, or else that of the bundled head."""
+    mtp_folder = own_head(target)
+    return str(BUNDLED_HEAD) if mtp_folder is None else mtp_folder
 
 
 def has_default_head(target: Target) -> bool:
-    bundled = read_config(BUNDLED_HEAD / "config.json")[OWN_KEY]["target_fingerprint"]
-    return bool(own_head(target)) or target.fingerprint == bundled
+    """Return whether a head can draft for `target` without --ea-model-path."""
+    return own_head(target) is not None or _is_target_of_bundled_head(target)
 
 
-def _check_bundled(target: Target, *, is_named: bool) -> None:
-    """It is the default only for its own target, and a fine-tune must name it."""
+def _is_target_of_bundled_head(target: Target) -> bool:
+    """Return whether `target` has the very weights that the bundled head was trained on."""
     config = read_config(BUNDLED_HEAD / "config.json")
-    fits = all(
-        config[size] == getattr(target.shape, size) for size in ("hidden_size", "vocab_size")
-    )
-    others = (
+    return target.fingerprint == config[OWN_KEY]["target_fingerprint"]
+
+
+def _check_bundled_head_fits(target: Target, *, was_asked_for: bool) -> None:
+    """Raise `EagleError` unless the bundled head may draft for `target`.
+
+    Equal sizes do not show that a target is a fine-tune of the head's own target. So for any other
+    weights, the user must ask for the bundled head by name.
+    """
+    config = read_config(BUNDLED_HEAD / "config.json")
+    alternatives = (
         "another --ea-model-path or --drafter-path, train a head, or use --drafter lookup or none"
     )
     require(
-        fits,
+        config["hidden_size"] == target.shape.hidden_size
+        and config["vocab_size"] == target.shape.vocab_size,
         f"the bundled head fits only {DEFAULT_TARGET} and its fine-tunes; for {target.name} give "
-        + others,
+        f"{alternatives}",
     )
     require(
-        is_named or target.fingerprint == config[OWN_KEY]["target_fingerprint"],
+        was_asked_for or _is_target_of_bundled_head(target),
         f"{target.name} has other weights than {DEFAULT_TARGET}. If it is a fine-tune of that, "
-        f"give --ea-model-path bundled. Otherwise give {others}",
+        f"give --ea-model-path bundled. Otherwise give {alternatives}",
     )
 
 
 def load_head(
     models: Models, stored: StoredHead, precision: Precision | None = None
 ) -> HeadDrafter:
+    """Read a head's weights, and return it as a drafter for the target in `models`."""
     placement = replace(models.draft_placement, precision=precision or "none")
-    decoder, ids = models.decoder, stored.vocabulary
-    head, like = (
-        stored.load(placement),
-        torch.empty(0, device=placement.device, dtype=placement.dtype),
-    )
-    embed: Layer = decoder.embed
-    if (embeddings := stored.embeddings()) is not None:
-        embed = partial(_look_up, embeddings.to(placement.device), placement.dtype)
-    if stored.embedding_multiplier != 1:
-        embed = partial(_scaled, embed, stored.embedding_multiplier)
-    layers: Sequence[Layer] = head.output_layers() or [models.draft_lm_head(ids, precision)]
-    ids = None if ids is None else ids.to(placement.device)
-    drafter = HeadDrafter(
-        head, embed, layers, ids, like, stored.config.taps_in(models.target.shape)
-    )
-    if shape := getattr(stored.config, "shape", None):  # Only a head with attention has a cache.
-        numbers_per_token = AttentionLayers.of(shape).numbers_per_token
-        models.add_drafter_cache(drafter.pages, numbers_per_token * like.itemsize)
+    decoder = models.decoder
+    head = stored.load(placement)
+    embed = _embedding_layer(stored, decoder, placement)
+
+    # A head without output layers of its own uses the target's, cut down to the head's vocabulary.
+    draft_ids = stored.vocabulary
+    output_layers: Sequence[Layer] | None = head.output_layers()
+    if not output_layers:
+        output_layers = [models.draft_lm_head(draft_ids, precision)]
+    if draft_ids is not None:
+        draft_ids = draft_ids.to(placement.device)
+
+    # This empty tensor only tells the drafter which device and type its cache should have.
+    like = torch.empty(0, device=placement.device, dtype=placement.dtype)
+    taps = stored.config.taps_in(models.target.shape)
+    drafter = HeadDrafter(head, embed, output_layers, draft_ids, like, taps)
+
+    # A head with attention has a cache, which counts towards the engine's memory.
+    attention_shape = getattr(stored.config, "shape", None)
+    if attention_shape:
+        numbers_per_token = AttentionLayers.of(attention_shape).numbers_per_token
+        models.add_drafter_cache(drafter.pages, numbers_per_token * placement.dtype.itemsize)
+
     if placement.triton:
         _, step_downs = checked_tree_ops(placement.device)
         models.drafter_step_downs += step_downs
@@ -164,7 +204,7 @@ def load_head(
 
 
 def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
-    """Give a head the target's embeddings, and the fast paths that passed the target's check."""
+    """Give a head its embeddings, and the fast kernels that passed the target's self-checks."""
     embed = drafter.embed
     drafter.head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
     use_ops(drafter.head, decoder.ops)
@@ -172,6 +212,17 @@ def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> H
     if placement.triton:
         drafter.tree_ops, _ = checked_tree_ops(placement.device)
     return drafter
+
+
+def _embedding_layer(stored: StoredHead, decoder: AnyDecoder, placement: Placement) -> Layer:
+    """Return the function that embeds a head's tokens, from its own table or else the target's."""
+    embed: Layer = decoder.embed
+    table = stored.embeddings()
+    if table is not None:
+        embed = partial(_look_up, table.to(placement.device), placement.dtype)
+    if stored.embedding_multiplier != 1:
+        embed = partial(_scaled, embed, stored.embedding_multiplier)
+    return embed
 
 
 def _look_up(table: Tensor, dtype: torch.dtype, tokens: Tensor) -> Tensor:

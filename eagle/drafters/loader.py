@@ -1,4 +1,9 @@
-"""Open a drafter: check it against the target now, and load its weights when they are needed."""
+"""The base of the loaders, which turn a value of --drafter into a `Drafter` in two stages.
+
+*Opening* reads only configs, and checks the drafter against the target. It is quick, so a wrong
+option is refused before any weights are read. *Loading* reads the weights, and happens when an
+engine first needs the drafter.
+"""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -14,142 +19,208 @@ from eagle import registry
 from eagle.core.drafter import Drafter
 from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
-from eagle.errors import require
+from eagle.errors import EagleError
 from eagle.models.devices import quantizing_obstacle
 from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
 
-FASTEST: Any = "fastest"  # --quantize-drafter auto becomes this under a tree that follows timings.
+# Under a tree that follows timings, --quantize-drafter auto is replaced with this value. It means
+# the fastest precision that the drafter and the machine allow.
+FASTEST: Any = "fastest"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftContext:
-    """What the constructor of a drafter is given, if it takes a positional argument."""
+    """What a plug-in drafter can know of the target when it is constructed.
 
-    vocab_size: int  # The number of the target's logits.
+    A drafter receives the context if its constructor has a positional parameter:
+
+    ```python
+    class MyDrafter(Drafter):
+        def __init__(self, context: DraftContext) -> None:
+            self.vocab_size = context.vocab_size
+    ```
+
+    Settings of the drafter's own follow as further parameters, and are given in its name, as in
+    `--drafter 'my_module:MyDrafter(order=3)'`.
+    """
+
+    vocab_size: int
+    """The number of the target's logits. Every drafted token must be below this number."""
     hidden_size: int
+    """The width of one of the target's hidden states."""
     device: torch.device
+    """The device on which the drafter should keep its weights."""
     dtype: torch.dtype
+    """The floating-point type in which the drafter should keep its weights."""
     base_model_path: str
-    drafter_path: str | None  # The value of --drafter-path, for the drafter to use as it likes.
+    """The target's folder or Hub id, from which a drafter can load the tokenizer, for example."""
+    drafter_path: str | None
+    """The value of `--drafter-path`, for the drafter to use as it likes."""
 
 
 class DrafterLoader(ABC):
-    """Methods that name the same drafter share one loader, and so one copy of its weights."""
+    """A drafter that has been opened and checked, and whose weights are loaded on first use.
 
-    reads: ClassVar[tuple[str, ...]] = ()  # The options that say where its files are.
-    quantizes: ClassVar[bool] = False  # It has weights, which --quantize-drafter applies to.
+    Get one from `open`. Decoding methods that name the same drafter then share one loader, and so
+    one copy of its weights.
+    """
 
-    name: str  # As an answer file records it.
-    vocab_size: int  # The number of tokens that it can draft.
-    levels: int = MAX_LEVELS  # The most levels that it can draft.
-    model: Target | None = None  # It is set for a draft model.
-    # None leaves its weights exact, but rounds a head's copy of the target's output layer.
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The names of the options that say which files the drafter is read from, and how."""
+    quantizes: ClassVar[bool] = False
+    """Whether the drafter has weights that --quantize-drafter applies to."""
+    learns: ClassVar[bool] = False
+    """Whether the drafter has a `learner`, so that its rounds depend on earlier answers."""
+    is_shared: ClassVar[bool] = True
+    """Whether decoding methods may share the loader. If not, `open` always makes a new one."""
+
+    name: str
+    """The drafter's name, as an answer file records it."""
+    key: Hashable = None
+    """A value that is equal for loaders of the same drafter with the same options."""
+    vocab_size: int
+    """The number of different tokens that the drafter can propose."""
+    levels: int = MAX_LEVELS
+    """The depth of the deepest tree that the drafter can fill."""
+    model: Target | None = None
+    """The language model that drafts, or None for any other kind of drafter."""
     precision: Precision | None = None
-    learns: ClassVar[bool] = False  # It has a `learner`, so its rounds depend on earlier answers.
-    is_shared: ClassVar[bool] = True  # If not, each method gets a loader of its own.
-    # The longest text that a head with attention was trained on. It is None for other drafters.
+    """The precision to which the drafter's weights are quantized.
+
+    Both None and "none" leave the drafter's own weights exact. With None, a head's copy of the
+    target's output layer may still be rounded.
+    """
     trained_length: int | None = None
-    starts_empty = False  # Its learner may have no drafter in use, so lookup is added.
+    """The longest text that a head with attention was trained on, or None for other drafters."""
+    starts_empty = False
+    """Whether the learner may have no drafter in use at first. Lookup is then added to draft."""
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
-        self.name, self.vocab_size = name, models.target.shape.vocab_size
-        self._models, self._quantize = models, options.quantize_drafter
+        self.name = name
+        self.vocab_size = models.target.shape.vocab_size
+        self._models = models
+        self._requested_precision = options.quantize_drafter
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
-        key = cls, *cls._key(name, options), options.quantize_drafter if cls.quantizes else None
+        """Return a loader for these options, reusing the one in `models` if it is still good."""
+        precision = options.quantize_drafter if cls.quantizes else None
+        key = (cls, *cls._key(name, options), precision)
+
         loader = models.drafter_loaders.get(key)
         if loader is None or loader.is_stale or not cls.is_shared:
-            loader = models.drafter_loaders[key] = cls(name, models, options)
-        loader.key = key
+            loader = cls(name, models, options)
+            loader.key = key
+            models.drafter_loaders[key] = loader
         return loader
-
-    key: Hashable = None
 
     @classmethod
     def claims(cls, options: DraftOptions) -> bool:
-        """Say whether --ea-model-path holds this drafter, so that --drafter need not name it."""
+        """Return whether --ea-model-path holds this drafter, so that --drafter need not name it."""
         return False
 
     @property
     def record(self) -> dict[str, Any]:
-        """Return what an answer file records about the drafter's files."""
+        """The fields that identify the drafter's files in an answer file."""
         return {}
 
     @property
     def is_stale(self) -> bool:
-        """Whether its files have been rewritten since it was opened."""
+        """Whether the drafter's files have been rewritten since it was opened."""
         return False
 
     @cached_property
     def drafter(self) -> Drafter:
+        """The drafter, which is loaded when this property is first read."""
         return self.load()
 
     @property
     def learner(self) -> Learner:
+        """The object that learns from finished answers. Only a loader that `learns` has one."""
         raise NotImplementedError
 
     def resume(self, answer_file: Path) -> None:  # noqa: B027
-        """A run goes on whose earlier answers are in this file."""
+        """Let a learner see the answers that an interrupted run has already written."""
 
     @abstractmethod
-    def load(self) -> Drafter: ...
+    def load(self) -> Drafter:
+        """Read the weights, and return a new drafter."""
 
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
+        """Return the values that must be equal for two decoding methods to share a loader."""
         return tuple(registry.identity(getattr(options, option)) for option in cls.reads)
 
     def _choose_precision(self, fastest: Precision | None, *, is_tuned: bool = True) -> None:
-        """A precision that was asked for must be possible. The fastest one need not be."""
-        models, asked = self._models, self._quantize
-        obstacle = quantizing_obstacle(
-            replace(models.placement, device_map=None), models.options.kernels, is_tuned
-        )
-        if asked == FASTEST:
+        """Set `precision` from --quantize-drafter, given this drafter's `fastest` precision.
+
+        If quantizing is impossible here, a precision that the user named is an error. A request for
+        the fastest precision just leaves the drafter unquantized.
+        """
+        placement = replace(self._models.placement, device_map=None)
+        obstacle = quantizing_obstacle(placement, self._models.options.kernels, is_tuned)
+
+        requested = self._requested_precision
+        if requested == FASTEST:
             self.precision = None if obstacle else fastest
-        elif asked != "auto":
-            require(asked == "none" or not obstacle, f"--quantize-drafter {asked} {obstacle}")
-            self.precision = asked
+        elif requested != "auto":
+            if obstacle and requested != "none":
+                raise EagleError(f"--quantize-drafter {requested} {obstacle}")
+            self.precision = requested
 
 
 class ClassLoader(DrafterLoader):
-    """Loads a drafter that is an object, or a class that needs only a `DraftContext`."""
+    """The loader of a drafter that is a class or an object, such as lookup or a plug-in."""
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
-        self._found, self._path = registry.find("drafter", name), options.drafter_path
-        registry.check_interface("drafter", name, self._found, Drafter)
+        self._class_or_object = registry.find("drafter", name)
+        registry.check_interface("drafter", name, self._class_or_object, Drafter)
         self._is_built_in = registry.is_built_in("drafter", name)
+        self._drafter_path = options.drafter_path
 
     @property
     def record(self) -> dict[str, Any]:
-        return {} if self._is_built_in else {"drafter_path": self._path}
+        return {} if self._is_built_in else {"drafter_path": self._drafter_path}
 
     def load(self) -> Drafter:
-        target, placement = self._models.target, self._models.draft_placement
+        target = self._models.target
+        placement = self._models.draft_placement
         context = DraftContext(
             vocab_size=target.shape.vocab_size,
             hidden_size=target.shape.hidden_size,
             device=placement.device,
             dtype=placement.dtype,
             base_model_path=target.name,
-            drafter_path=self._path,
+            drafter_path=self._drafter_path,
         )
-        arguments = [context] if self._takes_context() else []
-        drafter = registry.build("drafter", self.name, Drafter, *arguments)
+        if self._takes_context():
+            drafter = registry.build("drafter", self.name, Drafter, context)
+        else:
+            drafter = registry.build("drafter", self.name, Drafter)
+
         if self._is_built_in:
             return drafter
         return CheckedDrafter(self.name, drafter, context.vocab_size, context.device)
 
     def _takes_context(self) -> bool:
-        if not inspect.isclass(self._found):
+        """Return whether the constructor's first parameter is positional, and still unfilled.
+
+        The drafter's name may fill that parameter, as in `my_module:MyDrafter(order=3)`.
+        """
+        if not inspect.isclass(self._class_or_object):
             return False
-        first = next(iter(inspect.signature(self._found).parameters.values()), None)
-        written = registry.written_arguments("drafter", self.name)
-        return bool(first and first.kind != first.KEYWORD_ONLY and first.name not in written)
+        parameters = list(inspect.signature(self._class_or_object).parameters.values())
+        if not parameters:
+            return False
+
+        first = parameters[0]
+        is_filled = first.name in registry.written_arguments("drafter", self.name)
+        return first.kind != inspect.Parameter.KEYWORD_ONLY and not is_filled
 
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
+        # Two objects of one class have the same name, so the key also holds the object's identity.
         return str(name), id(registry.find("drafter", name)), options.drafter_path

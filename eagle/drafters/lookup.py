@@ -1,28 +1,38 @@
-"""Draft without a model, from the text itself.
+"""Draft without a model, from the text itself. The guesses have two sources.
 
-The drafter copies what followed the text's longest repeated suffix. It also reuses the target's
-best tokens from the last time that it read the same token (Token Recycling, Luo et al., 2024).
+**Copying.** The *match* is the longest suffix of the text that occurred earlier, and the drafter
+proposes the token that followed it then. The longer the match, the likelier the copy:
+
+    q(copy) = m / (m + 2)    after a match of m tokens
+
+**Recycling** (Token Recycling, Luo et al., 2024). Verification gives the target's logits after
+every node, accepted or not. The drafter keeps the best few for each token, and proposes them when
+that token comes up again. They share half of the probability that the copy leaves.
+
+These probabilities are rough estimates, which are needed because trees and schedules rank drafts.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.core.ranking import largest
+from eagle.drafters.candidates import MAX_CANDIDATES, Candidates, as_guess
 from eagle.drafters.suffix_automaton import SuffixAutomaton
 
-CANDIDATES = 8  # The target's best tokens that are kept for each token.
-# Trees and schedules need probabilities. These two estimates provide them.
-_EVEN_MATCH = 2  # After a match of this length, the copied token is right half the time.
-_RECYCLED_TRUST = 0.5  # The target ranked the reused tokens in another context.
+_MAX_RECYCLED = MAX_CANDIDATES - 1  # The remaining place in a guess is for the copied token.
+_EVEN_ODDS_MATCH = 2  # After a match of this length, the copied token is right half the time.
+_RECYCLED_SHARE = 0.5  # Recycled tokens are discounted, because they come from another context.
 
 
 class LookupDrafter(Drafter):
-    abstains = joins = True
+    """A drafter that copies from the request's text, and recycles the target's earlier logits."""
+
+    abstains = True
+    joins = True
 
     def __init__(self, *, recycles: bool = True) -> None:
         self._recycles = recycles
@@ -31,58 +41,98 @@ class LookupDrafter(Drafter):
         return LookupDrafting(rows, self._recycles)
 
     def beside_a_model(self) -> "LookupDrafter":
-        """A model guesses better than recycled tokens do, and they would hide the good copies."""
+        """Return a lookup that only copies, for use together with a head or a draft model.
+
+        A model guesses better than recycled tokens do, and they would hide the good copies.
+        """
         return LookupDrafter(recycles=False)
+
+
+class _Node(NamedTuple):
+    """A node of the frontier."""
+
+    token: int
+    is_copy: bool  # This is true if the text has a match, and the node's whole path continues it.
 
 
 @dataclass
 class _Row:
-    """One answer's history. If answers shared it, their rounds would depend on each other."""
+    """One answer's history. Answers share nothing, so that their rounds stay independent."""
 
     matcher: SuffixAutomaton = field(default_factory=SuffixAutomaton)
-    recycled: dict[int, dict[int, float]] = field(default_factory=dict)
-    # Each frontier node has its token, and a flag that says whether its whole path is a copy.
-    nodes: list[tuple[int, bool]] = field(default_factory=list)
+    recycled: dict[int, Candidates] = field(default_factory=dict)
+    """For each token, the target's best next tokens from the last time that it verified it."""
+    frontier: list[_Node] = field(default_factory=list)
 
-    def candidates(self, token: int, copies: bool, depth: int) -> dict[int, float]:
-        length = self.matcher.match_length + depth if copies else 0
-        trust = length / (length + _EVEN_MATCH)
-        rest = (1 - trust) * _RECYCLED_TRUST
-        found = {each: rest * p for each, p in self.recycled.get(token, {}).items()}
-        if copies:
-            copied = self.matcher.continuation(depth)
-            found[copied] = found.get(copied, 0.0) + trust
-        return found
+    def append(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            self.matcher.append(token)
+
+    def candidates(self, node: _Node, depth: int) -> Candidates:
+        """Return the tokens that may follow `node`, which is `depth` levels below the root."""
+        # Each copied draft on the node's path has made the match one token longer.
+        match_length = self.matcher.match_length + depth if node.is_copy else 0
+        copy_probability = match_length / (match_length + _EVEN_ODDS_MATCH)
+
+        recycled_weight = (1 - copy_probability) * _RECYCLED_SHARE
+        recycled = self.recycled.get(node.token, {})
+        candidates = {token: recycled_weight * p for token, p in recycled.items()}
+
+        if node.is_copy:
+            copied_token = self.matcher.continuation(depth)
+            candidates[copied_token] = candidates.get(copied_token, 0.0) + copy_probability
+        return candidates
+
+    def descend(self, parents: Sequence[int], tokens: Sequence[int], depth: int) -> None:
+        """Move the frontier, which is at `depth`, down to the given children."""
+        children = []
+        for parent, token in zip(parents, tokens, strict=True):
+            is_copy = self.frontier[parent].is_copy and token == self.matcher.continuation(depth)
+            children.append(_Node(token, is_copy))
+        self.frontier = children
 
 
 class LookupDrafting(Drafting):
+    """The lookup drafter's state for one batch. All of it is on the host."""
+
     def __init__(self, rows: int, recycles: bool) -> None:
-        self._rows, self._depth, self._recycles = [_Row() for _ in range(rows)], 0, recycles
+        self._rows = [_Row() for _ in range(rows)]
+        self._recycles = recycles
+        self._depth = 0  # The frontier is this many levels below the root.
 
     def advance(self, committed: Committed) -> None:
-        self._device, self._depth = committed.tokens.device, 0
-        for row, encoded in zip(self._rows, committed.encoded, strict=False):
-            for token in encoded.prompt.user_tokens:  # An answer often copies its source.
-                row.matcher.append(token)
-        news = zip(committed.tokens.tolist(), committed.next_tokens.tolist(), strict=True)
-        for row, count, (tokens, following) in zip(self._rows, committed.counts, news, strict=True):
-            for token in following[:count] if row.nodes else [tokens[0], *following[:count]]:
-                row.matcher.append(token)
-            row.nodes = [(row.matcher.text[-1], row.matcher.match_length > 0)]
-        verified, logits = committed.verified_tokens, committed.verified_logits
-        if self._recycles and verified is not None and logits is not None:
-            self._recycle(verified, logits)
+        self._device = committed.tokens.device
+        self._depth = 0
+
+        # An answer often copies from its source text, so that text is put before the prompt.
+        for row, inputs in zip(self._rows, committed.encoded, strict=False):
+            row.append(inputs.prompt.user_tokens)
+
+        tokens = committed.tokens.tolist()
+        next_tokens = committed.next_tokens.tolist()
+        for index, row in enumerate(self._rows):
+            # `next_tokens` holds every token of a text but its first.
+            is_prompt = not row.frontier
+            if is_prompt:
+                row.append(tokens[index][:1])
+            row.append(next_tokens[index][: committed.counts[index]])
+
+            root = _Node(token=row.matcher.text[-1], is_copy=row.matcher.match_length > 0)
+            row.frontier = [root]
+
+        if self._recycles:
+            self._recycle(committed)
 
     def guess(self) -> Guess:
-        found = [row.candidates(*node, self._depth) for row in self._rows for node in row.nodes]
-        return guess_of(found, len(self._rows), self._device)
+        candidates = [
+            row.candidates(node, self._depth) for row in self._rows for node in row.frontier
+        ]
+        return as_guess(candidates, len(self._rows), self._device)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        for row, above, level in zip(self._rows, parents.tolist(), tokens.tolist(), strict=True):
-            row.nodes = [
-                (token, row.nodes[parent][1] and token == row.matcher.continuation(self._depth))
-                for parent, token in zip(above, level, strict=True)
-            ]
+        levels = zip(self._rows, parents.tolist(), tokens.tolist(), strict=True)
+        for row, row_parents, row_tokens in levels:
+            row.descend(row_parents, row_tokens, self._depth)
         self._depth += 1
 
     def join(self, other: Self) -> None:
@@ -91,24 +141,22 @@ class LookupDrafting(Drafting):
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
 
-    def _recycle(self, tokens: Tensor, logits: Tensor) -> None:
-        best, places = largest(logits, min(CANDIDATES, logits.shape[2]))
-        chances = best.float().softmax(-1)  # A softmax over these alone is much cheaper.
-        tables = zip(tokens.tolist(), places.tolist(), chances.tolist(), strict=True)
-        for row, table in zip(self._rows, tables, strict=True):
-            # In reverse order, the node nearest the root is written last. Its context is the most
-            # reliable.
-            for token, candidates, odds in reversed(list(zip(*table, strict=True))):
-                if token >= 0:
-                    row.recycled[token] = dict(zip(candidates, odds, strict=True))
+    def _recycle(self, committed: Committed) -> None:
+        """Store the target's best next tokens for each token of the tree that it just verified."""
+        logits = committed.verified_logits  # [rows, nodes, vocab]
+        if committed.verified_tokens is None or logits is None:
+            return
 
+        best_logits, best_ids = largest(logits, min(_MAX_RECYCLED, logits.shape[2]))
+        # A softmax over the best logits alone is much cheaper than one over the vocabulary.
+        probabilities = best_logits.float().softmax(-1).tolist()
+        best_tokens = best_ids.tolist()
 
-def guess_of(found: Sequence[dict[int, float]], rows: int, device: torch.device) -> Guess:
-    """`found` holds the probability of each candidate, for the nodes of all the rows in turn."""
-    shape, width = (rows, -1, CANDIDATES + 1), CANDIDATES + 1
-    tokens = [[*each, *[0] * width][:width] for each in found]
-    chances = [[*each.values(), *[0.0] * width][:width] for each in found]
-    return Guess(
-        torch.tensor(chances, dtype=torch.float32, device=device).log().view(shape),
-        torch.tensor(tokens, device=device).view(shape),
-    )
+        for index, node_tokens in enumerate(committed.verified_tokens.tolist()):
+            # A token may be at several nodes. Going backwards lets the earliest node win, which is
+            # the one nearest the root, whose context is the most reliable.
+            for node in reversed(range(len(node_tokens))):
+                token = node_tokens[node]
+                if token >= 0:  # Padding is -1.
+                    pairs = zip(best_tokens[index][node], probabilities[index][node], strict=True)
+                    self._rows[index].recycled[token] = dict(pairs)

@@ -1,104 +1,179 @@
 """Draft what followed the same tokens in earlier answers.
 
-Each token of an answer is filed under the runs of tokens before it. The longest run that has been
-seen gives the drafts.
+The memory is an n-gram model with back-off. Each token of a finished answer is filed under its
+*contexts*, which are the 16, 8, 5, 3 and 2 tokens before it. To draft, the longest context that has
+been seen is looked up, and each of its recent followers x gets the probability
+
+    q(x) = count(x) / (all counts + 2.5 * distinct followers / length of the context)
+
+The extra term leaves probability for a follower that has not been seen. It is larger where the
+followers disagree, or the context is short. Every entry belongs to the owner of its request, so no
+client of a server is given drafts from another client's answers.
 """
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from typing import Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.core.learning import InUse, Learner
 from eagle.core.records import Generation
-from eagle.drafters.lookup import guess_of
+from eagle.drafters.candidates import Candidates, as_guess
 
-_RUNS = (16, 8, 5, 3, 2)  # The lengths of the runs, longest first.
-_RECENT = 16  # Only this many of a run's latest followers count.
-_DOUBT = 2.5  # Each different follower counts as this many misses, over the run's length.
-Run = tuple[int, ...]
+_CONTEXT_LENGTHS = (16, 8, 5, 3, 2)  # They are tried in this order.
+_MAX_CONTEXT = max(_CONTEXT_LENGTHS)
+_MAX_FOLLOWERS = 16  # Only this many of a context's latest followers are counted.
+_UNSEEN_WEIGHT = 2.5  # This weighs the chance that the next follower is a new one.
+
+Tokens = tuple[int, ...]
+
+
+class _StoredAnswer(NamedTuple):
+    """An answer in the memory. It is kept so that its entries can be found again and removed."""
+
+    owner: str
+    prompt_end: Tokens  # The prompt's last tokens are the context of the answer's first ones.
+    tokens: Tokens
+
+    def entries(self) -> Iterator[tuple[int, int]]:
+        """Yield each token of the answer once for each of its contexts, as (key, token)."""
+        text = self.prompt_end + self.tokens
+        for position in range(len(self.prompt_end), len(text)):
+            for length in _CONTEXT_LENGTHS:
+                if length <= position:
+                    context = text[position - length : position]
+                    yield _key(self.owner, context), text[position]
+
+
+def _key(owner: str, context: Tokens) -> int:
+    """Return the key of a context's followers. A hash takes less memory than the tokens would."""
+    return hash((owner, context))
 
 
 class Memory(Drafter, Learner):
-    name = "memory"
-    abstains = joins = True
+    """A drafter that remembers the latest answers, up to `max_tokens` tokens in all."""
 
-    def __init__(self, most_tokens: int) -> None:
-        self.in_use, self._most = InUse(self), most_tokens
-        self._followers: dict[int, list[int]] = {}  # By a hash of the owner and the run.
-        # Each text has its owner, the end of its prompt, and its answer.
-        self._texts, self.tokens = deque[tuple[str, Run, Run]](), 0
+    name = "memory"
+    abstains = True
+    joins = True
+
+    def __init__(self, max_tokens: int) -> None:
+        self.in_use = InUse(self)
+        self.num_tokens = 0
+        self._max_tokens = max_tokens
+        # Both the answers and each key's list of followers are in order of age, oldest first.
+        self._answers: deque[_StoredAnswer] = deque()
+        self._followers: dict[int, list[int]] = {}
 
     def start(self, rows: int, capacity: int) -> Drafting:
         return _MemoryDrafting(self)
 
     def add(self, answer: Generation) -> None:
-        """A private answer is left out: the count of accepted drafts would give its text away."""
+        """Remember a finished answer, unless it is private.
+
+        A private answer's text could be recovered from how many drafts later requests accept.
+        """
         if not answer.request.is_private:
             self.remember(answer.request.owner, answer.request.prompt, answer.tokens)
 
     def remember(self, owner: str, prompt: Sequence[int], answer: Sequence[int]) -> None:
-        """The oldest answers make room. A prompt is never drafted."""
-        self._texts.append(text := (owner, tuple(prompt[-_RUNS[0] :]), tuple(answer[: self._most])))
-        self.tokens += len(text[2])
-        for key, token in _entries(*text):
-            self._followers.setdefault(key, []).append(token)
-        while self.tokens > self._most:
-            self.tokens -= len((oldest := self._texts.popleft())[2])
-            for key, _ in _entries(*oldest):
-                del self._followers[key][0]
-                if not self._followers[key]:
-                    del self._followers[key]
+        """Store an answer, and forget the oldest ones if the memory is then too full.
 
-    def candidates(self, owner: str, before: Run) -> dict[int, float]:
-        for length in (n for n in _RUNS if n <= len(before)):
-            if seen := self._followers.get(hash((owner, before[-length:]))):
-                counts = Counter(seen[-_RECENT:])
-                total = counts.total() + _DOUBT * len(counts) / length
+        The prompt serves only as context, and its tokens are never drafted.
+        """
+        stored = _StoredAnswer(
+            owner=owner,
+            prompt_end=tuple(prompt[-_MAX_CONTEXT:]),
+            tokens=tuple(answer[: self._max_tokens]),
+        )
+        self._answers.append(stored)
+        self.num_tokens += len(stored.tokens)
+        for key, token in stored.entries():
+            self._followers.setdefault(key, []).append(token)
+
+        while self.num_tokens > self._max_tokens:
+            self._forget_oldest()
+
+    def candidates(self, owner: str, text: Tokens) -> Candidates:
+        """Return the tokens that followed the end of `text` in the owner's answers, best first."""
+        for length in _CONTEXT_LENGTHS:
+            if length > len(text):
+                continue
+            followers = self._followers.get(_key(owner, text[-length:]))
+            if followers:
+                counts = Counter(followers[-_MAX_FOLLOWERS:])
+                total = counts.total() + _UNSEEN_WEIGHT * len(counts) / length
                 return {token: count / total for token, count in counts.most_common()}
         return {}
 
+    def _forget_oldest(self) -> None:
+        oldest = self._answers.popleft()
+        self.num_tokens -= len(oldest.tokens)
+        for key, _ in oldest.entries():
+            followers = self._followers[key]
+            del followers[0]  # The oldest answer's entries come first in every list.
+            if not followers:
+                del self._followers[key]
 
-def _entries(owner: str, prompt: Run, answer: Run) -> Iterator[tuple[int, int]]:
-    text = prompt + answer
-    for end in range(len(prompt), len(text)):
-        yield from ((hash((owner, text[end - n : end])), text[end]) for n in _RUNS if n <= end)
+
+@dataclass
+class _Row:
+    """One answer that is being drafted. Only the last `_MAX_CONTEXT` tokens of a text are kept."""
+
+    owner: str
+    text: Tokens  # The committed text ends with the root.
+    frontier: list[Tokens]  # Each node of the frontier has the text that ends with it.
 
 
 class _MemoryDrafting(Drafting):
+    """The memory drafter's state for one batch."""
+
     def __init__(self, memory: Memory) -> None:
-        self._memory, self._owners = memory, list[str]()
-        self._roots: list[Run] = []  # The last tokens of each row's text.
-        self._nodes: list[list[Run]] = []  # The same for each node of its frontier.
+        self._memory = memory
+        self._rows: list[_Row] = []
 
     def advance(self, committed: Committed) -> None:
         self._device = committed.tokens.device
-        if not self._roots:
-            self._owners = list(committed.owners or [""] * len(committed.counts))
-            self._roots = [(first,) for first in committed.tokens[:, 0].tolist()]
-        rows = zip(self._roots, committed.next_tokens.tolist(), committed.counts, strict=True)
-        self._roots = [(*old, *new[:count])[-_RUNS[0] :] for old, new, count in rows]
-        self._nodes = [[root] for root in self._roots]
+        if not self._rows:
+            self._start_rows(committed)
+
+        new_tokens = zip(self._rows, committed.next_tokens.tolist(), committed.counts, strict=True)
+        for row, tokens, count in new_tokens:
+            row.text = _extended(row.text, tokens[:count])
+            row.frontier = [row.text]
 
     def guess(self) -> Guess:
-        rows = zip(self._owners, self._nodes, strict=True)
-        found = [self._memory.candidates(owner, node) for owner, nodes in rows for node in nodes]
-        return guess_of(found, len(self._owners), self._device)
+        candidates = [
+            self._memory.candidates(row.owner, text) for row in self._rows for text in row.frontier
+        ]
+        return as_guess(candidates, len(self._rows), self._device)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
-        self._nodes = [
-            [(*nodes[parent], token)[-_RUNS[0] :] for parent, token in zip(*level, strict=True)]
-            for nodes, *level in zip(self._nodes, parents.tolist(), tokens.tolist(), strict=True)
-        ]
+        levels = zip(self._rows, parents.tolist(), tokens.tolist(), strict=True)
+        for row, row_parents, row_tokens in levels:
+            row.frontier = [
+                _extended(row.frontier[parent], [token])
+                for parent, token in zip(row_parents, row_tokens, strict=True)
+            ]
 
     def join(self, other: Self) -> None:
-        self._owners += other._owners
-        self._roots += other._roots
-        self._nodes += other._nodes
+        self._rows += other._rows
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self._owners = [self._owners[row] for row in rows]
-        self._roots = [self._roots[row] for row in rows]
-        self._nodes = [[root] for root in self._roots]
+        self._rows = [self._rows[row] for row in rows]
+        for row in self._rows:
+            row.frontier = [row.text]
+
+    def _start_rows(self, prompts: Committed) -> None:
+        """Make a row for each prompt. It starts with the one token that `next_tokens` lacks."""
+        for index, first_token in enumerate(prompts.tokens[:, 0].tolist()):
+            owner = prompts.owners[index] if prompts.owners else ""
+            self._rows.append(_Row(owner, text=(first_token,), frontier=[]))
+
+
+def _extended(text: Tokens, tokens: Sequence[int]) -> Tokens:
+    """Append `tokens` to `text`, and keep only as much as the longest context needs."""
+    return (*text, *tokens)[-_MAX_CONTEXT:]

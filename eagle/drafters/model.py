@@ -1,9 +1,14 @@
-"""Draft with a small language model (speculative sampling)."""
+"""Draft with a small language model, as in the original speculative sampling.
+
+The draft model has a KV cache of its own, and runs once for each level of the tree, under the same
+kind of tree mask as the target. The nodes go into the cache's scratch slots. When the target has
+accepted a path, the slots of that path are committed, so an accepted draft is not run again.
+"""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -23,31 +28,37 @@ from eagle.options import DraftOptions, Precision, TargetOptions
 
 
 class ModelLoader(DrafterLoader):
+    """The loader of --drafter model, which opens the language model at --drafter-path."""
+
     reads = ("drafter_path",)
     quantizes = True
     model: Target
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
-        if (path := options.drafter_path) is None:
+        path = options.drafter_path
+        if path is None:
             raise EagleError(
                 "--drafter model needs --drafter-path, a small model's folder or Hub id"
             )
-        target = models.target
+        self._path = path
         self.model = open_target(TargetOptions(path, backend=models.options.wanted_backend))
+        self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
+
+        target = models.target
         require(
-            (self.model.needs_inputs, self.model.reads_speech)
-            == (target.needs_inputs, target.reads_speech),
+            self.model.needs_inputs == target.needs_inputs
+            and self.model.reads_speech == target.reads_speech,
             f"{path} is another kind of model than {target.name}; choose one of its family",
         )
         self._retokenizes = _has_another_tokenizer(target, self.model)
-        require(
-            not (self._retokenizes and target.needs_inputs),
-            f"{path} has another tokenizer than {target.name}; choose one of its family",
-        )
-        self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
-        self._path = path
-        # Only loading a transformers model shows whether it can be quantized.
+        if self._retokenizes and target.needs_inputs:
+            raise EagleError(
+                f"{path} has another tokenizer than {target.name}; choose one of its family"
+            )
+
+        # Whether a transformers model can be quantized shows only once it is loaded, so such a
+        # model is not quantized unless the user asks for that.
         fastest: Precision | None = None if self.model.is_probed else "int8"
         self._choose_precision(fastest, is_tuned=self.model.is_tuned)
 
@@ -63,111 +74,163 @@ class ModelLoader(DrafterLoader):
 
     def load(self) -> Drafter:
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
-        decoder, target = self.model.load(placement), self._models.target
+        decoder = self.model.load(placement)
         self._models.drafter_step_downs += decoder.step_downs
         self._models.add_drafter_cache(decoder.pages, bytes_per_token(decoder))
         if not self._retokenizes:
             return ModelDrafter(decoder, self.vocab_size)
+
+        target = self._models.target
         require(
             decoder.supports == "tree",
             f"{self._path} has another tokenizer than {target.name}, which needs a draft model "
             "that runs trees",
         )
-        own, theirs = Codec(self.model.chat.tokenizer), Codec(target.chat.tokenizer)
-        return RetokenizedDrafter(decoder, own, theirs, target.shape.vocab_size)
+        return RetokenizedDrafter(
+            decoder,
+            draft_codec=Codec(self.model.chat.tokenizer),
+            target_codec=Codec(target.chat.tokenizer),
+            target_vocab_size=target.shape.vocab_size,
+        )
 
 
 class ModelDrafter(Drafter):
+    """A draft model that has the target's tokenizer."""
+
     joins = True
 
     def __init__(self, decoder: Decoder, target_vocab_size: int) -> None:
-        """The two models may pad their vocabularies differently. Only shared ids are drafted."""
         self.decoder = decoder
-        self.shared = min(decoder.vocab_size, target_vocab_size)
-        self.vocabulary = range(self.shared)
+        # The two models may pad their vocabularies differently. Only common ids are drafted.
+        self.shared_vocab_size = min(decoder.vocab_size, target_vocab_size)
+        self.vocabulary = range(self.shared_vocab_size)
 
     def start(self, rows: int, capacity: int) -> "ModelDrafting":
         return ModelDrafting(self, rows)
 
 
-class ModelDrafting(Drafting):
-    """The cache holds the text up to the root. An accepted node is not run a second time."""
+class _Level(NamedTuple):
+    """One level of the current tree, as `descend` was given it. Both fields are [rows, nodes]."""
 
-    _logits: Tensor  # [rows, nodes, vocab] After each node of the frontier.
-    _mask: TreeMask
+    parents: Tensor
+    tokens: Tensor
+
+
+class ModelDrafting(Drafting):
+    """A draft model's state for one batch.
+
+    The cache holds each row's text up to and including the root. Its scratch slots hold the levels
+    of the current tree, one after another.
+    """
+
+    _logits: Tensor  # These are the logits [rows, nodes, vocab] after each node of the frontier.
+    _mask: TreeMask  # This is the mask of the frontier's nodes.
 
     def __init__(self, drafter: ModelDrafter, rows: int) -> None:
-        self._decoder, self._shared = drafter.decoder, drafter.shared
+        self._decoder = drafter.decoder
+        self._shared_vocab_size = drafter.shared_vocab_size
         self._cache: Any = drafter.decoder.new_cache(rows)
-        self._levels: list[tuple[Tensor, Tensor]] = []  # Each level's parents and tokens.
+        self._levels: list[_Level] = []
         self._has_prompt = False
 
     def advance(self, committed: Committed) -> None:
-        self._device = committed.tokens.device
-        pairs = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
-        texts = [row[:count] for row, count in pairs]
-        inputs: Sequence[EncodedInputs] = ()
-        if not self._has_prompt:
-            firsts = committed.tokens[:, 0].tolist()
-            texts = [[first, *text] for first, text in zip(firsts, texts, strict=True)]
-            inputs = committed.encoded
-            if self._decoder.shares_prefixes:
-                skipped = self._cache.resume(committed)
-                texts = [text[count:] for text, count in zip(texts, skipped, strict=True)]
+        self._engine_device = committed.tokens.device
+        # The cache ends with the old root, so the new tokens are the ones that follow it.
+        rows = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
+        new_tokens = [tokens[:count] for tokens, count in rows]
+
+        if self._has_prompt:
+            self._prefill(self._commit_accepted_drafts(new_tokens))
+        else:
+            self._prefill(self._uncached_prompts(committed, new_tokens), committed.encoded)
             self._has_prompt = True
-        # The root is always run, because its logits are needed.
-        paths = [self._slots_of(row, text[:-1]) for row, text in enumerate(texts)]
-        if any(paths):
-            self._cache.commit(padded(paths, self._decoder.device), list(map(len, paths)))
-        rest = [text[len(path) :] for text, path in zip(texts, paths, strict=True)]
-        tokens = self._readable(padded(rest, self._decoder.device))
-        counts = list(map(len, rest))
-        batch = ForwardBatch(tokens=tokens, cache=self._cache, counts=counts, inputs=inputs)
-        self._start_at(self._decoder.forward(batch).logits)
 
     def guess(self) -> Guess:
-        return Guess(self._logits[:, :, : self._shared].to(self._device).float().log_softmax(-1))
+        logits = self._logits[:, :, : self._shared_vocab_size].to(self._engine_device)
+        return Guess(logits.float().log_softmax(-1))
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._mask = self._mask.below(parents.to(self._decoder.device), len(self._levels))
-        self._levels.append((parents, tokens))
-        batch = ForwardBatch(tokens=self._readable(tokens), cache=self._cache, mask=self._mask)
+        self._levels.append(_Level(parents, tokens))
+        batch = ForwardBatch(tokens=self._as_input(tokens), cache=self._cache, mask=self._mask)
         self._logits = self._decoder.forward(batch).logits
 
     def join(self, other: Self) -> None:
         self._cache.join(other._cache)
-        self._start_at(torch.cat([self._logits, other._logits]))
+        self._start_tree(torch.cat([self._logits, other._logits]))
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self._cache.keep_rows(rows)
-        self._start_at(self._logits[list(rows)])
+        self._start_tree(self._logits[list(rows)])
 
     def save(self, row: int) -> object:
         return self._cache.save(row) if self._decoder.shares_prefixes else None
 
-    def _start_at(self, logits: Tensor) -> None:
-        self._logits, self._levels = logits, []
-        self._mask = TreeMask.empty(len(logits), self._decoder.device)
+    def _uncached_prompts(
+        self, committed: Committed, next_tokens: list[list[int]]
+    ) -> list[list[int]]:
+        """Restore any prefix that a prompt shares, and return the rest of each prompt."""
+        # `next_tokens` holds every token of a prompt but its first.
+        rows = zip(committed.tokens[:, 0].tolist(), next_tokens, strict=True)
+        prompts = [[first_token, *tokens] for first_token, tokens in rows]
+        if not self._decoder.shares_prefixes:
+            return prompts
 
-    def _slots_of(self, row: int, text: Sequence[int]) -> list[int]:
-        """Return the scratch slots that already hold the start of `text`."""
-        slots, first, node = [], 0, 0
-        for token, (parents, tokens) in zip(text, self._levels, strict=False):
-            level = list(zip(parents[row].tolist(), tokens[row].tolist(), strict=True))
-            if (node, token) not in level:
+        cached_counts = self._cache.resume(committed)
+        return [prompt[count:] for prompt, count in zip(prompts, cached_counts, strict=True)]
+
+    def _commit_accepted_drafts(self, new_tokens: list[list[int]]) -> list[list[int]]:
+        """Commit the new tokens that were run as nodes of the last tree, and return the others."""
+        # The last token is the new root. It is always run, because its logits are needed.
+        slots = [self._scratch_slots_of(row, tokens[:-1]) for row, tokens in enumerate(new_tokens)]
+        counts = [len(row_slots) for row_slots in slots]
+        if any(counts):
+            self._cache.commit(padded(slots, self._decoder.device), counts)
+        return [tokens[count:] for tokens, count in zip(new_tokens, counts, strict=True)]
+
+    def _scratch_slots_of(self, row: int, path: Sequence[int]) -> list[int]:
+        """Follow the tokens `path` down a row's last tree, and return those nodes' slots."""
+        slots = []
+        level_start = 0  # This is the scratch slot of the current level's first node.
+        node = 0  # This is the index, within its level, of the node that was reached last.
+        for token, level in zip(path, self._levels, strict=False):
+            edges = list(zip(level.parents[row].tolist(), level.tokens[row].tolist(), strict=True))
+            if (node, token) not in edges:
                 break
-            node = level.index((node, token))
-            slots.append(first + node)
-            first += len(level)
+            node = edges.index((node, token))
+            slots.append(level_start + node)
+            level_start += len(edges)
         return slots
 
-    def _readable(self, tokens: Tensor) -> Tensor:
-        """An id that only the target has is read as 0. This can cost only acceptance."""
-        return tokens.where(tokens < self._shared, 0).to(self._decoder.device)
+    def _prefill(self, texts: list[list[int]], inputs: Sequence[EncodedInputs] = ()) -> None:
+        """Append each row's tokens to the cache, and start a new tree below the last of them."""
+        batch = ForwardBatch(
+            tokens=self._as_input(padded(texts, self._decoder.device)),
+            cache=self._cache,
+            counts=[len(text) for text in texts],
+            inputs=inputs,
+        )
+        self._start_tree(self._decoder.forward(batch).logits)
+
+    def _start_tree(self, root_logits: Tensor) -> None:
+        """Reset the frontier to the roots, whose logits are [rows, 1, vocab]."""
+        self._logits = root_logits
+        self._levels = []
+        self._mask = TreeMask.empty(len(root_logits), self._decoder.device)
+
+    def _as_input(self, tokens: Tensor) -> Tensor:
+        """Move tokens to the draft model's device, and replace ids that it lacks with 0.
+
+        The draft model then reads a wrong token, which can lower acceptance but is no error.
+        """
+        return torch.where(tokens < self._shared_vocab_size, tokens, 0).to(self._decoder.device)
 
 
 def _has_another_tokenizer(target: Target, draft: Target) -> bool:
-    """Either tokenizer may have further ids at its end, such as padding or chat tokens."""
+    """Return whether some id stands for different tokens in the two models.
+
+    Ids that only one of them has do not count, since either may add padding or chat tokens.
+    """
     if not (target.has_tokenizer and draft.has_tokenizer):
         logging.getLogger(__name__).warning(
             "cannot compare the tokenizers of %s and %s, because files are missing: the output "
@@ -176,10 +239,14 @@ def _has_another_tokenizer(target: Target, draft: Target) -> bool:
             draft.name,
         )
         return False
-    ours, theirs = (
-        {number: token for token, number in each.chat.tokenizer.get_vocab().items()}
-        for each in (target, draft)
-    )
+
+    target_tokens = _tokens_by_id(target)
+    draft_tokens = _tokens_by_id(draft)
+    common_ids = target_tokens.keys() & draft_tokens.keys()
     # Models of one family may name their reserved special tokens differently.
-    special = target.chat.special_ids & draft.chat.special_ids
-    return any(ours[n] != theirs[n] for n in ours.keys() & theirs.keys() - special)
+    special_ids = target.chat.special_ids & draft.chat.special_ids
+    return any(target_tokens[id_] != draft_tokens[id_] for id_ in common_ids - special_ids)
+
+
+def _tokens_by_id(model: Target) -> dict[int, str]:
+    return {id_: token for token, id_ in model.chat.tokenizer.get_vocab().items()}

@@ -1,4 +1,10 @@
-"""Settle a head's config that can be read in several ways, by trying each on a short text."""
+"""Choose among the readings of an ambiguous head config, by trying each on a short text.
+
+Some published configs do not settle how their head is to be run. For example, a tap's number may
+mean a layer's input or its output. Each possible meaning is a *reading*. A wrong reading loads
+without an error and merely drafts badly, so the only way to tell is to draft with each. The target
+writes a short answer, and the reading whose drafts best match the target's distribution wins.
+"""
 
 import logging
 from collections.abc import Callable
@@ -19,73 +25,109 @@ from eagle.options import SamplingParams
 from eagle.text.token_prompt import TokenPrompt
 
 _QUESTION = "Explain how a bicycle's gears work, and then describe a ride through a town."
-_TOKENS, _LEVELS = 96, 3
-_OVER_CHANCE = 5  # A trained head gives the right token at least this many times its even share.
+# The answer is sampled, because a small target that decodes greedily tends to repeat itself.
+_SAMPLING = SamplingParams(max_new_tokens=96, temperature=0.7, seed=0)
+_CHAIN_LEVELS = 3
+
+# A head counts as trained if it gives the target's best token at least this many times the
+# probability that a uniform guess would.
+_MIN_GAIN_OVER_UNIFORM = 5
+
 _log = logging.getLogger(__name__)
 
 
 class _Score(NamedTuple):
-    log_probability: float  # The drafts' mean, under the target's distribution.
-    of_the_best_token: float  # The mean probability that the drafts give the target's best token.
+    """How well a head's drafts match the target, on average over a text."""
+
+    log_probability: float
+    """The head's log-probability of the next token, in expectation under the target."""
+    best_token_probability: float
+    """The probability that the head gives the target's likeliest token."""
 
 
 @torch.inference_mode()
 def best_reading(
     models: Models, head: StoredHead, load: Callable[[StoredHead], HeadDrafter]
 ) -> StoredHead:
-    """Return the reading that best predicts a text which the target itself writes."""
-    usual, *others = readings = head.readings
-    if not others:
-        return usual
+    """Return `head` in the reading that best predicts a text which the target writes."""
+    readings = head.readings  # The usual reading comes first.
+    if len(readings) == 1:
+        return readings[0]
+
     with models.lock:
-        prompt, answer = _own_text(models)
-        scores = [_score(models, load(each), prompt, answer) for each in readings]
-    best = max(range(len(scores)), key=lambda n: scores[n].log_probability)
-    # An untrained head does no better than chance, and its differences mean nothing.
-    has_learnt = scores[best].of_the_best_token > _OVER_CHANCE / head.config.draft_vocab_size
-    chosen = readings[best if has_learnt else 0]
-    taps = list(chosen.config.taps_in(models.target.shape))
-    rest = "".join(f", {key} {value}" for key, value in chosen.reading.items() if value != taps)
-    message = "%s can be read in %d ways; on a short text, this one is best: taps %s%s"
-    _log.info(message, head.name, len(readings), taps, rest)
+        prompt, answer = _sample_text(models)
+        scores = [_score(models, load(reading), prompt, answer) for reading in readings]
+    best = max(range(len(readings)), key=lambda index: scores[index].log_probability)
+
+    # The scores of an untrained head differ only by chance, so such a head keeps the usual reading.
+    min_probability = _MIN_GAIN_OVER_UNIFORM / head.config.draft_vocab_size
+    is_trained = scores[best].best_token_probability > min_probability
+    chosen = readings[best] if is_trained else readings[0]
+
+    _log.info(
+        "%s can be read in %d ways; on a short text, this one is best: %s",
+        head.name,
+        len(readings),
+        _describe(chosen, models),
+    )
     return chosen
 
 
-def _own_text(models: Models) -> tuple[TokenPrompt, list[int]]:
-    """Return a prompt and its answer. Sampling keeps a small target from repeating itself."""
-    target, context = models.target, models.stops.context_length
+def _describe(head: StoredHead, models: Models) -> str:
+    """Name a reading by its taps, and by the other settings in which it is not the usual one."""
+    taps = list(head.config.taps_in(models.target.shape))
+    other_settings = [f"{key} {value}" for key, value in head.reading.items() if value != taps]
+    return ", ".join([f"taps {taps}", *other_settings])
+
+
+def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
+    """Return a prompt, and the answer that the target writes for it."""
+    target = models.target
+    context_length = models.stops.context_length
+
     prompt = target.short_prompt(TokenPrompt([1]), 1)
     if target.has_tokenizer and not target.needs_inputs and target.chat.tokenizer.chat_template:
         question = target.chat.prompt([{"role": "user", "content": _QUESTION}])
-        prompt = TokenPrompt(question.tokens[-context // 4 :])
-    engine = Engine(models.decoder, None, ExactRule(), Stops(context))
-    sampling = SamplingParams(_TOKENS, temperature=0.7, seed=0)
-    (answer,) = engine.generate([Request.of(prompt, sampling)])
+        # The prompt takes at most a quarter of the context, which leaves room for the answer.
+        prompt = TokenPrompt(question.tokens[-context_length // 4 :])
+
+    engine = Engine(models.decoder, None, ExactRule(), Stops(context_length))
+    (answer,) = engine.generate([Request.of(prompt, _SAMPLING)])
     return answer.request.token_prompt, answer.tokens
 
 
 def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: list[int]) -> _Score:
-    """Draft a chain along the answer from each of its tokens."""
-    decoder, text = models.decoder, torch.tensor(prompt.tokens + answer)
-    features = prefill_text(
-        decoder, text, encoded_inputs_of(decoder, prompt), drafter.taps
-    ).features
-    logits = decoder.logits(features)[0].float()
-    wanted = (logits if drafter.ids is None else logits[:, drafter.ids]).softmax(-1)
-    tokens, drafting, scores = text[None].to(features.device), drafter.start(1, len(text)), []
-    root, start = torch.zeros_like(tokens[:, :1]), 0
-    for end in range(len(prompt), len(text) - _LEVELS):
-        drafting.advance(
-            Committed(
-                counts=[end - start],
-                tokens=tokens[:, start:end],
-                next_tokens=tokens[:, start + 1 : end + 1],
-                features=features[:, start:end],
-            )
+    """Score the head on a short chain from each token of the answer, along the answer's tokens."""
+    decoder = models.decoder
+    text = torch.tensor(prompt.tokens + answer)
+    inputs = encoded_inputs_of(decoder, prompt)
+    features = prefill_text(decoder, text, inputs, drafter.taps).features
+    tokens = text[None].to(features.device)
+
+    target_logits = decoder.logits(features)[0].float()
+    if drafter.ids is not None:  # The head drafts only a part of the vocabulary.
+        target_logits = target_logits[:, drafter.ids]
+    target_probs = target_logits.softmax(-1)  # [positions, draft vocab]
+
+    drafting = drafter.start(1, len(text))
+    chain_parent = torch.zeros_like(tokens[:, :1])  # Each level of a chain has only the node 0.
+    num_committed = 0
+    draft_scores = []
+    for root in range(len(prompt), len(text) - _CHAIN_LEVELS):
+        committed = Committed(
+            counts=[root - num_committed],
+            tokens=tokens[:, num_committed:root],
+            next_tokens=tokens[:, num_committed + 1 : root + 1],
+            features=features[:, num_committed:root],
         )
-        for place in range(end, end + _LEVELS):
-            guess = drafting.guess().log_probabilities.flatten()
-            scores.append([wanted[place] @ guess, guess[wanted[place].argmax()].exp()])
-            drafting.descend(root, tokens[:, place + 1, None])
-        start = end
-    return _Score(*torch.tensor(scores).mean(0).tolist())
+        drafting.advance(committed)
+        num_committed = root
+
+        for position in range(root, root + _CHAIN_LEVELS):
+            log_q = drafting.guess().log_probabilities.flatten()
+            p = target_probs[position]
+            draft_scores.append([p @ log_q, log_q[p.argmax()].exp()])
+            drafting.descend(chain_parent, tokens[:, position + 1, None])
+
+    log_probability, best_token_probability = torch.tensor(draft_scores).mean(0).tolist()
+    return _Score(log_probability, best_token_probability)

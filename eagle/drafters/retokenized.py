@@ -1,7 +1,15 @@
-"""Draft with a language model that has another tokenizer than the target. They share only text.
+"""Draft with a language model that has another tokenizer than the target.
 
-The draft model reads the text in its own tokens. Each token that it may write next counts for the
-target's first token of the same characters. A poor match costs acceptance, and nothing else.
+The two models share only text, so tokens are translated in both directions.
+
+- **Reading.** The target's tokens are decoded, and encoded again for the draft model. The text's
+  last word is held back from the draft model's cache, because the next tokens may still change how
+  that word is cut. It is run again in each round.
+- **Guessing.** Each token of the draft model is mapped to the first token that the target would use
+  for the same characters. A target token's probability is the sum over the tokens that map to it.
+
+A node of the tree is one token of the target's, but may be several of the draft model's. Those are
+called the node's *piece*. A poor translation lowers acceptance, but cannot change the output.
 """
 
 from collections.abc import Sequence
@@ -16,114 +24,154 @@ from eagle.core.target import Decoder, ForwardBatch
 from eagle.core.tensors import padded, take, to_device
 from eagle.core.tree_mask import TreeMask
 
-# A tokenizer treats the start of a text apart, so each piece of text is put after this character.
+# A tokenizer treats the start of a text specially, for example by adding a space. To avoid that, a
+# fragment is put after this character, whose tokens are then removed from the result.
 _ANCHOR = "\N{SNOWMAN}"
-_LONGEST_WORD = 16  # In the target's tokens. A longer one is cut anywhere.
+
+_MAX_WORD_TOKENS = 16  # At most this many of the target's tokens are held back as the last word.
+_MAX_PENDING_TOKENS = 16  # More new tokens than this get a prefill of their own.
 
 
 class Codec:
-    """Turns pieces from the middle of a text into tokens, and back."""
+    """A tokenizer for fragments from the middle of a text."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._anchor: list[int] = tokenizer.encode(_ANCHOR, add_special_tokens=False)
-        self._start = len(self._decode([self._anchor])[0])
-        self.size = len(tokenizer)
-        self.first: list[int] = tokenizer.encode("") or self.encode(["\n"])[0]
+        self._anchor_ids: list[int] = tokenizer.encode(_ANCHOR, add_special_tokens=False)
+        self._anchor_text_length = len(self._decode_whole([self._anchor_ids])[0])
+        self.vocab_size = len(tokenizer)
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        found = self._tokenizer(
-            [_ANCHOR + each for each in texts], add_special_tokens=False, verbose=False
-        )
-        return [ids[len(self._anchor) :] for ids in found["input_ids"]]
+        # A text starts with the tokenizer's own start tokens, or with a newline if it has none.
+        self.start_tokens: list[int] = tokenizer.encode("")
+        if not self.start_tokens:
+            self.start_tokens = self.encode(["\n"])[0]
 
-    def decode(self, pieces: Sequence[Sequence[int]]) -> list[str]:
-        known = [[*self._anchor, *(n for n in ids if n < self.size)] for ids in pieces]
-        return [text[self._start :] for text in self._decode(known)]
+    def encode(self, fragments: Sequence[str]) -> list[list[int]]:
+        """Return the tokens that each fragment would have in the middle of a text."""
+        anchored = [_ANCHOR + fragment for fragment in fragments]
+        encoded = self._tokenizer(anchored, add_special_tokens=False, verbose=False)
+        return [ids[len(self._anchor_ids) :] for ids in encoded["input_ids"]]
 
-    def _decode(self, pieces: list[list[int]]) -> list[str]:
+    def decode(self, fragments: Sequence[Sequence[int]]) -> list[str]:
+        """Return the text of each list of tokens. Special tokens and unknown ids have no text."""
+        anchored = []
+        for ids in fragments:
+            known_ids = [id_ for id_ in ids if id_ < self.vocab_size]
+            anchored.append(self._anchor_ids + known_ids)
+        return [text[self._anchor_text_length :] for text in self._decode_whole(anchored)]
+
+    def _decode_whole(self, texts: list[list[int]]) -> list[str]:
         return self._tokenizer.batch_decode(
-            pieces, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            texts, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
 
 class RetokenizedDrafter(Drafter):
+    """A draft model whose tokens are translated into the target's."""
+
     joins = True
 
-    def __init__(self, decoder: Decoder, own: Codec, target: Codec, vocab_size: int) -> None:
-        self.decoder, self.own, self.target = decoder, own, target
-        texts = own.decode([[n] for n in range(min(own.size, decoder.vocab_size))])
-        firsts = {
-            number: ids[0]
-            for number, (text, ids) in enumerate(zip(texts, target.encode(texts), strict=True))
-            if ids and ids[0] < vocab_size and "\N{REPLACEMENT CHARACTER}" not in text
-        }
-        self.vocabulary = frozenset(firsts.values())
-        self._sources = to_device(list(firsts), decoder.device)
-        self._ids, self._places = to_device([*firsts.values()], decoder.device).unique(
-            return_inverse=True
-        )
+    def __init__(
+        self, decoder: Decoder, draft_codec: Codec, target_codec: Codec, target_vocab_size: int
+    ) -> None:
+        self.decoder = decoder
+        self.draft_codec = draft_codec
+        self.target_codec = target_codec
+
+        target_id_of = self._map_tokens(target_vocab_size)
+        self.vocabulary = frozenset(target_id_of.values())
+
+        # The probability of `_draft_ids[i]` is added to the column `_columns[i]` of a guess, and
+        # `_target_ids` holds the target's token for each column.
+        self._draft_ids = to_device(list(target_id_of), decoder.device)
+        mapped_ids = to_device(list(target_id_of.values()), decoder.device)
+        self._target_ids, self._columns = mapped_ids.unique(return_inverse=True)
 
     def start(self, rows: int, capacity: int) -> Drafting:
-        return _Drafting(self, rows)
+        return _RetokenizedDrafting(self, rows)
 
-    def translated(self, logits: Tensor) -> Guess:
-        own = logits.float().softmax(-1).index_select(2, self._sources)
-        summed = own.new_zeros(*own.shape[:2], len(self._ids)).index_add_(2, self._places, own)
-        return Guess(summed.log(), self._ids)
+    def translate_logits(self, logits: Tensor, device: torch.device) -> Guess:
+        """Turn the draft model's logits [rows, nodes, vocab] into a guess of target tokens."""
+        rows, nodes, _ = logits.shape
+        draft_probs = logits.float().softmax(-1).index_select(2, self._draft_ids)
+        target_probs = draft_probs.new_zeros(rows, nodes, len(self._target_ids))
+        target_probs.index_add_(2, self._columns, draft_probs)
+        return Guess(target_probs.log().to(device), self._target_ids.to(device))
+
+    def to_draft_tokens(self, fragments: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Translate each list of the target's tokens into the draft model's tokens."""
+        return self.draft_codec.encode(self.target_codec.decode(fragments))
+
+    def _map_tokens(self, target_vocab_size: int) -> dict[int, int]:
+        """Map each token of the draft model to the target's first token for the same characters."""
+        draft_vocab_size = min(self.draft_codec.vocab_size, self.decoder.vocab_size)
+        texts = self.draft_codec.decode([[draft_id] for draft_id in range(draft_vocab_size)])
+
+        target_id_of = {}
+        for draft_id, target_ids in enumerate(self.target_codec.encode(texts)):
+            # A token that holds only some bytes of a character has no text of its own.
+            is_partial_character = "\N{REPLACEMENT CHARACTER}" in texts[draft_id]
+            if target_ids and target_ids[0] < target_vocab_size and not is_partial_character:
+                target_id_of[draft_id] = target_ids[0]
+        return target_id_of
 
 
 @dataclass
 class _Row:
-    """The next tokens may still change how the last word is cut, so it is never committed."""
+    """The end of one row's text, which is not yet in the draft model's cache."""
 
-    word: list[int] = field(default_factory=list)  # In the target's tokens.
-    unread: list[int] = field(default_factory=list)  # The draft model's tokens before the word.
+    pending: list[int]
+    """The draft model's tokens of complete words, which have still to be committed."""
+    last_word: list[int] = field(default_factory=list)
+    """The target's tokens of the word that follows them. The last of these is the root."""
 
 
-class _Drafting(Drafting):
-    _logits: Tensor  # [rows, nodes, vocab] After each node of the frontier.
-    _mask: TreeMask  # That of each node's last token.
+class _RetokenizedDrafting(Drafting):
+    """A retokenized draft model's state for one batch.
+
+    The model first runs when a round asks for a guess. That pass covers the pending tokens and the
+    last word, in scratch slots. The pending tokens are committed when the round ends.
+    """
+
+    _logits: Tensor  # These are the logits [rows, nodes, vocab] after each node of the frontier.
+    _mask: TreeMask  # This is the mask of the last token of each frontier node's piece.
 
     def __init__(self, drafter: RetokenizedDrafter, rows: int) -> None:
-        self._drafter, self._decoder = drafter, drafter.decoder
+        self._drafter = drafter
+        self._decoder = drafter.decoder
         self._cache: Any = drafter.decoder.new_cache(rows)
-        self._rows = [_Row(unread=list(drafter.own.first)) for _ in range(rows)]
-        self._has_prompt = self._is_at_work = False
+        self._rows = [_Row(pending=list(drafter.draft_codec.start_tokens)) for _ in range(rows)]
+        self._has_prompt = False
+        self._is_in_round = False
 
     def advance(self, committed: Committed) -> None:
         self._end_round()
-        own, target, whole = self._drafter.own, self._drafter.target, []
-        firsts = committed.tokens[:, : 0 if self._has_prompt else 1].tolist()
-        following = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
-        for row, first, (tokens, count) in zip(self._rows, firsts, following, strict=True):
-            text = row.word + first + tokens[:count]
-            lasts = target.decode([[token] for token in text[-_LONGEST_WORD:]])
-            starts = [n - len(lasts) for n in range(len(lasts)) if _starts_word(lasts, n)]
-            cut = max(starts, default=-len(lasts))
-            whole.append(text[:cut])
-            row.word = text[cut:]
-        for row, ids in zip(self._rows, own.encode(target.decode(whole)), strict=True):
-            row.unread += ids
-        # A row whose whole text is still one word, such as a number, has a count of 0.
-        counts = [len(row.unread) for row in self._rows]
-        if max(counts) > _LONGEST_WORD:
-            unread = padded([row.unread for row in self._rows], self._decoder.device)
-            self._decoder.forward(ForwardBatch(tokens=unread, cache=self._cache, counts=counts))
-            for row in self._rows:
-                row.unread = []
-        self._has_prompt, self._device = True, committed.tokens.device
+        self._engine_device = committed.tokens.device
+
+        # Split each row's text into complete words, which are translated now, and its last word.
+        complete_words = []
+        for row, new_tokens in zip(self._rows, self._new_tokens(committed), strict=True):
+            text = row.last_word + new_tokens
+            word_start = _start_of_last_word(text, self._drafter.target_codec)
+            complete_words.append(text[:word_start])
+            row.last_word = text[word_start:]
+
+        translations = self._drafter.to_draft_tokens(complete_words)
+        for row, draft_tokens in zip(self._rows, translations, strict=True):
+            row.pending += draft_tokens
+
+        if max(len(row.pending) for row in self._rows) > _MAX_PENDING_TOKENS:
+            self._prefill_pending()
+        self._has_prompt = True
 
     def guess(self) -> Guess:
         self._start_round()
-        guess = self._drafter.translated(self._logits)
-        assert guess.tokens is not None
-        return Guess(guess.log_probabilities.to(self._device), guess.tokens.to(self._device))
+        return self._drafter.translate_logits(self._logits, self._engine_device)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._start_round()
-        pieces = self._pieces([[token] for token in tokens.flatten().tolist()])
-        self._run(parents.to(self._decoder.device), pieces)
+        pieces = self._pieces_of([[token] for token in tokens.flatten().tolist()])
+        self._run_pieces(parents.to(self._decoder.device), pieces)
 
     def join(self, other: Self) -> None:
         self._end_round()
@@ -136,43 +184,106 @@ class _Drafting(Drafting):
         self._cache.keep_rows(rows)
         self._rows = [self._rows[row] for row in rows]
 
+    def _new_tokens(self, committed: Committed) -> list[list[int]]:
+        """Return the target's tokens that each row's text has gained, up to the new root."""
+        rows = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
+        new_tokens = [tokens[:count] for tokens, count in rows]
+        if not self._has_prompt:  # `next_tokens` holds every token of a prompt but its first.
+            for tokens, first_token in zip(
+                new_tokens, committed.tokens[:, 0].tolist(), strict=True
+            ):
+                tokens.insert(0, first_token)
+        return new_tokens
+
+    def _prefill_pending(self) -> None:
+        """Run and commit every row's pending tokens."""
+        # A row may have none, if its text is still in one word, such as a long number.
+        pending = [row.pending for row in self._rows]
+        batch = ForwardBatch(
+            tokens=padded(pending, self._decoder.device),
+            cache=self._cache,
+            counts=[len(tokens) for tokens in pending],
+        )
+        self._decoder.forward(batch)
+        for row in self._rows:
+            row.pending = []
+
     def _start_round(self) -> None:
-        if not self._is_at_work:
-            rows, device = len(self._rows), self._decoder.device
-            words = self._pieces([row.word for row in self._rows])
-            self._mask, self._is_at_work = TreeMask.empty(rows, device), True
-            pieces = [row.unread + word for row, word in zip(self._rows, words, strict=True)]
-            self._run(torch.zeros(rows, 1, dtype=torch.long, device=device), pieces)
+        """Compute the roots' logits, unless this round has done so already."""
+        if self._is_in_round:
+            return
+        self._is_in_round = True
+
+        # The root's piece is all that the cache lacks: the pending tokens and the last word.
+        words = self._pieces_of([row.last_word for row in self._rows])
+        pieces = [row.pending + word for row, word in zip(self._rows, words, strict=True)]
+
+        rows = len(self._rows)
+        self._mask = TreeMask.empty(rows, self._decoder.device)
+        parents = torch.zeros(rows, 1, dtype=torch.long, device=self._decoder.device)
+        self._run_pieces(parents, pieces)
 
     def _end_round(self) -> None:
-        """The unread tokens have been run, and are in the first scratch slots."""
-        if self._is_at_work:
-            self._cache.commit(None, [len(row.unread) for row in self._rows])
-            for row in self._rows:
-                row.unread = []
-        self._is_at_work = False
+        """Commit the pending tokens, which `_start_round` left in the first scratch slots."""
+        if not self._is_in_round:
+            return
+        self._is_in_round = False
 
-    def _pieces(self, tokens: Sequence[Sequence[int]]) -> list[list[int]]:
-        """A special token has no text, so it is read as the start of one."""
-        own = self._drafter.own
-        return [ids or own.first for ids in own.encode(self._drafter.target.decode(tokens))]
+        self._cache.commit(None, [len(row.pending) for row in self._rows])
+        for row in self._rows:
+            row.pending = []
 
-    def _run(self, parents: Tensor, pieces: list[list[int]]) -> None:
-        """Run each node's piece as a chain below its parent's last token."""
-        (rows, nodes), device, above = parents.shape, parents.device, self._mask
+    def _pieces_of(self, fragments: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Translate lists of the target's tokens into pieces, none of which is empty.
+
+        A special token has no text, so the draft model reads it as the start of a new text.
+        """
+        start_tokens = self._drafter.draft_codec.start_tokens
+        pieces = self._drafter.to_draft_tokens(fragments)
+        return [piece if piece else start_tokens for piece in pieces]
+
+    def _run_pieces(self, parents: Tensor, pieces: list[list[int]]) -> None:
+        """Run one level of the tree, and make it the frontier.
+
+        `parents` [rows, nodes] index the old frontier, and `pieces` lists the new nodes row by row.
+        Each piece runs as a chain below the last token of its parent's piece.
+        """
+        rows, nodes = parents.shape
+        device = parents.device
+        # Every piece is padded to the same length, and a row's pieces lie end to end.
         tokens = padded(pieces, device).view(rows, -1)
-        longest = tokens.shape[1] // nodes
-        inherited = take(above.visible, parents).repeat_interleave(longest, 1)
-        chains = torch.block_diag(*[TreeMask.causal(1, longest, device).visible[0]] * nodes)
-        visible = torch.cat([inherited, chains.expand(rows, -1, -1)], 2)
-        depths = torch.cat([above.depths, visible.sum(2) - 1], 1)
+        piece_length = tokens.shape[1] // nodes
+
+        # A token sees the slots that its parent node saw, and its own piece up to itself.
+        sees_ancestors = take(self._mask.visible, parents).repeat_interleave(piece_length, 1)
+        causal = TreeMask.causal(1, piece_length, device).visible[0]
+        sees_own_piece = torch.block_diag(*[causal] * nodes).expand(rows, -1, -1)
+        visible = torch.cat([sees_ancestors, sees_own_piece], 2)
+        depths = torch.cat([self._mask.depths, visible.sum(2) - 1], 1)
+
         batch = ForwardBatch(tokens=tokens, cache=self._cache, mask=TreeMask(depths, visible))
         logits = self._decoder.forward(batch).logits
-        counts = to_device(list(map(len, pieces)), device).view(rows, nodes)
-        lasts = torch.arange(nodes, device=device) * longest + counts - 1
-        self._logits, self._mask = take(logits, lasts), TreeMask(depths, take(visible, lasts))
+
+        # From here on, each node is represented by the last real token of its piece.
+        true_lengths = to_device([len(piece) for piece in pieces], device).view(rows, nodes)
+        piece_starts = torch.arange(nodes, device=device) * piece_length
+        last_tokens = piece_starts + true_lengths - 1
+        self._logits = take(logits, last_tokens)
+        self._mask = TreeMask(depths, take(visible, last_tokens))
 
 
-def _starts_word(texts: Sequence[str], place: int) -> bool:
-    """A run of spaces stays whole, because tokenizers cut it differently before a word."""
-    return place > 0 and texts[place][:1].isspace() and not texts[place - 1][-1:].isspace()
+def _start_of_last_word(text: Sequence[int], codec: Codec) -> int:
+    """Return the index of the token at which the last word of `text` starts.
+
+    A word includes all the whitespace before it, because a tokenizer cuts a run of spaces
+    differently once a word follows. A word of more than `_MAX_WORD_TOKENS` is cut to that length.
+    """
+    tail_start = max(len(text) - _MAX_WORD_TOKENS, 0)
+    tail_texts = codec.decode([[token] for token in text[tail_start:]])
+
+    for index in reversed(range(1, len(tail_texts))):
+        starts_with_space = tail_texts[index][:1].isspace()
+        follows_space = tail_texts[index - 1][-1:].isspace()
+        if starts_with_space and not follows_space:
+            return tail_start + index
+    return tail_start

@@ -1,50 +1,90 @@
 """A suffix automaton, which finds the longest suffix of a growing text that occurred before.
 
+Each *state* stands for the substrings that end at exactly the same positions of the text. Those
+substrings are suffixes of each other, down to some length. A state's *suffix link* leads to the
+state of the next shorter suffix, which also ends at other positions. So the link of the state of
+the whole text leads to its longest suffix that occurs more than once, which is called the *match*.
+
 Appending a token takes amortized constant time, and n tokens make fewer than 2n states.
 """
 
+_EMPTY = 0  # This is the state of the empty string.
+_NO_STATE = -1  # The empty string has no shorter suffix, so this is its suffix link.
+
 
 class SuffixAutomaton:
+    """An index of one growing text, which knows what followed its match the last time."""
+
     def __init__(self) -> None:
         self.text: list[int] = []
         self.match_length = 0
-        self._match_end = 0  # The position after the earlier occurrence.
-        # A state stands for all substrings that end at the same positions. State 0 is the empty
-        # string.
-        self._edges: list[dict[int, int]] = [{}]
-        self._links = [-1]  # Each state's suffix link.
-        self._lengths = [0]  # The length of each state's longest substring.
-        self._ends = [0]  # One position at which each state's substrings end.
-        self._whole = 0
+        self._match_end = 0  # This is the position just after the match's earlier occurrence.
+
+        # These four lists are indexed by state. They hold the state that each token leads to, the
+        # suffix link, the length of the longest substring, and a position where the substrings end.
+        self._transitions: list[dict[int, int]] = [{}]
+        self._links = [_NO_STATE]
+        self._lengths = [0]
+        self._ends = [0]
+
+        self._last = _EMPTY  # This is the state of the whole text.
 
     def append(self, token: int) -> None:
-        edges, links, lengths = self._edges, self._links, self._lengths
+        """Add a token to the text, and update the match."""
         self.text.append(token)
-        state, new = self._whole, self._add({}, 0, len(self.text), len(self.text))
-        while state >= 0 and token not in edges[state]:
-            edges[state][token] = new
-            state = links[state]
-        if state >= 0:
-            known = links[new] = edges[state][token]
-            if lengths[known] > lengths[state] + 1:  # Only its shorter substrings also end here.
-                short = self._add(
-                    dict(edges[known]), links[known], lengths[state] + 1, self._ends[known]
-                )
-                links[known] = links[new] = short
-                while state >= 0 and edges[state].get(token) == known:
-                    edges[state][token] = short
-                    state = links[state]
-        self._whole, match = new, links[new]
-        self.match_length, self._match_end = lengths[match], self._ends[match]
-        self._ends[match] = len(self.text)  # A recent occurrence predicts better than the first.
+        length = len(self.text)
+        new_state = self._add_state(transitions={}, link=_EMPTY, length=length, end=length)
+
+        # Go through the old text's suffixes, longest first. Those that `token` has never followed
+        # now lead to the new state.
+        state = self._last
+        while state != _NO_STATE and token not in self._transitions[state]:
+            self._transitions[state][token] = new_state
+            state = self._links[state]
+
+        # The first suffix that `token` has followed before, with `token` added, is the match.
+        match = _EMPTY if state == _NO_STATE else self._state_of_match(state, token)
+        self._links[new_state] = match
+        self._last = new_state
+
+        self.match_length = self._lengths[match]
+        self._match_end = self._ends[match]
+        # The match's next look-up gets this occurrence, since a recent one predicts better.
+        self._ends[match] = length
 
     def continuation(self, offset: int) -> int:
-        """Return the token `offset` places after the match, wrapping around at the text's end."""
-        return self.text[self._match_end + offset % (len(self.text) - self._match_end)]
+        """Return the token that came `offset` places after the match's earlier occurrence.
 
-    def _add(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
-        self._edges.append(edges)
+        An offset beyond the end of the text wraps around, which continues a periodic text.
+        """
+        period = len(self.text) - self._match_end
+        return self.text[self._match_end + offset % period]
+
+    def _state_of_match(self, state: int, token: int) -> int:
+        """Return the state whose longest substring is that of `state`, followed by `token`."""
+        successor = self._transitions[state][token]
+        match_length = self._lengths[state] + 1
+        if self._lengths[successor] == match_length:
+            return successor
+
+        # The successor also holds longer substrings, which do not end at the text's new end. So its
+        # shorter substrings move to a clone, and the transitions that led to them are redirected.
+        clone = self._add_state(
+            transitions=dict(self._transitions[successor]),
+            link=self._links[successor],
+            length=match_length,
+            end=self._ends[successor],
+        )
+        self._links[successor] = clone
+        while state != _NO_STATE and self._transitions[state].get(token) == successor:
+            self._transitions[state][token] = clone
+            state = self._links[state]
+        return clone
+
+    def _add_state(self, transitions: dict[int, int], link: int, length: int, end: int) -> int:
+        """Append a state to the four lists, and return its index."""
+        self._transitions.append(transitions)
         self._links.append(link)
         self._lengths.append(length)
         self._ends.append(end)
-        return len(self._edges) - 1
+        return len(self._transitions) - 1

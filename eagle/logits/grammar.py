@@ -1,4 +1,10 @@
-"""Keep an answer within a JSON schema. llguidance says which tokens may come next."""
+"""Keep an answer within a JSON schema.
+
+llguidance compiles a schema into a *matcher*, which reads a text token by token and says which
+tokens may come next. Each answer has one matcher, which stands at the end of the answer. For a node
+of a draft tree, the matcher reads the node's drafts, gives its mask, and is rolled back. The mask
+bans every other token in the target's logits, and the engine also applies it to the drafts.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Sequence
@@ -13,154 +19,212 @@ from eagle.core.frontier import TokenPath
 from eagle.core.processor import LogitsProcessor, Nodes
 from eagle.errors import EagleError, require
 
-# With free whitespace, a small model may write nothing else until its limit. A schema's own
-# "x-guidance" overrides these.
+# The JSON's whitespace is fixed, because a small model that is free to write whitespace may write
+# nothing else until its limit. A schema's own "x-guidance" overrides these settings.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAX_ERROR_LENGTH = 300  # An error message from llguidance is cut to this many characters.
 
 
 class Allowed(NamedTuple):
     """The tokens that may follow a text."""
 
-    forbidden: Tensor  # [vocab] of bool, on the CPU.
-    only: int | None  # It is set if there is no choice.
+    forbidden: Tensor
+    """A mask [vocab] on the CPU, which is true for the tokens that the schema rules out."""
+    only: int | None
+    """The one token that is allowed, or None if there is a choice."""
 
 
 class Grammar(LogitsProcessor):
+    """The processor that keeps one answer within its schema.
+
+    `compiled` is a matcher from `Grammars.compiled`, which is copied and never changed. `tokens` is
+    the answer's own list of tokens, so the grammar sees the answer grow.
+    """
+
     def __init__(
         self, compiled: Any, tokens: Sequence[int], eos: Collection[int], vocab_size: int
     ) -> None:
-        """`compiled` is shared and stays as it is. `tokens` is the answer's list, which grows."""
         self._compiled = compiled
-        self._matcher = compiled.deep_copy()
-        self._tokens = tokens
+        self._answer_tokens = tokens
         self._eos = eos
         self._vocab_size = vocab_size
-        self._read, self._has_ended = 0, False
-        self._known: dict[TokenPath, Allowed | None] = {}  # Drafting and verifying both ask.
-        # llguidance gives up where a schema leaves too many ways to go on. These are the paths of
-        # this round at which it did, each with its message.
-        self._failures: dict[TokenPath, str] = {}
-        # A matcher that has failed is of no more use, so it is replaced by a copy of this one.
-        self._spare: Any = None
-        self._unread_by_spare: list[int] = []
+
+        self._matcher = compiled.deep_copy()
+        self._num_consumed = 0  # The grammar has caught up with this many of the answer's tokens.
+        self._has_ended = False
+
+        # Drafting and verifying ask about the same paths, so a round's results are kept.
+        self._allowed_by_path: dict[TokenPath, Allowed | None] = {}
+        # llguidance gives up where a schema leaves too many ways to go on. This maps the paths of
+        # the current round at which it gave up to its messages.
+        self._failure_by_path: dict[TokenPath, str] = {}
+
+        # A matcher that has given up cannot be used again, so it is replaced by a copy of a spare.
+        self._spare_matcher: Any = None
+        self._tokens_missed_by_spare: list[int] = []
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         for node, path in nodes.paths.items():
-            allowed = self.after(path) or self._at_the_end
+            allowed = self.after(path)
+            if allowed is None:
+                allowed = self._only_eos
+
             if allowed.only is not None:
                 logits[node] = -torch.inf
                 logits[node, allowed.only] = 0.0
                 continue
+
             forbidden = allowed.forbidden.to(logits.device)
             logits[node].masked_fill_(forbidden, -torch.inf)
-            # The schema wins over processors that have banned all that it allows.
+            # If other processors have banned every token that the schema allows, the schema wins.
             if logits[node].amax() == -torch.inf:
                 logits[node].masked_fill_(~forbidden, 0.0)
 
     def failure(self) -> str | None:
-        """Say why the answer cannot go on, after it has been given a round's tokens.
+        """Return why the answer cannot go on, or None. Call this after a round has added tokens.
 
-        An error during the round would stop the whole batch, even for a draft that is rejected.
-        So a node at which the schema fails allows only EOS, and counts if the answer reaches it.
+        Raising an error during the round would stop the whole batch, even for a draft that is then
+        rejected. So a node at which llguidance gives up just allows EOS alone, and the failure is
+        reported here only if the answer has passed through that node.
         """
-        new_tokens = tuple(self._tokens[self._read :])
-        for path, cause in self._failures.items():
+        new_tokens = tuple(self._answer_tokens[self._num_consumed :])
+        for path, cause in self._failure_by_path.items():
             if len(path) < len(new_tokens) and new_tokens[: len(path)] == path:
                 return f"the JSON schema is too complex to follow in this answer: {cause}"
         return None
 
     def after(self, path: TokenPath) -> Allowed | None:
-        """Return what may follow the answer and the drafts `path`.
+        """Return the tokens that may follow the answer and then the drafts `path`.
 
-        None means that nothing may, because the path breaks the schema or has passed its end, or
-        because the schema fails there.
+        None means that no token may follow. Either the path breaks the schema, or the text has
+        ended with EOS, or llguidance gives up there.
         """
-        self._catch_up()
-        if path not in self._known:
-            is_open = not self._has_ended and (not path or self.permits(path))
-            is_open = is_open and not (path and path[-1] in self._eos)
-            self._known[path] = self._compute(path) if is_open else None
-        return self._known[path]
+        self._consume_new_tokens()
+        if path not in self._allowed_by_path:
+            allowed = self._ask_matcher(path) if self._can_continue(path) else None
+            self._allowed_by_path[path] = allowed
+        return self._allowed_by_path[path]
 
     def drafts_after(self, path: TokenPath) -> Allowed | None:
-        """Do what `after` does, but leave a certain EOS to the target. It would cost a node."""
+        """Return the tokens that may be drafted after `path`.
+
+        This is the same as `after`, except that it returns None where only EOS may follow. The
+        target emits that EOS by itself, so drafting it would waste a node.
+        """
         allowed = self.after(path)
-        return None if allowed and allowed.only in self._eos else allowed
+        if allowed is not None and allowed.only in self._eos:
+            return None
+        return allowed
 
     def permits(self, path: TokenPath) -> bool:
+        """Return whether the schema allows the answer to go on with the drafts `path`."""
         allowed = self.after(path[:-1])
         return allowed is not None and not allowed.forbidden[path[-1]]
 
-    def _catch_up(self) -> None:
-        for token in self._tokens[self._read :]:
-            self._has_ended |= token in self._eos  # An answer may be told to ignore its EOS.
+    def _can_continue(self, path: TokenPath) -> bool:
+        """Return whether the answer followed by `path` fits the schema, and has not ended."""
+        if self._has_ended:
+            return False
+        if not path:
+            return True
+        return self.permits(path) and path[-1] not in self._eos
+
+    def _consume_new_tokens(self) -> None:
+        """Move the matcher to the end of the answer, and forget the paths of the last round."""
+        new_tokens = self._answer_tokens[self._num_consumed :]
+        if not new_tokens:
+            return
+
+        for token in new_tokens:
+            # An answer that is told to ignore EOS goes on past it, but the matcher must stop there.
+            if token in self._eos:
+                self._has_ended = True
             if not self._has_ended:
                 self._matcher.consume_token(token)
-                self._unread_by_spare.append(token)
-            self._read += 1
-            self._known = {}
-            self._failures = {}
+                self._tokens_missed_by_spare.append(token)
 
-    def _compute(self, path: TokenPath) -> Allowed | None:
+        self._num_consumed += len(new_tokens)
+        self._allowed_by_path = {}
+        self._failure_by_path = {}
+
+    def _ask_matcher(self, path: TokenPath) -> Allowed | None:
+        """Compute the mask after `path`, and leave the matcher at the end of the answer again."""
         self._matcher.consume_tokens(list(path))
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            self._failures[path] = _cause_of_error(self._matcher)
+            self._failure_by_path[path] = _cause_of_error(self._matcher)
             self._replace_matcher()
             return None
         self._matcher.rollback(len(path))
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        only = int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
-        return Allowed(torch.from_numpy(~allowed), only)
+
+        is_allowed = np.unpackbits(bitmask, count=self._vocab_size, bitorder="little").view(
+            np.bool_
+        )
+        only = int(is_allowed.argmax()) if np.count_nonzero(is_allowed) == 1 else None
+        return Allowed(forbidden=torch.from_numpy(~is_allowed), only=only)
 
     def _replace_matcher(self) -> None:
-        """The spare reads each token of the answer once, however many drafts fail."""
-        if self._spare is None:
-            self._spare = self._compiled.deep_copy()
-        self._spare.consume_tokens(self._unread_by_spare)
-        self._unread_by_spare = []
-        self._matcher = self._spare.deep_copy()
+        """Replace a matcher that has given up by a new one at the end of the answer.
+
+        The new matcher is a copy of the spare, which keeps its place between failures. So the
+        answer's tokens are read again only once, however many drafts fail.
+        """
+        if self._spare_matcher is None:
+            self._spare_matcher = self._compiled.deep_copy()
+        self._spare_matcher.consume_tokens(self._tokens_missed_by_spare)
+        self._tokens_missed_by_spare = []
+        self._matcher = self._spare_matcher.deep_copy()
 
     @cached_property
-    def _at_the_end(self) -> Allowed:
+    def _only_eos(self) -> Allowed:
+        """The mask for a node that the schema cannot continue, which allows every EOS token."""
         forbidden = np.ones(self._vocab_size, np.bool_)
         forbidden[list(self._eos)] = False
-        return Allowed(torch.from_numpy(forbidden), None)
+        return Allowed(forbidden=torch.from_numpy(forbidden), only=None)
 
 
 class Grammars:
-    """Compiles schemas for one target. The tokenizer is read at the first schema.
+    """The compiler of JSON schemas for one target.
 
-    It keeps no compiled schema. With such a cache, the time of a request would tell one client of a
-    server which schemas the others have sent.
+    `tokenizer` is a function that returns the target's tokenizer, and is first called when a schema
+    is compiled. Compiled schemas are deliberately not cached. With a cache, the time of a request
+    would tell one client of a server which schemas the others have sent.
     """
 
     def __init__(self, tokenizer: Callable[[], Any], eos: Collection[int], vocab_size: int) -> None:
-        self._tokenizer, self._eos, self._vocab_size = tokenizer, eos, vocab_size
+        self._load_tokenizer = tokenizer
+        self._eos = eos
+        self._vocab_size = vocab_size
 
     def start(self, compiled: Any, tokens: Sequence[int]) -> Grammar:
+        """Return the processor that keeps the answer `tokens` within a compiled schema."""
         return Grammar(compiled, tokens, self._eos, self._vocab_size)
 
     def compiled(self, schema: str) -> Any:
+        """Compile a JSON schema's text into a matcher that stands at the start of an answer."""
         from llguidance import LLMatcher
 
         try:
             grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT)  # type: ignore[arg-type]
         except ValueError as error:
             raise EagleError(f"the JSON schema cannot be used: {error}") from None
+
+        # Computing the first mask shows whether the tokenizer can even begin such a text.
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        matcher.compute_bitmask()  # This fails if the tokenizer cannot even begin the text.
-        cause = _cause_of_error(matcher)
-        require(not matcher.is_error(), f"the JSON schema cannot be used: {cause}")
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise EagleError(f"the JSON schema cannot be used: {_cause_of_error(matcher)}")
         return matcher
 
     @cached_property
     def _vocabulary(self) -> Any:
+        """The target's tokenizer, converted into llguidance's own form."""
         from llguidance import LLTokenizer
 
         require(self._eos, "a JSON schema needs a target with an EOS token, to end its answers")
-        tokenizer = self._tokenizer()
+        tokenizer = self._load_tokenizer()
         require(tokenizer.is_fast, "a JSON schema needs a target that has a tokenizer.json")
+
         backend = copy.copy(tokenizer.backend_tokenizer)
         backend.no_padding()
         backend.no_truncation()
@@ -173,4 +237,5 @@ class Grammars:
 
 def _cause_of_error(matcher: Any) -> str:
     """Return the first line of llguidance's message. The other lines list the whole grammar."""
-    return str(matcher.get_error()).partition("\n")[0][:300]
+    first_line = str(matcher.get_error()).partition("\n")[0]
+    return first_line[:_MAX_ERROR_LENGTH]

@@ -1,8 +1,13 @@
-"""Penalties on the tokens that a text already has. They never wait for the device."""
+"""Processors that change the logits of the tokens that a text already has.
+
+A node's text includes the drafts on its path. Those are counted on the device, so no processor in
+this file makes the host wait.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from eagle.core.processor import LogitsProcessor, Nodes
@@ -11,20 +16,25 @@ from eagle.core.tensors import to_device
 
 @dataclass(frozen=True)
 class RepetitionPenalty(LogitsProcessor):
-    """It applies to the tokens of the prompt and of the answer (Keskar et al., 2019)."""
+    """A penalty on every token that occurs in the prompt or the answer (Keskar et al., 2019).
+
+    A positive logit is divided by `penalty`, and a negative one is multiplied by it.
+    """
 
     penalty: float
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        answer = nodes.answer
-        ids, counts = nodes.counts([*{*answer.request.prompt, *answer.tokens}], logits.shape[1])
-        own = logits[:, ids]
-        logits[:, ids] = _penalized(own, self.penalty).where(counts > 0, own)
+        seen_tokens = {*nodes.answer.request.prompt, *nodes.answer.tokens}
+        ids, counts = nodes.counts(list(seen_tokens), logits.shape[1])
+
+        # `ids` also holds the drafts of other branches, whose count at this node is 0.
+        selected = logits[:, ids]
+        logits[:, ids] = torch.where(counts > 0, _penalized(selected, self.penalty), selected)
 
 
 @dataclass(frozen=True)
 class SourceReward(LogitsProcessor):
-    """transformers' encoder_repetition_penalty, which favours the tokens of the source."""
+    """A repetition penalty in reverse, which favours the tokens of `source` by `factor`."""
 
     factor: float
     source: Sequence[int]
@@ -36,15 +46,21 @@ class SourceReward(LogitsProcessor):
 
 @dataclass(frozen=True)
 class CountPenalties(LogitsProcessor):
-    """OpenAI's presence and frequency penalties. They count only the answer's tokens."""
+    """OpenAI's presence and frequency penalties, which count only the answer's tokens.
+
+    A token that occurs n > 0 times loses `presence + n * frequency` from its logit.
+    """
 
     presence: float
     frequency: float
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         ids, counts = nodes.counts(nodes.answer.tokens, logits.shape[1])
-        logits[:, ids] = logits[:, ids] - self.frequency * counts - self.presence * (counts > 0)
+        frequency_penalty = self.frequency * counts
+        presence_penalty = torch.where(counts > 0, self.presence, 0.0)
+        logits[:, ids] = logits[:, ids] - frequency_penalty - presence_penalty
 
 
 def _penalized(logits: Tensor, penalty: float) -> Tensor:
-    return (logits * penalty).where(logits < 0, logits / penalty)
+    """Scale logits so that a `penalty` above 1 lowers them, whatever their sign is."""
+    return torch.where(logits < 0, logits * penalty, logits / penalty)

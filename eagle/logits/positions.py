@@ -1,4 +1,9 @@
-"""Processors that depend only on a token's position. They never wait for the device."""
+"""Processors that depend only on the position of the token that is being chosen.
+
+A position counts from the start of the prompt. The token after a node has the position of the
+answer's next token plus the node's depth. Depths stay on the device, so no processor in this file
+makes the host wait.
+"""
 
 import math
 from dataclasses import dataclass
@@ -18,9 +23,10 @@ class Suppress(LogitsProcessor):
     end: float = math.inf
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        if nodes.answer.length < self.end:
-            applies = (nodes.positions >= self.start) & (nodes.positions < self.end)
-            logits[:, self.ids] = logits[:, self.ids].masked_fill(applies[:, None], -torch.inf)
+        if nodes.answer.length >= self.end:
+            return
+        is_in_range = (nodes.positions >= self.start) & (nodes.positions < self.end)
+        logits[:, self.ids] = logits[:, self.ids].masked_fill(is_in_range[:, None], -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -31,20 +37,31 @@ class Force(LogitsProcessor):
     position: int
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        if 0 <= self.position - nodes.answer.length <= nodes.tree.levels:
-            only = torch.full_like(logits[0], -torch.inf).index_fill_(0, self.ids, 0)
-            logits.copy_(only.where((nodes.positions == self.position)[:, None], logits))
+        forced_depth = self.position - nodes.answer.length
+        if not 0 <= forced_depth <= nodes.tree.levels:  # No node of this tree is at that position.
+            return
+        forced_logits = torch.full_like(logits[0], -torch.inf).index_fill_(0, self.ids, 0)
+        is_forced = nodes.positions == self.position
+        logits.copy_(torch.where(is_forced[:, None], forced_logits, logits))
 
 
 @dataclass(frozen=True)
-class GrowingEnd(LogitsProcessor):
-    """transformers' exponential_decay_length_penalty, which favours EOS more and more."""
+class FavourEnding(LogitsProcessor):
+    """Favour the end-of-text tokens `ids` more and more, from the position `start` on.
+
+    At n positions past `start`, such a token's logit gains `abs(logit) * (factor ** n - 1)`. This
+    is transformers' `exponential_decay_length_penalty`.
+    """
 
     ids: Tensor
     start: int
     factor: float
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        steps, own = (nodes.positions - self.start).clamp(min=0), logits[:, self.ids]
-        growth = (self.factor ** steps.double() - 1).to(own.dtype)
-        logits[:, self.ids] = own + (own.abs() * growth[:, None]).where(own.isfinite(), 0.0)
+        end_logits = logits[:, self.ids]
+        distances = (nodes.positions - self.start).clamp(min=0)
+        growth = (self.factor ** distances.double() - 1).to(end_logits.dtype)
+
+        # A banned token gets no bonus, because adding inf to its -inf would give NaN.
+        bonus = torch.where(end_logits.isfinite(), end_logits.abs() * growth[:, None], 0.0)
+        logits[:, self.ids] = end_logits + bonus

@@ -1,4 +1,12 @@
-"""The one seam for logits: give each request its processors, and run them on its tree."""
+"""Choose the logits processors of each request, and run them on its draft tree.
+
+Processors come from two places: the request's sampling options, and the checkpoint's generation
+config. They run in the order that transformers uses, so that both give the same text. A JSON schema
+runs last, because it must overrule all the others.
+
+A request passes through four calls. `resolved` fills in the checkpoint's defaults, `prepare` does
+the slow conversions, `start` builds an answer's processors, and `__call__` runs them in each round.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,41 +24,52 @@ from eagle.core.tree import Tree
 from eagle.errors import EagleError, require
 from eagle.logits.grammar import Grammar, Grammars
 from eagle.logits.penalties import CountPenalties, RepetitionPenalty, SourceReward
-from eagle.logits.positions import Force, GrowingEnd, Suppress
+from eagle.logits.positions import FavourEnding, Force, Suppress
 from eagle.logits.sequences import NoRepeatedNgrams, SequenceBias
 from eagle.options import FROM_THE_CHECKPOINT, SamplingParams, check_ids
 
-S = TypeVar("S", bound=SamplingParams)
+AnySampling = TypeVar("AnySampling", bound=SamplingParams)
 
 
 class Prepared(NamedTuple):
-    """The parts of a sampling that are slow to convert. Any number of answers share them."""
+    """The sampling options that are slow to convert, in a form that many answers can share."""
 
-    inputs: tuple[object, ...]  # What they were made from.
+    made_from: tuple[object, ...]
+    """The values that were converted. Another request with equal values can reuse the result."""
     biases: SequenceBias | None
     banned_words: SequenceBias | None
-    schema: Any  # The result of `Grammars.compiled`, or None.
+    schema: Any
+    """The result of `Grammars.compiled`, or None if there is no schema."""
 
 
 @dataclass(frozen=True)
 class Processors:
-    # A subclass that sees all the rows at once sets this. They then start together.
-    needs_whole_batch: ClassVar[bool] = False
+    """The engine's one entry point to logits processing, for one target."""
 
-    # The checkpoint's settings, by transformers' names: those that --generation-config governs,
-    # and those that belong to an encoder-decoder model's format.
+    needs_whole_batch: ClassVar[bool] = False
+    """Whether all the requests must start together. A subclass that needs every row sets this."""
+
     own: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's settings that --generation-config can turn off, by transformers' names."""
     of_format: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's settings that always apply, because its text is malformed without them."""
     eos_token_ids: Collection[int] = ()
-    encode: Callable[[str], list[int]] | None = None  # Banned words and schemas need a tokenizer.
+    encode: Callable[[str], list[int]] | None = None
+    """The function that tokenizes a banned word. It is None if the target has no tokenizer."""
     grammars: Grammars | None = None
+    """The compiler of JSON schemas. It is None if the target has no tokenizer."""
 
     def __call__(
         self, answers: Sequence[Generation], tree: Tree, logits: Tensor
     ) -> tuple[Tree, Tensor]:
-        """Return the tree and the logits [rows, nodes, vocab] that the rule is to judge."""
+        """Return the tree and the processed logits [rows, nodes, vocab] for the acceptance rule.
+
+        The tree is returned unchanged here. A subclass may prune it.
+        """
         if not any(answer.processors for answer in answers):
             return tree, logits
+
+        # The processors work in place, so they get a copy, in float32 or wider.
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
         for row, answer in enumerate(answers):
             nodes = Nodes(answer, tree, row)
@@ -59,31 +78,33 @@ class Processors:
         return tree, logits
 
     def end_if_failed(self, answer: Generation) -> None:
-        """Abort an answer that has just been given tokens, if its schema has failed on the way."""
+        """Abort an answer if its schema could not be followed through its newest tokens."""
         for processor in answer.processors:
-            if isinstance(processor, Grammar) and (failure := processor.failure()):
+            if not isinstance(processor, Grammar):
+                continue
+            failure = processor.failure()
+            if failure is not None:
                 answer.stop_reason = "abort"
                 answer.failure = failure
                 answer.request_is_at_fault = True
 
-    def resolved(self, sampling: S) -> S:
-        """Fill in what `sampling` leaves to the checkpoint."""
-        values = {
-            name: self.own.get(name, neutral)
-            for name, neutral in FROM_THE_CHECKPOINT.items()
-            if getattr(sampling, name) is None
-        }
-        return replace(sampling, **values) if values else sampling
+    def resolved(self, sampling: AnySampling) -> AnySampling:
+        """Return `sampling` with the checkpoint's values for the options that it leaves as None."""
+        defaults = {}
+        for name, neutral_value in FROM_THE_CHECKPOINT.items():
+            if getattr(sampling, name) is None:
+                defaults[name] = self.own.get(name, neutral_value)
+        return replace(sampling, **defaults) if defaults else sampling
 
     def prepare(
         self, sampling: SamplingParams, vocab_size: int, earlier: Prepared | None = None
     ) -> Prepared:
-        """Check a sampling, and convert its biases, its banned words and its schema.
+        """Check the sampling options, and convert their biases, banned words and schema.
 
         This takes time in proportion to their size, and may be called from any thread. If `earlier`
         was made from the same values, it is returned at once.
         """
-        inputs = (
+        made_from = (
             self,
             sampling.logit_bias,
             sampling.bad_words,
@@ -91,35 +112,43 @@ class Processors:
             sampling.suppress_token_ids,
             sampling.json_schema,
         )
-        if earlier and earlier.inputs == inputs:
+        if earlier is not None and earlier.made_from == made_from:
             return earlier
         self._check(sampling, vocab_size)
-        biases = [*self.own.get("sequence_bias", ())]
+
+        biases = list(self.own.get("sequence_bias", ()))
         biases += [([token], bias) for token, bias in sampling.logit_bias]
-        bans = [(word, -math.inf) for word in self._bad_words(sampling)]
+        bans = [(word, -math.inf) for word in self._banned_words(sampling)]
+
         schema = None
         if sampling.json_schema:
             if self.grammars is None:
                 raise EagleError("--json-schema needs a model that has a tokenizer")
             schema = self.grammars.compiled(sampling.json_schema)
+
         return Prepared(
-            inputs=inputs,
+            made_from=made_from,
             biases=SequenceBias(biases) if biases else None,
             banned_words=SequenceBias(bans) if bans else None,
             schema=schema,
         )
 
     def start(self, answer: Generation, target: Decoder) -> list[LogitsProcessor]:
-        """Return an answer's processors in transformers' order. Its sampling must be resolved."""
+        """Return the processors of a new answer, in the order in which they run.
+
+        The request's sampling options must have been through `resolved`.
+        """
         request = answer.request
         prepared = self.prepare(request.sampling, target.vocab_size, request.prepared)
-        processors = [*self._by_text(request, prepared)]
-        processors += self._by_position(request, target)
-        if self.grammars and prepared.schema is not None:
+
+        processors = list(self._text_processors(request, prepared))
+        processors += self._position_processors(request, target)
+        if self.grammars is not None and prepared.schema is not None:
             processors.append(self.grammars.start(prepared.schema, answer.tokens))
         return processors
 
     def _check(self, sampling: SamplingParams, vocab_size: int) -> None:
+        """Raise `EagleError` if the sampling options do not suit this target."""
         check_ids(sampling.suppress_token_ids, vocab_size)
         check_ids((token for token, _ in sampling.logit_bias), vocab_size)
         check_ids((token for word in sampling.bad_words_ids for token in word), vocab_size)
@@ -127,52 +156,88 @@ class Processors:
             len(set(sampling.suppress_token_ids)) < vocab_size,
             "--suppress-token-ids leaves no token to emit",
         )
-        require(self.encode or not sampling.bad_words, "--bad-words needs a tokenizer")
+        if sampling.bad_words:
+            require(self.encode, "--bad-words needs a tokenizer")
 
-    def _by_text(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
-        sampling, own = request.sampling, self.own
-        # Without an encoder, transformers takes the prompt as the source.
+    def _banned_words(self, sampling: SamplingParams) -> list[Sequence[int]]:
+        """Return the token sequences that the request or the checkpoint bans."""
+        words = [*self.own.get("bad_words_ids", ()), *sampling.bad_words_ids]
+        if self.encode is not None:
+            # A word has other tokens after a space, so both spellings are banned.
+            for text in sampling.bad_words:
+                words.append(self.encode(text.lstrip()))
+                words.append(self.encode(" " + text.lstrip()))
+
+        # As in transformers, a ban on EOS alone is ignored, so that the answer can still end.
+        banned_words = []
+        for word in words:
+            is_eos = len(word) == 1 and word[0] in self.eos_token_ids
+            if word and not is_eos:
+                banned_words.append(word)
+        return banned_words
+
+    def _text_processors(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
+        """Yield the processors that depend on which tokens the text holds."""
+        sampling = request.sampling
+        # Two settings refer to the text that the user gave: the source text, or else the prompt.
         source = request.token_prompt.user_tokens
+        source_reward = self.own.get("encoder_repetition_penalty")
+        source_ngram_size = self.own.get("encoder_no_repeat_ngram_size")
+
         if prepared.biases:
             yield prepared.biases
-        if source and "encoder_repetition_penalty" in own:
-            yield SourceReward(own["encoder_repetition_penalty"], source)
+        if source and source_reward:
+            yield SourceReward(source_reward, source)
         if sampling.repetition_penalty and sampling.repetition_penalty != 1:
             yield RepetitionPenalty(sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             yield CountPenalties(sampling.presence_penalty, sampling.frequency_penalty)
         if sampling.no_repeat_ngram_size:
             yield NoRepeatedNgrams(sampling.no_repeat_ngram_size)
-        if source and "encoder_no_repeat_ngram_size" in own:
-            yield NoRepeatedNgrams(own["encoder_no_repeat_ngram_size"], source)
+        if source and source_ngram_size:
+            yield NoRepeatedNgrams(source_ngram_size, source)
         if prepared.banned_words:
             yield prepared.banned_words
 
-    def _bad_words(self, sampling: SamplingParams) -> list[Sequence[int]]:
-        """A word is banned with a space before it, and without. EOS alone cannot be banned."""
-        texts = [space + word.lstrip() for word in sampling.bad_words for space in ("", " ")]
-        words = [*self.own.get("bad_words_ids", ()), *sampling.bad_words_ids]
-        words += map(self.encode, texts) if self.encode else ()
-        return [w for w in words if len(w) > 1 or (w and w[0] not in self.eos_token_ids)]
+    def _position_processors(self, request: Request, target: Decoder) -> Iterator[LogitsProcessor]:
+        """Yield the processors that depend only on a token's position in the text."""
+        sampling = request.sampling
+        settings = {**self.of_format, **self.own}
+        answer_start = len(request.prompt)
+        end_tokens = [*self.eos_token_ids, *request.turn_end_ids, *sampling.stop_token_ids]
 
-    def _by_position(self, request: Request, target: Decoder) -> Iterator[LogitsProcessor]:
-        sampling, own, first = request.sampling, {**self.of_format, **self.own}, len(request.prompt)
-        ends = [*self.eos_token_ids, *request.turn_end_ids, *sampling.stop_token_ids]
+        def as_ids(tokens: Iterable[int]) -> Tensor:
+            """Put `tokens` on the device, without any for which the target has no logit."""
+            known_tokens = [token for token in tokens if token < target.vocab_size]
+            return to_device(known_tokens, target.device)
 
-        def ids(tokens: Iterable[int]) -> Tensor:
-            return to_device([n for n in tokens if n < target.vocab_size], target.device)
+        min_length = settings.get("min_length")
+        min_new_tokens = sampling.min_new_tokens or self.of_format.get("min_new_tokens")
+        if min_new_tokens:
+            min_length = answer_start + min_new_tokens
+        if min_length:
+            yield Suppress(as_ids(end_tokens), end=min_length)
 
-        fewest = sampling.min_new_tokens or self.of_format.get("min_new_tokens")
-        if least := first + fewest if fewest else own.get("min_length"):
-            yield Suppress(ids(ends), end=least)
-        if forces_first := own.get("forced_bos_token_id"):
-            yield Force(ids(forces_first), 1)
-        if forces_last := own.get("forced_eos_token_id"):
-            yield Force(ids(forces_last), request.last_position)
-        if growth := own.get("exponential_decay_length_penalty"):
-            yield GrowingEnd(ids(ends), first + growth[0], growth[1])
-        if never := [*own.get("suppress_tokens", ()), *sampling.suppress_token_ids]:
-            yield Suppress(ids(never))
-        if not_first := own.get("begin_suppress_tokens"):
-            begin = first + 1 if first == 1 and forces_first else first
-            yield Suppress(ids(not_first), begin, begin + 1)
+        forced_bos = settings.get("forced_bos_token_id")
+        if forced_bos:
+            yield Force(as_ids(forced_bos), position=1)
+
+        forced_eos = settings.get("forced_eos_token_id")
+        if forced_eos:
+            yield Force(as_ids(forced_eos), position=request.last_position)
+
+        length_penalty = settings.get("exponential_decay_length_penalty")
+        if length_penalty:
+            free_tokens, factor = length_penalty
+            yield FavourEnding(as_ids(end_tokens), start=answer_start + free_tokens, factor=factor)
+
+        always_banned = [*settings.get("suppress_tokens", ()), *sampling.suppress_token_ids]
+        if always_banned:
+            yield Suppress(as_ids(always_banned))
+
+        banned_at_start = settings.get("begin_suppress_tokens")
+        if banned_at_start:
+            # If the answer's first token is forced, the ban applies to the token after it.
+            first_is_forced = answer_start == 1 and bool(forced_bos)
+            position = answer_start + 1 if first_is_forced else answer_start
+            yield Suppress(as_ids(banned_at_start), start=position, end=position + 1)

@@ -1,4 +1,8 @@
-"""Processors that look at the last few tokens of a text: biases, banned words and n-grams."""
+"""Processors that look at the last few tokens of a text: biases, banned words and n-grams.
+
+Each of them looks up a node's last tokens in a table. That happens on the host, so they wait for
+the device to give them the tree's tokens. Biases on single tokens need no look-up, and do not wait.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,72 +14,105 @@ from eagle.core.frontier import TokenPath
 from eagle.core.processor import LogitsProcessor, Nodes
 from eagle.core.tensors import to_device
 
-_Followers = defaultdict[TokenPath, set[int]]
-
 
 class SequenceBias(LogitsProcessor):
     """Add a bias to the token that would complete a sequence. A bias of -inf bans the sequence.
 
-    It keeps nothing about an answer, so all the answers of a request share one. The constructor
-    does not touch the device, so that it can run on another thread than the one that decodes.
+    This processor keeps nothing about an answer, so any number of answers can share one. Its
+    constructor does not touch the device, so a server can build it outside the decoding thread.
     """
 
     def __init__(self, biases: Iterable[tuple[Sequence[int], float]]) -> None:
-        self._after = defaultdict[TokenPath, dict[int, float]](dict)
-        for (*before, last), bias in biases:
-            self._after[tuple(before)][last] = bias
-        single_tokens = self._after.pop((), {})
-        self._single_ids = torch.tensor(list(single_tokens), dtype=torch.long, device="cpu")
-        self._single_biases = torch.tensor(list(single_tokens.values()), device="cpu")
-        self._lengths = {len(before) for before in self._after}
-        self._bias_by_token: Tensor | None = None  # [vocab] It is made at the first call.
+        # A sequence's prefix is all of it but the last token, which is the one that gets the bias.
+        self._biases_by_prefix: dict[TokenPath, dict[int, float]] = defaultdict(dict)
+        for sequence, bias in biases:
+            prefix = tuple(sequence[:-1])
+            self._biases_by_prefix[prefix][sequence[-1]] = bias
+
+        # The biases on single tokens apply at every node, so they are added as one vector [vocab].
+        # That vector is made at the first call, when the device is known.
+        token_biases = self._biases_by_prefix.pop((), {})
+        self._token_ids = torch.tensor(list(token_biases), dtype=torch.long, device="cpu")
+        self._token_biases = torch.tensor(list(token_biases.values()), device="cpu")
+        self._bias_vector: Tensor | None = None
+
+        self._prefix_lengths = {len(prefix) for prefix in self._biases_by_prefix}
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        if self._bias_by_token is None:
-            bias_by_token = self._single_biases.new_zeros(logits.shape[1])
-            bias_by_token[self._single_ids] = self._single_biases
-            self._bias_by_token = bias_by_token.to(logits.device, non_blocking=True)
-        logits += self._bias_by_token
-        if not self._lengths:
-            return
-        recent = nodes.last_tokens(max(self._lengths))
-        for node, path in nodes.paths.items():
-            text = recent + path
-            for length in self._lengths:
-                biases = self._after.get(text[-length:]) if len(text) >= length else None
-                if biases:
-                    values = to_device(list(biases.values()), logits.device, logits.dtype)
-                    logits[node, list(biases)] += values
+        if self._bias_vector is None:
+            bias_vector = self._token_biases.new_zeros(logits.shape[1])
+            bias_vector[self._token_ids] = self._token_biases
+            self._bias_vector = bias_vector.to(logits.device, non_blocking=True)
+        logits += self._bias_vector
+
+        if self._prefix_lengths:
+            recent_tokens = nodes.last_tokens(max(self._prefix_lengths))
+            for node, path in nodes.paths.items():
+                self._bias_completions(recent_tokens + path, logits, node)
+
+    def _bias_completions(self, text: TokenPath, logits: Tensor, node: int) -> None:
+        """Bias the tokens that would complete a sequence after `text`, which ends at `node`."""
+        for length in self._prefix_lengths:
+            if length > len(text):
+                continue
+            biases = self._biases_by_prefix.get(text[-length:])
+            if biases:
+                values = to_device(list(biases.values()), logits.device, logits.dtype)
+                logits[node, list(biases)] += values
 
 
 class NoRepeatedNgrams(LogitsProcessor):
-    """Ban the n-grams that the text already has or, if there is a `source`, those of the source."""
+    """Ban any token that would repeat an n-gram of `size` tokens.
+
+    The banned n-grams are those of the text itself. If a `source` is given, they are those of the
+    source instead.
+    """
 
     def __init__(self, size: int, source: Sequence[int] | None = None) -> None:
-        self._size, self._is_fixed, self._read = size, source is not None, 0
-        self._followers = _followers(source or (), size)
+        self._size = size
+        self._bans_own_text = source is None
+        self._banned_after = _ngram_endings(source or (), size)
+        self._num_indexed = 0  # `_banned_after` covers this many tokens of the text.
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        size, recent = self._size, nodes.last_tokens(self._size - 1)
-        if not self._is_fixed:
-            unread = nodes.last_tokens(nodes.answer.length - self._read + size - 1)
-            for before, tokens in _followers(unread, size).items():
-                self._followers[before] |= tokens
-            self._read = nodes.answer.length
-        banned = []
+        if self._bans_own_text:
+            self._index_new_tokens(nodes)
+
+        recent_tokens = nodes.last_tokens(self._size - 1)
+        bans = []
         for node, path in nodes.paths.items():
-            text = recent + path
-            if len(text) >= size - 1:
-                before = text[len(text) - size + 1 :]
-                drafted = () if self._is_fixed else _followers(text, size)[before]
-                banned += [(node, token) for token in (*self._followers.get(before, ()), *drafted)]
-        if banned:
-            logits[to_device(banned, logits.device).unbind(1)] = -torch.inf
+            for token in self._banned_tokens(recent_tokens + path):
+                bans.append((node, token))
+
+        if bans:
+            node_ids, token_ids = to_device(bans, logits.device).unbind(1)
+            logits[node_ids, token_ids] = -torch.inf
+
+    def _index_new_tokens(self, nodes: Nodes) -> None:
+        """Add the n-grams that end in the tokens which the text has gained since the last call."""
+        num_new = nodes.answer.length - self._num_indexed
+        text = nodes.last_tokens(num_new + self._size - 1)
+        for prefix, tokens in _ngram_endings(text, self._size).items():
+            self._banned_after[prefix] |= tokens
+        self._num_indexed = nodes.answer.length
+
+    def _banned_tokens(self, text: TokenPath) -> list[int]:
+        """Return the tokens that may not follow `text`: the answer's end, and a node's drafts."""
+        prefix_start = len(text) - (self._size - 1)
+        if prefix_start < 0:
+            return []
+        prefix = text[prefix_start:]
+
+        banned = list(self._banned_after.get(prefix, ()))
+        if self._bans_own_text:  # The n-grams that end in a draft count only on that draft's path.
+            banned += _ngram_endings(text, self._size)[prefix]
+        return banned
 
 
-def _followers(text: Sequence[int], size: int) -> _Followers:
-    """Return the last tokens of the text's n-grams, by the tokens before them."""
-    found = _Followers(set)
-    for end in range(size - 1, len(text)):
-        found[tuple(text[end - size + 1 : end])].add(text[end])
-    return found
+def _ngram_endings(text: Sequence[int], size: int) -> defaultdict[TokenPath, set[int]]:
+    """Map the first `size - 1` tokens of the text's n-grams to the tokens that complete them."""
+    endings: defaultdict[TokenPath, set[int]] = defaultdict(set)
+    for start in range(len(text) - size + 1):
+        last = start + size - 1
+        endings[tuple(text[start:last])].add(text[last])
+    return endings

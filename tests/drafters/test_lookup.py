@@ -37,11 +37,11 @@ def test_the_work_for_a_token_does_not_grow_with_the_text(text):
             return super().__getitem__(index)
 
     matcher = SuffixAutomaton()
-    matcher._edges = Counting(matcher._edges)
+    matcher._transitions = Counting(matcher._transitions)
     for token in text:
         matcher.append(token)
-    assert len(matcher._edges) < 2 * len(text)
-    assert matcher._edges.reads < 15 * len(text)
+    assert len(matcher._transitions) < 2 * len(text)
+    assert matcher._transitions.reads < 15 * len(text)
 
 
 def likeliest(drafting, levels):

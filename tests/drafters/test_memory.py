@@ -28,7 +28,7 @@ def test_it_holds_exactly_the_latest_answers_that_fit(texts):
         texts = texts[1:]
     for text in texts:
         latest.remember(*text)
-    assert (whole._followers, whole.tokens) == (latest._followers, latest.tokens)
+    assert (whole._followers, whole.num_tokens) == (latest._followers, latest.num_tokens)
 
 
 def test_a_repeated_answer_is_copied_but_only_for_its_owner():

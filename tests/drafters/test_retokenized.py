@@ -51,7 +51,7 @@ def test_it_guesses_from_its_own_tokens_however_the_text_arrives(draft, method, 
             drafting.advance(Committed(counts=[end - start], **part, features=ids))
             guess, start = drafting.guess(), end
             drafting.descend(torch.tensor([[0, 0]]), ids[:, :2])
-    own = drafter.own.first + draft.tokenizer.encode(text)
+    own = drafter.draft_codec.start_tokens + draft.tokenizer.encode(text)
     wanted = draft.stock(torch.tensor([own])).logits[0, -1].softmax(-1)
     with_space = [n for token, n in draft.tokenizer.get_vocab().items() if token.startswith("▁")]
     found = guess.log_probabilities[0, 0, guess.tokens == ids[0, 0]].exp()

@@ -28,8 +28,8 @@ from eagle.tree.auto.calibration import Calibration
 from eagle.tree.auto.costs import CostClass, Costs, cost_class
 from eagle.tree.auto.drafter_estimates import DrafterEstimates
 from eagle.tree.auto.drafts import ROOT, Draft, as_tree, children_of, likeliest_first
-from eagle.tree.auto.openings import Openings
 from eagle.tree.auto.pacer import Pacer
+from eagle.tree.auto.startup_costs import StartupCosts
 
 _DECAY = 0.98  # The sums that give the rate are multiplied by this in each round.
 _MIN_NODE_COST = 0.01  # A node costs at least this many tokens, even where the curve looks flat.
@@ -167,7 +167,7 @@ class CostSizedTree(TreePolicy):
 
         self._calibration = Calibration()
         self._estimates: dict[str, DrafterEstimates] = {}
-        self._startup_costs = Openings()
+        self._startup_costs = StartupCosts()
         self._pacers: dict[CostClass, Pacer] = defaultdict(Pacer)
 
         # These are decaying sums over recent rounds, for an average row. Their ratio is the rate.
