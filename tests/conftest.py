@@ -1,7 +1,6 @@
 import gc
 import os
 import shutil
-from collections import Counter
 from functools import cache
 from importlib.util import find_spec
 
@@ -37,13 +36,15 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    cases = Counter()
+    """Skip the tests and cases that are marked `slow`, unless --slow is given.
+
+    Mark one only if it is costly, and a test that runs by default guards the same promise.
+    """
+    if config.getoption("--slow"):
+        return
     for item in items:
-        if (marker := item.get_closest_marker("slow")) and not config.getoption("--slow"):
-            every = marker.kwargs.get("every")
-            if not every or cases[item.function] % every:
-                item.add_marker(pytest.mark.skip("needs --slow"))
-            cases[item.function] += 1
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip("needs --slow"))
 
 
 @pytest.fixture(autouse=True, scope="session")

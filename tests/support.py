@@ -52,6 +52,7 @@ TOY_QUESTIONS = [
     {"question_id": 9, "turns": ["t5", "t6 t7", "t8"]},
 ]
 
+# These drafters suit a Llama target and learn nothing. tests/methods/test_lossless.py has them all.
 DRAFTERS = [name for name in REGISTRY["drafter"] if name not in ("head", "assistant", "memory")]
 BIGRAM = "bigram_drafter:BigramDrafter"
 SCHEDULES = ["fixed", *REGISTRY["schedule"]]
@@ -281,6 +282,22 @@ def random_block(folder, target_shape, kind, vocabulary=None, layer=(), **change
     return _save_random(folder, named, fields, vocabulary).requires_grad_(False)
 
 
+def random_assistant(folder, target, vocab_size=258, **changes):
+    """Save a random Gemma 4 assistant for the tiny model `target`, and return it."""
+    text = MODERN_VARIANTS[target] | {"vocab_size": vocab_size, "hidden_size": 16}
+    text |= {"intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text |= {"enable_moe_block": False, "num_kv_shared_layers": 4}
+    sizes = {"backbone_hidden_size": 32, "num_centroids": 6, "centroid_intermediate_top_k": 2}
+    config = AutoConfig.for_model("gemma4_assistant", text_config=text, **sizes | changes)
+    assistant = AutoModelForCausalLM.from_config(config).eval()
+    randomize(assistant)
+    if assistant.masked_embedding:
+        assistant.masked_embedding.token_ordering.copy_(torch.randperm(vocab_size))
+    assistant.save_pretrained(folder)
+    return assistant
+
+
 @torch.inference_mode()
 def block_drafts(models, folder, text, drafted):
     """A head's log-probabilities [levels, vocab] after `text`, and down the chain `drafted`."""
@@ -311,8 +328,8 @@ def unroll(head, embeddings, features, levels):
     return head.unroll(tokens, embeddings, features, levels)
 
 
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+def byte_tokenizer(reverse=False):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

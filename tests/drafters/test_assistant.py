@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from eagle.core.target import prefill_text
 from tests import support
@@ -14,18 +13,7 @@ TEXT, DRAFTED = [5, 9, 77, 3, 200, 41, 8, 1, 2, 3, 90], [17, 130]
 
 
 def save_assistant(target, **changes):
-    text = support.MODERN_VARIANTS[target] | {"vocab_size": 258, "hidden_size": 16}
-    text |= {"intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
-    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    text |= {"enable_moe_block": False, "num_kv_shared_layers": 4}
-    sizes = {"backbone_hidden_size": 32, "num_centroids": 6, "centroid_intermediate_top_k": 2}
-    config = AutoConfig.for_model("gemma4_assistant", text_config=text, **sizes | changes)
-    assistant = AutoModelForCausalLM.from_config(config).eval()
-    support.randomize(assistant)
-    if assistant.masked_embedding:
-        assistant.masked_embedding.token_ordering.copy_(torch.randperm(258))
-    assistant.save_pretrained("assistant")
-    return assistant
+    return support.random_assistant("assistant", target, **changes)
 
 
 @pytest.mark.parametrize(

@@ -47,9 +47,19 @@ def live(method):
     return method.new_engine(max_rows=1).generate(requests)
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("drafter", EXACT_DRAFTERS)
-@pytest.mark.slow(every=3)
+@pytest.mark.parametrize(
+    ("drafter", "temperature"),
+    [
+        # A sampled replay must also repeat the noise, so that is the case which every drafter runs.
+        *[(drafter, 1) for drafter in EXACT_DRAFTERS],
+        ("eagle", 0),
+        *[
+            pytest.param(name, 0, marks=pytest.mark.slow)
+            for name in EXACT_DRAFTERS
+            if name != "eagle"
+        ],
+    ],
+)
 def test_replayed_rounds_equal_live_ones(cast, drafter, temperature):
     accepted = 0
     for tree in TREES:

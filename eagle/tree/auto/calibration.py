@@ -7,8 +7,11 @@ proposed token is put in a bin with similar proposals, and its probability p bec
     chance = p * (hits + prior) / (predicted hits + prior)
 
 where `hits` counts the bin's recent proposals that were the target's token, and `predicted hits` is
-the sum of their probabilities. This is the only way in which rejected drafts make later trees
-smaller, so it is also what turns off a drafter that is confident but wrong.
+the sum of their probabilities.
+
+Calibration's job is to protect against a bad drafter. With a head whose probabilities are already
+right, it changes the speed very little. But it is the only way in which rejected drafts make later
+trees smaller, so without it a drafter that is confident but wrong would never be turned off.
 """
 
 from bisect import bisect
