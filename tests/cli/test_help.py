@@ -47,6 +47,11 @@ def test_the_groups_of_training_have_their_own_headings(command):
 
 
 @pytest.mark.parametrize("command", COMMAND_NAMES)
+def test_every_option_has_a_docstring(command):
+    assert [option.name for option in options_of(command) if not option.help] == []
+
+
+@pytest.mark.parametrize("command", COMMAND_NAMES)
 def test_no_two_groups_or_flags_share_a_description(command):
     descriptions = [section.description for section in command_help(command).sections]
     descriptions += [option.help for option in options_of(command)]
