@@ -48,7 +48,7 @@ def refuse_media_part(part: Mapping[Any, Any]) -> None:
 
 
 def texts_of_parts(parts: list[Any] | tuple[Any, ...]) -> list[str]:
-    """Return the text of each part of a message's content. Any other part is refused."""
+    """Return the text of each part of a message's content. A part without text is refused."""
     for part in parts:
         require(
             isinstance(part, Mapping), f"a part must be an object with a `text`, not {part!r:.40}"

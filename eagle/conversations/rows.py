@@ -50,15 +50,16 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
     `config` and `split` choose a part of a Hub data set.
     """
     path = Path(source).expanduser()
-    if path.is_dir():
-        # A folder with a README is a downloaded data set, and the README names its splits.
-        if not (path / "README.md").exists():
-            return _folder_rows(path, source)
-    elif path.exists() or not _may_be_hub_id(source):
-        return file_rows(path)
+    # A folder with a README is a downloaded data set, and the README names its splits.
+    is_local_data_set = path.is_dir() and (path / "README.md").exists()
+    is_hub_data_set = not path.exists() and _may_be_hub_id(source)
 
-    rows = _data_set_rows(source, str(path), name=config, split=split)
-    return _warn_of_unread_inputs(rows)
+    if is_local_data_set or is_hub_data_set:
+        rows = _data_set_rows(source, str(path), name=config, split=split)
+        return _warn_of_unread_inputs(rows)
+    if path.is_dir():
+        return _folder_rows(path, source)
+    return file_rows(path)
 
 
 def file_rows(path: Path) -> PlacedRows:

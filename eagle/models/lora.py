@@ -3,8 +3,8 @@
 An adapter stores up to five *parts* for each tensor of its base that it changes. They are applied
 in this order:
 
-1. "whole" replaces the tensor. An adapter that added tokens holds whole embeddings in this way,
-   with more rows than its base has.
+1. "replacement" takes the tensor's place. An adapter that added tokens holds whole embeddings in
+   this way, with more rows than its base has.
 2. "A" and "B" add a product of low rank: W + (alpha / rank) * B @ A.
 3. "magnitude" rescales each output's weights to a given length, as DoRA does.
 4. "rows" replaces the rows of single tokens.
@@ -90,13 +90,15 @@ class Lora:
 
         `is_tied` says whether the base uses its embeddings as its output layer.
         """
-        if "whole" not in self._embedding_parts:
+        if "replacement" not in self._embedding_parts:
             return None
-        vocab_size = self.checkpoint.shapes[self._embedding_parts["whole"]][0]
+        vocab_size = self.checkpoint.shapes[self._embedding_parts["replacement"]][0]
         if vocab_size == base_vocab_size:
             return None
 
-        has_output_layer = any("whole" in self._parts.get(name, ()) for name in _OUTPUT_LAYERS)
+        has_output_layer = any(
+            "replacement" in self._parts.get(name, ()) for name in _OUTPUT_LAYERS
+        )
         require(
             is_tied or has_output_layer,
             f"{self._name} has embeddings for {vocab_size} tokens and its base for "
@@ -106,11 +108,11 @@ class Lora:
         return vocab_size
 
     def resize(self, base: Checkpoint) -> Checkpoint:
-        """Return a view of the base in which the adapter's "whole" tensors replace the base's."""
+        """Return a view of the base in which the adapter's replacements stand for their tensors."""
         replacements = {
-            name: parts["whole"]
+            name: parts["replacement"]
             for name, parts in self._parts.items()
-            if "whole" in parts and name in base.shapes
+            if "replacement" in parts and name in base.shapes
         }
         return _Resized(base, self.checkpoint, replacements)
 
@@ -128,10 +130,12 @@ class Lora:
         if "rows" in embedding_parts:
             # Rows that were trained for single tokens belong to both, but PEFT stores them once.
             self._parts[_OUTPUT_LAYER].setdefault("rows", embedding_parts["rows"])
-        if "whole" in embedding_parts and ("A" in embedding_parts or "rows" in embedding_parts):
-            # Beside those parts, "whole" is the untrained table with any added tokens' rows. The
-            # output layer starts from that same table.
-            self._parts[_OUTPUT_LAYER].setdefault("whole", embedding_parts["whole"])
+        if "replacement" in embedding_parts and (
+            "A" in embedding_parts or "rows" in embedding_parts
+        ):
+            # Beside those parts, "replacement" is the untrained table with any added tokens' rows.
+            # The output layer starts from that same table.
+            self._parts[_OUTPUT_LAYER].setdefault("replacement", embedding_parts["replacement"])
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
         """Return the base's tensor `weight`, whose name is `name`, with the adapter applied.
@@ -146,7 +150,7 @@ class Lora:
             for part, stored_name in stored_names.items()
         }
 
-        merged = parts["whole"] if "whole" in parts else weight.float()
+        merged = parts["replacement"] if "replacement" in parts else weight.float()
         misfit = f"{self._name} does not fit {name} of its base model"
         try:
             if parts.keys() & {"A", "B", "magnitude"}:
@@ -269,4 +273,4 @@ def _base_name_and_part(stored_name: str) -> tuple[str, str]:
         return f"{match['module']}.weight", match["factor"]
     if match := _MAGNITUDE.fullmatch(name):
         return f"{match['module']}.weight", "magnitude"
-    return name, "whole"
+    return name, "replacement"

@@ -20,9 +20,10 @@ from eagle.text.control_tokens import unescaped
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.tool_calls import Call
 
-Variables = Mapping[str, Any]  # A template gets these beside the messages. `tools` is one of them.
+Variables = Mapping[str, Any]  # A template gets variables, such as `tools`, beside the messages.
 
-# A probe has this character as a message's content. It is for private use, so no template has it.
+# A probe has this placeholder as a message's content. The character is from Unicode's private use
+# area, so no template contains it.
 CONTENT = "\ue000"
 QUESTION = {"role": "user", "content": "Hello"}
 _PROBE_TOOL = {
@@ -146,9 +147,10 @@ class Renderer:
 
     @cached_property
     def _reserved_names(self) -> set[str]:
-        """The names that a variable may not have, because they would change how it is rendered.
+        """The names that a template's variables may not have.
 
-        These are the parameters of `apply_chat_template`. One of them even replaces the template.
+        Variables are passed to `apply_chat_template` as keywords. One that had the name of a real
+        parameter, such as `chat_template` or `tokenize`, would change what that method does.
         """
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         return {*parameters, "messages"} - {"tools", "documents"}

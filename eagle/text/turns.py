@@ -23,8 +23,8 @@ def turn_end_ids(template: Template, eos_token_ids: Collection[int]) -> frozense
 
     end_ids = set()
     for following_tokens in (after_last_answer, after_earlier_answer):
-        # If an EOS follows here and also follows earlier answers, the model is left to write on
-        # until that EOS, as it does in transformers.
+        # A tag is not made an end token if the template goes on to an EOS after every answer. The
+        # model then writes on until that EOS, as it does in transformers.
         reaches_eos = eos_ids.intersection(following_tokens, after_earlier_answer)
         if following_tokens and not reaches_eos:
             end_ids.add(following_tokens[0])

@@ -168,7 +168,8 @@ class JsonScanner:
         pending_size = len(self._buffer) - self._cursor
         self._require_within_limit(pending_size)
 
-        # A long value is decoded again after each read. Doubling keeps the total work linear.
+        # A long value is decoded from its start again after each read. So each read at least
+        # doubles the pending text, which keeps the total work linear in the value's length.
         text = self._file.read(max(self._block_size, pending_size))
         if not text:
             return False

@@ -196,7 +196,11 @@ def _strides_in_bytes(operand: Operand) -> list[int]:
 
 
 def _first_byte(operand: Operand) -> int:
-    """Return an operand's offset in a token's row of its buffer, or a constant's full address."""
+    """Return where an operand's first element is.
+
+    For an operand in a buffer, that is an offset into each token's row. For a constant, it is an
+    address.
+    """
     if operand.memory:
         return FLOAT_BYTES * int(operand.view.storage_offset())
     return operand.view.data_ptr()

@@ -192,7 +192,8 @@ def _choose(
     part_scores = tl.load(
         scores + node * choices + indices, mask=is_available, other=_NEGATIVE_INFINITY
     )
-    # Only a NaN differs from itself. An overflow in a drafter must not break the order.
+    # A drafter that overflows gives NaNs, which would break the ranking, so they become -inf. A NaN
+    # is found as the one value that differs from itself.
     part_scores = tl.where(part_scores == part_scores, part_scores, _NEGATIVE_INFINITY)
 
     for rank in range(COUNT):
