@@ -10,9 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from eagle.evaluation.analysis.metrics import Totals, pool
+from eagle.heads import Eagle1Head
 from eagle.heads.storage import StoredHead
-from eagle.train import best_head
+from eagle.train import best_head, train
 from eagle.train.held_out_tau import Acceptance
+from eagle.train.losses import lk
 from eagle.train.trainer import Trainer
 from tests import support
 from tests.support import TOY, TOY_TARGET, conversation, eagle, read_lines, refusal, run
@@ -314,3 +316,14 @@ def test_wandb_gets_the_metrics_under_the_users_project(data, tmp_path):
     last = read_lines("head/training/metrics.jsonl")[-1]
     for text in ("my-heads", "held_out/tau", "accuracy/2", repr(last["loss"])):
         assert text.encode() in log.read_bytes()
+
+
+def test_a_run_resumes_when_its_head_and_its_loss_are_python_objects(data):
+    class LocalHead(Eagle1Head):
+        """No module has this class, so it cannot be pickled."""
+
+    options = {"base_model_path": TOY / "target", "device": "cpu", "data": data}
+    options |= {"head": LocalHead, "loss": lk, "output_dir": "head", "eval_prompts": 0}
+    train(**options, max_steps=1)
+    train(**options, max_steps=2)
+    assert [step for step, *_ in steps("head")] == [1, 2]
