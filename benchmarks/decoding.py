@@ -226,7 +226,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
     part = PARTS[parser.parse_args().part]
-    print("| | Tokens/s | tau | Over the row that has no ratio | Same ids |\n|---|---|---|---|---|")
+    print("| | Tokens/s | tau | Speedup over the baseline | Same ids |\n|---|---|---|---|---|")
     part(Models(TargetOptions(device="cpu")))
 
 

@@ -32,8 +32,8 @@ from eagle.heads.storage import head_path
 from eagle.models.files import TargetFiles
 from eagle.models.hf.loading import load_model
 from eagle.models.hf.packing import pack_layers
-from eagle.models.hf.tuned_decoder import TunedDecoder
 from eagle.models.loaded import Models
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import config_digest
 from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention, KVCache
 from eagle.nn.hub import locate
@@ -63,10 +63,10 @@ class AssistantLoader(DrafterLoader):
         vocab_size = config.get_text_config().vocab_size
         target = models.target
         require(
-            hidden_size == target.shape.hidden_size and vocab_size == target.shape.vocab_size,
+            hidden_size == target.hidden_size and vocab_size == target.vocab_size,
             f"{self._files.name} assists a target with a hidden size of {hidden_size} and "
-            f"{vocab_size} tokens, but {target.name} has {target.shape.hidden_size} and "
-            f"{target.shape.vocab_size}",
+            f"{vocab_size} tokens, but {target.name} has {target.hidden_size} and "
+            f"{target.vocab_size}",
         )
         self._choose_precision("int8")
 
@@ -88,14 +88,14 @@ class AssistantLoader(DrafterLoader):
 
     def load(self) -> Drafter:
         decoder = self._models.decoder
-        if not isinstance(decoder, TunedDecoder):
+        if not (isinstance(decoder, TunedDecoder) and decoder.returns_keys_and_values):
             raise EagleError(f"{self._files.name} needs a Gemma 4 target on one device")
 
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
         model = load_model(self._files, placement.device, placement.dtype, None)
         self._check_attention_heads(model, decoder)
 
-        if placement.compiles:
+        if placement.can_fuse:
             # An assistant with `masked_embedding` scores only some tokens, by picking single rows
             # of its output layer. That layer must then stay unpacked.
             unpacked_layer = model.lm_head if model.masked_embedding else None

@@ -25,11 +25,12 @@ from eagle.errors import require
 from eagle.heads.base import OWN_KEY, Fields, HeadDrafter, Layer
 from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import BUNDLED_HEAD, StoredHead, head_path
+from eagle.models.decoder import LoadedDecoder
 from eagle.models.loaded import Models
-from eagle.models.target import AnyDecoder, Target
+from eagle.models.placement import Placement
+from eagle.models.target import Target
 from eagle.nn.cache import AttentionLayers
 from eagle.nn.elementwise import use_ops
-from eagle.nn.weights import Placement
 from eagle.options import DEFAULT_TARGET, MAX_LEVELS, DraftOptions, Precision, json_object
 from eagle.utils.records import read_config
 
@@ -157,8 +158,7 @@ def _check_bundled_head_fits(target: Target, *, was_asked_for: bool) -> None:
         "another --ea-model-path or --drafter-path, train a head, or use --drafter lookup or none"
     )
     require(
-        config["hidden_size"] == target.shape.hidden_size
-        and config["vocab_size"] == target.shape.vocab_size,
+        config["hidden_size"] == target.hidden_size and config["vocab_size"] == target.vocab_size,
         f"the bundled head fits only {DEFAULT_TARGET} and its fine-tunes; for {target.name} give "
         f"{alternatives}",
     )
@@ -203,7 +203,7 @@ def load_head(
     return beside(decoder, drafter, placement)
 
 
-def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
+def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
     """Give a head its embeddings, and the fast kernels that passed the target's self-checks."""
     embed = drafter.embed
     drafter.head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
@@ -214,7 +214,7 @@ def beside(decoder: AnyDecoder, drafter: HeadDrafter, placement: Placement) -> H
     return drafter
 
 
-def _embedding_layer(stored: StoredHead, decoder: AnyDecoder, placement: Placement) -> Layer:
+def _embedding_layer(stored: StoredHead, decoder: LoadedDecoder, placement: Placement) -> Layer:
     """Return the function that embeds a head's tokens, from its own table or else the target's."""
     embed: Layer = decoder.embed
     table = stored.embeddings()

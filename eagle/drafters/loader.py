@@ -20,7 +20,6 @@ from eagle.core.drafter import Drafter
 from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
 from eagle.errors import EagleError
-from eagle.models.devices import quantizing_obstacle
 from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
@@ -99,7 +98,7 @@ class DrafterLoader(ABC):
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         self.name = name
-        self.vocab_size = models.target.shape.vocab_size
+        self.vocab_size = models.target.vocab_size
         self._models = models
         self._requested_precision = options.quantize_drafter
 
@@ -160,7 +159,7 @@ class DrafterLoader(ABC):
         the fastest precision just leaves the drafter unquantized.
         """
         placement = replace(self._models.placement, device_map=None)
-        obstacle = quantizing_obstacle(placement, self._models.options.kernels, is_tuned)
+        obstacle = placement.quantizing_obstacle(is_tuned=is_tuned)
 
         requested = self._requested_precision
         if requested == FASTEST:
@@ -189,8 +188,8 @@ class ClassLoader(DrafterLoader):
         target = self._models.target
         placement = self._models.draft_placement
         context = DraftContext(
-            vocab_size=target.shape.vocab_size,
-            hidden_size=target.shape.hidden_size,
+            vocab_size=target.vocab_size,
+            hidden_size=target.hidden_size,
             device=placement.device,
             dtype=placement.dtype,
             base_model_path=target.name,

@@ -20,9 +20,9 @@ from eagle.core.tree_mask import TreeMask
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.retokenized import Codec, RetokenizedDrafter
 from eagle.errors import EagleError, require
-from eagle.models.devices import bytes_per_token
 from eagle.models.loaded import Models
 from eagle.models.opening import open_target
+from eagle.models.pool_size import bytes_per_token
 from eagle.models.target import Target
 from eagle.options import DraftOptions, Precision, TargetOptions
 
@@ -43,7 +43,7 @@ class ModelLoader(DrafterLoader):
             )
         self._path = path
         self.model = open_target(TargetOptions(path, backend=models.options.wanted_backend))
-        self.vocab_size = min(self.vocab_size, self.model.shape.vocab_size)
+        self.vocab_size = min(self.vocab_size, self.model.vocab_size)
 
         target = models.target
         require(
@@ -90,7 +90,7 @@ class ModelLoader(DrafterLoader):
             decoder,
             draft_codec=Codec(self.model.chat.tokenizer),
             target_codec=Codec(target.chat.tokenizer),
-            target_vocab_size=target.shape.vocab_size,
+            target_vocab_size=target.vocab_size,
         )
 
 
