@@ -1,5 +1,6 @@
 """Real models: SmolLM2-135M-Instruct, the default target, with real heads; and GPT-2."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -7,12 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from eagle.builder.method import Method
 from eagle.evaluation import gen_ea_alpha, stats
 from eagle.evaluation.analysis.metrics import Totals, pool
-from eagle.evaluation.peers.llama_cpp import LlamaCpp
+from eagle.evaluation.peers.llama_server import LlamaCheckout
 from eagle.heads.storage import BUNDLED_HEAD
-from eagle.options import DEFAULT_TARGET, DraftOptions, SamplingOptions
+from eagle.options import DEFAULT_TARGET
 from tests import support
 from tests.support import make_engine, make_request, run
 
@@ -127,8 +127,11 @@ def test_gpt2_drafted_by_distilgpt2_gives_stock_generates_ids(tree):
     assert pool(Totals.of(each, 0) for each in answers).tau > 1.5
 
 
-def test_llama_cpp_is_timed_on_the_same_model(models, requests, stock_answers):
-    pytest.importorskip("llama_cpp", reason="llama.cpp takes minutes to build: the peers extra")
-    peer = LlamaCpp(Method(models, DraftOptions(drafter="none"), SamplingOptions()), 256)
+def test_llama_cpp_is_timed_on_the_same_model(models, requests, stock_answers, tmp_path):
+    if not os.environ.get("EAGLE_LLAMA_CPP"):
+        pytest.skip("EAGLE_LLAMA_CPP does not name a checkout of llama.cpp that has been built")
+    checkout = LlamaCheckout(Path(os.environ["EAGLE_LLAMA_CPP"]), tmp_path)
+    with checkout.serve(checkout.gguf(models.target.folder), 256) as server:
+        answers = [server.generate(request)[0] for request in requests]
     # Its float16 arithmetic may swap a near tie later on.
-    assert [peer.generate(each)[0][:8] for each in requests] == [each[:8] for each in stock_answers]
+    assert [tokens[:8] for tokens in answers] == [tokens[:8] for tokens in stock_answers]

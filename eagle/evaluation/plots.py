@@ -1,4 +1,16 @@
-"""Plots of the results of `eagle.evaluation.stats`. Each takes one summary, or several."""
+"""Plots of the results of `eagle.evaluation.stats`, for notebooks and papers.
+
+Each function takes one or more summaries as separate arguments, and returns a matplotlib `Figure`.
+A notebook shows the figure as it is, and `savefig` writes it to a file. A run has the same colour
+in every plot that is given the same summaries in the same order.
+
+```python
+from eagle.evaluation import plots, stats
+
+runs = [stats(file, "plain.jsonl") for file in ("chain.jsonl", "tree.jsonl")]
+plots.n_alpha(*runs).savefig("n-alpha.pdf")
+```
+"""
 
 from eagle.evaluation.report.grid_plots import against, heat_map, pareto
 from eagle.evaluation.report.plots import (

@@ -1,19 +1,31 @@
-"""Answer files and their statistics as pandas tables. These need the `notebooks` extra."""
+"""Answer files and their statistics as pandas tables, and as tables for a paper.
+
+`rounds`, `tokens` and `turns` read answer files and return their raw data. `figures` and `levels`
+take the results of `stats`. These five need pandas, from the `notebooks` extra. `markdown` and
+`latex` return text.
+
+```python
+from eagle.evaluation import stats, tables
+
+tables.rounds("eagle.jsonl").groupby("category")["accept_length"].mean()
+tables.figures(stats("eagle.jsonl", "plain.jsonl"), group="task")[["tau", "speedup"]]
+```
+"""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from eagle.errors import import_extra, require
-from eagle.evaluation.analysis.counting import accept_lengths, round_texts, tally_turns
+from eagle.evaluation.analysis.counting import accept_lengths, count_turns, round_texts
 from eagle.evaluation.analysis.summary import File, Summary
-from eagle.evaluation.analysis.tokens import Token, tokens_of
+from eagle.evaluation.analysis.tokens import Token, tokens_of, turns_with_token_ids
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.sets import task_of
-from eagle.evaluation.report.display import file_names, marked, run_names
 from eagle.evaluation.report.flat import Record, flatten
+from eagle.evaluation.report.names import file_names, marked, run_names
 from eagle.evaluation.report.paper import latex, markdown
 
 if TYPE_CHECKING:
@@ -21,110 +33,176 @@ if TYPE_CHECKING:
 
 __all__ = ["figures", "latex", "levels", "markdown", "rounds", "tokens", "turns"]
 
-
-def rounds(*files: File) -> "DataFrame":
-    """Return a row for each round. Spec-Bench's files give only lengths, and upstream's no rows."""
-    return _frame(
-        record for place, answer, choice in _choices(files) for record in _rounds(place, choice)
-    )
-
-
-def tokens(*files: File) -> "DataFrame":
-    """Return a row for each token of each answer (docs/how-to/analysis.md)."""
-    records = []
-    for place, answer, choice in _choices(files):
-        require(
-            choice.per_turn is not None,
-            f"{place['run']} holds no token ids; answer its questions with `eagle eval`",
-        )
-        for number, turn in enumerate(choice.per_turn or (), 1):
-            own = place | {"turn": number}
-            records += [own | t._asdict() for t in tokens_of(turn, answer.options.get("drafter"))]
-    table = _frame(records, [*_PLACE, "turn", *Token._fields])
-    kinds = {"round": "Int64", "rank": "Int64", "draft_probability": "float"}
-    return table.astype(kinds).rename(columns={"token_class": "class"})
-
-
-def turns(*files: File) -> "DataFrame":
-    """Return a row for each turn that did not fail."""
-    records = []
-    for place, answer, choice in _choices(files):
-        for number, tally in tally_turns(choice, answer).items():
-            turn = choice.per_turn[number] if choice.per_turn else None
-            records.append(
-                place
-                | {"turn": number + 1, "prompt_tokens": turn and turn.prompt_tokens}
-                | {name: getattr(tally, name) for name in _TURN_FIGURES}
-                | {"stop_reason": turn and turn.stop_reason, "text": choice.turns[number]}
-            )
-    return _frame(records)
-
-
-def figures(*summaries: Summary, group: str = "all") -> "DataFrame":
-    """Return a row for each `stats` result, or for each `task`, `category` or `turn` in it."""
-    kinds = ("all", "task", "category", "temperature", "turn")
-    require(group in kinds, f"group must be one of {', '.join(kinds)}, not {group!r}")
-    keys = ["run"] if group == "all" else ["run", group]
-    records = [
-        {"run": name, group: record.pop("name"), **record}
-        for name, summary in zip(run_names(summaries), summaries, strict=True)
-        for record in flatten(summary)
-        if record.pop("group") == group
-    ]
-    table = _frame(records) if records else _frame([dict.fromkeys(keys)])[:0]
-    return table.drop(columns="all", errors="ignore").set_index(keys)
-
-
-def levels(*summaries: Summary) -> "DataFrame":
-    """Return a row for each level of each run whose file holds alpha counts."""
-    records = []
-    for name, summary in zip(run_names(summaries), summaries, strict=True):
-        *_, whole = flatten(summary)
-        for n in range(len(summary["n_alpha"] or [])):
-            record = {"run": name, "n": n, "alpha_kind": summary["alpha_kind"]}
-            record |= {key: whole[f"{key}_{n}"] for key in _LEVEL_FIGURES}
-            records.append(
-                record | {f"n_alpha_{end}": whole[f"n_alpha_{n}_{end}"] for end in ("low", "high")}
-            )
-    return _frame(records)
-
-
-_TURN_FIGURES = """new_tokens rounds tau wall_time prefill_time draft_time verify_time
-    tokens_per_second mean_log_probability""".split()  # noqa: SIM905
-_PLACE = ("run", "question_id", "task", "category", "choice")
+_CHOICE_COLUMNS = ("run", "question_id", "task", "category", "choice")
+_TURN_FIGURES = (
+    "new_tokens",
+    "rounds",
+    "tau",
+    "wall_time",
+    "prefill_time",
+    "draft_time",
+    "verify_time",
+    "tokens_per_second",
+    "mean_log_probability",
+)
 _LEVEL_FIGURES = ("alpha_num", "alpha", "per_position_rate", "n_alpha")
 
 
-def _choices(files: tuple[File, ...]) -> Iterator[tuple[Record, AnswerLine, Choice]]:
-    for name, file in zip(file_names(list(map(str, files))), files, strict=True):
+def rounds(*files: File) -> "DataFrame":
+    """Return a table with a row for each round of each answer file.
+
+    The columns `run`, `question_id`, `task`, `category`, `choice`, `turn` and `round` say which
+    round it is. Turns and rounds count from 1, and choices from 0. `accept_length` is the number of
+    tokens that the round emitted, and `text` is their text. The remaining columns are those that
+    the file logs for each round, such as `accepted`, `nodes`, `ended_by` and `draft_time`.
+
+    A file from Spec-Bench gives only `accept_length`. A file from upstream EAGLE gives no rows.
+    """
+    records: list[Record] = []
+    for choice_columns, _, choice in _choices(files):
+        records += [choice_columns | record for record in _round_records(choice)]
+    return _data_frame(records)
+
+
+def tokens(*files: File) -> "DataFrame":
+    """Return a table with a row for each token of each answer. The files must be this project's.
+
+    After the columns of `rounds` up to `turn`, a row has these:
+
+    - `position` counts the answer's tokens before this one. `context` includes the prompt's.
+    - `token_id`, `text` and `class` describe the token. The class is `word`, `continuation`,
+      `number`, `punctuation`, `whitespace` or `special`.
+    - `round` is the round that emitted the token. The first token comes from the prefill instead.
+    - `accepted` says that the token was a draft, and `rejected` that the drafter missed it. A token
+      beyond the end of the tree is neither.
+    - `drafter`, `rank` and `draft_probability` describe an accepted token. The likeliest sibling
+      has rank 0. The last two columns need a run with `--trace-trees`.
+    """
+    records = []
+    for choice_columns, answer, choice in _choices(files):
+        logged_turns = turns_with_token_ids(choice, choice_columns["run"])
+        for turn_number, turn in enumerate(logged_turns, start=1):
+            for token in tokens_of(turn, answer.options.get("drafter")):
+                records.append({**choice_columns, "turn": turn_number, **token._asdict()})
+
+    table = _data_frame(records, columns=[*_CHOICE_COLUMNS, "turn", *Token._fields])
+    types_that_allow_gaps = {"round": "Int64", "rank": "Int64", "draft_probability": "float"}
+    return table.astype(types_that_allow_gaps).rename(columns={"token_class": "class"})
+
+
+def turns(*files: File) -> "DataFrame":
+    """Return a table with a row for each turn of each answer file, except the turns that failed.
+
+    After the columns of `rounds` up to `turn`, a row has the turn's `prompt_tokens`, `new_tokens`,
+    `rounds` and `tau`, its times in seconds, its `tokens_per_second` and `mean_log_probability`,
+    and its `stop_reason` and `text`.
+    """
+    records = []
+    for choice_columns, answer, choice in _choices(files):
+        for index, totals in count_turns(choice, answer).items():
+            logged_turn = choice.per_turn[index] if choice.per_turn else None
+            records.append(
+                {
+                    **choice_columns,
+                    "turn": index + 1,
+                    "prompt_tokens": totals.prompt_tokens,
+                    **{name: getattr(totals, name) for name in _TURN_FIGURES},
+                    "stop_reason": logged_turn.stop_reason if logged_turn else None,
+                    "text": choice.turns[index],
+                }
+            )
+    return _data_frame(records)
+
+
+def figures(*summaries: Summary, group: str = "all") -> "DataFrame":
+    """Return a table of statistics, with a row for each run or for each group of its questions.
+
+    The columns are those of `eagle stats --csv`. A list is spread over columns such as `n_alpha_0`,
+    and an interval over columns such as `tau_low` and `tau_high`.
+
+    Args:
+        *summaries: The results of `stats`, one for each run.
+        group: `all` gives one row for each run, indexed by the run's name. `task`, `category`,
+            `temperature` or `turn` gives a row for each such group, indexed by run and group.
+    """
+    kinds = ("all", "task", "category", "temperature", "turn")
+    require(group in kinds, f"group must be one of {', '.join(kinds)}, not {group!r}")
+
+    records = []
+    for run_name, summary in zip(run_names(summaries), summaries, strict=True):
+        for record in flatten(summary):
+            kind = record.pop("group")
+            group_name = record.pop("name")
+            if kind == group:
+                records.append({"run": run_name, group: group_name, **record})
+
+    index_columns = ["run"] if group == "all" else ["run", group]
+    table = _data_frame(records) if records else _data_frame([], columns=index_columns)
+    return table.drop(columns="all", errors="ignore").set_index(index_columns)
+
+
+def levels(*summaries: Summary) -> "DataFrame":
+    """Return a table with a row for each level of each run's tree.
+
+    Each argument is a result of `stats`. A run whose file has no alpha counts gives no rows. In the
+    row of level `n`, `alpha_num` counts the rounds that had a draft to try after n accepted ones,
+    and `alpha` those that accepted it. `n_alpha` is their ratio, with its interval in `n_alpha_low`
+    and `n_alpha_high`, and `per_position_rate` is `alpha` as a share of all the rounds.
+    """
+    records = []
+    for run_name, summary in zip(run_names(summaries), summaries, strict=True):
+        whole_run = list(flatten(summary))[-1]
+        for level in range(len(summary["n_alpha"] or [])):
+            record = {"run": run_name, "n": level, "alpha_kind": summary["alpha_kind"]}
+            record |= {key: whole_run[f"{key}_{level}"] for key in _LEVEL_FIGURES}
+            record["n_alpha_low"] = whole_run[f"n_alpha_{level}_low"]
+            record["n_alpha_high"] = whole_run[f"n_alpha_{level}_high"]
+            records.append(record)
+    return _data_frame(records)
+
+
+def _choices(files: Sequence[File]) -> Iterator[tuple[Record, AnswerLine, Choice]]:
+    """Yield each choice in the files, after the columns that identify it and the line it is in."""
+    names = file_names([str(file) for file in files])
+    for name, file in zip(names, files, strict=True):
         reader = AnswerReader(Path(file))
         for answer in reader.answers():
-            task = task_of(answer.category, answer.run.bench_name if answer.run else None)
-            run = marked(name, {"lossy": answer.is_lossy, "learning": answer.learns})
-            run = f"{name} (plain requests)" if answer.is_plain_request else run
-            place = {"run": run, "question_id": answer.question_id, "task": task}
+            if answer.is_plain_request:
+                run_name = f"{name} (plain requests)"
+            else:
+                run_name = marked(name, {"lossy": answer.is_lossy, "learning": answer.learns})
             for index, choice in enumerate(answer.choices):
-                yield place | {"category": answer.category, "choice": index}, answer, choice
+                columns = {
+                    "run": run_name,
+                    "question_id": answer.question_id,
+                    "task": task_of(answer.category, answer.bench_name),
+                    "category": answer.category,
+                    "choice": index,
+                }
+                yield columns, answer, choice
         if reader.truncation:
             warnings.warn(reader.truncation, stacklevel=3)
 
 
-def _rounds(place: Record, choice: Choice) -> Iterator[Record]:
-    lengths = accept_lengths(choice)
-    for number in choice.answered() if lengths else ():
-        columns: dict[str, Any] = {"accept_length": (lengths or [])[number]}
+def _round_records(choice: Choice) -> Iterator[Record]:
+    """Yield a record for each round of a choice, with whatever the file logs about the round."""
+    lengths_per_turn = accept_lengths(choice)
+    if not lengths_per_turn:
+        return
+    for turn_index in choice.answered():
+        columns: dict[str, Any] = {"accept_length": lengths_per_turn[turn_index]}
         if choice.per_turn:
-            turn = choice.per_turn[number]
+            turn = choice.per_turn[turn_index]
             columns |= turn.rounds.model_dump(exclude_none=True)
-            if texts := round_texts(turn):
-                columns["text"] = ["".join(each) for each in texts]
-        for index, values in enumerate(zip(*columns.values(), strict=True)):
-            yield (
-                place
-                | {"turn": number + 1, "round": index + 1}
-                | dict(zip(columns, values, strict=True))
-            )
+            texts_per_round = round_texts(turn)
+            if texts_per_round:
+                columns["text"] = ["".join(texts) for texts in texts_per_round]
+
+        for round_index in range(len(columns["accept_length"])):
+            values = {name: column[round_index] for name, column in columns.items()}
+            yield {"turn": turn_index + 1, "round": round_index + 1, **values}
 
 
-def _frame(records: Iterable[Record], columns: list[str] | None = None) -> "DataFrame":
-    return import_extra("pandas", "notebooks").DataFrame(list(records), columns=columns)
+def _data_frame(records: list[Record], columns: list[str] | None = None) -> "DataFrame":
+    pandas = import_extra("pandas", "notebooks")
+    return pandas.DataFrame(records, columns=columns)

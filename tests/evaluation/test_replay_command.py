@@ -8,7 +8,7 @@ import pytest
 
 import eagle as package
 from eagle.evaluation import difference, plots, stats, tables
-from eagle.evaluation.replay import recording
+from eagle.evaluation.replay.features import Features
 from eagle.evaluation.report.grid import pareto_front
 from tests import support
 from tests.support import TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
@@ -177,8 +177,8 @@ def test_a_sweep_covers_only_its_questions_in_a_folder_that_holds_more(questions
 
 
 def test_a_replayed_sweep_shares_features_and_labels_its_predictions(questions, monkeypatch):
-    passes, capture = [], recording.Features.__init__
-    monkeypatch.setattr(recording.Features, "__init__", lambda *a: passes.append(1) or capture(*a))
+    passes, capture = [], Features.__init__
+    monkeypatch.setattr(Features, "__init__", lambda *a, **k: passes.append(1) or capture(*a, **k))
     model = package.load(base_model_path=TOY / "target", device="cpu", max_new_tokens=12)
     heads = [str(TOY / name) for name in ("eagle1", "eagle3")]
     grid = {"ea_model_path": heads, "levels": range(1, 3), "nodes": [2, 4]}

@@ -1,1 +1,13 @@
-"""Compute statistics from answer files."""
+"""Compute statistics from answer files, without loading a model.
+
+An answer file holds only raw counts and times. Statistics are derived from them in four steps:
+
+1. `counting.py` turns each turn of an answer into `Totals`, and `run_log.py` collects a file's.
+2. `run_pairs.py` matches a run's turns with those of its baseline, or of another run.
+3. `figures.py` adds up the totals of a group of questions. It applies the formulas of `metrics.py`
+   to the sums, and gets their confidence intervals from `bootstrap.py`.
+4. `summary.py`, `accuracy.py` and `difference.py` put the figures together into the results of
+   `stats`, `score` and `difference`.
+
+To add a statistic, give `Totals` a property for it, and list that in `figures.py`.
+"""

@@ -1,61 +1,120 @@
-"""Bootstrap intervals. Whole questions are resampled, because an answer's rounds are correlated."""
+"""Confidence intervals, by the percentile bootstrap over questions.
 
-from collections.abc import Sequence
+One resample draws as many questions as the run has, with replacement, and adds up their totals.
+A statistic is computed on each of `RESAMPLES` such sums, and its interval is the central 95% of
+the results. Whole questions are drawn, and not rounds, because the rounds of one answer are
+correlated. The draws have a fixed seed, so a file always gives the same intervals.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle.evaluation.analysis.metrics import FIELDS, PER_LEVEL, Amount, Totals, pool
+from eagle.evaluation.analysis.metrics import FIELDS, LIST_FIELDS, Amount, Totals, pool
 
 RESAMPLES = 1000
 CONFIDENCE = 0.95
-_CELLS = 2**20  # At most this many resampling weights are in memory at once.
+_MAX_DRAWS_AT_ONCE = 2**20  # Drawing the resamples in chunks of this size bounds the memory.
 
 
-def resample(*arms: Sequence[Totals]) -> list[Totals]:
-    """Resample the questions RESAMPLES times, and pool each run's totals. All runs use one draw."""
-    wholes = [pool(arm) for arm in arms]
-    tables = [
-        np.array([_row(tally, whole) for tally in arm], dtype=float)
-        for arm, whole in zip(arms, wholes, strict=True)
-    ]
-    count, generator = len(arms[0]), np.random.default_rng(0)
+def with_intervals(
+    statistics: Callable[..., dict[str, Amount]], runs: Sequence[Sequence[Totals]]
+) -> tuple[dict[str, Amount], dict[str, Any]]:
+    """Return some statistics and their intervals, each by the statistic's name.
+
+    `runs` holds each run's totals for the same questions, in the same order. `statistics` is called
+    with one pooled `Totals` for each run. A single question gives no intervals.
+    """
+    values = statistics(*map(pool, runs))
+    num_questions = len(runs[0])
+    resampled = statistics(*resample(*runs)) if num_questions > 1 else {}
+    return values, {name: interval(resampled.get(name)) for name in values}
+
+
+def resample(*runs: Sequence[Totals]) -> list[Totals]:
+    """Return each run's pooled totals under every resample of the questions.
+
+    Each argument holds one run's totals, question by question. In the results, every amount is an
+    array of shape [RESAMPLES]. All the runs share the same draws, so their differences are paired.
+    """
+    pooled = [pool(run) for run in runs]
+    tables = []  # Each run's table is [questions, columns].
+    for run, layout in zip(runs, pooled, strict=True):
+        tables.append(np.array([_as_row(totals, layout) for totals in run], dtype=float))
+
+    num_questions = len(runs[0])
+    generator = np.random.default_rng(0)
     sums = [np.empty((RESAMPLES, table.shape[1])) for table in tables]
-    step = max(1, _CELLS // count)
-    for start in range(0, RESAMPLES, step):
-        rows = min(step, RESAMPLES - start)
-        drawn = generator.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
-        weights = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
-        for table, total in zip(tables, sums, strict=True):
-            total[start : start + rows] = weights.astype(float) @ table
-    return list(map(_tally, sums, wholes))
+    chunk_size = max(1, _MAX_DRAWS_AT_ONCE // num_questions)
+    for start in range(0, RESAMPLES, chunk_size):
+        end = min(start + chunk_size, RESAMPLES)
+        times_drawn = _draw_questions(generator, end - start, num_questions)
+        for table, run_sums in zip(tables, sums, strict=True):
+            run_sums[start:end] = times_drawn @ table
+    return list(map(_as_totals, sums, pooled))
 
 
 def interval(values: Amount) -> Any:
-    """Return the percentile interval [low, high] of a resampled figure, or of each in a list."""
+    """Return the interval `[low, high]` of a statistic, from its value in each resample.
+
+    A statistic that is a list, such as n-alpha, gets a list of intervals. The result is None if
+    the statistic is undefined in too many resamples, as at a level that few questions reach.
+    """
     if isinstance(values, list):
-        return [interval(each) for each in values]
-    defined = () if values is None else np.sort(values[np.isfinite(values)])
-    tail = int(RESAMPLES * (1 - CONFIDENCE) / 2)
-    if len(defined) < RESAMPLES - tail:  # Too many resamples contain no question that has it.
+        return [interval(entry) for entry in values]
+    if values is None:
         return None
-    return [float(defined[tail]), float(defined[-1 - tail])]
+
+    defined = np.sort(values[np.isfinite(values)])
+    tail_size = int(RESAMPLES * (1 - CONFIDENCE) / 2)
+    if len(defined) < RESAMPLES - tail_size:
+        return None
+    return [float(defined[tail_size]), float(defined[-1 - tail_size])]
 
 
-def _row(tally: Totals, whole: Totals) -> list[float]:
+def _draw_questions(
+    generator: np.random.Generator, num_resamples: int, num_questions: int
+) -> NDArray[np.float64]:
+    """Return how often each resample draws each question, as [num_resamples, num_questions]."""
+    drawn = generator.integers(num_questions, size=(num_resamples, num_questions))
+    # Giving each resample its own range of numbers lets one call of bincount count them all.
+    offsets = num_questions * np.arange(num_resamples)[:, None]
+    counts = np.bincount((drawn + offsets).ravel(), minlength=num_resamples * num_questions)
+    return counts.reshape(num_resamples, num_questions).astype(float)
+
+
+def _as_row(totals: Totals, layout: Totals) -> list[float]:
+    """Flatten one question's totals into a row of numbers.
+
+    `layout` is the sum over all the questions. The row has a column for each amount that `layout`
+    holds, so that all the questions' rows line up.
+    """
     row: list[float] = []
     for name in FIELDS:
-        value, total = getattr(tally, name), getattr(whole, name)
-        if total is not None:
-            row += [*value, *[0] * (len(total) - len(value))] if name in PER_LEVEL else [value]
+        template = getattr(layout, name)
+        if template is None:
+            continue
+        value = getattr(totals, name)
+        if name in LIST_FIELDS:
+            padding = [0] * (len(template) - len(value))
+            row += [*value, *padding]
+        else:
+            row.append(value)
     return row
 
 
-def _tally(sums: NDArray[np.float64], whole: Totals) -> Totals:
+def _as_totals(sums: NDArray[np.float64], layout: Totals) -> Totals:
+    """Turn a table [RESAMPLES, columns] back into totals. This is the inverse of `_as_row`."""
     columns = iter(sums.T)
-    values: dict[str, Any] = dict.fromkeys(FIELDS)
+    values: dict[str, Any] = {}
     for name in FIELDS:
-        if (total := getattr(whole, name)) is not None:
-            values[name] = [next(columns) for _ in total] if name in PER_LEVEL else next(columns)
+        template = getattr(layout, name)
+        if template is None:
+            values[name] = None
+        elif name in LIST_FIELDS:
+            values[name] = [next(columns) for _ in template]
+        else:
+            values[name] = next(columns)
     return Totals(**values)

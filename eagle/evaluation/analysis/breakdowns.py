@@ -1,30 +1,32 @@
-"""Acceptance by context, by position, by token and by the drafter's confidence.
+"""Break acceptance down by context, by position, by token and by the drafter's confidence.
 
 A token limit cuts short the last round of an answer, and it does so at the same position in every
 answer. Tau would seem to fall there. Leaving out only the rounds that were cut would not cure that,
 because the long rounds are the ones that get cut. So tau by position and by context leaves out
-every round that began near enough to the limit to be cut, whatever became of it.
+every round that began near enough to the limit to be cut, whether or not it was.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 from eagle.core.records import CUT_REASONS
 from eagle.errors import require
-from eagle.evaluation.analysis.bootstrap import interval, resample
-from eagle.evaluation.analysis.metrics import Totals, pool
-from eagle.evaluation.analysis.tokens import judged_drafts, tokens_of, turns_with_ids
+from eagle.evaluation.analysis.bootstrap import with_intervals
+from eagle.evaluation.analysis.figures import Figures
+from eagle.evaluation.analysis.metrics import Totals, ratio
+from eagle.evaluation.analysis.tokens import Token, judged_drafts, tokens_of, turns_with_token_ids
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Turn
 
 BREAKDOWNS = ("context", "position", "token", "confidence")
-_FIRST_SPAN = {"context": 64, "position": 16}  # Each later span ends at twice its start.
-_MOST_REJECTED, _CONFIDENCE_BINS = 20, 10
-Figures = dict[str, Any]
+# The first span of each axis ends at this many tokens. Each later span ends at twice its start.
+_FIRST_SPAN_END = {"context": 64, "position": 16}
+_NUM_MOST_REJECTED = 20
+_NUM_CONFIDENCE_BINS = 10
 
 
 def breakdowns(
@@ -35,138 +37,220 @@ def breakdowns(
     *,
     required: bool,
 ) -> Figures:
-    """`turns` holds the turns that count, by question id. Unless `required`, some may be empty.
+    """Read an answer file token by token, and return the breakdowns that `by` names.
 
-    `longest_round` is the most tokens that one of their rounds emitted.
+    `turns` holds the indices of the turns to count, by question id. `longest_round` is the largest
+    number of tokens that any round of those turns emitted. If the file lacks the data for a
+    breakdown, that is an error when `required` is set, and otherwise the breakdown is empty.
     """
-    counts = _Counts()
-    reader = AnswerReader(path)
-    for answer in reader:
-        if not required and answer.choices[0].per_turn is None:
-            break
-        key = str(answer.question_id)
-        for _, number, turn in turns_with_ids(answer, path):
-            if number in turns.get(key, ()):
-                last_start = _token_limit(answer, turn) - _room_needed(answer, longest_round)
-                counts.add_rounds(key, turn, last_start)
-                counts.add_tokens(turn, by)
-    require(
-        not required or "confidence" not in by or counts.drafts,
-        f"{path} holds no traced drafts; run `eagle eval` again with --trace-trees, or "
-        f"`eagle replay {path} --trace-trees`",
-    )
-    found: Figures = {f"per_{axis}": counts.per_span(axis) for axis in _FIRST_SPAN if axis in by}
-    if found:
-        found["rounds_near_limit"] = counts.rounds_near_limit
+    spans = _TauBySpan()
+    outcomes = _OutcomesByToken()
+    calibration = _Calibration()
+    for answer, turn in _counted_turns(path, turns, required):
+        last_safe_start = _token_limit(answer, turn) - _max_round_length(answer, longest_round)
+        spans.add(str(answer.question_id), turn, last_safe_start)
+        if "token" in by:
+            outcomes.add(turn)
+        if "confidence" in by:
+            calibration.add(turn)
+
+    if required and "confidence" in by:
+        require(
+            calibration.bins,
+            f"{path} holds no traced drafts; run `eagle eval` again with --trace-trees, or "
+            f"`eagle replay {path} --trace-trees`",
+        )
+
+    figures: Figures = {}
+    axes = [axis for axis in _FIRST_SPAN_END if axis in by]
+    for axis in axes:
+        figures[f"per_{axis}"] = spans.figures(axis)
+    if axes:
+        figures["rounds_near_limit"] = spans.rounds_near_limit
     if "token" in by:
-        rejected = counts.rejected_tokens()
-        found["per_class"] = counts.per_class()
-        found["most_rejected"] = rejected[:_MOST_REJECTED]
-        found["all_rejected"] = rejected
+        figures |= outcomes.figures()
     if "confidence" in by:
-        found |= counts.calibration()
-    return found
+        figures |= calibration.figures()
+    return figures
+
+
+def _counted_turns(
+    path: Path, turns: Mapping[str, Collection[int]], required: bool
+) -> Iterator[tuple[AnswerLine, Turn]]:
+    """Yield the records of the turns that `turns` lists, each with the line that holds it."""
+    for answer in AnswerReader(path):
+        if not required and answer.choices[0].per_turn is None:
+            return
+        counted = turns.get(str(answer.question_id), ())
+        for choice in answer.choices:
+            for index, turn in enumerate(turns_with_token_ids(choice, path)):
+                if index in counted:
+                    yield answer, turn
 
 
 def _token_limit(answer: AnswerLine, turn: Turn) -> float:
-    """Return the most tokens that a turn was allowed."""
+    """Return the largest number of tokens that a turn was allowed to generate."""
     if turn.stop_reason in CUT_REASONS:
         return len(turn.token_ids)
-    limit = (turn.sampling or answer.options).get("max_new_tokens")
+    # A served turn has its own sampling options. Other turns share the run's.
+    options = turn.sampling or answer.options
+    limit = options.get("max_new_tokens")
     return limit if isinstance(limit, int) else math.inf
 
 
-def _room_needed(answer: AnswerLine, longest_round: int) -> int:
-    """Return how many tokens must be left before the limit for a round not to be cut.
+def _max_round_length(answer: AnswerLine, longest_round: int) -> int:
+    """Return how many tokens must be left before the limit for a round to be safe from a cut.
 
-    A round emits at most a token for each level, and the target's own. Some trees allow far more
-    levels than they ever use. For those it is enough that no round of the file would have filled
-    the room.
+    A round emits at most one token for each level, and the target's own token. Some trees allow
+    far more levels than they ever use. For those, one more than the file's longest round is enough.
     """
     return min(answer.levels, longest_round) + 1
 
 
-class _Counts:
-    def __init__(self) -> None:
-        # For each axis and span, these hold each question's rounds and tokens.
-        self._spans = defaultdict[tuple[str, int], dict[str, list[int]]](dict)
-        self._classes = defaultdict[str, Counter[str]](Counter)
-        self._tokens = defaultdict[int, Counter[str]](Counter)
-        self._texts: dict[int, str | None] = {}
-        self.drafts = defaultdict[int, Counter[str]](Counter)
-        self.rounds_near_limit = 0
+@dataclass
+class _RoundCounts:
+    rounds: int = 0
+    tokens: int = 0
 
-    def add_rounds(self, question: str, turn: Turn, last_start: float) -> None:
-        """A round belongs to the span of its first token. One after `last_start` has no span."""
-        starts = accumulate(turn.accept_lengths, initial=1)
-        for position, length in zip(starts, turn.accept_lengths, strict=False):
-            if position > last_start:
+
+class _TauBySpan:
+    """Counts rounds and tokens in spans of doubling length, along the context and the answer."""
+
+    def __init__(self) -> None:
+        self.rounds_near_limit = 0
+        # The counts are kept for each (axis, span) and then for each question, for the bootstrap.
+        self._counts = defaultdict[tuple[str, int], dict[str, _RoundCounts]](dict)
+
+    def add(self, question_id: str, turn: Turn, last_safe_start: float) -> None:
+        """Count each round of a turn in the span that holds its first token.
+
+        A round that starts after the position `last_safe_start` is left out.
+        """
+        round_starts = accumulate(turn.accept_lengths, initial=1)
+        for position, accept_length in zip(round_starts, turn.accept_lengths, strict=False):
+            if position > last_safe_start:
                 self.rounds_near_limit += 1
                 continue
-            for axis, offset in (("position", 0), ("context", turn.prompt_tokens or 0)):
-                span = ((position + offset) // _FIRST_SPAN[axis]).bit_length()
-                rounds_and_tokens = self._spans[axis, span].setdefault(question, [0, 0])
-                rounds_and_tokens[0] += 1
-                rounds_and_tokens[1] += length
+            context = position + (turn.prompt_tokens or 0)
+            for axis, tokens_before in (("position", position), ("context", context)):
+                span = (tokens_before // _FIRST_SPAN_END[axis]).bit_length()
+                counts = self._counts[axis, span].setdefault(question_id, _RoundCounts())
+                counts.rounds += 1
+                counts.tokens += accept_length
 
-    def add_tokens(self, turn: Turn, by: Collection[str]) -> None:
-        for token in tokens_of(turn, None) if "token" in by else ():
-            if token.round:
-                outcome = {"tokens": 1, "accepted": token.accepted, "rejected": token.rejected}
-                self._classes[token.token_class or "unknown"].update(outcome)
-                self._tokens[token.token_id].update(outcome)
-                self._texts[token.token_id] = token.text
-        for probability, accepted in judged_drafts(turn) if "confidence" in by else ():
-            own_bin = self.drafts[min(int(probability * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)]
-            own_bin.update({"drafts": 1, "probability": probability, "accepted": accepted})
+    def figures(self, axis: str) -> list[Figures]:
+        """Return tau and its interval for each span of an axis that holds any rounds."""
+        spans = sorted(span for span_axis, span in self._counts if span_axis == axis)
+        return [self._span_figures(axis, span) for span in spans]
 
-    def per_span(self, axis: str) -> list[Figures]:
-        found = []
-        for span in sorted(span for name, span in self._spans if name == axis):
-            questions = [
-                Totals(n, None, rounds, n) for rounds, n in self._spans[axis, span].values()
-            ]
-            whole, end = pool(questions), _FIRST_SPAN[axis] << span
-            drawn = resample(questions)[0].tau if len(questions) > 1 else None
-            found.append(
-                {
-                    "start": end // 2 if span else 0,
-                    "end": end,
-                    "questions": len(questions),
-                    "rounds": whole.rounds,
-                    "tau": whole.tau,
-                    "intervals": {"tau": interval(drawn)},
-                }
-            )
-        return found
-
-    def per_class(self) -> dict[str, Figures]:
-        ordered = sorted(self._classes.items(), key=lambda pair: -pair[1]["tokens"])
-        return {name: _outcomes(counts) for name, counts in ordered}
-
-    def rejected_tokens(self) -> list[Figures]:
-        """Return every token that was ever rejected, the most rejected first."""
-        rejected = Counter({token: counts["rejected"] for token, counts in self._tokens.items()})
-        return [
-            {"token_id": token, "text": self._texts[token], **_outcomes(self._tokens[token])}
-            for token, _ in (+rejected).most_common()
+    def _span_figures(self, axis: str, span: int) -> Figures:
+        questions = [
+            Totals(counts.tokens, wall_time=None, rounds=counts.rounds, round_tokens=counts.tokens)
+            for counts in self._counts[axis, span].values()
         ]
+        rates, intervals = with_intervals(lambda totals: {"tau": totals.tau}, [questions])
+        end = _FIRST_SPAN_END[axis] * 2**span
+        return {
+            "start": end // 2 if span else 0,
+            "end": end,
+            "questions": len(questions),
+            "rounds": sum(question.rounds for question in questions),
+            "tau": rates["tau"],
+            "intervals": intervals,
+        }
 
-    def calibration(self) -> Figures:
-        bins = [
+
+@dataclass
+class _Outcomes:
+    """How often some tokens were emitted, and how often the drafter got them right or wrong."""
+
+    tokens: int = 0
+    accepted: int = 0
+    rejected: int = 0
+
+    def add(self, token: Token) -> None:
+        self.tokens += 1
+        if token.accepted:
+            self.accepted += 1
+        if token.rejected:
+            self.rejected += 1
+
+    def figures(self) -> Figures:
+        return {
+            "tokens": self.tokens,
+            "accepted": self.accepted,
+            "rejected": self.rejected,
+            "rate": ratio(self.accepted, self.accepted + self.rejected),
+        }
+
+
+class _OutcomesByToken:
+    """Counts the outcomes of each class of token, and of each token id."""
+
+    def __init__(self) -> None:
+        self._by_class = defaultdict[str, _Outcomes](_Outcomes)
+        self._by_id = defaultdict[int, _Outcomes](_Outcomes)
+        self._texts: dict[int, str | None] = {}
+
+    def add(self, turn: Turn) -> None:
+        for token in tokens_of(turn, run_drafter=None):
+            if token.round is None:  # The prefill's token was never drafted.
+                continue
+            self._by_class[token.token_class or "unknown"].add(token)
+            self._by_id[token.token_id].add(token)
+            self._texts[token.token_id] = token.text
+
+    def figures(self) -> Figures:
+        """Return the outcomes by class, commonest first, and by token, most rejected first."""
+        classes = sorted(self._by_class, key=lambda name: -self._by_class[name].tokens)
+        rejected_ids = [token_id for token_id, counts in self._by_id.items() if counts.rejected]
+        rejected_ids.sort(key=lambda token_id: -self._by_id[token_id].rejected)
+        rejected = [
+            {"token_id": token_id, "text": self._texts[token_id], **self._by_id[token_id].figures()}
+            for token_id in rejected_ids
+        ]
+        return {
+            "per_class": {name: self._by_class[name].figures() for name in classes},
+            "most_rejected": rejected[:_NUM_MOST_REJECTED],
+            "all_rejected": rejected,
+        }
+
+
+@dataclass
+class _ConfidenceBin:
+    drafts: int = 0
+    probability_sum: float = 0.0
+    accepted: int = 0
+
+
+class _Calibration:
+    """Compares the probability that the drafter gives to drafts with their rate of acceptance."""
+
+    def __init__(self) -> None:
+        self.bins = defaultdict[int, _ConfidenceBin](_ConfidenceBin)
+
+    def add(self, turn: Turn) -> None:
+        for probability, is_accepted in judged_drafts(turn):
+            index = min(int(probability * _NUM_CONFIDENCE_BINS), _NUM_CONFIDENCE_BINS - 1)
+            counts = self.bins[index]
+            counts.drafts += 1
+            counts.probability_sum += probability
+            if is_accepted:
+                counts.accepted += 1
+
+    def figures(self) -> Figures:
+        """Return each bin's mean probability and accepted share, and the calibration error.
+
+        calibration_error = sum over the bins of |probability_sum - accepted| / all the drafts
+        """
+        rows = [
             {
-                "drafts": own["drafts"],
-                "probability": own["probability"] / own["drafts"],
-                "accepted": own["accepted"] / own["drafts"],
+                "drafts": counts.drafts,
+                "probability": counts.probability_sum / counts.drafts,
+                "accepted": counts.accepted / counts.drafts,
             }
-            for _, own in sorted(self.drafts.items())
+            for _, counts in sorted(self.bins.items())
         ]
-        errors = sum(abs(own["probability"] - own["accepted"]) for own in self.drafts.values())
-        total = sum(own["drafts"] for own in self.drafts.values())
-        return {"calibration": bins, "calibration_error": errors / total if total else None}
-
-
-def _outcomes(counts: Counter[str]) -> Figures:
-    accepted, rejected = int(counts["accepted"]), int(counts["rejected"])
-    rate = accepted / (accepted + rejected) if accepted + rejected else None
-    return {"tokens": counts["tokens"], "accepted": accepted, "rejected": rejected, "rate": rate}
+        gaps = [abs(counts.probability_sum - counts.accepted) for counts in self.bins.values()]
+        num_drafts = sum(counts.drafts for counts in self.bins.values())
+        return {"calibration": rows, "calibration_error": ratio(sum(gaps), num_drafts)}

@@ -1,5 +1,7 @@
-"""Turn an answer into totals, with None for what its file does not record
-(docs/reference/metrics.md).
+"""Count each turn of an answer into `Totals`, whichever program wrote the answer file.
+
+This project's files record every round. Upstream EAGLE's and Spec-Bench's record less, and the
+totals hold None for whatever a file lacks.
 """
 
 from bisect import bisect_left
@@ -11,76 +13,116 @@ from eagle.evaluation.analysis.metrics import Amount, Totals, count_lengths
 from eagle.evaluation.answers.schema import AnswerLine, Choice, RoundCosts, Turn
 
 
-def tally_turns(choice: Choice, answer: AnswerLine) -> dict[int, Totals]:
-    """Return the totals of each turn that did not fail."""
-    if choice.per_turn is not None:
-        turns = enumerate(choice.per_turn)
-        return {n: _own_turn(turn, choice.seconds(n), answer) for n, turn in turns}
-    lengths, steps = accept_lengths(choice), _steps(choice)
-    tallies = {}
-    for turn in choice.answered():
-        rounds = steps[turn] if steps else None
-        # Upstream's older baselines record no token count. They emit one token in each step.
-        tokens = choice.new_tokens[turn] or rounds or 0
-        tally = Totals(tokens, choice.seconds(turn), rounds, None if rounds is None else tokens)
-        if lengths:
-            own = lengths[turn]
-            tally = replace(
-                tally, rounds=len(own), round_tokens=sum(own), lengths=count_lengths(own)
-            )
-        # Upstream records alpha for the last turn only.
-        if choice.alpha and turn == len(choice.turns) - 1:
-            counts = {"alpha": choice.alpha, "alpha_num": choice.alpha_num}
-            tally = replace(tally, **counts, alpha_rounds=tally.rounds)
-        tallies[turn] = tally
-    return tallies
+def count_turns(choice: Choice, answer: AnswerLine) -> dict[int, Totals]:
+    """Return the totals of each turn of a choice that did not fail, by the turn's index."""
+    if choice.per_turn is None:
+        return _count_foreign_turns(choice)
+    return {
+        index: _count_logged_turn(turn, choice.seconds(index), answer)
+        for index, turn in enumerate(choice.per_turn)
+    }
 
 
 def accept_lengths(choice: Choice) -> list[list[int]] | None:
-    """Return each turn's accept lengths. Spec-Bench's one list for all turns is split here."""
+    """Return the accept length of each round, turn by turn, or None if the file has none."""
     if choice.per_turn is not None:
         return [turn.accept_lengths for turn in choice.per_turn]
-    flat = choice.accept_lengths
-    if not flat or not choice.turns:
+
+    # Spec-Bench writes one list for all the turns, which has to be split.
+    all_lengths = choice.accept_lengths
+    if not all_lengths or not choice.turns:
         return None
-    steps = _steps(choice)
-    if steps and sum(steps) == len(flat):
-        ends = list(accumulate(steps))
-    else:  # The step counts are missing or do not fit, so the token counts split the list.
-        emitted = list(accumulate(flat, initial=0))
-        ends = [bisect_left(emitted, tokens) for tokens in accumulate(choice.new_tokens)]
-    return [flat[start:end] for start, end in pairwise([0, *ends[:-1], len(flat)])]
+    rounds_per_turn = _rounds_per_turn(choice)
+    if rounds_per_turn and sum(rounds_per_turn) == len(all_lengths):
+        turn_ends = list(accumulate(rounds_per_turn))
+    else:
+        # The counts of rounds are missing or do not fit, so the counts of tokens split the list.
+        emitted = list(accumulate(all_lengths, initial=0))
+        turn_ends = [bisect_left(emitted, tokens) for tokens in accumulate(choice.new_tokens)]
+    boundaries = [0, *turn_ends[:-1], len(all_lengths)]
+    return [all_lengths[start:end] for start, end in pairwise(boundaries)]
 
 
 def round_texts(turn: Turn) -> list[list[str]]:
-    """Return the text of each round's tokens. It is empty if the file has no token texts."""
-    ends = accumulate(turn.accept_lengths, initial=1)  # The first token comes from the prefill.
-    return [turn.token_texts[a:b] for a, b in pairwise(ends)] if turn.token_texts else []
-
-
-def _steps(choice: Choice) -> Sequence[int]:
-    return choice.decoding_steps or [index + 1 for index in choice.idxs or []]
+    """Return the texts of the tokens that each round emitted, or [] if the file has no texts."""
+    if not turn.token_texts:
+        return []
+    boundaries = accumulate(turn.accept_lengths, initial=1)  # The prefill emitted the first token.
+    return [turn.token_texts[start:end] for start, end in pairwise(boundaries)]
 
 
 def predicted_steps(
     costs: RoundCosts, sizes: Iterable[tuple[int, int]], prompt_tokens: int, round_tokens: int
 ) -> dict[str, Amount]:
-    """Return a turn's predicted fields of `Totals`. `sizes` has each round's nodes and levels."""
-    largest = len(costs.verifying) - 1
-    rounds = (costs.verifying[min(n, largest)] + costs.per_level * (1 + d) for n, d in sizes)
+    """Predict the cost of a replayed turn in plain steps, and return it as fields of `Totals`.
+
+    `sizes` holds the drafted nodes and the levels of each round. A round costs
+
+        verifying[nodes] + per_level * (1 + levels)
+
+    but never less than one plain step.
+    """
+    max_nodes = len(costs.verifying) - 1
+    round_costs = []
+    for nodes, levels in sizes:
+        cost = costs.verifying[min(nodes, max_nodes)] + costs.per_level * (1 + levels)
+        round_costs.append(max(1.0, cost))
     return {
-        "round_steps": sum(max(1.0, steps) for steps in rounds),
+        "round_steps": sum(round_costs),
         "prefill_steps": costs.prefill * prompt_tokens,
         "plain_steps": costs.plain_prefill * prompt_tokens + round_tokens,
     }
 
 
-def _own_turn(turn: Turn, seconds: float | None, answer: AnswerLine) -> Totals:
-    totals = Totals.of_turn(turn, seconds, answer.levels)
-    if not (answer.replay and answer.replay.costs):
+def _count_logged_turn(turn: Turn, wall_time: float | None, answer: AnswerLine) -> Totals:
+    """Count a turn of this project's. A replay with a cost model also gets its predicted costs."""
+    totals = Totals.of_turn(turn, wall_time, answer.levels)
+    if answer.replay is None or answer.replay.costs is None:
         return totals
-    fresh = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
-    sizes = zip(turn.rounds.nodes, turn.rounds.levels or repeat(answer.levels), strict=False)
-    return replace(
-        totals, **predicted_steps(answer.replay.costs, sizes, fresh, totals.round_tokens)
-    )
+
+    prefilled_tokens = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
+    tree_depths = turn.rounds.levels or repeat(answer.levels)
+    sizes = zip(turn.rounds.nodes, tree_depths, strict=False)
+    steps = predicted_steps(answer.replay.costs, sizes, prefilled_tokens, totals.round_tokens)
+    return replace(totals, **steps)
+
+
+def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
+    """Count the turns of a choice that upstream EAGLE or Spec-Bench wrote."""
+    lengths_per_turn = accept_lengths(choice)
+    rounds_per_turn = _rounds_per_turn(choice)
+    last_turn = len(choice.turns) - 1
+
+    turn_totals = {}
+    for turn in choice.answered():
+        rounds = rounds_per_turn[turn] if rounds_per_turn else None
+        # Upstream's older baselines record 0 new tokens. They emit one token in each step.
+        new_tokens = choice.new_tokens[turn] or rounds or 0
+        totals = Totals(
+            new_tokens=new_tokens,
+            wall_time=choice.seconds(turn),
+            rounds=rounds,
+            round_tokens=None if rounds is None else new_tokens,
+        )
+        if lengths_per_turn:
+            lengths = lengths_per_turn[turn]
+            totals = replace(
+                totals,
+                rounds=len(lengths),
+                round_tokens=sum(lengths),
+                lengths=count_lengths(lengths),
+            )
+        # Upstream records the alpha counts of the last turn only.
+        if choice.alpha and turn == last_turn:
+            totals = replace(
+                totals, alpha=choice.alpha, alpha_num=choice.alpha_num, alpha_rounds=totals.rounds
+            )
+        turn_totals[turn] = totals
+    return turn_totals
+
+
+def _rounds_per_turn(choice: Choice) -> Sequence[int]:
+    """Return each turn's number of rounds, from Spec-Bench's field or from upstream's."""
+    if choice.decoding_steps:
+        return choice.decoding_steps
+    return [last_round_index + 1 for last_round_index in choice.idxs or []]

@@ -1,260 +1,340 @@
-"""Explain a run's speedup, and check that its baseline is a fair comparison."""
+"""Explain what limits a run's speedup, and name the option that would help most.
 
-from collections.abc import Mapping, Sequence
+Apart from the prefill, speedup = tau / (the cost of a round in plain steps). So a run is limited
+either by acceptance, which is the numerator, or by one of the costs. If tau is near 1, acceptance
+is the problem. Otherwise each cost is removed in turn, on paper, and the one whose removal would
+give the largest speedup is named as the cause.
+"""
+
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from eagle.evaluation.analysis.metrics import Totals, ratio, shares
-from eagle.evaluation.answers.reader import differing
-from eagle.evaluation.answers.schema import AnswerLine, TreeSizes
+from eagle.evaluation.answers.schema import TreeSizes
 
-_HARDLY_ACCEPTED = 1.2  # Under this tau, acceptance is the main problem.
-_OFTEN_KEPT = 0.3  # A high share of accepted nodes.
-_SELDOM_DRAFTED = 0.2  # In nodes for each round.
-_ENOUGH_DRAFTS = 50  # Fewer verified drafts say nothing about a drafter.
-_WORTH_TUNING = 1.25  # A cost is the cause only if removing it would gain this factor.
-_NOISE = 1.25  # Two timings of the same work seldom differ by a larger factor.
-_SAME_IN_BOTH = """target_fingerprint chat_template system_prompt temperature top_p sample_top_k
-    max_new_tokens device dtype kernels batch_size""".split()  # noqa: SIM905
+LOW_TAU = 1.2  # Under this tau, hardly any draft is accepted.
+_HIGH_ACCEPTANCE_RATE = 0.3  # Drafts are good if a larger share of the verified nodes is accepted.
+_PAUSED_NODES_PER_ROUND = 0.2  # With fewer nodes in a round, drafting was mostly paused.
+_MIN_DRAFTS_TO_JUDGE = 50  # Fewer verified drafts say nothing about a drafter.
+_MIN_WORTHWHILE_GAIN = 1.25  # A cost is large if removing it would raise the speedup by this much.
 
-
-def diagnose(
-    own: Totals, base: Totals, tree: TreeSizes | None, options: Mapping[str, Any]
-) -> dict[str, Any] | None:
-    """Return None if the files do not record rounds and times."""
-    remedies = _REMEDIES.get(str(options.get("drafter", "eagle")).partition("+")[0], _ANY_DRAFTER)
-    speedup, cost, tau = own.speedup(base), own.break_even_tau(base), own.tau
-    if not (speedup and cost and tau):
-        return None
-    round_seconds, step_seconds = own.round_and_step_seconds(base)
-    phases = own.phase_times
-    steps = phases and {name: cost * (share or 0) for name, share in shares(phases).items()}
-    without = _speedups_without(own, base) if phases else None
-    is_auto = tree is not None and tree.sized_by_cost
-    if (own.drafted == 0 and not is_auto) or (own.drafted is None and tau == 1):
-        cause, advice = "no_drafts", "Nothing is drafted, so this compares two plain decodings."
-    elif tau < _HARDLY_ACCEPTED and is_auto and (own.draft_acceptance_rate or 0) > _OFTEN_KEPT:
-        cause, advice = "verifying", _DEAR_NODES
-    elif tau < _HARDLY_ACCEPTED and is_auto and (own.nodes_per_round or 0) < _SELDOM_DRAFTED:
-        cause = "paused"
-        advice = _paused_advice(own, remedies)
-    elif tau < _HARDLY_ACCEPTED:
-        cause, advice = "acceptance", f"{_ACCEPTANCE} {remedies.suspect}"
-    elif without and is_auto:
-        slow_prefill = without.get("prefill", 0) > _WORTH_TUNING * speedup
-        cause = "prefill" if slow_prefill else "acceptance"
-        advice = _prefill_advice(own) if slow_prefill else _SIZED.format(remedies.better)
-    elif steps and without and tree:
-        cause = max(without, key=without.__getitem__)
-        if tau > cost and without[cause] < _WORTH_TUNING * speedup:
-            cause, advice = "acceptance", _CHEAP_ROUNDS.format(remedies.better)
-        else:
-            advice = _advice(cause, own, steps, tree, remedies, options.get("schedule"))
-            advice += f" {_BEST_CASES[cause]} would give {without[cause]:.2f}x."
-    else:
-        cause, advice = "round_cost", _UNSPLIT
-    # The automatic tree has already given up the nodes that cost too much.
-    is_dear = is_auto and without and without["verifying"] > _WORTH_TUNING * speedup
-    if steps and cause != "paused" and (cause == "verifying" or is_dear):
-        of_experts = _experts_advice(own, base, steps["verify"], is_auto=is_auto)
-        cause, advice = ("experts", of_experts) if of_experts else (cause, advice)
-    verdict = "pay" if tau > cost else "break even" if tau == cost else "lose time"
-    return {
-        "cause": cause,
-        "explanation": f"The run is at {speedup:.2f}x of its baseline. A round yields {tau:.2f} "
-        f"tokens and costs {cost:.2f} plain steps, so rounds {verdict}. {advice}",
-        "step_seconds": step_seconds,
-        "round_seconds": round_seconds,
-        "round_steps": steps,
-        "speedup_without": without,
-    }
-
-
-def doubt_baseline(own: Totals, base: Totals, firsts: Sequence[AnswerLine]) -> list[str]:
-    """Return warnings about anything other than speculation that may have changed the speedup."""
-    doubts: list[str] = []
-    if own.wall_time is None or base.wall_time is None:  # A replay has no speedup to doubt.
-        return doubts
-    if base.tokens_per_second and (evidence := _slow_baseline(own, base)):
-        doubts.append(
-            f"the baseline, at {base.tokens_per_second:.1f} tokens/s, looks slow and may inflate "
-            f"the speedup: {evidence}"
-        )
-    if base.drafted or (base.tau or 0) > _HARDLY_ACCEPTED:
-        doubts.append("the baseline drafts too, so break-even tau is not in plain steps")
-    ours, theirs = (answer.run for answer in firsts)
-    if ours and theirs:
-        names = differing(_SAME_IN_BOTH, ours.options, theirs.options)
-        if ours.options.get("backend", "fast") != theirs.options.get("backend", "fast"):
-            names.append("backend")
-        names += [
-            name
-            for name in ("system", "cpu_capability", "threads", "gpu", "ranks")
-            if ours.hardware.get(name) != theirs.hardware.get(name)
-        ]
-        if names:
-            doubts.append(f"the baseline's run differs in {', '.join(names)}")
-    elif ours or theirs:
-        doubts.append("the files come from different programs, so their decoders differ too")
-    return doubts
-
-
-class _Remedies(NamedTuple):
-    suspect: str  # A likely reason why almost nothing is accepted.
-    better: str
-    cheaper: str
-
-
-_HEAD = _Remedies(
-    "The head may be another target's, or read the wrong --taps or --chat-template; "
-    "`eagle check` tests it.",
-    "a better head (--ea-model-path)",
-    "train a cheaper head (--draft-vocab-size, --intermediate-size)",
-)
-_ANY_DRAFTER = _Remedies("Try another --drafter.", "another --drafter", "try another --drafter")
-_REMEDIES = dict.fromkeys(("head", "eagle", "dflash", "dspark", "medusa", "mlp", "mtp"), _HEAD) | {
-    "model": _Remedies(
-        "The draft model may be too unlike the target.",
-        "a closer draft model (--drafter-path)",
-        "take a smaller draft model (--drafter-path)",
-    ),
-    "lookup": _ANY_DRAFTER._replace(suspect="Lookup needs text that repeats its prompt or itself."),
-}
-_ACCEPTANCE = "The main cause is acceptance: almost no draft is kept."
-_BEST_CASES = {
+_PHASE_OF_COST = {"drafting": "draft", "verifying": "verify", "overhead": "other"}
+_WITHOUT_COST = {
     "drafting": "Drafting at no cost",
     "verifying": "Verifying at the cost of one step",
     "overhead": "No more overhead than a plain step's",
     "prefill": "The rounds alone",
 }
-_CHEAP_ROUNDS = (
-    "No single cost is large, so the main limit is acceptance: try {}, and see why rounds end."
-)
-_DEAR_NODES = (
-    "The drafts are good, but few are verified: a node must be very likely to pay for its time "
-    "here. That is usual in a large batch; lower --batch-size, or use --drafter none."
-)
-_SIZED = (
-    "The tree is already sized by its cost, so the main limit is acceptance: try {}, and see why "
-    "rounds end."
-)
-_UNSPLIT = (
-    "This file does not time drafting and verifying apart. A round gets cheaper with fewer levels "
-    "(--depth) or nodes (--total-token); `eagle eval --paired` shows which to lower."
-)
 
 
-def _speedups_without(own: Totals, base: Totals) -> dict[str, float]:
-    """Return the speedup that removing each cost would give.
+class _Remedies(NamedTuple):
+    """The advice that depends on the kind of drafter."""
 
-    A phase's cost is its time beyond a plain step's. The prefill is removed from both runs.
+    if_nothing_is_accepted: str
+    better_drafter: str
+    cheaper_drafter: str
+
+
+_HEAD_REMEDIES = _Remedies(
+    if_nothing_is_accepted="The head may be another target's, or read the wrong --taps or "
+    "--chat-template; `eagle check` tests it.",
+    better_drafter="a better head (--ea-model-path)",
+    cheaper_drafter="train a cheaper head (--draft-vocab-size, --intermediate-size)",
+)
+_GENERAL_REMEDIES = _Remedies(
+    if_nothing_is_accepted="Try another --drafter.",
+    better_drafter="another --drafter",
+    cheaper_drafter="try another --drafter",
+)
+_HEAD_DRAFTERS = ("head", "eagle", "dflash", "dspark", "medusa", "mlp", "mtp")
+_REMEDIES_BY_DRAFTER = {
+    **dict.fromkeys(_HEAD_DRAFTERS, _HEAD_REMEDIES),
+    "model": _Remedies(
+        if_nothing_is_accepted="The draft model may be too unlike the target.",
+        better_drafter="a closer draft model (--drafter-path)",
+        cheaper_drafter="take a smaller draft model (--drafter-path)",
+    ),
+    "lookup": _GENERAL_REMEDIES._replace(
+        if_nothing_is_accepted="Lookup needs text that repeats its prompt or itself."
+    ),
+}
+
+
+class _Finding(NamedTuple):
+    cause: str
+    advice: str
+
+
+def diagnose(
+    totals: Totals, base: Totals, tree: TreeSizes | None, options: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    """Return the `diagnosis` of a summary, or None if the files do not record rounds and times.
+
+    `tree` and `options` are the run's, as its answer file records them.
     """
-    round_seconds, step_seconds = own.round_and_step_seconds(base)
-    plain = shares(base.phase_times or {"draft": 0.0, "verify": 1.0, "other": 0.0})
-    speedups = {}
-    for cause, phase in (("drafting", "draft"), ("verifying", "verify"), ("overhead", "other")):
-        spent = (own.phase_times or {})[phase]
-        excess = max(0.0, spent - own.rounds * step_seconds * (plain[phase] or 0))
-        speedups[cause] = own.speedup(base) * (ratio(own.wall_time, own.wall_time - excess) or 1)
-    if base.prefill_time is not None:
-        speedups["prefill"] = own.tau * step_seconds / round_seconds
-    return speedups
-
-
-def _advice(
-    cause: str,
-    own: Totals,
-    steps: dict[str, float],
-    tree: TreeSizes,
-    remedies: _Remedies,
-    schedule: object,
-) -> str:
-    smaller = "--levels" if tree.width == 1 else "--nodes, or use --tree auto"
-    if schedule == "threshold":
-        smaller += " or raise --confidence-threshold"
-    if cause == "drafting":
-        share = shares(steps)["draft"]
-        if schedule in (None, "fixed"):
-            advice = _levels_advice(own, steps, tree, remedies.cheaper)
-        else:
-            advice = f"A schedule ignores costs: lower {smaller}, or {remedies.cheaper}."
-        return f"The main cost is drafting, {share:.0%} of a round. {advice}"
-    if cause == "verifying":
-        return (
-            f"The main cost is verifying: {own.nodes_per_round:.1f} drafted nodes take "
-            f"{steps['verify']:.2f} plain steps. Lower {smaller}."
-        )
-    if cause == "overhead":
-        return (
-            f"The main cost is sampling and committing, {shares(steps)['other']:.0%} of a round, "
-            f"which grows with the tree and with --top-p. Lower {smaller}."
-        )
-    return _prefill_advice(own)
-
-
-def _experts_advice(own: Totals, base: Totals, verifying: float, *, is_auto: bool) -> str | None:
-    """Return None unless a round's further experts explain most of its further time."""
-    ours, theirs = ratio(own.experts, own.rounds), ratio(base.experts, base.rounds)
-    if not (ours and theirs and ours / theirs - 1 > max(verifying - 1, 0) / 2):
+    speedup = totals.speedup(base)
+    round_cost = totals.break_even_tau(base)
+    tau = totals.tau
+    if not (speedup and round_cost and tau):
         return None
-    smaller = (
-        "The tree is already sized for that" if is_auto else "Lower --nodes, or use --tree auto"
-    )
-    return (
-        f"The main cost is the experts: the nodes choose different ones, so a round reads "
-        f"{ours:.1f} in each layer, where a plain step reads {theirs:.1f}, and verifying takes "
-        f"{verifying:.2f} steps. {smaller}. A larger batch reads most experts anyway."
-    )
+
+    run = _TimedRun(totals, base, tree, options)
+    finding = run.main_limit()
+    if tau > round_cost:
+        verdict = "pay"
+    elif tau == round_cost:
+        verdict = "break even"
+    else:
+        verdict = "lose time"
+
+    round_seconds, step_seconds = totals.round_and_step_seconds(base)
+    return {
+        "cause": finding.cause,
+        "explanation": f"The run is at {speedup:.2f}x of its baseline. A round yields {tau:.2f} "
+        f"tokens and costs {round_cost:.2f} plain steps, so rounds {verdict}. {finding.advice}",
+        "step_seconds": step_seconds,
+        "round_seconds": round_seconds,
+        "round_steps": run.phase_steps or None,
+        "speedup_without": run.speedup_without or None,
+    }
 
 
-def _paused_advice(own: Totals, remedies: _Remedies) -> str:
-    """The automatic tree pauses a slow drafter as well as a bad one, so neither is assumed."""
-    if not own.drafted:
-        return (
-            "Drafting was paused: --tree auto expected no draft to pay for its time here, and "
-            "verified none. So this run does not measure the drafter; --tree chain does."
-        )
-    advice = (
-        "Drafting was paused for most of the run: --tree auto expected few drafts to pay for "
-        f"their time here. It verified {own.drafted}, and kept {sum(own.alpha)}."
-    )
-    if own.drafted >= _ENOUGH_DRAFTS:
-        advice += f" {remedies.suspect}"
-    return f"{advice} To measure the drafter alone, run --tree chain."
+class _TimedRun:
+    """A run and its baseline, with the rules that decide what limits the speedup."""
 
+    def __init__(
+        self, totals: Totals, base: Totals, tree: TreeSizes | None, options: Mapping[str, Any]
+    ) -> None:
+        self.totals = totals
+        self.base = base
+        self.tree = tree
+        self.is_auto_tree = tree is not None and tree.sized_by_cost
+        self.schedule = options.get("schedule")
 
-def _prefill_advice(own: Totals) -> str:
-    return (
-        f"The main cost is the prefill, {own.prefill_time / own.wall_time:.0%} of the time, which "
-        "speculation cannot shorten. Its share is smaller in longer answers (--max-new-tokens)."
-    )
+        first_drafter = str(options.get("drafter", "eagle")).partition("+")[0]
+        self.remedies = _REMEDIES_BY_DRAFTER.get(first_drafter, _GENERAL_REMEDIES)
 
+        # Both dictionaries stay empty for a file that does not time the phases of a round.
+        self.phase_steps: dict[str, float] = {}
+        self.speedup_without: dict[str, float] = {}
+        if totals.phase_times:
+            round_cost = totals.break_even_tau(base)
+            for phase, share in shares(totals.phase_times).items():
+                self.phase_steps[phase] = round_cost * (share or 0)
+            self.speedup_without = _speedups_without_each_cost(totals, base)
 
-def _levels_advice(own: Totals, steps: dict[str, float], tree: TreeSizes, cheaper: str) -> str:
-    """A level is worthwhile if it adds more tokens to a round than it costs in plain steps."""
-    gains = own.per_position_rate
-    if not gains or tree.min_to_expand:  # Such a tree drafts a varying number of levels.
-        return f"Lower --levels, or {cheaper}."
-    each = steps["draft"] / len(gains)
-    paying = sum(gain > each for gain in gains)
-    if paying == len(gains):
-        return f"Every level pays for itself, so keep --levels and {cheaper}."
-    fact = f"A level costs {each:.2f} steps, and level {paying + 1} adds {gains[paying]:.2f} tokens"
-    return f"{fact}: " + (
-        f"try --levels {paying}." if paying else f"use --drafter none, or {cheaper}."
-    )
+    def main_limit(self) -> _Finding:
+        """Return what limits the speedup most, with advice on it."""
+        finding = self._limit_apart_from_experts()
+        if not self.phase_steps or finding.cause == "paused":
+            return finding
 
+        # The automatic tree drops nodes that cost too much, so a high cost of verifying can
+        # show up as low acceptance.
+        auto_tree_pays_for_verifying = self.is_auto_tree and self._is_large("verifying")
+        if finding.cause == "verifying" or auto_tree_pays_for_verifying:
+            experts_advice = self._experts_advice()
+            if experts_advice:
+                return _Finding("experts", experts_advice)
+        return finding
 
-def _slow_baseline(own: Totals, base: Totals) -> str | None:
-    """Return evidence that the baseline was slower than this run at the same work, if any."""
-    round_seconds, step_seconds = own.round_and_step_seconds(base)
-    if round_seconds and step_seconds:
-        target_seconds = round_seconds - (own.draft_time or 0.0) / own.rounds
-        if step_seconds > _NOISE * target_seconds:
-            return (
-                f"it takes {1000 * step_seconds:.1f} ms for a token, where this run's target takes "
-                f"{1000 * target_seconds:.1f} ms for a whole round"
+    def _limit_apart_from_experts(self) -> _Finding:
+        if self._drafts_nothing():
+            return _Finding(
+                "no_drafts", "Nothing is drafted, so this compares two plain decodings."
             )
-    slower = ratio(base.prefill_time, own.prefill_time)
-    if slower and slower > _NOISE:
-        return f"its prefill takes {slower:.1f} times as long"
-    return None
+        if self.totals.tau < LOW_TAU:
+            return self._limit_at_low_tau()
+        if self.speedup_without and self.is_auto_tree:
+            return self._limit_of_auto_tree()
+        if self.speedup_without and self.tree:
+            return self._limit_of_fixed_tree(self.tree)
+        return _Finding(
+            "round_cost",
+            "This file does not time drafting and verifying apart. A round gets cheaper with fewer "
+            "levels (--depth) or nodes (--total-token); `eagle eval --paired` shows which to "
+            "lower.",
+        )
+
+    def _drafts_nothing(self) -> bool:
+        if self.totals.drafted is None:  # Another program's file does not count the drafts.
+            return bool(self.totals.tau == 1)
+        return self.totals.drafted == 0 and not self.is_auto_tree
+
+    def _is_large(self, cost: str) -> bool:
+        """Say whether removing a cost would raise the speedup by enough to be worth tuning."""
+        speedup = self.totals.speedup(self.base)
+        return bool(self.speedup_without.get(cost, 0) > _MIN_WORTHWHILE_GAIN * speedup)
+
+    def _limit_at_low_tau(self) -> _Finding:
+        """Tell a bad drafter from an automatic tree that chose to verify few drafts."""
+        if self.is_auto_tree and (self.totals.draft_acceptance_rate or 0) > _HIGH_ACCEPTANCE_RATE:
+            return _Finding(
+                "verifying",
+                "The drafts are good, but few are verified: a node must be very likely to pay for "
+                "its time here. That is usual in a large batch; lower --batch-size, or use "
+                "--drafter none.",
+            )
+        if self.is_auto_tree and (self.totals.nodes_per_round or 0) < _PAUSED_NODES_PER_ROUND:
+            return _Finding("paused", self._paused_advice())
+        return _Finding(
+            "acceptance",
+            "The main cause is acceptance: almost no draft is kept. "
+            f"{self.remedies.if_nothing_is_accepted}",
+        )
+
+    def _limit_of_auto_tree(self) -> _Finding:
+        """Blame the prefill or acceptance, because the tree has already balanced its own costs."""
+        if self._is_large("prefill"):
+            return _Finding("prefill", self._prefill_advice())
+        return _Finding(
+            "acceptance",
+            "The tree is already sized by its cost, so the main limit is acceptance: try "
+            f"{self.remedies.better_drafter}, and see why rounds end.",
+        )
+
+    def _limit_of_fixed_tree(self, tree: TreeSizes) -> _Finding:
+        """Blame the largest cost, unless the rounds pay and even that cost is small."""
+        largest_cost = max(self.speedup_without, key=lambda cost: self.speedup_without[cost])
+        rounds_pay = self.totals.tau > self.totals.break_even_tau(self.base)
+        if rounds_pay and not self._is_large(largest_cost):
+            return _Finding(
+                "acceptance",
+                "No single cost is large, so the main limit is acceptance: try "
+                f"{self.remedies.better_drafter}, and see why rounds end.",
+            )
+
+        advice = self._cost_advice(largest_cost, tree)
+        best_case = self.speedup_without[largest_cost]
+        return _Finding(
+            largest_cost, f"{advice} {_WITHOUT_COST[largest_cost]} would give {best_case:.2f}x."
+        )
+
+    def _cost_advice(self, cost: str, tree: TreeSizes) -> str:
+        """Say how large a cost is, and which option lowers it."""
+        size_options = "--levels" if tree.width == 1 else "--nodes, or use --tree auto"
+        if self.schedule == "threshold":
+            size_options += " or raise --confidence-threshold"
+        phase_shares = shares(self.phase_steps)
+
+        if cost == "drafting":
+            if self.schedule in (None, "fixed"):
+                advice = self._levels_advice(tree)
+            else:
+                advice = (
+                    f"A schedule ignores costs: lower {size_options}, or "
+                    f"{self.remedies.cheaper_drafter}."
+                )
+            return f"The main cost is drafting, {phase_shares['draft']:.0%} of a round. {advice}"
+        if cost == "verifying":
+            return (
+                f"The main cost is verifying: {self.totals.nodes_per_round:.1f} drafted nodes take "
+                f"{self.phase_steps['verify']:.2f} plain steps. Lower {size_options}."
+            )
+        if cost == "overhead":
+            return (
+                f"The main cost is sampling and committing, {phase_shares['other']:.0%} of a "
+                f"round, which grows with the tree and with --top-p. Lower {size_options}."
+            )
+        return self._prefill_advice()
+
+    def _levels_advice(self, tree: TreeSizes) -> str:
+        """Say how many levels to draft.
+
+        A level pays for itself if it adds more tokens to a round than it costs in plain steps.
+        """
+        cheaper_drafter = self.remedies.cheaper_drafter
+        tokens_added = self.totals.per_position_rate
+        # A tree with `min_to_expand` drafts a varying number of levels, so no level has one cost.
+        if not tokens_added or tree.min_to_expand:
+            return f"Lower --levels, or {cheaper_drafter}."
+
+        level_cost = self.phase_steps["draft"] / len(tokens_added)
+        paying_levels = len([gain for gain in tokens_added if gain > level_cost])
+        if paying_levels == len(tokens_added):
+            return f"Every level pays for itself, so keep --levels and {cheaper_drafter}."
+
+        evidence = (
+            f"A level costs {level_cost:.2f} steps, and level {paying_levels + 1} adds "
+            f"{tokens_added[paying_levels]:.2f} tokens"
+        )
+        if paying_levels:
+            return f"{evidence}: try --levels {paying_levels}."
+        return f"{evidence}: use --drafter none, or {cheaper_drafter}."
+
+    def _prefill_advice(self) -> str:
+        share = self.totals.prefill_time / self.totals.wall_time
+        return (
+            f"The main cost is the prefill, {share:.0%} of the time, which speculation cannot "
+            "shorten. Its share is smaller in longer answers (--max-new-tokens)."
+        )
+
+    def _paused_advice(self) -> str:
+        """Explain a run in which the automatic tree mostly paused drafting.
+
+        The tree pauses a slow drafter as well as a bad one, so the advice assumes neither.
+        """
+        if not self.totals.drafted:
+            return (
+                "Drafting was paused: --tree auto expected no draft to pay for its time here, and "
+                "verified none. So this run does not measure the drafter; --tree chain does."
+            )
+        advice = (
+            "Drafting was paused for most of the run: --tree auto expected few drafts to pay for "
+            f"their time here. It verified {self.totals.drafted}, and kept "
+            f"{sum(self.totals.alpha)}."
+        )
+        if self.totals.drafted >= _MIN_DRAFTS_TO_JUDGE:
+            advice += f" {self.remedies.if_nothing_is_accepted}"
+        return f"{advice} To measure the drafter alone, run --tree chain."
+
+    def _experts_advice(self) -> str | None:
+        """Return advice if verifying is slow mainly because a round reads more experts.
+
+        That is the case if the experts read, compared with a plain step's, grow by more than half
+        as much as the time does.
+        """
+        experts_per_round = ratio(self.totals.experts, self.totals.rounds)
+        experts_per_step = ratio(self.base.experts, self.base.rounds)
+        if not (experts_per_round and experts_per_step):
+            return None
+
+        verify_steps = self.phase_steps["verify"]
+        extra_experts = experts_per_round / experts_per_step - 1
+        extra_time = max(verify_steps - 1, 0)
+        if extra_experts <= extra_time / 2:
+            return None
+
+        if self.is_auto_tree:
+            remedy = "The tree is already sized for that"
+        else:
+            remedy = "Lower --nodes, or use --tree auto"
+        return (
+            "The main cost is the experts: the nodes choose different ones, so a round reads "
+            f"{experts_per_round:.1f} in each layer, where a plain step reads "
+            f"{experts_per_step:.1f}, and verifying takes {verify_steps:.2f} steps. {remedy}. "
+            "A larger batch reads most experts anyway."
+        )
+
+
+def _speedups_without_each_cost(totals: Totals, base: Totals) -> dict[str, float]:
+    """Return the speedup that the run would have if each cost in turn were removed.
+
+    A phase's cost is the time that it takes beyond the same phase of a plain step. The prefill's
+    cost is removed from both runs.
+    """
+    phase_times = totals.phase_times
+    assert phase_times is not None
+    round_seconds, step_seconds = totals.round_and_step_seconds(base)
+    # If the baseline's file does not time its phases, a plain step is taken to be all verifying.
+    step_shares = shares(base.phase_times or {"draft": 0.0, "verify": 1.0, "other": 0.0})
+
+    speedups = {}
+    for cost, phase in _PHASE_OF_COST.items():
+        time_in_plain_steps = totals.rounds * step_seconds * (step_shares[phase] or 0)
+        excess_time = max(0.0, phase_times[phase] - time_in_plain_steps)
+        gain = ratio(totals.wall_time, totals.wall_time - excess_time) or 1
+        speedups[cost] = totals.speedup(base) * gain
+    if base.prefill_time is not None:
+        speedups["prefill"] = totals.tau * step_seconds / round_seconds
+    return speedups

@@ -1,47 +1,71 @@
 """Compare two runs question by question, so that a gain can be told from the choice of questions.
 
 Both runs are resampled on the same questions. The interval therefore says whether these two runs
-would differ in the same way on other questions of this kind. It says nothing of what stayed fixed
-within each run, such as the seed with which a head was trained or the state of the machine. A
-difference names those under `not_covered`.
+would differ in the same way on other questions of this kind. It says nothing about what stayed
+fixed within each run, such as the seed with which a head was trained or the state of the machine.
+The result lists those sources of chance under `not_covered`.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle.errors import EagleError
-from eagle.evaluation.analysis.bootstrap import interval, resample
-from eagle.evaluation.analysis.cached_prompts import cache_notes, timed_alike
-from eagle.evaluation.analysis.metrics import Amount, Totals, pool, ratio
-from eagle.evaluation.analysis.run_log import (
-    QuestionLog,
-    RunLog,
-    own_baseline,
-    pair_runs,
-    read_run,
-)
+from eagle.evaluation.analysis.bootstrap import with_intervals
+from eagle.evaluation.analysis.cached_prompts import cache_notes, with_comparable_times
+from eagle.evaluation.analysis.metrics import Amount, Totals, ratio, subtract
+from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, read_run
+from eagle.evaluation.analysis.run_pairs import aligned_questions, find_baseline, pair_runs
 from eagle.evaluation.analysis.summary import File, Summary
-from eagle.evaluation.answers.pairing import rekey
 from eagle.evaluation.questions.reader import Question
 
 Difference = dict[str, Any]
-_DRAFTER_WEIGHTS = ("head_fingerprint", "drafter_fingerprint")
+_DRAFTER_FINGERPRINTS = ("head_fingerprint", "drafter_fingerprint")
 
 
-class _Arm(NamedTuple):
+class _RunWithBaseline(NamedTuple):
     run: RunLog
     baseline: RunLog | None
 
+    @property
+    def plain_decoding(self) -> RunLog | None:
+        """The run that this run's speedup is measured against. A plain run is its own baseline."""
+        if self.baseline is None and self.run.is_plain:
+            return self.run
+        return self.baseline
+
 
 def difference(file: File, other: File) -> Difference:
-    """Return the `tau_difference` and the `speed_ratio` of `file` over `other`, with intervals.
+    """Compare two runs on the same questions, with paired 95% intervals.
 
-    Both files must answer the same questions. Runs that have baselines also give a `speedup_ratio`,
-    which holds across machines. Two replays give a `predicted_speed_ratio`.
+    Both runs are resampled on the same questions, so these intervals are far narrower than those
+    of the two runs alone. Use this function to tell whether one method beats another.
+
+    ```python
+    result = difference("tree.jsonl", "chain.jsonl")
+    low, high = result["intervals"]["tau_difference"]
+    ```
+
+    Args:
+        file: The answer file of the run to judge.
+        other: The answer file of the run to compare it with.
+
+    Returns:
+        A dictionary with the following keys. A figure that the files cannot tell is None.
+
+            - `tau_difference` is the tau of `file` minus the tau of `other`.
+            - `speed_ratio` is the tokens per second of `file`, divided by those of `other`.
+            - `speedup_ratio` is the ratio of the runs' speedups over their own baselines. Unlike
+              `speed_ratio`, it holds when the runs come from different machines.
+            - `predicted_speed_ratio` is the ratio of two replays' predicted speedups.
+            - `intervals` holds `[low, high]` for each of these figures.
+            - `not_covered` names the sources of chance that lie outside the intervals: `training`,
+              `order`, `timing` or `cost_model`.
+
+    Raises:
+        EagleError: If the files answer different questions, or differ in `--quantize`.
     """
-    return _between(_read(file, None, {}), _read(other, None, {}))
+    return _compare(_read(file, base=None, known={}), _read(other, base=None, known={}))
 
 
 def differences(
@@ -50,19 +74,23 @@ def differences(
     known: Mapping[str, Question],
     only: Collection[str] | None = None,
 ) -> list[Difference | str | None]:
-    """A run has None if it is `other` itself, and the reason if it cannot be paired with it."""
-    theirs = _read(other["file"], other.get("base_file"), known, only)
-    found = list[Difference | str | None]()
-    for run in runs:
+    """Return the difference of each of `runs` from the run `other`.
+
+    The entry for `other` itself is None. The entry for a run that cannot be paired with `other` is
+    a string that gives the reason.
+    """
+    reference = _read(other["file"], other.get("base_file"), known, only)
+    results: list[Difference | str | None] = []
+    for summary in runs:
+        if Path(summary["file"]) == Path(other["file"]):
+            results.append(None)
+            continue
         try:
-            if Path(run["file"]) == Path(other["file"]):
-                found.append(None)
-            else:
-                ours = _read(run["file"], run.get("base_file"), known, only)
-                found.append(_between(ours, theirs))
+            candidate = _read(summary["file"], summary.get("base_file"), known, only)
+            results.append(_compare(candidate, reference))
         except EagleError as error:
-            found.append(str(error))
-    return found
+            results.append(str(error))
+    return results
 
 
 def _read(
@@ -70,93 +98,119 @@ def _read(
     base: File | None,
     known: Mapping[str, Question],
     only: Collection[str] | None = None,
-) -> _Arm:
+) -> _RunWithBaseline:
     run = read_run(Path(file), known, only=only)
-    if base:
-        return _Arm(run, read_run(Path(base), known, only=only))
-    return _Arm(run, own_baseline(run, known))
+    baseline = read_run(Path(base), known, only=only) if base else find_baseline(run, known)
+    return _RunWithBaseline(run, baseline)
 
 
-def _between(own: _Arm, other: _Arm) -> Difference:
-    pairs, notes = pair_runs(own.run, other.run)
-    rows = [(*pair, *timed_alike(*pair)) for pair in pairs]
-    plain = own.run.is_plain, other.run.is_plain
-    figures, intervals = _with_intervals(rows, partial(_figures, plain=plain))
-    figures["speedup_ratio"] = intervals["speedup_ratio"] = None
-    if with_baselines := _with_baselines(own, other):
-        rows = [(*timed_alike(*row[:2]), *timed_alike(*row[2:])) for row in with_baselines]
-        speedups = _with_intervals(rows, _speedup_ratio)
-        figures |= speedups[0]
-        intervals |= speedups[1]
+def _compare(first: _RunWithBaseline, second: _RunWithBaseline) -> Difference:
+    pairs, notes = pair_runs(first.run, second.run)
+    figures, intervals = _direct_figures(first.run, second.run, pairs)
+
+    questions = _questions_with_baselines(first, second)
+    if questions:
+        speedup_figures, speedup_intervals = with_intervals(_speedup_ratio, _by_run(questions))
+        figures |= speedup_figures
+        intervals |= speedup_intervals
     else:
+        figures["speedup_ratio"] = None
+        intervals["speedup_ratio"] = None
         notes += cache_notes(pairs)
-    truncations = [arm.run.reader.truncation for arm in (own, other)]
+
+    readers = [first.run.reader, second.run.reader]
+    truncations = [reader.truncation for reader in readers if reader.truncation]
     return {
-        "file": str(own.run.reader.path),
-        "versus": str(other.run.reader.path),
+        "file": str(first.run.reader.path),
+        "versus": str(second.run.reader.path),
         "questions": len(pairs),
         **figures,
         "intervals": intervals,
-        "not_covered": _not_covered(own.run, other.run, figures),
-        "notes": [*filter(None, truncations), *notes],
+        "not_covered": _not_covered(first.run, second.run, figures),
+        "notes": truncations + notes,
     }
 
 
-def _not_covered(run: RunLog, other: RunLog, figures: Mapping[str, Amount]) -> list[str]:
-    """Name the sources of chance that lie between two runs, but outside their intervals."""
-    ours = run.reader.first
-    theirs = other.reader.first
-    weights = [[line.options.get(name) for name in _DRAFTER_WEIGHTS] for line in (ours, theirs)]
-    applies = {
-        "training": all(map(any, weights)) and weights[0] != weights[1],
-        "order": ours.learns or theirs.learns,
-        "timing": figures["speed_ratio"] is not None,
-        "cost_model": figures["predicted_speed_ratio"] is not None,
-    }
-    return [source for source, does_apply in applies.items() if does_apply]
-
-
-def _with_baselines(own: _Arm, other: _Arm) -> list[list[QuestionLog]]:
-    """Return each question's turns that the two runs and their baselines all answered."""
-    arms = own, other
-    bases = [arm.baseline or (arm.run if arm.run.is_plain else None) for arm in arms]
-    logs = [log for arm, base in zip(arms, bases, strict=True) if base for log in (arm.run, base)]
-    if len(logs) < 2 * len(arms) or not (own.baseline or other.baseline):
-        return []
-    keyed = [rekey(own.run.questions, log.questions, (own.run.reader, log.reader)) for log in logs]
-    rows = [[each[key] for each in keyed] for key in keyed[0] if all(key in k for k in keyed)]
-    shared = [set.intersection(*(each.turns for each in row)) for row in rows]
-    return [
-        [each.only(turns) for each in row] for row, turns in zip(rows, shared, strict=True) if turns
-    ]
-
-
-def _with_intervals(
-    rows: Sequence[Sequence[QuestionLog]], figures_of: Callable[..., dict[str, Amount]]
+def _direct_figures(
+    first: RunLog, second: RunLog, pairs: Sequence[tuple[QuestionLog, QuestionLog]]
 ) -> tuple[dict[str, Amount], dict[str, Any]]:
-    arms = [[question.tally() for question in arm] for arm in zip(*rows, strict=True)]
-    figures = figures_of(*map(pool, arms))
-    drawn = figures_of(*resample(*arms)) if len(rows) > 1 else dict.fromkeys(figures)
-    return figures, {name: interval(values) for name, values in drawn.items()}
+    """Return the figures that compare two runs without their baselines, and their intervals."""
+
+    def statistics(
+        first_totals: Totals, second_totals: Totals, first_timed: Totals, second_timed: Totals
+    ) -> dict[str, Amount]:
+        predicted_ratio = None
+        if not (first.is_plain and second.is_plain):
+            first_speedup = 1.0 if first.is_plain else first_totals.predicted_speedup
+            second_speedup = 1.0 if second.is_plain else second_totals.predicted_speedup
+            predicted_ratio = ratio(first_speedup, second_speedup)
+        return {
+            "tau_difference": subtract(first_totals.tau, second_totals.tau),
+            "speed_ratio": first_timed.speedup(second_timed),
+            "predicted_speed_ratio": predicted_ratio,
+        }
+
+    timed_pairs = [with_comparable_times(first_log, second_log) for first_log, second_log in pairs]
+    return with_intervals(statistics, _by_run(pairs) + _by_run(timed_pairs))
 
 
-def _figures(
-    own: Totals, other: Totals, timed: Totals, timed_other: Totals, plain: Sequence[bool]
-) -> dict[str, Amount]:
-    """`timed` and `timed_other` are the two runs with comparable times.
+def _questions_with_baselines(
+    first: _RunWithBaseline, second: _RunWithBaseline
+) -> list[list[QuestionLog]]:
+    """Return each question's logs in the first run, its baseline, the second run and its baseline.
 
-    `plain` says of each run whether it is plain decoding, whose predicted speedup is 1.
+    The logs hold only the turns that all four answered, and each run's times are comparable with
+    its baseline's. The result is empty unless both runs have a speedup.
     """
-    predicted = [
-        1.0 if is_plain else each.predicted_speedup
-        for each, is_plain in zip((own, other), plain, strict=True)
-    ]
-    return {
-        "tau_difference": None if own.tau is None or other.tau is None else own.tau - other.tau,
-        "speed_ratio": timed.speedup(timed_other),
-        "predicted_speed_ratio": None if all(plain) else ratio(*predicted),
-    }
+    if first.baseline is None and second.baseline is None:
+        return []
+    if first.plain_decoding is None or second.plain_decoding is None:
+        return []
+
+    runs = [first.run, first.plain_decoding, second.run, second.plain_decoding]
+    logs_by_id = [aligned_questions(first.run, run) for run in runs]
+    questions = []
+    for question_id in first.run.questions:
+        if not all(question_id in logs for logs in logs_by_id):
+            continue
+        logs = [run_logs[question_id] for run_logs in logs_by_id]
+        shared_turns = set.intersection(*(log.turns for log in logs))
+        if not shared_turns:
+            continue
+        first_log, first_base, second_log, second_base = [
+            log.only_turns(shared_turns) for log in logs
+        ]
+        first_pair = with_comparable_times(first_log, first_base)
+        second_pair = with_comparable_times(second_log, second_base)
+        questions.append([*first_pair, *second_pair])
+    return questions
 
 
-def _speedup_ratio(own: Totals, base: Totals, other: Totals, its_base: Totals) -> dict[str, Amount]:
-    return {"speedup_ratio": ratio(own.speedup(base), other.speedup(its_base))}
+def _speedup_ratio(
+    first: Totals, first_base: Totals, second: Totals, second_base: Totals
+) -> dict[str, Amount]:
+    return {"speedup_ratio": ratio(first.speedup(first_base), second.speedup(second_base))}
+
+
+def _by_run(questions: Sequence[Sequence[QuestionLog]]) -> list[list[Totals]]:
+    """Turn logs that are indexed by [question][run] into totals indexed by [run][question]."""
+    return [[log.totals() for log in run_logs] for run_logs in zip(*questions, strict=True)]
+
+
+def _not_covered(first: RunLog, second: RunLog, figures: Mapping[str, Amount]) -> list[str]:
+    """Name the sources of chance that can separate two runs, but lie outside the intervals."""
+    first_line = first.reader.first
+    second_line = second.reader.first
+    first_weights = [first_line.options.get(name) for name in _DRAFTER_FINGERPRINTS]
+    second_weights = [second_line.options.get(name) for name in _DRAFTER_FINGERPRINTS]
+
+    sources = []
+    if any(first_weights) and any(second_weights) and first_weights != second_weights:
+        sources.append("training")
+    if first_line.learns or second_line.learns:
+        sources.append("order")
+    if figures["speed_ratio"] is not None:
+        sources.append("timing")
+    if figures["predicted_speed_ratio"] is not None:
+        sources.append("cost_model")
+    return sources

@@ -1,4 +1,8 @@
-"""Find the first difference in each answer of two answer files."""
+"""Compare two answer files, and find the first difference in each answer. `eagle equal` shows it.
+
+Answers are compared by their token ids and their texts, or by their texts alone if a file has no
+ids. run/ties.py can then ask the target whether a difference is only a matter of rounding.
+"""
 
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,20 +13,35 @@ from typing import Any
 
 from eagle.conversations.script import Message, Script
 from eagle.errors import some_of
-from eagle.evaluation.answers.pairing import by_order, rekey
-from eagle.evaluation.answers.reader import AnswerReader, differing
-from eagle.evaluation.answers.schema import AnswerLine, Choice
+from eagle.evaluation.answers.pairing import are_paired_by_order, under_first_ids
+from eagle.evaluation.answers.reader import AnswerReader, differing_options
+from eagle.evaluation.answers.schema import FAILED_TEXT, Choice
 from eagle.evaluation.questions.reader import Question
 from eagle.utils.sequences import common_prefix_length
 
-_SHAPE_THE_TEXT = """target_fingerprint chat_template system_prompt temperature top_p sample_top_k
-    suppress_token_ids seed max_new_tokens context_length stop stop_token_ids dtype
-    quantize""".split()  # noqa: SIM905
-_EXCERPT = 40  # The characters shown on each side of a difference.
+_OPTIONS_THAT_CHANGE_THE_TEXT = (
+    "target_fingerprint",
+    "chat_template",
+    "system_prompt",
+    "temperature",
+    "top_p",
+    "sample_top_k",
+    "suppress_token_ids",
+    "seed",
+    "max_new_tokens",
+    "context_length",
+    "stop",
+    "stop_token_ids",
+    "dtype",
+    "quantize",
+)
+_EXCERPT_LENGTH = 40  # This many characters are shown on each side of a difference.
 
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """One file's answer to one turn. Another program's file has only the text."""
+
     text: str
     tokens: Sequence[int] | None = None
     prompt_tokens: int | None = None
@@ -30,118 +49,200 @@ class Output:
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first turn of an answer in which two files differ."""
+
     question_id: int | str
     choice: int
-    turn: int  # Turns count from 0.
-    outputs: tuple[Output | None, Output | None]  # None means that a file has no answer.
-    history: list[Message] | None  # The turn's messages, if the question is known.
-    variables: dict[str, Any]  # What the chat template gets beside them.
+    turn: int
+    """The turn's index, counting from 0."""
+    outputs: tuple[Output | None, Output | None]
+    """Each file's output, or None if that file has no answer to the turn."""
+    history: list[Message] | None
+    """The messages that the turn answers, if the question is known."""
+    variables: dict[str, Any]
+    """The variables that the chat template gets beside the messages."""
 
     def describe(self) -> dict[str, Any]:
-        place = {"question_id": self.question_id, "choice": self.choice, "turn": self.turn + 1}
-        found = dict.fromkeys(("token", "token_ids", "character", "before", "after"))
-        ours, theirs = self.outputs
-        if ours and theirs:
-            at = common_prefix_length(ours.text, theirs.text)
-            found["character"], found["before"] = at, ours.text[:at][-_EXCERPT:]
-            found["after"] = [each.text[at:][:_EXCERPT] for each in (ours, theirs)]
-            if ours.tokens is not None and theirs.tokens is not None:
-                found["token"] = at = common_prefix_length(ours.tokens, theirs.tokens)
-                found["token_ids"] = [
-                    next(iter(t[at:]), None) for t in (ours.tokens, theirs.tokens)
-                ]
-        return place | found
+        """Return where the outputs part, by token and by character, with the text around it."""
+        description: dict[str, Any] = {
+            "question_id": self.question_id,
+            "choice": self.choice,
+            "turn": self.turn + 1,
+            **dict.fromkeys(("token", "token_ids", "character", "before", "after")),
+        }
+        first, second = self.outputs
+        if first is None or second is None:
+            return description
+
+        character = common_prefix_length(first.text, second.text)
+        description["character"] = character
+        description["before"] = first.text[:character][-_EXCERPT_LENGTH:]
+        description["after"] = [
+            output.text[character : character + _EXCERPT_LENGTH] for output in (first, second)
+        ]
+        if first.tokens is not None and second.tokens is not None:
+            position = common_prefix_length(first.tokens, second.tokens)
+            description["token"] = position
+            description["token_ids"] = [
+                tokens[position] if position < len(tokens) else None
+                for tokens in (first.tokens, second.tokens)
+            ]
+        return description
 
 
 @dataclass(frozen=True)
-class _Answered:
+class _Answer:
+    """One file's outputs for one question."""
+
     question_id: int | str
-    asked: Script | None
-    choices: list[list[Output | None]]  # None marks a turn that failed.
+    script: Script | None
+    """What was asked, if the file or the given questions say so."""
+    choices: list[list[Output | None]]
+    """The outputs by choice and turn. None marks a turn that failed."""
+
+    @property
+    def has_failed_turn(self) -> bool:
+        return any(None in outputs for outputs in self.choices)
+
+    @property
+    def has_any_output(self) -> bool:
+        return any(any(outputs) for outputs in self.choices)
 
 
 class Comparison:
-    def __init__(self, first: Path, second: Path, known: Mapping[str, Question]) -> None:
-        self.readers = AnswerReader(first), AnswerReader(second)
-        ours, theirs = (
-            {str(answer.question_id): _outputs(answer, known) for answer in reader.answers()}
-            for reader in self.readers
-        )
-        theirs = rekey(ours, theirs, self.readers)
-        self.options = [reader.first.options for reader in self.readers]
-        # Each of these alone makes the files unequal.
-        self.problems = [reader.truncation for reader in self.readers if reader.truncation]
-        for path, lacking in ((first, theirs.keys() - ours), (second, ours.keys() - theirs)):
-            if lacking:
-                self.problems.append(f"{path} does not answer question {some_of(lacking)}")
-        pairs = [(own, theirs[key]) for key, own in ours.items() if key in theirs]
-        others = {a.question_id for a, b in pairs if a.asked and b.asked and a.asked != b.asked}
-        if others:
-            self.problems.append(f"the files ask different things as question {some_of(others)}")
-        pairs = [pair for pair in pairs if pair[0].question_id not in others]
-        self.answers = sum(max(len(a.choices), len(b.choices)) for a, b in pairs)
-        self.divergences = [each for pair in pairs for each in self._diverge(*pair)]
-        self.notes = self._notes(pairs)
+    """The result of comparing two answer files.
 
-    def _diverge(self, ours: _Answered, theirs: _Answered) -> Iterator[Divergence]:
-        """Yield only an answer's first difference, because its later turns have other prompts."""
-        asked, system = ours.asked or theirs.asked or Script([]), self.settings.get("system_prompt")
-        for index, choices in enumerate(zip_longest(ours.choices, theirs.choices)):
-            texts: list[str] = []
-            for turn, (a, b) in enumerate(zip_longest(*(each or [] for each in choices))):
-                if not _same(a, b):
-                    is_known = turn < len(asked.turns)
-                    history = asked.with_system(system).history(texts) if is_known else None
-                    yield Divergence(
-                        ours.question_id, index, turn, (a, b), history, asked.variables
-                    )
-                    break
-                texts.append(a.text if a else "ERROR")
+    The files are equal if there are neither `divergences` nor `problems`. A problem is a fault of
+    the files as a whole, such as a question that one of them lacks. `notes` are only remarks.
+    `answers` counts the answers that were compared, and `options` holds each run's options.
+    """
+
+    def __init__(self, first: Path, second: Path, known: Mapping[str, Question]) -> None:
+        self.readers = (AnswerReader(first), AnswerReader(second))
+        first_answers = _read_answers(self.readers[0], known)
+        second_answers = _read_answers(self.readers[1], known)
+        second_answers = under_first_ids(first_answers, second_answers, self.readers)
+
+        self.options = [reader.first.options for reader in self.readers]
+        self.problems = [reader.truncation for reader in self.readers if reader.truncation]
+        pairs = self._pair_answers(first_answers, second_answers)
+        if not any(answer.has_any_output for answer, _ in pairs):
+            self.problems.append("there is no answer to compare")
+
+        self.answers = 0
+        self.divergences: list[Divergence] = []
+        for first_answer, second_answer in pairs:
+            self.answers += max(len(first_answer.choices), len(second_answer.choices))
+            self.divergences += self._divergences(first_answer, second_answer)
+        self.notes = self._notes(pairs)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Return the options of the first file that records any."""
+        """The options of the first file that records any."""
         return self.options[0] or self.options[1]
 
-    def _notes(self, pairs: Sequence[tuple[_Answered, _Answered]]) -> list[str]:
-        ours, theirs = self.options
-        notes = []
-        if not (ours and theirs):
-            notes.append("texts are compared, since a file holds no token ids")
-        elif changed := differing(_SHAPE_THE_TEXT, ours, theirs):
-            notes.append(f"the runs differ in {', '.join(changed)}")
-        if by_order(self.readers):
-            notes.append("the files are paired by order, for lack of question ids")
-        failed = [
-            a.question_id
-            for a, b in pairs
-            if all(any(None in c for c in x.choices) for x in (a, b))
-        ]
-        if failed:
-            notes.append(
-                f"both runs failed at question {some_of(failed)}, so it cannot be compared"
+    def _pair_answers(
+        self, first_answers: Mapping[str, _Answer], second_answers: Mapping[str, _Answer]
+    ) -> list[tuple[_Answer, _Answer]]:
+        """Return the answers to the questions that both files ask. Report the rest as problems."""
+        missing_ids = [second_answers.keys() - first_answers, first_answers.keys() - second_answers]
+        for reader, missing in zip(self.readers, missing_ids, strict=True):
+            if missing:
+                self.problems.append(f"{reader.path} does not answer question {some_of(missing)}")
+
+        pairs = []
+        conflicting_ids = []
+        for question_id, first in first_answers.items():
+            second = second_answers.get(question_id)
+            if second is None:
+                continue
+            if first.script and second.script and first.script != second.script:
+                conflicting_ids.append(first.question_id)
+            else:
+                pairs.append((first, second))
+        if conflicting_ids:
+            self.problems.append(
+                f"the files ask different things as question {some_of(conflicting_ids)}"
             )
-        if not any(output for a, _ in pairs for choice in a.choices for output in choice):
-            self.problems.append("there is no answer to compare")
+        return pairs
+
+    def _divergences(self, first: _Answer, second: _Answer) -> Iterator[Divergence]:
+        """Yield the first turn that differs in each choice.
+
+        Later turns are not compared, because their prompts hold the answers that differ.
+        """
+        script = first.script or second.script or Script([])
+        system_prompt = self.settings.get("system_prompt")
+        no_outputs: list[Output | None] = []
+        choices = zip_longest(first.choices, second.choices, fillvalue=no_outputs)
+        for choice, (first_outputs, second_outputs) in enumerate(choices):
+            earlier_texts: list[str] = []
+            for turn, outputs in enumerate(zip_longest(first_outputs, second_outputs)):
+                first_output, second_output = outputs
+                if _are_equal(first_output, second_output):
+                    earlier_texts.append(first_output.text if first_output else FAILED_TEXT)
+                    continue
+
+                history = None
+                if turn < len(script.turns):
+                    history = script.with_system(system_prompt).history(earlier_texts)
+                yield Divergence(
+                    first.question_id, choice, turn, outputs, history, script.variables
+                )
+                break
+
+    def _notes(self, pairs: Sequence[tuple[_Answer, _Answer]]) -> list[str]:
+        first_options, second_options = self.options
+        notes = []
+        if first_options and second_options:
+            differing = differing_options(
+                _OPTIONS_THAT_CHANGE_THE_TEXT, first_options, second_options
+            )
+            if differing:
+                notes.append(f"the runs differ in {', '.join(differing)}")
+        else:
+            notes.append("texts are compared, since a file holds no token ids")
+
+        if are_paired_by_order(*self.readers):
+            notes.append("the files are paired by order, for lack of question ids")
+
+        failed_in_both = [
+            first.question_id
+            for first, second in pairs
+            if first.has_failed_turn and second.has_failed_turn
+        ]
+        if failed_in_both:
+            notes.append(
+                f"both runs failed at question {some_of(failed_in_both)}, so it cannot be compared"
+            )
         return notes
 
 
-def _same(ours: Output | None, theirs: Output | None) -> bool:
-    if ours is None or theirs is None:
-        return ours is theirs
-    by_tokens = ours.tokens is None or theirs.tokens is None or ours.tokens == theirs.tokens
-    return by_tokens and ours.text == theirs.text
+def _are_equal(first: Output | None, second: Output | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    if first.tokens is not None and second.tokens is not None and first.tokens != second.tokens:
+        return False
+    return first.text == second.text
 
 
-def _outputs(answer: AnswerLine, known: Mapping[str, Question]) -> _Answered:
-    assert answer.question_id is not None
-    return _Answered(answer.question_id, answer.script_in(known), list(map(_turns, answer.choices)))
+def _read_answers(reader: AnswerReader, known: Mapping[str, Question]) -> dict[str, _Answer]:
+    answers = {}
+    for line in reader.answers():
+        assert line.question_id is not None  # The reader numbers the lines that have no id.
+        choices = [_outputs_of(choice) for choice in line.choices]
+        answers[str(line.question_id)] = _Answer(line.question_id, line.script_in(known), choices)
+    return answers
 
 
-def _turns(choice: Choice) -> list[Output | None]:
+def _outputs_of(choice: Choice) -> list[Output | None]:
+    """Return the output of each turn of a choice, with None for a turn that failed."""
     if choice.per_turn is None:
         answered = choice.answered()
-        return [Output(text) if n in answered else None for n, text in enumerate(choice.turns)]
+        return [
+            Output(text) if index in answered else None for index, text in enumerate(choice.turns)
+        ]
+    # An array of 64-bit integers holds a large file's ids in far less memory than a list does.
     outputs: list[Output | None] = [
         Output(text, array("q", turn.token_ids), turn.prompt_tokens)
         for text, turn in zip(choice.turns, choice.per_turn, strict=True)

@@ -1,7 +1,7 @@
 r"""Find the final answer that a worked solution marks.
 
-MATH puts it in `\boxed{...}`, and GSM8K writes it after `####` on the last line. Models have learnt
-both conventions, and a reference may be a whole solution too.
+The MATH data set puts the final answer in `\boxed{...}`, and GSM8K writes it after `####` on the
+last line. Models have learnt both conventions, and a reference may be a whole solution too.
 """
 
 import re
@@ -12,13 +12,14 @@ _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textit|textrm|mbox|mathrm|mathbf)\
 
 
 def boxes_in(text: str) -> list[str]:
-    """Return the contents of each box, in order. An empty or unclosed box is left out."""
+    r"""Return the contents of each `\boxed{...}`, in order, except empty or unclosed ones."""
     contents = []
     position = 0
     while opening := _BOX_OPENING.search(text, position):
         position = _closing_brace(text, opening.end())
         content = text[opening.end() : position].strip()
-        if content and position < len(text):
+        is_closed = position < len(text)
+        if content and is_closed:
             contents.append(content)
     return contents
 
@@ -27,7 +28,8 @@ def after_hashes(text: str) -> str | None:
     """Return what follows `####` on the text's last line, or None if that line has no such mark."""
     last_line = text.rstrip().rpartition("\n")[2]
     _, mark, final_answer = last_line.rpartition("####")
-    return final_answer.strip() if mark and final_answer.strip() else None
+    final_answer = final_answer.strip()
+    return final_answer if mark and final_answer else None
 
 
 def without_text_commands(latex: str) -> str:
@@ -36,7 +38,7 @@ def without_text_commands(latex: str) -> str:
 
 
 def _closing_brace(text: str, start: int) -> int:
-    """Return where the group that is open at `start` closes, or else the text's length."""
+    """Return the index of the brace that closes the group open at `start`, or else len(text)."""
     depth = 1
     for mark in _BRACE_OR_ESCAPE.finditer(text, start):
         if mark[0] == "{":

@@ -21,6 +21,7 @@ from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.questions.sets import PUBLIC_SETS
+from eagle.registry import NamedObject, check_name
 from eagle.text.stored_answers import (
     has_marks,
     shows_that_its_prompt_opened_a_thought,
@@ -29,15 +30,27 @@ from eagle.text.stored_answers import (
 
 
 class Verdict(NamedTuple):
-    """What a scorer made of one turn."""
+    """A scorer's judgement of one turn."""
 
-    scorer: str  # It is never `auto`, but the scorer that `auto` chose.
+    scorer: str
+    """The scorer's name. Under `auto`, this is the scorer that was chosen."""
     score: Score
-    is_cut: bool | None  # A limit on tokens ended the answer. Other programs do not record this.
+    is_cut: bool | None
+    """Whether a limit on its length ended the answer. Other programs do not record this."""
+
+
+def scorer_name(scorer: Any) -> str:
+    """Check a scorer that is given by name or as a function, and return the name to load it by."""
+    name = scorer if isinstance(scorer, str) else NamedObject.of(scorer)
+    check_name("scorer", name, "auto")
+    return name
 
 
 class Judge:
-    """It judges the lines of one answer file. The references of `known` replace the file's own."""
+    """Judges the lines of one answer file, and collects doubts about the result.
+
+    `known` holds questions by id. Their references replace those that the file holds.
+    """
 
     def __init__(self, path: Path, known: Mapping[str, Question], scorer: str) -> None:
         self._path = path
@@ -69,7 +82,7 @@ class Judge:
         return verdicts
 
     def notes(self) -> list[str]:
-        """Return the doubts about the verdicts so far."""
+        """Return notes on the verdicts so far that may be wrong or missing."""
         notes = []
         if self._timed_out_ids:
             notes.append(
@@ -91,6 +104,7 @@ class Judge:
         return notes
 
     def _score(self, scorer: str, content: str, reference: Any, line: AnswerLine) -> Score | None:
+        """Score one answer. An answer on which the scorer runs out of time counts as wrong."""
         try:
             return _checked_score(scorer, content, reference)
         except TimeoutError:
@@ -98,23 +112,34 @@ class Judge:
             return Score(0.0)
 
     def _content(self, choice: Choice, turn: int) -> str:
-        """Return an answer without its thought."""
+        """Return the part of an answer that is judged, which leaves out the model's thought."""
         text = choice.turns[turn]
         record = choice.per_turn[turn] if choice.per_turn else None
         if record and record.content_span:
             start, end = record.content_span
             return text.strip()[start:end]
+
+        # Without a recorded span, the thought is found by its marks, such as </think>. The text
+        # may leave out marks that are special tokens, but the tokens' own texts have them.
         if record and record.token_texts and not has_marks(text):
-            # The text may leave out marks that are special tokens, but the tokens' texts have them.
-            tokens = record.token_texts[: -1 if record.stop_reason == "eos" else None]
-            if has_marks("".join(tokens)):
-                text = "".join(tokens)
-        is_unfinished = bool(_is_cut(choice, turn)) and not has_marks(text)
-        return stored_content(text, starts_in_thought=is_unfinished and self._prompts_open_thoughts)
+            token_texts = record.token_texts
+            if record.stop_reason == "eos":
+                token_texts = token_texts[:-1]
+            text_with_special_tokens = "".join(token_texts)
+            if has_marks(text_with_special_tokens):
+                text = text_with_special_tokens
+
+        may_be_all_thought = bool(_is_cut(choice, turn)) and not has_marks(text)
+        starts_in_thought = may_be_all_thought and self._prompts_open_thoughts
+        return stored_content(text, starts_in_thought=starts_in_thought)
 
     @cached_property
     def _prompts_open_thoughts(self) -> bool:
-        """An answer that was cut off cannot show this, but the file's other answers may."""
+        """Whether the chat template ends each prompt with the mark that opens a thought.
+
+        An answer that was cut off inside its thought has no mark at all, so only the file's other
+        answers can show this.
+        """
         return any(
             shows_that_its_prompt_opened_a_thought(text)
             for line in AnswerReader(self._path)
@@ -123,7 +148,11 @@ class Judge:
         )
 
     def _check_question(self, line: AnswerLine) -> None:
-        """Sorting a table that has no ids, for example, gives each reference to another answer."""
+        """Check that the known question with a line's id is the question that the line answers.
+
+        If someone has sorted a table of questions that has no ids, for example, each reference
+        would otherwise be compared with the answer to another question.
+        """
         question_id = str(line.question_id)
         question = self._known.get(question_id)
         if question is None:
@@ -144,7 +173,9 @@ class Judge:
 
     @cached_property
     def _ids_by_wording(self) -> dict[str, str]:
-        return {_wording(question.turns): key for key, question in self._known.items()}
+        return {
+            _wording(question.turns): question_id for question_id, question in self._known.items()
+        }
 
 
 def describe_accuracy(summary: Mapping[str, Any]) -> str:
@@ -155,12 +186,14 @@ def describe_accuracy(summary: Mapping[str, Any]) -> str:
     else:
         counted = (f"{name} ({count})" for name, count in scorers.items())
         judged_by = f"the scorers {' and '.join(counted)}"
+
     if summary["cut_turns"] is None:
         cut = "the file does not record how many were cut off at the token limit"
     else:
         cut = f"of those answers, the token limit cut off {summary['cut_turns']}"
     if summary.get("base_cut_turns") is not None:
         cut += f" (in the baseline, {summary['base_cut_turns']})"
+
     answers = "1 answer" if summary["scored_turns"] == 1 else f"{summary['scored_turns']} answers"
     return (
         f"accuracy covers {answers} to {summary['scored_questions']} of the "
@@ -178,7 +211,8 @@ def _automatic_scorer(
 ) -> str | None:
     """Return the scorer that suits a reference, or None if no scorer does."""
     texts = alternatives(reference)
-    if not texts or texts in (["n/a"], ["#N/A"]):  # An answer file may hold these from a table.
+    # A table of questions may mark a missing reference with n/a, and an answer file may keep that.
+    if not texts or texts in (["n/a"], ["#N/A"]):
         return None
     if line.script and "audio" in line.script.variables:
         return "wer"
@@ -199,13 +233,15 @@ def _set_of_references(line: AnswerLine, known: Mapping[str, Question]) -> str |
 
 
 def _is_cut(choice: Choice, turn: int) -> bool | None:
+    """Say whether a limit on its length ended an answer, or None if the file does not tell."""
     stop_reason = choice.per_turn[turn].stop_reason if choice.per_turn else None
     return None if stop_reason is None else stop_reason in CUT_REASONS
 
 
 def _checked_score(name: str, content: str, reference: Any) -> Score | None:
     """Call a scorer, which may be the user's own, and check what it returns."""
-    result = _load_scorer(registry.identity(name), name)(content, reference)
+    scorer = _load_scorer(registry.identity(name), name)
+    result = scorer(content, reference)
     if result is None:
         return None
     points = result if isinstance(result, tuple) else (result, 1.0)
@@ -218,10 +254,11 @@ def _checked_score(name: str, content: str, reference: Any) -> Score | None:
 
 
 def _is_finite(value: Any) -> bool:
-    return (isinstance(value, Real) or hasattr(value, "item")) and math.isfinite(value)
+    is_a_number = isinstance(value, Real) or hasattr(value, "item")  # Arrays' scalars have `item`.
+    return is_a_number and math.isfinite(value)
 
 
 @lru_cache(16)
 def _load_scorer(identity: object, name: str) -> Scorer:
-    """`identity` keeps two functions of one name apart in the cache."""
+    """Load a scorer once. `identity` is only a cache key, for two functions of the same name."""
     return registry.build_function("scorer", name, "answer", "reference")

@@ -14,9 +14,10 @@ from typing import Any
 
 from eagle.evaluation.analysis.final_answer import after_hashes, boxes_in
 
-_SEARCHED_CHARACTERS = 4000  # An unmarked answer is looked for in this much of the text's end.
-_TIME_LIMIT_SECONDS = 20  # An answer such as 9^{9^{9^9}} would never be evaluated.
-_COMPARED_DECIMALS = 6  # This is math-verify's default.
+# A final answer that is not marked is looked for in this many characters at the text's end.
+_SEARCHED_CHARACTERS = 4000
+_TIME_LIMIT_SECONDS = 20  # Without a limit, evaluating an answer such as 9^{9^{9^9}} never ends.
+_COMPARED_DECIMALS = 6  # math-verify rounds to this many decimals by default.
 
 _DIGITS = r"(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(rf"[-+]?(?:\\?\$)?(?:{_DIGITS})(?:/\d+|[eE][-+]?\d+| ?\\?%)?\.?")
@@ -25,17 +26,21 @@ _SMALL_DECIMAL = re.compile(r"[-+]?0?\.(0+)[1-9]\d*")
 _NUMBER_WITH_A_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _PERCENTAGE = re.compile(rf"([-+]?(?:{_DIGITS})) ?\\?%")
 _DATE_OR_VERSION = re.compile(r"\d{4}-\d\d-\d\d.*|\d+/\d+/\d+|\d+(?:\.\d+){2,}")
-# These are ranges, scores, telephone numbers and times, and not differences or quotients.
+# Texts such as 1990-1995 and 3:30 are ranges, scores or times, and not differences or quotients.
 _RANGE_OR_TIME = re.compile(r"\d+(?:-\d+)+|\d+(?::\d+)+(?: ?[ap]\.?m\.?)?", re.IGNORECASE)
+# This matches the line on which GSM8K gives its final answer, such as "#### 72".
 _MARKED_NUMBER = re.compile(r"^#### *([-+$]?\d[\d,]*(?:\.\d+)?) *$", re.MULTILINE)
+# This matches a formula between any of LaTeX's delimiters for mathematics.
 _DELIMITED = re.compile(r"\$+([^$]+)\$+|\\\((.+)\\\)|\\\[(.+)\\\]", re.DOTALL)
 _LATEX_COMMAND = re.compile(r"\\(?:text\w*|mbox|math\w+|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _FUNCTION_NAME = re.compile(r"sqrt|(?:arc)?(?:sin|cos|tan)|log|exp")
+# A text that holds a word is prose, and not a formula.
 _WORD = re.compile(
-    r"(?<![\da-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z^_])"  # Three letters, but not those of 2xyz or xyz^2.
-    r"|[a-zA-Z]\d"  # A name, such as H2O or B12.
-    r"|[^\W\d_a-zA-Z\u0370-\u03ff]"  # A letter that is neither ASCII nor Greek.
+    r"(?<![\da-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z^_])"  # Three letters are a word, but not in 2xyz.
+    r"|[a-zA-Z]\d"  # A name such as H2O or B12 is a word.
+    r"|[^\W\d_a-zA-Z\u0370-\u03ff]"  # A letter that is neither ASCII nor Greek is part of a word.
 )
+# A formula has a digit, a LaTeX command, an operator between two terms, or a pair such as (x, y).
 _SIGN_OF_MATHEMATICS = re.compile(r"\d|\\[a-zA-Z]|\w\s*[-+*/=<>^]\s*[\w(]|\(\w,\s*\w\)")
 _STATED_ANSWER = re.compile(r"answer(?: is:?|:)(.+)", re.IGNORECASE)
 
@@ -53,8 +58,8 @@ _LATEX_SPELLINGS = (
     (r"π|(?<![\\a-zA-Z])pi\b", r"\\pi "),
     (r"\*\*", "^"),
     (r"[€£¥₹]", ""),
-    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),  # A mixed number, such as 1 1/2.
-    (r"(?<=\d) (?=\d{3}\b)", ""),  # A space between thousands.
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),  # This rewrites a mixed number, such as 1 1/2.
+    (r"(?<=\d) (?=\d{3}\b)", ""),  # This removes a space between groups of thousands.
 )
 
 
@@ -70,29 +75,34 @@ def is_mathematics(reference: str) -> bool:
 
 @lru_cache(2**12)
 def has_the_value(answer: str, reference: str) -> bool | None:
-    """Say whether the answer's final value is the reference's. None means that it has no value.
+    """Say whether the answer's final value equals the reference's value.
 
-    This raises `TimeoutError` if math-verify runs out of time.
+    The result is None if the reference has no mathematical value. `TimeoutError` is raised if
+    math-verify runs out of time.
     """
     from math_verify import parse, verify
 
     # math-verify limits its time with a signal, which only the main thread can receive.
     is_main_thread = threading.current_thread() is threading.main_thread()
-    seconds: Any = _TIME_LIMIT_SECONDS if is_main_thread else None
+    time_limit: Any = _TIME_LIMIT_SECONDS if is_main_thread else None
 
     def values_in(text: str) -> list[Any]:
-        return _unless_it_fails(parse, text, parsing_timeout=seconds) or []
+        return _unless_it_fails(parse, text, parsing_timeout=time_limit) or []
 
-    readings = _readings_of_reference(reference)
-    expected_values = [value for text in readings for value in values_in(text)]
+    expected_values = []
+    for reading in _readings_of_reference(reference):
+        expected_values += values_in(reading)
     if not expected_values:
         return None
-    given_values = values_in(_final_part_of_answer(answer))
+
+    answer_values = values_in(_final_part_of_answer(answer))
     decimals = _COMPARED_DECIMALS + _leading_zeros(reference)
-    return any(
-        _unless_it_fails(verify, expected, given, float_rounding=decimals, timeout_seconds=seconds)
-        for expected, given in product(expected_values, given_values)
-    )
+    for expected, actual in product(expected_values, answer_values):
+        if _unless_it_fails(
+            verify, expected, actual, float_rounding=decimals, timeout_seconds=time_limit
+        ):
+            return True
+    return False
 
 
 def _unless_it_fails(function: Any, *arguments: Any, **options: Any) -> Any:
@@ -109,7 +119,7 @@ def _unless_it_fails(function: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _readings_of_reference(reference: str) -> list[str]:
-    """Return a text for math-verify for each value that the reference may stand for."""
+    """Return each way in which a reference can be read, as a text that math-verify can parse."""
     if boxes_in(reference):
         return [_final_part_of_answer(reference)]
     final_answer = (after_hashes(reference) or reference).translate(_ASCII_SPELLINGS).strip()
@@ -117,10 +127,14 @@ def _readings_of_reference(reference: str) -> list[str]:
         return []
     if not _is_formula(final_answer):
         return [final_answer]
+
     readings = [_boxed(final_answer)]
-    if _NUMBER_WITH_A_COMMA.fullmatch(final_answer):  # 2,5 lists two solutions, or it is 2.5.
+    # The reference "2,5" either lists two solutions, or is the number 2.5.
+    if _NUMBER_WITH_A_COMMA.fullmatch(final_answer):
         readings.append(_boxed(final_answer.replace(",", ".")))
-    if percentage := _PERCENTAGE.fullmatch(final_answer):  # "How many percent?" "12.5."
+    # If the question asks "How many percent?", the answer 12.5 matches the reference "12.5%".
+    percentage = _PERCENTAGE.fullmatch(final_answer)
+    if percentage:
         readings.append(_boxed(percentage[1]))
     return readings
 
@@ -131,16 +145,21 @@ def _final_part_of_answer(answer: str) -> str:
     ending = answer[-_SEARCHED_CHARACTERS:]
     boxes = boxes_in(answer)
     if len(set(boxes_in(ending))) > 1:
-        return ending  # math-verify knows whether these list several solutions, or the last counts.
+        # math-verify can tell whether these boxes list several solutions, or only the last counts.
+        return ending
     if boxes:
         return _boxed(boxes[-1])
+
     # Other lines may follow GSM8K's mark. If there are several such marks, they are headings.
-    if ending.count("####") == 1 and (marked_number := _MARKED_NUMBER.search(ending)):
+    marked_number = _MARKED_NUMBER.search(ending)
+    if marked_number and ending.count("####") == 1:
         ending = marked_number[0]
 
     last_line = ending.rstrip().rpartition("\n")[2]
     statement = _STATED_ANSWER.search(last_line)
-    candidate = after_hashes(ending) or (statement[1] if statement else ending)
+    candidate = after_hashes(ending)
+    if candidate is None:
+        candidate = statement[1] if statement else ending
     candidate = candidate.strip().strip("*").removesuffix(".").strip("* ")
     is_one_formula = "\n" not in candidate and _is_formula(candidate)
     # In prose, "5 m, so 7" and "2,5" are read better by math-verify's own search for a number.
@@ -150,14 +169,15 @@ def _final_part_of_answer(answer: str) -> str:
 
 
 def _is_formula(text: str) -> bool:
+    """Say whether a whole text is one formula, and not prose, a date, a range or a time."""
     text = text.translate(_ASCII_SPELLINGS).strip()
     if _DELIMITED.fullmatch(text.removesuffix(".")):
         return True
     if _DATE_OR_VERSION.fullmatch(text) or _RANGE_OR_TIME.fullmatch(text):
         return False
     text = _in_latex(text)
-    symbols = _FUNCTION_NAME.sub(" ", _LATEX_COMMAND.sub(" ", text))
-    return bool(_SIGN_OF_MATHEMATICS.search(text)) and not _WORD.search(symbols)
+    without_commands = _FUNCTION_NAME.sub(" ", _LATEX_COMMAND.sub(" ", text))
+    return bool(_SIGN_OF_MATHEMATICS.search(text)) and not _WORD.search(without_commands)
 
 
 def _may_be_prose(formula: str) -> bool:
@@ -167,13 +187,17 @@ def _may_be_prose(formula: str) -> bool:
 
 
 def _boxed(formula: str) -> str:
-    formula = formula.removesuffix(".") if not formula.endswith("\\right.") else formula
-    if delimited := _DELIMITED.fullmatch(formula):
-        formula = next(filter(None, delimited.groups()))
+    r"""Return a formula as `\boxed{...}`, without its delimiters and its final full stop."""
+    if not formula.endswith("\\right."):  # That full stop is LaTeX's invisible bracket.
+        formula = formula.removesuffix(".")
+    delimited = _DELIMITED.fullmatch(formula)
+    if delimited:
+        formula = next(content for content in delimited.groups() if content)
     return f"\\boxed{{{_in_latex(formula)}}}"
 
 
 def _in_latex(formula: str) -> str:
+    """Rewrite a formula's plain-text notation, such as √2 or x**2, in LaTeX."""
     if _SCIENTIFIC_NUMBER.fullmatch(formula):  # In LaTeX, the e of 1e-05 would be Euler's number.
         return f"{Decimal(formula):f}"
     for pattern, spelling in _LATEX_SPELLINGS:
@@ -182,6 +206,9 @@ def _in_latex(formula: str) -> str:
 
 
 def _leading_zeros(reference: str) -> int:
-    """Count the zeros after the point. Rounded to six decimals, 0.0000002 would equal 0."""
+    """Count the zeros that follow the decimal point of a reference between -1 and 1.
+
+    The comparison keeps that many more decimals, because 0.0000002 would otherwise round to 0.
+    """
     small_decimal = _SMALL_DECIMAL.fullmatch(_in_latex(reference.strip()))
     return len(small_decimal[1]) if small_decimal else 0

@@ -1,77 +1,109 @@
-"""Reduce an answer file to each turn's totals. The text is not kept."""
+"""Read an answer file into a `RunLog`, which holds the totals of every turn.
+
+The answers' texts and token ids are kept only as digests, so that a large file takes little memory
+and two runs' outputs can still be compared.
+"""
 
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 
-from eagle.errors import EagleError, require, some_of
-from eagle.evaluation.analysis.counting import tally_turns
+from eagle.errors import require
+from eagle.evaluation.analysis.counting import count_turns
 from eagle.evaluation.analysis.judging import Judge, Verdict
 from eagle.evaluation.analysis.metrics import Totals, pool
-from eagle.evaluation.answers.pairing import by_order, rekey
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.questions.sets import task_of
+from eagle.utils.progress import stage
 
 
 @dataclass(frozen=True, slots=True)
 class QuestionLog:
-    key: str  # The question's id.
+    """What the statistics need to know about one run's answers to one question."""
+
+    question_id: str
     category: str | None
     task: str | None
+    """The Spec-Bench task to which the category belongs."""
     launch_id: str | None
-    tallies: dict[tuple[int, int], Totals]  # The keys are (choice, turn).
-    # These are digests of the question, and of each choice's ids and text, if the file has them.
-    asked: bytes | None
-    token_ids: list[bytes] | None
-    texts: list[bytes]
-    # Only a served request has these: its temperature, a digest of all that decides its text, and
-    # the seconds of each of its answers under "ttft" and "tpot".
+    """An id that all the answers of one invocation of a command share."""
+    turn_totals: dict[tuple[int, int], Totals]
+    """The totals of each turn that did not fail, by the indices (choice, turn)."""
+    question_digest: bytes | None
+    """A digest of the question's text, if the file holds the text."""
+    token_digests: list[bytes] | None
+    """A digest of each choice's token ids, if the file holds the ids."""
+    text_digests: list[bytes]
+    """A digest of each choice's text."""
     temperature: float | None = None
-    request: bytes | None = None
+    """The temperature that a server's client asked for."""
+    request_digest: bytes | None = None
+    """A digest of a served request's prompt and sampling, which together decide its answer."""
     latencies: Mapping[str, list[float]] = field(default_factory=dict)
-    # The name of the scorer that judged each (choice, turn).
+    """The `ttft` and the `tpot` of each answer to a served request, in seconds."""
     scorers: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """The name of the scorer that judged each turn, by the indices (choice, turn)."""
 
     @property
     def turns(self) -> set[int]:
-        return {turn for _, turn in self.tallies}
+        return {turn for _, turn in self.turn_totals}
 
     @property
     def choices(self) -> set[int]:
-        return {choice for choice, _ in self.tallies}
+        return {choice for choice, _ in self.turn_totals}
 
-    def of_choice(self, choice: int) -> "QuestionLog":
-        own = {(0, turn): each for (n, turn), each in self.tallies.items() if n == choice}
-        return replace(self, tallies=own)
+    def only_choice(self, kept_choice: int) -> "QuestionLog":
+        """Return a log that holds only one of the choices, renumbered as choice 0."""
+        kept = {
+            (0, turn): totals
+            for (choice, turn), totals in self.turn_totals.items()
+            if choice == kept_choice
+        }
+        return replace(self, turn_totals=kept)
 
-    def only(self, turns: set[int]) -> "QuestionLog":
-        return replace(self, tallies={at: t for at, t in self.tallies.items() if at[1] in turns})
+    def only_turns(self, kept_turns: set[int]) -> "QuestionLog":
+        kept = {
+            (choice, turn): totals
+            for (choice, turn), totals in self.turn_totals.items()
+            if turn in kept_turns
+        }
+        return replace(self, turn_totals=kept)
 
-    def tally(self) -> Totals:
-        first = pool(tally for (choice, _), tally in self.tallies.items() if choice == 0)
-        return pool(self.tallies.values()).as_question(first)
+    def totals(self) -> Totals:
+        """Return the sum over all the choices and turns of this question."""
+        first_choice = pool(
+            totals for (choice, _), totals in self.turn_totals.items() if choice == 0
+        )
+        return pool(self.turn_totals.values()).with_question_speed(first_choice)
 
-    def same_output(self, other: "QuestionLog") -> bool:
-        if self.token_ids is None or other.token_ids is None:
-            return self.texts == other.texts
-        return self.token_ids == other.token_ids
+    def has_same_output(self, other: "QuestionLog") -> bool:
+        """Compare two runs' answers by their token ids, or by their texts if a file has no ids."""
+        if self.token_digests is None or other.token_digests is None:
+            return self.text_digests == other.text_digests
+        return self.token_digests == other.token_digests
 
 
 @dataclass
 class RunLog:
+    """What the statistics need to know about one answer file."""
+
     reader: AnswerReader
     scorer: str | None = None
-    questions: dict[str, QuestionLog] = field(default_factory=dict)  # The keys are ids.
-    plain_requests: dict[str, QuestionLog] = field(default_factory=dict)  # A server's baseline.
+    questions: dict[str, QuestionLog] = field(default_factory=dict)
+    """The log of each question, by its id."""
+    plain_requests: dict[str, QuestionLog] = field(default_factory=dict)
+    """The requests that asked a server for no speculation. They are not in `questions`."""
     failed_turns: int = 0
-    earned: Counter[str] = field(default_factory=Counter)  # Each drafter's accepted tokens.
-    approximate: bool = False  # It is a replay, and a drafter missed some logits.
+    accepted_by_drafter: Counter[str] = field(default_factory=Counter)
+    """How many accepted tokens each of several merged drafters proposed."""
+    approximate: bool = False
+    """Whether this is a replay in which a drafter wanted logits that a replay does not compute."""
     notes: list[str] = field(default_factory=list)
+    """Remarks for the user about what the file lacks."""
 
     @property
     def is_plain(self) -> bool:
@@ -80,14 +112,22 @@ class RunLog:
 
     @property
     def is_swept(self) -> bool:
+        """Whether this run is a cell of a sweep's grid."""
         record = self.reader.first.run
         return record is not None and record.swept is not None
 
     @property
+    def has_answered_turns(self) -> bool:
+        return any(question.turn_totals for question in self.questions.values())
+
+    @property
     def question_set(self) -> str:
-        """Return a digest of the questions' texts or, if the file has none, of their ids."""
-        questions = self.questions.items()
-        return _digest(sorted(each.asked or key.encode() for key, each in questions)).hex()
+        """A digest of the questions' texts or, if the file has no texts, of their ids."""
+        identities = [
+            question.question_digest or question_id.encode()
+            for question_id, question in self.questions.items()
+        ]
+        return _digest(sorted(identities)).hex()
 
 
 def read_run(
@@ -96,164 +136,157 @@ def read_run(
     scorer: str | None = None,
     only: Collection[str] | None = None,
 ) -> RunLog:
-    """If the file has no categories or references, they are taken from the `known` questions.
+    """Read an answer file, and judge its answers if a `scorer` is given.
 
-    With `only`, the answers to questions of other ids are left out.
+    `known` holds questions by id. They supply the categories that the file lacks, and their
+    references replace the file's. With `only`, just the questions with those ids are read.
     """
-    spellings: dict[str, str] = {}  # Math and math are one category, under its first spelling.
-    run, uncounted, unlogged = RunLog(AnswerReader(path, only), scorer), False, 0
+    run = RunLog(AnswerReader(path, only), scorer)
     judge = Judge(path, known, scorer) if scorer else None
-    for answer in run.reader.answers():
-        key = str(answer.question_id)
-        category = answer.category or (known[key].category if key in known else None)
-        category = category and spellings.setdefault(category.casefold(), category)
-        logs = run.plain_requests if answer.is_plain_request else run.questions
-        bench_name = answer.bench_name or (known[key].set_name if key in known else None)
-        logs[key] = _reduce(answer, category, bench_name)
-        if judge:
-            logs[key] = _with_verdicts(logs[key], judge.verdicts(answer))
-        unlogged += answer.unlogged
-        run.approximate |= bool(answer.replay and answer.replay.approximate)
-        for choice in answer.choices:
-            run.failed_turns += choice.failed_turns
-            for turn in choice.per_turn or ():
-                run.earned.update(chain.from_iterable(turn.rounds.sources or ()))
-            uncounted |= any(choice.new_tokens[turn] == 0 for turn in choice.answered())
-    if run.plain_requests and not any(each.tallies for each in run.questions.values()):
-        run.questions, run.plain_requests = run.plain_requests, {}
+    category_spellings: dict[str, str] = {}
+    unlogged_requests = 0
+    lacks_token_counts = False
+
+    with stage(f"reading and scoring {path}" if judge else f"reading {path}"):
+        for answer in run.reader.answers():
+            category, bench_name = _category_and_set(answer, known)
+            if category:
+                # "Math" and "math" are one category, which keeps the spelling that came first.
+                category = category_spellings.setdefault(category.casefold(), category)
+            question = _question_log(answer, category, bench_name)
+            if judge:
+                question = _with_verdicts(question, judge.verdicts(answer))
+            _add_answer(run, answer, question)
+
+            unlogged_requests += answer.unlogged
+            lacks_token_counts |= _lacks_token_counts(answer)
+
+    if run.plain_requests and not run.has_answered_turns:
+        run.questions = run.plain_requests
+        run.plain_requests = {}
         run.notes.append(f"every answer in {path} was asked for without speculation")
+    require(run.has_answered_turns, f"every turn in {path} failed")
+
     if judge:
         run.notes += judge.notes()
-    if unlogged:
-        run.notes.append(f"{path} lacks requests that came while its disk was full: {unlogged}")
-    require(any(each.tallies for each in run.questions.values()), f"every turn in {path} failed")
+    if unlogged_requests:
+        run.notes.append(
+            f"{path} lacks requests that came while its disk was full: {unlogged_requests}"
+        )
     if run.reader.truncation:
         run.notes.append(run.reader.truncation)
     if run.failed_turns:
         run.notes.append(f"turns that failed are left out: {run.failed_turns} in {path}")
-    if uncounted:
+    if lacks_token_counts:
         run.notes.append(f"{path} holds new_tokens of 0, so a token is counted for each step")
     return run
 
 
 def count_scorers(questions: Iterable[QuestionLog]) -> dict[str, int]:
-    """Return how many turns each scorer judged, the most used first."""
-    names = (log.scorers[at] for log in questions for at in log.tallies if at in log.scorers)
-    return dict(Counter(names).most_common())
+    """Return how many turns each scorer judged, with the most used scorer first."""
+    counts = Counter[str]()
+    for question in questions:
+        for choice_and_turn in question.turn_totals:
+            if choice_and_turn in question.scorers:
+                counts[question.scorers[choice_and_turn]] += 1
+    return dict(counts.most_common())
 
 
-def baseline_beside(path: Path) -> Path:
-    return path.with_stem(f"{path.stem}-baseline")
+def _category_and_set(
+    answer: AnswerLine, known: Mapping[str, Question]
+) -> tuple[str | None, str | None]:
+    """Return an answer's category and the name of its question set, from `known` if need be."""
+    question = known.get(str(answer.question_id))
+    if question is None:
+        return answer.category, answer.bench_name or None
+    return answer.category or question.category, answer.bench_name or question.set_name
 
 
-def own_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
-    """Return the baseline that --paired wrote for this run, if it is still there and fits."""
-    path, record = run.reader.path, run.reader.first.run
-    recorded = [path.parent / record.base_file] if record and record.base_file else []
-    for candidate in filter(Path.is_file, [baseline_beside(path), *recorded]):
-        try:
-            pair_runs(run, baseline := read_run(candidate, known, run.scorer, run.reader.only))
-            return baseline
-        except EagleError as error:
-            run.notes.append(f"{candidate} is not used as the baseline: {error}")
-    return None
+def _add_answer(run: RunLog, answer: AnswerLine, question: QuestionLog) -> None:
+    """Add one line's log to the run, along with its part in the counts of the whole file."""
+    if answer.is_plain_request:
+        run.plain_requests[question.question_id] = question
+    else:
+        run.questions[question.question_id] = question
+
+    if answer.replay and answer.replay.approximate:
+        run.approximate = True
+    run.failed_turns += sum(choice.failed_turns for choice in answer.choices)
+    for turn in answer.logged_turns():
+        for drafters in turn.rounds.sources or ():
+            run.accepted_by_drafter.update(drafters)
 
 
-def pair_runs(
-    run: RunLog, base: RunLog, *, for_speed: bool = True
-) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
-    """Return the turns that both runs answered, and notes about the turns that are left out."""
-    readers = run.reader, base.reader
-    precisions = [reader.first.options.get("quantize", "none") for reader in readers]
-    require(
-        precisions[0] == precisions[1] or not for_speed,
-        f"{run.reader.path} has --quantize {precisions[0]}, but {base.reader.path} has "
-        f"{precisions[1]}; speculation's speedup needs a baseline of the same precision",
+def _lacks_token_counts(answer: AnswerLine) -> bool:
+    """Say whether an answered turn records 0 new tokens, as in upstream's older baselines."""
+    return any(
+        choice.new_tokens[turn] == 0 for choice in answer.choices for turn in choice.answered()
     )
-    ours, theirs = run.questions, rekey(run.questions, base.questions, readers)
-    unmatched = other_questions(run, base)
-    if run.is_swept:
-        # The sweeps in one folder share a baseline, so it may also hold a longer sweep's questions.
-        unmatched &= ours.keys()
-    pairs, unpaired = [], 0
-    for key, own in ours.items():
-        if other := theirs.get(key):
-            unpaired += len(own.turns ^ other.turns)
-            if turns := own.turns & other.turns:
-                pairs.append((own.only(turns), other.only(turns)))
-    names = f"{run.reader.path} and {base.reader.path}"
-    require(
-        not unmatched,
-        f"{names} answer different questions ({some_of(unmatched)}); "
-        f"{'a speedup' if for_speed else 'a difference'} needs the same ones in both",
-    )
-    require(pairs, f"{names} have no answered turn in common")
-    notes = []
-    if by_order(readers):
-        notes.append(f"{names} are paired by order, for lack of question ids")
-    if missing := len(ours.keys() ^ theirs.keys()):
-        notes.append(f"questions that only one of the files holds are left out: {missing}")
-    if unpaired:
-        notes.append(f"turns that only one of the files answers are left out: {unpaired}")
-    return pairs, notes
 
 
-def other_questions(run: RunLog, other: RunLog) -> set[str]:
-    """Return the ids of the questions that the two runs do not both ask."""
-    ours, theirs = run.questions, rekey(run.questions, other.questions, (run.reader, other.reader))
-    # A file that was cut off already has a warning about its missing questions.
-    found = set() if other.reader.torn else ours.keys() - theirs.keys()
-    found |= set() if run.reader.torn else theirs.keys() - ours.keys()
-    texts = {key: {ours[key].asked, theirs[key].asked} for key in ours.keys() & theirs.keys()}
-    return found | {key for key, asked in texts.items() if len(asked - {None}) > 1}
+def _question_log(answer: AnswerLine, category: str | None, bench_name: str | None) -> QuestionLog:
+    turn_totals = {}
+    for choice_index, choice in enumerate(answer.choices):
+        for turn_index, totals in count_turns(choice, answer).items():
+            turn_totals[choice_index, turn_index] = totals
 
-
-def _reduce(answer: AnswerLine, category: str | None, bench_name: str | None) -> QuestionLog:
-    choices = answer.choices
-    token_ids = None
-    if all(choice.per_turn is not None for choice in choices):
-        token_ids = [_digest([turn.token_ids for turn in c.per_turn or []]) for c in choices]
-    served = [turn for choice in choices for turn in choice.per_turn or () if turn.sampling]
-    return QuestionLog(
-        key=str(answer.question_id),
+    log = QuestionLog(
+        question_id=str(answer.question_id),
         category=category,
         task=task_of(category, bench_name),
         launch_id=answer.run.launch_id if answer.run else None,
-        tallies={
-            (index, turn): tally
-            for index, choice in enumerate(choices)
-            for turn, tally in tally_turns(choice, answer).items()
-        },
-        asked=_digest(answer.questions) if answer.questions else None,
-        token_ids=token_ids,
-        texts=[_digest(choice.turns) for choice in choices],
-        temperature=(served[0].sampling or {}).get("temperature") if served else None,
-        request=_digest(list(map(_deciding, served))) if served else None,
+        turn_totals=turn_totals,
+        question_digest=_digest(answer.questions) if answer.questions else None,
+        token_digests=_token_digests(answer),
+        text_digests=[_digest(choice.turns) for choice in answer.choices],
+    )
+
+    # Only a server records the sampling of each turn, because its clients choose it.
+    served_turns = [turn for turn in answer.logged_turns() if turn.sampling]
+    if not served_turns:
+        return log
+    return replace(
+        log,
+        temperature=(served_turns[0].sampling or {}).get("temperature"),
+        request_digest=_digest([_prompt_and_sampling(turn) for turn in served_turns]),
         latencies={
-            name: [value for turn in served if (value := getattr(turn, name)) is not None]
-            for name in ("ttft", "tpot")
+            "ttft": [turn.ttft for turn in served_turns if turn.ttft is not None],
+            "tpot": [turn.tpot for turn in served_turns if turn.tpot is not None],
         },
     )
 
 
+def _token_digests(answer: AnswerLine) -> list[bytes] | None:
+    digests = []
+    for choice in answer.choices:
+        if choice.per_turn is None:
+            return None
+        digests.append(_digest([turn.token_ids for turn in choice.per_turn]))
+    return digests
+
+
 def _with_verdicts(log: QuestionLog, verdicts: Mapping[tuple[int, int], Verdict]) -> QuestionLog:
-    tallies = dict(log.tallies)
-    for at, verdict in verdicts.items():
-        tallies[at] = replace(
-            tallies[at],
-            earned=verdict.score.earned,
-            possible=verdict.score.possible,
+    """Return a question's log with the points that a scorer gave to its turns."""
+    turn_totals = dict(log.turn_totals)
+    scorers = {}
+    for choice_and_turn, verdict in verdicts.items():
+        turn_totals[choice_and_turn] = replace(
+            turn_totals[choice_and_turn],
+            points_earned=verdict.score.earned,
+            points_possible=verdict.score.possible,
             scored_turns=1,
             cut_turns=None if verdict.is_cut is None else int(verdict.is_cut),
         )
-    scorers = {at: verdict.scorer for at, verdict in verdicts.items()}
-    return replace(log, tallies=tallies, scorers=scorers)
+        scorers[choice_and_turn] = verdict.scorer
+    return replace(log, turn_totals=turn_totals, scorers=scorers)
 
 
-def _deciding(turn: Turn) -> object:
+def _prompt_and_sampling(turn: Turn) -> object:
     """Return what decides a served answer's text. A greedy answer does not depend on its seed."""
     sampling = turn.sampling or {}
-    return turn.prompt_ids, sampling if sampling.get("temperature") else sampling | {"seed": 0}
+    if not sampling.get("temperature"):
+        sampling = sampling | {"seed": 0}
+    return turn.prompt_ids, sampling
 
 
 def _digest(value: object) -> bytes:

@@ -1,36 +1,54 @@
-"""The figures that only a server's log has: latencies, and its plain requests as a baseline."""
+"""The figures that only a server's log has: latencies, and the speed of its plain requests.
+
+A plain request is one whose client asked for no speculation. Such requests serve as the baseline.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from eagle.evaluation.analysis.cached_prompts import cache_notes, timed_alike
+from eagle.evaluation.analysis.cached_prompts import cache_notes, with_comparable_times
 from eagle.evaluation.analysis.metrics import pool
 from eagle.evaluation.analysis.run_log import QuestionLog, RunLog
 
+_PERCENTILES = (50, 95, 99)
+
 
 def latency(requests: Iterable[QuestionLog]) -> dict[str, dict[str, float]] | None:
+    """Return percentiles of the time to the first token (ttft) and per output token (tpot).
+
+    The times are in seconds. The result is None if the file is not a server's log.
+    """
     seconds: dict[str, list[float]] = {"ttft": [], "tpot": []}
     for request in requests:
         for name, values in request.latencies.items():
             seconds[name] += values
-    return {
-        name: {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 95, 99)}
-        for name, values in seconds.items()
-        if values
-    } or None
+
+    percentiles = {}
+    for name, values in seconds.items():
+        if values:
+            percentiles[name] = {
+                f"p{percent}": float(np.percentile(values, percent)) for percent in _PERCENTILES
+            }
+    return percentiles or None
 
 
 def plain_requests(run: RunLog) -> dict[str, Any] | None:
-    """The speedup covers only the requests that were made both with speculation and without."""
-    requests = [request for request in run.plain_requests.values() if request.tallies]
+    """Return the figures of the plain requests, or None if there are none.
+
+    The `speedup` covers only the requests that were made both with speculation and without it.
+    """
+    requests = _answered_plain_requests(run)
     if not requests:
         return None
-    totals = pool(request.tally() for request in requests)
-    pairs = [timed_alike(*pair) for pair in _repeated_requests(run)]
-    with_speculation = pool(speculative.tally() for speculative, _ in pairs)
-    without_speculation = pool(plain.tally() for _, plain in pairs)
+
+    totals = pool(request.totals() for request in requests)
+    pairs = [
+        with_comparable_times(speculative, plain) for speculative, plain in _repeated_requests(run)
+    ]
+    with_speculation = pool(speculative.totals() for speculative, _ in pairs)
+    without_speculation = pool(plain.totals() for _, plain in pairs)
     return {
         "questions": len(requests),
         "new_tokens": totals.new_tokens,
@@ -43,21 +61,25 @@ def plain_requests(run: RunLog) -> dict[str, Any] | None:
 
 
 def plain_request_notes(run: RunLog) -> list[str]:
-    count = sum(bool(request.tallies) for request in run.plain_requests.values())
-    if not count:
+    num_requests = len(_answered_plain_requests(run))
+    if not num_requests:
         return []
     return [
         "requests without speculation are a baseline, and are left out of the other figures: "
-        f"{count}",
+        f"{num_requests}",
         *cache_notes(_repeated_requests(run)),
     ]
 
 
+def _answered_plain_requests(run: RunLog) -> list[QuestionLog]:
+    return [request for request in run.plain_requests.values() if request.turn_totals]
+
+
 def _repeated_requests(run: RunLog) -> list[tuple[QuestionLog, QuestionLog]]:
-    """Return the requests that were made both ways, each with speculation and then without."""
-    speculative = {log.request: log for log in run.questions.values() if log.tallies}
+    """Return the requests that were made both ways, as pairs of (speculative, plain)."""
+    speculative = {log.request_digest: log for log in run.questions.values() if log.turn_totals}
     return [
-        (speculative[plain.request], plain)
-        for plain in run.plain_requests.values()
-        if plain.tallies and plain.request in speculative
+        (speculative[plain.request_digest], plain)
+        for plain in _answered_plain_requests(run)
+        if plain.request_digest in speculative
     ]

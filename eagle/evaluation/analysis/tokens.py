@@ -1,103 +1,155 @@
-"""What became of each token of an answer, and of each draft that the target judged."""
+"""Work out what became of each token of an answer, and of each draft that the target judged."""
 
 import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from eagle.errors import require
-from eagle.evaluation.answers.schema import AnswerLine, Trace, Turn
+from eagle.errors import EagleError
+from eagle.evaluation.answers.schema import Choice, Trace, Turn
 
+# A round that ends in one of these ways ends at a token that the drafter tried for and missed.
 _REJECTIONS = ("outside_vocabulary", "not_among_children", "pruned")
-_SPECIAL = re.compile(r"<[|/]?[\w\u2581|\uff5c]+[|]?>|\[/?[A-Z_]+\]")
+# This matches special tokens such as <|im_end|>, </s> and [INST].
+_SPECIAL_TOKEN = re.compile(r"<[|/]?[\w\u2581|\uff5c]+[|]?>|\[/?[A-Z_]+\]")
 
 
 class Token(NamedTuple):
-    """docs/how-to/analysis.md defines these columns."""
+    """One token of an answer. The fields are the columns of `tables.tokens`."""
 
     position: int
+    """The number of the answer's tokens before this one."""
     context: int
+    """The number of tokens before this one, including the prompt's."""
     token_id: int
     text: str | None
     token_class: str | None
-    round: int | None
-    accepted: bool
-    rejected: bool
-    drafter: str | None
-    rank: int | None
-    draft_probability: float | None
+    """The result of `class_of`, if the file holds the tokens' texts."""
+    round: int | None = None
+    """The round that emitted the token, counting from 1. The prefill's token has no round."""
+    accepted: bool = False
+    """Whether the token is a draft that the target accepted."""
+    rejected: bool = False
+    """Whether the drafter missed the token. A token beyond the tree's end does not count."""
+    drafter: str | None = None
+    """The drafter that proposed the token, if the token was accepted."""
+    rank: int | None = None
+    """An accepted token's rank among its siblings, where the likeliest has rank 0."""
+    draft_probability: float | None = None
+    """The drafter's probability of an accepted token, given its parent."""
 
 
-def turns_with_ids(answer: AnswerLine, file: object) -> Iterator[tuple[int, int, Turn]]:
-    """Yield each turn after the numbers of its choice and of itself."""
-    for index, choice in enumerate(answer.choices):
-        require(
-            choice.per_turn is not None,
-            f"{file} holds no token ids; answer its questions with `eagle eval`",
-        )
-        yield from ((index, number, turn) for number, turn in enumerate(choice.per_turn or ()))
+def turns_with_token_ids(choice: Choice, file: object) -> list[Turn]:
+    """Return the records of a choice's turns, or refuse another program's file, which has none."""
+    if choice.per_turn is None:
+        raise EagleError(f"{file} holds no token ids; answer its questions with `eagle eval`")
+    return choice.per_turn
 
 
-def tokens_of(turn: Turn, drafter: str | None) -> Iterator[Token]:
-    """`drafter` is the run's, for a turn that does not name the source of each token."""
-    texts, rounds = turn.token_texts, turn.rounds
+def tokens_of(turn: Turn, run_drafter: str | None) -> Iterator[Token]:
+    """Yield each token of a turn, with its outcome.
 
-    def token(position: int, *outcome: object) -> Token:
-        text = texts and texts[position]
-        kind = texts and class_of(texts[position], texts[position - 1] if position else "")
-        context = (turn.prompt_tokens or 0) + position
-        return Token(position, context, turn.token_ids[position], text, kind, *outcome)  # type: ignore[arg-type]
+    `run_drafter` is credited with the accepted tokens, unless the turn names each token's drafter.
+    """
+    yield _token_at(turn, 0)
 
-    yield token(0, None, False, False, None, None, None)
-    position = 1
-    for number, length in enumerate(turn.accept_lengths):
-        accepted, trace = rounds.accepted[number], turn.trees and turn.trees[number]
-        sources = dict(enumerate(rounds.sources[number])) if rounds.sources else {}
-        places = dict(enumerate(_places(trace))) if trace else {}
-        is_rejection = bool(rounds.ended_by) and (rounds.ended_by or [])[number] in _REJECTIONS
-        for depth in range(length):
-            if depth < accepted:
-                own = sources.get(depth, drafter), *places.get(depth, (None, None))
-                yield token(position + depth, number + 1, True, False, *own)
-            else:
-                yield token(position + depth, number + 1, False, is_rejection, None, None, None)
-        position += length
+    rounds = turn.rounds
+    round_start = 1
+    for index, accept_length in enumerate(turn.accept_lengths):
+        drafters = rounds.sources[index] if rounds.sources else []
+        ranked_path = _ranks_and_probabilities(turn.trees[index]) if turn.trees else []
+        ends_in_rejection = rounds.ended_by is not None and rounds.ended_by[index] in _REJECTIONS
+
+        for depth in range(accept_length):
+            token = _token_at(turn, round_start + depth)._replace(round=index + 1)
+            if depth >= rounds.accepted[index]:  # This is the target's own token.
+                yield token._replace(rejected=ends_in_rejection)
+                continue
+            drafter = drafters[depth] if depth < len(drafters) else run_drafter
+            rank, probability = ranked_path[depth] if depth < len(ranked_path) else (None, None)
+            yield token._replace(
+                accepted=True, drafter=drafter, rank=rank, draft_probability=probability
+            )
+        round_start += accept_length
 
 
-def class_of(text: str, before: str) -> str:
-    """`before` is the text of the token before it."""
-    bare = text.strip()
-    if not text:  # Its bytes are part of a character that a later token ends.
+def class_of(text: str, previous_text: str) -> str:
+    """Classify a token by its text and by the text of the token before it.
+
+    The classes are `word`, `continuation` (of a word), `number`, `punctuation`, `whitespace` and
+    `special`.
+    """
+    if not text:  # The token's bytes are part of a character that a later token completes.
         return "continuation"
-    if not bare:
+    stripped = text.strip()
+    if not stripped:
         return "whitespace"
-    if _SPECIAL.fullmatch(bare):
+    if _SPECIAL_TOKEN.fullmatch(stripped):
         return "special"
-    if any(map(str.isalpha, bare)):
-        return "continuation" if text[0].isalpha() and before[-1:].isalpha() else "word"
-    return "number" if any(map(str.isdigit, bare)) else "punctuation"
+    if any(character.isalpha() for character in stripped):
+        continues_a_word = text[0].isalpha() and previous_text[-1:].isalpha()
+        return "continuation" if continues_a_word else "word"
+    if any(character.isdigit() for character in stripped):
+        return "number"
+    return "punctuation"
 
 
 def judged_drafts(turn: Turn) -> Iterator[tuple[float, bool]]:
-    """Yield the probability of each draft whose parent was accepted, and whether it was too."""
-    for number, trace in enumerate(turn.trees or ()):
-        is_stopped = turn.rounds.accepted[number] == turn.accept_lengths[number]
-        reached, kept = set(trace.path[: -1 if is_stopped else None]), set(trace.path)
-        for node, probability in enumerate(_own_probabilities(trace)):
-            if node and trace.parents[node] in reached:
-                yield probability, node in kept
+    """Yield the probability of each draft that the target judged, and whether it was accepted.
+
+    A draft is judged if its parent is the root or was accepted. The turn must have traced trees.
+    """
+    for index, trace in enumerate(turn.trees or ()):
+        # If the answer ended at the last accepted draft, that draft's children were never judged.
+        ended_at_a_draft = turn.rounds.accepted[index] == turn.accept_lengths[index]
+        judged_parents = set(trace.path[:-1] if ended_at_a_draft else trace.path)
+        accepted_nodes = set(trace.path)
+        for node, probability in enumerate(_probabilities_given_parent(trace)):
+            is_root = node == 0
+            if not is_root and trace.parents[node] in judged_parents:
+                yield probability, node in accepted_nodes
 
 
-def _places(trace: Trace) -> Iterator[tuple[int, float]]:
-    """Yield each accepted node's rank among its siblings, and its probability."""
-    if own := _own_probabilities(trace):
-        for parent, node in pairwise(trace.path):
-            siblings = (n for n, each in enumerate(trace.parents) if n and each == parent)
-            yield sum(own[n] > own[node] for n in siblings), own[node]
+def _token_at(turn: Turn, position: int) -> Token:
+    """Return the token at a position of the answer, without its outcome."""
+    text = None
+    token_class = None
+    if turn.token_texts:
+        text = turn.token_texts[position]
+        previous_text = turn.token_texts[position - 1] if position else ""
+        token_class = class_of(text, previous_text)
+    return Token(
+        position=position,
+        context=(turn.prompt_tokens or 0) + position,
+        token_id=turn.token_ids[position],
+        text=text,
+        token_class=token_class,
+    )
 
 
-def _own_probabilities(trace: Trace) -> list[float]:
-    given = trace.probabilities or []
-    if trace.conditional or not given:
-        return given
-    return [p / (given[parent] or 1) for p, parent in zip(given, trace.parents, strict=True)]
+def _ranks_and_probabilities(trace: Trace) -> list[tuple[int, float]]:
+    """Return each accepted node's rank among its siblings, and its probability."""
+    probabilities = _probabilities_given_parent(trace)
+    if not probabilities:
+        return []
+
+    ranked_path = []
+    for parent, node in pairwise(trace.path):
+        siblings = [
+            other for other in range(1, len(trace.parents)) if trace.parents[other] == parent
+        ]
+        likelier = [other for other in siblings if probabilities[other] > probabilities[node]]
+        ranked_path.append((len(likelier), probabilities[node]))
+    return ranked_path
+
+
+def _probabilities_given_parent(trace: Trace) -> list[float]:
+    """Return each node's probability given its parent, or [] if the trace has none."""
+    stored = trace.probabilities or []
+    if trace.conditional or not stored:
+        return stored
+    # This trace stores the probability of each node's whole path.
+    return [
+        path_probability / (stored[parent] or 1)
+        for path_probability, parent in zip(stored, trace.parents, strict=True)
+    ]

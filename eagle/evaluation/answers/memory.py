@@ -1,4 +1,8 @@
-"""Open --drafter memory, and fill it from answer files."""
+"""The loader of `--drafter memory`, which fills the drafter's memory from answer files.
+
+The loader lives here, and not beside the drafter, because the drafters' package may not import the
+reader of answer files.
+"""
 
 import logging
 from collections.abc import Hashable
@@ -15,39 +19,47 @@ from eagle.options import DraftOptions
 
 
 class MemoryLoader(DrafterLoader):
+    """Loads the drafter that quotes earlier answers, starting with those of `--memory-file`."""
+
     reads = ("memory_file",)
-    learns, is_shared = True, False  # The arms of a sweep must not copy from each other.
+    learns = True
+    is_shared = False  # The runs of a sweep must not copy from each other's answers.
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
-        self._file, self._most = options.memory_file, options.memory_tokens
-        _ = self.learner  # A bad file is refused before any weights load.
+        self._memory_file = options.memory_file
+        self._max_tokens = options.memory_tokens
+        # Filling the memory now means that a bad file is refused before any weights are loaded.
+        _ = self.learner
 
     @property
     def record(self) -> dict[str, Any]:
-        return {"memory_file": self._file and str(self._file), "memory_tokens": self._most}
+        return {
+            "memory_file": str(self._memory_file) if self._memory_file else None,
+            "memory_tokens": self._max_tokens,
+        }
 
     @cached_property
     def learner(self) -> Memory:
-        memory = Memory(self._most)
-        if self._file:
-            self._fill(memory, self._file)
+        memory = Memory(self._max_tokens)
+        if self._memory_file:
+            self._remember_answers(memory, self._memory_file)
         return memory
 
     def load(self) -> Memory:
         return self.learner
 
     def resume(self, answer_file: Path) -> None:
-        self._fill(self.learner, answer_file)
+        self._remember_answers(self.learner, answer_file)
 
-    def _fill(self, memory: Memory, path: Path) -> None:
+    def _remember_answers(self, memory: Memory, path: Path) -> None:
         reader = AnswerReader(path)
         for answer in reader:
             require(
                 all(choice.per_turn is not None for choice in answer.choices),
                 f"{path} holds no token ids; answer its questions with `eagle eval`",
             )
-            for turn in (turn for choice in answer.choices for turn in choice.per_turn or ()):
+            for turn in answer.logged_turns():
                 require(
                     max(turn.token_ids) < self.vocab_size,
                     f"{path} has tokens outside this target's vocabulary of {self.vocab_size}",

@@ -1,4 +1,4 @@
-"""Pair two files' answers to the same questions."""
+"""Match two files' answers to the same questions, by their ids or else by their order."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -8,15 +8,19 @@ from eagle.evaluation.answers.reader import AnswerReader
 T = TypeVar("T")
 
 
-def rekey(
-    ours: Mapping[str, T], theirs: Mapping[str, T], readers: tuple[AnswerReader, AnswerReader]
+def under_first_ids(
+    first: Mapping[str, T], second: Mapping[str, T], readers: tuple[AnswerReader, AnswerReader]
 ) -> dict[str, T]:
-    """Return `theirs` under our question ids. If a file has no ids, the order pairs them."""
-    if by_order(readers):
-        return dict(zip(ours, theirs.values(), strict=True))
-    return dict(theirs)
+    """Return the second file's records, keyed by the ids that their questions have in the first.
+
+    `readers` are the two files' readers, which must have read their files to the end.
+    """
+    if are_paired_by_order(*readers):
+        return dict(zip(first, second.values(), strict=True))
+    return dict(second)
 
 
-def by_order(readers: tuple[AnswerReader, AnswerReader]) -> bool:
-    first, second = readers
-    return not (first.has_ids and second.has_ids) and first.count == second.count
+def are_paired_by_order(first: AnswerReader, second: AnswerReader) -> bool:
+    """Say whether two files are matched line by line: one has no ids, and they are equally long."""
+    both_have_ids = first.has_ids and second.has_ids
+    return not both_have_ids and first.count == second.count

@@ -1,6 +1,17 @@
-"""The schema of a line in an answer file, from this project, upstream EAGLE or Spec-Bench."""
+"""The schema of a line in an answer file, from this project, upstream EAGLE or Spec-Bench.
 
-from collections.abc import Mapping
+    AnswerLine              one question
+      run: RunRecord        the options and the hardware
+      choices: Choice       one answer to the whole conversation
+        per_turn: Turn      one turn of that answer
+          rounds: Rounds    the counts and times of each round
+          trees: Trace      each round's tree, with --trace-trees
+
+The other two programs write only `AnswerLine` and `Choice`, without `run` and `per_turn`. Numbers
+have bounds, so that a damaged file is refused when it is read and does not break a statistic.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
@@ -22,7 +33,8 @@ from eagle.evaluation.questions.reader import Question
 from eagle.options import MAX_LEVELS
 
 FORMAT_VERSION = 1
-PLAIN_REQUEST = "plain"  # The category of a served request that asked for no speculation.
+PLAIN_REQUEST = "plain"  # A server gives this category to a request that asks for no speculation.
+FAILED_TEXT = "ERROR"  # Upstream EAGLE and Spec-Bench write this text for a turn that failed.
 MAX_ACCEPT_LENGTH = 4096  # Other engines' lookup drafters draft far deeper than ours.
 
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
@@ -32,33 +44,44 @@ _Steps = Annotated[float, Field(gt=-1e9, lt=1e9)]
 _Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-def _check_lengths(model: BaseModel, names: str, count: int, unit: str) -> None:
-    for name in names.split():
+def _check_lengths(model: BaseModel, names: Iterable[str], count: int, unit: str) -> None:
+    """Check that each named list has `count` entries, one for each `unit`, unless it is None."""
+    for name in names:
         values = getattr(model, name)
         if values is not None and len(values) != count:
             raise ValueError(f"{name} has {len(values)} entries for {count} {unit}")
 
 
 class _LevelCounts(BaseModel):
+    """The counts from which n-alpha is computed, under upstream EAGLE's names."""
+
     alpha: list[_Count] = Field([], max_length=MAX_ACCEPT_LENGTH)
+    """`alpha[n]` counts the rounds that accepted more than n drafted tokens."""
     alpha_num: list[_Count] = []
+    """`alpha_num[n]` counts the rounds that accepted n drafted tokens and had another to try."""
 
     @model_validator(mode="after")
-    def _counts_agree(self) -> Self:
-        _check_lengths(self, "alpha_num", len(self.alpha), "levels")
+    def _check_levels(self) -> Self:
+        _check_lengths(self, ["alpha_num"], len(self.alpha), "levels")
         return self
 
 
 class Rounds(BaseModel):
+    """A turn's rounds as columns. Each field is a list with an entry for every round.
+
+    `eagle.core.records.Round` defines the fields. A replay has no times, and `levels` is recorded
+    only if the tree's depth varies from round to round.
+    """
+
     accepted: list[_Length]
     offered: list[_Length]
     nodes: list[_Count]
-    draft_time: list[_Seconds] | None = None  # A replay has no times.
+    draft_time: list[_Seconds] | None = None
     verify_time: list[_Seconds] | None = None
     round_time: list[_Seconds] | None = None
     passed: list[_Count] | None = None
     ended_by: list[Ending] | None = None
-    levels: list[_Length] | None = None  # It is recorded if the depth varies from round to round.
+    levels: list[_Length] | None = None
     threshold: list[_Figure] | None = None
     sources: list[list[str]] | None = None
     experts: list[_Figure] | None = None
@@ -66,18 +89,22 @@ class Rounds(BaseModel):
 
 
 class Trace(BaseModel):
+    """One round's tree, as lists with an entry for each node. Node 0 is the root."""
+
     tokens: list[_Count] = Field(min_length=1)
     texts: list[str]
     parents: list[_Count]
     probabilities: list[_Figure] | None = None
-    # Each probability is given the node's parent. Without this mark, it is that of the whole path.
     conditional: bool = False
+    """Whether each probability is the node's given its parent. If not, it is the whole path's."""
     path: list[_Count] = Field(min_length=1)
-    next_text: str | None = None  # The target's token after the path, written as `texts` are.
+    """The root, followed by the accepted nodes."""
+    next_text: str | None = None
+    """The text of the token that the target itself chose after the accepted path."""
 
     @model_validator(mode="after")
-    def _is_a_tree(self) -> Self:
-        _check_lengths(self, "texts parents probabilities", len(self.tokens), "nodes")
+    def _check_tree(self) -> Self:
+        _check_lengths(self, ["texts", "parents", "probabilities"], len(self.tokens), "nodes")
         depths = [0]
         for parent in self.parents[1:]:
             if parent >= len(depths) or depths[parent] == MAX_LEVELS:
@@ -89,97 +116,135 @@ class Trace(BaseModel):
 
 
 class Turn(_LevelCounts):
+    """The record of one turn's answer: its tokens, its rounds and its times in seconds."""
+
     prompt_tokens: _Count | None = None
     reused_tokens: _Count | None = None
+    """How many of the prompt's tokens were found in the cache."""
     token_ids: list[_Count]
     token_texts: list[str] | None = None
-    # The content lies between these two places in the turn's text, without its outer whitespace.
     content_span: tuple[_Count, _Count] | None = None
+    """Where the content, as opposed to the thought, starts and ends in the turn's stripped text."""
     stop_reason: str | None = None
     prefill_time: _Seconds | None = None
-    encoder_time: _Seconds | None = None  # It is a part of the prefill's time.
+    encoder_time: _Seconds | None = None
+    """The part of `prefill_time` that the target's encoder took."""
     log_probability: Annotated[float, Field(gt=-1e30, lt=1)] | None = None
+    """The target's log-probability of the whole answer."""
     accept_lengths: list[_Length]
+    """The number of tokens that each round emitted."""
     rounds: Rounds
     trees: list[Trace] | None = None
-    learning_time: _Seconds | None = None  # It follows the answer, and is in no other time.
-    # Only a served request has these five.
+    learning_time: _Seconds | None = None
+    """The time that a drafter took to learn after this answer. No other time includes it."""
+
+    # Only a server's log has the remaining fields.
     owner: str | None = None
+    """Whose request this was. A drafter that learns keeps different owners' texts apart."""
     prompt_ids: list[_Count] | None = None
     sampling: dict[str, Any] | None = None
     ttft: _Seconds | None = None
+    """The time from the request's arrival to its first token."""
     tpot: _Seconds | None = None
+    """The mean time for each later token."""
 
     @property
     def seconds(self) -> float | None:
-        times = self.rounds.round_time
-        return None if times is None else (self.prefill_time or 0.0) + sum(times)
+        """The time of the prefill and the rounds together, or None if the turn was replayed."""
+        if self.rounds.round_time is None:
+            return None
+        return (self.prefill_time or 0.0) + sum(self.rounds.round_time)
 
     @field_validator("sampling")
     @classmethod
-    def _has_a_temperature(cls, sampling: dict[str, Any] | None) -> dict[str, Any] | None:
+    def _check_temperature(cls, sampling: dict[str, Any] | None) -> dict[str, Any] | None:
         if sampling and not isinstance(sampling.get("temperature", 0), int | float):
             raise ValueError("temperature must be a number")
         return sampling
 
     @model_validator(mode="after")
-    def _rounds_agree(self) -> Self:
+    def _check_rounds(self) -> Self:
+        # The prefill emits the first token, and the rounds emit all the others.
         if len(self.token_ids) != 1 + sum(self.accept_lengths):
             raise ValueError("token_ids and accept_lengths disagree")
-        count = len(self.accept_lengths)
-        _check_lengths(self.rounds, " ".join(Rounds.model_fields), count, "rounds")
-        _check_lengths(self, "trees", count, "rounds")
-        _check_lengths(self, "token_texts", len(self.token_ids), "tokens")
+        num_rounds = len(self.accept_lengths)
+        _check_lengths(self.rounds, Rounds.model_fields, num_rounds, "rounds")
+        _check_lengths(self, ["trees"], num_rounds, "rounds")
+        _check_lengths(self, ["token_texts"], len(self.token_ids), "tokens")
         return self
 
 
 class Choice(_LevelCounts):
+    """One answer to all the turns of a question. Most fields have an entry for each turn."""
+
     turns: list[str]
+    """The text of the answer to each turn."""
     new_tokens: list[_Count]
     wall_time: list[_Seconds] | None = None
     idxs: list[Annotated[int, Field(ge=-1, lt=2**40)]] | None = None
+    """Each turn's number of rounds minus 1, as upstream EAGLE records it."""
     decoding_steps: list[_Count] | None = None
+    """Each turn's number of rounds, as Spec-Bench records it."""
     accept_lengths: list[_Length] | None = None
+    """The tokens that each round emitted, in one list for all turns, as Spec-Bench records it."""
     per_turn: list[Turn] | None = None
+    """The full record of each turn. Only this project writes it."""
     failed: str | None = Field(None, validation_alias=AliasChoices("failed", "cut_short"))
+    """Why the turn after the last one in `turns` has no answer, if a turn failed."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_failed_times(cls, fields: Any) -> Any:
-        """Spec-Bench writes NaN as the time of a failed turn. No statistic uses that time."""
-        with suppress(TypeError, LookupError, ValueError):  # The fields report their own faults.
+    def _zero_failed_times(cls, fields: Any) -> Any:
+        """Replace the time of a failed turn, which Spec-Bench writes as NaN, with 0.
+
+        No statistic uses that time. If the fields are malformed, they are left as they are, so that
+        their own validation reports the fault.
+        """
+        with suppress(TypeError, LookupError, ValueError):
             if "per_turn" not in fields:
-                pairs = zip(fields["turns"], fields["wall_time"], strict=True)
-                return fields | {"wall_time": [0 if text == "ERROR" else s for text, s in pairs]}
+                turns = zip(fields["turns"], fields["wall_time"], strict=True)
+                times = [0 if text == FAILED_TEXT else seconds for text, seconds in turns]
+                return fields | {"wall_time": times}
         return fields
 
     @model_validator(mode="after")
-    def _turns_agree(self) -> Self:
-        names = "new_tokens wall_time idxs decoding_steps per_turn"
-        _check_lengths(self, names, len(self.turns), "turns")
+    def _check_turns(self) -> Self:
+        per_turn_fields = ["new_tokens", "wall_time", "idxs", "decoding_steps", "per_turn"]
+        _check_lengths(self, per_turn_fields, len(self.turns), "turns")
         if self.per_turn and self.new_tokens != [len(turn.token_ids) for turn in self.per_turn]:
             raise ValueError("new_tokens and token_ids disagree")
         return self
 
     def answered(self) -> list[int]:
-        """Return the turns that did not fail. Other projects mark a failed turn with ERROR."""
-        ours = self.per_turn is not None
-        return [number for number, text in enumerate(self.turns) if ours or text != "ERROR"]
+        """Return the indices of the turns that did not fail."""
+        if self.per_turn is not None:  # This project never lists a turn that failed.
+            return list(range(len(self.turns)))
+        return [index for index, text in enumerate(self.turns) if text != FAILED_TEXT]
 
     def seconds(self, turn: int) -> float | None:
+        """Return the wall time of a turn, or None if the turn was replayed."""
         return None if self.wall_time is None else self.wall_time[turn]
 
-    def untimed(self) -> list[str]:
-        """Return the names of the times that a live run must have, but that are missing."""
-        times: list[tuple[str, object]] = [("wall_time", self.wall_time)]
+    def missing_time(self) -> str | None:
+        """Return the name of the first time that a live run must record but this choice lacks."""
+        if self.wall_time is None:
+            return "wall_time"
         for turn in self.per_turn or ():
-            times += [("prefill_time", turn.prefill_time), ("draft_time", turn.rounds.draft_time)]
-            times += [("verify_time", turn.rounds.verify_time)]
-        return [name for name, value in times if value is None]
+            if turn.prefill_time is None:
+                return "prefill_time"
+            if turn.rounds.draft_time is None:
+                return "draft_time"
+            if turn.rounds.verify_time is None:
+                return "verify_time"
+        return None
 
     @property
     def failed_turns(self) -> int:
-        return len(self.turns) - len(self.answered()) + (self.failed is not None)
+        """The number of turns that failed, whichever way the program marks them."""
+        count = len(self.turns) - len(self.answered())
+        if self.failed is not None:
+            count += 1
+        return count
 
 
 class Published(BaseModel, extra="forbid"):
@@ -189,10 +254,13 @@ class Published(BaseModel, extra="forbid"):
     tau: _Figure | None = None
     n_alpha: list[_Figure] = []
     speedup: _Figure | None = None
-    overridden: list[str] = []  # The preset's options that this run changed.
+    overridden: list[str] = []
+    """The flags in which this run differs from the preset."""
 
 
 class TreeSizes(BaseModel):
+    """The part of a run's recorded tree that the statistics need."""
+
     kind: str | None = None
     levels: _Length
     width: _Count | None = None
@@ -200,101 +268,148 @@ class TreeSizes(BaseModel):
 
     @property
     def sized_by_cost(self) -> bool:
-        """Format 1 records this only in the name of the tree."""
+        """Whether the tree chose its size from live timings. The file shows this only by name."""
         return self.kind == "auto"
 
 
 class RoundCosts(BaseModel):
-    """A method's costs in plain steps, on the machine that replayed it (docs/how-to/replay.md)."""
+    """A method's costs on the machine that replayed it, in steps of plain decoding."""
 
-    verifying: list[_Steps] = Field(min_length=1)  # For each number of drafted nodes.
-    per_level: _Steps  # The rest of a round, for each level and for the root.
-    prefill: _Steps  # For each token of a prompt.
+    verifying: list[_Steps] = Field(min_length=1)
+    """`verifying[n]` is the cost of verifying n drafted nodes."""
+    per_level: _Steps
+    """The cost of everything else in a round, divided by the tree's levels plus 1."""
+    prefill: _Steps
+    """The cost of prefilling one token of a prompt with this method."""
     plain_prefill: _Steps
+    """The cost of prefilling one token of a prompt in plain decoding."""
 
 
 class Replay(BaseModel):
+    """Where a replayed line comes from."""
+
     source: str
-    answer_id: Any = None  # The line of the source that this line replays.
+    """The answer file that was replayed."""
+    answer_id: Any = None
+    """The `answer_id` of the line of that file which this line replays."""
     source_dtype: str | None = None
-    approximate: bool = False  # A drafter read logits, and missed those of the rejected nodes.
+    approximate: bool = False
+    """Whether a drafter read the target's logits, which a replay lacks at rejected nodes."""
     costs: RoundCosts | None = None
 
 
 class RunRecord(BaseModel):
+    """What a run of this project records about itself on every line."""
+
     options: Annotated[dict[str, Any], AfterValidator(migrations.answer_options)]
     hardware: dict[str, Any] = {}
     bench_name: str | None = None
-    base_file: str | None = None  # The baseline that ran beside it, relative to this file.
+    base_file: str | None = None
+    """The file of the baseline that ran in turn with this run, relative to this file's folder."""
     launch_id: str | None = None
+    """An id that all the answers of one invocation of a command share."""
     planned: _Count | None = None
+    """The number of questions that the file will hold when the run is finished."""
     published: Published | None = None
     replay: Replay | None = None
-    swept: dict[str, Any] | None = None  # The options that a sweep gave this run.
+    swept: dict[str, Any] | None = None
+    """The options that a sweep gave to this run."""
     tree: TreeSizes | None = Field(None, validation_alias=AliasPath("options", "tree"))
 
 
 class AnswerLine(BaseModel):
-    format_version: int | None = None  # It is None in another program's file.
+    """One line of an answer file: a question, and one or more answers to it.
+
+    Several methods take `known`, which holds questions by id. It supplies what the line lacks.
+    """
+
+    format_version: int | None = None
+    """The version of this format. Another program's file has none."""
     question_id: QuestionId = None
     category: Category = None
     answer_id: Any = None
     model_id: str | None = None
-    unlogged: _Count = 0  # The requests that a server could not log since its previous line.
+    unlogged: _Count = 0
+    """How many requests a server was unable to log since it wrote its previous line."""
     questions: list[str] | None = None
-    script: Script | None = None  # It is stored if the question has more than the user's texts.
+    """The user's text in each turn."""
+    script: Script | None = None
+    """The whole question. It is stored only if there is more to it than the user's texts."""
     reference: Reference = None
     run: RunRecord | None = None
     choices: list[Choice] = Field(min_length=1)
 
     @field_validator("format_version")
     @classmethod
-    def _is_known(cls, version: int | None) -> int | None:
+    def _check_version(cls, version: int | None) -> int | None:
         if version not in (None, FORMAT_VERSION):
             raise ValueError(f"this version cannot read format {version}; upgrade eagle-tree")
         return version
 
     @field_validator("script")
     @classmethod
-    def _is_a_question(cls, script: Script | None) -> Script | None:
-        return script and Script(Question.model_validate(vars(script)).messages, script.variables)
+    def _check_script(cls, script: Script | None) -> Script | None:
+        """Validate a stored script's messages in the same way as a question file's."""
+        if script is None:
+            return None
+        question = Question.model_validate(vars(script))
+        return Script(question.messages, script.variables)
 
     @model_validator(mode="after")
-    def _is_timed(self) -> Self:
-        for number, choice in enumerate([] if self.replay else self.choices):
-            for name in choice.untimed():
-                raise ValueError(f"choices.{number}.{name}: Field required")
+    def _check_times(self) -> Self:
+        if self.replay:
+            return self
+        for index, choice in enumerate(self.choices):
+            missing = choice.missing_time()
+            if missing:
+                raise ValueError(f"choices.{index}.{missing}: Field required")
         return self
+
+    def logged_turns(self) -> Iterator[Turn]:
+        """Yield the record of every turn of every choice. Another program's file has none."""
+        for choice in self.choices:
+            yield from choice.per_turn or ()
+
+    def script_in(self, known: Mapping[str, Question]) -> Script | None:
+        """Return the question as it was asked, or None if neither the line nor `known` has it."""
+        if self.script:
+            return self.script
+        if self.questions:
+            return Script.of(self.questions)
+        question = known.get(str(self.question_id))
+        return question.script if question else None
+
+    def asked(self, known: Mapping[str, Question]) -> list[str] | None:
+        """Return the user's text in each turn, or None if the question is unknown."""
+        script = self.script_in(known)
+        return script.turns if script else None
+
+    def references(self, known: Mapping[str, Question]) -> list[Any]:
+        """Return each turn's reference, with None for a turn that has none.
+
+        If `known` has a reference for this question, it replaces the line's own.
+        """
+        reference = self.reference
+        question = known.get(str(self.question_id))
+        if question is not None and question.reference is not None:
+            reference = question.reference
+
+        num_turns = len(self.asked(known) or self.choices[0].turns)
+        # A list has an entry for each turn, except that several entries for a single turn are
+        # alternatives. Anything else is the reference of the last turn.
+        is_per_turn = isinstance(reference, list) and (num_turns > 1 or len(reference) == 1)
+        if is_per_turn:
+            padded = reference + [None] * num_turns
+            return padded[:num_turns]
+        return [None] * (num_turns - 1) + [reference]
 
     @property
     def replay(self) -> Replay | None:
         return self.run.replay if self.run else None
 
-    def script_in(self, known: Mapping[str, Question]) -> Script | None:
-        """Return what was asked. If the line does not hold it, it comes from `known`."""
-        if self.script or self.questions:
-            return self.script or Script.of(self.questions or [])
-        question = known.get(str(self.question_id))
-        return question.script if question else None
-
-    def references(self, known: Mapping[str, Question]) -> list[Any]:
-        """Return each turn's reference. One that `known` holds replaces the line's own."""
-        question = known.get(str(self.question_id))
-        given = (
-            self.reference if question is None or question.reference is None else question.reference
-        )
-        turns = len(self.asked(known) or self.choices[0].turns)
-        # For a single turn, a list of several texts holds alternatives.
-        if isinstance(given, list) and (turns > 1 or len(given) == 1):
-            return [*given, *[None] * turns][:turns]
-        return [*[None] * (turns - 1), given]
-
-    def asked(self, known: Mapping[str, Question]) -> list[str] | None:
-        script = self.script_in(known)
-        return script.turns if script else None
-
     @property
     def options(self) -> dict[str, Any]:
+        """The run's options. They are empty for another program's file."""
         return self.run.options if self.run else {}
 
     @property
@@ -312,12 +427,13 @@ class AnswerLine(BaseModel):
     @property
     def is_served(self) -> bool:
         """Whether the line holds a client's prompt, from a server's log or from a replay of one."""
-        turns = (turn for choice in self.choices for turn in choice.per_turn or ())
-        return bool(self.options.get("served")) or any(turn.prompt_ids for turn in turns)
+        if self.options.get("served"):
+            return True
+        return any(turn.prompt_ids for turn in self.logged_turns())
 
     @property
     def is_plain_request(self) -> bool:
-        """Whether a server that drafts was asked to decode this request plainly."""
+        """Whether a server that has a drafter was asked to decode this request without it."""
         return bool(self.options.get("served") and self.tree) and self.category == PLAIN_REQUEST
 
     @property
@@ -326,4 +442,5 @@ class AnswerLine(BaseModel):
 
     @property
     def levels(self) -> int:
+        """The maximum depth of the run's trees. It is 0 for plain decoding."""
         return self.tree.levels if self.tree else 0

@@ -1,4 +1,8 @@
-"""Make the record of a turn. It is what an answer file holds, and what every figure is made of."""
+"""Turn an engine's `Generation` into a `Turn`, the record that an answer file holds.
+
+Statistics are computed from `Turn` records alone, so a live answer and a stored one give the same
+figures.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,55 +11,72 @@ from typing import Any
 from eagle.core.records import Generation, TreeTrace
 from eagle.evaluation.answers.schema import Rounds, Trace, Turn
 
-_DIGITS = 7  # A time is kept to a tenth of a microsecond.
+_DECIMALS = 7  # A time in seconds is thereby kept to a tenth of a microsecond.
 
 
 def turn_of(generation: Generation, levels: int) -> Turn:
-    """Each column of `Rounds` is the field of `Round` with that name. An empty one is left out."""
-    rounds, total = generation.rounds, generation.log_probability
-    columns = {name: [_stored(getattr(r, name)) for r in rounds] for name in Rounds.model_fields}
-    filled = {name: values for name, values in columns.items() if None not in values}
+    """Return the record of an answer, without any text. `levels` is the tree's maximum depth."""
+    # Each field of `Rounds` lists the values of the field of `Round` that has the same name.
+    columns = {
+        name: [_as_stored(getattr(round_, name)) for round_ in generation.rounds]
+        for name in Rounds.model_fields
+    }
+    complete_columns = {name: values for name, values in columns.items() if None not in values}
+
+    log_probability = generation.log_probability
+    if log_probability is not None and not math.isfinite(log_probability):
+        log_probability = None  # JSON cannot hold an infinity.
+
+    # The engine's values need no validation. A field that is never set is left out of the file.
     turn = Turn.model_construct(
         prompt_tokens=len(generation.request.prompt),
         reused_tokens=generation.reused_tokens,
         token_ids=generation.tokens,
         stop_reason=generation.stop_reason,
         prefill_time=generation.prefill_time,
-        log_probability=total if total is not None and math.isfinite(total) else None,
-        accept_lengths=[each.accept_length for each in rounds],
+        log_probability=log_probability,
+        accept_lengths=[round_.accept_length for round_ in generation.rounds],
         alpha=count_per_level(columns["accepted"], levels),
         alpha_num=count_per_level(columns["offered"], levels),
-        rounds=Rounds.model_construct(None, **filled),
+        rounds=Rounds.model_construct(None, **complete_columns),
     )
     if generation.encoder_time is not None:
         turn.encoder_time = generation.encoder_time
     if generation.learning_time is not None:
         turn.learning_time = generation.learning_time
     if any(columns["threshold"]):
-        turn.rounds.threshold = [each or 0.0 for each in columns["threshold"]]
+        turn.rounds.threshold = [threshold or 0.0 for threshold in columns["threshold"]]
     return turn
 
 
 def trace_of(tree: TreeTrace, labels: Sequence[str]) -> Trace:
-    """`labels` is the result of `node_labels`."""
-    *texts, own = labels
+    """Return the record of one round's tree.
+
+    `labels` holds the text of each node, followed by the text of the target's own token.
+    """
+    probabilities = tree.probabilities
+    if probabilities:
+        probabilities = [float(f"{probability:.6g}") for probability in probabilities]
     return Trace(
         tokens=tree.tokens,
-        texts=texts,
+        texts=list(labels[:-1]),
         parents=tree.parents,
-        probabilities=tree.probabilities and [float(f"{p:.6g}") for p in tree.probabilities],
+        probabilities=probabilities,
         conditional=True,
         path=tree.path,
-        next_text=own,
+        next_text=labels[-1],
     )
 
 
 def count_per_level(depths: Sequence[int], levels: int) -> list[int]:
-    """Return, for each level n, the number of rounds whose depth is over n."""
-    return [sum(depth > level for depth in depths) for level in range(levels)]
+    """Return, for each level n from 0, how many of the rounds' `depths` are greater than n."""
+    return [len([depth for depth in depths if depth > level]) for level in range(levels)]
 
 
-def _stored(value: Any) -> Any:
+def _as_stored(value: Any) -> Any:
+    """Return a value as the file holds it: a float is rounded, and a tuple becomes a list."""
     if isinstance(value, float):
-        return round(value, _DIGITS)
-    return list(value) if isinstance(value, tuple) else value
+        return round(value, _DECIMALS)
+    if isinstance(value, tuple):
+        return list(value)
+    return value

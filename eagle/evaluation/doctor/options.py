@@ -14,16 +14,17 @@ DOCTOR_SAMPLING = SamplingOptions(max_new_tokens=96)
 class DoctorOptions:
     """Try each usual mistake on a few answers, and name the change that raises a head's tau.
 
-    Give the options with which tau is low. Without a tree, it drafts a chain of four.
+    Give the options with which tau is low. If they name no tree, a chain of four is drafted.
 
     Example:
       eagle doctor --base-model-path MODEL --ea-model-path head --bench-name mt_bench
     """
 
     answers: int = 16
-    """The most answers to try each change on. More of them show smaller gains."""
+    """Try each change on up to this many answers. More answers can prove smaller gains."""
     system_prompt: str | None = None
-    """A system message for every conversation. llama2 stands for Llama-2-Chat's default message."""
+    """Start every conversation with this system message. The value llama2 stands for
+    Llama-2-Chat's default message."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)

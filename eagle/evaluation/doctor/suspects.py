@@ -1,6 +1,7 @@
-"""The usual mistakes. Each suspect yields the changes that would undo its own mistake.
+"""The usual mistakes in running a head.
 
-To add one, write a function of a `Patient`, and add it to `SUSPECTS`.
+A suspect is a function that takes a `Patient`, and yields the changes that might undo one mistake.
+To add a suspect, write such a function and list it in `SUSPECTS`.
 """
 
 import json
@@ -13,87 +14,125 @@ from eagle.heads.storage import StoredHead
 from eagle.models.target import Target
 from eagle.options import template_variables
 
-# A change maps options to their values. `head_config` holds only the keys that change.
+# A change maps options to new values. Its `head_config` holds only the config's keys that change.
 Change = dict[str, Any]
-_THETAS = (1e4, 1e5, 5e5, 1e6)
-_WINDOWS = 5
+_USUAL_ROPE_THETAS = (1e4, 1e5, 5e5, 1e6)
+_MAX_WINDOWS = 5
+_MIN_WINDOW = 16
 
 
 @dataclass(frozen=True)
 class Patient:
+    """The head that is being examined, and the conditions under which its tau is low."""
+
     head: StoredHead
     target: Target
     system_prompt: str | None
     chat_template_kwargs: str | None
-    longest: int  # The tokens of the longest text.
+    longest_text: int
+    """The number of tokens in the longest prompt and answer."""
 
     @property
     def training(self) -> dict[str, Any]:
-        """It is empty unless this project trained the head."""
+        """What the head records about its training. It is empty unless this project trained it."""
         training = self.head.provenance.get("training")
         return training if isinstance(training, dict) else {}
 
 
 def taps(patient: Patient) -> Iterator[Change]:
-    """Engines count a layer's input or its output, and have other defaults."""
+    """Try the current, the default and the recorded taps, each also one layer higher and lower.
+
+    Engines have different default taps. Some also tap a layer's output where others tap its input.
+    """
     shape = patient.target.shape
-    own = patient.head.config.taps_in(shape)
-    usual = own, default_taps(shape), tuple(patient.training.get("taps") or ())
-    for each in usual if own else ():
-        if len(each) == len(own):
-            yield from ({"taps": tuple(tap + shift for tap in each)} for shift in (0, -1, 1))
+    current_taps = patient.head.config.taps_in(shape)
+    if not current_taps:
+        return
+    trained_taps = tuple(patient.training.get("taps") or ())
+    for candidate in (current_taps, default_taps(shape), trained_taps):
+        if len(candidate) == len(current_taps):
+            for shift in (0, -1, 1):
+                yield {"taps": tuple(tap + shift for tap in candidate)}
 
 
 def rope(patient: Patient) -> Iterator[Change]:
-    """A loader that misses its own keys silently uses defaults."""
-    own, theirs = patient.head.config.rope_parameters, patient.target.shape.rope.parameters
-    if own:
-        scaling = {key: value for key, value in theirs.items() if key != "rope_theta"}
-        others = [
-            {"rope_theta": n} for n in (theirs["rope_theta"], *_THETAS) if n != own["rope_theta"]
-        ]
-        others += [{"rope_scaling": None}] * (own["rope_type"] != "default")
-        if theirs != own and {own["rope_type"], theirs["rope_type"]} != {"default"}:
-            others.append({"rope_theta": theirs["rope_theta"], "rope_scaling": scaling})
-        yield from ({"head_config": each} for each in others)
+    """Try the target's RoPE, the usual values of theta, and no scaling.
+
+    A trainer that does not find the keys that it expects in a config silently uses its defaults.
+    """
+    head_rope = patient.head.config.rope_parameters
+    target_rope = patient.target.shape.rope.parameters
+    if not head_rope:
+        return
+
+    for theta in (target_rope["rope_theta"], *_USUAL_ROPE_THETAS):
+        if theta != head_rope["rope_theta"]:
+            yield {"head_config": {"rope_theta": theta}}
+
+    head_is_scaled = head_rope["rope_type"] != "default"
+    target_is_scaled = target_rope["rope_type"] != "default"
+    if head_is_scaled:
+        yield {"head_config": {"rope_scaling": None}}
+    if target_rope != head_rope and (head_is_scaled or target_is_scaled):
+        scaling = {key: value for key, value in target_rope.items() if key != "rope_theta"}
+        yield {"head_config": {"rope_theta": target_rope["rope_theta"], "rope_scaling": scaling}}
 
 
 def norm(patient: Patient) -> Iterator[Change]:
-    """These switches bring no tensor, so only the config tells them."""
+    """Flip each switch that moves a norm. They add no tensor, so the weights cannot reveal them."""
     for key in ("norm_output", "norm_before_residual"):
-        if (value := getattr(patient.head.config, key, None)) is not None:
+        value = getattr(patient.head.config, key, None)
+        if value is not None:
             yield {"head_config": {key: not value}}
 
 
 def embedding_scale(patient: Patient) -> Iterator[Change]:
-    """Gemma multiplies its embeddings by the root of its width, and some trainers do not."""
+    """Try multiplying and dividing the embeddings by their usual scales.
+
+    Gemma multiplies its embeddings by the square root of their width, and some trainers do not.
+    """
     shape = patient.target.shape
-    scales = {shape.embedding_scale, shape.hidden_size**0.5} - {1}
-    factors = {1.0, *scales, *(1 / each for each in scales)} - {patient.head.embedding_multiplier}
-    yield from ({"head_config": {"embedding_multiplier": round(n, 6)}} for n in sorted(factors))
+    multipliers = {1.0}
+    for scale in (shape.embedding_scale, shape.hidden_size**0.5):
+        multipliers |= {scale, 1 / scale}
+    multipliers.discard(patient.head.embedding_multiplier)
+    for multiplier in sorted(multipliers):
+        yield {"head_config": {"embedding_multiplier": round(multiplier, 6)}}
 
 
 def draft_vocabulary(patient: Patient) -> Iterator[Change]:
+    """Try the whole vocabulary, which is possible if the head uses the target's output layer."""
     if patient.head.vocabulary is not None and not patient.head.has_output_layers:
         yield {"head_config": {"draft_vocab_size": None}}
 
 
 def context(patient: Patient) -> Iterator[Change]:
-    """Under a window, the head sees no distance that is longer than it was trained on."""
-    if patient.head.config.rope_parameters:
-        widest = (2 * patient.longest // 3).bit_length() - 1
-        for power in range(widest, max(3, widest - _WINDOWS), -1):
-            yield {"head_window": 2**power}
+    """Try attention windows, which hide any distance that is longer than the head was trained on.
+
+    The windows are powers of two, from about two thirds of the longest text downwards.
+    """
+    if not patient.head.config.rope_parameters:
+        return
+    max_window = 2 * patient.longest_text // 3
+    if max_window < _MIN_WINDOW:
+        return
+    largest_window = 2 ** (max_window.bit_length() - 1)
+    for halvings in range(_MAX_WINDOWS):
+        window = largest_window // 2**halvings
+        if window >= _MIN_WINDOW:
+            yield {"head_window": window}
 
 
 def template(patient: Patient) -> Iterator[Change]:
+    """Try other chat templates, unless the head records that it was trained with this one."""
     key = "tokenizer_or_chat_template"
     if patient.training.get(key, "") != patient.target.identity.get(key):
-        yield from ({"chat_template": name} for name in ("own", "vicuna", "llama2", "plain"))
+        for name in ("own", "vicuna", "llama2", "plain"):
+            yield {"chat_template": name}
 
 
 def system_prompt(patient: Patient) -> Iterator[Change]:
-    """Upstream's heads for Llama were trained with Llama 2's system message."""
+    """Try no system message, and Llama 2's, with which upstream's heads for Llama were trained."""
     if patient.system_prompt:
         yield {"system_prompt": ""}
     if not patient.training and patient.system_prompt != "llama2":
@@ -101,22 +140,21 @@ def system_prompt(patient: Patient) -> Iterator[Change]:
 
 
 def thinking(patient: Patient) -> Iterator[Change]:
+    """Try the chat template with `enable_thinking` off and on."""
     for value in (False, True):
         variables = template_variables(patient.chat_template_kwargs) | {"enable_thinking": value}
         yield {"chat_template_kwargs": json.dumps(variables)}
 
 
+# A finding gives its suspect's key here as the `cause`.
 SUSPECTS: dict[str, Callable[[Patient], Iterator[Change]]] = {
-    each.__name__: each
-    for each in (
-        taps,
-        rope,
-        norm,
-        embedding_scale,
-        draft_vocabulary,
-        context,
-        template,
-        system_prompt,
-        thinking,
-    )
+    "taps": taps,
+    "rope": rope,
+    "norm": norm,
+    "embedding_scale": embedding_scale,
+    "draft_vocabulary": draft_vocabulary,
+    "context": context,
+    "template": template,
+    "system_prompt": system_prompt,
+    "thinking": thinking,
 }

@@ -1,4 +1,9 @@
-"""Measure a head on a few answers, under one change of the options."""
+"""Measure a head's tau on a few answers, under one change of the options at a time.
+
+The questions are answered once with plain decoding, and every trial is a replay. A change to the
+head leaves the text as it is, so such trials share the same answers and features. A change to the
+prompt needs new answers.
+"""
 
 import json
 import logging
@@ -16,7 +21,8 @@ from eagle.evaluation.answers.turns import turn_of
 from eagle.evaluation.doctor.options import DoctorOptions
 from eagle.evaluation.doctor.suspects import Change
 from eagle.evaluation.questions.reader import read_questions
-from eagle.evaluation.replay.recording import Features, Recording
+from eagle.evaluation.replay.features import Features
+from eagle.evaluation.replay.recording import Recording
 from eagle.evaluation.replay.rounds import features_for, replay_turns
 from eagle.evaluation.run.answering import turn_seed
 from eagle.evaluation.run.options import system_message
@@ -28,82 +34,117 @@ from eagle.text.chat import Chat
 from eagle.text.chat_templates import given_template
 from eagle.text.token_prompt import TokenPrompt
 
-_CHAIN, _ROWS = 4, 16
-_MOST_TOKENS = 2**14  # Every layer's features of these are kept. Three answers are always taken.
-_OF_THE_PROMPT = {"chat_template", "system_prompt", "chat_template_kwargs"}
+_DEFAULT_CHAIN_LEVELS = 4
+_BATCH_SIZE = 16
+_MIN_ANSWERS = 3
+# The features of every layer are kept for every token, so memory limits the texts' total length.
+_MAX_TOKENS = 2**14
+_PROMPT_OPTIONS = {"chat_template", "system_prompt", "chat_template_kwargs"}
 
 
 class Trial(NamedTuple):
+    """The result of replaying the answers under one change."""
+
     answers: list[Generation]
     flags: list[str]
+    """The command-line flags that apply the change."""
 
     @property
     def tau(self) -> float:
-        rounds = sum(len(each.rounds) for each in self.answers)
-        return sum(len(each.tokens) - 1 for each in self.answers) / max(rounds, 1)
+        rounds = sum(len(answer.rounds) for answer in self.answers)
+        round_tokens = sum(len(answer.tokens) - 1 for answer in self.answers)
+        return round_tokens / max(rounds, 1)
 
 
 class Trials:
+    """Runs trials on one head. The constructor runs `original`, the trial without any change."""
+
     def __init__(self, models: Models, options: DoctorOptions) -> None:
-        self._models, self._options = models, options
-        self._sampling = replace(options.sampling, accept="exact")
         require(not options.draft.drafter_path, "the doctor examines a head, not a draft model")
-        self._method = self._first_method(options.draft)
+        self._models = models
+        self._options = options
+        self._sampling = replace(options.sampling, accept="exact")  # A replay needs this rule.
+        self._method = self._replayable_method(options.draft)
+
         (loader,) = self._method.loaders
         assert isinstance(loader, HeadLoader)
-        self.head, self.levels = loader.head, self._method.policy and self._method.policy.levels
+        assert self._method.policy is not None
+        self.head = loader.head
+        self.levels = self._method.policy.levels or 1
         self.taps = tuple(self.head.config.taps_in(models.target.shape))
-        # Every trial starts from the reading of the config that the first one had.
-        reading = {k: v for k, v in self.head.reading.items() if v != list(self.taps)}
-        self._config = reading | json_object(options.draft.head_config, "head_config")
-        self._turns = self._fitting(options)
-        self._tried = [self._prompts({})]
-        recordings = self._answer({})
+
+        # Where a stored config can be read in several ways, `head.reading` holds the way that was
+        # chosen at load. Every trial starts from that choice. The taps are given separately.
+        reading = {
+            key: value for key, value in self.head.reading.items() if value != list(self.taps)
+        }
+        self._head_config = reading | json_object(options.draft.head_config, "head_config")
+
+        self._questions = read_questions(options.questions)
+        self._num_turns = self._choose_turns()
+        self._tried_prompts = [self._first_prompts(change={})]
+        recordings = self._answer(change={})
+        self.longest_text = max(len(recording.text) for recording in recordings)
+
+        # If the head has taps, every layer is kept, so that a trial can try any other taps.
         layers = range(models.target.shape.layers) if self.taps else ()
         self._features = Features(models, recordings, layers)
-        self.longest = max(len(each.text) for each in recordings)
-        self.first = Trial(replay_turns(self._method, self._features, traces=True).generations, [])
+        replayed = replay_turns(self._method, self._features, traces=True)
+        self.original = Trial(replayed.generations, flags=[])
 
     def run(self, change: Change) -> Trial | None:
-        """Return None if the change is impossible here, or gives prompts that were tried."""
-        log = logging.getLogger("eagle")
-        level = log.level
-        log.setLevel(logging.ERROR)  # Each trial would repeat the first one's warnings.
+        """Try one change. Return None if it is impossible here, or repeats an earlier trial."""
+        logger = logging.getLogger("eagle")
+        previous_level = logger.level
+        logger.setLevel(logging.ERROR)  # Each trial would repeat the warnings of the first.
         try:
-            return (
-                self._with_other_text(change)
-                if change.keys() & _OF_THE_PROMPT
-                else self._on_same_text(change)
-            )
+            if change.keys() & _PROMPT_OPTIONS:
+                return self._try_other_prompts(change)
+            return self._try_other_head(change)
         except EagleError:
             return None
         finally:
-            log.setLevel(level)
+            logger.setLevel(previous_level)
 
-    def _on_same_text(self, change: Change) -> Trial:
-        config, taps = json.dumps(self._config | change.get("head_config", {})), change.get("taps")
-        draft = replace(self._method.draft, head_config=config, taps=taps or self.taps)
-        window = change.get("head_window")
-        draft = replace(draft, head_window=window or draft.head_window)
+    def _try_other_head(self, change: Change) -> Trial:
+        """Replay the original answers with a change to the head's config, taps or window."""
+        head_config = json.dumps(self._head_config | change.get("head_config", {}))
+        draft = replace(
+            self._method.draft,
+            head_config=head_config,
+            taps=change.get("taps", self.taps),
+            head_window=change.get("head_window", self._method.draft.head_window),
+        )
         method = Method(self._models, draft, self._sampling)
-        names_taps = taps or (self.head.reading and self.taps)
-        flags = ["--taps", *map(str, draft.taps)] if names_taps else []
-        flags += ["--head-config", config] if "head_config" in change or self.head.reading else []
-        flags += ["--head-window", str(window)] if window else []
+
+        # The flags also pin down a reading that was chosen at load, so that they repeat this trial.
+        flags = []
+        if "taps" in change or (self.head.reading and self.taps):
+            flags += ["--taps", *map(str, draft.taps)]
+        if "head_config" in change or self.head.reading:
+            flags += ["--head-config", head_config]
+        if "head_window" in change:
+            flags += ["--head-window", str(change["head_window"])]
         return Trial(replay_turns(method, self._features).generations, flags)
 
-    def _with_other_text(self, change: Change) -> Trial | None:
-        if (prompts := self._prompts(change)) in self._tried:
+    def _try_other_prompts(self, change: Change) -> Trial | None:
+        """Answer the questions again with changed prompts, unless those have been tried already."""
+        prompts = self._first_prompts(change)
+        if prompts in self._tried_prompts:
             return None
-        self._tried.append(prompts)
+        self._tried_prompts.append(prompts)
+
         features = features_for([self._method], self._answer(change))
-        flags = [part for name, value in change.items() for part in (flag(name), value)]
+        flags = []
+        for name, value in change.items():
+            flags += [flag(name), value]
         return Trial(replay_turns(self._method, features).generations, flags)
 
-    def _first_method(self, draft: DraftOptions) -> Method:
-        names = set(draft.drafter.split("+")) - {"lookup"}
-        require(len(names) == 1 and names != {"none"}, "the doctor examines one head")
-        draft = replace(draft, drafter=names.pop().replace("auto", "head"))
+    def _replayable_method(self, draft: DraftOptions) -> Method:
+        """Return the user's method with the head as its only drafter, and with a fixed tree."""
+        drafters = set(draft.drafter.split("+")) - {"lookup"}
+        require(len(drafters) == 1 and drafters != {"none"}, "the doctor examines one head")
+        draft = replace(draft, drafter=drafters.pop().replace("auto", "head"))
         method = Method(self._models, draft, self._sampling)
         require(
             isinstance(method.loaders[0], HeadLoader) and method.policy,
@@ -111,57 +152,92 @@ class Trials:
         )
         if method.policy and not method.policy.follows_timings:
             return method
-        chain: Change = {"tree": "chain", "levels": min(_CHAIN, method.loaders[0].levels)}
-        chain["head_window"] = method.window and method.window.most
-        return Method(self._models, replace(draft, total_token=None, **chain), self._sampling)
 
-    def _fitting(self, options: DoctorOptions) -> dict[int, int]:
-        """Return how many turns of which questions are answered. They are spread over the set."""
-        self._questions = questions = read_questions(options.questions)
-        chat, turns, tokens = self._models.target.chat, dict[int, int](), 0
-        count = min(options.answers, len(questions))
-        spread = [number * len(questions) // count for number in range(count)]
-        for turn in range(max(len(each.turns) for each in questions)):
-            for number in (n for n in spread if turn < len(questions[n].turns)):
-                script, total = questions[number].script, sum(turns.values())
-                tokens += len(chat.prompt(script.history([""] * turn), script.variables))
-                tokens += (turn + 1) * self._sampling.max_new_tokens
-                if total < options.answers and (tokens <= _MOST_TOKENS or total < 3):
-                    turns[number] = turn + 1
-        require(sum(turns.values()) > 2, "the doctor needs three answers; give more questions")
-        return turns
+        # The automatic tree cannot be replayed, so a chain with the same window takes its place.
+        chain = replace(
+            draft,
+            tree="chain",
+            levels=min(_DEFAULT_CHAIN_LEVELS, method.loaders[0].levels),
+            total_token=None,
+            head_window=method.window.most if method.window else None,
+        )
+        return Method(self._models, chain, self._sampling)
+
+    def _choose_turns(self) -> dict[int, int]:
+        """Choose what to answer. Return the number of turns by the index of each chosen question.
+
+        The questions are spread evenly over the set. All their first turns are taken before any
+        second turn, until there are `--answers` turns or `_MAX_TOKENS` tokens.
+        """
+        questions = self._questions
+        max_answers = self._options.answers
+        num_chosen = min(max_answers, len(questions))
+        chosen = [step * len(questions) // num_chosen for step in range(num_chosen)]
+
+        num_turns: dict[int, int] = {}
+        num_tokens = 0
+        for turn in range(max(len(question.turns) for question in questions)):
+            for index in chosen:
+                if turn >= len(questions[index].turns):
+                    continue
+                num_tokens += self._max_text_length(index, turn)
+                num_answers = sum(num_turns.values())
+                has_room = num_tokens <= _MAX_TOKENS or num_answers < _MIN_ANSWERS
+                if num_answers < max_answers and has_room:
+                    num_turns[index] = turn + 1
+
+        require(
+            sum(num_turns.values()) >= _MIN_ANSWERS,
+            "the doctor needs three answers; give more questions",
+        )
+        return num_turns
+
+    def _max_text_length(self, question_index: int, turn: int) -> int:
+        """Return a turn's length in tokens, if its answer and all earlier ones reach the limit."""
+        script = self._questions[question_index].script
+        history_without_answers = script.history([""] * turn)
+        prompt = self._models.target.chat.prompt(history_without_answers, script.variables)
+        return len(prompt) + (turn + 1) * self._sampling.max_new_tokens
 
     def _chat(self, change: Change) -> Chat:
         if "chat_template" not in change:
             return self._models.target.chat
-        return open_target(self._models.options, given_template(Path(change["chat_template"]))).chat
+        template = given_template(Path(change["chat_template"]))
+        return open_target(self._models.options, template).chat
 
-    def _prompt(self, chat: Chat, change: Change, number: int, texts: Sequence[str]) -> TokenPrompt:
+    def _prompt(
+        self, chat: Chat, change: Change, question_index: int, earlier_answers: Sequence[str]
+    ) -> TokenPrompt:
         system = system_message(change.get("system_prompt", self._options.system_prompt))
-        script = self._questions[number].script.with_system(system)
+        script = self._questions[question_index].script.with_system(system)
         variables = script.variables | template_variables(change.get("chat_template_kwargs"))
-        return chat.prompt(script.history(texts), variables)
+        return chat.prompt(script.history(earlier_answers), variables)
 
-    def _prompts(self, change: Change) -> list[TokenPrompt]:
+    def _first_prompts(self, change: Change) -> list[TokenPrompt]:
+        """Return the prompt of each chosen question's first turn under a change."""
         chat = self._chat(change)
-        return [self._prompt(chat, change, number, []) for number in self._turns]
+        return [self._prompt(chat, change, index, earlier_answers=[]) for index in self._num_turns]
 
     def _answer(self, change: Change) -> list[Recording]:
-        chat, plain = self._chat(change), Method(self._models, DraftOptions("none"), self._sampling)
-        answers = {number: list[Generation]() for number in self._turns}
+        """Answer the chosen turns with plain decoding, under a change to the prompts."""
+        chat = self._chat(change)
+        plain = Method(self._models, DraftOptions(drafter="none"), self._sampling)
+        answers: dict[int, list[Generation]] = {index: [] for index in self._num_turns}
 
-        def converse(number: int) -> Asker:
-            name, own = self._questions[number].question_id, answers[number]
-            for turn in range(self._turns[number]):
-                texts = [answer_text(chat, each).strip() for each in own]
-                prompt, seed = (
-                    self._prompt(chat, change, number, texts),
-                    turn_seed(plain.sampling.seed, name, 0, turn),
-                )
-                own.append((yield plain.request(prompt, f"question {name}", seed=seed)))
+        def converse(index: int) -> Asker:
+            question_id = self._questions[index].question_id
+            for turn in range(self._num_turns[index]):
+                earlier_answers = [answer_text(chat, answer).strip() for answer in answers[index]]
+                prompt = self._prompt(chat, change, index, earlier_answers)
+                seed = turn_seed(plain.sampling.seed, question_id, choice=0, turn=turn)
+                answer = yield plain.request(prompt, f"question {question_id}", seed=seed)
+                answers[index].append(answer)
 
-        for _ in run_conversations(plain.new_engine(_ROWS), map(converse, answers), _ROWS):
+        conversations = (converse(index) for index in answers)
+        for _ in run_conversations(plain.new_engine(_BATCH_SIZE), conversations, _BATCH_SIZE):
             pass
         return [
-            Recording(each.request, turn_of(each, 0)) for own in answers.values() for each in own
+            Recording(answer.request, turn_of(answer, levels=0))
+            for question_answers in answers.values()
+            for answer in question_answers
         ]

@@ -1,6 +1,10 @@
-"""Time a speculative method beside our plain decoding, fixed trees and the peers, interleaved."""
+"""Time a speculative method beside our plain decoding, some fixed trees and other engines.
 
-import logging
+Each way of decoding is an arm of the benchmark. Every arm answers one request before any arm starts
+the next, and the arms take turns to go first, so that a change in the machine's speed affects them
+all equally. Every arm is timed from outside, with its prefill included.
+"""
+
 import statistics
 import tempfile
 import time
@@ -9,15 +13,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from eagle.builder.method import Method
 from eagle.core.records import Request
-from eagle.evaluation.analysis.bootstrap import interval, resample
+from eagle.evaluation.analysis.bootstrap import with_intervals
 from eagle.evaluation.analysis.metrics import Totals, pool
-from eagle.evaluation.peers import llama_cpp
 from eagle.evaluation.peers.hf_generate import WARM_UP_TOKENS, hf_generate, load_peer
 from eagle.evaluation.peers.llama_server import GGUF_TYPES, LlamaCheckout
 from eagle.evaluation.peers.llama_tuning import fastest_speculation
@@ -27,12 +30,18 @@ from eagle.evaluation.run.answering import next_request
 from eagle.evaluation.run.environment import environment, resolved_options
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, Precision
-from eagle.utils.terminal import peak_memory_gb, progress_bar
+from eagle.utils.progress import progress_bar, stage
+from eagle.utils.terminal import peak_memory_gb
 
-Result = tuple[list[int], Totals]
-Arm = Callable[[Request], Result]
-_LOOKUP_TOKENS = 10  # This is the value in transformers' documentation.
-_SPARE_CONTEXT = 64  # This is room for llama.cpp's drafts.
+
+class TimedAnswer(NamedTuple):
+    tokens: list[int]
+    totals: Totals
+
+
+Arm = Callable[[Request], TimedAnswer]
+_LOOKUP_TOKENS = 10  # transformers' documentation uses this value for its prompt lookup.
+_SPARE_CONTEXT = 64  # llama.cpp's context gets this many further tokens, as room for its drafts.
 _FIXED_TREES: dict[str, dict[str, Any]] = {
     "chain of 2": {"tree": "chain", "levels": 2},
     "small tree": {
@@ -44,6 +53,8 @@ _FIXED_TREES: dict[str, dict[str, Any]] = {
     },
     "upstream's tree": {"tree": "dynamic"},
 }
+# The arms with fixed trees take these options from the user's method.
+_DRAFTER_OPTIONS = ("drafter", "ea_model_path", "drafter_path", "head", "taps", "quantize_drafter")
 
 
 def benchmark(
@@ -52,146 +63,193 @@ def benchmark(
     *,
     peers: bool,
     fixed_trees: bool,
-    precisions: Sequence[Precision] = (),  # The method and plain decoding also run at these.
+    precisions: Sequence[Precision] = (),
     llama_source: Path | None = None,
 ) -> dict[str, Any]:
-    """Answer each question's first turn with every method, and rotate which one goes first."""
+    """Time every arm on the first turn of each question, and return the report of `eagle bench`.
+
+    The method and plain decoding always run, and run again at each of `precisions`. `peers` adds
+    transformers, `fixed_trees` adds the drafter with three fixed trees, and `llama_source` adds
+    llama.cpp from that checkout.
+    """
     requests = [next_request(method, Dialogue(question)) for question in questions]
     longest = max(requests, key=lambda request: len(request.prompt))
-    with ExitStack() as servers:
-        folder = Path(servers.enter_context(tempfile.TemporaryDirectory()))
-        checkout = LlamaCheckout(llama_source, folder) if llama_source else None
-        # Our peak memory is measured on the longest prompt, before the other engines are loaded.
+    with ExitStack() as resources:
+        gguf_folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
+        checkout = LlamaCheckout(llama_source, gguf_folder) if llama_source else None
+
+        # Our peak memory is measured on the longest prompt, before any other engine is loaded.
         method.warm_up(requests[0].token_prompt)
         method.new_engine().generate([longest])
-        memory = peak_memory_gb()
-        arms = _peer_arms(method, longest, binding=not checkout) if peers else {}
+        peak_memory = peak_memory_gb()
+
+        arms = _transformers_arms(method) if peers else {}
         arms |= _our_arms(method, requests, fixed_trees=fixed_trees)
-        options, flags = method.models.options, {}
-        for precision in dict.fromkeys([options.quantize, *precisions]):
-            if precision != options.quantize:
-                models = Models(replace(options, quantize=precision))
-                other = _our_arms(Method(models, method.draft, method.sampling), requests)
-                arms |= {f"{name} {precision}": arm for name, arm in other.items()}
+        llama_cpp_flags = {}
+        method_precision = method.models.options.quantize
+        for precision in dict.fromkeys([method_precision, *precisions]):
+            if precision != method_precision:
+                arms |= _our_arms_at(precision, method, requests)
             if checkout:
                 name = f"llama.cpp {GGUF_TYPES[precision].upper()}"
                 model = checkout.gguf(method.models.target.folder, GGUF_TYPES[precision])
-                tuned = fastest_speculation(checkout, model, method)
-                flags[name] = " ".join(getattr(flag, "name", str(flag)) for flag in tuned)
-                context = len(longest.prompt) + longest.sampling.max_new_tokens + _SPARE_CONTEXT
-                for label, own in ((name, []), (f"{name} speculating", tuned)):
-                    server = servers.enter_context(checkout.serve(model, context, *own))
-                    arms[label] = partial(_run_peer, server.generate)
-        results = _race(arms, method, requests)
+                flags = fastest_speculation(checkout, model, method)
+                llama_cpp_flags[name] = _written_flags(flags)
+                arms[name] = _llama_cpp_arm(checkout, model, [], longest, resources)
+                arms[f"{name} speculating"] = _llama_cpp_arm(
+                    checkout, model, flags, longest, resources
+                )
+
+        _warm_up(arms, method, requests[0])
+        answers = _time_in_turn(arms, requests)
+
     return {
         "questions": len(requests),
-        "arms": {name: _summarize(name, results) for name in arms},
-        "llama_cpp_flags": flags,
-        "peak_memory_gb": memory,
+        "arms": {name: _summarize(name, answers) for name in arms},
+        "llama_cpp_flags": llama_cpp_flags,
+        "peak_memory_gb": peak_memory,
         "run": {"options": resolved_options(method), **environment(method.models)},
     }
 
 
 def plain_arm_of(name: str) -> str:
-    """Name our plain decoding at the precision of an arm."""
-    precision = name.rpartition(" ")[2]
-    return f"plain {precision}" if precision in GGUF_TYPES else "plain"
+    """Return the name of the arm of our plain decoding that has the same precision as an arm."""
+    last_word = name.rpartition(" ")[2]
+    is_precision = last_word in GGUF_TYPES
+    return f"plain {last_word}" if is_precision else "plain"
 
 
-def _our_arms(
-    method: Method, requests: Sequence[Request], *, fixed_trees: bool = False
-) -> dict[str, Arm]:
-    arms: dict[str, Arm] = {}
-    drafts = {"plain": DraftOptions(drafter="none")}
+def _our_arms(method: Method, requests: Sequence[Request], *, fixed_trees: bool) -> dict[str, Arm]:
+    """Return the arms of plain decoding, of the fixed trees if wanted, and of the method itself."""
+    methods = {"plain": Method(method.models, DraftOptions(drafter="none"), method.sampling)}
     if method.policy and fixed_trees:
-        kept = ("drafter", "ea_model_path", "drafter_path", "head", "taps", "quantize_drafter")
-        own = {name: getattr(method.draft, name) for name in kept}
-        drafts |= {name: DraftOptions(**own, **tree) for name, tree in _FIXED_TREES.items()}
-    ours = {name: Method(method.models, draft, method.sampling) for name, draft in drafts.items()}
-    for name, each in (ours | ({"speculative": method} if method.policy else {})).items():
-        arms[name] = partial(_run_ours, each)
-        for request in requests if method.models.graphs else ():  # This captures every graph now.
-            each.new_engine().generate([request])
+        drafter = {name: getattr(method.draft, name) for name in _DRAFTER_OPTIONS}
+        for name, tree in _FIXED_TREES.items():
+            methods[name] = Method(method.models, DraftOptions(**drafter, **tree), method.sampling)
+    if method.policy:
+        methods["speculative"] = method
+
+    # Answering every request once captures all the CUDA graphs, so that no capture is timed.
+    if method.models.graphs:
+        with stage("capturing graphs"):
+            for arm_method in methods.values():
+                for request in requests:
+                    arm_method.new_engine().generate([request])
+    return {name: partial(_run_our_engine, arm_method) for name, arm_method in methods.items()}
+
+
+def _our_arms_at(
+    precision: Precision, method: Method, requests: Sequence[Request]
+) -> dict[str, Arm]:
+    """Load the target again at another precision, and return its plain and speculative arms."""
+    models = Models(replace(method.models.options, quantize=precision))
+    arms = _our_arms(Method(models, method.draft, method.sampling), requests, fixed_trees=False)
+    return {f"{name} {precision}": arm for name, arm in arms.items()}
+
+
+def _transformers_arms(method: Method) -> dict[str, Arm]:
+    """Return the arms of transformers' `generate`, and of its prompt lookup.
+
+    `generate` runs in our type and in both 16-bit types, because the fastest one varies by machine.
+    """
+    placement = method.models.placement
+    arms: dict[str, Arm] = {}
+    for dtype in dict.fromkeys([placement.dtype, torch.float16, torch.bfloat16]):
+        model = load_peer(method.models.target, placement.device, dtype)
+        generate = partial(hf_generate, model, method)
+        dtype_name = str(dtype).removeprefix("torch.")
+        arms[f"transformers {dtype_name}"] = partial(_run_peer, generate)
+        if dtype == placement.dtype:
+            with_lookup = partial(generate, prompt_lookup_num_tokens=_LOOKUP_TOKENS)
+            arms["transformers lookup"] = partial(_run_peer, with_lookup)
     return arms
 
 
-def _race(
-    arms: dict[str, Arm], method: Method, requests: Sequence[Request]
-) -> dict[str, list[Result]]:
-    for arm in arms.values():
-        tokens = min(WARM_UP_TOKENS, method.sampling.max_new_tokens)
-        arm(method.request(requests[0].token_prompt, max_new_tokens=tokens))
+def _llama_cpp_arm(
+    checkout: LlamaCheckout,
+    model: Path,
+    flags: Sequence[object],
+    longest: Request,
+    resources: ExitStack,
+) -> Arm:
+    """Start a llama.cpp server that runs until `resources` is closed, and return its arm."""
+    context = len(longest.prompt) + longest.sampling.max_new_tokens + _SPARE_CONTEXT
+    server = resources.enter_context(checkout.serve(model, context, *flags))
+    return partial(_run_peer, server.generate)
 
+
+def _written_flags(flags: Sequence[object]) -> str:
+    """Write llama.cpp's flags for the report, without the temporary folder of any file."""
+    return " ".join(flag.name if isinstance(flag, Path) else str(flag) for flag in flags)
+
+
+def _warm_up(arms: dict[str, Arm], method: Method, request: Request) -> None:
+    num_tokens = min(WARM_UP_TOKENS, method.sampling.max_new_tokens)
+    with stage("warming up every arm"):
+        for arm in arms.values():
+            arm(method.request(request.token_prompt, max_new_tokens=num_tokens))
+
+
+def _time_in_turn(
+    arms: dict[str, Arm], requests: Sequence[Request]
+) -> dict[str, list[TimedAnswer]]:
+    """Return every arm's answer to each request. Another arm goes first on each request."""
     names = list(arms)
-    results: dict[str, list[Result]] = {name: [] for name in names}
+    answers: dict[str, list[TimedAnswer]] = {name: [] for name in names}
     with progress_bar("timing", len(requests) * len(arms), "answer") as bar:
-        for number, request in enumerate(requests):
+        for index, request in enumerate(requests):
             for offset in range(len(names)):
-                name = names[(number + offset) % len(names)]
-                results[name].append(arms[name](request))
+                name = names[(index + offset) % len(names)]
+                answers[name].append(arms[name](request))
                 bar.update()
-    return results
+    return answers
 
 
-def _summarize(name: str, results: dict[str, list[Result]]) -> dict[str, Any]:
-    tallies = {arm: [tally for _, tally in answers] for arm, answers in results.items()}
-    whole = pool(tallies[name])
+def _run_our_engine(method: Method, request: Request) -> TimedAnswer:
+    started = time.perf_counter()
+    generation = method.new_engine().generate([request])[0]
+    seconds = time.perf_counter() - started
+
+    # The engine's own timings are dropped, because the other engines are timed from outside.
+    counts = Totals.of(generation, levels=0)
+    totals = Totals(counts.new_tokens, seconds, counts.rounds, counts.round_tokens)
+    return TimedAnswer(generation.tokens, totals)
+
+
+def _run_peer(
+    generate: Callable[[Request], tuple[list[int], float]], request: Request
+) -> TimedAnswer:
+    tokens, seconds = generate(request)
+    return TimedAnswer(tokens, Totals(len(tokens), seconds, rounds=None, round_tokens=None))
+
+
+def _summarize(name: str, answers: dict[str, list[TimedAnswer]]) -> dict[str, Any]:
+    """Return one arm's figures, and its speedup over each of the other arms."""
+    totals = pool(answer.totals for answer in answers[name])
+    with_plain = zip(answers[name], answers[plain_arm_of(name)], strict=True)
+    identical = [answer for answer, plain in with_plain if answer.tokens == plain.tokens]
     return {
-        "tokens_per_second": whole.tokens_per_second,
-        "tau": whole.tau,
-        "identical_to_plain": sum(
-            ours[0] == plain[0]
-            for ours, plain in zip(results[name], results[plain_arm_of(name)], strict=True)
-        ),
+        "tokens_per_second": totals.tokens_per_second,
+        "tau": totals.tau,
+        "identical_to_plain": len(identical),
         "speedup_over": {
-            other: {
-                "pooled": whole.speedup(pool(theirs)),
-                "interval": _speedup_interval(tallies[name], theirs),
-                "median": statistics.median(
-                    own.speedup(base) or 0.0
-                    for own, base in zip(tallies[name], theirs, strict=True)
-                ),
-            }
-            for other, theirs in tallies.items()
-            if other != name
+            other: _speedup(answers[name], answers[other]) for other in answers if other != name
         },
     }
 
 
-def _speedup_interval(ours: Sequence[Totals], theirs: Sequence[Totals]) -> list[float] | None:
-    if len(ours) == 1:
-        return None
-    own, base = resample(ours, theirs)
-    return interval(own.speedup(base))
-
-
-def _run_ours(method: Method, request: Request) -> Result:
-    started = time.perf_counter()  # It is timed from outside, as the other engines are.
-    generation = method.new_engine().generate([request])[0]
-    seconds, tally = time.perf_counter() - started, Totals.of(generation, levels=0)
-    return generation.tokens, Totals(tally.new_tokens, seconds, tally.rounds, tally.round_tokens)
-
-
-def _peer_arms(method: Method, longest: Request, *, binding: bool) -> dict[str, Arm]:
-    """Run transformers in our type and in each half type, because the fastest one varies."""
-    placement = method.models.placement
-    peers: dict[str, Callable[[Request], tuple[list[int], float]]] = {}
-    for dtype in dict.fromkeys([placement.dtype, torch.float16, torch.bfloat16]):
-        model = load_peer(method.models.target, placement.device, dtype)
-        generate = partial(hf_generate, model, method)
-        peers[f"transformers {str(dtype).removeprefix('torch.')}"] = generate
-        if dtype == placement.dtype:
-            peers["transformers lookup"] = partial(
-                generate, prompt_lookup_num_tokens=_LOOKUP_TOKENS
-            )
-    if binding and (obstacle := llama_cpp.obstacle(method.models)):
-        logging.getLogger(__name__).info("leaving out llama.cpp: %s", obstacle)
-    elif binding:
-        context = len(longest.prompt) + longest.sampling.max_new_tokens
-        peers["llama.cpp"] = llama_cpp.LlamaCpp(method, context).generate
-    return {name: partial(_run_peer, generate) for name, generate in peers.items()}
-
-
-def _run_peer(generate: Callable[[Request], tuple[list[int], float]], request: Request) -> Result:
-    tokens, seconds = generate(request)
-    return tokens, Totals(len(tokens), seconds, rounds=None, round_tokens=None)
+def _speedup(answers: Sequence[TimedAnswer], base_answers: Sequence[TimedAnswer]) -> dict[str, Any]:
+    """Return one arm's pooled speedup over another, its interval, and the questions' median."""
+    questions = [answer.totals for answer in answers]
+    base_questions = [answer.totals for answer in base_answers]
+    figures, intervals = with_intervals(
+        lambda totals, base: {"speedup": totals.speedup(base)}, [questions, base_questions]
+    )
+    per_question = [
+        totals.speedup(base) or 0.0 for totals, base in zip(questions, base_questions, strict=True)
+    ]
+    return {
+        "pooled": figures["speedup"],
+        "interval": intervals["speedup"],
+        "median": statistics.median(per_question),
+    }

@@ -1,8 +1,11 @@
-"""Plan and run a sweep: each method of its grid, the baselines, and the other engines."""
+"""Plan and run a sweep: each method of its grid, the baselines, and the other engines.
+
+Every method needs a baseline with the same sampling. Cells that would make identical runs, as their
+baselines usually do, share one run and one answer file.
+"""
 
 import logging
 import re
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,14 +26,24 @@ from eagle.evaluation.run.grid import Cell, Setting, SweepOptions, settings
 from eagle.evaluation.run.ranks import Ranks
 from eagle.evaluation.run.runner import Run, evaluate
 from eagle.models.loaded import Models
+from eagle.utils.progress import stage
 
-_IN_THE_LABEL = ("drafter", "tree", "schedule", "accept", "ea_model_path", "drafter_path")
-_LONGEST_NAME = 180
-_SHOWN_ANSWERS = 4  # The report shows only this many answers of each run.
+# A method's label stands for these options, so a run's name does not list them again.
+_OPTIONS_IN_LABEL = ("drafter", "tree", "schedule", "accept", "ea_model_path", "drafter_path")
+_MAX_NAME_LENGTH = 180
+_ANSWERS_IN_REPORT = 4  # The report shows only this many answers of each run.
 
 
 class SweepRuns(list[Summary]):
-    """The `stats` of a grid's runs. Its baselines and the other engines' runs stand apart."""
+    """The result of `Model.sweep`: a list with the `stats` of each run of the grid.
+
+    The runs that are not cells of the grid are kept apart, in two attributes.
+    """
+
+    baselines: list[Summary]
+    """The `stats` of the runs of plain decoding."""
+    peers: list[Summary]
+    """The `stats` of the other engines' runs."""
 
     def __init__(self, summaries: Sequence[Summary]) -> None:
         super().__init__(grid_runs(summaries))
@@ -40,112 +53,154 @@ class SweepRuns(list[Summary]):
 
 
 class Sweep:
-    """The constructor checks every cell of the grid before any of them runs."""
+    """The runs of a grid. The constructor checks every cell, so a mistake shows before any runs."""
 
     def __init__(self, models: Models, options: SweepOptions, cells: list[Cell]) -> None:
-        self._options, self._folder = options, options.output_dir or Path(options.file.stem)
+        self._folder = options.output_dir or Path(options.file.stem)
         require(
             self._folder.is_dir() or not self._folder.exists(),
             f"--output-dir {self._folder} is a file",
         )
         self.page = self._folder / "report.html"
         check_output(self.page)
-        stored = sorted(self._folder.glob("*.jsonl"))
-        options = replace(options, sampling=models.as_begun(options.sampling, *stored))
-        self._models, self._stock = models, dict[str, Any]()
-        self._common = Setting(options.draft, options.sampling).values()
+
+        existing_files = sorted(self._folder.glob("*.jsonl"))
+        options = replace(options, sampling=models.as_begun(options.sampling, *existing_files))
+        self._options = options
+        self._models = models
+        self._common_values = Setting(options.draft, options.sampling).values()
+        self._transformers_models: dict[str, Any] = {}
+
         self.runs: list[Run] = []
-        self.bases: dict[Path, Path] = {}  # It maps each answer file to its baseline.
-        for cell, setting in settings(options, cells):
-            described = ", ".join(f"{name} = {value}" for name, value in cell.items())
-            try:
-                self._add_cell(setting)
-            except UnsoundPair as error:
-                logging.getLogger(__name__).warning("skipping %s: %s", described, error)
-            except EagleError as error:
-                raise EagleError(f"{options.file}, with {described}: {error}") from None
+        self.bases: dict[Path, Path] = {}
+        """The file of each run's baseline, by the run's file. A baseline is its own baseline."""
+        with stage("checking the grid"):
+            for cell, setting in settings(options, cells):
+                self._add_or_skip_cell(cell, setting)
         require(
             self.runs, f"{options.file}: every combination would change the target's distribution"
         )
 
     def run(self, questions: Sequence[Question], ranks: Ranks | None = None) -> list[Summary]:
-        """Answer or replay, and write the report. Only the first rank returns the statistics.
+        """Answer or replay the questions, write the report, and return each run's summary.
 
-        The folder may hold more answers, from an earlier sweep. They are kept, but they are
-        neither replayed nor reported.
+        Ranks other than 0 return an empty list. The folder may hold answers to further questions,
+        from an earlier sweep. Those are kept, but they are neither replayed nor reported.
         """
-        asked = {str(question.question_id) for question in questions}
         ranks = ranks or Ranks()
-        live = [run for run in self.runs if not isinstance(run, ReplayedRun)]
-        deque(evaluate(live, questions, ranks), maxlen=0)
-        if ranks.rank:
+        live_runs = [run for run in self.runs if not isinstance(run, ReplayedRun)]
+        for _ in evaluate(live_runs, questions, ranks):
+            pass
+        if ranks.rank != 0:
             return []
-        replayed = [run for run in self.runs if isinstance(run, ReplayedRun)]
-        for base in dict.fromkeys(self.bases[run.path] for run in replayed):
-            own = [run for run in replayed if self.bases[run.path] == base]
-            replay(own, Source(base, only=asked), REPLAYED_ROWS)
-        files, bases = list(self.bases), list(self.bases.values())
-        return write_report(files, bases, {}, self.page, _SHOWN_ANSWERS, only=asked)
+
+        asked_ids = {str(question.question_id) for question in questions}
+        replays_by_baseline: dict[Path, list[ReplayedRun]] = {}
+        for run in self.runs:
+            if isinstance(run, ReplayedRun):
+                replays_by_baseline.setdefault(self.bases[run.path], []).append(run)
+        for baseline, replayed_runs in replays_by_baseline.items():
+            replay(replayed_runs, Source(baseline, only=asked_ids), REPLAYED_ROWS)
+
+        return write_report(
+            files=list(self.bases),
+            bases=list(self.bases.values()),
+            known={},
+            output=self.page,
+            max_answers=_ANSWERS_IN_REPORT,
+            only=asked_ids,
+        )
+
+    def _add_or_skip_cell(self, cell: Cell, setting: Setting) -> None:
+        """Add a cell's runs, unless its tree and rule would change the target's distribution."""
+        description = ", ".join(f"{name} = {value}" for name, value in cell.items())
+        try:
+            self._add_cell(setting)
+        except UnsoundPair as error:
+            logging.getLogger(__name__).warning("skipping %s: %s", description, error)
+        except EagleError as error:
+            raise EagleError(f"{self._options.file}, with {description}: {error}") from None
 
     def _add_cell(self, setting: Setting) -> None:
+        """Add the runs of a cell: its baseline, its method and, with `--peers`, transformers."""
         require(
             not setting.draft.adapt, "the runs of a sweep cannot share --adapt; use `eagle eval`"
         )
-        if self._options.replay:  # This comes first, because an unsound pair would be skipped.
+        # A rule that cannot be replayed is an error. It is checked before the method is built,
+        # because building may find an unsound pair, and the cell would then only be skipped.
+        if self._options.replay:
             check_rule(setting.sampling)
         method = Method(self._models, setting.draft, setting.sampling)
-        plain = setting.baseline()
-        base = self._add(Run, Method(self._models, plain.draft, plain.sampling), plain)
-        if method.policy:
-            kind = ReplayedRun if self._options.replay else Run
-            self.bases[self._add(kind, method, setting)] = base
-        if self._options.peers and method.draft_model:
-            method = Method(
-                self._models,
-                replace(plain.draft, drafter="model", drafter_path=method.draft_model.name),
-                plain.sampling,
-            )
-            self.bases[self._add(AssistedRun, method, plain)] = base
-        self.bases[base] = base
 
-    def _add(self, kind: type[Run], method: Method, setting: Setting) -> Path:
-        """Return the run's file. A run that two cells ask for is made once."""
-        options, assisted = self._options, kind is AssistedRun
-        name = self._name("transformers-assisted" if assisted else method.label, setting, kind)
-        swept = setting.given() if method.policy and not assisted else None
-        run = kind(
+        plain = setting.baseline()
+        base_path = self._add_run(Run, Method(self._models, plain.draft, plain.sampling), plain)
+        if method.policy:
+            run_class = ReplayedRun if self._options.replay else Run
+            path = self._add_run(run_class, method, setting)
+            self.bases[path] = base_path
+        if self._options.peers and method.draft_model:
+            draft = replace(plain.draft, drafter="model", drafter_path=method.draft_model.name)
+            path = self._add_run(AssistedRun, Method(self._models, draft, plain.sampling), plain)
+            self.bases[path] = base_path
+        self.bases[base_path] = base_path
+
+    def _add_run(self, run_class: type[Run], method: Method, setting: Setting) -> Path:
+        """Add a run, unless an earlier cell added one with the same options. Return its file."""
+        options = self._options
+        is_peer = run_class is AssistedRun
+        is_grid_cell = method.policy is not None and not is_peer
+        name = self._name_of("transformers-assisted" if is_peer else method.label, setting)
+        if run_class is ReplayedRun:  # A live sweep may use the same folder.
+            name += "-replayed"
+        name = self._unused_name(name)
+
+        run = run_class(
             method,
-            self._folder / f"{name}.jsonl",
-            name,
-            options.num_choices,
-            options.batch_size,
-            options.system_message,
-            trace_trees=options.trace_trees and bool(method.policy) and not assisted,
-            labels={"bench_name": options.questions.name, "published": None, "swept": swept},
+            path=self._folder / f"{name}.jsonl",
+            model_id=name,
+            num_choices=options.num_choices,
+            batch_size=options.batch_size,
+            system_prompt=options.system_message,
+            trace_trees=options.trace_trees and is_grid_cell,
+            labels={
+                "bench_name": options.questions.name,
+                "published": None,
+                "swept": setting.recorded_values() if is_grid_cell else None,
+            },
             path_option="--output-dir",
         )
         if isinstance(run, AssistedRun):
-            run = replace(run, loaded=self._stock)
+            run = replace(run, loaded_models=self._transformers_models)
         if isinstance(run, ReplayedRun):
             run = replace(run, predicts=True)
-        for other in self.runs:
-            if other.file.options == run.file.options:
-                return other.path
+
+        for earlier_run in self.runs:
+            if earlier_run.file.options == run.file.options:
+                return earlier_run.path
         self.runs.append(run)
         return run.path
 
-    def _name(self, label: str, setting: Setting, kind: type[Run]) -> str:
-        """Return the label, followed by the options in which the run differs from the others."""
-        plain = setting.draft.drafter == "none"
-        defaults = Setting().values()
+    def _name_of(self, label: str, setting: Setting) -> str:
+        """Return a name for a run's file: the label, and then the options that the grid changed."""
+        is_plain = setting.draft.drafter == "none"
+        default_values = Setting().values()
         parts = [label]
-        for name, value in setting.values().items():
-            varies = value != self._common[name] and not (plain and value == defaults[name])
-            if (varies and name not in _IN_THE_LABEL) or (name == "temperature" and value):
-                parts += [name, str(value)]
-        name = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(parts)).strip("-")[:_LONGEST_NAME]
-        if kind is ReplayedRun:  # A live sweep may use the same folder.
-            name += "-replayed"
-        taken = {run.model_id.lower() for run in self.runs}
-        names = (name, *(f"{name}-{number}" for number in range(2, len(taken) + 3)))
-        return next(each for each in names if each.lower() not in taken)
+        for option, value in setting.values().items():
+            # A baseline resets the draft options to their defaults, which is not worth naming.
+            was_reset = is_plain and value == default_values[option]
+            was_changed = value != self._common_values[option] and not was_reset
+            is_sampling_temperature = option == "temperature" and value
+            if (was_changed and option not in _OPTIONS_IN_LABEL) or is_sampling_temperature:
+                parts += [option, str(value)]
+        name = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(parts))
+        return name.strip("-")[:_MAX_NAME_LENGTH]
+
+    def _unused_name(self, name: str) -> str:
+        """Add -2, -3 and so on to a name that a run has. Some file systems ignore case."""
+        used_names = {run.model_id.lower() for run in self.runs}
+        candidate = name
+        number = 1
+        while candidate.lower() in used_names:
+            number += 1
+            candidate = f"{name}-{number}"
+        return candidate

@@ -1,1 +1,6 @@
-"""Other engines, which are timed beside this one."""
+"""Run other engines, the peers, so that they can be timed beside this one.
+
+`hf_generate.py` runs transformers in this process. `llama_server.py` runs llama.cpp from the user's
+checkout, with llama.cpp's own converter and server. `llama_tuning.py` finds that server's fastest
+settings.
+"""

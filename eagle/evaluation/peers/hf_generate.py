@@ -1,10 +1,9 @@
-"""Run transformers' `generate`, to compare its speed with this engine's."""
+"""Run transformers' `generate` with the same sampling and stops, to compare its speed with ours."""
 
 import importlib.util
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,152 +20,202 @@ from eagle.evaluation.run.writer import Line
 from eagle.models.answer_reading import answer_text
 from eagle.models.target import Target
 from eagle.options import SamplingParams, flag
+from eagle.text.token_prompt import TokenPrompt
+from eagle.utils.progress import stage
 
 WARM_UP_TOKENS = 8
-
-
-class _Steps:
-    """A streamer that receives the prompt first, and then the tokens of each step."""
-
-    def __init__(self) -> None:
-        self.lengths: list[int] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.lengths.append(tokens.numel())
-
-    def end(self) -> None: ...
+_UNSUPPORTED_OPTIONS = ("presence_penalty", "frequency_penalty", "bad_words", "json_schema")
+# These options mean nothing to transformers, so the answer file of its run records them as None.
+_OPTIONS_OF_OUR_ENGINE = (
+    "tree",
+    "schedule",
+    "confidence_threshold",
+    "greedy_draft",
+    "accept",
+    "kernels",
+)
 
 
 def load_peer(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
-    model = target.load_hf_model(device, dtype)
-    # Each call names the processors that our own method applies.
+    """Load a target as a stock transformers model, without its checkpoint's generation config."""
+    with stage(f"loading {target.name} into transformers"):
+        model = target.load_hf_model(device, dtype)
+    # `hf_generate` passes exactly the processors that our method applies, and no others may apply.
     model.generation_config = transformers.GenerationConfig()
     return model
 
 
 def hf_generate(
-    model: Any, method: Method, request: Request, **extra: Any
+    model: Any, method: Method, request: Request, **extra_arguments: Any
 ) -> tuple[list[int], float]:
-    """Return the new tokens and the seconds taken, with the sampling and stops of `method`."""
-    prompt, sampler = torch.tensor([request.prompt], device=model.device), method.sampler
-    if not sampler.is_greedy:
-        extra |= {
-            "temperature": sampler.temperature,
-            "top_p": sampler.top_p,
-            "top_k": sampler.top_k,
-            "min_p": sampler.min_p or None,
-        }
-    sampling, stops = request.sampling, method.models.stops
-    turn_ends = stops.with_turn_ends(request).turn_end_ids
-    if sampling.stop:
-        extra |= {
-            "stop_strings": sampling.stop,
-            "tokenizer": method.models.target.chat.tokenizer,
-        }
+    """Answer a request with transformers, and return the new tokens and the seconds taken.
+
+    The sampling and the stops are those of `method`. `extra_arguments` are passed to `generate`.
+    """
+    prompt = torch.tensor([request.prompt], device=model.device)
+    arguments = {
+        "attention_mask": torch.ones_like(prompt),
+        "pad_token_id": 0,
+        **_processor_arguments(method, request.sampling),
+        **_sampler_arguments(method),
+        **_stop_arguments(method, request),
+        **extra_arguments,
+    }
+    # `generate` draws from torch's global generators, so their states are restored afterwards.
     with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-        torch.manual_seed(sampling.seed)
+        torch.manual_seed(request.sampling.seed)
         started = time.perf_counter()
-        output = model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=stops.room(Generation(request)),
-            do_sample=not sampler.is_greedy,
-            eos_token_id=sorted({*stops.eos_token_ids, *turn_ends, *sampling.stop_token_ids})
-            or None,
-            pad_token_id=0,
-            **_processors(method, sampling) | extra,
-        )
-    return output[0, prompt.shape[1] :].tolist(), time.perf_counter() - started
+        output = model.generate(prompt, **arguments)
+    new_tokens = output[0, prompt.shape[1] :].tolist()
+    return new_tokens, time.perf_counter() - started
 
 
-def _processors(method: Method, sampling: SamplingParams) -> dict[str, Any]:
-    """Return the arguments with which `generate` applies the processors of `sampling`."""
-    ours_alone = ("presence_penalty", "frequency_penalty", "bad_words", "json_schema")
-    given = [flag(name) for name in ours_alone if getattr(sampling, name)]
-    require(not given, f"transformers' generate has no {some_of(given)}; drop that, or the peers")
-    settings = dict(method.processors.own)
-    settings.pop("min_p", None)
-    added: dict[str, Sequence[object]] = {
+def _sampler_arguments(method: Method) -> dict[str, Any]:
+    sampler = method.sampler
+    if sampler.is_greedy:
+        return {"do_sample": False}
+    return {
+        "do_sample": True,
+        "temperature": sampler.temperature,
+        "top_p": sampler.top_p,
+        "top_k": sampler.top_k,
+        "min_p": sampler.min_p or None,
+    }
+
+
+def _stop_arguments(method: Method, request: Request) -> dict[str, Any]:
+    """Return the arguments with which `generate` stops where our engine would."""
+    stops = method.models.stops
+    turn_end_ids = stops.with_turn_ends(request).turn_end_ids
+    stop_ids = {*stops.eos_token_ids, *turn_end_ids, *request.sampling.stop_token_ids}
+    arguments: dict[str, Any] = {
+        "max_new_tokens": stops.room(Generation(request)),
+        "eos_token_id": sorted(stop_ids) or None,
+    }
+    if request.sampling.stop:
+        arguments["stop_strings"] = request.sampling.stop
+        arguments["tokenizer"] = method.models.target.chat.tokenizer
+    return arguments
+
+
+def _processor_arguments(method: Method, sampling: SamplingParams) -> dict[str, Any]:
+    """Return the arguments with which `generate` applies the same logits processors as we do."""
+    unsupported = [flag(name) for name in _UNSUPPORTED_OPTIONS if getattr(sampling, name)]
+    require(
+        not unsupported,
+        f"transformers' generate has no {some_of(unsupported)}; drop that, or the peers",
+    )
+
+    arguments = dict(method.processors.own)  # These come from the checkpoint's generation config.
+    arguments.pop("min_p", None)  # The sampler's arguments include it.
+
+    # The request's own lists are added to the checkpoint's.
+    additions: dict[str, Sequence[object]] = {
         "suppress_tokens": sampling.suppress_token_ids,
         "sequence_bias": [[[token], bias] for token, bias in sampling.logit_bias],
-        "bad_words_ids": list(map(list, sampling.bad_words_ids)),
+        "bad_words_ids": [list(word) for word in sampling.bad_words_ids],
     }
-    return settings | {
-        **{name: [*settings.get(name, ()), *values] or None for name, values in added.items()},
-        "repetition_penalty": sampling.repetition_penalty,
-        "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
-        "min_new_tokens": sampling.min_new_tokens or None,
-    }
+    for name, values in additions.items():
+        arguments[name] = [*arguments.get(name, ()), *values] or None
+
+    arguments["repetition_penalty"] = sampling.repetition_penalty
+    arguments["no_repeat_ngram_size"] = sampling.no_repeat_ngram_size
+    arguments["min_new_tokens"] = sampling.min_new_tokens or None
+    return arguments
+
+
+class _StepCounter:
+    """A streamer for `generate` that notes how many tokens each step emits."""
+
+    def __init__(self) -> None:
+        self._lengths: list[int] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self._lengths.append(tokens.numel())
+
+    def end(self) -> None: ...
+
+    @property
+    def accept_lengths(self) -> list[int]:
+        return self._lengths[1:]  # The first call of `put` delivers the prompt.
 
 
 @dataclass(frozen=True)
 class AssistedRun(Run):
-    """Runs transformers' assisted generation on the two models of `method`, one row at a time.
+    """A run of transformers' assisted generation, with the target and draft model of `method`.
 
-    Its lines have only Spec-Bench's fields, because its prefill and first round are one step.
+    It answers one conversation at a time. Its lines have only Spec-Bench's fields, because
+    transformers does the prefill and the first round in one step.
     """
 
-    # Such runs share these transformers models.
-    loaded: dict[str, Any] = field(default_factory=dict)
+    loaded_models: dict[str, Any] = field(default_factory=dict)
+    """The transformers models by name. Runs that share this dictionary load each model once."""
 
     def settings(self) -> dict[str, Any]:
-        ours = ("tree", "schedule", "confidence_threshold", "greedy_draft", "accept", "kernels")
-        return (
-            super().settings()
-            | dict.fromkeys(ours)
-            | {
-                "backend": "transformers",
-                "drafter": "assisted generation",
-                "lossy": False,
-                "batch_size": 1,
-                # Without scikit-learn, transformers never adapts its confidence threshold.
-                "scikit_learn": importlib.util.find_spec("sklearn") is not None,
-            }
-        )
+        return {
+            **super().settings(),
+            **dict.fromkeys(_OPTIONS_OF_OUR_ENGINE),
+            "backend": "transformers",
+            "drafter": "assisted generation",
+            "lossy": False,
+            "batch_size": 1,
+            # Without scikit-learn, transformers never adapts its confidence threshold.
+            "scikit_learn": importlib.util.find_spec("sklearn") is not None,
+        }
 
-    def warm_up(self, prompt: Sequence[int]) -> None:
+    def warm_up(self, prompt: TokenPrompt) -> None:
         self._generate(self.method.request(prompt, max_new_tokens=WARM_UP_TOKENS))
 
-    def choices(self, dialogues: list[Dialogue], tick: Callable[[], object]) -> list[Line]:
-        return [self._choice(dialogue, tick) for dialogue in dialogues]
+    def answer_dialogues(
+        self, dialogues: list[Dialogue], on_step: Callable[[], object]
+    ) -> list[Line]:
+        return [self._answer_dialogue(dialogue, on_step) for dialogue in dialogues]
 
-    def _choice(self, dialogue: Dialogue, tick: Callable[[], object]) -> Line:
-        stops, times, rounds = self.method.models.stops, [], []
+    def _answer_dialogue(self, dialogue: Dialogue, on_step: Callable[[], object]) -> Line:
+        models = self.method.models
+        wall_times = []
+        lengths_per_turn = []
         while not dialogue.is_over:
             try:
                 request = next_request(self.method, dialogue)
             except EagleError as error:
                 dialogue.failed = str(error)
                 break
-            tokens, seconds, lengths = self._generate(request)
+            tokens, seconds, accept_lengths = self._generate(request)
+            wall_times.append(seconds)
+            lengths_per_turn.append(accept_lengths)
+
+            # The tokens go through our own stops, so that the text ends where ours would.
             answer = Generation(request)
-            stops.append(answer, tokens)
-            dialogue.texts.append(answer_text(self.method.models.target.chat, answer).strip())
-            times.append(seconds)
-            rounds.append(lengths)
-            tick()
+            models.stops.append(answer, tokens)
+            dialogue.texts.append(answer_text(models.target.chat, answer).strip())
+            on_step()
+
         return {
             "index": dialogue.index,
             "turns": dialogue.texts,
-            "new_tokens": list(map(sum, rounds)),
-            "wall_time": times,
-            "decoding_steps": list(map(len, rounds)),
-            "accept_lengths": [length for lengths in rounds for length in lengths],
+            "new_tokens": [sum(lengths) for lengths in lengths_per_turn],
+            "wall_time": wall_times,
+            "decoding_steps": [len(lengths) for lengths in lengths_per_turn],
+            "accept_lengths": [length for lengths in lengths_per_turn for length in lengths],
             "failed": dialogue.failed,
         }
 
     def _generate(self, request: Request) -> tuple[list[int], float, list[int]]:
-        (model, assistant), steps = self._models, _Steps()
-        extra = {"assistant_model": assistant, "streamer": steps}
-        return *hf_generate(model, self.method, request, **extra), steps.lengths[1:]
+        """Return an answer's tokens, the seconds that it took, and each step's accept length."""
+        draft_model = self.method.draft_model
+        assert draft_model is not None
+        model = self._loaded(self.method.models.target)
+        assistant = self._loaded(draft_model)
 
-    @cached_property
-    def _models(self) -> list[Any]:
-        models, draft = self.method.models, self.method.draft_model
-        assert draft
-        for each in (models.target, draft):
-            if each.name not in self.loaded:
-                self.loaded[each.name] = load_peer(
-                    each, models.placement.device, models.placement.dtype
-                )
-        return [self.loaded[each.name] for each in (models.target, draft)]
+        counter = _StepCounter()
+        tokens, seconds = hf_generate(
+            model, self.method, request, assistant_model=assistant, streamer=counter
+        )
+        return tokens, seconds, counter.accept_lengths
+
+    def _loaded(self, target: Target) -> Any:
+        if target.name not in self.loaded_models:
+            placement = self.method.models.placement
+            self.loaded_models[target.name] = load_peer(target, placement.device, placement.dtype)
+        return self.loaded_models[target.name]

@@ -1,21 +1,27 @@
-"""Find llama.cpp's fastest speculation, by changing one of its settings at a time."""
+"""Find llama.cpp's fastest settings for speculation, so that it is compared at its best.
+
+The search goes through the settings once. It tries every value of one setting while the others stay
+fixed, keeps the fastest, and moves on to the next setting.
+"""
 
 import logging
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
 
 from eagle.builder.method import Method
-from eagle.evaluation.peers.llama_server import LlamaCheckout
+from eagle.evaluation.peers.llama_server import LlamaCheckout, as_flags
+from eagle.utils.progress import progress_bar
 
-# These prompts are in no benchmark.
+# These prompts are in no benchmark, so the settings are not fitted to the questions that are timed.
 _PROMPTS = (
     "Explain to a new cook why onions turn sweet when they are fried slowly.",
     "Write a Python function that merges two sorted lists, with a short docstring.",
     "A tank holds 240 litres and leaks 8 litres an hour. When is it a third full? Show the steps.",
 )
-_TOKENS, _CONTEXT = 48, 512
-# The first value of each setting is where the search starts.
-_WITH_A_MODEL: dict[str, tuple[object, ...]] = {
+_NEW_TOKENS = 48
+_CONTEXT = 512
+# These are the values to try for each of the server's flags. The search starts at the first values.
+_CHOICES_WITH_DRAFT_MODEL: dict[str, tuple[object, ...]] = {
     "--spec-draft-n-max": (3, 2, 6),
     "--model-draft": ("q8_0", "q4_0"),
     "--spec-draft-p-min": (0, 0.6),
@@ -23,38 +29,59 @@ _WITH_A_MODEL: dict[str, tuple[object, ...]] = {
     "--spec-ngram-simple-size-n": (3,),
     "--spec-ngram-simple-size-m": (6,),
 }
-_WITHOUT: dict[str, tuple[object, ...]] = {
+_CHOICES_WITH_NGRAMS: dict[str, tuple[object, ...]] = {
     "--spec-type": ("ngram-simple",),
     "--spec-ngram-simple-size-m": (4, 2, 8),
     "--spec-ngram-simple-size-n": (3, 2),
 }
 
+_log = logging.getLogger(__name__)
+
 
 def fastest_speculation(checkout: LlamaCheckout, model: Path, method: Method) -> list[object]:
-    """Return the server's flags. It gets the draft model of `method`, or else uses n-grams."""
-    chat, draft = method.models.target.chat, method.draft_model
+    """Return the flags with which llama-server speculates fastest on the GGUF file `model`.
+
+    The server drafts with the draft model of `method` if there is one, and otherwise with n-grams.
+    """
+    chat = method.models.target.chat
     prompts = [chat.prompt([{"role": "user", "content": text}]).tokens for text in _PROMPTS]
-    choices = _WITH_A_MODEL if draft else _WITHOUT
+    draft_model = method.draft_model
+    choices = _CHOICES_WITH_DRAFT_MODEL if draft_model else _CHOICES_WITH_NGRAMS
 
-    def flags(values: tuple[object, ...]) -> list[object]:
-        settings = dict(zip(choices, values, strict=True))
-        if draft:
-            settings["--model-draft"] = checkout.gguf(draft.folder, str(settings["--model-draft"]))
-        return [part for pair in settings.items() for part in pair]
+    def flags_of(settings: dict[str, object]) -> list[object]:
+        if draft_model:  # The choices give the draft model's type, but the server needs its file.
+            draft_file = checkout.gguf(draft_model.folder, str(settings["--model-draft"]))
+            settings = settings | {"--model-draft": draft_file}
+        return as_flags(settings)
 
-    @cache
-    def seconds_per_token(values: tuple[object, ...]) -> float:
-        with checkout.serve(model, _CONTEXT, *flags(values)) as server:
-            timings = [server.complete(prompt, _TOKENS)["timings"] for prompt in prompts]
-        seconds = sum(each["predicted_ms"] for each in timings) / 1000
-        tokens = sum(each["predicted_n"] for each in timings)
-        logging.getLogger(__name__).info(
-            "llama.cpp with %s: %.1f tokens/s", values, tokens / seconds
-        )
-        return seconds / tokens
+    best = {flag: values[0] for flag, values in choices.items()}
+    alternatives = [(flag, value) for flag, values in choices.items() for value in values[1:]]
+    with progress_bar("tuning llama.cpp", 1 + len(alternatives), "setting") as bar:
+        best_speed = _tokens_per_second(checkout, model, flags_of(best), prompts)
+        _log_speed(best, best_speed)
+        bar.update()
+        for flag, value in alternatives:
+            candidate = best | {flag: value}
+            speed = _tokens_per_second(checkout, model, flags_of(candidate), prompts)
+            _log_speed(candidate, speed)
+            if speed > best_speed:
+                best = candidate
+                best_speed = speed
+            bar.update()
+    return flags_of(best)
 
-    best = tuple(values[0] for values in choices.values())
-    for place, values in enumerate(choices.values()):
-        trials = [(*best[:place], value, *best[place + 1 :]) for value in values]
-        best = min(trials, key=seconds_per_token)
-    return flags(best)
+
+def _tokens_per_second(
+    checkout: LlamaCheckout, model: Path, flags: Sequence[object], prompts: Sequence[list[int]]
+) -> float:
+    """Return the server's speed of decoding under some flags, by its own timings."""
+    with checkout.serve(model, _CONTEXT, *flags) as server:
+        timings = [server.complete(prompt, _NEW_TOKENS)["timings"] for prompt in prompts]
+    seconds = sum(timing["predicted_ms"] for timing in timings) / 1000
+    tokens = sum(timing["predicted_n"] for timing in timings)
+    return tokens / seconds
+
+
+def _log_speed(settings: dict[str, object], tokens_per_second: float) -> None:
+    written = " ".join(map(str, as_flags(settings)))
+    _log.info("llama.cpp with %s: %.1f tokens/s", written, tokens_per_second)

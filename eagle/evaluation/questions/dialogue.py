@@ -1,4 +1,4 @@
-"""A conversation in progress."""
+"""The state of a question while its turns are being answered."""
 
 from dataclasses import dataclass, field
 
@@ -9,15 +9,17 @@ from eagle.evaluation.questions.reader import Question
 
 @dataclass
 class Dialogue:
-    """One choice's answers to a question's turns."""
+    """One answer to a question, which grows by a text with each turn."""
 
     question: Question
     index: int = 0
+    """Which choice this is, if the question is answered several times."""
     system_prompt: str | None = None
-    # As in upstream EAGLE, the next turn sees the earlier answers as stripped text.
     texts: list[str] = field(default_factory=list)
+    """The answers so far. As in upstream EAGLE, later turns see them as stripped text."""
     generations: list[Generation] = field(default_factory=list)
-    failed: str | None = None  # The reason why the next turn has no answer.
+    failed: str | None = None
+    """Why the next turn has no answer, if it failed."""
 
     @property
     def is_over(self) -> bool:
@@ -25,6 +27,7 @@ class Dialogue:
 
     @property
     def next_turn(self) -> str:
+        """The words that name the next turn in a message to the user."""
         return f"turn {len(self.texts) + 1} of question {self.question.question_id}"
 
     @property

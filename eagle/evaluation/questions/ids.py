@@ -1,6 +1,7 @@
 """Normalize the ids, categories and references that a spreadsheet or a data frame saved."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,57 +14,74 @@ from eagle.errors import require
 
 T = TypeVar("T")
 
-_WHOLE_NUMBER = re.compile(r"(\d+)[.,]00?")  # Three zeros could also be a group of thousands.
+# A spreadsheet may save the id 7 as 7.0 or 7,00. Three zeros could be a group of thousands.
+_WHOLE_NUMBER = re.compile(r"(\d+)[.,]00?")
 _DECIMAL = re.compile(r"\d{1,30}(?:\.\d{1,30})?")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[,.'\s]\d{3})+")
+_GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[,.'\s]\d{3})+")
 
 
-def _plain_id(value: object) -> object:
+def _normalized_id(value: object) -> object:
+    """Return an id without the decimals or spaces that a table added. A blank id is None."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, str):
-        whole_number = _WHOLE_NUMBER.fullmatch(value.strip())
-        return whole_number[1] if whole_number else value.strip() or None
+        text = value.strip()
+        whole_number = _WHOLE_NUMBER.fullmatch(text)
+        if whole_number:
+            return whole_number[1]
+        return text or None
     if value is None or type(value) is int:
         return value
     raise ValueError("must be an integer or a string")
 
 
-def _plain_category(value: object) -> object:
-    if isinstance(value, float) and value != value:  # A data frame writes NaN for an empty cell.
+def _normalized_category(value: object) -> object:
+    """Return a category as stripped text. A blank category is None."""
+    if isinstance(value, float) and math.isnan(value):  # A data frame writes NaN for an empty cell.
         return None
-    return str(value).strip() or None if type(value) in (int, str) else value
+    if type(value) in (int, str):
+        return str(value).strip() or None
+    return value
 
 
-QuestionId = Annotated[StrictInt | str | None, BeforeValidator(_plain_id)]
-Category = Annotated[str | None, BeforeValidator(_plain_category)]
+QuestionId = Annotated[StrictInt | str | None, BeforeValidator(_normalized_id)]
+Category = Annotated[str | None, BeforeValidator(_normalized_category)]
 
 
-class Ids:
-    """The ids of one file. 7 and "7" are equal. A record without an id gets its position."""
+class IdAssigner:
+    """Gives each record of one file a unique id. The ids 7 and "7" count as the same."""
 
     def __init__(self) -> None:
-        self._places: dict[str, str] = {}
-        self.numbered = 0
+        self.num_generated = 0
+        """How many records had no id of their own."""
+        self._line_of_id: dict[str, str] = {}
 
-    def admit(self, given: int | str | None, where: str) -> int | str:
-        chosen = len(self._places) + 1 if given is None else given
-        self.numbered += given is None
-        first = self._places.get(str(chosen))
+    def assign(self, stated_id: int | str | None, where: str) -> int | str:
+        """Return the next record's id: its own, or else its position in the file, from 1.
+
+        `where` names the record's file and line, for the error that an id is already in use.
+        """
+        question_id = stated_id
+        if question_id is None:
+            question_id = len(self._line_of_id) + 1
+            self.num_generated += 1
+
+        earlier_line = self._line_of_id.get(str(question_id))
+        advice = "give every record an id, or none" if self.num_generated else "keep one of them"
         require(
-            first is None,
-            f"{where}: question_id {chosen} is in use at {first}"
-            + ("; give every record an id, or none" if self.numbered else "; keep one of them"),
+            earlier_line is None,
+            f"{where}: question_id {question_id} is in use at {earlier_line}; {advice}",
         )
-        self._places[str(chosen)] = where.rpartition(", ")[2]
-        return chosen
+        _, _, line = where.rpartition(", ")
+        self._line_of_id[str(question_id)] = line
+        return question_id
 
 
 class ById(Mapping[str, T]):
-    """Records by their ids, of which a spreadsheet may have respelled those that are numbers.
+    """A mapping from ids to records that tolerates the ways in which spreadsheets write numbers.
 
-    An id that is missing finds the record whose id has the same value, such as 7 for 007 or
-    1,200 for 1200, provided that there is only one.
+    A numeric id finds the record whose id has the same value, provided that there is only one. So
+    7 finds 007, and 1200 finds 1,200.
     """
 
     def __init__(self, records: Mapping[str, T]) -> None:
@@ -87,15 +105,16 @@ class ById(Mapping[str, T]):
 
 
 def _value_of_id(question_id: str) -> Decimal | None:
-    if _THOUSANDS.fullmatch(question_id):
+    """Return the number that an id spells, or None if the id is not a number."""
+    if _GROUPED_THOUSANDS.fullmatch(question_id):
         return Decimal(re.sub(r"\D", "", question_id))
     return Decimal(question_id) if _DECIMAL.fullmatch(question_id) else None
 
 
 def _as_json(value: Any) -> Any:
-    """A table's empty cell is NaN, and its other cells may be dates or decimals."""
+    """Return a table's cell as a JSON value. NaN becomes None, and a date or decimal its text."""
     return json.loads(json.dumps(value, default=str), parse_constant=lambda name: None)
 
 
-# It is the right answer to the last turn, or a list with an entry for each turn.
+# A reference is the right answer to the last turn, or a list with an entry for each turn.
 Reference = Annotated[Any, BeforeValidator(_as_json)]

@@ -1,4 +1,8 @@
-"""The named question sets. The public ones are downloaded once, and never shipped."""
+"""The named question sets, and Spec-Bench's tasks.
+
+Only the small `demo` set is shipped with the package. A public set is downloaded once, from a fixed
+commit of its repository, and is checked against a hash so that every run asks the same questions.
+"""
 
 import hashlib
 import logging
@@ -14,13 +18,16 @@ _SPEC_BENCH = "hemingkx/Spec-Bench/fd2c1cd7d2201ef71db4c5f4e455008f017967bf/data
 _EAGLE = "SafeAILab/EAGLE/cb7e0841fe0c206c6ed74a197ad5e2a1f13f5a2b/eagle/data"
 _DEEPSPEC = "deepseek-ai/DeepSpec/afdfa7c9382a3341a3e6f17756dd816da79f132c/eval_datasets"
 _MAX_BYTES = 16 * 1024**2
-_TIMEOUT = 30  # In seconds.
+_TIMEOUT_SECONDS = 30
 
 
 class _Pin(NamedTuple):
+    """Where a public set is downloaded from, and the hash that the download must have."""
+
     folder: str
     sha256: str
-    file: str | None = None  # The default is NAME/question.jsonl.
+    file: str | None = None
+    """The file's path within the folder. The default is NAME/question.jsonl."""
 
 
 PUBLIC_SETS = {
@@ -52,8 +59,9 @@ PUBLIC_SETS = {
         "mt-bench.jsonl",
     ),
 }
+# These are Spec-Bench's tasks. MT-bench's eight categories together make up the first one.
 TASKS = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
-_MT_BENCH = (
+_MT_BENCH_CATEGORIES = (
     "writing",
     "roleplay",
     "reasoning",
@@ -63,17 +71,24 @@ _MT_BENCH = (
     "stem",
     "humanities",
 )
-_WITHOUT_TASKS = {"demo", *PUBLIC_SETS} - {"mt_bench", "spec_bench"}
+_SETS_WITHOUT_TASKS = {"demo", *PUBLIC_SETS} - {"mt_bench", "spec_bench"}
 
 
 def task_of(category: str | None, bench_name: str | None) -> str | None:
-    """Return Spec-Bench's task. Other sets have none, even if their category names match."""
+    """Return the Spec-Bench task of a question's category, or None if it belongs to no task.
+
+    The other named sets have no tasks, even where one of their categories has a task's name.
+    """
+    if bench_name in _SETS_WITHOUT_TASKS:
+        return None
     name = (category or "").lower()
-    task = "mt_bench" if name in _MT_BENCH else name
-    return task if task in TASKS and bench_name not in _WITHOUT_TASKS else None
+    if name in _MT_BENCH_CATEGORIES:
+        return "mt_bench"
+    return name if name in TASKS else None
 
 
 def find_set(name: str) -> Path:
+    """Return the file of a named question set, and download it first if necessary."""
     if name == "demo":
         return Path(__file__).parent / "demo.jsonl"
     if name in PUBLIC_SETS:
@@ -88,24 +103,28 @@ def find_set(name: str) -> Path:
 
 
 def _public_set(name: str) -> Path:
-    pin, path = PUBLIC_SETS[name], cache_folder() / "questions" / name / "question.jsonl"
-    host = os.environ.get("EAGLE_QUESTIONS_URL") or _HOST
-    url = f"{host.rstrip('/')}/{pin.folder}/{pin.file or f'{name}/question.jsonl'}"
+    """Return the cached file of a public set, after checking it or downloading it."""
+    pin = PUBLIC_SETS[name]
+    path = cache_folder() / "questions" / name / "question.jsonl"
     if path.exists():
         # A copy that the user put there may have a byte-order mark or other line ends.
         text = read_text(path).rstrip("\n")
-        copies = (path.read_bytes(), text.encode(), f"{text}\n".encode())
+        variants = (path.read_bytes(), text.encode(), f"{text}\n".encode())
         require(
-            pin.sha256 in map(_digest, copies),
+            pin.sha256 in map(_digest, variants),
             f"{path} is not the published {name} (its SHA-256 differs); remove it to download "
             "the set again, or give it as --question-file",
         )
         return path
-    by_hand = f"save the file as {path}, or give it as --question-file"
-    contents = _download(url, by_hand)
+
+    host = os.environ.get("EAGLE_QUESTIONS_URL") or _HOST
+    file = pin.file or f"{name}/question.jsonl"
+    url = f"{host.rstrip('/')}/{pin.folder}/{file}"
+    advice = f"save the file as {path}, or give it as --question-file"
+    contents = _download(url, advice)
     require(
         _digest(contents) == pin.sha256,
-        f"{url} did not give the published {name} (its SHA-256 differs); {by_hand}",
+        f"{url} did not give the published {name} (its SHA-256 differs); {advice}",
     )
     with atomic(path) as scratch:
         scratch.write_bytes(contents)
@@ -113,7 +132,9 @@ def _public_set(name: str) -> Path:
 
 
 def _download(url: str, advice: str) -> bytes:
-    from http.client import HTTPException  # It is slow to import, and seldom needed.
+    """Return the contents of a URL. If that fails, the error's message ends with `advice`."""
+    # These modules are slow to import, and are seldom needed.
+    from http.client import HTTPException
     from urllib.request import urlopen
 
     require(
@@ -122,7 +143,7 @@ def _download(url: str, advice: str) -> bytes:
     )
     logging.getLogger(__name__).info("downloading %s", url)
     try:
-        with urlopen(url, timeout=_TIMEOUT) as response:
+        with urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
             return bytes(response.read(_MAX_BYTES))
     except (OSError, HTTPException, ValueError) as error:
         raise EagleError(f"cannot download {url} ({error}); {advice}") from None

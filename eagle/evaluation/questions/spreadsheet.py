@@ -3,14 +3,15 @@
 Such a file has no types, and a spreadsheet rewrites what it takes for a number or a date: 1/2
 becomes 2-Jan, and 2.5 may become 2,5. Each cell is therefore handled in one of three ways:
 
-- If it has one reading, it is read so.
-- If one reading is much likelier, it is read so, and a warning names the line.
-- If the value is lost, or two readings are likely, the file is refused.
+- If the cell can mean only one thing, it is read as that.
+- If one meaning is much likelier than the others, it is chosen, and a warning names the line.
+- If the value is lost, or two meanings are both likely, the file is refused.
 
 A text inside a JSON list, such as ["2-Jan"], is always taken as it is.
 """
 
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,15 +20,17 @@ from typing import Any, NamedTuple
 from eagle.conversations.cells import list_in
 from eagle.errors import EagleError, require
 
+# People and programs write these texts for a missing value.
 _MISSING = {"n/a", "N/A", "n.a.", "NA", "#N/A", "#NV", "<NA>", "nan", "NaN", "None", "null", "NULL"}
 _MISSING |= {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
-_PROTECTED_TEXT = re.compile(r"""="(.*)"|'([-+=]?\d[^']*)""")  # Spreadsheets keep these as text.
-_LIST = re.compile(r"""\[(?:[\s\[\],.\d-]|None|null|nan|NaN)*["'].*\]""", re.DOTALL)
+# Writing a cell as ="1/2" or as '1/2 stops a spreadsheet from converting it.
+_PROTECTED_TEXT = re.compile(r"""="(.*)"|'([-+=]?\d[^']*)""")
+_LIST_WITH_TEXT = re.compile(r"""\[(?:[\s\[\],.\d-]|None|null|nan|NaN)*["'].*\]""", re.DOTALL)
 _LIST_OF_NUMBERS = re.compile(r"\[(?:[\s\[\],.\d-]|None|null|nan|NaN)+\]")
 _MONTH = r"(?:jan|feb|mar|mär|mrz|apr|may|mai|jun|jul|aug|sep|oct|okt|nov|dec|dez)"
 _CURRENCY = "[$€£¥₹]"
 
-# Each pattern is a cell whose value is lost or in doubt, with what became of it.
+# A cell that matches one of these patterns is refused. The text beside it goes into the error.
 _DAMAGE = {
     r"#[A-Z/0]+[!?]|#{3,}|Err:\d+": "is a spreadsheet's error",
     r"=.+": "is a formula, and not its value",
@@ -48,7 +51,7 @@ _NUMBER = re.compile(
     rf"(?P<sign>[-+\u2212]?){_CURRENCY}? ?(?P<digits>\d(?:[\d.,'\u2019\s]*\d)?)"
     rf"(?P<suffix>[eE][-+]?\d+|\s?%)?(?:\s?{_CURRENCY})?"
 )
-# These are the digits of a number under each decimal mark, with or without groups of thousands.
+# For each decimal mark, this matches a number's digits, with or without groups of thousands.
 _DIGITS_BY_MARK = {
     ".": re.compile(r"(?:[1-9]\d{0,2}(?:[,'\u2019\s]\d{3})+|\d+)(?:\.\d+)?"),
     ",": re.compile(r"(?:[1-9]\d{0,2}(?:[.'\u2019\s]\d{3})+|\d+)(?:,\d+)?"),
@@ -57,15 +60,20 @@ _TWO_INTEGERS = re.compile(r"-?\d+,\d+")
 
 
 class Cell(NamedTuple):
-    where: str  # The file and the line.
+    """One cell of a table's column of references."""
+
+    where: str
+    """The words that name the cell's file and line in a message."""
     text: str
-    turns: int  # How many turns its question has.
+    turns: int
+    """The number of turns that the cell's question has."""
 
 
 def read_references(cells: Sequence[Cell], delimiter: str) -> list[Any]:
-    """Return the reference that each cell of a column holds. None means that it holds none."""
+    """Return the reference in each cell of a column, with None for a cell that holds none."""
     column = _ReferenceColumn(cells, delimiter)
     references = [column.read(cell) for cell in cells]
+
     for reading, doubtful in column.doubts.items():
         first = doubtful[0]
         others = f" (cells like it: {len(doubtful) - 1} more)" if len(doubtful) > 1 else ""
@@ -76,31 +84,39 @@ def read_references(cells: Sequence[Cell], delimiter: str) -> list[Any]:
 
 
 class _ReferenceColumn:
-    """The other cells of a column show how its numbers are written."""
+    """Reads the cells of one column, using all of them as evidence of how it writes numbers."""
 
     def __init__(self, cells: Sequence[Cell], delimiter: str) -> None:
-        self.doubts: dict[str, list[Cell]] = defaultdict(list)  # The keys are the readings chosen.
-        # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
+        self.doubts: dict[str, list[Cell]] = defaultdict(list)
+        """The cells whose meaning had to be guessed, by a description of the guess."""
+        # Spreadsheets separate cells with semicolons in countries that write a decimal comma.
         self._expects_decimal_commas = delimiter == ";"
         self._has_numbers = False
+        # A decimal mark is proven if some cell is a number under that mark and not under the other.
         self._proven_marks: set[str] = set()
+
         for cell in cells:
             text = cell.text.strip()
             marks = _possible_decimal_marks(text)
-            self._has_numbers |= bool(marks)
+            if marks:
+                self._has_numbers = True
             may_be_a_list = _TWO_INTEGERS.fullmatch(text) and not self._expects_decimal_commas
             if len(marks) == 1 and not may_be_a_list:
                 self._proven_marks |= marks
 
     def read(self, cell: Cell) -> Any:
+        """Return the reference in a cell, or refuse the cell if its value is lost."""
         text = cell.text.strip()
         if text in _MISSING:
             self.doubts["no reference, so its question is not judged"].append(cell)
             return None
-        if protected := _PROTECTED_TEXT.fullmatch(text):
+
+        protected = _PROTECTED_TEXT.fullmatch(text)
+        if protected:
             return protected[1] or protected[2]
-        if _LIST.fullmatch(text) or _LIST_OF_NUMBERS.fullmatch(text):
+        if _LIST_WITH_TEXT.fullmatch(text) or _LIST_OF_NUMBERS.fullmatch(text):
             return self._list(cell)
+
         for pattern, damage in _DAMAGE.items():
             if re.fullmatch(pattern, text):
                 raise _refusal(cell, damage)
@@ -113,12 +129,14 @@ class _ReferenceColumn:
         return cell.text
 
     def _list(self, cell: Cell) -> Any:
+        """Read a cell in square brackets, which lists references or is an interval or a vector."""
         text = cell.text.strip()
         is_numeric = bool(_LIST_OF_NUMBERS.fullmatch(text))
         has_one_value = len(re.findall(r"[\w.]+", text)) == 1
         if is_numeric and cell.turns == 1 and not has_one_value:
             self.doubts["an interval or a vector; put quotes around alternatives"].append(cell)
             return text
+
         try:
             values = list_in(text)
         except ValueError as error:
@@ -128,32 +146,33 @@ class _ReferenceColumn:
             f"{cell.where}: the reference {text} does not have an entry for each of the "
             f"{cell.turns} turns",
         )
-        return [None if value != value else value for value in values]  # JSON's NaN is missing.
+        return [None if _is_nan(value) else value for value in values]
 
     def _number(self, cell: Cell) -> str:
-        """Return the number with a decimal point. One that already has it keeps its spelling."""
+        """Return a numeric cell's text, with a point as its decimal mark."""
         text = cell.text.strip()
         marks = _possible_decimal_marks(text)
         spellings = {mark: _plain_number(text, mark) for mark in marks}
         if marks == {"."}:
-            return _unless_grouped_oddly(text, spellings["."])
+            return _preferred_spelling(text, spellings["."])
         if marks == {","}:
             return self._number_with_a_comma(cell, spellings[","])
         if spellings["."] == spellings[","]:
-            return _unless_grouped_oddly(text, spellings["."])
+            return _preferred_spelling(text, spellings["."])
 
-        # What is left is 1,234 or 1.234, whose mark may also separate thousands.
+        # The cell is like 1,234 or 1.234, where the mark may be decimal or may separate thousands.
         if self._proven_marks == {","}:
             self.doubts["a number of a column that has decimal commas"].append(cell)
             return spellings[","]
-        if "," in self._proven_marks or (self._expects_decimal_commas and not self._proven_marks):
+        column_mixes_marks = self._proven_marks == {",", "."}
+        if column_mixes_marks or (self._expects_decimal_commas and not self._proven_marks):
             raise _refusal(cell, f"may be {spellings['.']} or {spellings[',']}")
         if self._expects_decimal_commas or not self._proven_marks:
             self.doubts["a number whose decimal mark is the point"].append(cell)
         return text
 
     def _number_with_a_comma(self, cell: Cell, decimal: str) -> str:
-        """2,5 is a number with a decimal comma, or it lists two solutions."""
+        """Read a cell such as 2,5, which is the number `decimal` or a list of two solutions."""
         text = cell.text.strip()
         if not _TWO_INTEGERS.fullmatch(text):
             return decimal
@@ -168,7 +187,7 @@ class _ReferenceColumn:
 
 
 def _possible_decimal_marks(text: str) -> set[str]:
-    """Return the decimal marks under which a text is a number. Other texts have none."""
+    """Return the decimal marks under which a text is a number. The set is empty for other texts."""
     number = _NUMBER.fullmatch(text)
     if not number:
         return set()
@@ -184,9 +203,13 @@ def _plain_number(text: str, decimal_mark: str) -> str:
     return sign + digits + (number["suffix"] or "").strip()
 
 
-def _unless_grouped_oddly(text: str, plain: str) -> str:
-    """Keep the user's spelling, unless it separates thousands with spaces or apostrophes."""
+def _preferred_spelling(text: str, plain: str) -> str:
+    """Return the user's `text`, or `plain` if spaces or apostrophes separate its thousands."""
     return plain if re.search(r"\d['\u2019\s]\d", text) else text
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _refusal(cell: Cell, fault: str) -> EagleError:

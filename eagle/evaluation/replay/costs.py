@@ -1,4 +1,11 @@
-"""Measure a method's costs in plain steps, from which its replayed rounds give a speedup."""
+"""Measure what a method's rounds cost, so that a replay can predict its speedup.
+
+All costs are in plain steps, which is the time that plain decoding takes for one token. The cost of
+verifying n nodes comes from the curve that `--tree auto` measures. Everything else in a round is
+timed on a few live rounds, and is spread evenly over the tree's levels and its root:
+
+    the cost of a round = verifying[nodes] + per_level * (levels + 1)
+"""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -15,62 +22,100 @@ from eagle.engine.stops import Stops
 from eagle.evaluation.answers.schema import RoundCosts
 from eagle.tree.auto.costs import SIZES, Costs
 
-_ROUNDS = 12  # Each prompt is decoded for this many rounds, with the method and without.
+_TIMED_ROUNDS = 12  # Each prompt is decoded for this many rounds, with the method and without it.
 
 
 def measure_costs(method: Method, requests: Sequence[Request]) -> RoundCosts:
-    """Verifying costs what --tree auto has measured. Live rounds on `requests` give the rest."""
+    """Time a method and plain decoding on each request, and return the median of each cost."""
     policy = method.policy
     assert policy is not None
     method.warm_up(requests[0].token_prompt)
     verifying = verifying_steps(method, requests[0], policy.nodes)
-    probes = []
+
+    per_level_costs = []
+    prefill_costs = []
+    plain_prefill_costs = []
     for request in requests:
-        plain, own = _decode(method, request, speculation=None), _decode(method, request)
-        step = median(each.round_time for each in plain.rounds)
-        beyond = fmean(each.round_time / step - verifying[each.nodes] for each in own.rounds)
-        levels = fmean(r.levels if policy.varies_depth else policy.shape.levels for r in own.rounds)
-        prefills = (each.prefill_time / step / len(each.request.prompt) for each in (own, plain))
-        probes.append((beyond / (levels + 1), *prefills))
-    per_level, prefill, plain_prefill = map(median, zip(*probes, strict=True))
+        plain = _decode_live(method, request, speculation=None)
+        speculative = _decode_live(method, request)
+        step_seconds = median(round_.round_time for round_ in plain.rounds)
+
+        cost_beyond_verifying = fmean(
+            round_.round_time / step_seconds - verifying[round_.nodes]
+            for round_ in speculative.rounds
+        )
+        mean_levels: float = policy.shape.levels
+        if policy.varies_depth:
+            mean_levels = fmean(round_.levels for round_ in speculative.rounds)
+        per_level_costs.append(cost_beyond_verifying / (mean_levels + 1))
+        prefill_costs.append(_prefill_steps_per_token(speculative, step_seconds))
+        plain_prefill_costs.append(_prefill_steps_per_token(plain, step_seconds))
+
     return RoundCosts(
-        verifying=[round(each, 4) for each in verifying],
-        per_level=per_level,
-        prefill=prefill,
-        plain_prefill=plain_prefill,
+        verifying=[round(steps, 4) for steps in verifying],
+        per_level=median(per_level_costs),
+        prefill=median(prefill_costs),
+        plain_prefill=median(plain_prefill_costs),
     )
 
 
-def verifying_steps(method: Method, request: Request, nodes: int) -> list[float]:
-    """Return the cost of verifying 0 to `nodes` drafts. A curve is extended along a line."""
+def verifying_steps(method: Method, request: Request, max_nodes: int) -> list[float]:
+    """Return the cost of verifying each number of nodes from 0 to `max_nodes`.
+
+    Beyond the largest tree that was measured, the curve goes on with the slope of its upper half.
+    """
     reader = _CurveReader(method.models.costs)
-    _decode(method, request, rounds=1, speculation=Speculation({}, reader))
-    steps = reader.steps
-    last = len(steps) - 1
-    slope = (steps[last] - steps[last // 2]) / (last - last // 2)
-    return [steps[n] if n <= last else steps[last] + slope * (n - last) for n in range(nodes + 1)]
+    _decode_live(method, request, rounds=1, speculation=Speculation({}, reader))
+    measured = reader.steps
+
+    largest = len(measured) - 1
+    middle = largest // 2
+    slope = (measured[largest] - measured[middle]) / (largest - middle)
+    extrapolated = [
+        measured[largest] + slope * (nodes - largest) for nodes in range(largest + 1, max_nodes + 1)
+    ]
+    return measured[: max_nodes + 1] + extrapolated
 
 
 class _CurveReader(NoDraft):
-    nodes = SIZES[-1]  # This makes room in the cache for the largest measured tree.
+    """A tree policy that drafts nothing, and only keeps the curve of the costs of verifying.
+
+    The curve is measured on a running batch, and only a policy is given access to one.
+    """
+
+    nodes = SIZES[-1]  # This makes room in the cache for the largest tree that is measured.
 
     def __init__(self, costs: Costs) -> None:
-        self._costs, self.steps = costs, list[float]()
+        self._costs = costs
+        self.steps: list[float] = []
 
     def plan(self, workload: Workload) -> TreePolicy:
         self.steps = self._costs.curve(workload).steps()
         return self
 
 
-def _decode(method: Method, request: Request, rounds: int = _ROUNDS, **settings: Any) -> Generation:
-    """Decode live, without the stops and limits that could end the answer too soon."""
-    context = method.models.stops.context_length
-    room = (rounds + 1) * (method.policy.levels + 1 if method.policy else 1)
+def _prefill_steps_per_token(answer: Generation, step_seconds: float) -> float:
+    return answer.prefill_time / step_seconds / len(answer.request.prompt)
+
+
+def _decode_live(
+    method: Method, request: Request, rounds: int = _TIMED_ROUNDS, **engine_settings: Any
+) -> Generation:
+    """Decode a request for a number of rounds, without the stops that could end it sooner."""
+    max_round_tokens = method.policy.levels + 1 if method.policy else 1
     sampling = replace(
-        request.sampling, stop=(), stop_token_ids=(), context_length=None, max_new_tokens=room
+        request.sampling,
+        stop=(),
+        stop_token_ids=(),
+        context_length=None,
+        max_new_tokens=(rounds + 1) * max_round_tokens,
     )
-    prompt = method.models.target.short_prompt(request.token_prompt, context // 2)
-    engine = method.new_engine(stops=Stops(context), **settings)
-    with closing(engine.stream([Request.of(prompt, sampling)])) as steps:
-        *_, (answer,) = islice(steps, 1 + rounds)  # The first step is the prefill.
+    # The prompt may take at most half of the context, so that the rounds have room.
+    context_length = method.models.stops.context_length
+    prompt = method.models.target.short_prompt(request.token_prompt, context_length // 2)
+
+    engine = method.new_engine(stops=Stops(context_length), **engine_settings)
+    with closing(engine.stream([Request.of(prompt, sampling)])) as stream:
+        steps = list(islice(stream, 1 + rounds))  # The first step is the prefill.
+    (answer,) = steps[-1]
     return answer

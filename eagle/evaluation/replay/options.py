@@ -18,32 +18,33 @@ from eagle.options import (
 )
 from eagle.registry import PartName
 
-REPLAYED_ROWS = 16
+REPLAYED_ROWS = 16  # By default, this many turns are replayed as one batch.
 
 
 @dataclass(frozen=True)
 class ReplayOptions:
     """Log the rounds that a method would have had on the text of an answer file.
 
-    The target runs once over each answer, and verifies nothing. The target, the sampling and the
-    stops default to those of the file. The output has no times. Run it again to resume.
+    The target runs only once over each answer, so this is much faster than decoding. The target,
+    the sampling and the stops default to those of the file. The output has no times. Running the
+    same command again continues an interrupted replay.
 
     Example:
       eagle replay baseline.jsonl --answer-file chain.jsonl --tree chain --levels 4
     """
 
     answers: Positional[Path]
-    """One of this project's answer files. A plain baseline will do."""
+    """The answer file to replay. It must be this project's, and may be a plain baseline."""
     answer_file: Path
-    """The file to write."""
+    """Write the replayed answers to this file."""
     model_id: str | None = None
-    """The name of the run. The default joins the names of the target and the method."""
+    """Record the run under this name. The default joins the names of the target and the method."""
     predict: FlagCreatePairsOff[bool] = False
     """Also time a few live rounds, so that `eagle stats` can predict the speedup."""
     batch_size: int = REPLAYED_ROWS
-    """The number of turns that are replayed together. It does not change their rounds."""
+    """Replay this many turns together. The rounds are the same for any value."""
     trace_trees: bool = False
-    """Also log each round's tree, for `eagle report`."""
+    """Also log each round's tree, so that `eagle report` can draw it."""
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
@@ -54,24 +55,25 @@ class ReplayOptions:
 
 @dataclass(frozen=True)
 class DrafterOptions:
-    """What drafts. `eagle eval --help` says more about each option."""
+    """These options choose the drafter. `eagle eval --help` says more about each of them."""
 
     drafter: PartName = "auto"
-    """The drafter's name, or several joined with +. auto uses the head or the draft model given."""
+    """Draft with this drafter, or with several whose names are joined by +. The default, auto,
+    uses the head or the draft model that is given."""
     ea_model_path: str | None = None
-    """The trained head, as a folder or a Hub id."""
+    """Load the trained head from this folder or Hub id."""
     drafter_path: str | None = None
-    """A small draft model, as a folder or a Hub id."""
+    """Load a small draft model from this folder or Hub id."""
     head: PartName | None = None
-    """The plug-in class of the head in --ea-model-path."""
+    """Load the head in --ea-model-path with this plug-in class."""
     taps: tuple[int, ...] = ()
-    """The target's layers whose inputs an EAGLE-3 head reads."""
+    """Give an EAGLE-3 head the inputs of these layers of the target."""
     head_config: Annotated[str | None, arg(metavar="JSON")] = None
-    """Replace keys of the head's config."""
+    """Replace keys of the head's config with those of this JSON object."""
     greedy_draft: bool = False
     """When sampling, always draft the likeliest tokens."""
     quantize_drafter: QuantizeDrafter = "auto"
-    """The precision of a head or a draft model, on a CPU."""
+    """On a CPU, run the head or the draft model at this precision."""
 
 
 @dataclass(frozen=True)
@@ -86,17 +88,18 @@ class TuneOptions:
     """
 
     answers: Positional[Path]
-    """One of this project's answer files. A plain baseline will do."""
+    """The answer file to tune on. It must be this project's, and may be a plain baseline."""
     output: Annotated[Path, arg(aliases=["-o"])]
-    """The tree to write. An existing file is overwritten only if this command wrote it."""
+    """Write the tree to this file. An existing file is overwritten only if this command wrote
+    that file."""
     nodes: int | None = None
-    """The number of drafted nodes. The default is the fastest under this machine's costs."""
+    """Give the tree this many nodes. The default is the size that is fastest on this machine."""
     levels: int = 8
-    """The most levels in the tree."""
+    """Give the tree at most this many levels."""
     width: int = 10
-    """The most children of a node."""
+    """Give each node at most this many children."""
     batch_size: int = REPLAYED_ROWS
-    """The number of turns that are replayed together."""
+    """Replay this many turns together."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""
     target: TargetOptions = field(default_factory=TargetOptions)
@@ -113,22 +116,23 @@ class TuneOptions:
 class OracleOptions:
     """Find the tau of the best tree and of the best draft length, each chosen with hindsight.
 
-    The target and the drafter default to those of the file.
+    This is an upper bound for any tree from the same drafter. The target and the drafter default to
+    those of the file.
 
     Example:
       eagle oracle run.jsonl --nodes 8
     """
 
     answers: Positional[Path]
-    """One of this project's answer files. A plain baseline will do."""
+    """The answer file to examine. It must be this project's, and may be a plain baseline."""
     nodes: int = 16
-    """The most drafted nodes in a round."""
+    """Draft at most this many nodes in a round."""
     levels: int | None = None
-    """The most levels in a tree. By default only --nodes limits them."""
+    """Give each tree at most this many levels. By default only --nodes limits them."""
     width: int | None = None
-    """The most children of a node. By default only --nodes limits them."""
+    """Give each node at most this many children. By default only --nodes limits them."""
     batch_size: int = REPLAYED_ROWS
-    """The number of turns that are replayed together."""
+    """Replay this many turns together."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""
     target: TargetOptions = field(default_factory=TargetOptions)

@@ -1,12 +1,11 @@
-"""Give drafters the target's logits along the text, and notice whether any of them reads those.
+"""Give a replayed drafter the target's logits along the text, and notice whether it reads them.
 
-A live round also has logits at its rejected nodes. A replay never computes them, so it is only
-approximate for a drafter that reads logits at all.
+A live round also has logits at its rejected nodes, which a replay never computes. The replay of a
+drafter that reads logits at all, as the lookup drafter does, is therefore only approximate.
 """
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,30 +13,42 @@ from torch import Tensor
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
 from eagle.core.tensors import to_device
 
+LogitsOf = Callable[[Tensor], Tensor]  # This turns the target's features into its logits.
+
 
 class WatchedDrafter(Drafter):
-    def __init__(self, drafter: Drafter, output_layer: Callable[[Tensor], Tensor]) -> None:
-        self._drafter, self._output_layer = drafter, output_layer
-        self.taps, self.vocabulary = drafter.taps, drafter.vocabulary
-        self.key_value_width = drafter.key_value_width
-        self.abstains, self.noise_share = drafter.abstains, drafter.noise_share
+    """Wraps a drafter, and sets `has_read_logits` if that drafter reads the target's logits."""
+
+    def __init__(self, drafter: Drafter, logits_of: LogitsOf) -> None:
+        self._drafter = drafter
+        self._logits_of = logits_of
         self.has_read_logits = False
 
-    def start(self, rows: int, capacity: int) -> Drafting:
-        return _WatchedDrafting(self._drafter.start(rows, capacity), self._logits)
+        self.taps = drafter.taps
+        self.vocabulary = drafter.vocabulary
+        self.key_value_width = drafter.key_value_width
+        self.abstains = drafter.abstains
+        self.noise_share = drafter.noise_share
 
-    def _logits(self, features: Tensor) -> Tensor:
+    def start(self, rows: int, capacity: int) -> Drafting:
+        return _WatchedDrafting(self._drafter.start(rows, capacity), self._note_and_compute_logits)
+
+    def _note_and_compute_logits(self, features: Tensor) -> Tensor:
         self.has_read_logits = True
-        return self._output_layer(features)
+        return self._logits_of(features)
 
 
 class _WatchedDrafting(Drafting):
-    def __init__(self, drafting: Drafting, logits: Callable[[Tensor], Tensor]) -> None:
-        self._drafting, self._logits = drafting, logits
+    """Passes every call on, but replaces each round's verified nodes with the accepted path."""
+
+    def __init__(self, drafting: Drafting, logits_of: LogitsOf) -> None:
+        self._drafting = drafting
+        self._logits_of = logits_of
 
     def advance(self, committed: Committed) -> None:
-        if committed.verified_tokens is not None:
-            committed = _PathOnly.of(committed, self._logits)
+        follows_a_round = committed.verified_tokens is not None
+        if follows_a_round:
+            committed = _CommittedWithLazyLogits.of(committed, self._logits_of)
         self._drafting.advance(committed)
 
     def guess(self) -> Guess:
@@ -50,22 +61,26 @@ class _WatchedDrafting(Drafting):
         self._drafting.keep_rows(rows)
 
 
-class _PathOnly(Committed):
-    """Its verified nodes are the accepted path. Their logits are computed at the first read."""
+class _CommittedWithLazyLogits(Committed):
+    """A `Committed` whose verified nodes are only the accepted path, with logits made on demand."""
 
-    _compute: Callable[[Tensor], Tensor]
+    _logits_of: LogitsOf
 
     @staticmethod
-    def of(committed: Committed, logits: Callable[[Tensor], Tensor]) -> Committed:
-        tokens = committed.tokens
+    def of(committed: Committed, logits_of: LogitsOf) -> Committed:
+        tokens = committed.tokens  # [rows, n]
         columns = torch.arange(tokens.shape[1], device=tokens.device)
-        is_kept = columns < to_device(committed.counts, tokens.device)[:, None]
-        own: dict[str, Any] = {"verified_tokens": tokens.where(is_kept, -1), "_compute": logits}
-        result = object.__new__(_PathOnly)
-        vars(result).update(vars(committed) | own)
-        del vars(result)["verified_logits"]
+        is_committed = columns < to_device(committed.counts, tokens.device)[:, None]
+
+        fields = dict(vars(committed))
+        fields["verified_tokens"] = tokens.where(is_committed, -1)
+        fields["_logits_of"] = logits_of
+        # A stored value would hide the property below, and the constructor would store one.
+        del fields["verified_logits"]
+        result = object.__new__(_CommittedWithLazyLogits)
+        vars(result).update(fields)
         return result
 
     @cached_property
     def verified_logits(self) -> Tensor:
-        return self._compute(self.features)
+        return self._logits_of(self.features)

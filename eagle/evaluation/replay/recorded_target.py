@@ -1,7 +1,8 @@
-"""A stand-in for the target that answers from a finished text.
+"""A stand-in for the target that answers from finished texts, without running a model.
 
-The engine's round runs unchanged. Only the accepted path's features are ever read, and that path
-is the recorded text. So a node at depth d gets the features of the d-th token after the root.
+The engine's round runs unchanged. The engine only ever keeps the features of the accepted path, and
+that path is the recorded text. So every node at depth d, right or wrong, can be given the features
+of the d-th recorded token after the root.
 """
 
 from collections.abc import Sequence
@@ -16,26 +17,33 @@ from eagle.text.token_prompt import TokenPrompt
 
 
 class Cursor:
-    """The stand-in's cache. It holds each row's turn, and how far that turn has come."""
+    """The stand-in's cache, which only says which text each row replays and how far it has come."""
 
     def __init__(self, rows: int) -> None:
-        self.turns, self.lengths = list(range(rows)), [0] * rows
+        self.text_indices = list(range(rows))
+        self.lengths = [0] * rows
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        self.lengths = [length + n for length, n in zip(self.lengths, counts, strict=True)]
+        self.lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        self.turns, self.lengths = ([of[row] for row in rows] for of in (self.turns, self.lengths))
+        self.text_indices = [self.text_indices[row] for row in rows]
+        self.lengths = [self.lengths[row] for row in rows]
 
     def join(self, other: Any) -> None:
         raise AssertionError("all the rows of a replay start together")
 
 
 class RecordedTarget(Decoder):
-    """A decoder that returns recorded features, and the recorded tokens in place of logits."""
+    """A decoder that returns recorded features, and the recorded next tokens in place of logits.
+
+    `texts` holds each turn's prompt and answer. `features` holds a tensor [tokens - 1, width] for
+    each text, because the last token of a text is never run. `keys_and_values` and `inputs` either
+    have an item for each text too, or are empty.
+    """
 
     supports: DraftSupport = "tree"
-    needs_whole_batch = True  # Row i of the one batch is turn i.
+    needs_whole_batch = True  # All the requests start as one batch, in which row i replays text i.
 
     def __init__(
         self,
@@ -48,16 +56,18 @@ class RecordedTarget(Decoder):
         self.device = features[0].device
         self.vocab_size = vocab_size
         self._inputs = iter(inputs)
-        # All the turns lie end to end in these tensors.
+
+        # All the texts lie end to end in these three tensors.
         self._features = torch.cat(list(features))
         self._keys_and_values = torch.cat(list(keys_and_values)) if keys_and_values else None
         self._next_tokens = to_device([token for text in texts for token in text[1:]], self.device)
-        counts = to_device(list(map(len, features)), self.device)
-        self._ends = counts.cumsum(0)
-        self._starts = self._ends - counts
+
+        lengths = to_device([len(text_features) for text_features in features], self.device)
+        self._text_ends = lengths.cumsum(0)
+        self._text_starts = self._text_ends - lengths
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
-        return next(self._inputs)  # The engine asks in the order of the turns.
+        return next(self._inputs)  # The engine asks for the texts' inputs in their order.
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cursor:
         return Cursor(rows)
@@ -65,29 +75,33 @@ class RecordedTarget(Decoder):
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         cursor: Cursor = batch.cache
         if batch.mask is not None:
-            places = self._places(cursor, batch.mask.depths)
-            scored = places
+            # A verification predicts the token after every node.
+            indices = self._indices(cursor, batch.mask.depths)
+            predicting_indices = indices
         else:
+            # A prefill commits the prompts, and predicts only the token after each of them.
             columns = torch.arange(batch.tokens.shape[1], device=self.device)
-            places = self._places(cursor, columns[None])
-            scored = last_of(places, batch.counts)
+            indices = self._indices(cursor, columns[None])
+            predicting_indices = last_of(indices, batch.counts)
             cursor.commit(None, batch.counts)
+
         keys_and_values = None
         if batch.wants_keys_and_values and self._keys_and_values is not None:
-            keys_and_values = self._keys_and_values[places]
+            keys_and_values = self._keys_and_values[indices]
         return ForwardOutput(
-            features=self._features[places],
-            logits=torch.empty(*scored.shape, 0, device=self.device),
+            features=self._features[indices],
+            logits=torch.empty(*predicting_indices.shape, 0, device=self.device),
             keys_and_values=keys_and_values,
-            next_tokens=self._next_tokens[scored],
+            next_tokens=self._next_tokens[predicting_indices],
         )
 
-    def _places(self, cursor: Cursor, depths: Tensor) -> Tensor:
-        """Return where the tokens lie that are `depths` [rows, n] beyond each row's cursor.
+    def _indices(self, cursor: Cursor, offsets: Tensor) -> Tensor:
+        """Return the index [rows, n] of the token that lies `offsets` beyond each row's cursor.
 
-        A node beyond a text's end gets its last token. The answer stops before that matters.
+        An offset beyond a text's end gives the text's last token. That is harmless, because the
+        answer stops before such a node could be accepted.
         """
-        turns = to_device(cursor.turns, self.device)[:, None]
+        text_indices = to_device(cursor.text_indices, self.device)[:, None]
         lengths = to_device(cursor.lengths, self.device)[:, None]
-        places = self._starts[turns] + lengths + depths
-        return places.minimum(self._ends[turns] - 1)
+        indices = self._text_starts[text_indices] + lengths + offsets
+        return indices.minimum(self._text_ends[text_indices] - 1)

@@ -1,4 +1,4 @@
-"""Run the engine over recorded turns."""
+"""Run the engine over recorded turns, with a `RecordedTarget` in place of the model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,32 +11,37 @@ from eagle.core.sampling import Sampler
 from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
 from eagle.errors import require
+from eagle.evaluation.replay.features import Features
 from eagle.evaluation.replay.recorded_logits import WatchedDrafter
 from eagle.evaluation.replay.recorded_target import RecordedTarget
-from eagle.evaluation.replay.recording import Features, Recording
+from eagle.evaluation.replay.recording import Recording
 from eagle.options import SamplingOptions, SamplingParams
-
-_LEARNS = "a drafter that learns cannot be replayed; run `eagle eval`"
 
 
 class Replayed(NamedTuple):
-    generations: list[Generation]  # One for each turn. Their times mean nothing.
+    generations: list[Generation]
+    """The replayed answer to each turn. Its rounds are real, but its times mean nothing."""
     approximate: bool
+    """Whether a drafter read the target's logits, which a replay lacks at rejected nodes."""
 
 
-def check_rule(options: SamplingOptions, *others: SamplingParams) -> None:
-    """`others` hold the sampling of single requests."""
+def check_rule(options: SamplingOptions, per_request: Sequence[SamplingParams] = ()) -> None:
+    """Refuse an acceptance rule under which the text would depend on the draft.
+
+    That can depend on the temperature, so the sampling of single requests is checked as well.
+    """
     rule = build_rule(options)
     require(
-        all(rule.is_exact(Sampler.of(each)) for each in (options, *others)),
+        all(rule.is_exact(Sampler.of(sampling)) for sampling in (options, *per_request)),
         f"under --accept {options.accept} the text depends on the draft, so it cannot be "
         "replayed; use --accept exact, or run `eagle eval`",
     )
 
 
 def check_method(method: Method) -> None:
+    """Refuse a method whose rounds do not follow from the text alone."""
     require(method.policy, "nothing drafts, so there are no rounds to replay; give a --drafter")
-    require(not method.learns, _LEARNS)
+    _require_no_learning(method)
     require(
         not (method.policy and method.policy.follows_timings),
         "--tree auto follows live timings, so it cannot be replayed; it is the default, so give "
@@ -44,48 +49,73 @@ def check_method(method: Method) -> None:
     )
 
 
-def features_for(methods: Sequence[Method], turns: Sequence[Recording]) -> Features:
+def features_for(methods: Sequence[Method], recordings: Sequence[Recording]) -> Features:
     """Run the methods' common target over the turns, and keep all that their drafters read."""
     speculations = [cast(Speculation, method.speculation) for method in methods]
     taps = [tap for speculation in speculations for tap in speculation.taps]
     wants_keys_and_values = any(speculation.key_value_width for speculation in speculations)
-    return Features(methods[0].models, turns, taps, wants_keys_and_values=wants_keys_and_values)
+    return Features(
+        methods[0].models, recordings, taps, wants_keys_and_values=wants_keys_and_values
+    )
 
 
 def replay_turns(
     method: Method, features: Features, *, traces: bool = False, policy: TreePolicy | None = None
 ) -> Replayed:
-    """`policy` replaces the method's own."""
-    turns, decoder = features.turns, method.models.decoder
-    if not turns:
-        return Replayed([], False)
-    require(not method.learns, _LEARNS)
-    check_rule(method.sampling, *(turn.request.sampling for turn in turns))
-    live = cast(Speculation, method.speculation)
-    drafters = {name: WatchedDrafter(each, decoder.logits) for name, each in live.drafters.items()}
-    texts = [turn.text for turn in turns]
+    """Replay all the turns of `features` as one batch, and return the rounds that `method` takes.
+
+    With `traces`, each round's tree is kept. A `policy` replaces the method's own tree policy.
+    """
+    recordings = features.recordings
+    if not recordings:
+        return Replayed([], approximate=False)
+    _require_no_learning(method)
+    check_rule(method.sampling, [recording.request.sampling for recording in recordings])
+
+    decoder = method.models.decoder
+    speculation = cast(Speculation, method.speculation)
+    drafters = {
+        name: WatchedDrafter(drafter, decoder.logits)
+        for name, drafter in speculation.drafters.items()
+    }
     target = RecordedTarget(
-        texts, features.at(live.taps), features.keys_and_values, features.inputs, decoder.vocab_size
+        texts=[recording.text for recording in recordings],
+        features=features.at(speculation.taps),
+        keys_and_values=features.keys_and_values,
+        inputs=features.inputs,
+        vocab_size=decoder.vocab_size,
     )
     engine = method.new_engine(
         target=target,
-        speculation=replace(live, drafters=drafters, policy=policy or live.policy),
+        speculation=replace(speculation, drafters=drafters, policy=policy or speculation.policy),
         stops=Stops(method.models.stops.context_length),
         graphs=None,
         traces=traces,
     )
-    generations = engine.generate(list(map(_until_its_end, turns)))
-    for generation, (_, turn) in zip(generations, turns, strict=True):
-        generation.stop_reason = cast(StopReason, turn.stop_reason)
-        generation.reused_tokens = turn.reused_tokens or 0
-        generation.log_probability = turn.log_probability
-    return Replayed(generations, any(each.has_read_logits for each in drafters.values()))
+    generations = engine.generate([_replay_request(recording) for recording in recordings])
+
+    # These three do not depend on the drafter, and a replay cannot work them out.
+    for generation, recording in zip(generations, recordings, strict=True):
+        generation.stop_reason = cast(StopReason, recording.turn.stop_reason)
+        generation.reused_tokens = recording.turn.reused_tokens or 0
+        generation.log_probability = recording.turn.log_probability
+    approximate = any(drafter.has_read_logits for drafter in drafters.values())
+    return Replayed(generations, approximate)
 
 
-def _until_its_end(recording: Recording) -> Request:
-    """The limits stay, because they cut the last trees. The recorded length is the only stop."""
-    request, length = recording.request, len(recording.turn.token_ids)
-    sampling = replace(request.sampling, stop=(), stop_token_ids=())
+def _require_no_learning(method: Method) -> None:
+    require(not method.learns, "a drafter that learns cannot be replayed; run `eagle eval`")
+
+
+def _replay_request(recording: Recording) -> Request:
+    """Return a turn's request, changed to stop exactly at the recorded answer's length.
+
+    The limits on length are kept, because near a limit they make the last trees smaller.
+    """
+    request = recording.request
+    recorded_length = len(recording.turn.token_ids)
     return Request.of(
-        request.token_prompt, sampling, stop_when=lambda answer: len(answer.tokens) == length
+        request.token_prompt,
+        replace(request.sampling, stop=(), stop_token_ids=()),
+        stop_when=lambda answer: len(answer.tokens) == recorded_length,
     )

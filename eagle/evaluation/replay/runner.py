@@ -6,16 +6,24 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 from eagle.builder.method import Method
+from eagle.core.records import Generation
 from eagle.errors import require
 from eagle.evaluation.analysis.summary import Summary, stats
-from eagle.evaluation.answers.schema import Replay, RoundCosts
+from eagle.evaluation.answers.schema import Replay, RoundCosts, Turn
+from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.replay.costs import measure_costs
+from eagle.evaluation.replay.features import Features
 from eagle.evaluation.replay.options import ReplayOptions
-from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
+from eagle.evaluation.replay.recording import (
+    RecordedLine,
+    check_target,
+    in_batches,
+    rebuild,
+    recordings_of,
+)
 from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.environment import environment
@@ -24,15 +32,18 @@ from eagle.evaluation.run.writer import AnswerFile, Asked, Line
 from eagle.models.loaded import Models
 from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
-from eagle.utils.terminal import progress_bar
+from eagle.utils.progress import progress_bar
 
-_FROM_THE_SOURCE = {"prompt_ids", "sampling", "token_texts"}
-_PROBES = 2  # The prompts on which each method's costs are measured.
+_FIELDS_COPIED_FROM_SOURCE = {"prompt_ids", "sampling", "token_texts"}
+_NUM_TIMED_PROMPTS = 2  # Each method's costs are measured on this many prompts.
 
 
 @dataclass(frozen=True)
 class ReplayedRun(Run):
+    """A run whose rounds come from a replay."""
+
     predicts: bool = False
+    """Whether the method's costs are measured and stored, so that a speedup can be predicted."""
 
     def __post_init__(self) -> None:
         check_method(self.method)
@@ -52,11 +63,12 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
     source.check_sampling(options.sampling)
     check_rule(options.sampling)
     check_target(source, models)
+
     method = Method(models, options.draft, options.sampling)
     run = ReplayedRun(
         method,
         path,
-        options.model_id or method.name,
+        model_id=options.model_id or method.name,
         num_choices=source.options.get("num_choices", 1),
         system_prompt=source.options.get("system_prompt"),
         trace_trees=options.trace_trees,
@@ -67,68 +79,100 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
     return stats(path)
 
 
-def replay(runs: Sequence[ReplayedRun], source: Source, rows: int) -> None:
-    """The target reads each batch of answers once, and then every method replays that batch."""
-    models = runs[0].method.models
+def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None:
+    """Replay the answers that each run's file lacks, and append them to that file.
+
+    The target runs over each batch of answers once, and then every method replays that batch.
+    """
     if source.truncation:
         logging.getLogger(__name__).warning("%s", source.truncation)
-    ids = {str(question.question_id) for question in source.questions}
-    with ExitStack() as stack:
-        missing = []
-        planned = []  # The questions that each finished file will hold.
+
+    with ExitStack() as locks:
+        outputs = []
         for run in runs:
-            stack.enter_context(exclusive(run.path))
-            source.check_output(run.path, run.path_option)
-            answered = set(run.file.answered(source.questions))
-            missing.append(ids - answered)
-            planned.append(max(source.planned, len(ids | answered)))
-        needed = set[str]().union(*missing)
-        if not needed:
+            locks.enter_context(exclusive(run.path))
+            outputs.append(_Output(run, source))
+        num_answers = sum(len(output.missing_ids) for output in outputs)
+        if not num_answers:
             return
+
+        models = runs[0].method.models
         methods = [run.method for run in runs]
-        about = environment(models) | {"launch_id": uuid.uuid4().hex}
-        costs: dict[int, RoundCosts] = {}
-        bar = stack.enter_context(progress_bar("replaying", sum(map(len, missing)), "answer"))
-        lines = (rebuild(source, models, q, a) for q, a in source if str(q.question_id) in needed)
-        for batch in in_batches(lines, rows):
-            features = features_for(methods, [turn for line in batch for turn in line.turns])
-            for number, (run, lacking) in enumerate(zip(runs, missing, strict=True)):
-                if lacking.isdisjoint(str(line.question.question_id) for line in batch):
-                    continue
-                if run.predicts and number not in costs and features.turns:
-                    costs[number] = measure_costs(run.method, features.typical_requests(_PROBES))
-                record = Replay(
-                    source=str(source.path),
-                    source_dtype=source.options.get("dtype"),
-                    costs=costs.get(number),
-                )
-                made = _lines(run, batch, features, record, about | {"planned": planned[number]})
-                new = [line for line in made if str(line["question_id"]) in lacking]
-                append_records(run.path, new, private=source.is_served)
-                bar.update(len(new))
+        about_launch = environment(models) | {"launch_id": uuid.uuid4().hex}
+        pending_lines = (
+            rebuild(source, models, question, answer)
+            for question, answer in source
+            if any(output.needs(question) for output in outputs)
+        )
+        with progress_bar("replaying", num_answers, "answer") as bar:
+            for batch in in_batches(pending_lines, batch_size):
+                features = features_for(methods, recordings_of(batch))
+                for output in outputs:
+                    num_written = output.append_replays(batch, features, about_launch)
+                    bar.update(num_written)
 
 
-def _lines(
-    run: Run, batch: Sequence[Recorded], features: Features, record: Replay, about: dict[str, Any]
-) -> list[Line]:
-    replayed = replay_turns(run.method, features, traces=run.trace_trees)
-    record.approximate = replayed.approximate
-    generations, lines = iter(replayed.generations), []
-    for line in batch:
+class _Output:
+    """The answer file of one replayed run, and the answers of the source that it still lacks."""
+
+    def __init__(self, run: ReplayedRun, source: Source) -> None:
+        self._run = run
+        self._source = source
+        self._costs: RoundCosts | None = None
+
+        source.check_output(run.path, run.path_option)
+        answered_ids = set(run.file.resume(source.questions))
+        source_ids = {str(question.question_id) for question in source.questions}
+        self.missing_ids = source_ids - answered_ids
+        # If the source is unfinished, its replay is marked as unfinished too.
+        self._planned = max(source.planned, len(source_ids | answered_ids))
+
+    def needs(self, question: Question) -> bool:
+        return str(question.question_id) in self.missing_ids
+
+    def append_replays(
+        self, batch: Sequence[RecordedLine], features: Features, about_launch: dict[str, Any]
+    ) -> int:
+        """Replay a batch, append the lines that the file lacks, and return how many those are."""
+        if not any(self.needs(line.question) for line in batch):
+            return 0
+
+        run = self._run
+        if run.predicts and self._costs is None and features.recordings:
+            self._costs = measure_costs(run.method, features.typical_requests(_NUM_TIMED_PROMPTS))
+        replayed = replay_turns(run.method, features, traces=run.trace_trees)
+
+        new_lines = []
+        start = 0
+        for line in batch:
+            generations = replayed.generations[start : start + len(line.recordings)]
+            start += len(line.recordings)
+            if not self.needs(line.question):
+                continue
+            origin = Replay(
+                source=str(self._source.path),
+                answer_id=line.answer.answer_id,
+                source_dtype=self._source.options.get("dtype"),
+                approximate=replayed.approximate,
+                costs=self._costs,
+            )
+            about_run = run.labels | about_launch
+            about_run |= {"planned": self._planned, "replay": origin.model_dump()}
+            choices = self._choices(line, generations)
+            new_lines.append(run.file.line(Asked.of(line.question), choices, about_run))
+
+        append_records(run.path, new_lines, private=self._source.is_served)
+        return len(new_lines)
+
+    def _choices(self, line: RecordedLine, generations: Sequence[Generation]) -> list[Line]:
+        """Return a line's choices, with the source's texts and the rounds of `generations`."""
+        remaining = iter(generations)
         choices = []
         for index, choice in enumerate(line.answer.choices):
-            own = map(run.file.turn, islice(generations, len(choice.turns)))
-            turns = [
-                turn.model_copy(
-                    update=stored.model_dump(include=_FROM_THE_SOURCE, exclude_none=True)
-                )
-                for turn, stored in zip(own, choice.per_turn or (), strict=True)
-            ]
-            choices.append(run.file.choice(index, choice.turns, turns, choice.failed))
-        own_record = record.model_dump() | {"answer_id": line.answer.answer_id}
-        lines.append(
-            run.file.line(
-                Asked.of(line.question), choices, run.labels | about | {"replay": own_record}
-            )
-        )
-    return lines
+            turns = [self._turn(next(remaining), stored) for stored in choice.per_turn or ()]
+            choices.append(self._run.file.choice(index, choice.turns, turns, choice.failed))
+        return choices
+
+    def _turn(self, generation: Generation, stored: Turn) -> Turn:
+        copied = stored.model_dump(include=_FIELDS_COPIED_FROM_SOURCE, exclude_none=True)
+        return self._run.file.turn(generation).model_copy(update=copied)

@@ -1,9 +1,9 @@
-"""The answer file that is replayed: its settings, and what rules a replay out."""
+"""The answer file that is replayed: the options that it records, and whether it can be replayed."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.reader import AnswerReader
@@ -13,46 +13,57 @@ from eagle.evaluation.replay.options import DrafterOptions
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions, drafter_names, flag
 from eagle.registry import REGISTRY
 from eagle.utils.option_files import make_options
+from eagle.utils.progress import stage
 
-_TARGET = ("base_model_path", "dtype", "quantize", "task", "language")
-_SAMPLING = [*(each.name for each in fields(SamplingParams)), "generation_config"]
+_TARGET_OPTIONS = ("base_model_path", "dtype", "quantize", "task", "language")
+_SAMPLING_OPTIONS = [*(field.name for field in fields(SamplingParams)), "generation_config"]
+
+
+class _LineIdentity(NamedTuple):
+    answer_id: object
+    token_hash: int
 
 
 class Source:
-    """The constructor reads the whole file once, and keeps only its questions.
+    """An answer file that is to be replayed. Iterating over it gives each question and its line.
 
-    With `only`, the source is just the answers to the questions that have these ids.
+    The constructor reads and checks the whole file, but keeps only its questions. With `only`, the
+    source consists of just the answers to the questions with those ids.
     """
 
     def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
         self.path = path
-        self._only = only
         self.questions: list[Question] = []
-        self._lines: dict[str, tuple[object, int]] = {}  # Each line's id, and its tokens' hash.
+        self._only = only
+        self._identities: dict[str, _LineIdentity] = {}
         self._failed_turns = 0
+
         reader = AnswerReader(path)
-        for answer in reader.answers():
-            key = str(answer.question_id)
-            self._lines[key] = answer.answer_id, _hash_of_tokens(answer)
-            if only is None or key in only:
-                self.questions.append(self._checked(answer))
-                self._failed_turns += sum(choice.failed_turns for choice in answer.choices)
+        with stage(f"reading {path}"):
+            for answer in reader.answers():
+                self._add_line(answer)
+
+        self.options = reader.first.options
+        self.bench_name = reader.first.bench_name
         self.is_served = reader.first.is_served
-        if only is None:
-            self.truncation = reader.truncation
-            self.planned = max(reader.planned, reader.count + bool(reader.torn))
-        else:
-            self.truncation = reader.truncation if len(self.questions) < len(only) else None
-            self.planned = len(only)
-        self.options, self.bench_name = reader.first.options, reader.first.bench_name
         self.sampling = self.sampling_with({})
+
+        # `planned` is the number of answers that the source should have, and `truncation` is a
+        # message if it has fewer.
+        if only is None:
+            num_lines = reader.count + 1 if reader.torn else reader.count
+            self.planned = max(reader.planned, num_lines)
+            self.truncation = reader.truncation
+        else:
+            self.planned = len(only)
+            self.truncation = reader.truncation if len(self.questions) < len(only) else None
 
     def __iter__(self) -> Iterator[tuple[Question, AnswerLine]]:
         return zip(self.questions, AnswerReader(self.path, self._only), strict=False)
 
     @property
     def notes(self) -> list[str]:
-        """Say what the file lacks, for the report of whatever is computed from it."""
+        """Notes on what the file lacks, for the report of whatever is computed from it."""
         notes = [self.truncation] if self.truncation else []
         if self._failed_turns:
             notes.append(f"turns that failed are left out: {self._failed_turns} in {self.path}")
@@ -60,30 +71,44 @@ class Source:
 
     @property
     def target(self) -> TargetOptions:
-        stored = {name: self.options[name] for name in _TARGET if name in self.options}
+        """The options of the target that wrote the file."""
+        stored = {name: self.options[name] for name in _TARGET_OPTIONS if name in self.options}
         return make_options(TargetOptions, stored, self.path)
 
     @property
     def drafter(self) -> DrafterOptions:
-        """Return the file's own drafter. A file never makes a plug-in's code run."""
+        """The options of the file's drafter, or the defaults if that drafter cannot be used.
+
+        A drafter that learns cannot be replayed. A plug-in is not used either, because reading a
+        file must never make code run that the user has not named.
+        """
         options = self.options
         names = drafter_names(str(options.get("drafter")))
-        if options.get("learns") or not all(name in REGISTRY["drafter"] for name in names):
+        are_built_in = all(name in REGISTRY["drafter"] for name in names)
+        if options.get("learns") or not are_built_in:
             return DrafterOptions()
-        stored = {name: options.get(name) for name in ("drafter", "ea_model_path", "drafter_path")}
-        stored |= {"taps": options.get("taps") or (), "head_config": options.get("head_changes")}
-        stored |= {"quantize_drafter": options.get("quantize_drafter") or "auto"}
+        stored = {
+            "drafter": options.get("drafter"),
+            "ea_model_path": options.get("ea_model_path"),
+            "drafter_path": options.get("drafter_path"),
+            "taps": options.get("taps") or (),
+            "head_config": options.get("head_changes"),
+            "quantize_drafter": options.get("quantize_drafter") or "auto",
+        }
         return make_options(DrafterOptions, stored, self.path)
 
-    def sampling_with(self, own: Mapping[str, Any]) -> SamplingOptions:
-        """Return the file's sampling and stops. A served request has its `own`."""
-        stored = {**self.options, **own}
-        values = {name: stored[name] for name in _SAMPLING if name in stored}
+    def sampling_with(self, overrides: Mapping[str, Any]) -> SamplingOptions:
+        """Return the file's sampling and stops, with the values that one turn `overrides`."""
+        stored = {**self.options, **overrides}
+        values = {name: stored[name] for name in _SAMPLING_OPTIONS if name in stored}
         return make_options(SamplingOptions, values, self.path)
 
-    def check_sampling(self, given: SamplingOptions) -> None:
+    def check_sampling(self, requested: SamplingOptions) -> None:
+        """Refuse sampling options that differ from the file's. They would change the text."""
         changed = [
-            flag(name) for name in _SAMPLING if getattr(given, name) != getattr(self.sampling, name)
+            flag(name)
+            for name in _SAMPLING_OPTIONS
+            if getattr(requested, name) != getattr(self.sampling, name)
         ]
         require(
             not changed,
@@ -91,39 +116,73 @@ class Source:
             "the text; leave that out, or run `eagle eval`",
         )
 
-    def check_output(self, path: Path, option: str) -> None:
-        """Refuse a file that holds the replay of any answer that is not one of this file's."""
-        for answer in AnswerReader(path) if path.exists() else ():
-            line, tokens = self._lines.get(str(answer.question_id), (None, None))
-            if replay := answer.replay:
-                require(
-                    tokens == _hash_of_tokens(answer) and replay.answer_id in (None, line),
-                    f"{path} is a replay of other answers ({replay.source}) than those in "
-                    f"{self.path}; choose another {option}, or move that one away",
-                )
+    def check_output(self, path: Path, path_option: str) -> None:
+        """Refuse an output file that already holds replays of answers from another source."""
+        if not path.exists():
+            return
+        for answer in AnswerReader(path):
+            if answer.replay is None:
+                continue
+            original = self._identities.get(str(answer.question_id))
+            replays_this_source = (
+                original is not None
+                and original.token_hash == _hash_of_tokens(answer)
+                and answer.replay.answer_id in (None, original.answer_id)
+            )
+            require(
+                replays_this_source,
+                f"{path} is a replay of other answers ({answer.replay.source}) than those in "
+                f"{self.path}; choose another {path_option}, or move that one away",
+            )
 
-    def _checked(self, answer: AnswerLine) -> Question:
-        script, options = answer.script_in({}), answer.options
-        turns = [turn for choice in answer.choices for turn in choice.per_turn or ()]
+    def _add_line(self, answer: AnswerLine) -> None:
+        question_id = str(answer.question_id)
+        self._identities[question_id] = _LineIdentity(answer.answer_id, _hash_of_tokens(answer))
+        if self._only is None or question_id in self._only:
+            self._require_replayable(answer)
+            self.questions.append(_question_of(answer))
+            self._failed_turns += sum(choice.failed_turns for choice in answer.choices)
+
+    def _require_replayable(self, answer: AnswerLine) -> None:
+        has_token_ids = all(choice.per_turn is not None for choice in answer.choices)
         require(
-            answer.run and script and all(each.per_turn is not None for each in answer.choices),
+            answer.run and answer.script_in({}) and has_token_ids,
             f"{self.path} holds no token ids, so it cannot be replayed; answer its questions "
             "with `eagle eval --drafter none`",
         )
-        samples = any((turn.sampling or options).get("temperature") for turn in turns)
+
+        options = answer.options
+        is_sampled = any(
+            (turn.sampling or options).get("temperature") for turn in answer.logged_turns()
+        )
+        drafts_changed_the_draws = answer.tree and is_sampled and options["accept"] != "exact"
         require(
-            not answer.is_lossy and not (answer.tree and samples and options["accept"] != "exact"),
+            not answer.is_lossy and not drafts_changed_the_draws,
             f"{self.path} was made with --accept {options.get('accept')}, under which the text "
             "depends on the draft; replay a baseline, or a run with --accept exact",
         )
-        assert script is not None
-        stored = {"messages": script.messages, "chat_template_kwargs": script.variables}
-        question = Question.model_validate(stored)
-        category = None if answer.is_plain_request else answer.category  # A replay drafts for all.
-        own = {"question_id": answer.question_id, "reference": answer.reference}
-        return question.model_copy(update=own | {"category": category})
+
+
+def _question_of(answer: AnswerLine) -> Question:
+    """Return the question that a line of this project's answer files holds."""
+    script = answer.script_in({})
+    assert script is not None
+    question = Question.model_validate(
+        {"messages": script.messages, "chat_template_kwargs": script.variables}
+    )
+    return question.model_copy(
+        update={
+            "question_id": answer.question_id,
+            "reference": answer.reference,
+            # A replay drafts for every request, so none of them is in the category of plain ones.
+            "category": None if answer.is_plain_request else answer.category,
+        }
+    )
 
 
 def _hash_of_tokens(answer: AnswerLine) -> int:
-    turns = (turn for choice in answer.choices for turn in choice.per_turn or ())
-    return hash(tuple((*(turn.prompt_ids or ()), -1, *turn.token_ids) for turn in turns))
+    """Hash the token ids of a line's answers, and of its prompts if it holds them."""
+    turns = [
+        (tuple(turn.prompt_ids or ()), tuple(turn.token_ids)) for turn in answer.logged_turns()
+    ]
+    return hash(tuple(turns))

@@ -1,22 +1,19 @@
 """Format the results of `eagle stats --by`, and the spread over seeds, as tables of text."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import (
+from eagle.evaluation.report.formatting import METRIC_NAMES, number, percent
+from eagle.evaluation.report.table import (
     JUDGED_COLUMNS,
-    METRIC_NAMES,
+    Column,
     Table,
     bounded_column,
     count_column,
-    number,
-    percent,
     table_of,
 )
 
-_SPANS = {"context": "the tokens of context", "position": "the position in the answer"}
-_OUTCOMES = ("tokens", "accepted", "rejected")
 _OUTCOMES_NOTE = (
     "the share accepted is accepted / (accepted + rejected); a token beyond the tree's end is "
     "neither"
@@ -28,75 +25,104 @@ _CALIBRATED_NOTE = (
 
 
 def breakdown_tables(summary: Summary) -> list[Table]:
-    found = [_per_span(summary, axis) for axis in _SPANS]
-    by_class = summary.get("per_class", {}).items()
-    rejected = [(token_label(each), each) for each in summary.get("most_rejected", [])]
+    """Return a table for each breakdown that a summary holds."""
+    candidates = [
+        _span_table(summary, "context", "Tau by the tokens of context"),
+        _span_table(summary, "position", "Tau by the position in the answer"),
+    ]
     if not summary["plain"]:
-        found += [
-            _outcomes("Tokens by class", by_class),
-            _outcomes("The most rejected tokens", rejected),
-        ]
-    found += [_calibration(summary), _per_choice(summary), _over_time(summary)]
-    found += [_spread(summary.get(f"over_{name}"), name) for name in ("choices", "seeds")]
-    return [table for table in found if table.rows or table.notes]
+        classes = list(summary.get("per_class", {}).items())
+        rejected = [(token_label(token), token) for token in summary.get("most_rejected", [])]
+        candidates.append(_outcomes_table("Tokens by class", classes))
+        candidates.append(_outcomes_table("The most rejected tokens", rejected))
+    candidates += [
+        _calibration_table(summary),
+        _choices_table(summary),
+        _over_time_table(summary),
+        _spread_table(summary, "choices"),
+        _spread_table(summary, "seeds"),
+    ]
+    return [table for table in candidates if table is not None and (table.rows or table.notes)]
 
 
-def span_label(span: Summary) -> str:
+def span_label(span: Figures) -> str:
+    """Name a span of positions by its first and last position, as in `16-31`."""
     return f"{span['start']}-{span['end'] - 1}"
 
 
-def token_label(token: Summary) -> str:
+def token_label(token: Figures) -> str:
+    """Name a token by its quoted text, or by its id if the file has no texts."""
     return f"id {token['token_id']}" if token["text"] is None else repr(token["text"])
 
 
-def _per_span(summary: Summary, axis: str) -> Table:
-    columns = {name: count_column(name) for name in ("questions", "rounds")}
-    spans = [(span_label(each), each) for each in summary.get(f"per_{axis}", [])]
-    table = table_of(f"Tau by {_SPANS[axis]}", spans, columns | {"tau": bounded_column("tau")})
-    if f"per_{axis}" not in summary or not summary["rounds_near_limit"]:
-        return table
-    note = (
-        "rounds that began so near the token limit that it could cut them short are left out: "
-        f"{summary['rounds_near_limit']}"
-    )
-    return replace(table, notes=[note])
+def _span_table(summary: Summary, axis: str, title: str) -> Table | None:
+    if f"per_{axis}" not in summary:
+        return None
+    spans = [(span_label(span), span) for span in summary[f"per_{axis}"]]
+    columns = {
+        "questions": count_column("questions"),
+        "rounds": count_column("rounds"),
+        "tau": bounded_column("tau"),
+    }
+    notes = []
+    if summary["rounds_near_limit"]:
+        notes.append(
+            "rounds that began so near the token limit that it could cut them short are left out: "
+            f"{summary['rounds_near_limit']}"
+        )
+    return table_of(title, spans, columns, notes)
 
 
-def _outcomes(title: str, named: Sequence[tuple[str, Summary]]) -> Table:
-    columns = {name: count_column(name) for name in _OUTCOMES}
-    columns["share accepted"] = lambda outcomes: percent(outcomes["rate"])
-    return replace(table_of(title, named, columns), notes=[_OUTCOMES_NOTE] if named else [])
+def _outcomes_table(title: str, named_outcomes: Sequence[tuple[str, Figures]]) -> Table | None:
+    if not named_outcomes:
+        return None
+    columns: dict[str, Column] = {
+        "tokens": count_column("tokens"),
+        "accepted": count_column("accepted"),
+        "rejected": count_column("rejected"),
+        "share accepted": lambda outcomes: percent(outcomes["rate"]),
+    }
+    return table_of(title, named_outcomes, columns, notes=[_OUTCOMES_NOTE])
 
 
-def _calibration(summary: Summary) -> Table:
+def _calibration_table(summary: Summary) -> Table | None:
+    bins = summary.get("calibration")
+    if not bins:
+        return None
     rows = [
-        [number(each["probability"]), number(each["accepted"]), str(each["drafts"])]
-        for each in summary.get("calibration", [])
+        [number(row["probability"]), number(row["accepted"]), str(row["drafts"])] for row in bins
     ]
-    title = f"Calibration (mean error {number(summary.get('calibration_error'), 3)})"
-    notes = [_CALIBRATED_NOTE] if rows and summary["automatic_tree"] else []
+    title = f"Calibration (mean error {number(summary['calibration_error'], digits=3)})"
+    notes = [_CALIBRATED_NOTE] if summary["automatic_tree"] else []
     return Table(title, ["draft probability", "share accepted", "drafts"], rows, notes)
 
 
-def _per_choice(summary: Summary) -> Table:
-    choices = [(f"choice {each['choice']}", each) for each in summary.get("per_choice", [])]
+def _choices_table(summary: Summary) -> Table | None:
+    choices = summary.get("per_choice", [])
+    if len(choices) < 2:
+        return None
+    named_choices = [(f"choice {choice['choice']}", choice) for choice in choices]
     columns = {"tau": bounded_column("tau"), **JUDGED_COLUMNS, "speedup": bounded_column("speedup")}
-    return table_of("Each choice", choices if len(choices) > 1 else [], columns)
+    return table_of("Each choice", named_choices, columns)
 
 
-def _over_time(summary: Summary) -> Table:
+def _over_time_table(summary: Summary) -> Table:
     stretches = [
-        (f"{each['start'] + 1}-{each['end']}", each) for each in summary.get("over_time", [])
+        (f"{stretch['start'] + 1}-{stretch['end']}", stretch)
+        for stretch in summary.get("over_time", [])
     ]
-    columns = {name: bounded_column(name) for name in ("tau", "speedup")}
+    columns = {"tau": bounded_column("tau"), "speedup": bounded_column("speedup")}
     return table_of("Over time, by the answers' order", stretches, columns)
 
 
-def _spread(spread: Summary | None, over: str) -> Table:
-    count = spread["count"] if spread else 0
+def _spread_table(summary: Summary, repeats: str) -> Table | None:
+    """Return the mean and the deviation of the main figures over a run's `choices` or `seeds`."""
+    spread = summary.get(f"over_{repeats}")
+    if not spread or spread["count"] < 2:
+        return None
     rows = [
-        [METRIC_NAMES.get(name, name), number(each["mean"], 3), number(each["deviation"], 3)]
-        for name, each in (spread or {}).items()
-        if name != "count" and count > 1
+        [METRIC_NAMES.get(name, name), number(figure["mean"], 3), number(figure["deviation"], 3)]
+        for name, figure in spread.items()
+        if name != "count"
     ]
-    return Table(f"Over {count} {over}", ["", "mean", "standard deviation"], rows)
+    return Table(f"Over {spread['count']} {repeats}", ["", "mean", "standard deviation"], rows)

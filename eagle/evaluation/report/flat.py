@@ -1,59 +1,85 @@
-"""Flatten a summary into records, for CSV files and data frames."""
+"""Flatten a summary into records of plain values, for CSV files and data frames."""
 
 import csv
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
+from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import groups, scorer_names
+from eagle.evaluation.report.names import groups, scorer_names
 from eagle.utils.terminal import printable
 
 Record = dict[str, Any]
 _COUNTS = ("questions", "rounds", "new_tokens", "wall_time")
 _JUDGED_COUNTS = ("scored_questions", "scored_turns", "cut_turns", "base_cut_turns")
-_BREAKDOWNS = ("time_shares", "round_shares", "draft_endings")
+_RATES_PER_LEVEL = ("n_alpha", "per_position_rate")
+# Each of these figures is a list of counts, whose columns are numbered from the given index.
+_FIRST_INDEX_OF_LIST = {"alpha": 0, "alpha_num": 0, "accept_length_counts": 1}
+_DICTIONARIES = ("time_shares", "round_shares", "draft_endings")
 
 
 def flatten(summary: Summary) -> Iterator[Record]:
-    """Yield a record for each group, with keys such as n_alpha_0, tau_low and tau_high."""
-    run = {key: summary[key] for key in ("file", "model_id", "lossy", "alpha_kind")}
+    """Yield a record for each group of a run, with the whole run last.
+
+    Lists, dictionaries and intervals are spread over keys such as `n_alpha_0`, `time_shares_draft`
+    and `tau_low`.
+    """
+    about_run = {key: summary[key] for key in ("file", "model_id", "lossy", "alpha_kind")}
     if summary["learning"]:
-        run["learning"] = True
+        about_run["learning"] = True
     if summary["replayed"]:
-        run |= {key: summary[key] for key in ("replayed", "approximate")}
+        about_run["replayed"] = True
+        about_run["approximate"] = summary["approximate"]
+
     for kind, name, figures in groups(summary):
-        record = run | {"group": kind, "name": name} | {key: figures[key] for key in _COUNTS}
+        record = {**about_run, "group": kind, "name": name}
+        record |= {key: figures[key] for key in _COUNTS}
         if "accuracy" in figures:
             record["scorer"] = scorer_names(summary)
             record |= {key: figures[key] for key in _JUDGED_COUNTS if key in figures}
-        for key, interval in figures["intervals"].items():
-            if isinstance(figures[key], list):
-                for n, value in enumerate(figures[key]):
-                    record |= _bounded(f"{key}_{n}", value, interval and interval[n])
-            elif key not in ("n_alpha", "per_position_rate"):
-                record |= _bounded(key, figures[key], interval)
-        for key, first in (("alpha", 0), ("alpha_num", 0), ("accept_length_counts", 1)):
-            record |= {f"{key}_{n}": count for n, count in enumerate(figures[key] or [], first)}
-        for key in _BREAKDOWNS:
-            record |= {f"{key}_{part}": value for part, value in (figures[key] or {}).items()}
-        yield record
+        yield record | _flat_rates(figures) | _flat_counts_and_shares(figures)
 
 
 def write_csv(summaries: Sequence[Summary], file: TextIO) -> None:
+    """Write a row for each group of each run. The columns are those that any of the rows has."""
     records = [record for summary in summaries for record in flatten(summary)]
     columns = dict.fromkeys(column for record in records for column in record)
     writer = csv.DictWriter(file, columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in each.items()} for each in records)
+    for record in records:
+        writer.writerow({key: _safe_for_spreadsheets(value) for key, value in record.items()})
 
 
-def _bounded(name: str, value: float | None, interval: Sequence[float] | None) -> Record:
+def _flat_rates(figures: Figures) -> Record:
+    """Return each figure that has an interval, with that interval's two ends."""
+    record: Record = {}
+    for key, interval in figures["intervals"].items():
+        if key not in _RATES_PER_LEVEL:
+            record |= _with_interval(key, figures[key], interval)
+            continue
+        for level, rate in enumerate(figures[key] or []):
+            record |= _with_interval(f"{key}_{level}", rate, interval[level] if interval else None)
+    return record
+
+
+def _flat_counts_and_shares(figures: Figures) -> Record:
+    record = {}
+    for key, first_index in _FIRST_INDEX_OF_LIST.items():
+        for index, count in enumerate(figures[key] or [], start=first_index):
+            record[f"{key}_{index}"] = count
+    for key in _DICTIONARIES:
+        for part, value in (figures[key] or {}).items():
+            record[f"{key}_{part}"] = value
+    return record
+
+
+def _with_interval(name: str, value: float | None, interval: Sequence[float] | None) -> Record:
     low, high = interval or (None, None)
     return {name: value, f"{name}_low": low, f"{name}_high": high}
 
 
-def _inert(value: object) -> object:
-    """Put a quote before text that a spreadsheet would run as a formula."""
+def _safe_for_spreadsheets(value: object) -> object:
+    """Put a quote before a text that a spreadsheet would otherwise run as a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)

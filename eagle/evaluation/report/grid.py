@@ -1,37 +1,48 @@
-"""Read a sweep's grid back from its runs: the options in which they differ, and their names."""
+"""Recover a sweep's grid from the summaries of its runs, and name the runs by how they differ."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from eagle.evaluation.analysis.summary import Summary
 
-DEFAULT = "default"  # It stands for an option that a run left unset.
+DEFAULT = "default"  # This is shown as the value of an option that a run left unset.
 
 
 def grid_runs(summaries: Sequence[Summary]) -> list[Summary]:
-    """Return the runs that a sweep made for its grid. Baselines and other engines are not."""
-    return [each for each in summaries if each.get("swept") is not None]
+    """Return the runs that are cells of a sweep's grid, without baselines and other engines."""
+    return [summary for summary in summaries if summary.get("swept") is not None]
 
 
 def swept_options(summaries: Sequence[Summary]) -> dict[str, list[Any]]:
-    """Return the sorted values of each option in which a sweep's runs differ."""
-    runs, found = grid_runs(summaries), {}
-    for name in dict.fromkeys(name for run in runs for name in run["swept"]):
+    """Return each option in which a sweep's runs differ, with its sorted values."""
+    runs = grid_runs(summaries)
+    names = dict.fromkeys(name for run in runs for name in run["swept"])
+    options = {}
+    for name in names:
         values = {value_of(run, name) for run in runs}
         if len(values) > 1:
-            found[name] = sorted(values, key=lambda value: (isinstance(value, str), value))
-    return found
+            # Numbers and texts cannot be compared with each other, so the numbers go first.
+            options[name] = sorted(values, key=lambda value: (isinstance(value, str), value))
+    return options
 
 
 def value_of(run: Summary, option: str) -> Any:
+    """Return a run's value of a swept option, as a number if it is one and otherwise as text."""
     value = run["swept"].get(option)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number else DEFAULT if value is None else str(value)
+    if value is None:
+        return DEFAULT
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    return str(value)
 
 
 def labelled(summaries: Sequence[Summary]) -> list[Summary]:
-    """Give each run what its name needs in order to stand beside the others."""
+    """Return copies of the summaries with the keys from which `run_names` makes distinct names.
+
+    A run of a grid gets a `label` that lists its swept options. Every run gets `unlike_conditions`,
+    which lists its value of each condition, such as the temperature, that the runs do not share.
+    """
     return _with_unlike_conditions(_with_grid_labels(summaries))
 
 
@@ -41,61 +52,72 @@ def unlike_conditions(summaries: Sequence[Summary]) -> list[str]:
     for run in summaries:
         for name, value in run["conditions"].items():
             values[name, run["question_set"]].add(_written(value))
-    return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))
+    differing = [name for (name, _), distinct_values in values.items() if len(distinct_values) > 1]
+    return list(dict.fromkeys(differing))
 
 
-def _with_unlike_conditions(summaries: Sequence[Summary]) -> list[Summary]:
-    """Mark each run with those conditions, unless its label from a grid already states them."""
-    unlike = unlike_conditions(summaries)
-    swept = swept_options(summaries)
-    runs = []
-    for run in summaries:
-        marks = [
-            f"{name.replace('_', '-')}={_written(value)}"
-            for name, value in run["conditions"].items()
-            if name in unlike and not (run.get("label") and name in swept)
-        ]
-        runs.append(run | {"unlike_conditions": marks})
-    return runs
+def runs_with_metric(runs: Sequence[Summary], metric: str) -> tuple[list[Summary], str]:
+    """Return the runs that have a metric, and the key under which they have it.
 
-
-def _written(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def _with_grid_labels(summaries: Sequence[Summary]) -> list[Summary]:
-    """Name each run of a grid by the options in which the runs differ, if those tell them apart."""
-    options = swept_options(summaries)
-    labels = {
-        run["file"]: ", ".join(
-            f"{name.replace('_', '-')}={value}"
-            for name in options
-            if (value := value_of(run, name)) != DEFAULT
-        )
-        or DEFAULT
-        for run in grid_runs(summaries)
-    }
-    if not options or len({*labels.values()}) < len(labels):
-        return list(summaries)
-    return [each | {"label": labels.get(each["file"])} for each in summaries]
-
-
-def comparable(runs: Sequence[Summary], metric: str) -> tuple[list[Summary], str]:
-    """Return the runs that have a metric, and its key.
-
-    A prediction stands in only if no run measured the metric, so the two are never mixed.
+    If no run measured the metric, its prediction is used. The two are never mixed.
     """
     for key in (metric, f"predicted_{metric}"):
-        if found := [run for run in runs if run.get(key)]:
-            return found, key
+        matching = [run for run in runs if run.get(key)]
+        if matching:
+            return matching, key
     return [], metric
 
 
 def pareto_front(summaries: Sequence[Summary]) -> list[Summary]:
-    """Return the lossless runs that none beats in both tau and a round's cost, cheapest first."""
-    costed, cost = comparable(summaries, "break_even_tau")
+    """Return the lossless runs that no other beats in both tau and the cost of a round.
+
+    The run with the cheapest round comes first.
+    """
+    runs, cost_key = runs_with_metric(summaries, "break_even_tau")
+    lossless = [run for run in runs if not run["lossy"]]
     front: list[Summary] = []
-    for run in sorted(costed, key=lambda run: (run[cost], -run["tau"])):
-        if not run["lossy"] and (not front or run["tau"] > front[-1]["tau"]):
+    for run in sorted(lossless, key=lambda run: (run[cost_key], -run["tau"])):
+        if not front or run["tau"] > front[-1]["tau"]:
             front.append(run)
     return front
+
+
+def _with_unlike_conditions(summaries: Sequence[Summary]) -> list[Summary]:
+    """Give each run its values of the conditions that differ, unless its label states them."""
+    differing = unlike_conditions(summaries)
+    swept = swept_options(summaries)
+    runs = []
+    for run in summaries:
+        settings = []
+        for name, value in run["conditions"].items():
+            is_in_label = bool(run.get("label")) and name in swept
+            if name in differing and not is_in_label:
+                settings.append(_setting(name, _written(value)))
+        runs.append(run | {"unlike_conditions": settings})
+    return runs
+
+
+def _with_grid_labels(summaries: Sequence[Summary]) -> list[Summary]:
+    """Label each run of a grid with its swept options, provided that those tell the runs apart."""
+    options = swept_options(summaries)
+    labels = {run["file"]: _grid_label(run, options) for run in grid_runs(summaries)}
+    are_distinct = len(set(labels.values())) == len(labels)
+    if not options or not are_distinct:
+        return list(summaries)
+    return [summary | {"label": labels.get(summary["file"])} for summary in summaries]
+
+
+def _grid_label(run: Summary, options: Iterable[str]) -> str:
+    """Return a label such as `levels=4, nodes=16`, without the options that the run left unset."""
+    values = {name: value_of(run, name) for name in options}
+    settings = [_setting(name, value) for name, value in values.items() if value != DEFAULT]
+    return ", ".join(settings) or DEFAULT
+
+
+def _setting(option: str, value: object) -> str:
+    return f"{option.replace('_', '-')}={value}"
+
+
+def _written(value: object) -> str:
+    """Write a value as text, so that 1.0 and 1 are the same."""
+    return f"{value:g}" if isinstance(value, float) else str(value)

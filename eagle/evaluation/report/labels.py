@@ -1,8 +1,8 @@
 """Fit names of any length and in any script into a plot.
 
-A label's budget is a width in points, because a count of characters says little: a Chinese
-character is drawn four times as wide as an i. A text that is too wide is first wrapped. If it is
-still too long, its middle is cut out, but never the part that tells it from the other labels.
+A label's room is measured in points, because a count of characters says little: a Chinese character
+is drawn four times as wide as an i. A text that is too wide is wrapped onto several lines. If it is
+too long even for those, its middle is cut out, but never the part that tells it from other labels.
 """
 
 import re
@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from itertools import accumulate, takewhile
 
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
@@ -20,14 +19,14 @@ from eagle.utils.sequences import common_prefix_length
 FONT_SIZE = 9
 _FONT = FontProperties(family=["DejaVu Sans"], size=FONT_SIZE)
 _ELLIPSIS = "…"
-_LINE_FILL = 0.85  # Wrapping at spaces leaves the end of a line empty.
-_LEAD_IN = 4  # The characters that are kept before the first one in which two texts differ.
-_BREAKS_AFTER = " -/"
+_LINE_FILL = 0.85  # A wrapped text fills about this share of each line, since it breaks at words.
+_SHARED_CHARACTERS_KEPT = 4  # An excerpt starts this long before the point where two texts differ.
+_BREAK_CHARACTERS = " -/"  # A line may break after any of these.
 
 
 @contextmanager
 def missing_glyphs_allowed() -> Iterator[None]:
-    """The browser draws the text with its own fonts, so matplotlib need not have every glyph."""
+    """Silence matplotlib's warnings about missing glyphs. A browser draws with its own fonts."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
@@ -43,55 +42,74 @@ def line_count(label: str) -> int:
 
 
 def fitted_labels(texts: Sequence[str], width: float, lines: int = 1) -> list[str]:
-    """Return a distinct label for each text, at most `width` wide and of about `lines` lines."""
-    texts = ["".join(char if char.isprintable() else " " for char in text) for text in texts]
-    budget = width if lines == 1 else width * lines * _LINE_FILL
-    labels = _distinct_excerpts(texts, budget)
-    if len(set(labels)) < len(labels):
-        budget -= drawn_width(f"{len(texts)}: ")
-        labels = [f"{n}: {_excerpt(text, 0, budget)}" for n, text in enumerate(texts, 1)]
+    """Return a distinct label for each text, at most `width` points wide and about `lines` high."""
+    texts = [_printable(text) for text in texts]
+    total_width = width if lines == 1 else width * lines * _LINE_FILL
+    labels = _distinct_excerpts(texts, total_width)
+
+    if len(set(labels)) < len(labels):  # No excerpts tell these texts apart, so they are numbered.
+        total_width -= drawn_width(f"{len(texts)}: ")
+        labels = [
+            f"{number}: {_excerpt(text, 0, total_width)}"
+            for number, text in enumerate(texts, start=1)
+        ]
     return [wrapped(label, width) for label in labels]
 
 
 def wrapped(text: str, width: float) -> str:
-    """Break a text into lines. A word is split only if it does not fit a line of its own."""
-    lines = []
-    while (end := max(1, _fitting_length(text, width))) < len(text):
-        word_start = 1 + max(text.rfind(char, 0, end + 1) for char in _BREAKS_AFTER)
-        word = re.split(f"[{re.escape(_BREAKS_AFTER)}]", text[word_start:], maxsplit=1)[0]
-        if 0 < word_start <= end and _fits(word, width):
-            end = word_start
-        lines.append(text[:end].rstrip())
-        text = text[end:].lstrip()
-    return "\n".join([*lines, text])
+    """Break a text into lines of `width` points. A word is split only if it fills a whole line."""
+    lines: list[str] = []
+    while True:
+        line_end = max(1, _fitting_length(text, width))
+        if line_end >= len(text):
+            return "\n".join([*lines, text])
+
+        # If the line would end inside a word, move that word to the next line.
+        last_break = max(text.rfind(character, 0, line_end + 1) for character in _BREAK_CHARACTERS)
+        word_start = last_break + 1
+        word = re.split(f"[{re.escape(_BREAK_CHARACTERS)}]", text[word_start:], maxsplit=1)[0]
+        if 0 < word_start <= line_end and _fits(word, width):
+            line_end = word_start
+
+        lines.append(text[:line_end].rstrip())
+        text = text[line_end:].lstrip()
 
 
-def _distinct_excerpts(texts: Sequence[str], budget: float) -> list[str]:
-    """Shorten each text. Those that would become equal begin shortly before they differ."""
-    excerpts = [_excerpt(text, 0, budget) for text in texts]
-    distinct = []
-    for number, text in enumerate(texts):
-        shared_lengths = [
-            common_prefix_length(text, other)
-            for place, other in enumerate(texts)
-            if place != number and excerpts[place] == excerpts[number]
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _distinct_excerpts(texts: Sequence[str], width: float) -> list[str]:
+    """Shorten each text to `width`. Texts that would look equal start just before they differ."""
+    plain_excerpts = [_excerpt(text, 0, width) for text in texts]
+    excerpts = []
+    for index, text in enumerate(texts):
+        lookalikes = [
+            other
+            for other_index, other in enumerate(texts)
+            if other_index != index and plain_excerpts[other_index] == plain_excerpts[index]
         ]
-        start = max(0, max(shared_lengths, default=0) - _LEAD_IN)
-        distinct.append(_excerpt(text, start, budget))
-    return distinct
+        shared_length = max((common_prefix_length(text, other) for other in lookalikes), default=0)
+        start = max(0, shared_length - _SHARED_CHARACTERS_KEPT)
+        excerpts.append(_excerpt(text, start, width))
+    return excerpts
 
 
-def _excerpt(text: str, start: int, budget: float) -> str:
-    """Keep the text from `start` on, and its end, which holds marks such as (lossy)."""
-    if _fits(text, budget):
+def _excerpt(text: str, start: int, width: float) -> str:
+    """Shorten a text that is wider than `width`, first by dropping what comes before `start`.
+
+    If that is not enough, the middle is cut out. The end always stays, because it holds caveats
+    such as (lossy).
+    """
+    if _fits(text, width):
         return text
     if start:
         text = _ELLIPSIS + text[start:]
-    if _fits(text, budget):
+    if _fits(text, width):
         return text
-    head = text[: _fitting_length(text, budget / 2)] + _ELLIPSIS
-    tail_length = _fitting_length(text[::-1], budget - drawn_width(head))
-    return head + text[len(text) - tail_length :]
+    beginning = text[: _fitting_length(text, width / 2)] + _ELLIPSIS
+    end_length = _fitting_length(text[::-1], width - drawn_width(beginning))
+    return beginning + text[len(text) - end_length :]
 
 
 def _fits(text: str, width: float) -> bool:
@@ -100,14 +118,24 @@ def _fits(text: str, width: float) -> bool:
 
 def _fitting_length(text: str, width: float) -> int:
     """Return how many of a text's first characters fit into `width`."""
-    ends = accumulate(map(_character_width, text))
-    return sum(1 for _ in takewhile(lambda end: end <= width, ends))
+    used_width = 0.0
+    for index, character in enumerate(text):
+        used_width += _character_width(character)
+        if used_width > width:
+            return index
+    return len(text)
 
 
 @cache
-def _character_width(char: str) -> float:
-    """Measure between two bars, so that the blank on each side of the character counts."""
+def _character_width(character: str) -> float:
+    """Return a character's width in points, including the blank on each side of it.
+
+    matplotlib measures only the ink, so the character is measured between two bars.
+    """
+    return max(0.0, _ink_width(f"|{character}|") - _ink_width("||"))
+
+
+def _ink_width(text: str) -> float:
     with missing_glyphs_allowed():
-        with_it, *_ = text_to_path.get_text_width_height_descent(f"|{char}|", _FONT, ismath=False)
-        without_it, *_ = text_to_path.get_text_width_height_descent("||", _FONT, ismath=False)
-    return max(0.0, float(with_it - without_it))
+        width, _, _ = text_to_path.get_text_width_height_descent(text, _FONT, ismath=False)
+    return float(width)

@@ -1,10 +1,16 @@
-"""Write the report as one HTML page that needs no network and runs no script."""
+"""Write the report as one HTML page that needs no network and runs no script.
+
+The page opens with a leaderboard for each group of comparable runs, with its paired differences and
+its plots. A section for each run follows, with all of its tables and a sample of its answers.
+"""
 
 import base64
 from collections.abc import Collection, Mapping, Sequence
 from itertools import combinations, islice
 from pathlib import Path
 from typing import Any
+
+from matplotlib.figure import Figure
 
 from eagle.errors import require
 from eagle.evaluation.analysis.difference import differences
@@ -14,17 +20,23 @@ from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.report import grid_plots, plots, token_plots
 from eagle.evaluation.report.breakdown_tables import breakdown_tables
 from eagle.evaluation.report.canvas import COLORS
-from eagle.evaluation.report.display import differences_table, levels_table, run_names, tables
-from eagle.evaluation.report.grid import comparable, grid_runs, labelled, swept_options
+from eagle.evaluation.report.difference_tables import differences_table
+from eagle.evaluation.report.grid import grid_runs, labelled, runs_with_metric, swept_options
 from eagle.evaluation.report.html import template
+from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.ranking import FIRST_TURN_SPEED, Ranking, leaderboard, rankings
+from eagle.evaluation.report.summary_tables import levels_table, tables
 from eagle.evaluation.report.transcripts import Transcripts
 from eagle.utils.files import atomic
+from eagle.utils.progress import stage
 from eagle.version import __version__
 
-_BEST_SHOWN = 4
-_HEAT_MAPS = 3  # This many pairs of options get heat maps.
+_NUM_BEST_PLOTTED = 4  # If there are more runs than colours, the plots show only the best few.
+_MAX_HEAT_MAP_PAIRS = 3
+_MAX_PLOTTED_GROUPS = 24
+# An earlier report is recognized by this text within its first bytes, and may be overwritten.
 _SIGNATURE = b'<meta name="generator" content="eagle-tree'
+_SIGNATURE_WITHIN_BYTES = 1024
 
 
 def write_report(
@@ -36,37 +48,75 @@ def write_report(
     scorer: str = "auto",
     only: Collection[str] | None = None,
 ) -> list[Summary]:
-    """Return the statistics of each file. With `only`, the page covers just those question ids."""
+    """Write the report of some answer files to `output`, and return each file's summary.
+
+    `bases` holds each file's baseline, or None. The page shows up to `max_answers` answers of each
+    run. With `only`, it covers just the questions with those ids.
+    """
     check_output(output)
     summaries = labelled(stats_of(files, bases, known, ["all"], scorer, only))
-    names = dict(zip((run["file"] for run in summaries), run_names(summaries), strict=True))
-    runs: list[dict[str, Any]] = [
-        {
-            "name": names[summary["file"]],
-            "summary": summary,
-            "levels": levels_table(summary),
-            "tables": [each for each in tables(summary) if each != levels_table(summary)]
-            + breakdown_tables(summary),
-            "transcripts": Transcripts(
-                AnswerReader(file, only), summary["questions"], max_answers, known
-            ),
-            "record": next(iter(AnswerReader(file))).run,
-        }
-        for summary, file in zip(summaries, files, strict=True)
-    ]
-    page = template("report.html").render(
-        version=__version__,
-        boards=[_board(ranking, summaries, names, known, only) for ranking in rankings(summaries)],
-        bases=list(dict.fromkeys(run["base_file"] for run in summaries if "base_file" in run)),
-        is_crowded=len(summaries) > len(COLORS),
-        runs=runs,
-        most_rounds=max(run["transcripts"].most_rounds for run in runs),
-    )
-    # A report of a server's log shows other people's prompts, as the log does.
-    is_private = any(run["transcripts"].is_served for run in runs)
+    names = {run["file"]: name for run, name in zip(summaries, run_names(summaries), strict=True)}
+
+    with stage("drawing the report"):
+        sections = [
+            _run_section(summary, names[summary["file"]], max_answers, known, only)
+            for summary in summaries
+        ]
+        boards = [_board(ranking, summaries, names, known, only) for ranking in rankings(summaries)]
+        base_files = [summary["base_file"] for summary in summaries if "base_file" in summary]
+        page = template("report.html").render(
+            version=__version__,
+            boards=boards,
+            bases=list(dict.fromkeys(base_files)),
+            is_crowded=len(summaries) > len(COLORS),
+            runs=sections,
+            max_traced_rounds=max(section["transcripts"].max_traced_rounds for section in sections),
+        )
+
+    # The report of a server's log shows other people's prompts, so it is as private as the log.
+    is_private = any(section["transcripts"].is_served for section in sections)
     with atomic(output, private=is_private) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
     return summaries
+
+
+def check_output(output: Path) -> None:
+    """Refuse to overwrite anything but an earlier report or an empty file."""
+    require(
+        not output.exists() or _is_report_or_empty(output),
+        f"{output} exists and is not an earlier report; choose another -o",
+    )
+
+
+def _is_report_or_empty(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SIGNATURE_WITHIN_BYTES)
+    return not start or _SIGNATURE in start
+
+
+def _run_section(
+    summary: Summary,
+    name: str,
+    max_answers: int,
+    known: Mapping[str, Question],
+    only: Collection[str] | None,
+) -> dict[str, Any]:
+    """Return what the page shows of one run, under the names that the template uses."""
+    path = Path(summary["file"])
+    levels = levels_table(summary)  # This table is always visible. The others are folded away.
+    other_tables = [table for table in tables(summary) if table != levels]
+    transcripts = Transcripts(AnswerReader(path, only), summary["questions"], max_answers, known)
+    first_line = next(iter(AnswerReader(path)))
+    return {
+        "name": name,
+        "summary": summary,
+        "levels": levels,
+        "tables": other_tables + breakdown_tables(summary),
+        "transcripts": transcripts,
+        "record": first_line.run,
+    }
 
 
 def _board(
@@ -76,68 +126,101 @@ def _board(
     known: Mapping[str, Question],
     only: Collection[str] | None,
 ) -> dict[str, Any]:
-    """Return what the page shows of one ranking."""
-    runs, best = ranking.runs, ranking.runs[0]
-    found = differences(runs, best, known, only) if len(runs) > 1 else [None]
-    own_names = [names[run["file"]] for run in runs]
-    numbers = {run["file"]: number for number, run in enumerate(summaries, 1)}
-    # A replay has no times, so beside replays the baseline would be alone in most plots.
-    plotted = [run for run in runs if run["replayed"] or not ranking.is_replayed]
-    # More runs than colours cannot be told apart, so the plots of single runs show the best few.
+    """Return what the page shows of one ranking, under the names that the template uses."""
+    runs = ranking.runs
+    best = runs[0]
+    ranked_names = [names[run["file"]] for run in runs]
+    section_numbers = {run["file"]: number for number, run in enumerate(summaries, start=1)}
+
+    differences_from_best = None
+    if len(runs) > 1:
+        results = differences(runs, best, known, only)
+        differences_from_best = differences_table(results, ranked_names, names[best["file"]])
+
+    # Replays have no times, so beside them the baseline would be alone in most plots.
+    plotted = [run for run in runs if run["replayed"]] if ranking.is_replayed else runs
     is_crowded = len(plotted) > len(COLORS)
-    shown = plotted[:_BEST_SHOWN] if is_crowded else plotted
+    individually_plotted = plotted[:_NUM_BEST_PLOTTED] if is_crowded else plotted
     return {
         "table": leaderboard(ranking, names),
         "notes": ranking.notes,
-        "runs": [(numbers[run["file"]], names[run["file"]], run) for run in runs],
-        "differences": differences_table(found, own_names, names[best["file"]]),
+        "runs": [(section_numbers[run["file"]], names[run["file"]], run) for run in runs],
+        "differences": differences_from_best,
         "is_crowded": is_crowded,
-        "grid_plots": _images(_grid_plots(plotted)),
-        "plots": _images(_plots(shown, ranking.figure)),
+        "grid_plots": _as_images(_plots_of_the_grid(plotted)),
+        "plots": _as_images(_plots_of_runs(individually_plotted, ranking.figure)),
     }
 
 
-def check_output(output: Path) -> None:
-    require(
-        not output.exists() or _is_report(output),
-        f"{output} exists and is not an earlier report; choose another -o",
-    )
+def _plots_of_the_grid(summaries: Sequence[Summary]) -> list[Figure]:
+    """Return the plots of a sweep's options. There are none if the runs are not from a sweep."""
+    runs = grid_runs(summaries)
+    options = swept_options(summaries)
+    metrics = []
+    for metric in ("tau", "speedup"):
+        matching_runs, _ = runs_with_metric(runs, metric)
+        if matching_runs:
+            metrics.append(metric)
+
+    figures = []
+    if options and "speedup" in metrics:
+        figures.append(grid_plots.pareto(*runs))
+
+    options_by_size = sorted(options, key=lambda name: -len(options[name]))
+    for across, up in islice(combinations(options_by_size, 2), _MAX_HEAT_MAP_PAIRS):
+        for metric in metrics:
+            figures.append(grid_plots.heat_map(*runs, across=across, up=up, metric=metric))
+
+    for option in options:
+        for metric in metrics:
+            figures.append(grid_plots.against(*runs, option=option, metric=metric))
+    return figures
 
 
-def _grid_plots(summaries: Sequence[Summary]) -> list[Any]:
-    runs, options = grid_runs(summaries), swept_options(summaries)
-    metrics = [name for name in ("tau", "speedup") if comparable(runs, name)[0]]
-    figures = [grid_plots.pareto(*runs)] if options and "speedup" in metrics else []
-    pairs = combinations(sorted(options, key=lambda name: -len(options[name])), 2)
-    for across, up in islice(pairs, _HEAT_MAPS):
-        figures += [grid_plots.heat_map(*runs, across=across, up=up, metric=m) for m in metrics]
-    return figures + [
-        grid_plots.against(*runs, option=o, metric=m) for o in options for m in metrics
+def _plots_of_runs(summaries: Sequence[Summary], ranking_figure: str) -> list[Figure]:
+    """Return the plots that show each run by itself, leaving out those that would be empty."""
+    figures = [
+        plots.accept_lengths(*summaries),
+        plots.n_alpha(*summaries),
+        plots.time_split(*summaries),
+        plots.round_cost(*summaries),
+        plots.draft_endings(*summaries),
     ]
+    if any(len(summary["per_position"]) > 1 for summary in summaries):
+        figures.append(token_plots.by_position(*summaries))
+    if any(len(summary["per_context"]) > 1 for summary in summaries):
+        figures.append(token_plots.by_context(*summaries))
+    figures += [
+        token_plots.over_time(*summaries),
+        token_plots.rejected_tokens(*summaries),
+        token_plots.calibration(*summaries),
+        token_plots.repeats(*summaries),
+    ]
+    figures += _plots_by_group(summaries, ranking_figure)
+    return [figure for figure in figures if figure.legends]  # An empty plot has no legend.
 
 
-def _plots(summaries: Sequence[Summary], speed: str) -> list[Any]:
-    """Return the plots that have data. `speed` is the figure that ranks these runs."""
-    makers: Sequence[Any] = plots.accept_lengths, plots.n_alpha, plots.time_split, plots.round_cost
-    figures: list[Any] = [make(*summaries) for make in (*makers, plots.draft_endings)]
-    along_text = {"per_position": token_plots.by_position, "per_context": token_plots.by_context}
-    for key, plot in along_text.items():
-        if any(len(summary[key]) > 1 for summary in summaries):
-            figures.append(plot(*summaries))
-    makers = token_plots.rejected_tokens, token_plots.calibration, token_plots.repeats
-    figures += [make(*summaries) for make in (token_plots.over_time, *makers)]
-    is_scored = any("accuracy" in summary for summary in summaries)
-    metrics = dict.fromkeys(["tau", speed, *["accuracy"] * is_scored])
-    metrics.pop(FIRST_TURN_SPEED, None)  # Only the whole run has this figure.
-    several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)
-    for group in ("task" if several_tasks else "category", "turn"):
-        if 1 < max(len(summary[f"per_{group}"]) for summary in summaries) <= 24:
-            figures += [plots.by_group(*summaries, metric=m, group=group) for m in metrics]
-    return [figure for figure in figures if figure.legends]
+def _plots_by_group(summaries: Sequence[Summary], ranking_figure: str) -> list[Figure]:
+    """Plot tau, the ranking's figure and the accuracy by task or category, and by turn."""
+    metrics = ["tau"]
+    # The speed of the first turns is a figure of the whole run, which its groups do not have.
+    if ranking_figure not in ("tau", FIRST_TURN_SPEED):
+        metrics.append(ranking_figure)
+    if any("accuracy" in summary for summary in summaries):
+        metrics.append("accuracy")
+
+    has_several_tasks = any(len(summary["per_task"]) > 1 for summary in summaries)
+    figures = []
+    for group in ("task" if has_several_tasks else "category", "turn"):
+        num_groups = max(len(summary[f"per_{group}"]) for summary in summaries)
+        if 1 < num_groups <= _MAX_PLOTTED_GROUPS:
+            for metric in metrics:
+                figures.append(plots.by_group(*summaries, metric=metric, group=group))
+    return figures
 
 
-def _images(figures: Sequence[Any]) -> list[dict[str, str]]:
-    """Plots are images, so that their text cannot affect the page."""
+def _as_images(figures: Sequence[Any]) -> list[dict[str, str]]:
+    """Encode plots for `<img>` elements, in which the text of a plot cannot affect the page."""
     return [
         {
             "title": figure.axes[0].get_title("left").replace("\n", " "),
@@ -145,11 +228,3 @@ def _images(figures: Sequence[Any]) -> list[dict[str, str]]:
         }
         for figure in figures
     ]
-
-
-def _is_report(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(1024)
-    return not start or _SIGNATURE in start

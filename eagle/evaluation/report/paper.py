@@ -1,129 +1,169 @@
-"""A table for a paper, in Markdown or LaTeX: methods as rows, and tasks as columns."""
+"""A table for a paper, in Markdown or LaTeX, with methods as rows and tasks as columns."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.judging import describe_accuracy
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import bounded, marked, run_names
+from eagle.evaluation.report.formatting import bounded, in_words
 from eagle.evaluation.report.grid import labelled
+from eagle.evaluation.report.names import marked, run_names
 from eagle.utils.terminal import printable
 
-_METRICS = {
-    "tau": "tau",
-    "accuracy": "accuracy",
-    "speedup": "speedup",
-    "predicted_speedup": "predicted speedup",
-}
-_ALL = "all"
-_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+_OPTIONAL_METRICS = ("accuracy", "speedup", "predicted_speedup")
+_WHOLE_RUN = "all"  # This heads the columns that cover all of a run's questions.
+_LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "|": r"\textbar{}",
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
-    "[": "{[}",  # After a row's end, LaTeX would read these two as its arguments.
+    # At the start of a row, LaTeX would read [ or * as an argument of the \\ before it.
+    "[": "{[}",
     "*": "{*}",
 }
 
 
-class _Table(NamedTuple):
+class _PaperTable(NamedTuple):
     tasks: list[str]
     metrics: list[str]
-    rows: list[list[str]]  # A row has its name, and then each metric of each task.
+    cells: dict[str, list[str]]
+    """The cells of each method by its name: every metric of the first task, then of the next."""
 
 
 def markdown(*summaries: Summary, intervals: bool = False) -> str:
-    """Return the table of `eagle stats --markdown`."""
-    table = _table(summaries, intervals)
-    header = [f"{_markdown(task)} {metric}" for task in table.tasks for metric in table.metrics]
-    rows = [[_markdown(name), *cells] for name, *cells in table.rows]
-    lines = [["method", *header], [":--", *["--:"] * len(header)], *rows]
-    grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return "\n\n".join([grid, *map(_markdown, _accuracy_notes(summaries))])
+    """Return a Markdown table with methods as rows and tasks as columns.
+
+    This is the table of `eagle stats --markdown`. Each task has a column for tau, and columns for
+    the accuracy and the speedup if any run has them.
+
+    Args:
+        *summaries: The results of `stats`, one for each run. Runs that have the same name but
+            answer different question sets share a row.
+        intervals: Whether to write each figure's 95% interval beside it.
+    """
+    table = _paper_table(summaries, intervals)
+    headings = [
+        f"{_escape_markdown(task)} {metric}" for task in table.tasks for metric in table.metrics
+    ]
+    rows = [["method", *headings], [":--"] + ["--:"] * len(headings)]
+    rows += [[_escape_markdown(name), *cells] for name, cells in table.cells.items()]
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    footnotes = [_escape_markdown(note) for note in _accuracy_notes(summaries)]
+    return "\n\n".join([grid, *footnotes])
 
 
 def latex(*summaries: Summary, intervals: bool = False) -> str:
-    """Return the `tabular` of `eagle stats --latex`. It needs no package."""
-    table = _table(summaries, intervals)
-    span = len(table.metrics)
-    tasks = [rf"\multicolumn{{{span}}}{{c}}{{{_latex(task)}}}" for task in table.tasks]
-    metrics = [r"$\tau$" if name == "tau" else name for name in table.metrics] * len(tasks)
+    """Return the table of `markdown` as a LaTeX `tabular`, which needs no package.
 
-    def row(*cells: str) -> str:
-        return " & ".join(cells) + r" \\"
+    This is the table of `eagle stats --latex`. The arguments are those of `markdown`.
+    """
+    table = _paper_table(summaries, intervals)
+    task_headings = [
+        rf"\multicolumn{{{len(table.metrics)}}}{{c}}{{{_escape_latex(task)}}}"
+        for task in table.tasks
+    ]
+    metric_symbols = [r"$\tau$" if metric == "tau" else metric for metric in table.metrics]
+    metric_headings = metric_symbols * len(table.tasks)
 
-    lines = [rf"\begin{{tabular}}{{l{'r' * len(metrics)}}}", r"\hline"]
-    lines += [row("", *tasks), row("method", *metrics), r"\hline"]
-    lines += [row(_latex(name), *cells) for name, *cells in table.rows]
+    lines = [
+        rf"\begin{{tabular}}{{l{'r' * len(metric_headings)}}}",
+        r"\hline",
+        _latex_row("", task_headings),
+        _latex_row("method", metric_headings),
+        r"\hline",
+    ]
+    for name, cells in table.cells.items():
+        lines.append(_latex_row(_escape_latex(name), cells))
     lines.append(r"\hline")
-    across = rf"\multicolumn{{{1 + len(metrics)}}}{{p{{0.9\linewidth}}}}"
-    lines += [row(rf"{across}{{\small {_latex(note)}}}") for note in _accuracy_notes(summaries)]
-    return "\n".join([*lines, r"\end{tabular}"])
+
+    full_width_cell = rf"\multicolumn{{{1 + len(metric_headings)}}}{{p{{0.9\linewidth}}}}"
+    for note in _accuracy_notes(summaries):
+        lines.append(_latex_row(rf"{full_width_cell}{{\small {_escape_latex(note)}}}", []))
+    lines.append(r"\end{tabular}")
+    return "\n".join(lines)
+
+
+def _latex_row(first_cell: str, other_cells: Sequence[str]) -> str:
+    return " & ".join([first_cell, *other_cells]) + r" \\"
 
 
 def _accuracy_notes(summaries: Sequence[Summary]) -> list[str]:
-    """Return a footnote for each run that has an accuracy."""
-    named = zip(run_names(labelled(summaries)), summaries, strict=True)
-    return [f"{name}: {describe_accuracy(run)}." for name, run in named if "accuracy" in run]
+    """Return a footnote for each run that has an accuracy, which says what the accuracy covers."""
+    named_runs = zip(run_names(labelled(summaries)), summaries, strict=True)
+    return [f"{name}: {describe_accuracy(run)}." for name, run in named_runs if "accuracy" in run]
 
 
-def _table(summaries: Sequence[Summary], intervals: bool) -> _Table:
-    methods = _methods(summaries)
-    tasks = list(dict.fromkeys(task for _, figures in methods for task in figures))
-    tasks.sort(key=lambda task: task == _ALL)
-    keys = [
-        key
-        for key in _METRICS
-        if key == "tau" or any(run.get(key) is not None for run in summaries)
-    ]
+def _paper_table(summaries: Sequence[Summary], with_intervals: bool) -> _PaperTable:
+    methods = _figures_by_method_and_task(summaries)
+    tasks = list(dict.fromkeys(task for by_task in methods.values() for task in by_task))
+    tasks.sort(key=lambda task: task == _WHOLE_RUN)  # This moves the whole run's columns last.
 
-    def cell(figures: Summary, key: str) -> str:
-        return bounded(
-            figures.get(key), figures.get("intervals", {}).get(key) if intervals else None
-        )
+    metrics = ["tau"]
+    for metric in _OPTIONAL_METRICS:
+        if any(run.get(metric) is not None for run in summaries):
+            metrics.append(metric)
 
-    rows = [
-        [name, *(cell(figures.get(task, {}), key) for task in tasks for key in keys)]
-        for name, figures in methods
-    ]
-    return _Table(tasks, [_METRICS[key] for key in keys], rows)
+    cells: dict[str, list[str]] = {name: [] for name in methods}
+    for name, by_task in methods.items():
+        for task in tasks:
+            figures = by_task.get(task, {})
+            intervals = figures.get("intervals", {}) if with_intervals else {}
+            cells[name] += [bounded(figures.get(key), intervals.get(key)) for key in metrics]
+    return _PaperTable(tasks, [in_words(metric) for metric in metrics], cells)
 
 
-def _methods(summaries: Sequence[Summary]) -> list[tuple[str, dict[str, Summary]]]:
-    """Files of one name that answer different question sets are one method, and share a row."""
+def _figures_by_method_and_task(summaries: Sequence[Summary]) -> dict[str, dict[str, Figures]]:
+    """Arrange the runs' figures into the table's rows and columns.
+
+    If the runs answer several question sets, each set is a column. Otherwise each task is.
+    """
     summaries = labelled(summaries)
-    names = run_names(summaries)
-    short = [
+    has_several_sets = len({run["bench_name"] for run in summaries}) > 1
+    methods: dict[str, dict[str, Figures]] = {}
+    for name, run in zip(_method_names(summaries), summaries, strict=True):
+        by_task = {run["bench_name"] or _WHOLE_RUN: run} if has_several_sets else _by_task(run)
+        methods.setdefault(name, {}).update(by_task)
+    return methods
+
+
+def _method_names(summaries: Sequence[Summary]) -> list[str]:
+    """Return the name of each run's row.
+
+    A method's runs on different question sets usually have the same file name in different folders.
+    Short names let them share a row, so short names are used unless two runs would share a cell.
+    """
+    run_names_in_full = run_names(summaries)
+    short_names = [
         marked(run.get("label") or run["given_name"] or Path(run["file"]).stem, run)
         for run in summaries
     ]
-    places = {(name, run["bench_name"]) for name, run in zip(short, summaries, strict=True)}
-    names = short if len(places) == len(summaries) else names
-    several_sets = len({run["bench_name"] for run in summaries}) > 1
-    methods: dict[str, dict[str, Summary]] = {}
-    for name, run in zip(names, summaries, strict=True):
-        own = run["per_task"] if len(run["per_task"]) > 1 else run["per_category"]
-        figures = {run["bench_name"] or _ALL: run} if several_sets else {**own, _ALL: run}
-        methods.setdefault(name, {}).update(figures if len(own) > 1 or several_sets else _one(run))
-    return list(methods.items())
+    cells = {(name, run["bench_name"]) for name, run in zip(short_names, summaries, strict=True)}
+    return short_names if len(cells) == len(summaries) else run_names_in_full
 
 
-def _one(run: Summary) -> dict[str, Summary]:
-    return {next(iter(run["per_task"]), _ALL): run}
+def _by_task(run: Summary) -> dict[str, Figures]:
+    """Return a run's figures for each task, or else for each category, and for the whole run."""
+    for groups in (run["per_task"], run["per_category"]):
+        if len(groups) > 1:
+            return {**groups, _WHOLE_RUN: run}
+    only_task = next(iter(run["per_task"]), _WHOLE_RUN)
+    return {only_task: run}
 
 
-def _markdown(text: str) -> str:
-    # An entity is used for the backslash, because some renderers misread \\ before a cell's end.
-    escaped = re.sub(r"[`*_\[\]<>|&~$!]", r"\\\g<0>", _one_line(text).replace("\\", "\0"))
-    return escaped.replace("\0", "&#92;")
+def _escape_markdown(text: str) -> str:
+    # A backslash becomes an entity, because some renderers misread \\ before the end of a cell.
+    pieces = _one_line(text).split("\\")
+    escaped_pieces = [re.sub(r"[`*_\[\]<>|&~$!]", r"\\\g<0>", piece) for piece in pieces]
+    return "&#92;".join(escaped_pieces)
 
 
-def _latex(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in _one_line(text))
+def _escape_latex(text: str) -> str:
+    return "".join(_LATEX_ESCAPES.get(character, character) for character in _one_line(text))
 
 
 def _one_line(text: str) -> str:

@@ -1,188 +1,258 @@
-"""The plots of the report, which `eagle.evaluation.plots` also offers to notebooks."""
+"""The main plots of the report, which `eagle.evaluation.plots` also offers to notebooks."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from eagle.errors import require
+from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.metrics import shares
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.canvas import COLORS, STYLE, finish, label_columns, label_rows, start
-from eagle.evaluation.report.display import (
-    ENDING_NAMES,
-    PAUSED,
-    accuracy_caption,
-    groups,
-    round_endings,
-    run_names,
+from eagle.evaluation.report.canvas import (
+    COLORS,
+    REFERENCE_LINE,
+    STYLE,
+    finish_plot,
+    label_columns,
+    label_rows,
+    new_plot,
 )
+from eagle.evaluation.report.drawing import (
+    accuracy_caption,
+    draw_band,
+    grouped_bar_positions,
+    interval_ends,
+    runs_with,
+    use_integer_ticks,
+)
+from eagle.evaluation.report.endings import ENDING_NAMES, PAUSED, round_endings
+from eagle.evaluation.report.formatting import in_words
+from eagle.evaluation.report.names import groups
 
-# These colour the parts of one run.
-_PART_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987", "#b5523b"]
+# The segments of a stacked bar have their own colours, so that they are not mistaken for runs.
+_SEGMENT_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987", "#b5523b"]
+_ALPHA_KIND_LABELS = {"chain": "chain", "tree": "tree: hit rate", None: "shape unknown"}
 
 
 @matplotlib.rc_context(STYLE)
 def accept_lengths(*summaries: Summary) -> Figure:
-    """Plot the share of rounds that emit 1, 2, ... tokens."""
-    figure, axes = start("Accept length", "tokens that a round emits", "share of rounds")
-    runs, bars = runs_with(summaries, "accept_length_counts"), {}
-    for place, (name, color, run) in enumerate(runs):
-        counts = np.array(run["accept_length_counts"])
-        at, width = beside(len(counts), place, len(runs))
-        bars[f"{name} (tau {run['tau']:.2f})"] = axes.bar(
-            at + 1, counts / counts.sum(), width, color=color
-        )
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    """Plot the share of each run's rounds that emit 1 token, 2 tokens and so on.
+
+    Each argument is a result of `stats`. The mean of a run's bars is its tau, which the legend
+    gives.
+    """
+    figure, axes = new_plot("Accept length", "tokens that a round emits", "share of rounds")
+    runs = runs_with(summaries, "accept_length_counts")
+    legend = {}
+    for index, run in enumerate(runs):
+        counts = np.array(run.summary["accept_length_counts"])
+        centres, width = grouped_bar_positions(len(counts), index, len(runs))
+        # The first count is that of the rounds that emit 1 token.
+        bars = axes.bar(centres + 1, counts / counts.sum(), width, color=run.color)
+        legend[f"{run.name} (tau {run.summary['tau']:.2f})"] = bars
+    use_integer_ticks(axes.xaxis)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return finish(figure, bars)
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def n_alpha(*summaries: Summary) -> Figure:
-    """Plot each level's acceptance rate. A tree's line is dashed, because any sibling may match."""
-    figure, axes = start("n-alpha", "n: drafted tokens already accepted", "accepted / offered")
-    lines = {}
-    for name, color, run in runs_with(summaries, "n_alpha"):
-        values = np.array(run["n_alpha"], dtype=float)
-        if np.isnan(values).all():  # Nothing was ever drafted.
+    """Plot each run's acceptance rate at each level of its tree, with a band for the 95% interval.
+
+    Each argument is a result of `stats`. A chain's line is solid, and is the papers' n-alpha. A
+    tree's line is dashed, because it is higher for another reason: any sibling may match.
+    """
+    figure, axes = new_plot("n-alpha", "n: drafted tokens already accepted", "accepted / offered")
+    legend = {}
+    for run in runs_with(summaries, "n_alpha"):
+        rates = np.array(run.summary["n_alpha"], dtype=float)
+        if np.isnan(rates).all():  # This run never drafted anything.
             continue
-        low, high = bounds_of(run["intervals"]["n_alpha"] or [None] * len(values))
-        kind = {"chain": "chain", "tree": "tree: hit rate", None: "shape unknown"}[
-            run["alpha_kind"]
-        ]
-        style = "o-" if run["alpha_kind"] == "chain" else "s--"
-        (lines[f"{name} ({kind})"],) = axes.plot(values, style, color=color, markersize=4)
-        axes.fill_between(range(len(values)), low, high, color=color, alpha=0.15, linewidth=0)
+        alpha_kind = run.summary["alpha_kind"]
+        style = "o-" if alpha_kind == "chain" else "s--"
+        (line,) = axes.plot(rates, style, color=run.color, markersize=4)
+        legend[f"{run.name} ({_ALPHA_KIND_LABELS[alpha_kind]})"] = line
+
+        intervals = run.summary["intervals"]["n_alpha"] or [None] * len(rates)
+        draw_band(axes, range(len(rates)), intervals, run.color)
     axes.set_ylim(0, 1.02)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return finish(figure, lines)
+    use_integer_ticks(axes.xaxis)
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> Figure:
-    """Plot one metric for each `task`, `category` or `turn`, with its interval."""
+    """Plot one metric for each group of questions, as a bar for each run with its 95% interval.
+
+    Args:
+        *summaries: The results of `stats`, one for each run.
+        metric: The key of a figure that has an interval, such as `tau`, `speedup` or `accuracy`.
+        group: How to group the questions: by `task`, by `category` or by `turn`.
+    """
     require(
         group in ("task", "category", "turn"),
         f"group must be task, category or turn, not {group!r}",
     )
-    keys = (key for *_, run in runs_with(summaries, "intervals") for key in run["intervals"])
-    known = [key for key in dict.fromkeys(keys) if key not in ("n_alpha", "per_position_rate")]
-    require(metric in known, f"metric must be one of {', '.join(known)}, not {metric!r}")
-    name = metric.replace("_", " ")
-    figure, axes = start(f"{name.capitalize()} by {group}", "turn" if group == "turn" else "", name)
-    runs, bars = [run for run in runs_with(summaries, metric) if run[2][f"per_{group}"]], {}
-    parts = [{name: of for kind, name, of in groups(run) if kind == group} for *_, run in runs]
-    labels = list(dict.fromkeys(label for part in parts for label in part))
-    for place, ((name, color, _), part) in enumerate(zip(runs, parts, strict=True)):
-        at, width = beside(len(labels), place, len(runs))
-        at = at[[labels.index(label) for label in part]]
-        values = np.array([of.get(metric) for of in part.values()], dtype=float)
-        bars[name] = axes.bar(at, values, width, color=color)
-        low, high = bounds_of([of["intervals"].get(metric) for of in part.values()])
-        axes.vlines(at, low, high, "black", linewidth=1)
+    _require_single_valued_metric(summaries, metric)
+    metric_name = in_words(metric)
+    x_label = "turn" if group == "turn" else ""
+    figure, axes = new_plot(f"{metric_name.capitalize()} by {group}", x_label, metric_name)
+
+    runs = [run for run in runs_with(summaries, metric) if run.summary[f"per_{group}"]]
+    groups_of_runs = [_groups_of_kind(run.summary, group) for run in runs]
+    group_names = list(dict.fromkeys(name for by_name in groups_of_runs for name in by_name))
+    legend = {}
+    for index, (run, by_name) in enumerate(zip(runs, groups_of_runs, strict=True)):
+        all_centres, width = grouped_bar_positions(len(group_names), index, len(runs))
+        centres = all_centres[[group_names.index(name) for name in by_name]]
+        values = np.array([figures.get(metric) for figures in by_name.values()], dtype=float)
+        legend[run.name] = axes.bar(centres, values, width, color=run.color)
+
+        low, high = interval_ends(
+            [figures["intervals"].get(metric) for figures in by_name.values()]
+        )
+        axes.vlines(centres, low, high, "black", linewidth=1)
+
     if "accuracy" in metric:
-        axes.set_xlabel(accuracy_caption([run for *_, run in runs]), wrap=True)
-    label_columns(axes, labels)
+        axes.set_xlabel(accuracy_caption([run.summary for run in runs]), wrap=True)
+    label_columns(axes, group_names)
     if metric == "tau" or metric.endswith("speedup"):
-        axes.axhline(1, color="black", linewidth=0.6, linestyle=":")  # This marks plain decoding.
-    return finish(figure, bars)
+        axes.axhline(1, **REFERENCE_LINE)  # Plain decoding has a tau and a speedup of 1.
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def time_split(*summaries: Summary) -> Figure:
-    """Plot the shares of the wall time that the prefill and each phase of a round take."""
-    figure, axes = start("Where the time goes", "share of wall time", "")
+    """Plot the shares of each run's wall time that go to drafting, verifying and the prefill.
+
+    Each argument is a result of `stats`. The share `other` is mostly sampling and committing.
+    """
+    figure, axes = new_plot("Where the time goes", "share of wall time")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    parts = {name: run["time_shares"] for name, _, run in runs_with(summaries, "time_shares")}
-    return finish(figure, _stack(axes, parts, ["draft", "verify", "other", "prefill", "encoder"]))
+    segments = {run.name: run.summary["time_shares"] for run in runs_with(summaries, "time_shares")}
+    order = ["draft", "verify", "other", "prefill", "encoder"]
+    return finish_plot(figure, _draw_stacked_bars(axes, segments, order))
 
 
 @matplotlib.rc_context(STYLE)
 def round_cost(*summaries: Summary) -> Figure:
-    """Plot a round's cost in baseline steps against its tokens. The summaries need a baseline."""
-    figure, axes = start("What a round costs and yields", "plain decoding steps", "")
-    runs = {name: run for name, _, run in runs_with(summaries, "diagnosis")}
-    parts = {
-        name: run["diagnosis"]["round_steps"] or {"not split": run["break_even_tau"]}
-        for name, run in runs.items()
+    """Plot what a round of each run costs in plain steps, as a bar, and its tau, as a diamond.
+
+    Speculation pays if the diamond lies beyond the end of the bar. Each argument is a result of
+    `stats` that has a baseline.
+    """
+    figure, axes = new_plot("What a round costs and yields", "plain decoding steps")
+    runs = {run.name: run.summary for run in runs_with(summaries, "diagnosis")}
+    segments = {
+        name: summary["diagnosis"]["round_steps"] or {"not split": summary["break_even_tau"]}
+        for name, summary in runs.items()
     }
-    handles = _stack(axes, parts, ["draft", "verify", "other", "not split"])
+    legend = _draw_stacked_bars(axes, segments, ["draft", "verify", "other", "not split"])
     if runs:
-        taus = [run["tau"] for run in runs.values()]
-        (handles["tau"],) = axes.plot(taus, range(len(taus)), "D", color="black", mec="white")
-    return finish(figure, handles)
+        taus = [summary["tau"] for summary in runs.values()]
+        (diamonds,) = axes.plot(taus, range(len(taus)), "D", color="black", markeredgecolor="white")
+        legend["tau"] = diamonds
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def draft_endings(*summaries: Summary) -> Figure:
-    """Plot the reasons why rounds accepted no further token."""
-    figure, axes = start("Why rounds end", "share of rounds", "")
+    """Plot why each run's rounds accepted no further token, as shares of its rounds.
+
+    Each argument is a result of `stats`. A round ends at the first token of the target's that is
+    not in the tree, and the legend says where that token was.
+    """
+    figure, axes = new_plot("Why rounds end", "share of rounds")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     runs = runs_with(summaries, "draft_endings")
-    parts = {name: shares(round_endings(run)) for name, _, run in runs}
-    return finish(figure, _stack(axes, parts, [*ENDING_NAMES.values(), PAUSED]))
+    segments = {run.name: shares(round_endings(run.summary)) for run in runs}
+    order = [*ENDING_NAMES.values(), PAUSED]
+    return finish_plot(figure, _draw_stacked_bars(axes, segments, order))
 
 
 @matplotlib.rc_context(STYLE)
 def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
-    """Draw the rank paths of a static tree, such as the `paths` of `Model.tune`."""
-    nodes = sorted({(), *map(tuple, paths)})
-    inner = {path[:-1] for path in nodes[1:]}
-    # A leaf takes the next row, and any other node shares the row of its first child.
-    rows = dict(
-        zip(nodes, accumulate((path not in inner for path in nodes), initial=0), strict=False)
-    )
-    figure, axes = start(f"A static tree of {len(nodes) - 1} nodes, by rank", "level", "")
-    figure.set_figheight(1.2 + 0.25 * rows[nodes[-1]])
+    """Draw a static tree, with each node labelled by its rank among its parent's children.
+
+    Args:
+        paths: The path of ranks from the root to each node, such as `[[0], [1], [0, 0]]`.
+            `Model.tune` returns such a list under `paths`.
+    """
+    root: tuple[int, ...] = ()
+    nodes = sorted({root, *map(tuple, paths)})
+    rows = _rows_of_nodes(nodes)
+    last_row = rows[nodes[-1]]
+
+    figure, axes = new_plot(f"A static tree of {len(nodes) - 1} nodes, by rank", "level")
+    figure.set_figheight(1.2 + 0.25 * last_row)
+    box = {"boxstyle": "round", "facecolor": "white", "edgecolor": COLORS[0]}
     for path in nodes:
-        depth, row = len(path), rows[path]
+        depth = len(path)
+        row = rows[path]
         if path:
-            corner = [depth - 1, depth - 1, depth], [rows.get(path[:-1], row), row, row]
-            axes.plot(*corner, color=COLORS[-1], linewidth=0.8)
-        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": COLORS[0]}
-        axes.text(depth, row, str(path[-1]) if path else "root", ha="center", va="center", bbox=box)
-    axes.set(yticks=[], ylim=(rows[nodes[-1]] + 0.7, -0.7))
+            # The edge runs down from the parent to this node's row, and then across to the node.
+            parent_row = rows.get(path[:-1], row)
+            x = [depth - 1, depth - 1, depth]
+            axes.plot(x, [parent_row, row, row], color=COLORS[-1], linewidth=0.8)
+        label = str(path[-1]) if path else "root"
+        axes.text(depth, row, label, ha="center", va="center", bbox=box)
+
+    axes.set(yticks=[], ylim=(last_row + 0.7, -0.7))
     axes.spines["left"].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    use_integer_ticks(axes.xaxis)
     return figure
 
 
-def runs_with(summaries: Sequence[Summary], key: str) -> list[tuple[str, str, Summary]]:
-    """Return the runs that have `key`. Each run keeps its colour in every plot."""
-    named = enumerate(zip(run_names(summaries), summaries, strict=True))
-    return [
-        (name, COLORS[n % len(COLORS)], run)
-        for n, (name, run) in named
-        if run.get(key) or run.get(key) == 0
-    ]
+def _rows_of_nodes(sorted_nodes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
+    """Give each leaf of a tree a row of its own. Any other node shares its first child's row."""
+    parents = {path[:-1] for path in sorted_nodes[1:]}
+    rows = {}
+    next_row = 0
+    for path in sorted_nodes:
+        rows[path] = next_row
+        if path not in parents:
+            next_row += 1
+    return rows
 
 
-def _stack(
+def _require_single_valued_metric(summaries: Sequence[Summary], metric: str) -> None:
+    """Refuse a metric that no run has, or that has a value for each level."""
+    keys = [key for run in runs_with(summaries, "intervals") for key in run.summary["intervals"]]
+    allowed = [key for key in dict.fromkeys(keys) if key not in ("n_alpha", "per_position_rate")]
+    require(metric in allowed, f"metric must be one of {', '.join(allowed)}, not {metric!r}")
+
+
+def _groups_of_kind(summary: Summary, kind: str) -> dict[str, Figures]:
+    return {name: figures for group_kind, name, figures in groups(summary) if group_kind == kind}
+
+
+def _draw_stacked_bars(
     axes: Axes, runs: Mapping[str, Mapping[str, float | None]], order: Sequence[str]
 ) -> dict[str, Any]:
-    left, bars = np.zeros(len(runs)), {}
-    for part, color in zip(order, _PART_COLORS, strict=False):
-        if any(part in parts for parts in runs.values()):
-            widths = np.array([parts.get(part) or 0.0 for parts in runs.values()])
-            bars[part] = axes.barh(range(len(runs)), widths, 0.6, left=left, color=color)
-            left = left + widths
-    label_rows(axes, [*runs])
-    margin = 0.6 if len(runs) > 1 else 1.1
+    """Draw a horizontal bar for each run, and return the legend of the bars' segments.
+
+    `runs` holds the length of each segment, by the run's name and then by the segment's name.
+    `order` lists the segments from left to right.
+    """
+    bar_ends = np.zeros(len(runs))
+    legend = {}
+    for segment, color in zip(order, _SEGMENT_COLORS, strict=False):
+        if not any(segment in segments for segments in runs.values()):
+            continue
+        lengths = np.array([segments.get(segment) or 0.0 for segments in runs.values()])
+        legend[segment] = axes.barh(
+            range(len(runs)), lengths, height=0.6, left=bar_ends, color=color
+        )
+        bar_ends = bar_ends + lengths
+
+    label_rows(axes, list(runs))
+    margin = (
+        0.6 if len(runs) > 1 else 1.1
+    )  # A wider margin keeps a single bar from filling the plot.
     axes.set_ylim(len(runs) - 1 + margin, -margin)
-    return bars
-
-
-def beside(count: int, place: int, runs: int) -> tuple[Any, float]:
-    """Return the centres and the width of one run's bars in a grouped bar chart."""
-    width = 0.8 / runs
-    return np.arange(count) - 0.4 + width * (place + 0.5), width
-
-
-def bounds_of(intervals: Sequence[Sequence[float] | None]) -> Any:
-    return np.array([each or (np.nan, np.nan) for each in intervals]).T
+    return legend

@@ -1,33 +1,33 @@
-"""Rank runs, but only among those that are alike.
+"""Rank runs for a leaderboard, but only among runs that can be compared.
 
-Runs on other questions are ranked apart, and so are measured and predicted speedups. A lossy run
-comes after all the lossless ones.
+Runs on different questions get separate rankings, and so do measured and predicted speedups. Within
+a ranking, the lossy runs come after all the lossless ones.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import (
-    FEW_QUESTIONS,
+from eagle.evaluation.report.formatting import FEW_QUESTIONS, METRIC_NAMES, UNKNOWN, rates
+from eagle.evaluation.report.grid import unlike_conditions
+from eagle.evaluation.report.names import scorer_names
+from eagle.evaluation.report.table import (
     JUDGED_COLUMNS,
-    METRIC_NAMES,
     SPEED_COLUMNS,
     Column,
     Table,
     bounded_column,
     count_column,
-    rates,
-    scorer_names,
     table_of,
 )
-from eagle.evaluation.report.grid import unlike_conditions
 from eagle.options import flag
 
 FIRST_TURN_SPEED = "first_turn_tokens_per_second"
 _SHOWN_LEVELS = 5  # The papers give 0-alpha to 4-alpha.
-_MEASURED = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
-_LIMITS = {
+_MEASURED_COLUMNS = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
+# A diagnosis's cause is shown under its own name, unless this gives it a clearer one.
+_CAUSE_NAMES = {
     "no_drafts": "no drafts",
     "paused": "drafting was paused",
     "round_cost": "a round's cost",
@@ -37,9 +37,12 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class Ranking:
+    """Some comparable runs in order, with the best first."""
+
     title: str
-    figure: str  # The key of the summaries that gives the order.
-    runs: list[Summary]  # The best comes first.
+    figure: str
+    """The key of the figure by which the runs are ordered, such as `speedup`."""
+    runs: list[Summary]
     notes: list[str]
 
     @property
@@ -48,108 +51,152 @@ class Ranking:
 
 
 def rankings(summaries: Sequence[Summary]) -> list[Ranking]:
-    sets: dict[str, list[Summary]] = {}
+    """Split runs into groups that can be compared, and rank each group."""
+    runs_by_question_set = defaultdict(list)
     for run in summaries:
-        sets.setdefault(run["question_set"], []).append(run)
-    found = []
-    for number, runs in enumerate(sets.values(), 1):
-        where = f" on {_name_of_set(runs[0], number)}" if len(sets) > 1 else ""
-        notes = ["the other runs answer different questions, and are ranked apart"] if where else []
-        if min(run["questions"] for run in runs) < FEW_QUESTIONS:
-            notes.append(
-                f"with fewer than {FEW_QUESTIONS} questions, the order may be chance, and the "
-                "intervals are too narrow"
-            )
-        live = [run for run in runs if not run["replayed"]]
-        replayed = [run for run in runs if run["replayed"]]
-        if not replayed or any(not run["plain"] for run in live):
-            figure = _first_known(live, "speedup", "tokens_per_second")
-            if figure == "tokens_per_second" and _only_some_reuse_prompts(live):
-                figure = FIRST_TURN_SPEED
-            found.append(_ranked(live, figure, where, notes))
-        if replayed:
-            figure = _first_known(replayed, "predicted_speedup", "tau")
-            plain = [run for run in live if run["plain"]]
-            found.append(_ranked(replayed + plain, figure, where, notes))
-    return found
+        runs_by_question_set[run["question_set"]].append(run)
+
+    results = []
+    for number, runs in enumerate(runs_by_question_set.values(), start=1):
+        set_name = _name_of_set(runs[0], number) if len(runs_by_question_set) > 1 else None
+        results += _rankings_of_one_set(runs, set_name)
+    return results
 
 
 def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
-    """`names` maps each file to its name. The figure that gives the order comes first."""
-    figure, runs = ranking.figure, [_with_figure(run, ranking.figure) for run in ranking.runs]
-    kind = "n-alpha" if all(run["alpha_kind"] != "tree" for run in runs) else "n-alpha (tree: *)"
+    """Format a ranking as a table, whose first column is the figure that gives the order.
+
+    `names` holds each run's name by its file.
+    """
+    runs = [_with_figure(run, ranking.figure) for run in ranking.runs]
+    figure_heading = METRIC_NAMES[ranking.figure]
+    has_trees = any(run["alpha_kind"] == "tree" for run in runs)
+    alpha_heading = "n-alpha (tree: *)" if has_trees else "n-alpha"
     columns: dict[str, Column] = {
-        METRIC_NAMES[figure]: SPEED_COLUMNS.get(METRIC_NAMES[figure], bounded_column(figure)),
+        figure_heading: SPEED_COLUMNS.get(figure_heading, bounded_column(ranking.figure)),
         "tau": bounded_column("tau"),
         **JUDGED_COLUMNS,
         "scorer": scorer_names,
-        kind: _n_alpha,
+        alpha_heading: _first_levels_of_n_alpha,
         "questions": count_column("questions"),
     }
-    if ranking.is_replayed:  # Only the baselines were timed.
+
+    if ranking.is_replayed:  # Replays have no times, so the columns of measured speed are left out.
         columns["predicted break-even tau"] = SPEED_COLUMNS["predicted break-even tau"]
     else:
-        columns |= {name: SPEED_COLUMNS[name] for name in _MEASURED}
+        columns |= {heading: SPEED_COLUMNS[heading] for heading in _MEASURED_COLUMNS}
         if _only_some_reuse_prompts(runs):
             columns["prompt cached"] = SPEED_COLUMNS["prompt cached"]
         if any(run["lossy"] for run in runs):
             columns["drift"] = bounded_column("drift")
         columns["same output"] = count_column("identical_questions")
-        columns["limited by"] = _limit
+        columns["limited by"] = _cause_of_limit
     return table_of(ranking.title, [(names[run["file"]], run) for run in runs], columns)
 
 
-def _ranked(runs: list[Summary], figure: str, where: str, notes: list[str]) -> Ranking:
-    def place(run: Summary) -> tuple[bool, float, float]:
-        value = _with_figure(run, figure).get(figure)
-        return run["lossy"], -(value or 0), -(run["tokens_per_second"] or run["tau"] or 0)
+def _rankings_of_one_set(runs: Sequence[Summary], set_name: str | None) -> list[Ranking]:
+    """Rank the live runs on one question set, and separately the replays with their baselines.
 
-    notes = [*notes]
+    `set_name` is None if there is no other question set.
+    """
+    notes = []
+    if set_name:
+        notes.append("the other runs answer different questions, and are ranked apart")
+    if min(run["questions"] for run in runs) < FEW_QUESTIONS:
+        notes.append(
+            f"with fewer than {FEW_QUESTIONS} questions, the order may be chance, and the "
+            "intervals are too narrow"
+        )
+
+    live = [run for run in runs if not run["replayed"]]
+    replayed = [run for run in runs if run["replayed"]]
+    plain = [run for run in live if run["plain"]]
+    live_runs_are_only_baselines = bool(replayed) and len(plain) == len(live)
+
+    results = []
+    if not live_runs_are_only_baselines:
+        results.append(_rank(live, _figure_for_live_runs(live), set_name, notes))
+    if replayed:
+        has_predictions = any(run.get("predicted_speedup") for run in replayed)
+        figure = "predicted_speedup" if has_predictions else "tau"
+        results.append(_rank(replayed + plain, figure, set_name, notes))
+    return results
+
+
+def _figure_for_live_runs(runs: Sequence[Summary]) -> str:
+    if any(run.get("speedup") for run in runs):
+        return "speedup"
+    # No run can reuse a cached prompt in a first turn, so those turns are a fair comparison.
+    if _only_some_reuse_prompts(runs):
+        return FIRST_TURN_SPEED
+    return "tokens_per_second"
+
+
+def _rank(
+    runs: Sequence[Summary], figure: str, set_name: str | None, set_notes: list[str]
+) -> Ranking:
+    def sort_key(run: Summary) -> tuple[bool, float, float]:
+        value = _with_figure(run, figure).get(figure) or 0
+        tie_breaker = run["tokens_per_second"] or run["tau"] or 0
+        return run["lossy"], -value, -tie_breaker
+
+    title = "Replayed runs" if any(run["replayed"] for run in runs) else "Leaderboard"
+    if set_name:
+        title += f" on {set_name}"
+    title += f", by {METRIC_NAMES[figure]}"
+    notes = set_notes + _notes_on_the_order(runs, figure)
+    return Ranking(title, figure, sorted(runs, key=sort_key), notes)
+
+
+def _notes_on_the_order(runs: Sequence[Summary], figure: str) -> list[str]:
+    notes = []
     if any(run["lossy"] for run in runs):
         notes.append("a lossy run writes another text, so it comes after the lossless runs")
     if not all(_with_figure(run, figure).get(figure) for run in runs):
         notes.append(f"a run without a {METRIC_NAMES[figure]} comes after those that have one")
-    if unlike := unlike_conditions(runs):
-        settings = ", ".join("their target" if name == "target" else flag(name) for name in unlike)
+
+    conditions = unlike_conditions(runs)
+    if conditions:
+        settings = ["their target" if name == "target" else flag(name) for name in conditions]
         notes.append(
-            f"these runs differ in {settings}, as their names say. That changes tau and the "
-            "speed under any method, so compare methods only where it is the same"
+            f"these runs differ in {', '.join(settings)}, as their names say. That changes tau and "
+            "the speed under any method, so compare methods only where it is the same"
         )
+
     if figure == FIRST_TURN_SPEED:
         notes.append(
             "only some of these runs reuse the prompt's cache in later turns, so the first turns "
             "give the order"
         )
-    if figure.endswith("tokens_per_second") and len(runs) > 1:
+    if figure in ("tokens_per_second", FIRST_TURN_SPEED) and len(runs) > 1:
         notes.append("tokens/s depend on the machine; `--base` or `--paired` gives a speedup")
-    kind = "Replayed runs" if any(run["replayed"] for run in runs) else "Leaderboard"
-    title = f"{kind}{where}, by {METRIC_NAMES[figure]}"
-    return Ranking(title, figure, sorted(runs, key=place), notes)
+    return notes
 
 
 def _with_figure(run: Summary, figure: str) -> Summary:
-    """Plain decoding has a speedup of 1, whether the others' are measured or predicted."""
+    """Return a run's summary with the ranking's figure added, where it can be derived."""
     if figure == FIRST_TURN_SPEED:
         return run | {figure: run["per_turn"][0]["tokens_per_second"]}
-    is_unit = run["plain"] and figure.endswith("speedup") and not run.get(figure)
-    return run | {figure: 1.0} if is_unit else run
+    # Plain decoding has a speedup of 1, whether the other runs' are measured or predicted.
+    if run["plain"] and figure.endswith("speedup") and not run.get(figure):
+        return run | {figure: 1.0}
+    return run
 
 
 def _only_some_reuse_prompts(runs: Sequence[Summary]) -> bool:
-    return len({bool(run["cached_share"]) for run in runs}) > 1
-
-
-def _first_known(runs: Sequence[Summary], figure: str, otherwise: str) -> str:
-    return figure if any(run.get(figure) for run in runs) else otherwise
+    reuses_prompts = [bool(run["cached_share"]) for run in runs]
+    return any(reuses_prompts) and not all(reuses_prompts)
 
 
 def _name_of_set(run: Summary, number: int) -> str:
-    about = ", ".join(filter(None, [run["bench_name"], f"{run['questions']} questions"]))
-    return f"question set {number} ({about})"
+    description = f"{run['questions']} questions"
+    if run["bench_name"]:
+        description = f"{run['bench_name']}, {description}"
+    return f"question set {number} ({description})"
 
 
-def _n_alpha(run: Summary) -> str:
-    """Show only the first levels, so that the row fits the page. The run's section has them all."""
+def _first_levels_of_n_alpha(run: Summary) -> str:
+    """Format the first levels of n-alpha, so that the row fits the page. A tree's get a star."""
     levels = list(run["n_alpha"] or [])
     while levels and levels[-1] is None:
         levels.pop()
@@ -161,6 +208,8 @@ def _n_alpha(run: Summary) -> str:
     return cell
 
 
-def _limit(run: Summary) -> str:
-    cause = (run.get("diagnosis") or {}).get("cause", "-")
-    return _LIMITS.get(cause, cause)
+def _cause_of_limit(run: Summary) -> str:
+    diagnosis = run.get("diagnosis")
+    if not diagnosis:
+        return UNKNOWN
+    return _CAUSE_NAMES.get(diagnosis["cause"], diagnosis["cause"])

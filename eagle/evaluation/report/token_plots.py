@@ -8,124 +8,179 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
 from eagle.errors import require
+from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.breakdown_tables import span_label, token_label
-from eagle.evaluation.report.canvas import STYLE, finish, label_columns, label_rows, start
-from eagle.evaluation.report.display import accuracy_caption
-from eagle.evaluation.report.plots import beside, bounds_of, runs_with
+from eagle.evaluation.report.canvas import (
+    REFERENCE_LINE,
+    STYLE,
+    finish_plot,
+    label_columns,
+    label_rows,
+    new_plot,
+)
+from eagle.evaluation.report.drawing import (
+    PlottedRun,
+    accuracy_caption,
+    draw_band,
+    grouped_bar_positions,
+    plotted_runs,
+    runs_with,
+    use_integer_ticks,
+)
+from eagle.evaluation.report.formatting import in_words
 
-_SHOWN_TOKENS = 12
+_NUM_SHOWN_TOKENS = 12
 
 
 def by_context(*summaries: Summary) -> Figure:
-    """Plot tau against the length of the text. The summaries need `by="context"`."""
-    return _by_span(summaries, "context", "tokens of context")
+    """Plot each run's tau against the length of the text so far, including the prompt.
+
+    Each argument is a result of `stats(file, by="context")`. The bands are 95% intervals.
+    """
+    return _tau_by_span(summaries, "context", "tokens of context")
 
 
 def by_position(*summaries: Summary) -> Figure:
-    """Plot tau against the position in the answer. The summaries need `by="position"`."""
-    return _by_span(summaries, "position", "tokens of the answer so far")
+    """Plot each run's tau against the position in the answer.
+
+    Each argument is a result of `stats(file, by="position")`. The bands are 95% intervals.
+    """
+    return _tau_by_span(summaries, "position", "tokens of the answer so far")
 
 
 @matplotlib.rc_context(STYLE)
 def over_time(*summaries: Summary) -> Figure:
-    """Plot tau against the number of questions that a run that learns has answered."""
-    figure, axes = start("Tau over time", "questions answered", "tau")
-    lines = {}
-    for name, color, run in runs_with(summaries, "over_time"):
-        at = [(each["start"] + each["end"]) / 2 for each in run["over_time"]]
-        lines[name] = _band(axes, at, run["over_time"], color)
-    return finish(figure, lines)
+    """Plot how tau changes as a drafter that learns answers more and more questions.
+
+    Each argument is a result of `stats`. A run whose drafter does not learn is left out.
+    """
+    figure, axes = new_plot("Tau over time", "questions answered", "tau")
+    legend = {}
+    for run in runs_with(summaries, "over_time"):
+        stretches = run.summary["over_time"]
+        midpoints = [(stretch["start"] + stretch["end"]) / 2 for stretch in stretches]
+        legend[run.name] = _draw_tau(axes, midpoints, stretches, run.color)
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def rejected_tokens(*summaries: Summary) -> Figure:
-    """Plot the tokens at which most rounds ended. The summaries need `by="token"`."""
-    figure, axes = start("The most rejected tokens", "rounds that ended at the token", "")
-    runs = _runs(summaries, "all_rejected", "token")
-    # An id means the same token only under one target. Between targets, the text identifies it.
-    is_one_target = len({run["target_fingerprint"] for *_, run in runs}) == 1
+    """Plot the tokens that the drafters missed most often, with a bar for each run.
+
+    Each argument is a result of `stats(file, by="token")`.
+    """
+    figure, axes = new_plot("The most rejected tokens", "rounds that ended at the token")
+    runs = _runs_with_breakdown(summaries, "all_rejected", by="token")
+
+    # An id means the same token only within one target. Across targets, the text identifies it.
+    has_one_target = len({run.summary["target_fingerprint"] for run in runs}) == 1
     labels: dict[Hashable, str] = {}
-    rejections = {name: Counter[Hashable]() for name, *_ in runs}
-    for name, _, run in runs:
-        for token in run["all_rejected"]:
-            key = token["token_id"] if is_one_target else token_label(token)
+    rejections = {run.name: Counter[Hashable]() for run in runs}
+    for run in runs:
+        for token in run.summary["all_rejected"]:
+            key = token["token_id"] if has_one_target else token_label(token)
             labels.setdefault(key, token_label(token))
-            rejections[name][key] += token["rejected"]
-    in_all_runs = sum(rejections.values(), Counter())
-    shown = [key for key, _ in in_all_runs.most_common(_SHOWN_TOKENS)]
-    bars = {}
-    for place, (name, color, _) in enumerate(runs):
-        at, width = beside(len(shown), place, len(runs))
-        bars[name] = axes.barh(at, [rejections[name][key] for key in shown], width, color=color)
-    label_rows(axes, [labels[key] for key in shown])
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            rejections[run.name][key] += token["rejected"]
+
+    rejections_in_all_runs = sum(rejections.values(), Counter())
+    shown_keys = [key for key, _ in rejections_in_all_runs.most_common(_NUM_SHOWN_TOKENS)]
+    legend = {}
+    for index, run in enumerate(runs):
+        centres, width = grouped_bar_positions(len(shown_keys), index, len(runs))
+        counts = [rejections[run.name][key] for key in shown_keys]
+        legend[run.name] = axes.barh(centres, counts, width, color=run.color)
+
+    label_rows(axes, [labels[key] for key in shown_keys])
+    use_integer_ticks(axes.xaxis)
     axes.invert_yaxis()
-    return finish(figure, bars)
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def calibration(*summaries: Summary) -> Figure:
-    """Plot how often drafts of each probability are accepted. It needs `by="confidence"`."""
-    figure, axes = start("Calibration", "draft probability", "share that was accepted")
-    lines = {}
-    for name, color, run in _runs(summaries, "calibration", "confidence"):
-        points = ([each[key] for each in run["calibration"]] for key in ("probability", "accepted"))
-        label = f"{name} (already calibrated)" if run["already_calibrated"] else name
-        (lines[label],) = axes.plot(*points, "o-", color=color, markersize=4)
-    if lines:
-        axes.plot([0, 1], [0, 1], color="black", linewidth=0.6, linestyle=":")
-    return finish(figure, lines)
+    """Plot how often drafts are accepted against the probability that the drafter gave them.
+
+    A calibrated drafter lies on the dotted diagonal. Each argument is a result of
+    `stats(file, by="confidence")`, for a run that was made with `--trace-trees`.
+    """
+    figure, axes = new_plot("Calibration", "draft probability", "share that was accepted")
+    legend = {}
+    for run in _runs_with_breakdown(summaries, "calibration", by="confidence"):
+        bins = run.summary["calibration"]
+        probabilities = [row["probability"] for row in bins]
+        accepted_shares = [row["accepted"] for row in bins]
+        (line,) = axes.plot(probabilities, accepted_shares, "o-", color=run.color, markersize=4)
+        caveat = " (already calibrated)" if run.summary["already_calibrated"] else ""
+        legend[run.name + caveat] = line
+    if legend:
+        axes.plot([0, 1], [0, 1], **REFERENCE_LINE)
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
 def repeats(*summaries: Summary, metric: str = "tau") -> Figure:
-    """Plot a metric's mean and deviation over seeds, or with `by="choice"` over choices."""
-    figure, axes = start(f"Mean and deviation of {metric.replace('_', ' ')}", "", metric)
-    marks, seen = {}, list[Summary]()
-    for name, color, run in runs_with(summaries, "file"):
-        over = "seeds" if "over_seeds" in run else "choices"
-        spread = run.get(f"over_{over}", {})
-        if spread.get("count", 0) > 1 and metric in spread and spread not in seen:
-            seen.append(spread)
-            marks[f"{name} ({spread['count']} {over})"] = axes.errorbar(
-                len(seen),
-                spread[metric]["mean"],
-                spread[metric]["deviation"],
-                fmt="o",
-                color=color,
-                capsize=4,
-            )
+    """Plot a metric's mean and standard deviation over the repeats of each method.
+
+    Args:
+        *summaries: The results of `stats(file, by="choice")`, for runs with several choices. If
+            summaries have `over_seeds`, as those of a report do, their seeds are the repeats.
+        metric: `tau`, `accuracy`, `speedup` or `tokens_per_second`.
+    """
+    figure, axes = new_plot(f"Mean and deviation of {in_words(metric)}", y_label=metric)
+    legend = {}
+    plotted_spreads: list[Figures] = []
+    for run in plotted_runs(summaries):
+        repeated = "seeds" if "over_seeds" in run.summary else "choices"
+        spread = run.summary.get(f"over_{repeated}", {})
+        # All the seeds of one method hold the same spread, which is plotted only once.
+        if spread.get("count", 0) < 2 or metric not in spread or spread in plotted_spreads:
+            continue
+        plotted_spreads.append(spread)
+        legend[f"{run.name} ({spread['count']} {repeated})"] = axes.errorbar(
+            x=len(plotted_spreads),
+            y=spread[metric]["mean"],
+            yerr=spread[metric]["deviation"],
+            fmt="o",
+            color=run.color,
+            capsize=4,
+        )
     if metric == "accuracy":
         axes.set_xlabel(accuracy_caption(summaries), wrap=True)
-    axes.set(xticks=[], xlim=(0, len(seen) + 1))
-    return finish(figure, marks)
+    axes.set(xticks=[], xlim=(0, len(plotted_spreads) + 1))
+    return finish_plot(figure, legend)
 
 
 @matplotlib.rc_context(STYLE)
-def _by_span(summaries: tuple[Summary, ...], axis: str, label: str) -> Figure:
-    figure, axes = start(f"Tau by {axis}", label, "tau")
-    runs, lines = _runs(summaries, f"per_{axis}", axis), {}
-    spans = {each["start"]: span_label(each) for *_, run in runs for each in run[f"per_{axis}"]}
-    starts = sorted(spans)
-    for name, color, run in runs:
-        own = run[f"per_{axis}"]
-        lines[name] = _band(axes, [starts.index(each["start"]) for each in own], own, color)
-    label_columns(axes, [spans[first] for first in starts])
-    return finish(figure, lines)
+def _tau_by_span(summaries: Sequence[Summary], axis: str, x_label: str) -> Figure:
+    """Plot tau in each span of the axis `context` or `position`, with the spans evenly spaced."""
+    figure, axes = new_plot(f"Tau by {axis}", x_label, "tau")
+    key = f"per_{axis}"
+    runs = _runs_with_breakdown(summaries, key, by=axis)
+    label_of_start = {span["start"]: span_label(span) for run in runs for span in run.summary[key]}
+    starts = sorted(label_of_start)
+
+    legend = {}
+    for run in runs:
+        spans = run.summary[key]
+        positions = [starts.index(span["start"]) for span in spans]
+        legend[run.name] = _draw_tau(axes, positions, spans, run.color)
+    label_columns(axes, [label_of_start[start] for start in starts])
+    return finish_plot(figure, legend)
 
 
-def _band(axes: Axes, at: Sequence[float], groups: Sequence[Summary], color: str) -> Line2D:
-    low, high = bounds_of([each["intervals"]["tau"] for each in groups])
-    axes.fill_between(at, low, high, color=color, alpha=0.15, linewidth=0)
-    taus = np.array([each["tau"] for each in groups], float)
-    return axes.plot(at, taus, "o-", color=color, markersize=4)[0]
+def _draw_tau(axes: Axes, x: Sequence[float], groups: Sequence[Figures], color: str) -> Line2D:
+    """Draw the tau of each group as a line, over a band of its intervals."""
+    draw_band(axes, x, [group["intervals"]["tau"] for group in groups], color)
+    taus = np.array([group["tau"] for group in groups], dtype=float)
+    (line,) = axes.plot(x, taus, "o-", color=color, markersize=4)
+    return line
 
 
-def _runs(summaries: tuple[Summary, ...], key: str, by: str) -> list[tuple[str, str, Summary]]:
+def _runs_with_breakdown(summaries: Sequence[Summary], key: str, by: str) -> list[PlottedRun]:
+    """Return the runs that have data under `key`. Refuse summaries that were made without `by`."""
     runs = runs_with(summaries, key)
-    require(all(key in each for each in summaries), f"this plot needs stats(file, by={by!r})")
+    require(all(key in summary for summary in summaries), f"this plot needs stats(file, by={by!r})")
     return runs

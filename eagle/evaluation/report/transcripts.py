@@ -1,4 +1,4 @@
-"""The answers that a report shows, round by round, with their trees."""
+"""Prepare the answers that a report shows, round by round and with their trees."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,32 +10,36 @@ from eagle.evaluation.answers.schema import AnswerLine, Trace, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.report.drawn_trees import Node, colours, drawn_tree, is_blank, round_summary
 
-MAX_TREE_NODES = 40_000  # This limit for each run keeps the page quick to open.
+MAX_TREE_NODES = 40_000  # A run shows no more nodes than this, so that the page opens quickly.
+_DEFAULT_COLOUR = "head"
 
 
 @dataclass
 class ShownRound:
-    drafted: list[tuple[str, str]]  # Each accepted token's text, and its drafter's colour.
-    own: str  # The target's token. It is empty if the answer ended at a drafted token.
+    drafted: list[tuple[str, str]]
+    """The text of each accepted token, with the colour of its drafter."""
+    target_text: str
+    """The text of the target's own token. It is empty if the answer ended at a drafted token."""
     summary: str
     tree: Node | None
 
     @property
     def is_blank(self) -> bool:
-        return is_blank("".join(text for text, _ in self.drafted) + self.own)
+        return is_blank("".join(text for text, _ in self.drafted) + self.target_text)
 
 
 @dataclass
 class ShownTurn:
     asked: str | None
-    text: str  # The whole answer, or only the prefill's token if the rounds are shown.
+    text: str
+    """The whole answer, or only the prefill's token if `rounds` shows the rest."""
     rounds: list[ShownRound] = field(default_factory=list)
 
     @property
     def best_round(self) -> ShownRound | None:
-        """Return the round whose tree is expanded when the page opens."""
-        traced = (each for each in self.rounds if each.tree)
-        return max(traced, key=lambda each: len(each.drafted), default=None)
+        """The traced round that accepted the most tokens. The page opens with its tree shown."""
+        traced = [shown for shown in self.rounds if shown.tree]
+        return max(traced, key=lambda shown: len(shown.drafted), default=None)
 
 
 @dataclass
@@ -46,60 +50,96 @@ class ShownAnswer:
 
 
 class Transcripts:
-    """Keeps the first choice of up to `count` questions, spread evenly over the file."""
+    """A sample of one run's answers, for templates/report.html.
+
+    The sample is the first choice of up to `max_answers` questions, spread evenly over the file.
+    """
 
     def __init__(
-        self, reader: AnswerReader, total: int, count: int, known: Mapping[str, Question]
+        self,
+        reader: AnswerReader,
+        num_questions: int,
+        max_answers: int,
+        known: Mapping[str, Question],
     ) -> None:
-        self._room, self._known = MAX_TREE_NODES, known
+        self._known = known
+        self._nodes_left = MAX_TREE_NODES
         self.trees_left_out = 0
-        chosen = {n * total // min(count, total) for n in range(min(count, total))}
         self.colours = colours("")
-        self.has_path_probabilities = False  # Some nodes hold their whole path's probability.
-        self.is_served = False  # The file holds the prompts of a server's clients.
-        drafted = (answer for answer in reader if not answer.is_plain_request)
-        self.answers = [self._answer(answer) for n, answer in enumerate(drafted) if n in chosen]
+        self.has_path_probabilities = False
+        """Whether some traces give each node the probability of its whole path."""
+        self.is_served = False
+        """Whether the shown answers hold the prompts of a server's clients."""
+
+        num_shown = min(max_answers, num_questions)
+        shown_indices = {index * num_questions // num_shown for index in range(num_shown)}
+        speculative_answers = (answer for answer in reader if not answer.is_plain_request)
+        self.answers = [
+            self._show_answer(answer)
+            for index, answer in enumerate(speculative_answers)
+            if index in shown_indices
+        ]
 
     @property
-    def most_rounds(self) -> int:
-        turns = (turn for answer in self.answers for turn in answer.turns if turn.best_round)
-        return max((len(turn.rounds) for turn in turns), default=0)
+    def max_traced_rounds(self) -> int:
+        """The largest number of rounds in a turn with trees. The page needs a CSS rule for each."""
+        turns = [turn for answer in self.answers for turn in answer.turns]
+        return max((len(turn.rounds) for turn in turns if turn.best_round), default=0)
 
-    def _answer(self, answer: AnswerLine) -> ShownAnswer:
-        choice, self.colours = answer.choices[0], colours(str(answer.options.get("drafter")))
+    def _show_answer(self, answer: AnswerLine) -> ShownAnswer:
+        self.colours = colours(str(answer.options.get("drafter")))
         self.is_served |= answer.is_served
-        asked = answer.asked(self._known) or []
-        turns = [
-            self._turn(
-                asked[n] if n < len(asked) else None,
-                text,
-                choice.per_turn[n] if choice.per_turn else None,
-            )
-            for n, text in enumerate(choice.turns)
-        ]
-        title = ", ".join(filter(None, [f"Question {answer.question_id}", answer.category]))
+
+        choice = answer.choices[0]
+        questions = answer.asked(self._known) or []
+        turns = []
+        for index, text in enumerate(choice.turns):
+            asked = questions[index] if index < len(questions) else None
+            record = choice.per_turn[index] if choice.per_turn else None
+            turns.append(self._show_turn(asked, text, record))
+
+        title = f"Question {answer.question_id}"
+        if answer.category:
+            title += f", {answer.category}"
         return ShownAnswer(title, turns, choice.failed)
 
-    def _turn(self, asked: str | None, text: str, turn: Turn | None) -> ShownTurn:
+    def _show_turn(self, asked: str | None, text: str, turn: Turn | None) -> ShownTurn:
+        """Show a turn round by round if it drafted anything, and otherwise as plain text."""
         if turn is None or turn.token_texts is None or not any(turn.rounds.nodes):
             return ShownTurn(asked, text)
-        rounds, log = [], turn.rounds
-        for n, texts in enumerate(round_texts(turn)):
-            accepted = log.accepted[n]
-            ending = log.ended_by[n] if log.ended_by else None
-            summary = round_summary(n + 1, accepted, log.nodes[n], ending)
-            own = "".join(texts[accepted:])
-            sources = log.sources[n] if log.sources else [next(iter(self.colours))] * accepted
-            earned = [self.colours.get(source, "head") for source in sources]
-            tree = self._tree(turn.trees[n], own, earned) if turn.trees else None
-            drafted = list(zip(texts[:accepted], chain(earned, repeat("head")), strict=False))
-            rounds.append(ShownRound(drafted, own, summary, tree))
+        rounds = [
+            self._show_round(turn, index, texts) for index, texts in enumerate(round_texts(turn))
+        ]
         return ShownTurn(asked, turn.token_texts[0], rounds)
 
-    def _tree(self, trace: Trace, own: str, earned: list[str]) -> Node | None:
-        self._room -= len(trace.tokens)
-        if self._room < 0:
+    def _show_round(self, turn: Turn, index: int, token_texts: list[str]) -> ShownRound:
+        rounds = turn.rounds
+        num_accepted = rounds.accepted[index]
+        target_text = "".join(token_texts[num_accepted:])
+
+        # Only a run with several drafters records which of them proposed each token.
+        only_drafter = next(iter(self.colours))
+        drafters = rounds.sources[index] if rounds.sources else [only_drafter] * num_accepted
+        token_colours = [self.colours.get(drafter, _DEFAULT_COLOUR) for drafter in drafters]
+        padded_colours = chain(token_colours, repeat(_DEFAULT_COLOUR))
+
+        ending = rounds.ended_by[index] if rounds.ended_by else None
+        tree = None
+        if turn.trees:
+            tree = self._show_tree(turn.trees[index], target_text, token_colours)
+        return ShownRound(
+            drafted=list(zip(token_texts[:num_accepted], padded_colours, strict=False)),
+            target_text=target_text,
+            summary=round_summary(index + 1, num_accepted, rounds.nodes[index], ending),
+            tree=tree,
+        )
+
+    def _show_tree(self, trace: Trace, target_text: str, token_colours: list[str]) -> Node | None:
+        """Return a tree to draw, or None once the run has used up its `MAX_TREE_NODES`."""
+        self._nodes_left -= len(trace.tokens)
+        if self._nodes_left < 0:
             self.trees_left_out += 1
             return None
-        self.has_path_probabilities |= not trace.conditional
-        return drawn_tree(trace, own, earned)
+        if not trace.conditional:
+            self.has_path_probabilities = True
+        return drawn_tree(trace, target_text, token_colours)

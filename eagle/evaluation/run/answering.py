@@ -18,56 +18,70 @@ _log = logging.getLogger(__name__)
 
 
 def next_request(method: Method, dialogue: Dialogue) -> Request:
-    question, turn = dialogue.question, len(dialogue.texts)
+    """Return the request for a dialogue's next turn, whose prompt holds the earlier answers."""
     script = dialogue.script
     prompt = method.models.target.chat.prompt(script.history(dialogue.texts), script.variables)
-    seed = turn_seed(method.sampling.seed, question.question_id, dialogue.index, turn)
+    turn = len(dialogue.texts)
+    seed = turn_seed(method.sampling.seed, dialogue.question.question_id, dialogue.index, turn)
     return method.request(prompt, dialogue.next_turn, seed=seed)
 
 
 def turn_seed(seed: int, question_id: object, choice: int, turn: int) -> int:
+    """Derive a turn's seed from the run's, so that its answer does not depend on other turns."""
     return derive_seed(seed, str(question_id), choice, turn)
 
 
 def answer_all(
     method: Method,
     dialogues: Sequence[Dialogue],
-    rows: int,
-    tick: Callable[[], object],
+    batch_size: int,
+    on_step: Callable[[], object],
     *,
     traces: bool,
 ) -> None:
-    """Run `rows` dialogues at a time, and call `tick` after every step."""
-    engine = method.new_engine(rows, traces=traces, scores=True, records_failures=True)
-    conversations = (_converse(method, each, str(n)) for n, each in enumerate(dialogues))
-    for _ in run_conversations(engine, conversations, rows):
-        tick()
+    """Answer every turn of the dialogues, `batch_size` at a time, and store the answers in them.
+
+    `on_step` is called after every step of the engine. With `traces`, each round's tree is kept.
+    """
+    engine = method.new_engine(batch_size, traces=traces, scores=True, records_failures=True)
+    # Each dialogue has its own cache salt. A turn therefore reuses only the cache of its own
+    # earlier turns, and its time does not depend on which other questions were asked.
+    conversations = (
+        _converse(method, dialogue, cache_salt=str(index))
+        for index, dialogue in enumerate(dialogues)
+    )
+    for _ in run_conversations(engine, conversations, batch_size):
+        on_step()
 
 
-def _converse(method: Method, dialogue: Dialogue, salt: str) -> Asker:
-    """A turn shares only its own dialogue's cache, so no time depends on the other questions."""
+def _converse(method: Method, dialogue: Dialogue, cache_salt: str) -> Asker:
+    """Yield the request for each turn of a dialogue, and record the answer that is sent back."""
     while not dialogue.is_over:
         try:
-            request = replace(next_request(method, dialogue), cache_salt=salt)
+            request = replace(next_request(method, dialogue), cache_salt=cache_salt)
         except EagleError as error:
-            _fail(dialogue, str(error))
+            _record_failure(dialogue, str(error))
             return
+
         generation = yield request
-        if cause := generation.failure:
-            _require_working(method, cause)
-            _fail(dialogue, f"{dialogue.next_turn} broke down ({cause})")
+        if generation.failure:
+            _require_working_device(method, generation.failure)
+            _record_failure(dialogue, f"{dialogue.next_turn} broke down ({generation.failure})")
             return
         dialogue.generations.append(generation)
         dialogue.texts.append(answer_text(method.models.target.chat, generation).strip())
 
 
-def _fail(dialogue: Dialogue, reason: str) -> None:
+def _record_failure(dialogue: Dialogue, reason: str) -> None:
     dialogue.failed = reason
     _log.warning("recorded as failed: %s", printable(reason))
 
 
-def _require_working(method: Method, cause: str) -> None:
-    """Stop if the error has left the GPU unusable, so that later turns are not marked failed."""
+def _require_working_device(method: Method, cause: str) -> None:
+    """End the run if an error has left the device unusable.
+
+    Otherwise every later turn would be recorded as failed, and a resumed run would skip them all.
+    """
     try:
         method.warm_up([0])
     except BREAKDOWNS:

@@ -12,7 +12,8 @@ from eagle.models.loaded import Models
 from eagle.options import DraftOptions
 from eagle.version import __version__
 
-_OF_DRAFTERS = (
+# Every file has these keys. They are None unless one of the run's drafters records them.
+_DRAFTER_KEYS = (
     "ea_model_path",
     "head_fingerprint",
     "taps",
@@ -23,8 +24,18 @@ _OF_DRAFTERS = (
 
 
 def resolved_options(method: Method) -> dict[str, Any]:
-    target, placement = method.models.target, method.models.placement
-    draft, loaders = (method.draft, method.loaders) if method.policy else (DraftOptions(), [])
+    """Return every option that affects a method's answers or times, with the defaults filled in."""
+    target = method.models.target
+    placement = method.models.placement
+    # Plain decoding records the default draft options, whichever ones it was given.
+    draft = method.draft if method.policy else DraftOptions()
+    loaders = method.loaders if method.policy else []
+
+    about_drafters: dict[str, Any] = dict.fromkeys(_DRAFTER_KEYS)
+    for loader in loaders:
+        about_drafters |= loader.record
+    drafter_precisions = [loader.precision for loader in loaders if loader.precision]
+
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
@@ -33,13 +44,11 @@ def resolved_options(method: Method) -> dict[str, Any]:
         **target.speech,
         "backend": target.backend,
         "drafter": method.drafter,
-        **dict.fromkeys(_OF_DRAFTERS),
-        **{name: value for loader in loaders for name, value in loader.record.items()},
-        "tree": method.policy and asdict(method.policy.shape),
-        **{
-            name: getattr(draft, name)
-            for name in ("schedule", "confidence_threshold", "greedy_draft")
-        },
+        **about_drafters,
+        "tree": asdict(method.policy.shape) if method.policy else None,
+        "schedule": draft.schedule,
+        "confidence_threshold": draft.confidence_threshold,
+        "greedy_draft": draft.greedy_draft,
         "head_window": draft.head_window,
         "lossy": method.is_lossy,
         "learns": method.learns,
@@ -48,12 +57,13 @@ def resolved_options(method: Method) -> dict[str, Any]:
         "device": placement.device.type,
         "dtype": placement.dtype_name,
         "quantize": placement.precision,
-        "quantize_drafter": next((each.precision for each in loaders if each.precision), None),
+        "quantize_drafter": drafter_precisions[0] if drafter_precisions else None,
         "kernels": "auto" if placement.kernels else "plain",
     }
 
 
 def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
+    """Return the software and the hardware of this process, and the fast paths that are in use."""
     device = models.placement.device
     kernels = models.target.fast_paths(lambda: models.decoder)
     if models.graphs and not models.graphs.fault:

@@ -2,16 +2,14 @@
 
 import logging
 import os
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from eagle.builder.method import Method
 from eagle.errors import require
-from eagle.evaluation.analysis.run_log import baseline_beside
+from eagle.evaluation.analysis.run_pairs import baseline_beside
 from eagle.evaluation.analysis.summary import Summary, stats
 from eagle.evaluation.questions.reader import Question, read_questions
 from eagle.evaluation.run.options import DEFAULT_ANSWER_FILE, EvalOptions
@@ -24,8 +22,10 @@ def evaluate_with(models: Models, options: EvalOptions) -> Summary:
     """Answer the questions in this process, and return the statistics of the answer file."""
     questions = read_questions(options.questions)
     runs = make_runs(models, options, questions)
-    deque(evaluate(runs, questions), maxlen=0)
-    return stats(*(run.path for run in runs))
+    for _ in evaluate(runs, questions):
+        pass
+    baseline_path = runs[1].path if len(runs) > 1 else None
+    return stats(runs[0].path, baseline_path)
 
 
 def make_runs(
@@ -33,45 +33,45 @@ def make_runs(
     options: EvalOptions,
     questions: Sequence[Question],
     file_pattern: str = DEFAULT_ANSWER_FILE,
-    published: dict[str, Any] | None = None,  # A preset's figures from its paper.
+    published: dict[str, Any] | None = None,
 ) -> list[Run]:
+    """Return the method's run, followed by its baseline's run if the options ask for one.
+
+    `file_pattern` names the answer file if the options do not. `published` holds the figures that a
+    preset's paper reports, which are stored with the answers.
+    """
     method = Method(models, options.draft, options.sampling)
-    model_id, bench = options.model_id or method.name, options.questions.name
-    names = {"bench": bench, "model_id": model_id.replace("/", "-")}
-    default_path = file_pattern.format(**names, temperature=options.sampling.temperature)
+    model_id = options.model_id or method.name
+    default_path = file_pattern.format(
+        bench=options.questions.name,
+        model_id=model_id.replace("/", "-"),
+        temperature=options.sampling.temperature,
+    )
     path = options.answer_file or Path(default_path)
     require(not path.is_dir(), f"--answer-file {path} is a folder")
-    settings = options.num_choices, options.batch_size, options.system_message
-    labels = {"bench_name": bench, "published": published}
-    run = Run(method, path, model_id, *settings, options.trace_trees, labels)
+
+    run = Run(
+        method,
+        path,
+        model_id,
+        num_choices=options.num_choices,
+        batch_size=options.batch_size,
+        system_prompt=options.system_message,
+        trace_trees=options.trace_trees,
+        labels={"bench_name": options.questions.name, "published": published},
+    )
     if options.answer_file:
-        run = _as_begun(run, options)
+        run = _with_stored_sampling(run, options)
     else:
-        numbered = (_as_begun(each, options) for each in _numbered(run))
-        run = next(each for each in numbered if not each.file.is_taken(questions))
-        if run.path != path:
-            logging.getLogger(__name__).warning("%s holds another run; using %s", path, run.path)
-    if not (options.paired or options.base_file):
-        return [run]
-    require(method.policy, "--paired compares a drafter with plain decoding, but nothing drafts")
-    base = options.base_file or baseline_beside(run.path)
-    require(not base.is_dir(), f"--base-file {base} is a folder")
-    require(base.resolve() != run.path.resolve(), "--base-file and --answer-file must differ")
-    plain = Method(models, DraftOptions(drafter="none"), run.method.sampling)
-    return [
-        replace(run, labels=labels | {"base_file": os.path.relpath(base, run.path.parent)}),
-        Run(
-            plain,
-            base,
-            plain.name,
-            *settings,
-            labels=labels | {"published": None},
-            path_option="--base-file",
-        ),
-    ]
+        run = _in_first_usable_file(run, options, questions)
+
+    if options.paired or options.base_file:
+        return _with_baseline(run, options.base_file or baseline_beside(run.path))
+    return [run]
 
 
-def _as_begun(run: Run, options: EvalOptions) -> Run:
+def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
+    """Return the run, without the checkpoint's processors if its file was begun without them."""
     models = run.method.models
     sampling = models.as_begun(options.sampling, run.path)
     if sampling is options.sampling:
@@ -79,8 +79,39 @@ def _as_begun(run: Run, options: EvalOptions) -> Run:
     return replace(run, method=Method(models, options.draft, sampling))
 
 
-def _numbered(run: Run) -> Iterator[Run]:
-    """Yield the run with its own file, and then with -2, -3 and so on in that file's name."""
-    yield run
-    for number in count(2):
-        yield replace(run, path=run.path.with_stem(f"{run.path.stem}-{number}"))
+def _in_first_usable_file(run: Run, options: EvalOptions, questions: Sequence[Question]) -> Run:
+    """Return the run with its default file or, if that holds another run, with -2, -3 and so on."""
+    candidate = _with_stored_sampling(run, options)
+    number = 1
+    while candidate.file.holds_another_run(questions):
+        number += 1
+        path = run.path.with_stem(f"{run.path.stem}-{number}")
+        candidate = _with_stored_sampling(replace(run, path=path), options)
+
+    if candidate.path != run.path:
+        logging.getLogger(__name__).warning(
+            "%s holds another run; using %s", run.path, candidate.path
+        )
+    return candidate
+
+
+def _with_baseline(run: Run, base_path: Path) -> list[Run]:
+    """Return the run, labelled with its baseline's file, and a plain run that writes that file."""
+    require(
+        run.method.policy, "--paired compares a drafter with plain decoding, but nothing drafts"
+    )
+    require(not base_path.is_dir(), f"--base-file {base_path} is a folder")
+    require(base_path.resolve() != run.path.resolve(), "--base-file and --answer-file must differ")
+
+    plain = Method(run.method.models, DraftOptions(drafter="none"), run.method.sampling)
+    baseline = replace(
+        run,
+        method=plain,
+        path=base_path,
+        model_id=plain.name,
+        trace_trees=False,
+        labels=run.labels | {"published": None},
+        path_option="--base-file",
+    )
+    relative_base_path = os.path.relpath(base_path, run.path.parent)
+    return [replace(run, labels=run.labels | {"base_file": relative_base_path}), baseline]

@@ -1,4 +1,8 @@
-"""The options of `eagle sweep`, and the file that holds its grid (docs/how-to/evaluation.md)."""
+"""The options of `eagle sweep`, and the grid in its TOML file.
+
+A grid lists several values for some draft and sampling options. Each combination of those values is
+a cell of the grid, and becomes one run.
+"""
 
 import itertools
 import math
@@ -16,7 +20,7 @@ from eagle.registry import is_built_in
 from eagle.utils.option_files import as_options, make_options, read_toml
 
 MAX_CELLS = 256
-Cell = dict[str, Any]  # It holds one value for each option of a grid.
+Cell = dict[str, Any]  # A cell holds one value for each option that its grid varies.
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,16 @@ class SweepOptions(RunOptions):
     """
 
     file: Positional[Path] = Path()
-    """A TOML file of options and grids. It must be the first argument. Flags override it."""
+    """The TOML file that holds the options and the grids. It must be the first argument. Flags
+    override its options."""
     output_dir: Annotated[Path | None, arg(aliases=["-o"])] = None
-    """The folder for the answer files and report.html. The default is the file's name."""
+    """Write the answer files and report.html to this folder. By default the folder is named after
+    the TOML file."""
+    replay: bool = False
+    """Decode only the baselines, and replay each method on their text. This is much faster, but
+    the speedups are then predicted from a cost model, and not measured."""
     peers: bool = False
     """Also run transformers' assisted generation with each draft model."""
-    # Decode only the baselines, and replay each method on their text. The speedups are then
-    # predicted from a cost model.
-    replay: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,11 +62,13 @@ class Setting:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     def values(self) -> Cell:
+        """Return every option by its name."""
         return asdict(self.draft) | asdict(self.sampling)
 
-    def given(self) -> Cell:
-        """Return the options that have a value, as a sweep's answer files record them."""
+    def recorded_values(self) -> Cell:
+        """Return the options that are set, as a sweep's answer files record them under `swept`."""
         values = vars(self.draft) | vars(self.sampling)
+        # A plug-in's name is a subclass of str that holds the plug-in. Only the name is recorded.
         return {
             name: str(value) if isinstance(value, str) else value
             for name, value in values.items()
@@ -68,59 +76,78 @@ class Setting:
         }
 
     def baseline(self) -> "Setting":
-        return Setting(DraftOptions(drafter="none"), _without_rule(self.sampling))
+        """Return the setting of plain decoding with the same sampling."""
+        return Setting(DraftOptions(drafter="none"), _with_default_rule(self.sampling))
 
 
 def read_sweep(path: Path) -> tuple[SweepOptions, list[Cell]]:
+    """Return the options in a sweep's TOML file, and the cells of its grids."""
     values = read_toml(path)
     cells = grid_cells(values.pop("grid", None), path)
-    return replace(make_options(SweepOptions, values, path, "sweep"), file=path), cells
+    options = make_options(SweepOptions, values, path, "sweep")
+    return replace(options, file=path), cells
 
 
-def grid_cells(listed: object, path: Path) -> list[Cell]:
-    """Expand one grid, or a list of them, into all their combinations."""
-    grids: list[Any] = listed if isinstance(listed, list) else [listed]
+def grid_cells(grid_or_grids: object, path: Path) -> list[Cell]:
+    """Expand one grid, or a list of grids, into all their combinations. Errors name `path`."""
+    grids: list[Any] = grid_or_grids if isinstance(grid_or_grids, list) else [grid_or_grids]
     require(
         grids and all(isinstance(grid, dict) for grid in grids),
         f"{path} needs a [grid] table, or several [[grid]], such as: levels = [2, 4]",
     )
-    axes = [_axes(as_options(grid, path), path) for grid in grids]
-    count = sum(math.prod(map(len, each.values())) for each in axes)
-    require(count <= MAX_CELLS, f"{path} has {count} combinations; the limit is {MAX_CELLS}")
-    return [
-        dict(zip(each, values, strict=True))
-        for each in axes
-        for values in itertools.product(*each.values())
-    ]
+    axes_of_grids = [_axes(as_options(grid, path), path) for grid in grids]
+    num_cells = sum(math.prod(map(len, axes.values())) for axes in axes_of_grids)
+    require(
+        num_cells <= MAX_CELLS, f"{path} has {num_cells} combinations; the limit is {MAX_CELLS}"
+    )
+
+    cells = []
+    for axes in axes_of_grids:
+        for combination in itertools.product(*axes.values()):
+            cells.append(dict(zip(axes, combination, strict=True)))
+    return cells
 
 
 def settings(options: SweepOptions, cells: list[Cell]) -> Iterator[tuple[Cell, Setting]]:
-    common = Setting(options.draft, options.sampling).values()
+    """Yield each cell with its full setting, which is the sweep's options plus the cell's values.
+
+    Options that have no effect in a cell are reset, so that cells which would behave alike get
+    equal settings and are run only once.
+    """
+    common_values = Setting(options.draft, options.sampling).values()
     for cell in cells:
-        setting = make_options(Setting, common | cell, options.file, "sweep")
+        setting = make_options(Setting, common_values | cell, options.file, "sweep")
         check_range(setting.sampling, "max_new_tokens", 1)
         if setting.draft.drafter == "none":
             setting = setting.baseline()
         elif setting.sampling.temperature == 0 and is_built_in("accept", setting.sampling.accept):
-            # All the built-in rules are the same under greedy decoding, so they run only once.
+            # Under greedy decoding, all the built-in rules accept the same tokens.
             setting = Setting(
-                replace(setting.draft, greedy_draft=False), _without_rule(setting.sampling)
+                replace(setting.draft, greedy_draft=False), _with_default_rule(setting.sampling)
             )
         yield cell, setting
 
 
 def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
-    known = {each.name for group in (DraftOptions, SamplingOptions) for each in fields(group)}
+    """Check a grid, and return a list of values for each of its options."""
+    allowed = {option.name for option in (*fields(DraftOptions), *fields(SamplingOptions))}
     require(
-        grid.keys() <= known,
-        f"{path}: a grid varies draft and sampling options, not {some_of(grid.keys() - known)}",
+        grid.keys() <= allowed,
+        f"{path}: a grid varies draft and sampling options, not {some_of(grid.keys() - allowed)}",
     )
-    grid = {name: [*v] if isinstance(v, range) else v for name, v in grid.items()}
-    empty = [name for name, values in grid.items() if values == []]
+    axes = {}
+    for name, values in grid.items():
+        axes[name] = list(values) if isinstance(values, list | range) else [values]
+    empty = [name for name, values in axes.items() if not values]
     require(not empty, f"{path}: the grid has no value for {some_of(empty)}")
-    return {name: values if isinstance(values, list) else [values] for name, values in grid.items()}
+    return axes
 
 
-def _without_rule(sampling: SamplingOptions) -> SamplingOptions:
-    names = ("accept", "posterior_threshold", "posterior_alpha")
-    return replace(sampling, **{name: getattr(SamplingOptions, name) for name in names})
+def _with_default_rule(sampling: SamplingOptions) -> SamplingOptions:
+    """Reset the acceptance rule and its parameters to their defaults."""
+    return replace(
+        sampling,
+        accept=SamplingOptions.accept,
+        posterior_threshold=SamplingOptions.posterior_threshold,
+        posterior_alpha=SamplingOptions.posterior_alpha,
+    )

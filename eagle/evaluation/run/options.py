@@ -1,4 +1,4 @@
-"""The options of `eagle eval`, and presets that hold them."""
+"""The options of `eagle eval`, and the presets that store a paper's options in a TOML file."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,8 @@ from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_ra
 from eagle.utils.option_files import make_options, read_toml
 from eagle.utils.records import validate
 
-# This is Meta's exact default for Llama-2-Chat. Upstream uses it for Llama 2 and Llama 3.
+# This is Meta's default system message for Llama-2-Chat, to the letter. Upstream EAGLE evaluates
+# both Llama 2 and Llama 3 with it.
 _LLAMA2_SYSTEM_PROMPT = (
     "You are a helpful, respectful and honest assistant. Always answer as helpfully as possible, "
     "while being safe.  Your answers should not include any harmful, unethical, racist, sexist, "
@@ -29,19 +30,22 @@ DEFAULT_ANSWER_FILE = "{bench}/{model_id}-temperature-{temperature}.jsonl"
 
 
 def system_message(system_prompt: str | None) -> str | None:
-    return _LLAMA2_SYSTEM_PROMPT if system_prompt == "llama2" else system_prompt or None
+    """Return the message that a value of `--system-prompt` stands for, or None for no message."""
+    if system_prompt == "llama2":
+        return _LLAMA2_SYSTEM_PROMPT
+    return system_prompt or None
 
 
 @dataclass(frozen=True)
 class UpstreamOptions:
-    """Flags that upstream EAGLE's scripts take."""
+    """These flags are accepted so that commands written for upstream EAGLE's scripts still run."""
 
     use_eagle3: FlagCreatePairsOff[bool] = False
     """This has no effect, because the kind of head is read from its tensors."""
     num_gpus_per_model: int = 1
-    """A value over 1 means --device-map auto, which uses all the visible GPUs."""
+    """A value over 1 means --device-map auto, which spreads the target over all visible GPUs."""
     max_gpu_memory: str | None = None
-    """This has no effect."""
+    """This has no effect. To limit the GPUs in use, set CUDA_VISIBLE_DEVICES."""
     load_in_8bit: FlagCreatePairsOff[bool] = False
     """This has no effect. The target is loaded as it is stored."""
 
@@ -51,13 +55,14 @@ class RunOptions:
     """The options that `eagle eval` and `eagle sweep` share."""
 
     batch_size: int = 1
-    """The number of conversations that are decoded together."""
+    """Decode this many conversations together."""
     num_choices: int = 1
-    """The number of answers to each question. Each has its own seed."""
+    """Answer each question this many times, each time with another seed."""
     system_prompt: str | None = None
-    """A system message for every conversation. llama2 stands for Llama-2-Chat's default message."""
+    """Start every conversation with this system message. The value llama2 stands for
+    Llama-2-Chat's default message."""
     trace_trees: bool = False
-    """Also log each round's tree, for `eagle report`. The logging is not timed."""
+    """Also log each round's tree, so that `eagle report` can draw it. The logging is not timed."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
     target: TargetOptions = field(default_factory=TargetOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
@@ -77,24 +82,28 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class _OutputOptions:
-    """As the last base of `EvalOptions`, these come first in the help."""
+    """The options that only `eagle eval` has. They are a base class so that they come first."""
 
     answer_file: Path | None = None
-    """The file to append to. The default is BENCH/MODEL_ID-temperature-T.jsonl."""
+    """Append the answers to this file. The default is BENCH/MODEL_ID-temperature-T.jsonl."""
     paired: bool = False
-    """Also answer each question with plain decoding, to measure the speedup fairly."""
-    # The file for the answers of --paired, which it implies. The default is the answer file's name
-    # with -baseline added.
+    """Also answer each question with plain decoding, in turn with the method, so that the speedup
+    is measured fairly."""
     base_file: Path | None = None
+    """Write the answers of --paired to this file. Giving it implies --paired. The default is the
+    answer file's name with -baseline added."""
     model_id: str | None = None
-    """The name of the run. The default joins the names of the target and the method."""
+    """Record the run under this name. The default joins the names of the target and the method."""
     preset: Path | None = None
-    """A TOML file of options, such as a paper's from configs/papers/. Flags override it."""
+    """Read the options from this TOML file, such as a paper's from configs/papers/. Flags override
+    the file."""
 
 
 @dataclass(frozen=True)
 class EvalOptions(RunOptions, _OutputOptions):
-    """Answer a question set, and log every round of every turn. Run it again to resume.
+    """Answer a question set, and log every round of every turn.
+
+    Running the same command again continues an interrupted run.
 
     Example:
       eagle eval --bench-name mt_bench --question-end 4 --paired --answer-file run.jsonl
@@ -110,7 +119,7 @@ class EvalOptions(RunOptions, _OutputOptions):
         check_range(self.upstream, "num_gpus_per_model", 1)
 
     def spread(self) -> Self:
-        """Translate --num-gpus-per-model into --device-map."""
+        """Return these options with --num-gpus-per-model translated into --device-map."""
         per_model = self.upstream.num_gpus_per_model
         if per_model == 1 and not self.target.device_map:
             return self
@@ -125,26 +134,37 @@ class EvalOptions(RunOptions, _OutputOptions):
 
 @dataclass(frozen=True)
 class Preset:
+    """A file's options for `eagle eval`, and the figures that a paper measured with them."""
+
     options: EvalOptions
     published: Published | None
 
     def published_for(self, options: EvalOptions) -> dict[str, Any] | None:
         """Return the paper's figures, and the flags in which this run differs from the paper."""
-        planned, actual = _measured_with(self.options), _measured_with(options)
-        overridden = [flag(name) for name in planned if planned[name] != actual[name]]
-        return self.published.model_dump() | {"overridden": overridden} if self.published else None
+        if self.published is None:
+            return None
+        in_preset = _options_that_affect_figures(self.options)
+        in_this_run = _options_that_affect_figures(options)
+        overridden = [flag(name) for name in in_preset if in_preset[name] != in_this_run[name]]
+        return self.published.model_dump() | {"overridden": overridden}
 
 
 def read_preset(path: Path) -> Preset:
-    """Unless it says otherwise, a preset takes the raw logits, as the papers do."""
+    """Read a preset's TOML file.
+
+    The papers sample from the target's raw logits. So unless the file says otherwise, the
+    processors in the checkpoint's generation config are not applied.
+    """
     values = read_toml(path)
-    where = f"{path}, [published]"
-    published = validate(TypeAdapter[Any](Published | None), values.pop("published", None), where)
+    published_table = values.pop("published", None)
+    published = validate(
+        TypeAdapter[Any](Published | None), published_table, f"{path}, [published]"
+    )
     options = make_options(EvalOptions, {"generation_config": "none"} | values, path, "eval")
     return Preset(replace(options, preset=path), published)
 
 
-def _measured_with(options: EvalOptions) -> dict[str, Any]:
+def _options_that_affect_figures(options: EvalOptions) -> dict[str, Any]:
     settings = {"system_prompt": options.system_prompt, "batch_size": options.batch_size}
     for group in (options.questions, options.target, options.draft, options.sampling):
         settings |= asdict(group)

@@ -1,4 +1,9 @@
-"""Share jobs among the processes that torchrun starts. Only rank 0 touches the output."""
+"""Share jobs among the processes, or ranks, that torchrun starts.
+
+The ranks exchange JSON through torch.distributed's key-value store, so no process group and no GPU
+communication is needed. Every result goes to rank 0, which alone writes the output. Without
+torchrun there is one rank, and every method simply does the work in place.
+"""
 
 import json
 import os
@@ -7,7 +12,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from itertools import chain, count
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -16,70 +21,98 @@ from eagle.errors import EagleError
 from eagle.utils.terminal import printable
 
 Job = TypeVar("Job")
-Result = TypeVar("Result")  # It must be serializable as JSON.
+Result = TypeVar("Result")  # A result must be serializable as JSON.
 
-_PATIENCE = timedelta(days=7)  # torchrun notices a dead rank, so no short timeout is needed.
-_PIECE = 2**22  # The store refuses a message of over 8 MiB.
-_keys = count()  # Every rank takes these keys in the same order.
+_TIMEOUT = timedelta(days=7)  # torchrun notices a dead rank, so no short timeout is needed.
+_MAX_PIECE_BYTES = 2**22  # The store refuses a message of over 8 MiB, so long ones go in pieces.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+# Every rank makes the same calls in the same order, so this numbers each exchange alike on all.
+_exchange_numbers = count()
 
 
 class Ranks:
+    """This process's place among the ranks: it is number `rank` of `count`."""
+
     def __init__(self) -> None:
-        self.rank, self.count = 0, 1
+        self.rank = 0
+        self.count = 1
         if was_launched():
             distributed: Any = torch.distributed
-            store, self.rank, self.count = next(distributed.rendezvous("env://", timeout=_PATIENCE))
+            store, self.rank, self.count = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
+            # The store outlives a restart, so each attempt gets keys of its own.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._store = distributed.PrefixStore(f"eagle/{attempt}", store)
 
     def device(self, asked: str) -> str:
-        """Give each rank its own GPU, unless --device names one by its number."""
+        """Return this rank's value of --device. Each rank gets its own GPU, unless one is named."""
         on_gpus = asked == "cuda" or (asked == "auto" and torch.cuda.is_available())
         return f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus and self.count > 1 else asked
 
     def agree(self, decide: Callable[[], Result]) -> Result:
-        """Run `decide` on rank 0, and return its result on every rank."""
+        """Call `decide` on rank 0 only, and return its result on every rank."""
         if self.count == 1:
             return decide()
-        key = f"agreed/{next(_keys)}"
+
+        key = f"agreed/{next(_exchange_numbers)}"
         if self.rank == 0:
             self._send(key, decide())
         result = self._receive(key)
+
+        # Rank 0 may host the store, so it must not exit before every rank has read the result.
         self._store.set(f"{key}/seen/{self.rank}", "")
-        if self.rank == 0:  # Rank 0 may host the store, so it must not exit first.
+        if self.rank == 0:
             self._store.wait([f"{key}/seen/{rank}" for rank in range(self.count)])
         return result
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> Iterator[Result]:
-        """Each rank does its share of the jobs. Rank 0 yields all the results, in order."""
-        return self.merge(map(work, jobs[self.rank :: self.count]))
+        """Do this rank's share of the jobs. On rank 0, yield the results of all jobs in order."""
+        jobs_of_this_rank = jobs[self.rank :: self.count]
+        return self.merge(map(work, jobs_of_this_rank))
 
     def merge(self, results: Iterator[Result]) -> Iterator[Result]:
-        """Rank 0 yields a result of each rank in turn. The jobs must have been dealt out so."""
+        """Send this rank's results to rank 0. On rank 0, yield all the ranks' results in order.
+
+        The jobs must have been dealt out like cards, so that job n went to rank n % `count`. Rank 0
+        has jobs too, so between them it yields only the results that have already arrived.
+        """
         if self.count == 1:
             yield from results
             return
-        batch = next(_keys)
-        # A result travels in a list, and an empty list says that a rank has no more.
-        messages = chain(([result] for result in results), [[]])
-        merged = 0
-        for turn, message in enumerate(messages):
-            self._send(f"result/{batch}/{turn * self.count + self.rank}", message)
-            while self.rank == 0:
-                key = f"result/{batch}/{merged}"
-                if message and not self._store.check([key]):
-                    break
-                if not (received := self._receive(key)):
-                    break
-                self._store.delete_key(f"{key}/text")
-                yield received[0]
-                merged += 1
-        self.agree(lambda: None)
+
+        prefix = f"result/{next(_exchange_numbers)}"
+        next_to_send = self.rank
+        next_to_yield = 0
+        # Each result travels in a list of one item. An empty list says that a rank has no more.
+        for result in results:
+            self._send(f"{prefix}/{next_to_send}", [result])
+            next_to_send += self.count
+            if self.rank == 0:
+                for arrived in self._collect(prefix, next_to_yield, wait=False):
+                    yield arrived
+                    next_to_yield += 1
+
+        self._send(f"{prefix}/{next_to_send}", [])
+        if self.rank == 0:
+            yield from self._collect(prefix, next_to_yield, wait=True)
+        self.agree(lambda: None)  # No rank goes on until rank 0 has every result.
+
+    def _collect(self, prefix: str, first_job: int, *, wait: bool) -> Iterator[Any]:
+        """Yield the results from `first_job` on. Without `wait`, stop at the first missing one."""
+        for job in count(first_job):
+            key = f"{prefix}/{job}"
+            if not wait and not self._store.check([key]):
+                return
+            message = self._receive(key)
+            if not message:
+                return
+            self._store.delete_key(f"{key}/text")
+            yield message[0]
 
     def _send(self, key: str, value: object) -> None:
+        """Store a value under `key/text`, and then set `key` to show that the value is complete."""
         text = json.dumps(value)
-        for start in range(0, len(text), _PIECE):
-            self._store.append(f"{key}/text", text[start : start + _PIECE])
+        for start in range(0, len(text), _MAX_PIECE_BYTES):
+            self._store.append(f"{key}/text", text[start : start + _MAX_PIECE_BYTES])
         self._store.set(key, "")
 
     def _receive(self, key: str) -> Any:
@@ -88,6 +121,7 @@ class Ranks:
 
 
 def was_launched() -> bool:
+    """Say whether this process is a rank that torchrun, or `launch`, has started."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
@@ -107,23 +141,31 @@ def launch(processes: int, main: Callable[..., object], *arguments: object) -> A
         local_addr="127.0.0.1",
         max_restarts=0,
     )
-    threads = max(1, torch.get_num_threads() // processes)  # Ranks that share cores are very slow.
-    stops = [each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "QUIT")]
-    handlers = [signal.getsignal(each) for each in stops]
+    # The ranks divide the cores among them, because ranks that compete for cores are very slow.
+    threads = max(1, torch.get_num_threads() // processes)
+    original_handlers = {
+        stop_signal: signal.getsignal(stop_signal)
+        for stop_signal in signal.Signals
+        if stop_signal.name in _STOP_SIGNALS
+    }
     try:
-        return elastic_launch(config, _start_rank)(threads, main, *arguments)[0]
+        results_by_rank = elastic_launch(config, _start_rank)(threads, main, *arguments)
+        return results_by_rank[0]
     except SignalException:
         raise KeyboardInterrupt from None
     except ChildFailedError as error:
+        failed_rank, _ = error.get_first_failure()
         raise EagleError(
-            f"rank {error.get_first_failure()[0]} failed (see above); what was written is kept"
+            f"rank {failed_rank} failed (see above); what was written is kept"
         ) from None
     finally:
-        for each, handler in zip(stops, handlers, strict=True):
-            signal.signal(each, handler)  # The launcher leaves its own handlers installed.
+        # The launcher leaves its own signal handlers installed.
+        for stop_signal, handler in original_handlers.items():
+            signal.signal(stop_signal, handler)
 
 
 def _start_rank(threads: int, main: Callable[..., object], *arguments: object) -> object:
+    """Run `main` in a new rank, and report a user's mistake as one line, without a traceback."""
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # The launcher already reports an interrupt.
     try:

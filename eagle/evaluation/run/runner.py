@@ -1,4 +1,9 @@
-"""Answer a question set with one method, or with several in alternation, on one rank or many."""
+"""Answer a question set with one method or with several in turn, in one process or in many.
+
+The questions that still need answers are cut into chunks. Every run answers one chunk before any
+run starts the next, and the runs take turns to go first. A change in the machine's speed therefore
+affects all the runs equally, which is what makes a speedup from `--paired` fair.
+"""
 
 import logging
 import math
@@ -6,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +24,21 @@ from eagle.evaluation.run.answering import answer_all, next_request
 from eagle.evaluation.run.environment import environment, resolved_options
 from eagle.evaluation.run.ranks import Ranks
 from eagle.evaluation.run.writer import AnswerFile, Asked, Line
+from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.appending import append_records
 from eagle.utils.files import exclusive
-from eagle.utils.terminal import printable, progress_bar
+from eagle.utils.progress import progress_bar, stage
+from eagle.utils.terminal import printable
 
 _log = logging.getLogger(__name__)
-_SETTINGS = ("num_choices", "batch_size", "system_prompt", "trace_trees")
-# Answers are written after this many batches of questions. A larger value keeps the rows fuller,
-# but loses more work in a crash.
-_FILLINGS = 4
+# A chunk has enough questions to fill the engine's batch this many times. A larger chunk keeps the
+# batch fuller, but a crash loses more work, because answers are written after each chunk.
+_BATCHES_PER_CHUNK = 4
 
 
 @dataclass(frozen=True)
 class Run:
-    """One method and its answer file."""
+    """One method, the answer file that it writes, and how it asks the questions."""
 
     method: Method
     path: Path
@@ -41,129 +47,162 @@ class Run:
     batch_size: int = 1
     system_prompt: str | None = None
     trace_trees: bool = False
-    labels: dict[str, Any] = field(default_factory=dict)  # These are stored beside the options.
-    path_option: str = "--answer-file"  # The flag that chooses the file, for errors.
+    labels: dict[str, Any] = field(default_factory=dict)
+    """Further keys for each line's record of the run, such as `bench_name`."""
+    path_option: str = "--answer-file"
+    """The flag with which the user chooses `path`. Error messages name it."""
 
     @cached_property
     def file(self) -> AnswerFile:
-        chat = self.method.models.target.chat
-        logs_levels = bool(self.method.policy and self.method.policy.varies_depth)
+        policy = self.method.policy
         return AnswerFile(
-            self.path, self.path_option, self.model_id, self.settings(), chat, logs_levels
+            path=self.path,
+            path_option=self.path_option,
+            model_id=self.model_id,
+            options=self.settings(),
+            chat=self.method.models.target.chat,
+            logs_levels=policy is not None and policy.varies_depth,
         )
 
     def settings(self) -> dict[str, Any]:
-        return resolved_options(self.method) | {name: getattr(self, name) for name in _SETTINGS}
+        """Return the options that the file records. A run resumes only under the same options."""
+        return resolved_options(self.method) | {
+            "num_choices": self.num_choices,
+            "batch_size": self.batch_size,
+            "system_prompt": self.system_prompt,
+            "trace_trees": self.trace_trees,
+        }
 
-    def warm_up(self, prompt: Sequence[int]) -> None:
+    def warm_up(self, prompt: TokenPrompt) -> None:
         self.method.warm_up(prompt)
 
     def answer(
-        self, questions: Sequence[Question], about: dict[str, Any], tick: Callable[[], object]
+        self,
+        questions: Sequence[Question],
+        about_run: dict[str, Any],
+        on_step: Callable[[], object],
     ) -> list[Line]:
-        count = self.num_choices
-        dialogues = [Dialogue(q, n, self.system_prompt) for q in questions for n in range(count)]
-        choices = self.choices(dialogues, tick)
-        return [
-            self.file.line(
-                Asked.of(question), choices[number * count :][:count], self.labels | about
-            )
-            for number, question in enumerate(questions)
-        ]
+        """Answer some questions, and return a line for each, without writing it.
 
-    def choices(self, dialogues: list[Dialogue], tick: Callable[[], object]) -> list[Line]:
-        answer_all(self.method, dialogues, self.batch_size, tick, traces=self.trace_trees)
-        return [
-            self.file.choice(
-                each.index, each.texts, list(map(self.file.turn, each.generations)), each.failed
-            )
-            for each in dialogues
+        `about_run` goes into each line's record of the run. `on_step` is called after each step.
+        """
+        dialogues = [
+            Dialogue(question, index, self.system_prompt)
+            for question in questions
+            for index in range(self.num_choices)
         ]
+        choices = self.answer_dialogues(dialogues, on_step)
+
+        lines = []
+        for index, question in enumerate(questions):
+            start = index * self.num_choices
+            question_choices = choices[start : start + self.num_choices]
+            lines.append(
+                self.file.line(Asked.of(question), question_choices, self.labels | about_run)
+            )
+        return lines
+
+    def answer_dialogues(
+        self, dialogues: list[Dialogue], on_step: Callable[[], object]
+    ) -> list[Line]:
+        """Answer the dialogues, and return each as a choice. Other engines override this."""
+        answer_all(self.method, dialogues, self.batch_size, on_step, traces=self.trace_trees)
+        choices = []
+        for dialogue in dialogues:
+            turns = [self.file.turn(generation) for generation in dialogue.generations]
+            choices.append(self.file.choice(dialogue.index, dialogue.texts, turns, dialogue.failed))
+        return choices
+
+
+@dataclass(frozen=True)
+class _Backlog:
+    """A run, and the work that its answer file still needs."""
+
+    run: Run
+    missing_ids: set[str]
+    planned: int
+    """The number of questions that the file will hold when the work is done."""
+
+    def needs(self, question: Question) -> bool:
+        return str(question.question_id) in self.missing_ids
 
 
 def evaluate(
     runs: Sequence[Run], questions: Sequence[Question], ranks: Ranks | None = None
 ) -> Iterator[Line]:
-    """Yield each line after it has been written.
+    """Answer the questions that each run's file lacks, and yield each line once it is written.
 
-    All runs answer one batch of questions before the next batch, and the runs take turns to go
-    first. A change in the machine's speed therefore affects them all equally.
+    With several `ranks`, every rank must call this function, but only rank 0 writes and yields.
     """
     ranks = ranks or Ranks()
-    _check_ranks(runs, ranks.count)
-    prompt = _check_prompts(runs[0], questions, warn=ranks.rank == 0)
+    if ranks.count > 1:
+        _require_no_learning(runs)
+    warm_up_prompt = _check_prompts(runs[0], questions, warn=ranks.rank == 0)
+
     with ExitStack() as locks:
-        launch_id, answered = ranks.agree(partial(_open_files, runs, questions, locks))
-        ids = [str(question.question_id) for question in questions]
-        missing = [set(ids) - set(each) for each in answered]
-        pending = [
-            q for q, key in zip(questions, ids, strict=True) if any(key in m for m in missing)
-        ]
-        size = _questions_at_once(runs[0], math.ceil(len(pending) / ranks.count))
-        batches = [pending[start : start + size] for start in range(0, len(pending), size)]
-        for run, lacking in zip(runs, missing, strict=True):
-            if ranks.rank == 0 and len(lacking) < len(ids):
-                _log.info(
-                    "%s already answers %d of %d", run.path, len(ids) - len(lacking), len(ids)
+        launch_id, answered_ids = ranks.agree(lambda: _open_files(runs, questions, locks))
+        backlogs = _backlogs(runs, questions, answered_ids)
+        chunks = _chunks(backlogs, questions, ranks.count)
+        for backlog in backlogs:
+            if ranks.rank == 0:
+                _announce_resuming(backlog, len(questions))
+            _restore_learning(backlog)
+            if backlog.missing_ids and ranks.rank < len(chunks):
+                backlog.run.warm_up(warm_up_prompt)
+
+        num_answers = sum(len(backlog.missing_ids) for backlog in backlogs)
+        with progress_bar("answering", num_answers, "answer") as bar:
+
+            def answer_chunk(index: int) -> list[list[Line]]:
+                # Each rank takes every `ranks.count`-th chunk, and rotates the runs by itself.
+                first_run = index // ranks.count
+                return _answer_chunk(
+                    chunks[index], backlogs, first_run, launch_id, ranks, lambda: bar.update(0)
                 )
-            for loader in run.method.loaders if lacking and run.path.exists() else ():
-                loader.resume(run.path)
-            if lacking and ranks.rank < len(batches):
-                run.warm_up(prompt)
 
-        def work(job: int) -> list[list[Line]]:
-            lines: list[list[Line]] = [[] for _ in runs]
-            for turn in range(len(runs)):
-                arm = (job // ranks.count + turn) % len(runs)
-                if own := [q for q in batches[job] if str(q.question_id) in missing[arm]]:
-                    about = environment(runs[arm].method.models, ranks.rank, ranks.count)
-                    about |= {"launch_id": launch_id, "planned": len({*ids, *answered[arm]})}
-                    lines[arm] = runs[arm].answer(own, about, tick=lambda: bar.update(0))
-            return lines
-
-        with progress_bar("answering", sum(map(len, missing)), "answer") as bar:
-            for results in ranks.map(work, range(len(batches))):
-                for run, lines in zip(runs, results, strict=True):
+            for lines_per_run in ranks.map(answer_chunk, range(len(chunks))):
+                for run, lines in zip(runs, lines_per_run, strict=True):
                     if lines:
                         append_records(run.path, lines)
                     bar.update(len(lines))
                     yield from lines
 
 
-def _questions_at_once(run: Run, for_each_rank: int) -> int:
-    one_filling = max(1, run.batch_size // run.num_choices)
-    most = _FILLINGS * one_filling if run.batch_size > 1 else 1
-    return max(one_filling, min(most, for_each_rank))
-
-
-def _check_ranks(runs: Sequence[Run], ranks: int) -> None:
-    require(
-        ranks == 1 or not any(run.method.learns for run in runs),
-        "a drafter that learns needs all the questions in their order, so it runs on one rank",
-    )
-
-
 def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:
-    """Raise the errors that `evaluate` would raise, before other processes are started."""
-    _check_ranks(runs, 2)
+    """Raise the errors that `evaluate` would raise on several ranks, before any is started."""
+    _require_no_learning(runs)
     _check_prompts(runs[0], questions, warn=False)
     with ExitStack() as locks:
         _open_files(runs, questions, locks)
 
 
-def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> Sequence[int]:
-    """Refuse a run that can answer nothing. Return a prompt to warm up on."""
-    prompts, errors = [], {}
-    for question in questions:
-        try:
-            prompts.append(
-                next_request(run.method, Dialogue(question, 0, run.system_prompt)).token_prompt
-            )
-        except EagleError as error:
-            # A bad audio file stops the run, so that the user can replace it and start again.
-            if AUDIO in question.variables:
-                raise
-            errors[question.question_id] = str(error)
+def _require_no_learning(runs: Sequence[Run]) -> None:
+    require(
+        not any(run.method.learns for run in runs),
+        "a drafter that learns needs all the questions in their order, so it runs on one rank",
+    )
+
+
+def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> TokenPrompt:
+    """Build every question's first prompt, and return one of them to warm up on.
+
+    A run that can answer no question at all is refused. With `warn`, the questions that are going
+    to fail, such as those that are too long, are named at once.
+    """
+    prompts = []
+    errors = {}
+    with stage("checking the prompts"):
+        for question in questions:
+            try:
+                request = next_request(run.method, Dialogue(question, 0, run.system_prompt))
+            except EagleError as error:
+                # A bad audio file stops the run, so that the user can replace it and start again.
+                if AUDIO in question.variables:
+                    raise
+                errors[question.question_id] = str(error)
+            else:
+                prompts.append(request.token_prompt)
+
     first_error = next(iter(errors.values()), "")
     require(prompts, first_error)
     if errors and warn:
@@ -176,9 +215,71 @@ def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> Se
 def _open_files(
     runs: Sequence[Run], questions: Sequence[Question], locks: ExitStack
 ) -> tuple[str, list[list[str]]]:
-    """Return an id for this launch, and the question ids that each run's file already holds."""
-    answered = []
+    """Lock each run's file. Return a new launch id, and the question ids that each file holds."""
+    answered_ids = []
     for run in runs:
         locks.enter_context(exclusive(run.path))
-        answered.append(run.file.answered(questions))
-    return uuid.uuid4().hex, answered
+        answered_ids.append(run.file.resume(questions))
+    return uuid.uuid4().hex, answered_ids
+
+
+def _backlogs(
+    runs: Sequence[Run], questions: Sequence[Question], answered_ids: Sequence[Sequence[str]]
+) -> list[_Backlog]:
+    asked_ids = {str(question.question_id) for question in questions}
+    return [
+        _Backlog(run, asked_ids - set(answered), planned=len(asked_ids | set(answered)))
+        for run, answered in zip(runs, answered_ids, strict=True)
+    ]
+
+
+def _chunks(
+    backlogs: Sequence[_Backlog], questions: Sequence[Question], num_ranks: int
+) -> list[list[Question]]:
+    """Cut the questions that any run still needs into chunks."""
+    pending = [
+        question for question in questions if any(backlog.needs(question) for backlog in backlogs)
+    ]
+
+    run = backlogs[0].run
+    questions_per_batch = max(1, run.batch_size // run.num_choices)
+    max_size = _BATCHES_PER_CHUNK * questions_per_batch if run.batch_size > 1 else 1
+    # A chunk fills the batch at least once, but is otherwise small enough to give every rank work.
+    questions_per_rank = math.ceil(len(pending) / num_ranks)
+    size = max(questions_per_batch, min(max_size, questions_per_rank))
+    return [pending[start : start + size] for start in range(0, len(pending), size)]
+
+
+def _announce_resuming(backlog: _Backlog, num_questions: int) -> None:
+    num_answered = num_questions - len(backlog.missing_ids)
+    if num_answered:
+        _log.info("%s already answers %d of %d", backlog.run.path, num_answered, num_questions)
+
+
+def _restore_learning(backlog: _Backlog) -> None:
+    """Let each drafter that learns read the answers that an interrupted run has already written."""
+    run = backlog.run
+    if backlog.missing_ids and run.path.exists():
+        for loader in run.method.loaders:
+            loader.resume(run.path)
+
+
+def _answer_chunk(
+    chunk: Sequence[Question],
+    backlogs: Sequence[_Backlog],
+    first_run: int,
+    launch_id: str,
+    ranks: Ranks,
+    on_step: Callable[[], object],
+) -> list[list[Line]]:
+    """Let every run answer a chunk, starting with number `first_run`. Return each run's lines."""
+    lines_per_run: list[list[Line]] = [[] for _ in backlogs]
+    for offset in range(len(backlogs)):
+        index = (first_run + offset) % len(backlogs)
+        backlog = backlogs[index]
+        questions = [question for question in chunk if backlog.needs(question)]
+        if questions:
+            about_run = environment(backlog.run.method.models, ranks.rank, ranks.count)
+            about_run |= {"launch_id": launch_id, "planned": backlog.planned}
+            lines_per_run[index] = backlog.run.answer(questions, about_run, on_step)
+    return lines_per_run

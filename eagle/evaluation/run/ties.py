@@ -1,4 +1,16 @@
-"""Ask the target whether a divergence is a rounding tie or a real difference."""
+"""Ask the target whether a divergence between two runs is a rounding tie or a real difference.
+
+Two correct runs can part where the two best tokens have almost the same logit, because a different
+order of summing rounds differently. To judge a divergence, the target is run once over the text
+that both runs share. If both runs' next tokens score within a tolerance of the best token, it is a
+tie:
+
+    gap = the best score - the lower score of the two tokens
+    tolerance = 3 * epsilon * the largest absolute logit
+
+Epsilon is that of the least precise floating-point type involved. At a temperature, a token's score
+includes the noise that the runs drew for it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -13,118 +25,163 @@ from eagle.core.records import Generation, Request
 from eagle.core.target import Decoder, prefill_text
 from eagle.core.tree import Tree
 from eagle.errors import require
-from eagle.evaluation.analysis.equality import Divergence
+from eagle.evaluation.analysis.equality import Divergence, Output
 from eagle.evaluation.run.answering import turn_seed
 from eagle.models.loaded import Models
 from eagle.models.opening import open_target
 from eagle.options import SamplingParams, TargetOptions
 from eagle.text.chat_templates import given_template
+from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.sequences import common_prefix_length
 
-# A tie is a gap of at most this many times epsilon times the largest logit. Epsilon is that of the
-# less precise run.
-_UNITS = 3
-_FINEST = 2.5e-6  # In float32, the error after many layers reaches 20 epsilons.
-_FOREIGN_DTYPE = "float16"  # Upstream and Spec-Bench load this type by default.
+_TOLERANCE_IN_EPSILONS = 3
+_MIN_EPSILON = 2.5e-6  # In float32, the error after many layers is about 20 times its own epsilon.
+_FOREIGN_DTYPE = "float16"  # Upstream EAGLE and Spec-Bench load this type by default.
 
 
 class TieJudge:
+    """Loads the target of two runs, and judges their divergences.
+
+    `runs` holds the options that each answer file records. Another program's file has none.
+    """
+
     def __init__(self, options: TargetOptions, runs: Sequence[dict[str, Any]]) -> None:
-        self._settings = settings = runs[0] or runs[1]
-        given = options.chat_template
-        template = given_template(Path(given)) if given else settings.get("chat_template")
+        self._settings = runs[0] or runs[1]
+        if options.chat_template:
+            template = given_template(Path(options.chat_template))
+        else:
+            template = self._settings.get("chat_template")
         self._target = open_target(options, template)
         require(
             not self._target.needs_inputs,
-            f"{self._target.name} has an encoder, and ties are judged only for causal models",
+            f"{self._target.name} reads inputs beside its tokens, such as audio or a source text, "
+            "and ties are judged only for causal models",
         )
         models = Models(replace(options, kernels="plain"), target=self._target)
-        own = self._target.fingerprint, self._target.identity["target_weights"]
-        stored = [(r.get("target_fingerprint"), r.get("target_weights", own[1])) for r in runs if r]
         require(
-            own in stored or not settings,
+            not self._settings or any(self._is_target_of(run) for run in runs if run),
             f"{options.base_model_path} has other weights than the target of these answers, "
-            f"{settings.get('base_model_path')}",
+            f"{self._settings.get('base_model_path')}",
         )
-        placement, self._decoder = models.placement, cast(Decoder, models.decoder)
-        self._processors = models.processors(settings.get("generation_config", "none"))
-        stored_sampling = {
-            f.name: settings[f.name] for f in fields(SamplingParams) if f.name in settings
-        }
-        self._sampling = self._processors.resolved(SamplingParams(**stored_sampling))
-        types = [getattr(torch, run.get("dtype", _FOREIGN_DTYPE)) for run in runs]
-        self._unit = max(_FINEST, *(torch.finfo(each).eps for each in [*types, placement.dtype]))
-        self._temperature = settings.get("temperature", 0.0)
-        self._obstacle = _obstacle(runs, placement.device.type) if self._temperature else None
+
+        self._decoder = cast(Decoder, models.decoder)
+        self._processors = models.processors(self._settings.get("generation_config", "none"))
+        self._sampling = self._processors.resolved(_stored_sampling(self._settings))
+        self._temperature = self._settings.get("temperature", 0.0)
+
+        dtypes = [getattr(torch, run.get("dtype", _FOREIGN_DTYPE)) for run in runs]
+        dtypes.append(models.placement.dtype)
+        self._epsilon = max(_MIN_EPSILON, *(torch.finfo(dtype).eps for dtype in dtypes))
+
+        self._reason_not_to_judge = None
         if any(run.get("quantize", "none") != "none" for run in runs):
-            self._obstacle = "a quantized run has no ties: only runs of one precision are equal"
+            self._reason_not_to_judge = (
+                "a quantized run has no ties: only runs of one precision are equal"
+            )
+        elif self._temperature:
+            self._reason_not_to_judge = _why_sampling_differs(runs, models.placement.device.type)
 
     def judge(self, divergence: Divergence) -> dict[str, Any]:
-        """Return a `verdict` of "tie" or "real", or a `verdict` of None with a `reason`."""
-        ours, theirs = divergence.outputs
-        if not (ours and theirs):
+        """Return a `verdict` of "tie" or "real" with its evidence, or only a `reason` for none."""
+        first, second = divergence.outputs
+        if first is None or second is None:
             return {"verdict": "real", "reason": "only one file has this turn"}
-        if self._obstacle or divergence.history is None:
-            return {"reason": self._obstacle or "the question is unknown; give --question-file"}
+        if self._reason_not_to_judge:
+            return {"reason": self._reason_not_to_judge}
+        if divergence.history is None:
+            return {"reason": "the question is unknown; give --question-file"}
+
         prompt = self._target.chat.prompt(divergence.history, divergence.variables)
-        if self._sampling.json_schema and ours.prompt_tokens != len(prompt):
+        # Under a JSON schema, the run may have extended the prompt past the model's thought.
+        if self._sampling.json_schema and first.prompt_tokens != len(prompt):
             prompt = self._target.chat.at_content(prompt)
-        if {ours.prompt_tokens, theirs.prompt_tokens} - {None, len(prompt)}:
+        if any(output.prompt_tokens not in (None, len(prompt)) for output in (first, second)):
             return {"reason": "the prompt differs between the runs, or from the one rebuilt here"}
-        exact = ours.tokens is not None and theirs.tokens is not None
-        answers = [
-            list(each.tokens or []) if exact else self._target.chat.encode(each.text)
-            for each in (ours, theirs)
-        ]
-        at = common_prefix_length(*answers)
-        if at == min(map(len, answers)):
-            if not exact:
+        return self._judge_outputs(divergence, prompt, first, second)
+
+    def _is_target_of(self, run: dict[str, Any]) -> bool:
+        weights = self._target.identity["target_weights"]
+        has_same_fingerprint = run.get("target_fingerprint") == self._target.fingerprint
+        return has_same_fingerprint and run.get("target_weights", weights) == weights
+
+    def _judge_outputs(
+        self, divergence: Divergence, prompt: TokenPrompt, first: Output, second: Output
+    ) -> dict[str, Any]:
+        """Find the first token at which two answers to a prompt differ, and judge that token."""
+        has_token_ids = first.tokens is not None and second.tokens is not None
+        if has_token_ids:
+            first_tokens = list(first.tokens or [])
+            second_tokens = list(second.tokens or [])
+        else:
+            first_tokens = self._target.chat.encode(first.text)
+            second_tokens = self._target.chat.encode(second.text)
+
+        position = common_prefix_length(first_tokens, second_tokens)
+        if position == min(len(first_tokens), len(second_tokens)):
+            if not has_token_ids:
                 return {"reason": "one text ends, at an EOS or a limit, where the other continues"}
             return {"verdict": "real", "reason": "one answer is cut off, or only the texts differ"}
-        tokens = prompt.tokens + answers[0][:at] + [each[at] for each in answers]
+
+        shared_answer = first_tokens[:position]
+        rival_tokens = [first_tokens[position], second_tokens[position]]
         require(
-            max(tokens) < self._decoder.vocab_size,
+            max(prompt.tokens + shared_answer + rival_tokens) < self._decoder.vocab_size,
             f"question {divergence.question_id} has ids outside the target's vocabulary",
         )
-        logits = self._logits_after(tokens[:-2])
-        scores = self._scores(
-            logits, divergence, Generation(Request.of(prompt, self._sampling), 0, answers[0][:at])
-        )
+        logits = self._logits_after(prompt.tokens + shared_answer)
+        answer = Generation(Request.of(prompt, self._sampling), tokens=shared_answer)
+        scores = self._scores(logits, divergence, answer)
+
         # Both tokens are compared with the best one, so two equally wrong tokens are not a tie.
-        gap = float(scores.max() - scores[tokens[-2:]].min())
-        tolerance = _UNITS * self._unit * float(logits.abs().max())
-        best, second = scores.topk(2).values.tolist()
-        verdict = "tie" if gap <= tolerance else "real"
-        return {"verdict": verdict, "gap": gap, "top2_gap": best - second, "tolerance": tolerance}
+        gap = float(scores.max() - scores[rival_tokens].min())
+        tolerance = _TOLERANCE_IN_EPSILONS * self._epsilon * float(logits.abs().max())
+        best_score, second_best_score = scores.topk(2).values.tolist()
+        return {
+            "verdict": "tie" if gap <= tolerance else "real",
+            "gap": gap,
+            "top2_gap": best_score - second_best_score,
+            "tolerance": tolerance,
+        }
 
     @torch.inference_mode()
     def _logits_after(self, tokens: list[int]) -> Tensor:
+        """Return the target's logits [vocab] for the token that follows a text."""
         return prefill_text(self._decoder, torch.tensor(tokens)).logits[0, 0].float()
 
     def _scores(self, logits: Tensor, divergence: Divergence, answer: Generation) -> Tensor:
-        """Return the scores whose maximum the run chose, in units of logits."""
-        settings = self._settings
-        seed = turn_seed(
-            settings.get("seed", 0), divergence.question_id, divergence.choice, divergence.turn
-        )
+        """Return the scores [vocab] whose maximum is the token that the runs should have chosen.
+
+        A score is the processed logit, plus the temperature times the turn's Gumbel noise.
+        """
+        run_seed = self._settings.get("seed", 0)
+        seed = turn_seed(run_seed, divergence.question_id, divergence.choice, divergence.turn)
         noise = Noise([seed], [answer.length], len(logits), logits.device)
+
+        # The processors work on trees, so the position is given to them as a tree of one node.
         answer.processors = self._processors.start(answer, self._decoder)
         root = Tree.of_roots(torch.zeros(1, dtype=torch.long, device=logits.device))
         with torch.inference_mode():
             _, processed = self._processors([answer], root, logits[None, None])
+
         scores = processed[0, 0] + self._temperature * noise.after(0)[0]
+        # A forbidden token gets a finite score, because JSON cannot hold an infinite gap.
         return scores.nan_to_num(neginf=-1e30)
 
 
-def _obstacle(runs: Sequence[dict[str, Any]], device: str) -> str | None:
-    """Return the reason why sampled runs cannot be replayed, or None if they can."""
-    ours, theirs = runs
-    if any(ours.get(name) != theirs.get(name) for name in ("temperature", "seed", "device")):
+def _stored_sampling(settings: dict[str, Any]) -> SamplingParams:
+    names = [field.name for field in fields(SamplingParams)]
+    return SamplingParams(**{name: settings[name] for name in names if name in settings})
+
+
+def _why_sampling_differs(runs: Sequence[dict[str, Any]], device: str) -> str | None:
+    """Return why two sampled runs' draws cannot be reproduced on `device`, or None if they can."""
+    first, second = runs
+    if any(first.get(name) != second.get(name) for name in ("temperature", "seed", "device")):
         return "the runs sampled with different random numbers, so they are expected to differ"
     if any(run.get("tree") and run.get("accept", "exact") != "exact" for run in runs):
         return "only --accept exact draws plain sampling's tokens, so they are expected to differ"
-    if ours.get("device") != device:
-        return f"the random numbers can be reproduced only with --device {ours.get('device')}"
-    if ours.get("top_p") != 1 or ours.get("sample_top_k") or ours.get("min_p"):
+    if first.get("device") != device:
+        return f"the random numbers can be reproduced only with --device {first.get('device')}"
+    if first.get("top_p") != 1 or first.get("sample_top_k") or first.get("min_p"):
         return "rounding may also move the edge of a filter such as --top-p, which is not judged"
     return None

@@ -1,19 +1,21 @@
-"""Write answer files (format: docs/reference/formats.md). Lines are only ever appended."""
+"""Make the lines of an answer file, and check that a run may add them to an existing file.
+
+Lines are only ever appended. answers/schema.py defines what they hold.
+"""
 
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle.conversations.script import Script
 from eagle.core.records import Generation
-from eagle.errors import EagleError, require, some_of
+from eagle.errors import EagleError, some_of
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.reader import AnswerReader, changed_settings
-from eagle.evaluation.answers.schema import FORMAT_VERSION, Turn
+from eagle.evaluation.answers.schema import FORMAT_VERSION, AnswerLine, Trace, Turn
 from eagle.evaluation.answers.turns import trace_of, turn_of
 from eagle.evaluation.questions.reader import Question
 from eagle.models.answer_reading import content_span, detokenized, node_labels
@@ -22,7 +24,15 @@ from eagle.text.chat import Chat
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
-_ONLY_LIVE = ("draft_time", "verify_time", "round_time", "prefill_time", "encoder_time", "passed")
+# A replay times nothing and verifies no rejected node, so its lines leave out these fields.
+_LIVE_ONLY_FIELDS = (
+    "draft_time",
+    "verify_time",
+    "round_time",
+    "prefill_time",
+    "encoder_time",
+    "passed",
+)
 _OTHER_BUNDLED_HEAD = (
     "was made with the bundled head of another version of eagle-tree, so it resumes only if "
     "--ea-model-path names that version's eagle/heads/bundled/smollm2-135m-instruct"
@@ -30,7 +40,7 @@ _OTHER_BUNDLED_HEAD = (
 
 
 class Asked(NamedTuple):
-    """What a line answers: a question of a set, or a client's prompt."""
+    """The question that a line answers, which comes from a question set or from a client."""
 
     question_id: int | str | None
     category: str | None
@@ -43,67 +53,57 @@ class Asked(NamedTuple):
 
 
 class _AnotherRun(EagleError):
-    """The file is sound, but this run may not add to it."""
+    """An answer file is valid, but it belongs to another run, so this run may not add to it."""
 
 
 @dataclass(frozen=True)
 class AnswerFile:
-    path: Path
-    path_option: str  # The flag that chooses the file.
-    model_id: str
-    options: dict[str, Any]  # Everything that affects the answers or their timings.
-    chat: Chat
-    logs_levels: bool  # The tree's depth varies, so each round's levels are written.
-    is_replayed: bool = False  # Then nothing was timed, and no rejected node was verified.
+    """One run's answer file.
 
-    def answered(self, questions: Sequence[Question]) -> list[str]:
-        """Prepare the file for more lines, and return its ids. Refuse a file from another run."""
+    A line is built from the inside out: `turn` makes the record of one answer, `choice` joins the
+    turns of a conversation, and `line` joins the choices of a question.
+    """
+
+    path: Path
+    path_option: str
+    """The flag with which the user chooses `path`. Error messages name it."""
+    model_id: str
+    options: dict[str, Any]
+    """Every option that affects the answers or their times."""
+    chat: Chat
+    logs_levels: bool
+    """Whether each round's depth is written, which is needed if the tree's depth varies."""
+    is_replayed: bool = False
+
+    def resume(self, questions: Sequence[Question]) -> list[str]:
+        """Return the ids that the file already answers, and get it ready for the other questions.
+
+        A file from another run is refused. A file that answers all the questions is not touched.
+        """
         reader = AnswerReader(self.path)
-        asked = self._asked(reader, questions)
-        if any(str(question.question_id) not in asked for question in questions):
+        answered_ids = self._check_existing_lines(reader, questions)
+        asked_ids = {str(question.question_id) for question in questions}
+        if not asked_ids.issubset(answered_ids):
             prepare_to_append(self.path, torn=reader.torn is not None)
-        return asked
+        return answered_ids
 
     def prepare(self) -> None:
-        """Do what `answered` does, for questions that are not known yet."""
+        """Get the file ready for a server's requests. A file from another run is refused."""
         reader = AnswerReader(self.path)
-        self._asked(reader, [])
+        self._check_existing_lines(reader, questions=[])
         prepare_to_append(self.path, torn=reader.torn is not None)
 
-    def is_taken(self, questions: Sequence[Question]) -> bool:
-        """Say whether the file holds another run."""
+    def holds_another_run(self, questions: Sequence[Question]) -> bool:
         try:
-            self._asked(AnswerReader(self.path), questions)
+            self._check_existing_lines(AnswerReader(self.path), questions)
         except _AnotherRun:
             return True
         return False
 
-    def _asked(self, reader: AnswerReader, questions: Sequence[Question]) -> list[str]:
-        def require_same(condition: object, fault: str) -> None:
-            advice = f"choose another {self.path_option}, or move that one away"
-            require(condition, f"{self.path} {fault}; {advice}", _AnotherRun)
-
-        asked = {}
-        for answer in reader if self.path.exists() else ():
-            require_same(answer.run, "was written by another program")
-            stored = {**answer.options, "model_id": answer.model_id}
-            changed = changed_settings(stored, {**self.options, "model_id": self.model_id})
-            both_bundled = (
-                stored.get("ea_model_path") == self.options.get("ea_model_path") == "bundled"
-            )
-            require_same(not (both_bundled and "head_fingerprint" in changed), _OTHER_BUNDLED_HEAD)
-            require_same(not changed, f"was made with a different {some_of(changed)}")
-            asked[str(answer.question_id)] = answer.script_in({})
-        for question in questions:
-            require_same(
-                asked.get(str(question.question_id), question.script) == question.script,
-                f"has a different text for question {question.question_id}",
-            )
-        return list(asked)
-
     def line(self, asked: Asked, choices: list[Line], about_run: dict[str, Any]) -> Line:
+        """Return the line for a question. `about_run` is stored beside the run's options."""
         script = asked.script
-        return {
+        line: Line = {
             "format_version": FORMAT_VERSION,
             "question_id": asked.question_id,
             "category": asked.category,
@@ -111,62 +111,121 @@ class AnswerFile:
             "model_id": self.model_id,
             "tstamp": time.time(),
             "questions": script.turns,
-            **({} if script == Script.of(script.turns) else {"script": vars(script)}),
-            **({} if asked.reference is None else {"reference": asked.reference}),
-            "run": {"options": self.options, **about_run},
-            "choices": choices,
         }
+        has_more_than_user_texts = script != Script.of(script.turns)
+        if has_more_than_user_texts:
+            line["script"] = vars(script)
+        if asked.reference is not None:
+            line["reference"] = asked.reference
+        line["run"] = {"options": self.options, **about_run}
+        line["choices"] = choices
+        return line
 
     def choice(
         self, index: int, texts: Sequence[str], turns: Sequence[Turn], failed: str | None = None
     ) -> Line:
-        """The fields beside `per_turn` are those that upstream's and Spec-Bench's scripts read."""
-        tallies = [Totals.of_turn(turn, turn.seconds, self._levels) for turn in turns]
-        whole = pool(tallies)
+        """Return the record of one answer to a whole conversation.
+
+        `per_turn` holds everything that our own statistics need. The counts beside it repeat parts
+        of it under the names that upstream EAGLE's and Spec-Bench's scripts read.
+        """
+        turn_totals = [Totals.of_turn(turn, turn.seconds, self._levels) for turn in turns]
+        pooled = pool(turn_totals)
         choice = {
             "index": index,
             "turns": list(texts),
-            "new_tokens": [totals.new_tokens for totals in tallies],
-            "wall_time": [totals.wall_time for totals in tallies],
-            "decoding_steps": [totals.rounds for totals in tallies],
-            "idxs": [totals.rounds - 1 for totals in tallies],
+            "new_tokens": [totals.new_tokens for totals in turn_totals],
+            "wall_time": [totals.wall_time for totals in turn_totals],
+            "decoding_steps": [totals.rounds for totals in turn_totals],
+            "idxs": [totals.rounds - 1 for totals in turn_totals],
             "accept_lengths": [length for turn in turns for length in turn.accept_lengths],
-            "alpha": whole.alpha,
-            "alpha_num": whole.alpha_num,
+            "alpha": pooled.alpha,
+            "alpha_num": pooled.alpha_num,
             "failed": failed,
-            "per_turn": list(map(self._dumped, turns, tallies)),
+            "per_turn": [
+                self._stored_turn(turn, totals)
+                for turn, totals in zip(turns, turn_totals, strict=True)
+            ],
         }
         if self.is_replayed:
             del choice["wall_time"]
         return choice
 
     def turn(self, generation: Generation) -> Turn:
-        """Return an answer's record, with the texts of its tokens and of its trees."""
+        """Return the record of one turn's answer, with the texts of its tokens and of its trees."""
         turn = turn_of(generation, self._levels)
         turn.token_texts = detokenized(self.chat, generation).token_texts
         turn.content_span = content_span(self.chat, generation)
         if self.options["trace_trees"]:
-            roots = accumulate(turn.accept_lengths, initial=0)
-            turn.trees = [
-                trace_of(each.tree, node_labels(self.chat, generation, root, each.tree))
-                for each, root in zip(generation.rounds, roots, strict=False)
-                if each.tree
-            ]
+            turn.trees = self._traces(generation)
         return turn
+
+    def _traces(self, generation: Generation) -> list[Trace]:
+        traces = []
+        root_position = 0  # A round's root is the last token that was emitted before the round.
+        for round_ in generation.rounds:
+            if round_.tree:
+                labels = node_labels(self.chat, generation, root_position, round_.tree)
+                traces.append(trace_of(round_.tree, labels))
+            root_position += round_.accept_length
+        return traces
 
     @property
     def _levels(self) -> int:
-        return (self.options["tree"] or {"levels": 0})["levels"]
+        tree = self.options["tree"]
+        return tree["levels"] if tree else 0
 
-    def _dumped(self, turn: Turn, totals: Totals) -> Line:
-        is_logged = {
-            "ended_by": self.options["tree"],
-            "sources": len(drafter_names(self.options["drafter"])) > 1,
-            "levels": self.logs_levels,
-            "threshold": turn.rounds.threshold,
-        }
-        unmeasured = _ONLY_LIVE if self.is_replayed else ()
-        columns = {*unmeasured, *(name for name, logged in is_logged.items() if not logged)}
-        left_out: dict[str, Any] = {**dict.fromkeys(unmeasured, True), "rounds": columns}
-        fields = turn.model_dump(exclude=left_out, exclude_unset=True)
+    def _stored_turn(self, turn: Turn, totals: Totals) -> Line:
+        """Return a turn as the file holds it, without the fields that say nothing in this run."""
+        omitted_fields = _LIVE_ONLY_FIELDS if self.is_replayed else ()
+        omitted_columns = set(omitted_fields)
+        if not self.options["tree"]:
+            omitted_columns.add("ended_by")
+        if len(drafter_names(self.options["drafter"])) <= 1:
+            omitted_columns.add("sources")
+        if not self.logs_levels:
+            omitted_columns.add("levels")
+        if not turn.rounds.threshold:
+            omitted_columns.add("threshold")
+
+        exclude: dict[str, Any] = dict.fromkeys(omitted_fields, True)
+        exclude["rounds"] = omitted_columns
+        fields = turn.model_dump(exclude=exclude, exclude_unset=True)
         return fields | {"mean_accept_length": totals.tau, "n_alpha": totals.n_alpha}
+
+    def _check_existing_lines(
+        self, reader: AnswerReader, questions: Sequence[Question]
+    ) -> list[str]:
+        """Check that the file's lines are this run's, and return their question ids."""
+        if not self.path.exists():
+            return []
+
+        stored_scripts = {}
+        for answer in reader:
+            self._check_options(answer)
+            stored_scripts[str(answer.question_id)] = answer.script_in({})
+        for question in questions:
+            question_id = str(question.question_id)
+            if question_id in stored_scripts and stored_scripts[question_id] != question.script:
+                raise self._refusal(f"has a different text for question {question_id}")
+        return list(stored_scripts)
+
+    def _check_options(self, answer: AnswerLine) -> None:
+        if answer.run is None:
+            raise self._refusal("was written by another program")
+
+        stored = {**answer.options, "model_id": answer.model_id}
+        current = {**self.options, "model_id": self.model_id}
+        changed = changed_settings(stored, current)
+        both_use_bundled_head = (
+            stored.get("ea_model_path") == current.get("ea_model_path") == "bundled"
+        )
+        if both_use_bundled_head and "head_fingerprint" in changed:
+            raise self._refusal(_OTHER_BUNDLED_HEAD)
+        if changed:
+            raise self._refusal(f"was made with a different {some_of(changed)}")
+
+    def _refusal(self, fault: str) -> _AnotherRun:
+        return _AnotherRun(
+            f"{self.path} {fault}; choose another {self.path_option}, or move that one away"
+        )

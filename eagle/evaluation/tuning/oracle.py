@@ -1,93 +1,140 @@
-"""The fewest rounds that a drafter could have needed, if each tree were chosen with hindsight.
+"""Find the fewest rounds that a drafter could have needed, with trees chosen by hindsight.
 
-A tree takes a node's children in the drafter's order, as every built-in tree does. So a token of
-rank r costs r + 1 nodes. A shorter round can leave a better root for the next, so the rounds are
-chosen together, by dynamic programming.
+A tree takes a node's children in the drafter's order, as every built-in tree does. To hold a true
+token of rank r, a tree must therefore spend r + 1 nodes. Accepting as much as possible in each
+round is not always best, because a shorter round can leave a better root for the next. So the
+rounds of an answer are chosen together, by dynamic programming from the answer's end.
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from eagle.builder.method import Method
 from eagle.errors import require
-from eagle.evaluation.analysis.bootstrap import interval, resample
-from eagle.evaluation.analysis.counting import tally_turns
+from eagle.evaluation.analysis.bootstrap import with_intervals
+from eagle.evaluation.analysis.counting import count_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
+from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.replay.options import OracleOptions
-from eagle.evaluation.replay.recording import check_target, in_batches, rebuild
+from eagle.evaluation.replay.recording import check_target, in_batches, rebuild, recordings_of
 from eagle.evaluation.replay.rounds import features_for
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, true_ranks
 from eagle.models.loaded import Models
 from eagle.options import MAX_LEVELS, DraftOptions
-from eagle.utils.terminal import progress_bar
+from eagle.utils.progress import progress_bar
 
 
 class Cost(NamedTuple):
+    """The rounds and the drafted nodes that a text takes. Costs are compared by rounds first."""
+
     rounds: int
     nodes: int
 
 
-def fewest_rounds(ranks: AnswerRanks, nodes: int, width: int) -> Cost:
-    """Of the ways with the fewest rounds, take the one that drafts the fewest nodes."""
-    best = [Cost(0, 0)] * (len(ranks) + 1)  # From each token to the answer's end.
-    for root in reversed(range(len(ranks))):
-        sizes = accumulate((r + 1 if r < width else nodes + 1 for r in ranks[root]), initial=0)
-        after = (
-            (best[min(root + 1 + depth, len(ranks))], size)
-            for depth, size in enumerate(sizes)
-            if size <= nodes
-        )
-        best[root] = min(Cost(rest.rounds + 1, rest.nodes + size) for rest, size in after)
-    return best[0]
+def fewest_rounds(ranks: AnswerRanks, max_nodes: int, width: int) -> Cost:
+    """Return the lowest cost at which trees of `max_nodes` nodes can write an answer.
+
+    A node has at most `width` children. Of the ways with the fewest rounds, the one that drafts the
+    fewest nodes is taken.
+    """
+    end = len(ranks)
+    # `cost_from[n]` is the lowest cost of the rest of the answer, if token n is a round's root.
+    cost_from = [Cost(rounds=0, nodes=0)] * (end + 1)
+    for root in reversed(range(end)):
+        # `tree_sizes[n]` is the size of the smallest tree that accepts n tokens from this root.
+        tree_sizes = [0]
+        for rank in ranks[root]:
+            size = tree_sizes[-1] + rank + 1
+            if rank >= width or size > max_nodes:
+                break
+            tree_sizes.append(size)
+
+        options = []
+        for accepted, size in enumerate(tree_sizes):
+            remainder = cost_from[min(root + accepted + 1, end)]
+            options.append(Cost(remainder.rounds + 1, remainder.nodes + size))
+        cost_from[root] = min(options)
+    return cost_from[0]
 
 
 def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[str, Any]:
     """Run `eagle oracle`, and return its report."""
     check_target(source, models)
     require(options.draft.drafter != "none", "--drafter none drafts nothing, so it has no oracle")
+    # The method only supplies the drafter. Its tree is replaced while the ranks are recorded.
     draft = DraftOptions(**vars(options.draft), tree="chain", levels=1)
-    method, nodes = Method(models, draft, source.sampling), options.nodes
-    deepest = max(loader.levels for loader in method.loaders)
-    levels = min(nodes, options.levels or MAX_LEVELS, deepest)
-    width = min(nodes, options.width or nodes, max(loader.vocab_size for loader in method.loaders))
-    tree, chain, run = list[Totals](), list[Totals](), list[Totals]()
-    lines, is_drafted = (rebuild(source, models, *each) for each in source), False
+    method = Method(models, draft, source.sampling)
+
+    nodes = options.nodes
+    drafter_levels = max(loader.levels for loader in method.loaders)
+    drafter_vocab_size = max(loader.vocab_size for loader in method.loaders)
+    levels = min(nodes, options.levels or MAX_LEVELS, drafter_levels)
+    width = min(nodes, options.width or nodes, drafter_vocab_size)
+
+    # Each of these lists gets the totals of every question.
+    best_trees = []
+    best_chains = []
+    as_logged = []
+    source_drafts = False
+    lines = (rebuild(source, models, question, answer) for question, answer in source)
+    answered_lines = (line for line in lines if line.recordings)
     with progress_bar("ranking", len(source.questions), "answer") as bar:
-        for batch in in_batches((line for line in lines if line.turns), options.batch_size):
-            turns = [turn for line in batch for turn in line.turns]
-            ranks = iter(true_ranks(method, features_for([method], turns), levels, width))
+        for batch in in_batches(answered_lines, options.batch_size):
+            features = features_for([method], recordings_of(batch))
+            remaining_ranks = iter(true_ranks(method, features, levels, width))
             for line in batch:
-                own, answer = [next(ranks) for _ in line.turns], line.answer
-                tree.append(pool(_totals(each, nodes, width) for each in own))
-                chain.append(pool(_totals(each, nodes, 1) for each in own))
-                if not answer.is_plain_request:
-                    tallies = (tally_turns(choice, answer).values() for choice in answer.choices)
-                    run.append(pool(tally for each in tallies for tally in each))
-                is_drafted |= bool(answer.tree)
+                ranks_per_turn = [next(remaining_ranks) for _ in line.recordings]
+                best_trees.append(_oracle_totals(ranks_per_turn, nodes, width))
+                best_chains.append(_oracle_totals(ranks_per_turn, nodes, width=1))
+                if not line.answer.is_plain_request:
+                    as_logged.append(_logged_totals(line.answer))
+                if line.answer.tree:
+                    source_drafts = True
             bar.update(len(batch))
-    require(tree and pool(tree).rounds, f"the answers in {source.path} have no rounds")
+    require(best_trees and pool(best_trees).rounds, f"the answers in {source.path} have no rounds")
+
+    logged_figures = None
+    if source_drafts and as_logged:
+        logged_figures = _figures(as_logged) | {"drafter": source.options["drafter"]}
     return {
         "file": str(source.path),
         "drafter": method.drafter,
-        "questions": len(tree),
-        **{"nodes": nodes, "levels": levels, "width": width},
-        **_figures(tree),
-        "chain": _figures(chain),
-        "run": _figures(run) | {"drafter": source.options["drafter"]}
-        if is_drafted and run
-        else None,
+        "questions": len(best_trees),
+        "nodes": nodes,
+        "levels": levels,
+        "width": width,
+        **_figures(best_trees),
+        "chain": _figures(best_chains),
+        "run": logged_figures,
         "notes": source.notes,
     }
 
 
-def _totals(ranks: AnswerRanks, nodes: int, width: int) -> Totals:
-    cost = fewest_rounds(ranks, nodes, width)
-    return Totals(len(ranks) + 1, None, cost.rounds, len(ranks), drafted=cost.nodes)
+def _oracle_totals(ranks_per_turn: Sequence[AnswerRanks], max_nodes: int, width: int) -> Totals:
+    """Return the totals of one question's turns under the best trees."""
+    turn_totals = []
+    for ranks in ranks_per_turn:
+        cost = fewest_rounds(ranks, max_nodes, width)
+        turn_totals.append(
+            Totals(
+                new_tokens=len(ranks) + 1,
+                wall_time=None,
+                rounds=cost.rounds,
+                round_tokens=len(ranks),
+                drafted=cost.nodes,
+            )
+        )
+    return pool(turn_totals)
+
+
+def _logged_totals(answer: AnswerLine) -> Totals:
+    """Return the totals of the rounds that a line of the source really took."""
+    return pool(
+        totals for choice in answer.choices for totals in count_turns(choice, answer).values()
+    )
 
 
 def _figures(questions: Sequence[Totals]) -> dict[str, Any]:
-    whole, drawn = pool(questions), resample(questions)[0].tau if len(questions) > 1 else None
-    bounds = {"tau": interval(drawn)}
-    return {"tau": whole.tau, "nodes_per_round": whole.nodes_per_round, "intervals": bounds}
+    rates, intervals = with_intervals(lambda totals: {"tau": totals.tau}, [questions])
+    return {**rates, "nodes_per_round": pool(questions).nodes_per_round, "intervals": intervals}

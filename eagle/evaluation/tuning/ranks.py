@@ -1,12 +1,17 @@
-"""Record how the drafter ranks the true continuation of every token of an answer.
+"""Record how a drafter ranks the true continuation of every token of an answer.
 
-These ranks do not depend on the tree. A static tree accepts the longest start of them that is one
-of its paths, so they give every static tree's rounds.
+Take any token as a round's root. Its rank path lists the rank that the drafter gives to the true
+next token, then to the true token after that, and so on, where the likeliest guess has rank 0. The
+path ends where the true token is not among the drafter's guesses.
+
+These paths do not depend on the tree. A static tree is a set of rank paths, and a round accepts the
+longest start of the true path that is in the set. So the paths give every static tree's rounds.
 """
 
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from eagle.builder.method import Method
 from eagle.core.frontier import Frontier
@@ -14,49 +19,77 @@ from eagle.core.policy import Limits, TreePolicy, Workload
 from eagle.core.records import Generation
 from eagle.core.tensors import to_device
 from eagle.core.tree import Tree
-from eagle.evaluation.replay.recording import Features
+from eagle.evaluation.replay.features import Features
 from eagle.evaluation.replay.rounds import replay_turns
 
 RankPath = tuple[int, ...]
-AnswerRanks = list[RankPath]  # One answer's paths, for each token that can be a round's root.
+AnswerRanks = list[RankPath]  # This holds the rank path of each token of an answer but the last.
+_NONE = -1  # This stands for a token beyond the answer's end, and for the rank of a missed token.
 
 
 def true_ranks(method: Method, features: Features, levels: int, width: int) -> list[AnswerRanks]:
-    recorder = _Recorder([turn.turn.token_ids for turn in features.turns], levels, width)
+    """Return each turn's rank paths, up to `levels` deep and among the `width` best guesses."""
+    answers = [recording.turn.token_ids for recording in features.recordings]
+    recorder = _RankRecorder(answers, levels, width)
     replay_turns(method, features, policy=recorder)
     return recorder.ranks
 
 
-class _Recorder(TreePolicy):
-    """It follows the true text down, and then drafts nothing. So every token becomes a root."""
+class _RankRecorder(TreePolicy):
+    """A tree policy that leads the drafter down the true text, and records the ranks on the way.
 
-    def __init__(self, texts: Sequence[Sequence[int]], levels: int, width: int) -> None:
-        self.levels = self.nodes = levels
-        self._texts, self._width = texts, width
-        self.ranks: list[AnswerRanks] = [[()] * (len(text) - 1) for text in texts]
-        self._known: dict[RankPath, RankPath] = {}  # Equal paths share one tuple, to save memory.
-        self._answers: Sequence[Generation] = ()
+    It then proposes an empty tree. Each round therefore emits one token, and every token is a root.
+    """
+
+    def __init__(self, answers: Sequence[Sequence[int]], levels: int, width: int) -> None:
+        self.levels = levels
+        self.nodes = levels
+        self.ranks: list[AnswerRanks] = [[()] * (len(answer) - 1) for answer in answers]
+        self._answers = answers
+        self._width = width
+        self._running: Sequence[Generation] = ()
+        # Equal paths share one tuple, which saves much memory on a large file.
+        self._shared_paths: dict[RankPath, RankPath] = {}
 
     def plan(self, workload: Workload) -> TreePolicy:
-        self._answers = workload.answers
+        self._running = workload.answers
         return self
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
-        places = [(answer.request_id, len(answer.tokens)) for answer in self._answers]
-        ahead = [
-            [*self._texts[turn][at:][: self.levels], *[-1] * self.levels] for turn, at in places
-        ]
-        truth = to_device([row[: self.levels] for row in ahead], frontier.roots.device)
-        alive, found = torch.ones_like(frontier.roots, dtype=torch.bool), []
-        for level, token in enumerate(truth.T[:, :, None], 1):
-            children, scores = frontier.children(self._width)
-            hit, rank = ((children[:, 0] == token) & scores[:, 0].isfinite()).max(1)
-            alive = alive & hit
-            found.append(rank.where(alive, -1))
-            if level == self.levels or not alive.any():
-                break
-            frontier.descend(torch.zeros_like(token), token.clamp(min=0))
-        for (turn, at), row in zip(places, torch.stack(found, 1).tolist(), strict=True):
-            path = tuple(rank for rank in row if rank >= 0)
-            self.ranks[turn][at - 1] = self._known.setdefault(path, path)
+        continuations = [self._true_continuation(generation) for generation in self._running]
+        true_tokens = to_device(continuations, frontier.roots.device)
+        ranks = self._ranks_of(true_tokens, frontier)
+
+        for generation, row in zip(self._running, ranks.tolist(), strict=True):
+            path = tuple(rank for rank in row if rank != _NONE)
+            root_position = len(generation.tokens) - 1
+            shared_path = self._shared_paths.setdefault(path, path)
+            self.ranks[generation.request_id][root_position] = shared_path
         return Tree.of_roots(frontier.roots)
+
+    def _true_continuation(self, generation: Generation) -> list[int]:
+        """Return the `levels` recorded tokens after a row's root, padded at the answer's end."""
+        start = len(generation.tokens)
+        tokens = list(self._answers[generation.request_id][start : start + self.levels])
+        return tokens + [_NONE] * (self.levels - len(tokens))
+
+    def _ranks_of(self, true_tokens: Tensor, frontier: Frontier) -> Tensor:
+        """Return the drafter's rank of each of `true_tokens` [rows, levels].
+
+        A row's ranks are `_NONE` from its first miss on. The result has fewer columns than
+        `levels` if every row misses early.
+        """
+        is_on_path = torch.ones_like(frontier.roots, dtype=torch.bool)  # [rows]
+        ranks_per_level = []
+        for level in range(self.levels):
+            true_token = true_tokens[:, level, None]  # [rows, 1]
+            children, scores = frontier.children(self._width)  # [rows, 1, width]
+            is_match = (children[:, 0] == true_token) & scores[:, 0].isfinite()
+            has_match, rank = is_match.max(1)
+            is_on_path = is_on_path & has_match
+            ranks_per_level.append(rank.where(is_on_path, _NONE))
+
+            if level == self.levels - 1 or not is_on_path.any():
+                break
+            frontier.descend(torch.zeros_like(true_token), true_token.clamp(min=0))
+        return torch.stack(ranks_per_level, 1)

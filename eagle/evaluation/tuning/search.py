@@ -1,106 +1,156 @@
-"""Search for the static tree that accepts the most on recorded ranks, or that is the fastest.
+"""Search for the static tree that accepts the most on recorded rank paths, or that is the fastest.
 
-A node adds to tau the share of rounds whose true path passes through it. A child is never likelier
-than its parent, so the best nodes form a tree. Rounds mostly start where the drafter has just
-missed, and that depends on the tree, so the search is repeated with the last tree's rounds.
+A node adds to tau the probability that a round's true path passes through it:
+
+    tau = 1 + the sum of the probabilities of the tree's nodes
+
+A child is never likelier than its parent, so taking the likeliest nodes first gives a tree, and
+that tree is the best of its size. The probabilities depend on where rounds start, however. Rounds
+mostly start where the drafter has just missed, which depends on the tree. So the search is repeated
+a few times, each time with the starts of the previous tree's rounds.
 """
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 
 from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath
 
-Cost = Callable[[int, int], float]  # It gives a round's plain steps from its nodes and levels.
-_PASSES = 4
-_OTHER_ROOTS = 0.25  # The weight of a token at which none of the last tree's rounds started.
-_PRIOR = 8.0  # A node's children start from this many rounds of their level's mean rates.
+# A cost function gives a round's cost in plain steps, from its tree's nodes and levels.
+CostFunction = Callable[[int, int], float]
+_NUM_PASSES = 4
+# A token at which none of the previous tree's rounds started counts this much, where a start is 1.
+_WEIGHT_OF_OTHER_TOKENS = 0.25
+# A node's rates are smoothed as if this many further rounds had shown the mean rates of its level.
+_PRIOR_ROUNDS = 8.0
 
 
 def best_tree(
     answers: Sequence[AnswerRanks], nodes: int, levels: int, width: int
 ) -> list[RankPath]:
-    def pick(chances: _Chances) -> list[RankPath]:
-        return [path for path, _ in islice(chances.best_first(levels), nodes)]
+    """Return the tree of `nodes` nodes that needs the fewest rounds for the answers."""
 
-    return _search(answers, width, pick, lambda nodes, levels: 1.0)
+    def likeliest_nodes(probabilities: _NodeProbabilities) -> list[RankPath]:
+        return [path for path, _ in islice(probabilities.likeliest_first(levels), nodes)]
+
+    return _search(answers, width, likeliest_nodes, cost=lambda nodes, levels: 1.0)
 
 
 def fastest_tree(
-    answers: Sequence[AnswerRanks], cost: Cost, most_nodes: int, levels: int, width: int
+    answers: Sequence[AnswerRanks], cost: CostFunction, max_nodes: int, levels: int, width: int
 ) -> list[RankPath]:
-    def candidates(chances: _Chances) -> Iterator[tuple[float, list[RankPath]]]:
-        for deepest in range(1, levels + 1):
-            paths, gains = zip(*islice(chances.best_first(deepest), most_nodes), strict=True)
-            sizes = zip(accumulate(gains), accumulate(map(len, paths), max), strict=True)
-            for count, (gain, depth) in enumerate(sizes, 1):
-                yield (1 + gain) / cost(count, depth), list(paths[:count])
+    """Return the tree, of any size up to the limits, that yields the most tokens for its cost."""
 
-    return _search(answers, width, lambda chances: max(candidates(chances))[1], cost)
+    def fastest_candidate(probabilities: _NodeProbabilities) -> list[RankPath]:
+        candidates = []
+        for max_depth in range(1, levels + 1):
+            # Every start of the list of the likeliest nodes is a candidate.
+            tree: list[RankPath] = []
+            expected_accepted = 0.0
+            depth = 0
+            for path, probability in islice(probabilities.likeliest_first(max_depth), max_nodes):
+                tree = [*tree, path]
+                expected_accepted += probability
+                depth = max(depth, len(path))
+                speedup = (1 + expected_accepted) / cost(len(tree), depth)
+                candidates.append((speedup, tree))
+        _, fastest = max(candidates)
+        return fastest
+
+    return _search(answers, width, fastest_candidate, cost)
 
 
 def round_starts(answers: Iterable[AnswerRanks], tree: Iterable[RankPath]) -> Iterator[RankPath]:
-    """Yield the true path of each round that `tree` would have."""
-    paths = set(tree)
+    """Simulate decoding with a static tree, and yield the rank path of each round's root."""
+    nodes = set(tree)
     for ranks in answers:
-        at = 0
-        while at < len(ranks):
-            yield (path := ranks[at])
-            at += 1 + sum(path[:depth] in paths for depth in range(1, len(path) + 1))
+        position = 0
+        while position < len(ranks):
+            path = ranks[position]
+            yield path
+            accepted = [depth for depth in range(1, len(path) + 1) if path[:depth] in nodes]
+            position += len(accepted) + 1
 
 
 def _search(
     answers: Sequence[AnswerRanks],
     width: int,
-    pick: Callable[["_Chances"], list[RankPath]],
-    cost: Cost,
+    choose_tree: Callable[["_NodeProbabilities"], list[RankPath]],
+    cost: CostFunction,
 ) -> list[RankPath]:
-    everywhere = Counter(chain.from_iterable(answers))
-    starts, tried = everywhere, []
-    for _ in range(_PASSES):
-        weights = {
-            path: starts[path] + _OTHER_ROOTS * (count - starts[path])
-            for path, count in everywhere.items()
-        }
-        tree = pick(_Chances(weights, width))
-        starts = Counter(round_starts(answers, tree))
-        tried.append((starts.total() * cost(len(tree), max(map(len, tree))), tree))
-    return sorted(min(tried)[1], key=lambda path: (len(path), path))
+    """Alternate between choosing a tree and simulating its rounds. Return the cheapest tree."""
+    at_all_tokens = Counter(chain.from_iterable(answers))
+    at_round_starts = at_all_tokens
+    candidates = []
+    for _ in range(_NUM_PASSES):
+        weights = {}
+        for path, count in at_all_tokens.items():
+            starts = at_round_starts[path]
+            weights[path] = starts + _WEIGHT_OF_OTHER_TOKENS * (count - starts)
+        tree = choose_tree(_NodeProbabilities(weights, width))
+
+        at_round_starts = Counter(round_starts(answers, tree))
+        num_rounds = at_round_starts.total()
+        depth = max(len(path) for path in tree)
+        candidates.append((num_rounds * cost(len(tree), depth), tree))
+
+    _, cheapest = min(candidates)
+    return sorted(cheapest, key=lambda path: (len(path), path))
 
 
-class _Chances:
-    """The share of rounds that reach each node. Rare nodes lean on their level's mean rates."""
+class _NodeProbabilities:
+    """Estimates the probability that a round's true path passes through each possible node.
+
+    `weights` holds how often each rank path was seen. A node that was seldom reached has too few
+    counts of its own, so its estimate leans on the mean rates of all the nodes at its level.
+    """
 
     def __init__(self, weights: dict[RankPath, float], width: int) -> None:
         self._width = width
-        self._reached = defaultdict[RankPath, float](float)
-        self._at_depth = defaultdict[int, float](float)
-        self._by_rank = defaultdict[tuple[int, int], float](float)
+        self._reached_node = defaultdict[RankPath, float](float)
+        self._reached_depth = defaultdict[int, float](float)
+        self._took_rank_at_depth = defaultdict[tuple[int, int], float](float)
         for path, weight in weights.items():
             for depth in range(len(path) + 1):
-                self._reached[path[:depth]] += weight
-                self._at_depth[depth] += weight
+                self._reached_node[path[:depth]] += weight
+                self._reached_depth[depth] += weight
             for depth, rank in enumerate(path):
-                self._by_rank[depth, rank] += weight
+                self._took_rank_at_depth[depth, rank] += weight
 
-    def best_first(self, levels: int) -> Iterator[tuple[RankPath, float]]:
-        """A node comes after its parent, and after its sibling of the rank before."""
-        heap: list[tuple[float, RankPath, float]] = []
+    def likeliest_first(self, levels: int) -> Iterator[tuple[RankPath, float]]:
+        """Yield the nodes up to a depth of `levels` with their probabilities, the likeliest first.
 
-        def offer(path: RankPath, above: float) -> None:
+        A node always comes after its parent, and after the sibling whose rank is one lower.
+        """
+        # The heap pops its smallest entry, so each entry starts with the negated probability.
+        candidates: list[tuple[float, RankPath, float]] = []
+
+        def add_candidate(path: RankPath, parent_probability: float) -> None:
             if len(path) <= levels and path[-1] < self._width:
-                heapq.heappush(heap, (-above * self._given_parent(path), path, above))
+                probability = parent_probability * self._given_parent(path)
+                heapq.heappush(candidates, (-probability, path, parent_probability))
 
-        offer((0,), 1.0)
-        while heap:
-            negated, path, above = heapq.heappop(heap)
-            yield path, -negated
-            offer((*path, 0), -negated)
-            offer((*path[:-1], path[-1] + 1), above)
+        add_candidate((0,), parent_probability=1.0)
+        while candidates:
+            negated_probability, path, parent_probability = heapq.heappop(candidates)
+            probability = -negated_probability
+            yield path, probability
+
+            first_child = (*path, 0)
+            next_sibling = (*path[:-1], path[-1] + 1)
+            add_candidate(first_child, probability)
+            add_candidate(next_sibling, parent_probability)
 
     def _given_parent(self, path: RankPath) -> float:
-        depth, rank = len(path) - 1, path[-1]
-        unseen = 0.5 ** (rank + 2)  # Without any data, each rank is half as likely as the last.
-        mean = (self._by_rank[depth, rank] + unseen) / (self._at_depth[depth] + 1)
-        return (self._reached[path] + _PRIOR * mean) / (self._reached[path[:-1]] + _PRIOR)
+        """Return the probability that a round reaches a node, given that it reaches the parent."""
+        parent = path[:-1]
+        depth = len(parent)
+        rank = path[-1]
+        # Without any data, rank 0 has a probability of 1/4, and each later rank half as much.
+        default_rate = 0.5 ** (rank + 2)
+        took_rank = self._took_rank_at_depth[depth, rank]
+        level_rate = (took_rank + default_rate) / (self._reached_depth[depth] + 1)
+
+        smoothed_count = self._reached_node[path] + _PRIOR_ROUNDS * level_rate
+        return smoothed_count / (self._reached_node[parent] + _PRIOR_ROUNDS)

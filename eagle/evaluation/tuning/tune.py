@@ -1,7 +1,8 @@
-"""Fit a static tree on most of a file's answers, and judge it on the others."""
+"""Fit a static tree on most of a file's answers, and judge it on the rest, for `eagle tune`."""
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -12,159 +13,232 @@ from typing import Any
 from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
 from eagle.errors import require
-from eagle.evaluation.analysis.bootstrap import interval, resample
+from eagle.evaluation.analysis.bootstrap import with_intervals
 from eagle.evaluation.analysis.counting import predicted_steps
-from eagle.evaluation.analysis.metrics import Totals, pool
+from eagle.evaluation.analysis.metrics import Amount, Totals, pool
 from eagle.evaluation.answers.schema import RoundCosts
 from eagle.evaluation.replay.costs import measure_costs, verifying_steps
+from eagle.evaluation.replay.features import Features
 from eagle.evaluation.replay.options import TuneOptions
-from eagle.evaluation.replay.recording import Features, Recorded, check_target, in_batches, rebuild
+from eagle.evaluation.replay.recording import (
+    RecordedLine,
+    check_target,
+    in_batches,
+    rebuild,
+    recordings_of,
+)
 from eagle.evaluation.replay.rounds import features_for, replay_turns
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath, true_ranks
-from eagle.evaluation.tuning.search import best_tree, fastest_tree
+from eagle.evaluation.tuning.search import CostFunction, best_tree, fastest_tree
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions
 from eagle.tree.auto.costs import SIZES
 from eagle.tree.rank_paths import EAGLE1_TREE, read_rank_paths
 from eagle.utils.files import atomic, cache_folder
-from eagle.utils.terminal import progress_bar
+from eagle.utils.progress import progress_bar, stage
 
-_HELD_OUT = 4  # Every fourth question is held out.
-_PROBES = 6  # The prompts on which costs are measured.
+_HOLD_OUT_EVERY = 4  # Every fourth question is held out, counting back from the last.
+_NUM_TIMED_PROMPTS = 6  # The costs of a round are measured on this many prompts.
+_MAX_SEARCHED_NODES = SIZES[-1]  # The cost of verifying is measured up to this size of tree.
+
+_log = logging.getLogger(__name__)
 
 
 def tune_with(models: Models, source: Source, options: TuneOptions) -> dict[str, Any]:
-    """Run `eagle tune`, and return its report."""
+    """Run `eagle tune`: write the fitted tree, and report how it compares with EAGLE-1's tree."""
     _check_output(options.output)
     check_target(source, models)
-    tuner, count = _Tuner(models, source, options), len(source.questions)
+    tuner = _Tuner(models, source, options)
+
+    num_questions = len(source.questions)
     too_few = f"{source.path} has one question; tuning needs another to judge the tree on"
-    require(count > 1, "; ".join([too_few, *source.notes]))
-    held_out = range(count - 1, -1, -_HELD_OUT)
-    tree = tuner.fit({*range(count)} - {*held_out})
-    with atomic(options.output) as scratch:
-        scratch.write_text(json.dumps(tree) + "\n")
-    with suppress(OSError), atomic(_mark_of(options.output)):
-        pass
-    reference = [path for path in read_rank_paths(EAGLE1_TREE) if tuner.can_draft(path)]
-    own, theirs = tuner.judge([tree, reference], held_out)
+    require(num_questions > 1, "; ".join([too_few, *source.notes]))
+    held_out = sorted(range(num_questions - 1, -1, -_HOLD_OUT_EVERY))
+    fitted = set(range(num_questions)) - set(held_out)
+
+    tree = tuner.fit(fitted)
+    _write_tree(tree, options.output)
+
+    eagle1_tree = [path for path in read_rank_paths(EAGLE1_TREE) if tuner.can_draft(path)]
+    figures, eagle1_figures = tuner.judge([tree, eagle1_tree], set(held_out))
     return {
         "file": str(options.output),
-        **own,
+        **figures,
         "paths": [list(path) for path in tree],
-        "fitted_questions": count - len(held_out),
-        "held_out": [source.questions[n].question_id for n in reversed(held_out)],
+        "fitted_questions": len(fitted),
+        "held_out": [source.questions[index].question_id for index in held_out],
         "approximate": tuner.approximate,
-        EAGLE1_TREE: theirs,
+        EAGLE1_TREE: eagle1_figures,
         "notes": source.notes,
     }
 
 
 class _Tuner:
+    """Fits and judges static trees for one drafter. Questions are given by their index."""
+
     def __init__(self, models: Models, source: Source, options: TuneOptions) -> None:
-        self._models, self._source, self._options = models, source, options
-        self._first = self._method([(0,)])  # It keeps the drafters loaded.
-        self._deepest = max(loader.levels for loader in self._first.loaders)
-        self._widest = max(loader.vocab_size for loader in self._first.loaders)
+        self._models = models
+        self._source = source
+        self._options = options
+        # Holding on to this method also keeps its drafters loaded for all the later methods.
+        self._one_node_method = self._method_with([(0,)])
+        loaders = self._one_node_method.loaders
+        self._drafter_levels = max(loader.levels for loader in loaders)
+        self._drafter_vocab_size = max(loader.vocab_size for loader in loaders)
         self.approximate = False
+        """Whether any replay in `judge` was approximate."""
 
     def can_draft(self, path: RankPath) -> bool:
-        return len(path) <= self._deepest and max(path) < self._widest
+        return len(path) <= self._drafter_levels and max(path) < self._drafter_vocab_size
 
-    def fit(self, numbers: Collection[int]) -> list[RankPath]:
-        options, answers, probes = self._options, list[AnswerRanks](), list[Request]()
-        levels, width = min(options.levels, self._deepest), min(options.width, self._widest)
-        room = sum(width**depth for depth in range(1, levels + 1))
+    def fit(self, question_indices: Collection[int]) -> list[RankPath]:
+        """Return the best tree of `--nodes` nodes or, without that option, the fastest tree."""
+        nodes = self._options.nodes
+        levels = min(self._options.levels, self._drafter_levels)
+        width = min(self._options.width, self._drafter_vocab_size)
+        full_tree_size = sum(width**depth for depth in range(1, levels + 1))
         require(
-            (options.nodes or 1) <= room,
-            f"a tree of {levels} levels and {width} children a node has only {room} nodes; "
-            "lower --nodes, or raise --levels or --width",
+            (nodes or 1) <= full_tree_size,
+            f"a tree of {levels} levels and {width} children a node has only {full_tree_size} "
+            "nodes; lower --nodes, or raise --levels or --width",
         )
-        for _, features in self._batches(numbers, "ranking"):
-            answers += true_ranks(self._first, features, levels, width)
-            probes = probes or features.typical_requests(_PROBES)
+
+        answers: list[AnswerRanks] = []
+        timed_requests: list[Request] = []
+        for _, features in self._batches(question_indices, "ranking"):
+            answers += true_ranks(self._one_node_method, features, levels, width)
+            if not timed_requests:
+                timed_requests = features.typical_requests(_NUM_TIMED_PROMPTS)
         require(any(answers), f"the answers in {self._source.path} are too short to tune on")
-        if options.nodes:
-            return best_tree(answers, options.nodes, levels, width)
-        # Drafting's cost is taken to grow evenly from a chain of one to the longest chain.
-        verifying = verifying_steps(self._first, probes[0], SIZES[-1])
-        chain = self._method([(0,) * depth for depth in range(1, levels + 1)])
-        first = 2 * measure_costs(self._first, probes).per_level
-        last = (levels + 1) * measure_costs(chain, probes).per_level
-        further = max(0.0, last - first) / max(1, levels - 1)
 
-        def cost(nodes: int, depth: int) -> float:
-            return max(1.0, verifying[nodes] + first + further * (depth - 1))
-
-        return fastest_tree(answers, cost, SIZES[-1], levels, width)
+        cost = None if nodes else self._measure_cost_function(timed_requests, levels)
+        with stage("searching for the best tree"):
+            if cost is not None:
+                return fastest_tree(answers, cost, _MAX_SEARCHED_NODES, levels, width)
+            assert nodes is not None
+            return best_tree(answers, nodes, levels, width)
 
     def judge(
-        self, trees: Sequence[Sequence[RankPath]], numbers: Collection[int]
+        self, trees: Sequence[Sequence[RankPath]], question_indices: Collection[int]
     ) -> list[dict[str, Any]]:
-        """Replay each tree on the questions `numbers`, and predict its tau and its speedup."""
-        methods, costs = list(map(self._method, trees)), list[RoundCosts]()
-        tallies: list[list[Totals]] = [[] for _ in trees]
-        for batch, features in self._batches(numbers, "judging"):
-            probes = features.typical_requests(_PROBES)
-            costs = costs or [measure_costs(method, probes) for method in methods]
-            for method, tree, cost, questions in zip(methods, trees, costs, tallies, strict=True):
-                replayed = replay_turns(method, features)
+        """Replay some questions with each tree, and return its tau and its predicted speedup."""
+        methods = [self._method_with(tree) for tree in trees]
+        costs: list[RoundCosts] = []
+        totals_per_tree: list[list[Totals]] = [[] for _ in trees]
+        for batch, features in self._batches(question_indices, "judging"):
+            if not costs:
+                timed_requests = features.typical_requests(_NUM_TIMED_PROMPTS)
+                costs = [measure_costs(method, timed_requests) for method in methods]
+            for index, tree in enumerate(trees):
+                replayed = replay_turns(methods[index], features)
                 self.approximate |= replayed.approximate
-                levels = max(map(len, tree))
-                turns = iter(_tally(each, levels, cost) for each in replayed.generations)
-                questions += [pool(next(turns) for _ in line.turns) for line in batch]
+                totals_per_tree[index] += _totals_per_question(
+                    batch, replayed.generations, _depth(tree), costs[index]
+                )
+
         require(
-            pool(tallies[0]).rounds,
+            pool(totals_per_tree[0]).rounds,
             f"the held-out answers in {self._source.path} are too short to judge the tree on",
         )
-        return list(map(_figures, trees, tallies))
+        return [_figures(tree, totals) for tree, totals in zip(trees, totals_per_tree, strict=True)]
 
-    def _method(self, tree: Sequence[RankPath]) -> Method:
+    def _measure_cost_function(self, requests: Sequence[Request], levels: int) -> CostFunction:
+        """Time a few live rounds, and return the cost of a round with any nodes and depth.
+
+        Apart from verifying, a round's cost is taken to grow evenly with its depth, from that of a
+        chain of one to that of a chain of `levels`.
+        """
+        _log.info("timing a few rounds, to find what each size of tree costs")
+        verifying = verifying_steps(self._one_node_method, requests[0], _MAX_SEARCHED_NODES)
+        longest_chain = self._method_with([(0,) * depth for depth in range(1, levels + 1)])
+
+        # `per_level` is the cost for each level and for the root.
+        at_depth_one = 2 * measure_costs(self._one_node_method, requests).per_level
+        at_full_depth = (levels + 1) * measure_costs(longest_chain, requests).per_level
+        per_further_level = max(0.0, at_full_depth - at_depth_one) / max(1, levels - 1)
+
+        def cost(nodes: int, depth: int) -> float:
+            return max(1.0, verifying[nodes] + at_depth_one + per_further_level * (depth - 1))
+
+        return cost
+
+    def _method_with(self, tree: Sequence[RankPath]) -> Method:
         require(self._options.draft.drafter != "none", "--drafter none has no tree to tune")
         draft = DraftOptions(**vars(self._options.draft), tree_choices=json.dumps(tree))
         return Method(self._models, draft, self._source.sampling)
 
     def _batches(
-        self, numbers: Collection[int], doing: str
-    ) -> Iterator[tuple[list[Recorded], Features]]:
-        source, models = self._source, self._models
-        lines = (rebuild(source, models, *each) for n, each in enumerate(source) if n in numbers)
-        with progress_bar(doing, len(numbers), "answer") as bar:
-            for batch in in_batches((x for x in lines if x.turns), self._options.batch_size):
-                turns = [turn for line in batch for turn in line.turns]
-                yield batch, features_for([self._first], turns)
+        self, question_indices: Collection[int], description: str
+    ) -> Iterator[tuple[list[RecordedLine], Features]]:
+        """Yield some of the source's lines in batches with their features, under a progress bar."""
+        lines = (
+            rebuild(self._source, self._models, question, answer)
+            for index, (question, answer) in enumerate(self._source)
+            if index in question_indices
+        )
+        answered_lines = (line for line in lines if line.recordings)
+        with progress_bar(description, len(question_indices), "answer") as bar:
+            for batch in in_batches(answered_lines, self._options.batch_size):
+                yield batch, features_for([self._one_node_method], recordings_of(batch))
                 bar.update(len(batch))
 
 
-def _tally(generation: Generation, levels: int, costs: RoundCosts) -> Totals:
-    fresh = len(generation.request.prompt) - generation.reused_tokens
-    sizes = [(each.nodes, levels) for each in generation.rounds]
+def _depth(tree: Sequence[RankPath]) -> int:
+    return max(len(path) for path in tree)
+
+
+def _totals_per_question(
+    batch: Sequence[RecordedLine], generations: Sequence[Generation], levels: int, costs: RoundCosts
+) -> list[Totals]:
+    """Return the totals of each line of a batch, from the replays of all the batch's turns."""
+    remaining = iter(generations)
+    totals = []
+    for line in batch:
+        turns = [_predicted_totals(next(remaining), levels, costs) for _ in line.recordings]
+        totals.append(pool(turns))
+    return totals
+
+
+def _predicted_totals(generation: Generation, levels: int, costs: RoundCosts) -> Totals:
+    """Return the totals of a replayed turn, with the cost that `costs` predicts for it."""
     totals = Totals.of(generation, levels)
-    return replace(totals, **predicted_steps(costs, sizes, fresh, totals.round_tokens))
+    sizes = [(round_.nodes, levels) for round_ in generation.rounds]
+    steps = predicted_steps(costs, sizes, totals.prefilled_tokens, totals.round_tokens)
+    return replace(totals, **steps)
 
 
 def _figures(tree: Sequence[RankPath], questions: Sequence[Totals]) -> dict[str, Any]:
-    whole, (drawn,) = pool(questions), resample(questions)
-    bounds = {"tau": interval(drawn.tau), "speedup": interval(drawn.predicted_speedup)}
-    return {
-        "nodes": len(tree),
-        "levels": max(map(len, tree)),
-        "tau": whole.tau,
-        "speedup": whole.predicted_speedup,
-        "intervals": bounds if len(questions) > 1 else dict.fromkeys(bounds),
-    }
+    def statistics(totals: Totals) -> dict[str, Amount]:
+        return {"tau": totals.tau, "speedup": totals.predicted_speedup}
+
+    rates, intervals = with_intervals(statistics, [questions])
+    return {"nodes": len(tree), "levels": _depth(tree), **rates, "intervals": intervals}
+
+
+def _write_tree(tree: Sequence[RankPath], path: Path) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(tree) + "\n")
+    # If the cache cannot be written, the only loss is that this file will not be overwritten.
+    with suppress(OSError), atomic(_marker_of(path)):
+        pass
 
 
 def _check_output(path: Path) -> None:
-    """A tuned tree is a bare list like a hand-written one, so the cache remembers each one."""
+    """Refuse to overwrite any file but a tree that this command wrote."""
     require(
-        not path.exists() or (path.is_file() and _mark_of(path).exists()),
+        not path.exists() or (path.is_file() and _marker_of(path).exists()),
         f"{path} exists and is not a tree that `eagle tune` wrote; choose another -o",
     )
 
 
-def _mark_of(path: Path) -> Path:
+def _marker_of(path: Path) -> Path:
+    """Return the empty file in the cache whose existence shows that `eagle tune` wrote `path`.
+
+    A tuned tree is a bare list, just like one that a user wrote, so it cannot carry a mark itself.
+    The marker's name is a hash of the tree's path and contents.
+    """
+    digest = hashlib.sha256(os.fsencode(path.resolve()))
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, lambda: hashlib.sha256(os.fsencode(path.resolve())))
+        hashlib.file_digest(file, lambda: digest)
     return cache_folder() / "tuned" / digest.hexdigest()

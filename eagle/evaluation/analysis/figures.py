@@ -1,0 +1,166 @@
+"""Compute the figures of a group of questions: a whole run, a task, a category or a turn.
+
+Every group gets the same keys, so one function, `group_figures`, serves them all. The formulas are
+in metrics.py. This module chooses which of them apply, and adds their intervals.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from eagle.evaluation.analysis.bootstrap import with_intervals
+from eagle.evaluation.analysis.cached_prompts import with_comparable_times
+from eagle.evaluation.analysis.metrics import ENDINGS, Amount, Totals, pool, ratio, shares
+from eagle.evaluation.analysis.run_log import QuestionLog
+
+Figures = dict[str, Any]
+
+
+class PairedQuestion(NamedTuple):
+    """One question's log in a run, and in the run's baseline if there is one."""
+
+    run: QuestionLog
+    base: QuestionLog | None = None
+
+
+def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
+    """Return the counts, the rates and the intervals of a group of questions."""
+    run_totals, base_totals = question_totals(questions)
+    if base_totals:
+        timed, timed_base = comparably_timed_totals(questions)
+        rates, intervals = with_intervals(_rates, [run_totals, base_totals, timed, timed_base])
+    else:
+        rates, intervals = with_intervals(_rates, [run_totals])
+
+    totals = pool(run_totals)
+    has_alpha = _has_alpha(totals)
+    phase_times = totals.phase_times
+    endings = dict(zip(ENDINGS, totals.endings, strict=True)) if totals.endings else None
+    return {
+        "questions": len(questions),
+        "rounds": totals.rounds,
+        "new_tokens": totals.new_tokens,
+        "wall_time": totals.wall_time,
+        "cached_share": totals.cached_share,
+        **rates,
+        **judged_counts(run_totals, base_totals),
+        "intervals": intervals,
+        "alpha": list(totals.alpha) if has_alpha else None,
+        "alpha_num": list(totals.alpha_num) if has_alpha else None,
+        "accept_length_counts": None if totals.lengths is None else list(totals.lengths),
+        "draft_endings": endings,
+        "time_shares": shares(totals.prompt_times | phase_times) if phase_times else None,
+        "round_shares": shares(phase_times) if phase_times else None,
+    }
+
+
+def question_totals(questions: Sequence[PairedQuestion]) -> tuple[list[Totals], list[Totals]]:
+    """Return each question's totals in the run, and in the baseline. The latter may be empty."""
+    run_totals = [question.run.totals() for question in questions]
+    base_totals = [question.base.totals() for question in questions if question.base]
+    return run_totals, base_totals
+
+
+def comparably_timed_totals(
+    questions: Sequence[PairedQuestion],
+) -> tuple[list[Totals], list[Totals]]:
+    """Return each question's totals in the run and in its baseline, for comparing their speeds.
+
+    cached_prompts.py explains how the times are adjusted.
+    """
+    run_totals = []
+    base_totals = []
+    for question in questions:
+        assert question.base is not None
+        run_log, base_log = with_comparable_times(question.run, question.base)
+        run_totals.append(run_log.totals())
+        base_totals.append(base_log.totals())
+    return run_totals, base_totals
+
+
+def accuracy_rates(totals: Totals, base: Totals | None) -> dict[str, Amount]:
+    """Return the accuracy. If the baseline was judged too, add its accuracy and the difference."""
+    rates = {"accuracy": totals.accuracy}
+    if base is not None and base.accuracy is not None:
+        rates["base_accuracy"] = base.accuracy
+        rates["accuracy_difference"] = totals.accuracy - base.accuracy
+    return rates
+
+
+def judged_counts(run_totals: Sequence[Totals], base_totals: Sequence[Totals]) -> Figures:
+    """Count the questions and turns that an accuracy covers. If none was judged, return {}."""
+    judged = [question for question in run_totals if question.scored_turns]
+    if not judged:
+        return {}
+
+    totals = pool(judged)
+    counts = {
+        "scored_questions": len(judged),
+        "scored_turns": totals.scored_turns,
+        "cut_turns": totals.cut_turns,
+    }
+    if any(question.scored_turns for question in base_totals):
+        counts["base_cut_turns"] = pool(base_totals).cut_turns
+    return counts
+
+
+def _rates(
+    totals: Totals,
+    base: Totals | None = None,
+    timed: Totals | None = None,
+    timed_base: Totals | None = None,
+) -> dict[str, Amount]:
+    """Return every statistic that gets an interval.
+
+    With a baseline, the speeds come from `timed` and `timed_base`, which are the same two runs
+    with comparable times.
+    """
+    if timed is None:
+        timed = totals
+
+    rates = {
+        "tau": totals.tau,
+        "n_alpha": totals.n_alpha if _has_alpha(totals) else None,
+        "per_position_rate": totals.per_position_rate,
+        "draft_acceptance_rate": totals.draft_acceptance_rate,
+        "draft_acceptance_rate_v0": totals.draft_acceptance_rate_v0,
+        "system_efficiency": totals.system_efficiency,
+        "nodes_per_round": totals.nodes_per_round,
+        "mean_log_probability": totals.mean_log_probability,
+        "tokens_per_second": timed.tokens_per_second,
+        "spec_bench_tokens_per_second": timed.spec_bench_tokens_per_second,
+    }
+    if np.any(totals.scored_turns):  # In a bootstrap, the count is an array.
+        rates |= accuracy_rates(totals, base)
+
+    if totals.encoder_time is not None:
+        rates["decoding_tokens_per_second"] = timed.decoding_tokens_per_second
+        if timed_base:
+            rates["decoding_speedup"] = ratio(
+                timed.decoding_tokens_per_second, timed_base.decoding_tokens_per_second
+            )
+
+    if totals.round_steps is not None:
+        rates["predicted_speedup"] = totals.predicted_speedup
+        rates["predicted_break_even_tau"] = totals.predicted_break_even_tau
+
+    if base and timed_base:
+        rates |= {
+            "base_tokens_per_second": timed_base.tokens_per_second,
+            "base_spec_bench_tokens_per_second": timed_base.spec_bench_tokens_per_second,
+            "speedup": timed.speedup(timed_base),
+            "spec_bench_speedup": timed.spec_bench_speedup(timed_base),
+            "break_even_tau": timed.break_even_tau(timed_base),
+            "base_mean_log_probability": base.mean_log_probability,
+            "drift": totals.drift(base),
+        }
+    return rates
+
+
+def _has_alpha(totals: Totals) -> bool:
+    """Say whether the file records alpha counts. Another program's file may not.
+
+    Our own files always record them, although the lists are empty for plain decoding.
+    """
+    return bool(totals.alpha_num) or totals.drafted is not None

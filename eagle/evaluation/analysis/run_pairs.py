@@ -1,0 +1,123 @@
+"""Pair a run with its baseline, or with another run, question by question and turn by turn."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from eagle.errors import EagleError, require, some_of
+from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, read_run
+from eagle.evaluation.answers.pairing import are_paired_by_order, under_first_ids
+from eagle.evaluation.questions.reader import Question
+
+
+def baseline_beside(path: Path) -> Path:
+    """Return the file in which `--paired` puts an answer file's baseline by default."""
+    return path.with_stem(f"{path.stem}-baseline")
+
+
+def find_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
+    """Return the baseline that `--paired` wrote for a run, or None if there is no usable one.
+
+    If such a file exists but cannot be paired with the run, the reason is added to the run's notes.
+    """
+    path = run.reader.path
+    record = run.reader.first.run
+    candidates = [baseline_beside(path)]
+    if record and record.base_file:
+        candidates.append(path.parent / record.base_file)
+
+    for candidate in candidates:
+        if not candidate.is_file():
+            continue
+        try:
+            baseline = read_run(candidate, known, run.scorer, run.reader.only)
+            pair_runs(run, baseline)
+        except EagleError as error:
+            run.notes.append(f"{candidate} is not used as the baseline: {error}")
+        else:
+            return baseline
+    return None
+
+
+def pair_runs(
+    run: RunLog, base: RunLog, *, for_speed: bool = True
+) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
+    """Return both runs' logs of each question, and notes about what had to be left out.
+
+    Each pair holds only the turns that both runs answered. Runs on different questions are refused.
+    With `for_speed`, so are runs whose targets have different precisions.
+    """
+    if for_speed:
+        _require_same_precision(run, base)
+
+    both_files = f"{run.reader.path} and {base.reader.path}"
+    unmatched = unmatched_questions(run, base)
+    if run.is_swept:
+        # The sweeps in one folder share a baseline, so it may also hold a longer sweep's questions.
+        unmatched &= run.questions.keys()
+    require(
+        not unmatched,
+        f"{both_files} answer different questions ({some_of(unmatched)}); "
+        f"{'a speedup' if for_speed else 'a difference'} needs the same ones in both",
+    )
+
+    base_questions = aligned_questions(run, base)
+    pairs = []
+    unpaired_turns = 0
+    for question_id, question in run.questions.items():
+        base_question = base_questions.get(question_id)
+        if base_question is None:
+            continue
+        unpaired_turns += len(question.turns ^ base_question.turns)
+        shared_turns = question.turns & base_question.turns
+        if shared_turns:
+            pairs.append(
+                (question.only_turns(shared_turns), base_question.only_turns(shared_turns))
+            )
+    require(pairs, f"{both_files} have no answered turn in common")
+
+    notes = []
+    if are_paired_by_order(run.reader, base.reader):
+        notes.append(f"{both_files} are paired by order, for lack of question ids")
+    unpaired_questions = len(run.questions.keys() ^ base_questions.keys())
+    if unpaired_questions:
+        notes.append(
+            f"questions that only one of the files holds are left out: {unpaired_questions}"
+        )
+    if unpaired_turns:
+        notes.append(f"turns that only one of the files answers are left out: {unpaired_turns}")
+    return pairs, notes
+
+
+def aligned_questions(run: RunLog, other: RunLog) -> dict[str, QuestionLog]:
+    """Return the questions of `other`, under the ids that they have in `run`."""
+    return under_first_ids(run.questions, other.questions, (run.reader, other.reader))
+
+
+def unmatched_questions(run: RunLog, other: RunLog) -> set[str]:
+    """Return the ids that only one of two runs has, or under which they ask different things."""
+    questions = run.questions
+    other_questions = aligned_questions(run, other)
+
+    # A file whose last line is half written may lack questions. It gets a note, and not an error.
+    unmatched = set()
+    if not other.reader.torn:
+        unmatched |= questions.keys() - other_questions.keys()
+    if not run.reader.torn:
+        unmatched |= other_questions.keys() - questions.keys()
+
+    for question_id in questions.keys() & other_questions.keys():
+        digest = questions[question_id].question_digest
+        other_digest = other_questions[question_id].question_digest
+        if digest and other_digest and digest != other_digest:
+            unmatched.add(question_id)
+    return unmatched
+
+
+def _require_same_precision(run: RunLog, base: RunLog) -> None:
+    precision = run.reader.first.options.get("quantize", "none")
+    base_precision = base.reader.first.options.get("quantize", "none")
+    require(
+        precision == base_precision,
+        f"{run.reader.path} has --quantize {precision}, but {base.reader.path} has "
+        f"{base_precision}; speculation's speedup needs a baseline of the same precision",
+    )

@@ -1,0 +1,91 @@
+"""Check the draft vocabulary of a head that has an output layer of its own.
+
+No flag can change such a head's vocabulary, so no trial can show what mending it would gain. The
+gain is estimated instead, from how often the first draft of a round would then be right. Two faults
+are recognized:
+
+- The map `d2t`, from the head's outputs to the target's tokens, is not the one that the head was
+  trained with. The head's drafts are then wrong, but wrong in a consistent way.
+- The vocabulary is too small, so that many of the answers' tokens can never be drafted.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from eagle.core.records import Generation
+
+_MAX_SHARE_OUTSIDE = 0.15  # A healthy draft vocabulary lacks a smaller share of the tokens.
+# `d2t` is stale if another map would double the rate of right drafts, and add this much more.
+_STALE_MAP_MARGIN = 0.05
+
+
+class Estimate(NamedTuple):
+    tau: float
+    advice: str
+
+
+class _FirstDraft(NamedTuple):
+    """The first draft of a round, and the token that the target had at that position."""
+
+    drafted: int
+    actual: int
+
+
+def estimate_with_mended_vocabulary(
+    answers: Sequence[Generation], levels: int, vocabulary: set[int]
+) -> Estimate | None:
+    """Return the tau that mending the vocabulary might give, or None if it has neither fault.
+
+    `answers` must have traced trees, and `vocabulary` holds the tokens that the head can draft.
+    """
+    drafts_per_answer = [list(_first_drafts(answer)) for answer in answers]
+    all_drafts = [draft for drafts in drafts_per_answer for draft in drafts]
+    draftable = [draft for draft in all_drafts if draft.actual in vocabulary]
+    num_right = len([draft for draft in draftable if draft.drafted == draft.actual])
+    num_drafts = max(len(all_drafts), 1)
+
+    remapped_rate = _count_right_after_remapping(drafts_per_answer) / num_drafts
+    if remapped_rate > 2 * num_right / num_drafts + _STALE_MAP_MARGIN:
+        advice = "d2t does not fit lm_head; restore the map that it was trained with"
+        return Estimate(_tau_of_chain(remapped_rate, levels), advice)
+
+    share_outside = fmean(token not in vocabulary for answer in answers for token in answer.tokens)
+    if share_outside > _MAX_SHARE_OUTSIDE and draftable:
+        advice = f"{share_outside:.0%} of the tokens cannot be drafted; raise --draft-vocab-size"
+        return Estimate(_tau_of_chain(num_right / len(draftable), levels), advice)
+    return None
+
+
+def _tau_of_chain(acceptance_rate: float, levels: int) -> float:
+    """Return the tau of a chain that has the same acceptance rate at every level."""
+    return sum(acceptance_rate**depth for depth in range(levels + 1))
+
+
+def _count_right_after_remapping(drafts_per_answer: Sequence[Sequence[_FirstDraft]]) -> int:
+    """Count the drafts that would be right if each drafted token stood for its usual actual token.
+
+    The map for each answer is learnt from the other answers only, so it cannot just memorize.
+    """
+    all_counts = Counter(draft for drafts in drafts_per_answer for draft in drafts)
+    num_right = 0
+    for drafts in drafts_per_answer:
+        actual_counts = defaultdict[int, Counter[int]](Counter)
+        for draft, count in (all_counts - Counter(drafts)).items():
+            actual_counts[draft.drafted][draft.actual] = count
+
+        for draft in drafts:
+            if draft.drafted in actual_counts:
+                usual_token, _ = actual_counts[draft.drafted].most_common(1)[0]
+                if usual_token == draft.actual:
+                    num_right += 1
+    return num_right
+
+
+def _first_drafts(answer: Generation) -> Iterator[_FirstDraft]:
+    position = 1  # The prefill emitted the first token.
+    for round_ in answer.rounds:
+        if round_.tree and len(round_.tree.tokens) > 1:  # Node 0 is the root.
+            yield _FirstDraft(drafted=round_.tree.tokens[1], actual=answer.tokens[position])
+        position += round_.accept_length

@@ -1,0 +1,78 @@
+"""Run the target once over some recorded turns, and keep everything that their drafters read."""
+
+from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
+from statistics import median
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from eagle.core.records import Request
+from eagle.core.target import EncodedInputs, encoded_inputs_of, prefill_text
+from eagle.models.loaded import Models
+
+if TYPE_CHECKING:
+    from eagle.evaluation.replay.recording import Recording
+
+
+class Features:
+    """The target's features along some recorded turns.
+
+    The constructor runs the target. Several methods can then be replayed on the same features, as
+    long as `taps` includes every layer that any of them reads.
+    """
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        models: Models,
+        recordings: Sequence["Recording"],
+        taps: Iterable[int],
+        *,
+        wants_keys_and_values: bool = False,
+    ) -> None:
+        self.recordings = recordings
+        self._taps = sorted(set(taps))
+        self._features: list[Tensor] = []
+        # Each of these two lists has an item for every turn, or is empty.
+        self.inputs: list[EncodedInputs] = []
+        self.keys_and_values: list[Tensor] = []
+
+        decoder = models.decoder
+        for request, turn in recordings:
+            with models.lock:
+                inputs = encoded_inputs_of(decoder, request.token_prompt)
+                # A target may complete its prompt from the inputs.
+                prompt = inputs[0].prompt.tokens if inputs else request.prompt
+                text = torch.tensor(prompt + turn.token_ids[:-1])
+                output = prefill_text(
+                    decoder, text, inputs, self._taps, wants_keys_and_values=wants_keys_and_values
+                )
+            self._features.append(output.features[0])
+            self.inputs += inputs
+            if output.keys_and_values is not None:
+                self.keys_and_values.append(output.keys_and_values[0])
+
+    def at(self, taps: Sequence[int]) -> list[Tensor]:
+        """Return each turn's features [tokens - 1, width], as a pass with `taps` gives them."""
+        if list(taps) == self._taps:
+            return self._features
+
+        # A token's features are one block for each tap, followed by the last hidden state.
+        num_blocks = len(self._taps) + 1
+        blocks = [self._taps.index(tap) for tap in taps] + [num_blocks - 1]
+        return [
+            features.unflatten(1, (num_blocks, -1))[:, blocks].flatten(1)
+            for features in self._features
+        ]
+
+    def typical_requests(self, count: int) -> list[Request]:
+        """Return the `count` requests whose prompts are nearest to the median length.
+
+        If there are fewer turns than that, the requests repeat.
+        """
+        requests = [recording.request for recording in self.recordings]
+        median_length = median(len(request.prompt) for request in requests)
+        requests.sort(key=lambda request: abs(len(request.prompt) - median_length))
+        return list(islice(cycle(requests), count))

@@ -1,0 +1,54 @@
+"""Format figures as text. A figure that a file does not record is written as a dash."""
+
+from collections.abc import Sequence
+
+UNKNOWN = "-"
+FEW_QUESTIONS = 10  # With fewer questions than this, a bootstrap's interval is too narrow.
+METRIC_NAMES = {
+    "tau": "tau",
+    "speedup": "speedup",
+    "predicted_speedup": "predicted speedup",
+    "tokens_per_second": "tokens/s",
+    "first_turn_tokens_per_second": "first turns' tokens/s",
+}
+_MIN_SHOWN_LEVELS = 8
+
+
+def number(value: float | None, digits: int = 2, unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:.{digits}f}{unit}"
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.0%}"
+
+
+def bounded(value: float | None, interval: Sequence[float] | None, digits: int = 2) -> str:
+    """Format a figure with its confidence interval, as in `2.51 [2.40, 2.63]`."""
+    if value is None or not interval:
+        return number(value, digits)
+    low, high = interval
+    return f"{number(value, digits)} [{low:.2f}, {high:.2f}]"
+
+
+def rates(n_alpha: Sequence[float | None] | None) -> str:
+    """Format the acceptance rate of each level on one line, as in `0.75 0.67 0.50`."""
+    if not n_alpha:
+        return UNKNOWN
+    return " ".join(number(rate) for rate in n_alpha[: num_shown_levels(n_alpha)])
+
+
+def num_shown_levels(n_alpha: Sequence[float | None]) -> int:
+    """Return how many levels of n-alpha to show.
+
+    A schedule may allow many deep levels that it never drafts. The levels below the deepest one
+    that has a rate are left out, unless they are among the first `_MIN_SHOWN_LEVELS`.
+    """
+    levels_with_rates = [level for level, rate in enumerate(n_alpha, start=1) if rate is not None]
+    if not levels_with_rates:
+        return 1
+    return max(_MIN_SHOWN_LEVELS, levels_with_rates[-1])
+
+
+def in_words(key: str) -> str:
+    """Write a key such as `tokens_per_second` with spaces."""
+    return key.replace("_", " ")

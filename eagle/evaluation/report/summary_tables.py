@@ -1,0 +1,227 @@
+"""Format one run's summary as tables of text, for both the terminal and the report."""
+
+from collections import Counter
+from itertools import zip_longest
+
+from eagle.evaluation.analysis.figures import Figures
+from eagle.evaluation.analysis.metrics import shares
+from eagle.evaluation.analysis.summary import Summary
+from eagle.evaluation.report.endings import ending_remedies, round_endings
+from eagle.evaluation.report.formatting import (
+    UNKNOWN,
+    bounded,
+    num_shown_levels,
+    number,
+    percent,
+    rates,
+)
+from eagle.evaluation.report.names import groups, scorer_names
+from eagle.evaluation.report.table import (
+    ACCURACY_COLUMNS,
+    SPEED_COLUMNS,
+    Column,
+    Table,
+    bounded_column,
+    count_column,
+    number_column,
+    table_of,
+)
+
+# The heading of alpha / alpha_num depends on the run's `alpha_kind`, because only on a chain is
+# that ratio the papers' n-alpha.
+_ALPHA_HEADINGS = {
+    "chain": "n-alpha",
+    "tree": "hit rate per level (tree)",
+    None: "alpha / alpha_num",
+}
+
+
+def tables(summary: Summary) -> list[Table]:
+    """Return the tables of a run for which its file has data, in the order of showing."""
+    candidates = [
+        _acceptance_table(summary),
+        _accuracy_table(summary),
+        _speed_table(summary),
+        _latency_table(summary),
+        _plain_requests_table(summary),
+        _drift_table(summary),
+        levels_table(summary),
+        _drafters_table(summary),
+        _round_cost_table(summary),
+        _endings_table(summary),
+        _published_table(summary),
+    ]
+    return [table for table in candidates if table is not None and table.rows]
+
+
+def levels_table(summary: Summary) -> Table:
+    """Return the table of how many drafts were offered and accepted at each level of the tree."""
+    columns = [
+        [str(count) for count in summary["alpha_num"] or []],
+        [str(count) for count in summary["alpha"] or []],
+        _bounded_per_level(summary, "n_alpha"),
+        _bounded_per_level(summary, "per_position_rate"),
+    ]
+    cells_per_level = zip_longest(*columns, fillvalue=UNKNOWN)
+    rows = [[str(level), *cells] for level, cells in enumerate(cells_per_level)]
+    if summary["n_alpha"]:
+        rows = rows[: num_shown_levels(summary["n_alpha"])]
+
+    alpha_heading = _ALPHA_HEADINGS[summary["alpha_kind"]]
+    header = ["n", "offered", "accepted", alpha_heading, "per-position rate"]
+    return Table("Acceptance by level", header, rows).without_unknown_columns()
+
+
+def _bounded_per_level(summary: Summary, key: str) -> list[str]:
+    values = summary[key] or []
+    intervals = summary["intervals"][key] or []
+    return [
+        bounded(value, interval, digits=3) for value, interval in zip_longest(values, intervals)
+    ]
+
+
+def _acceptance_table(summary: Summary) -> Table:
+    columns: dict[str, Column] = {
+        "questions": count_column("questions"),
+        "rounds": count_column("rounds"),
+        "tau": bounded_column("tau"),
+        _ALPHA_HEADINGS[summary["alpha_kind"]]: lambda figures: rates(figures["n_alpha"]),
+        "draft acceptance": number_column("draft_acceptance_rate"),
+        "V0's rate": number_column("draft_acceptance_rate_v0"),
+        "system efficiency": number_column("system_efficiency"),
+    }
+    title = "Acceptance (tau counts the target's own token; 95% intervals over questions)"
+    return table_of(title, _distinct_groups(summary), columns)
+
+
+def _accuracy_table(summary: Summary) -> Table:
+    scored = [(name, group) for name, group in _distinct_groups(summary) if "accuracy" in group]
+    paired = ", paired with the baseline's" if "accuracy_difference" in summary else ""
+    title = f"Accuracy{paired} (scorer: {scorer_names(summary)})"
+    return table_of(title, scored, ACCURACY_COLUMNS)
+
+
+def _speed_table(summary: Summary) -> Table:
+    columns = {"tokens": count_column("new_tokens"), **SPEED_COLUMNS}
+    return table_of("Speed (prefill included)", _distinct_groups(summary), columns)
+
+
+def _latency_table(summary: Summary) -> Table:
+    rows = []
+    for name, percentiles in (summary["latency"] or {}).items():
+        milliseconds = [number(1000 * seconds, digits=1) for seconds in percentiles.values()]
+        rows.append([name.upper(), *milliseconds])
+    title = "Time to first token and per output token, in ms"
+    return Table(title, ["", "median", "p95", "p99"], rows)
+
+
+def _plain_requests_table(summary: Summary) -> Table | None:
+    plain_requests = summary["plain_requests"]
+    if not plain_requests:
+        return None
+    columns = {
+        "requests": count_column("questions"),
+        "tokens": count_column("new_tokens"),
+        "tokens/s": SPEED_COLUMNS["tokens/s"],
+        "prompt cached": SPEED_COLUMNS["prompt cached"],
+        "also made with speculation": count_column("paired_questions"),
+        "speedup on those": number_column("speedup"),
+    }
+    return table_of("Requests without speculation", [("plain", plain_requests)], columns)
+
+
+def _drift_table(summary: Summary) -> Table | None:
+    """Return the output's log-probability, for a run that is lossy or differs from its baseline."""
+    identical_questions = summary.get("identical_questions", summary["questions"])
+    differs_from_baseline = identical_questions != summary["questions"]
+    if not (summary["lossy"] or differs_from_baseline) or summary["mean_log_probability"] is None:
+        return None
+    columns = {
+        "this run": bounded_column("mean_log_probability"),
+        "baseline": bounded_column("base_mean_log_probability"),
+        "drift": bounded_column("drift"),
+    }
+    title = "The output's mean log-probability under the target"
+    return table_of(title, _distinct_groups(summary), columns)
+
+
+def _drafters_table(summary: Summary) -> Table:
+    counts = summary["accepted_by_source"] or {}
+    rows = [[name, str(counts[name]), percent(share)] for name, share in shares(counts).items()]
+    return Table("Accepted tokens, by the drafter that earned them", ["", "tokens", "share"], rows)
+
+
+def _round_cost_table(summary: Summary) -> Table | None:
+    """Return each phase's share of a round. A baseline adds its cost in ms and in plain steps."""
+    if not summary["round_shares"]:
+        return None
+    diagnosis = summary.get("diagnosis") or {}
+    phase_steps = diagnosis.get("round_steps") or {}
+    round_seconds = diagnosis.get("round_seconds")
+
+    rows = []
+    for phase, share in summary["round_shares"].items():
+        milliseconds = None
+        if round_seconds is not None and share is not None:
+            milliseconds = 1000 * round_seconds * share
+        rows.append([phase, percent(share), number(milliseconds), number(phase_steps.get(phase))])
+    header = ["", "share", "ms", "plain steps"]
+    return Table("The cost of a round", header, rows).without_unknown_columns()
+
+
+def _endings_table(summary: Summary) -> Table | None:
+    if not summary["draft_endings"]:
+        return None
+    counts = round_endings(summary)
+    remedies = ending_remedies(summary)
+    rows = [
+        [ending, str(counts[ending]), percent(share), remedies[ending]]
+        for ending, share in shares(counts).items()
+    ]
+    return Table(
+        "Why rounds end: what became of the target's next token",
+        ["", "rounds", "share", "what would help"],
+        rows,
+    )
+
+
+def _published_table(summary: Summary) -> Table | None:
+    """Return a preset's figures from its paper, beside those that this run measured."""
+    paper = summary["published"]
+    if not paper:
+        return None
+    intervals = summary["intervals"]
+
+    rows = []
+    for name in ("tau", "speedup"):
+        if paper[name] is not None:
+            measured = bounded(summary.get(name), intervals.get(name))
+            rows.append([name, number(paper[name]), measured])
+
+    measured_levels = list(zip_longest(summary["n_alpha"] or [], intervals["n_alpha"] or []))
+    for level, published_rate in enumerate(paper["n_alpha"]):
+        rate, interval = measured_levels[level] if level < len(measured_levels) else (None, None)
+        rows.append([f"{level}-alpha", number(published_rate), bounded(rate, interval)])
+
+    title = f"Beside {paper['source']}"
+    if paper["overridden"]:
+        title += f"; this run differs in {', '.join(paper['overridden'])}"
+    return Table(title, ["", "published", "measured"], rows)
+
+
+def _distinct_groups(summary: Summary) -> list[tuple[str, Figures]]:
+    """Return the name and the figures of each group that does not just repeat another group."""
+    all_groups = list(groups(summary))
+    num_groups_of_kind = Counter(kind for kind, _, _ in all_groups)
+
+    distinct = []
+    for kind, name, figures in all_groups:
+        repeats_a_task = kind == "category" and name in summary["per_task"]
+        repeats_the_run = (
+            kind != "all"
+            and num_groups_of_kind[kind] == 1
+            and figures["new_tokens"] == summary["new_tokens"]
+        )
+        if not repeats_a_task and not repeats_the_run:
+            distinct.append((f"{kind} {name}".strip(), figures))
+    return distinct
