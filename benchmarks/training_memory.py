@@ -22,8 +22,8 @@ from typing import NamedTuple
 import psutil
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from eagle.backends.host_memory import release_freed_memory
 from eagle.cli.train import parse_training
-from eagle.nn.weights import release_freed_memory
 from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.setup import Setup
 from eagle.train.trainer import Trainer

@@ -29,7 +29,7 @@ from eagle.core.rule import AcceptRule
 from eagle.core.sampling import Sampler
 from eagle.errors import EagleError, UnsoundPair, require
 from eagle.gpu_check.tiny_models import shape_with, write_features, write_target
-from eagle.heads.base import checked_taps
+from eagle.heads.config import checked_taps
 from eagle.heads.kind import HeadKind
 from eagle.models.loaded import Models
 from eagle.nn.architecture import Architecture

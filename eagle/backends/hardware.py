@@ -61,6 +61,10 @@ class Hardware:
     """Whether large work runs faster in pieces that are small enough for a processor's cache."""
     backs_memory_lazily: ClassVar[bool] = False
     """Whether reserved memory costs nothing until it is first written."""
+    trains_in_half_precision: ClassVar[bool] = False
+    """Whether DeepSpeed may train in float16 here, and should choose bfloat16 unasked."""
+    runtime_bytes: ClassVar[float] = 0.75e9
+    """The memory that a process takes here before it holds any tensor."""
     cache_share: ClassVar[float] = 1 / 4
     """The share of `available_memory` that the cache's pool takes by default."""
     self_check_nodes: ClassVar[int] = 5
@@ -103,9 +107,17 @@ class Hardware:
         """Return whether the device has instructions for bfloat16, and need not emulate it."""
         return False
 
+    def has_compute_capability(self, major: int, minor: int) -> bool:
+        """Return whether the device is an NVIDIA GPU of at least this generation."""
+        return False
+
     def available_memory(self) -> int:
         """Return the bytes that this process can still hope to use on the device."""
         raise EagleError(f"the memory of {self.device} is unknown; give --cache-tokens")
+
+    def free_memory(self) -> int | None:
+        """Return the bytes that no process uses, or None if the device shares the host's memory."""
+        return None
 
     def peak_memory(self) -> int | None:
         """Return the most bytes that tensors have held at once, or None if nothing counts that."""

@@ -109,6 +109,11 @@ class Backend(ABC):
     is_plain: ClassVar[bool]
     """Whether it uses only the plain definitions, as `--kernels plain` asks."""
 
+    @property
+    def kernels_flag(self) -> str:
+        """The value of `--kernels` that selects this back end, as an answer file records it."""
+        return "plain" if self.is_plain else "auto"
+
     # Packing weights
 
     @abstractmethod
@@ -189,3 +194,7 @@ class Backend(ABC):
     @abstractmethod
     def new_training_attention(self) -> RangeAttention:
         """Return the attention for one training run. It may compile itself at its first use."""
+
+    def is_compiled(self, attention: RangeAttention) -> bool:
+        """Return whether every call so far of a training attention has run a compiled kernel."""
+        return False

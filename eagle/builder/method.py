@@ -223,7 +223,7 @@ class Method:
     @property
     def sampling_record(self) -> dict[str, Any]:
         """The sampling, the stops and the checkpoint's processors, as a file records them."""
-        checkpoint_processors = dict(self.processors.own) if self.processors.own else None
+        checkpoint_processors = dict(self.processors.settings) if self.processors.settings else None
         return asdict(self.sampling) | {"own_processors": checkpoint_processors}
 
     @property

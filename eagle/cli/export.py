@@ -61,8 +61,8 @@ def command(arguments: Sequence[str], program: str) -> None:
 def _export_with_target(options: ExportOptions, path: str, base_model_path: str) -> None:
     """Export the head at `path`, and offer it the target's embeddings and output layer."""
     from eagle.drafters.head import open_head
-    from eagle.heads.base import EMBEDDINGS, HeadFiles
     from eagle.heads.export import export
+    from eagle.heads.files import EMBEDDINGS, HeadFiles
     from eagle.heads.mtp.export import write_into_target
     from eagle.models.loaded import Models
 

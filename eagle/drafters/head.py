@@ -18,11 +18,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from eagle.drafters.fused_trees import checked_tree_ops
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
+from eagle.drafters.tree_trial import grow_trial_tree
 from eagle.errors import require
-from eagle.heads.base import OWN_KEY, Fields, HeadDrafter, Layer
+from eagle.heads.base import HeadDrafter, Layer
+from eagle.heads.files import OWN_KEY, Fields
 from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import BUNDLED_HEAD, StoredHead, head_path
 from eagle.models.decoder import LoadedDecoder
@@ -197,9 +198,8 @@ def load_head(
         numbers_per_token = AttentionLayers.of(attention_shape).numbers_per_token
         models.add_drafter_cache(drafter.pages, numbers_per_token * placement.dtype.itemsize)
 
-    if placement.triton:
-        _, step_downs = checked_tree_ops(placement.device)
-        models.drafter_step_downs += step_downs
+    _, step_downs = placement.backend.checked_tree_ops(grow_trial_tree)
+    models.drafter_step_downs += step_downs
     return beside(decoder, drafter, placement)
 
 
@@ -209,8 +209,7 @@ def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -
     drafter.head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
     use_ops(drafter.head, decoder.ops)
     drafter.attention = decoder.attention
-    if placement.triton:
-        drafter.tree_ops, _ = checked_tree_ops(placement.device)
+    drafter.tree_ops, _ = placement.backend.checked_tree_ops(grow_trial_tree)
     return drafter
 
 

@@ -22,7 +22,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.capture import CudaCapture
 from eagle.backends.graph_capture import Capture, GraphReplay, as_if_capturing
 from eagle.core.pages import PageStore
 from eagle.core.static_shapes import FixedRows, StaticCache, bucket
@@ -148,10 +147,6 @@ class Graphs:
             self.fault = first_line(error)
         self._models.clear()
         self.step_downs.add("graphs", self.fault)
-
-
-def graphs_on(device: torch.device) -> Graphs | None:
-    return Graphs(CudaCapture(device)) if device.type == "cuda" else None
 
 
 def _prepare_cache(captured: _Captured, cache: StaticCache, rows: int, scratch: int) -> int:

@@ -132,19 +132,18 @@ def _requests_of(case: Case, method: Method) -> list[Request]:
 
 def _require_fast_paths(case: Case, models: Models, engine: Engine) -> None:
     """Fail if a fast path has stepped down to plain code, which would leave it unchecked."""
-    paths = set(models.target.fast_paths(lambda: models.decoder))
+    paths = set(models.decoder.kernel_names())
     if case.required_path is not None:
         require(case.required_path in paths, f"{case.required_path} stepped down")
 
-    if models.placement.triton_attention:
-        expected_paths = {"triton attention"}
-        if models.target.backend == "fast" and not models.placement.compile:
-            expected_paths.add("triton")
-        drafters = engine.speculation.drafters.values() if engine.speculation else ()
-        has_plain_trees = any(
-            drafter.capturable and drafter.tree_ops is PLAIN_TREE_OPS for drafter in drafters
-        )
-        require(expected_paths <= paths and not has_plain_trees, "Triton stepped down")
+    drafters = engine.speculation.drafters.values() if engine.speculation else ()
+    has_plain_trees = any(
+        drafter.capturable and drafter.tree_ops is PLAIN_TREE_OPS for drafter in drafters
+    )
+    if not has_plain_trees:
+        paths.add("triton trees")
+    promised = models.backend.promised_paths(has_elementwise_ops=models.target.uses_own_layers)
+    require(promised <= paths, "Triton stepped down")
 
     if engine.graphs:
         require(not engine.graphs.fault, f"graphs stepped down: {engine.graphs.fault}")

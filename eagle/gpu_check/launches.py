@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import RootModel
 
+from eagle.backends.devices import gpu_count
 from eagle.core.records import Generation, Request
 from eagle.errors import EagleError, require
 from eagle.gpu_check.exactness import compare_with_transformers
@@ -90,7 +90,7 @@ def _wait_for_address(server: "subprocess.Popen[str]") -> str:
 def check_deepspeed(target: TargetOptions, work: Path) -> dict[str, Any]:
     """Train a head through DeepSpeed's launcher, on two GPUs if there are two."""
     write_features(Models(target), work / "features")
-    ranks = 2 if torch.cuda.device_count() >= 2 else 1
+    ranks = 2 if gpu_count() >= 2 else 1
     slots = ",".join(str(rank) for rank in range(ranks))
 
     arguments = ["-m", "deepspeed.launcher.runner", "--include", f"localhost:{slots}"]

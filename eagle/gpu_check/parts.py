@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from eagle.backends.cuda.flash import has_flash
+from eagle.backends.choice import has_flash_attention
+from eagle.backends.devices import hardware_of
 from eagle.errors import require
 from eagle.gpu_check import launches, timing, tiny_models, training_speed
 from eagle.gpu_check.exactness import CASES, FAMILY_CASES, FamilyCase, check_case
-from eagle.nn.weights import Placement
+from eagle.models.placement import Placement
 from eagle.options import TargetOptions
 
 TRAINING_STEPS = 150
@@ -48,7 +49,7 @@ def _lossless(device: str, work: Path) -> Iterator[Check]:
 
     for name, case in CASES.items():
         skip_reason = None
-        if case.required_path == "flash" and not has_flash():
+        if case.required_path == "flash" and not has_flash_attention():
             skip_reason = "it needs flash-attn 2"
         elif not head_folder.exists():
             skip_reason = "training failed"
@@ -84,10 +85,7 @@ def _deepspeed(device: str, work: Path) -> Iterator[Check]:
 def _speed(device: str, work: Path) -> Iterator[Check]:
     """Time and profile decoding at the shape of an 8B model."""
     skip_reason = _lack_of_memory(device, _DECODING_BYTES)
-    on_gpu = device != "cpu"
-    placement = Placement(
-        torch.device(device), torch.bfloat16, triton=on_gpu, triton_attention=on_gpu
-    )
+    placement = Placement.on(torch.device(device), torch.bfloat16)
 
     # The first check that runs builds the models, so a skipped part never allocates them.
     @cache
@@ -148,9 +146,7 @@ def _check_training(target: TargetOptions, work: Path, head_kind: str = "eagle3"
 
 def _lack_of_memory(device: str, needed_bytes: float) -> str | None:
     """Return a reason to skip a check if the GPU has too little free memory, and otherwise None."""
-    if device == "cpu":
-        return None
-    free_bytes, _ = torch.cuda.mem_get_info(device)
-    if free_bytes >= needed_bytes:
+    free_bytes = hardware_of(torch.device(device)).free_memory()
+    if free_bytes is None or free_bytes >= needed_bytes:
         return None
     return f"it needs {needed_bytes / 1e9:.0f} GB, and {free_bytes / 1e9:.0f} GB is free"

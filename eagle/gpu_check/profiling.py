@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+
+from eagle.backends.devices import hardware_of
 
 _MAX_LISTED_KERNELS = 40
 _MAX_NAME_LENGTH = 160  # A templated kernel's name can fill a page.
@@ -57,15 +57,5 @@ def by_kernel(work: Callable[[], object], repeats: int, device: torch.device) ->
 
 
 def _profile(work: Callable[[], object], repeats: int, device: torch.device) -> list[_KernelTotal]:
-    on_gpu = device.type == "cuda"
-    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    device_type = DeviceType.CUDA if on_gpu else DeviceType.CPU
-    with profile(activities=[activity]) as profiler:
-        seconds_of(work, device, repeats)
-
-    totals = []
-    for event in profiler.key_averages():
-        if event.device_type == device_type:
-            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
-            totals.append(_KernelTotal(microseconds, event.count, event.key))
-    return totals
+    kernels = hardware_of(device).profile(lambda: seconds_of(work, device, repeats))
+    return [_KernelTotal._make(kernel) for kernel in kernels]

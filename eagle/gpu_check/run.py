@@ -21,9 +21,9 @@ import psutil
 import torch
 import transformers
 
+from eagle.backends.devices import find_device, hardware_of
 from eagle.errors import first_line, require, some_of
 from eagle.gpu_check.parts import PARTS, Check
-from eagle.models.devices import find_device
 from eagle.utils.files import atomic
 from eagle.version import __version__
 
@@ -65,7 +65,7 @@ def _report_header(device: torch.device) -> dict[str, Any]:
     """Return the part of the report that says what the checks ran on."""
     return {
         "format_version": FORMAT_VERSION,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "device": hardware_of(device).gpu_name or "cpu",
         "versions": {
             "eagle-tree": __version__,
             "torch": str(torch.__version__),
@@ -115,9 +115,7 @@ def _run_in_own_process(part: str, device: str) -> Iterator[Result]:
 def _run_part(part: str, device: str, work: Path, pipe: Connection) -> None:
     """Run a part's checks in the child process, with `work` as their scratch folder."""
     transformers.logging.disable_progress_bar()
-    device_index = torch.device(device).index
-    if device_index is not None:
-        torch.cuda.set_device(device_index)
+    hardware_of(torch.device(device)).make_current()
 
     make_checks = PARTS[part]
     for check in make_checks(device, work):

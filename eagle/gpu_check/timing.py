@@ -19,20 +19,23 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from eagle.acceptance.exact import ExactRule
+from eagle.backends.self_check import speed_up
 from eagle.core.records import Generation, Request
 from eagle.drafters.head import beside
 from eagle.engine.engine import Engine
-from eagle.engine.graphs import graphs_on
+from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
 from eagle.gpu_check.profiling import by_kernel, seconds_of
 from eagle.heads.base import Head, HeadDrafter, Layer
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.eagle.eagle3 import Eagle3Head
-from eagle.models.fast_paths import fast_paths, speed_up
-from eagle.models.llama import LlamaDecoder
+from eagle.models.frozen import load_frozen
+from eagle.models.llama import LlamaNetwork
+from eagle.models.placement import Placement
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.weights import Placement, load_frozen, stored_shapes
+from eagle.nn.weights import stored_shapes
 from eagle.options import SamplingParams
 from eagle.tree.auto.by_bucket import SIZES
 from eagle.tree.dynamic import DynamicTree
@@ -66,17 +69,20 @@ class SpeedTest:
         self._placement = placement
         shape = parse_architecture(fields, "the timed model")
         with torch.device("meta"):
-            decoder = LlamaDecoder(shape)
+            network = LlamaNetwork(shape)
         # A step reads every weight, except for the embeddings.
-        num_weights = sum(parameter.numel() for parameter in decoder.parameters())
-        self._num_weights_read = num_weights - decoder.embed_tokens.weight.numel()
-        randomize(decoder, placement)
-        speed_up(decoder, placement)
+        num_weights = sum(parameter.numel() for parameter in network.parameters())
+        self._num_weights_read = num_weights - network.embed_tokens.weight.numel()
+        randomize(network, placement)
+        decoder = TunedDecoder(network)
+        speed_up(decoder, placement.backend, placement.dtype)
+        self._network = network
         self._decoder = decoder
 
         self._speculations = self._make_speculations()
         stops = Stops(shape.rope.positions)
-        graphs = graphs_on(decoder.device)
+        capture = placement.backend.new_graph_capture()
+        graphs = None if capture is None else Graphs(capture)
         self._plain_engine = Engine(decoder, None, ExactRule(), stops, graphs=graphs)
 
         with torch.device(placement.device):
@@ -102,7 +108,7 @@ class SpeedTest:
             if speculation is not None:
                 ratios[f"{method}_in_plain_steps"] = times[f"{method}_ms"] / step_ms
 
-        paths = fast_paths(self._decoder)
+        paths = self._decoder.kernel_names()
         graphs = self._plain_engine.graphs
         if graphs and not graphs.fault:
             paths = [*paths, "graphs"]
@@ -117,7 +123,7 @@ class SpeedTest:
 
     def _make_speculations(self) -> dict[str, Speculation | None]:
         """Return the drafter and the tree of each timed method, by its name in the report."""
-        draft_vocab_size = min(DRAFT_VOCAB, self._decoder.shape.vocab_size)
+        draft_vocab_size = min(DRAFT_VOCAB, self._network.shape.vocab_size)
         eagle = self._random_drafter(Eagle3Head, draft_vocab_size=draft_vocab_size)
         dflash = self._random_drafter(
             DFlashHead, num_layers=_BLOCK_HEAD_LAYERS, block_size=_BLOCK_SIZE
@@ -136,7 +142,7 @@ class SpeedTest:
     def _random_drafter(self, head_class: type[Head], **options: Any) -> HeadDrafter:
         """Return a drafter whose head has random weights. `options` go to its `new_fields`."""
         decoder = self._decoder
-        fields = head_class.new_fields(decoder.shape, **options)
+        fields = head_class.new_fields(self._network.shape, **options)
         config = head_class.parse_config(fields, "the timed head")
         with torch.device("meta"):
             head = head_class(config)
@@ -152,8 +158,8 @@ class SpeedTest:
             embed=decoder.embed,
             output_layers=output_layers,
             ids=ids,
-            like=decoder.norm.weight,
-            taps=config.taps_in(decoder.shape),
+            like=self._network.like,
+            taps=config.taps_in(self._network.shape),
         )
         return beside(decoder, drafter, self._placement)
 
@@ -199,13 +205,13 @@ class SpeedTest:
 
     def _time_floor(self, rows: int) -> float:
         """Return the seconds to read the weights and the cache once, at a large copy's speed."""
-        source = self._decoder.embed_tokens.weight
+        source = self._network.embed_tokens.weight
         destination = torch.empty_like(source)
         copy_seconds = self._seconds(lambda: destination.copy_(source), repeats=STEPS)
         # A copy moves each number twice, since it both reads and writes it.
         seconds_per_number = copy_seconds / (2 * source.numel())
 
-        shape = self._decoder.shape
+        shape = self._network.shape
         keys_and_values_per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim
         num_cached = rows * PROMPT_TOKENS * keys_and_values_per_token
         return seconds_per_number * (self._num_weights_read + num_cached)

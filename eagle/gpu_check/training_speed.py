@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.flex import FlexAttention
+from eagle.backends.choice import default_backend
 from eagle.core.target import ForwardBatch
 from eagle.gpu_check.profiling import by_kernel, seconds_of
 from eagle.gpu_check.timing import DRAFT_VOCAB, randomize
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.models.llama import LlamaDecoder
+from eagle.models.llama import LlamaNetwork
+from eagle.models.placement import Placement
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
 from eagle.nn.packing import Packing
-from eagle.nn.ranges import RangeAttention, attend_in_tiles
-from eagle.nn.weights import Placement
 from eagle.train.data.batches import Batcher
 from eagle.train.data.corpus import Sample
 from eagle.train.drafts import Unroller
@@ -44,16 +44,18 @@ class TrainingTest:
         self._device = device
         shape = parse_architecture(fields, "the timed model")
         with torch.device("meta"):
-            self._target = LlamaDecoder(shape)
-        num_target_weights = _count_weights(self._target.layers)
-        randomize(self._target, Placement(device, torch.bfloat16, kernels=()))
+            self._network = LlamaNetwork(shape)
+        num_target_weights = _count_weights(self._network.layers)
+        randomize(self._network, Placement.on(device, torch.bfloat16, plain=True))
+        self._target = TunedDecoder(self._network)
 
         draft_vocab_size = min(DRAFT_VOCAB, shape.vocab_size)
         head_fields = Eagle3Head.new_fields(shape, draft_vocab_size=draft_vocab_size)
         head = Eagle3Head(Eagle3Head.parse_config(head_fields, "the head"))
         self._taps = head.config.taps_in(shape)
 
-        attention: RangeAttention = FlexAttention() if device.type == "cuda" else attend_in_tiles
+        self._backend = default_backend(device)
+        attention = self._backend.new_training_attention()
         self._packing = Packing(LENGTHS, attention, recomputes=True)
         self._optimizer = self._start_optimizer(head.to(device))
         self._batcher = Batcher(shape.hidden_size, device)
@@ -65,7 +67,7 @@ class TrainingTest:
 
     def measure(self) -> dict[str, Any]:
         """Return the step's speed and memory, from medians over interleaved repeats."""
-        square = self._target.norm.weight.new_empty(PRODUCT, PRODUCT).normal_()
+        square = self._network.like.new_empty(PRODUCT, PRODUCT).normal_()
         timed = {"step": self._step, "target": self._features, "product": lambda: square @ square}
         seconds: dict[str, list[float]] = {name: [] for name in timed}
         for _ in range(1 + _REPEATS):
@@ -75,9 +77,7 @@ class TrainingTest:
         medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
         peak_flops = 2 * PRODUCT**3 / medians["product"]
-        peak_bytes = 0
-        if self._device.type == "cuda":
-            peak_bytes = torch.cuda.max_memory_allocated(self._device)
+        peak_bytes = self._backend.hardware.peak_memory() or 0
         figures = {
             "tokens_per_second": sum(LENGTHS) / medians["step"],
             "share_of_the_target": medians["target"] / medians["step"],
@@ -86,8 +86,7 @@ class TrainingTest:
             "share_of_peak": self._flops / medians["step"] / peak_flops,
         }
 
-        attention = self._packing.attention
-        uses_flex = isinstance(attention, FlexAttention) and not list(attention.step_downs)
+        uses_flex = self._backend.is_compiled(self._packing.attention)
         return {"flex": uses_flex} | {name: round(value, 3) for name, value in figures.items()}
 
     def profile(self) -> dict[str, Any]:
@@ -97,7 +96,7 @@ class TrainingTest:
     def _start_optimizer(self, head: Eagle3Head) -> TorchOptimizer:
         """Return an optimizer that trains `head` with the usual objective."""
         config = head.config
-        embeddings = self._target.embed_tokens.weight
+        embeddings = self._network.embed_tokens.weight
         # Any matrix of the right shape can stand in for the target's output layer.
         teacher = Teacher(embeddings[: config.draft_vocab_size])
         draft_ids = torch.arange(config.draft_vocab_size, device=self._device)

@@ -12,7 +12,6 @@ The built-in kinds are in `eagle/`, `block/`, `mtp/`, `medusa.py` and `mlp.py`. 
 and saves a head of any kind, and `layouts/` translates the files of other projects.
 """
 
-from eagle.backends.cuda.flash import Causal
 from eagle.heads.base import Head, HeadDrafter, Level
 from eagle.heads.config import HeadConfig
 from eagle.heads.eagle.eagle1 import Eagle1Config, Eagle1Head
@@ -21,6 +20,7 @@ from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.step_head import StepHead
 from eagle.nn.architecture import Architecture
 from eagle.nn.layer import Attend
+from eagle.nn.packing import Causal
 
 __all__ = [
     "Architecture",

@@ -12,22 +12,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from eagle.backends.cuda.flash import Causal, torch_causal
 from eagle.core.drafter import Drafter, Drafting, Guess
 from eagle.core.pages import ModelPages
 from eagle.errors import EagleError
 from eagle.heads.config import HeadConfig, checked_draft_vocab_size
-from eagle.heads.config import checked_taps as checked_taps
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.heads.files import EMBEDDINGS as EMBEDDINGS
-from eagle.heads.files import OFFSETS, Tensors, as_offsets
-from eagle.heads.files import OWN_KEY as OWN_KEY
-from eagle.heads.files import Fields as Fields
-from eagle.heads.files import HeadFiles as HeadFiles
+from eagle.heads.files import OFFSETS, Fields, Tensors, as_offsets
 from eagle.heads.validation import checked_values
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
-from eagle.nn.packing import Packing
+from eagle.nn.packing import Causal, Packing, torch_causal
 from eagle.nn.weights import stored_tensors
 
 Layer = Callable[[Tensor], Tensor]

@@ -19,12 +19,12 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.flash import Causal
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import describe, take, to_device
 from eagle.errors import require
 from eagle.heads.base import HeadDrafter, PackedHead
+from eagle.nn.packing import Causal
 
 
 class StepHead(PackedHead):

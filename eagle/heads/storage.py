@@ -27,17 +27,12 @@ from eagle.heads.files import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, Hea
 from eagle.heads.kind import HeadKind
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.layouts.table import read_layout
+from eagle.models.frozen import load_frozen
+from eagle.models.placement import Placement
 from eagle.nn.architecture import Architecture, config_digest
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
-from eagle.nn.weights import (
-    Placement,
-    check_shapes,
-    float32_tensors,
-    load_frozen,
-    stored_shapes,
-    stored_tensors,
-)
+from eagle.nn.weights import check_shapes, float32_tensors, stored_shapes, stored_tensors
 from eagle.utils.files import atomic
 from eagle.utils.records import read_config
 

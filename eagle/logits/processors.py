@@ -49,9 +49,9 @@ class Processors:
     needs_whole_batch: ClassVar[bool] = False
     """Whether all the requests must start together. A subclass that needs every row sets this."""
 
-    own: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's settings that --generation-config can turn off, by transformers' names."""
-    of_format: Mapping[str, Any] = field(default_factory=dict)
+    format_settings: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's settings that always apply, because its text is malformed without them."""
     eos_token_ids: Collection[int] = ()
     encode: Callable[[str], list[int]] | None = None
@@ -93,7 +93,7 @@ class Processors:
         defaults = {}
         for name, neutral_value in FROM_THE_CHECKPOINT.items():
             if getattr(sampling, name) is None:
-                defaults[name] = self.own.get(name, neutral_value)
+                defaults[name] = self.settings.get(name, neutral_value)
         return replace(sampling, **defaults) if defaults else sampling
 
     def prepare(
@@ -116,7 +116,7 @@ class Processors:
             return earlier
         self._check(sampling, vocab_size)
 
-        biases = list(self.own.get("sequence_bias", ()))
+        biases = list(self.settings.get("sequence_bias", ()))
         biases += [([token], bias) for token, bias in sampling.logit_bias]
         bans = [(word, -math.inf) for word in self._banned_words(sampling)]
 
@@ -161,7 +161,7 @@ class Processors:
 
     def _banned_words(self, sampling: SamplingParams) -> list[Sequence[int]]:
         """Return the token sequences that the request or the checkpoint bans."""
-        words = [*self.own.get("bad_words_ids", ()), *sampling.bad_words_ids]
+        words = [*self.settings.get("bad_words_ids", ()), *sampling.bad_words_ids]
         if self.encode is not None:
             # A word has other tokens after a space, so both spellings are banned.
             for text in sampling.bad_words:
@@ -181,8 +181,8 @@ class Processors:
         sampling = request.sampling
         # Two settings refer to the text that the user gave: the source text, or else the prompt.
         source = request.token_prompt.user_tokens
-        source_reward = self.own.get("encoder_repetition_penalty")
-        source_ngram_size = self.own.get("encoder_no_repeat_ngram_size")
+        source_reward = self.settings.get("encoder_repetition_penalty")
+        source_ngram_size = self.settings.get("encoder_no_repeat_ngram_size")
 
         if prepared.biases:
             yield prepared.biases
@@ -202,7 +202,7 @@ class Processors:
     def _position_processors(self, request: Request, target: Decoder) -> Iterator[LogitsProcessor]:
         """Yield the processors that depend only on a token's position in the text."""
         sampling = request.sampling
-        settings = {**self.of_format, **self.own}
+        settings = {**self.format_settings, **self.settings}
         answer_start = len(request.prompt)
         end_tokens = [*self.eos_token_ids, *request.turn_end_ids, *sampling.stop_token_ids]
 
@@ -212,7 +212,7 @@ class Processors:
             return to_device(known_tokens, target.device)
 
         min_length = settings.get("min_length")
-        min_new_tokens = sampling.min_new_tokens or self.of_format.get("min_new_tokens")
+        min_new_tokens = sampling.min_new_tokens or self.format_settings.get("min_new_tokens")
         if min_new_tokens:
             min_length = answer_start + min_new_tokens
         if min_length:

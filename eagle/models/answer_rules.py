@@ -7,7 +7,7 @@ from eagle.engine.stops import Stops
 from eagle.logits.grammar import Grammars
 from eagle.logits.processors import Processors
 from eagle.models.answer_reading import detokenized
-from eagle.models.generation_config import OF_THE_FORMAT, read_processors
+from eagle.models.generation_config import FORMAT_SETTINGS, read_processors
 from eagle.models.target import Target
 from eagle.text.answer_text import AnswerText
 
@@ -35,14 +35,14 @@ class AnswerRules:
         # token. They apply even under `--generation-config none`.
         format_settings = {}
         if target.needs_inputs:
-            for key in OF_THE_FORMAT:
+            for key in FORMAT_SETTINGS:
                 format_settings[key] = settings.pop(key, None)
         if generation_config != "auto":
             settings = {}
 
         return Processors(
-            own=read_processors(settings, target.vocab_size, target.name),
-            of_format=read_processors(format_settings, target.vocab_size, target.name),
+            settings=read_processors(settings, target.vocab_size, target.name),
+            format_settings=read_processors(format_settings, target.vocab_size, target.name),
             eos_token_ids=target.eos_token_ids,
             encode=self._encode if target.has_tokenizer else None,
             grammars=self._grammars if target.has_tokenizer else None,

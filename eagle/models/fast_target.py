@@ -8,7 +8,7 @@ from eagle.errors import on_out_of_memory
 from eagle.models.decoder import OutputLayer
 from eagle.models.files import TargetFiles
 from eagle.models.frozen import load_frozen
-from eagle.models.llama import LlamaDecoder, LlamaNetwork
+from eagle.models.llama import LlamaNetwork
 from eagle.models.placement import Placement
 from eagle.models.stored import LESS_MEMORY, StoredTarget, Templates
 from eagle.models.target import GetDecoder
@@ -43,7 +43,7 @@ class FastTarget(StoredTarget):
         with on_out_of_memory(LESS_MEMORY):
             network = self._empty_network()
             load_frozen(network, self._read, placement, keep_int8=["lm_head"])
-            decoder = LlamaDecoder(network, self.name)
+            decoder = TunedDecoder(network, self.name)
             speed_up(
                 decoder, placement.backend, placement.dtype, is_quantized=placement.is_quantized
             )

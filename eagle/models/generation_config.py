@@ -81,7 +81,7 @@ _APPLIED_SETTINGS = {
     "min_p": _Setting(_probability, 0),
 }
 # An encoder-decoder model's text is malformed without these settings, so they always apply to it.
-OF_THE_FORMAT = (
+FORMAT_SETTINGS = (
     "min_length",
     "min_new_tokens",
     "forced_bos_token_id",

@@ -1,12 +1,10 @@
 """This package's own network for Llama, Mistral, Qwen2 and Qwen3, which `--backend fast` runs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from eagle.models.network import Network, NetworkOutput
-from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import AttentionLayers
 from eagle.nn.elementwise import ElementwiseOps, use_ops
@@ -69,24 +67,3 @@ class LlamaNetwork(nn.Module, Network):
 
     def use_ops(self, ops: ElementwiseOps) -> None:
         use_ops(self, ops)
-
-
-_Base: Any = TunedDecoder
-
-
-class LlamaDecoder(_Base):  # type: ignore[misc]  # TEMPORARY
-    def __init__(self, shape: Any, name: str = "the model") -> None:
-        super().__init__(LlamaNetwork(shape) if isinstance(shape, Architecture) else shape, name)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "network":
-            raise AttributeError(name)
-        return getattr(self.network, name)
-
-    @property
-    def device(self) -> Any:
-        return self.network.device
-
-    @device.setter
-    def device(self, value: Any) -> None:
-        pass

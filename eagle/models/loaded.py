@@ -170,7 +170,7 @@ class Models:
         A file of an earlier format was sampled without the processors of the checkpoint's
         generation config. Its run must go on without them, so that all its answers are alike.
         """
-        processors = self.processors(sampling.generation_config).own
+        processors = self.processors(sampling.generation_config).settings
         if not processors:
             return sampling
         for file in files:

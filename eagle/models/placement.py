@@ -29,15 +29,6 @@ class Placement:
     """The value of `--device-map`, which spreads a transformers model over devices."""
     precision: Precision = "none"
     """What the weights of the linear layers are quantized to as they load."""
-    kernels: tuple[str, ...] = ("auto",)  # TEMPORARY
-
-    def __post_init__(self) -> None:  # TEMPORARY
-        object.__setattr__(self, "kernels", () if self.backend.is_plain else ("auto",))
-
-    triton = property(lambda self: getattr(self.backend, "triton", False))  # TEMPORARY
-    triton_attention = property(lambda self: getattr(self.backend, "triton_attention", False))
-    compile = property(lambda self: self.backend.torch_compile)
-    compiles = property(lambda self: self.can_fuse)
 
     @staticmethod
     def on(device: torch.device, dtype: torch.dtype, *, plain: bool = False) -> "Placement":

@@ -18,7 +18,6 @@ from eagle.text.chat import Chat
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import turn_end_ids
 
-AnyDecoder = LoadedDecoder  # TEMPORARY
 # A `GetDecoder` returns the target's decoder, and loads it if that has not happened yet. A target
 # that can read a weight from its files never calls it.
 GetDecoder = Callable[[], LoadedDecoder]
@@ -51,13 +50,6 @@ class Target(ABC):
             self.shape = description
         else:
             self.shape = head_architecture(description, name)
-
-    @property
-    def backend(self) -> str:  # TEMPORARY
-        return self.implementation
-
-    def fast_paths(self, get_decoder: GetDecoder) -> list[str]:  # TEMPORARY
-        return get_decoder().kernel_names()
 
     @property
     def context_length(self) -> int:

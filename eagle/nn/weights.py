@@ -5,7 +5,6 @@ The names are those of `state_dict`, except that a `FusedLinear` is stored as it
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -88,18 +87,3 @@ def check_shapes(expected: Shapes, stored: Shapes, source: object) -> None:
         faults.append(f"wrong shapes: {some_of(misshapen, limit=3)}")
     if faults:
         raise EagleError(f"{source} does not match its config.json; {'; '.join(faults)}")
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: the old names.
-    from importlib import import_module
-
-    if name == "Placement":
-        new = import_module("eagle.models.placement").Placement
-        return lambda device, dtype, kernels=None, **_: new.on(device, dtype, plain=kernels == ())
-    if name == "load_frozen":
-        return import_module("eagle.models.frozen").load_frozen
-    if name == "release_freed_memory":
-        from eagle.backends.host_memory import release_freed_memory
-
-        return release_freed_memory
-    raise AttributeError(name)

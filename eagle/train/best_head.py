@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from eagle.errors import EagleError
-from eagle.heads.base import OWN_KEY, Head
+from eagle.heads.base import Head
 from eagle.heads.card import without_paths, write_card
+from eagle.heads.files import OWN_KEY
 from eagle.heads.storage import StoredHead
 from eagle.train.checkpoint import Progress
 from eagle.train.held_out_tau import Acceptance, measure_acceptance

@@ -15,7 +15,7 @@ import torch
 
 from eagle import migrations
 from eagle.errors import EagleError, require, some_of
-from eagle.heads.base import OWN_KEY, Fields
+from eagle.heads.files import OWN_KEY, Fields
 from eagle.nn.checkpoint import load_weights_only
 from eagle.train.data.earlier_formats import masker_of_format
 from eagle.train.data.order import Order

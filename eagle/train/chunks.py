@@ -9,10 +9,12 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from eagle.backends.devices import hardware_of
 from eagle.train.drafts import Drafts
 
-# The logits in a chunk. Small chunks save memory on a CPU, but would leave a GPU waiting.
-CHUNK_LOGITS = {"cpu": 2**21, "other": 2**23}
+# A chunk holds this many logits. Small chunks save memory on a CPU, but would leave a GPU waiting.
+SMALL_CHUNK_LOGITS = 2**21
+LARGE_CHUNK_LOGITS = 2**23
 
 
 def column_chunks(drafts: Drafts, vocab_size: int) -> list[slice]:
@@ -20,7 +22,8 @@ def column_chunks(drafts: Drafts, vocab_size: int) -> list[slice]:
 
     The chunks are about equal, because a short last one would make its matrix products slow.
     """
-    max_logits = CHUNK_LOGITS["cpu" if drafts.readouts.is_cpu else "other"]
+    hardware = hardware_of(drafts.readouts.device)
+    max_logits = SMALL_CHUNK_LOGITS if hardware.prefers_small_blocks else LARGE_CHUNK_LOGITS
     max_columns = max(1, max_logits // vocab_size)
     num_columns = len(drafts.columns)
     num_chunks = math.ceil(num_columns / max_columns)

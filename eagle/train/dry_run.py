@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from eagle.backends.hardware import Hardware
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.nn.packing import Packing
 from eagle.nn.ranges import KeysAndValues, Ranges
@@ -52,7 +53,7 @@ def blank_sample(length: int) -> Sample:
 
 
 def dry_run(
-    setup: Setup, samples: list[Sample], ranks: int, feature_dtype: torch.dtype, *, on_gpu: bool
+    setup: Setup, samples: list[Sample], ranks: int, feature_dtype: torch.dtype, hardware: Hardware
 ) -> HeadMemory:
     """Measure the memory of a step whose forward passes each hold `samples`."""
     settings = setup.settings
@@ -65,7 +66,7 @@ def dry_run(
         optimizer = TorchOptimizer()
         deepspeed_bytes = 0.0
         if uses_deepspeed:
-            deepspeed_bytes = _imitate_deepspeed(objective, setup, ranks, on_gpu=on_gpu)
+            deepspeed_bytes = _imitate_deepspeed(objective, setup, ranks, hardware)
         else:
             optimizer.start(objective, settings)
 
@@ -120,10 +121,11 @@ def _objective_without_contents(setup: Setup) -> Objective:
     return Objective(head, unroller, statistics, setup.settings)
 
 
-def _imitate_deepspeed(objective: Objective, setup: Setup, ranks: int, *, on_gpu: bool) -> float:
+def _imitate_deepspeed(objective: Objective, setup: Setup, ranks: int, hardware: Hardware) -> float:
     """Cast `objective` as DeepSpeed would, and return the bytes of DeepSpeed's state on a rank."""
     user_config = read_config(setup.options.deepspeed_config)
-    config = engine_config(user_config, setup.settings, "cuda" if on_gpu else "cpu", on_gpu)
+    # The planned device may not be on this machine. A GPU is then taken to have bfloat16.
+    config = engine_config(user_config, setup.settings, hardware, has_bfloat16=True)
     objective.to(torch.float32 if precision_of(config) == "fp32" else torch.bfloat16)
 
     trained = [parameter for parameter in objective.parameters() if parameter.requires_grad]

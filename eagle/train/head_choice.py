@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from eagle import registry
 from eagle.drafters.head import open_head, own_head
 from eagle.errors import require
-from eagle.heads.base import Fields, Head, HeadConfig
+from eagle.heads.base import Head
+from eagle.heads.config import HeadConfig
+from eagle.heads.files import Fields
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import StoredHead
 from eagle.models.loaded import Models

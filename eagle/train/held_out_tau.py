@@ -6,7 +6,7 @@ from typing import NamedTuple
 from eagle.builder.method import Method
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.heads.storage import StoredHead
-from eagle.nn.weights import load_frozen
+from eagle.models.frozen import load_frozen
 from eagle.options import PAPER_CHAIN, DraftOptions, SamplingOptions
 from eagle.train.chain_replay import accepted_lengths, replay_chain
 from eagle.train.data.corpus import Sample

@@ -223,8 +223,7 @@ class _Run:
             _log_evaluation(trainer.step, held_out)
 
         metrics: dict[str, Any] = {"held_out": held_out, "peak_memory_gb": peak_memory_gb()}
-        device = self._setup.models.placement.device
-        peak_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+        peak_bytes = self._setup.models.hardware.peak_memory()
         if peak_bytes:
             metrics["peak_gpu_memory_gb"] = peak_bytes / 1e9
         return metrics

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle.errors import EagleError, require
-from eagle.heads.base import OWN_KEY
 from eagle.heads.card import without_paths
+from eagle.heads.files import OWN_KEY
 from eagle.train.checkpoint import CHECKPOINT_FILE, Checkpoint
 from eagle.train.data.order import Order
 from eagle.train.setup import Setup

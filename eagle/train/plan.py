@@ -9,6 +9,9 @@ from typing import cast
 
 import torch
 
+from eagle.backends.choice import default_backend
+from eagle.backends.devices import hardware_of, parse_device
+from eagle.backends.hardware import Hardware
 from eagle.errors import first_line, require
 from eagle.models.hf.architecture import empty_model
 from eagle.models.stored import StoredTarget
@@ -19,7 +22,6 @@ from eagle.train.dry_run import blank_sample, dry_run
 from eagle.train.setup import Setup
 from eagle.utils.progress import stage
 
-_RUNTIME = {"cpu": 0.75e9, "gpu": 1e9}  # Python with its libraries, or CUDA's context.
 # These include each weight's share of the scale that belongs to its group.
 _BYTES_PER_QUANTIZED_WEIGHT = {"int8": 1.125, "int4": 0.625}
 _STEPS_SEARCHED = 64  # The largest forward pass is looked for in this many of the first steps.
@@ -51,22 +53,21 @@ def plan(setup: Setup) -> Iterator[Finding]:
 
 def _plan_memory(setup: Setup, samples: list[Sample], ranks: int) -> Finding:
     """Estimate the peak memory of one rank, in a step whose largest pass holds `samples`."""
-    asked = setup.options.target.device
-    on_gpu = asked.startswith("cuda") or (asked == "auto" and torch.cuda.is_available())
-    dtype = _target_dtype(setup, on_gpu=on_gpu)
+    hardware = hardware_of(parse_device(setup.options.target.device))
+    dtype = _target_dtype(setup, hardware)
     try:
-        head_memory = dry_run(setup, samples, ranks, dtype, on_gpu=on_gpu)
+        head_memory = dry_run(setup, samples, ranks, dtype, hardware)
     except RuntimeError as error:
         cause = f"the step needs its tensors' contents ({first_line(error)})"
         return Finding("memory", "warn", f"it cannot be planned, because {cause}")
 
     bytes_by_part = {
-        "the runtime": _RUNTIME["gpu" if on_gpu else "cpu"],
-        "the target": _target_bytes(setup, samples, dtype, on_gpu=on_gpu),
+        "the runtime": hardware.runtime_bytes,
+        "the target": _target_bytes(setup, samples, dtype, hardware),
         "the head and its optimizer": head_memory.between_steps,
         "a step": head_memory.added_by_step,
     }
-    total = f"{sum(bytes_by_part.values()) / 1e9:.2f} GB on a {'GPU' if on_gpu else 'CPU'}"
+    total = f"{sum(bytes_by_part.values()) / 1e9:.2f} GB on a {hardware.label}"
     parts = ", ".join(f"{size / 1e9:.2f} for {part}" for part, size in bytes_by_part.items())
     tokens = sum(len(sample.tokens) for sample in samples)
     detail = f"a rank needs about {total} at its peak, in a pass of {tokens:,} tokens: {parts}"
@@ -96,15 +97,15 @@ def _cost_of_pass(samples: list[Sample]) -> int:
     return sum(len(sample.tokens) + int(sample.answered.sum()) for sample in samples)
 
 
-def _target_dtype(setup: Setup, *, on_gpu: bool) -> torch.dtype:
+def _target_dtype(setup: Setup, hardware: Hardware) -> torch.dtype:
     name = setup.options.target.dtype
     if name != "auto":
         return getattr(torch, name)
-    return setup.target.stored_dtype if on_gpu else torch.float32
+    return hardware.default_dtype(lambda: setup.target.stored_dtype)
 
 
 def _target_bytes(
-    setup: Setup, samples: list[Sample], dtype: torch.dtype, *, on_gpu: bool
+    setup: Setup, samples: list[Sample], dtype: torch.dtype, hardware: Hardware
 ) -> float:
     """Return the bytes of one rank's share of the target's weights and KV cache."""
     options = setup.options
@@ -114,7 +115,9 @@ def _target_bytes(
     shape = target.shape
 
     # Packed weights keep the checkpoint's type, and a tied output layer is then a copy of its own.
-    is_packed = not on_gpu and dtype == torch.float32 and options.tensor_parallel == 1
+    is_packed = (
+        default_backend(hardware.device).wants_to_fuse(dtype) and options.tensor_parallel == 1
+    )
     weight_dtype = target.stored_dtype if is_packed else dtype
     weight_bytes = _BYTES_PER_QUANTIZED_WEIGHT.get(options.target.quantize, weight_dtype.itemsize)
     parameters = empty_model(target.files).named_parameters(remove_duplicate=not is_packed)

@@ -11,8 +11,8 @@ import torch
 from pydantic import RootModel
 from torch import Tensor
 
+from eagle.backends.devices import hardware_of
 from eagle.errors import ServerError
-from eagle.models.devices import memory_of
 from eagle.models.outer import OuterTarget
 from eagle.train.checks.findings import Finding
 from eagle.train.checks.numbers import PROBE_TOKENS
@@ -105,7 +105,8 @@ def _can_run_here(target: OuterTarget) -> bool:
     """Say whether all of the target's weights are here, unquantized, and fit in half the memory."""
     num_parameters = sum(parameter.numel() for parameter in target.model.parameters())
     weight_bytes = num_parameters * target.stored_dtype.itemsize
-    return target.is_whole and not target.files.quantization and 2 * weight_bytes < memory_of(_CPU)
+    fits = 2 * weight_bytes < hardware_of(_CPU).available_memory()
+    return target.is_whole and not target.files.quantization and fits
 
 
 @torch.no_grad()

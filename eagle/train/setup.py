@@ -6,19 +6,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.flex import FlexAttention
 from eagle.core.noise import derive_seed
 from eagle.errors import EagleError, require
-from eagle.heads.base import Fields, Head
+from eagle.heads.base import Head
 from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
+from eagle.heads.files import Fields
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import save_head
 from eagle.models.loaded import Models
 from eagle.models.outer import OuterTarget, is_outer
 from eagle.nn.hub import no_tensor
 from eagle.nn.packing import Packing
-from eagle.nn.ranges import RangeAttention, attend_in_tiles
 from eagle.options import PAPER_CHAIN, TargetOptions
 from eagle.train.copied_layers import copy_layers
 from eagle.train.data.batches import Batcher
@@ -123,11 +122,7 @@ class Setup:
     @cached_property
     def packing(self) -> Packing:
         """How training attends. On a GPU, flex attention is compiled at its first use."""
-        target = self.options.target
-        is_on_gpu = self.models.placement.device.type == "cuda"
-        attention: RangeAttention = attend_in_tiles
-        if is_on_gpu and target.kernels != "plain" and target.attention != "torch":
-            attention = FlexAttention()
+        attention = self.models.backend.new_training_attention()
         return Packing(lengths=(), attention=attention, recomputes=self.options.recompute)
 
     @cached_property

@@ -17,7 +17,7 @@ from eagle.engine.pool import PoolLimits
 from eagle.engine.prefixes import Prefixes
 from eagle.engine.proposer import Proposer
 from eagle.engine.scheduler import Scheduler
-from eagle.models.llama import LlamaDecoder
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.utils.sequences import common_prefix_length
 from tests import support
 from tests.engine.recording import Recorder
@@ -158,9 +158,9 @@ def test_memory_follows_the_tokens_and_not_their_limit():
 @pytest.fixture
 def read(monkeypatch):
     """The tokens that the target has prefilled."""
-    forward, found = LlamaDecoder.forward, []
+    forward, found = TunedDecoder.forward, []
     monkeypatch.setattr(
-        LlamaDecoder, "forward", lambda *a: found.extend(a[1].counts) or forward(*a)
+        TunedDecoder, "forward", lambda *a: found.extend(a[1].counts) or forward(*a)
     )
     return found
 

@@ -10,8 +10,8 @@ from eagle import EagleError
 from eagle.heads.eagle.eagle3 import TAPS_KEY
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.heads.storage import StoredHead
+from eagle.models.placement import Placement
 from eagle.nn.packing import Packing
-from eagle.nn.weights import Placement
 from tests import support
 from tests.support import TOY, eagle, edit_json, random_head, refusal, unroll
 

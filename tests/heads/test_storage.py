@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from eagle import EagleError
 from eagle.drafters.head import open_head
 from eagle.heads.storage import StoredHead
-from eagle.nn.weights import Placement
+from eagle.models.placement import Placement
 from tests import support
 from tests.support import TOY, edit_json, random_head, unroll
 

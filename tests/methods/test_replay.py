@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle.evaluation.answers.schema import Rounds, Turn
-from eagle.evaluation.replay.recording import Features, Recording
+from eagle.evaluation.replay.features import Features
+from eagle.evaluation.replay.recording import Recording
 from eagle.evaluation.replay.rounds import replay_turns
 from eagle.evaluation.tuning.ranks import true_ranks
 from eagle.evaluation.tuning.search import best_tree, fastest_tree, round_starts

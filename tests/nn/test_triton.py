@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eagle.backends.cuda.backend import CudaBackend
+from eagle.backends.cuda.backend import CudaBackend, _checked_triton_tree_ops
 from eagle.core.tree_mask import TreeMask
 from eagle.core.tree_ops import PLAIN_TREE_OPS, best_children
-from eagle.drafters.fused_trees import checked_tree_ops
+from eagle.drafters.tree_trial import grow_trial_tree
 from eagle.nn.cache import AttentionLayers, AttentionShape, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS
 from tests import support
@@ -132,12 +132,12 @@ def test_a_head_with_every_kernel_gives_the_rounds_of_the_definitions(toy, tiny,
 def test_tree_kernels_that_grow_another_tree_step_down(monkeypatch, caplog):
     from eagle.backends.cuda.kernels import trees
 
-    assert checked_tree_ops(DEVICE)[0] is not PLAIN_TREE_OPS
+    assert _checked_triton_tree_ops(grow_trial_tree, DEVICE)[0] is not PLAIN_TREE_OPS
     below = trees.below
     monkeypatch.setattr(
         trees, "below", lambda d, v, parents, depth: below(d, v, 0 * parents, depth)
     )
-    ops, step_downs = checked_tree_ops.__wrapped__(DEVICE)
+    ops, step_downs = _checked_triton_tree_ops.__wrapped__(grow_trial_tree, DEVICE)
     assert ops is PLAIN_TREE_OPS
     assert [step.cause for step in step_downs] == ["they grow another tree"]
     assert "they grow another tree" in caplog.text

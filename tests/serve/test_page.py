@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from eagle.engine.stopwatch import Stopwatch
-from eagle.models.llama import LlamaDecoder
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.registry import REGISTRY
 from tests import support
 
@@ -262,13 +262,13 @@ def compare_last(page):
 def _scripted_clock(monkeypatch):
     """Reading a prompt's token takes a second, and verifying a node takes a hundredth of that."""
     now = [0.0]
-    forward = LlamaDecoder.forward
+    forward = TunedDecoder.forward
 
     def timed_forward(decoder, batch):
         now[0] += batch.tokens.numel() / (1 if batch.counts else 100)
         return forward(decoder, batch)
 
-    monkeypatch.setattr(LlamaDecoder, "forward", timed_forward)
+    monkeypatch.setattr(TunedDecoder, "forward", timed_forward)
     monkeypatch.setattr(Stopwatch, "_mark", lambda stopwatch: now[0])
 
 

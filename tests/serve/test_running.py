@@ -18,7 +18,7 @@ import pytest
 
 from eagle.engine.batch import Batch
 from eagle.evaluation import stats
-from eagle.models.llama import LlamaDecoder
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.serve.jobs import Job
 from tests.support import TOY_FLAGS, eagle, read_lines, refusal
 
@@ -54,9 +54,9 @@ def test_another_runs_file_and_a_port_in_use_are_refused(serve, ours, capsys):
 def test_a_long_prompt_is_read_between_the_others_rounds(serve, monkeypatch):
     server, calls = serve(drafter="none", prefill_chunk=16), []
     server.complete("t1")
-    forward, launch = LlamaDecoder.forward, Batch.launch
+    forward, launch = TunedDecoder.forward, Batch.launch
     monkeypatch.setattr(
-        LlamaDecoder, "forward", lambda *a: calls.extend(a[1].counts[:1]) or forward(*a)
+        TunedDecoder, "forward", lambda *a: calls.extend(a[1].counts[:1]) or forward(*a)
     )
     monkeypatch.setattr(Batch, "launch", lambda *own: calls.append("round") or launch(*own))
     with server.paused():

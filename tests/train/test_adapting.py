@@ -15,6 +15,7 @@ import torch
 
 import eagle as package
 from eagle import SamplingParams
+from eagle.backends.cpu.hardware import CpuHardware
 from eagle.core.records import Request
 from eagle.core.threads import Cores
 from eagle.evaluation import plots, stats, tables
@@ -33,7 +34,7 @@ def _quick(monkeypatch):
     """A tiny head takes a high rate."""
     for name in ("_LEARNING_RATE_OF_TRAINED_HEAD", "_LEARNING_RATE_OF_NEW_HEAD"):
         monkeypatch.setattr(f"eagle.train.adapting.student.{name}", 0.03)
-    monkeypatch.setattr("eagle.train.adapting.student._has_bfloat16", lambda device: False)
+    monkeypatch.setattr(CpuHardware, "has_native_bfloat16", lambda self: False)
 
 
 def load(**options):

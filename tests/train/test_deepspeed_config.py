@@ -5,7 +5,9 @@ import math
 from pathlib import Path
 
 import pytest
+import torch
 
+from eagle.backends.devices import hardware_of
 from eagle.cli.train import parse_training
 from eagle.train.optimizers.deepspeed_config import adam_extras, engine_config
 from eagle.train.optimizers.deepspeed_schedule import deepspeed_schedule
@@ -44,7 +46,12 @@ def test_the_optimizers_other_params_are_applied_or_named(caplog):
 
 def test_zero_3_runs_as_zero_2_and_names_the_way_to_shard_a_target(caplog):
     zero = {"stage": 3, "stage3_max_live_parameters": 1, "offload_param": {"device": "cpu"}}
-    config = engine_config({"zero_optimization": zero}, Hyperparameters(), "cpu", bf16=False)
+    config = engine_config(
+        {"zero_optimization": zero},
+        Hyperparameters(),
+        hardware_of(torch.device("cpu")),
+        has_bfloat16=False,
+    )
     assert zero.keys() & config["zero_optimization"].keys() == {"stage"}
     assert config["zero_optimization"]["stage"] == 2
     assert "--tensor-parallel" in caplog.text

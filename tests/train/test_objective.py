@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from eagle.backends.cuda.flash import torch_causal
 from eagle.heads.kind import HeadKind
+from eagle.nn.packing import torch_causal
 from eagle.train import chunks
 from eagle.train.chunked_loss import ChunkedLoss, LossFactors, Targets
 from eagle.train.drafts import Drafts
@@ -39,7 +39,7 @@ def one_batch(setup):
 def test_the_chunked_loss_has_autograds_value_and_gradients(
     monkeypatch, variation, levels, n, chunk, seed
 ):
-    monkeypatch.setitem(chunks.CHUNK_LOGITS, "cpu", chunk)
+    monkeypatch.setattr(chunks, "SMALL_CHUNK_LOGITS", chunk)
     torch.manual_seed(seed)
     learnt = torch.randn(levels, n, 5, requires_grad=True), torch.randn(7, 5, requires_grad=True)
     features, target_lm_head = torch.randn(n, 5), torch.randn(7, 5)
@@ -70,7 +70,7 @@ def test_no_tensor_grows_with_both_the_vocabulary_and_the_length():
     with Largest() as largest:
         targets = Targets(Teacher(lm_head), guesses[0].detach(), torch.ones(1, 256))
         chunked_loss(guesses, lm_head, targets, [[1.0, 1.0]])[0].backward()
-    assert 128_000 < largest.size <= chunks.CHUNK_LOGITS["cpu"]
+    assert 128_000 < largest.size <= chunks.SMALL_CHUNK_LOGITS
 
 
 def test_metrics_keep_their_names_through_the_sum_over_passes_and_ranks():

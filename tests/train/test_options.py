@@ -2,8 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from eagle import EagleError, registry
+from eagle.backends.devices import hardware_of
 from eagle.cli.train import parse_training
 from eagle.heads.kind import HeadKind
 from eagle.nn.architecture import parse_architecture
@@ -99,9 +101,11 @@ def test_train_batch_size_is_shared_among_ranks(monkeypatch):
 @pytest.mark.parametrize(("device", "half"), [("cpu", False), ("cuda", True)])
 def test_half_precision_is_used_where_the_device_has_it(device, half):
     shipped, settings = read_config(support.ROOT / "configs/deepspeed/zero2.json"), parse().training
-    assert engine_config(shipped, settings, device, half)["bf16"]["enabled"] is half
-    assert engine_config(UPSTREAM, settings, device, half)["fp16"]["enabled"] is half
-    forced = engine_config(UPSTREAM, parse("--bf16").training, device, half)
+    hardware = hardware_of(torch.device(device))
+    assert not engine_config(shipped, settings, hardware, has_bfloat16=False)["bf16"]["enabled"]
+    assert engine_config(shipped, settings, hardware, has_bfloat16=True)["bf16"]["enabled"] is half
+    assert engine_config(UPSTREAM, settings, hardware, has_bfloat16=True)["fp16"]["enabled"] is half
+    forced = engine_config(UPSTREAM, parse("--bf16").training, hardware, has_bfloat16=True)
     assert (forced["bf16"]["enabled"], forced["fp16"]["enabled"]) == (True, False)
 
 

@@ -74,6 +74,11 @@ class CudaBackend(ReferenceBackend):
 
         return FlexAttention(self.hardware.tiled_attention)
 
+    def is_compiled(self, attention: RangeAttention) -> bool:
+        from eagle.backends.cuda.flex import FlexAttention
+
+        return isinstance(attention, FlexAttention) and not list(attention.step_downs)
+
 
 def _use_flash(decoder: TunableDecoder) -> None:
     decoder.attention = FlashAttention

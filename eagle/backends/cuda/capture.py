@@ -11,9 +11,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from eagle.backends.graph_capture import Capture as Capture  # TEMPORARY
-from eagle.backends.graph_capture import GraphReplay as GraphReplay
-from eagle.backends.graph_capture import as_if_capturing as as_if_capturing
+from eagle.backends.graph_capture import GraphReplay, as_if_capturing
 
 
 class CudaCapture:

@@ -17,8 +17,6 @@ from torch import Tensor
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import EagleError, import_extra, require
 from eagle.nn.cache import AttentionShape, CachedAttention, KVCache
-from eagle.nn.packing import Causal as Causal  # TEMPORARY
-from eagle.nn.packing import torch_causal as torch_causal
 
 MAX_HEAD_DIM = 256  # flash-attn 2 has no kernel for wider heads.
 _OLDEST_VERSION = (2, 7)

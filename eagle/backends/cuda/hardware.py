@@ -38,6 +38,8 @@ class CudaHardware(Hardware):
     label = "GPU"
     is_asynchronous = True
     has_own_memory = True
+    trains_in_half_precision = True
+    runtime_bytes = 1e9  # Most of this is CUDA's context.
     # A store also holds its old tensors while it grows, and a forward pass needs memory too.
     cache_share = 1 / 3
     # Triton's attention takes larger tiles for a tree of this size. They need more memory, which
@@ -66,11 +68,17 @@ class CudaHardware(Hardware):
     def has_native_bfloat16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
+    def has_compute_capability(self, major: int, minor: int) -> bool:
+        return torch.cuda.get_device_capability(self.device) >= (major, minor)
+
     def available_memory(self) -> int:
         """Return the GPU's free memory, together with what torch has reserved but does not use."""
-        free, _ = torch.cuda.mem_get_info(self.device)
         unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
-        return free + unused
+        return self.free_memory() + unused
+
+    def free_memory(self) -> int:
+        free_bytes, _ = torch.cuda.mem_get_info(self.device)
+        return free_bytes
 
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated(self.device)

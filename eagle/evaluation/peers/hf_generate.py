@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from eagle.backends.devices import hardware_of
 from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
 from eagle.errors import EagleError, require, some_of
@@ -62,7 +63,7 @@ def hf_generate(
         **extra_arguments,
     }
     # `generate` draws from torch's global generators, so their states are restored afterwards.
-    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+    with torch.random.fork_rng(hardware_of(model.device).rng_devices):
         torch.manual_seed(request.sampling.seed)
         started = time.perf_counter()
         output = model.generate(prompt, **arguments)
@@ -106,7 +107,9 @@ def _processor_arguments(method: Method, sampling: SamplingParams) -> dict[str, 
         f"transformers' generate has no {some_of(unsupported)}; drop that, or the peers",
     )
 
-    arguments = dict(method.processors.own)  # These come from the checkpoint's generation config.
+    arguments = dict(
+        method.processors.settings
+    )  # These come from the checkpoint's generation config.
     arguments.pop("min_p", None)  # The sampler's arguments include it.
 
     # The request's own lists are added to the checkpoint's.

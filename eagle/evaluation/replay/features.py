@@ -3,17 +3,14 @@
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 from statistics import median
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from eagle.core.records import Request
 from eagle.core.target import EncodedInputs, encoded_inputs_of, prefill_text
+from eagle.evaluation.replay.recording import Recording
 from eagle.models.loaded import Models
-
-if TYPE_CHECKING:
-    from eagle.evaluation.replay.recording import Recording
 
 
 class Features:
@@ -27,7 +24,7 @@ class Features:
     def __init__(
         self,
         models: Models,
-        recordings: Sequence["Recording"],
+        recordings: Sequence[Recording],
         taps: Iterable[int],
         *,
         wants_keys_and_values: bool = False,

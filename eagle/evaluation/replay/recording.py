@@ -9,7 +9,6 @@ from eagle.core.records import Request
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.replay.features import Features as Features
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.answering import turn_seed
 from eagle.models.loaded import Models

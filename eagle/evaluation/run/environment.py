@@ -42,7 +42,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
         **target.identity,
         "chat_template": target.chat.given_template,
         **target.speech,
-        "backend": target.backend,
+        "backend": target.implementation,
         "drafter": method.drafter,
         **about_drafters,
         "tree": asdict(method.policy.shape) if method.policy else None,
@@ -54,18 +54,17 @@ def resolved_options(method: Method) -> dict[str, Any]:
         "learns": method.learns,
         **method.sampling_record,
         "context_length": method.models.stops.context_for(method.sampling),
-        "device": placement.device.type,
+        "device": placement.hardware.kind,
         "dtype": placement.dtype_name,
         "quantize": placement.precision,
         "quantize_drafter": drafter_precisions[0] if drafter_precisions else None,
-        "kernels": "auto" if placement.kernels else "plain",
+        "kernels": placement.backend.kernels_flag,
     }
 
 
 def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]:
     """Return the software and the hardware of this process, and the fast paths that are in use."""
-    device = models.placement.device
-    kernels = models.target.fast_paths(lambda: models.decoder)
+    kernels = models.decoder.kernel_names()
     if models.graphs and not models.graphs.fault:
         kernels.append("graphs")
     return {
@@ -81,7 +80,7 @@ def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]
             "threads": torch.get_num_threads(),
             "rank": rank,
             "ranks": ranks,
-            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            "gpu": models.hardware.gpu_name,
             "kernels": kernels,
             "step_downs": [step._asdict() for step in models.step_downs],
             "cache_tokens": models.pool_limits.tokens,

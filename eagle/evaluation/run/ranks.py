@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from eagle.backends.devices import device_of_rank
 from eagle.errors import EagleError
 from eagle.utils.terminal import printable
 
@@ -45,8 +46,9 @@ class Ranks:
 
     def device(self, asked: str) -> str:
         """Return this rank's value of --device. Each rank gets its own GPU, unless one is named."""
-        on_gpus = asked == "cuda" or (asked == "auto" and torch.cuda.is_available())
-        return f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus and self.count > 1 else asked
+        if self.count == 1:
+            return asked
+        return device_of_rank(asked, int(os.environ.get("LOCAL_RANK", "0")))
 
     def agree(self, decide: Callable[[], Result]) -> Result:
         """Call `decide` on rank 0 only, and return its result on every rank."""

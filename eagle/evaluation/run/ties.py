@@ -79,7 +79,7 @@ class TieJudge:
                 "a quantized run has no ties: only runs of one precision are equal"
             )
         elif self._temperature:
-            self._reason_not_to_judge = _why_sampling_differs(runs, models.placement.device.type)
+            self._reason_not_to_judge = _why_sampling_differs(runs, models.hardware.kind)
 
     def judge(self, divergence: Divergence) -> dict[str, Any]:
         """Return a `verdict` of "tie" or "real" with its evidence, or only a `reason` for none."""

@@ -20,7 +20,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from eagle.backends.cuda.flash import Causal
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
@@ -47,7 +46,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend
-from eagle.nn.packing import Packing
+from eagle.nn.packing import Causal, Packing
 from eagle.nn.ranges import KeysAndValues
 from eagle.nn.rope import Rope
 

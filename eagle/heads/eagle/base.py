@@ -21,7 +21,6 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from eagle.backends.cuda.flash import Causal
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
@@ -32,7 +31,7 @@ from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.heads.files import Fields
 from eagle.nn.cache import CachedAttention, KVCache
 from eagle.nn.layer import Attend
-from eagle.nn.packing import Packing
+from eagle.nn.packing import Causal, Packing
 
 
 class EagleHead(PackedHead):

@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import nn
 
+from eagle.backends.devices import hardware_of
 from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import auto_class
@@ -54,7 +55,8 @@ def load_model(
 
     places: str | dict[str, torch.device] | None = device_map
     # Some quantized models cannot be moved once they are loaded, so they load on their device.
-    is_plain_on_host = not files.quantization or (dequantizes and device.type == "cpu")
+    stays_on_host = not hardware_of(device).has_own_memory
+    is_plain_on_host = not files.quantization or (dequantizes and stays_on_host)
     if not places and not is_plain_on_host:
         places = {"": device}
     if places:

@@ -18,6 +18,7 @@ from transformers.integrations import finegrained_fp8, hub_kernels
 from transformers.quantizers import auto
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+from eagle.backends.devices import hardware_of
 from eagle.errors import EagleError, first_line, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.hf.private import private, private_list
@@ -60,7 +61,7 @@ def dequantizes(files: TargetFiles, device: torch.device) -> bool:
     """Return whether the weights must be dequantized. On a GPU, also announce that step down."""
     if files.quant_method not in _MIN_CAPABILITY:
         return False
-    if device.type == "cpu":
+    if hardware_of(device).shares_host_cores:  # These formats have kernels only for GPUs.
         return True
     obstacle = _obstacle_to_kernels(files.quant_method, device)
     if obstacle:
@@ -113,7 +114,7 @@ def _is_scale(name: str) -> bool:
 def _obstacle_to_kernels(method: str, device: torch.device) -> str | None:
     """Say why a method's kernels cannot run on a GPU, or load them and return None."""
     major, minor = _MIN_CAPABILITY[method]
-    if torch.cuda.get_device_capability(device) < (major, minor):
+    if not hardware_of(device).has_compute_capability(major, minor):
         return f"they need a GPU of compute capability {major}.{minor}"
     try:  # transformers makes these same calls later, and then finds the kernels in its cache.
         if method == "fp8":

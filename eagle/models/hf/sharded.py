@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 
-from eagle.core.target import Decoder
 from eagle.errors import require
-from eagle.models.hf.architecture import global_value
+from eagle.models.decoder import LoadedDecoder
+from eagle.models.files import TargetFiles
+from eagle.models.hf.architecture import empty_model, global_value
 from eagle.models.hf.loading import load_model
 from eagle.models.hf.probe import probed_decoder
-from eagle.models.outer import OuterTarget
-from eagle.nn.weights import Placement
+from eagle.models.placement import Placement
 
 _log = logging.getLogger(__name__)
 
 
-def check_sharding(target: OuterTarget, group_size: int) -> None:
+def check_sharding(files: TargetFiles, group_size: int) -> None:
     """Refuse a target that transformers cannot shard over `group_size` ranks."""
-    config = target.model.config.get_text_config()
+    config = empty_model(files).config.get_text_config()
     require(
         config.base_model_tp_plan,
-        f"transformers cannot shard {target.name}; use --features server",
+        f"transformers cannot shard {files.name}; use --features server",
     )
     kv_heads = global_value(config, "num_key_value_heads")
     if not kv_heads:
@@ -32,8 +32,10 @@ def check_sharding(target: OuterTarget, group_size: int) -> None:
     )
 
 
-def load_sharded_decoder(target: OuterTarget, placement: Placement, group_size: int) -> Decoder:
-    """Load this rank's shard of `target`. Every rank must call this at the same time.
+def load_sharded_decoder(
+    files: TargetFiles, placement: Placement, group_size: int, context_length: int
+) -> LoadedDecoder:
+    """Load this rank's shard of a target. Every rank must call this at the same time.
 
     Each group of `group_size` ranks together holds one copy of the target.
     """
@@ -41,12 +43,12 @@ def load_sharded_decoder(target: OuterTarget, placement: Placement, group_size: 
 
     num_groups = torch.distributed.get_world_size() // group_size
     sharding = DistributedConfig(tp_size=group_size, dp_replicate_size=num_groups)
-    model = load_model(target.files, placement.device, placement.dtype, None, sharding)
+    model = load_model(files, placement.device, placement.dtype, None, sharding)
 
     local_share = _keep_only_local_shards(model)
     message = "the target is sharded over %d ranks, and each holds %.0f%% of its weights"
     _log.info(message, group_size, 100 * local_share)
-    return probed_decoder(model, target.shape.rope.positions, target.name)
+    return probed_decoder(model, context_length, files.name)
 
 
 def _keep_only_local_shards(model: Any) -> float:

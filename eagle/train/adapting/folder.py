@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eagle.errors import EagleError, require
-from eagle.heads.base import OWN_KEY, HeadFiles
+from eagle.heads.files import OWN_KEY, HeadFiles
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import FORMAT_VERSION, StoredHead, write_head
 from eagle.models.target import Target

@@ -17,9 +17,10 @@ from eagle.core.learning import InUse, Learner
 from eagle.core.records import Generation
 from eagle.drafters.head import load_head
 from eagle.drafters.suffix_automaton import SuffixAutomaton
-from eagle.heads.base import HeadFiles
+from eagle.heads.files import HeadFiles
+from eagle.models.frozen import load_frozen
 from eagle.models.loaded import Models
-from eagle.nn.weights import load_frozen
+from eagle.models.placement import Placement
 from eagle.options import Precision
 from eagle.train.adapting.folder import AdaptFolder
 from eagle.train.adapting.student import Student, draft_vocabulary_of, unroller_for
@@ -155,7 +156,8 @@ class AdaptingHead(Learner):
         unroller = replace(unroller, teacher=unroller.teacher.to(placement.dtype))
 
         head = self._start_head.kind.empty(files.config)
-        load_frozen(head, files.weights.__getitem__, replace(placement, kernels=()), pack=False)
+        plain_placement = Placement.on(placement.device, placement.dtype, plain=True)
+        load_frozen(head, files.weights.__getitem__, plain_placement, pack=False)
         head.eval()
         head.read_embeddings(unroller.embeddings.__getitem__)
 

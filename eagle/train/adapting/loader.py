@@ -11,7 +11,7 @@ from eagle.core.drafter import Drafter
 from eagle.drafters.head import has_default_head, open_head
 from eagle.drafters.loader import DrafterLoader
 from eagle.errors import require
-from eagle.heads.base import HeadFiles
+from eagle.heads.files import HeadFiles
 from eagle.heads.kind import HeadKind
 from eagle.models.loaded import Models
 from eagle.nn.weights import stored_tensors

@@ -8,8 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from eagle.heads.base import Head, HeadFiles
+from eagle.backends.devices import hardware_of
+from eagle.heads.base import Head
 from eagle.heads.feature_statistics import FeatureStatistics
+from eagle.heads.files import HeadFiles
 from eagle.heads.storage import StoredHead, rounded_weights
 from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
@@ -165,15 +167,9 @@ def _settings_for(head: Head, device: torch.device) -> Hyperparameters:
         unroll=head.config.levels if head.config.levels else _SETTINGS.unroll,
         feature_weight=head.feature_weight or 0.0,
         train_lm_head=bool(head.output_layers()) and head.always_trains_output_layers,
-        bf16=_has_bfloat16(device),
+        bf16=hardware_of(device).has_native_bfloat16(),
     )
 
 
 def _count_answer_tokens(examples: Iterable[Example]) -> int:
     return sum(int(example.sample.answered.sum()) for example in examples)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())

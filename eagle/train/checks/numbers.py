@@ -33,7 +33,7 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
         recomputed = setup.online_features.read(probe)
         yield from _compare_features(setup, features, recomputed, "the target's")
 
-    if setup.target.backend != "fast" and setup.options.runs_target:
+    if not setup.target.uses_own_layers and setup.options.runs_target:
         yield _check_teacher(setup, probe)
 
     with stage("comparing the head in training and in decoding"):
@@ -48,7 +48,7 @@ def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     This loads the target a second time, so only `eagle check` runs it.
     """
     placement = setup.models.placement
-    already_uses_transformers = setup.target.backend != "fast"
+    already_uses_transformers = not setup.target.uses_own_layers
     is_quantized = placement.precision != "none"  # Its features are then meant to differ.
     if already_uses_transformers or is_quantized:
         return

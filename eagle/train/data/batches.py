@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle.backends.devices import hardware_of
 from eagle.core.noise import derive_seed
 from eagle.train.data.corpus import Sample
 
@@ -138,4 +139,4 @@ class Batcher:
         return features + torch.empty_like(features).normal_(generator=generator) * self.noise
 
     def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=self.device.type != "cpu")
+        return tensor.to(self.device, non_blocking=hardware_of(self.device).is_asynchronous)

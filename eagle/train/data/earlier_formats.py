@@ -9,7 +9,6 @@ message spell control tokens.
 from eagle.conversations.schema import Conversation
 from eagle.conversations.script import Message
 from eagle.errors import require
-from eagle.models.hf.seq2seq.stored_data import with_audio_of_format_2
 from eagle.models.target import Target
 from eagle.text.rendering import CONTENT
 from eagle.train.data.masked_sequence import MaskedSequence, mask_spans
@@ -20,9 +19,9 @@ from eagle.utils.sequences import common_prefix_length
 
 def masker_of_format(version: int, target: Target, max_length: int) -> Masker:
     """Return a masker that tokenizes as the first runs of checkpoint format `version` did."""
-    chat = with_audio_of_format_2(target.chat.without_escapes)
+    chat = target.chat_of_earlier_formats()
     if target.needs_inputs:
-        return PerAnswerMasker(chat, max_length)
+        return PerAnswerMasker(target, chat, max_length)
     if version == 1:
         return MaskerOfFormat1(chat, max_length)
     return Masker(chat, max_length)

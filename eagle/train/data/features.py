@@ -13,9 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from eagle.core.target import Decoder, ForwardBatch, ForwardOutput, encoded_inputs_of, prefill_text
-from eagle.models.hf.tuned_decoder import TunedDecoder
-from eagle.models.llama import LlamaDecoder
+from eagle.core.target import ForwardBatch, ForwardOutput, encoded_inputs_of, prefill_text
+from eagle.models.decoder import LoadedDecoder
 from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.nn.sdpa import without_cudnn
@@ -65,7 +64,7 @@ class OnlineFeatures(Features):
         self._get_packing = get_packing
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> LoadedDecoder:
         return self.models.decoder
 
     @torch.no_grad()
@@ -80,9 +79,7 @@ class OnlineFeatures(Features):
         return features
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
-        decoder = self.decoder
-        can_pack = isinstance(decoder, LlamaDecoder | TunedDecoder) and decoder.packs_texts
-        if samples and can_pack:
+        if samples and self.decoder.packs_texts:
             return self._read_packed(samples)
         return [self.run_target(sample, self.taps).features[0] for sample in samples]
 

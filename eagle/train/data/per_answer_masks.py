@@ -6,8 +6,8 @@ Each turn of such a target has inputs of its own, so two turns can never share a
 from eagle.conversations.schema import Conversation
 from eagle.conversations.script import text_of
 from eagle.errors import require
-from eagle.models.hf.seq2seq.stored_data import prompt_as_decoded
 from eagle.models.target import Target
+from eagle.text.chat import Chat
 from eagle.train.data.masked_sequence import MaskedSequence
 from eagle.train.data.masks import Masker, assistant_positions
 from eagle.train.data.stored_ids import split_off_eos
@@ -17,6 +17,10 @@ class PerAnswerMasker(Masker):
     """Puts each answer after its own prompt, and passes that prompt's inputs on."""
 
     needs_audit = False  # Each prompt comes from the very call that decoding makes.
+
+    def __init__(self, target: Target, chat: Chat, max_length: int) -> None:
+        super().__init__(chat, max_length)
+        self._target = target
 
     def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
         messages = conversation.messages
@@ -35,7 +39,7 @@ class PerAnswerMasker(Masker):
                 answer = self.chat.encode(text_of(messages[position]))
                 eos = []
                 stored_prompt_ids = None
-            prompt = prompt_as_decoded(prompt, stored_prompt_ids)
+            prompt = self._target.prompt_as_decoded(prompt, stored_prompt_ids)
 
             answered = [False] * len(prompt.tokens) + [True] * len(answer) + [False] * len(eos)
             sequences.append(MaskedSequence(prompt.tokens + answer + eos, answered, prompt.inputs))
@@ -46,5 +50,5 @@ def masker_for(target: Target, max_length: int) -> Masker:
     """Return the masker that suits the prompts of `target`."""
     target.chat.require_template()
     if target.needs_inputs:
-        return PerAnswerMasker(target.chat, max_length)
+        return PerAnswerMasker(target, target.chat, max_length)
     return Masker(target.chat, max_length)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle.core.target import Decoder
+from eagle.models.decoder import LoadedDecoder
 from eagle.models.hf.sharded import check_sharding, load_sharded_decoder
 from eagle.models.loaded import Models
 from eagle.models.outer import OuterTarget
@@ -37,12 +37,12 @@ class ShardedFeatures(OnlineFeatures):
     ) -> None:
         super().__init__(models, taps, get_packing)
         assert isinstance(models.target, OuterTarget)
-        check_sharding(models.target, group_size)
+        check_sharding(models.target.files, group_size)
         self._target = models.target
         self._group_size = group_size
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> LoadedDecoder:
         return self._sharded_decoder
 
     def start(self) -> None:
@@ -53,7 +53,10 @@ class ShardedFeatures(OnlineFeatures):
         )
         with stage(f"loading a shard of {self._target.name}"):
             self._sharded_decoder = load_sharded_decoder(
-                self._target, self.models.placement, self._group_size
+                self._target.files,
+                self.models.placement,
+                self._group_size,
+                self._target.context_length,
             )
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from eagle.core.noise import derive_seed
 from eagle.core.records import Generation, Request
 from eagle.engine.conversations import Asker, run_conversations
 from eagle.errors import EagleError, require
-from eagle.heads.base import checked_taps
+from eagle.heads.config import checked_taps
 from eagle.models.answer_reading import answer_parts, answer_text
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, SamplingParams, template_variables

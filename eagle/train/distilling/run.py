@@ -18,9 +18,9 @@ from typing import Any, TypedDict
 
 from tqdm import tqdm
 
+from eagle.backends.devices import find_device, require_devices
 from eagle.errors import require
 from eagle.evaluation.run.ranks import Ranks, launch, was_launched
-from eagle.models.devices import find_device
 from eagle.models.loaded import Models
 from eagle.train.distilling.jobs import Answerer, Job, count_jobs, read_jobs
 from eagle.train.distilling.local import LocalAnswerer
@@ -66,8 +66,9 @@ def run_distillation(options: DistillOptions, models: Models | None = None) -> C
     # The answerer is made before any process is launched, so that a mistake is reported only once.
     answerer = _make_answerer(options, models, ranks)
     if options.num_gpus_total > 1 and not was_launched():
-        if not options.client.server and find_device(options.target.device).type == "cuda":
-            find_device(f"cuda:{options.num_gpus_total - 1}", asked_by="--num-gpus-total")
+        if not options.client.server:
+            device = find_device(options.target.device)
+            require_devices(device.type, options.num_gpus_total, asked_by="--num-gpus-total")
         return launch(options.num_gpus_total, run_distillation, options)
 
     omissions = Omissions(is_quiet=ranks.rank > 0)

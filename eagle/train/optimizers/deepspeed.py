@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagle.backends.devices import device_of_rank, find_device, hardware_of
 from eagle.errors import EagleError, import_extra, require
-from eagle.models.devices import find_device
 from eagle.train import schedule
 from eagle.train.data.batches import TrainingBatch
 from eagle.train.data.sharded_features import RANK_TIMEOUT
@@ -51,12 +51,15 @@ class DeepSpeedOptimizer:
         self.device = find_device(options.target.device)
         if "RANK" not in os.environ:
             _become_the_only_rank()
-        elif self.device.type == "cuda":
-            self.device = find_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        else:
+            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+            self.device = find_device(device_of_rank(self.device.type, local_rank))
 
-        bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        hardware = hardware_of(self.device)
         user_config = read_config(options.deepspeed_config)
-        self._config = engine_config(user_config, options.training, self.device.type, bf16)
+        self._config = engine_config(
+            user_config, options.training, hardware, has_bfloat16=hardware.has_native_bfloat16()
+        )
         self._adam_extras = adam_extras(user_config)
         scheduler_section = user_config.get("scheduler", {})
         self.scheduler: dict[str, Any] | None = None
@@ -147,9 +150,11 @@ class DeepSpeedOptimizer:
         require(loaded_path, f"{states_folder / tag} is missing, so the run cannot resume")
 
     def _import_deepspeed(self) -> Any:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        hardware = hardware_of(self.device)
+        hardware.make_current()
+        if not hardware.shares_host_cores:
             return import_extra("deepspeed", "train")
+
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
         if "OMP_NUM_THREADS" not in os.environ:  # Ranks that share cores are very slow.
             neighbours = int(os.environ.get("LOCAL_SIZE", "1"))

@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from eagle.backends.hardware import Hardware
 from eagle.errors import EagleError, require, some_of
 from eagle.train.optimizers.deepspeed_schedule import SCHEDULER_OF_SCHEDULE
 from eagle.train.options import Hyperparameters
@@ -83,17 +84,20 @@ def with_config(settings: Hyperparameters, path: Path) -> Hyperparameters:
     return _with_global_batch_size(settings, global_batch_size, configured.keys(), path)
 
 
-def engine_config(config: Config, settings: Hyperparameters, device: str, bf16: bool) -> Config:
-    """Return the config for DeepSpeed. `bf16` says whether the device supports bfloat16."""
+def engine_config(
+    config: Config, settings: Hyperparameters, hardware: Hardware, *, has_bfloat16: bool
+) -> Config:
+    """Return the config for DeepSpeed. `has_bfloat16` says whether the device has that type."""
     result = {key: value for key, value in config.items() if key not in _KEYS_THAT_THE_LOOP_APPLIES}
 
     uses_fp16 = _is_enabled(config, "fp16", if_auto=False)
-    uses_bf16 = _is_enabled(config, "bf16", if_auto=bf16)
+    prefers_bf16 = hardware.trains_in_half_precision and has_bfloat16
+    uses_bf16 = _is_enabled(config, "bf16", if_auto=prefers_bf16)
     if settings.bf16:  # The flag overrides the config.
         uses_fp16 = False
         uses_bf16 = True
-    if uses_fp16 and device == "cpu":
-        _log.warning("a CPU has no fp16 training; using float32")
+    if uses_fp16 and not hardware.trains_in_half_precision:
+        _log.warning("a %s has no fp16 training; using float32", hardware.label)
         uses_fp16 = False
 
     return result | {

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eagle.backends.devices import hardware_of
+
 _MOMENTUM = 0.95
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # These are a, b and c.
 _ITERATIONS = 5
@@ -86,7 +88,7 @@ def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     Each strip of rows is computed only from the diagonal rightwards, and is then mirrored.
     """
     size = len(left)
-    strip_height = _STRIP if left.is_cpu else size
+    strip_height = _STRIP if hardware_of(left.device).prefers_small_blocks else size
     product = left.new_empty(size, size)
     for start in range(0, size, strip_height):
         end = start + strip_height

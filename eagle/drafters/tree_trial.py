@@ -1,20 +1,16 @@
-"""Check the GPU's fused kernels for growing a tree, before a head is allowed to use them.
+"""The trial that a back end's tree operations must pass before a head may use them.
 
 Growing a tree takes many small tensor operations (`core/tree_ops.py`), whose launches cost a GPU
-more than their work does. The fused kernels replace them. Both versions grow one tree from the same
-random guesses, and the fused kernels are used only if every tensor comes out equal.
+more than their work does. So a back end may replace them with fused kernels. It grows the tree of
+this trial with both versions, and uses its kernels only if every tensor comes out equal.
 """
-
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from eagle.core.frontier import Frontier
-from eagle.core.step_downs import StepDowns
 from eagle.core.tree_mask import TreeMask
-from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
-from eagle.errors import first_line
+from eagle.core.tree_ops import TreeOps
 from eagle.tree.dynamic import DynamicTree
 
 _ROWS = 2
@@ -46,29 +42,7 @@ class _RandomFrontier(Frontier):
         self._depth += 1
 
 
-@cache
-def checked_tree_ops(device: torch.device) -> tuple[TreeOps, StepDowns]:
-    """Return the fused operations if they work on `device`, and otherwise the plain ones.
-
-    In the second case, the returned `StepDowns` says why the fused ones were given up.
-    """
-    step_downs = StepDowns("the drafter")
-    try:
-        from eagle.backends.cuda.triton_trees import TRITON_TREE_OPS
-
-        fused_tensors = _grow_test_tree(TRITON_TREE_OPS, device)
-        plain_tensors = _grow_test_tree(PLAIN_TREE_OPS, device)
-        if all(map(torch.equal, fused_tensors, plain_tensors)):
-            return TRITON_TREE_OPS, step_downs
-        cause = "they grow another tree"
-    except Exception as error:  # A compiler may raise any error.
-        cause = first_line(error)
-
-    step_downs.add("the Triton kernels of a tree", cause)
-    return PLAIN_TREE_OPS, step_downs
-
-
-def _grow_test_tree(ops: TreeOps, device: torch.device) -> list[Tensor]:
+def grow_trial_tree(ops: TreeOps, device: torch.device) -> list[Tensor]:
     """Grow a small tree with `ops`, and return the tensors of the tree, its candidates and mask."""
     frontier = _RandomFrontier(ops, device)
     tree = DynamicTree(levels=3, nodes=9, width=3).grow(frontier)
