@@ -62,6 +62,16 @@ def default_backend(device: torch.device, *, plain: bool = False) -> Backend:
     return CudaBackend(hardware, graphs=True, triton=triton, triton_attention=triton, flex=True)
 
 
+def backend_beside(backend: Backend, device: torch.device) -> Backend:
+    """Return the back end for a drafter on `device`, whose target runs on `backend`.
+
+    The two are the same, unless a device map has put the target on another kind of device.
+    """
+    if device.type == backend.hardware.kind:
+        return backend
+    return default_backend(device, plain=backend.is_plain)
+
+
 def has_flash_attention() -> bool:
     """Return whether a usable flash-attn is installed, so that `--attention flash` can work."""
     return has_flash()

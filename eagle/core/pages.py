@@ -64,7 +64,7 @@ class PageStore:
     """
 
     def __init__(self, first_pages: int = _FIRST_PAGES) -> None:
-        self.most_pages: int | None = None
+        self.max_pages: int | None = None
         self.tensors: dict[Hashable, Tensor] = {}
         self.version = 0  # This number rises whenever the tensors move to new addresses.
         self._first_pages = first_pages
@@ -87,7 +87,7 @@ class PageStore:
 
     def limit_to(self, tokens: int) -> None:
         """Stop doubling at the size that a pool of this many tokens needs."""
-        self.most_pages = pages_for(with_spare_room(tokens))
+        self.max_pages = pages_for(with_spare_room(tokens))
 
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
         """Return the tensor `name`, and create it if this is its first use.
@@ -141,12 +141,12 @@ class PageStore:
 
     def _capacity_for(self, pages: int) -> int:
         """Return the size that the tensors should grow to, when they must hold `pages` pages."""
-        if self.most_pages is None:
+        if self.max_pages is None:
             return max(pages, 2 * self._capacity, self._first_pages)
-        if pages > self.most_pages:
+        if pages > self.max_pages:
             # The scheduler allows this only for a request that runs alone.
             return with_spare_room(pages)
-        capacity = self.most_pages
+        capacity = self.max_pages
         while capacity // 2 >= max(pages, self._first_pages):
             capacity //= 2
         return capacity

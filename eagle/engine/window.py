@@ -21,15 +21,15 @@ _SINK_TOKENS = 4
 class Window(NamedTuple):
     drafter: str
     """The name of the head that this window applies to."""
-    most: int
+    max_tokens: int
     """The head starts again once it has read more tokens than this."""
 
     def skipped(self, length: int) -> int:
         """Return how many tokens to leave out of the middle when the head starts on a text."""
-        if length < self.most:
+        if length < self.max_tokens:
             return 0
         # Keeping only an eighth of the window leaves room for many rounds before the next restart.
-        kept_at_end = self.most // 8
+        kept_at_end = self.max_tokens // 8
         return length - _SINK_TOKENS - kept_at_end
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eagle.backends.choice import choose_backend, default_backend
+from eagle.backends.choice import backend_beside, choose_backend, default_backend
 from eagle.backends.devices import find_device, hardware_of
 from eagle.backends.hardware import Hardware
 from eagle.backends.interface import Backend
@@ -83,9 +83,7 @@ class Placement:
 
     def for_drafter(self, device: torch.device) -> "Placement":
         """Return the placement of an unquantized model that lies wholly on `device`."""
-        backend = self.backend
-        if device.type != backend.hardware.kind:  # A device map may use another kind of device.
-            backend = default_backend(device, plain=backend.is_plain)
+        backend = backend_beside(self.backend, device)
         return replace(self, device=device, backend=backend, device_map=None, precision="none")
 
 

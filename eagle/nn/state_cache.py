@@ -78,7 +78,7 @@ class StateStore(PageStore):
         """Limit both stores to what a pool of `tokens` tokens can need."""
         super().limit_to(tokens)
         max_texts = max(with_spare_room(tokens) // self._state_tokens, 1)
-        self.states.most_pages = STATES_PER_TEXT * max_texts
+        self.states.max_pages = STATES_PER_TEXT * max_texts
 
     def new_state(self, source: Page | None = None) -> Page:
         """Return a page that holds a copy of the state `source`, or else the empty text's state."""

@@ -96,8 +96,8 @@ def test_a_store_grows_only_as_far_as_its_limit(tokens, counts):
         pages += store.take(count)
         room = len(store.tensors["values"])
         assert room >= len(pages)
-        if len(pages) <= store.most_pages:
-            assert room <= store.most_pages <= pages_for(tokens * 9 // 8)
+        if len(pages) <= store.max_pages:
+            assert room <= store.max_pages <= pages_for(tokens * 9 // 8)
             assert room == room_before or room >= 2 * room_before
         else:  # A lone request may outgrow the pool, and takes little more than it needs.
             assert room <= len(pages) * 9 // 8

@@ -48,4 +48,4 @@ def test_a_drafters_cache_is_counted_and_limited(tiny, drafter):
     support.run(engine, [1, 2, 3], 4)
     token_bytes = sum(store.page_bytes for store in stores) // PAGE
     assert engine.limits.tokens == POOL_BYTES // (token_bytes + FEATURE_BYTES) < tokens_alone
-    assert stores[1].most_pages == stores[0].most_pages < 1.2 * engine.limits.tokens / PAGE
+    assert stores[1].max_pages == stores[0].max_pages < 1.2 * engine.limits.tokens / PAGE

@@ -159,7 +159,7 @@ class Trials:
             tree="chain",
             levels=min(_DEFAULT_CHAIN_LEVELS, method.loaders[0].levels),
             total_token=None,
-            head_window=method.window.most if method.window else None,
+            head_window=method.window.max_tokens if method.window else None,
         )
         return Method(self._models, chain, self._sampling)
 
