@@ -1,9 +1,12 @@
-"""Compare this checkout's speed and peak memory with another checkout's, interleaved.
+"""Compare this checkout's speed and peak memory with those of another checkout.
 
-Both run in this Python environment, through the released API and commands only.
+The two checkouts take turns, so a machine that slows down affects both alike. Both run in this
+Python environment, and only through the documented API and commands.
 
-    git worktree add ../old a62c78a
-    python benchmarks/compare_checkouts.py ../old questions.jsonl conversations.jsonl
+    git worktree add ../released dc862ec
+    python benchmarks/compare_checkouts.py ../released questions.jsonl conversations.jsonl
+
+Any flag that this script does not know is passed on to `eagle train`.
 """
 
 import argparse
@@ -16,17 +19,59 @@ import sys
 import tempfile
 import time
 from functools import cache
-from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-HERE = Path(__file__).resolve().parents[1]
-NEW_TOKENS, TRAINING_STEPS, WARM_UP_STEPS = 128, 40, 3
-METHODS = {"plain": "none", "default": "auto"}
-ROWS = 16
+THIS_CHECKOUT = Path(__file__).resolve().parents[1]
+NEW_TOKENS = 128
+TRAINING_STEPS = 40
+WARM_UP_STEPS = 3
+DRAFTERS = {"plain": "none", "default": "auto"}
+LARGE_BATCH = 16
+KILOBYTES_PER_GIGABYTE = 1e9 / 1024
 
 
-def decode_on_request() -> None:
+class Measurement(NamedTuple):
+    """One timed piece of work in one checkout."""
+
+    tokens: int
+    seconds: float
+    peak_gigabytes: float = 0.0
+    token_ids: list[list[int]] | None = None
+
+
+def sides_in_turn(turn: int) -> tuple[int, int]:
+    """Return the order in which the two checkouts run. Each goes first in every other turn."""
+    return (0, 1) if turn % 2 == 0 else (1, 0)
+
+
+def start_python(checkout: Path, *arguments: object, **pipes: Any) -> "subprocess.Popen[str]":
+    """Start a Python process that imports `eagle` from `checkout`."""
+    command = [sys.executable, "-P", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+
+def report(name: str, measurements: list[list[Measurement]]) -> None:
+    """Print both checkouts' speeds, their ratio, and their peak memory."""
+    speeds = []
+    peaks = []
+    for side in measurements:
+        tokens = sum(measurement.tokens for measurement in side)
+        seconds = sum(measurement.seconds for measurement in side)
+        speeds.append(tokens / seconds)
+        peaks.append(max(measurement.peak_gigabytes for measurement in side))
+    print(
+        f"{name}: {speeds[0]:.1f} and {speeds[1]:.1f} tokens/s, {speeds[0] / speeds[1]:.3f}x; "
+        f"{peaks[0]:.3f} and {peaks[1]:.3f} GB",
+        flush=True,
+    )
+
+
+# Decoding
+
+
+def serve_as_worker() -> None:
     """Answer each line of standard input, which holds a drafter's name and a batch of prompts."""
     import eagle
 
@@ -35,107 +80,137 @@ def decode_on_request() -> None:
         drafter, prompts = json.loads(line)
         started = time.perf_counter()
         answers = model.generate(prompts, drafter=drafter, batch_size=len(prompts))
-        seconds, tokens = time.perf_counter() - started, [each.token_ids for each in answers]
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        print(json.dumps({"ids": tokens, "seconds": seconds, "peak": peak}), flush=True)
+        seconds = time.perf_counter() - started
+
+        token_ids = [answer.token_ids for answer in answers]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / KILOBYTES_PER_GIGABYTE
+        measurement = Measurement(sum(map(len, token_ids)), seconds, peak, token_ids)
+        print(json.dumps(measurement._asdict()), flush=True)
 
 
-def start(checkout: Path, *arguments: object, **pipes: Any) -> "subprocess.Popen[str]":
-    command = [sys.executable, "-P", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    return subprocess.Popen(command, env=environment, text=True, **pipes)
+def ask(worker: "subprocess.Popen[str]", drafter: str, prompts: list[str]) -> Measurement:
+    """Let a process that runs `serve_as_worker` decode one batch."""
+    assert worker.stdin is not None
+    assert worker.stdout is not None
+    print(json.dumps([drafter, prompts]), file=worker.stdin, flush=True)
+    return Measurement(**json.loads(worker.stdout.readline()))
 
 
 def compare_decoding(checkouts: list[Path], prompts: list[str], repeats: int) -> None:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    workers = [start(checkout, __file__, "--worker", **pipes) for checkout in checkouts]
-
-    def ask(side: int, method: str, prompt: list[str]) -> dict[str, Any]:
-        worker = workers[side]
-        assert worker.stdin is not None
-        assert worker.stdout is not None
-        print(json.dumps([method, prompt]), file=worker.stdin, flush=True)
-        answer = json.loads(worker.stdout.readline())
-        return answer | {"tokens": sum(map(len, answer["ids"]))}
-
-    for rows, (name, method) in product((1, ROWS), METHODS.items()):
+    """Time plain and speculative decoding, one prompt at a time and in large batches."""
+    workers = [
+        start_python(checkout, __file__, "--worker", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        for checkout in checkouts
+    ]
+    # A large batch takes all the prompts at once, so it is repeated more often.
+    for rows, passes in ((1, repeats), (LARGE_BATCH, 3 * repeats)):
         batches = [prompts[start : start + rows] for start in range(0, len(prompts), rows)]
-        for side in (0, 1):
-            ask(side, method, batches[0])  # This warms up.
-        runs: list[list[dict[str, Any]]] = [[], []]
-        for turn, prompt in enumerate(batches * (repeats if rows == 1 else 3 * repeats)):
-            for side in (turn % 2, 1 - turn % 2):
-                runs[side].append(ask(side, method, prompt))
-        same = sum(ours["ids"] == theirs["ids"] for ours, theirs in zip(*runs, strict=True))
-        report(f"{name} decoding, {rows} at a time (same ids in {same} of {len(runs[0])})", runs)
+        for name, drafter in DRAFTERS.items():
+            for worker in workers:
+                ask(worker, drafter, batches[0])  # This call warms up, and is not counted.
+
+            measurements: list[list[Measurement]] = [[], []]
+            for turn, batch in enumerate(batches * passes):
+                for side in sides_in_turn(turn):
+                    measurements[side].append(ask(workers[side], drafter, batch))
+
+            pairs = list(zip(*measurements, strict=True))
+            num_same = sum(ours.token_ids == theirs.token_ids for ours, theirs in pairs)
+            agreement = f"same ids in {num_same} of {len(pairs)}"
+            report(f"{name} decoding, {rows} at a time ({agreement})", measurements)
     for worker in workers:
         worker.communicate()
 
 
+# Training
+
+
+class PausedTraining:
+    """A training run that is stopped by a signal whenever it is not being timed."""
+
+    def __init__(self, checkout: Path, output: Path, flags: list[object]) -> None:
+        self._checkout = checkout
+        self._log = output / "training" / "metrics.jsonl"
+        flags = [*flags, "--output-dir", output, "--max-steps", TRAINING_STEPS]
+        self._process = start_python(checkout, "-m", "eagle", "train", *flags)
+
+    def run_until(self, step: int) -> dict[str, Any]:
+        """Let the run continue until it has logged `step`, and return that line of its log."""
+        self._process.send_signal(signal.SIGCONT)
+        while not self._log.exists() or self._log.read_text().count("\n") < step:
+            if self._process.poll():
+                raise SystemExit(f"training failed in {self._checkout}")
+            time.sleep(0.01)
+        self._process.send_signal(signal.SIGSTOP)
+        return json.loads(self._log.read_text().splitlines()[step - 1])
+
+    def time_step(self, step: int) -> Measurement:
+        started = time.perf_counter()
+        logged = self.run_until(step)
+        return Measurement(logged["tokens"], time.perf_counter() - started)
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
 def compare_training(checkouts: list[Path], data: Path, flags: list[str]) -> None:
-    """The two runs take one step each in turn. The other run is stopped meanwhile."""
+    """Time two training runs that take one step each in turn."""
+    measurements: list[list[Measurement]] = [[], []]
+    runs: list[PausedTraining] = []
     with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(folder, str(side), "training", "metrics.jsonl") for side in (0, 1)]
-        trainers: list[subprocess.Popen[str]] = []
-
-        def run_until(side: int, step: int) -> dict[str, Any]:
-            trainer, log, started = trainers[side], logs[side], time.perf_counter()
-            trainer.send_signal(signal.SIGCONT)
-            while not log.exists() or log.read_text().count("\n") < step:
-                if trainer.poll():
-                    raise SystemExit(f"training failed in {checkouts[side]}")
-                time.sleep(0.01)
-            trainer.send_signal(signal.SIGSTOP)
-            line = json.loads(log.read_text().splitlines()[step - 1])
-            return line | {"seconds": time.perf_counter() - started}
-
-        runs: list[list[dict[str, Any]]] = [[], []]
         try:
             for side, checkout in enumerate(checkouts):
-                options = ["--data", data, "--output-dir", Path(folder, str(side)), *flags]
-                options += ["--max-steps", TRAINING_STEPS]
-                trainers.append(start(checkout, "-m", "eagle", "train", *options))
-                run_until(side, WARM_UP_STEPS)
+                run = PausedTraining(checkout, Path(folder, str(side)), ["--data", data, *flags])
+                runs.append(run)
+                run.run_until(WARM_UP_STEPS)
+
             for step in range(WARM_UP_STEPS + 1, TRAINING_STEPS):
-                for side in (step % 2, 1 - step % 2):
-                    runs[side].append(run_until(side, step) | {"peak": 0.0})
-            for side in (0, 1):  # The last step also evaluates the head, and logs the peak memory.
-                runs[side][-1]["peak"] = run_until(side, TRAINING_STEPS)["peak_memory_gb"]
+                for side in sides_in_turn(step):
+                    measurements[side].append(runs[side].time_step(step))
+
+            # The last step also evaluates the head, so it is not timed. It logs the peak memory.
+            for side, run in enumerate(runs):
+                peak = run.run_until(TRAINING_STEPS)["peak_memory_gb"]
+                measurements[side].append(Measurement(tokens=0, seconds=0.0, peak_gigabytes=peak))
         finally:
-            for trainer in trainers:
-                trainer.kill()
-                trainer.wait()
-    report(" ".join(["training", *flags]), runs)
+            for run in runs:
+                run.end()
+    report(" ".join(["training", *flags]), measurements)
 
 
-def compare_distilling(checkouts: list[Path], repeats: int) -> None:
-    """Each run is timed whole, from starting Python, and the two take turns."""
-    runs: list[list[dict[str, Any]]] = [[], []]
-    for turn in range(repeats):
-        for side in (turn % 2, 1 - turn % 2):
-            with tempfile.TemporaryDirectory() as folder:
-                output, started = Path(folder, "data.jsonl"), time.perf_counter()
-                sizes = ["--count", 64, "--max-new-tokens", NEW_TOKENS, "--max-prompt-tokens", 48]
-                process = start(checkouts[side], "-m", "eagle", "distill", "-o", output, *sizes)
-                usage = os.wait4(process.pid, 0)[2]
-                seconds, lines = time.perf_counter() - started, output.read_text().splitlines()
-            answers = [json.loads(line)["messages"][-1]["content"] for line in lines]
-            tokens = sum(len(tokenizer().encode(answer)) for answer in answers)
-            runs[side].append({"tokens": tokens, "seconds": seconds, "peak": usage.ru_maxrss / 1e6})
-    report("distilling", runs)
+# Distilling
 
 
 @cache
-def tokenizer() -> Any:
+def default_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-def report(name: str, runs: list[list[dict[str, Any]]]) -> None:
-    ours, theirs = (sum(e["tokens"] for e in run) / sum(e["seconds"] for e in run) for run in runs)
-    peaks = " and ".join(f"{max(each['peak'] for each in run):.3f}" for run in runs)
-    print(f"{name}: {ours:.1f} and {theirs:.1f} tokens/s, {ours / theirs:.3f}x; {peaks} GB")
+def time_distilling(checkout: Path) -> Measurement:
+    """Time one whole run of `eagle distill`, including the start of Python."""
+    sizes = ["--count", 64, "--max-new-tokens", NEW_TOKENS, "--max-prompt-tokens", 48]
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "data.jsonl")
+        started = time.perf_counter()
+        process = start_python(checkout, "-m", "eagle", "distill", "-o", output, *sizes)
+        _, _, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        lines = output.read_text(encoding="utf-8").splitlines()
+
+    answers = [json.loads(line)["messages"][-1]["content"] for line in lines]
+    tokens = sum(len(default_tokenizer().encode(answer)) for answer in answers)
+    return Measurement(tokens, seconds, usage.ru_maxrss / KILOBYTES_PER_GIGABYTE)
+
+
+def compare_distilling(checkouts: list[Path], repeats: int) -> None:
+    measurements: list[list[Measurement]] = [[], []]
+    for turn in range(repeats):
+        for side in sides_in_turn(turn):
+            measurements[side].append(time_distilling(checkouts[side]))
+    report("distilling", measurements)
 
 
 def main() -> None:
@@ -148,10 +223,12 @@ def main() -> None:
         "--only", choices=["decoding", "distilling", "training"], help="Run only this part."
     )
     options, training_flags = parser.parse_known_args()
-    checkouts = [HERE, options.other.resolve()]
+    checkouts = [THIS_CHECKOUT, options.other.resolve()]
+
     if options.only in (None, "decoding"):
-        lines = options.questions.read_text(encoding="utf-8").splitlines()[::5]
-        compare_decoding(checkouts, [json.loads(e)["turns"][0] for e in lines], options.repeats)
+        lines = options.questions.read_text(encoding="utf-8").splitlines()
+        prompts = [json.loads(line)["turns"][0] for line in lines[::5]]
+        compare_decoding(checkouts, prompts, options.repeats)
     if options.only in (None, "distilling"):
         compare_distilling(checkouts, options.repeats)
     if options.only in (None, "training"):
@@ -159,4 +236,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    decode_on_request() if sys.argv[1:] == ["--worker"] else main()
+    if sys.argv[1:] == ["--worker"]:
+        serve_as_worker()
+    else:
+        main()

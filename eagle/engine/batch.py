@@ -249,7 +249,8 @@ class Batch:
         if window is None:
             return False
         return any(
-            answer.length - skipped > window.max_tokens for answer, skipped in self.skipped_tokens.items()
+            answer.length - skipped > window.max_tokens
+            for answer, skipped in self.skipped_tokens.items()
         )
 
     @property
