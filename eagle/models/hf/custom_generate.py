@@ -12,17 +12,19 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationMixin
 
+from eagle.models.hf.private import private
+
 # `generate` prepares these keywords for its own loop. Another loop may ignore them.
 _PREPARED_KEYWORDS = {"position_ids", "logits_to_keep", "use_cache", "cache_position", "tokenizer"}
 _CACHE_KEYWORDS = {"cache", "past_key_values", "cache_params"}
 
-_original_extraction = GenerationMixin._extract_generation_mode_kwargs
+_original_extraction = private(GenerationMixin, "_extract_generation_mode_kwargs")
 _loop_ids: set[int] = set()  # This holds the `id` of each living loop that needs the tokenizer.
 
 
 def pad_token_of(generation_config: Any) -> Tensor | None:
     """Return the token with which `generate` pads the rows that have finished, if it has one."""
-    return generation_config._pad_token_tensor
+    return private(generation_config, "_pad_token_tensor")
 
 
 def callers_keywords(model_kwargs: Mapping[str, Any]) -> set[str]:

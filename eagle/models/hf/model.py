@@ -139,7 +139,7 @@ def _input_device(model: Any) -> torch.device:
     table = model.get_input_embeddings()
     # accelerate's hook moves offloaded weights to their execution device for each call.
     if table.weight.is_meta and hasattr(table, "_hf_hook"):
-        return torch.device(table._hf_hook.execution_device)
+        return torch.device(private(table, "_hf_hook").execution_device)
     return table.weight.device
 
 
