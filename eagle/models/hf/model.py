@@ -14,6 +14,7 @@ from eagle.core.tensors import take
 from eagle.errors import require
 from eagle.models.decoder import LoadedDecoder, OutputLayer
 from eagle.models.hf.architecture import logit_factor, output_sizes
+from eagle.models.hf.private import private
 from eagle.nn.linear import PackedLinear, kernels_in
 from eagle.nn.sdpa import without_cudnn
 
