@@ -57,9 +57,10 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def on_out_of_memory(advice: str) -> Iterator[None]:
-    """Attach `advice`, which says what option to lower, to an out-of-memory error in the body.
+    """Attach `advice` to any out-of-memory error that the body of the `with` statement raises.
 
-    If these blocks are nested, the error keeps the advice of the innermost one.
+    `advice` says which option to lower. If such statements are nested, the error keeps the advice
+    of the innermost one.
     """
     try:
         yield
@@ -85,7 +86,7 @@ def memory_advice(error: BaseException) -> str | None:
 
 
 def cause_of(error: BaseException) -> str:
-    """Describe in one line the error with which decoding failed."""
+    """Describe an error in one line: by its out-of-memory advice, or by its type and message."""
     advice = memory_advice(error)
     if advice:
         return advice

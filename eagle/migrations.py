@@ -2,8 +2,8 @@
 
 A run can be resumed only with the options that it began with, so its file stores them. A file from
 an earlier release lacks the options that were added since. The functions here fill each of those in
-with the value that describes how that release behaved. A reader calls one of them, and then
-compares the result with the current options.
+with the value that describes how that release behaved. Code that resumes a run calls one of these
+functions, and then compares the result with the current options.
 
 How earlier releases read training data is described in train/data/earlier_formats.py.
 """
@@ -39,7 +39,8 @@ _ADDED_TRAINING_OPTIONS: Options = {
     "confidence_weight": 0.0,
     "eval_text": "decoded",
 }
-# These options of the logits processors decide an answer's text.
+# These options of the logits processors change an answer's text. They are checked whenever two runs
+# are compared.
 PROCESSOR_OPTIONS = [name for name in _ADDED_PROCESSOR_OPTIONS if name != "generation_config"]
 
 
@@ -47,8 +48,9 @@ def answer_options(stored: Options) -> Options:
     """Upgrade the options that an answer file stores."""
     added_draft_options: Options = {"head_changes": None, "head_window": None, "learns": False}
 
-    # The earliest releases never quantized a drafter. A run with a fixed tree must go on that way,
-    # because its rounds are reproducible. The automatic tree's rounds depend on timings anyway.
+    # The earliest releases never quantized a drafter. A run with a fixed tree must resume without
+    # quantization, so that its rounds stay reproducible. With `--tree auto` the rounds depend on
+    # timings anyway, so that run may resume with any precision.
     tree = stored.get("tree")
     is_automatic_tree = isinstance(tree, dict) and tree.get("kind") == "auto"
     if not is_automatic_tree:
@@ -58,7 +60,8 @@ def answer_options(stored: Options) -> Options:
 
 def distillation_options(stored: Options) -> Options:
     """Upgrade the options that a file from `eagle distill` stores."""
-    if "server_model" in stored:  # A remote server wrote the answers, so none of these applied.
+    # A remote server wrote the answers, so the options that were added since did not affect them.
+    if "server_model" in stored:
         return stored
     added = _ADDED_TARGET_OPTIONS | _ADDED_PROCESSOR_OPTIONS | {"chat_template_kwargs": None}
     return added | stored
@@ -77,8 +80,9 @@ def shard_options(stored: Mapping[str, str]) -> dict[str, str]:
 def changed_options(stored: Options, current: Options) -> set[str]:
     """Return the names of the stored options whose current values differ.
 
-    --generation-config counts as changed exactly when the checkpoint's logits processors that
-    apply have changed. For a checkpoint that has none, its two values mean the same.
+    --generation-config is compared by its effect. It counts as changed only if the logits
+    processors taken from the checkpoint (`own_processors`) differ. For a checkpoint without any,
+    `auto` and `none` mean the same.
     """
     changed = set(changed_keys(stored, current)) - {"generation_config", "own_processors"}
     if stored.get("own_processors") != current.get("own_processors"):

@@ -78,7 +78,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
     },
 }
 
-# With --adapt, this loader opens the head, in place of the head's usual loader.
+# With --adapt, this class loads the head, in place of the loader that `REGISTRY` names.
 ADAPTING_LOADER = "eagle.train.adapting.loader:AdaptingLoader"
 
 # This matches `name` or `package.module:Name`, and then optional arguments in parentheses.
@@ -90,7 +90,7 @@ class NamedObject(str):
     """A part that was given as a Python class, function or object.
 
     It is a string such as `my_module:MyRule(k=3)`, so that options and files can hold it like any
-    other name. The part itself travels with it, in `value`.
+    other name. The attribute `value` holds the part itself.
     """
 
     value: Any
@@ -118,7 +118,7 @@ class NamedObject(str):
 
 
 class _AcceptsObjects:
-    """An annotation that makes pydantic accept an object for a string, as a `NamedObject`."""
+    """An annotation that lets a pydantic string field take an object, as a `NamedObject`."""
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
@@ -137,12 +137,12 @@ PartName = Annotated[str, _AcceptsObjects()]  # This is the type of an option th
 
 
 def identity(value: Hashable) -> Hashable:
-    """Return a key for an option's value that tells apart two objects with the same name."""
+    """Return a cache key for an option's value. Two objects with one name get different keys."""
     return id(value.value) if isinstance(value, NamedObject) else value
 
 
 def check_name(kind: Kind, name: str, *also_allowed: str) -> None:
-    """Refuse a name that is neither registered nor of the form `module:Name`. Import nothing."""
+    """Check that `name` is in `REGISTRY` or has the form `module:Name`, without importing it."""
     if isinstance(name, NamedObject) or name in also_allowed:
         return
     bare_name = _parse_name(name).bare_name
@@ -206,8 +206,9 @@ def accepted_options(function: Callable[..., Any], options: Mapping[str, Any]) -
 def build(kind: Kind, name: str, base: type, *arguments: Any, **options: Any) -> Any:
     """Return the part that `name` stands for, as an instance of `base`.
 
-    An object is returned as it is. A class is constructed with `arguments`, with the `options` that
-    it has a parameter for, and with the keywords written in `name`, which override `options`.
+    An object is returned as it is. A class is constructed with `arguments`, and with those
+    `options` that its constructor accepts. Keywords that are written in `name`, as in
+    `my:Rule(k=3)`, are passed too, and override `options`.
     """
     part = find(kind, name)
     written = written_arguments(kind, name)
@@ -246,7 +247,7 @@ def build_function(kind: Kind, name: str, *parameters: str) -> Callable[..., Any
 
 
 def check_interface(kind: Kind, name: str, part: Any, base: type) -> None:
-    """Refuse a part that does not derive from `base`, or has methods that cannot be called."""
+    """Refuse a part unless it derives from `base` and implements its methods' signatures."""
     label = f"--{kind} {name}"
     part_class = part if inspect.isclass(part) else type(part)
     require(issubclass(part_class, base), f"{label} does not derive from {base.__name__}")
@@ -259,7 +260,7 @@ def check_interface(kind: Kind, name: str, part: Any, base: type) -> None:
 
 
 def check_methods(label: str, part: Any, base: type, methods: Iterable[str]) -> None:
-    """Refuse a class or an object whose `methods` do not accept the arguments that `base`'s do."""
+    """Check that each of `methods` on `part` accepts the arguments that it takes on `base`."""
     for method in methods:
         parameters = list(inspect.signature(getattr(base, method)).parameters)
 
@@ -315,7 +316,8 @@ def _import_module(module: str) -> Any:
         importlib.invalidate_caches()
         return importlib.import_module(module)
     finally:
-        # The folder may have been on the path already, so only its last entry is removed.
+        # Only the entry that was appended above is removed. `sys.path` may also have had the folder
+        # before.
         last_entry = max(index for index, entry in enumerate(sys.path) if entry == folder)
         del sys.path[last_entry]
 

@@ -1,13 +1,13 @@
 """The contract tests, which any drafter, tree, rule, schedule, head or loss must pass.
 
 `check_plugin` makes a tiny random target on the spot, so it needs no download. It then decodes with
-the given parts, and checks three contracts.
+the given parts (the plug-ins under test), and checks three contracts.
 
 - **Lossless.** The output is the target's own. Where the rule promises plain decoding's tokens, the
   tokens are compared. Where it promises only the target's distribution, that distribution is
   computed exactly for one round, and tested statistically on whole answers.
 - **Batch equals single.** A request gets the same tokens and rounds in a batch as it does alone.
-- **Save and load.** A head's saved files draft what the head computed in training.
+- **Save and load.** A head that is saved and loaded again drafts the same as it did in training.
 """
 
 import tempfile
@@ -43,7 +43,8 @@ __all__ = ["ContractError", "check_plugin"]
 Options = dict[str, Any]  # These are keyword arguments of `Model.generate`.
 
 _VOCAB_SIZE = 8  # With so few tokens, any drafter is often right.
-_LAYER_COUNTS = (7, 12, 24, 48, 96)  # The target gets the first count that has the head's taps.
+# The tiny target gets the first of these depths that includes every layer that the head reads.
+_LAYER_COUNTS = (7, 12, 24, 48, 96)
 _PROMPTS = [[1, 2], [3, 0, 0, 2, 1, 7, 3], [5]]
 _SAMPLINGS = [
     SamplingParams(max_new_tokens=24),
@@ -58,13 +59,14 @@ _TREE_OPTIONS = {"tree", "tree_choices", "levels", "nodes", "width"}
 _DYNAMIC_TREE: Options = {"levels": 3, "nodes": 6, "width": 2}
 _STATIC_TREE: Options = {"tree_choices": [[0], [1], [0, 0], [0, 1], [0, 0, 0]]}
 
-# The enumeration's own rounding errors stay under this total variation.
+# In `_check_by_enumeration`, rounding errors alone stay under this total variation distance.
 _MAX_TOTAL_VARIATION = 2e-4
 
 # The chi-squared test compares two sets of this many answers, sampled at this temperature.
 _NUM_SAMPLES = 3000
 _TEMPERATURE = 3.0
-_MIN_CELL_COUNT = 10  # The test leaves out rarer outcomes, for which its approximation is poor.
+# The test ignores outcomes that occur fewer times than this, as its approximation is poor there.
+_MIN_CELL_COUNT = 10
 _Z_SCORE = 4.3  # At this limit, a correct rule fails the test about once in 100,000 runs.
 
 _WRONG_DISTRIBUTION = "lossless: the sampled output does not follow the target's distribution"
@@ -115,8 +117,8 @@ def check_plugin(*, head: Any = None, loss: Any = None, **method: Any) -> list[s
 def _layer_count_for(head: Any) -> int:
     """Return how many layers the tiny target needs.
 
-    A head may name the layers that it taps by their numbers in a real target. The tiny target must
-    then be deep enough to have those layers.
+    A head may choose the target's layers that it reads by fixed numbers, which are meant for a real
+    target. The tiny target must then be deep enough to have those layers.
     """
     for layer_count in _LAYER_COUNTS:
         try:
@@ -128,7 +130,7 @@ def _layer_count_for(head: Any) -> int:
 
 
 def _taps_of(head: Any, target: Architecture) -> tuple[int, ...]:
-    """Return the layers of `target` that a new `head` reads. Raise `EagleError` if it lacks one."""
+    """Return the layers of `target` that a new `head` reads. A missing one raises `EagleError`."""
     head_options = make_options(HeadOptions, {"head": head}, "check_plugin()")
     kind = HeadKind.named(head_options.head)
     settings = accepted_options(kind.cls.new_fields, {"unroll": 3})
@@ -139,8 +141,8 @@ def _taps_of(head: Any, target: Architecture) -> tuple[int, ...]:
 def _train_head(model: Model, folder: Path, head: Any, loss: Any) -> Options:
     """Train a head for a few steps, and return the options that make it the drafter.
 
-    This also tests the contract "save and load". Before its first step, training checks that the
-    head's saved files draft what its training pass computes.
+    This also tests the contract "save and load". Before its first step, training saves and reloads
+    the head, and checks that it drafts the same as in the training pass.
     """
     head = head or _DEFAULT_HEAD
     loss = loss or "cross_entropy"
@@ -159,7 +161,7 @@ def _train_head(model: Model, folder: Path, head: Any, loss: Any) -> Options:
 
 
 def _default_tree(model: Model, method: Options) -> Options:
-    """Return the options of a small dynamic tree, or of a static one if the rule needs that."""
+    """Return the options of a small tree: dynamic if the acceptance rule allows, else static."""
     sampled_on_dynamic_tree = method | _DYNAMIC_TREE | {"temperature": _TEMPERATURE}
     try:
         model.engine(**sampled_on_dynamic_tree)
@@ -195,14 +197,15 @@ def _check_lossless(model: Model, method: Options) -> str:
     if rule.is_exact(Sampler(_TEMPERATURE)):
         return summary
 
-    # The rule samples other tokens than plain sampling does, so only distributions can be compared.
+    # With the same seed, this rule gives different tokens from plain sampling. So only the
+    # distributions can be compared.
     enumeration_summary = _check_by_enumeration(rule)
     _check_by_sampling(model, method)
     return f"{summary}; {enumeration_summary}"
 
 
 def _check_by_enumeration(rule: AcceptRule) -> str:
-    """Check the exact distribution of one round, and return a clause on what that showed."""
+    """Check one round's exact output distribution. Return a phrase for the test's summary."""
     for shape_name, parents in (("chain", CHAIN), ("tree", FORK)):
         for seed in range(2):
             try:
@@ -285,7 +288,7 @@ def _check_batch_equals_single(model: Model, method: Options) -> str:
 
 
 def _generate_in_one_batch(model: Model, method: Options) -> list[Answer]:
-    """Answer the prompts in a batch that they join two steps apart, each with its own sampling."""
+    """Answer the prompts in one batch. They join two steps apart, each with its own sampling."""
     # Retries are turned off, because they would hide a part that fails only in a batch.
     engine = replace(model.engine(**method), retries=())
     waiting = list(zip(_PROMPTS, _SAMPLINGS, strict=True))

@@ -19,7 +19,7 @@ class Answer:
     """The answer to one prompt, with a record of every round that produced it.
 
     `str(answer)` is its text, and a notebook shows that text with the accepted drafts highlighted.
-    Two answers are equal if their outputs are, whatever their rounds and their times were.
+    Comparing two answers with `==` ignores their rounds and their timings.
     """
 
     text: str
@@ -72,7 +72,7 @@ class Answer:
 
     @property
     def n_alpha(self) -> list[float | None]:
-        """The acceptance rate at each level of the draft, given that the levels above it passed.
+        """The acceptance rate at each level of the draft, given that earlier levels were accepted.
 
         The rate is None for a level that no round reached.
         """

@@ -34,15 +34,20 @@ class DecodingOptions:
 def call_options(
     options_class: type[T], defaults: Mapping[str, Any], keywords: Mapping[str, Any], caller: str
 ) -> T:
-    """Combine a call's `keywords` with the `defaults` that still apply. Errors name `caller`."""
+    """Build `options_class` from a call's `keywords`, and the `defaults` from `eagle.load`.
+
+    A default is dropped if it describes a tree or a drafter that this call does not use. `caller`
+    is the name of the call, for error messages.
+    """
     refuse_target_options(keywords, caller)
     superseded = _superseded_defaults(defaults, keywords)
     if options_class is ReplayOptions:
-        superseded.add("system_prompt")  # The file that is replayed has its own.
+        superseded.add("system_prompt")  # The replayed file has its own system prompt.
     values = {**_without(defaults, superseded), **keywords}
 
-    # A default path is dropped if this call's drafters do not read it, so that a model that was
-    # loaded with a head can still be asked for `drafter="lookup"`.
+    # A default such as `ea_model_path` is dropped if this call's drafters do not use it. Otherwise
+    # a model that was loaded with a head would refuse `drafter="lookup"`. The options are built
+    # twice, because the first result says which drafters the call uses.
     options: Any = make_options(options_class, values, caller)
     unread_defaults = set(PATH_OPTIONS) - options_read(options.draft) - keywords.keys()
     return make_options(options_class, _without(values, unread_defaults), caller)
@@ -53,7 +58,8 @@ def tuning_options(
 ) -> T:
     """Make the options of `tune` or `oracle`, which take only the drafter from `defaults`.
 
-    These two commands have sizes of their own, which the default tree's sizes must not replace.
+    These commands have their own defaults for `nodes`, `levels` and `width`, so the values given to
+    `eagle.load` must not override them.
     """
     drafter_keywords = {
         name: value for name, value in keywords.items() if name in _DRAFTER_OPTION_NAMES
@@ -74,7 +80,7 @@ def refuse_target_options(keywords: Mapping[str, Any], caller: str) -> None:
 
 
 def _superseded_defaults(defaults: Mapping[str, Any], keywords: Mapping[str, Any]) -> set[str]:
-    """Return the defaults that describe a tree or a drafter which this call replaces."""
+    """Return the names of the defaults to drop, because `keywords` pick another tree or drafter."""
     superseded: set[str] = set()
     if "tree" in keywords or "tree_choices" in keywords:
         superseded.update(TREE_OPTIONS)

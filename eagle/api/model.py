@@ -1,4 +1,7 @@
-"""`eagle.load`: load a target once, then decode, evaluate and train with any method."""
+"""`eagle.load`: load a target once, then generate, evaluate and train with it.
+
+A `Method` is one way to decode: a choice of drafters, tree and acceptance rule.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -74,8 +77,9 @@ def load(**options: Any) -> "Model":
 
     model._load_weights()
     if draft.quantize_drafter == "auto" and not draft.drafter_path and not draft.adapt:
-        # The automatic tree quantizes its head, and a fixed tree does not. The unquantized copy is
-        # loaded too, so that trying a fixed tree later does not read the head's files again.
+        # With `tree="auto"` the head may be quantized, but a fixed tree uses it unquantized. Asking
+        # for a chain here loads the unquantized copy too, so that trying a fixed tree later does
+        # not read the head's files again.
         model._load_weights(tree="chain", levels=1)
     return model
 
@@ -85,8 +89,8 @@ class Model:
 
     Each method takes the flags of the matching command as keywords, with underscores. A keyword
     overrides the default that `eagle.load` was given, for that one call. A call that gives `tree`
-    replaces the default tree's sizes too. `drafter`, `tree`, `accept` and `schedule` take a
-    built-in name, a plug-in as `module:Name`, a class or an object.
+    also discards the default sizes, such as `levels`. `drafter`, `tree`, `accept` and `schedule`
+    take a built-in name, a plug-in as `module:Name`, a class or an object.
 
     A head or a draft model is read at its first use and then kept, unless its files change. Several
     threads may share one `Model`, and their decoding steps then take turns.
@@ -95,7 +99,8 @@ class Model:
     def __init__(self, models: Models, defaults: Mapping[str, Any]) -> None:
         self._models = models
         self._defaults = dict(defaults)
-        # A drafter stays loaded for as long as something holds its loader.
+        # A drafter is freed when nothing refers to its loader, so this dict keeps the drafters
+        # loaded.
         self._loaders: dict[Hashable, DrafterLoader] = {}
         self._last_method: Method | None = None
         self._last_method_key: Hashable = None
@@ -115,11 +120,11 @@ class Model:
         - a list of token ids, which is continued without the chat template;
         - for a Whisper target, the `pathlib.Path` of a recording.
 
-        The options are those of `eagle generate`, and these three: `batch_size` prompts are decoded
-        together, `system_prompt` is added to the prompts that have none, and `trace_trees` records
-        each round's tree.
+        The options are those of `eagle generate`, plus three more. `batch_size` is the number of
+        prompts that are decoded together. `system_prompt` is added to the prompts that have none.
+        `trace_trees` records each round's tree.
 
-        Each answer is a sample of its own, even if its prompt is repeated. With a `seed`, the
+        Each answer is sampled independently, even if its prompt is repeated. With a `seed`, the
         answers are reproducible, and a prompt's answers do not depend on the other prompts.
 
         ```python
@@ -161,7 +166,8 @@ class Model:
         text_stream = TextStream(self._models.target.chat)
         engine = _new_engine(method, settings, max_rows=1)
 
-        # Only this part is a generator, so that a mistake is raised by the call itself.
+        # `stream` is not itself a generator, so that a mistaken argument raises an error at the
+        # call, and not at the first iteration.
         def pieces() -> Iterator[str]:
             for (generation,) in engine.stream([request]):
                 piece = text_stream.new_text(generation)
@@ -190,7 +196,7 @@ class Model:
         return evaluate_with(self._models, replace(settings, target=self._models.options))
 
     def replay(self, answers: File, **options: Any) -> Summary:
-        """Log the rounds that a method would have had on the text of the file `answers`.
+        """Work out the rounds that a drafter would have had on the answer file `answers`.
 
         This runs `eagle replay`, so the options must include `answer_file`, the file to write. The
         sampling defaults to that of `answers`. The result is the new file's metrics, as
@@ -238,25 +244,27 @@ class Model:
         `replay=True`, only the baselines are decoded, and each method is replayed on their text.
 
         The result is a list with the metrics of each of the grid's runs, as
-        `eagle.evaluation.stats` returns them. Its attributes `baselines` and `peers` hold the
-        metrics of the other runs.
+        `eagle.evaluation.stats` returns them. Its attribute `baselines` holds the metrics of the
+        runs with plain decoding, and `peers` holds those of other engines.
 
         ```python
         runs = model.sweep({"levels": [2, 4], "tree": ["chain"]}, output_dir="runs/chains")
         ```
         """
-        name = Path("sweep")  # This is the default output folder, and names the grid in errors.
+        # A grid from Python has no TOML file. This name stands in for the file's, in the default
+        # output folder and in error messages.
+        name = Path("sweep")
         settings = call_options(SweepOptions, self._defaults, options, "sweep()")
         settings = replace(settings, target=self._models.options, file=name)
         sweep = Sweep(self._models, settings, grid_cells(grid, name))
         return SweepRuns(sweep.run(read_questions(settings.questions)))
 
     def engine(self, **options: Any) -> Engine:
-        """Return an idle engine, to drive step by step with `add_request`, `step` and `abort`.
+        """Return a new engine, to drive step by step with `add_request`, `step` and `abort`.
 
         The engine runs any number of requests at once, unless `batch_size` is given. With
-        `prefill_chunk`, it prefills at most that many tokens between two rounds. An engine is for
-        one thread.
+        `prefill_chunk`, it prefills at most that many tokens between two rounds. Use an engine from
+        only one thread.
 
         ```python
         engine = model.engine(tree="chain", levels=2)
@@ -313,14 +321,15 @@ class Model:
         return f"eagle.Model({self._models.target.name!r}, {placement.device}, {placement.dtype})"
 
     def _load_weights(self, **options: Any) -> None:
+        """Load the target and the drafters now. `options` override the defaults."""
         settings = call_options(DecodingOptions, self._defaults, options, "eagle.load()")
         self._method(settings.draft, settings.sampling).load()
 
     def _method(self, draft: DraftOptions, sampling: SamplingOptions) -> Method:
         """Return the method for these options, and keep its drafters loaded from now on.
 
-        The previous call's method is used again if its options were the same, so that an automatic
-        tree keeps what it has learned.
+        The previous call's `Method` is reused if its options were the same, so that `tree="auto"`
+        keeps what it has measured.
         """
         values = vars(resolved_for(self._models, draft, sampling)) | vars(sampling)
         key = tuple(registry.identity(value) for value in values.values())
@@ -332,18 +341,20 @@ class Model:
                 self._last_method_key = key
             method.loaders = [self._keep_loader(loader) for loader in method.loaders]
 
-            # A folder may be overwritten while its model is loaded here. Reading these properties
-            # hashes the files now and caches the hashes, so an answer file records what really ran.
+            # A checkpoint's files may be overwritten after they were loaded. Reading `identity` and
+            # `record` hashes the files now and caches the hashes, so an answer file identifies the
+            # weights that really ran.
             _ = self._models.identity
             for loader in method.loaders:
                 _ = loader.record
         return method
 
     def _keep_loader(self, loader: DrafterLoader) -> DrafterLoader:
-        """Hold on to a loader, and return the one that its method should use.
+        """Store `loader` so that its drafter stays loaded, and return the loader to use.
 
-        A drafter such as `memory` normally gets a new loader for each method. Here the first loader
-        is used again, so that one `Model` has one memory, whatever the sampling is.
+        A loader whose `is_shared` is False, such as that of the `memory` drafter, is made anew for
+        each `Method`. For those, the first loader that was stored is returned. So one `Model` has
+        one memory, even when the sampling options change between calls.
         """
         if loader.is_shared or loader.key not in self._loaders:
             self._loaders[loader.key] = loader
@@ -353,7 +364,8 @@ class Model:
         self, method: Method, prompt: Prompt, system_prompt: str | None, label: str
     ) -> Request:
         ids = self.encode(prompt, system_prompt)
-        # The engine gives each request that has no seed one of its own, from the method's seed.
+        # With `seed=None`, the engine derives a separate seed for each request from the method's
+        # seed.
         return method.request(ids, label, raw=is_raw(prompt), seed=None)
 
 

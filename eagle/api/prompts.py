@@ -39,7 +39,7 @@ def tokenize_prompt(target: Target, prompt: Prompt, system_prompt: str | None) -
 
 
 def is_raw(prompt: Prompt) -> bool:
-    """Say whether a prompt is token ids, whose answer continues them and is not a chat message."""
+    """Say whether a prompt is token ids. Those are continued without the chat template."""
     if isinstance(prompt, str | Path):
         return False
     return not any(isinstance(item, Mapping) for item in prompt)

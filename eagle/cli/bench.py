@@ -19,7 +19,7 @@ from eagle.options import DraftOptions, Precision, SamplingOptions, TargetOption
 
 @dataclass(frozen=True)
 class BenchOptions:
-    """Compare the speed of a method with plain decoding, fixed trees and other engines.
+    """Time your drafter and tree against plain decoding, fixed trees and other engines.
 
     It decodes each question's first turn greedily, one at a time, and includes the prefill in the
     time. Run nothing else on the machine meanwhile.
@@ -38,8 +38,8 @@ class BenchOptions:
     """Also time the method and plain decoding at these values of `--quantize`."""
     llama_cpp: Path | None = None
     """A checkout of llama.cpp that has been built in its `build` folder. Its server is timed at
-    each precision, both without speculation and with the settings for speculation that were
-    fastest on other prompts."""
+    each precision, with and without speculation. The settings for speculation are those that were
+    fastest on a separate set of prompts."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
@@ -64,7 +64,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.experiments.benchmark import benchmark
     from eagle.models.loaded import Models
 
-    # Every engine must do the same work, so none applies the checkpoint's processors.
+    # The checkpoint's logits processors are turned off, so that every engine does the same work.
     sampling = SamplingOptions(max_new_tokens=options.max_new_tokens, generation_config="none")
     method = Method(Models(options.target), options.draft, sampling)
     require(
@@ -89,7 +89,8 @@ def _print_result(result: dict[str, Any], method_label: str) -> None:
     from eagle.evaluation.experiments.benchmark import plain_arm_of
 
     arms = result["arms"]
-    chosen_arm = arms.get("speculative", arms["plain"])  # The flags describe this arm.
+    # This is the arm that the user's flags chose.
+    chosen_arm = arms.get("speculative", arms["plain"])
     header = ["", "tokens/s", "tau", "over plain", f"{method_label} over this", "same as plain"]
     rows = []
     for name, arm in arms.items():

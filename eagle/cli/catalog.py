@@ -1,4 +1,4 @@
-"""The list of all commands, grouped by job. `eagle --help` and the manual are made from it."""
+"""The list of all commands, grouped by purpose. `eagle --help` and the manual are made from it."""
 
 import importlib
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from eagle.cli.help_page import HelpPage
 
 @dataclass(frozen=True)
 class CommandGroup:
-    """The commands that serve one job."""
+    """Commands with a common purpose, which the help lists under one title."""
 
     title: str
     commands: dict[str, str]

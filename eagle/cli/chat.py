@@ -31,7 +31,8 @@ _HELP = "/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves
 class ChatOptions:
     """Hold a conversation. A token's colour shows which drafter guessed it, if any did.
 
-    After each answer come its speed and its tau, the mean number of tokens that a round emitted.
+    Each answer is followed by its speed and its tau, the mean number of tokens that a round
+    emitted.
 
     Example:
       eagle chat --temperature 0.7

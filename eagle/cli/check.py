@@ -31,7 +31,8 @@ PARSER = Parser(
 
 
 def command(arguments: Sequence[str], program: str) -> int:
-    # The GPU check has flags of its own. Any other flag means that a training run is checked.
+    # The GPU check takes only these three flags. With any other flag, the command checks a training
+    # run.
     gpu_parser = argparse.ArgumentParser(program, add_help=False, allow_abbrev=False)
     gpu_parser.add_argument("--device", default="auto")
     gpu_parser.add_argument("--report-file", "--report_file", type=Path)
@@ -75,6 +76,7 @@ def _unused_report_path() -> Path:
 
 
 def _check_training(options: TrainOptions) -> None:
+    """Run the checks that need no weights, and then the others if the weights can be used."""
     from eagle.train import checks
     from eagle.train.plan import plan
     from eagle.train.server_checks import check_server
@@ -82,6 +84,7 @@ def _check_training(options: TrainOptions) -> None:
 
     is_sharded = options.tensor_parallel > 1  # This one process cannot run a sharded target.
     skips_weights = options.plan or is_sharded or _lacks_weights(options)
+    # With `audits=math.inf`, the loss mask of every conversation is checked.
     setup = Setup(replace(options, plan=skips_weights), audits=math.inf)
     checks.report(chain(checks.check_plan(setup), plan(setup)))
     if skips_weights:

@@ -64,7 +64,8 @@ def command(arguments: Sequence[str], program: str) -> None:
         for name, method in methods.items()
     ]
 
-    # All three methods answer each question, but only the first answer is shown.
+    # Plain, chain and default decoding each answer every question. Only the first of the three
+    # answers is printed.
     questions = read_questions(QuestionOptions(question_end=_QUESTION_COUNT))
     shown_ids = set()
     for record in evaluate(runs, questions):
@@ -84,7 +85,7 @@ def command(arguments: Sequence[str], program: str) -> None:
 
 
 def _build_methods(options: DemoOptions) -> dict[str, "Method"]:
-    """Return the three methods to compare, which share one loaded target."""
+    """Return the three ways to decode: plain, chain and auto. They share one loaded target."""
     from eagle.builder.method import Method
     from eagle.models.loaded import Models
 

@@ -1,8 +1,8 @@
 """Describe a dataclass of options as the sections of a help page.
 
 tyro parses the flags, but its help lists them strictly class by class. A command's common options
-come from several classes, such as the target's, the drafter's and the sampling's, so the help is
-put together here from the same fields, annotations and docstrings that tyro reads.
+come from several classes, such as the target's, the drafter's and the sampling's, so this file
+builds the help itself, from the same fields, annotations and docstrings that tyro reads.
 """
 
 import ast
@@ -27,7 +27,8 @@ _PLACEHOLDERS = {int: "N", float: "X", Path: "PATH"}
 def describe_options(options_class: type, defaults: Any, common: Sequence[str]) -> list[Section]:
     """Return the sections of a command's help: its arguments, its `common` options, and the rest.
 
-    `defaults` is an instance of `options_class` whose values replace the fields' defaults, or None.
+    `common` names the options to list first. `defaults` is None, or an instance of `options_class`
+    whose values replace the fields' defaults.
     """
     class_sections = _class_sections(options_class, defaults)
     options = {option.name: option for section in class_sections for option in section.options}
@@ -35,6 +36,7 @@ def describe_options(options_class: type, defaults: Any, common: Sequence[str]) 
     common_options = [options[name] for name in common]
     sections = [Section("Arguments", "", arguments), Section("Common options", "", common_options)]
 
+    # The first section is the command's own class, whose docstring already opens the help.
     class_sections[0] = replace(
         class_sections[0], title="Other options" if common else "Options", description=""
     )
@@ -78,7 +80,8 @@ def _describe_field(
     if value_type is bool and default is True and FlagCreatePairsOff not in markers:
         flags.append(flag(f"no_{field.name}"))
 
-    # `tyro.conf.arg(...)` makes the markers that have these two attributes.
+    # An annotation from `tyro.conf.arg(...)` may give further spellings of the flag (`aliases`),
+    # and another placeholder (`metavar`).
     for marker in markers:
         flags += getattr(marker, "aliases", None) or ()
         placeholder = getattr(marker, "metavar", None) or placeholder
@@ -91,13 +94,14 @@ def _describe_field(
         flags=tuple(flags),
         value=placeholder,
         help=docstring,
-        default=_spell_default(default) if field.repr else None,  # A secret has `repr=False`.
+        # A field with `repr=False` holds a secret, such as a key, so its default is not shown.
+        default=_spell_default(default) if field.repr else None,
         is_required=default is MISSING,
     )
 
 
 def _unwrap(annotation: Any) -> tuple[Any, list[Any]]:
-    """Strip `Annotated` and `| None` from a type. Return the bare type and the markers found."""
+    """Strip `Annotated` and `| None` from a type. Return the bare type and its annotations."""
     markers: list[Any] = []
     while get_origin(annotation) in (Annotated, Union, UnionType):
         if get_origin(annotation) is Annotated:

@@ -15,9 +15,8 @@ PARSER = Parser(
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
-    limit_is_given = is_given("--max-new-tokens", arguments) or is_given(
-        "--max-new-token", arguments
-    )
+    limit_flags = ("--max-new-tokens", "--max-new-token")
+    limit_is_given = any(is_given(flag, arguments) for flag in limit_flags)
     announce(program, f"writing conversations to {options.output}")
     from eagle.train.distilling.run import run_distillation
 

@@ -17,7 +17,8 @@ from eagle.evaluation.analysis.equality import Comparison
 from eagle.evaluation.questions.reader import look_up
 from eagle.options import DType, TargetOptions
 
-# A divergence has these keys even if no target has judged whether it is a rounding tie.
+# A divergence is the place where two answers first differ. With --base-model-path, the target fills
+# in these keys, to say whether the cause is only rounding. Otherwise they stay None.
 _UNJUDGED = dict.fromkeys(("verdict", "reason", "gap", "top2_gap", "tolerance"))
 
 
@@ -34,8 +35,8 @@ class EqualOptions:
     files: Positional[tuple[Path, Path]]
     """The two answer files, from this project, upstream EAGLE or Spec-Bench."""
     base_model_path: str | None = None
-    """The target model. With it, each difference is judged to be real or a rounding tie, which is
-    a choice between two tokens whose logits are equal up to rounding."""
+    """The target model. If it is given, each difference is classified as real or as a rounding tie.
+    In a rounding tie, the two tokens' logits are equal up to rounding."""
     allow_ties: FlagCreatePairsOff[bool] = False
     """Exit with status 0 if every difference is a rounding tie."""
     json: FlagCreatePairsOff[bool] = False
@@ -114,7 +115,10 @@ def _check_equal(options: EqualOptions, program: str) -> int:
 
 
 def _describe_divergences(comparison: Comparison, options: EqualOptions) -> list[dict[str, Any]]:
-    """Describe where each pair of answers first differs. A target, if given, judges each place."""
+    """Describe where each pair of answers first differs.
+
+    With --base-model-path, each description also says whether the difference is a rounding tie.
+    """
     descriptions = [divergence.describe() | _UNJUDGED for divergence in comparison.divergences]
     if not options.base_model_path or not descriptions:
         return descriptions

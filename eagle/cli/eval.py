@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_EVAL) -> None:
-    """Answer a question set. The defaults come from --preset if it is given, or else `script`."""
+    """Answer a question set. The defaults come from --preset, or without it from `script`."""
     preset_path = peek_path("--preset", arguments)
     preset = read_preset(preset_path) if preset_path else None
     defaults = preset.options if preset else script.defaults()
@@ -51,7 +51,8 @@ def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_
     runs = make_runs(models, options, questions, script.answer_file, published)
 
     if options.num_gpus_total > 1 and not was_launched():
-        # This process only looks for mistakes. Each process that it launches runs `command` anew.
+        # This parent process only validates the options and the questions. It then launches the
+        # worker processes, and each of them runs `command` from the start.
         _check_devices(options, runs[0])
         check(runs, questions)
         launch(options.num_gpus_total, _run_rank, list(arguments), program, script)

@@ -59,7 +59,7 @@ def command(arguments: Sequence[str], program: str) -> None:
 
 
 def _export_with_target(options: ExportOptions, path: str, base_model_path: str) -> None:
-    """Export the head at `path`, and offer it the target's embeddings and output layer."""
+    """Export the head at `path`, with the target's embeddings and output layer if it needs them."""
     from eagle.drafters.head import open_head
     from eagle.heads.export import export
     from eagle.heads.files import EMBEDDINGS, HeadFiles

@@ -1,6 +1,6 @@
 """What a command's help holds, and how it is laid out in a terminal.
 
-The manual's command reference is drawn from the same records.
+The manual's command reference is generated from the same `HelpPage` objects.
 """
 
 import shutil
@@ -21,7 +21,7 @@ class Option:
     flags: tuple[str, ...]
     """The option's flag, and then its other spellings. A positional argument has none."""
     value: str
-    """The placeholder for the value, such as `N` or `{auto,plain}`. A switch has an empty one."""
+    """The value's placeholder, such as `N` or `{auto,plain}`. It is "" for an on/off flag."""
     help: str
     default: str | None
     """The default as it would be typed, or None if there is no default worth showing."""
@@ -43,7 +43,7 @@ class HelpPage:
 
     usage: str
     description: str
-    """Paragraphs that blank lines separate. An indented line is an example to type."""
+    """The opening text. Blank lines separate its paragraphs, and an indented line is an example."""
     sections: list[Section]
 
     def render(self) -> str:

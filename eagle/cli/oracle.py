@@ -15,7 +15,8 @@ PARSER = Parser(OracleOptions, common="nodes levels width ea_model_path drafter"
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    # The flags are parsed twice, because the file gives the defaults of the target and drafter.
+    # The flags are parsed twice. The first pass finds the answer file, whose target and drafter are
+    # the defaults of the second pass.
     first_pass = PARSER.parse(arguments, program)
     announce(program, f"finding the best trees for the answers in {first_pass.answers}")
     source = Source(first_pass.answers)

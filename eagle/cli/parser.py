@@ -32,7 +32,7 @@ class Parser(Generic[T]):
     """The text that opens the help. The default is the docstring of `options_class`."""
 
     def parse(self, arguments: Sequence[str], program: str, defaults: T | None = None) -> T:
-        """Return the options. Flags override `defaults`, or else the defaults of the fields.
+        """Parse `arguments`. An option without a flag takes its value from `defaults`, if given.
 
         This raises `SystemExit` after it has shown the help, or has reported a mistaken flag.
         """
@@ -74,7 +74,10 @@ def _asks_for_help(arguments: Sequence[str]) -> bool:
 
 
 def peek_path(flag: str, arguments: Sequence[str]) -> Path | None:
-    """Read one flag ahead of the others, because it names the file that holds their defaults."""
+    """Return the path given after `flag`, without parsing the other arguments.
+
+    A flag such as --preset must be read first, because its file holds the other flags' defaults.
+    """
     with_underscores = "--" + flag.removeprefix("--").replace("-", "_")
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(*{flag, with_underscores}, dest="path", type=Path, nargs="?")

@@ -28,7 +28,7 @@ _MAX_PARAGRAPH_WIDTH = 100
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Print a table. One that is too wide is split into parts, which repeat the first column."""
+    """Print a table. If it is too wide, it is split into parts that each repeat column 0."""
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _FILE_WIDTH
@@ -50,7 +50,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def _split_columns(widths: Sequence[int], max_width: int) -> list[list[int]]:
     """Divide a table's columns into parts that fit in `max_width`, and return their indices.
 
-    Every part starts with column 0, and takes one more column even if that one does not fit.
+    Every part starts with column 0. It has at least one other column, even if that makes it too
+    wide.
     """
     parts = [[0]]
     for column in range(1, len(widths)):

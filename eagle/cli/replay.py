@@ -15,7 +15,8 @@ PARSER = Parser(
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    # The flags are parsed twice, because the file gives the defaults of the target and sampling.
+    # The flags are parsed twice. The first pass finds the answer file, whose target and sampling
+    # options are the defaults of the second pass.
     first_pass = PARSER.parse(arguments, program)
     announce(program, f"replaying the answers in {first_pass.answers}")
     source = Source(first_pass.answers)

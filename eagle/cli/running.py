@@ -31,7 +31,7 @@ class Main(Protocol):
 
 
 def as_main(command: Command, program: str) -> Main:
-    """Make a script's `main` function from a command. It returns a status, and never exits."""
+    """Wrap a command as a script's `main`, which returns its exit status and never exits."""
 
     def main(argv: Sequence[str] | None = None) -> int:
         """Run with `argv`, or else with the process's arguments, and return the exit status."""
@@ -47,7 +47,7 @@ def as_main(command: Command, program: str) -> Main:
 def parse(
     options_class: type[T], arguments: Sequence[str], program: str, default: T | None = None
 ) -> T:
-    """Parse a script's flags into a dataclass of options. A short script needs no `Parser`."""
+    """Parse a script's flags into `options_class`. This is a shortcut for `Parser.parse`."""
     return Parser(options_class).parse(arguments, program, default)
 
 
@@ -59,7 +59,7 @@ def announce(program: str, activity: str) -> None:
 
 def run_command(command: Command, arguments: Sequence[str], program: str) -> int:
     """Run a command, and return its exit status."""
-    # The locale may be unable to encode a model's text.
+    # If the locale cannot encode a character that a model wrote, an escape is printed in its place.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -68,8 +68,9 @@ def run_command(command: Command, arguments: Sequence[str], program: str) -> int
             status = command(arguments, program)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has left, as in `eagle generate ... | head`. Python flushes standard output
-        # again at exit, and that must not fail too.
+        # The pipe's reader has exited, as in `eagle generate ... | head`. Python flushes standard
+        # output again at exit, so it is redirected to the null device to keep that flush from
+        # failing.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE_STATUS
     except (EagleError, OSError) as error:

@@ -32,7 +32,8 @@ class ScoreOptions:
     file: Positional[Path]
     """The answer file, from this project, upstream EAGLE or Spec-Bench."""
     base: Path | None = None
-    """Another run on the same questions. This adds the paired difference in accuracy."""
+    """The answer file of another run on the same questions. This adds the difference in accuracy
+    between the two runs, paired by question."""
     scorer: str = "auto"
     """How an answer is judged: `number` (mathematics, by value), `choice` (an option's letter),
     `exact`, `wer` (the word error rate), or your own function of an answer and its reference, as

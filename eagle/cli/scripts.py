@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 from eagle.evaluation.run.options import DEFAULT_ANSWER_FILE, EvalOptions
 from eagle.options import DraftOptions, SamplingOptions
 
-# This name of EAGLE-1's static tree is the default of --tree-choices in all of upstream's scripts.
+# This is the name of EAGLE-1's static tree. All of upstream's scripts have it as the default of
+# --tree-choices.
 _EAGLE1_TREE = "mc_sim_7b_63"
 _log = logging.getLogger(__name__)
 
@@ -38,16 +39,16 @@ class EvalScript:
     dynamic_sizes: DynamicSizes | None = None
     """The default sizes, for a script that drafts a dynamic tree."""
     in_eagle1: bool = False
-    """Whether EAGLE-1's release has this script too. There it drafts a static tree."""
+    """Whether the script already existed in EAGLE-1's release, where it drafted a static tree."""
     tree_choices: str | None = None
-    """The default tree, for a script that drafts a static tree. In such a script,
-    `--tree-choices mc_sim_7b_63` means this tree too."""
+    """The default tree, for a script that drafts a static tree. This tree is also used if the
+    command line says `--tree-choices mc_sim_7b_63`, which is the original script's default."""
     draft: DraftOptions = field(default_factory=DraftOptions)
     accept: str = "exact"
     generation_config: Literal["auto", "none"] = "none"
     """The default is `none`, because upstream applies none of a checkpoint's logits processors."""
     spellings: Mapping[str, str] = field(default_factory=dict)
-    """For each flag that the script spells differently, the flag of `eagle eval`."""
+    """Maps the script's own name for a flag to the name that `eagle eval` has for it."""
     answer_file: str = DEFAULT_ANSWER_FILE
 
     def defaults(self) -> EvalOptions:
@@ -75,6 +76,7 @@ class EvalScript:
         return replace(options, questions=questions, draft=self._complete_draft(options))
 
     def _complete_draft(self, options: EvalOptions) -> DraftOptions:
+        """Return the draft options, with this script's default tree where the flags chose none."""
         draft = options.draft
         if self.job == "baseline":
             return replace(draft, drafter="none")
@@ -88,16 +90,17 @@ class EvalScript:
             return draft
 
         if draft.tree is None and draft.tree_choices == _EAGLE1_TREE:
-            draft = self._settle_eagle1_tree(options)
+            draft = self._obey_or_drop_eagle1_tree(options)
         if draft.tree in (None, "dynamic") and not draft.tree_choices:
             draft = _with_default_sizes(draft, self.dynamic_sizes)
         return draft
 
-    def _settle_eagle1_tree(self, options: EvalOptions) -> DraftOptions:
-        """Decide whether `--tree-choices mc_sim_7b_63` counts in a script with a dynamic tree.
+    def _obey_or_drop_eagle1_tree(self, options: EvalOptions) -> DraftOptions:
+        """Obey or drop `--tree-choices mc_sim_7b_63`, in a script that drafts a dynamic tree.
 
         EAGLE-1's version of a script obeys the flag, and later versions ignore it. The flag is
-        obeyed here unless another flag shows that the command line is meant for a later version.
+        obeyed here if EAGLE-1 had the script, unless the command line also has a flag of a later
+        version, such as `--total-token`.
         """
         draft = options.draft
         has_later_flags = any(
@@ -114,7 +117,10 @@ class EvalScript:
 
 
 def _asks_for_a_shape(draft: DraftOptions) -> bool:
-    """Say whether any option of the tree is given, apart from --levels, which a chain has too."""
+    """Say whether the options ask for a particular kind of tree.
+
+    --levels alone does not count, because it also sets the length of a chain.
+    """
     values = (
         draft.tree,
         draft.tree_choices,
@@ -130,7 +136,7 @@ def _asks_for_a_shape(draft: DraftOptions) -> bool:
 
 
 def _with_default_sizes(draft: DraftOptions, defaults: DynamicSizes) -> DraftOptions:
-    """Fill in each size that is given under neither upstream's name nor this project's."""
+    """Take each size from `defaults`, unless the user gave it under either of its two names."""
     sizes: dict[str, Any] = {}
     if draft.total_token is None and draft.nodes is None:
         sizes["total_token"] = defaults.total_token

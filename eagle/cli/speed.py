@@ -1,4 +1,7 @@
-"""The `speed` script of upstream EAGLE and Spec-Bench, and Spec-Bench's two functions."""
+"""The `speed` script of upstream EAGLE and Spec-Bench, which prints speedups from answer files.
+
+`speed` and `get_single_speedup` stand in for Spec-Bench's functions of those names.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -62,7 +65,8 @@ def speed(
 ) -> tuple[float, float, float, list[int]]:
     """Return the tokens/s of a run and of its baseline, their ratio, and the accept lengths.
 
-    `task` is one of Spec-Bench's, a category, or "overall". `tokenizer` has no effect.
+    `task` is the name of a Spec-Bench task, a category of questions, or "overall". `tokenizer` has
+    no effect.
     """
     summary = stats(jsonl_file, jsonl_file_base)
     if not task:

@@ -34,11 +34,12 @@ class FileOptions:
     files: Positional[tuple[Path, ...]]
     """One or more answer files, from this project, upstream EAGLE or Spec-Bench."""
     base: UseAppendAction[tuple[Path, ...]] = ()
-    """A baseline's answers to the same questions. This adds the speedup, and what limits it. Give
-    one baseline for all the files, or one for each file in the same order. A run that was made
-    with `--paired` finds its own baseline."""
+    """A baseline's answers to the same questions. This adds the speedup, and an explanation of what
+    limits it. Give one baseline for all the files, or one for each file in the same order. A run
+    that was made with `--paired` finds its own baseline."""
     bench_name: str | None = None
-    """The name of the question set. It gives the categories that upstream's files lack."""
+    """The name of the question set. It supplies the questions' categories, which upstream EAGLE's
+    answer files lack."""
     question_file: Path | None = None
     """The question set as a file, in place of `--bench-name`."""
     scorer: str = "auto"
@@ -86,7 +87,8 @@ class StatsOptions(FileOptions):
     intervals: FlagCreatePairsOff[bool] = False
     """Add 95% intervals to the table of `--markdown` or `--latex`."""
     versus: Path | None = None
-    """Give each file's paired difference from this run. The default is the first file."""
+    """An answer file to compare each file with, question by question. The default is the first
+    file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,7 +144,7 @@ def _print_remarks_to_stderr(summaries: Sequence[Summary]) -> None:
 def _print_differences(
     options: StatsOptions, summaries: Sequence[Summary], questions: Mapping[str, Question]
 ) -> None:
-    """Print each file's paired difference from --versus, or else from the first file."""
+    """Compare each file, question by question, with --versus or else with the first file."""
     paired: Sequence[Summary | str | None]
     if not options.versus and len(summaries) > 1:
         paired = differences(summaries, summaries[0], questions)

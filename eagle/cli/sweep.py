@@ -20,7 +20,8 @@ PARSER = Parser(
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    # The file comes first, because it gives the defaults with which the flags are parsed.
+    # The TOML file must be the first argument. It is read before the flags, because it holds their
+    # defaults.
     if not arguments or arguments[0].startswith("-"):
         PARSER.parse(arguments, program)  # This prints the help if it was asked for.
         raise EagleError("give the sweep's TOML file first")

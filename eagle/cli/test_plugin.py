@@ -11,9 +11,9 @@ from eagle.errors import require
 
 @dataclass(frozen=True)
 class PluginOptions:
-    """Run the contract tests on your own parts, with a tiny random target on the CPU.
+    """Run the contract tests on your own plug-ins, with a tiny random target on the CPU.
 
-    A contract is what the engine or the trainer relies on a part to do. The exit status is 0 if
+    A contract is what the engine or the trainer relies on a plug-in to do. The exit status is 0 if
     the tests pass, and 1 if a contract is broken.
 
     Example:

@@ -15,7 +15,8 @@ PARSER = Parser(TuneOptions, common="output nodes levels width ea_model_path dra
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    # The flags are parsed twice, because the answer file gives the defaults of the target.
+    # The flags are parsed twice. The first pass finds the answer file, whose target is the default
+    # of the second pass.
     first_pass = PARSER.parse(arguments, program)
     announce(program, f"fitting a tree to the answers in {first_pass.answers}")
     source = Source(first_pass.answers)

@@ -7,21 +7,24 @@ import numpy as np
 
 from eagle.errors import EagleError, import_extra, require
 
-AUDIO = "audio"  # A recording's path has this key, in a record and among a script's variables.
+# This is the key of a recording's path, both in a data set's record and in `Script.variables`.
+AUDIO = "audio"
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".webm")
 
 # FFmpeg may open only these containers. It can also read playlists, which would make it open other
 # files or the network.
 _FFMPEG_OPTIONS = {"format_whitelist": "wav,w64,flac,mp3,ogg,mov,aac,matroska,aiff,caf,au"}
 _CODEC_PADDING_SECONDS = 0.05  # A lossy codec may add this much silence at the end.
-_MAX_AMPLITUDE = 1e6  # Sound lies between -1 and 1, so a sample beyond this limit is damage.
-_INVERTED_CORRELATION = -0.5  # Two channels with a lower correlation would cancel each other.
+# Samples normally lie between -1 and 1. A sample beyond this limit means that the file is damaged.
+_MAX_AMPLITUDE = 1e6
+# Two channels whose correlation is below this would cancel each other when they are averaged.
+_INVERTED_CORRELATION = -0.5
 
 
 class _Recording(NamedTuple):
-    samples: Any  # The array is [samples, channels], and ends at the limit of length.
+    samples: Any  # The array is [samples, channels]. It is cut off after `max_seconds`.
     rate: int
-    sample_count: int  # This count is of the whole file, including what lies beyond the limit.
+    sample_count: int  # This counts the whole file's samples, including those that were cut off.
 
 
 def read_audio(path: Path, rate: int, max_seconds: float) -> Any:
@@ -84,7 +87,8 @@ def _mix_channels(samples: Any) -> Any:
     energies = np.square(samples, dtype=float).sum(0)
     loudest = int(energies.argmax())
 
-    # The correlation is dot_products / norm_products. A silent channel would make that 0 / 0.
+    # A channel's correlation with the loudest is dot_products / norm_products. The test multiplies
+    # instead of dividing, because a silent channel would give 0 / 0.
     dot_products = samples[:, loudest] @ samples
     norm_products = np.sqrt(energies * energies[loudest])
     is_inverted = dot_products < _INVERTED_CORRELATION * norm_products

@@ -11,12 +11,13 @@ from typing import Any
 
 from eagle.utils.records import from_text
 
-# A list's first item is a string, an object, a number or a truth value. That rules out a prompt
-# such as "[INST] hi [/INST]".
+# A cell counts as a list only if its first item is a string, an object, a number or a boolean. That
+# rules out a prompt such as "[INST] hi [/INST]".
 _LIST = re.compile(r"""\s*\[\s*(["'{]|-?\d|True|False).*\]\s*""", re.DOTALL)
-# A value ends with a quoted string, a closing bracket, or a word or a number.
+# `_END_OF_A_VALUE` matches the last token of a list's item: a quoted string, a closing bracket, a
+# word or a number.
 _END_OF_A_VALUE = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[}\]]|[\w.]++"""
-# The gap matches only where another value follows after spaces, with no comma in between.
+# The group `gap` matches the spaces between two items that have no comma between them.
 _VALUE_AND_GAP = re.compile(
     rf"""(?P<value>{_END_OF_A_VALUE})(?P<gap>\s+(?=["'{{\[\w-]))?""", re.DOTALL
 )

@@ -1,4 +1,4 @@
-"""Refuse the images, videos and other inputs that no target can be given.
+"""Refuse images, videos and other media, which this project cannot pass to a target.
 
 A chat template that is given only a conversation's text renders it without complaint, so the
 target would answer a question about a picture that it never saw. Every record and every message is
@@ -17,9 +17,11 @@ from typing import Any
 
 from eagle.errors import EagleError, require
 
-# This pattern matches the endings of names such as images, image_url, image_paths and image_2.
+# This matches what may follow a word such as "image" in a field's name, as in images, image_url,
+# image_paths and image_2.
 _NAME_ENDING = r"s?(?:_?(?:url|path|file|data|bytes|base64|embed|grid_thw)s?)?(?:_?\d+)?"
-# For each kind of media, a pattern matches the names of fields and the types of parts that hold it.
+# Each kind of media has a pattern. It is matched against a field's name, and against the `type` of
+# a part of a message's content.
 _MEDIA_NAMES = {
     "an image": rf"(?:input_|decoded_)?(?:image|img|picture|photo){_NAME_ENDING}|pixel_values",
     "a video": rf"(?:input_)?video{_NAME_ENDING}|pixel_values_videos",
@@ -27,7 +29,8 @@ _MEDIA_NAMES = {
     "an attachment": r"multi_modal_(?:data|inputs)|attachments|input_file|inline_data|file_data",
 }
 _MEDIA_KINDS = list(_MEDIA_NAMES)
-# Every field of every message is tested, so the patterns are joined into one, with a group each.
+# Every field of every message is tested, so for speed the patterns are joined into one. The number
+# of the group that matches tells the kind of media.
 _ANY_MEDIA_NAME = re.compile("|".join(f"({name})" for name in _MEDIA_NAMES.values()), re.IGNORECASE)
 _EMPTY_CELLS = ("", "[]", "None", "null", "nan", "NaN")
 
@@ -41,7 +44,7 @@ def refuse_media(record: Mapping[Any, Any]) -> None:
 
 
 def refuse_media_part(part: Mapping[Any, Any]) -> None:
-    """Refuse a part, or a message, whose type or whose fields show an image or the like."""
+    """Refuse a message or a part of its content, if its `type` or any field indicates media."""
     if kind := _media_kind(part.get("type")):
         raise _refusal(f"a part of the type `{part['type']}` holds {kind}", kind)
     refuse_media(part)
@@ -62,7 +65,7 @@ def texts_of_parts(parts: list[Any] | tuple[Any, ...]) -> list[str]:
 
 
 def refuse_media_in_prompt(prompt: object) -> None:
-    """Refuse media in a prompt of the Python API, whose messages do not pass through `schema`."""
+    """Refuse media in a prompt given to the Python API. `schema.py` never sees such prompts."""
     if isinstance(prompt, Path):
         # A path stands for a recording. A video file is allowed, because its sound can be read.
         media_type = mimetypes.guess_type(prompt.name)[0] or ""

@@ -50,7 +50,7 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
     `config` and `split` choose a part of a Hub data set.
     """
     path = Path(source).expanduser()
-    # A folder with a README is a downloaded data set, and the README names its splits.
+    # A folder with a README is taken for a downloaded Hub data set, whose README lists its splits.
     is_local_data_set = path.is_dir() and (path / "README.md").exists()
     is_hub_data_set = not path.exists() and _may_be_hub_id(source)
 
@@ -83,7 +83,7 @@ def table_delimiter(path: Path) -> str:
 
 
 def _folder_rows(folder: Path, source: str) -> PlacedRows:
-    """Read all the JSON and parquet files under a folder, or else its recordings."""
+    """Read all JSON and parquet files under a folder. If it has none, list its audio files."""
     paths = sorted(folder.rglob("[!.]*"))  # The pattern leaves out hidden files.
     data_files = [path for path in paths if _suffix(path) in (*_JSON_SUFFIXES, _PARQUET_SUFFIX)]
     if data_files:
@@ -103,7 +103,10 @@ def _with_absolute_audio_path(row: Any, data_file: Path) -> Any:
 
 
 def _warn_of_unread_inputs(rows: PlacedRows) -> PlacedRows:
-    """Pass the rows on, and warn once of each field that the user may expect the model to see."""
+    """Yield `rows` unchanged, and warn about fields such as `context` that the model never sees.
+
+    There is one warning for each field's name.
+    """
     reported_names = set()
     for where, row in rows:
         for name in unread_inputs(row):
@@ -121,7 +124,8 @@ def _warn_of_unread_inputs(rows: PlacedRows) -> PlacedRows:
 def _stored_rows(path: Path) -> PlacedRows:
     """Read a file in the format that its suffix names.
 
-    Only a text file may hold a prompt on each line, so broken JSON is never taken for prompts.
+    Only a text file can be read as one prompt per line. A broken JSON file therefore gives an
+    error, and its lines are never mistaken for prompts.
     """
     suffix = _suffix(path)
     if suffix == _PARQUET_SUFFIX:
@@ -160,7 +164,7 @@ def _prompt_lines(path: Path) -> PlacedRows:
             where = f"{path}, line {line_number}"
             require(len(line) <= MAX_RECORD, f"{where} is over the limit of 256 MiB")
 
-            # Files that were concatenated keep their byte-order marks.
+            # A byte-order mark can occur on any line, if several files were concatenated.
             prompt = line.replace("\ufeff", "").strip()
             if prompt:
                 yield where, prompt
@@ -180,7 +184,9 @@ def _table_rows(path: Path) -> PlacedRows:
     with open_text(path) as file:
         lines = chain([_first_line_with_text(file)], file)
         reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-        row_line = 1  # A quoted cell may span several lines. This is where the next row starts.
+        # `row_line` is the line on which the next row starts. It is not a count of rows, because a
+        # quoted cell may span several lines.
+        row_line = 1
         try:
             columns = _column_names(next(reader, []), path)
             row_line = reader.line_num + 1
@@ -193,7 +199,7 @@ def _table_rows(path: Path) -> PlacedRows:
 
 
 def _column_names(header: list[str], path: Path) -> list[str]:
-    """Return a table's column names in lower case, and check that they can hold prompts."""
+    """Return a table's column names in lower case. Refuse duplicates, or no column of prompts."""
     columns = [name.strip().lower() for name in header]
     require(
         _PROMPT_COLUMNS.intersection(columns),
@@ -208,7 +214,10 @@ def _column_names(header: list[str], path: Path) -> list[str]:
 
 
 def _table_row(columns: list[str], cells: list[str]) -> dict[str, Any] | ValueError:
-    """Return a table's row without its blank cells, and with its lists decoded."""
+    """Return a table's row as a dict, without its blank cells and with its lists decoded.
+
+    For a malformed row, a ValueError is returned, not raised.
+    """
     extra_cells = cells[len(columns) :]
     if any(cell.strip() for cell in extra_cells):
         return ValueError("it has more cells than the header; put quotes around a text with commas")
@@ -231,6 +240,7 @@ def _cell_value(column: str, cell: str) -> Any:
     if column not in _TEXT_OR_LIST_COLUMNS:
         return list_in(cell)
 
+    # In these columns, a cell that only looks like a list of turns or messages stays a text.
     try:
         items = list_in(cell)
     except ValueError:
@@ -240,7 +250,10 @@ def _cell_value(column: str, cell: str) -> Any:
 
 
 def _data_set_rows(source: str, path: str, **arguments: Any) -> PlacedRows:
-    """Stream the rows of `datasets.load_dataset(path, **arguments)`. Their places name `source`."""
+    """Stream the rows of `datasets.load_dataset(path, **arguments)`.
+
+    `source` is the name by which messages refer to the data set.
+    """
     datasets = import_extra("datasets", "train")
     try:
         data_set = datasets.load_dataset(path, streaming=True, **arguments)

@@ -2,7 +2,7 @@
 
 The forms of OpenAI, ShareGPT, MT-bench, Alpaca and SpecForge are read. Fields that differ only in
 their names are pydantic aliases. Forms that differ in shape are rewritten before validation, by
-each model's `_expanded`. What comes out is `Conversation.messages`, in OpenAI's form.
+each class's `_expanded`. What comes out is `Conversation.messages`, in OpenAI's form.
 """
 
 import json
@@ -32,7 +32,8 @@ PROMPT_KEYS = ("turns", "prompt")
 TOKEN_KEYS = ("input_ids", "loss_mask", "assistant_masks", "labels")
 _ANSWER_KEYS = ("completion", "output", "response")
 _INSTRUCTION_KEYS = ("instruction", "input", "context")  # Dolly calls Alpaca's input a context.
-# Some data sets keep a part of the question in these fields, and others only repeat it there.
+# These fields may hold a part of the question, such as a passage to read. In other data sets they
+# only repeat what the prompt already says, so an unread one gets a warning and not an error.
 _POSSIBLE_INPUT_KEYS = (
     "input",
     "context",
@@ -67,7 +68,8 @@ def unread_inputs(record: Any) -> list[str]:
     filled_keys = [key for key in _POSSIBLE_INPUT_KEYS if record.get(key)]
     if _has_any(record, *MESSAGE_KEYS, *PROMPT_KEYS, "text"):
         return filled_keys
-    # A record without a prompt is read as one of Alpaca's, whose input joins its instruction.
+    # A record without a prompt is read in Alpaca's form. Its `input` and `context` are then
+    # appended to its `instruction`, so those two fields are read.
     return [key for key in filled_keys if key not in _INSTRUCTION_KEYS]
 
 
@@ -77,6 +79,7 @@ def _has_any(fields: dict[str, Any], *keys: str) -> bool:
 
 
 def _standard_role(role: object) -> object:
+    """Translate a data set's name for a role, such as "human" or "gpt", into OpenAI's."""
     if not isinstance(role, str):
         return role
     name = role.strip().lower()
@@ -116,7 +119,7 @@ _ToolCall = Annotated[dict[str, Any], BeforeValidator(_standard_call)]
 
 
 class _StoredRecord(BaseModel):
-    """A model whose input is first rewritten into one standard form."""
+    """A pydantic model whose input is rewritten into one standard form before validation."""
 
     @model_validator(mode="before")
     @classmethod
@@ -129,7 +132,8 @@ class _StoredRecord(BaseModel):
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """Rewrite a short or an older form of the record. A subclass overrides this."""
+        """Return the record in the standard form. Subclasses override this to convert other
+        forms."""
         return fields
 
 
@@ -195,13 +199,14 @@ class Decoded(BaseModel):
     token_ids: list[_TokenId] = Field(min_length=1)
     stop_reason: str
     prompt_ids: list[_TokenId] | None = None
-    """The tokens before the answer. They are stored only if the messages do not determine them."""
+    """The tokens of the prompt. They are stored only if the messages do not determine them."""
 
 
 def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
-    """Give a row a list of messages, if it stores a conversation in another way.
+    """Add a list of messages to a row that stores its conversation in another form.
 
-    The other ways are messages as JSON text, Alpaca's instruction, and a prompt with its answer.
+    Three forms are converted: messages stored as JSON text, Alpaca's `instruction`, and a `prompt`
+    with an answer such as `completion`. Any other row is returned unchanged.
     """
     for key in MESSAGE_KEYS:
         if isinstance(fields.get(key), str):
@@ -209,7 +214,8 @@ def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
             if isinstance(decoded, list):
                 return fields | {key: decoded, "rewritten": True}
 
-    # A row that has the whole conversation in a chat template, as `text`, is read as that text.
+    # These rows need no conversion. `text` holds a whole conversation, to which a chat template has
+    # already been applied.
     if _has_any(fields, *MESSAGE_KEYS, "turns", "text"):
         return fields
 
@@ -218,7 +224,7 @@ def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
     if not question and isinstance(fields.get("instruction"), str):
         question = "\n\n".join(str(fields[key]) for key in _INSTRUCTION_KEYS if fields.get(key))
     elif not (question and answer):
-        return fields
+        return fields  # A `prompt` without an answer is read later, as the user's turn.
 
     earlier_messages = _history_messages(fields.get("history"))
     question_messages = _as_messages("user", question)
@@ -241,7 +247,7 @@ def _as_messages(role: str, value: Any) -> list[Message] | None:
 
 
 def _history_messages(history: Any) -> list[Message]:
-    """Return the earlier turns of one of Alpaca's rows, which it stores as pairs of texts."""
+    """Convert Alpaca's `history`, a list of [question, answer] pairs, into messages."""
     pairs = _decode_if_json(history) or []
     if not isinstance(pairs, list) or not all(_is_pair(pair) for pair in pairs):
         raise ValueError("history must be a list of [question, answer] pairs")
@@ -258,7 +264,10 @@ def _is_pair(value: object) -> bool:
 
 
 def _without_unusable_tokens(fields: dict[str, Any]) -> dict[str, Any]:
-    """Drop the field `decoded`, unless `eagle distill` wrote it in a format that can be read."""
+    """Drop a row's `decoded` token ids, unless `eagle distill` wrote them in a known format.
+
+    A format that is newer than `DISTILLED_FORMAT_VERSION` raises an error.
+    """
     is_distilled = "made_with" in fields
     version = fields.get("format_version") if is_distilled else None
     if type(version) is int and version > DISTILLED_FORMAT_VERSION:
@@ -299,7 +308,7 @@ class Conversation(_StoredRecord):
         fields = _without_unusable_tokens(fields)
 
         if is_recording(fields):
-            refuse_media(fields | {AUDIO: None})
+            refuse_media(fields | {AUDIO: None})  # Any media other than the recording is refused.
             recording = fields[AUDIO]
             question = Path(recording).name  # The file's name stands for the question's text.
             return fields | {"turns": question, "chat_template_kwargs": {AUDIO: recording}}
@@ -307,11 +316,13 @@ class Conversation(_StoredRecord):
         refuse_media(fields)
         fields = _with_messages(fields | {"rewritten": False})
         prompt = fields.get("prompt")
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+        prompt_holds_messages = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
+        if prompt_holds_messages:
             fields = {"messages": prompt} | fields
 
         if _has_any(fields, *MESSAGE_KEYS):
-            # Beside messages, data sets use `prompt` and `turns` for other things, such as a count.
+            # In a row that has messages, `prompt` and `turns` are dropped. Data sets use them there
+            # for other things, such as the number of turns.
             return {key: value for key, value in fields.items() if key not in PROMPT_KEYS}
         return fields
 
@@ -349,7 +360,8 @@ class Conversation(_StoredRecord):
     def tokenized(self, vocab_size: int) -> tuple[list[int], list[bool]] | None:
         """Return the row's token ids, and for each token whether it belongs to an answer.
 
-        The result is None if the row has no ids, or has messages or a text to use in their place.
+        The result is None if the row has no `input_ids`. It is also None if the row has messages or
+        a `text`, because those take precedence over the ids.
         """
         ids = self.input_ids
         if ids is None or self.stored or isinstance(self.text, str):
@@ -376,7 +388,8 @@ class Conversation(_StoredRecord):
     def is_new_form(self) -> bool:
         """Whether a training run whose checkpoint has format 1 or 2 would have skipped this row.
 
-        Those runs read only plain messages, turns and texts, and must see the same rows to resume.
+        Those older runs read only rows that hold messages, turns or a `text` and need no rewriting.
+        To resume such a run, training must skip the same rows as it did.
         """
         has_messages_or_text = self.kept or isinstance(self.text, str)
         return self.rewritten or not has_messages_or_text
@@ -394,7 +407,8 @@ class Conversation(_StoredRecord):
     def kept(self) -> list[StoredMessage]:
         """The row's messages, without any answers that come before the user's first message.
 
-        ShareGPT cuts long chats into pieces, so a row may start with an answer to nothing.
+        ShareGPT cuts long chats into pieces, so a row may start with an answer whose question is
+        missing.
         """
         messages = self.stored
         if not messages:
@@ -421,7 +435,7 @@ class Conversation(_StoredRecord):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """What the chat template gets beside the messages."""
+        """The variables that the chat template gets beside the messages, such as `tools`."""
         variables = self.chat_template_kwargs | {"tools": self.tools or None}
         return {name: value for name, value in variables.items() if value is not None}
 

@@ -1,6 +1,6 @@
 """A script is the side of a conversation that the target does not write.
 
-Evaluation and distillation play a script: they give the target the messages up to the first
+Evaluation and distillation follow a script: they give the target the messages up to the first
 question, add its answer, go on to the next question, and so on.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, Self
 # A message has a role and a content, which is a text or a list of text parts. An answer may also
 # have reasoning_content and tool_calls.
 Message = dict[str, Any]
-# A content's parts are joined with this text where one string is needed. vLLM does the same.
+# Where a message's content must be one string, its parts are joined with this, as in vLLM.
 PART_SEPARATOR = "\n"
 
 
@@ -31,7 +31,7 @@ class Script:
 
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
-    """What the chat template gets beside the messages, such as `tools`."""
+    """The variables that the chat template gets beside the messages, such as `tools`."""
 
     @classmethod
     def of(cls, turns: Sequence[str]) -> Self:
@@ -44,7 +44,7 @@ class Script:
         return [text_of(message) for message in self.messages if message["role"] == "user"]
 
     def with_system(self, system_prompt: str | None) -> Self:
-        """Return a copy that starts with `system_prompt`, in place of its own first one."""
+        """Return a copy that starts with `system_prompt`. It replaces a leading system message."""
         if not system_prompt:
             return self
 

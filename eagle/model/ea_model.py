@@ -1,4 +1,4 @@
-"""`EaModel`, with the arguments and results of upstream EAGLE's (docs/reference/api.md)."""
+"""`EaModel`, a replacement for upstream EAGLE's class of that name (see docs/reference/api.md)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,7 +22,8 @@ from eagle.options import DEFAULT_TARGET, SamplingParams, TargetOptions
 __all__ = ["EaModel"]
 
 _Output = Tensor | tuple[Tensor, int, int]
-_UPSTREAM_DEPTH = 7  # Upstream's from_pretrained defaults to this, although its scripts use 5.
+# This is the default `depth` of upstream's `from_pretrained`. Upstream's scripts use 5.
+_UPSTREAM_DEPTH = 7
 _LLAMA3_END_OF_TURN = "<|eot_id|>"
 _SEED_LIMIT = 2**62
 
@@ -83,6 +84,8 @@ class EaModel:
             use_eagle3 is None or isinstance(use_eagle3, bool),
             "the first argument is use_eagle3, as upstream; give base_model_path by keyword",
         )
+        # A tree with a fixed size but no depth gets upstream's depth. A `total_token` of -1 asks
+        # for the automatic tree, which needs none.
         has_levels = depth is not None or options.get("levels") is not None
         if not has_levels and (top_k or total_token) and total_token != -1:
             depth = _UPSTREAM_DEPTH
@@ -95,7 +98,7 @@ class EaModel:
             "depth": depth,
             "top_k": top_k,
             "dtype": dtype or torch_dtype or "auto",
-            "generation_config": "none",  # Upstream takes the raw logits.
+            "generation_config": "none",  # Upstream ignores the checkpoint's processors.
         }
         if _spreads_over_devices(device_map, path, options.get("backend", "auto")):
             translated["device_map"] = device_map
@@ -231,7 +234,7 @@ class EaModel:
         return (self._append_answers(input_ids, generations) for generations in steps)
 
     def _new_engine(self, *, speculates: bool) -> Engine:
-        """Return an engine for one call, so that two open streams do not advance each other."""
+        """Return a new engine for one call, so that interleaved streams do not share requests."""
         speculation = self._engine.speculation if speculates else None
         return replace(self._engine, speculation=speculation)
 
@@ -280,7 +283,7 @@ class EaModel:
     def _append_answers(self, input_ids: Tensor, generations: list[Generation]) -> Tensor:
         """Return `input_ids` with each row's answer after it, and shorter answers padded."""
         answers = [input_ids.new_tensor(generation.tokens) for generation in generations]
-        # A single row is never padded, so it also works for a model that has no tokenizer.
+        # A single row needs no padding token, so this also works for a model without a tokenizer.
         pad_token = self._pad_token() if len(answers) > 1 else 0
         padded = pad_sequence(answers, batch_first=True, padding_value=pad_token)
         return torch.cat([input_ids, padded], 1)
@@ -295,11 +298,12 @@ class EaModel:
 def _spreads_over_devices(device_map: torch.device | str | None, path: str, backend: str) -> bool:
     """Say whether `device_map` spreads the model at `path`, or only names a device for it.
 
-    Upstream's examples all pass "auto". That spreads only a model that runs through transformers,
-    because the fast decoder runs on one device.
+    Upstream's examples all pass "auto". That value spreads a model only if it runs through
+    transformers, because this project's own decoder runs on one device.
     """
     if device_map != "auto":
         return device_map in ("balanced", "sequential")
     if backend != "auto":
         return backend == "transformers"
+    # `is_probed` is true of a target that runs through transformers.
     return gpu_count() > 1 and open_target(TargetOptions(path)).is_probed

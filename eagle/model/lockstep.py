@@ -22,11 +22,11 @@ _NO_TOKEN = -1  # A node with this token matches nothing that the target chooses
 
 
 class Lockstep(Processors):
-    """The engine's processors for one call of `generate`.
+    """The replacement for the engine's logits processors during one call of `generate`.
 
-    This class chooses every token itself, as `generate` would, and then makes the engine's greedy
-    rule follow those choices. The rows must be submitted to a new engine in their order, so that a
-    request's id is its row in the batch.
+    This class chooses every token itself, as `generate` would. It then hands the engine one-hot
+    logits, so that the engine's greedy decoding picks the same tokens. Submit the batch's rows in
+    order to a new engine, so that a request's id equals its row in the batch.
     """
 
     needs_whole_batch = True
@@ -42,7 +42,7 @@ class Lockstep(Processors):
         streamer: Any,
     ) -> None:
         super().__init__()
-        # These three grow with each position, and are what `generate` returns.
+        # `ids`, `scores` and `logits` grow with each token. They are what `generate` returns.
         self.ids = input_ids  # [batch, length]
         self.scores: tuple[Tensor, ...] = ()
         self.logits: tuple[Tensor, ...] = ()
@@ -66,11 +66,12 @@ class Lockstep(Processors):
     def __call__(
         self, answers: Sequence[Generation], tree: Tree, logits: Tensor
     ) -> tuple[Tree, Tensor]:
-        """Walk down the tree, choosing a token at each level, until some row's draft misses.
+        """Walk down the tree and choose a token at each level, until one of them was not drafted.
 
         `logits` is [rows, nodes, vocab], with a row for each answer that is still running. The
-        returned logits are 1 at each chosen token and 0 elsewhere. In the returned tree, the nodes
-        below the level where the walk stopped have lost their tokens, so that none is accepted.
+        returned logits are 1 at each chosen token and 0 elsewhere. In the returned tree, every node
+        below the level where the walk stopped holds `_NO_TOKEN`, so that the engine cannot accept
+        it.
         """
         batch_rows = self.ids.new_tensor([answer.request_id for answer in answers])
         rows = torch.arange(len(answers), device=logits.device)

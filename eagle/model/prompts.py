@@ -6,7 +6,7 @@ from eagle.errors import require
 
 
 def unpadded(input_ids: Tensor, attention_mask: Tensor | None) -> list[list[int]]:
-    """Return the tokens of each row of `input_ids` [rows, length] at which the mask is not 0."""
+    """Return each row of `input_ids` [rows, length] as a list, without its masked tokens."""
     require(
         isinstance(input_ids, Tensor)
         and input_ids.dim() == 2

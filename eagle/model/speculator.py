@@ -99,7 +99,7 @@ class Speculator:
             [record.accept_length for record in answer.rounds] for answer in answers
         ]
 
-        # The results are cloned, because the caller could not change a tensor from inference mode.
+        # The results are cloned, because tensors made in inference mode cannot be changed in place.
         ids = lockstep.ids.clone()
         if not generation_config.return_dict_in_generate:
             return ids
@@ -108,7 +108,7 @@ class Speculator:
         )
 
     def _engine_for(self, model: Any) -> Engine:
-        """Return an engine whose target is `model`. It is kept until the model is moved or cast."""
+        """Return an engine for `model`. It is reused until the model, device or dtype changes."""
         require(not model.training, "the model is in training mode; call model.eval()")
         key = (model, model.device, model.dtype)
         if self._engine is not None and key == self._engine_key:
@@ -118,7 +118,8 @@ class Speculator:
         device = device_flag(model.device)
         dtype: Any = str(model.dtype).removeprefix("torch.")
         models = Models(TargetOptions(target.name, device=device, dtype=dtype), target=target)
-        with torch.random.fork_rng(devices=[]):  # Loading must leave the caller's random state.
+        # Loading must not change the caller's random state.
+        with torch.random.fork_rng(devices=[]):
             self._engine = Model(models, defaults={}).engine(**self._options)
         self._engine_key = key
         return self._engine
@@ -136,7 +137,7 @@ def _refuse_unsupported(generation_config: Any, model_kwargs: dict[str, Any]) ->
 
 
 def _clones(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-    """Clone each tensor. An empty tuple becomes None, as an output that was not asked for is."""
+    """Clone each tensor. An empty tuple gives None, which `generate` uses for an absent output."""
     if not tensors:
         return None
     return tuple(tensor.clone() for tensor in tensors)

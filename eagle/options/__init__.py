@@ -4,7 +4,7 @@ Options are frozen dataclasses in three groups: the target model, the drafter wi
 sampling. Each field is a flag of the commands and a keyword of the Python API, and the docstring
 below the field is its help. A class checks its values when it is constructed.
 
-Nothing here imports torch, so `--help` and the report of a mistaken option are quick.
+Nothing here imports torch, so `--help` and errors about options appear quickly.
 """
 
 from eagle.options.checks import check_ids as check_ids

@@ -1,4 +1,4 @@
-"""Convert what a Python caller gives as a sampling option into that option's one plain type.
+"""Convert the value of a sampling option to the plain Python type that its field declares.
 
 A caller may give numpy's numbers, a list in place of a tuple, or a single stop string. Each
 function raises `TypeError` or `ValueError` for a value that it cannot convert.

@@ -38,8 +38,8 @@ class DraftOptions:
     drafter: PartName = "auto"
     """The drafter: `head`, `eagle`, `dflash`, `dspark`, `medusa`, `mlp`, `mtp`, `assistant`,
     `model`, `lookup`, `memory` or a plug-in. Join several with +. `none` is plain decoding. `auto`
-    uses the head or the draft model that is given, or else the target's own MTP head, and adds
-    `lookup` under `--tree auto`."""
+    uses the head or the draft model that is given, or else the target's own MTP head. Under `--tree
+    auto`, it also adds `lookup`."""
     ea_model_path: str | None = None
     """The trained head, as a folder or a Hub id. The default target has a bundled head."""
     drafter_path: str | None = None
@@ -49,8 +49,8 @@ class DraftOptions:
     taps: tuple[int, ...] = ()
     """The target's layers whose inputs an EAGLE-3 head reads. This overrides the head's config."""
     head_config: Annotated[str | None, arg(metavar="JSON")] = None
-    """Override keys of the head's config, as in `{"rope_theta": 10000}`. `eagle doctor` finds the
-    keys that a head needs changed."""
+    """Override keys of the head's config, as in `{"rope_theta": 10000}`. `eagle doctor` finds which
+    keys need another value."""
     tree: PartName | None = None
     """The shape of the draft: `auto`, `dynamic`, `best`, `static`, `chain` or a plug-in. The
     default is `auto`, which sizes each tree by its measured cost. Giving a size such as `--nodes`
@@ -70,9 +70,9 @@ class DraftOptions:
     JSON file with such a list. A path gives the rank of the guess at each level, where 0 is the
     likeliest."""
     schedule: PartName = "fixed"
-    """The rule for how many levels each round drafts: `fixed`, `heuristic`, `threshold`,
-    `adaptive` or a plug-in. Without `--tree`, any schedule but `fixed` drafts a chain of at most
-    `--levels`, which is then 20 by default."""
+    """The rule for how many levels each round drafts: `fixed`, `heuristic`, `threshold`, `adaptive`
+    or a plug-in. If `--tree` is not given, every schedule except `fixed` drafts a chain. `--levels`
+    then limits the chain's length, and defaults to 20."""
     confidence_threshold: float = 0.4
     """The `threshold` schedule stops drafting after a token whose draft probability is under this.
     The `adaptive` schedule starts from this value."""
@@ -86,21 +86,26 @@ class DraftOptions:
     top_k: int | None = None
     """Upstream EAGLE's name for `--width`. For top-k sampling, use `--sample-top-k`."""
     quantize_drafter: QuantizeDrafter = "auto"
-    """The precision of a head or a draft model, on a CPU. `auto` takes the fastest precision under
-    `--tree auto`. It changes nothing under any other tree, whose rounds must be reproducible."""
+    """The precision of a head or a draft model, on a CPU. Under `--tree auto`, the value `auto`
+    takes the fastest precision. Under any other tree it does not quantize, so that the rounds are
+    reproducible."""
     head_window: int | None = None
-    """The most tokens of context that a head reads. When the text outgrows this window, the head
-    starts again from the first four tokens and the latest eighth of a window. 0 means no limit.
-    The default is the head's training length under `--tree auto`, and otherwise no limit."""
+    """The most tokens of context that a head reads. When the text outgrows this window, the head's
+    context is cut down to the first four tokens plus the latest tokens, which fill an eighth of the
+    window. 0 means no limit. The default is the head's training length under `--tree auto`, and
+    otherwise no limit."""
     adapt: Annotated[Path | None, arg(metavar="DIR")] = None
     """Keep training the head on the answers that it drafts for. What it learns is saved in this
     folder, so that it survives a restart."""
     adapt_tokens: int = 32768
-    """The most tokens whose features `--adapt` keeps to train on."""
+    """`--adapt` trains on the target's stored features. It keeps them for at most this many
+    tokens."""
     memory_tokens: int = 65536
-    """The most tokens of earlier answers that `--drafter memory` keeps to draft from."""
+    """`--drafter memory` drafts from earlier answers. It keeps at most this many of their
+    tokens."""
     memory_file: Path | None = None
-    """An answer file whose answers `--drafter memory` knows from the start."""
+    """An answer file to load at the start, so that `--drafter memory` can draft from its
+    answers."""
 
     def __post_init__(self) -> None:
         self._check_drafter_names()

@@ -1,4 +1,4 @@
-"""The options that decide how tokens are sampled, where an answer ends, and which drafts pass."""
+"""The options for sampling tokens, ending an answer and accepting drafts."""
 
 import copy
 from dataclasses import dataclass
@@ -107,7 +107,7 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()
     """Pairs of a token's id and a number to add to that token's logit."""
     bad_words: UseAppendAction[tuple[str, ...]] = ()
-    """Words or phrases that are banned, in the way that they are usually tokenized."""
+    """Words or phrases to ban. Only their usual tokenization is banned."""
     bad_words_ids: Suppress[tuple[tuple[int, ...], ...]] = ()
     """Sequences of token ids that are never emitted. This option has no flag."""
     json_schema: Annotated[str | None, arg(metavar="FILE")] = None
@@ -178,8 +178,8 @@ class SamplingOptions(SamplingParams):
         check_range(self, "posterior_threshold", 0, 1)
 
 
-# A run that is stored needs a seed in order to resume, so `SamplingOptions` always has one. This
-# class is for answers that are not stored, where the seed is optional.
+# A run that is written to a file needs a seed in order to resume, so `SamplingOptions` always has
+# one. This subclass makes the seed optional, for uses such as `eagle chat` that write no file.
 @dataclass(frozen=True)
 class InteractiveSamplingOptions(SamplingOptions):
     """How tokens are sampled, where an answer ends, and which drafts are accepted."""

@@ -44,7 +44,7 @@ class TargetOptions:
     """The attention kernel on a GPU. `auto` is this project's Triton kernel, `torch` is PyTorch's
     own, and `flash` is flash-attn."""
     compile: bool = False
-    """Fuse each layer's elementwise operations with `torch.compile`. This slows the start."""
+    """Fuse each layer's elementwise operations with `torch.compile`. This makes startup slower."""
     quantize: Precision = "none"
     """Quantize the target's weights as they load, on a CPU. Quantizing changes the text, but
     speculation still gives the text of plain decoding at the same precision."""
@@ -55,11 +55,12 @@ class TargetOptions:
     language is detected."""
     cache_tokens: int | None = None
     """The number of tokens that the key-value cache holds for all requests together. Requests wait
-    while the cache is full, and no request can grow longer than this. The default is a share of
-    the device's memory, which a request that runs alone may exceed."""
+    while the cache is full, and no request can grow longer than this. By default the cache takes a
+    share of the device's memory. A request that runs alone may exceed that default."""
     threads: int | None = None
     """The number of threads to compute with on a CPU. The default is one for each core, within a
-    container's quota, and decoding then uses fewer while other processes keep cores busy."""
+    container's CPU quota. With that default, decoding uses fewer threads while other processes keep
+    cores busy."""
 
     def __post_init__(self) -> None:
         check_range(self, "threads", 1, 1024)

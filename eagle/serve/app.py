@@ -23,10 +23,11 @@ from eagle.serve.replies import ChatReply, Reply
 from eagle.serve.service import Service
 
 _PAGE_FOLDER = files("eagle.serve") / "page"
-_REPORT_FOLDER = files("eagle.evaluation.report") / "templates"  # The page shares its styles.
+# The server's web page uses the same style sheets as the pages of `eagle report`.
+_REPORT_FOLDER = files("eagle.evaluation.report") / "templates"
 _POLL_SECONDS = 0.1
 
-# This maps the path of each of the page's files to the file and its media type.
+# This maps a URL path to the web page's file that is served there, and to its media type.
 _STATIC_FILES = {
     "/": (_PAGE_FOLDER / "index.html", "text/html"),
     "/page.css": (_PAGE_FOLDER / "page.css", "text/css"),
@@ -80,7 +81,7 @@ class _Routes:
         return await self._answer(request, ChatBody, ChatReply)
 
     async def count_tokens(self, request: Request) -> dict[str, int]:
-        """Check a chat request as its own route would, and count its tokens. Decode nothing."""
+        """Check a request as /v1/chat/completions does, but only count its prompt's tokens."""
         body = ChatBody.parse(await self._read_body_in_time(request))
         job = await run_in_threadpool(
             self._service.new_job,
@@ -137,7 +138,10 @@ class _Routes:
     async def _start_job(
         self, body: Body, arrived_at: float, client: str
     ) -> tuple[Job, AsyncIterator[Delta]]:
-        """Hand a request to the decoding thread. Return its job, and the deltas as they come."""
+        """Hand a request to the decoding thread, and return its job and an iterator of deltas.
+
+        A `Delta` is the new text of one answer.
+        """
         queue = asyncio.Queue[Delta | None]()
         loop = asyncio.get_running_loop()
 

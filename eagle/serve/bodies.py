@@ -31,7 +31,7 @@ _Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 _Logprobs = Annotated[StrictInt, Field(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
-# `SamplingParams` has these fields of a request under the same names.
+# These fields of a request are copied to the fields of `SamplingParams` with the same names.
 _SAMPLING_FIELDS = (
     "temperature",
     "top_p",
@@ -45,8 +45,9 @@ _SAMPLING_FIELDS = (
     "no_repeat_ngram_size",
     "bad_words",
 )
-# These parameters are not implemented, or only for the other kind of request. Each is accepted
-# with the values that are listed here, because those values change nothing.
+# These parameters are either not implemented, or implemented for only one of the two kinds of
+# request. Where one is not implemented, it is accepted only with a value listed here, which changes
+# nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "best_of": (1,),
@@ -85,8 +86,8 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-# A schema under the wrong key would silently not be enforced, so the two classes of
-# `response_format` refuse any unknown key.
+# `_NamedSchema` and `_ResponseFormat` refuse unknown keys. Otherwise a JSON schema that a client
+# put under the wrong key would be silently ignored.
 class _NamedSchema(BaseModel, extra="forbid"):
     name: str | None = None
     description: str | None = None
@@ -104,7 +105,7 @@ class Prompt(NamedTuple):
 
     ids: TokenPrompt
     text: str
-    """The prompt's text, or a chat's last message. `echo` repeats it, and the log records it."""
+    """The prompt's text, or a chat's last message. It is used for `echo` and in the request log."""
     new_reader: Callable[[], MessageReader] | None = None
     """For a chat, this makes a reader that splits one answer into thought, content and calls."""
 
@@ -112,7 +113,8 @@ class Prompt(NamedTuple):
 class Body(BaseModel, extra="allow", allow_inf_nan=False):
     """The fields that the two kinds of request share."""
 
-    is_raw: ClassVar[bool] = True  # The answer continues the prompt, and is not a chat message.
+    # Whether the answer simply continues the prompt's text. If False, it is a chat message.
+    is_raw: ClassVar[bool] = True
 
     # These fields are OpenAI's.
     max_tokens: _Count | None = None
@@ -145,7 +147,8 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     ignore_eos: bool | None = None
     return_token_ids: bool | None = None
 
-    # These two fields are this project's own, and the page uses them.
+    # Only this project has these two fields, which its web page uses. `speculate=false` asks for
+    # plain decoding, and `trace` adds each round's tokens and tree to the reply.
     speculate: bool = True
     trace: bool = False
 
@@ -205,7 +208,8 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
         if self.max_completion_tokens is not None:
             values["max_new_tokens"] = self.max_completion_tokens
         values["min_new_tokens"] = self.min_tokens
-        values["sample_top_k"] = 0 if self.top_k == -1 else self.top_k  # In vLLM, -1 is off too.
+        # vLLM accepts -1 as well as 0 to turn top-k off.
+        values["sample_top_k"] = 0 if self.top_k == -1 else self.top_k
         values["json_schema"] = self._answer_schema()
         return {name: value for name, value in values.items() if value is not None}
 
@@ -319,8 +323,9 @@ class ChatBody(Body):
         if has_schema:
             ids = chat.at_content(ids)
 
-        # A JSON answer is all content, with no thought or calls to split off. A traced answer is
-        # read in the same way, because the page colours every token, the thought's included.
+        # An answer that follows a JSON schema is all content, with no thought or tool calls to
+        # split off. With `trace` and no tools, an answer is not split either, because the web page
+        # colours every token, including those of the thought.
         is_all_content = has_schema or (self.trace and not tools)
         response_format = chat.response_format(is_json=is_all_content)
         new_reader = partial(response_format.message_reader, chat.decode_given(ids.tokens), tools)
@@ -363,8 +368,9 @@ class ChatBody(Body):
 
 
 def _as_api_error(error: ValidationError) -> ApiError:
-    """Report the most telling of the mistakes that pydantic found in a body."""
-    # An unknown key may be a misplaced schema, which would also explain a missing one.
+    """Turn the most informative of pydantic's validation errors into an `ApiError`."""
+    # An unknown key is reported first. It may hold a misplaced JSON schema, and would then also be
+    # the cause of an error about a missing schema.
     mistakes = error.errors()
     unknown_keys = [mistake for mistake in mistakes if mistake["type"] == "extra_forbidden"]
     if unknown_keys:
@@ -374,7 +380,8 @@ def _as_api_error(error: ValidationError) -> ApiError:
         mistake = mistakes[0]
         cause = mistake["msg"].removeprefix("Value error, ")
 
-    # pydantic's path also names the member of a union, such as `list[str]`, which is left out.
+    # pydantic's path to a mistake can include a type from a union, such as `list[str]`. Such parts
+    # mean nothing to a client, so they are left out.
     path = [str(part) for part in mistake["loc"]]
     place = ".".join(part for part in path if "[" not in part)
     param = path[0] if path else None

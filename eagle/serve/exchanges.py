@@ -1,13 +1,15 @@
 """Let a conversation's next turn reuse its cache, without letting any client read another's text.
 
-If requests shared any common start, a client could extend a known prefix by one token at a time,
-and see in `cached_tokens`, or in its speed, which token another client's text has there. So the
-server gives each request that has no `cache_salt` a random one, and it shares with nobody. (The
-engine shares a cached prefix only among requests that have the same salt.)
+If any two requests could share the cache of a common prefix, a client could read another client's
+text. It would extend a known prefix by one guessed token at a time, and `cached_tokens` or the
+reply's speed would show which guess was right. The engine shares a cached prefix only among
+requests with the same `cache_salt`. So the server gives a random salt to each request that has
+none.
 
-A next turn still needs the cache of the turn before. It gets it by repeating that whole exchange:
-all that was asked, and all that was answered. A request that is wrong in any part gets nothing, so
-a text cannot be found out piece by piece. An exchange can be repeated in three forms:
+A conversation's next turn still needs the cache of the turn before. An *exchange* is one prompt
+with its answer. A request gets an exchange's cache only if it starts by repeating that whole
+exchange. A request that is wrong in any part gets nothing, so a text cannot be found out piece by
+piece. An exchange can be repeated in three forms:
 
 - as token ids;
 - as text, if it was a completion;
@@ -78,7 +80,7 @@ class _Exchange:
 
     client: str
     speculates: bool
-    """Whether the request speculated. The engine keeps plain requests' caches apart from others."""
+    """Whether the request used a drafter. Requests with and without one never share a cache."""
     cache_salt: str
     """The salt under which the engine keeps this exchange's cache."""
     earlier_salt: str | None
@@ -103,7 +105,7 @@ class _Exchange:
 
 
 class Exchanges:
-    """The latest exchanges of the requests without a salt. Any thread may call its methods."""
+    """The latest exchanges of requests that gave no `cache_salt`. This class is thread-safe."""
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
@@ -115,7 +117,8 @@ class Exchanges:
     ) -> EarlierText | None:
         """Return the cache that a request may reuse, if it repeats an exchange of its `client`.
 
-        A client is a network address, so one machine cannot even confirm a guess about another.
+        `client` is a network address. Only exchanges from that address are matched, so one machine
+        cannot even confirm a guess about another machine's text.
         """
         tokens = array("i", request.prompt)
         transcript = _transcript_of(body) if isinstance(body, ChatBody) else None
@@ -157,8 +160,9 @@ class Exchanges:
     def _forget_two_turns_before(self, new_exchanges: Sequence[_Exchange]) -> None:
         """Forget older turns, so that only a conversation's last two exchanges are kept.
 
-        If its first exchanges stayed, a conversation of short turns could be guessed turn by turn.
-        The last but one stays so that a client can ask for its last turn again, or change it.
+        If the first exchanges stayed, an attacker could guess a conversation of short turns one
+        turn at a time. The second-to-last exchange stays so that a client can retry or edit its
+        last turn.
         """
         previous_turn_salts = {exchange.earlier_salt for exchange in new_exchanges}
         previous_turns = [
@@ -186,9 +190,10 @@ class Exchanges:
             if answer_text:
                 text = choice.prompt.text + answer_text
         elif answer.stop_reason == "abort":
-            # The server cannot know how much of an aborted answer the client has kept. Accepting
-            # any start of the answer would give it away piece by piece. So the next turn has to
-            # repeat only the prompt, and may reuse only the prompt's cache.
+            # The server cannot know how much of an aborted answer the client has kept. If any
+            # prefix of the answer counted as a match, an attacker could guess the answer piece by
+            # piece. So the next turn has to repeat only the prompt, and may reuse only the prompt's
+            # cache.
             transcript = prompt_transcript
             answer_tokens = []
         else:

@@ -1,4 +1,4 @@
-"""Refuse other origins' pages and clients without the key, before a request reaches a route."""
+"""Refuse cross-origin requests, and requests without the API key, before they reach a route."""
 
 import secrets
 from collections.abc import Collection
@@ -33,7 +33,8 @@ class Guard:
         headers = Headers(scope=scope)
         host = headers.get("host", "")
         # A web page may point its own domain at 127.0.0.1 (DNS rebinding). Its requests would then
-        # pass the check of the origin below, so a local server also checks the name that is used.
+        # pass the check of the origin below, so a server on localhost also requires the Host header
+        # to name localhost.
         if self._listens_on_loopback and not is_loopback(_without_port(host)):
             return ApiError(403, "this server answers only at localhost; see --host")
 

@@ -1,7 +1,10 @@
-"""A server's tau since it started, for the plot on its page.
+"""Track a server's tau (the mean tokens per round) over time, for the plot on its web page.
 
-Answers are pooled into points of equal size. When there are too many points, they are merged
-in pairs, so the history stays small however long the server runs.
+Each point of the plot pools the same number of consecutive answers. When there are too many points,
+they are merged in pairs, so the history stays small however long the server runs.
+
+With --adapt, the head is trained while it serves. Each newly trained head that takes over has a new
+*version* number.
 """
 
 from collections.abc import Sequence
@@ -40,7 +43,8 @@ class History:
         self._answers_per_point = _FIRST_ANSWERS_PER_POINT
         # This list is replaced and never changed in place, so reading it needs no lock.
         self._points: list[_Point] = []
-        self._unfinished = _Point()  # This point collects answers until it has enough.
+        # This point collects answers until it has `_answers_per_point` of them.
+        self._unfinished = _Point()
         self._version: int | None = None
 
     def add(self, rounds: Sequence[Round]) -> None:

@@ -1,4 +1,4 @@
-"""A client's request inside the server, and what the decoding thread tells its handler.
+"""The server's records of a request in progress, and of the new text that is sent to its client.
 
 One HTTP request is a `Job`. It may ask for several answers, which OpenAI calls choices.
 """
@@ -56,7 +56,8 @@ class ServedAnswer:
         if generation is None:
             return Delta(self.index, "", self.finish_reason, rounds=[], scored=[], token_ids=[])
 
-        # The stream hands out each character once: in a traced round, or else as plain text.
+        # `self.stream` returns each character only once. So `new_text` gives only the text that
+        # `new_rounds` has not already returned.
         rounds = self.stream.new_rounds(generation) if self.request.trace else []
         text = "".join(piece for new_round in rounds for piece, _ in new_round.pieces)
         text += self.stream.new_text(generation)
@@ -113,7 +114,8 @@ class Job:
     body: Body
     prompts: list[Prompt]
     send: Callable[[Delta | None], object]
-    """The decoding thread calls this with each delta, and with None once the job is logged."""
+    """The decoding thread calls this with each delta, and finally with None when the job has
+    ended."""
     arrived_at: float = field(default_factory=time.perf_counter)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     choices: list[ServedAnswer] = field(default_factory=list)

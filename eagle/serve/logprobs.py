@@ -13,7 +13,7 @@ _LOWEST_LOGPROB = -9999.0  # This stands for minus infinity, which JSON cannot h
 def scored_prompt(table: TokenTable, generation: Generation, text: str) -> list[ScoredToken]:
     """Return the prompt's tokens, each with its score and its piece of the prompt's `text`.
 
-    A token that does not appear in `text`, such as a start token, gets an empty piece.
+    A token that does not appear in `text`, such as a BOS token, gets an empty piece.
     """
     detokenizer = Detokenizer(table)
     scores = [None, *generation.prompt_scores]  # Nothing predicts the first token.
@@ -29,7 +29,7 @@ def scored_prompt(table: TokenTable, generation: Generation, text: str) -> list[
 
 
 def of_completion(table: TokenTable, scored: Sequence[ScoredToken], offset: int) -> dict[str, Any]:
-    """Return a completion's `logprobs`. `offset` is the length of its text before these tokens."""
+    """Return a completion's `logprobs`. `offset` counts the characters before these tokens."""
     logprobs: dict[str, Any] = {
         "tokens": [],
         "token_logprobs": [],
@@ -61,9 +61,9 @@ def of_chat(table: TokenTable, scored: Sequence[ScoredToken]) -> dict[str, Any]:
 
 
 def _top_logprobs(table: TokenTable, token: int, score: TokenScore) -> dict[str, float]:
-    """Return the log-probabilities of the likeliest tokens and of `token` itself, by their names.
+    """Map the text of `token`, and of each of the likeliest tokens, to its log-probability.
 
-    If two tokens have the same name, the likelier one is kept.
+    If two tokens have the same text, the likelier one is kept.
     """
     by_name: dict[str, float] = {}
     for candidate, logprob in [*score.likeliest.items(), (token, score.log_probability)]:
@@ -78,7 +78,7 @@ def _chat_entry(table: TokenTable, token: int, logprob: float) -> dict[str, Any]
 
 
 def _token_name(table: TokenTable, token: int) -> str:
-    """Return a token's text as it reads after a word, so that it keeps any leading space.
+    """Return a token's text. It is decoded as if after a word, to keep any leading space.
 
     A token that holds only part of a character is named by its bytes, as in `bytes:\\xe7`.
     """
@@ -89,4 +89,5 @@ def _token_name(table: TokenTable, token: int) -> str:
 
 
 def _finite(logprob: float) -> float:
+    """Raise `logprob` to at least `_LOWEST_LOGPROB`, so that JSON can hold it."""
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

@@ -1,4 +1,4 @@
-"""Prometheus metrics, under vLLM's names so that its dashboards read them."""
+"""Prometheus metrics. They have vLLM's names, so that dashboards made for vLLM work with them."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -60,7 +60,7 @@ class Metrics:
             self._histograms[name] = histogram.labels(model)
 
     def watch(self, engine: Engine) -> None:
-        """Add the gauges that read the engine's state whenever the metrics are fetched."""
+        """Add gauges for the engine's queue and cache. They are read at each fetch of /metrics."""
         self._add_gauge(
             "num_requests_running", "The answers that run.", lambda: len(engine.scheduler.started)
         )

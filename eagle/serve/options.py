@@ -15,11 +15,14 @@ MAX_LOGPROBS = 20
 MAX_BAD_WORDS = 256
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-MAX_LOGGED_SAMPLING_BYTES = 32 * 1024**2  # The log repeats a request's sampling for each answer.
+# The request log copies the sampling options for each answer. This limits the copies' total size.
+MAX_LOGGED_SAMPLING_BYTES = 32 * 1024**2
 
-# These limits apply to what the server keeps in memory.
-MAX_PREFIXES = 1024  # The caches of this many finished texts are kept, while the pool has room.
-MAX_EXCHANGE_TOKENS = 2**23  # The earlier turns that a client may continue total this many tokens.
+# These three limits are on what the server keeps in memory. `MAX_PREFIXES` is the most finished
+# texts that the key-value cache keeps for reuse, if it has room for them.
+MAX_PREFIXES = 1024
+# The earlier turns that exchanges.py remembers may have this many tokens in total.
+MAX_EXCHANGE_TOKENS = 2**23
 MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
 
 KEY_VARIABLE = "EAGLE_API_KEY"
@@ -58,9 +61,9 @@ class ServeOptions:
     """The most prompt tokens that are prefilled between two rounds, so that a long prompt does not
     stall the running answers."""
     share_prefixes: bool = False
-    """Let requests that have no `cache_salt` share the cache of any common start, and the texts of
-    the `memory` drafter. One client can then work out another's prompt and answer, so give this
-    only if the clients trust each other."""
+    """Let requests that have no `cache_salt` share the cache of any common prefix. They then also
+    share the answers that `--drafter memory` drafts from. One client can then work out another's
+    prompt and answer, so give this only if the clients trust each other."""
     trace_trees: bool = False
     """Also log each round's tree in the answer file."""
     target: TargetOptions = field(default_factory=TargetOptions)

@@ -1,4 +1,8 @@
-"""Pass jobs to the engine, and its answers back to their handlers, on the decoding thread."""
+"""Submit jobs to the engine, and send each answer's new text to the job's HTTP handler.
+
+A job is one HTTP request, which may ask for several answers. All of this runs on the decoding
+thread.
+"""
 
 import logging
 import time
@@ -59,7 +63,7 @@ class Relay:
                 self.abort(choice.job)
 
     def _send_delta(self, choice: ServedAnswer) -> None:
-        """Send what is new in an answer, if anything is, and end its job if nothing is left."""
+        """Send an answer's new output, if any. Call `on_end` if that ends the whole job."""
         job = choice.job
         if choice.generation and choice.generation.stop_reason:
             choice.is_over = True

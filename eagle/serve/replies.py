@@ -1,4 +1,8 @@
-"""Put a job's deltas in the shape of OpenAI's replies, either whole or as a stream of events."""
+"""Format the answers to a request as OpenAI's reply, either whole or as a stream of events.
+
+A *job* is one HTTP request, and a *choice* is one of its answers. A *delta* is the part of a choice
+that is new since the previous delta.
+"""
 
 import asyncio
 import json
@@ -37,7 +41,8 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        # For each choice that has begun, this holds the length of the text of its scored tokens.
+        # This maps a choice's index to the `text_offset` of its next token in `logprobs`. A choice
+        # gets its entry with its first delta.
         self._text_offsets: dict[int, int] = {}
 
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
@@ -62,7 +67,7 @@ class Reply:
         first_chunk_fields = self._prompt_ids_in_reply()
         async for delta in deltas:
             if self._job.failure:
-                continue
+                continue  # The remaining deltas are discarded, and the error is sent below.
             choice = self._choice(delta, is_streamed=True)
             yield _event(chunk_fields | {"choices": [choice]} | first_chunk_fields)
             first_chunk_fields = {}
@@ -86,7 +91,8 @@ class Reply:
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_string
 
-        # The ids are found first, because `_content` marks the choice as begun.
+        # `_prompt_ids_in_choice` must run before `_content`. It returns the prompt's ids only for a
+        # choice that has not begun, and `_content` marks the choice as begun.
         id_fields: Json = {}
         if self._job.body.return_token_ids:
             id_fields = {"token_ids": delta.token_ids} | self._prompt_ids_in_choice(delta)
@@ -116,18 +122,18 @@ class Reply:
         return choice_index in self._text_offsets
 
     def _prompt_ids_in_choice(self, delta: Delta) -> Json:
-        """Return the field for the prompt's ids, which vLLM puts in each choice of a completion."""
+        """Return `prompt_token_ids` for a choice's first delta, as vLLM does for completions."""
         if self._has_begun(delta.choice):
             return {}
         prompt = self._job.choices[delta.choice].prompt
         return {"prompt_token_ids": list(prompt.ids.user_tokens)}
 
     def _prompt_ids_in_reply(self) -> Json:
-        """Return the field for the prompt's ids, which vLLM puts at the top of a chat's reply."""
+        """Return `prompt_token_ids` for the reply's top level. As in vLLM, only chats have it."""
         return {}
 
     def _round(self, shown: ShownRound) -> Json:
-        """Describe one round for the page: its tokens, its time and its tree as HTML."""
+        """Describe one round for the server's web page: its tokens, time, and tree as HTML."""
         fields: Json = {"pieces": shown.pieces, "tokens": len(shown.pieces)}
         record = shown.record
         if record is None:  # This is the prefill's token, which belongs to no round.
@@ -169,7 +175,9 @@ class ChatReply(Reply):
 
     def __init__(self, job: Job, model: str, drafter: str, table: TokenTable) -> None:
         super().__init__(job, model, drafter, table)
-        self._readers: dict[int, MessageReader] = {}  # Each choice that has begun has a reader.
+        # Each choice gets a reader at its first delta. The reader splits the text into thought,
+        # content and tool calls.
+        self._readers: dict[int, MessageReader] = {}
 
     def _prompt_ids_in_choice(self, delta: Delta) -> Json:
         return {}

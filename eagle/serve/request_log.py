@@ -1,7 +1,8 @@
 """Append each served request to an answer file.
 
 A full disk must not stop the server. Lines that cannot be written wait in memory, up to a limit,
-and are written when there is room again. If lines were lost, the next line counts them.
+and are written when there is room again. Lines beyond that limit are lost, and the next line that
+is written gives their number in `unlogged`.
 """
 
 import json
@@ -32,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 
 class RequestLog:
-    """The answer file of a server. Whoever makes one must hold the file's lock."""
+    """The answer file of a server. The caller must hold the file's lock, from `exclusive`."""
 
     def __init__(self, path: Path, method: Method, name: str, options: ServeOptions) -> None:
         require(not path.is_dir(), f"--answer-file {path} is a folder")
@@ -48,15 +49,17 @@ class RequestLog:
         self._models = method.models
         self._launch_id = uuid.uuid4().hex
         self._environment: dict[str, Any] | None = None
-        self._step_downs: list[StepDown] = []  # These are the ones that `_environment` records.
+        # These are the optimizations that had been given up when `_environment` was collected.
+        self._step_downs: list[StepDown] = []
 
         self._unwritten_lines: list[Line] = []
         self._unwritten_bytes = 0
         self._lost_lines = 0
-        self.fault: str | None = None  # This says why lines are unwritten. Any thread may read it.
+        # `fault` is an error message while the file cannot be written. Any thread may read it.
+        self.fault: str | None = None
 
     def check_size(self, sampling: dict[str, Any], answers: int) -> None:
-        """Refuse a request whose lines would take so long to write that they held up the others."""
+        """Refuse a request whose log lines would be so large that writing them delays others."""
         require(
             len(json.dumps(sampling)) * answers <= MAX_LOGGED_SAMPLING_BYTES,
             f"this server logs the sampling of each answer, and {answers} copies of this one are "
@@ -106,10 +109,10 @@ class RequestLog:
             raise OSError(f"{self._file.path}: {self.fault}")
 
     def _current_environment(self) -> dict[str, Any]:
-        """Return the versions, the hardware and the fast paths that each line records.
+        """Return what each line records about the versions, hardware and optimizations in use.
 
-        These are collected once, because the decoding thread does the logging. They are collected
-        again only after a step down, which is when the engine gives up a fast path.
+        The result is cached, because collecting it would hold up the decoding thread. It is
+        collected again only after a step down, which is when the engine gives up an optimization.
         """
         step_downs = self._models.step_downs
         if self._environment is None or step_downs != self._step_downs:
@@ -127,7 +130,7 @@ class RequestLog:
             self._unwritten_lines.append(line)
 
     def _choice_record(self, index: int, answer: ServedAnswer) -> Line:
-        """Return one entry of a line's `choices`. An answer without tokens records the reason."""
+        """Return one entry of a line's `choices`. For a failed or empty answer, it says why."""
         generation = answer.generation
         if answer.failure:
             return self._file.choice(index, [], [], answer.failure)
@@ -153,7 +156,8 @@ class RequestLog:
 def _as_empty_trees(generation: Generation) -> Generation:
     """Describe each step of plain decoding as a round whose tree ended at its root.
 
-    A file that a speculative method writes gives every round an ending, so these need one too.
+    In the answer file of a server with a drafter, every round must have an `ended_by`. That
+    includes the rounds of a request that asked for plain decoding.
     """
     rounds = [replace(record, ended_by="tree_ended", sources=()) for record in generation.rounds]
     return replace(generation, rounds=rounds)

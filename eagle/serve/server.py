@@ -19,11 +19,11 @@ from eagle.serve.service import Service
 from eagle.utils.ports import is_loopback
 
 _log = logging.getLogger(__name__)
-_GRACE_SECONDS = 10  # A client that has stopped reading delays the end for no longer than this.
+_GRACE_SECONDS = 10  # A client that has stopped reading can delay a shutdown by at most this long.
 
 
 class Server:
-    """A running `eagle serve`. Call `listen` and then `run`, and `stop` from any other thread.
+    """A running `eagle serve`. Call `listen` and then `run`. Another thread may call `stop`.
 
     `run` decodes on the thread that calls it, and serves HTTP from a second thread.
     """
@@ -74,9 +74,10 @@ class Server:
         self.service.worker.stop(then=self._stop_http)
 
     def _stop_http(self) -> None:
-        """Tell uvicorn to stop. After its grace period, it fails any open request with status 500.
+        """Tell uvicorn to stop. Call this only after all answers have ended and are logged.
 
-        So this is called only once all answers have ended and are logged, which may take longer.
+        uvicorn fails any request that is still open after `_GRACE_SECONDS`, with status 500. Ending
+        and logging the answers may take longer than that.
         """
         self._http.should_exit = True
 
@@ -110,7 +111,7 @@ def _api_key(options: ServeOptions) -> str | None:
 
 
 def _allow_many_connections() -> None:
-    """Raise the limit on open files, often only 1,024, as each waiting request holds a socket."""
+    """Raise the limit on open files. It is often 1,024, and each waiting request holds a socket."""
     with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse.
         import resource
 
@@ -142,7 +143,7 @@ def _is_ipv6(host: str) -> bool:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Reserve the port. Doing this first reports a port that is in use before any weights load."""
+    """Reserve the port. Call this first, so that a busy port is reported before weights load."""
     family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
     listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

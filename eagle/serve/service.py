@@ -1,4 +1,9 @@
-"""The loaded method behind the routes, which turns the body of an HTTP request into a job."""
+"""The state behind the HTTP routes. It turns a request's body into a `Job` to decode.
+
+A `Method` is a way to decode: the target with its drafters, its tree and its acceptance rule. A
+request is *private* if it has no `cache_salt` and the server runs without --share-prefixes. It may
+then reuse only the cache of its own conversation.
+"""
 
 import hashlib
 import logging
@@ -29,7 +34,7 @@ from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.files import exclusive
 from eagle.utils.progress import progress_bar
 
-# The cost of each size of batch is measured on prompts and answers of these lengths.
+# `_measure_batch_costs` uses prompts and answers of these lengths.
 _MEASURING_PROMPT_TOKENS = 16
 _MEASURING_NEW_TOKENS = 3
 
@@ -77,7 +82,7 @@ class Service:
         self._warn_about_learning_drafters()
 
     def warm_up(self) -> None:
-        """Compile the kernels and measure the automatic tree's costs, so that no client waits."""
+        """Compile the kernels and measure the costs for `--tree auto`, before clients arrive."""
         vocab_size = self.method.models.target.vocab_size
         length = min(WARM_UP_PROMPT_TOKENS, self._context_length // 2)
         prompt = TokenPrompt([position % vocab_size for position in range(length)])
@@ -101,14 +106,16 @@ class Service:
         if self.log:
             self.log.check_size(sampling, answers=len(prompts) * body.answers_per_prompt)
 
-        # The method's own temperature may differ from the server's default: see `_build_method`.
+        # The server's default temperature is passed explicitly, because `_build_method` may have
+        # given the method another one.
         sampling.setdefault("temperature", self.options.sampling.temperature)
         prompt_ids = [prompt.ids for prompt in prompts]
         requests = self.method.requests(prompt_ids, raw=body.is_raw, **sampling)
 
         job = Job(body, prompts, send, arrived_at)
         seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
-        private_salt = secrets.token_hex()  # A private job's answers share only with each other.
+        # With this salt, the answers of a private job share their cache only with each other.
+        private_salt = secrets.token_hex()
         for prompt, request in zip(prompts, requests, strict=True):
             request = _with_body_settings(request, body)
             if self._is_private(body):
@@ -136,10 +143,10 @@ class Service:
             "object": "model",
             "created": 0,
             "owned_by": "eagle-tree",
-            # These two fields are vLLM's. A load generator finds the tokenizer by `root`.
+            # These two fields are vLLM's. Load-testing tools load the tokenizer from `root`.
             "root": method.models.target.name,
             "max_model_len": self._context_length,
-            # The page reads the remaining fields.
+            # The server's web page reads the remaining fields.
             "drafter": method.drafter,
             "colours": colours(method.drafter),
             "tree": str(method.policy) if method.policy else None,
@@ -154,7 +161,7 @@ class Service:
         }
 
     def _measure_batch_costs(self, prompt: TokenPrompt) -> None:
-        """Decode briefly at batch sizes 2, 4, 8 and so on. The automatic tree times each size."""
+        """Decode briefly at batch sizes 2, 4, 8 and so on, so that `--tree auto` times each."""
         sampling = replace(
             self.options.sampling, max_new_tokens=_MEASURING_NEW_TOKENS, stop=(), stop_token_ids=()
         )
@@ -205,11 +212,11 @@ class Service:
             job.choices.append(choice)
 
     def _is_private(self, body: Body) -> bool:
-        """Say whether a request may share no cache with others, apart from its own earlier turn."""
+        """Say whether a request may reuse only the cache of its own conversation."""
         return not body.cache_salt and not self.options.share_prefixes
 
     def _warn_about_learning_drafters(self) -> None:
-        """Tell the operator how a drafter that learns treats the requests that have no salt."""
+        """Warn about how --adapt and the `memory` drafter treat requests without `cache_salt`."""
         if self.options.share_prefixes:
             return
         if self.options.draft.adapt:
@@ -229,12 +236,14 @@ class Service:
 
 
 def _build_method(models: Models, options: ServeOptions) -> Method:
+    """Build the server's decoding method, with a tree that suits greedy and sampled requests."""
     sampling = options.sampling
     if options.answer_file:
         sampling = models.as_begun(sampling, options.answer_file)
 
-    # Any request may sample, even if the server's default is greedy. Some rules allow fewer trees
-    # when sampling, so for those rules the tree is chosen and checked as if the default sampled.
+    # Any request may sample, even if the server's default is greedy. Some acceptance rules work
+    # with fewer kinds of tree when sampling. For those rules the method is built at temperature 1,
+    # so that its tree also suits the requests that sample.
     is_exact_when_sampling = build_rule(sampling).is_exact(Sampler(temperature=1))
     if not is_exact_when_sampling and sampling.temperature == 0:
         sampling = replace(sampling, temperature=1)
@@ -257,7 +266,10 @@ def _with_body_settings(request: Request, body: Body) -> Request:
 
 
 def _owner_of(salt: str | None) -> str:
-    """Name a request's owner by a hash of its salt. The owner is logged, and the salt is secret."""
+    """Return the label of the client that sent this `cache_salt`, or "" if there is no salt.
+
+    The label is a hash, because it is written to the log and the salt must stay secret.
+    """
     if not salt:
         return ""
     return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()

@@ -26,7 +26,7 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
 def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Tools:
-    """Return the schema of the arguments of each tool that an answer may call, by its name."""
+    """Map the name of each tool that an answer may call to the schema of its arguments."""
     no_arguments = {"type": "object", "properties": {}, "additionalProperties": False}
     schemas = {}
     for tool in tools:

@@ -19,7 +19,7 @@ Task = Callable[[], object]
 
 
 class Worker:
-    """The owner of the engine, which only the thread that calls `run` ever touches.
+    """The owner of the engine. Only the thread that calls `run` ever touches the engine.
 
     The other methods may be called from any thread. They queue a task, which `run` carries out
     between two steps of the engine.
@@ -80,7 +80,11 @@ class Worker:
             task()
 
     def _wait_for_task(self) -> Task | None:
-        """Return the next task. While the log cannot be written, an idle second retries the log."""
+        """Wait for the next task, and return it.
+
+        While the request log cannot be written, this waits for at most `_LOG_RETRY_SECONDS`. If no
+        task arrives by then, it returns a task that tries the write again.
+        """
         if self._log is None or not self._log.fault:
             return self._tasks.get()
         try:

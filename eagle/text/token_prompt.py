@@ -21,11 +21,11 @@ class Inputs:
     audio_digest: str = ""
     """A hash of the recording's samples."""
     detects_language: bool = False
-    """Whether the prompt's language token is a placeholder, which the model will replace."""
+    """Whether the model detects the language, and replaces the prompt's language token with it."""
 
     @property
     def key(self) -> tuple[str | int, ...]:
-        """A value that is equal for inputs with equal contents. Caches match inputs on it."""
+        """A cache key, which is equal for any two `Inputs` with equal contents."""
         return (self.audio_digest, *self.source_tokens)
 
 
@@ -45,7 +45,7 @@ class TokenPrompt(Sequence[int]):
 
     @property
     def user_tokens(self) -> Sequence[int]:
-        """The tokens of the text that the user gave: the source text, or else the prompt itself."""
+        """The tokens that the user gave: `inputs.source_tokens`, or `tokens` without `inputs`."""
         if self.inputs is None:
             return self.tokens
         return self.inputs.source_tokens

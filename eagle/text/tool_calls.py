@@ -1,4 +1,4 @@
-"""Read the calls of a finished answer, and give their arguments the types that the tools declare.
+"""Read the tool calls in a finished answer, and convert each argument to its declared type.
 
 transformers parses the calls and converts their arguments. It is lenient, though: it skips what it
 does not recognize, and it knows a type only by the keyword `type`. This file checks that nothing
@@ -19,8 +19,8 @@ from eagle.text.spans import CALLS_FIELD, CallRegion
 Tools = Mapping[str, Mapping[str, Any]]  # This maps a tool's name to its arguments' JSON schema.
 _ArgumentTypes = dict[str, list[str]]  # This maps an argument's name to the JSON types to try.
 
-# transformers tries a value's types in the order given. It would read "1" as true, so numbers go
-# first.
+# transformers converts a value to the first of its types that fits. The number types come before
+# "boolean" here, because "1" would otherwise become true.
 _TYPE_NAMES = {
     int: "integer",
     float: "number",
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 
 def tools_by_name(tools: Sequence[Mapping[str, Any]] | None) -> Tools:
-    """Return each tool's schema by its name, from the `tools` that a chat template takes."""
+    """Map each tool's name to its arguments' schema. `tools` is in a chat template's form."""
     schemas = {}
     for tool in tools or ():
         function = tool.get("function") or tool  # OpenAI's form wraps the tool in a `function`.
@@ -55,15 +55,18 @@ def tools_by_name(tools: Sequence[Mapping[str, Any]] | None) -> Tools:
 def read_calls(
     template: ResponseTemplate, turn: str, regions: Sequence[CallRegion], tools: Tools
 ) -> list[Call]:
-    """Return the calls in `turn`, or none if one is cut off, malformed or of an unknown tool.
+    """Return the tool calls in `turn`, which is the text of an assistant's answer.
 
-    `regions` are the calls' texts, as a `SpanReader` found them.
+    `regions` are the calls' texts, as a `SpanReader` found them. The result is empty if any call is
+    cut off, is malformed or names an unknown tool.
     """
     calls_field = template["fields"][CALLS_FIELD]
     if not all(_is_complete(region, calls_field) for region in regions):
         return []
 
-    # A missing field must not be an error, and a later call must not replace an earlier one.
+    # The template's fields are the parts of an answer, such as its thought and its calls. With
+    # "optional", a missing part is not an error. With "repeats", a later call does not replace an
+    # earlier one.
     fields = {name: {**field, "optional": True} for name, field in template["fields"].items()}
     fields[CALLS_FIELD]["repeats"] = True
     types_by_tool = {name: _argument_types(schema) for name, schema in tools.items()}
@@ -79,7 +82,11 @@ def read_calls(
 
 
 def _is_complete(region: CallRegion, field: Mapping[str, Any]) -> bool:
-    """Say whether a call is closed, and, if its arguments are tagged, has no word outside them."""
+    """Say whether a call has its closing tag, and has no text that the parser would skip.
+
+    In the "xml-inline" format, each argument has its own XML tag. The parser would skip any word
+    outside those tags.
+    """
     if field.get("content") != "xml-inline":
         return region.is_closed
     argument_pattern = field["content_args"]["tag_pattern"]
@@ -88,7 +95,7 @@ def _is_complete(region: CallRegion, field: Mapping[str, Any]) -> bool:
 
 
 def _flattened(parsed_regions: list[Any]) -> list[Any]:
-    """Return the calls of all the regions in one list. A region holds one call, or a list."""
+    """Join the parsed regions into one list of calls. Each region is a call or a list of calls."""
     calls = []
     for parsed in parsed_regions:
         if isinstance(parsed, list):
@@ -99,7 +106,7 @@ def _flattened(parsed_regions: list[Any]) -> list[Any]:
 
 
 def _checked_call(parsed: Any, types_by_tool: Mapping[str, _ArgumentTypes]) -> Call:
-    """Return a parsed call as a `Call`. Raise an error unless it has a known tool's name."""
+    """Return a parsed call as a `Call`. An unknown tool or an unexpected key raises an error."""
     function = {"arguments": {}, **parsed["function"]}
     argument_types = types_by_tool[function["name"]]
     if function.keys() - {"name", "arguments", "id", "type"}:
@@ -114,7 +121,7 @@ def _checked_call(parsed: Any, types_by_tool: Mapping[str, _ArgumentTypes]) -> C
 
 
 def _read_python_container(text: str) -> Any:
-    """Return the list or the dict that a text spells in Python's syntax, or else the text.
+    """If `text` is a list or a dict in Python's syntax, parse it. Otherwise return `text`.
 
     Some chat templates print arguments in that syntax, and their models learn to write it.
     """
@@ -146,7 +153,10 @@ def _argument_types(parameters: Mapping[str, Any]) -> _ArgumentTypes:
 
 
 def _types_to_try(allowed: set[str]) -> list[str]:
-    """Choose and order the types to convert a value to, so that the conversion loses no digits."""
+    """Return the JSON types that transformers should try for a value, in order.
+
+    `allowed` holds the types that the schema allows. An empty set means any type.
+    """
     if not allowed:
         return list(_ALL_TYPES)
     if "string" in allowed:  # As a number, a text such as 007 or 1.10 would lose digits.
@@ -174,7 +184,10 @@ def _allowed_types(schema: Any, root: Mapping[str, Any]) -> set[str]:
 
 
 def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Return a schema, with all the schemas that it combines, or refers to within `root`."""
+    """List `schema` and every schema reachable through anyOf, oneOf, allOf or `$ref`.
+
+    References are resolved in `root`.
+    """
     alternatives = []
     unvisited = [schema]
     references_followed = 0

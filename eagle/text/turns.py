@@ -2,6 +2,10 @@
 
 A checkpoint's configs do not always list the token with which its answers end. The template shows
 that token, because it writes it after every answer.
+
+A *tag* is a text in brackets, such as `<think>` or `[INST]`. The *header* is the text that opens an
+assistant's turn, such as `<|im_start|>assistant`. `template.marks` holds the texts that the
+template writes around an answer after that header.
 """
 
 from collections.abc import Collection
@@ -15,7 +19,8 @@ from eagle.text.template import Template
 def turn_end_ids(template: Template, eos_token_ids: Collection[int]) -> frozenset[int]:
     """Return the tokens, other than EOS, with which the template ends an answer.
 
-    A template may end the last answer, an earlier answer and an answer with calls differently.
+    A template may use different tokens after a conversation's last answer, after an earlier answer,
+    and after an answer that calls tools.
     """
     eos_ids = set(eos_token_ids)
     after_last_answer = _end_tokens_in(template, template.marks.closing)
@@ -23,12 +28,14 @@ def turn_end_ids(template: Template, eos_token_ids: Collection[int]) -> frozense
 
     end_ids = set()
     for following_tokens in (after_last_answer, after_earlier_answer):
-        # A tag is not made an end token if the template goes on to an EOS after every answer. The
-        # model then writes on until that EOS, as it does in transformers.
+        # The first tag after an answer is normally an end token. The exception is a template that
+        # also writes an EOS after every answer. The model is then left to write until that EOS, as
+        # it is in transformers.
         reaches_eos = eos_ids.intersection(following_tokens, after_earlier_answer)
         if following_tokens and not reaches_eos:
             end_ids.add(following_tokens[0])
 
+    # A turn that calls tools may end with a different tag from the other turns.
     turn_with_calls = template.turn_with_calls([FIRST_CALL], CALL_ID)
     if after_last_answer and not turn_with_calls.endswith(template.marks.closing):
         end_ids.update(_end_tokens_in(template, last_piece(turn_with_calls)))
@@ -46,9 +53,10 @@ def _text_after_an_earlier_answer(template: Template) -> str:
 
 
 def _end_tokens_in(template: Template, text: str) -> list[int]:
-    """Return the ids of a text's tags that are single tokens, in the order in which they appear.
+    """Return the id of each tag in `text` that is a single token, in order of appearance.
 
-    A tag that also occurs inside answers is left out, because it cannot mean that one has ended.
+    A tag that also occurs inside answers, such as `</think>`, is left out, because it cannot mean
+    that the answer has ended.
     """
     marks = template.marks
     inside_answers = marks.lead + marks.thought_opening + marks.thought_closing
@@ -61,14 +69,20 @@ def _end_tokens_in(template: Template, text: str) -> list[int]:
 
 
 def answer_header(template: Template) -> str:
-    """Return the text between a question and its answer, without any marks that a prompt adds."""
+    """Return the text that the template writes between a question and its answer.
+
+    Whatever a prompt adds after the header, such as an empty `<think></think>`, is left out.
+    """
     prompt = template.probe([{"role": "user", "content": CONTENT}], prompts=True)
     _, _, after_question = prompt.partition(CONTENT)
     return after_question.removesuffix(template.marks.given).strip()
 
 
 def has_only_marks(template: Template, text: str) -> bool:
-    """Say whether a text has nothing but what a prompt may add after the header of an answer."""
+    """Say whether `text` holds only whitespace and the template's markup, such as `<think>`.
+
+    A prompt may end with such markup, after the header of the answer that it asks for.
+    """
     allowed_pieces = set(template.response_format.tags)
     allowed_pieces.update(pieces_of(template.marks.given + template.marks.lead))
     return all(piece.isspace() or piece in allowed_pieces for piece in pieces_of(text))

@@ -1,7 +1,8 @@
 """Append records to a JSON Lines file that an earlier run wrote.
 
-That file may not be as the run left it. A crash may have torn its last line, which means that only
-a part of the line was written. A user may also have saved the file again in another form.
+The file may have been damaged or changed since. A crash may have torn its last line, which means
+that only a part of the line was written. A user may also have saved the file in another encoding or
+format.
 """
 
 import codecs
@@ -44,9 +45,9 @@ def append_records(path: Path, records: Iterable[object], *, private: bool = Fal
 
 
 def prepare_to_append(path: Path, *, torn: bool) -> None:
-    """Refuse a file that appending would damage, and repair the end that a crash has left.
+    """Check that a file is UTF-8 JSON Lines, and repair its last line if that is torn.
 
-    `torn` says whether the file's reader reported a half-written last line.
+    `torn` says whether the caller found a half-written last line when it read the file.
     """
     if not path.is_file() or path.stat().st_size == 0:
         return
@@ -79,6 +80,7 @@ def _repair_torn_end(path: Path) -> None:
         os.truncate(path, last_line_start + len(last_line))
         return
 
+    # The torn line may be even shorter than `_LINE_START`, so only their overlap is compared.
     was_written_by_us = _LINE_START.startswith(last_line[: len(_LINE_START)])
     require(was_written_by_us, f"{path} ends in half a line that this program did not write")
     logging.getLogger(__name__).warning("%s ends in half a line, which is dropped", path)

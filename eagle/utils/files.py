@@ -1,10 +1,12 @@
 """Open text files in any Unicode encoding, and write files and folders atomically.
 
 A file or a folder is written inside a hidden scratch folder beside it, and is then renamed into
-place. The writer holds a lock in that folder. The system releases the lock if the writer is killed,
-so the next writer of the same path knows that it may remove what was left.
+place. The writer holds a lock in the scratch folder, and the operating system releases that lock if
+the writer is killed. So the next writer of the same path can recognize an abandoned scratch folder,
+and remove it.
 
-filelock is slow to import and readers do not need it, so the functions that lock import it.
+The package `filelock` is slow to import and is not needed for reading, so it is imported inside the
+functions that take a lock.
 """
 
 import codecs
@@ -27,10 +29,12 @@ from eagle.errors import EagleError, first_line, require
 # With `open_text(mark_errors=True)`, bytes that do not decode are read as this character. It is a
 # lone surrogate, which no valid text contains.
 UNDECODABLE = "\udcff"
-PRIVATE = 0o600  # A file that holds other people's prompts gets this mode.
+# Only the owner can read a file with this mode. It is for files that hold users' prompts.
+PRIVATE = 0o600
 GZIP_START = b"\x1f\x8b"
 
-_MAX_TEXT_CHARACTERS = 16 * 1024**2  # This limit is for small files, such as recipes and templates.
+# `read_text` has this limit. It reads small files, such as recipes and templates.
+_MAX_TEXT_CHARACTERS = 16 * 1024**2
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SCRATCH_SUFFIX = ".partial"
 _WRITERS_LOCK = ".writer.lock"
@@ -50,7 +54,7 @@ def open_text(path: Path, *, mark_errors: bool = False) -> Iterator[TextIOWrappe
     """Open UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends.
 
     The file may be compressed with gzip. Bytes that do not decode are an error. With `mark_errors`
-    they are read as `UNDECODABLE` instead, so that the caller can name their line.
+    they are read as `UNDECODABLE` instead, so that the caller can report which line they are on.
     """
     errors = "eagle.mark" if mark_errors else "strict"
     try:
@@ -121,10 +125,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _scratch_path(path: Path) -> Iterator[Path]:
-    """Yield a path of the same name in a new scratch folder, and remove that folder afterwards.
+    """Create a scratch folder beside `path`, and yield a path in it that has `path`'s name.
 
-    A whole folder is needed even for one file, because safetensors writes to a hidden file of its
-    own beside the one that it is given.
+    The folder is removed afterwards. A whole folder is needed even for one file, because
+    safetensors first writes to a hidden temporary file beside the path that it is given.
     """
     from filelock import FileLock
 

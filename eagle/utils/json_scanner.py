@@ -18,13 +18,14 @@ from eagle.utils.files import UNDECODABLE
 MAX_NESTING = 64
 TOO_DEEP = f"nested deeper than {MAX_NESTING} levels"
 
-# A byte-order mark counts as a space, because files that were concatenated keep their marks.
+# A byte-order mark is skipped like a space, because joining files can leave one in the middle.
 _NOT_A_SPACE = re.compile(r"[^\s\ufeff]")
 _NEWLINE_BEFORE_A_RECORD = re.compile(r"\n\ufeff?\{")
 _LEFT_BY_A_CRASH = " \t\n\0" + UNDECODABLE  # A crash may leave zero bytes, or half a character.
 
 _JSON_WORDS = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
-_UNFINISHED_NUMBER = re.compile(r"(?<=\d)(\.|[eE][+-]?)?\Z")  # It matches after the 1 of `1e-`.
+# This matches the end of a text that may stop in the middle of a number. In `1e-`, it matches `e-`.
+_UNFINISHED_NUMBER = re.compile(r"(?<=\d)(\.|[eE][+-]?)?\Z")
 _UNFINISHED_ESCAPE = re.compile(r"\\?u[0-9a-fA-F]{0,4}\Z")
 
 
@@ -36,7 +37,10 @@ class JsonScanner:
     """A cursor over the JSON text of an open file. `line` is the line that the cursor is on."""
 
     def __init__(self, file: TextIO, path: Path, *, block_size: int, max_value_size: int) -> None:
-        """Both sizes count characters. `block_size` is the least that is read at once."""
+        """Each read from `file` asks for at least `block_size` characters.
+
+        A value that is longer than `max_value_size` characters raises an error.
+        """
         self.line = 1
         self._file = file
         self._path = path
@@ -127,7 +131,7 @@ class JsonScanner:
             return value
 
     def _skip_to_next_record(self) -> str:
-        """Move to the next line that starts with a brace, or to the end. Return the text passed."""
+        """Move to the next line that starts with `{`, or to the end. Return the skipped text."""
         match = _NEWLINE_BEFORE_A_RECORD.search(self._buffer, self._cursor)
         while not match and self._read_more():
             match = _NEWLINE_BEFORE_A_RECORD.search(self._buffer, self._cursor)
@@ -138,7 +142,11 @@ class JsonScanner:
         return skipped_text
 
     def _is_torn(self, last_text: str) -> bool:
-        """Say whether a file's last text is the correct start of an object, or a crash's zeros."""
+        """Say whether `last_text`, the undecodable end of the file, looks like a crash's work.
+
+        It does if it is a valid object that is cut short, or if it holds only zero bytes and the
+        like.
+        """
         written_text = last_text.rstrip(_LEFT_BY_A_CRASH)
         if not written_text:
             return True
@@ -203,9 +211,9 @@ def _is_caused_by_the_end(error: json.JSONDecodeError) -> bool:
 
 
 def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any] | ValueError:
-    """Build a JSON object, or a ValueError in its place if one key has two different values.
+    """Return `pairs` as a dict, or return a ValueError if one key has two different values.
 
-    The error is not raised, so that decoding still finds the end of the record.
+    The error is returned and not raised, so that the decoder goes on to the end of the record.
     """
     fields: dict[str, Any] = {}
     for key, value in pairs:

@@ -1,8 +1,8 @@
 """Make a command's options from a TOML file, or from the keywords of a Python call.
 
-A command's options are a dataclass whose fields are single options or groups of options, and each
-group is such a dataclass again. Files and keywords are flat, as flags are: they name an option
-without its group.
+A command's options are a dataclass. Each field is either one option or a nested dataclass, which is
+called a group. TOML files and keywords are flat, as flags are: they name an option without its
+group.
 """
 
 import json
@@ -22,8 +22,8 @@ from eagle.utils.records import validate
 
 T = TypeVar("T")
 
-# A file cannot set these fields. The first three name another file of options, and the last two
-# record that a value was typed on the command line.
+# A file cannot set these fields. `recipe`, `preset` and `file` each name another file of options.
+# The two `_is_given` fields record that a flag was typed on the command line.
 _COMMAND_LINE_ONLY = ("recipe", "preset", "file", "length_is_given", "limit_is_given")
 _OPTIONS_OF_SEVERAL_TEXTS = ("stop", "bad_words")
 _OPTIONS_OF_JSON_TEXT = ("json_schema", "chat_template_kwargs", "head_config")
@@ -54,8 +54,8 @@ def make_options(
 ) -> T:
     """Build the options dataclass `kind` from flat `values`, and validate them.
 
-    An error names `source`, which says where the values came from, and points to the help of
-    `command`.
+    `source` says where the values came from, and appears in error messages. If an option is
+    unknown, the message also points to `eagle COMMAND --help` for the given `command`.
     """
     unused = {name: _in_command_line_form(name, value) for name, value in values.items()}
     nested = _take_values_for(kind, unused)
@@ -66,7 +66,7 @@ def make_options(
 
 
 def _take_values_for(group: Any, unused: dict[str, Any]) -> dict[str, object]:
-    """Remove from `unused` the values of a dataclass's options, and return them nested by group."""
+    """Move the values for the dataclass `group` out of `unused`, and into a nested dict."""
     nested: dict[str, object] = {}
     for field in fields(group):
         if is_dataclass(field.type):
@@ -77,7 +77,7 @@ def _take_values_for(group: Any, unused: dict[str, Any]) -> dict[str, object]:
 
 
 def flat_values(options: Any) -> dict[str, Any]:
-    """Return the options of a dataclass and of its groups by name, as `make_options` takes them."""
+    """Flatten a dataclass of options into one dict by name. This reverses `make_options`."""
     values: dict[str, Any] = {}
     for field in fields(options):
         if field.name in _COMMAND_LINE_ONLY:

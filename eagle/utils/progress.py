@@ -2,7 +2,7 @@
 
 `progress_bar` counts the items of a loop, and `stage` shows a clock for work that has nothing to
 count, such as loading a model. Both are silent unless the `eagle` logger lets INFO messages
-through. `show_progress` arranges that, and every command runs inside it.
+through. `show_progress` turns those messages on, and every command runs inside it.
 
 A terminal gets a line that is redrawn in place. A log file or a pipe gets whole lines instead: one
 at the start, one at most every 15 seconds, and one at the end.
@@ -41,7 +41,7 @@ def show_progress() -> Iterator[None]:
     """
     logger = logging.getLogger("eagle")
     if any(isinstance(handler, _AboveBarsHandler) for handler in logger.handlers):
-        yield  # An enclosing call already shows everything.
+        yield  # An enclosing `show_progress` has already installed the handler.
         return
 
     handler = _AboveBarsHandler()
@@ -70,8 +70,8 @@ def progress_bar(description: str, total: int | None, unit: str, *, done: int = 
 def stage(description: str) -> Iterator[None]:
     """Show `description` with a running clock while the body of the `with` statement runs.
 
-    A stage that ends within half a second shows nothing, so work that is usually cached may be
-    wrapped freely. A thread moves the clock, so keep stages out of code that is being timed.
+    A stage that ends within half a second shows nothing, so it is fine to wrap work that is usually
+    cached. A background thread updates the clock, so keep stages out of code that is being timed.
     """
     if not is_progress_shown():
         yield
@@ -131,7 +131,8 @@ class _AboveBarsHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            # tqdm's lock is not taken, because a bar holds it while it waits for this handler.
+            # Taking tqdm's lock here could deadlock, because a bar holds that lock while it waits
+            # to log through this handler.
             tqdm.write(self.format(record), file=sys.stderr, nolock=True)
         except Exception:  # As with logging's own handlers, a failure must not end the job.
             self.handleError(record)

@@ -64,8 +64,8 @@ def from_text(text: str) -> Any:
 def stream_json(path: Path) -> Iterator[tuple[str, Any]]:
     """Yield the place and the value of each record, in JSON Lines or in a JSON array.
 
-    A bad record is yielded as a ValueError, and reading goes on. The exception is broken syntax in
-    a file that starts with an array, which raises an error.
+    A bad record is yielded as a ValueError, and reading goes on. But if the file starts with an
+    array, a syntax error is raised, because the next item cannot be found after it.
     """
     item_number = 0
     with _scan(path) as scanner:
@@ -100,8 +100,8 @@ def as_records(
 ) -> Iterator[tuple[str, T]]:
     """Validate each row's value as the type `kind`, and yield it with the row's place.
 
-    A bad record raises an error. A half-written last line does too, unless `on_torn` is given. That
-    function then gets a message about the line, and the line is left out.
+    A bad record raises an error. So does a half-written last line, unless `on_torn` is given. In
+    that case the line is skipped, and `on_torn` is called with a message about it.
     """
     adapter = TypeAdapter(kind)
     for where, value in rows:
@@ -136,6 +136,7 @@ def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
 
 
 def _has_changed(stored: Any, current: Any) -> bool:
+    """Say whether an option's value differs from the stored one. Dicts are compared by key."""
     if isinstance(stored, dict) and isinstance(current, dict):
         return bool(changed_keys(stored, current))
     # A tuple is stored as a list, so two values are also the same if their JSON is the same.
@@ -154,13 +155,17 @@ def _raise_if_fault(value: Any, where: str) -> None:
 
 
 def _value_or_fault(value: Any) -> Any:
-    """Return `value` if it is sound, and otherwise the first fault in it, as a ValueError."""
+    """Return the ValueError that `_find_fault` finds in `value`, or `value` if there is none."""
     fault = _find_fault(value, depth=0)
     return value if fault is None else fault
 
 
 def _find_fault(value: object, depth: int) -> ValueError | None:
-    """Search a decoded value for bad Unicode, too much nesting, or an error that decoding left."""
+    """Return a ValueError for the first fault in a decoded JSON value, or None if it has none.
+
+    A fault is invalid Unicode, nesting that is too deep, or a ValueError that the decoder put in
+    place of an object with a duplicate key.
+    """
     if isinstance(value, ValueError):
         return value
     if isinstance(value, str) and not is_unicode(value):

@@ -11,11 +11,12 @@ if TYPE_CHECKING:
 # This pattern matches every control character except the tab and the newline.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TERMINAL_REFRESH_SECONDS = 0.1
-_LOG_FILE_REFRESH_SECONDS = 15.0  # A log file keeps every refresh of a bar, so it gets few.
+# Each refresh of a bar stays in a log file, so refreshes are rare there.
+_LOG_FILE_REFRESH_SECONDS = 15.0
 
 
 def printable(text: str) -> str:
-    """Return `text` with its control characters escaped, so that it cannot command a terminal."""
+    """Escape the control characters in `text`, so that a terminal does not act on them."""
     with_plain_newlines = text.replace("\r\n", "\n")
     return _CONTROL_CHARACTER.sub(_escape_sequence, with_plain_newlines)
 
