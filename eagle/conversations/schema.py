@@ -132,8 +132,7 @@ class _StoredRecord(BaseModel):
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """Return the record in the standard form. Subclasses override this to convert other
-        forms."""
+        """Return the record in the standard form. A subclass overrides this to convert it."""
         return fields
 
 
