@@ -1,4 +1,4 @@
-"""Answer a question set with plain decoding. It takes the options of `eagle eval`."""
+"""Answer a question set with plain decoding. This script takes the options of `eagle eval`."""
 
 from eagle.cli.eval import script_main
 

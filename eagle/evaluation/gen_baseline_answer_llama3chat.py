@@ -1,4 +1,4 @@
-"""`gen_baseline_answer`, with upstream's defaults for Llama 3."""
+"""Answer questions by plain decoding, with upstream EAGLE's defaults for Llama 3."""
 
 from eagle.cli.eval import script_main
 

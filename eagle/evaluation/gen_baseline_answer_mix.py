@@ -1,4 +1,4 @@
-"""`gen_baseline_answer`, with upstream's defaults for Mixtral."""
+"""Answer questions by plain decoding, with upstream EAGLE's defaults for Mixtral."""
 
 from eagle.cli.eval import script_main
 

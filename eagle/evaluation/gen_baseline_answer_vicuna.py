@@ -1,4 +1,4 @@
-"""`gen_baseline_answer`, with upstream's defaults for Vicuna."""
+"""Answer questions by plain decoding, with upstream EAGLE's defaults for Vicuna."""
 
 from eagle.cli.eval import script_main
 

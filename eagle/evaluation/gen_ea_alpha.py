@@ -1,4 +1,7 @@
-"""Measure n-alpha, by default on a chain of five. It takes the options of `eagle eval`."""
+"""Measure n-alpha, the acceptance rate at each depth of a draft.
+
+By default, a draft is a chain of five tokens. This script takes the options of `eagle eval`.
+"""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`gen_ea_alpha`, with upstream's defaults for Llama-2-Chat."""
+"""Measure acceptance rates (n-alpha), with upstream EAGLE's defaults for Llama-2-Chat."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`gen_ea_alpha`, with upstream's defaults for Vicuna."""
+"""Measure acceptance rates (n-alpha), with upstream EAGLE's defaults for Vicuna."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""Answer a question set with a head. It takes the options of `eagle eval`."""
+"""Answer a question set with an EAGLE head. This script takes the options of `eagle eval`."""
 
 from eagle.cli.eval import script_main
 

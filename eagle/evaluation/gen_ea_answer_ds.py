@@ -1,4 +1,4 @@
-"""`gen_ea_answer`, with upstream's defaults for DeepSeek-R1-Distill."""
+"""Answer questions with an EAGLE head, with upstream EAGLE's defaults for DeepSeek-R1-Distill."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`gen_ea_answer`, with upstream's defaults for Llama-2-Chat."""
+"""Answer questions with an EAGLE head, with upstream EAGLE's defaults for Llama-2-Chat."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`gen_ea_answer`, with upstream's defaults for Llama 3."""
+"""Answer questions with an EAGLE head, with upstream EAGLE's defaults for Llama 3."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`gen_ea_answer`, with upstream's defaults for Mixtral."""
+"""Answer questions with an EAGLE head, with upstream EAGLE's defaults for Mixtral."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`gen_ea_answer`, with upstream's defaults for Vicuna."""
+"""Answer questions with an EAGLE head, with upstream EAGLE's defaults for Vicuna."""
 
 from eagle.cli.eval import script_main
 

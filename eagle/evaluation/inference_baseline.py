@@ -1,4 +1,4 @@
-"""`gen_baseline_answer`, with Spec-Bench's defaults."""
+"""Answer questions by plain decoding, with Spec-Bench's defaults."""
 
 from eagle.cli.eval import script_main
 

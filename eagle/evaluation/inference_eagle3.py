@@ -1,4 +1,4 @@
-"""`eagle eval`, with the defaults of Spec-Bench's inference_eagle3."""
+"""Run `eagle eval` with the defaults of Spec-Bench's script `inference_eagle3.py`."""
 
 from eagle.cli.eval import script_main
 

@@ -1,4 +1,4 @@
-"""`eagle eval`, with the defaults of Spec-Bench's inference_medusa."""
+"""Run `eagle eval` with the defaults of Spec-Bench's script `inference_medusa.py`."""
 
 from eagle.cli.eval import script_main
 

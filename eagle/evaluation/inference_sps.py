@@ -1,4 +1,4 @@
-"""`eagle eval --drafter model`, with Spec-Bench's defaults for speculative sampling."""
+"""Run `eagle eval --drafter model` with Spec-Bench's defaults for speculative sampling."""
 
 from eagle.cli.eval import script_main
 

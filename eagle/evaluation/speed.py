@@ -1,4 +1,8 @@
-"""Spec-Bench's speed figures for each task, as a script and as its two functions."""
+"""Compute each task's speedup as Spec-Bench's `speed.py` does.
+
+Run this module as a script, or import Spec-Bench's functions `speed` and `get_single_speedup` from
+it.
+"""
 
 from eagle.cli.running import as_main
 from eagle.cli.speed import command, get_single_speedup, speed

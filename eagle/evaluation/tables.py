@@ -67,16 +67,18 @@ def rounds(*files: File) -> "DataFrame":
 def tokens(*files: File) -> "DataFrame":
     """Return a table with a row for each token of each answer. The files must be this project's.
 
-    After the columns of `rounds` up to `turn`, a row has these:
+    A row starts with `run`, `question_id`, `task`, `category`, `choice` and `turn`, as in `rounds`.
+    These columns follow:
 
-    - `position` counts the answer's tokens before this one. `context` includes the prompt's.
+    - `position` counts the answer's tokens before this one. `context` counts the prompt's tokens
+      too.
     - `token_id`, `text` and `class` describe the token. The class is `word`, `continuation`,
       `number`, `punctuation`, `whitespace` or `special`.
     - `round` is the round that emitted the token. The first token comes from the prefill instead.
-    - `accepted` says that the token was a draft, and `rejected` that the drafter missed it. A token
-      beyond the end of the tree is neither.
+    - `accepted` is true if the token was an accepted draft. `rejected` is true if the drafter
+      guessed wrong at its position. A token beyond the end of the tree is neither.
     - `drafter`, `rank` and `draft_probability` describe an accepted token. The likeliest sibling
-      has rank 0. The last two columns need a run with `--trace-trees`.
+      has rank 0. `rank` and `draft_probability` need a run with `--trace-trees`.
     """
     records = []
     for choice_columns, answer, choice in _choices(files):
@@ -93,9 +95,10 @@ def tokens(*files: File) -> "DataFrame":
 def turns(*files: File) -> "DataFrame":
     """Return a table with a row for each turn of each answer file, except the turns that failed.
 
-    After the columns of `rounds` up to `turn`, a row has the turn's `prompt_tokens`, `new_tokens`,
-    `rounds` and `tau`, its times in seconds, its `tokens_per_second` and `mean_log_probability`,
-    and its `stop_reason` and `text`.
+    A row starts with `run`, `question_id`, `task`, `category`, `choice` and `turn`, as in the
+    function `rounds`. It also has the turn's `prompt_tokens`, `new_tokens`, `rounds` and `tau`, its
+    times in seconds, its `tokens_per_second` and `mean_log_probability`, and its `stop_reason` and
+    `text`.
     """
     records = []
     for choice_columns, answer, choice in _choices(files):
@@ -147,7 +150,7 @@ def levels(*summaries: Summary) -> "DataFrame":
     Each argument is a result of `stats`. A run whose file has no alpha counts gives no rows. In the
     row of level `n`, `alpha_num` counts the rounds that had a draft to try after n accepted ones,
     and `alpha` those that accepted it. `n_alpha` is their ratio, with its interval in `n_alpha_low`
-    and `n_alpha_high`, and `per_position_rate` is `alpha` as a share of all the rounds.
+    and `n_alpha_high`. `per_position_rate` is `alpha` as a share of all the rounds.
     """
     records = []
     for run_name, summary in zip(run_names(summaries), summaries, strict=True):
@@ -162,7 +165,7 @@ def levels(*summaries: Summary) -> "DataFrame":
 
 
 def _choices(files: Sequence[File]) -> Iterator[tuple[Record, AnswerLine, Choice]]:
-    """Yield each choice in the files, after the columns that identify it and the line it is in."""
+    """Yield `(columns, line, choice)` for each answer in the files. `columns` identify it."""
     names = file_names([str(file) for file in files])
     for name, file in zip(names, files, strict=True):
         reader = AnswerReader(Path(file))

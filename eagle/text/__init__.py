@@ -1,6 +1,6 @@
 """Turn conversations into token ids, and a model's tokens back into text and messages.
 
-`Chat`, in `chat.py`, is the way in. It holds a target's tokenizer and chat template.
+`Chat`, in `chat.py`, is the entry point. It holds a target's tokenizer and chat template.
 
 **From messages to tokens.** `rendering.py` applies a chat template, and `control_tokens.py` keeps a
 message's text from becoming the tokens that open and close turns. Templates differ in ways that no

@@ -1,8 +1,8 @@
-"""An answer's text as it grows. Stops, streams, logs and pages all read this one object.
+"""Build an answer's text token by token, and search it for stop strings.
 
-A stream must never show text that it would have to take back. So the end of the text is held back
-while it could still become a stop string, or is half a character. The text before that is
-*certain*.
+Stop checks, streams, logs and web pages all get their text from `AnswerText`. A stream must never
+show text that it would have to take back. So the end of the text is held back while it could still
+become a stop string, or is half a character. The text before that is *certain*.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class ContentStops(NamedTuple):
-    """Stop strings that apply only to a chat answer's content, and not to its thought or calls."""
+    """Stop strings that apply only to a chat answer's content, not to reasoning or tool calls."""
 
     strings: Sequence[str]
     reader: "SpanReader"
@@ -26,7 +26,8 @@ class ContentStops(NamedTuple):
 class AnswerText:
     """The text of one answer, to which tokens are added one at a time.
 
-    The text leaves out the final EOS, hidden special tokens, and everything from a stop string on.
+    The text leaves out the final EOS, and everything from a stop string on. It also leaves out the
+    *hidden* tokens, which are the special tokens in `TokenTable.hidden`.
     """
 
     def __init__(
@@ -44,8 +45,9 @@ class AnswerText:
         self._length = 0
         self._is_finished = False
 
-        # A stop string may span a hidden token, and is then found only in the text without such
-        # tokens. Or it may name a hidden token, and is then found only in the text with them.
+        # The text is searched both without and with its hidden special tokens. The first search
+        # finds a stop string that a hidden token interrupts. The second finds a stop string that
+        # contains a hidden token's text.
         self._visible_finder = _StopFinder(stop_strings)
         self._all_tokens_finder = _StopFinder(stop_strings)
         self._content_finder = _StopFinder(content_stops.strings if content_stops else ())
@@ -118,9 +120,9 @@ class AnswerText:
             self._search_content(self._span_reader.feed(text))
 
     def _search_content(self, spans: "list[Span]") -> None:
-        """Search newly labelled spans.
+        """Search the content among `spans` for the stop strings of `content_stops`.
 
-        A stop string must lie in one unbroken stretch of content.
+        A stop string counts only if it lies in one unbroken stretch of content.
         """
         for span in spans:
             if self._content_finder.has_found:
@@ -132,12 +134,14 @@ class AnswerText:
 
     def _certain_length(self) -> int:
         """Return the length of the text that no stop string can cut any more."""
+        # A finder's `offsets[0]` is where its complete or partial match starts.
         if self._is_finished or self.has_stop_string:
             cuts = [finder.offsets[0] for finder in self._finders if finder.has_found]
         else:
             cuts = [finder.offsets[0] for finder in self._finders if finder.offsets]
             if self._span_reader:
-                # Text that has no label yet has not been searched, and may turn out to be content.
+                # The span reader has not yet classified the text after `labelled_length`. That text
+                # may turn out to be content, and to hold a stop string.
                 cuts.append(self._span_reader.labelled_length)
         return min(cuts, default=self._length)
 
@@ -148,7 +152,7 @@ class _StopFinder:
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = stop_strings
         self._tail = ""
-        # Each character of the tail has its offset in the answer here.
+        # `offsets[i]` is the position of `_tail[i]` in the answer's text.
         self.offsets: list[int] = []
         self.has_found = False
 
@@ -157,12 +161,12 @@ class _StopFinder:
         return next(string for string in self._stop_strings if self._tail.startswith(string))
 
     def restart(self) -> None:
-        """Forget a stop string that had begun."""
+        """Discard any partial match of a stop string."""
         self._tail = ""
         self.offsets = []
 
     def add(self, text: str, offsets: Sequence[int]) -> None:
-        """Search on through `text`, whose characters are at `offsets` in the answer."""
+        """Continue the search with `text`, whose characters are at `offsets` in the answer."""
         if not self._stop_strings:
             return
         tail = self._tail + text
@@ -174,7 +178,7 @@ class _StopFinder:
         self.offsets = [*self.offsets, *offsets][start:]
 
     def _start_of_partial_match(self, tail: str) -> int:
-        """Return where the longest ending of `tail` starts that a stop string begins with."""
+        """Return the start of the longest suffix of `tail` that is a prefix of a stop string."""
         for start in range(len(tail)):
             if any(string.startswith(tail[start:]) for string in self._stop_strings):
                 return start

@@ -1,4 +1,8 @@
-"""A target's tokenizer and chat template, which turn conversations into token ids and back."""
+"""A target's tokenizer and chat template, which turn conversations into token ids and back.
+
+An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
+*calls*. *Marks* are the delimiters between those, such as `<think>`.
+"""
 
 import copy
 import hashlib
@@ -65,7 +69,8 @@ class Chat:
         self.given_template = template  # This is None if the model's own template is used.
         if template is not None:
             self.tokenizer.chat_template = template
-            # A shipped response template describes the answers of the replaced chat template.
+            # The tokenizer's `response_template` parses answers in the format of the original chat
+            # template, so it no longer applies.
             self.tokenizer.response_template = None
         self.template = Template(self.tokenizer, name)
 
@@ -97,7 +102,7 @@ class Chat:
         return TokenPrompt([*start_tokens, *prompt.tokens], prompt.inputs)
 
     def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
-        """Extend a chat's prompt past any thought, so that the model writes content at once."""
+        """Extend a prompt so that the model skips any reasoning, and starts its reply at once."""
         extension = self.template.content_opening(self.decode_given(prompt.tokens))
         if not extension:
             return prompt
@@ -111,11 +116,17 @@ class Chat:
         return self.template.marks
 
     def response_format(self, *, is_json: bool = False) -> ResponseFormat:
-        """Return how an answer is marked. An answer that follows a JSON schema has no marks."""
+        """Return the format in which answers delimit their thought, content and calls.
+
+        `is_json` is for an answer that follows a JSON schema. Such an answer has no delimiters.
+        """
         return JSON_FORMAT if is_json else self.template.response_format
 
     def ends_as_a_prompt(self, ids: Sequence[int]) -> bool:
-        """Say whether raw ids end by asking for an assistant's answer, as a chat's prompt does."""
+        """Say whether `ids` end with the header of an assistant's turn, as a chat's prompt does.
+
+        Marks that the template adds after that header, such as `<think>`, are allowed.
+        """
         ending = self.decode_given(ids[-_MAX_HEADER_TOKENS:])
         header = self._answer_header
         if not header or header not in ending:
@@ -138,7 +149,10 @@ class Chat:
         return self.template.response_format.tags | special_tokens
 
     def limited_to(self, tokens: int) -> Self:
-        """Return a copy that refuses a prompt of far more than `tokens`, from its start alone."""
+        """Return a copy of this `Chat` that refuses prompts of far more than `tokens` tokens.
+
+        The copy tokenizes only the start of such a prompt before it refuses.
+        """
         _ = self.token_table  # Building the table first lets all the copies share it.
         limited = copy.copy(self)
         limited._max_prompt_tokens = min(tokens, self._max_prompt_tokens)
@@ -146,7 +160,7 @@ class Chat:
 
     @cached_property
     def without_escapes(self) -> Self:
-        """A copy in which a message's text may become control tokens.
+        """A copy that tokenizes text such as `<|im_end|>` in a message as a control token.
 
         Runs from earlier releases tokenized their messages that way, and need it to resume.
         """
@@ -159,12 +173,12 @@ class Chat:
         self.template.require()
 
     def refuse_audio(self, variables: Variables | None) -> None:
-        """Raise an error if a conversation's variables name a recording."""
+        """Raise an error if a conversation's `variables` include an audio input."""
         has_audio = variables is not None and AUDIO in variables
         require(not has_audio, f"{self._name} reads text, not speech")
 
     def _refuse_huge_text(self, text: str) -> None:
-        """Refuse a text whose start alone is too long.
+        """Refuse a text that is far too long for the context, after tokenizing only its start.
 
         Tokenizing all of it could take gigabytes.
         """
@@ -209,7 +223,7 @@ class Chat:
         return str(self.tokenizer.decode(visible_tokens, clean_up_tokenization_spaces=False))
 
     def decode_given(self, tokens: Sequence[int]) -> str:
-        """Decode a caller's ids, with their special tokens. Ids out of range are left out."""
+        """Decode unchecked ids, keeping special tokens. Ids out of range are left out."""
         vocab_size = len(self.tokenizer)
         valid_tokens = [token for token in tokens if 0 <= token < vocab_size]
         return self.decode(valid_tokens, keep_special=True)
@@ -231,8 +245,8 @@ class Chat:
         if matches(self.decode(tokens)):
             return True
 
-        # Around a broken character, the tokenizer's own decoding loses more text than a
-        # `Detokenizer` does, and the stored text may have come from either.
+        # Around invalid UTF-8 bytes, `tokenizer.decode` loses more text than a `Detokenizer` does.
+        # The stored text may have come from either, so try the `Detokenizer` too.
         detokenizer = Detokenizer(self.token_table, prompt)
         visible_tokens = [token for token in tokens if token not in self.token_table.hidden]
         pieces = [detokenizer.step(token) for token in visible_tokens]
@@ -245,7 +259,11 @@ class Chat:
         return text.strip()
 
     def encode(self, text: str) -> list[int]:
-        """Return a text's ids, with no start token. No token spans a `BREAK` in the text."""
+        """Return a text's ids, with no start token.
+
+        The text is split at each `BREAK`, and the parts are tokenized separately. That is how
+        `control_tokens.py` keeps a message's text from becoming a control token.
+        """
         first_part, *later_parts = text.split(BREAK)
         ids = list(self._tokenized(first_part)["input_ids"])
         for part in later_parts:
@@ -301,7 +319,10 @@ class Chat:
         return TokenTable(backend, hidden, self.encode(_ANY_WORD))
 
     def _ids_that_decoding_skips(self) -> set[int]:
-        """Return the special tokens, and tags such as Whisper's timestamps that are skipped too."""
+        """Return the ids that `skip_special_tokens=True` drops.
+
+        Besides the special tokens, these include some tags, such as Whisper's timestamps.
+        """
         skipped = set()
         for token_id, token in self.tokenizer.added_tokens_decoder.items():
             if token.special:
@@ -320,7 +341,7 @@ class Chat:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the template and the vocabulary, which together make a question's prompt."""
+        """A hash of the template and the vocabulary, which determine a prompt's token ids."""
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         description = ascii((self.tokenizer.chat_template, vocabulary))
         return hashlib.sha256(description.encode()).hexdigest()[:16]

@@ -30,9 +30,10 @@ def given_template(choice: Path | None) -> str | None:
 def for_tokenizer(template: str, folder: Path) -> str:
     """Adapt the Vicuna template to the tokenizer in `folder`. Any other template is unchanged.
 
-    Later turns must get the ids that upstream's scripts give them. Those run on transformers 4,
-    which put a space after each special token unless the tokenizer's config turned `legacy` off.
-    transformers 5 adds no such space, so the template must write it.
+    The later turns of a conversation must get the same token ids as in upstream EAGLE's scripts.
+    Those scripts run on transformers 4, which put a space after each special token unless the
+    tokenizer's config turned `legacy` off. transformers 5 adds no such space, so the template must
+    write it.
     """
     is_vicuna = template == read_template(Path("vicuna"))
     if not is_vicuna or not (folder / "tokenizer.model").exists():

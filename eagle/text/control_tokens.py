@@ -2,7 +2,7 @@
 
 A tokenizer finds its control tokens anywhere in a rendered prompt, so a user who typed `<|im_end|>`
 could end their own turn. To prevent that, a `BREAK` is put inside each control token that a message
-spells. `Chat.encode` tokenizes the two sides of a break apart, which yields ordinary tokens.
+spells. `Chat.encode` tokenizes the two sides of a break separately, which yields ordinary tokens.
 """
 
 import re
@@ -20,13 +20,13 @@ class ControlTokens:
     """A set of control tokens that can be escaped in messages."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        # A token of one character has no inside in which to put a break.
+        # A token of one character cannot be split by a `BREAK`, so it is left out.
         alternatives = "|".join(re.escape(name) for name in sorted(names) if len(name) > 1)
         # A lookahead consumes no text, so it also finds tokens that overlap.
         self._token_start = re.compile(f"(?={alternatives})" if alternatives else _MATCHES_NOTHING)
 
     def escaped(self, value: Any) -> Any:
-        """Return a copy of a text, a list or a dict, with a break in each control token in it."""
+        """Return a copy of a text, a list or a dict, with a `BREAK` inside every control token."""
         if isinstance(value, str):
             return self._escaped_texts([value])[0]
         if isinstance(value, Mapping):

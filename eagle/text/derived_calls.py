@@ -1,16 +1,18 @@
-"""Derive the part of a response template that reads calls, from the calls that a template renders.
+"""Work out how to parse a model's tool calls, from the way its chat template renders them.
 
 The chat template renders one call, and then two, whose names and arguments are placeholders. The
-text around the placeholders is the template's marks. Four layouts are tried, with any marks:
+delimiters around the placeholders, such as `<tool_call>`, are called *marks*. Four layouts are
+tried. The marks in these examples may differ between models:
 
     object    <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>, or a list of objects
     named     [TOOL_CALLS]f[ARGS]{"x": 1}
     tagged    <function=f><parameter=x>1</parameter></function>
     Python    <calls>[f(x=1), g()]</calls>
 
-Each layout that fits gives one field of a response template: regular expressions that open and
-close a call, and instructions for transformers to parse the *body* between them. These fields are
-only candidates. `formats.py` keeps the first that correctly reads another rendering.
+Each layout that fits gives one field of a response template, which is transformers' description of
+how to parse an answer. The field has regular expressions that open and close a call, and says how
+to parse the *body* between them. These fields are only candidates. `formats.py` keeps the first
+that correctly parses a separate test call.
 """
 
 import json
@@ -34,7 +36,8 @@ _ANY_CALL_ID = r"[\w.:-]*"
 _ARGUMENT_KEY = r'[^\n<>"]+?'
 _JSON_STRING = r'"(?:[^"\\]|\\.)*?"'
 _OUTSIDE_STRINGS = r'[^"\\]*?'
-# This transform builds a call from the name that the opening captured, and from the parsed body.
+# This `transform` tells transformers how to build a call. `{name}` is the group that `open_pattern`
+# captured, and `{content}` is the parsed body.
 _NAME_AND_BODY = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
@@ -72,7 +75,8 @@ class _CallMarks(NamedTuple):
     @property
     def opening(self) -> str:
         """A pattern that opens the first call, or a later one that directly follows another."""
-        first = self.first_opening or r"\A"  # Without a mark, only an answer's start is a call.
+        # If no mark opens a call, a call is recognized only at the start of the answer.
+        first = self.first_opening or r"\A"
         if self.later_opening in ("", first):
             return first
         later = _preceded_by(self.closing, self.later_opening) + self.later_opening
@@ -86,11 +90,13 @@ class _CallMarks(NamedTuple):
         if self.closing:
             pattern = _preceded_by(body, self.closing) + self.closing
             if self.last_closing:
-                # The mark after the last call is taken into that call, so that it is not content.
+                # The last call also consumes `last_closing`, which would otherwise be left in the
+                # reply's text.
                 pattern += rf"(?:\s*{self.last_closing}|(?=\s*(?:{self.later_opening}|\Z)))"
             return pattern
 
-        # A call without a closing mark ends at the next call, at the last mark, or with the answer.
+        # A call without a closing mark ends at the next call, at `last_closing`, or at the end of
+        # the answer.
         endings = []
         if self.later_opening:
             endings.append(_preceded_by(body, self.later_opening))
@@ -101,7 +107,7 @@ class _CallMarks(NamedTuple):
 
 
 def _preceded_by(earlier: str, mark: str) -> str:
-    """Return a pattern for the empty text between `earlier` and `mark`. It consumes neither.
+    """Return a zero-width pattern that matches just after `earlier` and just before `mark`.
 
     The mark is tested first, because looking back at every character would take quadratic time.
     """
@@ -139,7 +145,8 @@ def _object_calls(one_call: str, two_calls: str) -> Field | None:
         between = two_calls[both_documents[0].end : both_documents[1].start]
     marks = _CallMarks.around(one_call[: document.start], between, one_call[document.end :])
 
-    # In a transform, {content} is the parsed body, and a list's item is reached by its bare keys.
+    # In a `transform`, {content} stands for the parsed body, and {content.KEY} for one of its
+    # values. If the body is a list, each item is transformed, and its values are just {KEY}.
     function: Any
     if is_list:
         function = {"name": f"{{{name_key}}}", "arguments": f"{{{arguments_key}}}"}
@@ -160,7 +167,7 @@ def _object_calls(one_call: str, two_calls: str) -> Field | None:
 
 
 def _named_calls(one_call: str, two_calls: str) -> Field | None:
-    """Derive the layout in which the name stands among the marks, and the arguments are JSON."""
+    """Derive the layout in which the tool's name comes before a JSON object of its arguments."""
     before_name, _, after_name = one_call.partition(FIRST_CALL.name)
     documents = _json_documents(after_name)
     if not documents or documents[0].value != FIRST_CALL.arguments:
@@ -193,7 +200,8 @@ def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
         return None
     before_key, before_value, between_arguments, _, after_arguments = texts
 
-    # What follows both values closes a value. The remainder between the two opens a key.
+    # The probe has two arguments, and the text after each value starts with the mark that closes a
+    # value. The rest of `between_arguments` is the mark that opens a key.
     closing_length = shared_pieces(between_arguments, after_arguments)
     value_closing = between_arguments[:closing_length]
     key_opening = between_arguments[closing_length:]
@@ -303,7 +311,7 @@ def _text_between_calls(two_calls: str, end_of_arguments: str) -> str | None:
 
 
 def _mark_pattern(mark: str) -> str:
-    """Return a pattern for a rendered mark, in which any id and any tool's name may stand."""
+    """Turn a rendered mark into a pattern, with wildcards for the call's id and the tool's name."""
     pattern = loose_pattern(mark)
 
     # A model may leave out the id, together with the tag that introduces it.

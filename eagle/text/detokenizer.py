@@ -16,7 +16,9 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-_CONTEXT_TOKENS = 8  # This many of a prompt's last tokens are read. A character spans four at most.
+# A `Detokenizer` reads this many of the prompt's last tokens as context. That is enough, because a
+# character spans at most four tokens.
+_CONTEXT_TOKENS = 8
 _REPLACEMENT_CHARACTER = "\ufffd"  # Decoders write this for bytes that form no character.
 _SENTENCEPIECE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes each unprintable byte as one of the characters from U+0100 on.
@@ -33,7 +35,7 @@ class TokenTable:
     hidden: Collection[int]
     """The special tokens that an answer's text leaves out."""
     word: list[int]
-    """The ids of any word. A stream that starts with them acts as if it were in mid-text."""
+    """The ids of an arbitrary word. After them, a `DecodeStream` keeps a token's leading space."""
     _fragments: dict[int, bytes | None] = field(default_factory=dict)
 
     def fragment(self, token: int) -> bytes | None:
@@ -87,8 +89,9 @@ class Detokenizer:
             return broken_character + text
 
         if fragment and not self._stream_has_context:
-            # The stream never sees fragments. It would take the next word for the text's first, and
-            # drop its leading space, so it is given a word to start with.
+            # Fragments bypass `_stream`, so it has seen no token yet. It would treat the next word
+            # as the start of the text, and drop that word's leading space. To prevent that, start
+            # it with a dummy word.
             self._stream = DecodeStream(self.table.word, skip_special_tokens=False)
             self._stream_has_context = True
 
@@ -98,13 +101,13 @@ class Detokenizer:
         return text
 
     def finish(self) -> str:
-        """Give up on an unfinished character, and return U+FFFD for it. Without one, return ""."""
+        """Discard the bytes of an unfinished character. Return U+FFFD if there were any, or ""."""
         text = self.unfinished.decode(errors="replace")
         self.unfinished = b""
         return text
 
     def branch(self) -> "Detokenizer":
-        """Return an independent copy, so that each child of a node can continue from here."""
+        """Return an independent copy, so that each branch of a draft tree can have its own."""
         branch = copy.copy(self)
         branch._stream = copy.copy(self._stream)
         return branch

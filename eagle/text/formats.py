@@ -1,12 +1,14 @@
 """Find the response template that describes a model's answers.
 
-A response template tells transformers' parser which marks open and close an answer's thought, its
-content and its calls. A tokenizer's own is used if it ships one. Otherwise one is put together
-here:
+An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
+*calls*. A response template tells transformers' parser which *marks*, such as `<think>`, open and
+close each of those. If the tokenizer ships a response template, that one is used. Otherwise one is
+put together here:
 
-- The thought's marks are those of a known format, or else those that the chat template renders.
-- For the calls, known and derived candidates are tried in turn. The first that correctly reads back
-  a call that the chat template has rendered is kept.
+- The thought's marks are those of a format in `known_formats.toml`, or else those that the chat
+  template renders.
+- For the calls, candidates come from `known_formats.toml` and from `derived_calls.py`. The chat
+  template renders a test call, and the first candidate that parses it correctly is kept.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,12 +31,12 @@ from eagle.text.spans import CALLS_FIELD, SpanReader, tags_in
 from eagle.text.tool_calls import Call, Tools
 
 Fields = dict[str, Field]
-# Such a function takes calls and their id, and returns the text that a model writes to make them.
-# It returns "" if the chat template does not render calls.
+# A `RenderCalls` function takes calls and their id, and returns the text that a model writes to
+# make them. It returns "" if the chat template does not render calls.
 RenderCalls = Callable[[Sequence[Call], str], str]
 
-# A candidate for reading calls is tested on this call. It must read the 3 as a number, but not the
-# 4.
+# Each candidate parser of calls is tested on this call. It must return `count` as the integer 3,
+# but keep `word` as the string "4".
 _TEST_CALL = Call("zqcheck", {"count": 3, "text": "two words", "word": "4"})
 _TEST_TOOLS = {"zqcheck": {"properties": {"count": {"type": "integer"}}}}
 # Kimi's template shows a tool's name only inside the call's id, so an id of that form is tried too.
@@ -62,9 +64,9 @@ class ResponseFormat:
 
     @classmethod
     def known(cls, text: str) -> Self | None:
-        """Return the known format of thoughts whose sign is in `text`, if any.
+        """Return the format in `known_formats.toml` that has one of its `signs` in `text`, if any.
 
-        It reads no calls.
+        Only formats that describe a thought are considered. The result does not parse tool calls.
         """
         for known_format in formats_shown_by(text):
             if known_format.thought_closing:
@@ -88,8 +90,8 @@ class ResponseFormat:
 
         The format reads no calls. `with_calls` adds those.
         """
-        # The thought ends at the first tag of `closing`, because a call may replace what follows
-        # it.
+        # `closing` may consist of several tags. Only the first is required to end the thought,
+        # because the model may write a tool call in place of the others.
         first_of_closing = first_piece(closing)
         end_of_thought = first_of_closing if TAG.fullmatch(first_of_closing) else closing.strip()
         # A thought opens only at the start, so a mark that the content mentions stays content.
@@ -107,7 +109,8 @@ class ResponseFormat:
         if lead.strip() and not lead_is_an_empty_thought:
             skipped_patterns.append(_mark_after(r"\A", lead))
 
-        # The parser skips whatever closes the content, and then goes on reading content.
+        # The parser drops any text that matches the content's `close_pattern`, and then goes on
+        # reading content. That is how these marks get skipped.
         content_field = {"close_pattern": "|".join(skipped_patterns)} if skipped_patterns else {}
         fields = {"reasoning_content": thought_field, "content": content_field}
         return cls(_template_of(fields), closing)
@@ -115,12 +118,13 @@ class ResponseFormat:
     def with_calls(self, chat_template: str, render: RenderCalls) -> "ResponseFormat":
         """Return this format, extended to read the calls that `render` writes.
 
-        `chat_template` is the template's source, in which the signs of known formats are looked
-        for. If no candidate can read the calls, the format is unchanged, and calls stay in the
-        content.
+        `chat_template` is the template's source. It is searched for the `signs` that identify a
+        known format. If no candidate parser can read the calls, the format is unchanged, and calls
+        stay in the content.
         """
         renderings = [render([_TEST_CALL], call_id) for call_id in _TEST_CALL_IDS]
-        # If the template renders no calls, only known candidates exist, and they cannot be tested.
+        # If the chat template renders no calls, there is nothing to test with. The candidates then
+        # all come from `known_formats.toml`, and the first is taken on trust.
         can_be_tested = any(renderings)
 
         for calls_field in _call_candidates(formats_shown_by(chat_template), render):
@@ -135,9 +139,9 @@ class ResponseFormat:
         return MessageReader(self.template, prompt, tools or {})
 
     def span_reader(self, prompt: str, tools: Tools | None = None) -> SpanReader:
-        """Return a reader that labels the answer to `prompt`.
+        """Return a reader that splits the answer to `prompt` into thought, content and calls.
 
-        Without `tools`, calls are content.
+        Without `tools`, the text of a call counts as content.
         """
         template = self.template if tools else without_calls(self.template)
         return SpanReader(template, prompt)
@@ -175,17 +179,17 @@ def _reads_test_call(template: ResponseTemplate, rendering: str) -> bool:
 
 
 def _template_of(fields: Fields) -> ResponseTemplate:
-    """Make a whole response template from its fields, by adding an anchor.
+    """Make a whole response template from its fields, by adding a `start_anchor_pattern`.
 
-    The parser ignores a prompt up to the anchor, and reads what follows as the start of the answer.
-    That must be the mark that opens a thought if the prompt ends with one, and otherwise nothing,
-    whatever marks the earlier messages hold.
+    The parser ignores the prompt up to the end of that anchor, and reads the rest as the start of
+    the answer. If the prompt ends with a mark such as `<think>`, the rest must be just that mark.
+    Otherwise the rest must be empty, even if earlier messages contain such marks.
     """
     thought_opening = fields.get("reasoning_content", {}).get("open_pattern", "")
     thought_opening = thought_opening.removeprefix(ANSWER_START)
     anchor = r"\Z"
     if thought_opening:
-        # This anchor matches as little as it can, until only an opening is left, or nothing is.
+        # This anchor consumes the whole prompt, except for a `thought_opening` at its very end.
         anchor = rf"\A(?>.*?(?=(?:{thought_opening}\s*)?\Z))"
     return {"start_anchor_pattern": anchor, "fields": {"content": {}} | fields}
 
@@ -200,7 +204,9 @@ def _mark_after(before: str, mark: str) -> str:
 
 
 def _turn_ending_patterns(turn_closing: str) -> list[str]:
-    """Return patterns that match `turn_closing`, up to any of its tags, at an answer's very end.
+    """Return a pattern for each prefix of `turn_closing` that ends with a tag.
+
+    The patterns match only at the very end of an answer.
 
     A turn may close with several tags, of which only the last stops the model. The earlier ones
     then remain in the answer's text.

@@ -1,6 +1,8 @@
-"""Read `known_formats.toml`, which describes the answers that no chat template reveals.
+"""Read `known_formats.toml`, which lists answer formats that no chat template reveals.
 
-This file does not import transformers, so that `eagle stats` can check quickly for marks.
+A format gives the *marks*, such as `<think>`, that delimit a model's reasoning (its *thought*) and
+its tool calls. This module does not import transformers, so that `eagle stats` can check quickly
+for marks.
 """
 
 import tomllib

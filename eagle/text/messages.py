@@ -1,4 +1,8 @@
-"""Turn an answer's text into a message with a thought, content and calls, whole or as a stream."""
+"""Split an answer's text into its thought (reasoning), its content (the reply) and tool calls.
+
+The text may be given whole, or piece by piece as it is streamed. *Marks* are the delimiters between
+the parts, such as `<think>`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +14,7 @@ from eagle.text.tool_calls import Call, Tools, read_calls
 
 @dataclass
 class Parts:
-    """A message, or the part of one that a stream has just made certain."""
+    """A whole message or, when streaming, the new part of it that can no longer change."""
 
     thought: str = ""
     content: str = ""
@@ -20,8 +24,8 @@ class Parts:
 class MessageReader:
     """Reads one answer as a message. The result does not depend on how the text is cut up.
 
-    Calls are returned together, at the end. If any of them cannot be read, then none is made, and
-    the text from the first call on is content.
+    Calls are returned together, at the end. If any call cannot be parsed, no calls are returned,
+    and all the text from the first call on becomes content.
     """
 
     def __init__(self, template: ResponseTemplate, prompt: str, tools: Tools) -> None:
@@ -34,11 +38,13 @@ class MessageReader:
         # The spans from the first call on are held back until it is known whether the calls parse.
         self._held_spans: list[Span] = []
         self._last_span: Span | None = None
-        self._unclaimed_start: int | None = None  # Text outside all regions starts at this offset.
+        # This is the offset of the first "unclaimed" text, which is text that no field of the
+        # template covers.
+        self._unclaimed_start: int | None = None
         self._has_content = False
 
     def feed(self, text: str) -> Parts:
-        """Add to the answer, and return what has become certain."""
+        """Append `text` to the answer, and return the new parts that can no longer change."""
         parts = Parts()
         self._add_or_hold(self._reader.feed(text), parts)
         return parts
@@ -71,7 +77,7 @@ class MessageReader:
     def _add(self, span: Span, parts: Parts) -> None:
         """Append a span's text to the thought or the content of `parts`.
 
-        Marks and calls add none.
+        A span of any other kind, such as a mark or a call, appends nothing.
         """
         self._last_span = span
         if span.kind == "thought":
@@ -91,9 +97,10 @@ class MessageReader:
         return released
 
     def _add_unreadable_text(self, parts: Parts) -> None:
-        """Add as content the end of an answer that the template could not read, so it is not lost.
+        """Append any text that the template could not parse to the content, so it is not lost.
 
-        That is the unmarked text of an answer that has no marked content, or else its broken calls.
+        If the answer has no content but has text outside all marks, the appended text starts there.
+        Otherwise it starts at the first of the calls that failed to parse.
         """
         if self._unclaimed_start is not None and not self._has_content:
             if self._reader.is_in_thought:
@@ -107,7 +114,8 @@ class MessageReader:
 
     def _read_calls(self) -> list[Call]:
         """Return the answer's calls, or none if any of them is broken."""
-        # A call's mark among the content shows that a call was malformed, or has closed too early.
+        # If a tag such as </tool_call> appears in the content, a call was malformed or has closed
+        # too early.
         content = "".join(span.text for span in self._held_spans if span.kind == "content")
         call_tags = tags_in(self._template["fields"][CALLS_FIELD])
         if any(tag in content for tag in call_tags):

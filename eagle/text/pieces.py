@@ -9,9 +9,9 @@ import re
 from eagle.utils.sequences import common_prefix_length
 
 TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
-# This pattern matches the start of an answer, with any whitespace there. That whitespace is bounded
-# because the parser searches its held text again at every token while a pattern may yet match. Many
-# blank lines would otherwise take quadratic time.
+# This pattern matches the start of an answer, with any whitespace there. The whitespace is limited
+# to 16 characters. As long as a pattern may still match, transformers' parser searches all its
+# buffered text again at every token. Without the limit, many blank lines would take quadratic time.
 ANSWER_START = r"\A\s{0,16}"
 _PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
@@ -41,6 +41,6 @@ def shared_pieces(first: str, second: str) -> int:
 
 
 def loose_pattern(mark: str) -> str:
-    """Return a regular expression for a mark that allows any whitespace between its pieces."""
+    """Return a regular expression that matches `mark`, with any whitespace between its pieces."""
     escaped_pieces = [re.escape(piece) for piece in pieces_of(mark) if not piece.isspace()]
     return r"\s*".join(escaped_pieces)

@@ -1,8 +1,8 @@
 """Apply a chat template to messages, after converting them to the form that the template reads.
 
-Templates disagree on whether a content is a text or a list of parts, and on whether a call's
-arguments are a dictionary or JSON text. `Renderer` finds that out by rendering probes: short
-conversations of its own, with a placeholder for the text.
+Templates disagree on whether a message's content is a text or a list of parts, and on whether a
+tool call's arguments are a dictionary or JSON text. `Renderer` finds that out by rendering probes:
+short conversations of its own, with a placeholder for the text.
 """
 
 import inspect
@@ -31,8 +31,8 @@ _PROBE_TOOL = {
     "description": "It does nothing.",
     "parameters": {"type": "object", "properties": {}, "required": []},
 }
-# Some probes need these variables: a tokenizer may have a separate template for tools, and a
-# template may refuse to render without any.
+# These variables offer the template one dummy tool. Some probes need that, because a tokenizer may
+# have a separate template for tools, and a template may refuse to render without a tool.
 WITH_A_TOOL = {"tools": [{"type": "function", "function": _PROBE_TOOL}]}
 # A template is a program, and may raise any of these errors for messages that it does not expect.
 _REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, RecursionError)
@@ -61,9 +61,10 @@ class Renderer:
     def probe(
         self, messages: list[Message], variables: Variables | None = None, *, prompts: bool = False
     ) -> str:
-        """Render a probe, and return "" if the template refuses it both without and with a tool.
+        """Render a test conversation. Return "" if the template refuses it.
 
-        With `prompts`, the result ends with the prompt for an assistant's answer.
+        If the first attempt fails, a second one offers the template a dummy tool. With `prompts`,
+        the result ends with the prompt for an assistant's answer.
         """
         converted = [self._converted(message) for message in messages]
         for tool_variables in ({}, WITH_A_TOOL):
@@ -104,7 +105,7 @@ class Renderer:
             return False
 
     def _accepts(self, role: str, content_type: type) -> bool:
-        """Say whether the template renders a role's content as `content_type`: str, or list."""
+        """Say whether the template accepts content of `content_type`, str or list, from `role`."""
         key = (role, content_type)
         if key not in self._accepted_content_types:
             self._accepted_content_types[key] = self._probe_content_type(role, content_type)
@@ -157,7 +158,7 @@ class Renderer:
 
 
 def conversation_with(calls: Sequence[Call], call_id: str) -> list[Message]:
-    """Return a probe whose answer makes `calls`."""
+    """Return a test conversation in which the assistant makes the tool calls `calls`."""
     tool_calls = [{"id": call_id, "type": "function", "function": call._asdict()} for call in calls]
     return [QUESTION, {"role": "assistant", "content": "", "tool_calls": tool_calls}]
 

@@ -1,8 +1,9 @@
 """The one file that imports transformers' parser of response templates.
 
-transformers' public way to the parser is through a tokenizer, but answer files are also read
-without one. And `SpanReader` needs the patterns that the parser has compiled, which are private. So
-this file imports the parser directly, and wraps all that the rest of the package needs of it.
+A response template describes how to split a model's answer into reasoning, reply and tool calls.
+The public API of transformers offers the parser only through a tokenizer, but answer files are also
+read without one. `SpanReader` also needs the parser's compiled patterns, which are private. So this
+file imports the parser directly, and wraps all that the rest of the package needs of it.
 """
 
 from collections.abc import Mapping
@@ -43,7 +44,8 @@ class RegionParser:
     def __init__(self, template: ResponseTemplate) -> None:
         self._compiled = load_response_template(template)
         self._parser = ResponseParser(self._compiled, prefix="")
-        # This field has no opening mark, so it takes the text that lies outside all other regions.
+        # The default field has no opening pattern. It takes all the text that lies outside the
+        # regions of the other fields.
         self.default_field: str = self._compiled.implicit
 
     def turn_start_in(self, prompt: str) -> str:
@@ -61,7 +63,7 @@ class RegionParser:
         return self._compiled.fields[field].close_re
 
     def feed(self, text: str) -> list[Event]:
-        """Read more text, and return the events that have become certain."""
+        """Read more text, and return the new events that later text cannot change."""
         return self._parser.feed(text)
 
     def finish(self) -> list[Event]:

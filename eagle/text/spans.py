@@ -1,8 +1,12 @@
 """Label each part of a growing answer as thought, content, call or mark.
 
+The *thought* is the model's reasoning, the *content* is its reply, and a *call* is a tool call.
+Each of those is a *region* of the text, delimited by *marks* such as `<think>`.
+
 transformers' parser decides where each region opens and closes. Its events hold a region's text,
-but neither its offset nor the marks around it. A stop string needs the offset, and a call that
-cannot be read needs its marks back. So `SpanReader` follows the events with a cursor of its own.
+but neither its offset nor the marks around it. The offset is needed to cut the text at a stop
+string. The marks are needed to return a malformed call as ordinary text. So `SpanReader` tracks its
+own position in the text as it follows the events.
 """
 
 import json
@@ -13,7 +17,8 @@ from typing import Any, Literal, NamedTuple
 from eagle.text.pieces import TAG
 from eagle.text.response_parser import Event, RegionParser, ResponseTemplate
 
-# If even a template's content has an opening mark, text outside every region is "unclaimed".
+# In most templates, text outside every region is content. But if the content has an opening mark of
+# its own, such text is labelled "unclaimed".
 Kind = Literal["thought", "content", "call", "mark", "unclaimed"]
 
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -53,7 +58,8 @@ class SpanReader:
         self._parser = RegionParser(_with_only_delimiters(template))
         self._call_tags = tags_in(template["fields"].get(CALLS_FIELD, {}))
 
-        # The offsets below index `_turn`, which starts with the prompt's part of the turn.
+        # `_turn` is the text of the assistant's turn, including any start of it that was in the
+        # prompt. The offsets below are positions in `_turn`.
         self._turn = ""
         self._cursor = 0  # All the text before the cursor has been labelled.
         self._answer_end: int | None = None
@@ -69,7 +75,7 @@ class SpanReader:
 
     @property
     def turn(self) -> str:
-        """All that the parser has read: the prompt's part of the turn, the answer and its end."""
+        """All that the parser has read: the end of the prompt, the answer, and any end token."""
         return self._turn
 
     @property
@@ -79,7 +85,7 @@ class SpanReader:
 
     @property
     def labelled_length(self) -> int:
-        """How much of the answer has its labels. The text after that may yet become a mark."""
+        """The number of the answer's characters that are labelled. The rest may begin a mark."""
         return max(0, self._cursor - self._answer_start)
 
     @property
@@ -87,7 +93,7 @@ class SpanReader:
         return self._open_field in THOUGHT_FIELDS
 
     def feed(self, text: str) -> list[Span]:
-        """Add to the answer, and return the spans that have become certain."""
+        """Append `text` to the answer, and return the new spans whose labels are now final."""
         self._turn += text
         self._new_spans = []
         self._follow(self._parser.feed(text))
@@ -96,7 +102,8 @@ class SpanReader:
     def finish(self, end_token: str = "") -> list[Span]:
         """End the answer, and return its last spans.
 
-        `end_token` is the text of the token that ended it. In some formats, that closes a call.
+        `end_token` is the text of the token that ended the answer. In some formats, that token is
+        also the closing mark of a call.
         """
         self._answer_end = len(self._turn)
         self.feed(end_token if end_token in self._call_tags else "")
@@ -114,14 +121,19 @@ class SpanReader:
                     self._skip_marks_between_regions()
                 self._label_text(event["text"], _kind_of(field))
             elif is_default_field:
-                continue  # The default field has no opening mark, and its closing is skipped above.
+                # The default field has no opening mark, and `_skip_marks_between_regions` handles
+                # its closing marks.
+                continue
             elif event["type"] == "region_open":
                 self._open_region(field)
             else:
                 self._close_region(field)
 
     def _skip_marks_between_regions(self) -> None:
-        """Pass any marks that close the default field, which the parser drops from its chunks."""
+        """Move the cursor past any closing marks of the default field, which is usually content.
+
+        The parser drops those marks without an event, so the cursor would otherwise fall behind.
+        """
         pattern = self._parser.closing_pattern(self._parser.default_field)
         if pattern is None:
             return
@@ -139,7 +151,10 @@ class SpanReader:
         self._body_start = self._cursor
 
     def _close_region(self, field: str) -> None:
-        """Pass a region's closing mark. The parser also closes a region when the answer ends."""
+        """Move the cursor past a region's closing mark.
+
+        The mark may be missing, because the parser also closes a region when the answer ends.
+        """
         pattern = self._parser.closing_pattern(field)
         mark = pattern.match(self._turn, self._cursor) if pattern else None
         if field == CALLS_FIELD:
@@ -158,7 +173,10 @@ class SpanReader:
         self._label_up_to(end, kind)
 
     def _label_up_to(self, end: int, kind: Kind) -> None:
-        """Move the cursor, and label what it passes. The prompt and the end token get no span."""
+        """Move the cursor to `end`, and record the text that it passes as a span of `kind`.
+
+        Text that belongs to the prompt or to the end token is left out of the span.
+        """
         if end <= self._cursor:
             return
         span_start = max(self._cursor, self._answer_start)
@@ -198,7 +216,8 @@ def _kind_of_marks(field: str) -> Kind:
 def _with_only_delimiters(template: ResponseTemplate) -> dict[str, Any]:
     """Return a template that finds the same regions, but does not parse their text.
 
-    No region can then fail to parse. A default field is added if needed, so that no text is lost.
+    No region can then fail to parse. If every field has an opening mark, an "unclaimed" field is
+    added to catch the text outside all regions.
     """
     fields = {}
     for name, field in template["fields"].items():

@@ -1,8 +1,8 @@
-"""Find the content of an answer whose file does not say where that is.
+"""Separate a stored answer's content (the reply) from its thought (the model's reasoning).
 
-eagle-tree's answer files record where each answer's content lies, which was found with the real
-prompt and template. Files from other programs, and from earlier releases, hold only the text. For
-those, the format is guessed from the marks in the text.
+eagle-tree's answer files record where each answer's content lies. That position was found with the
+real prompt and chat template. Files from other programs, and from earlier releases, hold only the
+text. For those, the format is guessed from marks such as `</think>` in the text.
 """
 
 from eagle.text.known_formats import USUAL_THOUGHT_CLOSING, USUAL_THOUGHT_OPENING, formats_shown_by

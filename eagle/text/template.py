@@ -1,7 +1,9 @@
-"""A chat template, and what rendering a few probes shows about how it marks thoughts and calls.
+"""Wrap a chat template, and find out how it delimits reasoning and tool calls in an answer.
 
-No config says which text a template writes around an answer. But a template can be given an answer
-whose thought and content are placeholders, and the text around those placeholders is its marks.
+An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
+*calls*. The delimiters around those, such as `<think>`, are *marks*. No config lists the marks, so
+they are found by rendering *probes*: short conversations whose thought and content are
+placeholders. The text around the placeholders is the marks.
 """
 
 import re
@@ -26,9 +28,10 @@ from eagle.text.rendering import (
 from eagle.text.spans import THOUGHT_FIELDS
 from eagle.text.tool_calls import Call
 
-_THOUGHT = "\ue001"  # A probe has this placeholder as its thought, as it has `CONTENT` as content.
+# This is the placeholder for a probe's thought. `CONTENT` is the one for its content.
+_THOUGHT = "\ue001"
 _ANSWER = {"role": "assistant", "content": CONTENT}
-# A special token with such a name is taken for a mark, even if no probe shows it.
+# A special token whose name matches this pattern counts as a mark, even if no probe shows it.
 _NAME_OF_A_MARK = re.compile(r"think|thought|reason|tool.?call", re.IGNORECASE)
 _THOUGHT_OPENING_PIECES = 3  # A mark such as <|open|>think<|sep|> has this many pieces.
 # This pattern finds the short string literals in a template's source, without their quotes.
@@ -97,7 +100,9 @@ class Template(Renderer):
         if CONTENT not in as_last_turn:
             return Marks(given="", lead="", closing="")
 
-        # The header ends where the prompt first differs from a last answer or from an earlier one.
+        # A turn's header, such as <|im_start|>assistant, is common to the prompt and to every
+        # rendered answer. It ends where they first differ. A template may render the last answer
+        # differently from an earlier one, so both are compared.
         header_end = shared_pieces(prompt, as_last_turn)
         as_earlier_turn = self.probe([QUESTION, _ANSWER, QUESTION], variables)
         if as_earlier_turn:
@@ -115,7 +120,8 @@ class Template(Renderer):
                     marks, thought_field=field, thought_opening=before, thought_closing=between
                 )
 
-        # The others know a thought only by the mark at which they cut it from an earlier answer.
+        # Other templates have no field for a thought. They only remove the thought from an earlier
+        # answer's content, by cutting at a mark such as </think>.
         thought_closing = self._mark_that_cuts_thoughts(variables)
         if thought_closing is None:
             return marks
@@ -123,7 +129,11 @@ class Template(Renderer):
         return replace(marks, thought_opening=thought_opening, thought_closing=thought_closing)
 
     def _mark_that_cuts_thoughts(self, variables: Variables) -> str | None:
-        """Return the string in the template's source up to which it drops an earlier answer."""
+        """Find the mark, such as `</think>`, at which the template cuts off an earlier thought.
+
+        Each string literal in the template's source is tried. The result is None if none has that
+        effect.
+        """
         source = str(self._tokenizer.chat_template)
         literals = dict.fromkeys(match[0] for match in _STRING_LITERAL.finditer(source))
         # A longer literal may hold the mark, as <|Assistant|></think> does, so short ones go first.
@@ -139,7 +149,8 @@ class Template(Renderer):
         """How the model marks the thought and the calls in its answers."""
         source = str(self._tokenizer.chat_template or "")
         thought_format = self._thought_format(source)
-        # The probes' closing is preferred, because it has the whitespace that the model is used to.
+        # Prefer the `thought_closing` that the probes found, because it has the exact whitespace
+        # that the model expects.
         thought_closing = self.marks.thought_closing or thought_format.thought_closing
 
         if shipped_template := getattr(self._tokenizer, "response_template", None):
@@ -167,10 +178,11 @@ class Template(Renderer):
     def _thought_opening_in_the_header(self) -> str:
         """Guess the mark that opens a thought, for a template in which every answer opens one.
 
-        All the probes then share that mark, so it looks like the end of the header.
+        All the probes then share that mark, so `marks_with` mistakes it for the end of the turn's
+        header.
         """
         closing_tag = first_piece(self.marks.thought_closing)
-        if "/" in closing_tag:
+        if "/" in closing_tag:  # For example, </think> gives <think>.
             return closing_tag.replace("/", "")
         prompt = self.probe([QUESTION], prompts=True)
         return "".join(pieces_of(prompt.rstrip())[-_THOUGHT_OPENING_PIECES:])
@@ -217,7 +229,7 @@ class Template(Renderer):
         turn = self.turn_with_calls(calls, call_id)
         if turn.endswith(self.marks.closing):
             return turn.removesuffix(self.marks.closing)
-        # This template ends a turn that has calls with another token than its other turns.
+        # This template uses a different end token after tool calls, so drop the turn's last tag.
         return turn.rstrip().removesuffix(last_piece(turn))
 
     def turn_with_calls(self, calls: Sequence[Call], call_id: str) -> str:
@@ -229,8 +241,9 @@ class Template(Renderer):
         with_content = self.probe([QUESTION, _ANSWER], WITH_A_TOOL)
         start = shared_pieces(with_calls, with_content)
 
-        # If the two differ before the content, the call has marks of its own in place of the lead.
-        # Those may begin as the lead does, so the turn starts no later than the lead.
+        # `marks.lead` is the text between the header and the content. If the two renderings differ
+        # before the content, a call's marks replace that lead. The marks and the lead may share a
+        # prefix, so move `start` back to where the lead begins.
         content_start = with_content.find(CONTENT)
         if start < content_start:
             start = min(start, content_start - len(self.marks.lead))
@@ -249,8 +262,9 @@ class Template(Renderer):
 
         control_tokens = {}
         for token_id, token in self._tokenizer.added_tokens_decoder.items():
-            # Some models, such as DeepSeek's, do not call the tokens that open their turns special.
-            # Those are tags, unlike the runs of spaces and the words that a tokenizer may also add.
+            # Some tokenizers, such as DeepSeek's, do not flag the tokens that open turns as
+            # special. Such tokens are recognized by their opening bracket, which sets them apart
+            # from other added tokens, such as words and runs of spaces.
             name = token.content
             is_tag = name.startswith(("<", "["))
             delimits_turns = is_tag and name in conversation and name not in thought_marks
@@ -296,8 +310,9 @@ class Template(Renderer):
         if thought := answer.get("reasoning_content"):
             return answer | {marks.thought_field: thought}
 
-        # A text that closes a thought without opening one continues what its prompt began. A text
-        # that closes none has had its thought taken out already, whatever its prompt was.
+        # If the text closes a thought without opening one, the prompt opened it, so the parser
+        # needs the prompt's end, `marks.given`. If the text closes no thought, any thought that the
+        # prompt opened has already been removed.
         text = text_of(answer)
         opening = marks.thought_opening.strip()
         opens_thought = bool(opening) and text.lstrip().startswith(opening)
@@ -307,8 +322,8 @@ class Template(Renderer):
         parts = self.response_format.message_reader(prompt).finish(text)
         has_no_marks = parts.content == text
         # An answer that is all thought can stay as it is, unless its marks are special tokens.
-        is_plain_thought = not parts.content and not self.special_marks
-        if has_no_marks or is_plain_thought:
+        is_thought_in_ordinary_tokens = not parts.content and not self.special_marks
+        if has_no_marks or is_thought_in_ordinary_tokens:
             return answer
         if parts.thought:
             answer = answer | {marks.thought_field: parts.thought}
@@ -316,11 +331,11 @@ class Template(Renderer):
 
 
 def _guess_thought_opening(closing: str, marks: Marks) -> str:
-    """Return the mark that opens a thought, for a template that shows only its `closing`."""
+    """Guess the mark that opens a thought, when only the `closing` mark is known."""
     prompt_opens_thought = marks.given.strip() and closing not in marks.given
     if prompt_opens_thought:
         return marks.given
-    if "/" in closing:
+    if "/" in closing:  # For example, </think> gives <think>.
         return closing.replace("/", "")
     # The template may write an empty thought, whose opening then stands before its closing.
     before_closing, _, _ = (marks.given + marks.lead).partition(closing)

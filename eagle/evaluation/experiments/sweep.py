@@ -1,7 +1,8 @@
 """Plan and run a sweep: each method of its grid, the baselines, and the other engines.
 
-Every method needs a baseline with the same sampling. Cells that would make identical runs, as their
-baselines usually do, share one run and one answer file.
+A cell of the grid is one combination of option values. Each cell needs a baseline, which is a run
+of plain decoding with the same sampling. Runs that would be identical are made only once, and share
+one answer file. Most cells therefore share their baseline.
 """
 
 import logging
@@ -28,7 +29,8 @@ from eagle.evaluation.run.runner import Run, evaluate
 from eagle.models.loaded import Models
 from eagle.utils.progress import stage
 
-# A method's label stands for these options, so a run's name does not list them again.
+# A run's name starts with `Method.label`, which already describes these options. The name therefore
+# does not list them again.
 _OPTIONS_IN_LABEL = ("drafter", "tree", "schedule", "accept", "ea_model_path", "drafter_path")
 _MAX_NAME_LENGTH = 180
 _ANSWERS_IN_REPORT = 4  # The report shows only this many answers of each run.
@@ -37,7 +39,7 @@ _ANSWERS_IN_REPORT = 4  # The report shows only this many answers of each run.
 class SweepRuns(list[Summary]):
     """The result of `Model.sweep`: a list with the `stats` of each run of the grid.
 
-    The runs that are not cells of the grid are kept apart, in two attributes.
+    The other runs are not in the list, but in the attributes `baselines` and `peers`.
     """
 
     baselines: list[Summary]
@@ -53,7 +55,10 @@ class SweepRuns(list[Summary]):
 
 
 class Sweep:
-    """The runs of a grid. The constructor checks every cell, so a mistake shows before any runs."""
+    """The runs of a grid.
+
+    The constructor checks every cell, so that a mistake is reported before any run starts.
+    """
 
     def __init__(self, models: Models, options: SweepOptions, cells: list[Cell]) -> None:
         self._folder = options.output_dir or Path(options.file.stem)
@@ -73,7 +78,7 @@ class Sweep:
 
         self.runs: list[Run] = []
         self.bases: dict[Path, Path] = {}
-        """The file of each run's baseline, by the run's file. A baseline is its own baseline."""
+        """Maps each run's answer file to its baseline's file. A baseline's file maps to itself."""
         with stage("checking the grid"):
             for cell, setting in settings(options, cells):
                 self._add_or_skip_cell(cell, setting)
@@ -84,12 +89,13 @@ class Sweep:
     def run(self, questions: Sequence[Question], ranks: Ranks | None = None) -> list[Summary]:
         """Answer or replay the questions, write the report, and return each run's summary.
 
-        Ranks other than 0 return an empty list. The folder may hold answers to further questions,
-        from an earlier sweep. Those are kept, but they are neither replayed nor reported.
+        In a distributed run, every process but rank 0 returns an empty list. The folder may hold an
+        earlier sweep's answers to other questions. Those answers are kept, but they are neither
+        replayed nor reported.
         """
         ranks = ranks or Ranks()
         live_runs = [run for run in self.runs if not isinstance(run, ReplayedRun)]
-        for _ in evaluate(live_runs, questions, ranks):
+        for _ in evaluate(live_runs, questions, ranks):  # Iterating writes the answer files.
             pass
         if ranks.rank != 0:
             return []
@@ -112,7 +118,11 @@ class Sweep:
         )
 
     def _add_or_skip_cell(self, cell: Cell, setting: Setting) -> None:
-        """Add a cell's runs, unless its tree and rule would change the target's distribution."""
+        """Add a cell's runs, or skip the cell with a warning.
+
+        A cell is skipped if its tree and its acceptance rule together would change the target's
+        distribution.
+        """
         description = ", ".join(f"{name} = {value}" for name, value in cell.items())
         try:
             self._add_cell(setting)
@@ -122,19 +132,23 @@ class Sweep:
             raise EagleError(f"{self._options.file}, with {description}: {error}") from None
 
     def _add_cell(self, setting: Setting) -> None:
-        """Add the runs of a cell: its baseline, its method and, with `--peers`, transformers."""
+        """Add the runs of a cell's baseline and of its method.
+
+        With `--peers`, a cell that has a draft model also gets a run of transformers' assisted
+        generation.
+        """
         require(
             not setting.draft.adapt, "the runs of a sweep cannot share --adapt; use `eagle eval`"
         )
-        # A rule that cannot be replayed is an error. It is checked before the method is built,
-        # because building may find an unsound pair, and the cell would then only be skipped.
+        # An acceptance rule that cannot be replayed must stop the sweep, so it is checked first.
+        # `Method` might raise `UnsoundPair` for the same cell, which would only skip the cell.
         if self._options.replay:
             check_rule(setting.sampling)
         method = Method(self._models, setting.draft, setting.sampling)
 
         plain = setting.baseline()
         base_path = self._add_run(Run, Method(self._models, plain.draft, plain.sampling), plain)
-        if method.policy:
+        if method.policy:  # A method without a tree policy is plain decoding, which was just added.
             run_class = ReplayedRun if self._options.replay else Run
             path = self._add_run(run_class, method, setting)
             self.bases[path] = base_path
@@ -150,7 +164,8 @@ class Sweep:
         is_peer = run_class is AssistedRun
         is_grid_cell = method.policy is not None and not is_peer
         name = self._name_of("transformers-assisted" if is_peer else method.label, setting)
-        if run_class is ReplayedRun:  # A live sweep may use the same folder.
+        # The suffix keeps this file apart from that of a sweep without --replay in the same folder.
+        if run_class is ReplayedRun:
             name += "-replayed"
         name = self._unused_name(name)
 
@@ -189,14 +204,17 @@ class Sweep:
             # A baseline resets the draft options to their defaults, which is not worth naming.
             was_reset = is_plain and value == default_values[option]
             was_changed = value != self._common_values[option] and not was_reset
-            is_sampling_temperature = option == "temperature" and value
-            if (was_changed and option not in _OPTIONS_IN_LABEL) or is_sampling_temperature:
+            is_nonzero_temperature = option == "temperature" and value
+            if (was_changed and option not in _OPTIONS_IN_LABEL) or is_nonzero_temperature:
                 parts += [option, str(value)]
         name = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(parts))
         return name.strip("-")[:_MAX_NAME_LENGTH]
 
     def _unused_name(self, name: str) -> str:
-        """Add -2, -3 and so on to a name that a run has. Some file systems ignore case."""
+        """Return `name`, with a suffix such as -2 or -3 if another run already has that name.
+
+        Names are compared in lower case, because some file systems ignore case.
+        """
         used_names = {run.model_id.lower() for run in self.runs}
         candidate = name
         number = 1

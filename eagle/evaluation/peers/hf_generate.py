@@ -41,7 +41,8 @@ def load_peer(target: Target, device: torch.device, dtype: torch.dtype) -> Any:
     """Load a target as a stock transformers model, without its checkpoint's generation config."""
     with stage(f"loading {target.name} into transformers"):
         model = target.load_hf_model(device, dtype)
-    # `hf_generate` passes exactly the processors that our method applies, and no others may apply.
+    # `hf_generate` passes the same logits processors that our engine applies. The generation config
+    # is emptied so that it cannot add any others.
     model.generation_config = transformers.GenerationConfig()
     return model
 
@@ -107,12 +108,11 @@ def _processor_arguments(method: Method, sampling: SamplingParams) -> dict[str, 
         f"transformers' generate has no {some_of(unsupported)}; drop that, or the peers",
     )
 
-    arguments = dict(
-        method.processors.settings
-    )  # These come from the checkpoint's generation config.
-    arguments.pop("min_p", None)  # The sampler's arguments include it.
+    # These settings come from the checkpoint's generation config.
+    arguments = dict(method.processors.settings)
+    arguments.pop("min_p", None)  # `_sampler_arguments` already passes `min_p`.
 
-    # The request's own lists are added to the checkpoint's.
+    # For these three arguments, the request's values are appended to those of the checkpoint.
     additions: dict[str, Sequence[object]] = {
         "suppress_tokens": sampling.suppress_token_ids,
         "sequence_bias": [[[token], bias] for token, bias in sampling.logit_bias],
@@ -147,8 +147,9 @@ class _StepCounter:
 class AssistedRun(Run):
     """A run of transformers' assisted generation, with the target and draft model of `method`.
 
-    It answers one conversation at a time. Its lines have only Spec-Bench's fields, because
-    transformers does the prefill and the first round in one step.
+    It answers one conversation at a time. Its answer file has only the fields that Spec-Bench
+    writes, and lacks our detailed log of rounds. That is because transformers does the prefill and
+    the first round in one step.
     """
 
     loaded_models: dict[str, Any] = field(default_factory=dict)
@@ -188,7 +189,8 @@ class AssistedRun(Run):
             wall_times.append(seconds)
             lengths_per_turn.append(accept_lengths)
 
-            # The tokens go through our own stops, so that the text ends where ours would.
+            # Apply our engine's stop conditions to the tokens, so that the text ends at the same
+            # place in both engines.
             answer = Generation(request)
             models.stops.append(answer, tokens)
             dialogue.texts.append(answer_text(models.target.chat, answer).strip())

@@ -1,7 +1,8 @@
 """Run llama.cpp on the CPU, from a checkout that the user has built.
 
-Everything is llama.cpp's own: `convert_hf_to_gguf.py` converts a model, `llama-quantize` quantizes
-it, and `llama-server` decodes. A checkout is needed because no package ships the converter.
+All the work is done by llama.cpp's tools: `convert_hf_to_gguf.py` converts a model,
+`llama-quantize` quantizes it, and `llama-server` decodes. A checkout is needed because no package
+ships the converter.
 """
 
 import json
@@ -23,7 +24,8 @@ from eagle.errors import EagleError, require
 from eagle.utils.ports import free_port
 from eagle.utils.progress import stage
 
-# This gives the type of llama.cpp's that each value of --quantize is compared with.
+# For each value of our --quantize, this is the GGUF weight type that llama.cpp runs in a
+# comparison.
 GGUF_TYPES = {"none": "f16", "int8": "q8_0", "int4": "q4_0"}
 _START_TIMEOUT_SECONDS = 600
 _SHOWN_LOG_LENGTH = 400  # An error message quotes this much of the end of a program's output.
@@ -38,7 +40,10 @@ class LlamaServer:
         self.url = f"http://127.0.0.1:{port}"
 
     def complete(self, prompt: Sequence[int], max_new_tokens: int) -> dict[str, Any]:
-        """Decode greedily. The reply has the `tokens`, and `timings` with the drafts' counts."""
+        """Decode greedily, and return the server's JSON reply.
+
+        The reply has the new `tokens`, and `timings`, which include the counts of drafted tokens.
+        """
         body = {
             "prompt": prompt,
             "n_predict": max_new_tokens,
@@ -109,7 +114,8 @@ class LlamaCheckout:
     def serve(self, model: Path, context: int, *flags: object) -> Iterator[LlamaServer]:
         """Run llama-server on a GGUF file for as long as the `with` statement lasts.
 
-        The server gets as many threads as torch has. `flags` come last, so they override ours.
+        The server gets as many threads as torch has. `flags` go last on the command line, so they
+        override the settings below.
         """
         port = free_port()
         settings = {

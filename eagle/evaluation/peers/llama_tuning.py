@@ -49,7 +49,9 @@ def fastest_speculation(checkout: LlamaCheckout, model: Path, method: Method) ->
     choices = _CHOICES_WITH_DRAFT_MODEL if draft_model else _CHOICES_WITH_NGRAMS
 
     def flags_of(settings: dict[str, object]) -> list[object]:
-        if draft_model:  # The choices give the draft model's type, but the server needs its file.
+        # In `settings`, --model-draft is a GGUF type such as q8_0, but the server needs the path of
+        # a file of that type.
+        if draft_model:
             draft_file = checkout.gguf(draft_model.folder, str(settings["--model-draft"]))
             settings = settings | {"--model-draft": draft_file}
         return as_flags(settings)
@@ -74,7 +76,7 @@ def fastest_speculation(checkout: LlamaCheckout, model: Path, method: Method) ->
 def _tokens_per_second(
     checkout: LlamaCheckout, model: Path, flags: Sequence[object], prompts: Sequence[list[int]]
 ) -> float:
-    """Return the server's speed of decoding under some flags, by its own timings."""
+    """Start llama-server with `flags`, and return the decoding speed that it reports."""
     with checkout.serve(model, _CONTEXT, *flags) as server:
         timings = [server.complete(prompt, _NEW_TOKENS)["timings"] for prompt in prompts]
     seconds = sum(timing["predicted_ms"] for timing in timings) / 1000

@@ -9,11 +9,11 @@ from eagle.evaluation.questions.reader import Question
 
 @dataclass
 class Dialogue:
-    """One answer to a question, which grows by a text with each turn."""
+    """A conversation in progress about one question. Each answered turn adds one of `texts`."""
 
     question: Question
     index: int = 0
-    """Which choice this is, if the question is answered several times."""
+    """Which of the question's answers this is, from 0. `--num-choices` asks for several."""
     system_prompt: str | None = None
     texts: list[str] = field(default_factory=list)
     """The answers so far. As in upstream EAGLE, later turns see them as stripped text."""
@@ -27,7 +27,7 @@ class Dialogue:
 
     @property
     def next_turn(self) -> str:
-        """The words that name the next turn in a message to the user."""
+        """A phrase for error messages, such as "turn 2 of question 81"."""
         return f"turn {len(self.texts) + 1} of question {self.question.question_id}"
 
     @property

@@ -14,7 +14,8 @@ from eagle.errors import require
 
 T = TypeVar("T")
 
-# A spreadsheet may save the id 7 as 7.0 or 7,00. Three zeros could be a group of thousands.
+# A spreadsheet may save the id 7 as 7.0 or 7,00. At most two zeros are matched, because 7,000 could
+# mean seven thousand.
 _WHOLE_NUMBER = re.compile(r"(\d+)[.,]00?")
 _DECIMAL = re.compile(r"\d{1,30}(?:\.\d{1,30})?")
 _GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[,.'\s]\d{3})+")
@@ -57,9 +58,9 @@ class IdAssigner:
         self._line_of_id: dict[str, str] = {}
 
     def assign(self, stated_id: int | str | None, where: str) -> int | str:
-        """Return the next record's id: its own, or else its position in the file, from 1.
+        """Return the next record's id: `stated_id`, or else its position in the file, from 1.
 
-        `where` names the record's file and line, for the error that an id is already in use.
+        `where` names the record's file and line. The error for a duplicate id quotes it.
         """
         question_id = stated_id
         if question_id is None:
@@ -80,8 +81,8 @@ class IdAssigner:
 class ById(Mapping[str, T]):
     """A mapping from ids to records that tolerates the ways in which spreadsheets write numbers.
 
-    A numeric id finds the record whose id has the same value, provided that there is only one. So
-    7 finds 007, and 1200 finds 1,200.
+    A numeric id finds the record whose id has the same value, provided that only one record has
+    that value. So 7 finds 007, and 1200 finds 1,200.
     """
 
     def __init__(self, records: Mapping[str, T]) -> None:
@@ -112,7 +113,10 @@ def _value_of_id(question_id: str) -> Decimal | None:
 
 
 def _as_json(value: Any) -> Any:
-    """Return a table's cell as a JSON value. NaN becomes None, and a date or decimal its text."""
+    """Return a table's cell as a JSON value.
+
+    NaN becomes None. A date or a `Decimal` becomes a string.
+    """
     return json.loads(json.dumps(value, default=str), parse_constant=lambda name: None)
 
 

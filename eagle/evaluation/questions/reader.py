@@ -23,7 +23,7 @@ _REFERENCE_KEYS = ("reference", "answer", "solution")
 
 
 class Question(Conversation):
-    """A conversation whose user's turns are to be answered, as one row of a question file."""
+    """One row of a question file: a conversation in which the model answers each user turn."""
 
     question_id: QuestionId = Field(None, validation_alias=AliasChoices("question_id", "id"))
     category: Category = None
@@ -118,7 +118,7 @@ class QuestionOptions:
 
 
 def read_questions(options: QuestionOptions) -> list[Question]:
-    """Return the questions that the options select, with the options for their chat template."""
+    """Return the questions that `options` select, with --chat-template-kwargs added to each."""
     questions = _read(options)
     chosen = questions[options.question_begin : options.question_end : options.question_step]
     require(
@@ -136,7 +136,9 @@ def read_questions(options: QuestionOptions) -> list[Question]:
 def look_up(
     bench_name: str | None, question_file: str | PathLike[str] | None
 ) -> Mapping[str, Question]:
-    """Return a set's questions by id, to supply what an answer file does not hold.
+    """Return the questions of a question set by id.
+
+    They supply the texts, categories and references that an answer file may lack.
 
     If neither a name nor a file is given, the mapping is empty.
     """
@@ -148,7 +150,7 @@ def look_up(
 
 
 def _read(options: QuestionOptions) -> list[tuple[str, Question]]:
-    """Return all the questions of the set, each after the words that name its file and line."""
+    """Return a pair `(where, question)` for each question. `where` names its file and line."""
     path = options.question_file or find_set(options.name)
     warn = logging.getLogger(__name__).warning
     questions = list(as_records(file_rows(path), Question, on_torn=warn))
@@ -164,7 +166,7 @@ def _read(options: QuestionOptions) -> list[tuple[str, Question]]:
 
 
 def _read_reference_column(questions: list[tuple[str, Question]], delimiter: str) -> None:
-    """Replace each reference of a CSV or TSV file, which is a cell's text, with its value."""
+    """Parse the questions' references in place. In a CSV or TSV file, they arrive as raw text."""
     filled = [(where, question) for where, question in questions if question.reference]
     cells = [Cell(where, question.reference, len(question.turns)) for where, question in filled]
     references = read_references(cells, delimiter)

@@ -77,7 +77,8 @@ _SETS_WITHOUT_TASKS = {"demo", *PUBLIC_SETS} - {"mt_bench", "spec_bench"}
 def task_of(category: str | None, bench_name: str | None) -> str | None:
     """Return the Spec-Bench task of a question's category, or None if it belongs to no task.
 
-    The other named sets have no tasks, even where one of their categories has a task's name.
+    The sets in `_SETS_WITHOUT_TASKS` always give None, even for a category that is named like a
+    task.
     """
     if bench_name in _SETS_WITHOUT_TASKS:
         return None

@@ -1,4 +1,4 @@
-"""Read the references of a CSV or TSV file, as a spreadsheet or a data frame saved them.
+"""Read the reference answers in a CSV or TSV file, as a spreadsheet or a data frame saved them.
 
 Such a file has no types, and a spreadsheet rewrites what it takes for a number or a date: 1/2
 becomes 2-Jan, and 2.5 may become 2,5. Each cell is therefore handled in one of three ways:
@@ -30,7 +30,8 @@ _LIST_OF_NUMBERS = re.compile(r"\[(?:[\s\[\],.\d-]|None|null|nan|NaN)+\]")
 _MONTH = r"(?:jan|feb|mar|mär|mrz|apr|may|mai|jun|jul|aug|sep|oct|okt|nov|dec|dez)"
 _CURRENCY = "[$€£¥₹]"
 
-# A cell that matches one of these patterns is refused. The text beside it goes into the error.
+# A cell that matches one of these patterns is refused. The pattern's value here goes into the error
+# message.
 _DAMAGE = {
     r"#[A-Z/0]+[!?]|#{3,}|Err:\d+": "is a spreadsheet's error",
     r"=.+": "is a formula, and not its value",
@@ -51,7 +52,8 @@ _NUMBER = re.compile(
     rf"(?P<sign>[-+\u2212]?){_CURRENCY}? ?(?P<digits>\d(?:[\d.,'\u2019\s]*\d)?)"
     rf"(?P<suffix>[eE][-+]?\d+|\s?%)?(?:\s?{_CURRENCY})?"
 )
-# For each decimal mark, this matches a number's digits, with or without groups of thousands.
+# For each decimal mark (point or comma), this pattern matches the digits of a number that uses that
+# mark. The digits may be grouped in thousands.
 _DIGITS_BY_MARK = {
     ".": re.compile(r"(?:[1-9]\d{0,2}(?:[,'\u2019\s]\d{3})+|\d+)(?:\.\d+)?"),
     ",": re.compile(r"(?:[1-9]\d{0,2}(?:[.'\u2019\s]\d{3})+|\d+)(?:,\d+)?"),
@@ -63,7 +65,7 @@ class Cell(NamedTuple):
     """One cell of a table's column of references."""
 
     where: str
-    """The words that name the cell's file and line in a message."""
+    """The cell's file and line, for warnings and errors."""
     text: str
     turns: int
     """The number of turns that the cell's question has."""
@@ -74,25 +76,26 @@ def read_references(cells: Sequence[Cell], delimiter: str) -> list[Any]:
     column = _ReferenceColumn(cells, delimiter)
     references = [column.read(cell) for cell in cells]
 
-    for reading, doubtful in column.doubts.items():
+    for guess, doubtful in column.doubts.items():
         first = doubtful[0]
         others = f" (cells like it: {len(doubtful) - 1} more)" if len(doubtful) > 1 else ""
         logging.getLogger(__name__).warning(
-            "%s: the reference %s is read as %s%s", first.where, first.text.strip(), reading, others
+            "%s: the reference %s is read as %s%s", first.where, first.text.strip(), guess, others
         )
     return references
 
 
 class _ReferenceColumn:
-    """Reads the cells of one column, using all of them as evidence of how it writes numbers."""
+    """Reads the cells of one column. The whole column shows which decimal mark is in use."""
 
     def __init__(self, cells: Sequence[Cell], delimiter: str) -> None:
         self.doubts: dict[str, list[Cell]] = defaultdict(list)
-        """The cells whose meaning had to be guessed, by a description of the guess."""
+        """Maps the description of each guess to the cells for which that guess was made."""
         # Spreadsheets separate cells with semicolons in countries that write a decimal comma.
         self._expects_decimal_commas = delimiter == ";"
         self._has_numbers = False
-        # A decimal mark is proven if some cell is a number under that mark and not under the other.
+        # A decimal mark (point or comma) is proven if some cell is a valid number only with that
+        # mark. For example, 2.5 proves the point, whereas 1.234 proves nothing.
         self._proven_marks: set[str] = set()
 
         for cell in cells:
@@ -100,6 +103,7 @@ class _ReferenceColumn:
             marks = _possible_decimal_marks(text)
             if marks:
                 self._has_numbers = True
+            # A cell such as 2,5 proves no decimal comma, because it may be a list of two numbers.
             may_be_a_list = _TWO_INTEGERS.fullmatch(text) and not self._expects_decimal_commas
             if len(marks) == 1 and not may_be_a_list:
                 self._proven_marks |= marks
@@ -129,7 +133,10 @@ class _ReferenceColumn:
         return cell.text
 
     def _list(self, cell: Cell) -> Any:
-        """Read a cell in square brackets, which lists references or is an interval or a vector."""
+        """Read a cell in square brackets.
+
+        The cell is either a list of references, or one reference that is an interval or a vector.
+        """
         text = cell.text.strip()
         is_numeric = bool(_LIST_OF_NUMBERS.fullmatch(text))
         has_one_value = len(re.findall(r"[\w.]+", text)) == 1
@@ -149,7 +156,7 @@ class _ReferenceColumn:
         return [None if _is_nan(value) else value for value in values]
 
     def _number(self, cell: Cell) -> str:
-        """Return a numeric cell's text, with a point as its decimal mark."""
+        """Return a numeric cell's text, rewritten if needed so that its decimal mark is a point."""
         text = cell.text.strip()
         marks = _possible_decimal_marks(text)
         spellings = {mark: _plain_number(text, mark) for mark in marks}
@@ -172,7 +179,10 @@ class _ReferenceColumn:
         return text
 
     def _number_with_a_comma(self, cell: Cell, decimal: str) -> str:
-        """Read a cell such as 2,5, which is the number `decimal` or a list of two solutions."""
+        """Read a cell such as 2,5, which may mean the number 2.5 or the two solutions 2 and 5.
+
+        `decimal` is the cell written as a number with a decimal point.
+        """
         text = cell.text.strip()
         if not _TWO_INTEGERS.fullmatch(text):
             return decimal
@@ -187,7 +197,7 @@ class _ReferenceColumn:
 
 
 def _possible_decimal_marks(text: str) -> set[str]:
-    """Return the decimal marks under which a text is a number. The set is empty for other texts."""
+    """Return each of "." and "," that, taken as the decimal mark, makes `text` a valid number."""
     number = _NUMBER.fullmatch(text)
     if not number:
         return set()
@@ -204,7 +214,7 @@ def _plain_number(text: str, decimal_mark: str) -> str:
 
 
 def _preferred_spelling(text: str, plain: str) -> str:
-    """Return the user's `text`, or `plain` if spaces or apostrophes separate its thousands."""
+    """Return `plain` if `text` groups its digits with spaces or apostrophes, and else `text`."""
     return plain if re.search(r"\d['\u2019\s]\d", text) else text
 
 

@@ -8,8 +8,10 @@ A replay runs the ordinary engine, with a stand-in for the target:
 
 1. `source.py` reads the answer file, and `recording.py` rebuilds the request of each turn.
 2. `features.py` runs the real target over each text.
-3. `rounds.py` runs the engine on `recorded_target.py`, which answers from those texts and features.
+3. `rounds.py` runs the engine on `recorded_target.py`, the stand-in, which returns the recorded
+   tokens and features.
 4. `runner.py` writes the rounds to a new answer file.
 
-A replay has no times. `costs.py` measures a cost model from which its speedup can be predicted.
+A replay measures no times. `costs.py` measures a cost model from which its speedup can be
+predicted.
 """

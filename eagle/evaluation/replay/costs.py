@@ -1,8 +1,9 @@
 """Measure what a method's rounds cost, so that a replay can predict its speedup.
 
-All costs are in plain steps, which is the time that plain decoding takes for one token. The cost of
-verifying n nodes comes from the curve that `--tree auto` measures. Everything else in a round is
-timed on a few live rounds, and is spread evenly over the tree's levels and its root:
+All costs are in plain steps. A plain step is the time that plain decoding takes for one token. The
+cost of verifying n nodes comes from the curve that `--tree auto` measures. The rest of a round's
+cost is measured by really decoding a few rounds. That cost is divided evenly among the tree's
+levels and its root:
 
     the cost of a round = verifying[nodes] + per_level * (levels + 1)
 """
@@ -62,7 +63,8 @@ def measure_costs(method: Method, requests: Sequence[Request]) -> RoundCosts:
 def verifying_steps(method: Method, request: Request, max_nodes: int) -> list[float]:
     """Return the cost of verifying each number of nodes from 0 to `max_nodes`.
 
-    Beyond the largest tree that was measured, the curve goes on with the slope of its upper half.
+    For trees larger than any that was measured, the cost is extrapolated in a straight line. Its
+    slope is that of the upper half of the measured sizes.
     """
     reader = _CurveReader(method.models.costs)
     _decode_live(method, request, rounds=1, speculation=Speculation({}, reader))
@@ -78,9 +80,10 @@ def verifying_steps(method: Method, request: Request, max_nodes: int) -> list[fl
 
 
 class _CurveReader(NoDraft):
-    """A tree policy that drafts nothing, and only keeps the curve of the costs of verifying.
+    """A tree policy that drafts nothing. It only stores the cost of verifying each size of tree.
 
-    The curve is measured on a running batch, and only a policy is given access to one.
+    Those costs can be measured only on a running batch. This class is a policy because the engine
+    shows its running batch only to policies.
     """
 
     nodes = SIZES[-1]  # This makes room in the cache for the largest tree that is measured.
@@ -101,7 +104,7 @@ def _prefill_steps_per_token(answer: Generation, step_seconds: float) -> float:
 def _decode_live(
     method: Method, request: Request, rounds: int = _TIMED_ROUNDS, **engine_settings: Any
 ) -> Generation:
-    """Decode a request for a number of rounds, without the stops that could end it sooner."""
+    """Decode a request for a number of rounds, ignoring EOS and the other stop conditions."""
     max_round_tokens = method.policy.levels + 1 if method.policy else 1
     sampling = replace(
         request.sampling,

@@ -1,4 +1,4 @@
-"""Run the target once over some recorded turns, and keep everything that their drafters read."""
+"""Run the target once over recorded prompts and answers, and keep all that a drafter may read."""
 
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
@@ -14,10 +14,11 @@ from eagle.models.loaded import Models
 
 
 class Features:
-    """The target's features along some recorded turns.
+    """The target's features (its hidden states) at the tokens of some recorded turns.
 
-    The constructor runs the target. Several methods can then be replayed on the same features, as
-    long as `taps` includes every layer that any of them reads.
+    The constructor runs the target. `taps` lists the target's layers whose inputs are kept. Several
+    methods can be replayed on the same features, as long as `taps` includes every layer that any of
+    them reads.
     """
 
     @torch.inference_mode()
@@ -32,7 +33,7 @@ class Features:
         self.recordings = recordings
         self._taps = sorted(set(taps))
         self._features: list[Tensor] = []
-        # Each of these two lists has an item for every turn, or is empty.
+        # `inputs` and `keys_and_values` each have either an item for every turn, or no items.
         self.inputs: list[EncodedInputs] = []
         self.keys_and_values: list[Tensor] = []
 
@@ -40,7 +41,8 @@ class Features:
         for request, turn in recordings:
             with models.lock:
                 inputs = encoded_inputs_of(decoder, request.token_prompt)
-                # A target may complete its prompt from the inputs.
+                # Encoding the inputs may change the prompt. For example, Whisper fills in the
+                # language that it detects in the audio.
                 prompt = inputs[0].prompt.tokens if inputs else request.prompt
                 text = torch.tensor(prompt + turn.token_ids[:-1])
                 output = prefill_text(
@@ -52,11 +54,15 @@ class Features:
                 self.keys_and_values.append(output.keys_and_values[0])
 
     def at(self, taps: Sequence[int]) -> list[Tensor]:
-        """Return each turn's features [tokens - 1, width], as a pass with `taps` gives them."""
+        """Return each turn's features [tokens - 1, width], for only the layers in `taps`.
+
+        As in the output of a forward pass, the last hidden state follows those layers.
+        """
         if list(taps) == self._taps:
             return self._features
 
-        # A token's features are one block for each tap, followed by the last hidden state.
+        # A token's features are equally wide blocks, concatenated: one for each layer in
+        # `self._taps`, and then one for the last hidden state.
         num_blocks = len(self._taps) + 1
         blocks = [self._taps.index(tap) for tap in taps] + [num_blocks - 1]
         return [

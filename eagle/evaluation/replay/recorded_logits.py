@@ -1,7 +1,7 @@
-"""Give a replayed drafter the target's logits along the text, and notice whether it reads them.
+"""Offer a replayed drafter the target's logits for the recorded text, and note if it reads them.
 
-A live round also has logits at its rejected nodes, which a replay never computes. The replay of a
-drafter that reads logits at all, as the lookup drafter does, is therefore only approximate.
+In real decoding, a drafter also gets the logits at the rejected nodes, but a replay never computes
+those. So if a drafter reads any logits, as the lookup drafter does, its replay is only approximate.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ class WatchedDrafter(Drafter):
 
 
 class _WatchedDrafting(Drafting):
-    """Passes every call on, but replaces each round's verified nodes with the accepted path."""
+    """Wraps a `Drafting`, and shows it only the accepted path as each round's verified nodes."""
 
     def __init__(self, drafting: Drafting, logits_of: LogitsOf) -> None:
         self._drafting = drafting
@@ -62,7 +62,7 @@ class _WatchedDrafting(Drafting):
 
 
 class _CommittedWithLazyLogits(Committed):
-    """A `Committed` whose verified nodes are only the accepted path, with logits made on demand."""
+    """A `Committed` whose verified nodes are only the accepted path, and whose logits are lazy."""
 
     _logits_of: LogitsOf
 
@@ -73,9 +73,10 @@ class _CommittedWithLazyLogits(Committed):
         is_committed = columns < to_device(committed.counts, tokens.device)[:, None]
 
         fields = dict(vars(committed))
-        fields["verified_tokens"] = tokens.where(is_committed, -1)
+        fields["verified_tokens"] = tokens.where(is_committed, -1)  # -1 marks the padding.
         fields["_logits_of"] = logits_of
-        # A stored value would hide the property below, and the constructor would store one.
+        # An instance attribute named `verified_logits` would hide the cached property of that name.
+        # The constructor sets such an attribute, so the object is built without it.
         del fields["verified_logits"]
         result = object.__new__(_CommittedWithLazyLogits)
         vars(result).update(fields)

@@ -1,8 +1,8 @@
 """A stand-in for the target that answers from finished texts, without running a model.
 
-The engine's round runs unchanged. The engine only ever keeps the features of the accepted path, and
-that path is the recorded text. So every node at depth d, right or wrong, can be given the features
-of the d-th recorded token after the root.
+The engine runs its usual rounds on this stand-in. The engine keeps only the features of the
+accepted path, which is always the recorded text. So every node at depth d, right or wrong, can be
+given the features of the d-th recorded token after the root.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from eagle.text.token_prompt import TokenPrompt
 
 
 class Cursor:
-    """The stand-in's cache, which only says which text each row replays and how far it has come."""
+    """Replaces the KV cache. It tracks which text each row replays, and the position in it."""
 
     def __init__(self, rows: int) -> None:
         self.text_indices = list(range(rows))
@@ -38,8 +38,8 @@ class RecordedTarget(Decoder):
     """A decoder that returns recorded features, and the recorded next tokens in place of logits.
 
     `texts` holds each turn's prompt and answer. `features` holds a tensor [tokens - 1, width] for
-    each text, because the last token of a text is never run. `keys_and_values` and `inputs` either
-    have an item for each text too, or are empty.
+    each text, because the last token of a text is never run. `keys_and_values` and `inputs` each
+    have either an item for every text, or no items.
     """
 
     supports: DraftSupport = "tree"
@@ -57,7 +57,7 @@ class RecordedTarget(Decoder):
         self.vocab_size = vocab_size
         self._inputs = iter(inputs)
 
-        # All the texts lie end to end in these three tensors.
+        # Each of the next three tensors is the concatenation of all the texts' values.
         self._features = torch.cat(list(features))
         self._keys_and_values = torch.cat(list(keys_and_values)) if keys_and_values else None
         self._next_tokens = to_device([token for text in texts for token in text[1:]], self.device)
@@ -67,7 +67,7 @@ class RecordedTarget(Decoder):
         self._text_starts = self._text_ends - lengths
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
-        return next(self._inputs)  # The engine asks for the texts' inputs in their order.
+        return next(self._inputs)  # The engine calls this once for each text, in order.
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cursor:
         return Cursor(rows)

@@ -18,8 +18,9 @@ from eagle.text.chat import Chat
 from eagle.text.chat_templates import given_template
 from eagle.text.token_prompt import TokenPrompt
 
-_MAX_BATCH_TOKENS = 2**15  # A batch ends once it has this many tokens, to bound its features.
-# An error message uses these words for the recorded keys that identify a target.
+# A batch ends once it has this many tokens, which limits the memory that its features take.
+_MAX_BATCH_TOKENS = 2**15
+# An answer file identifies its target under these keys. Error messages use the plainer word.
 _WORDS_FOR_KEYS = {
     "target_fingerprint": "weights",
     "target_weights": "weights",
@@ -59,7 +60,7 @@ def models_for(source: Source, options: TargetOptions) -> Models:
 
 
 def check_target(source: Source, models: Models) -> None:
-    """Refuse a target that would not have written the file's text."""
+    """Refuse a target whose weights, config, chat template or precision differ from the file's."""
     target = models.target
     identity = {
         "target_fingerprint": target.fingerprint,
@@ -95,7 +96,8 @@ def rebuild(source: Source, models: Models, question: Question, answer: AnswerLi
                 f"template gives {len(prompt)}; give the file's own --chat-template",
             )
 
-            # A served turn records its own sampling. Any other turn has only a seed of its own.
+            # A turn that `eagle serve` logged records its own sampling options. Any other turn uses
+            # the file's options, with a seed that is derived for that turn.
             seed = turn_seed(source.sampling.seed, question.question_id, choice_index, turn_index)
             sampling = source.sampling_with(turn.sampling or {"seed": seed})
             recording = Recording(Request.of(prompt, sampling), turn)
@@ -127,8 +129,9 @@ def _rebuild_prompt(
 ) -> TokenPrompt:
     """Return the prompt of a turn.
 
-    Only a served turn stores its prompt's ids. Other turns store just the prompt's length, which
-    tells apart the few ways in which the prompt may have been made.
+    Only a turn that `eagle serve` logged stores its prompt's ids. Other turns store just the
+    prompt's length. There are a few ways in which a prompt may have been made, and they are tried
+    until one gives that length.
     """
 
     def has_wrong_length(prompt: TokenPrompt) -> bool:
@@ -140,17 +143,18 @@ def _rebuild_prompt(
     else:
         prompt = chat.prompt(history, script.variables)
 
-    # Under a JSON schema, the run may have extended the prompt past the model's thought.
+    # Under a JSON schema, the run may have added text to the prompt that makes the model skip its
+    # reasoning.
     if source.sampling.json_schema and has_wrong_length(prompt):
         prompt = chat.at_content(prompt)
-    # An older run may have let a message's text spell control tokens.
+    # An older run may have tokenized text such as <|im_end|> in a message as a control token.
     if not turn.prompt_ids and has_wrong_length(prompt):
         prompt = chat.without_escapes.prompt(history, script.variables)
     return prompt
 
 
 def _check_answer(models: Models, recording: Recording, text: str, label: str) -> None:
-    """Check that this target can have given a turn's tokens, and that they spell its `text`."""
+    """Check that a turn's token ids are valid for this target, and that they decode to `text`."""
     request, turn = recording
     vocab_size = models.target.shape.vocab_size
 

@@ -20,7 +20,7 @@ from eagle.options import SamplingOptions, SamplingParams
 
 class Replayed(NamedTuple):
     generations: list[Generation]
-    """The replayed answer to each turn. Its rounds are real, but its times mean nothing."""
+    """The replayed answer to each turn. Its rounds are valid, but its timings mean nothing."""
     approximate: bool
     """Whether a drafter read the target's logits, which a replay lacks at rejected nodes."""
 
@@ -28,7 +28,8 @@ class Replayed(NamedTuple):
 def check_rule(options: SamplingOptions, per_request: Sequence[SamplingParams] = ()) -> None:
     """Refuse an acceptance rule under which the text would depend on the draft.
 
-    That can depend on the temperature, so the sampling of single requests is checked as well.
+    Some rules are exact only at temperature 0. So the rule is also checked with `per_request`, the
+    sampling options of the individual requests.
     """
     rule = build_rule(options)
     require(
@@ -39,7 +40,7 @@ def check_rule(options: SamplingOptions, per_request: Sequence[SamplingParams] =
 
 
 def check_method(method: Method) -> None:
-    """Refuse a method whose rounds do not follow from the text alone."""
+    """Refuse a method that does not draft, that learns, or whose tree depends on timings."""
     require(method.policy, "nothing drafts, so there are no rounds to replay; give a --drafter")
     _require_no_learning(method)
     require(
@@ -94,7 +95,8 @@ def replay_turns(
     )
     generations = engine.generate([_replay_request(recording) for recording in recordings])
 
-    # These three do not depend on the drafter, and a replay cannot work them out.
+    # A replay cannot work out these three fields. They do not depend on the drafter, so they are
+    # copied from the recording.
     for generation, recording in zip(generations, recordings, strict=True):
         generation.stop_reason = cast(StopReason, recording.turn.stop_reason)
         generation.reused_tokens = recording.turn.reused_tokens or 0
@@ -110,7 +112,8 @@ def _require_no_learning(method: Method) -> None:
 def _replay_request(recording: Recording) -> Request:
     """Return a turn's request, changed to stop exactly at the recorded answer's length.
 
-    The limits on length are kept, because near a limit they make the last trees smaller.
+    The request keeps its limits on length, such as `max_new_tokens`. The engine drafts smaller
+    trees near a limit, and the replay must do the same.
     """
     request = recording.request
     recorded_length = len(recording.turn.token_ids)

@@ -113,7 +113,7 @@ def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None
 
 
 class _Output:
-    """The answer file of one replayed run, and the answers of the source that it still lacks."""
+    """The file that one replayed run writes, and the ids of the answers that it still lacks."""
 
     def __init__(self, run: ReplayedRun, source: Source) -> None:
         self._run = run
@@ -124,7 +124,8 @@ class _Output:
         answered_ids = set(run.file.resume(source.questions))
         source_ids = {str(question.question_id) for question in source.questions}
         self.missing_ids = source_ids - answered_ids
-        # If the source is unfinished, its replay is marked as unfinished too.
+        # If the source file has fewer answers than were planned, the output records the same
+        # planned number, and so shows as unfinished too.
         self._planned = max(source.planned, len(source_ids | answered_ids))
 
     def needs(self, question: Question) -> bool:
@@ -133,7 +134,7 @@ class _Output:
     def append_replays(
         self, batch: Sequence[RecordedLine], features: Features, about_launch: dict[str, Any]
     ) -> int:
-        """Replay a batch, append the lines that the file lacks, and return how many those are."""
+        """Replay a batch, append the lines that the file lacks, and return their number."""
         if not any(self.needs(line.question) for line in batch):
             return 0
 
@@ -165,7 +166,7 @@ class _Output:
         return len(new_lines)
 
     def _choices(self, line: RecordedLine, generations: Sequence[Generation]) -> list[Line]:
-        """Return a line's choices, with the source's texts and the rounds of `generations`."""
+        """Return a line's answers, with the texts of `line` but the rounds of `generations`."""
         remaining = iter(generations)
         choices = []
         for index, choice in enumerate(line.answer.choices):

@@ -48,8 +48,8 @@ class Source:
         self.is_served = reader.first.is_served
         self.sampling = self.sampling_with({})
 
-        # `planned` is the number of answers that the source should have, and `truncation` is a
-        # message if it has fewer.
+        # `planned` is the number of answers that the file should have. `truncation` is a warning if
+        # the file has fewer, and otherwise None.
         if only is None:
             num_lines = reader.count + 1 if reader.torn else reader.count
             self.planned = max(reader.planned, num_lines)
@@ -63,7 +63,7 @@ class Source:
 
     @property
     def notes(self) -> list[str]:
-        """Notes on what the file lacks, for the report of whatever is computed from it."""
+        """Warnings about missing answers and failed turns, to show beside any results."""
         notes = [self.truncation] if self.truncation else []
         if self._failed_turns:
             notes.append(f"turns that failed are left out: {self._failed_turns} in {self.path}")
@@ -98,7 +98,7 @@ class Source:
         return make_options(DrafterOptions, stored, self.path)
 
     def sampling_with(self, overrides: Mapping[str, Any]) -> SamplingOptions:
-        """Return the file's sampling and stops, with the values that one turn `overrides`."""
+        """Return the file's sampling and stops, with `overrides` replacing stored values."""
         stored = {**self.options, **overrides}
         values = {name: stored[name] for name in _SAMPLING_OPTIONS if name in stored}
         return make_options(SamplingOptions, values, self.path)
@@ -174,7 +174,8 @@ def _question_of(answer: AnswerLine) -> Question:
         update={
             "question_id": answer.question_id,
             "reference": answer.reference,
-            # A replay drafts for every request, so none of them is in the category of plain ones.
+            # A server logs the requests that it decoded without drafting under a special category.
+            # A replay drafts for every request, so it drops that category.
             "category": None if answer.is_plain_request else answer.category,
         }
     )

@@ -116,7 +116,11 @@ def _over_time_table(summary: Summary) -> Table:
 
 
 def _spread_table(summary: Summary, repeats: str) -> Table | None:
-    """Return the mean and the deviation of the main figures over a run's `choices` or `seeds`."""
+    """Return a table of the mean and the standard deviation of a run's main statistics.
+
+    `repeats` is "choices" for the spread over each question's repeated answers, or "seeds" for the
+    spread over runs that differ only in their seed.
+    """
     spread = summary.get(f"over_{repeats}")
     if not spread or spread["count"] < 2:
         return None

@@ -1,4 +1,4 @@
-"""The style and the frame that all the plots share.
+"""The style and the layout that all the plots share.
 
 A plot begins with `new_plot` and ends with `finish_plot`. Every plot is equally wide, and each kind
 of label has a share of that width. Labels that need more lines make the plot taller, so that the
@@ -45,7 +45,9 @@ _PLOT_HEIGHT = 224  # The legend adds to this height.
 _DATA_WIDTH = 300  # The area inside the axes is about this wide.
 _DATA_HEIGHT = 170
 _LINE_HEIGHT = 1.25 * FONT_SIZE
-_TITLE_WIDTH = 190  # Titles are measured in the labels' font, but are drawn a third wider.
+# A title is wrapped to this width as measured in the labels' font. In its own larger, bold font it
+# comes out a third wider.
+_TITLE_WIDTH = 190
 _ROW_LABEL_WIDTH = 125
 _SLANTED_LABEL_WIDTH = 100
 _MIN_WRAPPED_LABEL_WIDTH = 70
@@ -65,7 +67,8 @@ class _Plot(Figure):
 
     def _repr_svg_(self) -> str:
         svg = StringIO()
-        # Text stays text, and a fixed salt with no date makes the same data give the same file.
+        # Text is saved as text, not as outlines. The fixed hash salt and the missing date make the
+        # SVG identical for identical data.
         style = STYLE | {"svg.fonttype": "none", "svg.hashsalt": "eagle"}
         with matplotlib.rc_context(style), missing_glyphs_allowed():
             self.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
@@ -86,7 +89,7 @@ def new_plot(title: str, x_label: str = "", y_label: str = "") -> tuple[Figure, 
 
 
 def finish_plot(figure: Figure, legend: Mapping[str, Any]) -> Figure:
-    """Add a legend below a plot. `legend` holds what was drawn, such as lines, by their labels.
+    """Add a legend below a plot. `legend` maps each label to its line, bars or markers.
 
     If nothing was drawn, the plot says that the files have no data for it.
     """
@@ -141,7 +144,7 @@ def label_columns(
 
 
 def _flattest_angle(column_width: float) -> int:
-    """Return the smallest usual angle, in degrees, at which neighbouring labels do not touch."""
+    """Return the smallest of 30, 45 and 90 degrees at which neighbouring labels do not touch."""
     for degrees in (30, 45):
         distance_between_labels = column_width * math.sin(math.radians(degrees))
         if distance_between_labels > _SLANTED_SPACING_IN_LINES * _LINE_HEIGHT:

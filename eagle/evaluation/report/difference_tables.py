@@ -6,8 +6,8 @@ from eagle.evaluation.analysis.difference import Difference
 from eagle.evaluation.report.formatting import UNKNOWN, in_words
 from eagle.evaluation.report.table import Column, Table, bounded_column, count_column, table_of
 
-# The table shows the first of these that any run has. A ratio of raw speeds comes last, because it
-# also holds the difference between two machines.
+# The table shows the first of these ratios that any run has. `speed_ratio` is the last resort,
+# because raw speeds also differ if the runs were made on different machines.
 _SPEED_RATIOS = ("speedup_ratio", "predicted_speed_ratio", "speed_ratio")
 _NOT_COVERED_NOTES = {
     "training": "runs with other drafter weights also differ by the chance of training. The same "
@@ -56,7 +56,11 @@ def _columns(differences: Sequence[Difference]) -> dict[str, Column]:
 
 
 def _verdict_column(key: str, if_equal: float) -> Column:
-    """Return a column that says whether an interval excludes the value that equal runs give."""
+    """Return a column that says whether each run is higher, lower or within noise in `key`.
+
+    `if_equal` is the value that two equal runs would give: 1 for a ratio, or 0 for a difference. A
+    run is within noise if its confidence interval includes that value.
+    """
 
     def verdict(difference: Difference) -> str:
         interval = difference["intervals"][key]

@@ -1,4 +1,4 @@
-"""The names that the commands import for showing a summary."""
+"""Re-export the functions and constants with which the commands print a run's summary."""
 
 from eagle.evaluation.report.difference_tables import differences_table
 from eagle.evaluation.report.formatting import FEW_QUESTIONS, bounded, number, rates

@@ -46,7 +46,7 @@ def grouped_bar_positions(
 
 
 def interval_ends(intervals: Sequence[Sequence[float] | None]) -> Any:
-    """Return the array [2, intervals] of lower and upper ends. A missing interval gives NaN."""
+    """Return an array whose two rows hold the intervals' lower and upper ends. None gives NaN."""
     return np.array([interval or (np.nan, np.nan) for interval in intervals]).T
 
 
@@ -63,7 +63,7 @@ def use_integer_ticks(axis: Axis) -> None:
 
 
 def accuracy_caption(summaries: Sequence[Summary]) -> str:
-    """Return a line for under a plot that says which answers its accuracies cover."""
+    """Return a caption that names the scorer, and counts the judged and the cut-off answers."""
     scored = [summary for summary in summaries if "accuracy" in summary]
     scorers = ", ".join(dict.fromkeys(scorer_names(summary) for summary in scored))
     judged = _count_or_range([summary["scored_turns"] for summary in scored])

@@ -36,7 +36,7 @@ class Node:
 
 
 def colours(drafter: str) -> dict[str, str]:
-    """Return the name of the colour for the tokens of each drafter of a --drafter, and the target.
+    """Map "target", and each drafter in a value of --drafter, to the name of its tokens' colour.
 
     The lookup drafter always has the same colour. The other drafters take colours in their order.
     """
@@ -84,6 +84,6 @@ def round_summary(number: int, accepted: int, nodes: int, ending: str | None) ->
 
 
 def is_blank(text: str) -> bool:
-    """Say whether a round's text may be drawn with no width, and so needs a mark to click on."""
+    """Say whether a round's text may be drawn with no width, leaving nothing to click on."""
     # Unicode's categories M and C are the combining marks and the control characters.
     return all(unicodedata.category(character)[0] in "MC" for character in text)

@@ -2,7 +2,8 @@
 
 from eagle.evaluation.analysis.summary import Summary
 
-# Each description says where the target's next token was.
+# After a round's accepted drafts, the target chooses the next token. Each description says why that
+# token was not accepted from the tree, and completes the sentence "The next token was ...".
 ENDING_NAMES = {
     "outside_vocabulary": "outside the draft vocabulary",
     "not_among_children": "not among the children",
@@ -14,10 +15,11 @@ PAUSED = "drafting was paused"
 
 
 def round_endings(summary: Summary) -> dict[str, int]:
-    """Return how many of a run's rounds ended in each way, by the description of the ending.
+    """Map the description of each ending to the number of a run's rounds that ended that way.
 
-    A file logs a round that --tree auto left undrafted as a tree that ended at its root. Such a
-    round says nothing about the tree or the drafter, so it is counted separately, as `PAUSED`.
+    `--tree auto` sometimes pauses drafting, and the answer file logs those rounds as `tree_ended`.
+    Such a round says nothing about the tree or the drafter, so it is counted separately, as
+    `PAUSED`.
     """
     counts = {ENDING_NAMES[ending]: count for ending, count in summary["draft_endings"].items()}
     paused_rounds = summary["paused_rounds"]
@@ -28,7 +30,7 @@ def round_endings(summary: Summary) -> dict[str, int]:
 
 
 def ending_remedies(summary: Summary) -> dict[str, str]:
-    """Return what would make each kind of ending rarer in a run, by the ending's description."""
+    """Map the description of each ending to advice on how to make that ending rarer."""
     remedies = {
         "outside_vocabulary": "a larger --draft-vocab-size",
         "not_among_children": "a better drafter, or more --width",

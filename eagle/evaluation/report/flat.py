@@ -13,13 +13,14 @@ Record = dict[str, Any]
 _COUNTS = ("questions", "rounds", "new_tokens", "wall_time")
 _JUDGED_COUNTS = ("scored_questions", "scored_turns", "cut_turns", "base_cut_turns")
 _RATES_PER_LEVEL = ("n_alpha", "per_position_rate")
-# Each of these figures is a list of counts, whose columns are numbered from the given index.
+# Each of these keys holds a list of counts, which becomes a column for each item. The value here is
+# the number of the first column, as in `alpha_0` or `accept_length_counts_1`.
 _FIRST_INDEX_OF_LIST = {"alpha": 0, "alpha_num": 0, "accept_length_counts": 1}
 _DICTIONARIES = ("time_shares", "round_shares", "draft_endings")
 
 
 def flatten(summary: Summary) -> Iterator[Record]:
-    """Yield a record for each group of a run, with the whole run last.
+    """Yield a record for each group of a run's questions, such as a task, and then for the run.
 
     Lists, dictionaries and intervals are spread over keys such as `n_alpha_0`, `time_shares_draft`
     and `tau_low`.
@@ -51,7 +52,7 @@ def write_csv(summaries: Sequence[Summary], file: TextIO) -> None:
 
 
 def _flat_rates(figures: Figures) -> Record:
-    """Return each figure that has an interval, with that interval's two ends."""
+    """Return each statistic that has a confidence interval, with its `_low` and `_high` ends."""
     record: Record = {}
     for key, interval in figures["intervals"].items():
         if key not in _RATES_PER_LEVEL:

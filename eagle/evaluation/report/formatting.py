@@ -1,9 +1,10 @@
-"""Format figures as text. A figure that a file does not record is written as a dash."""
+"""Format statistics as text. A value that an answer file does not record is written as a dash."""
 
 from collections.abc import Sequence
 
 UNKNOWN = "-"
-FEW_QUESTIONS = 10  # With fewer questions than this, a bootstrap's interval is too narrow.
+# With fewer questions than this, a bootstrapped confidence interval is misleadingly narrow.
+FEW_QUESTIONS = 10
 METRIC_NAMES = {
     "tau": "tau",
     "speedup": "speedup",
@@ -40,8 +41,9 @@ def rates(n_alpha: Sequence[float | None] | None) -> str:
 def num_shown_levels(n_alpha: Sequence[float | None]) -> int:
     """Return how many levels of n-alpha to show.
 
-    A schedule may allow many deep levels that it never drafts. The levels below the deepest one
-    that has a rate are left out, unless they are among the first `_MIN_SHOWN_LEVELS`.
+    A run whose depth varies may allow many deep levels that it never drafts, and those have no
+    rate. So the count ends at the deepest level that has a rate, but is at least
+    `_MIN_SHOWN_LEVELS`. If no level has a rate, the count is 1.
     """
     levels_with_rates = [level for level, rate in enumerate(n_alpha, start=1) if rate is not None]
     if not levels_with_rates:

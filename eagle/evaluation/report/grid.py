@@ -38,10 +38,11 @@ def value_of(run: Summary, option: str) -> Any:
 
 
 def labelled(summaries: Sequence[Summary]) -> list[Summary]:
-    """Return copies of the summaries with the keys from which `run_names` makes distinct names.
+    """Return copies of the summaries, with added keys that let `run_names` tell the runs apart.
 
     A run of a grid gets a `label` that lists its swept options. Every run gets `unlike_conditions`,
-    which lists its value of each condition, such as the temperature, that the runs do not share.
+    a list such as `["temperature=0.7"]`. It has an entry for each condition in which the runs
+    differ.
     """
     return _with_unlike_conditions(_with_grid_labels(summaries))
 
@@ -51,7 +52,7 @@ def unlike_conditions(summaries: Sequence[Summary]) -> list[str]:
     values = defaultdict[tuple[str, str], set[str]](set)
     for run in summaries:
         for name, value in run["conditions"].items():
-            values[name, run["question_set"]].add(_written(value))
+            values[name, run["question_set"]].add(_as_text(value))
     differing = [name for (name, _), distinct_values in values.items() if len(distinct_values) > 1]
     return list(dict.fromkeys(differing))
 
@@ -59,7 +60,8 @@ def unlike_conditions(summaries: Sequence[Summary]) -> list[str]:
 def runs_with_metric(runs: Sequence[Summary], metric: str) -> tuple[list[Summary], str]:
     """Return the runs that have a metric, and the key under which they have it.
 
-    If no run measured the metric, its prediction is used. The two are never mixed.
+    If no run measured the metric, the key is `predicted_<metric>`. Measured and predicted values
+    are never mixed.
     """
     for key in (metric, f"predicted_{metric}"):
         matching = [run for run in runs if run.get(key)]
@@ -83,7 +85,10 @@ def pareto_front(summaries: Sequence[Summary]) -> list[Summary]:
 
 
 def _with_unlike_conditions(summaries: Sequence[Summary]) -> list[Summary]:
-    """Give each run its values of the conditions that differ, unless its label states them."""
+    """Add `unlike_conditions` to each run: its values of the conditions in which runs differ.
+
+    A condition that is already in the run's label is left out.
+    """
     differing = unlike_conditions(summaries)
     swept = swept_options(summaries)
     runs = []
@@ -92,7 +97,7 @@ def _with_unlike_conditions(summaries: Sequence[Summary]) -> list[Summary]:
         for name, value in run["conditions"].items():
             is_in_label = bool(run.get("label")) and name in swept
             if name in differing and not is_in_label:
-                settings.append(_setting(name, _written(value)))
+                settings.append(_setting(name, _as_text(value)))
         runs.append(run | {"unlike_conditions": settings})
     return runs
 
@@ -118,6 +123,6 @@ def _setting(option: str, value: object) -> str:
     return f"{option.replace('_', '-')}={value}"
 
 
-def _written(value: object) -> str:
+def _as_text(value: object) -> str:
     """Write a value as text, so that 1.0 and 1 are the same."""
     return f"{value:g}" if isinstance(value, float) else str(value)

@@ -134,8 +134,8 @@ def heat_map(*summaries: Summary, across: str, up: str, metric: str = "tau") -> 
 def pareto(*summaries: Summary) -> Figure:
     """Plot each run's tau against the cost of its round, and join the runs that no other beats.
 
-    A run above the dotted line is faster than plain decoding. Each argument is a result of `stats`
-    that has a baseline, or that comes from a replay with predicted costs.
+    A run above the dotted line is faster than plain decoding. Each argument is a result of `stats`,
+    and must either have a baseline or come from a replay with predicted costs.
     """
     runs_with_tau = [run for run in labelled(summaries) if run["tau"]]
     runs, cost_key = runs_with_metric(runs_with_tau, "break_even_tau")
@@ -161,7 +161,9 @@ def pareto(*summaries: Summary) -> Figure:
         draw(f"most tokens for its cost: {best_name}", [best], "D", COLORS[5])
 
     if runs:
-        # The view is widened to hold one point of the diagonal, and is then frozen.
+        # The diagonal tau = cost is the speed of plain decoding. Widen the axes so that a part of
+        # the diagonal is visible. Then freeze the limits, so that drawing the diagonal does not
+        # change them.
         median_cost = median(run[cost_key] for run in runs)
         axes.update_datalim([(median_cost, median_cost)])
         axes.autoscale_view()
@@ -191,7 +193,8 @@ def _runs_and_options(
 def _draw_lines(axes: Axes, lines: Mapping[str, list[_Point]]) -> dict[str, Line2D]:
     """Draw labelled lines, and return their legend.
 
-    If there are more lines than colours, all are grey, and one coloured line joins the best points.
+    If there are more lines than colours, all the lines are grey. One extra, coloured line then
+    joins the highest point at each x.
     """
     legend = {}
     if len(lines) <= len(COLORS):
@@ -232,6 +235,6 @@ def _write_in_cells(axes: Axes, lossless: NDArray[np.float64], lossy: NDArray[np
 
 
 def _thinned_ticks(values: Sequence[object]) -> tuple[list[str], int]:
-    """Return the labels of every n-th value, and the n at which there are at most `_MAX_TICKS`."""
+    """Label every `step`-th value, so that there are at most `_MAX_TICKS`. Also return `step`."""
     step = math.ceil(len(values) / _MAX_TICKS)
     return [str(value) for value in values[::step]], step

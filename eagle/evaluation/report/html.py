@@ -12,7 +12,7 @@ from eagle.utils.terminal import printable
 
 @cache
 def template(name: str) -> Template:
-    """Return a template of the folder `templates`, by its file's name."""
+    """Return the Jinja template in the file `templates/<name>`."""
     environment = Environment(
         loader=PackageLoader("eagle.evaluation.report"),
         autoescape=True,

@@ -2,7 +2,8 @@
 
 A label's room is measured in points, because a count of characters says little: a Chinese character
 is drawn four times as wide as an i. A text that is too wide is wrapped onto several lines. If it is
-too long even for those, its middle is cut out, but never the part that tells it from other labels.
+too long even for those, its middle is cut out, but never the part that distinguishes it from other
+labels.
 """
 
 import re
@@ -20,13 +21,18 @@ FONT_SIZE = 9
 _FONT = FontProperties(family=["DejaVu Sans"], size=FONT_SIZE)
 _ELLIPSIS = "…"
 _LINE_FILL = 0.85  # A wrapped text fills about this share of each line, since it breaks at words.
-_SHARED_CHARACTERS_KEPT = 4  # An excerpt starts this long before the point where two texts differ.
+# If a label's start is cut off, this many characters are kept before the point where it differs
+# from a similar label.
+_SHARED_CHARACTERS_KEPT = 4
 _BREAK_CHARACTERS = " -/"  # A line may break after any of these.
 
 
 @contextmanager
 def missing_glyphs_allowed() -> Iterator[None]:
-    """Silence matplotlib's warnings about missing glyphs. A browser draws with its own fonts."""
+    """Silence matplotlib's warnings about missing glyphs.
+
+    They do not matter, because a browser draws the SVG's text with its own fonts.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
@@ -47,7 +53,7 @@ def fitted_labels(texts: Sequence[str], width: float, lines: int = 1) -> list[st
     total_width = width if lines == 1 else width * lines * _LINE_FILL
     labels = _distinct_excerpts(texts, total_width)
 
-    if len(set(labels)) < len(labels):  # No excerpts tell these texts apart, so they are numbered.
+    if len(set(labels)) < len(labels):  # Some shortened labels are still equal, so number them all.
         total_width -= drawn_width(f"{len(texts)}: ")
         labels = [
             f"{number}: {_excerpt(text, 0, total_width)}"
@@ -80,7 +86,10 @@ def _printable(text: str) -> str:
 
 
 def _distinct_excerpts(texts: Sequence[str], width: float) -> list[str]:
-    """Shorten each text to `width`. Texts that would look equal start just before they differ."""
+    """Shorten each text to `width`.
+
+    If some texts would then look equal, each is shown from just before the point where they differ.
+    """
     plain_excerpts = [_excerpt(text, 0, width) for text in texts]
     excerpts = []
     for index, text in enumerate(texts):
@@ -128,9 +137,10 @@ def _fitting_length(text: str, width: float) -> int:
 
 @cache
 def _character_width(character: str) -> float:
-    """Return a character's width in points, including the blank on each side of it.
+    """Return a character's width in points, including the spacing on each side of it.
 
-    matplotlib measures only the ink, so the character is measured between two bars.
+    matplotlib measures only the visible strokes. So the character is put between two `|`
+    characters, whose own width is then subtracted.
     """
     return max(0.0, _ink_width(f"|{character}|") - _ink_width("||"))
 

@@ -8,7 +8,8 @@ from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.formatting import UNKNOWN
 
-# A run with one of these properties does not compare with the others, so its name says so.
+# A run with one of these properties is not comparable with the others, so the property is added to
+# its name.
 _CAVEATS = ("lossy", "approximate", "learning")
 
 
@@ -32,7 +33,7 @@ def run_names(summaries: Sequence[Summary]) -> list[str]:
 
 
 def require_summaries(summaries: Sequence[object]) -> None:
-    """Refuse a file's name, or a list of summaries, that a user has given in place of a summary."""
+    """Refuse any item that is not a summary. Users may pass a file's name or a list by mistake."""
     for summary in summaries:
         require(
             isinstance(summary, dict),
@@ -50,7 +51,10 @@ def marked(name: str, run: Summary) -> str:
 
 
 def groups(summary: Summary) -> Iterator[tuple[str, str, Figures]]:
-    """Yield the kind, the name and the figures of each group of a run. The whole run comes last."""
+    """Yield `(kind, name, figures)` for each group of a run's questions, such as each task.
+
+    The whole run comes last, with the kind "all".
+    """
     for kind in ("task", "category", "temperature"):
         for name, figures in summary[f"per_{kind}"].items():
             yield kind, name, figures

@@ -1,7 +1,8 @@
 """Write the report as one HTML page that needs no network and runs no script.
 
-The page opens with a leaderboard for each group of comparable runs, with its paired differences and
-its plots. A section for each run follows, with all of its tables and a sample of its answers.
+The page opens with a leaderboard for each group of comparable runs. Each leaderboard comes with
+plots, and with a table of how the other runs differ from the best one. A section for each run
+follows, with all of its tables and a sample of its answers.
 """
 
 import base64
@@ -34,7 +35,7 @@ from eagle.version import __version__
 _NUM_BEST_PLOTTED = 4  # If there are more runs than colours, the plots show only the best few.
 _MAX_HEAT_MAP_PAIRS = 3
 _MAX_PLOTTED_GROUPS = 24
-# An earlier report is recognized by this text within its first bytes, and may be overwritten.
+# A file that has this text within its first bytes is an earlier report, and may be overwritten.
 _SIGNATURE = b'<meta name="generator" content="eagle-tree'
 _SIGNATURE_WITHIN_BYTES = 1024
 
@@ -50,8 +51,9 @@ def write_report(
 ) -> list[Summary]:
     """Write the report of some answer files to `output`, and return each file's summary.
 
-    `bases` holds each file's baseline, or None. The page shows up to `max_answers` answers of each
-    run. With `only`, it covers just the questions with those ids.
+    `bases` holds each file's baseline, or None. `known` holds questions by id, to supply what the
+    files lack. The page shows up to `max_answers` answers of each run. With `only`, it covers just
+    the questions with those ids.
     """
     check_output(output)
     summaries = labelled(stats_of(files, bases, known, ["all"], scorer, only))
@@ -137,7 +139,8 @@ def _board(
         results = differences(runs, best, known, only)
         differences_from_best = differences_table(results, ranked_names, names[best["file"]])
 
-    # Replays have no times, so beside them the baseline would be alone in most plots.
+    # A ranking of replays plots only the replays. They have no timings, so most plots of time would
+    # show the baseline alone.
     plotted = [run for run in runs if run["replayed"]] if ranking.is_replayed else runs
     is_crowded = len(plotted) > len(COLORS)
     individually_plotted = plotted[:_NUM_BEST_PLOTTED] if is_crowded else plotted
@@ -178,7 +181,7 @@ def _plots_of_the_grid(summaries: Sequence[Summary]) -> list[Figure]:
 
 
 def _plots_of_runs(summaries: Sequence[Summary], ranking_figure: str) -> list[Figure]:
-    """Return the plots that show each run by itself, leaving out those that would be empty."""
+    """Return the plots in which each run has its own line or bar. Empty plots are left out."""
     figures = [
         plots.accept_lengths(*summaries),
         plots.n_alpha(*summaries),
@@ -201,9 +204,12 @@ def _plots_of_runs(summaries: Sequence[Summary], ranking_figure: str) -> list[Fi
 
 
 def _plots_by_group(summaries: Sequence[Summary], ranking_figure: str) -> list[Figure]:
-    """Plot tau, the ranking's figure and the accuracy by task or category, and by turn."""
+    """Plot tau, accuracy and the metric `ranking_figure` for groups of questions.
+
+    Each metric gets one plot by task or category, and another by turn.
+    """
     metrics = ["tau"]
-    # The speed of the first turns is a figure of the whole run, which its groups do not have.
+    # `FIRST_TURN_SPEED` exists only for a whole run, so it cannot be plotted by group.
     if ranking_figure not in ("tau", FIRST_TURN_SPEED):
         metrics.append(ranking_figure)
     if any("accuracy" in summary for summary in summaries):

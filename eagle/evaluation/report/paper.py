@@ -32,7 +32,7 @@ class _PaperTable(NamedTuple):
     tasks: list[str]
     metrics: list[str]
     cells: dict[str, list[str]]
-    """The cells of each method by its name: every metric of the first task, then of the next."""
+    """Maps each method's name to its row: all metrics of the first task, then of the next."""
 
 
 def markdown(*summaries: Summary, intervals: bool = False) -> str:
@@ -120,7 +120,8 @@ def _paper_table(summaries: Sequence[Summary], with_intervals: bool) -> _PaperTa
 def _figures_by_method_and_task(summaries: Sequence[Summary]) -> dict[str, dict[str, Figures]]:
     """Arrange the runs' figures into the table's rows and columns.
 
-    If the runs answer several question sets, each set is a column. Otherwise each task is.
+    If the runs answer several question sets, there is a column for each set. Otherwise there is a
+    column for each task.
     """
     summaries = labelled(summaries)
     has_several_sets = len({run["bench_name"] for run in summaries}) > 1
@@ -135,7 +136,8 @@ def _method_names(summaries: Sequence[Summary]) -> list[str]:
     """Return the name of each run's row.
 
     A method's runs on different question sets usually have the same file name in different folders.
-    Short names let them share a row, so short names are used unless two runs would share a cell.
+    Naming a row without the folder lets those runs share it. But if that would put two runs in the
+    same cell, the full names are used.
     """
     run_names_in_full = run_names(summaries)
     short_names = [

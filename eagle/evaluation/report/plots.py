@@ -52,7 +52,7 @@ def accept_lengths(*summaries: Summary) -> Figure:
     for index, run in enumerate(runs):
         counts = np.array(run.summary["accept_length_counts"])
         centres, width = grouped_bar_positions(len(counts), index, len(runs))
-        # The first count is that of the rounds that emit 1 token.
+        # `counts[0]` is for the rounds that emit 1 token, so the bars are shifted by 1.
         bars = axes.bar(centres + 1, counts / counts.sum(), width, color=run.color)
         legend[f"{run.name} (tau {run.summary['tau']:.2f})"] = bars
     use_integer_ticks(axes.xaxis)
@@ -64,8 +64,9 @@ def accept_lengths(*summaries: Summary) -> Figure:
 def n_alpha(*summaries: Summary) -> Figure:
     """Plot each run's acceptance rate at each level of its tree, with a band for the 95% interval.
 
-    Each argument is a result of `stats`. A chain's line is solid, and is the papers' n-alpha. A
-    tree's line is dashed, because it is higher for another reason: any sibling may match.
+    Each argument is a result of `stats`. A run that drafts a chain has a solid line, which is the
+    n-alpha of the EAGLE papers. A run that drafts a tree has a dashed line. Its rate is not
+    comparable, because any of several siblings may match.
     """
     figure, axes = new_plot("n-alpha", "n: drafted tokens already accepted", "accepted / offered")
     legend = {}
@@ -141,10 +142,10 @@ def time_split(*summaries: Summary) -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def round_cost(*summaries: Summary) -> Figure:
-    """Plot what a round of each run costs in plain steps, as a bar, and its tau, as a diamond.
+    """Plot each run's cost of a round as a bar, and its tau as a diamond.
 
-    Speculation pays if the diamond lies beyond the end of the bar. Each argument is a result of
-    `stats` that has a baseline.
+    The cost is in steps of plain decoding, so speculation pays if the diamond lies beyond the end
+    of the bar. Each argument is a result of `stats` that has a baseline.
     """
     figure, axes = new_plot("What a round costs and yields", "plain decoding steps")
     runs = {run.name: run.summary for run in runs_with(summaries, "diagnosis")}
@@ -164,8 +165,8 @@ def round_cost(*summaries: Summary) -> Figure:
 def draft_endings(*summaries: Summary) -> Figure:
     """Plot why each run's rounds accepted no further token, as shares of its rounds.
 
-    Each argument is a result of `stats`. A round ends at the first token of the target's that is
-    not in the tree, and the legend says where that token was.
+    Each argument is a result of `stats`. A round ends when the target chooses a token that is not
+    in the tree. The legend gives the reasons why that token was missing.
     """
     figure, axes = new_plot("Why rounds end", "share of rounds")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -189,6 +190,7 @@ def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
     last_row = rows[nodes[-1]]
 
     figure, axes = new_plot(f"A static tree of {len(nodes) - 1} nodes, by rank", "level")
+    # The height is in inches: a fixed part for the title and the axis, and a part for each row.
     figure.set_figheight(1.2 + 0.25 * last_row)
     box = {"boxstyle": "round", "facecolor": "white", "edgecolor": COLORS[0]}
     for path in nodes:
@@ -209,7 +211,7 @@ def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
 
 
 def _rows_of_nodes(sorted_nodes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
-    """Give each leaf of a tree a row of its own. Any other node shares its first child's row."""
+    """Return each node's row in the drawing. A parent shares the row of its first child."""
     parents = {path[:-1] for path in sorted_nodes[1:]}
     rows = {}
     next_row = 0
@@ -221,7 +223,7 @@ def _rows_of_nodes(sorted_nodes: Sequence[tuple[int, ...]]) -> dict[tuple[int, .
 
 
 def _require_single_valued_metric(summaries: Sequence[Summary], metric: str) -> None:
-    """Refuse a metric that no run has, or that has a value for each level."""
+    """Refuse a metric that no run has, or that is a list with a value for each tree level."""
     keys = [key for run in runs_with(summaries, "intervals") for key in run.summary["intervals"]]
     allowed = [key for key in dict.fromkeys(keys) if key not in ("n_alpha", "per_position_rate")]
     require(metric in allowed, f"metric must be one of {', '.join(allowed)}, not {metric!r}")
@@ -236,8 +238,8 @@ def _draw_stacked_bars(
 ) -> dict[str, Any]:
     """Draw a horizontal bar for each run, and return the legend of the bars' segments.
 
-    `runs` holds the length of each segment, by the run's name and then by the segment's name.
-    `order` lists the segments from left to right.
+    `runs[run_name][segment_name]` is the length of a segment. `order` lists the segments from left
+    to right.
     """
     bar_ends = np.zeros(len(runs))
     legend = {}
@@ -251,8 +253,7 @@ def _draw_stacked_bars(
         bar_ends = bar_ends + lengths
 
     label_rows(axes, list(runs))
-    margin = (
-        0.6 if len(runs) > 1 else 1.1
-    )  # A wider margin keeps a single bar from filling the plot.
+    # A wider margin keeps a single bar from filling the plot.
+    margin = 0.6 if len(runs) > 1 else 1.1
     axes.set_ylim(len(runs) - 1 + margin, -margin)
     return legend

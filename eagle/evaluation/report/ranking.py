@@ -1,7 +1,8 @@
 """Rank runs for a leaderboard, but only among runs that can be compared.
 
-Runs on different questions get separate rankings, and so do measured and predicted speedups. Within
-a ranking, the lossy runs come after all the lossless ones.
+Runs on different questions get separate rankings. Replayed runs, whose speedups are only predicted,
+are also ranked apart from the live runs, which were really decoded and timed. Within a ranking, the
+lossy runs come after all the lossless ones.
 """
 
 from collections import defaultdict
@@ -26,7 +27,8 @@ from eagle.options import flag
 FIRST_TURN_SPEED = "first_turn_tokens_per_second"
 _SHOWN_LEVELS = 5  # The papers give 0-alpha to 4-alpha.
 _MEASURED_COLUMNS = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
-# A diagnosis's cause is shown under its own name, unless this gives it a clearer one.
+# The column "limited by" uses these words for a diagnosis's `cause`. A cause that is not listed
+# here is shown as it is.
 _CAUSE_NAMES = {
     "no_drafts": "no drafts",
     "paused": "drafting was paused",
@@ -41,7 +43,7 @@ class Ranking:
 
     title: str
     figure: str
-    """The key of the figure by which the runs are ordered, such as `speedup`."""
+    """The key of the statistic by which the runs are ordered, such as `speedup`."""
     runs: list[Summary]
     notes: list[str]
 
@@ -64,9 +66,9 @@ def rankings(summaries: Sequence[Summary]) -> list[Ranking]:
 
 
 def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
-    """Format a ranking as a table, whose first column is the figure that gives the order.
+    """Format a ranking as a table. The statistic by which the runs are ranked comes first.
 
-    `names` holds each run's name by its file.
+    `names` maps each run's file to the run's name.
     """
     runs = [_with_figure(run, ranking.figure) for run in ranking.runs]
     figure_heading = METRIC_NAMES[ranking.figure]
@@ -95,9 +97,10 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
 
 
 def _rankings_of_one_set(runs: Sequence[Summary], set_name: str | None) -> list[Ranking]:
-    """Rank the live runs on one question set, and separately the replays with their baselines.
+    """Return up to two rankings: of the live runs, and of the replays with their baselines.
 
-    `set_name` is None if there is no other question set.
+    All of `runs` answer the same question set. `set_name` is None if there is no other question
+    set.
     """
     notes = []
     if set_name:
@@ -174,10 +177,10 @@ def _notes_on_the_order(runs: Sequence[Summary], figure: str) -> list[str]:
 
 
 def _with_figure(run: Summary, figure: str) -> Summary:
-    """Return a run's summary with the ranking's figure added, where it can be derived."""
+    """Return a run's summary, adding the statistic that `figure` names if it can be derived."""
     if figure == FIRST_TURN_SPEED:
         return run | {figure: run["per_turn"][0]["tokens_per_second"]}
-    # Plain decoding has a speedup of 1, whether the other runs' are measured or predicted.
+    # For plain decoding, both the measured and the predicted speedup are 1.
     if run["plain"] and figure.endswith("speedup") and not run.get(figure):
         return run | {figure: 1.0}
     return run
@@ -196,7 +199,10 @@ def _name_of_set(run: Summary, number: int) -> str:
 
 
 def _first_levels_of_n_alpha(run: Summary) -> str:
-    """Format the first levels of n-alpha, so that the row fits the page. A tree's get a star."""
+    """Format n-alpha for only the first `_SHOWN_LEVELS` levels, so that the row fits the page.
+
+    A star is added if the run drafts a tree, and not a chain.
+    """
     levels = list(run["n_alpha"] or [])
     while levels and levels[-1] is None:
         levels.pop()

@@ -27,8 +27,8 @@ from eagle.evaluation.report.table import (
     table_of,
 )
 
-# The heading of alpha / alpha_num depends on the run's `alpha_kind`, because only on a chain is
-# that ratio the papers' n-alpha.
+# These are the headings for a level's acceptance rate, `alpha / alpha_num`, by the run's
+# `alpha_kind`. That rate is the papers' n-alpha only if the run drafts a chain.
 _ALPHA_HEADINGS = {
     "chain": "n-alpha",
     "tree": "hit rate per level (tree)",
@@ -37,7 +37,7 @@ _ALPHA_HEADINGS = {
 
 
 def tables(summary: Summary) -> list[Table]:
-    """Return the tables of a run for which its file has data, in the order of showing."""
+    """Return a run's tables in the order in which they are shown. Empty tables are left out."""
     candidates = [
         _acceptance_table(summary),
         _accuracy_table(summary),
@@ -131,7 +131,10 @@ def _plain_requests_table(summary: Summary) -> Table | None:
 
 
 def _drift_table(summary: Summary) -> Table | None:
-    """Return the output's log-probability, for a run that is lossy or differs from its baseline."""
+    """Return a table of the mean log-probability that the target gives to the run's output.
+
+    The result is None unless the run is lossy, or its output differs from the baseline's.
+    """
     identical_questions = summary.get("identical_questions", summary["questions"])
     differs_from_baseline = identical_questions != summary["questions"]
     if not (summary["lossy"] or differs_from_baseline) or summary["mean_log_probability"] is None:
@@ -152,7 +155,10 @@ def _drafters_table(summary: Summary) -> Table:
 
 
 def _round_cost_table(summary: Summary) -> Table | None:
-    """Return each phase's share of a round. A baseline adds its cost in ms and in plain steps."""
+    """Return a table of the share of a round's time that each phase, such as drafting, takes.
+
+    If the run has a baseline, each phase's cost is also given in ms and in steps of plain decoding.
+    """
     if not summary["round_shares"]:
         return None
     diagnosis = summary.get("diagnosis") or {}
@@ -186,7 +192,7 @@ def _endings_table(summary: Summary) -> Table | None:
 
 
 def _published_table(summary: Summary) -> Table | None:
-    """Return a preset's figures from its paper, beside those that this run measured."""
+    """For a run with a paper's `--preset`, return a table of published and measured results."""
     paper = summary["published"]
     if not paper:
         return None
@@ -210,7 +216,7 @@ def _published_table(summary: Summary) -> Table | None:
 
 
 def _distinct_groups(summary: Summary) -> list[tuple[str, Figures]]:
-    """Return the name and the figures of each group that does not just repeat another group."""
+    """Return the name and the statistics of each group of questions, without duplicate groups."""
     all_groups = list(groups(summary))
     num_groups_of_kind = Counter(kind for kind, _, _ in all_groups)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.report.formatting import UNKNOWN, bounded, number, percent
 
-# A column is a function that formats one cell from the figures of the cell's row.
+# A column is a function that takes a row's statistics, and returns the text of its cell.
 Column = Callable[[Figures], str]
 
 
@@ -39,7 +39,7 @@ def table_of(
 ) -> Table:
     """Make a table with a row for each pair of a name and its figures.
 
-    `columns` holds each column by its heading. A column that no row has a value for is left out.
+    `columns` maps each heading to its `Column`. A column is left out if no row has a value in it.
     """
     rows = []
     for name, figures in named_rows:

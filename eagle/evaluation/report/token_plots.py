@@ -53,7 +53,7 @@ def by_position(*summaries: Summary) -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def over_time(*summaries: Summary) -> Figure:
-    """Plot how tau changes as a drafter that learns answers more and more questions.
+    """Plot tau against the number of questions answered, for drafters that learn as they run.
 
     Each argument is a result of `stats`. A run whose drafter does not learn is left out.
     """
@@ -75,7 +75,8 @@ def rejected_tokens(*summaries: Summary) -> Figure:
     figure, axes = new_plot("The most rejected tokens", "rounds that ended at the token")
     runs = _runs_with_breakdown(summaries, "all_rejected", by="token")
 
-    # An id means the same token only within one target. Across targets, the text identifies it.
+    # Token ids are comparable only within one target. With several targets, tokens are matched by
+    # their text.
     has_one_target = len({run.summary["target_fingerprint"] for run in runs}) == 1
     labels: dict[Hashable, str] = {}
     rejections = {run.name: Counter[Hashable]() for run in runs}
@@ -135,7 +136,8 @@ def repeats(*summaries: Summary, metric: str = "tau") -> Figure:
     for run in plotted_runs(summaries):
         repeated = "seeds" if "over_seeds" in run.summary else "choices"
         spread = run.summary.get(f"over_{repeated}", {})
-        # All the seeds of one method hold the same spread, which is plotted only once.
+        # Runs that differ only in their seed all hold the same `over_seeds`, so it is plotted only
+        # once.
         if spread.get("count", 0) < 2 or metric not in spread or spread in plotted_spreads:
             continue
         plotted_spreads.append(spread)
@@ -155,7 +157,10 @@ def repeats(*summaries: Summary, metric: str = "tau") -> Figure:
 
 @matplotlib.rc_context(STYLE)
 def _tau_by_span(summaries: Sequence[Summary], axis: str, x_label: str) -> Figure:
-    """Plot tau in each span of the axis `context` or `position`, with the spans evenly spaced."""
+    """Plot tau for each span of token counts, such as 16-31. `axis` is "context" or "position".
+
+    The spans are drawn evenly spaced, whatever their lengths.
+    """
     figure, axes = new_plot(f"Tau by {axis}", x_label, "tau")
     key = f"per_{axis}"
     runs = _runs_with_breakdown(summaries, key, by=axis)

@@ -37,7 +37,7 @@ class ShownTurn:
 
     @property
     def best_round(self) -> ShownRound | None:
-        """The traced round that accepted the most tokens. The page opens with its tree shown."""
+        """Of the rounds with a tree, the one that accepted the most. The page shows it first."""
         traced = [shown for shown in self.rounds if shown.tree]
         return max(traced, key=lambda shown: len(shown.drafted), default=None)
 
@@ -52,7 +52,8 @@ class ShownAnswer:
 class Transcripts:
     """A sample of one run's answers, for templates/report.html.
 
-    The sample is the first choice of up to `max_answers` questions, spread evenly over the file.
+    The sample has up to `max_answers` questions, spread evenly over the file. If a question was
+    answered several times, only its first answer is shown.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Transcripts:
         self.trees_left_out = 0
         self.colours = colours("")
         self.has_path_probabilities = False
-        """Whether some traces give each node the probability of its whole path."""
+        """Whether some trees store each node's cumulative probability from the root."""
         self.is_served = False
         """Whether the shown answers hold the prompts of a server's clients."""
 
@@ -82,7 +83,7 @@ class Transcripts:
 
     @property
     def max_traced_rounds(self) -> int:
-        """The largest number of rounds in a turn with trees. The page needs a CSS rule for each."""
+        """The most rounds that any turn with trees has. The page needs a CSS rule per round."""
         turns = [turn for answer in self.answers for turn in answer.turns]
         return max((len(turn.rounds) for turn in turns if turn.best_round), default=0)
 

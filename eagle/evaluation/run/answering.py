@@ -83,7 +83,7 @@ def _require_working_device(method: Method, cause: str) -> None:
     Otherwise every later turn would be recorded as failed, and a resumed run would skip them all.
     """
     try:
-        method.warm_up([0])
+        method.warm_up([0])  # Decoding a few tokens from a dummy prompt tests the device.
     except BREAKDOWNS:
         raise EagleError(
             f"the device has stopped working ({cause}); run the command again to resume"

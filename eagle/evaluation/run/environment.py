@@ -12,7 +12,8 @@ from eagle.models.loaded import Models
 from eagle.options import DraftOptions
 from eagle.version import __version__
 
-# Every file has these keys. They are None unless one of the run's drafters records them.
+# The recorded options always have these keys. A key is None unless one of the run's drafters gives
+# it a value.
 _DRAFTER_KEYS = (
     "ea_model_path",
     "head_fingerprint",

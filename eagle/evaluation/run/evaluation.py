@@ -22,7 +22,7 @@ def evaluate_with(models: Models, options: EvalOptions) -> Summary:
     """Answer the questions in this process, and return the statistics of the answer file."""
     questions = read_questions(options.questions)
     runs = make_runs(models, options, questions)
-    for _ in evaluate(runs, questions):
+    for _ in evaluate(runs, questions):  # Iterating writes the answer files.
         pass
     baseline_path = runs[1].path if len(runs) > 1 else None
     return stats(runs[0].path, baseline_path)
@@ -71,7 +71,11 @@ def make_runs(
 
 
 def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
-    """Return the run, without the checkpoint's processors if its file was begun without them."""
+    """Return `run`, changed if needed to sample as the answers already in its file were sampled.
+
+    A file in an earlier format was sampled without the logits processors of the checkpoint's
+    generation config. A run that adds to such a file must leave them out too.
+    """
     models = run.method.models
     sampling = models.as_begun(options.sampling, run.path)
     if sampling is options.sampling:
@@ -80,7 +84,10 @@ def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
 
 
 def _in_first_usable_file(run: Run, options: EvalOptions, questions: Sequence[Question]) -> Run:
-    """Return the run with its default file or, if that holds another run, with -2, -3 and so on."""
+    """Return `run` with a path that does not hold another run's answers.
+
+    The default path is tried first, and then that path with the suffixes -2, -3 and so on.
+    """
     candidate = _with_stored_sampling(run, options)
     number = 1
     while candidate.file.holds_another_run(questions):
@@ -96,7 +103,10 @@ def _in_first_usable_file(run: Run, options: EvalOptions, questions: Sequence[Qu
 
 
 def _with_baseline(run: Run, base_path: Path) -> list[Run]:
-    """Return the run, labelled with its baseline's file, and a plain run that writes that file."""
+    """Return `run` and its baseline, which is a run of plain decoding that writes `base_path`.
+
+    The returned `run` records the baseline's path in its `labels`.
+    """
     require(
         run.method.policy, "--paired compares a drafter with plain decoding, but nothing drafts"
     )

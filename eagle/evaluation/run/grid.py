@@ -66,9 +66,10 @@ class Setting:
         return asdict(self.draft) | asdict(self.sampling)
 
     def recorded_values(self) -> Cell:
-        """Return the options that are set, as a sweep's answer files record them under `swept`."""
+        """Return the options that have a value. A sweep's answer files store them as `swept`."""
         values = vars(self.draft) | vars(self.sampling)
-        # A plug-in's name is a subclass of str that holds the plug-in. Only the name is recorded.
+        # A value may be a subclass of str that also carries a plug-in object. `str(value)` keeps
+        # only the plug-in's name.
         return {
             name: str(value) if isinstance(value, str) else value
             for name, value in values.items()
@@ -121,7 +122,7 @@ def settings(options: SweepOptions, cells: list[Cell]) -> Iterator[tuple[Cell, S
         if setting.draft.drafter == "none":
             setting = setting.baseline()
         elif setting.sampling.temperature == 0 and is_built_in("accept", setting.sampling.accept):
-            # Under greedy decoding, all the built-in rules accept the same tokens.
+            # Under greedy decoding, all the built-in acceptance rules accept the same tokens.
             setting = Setting(
                 replace(setting.draft, greedy_draft=False), _with_default_rule(setting.sampling)
             )

@@ -82,7 +82,7 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class _OutputOptions:
-    """The options that only `eagle eval` has. They are a base class so that they come first."""
+    """Options that only `eagle eval` has. As a base class, they come first in its help."""
 
     answer_file: Path | None = None
     """Append the answers to this file. The default is BENCH/MODEL_ID-temperature-T.jsonl."""
@@ -140,7 +140,7 @@ class Preset:
     published: Published | None
 
     def published_for(self, options: EvalOptions) -> dict[str, Any] | None:
-        """Return the paper's figures, and the flags in which this run differs from the paper."""
+        """Return the paper's results, with the flags in which `options` differ from the preset."""
         if self.published is None:
             return None
         in_preset = _options_that_affect_figures(self.options)

@@ -2,7 +2,7 @@
 
 The ranks exchange JSON through torch.distributed's key-value store, so no process group and no GPU
 communication is needed. Every result goes to rank 0, which alone writes the output. Without
-torchrun there is one rank, and every method simply does the work in place.
+torchrun there is one rank, and the methods of `Ranks` simply do all the work in this process.
 """
 
 import json
@@ -27,12 +27,13 @@ Result = TypeVar("Result")  # A result must be serializable as JSON.
 _TIMEOUT = timedelta(days=7)  # torchrun notices a dead rank, so no short timeout is needed.
 _MAX_PIECE_BYTES = 2**22  # The store refuses a message of over 8 MiB, so long ones go in pieces.
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-# Every rank makes the same calls in the same order, so this numbers each exchange alike on all.
+# This counter gives each call of `agree` or `merge` its own keys in the store. Every rank makes the
+# same calls in the same order, so all the ranks get the same number for a call.
 _exchange_numbers = count()
 
 
 class Ranks:
-    """This process's place among the ranks: it is number `rank` of `count`."""
+    """Shares work among the ranks. This process is number `rank`, and there are `count` in all."""
 
     def __init__(self) -> None:
         self.rank = 0
@@ -74,8 +75,8 @@ class Ranks:
     def merge(self, results: Iterator[Result]) -> Iterator[Result]:
         """Send this rank's results to rank 0. On rank 0, yield all the ranks' results in order.
 
-        The jobs must have been dealt out like cards, so that job n went to rank n % `count`. Rank 0
-        has jobs too, so between them it yields only the results that have already arrived.
+        Job n must have gone to rank `n % count`. Rank 0 has jobs too. After each of its own jobs,
+        it yields the results that have already arrived, without waiting for the others.
         """
         if self.count == 1:
             yield from results
@@ -84,7 +85,8 @@ class Ranks:
         prefix = f"result/{next(_exchange_numbers)}"
         next_to_send = self.rank
         next_to_yield = 0
-        # Each result travels in a list of one item. An empty list says that a rank has no more.
+        # Each result travels in a list of one item. An empty list signals that the sender has no
+        # more results.
         for result in results:
             self._send(f"{prefix}/{next_to_send}", [result])
             next_to_send += self.count
@@ -118,6 +120,7 @@ class Ranks:
         self._store.set(key, "")
 
     def _receive(self, key: str) -> Any:
+        """Wait until `_send` has stored a complete value for `key`, and return that value."""
         self._store.wait([key])
         return json.loads(self._store.get(f"{key}/text"))
 
@@ -167,7 +170,7 @@ def launch(processes: int, main: Callable[..., object], *arguments: object) -> A
 
 
 def _start_rank(threads: int, main: Callable[..., object], *arguments: object) -> object:
-    """Run `main` in a new rank, and report a user's mistake as one line, without a traceback."""
+    """Run `main` in a newly started process. A user's mistake is printed without a traceback."""
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # The launcher already reports an interrupt.
     try:

@@ -48,7 +48,7 @@ class Run:
     system_prompt: str | None = None
     trace_trees: bool = False
     labels: dict[str, Any] = field(default_factory=dict)
-    """Further keys for each line's record of the run, such as `bench_name`."""
+    """Further entries, such as `bench_name`, to store under `run` in each line of the file."""
     path_option: str = "--answer-file"
     """The flag with which the user chooses `path`. Error messages name it."""
 
@@ -84,7 +84,8 @@ class Run:
     ) -> list[Line]:
         """Answer some questions, and return a line for each, without writing it.
 
-        `about_run` goes into each line's record of the run. `on_step` is called after each step.
+        `about_run` is stored under each line's key `run`. `on_step` is called after each step of
+        the engine.
         """
         dialogues = [
             Dialogue(question, index, self.system_prompt)
@@ -105,7 +106,10 @@ class Run:
     def answer_dialogues(
         self, dialogues: list[Dialogue], on_step: Callable[[], object]
     ) -> list[Line]:
-        """Answer the dialogues, and return each as a choice. Other engines override this."""
+        """Answer the dialogues, and return each as an item for the `choices` of an answer line.
+
+        A subclass overrides this method to answer with another engine, such as transformers.
+        """
         answer_all(self.method, dialogues, self.batch_size, on_step, traces=self.trace_trees)
         choices = []
         for dialogue in dialogues:
@@ -154,8 +158,10 @@ def evaluate(
         with progress_bar("answering", num_answers, "answer") as bar:
 
             def answer_chunk(index: int) -> list[list[Line]]:
-                # Each rank takes every `ranks.count`-th chunk, and rotates the runs by itself.
+                # A different run goes first in each chunk. A rank gets only every `ranks.count`-th
+                # chunk, so the rotation counts only this rank's chunks.
                 first_run = index // ranks.count
+                # Updating the bar by 0 at each step only refreshes its display.
                 return _answer_chunk(
                     chunks[index], backlogs, first_run, launch_id, ranks, lambda: bar.update(0)
                 )
@@ -169,7 +175,7 @@ def evaluate(
 
 
 def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:
-    """Raise the errors that `evaluate` would raise on several ranks, before any is started."""
+    """Make the checks of a distributed `evaluate` in advance, before its processes are started."""
     _require_no_learning(runs)
     _check_prompts(runs[0], questions, warn=False)
     with ExitStack() as locks:
@@ -186,8 +192,8 @@ def _require_no_learning(runs: Sequence[Run]) -> None:
 def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> TokenPrompt:
     """Build every question's first prompt, and return one of them to warm up on.
 
-    A run that can answer no question at all is refused. With `warn`, the questions that are going
-    to fail, such as those that are too long, are named at once.
+    A run that can answer no question at all is refused. With `warn`, a warning lists the questions
+    that are going to fail, such as those that are too long.
     """
     prompts = []
     errors = {}
@@ -215,7 +221,10 @@ def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> To
 def _open_files(
     runs: Sequence[Run], questions: Sequence[Question], locks: ExitStack
 ) -> tuple[str, list[list[str]]]:
-    """Lock each run's file. Return a new launch id, and the question ids that each file holds."""
+    """Lock each run's file. Return a `launch_id`, and the question ids that each file holds.
+
+    The `launch_id` is a new random id, which is stored in every line that this command writes.
+    """
     answered_ids = []
     for run in runs:
         locks.enter_context(exclusive(run.path))
@@ -244,7 +253,7 @@ def _chunks(
     run = backlogs[0].run
     questions_per_batch = max(1, run.batch_size // run.num_choices)
     max_size = _BATCHES_PER_CHUNK * questions_per_batch if run.batch_size > 1 else 1
-    # A chunk fills the batch at least once, but is otherwise small enough to give every rank work.
+    # A chunk is made small enough to give every rank some work, but never smaller than one batch.
     questions_per_rank = math.ceil(len(pending) / num_ranks)
     size = max(questions_per_batch, min(max_size, questions_per_rank))
     return [pending[start : start + size] for start in range(0, len(pending), size)]
@@ -257,7 +266,7 @@ def _announce_resuming(backlog: _Backlog, num_questions: int) -> None:
 
 
 def _restore_learning(backlog: _Backlog) -> None:
-    """Let each drafter that learns read the answers that an interrupted run has already written."""
+    """When a run resumes, give the answers in its file to any drafter that learns from answers."""
     run = backlog.run
     if backlog.missing_ids and run.path.exists():
         for loader in run.method.loaders:

@@ -1,15 +1,16 @@
 """Ask the target whether a divergence between two runs is a rounding tie or a real difference.
 
-Two correct runs can part where the two best tokens have almost the same logit, because a different
-order of summing rounds differently. To judge a divergence, the target is run once over the text
-that both runs share. If both runs' next tokens score within a tolerance of the best token, it is a
-tie:
+Two correct runs can diverge where the two best tokens have almost the same logit, because the
+rounding error of a sum depends on the order of its terms. To judge a divergence, the target is run
+once over the text that both runs share. If both runs' next tokens score within a tolerance of the
+best token, it is a tie:
 
     gap = the best score - the lower score of the two tokens
     tolerance = 3 * epsilon * the largest absolute logit
 
-Epsilon is that of the least precise floating-point type involved. At a temperature, a token's score
-includes the noise that the runs drew for it.
+Epsilon is the machine epsilon of the least precise floating-point type involved. A token's score is
+its logit after any logits processors. If the runs sampled, the score also includes the Gumbel noise
+that they drew for the token.
 """
 
 from collections.abc import Sequence
@@ -35,14 +36,19 @@ from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.sequences import common_prefix_length
 
 _TOLERANCE_IN_EPSILONS = 3
-_MIN_EPSILON = 2.5e-6  # In float32, the error after many layers is about 20 times its own epsilon.
-_FOREIGN_DTYPE = "float16"  # Upstream EAGLE and Spec-Bench load this type by default.
+# In float32, the rounding error after many layers is about 20 times the machine epsilon, so a
+# smaller value than this would be too strict.
+_MIN_EPSILON = 2.5e-6
+# This dtype is assumed for a file that records none. It is the default of upstream EAGLE and of
+# Spec-Bench.
+_FOREIGN_DTYPE = "float16"
 
 
 class TieJudge:
     """Loads the target of two runs, and judges their divergences.
 
-    `runs` holds the options that each answer file records. Another program's file has none.
+    `runs` holds the options that each answer file records. For a file that another program wrote,
+    they are an empty dictionary.
     """
 
     def __init__(self, options: TargetOptions, runs: Sequence[dict[str, Any]]) -> None:
@@ -82,7 +88,10 @@ class TieJudge:
             self._reason_not_to_judge = _why_sampling_differs(runs, models.hardware.kind)
 
     def judge(self, divergence: Divergence) -> dict[str, Any]:
-        """Return a `verdict` of "tie" or "real" with its evidence, or only a `reason` for none."""
+        """Return a dictionary with a `verdict` of "tie" or "real", and the evidence for it.
+
+        If the divergence cannot be judged, the dictionary has only a `reason`.
+        """
         first, second = divergence.outputs
         if first is None or second is None:
             return {"verdict": "real", "reason": "only one file has this turn"}
@@ -92,7 +101,8 @@ class TieJudge:
             return {"reason": "the question is unknown; give --question-file"}
 
         prompt = self._target.chat.prompt(divergence.history, divergence.variables)
-        # Under a JSON schema, the run may have extended the prompt past the model's thought.
+        # Under a JSON schema, the run may have added text to the prompt that makes the model skip
+        # its reasoning.
         if self._sampling.json_schema and first.prompt_tokens != len(prompt):
             prompt = self._target.chat.at_content(prompt)
         if any(output.prompt_tokens not in (None, len(prompt)) for output in (first, second)):
@@ -157,7 +167,7 @@ class TieJudge:
         seed = turn_seed(run_seed, divergence.question_id, divergence.choice, divergence.turn)
         noise = Noise([seed], [answer.length], len(logits), logits.device)
 
-        # The processors work on trees, so the position is given to them as a tree of one node.
+        # The logits processors take a draft tree, so they are given a tree that has only a root.
         answer.processors = self._processors.start(answer, self._decoder)
         root = Tree.of_roots(torch.zeros(1, dtype=torch.long, device=logits.device))
         with torch.inference_mode():

@@ -24,7 +24,8 @@ from eagle.text.chat import Chat
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
-# A replay times nothing and verifies no rejected node, so its lines leave out these fields.
+# The lines of a replayed run leave out these fields. A replay measures no times. It also cannot
+# count `passed`, which needs the target's verdict on the nodes below a rejected one.
 _LIVE_ONLY_FIELDS = (
     "draft_time",
     "verify_time",
@@ -76,7 +77,7 @@ class AnswerFile:
     is_replayed: bool = False
 
     def resume(self, questions: Sequence[Question]) -> list[str]:
-        """Return the ids that the file already answers, and get it ready for the other questions.
+        """Return the ids of the questions that the file answers, and prepare it for appending.
 
         A file from another run is refused. A file that answers all the questions is not touched.
         """
@@ -88,12 +89,13 @@ class AnswerFile:
         return answered_ids
 
     def prepare(self) -> None:
-        """Get the file ready for a server's requests. A file from another run is refused."""
+        """Prepare the file for logging a server's requests. A file from another run is refused."""
         reader = AnswerReader(self.path)
         self._check_existing_lines(reader, questions=[])
         prepare_to_append(self.path, torn=reader.torn is not None)
 
     def holds_another_run(self, questions: Sequence[Question]) -> bool:
+        """Say whether the file was written with other options, or for other question texts."""
         try:
             self._check_existing_lines(AnswerReader(self.path), questions)
         except _AnotherRun:
@@ -126,8 +128,9 @@ class AnswerFile:
     ) -> Line:
         """Return the record of one answer to a whole conversation.
 
-        `per_turn` holds everything that our own statistics need. The counts beside it repeat parts
-        of it under the names that upstream EAGLE's and Spec-Bench's scripts read.
+        The key `per_turn` holds everything that our own statistics need. Keys such as `new_tokens`
+        and `idxs` repeat some of that data, under the names that upstream EAGLE's and Spec-Bench's
+        scripts read.
         """
         turn_totals = [Totals.of_turn(turn, turn.seconds, self._levels) for turn in turns]
         pooled = pool(turn_totals)
@@ -176,7 +179,7 @@ class AnswerFile:
         return tree["levels"] if tree else 0
 
     def _stored_turn(self, turn: Turn, totals: Totals) -> Line:
-        """Return a turn as the file holds it, without the fields that say nothing in this run."""
+        """Return a turn as the file stores it, without the fields that do not apply to this run."""
         omitted_fields = _LIVE_ONLY_FIELDS if self.is_replayed else ()
         omitted_columns = set(omitted_fields)
         if not self.options["tree"]:

@@ -2,6 +2,6 @@
 
 Whether a tree accepts a token depends only on how the drafter ranks that token among its guesses.
 `ranks.py` records those ranks once, in a replay. After that, any tree can be evaluated without a
-model. `search.py` and `tune.py` find the best static tree for `eagle tune`, and `oracle.py` finds
-the best that any trees could have done for `eagle oracle`.
+model. For `eagle tune`, `search.py` and `tune.py` find the best static tree. For `eagle oracle`,
+`oracle.py` finds the best result that is possible if every round may have a different tree.
 """

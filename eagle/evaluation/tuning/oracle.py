@@ -1,9 +1,10 @@
 """Find the fewest rounds that a drafter could have needed, with trees chosen by hindsight.
 
-A tree takes a node's children in the drafter's order, as every built-in tree does. To hold a true
-token of rank r, a tree must therefore spend r + 1 nodes. Accepting as much as possible in each
-round is not always best, because a shorter round can leave a better root for the next. So the
-rounds of an answer are chosen together, by dynamic programming from the answer's end.
+A tree takes a node's children in the drafter's order, as every built-in tree does. So if the
+answer's next token is the drafter's guess of rank r, counting from 0, the tree needs r + 1 nodes at
+that level. Accepting as much as possible in each round is not always best, because a shorter round
+can leave a better root for the next. So the rounds of an answer are chosen together, by dynamic
+programming from the answer's end.
 """
 
 from collections.abc import Sequence
@@ -50,11 +51,11 @@ def fewest_rounds(ranks: AnswerRanks, max_nodes: int, width: int) -> Cost:
                 break
             tree_sizes.append(size)
 
-        options = []
+        candidates = []
         for accepted, size in enumerate(tree_sizes):
             remainder = cost_from[min(root + accepted + 1, end)]
-            options.append(Cost(remainder.rounds + 1, remainder.nodes + size))
-        cost_from[root] = min(options)
+            candidates.append(Cost(remainder.rounds + 1, remainder.nodes + size))
+        cost_from[root] = min(candidates)
     return cost_from[0]
 
 
@@ -62,7 +63,8 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     """Run `eagle oracle`, and return its report."""
     check_target(source, models)
     require(options.draft.drafter != "none", "--drafter none drafts nothing, so it has no oracle")
-    # The method only supplies the drafter. Its tree is replaced while the ranks are recorded.
+    # `method` is needed only for its drafter. `true_ranks` replaces its tree policy, so the chain
+    # here is a placeholder.
     draft = DraftOptions(**vars(options.draft), tree="chain", levels=1)
     method = Method(models, draft, source.sampling)
 
@@ -72,11 +74,11 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     levels = min(nodes, options.levels or MAX_LEVELS, drafter_levels)
     width = min(nodes, options.width or nodes, drafter_vocab_size)
 
-    # Each of these lists gets the totals of every question.
+    # Each of these three lists collects one `Totals` per question.
     best_trees = []
     best_chains = []
     as_logged = []
-    source_drafts = False
+    source_has_drafter = False
     lines = (rebuild(source, models, question, answer) for question, answer in source)
     answered_lines = (line for line in lines if line.recordings)
     with progress_bar("ranking", len(source.questions), "answer") as bar:
@@ -90,12 +92,12 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
                 if not line.answer.is_plain_request:
                     as_logged.append(_logged_totals(line.answer))
                 if line.answer.tree:
-                    source_drafts = True
+                    source_has_drafter = True
             bar.update(len(batch))
     require(best_trees and pool(best_trees).rounds, f"the answers in {source.path} have no rounds")
 
     logged_figures = None
-    if source_drafts and as_logged:
+    if source_has_drafter and as_logged:
         logged_figures = _figures(as_logged) | {"drafter": source.options["drafter"]}
     return {
         "file": str(source.path),
@@ -118,7 +120,7 @@ def _oracle_totals(ranks_per_turn: Sequence[AnswerRanks], max_nodes: int, width:
         cost = fewest_rounds(ranks, max_nodes, width)
         turn_totals.append(
             Totals(
-                new_tokens=len(ranks) + 1,
+                new_tokens=len(ranks) + 1,  # The prefill emits one token before the rounds.
                 wall_time=None,
                 rounds=cost.rounds,
                 round_tokens=len(ranks),
@@ -129,7 +131,7 @@ def _oracle_totals(ranks_per_turn: Sequence[AnswerRanks], max_nodes: int, width:
 
 
 def _logged_totals(answer: AnswerLine) -> Totals:
-    """Return the totals of the rounds that a line of the source really took."""
+    """Return the totals of the rounds that the answer file logs for one question."""
     return pool(
         totals for choice in answer.choices for totals in count_turns(choice, answer).values()
     )

@@ -5,7 +5,8 @@ next token, then to the true token after that, and so on, where the likeliest gu
 path ends where the true token is not among the drafter's guesses.
 
 These paths do not depend on the tree. A static tree is a set of rank paths, and a round accepts the
-longest start of the true path that is in the set. So the paths give every static tree's rounds.
+longest prefix of the true path that is in the set. So the rounds of any static tree can be worked
+out from the recorded paths.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,9 @@ from eagle.evaluation.replay.rounds import replay_turns
 
 RankPath = tuple[int, ...]
 AnswerRanks = list[RankPath]  # This holds the rank path of each token of an answer but the last.
-_NONE = -1  # This stands for a token beyond the answer's end, and for the rank of a missed token.
+# As a token, this value is padding beyond the answer's end. As a rank, it means that the drafter
+# did not guess the true token.
+_NONE = -1
 
 
 def true_ranks(method: Method, features: Features, levels: int, width: int) -> list[AnswerRanks]:
@@ -36,7 +39,7 @@ def true_ranks(method: Method, features: Features, levels: int, width: int) -> l
 
 
 class _RankRecorder(TreePolicy):
-    """A tree policy that leads the drafter down the true text, and records the ranks on the way.
+    """A tree policy that feeds the drafter the true next tokens, and records how it ranks each.
 
     It then proposes an empty tree. Each round therefore emits one token, and every token is a root.
     """
@@ -91,5 +94,7 @@ class _RankRecorder(TreePolicy):
 
             if level == self.levels - 1 or not is_on_path.any():
                 break
+            # Each row has one frontier node, so the parent is always node 0. The clamp replaces
+            # `_NONE` with a valid token id.
             frontier.descend(torch.zeros_like(true_token), true_token.clamp(min=0))
         return torch.stack(ranks_per_level, 1)

@@ -1,13 +1,14 @@
 """Search for the static tree that accepts the most on recorded rank paths, or that is the fastest.
 
-A node adds to tau the probability that a round's true path passes through it:
+A node's probability is the chance that a round's true path passes through it. Therefore:
 
     tau = 1 + the sum of the probabilities of the tree's nodes
 
 A child is never likelier than its parent, so taking the likeliest nodes first gives a tree, and
 that tree is the best of its size. The probabilities depend on where rounds start, however. Rounds
 mostly start where the drafter has just missed, which depends on the tree. So the search is repeated
-a few times, each time with the starts of the previous tree's rounds.
+a few times. Each pass estimates the probabilities mainly from the tokens at which the previous
+tree's rounds started.
 """
 
 import heapq
@@ -17,12 +18,15 @@ from itertools import chain, islice
 
 from eagle.evaluation.tuning.ranks import AnswerRanks, RankPath
 
-# A cost function gives a round's cost in plain steps, from its tree's nodes and levels.
+# A cost function takes a tree's numbers of nodes and levels. It returns the cost of one round, in
+# steps of plain decoding.
 CostFunction = Callable[[int, int], float]
 _NUM_PASSES = 4
-# A token at which none of the previous tree's rounds started counts this much, where a start is 1.
+# A token at which one of the previous tree's rounds started has a weight of 1. Every other token
+# has this weight.
 _WEIGHT_OF_OTHER_TOKENS = 0.25
-# A node's rates are smoothed as if this many further rounds had shown the mean rates of its level.
+# A node's probability is smoothed towards the mean of its level. That mean has the weight of this
+# many observed rounds.
 _PRIOR_ROUNDS = 8.0
 
 
@@ -34,6 +38,7 @@ def best_tree(
     def likeliest_nodes(probabilities: _NodeProbabilities) -> list[RankPath]:
         return [path for path, _ in islice(probabilities.likeliest_first(levels), nodes)]
 
+    # With the same cost for every round, the cheapest tree is the one with the fewest rounds.
     return _search(answers, width, likeliest_nodes, cost=lambda nodes, levels: 1.0)
 
 
@@ -45,7 +50,7 @@ def fastest_tree(
     def fastest_candidate(probabilities: _NodeProbabilities) -> list[RankPath]:
         candidates = []
         for max_depth in range(1, levels + 1):
-            # Every start of the list of the likeliest nodes is a candidate.
+            # For every n, the n likeliest nodes form a candidate tree.
             tree: list[RankPath] = []
             expected_accepted = 0.0
             depth = 0
@@ -103,7 +108,8 @@ class _NodeProbabilities:
     """Estimates the probability that a round's true path passes through each possible node.
 
     `weights` holds how often each rank path was seen. A node that was seldom reached has too few
-    counts of its own, so its estimate leans on the mean rates of all the nodes at its level.
+    counts for a good estimate, so the estimate is smoothed towards the mean of the nodes with the
+    same level and rank.
     """
 
     def __init__(self, weights: dict[RankPath, float], width: int) -> None:
@@ -128,7 +134,7 @@ class _NodeProbabilities:
 
         def add_candidate(path: RankPath, parent_probability: float) -> None:
             if len(path) <= levels and path[-1] < self._width:
-                probability = parent_probability * self._given_parent(path)
+                probability = parent_probability * self._probability_given_parent(path)
                 heapq.heappush(candidates, (-probability, path, parent_probability))
 
         add_candidate((0,), parent_probability=1.0)
@@ -142,7 +148,7 @@ class _NodeProbabilities:
             add_candidate(first_child, probability)
             add_candidate(next_sibling, parent_probability)
 
-    def _given_parent(self, path: RankPath) -> float:
+    def _probability_given_parent(self, path: RankPath) -> float:
         """Return the probability that a round reaches a node, given that it reaches the parent."""
         parent = path[:-1]
         depth = len(parent)

@@ -81,7 +81,8 @@ class _Tuner:
         self._models = models
         self._source = source
         self._options = options
-        # Holding on to this method also keeps its drafters loaded for all the later methods.
+        # Keeping a reference to this `Method` keeps its drafters loaded, so that the methods that
+        # `_method_with` builds later can reuse them.
         self._one_node_method = self._method_with([(0,)])
         loaders = self._one_node_method.loaders
         self._drafter_levels = max(loader.levels for loader in loaders)
@@ -144,16 +145,17 @@ class _Tuner:
         return [_figures(tree, totals) for tree, totals in zip(trees, totals_per_tree, strict=True)]
 
     def _measure_cost_function(self, requests: Sequence[Request], levels: int) -> CostFunction:
-        """Time a few live rounds, and return the cost of a round with any nodes and depth.
+        """Time a few live rounds, and return the function `cost(nodes, depth)` of a round.
 
-        Apart from verifying, a round's cost is taken to grow evenly with its depth, from that of a
-        chain of one to that of a chain of `levels`.
+        The cost of verifying depends on the number of nodes. The rest of a round's cost is assumed
+        to be linear in the depth. It is measured for a chain of one node and for a chain of
+        `levels` nodes, and interpolated between them.
         """
         _log.info("timing a few rounds, to find what each size of tree costs")
         verifying = verifying_steps(self._one_node_method, requests[0], _MAX_SEARCHED_NODES)
         longest_chain = self._method_with([(0,) * depth for depth in range(1, levels + 1)])
 
-        # `per_level` is the cost for each level and for the root.
+        # `per_level` is paid for each level and once more for the root, so depth + 1 times.
         at_depth_one = 2 * measure_costs(self._one_node_method, requests).per_level
         at_full_depth = (levels + 1) * measure_costs(longest_chain, requests).per_level
         per_further_level = max(0.0, at_full_depth - at_depth_one) / max(1, levels - 1)
@@ -171,7 +173,7 @@ class _Tuner:
     def _batches(
         self, question_indices: Collection[int], description: str
     ) -> Iterator[tuple[list[RecordedLine], Features]]:
-        """Yield some of the source's lines in batches with their features, under a progress bar."""
+        """Yield the given questions' lines in batches, each with its features. Show progress."""
         lines = (
             rebuild(self._source, self._models, question, answer)
             for index, (question, answer) in enumerate(self._source)
@@ -219,7 +221,8 @@ def _figures(tree: Sequence[RankPath], questions: Sequence[Totals]) -> dict[str,
 def _write_tree(tree: Sequence[RankPath], path: Path) -> None:
     with atomic(path) as scratch:
         scratch.write_text(json.dumps(tree) + "\n")
-    # If the cache cannot be written, the only loss is that this file will not be overwritten.
+    # Create the empty marker file that lets a later `eagle tune` overwrite `path`. If that fails,
+    # the only harm is that the later command refuses to overwrite it.
     with suppress(OSError), atomic(_marker_of(path)):
         pass
 
@@ -235,8 +238,8 @@ def _check_output(path: Path) -> None:
 def _marker_of(path: Path) -> Path:
     """Return the empty file in the cache whose existence shows that `eagle tune` wrote `path`.
 
-    A tuned tree is a bare list, just like one that a user wrote, so it cannot carry a mark itself.
-    The marker's name is a hash of the tree's path and contents.
+    The tree's file is a bare JSON list, just like one that a user wrote, so it cannot show its own
+    origin. The marker's name is a hash of the tree's path and contents.
     """
     digest = hashlib.sha256(os.fsencode(path.resolve()))
     with path.open("rb") as file:
