@@ -1,4 +1,4 @@
-"""Turn --drafter and the options that say where its files are into drafter loaders."""
+"""Open a loader for each drafter that --drafter names, from paths such as --ea-model-path."""
 
 from eagle import registry
 from eagle.builder.resolve import named_drafters
@@ -63,9 +63,9 @@ def _check_path_options(options: DraftOptions) -> None:
 
 
 def _loader_name_for_head(options: DraftOptions) -> str:
-    """Return the drafter that recognizes the files in --ea-model-path as its own, or else `head`.
+    """Return the name of the loader that recognizes the files at --ea-model-path, or `head`.
 
-    This lets the user give an assistant model, say, without naming its kind in --drafter.
+    For example, the user can give a Gemma 4 assistant without adding `--drafter assistant`.
     """
     for name in registry.REGISTRY["drafter"]:
         if _loader_class(name).claims(options):
@@ -80,7 +80,7 @@ def _options_read_by(name: str) -> tuple[str, ...]:
 
 
 def _loader_class(name: str) -> type[DrafterLoader]:
-    """Return the loader that is registered as `name`, or the generic one if it is a `Drafter`."""
+    """Return the loader class for --drafter `name`. A plain `Drafter` gets `ClassLoader`."""
     part = registry.find("drafter", name)
     if isinstance(part, type) and issubclass(part, DrafterLoader):
         return part

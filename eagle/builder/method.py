@@ -1,4 +1,8 @@
-"""Join drafters, a tree, a schedule and a rule into a decoding method, and make its engines."""
+"""Join drafters, a tree, a schedule and a rule into a decoding method, and make its engines.
+
+The *tree policy* decides which drafted tokens become nodes of the tree. The *schedule* adjusts the
+tree's depth from round to round. The acceptance *rule* decides which drafted tokens are kept.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -33,10 +37,10 @@ from eagle.text.token_prompt import TokenPrompt
 from eagle.tree.static import ChainTree
 from eagle.utils.progress import stage
 
-WARM_UP_PROMPT_TOKENS = 80  # A prompt of this length also runs the kernels for long inputs.
+WARM_UP_PROMPT_TOKENS = 80  # This is long enough to warm up the kernels for long inputs too.
 _WARM_UP_NEW_TOKENS = 8
-# With this many cached prefixes for each row, a conversation's last turn is still cached when its
-# next turn arrives.
+# An engine caches this many prefixes for each row of its batch. That is enough to keep a
+# conversation's last turn cached until its next turn arrives.
 _PREFIXES_PER_ROW = 2
 
 _log = logging.getLogger(__name__)
@@ -61,13 +65,14 @@ class Method:
 
         resolved_draft = resolved_for(models, draft, self.sampling)
         self.loaders: list[DrafterLoader] = []
-        self._tree: TreePolicy | None = None  # `policy` adds the schedule to this tree.
+        self._tree: TreePolicy | None = None  # The `policy` property adds the schedule to this.
         if draft.drafter != "none":
             tree = build_tree(models, resolved_draft)
             self.loaders = open_drafters(models, resolved_draft)
             self._check_rule(tree)
             self._tree = self._fit_to_drafters(tree)
-            with_schedule(self._tree, draft)  # This refuses a broken schedule before weights load.
+            # The result is discarded. The call only rejects a bad --schedule before weights load.
+            with_schedule(self._tree, draft)
 
         vocab_size = models.target.vocab_size
         models.stops.check_sampling(self.sampling, vocab_size)
@@ -80,8 +85,8 @@ class Method:
         _ = self.speculation
 
     def new_engine(self, max_rows: int | None = None, **settings: Any) -> Engine:
-        """Return an idle engine. `settings` are further fields of `Engine`, such as `traces`."""
-        # The size of the pool depends on the drafters' caches, so the drafters must load first.
+        """Return a new engine. `settings` sets further fields of `Engine`, such as `traces`."""
+        # The drafters must load first, because their caches count when `pool_limits` is computed.
         self.load()
         models = self.models
         max_prefixes = None if max_rows is None else _PREFIXES_PER_ROW * max_rows
@@ -102,7 +107,7 @@ class Method:
     def request(
         self, prompt: Sequence[int], label: str = "the prompt", *, raw: bool = False, **changes: Any
     ) -> Request:
-        """Return a checked request with this method's sampling, apart from `changes`.
+        """Return a checked request. `changes` override fields of this method's sampling options.
 
         The answer to a `raw` prompt continues its text. The answer to any other prompt is a chat
         message. `label` names the prompt in an error.
@@ -125,8 +130,9 @@ class Method:
         requests = []
         for prompt in map(TokenPrompt.of, prompts):
             if sampling.json_schema and not raw:
-                # The chat template may end the prompt inside a thought or a message's header. The
-                # JSON belongs in the message's content, so the prompt is extended to that point.
+                # The chat template may end the prompt inside a reasoning block or a message's
+                # header. The JSON belongs in the message's content, so the prompt is extended to
+                # where the content starts.
                 prompt = self.models.target.chat.at_content(prompt)
             request = Request.of(prompt, sampling, continues=raw, prepared=prepared)
             self.models.stops.check(request, vocab_size, label)
@@ -135,7 +141,8 @@ class Method:
 
     def warm_up(self, prompt: Sequence[int]) -> None:
         """Decode a few tokens, so that no later timing includes loading, compiling or paging in."""
-        # Every stop is left out, EOS included. An early stop could skip the rounds altogether.
+        # All stop conditions are turned off, even EOS. Otherwise the answer could end at its first
+        # token, before any round has run.
         short_prompt = self.models.target.short_prompt(
             TokenPrompt.of(prompt), WARM_UP_PROMPT_TOKENS
         )
@@ -150,8 +157,9 @@ class Method:
     def policy(self) -> TreePolicy | None:
         """The tree policy with its schedule, or None for plain decoding.
 
-        Some transformers models can run only a chain, or no draft at all. Only trying such a model
-        shows this, so it is loaded here, and the tree is reduced to what it supports.
+        Some models that run on transformers' own code can verify only a chain, or no draft at all.
+        The only way to find out is to load and test the model. So reading this property loads such
+        a model, and reduces the tree to what the model supports.
         """
         if self._tree is None:
             return None
@@ -209,8 +217,9 @@ class Method:
     def window(self) -> Window | None:
         """The limit on how much of the text the head reads, or None if there is no limit.
 
-        Without --head-window, only the automatic tree limits the head, to the length that it was
-        trained on. A fixed tree does not, because a window would change its rounds.
+        --head-window sets the limit. Without that option, `--tree auto` limits the head to the text
+        length that it was trained on. A fixed tree gets no default limit, because a limit would
+        change which drafts are accepted.
         """
         head = next((loader for loader in self.loaders if loader.trained_length), None)
         if head is None:
@@ -222,7 +231,7 @@ class Method:
 
     @property
     def sampling_record(self) -> dict[str, Any]:
-        """The sampling, the stops and the checkpoint's processors, as a file records them."""
+        """The sampling options and the checkpoint's logits processors, as a file records them."""
         checkpoint_processors = dict(self.processors.settings) if self.processors.settings else None
         return asdict(self.sampling) | {"own_processors": checkpoint_processors}
 
@@ -245,7 +254,7 @@ class Method:
 
     @property
     def learns(self) -> bool:
-        """Whether a drafter learns from the answers, so that its rounds depend on earlier ones."""
+        """Whether a drafter learns from finished answers, so that later drafts depend on them."""
         return any(loader.learns for loader in self.loaders) and self.policy is not None
 
     @property

@@ -1,7 +1,8 @@
 """Decide every default of the draft options, in one pure function.
 
 The user may leave out the drafter and the tree, and may give the tree's sizes under upstream
-EAGLE's names. After `resolve`, the options name both, and hold each size under this project's name.
+EAGLE's names. After `resolve`, the options name a drafter and a tree, and each size is under this
+project's name for it.
 """
 
 import inspect
@@ -15,7 +16,7 @@ from eagle.options import DraftOptions, drafter_names, flag
 
 
 class _UpstreamSize(NamedTuple):
-    """The meaning of one of upstream's options: adding `offset` to it gives this `size`."""
+    """How an option of upstream EAGLE converts to ours: our `size` is its value plus `offset`."""
 
     size: str
     offset: int
@@ -27,7 +28,8 @@ _UPSTREAM_SIZES = {
     "top_k": _UpstreamSize("width", offset=0),
 }
 _AUTOMATIC_TOTAL_TOKEN = -1  # With this total_token, upstream picks a size by timing the target.
-_SCHEDULED_CHAIN_LEVELS = 20  # A chain under a schedule is this long at most, as in transformers.
+# With a schedule, a chain has at most this many levels by default, as in transformers.
+_SCHEDULED_CHAIN_LEVELS = 20
 
 # These options are passed to the constructor of a tree policy.
 SIZES = ("levels", "nodes", "width", "min_probability", "min_to_expand", "tree_choices")
@@ -35,7 +37,7 @@ TREE_OPTIONS = ("tree", *SIZES, *_UPSTREAM_SIZES)
 
 
 def resolve(options: DraftOptions, *, is_exact: bool, has_graphs: bool) -> DraftOptions:
-    """Return options that name the drafters and the tree, with no size under an upstream name.
+    """Return `options` with the drafters and the tree filled in, and upstream's sizes converted.
 
     `is_exact` says that the acceptance rule gives plain decoding's tokens for any tree. Under any
     other rule the output depends on the tree, so the default tree must not depend on timings.
@@ -48,7 +50,8 @@ def resolve(options: DraftOptions, *, is_exact: bool, has_graphs: bool) -> Draft
     drafter = options.drafter
     if drafter == "auto":
         drafter = "+".join(named_drafters(options))
-        # Lookup is nearly free under a tree that can pause it, but no CUDA graph can hold it.
+        # Adding lookup costs almost nothing if the tree policy can pause a drafter that does not
+        # help. But lookup cannot run inside a CUDA graph.
         if getattr(tree_class, "pauses_drafters", False) and not has_graphs:
             drafter += "+lookup"
 
@@ -89,17 +92,19 @@ def _choose_tree(
     sizes, option_of_size = _translate_sizes(options)
     name = options.tree or _implied_tree(sizes)
 
-    # Upstream's `--total-token -1` asks for an automatic size, whatever its other two flags say.
+    # Upstream's `--total-token -1` asks for an automatic size, so --depth and --top-k are then
+    # ignored.
     has_only_upstream_sizes = set(option_of_size.values()) <= {"depth", "top_k"}
     asks_for_automatic_size = options.total_token == _AUTOMATIC_TOTAL_TOKEN
     if asks_for_automatic_size and not options.tree and has_only_upstream_sizes:
         name = "auto"
         sizes = {}
-    if options.tree == "auto":  # `--tree auto` takes no sizes, even if it becomes a chain.
+    if options.tree == "auto":  # This check comes first, because `auto` may become a chain below.
         _refuse_unused_sizes(name, sizes, option_of_size)
 
-    # The automatic tree follows timings, so it suits neither a schedule nor a reproducible run.
-    # A chain takes its place then, and also serves when --levels is the only size.
+    # The automatic tree depends on measured times, so it suits neither a schedule nor a
+    # reproducible run. Those two cases get a chain, unless the user chose another tree or gave a
+    # size other than --levels.
     is_scheduled = options.schedule != "fixed"
     leaves_shape_open = options.tree in (None, "auto") and set(sizes) <= {"levels"}
     if (is_scheduled or must_be_reproducible) and leaves_shape_open:

@@ -7,12 +7,13 @@ target's last sliding one. For each node, it computes
     state  = layers(pre_projection([embedding of the node's token, hidden state above it]))
     logits = lm_head(state)
 
-The hidden state above the root is the target's last one. Above any other node, it is
-post_projection(the parent's state). Drafts add no keys, so every node attends only to the committed
-text, and has the root's position.
+For the root, the "hidden state above it" is the target's last hidden state at the last committed
+token. For any other node, it is post_projection(the parent's state). Drafts add no keys, so every
+node attends only to the committed text. Every node also has the root's position.
 
-The target hands over those keys and values with each committed token, and the assistant keeps a
-copy in a cache of its own. So a replay, a pause and a shared prefix all work as they do for a head.
+The target hands over its keys and values with each committed token, and the assistant copies them
+into its own cache. Because it never reads the target's cache, the assistant works like a head when
+it is scored on a finished answer, is paused for some rounds, or reuses a shared prefix.
 """
 
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ from eagle.options import DraftOptions
 from eagle.utils.records import read_config
 
 _MODEL_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
-# These are the kinds of the two layers in the assistant's cache, in order.
+# The assistant's cache has two layers. These are their kinds of attention, in order.
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -107,7 +108,7 @@ class AssistantLoader(DrafterLoader):
         return assistant
 
     def _check_attention_heads(self, model: Any, target: TunedDecoder) -> None:
-        """Require that each layer's queries are as wide as the target's keys that they meet."""
+        """Require that each of the assistant's layers has the `head_dim` of the keys it reads."""
         target_layers = dict(zip(_LAYER_TYPES, target.last_layers, strict=True))
         for layer in model.model.layers:
             attention = layer.self_attn
@@ -121,14 +122,15 @@ class Assistant(Drafter):
     """Gemma 4's assistant as a drafter. `model` is the assistant as transformers loads it."""
 
     joins = True
-    noise_share = 0.75
+    noise_share = 0.75  # This is the same value as for a head. `HeadDrafter` explains it.
 
     def __init__(self, model: Any, target: TunedDecoder) -> None:
         self.model = model
         self.embed = target.embed
         self.key_value_width = target.key_value_width
 
-        # In the target, these layers may read another layer's cache. Here each has its own.
+        # In the target, these layers may reuse an earlier layer's keys and values. `reads=None`
+        # gives each of them its own storage in the assistant's cache.
         self.layers = AttentionLayers([layer._replace(reads=None) for layer in target.last_layers])
         self.pages = ModelPages()
         # This empty tensor only tells a new cache which device and type it should have.
@@ -146,7 +148,10 @@ class Assistant(Drafter):
 
 
 class _AssistantDrafting(Drafting):
-    """The assistant's state for one batch. The model first runs when a round asks for a guess."""
+    """The assistant's state for one batch.
+
+    `advance` only stores its inputs. The model does not run until a round asks for a guess.
+    """
 
     _root_inputs: Tensor
     """Each root's embedding and the target's last hidden state: [rows, 1, 2 * hidden size]."""
@@ -213,7 +218,7 @@ class _AssistantDrafting(Drafting):
         self._attention_arguments = {}
 
     def _frontier_states(self) -> Tensor:
-        """Return the assistant's output at the frontier. A round's first call runs the roots."""
+        """Return the assistant's output at the frontier, first running the roots if need be."""
         if self._states is None:
             self._attention_arguments = self._read_cache()
             self._states = self._run(self._root_inputs)
@@ -224,7 +229,9 @@ class _AssistantDrafting(Drafting):
         lengths = self._cache.lengths
         attention = self._cache.attention(TreeMask.causal(len(lengths), 1, lengths.device))
 
-        # A slot's age is its distance back from the row's last token. Unused slots are negative.
+        # A cache slot's age is its distance back from the row's last token. A slot beyond that
+        # token is unused, and has a negative age. As in transformers, an age equal to `window` is
+        # still inside the sliding window.
         slots = torch.arange(attention.layout.span, device=lengths.device)
         ages = lengths[:, None] - 1 - slots
         window = self._drafter.model.config.get_text_config().sliding_window

@@ -1,4 +1,4 @@
-"""Pack the guesses of a drafter that works on the host, such as lookup or memory, into tensors."""
+"""Pack the guesses of a drafter that works on Python lists, such as lookup, into tensors."""
 
 from collections.abc import Sequence
 

@@ -16,7 +16,8 @@ _ROUNDING_SLACK = 1e-3  # Rounding may leave a log-probability this far above 0.
 class CheckedDrafter(Drafter):
     """A wrapper that runs a plug-in drafter, and raises `EagleError` if a guess is malformed.
 
-    The wrapper also converts each guess to the engine's device and types, so a plug-in need not.
+    The wrapper also converts each guess to the engine's device and dtypes, so a plug-in may return
+    any device or dtype.
     """
 
     def __init__(self, name: str, drafter: Drafter, vocab_size: int, device: torch.device) -> None:
@@ -44,7 +45,10 @@ class CheckedDrafter(Drafter):
 
 
 class _CheckedDrafting(Drafting):
-    """A plug-in's state for one batch, with the frontier's size to check its guesses against."""
+    """A wrapper around a plug-in's state for one batch.
+
+    It tracks the number of rows and of frontier nodes, which give the shape that a guess must have.
+    """
 
     def __init__(self, drafter: CheckedDrafter, drafting: Drafting) -> None:
         self._drafter = drafter
@@ -83,7 +87,7 @@ class _CheckedDrafting(Drafting):
         self._drafting.keep_rows(rows)
 
     def save(self, row: int) -> object:
-        # A plug-in's state need not derive from `Drafting`, and then has no optional methods.
+        # `save` is optional. An object that does not derive from `Drafting` may lack it.
         if not isinstance(self._drafting, Drafting):
             return None
         return self._drafting.save(row)

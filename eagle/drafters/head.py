@@ -101,8 +101,9 @@ def open_head(
 ) -> StoredHead:
     """Open the head at `path`, or the target's default head, and check it against the target.
 
-    `changes` replace keys of the head's config. If they are None and the config is ambiguous, its
-    possible meanings are tried on a short text, which loads the target.
+    `changes` are the keys of --head-config, which replace those of the head's config. Without
+    `changes`, a config that has several possible meanings is settled by drafting a short text under
+    each meaning. That test loads the target's weights.
     """
     target = models.target
     folder = head_path(path) if path else _default_head(target)
@@ -151,8 +152,9 @@ def _is_target_of_bundled_head(target: Target) -> bool:
 def _check_bundled_head_fits(target: Target, *, was_asked_for: bool) -> None:
     """Raise `EagleError` unless the bundled head may draft for `target`.
 
-    Equal sizes do not show that a target is a fine-tune of the head's own target. So for any other
-    weights, the user must ask for the bundled head by name.
+    A target can have the right sizes without being a fine-tune of the model that the head was
+    trained for. So unless the target has exactly that model's weights, the user must ask for the
+    head with `--ea-model-path bundled`.
     """
     config = read_config(BUNDLED_HEAD / "config.json")
     alternatives = (
@@ -204,7 +206,11 @@ def load_head(
 
 
 def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
-    """Give a head its embeddings, and the fast kernels that passed the target's self-checks."""
+    """Prepare `drafter` to run beside the target's `decoder`, and return it.
+
+    The head looks up any embeddings that it needs in advance, such as a mask token's. It also gets
+    the fast kernels that have passed their self-checks.
+    """
     embed = drafter.embed
     drafter.head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
     use_ops(drafter.head, decoder.ops)
@@ -214,7 +220,7 @@ def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -
 
 
 def _embedding_layer(stored: StoredHead, decoder: LoadedDecoder, placement: Placement) -> Layer:
-    """Return the function that embeds a head's tokens, from its own table or else the target's."""
+    """Return the head's embedding lookup. It uses the head's stored table, or else the target's."""
     embed: Layer = decoder.embed
     table = stored.embeddings()
     if table is not None:

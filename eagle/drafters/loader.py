@@ -24,8 +24,9 @@ from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
 
-# Under a tree that follows timings, --quantize-drafter auto is replaced with this value. It means
-# the fastest precision that the drafter and the machine allow.
+# This value of --quantize-drafter means the fastest precision that the drafter and the machine
+# allow. It replaces `auto` if the tree policy depends on measured times, as the automatic tree
+# does.
 FASTEST: Any = "fastest"
 
 
@@ -41,8 +42,8 @@ class DraftContext:
             self.vocab_size = context.vocab_size
     ```
 
-    Settings of the drafter's own follow as further parameters, and are given in its name, as in
-    `--drafter 'my_module:MyDrafter(order=3)'`.
+    Any further parameters are the drafter's settings. The user gives them after the class name, as
+    in `--drafter 'my_module:MyDrafter(order=3)'`.
     """
 
     vocab_size: int
@@ -62,8 +63,8 @@ class DraftContext:
 class DrafterLoader(ABC):
     """A drafter that has been opened and checked, and whose weights are loaded on first use.
 
-    Get one from `open`. Decoding methods that name the same drafter then share one loader, and so
-    one copy of its weights.
+    Get a loader from `open`, not from the constructor. All decoding methods that use the same
+    drafter then share one loader, and so one copy of the weights.
     """
 
     reads: ClassVar[tuple[str, ...]] = ()
@@ -71,7 +72,7 @@ class DrafterLoader(ABC):
     quantizes: ClassVar[bool] = False
     """Whether the drafter has weights that --quantize-drafter applies to."""
     learns: ClassVar[bool] = False
-    """Whether the drafter has a `learner`, so that its rounds depend on earlier answers."""
+    """Whether the loader has a `learner`. If so, the drafts depend on earlier answers."""
     is_shared: ClassVar[bool] = True
     """Whether decoding methods may share the loader. If not, `open` always makes a new one."""
 
@@ -88,13 +89,16 @@ class DrafterLoader(ABC):
     precision: Precision | None = None
     """The precision to which the drafter's weights are quantized.
 
-    Both None and "none" leave the drafter's own weights exact. With None, a head's copy of the
-    target's output layer may still be rounded.
+    Both None and "none" leave the drafter's own weights unquantized. They differ for a head that
+    borrows the target's output layer: with None, its copy of that layer may still be quantized.
     """
     trained_length: int | None = None
     """The longest text that a head with attention was trained on, or None for other drafters."""
     starts_empty = False
-    """Whether the learner may have no drafter in use at first. Lookup is then added to draft."""
+    """Whether the drafter may be unable to draft until it has learned from some answers.
+
+    If so, the lookup drafter is added, so that there are drafts from the start.
+    """
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         self.name = name
@@ -104,7 +108,7 @@ class DrafterLoader(ABC):
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
-        """Return a loader for these options, reusing the one in `models` if it is still good."""
+        """Return a loader for these options. One that `models` holds is reused if it is current."""
         precision = options.quantize_drafter if cls.quantizes else None
         key = (cls, *cls._key(name, options), precision)
 
@@ -117,7 +121,10 @@ class DrafterLoader(ABC):
 
     @classmethod
     def claims(cls, options: DraftOptions) -> bool:
-        """Return whether --ea-model-path holds this drafter, so that --drafter need not name it."""
+        """Return whether the files at --ea-model-path are of this loader's kind.
+
+        If they are, this loader is chosen even though --drafter does not name it.
+        """
         return False
 
     @property
@@ -137,7 +144,7 @@ class DrafterLoader(ABC):
 
     @property
     def learner(self) -> Learner:
-        """The object that learns from finished answers. Only a loader that `learns` has one."""
+        """The object that learns from finished answers. It exists only if `learns` is true."""
         raise NotImplementedError
 
     def resume(self, answer_file: Path) -> None:  # noqa: B027
@@ -155,8 +162,9 @@ class DrafterLoader(ABC):
     def _choose_precision(self, fastest: Precision | None, *, is_tuned: bool = True) -> None:
         """Set `precision` from --quantize-drafter, given this drafter's `fastest` precision.
 
-        If quantizing is impossible here, a precision that the user named is an error. A request for
-        the fastest precision just leaves the drafter unquantized.
+        `is_tuned` says whether the drafter can run on this project's own kernels. If the drafter
+        cannot be quantized, a precision that the user named is an error, whereas `FASTEST` just
+        leaves it unquantized.
         """
         placement = replace(self._models.placement, device_map=None)
         obstacle = placement.quantizing_obstacle(is_tuned=is_tuned)
@@ -205,9 +213,10 @@ class ClassLoader(DrafterLoader):
         return CheckedDrafter(self.name, drafter, context.vocab_size, context.device)
 
     def _takes_context(self) -> bool:
-        """Return whether the constructor's first parameter is positional, and still unfilled.
+        """Return whether the drafter's constructor should be passed a `DraftContext`.
 
-        The drafter's name may fill that parameter, as in `my_module:MyDrafter(order=3)`.
+        It should if its first parameter is positional, unless --drafter already gives that
+        parameter a value, as `my_module:MyDrafter(order=3)` does for `order`.
         """
         if not inspect.isclass(self._class_or_object):
             return False

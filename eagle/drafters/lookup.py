@@ -7,7 +7,7 @@ proposes the token that followed it then. The longer the match, the likelier the
 
 **Recycling** (Token Recycling, Luo et al., 2024). Verification gives the target's logits after
 every node, accepted or not. The drafter keeps the best few for each token, and proposes them when
-that token comes up again. They share half of the probability that the copy leaves.
+that token comes up again. Together, the recycled tokens get the probability (1 - q(copy)) / 2.
 
 These probabilities are rough estimates, which are needed because trees and schedules rank drafts.
 """
@@ -23,7 +23,7 @@ from eagle.core.ranking import largest
 from eagle.drafters.candidates import MAX_CANDIDATES, Candidates, as_guess
 from eagle.drafters.suffix_automaton import SuffixAutomaton
 
-_MAX_RECYCLED = MAX_CANDIDATES - 1  # The remaining place in a guess is for the copied token.
+_MAX_RECYCLED = MAX_CANDIDATES - 1  # One place in each guess is kept for the copied token.
 _EVEN_ODDS_MATCH = 2  # After a match of this length, the copied token is right half the time.
 _RECYCLED_SHARE = 0.5  # Recycled tokens are discounted, because they come from another context.
 
@@ -43,7 +43,8 @@ class LookupDrafter(Drafter):
     def beside_a_model(self) -> "LookupDrafter":
         """Return a lookup that only copies, for use together with a head or a draft model.
 
-        A model guesses better than recycled tokens do, and they would hide the good copies.
+        Recycling is left out because a model guesses better than recycled tokens do. Mixed in,
+        those weak guesses would also hide how good the copied ones are.
         """
         return LookupDrafter(recycles=False)
 
@@ -52,7 +53,9 @@ class _Node(NamedTuple):
     """A node of the frontier."""
 
     token: int
-    is_copy: bool  # This is true if the text has a match, and the node's whole path continues it.
+    # This is true if the text has a match, and every draft from the root down to this node is a
+    # copy of what followed the match.
+    is_copy: bool
 
 
 @dataclass
@@ -61,7 +64,7 @@ class _Row:
 
     matcher: SuffixAutomaton = field(default_factory=SuffixAutomaton)
     recycled: dict[int, Candidates] = field(default_factory=dict)
-    """For each token, the target's best next tokens from the last time that it verified it."""
+    """For each token, the target's likeliest next tokens when that token was last verified."""
     frontier: list[_Node] = field(default_factory=list)
 
     def append(self, tokens: Sequence[int]) -> None:
@@ -104,14 +107,15 @@ class LookupDrafting(Drafting):
         self._device = committed.tokens.device
         self._depth = 0
 
-        # An answer often copies from its source text, so that text is put before the prompt.
+        # An encoder-decoder target, such as a summarizer, often copies from its encoder's input. So
+        # that input is put before the prompt, where matches can be found in it.
         for row, inputs in zip(self._rows, committed.encoded, strict=False):
             row.append(inputs.prompt.user_tokens)
 
         tokens = committed.tokens.tolist()
         next_tokens = committed.next_tokens.tolist()
         for index, row in enumerate(self._rows):
-            # `next_tokens` holds every token of a text but its first.
+            # `next_tokens` lacks a prompt's first token, so that one is taken from `tokens`.
             is_prompt = not row.frontier
             if is_prompt:
                 row.append(tokens[index][:1])
@@ -153,8 +157,8 @@ class LookupDrafting(Drafting):
         best_tokens = best_ids.tolist()
 
         for index, node_tokens in enumerate(committed.verified_tokens.tolist()):
-            # A token may be at several nodes. Going backwards lets the earliest node win, which is
-            # the one nearest the root, whose context is the most reliable.
+            # A token may be at several nodes. Going backwards makes the earliest node overwrite the
+            # others. That node is nearest the root, so its context is the most reliable.
             for node in reversed(range(len(node_tokens))):
                 token = node_tokens[node]
                 if token >= 0:  # Padding is -1.

@@ -2,13 +2,16 @@
 
 The memory is an n-gram model with back-off. Each token of a finished answer is filed under its
 *contexts*, which are the 16, 8, 5, 3 and 2 tokens before it. To draft, the longest context that has
-been seen is looked up, and each of its recent followers x gets the probability
+been seen is looked up, along with its *followers*: the tokens that came next. Each recent follower
+x gets the probability
 
     q(x) = count(x) / (all counts + 2.5 * distinct followers / length of the context)
 
-The extra term leaves probability for a follower that has not been seen. It is larger where the
-followers disagree, or the context is short. Every entry belongs to the owner of its request, so no
-client of a server is given drafts from another client's answers.
+The second term of the denominator leaves probability for a follower that has not been seen. It is
+larger where the followers disagree, or the context is short.
+
+Every entry is filed under its *owner*, the client that sent the request. So no client of a server
+is given drafts from another client's answers.
 """
 
 from collections import Counter, deque
@@ -23,10 +26,10 @@ from eagle.core.learning import InUse, Learner
 from eagle.core.records import Generation
 from eagle.drafters.candidates import Candidates, as_guess
 
-_CONTEXT_LENGTHS = (16, 8, 5, 3, 2)  # They are tried in this order.
+_CONTEXT_LENGTHS = (16, 8, 5, 3, 2)  # The longest context is looked up first.
 _MAX_CONTEXT = max(_CONTEXT_LENGTHS)
 _MAX_FOLLOWERS = 16  # Only this many of a context's latest followers are counted.
-_UNSEEN_WEIGHT = 2.5  # This weighs the chance that the next follower is a new one.
+_UNSEEN_WEIGHT = 2.5  # The larger this is, the more probability is left for unseen followers.
 
 Tokens = tuple[int, ...]
 
@@ -35,11 +38,11 @@ class _StoredAnswer(NamedTuple):
     """An answer in the memory. It is kept so that its entries can be found again and removed."""
 
     owner: str
-    prompt_end: Tokens  # The prompt's last tokens are the context of the answer's first ones.
+    prompt_end: Tokens  # The prompt's last tokens give the answer's first tokens their contexts.
     tokens: Tokens
 
     def entries(self) -> Iterator[tuple[int, int]]:
-        """Yield each token of the answer once for each of its contexts, as (key, token)."""
+        """Yield a (context key, token) pair for every context of every token in the answer."""
         text = self.prompt_end + self.tokens
         for position in range(len(self.prompt_end), len(text)):
             for length in _CONTEXT_LENGTHS:
@@ -74,7 +77,8 @@ class Memory(Drafter, Learner):
     def add(self, answer: Generation) -> None:
         """Remember a finished answer, unless it is private.
 
-        A private answer's text could be recovered from how many drafts later requests accept.
+        If a private answer were stored, later requests could work out its text from how many of
+        their drafts are accepted.
         """
         if not answer.request.is_private:
             self.remember(answer.request.owner, answer.request.prompt, answer.tokens)
@@ -124,8 +128,8 @@ class _Row:
     """One answer that is being drafted. Only the last `_MAX_CONTEXT` tokens of a text are kept."""
 
     owner: str
-    text: Tokens  # The committed text ends with the root.
-    frontier: list[Tokens]  # Each node of the frontier has the text that ends with it.
+    text: Tokens  # This is the end of the text so far. Its last token is the root.
+    frontier: list[Tokens]  # For each frontier node, this is the text plus the path down to it.
 
 
 class _MemoryDrafting(Drafting):
@@ -168,7 +172,7 @@ class _MemoryDrafting(Drafting):
             row.frontier = [row.text]
 
     def _start_rows(self, prompts: Committed) -> None:
-        """Make a row for each prompt. It starts with the one token that `next_tokens` lacks."""
+        """Make a row for each prompt, holding only its first token. `advance` adds the rest."""
         for index, first_token in enumerate(prompts.tokens[:, 0].tolist()):
             owner = prompts.owners[index] if prompts.owners else ""
             self._rows.append(_Row(owner, text=(first_token,), frontier=[]))

@@ -1,8 +1,9 @@
 """Draft with a small language model, as in the original speculative sampling.
 
 The draft model has a KV cache of its own, and runs once for each level of the tree, under the same
-kind of tree mask as the target. The nodes go into the cache's scratch slots. When the target has
-accepted a path, the slots of that path are committed, so an accepted draft is not run again.
+kind of tree mask as the target. The nodes' keys and values go into *scratch slots*, the temporary
+part of the cache after the committed text. When the target has accepted a path, the slots of that
+path are committed, so an accepted draft is not run again.
 """
 
 import logging
@@ -57,8 +58,8 @@ class ModelLoader(DrafterLoader):
                 f"{path} has another tokenizer than {target.name}; choose one of its family"
             )
 
-        # Whether a transformers model can be quantized shows only once it is loaded, so such a
-        # model is not quantized unless the user asks for that.
+        # `is_probed` marks a model that runs on transformers' own code. Only loading such a model
+        # shows whether it can be quantized, so it is quantized only if the user asks.
         fastest: Precision | None = None if self.model.is_probed else "int8"
         self._choose_precision(fastest, is_tuned=self.model.is_tuned)
 
@@ -169,7 +170,10 @@ class ModelDrafting(Drafting):
     def _uncached_prompts(
         self, committed: Committed, next_tokens: list[list[int]]
     ) -> list[list[int]]:
-        """Restore any prefix that a prompt shares, and return the rest of each prompt."""
+        """Return the tokens of each prompt that the draft model must still run.
+
+        If a prompt starts like an earlier text, that prefix is restored to the cache and left out.
+        """
         # `next_tokens` holds every token of a prompt but its first.
         rows = zip(committed.tokens[:, 0].tolist(), next_tokens, strict=True)
         prompts = [[first_token, *tokens] for first_token, tokens in rows]
@@ -180,7 +184,10 @@ class ModelDrafting(Drafting):
         return [prompt[count:] for prompt, count in zip(prompts, cached_counts, strict=True)]
 
     def _commit_accepted_drafts(self, new_tokens: list[list[int]]) -> list[list[int]]:
-        """Commit the new tokens that were run as nodes of the last tree, and return the others."""
+        """Commit the new tokens that the draft model has already run as nodes of the last tree.
+
+        Return the rest of each row's `new_tokens`, which it must still run.
+        """
         # The last token is the new root. It is always run, because its logits are needed.
         slots = [self._scratch_slots_of(row, tokens[:-1]) for row, tokens in enumerate(new_tokens)]
         counts = [len(row_slots) for row_slots in slots]
@@ -189,7 +196,7 @@ class ModelDrafting(Drafting):
         return [tokens[count:] for tokens, count in zip(new_tokens, counts, strict=True)]
 
     def _scratch_slots_of(self, row: int, path: Sequence[int]) -> list[int]:
-        """Follow the tokens `path` down a row's last tree, and return those nodes' slots."""
+        """Return the scratch slot of each token of `path`, as far as the row's last tree has it."""
         slots = []
         level_start = 0  # This is the scratch slot of the current level's first node.
         node = 0  # This is the index, within its level, of the node that was reached last.
@@ -219,9 +226,10 @@ class ModelDrafting(Drafting):
         self._mask = TreeMask.empty(len(root_logits), self._decoder.device)
 
     def _as_input(self, tokens: Tensor) -> Tensor:
-        """Move tokens to the draft model's device, and replace ids that it lacks with 0.
+        """Move tokens to the draft model's device. An id outside its vocabulary becomes 0.
 
-        The draft model then reads a wrong token, which can lower acceptance but is no error.
+        The draft model then reads a wrong token, which can lower acceptance but cannot change the
+        output.
         """
         return torch.where(tokens < self._shared_vocab_size, tokens, 0).to(self._decoder.device)
 

@@ -1,9 +1,10 @@
 """Choose among the readings of an ambiguous head config, by trying each on a short text.
 
-Some published configs do not settle how their head is to be run. For example, a tap's number may
-mean a layer's input or its output. Each possible meaning is a *reading*. A wrong reading loads
-without an error and merely drafts badly, so the only way to tell is to draft with each. The target
-writes a short answer, and the reading whose drafts best match the target's distribution wins.
+Some published configs do not settle how their head is to be run. For example, a config lists the
+*taps*, the target's layers whose hidden states the head reads, but may mean either the inputs or
+the outputs of those layers. Each possible meaning is a *reading*. A wrong reading loads without an
+error and merely drafts badly, so the only way to tell is to draft with each. The target writes a
+short answer, and the reading whose drafts best match the target's distribution wins.
 """
 
 import logging
@@ -49,8 +50,8 @@ class _Score(NamedTuple):
 def best_reading(
     models: Models, head: StoredHead, load: Callable[[StoredHead], HeadDrafter]
 ) -> StoredHead:
-    """Return `head` in the reading that best predicts a text which the target writes."""
-    readings = head.readings  # The usual reading comes first.
+    """Return `head` with the meaning of its config that best predicts the target's own text."""
+    readings = head.readings  # The default meaning of the config comes first.
     if len(readings) == 1:
         return readings[0]
 
@@ -59,7 +60,8 @@ def best_reading(
         scores = [_score(models, load(reading), prompt, answer) for reading in readings]
     best = max(range(len(readings)), key=lambda index: scores[index].log_probability)
 
-    # The scores of an untrained head differ only by chance, so such a head keeps the usual reading.
+    # The scores of an untrained head differ only by chance, so such a head keeps the default
+    # reading.
     min_probability = _MIN_GAIN_OVER_UNIFORM / head.config.draft_vocab_size
     is_trained = scores[best].best_token_probability > min_probability
     chosen = readings[best] if is_trained else readings[0]
@@ -74,7 +76,7 @@ def best_reading(
 
 
 def _describe(head: StoredHead, models: Models) -> str:
-    """Name a reading by its taps, and by the other settings in which it is not the usual one."""
+    """Describe a reading for the log: its taps, and any other settings that it changes."""
     taps = list(head.config.taps_in(models.target.shape))
     other_settings = [f"{key} {value}" for key, value in head.reading.items() if value != taps]
     return ", ".join([f"taps {taps}", *other_settings])
@@ -85,6 +87,7 @@ def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
     target = models.target
     context_length = models.stops.context_length
 
+    # A target that cannot be asked a question in a chat gets an arbitrary short prompt.
     prompt = target.short_prompt(TokenPrompt([1]), 1)
     if target.has_tokenizer and not target.needs_inputs and target.chat.tokenizer.chat_template:
         question = target.chat.prompt([{"role": "user", "content": _QUESTION}])
@@ -97,7 +100,11 @@ def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
 
 
 def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: list[int]) -> _Score:
-    """Score the head on a short chain from each token of the answer, along the answer's tokens."""
+    """Measure how well the head predicts the target along `answer`.
+
+    Each token of the answer serves in turn as the root of a chain of `_CHAIN_LEVELS` guesses. After
+    each guess, the head is fed the answer's true next token.
+    """
     decoder = models.decoder
     text = torch.tensor(prompt.tokens + answer)
     inputs = encoded_inputs_of(decoder, prompt)
@@ -110,7 +117,7 @@ def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: li
     target_probs = target_logits.softmax(-1)  # [positions, draft vocab]
 
     drafting = drafter.start(1, len(text))
-    chain_parent = torch.zeros_like(tokens[:, :1])  # Each level of a chain has only the node 0.
+    chain_parent = torch.zeros_like(tokens[:, :1])  # In a chain, every parent is node 0.
     num_committed = 0
     draft_scores = []
     for root in range(len(prompt), len(text) - _CHAIN_LEVELS):

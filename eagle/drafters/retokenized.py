@@ -4,12 +4,13 @@ The two models share only text, so tokens are translated in both directions.
 
 - **Reading.** The target's tokens are decoded, and encoded again for the draft model. The text's
   last word is held back from the draft model's cache, because the next tokens may still change how
-  that word is cut. It is run again in each round.
+  that word is tokenized. That word is run again in each round.
 - **Guessing.** Each token of the draft model is mapped to the first token that the target would use
   for the same characters. A target token's probability is the sum over the tokens that map to it.
 
-A node of the tree is one token of the target's, but may be several of the draft model's. Those are
-called the node's *piece*. A poor translation lowers acceptance, but cannot change the output.
+A node of the tree is one target token, which may translate into several tokens of the draft model.
+Those tokens are called the node's *piece*. A poor translation lowers acceptance, but cannot change
+the output.
 """
 
 from collections.abc import Sequence
@@ -24,12 +25,14 @@ from eagle.core.target import Decoder, ForwardBatch
 from eagle.core.tensors import padded, take, to_device
 from eagle.core.tree_mask import TreeMask
 
-# A tokenizer treats the start of a text specially, for example by adding a space. To avoid that, a
-# fragment is put after this character, whose tokens are then removed from the result.
+# A tokenizer treats the start of a text specially, for example by adding a space. To avoid that,
+# this character is put in front of each fragment, and its tokens are then removed from the result.
 _ANCHOR = "\N{SNOWMAN}"
 
 _MAX_WORD_TOKENS = 16  # At most this many of the target's tokens are held back as the last word.
-_MAX_PENDING_TOKENS = 16  # More new tokens than this get a prefill of their own.
+# If more tokens than this are waiting to enter the draft model's cache, they are run in a separate
+# forward pass before the round.
+_MAX_PENDING_TOKENS = 16
 
 
 class Codec:
@@ -81,8 +84,8 @@ class RetokenizedDrafter(Drafter):
         target_id_of = self._map_tokens(target_vocab_size)
         self.vocabulary = frozenset(target_id_of.values())
 
-        # The probability of `_draft_ids[i]` is added to the column `_columns[i]` of a guess, and
-        # `_target_ids` holds the target's token for each column.
+        # Several draft tokens may map to one target token. `_target_ids` lists the distinct target
+        # tokens, and the draft token `_draft_ids[i]` maps to `_target_ids[_columns[i]]`.
         self._draft_ids = to_device(list(target_id_of), decoder.device)
         mapped_ids = to_device(list(target_id_of.values()), decoder.device)
         self._target_ids, self._columns = mapped_ids.unique(return_inverse=True)
@@ -121,20 +124,22 @@ class _Row:
     """The end of one row's text, which is not yet in the draft model's cache."""
 
     pending: list[int]
-    """The draft model's tokens of complete words, which have still to be committed."""
+    """The complete words that are not yet in the cache, as the draft model's tokens."""
     last_word: list[int] = field(default_factory=list)
-    """The target's tokens of the word that follows them. The last of these is the root."""
+    """The word after `pending`, as the target's tokens. Its last token is the root."""
 
 
 class _RetokenizedDrafting(Drafting):
     """A retokenized draft model's state for one batch.
 
-    The model first runs when a round asks for a guess. That pass covers the pending tokens and the
-    last word, in scratch slots. The pending tokens are committed when the round ends.
+    Each round begins with one forward pass over each row's `pending` tokens and its `last_word`.
+    That pass is put off until the round asks for a guess. It writes to the cache's scratch slots,
+    and only the `pending` tokens are committed when the round ends.
     """
 
     _logits: Tensor  # These are the logits [rows, nodes, vocab] after each node of the frontier.
-    _mask: TreeMask  # This is the mask of the last token of each frontier node's piece.
+    # For each frontier node, this says what the last token of its piece attends to.
+    _mask: TreeMask
 
     def __init__(self, drafter: RetokenizedDrafter, rows: int) -> None:
         self._drafter = drafter
@@ -188,7 +193,7 @@ class _RetokenizedDrafting(Drafting):
         """Return the target's tokens that each row's text has gained, up to the new root."""
         rows = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
         new_tokens = [tokens[:count] for tokens, count in rows]
-        if not self._has_prompt:  # `next_tokens` holds every token of a prompt but its first.
+        if not self._has_prompt:  # `next_tokens` lacks a prompt's first token, so it is added.
             for tokens, first_token in zip(
                 new_tokens, committed.tokens[:, 0].tolist(), strict=True
             ):
@@ -197,7 +202,7 @@ class _RetokenizedDrafting(Drafting):
 
     def _prefill_pending(self) -> None:
         """Run and commit every row's pending tokens."""
-        # A row may have none, if its text is still in one word, such as a long number.
+        # A row has no pending tokens if its new text is all one word, such as a long number.
         pending = [row.pending for row in self._rows]
         batch = ForwardBatch(
             tokens=padded(pending, self._decoder.device),
@@ -214,7 +219,7 @@ class _RetokenizedDrafting(Drafting):
             return
         self._is_in_round = True
 
-        # The root's piece is all that the cache lacks: the pending tokens and the last word.
+        # The root's piece is everything that the cache lacks: the pending tokens and the last word.
         words = self._pieces_of([row.last_word for row in self._rows])
         pieces = [row.pending + word for row, word in zip(self._rows, words, strict=True)]
 
@@ -275,7 +280,7 @@ class _RetokenizedDrafting(Drafting):
 def _start_of_last_word(text: Sequence[int], codec: Codec) -> int:
     """Return the index of the token at which the last word of `text` starts.
 
-    A word includes all the whitespace before it, because a tokenizer cuts a run of spaces
+    A word includes all the whitespace before it, because a tokenizer splits a run of spaces
     differently once a word follows. A word of more than `_MAX_WORD_TOKENS` is cut to that length.
     """
     tail_start = max(len(text) - _MAX_WORD_TOKENS, 0)

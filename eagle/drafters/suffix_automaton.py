@@ -2,8 +2,9 @@
 
 Each *state* stands for the substrings that end at exactly the same positions of the text. Those
 substrings are suffixes of each other, down to some length. A state's *suffix link* leads to the
-state of the next shorter suffix, which also ends at other positions. So the link of the state of
-the whole text leads to its longest suffix that occurs more than once, which is called the *match*.
+state of the next shorter suffix, which ends at more positions. Following the link from the whole
+text's state therefore gives the longest suffix that occurs more than once. That suffix is called
+the *match*.
 
 Appending a token takes amortized constant time, and n tokens make fewer than 2n states.
 """
@@ -13,15 +14,16 @@ _NO_STATE = -1  # The empty string has no shorter suffix, so this is its suffix 
 
 
 class SuffixAutomaton:
-    """An index of one growing text, which knows what followed its match the last time."""
+    """An index of one growing text. It finds the text's match, and the tokens that followed it."""
 
     def __init__(self) -> None:
         self.text: list[int] = []
         self.match_length = 0
         self._match_end = 0  # This is the position just after the match's earlier occurrence.
 
-        # These four lists are indexed by state. They hold the state that each token leads to, the
-        # suffix link, the length of the longest substring, and a position where the substrings end.
+        # These four lists are indexed by state. `_transitions` maps a token to the next state, and
+        # `_links` holds the suffix link. `_lengths` is the length of the state's longest substring,
+        # and `_ends` is a position where its substrings end.
         self._transitions: list[dict[int, int]] = [{}]
         self._links = [_NO_STATE]
         self._lengths = [0]
@@ -35,21 +37,23 @@ class SuffixAutomaton:
         length = len(self.text)
         new_state = self._add_state(transitions={}, link=_EMPTY, length=length, end=length)
 
-        # Go through the old text's suffixes, longest first. Those that `token` has never followed
-        # now lead to the new state.
+        # Go through the old text's suffixes, longest first. Each suffix that was never followed by
+        # `token` gets a transition to the new state.
         state = self._last
         while state != _NO_STATE and token not in self._transitions[state]:
             self._transitions[state][token] = new_state
             state = self._links[state]
 
-        # The first suffix that `token` has followed before, with `token` added, is the match.
+        # The loop stopped at the longest suffix that was followed by `token` before. That suffix
+        # plus `token` is the new match.
         match = _EMPTY if state == _NO_STATE else self._state_of_match(state, token)
         self._links[new_state] = match
         self._last = new_state
 
         self.match_length = self._lengths[match]
         self._match_end = self._ends[match]
-        # The match's next look-up gets this occurrence, since a recent one predicts better.
+        # If this match comes up again, copy from the present occurrence, because a recent
+        # occurrence predicts better than an old one.
         self._ends[match] = length
 
     def continuation(self, offset: int) -> int:
@@ -61,7 +65,7 @@ class SuffixAutomaton:
         return self.text[self._match_end + offset % period]
 
     def _state_of_match(self, state: int, token: int) -> int:
-        """Return the state whose longest substring is that of `state`, followed by `token`."""
+        """Return the state whose longest substring is the longest one of `state` plus `token`."""
         successor = self._transitions[state][token]
         match_length = self._lengths[state] + 1
         if self._lengths[successor] == match_length:

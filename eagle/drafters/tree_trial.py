@@ -1,8 +1,8 @@
-"""The trial that a back end's tree operations must pass before a head may use them.
+"""The self-check that a back end's tree kernels must pass before a head may use them.
 
 Growing a tree takes many small tensor operations (`core/tree_ops.py`), whose launches cost a GPU
-more than their work does. So a back end may replace them with fused kernels. It grows the tree of
-this trial with both versions, and uses its kernels only if every tensor comes out equal.
+more than their work does. So a back end may replace them with fused kernels. The back end grows a
+small test tree with both versions. It uses its kernels only if every tensor comes out equal.
 """
 
 import torch
@@ -33,7 +33,7 @@ class _RandomFrontier(Frontier):
         logits = torch.randn((_ROWS, nodes, _VOCAB_SIZE), generator=self._generator, device="cpu")
         log_probabilities = (_LOGIT_SCALE * logits).log_softmax(2).to(self.roots.device)
 
-        # The ids differ from the columns' numbers, as they do for a head with a smaller vocabulary.
+        # The token ids differ from the logits' indices, as for a head with a draft vocabulary.
         ids = 2 * torch.arange(_VOCAB_SIZE, device=self.roots.device)
         return self.ops.best_children(log_probabilities, ids, count)
 
@@ -43,7 +43,7 @@ class _RandomFrontier(Frontier):
 
 
 def grow_trial_tree(ops: TreeOps, device: torch.device) -> list[Tensor]:
-    """Grow a small tree with `ops`, and return the tensors of the tree, its candidates and mask."""
+    """Grow a small tree with `ops`, and return every tensor of the result, for comparison."""
     frontier = _RandomFrontier(ops, device)
     tree = DynamicTree(levels=3, nodes=9, width=3).grow(frontier)
 

@@ -1,4 +1,4 @@
-"""Trainable draft heads, and the names for writing your own.
+"""Trainable draft heads, and the classes that you need to write your own.
 
 A head is a small network that guesses the target's next few tokens from the target's hidden
 states, which are called its features. One class defines a kind of head for both training and

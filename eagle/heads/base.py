@@ -1,7 +1,12 @@
 """The interface of a head, which training and decoding both call.
 
-`Head` is what a kind of head implements. Training shows it each `Level` of its drafts, so that it
-can add losses. In decoding, a `HeadDrafter` puts it between the embeddings and the output layer.
+Every kind of head derives from `Head`. Training passes each `Level` of the drafts to `Head.terms`,
+so that a head can add its own losses. In decoding, a `HeadDrafter` connects the head to the
+embeddings and the output layer.
+
+Three terms recur here, and `Head` explains them in full. A *tap* is a layer of the target whose
+input the head reads. A *column* is one position of the text. A *readout* is the vector that the
+head passes to an output layer.
 """
 
 from abc import ABC, abstractmethod
@@ -31,8 +36,7 @@ Layer = Callable[[Tensor], Tensor]
 class Level(NamedTuple):
     """One level of the drafts that a training step has made, as `Head.terms` sees it.
 
-    Every tensor has one entry for each of the same n columns of the training text. `Head`
-    explains what a column holds.
+    Every tensor has n entries, one for each of the same n columns (positions) of the training text.
     """
 
     number: int
@@ -42,9 +46,12 @@ class Level(NamedTuple):
     tokens: Tensor
     """The token [n] that the head read last. The readout guesses the token after it."""
     next_features: Tensor
-    """The target's last hidden state [n, hidden] at `tokens`, which predicts that same token."""
+    """The target's last hidden state [n, hidden] at `tokens`.
+
+    It predicts the token after `tokens`, just as the readout in `state` does.
+    """
     mask: Tensor
-    """Booleans [n] that mark the entries which count. A term's other entries are ignored."""
+    """Booleans [n] that are true where an entry counts in the loss. The others are ignored."""
     acceptance: Tensor | None
     """The chance [n] that the target would accept a token sampled from the head's guess.
 
@@ -70,10 +77,10 @@ class Head(nn.Module, ABC):
     not run any later token. So each deeper level reads one more token, but no more features.
 
     **What a head returns.** The head's result at a node is a vector, called its *readout*. An
-    output layer turns the readout into logits. That layer is the target's, which reads
-    `config.target_hidden_size` numbers, unless `output_layers` returns others.
+    output layer turns the readout into logits. By default that is the target's output layer, which
+    reads `config.target_hidden_size` numbers. Override `output_layers` to use the head's own.
 
-    **What a subclass defines.** All other members are optional.
+    **What a subclass defines.** Only these three methods are required.
 
     - `__init__(config)` builds the layers. When a stored head is loaded, it runs on the meta
       device, and the parameters and buffers are then filled from the file. So keep every tensor
@@ -81,8 +88,8 @@ class Head(nn.Module, ABC):
     - `unroll` computes the readouts of all the drafts along a known text, for training.
     - `start_drafting` returns a `Drafting`, which computes the same readouts node by node.
 
-    This is a complete head. `eagle.testing.check_plugin(head=ResidualHead)` checks that its two
-    halves agree.
+    The example below is a complete head. `eagle.testing.check_plugin(head=ResidualHead)` checks
+    that its training pass and its drafting agree.
 
     ```python
     import torch
@@ -144,7 +151,8 @@ class Head(nn.Module, ABC):
     feature_weight: ClassVar[float | None] = 0.0
     """The default of `--feature-weight`, which weighs the loss on the target's next feature.
 
-    None means that the readout does not stand for a feature, so that loss is refused.
+    Set it to None if the readout is not a prediction of the target's feature. Training then refuses
+    `--feature-weight`.
     """
     always_trains_output_layers: ClassVar[bool] = True
     """Whether the layers of `output_layers` are trained even without `--train-lm-head`."""
@@ -153,12 +161,12 @@ class Head(nn.Module, ABC):
     draws_anchors: ClassVar[bool] = False
     """Whether training drafts only from `--anchors` random columns, and not from every column."""
     ranks_without_bias: ClassVar[bool] = False
-    """Whether drafting picks its candidate tokens before it adds the logits of `bias_weight`.
+    """Whether drafting picks its candidate tokens before the `bias_weight` term is added.
 
     Training then adds a second token loss, on the logits without that bias.
     """
     reads_acceptance = False
-    """Whether `terms` needs `Level.acceptance`, which is otherwise not computed."""
+    """Whether `terms` needs `Level.acceptance`. Training computes that only on request."""
 
     joins: ClassVar[bool] = False
     """Whether the head's `Drafting` defines `join`, so that requests can join a running batch."""
@@ -257,9 +265,10 @@ class Head(nn.Module, ABC):
     def bias_weight(self) -> Tensor | None:
         """Return a matrix `[draft_vocab_size, rank]` that adds a second term to the logits.
 
-        The readout then has `rank` extra numbers at its end. Training multiplies those by this
-        matrix, and adds the result to the output layer's logits of the other numbers. The
-        head's `Drafting` must add the same term itself. By default there is no such matrix.
+        With such a matrix, the readout has two parts: the input of the output layer, and then
+        `rank` extra numbers. Training multiplies the extra numbers by the matrix, and adds the
+        product to the output layer's logits. The head's `Drafting` must add the same term itself.
+        By default there is no such matrix.
         """
         return None
 
@@ -283,8 +292,8 @@ class Head(nn.Module, ABC):
         """Do what `unroll` does for a whole training batch. This is the method that training calls.
 
         A batch is one row, in which several texts lie end to end. `causal` keeps attention within
-        each text. `starts` `[rows, n]` is a boolean mask on the CPU, which marks the columns at
-        which the drafts that the loss reads begin. The readouts of other drafts are ignored.
+        each text. `starts` `[rows, n]` is a boolean mask on the CPU. The loss reads only the drafts
+        that begin at a column where `starts` is true.
 
         By default, `unroll` is called on each text by itself. An override can be faster, by
         running all the texts at once and skipping the drafts that nothing reads.
@@ -316,13 +325,14 @@ class Head(nn.Module, ABC):
     def terms(self, level: Level) -> Tensors:
         """Return extra losses for one level by name, each with a value `[n]` for every column.
 
-        Training weighs a term along the levels as it weighs the token loss, adds it to the loss,
-        and logs it as `NAME_loss`. Multiply a term by its own weight before you return it.
+        Training gives a term the same weight for each level as it gives the token loss. It adds the
+        term to the loss, and logs it as `NAME_loss`. If a term needs a coefficient, multiply it in
+        before you return the term.
         """
         return {}
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        """Return factors for the weights of layers whose inputs or outputs are far from size 1.
+        """Return a scale factor for each layer whose inputs or outputs are far from magnitude 1.
 
         Each key is a layer's path in the module, such as `"fc"`, and its factor must broadcast
         to that layer's `weight`. New weights are multiplied by the factor, and the optimizer
@@ -331,10 +341,10 @@ class Head(nn.Module, ABC):
         return {}
 
     def readout_scale(self, statistics: FeatureStatistics) -> Tensor:
-        """Return the factor `[hidden]` that takes a readout to the scale of the last hidden state.
+        """Return the factor `[hidden]` that rescales a readout to the target's last hidden state.
 
-        The feature loss applies this factor to the readout. A new output layer starts as the
-        target's, multiplied by it.
+        The feature loss applies this factor to the readout. A head's new output layer starts as a
+        copy of the target's, multiplied by this factor.
         """
         return torch.ones(self.config.target_hidden_size)
 
@@ -356,7 +366,7 @@ class Head(nn.Module, ABC):
     def start_from(self, weights: Tensors, statistics: FeatureStatistics) -> None:
         """Copy in the `weights` of a stored head. Fine-tuning calls this in place of `initialize`.
 
-        Override it if `changed_fields` changes which tensors the head has.
+        Override this method if `changed_fields` adds or removes any of the head's tensors.
         """
         for name, tensor in stored_tensors(self).items():
             tensor.copy_(weights[name])
@@ -364,18 +374,19 @@ class Head(nn.Module, ABC):
     def begin_training(self) -> None:
         """Prepare for training, for example by freezing some parameters.
 
-        An override may add keyword parameters that are named after hyperparameters of
-        `eagle train`, such as `confidence_weight`. It is then given their values.
+        An override may add a keyword parameter for any hyperparameter of `eagle train`, such as
+        `confidence_weight`. Training passes in the value of each.
         """
 
-    # The config and the files. A head whose options are fields of its `Config` needs none of these.
+    # The config and the files. If all of a head's options are fields of its `Config`, it need not
+    # override the methods below.
 
     @classmethod
     def new_fields(cls, target: Architecture, *, draft_vocab_size: int | None = None) -> Fields:
         """Return the contents of config.json for a new head that will draft for `target`.
 
-        An override may add keyword parameters that are named after head options of
-        `eagle train`, such as `num_layers`, or after `--unroll`. It is then given their values.
+        An override may add keyword parameters that are named after head options of `eagle train`,
+        such as `num_layers` or `unroll`. Training passes in the value of each.
         """
         config = cls.Config(
             vocab_size=target.vocab_size,
@@ -408,7 +419,8 @@ class Head(nn.Module, ABC):
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         """Return the tensors to write to model.safetensors, under their names in that file.
 
-        `weights` has the module's names, and `vocabulary` holds the target id of each logit.
+        `weights` is keyed by the tensors' names in the module, and `vocabulary` holds the target id
+        of each logit.
         """
         tensors = dict(weights)
         if config.draft_vocab_size < config.vocab_size:
@@ -455,7 +467,7 @@ class HeadDrafter(Drafter):
     attention: Attention = CachedAttention
     """The implementation of attention over a key-value cache, for the built-in heads."""
     noise_share: float = 0.75
-    """The factor on the target's sampling noise when drafts are ranked.
+    """The share of the target's sampling noise that is added to the head's logits to rank drafts.
 
     A head's distribution has a heavier tail than the target's. With the full noise, the head
     would pick tokens from that tail too often.
@@ -497,10 +509,10 @@ def soft_capped(logits: Tensor, cap: float) -> Tensor:
 
 
 def scatter_readouts(readouts: Tensor, columns: Tensor, tokens: Tensor, level: int) -> Tensor:
-    """Put the readouts [drafts, width] of some drafts in the shape that `unroll_from` yields.
+    """Spread `readouts` [drafts, width] into the [rows, n, width] that `unroll_from` yields.
 
-    `columns` [drafts] are their places in the flattened `tokens` [rows, n]. The result is
-    [rows, n, width], with zeros in all other columns.
+    `columns` [drafts] holds each readout's index in the flattened `tokens` [rows, n]. All other
+    columns of the result are zero.
     """
     num_columns = tokens.numel()
     # A draft may have run up to `level` columns past the end. Those columns are cut off again.

@@ -24,12 +24,13 @@ _PARENT_FOLDERS = re.compile(
     """,
     re.VERBOSE,
 )
-# A head's record of its training holds these hashes beside the options. A card leaves them out.
+# A head's config records some hashes among its training options, under keys that match this
+# pattern. A card leaves those keys out.
 _HASH_KEYS = re.compile(r"target.*|data|tokenizer_or_chat_template")
 
 
 def without_paths(value: Any) -> Any:
-    """Return a JSON value with each path in it cut down to its last name. A Hub id stays whole."""
+    """Return a JSON value with each path in it cut to its last component. Hub ids stay whole."""
     if isinstance(value, dict):
         return {key: without_paths(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -77,10 +78,10 @@ def card_for(fields: Fields) -> str:
 
 
 def _front_matter(provenance: Fields) -> list[str]:
-    """Return the lines of metadata by which the Hub files the head."""
+    """Return the card's YAML header, which the Hub uses to categorize the head."""
     metadata = {"library_name": "eagle-tree", "tags": ["speculative-decoding", "eagle"]}
     target = provenance.get("about", {}).get("target")
-    # Paths have been cut down, so only a Hub id still has a slash.
+    # `without_paths` has removed the folders from local paths, so only a Hub id still has a slash.
     if target and "/" in target:
         metadata["base_model"] = target
     entries = [f"{key}: {json.dumps(value)}" for key, value in metadata.items()]
@@ -88,7 +89,7 @@ def _front_matter(provenance: Fields) -> list[str]:
 
 
 def _fact_lines(provenance: Fields) -> list[str]:
-    """Return the list of the head's target, kind, data and result."""
+    """Return the card's bullet points about the head's target, kind, data and result."""
     about = provenance.get("about", {})
     options = provenance.get("training", {})
 

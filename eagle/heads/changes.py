@@ -1,18 +1,19 @@
-"""Apply the keys of --head-config to a head's config.json, wherever its layout keeps them."""
+"""Apply --head-config to a head's config.json, whether a key is at the top level or nested."""
 
 from eagle.heads.eagle.config import rope_fields
 from eagle.heads.files import Fields
 
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-# These keys describe a head's layers, even if the nested config of the layers lacks them so far.
+# A change to one of these keys always goes into the nested config of the head's layers, even if
+# that config does not have the key yet.
 _LAYER_KEYS = (*_ROPE_KEYS, "layer_types", "sliding_window")
 
 
 def with_changes(fields: Fields, changes: Fields, rope: Fields | None) -> Fields:
     """Return the config `fields` with `changes` applied. `rope` is the head's present RoPE.
 
-    Block heads and MTP heads nest the config of their layers. A change to one of its keys is made
-    inside that object.
+    Block heads and MTP heads keep the config of their layers in a nested object. A change to a key
+    of that object is made there, not at the top level.
     """
     changes = dict(changes)
     if rope and any(key in changes for key in _ROPE_KEYS):
@@ -38,7 +39,7 @@ def with_changes(fields: Fields, changes: Fields, rope: Fields | None) -> Fields
 
 
 def _all_rope_keys(changes: Fields, rope: Fields) -> Fields:
-    """Return all three of RoPE's keys as they are after `changes`, so that they agree."""
+    """Return a value for each of `_ROPE_KEYS`, all describing `rope` with `changes` applied."""
     if isinstance(changes.get("rope_parameters"), dict):
         rope = changes["rope_parameters"]
 
@@ -48,14 +49,14 @@ def _all_rope_keys(changes: Fields, rope: Fields) -> Fields:
     if not isinstance(scaling, dict):
         return {}  # The head's parser will refuse this value.
 
-    # transformers 4 calls the key `type`. A `rope_type` in the scaling takes precedence.
+    # transformers 4 writes `type` for `rope_type`. If `scaling` has both, `rope_type` wins.
     parameters = {"rope_type": scaling.get("type", "default")} | scaling
     parameters["rope_theta"] = changes.get("rope_theta", rope.get("rope_theta"))
     return rope_fields(parameters)
 
 
 def _nested_layer_key(fields: Fields) -> str | None:
-    """Return the key under which the config nests that of its layers, or None if it is flat."""
+    """Return the key that holds the nested config of the head's layers, if there is one."""
     for key, value in fields.items():
         if key.endswith("layer_config") and value:
             return key

@@ -1,4 +1,7 @@
-"""Run a plug-in head once on dummy inputs, so that a mistake is reported at its cause."""
+"""Run a plug-in head once on dummy inputs, so that a mistake is reported at its cause.
+
+The check concerns the head's output layers and its *readouts*, the vectors that those layers read.
+"""
 
 import torch
 from torch import Tensor
@@ -46,7 +49,10 @@ def check_network(head: Head, tap_count: int) -> None:
 
 
 def _readout_width(head: Head, level: int) -> int:
-    """Return how many numbers the level's output layer and the head's bias matrix read together."""
+    """Return the width that the head's output must have at `level`.
+
+    That is the input width of the output layer, plus that of `bias_weight` if the head has one.
+    """
     width = head.config.target_hidden_size
     output_layers = head.output_layers()
     if output_layers:

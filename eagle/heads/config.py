@@ -14,8 +14,8 @@ from eagle.nn.architecture import Architecture
 class HeadConfig:
     """The sizes of a head, which its constructor is given and keeps as `self.config`.
 
-    To give a head options, derive a frozen dataclass from its base class's `Config`, and set
-    that as the head's `Config`:
+    To give a head options, derive a frozen dataclass from the `Config` of the head's base class.
+    Then set that dataclass as the head's `Config`:
 
     ```python
     @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,10 @@ class HeadConfig:
     draft_vocab_size: PositiveInteger
     """The number of the head's logits. It is `vocab_size`, unless `--draft-vocab-size` is set."""
     levels: PositiveInteger | None = None
-    """The most levels that the head can draft, all of which are trained. None means no limit."""
+    """The most levels that the head can draft, or None for no limit.
+
+    If there is a limit, training covers all of those levels.
+    """
 
     @property
     def embedding_size(self) -> int:

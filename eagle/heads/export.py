@@ -22,7 +22,8 @@ from eagle.heads.storage import StoredHead, file_tensors, write_head
 from eagle.nn.architecture import Architecture
 from eagle.utils.files import remove_partial_files
 
-# The published families that scale their embeddings all have at least this many tokens.
+# Every published model family that scales its embeddings, such as Gemma, has at least this many
+# tokens. A target with a smaller vocabulary is therefore taken not to scale them.
 _MIN_GEMMA_VOCAB_SIZE = 256_000
 
 
@@ -36,9 +37,11 @@ def export(
 ) -> None:
     """Convert `head` for `engine`, and write it to `folder`, which must be new or empty.
 
-    If the target is given, `target_tensors` holds functions that read its embeddings and its
-    output layer, under a head's names for them. If `write` is given, it gets the converted head,
-    and nothing is written here.
+    If `target` is given, `target_tensors` holds a function that reads its embeddings and one that
+    reads its output layer. They are keyed by the names that those tensors have in a head's file.
+
+    If `write` is given, it is called with the converted head, and this function writes nothing
+    itself.
     """
     require(
         len(head.readings) == 1,
@@ -64,7 +67,10 @@ def export(
 
 
 def _check_taps(head: StoredHead) -> None:
-    """Check the head's taps without its target, using the target's depth if that was recorded."""
+    """Check the numbers of the target layers that the head reads, without opening the target.
+
+    They are checked against the target's number of layers only if the head's config records it.
+    """
     taps = getattr(head.config, "taps", None)
     if not taps:
         return
@@ -75,11 +81,13 @@ def _check_taps(head: StoredHead) -> None:
 
 
 def _embedding_scale(head: StoredHead, target: Architecture | None) -> float:
-    """Return the factor between the embeddings that the opened head expects and the bare table."""
+    """Return the factor by which `head` expects the raw embedding table to be multiplied."""
     if target is not None:
         return target.embedding_scale
     if not head.provenance:
-        return 1.0  # Another project's head that was opened without a target is still unconverted.
+        # Another project trained this head on unscaled embeddings. It was opened without a target,
+        # so its weights have not been adjusted for any scale.
+        return 1.0
     if "embedding_scale" in head.provenance:
         return float(head.provenance["embedding_scale"])
     require(
@@ -111,7 +119,7 @@ def _without_copies_of_target(
 
 
 def _is_free_to_write(folder: Path, tensors: Tensors) -> bool:
-    """Return whether `folder` is new or empty, or holds only a killed export of these `tensors`."""
+    """Return whether `folder` is new or empty, or holds an interrupted export of `tensors`."""
     if not folder.exists():
         return True
     if not folder.is_dir():

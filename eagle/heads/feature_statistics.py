@@ -1,7 +1,8 @@
 """The magnitudes of a head's inputs, measured on a sample of the training data.
 
-Embeddings and features differ in size by an order of magnitude, and a few channels of the features
-by another. A head uses these statistics to start its weights at the right scale.
+Embeddings and features (the target's hidden states) differ in magnitude by about a factor of ten. A
+few channels of the features differ from the rest by as much again. A head uses these statistics to
+start its weights at the right scale.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 # Weights are divided by a channel's scale, so a nearly constant channel needs a lower bound. The
-# bound is this share of the median magnitude of all values, and at least the minimum.
+# bound is `_MIN_SHARE_OF_MEDIAN` times the median magnitude of all values, and never below
+# `_MIN_SCALE`.
 _MIN_SHARE_OF_MEDIAN = 0.01
 _MIN_SCALE = 1e-6
 
@@ -39,6 +41,6 @@ def channel_rms(values: Tensor) -> Tensor:
 
 
 def _bounded_below(scales: Tensor, values: Tensor) -> Tensor:
-    """Raise the `scales` of those channels of `values` that are too small to divide by."""
+    """Return `scales`, one for each channel of `values`, with a floor that is safe to divide by."""
     lower_bound = (_MIN_SHARE_OF_MEDIAN * values.abs().median()).clamp(min=_MIN_SCALE)
     return scales.maximum(lower_bound)

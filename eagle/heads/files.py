@@ -1,4 +1,4 @@
-"""The contents of a head's folder, and the names that every kind of head stores alike.
+"""The contents of a head's folder, and the tensor names and keys that all heads share.
 
 A head may draft only a part of the target's vocabulary, which makes its output layer cheaper. Its
 file then holds EAGLE-3's maps between the draft vocabulary and the target's.
@@ -32,7 +32,7 @@ class HeadFiles(NamedTuple):
     fields: Fields
     """The contents of config.json."""
     weights: Tensors
-    """The weights under the module's names, which `Head.file_tensors` turns into the file's."""
+    """The weights, by their names in the module. `Head.file_tensors` renames them for the file."""
     vocabulary: Tensor | None
     """The target id of each of the head's logits, ascending. None means the whole vocabulary."""
 

@@ -1,4 +1,4 @@
-"""Gemma 4's decoder layer, as DeepSpec's heads for that family have it.
+"""Gemma 4's decoder layer, as used in the Gemma 4 heads of DeepSeek's DeepSpec project.
 
 It differs from a Llama layer in these ways:
 
@@ -73,7 +73,7 @@ class _Gemma4Mlp(GatedMlp):
 
 
 class _Gemma4Layer(nn.Module):
-    """The parts that both kinds of layer share. They differ only in what attention reads."""
+    """The base of `Gemma4BlockLayer` and `Gemma4FusionLayer`, which differ in attention's input."""
 
     def __init__(self, shape: Architecture, index: int, in_features: int) -> None:
         super().__init__()

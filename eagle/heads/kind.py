@@ -25,7 +25,7 @@ class HeadKind:
     """A head's class, together with the name that selected it."""
 
     name: str
-    """The value of --head. A plug-in's may end in keyword arguments, which set `Config` fields."""
+    """The value of --head. For a plug-in, it may end in arguments that set `Config` fields."""
     cls: type[Head]
     """The class that the name stands for."""
 
@@ -67,7 +67,7 @@ class HeadKind:
             return self.cls(config)
 
     def new_fields(self, target: Architecture, **options: Any) -> Fields:
-        """Return the config.json of a new head, including a plug-in's own fields and taps.
+        """Return the config.json of a new head, including the fields that a plug-in adds.
 
         `options` are the head options of `eagle train` that the class's `new_fields` accepts.
         """
@@ -78,7 +78,9 @@ class HeadKind:
         plugin_values = self._new_plugin_values(fields)
         takes_taps = "taps" in registry.accepted_options(self.cls.new_fields, {"taps": ()})
         if takes_taps:
-            # The base class stores the taps under its own key, and sizes its layers by them.
+            # The base class stores the taps (the target layers that the head reads) under its own
+            # key, and sizes its layers by them. So they go through its `new_fields`, which is
+            # called again.
             default_taps = plugin_values.pop("taps", ())
             options["taps"] = self._resolve_taps(target, options, default_taps, plugin_values)
             fields = self.cls.new_fields(target, **options)
@@ -128,21 +130,24 @@ class HeadKind:
     def _new_plugin_values(self, fields: Fields) -> Fields:
         """Return the values of the plug-in's own fields in a new head.
 
-        The arguments of --head come first. Next come the `fields` that the class's `new_fields`
-        returned, and last the defaults of its `Config`.
+        Each value is taken from the first of these that has it: the arguments written in --head,
+        the `fields` that the class's `new_fields` returned, and the defaults of its `Config`.
         """
         values = {}
         for name, default in self._plugin_defaults.items():
             if default is dataclasses.MISSING:
                 continue
-            # The taps are an exception, because `_resolve_taps` starts from their default.
+            # `taps` is never taken from `fields`, because `_resolve_taps` needs its default.
             values[name] = default if name == "taps" else fields.get(name, default)
         return values | registry.written_arguments("head", self.name)
 
     def _resolve_taps(
         self, target: Architecture, options: Fields, default_taps: Any, plugin_values: Fields
     ) -> tuple[int, ...]:
-        """Return the taps that the plug-in's `taps_in` chooses. Refuse other --taps than those."""
+        """Return the target layers that the plug-in's `taps_in` chooses.
+
+        If --taps was given and names different layers, raise an error.
+        """
         requested_taps = options.get("taps")
         trial_taps = requested_taps if requested_taps else default_taps
         trial_fields = self.cls.new_fields(target, **(options | {"taps": trial_taps}))
@@ -157,7 +162,7 @@ class HeadKind:
 
     @property
     def _built_in_base(self) -> type[Head]:
-        """The nearest class of this package among the head's class and its bases."""
+        """The first class in the head's method resolution order that `eagle.heads` defines."""
         return next(base for base in self.cls.__mro__ if base.__module__.startswith("eagle.heads."))
 
     @property

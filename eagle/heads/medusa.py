@@ -51,12 +51,12 @@ class MedusaConfig(HeadConfig):
 
     @property
     def intermediate_size(self) -> int:
-        """The width of a block, under the name of the training option that it is compared with."""
+        """The width of a residual block. Fine-tuning checks --intermediate-size against it."""
         return self.target_hidden_size
 
     @property
     def num_layers(self) -> int:
-        """The blocks in each level, under the name of the training option that sets them."""
+        """The number of residual blocks in each level, which --num-layers sets."""
         return self.blocks
 
     def fields(self) -> Fields:
@@ -85,7 +85,7 @@ class _ResidualBlocks(nn.Module):
 
 
 class MedusaHead(StepHead):
-    """Medusa as a step head, whose state never changes and whose readout does all the work."""
+    """Medusa as a `StepHead`. The state never changes, and `readout` runs each level's blocks."""
 
     Config = MedusaConfig
     drafter_name = "medusa"
@@ -113,7 +113,7 @@ class MedusaHead(StepHead):
         return cast(list[nn.Linear], list(self.lm_heads))
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        """Scale each block to read the features' magnitude, and to write changes of their size."""
+        """Return factors that match each block's input and output to the features' magnitude."""
         factor = statistics.std[:, None] / channel_rms(statistics.features)
         modules = self.blocks.named_modules(prefix="blocks")
         return {path: factor for path, module in modules if isinstance(module, nn.Linear)}
@@ -142,7 +142,11 @@ class MedusaHead(StepHead):
 
     @classmethod
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
-        """Use vLLM's layout, which names a shared output layer `lm_head`, and lists ids as such."""
+        """Return the tensors under vLLM's names.
+
+        vLLM calls a shared output layer `lm_head`. It stores a draft vocabulary as a list of target
+        ids, not as offsets.
+        """
         tensors = {}
         for name, weight in weights.items():
             stored_name = name.replace("lm_heads.0.", "lm_head.") if config.tied else name

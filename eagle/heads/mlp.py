@@ -89,7 +89,8 @@ class MlpHead(StepHead):
         super().__init__(config)
         width = config.intermediate_size
         num_copies = 1 if config.tied else config.levels
-        # Level 0 projects the target's state, so even tied levels have a second projection.
+        # Level 0 projects the target's state and deeper levels project the head's own. So even a
+        # tied head needs two projections.
         num_projections = min(2, config.levels) if config.tied else config.levels
         input_widths = [config.target_hidden_size] + [width] * (num_projections - 1)
 
@@ -106,9 +107,10 @@ class MlpHead(StepHead):
         for layer in (*self.proj, *self.emb):
             nn.init.normal_(layer.weight, std=width**-0.5)
 
-        # Each level keeps `state_weight` of the state, so that at the last level half of the
-        # variance still comes from the target. The norm removes any common factor, so only the
-        # token's weight relative to the state's is applied.
+        # In the published formula, each level multiplies the state by `state_weight`. That weight
+        # is chosen so that half of the last level's variance still comes from the target. The norm
+        # cancels any common factor, so here the state is left unscaled, and the token's weight is
+        # divided by `state_weight` instead.
         state_weight = 0.5 ** (0.5 / config.levels)
         self._token_weight = math.sqrt((1 - state_weight**2) * width / 2) / state_weight
 
@@ -138,7 +140,7 @@ class MlpHead(StepHead):
     def new_fields(  # type: ignore[override]
         cls, target: Architecture, *, unroll: int = 3, intermediate_size: int | None = None
     ) -> Fields:
-        """Describe a head that drafts every token, since its layout has no draft vocabulary."""
+        """Return a new head's config.json. The published layout allows no draft vocabulary."""
         config = MlpConfig(
             vocab_size=target.vocab_size,
             target_hidden_size=target.hidden_size,

@@ -20,7 +20,7 @@ _CONFIG = "config.json"
 def push(folder: Path, repo: str, *, public: bool, replace: bool) -> str:
     """Upload the head in `folder` to the Hub's repository `repo`, and return the commit's address.
 
-    A public repository is refused without `public`, and overwriting a file without `replace`.
+    Uploading to a public repository needs `public`. Overwriting a file there needs `replace`.
     """
     require((folder / _CONFIG).is_file(), f"{folder} holds no finished head")
     files = _files_to_upload(folder)
@@ -70,7 +70,7 @@ def _files_to_upload(folder: Path) -> dict[str, Path | bytes]:
 
 
 def _shareable_config(fields: Fields) -> Fields:
-    """Return a config without the local paths that its two descriptive keys may hold."""
+    """Return `fields` with local paths under `OWN_KEY` and `_name_or_path` cut to base names."""
     shareable = dict(fields)
     for key in (OWN_KEY, "_name_or_path"):
         if key in fields:

@@ -31,10 +31,11 @@ class StepHead(PackedHead):
     """A head without attention, which reads one token at each level and updates a state.
 
     A subclass builds its layers in `__init__(config)` and defines `forward`. Training, saving,
-    loading and drafting then need no more code. It may also override `project`, which makes the
-    first state from the target's features, and `readout`. `Head` describes the other options.
+    loading and drafting then need no more code. Two more methods may be overridden. `project` makes
+    the first state from the target's features, and `readout` turns a state into the output layer's
+    input. `Head` describes the other options.
 
-    In training, the second axis of each tensor runs over the columns of the text. In decoding, it
+    In training, the second axis of each tensor runs over the positions of the text. In decoding, it
     runs over the nodes of one level of the tree. So treat each entry along that axis by itself.
     """
 
@@ -69,11 +70,11 @@ class StepHead(PackedHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        """Run the recurrence from every column at once, and yield each level's readouts."""
+        """Run a draft from every position of the text at once, and yield each level's `readout`."""
         state = self.project(features)
         for level in range(levels):
             if level > 0:
-                state = state.roll(1, dims=1)  # Each draft goes on in the next column.
+                state = state.roll(1, dims=1)  # Each draft moves on to the next position.
             state = self(tokens, embeddings, state, level)
             require(
                 isinstance(state, Tensor) and state.shape[:-1] == tokens.shape,
@@ -102,7 +103,7 @@ class StepDrafting(StaticDrafting):
         self.start_at(self.root_states(committed.next_tokens, committed.features, last_columns))
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        """Run level 0 on each row's `last` column. A step head has no use for earlier columns."""
+        """Run level 0 at each row's position `last`. A `StepHead` needs no earlier positions."""
         roots = take(next_tokens, last)
         first_states = self._head.project(take(features, last))
         return self._step(roots, first_states, level=0)

@@ -3,6 +3,10 @@
 Opening a folder has three steps. An adapter from `layouts/` recognizes it, and translates its
 config and the names of its tensors into ours. The head's kind parses that config. Then the stored
 tensors are compared with those of an empty head. No weight is read until the head is loaded.
+
+A *layout* is one project's way of naming a head's tensors and config keys. Some projects' configs
+are ambiguous, and each possible meaning of such a config is called a *reading*. A head's *taps* are
+the target's layers whose hidden states it reads.
 """
 
 import copy
@@ -39,8 +43,8 @@ from eagle.utils.records import read_config
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
 
-# A head's trained length limits its attention window. A head would lose more than it gains under a
-# window shorter than this, so no shorter length is reported.
+# `trained_length` is never less than this. That length may become the limit on how much text the
+# head reads, and a tighter limit would cost more acceptance than it gains.
 _MIN_TRAINED_LENGTH = 512
 _log = logging.getLogger(__name__)
 
@@ -63,7 +67,7 @@ class StoredHead:
     target_fingerprint: str | None
     """The hash of the target's weights that the head was trained on, if that was recorded."""
     reading: Fields
-    """For one of `readings`, the keys in which it differs from the usual reading."""
+    """The config keys that this reading changes. It is empty for the default reading."""
     embedding_multiplier: float
     """A factor on the head's input embeddings, which only --head-config sets."""
 
@@ -74,9 +78,10 @@ class StoredHead:
         taps: Sequence[int] = (),
         kind: str | None = None,
     ) -> None:
-        """Open the folder or Hub id `name`. Its fit is checked only if `target` is given.
+        """Open the folder or Hub id `name`. If `target` is given, check that the head fits it.
 
-        `taps` is the value of --taps. `kind` is that of --head, which a plug-in's folder needs.
+        `taps` is the value of --taps. `kind` is the value of --head, which is needed only to open a
+        plug-in head.
         """
         self.name = name
         self.reading = {}
@@ -128,7 +133,7 @@ class StoredHead:
 
     @property
     def has_changed(self) -> bool:
-        """Whether the folder holds other files than when it was opened.
+        """Whether the folder's files have changed since it was opened.
 
         A folder that has been removed or emptied does not count, as it offers nothing newer.
         """
@@ -148,7 +153,7 @@ class StoredHead:
 
     @property
     def readings(self) -> list["StoredHead"]:
-        """The head under each meaning that its config may have, with the usual meaning first.
+        """The head under each meaning that its config may have, with the default one first.
 
         Most configs have only one. A reading that does not fit the target is left out.
         """
@@ -175,7 +180,7 @@ class StoredHead:
             head._drop_draft_vocabulary()
 
         head._parse(with_changes(self.fields, changes, self.config.rope_parameters))
-        self._warn_of_idle_keys(changes, head.config)
+        self._warn_of_ineffective_keys(changes, head.config)
         head._check_tensors()
         return head
 
@@ -201,7 +206,7 @@ class StoredHead:
         return self._read_tensor(EMBEDDINGS)
 
     def files(self) -> HeadFiles:
-        """Read all that the folder holds, including any embeddings of its own."""
+        """Read the whole head into memory, including any embedding table that its file holds."""
         weights = self.weights()
         embeddings = self.embeddings()
         if embeddings is not None:
@@ -261,9 +266,9 @@ class StoredHead:
             self._check_fit(self._target)
 
     def _parse_first_valid_reading(self) -> None:
-        """Parse the usual reading of the config, or the first other one that is valid.
+        """Parse the config under its default reading, or else under the first valid alternative.
 
-        The usual reading may be invalid because it names a layer that the target lacks.
+        The default reading can be invalid, for example if it names a layer that the target lacks.
         """
         try:
             self._parse(self._layout.fields)
@@ -274,7 +279,7 @@ class StoredHead:
                 raise
             self._parse(valid.fields)
 
-            # That reading becomes the usual one, so only those that differ from it remain.
+            # The valid reading is now the default. Keep only the alternatives that differ from it.
             remaining = [
                 changes for changes in self._layout.readings if self.fields | changes != self.fields
             ]
@@ -303,13 +308,13 @@ class StoredHead:
         self._layout = replace(self._layout, names=names)
         self.vocabulary = None
 
-    def _warn_of_idle_keys(self, changes: Fields, changed_config: object) -> None:
+    def _warn_of_ineffective_keys(self, changes: Fields, changed_config: object) -> None:
         """Warn of each new key in `changes` that has no effect, because it may be misspelt."""
         for key in changes.keys() - self.fields.keys():
             other_changes = {name: value for name, value in changes.items() if name != key}
             fields = with_changes(self.fields, other_changes, self.config.rope_parameters)
             has_effect = self.kind.parse_config(fields, self._config_name) != changed_config
-            # A field of the config that is set to its default has no effect, but is no mistake.
+            # Setting a real field to its default also has no effect, but deserves no warning.
             if not has_effect and not hasattr(changed_config, key):
                 _log.warning("--head-config: %s changes nothing in %s", key, self.name)
 
@@ -331,7 +336,7 @@ class StoredHead:
 
     @property
     def _needs_offsets(self) -> bool:
-        """Whether the head has a draft vocabulary that only a d2t tensor can give."""
+        """Whether the head has a draft vocabulary whose ids must be read from the d2t tensor."""
         has_draft_vocabulary = self.config.draft_vocab_size < self.config.vocab_size
         return has_draft_vocabulary and self._layout.vocabulary is None
 
@@ -353,7 +358,7 @@ class StoredHead:
         names = self._layout.names
         shapes = dict(self._module_shapes)
 
-        # A head of another width than its target cannot use the target's embeddings.
+        # If the head's width differs from the target's, the file must hold its own embeddings.
         if EMBEDDINGS in names or config.embedding_size != config.target_hidden_size:
             shapes.setdefault(EMBEDDINGS, (config.vocab_size, config.embedding_size))
         if OFFSETS in names or self._needs_offsets:
@@ -402,7 +407,8 @@ def _recognize(
 ) -> tuple[HeadKind, Layout]:
     """Return the kind and the layout of the head in `folder`.
 
-    `stored_plugin` is the plug-in class that its config names, and `kind_name` the value of --head.
+    `stored_plugin` is the plug-in class that the head's config names. `kind_name` is the value of
+    --head.
     """
     plugin = _requested_plugin(folder, stored_plugin, kind_name)
 
@@ -431,7 +437,8 @@ def _requested_plugin(
 ) -> HeadKind | None:
     """Return the plug-in that --head names, or None if it names none.
 
-    A config never imports code by itself. So if it records a plug-in, --head must name that class.
+    For safety, no code is imported just because a config names it. So if the config records a
+    plug-in class, the user must also name that class in --head.
     """
     kind = HeadKind.named(kind_name) if kind_name else None
     if kind is None or not kind.is_plugin:
@@ -453,7 +460,7 @@ def _requested_plugin(
 
 
 def head_path(name: str) -> str:
-    """Return `name`, or the bundled head's folder if it is `bundled` and no such path exists."""
+    """Turn the name `bundled` into the bundled head's folder, unless such a local path exists."""
     if name == "bundled" and not Path(name).exists():
         return str(BUNDLED_HEAD)
     return name

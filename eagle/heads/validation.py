@@ -31,7 +31,7 @@ _MAX_SHOWN_CHARACTERS = 60  # An error message cuts a wrong value down to this l
 
 
 def must_be(expectation: str) -> WrapValidator:
-    """Return an annotation that words any error of its type as "must be `expectation`"."""
+    """Return an annotation that replaces any validation error with "must be `expectation`"."""
 
     def reword(value: object, validate: ValidatorFunctionWrapHandler) -> object:
         try:
@@ -60,7 +60,7 @@ Factor = Annotated[
 LayerNumbers = Annotated[list[StrictInt], Field(min_length=1), must_be("a list of layer numbers")]
 JsonObject = Annotated[Fields, must_be("an object")]
 Switch = Annotated[bool, BeforeValidator(bool)]
-"""A switch that is off for false, null or 0, which is how the projects that write it read it."""
+"""A boolean key. As in the projects that write these configs, false, null and 0 all mean off."""
 
 
 class ConfigKeys(BaseModel):
@@ -139,8 +139,8 @@ def _annotations_of(config_class: type) -> dict[str, Any]:
     try:
         return get_type_hints(config_class, include_extras=True)
     except NameError:
-        # A plug-in's annotation may name a type that is imported only for type checkers. Its
-        # config is then taken unchecked.
+        # A plug-in's annotation may name a type that is imported only for type checkers. None of
+        # the config's values is then checked.
         return {}
 
 

@@ -1,7 +1,7 @@
 """The layers and caches that targets and heads share, written in plain torch.
 
-These are the definitions. A back end may replace one of them with a faster kernel, which it then
-compares with the definition here.
+These are the reference implementations. A back end may replace one of them with a faster kernel,
+and then checks that kernel against the version here.
 
 - `layer.py`, `stack.py`, `rope.py` and `elementwise.py` define a Llama-style decoder, whose sizes
   `architecture.py` reads from a config.

@@ -1,4 +1,4 @@
-"""The sizes and switches of a Llama-style decoder, and the reading of them from a config.json."""
+"""The sizes and switches of a Llama-style decoder, and their parser for a config.json."""
 
 import hashlib
 import json
@@ -65,7 +65,10 @@ class Architecture:
     logit_factor: float = 1.0
     """The factor by which a target multiplies its logits, as Granite does."""
     family: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    """The config of a causal target's text model, if the sizes here only approximate its layers."""
+    """The config of the target's text model, if the sizes here only approximate its layers.
+
+    It is set only for a decoder-only target.
+    """
     is_gemma4: bool = False
     """Whether a head's layers follow Gemma 4's design. A target never sets this."""
     keys_are_values: bool = False
@@ -78,7 +81,7 @@ class Architecture:
 
 
 def text_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a config's keys for its language model, which a multimodal config nests."""
+    """Return the config of the language model: `text_config` if there is one, or else `config`."""
     nested = config.get("text_config")
     return nested if isinstance(nested, dict) else config
 
@@ -166,7 +169,8 @@ def _sliding_windows(config: Any) -> tuple[int | None, ...]:
     A Llama layer never has a window, even if its config names one.
     """
     is_mistral = config.model_type == "mistral"
-    # transformers loads a Mistral config that has `layer_types` as a Ministral, which obeys them.
+    # transformers loads a Mistral config that has `layer_types` as a Ministral model. Such a model
+    # has a window only in the layers that `layer_types` marks as sliding.
     is_ministral = is_mistral and bool(getattr(config, "layer_types", None))
     if is_ministral or config.model_type in ("qwen2", "qwen3"):
         layer_slides = [kind == "sliding_attention" for kind in config.layer_types]

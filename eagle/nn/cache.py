@@ -19,10 +19,10 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.sdpa import without_cudnn
 from eagle.nn.slots import CacheLayout, SlotCache
 
-# An `Attention` makes the attention of one forward pass. It is `CachedAttention`, or a subclass
-# with which a back end brings its own kernel.
+# An `Attention` is a factory for the attention object of one forward pass. It is the class
+# `CachedAttention`, or a back end's subclass that uses a faster kernel.
 Attention = Callable[["KVCache", TreeMask], "CachedAttention"]
-_TensorName = tuple[int, int]  # A store's tensor is named by the kv_heads and head_dim it holds.
+_TensorName = tuple[int, int]  # Each tensor of a page store is keyed by (kv_heads, head_dim).
 
 
 class AttentionShape(NamedTuple):
@@ -31,7 +31,8 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None = None  # The length of the layer's sliding window, if it has one.
-    # A sink is a learned score that joins a head's softmax but has no value, as in gpt-oss.
+    # A sink is a learned score that enters an attention head's softmax, but adds no value to the
+    # output. gpt-oss has sinks.
     sinks: Tensor | None = None  # [heads]
     # The index of the earlier layer whose keys and values this layer reuses, as in Gemma 4.
     reads: int | None = None
@@ -48,7 +49,8 @@ class AttentionLayers:
     def __init__(self, shapes: Sequence[AttentionShape]) -> None:
         self.shapes = shapes
         self.planes: dict[_TensorName, int] = {}  # The number of planes in each tensor.
-        self.places: list[tuple[_TensorName, int]] = []  # Each layer's tensor and plane of keys.
+        # For each layer, this holds the name of its tensor and the index of its keys' plane.
+        self.places: list[tuple[_TensorName, int]] = []
         for shape in shapes:
             name = (shape.kv_heads, shape.head_dim)
             next_plane = self.planes.setdefault(name, 0)
@@ -109,8 +111,8 @@ class KVCache(SlotCache):
     def extend(self, counts: Sequence[int]) -> Iterator[tuple[slice, "CachedAttention"]]:
         """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
 
-        The caller runs its model on the yielded columns of the text, with the yielded attention.
-        Each chunk is committed when the caller asks for the next one.
+        Each item is a slice of the text's token axis, and the attention for that chunk. The caller
+        must run its model on the chunk before it asks for the next item, which commits the chunk.
         """
         return ((columns, self.attention(mask)) for columns, mask in self.chunks(counts))
 
@@ -125,7 +127,7 @@ class CachedAttention:
         self.cache = cache
         self.layout = CacheLayout(cache, mask)
         self._has_fixed_shapes = cache.fixed_rows is not None
-        # Layers with the same window, and as many query heads to a key head, share a mask.
+        # Masks are cached by the layer's window and its number of query heads per key head.
         self._masks: dict[tuple[int | None, int], Tensor] = {}
 
     @property
@@ -183,7 +185,7 @@ class CachedAttention:
 
 
 def _with_sink_scores(mask: Tensor, sinks: Tensor, group_size: int) -> Tensor:
-    """Append a column to a grouped mask, which holds the sink score of each query's head.
+    """Append a column to the result of `_grouped_mask`, with each query head's sink score.
 
     The result is [rows, kv_heads, group_size x tokens, span + 1].
     """

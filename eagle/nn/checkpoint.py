@@ -1,7 +1,7 @@
 """Read the tensors of a model's folder, one at a time, and hash them.
 
 Opening a shard parses its whole header, which lists thousands of tensors in a model with experts.
-So the shards that were read last stay open.
+So the most recently read shards are kept open.
 
 A `Checkpoint` stands for the files as they were when it was opened. It refuses to read a file that
 has been rewritten since. Otherwise a model could mix two sets of weights, or a hash could describe
@@ -35,10 +35,12 @@ _PICKLE = "pytorch_model.bin"
 _PICKLE_INDEX = "pytorch_model.bin.index.json"
 _MEDUSA_PICKLE = "medusa_lm_head.pt"
 _MEDUSA_SAFETENSORS = "medusa_lm_head.safetensors"
-_HASHED_AT_ONCE = 2**22  # This many numbers are widened to float32 at a time, to be hashed.
-_QUICK_TO_HASH = 2**26  # A checkpoint of at most this many bytes gets no cached hash.
+_HASHED_AT_ONCE = 2**22  # Hashing converts this many numbers to float32 at a time.
+_QUICK_TO_HASH = 2**26  # A checkpoint's hash is cached on disk only above this many bytes.
 _HASH_LENGTH = 16  # A hash is cut to this many hexadecimal digits.
-_OPEN_SHARDS = 16  # A process may open only so many files, and a model may have hundreds.
+# At most this many shards stay open. A model may have hundreds, and a process may open only a
+# limited number of files.
+_OPEN_SHARDS = 16
 _FLOATING_TYPES = ("F64", "F32", "F16", "BF16")
 # A damaged or foreign pickle may raise any of these errors.
 _UNPICKLING_ERRORS = (
@@ -58,7 +60,7 @@ WEIGHT_FILES = (_SAFETENSORS, INDEX, _MEDUSA_SAFETENSORS, _PICKLE_INDEX, _PICKLE
 
 
 def weight_files(folder: Path, choices: Sequence[str] = WEIGHT_FILES) -> list[Path]:
-    """Return the first of `choices` that a folder has, or, if that is an index, its shards."""
+    """Return the first file of `choices` that `folder` has. For an index, return its shards."""
     for choice in choices:
         path = folder / choice
         if not path.exists():
@@ -135,8 +137,8 @@ class Checkpoint:
                 tensor = tensor[:rows]
             return tensor.clone()
 
-        # A memory map that stays open keeps resident all that was read through it. So whole tensors
-        # are read with pread, and a map is used only for parts, which pread cannot read.
+        # Everything read through a memory map stays in RAM while the map is open. So a whole tensor
+        # is read with pread. The pread back end cannot read a slice, so slices use a map.
         if rows is None:
             return self._open_shard(file, "pread").get_tensor(name)
         return self._open_shard(file, "mmap").get_slice(name)[:rows].clone()
@@ -166,7 +168,8 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Return a quick hash of the weights, from the name and the first row of each tensor.
 
-        The result does not depend on how the weights are sharded, or on a wider type of float.
+        The result does not depend on how the weights are sharded, or on whether they were widened,
+        say from bfloat16 to float32.
         """
         return self._fingerprint
 
@@ -212,7 +215,8 @@ class Checkpoint:
         for file in files:
             status = file.stat()
             stamps.append((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        # An MTP head lies in its target's files. The number of tensors tells the two apart.
+        # An MTP head is stored in its target's files, so the two have the same stamps. The key
+        # includes the number of tensors to tell them apart.
         key = ascii((stamps, len(self.shapes)))
         return cache_folder() / "digests" / hashlib.sha256(key.encode()).hexdigest()
 
@@ -254,7 +258,7 @@ class CheckpointView(Checkpoint):
     """
 
     def __init__(self, stored: Checkpoint, sources: dict[str, str]) -> None:
-        """`sources` names, for each tensor of the view, a stored tensor that it is made from."""
+        """`sources` maps each tensor of this view to a tensor of `stored` that it is made from."""
         self.folder = stored.folder
         self._stored = stored
         self._stamps = stored._stamps

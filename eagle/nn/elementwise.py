@@ -1,7 +1,7 @@
 """The operations between a layer's matrix products.
 
-Each operation is several calls of torch, which a back end can fuse into one kernel. A module that
-uses them keeps them in an attribute named `ops`, so that `use_ops` can swap them all at once.
+Each operation is several calls of torch, which a back end can fuse into one kernel. A module calls
+the operations through its attribute `ops`, so that `use_ops` can swap them all at once.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,7 @@ def _cos_and_sin(
 
 
 class ElementwiseOps(NamedTuple):
-    """One implementation of each operation. The functions of `PLAIN_OPS` define them."""
+    """One implementation of each operation. `PLAIN_OPS` is the reference implementation."""
 
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
     gate: Callable[[Tensor], Tensor]
@@ -59,7 +59,7 @@ PLAIN_OPS = ElementwiseOps(_rotate, _gate, _add_and_norm, _cos_and_sin)
 
 
 def use_ops(model: nn.Module, ops: ElementwiseOps) -> None:
-    """Give `ops` to every module of `model` that has an attribute of that name."""
+    """Set the attribute `ops` on every submodule of `model` that has one."""
     for module in model.modules():
         if hasattr(module, "ops"):
             module.ops = ops  # type: ignore[assignment]

@@ -53,8 +53,8 @@ def no_tensor(name: str) -> bool:
 def locate(name: str, only: _TensorFilter | None = None) -> Path:
     """Return the folder of a local path, of `owner/model` or of `owner/model@revision`.
 
-    `only` is a test of a tensor's name. If it is given, shards that hold no tensor that passes the
-    test are not downloaded.
+    `only` is a filter on tensor names. If it is given, a shard is downloaded only if it holds a
+    tensor that passes the filter.
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -137,7 +137,8 @@ def _download(repository: str, revision: str | None, only: _TensorFilter | None)
 def _fetch_first_format(repository: str, folder: Path, choices: Sequence[str]) -> None:
     """Fetch the first of the weight files `choices` that a repository has, or its shards."""
     for choice in choices:
-        # An index came with the small files, so its shards are known. Any other file is tried.
+        # Any index was downloaded with `_SMALL_FILES`, so its shards are known. For any other
+        # choice, the file is requested, and exists afterwards only if the repository has it.
         files = weight_files(folder, [choice])
         if not files:
             files = [folder / choice]

@@ -112,11 +112,11 @@ class DecoderLayer(nn.Module):
     def forward(
         self, hidden: Tensor, update: Tensor | None, rotation: Rotation, attend: Attend
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the layer's input, and then the `hidden` and the `update` for the next layer.
+        """Return three tensors: this layer's input, and the next layer's `hidden` and `update`.
 
-        A state passes between layers as two terms whose sum it is, `hidden + update`. The sum is
-        left to the norm that follows, so that one kernel can add and normalize. The first layer
-        has no `update`. All the tensors are [rows, tokens, hidden_size].
+        The hidden state between two layers is `hidden + update`. The two terms are passed on
+        separately, so that one kernel can add them and apply the next norm. The first layer has no
+        `update`. All the tensors are [rows, tokens, hidden_size].
         """
         if update is None:
             layer_input = hidden

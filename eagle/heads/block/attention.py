@@ -1,7 +1,8 @@
 """The attention of a block, in decoding and in training.
 
-A slot attends to the *context*, which is the text before the block's root, and to the slots of its
-own block. In a causal layer it sees only itself and the earlier slots, and otherwise all of them.
+A *block* is the root's token followed by mask tokens, and a *slot* is one place in it. A slot
+attends to the *context*, which is the text before the root. It also attends to its own block: in a
+causal layer to itself and the earlier slots, and in any other layer to all the slots.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from eagle.nn.ranges import KeysAndValues
 
 
 class CachedBlockAttention:
-    """The `Attend` of decoding, where each row has one block and the cache holds its context."""
+    """A block head's attention in decoding. Each row has one block, and its context is cached."""
 
     def __init__(self, config: BlockConfig, cache: KVCache) -> None:
         rows = len(cache.lengths)
@@ -38,9 +39,10 @@ class CachedBlockAttention:
 
 
 class AnchoredAttention:
-    """The `Attend` of training, where many blocks lie end to end and share the texts' context.
+    """A block head's attention in training, which runs many blocks end to end in one row.
 
-    Each block is anchored at one column. Its context is its own text up to that column.
+    Each block starts from one column of the training texts, which is called its *anchor*. The
+    block's context is the anchor's text, up to and including the anchor.
     """
 
     def __init__(
@@ -58,7 +60,8 @@ class AnchoredAttention:
         self._packing = packing
         self._context = context
 
-        # These two have an entry for every slot. A root lies one position after its anchor.
+        # For every slot, store its block's anchor and its distance from that anchor. The distances
+        # start at 1, because a block's root is the token after the anchor.
         self._slot_anchors = anchors.repeat_interleave(config.block_size)
         distances_in_block = torch.arange(1, config.block_size + 1, device="cpu")
         self._slot_distances = distances_in_block.repeat(len(anchors))

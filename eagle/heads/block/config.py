@@ -1,4 +1,9 @@
-"""A block head's config.json in our layout, which is that of the speculators library."""
+"""A block head's config.json, which we store with the keys of the speculators library.
+
+A block head drafts all its levels in one pass over a *block*: the root's token followed by mask
+tokens. A *slot* is one place in the block. The *taps* are the target's layers whose input states
+the head reads. z-lab is the group that published DFlash.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,10 +33,10 @@ LAYER_KEY = "transformer_layer_config"
 TAPS_KEY = "aux_hidden_state_layer_ids"
 
 NEUTRAL_SCALES = {"input_embedding_scale": 1, "output_multiplier": 1, "final_logit_softcapping": 0}
-"""The scales that z-lab's layout has and speculators lacks, with the values that change nothing."""
+"""The scale keys that z-lab's layout has and speculators' lacks, each with its no-op value."""
 
 DEFAULT_BLOCK_SIZE = 8
-_MIN_NEW_TAPS = 3  # Even a head of one layer reads three of the target's, as EAGLE-3 does.
+_MIN_NEW_TAPS = 3  # By default, even a one-layer head reads three target layers, as EAGLE-3 does.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +52,13 @@ class BlockConfig(EagleConfig):
     mask_token_id: int
     """The token whose embedding fills the slots after the root."""
     sample_from_anchor: bool
-    """Whether each slot guesses the token after it, so that the root's slot drafts level 0.
+    """Whether each slot guesses the token after it. The root's slot then drafts level 0.
 
-    Otherwise each mask's slot guesses the token in its own place, and the root's drafts nothing.
+    If not, each mask's slot guesses the token that the mask hides, and the root's slot drafts
+    nothing.
     """
     causal: tuple[bool, ...]
-    """For each layer, whether a slot is hidden from the slots before it."""
+    """For each layer, whether attention within the block is causal."""
     input_embedding_scale: float
     """The factor on the embeddings of the block's tokens."""
     output_multiplier: float
@@ -91,7 +97,10 @@ class BlockKeys(LayerKeys):
     sample_from_anchor: Switch = False
     """Whether the root's slot drafts the first level."""
     is_causal: Switch | None = None
-    """Whether all layers are causal within the block. By default only sliding layers may be."""
+    """Whether attention within the block is causal, in every layer.
+
+    Without this key, only layers with a sliding window can be causal.
+    """
     sliding_window_non_causal: Switch = False
     """Whether a layer with a sliding window sees the whole block, if is_causal is not given."""
     input_embedding_scale: Factor = 1
@@ -101,9 +110,9 @@ class BlockKeys(LayerKeys):
     final_logit_softcapping: Factor = 0
     """The bound to which a tanh squashes the logits. By default they are not capped."""
     own_lm_head: Switch = False
-    """Whether the head has an output layer for the whole vocabulary. This key is ours alone."""
+    """Whether the head has its own output layer for the whole vocabulary. Only we use this key."""
     own_mask_embedding: Switch = False
-    """Whether the head stores its own embedding of the mask token. This key is ours alone."""
+    """Whether the head stores its own embedding of the mask token. Only we use this key."""
 
 
 def parse_block_config(keys: BlockKeys, fields: Fields, source: object) -> BlockConfig:
@@ -148,7 +157,8 @@ def parse_block_config(keys: BlockKeys, fields: Fields, source: object) -> Block
 def _parse_layers(layer: Fields, draft_vocab_size: object, source: object) -> EagleConfig:
     """Return the sizes of the head's layers, which are Qwen3's unless the config says Gemma 4."""
     family = GEMMA4 if layer.get("model_type") == GEMMA4 else "qwen3"
-    # A block head has its own rules for windows and causality, so the shared parser sees neither.
+    # A block head has its own rules for sliding windows and causality, so the keys for those are
+    # cleared before `parse_eagle_config` sees them.
     overrides = {
         "model_type": family,
         "layer_types": None,
@@ -169,8 +179,9 @@ def _is_layer_causal(keys: BlockKeys, window: int | None) -> bool:
 
 
 def default_taps(num_target_layers: int, num_taps: int) -> list[int]:
-    """Return the taps that z-lab spreads evenly over the target, one for each layer of the head."""
-    # z-lab numbers a tap by the layer that outputs it, and we by the layer that reads it.
+    """Return `num_taps` layers spread evenly over the target, by z-lab's default rule."""
+    # z-lab numbers a hidden state by the layer that outputs it. We number it by the layer that
+    # reads it, so 1 is added at the end.
     if num_taps == 1:
         outputs = [num_target_layers // 2]
     else:
@@ -181,7 +192,7 @@ def default_taps(num_target_layers: int, num_taps: int) -> list[int]:
 
 
 def new_taps(target: Architecture, num_layers: int, requested: Sequence[int]) -> list[int]:
-    """Return the taps of a new head with `num_layers` layers, unless --taps has `requested` any."""
+    """Return the taps of a new head: those `requested` by --taps, or else the default ones."""
     if requested:
         return list(requested)
     taps = default_taps(target.layers, max(num_layers, _MIN_NEW_TAPS))

@@ -1,8 +1,9 @@
 """DFlash (Chen et al., 2026) drafts every level in one pass over a block of mask tokens.
 
-The target's states at several taps are fused into one vector for each token of the text. Every
-layer of the head makes keys and values from that vector, which together are the *context*. The
-block is the root's token x followed by mask tokens, and its slots attend to the context:
+The target's hidden states at several layers (the *taps*) are fused into one vector for each token
+of the text. Every layer of the head makes keys and values from those vectors. These keys and values
+are the *context*. The *block* is the root's token x followed by mask tokens. Each place in the
+block is a *slot*, and attends to the context:
 
     c_t = norm(W [tap states of token t])
     h_0, h_1, ... = decoder(e(x), e(mask), e(mask), ...; attending to all c_t)
@@ -10,7 +11,8 @@ block is the root's token x followed by mask tokens, and its slots attend to the
 
 A draft therefore costs one pass however deep it is, but no level knows which tokens were drafted
 above it. DFlash 2 and DSpark mend that with a cheap bias on each level's logits, which depends on
-the token before. They override `first_state`, `follow` and `guess`.
+the token before. They add it by overriding `first_state`, `follow` and `guess`. What such a head
+remembers of the tokens above a node is called the node's *path state*.
 """
 
 import operator
@@ -130,7 +132,8 @@ class DFlashHead(PackedHead):
     def output_layers(self) -> list[nn.Linear]:
         return [] if self.lm_head is None else [self.lm_head]
 
-    # The bias that depends on a node's path. DFlash has none, so its tensors have a width of 0.
+    # With the next three methods, a subclass adds a bias to the logits that depends on a node's
+    # path. DFlash has no such bias, so its path states and bias inputs have a width of 0.
 
     def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
         """Return the path state [rows, blocks, width] that `follow` gets at level 0.
@@ -141,10 +144,11 @@ class DFlashHead(PackedHead):
         return blocks[:, :, 0, :0]
 
     def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
-        """Read the tokens `previous` [rows, n], and return the bias's input and the new path state.
+        """Advance each path by one token, and return the bias's input and the new path state.
 
-        `slot` [rows, n or 1, hidden] is the state of the slot that guesses the token after them.
-        The bias's input is [rows, n, rank], and `bias_weight` turns it into logits.
+        `previous` [rows, n] holds those tokens. `slot` [rows, n or 1, hidden] is the state of the
+        slot that guesses the token after them. The bias's input is [rows, n, rank], and
+        `bias_weight` turns it into logits.
         """
         return path_state, path_state
 
@@ -184,7 +188,8 @@ class DFlashHead(PackedHead):
         blocks = self(root_embeddings, attend, packing.run)
 
         path_state = self.first_state(blocks, token_ids[None, anchors])
-        # The last `config.levels` slots draft, which may or may not include the root's.
+        # Each of the last `config.levels` slots drafts one level. The root's slot is among them
+        # only with `sample_from_anchor`.
         slots_by_level = blocks[:, :, -config.levels :].unbind(2)
         for level, slot in enumerate(slots_by_level[:levels]):
             columns = anchors + level
@@ -204,7 +209,7 @@ class DFlashHead(PackedHead):
         return {"fc": 1 / channel_rms(tap_states)}
 
     def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
-        """Also start the final norm at the scale that the target's output layer expects."""
+        """Initialize as `Head` does, and scale the final norm to the target's last hidden state."""
         super().initialize(statistics, target_lm_head)
         last_state_std = statistics.std[-self.config.target_hidden_size :]
         self.norm.weight.copy_(last_state_std)
@@ -253,7 +258,7 @@ class DFlashHead(PackedHead):
 
 
 class _DraftedBlock(NamedTuple):
-    """The result of a round's one pass, for the slots that draft."""
+    """The output of a round's single forward pass, with one entry for each level of the draft."""
 
     slots: Tensor
     """The state [rows, levels, hidden] of each level's slot."""
@@ -264,9 +269,10 @@ class _DraftedBlock(NamedTuple):
 class BlockDrafting(StaticDrafting):
     """A block head's state for one batch.
 
-    The cache holds the context of every committed token. A block's own keys go to scratch slots,
-    and are dropped. Between rounds, `states` holds only each root's token id, as [rows, 1, 1],
-    because the block is not run until a round asks for its first guess.
+    The cache holds the context of every committed token. The keys and values of the block itself go
+    to the cache's temporary (scratch) space, and are never committed. Between rounds, `states`
+    holds only each root's token id, as [rows, 1, 1], because the block is not run until a round
+    asks for its first guess.
     """
 
     cache: KVCache
@@ -296,7 +302,7 @@ class BlockDrafting(StaticDrafting):
         self.start_at(roots[..., None])
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        """Write the columns' context to the cache, and return the roots' ids as [rows, 1, 1]."""
+        """Cache the keys and values of `features`, and return the roots' ids as [rows, 1, 1]."""
         rows, num_columns = next_tokens.shape
         mask = TreeMask.causal(rows, num_columns, last.device)
         self._write_context(features, self.cache.attention(mask))
@@ -332,7 +338,8 @@ class BlockDrafting(StaticDrafting):
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         if self._next_path_states is None:
-            # Another drafter has proposed this level alone, but the path states must still follow.
+            # `guess` was not called at this level, because another drafter proposed the nodes. It
+            # is called now, since it also computes the path states that the children need.
             self.guess()
 
         # Below the block's last level, `guess` computes no new path states.

@@ -1,7 +1,8 @@
 """DFlash 2 adds two cheap parts to DFlash, so that neighbouring slots agree with each other.
 
-A short causal convolution along the block runs before and after each sublayer. Its kernel is a
-learned base plus a term that depends on the slot.
+A *slot* is one place in the block of mask tokens that DFlash drafts from. A short causal
+convolution along the slots runs before and after each sublayer. Its kernel is a learned base plus a
+term that depends on the slot.
 
 A selector then rescores each slot's likeliest tokens, given the token before. With h the slot's
 state, p the previous token, and two codebooks A and B that hold a vector for each token:
@@ -90,12 +91,12 @@ class _Convolution(nn.Module):
             with_zeros_in_front = F.pad(blocks, (0, 0, distance, 0))
             shifted.append(with_zeros_in_front[:, :, : self._block_size])
 
-        neighbours = torch.stack(shifted, 3).flatten(1, 2)  # It has the shape of `kernels`.
+        neighbours = torch.stack(shifted, 3).flatten(1, 2)  # This has the shape of `kernels`.
         return (neighbours * kernels).sum(2)
 
 
 class _Selector(nn.Module):
-    """The weights that rescore a slot's candidates: A, B and W in the formula above."""
+    """The weights that rescore a slot's candidates: A, B and W in this file's docstring."""
 
     def __init__(self, config: DFlash2Config) -> None:
         super().__init__()
@@ -141,13 +142,14 @@ class DFlash2Head(DFlashHead):
         return self.candidate_selector.successor_codebook
 
     def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
-        """Start as DFlash does, with convolutions and a selector that change nothing."""
+        """Initialize as DFlash does. The convolutions and the selector start with no effect."""
         super().initialize(statistics, target_lm_head)
         for module in self.modules():
             if isinstance(module, _Convolution):
                 module.base_kernel[:, 0] = 1
                 module.kernel_projection.weight.zero_()
-        # Only one codebook stays at zero, because two would give each other no gradient.
+        # `successor_codebook` stays at zero, so the selector adds nothing at first. The other
+        # codebook must be random, because if both were zero, neither would get a gradient.
         self.candidate_selector.predecessor_codebook.normal_(std=_INITIAL_CODEBOOK_STD)
 
     @classmethod

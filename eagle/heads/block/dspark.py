@@ -1,7 +1,8 @@
 """DSpark adds a Markov head and a confidence head to DFlash.
 
 The Markov head is a low-rank table of which token follows which. It makes a node's children depend
-on the node's own token p, at the cost of one small product. With h the state of the level's slot:
+on the node's own token p, at the cost of one small product. DFlash guesses each level from one
+*slot*, a place in its block of mask tokens. With h the state of that slot:
 
     logits = output_layer(h) + W2 W1[p]
 
@@ -103,7 +104,7 @@ class _MarkovHead(nn.Module):
 
 
 class _ConfidenceHead(nn.Module):
-    """One linear layer, which is wrapped so that it has the name that published files give it."""
+    """One linear layer, wrapped in a module so that its name matches published checkpoints."""
 
     def __init__(self, config: DSparkConfig) -> None:
         super().__init__()
@@ -186,7 +187,8 @@ class DSparkHead(DFlashHead):
         """Return the confidence head's cross-entropy against the true chance of acceptance."""
         if level.acceptance is None:
             return {}
-        # A readout is the slot's state times `output_multiplier`, and then the bias's input.
+        # `level.state` holds the slot's state times `output_multiplier`, followed by the input of
+        # the Markov bias. This recovers the slot's state.
         slots = level.state[:, : self.config.shape.hidden_size] / self.config.output_multiplier
         logits = self.confidence(slots, level.tokens)[:, 0].float()
         losses = F.binary_cross_entropy_with_logits(logits, level.acceptance, reduction="none")

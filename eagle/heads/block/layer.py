@@ -1,7 +1,7 @@
 """A block head's decoder layer, which is Qwen3's with one difference.
 
-Its keys and values can be computed apart from its queries. The tokens of the text need only keys
-and values, because only the slots of a block attend.
+Its keys and values can be computed without its queries. The tokens of the text need only keys and
+values, because all queries come from the *block*: the root's token and the mask tokens after it.
 """
 
 from collections.abc import Callable
@@ -60,7 +60,7 @@ class BlockAttention(nn.Module):
 
 
 class BlockLayer(nn.Module):
-    """A pre-norm decoder layer over the slots of blocks."""
+    """A pre-norm decoder layer that runs on the tokens of one or more blocks."""
 
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()
@@ -68,7 +68,8 @@ class BlockLayer(nn.Module):
         self.self_attn = BlockAttention(shape, index)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = GatedMlp(shape)
-        # Each sublayer is run through one of these, which DFlash 2 replaces with convolutions.
+        # These two wrappers just call their sublayer. DFlash 2 replaces them with wrappers that add
+        # a convolution before and after it.
         self.attention_conv: Callable[[Tensor, Sublayer], Tensor] = _without_convolution
         self.mlp_conv: Callable[[Tensor, Sublayer], Tensor] = _without_convolution
 

@@ -35,13 +35,16 @@ from eagle.nn.packing import Causal, Packing
 
 
 class EagleHead(PackedHead):
-    """A head that attends to the text. A subclass defines `forward`, and its config a `shape`."""
+    """The base of heads that attend to the text.
+
+    A subclass must define `forward`. Its config must have a `shape`, which gives its layers' sizes.
+    """
 
     drafter_name = "eagle"
     capturable = True
     packs_linear_layers = True
     trains_through_levels: ClassVar[bool]
-    """Whether the loss of a level sends gradients into the state that the level above made."""
+    """Whether a level's loss sends gradients back through the previous level's state."""
 
     @abstractmethod
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
@@ -65,10 +68,10 @@ class EagleHead(PackedHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        """Yield each level's readouts, with the head reading its own states as it does in decoding.
+        """Yield each level's `readout`. As in decoding, a level reads the previous one's state.
 
-        Level 0 runs on every column, because all drafts attend to its keys. The deeper levels run
-        only for the drafts that begin at `starts`.
+        Level 0 runs at every position of the text, because all drafts attend to its keys. The
+        deeper levels run only for the drafts that begin at `starts`.
         """
         packing = Packing.of(causal, tokens)
         num_columns = tokens.numel()
@@ -106,10 +109,10 @@ class EagleHead(PackedHead):
 class EagleDrafting(StaticDrafting):
     """An EAGLE head's state for one batch: a key-value cache, and a state for each frontier node.
 
-    The cache keeps only keys and values that were computed from the target's true features. Those
-    of the tree's nodes go to scratch slots, and accepted tokens are read again once their features
-    are known. Keeping the guessed ones would leave the output right, but would silently cost about
-    a tenth of the acceptance.
+    The cache keeps only keys and values that were computed from the target's true features. The
+    tree's nodes have only guessed features, so their keys and values go to temporary (scratch)
+    slots. An accepted token is run again once its true features are known. Keeping its guessed keys
+    and values would not change the output, but would silently lower acceptance by about a tenth.
     """
 
     cache: KVCache
@@ -120,7 +123,7 @@ class EagleDrafting(StaticDrafting):
         self.cache = cache
 
     def advance(self, committed: Committed) -> None:
-        """Add the committed columns to the cache. Each row's last one gives its root's state."""
+        """Run the committed tokens into the cache. Each row's last output is its root's state."""
         num_cached_tokens = self.cache.resume(committed)
         uncached = committed.without_first(num_cached_tokens)
 

@@ -27,8 +27,9 @@ GEMMA4 = "gemma4_text"
 _FULL_ATTENTION = "full_attention"
 _SLIDING_ATTENTION = "sliding_attention"
 
-# In other engines, these keys change a head's arithmetic without adding a tensor that would show
-# it. No head here applies them, so a config may give each only the value that changes nothing.
+# In other engines, these keys change what a head computes, and no tensor in the file reveals that.
+# No head here implements them. So a config may set each key only to the value given here, which has
+# no effect.
 _NEUTRAL_VALUES = {
     "logit_scale": 1,
     "logits_scaling": 1,
@@ -163,9 +164,9 @@ def _refuse_other_arithmetic(fields: Fields, source: object) -> None:
 
 
 def _without_multimodal_rope(fields: Fields) -> Fields:
-    """Replace a multimodal RoPE with the plain RoPE that it equals on text.
+    """Replace a multimodal RoPE (M-RoPE) with the equivalent plain RoPE.
 
-    They are equal because text gives all sections of a multimodal RoPE the same position.
+    The two agree on text, where all the axes of a multimodal RoPE have the same position.
     """
     fields = dict(fields)
     for key in ("rope_scaling", "rope_parameters"):
@@ -187,7 +188,7 @@ def _parse_layers(fields: Fields, source: object) -> Architecture:
 
 
 def _parse_gemma4_layers(fields: Fields, source: object) -> Architecture:
-    """Read Gemma 4's sizes as Qwen3's, which has the same keys, and mark what differs."""
+    """Parse Gemma 4's sizes as Qwen3's, whose keys are the same, and then set Gemma 4's flags."""
     require(
         fields.get("hidden_activation", "gelu_pytorch_tanh") == "gelu_pytorch_tanh",
         f"{source}: Gemma 4's layers need the hidden_activation gelu_pytorch_tanh",

@@ -25,7 +25,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.layer import Attend
 from eagle.nn.stack import LayerStack
 
-# The penalty of the regression in `_fold_bias_into_weights`, relative to a typical channel.
+# The ridge penalty in `_fold_bias_into_weights`, as a share of the median channel's sum of squares.
 _RIDGE_PENALTY = 1e-2
 
 
@@ -47,11 +47,12 @@ class _Eagle1Keys(ConfigKeys):
 
 
 class Eagle1Head(EagleHead):
-    """The head of EAGLE-1 and EAGLE-2, which predicts the target's next last hidden state.
+    """The head of EAGLE-1 and EAGLE-2. It predicts the target's last hidden state one token ahead.
 
-    It has no taps and no output layer of its own. Its state, which is also its readout, is
-    `[rows, n, config.target_hidden_size]`. A subclass may override `project`, `forward`,
-    `readout` or `terms`, and keeps the training pass and the cached drafting.
+    It reads none of the target's inner layers, and has no output layer of its own. Its state is
+    `[rows, n, config.target_hidden_size]`, and goes straight into the target's output layer. A
+    subclass may override `project`, `forward`, `readout` or `terms`, and still inherits the
+    training pass and the cached drafting.
     """
 
     Config = Eagle1Config
@@ -75,10 +76,11 @@ class Eagle1Head(EagleHead):
         return self.layers(joined, attend)
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        """Scale every layer to the features, because no final norm separates the head from them.
+        """Return a factor for each linear layer, which matches it to the features' magnitude.
 
-        A weight [outputs, inputs] is divided by the scale of each input channel, and multiplied
-        by the scale of each output channel.
+        The head has no final norm, so its layers must produce that magnitude themselves. A weight
+        [outputs, inputs] is divided by the scale of each input channel, and multiplied by the scale
+        of each output channel.
         """
         feature_std = statistics.std
         feature_rms = statistics.features.square().mean().sqrt()
@@ -103,7 +105,7 @@ class Eagle1Head(EagleHead):
             self.fc.bias.copy_(mean_feature - feature_weights @ mean_feature)
 
     def start_from(self, weights: Tensors, statistics: FeatureStatistics) -> None:
-        """Copy in a stored head's weights, and make up for its bias if `--no-fc-bias` drops it."""
+        """Copy in a stored head. With `--no-fc-bias`, fold `fc`'s bias into its weights."""
         super().start_from(weights, statistics)
         if "fc.bias" in weights and not self.config.fc_bias:
             self._fold_bias_into_weights(weights["fc.bias"], statistics)
@@ -157,7 +159,8 @@ class Eagle1Head(EagleHead):
         """Check a config.json in upstream's layout, and return it as an `Eagle1Config`."""
         sizes = parse_eagle_config(fields, source)
         keys = _Eagle1Keys.read(fields, source)
-        # Upstream's layer has no other biases than these, whatever the config's family has.
+        # In upstream's layer, only the query, key and value projections can have a bias. That holds
+        # even if the config's model family has other biases.
         shape = replace(sizes.shape, qkv_bias=keys.qkv_bias, output_bias=False, mlp_bias=False)
         return Eagle1Config(
             vocab_size=sizes.vocab_size,

@@ -1,7 +1,8 @@
 """The head of EAGLE-3 (Li et al., 2025), which reads several of the target's layers.
 
-A linear layer fuses the target's low, middle and high states at token t into the first state. One
-decoder layer then reads that state beside the embedding of token t + 1:
+The layers that the head reads are its *taps*: by default a low, a middle and a high one. A linear
+layer fuses their hidden states at token t into the head's first state. One decoder layer then reads
+that state beside the embedding of token t + 1:
 
     g_t = W [low_t; middle_t; high_t]
     a_{t+1} = decoder([norm(e(x_{t+1})); norm(g_t)])
@@ -55,15 +56,15 @@ def default_taps(target: Architecture) -> tuple[int, ...]:
 class Eagle3Config(EagleConfig):
     """The config of an `Eagle3Head`. `shape` holds the sizes of its decoder layers.
 
-    A subclass may override `taps_in` to read other layers. A new head's `taps` then hold what
-    that method returned, or None if those are upstream's three.
+    A subclass may override `taps_in` to read other layers. When a new head is made, the result of
+    `taps_in` is stored in `taps`. If that result equals `default_taps`, None is stored instead.
     """
 
     taps: tuple[int, ...] | None
     """The target's layers whose input states the head reads.
 
-    None stands for upstream's three, which are 2, L // 2 and L - 3 in a target of L layers. With
-    an empty tuple the head has no `fc` layer, and reads the last hidden state.
+    None stands for upstream EAGLE's default taps, which are 2, L // 2 and L - 3 in a target of L
+    layers. With an empty tuple the head has no `fc` layer, and reads the last hidden state.
     """
     target_lm_head: bool
     """Whether the head uses the target's output layer, and has none of its own."""
@@ -84,7 +85,7 @@ class Eagle3Config(EagleConfig):
         return self.final_logit_softcapping
 
     def taps_in(self, target: Architecture) -> tuple[int, ...]:
-        """Return `taps`, or upstream's three if it is None, after checking them for `target`."""
+        """Return `taps`, or `default_taps` if it is None. Refuse a layer that `target` lacks."""
         taps = default_taps(target) if self.taps is None else self.taps
         return checked_taps(taps, target.layers)
 
@@ -110,7 +111,7 @@ class _Eagle3Keys(ConfigKeys):
     """EAGLE-3's keys that are read only at the top of config.json."""
 
     eagle_aux_hidden_state_layer_ids: LayerNumbers | None = None
-    """The target's layers whose inputs the head reads. By default they are upstream's three."""
+    """The target's layers whose inputs the head reads. By default they are `default_taps`."""
     final_logit_softcapping: Factor = 0
     """The bound to which a tanh squashes the logits. By default they are not capped."""
 
@@ -149,8 +150,8 @@ class Eagle3Head(EagleHead):
     """The head of EAGLE-3, which fuses several of the target's layers and has its own output layer.
 
     Its state is `[rows, n, config.shape.hidden_size]`. A subclass may override `project`,
-    `forward`, `readout` or `terms`, and keeps the training pass and the cached drafting. To add
-    options or choose other taps, set `Config` to a subclass of `Eagle3Config`.
+    `forward`, `readout` or `terms`, and still inherits the training pass and the cached drafting.
+    To add options or choose other taps, set `Config` to a subclass of `Eagle3Config`.
     """
 
     Config = Eagle3Config
@@ -185,7 +186,8 @@ class Eagle3Head(EagleHead):
     def project(self, features: Tensor) -> Tensor:
         """Fuse features `[..., (taps + 1) * hidden]` into the first state.
 
-        The last hidden state, which ends the features, is read only by a head without taps.
+        The features end with the target's last hidden state. A head with taps ignores that part,
+        and a head without taps uses it unchanged.
         """
         if self.fc is None:
             return features
@@ -214,15 +216,16 @@ class Eagle3Head(EagleHead):
         return [] if self.config.target_lm_head else [self.lm_head]
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
-        """Scale only `fc` to its inputs, because norms keep everything after it at size 1."""
+        """Return a factor for `fc` alone, because norms keep all later inputs at magnitude 1."""
         if self.fc is None:
             return {}
         return {"fc": 1 / channel_rms(self._fc_inputs(statistics.features))}
 
     def readout_scale(self, statistics: FeatureStatistics) -> Tensor:
-        """Return the scale of the target's last state, which the normalized readout lacks.
+        """Return the magnitude of the target's last hidden state, to rescale the normed output.
 
-        A readout that the target's own output layer reads must reach that scale by itself.
+        If the head uses the target's output layer, the factor is 1. The head must then learn to
+        produce that magnitude itself.
         """
         if self.config.target_lm_head:
             return super().readout_scale(statistics)
@@ -272,7 +275,8 @@ class Eagle3Head(EagleHead):
         if not switches.use_aux_hidden_state:
             fields = fields | {TAPS_KEY: None}  # A head without taps ignores any that are listed.
         keys = _Eagle3Keys.read(fields, source)
-        # This head applies the soft cap, which the shared parser would refuse.
+        # `parse_eagle_config` refuses a soft cap. This head supports one, so the key is cleared for
+        # that call.
         sizes = parse_eagle_config(fields | {"final_logit_softcapping": None}, source)
 
         taps: tuple[int, ...] | None = None

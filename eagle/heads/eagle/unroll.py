@@ -1,9 +1,9 @@
 """The attention of EAGLE-3's "training-time test", which trains a head on its own states.
 
 In decoding, a node sees the text up to its root through keys that come from the target's features.
-It sees the rest of its path through keys that come from the head's own states. Training must show
-it the same, for the drafts from all columns at once. So the query at level k of the draft that
-began at column t attends to
+It sees the rest of its path through keys that come from the head's own states. Training must
+reproduce that, for the drafts from all *columns* (positions in the training texts) at once. So the
+query at level k of the draft that began at column t attends to
 
 - the keys of level 0 at the columns up to t, and
 - the one key of that same draft at each of the levels 1 to k.
@@ -21,7 +21,7 @@ from eagle.nn.ranges import KeysAndValues
 
 
 class UnrolledAttention:
-    """The `Attend` of one level of a training pass. The level has one token for each draft."""
+    """The attention for one level of a training pass, in which each draft has one token."""
 
     def __init__(
         self,
@@ -31,10 +31,11 @@ class UnrolledAttention:
         device: torch.device,
         earlier_levels: Sequence[dict[int, KeysAndValues]] = (),
     ) -> None:
-        """Prepare the level that follows `earlier_levels`, whose keys and values are by layer.
+        """Prepare the attention for the level that follows `earlier_levels`.
 
-        `starts` [drafts] is on the CPU, and holds the column at which each draft began. `windows`
-        holds each layer's sliding window, or None.
+        Each entry of `earlier_levels` maps a layer's index to its keys and values. `starts`
+        [drafts] is on the CPU, and holds the column at which each draft began. `windows` holds each
+        layer's sliding window, or None.
         """
         self._packing = packing
         self._starts = starts
@@ -55,7 +56,8 @@ class UnrolledAttention:
         return UnrolledAttention(self._packing, starts, self._windows, self.columns.device, levels)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # With --recompute the backward pass calls this again, and the first call's keys must stay.
+        # With --recompute, the backward pass calls this method again. `setdefault` keeps the keys
+        # and values of the first call, which the deeper levels have used.
         self._keys_and_values.setdefault(layer, (key, value))
 
         by_level = [level[layer] for level in self._earlier_levels]

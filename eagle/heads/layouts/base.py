@@ -1,4 +1,9 @@
-"""What an adapter is given, what it returns, and the steps that several adapters share."""
+"""The inputs, results and shared steps of the adapters for other projects' head files.
+
+A *layout* is one project's way of naming a head's tensors and config keys. A *reader* translates a
+`Folder` into our layout, and a *writer* converts an `Export` for another engine. A head's *taps*
+are the target's layers whose hidden states it reads.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +17,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.checkpoint import Checkpoint
 
 EXPORT_KEY = "exported_by"
-"""The key of config.json that marks our exports, whose other keys therefore have one meaning."""
+"""The key of config.json that marks a head as exported by us. Such a config is never ambiguous."""
 
 # A file that holds a target together with its head has the head's tensors under these prefixes.
 _HEAD_PREFIXES = ("medusa_heads.", "medusa_head.", "speculator.")
@@ -27,7 +32,7 @@ class Folder:
     fields: Fields
     """The contents of its config.json."""
     checkpoint: Checkpoint
-    """Its tensors."""
+    """The tensors in the folder."""
     taps: Sequence[int]
     """The value of --taps, which overrides the config's taps."""
     target: Architecture | None
@@ -35,7 +40,7 @@ class Folder:
 
     @property
     def config_name(self) -> str:
-        """The name of its config.json in errors."""
+        """The path of the folder's config.json, as errors show it."""
         return f"{self.name}/config.json"
 
     @property
@@ -55,7 +60,7 @@ class Folder:
 
     @property
     def embedding_scale(self) -> float:
-        """How much larger the embeddings that we feed a head are than those it was trained on.
+        """The factor by which our input embeddings exceed those that the head was trained on.
 
         Gemma multiplies its embeddings by a scale, and we feed a head the result. Other projects
         train their heads on the unscaled table, so a reader must divide the scale out again.
@@ -92,9 +97,9 @@ class Layout:
     factors: Tensors = field(default_factory=dict)
     """For some tensors, a factor by which to multiply the stored values."""
     tensors: Tensors = field(default_factory=dict)
-    """Tensors that were read from other files of the folder than its checkpoint."""
+    """Tensors that come from a separate file in the folder, such as the mask's embedding."""
     checkpoint: Checkpoint | None = None
-    """The head's part of the folder's checkpoint, if the rest of that is the target."""
+    """The head's tensors alone, if the folder's checkpoint also holds a whole target."""
     readings: Sequence[Fields] = ()
     """Other ways to understand the config, each given as the changes that it makes to `fields`.
 
@@ -115,19 +120,20 @@ class Export:
     target: Architecture | None
     """The sizes of the head's target, if --base-model-path is given."""
     embedding_scale: float
-    """The target's scale of its embeddings, which we apply for a head and other engines do not."""
+    """The factor on the target's embeddings. We apply it for a head. Other engines do not."""
 
 
 def taps_from_outputs(output_layers: Sequence[int]) -> list[int]:
-    """Renumber taps that a project names by the layer which outputs them.
+    """Convert another project's tap numbers into ours.
 
-    We name a tap by the layer that reads it, which is the next one.
+    That project numbers a hidden state by the layer that outputs it. We number it by the layer that
+    reads it, which is the next one.
     """
     return [layer + 1 for layer in output_layers]
 
 
 def taps_as_outputs(taps: Sequence[int]) -> list[int]:
-    """Renumber our taps for a project that names each by the layer which outputs it."""
+    """Convert our tap numbers for a project that numbers a state by the layer that outputs it."""
     return [tap - 1 for tap in taps]
 
 
@@ -138,7 +144,7 @@ def refuse_unknown_keys(fields: Fields, known: Collection[str], source: str) -> 
 
 
 def present_traits(traits: Mapping[str, object]) -> list[str]:
-    """Return the descriptions of the traits that a head has, which are those with a true value."""
+    """Return the keys of `traits` whose value is true. Each describes a property of a head."""
     return [description for description, is_present in traits.items() if is_present]
 
 

@@ -1,4 +1,4 @@
-"""The steps that the layouts of block heads share, in reading and in writing."""
+"""Shared steps for reading and writing block heads (DFlash, DSpark) in other projects' formats."""
 
 from typing import Any
 
@@ -63,7 +63,8 @@ def block_layout(kind: str, folder: Folder, fields: Fields, *, uses_copies: bool
     """Return the layout of a block head, whose `fields` are already in our layout.
 
     A file may hold copies of the target's embeddings and output layer. `uses_copies` says that the
-    project which saved it reads those. Other projects put the target's own tensors in their place.
+    project which saved the file runs the head with those copies. Otherwise the copies are ignored,
+    and the target's own tensors are used.
     """
     names = stored_names(folder, _RENAMES)
     fields = fields | {METHOD_KEY: kind}
@@ -78,14 +79,16 @@ def block_layout(kind: str, folder: Folder, fields: Fields, *, uses_copies: bool
         if _uses_target_output_layer(fields):
             ignored_tensors.add("lm_head.weight")
 
-    # A head that reads its own copy of the embeddings never meets the target's scale.
+    # Some targets scale their embeddings, and the head must divide that scale out again. A head
+    # with its own copy of the embeddings has nothing to divide out.
     embedding_scale = 1 if uses_copies else folder.embedding_scale
     divide_scale(fields, "input_embedding_scale", embedding_scale)
 
     tensors = {}
     if (folder.checkpoint.folder / MASK_EMBEDDING).exists():
         fields["own_mask_embedding"] = True
-        # The head divides all embeddings by the scale, so this vector must have it too.
+        # The head will divide every input by `embedding_scale`. The stored vector is unscaled, so
+        # it is multiplied here to cancel that.
         tensors["mask_embedding"] = _read_mask_embedding(folder, fields) * embedding_scale
 
     used_names = {name: stored for name, stored in names.items() if name not in ignored_tensors}
@@ -103,7 +106,7 @@ def divide_scale(fields: Fields, key: str, divisor: float) -> None:
 
 
 def _uses_target_output_layer(fields: Fields) -> bool:
-    """Return whether the head drafts the whole vocabulary, and claims no output layer for it."""
+    """Return whether the head drafts the whole vocabulary, and does not set `own_lm_head`."""
     vocab_size = fields[LAYER_KEY].get("vocab_size")
     drafts_every_token = fields.get("draft_vocab_size") in (None, vocab_size)
     return drafts_every_token and not fields.get("own_lm_head")
@@ -146,7 +149,10 @@ def fields_of_kind(head: Export) -> Fields:
 
 
 def exported_scales(head: Export) -> dict[str, float]:
-    """Return the head's `NEUTRAL_SCALES` keys, for an engine that feeds it unscaled embeddings."""
+    """Return the head's value for each key of `NEUTRAL_SCALES`, as another engine needs it.
+
+    Other engines feed a head unscaled embeddings, so the target's embedding scale is folded in.
+    """
     scales = {key: getattr(head.files.config, key) for key in NEUTRAL_SCALES}
     scales["input_embedding_scale"] *= head.embedding_scale
     return scales

@@ -1,8 +1,9 @@
 """Read the DSpark, DFlash and EAGLE-3 heads of DeepSeek's DeepSpec.
 
-A config is the target's own, with a few keys added at the top. Each file holds its own embeddings
-and output layer. DeepSpec's DFlash is its DSpark without a Markov head or a confidence head, so
-its root's slot drafts the first level.
+A head's config is a copy of the target's, with a few keys added at the top level. Each file holds
+its own embeddings and output layer. DeepSpec's DFlash is its DSpark without a Markov head or a
+confidence head. So, as in DSpark, the first level is drafted at the root's own position in the
+block (`sample_from_anchor`).
 """
 
 from eagle.errors import EagleError, require
@@ -55,13 +56,14 @@ def read(folder: Folder) -> Layout | None:
 
 
 def _read_block(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
-    """Split the flat config into the keys of the method and those of its layers."""
+    """Read a DFlash or DSpark head. The keys that describe its layers move to a nested config."""
     is_dspark = folder.fields.get("markov_rank") or folder.fields.get("enable_confidence_head")
     kind = "dspark" if is_dspark else "dflash"
     method_keys = {"block_size", "mask_token_id", "final_logit_softcapping"}
     method_keys.update(blocks.keys_of_kind(kind))
 
-    # Unlike in our layout, a part that DeepSpec's config does not mention is absent.
+    # In DeepSpec, a feature that the config does not mention is off. Our own defaults would turn
+    # these three on.
     defaults = {
         "markov_rank": 0,
         "enable_confidence_head": False,
@@ -73,7 +75,8 @@ def _read_block(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
     fields["sliding_window_non_causal"] = True
     fields[LAYER_KEY] = {key: value for key, value in layer.items() if key not in method_keys}
     if layer["model_type"] == GEMMA4:
-        # The file's embeddings are unscaled, and Gemma multiplies them by the root of their width.
+        # The file's embeddings are unscaled, and Gemma multiplies them by the square root of their
+        # width.
         fields["input_embedding_scale"] = layer["hidden_size"] ** 0.5
     return blocks.block_layout(kind, folder, fields, uses_copies=True)
 

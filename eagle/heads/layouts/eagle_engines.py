@@ -1,11 +1,11 @@
 """Write EAGLE-1 and EAGLE-3 for upstream EAGLE, llama.cpp, SGLang and vLLM.
 
-These engines skip the config keys that they do not know, and then only acceptance suffers. So an
-export refuses every head that its engine cannot represent.
+These engines skip the config keys that they do not know, so a head would run wrongly with no sign
+but low acceptance. Therefore an export refuses every head that its engine cannot represent.
 
 A *trait* is something about a head that an engine may not support. The functions here map each
 trait's description, as an error shows it, to whether the head has it. `eagle` as the name of an
-engine means upstream EAGLE.
+engine means upstream EAGLE. A head's *taps* are the target's layers whose hidden states it reads.
 """
 
 import logging
@@ -55,7 +55,8 @@ def write_eagle1(head: Export) -> HeadFiles:
     _refuse_unsupported(config, head.engine, traits)
     fields = _layer_fields(head)
 
-    # The engine feeds the head unscaled embeddings, so fc's columns for them take the scale in.
+    # The engine feeds the head unscaled embeddings. So the scale is folded into the columns of
+    # `fc.weight` that read the embedding.
     if head.embedding_scale != 1 and EMBEDDINGS not in weights:
         weights["fc.weight"] = weights["fc.weight"].clone()
         weights["fc.weight"][:, :hidden_size] *= head.embedding_scale
@@ -99,7 +100,7 @@ def write_eagle3(head: Export) -> HeadFiles:
 
 
 def _tap_fields(taps: tuple[int, ...] | None, engine: str) -> Fields:
-    """Return the keys that tell `engine` an EAGLE-3 head's taps. The default ones need none."""
+    """Return the config keys that give `engine` an EAGLE-3 head's taps. Default taps need none."""
     if taps is None:
         return {}
     if not taps:
@@ -108,14 +109,15 @@ def _tap_fields(taps: tuple[int, ...] | None, engine: str) -> Fields:
         return {TAPS_KEY: list(taps), "num_aux_hidden_states": len(taps)}
 
     output_layers = taps_as_outputs(taps)
-    # On those two families, SGLang takes the numbers for outputs only if the first is 1.
+    # With a DeepSeek or GLM-4 Lite target, SGLang reads these numbers as layer outputs only if the
+    # first number is 1.
     if output_layers[0] != 1:
         _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
     return {"eagle_config": {USES_TAPS_KEY: True, TAPS_KEY: output_layers}}
 
 
 def _layer_fields(head: Export) -> Fields:
-    """Return the keys that describe the head's decoder layers, which both kinds export alike."""
+    """Return the keys that describe the head's decoder layers, for EAGLE-1 and EAGLE-3 alike."""
     config: EagleConfig = head.files.config
     fields = llama_fields(config.shape)
     fields["head_dim"] = config.shape.head_dim
@@ -127,8 +129,8 @@ def _layer_fields(head: Export) -> Fields:
 
     rope = config.rope_parameters
     if rope["rope_type"] == "dynamic":
-        # Dynamic scaling does nothing within max_position_embeddings, and without it upstream
-        # keeps the config's rope_theta.
+        # Upstream ignores the config's rope_theta if RoPE is scaled. Dynamic scaling does nothing
+        # within max_position_embeddings, so it can safely be dropped.
         return without_rope_scaling(fields)
     if fields["rope_scaling"]:
         # Upstream accepts exactly these two keys.

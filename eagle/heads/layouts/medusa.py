@@ -16,7 +16,8 @@ from eagle.heads.medusa import TOKEN_MAP, MedusaConfig
 from eagle.heads.validation import ConfigKeys, PositiveInteger
 from eagle.options import MAX_LEVELS
 
-# Medusa's own files name a tensor LEVEL.PLACE, where the output layer follows the blocks.
+# In Medusa's own files, a tensor's name begins with LEVEL.INDEX. The index counts that level's
+# residual blocks, and then its output layer.
 _RENAMES = {
     r"(\d+)\.(\d+)\.linear\.(weight|bias)": r"blocks.\1.layers.\2.\3",
     r"(\d+)\.\d+\.weight": r"lm_heads.\1.weight",
@@ -69,7 +70,8 @@ def write(head: Export) -> HeadFiles:
 def _shares_output_layer(folder: Folder, names: Mapping[str, str], levels: int) -> bool:
     """Return whether several levels are meant to share the file's only output layer.
 
-    The layer's name or the config must say so. Otherwise the other layers are simply missing.
+    They do only if that layer is named `lm_head`, or the config sets `original_lm_head`. Otherwise
+    the file is incomplete, and lacks the other levels' output layers.
     """
     num_output_layers = _count_numbered(names, r"lm_heads\.(\d+)\..*")
     if levels == 1 or num_output_layers != 1:
@@ -92,10 +94,11 @@ def _sort_token_map(token_map: Tensor, vocab_size: int, source: str) -> tuple[Te
 def _output_rows(
     shapes: Mapping[str, tuple[int, ...]], vocab_size: int, ids: Tensor, places: Tensor
 ) -> Tensors:
-    """Return, for each output layer, its stored rows that belong to the ascending `ids`.
+    """Return, for each output layer, which of its stored rows to read for the ascending `ids`.
 
-    A layer is stored either cut down to the token map, in the map's order, or whole. A layer of
-    any other height is left alone, and fails the check of shapes later.
+    A stored layer has either one row for each entry of the token map, in the map's order, or one
+    row for each token of the vocabulary. A layer with any other number of rows is skipped here, and
+    fails the check of shapes later.
     """
     rows = {}
     for name, shape in shapes.items():
@@ -109,7 +112,7 @@ def _output_rows(
 
 
 def _count_numbered(names: Iterable[str], pattern: str) -> int:
-    """Count the parts that `pattern` numbers from 0 in its first group, by the highest number.
+    """Return 1 plus the highest index that `pattern` captures in `names`, or 0 if none matches.
 
     The count is capped, so that one damaged name cannot make us build a huge head.
     """

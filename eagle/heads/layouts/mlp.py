@@ -55,7 +55,7 @@ def read(folder: Folder) -> Layout | None:
 
 
 def _one_copy_of_each(names: dict[str, str]) -> dict[str, str]:
-    """Keep one stored copy of each tensor that the levels share, under its first level's name.
+    """Keep one stored copy of each shared tensor, named after the first level that uses it.
 
     A file may hold all the copies of a shared tensor, or any one of them.
     """

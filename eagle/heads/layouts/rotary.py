@@ -17,9 +17,10 @@ from eagle.heads.files import Fields
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.validation import ConfigKeys, OptionalSize, PositiveInteger
 
-# Each of these keys says how RoPE pairs channels. It is given with the value for "interleaved".
+# Each of these config keys says how RoPE pairs channels. Its value here is the one that means
+# "interleaved".
 _PAIRING_KEYS = {"is_neox_style": False, "rope_interleaved": True, "rope_interleave": True}
-# Those keys may also stand in these nested objects.
+# The `_PAIRING_KEYS` may also appear inside these nested objects of a config.
 _NESTED_KEYS = ("dflash_config", "eagle_config", LAYER_KEY)
 _QUERY_OR_KEY_TENSOR = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.(weight|bias)")
 

@@ -1,4 +1,8 @@
-"""Read SpecForge's heads. Its EAGLE-3 extends upstream's layout, and its DSpark extends z-lab's."""
+"""Read SpecForge's heads. Its EAGLE-3 extends upstream's layout, and its DSpark extends z-lab's.
+
+A head's *taps* are the target's layers whose hidden states it reads. Some of SpecForge's configs
+are ambiguous, and each possible meaning of such a config is called a *reading*.
+"""
 
 from dataclasses import replace
 from itertools import product
@@ -10,7 +14,7 @@ from eagle.heads.layouts import upstream, z_lab
 from eagle.heads.layouts.base import EXPORT_KEY, Folder, Layout, taps_from_outputs
 from eagle.heads.validation import ConfigKeys, LayerNumbers
 
-# Upstream's first tap is the input of layer 2, which is the output of this layer.
+# Upstream's first default tap is the input of layer 2. Numbered by output, that is layer 1.
 _FIRST_DEFAULT_OUTPUT = 1
 
 
@@ -26,8 +30,8 @@ def read(folder: Folder) -> Layout | None:
     if "DSparkDraftModel" in folder.architectures:
         return _read_dspark(folder)
 
-    # Our own files, and those that list their taps at the top as vLLM's do, have only one meaning.
-    # The reader of upstream's layout takes them.
+    # A config is unambiguous if we wrote it, or if it lists its taps at the top level, as vLLM's
+    # do. Such a folder is left to `upstream.read`.
     if folder.is_ours or folder.fields.get(TAPS_KEY):
         return None
     has_eagle3_layer = any(".hidden_norm." in name for name in folder.checkpoint.shapes)
@@ -40,19 +44,22 @@ def _read_eagle3(folder: Folder) -> Layout:
     """Read the config as SpecForge means it, and list the other meanings that it may have."""
     fields = upstream.eagle3_fields(folder)
 
-    # Each of these lists holds changes to the config. The first is no change, which is the usual.
+    # A reading is written as the changes that it makes to the config. The first entry of each list
+    # changes nothing, and is the default.
     tap_readings: list[Fields] = [{}]
     norm_readings: list[Fields] = [{}]
 
     listed_taps = _nested_taps(folder)
     if listed_taps is not None:
         fields = fields | {TAPS_KEY: taps_from_outputs(listed_taps)}
-        # Published heads list either outputs or inputs under this key. Only a list that begins at
-        # upstream's first output is sure to hold outputs.
+        # In published heads, these numbers mean either the layers' outputs or their inputs. A list
+        # that begins with `_FIRST_DEFAULT_OUTPUT` surely means outputs. For any other list, inputs
+        # are tried too.
         if listed_taps[0] != _FIRST_DEFAULT_OUTPUT and not folder.taps:
             tap_readings.append({TAPS_KEY: listed_taps})
 
-    # Before September 2026, SpecForge wrote norm_output for the usual norm before the output layer.
+    # SpecForge's configs from before September 2026 set norm_output to mean only the usual norm
+    # before the output layer. In our terms, that is norm_output = False.
     if fields.get("norm_output"):
         norm_readings.append({"norm_output": False})
 
@@ -74,8 +81,8 @@ def _nested_taps(folder: Folder) -> list[int] | None:
 def _read_dspark(folder: Folder) -> Layout:
     """Read a DSpark head as z-lab's layout, with SpecForge's defaults for the keys that it lacks.
 
-    SpecForge trains each slot on the token after it. By default it has no Markov head, and a
-    confidence head only if that head's loss has a weight.
+    SpecForge trains each position of a block to guess the token after it (`sample_from_anchor`). By
+    default there is no Markov head. There is a confidence head only if its loss has a weight.
     """
     confidence_weight = z_lab.nested_config(folder).get("confidence_head_alpha")
     defaults = {

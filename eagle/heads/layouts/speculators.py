@@ -67,7 +67,7 @@ def read(folder: Folder) -> Layout | None:
 
 
 def _read_eagle1(folder: Folder, layer: Fields) -> Layout:
-    """Flatten the config into upstream's layout, with one layer whatever the config says."""
+    """Convert an EAGLE-1 config into upstream's flat layout. The head always gets one layer."""
     require(
         not folder.fields.get("layernorms"),
         f"{folder.name} has HASS's extra norms, which EAGLE lacks",
@@ -82,7 +82,7 @@ def _read_eagle1(folder: Folder, layer: Fields) -> Layout:
 
 
 def _read_eagle3(folder: Folder, layer: Fields) -> Layout:
-    """Flatten the config into upstream's layout, which has the layer's keys beside the head's."""
+    """Convert an EAGLE-3 config into upstream's layout, in which no keys are nested."""
     fields = {"model_type": "qwen3"} | layer
     head_keys = ["draft_vocab_size", "target_hidden_size", eagle3.TAPS_KEY, *eagle3.NORM_KEYS]
     for key in sorted(head_keys):
@@ -92,7 +92,10 @@ def _read_eagle3(folder: Folder, layer: Fields) -> Layout:
 
 
 def _read_block(folder: Folder, layer: Fields) -> Layout:
-    """Pass on the keys that we apply. `layer` stays nested among them, as our layout has it."""
+    """Read a block head, dropping the config keys that do not affect drafting.
+
+    `layer` is not needed, because our layout also keeps it nested under `LAYER_KEY`.
+    """
     kind = folder.fields[METHOD_KEY]
     applied_keys = {*_BLOCK_KEYS, *blocks.keys_of_kind(kind)}
     ignored_keys = _DESCRIPTIVE_KEYS | blocks.TRAINING_KEYS

@@ -20,7 +20,8 @@ from eagle.heads.layouts import (
 from eagle.heads.layouts.base import Export, Folder, Layout
 
 # A reader returns None for a folder that is not in its layout. The readers are tried in this order,
-# because several layouts extend upstream's or z-lab's, and would pass for those.
+# because several layouts extend upstream's or z-lab's. The readers of those two come later, or they
+# would claim such folders.
 _READERS: list[Callable[[Folder], Layout | None]] = [
     speculators.read,
     deepspec.read,
@@ -59,7 +60,8 @@ def read_layout(folder: Folder) -> Layout | None:
     if mtp_layout is not None:
         return mtp_layout
 
-    # A head that was trained here has our order of RoPE's channels, whatever keys it inherited.
+    # A head that this project trained never has an interleaved RoPE, even if its config inherited a
+    # key that says so.
     if folder.is_ours:
         return _read_with_first_adapter(folder)
 

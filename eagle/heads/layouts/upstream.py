@@ -1,8 +1,8 @@
-"""Read EAGLE-1 and EAGLE-3 in upstream's layout, which ours and the servers' layouts extend.
+"""Read EAGLE-1 and EAGLE-3 heads in the file layout of upstream, the original EAGLE repository.
 
-Upstream's config has no mark of its own, so a head is recognized by the names of its tensors. The
-readers of the extended layouts translate their configs, and then finish with `eagle1_layout` or
-`eagle3_layout`.
+No key of upstream's config identifies it, so a head is recognized by the names of its tensors. Our
+layout and those of several servers extend upstream's. Their readers translate the config, and then
+finish with `eagle1_layout` or `eagle3_layout`.
 """
 
 import re
@@ -43,7 +43,7 @@ def read(folder: Folder) -> Layout | None:
 
 
 def has_eagle_architecture(folder: Folder) -> bool:
-    """Return whether the config names only classes that an EAGLE head may, as LlamaForCausalLM."""
+    """Return whether every class under the config's `architectures` could be an EAGLE head's."""
     return folder.is_ours or all(_ARCHITECTURE.search(name) for name in folder.architectures)
 
 
@@ -66,7 +66,8 @@ def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
     folder.refuse_taps()
     names = _tensor_names(folder)
 
-    # The first half of fc's columns read the embedding, so they can divide its scale out.
+    # Some targets scale their embeddings, but this head was trained on unscaled ones. The first
+    # half of the columns of `fc.weight` read the embedding, so they are divided by the scale.
     factors = {}
     reads_scaled_embeddings = folder.embedding_scale != 1 and EMBEDDINGS not in names
     if reads_scaled_embeddings and "fc.weight" in names:
@@ -103,7 +104,11 @@ def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
 
 
 def _has_eagle3_tensors(folder: Folder) -> bool:
-    """Look for either of two tensors, so that a head which lacks one is told what it lacks."""
+    """Return whether the folder has a tensor that only an EAGLE-3 head has.
+
+    Either of two tensors is enough. A damaged head that lacks one of them is then still recognized,
+    and its error names the missing tensor.
+    """
     has_midlayer = "midlayer.mlp.up_proj.weight" in folder.checkpoint.shapes
     return has_midlayer or "layers.0.hidden_norm.weight" in _tensor_names(folder)
 
@@ -114,7 +119,7 @@ def _has_eagle1_tensors(folder: Folder) -> bool:
 
 
 def _tensor_names(folder: Folder) -> dict[str, str]:
-    """Return each tensor's stored name by our name for it. Refuse a whole language model."""
+    """Map our name for each tensor to its name in the file. Refuse a whole language model."""
     require(
         not any(name.startswith("model.") for name in folder.checkpoint.shapes),
         f"{folder.name} is a language model, not a head; give it as --base-model-path",

@@ -1,7 +1,8 @@
 """Read and write block heads in the layout of z-lab's `dflash`, which SGLang also reads.
 
-Its config.json is that of a Qwen3 model with the head's layers. The keys of the method stand in
-the object `dflash_config` or beside it.
+Its config.json is that of a Qwen3 model with the head's layers. The keys that are specific to
+DFlash, such as `block_size`, are either in the object `dflash_config` or at the top level. A head's
+*taps* are the target's layers whose hidden states it reads.
 """
 
 from typing import Annotated
@@ -28,7 +29,7 @@ from eagle.heads.validation import (
 from eagle.nn.architecture import Architecture
 
 _DEFAULT_BLOCK_SIZE = 16
-# vLLM, JetSpec and z-lab, in this order, each have a name of their own for the same switch.
+# These are vLLM's, JetSpec's and z-lab's names for one switch: causal attention within a block.
 _CAUSAL_KEYS = ("causal", "causal_head", "is_causal")
 # SpecForge writes these keys for its Domino heads. With these values they change nothing.
 _NEUTRAL_VALUES = {"shift_label": False, "pure_draft_prefix_len": 0}
@@ -36,7 +37,7 @@ _NEUTRAL_VALUES = {"shift_label": False, "pure_draft_prefix_len": 0}
 
 class _NestingKeys(ConfigKeys):
     dflash_config: Annotated[JsonObject, EMPTY_MEANS_DEFAULT] = {}  # noqa: RUF012 (it is copied)
-    """The keys of the method, as opposed to those of the layers."""
+    """The keys that are specific to DFlash, as opposed to those that describe the layers."""
 
 
 class _TapKeys(ConfigKeys):
@@ -97,7 +98,7 @@ def read_as(kind: str, folder: Folder) -> Layout:
 
 
 def _checked_nested_config(kind: str, folder: Folder, method_keys: set[str]) -> Fields:
-    """Return `dflash_config` without its keys that change nothing, and refuse unknown ones."""
+    """Return `dflash_config` without the keys that have no effect. Refuse an unknown key."""
     neutral_values = _NEUTRAL_VALUES | {"projector_type": kind}
     nested = {}
     for key, value in nested_config(folder).items():
@@ -167,8 +168,8 @@ def write(head: Export) -> HeadFiles:
 def _target_logit_factor(target: Architecture | None, draft_vocab_size: object) -> float:
     """Return how much larger a head's logits are here than they would be in z-lab's code.
 
-    Some targets multiply their logits by a factor. A head that shares the target's output layer
-    gets that factor here, but gets the bare layer in z-lab's code.
+    Some targets multiply their logits by a factor. A head that shares the target's output layer has
+    that factor applied here, but not in z-lab's code.
     """
     if target is None or draft_vocab_size not in (None, target.vocab_size):
         return 1.0

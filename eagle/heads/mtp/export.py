@@ -1,7 +1,8 @@
-"""Write a copy of a target that holds a given MTP head, because vLLM and SGLang look for it there.
+"""Write a copy of a target's checkpoint with a multi-token prediction (MTP) head inside it.
 
-If the target has an MTP head, the new one replaces its first layer, in the same shards and types.
-Otherwise the head is added to the last shard. Every other tensor keeps its bytes.
+vLLM and SGLang look for an MTP head only there. If the target already has one, the new head
+replaces the first MTP layer, in the same shards and dtypes. Otherwise the head is added to the last
+shard. Every other tensor keeps its bytes.
 """
 
 import json
@@ -38,9 +39,9 @@ def write_into_target(
 ) -> None:
     """Copy the model in `target` to `folder`, with `head` as its MTP head.
 
-    The last two arguments matter only if the target has no MTP head yet. The head is then stored
-    in `dtype`. `copies` read the target's embeddings and its output layer, which some families
-    repeat inside the head.
+    `dtype` and `copies` matter only if the target has no MTP head yet. The head is then stored in
+    `dtype`. `copies` holds two functions, which read the target's embeddings and its output layer.
+    Some families repeat those two tensors inside the head.
     """
     config = read_config(target / "config.json")
     text_config = text_fields(config)
@@ -71,11 +72,11 @@ def write_into_target(
     if old_head is None:
         for name, read_copy in zip(family.copy_names(depth), copies, strict=False):
             tensors[name] = read_copy()
-        # Rounding a router would send tokens to other experts.
+        # The routers of experts keep their dtype, since rounding would change which experts run.
         routers = {family.stored_name(name, depth) for name in float32_tensors(expected_head)}
         for name, tensor in tensors.items():
             added[name] = tensor if name in routers else tensor.to(dtype)
-        text_config[family.count_key] = 1  # This changes `config`, of which it is a part.
+        text_config[family.count_key] = 1  # `text_config` is part of `config`, so both change.
 
     with atomic_folder(folder) as copy:
         _copy_all_but_weights(target, copy)
@@ -94,7 +95,10 @@ def _empty_head_of(text_config: Fields, target: Path) -> MtpHead:
 
 
 def _copy_all_but_weights(target: Path, copy: Path) -> None:
-    """Copy the target's other files. Weights in another format would still hold the old head."""
+    """Copy every file of the target that holds no weights.
+
+    Weights in other formats than safetensors are skipped too, as they would hold the old head.
+    """
     for file in target.iterdir():
         holds_weights = file.suffix in _WEIGHT_SUFFIXES or ".bin." in file.name
         if file.is_file() and not holds_weights:
@@ -102,7 +106,7 @@ def _copy_all_but_weights(target: Path, copy: Path) -> None:
 
 
 def _copy_shard(shard: Path, copy: Path, replacements: Tensors, added: Tensors) -> None:
-    """Copy a shard, replacing those of its tensors that are in `replacements`, and add `added`."""
+    """Copy a shard. Any of its tensors in `replacements` is replaced, and `added` is appended."""
     with safe_open(shard, "pt") as file:
         replaced_names = replacements.keys() & file.keys()
         metadata = file.metadata()

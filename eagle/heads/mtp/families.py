@@ -1,4 +1,4 @@
-"""The model families that have an MTP head, and where their checkpoints keep it."""
+"""The families with a multi-token prediction (MTP) head, and where their checkpoints keep it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Family(NamedTuple):
     count_key: str
     """The key of config.json that counts the MTP layers."""
     prefixes: Mapping[str, str]
-    """For each part of our module, how the names of its tensors begin in a checkpoint."""
+    """Maps each prefix of our module's tensor names to the matching prefix in a checkpoint."""
     layer_overrides: Fields
     """The keys that turn the target's config into that of the head's layer."""
     copies: tuple[str, ...] = ()
@@ -68,7 +68,8 @@ _DEEPSEEK = Family(
         "pre_fc_norm_embedding.": "model.layers.{depth}.enorm.",
         "pre_fc_norm_hidden.": "model.layers.{depth}.hnorm.",
         "norm.": "model.layers.{depth}.shared_head.norm.",
-        # This entry must be the last, because its stored prefix begins all the others.
+        # This entry must be the last, because all the stored prefixes above also start with this
+        # one.
         "layers.0.": "model.layers.{depth}.",
     },
     layer_overrides={"first_k_dense_replace": 0},
@@ -94,7 +95,7 @@ def family_of(fields: Mapping[str, Any]) -> Family | None:
 
 
 def layer_config(target_fields: Fields) -> Fields:
-    """Return the config of a model with only an MTP head's layer, given its target's text model."""
+    """Turn the config of a target's text model into a one-layer config for its MTP head."""
     family = FAMILIES[target_fields["model_type"]]
     fields = {key: value for key, value in target_fields.items() if key not in _CHECKPOINT_KEYS}
     return fields | family.layer_overrides | {"num_hidden_layers": 1}

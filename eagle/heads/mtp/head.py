@@ -72,7 +72,11 @@ class MtpHead(EagleHead):
 
     @classmethod
     def new_fields(cls, target: Architecture, *, draft_vocab_size: int | None = None) -> Fields:
-        """Describe a layer of the target's family, or a Llama layer if that family has no MTP."""
+        """Return a new head's config.json.
+
+        The head's layer is of the target's family if that family has MTP heads, and otherwise
+        Llama's.
+        """
         if target.family and family_of(target.family):
             layer = layer_config(target.family)
         else:

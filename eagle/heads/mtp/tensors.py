@@ -23,12 +23,14 @@ from eagle.nn.scales import scaled
 from eagle.utils.records import read_config
 
 # A weight's scales are stored under the weight's name with one of these endings. DeepSeek and Qwen
-# use the first, and compressed-tensors the second. Despite its name, the first is a factor too.
+# use `_scale_inv`, and compressed-tensors uses `_scale`. The weight is multiplied by either kind,
+# despite the "inv".
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
 # Tensors with these endings tell an engine how to round its activations and its cache. We round
 # neither, so we skip them.
 _ACTIVATION_SCALE_ENDINGS = (".input_scale", ".activation_scale", ".k_scale", ".v_scale")
-# Tensors with these endings belong to formats that pack several weights in a byte, or shift them.
+# Tensors with these endings belong to formats that pack several weights in a byte, or have a zero
+# point.
 _PACKED_FORMAT_ENDINGS = (
     ".qweight",
     ".weight_packed",
@@ -77,7 +79,7 @@ class MtpTensors(CheckpointView):
         return torch.cat([self._dequantized(part) for part in parts]).view(-1, *expert_shape)
 
     def is_floating(self, name: str) -> bool:
-        """Return whether `read` gives real weights, as it also does for 8 bits with scales."""
+        """Return whether `read` gives unquantized floats. 8-bit weights with scales count too."""
         parts = self.parts[name]
         return all(part in self._scale_names or self._stored.is_floating(part) for part in parts)
 
@@ -156,7 +158,8 @@ def _scale_names(checkpoint: Checkpoint) -> dict[str, str]:
 
 def _block_size(quantization: Fields) -> list[int]:
     """Return the rows and columns that share one scale, or an empty list if the config has none."""
-    # compressed-tensors states the block for each group of layers. DeepSeek and Qwen state it once.
+    # compressed-tensors gives a block size for each group of layers. DeepSeek and Qwen give one for
+    # the whole model.
     groups = quantization.get("config_groups") or {}
     for group in groups.values():
         weights = group.get("weights") or {}
