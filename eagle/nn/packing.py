@@ -17,7 +17,7 @@ from eagle.nn.ranges import RangeAttention, Ranges, attend_in_tiles
 
 
 class Causal(Protocol):
-    """Causal attention over whole texts, which `Head.unroll` is given."""
+    """A function that applies causal attention to whole texts. `Head.unroll` takes one."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, /) -> Tensor:
         """Let each token attend to its own text, up to and including itself.
@@ -49,7 +49,7 @@ class Packing:
 
     @staticmethod
     def of(causal: Causal, tokens: Tensor) -> "Packing":
-        """Return `causal` if it is a `Packing`, and otherwise one text for each row of `tokens`."""
+        """Return `causal` if it is a `Packing`. Otherwise treat each row of `tokens` as a text."""
         if isinstance(causal, Packing):
             return causal
         return Packing([tokens.shape[1]] * len(tokens))
@@ -63,10 +63,10 @@ class Packing:
         return torch.arange(len(start_of_column), device="cpu") - start_of_column
 
     def up_to(self, columns: Tensor, ahead: Tensor | int, window: int | None) -> Ranges:
-        """Return the ranges in which query n sees its text up to `columns[n]`, inclusive.
+        """Return the key ranges in which query n sees its text up to `columns[n]`, inclusive.
 
-        A query's own position is `ahead` positions after that column's. This matters only under a
-        sliding `window`, which counts back from the query's position.
+        Query n stands `ahead` positions after the token in `columns[n]`. That distance matters only
+        under a sliding `window`, which counts back from the query's position.
         """
         first = columns - self.positions[columns]
         end = columns + 1
@@ -84,17 +84,18 @@ class Packing:
         return self.attention(query, ranges, (key, value), ())
 
     def run(self, module: nn.Module, *inputs: Any) -> Tensor:
-        """Return `module(*inputs)`. With `recomputes`, keep no activations for the gradient."""
+        """Return `module(*inputs)`, with gradient checkpointing if `recomputes` is set."""
         if not (self.recomputes and torch.is_grad_enabled()):
             return module(*inputs)
-        # Mixed-precision training may have put narrower weights into the module for the forward
-        # pass only. They are captured here, so that the backward pass recomputes with them too.
+        # In mixed-precision training, the module may hold lower-precision weights during the
+        # forward pass only. They are captured here, so that the backward pass recomputes the
+        # activations with the same weights.
         weights = dict(module.named_parameters())
         return checkpoint(torch.func.functional_call, module, weights, inputs, use_reentrant=False)
 
 
 class PackedAttention:
-    """The `Attend` with which a target reads packed texts. It keeps no cache."""
+    """The attention (an `Attend`) that a target uses on packed texts. It keeps no cache."""
 
     def __init__(
         self, packing: Packing, windows: Sequence[int | None], device: torch.device

@@ -1,14 +1,16 @@
 """Attention in which each query sees ranges of keys, in memory that is linear in the length.
 
-Training needs this for conversations that lie end to end, for the unrolled levels of an EAGLE head,
-and for the blocks of a block head. A query sees two kinds of key:
+Training needs this in three places: for conversations that lie end to end in one row, for the
+successive draft steps (levels) of an EAGLE head, and for the blocks of tokens that a block head
+drafts at once. A query sees two kinds of key:
 
 - The context is the keys of the text. A query sees one range of them.
-- A set of draft keys has one key for each query, such as the keys of one unrolled level. The
-  queries form groups, such as blocks, and a query sees the draft keys of its own group in each set.
+- Draft keys come in sets, such as one set for each level. A set has one key for each query. The
+  queries form groups, such as blocks. In each set, a query sees the keys of its own group.
 
-A key's place is its index in the context, or the context's length plus its index in a set of draft
-keys. The ranges stay on the CPU, so that nothing here waits for a device.
+A key's place is a number that covers both kinds. A context key's place is its index. A draft key's
+place is its index in its set, plus the context's length. The ranges stay on the CPU, so that
+nothing here waits for a device.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,8 +23,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 KeysAndValues = tuple[Tensor, Tensor]  # Both tensors are [1, kv_heads, tokens, head_dim].
-# A tile that sees more context keys than this keeps no mask for the backward pass, which computes
-# the tile again instead.
+# A tile is a run of consecutive queries. If a tile sees more context keys than this, the backward
+# pass recomputes its attention, so that its large mask need not be kept.
 KEPT_KEYS = 1024
 
 
@@ -31,15 +33,16 @@ class Ranges:
     """The keys that each query sees: one range of the context, and the draft keys of its group."""
 
     first: Tensor  # [queries] The first key of the context that each query sees.
-    end: Tensor  # [queries] The key after the last one of the context that each query sees.
+    end: Tensor  # [queries] The end, exclusive, of each query's range of context keys.
     group: int = 1  # The number of consecutive queries that form a group.
     is_causal: bool = False  # If set, a query does not see the later draft keys of its group.
 
     def bounds(self, context: int) -> Tensor:
-        """Return the places that bound each query's keys, after a context of `context` keys.
+        """Return where each query's two ranges of keys start and end, as a tensor [4, queries].
 
-        The rows of the result [4, queries] are the start and the end of the range in the context,
-        and then the start and the end of the range of draft keys.
+        `context` is the number of context keys. The first two rows are the start and the end of the
+        range in the context. The last two are those of the range of draft keys, which are numbered
+        from `context` on.
         """
         queries = torch.arange(len(self.first), device="cpu")
         draft_first = queries - queries % self.group
@@ -68,8 +71,8 @@ class TiledAttention:
     """
 
     tile_size: int  # The number of queries in a tile, before it is rounded to whole groups.
-    # Whether to copy each key head for its query heads. Given grouped heads and a mask, torch's
-    # attention on a GPU would otherwise hold all the scores in memory.
+    # Whether to repeat each KV head once for every query head that shares it. Without that, torch's
+    # attention on a GPU holds all the scores in memory when it is given a mask.
     repeats_kv_heads: bool = False
 
     def __call__(
@@ -104,7 +107,10 @@ class TiledAttention:
     def _tile(
         self, query: Tensor, bounds: Tensor, parts: list[KeysAndValues], first_places: list[int]
     ) -> Tensor:
-        """Attend from one tile to the keys in `parts`, which start at the `first_places`."""
+        """Compute the attention output of one tile of queries over the keys in `parts`.
+
+        `first_places[i]` is the place of the first key in `parts[i]`.
+        """
         places = [
             torch.arange(first, first + keys.shape[2], device=query.device)
             for first, (keys, _) in zip(first_places, parts, strict=True)
@@ -134,6 +140,6 @@ class TiledAttention:
         )
 
 
-# This default is right on any device, and is sized for a CPU. `Hardware.tiled_attention` is sized
-# for the device in use.
+# This default gives correct results on any device, but its tile size is chosen for a CPU.
+# `Hardware.tiled_attention` has a tile size for the device in use.
 attend_in_tiles = TiledAttention(tile_size=128)

@@ -1,12 +1,13 @@
 """Recurrent layers on a tree: short convolutions, the gated delta rule and Mamba2.
 
-A recurrent layer sums a text up in a state. Giving each node of a tree its own state would take too
-much memory, so a forward pass changes no state. It computes each node's output from the row's
-committed state and the node's ancestors, and leaves the node's few inputs in a scratch slot. A
-commit then applies the slots of the accepted path to the state.
+A recurrent layer summarizes a text in a state. Giving each node of a tree its own state would take
+too much memory, so a forward pass changes no state. It computes each node's output from the node's
+ancestors and from the committed state, which is the state after the accepted text. It saves the
+node's few inputs in a scratch slot, a temporary entry of the cache. A commit then applies the slots
+of the accepted path to the state.
 
-A scan is the layer of the gated delta rule or of Mamba2. Its state S is a matrix for each head, and
-each token does this:
+"Scan" is our name for a layer of either the gated delta rule or Mamba2. A scan's state S is a
+matrix for each head, and each token does this:
 
     S = exp(log_decay) * S
     update = gate * (value - key @ S)     (in Mamba2, update = value)
@@ -23,20 +24,20 @@ from torch import Tensor
 from eagle.core.tensors import take
 from eagle.nn.layer import Attend
 
-# A commit takes as many layers at once as have this many slots to apply, which bounds the size of
-# its temporary tensors.
+# A commit updates several layers at once. To keep its temporary tensors small, it takes only so
+# many that they have about this number of scratch slots to apply in total.
 _SLOTS_AT_ONCE = 256
 
 
 class Mix(Attend, Protocol):
     """The token mixers of one forward pass: attention, convolutions and scans.
 
-    A token mixer is an operation through which a token reads other tokens. Each kind of mixer
-    numbers its own layers from 0.
+    A token mixer is an operation through which a token reads other tokens. The `layer` argument of
+    a method counts only the layers of that kind, from 0.
     """
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Apply a causal convolution, with the shapes of `Recurrent.convolve`, and add `bias`."""
+        """Apply a causal convolution and add `bias`. `Recurrent.convolve` documents the shapes."""
 
     def scan(
         self,
@@ -47,7 +48,7 @@ class Mix(Attend, Protocol):
         log_decay: Tensor,
         gate: Tensor | None,
     ) -> Tensor:
-        """Apply a scan, with the shapes of `Recurrent.scan`."""
+        """Apply the gated delta rule or Mamba2. `Recurrent.scan` documents the shapes."""
 
 
 class ConvolutionShape(NamedTuple):
@@ -58,7 +59,7 @@ class ConvolutionShape(NamedTuple):
 
 
 class ScanShape(NamedTuple):
-    """The size of a scan. Several of its heads may share one head of keys and queries."""
+    """The sizes of a scan. With fewer `key_heads` than `heads`, heads share keys and queries."""
 
     heads: int
     key_heads: int
@@ -72,10 +73,11 @@ class ScanShape(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """The tensors of a cache's recurrent layers, and the plain definition of what runs on them.
+    """The cached tensors of the recurrent layers, and the plain torch code that runs on them.
 
-    In each method, `pages` [rows] holds the page of each row's committed state, and `visible`
-    [rows, tokens, slots] says which scratch slots hold a token's ancestors or the token itself.
+    `convolve` and `scan` share two arguments. `pages` [rows] holds each row's index into `windows`
+    and `states`. `visible` [rows, tokens, slots] says which scratch slots hold a token's ancestors
+    or the token itself.
     """
 
     # Each convolution's last committed inputs: [pages, taps - 1, layers, channels].
@@ -101,7 +103,8 @@ class Recurrent(NamedTuple):
         scratch[:, -tokens:] = inputs
         history = torch.cat([self.windows[:, :, layer][pages], scratch], 1)
 
-        # Every token sees the committed inputs. It reads the last `taps` entries that it sees.
+        # A token sees all the committed inputs and its `visible` slots. Its convolution reads the
+        # last `taps` of those entries.
         is_seen = F.pad(visible, (taps - 1, 0), value=True)
         seen_indices = is_seen * torch.arange(is_seen.shape[2], device=is_seen.device)
         nearest = seen_indices.topk(taps).values.flip(2)
@@ -121,9 +124,9 @@ class Recurrent(NamedTuple):
     ) -> Tensor:
         """Return each token's output [rows, tokens, heads, value_dim].
 
-        A node's state is the committed state plus one outer product for each slot on its path, each
-        decayed since it was added. Multiplying the query into each term gives the output without
-        forming that state.
+        A node's state is a sum: the committed state, plus one outer product for each slot on the
+        node's path. Each term has decayed since it was added. The query is multiplied by each term
+        separately, so the node's state is never formed.
         """
         rows, tokens, slots = visible.shape
         heads = value.shape[2]
@@ -165,8 +168,9 @@ class Recurrent(NamedTuple):
     def advance(self, moves: Tensor, shape: ScanShape) -> None:
         """Apply accepted scratch slots to the committed windows and states.
 
-        Each row of `moves` [moves, 3 + n] holds a row of the batch, a page, a count, and then a
-        path of n scratch slots. The path's first `count` slots are applied to that page.
+        A move is one update of one state. Each row of `moves` [moves, 3 + n] holds the index of a
+        row of the batch, the page of the state, a count, and then a path of n scratch slots. The
+        path's first `count` slots are applied to the state in that page.
         """
         move = _Moves(rows=moves[:, :1], pages=moves[:, 1], counts=moves[:, 2:3], path=moves[:, 3:])
         self._advance_windows(move)
@@ -182,7 +186,8 @@ class Recurrent(NamedTuple):
         length = self.windows.shape[1]
         if not length:
             return
-        # These indices count through the old window, and then on through the path.
+        # The new window is a slice of the old window followed by the path's inputs. `indices` are
+        # its positions in that joined sequence.
         indices = move.counts + torch.arange(length, device=move.counts.device)
         from_window = self.windows[move.pages[:, None], indices.clamp(max=length - 1)]
         from_path = self.inputs[move.rows, move.path.gather(1, (indices - length).clamp(min=0))]
@@ -192,7 +197,7 @@ class Recurrent(NamedTuple):
     def _advance_states(
         self, move: "_Moves", is_applied: Tensor, layers: slice, shape: ScanShape
     ) -> None:
-        """Add the slots that `is_applied` [moves, 1, n] marks to the states of some layers."""
+        """Update the states of `layers` with the slots where `is_applied` [moves, 1, n] is true."""
         states = self.states[:, layers]
         steps = self.steps[:, :, layers][move.rows, move.path]
 
@@ -234,9 +239,10 @@ def _by_head(vectors: Tensor, heads: int) -> Tensor:
 def _decays(log_decays: Tensor, is_seen: Tensor) -> tuple[Tensor, Tensor]:
     """Return how much the committed state and each slot's update decay along a path.
 
-    `is_seen` [..., slots] marks the path's slots. The state decays at all of them, which gives
-    [..., 1]. An update decays at the path's later slots, which gives [..., slots], with zeros for
-    the slots that are off the path.
+    `is_seen` [..., slots] is true for the slots on the path. The first result [..., 1] is the
+    product of the decays of all those slots, and applies to the committed state. The second
+    [..., slots] holds, for each slot, the product of the decays of the later slots on the path. It
+    is zero for a slot that is off the path.
     """
     suffix_sums = log_decays.where(is_seen, 0.0).flip(-1).cumsum(-1).flip(-1)
     state_decay = suffix_sums[..., :1].exp()

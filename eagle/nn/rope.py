@@ -14,8 +14,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from eagle.errors import Unsupported, require
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 
-# The frequencies of these types do not depend on the text's length. The "dynamic" type changes them
-# only past max_position_embeddings, and decoding stops before that.
+# These are the scaled RoPE types that are supported, because their frequencies do not depend on the
+# text's length. The "dynamic" type does change them past max_position_embeddings, but decoding
+# stops before that length.
 _SCALED_TYPES = ("linear", "dynamic", "llama3", "yarn", "proportional")
 
 
@@ -30,7 +31,7 @@ class RopeTable:
 
 
 def text_rope(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Return RoPE parameters without their multimodal part, which changes nothing on text."""
+    """Return RoPE parameters without the multimodal (mrope) ones, which have no effect on text."""
     rope_type = "default"
     if parameters.get("rope_type"):
         rope_type = parameters["rope_type"]
@@ -52,7 +53,8 @@ def rope_table(config: Any, head_dim: int) -> RopeTable:
         f"RoPE type {rope_type!r} is not supported; these are: default, {', '.join(_SCALED_TYPES)}",
         Unsupported,
     )
-    # The proportional type gives its unrotated channels a frequency of zero, so it is supported.
+    # Partial rotation is supported only for the "proportional" type, which expresses it by giving
+    # the unrotated channels a frequency of zero.
     rotates_every_channel = parameters.get("partial_rotary_factor", 1.0) == 1.0
     require(
         rotates_every_channel or rope_type == "proportional",
@@ -88,8 +90,8 @@ class Rope:
 
     def __init__(self, table: RopeTable) -> None:
         half = torch.tensor(table.frequencies, dtype=torch.float32, device="cpu")
-        # A negative frequency keeps the cosine and negates the sine, which is what `Rotation`
-        # needs.
+        # `Rotation.sin` must have its first half negated. Negating those frequencies does that, and
+        # leaves the cosines unchanged.
         self._host_frequencies = torch.cat([-half, half])
         self._frequencies_on: dict[torch.device, Tensor] = {}
         self._amplitude = table.amplitude

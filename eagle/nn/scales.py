@@ -14,7 +14,7 @@ from eagle.errors import require
 
 
 def trim_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
-    """Return scales of which each covers an equal part of a matrix of this `shape`.
+    """Return `scales` adjusted so that they divide a matrix of this `shape` into equal parts.
 
     `block` holds a block's height and width. Along an axis whose last block is partial, the scales
     are repeated, so that the result has one for every row or column.
@@ -30,7 +30,7 @@ def trim_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[in
 
 
 def scaled(weight: Tensor, scales: Tensor, block: Sequence[int], name: str) -> Tensor:
-    """Return the matrix called `name`, multiplied by its scales in float32.
+    """Return `weight` multiplied by its `scales`, in float32. An error calls the matrix `name`.
 
     `block` holds a block's height and width, and is empty if the config names no block size.
     """

@@ -1,7 +1,9 @@
 """The layout of a cache: which slot holds each token, and which slots each token attends to.
 
-A slot holds one token's keys and values. A row's first slots hold its committed text, and the
-scratch slots after them hold the tokens of the present round. The slots lie in pages of `PAGE`.
+A slot holds one token's keys and values. A row's first slots hold its committed text, which is
+certain to stay. The scratch slots after them hold the tokens of the present round. The slots are
+stored in pages, each of which has `PAGE` slots. A plane is the part of a page that holds one
+layer's keys, or one layer's values.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -20,31 +22,35 @@ CHUNK = 512  # A prefill runs this many tokens of a row at a time, which limits 
 
 
 class SlotCache(PageTable):
-    """The pages of a batch's rows, with what a model needs to prefill them and to be captured."""
+    """A `PageTable` that also supports prefilling in chunks and the capture of CUDA graphs."""
 
-    # While a CUDA graph is captured, a forward pass finds the rows through these tensors, whose
-    # addresses never change.
+    # This is set only while a CUDA graph is captured. A forward pass then reads the rows' lengths
+    # and pages from these tensors, whose addresses never change.
     fixed_rows: FixedRows | None = None
 
     @property
     def chunk(self) -> int:
-        """The number of columns that a prefill runs at a time."""
+        """The number of tokens of each row that a prefill runs at a time."""
         return CHUNK
 
     @property
     def row_numbers(self) -> tuple[Tensor, ...]:
-        """The tensors [rows] that tell a forward pass about the rows. The first is the lengths."""
+        """Tensors with one number for each row, which a forward pass reads.
+
+        The first holds the rows' lengths. A subclass may add more.
+        """
         return self.fixed_rows.numbers if self.fixed_rows else (self.lengths,)
 
     def make_fixed_room(self, rows: int, scratch: int) -> None:
-        """Prepare `scratch` scratch slots in each row, for a graph that has `rows` rows."""
+        """Give each row room for `scratch` scratch slots, for a CUDA graph with `rows` rows."""
         self.make_room(scratch)
 
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, TreeMask]]:
         """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
 
-        The caller runs its model on the yielded columns of the text, under the yielded mask. Each
-        chunk is committed when the caller asks for the next one.
+        Each item is a slice of the text's token axis, and a causal mask. The caller must run its
+        model on that slice under that mask. A chunk is committed when the caller asks for the next
+        one.
         """
         longest = max(counts)
         for start in range(0, longest, self.chunk):
@@ -55,9 +61,9 @@ class SlotCache(PageTable):
             self.commit(None, [min(count, width) for count in remaining])
 
     def resume(self, committed: Committed) -> list[int]:
-        """Start a drafter's rows from the saved prefixes that their prompts share.
+        """Fill the rows of a drafter's cache with any saved prefixes that match their prompts.
 
-        Return the number of tokens that each row then has in the cache, and need not run again.
+        Return how many tokens each row now has in the cache. The drafter need not run those again.
         """
         num_cached_tokens = [0] * len(committed.counts)
         for row, shared in enumerate(committed.shared):
@@ -68,7 +74,7 @@ class SlotCache(PageTable):
 
     @contextmanager
     def fixed(self, rows: FixedRows) -> Iterator[None]:
-        """Make forward passes within this context read `rows`, as a graph's capture requires."""
+        """Within this context, forward passes use the tensors in `rows`, for graph capture."""
         self.fixed_rows = rows
         try:
             yield
@@ -122,13 +128,16 @@ class CacheLayout:
     def additive_mask(
         self, window: int | None, dtype: torch.dtype, masked_score: float = -torch.inf
     ) -> Tensor:
-        """Return a mask [rows, 1, tokens, span] of 0 for visible slots, and else `masked_score`."""
+        """Return a mask [rows, 1, tokens, span]: 0 at visible slots, `masked_score` at the rest."""
         is_visible = self.mask.dense(self.lengths, self.span, window)
         mask = torch.full_like(is_visible, masked_score, dtype=dtype)
         return mask.masked_fill_(is_visible, 0.0)[:, None]
 
     def write(self, tensor: Tensor, plane: int, vectors: Tensor) -> None:
-        """Put `vectors` [rows, heads, tokens, width] in this pass's slots of a store's tensor."""
+        """Write new keys or values to this pass's slots in one plane of a `PageStore`'s `tensor`.
+
+        `vectors` is [rows, heads, tokens, width].
+        """
         pages, offsets = self._pages_and_offsets
         # The layers of a model that is split over devices keep their tensors on those devices.
         pages = pages.to(tensor.device)
@@ -136,10 +145,10 @@ class CacheLayout:
         tensor[:, plane][pages, :, offsets] = vectors.transpose(1, 2)
 
     def read(self, tensor: Tensor, plane: int) -> Tensor:
-        """Gather the rows' slots from one plane of a store's tensor: [rows, heads, span, width]."""
+        """Return the rows' keys or values in a plane of `tensor`: [rows, heads, span, width]."""
         _, _, heads, _, width = tensor.shape
-        # A block is one head's part of one plane of a page. index_select copies each block whole.
-        # Dropping the first planes' blocks lets every plane use the indices of plane 0.
+        # A block is one head's part of one plane of a page, and index_select copies whole blocks.
+        # The slice shifts the blocks so that the indices computed for plane 0 point into `plane`.
         blocks = tensor.view(-1, PAGE * width)[plane * heads :]
         gathered = blocks.index_select(0, self._blocks_of_first_plane(tensor).flatten())
         return gathered.view(len(self.table), heads, -1, width)[:, :, : self.span]
@@ -150,7 +159,7 @@ class CacheLayout:
         return self.read(tensor, plane)
 
     def _blocks_of_first_plane(self, tensor: Tensor) -> Tensor:
-        """Return the index [rows, heads, pages] of each block of the rows' pages in plane 0."""
+        """Return the indices [rows, heads, pages] with which `read` gathers plane 0 of `tensor`."""
         _, planes, heads, _, _ = tensor.shape
         key = (planes, heads, tensor.device)
         if key not in self._block_indices:

@@ -18,8 +18,8 @@ FusedStack = Callable[[Tensor, CachedAttention, Sequence[int]], Tensor]
 class LayerStack(nn.ModuleList):
     """A list of decoder layers, which returns the hidden states that a head reads.
 
-    A tap is the index of a layer whose input is returned. A back end may set `fused`, which then
-    serves every forward pass over a cache.
+    A tap is the index of a layer whose input is returned. A back end may set `fused` to a compiled
+    version of the stack. Every forward pass over a cache then runs that version.
     """
 
     ops = PLAIN_OPS
@@ -44,7 +44,8 @@ class LayerStack(nn.ModuleList):
     def forward(self, hidden: Tensor, attend: Attend, taps: Sequence[int] = ()) -> Tensor:
         """Run the layers on `hidden` [rows, tokens, hidden_size].
 
-        Return the inputs of the layers in `taps` and then the last state, joined on the last axis.
+        Return the inputs of the layers in `taps`, followed by the last hidden state. They are
+        concatenated on the last axis.
         """
         if self.fused and isinstance(attend, CachedAttention):
             return self.fused(hidden, attend, taps)
@@ -52,7 +53,7 @@ class LayerStack(nn.ModuleList):
         return torch.cat(states, -1) if taps else states[0]
 
     def tapped_states(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
-        """Run the layers in plain torch, and list the tapped inputs and then the last state."""
+        """Run in plain torch. List the inputs of the layers in `taps`, then the final output."""
         rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
         states = []
         update = None

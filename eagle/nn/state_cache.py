@@ -5,8 +5,9 @@ can therefore reuse a text only up to a checkpoint, which is a copy of the state
 text has up to three checkpoints:
 
 - "end" is at the end of the text, where a conversation's next turn may go on.
-- "prompt" is shortly before the end of its prompt, because a template may rewrite the last tokens.
-- "branch" is where its prompt parted from an earlier text, such as after a shared system prompt.
+- "prompt" is shortly before the prompt's end, because the chat template may change the prompt's
+  last tokens in the next turn.
+- "branch" is where the prompt diverged from an earlier text, such as after a shared system prompt.
 """
 
 import math
@@ -23,13 +24,16 @@ from eagle.core.tree_mask import TreeMask
 from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
 from eagle.nn.recurrent import ConvolutionShape, Recurrent, ScanShape
 
-STATES_PER_TEXT = 3  # A running text holds its present state and two checkpoints.
-# A template may rewrite this many of a prompt's last tokens in the next turn, such as "<think>".
+# While a text is decoded, it holds its present state and up to two checkpoints.
+STATES_PER_TEXT = 3
+# In the next turn of a conversation, the chat template may change up to this many tokens at the end
+# of the previous prompt, for example by dropping "<think>".
 _REWRITTEN_TOKENS = 16
 # A prefill's chunks are short, because each token needs a scratch slot in every recurrent layer.
 _CHUNK_TOKENS = 192
 _MIN_CHUNK_TOKENS = 32
-_MAX_KEPT_SLOTS = 64  # If a row has more scratch slots than this, a commit frees them.
+# A commit frees the recurrent layers' scratch tensors if they have more slots per row than this.
+_MAX_KEPT_SLOTS = 64
 _INITIAL_STATES = 4
 
 # An `AdvanceStates` does what `Recurrent.advance` does. A back end may have a faster one.
@@ -37,12 +41,15 @@ AdvanceStates = Callable[[Recurrent, Tensor, ScanShape], None]
 
 
 def state_dtype(model_dtype: torch.dtype) -> torch.dtype:
-    """Return the type of a model's states. A state sums a whole text, so it needs float32."""
+    """Return the dtype of recurrent states: at least float32, since they sum over a whole text."""
     return torch.promote_types(model_dtype, torch.float32)
 
 
 class RecurrentLayers(NamedTuple):
-    """How many convolutions and scans a model has, and the one size that each kind has."""
+    """How many convolutions and scans (delta rule or Mamba2 layers) a model has, and their sizes.
+
+    All the convolutions must have the same size, and so must all the scans.
+    """
 
     convolutions: int = 0
     convolution: ConvolutionShape = ConvolutionShape(1, 1)
@@ -51,7 +58,7 @@ class RecurrentLayers(NamedTuple):
 
     @property
     def page_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of one row's convolution windows and scan states, in all the layers."""
+        """The shapes of the two tensors that hold one row's recurrent state for all the layers."""
         return {
             "windows": (self.convolution.taps - 1, self.convolutions, self.convolution.channels),
             "states": (self.scans, self.scan.heads, self.scan.key_dim, self.scan.value_dim),
@@ -67,11 +74,12 @@ class StateStore(PageStore):
     """A store of keys and values that has a second store, `states`, for recurrent states."""
 
     def __init__(self, state_tokens: int) -> None:
-        """Make an empty store, for a pool that counts one text's states as `state_tokens`."""
+        """Make an empty store. One text's states use as much memory as `state_tokens` tokens."""
         super().__init__()
         self._state_tokens = state_tokens
         self.states = PageStore(_INITIAL_STATES)  # One page holds the whole state of one row.
-        # CUDA graphs hold the addresses of these scratch slots, so they must outlive each cache.
+        # These are the scratch tensors that CUDA graphs use. The graphs hold their addresses, so
+        # they are kept here, where they outlive any one cache.
         self.fixed_scratch: list[Tensor] = []
 
     def limit_to(self, tokens: int) -> None:
@@ -81,10 +89,11 @@ class StateStore(PageStore):
         self.states.max_pages = STATES_PER_TEXT * max_texts
 
     def new_state(self, source: Page | None = None) -> Page:
-        """Return a page that holds a copy of the state `source`, or else the empty text's state."""
+        """Return a new page that holds a copy of the state `source`, or zeros if that is None."""
         version_before = self.states.version
         (page,) = self.states.take(1)
-        # Graphs watch only this store's version, so it must rise when the states' tensors move.
+        # CUDA graphs check `self.version` to learn that tensors have moved, but they do not check
+        # `self.states.version`. So any rise of the latter is added to the former.
         self.version += self.states.version - version_before
 
         if source is not None:
@@ -107,7 +116,7 @@ class SavedStates(NamedTuple):
     checkpoints: dict[str, Checkpoint]
 
     def reusable(self, length: int) -> int:
-        """Return the length of the last checkpoint within the first `length` tokens, or 0."""
+        """Return the length of the longest checkpoint that has at most `length` tokens, or 0."""
         lengths = [checkpoint.length for checkpoint in self.checkpoints.values()]
         return max((candidate for candidate in lengths if candidate <= length), default=0)
 
@@ -118,7 +127,8 @@ class _Row:
 
     state: Page
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)
-    # The lengths at which later commits are to make checkpoints.
+    # The checkpoints that are still to be made: each name, with the text's length at which a commit
+    # will make it.
     planned: dict[str, int] = field(default_factory=dict)
 
 
@@ -126,8 +136,9 @@ class StateCache(KVCache):
     """A `KVCache` whose rows also have the states of a model's recurrent layers."""
 
     store: StateStore
-    _state_pages: Tensor | None  # [rows] This copy on the device is made when it is needed.
-    _scratch: list[Tensor]  # The `inputs` and the `steps` of `Recurrent`, or nothing yet.
+    # [rows] The page of each row's state. `row_numbers` makes this tensor when it is needed.
+    _state_pages: Tensor | None
+    _scratch: list[Tensor]  # `Recurrent.inputs` and `Recurrent.steps`, or [] until allocated.
 
     def __init__(
         self,
@@ -143,8 +154,8 @@ class StateCache(KVCache):
     ) -> None:
         """Start with `rows` empty rows.
 
-        With `rows_share_chunk`, a prefill's chunk gets shorter as the batch gets more rows, so that
-        its scratch slots stay small.
+        With `rows_share_chunk`, a prefill's budget of tokens per chunk is divided among the rows.
+        That keeps the scratch tensors small in a large batch.
         """
         super().__init__(layers, rows, store, like, attention)
         self._recurrent_layers = recurrent
@@ -182,7 +193,7 @@ class StateCache(KVCache):
         return min(super().chunk, max(tokens, _MIN_CHUNK_TOKENS))
 
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, TreeMask]]:
-        """Prefill as any cache does, and plan a checkpoint shortly before each prompt's end."""
+        """Plan a checkpoint shortly before each prompt's end, then call `SlotCache.chunks`."""
         for row, length, count in zip(self._rows, self.host_lengths, counts, strict=True):
             if count > _REWRITTEN_TOKENS:
                 row.planned["prompt"] = length + count - _REWRITTEN_TOKENS
@@ -197,7 +208,8 @@ class StateCache(KVCache):
         self._scratch = self._grown_scratch(self.store.fixed_scratch, rows, scratch)
         if self._scratch is not self.store.fixed_scratch:
             self.store.fixed_scratch = self._scratch
-            self.store.version += 1  # The graphs hold the old addresses, and are captured again.
+            # CUDA graphs hold the old addresses. A new version makes them be captured again.
+            self.store.version += 1
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
         """Commit the keys and values on `path`, and advance each row's state along it."""
@@ -224,7 +236,7 @@ class StateCache(KVCache):
         self._set_rows(self._rows + other._rows)
 
     def save(self, row: int) -> SavedStates:
-        """Return a row's text with its checkpoints, and with one more at its end."""
+        """Return a row's cached text and its checkpoints, including a new one at the text's end."""
         record = self._rows[row]
         end = Checkpoint(self.host_lengths[row], self.store.new_state(record.state))
         return SavedStates(super().save(row), record.checkpoints | {"end": end})
@@ -238,20 +250,23 @@ class StateCache(KVCache):
         for name, checkpoint in saved.checkpoints.items():
             if checkpoint.length == num_cached_tokens:
                 record.state = self.store.new_state(checkpoint.state)
+                # This is the row's "prompt" checkpoint until its prefill makes a later one.
                 record.checkpoints["prompt"] = checkpoint
             if name == "branch" and checkpoint.length <= num_cached_tokens:
                 record.checkpoints["branch"] = checkpoint
 
-        # The two texts share much more than could be reused, so a third may share that too.
+        # The new prompt shares `length` tokens with the saved text, but no checkpoint was near that
+        # length. A later prompt may share the same tokens, so a checkpoint is planned there.
         if length > num_cached_tokens + _REWRITTEN_TOKENS:
             record.planned["branch"] = length
         self._set_rows(self._rows)
 
     def _plan_moves(self, counts: Sequence[int]) -> list[tuple[int, int, int]]:
-        """List a commit's moves, each as a row, the page of a state, and the tokens to apply.
+        """List the state updates ("moves") of a commit, each as (row, state's page, token count).
 
-        Each row's state moves by the row's count. A planned checkpoint that the commit reaches
-        starts as a copy of that state, and moves only as far as its own length.
+        Each row's state advances by `counts[row]` tokens. If that reaches a planned checkpoint, the
+        checkpoint gets a move too. It starts as a copy of the row's state, and advances only to the
+        planned length.
         """
         moves = []
         for index, (row, count) in enumerate(zip(self._rows, counts, strict=True)):
@@ -299,7 +314,10 @@ class StateCache(KVCache):
 
 
 class CachedMix:
-    """The plain `Mix` of a forward pass over a cache. Only a `StateCache` can convolve or scan."""
+    """Runs the attention, convolutions and scans of one pass over a cache, in plain torch.
+
+    It implements `Mix`. `convolve` and `scan` work only if the cache is a `StateCache`.
+    """
 
     def __init__(self, attention: CachedAttention) -> None:
         self._attention = attention

@@ -36,7 +36,10 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def stored_parts(path: str, module: nn.Module) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Yield the name of each parameter and buffer of one module, with its tensors in a checkpoint.
+    """For each parameter and buffer of `module`, yield its name and how a checkpoint stores it.
+
+    The second item maps checkpoint names to tensors. It has one entry, except in a `FusedLinear`,
+    where it has one for each part.
 
     `path` is the module's name in its model. The module's children are left out.
     """
