@@ -1,7 +1,8 @@
-"""Read an answer's text: whole, as a stream, round by round, or for the nodes of a tree.
+"""Turn an answer's tokens into text: whole, as a stream, round by round, or for a tree's nodes.
 
-The engine's `Generation` holds token ids. These functions join it to a target's `Chat`, and to the
-readers in `eagle.text`, which know nothing of requests or rounds.
+The engine's `Generation` holds token ids. These functions decode them with a target's `Chat`, and
+parse the text with the classes in `eagle.text`, which know nothing of requests or rounds. A chat
+answer has up to three parts: a thought (the model's reasoning), the content, and tool calls.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,8 @@ from eagle.text.detokenizer import Detokenizer
 from eagle.text.formats import ResponseFormat
 from eagle.text.messages import Parts
 
-# A tree's root may complete a character that began earlier, so this many tokens before it are read.
+# A tree's root token may complete a character that began in earlier tokens. So this many earlier
+# tokens are decoded before it.
 _ROOT_CONTEXT = 4
 
 
@@ -42,7 +44,8 @@ def _new_answer_text(chat: Chat, request: Request) -> AnswerText:
         return AnswerText(Detokenizer(chat.token_table, request.prompt), stops)
 
     # In a chat, a stop string applies only to the content, so that it cannot cut a thought or a
-    # call. One that names a mark, such as </think>, applies to the whole text.
+    # tool call short. The exception is a stop string that contains a special token or a tag such as
+    # </think>. That kind applies to the whole text.
     whole_text_stops = [stop for stop in stops if chat.names_a_mark(stop)]
     other_stops = [stop for stop in stops if stop not in whole_text_stops]
     content_stops = None
@@ -75,7 +78,7 @@ def content_span(chat: Chat, generation: Generation) -> tuple[int, int]:
 
 
 def answer_text(chat: Chat, generation: Generation) -> str:
-    """Return the answer's text so far, without any ending that a stop string could still cut.
+    """Return the answer's text so far, holding back any ending that may begin a stop string.
 
     As the answer grows, each result therefore starts with the previous one.
     """
@@ -92,7 +95,7 @@ class ShownRound(NamedTuple):
     pieces: list[tuple[str, str]]
     """Each emitted token's text, with the name of the drafter that proposed it, or "target"."""
     labels: list[str]
-    """The result of `node_labels`, if the round's tree was traced."""
+    """The text of each tree node, from `node_labels`. It is empty if no tree was recorded."""
 
 
 class ScoredToken(NamedTuple):
@@ -109,7 +112,10 @@ class TextStream:
     """Hands out a growing answer's text in pieces, each only once. No character is ever split."""
 
     def __init__(self, chat: Chat, drafter: str = "") -> None:
-        """Accepted tokens are credited to `drafter`, unless their round names other sources."""
+        """Start a stream. `drafter` is the name with which accepted tokens are labelled.
+
+        If a round has `Round.sources`, those names are used in its place.
+        """
         self._chat = chat
         self._drafter = drafter
         self._characters_sent = 0
@@ -145,7 +151,8 @@ class TextStream:
 
         token_ends = text.ends[first_token : first_token + token_count]
         token_texts = [self._take_text(text, end) for end in token_ends]
-        # A stop may have cut the round short, which leaves more sources than texts.
+        # If the answer ended in the middle of this round, there are more drafters' names than
+        # texts.
         pieces = list(zip(token_texts, [*drafted_sources, "target"], strict=False))
 
         self._tokens_sent += token_count
@@ -155,7 +162,7 @@ class TextStream:
     def scored_tokens(self, generation: Generation, start: int) -> list[ScoredToken]:
         """Return the answer's tokens from `start` on.
 
-        There are none unless scores were asked for.
+        The list is empty unless the request asked for log-probabilities.
         """
         tokens = generation.tokens[start:]
         texts = detokenized(self._chat, generation).token_texts[start:]
@@ -174,10 +181,10 @@ class TextStream:
 
 
 def node_labels(chat: Chat, generation: Generation, root: int, tree: TreeTrace) -> list[str]:
-    """Return a label for each node, and then one for the target's token after the accepted path.
+    """Return the text of each node of `tree`, followed by the text of the round's bonus token.
 
-    `root` is the index of the tree's root among the answer's tokens. The last label is "" if the
-    answer ended before the target's token.
+    The bonus token is the one that the target chose after the accepted path. Its text is "" if the
+    answer ended before it. `root` is the index of the tree's root among the answer's tokens.
     """
     before_root = Detokenizer(chat.token_table, _tokens_before(generation, root))
 
@@ -190,18 +197,19 @@ def node_labels(chat: Chat, generation: Generation, root: int, tree: TreeTrace) 
         labels.append(_step_and_label(decoder, token))
         decoders.append(decoder)
 
-    target_index = root + len(tree.path)
-    target_label = ""
-    if target_index < len(generation.tokens):
+    bonus_index = root + len(tree.path)
+    bonus_label = ""
+    if bonus_index < len(generation.tokens):
         last_accepted = decoders[tree.path[-1]]
-        target_label = _step_and_label(last_accepted, generation.tokens[target_index])
-    return [*labels, target_label]
+        bonus_label = _step_and_label(last_accepted, generation.tokens[bonus_index])
+    return [*labels, bonus_label]
 
 
 def _step_and_label(decoder: Detokenizer, token: int) -> str:
     """Decode a token, and return the characters that it completes.
 
-    Any bytes that it adds to an unfinished character follow, written like <0xE2>.
+    If the token leaves a character unfinished, the token's bytes of that character are appended,
+    written like <0xE2>.
     """
     text = decoder.step(token)
     fragment = decoder.table.fragment(token)

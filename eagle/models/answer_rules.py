@@ -13,7 +13,7 @@ from eagle.text.answer_text import AnswerText
 
 
 class AnswerRules:
-    """Makes the `Stops` and the `Processors` of one target. Its tokenizer loads at first use."""
+    """Makes one target's `Stops` and `Processors`. The tokenizer is loaded only when needed."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -27,7 +27,7 @@ class AnswerRules:
         )
 
     def processors(self, generation_config: str) -> Processors:
-        """Return the logits processors. `generation_config` is the value of that flag."""
+        """Return the logits processors, given the value of `--generation-config`."""
         target = self._target
         settings = dict(target.generation_config)
 
@@ -51,7 +51,9 @@ class AnswerRules:
     def _turn_ends_of(self, request: Request) -> frozenset[int]:
         """Return the chat template's tokens that end this request's answer, besides EOS.
 
-        A raw text that is not written in the chat template ends only at EOS, as in transformers.
+        A request that continues a raw text gets no such tokens, so it ends only at EOS, as in
+        transformers. It does get them if it asks for JSON, or if its text ends as a chat's prompt
+        does.
         """
         ends = self._target.turn_end_ids
         if not ends or not request.continues or request.sampling.json_schema:

@@ -13,8 +13,8 @@ from eagle.core.tree_mask import TreeMask
 from eagle.nn.cache import Attention, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 
-# A `RunChunk` runs some columns of a batch. It takes their tokens [rows, n], their mask, and the
-# columns [rows, k] among them whose logits are needed.
+# A `RunChunk` runs the model on one chunk of a batch. It takes the chunk's tokens [rows, n], their
+# mask, and the indices [rows, k] of the tokens whose logits are needed.
 RunChunk = Callable[[Tensor, TreeMask, Tensor], ForwardOutput]
 
 
@@ -30,9 +30,12 @@ class LoadedDecoder(Decoder):
     """The base of the decoders that a `Target` loads."""
 
     capturable = False
-    """Whether a CUDA graph can replay its forward pass."""
+    """Whether this decoder's forward pass can be captured in a CUDA graph."""
     attention: Attention = CachedAttention
-    """The attention that has passed its self-check on this model. A head uses it too."""
+    """The attention implementation in use. A faster one is set only after it passes a self-check.
+
+    A head that drafts for this model uses the same implementation.
+    """
 
     def __init__(self, name: str) -> None:
         """Start a decoder that warnings call `name`."""
@@ -45,12 +48,12 @@ class LoadedDecoder(Decoder):
 
     @property
     def packs_texts(self) -> bool:
-        """Whether training should give it many texts at once, through `ForwardBatch.packing`."""
+        """Whether training should join many texts into one row, with `ForwardBatch.packing`."""
         return False
 
     @property
     def returns_keys_and_values(self) -> bool:
-        """Whether it can fill in `ForwardOutput.keys_and_values`."""
+        """Whether `forward` can fill in `ForwardOutput.keys_and_values`."""
         return False
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -58,14 +61,18 @@ class LoadedDecoder(Decoder):
         raise NotImplementedError
 
     def logits(self, features: Tensor) -> Tensor:
-        """Apply the output layer to the last hidden state, which ends `features` [..., width].
+        """Apply the output layer to the last hidden state, at the end of `features` [..., width].
 
-        A head shares this layer. The result lacks any soft cap that the model's own logits have.
+        A head calls this to compute its draft logits. If the model soft-caps its logits, the cap is
+        not applied here.
         """
         raise NotImplementedError
 
     def output_layer(self) -> OutputLayer:
-        """Return the output layer's weights. `Target.output_layer` may read them from files."""
+        """Return the output layer's weights.
+
+        Some targets read these from their files in `Target.output_layer`, and never call this.
+        """
         raise NotImplementedError
 
     def kernel_names(self) -> list[str]:
@@ -76,7 +83,8 @@ class LoadedDecoder(Decoder):
 def tokens_for_states(state_bytes: int, token_bytes: int, hidden_state_bytes: int) -> int:
     """Return how many tokens take as much memory as one text's recurrent states.
 
-    A token takes `token_bytes` in the cache, and its last hidden state is kept beside that.
+    Each token counts as `token_bytes` in the cache, plus `hidden_state_bytes` for its last hidden
+    state, which is kept too.
     """
     return math.ceil(state_bytes / (token_bytes + hidden_state_bytes))
 
@@ -84,7 +92,8 @@ def tokens_for_states(state_bytes: int, token_bytes: int, hidden_state_bytes: in
 def prefill_with_scored_chunks(batch: ForwardBatch, run_chunk: RunChunk) -> ForwardOutput:
     """Prefill a batch in chunks, for a model that computes its logits within each forward pass.
 
-    Each chunk scores one column in each row. A row keeps the logits of the chunk in which it ends.
+    Each chunk computes the logits of one token in each row. A row keeps the logits from the chunk
+    that holds its last token.
     """
     last_columns = batch.tokens.new_tensor(batch.counts)[:, None] - 1
     chunks = []

@@ -36,19 +36,23 @@ class Description:
     logit_factor: float = 1.0
     """The factor by which the model multiplies its logits."""
     config: dict[str, Any] | None = None
-    """A causal model's own config of its text model, from which an MTP head copies its layer."""
+    """transformers' config of a causal model's text decoder, as a dict.
+
+    A multi-token prediction (MTP) head builds its layer from this config.
+    """
 
 
 def head_architecture(model: Description, name: str) -> Architecture:
     """Return the Llama-style sizes from which a head for the model called `name` is built.
 
-    They pass through the config that such a head stores, so transformers checks them as it will
-    when the head is loaded.
+    The sizes are written as a head's config and then parsed. So transformers validates them now,
+    just as it will when the head is loaded.
     """
     config = _head_config(model)
     shape = parse_architecture(config, name)
 
-    # The head takes over the model's scaled RoPE where it can, and otherwise keeps the plain one.
+    # The head uses the model's scaled RoPE if `parse_architecture` accepts it. Otherwise the head
+    # keeps unscaled RoPE.
     if model.rope and model.rope.get("rope_type") not in (None, "proportional"):
         with suppress(EagleError):
             shape = parse_architecture(config | {"rope_parameters": model.rope}, name)
@@ -86,9 +90,10 @@ def _head_config(model: Description) -> dict[str, Any]:
 
 
 def _fitting_heads(model: Description) -> int:
-    """Return the most heads, up to the model's own, that split the hidden size into even widths.
+    """Return the largest number of attention heads that gives each head an even `head_dim`.
 
-    The widths must be even because RoPE rotates pairs of channels.
+    The number divides the hidden size, and is at most the model's own number of heads. `head_dim`
+    must be even because RoPE rotates pairs of channels.
     """
     max_heads = _DEFAULT_HEADS if model.heads is None else model.heads
     for heads in range(max_heads, 1, -1):

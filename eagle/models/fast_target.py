@@ -23,7 +23,8 @@ _LM_HEAD = "lm_head.weight"
 class FastTarget(StoredTarget):
     """A Llama, Mistral, Qwen2 or Qwen3 model.
 
-    It reads single weights straight from their files, so a head can train without loading it.
+    It can read individual tensors straight from the checkpoint. So a head can get the embeddings
+    and the output layer for training without loading the whole model.
     """
 
     implementation = "fast"

@@ -1,7 +1,8 @@
 """The files of a target: its config, its weights, its tokenizer and any LoRA adapter.
 
-A folder may be overwritten while its model is loaded, as a trainer's is. So each small file is read
-once and then kept, and the checkpoint refuses to read weights that have changed.
+A model's folder may be overwritten while the model is in use, for example by a trainer that saves
+there. So each small file is read once and then kept, and `Checkpoint` refuses to read weights that
+have changed.
 """
 
 import hashlib
@@ -32,11 +33,15 @@ class TargetFiles:
     """
 
     def __init__(self, name: str, only: Callable[[str], bool] | None = None) -> None:
-        """Find or download the files. With `only`, just the tensors that it accepts must exist."""
+        """Find or download the files.
+
+        If `only` is given, a tensor needs to be on disk only if `only(its name)` is true.
+        """
         self.name = name
         self.folder = locate(name, only)
         self.is_partial = bool(only)
-        self.step_downs = StepDowns(name)  # These are added while the weights load.
+        # This records the optimizations that turn out to be unavailable while the weights load.
+        self.step_downs = StepDowns(name)
 
         is_adapter = (self.folder / ADAPTER_CONFIG).exists()
         self.lora = Lora(self.folder, name) if is_adapter else None
@@ -100,8 +105,8 @@ class TargetFiles:
     def _base_config(self) -> Any:
         """The base's config, as transformers reads it.
 
-        It cannot be built from `config`, because transformers has its own JSON for some values,
-        such as infinity.
+        The file is read again, and `self.config` is not used, because transformers has its own JSON
+        encoding for some values, such as infinity.
         """
         return transformers.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
 
@@ -121,7 +126,11 @@ class TargetFiles:
             raise EagleError(message) from None
 
     def _fit_embeddings(self, lora: Lora) -> None:
-        """Follow an adapter that changes the embeddings, which may be tied or have more rows."""
+        """Adjust for an adapter that changes the embeddings.
+
+        A tied output layer must change with them, and the vocabulary's size may differ from the
+        base's.
+        """
         config = self.base_config()
         is_tied = bool(getattr(config, "tie_word_embeddings", False))
         if is_tied and not config.is_encoder_decoder:

@@ -1,6 +1,7 @@
 """Fill an empty model with weights that will not be trained, packed for its back end.
 
-Each module is packed as soon as it has been read, so the unpacked model is never held in full.
+Packing converts a weight to the layout that the back end's kernels read. Each module is packed as
+soon as it has been read, so the unpacked model is never held in full.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +21,7 @@ from eagle.nn.linear import FusedLinear
 from eagle.nn.stack import LayerStack
 from eagle.nn.weights import NarrowEmbedding, float32_modules, stored_parts
 
-ReadTensor = Callable[[str], Tensor]  # It returns the tensor that has a name in a checkpoint.
+ReadTensor = Callable[[str], Tensor]  # It reads a tensor, given its name in the checkpoint.
 _LARGE_LAYER = 2**20  # Freed memory is released after packing a layer with more weights than this.
 
 
@@ -35,9 +36,10 @@ def load_frozen(
 ) -> None:
     """Fill a model that was built on the meta device.
 
-    With `pack`, its linear layers are replaced by packed ones, and each `LayerStack` is fused if
-    the back end can do that. The modules whose paths are in `keep_int8` keep eight bits in an int4
-    model, and those in `keep_float32` compute in float32 in any model.
+    With `pack`, the linear layers are replaced by packed ones. Each `LayerStack` is then fused into
+    one compiled program, if the back end can do that. `keep_int8` lists the paths of the modules
+    that stay int8 when the rest is quantized to int4. `keep_float32` lists those that compute in
+    float32, whatever the model's dtype.
     """
     float32_paths = {*keep_float32, *float32_modules(model)}
     for path, module in list(model.named_modules()):
@@ -85,14 +87,16 @@ def _read_joined(
     parts = [read(name) for name in names]
     tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    # Packing widens a narrow matrix if its kernel needs that, and an embedding's caller does too.
+    # A matrix that is stored in a smaller dtype than the model's can stay so in two cases. Packing
+    # converts it later if the kernel needs that, and the caller of a `NarrowEmbedding` converts the
+    # vectors that it looks up.
     is_narrower = tensor.itemsize < placement.dtype.itemsize
     stays_narrow = is_narrower and (will_be_packed or isinstance(module, NarrowEmbedding))
     keeps_dtype = stays_narrow or not tensor.is_floating_point()
     dtype = tensor.dtype if keeps_dtype else placement.dtype
 
-    # `read` may keep using its tensor, so the model needs a copy. Joining parts makes one, and so
-    # does packing a narrow matrix.
+    # The model needs its own copy, because the source behind `read` may go on using the tensor. No
+    # copy is made here if `torch.cat` has made one, or if packing a smaller dtype will.
     is_copied_anyway = len(parts) > 1 or (will_be_packed and is_narrower)
     tensor = tensor.to(placement.device, dtype, copy=not is_copied_anyway)
     require(
@@ -103,7 +107,10 @@ def _read_joined(
 
 
 def _free_weight(linear: nn.Linear) -> None:
-    """Drop the unpacked weight of a replaced layer, to which the list of modules still refers."""
+    """Free the weight of a layer that a packed one has replaced.
+
+    It would otherwise stay in memory, because the loop in `load_frozen` still refers to the layer.
+    """
     is_large = linear.weight.numel() > _LARGE_LAYER
     linear.weight = nn.Parameter(torch.empty(0))
     if is_large:
@@ -111,7 +118,7 @@ def _free_weight(linear: nn.Linear) -> None:
 
 
 def _fuse(stack: LayerStack, backend: Backend) -> None:
-    """Record one token's pass through a packed stack, and make the stack decode through it."""
+    """Trace one token's pass through `stack`, and set `stack.fused` to run the compiled trace."""
     tracer = backend.new_tracer(stack, AttentionLayers.of(stack.shape))
     source = torch.zeros(1, 1, stack.shape.hidden_size)
     with tracer.recording(source):
@@ -121,7 +128,8 @@ def _fuse(stack: LayerStack, backend: Backend) -> None:
         def results() -> list[Tensor]:
             return [states[tap] for tap in taps] + [states[-1]]
 
-        # Each choice of taps gets a program of its own, which is compiled at its first use.
+        # `taps` lists the layers whose inputs are returned. A separate program is compiled for each
+        # such list, at its first use.
         return tracer.compile(tuple(taps), source, results).run_over(hidden, attention)
 
     stack.fused = run_fused

@@ -89,7 +89,8 @@ FORMAT_SETTINGS = (
     "suppress_tokens",
     "begin_suppress_tokens",
 )
-# These settings change transformers' text, but are not applied here. Each has its neutral value.
+# These settings change transformers' text, but are not applied here. Each is listed with the value
+# at which it has no effect.
 _UNAPPLIED_SETTINGS = {
     "num_beams": 1,
     "guidance_scale": 1,

@@ -61,7 +61,7 @@ class InMemoryTarget(Target):
 
     @property
     def identity(self) -> dict[str, str]:
-        return {}  # No hash is given, because the caller may have changed the weights.
+        return {}  # There are no hashes, because the caller may have changed the weights.
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -27,7 +27,8 @@ class LlamaNetwork(nn.Module, Network):
 
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
         norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
-        # The stack gets the norm's method and not the module, so the norm is stored only as `norm`.
+        # The stack is given `norm.forward`. Given the module, it would register the norm a second
+        # time, under a name that checkpoints do not have.
         self.layers = LayerStack(shape, last_norm=norm.forward)
         self.norm = norm
         self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)

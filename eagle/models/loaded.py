@@ -44,9 +44,9 @@ _log = logging.getLogger(__name__)
 class Models:
     """A target, its decoder, and the drafters that have been loaded beside it.
 
-    Several engines may run on one `Models`, as in a sweep, and then share the weights, the cache's
-    memory and the CUDA graphs. Making it only opens the target. The weights load when `decoder` is
-    first read.
+    Several engines may run on one `Models`, as when a benchmark compares methods. They then share
+    the weights, the cache's memory and the CUDA graphs. The constructor only opens the target. The
+    weights load when `decoder` is first read.
     """
 
     def __init__(
@@ -77,9 +77,11 @@ class Models:
         )
 
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
-        # A drafter stays loaded for as long as some method holds its loader.
+        # The references are weak, so a drafter stays loaded only while some decoding method holds
+        # its loader.
         self.drafter_loaders = WeakValueDictionary[Hashable, Any]()
-        # The code that loads a drafter adds the drafter's steps down here, to have them recorded.
+        # Each `StepDown` names an optimization that a drafter has to run without. The code that
+        # loads a drafter adds them here, so that `step_downs` reports them.
         self.drafter_step_downs: list[StepDown] = []
         self._kernel_step_downs = StepDowns(target.name)
         # This holds the bytes that each drafter's cache takes for one token.
@@ -120,7 +122,8 @@ class Models:
     def costs(self) -> Costs:
         """The measured times from which an automatic tree is sized.
 
-        They are kept on disk for later runs, if the target has a fingerprint to keep them under.
+        The times are saved on disk for later runs. That needs the target's fingerprint, so a target
+        without one is measured again in every run.
         """
         setting = (
             self.target.fingerprint,
@@ -138,7 +141,7 @@ class Models:
 
     @property
     def identity(self) -> dict[str, str]:
-        """All that decides the target's features. A resumed run must have the same identity."""
+        """Everything that determines the target's hidden states. A resumed run must match it."""
         return {
             "target": self.target.fingerprint,
             **self.target.identity,
@@ -147,7 +150,10 @@ class Models:
 
     @property
     def step_downs(self) -> list[StepDown]:
-        """Every step down so far, without repeats: the target's, its drafters' and the graphs'."""
+        """The optimizations that the target, its drafters or the CUDA graphs run without.
+
+        Each `StepDown` is listed once.
+        """
         steps = [*self.decoder.step_downs, *self._kernel_step_downs, *self.drafter_step_downs]
         if self.graphs:
             steps += self.graphs.step_downs
@@ -161,14 +167,15 @@ class Models:
         return self._answer_rules.stops(self.options.cache_tokens)
 
     def processors(self, generation_config: str) -> Processors:
-        """Return the logits processors. `generation_config` is the value of that flag."""
+        """Return the logits processors, given the value of `--generation-config`."""
         return self._answer_rules.processors(generation_config)
 
     def as_begun(self, sampling: SamplingOptions, *files: Path) -> SamplingOptions:
-        """Return the sampling options with which a run may add to these answer files.
+        """Return `sampling`, adjusted to match how the answers already in `files` were sampled.
 
-        A file of an earlier format was sampled without the processors of the checkpoint's
-        generation config. Its run must go on without them, so that all its answers are alike.
+        An answer file of an earlier format was sampled without the logits processors that the
+        checkpoint's generation config asks for. A run that adds to such a file must leave them out
+        too, so that all the answers are comparable.
         """
         processors = self.processors(sampling.generation_config).settings
         if not processors:
@@ -191,18 +198,17 @@ class Models:
         )
 
     def add_drafter_cache(self, pages: ModelPages | None, token_bytes: int) -> None:
-        """Count a drafter's cache in the pool's size, for as long as the drafter keeps `pages`."""
+        """Count a drafter's cache in `pool_limits`, for as long as the drafter keeps `pages`."""
         if pages is not None:
             self._drafter_caches[pages] = token_bytes
-            vars(self).pop(
-                "pool_limits", None
-            )  # The limits are worked out again at their next use.
+            # Dropping the cached property makes its next use compute the limits again.
+            vars(self).pop("pool_limits", None)
 
     # What drafters share with the target
 
     @property
     def draft_placement(self) -> Placement:
-        """Where a drafter loads: whole and unquantized, on the device of the target's input."""
+        """How a drafter loads: unquantized, and wholly on the device of the target's input."""
         return self.placement.for_drafter(self.decoder.device)
 
     @torch.no_grad()
@@ -221,10 +227,11 @@ class Models:
     def draft_lm_head(
         self, ids: Tensor | None, precision: Precision | None = None
     ) -> Callable[[Tensor], Tensor]:
-        """Return the target's output layer for a drafter that scores the tokens `ids`, or all.
+        """Return the target's output layer for a drafter, restricted to the tokens `ids` if given.
 
-        A drafter of all tokens shares the target's layer, unless it asks for another quantization.
-        Any other drafter gets a copy, which the back end may round if `precision` is None.
+        A drafter that scores the whole vocabulary shares the target's layer, unless `precision`
+        asks for a quantization that the target does not have. Any other drafter gets a copy. If
+        `precision` is None, the back end may round that copy's weights for speed.
         """
         placement = self.draft_placement
         if precision is not None:

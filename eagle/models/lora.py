@@ -3,8 +3,8 @@
 An adapter stores up to five *parts* for each tensor of its base that it changes. They are applied
 in this order:
 
-1. "replacement" takes the tensor's place. An adapter that added tokens holds whole embeddings in
-   this way, with more rows than its base has.
+1. "replacement" takes the tensor's place. An adapter that added tokens stores its whole embedding
+   table as this part, with more rows than the base's table has.
 2. "A" and "B" add a product of low rank: W + (alpha / rank) * B @ A.
 3. "magnitude" rescales each output's weights to a given length, as DoRA does.
 4. "rows" replaces the rows of single tokens.
@@ -27,7 +27,8 @@ _MAGNITUDE = re.compile(r"(?P<module>.*)\.lora_magnitude_vector(\.weight)?")
 _TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 # PEFT wraps a layer in these modules, whose names then appear in the names of the layer's tensors.
 _WRAPPERS = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
-# Beside a layer that it trained whole, PEFT may store a second copy and the untrained original.
+# For a layer that was fine-tuned in full, PEFT may also store a duplicate and the untrained
+# original. Both are ignored.
 _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 # An adapter that sets any of these options cannot be merged by adding to the base's weights.
 _UNMERGEABLE_OPTIONS = (
@@ -108,7 +109,7 @@ class Lora:
         return vocab_size
 
     def resize(self, base: Checkpoint) -> Checkpoint:
-        """Return a view of the base in which the adapter's replacements stand for their tensors."""
+        """Return a view of `base` in which a tensor with a "replacement" is read as that part."""
         replacements = {
             name: parts["replacement"]
             for name, parts in self._parts.items()
@@ -125,16 +126,18 @@ class Lora:
         )
 
     def tie_output_layer(self) -> None:
-        """Give the output layer its share of the changes to the embeddings, for a tied base."""
+        """Make the adapter's changes of the embeddings apply to a tied output layer too."""
         embedding_parts = self._embedding_parts
         if "rows" in embedding_parts:
-            # Rows that were trained for single tokens belong to both, but PEFT stores them once.
+            # Rows that were trained for single tokens belong to both the embeddings and the output
+            # layer, but PEFT stores them only once.
             self._parts[_OUTPUT_LAYER].setdefault("rows", embedding_parts["rows"])
         if "replacement" in embedding_parts and (
             "A" in embedding_parts or "rows" in embedding_parts
         ):
-            # Beside those parts, "replacement" is the untrained table with any added tokens' rows.
-            # The output layer starts from that same table.
+            # When the embeddings also have an "A" or a "rows" part, their "replacement" is just the
+            # untrained table, extended by any added tokens. The output layer starts from that same
+            # table.
             self._parts[_OUTPUT_LAYER].setdefault("replacement", embedding_parts["replacement"])
 
     def merged(self, name: str, weight: Tensor) -> Tensor:
@@ -231,7 +234,8 @@ class Lora:
 
     def _trained_tokens(self, stored_name: str) -> list[int]:
         """Return the ids of the tokens whose rows the stored tensor `stored_name` holds."""
-        # The config has one list for all modules, or a list for each ending of a module's name.
+        # `trainable_token_indices` is either one list for all modules, or a dict of lists whose
+        # keys are suffixes of the modules' names.
         trained_tokens = self.config["trainable_token_indices"]
         if not isinstance(trained_tokens, dict):
             return trained_tokens
@@ -244,7 +248,10 @@ class Lora:
 
 
 class _Resized(CheckpointView):
-    """A base's checkpoint in which some tensors, perhaps of other shapes, are an adapter's."""
+    """A view of a base's checkpoint in which an adapter's tensors replace some of the base's.
+
+    A replacement may have another shape than the tensor that it replaces.
+    """
 
     def __init__(self, base: Checkpoint, adapter: Checkpoint, replacements: dict[str, str]) -> None:
         """`replacements` maps a name in the base to the name in the adapter."""
@@ -263,7 +270,7 @@ class _Resized(CheckpointView):
 
 
 def _base_name_and_part(stored_name: str) -> tuple[str, str]:
-    """Return the name of the base's tensor that an adapter's tensor changes, and its part."""
+    """Return which base tensor an adapter's tensor changes, and which part it is, such as "A"."""
     name = stored_name.removeprefix("base_model.model.")
     if name.endswith(_TOKEN_ROWS_SUFFIX):
         return f"{name.removesuffix(_TOKEN_ROWS_SUFFIX)}.weight", "rows"

@@ -17,16 +17,20 @@ from eagle.nn.state_cache import AdvanceStates, RecurrentLayers
 class NetworkOutput(NamedTuple):
     """What one pass through a network returns."""
 
-    features: Tensor  # [rows, n, width] The inputs of the tapped layers, then the last state.
-    logits: Tensor | None = None  # [rows, scored, vocab] See `Network.scores_in_its_pass`.
-    keys_and_values: Tensor | None = None  # [rows, n, width] Those of the `key_value_layers`.
+    # [rows, n, width] The inputs of the layers in `taps`, then the last hidden state.
+    features: Tensor
+    # [rows, scored, vocab] This is None unless `Network.scores_in_its_pass` is set.
+    logits: Tensor | None = None
+    # [rows, n, width] The keys and values of the `key_value_layers` that `Network.run` was given.
+    keys_and_values: Tensor | None = None
 
 
 class Network:
     """A model's embeddings, layers and output layer, without a cache or a mask.
 
-    Apart from its token mixers, which are attention and recurrent layers, a network treats each
-    token by itself. Its caller supplies the mixers. So a network knows nothing of trees or batches.
+    Only attention and recurrent layers let one token read another. The caller supplies those
+    operations, as the `attend` argument of `run`. Everything else treats each token by itself, so a
+    network knows nothing of trees or batches.
     """
 
     attention_layers: AttentionLayers
@@ -35,7 +39,7 @@ class Network:
     hidden_size: int
 
     fused: Any
-    """The compiled program that serves every pass over a cache, or None."""
+    """The whole forward pass as a compiled program, or None. If set, it runs every cached pass."""
     ops: ElementwiseOps = PLAIN_OPS
     """The operations between the layers' matrix products."""
     has_elementwise_ops = False
@@ -43,7 +47,7 @@ class Network:
     may_have_experts = False
     """Whether some layer may route each token to a few experts."""
     scores_in_its_pass = False
-    """Whether `run` returns the logits. If not, they are exactly `logits(features)`."""
+    """Whether `run` returns the logits. If not, the caller gets them from `logits(features)`."""
     returns_keys_and_values = False
     """Whether `run` accepts `key_value_layers`."""
 
@@ -63,7 +67,7 @@ class Network:
 
     @property
     def advance_states(self) -> AdvanceStates:
-        """The function with which a cache commits this network's recurrent states."""
+        """The function that a cache calls to advance the recurrent states over accepted tokens."""
         return Recurrent.advance
 
     def run(
@@ -77,8 +81,10 @@ class Network:
     ) -> NetworkOutput:
         """Run `tokens` [rows, n] through all the layers, which mix tokens by way of `attend`.
 
-        `scored` [rows, k] holds the columns whose logits are needed, and None means all of them.
-        The keys and then the values of each of the `key_value_layers` are returned side by side.
+        `taps` lists the layers whose inputs are returned. `scored` [rows, k] holds the indices of
+        the tokens whose logits are needed. If it is None, all the tokens get logits. For each layer
+        in `key_value_layers`, the keys and then the values are concatenated into
+        `NetworkOutput.keys_and_values`.
         """
         raise NotImplementedError
 
@@ -98,5 +104,8 @@ class Network:
         """Make the layers use `ops`. A network without `has_elementwise_ops` ignores this."""
 
     def experts_read(self) -> Tensor | None:
-        """Return the mean number of experts that a layer read in the last pass, if it has any."""
+        """Return the mean number of experts that a layer used in the last pass.
+
+        Return None for a model without experts.
+        """
         return None

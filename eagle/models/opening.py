@@ -23,9 +23,9 @@ def open_target(
 ) -> StoredTarget:
     """Open the model that `options` name, downloading it if necessary.
 
-    `template` replaces the model's chat template, and `fallback_template` is used if it has none.
-    Give `only` if the model's layers will run elsewhere. Then only the tensors whose names it
-    accepts need to be on this machine.
+    `template` replaces the model's chat template. `fallback_template` is used if the model has
+    none. Give `only` if the model's layers will run elsewhere. A tensor then needs to be on this
+    machine only if `only(its name)` is true.
     """
     name = options.base_model_path
     implementation = options.wanted_backend

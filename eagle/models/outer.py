@@ -52,7 +52,7 @@ class OuterTarget(StoredTarget):
 
         shard_exists = [shard.exists() for shard in weight_files(files.base)]
         self.has_weights = any(shard_exists)
-        # This is true if the files on this machine hold the layers too.
+        # `is_whole` is true if the local files hold the whole model, including its layers.
         self.is_whole = (
             self.has_weights
             and all(shard_exists)
@@ -100,9 +100,8 @@ class OuterTarget(StoredTarget):
     def output_layer(self, get_decoder: GetDecoder) -> OutputLayer:
         layer = self.model.get_output_embeddings()
         table = self.model.get_input_embeddings()
-        is_stored_as_table = layer.weight is table.weight and not self._stored_names(
-            layer, "weight"
-        )
+        is_tied = layer.weight is table.weight
+        is_stored_as_table = is_tied and not self._stored_names(layer, "weight")
         weight = self._read(table if is_stored_as_table else layer, "weight")
         if self.shape.logit_factor != 1:
             weight = weight.float() * self.shape.logit_factor
@@ -117,7 +116,8 @@ class OuterTarget(StoredTarget):
         children = self.model.get_decoder().named_children()
         norms = {name: child for name, child in children if type(child).__name__.endswith("Norm")}
         if len(norms) > 1:
-            # The other norms belong to the embeddings. The order does not tell them apart.
+            # The other norms are applied to the embeddings. The modules' order does not show which
+            # norm is the last, so it is picked by its name.
             norms = {name: norm for name, norm in norms.items() if name in _LAST_NORM_NAMES}
         require(len(norms) == 1, f"the last norm of {self.name} was not found")
         (norm,) = norms.values()
@@ -142,8 +142,8 @@ class OuterTarget(StoredTarget):
     def _stored_names(self, module: nn.Module, attribute: str) -> list[str]:
         """Return the names of the stored outer tensors that could be this attribute of `module`.
 
-        Only the shape and the end of the name are matched, because a checkpoint may have other
-        prefixes than its model, as a multimodal one has.
+        Only the shape and the end of the name are matched, because a checkpoint's names may have
+        other prefixes than the model's. That happens in multimodal checkpoints.
         """
         path = next(path for path, candidate in self.model.named_modules() if candidate is module)
         module_name = path.rpartition(".")[2]
@@ -157,7 +157,7 @@ class OuterTarget(StoredTarget):
 
 
 class _OuterDecoder(LoadedDecoder):
-    """The embeddings and the output layer, which a head needs to draft. They stay on the CPU."""
+    """A decoder with only what a head needs: the embeddings and the output layer, on the CPU."""
 
     supports = "tree"
 

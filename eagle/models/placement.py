@@ -1,4 +1,8 @@
-"""Where a model's weights lie, in which type, and which back end runs them."""
+"""Where a model's weights lie, in which type, and which back end runs them.
+
+A back end may *pack* weights into the layout that its kernels read, and may *fuse* a forward pass
+into one compiled program.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,7 +41,7 @@ class Placement:
 
     @property
     def hardware(self) -> Hardware:
-        """The facts and operations of `device`."""
+        """The `Hardware` that describes `device`, such as its memory and how to wait for it."""
         return hardware_of(self.device)
 
     @property
@@ -51,7 +55,7 @@ class Placement:
 
     @property
     def wants_to_fuse(self) -> bool:
-        """Whether a forward pass would be one compiled program, if the compiler works."""
+        """Whether the back end would fuse this model, provided that its compiler works here."""
         return not self.device_map and self.backend.wants_to_fuse(self.dtype)
 
     @property
@@ -62,14 +66,16 @@ class Placement:
     def pack(
         self, weight: Tensor, bias: Tensor | None, *, keeps_int8: bool = False
     ) -> PackedLinear:
-        """Return a frozen linear layer. With `keeps_int8`, quantizing stops at eight bits."""
+        """Return a packed linear layer. With `keeps_int8`, it is int8 even in an int4 model."""
         precision: Precision = "int8" if keeps_int8 and self.is_quantized else self.precision
         return self.backend.pack_linear(weight, bias, self.dtype, precision)
 
     def quantizing_obstacle(self, *, is_tuned: bool = True) -> str | None:
-        """Say why a model cannot be quantized here, in words that follow a flag, or return None.
+        """Return why a model with this placement cannot be quantized, or None if it can.
 
-        `is_tuned` is the model's `Target.is_tuned`.
+        The reason continues a sentence that starts with a flag, as in "--quantize int8 needs
+        numba". `is_tuned` says whether the model can run on the back end's kernels (see
+        `Target.is_tuned`).
         """
         if self.hardware.kind != "cpu":
             return "runs only on a CPU; add --device cpu, or load a quantized checkpoint"
@@ -92,8 +98,7 @@ def place(
 ) -> Placement:
     """Return the placement that `options` ask for, or raise an error if it is impossible.
 
-    `read_stored_dtype` returns the checkpoint's type, and is called only if `--dtype auto` needs
-    it.
+    `read_stored_dtype` returns the checkpoint's dtype. It is called only for `--dtype auto`.
     """
     device = find_device(options.device)
     hardware = hardware_of(device)

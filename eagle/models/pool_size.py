@@ -1,4 +1,4 @@
-"""Work out how many tokens the cache's pool may hold, from what the loaded models cache."""
+"""Work out the size of the pool: how many tokens all the requests together may keep in cache."""
 
 import math
 from collections.abc import Mapping
@@ -10,16 +10,18 @@ from eagle.core.target import Decoder
 from eagle.engine.pool import PoolLimits
 
 _MAX_DEFAULT_TOKENS = 2**21
-# The pool also keeps the hidden states that a drafter reads. An EAGLE-3 head reads this many for
-# each token.
+# The pool also keeps the target's hidden states for a drafter. Room is left for this many per
+# token, which is what an EAGLE-3 head reads.
 _HIDDEN_STATES_PER_TOKEN = 4
 
 
 def bytes_per_token(decoder: Decoder) -> int:
     """Return the memory that a decoder may need for each token of a pool.
 
-    A pool counts recurrent states as tokens, but they lie in a store of their own, and no store
-    shrinks. Long texts may fill one store and many short texts the other, so both are counted.
+    The pool charges a text's recurrent states as `state_tokens` tokens. But the states are stored
+    apart from the keys and values, and neither store ever shrinks. Long texts can grow the store of
+    keys and values to the pool's limit, and many short texts can do the same to the store of
+    states. So each token needs memory in both.
     """
     if not decoder.state_tokens:
         return decoder.token_bytes
@@ -32,7 +34,7 @@ def size_pool(
     hidden_state_bytes: int,
     cache_tokens: int | None,
 ) -> PoolLimits:
-    """Return the pool's limits, and hold the stores of the target and the drafters to them.
+    """Return the pool's limits. Also cap the caches of the target and the drafters at that size.
 
     `drafter_caches` holds the bytes that each drafter caches for a token, and `cache_tokens` is the
     value of `--cache-tokens`.
@@ -49,7 +51,8 @@ def size_pool(
         if pages is not None:
             pages.pool_tokens = tokens
 
-    # Where reserved memory is really taken, a pool of the default size grows only as it fills.
+    # The whole pool is reserved at once if the user chose its size, or if reserving is free until
+    # the memory is written, as on a CPU. Otherwise the pool grows as it fills.
     reserves_at_once = bool(cache_tokens) or hardware.backs_memory_lazily
     return PoolLimits(tokens, reserved=with_spare_room(tokens) if reserves_at_once else 0)
 

@@ -33,7 +33,7 @@ class Seq2SeqTarget(StoredTarget):
     def __init__(
         self, files: TargetFiles, templates: Templates, task: str | None, language: str | None
     ) -> None:
-        """Check the files. `task` and `language` are the flags of those names, for speech."""
+        """Check the files. `task` and `language` are Whisper's `--task` and `--language`."""
         model_type = files.config.get("model_type")
         require(
             model_type in FAMILIES,

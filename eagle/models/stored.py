@@ -66,7 +66,10 @@ class StoredTarget(Target):
 
     @property
     def _chat_folder(self) -> Path:
-        """The tokenizer's folder. If there is none, `Chat` reports that for the model's folder."""
+        """The tokenizer's folder.
+
+        If there is no tokenizer, this is the model's folder, so that `Chat`'s error names that one.
+        """
         folder = self.files.tokenizer_folder
         return self.folder if folder is None else folder
 

@@ -18,8 +18,8 @@ from eagle.text.chat import Chat
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import turn_end_ids
 
-# A `GetDecoder` returns the target's decoder, and loads it if that has not happened yet. A target
-# that can read a weight from its files never calls it.
+# A `GetDecoder` returns the target's decoder, and loads the model first if necessary. A target that
+# can read the wanted tensor straight from its files does not call it.
 GetDecoder = Callable[[], LoadedDecoder]
 
 
@@ -27,15 +27,18 @@ class Target(ABC):
     """A language model that has been opened. Opening checks what it can, but loads no weights."""
 
     implementation: ClassVar[Literal["fast", "transformers"]] = "transformers"
-    """Whose layers run the model. `--backend` and the answer file's `backend` name this."""
+    """Whose layers run the model: this package's ("fast") or transformers'. See `--backend`.
+
+    An answer file records this value as its `backend`.
+    """
     is_probed: ClassVar[bool] = False
-    """Whether only loading the model shows which shapes of draft it can verify."""
+    """Whether the model must be loaded and tested to learn if it can verify trees or chains."""
     is_tuned: ClassVar[bool] = False
     """Whether the model may use a back end's attention, quantization and graphs."""
     needs_inputs: ClassVar[bool] = False
-    """Whether each prompt has `Inputs`, so that token ids alone are no prompt."""
+    """Whether a prompt needs `Inputs` besides its token ids, such as an encoder's input."""
     reads_speech = False
-    """Whether its inputs are recordings."""
+    """Whether the model's input is audio, as Whisper's is."""
     speech: Mapping[str, str | None] = {}
     """An encoder-decoder model's `--task` and `--language`."""
 
@@ -104,7 +107,7 @@ class Target(ABC):
     @property
     @abstractmethod
     def identity(self) -> dict[str, str]:
-        """Hashes of all that decides the target's text. A resumed run compares them."""
+        """Hashes of everything that determines the target's output. A resumed run checks them."""
 
     @property
     @abstractmethod
@@ -118,7 +121,7 @@ class Target(ABC):
 
     @cached_property
     def turn_end_ids(self) -> frozenset[int]:
-        """The tokens with which the chat template ends an answer, if the configs leave them out."""
+        """The tokens that end an answer in the chat template, but are not in `eos_token_ids`."""
         if not self.has_tokenizer:
             return frozenset()
         ends = turn_end_ids(self.chat.template, self.eos_token_ids)
@@ -131,7 +134,10 @@ class Target(ABC):
 
     @property
     def rope_parameters(self) -> dict[str, Any]:
-        """The target's own RoPE. `shape.rope` is only the nearest one that a head can have."""
+        """The target's own RoPE parameters.
+
+        They may differ from `shape.rope`, which is the closest RoPE that a head supports.
+        """
         return self.shape.rope.parameters
 
     def embeddings(self, get_decoder: GetDecoder) -> Tensor:

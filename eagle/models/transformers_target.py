@@ -16,7 +16,7 @@ from eagle.models.tuned_decoder import TunedDecoder
 
 
 class TransformersTarget(StoredTarget):
-    """Any causal language model that transformers knows. Loading finds how fast it can run."""
+    """Any causal language model that transformers knows. `load` picks its fastest decoder."""
 
     is_probed = True
     is_tuned = True
@@ -54,7 +54,11 @@ class TransformersTarget(StoredTarget):
         )
 
     def _load_fused(self, placement: Placement) -> LoadedDecoder:
-        """Load the model packed and fused, or step down to packed only, or to neither."""
+        """Load the model with packed weights, and compile its forward pass into one program.
+
+        If compiling is unsupported, the packed model runs uncompiled. If packing is unsupported
+        too, the model is loaded unpacked. Either fallback logs a warning.
+        """
         decoder = None
         try:
             decoder = self._load_packed(placement)
@@ -65,8 +69,8 @@ class TransformersTarget(StoredTarget):
             require(not placement.is_quantized, f"{self.name} cannot be quantized, because {error}")
             cause = str(error)
 
-        # The error's traceback holds any packed weights. It has been freed by this point, so they
-        # are gone before the unpacked weights load.
+        # The fallback runs outside the `except` block, because the error's traceback refers to any
+        # packed weights. They must be freed before the unpacked weights load.
         if decoder is None:
             decoder = self._load_unpacked(placement)
             decoder.step_downs.add("packed layers", cause)

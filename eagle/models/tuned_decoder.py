@@ -88,7 +88,11 @@ class TunedDecoder(LoadedDecoder):
     def _run_and_score(
         self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
     ) -> ForwardOutput:
-        """Run some columns of a batch into the scratch slots of its cache, under `mask`."""
+        """Run `tokens` under `mask`, and return their features and logits.
+
+        `tokens` is a whole batch or a chunk of it. Its keys and values go into the cache
+        uncommitted.
+        """
         output = self.network.run(
             tokens,
             batch.cache.attention(mask),
@@ -112,7 +116,8 @@ class TunedDecoder(LoadedDecoder):
         """Return the features of training texts that lie end to end, and empty logits."""
         windows = [layer.window for layer in self.attention_layers.shapes]
         attend = PackedAttention(batch.packing, windows, self.device)
-        # A network that must score something in its pass is given only the first column.
+        # Training needs no logits. If the network always computes some, it is asked for those of
+        # the first token only.
         scored = batch.tokens.new_zeros(1, 1) if self.network.scores_in_its_pass else None
         features = self.network.run(batch.tokens, attend, batch.taps, scored=scored).features
         return ForwardOutput(features, logits=features[:, :0, :0])
@@ -138,8 +143,8 @@ class TunedDecoder(LoadedDecoder):
 
     @property
     def packs_texts(self) -> bool:
-        # Packed attention has neither recurrent layers nor sinks. A fused program reads one text at
-        # a time, and is faster even so.
+        # `PackedAttention` supports neither recurrent layers nor attention sinks. A compiled
+        # (`fused`) model reads one text at a time, which is still faster than packing without it.
         has_sinks = any(layer.sinks is not None for layer in self.attention_layers.shapes)
         return self.fused is None and not self.state_tokens and not has_sinks
 
@@ -149,7 +154,10 @@ class TunedDecoder(LoadedDecoder):
 
     @property
     def last_layers(self) -> list[AttentionShape]:
-        """The last full layer and then the last sliding one, whose keys and values it returns."""
+        """The shapes of the last full-attention layer and the last sliding-window layer.
+
+        `ForwardOutput.keys_and_values` holds the keys and values of these two layers.
+        """
         return [self.attention_layers.shapes[index] for index in self._last_layer_indices]
 
     @property

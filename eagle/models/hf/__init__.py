@@ -3,8 +3,8 @@
 This is the only folder that may rely on anything private of transformers. `private.py` reads each
 such attribute, so that a missing one is reported by its name.
 
-`loading.py` and `packing.py` load a model, and `probe.py` then tries the ways of running it, from
-the fastest to the slowest:
+`loading.py` and `packing.py` load a model. `probe.py` then tries these ways of running it, from the
+fastest to the slowest:
 
 1. `network.py` gives the model this package's attention and recurrence, for the `TunedDecoder`.
 2. `tree_decoder.py` keeps the model's attention, and gives it our cache and a tree's mask.

@@ -15,14 +15,16 @@ from eagle.nn.rope import text_rope
 _LENGTH_LIMITS = ("max_position_embeddings", "max_seq_len", "context_length")
 _NO_LIMIT = 2**20
 _TEXT_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "sliding_window")
-_MAX_CAUSE_LENGTH = 300  # transformers' errors may list every model type that it knows.
+# An error from transformers is cut to this many characters, because it may list every known model
+# type.
+_MAX_CAUSE_LENGTH = 300
 
 
 def auto_class(family: str) -> Any:
-    """Return the class of transformers that loads a model type.
+    """Return the `AutoModelFor...` class that loads the model type `family`.
 
-    A language model inside a multimodal wrapper is loaded with that wrapper, and runs on text
-    alone.
+    Some language models exist only inside a multimodal wrapper. Such a model is loaded with its
+    wrapper, and is then given only text.
     """
     from transformers.models.auto import modeling_auto
 
@@ -82,7 +84,10 @@ def _refuse_ignored_sizes(files: TargetFiles, config: Any) -> None:
 
 
 def describe_files(files: TargetFiles) -> Description | Architecture:
-    """Describe a causal target. A Llama-style one gets its `Architecture`, whatever runs it."""
+    """Return a causal target's `Architecture` if it is Llama-style, and else its `Description`.
+
+    The result does not depend on `--backend`.
+    """
     try:
         return parse_architecture(files.config, files.name)
     except Unsupported:
@@ -120,7 +125,10 @@ def stated_rope(files: TargetFiles) -> dict[str, Any]:
 
 
 def global_value(config: Any, key: str) -> Any:
-    """Return a config's value or None. One that varies by layer, as in Gemma 4, is layer 0's."""
+    """Return a config's value for `key`, or None if it has none.
+
+    If the value varies by layer, as in Gemma 4, return that of layer 0.
+    """
     per_layer_keys = getattr(config, "per_layer_attributes", None)
     if per_layer_keys and key in per_layer_keys:
         config = config.per_layer_config[0]
@@ -163,8 +171,8 @@ def _max_positions(config: Any) -> int:
     limits = [_stated_size(config, key) for key in _LENGTH_LIMITS]
     max_positions = min(_NO_LIMIT if limit is None else limit for limit in limits)
 
-    # Past its original length, LongRoPE switches its frequencies, which would change all cached
-    # keys.
+    # LongRoPE switches to other frequencies past its original length, which would invalidate every
+    # cached key. So the text is limited to that length.
     rope = _rope_of(config)
     if rope.get("rope_type") == "longrope":
         return rope.get("original_max_position_embeddings", max_positions)
@@ -176,7 +184,8 @@ def _embedding_scale(table: Any, hidden_size: int) -> float:
     scale = getattr(table, "scalar_embed_scale", None)
     if not scale:
         scale = getattr(table, "embed_scale", 1)
-    # A tensor on the meta device has no value. The families that use one scale by this root.
+    # The scale may be a tensor on the meta device, whose value cannot be read. Every family that
+    # keeps it in a tensor uses the square root of the hidden size.
     if isinstance(scale, torch.Tensor):
         return hidden_size**0.5
     return float(scale)

@@ -19,7 +19,7 @@ _PREPARED_KEYWORDS = {"position_ids", "logits_to_keep", "use_cache", "cache_posi
 _CACHE_KEYWORDS = {"cache", "past_key_values", "cache_params"}
 
 _original_extraction = private(GenerationMixin, "_extract_generation_mode_kwargs")
-_loop_ids: set[int] = set()  # This holds the `id` of each living loop that needs the tokenizer.
+_loop_ids: set[int] = set()  # The `id` of each live loop that was given to `keep_tokenizer_for`.
 
 
 def pad_token_of(generation_config: Any) -> Tensor | None:
@@ -28,7 +28,10 @@ def pad_token_of(generation_config: Any) -> Tensor | None:
 
 
 def callers_keywords(model_kwargs: Mapping[str, Any]) -> set[str]:
-    """Name what the caller of `generate` put into `model_kwargs`, and `generate` itself did not."""
+    """Return the names of the `model_kwargs` that the user passed to `generate`.
+
+    The arguments that `generate` added by itself are left out.
+    """
     names = set()
     for name, value in model_kwargs.items():
         if name in _CACHE_KEYWORDS:
@@ -43,8 +46,9 @@ def keep_tokenizer_for(loop: object) -> None:
     """Keep `generate(tokenizer=..., custom_generate=loop)` working for as long as `loop` lives.
 
     transformers drops `tokenizer` when `custom_generate` is given, and then refuses `stop_strings`
-    for lack of it. This wraps the method that drops it. The wrapper changes nothing for any other
-    call of `generate`, and is removed when the last such loop is garbage-collected.
+    because it has no tokenizer. So this function wraps the method that drops it. The wrapper
+    changes nothing for any other call of `generate`. It is removed when the last loop that needs it
+    is garbage-collected.
     """
     _loop_ids.add(id(loop))
     GenerationMixin._extract_generation_mode_kwargs = _extract_and_keep_tokenizer

@@ -1,4 +1,7 @@
-"""transformers' layers of experts: packing their weights, and counting the experts in use."""
+"""transformers' mixture-of-experts layers: packing their weights, and counting the experts used.
+
+Packing converts weights to the layout that the back end's kernels read.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +18,7 @@ _EXPERTS_PER_TOKEN_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 
 def is_layer_of_experts(module: nn.Module) -> bool:
-    """Return whether a module follows transformers' interface for experts, which marks it so."""
+    """Return whether `module` has the attributes that transformers sets on a layer of experts."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
@@ -113,7 +116,8 @@ class ExpertTally:
         """Count the distinct values in a layer's second argument, which is the chosen experts."""
         if len(inputs) < 2:
             return
-        # Unlike `unique`, this gives tensors of fixed shapes, so a CUDA graph can replay it.
+        # Sorting is used because `torch.unique` returns a varying shape, which a CUDA graph cannot
+        # capture.
         ordered = inputs[1].flatten().sort().values
         changes = (ordered.diff() != 0).sum()
         self._hooked_counts[module].copy_(1 + changes)

@@ -1,8 +1,8 @@
-"""Load a target into transformers' own model. Every stored tensor is used, or refused.
+"""Load a target into transformers' own model, and refuse a checkpoint that does not fit it.
 
 transformers is forgiving: it fills a missing tensor with random numbers, skips one that it does not
-know, and reads 8-bit numbers without their scales. Each of those gives wrong text and no error, so
-its report of the load is checked here.
+know, and reads 8-bit numbers without their scales. Each of those gives wrong text and no error. So
+this file checks transformers' report of missing and unused tensors, and the stored dtypes.
 """
 
 import re
@@ -53,18 +53,19 @@ def load_model(
     if dequantizes:
         quantized.ask_to_dequantize(config, files)
 
-    places: str | dict[str, torch.device] | None = device_map
-    # Some quantized models cannot be moved once they are loaded, so they load on their device.
+    devices: str | dict[str, torch.device] | None = device_map
+    # Some quantized models cannot be moved once they are loaded, so they load straight onto
+    # `device`. A model that is dequantized for the CPU is exempt, because it never moves.
     stays_on_host = not hardware_of(device).has_own_memory
     is_plain_on_host = not files.quantization or (dequantizes and stays_on_host)
-    if not places and not is_plain_on_host:
-        places = {"": device}
-    if places:
+    if not devices and not is_plain_on_host:
+        devices = {"": device}
+    if devices:
         import_extra("accelerate", "split")
     if sharding:
         model = _from_pretrained(files, config=config, dtype=dtype, distributed_config=sharding)
     else:
-        model = _from_pretrained(files, config=config, dtype=dtype, device_map=places)
+        model = _from_pretrained(files, config=config, dtype=dtype, device_map=devices)
 
     if getattr(model, "is_quantized", False):
         _require_type(files, model, dtype)
@@ -72,7 +73,7 @@ def load_model(
     elif not files.quantization:
         _require_floating(files, model)
 
-    if not (places or sharding):
+    if not (devices or sharding):
         model = model.to(device)
     if files.lora:
         _merge_adapter(files, model)
@@ -104,7 +105,7 @@ def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
 
 
 def _require_type(files: TargetFiles, model: Any, dtype: torch.dtype) -> None:
-    """Refuse a model whose quantizer overruled `dtype`, because a head would not fit it."""
+    """Refuse a model whose quantizer chose a type other than `dtype`, which the head will use."""
     chosen = str(model.config.dtype).removeprefix("torch.")
     require(
         model.config.dtype == dtype,
@@ -114,7 +115,7 @@ def _require_type(files: TargetFiles, model: Any, dtype: torch.dtype) -> None:
 
 
 def _require_floating(files: TargetFiles, model: Any) -> None:
-    """Refuse stored integer or 8-bit matrices that the model has taken for plain weights."""
+    """Refuse a checkpoint that stores integers or 8-bit numbers where the model expects floats."""
     tensors = model.state_dict()
     meant_as_integers = {name for name, tensor in tensors.items() if not tensor.is_floating_point()}
     matrices = [name for name, shape in files.checkpoint.shapes.items() if len(shape) > 1]
@@ -124,7 +125,7 @@ def _require_floating(files: TargetFiles, model: Any) -> None:
 
 
 def _copy_mapped_tensors(model: Any) -> None:
-    """Copy the weights that map their files, so that rewriting a file does not change the model."""
+    """Copy any memory-mapped weights, so that rewriting their file does not change the model."""
     for tensor in chain(model.parameters(), model.buffers()):
         is_plain = type(tensor.data) is torch.Tensor and tensor.is_cpu
         # A storage cannot be resized if torch does not own its memory, as with a mapped file.
@@ -133,9 +134,10 @@ def _copy_mapped_tensors(model: Any) -> None:
 
 
 def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
-    """Refuse the stored tensors `names` that `model` did not load, unless they are harmless.
+    """Raise an error if a stored tensor that `model` did not load might matter.
 
-    An unused tensor may be a quantization's scale, without which the text would be wrong.
+    `names` lists the tensors that were not loaded. Such a tensor may be a quantization's scale,
+    without which the text would be wrong.
     """
     unused = [name for name in names if not _is_needless(name, model)]
     method = files.quant_method
@@ -151,7 +153,7 @@ def _is_needless(name: str, model: Any) -> bool:
     config = model.config.get_text_config()
     layer = _LAYER_NUMBER.search(name)
     has_mtp_head = getattr(config, "num_nextn_predict_layers", 0)
-    # An MTP head is stored as further layers after the model's last one.
+    # A multi-token prediction (MTP) head is stored as extra layers after the model's last one.
     if has_mtp_head and layer and int(layer[1]) >= config.num_hidden_layers:
         return True
     if _COMPUTED.fullmatch(name) or _OF_ANOTHER_TOWER.fullmatch(name):
@@ -165,8 +167,8 @@ def _merge_adapter(files: TargetFiles, model: Any) -> None:
     assert files.lora
     files.lora.check_fit(model.state_dict())
     if files.resized_vocab_size:
-        # Resizing draws random rows, which the adapter replaces. The caller's generator must not
-        # move.
+        # Resizing fills the new rows with random numbers, which the adapter then replaces.
+        # `fork_rng` keeps that from changing the caller's random state.
         with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(files.resized_vocab_size, mean_resizing=False)
 

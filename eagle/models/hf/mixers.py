@@ -1,19 +1,20 @@
 """Run transformers' own modules with this package's token mixers.
 
 A token mixer is an operation through which a token reads other tokens: attention, a convolution or
-a scan. All else in a decoder treats each token by itself, so it needs no change for a tree.
+a scan (the gated delta rule or Mamba2). Everything else in a decoder treats each token by itself,
+so it needs no change for a tree. A `Mix` is an object that supplies the mixers for one pass.
 
-transformers has a seam for each. Attention goes through its `AttentionInterface`. Its recurrent
-families call a few shared functions, which it marks as replaceable by kernels from the Hub. Both
-seams are used here, but not the two public functions that switch them, because a model must be
-switched for one forward pass and then be exactly as it was. The model may be the caller's own, and
-the probe compares it with its unchanged self.
+transformers lets each mixer be replaced. Attention goes through its `AttentionInterface`. Its
+recurrent families call a few shared functions, which kernels from the Hub may replace. This file
+uses both mechanisms. It must switch a model for one forward pass and then leave it exactly as it
+was, because the model may belong to the caller, and because `probe.py` compares the switched model
+with the original. transformers' two public functions for switching cannot do that:
 
 - `set_attn_implementation` visits every module at each call, has no counterpart that reads the old
-  settings back, and only warns when it skips a config. So the field that it sets is set directly.
+  settings back, and only warns when it skips a config. So this file sets the config's field itself.
 - `kernelize` loads its kernels from repositories, resets every layer that its mapping leaves out,
-  has no inverse, and can be turned off by an environment variable. So the per-layer slots that it
-  fills are filled directly.
+  has no inverse, and can be turned off by an environment variable. So this file replaces each
+  layer's functions itself.
 """
 
 import inspect
@@ -37,7 +38,8 @@ from eagle.models.hf.private import private
 from eagle.models.hf.survey import Survey, SurveyedAttention, SurveyedMask
 
 ATTENTION = "eagle_tree"  # The name of this package's attention in transformers' interface.
-_SURVEY = "eagle_tree_survey"  # Under this name, attention and masks are only noted in a survey.
+# The name of a stand-in attention, which only records its calls and masks in a `Survey`.
+_SURVEY = "eagle_tree_survey"
 _ATTENTION_FIELD = "_attn_implementation_internal"  # A config names its attention in this field.
 _VECTOR_WIDTH = 16  # The CPU's scan needs the width of its values to be a multiple of this.
 _L2_NORM_EPS = 1e-6  # transformers normalizes the delta rule's queries and keys with this epsilon.
@@ -46,7 +48,7 @@ _ABSENT = object()
 
 @dataclass
 class Pass:
-    """One forward pass under `mixing`. Layers are numbered in the order in which they call."""
+    """The state of one forward pass inside `mixing`. Layers are numbered in the order they run."""
 
     mix: Any
     # The keys and the values of each attention layer that has run so far.
@@ -60,7 +62,10 @@ _current_pass: ContextVar[Pass] = ContextVar("pass")
 
 @contextmanager
 def mixing(mix: object) -> Iterator[Pass]:
-    """Send the calls of `ATTENTION` to a `Mix`. Without recurrent layers, an `Attend` is enough."""
+    """Within this context, route this file's attention, convolution and scan functions to `mix`.
+
+    `mix` is a `Mix`. For a model without recurrent layers, an `Attend` is enough.
+    """
     token = _current_pass.set(Pass(mix))
     try:
         yield _current_pass.get()
@@ -90,7 +95,7 @@ class Mixers:
 
     @contextmanager
     def using(self, mix: object, attention: str = ATTENTION) -> Iterator[Pass]:
-        """Send the model's mixers to `mix`. The model must be called without a cache."""
+        """Within this context, the model uses the mixers of `mix`. Call it without a cache."""
         overrides = [_Override(config, _ATTENTION_FIELD, attention) for config in self._configs]
         with _overridden(overrides + self._recurrent_overrides), mixing(mix) as current:
             yield current
@@ -126,7 +131,8 @@ def _recurrent_overrides(module: nn.Module) -> list[_Override]:
     if not kernel_names:
         return []
 
-    # The `kernels` library gives each such layer a small module for each function that it calls.
+    # The `kernels` library gives a recurrent layer one small module, here called a slot, for each
+    # replaceable function. Overriding a slot's `forward` replaces that function.
     slots = {slot.kernel_layer_name: slot for slot in private(module, "_kernel_funcs").values()}
     overrides = []
     for name in kernel_names:
@@ -144,8 +150,9 @@ def _recurrent_overrides(module: nn.Module) -> list[_Override]:
 def _replaceable_kernels_of(module: nn.Module) -> list[str]:
     """Return the kernel names of the recurrent functions that a module's `forward` mentions.
 
-    They are looked for in the code, and not only among the module's slots, so that a missing slot
-    is reported by its name and not as wrong logits.
+    The names are found in the code of `forward`, and not in the module's `_kernel_funcs`. If a
+    function is missing from `_kernel_funcs`, the caller can then raise an error that names it.
+    Otherwise the only symptom would be wrong logits.
     """
     forward = inspect.unwrap(type(module).forward)
     if not inspect.isfunction(forward):
@@ -181,7 +188,10 @@ def _note_mask(
     local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
-    """Note the rule of a mask in the survey, and return a tensor by which to recognize the mask."""
+    """Record a mask's function in the survey, and return a placeholder tensor for the mask.
+
+    The survey later recognizes the placeholder when a layer passes it to attention.
+    """
     tensor = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
     survey = _current_pass.get().mix
     survey.masks.append(SurveyedMask(tensor, mask_function, local_size))
@@ -213,7 +223,8 @@ def _attend(
     head_dim = query.shape[3]
     value_dim = value.shape[3]
 
-    # A `Mix` divides its scores by the root of head_dim, so any other scale goes into the query.
+    # A `Mix` always divides its scores by sqrt(head_dim). If the model wants another scale, the
+    # query is multiplied by the ratio of the two.
     if options.get("scaling"):
         factor = options["scaling"] * head_dim**0.5
         if not math.isclose(factor, 1):
@@ -291,7 +302,7 @@ def _mamba2(
 def _scan(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, gate: Tensor | None
 ) -> Tensor:
-    """Run the pass's next scan, with the values padded to the width that every kernel takes."""
+    """Run this pass's next scan. The values are padded to a multiple of `_VECTOR_WIDTH` for it."""
     current = _current_pass.get()
     value_dim = value.shape[3]
     padding = -value_dim % _VECTOR_WIDTH

@@ -25,7 +25,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 class HfOutput(NamedTuple):
     """The results of one call of a transformers model."""
 
-    features: Tensor  # [rows, n, width] The inputs of the tapped layers, then the last state.
+    # [rows, n, width] The inputs of the layers in `taps`, then the last hidden state.
+    features: Tensor
     logits: Tensor  # [rows, scored, vocab]
     cache: Any  # The cache that the model returned, if any.
 
@@ -51,12 +52,14 @@ class HfModel:
     ) -> HfOutput:
         """Call the model on `tokens` [rows, n], with `inputs` as its other arguments.
 
-        `scored` [rows, k] holds the columns whose logits are needed, and None means all of them.
+        `taps` lists the layers whose inputs are returned. `scored` [rows, k] holds the indices of
+        the tokens whose logits are needed. If it is None, all the tokens get logits.
         """
         last_states = []
 
-        # This hook takes the last hidden state from the output layer's input, and passes on only
-        # the scored columns. The model's own code then applies any soft cap, scale or bias.
+        # This hook records the output layer's input, which is the last hidden state. It passes only
+        # the `scored` tokens on to that layer. The model's own code then applies any soft cap,
+        # scale or bias.
         def intercept(_: Any, arguments: tuple[Tensor, ...]) -> Tensor | None:
             last_state = arguments[0]
             last_states.append(last_state)
@@ -115,8 +118,8 @@ class HfModel:
         if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter:
             return cast(Tensor, self._read_output_tensor("weight"))
 
-        # A packed or quantized layer shows its weights when it is given the identity matrix, and
-        # its bias when it is given zeros.
+        # The weight of a packed or quantized layer cannot be read directly. But the layer's output
+        # for the identity matrix is `weight.T + bias`, and its output for zeros is `bias`.
         dtype = self.model.dtype
         identity = torch.eye(self.hidden_size, dtype=dtype, device=self.device)
         transposed = layer(identity)

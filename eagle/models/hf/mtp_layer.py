@@ -21,15 +21,17 @@ from eagle.nn.layer import Attend
 from eagle.nn.rope import RopeTable, text_rope
 
 _EXPERT_MATRIX = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-# The module has two tensors [experts, rows, columns]. In each, an expert's rows are these matrices.
+# transformers' module stacks its experts in these two tensors [experts, rows, columns]. Each is
+# listed with the checkpoint's matrices that are concatenated to form one expert's rows.
 _STACKED_MATRICES = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
 
 
 class MtpLayer:
     """A decoder layer with its family's final norm and RoPE, which attends through an `Attend`.
 
-    This is not a module. Its owner registers `layers` and `final_norm` under the names that it
-    stores them by, while RoPE's frequencies stay here, and are neither stored nor rounded.
+    This class is not an `nn.Module`. The head that owns it registers `layers` and `final_norm` as
+    its own submodules, under the names that its checkpoint uses. RoPE's frequencies stay outside
+    the head's modules, so they are neither saved nor cast to a lower precision.
     """
 
     def __init__(self, fields: dict[str, Any]) -> None:
@@ -41,12 +43,13 @@ class MtpLayer:
         )
         self.layers: nn.ModuleList = model.layers
         self.final_norm: nn.Module = model.norm
-        # No file holds the frequencies, so they must be real even if the rest is on `meta`.
+        # No checkpoint holds RoPE's frequencies, so they are computed on the CPU even if the rest
+        # of the layer is built on the meta device.
         with torch.device("cpu"):
             self._rotary_embedding = type(model.rotary_emb)(self._config)
 
     def new_norm(self) -> nn.Module:
-        """Return a new RMS norm of the family's own class. Some scale by 1 + weight."""
+        """Return a new RMS norm of the family's own class, as some families scale by 1 + weight."""
         return type(self.final_norm)(self._config.hidden_size, eps=self._config.rms_norm_eps)
 
     def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
@@ -60,8 +63,8 @@ class MtpLayer:
 def layer_architecture(fields: dict[str, Any], source: object) -> Architecture:
     """Check transformers' config of an MTP head's layers, and return the sizes that it gives.
 
-    DeepSeek's latent attention is described by the keys and values that it expands to, because
-    those are what we cache.
+    For DeepSeek's latent attention, the sizes are those of the expanded keys and values, because we
+    cache those and not the latent vectors.
     """
     try:
         config = _transformers_config(fields)
@@ -104,14 +107,14 @@ def _transformers_config(fields: dict[str, Any]) -> Any:
 
 
 class StackedPlace(NamedTuple):
-    """Where one of a checkpoint's tensors belongs among the module's."""
+    """Where a checkpoint's tensor belongs in transformers' module, which stacks the experts."""
 
     name: str
-    """The name of the module's tensor that it is, or that it is a part of."""
+    """The name of the module's tensor that equals or contains the checkpoint's tensor."""
     expert: int = 0
-    """The number of its expert."""
+    """The index of the expert that the tensor belongs to."""
     matrix: int = 0
-    """Its place among that expert's matrices in the module's tensor."""
+    """The tensor's index among its expert's concatenated matrices: 1 for "up", and otherwise 0."""
 
 
 def stacked_place(name: str) -> StackedPlace:

@@ -1,7 +1,8 @@
-"""A transformers model as the `Network` of a tuned decoder.
+"""A transformers model as the `Network` that a `TunedDecoder` runs.
 
-The model keeps no cache and makes no mask, because `mixers.py` replaces its attention and its
-recurrent functions. A back end that can fuse then turns its forward pass into one program.
+The model keeps no cache and makes no mask, because `mixers.py` replaces its token mixers, which are
+its attention and its recurrent functions. Some back ends can then fuse the forward pass, which
+means compiling it into one program.
 """
 
 from collections.abc import Sequence
@@ -32,11 +33,12 @@ class HfNetwork(Network):
     """Runs transformers' own modules, with the token mixers that each call supplies."""
 
     may_have_experts = True
-    scores_in_its_pass = True  # Only the model's own code knows what it does to its logits.
+    # The model may scale or cap its logits, so its own `forward` must compute them.
+    scores_in_its_pass = True
     returns_keys_and_values = True
 
     def __init__(self, model: Any, max_positions: int) -> None:
-        """Survey the model. Raise `Unsupported` if some mixer of it cannot be replaced."""
+        """Inspect the model's layers. Raise `Unsupported` if a token mixer cannot be replaced."""
         devices = set(getattr(model, "hf_device_map", {}).values())
         require(len(devices) < 2, "it is spread over several devices", Unsupported)
         self.hf = HfModel(model, max_positions)
@@ -113,7 +115,7 @@ class _FusedPass:
     """A model's forward pass as two compiled programs, recorded from one token's pass.
 
     The first program maps tokens to features, and the second maps the last hidden state to logits.
-    They are apart so that a prefill can score only its last tokens.
+    They are separate so that a prefill can compute logits for its last tokens only.
     """
 
     def __init__(
@@ -127,7 +129,8 @@ class _FusedPass:
 
         last_states = []
 
-        # The copy gives the last hidden state a tensor of its own, at which the record can be cut.
+        # The copy makes the last hidden state a distinct tensor in the trace. The first program
+        # ends at that tensor, and the second starts from it.
         def keep_last_state(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
             last_states.append(arguments[0].clone())
             return last_states[0]

@@ -1,7 +1,8 @@
-"""Load a transformers model with its linear layers packed for a back end that fuses.
+"""Load a transformers model with its linear layers packed, for a back end that compiles models.
 
-The model is read and packed a layer at a time, so its unpacked float32 weights are never all in
-memory at once. transformers has no public way to do that, so this calls the steps of its loader.
+Packing converts a weight to the layout that the back end's kernels read. The model is read and
+packed a layer at a time, so its unpacked float32 weights are never all in memory at once.
+transformers has no public way to do that, so this file calls the internal steps of its loader.
 """
 
 import re
@@ -31,7 +32,8 @@ _MAX_INPUTS_PER_OUTPUT = 16
 
 def load_packed(files: TargetFiles, placement: Placement) -> Any:
     """Return the model with packed layers, or raise `Unsupported` if it must load unpacked."""
-    if files.lora or files.quantization:  # Merging and dequantizing need the whole loader.
+    # A model with an adapter or with quantized weights cannot load by layer, so it loads whole.
+    if files.lora or files.quantization:
         model = load_model(files, placement.device, placement.dtype, None)
         require(not getattr(model, "is_quantized", False), "it is already quantized", Unsupported)
     else:
@@ -47,9 +49,9 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
 
 
 def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
-    """Pack every linear layer and layer of experts whose weights have been read, except one."""
+    """Pack every linear layer and layer of experts that has its weights, except `apart_from`."""
     output_layer = model.get_output_embeddings()
-    # Listing paths and not modules lets each unpacked module be freed once it is replaced.
+    # The list holds paths, because a list of modules would keep the replaced ones in memory.
     paths = [path for path, module in model.named_modules() if _can_pack(module)]
     for path in paths:
         module = model.get_submodule(path)
@@ -64,7 +66,7 @@ def _can_pack(module: nn.Module) -> bool:
 
 
 def _will_be_replaced(module: nn.Module) -> bool:
-    """Return whether a module's matrices will be copied into a packed layer or a narrow table."""
+    """Return whether a module's matrices will be copied into a packed layer or a `_NarrowTable`."""
     return isinstance(module, nn.Embedding) or _can_pack(module)
 
 
@@ -88,8 +90,9 @@ def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
 def _stand_in_for(weight: Tensor) -> Tensor:
     """Return a float32 tensor of NaNs that has a weight's shape, but takes no memory.
 
-    A model's code may ask for a weight's type and device. A model that uses the numbers too gets
-    NaNs, and so fails the probe.
+    It takes the place of a packed layer's `weight`, because a model's code may read that weight's
+    dtype and device. A model that also computes with the weight gets NaNs, so the check of its
+    logits in `probe.py` fails.
     """
     return torch.full((), torch.nan, device="cpu").expand(weight.shape)
 
@@ -121,14 +124,16 @@ def _narrow_embeddings(model: Any, placement: Placement) -> None:
         stand_in: Any = _stand_in_for(table).as_subclass(_NarrowTable)
         stand_in.table = table
 
-        del module.weight  # A module takes a plain tensor only under a name that is no parameter's.
+        # torch refuses to assign a plain tensor to a parameter's name, so the parameter is deleted
+        # first.
+        del module.weight
         module.weight = stand_in
         if output_layer.weight is weight:
             output_layer.weight = nn.Parameter(table, requires_grad=False)
 
 
 def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
-    """Have transformers rename and load one layer's tensors at a time, and pack them at once."""
+    """Load the model one layer at a time, and pack each layer before reading the next."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import convert_and_load_state_dict_in_model
     from transformers.modeling_utils import LoadStateDictConfig
@@ -155,7 +160,8 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
         pack_layers(model, placement, apart_from=model.get_output_embeddings())
 
     missing = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
-    model.tie_weights(missing_keys=missing, recompute_mapping=False)  # It removes the tied names.
+    # `tie_weights` removes from `missing` the names of the tensors that it ties.
+    model.tie_weights(missing_keys=missing, recompute_mapping=False)
     require(not missing, "it lacks tensors", Unsupported)
     refuse_unused(files, unused, model)
     _copy_kept_tensors(model)
@@ -198,10 +204,10 @@ def _matrix_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
 
 
 def _expect_matrices_in(model: Any, dtype: torch.dtype) -> None:
-    """Give `dtype` to the matrices that are still to be read and then replaced.
+    """Set the dtype of the matrices that have not been read yet and that packing will replace.
 
-    transformers converts each tensor to the type of its parameter, so this keeps it from widening a
-    matrix just before that matrix is packed.
+    transformers converts each stored tensor to the dtype of its parameter. Without this step, it
+    would widen a matrix to float32 just before that matrix is packed.
     """
     for module in model.modules():
         if not _will_be_replaced(module):
@@ -212,7 +218,7 @@ def _expect_matrices_in(model: Any, dtype: torch.dtype) -> None:
 
 
 def _copy_kept_tensors(model: Any) -> None:
-    """Copy the tensors that packing does not replace, because they may map their file."""
+    """Copy the tensors that packing does not replace, because they may be memory-mapped files."""
     for module in model.modules():
         if _will_be_replaced(module):
             continue

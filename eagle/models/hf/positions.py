@@ -1,10 +1,10 @@
 """Find out whether a model takes its tokens' positions from the length of its cache.
 
-The nodes of a tree lie one after another in the cache, while their positions follow their depth, so
-a tree needs a model that believes the `position_ids` it is given. Llama 4 mostly does, but it
-scales its queries by the cache's length, and only from the 8,192nd token on. No short text shows
-that. So the model runs a short text with the same `position_ids` and two empty caches, of which
-one claims to hold almost a whole context.
+The nodes of a tree lie one after another in the cache, while their positions follow their depth. So
+a tree needs a model that uses the `position_ids` it is given. Llama 4 mostly does, but from the
+8,192nd token on it scales its queries by the cache's length. No short text would reveal that. So
+the check runs one short text with the same `position_ids` on two empty caches. One cache reports
+its true length, and the other claims to be almost full.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ _NOISE_MARGIN = 4
 
 
 class _ClaimingCache(DynamicCache):  # type: ignore[misc]
-    """An empty cache that claims a length when the model asks, but gives its masks true sizes."""
+    """An empty cache that reports `claimed_length` as its length. Masks still get true sizes."""
 
     def __init__(self, config: Any, claimed_length: int) -> None:
         super().__init__(config=config)

@@ -1,4 +1,4 @@
-"""Read what transformers and its libraries do not promise to keep."""
+"""Read private attributes of transformers and its libraries, which a new version may remove."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from eagle.errors import Unsupported
 
 
 def private(owner: object, name: str) -> Any:
-    """Return a private attribute of an object or a class, or raise `Unsupported` that names it."""
+    """Return a private attribute of an object or a class. Raise `Unsupported` if it is missing."""
     try:
         return getattr(owner, name)
     except AttributeError:
@@ -20,6 +20,6 @@ def private(owner: object, name: str) -> Any:
 
 
 def private_list(owner: object, name: str) -> list[str]:
-    """Return one of a model's private collections of names, for which None means empty."""
+    """Return a private attribute that holds a collection of names, as a list. None becomes []."""
     names = private(owner, name)
     return [] if names is None else list(names)

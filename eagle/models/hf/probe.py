@@ -1,9 +1,10 @@
 """Find the fastest way to run a transformers model that still gives the model's own logits.
 
 A model that ignores a mask or positions raises no error. It only gives different text. So each
-decoder in turn runs a few tokens, and the first whose logits are those of the model's own forward
-pass is used. Behaviour that starts later in a text needs other checks: `survey.py` reads the rules
-of the model's masks, and `positions.py` finds a model that takes positions from its cache.
+decoder in turn runs a few tokens, and its logits are compared with those of the model's own forward
+pass. This test is the probe, and the first decoder that passes it is used. Behaviour that starts
+later in a text needs other checks: `survey.py` reads the rules of the model's masks, and
+`positions.py` finds a model that takes positions from its cache.
 """
 
 from collections.abc import Callable
@@ -30,16 +31,17 @@ from eagle.models.hf.row_decoders import ChainDecoder, PlainDecoder, UncachedDec
 from eagle.models.hf.tree_decoder import TreeDecoder
 from eagle.models.tuned_decoder import TunedDecoder
 
-_MakeDecoder = Callable[[Any, int], LoadedDecoder]  # It takes a model and its longest text.
+_MakeDecoder = Callable[[Any, int], LoadedDecoder]  # It takes a model and its `max_positions`.
 _Text = tuple[int, ...]
 
 
 def tuned_decoder(model: Any, max_positions: int) -> TunedDecoder:
-    """Return a tuned decoder for a transformers model, without checking its logits."""
+    """Return a `TunedDecoder` for a transformers model, without checking its logits."""
     return TunedDecoder(HfNetwork(model, max_positions))
 
 
-# The decoders from the fastest to the slowest, each with what is lost if it cannot run.
+# The decoders from the fastest to the slowest. Each has the name of the ability that a warning
+# reports as lost if that decoder fails the probe.
 _DECODERS: dict[_MakeDecoder, str] = {
     tuned_decoder: "the tuned path",
     TreeDecoder: "trees",
@@ -47,14 +49,15 @@ _DECODERS: dict[_MakeDecoder, str] = {
     PlainDecoder: "a cache",
     UncachedDecoder: "any decoder",
 }
-# For each kind of draft, the probe has the parents of its nodes and a path to commit. The path
-# stops short or leaves the first branch, so that the cache must drop or move some slots.
+# The test draft for each value of `Decoder.supports`: each node's parent, and the path of nodes to
+# commit. The chain's path stops early and the tree's path takes the second branch, so that the
+# cache has to drop or move some entries.
 _PROBE_DRAFTS = {
     "tree": ([0, 0, 0, 1, 2], [0, 2, 4]),
     "chain": ([0, 0, 1, 2], [0, 1]),
     "plain": ([0], [0]),
 }
-_PROMPT_LENGTHS = (11, 3)  # The probe has a row for each of these.
+_PROMPT_LENGTHS = (11, 3)  # The probe runs a batch with one prompt of each of these lengths.
 
 
 def probed_decoder(
@@ -62,8 +65,8 @@ def probed_decoder(
 ) -> LoadedDecoder:
     """Return the fastest decoder that passes the probe, and announce why the faster ones failed.
 
-    `is_quantized` says that `--quantize` has rounded the weights. Such a model must be tuned,
-    because no other decoder gives its tokens the same logits in every tree.
+    `is_quantized` says that `--quantize` has rounded the weights. Such a model may use only the
+    `TunedDecoder`, because no other decoder gives a token the same logits in every tree.
     """
     _lift_huge_step_limits(model)
     is_coarse = is_quantized or getattr(model, "is_quantized", False)
@@ -101,7 +104,7 @@ def _lift_huge_step_limits(model: Any) -> None:
 def _checked_decoder(
     make_decoder: _MakeDecoder, model: Any, max_positions: int, *, is_coarse: bool
 ) -> LoadedDecoder:
-    """Make a decoder, and raise an error that says why if it would not give the model's logits.
+    """Make a decoder and probe it. If its logits are wrong, raise an error that says why.
 
     `is_coarse` says that the model is quantized in some way, so that it gets a wider tolerance.
     """
@@ -111,6 +114,7 @@ def _checked_decoder(
     fault = fault_of(logits, reference, model.dtype, is_quantized=is_coarse)
 
     if fault:
+        # A mismatch in half precision is forgiven if it disappears in float32.
         may_be_rounding = model.dtype in HALF_TYPES and bool(logits.isfinite().all())
         is_only_rounding = may_be_rounding and _is_right_in_float32(
             make_decoder, model, max_positions, is_coarse=is_coarse
@@ -134,7 +138,7 @@ def _is_right_in_float32(
             logits, reference = _probe(make_decoder(model, max_positions), model)
     except Exception:  # A kernel may refuse float32, or a widened weight may not fit in memory.
         return False
-    # Such a model magnifies float32's rounding too, so it gets the tolerance of float16.
+    # A deep model magnifies float32's rounding too, so the looser tolerance of float16 is used.
     return fault_of(logits, reference, torch.float16, is_quantized=is_coarse) is None
 
 
@@ -152,7 +156,7 @@ def _probe(decoder: LoadedDecoder, model: Any) -> tuple[Tensor, Tensor]:
 def _decoder_logits(decoder: LoadedDecoder) -> dict[_Text, Tensor]:
     """Prefill two unequal rows, verify a small draft, commit a path and take one more step.
 
-    Return the logits after each text that this scores.
+    Return a dict that maps each text that was reached to the logits of its next token.
     """
     parents, path = _PROBE_DRAFTS[decoder.supports]
     rows = len(_PROMPT_LENGTHS)
@@ -185,7 +189,10 @@ def _decoder_logits(decoder: LoadedDecoder) -> dict[_Text, Tensor]:
 def _verified_logits(
     decoder: LoadedDecoder, cache: Cache, texts: list[_Text], tree: Tree
 ) -> dict[_Text, Tensor]:
-    """Verify a tree after the rows' `texts`, and return each node's logits under its whole text."""
+    """Run `tree` after the rows' `texts`, and return the logits of every node.
+
+    A node's key is its row's text followed by the tokens on the path to the node.
+    """
     output = decoder.forward(ForwardBatch(tokens=tree.tokens, cache=cache, mask=tree.mask()))
     logits = {}
     for row, text in enumerate(texts):

@@ -1,9 +1,10 @@
 """Decide how transformers loads a quantized checkpoint, and refuse one that it would misread.
 
-transformers runs FP8 and MXFP4 weights with kernels that it fetches from the Hub. It decides that
-by the machine's GPU, whichever device is asked for, and fails if the Hub is out of reach. Here the
-kernels are used only on a GPU that can run them and only if they can be had. Otherwise the weights
-are dequantized as they load, and the result is an ordinary model.
+transformers runs FP8 and MXFP4 weights with kernels that it downloads from the Hub. It chooses
+those kernels whenever the machine has a suitable GPU, even if another device was asked for, and it
+fails if the Hub is out of reach. This file allows the kernels only if the requested device can run
+them and they can be loaded. Otherwise the weights are dequantized as they load, and the result is
+an ordinary model.
 
 Every other method of quantization that transformers knows is left to transformers.
 """
@@ -30,7 +31,7 @@ _MIN_CAPABILITY = {"fp8": (8, 9), "mxfp4": (7, 5)}
 
 
 def refuse_unreadable(files: TargetFiles) -> None:
-    """Refuse a checkpoint whose quantized numbers transformers would take for the weights."""
+    """Refuse a quantized checkpoint that transformers would load as if it held plain weights."""
     checkpoint = files.checkpoint
     quantized = [
         name
@@ -58,7 +59,7 @@ def refuse_unreadable(files: TargetFiles) -> None:
 
 
 def dequantizes(files: TargetFiles, device: torch.device) -> bool:
-    """Return whether the weights must be dequantized. On a GPU, also announce that step down."""
+    """Return whether the weights must be dequantized. If so on a GPU, also warn and say why."""
     if files.quant_method not in _MIN_CAPABILITY:
         return False
     if hardware_of(device).shares_host_cores:  # These formats have kernels only for GPUs.
@@ -74,7 +75,8 @@ def ask_to_dequantize(config: Any, files: TargetFiles) -> None:
     """Change transformers' `config` so that `from_pretrained` returns an unquantized model."""
     method = files.quant_method
     if method == "fp8":
-        # If transformers renamed this method, our override of it would be skipped in silence.
+        # This call only checks that the method exists. If transformers renamed it, the override in
+        # `_DequantizeByBlocks` would silently have no effect.
         private(finegrained_fp8.Fp8Dequantize, "_dequantize_one")
         method = _DEQUANTIZED_FP8
     config.quantization_config = files.quantization | {"quant_method": method, "dequantize": True}
@@ -112,7 +114,7 @@ def _is_scale(name: str) -> bool:
 
 
 def _obstacle_to_kernels(method: str, device: torch.device) -> str | None:
-    """Say why a method's kernels cannot run on a GPU, or load them and return None."""
+    """Try to load the GPU kernels of a quantization method. Return why that failed, or None."""
     major, minor = _MIN_CAPABILITY[method]
     if not hardware_of(device).has_compute_capability(major, minor):
         return f"they need a GPU of compute capability {major}.{minor}"
@@ -127,13 +129,14 @@ def _obstacle_to_kernels(method: str, device: torch.device) -> str | None:
 
 
 class _DequantizeByBlocks(finegrained_fp8.Fp8Dequantize):  # type: ignore[misc]
-    """Dequantizes FP8 by the config's size of block.
+    """Dequantizes FP8 weights using the block size that the config states.
 
     transformers divides a matrix evenly among its scales, which is wrong if a block is partial.
     """
 
     def _dequantize_one(self, quantized: Tensor, scales: Tensor, **options: Any) -> Tensor:
-        if quantized.dtype == torch.float8_e4m3fn:  # Some experts are FP4, in blocks of their own.
+        # Some experts are stored in FP4, to which the config's block size does not apply.
+        if quantized.dtype == torch.float8_e4m3fn:
             block = self.hf_quantizer.quantization_config.weight_block_size
             if block:
                 scales = trim_partial_blocks(scales, quantized.shape, block)

@@ -21,8 +21,9 @@ from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
 from eagle.models.decoder import tokens_for_states
 from eagle.models.hf.model import HfDecoder, HfOutput
 
-# A cache is measured after this many tokens, and after twice as many. Fewer would miss the growth
-# of DeepSeek-V4's coarsest layers, which add one entry for every 128 tokens.
+# To find the memory per token, the cache's size is measured after this many tokens and after twice
+# as many. With fewer, the measurement would miss DeepSeek-V4's most compressed layers, which add
+# one entry for every 128 tokens.
 _MEASURED_TOKENS = 128
 _KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
 
@@ -37,13 +38,16 @@ class _Row:
 
 
 class RowCache:
-    """A batch's rows, each of which has a cache of transformers' to itself."""
+    """The cache of a batch, which holds a separate transformers cache for each row."""
 
     def __init__(self, rows: int) -> None:
         self.rows = [_Row() for _ in range(rows)]
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        """Commit each row's next tokens. A chain's accepted path is always its first slots."""
+        """Commit each row's next `counts[row]` tokens.
+
+        `path` is ignored, because the accepted part of a chain is always its start.
+        """
         for row, count in zip(self.rows, counts, strict=True):
             row.committed += count
 
@@ -99,7 +103,8 @@ class PlainDecoder(HfDecoder):
             ]
             batch.cache.commit(None, batch.counts)
         else:
-            # A draft model runs a chain a level at a time, and its earlier levels are uncommitted.
+            # A draft model extends its chain by one token per call. The tokens of its earlier calls
+            # are in the cache but not committed, so the new tokens go after them.
             uncommitted = batch.mask.depths.shape[1] - batch.tokens.shape[1]
             outputs = [
                 self._continue(row, row.committed + uncommitted, text, batch.taps, scores_all=True)
@@ -117,8 +122,8 @@ class PlainDecoder(HfDecoder):
 
         The features [n, width] and the logits [n or 1, vocab] have no axis for rows.
         """
-        # Positions past the model's limit hold only padding, or text that is too long for a draft
-        # model. Those tokens are not run, and their outputs are zeros.
+        # Tokens past the model's `max_positions` are not run, and their outputs are zeros. Such
+        # tokens are either padding, or part of a text that is too long for a draft model.
         start = min(start, self.hf.max_positions - 1)
         fitting = tokens[: self.hf.max_positions - start]
         padding = (0, 0, 0, len(tokens) - len(fitting))
@@ -156,7 +161,10 @@ class ChainDecoder(PlainDecoder):
 
     @cached_property
     def _has_states(self) -> bool:
-        """Whether some layer caches more than keys and values, so that cropping needs its past."""
+        """Whether some layer caches a state besides keys and values, such as a recurrent one.
+
+        Such a cache can be cropped only if it has recorded its earlier states.
+        """
         layers = DynamicCache(config=self.hf.config).layers
         return any(type(layer) not in _KEY_VALUE_LAYERS for layer in layers)
 
@@ -166,14 +174,16 @@ class ChainDecoder(PlainDecoder):
         rejected = len(row.text) - start
         restarts_recording = self._has_states and start == row.committed
         if row.cache is None:
-            # Without a config, the cache keeps every key and leaves any window to the masks.
+            # A cache without a config keeps every key, even in a sliding-window layer. The masks
+            # still apply the window.
             row.cache = DynamicCache(config=self.hf.config if self._has_states else None)
         elif rejected or restarts_recording:
             row.cache.crop(-rejected)
 
         if restarts_recording:
-            # The cache keeps its state after each drafted token until the next crop, so that the
-            # crop can go back to any of them. A prompt's tokens are never rejected.
+            # The cache records its state after each drafted token, so that the next crop can go
+            # back to any of them. A prompt needs no such record, because its tokens are never
+            # rejected.
             is_prompt = start == 0
             row.cache.activate_past_recording(
                 recurrent_states_to_keep=0 if is_prompt else len(tokens)

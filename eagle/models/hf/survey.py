@@ -2,9 +2,10 @@
 
 A config cannot be trusted for this. It may hold a `sliding_window` that no layer applies, and each
 family spells its sizes differently. So the model runs with a `Survey` in place of its attention and
-its recurrent functions. The survey notes the shapes that they are given, and the rule of each mask
-that the model asks transformers to make. A rule is a function of a query's and a key's position, so
-it shows a window of any length without running a text of that length.
+its recurrent functions. The survey records the shapes of their arguments. It also records the rule
+of each mask that the model asks transformers to make. A rule is a function that says whether a
+query's position may see a key's. Calling it reveals a window of any length without running a text
+of that length.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -19,12 +20,14 @@ from eagle.nn.cache import AttentionLayers, AttentionShape
 from eagle.nn.recurrent import ConvolutionShape, ScanShape
 from eagle.nn.state_cache import RecurrentLayers
 
-# These types of layer cache only keys and values. Any other type keeps more, or chooses among them.
+# These types of layer cache only keys and values. Any other type either caches more, or attends to
+# only a selection of its keys.
 ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _FAR_POSITION = 2**20  # A mask's rule is also tried this far into a text.
 _NEAR_DISTANCES = range(-2, 64)  # A negative distance is a key that comes after its query.
-# Of the tensors that a layer may pass to attention, ours applies the sinks (`s_aux`) and has no
-# need of `position_ids`. Any other tensor might change the result.
+# These are the extra tensors that a layer may pass to attention. Our attention applies `s_aux`,
+# which holds the attention sinks, and it does not need `position_ids`. Any other tensor might
+# change the result, so it is refused.
 _KNOWN_TENSORS = ("s_aux", "position_ids")
 
 
@@ -37,7 +40,8 @@ def layer_types_of(config: Any) -> Sequence[str]:
 def require_layer_types(config: Any, allowed: Collection[str]) -> None:
     """Raise `Unsupported` if a config lists a type of layer that is not `allowed`."""
     layer_types = set(layer_types_of(config))
-    # GPT-Neo lists its layers under another name, and masks the local ones by their slots.
+    # GPT-Neo lists its layer types in `attention_layers`. Its "local" layers apply their window by
+    # a key's index in the cache, which in a tree is not the key's position.
     if "local" in getattr(config, "attention_layers", ()):
         layer_types.add("local")
     unknown = layer_types.difference(allowed)
@@ -58,7 +62,8 @@ class SurveyedMask:
         Raise `Unsupported` for any other rule.
         """
         limit = self.size if self.size else 2 * _FAR_POSITION
-        # A chunk looks like a window from its last position only, so two neighbours are tried.
+        # At the last position of a chunk, chunked attention sees the same keys as a sliding window.
+        # Testing two neighbouring positions tells them apart.
         queries = torch.tensor([[limit], [_FAR_POSITION], [_FAR_POSITION + 1]])
         distances = torch.tensor([*_NEAR_DISTANCES, limit - 1, limit, limit + 1, _FAR_POSITION])
         keys = (queries - distances).clamp(min=0)
@@ -91,7 +96,7 @@ class SurveyedAttention:
 
 
 class Survey:
-    """Stands in for a model's token mixers, and notes the shapes and windows that they need."""
+    """Stands in for a model's attention and recurrent functions, and records their calls."""
 
     def __init__(self) -> None:
         self.masks: list[SurveyedMask] = []
@@ -110,15 +115,21 @@ class Survey:
         return value
 
     def mask_of(self, attention: SurveyedAttention) -> SurveyedMask | None:
-        """Return a layer's mask, or None if it had none or one that the model made or changed."""
+        """Return the recorded mask that a layer passed to attention.
+
+        Return None if the layer passed no mask, or one that the model made or changed by itself.
+        """
         return next((mask for mask in self.masks if mask.tensor is attention.mask), None)
 
     def attention_layers(self) -> AttentionLayers:
-        """Return the attention layers. Raise `Unsupported` if ours cannot replace them all."""
+        """Describe the attention layers. Raise `Unsupported` if our attention cannot run one."""
         return AttentionLayers([self._shape_of(attention) for attention in self.attentions])
 
     def recurrent_layers(self) -> RecurrentLayers:
-        """Return the recurrent layers. Raise `Unsupported` if those of a kind differ in size."""
+        """Describe the recurrent layers.
+
+        Raise `Unsupported` if the convolutions differ in size, or if the scans do.
+        """
         is_uniform = len(set(self._convolutions)) <= 1 and len(set(self._scans)) <= 1
         require(is_uniform, "its recurrent layers differ in size", Unsupported)
         layers = RecurrentLayers(convolutions=len(self._convolutions), scans=len(self._scans))
@@ -129,7 +140,7 @@ class Survey:
         return layers
 
     def _shape_of(self, attention: SurveyedAttention) -> AttentionShape:
-        """Describe one layer, or raise `Unsupported` if it does something that ours does not."""
+        """Describe one layer. Raise `Unsupported` if it needs something our attention lacks."""
         key = attention.key
         options = attention.options
         require(not options.get("softcap"), "it caps its attention's scores", Unsupported)

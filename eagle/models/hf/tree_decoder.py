@@ -41,7 +41,8 @@ class TreeDecoder(HfDecoder):
     def token_bytes(self) -> int:  # type: ignore[override]
         """The cache memory of one token, measured by running a token.
 
-        The config does not show it, because latent attention caches other vectors than its keys.
+        It cannot be computed from the config, because latent attention caches compressed vectors in
+        place of its keys and values.
         """
         cache = SlotCache(PageStore(first_pages=1), 1, self.device)
         token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
@@ -63,7 +64,10 @@ class TreeDecoder(HfDecoder):
     def _run(
         self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
     ) -> ForwardOutput:
-        """Run some columns of a batch. `scored` [rows, k] picks those whose logits are needed."""
+        """Run `tokens`, which is a whole batch or a chunk of it.
+
+        `scored` [rows, k] holds the indices of the tokens whose logits are needed. None means all.
+        """
         require(self.hf.cache_argument, "it takes no cache")
         layout = CacheLayout(batch.cache, mask)
         cache_layers = [
@@ -97,7 +101,7 @@ class TreeDecoder(HfDecoder):
     def _windows(self) -> dict[str, int | None]:
         """The window of each type of layer, as the model's own masks have it.
 
-        If all the layers have the same window, it is the only entry.
+        If all the layers have the same window, the result has a single entry, under the key "any".
         """
         used_masks = {}
         for attention in self._survey.attentions:
@@ -105,7 +109,8 @@ class TreeDecoder(HfDecoder):
             if mask is not None:
                 used_masks[attention] = mask
 
-        # A model whose attention bypasses transformers' interface shows only which masks it makes.
+        # If the model's attention bypasses transformers' interface, the survey has not seen which
+        # masks the layers use. All the masks that the model made are then considered.
         masks = used_masks.values() if used_masks else self._survey.masks
         windows = {mask.window() for mask in masks}
         if len(windows) < 2:
@@ -125,7 +130,10 @@ class TreeDecoder(HfDecoder):
 
 
 class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
-    """One layer of a transformers cache for one forward pass, which stores in our pages."""
+    """One layer of a transformers cache, which keeps its keys and values in our `PageStore`.
+
+    An instance serves a single forward pass.
+    """
 
     is_sliding = False  # Nothing is trimmed, because the mask applies the window.
 

@@ -1,8 +1,8 @@
 """Run an encoder-decoder model on trees.
 
 The decoder's self-attention uses a paged cache and a tree's mask, as a causal model's does. Its
-cross-attention reads keys and values that are computed once from the encoder's output, and that all
-the nodes of a row share.
+cross-attention reads keys and values that are computed once from the encoder's output. All the
+nodes of a row share them. A request's *source* is the text or the recording that the encoder reads.
 """
 
 from collections.abc import Callable, Sequence
@@ -87,12 +87,12 @@ class Seq2SeqDecoder(LoadedDecoder):
         self.device = self._embeddings.weight.device
         self.vocab_size = model.config.vocab_size
         self.pages: ModelPages = ModelPages()
-        # Detecting a language computes the cross-attention keys and values that the request's
-        # prefill needs next. They wait here, under the encoder's output that they were made from.
+        # Detecting a language computes the cross-attention keys and values, which the request's
+        # prefill needs next. They are kept here until then. The key is the encoder's output tensor.
         self._waiting_cross = WeakIdKeyDictionary()
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
-        """Run the encoder on a prompt's inputs, and fill in the language if it was left open."""
+        """Run the encoder on a prompt's inputs. For Whisper, detect the language if none is set."""
         assert prompt.inputs is not None
         source = self._read_source(prompt.inputs).to(self.device)
         is_spectrogram = source.dim() == 3  # Token ids have only two axes.
@@ -152,7 +152,10 @@ class Seq2SeqDecoder(LoadedDecoder):
     def _features(
         self, tokens: Tensor, mask: TreeMask, cache: CrossCache, taps: Sequence[int]
     ) -> Tensor:
-        """Run the decoder's layers. Return the tapped inputs and the last state, side by side."""
+        """Run the decoder, and return the inputs of the layers in `taps` and the last state.
+
+        They are concatenated on the last axis.
+        """
         parts = self._parts
         layout = CacheLayout(cache, mask)
         # A padding token's position may be past the end of a table of learned positions.
@@ -181,7 +184,7 @@ class Seq2SeqDecoder(LoadedDecoder):
         return torch.cat([*tapped, parts.finish(hidden)], -1)
 
     def _residual(self, hidden: Tensor, norm: Layer, sublayer: Layer) -> Tensor:
-        """Add a sublayer's output to `hidden`, with the norm where the family has it."""
+        """Add a sublayer's output to `hidden`. Apply `norm` first or last, as the family does."""
         if self._parts.norm_first:
             return hidden + sublayer(norm(hidden))
         return norm(hidden + sublayer(hidden))
@@ -194,7 +197,8 @@ class Seq2SeqDecoder(LoadedDecoder):
         key = self._split_heads(attention.key(hidden))
         value = self._split_heads(attention.value(hidden))
 
-        # One tensor holds every layer's plane of keys, each followed by its plane of values.
+        # One tensor holds the whole cache. Plane `2 * index` has this layer's keys, and the next
+        # plane has its values.
         tensor = cache.store.tensor("all", 2 * len(self._parts.blocks), key)
         keys = layout.update(tensor, 2 * index, key)
         values = layout.update(tensor, 2 * index + 1, value)
@@ -240,7 +244,10 @@ class Seq2SeqDecoder(LoadedDecoder):
         return states.unflatten(2, (self._parts.heads, -1)).transpose(1, 2)
 
     def _with_language(self, encoded: EncodedInputs) -> EncodedInputs:
-        """Replace a prompt's second token with the language that is likeliest after its first."""
+        """Detect Whisper's language, and put its token in place of the prompt's second token.
+
+        The language is the one whose token is likeliest after the prompt's first token.
+        """
         prompt = encoded.prompt
         cache = self.new_cache(1)
         start_token = to_device([prompt.tokens[:1]], self.device)

@@ -1,4 +1,4 @@
-"""The parts of each family's decoder in transformers, in the form that one loop can run.
+"""The modules of the T5, BART and Whisper decoders, in a common form that `decoder.py` runs.
 
 transformers' own decoder loops take one position for a whole batch, so they cannot run a tree.
 """
@@ -43,14 +43,14 @@ class Parts:
     norm_first: bool
     """Whether each norm comes before its sublayer. Otherwise it follows the residual sum."""
     start: Callable[[Tensor, Tensor], Tensor]
-    """Turns the embeddings [rows, tokens, hidden] and their positions into the first state."""
+    """Turns embeddings [rows, tokens, hidden] and their positions into the first block's input."""
     blocks: list[Block]
     finish: Layer
     """Turns the last block's output into the last hidden state."""
     scale: float | None = None
-    """The factor on attention's scores. None means one over the root of a head's width."""
+    """The factor on attention's scores. None means 1 / sqrt(head_dim)."""
     position_bias: Callable[[Tensor], Tensor] | None = None
-    """Turns each key's position minus its query's into scores [rows, heads, tokens, span]."""
+    """Turns distances (key position - query position) into biases [rows, heads, tokens, span]."""
 
 
 def t5(model: Any) -> Parts:
@@ -98,10 +98,11 @@ def _t5_block(block: Any) -> Block:
 
 
 def _t5_norm(norm: Any) -> Layer:
-    """Return one of T5's norms as a single call of torch, where that gives the same result."""
+    """Return a T5 norm as one call of `F.rms_norm`, unless that would change the result."""
     weight = norm.weight
     eps = norm.variance_epsilon
-    # In float16 the residual stream is float32, and only transformers' module narrows it again.
+    # A float16 T5 keeps its residual stream in float32. transformers' norm casts that back to
+    # float16, but `F.rms_norm` would not.
     if weight.dtype == torch.float16:
         return norm
     return lambda hidden: F.rms_norm(hidden, weight.shape, weight, eps)
@@ -110,8 +111,9 @@ def _t5_norm(norm: Any) -> Layer:
 def _restore_t5_weight_attributes(model: Any) -> None:
     """Give each packed `wo` layer the `weight` attribute that transformers reads.
 
-    transformers casts the input of `wo` to the type of that weight, if it is a tensor. A float16
-    model keeps `wo` in float32 and needs the cast, so it gets an empty float32 tensor.
+    If `wo.weight` is a tensor, transformers casts the input of `wo` to its dtype. A float16 model
+    keeps `wo` in float32 and needs that cast, so its `wo.weight` becomes an empty float32 tensor.
+    In any other model it becomes None.
     """
     is_float16 = model.decoder.final_layer_norm.weight.dtype == torch.float16
     for block in (*model.encoder.block, *model.decoder.block):
@@ -172,7 +174,8 @@ class Family(NamedTuple):
     layers_key: str = "decoder_layers"
     heads_key: str = "decoder_attention_heads"
     intermediate_size_key: str = "decoder_ffn_dim"
-    positions_key: str | None = None  # A family with relative positions has no limit on length.
+    # The key of the limit on a text's length. T5 has no limit, because its positions are relative.
+    positions_key: str | None = None
     reads_speech: bool = False
 
 

@@ -13,7 +13,8 @@ from eagle.models.files import TargetFiles
 from eagle.models.hf.private import private_list
 from eagle.models.hf.seq2seq.families import Family
 
-# A source or an answer may have this many tokens, if the model sets no limit of its own.
+# The encoder's input and the answer may each have this many tokens, if the model sets no limit of
+# its own.
 _DEFAULT_MAX_POSITIONS = 4096
 # These settings are taken from config.json if generation_config.json lacks them.
 _SETTINGS_IN_CONFIG = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
@@ -64,9 +65,10 @@ def generation_settings(files: TargetFiles) -> SimpleNamespace:
 
 
 def stored_names(model: Any, stored: Collection[str]) -> dict[str, str]:
-    """Map each tensor of `model` to its name among the `stored` names, if it has one there.
+    """Map each tensor's name in `model` to its name in the checkpoint, whose names are `stored`.
 
-    Of several tied tensors only one need be stored, and a name may lack the base model's prefix.
+    A tensor that the checkpoint lacks is left out. The two names can differ, because a checkpoint
+    may store only one of several tied tensors, and may omit the base model's prefix.
     """
     tensors = model.state_dict(keep_vars=True)
     prefix = f"{model.base_model_prefix}."

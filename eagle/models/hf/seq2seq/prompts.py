@@ -40,7 +40,10 @@ class SourceChat(Chat):
     def prompt(
         self, messages: Sequence[Message], variables: Variables | None = None
     ) -> TokenPrompt:
-        """Make the messages the source. Without a chat template, they are joined by newlines."""
+        """Return a prompt whose encoder input is the text of `messages`.
+
+        Without a chat template, the messages are joined by newlines.
+        """
         if self.tokenizer.chat_template:
             return self.from_ids(super().prompt(messages, variables).tokens)
         self.refuse_audio(variables)
@@ -54,7 +57,9 @@ class SourceChat(Chat):
         return prompt  # A source has its special tokens already.
 
     def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
-        return prompt  # The chat template shapes the source, and not the decoder's own prompt.
+        # The decoder's tokens need no change, because the chat template formats only the encoder's
+        # input.
+        return prompt
 
     def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
         """Return the prompt whose source is these token ids."""
@@ -144,9 +149,10 @@ class SpeechChat(SourceChat):
         return self.read_audio(path, self._extractor.sampling_rate, self._extractor.chunk_length)
 
     def _first_tokens(self, task: str | None, language: str | None) -> tuple[list[int], bool]:
-        """Return the tokens that transformers' Whisper starts from, and if the language is open.
+        """Return the decoder's first tokens, and whether the language must still be detected.
 
-        An open language gets a placeholder token, which the decoder replaces once it has listened.
+        The tokens are those that transformers' Whisper starts from. If the language is not known
+        yet, a placeholder stands for it. The decoder replaces that token after the encoder has run.
         """
         languages = self._token_table("lang_to_id")
         require(
@@ -168,10 +174,10 @@ class SpeechChat(SourceChat):
     def _forced_tokens(
         self, task: str | None, language: str | None, languages: dict[str, int]
     ) -> list[int | None]:
-        """Return the tokens after the start token. None stands for a language that is left open.
+        """Return the tokens after the start token. None stands for a language yet to be detected.
 
-        The flags come first, then the settings' `task` and `language`, and then the settings'
-        `forced_decoder_ids`.
+        The arguments `task` and `language` have the highest priority. Next come the generation
+        config's `task` and `language`, and last its `forced_decoder_ids`.
         """
         if not task:
             task = getattr(self._settings, "task", None)
@@ -189,7 +195,7 @@ class SpeechChat(SourceChat):
         return [language_id, tasks[task]]
 
     def _token_table(self, name: str) -> dict[str, int]:
-        """Return one of the settings' tables of tokens. An English-only model has none."""
+        """Return the generation config's token table `name`. An English-only model gives {}."""
         table = getattr(self._settings, name, None)
         return {} if table is None else table
 
