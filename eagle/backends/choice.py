@@ -1,4 +1,4 @@
-"""Choose the back end. No other module outside a back end's own folder names one."""
+"""Choose the back end. Outside the back ends' own folders, only this module names their classes."""
 
 from importlib.util import find_spec
 

@@ -62,7 +62,8 @@ class CpuBackend(ReferenceBackend):
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         paths = []
         if decoder.fused is not None:
-            # The self-check takes the program away for its reference, and this path puts it back.
+            # The self-check sets `decoder.fused` to None to compute its reference logits. Enabling
+            # this fast path restores the compiled program.
             paths.append(FastPath("fused", "fused layers", partial(_use_program, decoder.fused)))
         return paths + super().fast_paths(decoder)
 

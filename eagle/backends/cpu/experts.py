@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from eagle.nn.linear import PackedLinear
 
-# The kernel needs each expert's rows to fill whole panels, and its columns to fill whole groups of
-# quantized weights. So both are padded to a multiple of this.
+# The kernel reads a matrix in fixed-size sets of rows (panels), and of columns if the weights are
+# quantized. Each expert must fill whole sets, so its rows and its columns are padded to a multiple
+# of this.
 _ALIGNMENT = 32
 
 
@@ -51,6 +52,7 @@ class ExpertProjection(nn.Module):
         """
         if self._input_padding:
             vectors = F.pad(vectors, (0, self._input_padding))
-        # A compiled step has one input for each token, so the experts' numbers follow the vectors.
+        # The kernel takes a single input vector for each token, so the indices of the token's
+        # experts are appended to its vectors, as floats.
         outputs = self.layer(torch.cat([vectors.flatten(1), experts.float()], 1))
         return outputs.unflatten(1, (experts.shape[1], -1))[:, :, : self._outputs]

@@ -15,8 +15,8 @@ Every step has the signature `(run, arguments, share)`:
 Steps pass memory around as plain integer addresses, and nothing checks any bounds. Addresses and
 strides count bytes.
 
-No sum's order depends on the tree, the batch or the number of threads. A token therefore gets the
-same bits however it is decoded.
+Every sum is added up in the same order, whatever the tree, the batch or the number of threads. A
+token's results are therefore bit for bit the same however it is decoded.
 
 | Files | Job |
 |---|---|

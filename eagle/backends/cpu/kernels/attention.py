@@ -1,7 +1,7 @@
 """Compiled attention over a paged cache, under a tree's mask.
 
-The queries that share a key head read its keys and values together. A *task* is some of those
-queries, for one row of the batch, and it has three stages:
+The queries that share a KV head are processed together, so that its keys and values are read once
+for all of them. A *task* is a set of such queries from one row of the batch. It has three stages:
 
 1. `_score_keys` multiplies the queries by the keys.
 2. `_softmax_weights` masks each query's scores and exponentiates them.
@@ -54,9 +54,10 @@ from eagle.backends.cpu.kernels.vectors import (
 )
 from eagle.core.pages import PAGE
 
-_QUERIES_PER_TASK = 24  # This many queries share one reading of the cache.
+_QUERIES_PER_TASK = 24  # A task has at most this many queries.
 _PREFETCH_PAGES = 2  # A page is prefetched this many pages before it is read.
-# With at least this many tasks for each thread, an uneven last round of tasks wastes little time.
+# With at least this many tasks per thread, it matters little if some threads get one task more than
+# others. With fewer, `attend` splits the leftover tasks among the threads.
 _PLENTY_OF_TASKS = 4
 
 
@@ -79,14 +80,15 @@ def attend(run: int, arguments: int, share: int) -> None:
     group_size = heads // kv_heads
     scale = np.float32(1 / np.sqrt(head_dim))
 
-    # Each thread takes whole tasks. If there are few tasks, the threads split the queries of those
-    # that are left over after an equal number for each.
+    # The first `unsplit_tasks` tasks are dealt out whole, one thread each. If there are few tasks,
+    # those that cannot be dealt out evenly are split: every thread takes some of their queries.
     queries_per_kv_head = block.tokens * group_size
     tasks_per_kv_head = ceil_div(queries_per_kv_head, _QUERIES_PER_TASK)
     tasks = len(block.lengths) * kv_heads * tasks_per_kv_head
     unsplit_tasks = tasks - tasks % shares if tasks < _PLENTY_OF_TASKS * shares else tasks
 
-    # A row of scores has an odd number of vectors, so that rows use different sets of the L1 cache.
+    # Each row of `scores` is padded to an odd number of vectors. Rows that lay a power of two apart
+    # would compete for the same sets of the L1 cache.
     max_slots = rounded_up(block.lengths.max() + block.scratch_slots, PANEL_WIDTH)
     score_vectors = max_slots // LANES | 1
     scores = aligned(min(_QUERIES_PER_TASK, queries_per_kv_head), score_vectors * LANES)
@@ -122,13 +124,14 @@ def attend(run: int, arguments: int, share: int) -> None:
             copy_floats(query_address, start_of(queries[query]), head_dim)
             output_addresses[query] = address_of(run, target, flat_token) + head_offset
 
-        # No token sees a slot after its own, or one that has left the window at the prefix's end.
+        # Find the range of slots that these queries can see. It ends after the last token's own
+        # slot. Under a sliding window, it starts at the first page that the window can still reach.
         last_token = (first_query + query_count - 1) // group_size
         end_slot = block.lengths[row] + scratch_slot_of(block, last_token) + 1
         start_slot = max(0, block.lengths[row] - window) // PAGE * PAGE if window else 0
 
-        # List the pages in the order of reading: the keys', then the values'. The last one is
-        # repeated, so that every page has a later one to prefetch.
+        # List the pages' addresses in the order of reading: first the keys, then the values. The
+        # last address is repeated, so that prefetching ahead never runs off the list.
         page_count = (end_slot - 1 - start_slot) // PAGE + 1
         plane_bytes = FLOAT_BYTES * cache.entry_floats * kv_heads
         for page in range(page_count):
@@ -175,8 +178,9 @@ def _score_keys(
 ) -> None:
     """Write the dot product of each query with each slot's key to `scores` [queries, slots].
 
-    PANEL_WIDTH keys at a time are transposed, and are then multiplied as a panel of weights is.
-    `key_pages` holds the address of each page from `start_slot` on.
+    The keys are taken PANEL_WIDTH at a time. They are transposed into the layout of a panel of
+    weights (see `matmul.py`), so that the same inner loop can multiply them. `key_pages` holds the
+    address of each page from `start_slot` on.
     """
     query_count = len(queries)
     tiles = ceil_div(query_count, MAX_TILE_ROWS)
@@ -241,9 +245,9 @@ def _softmax_weights(
     _exponentiate((scores_address, vector_count, scale_bits, start_of(spare_vector)))
     max_score = spare_vector[0]
 
-    # The weight of position p is added to lane p % LANES, so the sum does not depend on the slots
-    # that a tree's nodes happen to have. Before the first hidden node, slots equal positions, and
-    # whole vectors can be added.
+    # Sum the weights in an order that does not depend on which slots the tree's nodes have: the
+    # weight of position p is always added to lane p % LANES. Up to the first masked node, slots
+    # equal positions, so whole vectors can be added there.
     lane_sums = spare_vector
     end_of_vectors = first_hidden_node // LANES * LANES
     _sum_vectors((scores_address, (end_of_vectors - start_slot) // LANES, start_of(lane_sums)))
@@ -316,7 +320,8 @@ def _transpose_keys(
     for half in vectors.loop(INDEX(2)):
         half_keys = vectors.at(keys, vectors.builder.mul(half, INDEX(LANES)), key_stride)
         for offset, remaining in vectors.loop_over_floats(head_dim):
-            # Each square prefetches as many bytes as it reads, but in the order of memory.
+            # Each square prefetches as many bytes as it reads. It prefetches one contiguous range,
+            # although its own reads are strided.
             later_keys = vectors.at(vectors.at(half_keys, prefetch_distance), offset, LANES)
             for line_offset in range(0, square_bytes, LINE_BYTES):
                 vectors.prefetch(vectors.at(later_keys, line_offset))
@@ -402,7 +407,7 @@ def _exponentiate(
 ) -> None:
     """Replace each score with exp((score - max) * scale).
 
-    Fill the vector `max_out` with the max.
+    The maximum score is also written to every lane of the vector at `max_out`.
     """
     builder = vectors.builder
     lane_maxima = vectors.variable(vectors.load(vectors.at(scores, 0)))

@@ -1,4 +1,4 @@
-"""Tell the steps of a forward pass about its tokens' mask, and about the cache.
+"""Pass a forward pass's tree mask and cache to the compiled steps of a `Program`.
 
 A *block* is the tokens that one forward pass reads, with the same number in each row of the batch.
 In the cache, a row has its committed prefix and then some scratch slots, which hold the nodes of a
@@ -44,9 +44,10 @@ class Block(NamedTuple):
 
 
 class CacheTensor(NamedTuple):
-    """A contiguous float32 tensor of the cache, seen as [any, axis1, axis2, entry_floats].
+    """A contiguous float32 tensor of the cache, viewed as [axis0, axis1, axis2, entry_floats].
 
-    All the axes after the third are flattened into one *entry*.
+    All the axes after the third are flattened into one *entry*. The length of axis 0 is not stored,
+    because no address depends on it.
     """
 
     address: int
@@ -101,7 +102,10 @@ def block_of(run: int) -> Block:
 
 @helper
 def cache_tensor_at(descriptions: int, index: int) -> CacheTensor:
-    """Read one tensor from the address at which the result of `describe_tensors` lies."""
+    """Read the description of tensor number `index`.
+
+    `descriptions` is the address of the integers that `describe_tensors` returned.
+    """
     description = descriptions + index * _TENSOR_FIELDS * INT64_BYTES
     address, axis1, axis2, entry_floats = unpack(description, _TENSOR_FIELDS)
     return CacheTensor(address, axis1, axis2, entry_floats)

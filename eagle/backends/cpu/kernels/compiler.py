@@ -56,11 +56,13 @@ REGISTERS = 32 if "avx512f" in FEATURES else 16  # The registers hold this many 
 # would call a conversion routine that the process does not have.
 WIDENS_FLOAT16 = "f16c" in FEATURES or "neon" in FEATURES
 
-# Compiled code depends on every file in this folder, and on the size of a cache's page.
+# `compiled` hashes these bytes into the key of numba's disk cache. They cover all that the compiled
+# code depends on: every file in this folder, and the page size of the KV cache.
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 _SOURCES += b"%d" % PAGE
-# fastmath would let LLVM reorder sums, and a token's result would then depend on its neighbours.
-# numpy's error model divides by zero without raising, so loops need no checks.
+# fastmath is off because it lets LLVM reorder sums. A token's result would then depend on the other
+# tokens in its batch. With numpy's error model, a division by zero does not raise, so loops need no
+# checks for it.
 _OPTIONS = {"error_model": "numpy", "fastmath": False}
 
 
@@ -82,11 +84,12 @@ def compiled(
 ) -> Any:
     """Compile `function` with `decorator`, which is `numba.njit` or `numba.cfunc`.
 
-    The code is loaded from numba's disk cache if it is there. `variant` keeps apart the cached code
-    of closures that share one source.
+    The code is loaded from numba's disk cache if it is there. Closures of one function have the
+    same source but different code, so each must pass its own `variant` to get its own cache entry.
     """
-    # numba's disk cache watches only a kernel's own file, but kernels call into other files. The
-    # cache is keyed by the kernel's name, so the name gets a hash of all the files.
+    # numba invalidates its disk cache only when a kernel's own file changes, but kernels call into
+    # other files. The cache is keyed by the kernel's name, so a hash of all the files is appended
+    # to that name.
     digest = hashlib.sha256(_SOURCES + variant.encode()).hexdigest()[:8]
     function.__qualname__ = f"{function.__name__}_{digest}"
 
@@ -157,7 +160,7 @@ def rounded_up(count: int, multiple: int) -> int:
 
 @shared_helper
 def spaced_width(width: int) -> int:
-    """Return the floats to reserve for a row of `width`, so that it fills an odd number of lines.
+    """Round a row's `width`, in floats, up so that the row fills an odd number of cache lines.
 
     Rows that lie a power of two apart would compete for one set of the CPU's cache.
     """

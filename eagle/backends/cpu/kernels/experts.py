@@ -45,12 +45,13 @@ from eagle.backends.cpu.kernels.vectors import PANEL_ROW_BYTES, PANEL_WIDTH
 class ExpertProduct(Product):
     """The products of each token with the `chosen` experts that it picked, out of `experts`.
 
-    A token's input is its `vectors` input vectors, followed by the numbers of its experts as
-    floats. `vectors` is 1 if all its experts read the same vector, and `chosen` if each reads its
-    own. The token's output is the experts' results, one after another.
+    A token's input holds `vectors` input vectors, followed by the indices of its experts as floats.
+    `vectors` is 1 if all of the token's experts read the same vector. It equals `chosen` if each
+    expert reads a different one. The token's output is the experts' results, one after another.
 
-    `matrix` holds all the experts' rows, one expert after another. An expert's rows must fill whole
-    panels, and if the matrix is quantized, its columns must fill whole groups.
+    `matrix` holds all the experts' rows, one expert after another. Each expert's number of rows
+    must be a multiple of PANEL_WIDTH. If the matrix is quantized, its number of columns must be a
+    multiple of `integer_tile.GROUP`.
     """
 
     def __init__(self, matrix: PackedMatrix, experts: int, chosen: int, vectors: int) -> None:
@@ -87,7 +88,7 @@ class ExpertProduct(Product):
 
 @cache
 def _expert_step(tile_name: str) -> Any:
-    """Compile the step of an `ExpertProduct` whose matrix has this tile."""
+    """Compile the step that computes an `ExpertProduct` with the inner loop `TILES[tile_name]`."""
     sizes = tile_sizes(tile_name)
     input_step_bytes = TILES[tile_name].input_step_bytes
     weight_step_bytes = TILES[tile_name].weight_step_bytes
@@ -125,6 +126,7 @@ def _expert_step(tile_name: str) -> Any:
                 batch_size = min(TOKENS_PER_READ, bounds[expert + 1] - first)
                 for n in range(batch_size):
                     token, rank = divmod(choices[first + n], chosen)
+                    # With one vector for all the experts, `rank % vectors` is always 0.
                     vector_offset = FLOAT_BYTES * vector_floats * (rank % vectors)
                     vector = address_of(run, prepared, token) + vector_offset
                     copy_floats(vector, gathered + n * gathered_stride, vector_floats)
@@ -151,7 +153,8 @@ def _expert_step(tile_name: str) -> Any:
                         copy_floats(sums + PANEL_ROW_BYTES * n, result, PANEL_WIDTH)
 
         floats(distinct, 1)[0] = experts_read
-        # numba frees an array after its last use, and the loops used only the workspace's address.
+        # This write keeps `workspace` alive until here. numba frees an array after its last use,
+        # and the loops above used only its address.
         workspace[0] = 0
 
     return compile_step(multiply, tile_name)
@@ -176,7 +179,8 @@ def _sort_by_expert(
     for choice in range(choice_count):
         address = address_of(run, source, choice // chosen) + FLOAT_BYTES * first_column
         expert = int(floats(address, chosen)[choice % chosen])
-        expert = min(max(expert, 0), experts - 1)  # A bad number must stay inside the arrays.
+        # Clamping keeps an invalid index from writing outside the arrays.
+        expert = min(max(expert, 0), experts - 1)
         expert_of[choice] = expert
         bounds[expert + 2] += 1
     for expert in range(experts):

@@ -1,9 +1,11 @@
 """The inner loop of a matrix product in float32.
 
-Each step takes one input. It loads that input's PANEL_WIDTH weights as two vectors, and then, for
-each token, adds the token's input times those vectors to the token's sums. The sums stay in
-registers, and a weight is loaded once for all the tokens. Weights may be stored in a narrower type,
-and are widened as they are loaded.
+A *tile* is this loop. It multiplies a few tokens by a *panel*, which holds the weights of
+PANEL_WIDTH outputs. Each step of the loop handles one input channel. It loads that channel's
+PANEL_WIDTH weights as two vectors. Then, for each token, it multiplies those vectors by the token's
+value in that channel, and adds the products to the token's sums. The sums stay in registers, and a
+weight is loaded once for all the tokens. Weights may be stored in a narrower type, and are widened
+as they are loaded.
 """
 
 from collections.abc import Callable
@@ -23,8 +25,8 @@ from eagle.backends.cpu.kernels.vectors import (
     should_prefetch,
 )
 
-# A tile multiplies at most this many rows. Their sums take two registers each, which fills three
-# quarters of the registers and leaves the others for the weights and the inputs.
+# A tile multiplies at most this many rows (tokens). Each row's sums take two registers, so the sums
+# fill three quarters of the registers. The rest are left for the weights and the inputs.
 MAX_TILE_ROWS = REGISTERS * 3 // 8
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 

@@ -1,16 +1,16 @@
 """The inner loop of a product of int8 or int4 weights and int8 activations.
 
-The inputs are cut into groups of GROUP. In each group, every output's weights have one scale, and
-every token's activations have one. Each step of the loop takes one group:
+The input channels are cut into groups of GROUP. Within a group, each output's weights share one
+scale, and each token's activations share one scale. Each step of the loop takes one group:
 
     sums += dot(integer weights, integer activations) * weight scale * activation scale
 
 The dot product is an exact integer, so every instruction set gives the same result.
 
-One group of one panel is stored as PANEL_WIDTH bfloat16 scales, followed by 32-bit words
-[words, PANEL_WIDTH]. A word holds the weights of one output for consecutive inputs. In int8 it
-holds four. In int4 it holds eight: the first four in the low halves of its bytes, and the next four
-in the high halves.
+A *panel* holds the weights of PANEL_WIDTH outputs. One group of one panel is stored as PANEL_WIDTH
+bfloat16 scales, followed by 32-bit words [words, PANEL_WIDTH]. A word holds the weights of one
+output for consecutive inputs. In int8 it holds four. In int4 it holds eight: the first four in the
+low halves of its bytes, and the next four in the high halves.
 
 x86's instructions multiply an unsigned byte by a signed one. So each weight is stored with an
 offset of half its range (128 or 8), which makes it unsigned. That adds `offset * sum(activations)`
@@ -69,8 +69,9 @@ def weight_group_bytes(bits: int) -> int:
 
 
 def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
-    """Return the tile for weights of 8 or 4 `bits`, whose dot products use these `instructions`."""
-    # Each token needs registers for its sums and its dot products, which limits the tokens.
+    """Return the inner loop for weights of 8 or 4 `bits`, using `instructions` for dot products."""
+    # Each token needs registers for its sums and its dot products. That limits how many tokens one
+    # pass of the loop can multiply.
     max_tokens = 6 if REGISTERS == 32 or bits == 4 else 4
     group_bytes = weight_group_bytes(bits)
     lines_per_group = group_bytes // LINE_BYTES
@@ -125,7 +126,10 @@ def _add_scaled(
     weight_scales: list[Value],
     activations: Value,
 ) -> None:
-    """Add one token's dot products, times both scales, to its sums. Each list has two halves."""
+    """Scale one token's dot products by the weights' and its own scales, and add them to `totals`.
+
+    Each list holds two vectors, which together cover the PANEL_WIDTH outputs.
+    """
     activation_scale = vectors.broadcast(vectors.load(vectors.at(activations, SCALE_OFFSET), FLOAT))
     for total, dot, weight_scale in zip(totals, dots, weight_scales, strict=True):
         dot_as_float = vectors.builder.sitofp(dot, FLOATS)
@@ -251,7 +255,8 @@ def _add_dot_portably(vectors: Vectors, total: Value, weights: Value, inputs: Va
     builder = vectors.builder
     to_the_bottom = int_constant(24)
     for shift in (24, 16, 8, 0):
-        # A byte moves to the top of its lane and back. The arithmetic shift extends its sign.
+        # Shifting a byte to the top of its lane and then to the bottom isolates it. The activations
+        # are signed, so they use `ashr`, which extends the sign.
         to_the_top = int_constant(shift)
         weight = builder.lshr(builder.shl(weights, to_the_top), to_the_bottom)
         activation = builder.ashr(builder.shl(inputs, to_the_top), to_the_bottom)
@@ -278,8 +283,9 @@ def _add_dot_with_avx2(
 ) -> Value:
     """Do the work of `_add_dot` with AVX2, which first adds up pairs of products in 16 bits."""
     if removes_offset:
-        # Two products of weights up to 255 would overflow 16 bits. So the weights lose their
-        # offset, and their signs move to the inputs: w * x equals abs(w) * (sign(w) * x).
+        # The sum of two products could overflow 16 bits, because a stored weight can be 255. So the
+        # offset is removed, which makes the weights signed. The instruction needs them unsigned, so
+        # their signs move to the inputs: w * x equals abs(w) * (sign(w) * x).
         top_bits = _AVX2_BYTES([_TOP_BIT] * _AVX2_BYTES.count)
         signed = vectors.builder.xor(vectors.builder.bitcast(weights, _AVX2_BYTES), top_bits)
         inputs = vectors.builder.bitcast(inputs, _AVX2_BYTES)

@@ -5,9 +5,9 @@ little more than one token. The weights are stored in the order in which they ar
 ones are prefetched while the present ones are multiplied. The loops are, from the outside in:
 
 1. *Batches* of at most TOKENS_PER_READ tokens. The weights are read once for each batch.
-2. *Panels*, each of which holds the weights of PANEL_WIDTH outputs. The threads share them out.
+2. *Panels*, each of which holds the weights of PANEL_WIDTH outputs. The threads divide them up.
 3. *Chunks* of a panel's inputs, which are small enough to stay in the L1 cache.
-4. *Passes* over a chunk, each for as many tokens as a `Tile` can keep in registers.
+4. *Passes* over a chunk, each for as many tokens as the inner loop (a `Tile`) has registers for.
 """
 
 from functools import cache
@@ -50,8 +50,8 @@ TILES = {name: float_tile(name) for name in ("float32", "float16", "bfloat16", "
 TILES |= {f"int{bits} {dot}": integer_tile(bits, dot) for bits in (8, 4) for dot in INTEGER_DOTS}
 
 TOKENS_PER_READ = 96
-# The sums of one batch and one panel take this many floats. The spare row leaves room to align
-# them.
+# The number of floats to allocate for the sums of one batch with one panel. One extra row leaves
+# room to align the sums to a cache line.
 SUMS_FLOATS = (TOKENS_PER_READ + 1) * PANEL_WIDTH
 _CHUNK_BYTES = 16384
 _ROWS_CHECKED_AT_ONCE = 1024
@@ -86,7 +86,7 @@ class PackedMatrix(Product):
     tile: str
     """The key in `TILES` of the inner loop that reads these panels."""
     steps: int
-    """The number of the tile's steps that cover all the inputs."""
+    """How many iterations the inner loop needs to cover all the input channels."""
     panels: Tensor
     """The packed weights, as bytes."""
 
@@ -97,9 +97,10 @@ class PackedMatrix(Product):
             self.bias[: self.outputs] = bias
 
     def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
-        """Return a buffer with the first `width` numbers of `source`, in the form the tile reads.
+        """Return a buffer with each token's first `width` numbers, as the inner loop reads them.
 
-        Any step that this needs is appended to `program`.
+        If `source` must be copied or quantized for that, the step that does so is appended to
+        `program`.
         """
         raise NotImplementedError
 
@@ -117,7 +118,7 @@ class PackedMatrix(Product):
 
 
 class Panels(PackedMatrix):
-    """A matrix that is multiplied in float32, and stored in the narrowest type that is exact."""
+    """A matrix that is multiplied in float32, but stored in the smallest lossless dtype."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight, bias)
@@ -143,14 +144,15 @@ class Panels(PackedMatrix):
     def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
         if source != program.input:
             return source
-        # A scratch buffer's rows are spaced to suit the CPU's cache, but the caller's are not.
+        # The rows of the program's input are contiguous, and may collide in the CPU's cache. So
+        # they are copied to a scratch buffer, whose rows are padded to avoid that.
         spaced = program.buffer("spaced", width)
         program.add(copy_rows(), source, spaced, width)
         return spaced
 
 
 def narrowest(weight: Tensor) -> torch.dtype:
-    """Return the narrowest type that a float tile can read and that holds the weights exactly."""
+    """Return the smallest dtype that holds `weight` exactly and that `float_tile` can read."""
     half_types = [torch.bfloat16]
     if WIDENS_FLOAT16:
         half_types.append(torch.float16)
@@ -174,7 +176,8 @@ def tile_sizes(tile_name: str) -> tuple[int, int, int]:
 def _run_tile(typing_context: Any, tile_name: Any, integers: Any) -> Any:
     """Run `TILES[tile_name]` on a tuple of its integers. The name must be a constant.
 
-    A kernel holds its tile's name, because numba cannot cache a closure that holds an intrinsic.
+    Kernels refer to a tile by its name, because numba cannot cache a closure that captures an
+    intrinsic.
     """
     if not isinstance(tile_name, numba.types.StringLiteral):
         return None
@@ -193,7 +196,7 @@ def multiply_panel(
     steps: int,
     sums: int,
 ) -> None:
-    """Write the products of some tokens with one panel, plus its bias, to [tokens, PANEL_WIDTH].
+    """Multiply some tokens by one panel, add the bias, and write `sums` [tokens, PANEL_WIDTH].
 
     `inputs`, `panel`, `bias` and `sums` are addresses. `sizes` is the result of `tile_sizes`.
     """
@@ -202,7 +205,8 @@ def multiply_panel(
     passes = ceil_div(tokens, max_tile_tokens)
     # Each pass over a chunk prefetches an equal part of the next chunk.
     prefetch_stride = ceil_div(weight_step_bytes, passes)
-    # The tokens are split evenly, so the first few passes take one more than the others.
+    # The tokens are split as evenly as possible. The first `longer_passes` passes take one extra
+    # token each.
     tokens_per_pass = tokens // passes
     longer_passes = tokens % passes
 
@@ -237,7 +241,7 @@ def multiply_panel(
 
 @cache
 def _multiplying_step(tile_name: str) -> Any:
-    """Compile the step that multiplies a buffer by a `PackedMatrix` with this tile."""
+    """Compile the step that multiplies a buffer by a `PackedMatrix`, using `TILES[tile_name]`."""
     sizes = tile_sizes(tile_name)
     weight_step_bytes = TILES[tile_name].weight_step_bytes
 
@@ -273,7 +277,8 @@ def _multiplying_step(tile_name: str) -> Any:
                     result = address_of(run, target, first_token + token) + output_offset
                     copy_floats(sums + PANEL_ROW_BYTES * token, result, real_outputs)
 
-        # numba frees an array after its last use, and the loops used only the workspace's address.
+        # This write keeps `workspace` alive until here. numba frees an array after its last use,
+        # and the loops above used only its address.
         workspace[0] = 0
 
     return compile_step(multiply, tile_name)

@@ -3,10 +3,10 @@
 Each matrix product evicts Python's and torch's code from the CPU's caches, so on a small model a
 return to Python between the products would take a third of the time.
 
-A program's steps pass their results to one another in buffers, which have a row for each token.
-Every step is cut into one share for each thread. A thread takes its own share and then any that
-nobody has begun, so a program also finishes if some threads start late or never. No thread begins a
-step before all the shares of the previous step are finished.
+A program's steps pass their results to one another in buffers, which have a row for each token. The
+work of every step is cut into *shares*, one for each thread. A thread does its own share, and then
+any share that no other thread has begun. So a program finishes even if some threads start late or
+never. No thread begins a step before all the shares of the previous step are finished.
 """
 
 import os
@@ -51,17 +51,20 @@ _MAX_ARGUMENTS = 12
 _SPINS_BEFORE_YIELDING = 2000
 # Each counter has two cache lines to itself, so that threads do not contend for a neighbour's line.
 _COUNTER_SPACING = 2 * LINE_BYTES // INT64_BYTES
-# numba may run `prange` loops in parallel, but none of the other things that it could.
+# With these options, numba parallelizes only explicit `prange` loops. Its automatic parallelization
+# of array code is turned off.
 _ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "fusion"], False)
 
-# These are the indices of a run's table. From _BUFFERS on, it has two entries for each buffer: the
-# buffer's address, and the bytes from one token's row to the next.
+# A step's argument `run` is the address of a table of integers, and these are the table's indices.
+# From _BUFFERS on, the table has two entries for each buffer: the buffer's address, and the bytes
+# from one token's row to the next.
 _TOKEN_COUNT = 0
 _SHARE_COUNT = 1
 _CONTEXT = 2
 _BUFFERS = 3
 
-# These are the numbers of the buffers. All from _FIRST_SCRATCH on exist only during a run.
+# These are the numbers of the buffers. Those from _FIRST_SCRATCH on are scratch buffers, which
+# exist only during a run.
 _INPUT = 0
 _OUTPUT = 1
 _FIRST_SCRATCH = 2
@@ -86,7 +89,8 @@ class Program:
         self.output = Buffer(_OUTPUT, output_width)
         # Steps hold bare addresses. Whatever they point to is put in this list to keep it alive.
         self.keep_alive: list[object] = []
-        self._row_floats = np.array([input_width, output_width])  # Each buffer has one entry.
+        # For each buffer, this holds the number of floats from one token's row to the next.
+        self._row_floats = np.array([input_width, output_width])
         # Each row holds the address of a step's function, and then the step's arguments.
         self._steps = np.empty((0, 1 + _MAX_ARGUMENTS), np.int64)
         self._scratch_buffers: dict[tuple[str, int], Buffer] = {}
@@ -99,7 +103,10 @@ class Program:
         return self._scratch_buffers[name, width]
 
     def add(self, function: Any, *arguments: int | Buffer) -> None:
-        """Append a compiled step. It can `unpack` the `arguments`, with a buffer as its number."""
+        """Append a compiled step, which will read `arguments` with `unpack`.
+
+        A `Buffer` among the arguments is passed as its number.
+        """
         row = np.zeros(1 + _MAX_ARGUMENTS, np.int64)
         row[0] = function.address
         for index, argument in enumerate(arguments, 1):
@@ -135,14 +142,19 @@ class Program:
 
 
 def compile_step(function: Callable[[int, int, int], None], variant: str = "") -> Any:
-    """Compile a step for `Program.add`. If it is a closure, `variant` must name what it holds."""
+    """Compile a step for `Program.add`.
+
+    If `function` is a closure, `variant` must identify the values that it captures. That keeps its
+    variants apart in the disk cache.
+    """
     return compiled(numba.cfunc, _STEP_SIGNATURE, function, variant)
 
 
 def lazy_step(function: Callable[[int, int, int], None]) -> Callable[[], Any]:
-    """Replace a step with a function that returns it compiled, and compiles it only once.
+    """Decorate a step so that it is compiled at its first use, and only once.
 
-    A step `copy` that has this decorator is added with `program.add(copy(), ...)`.
+    The decorated name becomes a function that returns the compiled step. So a step `copy` is added
+    with `program.add(copy(), ...)`.
     """
     return cache(lambda: compile_step(function))
 
@@ -288,8 +300,9 @@ def _run_steps(
 ) -> None:
     """Do one thread's part of every step.
 
-    Each share has a counter of the steps in which it has been claimed. One more counter, the last,
-    counts the finished shares of all steps. `scratch` is passed only so that numba keeps it alive.
+    `counters[share]` counts the steps for which some thread has claimed that share. The last
+    counter counts the finished shares of all the steps so far. `scratch` is passed only so that
+    numba keeps it alive.
     """
     shares = len(counters) - 1
     counter_stride = counters.strides[0]

@@ -2,7 +2,8 @@
 
 This file rounds the weights when the matrix is made, and the activations in each run.
 `integer_tile.py` describes how both are stored, and multiplies them. An integer that stands for a
-weight or an activation is called its *level*: the number is about `level * scale`.
+weight or an activation is called its *level*: the number is about `level * scale`. A *group* is
+GROUP consecutive inputs that share a scale. A *panel* holds the weights of PANEL_WIDTH outputs.
 """
 
 import numba
@@ -48,17 +49,22 @@ f32 = np.float32  # numba would compute in float64 with any constant that is not
 _ROWS_ROUNDED_AT_ONCE = 16 * PANEL_WIDTH  # Only this many rows are ever held in float32.
 _INT8_MAX = f32(127)
 _INT4_OFFSET = 8  # The levels of int4 run from -8 to 7.
-_SCALE_TRIALS = 4  # An int4 group tries this many scales on each side of the plain one.
-# Dividing by a number below these limits could overflow, so such a group is rounded to zeros.
+# For int4, a group's largest weight is mapped to -8, and also to this many nearby values on each
+# side of -8. The mapping with the least error is kept.
+_SCALE_TRIALS = 4
+# Dividing by a group's largest magnitude (its peak) or by its scale could overflow if that is below
+# these limits. Such a group is rounded to zeros.
 _MIN_PEAK = 1e-30
 _MIN_SCALE = 1e-36
 
-# A float32 of this size has no bits for a fraction. Adding it therefore rounds a number to the
-# nearest integer, with ties going to the even one, and leaves that integer in the sum's low bits.
+# A float32 as large as `_ROUNDER` has no bits left for a fraction. Adding it therefore rounds a
+# number to the nearest integer, with ties going to the even one. That integer is left in the sum's
+# low bits.
 _ROUNDER = f32(1.5 * 2**23)
 _ROUNDER_BITS = 0x4B400000
 _ALL_BUT_THE_SIGN = 0x7FFFFFFF
-# A bfloat16 is a float32's high 16 bits. Adding one of these first chooses how the cut rounds.
+# A bfloat16 is the high 16 bits of a float32. Adding one of these constants before the low bits are
+# dropped selects the direction of rounding.
 _ROUND_UP = 0xFFFF
 _ROUND_TO_NEAREST = 0x8000
 
@@ -80,7 +86,8 @@ class QuantizedPanels(PackedMatrix):
         panel_bytes = self.steps * weight_group_bytes(bits)
         self.panels = allocate(ceil_div(self.outputs, PANEL_WIDTH) * panel_bytes)
 
-        # Packing is a program too, so that it runs on all threads. Each of its tokens is a panel.
+        # The weights are packed by a `Program`, so that all the threads take part. What that
+        # program treats as one token's input is here the weights of one panel.
         packing = Program(input_width=PANEL_WIDTH * self.steps * GROUP, output_width=1)
         packing.add(_pack_panels(), packing.input, bits, self.steps)
         for first_row in range(0, self.outputs, _ROWS_ROUNDED_AT_ONCE):
@@ -115,8 +122,9 @@ def _round_activations(run: int, arguments: int, share: int) -> None:
 
         leftover = width % GROUP
         if leftover:
-            # The unused levels must be zeros. They meet padded weights, which are stored as the
-            # offset and not as 0, and the correction covers only the real activations.
+            # The last group is partial, and its unused levels must be zeros. They are multiplied by
+            # padding weights, which are stored as `weight_offset` and not as 0. The correction for
+            # that offset covers only the real activations.
             last_group = rounded + ACTIVATION_GROUP_BYTES * full_groups
             floats(last_group, GROUP // FLOAT_BYTES)[:] = 0
             leftover_values = values + FLOAT_BYTES * (width - leftover)
@@ -125,12 +133,16 @@ def _round_activations(run: int, arguments: int, share: int) -> None:
 
 @helper
 def _round_group(source: int, count: int, target: int, weight_offset: int) -> None:
-    """Round `count` floats at `source` to one group at `target`, whose largest level is 127."""
+    """Quantize `count` floats at `source` to one int8 group at `target`.
+
+    The value of the largest magnitude becomes 127 or -127.
+    """
     value_bits = pointer(source, np.int32)
     values = floats(source, count)
     levels = pointer(target, np.int8)
 
-    # Without their signs, floats compare as their bits do, and LLVM can vectorize an integer max.
+    # Find the largest magnitude with an integer max, which LLVM can vectorize. That works because
+    # non-negative floats are ordered as their bit patterns are.
     peak_bits = np.int32(0)
     for i in range(count):
         peak_bits = max(peak_bits, np.int32(value_bits[i] & _ALL_BUT_THE_SIGN))
@@ -152,7 +164,7 @@ def _round_group(source: int, count: int, target: int, weight_offset: int) -> No
 def _pack_panels(run: int, arguments: int, share: int) -> None:
     """Round float weights, and write them as panels to the address in the run's context.
 
-    Each token of `source` is one panel's weights, as [PANEL_WIDTH, groups * GROUP].
+    Each row of the buffer `source` holds one panel's weights, as [PANEL_WIDTH, groups * GROUP].
     """
     source, bits, groups = unpack(arguments, 3)
     (destination,) = unpack(context_of(run), 1)
@@ -192,7 +204,7 @@ def _pack_panels(run: int, arguments: int, share: int) -> None:
 @helper
 def _store_scales(scales: Array, bits: int, target: int, inverse_scales: Array) -> None:
     """Store one group's scales at `target` in bfloat16, and compute the stored scales' inverses."""
-    # A scale that was rounded down would clip the largest weight, which int8 must not do.
+    # For int8 the scale is rounded up, because a smaller scale would clip the largest weight.
     rounding = _ROUND_UP if bits == 8 else _ROUND_TO_NEAREST
     for output in range(PANEL_WIDTH):
         bfloat16_bits = (f32(scales[output]).view(np.uint32) + rounding) >> 16
@@ -218,13 +230,14 @@ def _nearest_level(value: np.float32, offset: np.float32) -> np.float32:
 def _choose_scales(values: Array, bits: int, workspace: Array) -> None:
     """Choose a scale for each output of one group [GROUP, PANEL_WIDTH], into `workspace[0]`.
 
-    An int8 scale maps the largest weight to 127. For int4, several ways of rounding are tried, and
-    the one with the least squared error wins. In that error each weight counts by its own square,
-    which gives a lower perplexity than equal counts do.
+    An int8 scale maps the largest weight to 127. For int4, several scales are tried, and the one
+    with the least weighted squared error wins. Each weight's error is weighted by the square of
+    that weight, which gives a lower perplexity than an unweighted error does.
     """
     scales = workspace[0]
     inverse_scales = workspace[1]
-    peaks = workspace[2]  # An output's peak is its weight of the largest size, with its sign.
+    # An output's peak is its weight of the largest magnitude. It keeps its sign.
+    peaks = workspace[2]
     best_fits = workspace[3]
     cross_sums = workspace[4]
     square_sums = workspace[5]
@@ -260,9 +273,10 @@ def _choose_scales(values: Array, bits: int, workspace: Array) -> None:
                 cross_sums[output] += importance * level * scaled
                 square_sums[output] += importance * level * level
 
-        # For fixed levels, least squares multiplies the scale by cross / square, and lowers the
-        # error by cross**2 / square. That gain grows with the fourth power of `scaled_peak`, which
-        # is divided out so that the trials can be compared.
+        # With the levels fixed, the least-squares scale is this trial's scale times cross / square.
+        # The error that remains is a constant minus cross**2 / square, so a larger `fit` is better.
+        # Both terms grow with `scaled_peak**4`, so that factor is divided out to make the trials
+        # comparable.
         for output in range(PANEL_WIDTH):
             cross = cross_sums[output]
             square = square_sums[output]

@@ -1,12 +1,13 @@
 """Compiled steps for recurrent layers on a tree: short convolutions, the delta rule and Mamba2.
 
 `eagle.nn.recurrent` has the plain definitions, and describes the four tensors of the cache that
-these steps use. A forward pass changes no row's state. It leaves what each token would do to the
-state in that token's scratch slot, and `advance` later applies the slots of the accepted path.
+these steps use. A forward pass changes no row's committed state, which is the state after its
+accepted text. It saves each token's update in a temporary entry of the cache, the token's scratch
+slot. `advance` later applies the slots of the accepted path.
 
-Each node steps from its parent's state, so a token gets the same bits in any tree. A thread holds
-one working state, for one head. To reach another branch, it starts again from the row's committed
-state, and replays the scratch slots of that branch's ancestors.
+Each node's state is computed from its parent's state, so a token gets the same bits in any tree. A
+thread holds one working state, for one head. To reach another branch of the tree, the thread starts
+again from the row's committed state, and applies the scratch slots of that branch's ancestors.
 """
 
 from functools import cache
@@ -50,7 +51,8 @@ from eagle.backends.cpu.kernels.vectors import FLOAT, INDEX, Value, Vectors, con
 
 _PREFETCH_BYTES = 4096  # A state is prefetched this far ahead of where it is read.
 
-# These are the columns of `moves`, the argument of `advance`. The path fills all from _PATH on.
+# These are the columns of `moves`, the argument of `advance`. The columns from _PATH on hold the
+# path's slots.
 _SCRATCH_ROW = 0
 _STATE_PAGE = 1
 _PATH_LENGTH = 2
@@ -73,9 +75,10 @@ class _SlotOffsets(NamedTuple):
 def convolve(run: int, arguments: int, share: int) -> None:
     """Convolve each token's inputs with those of its nearest ancestors, channel by channel.
 
-    `weights` is the address of [1 + taps, channels]: the bias, and then the taps, newest first. The
-    cache's tensor at `tensor_index` holds each row's window, which is its last committed inputs.
-    The next tensor holds the inputs of the scratch slots.
+    `weights` is the address of floats [1 + taps, channels]. Its first row is the bias. The other
+    rows are the convolution's weights, starting with those for the newest token. The cache's tensor
+    at `tensor_index` holds each row's window, which is its last committed inputs. The next tensor
+    holds the inputs of the scratch slots.
     """
     source, target, tensor_index, layer, weights = unpack(arguments, 5)
     block = block_of(run)
@@ -103,7 +106,8 @@ def convolve(run: int, arguments: int, share: int) -> None:
             if slot >= 0:
                 inputs = floats(entry_address(scratch, row, slot, layer) + offset, channels)
             else:
-                # Above the tree's root, a negative slot counts back from the window's end.
+                # Inputs from before the tree's root come from the window. There `slot` is negative,
+                # and counts back from the window's end.
                 page = block.state_pages[row]
                 in_window = entry_address(windows, page, window_length + slot, layer)
                 inputs = floats(in_window + offset, channels)
@@ -118,7 +122,7 @@ def convolve(run: int, arguments: int, share: int) -> None:
 
 @lazy_step
 def scan(run: int, arguments: int, share: int) -> None:
-    """Step each token from its parent's state S [key_dim, value_dim], and write `query @ S`.
+    """Update the state S [key_dim, value_dim] of each token's parent, and output `query @ S`.
 
         decay = exp(log_decay)
         update = gate * (value - decay * key @ S)    # Without `has_gate`, update = value.
@@ -148,7 +152,8 @@ def scan(run: int, arguments: int, share: int) -> None:
             visible = block.visible[row, token]
             parent = _parent_slot(visible, slot)
 
-            # Find the parent's state. Unless it is the working one, replay all the ancestors.
+            # Find the parent's state. If the working state is not the parent's, rebuild it by
+            # applying every ancestor's slot to the committed state.
             if parent >= 0 and parent == working_slot:
                 state = working_state
             else:
@@ -184,15 +189,16 @@ def scan(run: int, arguments: int, share: int) -> None:
             _multiply_by_state((working_state, key_dim, value_dim, query, output))
             working_slot = slot
 
-    # numba frees an array after its last use, and the loops used only the workspace's address.
+    # This write keeps `workspace` alive until here. numba frees an array after its last use, and
+    # the loops above used only its address.
     workspace[0] = 0
 
 
 def advance(tensors: list[Tensor], moves: Tensor, key_heads: int, value_dim: int) -> None:
     """Commit accepted paths: apply their scratch slots to the rows' windows and states.
 
-    `tensors` are the four of a `Recurrent`. Each row of `moves` holds a row of the scratch slots,
-    the page of the state to change, the path's length, and then the path's slots.
+    `tensors` are the four fields of a `Recurrent`. Each row of `moves` holds the index of a row of
+    the batch, the page of the state to change, the path's length, and then the path's slots.
     """
     move_count, columns = moves.shape
     context = [moves.data_ptr(), move_count, columns, key_heads, value_dim]
@@ -253,9 +259,10 @@ def _advance(run: int, arguments: int, share: int) -> None:
 
 @helper
 def _parent_slot(visible: np.ndarray, slot: int) -> int:
-    """Return the last visible slot before `slot`.
+    """Return the scratch slot of a node's parent, which is the last visible slot before `slot`.
 
-    Above the root, the result counts down from -1.
+    For the root the result is -1. For a negative `slot` it is `slot - 1`, so repeated calls go on
+    counting back through the committed text.
     """
     slot -= 1
     while slot >= 0 and not visible[slot]:
@@ -281,7 +288,10 @@ def _slot_offsets(
 def _apply_slot(
     old_state: int, new_state: int, key_dim: int, value_dim: int, data: int, offsets: _SlotOffsets
 ) -> None:
-    """Step a state by one token, whose scratch slot is at `data`. The two states may be one."""
+    """Apply the scratch slot at the address `data` to `old_state`, and write `new_state`.
+
+    The two states may have the same address.
+    """
     log_decay = floats(data + offsets.log_decay, 1)[0]
     decay_bits = np.float32(np.exp(log_decay)).view(np.int32)
     key = data + offsets.key
