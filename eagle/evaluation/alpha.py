@@ -1,4 +1,4 @@
-"""Print the n-alpha of answer files, as upstream's script does."""
+"""Print the acceptance rate at each draft level (n-alpha), as upstream EAGLE's script does."""
 
 from eagle.cli.alpha import command
 from eagle.cli.running import as_main

@@ -1,14 +1,19 @@
-"""Unroll a head over a batch, into the one layout that every loss and measurement uses.
+"""Let a head draft several levels over a training batch, and lay the results out for the loss.
 
-A batch is a row of columns, one for each token. The layout is [levels, n]: entry [k, t] belongs to
-the draft that has reached column t at level k, and that therefore began at column t - k.
+A batch is one long sequence of conversations, and a column is one token's position in it. Every
+loss and measurement uses the layout [levels, n]. Entry [k, t] is level k of the draft that began at
+column t - k, so that draft has now reached column t.
 
     column    0   1   2   3   4
     level 0   a   b   c   d   e        Each letter is one draft, so a draft is a diagonal.
     level 1   .   a   b   c   d        All levels of one column predict the same token, so they
     level 2   .   .   a   b   c        share the target's distribution there.
 
-Columns at which no level has a weight, such as those of a prompt, are dropped. n counts the rest.
+An entry's weight is its share of the loss. Columns in which every weight is 0, such as a prompt's,
+are dropped, and n is the number of columns that remain.
+
+A draft normally begins at every column. Some heads draft only from anchors, which are a few columns
+chosen at random.
 """
 
 from collections.abc import Callable
@@ -48,8 +53,9 @@ class Drafts:
     def accepted_length_from(self, chances: Tensor) -> Tensor:
         """Return the expected number of accepted tokens from each entry to the end of its draft.
 
-        `chances` [levels, n] is the probability that an entry is accepted if the levels above it
-        are. Entries without a weight are passed over: they neither count nor end a draft.
+        `chances` [levels, n] is the probability that an entry is accepted, given that the earlier
+        levels of its draft were. An entry whose weight is 0 is skipped: it adds nothing to the
+        count, and the draft goes on after it.
         """
         has_weight = self.weights > 0
         chance_so_far = self._scan_drafts(_product_so_far, chances.where(has_weight, 1), 1)
@@ -84,7 +90,7 @@ class Unroller:
     draft_vocabulary: Tensor
     """The target's id of each token that the head can draft, in ascending order."""
     packing: Packing
-    """How the head attends. Its `lengths` are replaced by those of each batch."""
+    """The attention settings for conversations laid end to end. Each batch fills in `lengths`."""
 
     @staticmethod
     def of(
@@ -101,7 +107,8 @@ class Unroller:
         dtype = next(head.parameters()).dtype
         packing = replace(self.packing, lengths=batch.lengths)
 
-        # The weights are worked out on the CPU, so that choosing columns does not wait for a GPU.
+        # The loss weights are computed on the CPU, so that choosing `columns` need not wait for a
+        # GPU.
         draft_weights = _draft_weights(batch, levels)
         weights = _entry_weights(batch, draft_weights, packing.positions, levels)
         columns = _at_least_one(weights.any(0)).nonzero()[:, 0]
@@ -126,7 +133,7 @@ class Unroller:
         )
 
     def output_matrices(self, head: Head, batch: TrainingBatch) -> Tensor:
-        """Return the matrices that turn readouts into logits over the batch's vocabulary.
+        """Return the matrices that turn the head's outputs into logits over the batch's vocabulary.
 
         The result is [1, vocab, width], or [levels, vocab, width] if each level has its own.
         """
@@ -142,7 +149,8 @@ class Unroller:
         bias_matrix = head.bias_weight()
         if bias_matrix is None:
             return matrices
-        # The bias reads the readout's last numbers, so one wider product gives the biased logits.
+        # The head's logit bias is `bias_matrix` times the last channels of its output. With the two
+        # matrices side by side, one matrix product gives the logits plus that bias.
         bias_matrices = bias_matrix[rows].expand(len(matrices), -1, -1)
         return torch.cat([matrices, bias_matrices], 2)
 
@@ -151,7 +159,7 @@ class Unroller:
         return self.teacher.restricted_to(batch.vocabulary_rows)
 
     def labels_of(self, drafts: Drafts, batch: TrainingBatch) -> Tensor:
-        """Return the text's token that each column should predict, as an index of the logits: [n].
+        """Return the token that each column should predict, as an index into the logits: [n].
 
         A token that the batch's vocabulary lacks becomes `NO_LABEL`.
         """
@@ -162,7 +170,7 @@ class Unroller:
 
 
 def _draft_weights(batch: TrainingBatch, levels: int) -> Tensor:
-    """Return the factor on the draft that begins at each column, or 0 if none does: [length]."""
+    """Return the weight of the draft that begins at each column, or 0 if none begins: [length]."""
     if batch.anchor_weights is not None:
         return batch.anchor_weights
     # Without anchors, a draft is needed if any of its levels reaches a column that has a weight.
@@ -174,7 +182,7 @@ def _draft_weights(batch: TrainingBatch, levels: int) -> Tensor:
 def _entry_weights(
     batch: TrainingBatch, draft_weights: Tensor, positions: Tensor, levels: int
 ) -> Tensor:
-    """Return each entry's weight [levels, length], which is its column's times its draft's.
+    """Return each entry's weight, as its column's weight times its draft's: [levels, length].
 
     `positions` [length] gives each column's position in its own conversation.
     """
@@ -188,7 +196,8 @@ def _entry_weights(
 def _at_least_one(mask: Tensor) -> Tensor:
     """Return `mask` [length], with its first column set if no column is.
 
-    A batch without any weight must still give each parameter a gradient, as other ranks' do.
+    Even a batch whose weights are all 0 must give every parameter a gradient, because the other
+    ranks' batches do.
     """
     if mask.any():
         return mask

@@ -47,7 +47,7 @@ class HeadMemory(NamedTuple):
 
 
 def blank_sample(length: int) -> Sample:
-    """Return a sample of `length` tokens that is all one answer."""
+    """Return a dummy sample of `length` tokens, all of which count as answer tokens."""
     tokens = torch.zeros(length, dtype=torch.long)
     return Sample("a blank sample", tokens, torch.ones(length, dtype=torch.bool))
 
@@ -124,7 +124,7 @@ def _objective_without_contents(setup: Setup) -> Objective:
 def _imitate_deepspeed(objective: Objective, setup: Setup, ranks: int, hardware: Hardware) -> float:
     """Cast `objective` as DeepSpeed would, and return the bytes of DeepSpeed's state on a rank."""
     user_config = read_config(setup.options.deepspeed_config)
-    # The planned device may not be on this machine. A GPU is then taken to have bfloat16.
+    # The device that is being planned for may be absent here, so it is assumed to have bfloat16.
     config = engine_config(user_config, setup.settings, hardware, has_bfloat16=True)
     objective.to(torch.float32 if precision_of(config) == "fp32" else torch.bfloat16)
 
@@ -142,7 +142,7 @@ def _attend_as_if_fused(
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Keeps what a fused attention kernel keeps for its backward pass: its inputs and output."""
+    """Imitates a fused attention kernel's memory: it saves only its inputs and its output."""
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

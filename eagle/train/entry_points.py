@@ -32,7 +32,7 @@ def distill(**options: Any) -> Path:
     """Let the target write training data, as `eagle distill` does, and return the written file.
 
     The keywords are the command's flags, written with underscores. `output` is required. Calling
-    this again resumes the file, and a larger `count` adds conversations to it.
+    this again resumes an unfinished file. With a larger `count`, it adds more conversations.
 
     ```python
     from eagle.train import distill

@@ -17,8 +17,8 @@ from eagle.train.copied_layers import check_copied_layers
 from eagle.train.losses import find_loss
 from eagle.train.options import HeadOptions, Hyperparameters, TrainOptions
 
-# These options set the shape of a new head. Giving one is an error if the kind of head has no use
-# for it, or if it differs from the head of --init-from.
+# These options set the shape of a new head. It is an error to give one that the kind of head does
+# not use. With --init-from, it is an error to give a value that the stored head does not have.
 _SHAPE_OPTIONS = (
     "intermediate_size",
     "draft_vocab_size",
@@ -40,7 +40,7 @@ class HeadChoice:
     fields: Fields
     """The contents of the head's config.json."""
     config: HeadConfig
-    """Those fields, parsed."""
+    """The parsed form of `fields`."""
     taps: tuple[int, ...]
     """The target's layers whose inputs the head reads."""
     settings: Hyperparameters
@@ -78,7 +78,11 @@ def choose_head(options: TrainOptions, models: Models) -> HeadChoice:
 
 
 def _open_start_head(shape: HeadOptions, models: Models) -> StoredHead | None:
-    """Open the head of --init-from, or else the target's own head if --head names that kind."""
+    """Open the trained head that the run starts from, or return None if there is none.
+
+    --init-from names that head. Without --init-from, --head mtp starts from the MTP head in the
+    target's checkpoint, if there is one.
+    """
     name = shape.init_from
     if not name and HeadKind.named(shape.head).cls.ships_with_targets:
         name = own_head(models.target)
@@ -86,6 +90,7 @@ def _open_start_head(shape: HeadOptions, models: Models) -> StoredHead | None:
         return None
 
     head = open_head(models, name, shape.taps, shape.head)
+    # `HeadOptions.head` is the default of --head, so that value does not count as a request.
     asks_for_another_kind = shape.head not in (HeadOptions.head, head.kind.name)
     if asks_for_another_kind and not head.kind.is_plugin:
         message = "--head %s has no effect, because %s is a head of the kind %s"
@@ -103,7 +108,10 @@ def _open_start_head(shape: HeadOptions, models: Models) -> StoredHead | None:
 
 
 def _fields_of_new_head(kind: HeadKind, options: TrainOptions, models: Models) -> Fields:
-    """Return the config.json of a new head. Its class takes the options that it has a use for."""
+    """Return the contents of a new head's config.json.
+
+    The head's class is passed only those options that its `new_fields` has a parameter for.
+    """
     # Two hyperparameters also affect the shape of some heads.
     available = vars(options.shape) | {
         "unroll": options.training.unroll,
@@ -137,7 +145,7 @@ def _with_defaults_of(head: Head, options: TrainOptions) -> Hyperparameters:
 def _check_settings(
     settings: Hyperparameters, requested: Hyperparameters, head: Head, kind_name: str
 ) -> None:
-    """Refuse a loss or a trained layer that the head does not have.
+    """Refuse options that ask for a loss term or an output layer that the head does not have.
 
     `requested` holds the user's own values, and `settings` has the defaults filled in.
     """

@@ -60,7 +60,10 @@ def _on_decoded_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[
 
 
 def _on_stored_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:
-    """Replay a chain over the stored answers of each sample, from the target's features alone."""
+    """Compute the rounds that a chain of drafts would take on each sample's stored answers.
+
+    Nothing is decoded. The head drafts from the target's features of the stored text.
+    """
     head = setup.kind.empty(setup.config)
     weights = StoredHead(str(folder), setup.target.shape, kind=setup.kind.name).weights()
     load_frozen(head, weights.__getitem__, setup.models.placement, pack=False)

@@ -1,8 +1,9 @@
 """Reparametrize a head's weights, so that the optimizer sees inputs and outputs of unit scale.
 
-Embeddings and features differ in size by an order of magnitude, and a few feature channels by
-another. So some weights are trained as W = V * scale, where the scale is fixed and the optimizer
-updates V. The head computes the same function as before, and is saved with plain weights.
+Embeddings and features differ in magnitude about tenfold, and a few feature channels are about ten
+times larger than the other channels. So some weights are trained as W = V * scale, where the scale
+is fixed and the optimizer updates V. The head computes the same function as before, and is saved
+with plain weights.
 """
 
 from operator import attrgetter
@@ -17,7 +18,7 @@ from eagle.heads.kind import HeadKind
 
 
 class _Scaled(nn.Module):
-    """A parametrization, in the sense of `torch.nn.utils.parametrize`, by a fixed factor."""
+    """Multiplies a weight by a fixed `scale`, for use with `torch.nn.utils.parametrize`."""
 
     scale: Tensor
 

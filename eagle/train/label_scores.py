@@ -1,4 +1,7 @@
-"""Score drafts against the text's own tokens, for D-PACE's weights and for held-out acceptance."""
+"""Score drafts against their labels, which are the tokens that the text really continues with.
+
+The scores are used for the loss weights of `--level-weights d-pace`, and for held-out acceptance.
+"""
 
 from typing import NamedTuple
 
@@ -14,7 +17,7 @@ from eagle.train.drafts import Drafts
 
 
 class LabelScores(NamedTuple):
-    """How well each entry of some drafts predicts its label. Both tensors are [levels, n]."""
+    """How well the head predicts each label. Both tensors are [levels, n], as in `drafts.py`."""
 
     probability: Tensor
     """The probability that the head gives to the label."""
@@ -24,7 +27,10 @@ class LabelScores(NamedTuple):
 
 @torch.no_grad()
 def score_labels(drafts: Drafts, output_matrices: Tensor, labels: Tensor) -> LabelScores:
-    """Score `drafts` against `labels` [n], which index the logits. `NO_LABEL` scores 0."""
+    """Score `drafts` against `labels` [n], which are indices into the logits.
+
+    A column whose label is `NO_LABEL` scores 0.
+    """
     probability, is_best = drafts.weights.new_zeros(2, *drafts.weights.shape)
 
     for chunk in column_chunks(drafts, vocab_size=output_matrices.shape[1]):

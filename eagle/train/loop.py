@@ -115,7 +115,10 @@ class _Run:
         self._wait_for_ranks()
 
     def train(self) -> None:
-        """Take the steps that are left. After SIGTERM or a server's failure, save and raise."""
+        """Take the remaining steps.
+
+        If SIGTERM arrives or the feature server fails, this saves a checkpoint and then raises.
+        """
         trainer = self._trainer
         speed = SpeedReporter()
         _log.info("training the %s head with %s", self._setup.kind.name, self._optimizer.name)
@@ -131,7 +134,7 @@ class _Run:
     def finish(self) -> None:
         """Copy the best head into the output folder."""
         if self._is_main:
-            # A run can resume with no step left, and with its last evaluation still missing.
+            # A resumed run may have no step left to take, but still lack its last evaluation.
             if self._progress.best_step is None or self._progress.owes_evaluation:
                 self._evaluate()
             self._best_head.repair(self._trainer.head, self._trainer.step)
@@ -263,6 +266,7 @@ class _Run:
 
     def _wait_for_ranks(self, *flags: bool) -> list[bool]:
         """Wait until every rank is here. Return, for each flag, whether any rank has set it."""
+        # If the target is sharded, other ranks may still need this rank for their forward passes.
         self._setup.online_features.help_other_ranks()
         # The extra zero gives the ranks something to exchange, even when there are no flags.
         counts = self._optimizer.all_reduce(torch.tensor([*flags, 0.0]))
@@ -279,7 +283,7 @@ def _log_evaluation(step: int, held_out: dict[str, Any]) -> None:
 
 @contextmanager
 def _catching_sigterm() -> Iterator[threading.Event]:
-    """Yield an event that SIGTERM sets, in place of ending the process."""
+    """Catch SIGTERM inside the block, and yield an event that is set when the signal arrives."""
     got_sigterm = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         # Python lets only the main thread handle signals, so here the event is never set.

@@ -17,7 +17,8 @@ from eagle.errors import EagleError, require
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-_LK_ETA = 3.0  # The higher it is, the sooner the LK loss turns from KL to total variation.
+# This is eta in `lk`. A higher value moves that loss from KL to total variation sooner.
+_LK_ETA = 3.0
 
 
 def cross_entropy(draft_logits: Tensor, target_logits: Tensor) -> Tensor:

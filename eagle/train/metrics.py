@@ -1,8 +1,10 @@
 """The metrics that training logs, by name.
 
 Each value is a sum over tokens, weighted as the loss is. The metrics of a step are therefore the
-sum of those of its forward passes, on all ranks. They stay on the device until `add_up` has formed
-that sum, so that the host waits for the device only once in a step.
+sum of those of its forward passes, on all ranks. The values stay on the device until `add_up` has
+formed that sum, so the host waits for the device only once in a step.
+
+The shape [] means a scalar, and [levels, n] means a value for each draft level of n tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,18 +22,21 @@ class Metrics:
     loss: Tensor
     """The whole loss, over all levels and terms: []."""
     terms: dict[str, Tensor]
-    """Each term of the loss at the first level, before its factor is applied: []."""
+    """Each term of the loss by name, at the first draft level and before its coefficient: []."""
     correct_weight: Tensor
-    """The weight of the tokens at which the head's best token is the target's: [levels]."""
+    """The summed loss weight of the tokens whose top-1 draft matches the target's: [levels]."""
     total_weight: Tensor
-    """The weight of all drafted tokens: [levels]."""
+    """The summed loss weight of all drafted tokens: [levels]."""
 
     @staticmethod
     @torch.no_grad()
     def of_batch(
         loss: Tensor, terms: dict[str, Tensor], is_correct: Tensor, weights: Tensor
     ) -> "Metrics":
-        """Sum a batch's values over its tokens. All but `loss` are [levels, n]."""
+        """Sum a batch's values over its tokens.
+
+        `is_correct`, `weights` and each of `terms` are [levels, n]. `loss` is already a scalar.
+        """
         first_level_terms = torch.stack(list(terms.values()))[:, 0]
         term_sums = first_level_terms @ weights[0]
         return Metrics(
@@ -74,7 +79,7 @@ class Metrics:
         return torch.hstack(values)
 
     def _filled_from(self, vector: Tensor) -> "Metrics":
-        """Undo `_flattened`: return metrics with these names, and with the values of `vector`."""
+        """Undo `_flattened`: unpack `vector` into metrics that have the same layout as `self`."""
         levels = len(self.total_weight)
         loss, terms, correct, total = vector.split([1, len(self.terms), levels, levels])
         return Metrics(

@@ -1,7 +1,8 @@
 """The training loss of a head, summed over its unrolled draft levels.
 
-At level k and column t, let q be the head's distribution over the next token and p the target's.
-Let f' be the feature that the head predicts, and f the target's. The loss is
+A column is one token's position in the batch. At draft level k and column t, let q be the head's
+distribution over the next token and p the target's. Let f' be the feature that the head predicts,
+and f the target's. The loss is
 
     L = sum over k and t of  level_decay^k * w[k, t] * (
             token_weight   * loss(q, p)           EAGLE's classification loss, by default
@@ -11,10 +12,13 @@ Let f' be the feature that the head predicts, and f the target's. The loss is
         )
 
 The weights w select the answers' tokens, and make the sum over t a mean. EAGLE-1's paper has one
-level, and L = L_reg + 0.1 L_cls. EAGLE-3's drops the regression loss and trains several levels, on
-the head's own guesses. D-PACE replaces level_decay^k by weights that depend on the drafts.
+level, and L = L_reg + 0.1 L_cls. EAGLE-3's paper drops the regression loss. It trains several
+levels, each of which reads the head's own output from the level before. D-PACE (see `d_pace`)
+replaces level_decay^k by weights that depend on the drafts.
 
-Every value that belongs to a token is a tensor [levels, n], as `drafts.py` describes.
+Per-token values are tensors [levels, n], where n is the number of columns that count towards the
+loss. `drafts.py` describes that layout. A readout is the head's output vector, which an output
+layer turns into logits.
 """
 
 from contextlib import nullcontext
@@ -44,8 +48,8 @@ _BUILT_IN_TERMS = ("feature", "token", "tv")
 class Objective(nn.Module):
     """A head together with its loss. This is the module that the optimizer trains.
 
-    `settings` must have a value for each option whose default depends on the kind of head, as
-    `Setup.settings` has.
+    The defaults that depend on the kind of head must already be filled into `settings`, as they are
+    in `Setup.settings`.
     """
 
     def __init__(
@@ -67,7 +71,8 @@ class Objective(nn.Module):
         head.begin_training(**registry.accepted_options(head.begin_training, vars(settings)))
         head.read_embeddings(unroller.embeddings.__getitem__)
 
-        # A loss that is a class may have `terms` and `reads_acceptance`, as a head has.
+        # Like a head, a loss that is a class may add loss terms through a `terms` method. It sets
+        # `reads_acceptance` if those terms need each draft's probability of being accepted.
         self._terms_of_loss = getattr(loss_function, "terms", _no_terms)
         loss_reads_acceptance = getattr(loss_function, "reads_acceptance", False)
         self._terms_read_acceptance = head.reads_acceptance or loss_reads_acceptance
@@ -137,12 +142,13 @@ class Objective(nn.Module):
 
     def _unroll(self, batch: TrainingBatch) -> Drafts:
         """Let the head draft `--unroll` levels from the columns of the batch."""
-        # The cast teacher is kept, so that only the first batch pays for the copy.
+        # The target's output layer (the teacher) is stored again after the cast, so that only the
+        # first batch pays for the copy.
         self.unroller = replace(self.unroller, teacher=self.unroller.teacher.to(self._dtype))
 
         # `parametrize.cached` computes each scaled weight once for all levels. It cannot be used
-        # with --recompute, because a level must find the cache in the same state when it runs
-        # again in the backward pass.
+        # with --recompute. That option runs each level again in the backward pass, and the second
+        # run would find the cache in a different state from the first.
         weight_cache = nullcontext() if self.unroller.packing.recomputes else parametrize.cached()
         with weight_cache:
             return self.unroller.drafts(self.head, batch, self._settings.unroll)
@@ -158,7 +164,7 @@ class Objective(nn.Module):
         return drafts.weights * d_pace(drafts, probabilities, self._settings.d_pace_alpha)
 
     def _without_bias_inputs(self, readouts: Tensor) -> Tensor:
-        """Return the head's states: its readouts, less the last numbers that feed a logit bias."""
+        """Return `readouts` without the last channels that feed the head's logit bias, if any."""
         bias_matrix = self.head.bias_weight()
         if bias_matrix is None:
             return readouts
@@ -173,7 +179,7 @@ class Objective(nn.Module):
         if self.head.feature_weight is None or width != target_features.shape[1]:
             return target_features.new_zeros(levels, n)
         if not self._settings.feature_weight:
-            # The loss is then only logged, and the log shows the first level alone.
+            # With a weight of 0, this loss is only logged, and the log shows only the first level.
             states = states[:1].detach()
 
         errors = (states * self._readout_scale - target_features) / self._feature_std
@@ -184,9 +190,9 @@ class Objective(nn.Module):
     def _further_terms(
         self, drafts: Drafts, target_features: Tensor, scores: TokenScores, batch: TrainingBatch
     ) -> dict[str, Tensor]:
-        """Return the terms that the head and the loss define, by name, each as [levels, n].
+        """Return the extra loss terms that the head and the loss define, by name, as [levels, n].
 
-        A term is zero at any level that does not return it.
+        If a term is returned for only some of the levels, it is zero at the others.
         """
         tokens = batch.next_tokens[0, drafts.columns]
         acceptance = (1 - scores.total_variation).clamp(0, 1)

@@ -34,8 +34,8 @@ class HeadOptions:
     mlp, mtp, or a plug-in as my_module:MyHead. An mtp head starts from the target's own MTP head,
     if the target has one."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
-    """A trained head to start from, as a folder, a Hub id or the word bundled. The new head keeps
-    its kind, its shape and its draft vocabulary."""
+    """A trained head to start from, as a folder, a Hub id or the word bundled. Training keeps that
+    head's kind, shape and draft vocabulary."""
     draft_vocab_size: int | None = None
     """Draft only this many of the commonest tokens in the data, which makes drafting faster. By
     default the head can draft every token."""
@@ -52,8 +52,8 @@ class HeadOptions:
     """The number of tokens in the block of a dflash or dspark head, counting the last accepted
     token that opens the block. The default is 8."""
     markov_rank: int | None = None
-    """The width of the embeddings from which a dspark head computes its Markov bias. The default is
-    256."""
+    """The width of the embeddings from which a dspark head computes its Markov bias, a term of the
+    logits that depends on the preceding token. The default is 256."""
     rope_scaling: bool = True
     """Give the head the target's RoPE scaling. Upstream EAGLE cannot load a head with llama3 or
     yarn scaling."""
@@ -63,7 +63,8 @@ class HeadOptions:
     """The target's layers whose input hidden states the head reads. For a target with L layers,
     EAGLE-3's default is 2, L // 2 and L - 3."""
     fc_norm: bool = False
-    """Normalize each tapped hidden state before an EAGLE-3 head fuses them, as EAGLE 3.1 does."""
+    """Normalize the hidden state from each of --taps before an EAGLE-3 head fuses those states, as
+    EAGLE 3.1 does."""
     norm_output: bool = False
     """Feed an EAGLE-3 head's normalized output to its next level, as EAGLE 3.1 does."""
 
@@ -99,19 +100,21 @@ class Hyperparameters:
     lk, or a plug-in as my_module:my_loss."""
     unroll: int = 3
     """The number of draft levels to train. From the second level on, the head reads its own
-    guesses. A new medusa or mlp head gets this many levels, and a block head always trains its
-    whole block."""
+    guesses. A new medusa or mlp head gets this many levels. A block head (dflash, dflash2 or
+    dspark) always trains all the levels of its block."""
     anchors: int = 512
-    """The most blocks that a block head drafts in one training sequence. Their starts are chosen at
-    random."""
+    """The maximum number of positions in one training sequence from which a block head (dflash,
+    dflash2 or dspark) drafts. The positions are chosen at random."""
     max_length: int = 2048
     """Cut conversations to this many tokens. If that would remove more than half of the answers'
-    tokens, the run stops, unless you give the length as a flag."""
+    tokens, the run stops with an error. Giving --max-length explicitly, as a flag, turns that check
+    off."""
     held_out: float = 0.05
-    """The share of the conversations that is held out for evaluation, up to 256 of them."""
+    """The share of the conversations that is held out for evaluation. At most 256 conversations are
+    held out."""
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
-    """The optimizer of the head's matrices. auto chooses muon, which needs less data, except under
-    DeepSpeed, where it chooses adamw."""
+    """The optimizer of the head's matrices. auto chooses adamw under DeepSpeed. Otherwise it
+    chooses muon, which needs less data."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after its warm-up."""
     warmup_steps: int | None = None
@@ -135,13 +138,13 @@ class Hyperparameters:
     """The weight of a token outside the answers, where an answer's token has the weight 1. A value
     above 0 helps when data is scarce."""
     loss_vocab_size: int = 8192
-    """Compute each step's softmax over a sample of about this many tokens, which is faster. 0 uses
-    the whole draft vocabulary."""
+    """Compute each step's softmax over a sample of about this many tokens of the vocabulary, which
+    is faster. 0 uses the whole draft vocabulary."""
     level_decay: float = 0.6
     """The weight of each draft level's loss, relative to the level before it."""
     level_weights: Literal["decay", "d-pace"] = "decay"
-    """How the draft levels are weighted. decay applies --level-decay. d-pace weighs each level of a
-    draft by the accepted length that depends on it."""
+    """How the draft levels are weighted. decay applies --level-decay. d-pace weighs each drafted
+    token by the expected number of accepted tokens that would be lost if it were rejected."""
     d_pace_alpha: float = 0.5
     """The smoothing of --level-weights d-pace. Each level's probability q of being right is
     replaced by alpha + (1 - alpha) q."""
@@ -149,8 +152,8 @@ class Hyperparameters:
     """The weight of the loss that trains a dspark head's confidence. The default is 1. With 0, a
     new head gets no confidence layer."""
     feature_noise: float = 0.1
-    """Add Gaussian noise to the head's input features. Its standard deviation is this times the
-    feature's own."""
+    """Add Gaussian noise to the head's input features. In each channel, the noise's standard
+    deviation is this value times the channel's standard deviation."""
     input_scaling: bool = True
     """Scale the head's weights and its feature loss by the measured sizes of the features. The
     papers train without this."""
@@ -163,7 +166,8 @@ class Hyperparameters:
     """The type of the saved weights. With float16, a CPU can use its fastest kernel."""
     eval_prompts: int | None = None
     """The number of held-out prompts on which each evaluation measures tau, the mean number of
-    tokens per round. The default is 64. With 0, the last head is kept in place of the best one."""
+    tokens per round. The default is 64. With 0, tau is not measured, so the run delivers its last
+    head and not its best one."""
     eval_tokens: int = 64
     """The number of tokens that an evaluation decodes for each held-out prompt."""
     eval_text: Literal["decoded", "stored"] | None = None
@@ -206,8 +210,8 @@ class DataOptions:
     --server."""
     feature_dir: Path | None = None
     """The folder of cached features, which several runs can share. The default is
-    OUTPUT_DIR/training/features. With --features server, give vLLM's shared_storage_path here,
-    whose default is the system's temporary folder."""
+    OUTPUT_DIR/training/features. With --features server, give vLLM's shared_storage_path here. In
+    that case the default is the system's temporary folder."""
     feature_dtype: FeatureType = "float16"
     """The type in which cached features are stored."""
 
@@ -222,9 +226,9 @@ class ServerOptions:
     server_model: str | None = None
     """The model to ask for, if the server has several."""
     api_key: str | None = field(default=None, repr=False)
-    """The server's API key. Without this option, a key comes from the environment, but only for its
-    own server. EAGLE_API_KEY is sent to EAGLE_BASE_URL, or by default to a server on this machine.
-    OPENAI_API_KEY is sent to OPENAI_BASE_URL, or by default to OpenAI."""
+    """The server's API key. Without this option, the key is read from the environment, where each
+    key is meant for one server only. EAGLE_API_KEY is sent to EAGLE_BASE_URL, or by default to a
+    server on this machine. OPENAI_API_KEY is sent to OPENAI_BASE_URL, or by default to OpenAI."""
     server_timeout: float | None = None
     """The number of seconds to wait for one reply. The default is 120 for features, and 3600 for
     answers."""
@@ -256,10 +260,11 @@ class TrainOptions:
     """Compute the head's activations again in the backward pass, in place of keeping them. This
     saves much memory."""
     tensor_parallel: int = 1
-    """Shard the target over groups of this many DeepSpeed ranks, if it does not fit on one GPU."""
+    """Shard the target over groups of this many DeepSpeed ranks. Use this for a target that does
+    not fit on one GPU."""
     num_gpus_total: int | None = None
-    """The number of ranks that `eagle check` plans for. Training only checks this number, because a
-    launcher starts its ranks."""
+    """The number of ranks that `eagle check` plans for. Training does not start the ranks, which is
+    a launcher's job. It only checks that this many are running."""
     plan: bool = False
     """Make `eagle check` state the run's tokens, steps, disk and memory, and then stop. No weights
     are downloaded or read."""
@@ -275,7 +280,8 @@ class TrainOptions:
     local_rank: int | None = None
     """The rank of this process on its node. DeepSpeed's launcher sets it."""
     length_is_given: Suppress[bool] = False
-    """Whether --max-length was a flag or a keyword, and not a default or a recipe's value."""
+    """Whether the user gave --max-length directly, as a flag or a Python keyword. A recipe's value
+    does not count."""
     source: DataOptions = field(default_factory=DataOptions)
     shape: HeadOptions = field(default_factory=HeadOptions)
     target: TargetOptions = field(default_factory=TargetOptions)
@@ -307,7 +313,7 @@ class TrainOptions:
 
     @property
     def runs_target(self) -> bool:
-        """Whether each rank holds the whole target, which is neither served nor sharded."""
+        """Whether each rank runs the whole target itself, without a server or sharding."""
         return self.source.features != "server" and self.tensor_parallel == 1
 
     @property
@@ -358,7 +364,7 @@ class DistillOptions:
     sampling: SamplingOptions = DISTILL_SAMPLING
     client: ServerOptions = field(default_factory=ServerOptions)
     limit_is_given: Suppress[bool] = False
-    """Whether --max-new-tokens was a flag or a keyword, and not the default."""
+    """Whether the user gave --max-new-tokens, as a flag or a Python keyword."""
 
     def __post_init__(self) -> None:
         check_range(self, "count batch_size max_prompt_tokens num_gpus_total", 1)

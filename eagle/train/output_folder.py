@@ -13,7 +13,7 @@ from eagle.utils.records import read_config
 
 _FILES_THAT_TRAINING_WRITES = ("config.json", "model.safetensors")
 _FILES_OF_OTHER_MODELS = ("pytorch_model.bin", "model.safetensors.index.json")
-# A finished head is taken to be a run's own if its config agrees with the run on these.
+# A finished head counts as written by a run if its config records the run's values for these keys.
 _KEYS_THAT_IDENTIFY_A_RUN = ("target", "data", "head", "seed", "lr")
 
 
@@ -22,7 +22,8 @@ def check_output_folder(folder: Path) -> None:
     require(folder.is_dir() or not folder.exists(), f"--output-dir {folder} is a file")
 
     forbidden_files = list(_FILES_OF_OTHER_MODELS)
-    # A head beside a checkpoint may be this run's own, which `check_extension` decides later.
+    # If the folder has a checkpoint, its head may come from the run that is being resumed.
+    # `check_extension` decides that later.
     if not (folder / "training" / CHECKPOINT_FILE).exists():
         forbidden_files += _FILES_THAT_TRAINING_WRITES
     if any((folder / name).exists() for name in forbidden_files):
@@ -30,7 +31,10 @@ def check_output_folder(folder: Path) -> None:
 
 
 def check_extension(setup: Setup, checkpoint: Checkpoint) -> None:
-    """Let a resumed run replace a finished head only if it wrote that head, and has work left."""
+    """Refuse to resume a run if it should not replace the finished head in the output folder.
+
+    The run may replace that head only if it wrote the head and still has work to do.
+    """
     folder = setup.output_dir
     if not (folder / "config.json").exists():
         return

@@ -1,7 +1,8 @@
 """State a run's tokens, steps and memory before it is launched, from the target's config alone.
 
-The target's memory follows from its sizes. For the head, the real training step runs on tensors
-without contents (`dry_run.py`). So the plan also holds for a head or a loss of your own.
+The target's memory follows from its sizes. The head's memory is measured by running the real
+training step on tensors without contents (`dry_run.py`). So the plan also holds for a head or a
+loss of your own.
 """
 
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from eagle.train.dry_run import blank_sample, dry_run
 from eagle.train.setup import Setup
 from eagle.utils.progress import stage
 
-# These include each weight's share of the scale that belongs to its group.
+# A group of quantized weights shares one scale. These sizes include the bytes of those scales.
 _BYTES_PER_QUANTIZED_WEIGHT = {"int8": 1.125, "int4": 0.625}
 _STEPS_SEARCHED = 64  # The largest forward pass is looked for in this many of the first steps.
 
@@ -44,7 +45,7 @@ def plan(setup: Setup) -> Iterator[Finding]:
         detail = f"{tokens:,.0f} tokens in {steps:,} steps, with {ranks} as the number of ranks"
         yield Finding("plan", "ok", detail)
 
-    # The estimate covers only a target that reads nothing but tokens.
+    # The memory is not estimated for a target that needs inputs besides tokens, such as audio.
     if not setup.target.needs_inputs:
         with stage("estimating the memory"):
             memory = _plan_memory(setup, _largest_pass(setup, order, steps), ranks)
@@ -77,7 +78,8 @@ def _plan_memory(setup: Setup, samples: list[Sample], ranks: int) -> Finding:
 def _largest_pass(setup: Setup, order: Order, total_steps: int) -> list[Sample]:
     """Return the samples of the forward pass that is likely to need the most memory."""
     settings = setup.settings
-    if not setup.options.source.data:  # Every sample is then taken to be as long as it may be.
+    # Without data, every sample is assumed to have the maximum length.
+    if not setup.options.source.data:
         max_length = setup.data.max_length
         num_samples = settings.batch_size
         if settings.batch_tokens:
@@ -93,7 +95,7 @@ def _largest_pass(setup: Setup, order: Order, total_steps: int) -> list[Sample]:
 
 
 def _cost_of_pass(samples: list[Sample]) -> int:
-    """Count the tokens of a pass. An answer's token counts twice, as it is also drafted from."""
+    """Count the tokens of a pass. Answer tokens count twice, since the head drafts from them."""
     return sum(len(sample.tokens) + int(sample.answered.sum()) for sample in samples)
 
 
@@ -114,7 +116,8 @@ def _target_bytes(
     target = cast(StoredTarget, setup.target)
     shape = target.shape
 
-    # Packed weights keep the checkpoint's type, and a tied output layer is then a copy of its own.
+    # The back end may repack the weights for its compiled kernels. Packed weights keep the
+    # checkpoint's type. An output layer that is tied to the embeddings is then stored separately.
     is_packed = (
         default_backend(hardware.device).wants_to_fuse(dtype) and options.tensor_parallel == 1
     )

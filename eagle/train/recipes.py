@@ -15,7 +15,10 @@ def read_recipe(path: Path) -> TrainOptions:
 
 
 def training_defaults(recipe: Path | None, deepspeed_config: Path | None) -> TrainOptions:
-    """Return the options that flags then override. A DeepSpeed config overrides the recipe."""
+    """Return the options from a recipe and a DeepSpeed config, before any flags are applied.
+
+    Where both files set an option, the DeepSpeed config wins.
+    """
     defaults = read_recipe(recipe) if recipe else TrainOptions()
     if deepspeed_config is None:
         deepspeed_config = defaults.deepspeed_config  # The recipe may name one itself.

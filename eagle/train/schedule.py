@@ -19,7 +19,7 @@ def warm_up_steps(settings: Hyperparameters, total_steps: int) -> float:
 
 
 def learning_rate(settings: Hyperparameters, step: int, total_steps: int) -> float:
-    """Return the rate of a step, which follows the lower of the rising and the falling curve."""
+    """Return a step's learning rate, which is the lower of the warm-up and the decay curves."""
     rising = (step + 1) / max(1.0, warm_up_steps(settings, total_steps))
 
     share_left = 1 - step / total_steps

@@ -1,7 +1,8 @@
-"""Check that a server of features runs the same model and the same taps as the training run.
+"""Check that the vLLM server which supplies the features runs the right model and taps.
 
-vLLM's reply does not say which model or layers its hidden states come from, and states from the
-wrong ones would still train a head, though a useless one.
+The taps are the target's layers whose hidden states the server returns. vLLM's reply does not say
+which model or layers its states come from. Training on the wrong ones would raise no error, but
+would give a useless head.
 """
 
 from collections.abc import Iterator
@@ -36,7 +37,8 @@ _CPU = torch.device("cpu")
 def check_server(setup: Setup, *, compares: bool = True) -> Iterator[Finding]:
     """Connect to the server of features, if the run has one, and check its model and its taps.
 
-    Every rank must run this in order to connect, but only one needs `compares`.
+    Every rank must run this in order to connect. The checks run only if `compares` is set, and one
+    rank is enough for them.
     """
     server = setup.features
     if not isinstance(server, ServedFeatures):
@@ -50,7 +52,11 @@ def check_server(setup: Setup, *, compares: bool = True) -> Iterator[Finding]:
 
 
 def _check_model(setup: Setup, server: ServedFeatures, probe: Sample) -> Finding:
-    """Check that our norm and output layer turn the server's last tap into its greedy tokens."""
+    """Check that the server runs our target, by predicting the server's greedy tokens.
+
+    Our copy of the target's final norm and output layer is applied to the server's last tap. The
+    resulting top tokens should be the ones that the server chose.
+    """
     stride = max(1, len(probe.tokens) // _NUM_PREFIXES)
     prefix_lengths = range(len(probe.tokens), 0, -stride)[:_NUM_PREFIXES]
     replies = [server.fetch(probe.truncated(length)) for length in prefix_lengths]
@@ -82,7 +88,11 @@ def _check_model(setup: Setup, server: ServedFeatures, probe: Sample) -> Finding
 def _check_taps(
     target: OuterTarget, server: ServedFeatures, probe: Sample, features: Tensor
 ) -> Finding:
-    """Find out which layers the server taps, by running the target here or else by asking."""
+    """Check that the server returns the hidden states of the layers that training needs.
+
+    If the target can run here, the server's states are compared with the target's. Otherwise the
+    server is asked for its config.
+    """
     fix = f"serve {target.name} with {TAPS_SETTING} {server.layers}"
     if _can_run_here(target):
         taps, error = _nearest_layers(target, probe, features.chunk(len(server.layers), 1))

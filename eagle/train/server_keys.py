@@ -1,8 +1,9 @@
 """Choose which API key, if any, is sent to a server.
 
-A key in the environment was put there for one server, and the user may have forgotten it. So, as in
-OpenAI's own client, each key variable has a base URL variable that names its server, and the key
-goes nowhere else. A key that is given as --api-key is meant for the --server beside it.
+A key in the environment was put there for one server, and the user may have forgotten it. So
+EAGLE_API_KEY is sent only to the server that EAGLE_BASE_URL names, and OPENAI_API_KEY only to the
+one that OPENAI_BASE_URL names. OpenAI's own client pairs its variables in the same way. A key that
+is given as --api-key is always sent to --server.
 """
 
 import os
@@ -54,7 +55,8 @@ def key_for(server: Origin, given_key: str | None) -> str:
 def _eagle_key_for(server: Origin) -> str:
     """Return EAGLE_API_KEY if it is meant for `server`, and otherwise an empty string.
 
-    `eagle serve` reads the same variable, so without EAGLE_BASE_URL the key is for this machine.
+    `eagle serve` reads its own key from EAGLE_API_KEY too. So without EAGLE_BASE_URL, the key is
+    taken to be for a server on this machine.
     """
     key = os.environ.get("EAGLE_API_KEY", "")
     base_url = os.environ.get("EAGLE_BASE_URL")

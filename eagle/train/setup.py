@@ -48,8 +48,9 @@ def open_models(options: TrainOptions) -> Models:
     if options.runs_target:
         return Models(target)
 
-    # The layers run on a server or in shards, so `only` makes this an `OuterTarget`. The layers'
-    # files are still needed to make those shards, or if they may hold the target's own head.
+    # The target's layers run on a server or are sharded over ranks. Passing `only`, a filter on
+    # tensor names, opens an `OuterTarget`, which does not load the layers. Their files must still
+    # be downloaded if they will be sharded, or if they may hold the target's MTP head.
     head_is_in_target = HeadKind.named(options.shape.head).cls.ships_with_targets
     if options.tensor_parallel > 1 or head_is_in_target:
         return Models(target, only=lambda tensor_name: True)
@@ -59,8 +60,8 @@ def open_models(options: TrainOptions) -> Models:
 class Setup:
     """Everything that a run needs before its first step. Creating it writes nothing.
 
-    `models` is the target, if it is already loaded. `audits` is the number of conversations whose
-    loss masks are compared with the prompts that decoding would build.
+    `models` is the target, if it is already loaded. `audits` is the number of conversations to
+    spot-check: their loss masks are compared with the prompts that decoding would build.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class Setup:
 
     @property
     def feature_width(self) -> int:
-        """The width of one token's features: a hidden state for each tap, and then the last."""
+        """The width of a token's features: one hidden state per tapped layer, plus the last."""
         return (len(self.taps) + 1) * self.target.shape.hidden_size
 
     @property
@@ -121,7 +122,7 @@ class Setup:
 
     @cached_property
     def packing(self) -> Packing:
-        """How training attends. On a GPU, flex attention is compiled at its first use."""
+        """The attention settings for training. On a GPU, flex attention compiles at first use."""
         attention = self.models.backend.new_training_attention()
         return Packing(lengths=(), attention=attention, recomputes=self.options.recompute)
 
@@ -141,7 +142,7 @@ class Setup:
         return self._choose_vocabulary(TokenCounts.of(corpus, self.target.shape.vocab_size)).ids
 
     def resume_with(self, fields: Fields, vocabulary: Tensor) -> None:
-        """Take the head's config and draft vocabulary from a checkpoint, in place of new ones."""
+        """Replace the head's config and draft vocabulary with those from a checkpoint."""
         self.fields = fields
         self.config = self.kind.parse_config(fields, self.work_dir)
         self.vocabulary = DraftVocabulary(self.token_counts, len(vocabulary), vocabulary)
@@ -191,7 +192,8 @@ class Setup:
         with stage("measuring the features"):
             for sample in samples:
                 features = self.features.read(sample).cpu()
-                # The first token is left out, because its states are thousands of times larger.
+                # Only answer tokens are measured. The conversation's first token is always left
+                # out, because its hidden states are thousands of times larger than the others'.
                 features = features[1:][sample.answered[1:]]
                 # The copy lets the features of the rest of the conversation be freed.
                 answer_features.append(features[:_STATISTICS_TOKENS].clone())

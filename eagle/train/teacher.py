@@ -21,7 +21,7 @@ class Teacher:
     bias: Tensor | None = None
     """The layer's bias, if it has one: [vocab]."""
     soft_cap: float | None = None
-    """If this is set, a tanh squashes the logits to within it, as in Gemma 2."""
+    """If this is set, a tanh limits the logits to between -soft_cap and soft_cap, as in Gemma 2."""
 
     @staticmethod
     def of(models: Models) -> "Teacher":

@@ -28,7 +28,7 @@ class SpeedReporter:
 
     @property
     def has_first_estimate(self) -> bool:
-        """Whether the latest step is the one after which the speed is first worth reporting."""
+        """Whether exactly enough steps have been seen for the first report of the speed."""
         return self._steps_seen == _STEPS_BEFORE_FIRST_ESTIMATE
 
     def add_step(self, tokens: int, seconds: float) -> None:

@@ -33,7 +33,8 @@ class Trainer:
     """Holds the head that is being trained, and advances it one optimizer step at a time.
 
     `passes_per_step` counts a step's forward passes on all ranks together. By default it follows
-    from the options. A resumed run gives its own, so that it can go on with other ranks.
+    from the options. A resumed run passes the checkpoint's value, so that its steps keep their size
+    even if the number of ranks has changed.
     """
 
     def __init__(
@@ -88,14 +89,14 @@ class Trainer:
         return {"lr": learning_rate, "tokens": tokens, **metrics.as_log()}
 
     def wait_for_next_features(self) -> None:
-        """Wait for the next step's features, so that a server fails between steps and not in one.
+        """Wait until the next step's features have arrived from the server, if there is one.
 
-        The run can then still be saved.
+        A failure of the server then shows up between two steps, where the run can still be saved.
         """
         self._setup.features.wait_for(self._request_features(self.step))
 
     def batches(self, passes: Passes) -> Iterator[TrainingBatch]:
-        """Yield this rank's batches of a step. The weights of all ranks' batches add up to 1."""
+        """Yield this rank's batches of a step. Their loss weights add up to 1 over all ranks."""
         setup = self._setup
         all_samples = list(chain(*passes))
         seed = derive_seed(setup.settings.seed, "step", self.step)
@@ -107,6 +108,7 @@ class Trainer:
         rank_passes += [[]] * (self._passes_per_rank - len(rank_passes))
         for samples in rank_passes:
             features = setup.features.read_all(samples)
+            # If the target is sharded, other ranks may still need this rank for their features.
             setup.online_features.help_other_ranks()
             if samples:
                 yield self._batcher.batch(samples, features, scale, vocabulary, seed)
@@ -115,7 +117,10 @@ class Trainer:
 
     @torch.no_grad()
     def held_out_losses(self) -> dict[str, Any]:
-        """Return the metrics of the held-out answers, without noise and over all draft tokens."""
+        """Return the metrics of the held-out answers.
+
+        Unlike a training step, this adds no noise and uses the whole draft vocabulary.
+        """
         setup = self._setup
         held_out = list(setup.held_out)
         scale = setup.batcher.scale_for(held_out)
@@ -154,7 +159,11 @@ class Trainer:
         return samples
 
     def _raise_for_infinite_loss(self, passes: Passes) -> NoReturn:
-        """Blame a conversation if its features are not finite, and otherwise the learning rate."""
+        """Raise the error for a loss that is not finite.
+
+        If a conversation's features are not finite, the error names that conversation. Otherwise it
+        advises a lower learning rate.
+        """
         for sample in chain(*passes):
             self._setup.features.read(sample)  # Unlike `read_all`, this checks the features.
         raise EagleError(f"the loss at step {self.step} is not finite; lower --lr")

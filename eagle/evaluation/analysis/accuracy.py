@@ -1,4 +1,7 @@
-"""The task accuracy of an answer file, alone or against another run on the same questions."""
+"""The task accuracy of an answer file, alone or against another run on the same questions.
+
+A reference is a question's correct answer. A scorer judges an answer by comparing it with that.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -27,10 +27,11 @@ def baseline_warnings(
 ) -> list[str]:
     """Return warnings about anything other than speculation that may have changed the speedup.
 
-    The records hold each run's options and hardware. Another program's file has no record.
+    `record` and `base_record` hold each run's options and hardware. A record is None if the answer
+    file was written by another program, such as upstream EAGLE.
     """
     if totals.wall_time is None or base.wall_time is None:
-        return []  # A replay has no times, and so no measured speedup.
+        return []  # A replayed run was never timed, so it has no measured speedup.
 
     warnings = []
     evidence = _evidence_of_slow_baseline(totals, base) if base.tokens_per_second else None
@@ -66,7 +67,8 @@ def _evidence_of_slow_baseline(totals: Totals, base: Totals) -> str | None:
     """Describe how the baseline was slower than this run at the same work, or return None."""
     round_seconds, step_seconds = totals.round_and_step_seconds(base)
     if round_seconds and step_seconds:
-        # Apart from its drafting, a round does at least the work of a plain step.
+        # Even without its drafting, a round does at least the work of one step of plain decoding.
+        # So the baseline's step should not take longer than the rest of a round.
         draft_seconds = (totals.draft_time or 0.0) / totals.rounds
         target_seconds = round_seconds - draft_seconds
         if step_seconds > _TIMING_NOISE * target_seconds:

@@ -1,9 +1,10 @@
 """Confidence intervals, by the percentile bootstrap over questions.
 
-One resample draws as many questions as the run has, with replacement, and adds up their totals.
-A statistic is computed on each of `RESAMPLES` such sums, and its interval is the central 95% of
-the results. Whole questions are drawn, and not rounds, because the rounds of one answer are
-correlated. The draws have a fixed seed, so a file always gives the same intervals.
+One resample draws as many questions as the run has, with replacement, and adds up their `Totals`,
+which hold each question's counts and times. A statistic is computed on each of `RESAMPLES` such
+sums, and its interval is the central 95% of the results. Whole questions are drawn, and not rounds,
+because the rounds of one answer are correlated. The draws have a fixed seed, so a file always gives
+the same intervals.
 """
 
 from collections.abc import Callable, Sequence
@@ -88,8 +89,8 @@ def _draw_questions(
 def _as_row(totals: Totals, layout: Totals) -> list[float]:
     """Flatten one question's totals into a row of numbers.
 
-    `layout` is the sum over all the questions. The row has a column for each amount that `layout`
-    holds, so that all the questions' rows line up.
+    `layout` is the sum over all the questions. It decides which fields get columns and how long
+    each list is, so that the rows of all the questions line up.
     """
     row: list[float] = []
     for name in FIELDS:

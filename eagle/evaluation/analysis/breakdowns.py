@@ -1,5 +1,8 @@
 """Break acceptance down by context, by position, by token and by the drafter's confidence.
 
+A round's position is the number of answer tokens before it. Its context also counts the prompt. Tau
+is reported for spans, which are ranges of positions or of context lengths.
+
 A token limit cuts short the last round of an answer, and it does so at the same position in every
 answer. Tau would seem to fall there. Leaving out only the rounds that were cut would not cure that,
 because the long rounds are the ones that get cut. So tau by position and by context leaves out
@@ -101,8 +104,9 @@ def _token_limit(answer: AnswerLine, turn: Turn) -> float:
 def _max_round_length(answer: AnswerLine, longest_round: int) -> int:
     """Return how many tokens must be left before the limit for a round to be safe from a cut.
 
-    A round emits at most one token for each level, and the target's own token. Some trees allow
-    far more levels than they ever use. For those, one more than the file's longest round is enough.
+    A round emits at most one token for each level, plus the target's own token. Some trees allow
+    far more levels than they ever use, so the levels are capped at `longest_round`, the length of
+    the longest round in the file.
     """
     return min(answer.levels, longest_round) + 1
 
@@ -114,11 +118,12 @@ class _RoundCounts:
 
 
 class _TauBySpan:
-    """Counts rounds and tokens in spans of doubling length, along the context and the answer."""
+    """Counts rounds and tokens by position and by context length, in spans that double in size."""
 
     def __init__(self) -> None:
         self.rounds_near_limit = 0
-        # The counts are kept for each (axis, span) and then for each question, for the bootstrap.
+        # The outer key is (axis, span), and the inner key is the question's id. Questions are kept
+        # apart because the bootstrap resamples them.
         self._counts = defaultdict[tuple[str, int], dict[str, _RoundCounts]](dict)
 
     def add(self, question_id: str, turn: Turn, last_safe_start: float) -> None:
@@ -133,6 +138,7 @@ class _TauBySpan:
                 continue
             context = position + (turn.prompt_tokens or 0)
             for axis, tokens_before in (("position", position), ("context", context)):
+                # Spans double in length, so a span's number is a base-2 logarithm.
                 span = (tokens_before // _FIRST_SPAN_END[axis]).bit_length()
                 counts = self._counts[axis, span].setdefault(question_id, _RoundCounts())
                 counts.rounds += 1

@@ -61,7 +61,7 @@ def _incomparable_turns(first: QuestionLog, second: QuestionLog) -> set[int]:
     """Return the turns in which one run reused its cache and the other did not time its prefill."""
     entries = [*first.turn_totals.items(), *second.turn_totals.items()]
     if any(totals.wall_time is None for _, totals in entries):
-        return set()  # A replay has no times, so no speeds are compared.
+        return set()  # A replayed run was never timed, so no speeds are compared.
     cached = {turn for (_, turn), totals in entries if totals.reused_tokens}
     untimed = {turn for (_, turn), totals in entries if totals.prefill_time is None}
     return cached & untimed
@@ -84,7 +84,10 @@ def _with_shorter_prefills(log: QuestionLog, other: QuestionLog) -> QuestionLog:
 
 
 def _counterpart(log: QuestionLog, choice: int, turn: int) -> Totals:
-    """Return the totals of a turn. If `log` lacks that choice, its first choice stands in."""
+    """Return the totals of one turn of one choice, which is one sampled answer to the question.
+
+    If `log` has no such choice for that turn, its first choice is used instead.
+    """
     if (choice, turn) in log.turn_totals:
         return log.turn_totals[choice, turn]
     first_choice = min(index for index, logged_turn in log.turn_totals if logged_turn == turn)

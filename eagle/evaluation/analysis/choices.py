@@ -1,9 +1,11 @@
 """Find the option that an answer to a multiple-choice question picks.
 
-The clearest sign decides: a box, then a statement such as "Answer: C", then a letter that labels a
-line, and last a letter that stands alone. An answer that picks several options picks none.
+These signs are tried in order, and the first one found decides: a LaTeX box, a statement such as
+"Answer: C", a letter that labels a line, and a letter that stands alone. An answer that picks
+several options counts as picking none.
 
-math-verify can extract letters too, but it takes the "A" of "A train leaves" for a choice.
+The math-verify library can extract letters too, but it mistakes the "A" of "A train leaves" for a
+choice.
 """
 
 import re
@@ -17,7 +19,8 @@ _ONLY_A_LETTER = re.compile(r"[(\[]?([a-zA-Z])[)\]]?[.:]?")
 # This matches a letter that is followed by its option's text, such as "C) Oslo".
 _LABELLED_OPTION = re.compile(r"\(?([A-Z])\) .+")
 
-# "A" and "I" are also English words. A word in lower case then usually follows them.
+# This lookahead rejects "A" and "I" as English words, as in "A train" or "I'm". Before a word such
+# as "is" or "because", they still count as options.
 _NOT_A_WORD = r"(?!(?:A|I) (?!(?:is|because|since|as|and|or)\b)[a-z]|I['\u2019])"
 # A capital letter stands alone unless it is part of something like "B12", "°C", "C++" or "A = 3".
 _LETTER = rf"(?<![a-zA-Z\d°.'\u2019-]){_NOT_A_WORD}[A-Z](?![a-zA-Z\d+#-]|\.[a-zA-Z]| ?=)"
@@ -51,6 +54,7 @@ def is_option(reference: str) -> bool:
     if option is None:
         return False
     is_bare_lower_case = _undecorated(reference) == option.lower()
+    # A bare letter in lower case may be a variable, so only a to d count. Otherwise A to J count.
     last_option = "D" if is_bare_lower_case else "J"
     return option <= last_option
 

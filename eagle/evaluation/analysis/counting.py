@@ -1,5 +1,8 @@
 """Count each turn of an answer into `Totals`, whichever program wrote the answer file.
 
+An answer file has one or more choices for each question. A choice is one sampled answer to all the
+question's turns.
+
 This project's files record every round. Upstream EAGLE's and Spec-Bench's record less, and the
 totals hold None for whatever a file lacks.
 """
@@ -14,7 +17,7 @@ from eagle.evaluation.answers.schema import AnswerLine, Choice, RoundCosts, Turn
 
 
 def count_turns(choice: Choice, answer: AnswerLine) -> dict[int, Totals]:
-    """Return the totals of each turn of a choice that did not fail, by the turn's index."""
+    """Return the totals of each of a choice's turns, by turn index. Failed turns are left out."""
     if choice.per_turn is None:
         return _count_foreign_turns(choice)
     return {
@@ -36,7 +39,8 @@ def accept_lengths(choice: Choice) -> list[list[int]] | None:
     if rounds_per_turn and sum(rounds_per_turn) == len(all_lengths):
         turn_ends = list(accumulate(rounds_per_turn))
     else:
-        # The counts of rounds are missing or do not fit, so the counts of tokens split the list.
+        # The rounds per turn are missing or do not add up, so the list is split by each turn's
+        # number of tokens.
         emitted = list(accumulate(all_lengths, initial=0))
         turn_ends = [bisect_left(emitted, tokens) for tokens in accumulate(choice.new_tokens)]
     boundaries = [0, *turn_ends[:-1], len(all_lengths)]
@@ -54,9 +58,10 @@ def round_texts(turn: Turn) -> list[list[str]]:
 def predicted_steps(
     costs: RoundCosts, sizes: Iterable[tuple[int, int]], prompt_tokens: int, round_tokens: int
 ) -> dict[str, Amount]:
-    """Predict the cost of a replayed turn in plain steps, and return it as fields of `Totals`.
+    """Predict the cost of a replayed turn, and return it as fields of `Totals`.
 
-    `sizes` holds the drafted nodes and the levels of each round. A round costs
+    The unit of cost is one step of plain decoding. `sizes` holds each round's numbers of drafted
+    nodes and of levels. A round costs
 
         verifying[nodes] + per_level * (1 + levels)
 
@@ -75,7 +80,10 @@ def predicted_steps(
 
 
 def _count_logged_turn(turn: Turn, wall_time: float | None, answer: AnswerLine) -> Totals:
-    """Count a turn of this project's. A replay with a cost model also gets its predicted costs."""
+    """Count a turn from an answer file that this project wrote.
+
+    If the turn was replayed with a cost model, the totals also hold its predicted costs.
+    """
     totals = Totals.of_turn(turn, wall_time, answer.levels)
     if answer.replay is None or answer.replay.costs is None:
         return totals
@@ -96,7 +104,8 @@ def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
     turn_totals = {}
     for turn in choice.answered():
         rounds = rounds_per_turn[turn] if rounds_per_turn else None
-        # Upstream's older baselines record 0 new tokens. They emit one token in each step.
+        # Upstream's older baselines record 0 new tokens. They emit one token in each round, so the
+        # number of rounds is used instead.
         new_tokens = choice.new_tokens[turn] or rounds or 0
         totals = Totals(
             new_tokens=new_tokens,
@@ -112,7 +121,7 @@ def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
                 round_tokens=sum(lengths),
                 lengths=count_lengths(lengths),
             )
-        # Upstream records the alpha counts of the last turn only.
+        # Upstream records its acceptance counts, `alpha` and `alpha_num`, for the last turn only.
         if choice.alpha and turn == last_turn:
             totals = replace(
                 totals, alpha=choice.alpha, alpha_num=choice.alpha_num, alpha_rounds=totals.rounds

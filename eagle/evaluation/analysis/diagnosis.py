@@ -1,9 +1,16 @@
 """Explain what limits a run's speedup, and name the option that would help most.
 
-Apart from the prefill, speedup = tau / (the cost of a round in plain steps). So a run is limited
-either by acceptance, which is the numerator, or by one of the costs. If tau is near 1, acceptance
-is the problem. Otherwise each cost is removed in turn, on paper, and the one whose removal would
-give the largest speedup is named as the cause.
+A plain step is the time that plain decoding takes for one token. Apart from the prefill,
+
+    speedup = tau / (the cost of a round in plain steps)
+
+So a run is limited either by acceptance, which is the numerator, or by one of the costs: drafting,
+verifying, other overhead or the prefill.
+
+If tau is near 1, acceptance is the problem. Otherwise the speedup is recomputed without each cost
+in turn. The cost whose removal would give the largest speedup is named as the cause.
+
+The automatic tree (--tree auto) sizes itself from measured costs, and may pause drafting.
 """
 
 from collections.abc import Mapping
@@ -13,10 +20,13 @@ from eagle.evaluation.analysis.metrics import Totals, ratio, shares
 from eagle.evaluation.answers.schema import TreeSizes
 
 LOW_TAU = 1.2  # Under this tau, hardly any draft is accepted.
-_HIGH_ACCEPTANCE_RATE = 0.3  # Drafts are good if a larger share of the verified nodes is accepted.
-_PAUSED_NODES_PER_ROUND = 0.2  # With fewer nodes in a round, drafting was mostly paused.
-_MIN_DRAFTS_TO_JUDGE = 50  # Fewer verified drafts say nothing about a drafter.
-_MIN_WORTHWHILE_GAIN = 1.25  # A cost is large if removing it would raise the speedup by this much.
+# Drafts count as good if more than this share of the verified nodes is accepted.
+_HIGH_ACCEPTANCE_RATE = 0.3
+# If the mean number of nodes in a round is below this, drafting was mostly paused.
+_PAUSED_NODES_PER_ROUND = 0.2
+_MIN_DRAFTS_TO_JUDGE = 50  # It takes this many verified drafts to judge a drafter.
+# A cost counts as large if removing it would multiply the speedup by more than this.
+_MIN_WORTHWHILE_GAIN = 1.25
 
 _PHASE_OF_COST = {"drafting": "draft", "verifying": "verify", "overhead": "other"}
 _WITHOUT_COST = {
@@ -139,6 +149,7 @@ class _TimedRun:
         return finding
 
     def _limit_apart_from_experts(self) -> _Finding:
+        """Return the main limit, without considering the experts of a mixture-of-experts target."""
         if self._drafts_nothing():
             return _Finding(
                 "no_drafts", "Nothing is drafted, so this compares two plain decodings."
@@ -167,7 +178,7 @@ class _TimedRun:
         return bool(self.speedup_without.get(cost, 0) > _MIN_WORTHWHILE_GAIN * speedup)
 
     def _limit_at_low_tau(self) -> _Finding:
-        """Tell a bad drafter from an automatic tree that chose to verify few drafts."""
+        """Explain a low tau: the drafter is bad, or the automatic tree verified few drafts."""
         if self.is_auto_tree and (self.totals.draft_acceptance_rate or 0) > _HIGH_ACCEPTANCE_RATE:
             return _Finding(
                 "verifying",
@@ -194,7 +205,10 @@ class _TimedRun:
         )
 
     def _limit_of_fixed_tree(self, tree: TreeSizes) -> _Finding:
-        """Blame the largest cost, unless the rounds pay and even that cost is small."""
+        """Name the largest cost as the limit of a tree whose size is fixed.
+
+        If even that cost is small, and rounds already beat plain decoding, name acceptance instead.
+        """
         largest_cost = max(self.speedup_without, key=lambda cost: self.speedup_without[cost])
         rounds_pay = self.totals.tau > self.totals.break_even_tau(self.base)
         if rounds_pay and not self._is_large(largest_cost):
@@ -245,7 +259,8 @@ class _TimedRun:
         """
         cheaper_drafter = self.remedies.cheaper_drafter
         tokens_added = self.totals.per_position_rate
-        # A tree with `min_to_expand` drafts a varying number of levels, so no level has one cost.
+        # With `min_to_expand`, the number of levels varies between rounds, so the cost of one level
+        # cannot be worked out.
         if not tokens_added or tree.min_to_expand:
             return f"Lower --levels, or {cheaper_drafter}."
 
@@ -291,8 +306,8 @@ class _TimedRun:
     def _experts_advice(self) -> str | None:
         """Return advice if verifying is slow mainly because a round reads more experts.
 
-        That is the case if the experts read, compared with a plain step's, grow by more than half
-        as much as the time does.
+        This concerns mixture-of-experts targets. The experts are blamed if their relative increase
+        over a plain step is more than half of the relative increase in verifying time.
         """
         experts_per_round = ratio(self.totals.experts, self.totals.rounds)
         experts_per_step = ratio(self.base.experts, self.base.rounds)

@@ -1,9 +1,9 @@
-"""Compare two runs question by question, so that a gain can be told from the choice of questions.
+"""Compare two runs question by question, to tell a real gain from luck in the questions.
 
-Both runs are resampled on the same questions. The interval therefore says whether these two runs
-would differ in the same way on other questions of this kind. It says nothing about what stayed
-fixed within each run, such as the seed with which a head was trained or the state of the machine.
-The result lists those sources of chance under `not_covered`.
+The bootstrap resamples both runs on the same questions. Its confidence interval therefore says
+whether these two runs would differ in the same way on other questions of this kind. It says nothing
+about what stayed fixed within each run, such as the seed with which a head was trained or the state
+of the machine. The result lists those sources of chance under `not_covered`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -157,7 +157,7 @@ def _direct_figures(
 def _questions_with_baselines(
     first: _RunWithBaseline, second: _RunWithBaseline
 ) -> list[list[QuestionLog]]:
-    """Return each question's logs in the first run, its baseline, the second run and its baseline.
+    """Return four logs for each question: [first run, its baseline, second run, its baseline].
 
     The logs hold only the turns that all four answered, and each run's times are comparable with
     its baseline's. The result is empty unless both runs have a speedup.

@@ -1,7 +1,10 @@
 """Compare two answer files, and find the first difference in each answer. `eagle equal` shows it.
 
 Answers are compared by their token ids and their texts, or by their texts alone if a file has no
-ids. run/ties.py can then ask the target whether a difference is only a matter of rounding.
+ids. `eagle/evaluation/run/ties.py` can then ask the target whether a difference is only a matter of
+rounding.
+
+A question has one or more choices, which are separately sampled answers to all its turns.
 """
 
 from array import array
@@ -40,7 +43,7 @@ _EXCERPT_LENGTH = 40  # This many characters are shown on each side of a differe
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """One file's answer to one turn. Another program's file has only the text."""
+    """One file's answer to one turn. Files from upstream EAGLE or Spec-Bench give only `text`."""
 
     text: str
     tokens: Sequence[int] | None = None
@@ -58,12 +61,12 @@ class Divergence:
     outputs: tuple[Output | None, Output | None]
     """Each file's output, or None if that file has no answer to the turn."""
     history: list[Message] | None
-    """The messages that the turn answers, if the question is known."""
+    """The conversation that prompted this turn's answer, if the question is known."""
     variables: dict[str, Any]
     """The variables that the chat template gets beside the messages."""
 
     def describe(self) -> dict[str, Any]:
-        """Return where the outputs part, by token and by character, with the text around it."""
+        """Return the first token and character at which the outputs differ, and the nearby text."""
         description: dict[str, Any] = {
             "question_id": self.question_id,
             "choice": self.choice,
@@ -96,7 +99,7 @@ class _Answer:
 
     question_id: int | str
     script: Script | None
-    """What was asked, if the file or the given questions say so."""
+    """The question's messages, or None if neither the file nor the question set has them."""
     choices: list[list[Output | None]]
     """The outputs by choice and turn. None marks a turn that failed."""
 
@@ -138,7 +141,7 @@ class Comparison:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The options of the first file that records any."""
+        """The first file's options, or the second file's if the first records none."""
         return self.options[0] or self.options[1]
 
     def _pair_answers(
@@ -169,7 +172,7 @@ class Comparison:
     def _divergences(self, first: _Answer, second: _Answer) -> Iterator[Divergence]:
         """Yield the first turn that differs in each choice.
 
-        Later turns are not compared, because their prompts hold the answers that differ.
+        Later turns are not compared, because their prompts include the differing answer.
         """
         script = first.script or second.script or Script([])
         system_prompt = self.settings.get("system_prompt")

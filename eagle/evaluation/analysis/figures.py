@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 
 
 class PairedQuestion(NamedTuple):
-    """One question's log in a run, and in the run's baseline if there is one."""
+    """The `QuestionLog` of one question in a run, and in the run's baseline if there is one."""
 
     run: QuestionLog
     base: QuestionLog | None = None
@@ -56,7 +56,7 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
 
 
 def question_totals(questions: Sequence[PairedQuestion]) -> tuple[list[Totals], list[Totals]]:
-    """Return each question's totals in the run, and in the baseline. The latter may be empty."""
+    """Return each question's totals in the run, and in the baseline ([] if there is none)."""
     run_totals = [question.run.totals() for question in questions]
     base_totals = [question.base.totals() for question in questions if question.base]
     return run_totals, base_totals
@@ -113,8 +113,8 @@ def _rates(
 ) -> dict[str, Amount]:
     """Return every statistic that gets an interval.
 
-    With a baseline, the speeds come from `timed` and `timed_base`, which are the same two runs
-    with comparable times.
+    With a baseline, the speeds come from `timed` and `timed_base`. These are `totals` and `base`
+    after an adjustment that removes any advantage from the prompt cache.
     """
     if timed is None:
         timed = totals
@@ -159,8 +159,9 @@ def _rates(
 
 
 def _has_alpha(totals: Totals) -> bool:
-    """Say whether the file records alpha counts. Another program's file may not.
+    """Say whether the file records the per-level acceptance counts `alpha` and `alpha_num`.
 
-    Our own files always record them, although the lists are empty for plain decoding.
+    Another program's file may lack them. This project's files always have them, although the lists
+    are empty for plain decoding. Our files are recognized by having a `drafted` count.
     """
     return bool(totals.alpha_num) or totals.drafted is not None

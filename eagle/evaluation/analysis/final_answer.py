@@ -1,7 +1,8 @@
 r"""Find the final answer that a worked solution marks.
 
 The MATH data set puts the final answer in `\boxed{...}`, and GSM8K writes it after `####` on the
-last line. Models have learnt both conventions, and a reference may be a whole solution too.
+last line. Models have learnt both conventions. A question's reference answer may also be a whole
+solution that uses one of them.
 """
 
 import re
@@ -38,7 +39,7 @@ def without_text_commands(latex: str) -> str:
 
 
 def _closing_brace(text: str, start: int) -> int:
-    """Return the index of the brace that closes the group open at `start`, or else len(text)."""
+    """Return the index of the `}` that matches the `{` just before `start`, or else len(text)."""
     depth = 1
     for mark in _BRACE_OR_ESCAPE.finditer(text, start):
         if mark[0] == "{":

@@ -1,4 +1,8 @@
-"""Split a run's questions into groups, and compute the figures of each group."""
+"""Split a run's questions into groups, and compute the figures of each group.
+
+The figures are statistics such as tau and the speedup. A choice is one of several separately
+sampled answers to the same question.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -47,7 +51,7 @@ def per_choice(questions: Sequence[PairedQuestion]) -> list[Figures]:
         for choice in run_log.choices:
             base_choice = None
             if base_log:
-                # A baseline may have fewer choices. Its first choice then stands in for the others.
+                # If the baseline lacks this choice, its first choice is used instead.
                 base_choice = base_log.only_choice(choice if choice in base_log.choices else 0)
             groups[choice].append(PairedQuestion(run_log.only_choice(choice), base_choice))
     return [{"choice": choice, **group_figures(groups[choice])} for choice in sorted(groups)]
@@ -56,8 +60,8 @@ def per_choice(questions: Sequence[PairedQuestion]) -> list[Figures]:
 def over_time(questions: Sequence[PairedQuestion]) -> list[Figures]:
     """Return the figures of consecutive stretches of the file, to show how a drafter learns.
 
-    A stretch has about ten questions, but a short file is still cut in two, and a long file is cut
-    into no more than `_MAX_STRETCHES`.
+    A stretch has about `_QUESTIONS_PER_STRETCH` questions. A short file is still cut in two, and a
+    long file is cut into at most `_MAX_STRETCHES` stretches.
     """
     num_questions = len(questions)
     num_stretches = max(2, num_questions // _QUESTIONS_PER_STRETCH)
@@ -88,7 +92,8 @@ def _per_group(
 ) -> dict[str, Figures]:
     """Return the figures of each group, by the name that `group_of` gives to its questions.
 
-    Upstream's files have no categories, so the baseline's log names the group if the run's cannot.
+    If the run gives no name for a question, the baseline's name for it is used. This happens with
+    upstream EAGLE's files, which have no categories.
     """
     groups = defaultdict(list)
     for question in questions:

@@ -1,7 +1,8 @@
 """Apply a scorer to the turns of an answer file, and say what an accuracy covers.
 
-A `Judge` finds each turn's reference, takes the content of its answer, and lets a scorer of
-scorers.py compare the two. Under `auto`, the form of each reference chooses its scorer.
+A reference is the correct answer to a turn. An answer's content is its text without the model's
+thought, such as a <think> block. A `Judge` lets a scorer from scorers.py compare each turn's
+content with its reference. With `--scorer auto`, the form of each reference decides the scorer.
 """
 
 import math
@@ -36,7 +37,8 @@ class Verdict(NamedTuple):
     """The scorer's name. Under `auto`, this is the scorer that was chosen."""
     score: Score
     is_cut: bool | None
-    """Whether a limit on its length ended the answer. Other programs do not record this."""
+    """Whether a limit on its length ended the answer. It is None if the file does not say, as in
+    other programs' files."""
 
 
 def scorer_name(scorer: Any) -> str:
@@ -89,6 +91,7 @@ class Judge:
                 f"the scorer ran out of time on answers to these questions of {self._path}, so "
                 f"they count as wrong: {some_of(self._timed_out_ids)}"
             )
+        # Mismatched ids and texts matter only if the given questions supply references.
         if all(question.reference is None for question in self._known.values()):
             return notes
         if self._unknown_ids:
@@ -119,8 +122,8 @@ class Judge:
             start, end = record.content_span
             return text.strip()[start:end]
 
-        # Without a recorded span, the thought is found by its marks, such as </think>. The text
-        # may leave out marks that are special tokens, but the tokens' own texts have them.
+        # Without a recorded span, the thought is found by its delimiters, such as </think>. If they
+        # are special tokens, `text` may lack them, so it is rebuilt from `token_texts`.
         if record and record.token_texts and not has_marks(text):
             token_texts = record.token_texts
             if record.stop_reason == "eos":
@@ -135,10 +138,10 @@ class Judge:
 
     @cached_property
     def _prompts_open_thoughts(self) -> bool:
-        """Whether the chat template ends each prompt with the mark that opens a thought.
+        """Whether the chat template ends each prompt with a thought's opening tag, such as <think>.
 
-        An answer that was cut off inside its thought has no mark at all, so only the file's other
-        answers can show this.
+        With such a template, an answer that was cut off while thinking has neither an opening nor a
+        closing tag. Only the file's other answers can reveal that it is all thought.
         """
         return any(
             shows_that_its_prompt_opened_a_thought(text)
@@ -148,10 +151,10 @@ class Judge:
         )
 
     def _check_question(self, line: AnswerLine) -> None:
-        """Check that the known question with a line's id is the question that the line answers.
+        """Check that `line` answers the same question that `known` holds under the line's id.
 
-        If someone has sorted a table of questions that has no ids, for example, each reference
-        would otherwise be compared with the answer to another question.
+        Questions without ids are numbered by their order. If someone has since sorted them, each
+        reference would be compared with the answer to another question.
         """
         question_id = str(line.question_id)
         question = self._known.get(question_id)
@@ -217,7 +220,8 @@ def _automatic_scorer(
     if line.script and "audio" in line.script.variables:
         return "wer"
     if _set_of_references(line, known) in PUBLIC_SETS:
-        # The public sets' other references are summaries, code and explanations for a human judge.
+        # In the public sets, only numbers can be scored automatically. The remaining references are
+        # summaries, code and explanations for a human judge.
         return "number" if all(map(is_number, texts)) else None
     if all(map(is_option, texts)):
         return "choice"
@@ -254,11 +258,15 @@ def _checked_score(name: str, content: str, reference: Any) -> Score | None:
 
 
 def _is_finite(value: Any) -> bool:
-    is_a_number = isinstance(value, Real) or hasattr(value, "item")  # Arrays' scalars have `item`.
+    # A scalar from NumPy or torch is recognized by its `item` method.
+    is_a_number = isinstance(value, Real) or hasattr(value, "item")
     return is_a_number and math.isfinite(value)
 
 
 @lru_cache(16)
 def _load_scorer(identity: object, name: str) -> Scorer:
-    """Load a scorer once. `identity` is only a cache key, for two functions of the same name."""
+    """Load the scorer `name` once, and cache it.
+
+    `identity` is only part of the cache key. It tells apart two functions with the same name.
+    """
     return registry.build_function("scorer", name, "answer", "reference")

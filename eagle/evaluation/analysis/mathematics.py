@@ -1,8 +1,9 @@
 r"""Compare a mathematical answer with its reference by value, through math-verify.
 
 math-verify parses LaTeX into SymPy and compares the expressions. It reads a formula only between
-delimiters: given a bare `3b-1`, it finds the number 3. So this module puts each reference, and each
-final answer that it can single out, into a box. Any other answer goes to math-verify as prose.
+delimiters: given a bare `3b-1`, it finds the number 3. So this module wraps each reference in
+`\boxed{...}`. It does the same with a model's final answer, if it can single that out. Any other
+answer goes to math-verify as prose.
 """
 
 import re
@@ -14,7 +15,7 @@ from typing import Any
 
 from eagle.evaluation.analysis.final_answer import after_hashes, boxes_in
 
-# A final answer that is not marked is looked for in this many characters at the text's end.
+# An unboxed final answer is searched for only in this many characters at the end of the text.
 _SEARCHED_CHARACTERS = 4000
 _TIME_LIMIT_SECONDS = 20  # Without a limit, evaluating an answer such as 9^{9^{9^9}} never ends.
 _COMPARED_DECIMALS = 6  # math-verify rounds to this many decimals by default.
@@ -36,7 +37,7 @@ _LATEX_COMMAND = re.compile(r"\\(?:text\w*|mbox|math\w+|begin|end)\s*\{[^{}]*\}|
 _FUNCTION_NAME = re.compile(r"sqrt|(?:arc)?(?:sin|cos|tan)|log|exp")
 # A text that holds a word is prose, and not a formula.
 _WORD = re.compile(
-    r"(?<![\da-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z^_])"  # Three letters are a word, but not in 2xyz.
+    r"(?<![\da-zA-Z])[a-zA-Z]{3,}(?![a-zA-Z^_])"  # Three or more letters, but not as in 2xyz.
     r"|[a-zA-Z]\d"  # A name such as H2O or B12 is a word.
     r"|[^\W\d_a-zA-Z\u0370-\u03ff]"  # A letter that is neither ASCII nor Greek is part of a word.
 )
@@ -145,12 +146,14 @@ def _final_part_of_answer(answer: str) -> str:
     ending = answer[-_SEARCHED_CHARACTERS:]
     boxes = boxes_in(answer)
     if len(set(boxes_in(ending))) > 1:
-        # math-verify can tell whether these boxes list several solutions, or only the last counts.
+        # There are several different boxes. math-verify decides whether they list several
+        # solutions, or whether only the last one counts.
         return ending
     if boxes:
         return _boxed(boxes[-1])
 
-    # Other lines may follow GSM8K's mark. If there are several such marks, they are headings.
+    # GSM8K's line, such as "#### 72", need not be the last one. But if "####" occurs several times,
+    # those lines are Markdown headings.
     marked_number = _MARKED_NUMBER.search(ending)
     if marked_number and ending.count("####") == 1:
         ending = marked_number[0]
@@ -162,7 +165,8 @@ def _final_part_of_answer(answer: str) -> str:
         candidate = statement[1] if statement else ending
     candidate = candidate.strip().strip("*").removesuffix(".").strip("* ")
     is_one_formula = "\n" not in candidate and _is_formula(candidate)
-    # In prose, "5 m, so 7" and "2,5" are read better by math-verify's own search for a number.
+    # Texts such as "5 m, so 7" and "2,5" look like formulas but may be prose. They are left
+    # unboxed, because math-verify's own search for a number reads them better.
     if is_one_formula and not _may_be_prose(candidate):
         return _boxed(candidate)
     return ending.replace("\\$", "$")

@@ -2,8 +2,12 @@
 
 A round drafts a tree and verifies it in one pass of the target. The prefill is not a round: it
 emits the answer's first token. `Totals` holds the counts and times of some rounds, and its
-properties are the statistics. The totals of many turns are added up with `pool` before any ratio
-is taken, so a long answer weighs more than a short one. Only Spec-Bench's speed averages ratios.
+properties are the statistics. The totals of many turns are added up with `pool` before any ratio is
+taken, so a long answer weighs more than a short one. The one exception is Spec-Bench's speed, which
+is a mean of the questions' speeds.
+
+A plain step is the time that plain decoding takes for one token. A replay works out a method's
+rounds from a finished answer, without decoding it again.
 
 docs/reference/metrics.md works through an example of each formula.
 """
@@ -25,7 +29,7 @@ from eagle.evaluation.answers.turns import turn_of
 # a value for each resample, so that the same formulas give the confidence intervals.
 Amount = Any
 ENDINGS: tuple[str, ...] = get_args(Ending)
-# A denominator below this counts as zero. In a damaged file it could make a ratio overflow.
+# A denominator below this counts as zero. A damaged file could otherwise make a ratio overflow.
 _MIN_DENOMINATOR = 1e-100
 
 
@@ -40,14 +44,16 @@ class Totals:
     rounds: Amount
     """The number of rounds."""
     round_tokens: Amount
-    """The tokens that rounds emitted, which are all the new tokens except the prefills'."""
+    """The tokens that rounds emitted. This omits each answer's first token, which the prefill
+    emits."""
 
     alpha: Sequence[Amount] = ()
     """`alpha[n]` counts the rounds that accepted more than n drafted tokens."""
     alpha_num: Sequence[Amount] = ()
     """`alpha_num[n]` counts the rounds that accepted n drafted tokens and had another to try."""
     alpha_rounds: Amount = 0
-    """The rounds that the alpha counts cover. Upstream EAGLE counts only a question's last turn."""
+    """The number of rounds that `alpha` and `alpha_num` cover. It can be less than `rounds`,
+    because upstream EAGLE records those counts only for a question's last turn."""
     lengths: Sequence[Amount] | None = None
     """`lengths[n]` counts the rounds that emitted n + 1 tokens."""
     endings: Sequence[Amount] | None = None
@@ -63,7 +69,8 @@ class Totals:
     log_probability: Amount = None
     """The sum of the target's log-probabilities of the new tokens."""
     experts: Amount = None
-    """The distinct experts that a layer of the target read in a round, summed over the rounds."""
+    """For a mixture-of-experts target, the distinct experts that a layer used in a round, summed
+    over the rounds."""
 
     prompt_tokens: Amount = None
     """The tokens of the prompts."""
@@ -81,8 +88,8 @@ class Totals:
     learning_time: Amount = 0.0
     """The time that a drafter took to learn between answers. `wall_time` does not include it."""
 
-    # A replay has no times. If it measured a cost model, it predicts these three costs instead.
-    # Their unit is the time of one step of plain decoding.
+    # A replay is not timed. If it has a cost model, it fills in the next three fields with
+    # predicted costs instead. Their unit is the time of one step of plain decoding.
     round_steps: Amount = None
     """The predicted cost of the rounds."""
     prefill_steps: Amount = None
@@ -124,6 +131,7 @@ class Totals:
         if rounds.ended_by is not None:
             ending_counts = Counter[str](rounds.ended_by)
             endings = [ending_counts[ending] for ending in ENDINGS]
+            # A round in which no drafter proposed anything has 0 nodes and ends as "tree_ended".
             sizes_and_endings = list(zip(rounds.nodes, rounds.ended_by, strict=False))
             undrafted_rounds = sizes_and_endings.count((0, "tree_ended"))
 
@@ -154,9 +162,10 @@ class Totals:
         )
 
     def with_question_speed(self, first_choice: "Totals") -> "Totals":
-        """Return these totals of one question, with its share of Spec-Bench's mean speed.
+        """Return one question's totals, with the fields for Spec-Bench's mean speed filled in.
 
-        Spec-Bench takes a question's speed from its first choice alone.
+        If a question was answered several times, Spec-Bench takes its speed from the first answer
+        alone. `first_choice` holds the totals of that answer.
         """
         speed = first_choice.tokens_per_second
         if speed is None:
@@ -301,7 +310,8 @@ class Totals:
     def round_and_step_seconds(self, base: "Totals") -> tuple[Amount, Amount]:
         """Return the mean time of one of this run's rounds, and of one of the baseline's tokens.
 
-        The prefills are left out if both files time them, and otherwise both times include them.
+        If both files record their prefill times, those are left out of both results. Otherwise both
+        results include the prefills.
         """
         decoding_time = subtract(self.wall_time, self.prefill_time)
         base_decoding_time = subtract(base.wall_time, base.prefill_time)

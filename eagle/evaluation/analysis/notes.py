@@ -23,7 +23,8 @@ _RULE_NOTES = {
     "block": "--accept block keeps the target's distribution, but not plain sampling's tokens",
 }
 _MAX_LISTED_TEMPERATURES = 8
-_NOTABLE_PAUSED_SHARE = 0.1  # A note appears if drafting was paused in more of the rounds.
+# A note appears if drafting was paused in more than this share of the rounds.
+_NOTABLE_PAUSED_SHARE = 0.1
 
 
 def sampling_notes(first_line: AnswerLine, served_temperatures: Sequence[float]) -> list[str]:
@@ -87,7 +88,10 @@ def learning_note(totals: Totals) -> str:
 
 
 def replay_notes(run: RunLog, totals: Totals) -> list[str]:
-    """Return notes on how a replay's figures may differ from a live run's."""
+    """Return notes on how a replay's figures may differ from a live run's.
+
+    A replay works out its rounds from finished answers, without decoding them again.
+    """
     replay = run.reader.first.replay
     if replay is None:
         return []
@@ -110,7 +114,7 @@ def replay_notes(run: RunLog, totals: Totals) -> list[str]:
 
 
 def paused_notes(totals: Totals) -> list[str]:
-    """Return a note if `--tree auto` left so many rounds undrafted that this lowers tau."""
+    """Return a note if `--tree auto` skipped drafting in enough rounds to lower tau notably."""
     if totals.undrafted_rounds <= _NOTABLE_PAUSED_SHARE * totals.rounds:
         return []
     return [

@@ -2,6 +2,9 @@
 
 The answers' texts and token ids are kept only as digests, so that a large file takes little memory
 and two runs' outputs can still be compared.
+
+A choice is one of several separately sampled answers to a question. In a server's log, each request
+counts as a question.
 """
 
 import hashlib
@@ -44,7 +47,8 @@ class QuestionLog:
     request_digest: bytes | None = None
     """A digest of a served request's prompt and sampling, which together decide its answer."""
     latencies: Mapping[str, list[float]] = field(default_factory=dict)
-    """The `ttft` and the `tpot` of each answer to a served request, in seconds."""
+    """For a served request, each answer's time to the first token (`ttft`) and time per output
+    token (`tpot`), in seconds."""
     scorers: Mapping[tuple[int, int], str] = field(default_factory=dict)
     """The name of the scorer that judged each turn, by the indices (choice, turn)."""
 
@@ -99,9 +103,10 @@ class RunLog:
     """The requests that asked a server for no speculation. They are not in `questions`."""
     failed_turns: int = 0
     accepted_by_drafter: Counter[str] = field(default_factory=Counter)
-    """How many accepted tokens each of several merged drafters proposed."""
+    """If several drafters shared the tree, the number of accepted tokens that each one proposed."""
     approximate: bool = False
-    """Whether this is a replay in which a drafter wanted logits that a replay does not compute."""
+    """Whether the rounds are only approximate. That happens in a replay if the drafter reads the
+    target's logits at rejected nodes, which a replay does not compute."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user about what the file lacks."""
 
@@ -112,7 +117,7 @@ class RunLog:
 
     @property
     def is_swept(self) -> bool:
-        """Whether this run is a cell of a sweep's grid."""
+        """Whether `eagle sweep` made this run, as one combination in its grid of options."""
         record = self.reader.first.run
         return record is not None and record.swept is not None
 
@@ -203,7 +208,7 @@ def _category_and_set(
 
 
 def _add_answer(run: RunLog, answer: AnswerLine, question: QuestionLog) -> None:
-    """Add one line's log to the run, along with its part in the counts of the whole file."""
+    """Add `question`, the log of the line `answer`, to `run`, and update the file-wide counts."""
     if answer.is_plain_request:
         run.plain_requests[question.question_id] = question
     else:
@@ -282,7 +287,10 @@ def _with_verdicts(log: QuestionLog, verdicts: Mapping[tuple[int, int], Verdict]
 
 
 def _prompt_and_sampling(turn: Turn) -> object:
-    """Return what decides a served answer's text. A greedy answer does not depend on its seed."""
+    """Return the prompt and the sampling options, which together determine a served answer.
+
+    A greedy answer does not depend on its seed, so its seed is replaced by 0.
+    """
     sampling = turn.sampling or {}
     if not sampling.get("temperature"):
         sampling = sampling | {"seed": 0}

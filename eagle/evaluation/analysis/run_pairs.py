@@ -43,8 +43,8 @@ def pair_runs(
 ) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
     """Return both runs' logs of each question, and notes about what had to be left out.
 
-    Each pair holds only the turns that both runs answered. Runs on different questions are refused.
-    With `for_speed`, so are runs whose targets have different precisions.
+    Each pair holds only the turns that both runs answered. It is an error if the runs answer
+    different questions. With `for_speed`, it is also an error if they differ in --quantize.
     """
     if for_speed:
         _require_same_precision(run, base)
@@ -52,7 +52,8 @@ def pair_runs(
     both_files = f"{run.reader.path} and {base.reader.path}"
     unmatched = unmatched_questions(run, base)
     if run.is_swept:
-        # The sweeps in one folder share a baseline, so it may also hold a longer sweep's questions.
+        # All the sweeps in one folder share a baseline file, which may therefore hold extra
+        # questions from a longer sweep. Those are allowed.
         unmatched &= run.questions.keys()
     require(
         not unmatched,
@@ -94,11 +95,12 @@ def aligned_questions(run: RunLog, other: RunLog) -> dict[str, QuestionLog]:
 
 
 def unmatched_questions(run: RunLog, other: RunLog) -> set[str]:
-    """Return the ids that only one of two runs has, or under which they ask different things."""
+    """Return the question ids that only one run has, or whose text differs between the runs."""
     questions = run.questions
     other_questions = aligned_questions(run, other)
 
-    # A file whose last line is half written may lack questions. It gets a note, and not an error.
+    # A file is `torn` if its last line is half written. The questions that such a file lacks do not
+    # count as unmatched, so they lead to a note and not to an error.
     unmatched = set()
     if not other.reader.torn:
         unmatched |= questions.keys() - other_questions.keys()

@@ -1,9 +1,9 @@
 """The scorers, which judge an answer against a reference. No answer is ever run as code.
 
 A scorer is a function of (answer, reference). The answer is the content of one turn as plain text,
-without any thought. The reference is a value from the question file, or a list of alternatives.
-A scorer returns a number, of which 1 means right, or else a `Score`. It returns None if it cannot
-judge that reference. judging.py applies the scorers to an answer file.
+without the model's thinking. The reference is the correct answer from the question file, or a list
+of correct answers. A scorer returns either a `Score` or a number, where 1 means fully right. It
+returns None if it cannot judge that reference. judging.py applies the scorers to an answer file.
 """
 
 import re
@@ -15,7 +15,7 @@ from eagle.evaluation.analysis.choices import option_of_reference, picked_option
 from eagle.evaluation.analysis.final_answer import after_hashes, boxes_in, without_text_commands
 from eagle.evaluation.analysis.mathematics import has_the_value
 
-_QUOTES = "\"'`*"  # These include the marks that Markdown puts around code and emphasis.
+_QUOTES = "\"'`*"  # Markdown's ` and * count as quotes too.
 
 
 class Score(NamedTuple):
@@ -29,7 +29,7 @@ Scorer = Callable[[str, Any], Score | float | None]
 
 
 def exact(answer: str, reference: Any) -> float:
-    """Return 1 if the answer, or the final answer that it marks, is the reference's text.
+    """Return 1 if the whole answer, or its final answer in a box or after ####, is the reference.
 
     Case, spaces, and quotes or a full stop around the text are ignored.
     """

@@ -110,8 +110,9 @@ def stats_of(
         with stage(f"computing the statistics of {file}"):
             summary = _summarize(run, baseline, by)
 
-        # Comparing digests would not do, because another program's file may hold the same
-        # questions without their texts or ids.
+        # Runs are matched question by question. Comparing their `question_set` digests would not
+        # work, because another program's file may hold the same questions without their texts or
+        # ids.
         first_on_its_set = _run_on_same_questions(run, first_run_of_each_set)
         if first_on_its_set is None:
             first_on_its_set = run
@@ -246,7 +247,8 @@ def _describe_run(
         "temperature": None if mixes_temperatures else temperature,
         "alpha_kind": _alpha_kind(first_line),
         "automatic_tree": is_automatic,
-        # Under CUDA graphs, --tree auto drafts fixed trees with the drafter's own probabilities.
+        # --tree auto calibrates the drafter's probabilities, so those in its traced trees are
+        # already calibrated. Under CUDA graphs it drafts fixed trees without doing so.
         "already_calibrated": is_automatic and not _used_cuda_graphs(first_line),
         "paused_rounds": totals.undrafted_rounds if is_automatic else None,
         "conditions": _conditions(options, "mixed" if mixes_temperatures else temperature),
@@ -257,7 +259,7 @@ def _describe_run(
 def _given_name(first_line: AnswerLine) -> str | None:
     """Return the name that the user gave with `--model-id`, or None for a default name.
 
-    A default name is recognized by starting with the target's name.
+    Any name that starts with the target's name is taken to be a default.
     """
     if first_line.run is None or not first_line.model_id:
         return None
@@ -266,7 +268,10 @@ def _given_name(first_line: AnswerLine) -> str | None:
 
 
 def _alpha_kind(first_line: AnswerLine) -> str | None:
-    """Return what n-alpha was measured on. Only a chain's compares with the papers' figures."""
+    """Return "chain" or "tree": the shape of the drafts on which n-alpha was measured.
+
+    Only a chain's n-alpha can be compared with the papers' figures.
+    """
     if first_line.tree is None:
         return None
     return "chain" if first_line.tree.width == 1 else "tree"
@@ -335,7 +340,10 @@ def _compare_with_baseline(
 
 
 def _were_interleaved(questions: Sequence[PairedQuestion]) -> bool | None:
-    """Say whether one command made both answers to every question, or None if that is unknown."""
+    """Say whether the run and its baseline took turns within one command, for every question.
+
+    The result is None if the files do not record which command wrote them.
+    """
     interleaved = True
     for run_log, base_log in questions:
         if base_log is None or not run_log.launch_id or not base_log.launch_id:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eagle.errors import EagleError
 from eagle.evaluation.answers.schema import Choice, Trace, Turn
 
-# A round that ends in one of these ways ends at a token that the drafter tried for and missed.
+# With these endings, the drafter drafted for the round's last position but missed the right token.
 _REJECTIONS = ("outside_vocabulary", "not_among_children", "pruned")
 # This matches special tokens such as <|im_end|>, </s> and [INST].
 _SPECIAL_TOKEN = re.compile(r"<[|/]?[\w\u2581|\uff5c]+[|]?>|\[/?[A-Z_]+\]")
@@ -30,7 +30,8 @@ class Token(NamedTuple):
     accepted: bool = False
     """Whether the token is a draft that the target accepted."""
     rejected: bool = False
-    """Whether the drafter missed the token. A token beyond the tree's end does not count."""
+    """Whether the drafter drafted for this position and missed the token. It is False if the tree
+    did not reach this position."""
     drafter: str | None = None
     """The drafter that proposed the token, if the token was accepted."""
     rank: int | None = None
@@ -40,7 +41,10 @@ class Token(NamedTuple):
 
 
 def turns_with_token_ids(choice: Choice, file: object) -> list[Turn]:
-    """Return the records of a choice's turns, or refuse another program's file, which has none."""
+    """Return the `Turn` records of one answer.
+
+    Raise an error if another program wrote the file, because it then has no such records.
+    """
     if choice.per_turn is None:
         raise EagleError(f"{file} holds no token ids; answer its questions with `eagle eval`")
     return choice.per_turn
@@ -97,7 +101,8 @@ def class_of(text: str, previous_text: str) -> str:
 def judged_drafts(turn: Turn) -> Iterator[tuple[float, bool]]:
     """Yield the probability of each draft that the target judged, and whether it was accepted.
 
-    A draft is judged if its parent is the root or was accepted. The turn must have traced trees.
+    A draft is judged if its parent is the root or was accepted. The turn must have been recorded
+    with --trace-trees.
     """
     for index, trace in enumerate(turn.trees or ()):
         # If the answer ended at the last accepted draft, that draft's children were never judged.

@@ -1,7 +1,8 @@
 """The loader of `--drafter memory`, which fills the drafter's memory from answer files.
 
-The loader lives here, and not beside the drafter, because the drafters' package may not import the
-reader of answer files.
+That drafter proposes the tokens that followed the same context in earlier answers. Its loader lives
+here, and not beside the drafter, because `eagle.drafters` may not import the reader of answer
+files.
 """
 
 import logging
@@ -19,7 +20,7 @@ from eagle.options import DraftOptions
 
 
 class MemoryLoader(DrafterLoader):
-    """Loads the drafter that quotes earlier answers, starting with those of `--memory-file`."""
+    """Loads the drafter that copies from earlier answers, starting with `--memory-file`."""
 
     reads = ("memory_file",)
     learns = True
@@ -29,7 +30,8 @@ class MemoryLoader(DrafterLoader):
         super().__init__(name, models, options)
         self._memory_file = options.memory_file
         self._max_tokens = options.memory_tokens
-        # Filling the memory now means that a bad file is refused before any weights are loaded.
+        # Reading this property fills the memory. Doing so now means that a bad file is refused
+        # before any weights are loaded.
         _ = self.learner
 
     @property

@@ -21,6 +21,9 @@ def under_first_ids(
 
 
 def are_paired_by_order(first: AnswerReader, second: AnswerReader) -> bool:
-    """Say whether two files are matched line by line: one has no ids, and they are equally long."""
+    """Say whether two files must be matched by line order instead of by question id.
+
+    That is the case if at least one file has no ids, and both have the same number of lines.
+    """
     both_have_ids = first.has_ids and second.has_ids
     return not both_have_ids and first.count == second.count

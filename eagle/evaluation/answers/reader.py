@@ -10,11 +10,13 @@ from eagle.evaluation.questions.ids import IdAssigner
 from eagle.migrations import PROCESSOR_OPTIONS, changed_options
 from eagle.utils.records import stream_records
 
-# These paths may change within a run. Fingerprints, and not paths, identify the weights.
+# These paths may differ between the lines of one run, because the weights are identified by their
+# fingerprints.
 _MOVABLE_PATHS = {"base_model_path", "ea_model_path", "memory_file"}
 # These options have no effect at temperature 0, where every lossless rule accepts the same tokens.
 _SAMPLING_ONLY_OPTIONS = {"accept", "greedy_draft"}
-# A replay and a server's log each record one of these flags. A live run records neither.
+# A replay sets "replayed" in its options, and a server's log sets "served". An ordinary run sets
+# neither.
 _KINDS_OF_RUN = ("replayed", "served")
 _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template")
 
@@ -88,14 +90,18 @@ class AnswerReader:
 
 
 def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str]:
-    """Return the options that differ so much that two sets of options are not the same run."""
+    """Return the names of the options that make `stored` and `current` two different runs.
+
+    Differences that do not matter, such as a moved folder of weights, are left out.
+    """
     if stored == current:
         return set()
 
     changed = changed_options(stored, current)
     changed |= {kind for kind in _KINDS_OF_RUN if stored.get(kind) != current.get(kind)}
 
-    if "tree" in changed:  # The drafter's default precision follows from the tree.
+    # The default of `quantize_drafter` depends on the tree, so only the tree is reported.
+    if "tree" in changed:
         changed.discard("quantize_drafter")
     changed -= _MOVABLE_PATHS
     if stored.get("drafter_fingerprint"):
@@ -110,8 +116,8 @@ def differing_options(
 ) -> list[str]:
     """Return those of `names` in which two runs' options differ.
 
-    The logits processors' options and the hashes of the target are compared as well, where both
-    runs record them.
+    The result can also name options that are not in `names`. The logits processors' options and the
+    hashes of the target are always compared, if both runs record them.
     """
     compared = list(names)
     if first and second:

@@ -35,7 +35,8 @@ from eagle.options import MAX_LEVELS
 FORMAT_VERSION = 1
 PLAIN_REQUEST = "plain"  # A server gives this category to a request that asks for no speculation.
 FAILED_TEXT = "ERROR"  # Upstream EAGLE and Spec-Bench write this text for a turn that failed.
-MAX_ACCEPT_LENGTH = 4096  # Other engines' lookup drafters draft far deeper than ours.
+# This is large because other engines' lookup drafters draft far deeper than ours.
+MAX_ACCEPT_LENGTH = 4096
 
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
 _Length = Annotated[int, Field(ge=0, le=MAX_ACCEPT_LENGTH)]
@@ -53,7 +54,7 @@ def _check_lengths(model: BaseModel, names: Iterable[str], count: int, unit: str
 
 
 class _LevelCounts(BaseModel):
-    """The counts from which n-alpha is computed, under upstream EAGLE's names."""
+    """The counts behind the per-level acceptance rate (n-alpha), under upstream EAGLE's names."""
 
     alpha: list[_Count] = Field([], max_length=MAX_ACCEPT_LENGTH)
     """`alpha[n]` counts the rounds that accepted more than n drafted tokens."""
@@ -69,8 +70,9 @@ class _LevelCounts(BaseModel):
 class Rounds(BaseModel):
     """A turn's rounds as columns. Each field is a list with an entry for every round.
 
-    `eagle.core.records.Round` defines the fields. A replay has no times, and `levels` is recorded
-    only if the tree's depth varies from round to round.
+    `eagle.core.records.Round` defines the fields. The times are None in a replayed turn, which was
+    worked out from a finished answer. `levels` is recorded only if the tree's depth varies from
+    round to round.
     """
 
     accepted: list[_Length]
@@ -96,7 +98,8 @@ class Trace(BaseModel):
     parents: list[_Count]
     probabilities: list[_Figure] | None = None
     conditional: bool = False
-    """Whether each probability is the node's given its parent. If not, it is the whole path's."""
+    """Whether `probabilities` holds each node's probability given its parent. If not, it holds the
+    probability of the whole path from the root to the node."""
     path: list[_Count] = Field(min_length=1)
     """The root, followed by the accepted nodes."""
     next_text: str | None = None
@@ -124,7 +127,8 @@ class Turn(_LevelCounts):
     token_ids: list[_Count]
     token_texts: list[str] | None = None
     content_span: tuple[_Count, _Count] | None = None
-    """Where the content, as opposed to the thought, starts and ends in the turn's stripped text."""
+    """The start and end of the answer proper, without the model's thinking. They are character
+    offsets into the turn's text after `strip()`."""
     stop_reason: str | None = None
     prefill_time: _Seconds | None = None
     encoder_time: _Seconds | None = None
@@ -140,13 +144,14 @@ class Turn(_LevelCounts):
 
     # Only a server's log has the remaining fields.
     owner: str | None = None
-    """Whose request this was. A drafter that learns keeps different owners' texts apart."""
+    """An id of the client that sent the request. A drafter that learns from answers keeps different
+    clients' texts apart."""
     prompt_ids: list[_Count] | None = None
     sampling: dict[str, Any] | None = None
     ttft: _Seconds | None = None
     """The time from the request's arrival to its first token."""
     tpot: _Seconds | None = None
-    """The mean time for each later token."""
+    """The mean time per output token, after the first token."""
 
     @property
     def seconds(self) -> float | None:
@@ -190,7 +195,7 @@ class Choice(_LevelCounts):
     per_turn: list[Turn] | None = None
     """The full record of each turn. Only this project writes it."""
     failed: str | None = Field(None, validation_alias=AliasChoices("failed", "cut_short"))
-    """Why the turn after the last one in `turns` has no answer, if a turn failed."""
+    """If a turn failed, the reason. The failed turn is not in `turns`, and would have come next."""
 
     @model_validator(mode="before")
     @classmethod
@@ -226,7 +231,10 @@ class Choice(_LevelCounts):
         return None if self.wall_time is None else self.wall_time[turn]
 
     def missing_time(self) -> str | None:
-        """Return the name of the first time that a live run must record but this choice lacks."""
+        """Return the name of the first timing field that this choice lacks, or None if it has all.
+
+        Only a replayed choice may lack them.
+        """
         if self.wall_time is None:
             return "wall_time"
         for turn in self.per_turn or ():
@@ -240,7 +248,7 @@ class Choice(_LevelCounts):
 
     @property
     def failed_turns(self) -> int:
-        """The number of turns that failed, whichever way the program marks them."""
+        """The number of turns that failed, whether marked by `FAILED_TEXT` or by `failed`."""
         count = len(self.turns) - len(self.answered())
         if self.failed is not None:
             count += 1
@@ -248,7 +256,7 @@ class Choice(_LevelCounts):
 
 
 class Published(BaseModel, extra="forbid"):
-    """The figures that a paper reports for a preset's settings."""
+    """The figures that a paper reports for the experiment that a preset reproduces."""
 
     source: str
     tau: _Figure | None = None
@@ -268,17 +276,20 @@ class TreeSizes(BaseModel):
 
     @property
     def sized_by_cost(self) -> bool:
-        """Whether the tree chose its size from live timings. The file shows this only by name."""
+        """Whether this is `--tree auto`, which chooses its size from measured times."""
         return self.kind == "auto"
 
 
 class RoundCosts(BaseModel):
-    """A method's costs on the machine that replayed it, in steps of plain decoding."""
+    """A method's costs, from which a replay predicts its speedup.
+
+    They are measured on the machine that runs the replay. Their unit is one step of plain decoding.
+    """
 
     verifying: list[_Steps] = Field(min_length=1)
     """`verifying[n]` is the cost of verifying n drafted nodes."""
     per_level: _Steps
-    """The cost of everything else in a round, divided by the tree's levels plus 1."""
+    """The cost of a round apart from verifying, divided by (the tree's levels + 1)."""
     prefill: _Steps
     """The cost of prefilling one token of a prompt with this method."""
     plain_prefill: _Steps
@@ -286,15 +297,16 @@ class RoundCosts(BaseModel):
 
 
 class Replay(BaseModel):
-    """Where a replayed line comes from."""
+    """The origin of a replayed line, whose rounds were worked out from a finished answer."""
 
     source: str
     """The answer file that was replayed."""
     answer_id: Any = None
-    """The `answer_id` of the line of that file which this line replays."""
+    """The `answer_id` of the original line in `source`."""
     source_dtype: str | None = None
     approximate: bool = False
-    """Whether a drafter read the target's logits, which a replay lacks at rejected nodes."""
+    """Whether the rounds are only approximate. That happens if a drafter reads the target's logits
+    at rejected nodes, which a replay does not compute."""
     costs: RoundCosts | None = None
 
 
@@ -305,7 +317,8 @@ class RunRecord(BaseModel):
     hardware: dict[str, Any] = {}
     bench_name: str | None = None
     base_file: str | None = None
-    """The file of the baseline that ran in turn with this run, relative to this file's folder."""
+    """The answer file of the baseline that was interleaved with this run. The path is relative to
+    this file's folder."""
     launch_id: str | None = None
     """An id that all the answers of one invocation of a command share."""
     planned: _Count | None = None
@@ -395,8 +408,9 @@ class AnswerLine(BaseModel):
             reference = question.reference
 
         num_turns = len(self.asked(known) or self.choices[0].turns)
-        # A list has an entry for each turn, except that several entries for a single turn are
-        # alternatives. Anything else is the reference of the last turn.
+        # A list normally has one reference for each turn. But if the question has a single turn, a
+        # list of several entries holds alternative answers to it. A value that is not a list is the
+        # reference of the last turn.
         is_per_turn = isinstance(reference, list) and (num_turns > 1 or len(reference) == 1)
         if is_per_turn:
             padded = reference + [None] * num_turns

@@ -11,12 +11,13 @@ from typing import Any
 from eagle.core.records import Generation, TreeTrace
 from eagle.evaluation.answers.schema import Rounds, Trace, Turn
 
-_DECIMALS = 7  # A time in seconds is thereby kept to a tenth of a microsecond.
+_DECIMALS = 7  # This keeps a time in seconds to a tenth of a microsecond.
 
 
 def turn_of(generation: Generation, levels: int) -> Turn:
     """Return the record of an answer, without any text. `levels` is the tree's maximum depth."""
-    # Each field of `Rounds` lists the values of the field of `Round` that has the same name.
+    # `Rounds` stores the rounds as columns: each field lists one attribute of `Round` for every
+    # round.
     columns = {
         name: [_as_stored(getattr(round_, name)) for round_ in generation.rounds]
         for name in Rounds.model_fields
@@ -27,7 +28,8 @@ def turn_of(generation: Generation, levels: int) -> Turn:
     if log_probability is not None and not math.isfinite(log_probability):
         log_probability = None  # JSON cannot hold an infinity.
 
-    # The engine's values need no validation. A field that is never set is left out of the file.
+    # `model_construct` skips validation, which the engine's values do not need. Fields that are
+    # never set are left out of the file.
     turn = Turn.model_construct(
         prompt_tokens=len(generation.request.prompt),
         reused_tokens=generation.reused_tokens,

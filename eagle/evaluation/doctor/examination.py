@@ -1,4 +1,8 @@
-"""Try every suspect's changes, and keep those that raise tau by more than the noise.
+"""Try changes to how a head is run, and keep those that raise tau by more than the noise.
+
+A suspect is one usual mistake, together with the changes that might undo it. A trial measures tau
+under one change, and `original` is the trial without any change. The taps are the target's layers
+that the head reads.
 
 An examination ends in one of three verdicts:
 
@@ -22,14 +26,15 @@ from eagle.models.loaded import Models
 from eagle.utils.progress import progress_bar, stage
 
 _MIN_RELATIVE_GAIN = 0.05  # A change that raises tau by a smaller share does not show a mistake.
-# A gain must be this many standard errors, because dozens of changes are tried. Few answers give a
-# poor estimate of the error itself, so they need more: by Student's t, chance passes 6 errors on 4
-# answers as often as it passes 3 on 16.
+# A gain must exceed this many standard errors. The bar is high because dozens of changes are tried.
+# With few answers the standard error is itself uncertain, so the bar is higher still. By Student's
+# t, 6 standard errors on 4 answers arise by chance about as often as 3 on 16 answers.
 _MIN_STANDARD_ERRORS = 3.0
 _MIN_STANDARD_ERRORS_ON_FEW_ANSWERS = 6.0
 _MAX_TAP_TRIALS = 40
 _TAP_DISTANCES = (4, 2, 1)  # The search moves a tap by this many layers, in coarse steps first.
-# Answers have fallen into loops if their variety is below this share of the original answers'.
+# A trial's answers count as looping if their share of distinct n-grams is less than this fraction
+# of the original answers' share.
 _MIN_RELATIVE_VARIETY = 0.85
 _NGRAM_LENGTH = 4
 
@@ -105,7 +110,10 @@ def _is_large_gain(tau: float, original: Trial) -> bool:
 
 
 def _vocabulary_findings(trials: Trials) -> list[Finding]:
-    """Return a finding if the head's own output layer has a faulty vocabulary, and otherwise []."""
+    """Return a finding if the head's draft vocabulary is faulty, and otherwise [].
+
+    This applies only to a head that has its own output layer.
+    """
     head = trials.head
     if head.vocabulary is None or not head.has_output_layers:
         return []
@@ -129,7 +137,7 @@ def _nearby_taps(trials: Trials, usual_trials: Sequence[Trial]) -> list[Trial]:
     The search starts from the best of `usual_trials`, and moves one tap at a time while tau rises.
     """
     best = max(usual_trials, key=lambda trial: trial.tau)
-    # A trial of other taps has flags that begin with --taps, followed by the taps.
+    # `best.flags` begins with "--taps", followed by the layer numbers.
     best_taps = tuple(int(tap) for tap in best.flags[1 : 1 + len(trials.taps)])
     tried_taps = {best_taps}
     new_trials = []

@@ -14,7 +14,8 @@ DOCTOR_SAMPLING = SamplingOptions(max_new_tokens=96)
 class DoctorOptions:
     """Try each usual mistake on a few answers, and name the change that raises a head's tau.
 
-    Give the options with which tau is low. If they name no tree, a chain of four is drafted.
+    Pass the same options as in the run whose tau is low. If they name no tree, a chain of four
+    tokens is drafted.
 
     Example:
       eagle doctor --base-model-path MODEL --ea-model-path head --bench-name mt_bench

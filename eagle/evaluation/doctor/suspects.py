@@ -14,7 +14,8 @@ from eagle.heads.storage import StoredHead
 from eagle.models.target import Target
 from eagle.options import template_variables
 
-# A change maps options to new values. Its `head_config` holds only the config's keys that change.
+# A change maps the names of options to new values. The value of "head_config" is a dict of only
+# those keys of the head's config that change.
 Change = dict[str, Any]
 _USUAL_ROPE_THETAS = (1e4, 1e5, 5e5, 1e6)
 _MAX_WINDOWS = 5
@@ -30,7 +31,7 @@ class Patient:
     system_prompt: str | None
     chat_template_kwargs: str | None
     longest_text: int
-    """The number of tokens in the longest prompt and answer."""
+    """The length in tokens of the longest text, counting both its prompt and its answer."""
 
     @property
     def training(self) -> dict[str, Any]:
@@ -42,7 +43,9 @@ class Patient:
 def taps(patient: Patient) -> Iterator[Change]:
     """Try the current, the default and the recorded taps, each also one layer higher and lower.
 
-    Engines have different default taps. Some also tap a layer's output where others tap its input.
+    The taps are the target's layers whose hidden states the head reads. Engines have different
+    default taps. Some also read a layer's output where others read its input, which shifts every
+    tap by one.
     """
     shape = patient.target.shape
     current_taps = patient.head.config.taps_in(shape)
@@ -79,7 +82,10 @@ def rope(patient: Patient) -> Iterator[Change]:
 
 
 def norm(patient: Patient) -> Iterator[Change]:
-    """Flip each switch that moves a norm. They add no tensor, so the weights cannot reveal them."""
+    """Flip each config flag that changes where the head applies a norm.
+
+    These flags add no tensor, so the head's weights cannot show which value it was trained with.
+    """
     for key in ("norm_output", "norm_before_residual"):
         value = getattr(patient.head.config, key, None)
         if value is not None:
@@ -107,7 +113,7 @@ def draft_vocabulary(patient: Patient) -> Iterator[Change]:
 
 
 def context(patient: Patient) -> Iterator[Change]:
-    """Try attention windows, which hide any distance that is longer than the head was trained on.
+    """Try limiting the head's attention to a window, in case it was trained on shorter texts.
 
     The windows are powers of two, from about two thirds of the longest text downwards.
     """
@@ -132,7 +138,10 @@ def template(patient: Patient) -> Iterator[Change]:
 
 
 def system_prompt(patient: Patient) -> Iterator[Change]:
-    """Try no system message, and Llama 2's, with which upstream's heads for Llama were trained."""
+    """Try without a system message, and with Llama 2's default one.
+
+    Upstream EAGLE's heads for Llama were trained with that message.
+    """
     if patient.system_prompt:
         yield {"system_prompt": ""}
     if not patient.training and patient.system_prompt != "llama2":
@@ -146,7 +155,7 @@ def thinking(patient: Patient) -> Iterator[Change]:
         yield {"chat_template_kwargs": json.dumps(variables)}
 
 
-# A finding gives its suspect's key here as the `cause`.
+# The doctor's report uses these keys as the `cause` of a finding.
 SUSPECTS: dict[str, Callable[[Patient], Iterator[Change]]] = {
     "taps": taps,
     "rope": rope,

@@ -1,8 +1,9 @@
 """Measure a head's tau on a few answers, under one change of the options at a time.
 
-The questions are answered once with plain decoding, and every trial is a replay. A change to the
-head leaves the text as it is, so such trials share the same answers and features. A change to the
-prompt needs new answers.
+The questions are answered once with plain decoding. Every trial is then a replay, which works out
+the head's rounds from the finished answers without decoding again. A change to the head leaves the
+text as it is, so such trials share the same answers and features. A change to the prompt needs new
+answers. The head's taps are the target's layers whose hidden states it reads.
 """
 
 import json
@@ -73,8 +74,9 @@ class Trials:
         self.levels = self._method.policy.levels or 1
         self.taps = tuple(self.head.config.taps_in(models.target.shape))
 
-        # Where a stored config can be read in several ways, `head.reading` holds the way that was
-        # chosen at load. Every trial starts from that choice. The taps are given separately.
+        # Some stored configs are ambiguous. `head.reading` holds the config values that loading
+        # chose to settle the ambiguity, and every trial starts from them. The taps are left out
+        # here, because each trial passes them as a separate option.
         reading = {
             key: value for key, value in self.head.reading.items() if value != list(self.taps)
         }
@@ -117,7 +119,8 @@ class Trials:
         )
         method = Method(self._models, draft, self._sampling)
 
-        # The flags also pin down a reading that was chosen at load, so that they repeat this trial.
+        # If loading settled an ambiguous config (`head.reading`), the flags spell out that choice
+        # too. A run with these flags then repeats this trial exactly.
         flags = []
         if "taps" in change or (self.head.reading and self.taps):
             flags += ["--taps", *map(str, draft.taps)]
@@ -164,7 +167,7 @@ class Trials:
         return Method(self._models, chain, self._sampling)
 
     def _choose_turns(self) -> dict[int, int]:
-        """Choose what to answer. Return the number of turns by the index of each chosen question.
+        """Choose the turns to answer. Return {question index: number of its turns to answer}.
 
         The questions are spread evenly over the set. All their first turns are taken before any
         second turn, until there are `--answers` turns or `_MAX_TOKENS` tokens.

@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 from eagle.core.records import Generation
 
-_MAX_SHARE_OUTSIDE = 0.15  # A healthy draft vocabulary lacks a smaller share of the tokens.
-# `d2t` is stale if another map would double the rate of right drafts, and add this much more.
+# A draft vocabulary is too small if it lacks more than this share of the answers' tokens.
+_MAX_SHARE_OUTSIDE = 0.15
+# `d2t` counts as wrong if a relearnt map's rate of right drafts exceeds twice the current rate by
+# more than this margin.
 _STALE_MAP_MARGIN = 0.05
 
 
@@ -64,9 +66,10 @@ def _tau_of_chain(acceptance_rate: float, levels: int) -> float:
 
 
 def _count_right_after_remapping(drafts_per_answer: Sequence[Sequence[_FirstDraft]]) -> int:
-    """Count the drafts that would be right if each drafted token stood for its usual actual token.
+    """Count the drafts that would be right under a map that is relearnt from the answers.
 
-    The map for each answer is learnt from the other answers only, so it cannot just memorize.
+    The map replaces each drafted token by the actual token that was commonest where it was drafted.
+    For each answer, the map is learnt from the other answers only, so it cannot just memorize.
     """
     all_counts = Counter(draft for drafts in drafts_per_answer for draft in drafts)
     num_right = 0

@@ -68,9 +68,9 @@ def benchmark(
 ) -> dict[str, Any]:
     """Time every arm on the first turn of each question, and return the report of `eagle bench`.
 
-    The method and plain decoding always run, and run again at each of `precisions`. `peers` adds
-    transformers, `fixed_trees` adds the drafter with three fixed trees, and `llama_source` adds
-    llama.cpp from that checkout.
+    `method` and plain decoding always run. Both run again with the target quantized to each of
+    `precisions`. `peers` adds transformers' `generate`. `fixed_trees` adds the same drafter with
+    three fixed trees. `llama_source` adds llama.cpp, from the checkout in that folder.
     """
     requests = [next_request(method, Dialogue(question)) for question in questions]
     longest = max(requests, key=lambda request: len(request.prompt))
@@ -113,7 +113,7 @@ def benchmark(
 
 
 def plain_arm_of(name: str) -> str:
-    """Return the name of the arm of our plain decoding that has the same precision as an arm."""
+    """Return the name of our plain-decoding arm that has the same precision as the arm `name`."""
     last_word = name.rpartition(" ")[2]
     is_precision = last_word in GGUF_TYPES
     return f"plain {last_word}" if is_precision else "plain"
@@ -150,7 +150,8 @@ def _our_arms_at(
 def _transformers_arms(method: Method) -> dict[str, Arm]:
     """Return the arms of transformers' `generate`, and of its prompt lookup.
 
-    `generate` runs in our type and in both 16-bit types, because the fastest one varies by machine.
+    `generate` runs in the dtype of our engine, and also in float16 and bfloat16, because the
+    fastest dtype varies by machine.
     """
     placement = method.models.placement
     arms: dict[str, Arm] = {}
@@ -193,7 +194,7 @@ def _warm_up(arms: dict[str, Arm], method: Method, request: Request) -> None:
 def _time_in_turn(
     arms: dict[str, Arm], requests: Sequence[Request]
 ) -> dict[str, list[TimedAnswer]]:
-    """Return every arm's answer to each request. Another arm goes first on each request."""
+    """Return every arm's answer to each request. The arms take turns to go first."""
     names = list(arms)
     answers: dict[str, list[TimedAnswer]] = {name: [] for name in names}
     with progress_bar("timing", len(requests) * len(arms), "answer") as bar:
@@ -239,7 +240,10 @@ def _summarize(name: str, answers: dict[str, list[TimedAnswer]]) -> dict[str, An
 
 
 def _speedup(answers: Sequence[TimedAnswer], base_answers: Sequence[TimedAnswer]) -> dict[str, Any]:
-    """Return one arm's pooled speedup over another, its interval, and the questions' median."""
+    """Return one arm's speedup over another: pooled, as an interval, and as a median.
+
+    The pooled speedup comes from the summed tokens and times. The median is over the questions.
+    """
     questions = [answer.totals for answer in answers]
     base_questions = [answer.totals for answer in base_answers]
     figures, intervals = with_intervals(

@@ -1,7 +1,10 @@
-"""Answer with the target in this process. It can also write the prompts, and keep its features.
+"""Answer the prompts of `eagle distill` with a target that is loaded in this process.
 
-Each conversation is a generator, an `Asker`, that yields one request at a time and is sent the
-answer. `run_conversations` keeps a batch of those generators going on one engine.
+A `Job` is one conversation to write. If it has no prompt, the target writes the prompt too. With
+--feature-dir, the target's features are also stored, in files called shards.
+
+Each conversation runs as a generator, an `Asker`, which yields one request at a time and is sent
+the answer. `run_conversations` keeps a batch of those generators going on one engine.
 """
 
 from collections import deque
@@ -40,7 +43,8 @@ _PREFILL_ONLY = SamplingParams(max_new_tokens=1)
 class LocalAnswerer:
     """The `Answerer` that decodes with a loaded target, and with no drafter.
 
-    `earlier_settings` is the `made_with` of the output's first conversation, if it has one.
+    When an output file is resumed, `earlier_settings` holds the settings that its first
+    conversation was made with. It is empty for a new file.
     """
 
     def __init__(
@@ -72,11 +76,15 @@ class LocalAnswerer:
 
         # These jobs have started and have not been yielded yet. The oldest comes first.
         self._open_jobs = deque[Job]()
-        # This holds those of them that have finished, each with the features that it captured.
+        # These are the open jobs that have finished. Each maps to the features captured for it.
         self._finished_jobs: dict[Job, list[tuple[Sample, Tensor]]] = {}
 
     def answer(self, jobs: Iterator[Job], on_wait: Callable[[int], None]) -> Iterator[Job]:
-        """Yield the finished jobs in groups, each after the shard of its features is written."""
+        """Run `jobs`, and yield them in their original order once they have finished.
+
+        Jobs are yielded in groups of `SAMPLES_PER_SHARD`. If features are stored, a group's shard
+        is written before the group is yielded.
+        """
         batch_size = self._options.batch_size
         engine = self._method.new_engine(batch_size, taps=self._taps)
         conversations = (self._start(job) for job in jobs)
@@ -119,7 +127,11 @@ class LocalAnswerer:
         return group
 
     def _converse(self, job: Job) -> Asker:
-        """Ask for a job's prompt if it has none, then for each answer, and then for features."""
+        """Yield the engine requests that one job needs.
+
+        If the job has no prompt, the target first writes one. A request for each turn's answer
+        follows. With --feature-dir, the last requests capture the conversation's features.
+        """
         if job.prompt_digest is None:
             yield from self._write_prompt(job)
 
@@ -151,8 +163,9 @@ class LocalAnswerer:
         job.stop_reasons.append(stop_reason)
         job.answers.append(_as_message(answer_parts(self._chat, answer), position))
 
-        # Under a JSON schema, the request's prompt runs on past any thought to the content. Those
-        # added tokens are stored as the start of the answer.
+        # Under a JSON schema, the request's prompt has extra tokens at its end, which skip the
+        # model's thinking so that the JSON starts at once. They are stored as the start of the
+        # answer.
         added_tokens = request.prompt[prompt_length:]
         decoded = Decoded(
             token_ids=added_tokens + answer.tokens,
@@ -181,6 +194,7 @@ class LocalAnswerer:
 
     @cached_property
     def _user_turn(self) -> tuple[list[int], str]:
+        """The token ids that open a user's first turn, and the text that closes that turn."""
         return self._chat.user_turn()
 
     def _capture_features(
@@ -201,7 +215,10 @@ class LocalAnswerer:
 
 
 def _as_message(parts: Parts, position: int) -> Message:
-    """Return an answer as a server would give it. Its `position` makes its calls' ids unique."""
+    """Return an answer as a server would give it.
+
+    `position` is the message's index in its conversation. It makes the tool calls' ids unique.
+    """
     message: Message = {"role": "assistant", "content": parts.content.strip()}
     if parts.thought:
         message["reasoning_content"] = parts.thought

@@ -20,7 +20,7 @@ class Counts(NamedTuple):
     written: int
     """All the conversations that the file holds."""
     skipped: int
-    """The rows of the prompts that gave no conversation."""
+    """The rows of --prompts for which no conversation was written."""
     unfinished: int
     """The written conversations that lack their later turns."""
     unanswered_turns: int
@@ -30,7 +30,8 @@ class Counts(NamedTuple):
 class Omissions:
     """Collects the skipped prompts and the unfinished conversations of one run.
 
-    Every rank reads all of the prompts, so all ranks but one set `is_quiet` and log nothing.
+    Every rank reads all of the prompts, so each would log the same omissions. To prevent that, all
+    ranks but one set `is_quiet`.
     """
 
     def __init__(self, *, is_quiet: bool) -> None:

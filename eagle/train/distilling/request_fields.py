@@ -1,8 +1,8 @@
 """Turn the sampling options of `eagle distill` into the fields of a server's request.
 
 A server fills each field that a request leaves out. vLLM takes `top_k`, `min_p` and the penalties
-from the model's generation config, and `eagle serve` takes every field from its own flags. So an
-option that is off is sent too, with the value that turns it off.
+from the model's generation config, and `eagle serve` takes every field from its own flags. So even
+an option that the user left off must be sent, with a neutral value that turns it off.
 """
 
 import json
@@ -41,8 +41,9 @@ _FIELD_OF_OPTION = {
     "stop_token_ids": "stop_token_ids",
     "bad_words": "bad_words",
 }
-# `chosen_fields` converts the first five of these options one by one. The seed is derived anew for
-# each turn, and --generation-config has no effect with a server.
+# These options are not looked up in `_FIELD_OF_OPTION`. `chosen_fields` has separate code for the
+# first five. The seed is derived anew for each turn, and --generation-config has no effect with a
+# server.
 _SPECIAL_OPTIONS = (
     "max_new_tokens",
     "temperature",

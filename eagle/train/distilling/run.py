@@ -1,9 +1,9 @@
-"""Append the conversations that the output file lacks, in order.
+"""Run `eagle distill`: append to the output file, in order, the conversations that it lacks.
 
-With several processes, each answers every n-th conversation, and rank 0 writes them all.
+With n processes (ranks), each answers every n-th conversation, and rank 0 writes them all.
 
 Nothing is left out in silence. A prompt that gets no answer is skipped, and a conversation that
-loses its later turns is kept as far as it got. Both are counted and named, even when a later run
+fails partway is kept up to its last answer. Both are counted and named, even when a later run
 resumes the file.
 """
 
@@ -123,7 +123,10 @@ def _add_missing_conversations(
 def _pending_jobs(
     options: DistillOptions, written_by_id: dict[int, WrittenConversation], omissions: Omissions
 ) -> Iterator[Job]:
-    """Yield the jobs that the file lacks, and note those that it holds only in part."""
+    """Yield the jobs that the output file lacks.
+
+    Conversations that the file holds only in part are recorded in `omissions`.
+    """
     for job in read_jobs(options, omissions.skipped):
         written = written_by_id.get(job.id)
         if written is None:
@@ -178,7 +181,8 @@ def _append_results(
             num_added += 1
 
             if len(unsaved_records) == _CONVERSATIONS_PER_WRITE:
-                # The list is replaced first, so that a failed write is not repeated below.
+                # `unsaved_records` is emptied before the write. If the write fails, the `finally`
+                # block then does not append the same records again.
                 records = unsaved_records
                 unsaved_records = []
                 append_records(path, records)

@@ -1,7 +1,8 @@
 """Answer with an OpenAI-compatible server, which is sent many conversations at once.
 
 Each conversation runs on a thread of its own, and asks for one turn after another. Servers differ
-in which fields beyond OpenAI's they accept, so a few requests for one token first find that out.
+in which fields beyond OpenAI's they accept, so a few one-token requests at the start find out which
+of them this server takes.
 """
 
 import json
@@ -31,7 +32,8 @@ _log = logging.getLogger(__name__)
 class ServedAnswerer:
     """The `Answerer` that asks the server at --server. Creating it contacts that server.
 
-    `earlier_settings` is the `made_with` of the output's first conversation, if it has one.
+    When an output file is resumed, `earlier_settings` holds the settings that its first
+    conversation was made with. It is empty for a new file.
     """
 
     def __init__(self, options: DistillOptions, earlier_settings: dict[str, Any]) -> None:
@@ -42,7 +44,8 @@ class ServedAnswerer:
         chosen = chosen_fields(options)
         model_name = self._client.model()
         self._fields: Fields = {"model": model_name, **chosen}  # Every request has these fields.
-        # The address is left out, because a restarted server may have another.
+        # A file is resumed only with the same `made_with`. The server's address is not part of it,
+        # because a restarted server may have a new address.
         self.made_with: dict[str, Any] = {
             "server_model": model_name,
             "request": json.dumps(chosen, sort_keys=True),
@@ -50,7 +53,9 @@ class ServedAnswerer:
             "chat_template_kwargs": options.variables_text,
         }
 
-        # An earlier release sent no neutral fields, and a file that it began must stay uniform.
+        # The neutral fields turn off the server's default top_k, min_p and penalties. A file whose
+        # settings lack "neutral_fields" was begun without them. It is resumed without them too, so
+        # that all its answers are sampled alike.
         if "server_model" in earlier_settings and "neutral_fields" not in earlier_settings:
             _log.warning(
                 "%s was begun with the server's own top_k, min_p and penalties, and goes on with "
@@ -127,7 +132,8 @@ class ServedAnswerer:
     def _record_answer(self, job: Job, reply: Completion) -> None:
         stop_reason = self._stop_reason(reply)
         token_ids = self._trusted_ids(reply)
-        # The n-th entry of `decoded` belongs to the n-th answer, so that list can have no gap.
+        # The n-th entry of `job.decoded` must belong to the n-th answer. So once an answer has no
+        # token ids, the ids of later answers are not stored either.
         earlier_answers_have_ids = len(job.decoded) == len(job.answers)
         if token_ids and earlier_answers_have_ids:
             job.decoded.append(Decoded(token_ids=token_ids, stop_reason=stop_reason))
@@ -150,13 +156,18 @@ class ServedAnswerer:
         """Translate OpenAI's `finish_reason` into the stop reason that our engine would give."""
         if reply.choice.finish_reason != "length":
             return "stop_string" if isinstance(reply.choice.stop_reason, str) else "eos"
+        # "length" means max_tokens or a full context. An answer shorter than max_tokens hit the
+        # latter.
         limit = self._fields.get("max_tokens")
         if limit and reply.token_count and reply.token_count < limit:
             return "context_limit"
         return "max_new_tokens"
 
     def _trusted_ids(self, reply: Completion) -> list[int] | None:
-        """Return an answer's ids, or None if they may be wrong. Training then uses its text."""
+        """Return an answer's token ids, or None if they are missing or may be wrong.
+
+        Without ids, training tokenizes the answer's text instead.
+        """
         choice = reply.choice
         if not choice.token_ids:
             return None
@@ -164,7 +175,8 @@ class ServedAnswerer:
             self._warn_about_ids("gave more or fewer token ids than it counted in its usage")
             return None
 
-        # Training takes the last id for an EOS, unless a limit or a stop string ended the answer.
+        # Training treats the last id as an EOS token, unless a limit or a stop string ended the
+        # answer. So the ids are unsafe if the reply does not say whether a stop string ended it.
         may_end_in_stop_string = self._fields.get("stop") and choice.finish_reason == "stop"
         if may_end_in_stop_string and "stop_reason" not in choice.model_fields_set:
             self._warn_about_ids("does not say whether a --stop string ended an answer")

@@ -43,7 +43,7 @@ def first_made_with(path: Path) -> dict[str, Any]:
 
 
 def open_for_appending(path: Path, made_with: dict[str, Any]) -> list[WrittenConversation]:
-    """Return the file's conversations, which must all have been made with the same settings.
+    """Return the file's conversations. Each must have been made with the settings `made_with`.
 
     This also removes a last line that a killed run left unfinished.
     """

@@ -21,7 +21,7 @@ class HeadOptimizer(Protocol):
     """
 
     name: str
-    """A description such as "torch". A checkpoint resumes only under the same name."""
+    """A description such as "torch". Only an optimizer of the same name can resume a checkpoint."""
     rank: int
     """The number of this process, counting from 0."""
     ranks: int
@@ -33,10 +33,13 @@ class HeadOptimizer(Protocol):
         """Return the function that gives each step's learning rate."""
 
     def prepare_checkpoint(self, folder: Path, state: dict[str, Any]) -> None:
-        """Check a saved state's files, and adapt them and `state` to the number of ranks."""
+        """Check the files of the saved `state`.
+
+        If the number of ranks has changed, convert the files and update `state` to match.
+        """
 
     def start(self, objective: Objective, settings: Hyperparameters) -> None:
-        """Take over the parameters of `objective`."""
+        """Set up the optimizer to train the parameters of `objective`."""
 
     def step(self, batches: Iterable[TrainingBatch], learning_rate: float) -> list[Metrics]:
         """Update the head once, with the summed gradient of all ranks' batches.

@@ -7,7 +7,7 @@ from eagle.errors import require
 
 
 def require_undamaged(path: Path) -> None:
-    """Compare the checksums in a file from `torch.save`, which `torch.load` does not do.
+    """Verify the checksums of a file that `torch.save` wrote. `torch.load` does not do that.
 
     Such a file is a zip archive, with a checksum for each tensor.
     """

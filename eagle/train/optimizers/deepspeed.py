@@ -32,7 +32,8 @@ from eagle.train.options import Hyperparameters, TrainOptions
 from eagle.train.schedule import RateSchedule
 from eagle.utils.ports import free_port
 
-# DeepSpeed writes each state to `deepspeed/TAG/`, beside the checkpoint file, which stores the tag.
+# DeepSpeed writes each saved state to the folder `deepspeed/TAG/`, beside our checkpoint file. The
+# checkpoint file stores TAG under `_TAG_KEY`.
 _STATES_FOLDER = "deepspeed"
 _TAG_KEY = "deepspeed"
 
@@ -109,7 +110,7 @@ class DeepSpeedOptimizer:
             self.engine = self._deepspeed.initialize(
                 model=objective, optimizer=adamw, config=self._config
             )[0]
-        except (AssertionError, ValueError) as error:  # DeepSpeed refuses a config with these.
+        except (AssertionError, ValueError) as error:  # DeepSpeed raises these for a bad config.
             raise EagleError(f"DeepSpeed refuses this config: {error}") from None
         self._passes_per_step = self.ranks * settings.gradient_accumulation_steps
 
@@ -121,7 +122,7 @@ class DeepSpeedOptimizer:
             # DeepSpeed averages the gradient over all ranks' passes. The factor turns that into a
             # sum, because the weights of a step's batches already add up to 1.
             self.engine.backward(loss * self._passes_per_step)
-            self.engine.step()  # DeepSpeed counts these calls, and updates only in the last one.
+            self.engine.step()  # DeepSpeed updates the weights only after the step's last batch.
             batch_metrics.append(metrics)
         return batch_metrics
 
@@ -150,17 +151,21 @@ class DeepSpeedOptimizer:
         require(loaded_path, f"{states_folder / tag} is missing, so the run cannot resume")
 
     def _import_deepspeed(self) -> Any:
+        """Import DeepSpeed for this rank's device. A rank on the CPU needs further settings."""
         hardware = hardware_of(self.device)
         hardware.make_current()
         if not hardware.shares_host_cores:
             return import_extra("deepspeed", "train")
 
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-        if "OMP_NUM_THREADS" not in os.environ:  # Ranks that share cores are very slow.
+        # The cores are divided among the node's ranks, because ranks that share cores are very
+        # slow.
+        if "OMP_NUM_THREADS" not in os.environ:
             neighbours = int(os.environ.get("LOCAL_SIZE", "1"))
             torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
         deepspeed = import_extra("deepspeed", "train")
-        # Otherwise DeepSpeed spends minutes compiling an extension that leaves files in /dev/shm.
+        # This turns off DeepSpeed's shared-memory extension, which takes minutes to compile and
+        # leaves files in /dev/shm.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         return deepspeed
 

@@ -1,9 +1,9 @@
 """Convert between a DeepSpeed config and the training options.
 
-`with_config` reads the user's config into the hyperparameters, and `engine_config` writes the one
-that DeepSpeed gets. The latter has no optimizer and no scheduler, because the training loop makes
-those itself. A head therefore trains alike with and without DeepSpeed, and DeepSpeed never has to
-compile an optimizer.
+`with_config` reads the user's config into the hyperparameters. `engine_config` builds the config
+that is passed to DeepSpeed. That config has no optimizer and no scheduler, because the training
+loop makes those itself. A head therefore trains alike with and without DeepSpeed, and DeepSpeed
+never has to compile an optimizer.
 """
 
 import logging
@@ -65,7 +65,7 @@ def zero_stage(config: Config) -> int:
 
 
 def precision_of(config: Config) -> str:
-    """Return "fp16", "bf16" or "fp32": the type in which a result of `engine_config` trains."""
+    """Return "fp16", "bf16" or "fp32" for a `config` that `engine_config` has built."""
     for name in ("fp16", "bf16"):
         if config[name]["enabled"]:
             return name
@@ -73,7 +73,7 @@ def precision_of(config: Config) -> str:
 
 
 def with_config(settings: Hyperparameters, path: Path) -> Hyperparameters:
-    """Return `settings` with the values that the config at `path` gives, except for "auto"."""
+    """Return `settings`, overridden by the config at `path`. Values of "auto" are ignored."""
     config = read_config(path)
     configured = _hyperparameters_in(config, path)
     settings = _with_values(settings, configured, path)
@@ -113,7 +113,10 @@ def engine_config(
 
 
 def adam_extras(config: Config) -> dict[str, float]:
-    """Return the optimizer's params that have no flag, and warn of those that are not applied."""
+    """Return the Adam settings in `config` that have no flag, which is only `eps`.
+
+    This also warns about the config's Adam settings that training ignores.
+    """
     params = _without_auto(config.get("optimizer", {}).get("params", {}))
 
     other_names = params.keys() - _APPLIED_ADAM_PARAMS - _IMPLEMENTATION_PARAMS
@@ -165,8 +168,9 @@ def _with_global_batch_size(
 ) -> Hyperparameters:
     """Apply `train_batch_size`, which is the batch size x the accumulation steps x the ranks.
 
-    The accumulation steps are solved for, unless the config sets them and leaves the batch size
-    open. `configured` names the hyperparameters that the config sets.
+    One factor is derived from that equation, normally the accumulation steps. If the config sets
+    the accumulation steps but not the batch size, the batch size is derived instead. `configured`
+    names the hyperparameters that the config sets.
     """
     if "gradient_accumulation_steps" in configured and "batch_size" not in configured:
         unknown = "batch_size"
@@ -188,7 +192,7 @@ def _with_global_batch_size(
 
 
 def _with_values(settings: Hyperparameters, values: dict[str, Any], path: Path) -> Hyperparameters:
-    """Return `settings` with `values` from the file at `path`, whose types are checked."""
+    """Return `settings` with `values` applied and type-checked. An error names the file `path`."""
     return validate(TypeAdapter(Hyperparameters), asdict(settings) | values, str(path))
 
 
@@ -219,5 +223,8 @@ def _is_enabled(config: Config, section: str, *, if_auto: bool) -> bool:
 
 
 def _enabled_as_text(config: Config, section: str) -> str:
-    """Return a section's `enabled` as lowercase text, since upstream EAGLE writes "true" too."""
+    """Return a section's `enabled` value as lowercase text.
+
+    The value may be a boolean or a string, because upstream EAGLE's configs also write "true".
+    """
     return str(config.get(section, {}).get("enabled", False)).lower()

@@ -23,10 +23,11 @@ def deepspeed_schedule(
 ) -> RateSchedule:
     """Return the schedule that DeepSpeed's scheduler follows with the config's `params`.
 
-    The class, the peak rate and the warm-up come from `settings`. Those already hold the config's
-    values, or the flags that override them.
+    The class, the peak rate and the warm-up come from `settings`. `settings` already holds the
+    config's values for them, unless flags have overridden those.
     """
-    # Parsing the flags imports this module, and `--help` must not wait for torch.
+    # These imports are local because parsing the flags loads this module, and `--help` must not
+    # wait for torch.
     import torch
     from deepspeed.runtime import lr_schedules
 
@@ -48,7 +49,7 @@ def deepspeed_schedule(
     }
     arguments = {name: value for name, value in values.items() if name in configurable_names}
 
-    # A scheduler only writes its rate into an optimizer, so it gets a dummy to write into.
+    # A scheduler delivers its rate by writing it into an optimizer, so it is given a dummy one.
     dummy_optimizer = torch.optim.SGD([torch.zeros(1)], settings.lr)
     try:
         scheduler = scheduler_class(dummy_optimizer, **arguments)

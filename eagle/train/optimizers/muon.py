@@ -70,7 +70,10 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 
 
 def _multiplier(gram: Tensor, iterations: int) -> Tensor:
-    """Return the matrix M for which M X is X after some iterations, given `gram` = X X^T."""
+    """Return the matrix M such that M X equals X after `iterations` Newton-Schulz iterations.
+
+    `gram` is X X^T.
+    """
     a, b, c = _COEFFICIENTS
     polynomial = _symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
     polynomial.diagonal().add_(a)
@@ -83,7 +86,7 @@ def _multiplier(gram: Tensor, iterations: int) -> Tensor:
 
 
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """Return `left @ right`, which must be symmetric.
+    """Return `left @ right`. The caller must know that this product is symmetric.
 
     Each strip of rows is computed only from the diagonal rightwards, and is then mirrored.
     """

@@ -57,7 +57,8 @@ class TorchOptimizer:
     def step(self, batches: Iterable[TrainingBatch], learning_rate: float) -> list[Metrics]:
         batch_metrics = []
         for batch in batches:
-            # The pass runs on cast copies of the weights, and its gradients flow to the originals.
+            # The forward pass uses the weights cast to `_compute_dtype`. Autograd carries the
+            # gradients back to the float32 weights.
             cast_parameters = {
                 name: parameter.to(self._compute_dtype)
                 for name, parameter in self._objective.named_parameters()
