@@ -32,7 +32,7 @@ def parse_device(name: str) -> torch.device:
 
 
 def find_device(name: str, asked_by: str = "--device") -> torch.device:
-    """Return the device that `name` names. If it is missing, blame the flag `asked_by`."""
+    """Return the device called `name`. If it is missing, the error names the flag `asked_by`."""
     device = parse_device(name)
     count = hardware_of(device).device_count()
     index = 0 if device.index is None else device.index
@@ -45,12 +45,12 @@ def find_device(name: str, asked_by: str = "--device") -> torch.device:
 
 
 def device_flag(device: torch.device) -> str:
-    """Return the `--device` for a model on `device`. A device without a back end gives "cpu"."""
+    """Return the value of `--device` for `device`. Any device but a CUDA GPU gives "cpu"."""
     return str(device) if device.type == "cuda" else "cpu"
 
 
 def device_of_rank(name: str, local_rank: int) -> str:
-    """Return the `--device` of one of several processes that were all given `--device name`.
+    """Return the device of the process `local_rank`, in a run that was given `--device name`.
 
     Each process gets a GPU of its own, unless `name` means the CPU or one GPU by its number.
     """
@@ -58,7 +58,7 @@ def device_of_rank(name: str, local_rank: int) -> str:
 
 
 def require_devices(name: str, count: int, asked_by: str) -> None:
-    """Raise an error unless `device_of_rank` can serve `count` processes on this machine."""
+    """Raise an error if `count` processes each need their own GPU, and the machine has fewer."""
     if _means_any_gpu(name):
         find_device(device_of_rank(name, count - 1), asked_by)
 

@@ -7,19 +7,21 @@ from contextlib import contextmanager
 import torch
 
 GraphReplay = Callable[[], object]  # Calling it launches all of a graph's kernels again.
-# A `Capture` records the kernels that a function launches, and returns their replay.
+# A `Capture` records the kernels that a function launches, and returns a `GraphReplay` of them.
 Capture = Callable[[Callable[[], object]], GraphReplay]
 
-_PATCH_LOCK = threading.RLock()  # Only one thread at a time may replace torch's function.
+# Only one thread at a time may patch `torch.cuda.is_current_stream_capturing`.
+_PATCH_LOCK = threading.RLock()
 
 
 @contextmanager
 def as_if_capturing() -> Iterator[None]:
-    """Tell this thread's code that a graph is being captured, so that it runs what a graph will.
+    """Pretend to this thread that a graph is being captured, so that it takes the same branches.
 
     Libraries call `torch.cuda.is_current_stream_capturing` to learn whether they may read from the
-    device. Under a capture, transformers runs a layer's experts as one batched product. Otherwise
-    it may use `grouped_mm`, which on most GPUs waits for the device, and which rounds differently.
+    device. For example, under a capture transformers runs a layer's experts as one batched matrix
+    product. Otherwise it may use `grouped_mm`, which rounds differently and makes the host wait on
+    most GPUs.
     """
     thread = threading.get_ident()
     with _PATCH_LOCK:

@@ -17,8 +17,8 @@ Clock = Callable[[], float]  # A clock returns the host's time in seconds.
 class Timer:
     """Marks points in a device's work, and measures the time between two marks.
 
-    This class serves a device that has finished each operation when its call returns, so a mark is
-    a reading of the host's clock.
+    This base class is for a synchronous device, such as a CPU, whose work is done when a call
+    returns. A mark is then just the time on the host's clock.
     """
 
     def __init__(self, clock: Clock) -> None:
@@ -44,7 +44,8 @@ class Timer:
 class Hardware:
     """One device, with the facts and the operations that differ between kinds of device.
 
-    This base class describes a device that nothing is tuned for, such as torch's `meta`.
+    This base class describes a device for which this package has no special code, such as torch's
+    `meta`.
     """
 
     device: torch.device
@@ -54,21 +55,21 @@ class Hardware:
     is_asynchronous: ClassVar[bool] = False
     """Whether calls only queue work, so that reading a result makes the host wait."""
     shares_host_cores: ClassVar[bool] = False
-    """Whether it computes on the host's cores, so that other processes slow it down."""
+    """Whether the device computes on the host's cores, so that other processes slow it down."""
     has_own_memory: ClassVar[bool] = False
-    """Whether its tensors lie apart from the host's memory."""
+    """Whether the device has memory of its own, separate from the host's."""
     prefers_small_blocks: ClassVar[bool] = False
     """Whether large work runs faster in pieces that are small enough for a processor's cache."""
     backs_memory_lazily: ClassVar[bool] = False
     """Whether reserved memory costs nothing until it is first written."""
     trains_in_half_precision: ClassVar[bool] = False
-    """Whether DeepSpeed may train in float16 here, and should choose bfloat16 unasked."""
+    """Whether DeepSpeed may train in float16 here, and uses bfloat16 if its config says "auto"."""
     runtime_bytes: ClassVar[float] = 0.75e9
-    """The memory that a process takes here before it holds any tensor."""
+    """The bytes that a process takes on this device before it holds any tensor."""
     cache_share: ClassVar[float] = 1 / 4
-    """The share of `available_memory` that the cache's pool takes by default."""
+    """The share of `available_memory` that the KV cache takes by default."""
     self_check_nodes: ClassVar[int] = 5
-    """The size of the tree on which a fast path is compared with the plain definitions."""
+    """The number of nodes in the tree on which fast kernels are checked against plain torch."""
     tiled_attention: ClassVar[TiledAttention] = TiledAttention(tile_size=512)
     """The plain attention for training, sized for this device."""
 
@@ -84,12 +85,12 @@ class Hardware:
 
     @property
     def machine_name(self) -> str:
-        """A name under which timings of this device may be kept for later runs."""
+        """The name under which this device's measured timings are saved for later runs."""
         return platform.node()
 
     @property
     def rng_devices(self) -> list[torch.device]:
-        """The `devices` with which `torch.random.fork_rng` also forks this device's generator."""
+        """The `devices` to give `torch.random.fork_rng`, so that it forks this device too."""
         return []
 
     def make_current(self) -> None:
@@ -100,7 +101,7 @@ class Hardware:
         return 1
 
     def default_dtype(self, read_stored_dtype: Callable[[], torch.dtype]) -> torch.dtype:
-        """Return the type that `--dtype auto` means, which may be the type of the checkpoint."""
+        """Return the dtype for `--dtype auto`. `read_stored_dtype` gives the checkpoint's."""
         return read_stored_dtype()
 
     def has_native_bfloat16(self) -> bool:
@@ -120,7 +121,7 @@ class Hardware:
         return None
 
     def peak_memory(self) -> int | None:
-        """Return the most bytes that tensors have held at once, or None if nothing counts that."""
+        """Return the peak bytes held by tensors, or None if the device does not track that."""
         return None
 
     def synchronize(self) -> None:
@@ -131,11 +132,11 @@ class Hardware:
         return _do_nothing
 
     def new_timer(self, clock: Clock = time.perf_counter) -> Timer:
-        """Return a timer for this device's work. An asynchronous device has a clock of its own."""
+        """Return a timer for this device's work. An asynchronous device ignores `clock`."""
         return Timer(clock)
 
     def profile(self, work: Callable[[], object]) -> list[tuple[float, int, str]]:
-        """Run `work`, and list the microseconds, the launches and the name of each kernel.
+        """Run `work`, and return (total microseconds, number of launches, name) for each kernel.
 
         A device that launches no kernels lists torch's operators.
         """

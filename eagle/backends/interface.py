@@ -1,4 +1,11 @@
-"""The interface of a back end, and of the objects that pass through it."""
+"""The interface of a back end, and of the objects that pass through it.
+
+A *back end* supplies the kernels that run models on one kind of device. The *plain definitions* are
+the same computations in ordinary torch, in `eagle.nn`. A *fast path* replaces some of them with
+optimized kernels, and is used only if a self-check finds that it gives the same logits. To *pack* a
+layer is to rearrange its weights once for a kernel. To *fuse* a forward pass is to compile it into
+one program.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -30,7 +37,7 @@ class TunableDecoder(Decoder, Protocol):
     """A decoder whose kernels a back end can replace."""
 
     attention: Attention
-    """The attention of the caches that the decoder makes from now on."""
+    """The attention implementation. Each cache that the decoder makes from now on will use it."""
     fused: Any
     """The compiled program that runs a whole forward pass, or None."""
     fast_paths: list[str]
@@ -47,7 +54,7 @@ class TunableDecoder(Decoder, Protocol):
 
     @property
     def has_elementwise_ops(self) -> bool:
-        """Whether the layers use `ops`. Those of a transformers model have their own code."""
+        """Whether the layers use `ops`. The layers of a transformers model do not."""
 
     @property
     def may_have_experts(self) -> bool:
@@ -61,16 +68,16 @@ class FastPath(NamedTuple):
     """A faster way to run some part of a decoder, which must pass a self-check."""
 
     name: str  # An answer file records the path under this name.
-    description: str  # A warning calls the path this.
+    description: str  # Warnings refer to the path by these words.
     switch_on: Callable[[TunableDecoder], None]
-    replaces: str | None = None  # This earlier path is no longer used once this path is on.
+    replaces: str | None = None  # The name of an earlier path that this one supersedes, if any.
 
 
 class CompiledProgram(Protocol):
     """A part of a traced forward pass that runs as one call, for any number of tokens."""
 
     def run(self, inputs: Tensor) -> Tensor:
-        """Run a program that has no token mixers on `inputs` [..., width]."""
+        """Run a program that has no attention or recurrence on `inputs` [..., width]."""
 
     def run_over(self, inputs: Tensor, attention: CachedAttention) -> Tensor:
         """Run on `inputs` [rows, tokens, width], over the cache and the mask of `attention`."""
@@ -79,7 +86,8 @@ class CompiledProgram(Protocol):
 class Tracer(Mix, Protocol):
     """Records a model's forward pass on one token, so that the pass can be compiled.
 
-    The model must call the tracer as its `Mix` during that pass.
+    During that pass, the model must call the tracer for its attention, convolutions and scans,
+    which are the methods of `Mix`.
     """
 
     def recording(self, source: Tensor) -> AbstractContextManager[None]:
@@ -91,7 +99,7 @@ class Tracer(Mix, Protocol):
     def compile(
         self, key: Hashable, source: Tensor, results: Callable[[], list[Tensor]]
     ) -> CompiledProgram:
-        """Return the program that maps `source` to the recorded `results`, side by side.
+        """Return the program that maps `source` to the `results`, joined along their last axis.
 
         The program is compiled at the first call with this `key`, and then kept.
         """
@@ -102,12 +110,12 @@ class Tracer(Mix, Protocol):
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    """A way to run models on one device. `ReferenceBackend` gives each method its plain meaning."""
+    """A way to run models on one device. `ReferenceBackend` implements it in plain torch."""
 
     hardware: Hardware
 
     is_plain: ClassVar[bool]
-    """Whether it uses only the plain definitions, as `--kernels plain` asks."""
+    """Whether this back end uses only the plain definitions, as `--kernels plain` asks."""
 
     @property
     def kernels_flag(self) -> str:
@@ -136,9 +144,10 @@ class Backend(ABC):
         return False
 
     def can_fuse(self, dtype: torch.dtype) -> bool:
-        """Return whether it has such programs, and they work on this machine.
+        """Return whether `wants_to_fuse` is true, and the compiled programs work on this machine.
 
-        Quantizing, and the three methods below, may be used only if this is true.
+        Quantized weights, `pack_experts`, `narrowest_dtype` and `new_tracer` may be used only if
+        this is true.
         """
         return False
 
@@ -154,8 +163,8 @@ class Backend(ABC):
         """Return one projection of a layer of experts, from `weight` [experts, outputs, inputs].
 
         The module takes inputs [tokens, 1 or experts_per_token, inputs] and the chosen experts
-        [tokens, experts_per_token], and returns [tokens, experts_per_token, outputs]. Its scalar
-        `distinct` holds the number of experts that its last call read.
+        [tokens, experts_per_token], and returns [tokens, experts_per_token, outputs]. Its attribute
+        `distinct` is a scalar that counts the different experts that its last call used.
         """
         raise Unsupported("this back end does not pack experts")
 
@@ -175,14 +184,15 @@ class Backend(ABC):
 
     @abstractmethod
     def promised_paths(self, *, has_elementwise_ops: bool) -> set[str]:
-        """Return the names of the GPU kernels that must pass their self-checks on a sound machine.
+        """Name the fast paths that should pass their self-checks on any working GPU.
 
-        "triton trees" stands for the operations of `checked_tree_ops`.
+        `make gpu-check` fails if one of them is not in use. The name "triton trees" stands for the
+        operations of `checked_tree_ops`.
         """
 
     @abstractmethod
     def checked_tree_ops(self, trial: TreeTrial) -> tuple[TreeOps, StepDowns]:
-        """Return the fastest tree operations that pass `trial`, and any step down on the way.
+        """Return the fastest tree operations that pass `trial`, and a record of any that failed.
 
         Operations pass if `trial` returns the same tensors with them as with the plain ones.
         """
@@ -196,5 +206,5 @@ class Backend(ABC):
         """Return the attention for one training run. It may compile itself at its first use."""
 
     def is_compiled(self, attention: RangeAttention) -> bool:
-        """Return whether every call so far of a training attention has run a compiled kernel."""
+        """Return whether a training `attention` has run a compiled kernel in every call so far."""
         return False

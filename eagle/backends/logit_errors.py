@@ -1,4 +1,4 @@
-"""Compare two ways of computing a model's logits, so that a fault shows and rounding does not.
+"""Compare two computations of a model's logits, and tell a real fault from mere rounding.
 
 A token's error is the norm of the difference between its two vectors of logits, divided by the
 spread of the reference's logits around their mean.
@@ -17,16 +17,19 @@ from torch.utils._pytree import tree_map
 HALF_TYPES = (torch.float16, torch.bfloat16)
 # An error below this never counts as a fault. Rounding in float32 is a hundred times smaller.
 MIN_TOLERANCE = 3e-4
-_TOLERATED_EPSILONS = 16  # A less precise type may be off by this many of its epsilons.
+_TOLERATED_EPSILONS = 16  # In half precision, the tolerance is this many of the dtype's epsilons.
 
 
 def fault_of(
     logits: Tensor, reference: Tensor, dtype: torch.dtype, *, is_quantized: bool = False
 ) -> str | None:
-    """Say how far `logits` [n, vocab] are from `reference`, or return None if that is rounding.
+    """Describe how far `logits` [n, vocab] are from `reference`.
+
+    Return None if rounding explains the difference.
 
     A quantized model rounds its activations, which magnifies every small difference and may send a
-    token to another expert. So only its median token is judged, and by bfloat16's tolerance.
+    token to another expert. So for such a model the median error is judged, not the largest, and
+    the tolerance is that of bfloat16.
     """
     errors = _errors_by_token(logits, reference)
     error = float(errors.median() if is_quantized else errors.max())
@@ -55,10 +58,10 @@ def _errors_by_token(logits: Tensor, reference: Tensor) -> Tensor:
 def with_fixed_experts() -> AbstractContextManager[object]:
     """Return a context within which every router sends every token to its first experts.
 
-    A token whose experts nearly tie goes to another expert after any change of rounding, and its
-    logits then differ as much as a wrong mask would make them. In half precision that happens to
-    some token in almost every deep model. With the choice fixed, the logits are a smooth function
-    of the inputs again, so a check can hold every token to the bound of rounding.
+    If two experts nearly tie for a token, any change of rounding can send it to the other one. Its
+    logits then change as much as they would under a wrong attention mask. In half precision that
+    happens to some token in almost every deep model. With the experts fixed, the logits are a
+    smooth function of the inputs again, so a check can use a tight tolerance for every token.
     """
     return _FirstEntriesAsTopK()
 
@@ -90,14 +93,14 @@ def _first_entries(scores: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) ->
 def with_float32_arithmetic() -> AbstractContextManager[object]:
     """Return a context within which a model in half precision computes in float32.
 
-    Each weight is widened only for the operation that reads it, so the model is never held twice.
-    The model's cache must be made within the context too.
+    Each weight is converted to float32 only for the operation that reads it, so memory never holds
+    a second copy of the model. The model's cache must be made within the context too.
     """
     return _Widening()
 
 
 class _Widening(TorchDispatchMode):
-    """Widens the half-precision arguments of every operator that reads numbers."""
+    """Converts the half-precision arguments of every operator to float32, except those of views."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:

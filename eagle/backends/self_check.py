@@ -1,8 +1,8 @@
-"""Turn on a decoder's fast paths, each only if it gives the plain definitions' logits.
+"""Turn on a decoder's optimized kernels, or *fast paths*, if they give plain torch's logits.
 
 The paths are tried in turn on a small input, each on top of those that passed before it. A path
-that differs or raises an error is switched off again, and that step down is announced.
-`decoder.fast_paths` then names exactly the paths in use, which is what an answer file records.
+that differs or raises an error is switched off again, with a warning. `decoder.fast_paths` then
+names exactly the paths in use, which is what an answer file records.
 """
 
 from contextlib import nullcontext
@@ -16,11 +16,12 @@ from eagle.core.target import ForwardBatch
 from eagle.core.tree import Tree
 from eagle.errors import first_line, require
 
-_PROMPT_LENGTHS = (7, 2)  # The trial has a row for each of these.
-# The parent of each node of the trial's tree. A larger tree gets more children of the root.
+_PROMPT_LENGTHS = (7, 2)  # The check runs a batch with one prompt of each of these lengths.
+# The parent of each node in the check's tree. If more nodes are asked for, they become children of
+# the root.
 _PARENTS = [0, 0, 0, 1, 2]
 _TREE_LEVELS = 2
-_TOKEN_STRIDE = 7919  # This prime spreads the trial's tokens over the vocabulary.
+_TOKEN_STRIDE = 7919  # Multiplying by this prime spreads the check's tokens over the vocabulary.
 
 
 def speed_up(
@@ -40,7 +41,8 @@ def speed_up(
             still_used = [name for name in decoder.fast_paths if name != path.replaces]
             decoder.fast_paths = [*still_used, path.name]
             continue
-        # Only the fused layers give a quantized model's token the same logits in every tree.
+        # A quantized model cannot do without the "fused" path. On any other path, a token's logits
+        # could depend on the tree that it is verified in.
         is_required = is_quantized and path.name == "fused"
         require(not is_required, f"--quantize needs fused layers, but {fault}")
         decoder.step_downs.add(path.description, fault)
@@ -67,10 +69,11 @@ def _try_path(decoder: TunableDecoder, path: FastPath, check: "_SelfCheck") -> s
 class _SelfCheck:
     """Keeps a decoder's logits from before any fast path, and compares later logits with them.
 
-    A path that only rounds differently may send a token to another expert, which would look like a
-    fault. So the choices of a model's routers are held fixed. That is impossible in a fused
-    program, whose routing is compiled in. Such a program gets a second trial on other tokens
-    instead, which is enough because near ties are rare in its float32.
+    In a mixture of experts, a path that only rounds differently may send a token to another expert,
+    which would look like a fault. So the routers' choices are held fixed. That is impossible if the
+    forward pass is *fused* into one compiled program, because the routing is compiled in. A fused
+    program instead gets a second trial, on other tokens. That is enough, because it computes in
+    float32, where near ties are rare.
     """
 
     def __init__(
@@ -108,7 +111,7 @@ class _SelfCheck:
 def _trial_logits(decoder: TunableDecoder, nodes: int, trial: int) -> Tensor:
     """Prefill two prompts of different lengths, and verify a tree of `nodes` nodes after each.
 
-    Return all the logits as [n, vocab]. Each `trial` has other tokens.
+    Return all the logits as [n, vocab]. The number `trial` selects the tokens.
     """
     rows = len(_PROMPT_LENGTHS)
     longest = max(_PROMPT_LENGTHS)

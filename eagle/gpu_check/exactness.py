@@ -1,8 +1,8 @@
 """Compare each way of decoding with transformers' forward pass over the whole text.
 
 The reference runs in float32 on the CPU. At every position, the decoded token must be the one that
-the reference would choose, with the same sampling noise. A token may also *tie* with that one,
-which means that their scores differ by no more than rounding can explain.
+the reference would choose, with the same sampling noise. A token also passes if it *ties* with the
+reference's choice, which means that their scores differ by no more than rounding can explain.
 """
 
 from dataclasses import dataclass, field, replace
@@ -23,17 +23,21 @@ from eagle.gpu_check.tiny_models import random_prompts
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 
-# CUDA graphs are captured for a few sizes of context and of batch. The first text grows past one
-# size of context, and the batch shrinks through several sizes as its answers end.
+# CUDA graphs are captured for a few sizes of context and of batch. These lengths make decoding
+# switch graphs: the first text outgrows one size of context, and the batch shrinks through several
+# sizes as its answers end.
 _PROMPT_LENGTHS = [215, 3, 40, 9, 17]
 _NEW_TOKENS = [60, 41, 7, 30, 18]
-_GREEDY_NEW_TOKENS = 25  # This is the length of the greedy answers in a batch of mixed sampling.
+_GREEDY_NEW_TOKENS = 25  # A greedy answer has this length in a case that has `mixed` set.
 
-# As in `eagle equal`, two scores tie if they are within this many epsilons of each other, relative
-# to the largest logit. The epsilon is that of the decoding's dtype, but at least the minimum.
+# As in `eagle equal`, two scores tie if they differ by at most `_TIE_EPSILONS` * epsilon * the
+# largest absolute logit. Epsilon is that of the dtype used for decoding, but never below
+# `_MIN_EPSILON`.
 _TIE_EPSILONS = 3
 _MIN_EPSILON = 1e-5
-_MIN_TAU = 1.2  # With a lower tau, too few of a tree's nodes would be checked.
+# Tau is the mean number of tokens that a round emits. Below this, too few drafted tokens would be
+# accepted to test the tree.
+_MIN_TAU = 1.2
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Case:
     mixed: bool = False
     """Whether every second row is greedy, whatever `temperature` is."""
     required_path: str | None = None
-    """The name of a fast path that must be in use."""
+    """The name of an optimization that must be in use, as `decoder.kernel_names()` lists it."""
 
 
 CASES = {
@@ -98,7 +102,8 @@ FAMILY_CASES = {
 def check_case(case: Case, target: TargetOptions, head: Path) -> dict[str, Any]:
     """Decode a batch as `case` says, with the head in the folder `head`, and return its figures.
 
-    The check fails if a token is wrong, if a fast path was turned off, or if tau is too low.
+    The check fails if a token is wrong, if an optimization was turned off, or if the mean number of
+    tokens per round (tau) is below `_MIN_TAU`.
     """
     models = Models(replace(target, **case.target))
     draft = replace(case.draft, ea_model_path=str(head))
@@ -111,8 +116,8 @@ def check_case(case: Case, target: TargetOptions, head: Path) -> dict[str, Any]:
 
     accept_lengths = [round_.accept_length for answer in answers for round_ in answer.rounds]
     tau = sum(accept_lengths) / len(accept_lengths)
-    # A case that names no tree is exempt, since the automatic tree may rightly stop drafting for
-    # such a small target.
+    # A case without a `tree` option may have any tau. It gets the automatic tree, which may rightly
+    # stop drafting for such a small target.
     if case.draft.tree is not None:
         require(tau >= _MIN_TAU, f"tau is only {tau:.2f}")
     return figures | {"tau": round(tau, 2)}
@@ -131,7 +136,7 @@ def _requests_of(case: Case, method: Method) -> list[Request]:
 
 
 def _require_fast_paths(case: Case, models: Models, engine: Engine) -> None:
-    """Fail if a fast path has stepped down to plain code, which would leave it unchecked."""
+    """Fail if an optimization has fallen back to plain torch, since the case would not test it."""
     paths = set(models.decoder.kernel_names())
     if case.required_path is not None:
         require(case.required_path in paths, f"{case.required_path} stepped down")
@@ -162,7 +167,10 @@ def compare_with_transformers(models: Models, answers: list[Generation]) -> dict
 
 @torch.no_grad()
 def _gaps_to_best_token(reference: Any, answer: Generation) -> Tensor:
-    """Return how far each token scores below the reference's choice, over the largest logit."""
+    """Return how far each decoded token's score lies below that of the reference's choice.
+
+    Each gap is divided by the largest absolute logit at its position.
+    """
     request = answer.request
     num_tokens = len(answer.tokens)
     text = torch.tensor([request.prompt + answer.tokens[:-1]])

@@ -28,11 +28,11 @@ _TRAINING_STEPS = 60
 _NUM_REQUESTS = 12
 _CONCURRENT_REQUESTS = 6
 _REQUEST_TIMEOUT_SECONDS = 120
-_SHOWN_LOG_CHARACTERS = 600  # A failed launch is reported with this much of the end of its log.
+_SHOWN_LOG_CHARACTERS = 600  # If a launch fails, the report quotes this much of its log's end.
 
 
 def check_server(target: TargetOptions, work: Path) -> dict[str, Any]:
-    """Start `eagle serve`, let requests join its running batch, and check their answers."""
+    """Start `eagle serve`, send it overlapping requests, and check their answers."""
     write_tokenizer(Path(target.base_model_path))
     train_head(target, work, _TRAINING_STEPS)
 

@@ -1,8 +1,8 @@
 """The parts of the check, which --part chooses among.
 
 A part is a function of the device's name and a scratch folder, and needs nothing from another part.
-It yields its checks one at a time. Each is run before the next is made, so a later check can depend
-on what an earlier one wrote.
+It yields its checks one at a time. Each check is run before the next is yielded, so a later check
+can depend on what an earlier one wrote.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,15 +22,17 @@ from eagle.options import TargetOptions
 
 TRAINING_STEPS = 150
 TIMED_ROWS = (1, 8)
-_MAX_FINAL_LOSS = 0.9  # Training must bring the loss below this share of its first value.
-_DECODING_BYTES = 45e9  # This fits our weights, transformers' copy of them, and working memory.
+_MAX_LOSS_RATIO = 0.9  # Training must bring the loss below this share of its first value.
+# Timing an 8B model needs this much GPU memory: our copy of the weights, transformers' copy, and
+# working memory.
+_DECODING_BYTES = 45e9
 _TRAINING_BYTES = 45e9
 
 Figures = dict[str, Any]
 
 
 class Check(NamedTuple):
-    """One line of the report."""
+    """One check, which becomes one line of the report."""
 
     name: str
     run: Callable[[], Figures]
@@ -38,7 +40,7 @@ class Check(NamedTuple):
     packages: tuple[str, ...] = ()
     """The optional packages that the check needs. Without one of them, it is skipped."""
     skip_reason: str | None = None
-    """Any other reason to skip the check."""
+    """If this is set, the check is skipped for this reason."""
 
 
 def _lossless(device: str, work: Path) -> Iterator[Check]:
@@ -57,7 +59,7 @@ def _lossless(device: str, work: Path) -> Iterator[Check]:
 
 
 def _families(device: str, work: Path) -> Iterator[Check]:
-    """Train and decode with the other families of target, and the other kinds of head."""
+    """Train and decode with each of `FAMILY_CASES`: other model families and kinds of head."""
 
     def train_and_decode(family_case: FamilyCase, folder: Path) -> Figures:
         target = _tiny_target(device, folder, family_case.family)
@@ -138,7 +140,7 @@ def _check_training(target: TargetOptions, work: Path, head_kind: str = "eagle3"
     first_loss = losses[0]
     last_loss = losses[-1]
     require(
-        last_loss < _MAX_FINAL_LOSS * first_loss,
+        last_loss < _MAX_LOSS_RATIO * first_loss,
         f"the loss went from {first_loss:.2f} to {last_loss:.2f}",
     )
     return {"steps": len(losses), "first_loss": round(first_loss, 3), "loss": round(last_loss, 3)}

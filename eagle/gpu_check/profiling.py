@@ -36,7 +36,7 @@ def _wait_for(device: torch.device) -> None:
 
 
 def by_kernel(work: Callable[[], object], repeats: int, device: torch.device) -> dict[str, Any]:
-    """Return the launches and milliseconds of one call of `work`, in all and by kernel.
+    """Return the kernel launches and milliseconds of one call of `work`, in total and by kernel.
 
     Only the costliest kernels are listed. On a CPU, torch's operators stand in for kernels.
     """

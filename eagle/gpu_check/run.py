@@ -2,7 +2,8 @@
 
 Each part runs in a process of its own, so a crashed GPU or a stall costs only that part. The
 process reports through a pipe. It sends a check's name before it starts that check, then the
-check's result, and None when the part is done. If it dies, the last name says where.
+check's result, and None when the part is done. If the process dies, the last name that it sent
+tells which check was running.
 """
 
 import json
@@ -28,13 +29,15 @@ from eagle.utils.files import atomic
 from eagle.version import __version__
 
 FORMAT_VERSION = 1
-PART_SECONDS = 470.0  # Including the start of its process, a part then ends within eight minutes.
+# A part is killed after this long. With the start of its process, that is under eight minutes.
+PART_SECONDS = 470.0
 START_METHOD = "spawn"  # CUDA does not survive a fork.
 
 Result = dict[str, Any]
 """A check's `name`, `status` and `seconds`, with its figures or the `reason` why it has none."""
 
-# A result's line lists every key but these. The profile by kernel is too long to print.
+# These keys of a result are not printed among its figures. The first three are in the line's title,
+# and "kernels" is too long.
 _UNLISTED_KEYS = ("name", "status", "seconds", "kernels")
 
 
@@ -82,13 +85,13 @@ def _print_result(part: str, result: Result) -> None:
 
 
 def _run_in_own_process(part: str, device: str) -> Iterator[Result]:
-    """Yield the results of a part as they come. If it dies or stalls, the last one says so."""
+    """Yield a part's results as they come. If its process dies or stalls, end with a failure."""
     context: Any = multiprocessing.get_context(START_METHOD)
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
         process = context.Process(target=_run_part, args=(part, device, Path(folder), sender))
         process.start()
-        sender.close()  # The pipe then ends as soon as the child's copy of this end closes.
+        sender.close()  # With our copy closed, `recv` raises EOFError as soon as the child dies.
 
         started = time.monotonic()
         deadline = started + PART_SECONDS
@@ -125,7 +128,7 @@ def _run_part(part: str, device: str, work: Path, pipe: Connection) -> None:
 
 
 def _run_check(check: Check) -> Result:
-    """Run one check, unless it must be skipped. An error becomes its result."""
+    """Run one check, unless it must be skipped. An exception gives a failed result."""
     started = time.perf_counter()
     skip_reason = check.skip_reason
     missing_packages = [name for name in check.packages if not find_spec(name)]

@@ -1,10 +1,11 @@
-"""Time plain steps and speculative rounds at a large model's shape.
+"""Time steps of plain decoding and speculative rounds, on a model with a large model's shape.
 
-The weights are random, because a step costs the same whatever they are. A round that a CUDA graph
-replays also takes the same time whatever it accepts, so the heads are random too.
+The weights are random, because a step costs the same whatever they are. The heads are random too,
+because a round that runs as a CUDA graph takes the same time however many drafts it accepts.
 
-Two baselines are timed in turn with ours. One is transformers' `generate`. The other is the
-*floor*, which is the time that the device needs to read the weights and the cache once.
+Two baselines are timed alongside this package's decoding. One is transformers' `generate`. The
+other is the *floor*, which is the time that the device needs to read the weights and the cache
+once.
 """
 
 import statistics
@@ -58,7 +59,7 @@ REPEATS = 3
 
 _BLOCK_SIZE = 16
 _BLOCK_HEAD_LAYERS = 5
-_SPARE_STEPS = 4  # An answer must also last through the steps that warm up.
+_SPARE_STEPS = 4  # An answer has room for this many untimed steps, which cover the warm-up.
 
 
 class SpeedTest:
@@ -133,7 +134,8 @@ class SpeedTest:
             "round": Speculation({"eagle": eagle}, DynamicTree()),
             "block_round": Speculation({"dflash": dflash}, ChainTree(_BLOCK_SIZE - 1)),
         }
-        # The automatic tree chooses among these sizes. Its largest is about that of "round".
+        # These are the sizes that `--tree auto` chooses among. The largest is left out, because it
+        # is about the size of the tree of "round".
         for size in SIZES[:-1]:
             tree = DynamicTree(size.levels, size.nodes, size.width)
             speculations[f"round_of_{size.nodes}"] = Speculation({"eagle": eagle}, tree)
@@ -169,7 +171,8 @@ class SpeedTest:
         for method, engine in engines.items():
             seconds[method], answer = self._time_rounds(engine, rows)
             if method == "round":
-                # The log gives each row its share of a phase's time. Its first round warmed up.
+                # The log divides each drafting and verifying time among the rows, so multiplying by
+                # `rows` gives the batch's time. The first round is a warm-up, and is left out.
                 rounds = answer.rounds[1:]
                 draft_times = [round_.draft_time for round_ in rounds]
                 verify_times = [round_.verify_time for round_ in rounds]
@@ -190,7 +193,10 @@ class SpeedTest:
         return seconds, answers[0]
 
     def _time_transformers_step(self, rows: int) -> float:
-        """Return the seconds of one step of `generate`. A run of one token cancels the prefill."""
+        """Return the seconds of one step of transformers' `generate`.
+
+        The prefill's time is removed by subtracting a run that generates only one token.
+        """
         prompts = self._prompts(rows).to(self._placement.device)
         generate = partial(
             self._hf_model.generate,
@@ -204,7 +210,10 @@ class SpeedTest:
         return (with_steps - prefill_only) / STEPS
 
     def _time_floor(self, rows: int) -> float:
-        """Return the seconds to read the weights and the cache once, at a large copy's speed."""
+        """Return the seconds needed to read the weights and the cache once.
+
+        The memory's speed is measured by copying the embedding table.
+        """
         source = self._network.embed_tokens.weight
         destination = torch.empty_like(source)
         copy_seconds = self._seconds(lambda: destination.copy_(source), repeats=STEPS)
@@ -220,7 +229,7 @@ class SpeedTest:
         return replace(self._plain_engine, speculation=self._speculations[method])
 
     def _stream(self, engine: Engine, rows: int) -> Generator[list[Generation], None, None]:
-        """Start answers that outlast the timing, even if every round accepts a whole block."""
+        """Start `rows` answers that will outlast the timing, even if all drafts are accepted."""
         sampling = SamplingParams(max_new_tokens=_BLOCK_SIZE * (STEPS + _SPARE_STEPS))
         return engine.stream([Request(prompt, sampling) for prompt in self._prompts(rows).tolist()])
 

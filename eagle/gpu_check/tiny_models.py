@@ -1,6 +1,7 @@
 """Make a tiny random target, its features, and a head that is trained for it on the spot.
 
-The GPU check and the contract tests of plug-ins use these, so that neither downloads anything.
+The GPU check uses these models, and so do the tests that check a plug-in against its interface.
+Neither then needs to download anything.
 """
 
 import random
@@ -26,7 +27,7 @@ from eagle.train.trainer import Trainer
 
 _VOCAB_SIZE = 96
 _NUM_LAYERS = 7
-_TAPS = (2, 3, 4)  # These are EAGLE-3's default taps for seven layers.
+_TAPS = (2, 3, 4)  # With seven layers, an EAGLE-3 head reads the inputs of these by default.
 
 # The training data is this many texts, each of a random prompt and the target's answer to it.
 _NUM_TEXTS = 64
@@ -88,7 +89,10 @@ def write_target(
 
 
 def _standard_deviation(matrix_name: str) -> float:
-    """Return the scale of a random matrix. The layers' are small, so the embedding dominates."""
+    """Return the standard deviation of a matrix's random weights.
+
+    It is small inside the decoder layers, so that a token's embedding dominates its hidden state.
+    """
     if "embed" in matrix_name:
         return 1.0
     if "lm_head" in matrix_name:
@@ -107,7 +111,7 @@ def shape_with(layers: int, vocab_size: int) -> Architecture:
 
 
 def write_tokenizer(folder: Path) -> None:
-    """Give the tiny target in `folder` a tokenizer, in which token n is the word "tn"."""
+    """Give the tiny target in `folder` a tokenizer, whose words are "t0", "t1" and so on."""
     vocabulary = {f"t{token}": token for token in range(_VOCAB_SIZE)}
     tokenizer = Tokenizer(WordLevel(vocabulary, unk_token="t0"))
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
@@ -140,7 +144,7 @@ def train_head(
 
 
 def write_features(models: Models, folder: Path, taps: Sequence[int] = _TAPS) -> None:
-    """Sample texts from the target, and write them to `folder` as upstream's feature files.
+    """Sample texts from the target, and write them to `folder` as upstream EAGLE's feature files.
 
     Training reads such files without a tokenizer.
     """

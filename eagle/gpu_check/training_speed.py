@@ -1,7 +1,8 @@
 """Time a training step of EAGLE-3 at a large model's shape, including the target's own pass.
 
 The weights and the text are random, because a step costs the same whatever they are. The step's
-speed is also given as a share of the card's peak, which is measured on one large matrix product.
+speed is also given as a share of the GPU's peak FLOP/s, which is measured on one large matrix
+product.
 """
 
 import statistics
@@ -30,7 +31,7 @@ from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 
 LENGTHS = (4096, 2048, 1024, 1024)  # Conversations of these lengths are packed into one pass.
-PRODUCT = 8192  # The card's peak is measured on the product of square matrices of this size.
+PRODUCT = 8192  # The GPU's peak FLOP/s is measured by multiplying square matrices of this size.
 _LEVELS = 7
 _REPEATS = 3
 _LEARNING_RATE = 1e-5
@@ -129,11 +130,14 @@ def _count_weights(module: torch.nn.Module) -> int:
 
 
 def _flops_per_step(head: Eagle3Head, num_target_weights: int) -> int:
-    """Count the operations in the matrix products of a step, without attention or recomputation.
+    """Count the FLOPs of a step's matrix products, leaving out attention and recomputation.
 
-    For each token, a frozen weight costs 2 operations, and a trained one 6 with its backward pass.
+    For each token, a frozen weight costs 2 FLOPs. A trained weight costs 6, which includes the
+    backward pass, at each of the `_LEVELS` unrolled levels.
     """
-    num_output_weights = _count_weights(head.lm_head)  # The teacher's matrix is as large.
+    # This size counts twice: once for the head's output layer, and once for the target's frozen
+    # one.
+    num_output_weights = _count_weights(head.lm_head)
     num_frozen = num_target_weights + num_output_weights
     num_trained = _count_weights(head.layers) + num_output_weights
     return sum(LENGTHS) * (2 * num_frozen + 6 * _LEVELS * num_trained)

@@ -1,10 +1,11 @@
 """CPU matrix products that are fast for a few tokens.
 
 With torch's default CPU kernels, a second token nearly doubles the time of a product, so
-speculation gains nothing. With packed weights, a few tokens cost little more than one.
+speculation gains nothing. With weights that are *packed*, or rearranged once into the layout that a
+kernel reads fastest, a few tokens cost little more than one.
 
-"panels" is this package's own kernel, and needs numba. "fbgemm" and "onednn" are torch's, and are
-used where numba does not work. All three compute in float32.
+There are three kernels, which all compute in float32. "panels" is this package's own, and needs
+numba. "fbgemm" and "onednn" come with torch, and are used where numba does not work.
 """
 
 import warnings
@@ -58,9 +59,9 @@ def quantized_linear(weight: Tensor, bias: Tensor | None, precision: Precision) 
 
 
 def rounded_linear(weight: Tensor) -> PackedLinear:
-    """Pack a layer with each row rounded to eight bits, under one scale for the row.
+    """Pack a layer with its weights rounded to int8, with one scale for each row.
 
-    The weights stay exact if the "panels" kernel cannot take them.
+    If the "panels" kernel cannot be used, the weights are packed without rounding.
     """
     if not _suits("panels", weight, weight.dtype):
         return frozen_linear(weight, None)
@@ -84,7 +85,7 @@ def _panels(weight: Tensor, bias: Tensor | None) -> Product:
 
 
 def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
-    """Store float16 and compute in float32, which halves the memory traffic. This needs x86."""
+    """Store float16 weights, which halves memory traffic, but compute in float32 (x86 only)."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that its quantized namespace is deprecated.
         packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
@@ -113,7 +114,10 @@ def _suits(kernel: str, weight: Tensor, dtype: torch.dtype) -> bool:
 
 @cache
 def _works(kernel: str) -> bool:
-    """Try a kernel on a small product. numba may fail, and some builds of torch lack the others."""
+    """Return whether a kernel computes a small matrix product correctly.
+
+    "panels" fails if numba does, and some builds of torch lack "fbgemm" or "onednn".
+    """
     weight = torch.arange(128.0).view(16, 8) / 64 - 1  # float16 holds these numbers exactly.
     bias = weight[:, 0].clone()
     inputs = weight[None, :3] / 3

@@ -1,4 +1,4 @@
-"""The back end that runs a model on a GPU's own kernels."""
+"""The back end that runs a model on an NVIDIA GPU, with Triton, flash-attn and CUDA graphs."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +18,10 @@ from eagle.nn.ranges import RangeAttention
 
 @dataclass(frozen=True)
 class CudaBackend(ReferenceBackend):
-    """Runs a model with those of a GPU's fast paths that its fields allow.
+    """Runs a model on a GPU. Each field allows one optimization, or *fast path*.
 
-    The two attention kernels share the work. Triton's serves plain steps and trees, and flash-attn
-    serves the passes over many tokens, such as a prefill.
+    The two attention kernels share the work. Triton's kernel handles plain decoding and trees.
+    flash-attn handles the passes over many tokens, such as a prefill.
     """
 
     graphs: bool = False
@@ -38,7 +38,7 @@ class CudaBackend(ReferenceBackend):
     is_plain = False
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
-        """Return the allowed paths, except those that the model has no use for."""
+        """Return the fast paths that the fields allow and that the model can use."""
         head_dims = [layer.head_dim for layer in decoder.attention_layers.shapes]
         paths = []
         if self.flash and any(head_dim <= MAX_HEAD_DIM for head_dim in head_dims):
@@ -55,6 +55,7 @@ class CudaBackend(ReferenceBackend):
         if not self.triton_attention:
             return set()
         paths = {"triton attention", "triton trees"}
+        # With `torch_compile`, the compiled operations replace Triton's elementwise kernels.
         if has_elementwise_ops and not self.torch_compile:
             paths.add("triton")
         return paths
@@ -99,7 +100,11 @@ def _use_triton_attention(decoder: TunableDecoder) -> None:
 
 @cache
 def _checked_triton_tree_ops(trial: TreeTrial, device: torch.device) -> tuple[TreeOps, StepDowns]:
-    """Check Triton's tree operations once for each device, however many drafters use them."""
+    """Return Triton's tree operations if they grow the same tree as the plain ones.
+
+    Otherwise return the plain operations, with the reason in the `StepDowns`. The result is cached,
+    so each device is checked once, however many drafters ask.
+    """
     step_downs = StepDowns("the drafter")
     try:
         from eagle.backends.cuda.triton_trees import TRITON_TREE_OPS

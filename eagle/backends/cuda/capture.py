@@ -15,7 +15,7 @@ from eagle.backends.graph_capture import GraphReplay, as_if_capturing
 
 
 class CudaCapture:
-    """The `Capture` of one GPU. All its graphs share one pool of working memory."""
+    """Captures functions as CUDA graphs on one GPU. The graphs share a pool of working memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -36,8 +36,9 @@ class CudaCapture:
     def _warm_up(self, function: Callable[[], object]) -> None:
         """Run `function` once on the capture's stream.
 
-        cuBLAS allocates a workspace at a stream's first call, and that must not be captured. This
-        run also raises an error at any read from the device, which would invalidate the capture.
+        cuBLAS allocates a workspace at a stream's first call, and that must not be captured. The
+        warm-up also raises an error if `function` reads a value back from the GPU, since such a
+        read would invalidate the capture.
         """
         with as_if_capturing(), _refusing_reads():
             function()
@@ -74,7 +75,7 @@ def _refusing_reads() -> Iterator[None]:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Pause Python's collector, because freeing another model's graphs would break a capture."""
+    """Pause garbage collection, which could free another model's graphs and so break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

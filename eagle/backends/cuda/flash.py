@@ -1,9 +1,10 @@
 """Attention with flash-attn 2, from the `flash` extra.
 
-A causal pass, such as a prefill or a plain step, is one call of flash-attn. It takes no tree mask,
-so for a tree it attends only to the committed text, while torch attends to the tree's slots. The
-two outputs are then merged: if their softmaxes have the log-sum-exps a and b, the first output's
-share of the whole is sigmoid(a - b).
+A causal pass, such as a prefill or a step of plain decoding, is one call of flash-attn. A tree
+needs more, because flash-attn takes no tree mask. flash-attn attends to the committed text, and
+torch attends to the tree's nodes, which lie in the cache's *scratch slots* after that text. The two
+outputs are then merged: if their softmaxes have the log-sum-exps a and b, the first output's share
+of the whole is sigmoid(a - b).
 
 flash-attn has no gradient for its log-sum-exp, so training uses flex attention instead.
 """
@@ -24,7 +25,10 @@ _NO_WINDOW = (-1, -1)
 
 
 def load_flash() -> Any:
-    """Import flash-attn 2. flash-attn-4 has the same package name, but not the same functions."""
+    """Import and return flash-attn 2, or raise if it is missing or has another version.
+
+    The version is checked because flash-attn-4 has the same package name, but other functions.
+    """
     module = import_extra("flash_attn", "flash")
     version = getattr(module, "__version__", "none")
     major_and_minor = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
@@ -45,7 +49,7 @@ def has_flash() -> bool:
 
 
 class FlashAttention(CachedAttention):
-    """Attention over a cache with flash-attn, which leaves to torch what it cannot compute."""
+    """Attention over a KV cache with flash-attn. The cases that flash-attn lacks run in torch."""
 
     def __init__(self, cache: KVCache, mask: TreeMask) -> None:
         super().__init__(cache, mask)
@@ -59,8 +63,9 @@ class FlashAttention(CachedAttention):
             return super().attend(layer, query, keys, values)
         if self._mask.is_causal:
             return self._attend_causally(shape, query, keys, values)
-        # flash-attn's window counts slots, while a tree's window must count positions. A tree's
-        # merge also has no term for a sink.
+        # Two kinds of layer leave trees to torch. flash-attn measures a sliding window in cache
+        # slots, but in a tree a node's slot is not its position. And the merge in
+        # `_attend_from_tree` has no term for an attention sink.
         if shape.window is not None or shape.sinks is not None:
             return super().attend(layer, query, keys, values)
         return self._attend_from_tree(query, keys, values)
@@ -68,7 +73,7 @@ class FlashAttention(CachedAttention):
     def _attend_causally(
         self, shape: AttentionShape, query: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        """Attend from a chain of tokens. flash-attn aligns its mask with the end of each row."""
+        """Attend causally from new tokens, which are the last ones in each row of the cache."""
         output, log_sums = self._flash(
             query,
             keys,
@@ -79,26 +84,28 @@ class FlashAttention(CachedAttention):
         )
         if shape.sinks is None:
             return output
-        # A sink is one more score in the softmax, so the keys keep only this share of the weight.
+        # An attention sink is one more score in the softmax. The real keys keep only `share` of the
+        # weight.
         share = (log_sums - shape.sinks.float()[:, None]).sigmoid()
         return (output * share[..., None]).to(query.dtype)
 
     def _attend_from_tree(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Attend to the committed text and to the tree's slots apart, and merge the outputs."""
+        """Attend separately to the committed text and to the tree, and merge the two outputs."""
         text_output, text_log_sums = self._flash(
             query, keys, values, cache_seqlens=self._text_lengths
         )
         tree_output, tree_log_sums = self._attend_to_scratch(query, keys, values)
 
         text_share = (text_log_sums - tree_log_sums).sigmoid()
-        # An empty text must get no share, but flash-attn gives +inf as its log-sum-exp.
+        # A row without committed text must give the text a share of 0. That needs a special case,
+        # because flash-attn returns +inf as the log-sum-exp of no keys.
         text_share = text_share.where(self._text_lengths[:, None, None] > 0, 0.0)
         return tree_output.lerp(text_output.float(), text_share[..., None]).to(query.dtype)
 
     def _attend_to_scratch(
         self, query: Tensor, keys: Tensor, values: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Attend to the scratch slots alone, in float32. The results are shaped as `_flash`'s."""
+        """Attend only to the tree's nodes, in float32. Return the same two tensors as `_flash`."""
         _, kv_heads, _, head_dim = keys.shape
         slots = self.layout.scratch[:, None, :, None].expand(-1, kv_heads, -1, head_dim)
         keys = keys.gather(2, slots).float()[:, :, None]
@@ -113,7 +120,7 @@ class FlashAttention(CachedAttention):
     def _flash(
         self, query: Tensor, keys: Tensor, values: Tensor, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        """Call flash-attn, whose tensors have their tokens before their heads.
+        """Call flash-attn, and convert to and from its layout of [rows, tokens, heads, head_dim].
 
         Return the output [rows, heads, tokens, head_dim] and the log-sum-exps [rows, heads,
         tokens].
@@ -129,5 +136,5 @@ class FlashAttention(CachedAttention):
 
     @cached_property
     def _row_ends(self) -> Tensor:
-        """The length [rows] of each row, with the tokens of this causal pass."""
+        """The length [rows] of each row, including the new tokens of this causal pass."""
         return self._text_lengths + self.layout.slots.shape[1]

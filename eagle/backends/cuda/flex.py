@@ -2,13 +2,17 @@
 
 Flex attention must be compiled, or it holds the score of every pair of a query and a key. torch
 compiles it anew whenever a call differs from the earlier ones in anything that it has assumed, and
-after eight times it quietly stops compiling. Each step of training has other lengths, so the calls
-are made alike here: lengths are padded to at least two whole blocks, no two of them are assumed to
-be equal, and the tensors always have the same layout.
+after eight times it quietly stops compiling. The lengths change with each training step, so this
+file makes all calls look alike. Lengths are padded to at least two whole blocks of `_BLOCK` tokens,
+torch may not assume that two lengths are equal, and the tensors always have the same layout.
 
 The differences that remain are a call's `Signature`. A run has about three signatures: the target's
 pass, the head's, and the head's without gradients. Each is compiled once, and is compared with
-tiled attention before its first use. `eagle.nn.ranges` explains contexts, draft keys and places.
+tiled attention before its first use.
+
+The terms are those of `eagle.nn.ranges`. The *context* is the keys of the text. A set of *draft
+keys* has one key for each query, such as the keys of one unrolled level. A key's *place* is its
+index in the context, or the context's length plus its index in its set of draft keys.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,14 +30,15 @@ from eagle.nn.ranges import KeysAndValues, RangeAttention, Ranges, attend_in_til
 
 Kernel = Callable[..., Tensor]  # A kernel takes the arguments of `flex_attention`.
 _BLOCK = 128  # The mask describes queries and keys in blocks of this many.
-_MIN_BLOCKS = 2  # torch compiles a size of 1 apart from the other sizes.
-# A signature may be compiled this many times. The spare compilations are for what changes at most
-# once in a run, as when a tensor outgrows 32-bit indices.
+_MIN_BLOCKS = 2  # With one block, torch would compile again, since it treats a size of 1 specially.
+# A signature may be compiled this many times. One is enough for most runs. The others allow for
+# rare changes, as when a tensor outgrows 32-bit indices.
 _MAX_COMPILATIONS = 3
 
 _TRIAL_LENGTHS = (333, 700)  # A kernel is checked on rows of these lengths.
-_TRIAL_TEXT_LENGTH = 300  # Each of those rows is cut into texts of this length.
-_TOLERANCE_BY_ITEMSIZE = {2: 0.05, 4: 0.005}  # These are relative errors.
+_TRIAL_TEXT_LENGTH = 300  # A row of the check is cut into texts of this length.
+# The relative error that a kernel may have, by the bytes in one number of its dtype.
+_TOLERANCE_BY_ITEMSIZE = {2: 0.05, 4: 0.005}
 
 
 class Signature(NamedTuple):
@@ -69,7 +74,7 @@ class FlexAttention:
         """Check each kernel against `reference`, which also replaces a kernel that fails."""
         self.step_downs = StepDowns("training")
         self._reference = reference
-        self._kernels: dict[Signature, Kernel | None] = {}  # A failed kernel leaves None.
+        self._kernels: dict[Signature, Kernel | None] = {}  # None means that the kernel failed.
 
     def __call__(
         self, query: Tensor, ranges: Ranges, context: KeysAndValues, drafts: Sequence[KeysAndValues]
@@ -106,7 +111,7 @@ def attend_with(
     context: KeysAndValues,
     drafts: Sequence[KeysAndValues],
 ) -> Tensor:
-    """Compute a `RangeAttention` with `kernel`, in a call that is like all others of its signature.
+    """Compute a `RangeAttention` with `kernel`, in a way that does not make torch recompile it.
 
     The context and each set of draft keys are padded to whole blocks, and joined into one tensor.
     """
@@ -119,7 +124,8 @@ def attend_with(
         keys = _padded_and_joined(key_parts)
         values = _padded_and_joined(value_parts)
 
-        # torch would compile anew for each combination of inputs that need a gradient.
+        # If any input needs a gradient, all three are made to need one. Otherwise torch would
+        # compile anew for each combination.
         for tensor in (padded_query, keys, values):
             if needs_gradient and not tensor.requires_grad:
                 tensor.requires_grad_()
@@ -186,18 +192,23 @@ def _classify_blocks(bounds: Tensor, key_starts: Tensor) -> tuple[Tensor, Tensor
     # The even rows of `bounds` are the starts of the two ranges, and the odd rows are their ends.
     overlaps_range = (key_ends > lowest[::2]) & (key_starts < highest[1::2])
     is_seen = overlaps_range.any(0)
+    # A block is full only if it lies inside the context range of every query in the query block.
     is_full = (key_starts >= highest[0]) & (key_ends <= lowest[1])
     return is_seen & ~is_full, is_full
 
 
 def _list_blocks(is_listed: Tensor) -> tuple[Tensor, Tensor]:
-    """Return how many blocks of keys each block of queries has, and their indices, listed first."""
+    """Turn a mask [query blocks, key blocks] into the counts and indices that `BlockMask` takes.
+
+    For each block of queries, the indices of the key blocks that are True come first. The count
+    says how many those are.
+    """
     indices = is_listed.argsort(dim=1, descending=True, stable=True)
     return is_listed.sum(1)[None, None], indices[None, None]
 
 
 def _padding(length: int) -> int:
-    """Return the tokens that fill `length` up to whole blocks, and to at least `_MIN_BLOCKS`."""
+    """Return how many tokens pad `length` to a whole number of blocks, at least `_MIN_BLOCKS`."""
     return max(-length % _BLOCK, _MIN_BLOCKS * _BLOCK - length)
 
 
@@ -212,7 +223,7 @@ def _padded_and_joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _compiled_kernel() -> Kernel:
-    """Return flex attention under `torch.compile`, with a limit on compilations of its own.
+    """Return flex attention under `torch.compile`, with a separate limit of `_MAX_COMPILATIONS`.
 
     With `fullgraph`, reaching the limit raises an error, so the kernel never runs uncompiled.
     """
@@ -229,7 +240,8 @@ def _fault_of(
     attend: RangeAttention, reference: RangeAttention, signature: Signature
 ) -> str | None:
     """Say how `attend` fails or differs from `reference`, or return None if the two agree."""
-    # The caller may be a layer that is recomputed, whose hooks must not see this check's tensors.
+    # The caller may run under activation checkpointing, whose hooks must not see this check's
+    # tensors. These neutral hooks override them.
     plain_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     try:
         with plain_hooks:
@@ -250,6 +262,7 @@ def _trial(attend: RangeAttention, signature: Signature, length: int) -> Tensor:
 
     Return the output, joined with the inputs' gradients if the signature needs gradients.
     """
+    # One random tensor is split into the queries and the four tensors of keys and values.
     head_counts = [signature.heads] + [signature.kv_heads] * 4
     generator = torch.Generator("cpu").manual_seed(0)
     shape = (1, sum(head_counts), length, signature.head_dim)

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device."""
+"""The `Hardware` and the `Timer` of an NVIDIA GPU."""
 
 import time
 from collections.abc import Callable
@@ -40,10 +40,11 @@ class CudaHardware(Hardware):
     has_own_memory = True
     trains_in_half_precision = True
     runtime_bytes = 1e9  # Most of this is CUDA's context.
-    # A store also holds its old tensors while it grows, and a forward pass needs memory too.
+    # The KV cache takes only this share of the memory. While the cache grows, its old and new
+    # tensors both exist, and a forward pass needs memory too.
     cache_share = 1 / 3
-    # Triton's attention takes larger tiles for a tree of this size. They need more memory, which
-    # some GPUs lack, so the check must try them.
+    # The self-check uses a tree this large so that Triton's attention runs with its largest tiles.
+    # Those need more memory than some GPUs have, and the check must find that out.
     self_check_nodes = 64
     tiled_attention = TiledAttention(tile_size=512, repeats_kv_heads=True)
 

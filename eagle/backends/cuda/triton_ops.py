@@ -1,4 +1,4 @@
-"""The Triton kernels, behind the interfaces of the plain layers. Importing this imports Triton."""
+"""Wrap the Triton kernels as `ElementwiseOps` and as attention. This module imports Triton."""
 
 from torch import Tensor
 
@@ -12,12 +12,13 @@ TRITON_OPS = ElementwiseOps(
     elementwise.rotate, elementwise.gate, elementwise.add_and_norm, elementwise.cos_and_sin
 )
 # Triton's attention splits the keys among the GPU's cores, so that a few tokens keep them all busy.
-# A pass with more tokens than this, such as a prefill, fills the GPU without that.
+# A pass with more tokens than this, such as a prefill, keeps them busy anyway, and uses torch or
+# flash-attn instead.
 _MAX_TOKENS = 128
 
 
 class TritonAttention(CachedAttention):
-    """Attention whose kernel writes and reads the cache's pages in place, under a tree's mask."""
+    """Attention under a tree's mask, with a kernel that reads and writes the KV cache in place."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if query.shape[2] > _MAX_TOKENS:
@@ -39,4 +40,4 @@ class TritonAttention(CachedAttention):
 
 
 class TritonAndFlashAttention(TritonAttention, FlashAttention):
-    """Triton's attention, with flash-attn in place of torch for the passes that are too long."""
+    """Uses Triton's attention for up to `_MAX_TOKENS` tokens, and flash-attn for longer passes."""

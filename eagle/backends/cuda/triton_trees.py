@@ -1,6 +1,7 @@
-"""The Triton kernels of a growing tree, behind `TreeOps`. Importing this imports Triton.
+"""Wrap the Triton kernels that grow a draft tree as `TreeOps`. This module imports Triton.
 
-`eagle.core.tree_ops` defines each operation, and serves the cases that a kernel does not cover.
+`eagle.core.tree_ops` has each operation in plain torch. It is used for the cases that a kernel does
+not cover.
 """
 
 from torch import Tensor
@@ -11,12 +12,14 @@ from eagle.core.tree import Candidates, Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.core.tree_ops import Expanded, TreeOps
 
-# The kernel narrows the scores down in passes, which pays only if each pass keeps few of them.
+# For more children than this, torch picks them. The kernel narrows the scores down in several
+# passes, which is fast only if each pass keeps few of them.
 _MAX_CHILDREN = 64
 
 
 def _best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    # A block head gives all the nodes of a level the same scores, as one expanded row.
+    # A block head, which drafts all levels in one pass, gives every node of a level the same
+    # scores. It passes them as one row that is expanded with a stride of 0.
     nodes_share_scores = scores.stride(1) == 0
     if count > _MAX_CHILDREN or nodes_share_scores:
         return tree_ops.best_children(scores, ids, count)

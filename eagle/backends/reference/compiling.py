@@ -10,7 +10,8 @@ from eagle.core.target import ForwardBatch
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 from eagle.utils.progress import stage
 
-# torch compiles a size of 1 apart from all other sizes, so both cases of each size are run.
+# torch compiles separate code for an axis of size 1. So the warm-up runs each axis with a size of 1
+# and with a larger size.
 _WARM_UP_ROWS = (3, 1)
 _WARM_UP_TOKENS = (5, 1)
 
@@ -22,14 +23,14 @@ def compiled_ops() -> ElementwiseOps:
 
 
 def _without_recompiling(ops: ElementwiseOps) -> ElementwiseOps:
-    """Make `ops` run eagerly on an input that no compiled code fits, so that no round waits."""
+    """Make `ops` run eagerly on inputs that would need recompiling, which would stall decoding."""
     eager_on_recompile = torch.compiler.set_stance("eager_on_recompile")
     return ElementwiseOps._make(eager_on_recompile(operation) for operation in ops)
 
 
 @torch.inference_mode()
 def _compile_ops(decoder: TunableDecoder) -> None:
-    """Give a decoder the compiled operations, and compile every case of them now."""
+    """Give a decoder the compiled operations, and run a few input shapes to compile them now."""
     program = decoder.fused
     decoder.fused = None  # A fused program would bypass the operations.
     decoder.use_ops(compiled_ops())

@@ -1,7 +1,7 @@
-"""The instructions with which a program's threads take work and wait for one another.
+"""Atomic counters and pauses, with which a `Program`'s threads take work and wait for each other.
 
-numba has no atomic operations on the CPU, so each one here is an intrinsic that emits LLVM's. Every
-argument is a 64-bit integer, and a counter is given by its address.
+numba has no atomic operations on the CPU, so each function here is a numba intrinsic that emits
+LLVM instructions. Every argument is a 64-bit integer. A counter is passed as its address.
 """
 
 import os
@@ -42,7 +42,11 @@ def _integer_intrinsic(result_type: Any, argument_count: int) -> Callable[[Any],
 
 @_integer_intrinsic(numba.int64, 1)
 def read_counter(builder: Any, counter: Any) -> Any:
-    """Return a counter's value. Whatever its writers did before they wrote it is then visible."""
+    """Return a counter's value.
+
+    After this read, the caller also sees all that other threads wrote before they changed the
+    counter.
+    """
     pointer = builder.inttoptr(counter, _INT64.as_pointer())
     return builder.load_atomic(pointer, "acquire", INT64_BYTES)
 
@@ -51,7 +55,7 @@ def read_counter(builder: Any, counter: Any) -> Any:
 def increment_if_equal(builder: Any, counter: Any, expected: Any) -> Any:
     """Add 1 to a counter if it holds `expected`, and say whether it did.
 
-    Only one thread can win.
+    If several threads try this at once, only one of them succeeds.
     """
     pointer = builder.inttoptr(counter, _INT64.as_pointer())
     incremented = builder.add(expected, _INT64(1))
@@ -67,14 +71,14 @@ def add_to_counter(builder: Any, counter: Any, amount: Any) -> None:
 
 @_integer_intrinsic(numba.void, 4)
 def call_step(builder: Any, step: Any, run: Any, arguments: Any, share: Any) -> None:
-    """Call the compiled step whose address is `step`."""
+    """Call the compiled function at the address `step`, as `step(run, arguments, share)`."""
     step_type = ir.FunctionType(ir.VoidType(), [_INT64, _INT64, _INT64])
     builder.call(builder.inttoptr(step, step_type.as_pointer()), [run, arguments, share])
 
 
 @_integer_intrinsic(numba.void, 1)
 def pause(builder: Any, should_yield: Any) -> None:
-    """Idle for a moment in a waiting loop. With `should_yield`, let another process run too."""
+    """Pause briefly inside a spin loop. With `should_yield`, also let another process run."""
 
     def call(name: str, result_type: Any) -> None:
         function_type = ir.FunctionType(result_type, [])

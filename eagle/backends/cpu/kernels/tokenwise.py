@@ -1,12 +1,14 @@
 """Interpret a list of small tensor operations, for each token by itself.
 
-The work between a model's products and its attention, such as norms, activations and rotations,
-differs from family to family. Compiling it for each model would take long. So the tracer turns it
-into a table of `Instruction`s, and the one compiled step `interpret` runs any such table.
+The work between a model's matrix products and its attention, such as norms, activations and
+rotations, differs between model families. Compiling it for each model would take long. So
+`eagle.backends.cpu.tracing` turns it into a table of `Instruction`s, and one compiled function,
+`interpret`, runs any such table.
 
-All numbers are float32, including indices and truth values. An instruction covers its tensors in
-*spans*. A span is a stretch of elements along which each operand has a constant stride, so that a
-simple loop can walk it. No token's result depends on any other token.
+All numbers are float32, including indices and truth values. An instruction's *operands* are its
+result and its inputs. It walks them in *spans*. A span is a stretch of elements along which each
+operand has a constant stride, so that a simple loop can walk it. An operand is either a constant or
+lies in a *buffer*, which has one row for each token. No token's result depends on any other token.
 """
 
 from collections.abc import Callable
@@ -37,8 +39,10 @@ from eagle.backends.cpu.kernels.vectors import (
 )
 
 OPERANDS = 4  # Every instruction has a result and three inputs, of which some may be unused.
-NO_BUFFER = -1  # A constant operand has this buffer number, and its starts are full addresses.
-# A constant table, such as the embeddings, may have these types. It is widened as it is read.
+# A constant operand has this buffer number. Its span starts are addresses, not offsets into a row.
+NO_BUFFER = -1
+# A constant table, such as the embeddings, may have these types. It is converted to float32 as it
+# is read.
 TABLE_TYPES = ("float32", "bfloat16", "float16")
 _FLOAT32 = TABLE_TYPES.index("float32")
 _BFLOAT16 = TABLE_TYPES.index("bfloat16")
@@ -56,13 +60,13 @@ class Instruction(NamedTuple):
     span_count: int
     span_length: int
     span_starts: int
-    """The address of [spans, OPERANDS]: the byte at which each span starts in a token's row."""
+    """The address of an array [spans, OPERANDS] of the byte offsets at which the spans start."""
     entry_count: int
-    """For gather and scatter, the number of entries that an index may name. For top, its k."""
+    """For gather and scatter, the size of the indexed axis. For top, how many indices to find."""
     entry_stride: int
-    """The bytes from one of those entries to the next."""
+    """The stride in bytes of the axis that gather or scatter indexes, or of top's result."""
     table_type: int
-    """For gather, the index in `TABLE_TYPES` of the type that it reads."""
+    """For gather, the type of the table that it reads, as an index into `TABLE_TYPES`."""
 
 
 _FIELD_COUNT = len(Instruction._fields)
@@ -83,7 +87,10 @@ def _where(vectors: Vectors, condition: Value, if_true: Value, if_false: Value) 
 
 
 def _sigmoid(vectors: Vectors, x: Value) -> Value:
-    """With e = exp(-|x|), return 1 / (1 + e) for x > 0, and else e / (1 + e). Nothing overflows."""
+    """Return sigmoid(x), in a form that cannot overflow.
+
+    With e = exp(-|x|), the result is 1 / (1 + e) for x > 0, and e / (1 + e) otherwise.
+    """
     builder = vectors.builder
     is_positive = builder.fcmp_ordered(">", x, constant(0))
     e = vectors.exp(builder.select(is_positive, builder.fneg(x), x))
@@ -105,7 +112,7 @@ class Elementwise(NamedTuple):
 
     input_count: int
     emit: Callable[..., Value]
-    """This takes a `Vectors` and a vector of each input, and returns a vector of results."""
+    """A function from a `Vectors` and one vector for each input to the vector of results."""
 
 
 # The keys are ATen's names for these operations.
@@ -140,7 +147,10 @@ _GATHER = OPERATIONS.index("gather")
 
 @lazy_step
 def interpret(run: int, arguments: int, share: int) -> None:
-    """Run a table of instructions on each token. The arguments are its address and its length."""
+    """Run a table of instructions on each token in this thread's `share` of the tokens.
+
+    `arguments` points to two integers: the table's address, and its number of instructions.
+    """
     table, instruction_count = unpack(arguments, 2)
     for token in share_of(run, share, token_count(run)):
         for index in range(instruction_count):
@@ -187,7 +197,7 @@ def interpret(run: int, arguments: int, share: int) -> None:
 
 @helper
 def _row_address(run: int, buffer: int, token: int) -> int:
-    """Return the address that an operand's span starts are counted from."""
+    """Return the address of a token's row in `buffer`. For a constant operand, return 0."""
     return 0 if buffer == NO_BUFFER else address_of(run, buffer, token)
 
 
@@ -201,8 +211,9 @@ def _read_number(address: int, table_type: int) -> np.float32:
     if table_type == _BFLOAT16:
         return np.uint32(bits << 16).view(np.float32)
 
-    # The fields of a float16 move to their places in a float32. The exponent's bias is 15 in one
-    # and 127 in the other, so multiplying by 2**112 corrects it.
+    # The float16's sign, exponent and mantissa are shifted to their positions in a float32. The
+    # exponent's bias is 15 in a float16 and 127 in a float32, so the result is 2**112 times too
+    # small.
     sign = (bits & 0x8000) << 16
     exponent_and_mantissa = (bits & 0x7FFF) << 13
     too_small = np.uint32(sign | exponent_and_mantissa).view(np.float32)
@@ -213,7 +224,7 @@ def _read_number(address: int, table_type: int) -> np.float32:
 def _top_indices(length: int, out: int, out_stride: int, k: int, values: int, stride: int) -> None:
     """Write the indices of the `k` largest values, largest first. Ties go to the earlier index.
 
-    Each rank takes one pass, which finds the best value that ranks below the previous winner.
+    The values are scanned `k` times. Each scan finds the largest value that no earlier scan chose.
     """
     previous_value = np.float32(np.inf)
     previous_index = -1
@@ -250,6 +261,7 @@ def _elementwise(
 ) -> None:
     """Apply one of the `ELEMENTWISE` operations along a span. Each gets a loop of its own."""
     inputs = [(x, x_stride), (y, y_stride), (z, z_stride)]
+    # `cases` counts from 1, and opcodes count from 0.
     case_from_one = vectors.builder.add(opcode, INDEX(1))
     for case in vectors.cases(case_from_one, _ELEMENTWISE_COUNT):
         operation = ELEMENTWISE[OPERATIONS[case - 1]]
@@ -266,7 +278,11 @@ def _elementwise(
 
 @vector_loop
 def _sum(vectors: Vectors, length: Value, out: Value, values: Value, stride: Value) -> None:
-    """Write the sum of a span to `out`. The lanes add up separately, and then in their order."""
+    """Write the sum of a span to `out`.
+
+    Each vector lane keeps a partial sum. At the end, those are added from the first lane to the
+    last.
+    """
     builder = vectors.builder
     lane_sums = vectors.variable(FLOATS(None))
     for _, remaining in vectors.loop_over_floats(length):
@@ -284,12 +300,12 @@ def _load_strided(
 ) -> Value:
     """Load a vector of floats that lie `stride` bytes apart. Lanes beyond `remaining` get zeros.
 
-    With `may_broadcast`, a stride of 0 takes a shortcut, which fills those lanes with the number
-    too.
+    There is one exception. If `may_broadcast` is set and `stride` is 0, the one number is copied to
+    every lane, even to those beyond `remaining`.
     """
     builder = vectors.builder
     result = vectors.variable(FLOATS(None))
-    broadcast_stride = 0 if may_broadcast else -1  # No stride is negative.
+    broadcast_stride = 0 if may_broadcast else -1  # No stride is -1, so -1 turns broadcasting off.
 
     is_plain = _is_plain_vector(vectors, stride, remaining)
     with builder.if_else(is_plain, likely=True) as (if_plain, if_not_plain):

@@ -1,4 +1,4 @@
-"""Write loops over LLVM's vectors, which LLVM adapts to the CPU.
+"""Helpers for writing SIMD loops in LLVM's vector types, which LLVM compiles for the CPU at hand.
 
 numba's own vectorizer does not keep a block of sums in registers, so the inner loops are written
 with this file. A function that takes a `Vectors` runs once, while its kernel is compiled, and each
@@ -8,7 +8,8 @@ runs.
 There are therefore two kinds of loop. A `for` over a Python range emits its body several times,
 which unrolls it. A `for` over `Vectors.loop` emits its body once, inside a real loop.
 
-All addresses and strides count bytes. Nothing checks any bounds.
+A vector holds LANES numbers. A matrix product works on *panels*, each of which holds the weights of
+PANEL_WIDTH outputs. All addresses and strides count bytes. Nothing checks any bounds.
 """
 
 import math
@@ -48,14 +49,14 @@ _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 _LN2_HIGH = 0.693359375  # This is ln 2 cut to a few bits, so that its small multiples are exact.
 _EXP_SERIES_DEGREE = 7
-_EXP_UNDERFLOW = -87  # Below about this, exp(x) is less than the smallest normal float32.
+_EXP_UNDERFLOW = -87  # For x below about this, exp(x) is less than the smallest normal float32.
 
 
 def should_prefetch(tokens: int) -> bool:
-    """Say whether a product for this many tokens should prefetch its weights.
+    """Say whether a matrix product for this many tokens should prefetch its weights.
 
-    With one token there is little arithmetic in the way, and Zen 4 then streams the weights faster
-    by itself. Zen 3 does not.
+    Prefetching pays, except for a single token on AMD's Zen 4, whose hardware then streams the
+    weights faster without it. Zen 4 is told from Zen 3, which does gain, by its AVX-512.
     """
     is_amd_with_avx512 = {"sse4a", "avx512f"} <= FEATURES
     return tokens > 1 or not is_amd_with_avx512
@@ -83,7 +84,7 @@ def vector_loop(emit: Callable[..., None]) -> Any:
 def typed_loop(emit: Callable[..., None], *argument_types: Any) -> Any:
     """Return the signature and the code generator that numba needs to make `emit` an intrinsic.
 
-    The intrinsic's last argument is the tuple of integers that `emit` gets.
+    The intrinsic's last argument must be a tuple of integers, which become the arguments of `emit`.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -105,11 +106,12 @@ class Tile(NamedTuple):
     `emit` takes a `Vectors`, and then these integers:
 
     - `tokens` and `steps` are the numbers of tokens and of steps.
-    - `inputs` is the address of the first token's inputs, and `input_stride` leads to the next's.
-    - `weights` is the address of the panel's first step to multiply by.
+    - `inputs` is the address of the first token's inputs, and `input_stride` is the bytes from one
+      token's inputs to the next token's.
+    - `weights` is the address of the panel's weights for the first step.
     - `sums` is the address of the floats [tokens, PANEL_WIDTH] that the products are added to.
-    - `prefetch_start` is the address of weights that will be needed later. Prefetching moves on
-      from there by `prefetch_stride` with each step.
+    - `prefetch_start` is the address of weights that will be needed later. Each step prefetches
+      `prefetch_stride` bytes further on than the step before.
     """
 
     emit: Callable[..., None]
@@ -152,11 +154,11 @@ class Vectors:
         return self.call(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, arguments)
 
     def load_bfloat16_halves(self, pointer: Value) -> list[Value]:
-        """Load PANEL_WIDTH bfloat16 numbers as two vectors of floats.
+        """Load PANEL_WIDTH bfloat16 numbers as two vectors of float32.
 
         The numbers must be interleaved, so that 32-bit word n holds number n in its low bits and
-        number n + LANES in its high bits. A bfloat16 is the high half of a float32, so one shift
-        and one mask widen them all.
+        number n + LANES in its high bits. A bfloat16 is the high half of a float32, so a shift
+        gives the first vector, and a mask gives the second.
         """
         words = self.load(pointer, INTS)
         first_half = self.builder.shl(words, int_constant(16))
@@ -177,9 +179,9 @@ class Vectors:
         return self.shuffle(in_first_lane, in_first_lane, [0] * LANES)
 
     def broadcast_bits(self, bits: Value) -> Value:
-        """Broadcast the float32 whose bits an integer holds.
+        """Reinterpret the integer `bits` as a float32, and return a vector with it in every lane.
 
-        A vector loop takes only integers, so that is how a kernel passes it a float.
+        A `vector_loop` takes only integers, so a kernel passes it a float as that float's bits.
         """
         number = self.builder.bitcast(self.builder.trunc(bits, INT), FLOAT)
         return self.broadcast(number)
@@ -187,7 +189,7 @@ class Vectors:
     def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
         """Return the chosen `lanes` of two vectors.
 
-        The second's lanes follow on from the first's.
+        The lanes of `first` are numbered from 0, and the numbering continues through `second`.
         """
         lane_numbers = ir.VectorType(INT, len(lanes))(list(lanes))
         return self.builder.shuffle_vector(first, second, lane_numbers)
@@ -195,8 +197,9 @@ class Vectors:
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
         """Transpose a square matrix of LANES vectors.
 
-        Transposing swaps each number's row with its lane. Each stage swaps one bit of the two, by
-        exchanging lanes between the pairs of rows whose numbers differ only in that bit.
+        Transposing swaps each element's row index with its lane index. Each turn of the `while`
+        loop swaps one bit of those two indices. It does so by exchanging lanes between each pair of
+        rows whose indices differ only in that bit.
         """
         rows = list(rows)
         bit = 1
@@ -233,8 +236,9 @@ class Vectors:
         """
         builder = self.builder
 
-        # A float32 near 1.5 * 2**23 has no bits for a fraction, so adding one rounds to an integer.
-        # The sum's lowest bits then hold n + 127, which is the stored exponent of 2**n.
+        # A float32 near 1.5 * 2**23 has no bits for a fraction, so adding `rounder` rounds x / ln 2
+        # to the integer n. The sum's lowest bits then hold n + 127, which is the exponent field of
+        # 2**n.
         rounder = constant(1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS)
         shifted = self.multiply_add(x, constant(1 / math.log(2)), rounder)
         n = builder.fsub(shifted, rounder)
@@ -253,9 +257,9 @@ class Vectors:
         return builder.select(underflows, constant(0), builder.fmul(series, power_of_two))
 
     def pinned(self, value: Value) -> Value:
-        """Pass an x86 vector through a barrier that LLVM cannot move arithmetic across.
+        """Return the x86 vector `value`, and keep LLVM from moving arithmetic across this point.
 
-        The barrier is an empty piece of assembly that claims to rewrite the vector's register.
+        This emits an empty piece of inline assembly that claims to rewrite the vector's register.
         """
         function_type = ir.FunctionType(value.type, [value.type])
         return self.builder.asm(function_type, "", "=x,0", [value], side_effect=True)
@@ -267,12 +271,12 @@ class Vectors:
         return self.builder.call(function, arguments)
 
     def loop(self, count: Value) -> Iterator[Value]:
-        """Emit a loop of `count` turns around the body of a `for`, and yield the turn's index."""
+        """Emit a loop that runs `count` times. Use it as `for index in vectors.loop(count)`."""
         with cgutils.for_range(self.builder, count) as loop:
             yield loop.index
 
     def loop_over_floats(self, count: Value) -> Iterator[tuple[Value, Value]]:
-        """Emit a loop over `count` floats that takes one vector in each turn.
+        """Emit a loop over `count` floats that handles one vector in each iteration.
 
         It yields the vector's offset in bytes, and the number of floats from there to the end.
         """
@@ -284,9 +288,10 @@ class Vectors:
             yield offset, remaining
 
     def cases(self, value: Value, max_value: int) -> Iterator[int]:
-        """Emit a switch on `value`, with the body of a `for` as each case from 1 to `max_value`.
+        """Emit a switch on `value`, with a case for each number from 1 to `max_value`.
 
-        The body gets its case as a Python int, so it can unroll loops by that number.
+        Use it as `for case in vectors.cases(...)`. The body of that `for` is emitted once for each
+        case. `case` is a Python int, so the body can unroll loops by that number.
         """
         after_switch = self.builder.append_basic_block()
         switch = self.builder.switch(value, after_switch)
@@ -309,8 +314,9 @@ class Vectors:
     ) -> Iterator[list[list[Value]]]:
         """Keep the floats [rows, PANEL_WIDTH] at `sums` in registers during the body of a `for`.
 
-        The body gets two variables for each row, and is emitted once for each possible number of
-        rows. The variables are loaded before it, unless `starts_at_zero`, and are stored after it.
+        The body gets two vector variables for each row. It is emitted once for each possible value
+        of `rows`, from 1 to `max_rows`. The variables are loaded from `sums` before the body, or
+        zeroed if `starts_at_zero`. They are stored to `sums` after it.
         """
         for row_count in self.cases(rows, max_rows):
             pointers = []

@@ -1,7 +1,7 @@
 """Allocate memory for packed weights, in huge pages.
 
 Huge pages spare the CPU most of its address translations while it streams the weights. A small
-matrix would not fill one, so small matrices are cut from a block that they share.
+matrix would not fill a huge page, so small matrices share one large block of memory.
 """
 
 import threading
@@ -26,7 +26,8 @@ def allocate(size: int) -> Tensor:
     if size > _MAX_SHARING_BYTES:
         return zeros_in_huge_pages(size)
 
-    # A block that was made in inference mode could not be written by a later caller outside it.
+    # Inference mode is turned off, because a tensor made in that mode is read-only outside it, and
+    # later callers share this block.
     with _lock, torch.inference_mode(False):
         if len(_unused) < size:
             _unused = zeros_in_huge_pages(_SHARED_BLOCK_BYTES)

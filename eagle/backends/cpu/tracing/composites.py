@@ -1,9 +1,9 @@
 """Rewrite torch's complex operations as the simple ones that a traced program has.
 
 A program has only arithmetic, `eq`, `lt`, `where`, a few functions such as `sigmoid`, and `sum`,
-`topk`, `gather` and `scatter`. torch has a table of such rewritings, `torch._decomp`, which is used
-wherever it reaches those operations with no extra work. This file defines the others. For each of
-them, torch's table fails in one of these ways:
+`topk`, `gather` and `scatter`. torch has its own table of rewritings, `torch._decomp`. An entry of
+that table is used if it leads to those simple operations with no extra work. This file rewrites the
+remaining operations, for which torch's table fails in one of these ways:
 
 - It has no entry, as for `bmm`, `index` and `rms_norm`.
 - It treats the operation as primitive, as for `cat`, `gt`, `neg`, `rsqrt`, `tanh` and a cube.
@@ -49,7 +49,7 @@ def decomposition_of(operation: Any) -> Callable[..., Any] | None:
 
 
 def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    """Convert a tensor's type, if that rounds nothing.
+    """Convert a tensor's dtype. Raise `Unsupported` if the conversion could round its values.
 
     A program holds every number as a float32, even an integer or a truth value. So it cannot
     reproduce the rounding to a narrower float or to an integer.
@@ -190,7 +190,10 @@ def _index_put(
 
 
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply two small matrices that may both depend on the token, element by element."""
+    """Compute a batched matrix product as elementwise products and a sum.
+
+    This suits only small matrices, but both of them may depend on the token.
+    """
     products = left[..., None] * right[..., None, :, :]
     return products.sum(-2)
 

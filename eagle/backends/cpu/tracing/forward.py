@@ -1,8 +1,9 @@
 """Trace a model's forward pass, with compiled steps for its products, attention and recurrence.
 
-A caller runs its model on one dummy token inside `TracedForward.recording`, and has the model's
-layers call the `TracedForward` wherever they would mix tokens. `TracedForward.program` then gives
-a program, which `run_over` runs on real tokens and a real cache.
+A caller runs its model on one dummy token inside `TracedForward.recording`. The model's layers must
+call the `TracedForward` for attention and recurrence, where a token reads other tokens.
+`TracedForward.program` then gives a program, which is a list of calls of compiled kernels, called
+*steps*. `run_over` runs that program on real tokens and a real cache.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -27,8 +28,8 @@ from eagle.nn.linear import PackedLinear
 class TracedForward:
     """Stands in for attention and recurrence while a model runs on the one token that is traced.
 
-    Each of those methods records the compiled steps that will do the real work. It returns zeros of
-    the right shape, so that the model can go on.
+    `__call__` (attention), `convolve` and `scan` each record the compiled steps that will do the
+    real work. They return zeros of the right shape, so that the model can go on.
     """
 
     def __init__(self, model: nn.Module, layers: AttentionLayers) -> None:
@@ -36,8 +37,8 @@ class TracedForward:
         self._layers = layers
         self._trace = Trace()
         self._programs: dict[Hashable, Program] = {}
-        # A cache lists its tensors of keys and values first. Two tensors for the convolutions come
-        # next, and then two for the scans.
+        # These are indices into `cache.tensors`. That list starts with the tensors of keys and
+        # values. Two tensors for the convolutions come next, and then two for the scans.
         self._convolution_tensor_index = len(layers.planes)
         self._scan_tensor_index = len(layers.planes) + 2
 
@@ -105,7 +106,10 @@ class TracedForward:
         return self._trace.record_call(add_steps, inputs, torch.zeros(query.shape))
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Record one layer's short convolution. `weight` is [channels, taps], oldest tap first."""
+        """Record one layer's short causal convolution.
+
+        `weight` is [channels, kernel size]. Its first column multiplies the oldest token.
+        """
         if bias is None:
             bias = torch.zeros(len(weight))
         newest_tap_first = weight.T.flip(0)
@@ -152,14 +156,15 @@ class TracedForward:
 
 
 def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tensor:
-    """Run a traced program on `inputs` [rows, tokens, width], with a pass's mask and cache."""
+    """Run a traced program on `inputs` [rows, tokens, width], with `cached`'s mask and cache."""
     layout = cached.layout
     mask = layout.mask
     # The kernels check no bounds, so sizes that disagree must be caught here.
     if mask.visible.shape[:2] != inputs.shape[:2] or len(layout.lengths) != len(inputs):
         raise IndexError("the tokens, the mask and the cache have different sizes")
 
-    # These variables keep any copies alive during the run, which has only their addresses.
+    # `contiguous` may make copies, and the program gets only their addresses. These variables keep
+    # the copies alive until it has run.
     depths = mask.depths.contiguous()
     visible = mask.visible.contiguous()
     context = describe_block(

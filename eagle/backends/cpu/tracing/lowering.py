@@ -1,8 +1,10 @@
 """Turn the part of a trace between two of its tensors into a program.
 
-Only the records that the result depends on are kept. Each traced memory gets a buffer, which is
-used again once nothing reads that memory any more. A `Call` adds its own steps. The small
-operations between two calls become one table of instructions, which runs as one step.
+A trace is a list of *records*, each of which is a small `Operation` or a `Call` of compiled
+kernels. Only the records that the result depends on are kept. A *memory* is the storage of a traced
+tensor. Each memory gets a buffer of the program, and the buffer is reused once nothing reads that
+memory any more. A `Call` adds its own steps to the program. The operations between two calls become
+one table of instructions, which runs as one step.
 """
 
 import math
@@ -45,7 +47,7 @@ def lower(records: Sequence[Record], source: Memory, result: Memory) -> Program:
 
 
 def _needed_records(records: Sequence[Record], source: Memory, result: Memory) -> list[Record]:
-    """Walk back from `result` to `source`, and return the records on the way in their order."""
+    """Return the records that are needed to compute `result` from `source`, in their order."""
     needed_memories = {result}
     available_memories = {source}
     needed = []
@@ -56,8 +58,8 @@ def _needed_records(records: Sequence[Record], source: Memory, result: Memory) -
             available_memories.add(written)
             needed_memories |= _memories_in(record)
 
-    # A program may start in the middle of a pass, as the one from the last state to the logits
-    # does. It cannot then read anything else that the pass computed earlier.
+    # `source` may lie in the middle of a forward pass, as when a program maps the last hidden state
+    # to the logits. Such a program has no access to anything else that the pass computed earlier.
     is_complete = needed_memories <= available_memories
     require(is_complete, "its logits depend on more than its last state", Unsupported)
     return needed[::-1]
@@ -89,7 +91,8 @@ class _ProgramBuilder:
         if isinstance(record, Call):
             self._flush_instructions()
             source = self._buffers[record.inputs[0].memory]
-            self._program.keep_alive.append(record.add_steps)  # It holds the steps' weights.
+            # `add_steps` holds the weights that its steps read, so it must be kept alive.
+            self._program.keep_alive.append(record.add_steps)
             record.add_steps(self._program, source, self._buffers[written])
         else:
             self._pending_instructions.append(self._instruction_row(record))
@@ -109,7 +112,7 @@ class _ProgramBuilder:
         return self._program.buffer(f"traced {len(self._buffers)}", width)
 
     def _flush_instructions(self) -> None:
-        """Add one step that interprets all the instructions since the last call."""
+        """Add one step that runs all the instructions that have collected since the last `Call`."""
         if not self._pending_instructions:
             return
         table = torch.tensor(self._pending_instructions, device="cpu")
@@ -159,10 +162,10 @@ class _Spans(NamedTuple):
 
 
 def _split_into_spans(operands: Sequence[Operand], *, merges_axes: bool) -> _Spans:
-    """Cut operands of one shape into spans. Without `merges_axes`, a span is just the last axis.
+    """Cut operands of one shape into spans, which are stretches with a constant stride.
 
-    With it, a span grows over earlier axes for as long as every operand keeps a constant stride,
-    because a few long spans run faster than many short ones.
+    A span starts as the last axis. With `merges_axes`, it also takes in earlier axes for as long as
+    every operand keeps a constant stride, because a few long spans run faster than many short ones.
     """
     outer_shape = list(operands[0].view.shape)
     outer_strides = np.array([_strides_in_bytes(operand) for operand in operands])
@@ -172,7 +175,7 @@ def _split_into_spans(operands: Sequence[Operand], *, merges_axes: bool) -> _Spa
     while outer_shape:
         axis_strides = outer_strides[:, -1]
         continues_the_span = (axis_strides == span_strides * length).all()
-        if length == 1:
+        if length == 1:  # A span of one element has no stride yet, so any axis can extend it.
             span_strides = axis_strides
         elif outer_shape[-1] != 1 and not continues_the_span:
             break

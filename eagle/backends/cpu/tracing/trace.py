@@ -1,10 +1,10 @@
 """Record what torch does to one token.
 
 A `Trace` sees every ATen operation that runs inside it. It tracks which tensors depend on the
-token, by the storage that they lie in. An operation on such a tensor is run and recorded, and its
-result then depends on the token too. Any other operation is just run, and its result is a constant
-of the program. A view, such as a slice or a transpose, needs no record: later operations simply
-read the same storage with other strides.
+token, and recognizes them by their storage, which is called a *memory* here. An operation on such a
+tensor is run and recorded, and its result then depends on the token too. Any other operation is
+just run, and its result is a constant of the program. A view, such as a slice or a transpose, needs
+no record: later operations simply read the same storage with other strides.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,8 @@ from eagle.backends.cpu.kernels.tokenwise import ELEMENTWISE
 from eagle.backends.cpu.tracing.composites import decomposition_of
 from eagle.errors import Unsupported, require
 
-# Such a function appends to a program the steps that compute a target buffer from a source buffer.
+# An `AddSteps` takes a program, a source buffer and a target buffer. It appends to the program the
+# kernel calls, or *steps*, that compute the target from the source.
 AddSteps = Callable[[Program, Buffer, Buffer], None]
 # These operations only change a tensor's shape, but ATen does not mark them as views.
 _UNMARKED_VIEWS = ("_unsafe_view", "squeeze_", "unsqueeze_", "transpose_")
@@ -33,7 +34,7 @@ class Memory:
     """The storage of a tensor that depends on the token. It becomes a buffer of the program."""
 
     tensor: Tensor
-    """A tensor in the storage. Holding it stops torch from giving the address to another one."""
+    """A tensor that uses the storage. Holding it keeps torch from reusing the storage's address."""
 
     @property
     def size(self) -> int:
@@ -53,8 +54,8 @@ class Operand(NamedTuple):
 class Operation(NamedTuple):
     """One of the small operations that `tokenwise.interpret` runs.
 
-    `sum` and `top` work along the last axis. The last two fields are those of an `Instruction`,
-    except that `entry_stride` counts elements and not bytes.
+    `sum` and `top` work along the last axis. `entry_count` and `entry_stride` mean the same as in
+    `tokenwise.Instruction`, except that `entry_stride` counts elements and not bytes.
     """
 
     name: str
@@ -67,7 +68,7 @@ class Operation(NamedTuple):
 class Call(NamedTuple):
     """Compiled steps that take all the tokens at once, such as a matrix product or attention.
 
-    The result and the one input each fill their whole memory, in order.
+    There is exactly one input. It and the result are each contiguous, and cover a whole storage.
     """
 
     add_steps: AddSteps
@@ -98,9 +99,9 @@ class Trace(TorchDispatchMode):
         return self._memories_by_address.get(value.untyped_storage().data_ptr())
 
     def as_whole_buffer(self, tensor: Tensor) -> Tensor:
-        """Return `tensor` if it fills a tracked memory in order.
+        """Return `tensor` if it is contiguous and covers the whole of a tracked storage.
 
-        Otherwise record a copy that does.
+        Otherwise record a copy of it into a new storage, and return the copy.
         """
         memory = self.memory_of(tensor)
         if memory and tensor.is_contiguous() and tensor.numel() == memory.size:
@@ -110,7 +111,7 @@ class Trace(TorchDispatchMode):
         return copy
 
     def record_call(self, add_steps: AddSteps, source: Tensor, result: Tensor) -> Tensor:
-        """Record that compiled steps compute the new tensor `result` from `source`. Return it."""
+        """Record that the steps of `add_steps` compute `result` from `source`. Return `result`."""
         source = self.as_whole_buffer(source)
         result_operand = Operand(self.track(result), result)
         source_operand = Operand(self.memory_of(source), source)
@@ -128,7 +129,7 @@ class Trace(TorchDispatchMode):
         if not depends_on_token or reads_only_a_shape or name in _UNMARKED_VIEWS:
             return func(*args, **kwargs)
 
-        with self:  # The simpler operations must be traced in their turn.
+        with self:  # The trace is turned on again, so that it records the simpler operations.
             result = _run_as_simpler_operations(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -168,7 +169,8 @@ class Trace(TorchDispatchMode):
     ) -> None:
         require(dims and len(dims) == 1, "it sums over several axes", Unsupported)
         rows = x.movedim(dims[0], -1)
-        # All operands have one shape, so each total is repeated along the axis that is summed.
+        # `_record` needs the result to have the input's shape, so each total is repeated along the
+        # summed axis.
         totals = out.view(*rows.shape[:-1], 1).expand_as(rows)
         self._record("sum", totals, [rows])
 
@@ -180,6 +182,8 @@ class Trace(TorchDispatchMode):
         values, indices = out
         index_rows = indices.movedim(dim, -1)
         rows = x.movedim(dim, -1)
+        # `_record` needs the result to have the input's shape. So it gets the first of each row's
+        # k indices, repeated, and `entry_stride` leads from there to the others.
         first_indices = index_rows[..., :1].expand_as(rows)
         self._record(
             "top", first_indices, [rows], entry_count=k, entry_stride=index_rows.stride(-1)
@@ -187,7 +191,7 @@ class Trace(TorchDispatchMode):
         self._record_gather(values, x, dim, indices)
 
     def _record_gather(self, out: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> None:
-        if not self.memory_of(x):
+        if not self.memory_of(x):  # A constant is copied, since the model may change it later.
             x = x.float().clone()
         table = Operand(self.memory_of(x), _first_entries(x, dim, index.shape))
         self._record(
@@ -195,7 +199,7 @@ class Trace(TorchDispatchMode):
         )
 
     def _record_embedding(self, out: Tensor, weight: Tensor, ids: Tensor, *_: Any) -> None:
-        """Record a lookup as a gather.
+        """Record an embedding lookup as a gather.
 
         A constant table of floats is not copied, since it is large.
         """
@@ -294,7 +298,7 @@ def _run_as_simpler_operations(func: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def _first_entries(x: Tensor, dim: int, shape: torch.Size) -> Tensor:
-    """Return a view of `x` with `shape` that stays at entry 0 along `dim`.
+    """Return a view of `x` with `shape`, in which every index along `dim` reads entry 0.
 
     Gather and scatter add `index * entry_stride` to the addresses of this view.
     """

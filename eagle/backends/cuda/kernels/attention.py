@@ -1,12 +1,14 @@
 """Tree attention over a KV cache, split along the keys as in Flash-Decoding.
 
-A few tokens are too little work to fill a GPU, so the keys are split into *parts*, and a program
-attends to one part. The last part is the new tokens' own keys, and its program also writes them to
-the cache. The other parts share out the cached keys. Each part gives an output and the log of its
-softmax's denominator. A second kernel weighs the outputs by those denominators, and merges them.
+A few tokens are too little work to fill a GPU, so the keys are split into *parts*, and each Triton
+program attends to one part. The last part is the new tokens' own keys, and its program also writes
+them to the cache. The other parts share out the cached keys. Each part gives an output and the log
+of its softmax's denominator. A second kernel weighs the outputs by those denominators, and merges
+them.
 
-A row's cache holds its committed prefix, and then scratch slots for the nodes of a tree. Every
-token sees the whole prefix, or the part in its window. The mask says which scratch slots it sees.
+A row is one request of the batch. Its cache holds its committed text, the *prefix*, and then
+*scratch slots* for the nodes of a tree. Every token sees the whole prefix, or as much as lies in
+its sliding window. The mask says which scratch slots it sees.
 
 `eagle.nn.cache.CachedAttention` has the plain definition.
 """
@@ -21,10 +23,12 @@ from eagle.core.tree_mask import TreeMask
 
 _MIN_BLOCK = 16  # `tl.dot` needs at least this many elements along each axis.
 _MAX_KEY_BLOCK = 64  # A program reads this many keys in each step, or fewer if they are wide.
-_TILE_BYTES = 16384  # Five such tiles fit in the 99 kB of shared memory that sm_86 and sm_89 have.
-_FEW_QUERIES = 48  # Up to this many queries for each key head go in blocks of the smallest size.
+# A block of keys should take at most this many bytes. Five such blocks fit in the 99 kB of shared
+# memory that sm_86 and sm_89 GPUs have.
+_TILE_BYTES = 16384
+_FEW_QUERIES = 48  # If a key head has at most this many queries, they go in blocks of `_MIN_BLOCK`.
 _MAX_PARTS = 16
-_ENOUGH_PROGRAMS = 256  # The keys are not split further than is needed to launch this many.
+_ENOUGH_PROGRAMS = 256  # This many programs fill a GPU, so the keys are split no further.
 
 
 @on_its_device
@@ -41,9 +45,11 @@ def tree_attention(
 ) -> Tensor:
     """Store `key` and `value` in the cache, and return the attention's output, shaped like `query`.
 
-    - `query` is [rows, heads, tokens, head_dim], and `key` and `value` have kv_heads for heads.
+    - `query` is [rows, heads, tokens, head_dim], and `key` and `value` are
+      [rows, kv_heads, tokens, head_dim].
     - `cache` [pages, 2, kv_heads, slots, head_dim] holds one layer's keys and values.
-    - `table` [rows, pages] lists each row's pages, and `lengths` [rows] has its prefix's length.
+    - `table` [rows, pages] lists the cache's pages that belong to each row.
+    - `lengths` [rows] is the length of each row's committed text.
     - `sinks` [heads] are extra scores, which take weight in the softmax but have no value.
     """
     rows, heads, tokens, head_dim = query.shape
@@ -104,7 +110,7 @@ def tree_attention(
         KEY_BLOCK=key_block,
         WINDOW=window or 0,
         PAGE=page_size,
-        # A second stage loads the next keys early, but needs shared memory for them.
+        # With two pipeline stages, Triton loads the next keys early. That needs more shared memory.
         num_stages=2 if key_block * key_bytes <= _TILE_BYTES else 1,
     )
 
@@ -179,7 +185,7 @@ def _attend(
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
-    """Attend with one block of one key head's queries to one part of the keys.
+    """Attend from one block of queries, which all share a key head, to one part of the keys.
 
     `earlier_nodes` counts the scratch slots that the tree's upper levels have already filled. A
     `WINDOW` of 0 means that there is no sliding window.
@@ -208,15 +214,15 @@ def _attend(
     row_depths = depths + row * depths_row_stride
     first_slot = 0
     if WINDOW:
-        # `oldest` is the first position that each query sees, counted from the prefix's end.
+        # `oldest` is the first position in each query's window, relative to the prefix's end.
         query_depth = tl.load(row_depths + earlier_nodes + token, mask=token < tokens, other=0)
         oldest = query_depth[:, None] - WINDOW + 1
         first_slot = tl.maximum(prefix_length - WINDOW, 0)
     row_pages = table + row * table_width
     head_offset = kv_head * PAGE * HEAD_DIM + channel
 
-    # These three hold each query's running softmax. With a maximum that starts at -inf, a block
-    # without a visible key would give inf - inf.
+    # These three hold each query's running softmax. The maximum starts at a finite number, because
+    # with -inf a block without a visible key would compute inf - inf.
     max_score = tl.full([QUERY_BLOCK], -1e30, tl.float32)
     weight_sum = tl.zeros([QUERY_BLOCK], tl.float32)
     value_sum = tl.zeros([QUERY_BLOCK, CHANNEL_BLOCK], tl.float32)
@@ -332,7 +338,10 @@ def _merge(
     CHANNEL_BLOCK: tl.constexpr,
     PART_BLOCK: tl.constexpr,
 ) -> None:
-    """Merge the parts' outputs for one query. `SINK_COUNT` is the number of heads, or 0."""
+    """Merge the parts' outputs for one query.
+
+    `SINK_COUNT` is the number of heads if the layer has attention sinks, and 0 otherwise.
+    """
     query = tl.program_id(0).to(tl.int64)
     part = tl.arange(0, PART_BLOCK)
     channel = tl.arange(0, CHANNEL_BLOCK)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from eagle.backends.cuda.kernels.launching import on_its_device
 
-_GATE_BLOCK = 1024  # One program gates this many columns of one token.
-_ROTATED_HEADS = 8  # One program rotates this many heads of one token.
+_GATE_BLOCK = 1024  # One program of `_gate` computes this many outputs of one token.
+_ROTATED_HEADS = 8  # One program of `_rotate` handles this many heads of one token.
 
 
 @on_its_device
@@ -133,7 +133,7 @@ def _add_and_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write one token's sum to `total`, and its norm to `normed`."""
+    """For one token, write `hidden + update` to `total`, and its RMS norm to `normed`."""
     column = tl.arange(0, BLOCK)
     exists = column < WIDTH
     offset = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -144,7 +144,7 @@ def _add_and_norm(
     rounded_sum = exact_sum.to(total.dtype.element_ty)
     tl.store(total + offset, rounded_sum, mask=exists)
 
-    # The norm reads the rounded sum, as it does when the two steps are separate.
+    # The norm reads the sum after rounding to the output's dtype, as the plain definition does.
     x = rounded_sum.to(tl.float32)
     destination = normed + offset
     mean_square = tl.sum(x * x) / WIDTH
@@ -179,10 +179,10 @@ def _rotate(
     HEAD_BLOCK: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr,
 ) -> None:
-    """Rotate one block of one token's heads, into `out` [rows, tokens, heads, head_dim].
+    """Apply RoPE to some heads of one token, and write to `out` [rows, tokens, heads, head_dim].
 
-    Each channel turns together with its partner, half a head away. The first half of `sin` is
-    already negated, so all channels use the same formula.
+    RoPE rotates each channel together with a partner, which is `HEAD_DIM // 2` channels away. The
+    first half of `sin` is already negated, so all channels use the same formula.
     """
     flat_token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]

@@ -23,7 +23,7 @@ def on_its_device(
 
     @wraps(launch)
     def launch_on_device(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        # Triton's interpreter runs kernels on tensors that are on the CPU.
+        # The tensor may be on the CPU, if the kernel runs in Triton's interpreter.
         device_index = first.device.index if first.is_cuda else _NO_DEVICE
         with torch.cuda.device(device_index):
             return launch(first, *args, **kwargs)

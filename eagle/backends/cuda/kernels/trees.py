@@ -1,11 +1,12 @@
 """The bookkeeping of a growing draft tree, with one kernel for each operation.
 
 A tree grows level by level. `best_children` picks each node's likeliest tokens, `expand` chooses
-which of those children grow further, and `below` extends the mask to them. Every child is a
-*candidate*, and the candidates are numbered in the order in which they were made, with the root as
-0. At the end, `subtree` makes a tree of the best candidates.
+which of those children grow further, and `below` extends the attention mask to them. Every child is
+a *candidate*, and the candidates are numbered in the order in which they were made, with the root
+as 0. At the end, `subtree` makes a tree of the best candidates.
 
-`eagle.core.tree_ops` and `TreeMask.below` have the plain definitions.
+A row is one request of the batch. The mask has one *slot* for each node that the drafter has run so
+far. `eagle.core.tree_ops` and `TreeMask.below` do the same work in plain torch.
 """
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from eagle.backends.cuda.kernels.launching import on_its_device
 
-MOST_CHOICES = 4096  # One program chooses among this many scores at most.
+MOST_CHOICES = 4096  # One Triton program picks the best among at most this many scores.
 _NEGATIVE_INFINITY = tl.constexpr(-float("inf"))
 _BEYOND_ANY_INDEX = tl.constexpr(2**30)
 
@@ -25,7 +26,7 @@ def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tenso
     """Return the tokens and the scores [rows, nodes, count] of each node's `count` best children.
 
     `scores` is [rows, nodes, choices]. `ids` gives each choice's token, and is [choices] or has the
-    shape of `scores`. Without it, a choice's index is its token.
+    shape of `scores`. If `ids` is None, a choice's index is its token.
 
     A vocabulary is too large for one program. So it is cut into parts, the best of each part are
     kept, and the function is called again on those.
@@ -61,8 +62,8 @@ def expand(
     `candidates` and `path_scores` [rows, nodes] describe the parents, and `children` and
     `log_probabilities` are [rows, nodes, width]. The first child becomes candidate number `first`.
 
-    The result is every child's parent and path score [rows, nodes * width], followed by the four
-    fields [rows, width] of an `Expanded`.
+    The result is six tensors. The first two [rows, nodes * width] hold each child's parent and path
+    score. The other four [rows, width] are the fields of an `Expanded` for the chosen children.
     """
     rows, nodes, width = children.shape
     parents = children.new_empty(rows, nodes * width)
@@ -96,8 +97,11 @@ def subtree(
     """Make a tree of the candidates whose numbers are in `kept` [rows, nodes].
 
     `tokens`, `parents` and `scores` are [rows, candidates]. A node is valid if its score is at
-    least `floor`. The result is the tree's tokens, parents, valid, depths, ancestors and scores,
-    and then the node that is each candidate's parent, or -1 if that parent was not kept.
+    least `floor`.
+
+    The first six results are the `Tree`'s fields `tokens`, `parents`, `valid`, `depths`,
+    `ancestors` and `scores`. The last [rows, candidates] gives each candidate's parent as a node of
+    the new tree, or -1 if that parent was not kept.
     """
     rows, nodes = kept.shape
     tree_tokens, tree_parents, depths = kept.new_empty(3, rows, nodes)
@@ -129,7 +133,7 @@ def subtree(
 
 @on_its_device
 def below(depths: Tensor, visible: Tensor, parents: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-    """Return the `depths` and the `visible` of the mask for the next level, which is at `depth`.
+    """Extend a `TreeMask` by one level at `depth`, and return its new `depths` and `visible`.
 
     `parents` [rows, nodes] index the nodes of the present level. Each new node sees the slots that
     its parent sees, and its own slot.
@@ -139,7 +143,8 @@ def below(depths: Tensor, visible: Tensor, parents: Tensor, depth: int) -> tuple
     new_depths = depths.new_empty(rows, slots + nodes)
     new_visible = visible.new_empty(rows, nodes, slots + nodes)
     if slots == 0:
-        # An empty tensor has no address. The kernel reads nothing from these stand-ins.
+        # An empty tensor has no address to pass to a kernel, so the outputs stand in for the two
+        # inputs. The kernel reads nothing from them.
         depths = new_depths
         visible = new_visible
 
@@ -162,7 +167,7 @@ def below(depths: Tensor, visible: Tensor, parents: Tensor, depth: int) -> tuple
 def _next_best(
     scores: tl.tensor, is_available: tl.tensor, indices: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the highest available score and its first index. If none is available, that is -1."""
+    """Return the highest available score and its first index, which is -1 if none is available."""
     best_score = tl.max(tl.where(is_available, scores, _NEGATIVE_INFINITY))
     is_best = is_available & (scores == best_score)
     best_index = tl.min(tl.where(is_best, indices, _BEYOND_ANY_INDEX))
@@ -181,9 +186,9 @@ def _choose(
     BLOCK: tl.constexpr,
     IS_LAST_PASS: tl.constexpr,
 ) -> None:
-    """Write the COUNT best of one part of one node's scores.
+    """Write the `COUNT` best scores, and their tokens, from one part of one node's scores.
 
-    `IDS_AXES` is 0 if there are no ids.
+    `IDS_AXES` is the number of axes of `ids`, or 0 if there are no ids.
     """
     node = tl.program_id(0).to(tl.int64)
     part = tl.program_id(1)
@@ -210,7 +215,8 @@ def _choose(
         tl.store(best_tokens + result_index, token)
         destination = best_scores + result_index
         if IS_LAST_PASS:
-            score = tl.minimum(score, 0.0)  # No child may score higher than its parent.
+            # A log-probability above 0 would let a child's path score exceed its parent's.
+            score = tl.minimum(score, 0.0)
         tl.store(destination, score)
 
 
@@ -274,7 +280,7 @@ def _subtree(
     candidate_count: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write one node of one row's tree, and the parent nodes of a share of the candidates."""
+    """Write one node of one row's tree. Also fill in this program's share of `parent_nodes`."""
     row = tl.program_id(0).to(tl.int64)
     node = tl.program_id(1)
     all_nodes = tl.arange(0, BLOCK)
@@ -300,7 +306,8 @@ def _subtree(
     tl.store(ancestors + result_index * nodes + all_nodes, is_on_path, mask=all_nodes < nodes)
     tl.store(depths + result_index, tl.sum(is_on_path.to(tl.int64)) - 1)
 
-    # The programs share out the candidates. A candidate whose score is -inf gets no parent.
+    # Each of the row's programs finds the parent node of every `nodes`-th candidate. A candidate
+    # whose score is -inf gets -1.
     for other in range(node, candidate_count, nodes):
         others_parent = tl.load(parents + row_start + other)
         others_parent_node = tl.max(tl.where(kept_candidates == others_parent, all_nodes, -1))
