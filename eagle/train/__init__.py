@@ -7,7 +7,7 @@ levels at every position, and each level is trained towards the target's own dis
 To change what is learnt, start with `objective.py` and `losses.py`. A run passes through:
 
 1. `setup.py`, which chooses the head and reads the conversations with `data/`.
-2. `checks.py`, which looks for faults that would waste the run.
+2. `checks/`, which looks for faults that would waste the run.
 3. `loop.py`, which takes steps with `trainer.py` and `optimizers/`, and writes checkpoints.
 4. `best_head.py`, which keeps the head that has the highest acceptance on held-out text.
 

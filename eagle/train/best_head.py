@@ -1,7 +1,8 @@
-"""Keep the head with the best held-out tau, and deliver it when the run ends.
+"""Keep the head with the best held-out tau, and copy it to the output folder when the run ends.
 
-A head's loss can fall while its acceptance in decoding falls too. So each checkpoint's head is
-saved as it would be delivered, and is measured in that form.
+Tau is the mean number of tokens that a round of decoding emits. It can fall even while the loss
+improves. So at each checkpoint the head is saved in its final format, and tau is measured on those
+files. When a run fine-tunes a trained head, that *starting head* competes too, as step 0.
 """
 
 import hashlib
@@ -66,7 +67,7 @@ class BestHead:
         return {"tau": acceptance.tau, "n_alpha": acceptance.n_alpha}
 
     def offer_start_head(self) -> None:
-        """Let a trained starting head compete, so that fine-tuning never delivers a worse one."""
+        """Offer the head that fine-tuning starts from, so that the result is never worse."""
         if self._setup.start_head is None:
             return
         if self._measures_tau:
@@ -128,7 +129,7 @@ class BestHead:
         return acceptance.tau >= best_tau
 
     def _beats_start_head(self, rounds: list[int]) -> bool:
-        """Say whether a head saves more rounds over the starting head than noise could explain.
+        """Say whether a head needs fewer rounds than the starting head, by more than noise.
 
         Both heads have drafted the same texts. The total saving must exceed its standard error.
         """
@@ -168,8 +169,9 @@ class BestHead:
         except (EagleError, KeyError):
             return False
 
-        # A run that was killed may have kept a head after its last checkpoint, whose digest is
-        # then that of an older head. The checkpoints of earlier releases have no digest.
+        # The digest cannot be compared in two cases. If a run kept a head after its last checkpoint
+        # and was then killed, the checkpoint has the digest of an older head. And the checkpoints
+        # of earlier releases have no digest.
         expected_digest = self._progress.best_digest
         if head_step > checkpoint_step or expected_digest is None:
             return True

@@ -1,8 +1,9 @@
 """Work out the rounds that a chain of drafts would take on a stored text, without decoding.
 
-A draft token counts as accepted if it is the text's own token. `accepted_lengths` unrolls the head
-once over the whole text, and so finds how far the draft from every column would get.
-`replay_chain` then visits only the columns at which a round of decoding would begin.
+A draft token counts as accepted if it equals the text's token at that position. A *column* is a
+position of the text, at which a draft can begin. `accepted_lengths` unrolls the head once over the
+whole text, and so finds how far the draft from every column would get. `replay_chain` then visits
+only the columns at which a round of decoding would begin.
 """
 
 from collections.abc import Sequence
@@ -19,13 +20,14 @@ from eagle.train.data.batches import TrainingBatch
 from eagle.train.drafts import Unroller
 from eagle.train.label_scores import score_labels
 
-# A block head drafts from this many columns at once. All of a long text's would not fit in memory.
+# A block head drafts from at most this many columns, called *anchors*, in one pass. Drafting from
+# every column of a long text at once would not fit in memory.
 _MAX_ANCHORS = 1024
 
 
 @torch.no_grad()
 def accepted_lengths(unroller: Unroller, head: Head, batch: TrainingBatch, levels: int) -> Tensor:
-    """Return how many tokens in a row are right in the draft that begins at each column: [length].
+    """For the draft from each column, count the right tokens before its first wrong one: [length].
 
     `batch` holds one conversation. The result is 0 at columns outside its answers.
     """
@@ -35,7 +37,8 @@ def accepted_lengths(unroller: Unroller, head: Head, batch: TrainingBatch, level
         drafts = unroller.drafts(head, replace(batch, anchor_weights=anchor_weights), levels)
         is_right = score_labels(drafts, output_matrices, unroller.labels_of(drafts, batch)).is_best
 
-        # With chances of 0 or 1, the expected length from level 0 on is the exact length.
+        # `accepted_length_from` turns probabilities of acceptance into an expected length. Here
+        # each probability is 0 or 1, so the length is exact.
         from_first_level = drafts.accepted_length_from(is_right)[0]
         begins_here = drafts.weights[0] > 0
         lengths[drafts.columns.cpu()] += (from_first_level * begins_here).long().cpu()
@@ -74,7 +77,10 @@ def replay_chain(accepted_from: Tensor, in_answer: Sequence[bool], levels: int) 
 
 
 def _groups_of_anchors(head: Head, batch: TrainingBatch) -> list[Tensor | None]:
-    """Return values for `batch.anchor_weights` that together draft from each answer column once."""
+    """Split the answers' columns into groups, and return the `anchor_weights` that select each.
+
+    A head that drafts from all columns at once needs no anchors, and gets the one group None.
+    """
     if not head.draws_anchors:
         return [None]
     answer_columns = batch.loss_weights.nonzero()[:, 0]
@@ -83,7 +89,7 @@ def _groups_of_anchors(head: Head, batch: TrainingBatch) -> list[Tensor | None]:
 
 
 def _answer_spans(in_answer: Sequence[bool]) -> list[tuple[int, int]]:
-    """Return the range of columns, as (start, end), from which each answer's tokens are predicted.
+    """Return, for each answer, the range (start, end) of the columns that predict its tokens.
 
     An answer's last column predicts the token that closes the answer, which counts too. Only the
     text's very last column is left out, because no token follows it.

@@ -1,9 +1,9 @@
 """Write a run's checkpoint, and read it back if the options allow the run to resume.
 
 A checkpoint records the run's identity: its target, its data and its options. A run resumes only
-with the same identity, except that it may get longer, or divide the same global batch differently.
-A new checkpoint takes effect at the moment when its main file is replaced, so a kill loses nothing
-that was saved before. docs/reference/formats.md describes the file.
+with the same identity, with two exceptions: it may get longer, and it may divide the same global
+batch differently. A new checkpoint takes effect only when its main file is replaced, so killing a
+run never damages the previous checkpoint. docs/reference/formats.md describes the file.
 """
 
 import logging
@@ -47,7 +47,7 @@ class Progress:
     best_step: int | None = None
     """The step of the best head so far, which is in the folder `best`."""
     best_tau: float | None = None
-    """The best head's held-out tau."""
+    """The best head's tau, or mean number of tokens per round, on held-out text."""
     best_digest: str | None = None
     """A hash of the best head's weights, by which damage to them is noticed."""
     first_tau: float | None = None
@@ -57,7 +57,7 @@ class Progress:
     wandb_id: str | None = None
     """The id of the run in Weights & Biases."""
     owes_evaluation: bool = False
-    """Whether a server failed at the saved step, so that the step may lack its evaluation."""
+    """Whether the saved step may still need its evaluation, because the feature server failed."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Checkpoint:
     step: int
     """The number of steps that had been taken."""
     passes_per_step: int
-    """The forward passes, on all ranks together, with which a step keeps its global batch."""
+    """How many forward passes a step needs, over all ranks, to keep the global batch size."""
     progress: Progress
     identity: dict[str, Any]
     """The result of `identity_of` when the checkpoint was written."""
     masks_changed: bool
-    """Whether an earlier release began the run, and made other loss masks from the same data."""
+    """Whether the run began under an earlier release that made other loss masks for this data."""
     contents: dict[str, Any]
     """Everything in the file, from which the optimizer takes its own state."""
 
@@ -163,7 +163,8 @@ def _keep_stored_defaults(setup: Setup, stored: Mapping[str, Any]) -> None:
     """Give `setup` the run's stored value of each option whose default has changed."""
     for name in _OPTIONS_WITH_CHANGED_DEFAULTS:
         is_given = getattr(setup.options.training, name) is not None
-        # `--eval-text decoded` cannot be kept if the target is resumed on a server or in shards.
+        # `--eval-text decoded` needs the whole target in this process. So it cannot be kept if the
+        # resumed run uses a server or a sharded target.
         is_impossible = stored[name] == "decoded" and not setup.options.runs_target
         if not is_given and not is_impossible:
             setup.settings = replace(setup.settings, **{name: stored[name]})
@@ -172,10 +173,11 @@ def _keep_stored_defaults(setup: Setup, stored: Mapping[str, Any]) -> None:
 def _passes_for_the_same_batch(
     setup: Setup, optimizer: HeadOptimizer, stored: Mapping[str, Any], contents: Mapping[str, Any]
 ) -> int | None:
-    """Return the passes per step that keep the run's global batch, or None if the options do not.
+    """Return the forward passes per step that keep the run's global batch size, or None.
 
-    With unchanged options, any number of ranks share the passes that the run began with. Changed
-    options must multiply, with the ranks, to the same global batch.
+    If --batch-size and --gradient-accumulation-steps are unchanged, a step keeps its stored number
+    of passes, however many ranks now share them. If either has changed, they must still give the
+    same global batch with the present ranks. Otherwise the result is None.
     """
     settings = setup.settings
     stored_passes = contents.get("passes")
@@ -189,7 +191,7 @@ def _passes_for_the_same_batch(
         return int(stored_passes)
 
     passes = settings.gradient_accumulation_steps * optimizer.ranks
-    if settings.batch_tokens:
+    if settings.batch_tokens:  # Passes are then filled by tokens, so `batch_size` plays no part.
         is_same_batch = passes == stored_passes
     else:
         is_same_batch = passes * settings.batch_size == stored_passes * stored["batch_size"]
@@ -201,10 +203,11 @@ def _forbidden_changes(
 ) -> list[str]:
     """Return the keys of the run's identity that have changed in a way that rules out resuming."""
     changes = list(changed_keys(stored, identity_of(setup, optimizer)))
-    if passes_per_step is None:
+    if passes_per_step is None:  # The global batch has changed, so no change is excused.
         return changes
 
     allowed_keys = list(_DIVISION_KEYS)
+    # The run's length may change too, but only if it does not get shorter.
     order = Order(setup.training, setup.settings, passes_per_step)
     stored_steps = order.total_steps(stored["epochs"], stored["max_steps"])
     if order.total_steps(setup.settings.epochs, setup.settings.max_steps) >= stored_steps:
@@ -213,7 +216,10 @@ def _forbidden_changes(
 
 
 def _data_as_first_read(setup: Setup, contents: Mapping[str, Any]) -> TrainingData | None:
-    """Read the data as the checkpoint's format did. Return None unless its digest then matches."""
+    """Read the data in the way of the release that wrote the checkpoint.
+
+    Return that data if its digest equals the checkpoint's, and None otherwise.
+    """
     try:
         masker = masker_of_format(contents["format_version"], setup.target, setup.data.max_length)
         data = TrainingData(

@@ -4,6 +4,10 @@ Autograd would keep several tensors of logits for each level until the backward 
 gigabytes. Here each chunk is differentiated as soon as its logits exist, and then they are freed.
 The backward pass only hands on the gradients that were collected in that way.
 
+A *column* is a token's position in the batch, and an *entry* is one draft level at one column. A
+*readout* is the head's output vector, which an output matrix turns into logits. The target's
+distribution is p, and the head's is q.
+
 To try another loss, write a function like those in `losses.py`. This file need not change.
 """
 
@@ -25,7 +29,7 @@ from eagle.train.teacher import Teacher
 
 
 class LossFactors(NamedTuple):
-    """The factors on the two losses at one level. A loss whose factor is 0 is not trained."""
+    """What each of the two losses is multiplied by at one level. With 0, it is not trained."""
 
     token_loss: float
     total_variation: float
@@ -43,7 +47,7 @@ class Targets(NamedTuple):
 
 
 class TokenScores(NamedTuple):
-    """The unweighted values of each entry, as [levels, n]. What was not computed is 0."""
+    """Each entry's unweighted losses and correctness, as [levels, n]. Any not computed are 0."""
 
     token_loss: Tensor
     total_variation: Tensor
@@ -57,7 +61,10 @@ class _ChunkLosses(NamedTuple):
     token_loss: Tensor | None = None
     total_variation: Tensor | None = None
     logit_gradient: Tensor | None = None
-    """The gradient [tokens, vocab] of both losses, with their factors but without the weights."""
+    """The gradient [tokens, vocab] of the two losses' sum, with respect to the draft's logits.
+
+    It includes the `LossFactors`, but not the entries' weights.
+    """
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class ChunkedLoss:
 
     loss_function: Loss
     factors: Sequence[LossFactors]
-    """The factors of each level."""
+    """For each level, what the two losses are multiplied by."""
 
     def __call__(
         self,
@@ -235,10 +242,14 @@ class _Gradients:
     def through_output_layer(
         self, logit_gradient: Tensor, level: int, readouts: Tensor, weights: Tensor
     ) -> Tensor:
-        """Return the weighted gradient of some `readouts`, and add their share to `of_matrices`.
+        """Backpropagate `logit_gradient` through the output layer, with each token's `weights`.
 
-        The tokens' `weights` are tiny and would underflow in half precision. So they are applied
-        after each matrix product, or divided by the largest of them before it.
+        Return the gradient of `readouts`, and add the output matrix's gradient to `of_matrices`.
+
+        The `weights` are so small that they would underflow in a half-precision matrix product. So
+        the readouts' gradient is weighted after its product. The matrix's gradient must be weighted
+        before its product, so there the weights are divided by the largest one, and the result is
+        scaled back.
         """
         matrix = of_level(self._output_matrices, level)
         logit_gradient = logit_gradient.to(matrix.dtype)
@@ -267,7 +278,7 @@ class _WithGradients(torch.autograd.Function):
     def backward(context: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         (loss_gradient,) = output_gradients
         of_readouts, of_matrices = context.gradients
-        context.gradients = None  # This frees them as soon as autograd has used them.
+        context.gradients = None  # This lets the gradients be freed once autograd has used them.
 
         of_readouts.mul_(loss_gradient)
         if of_matrices is not None:

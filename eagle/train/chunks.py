@@ -1,6 +1,7 @@
 """Walk over drafts a few columns at a time, so that the logits of a whole batch never exist.
 
-With a vocabulary of 128,000 tokens and 2,048 columns, one level's logits would take a gigabyte.
+A *column* is a token's position in the batch. With a vocabulary of 128,000 tokens and 2,048
+columns, one level's logits would take a gigabyte.
 """
 
 import math
@@ -32,9 +33,9 @@ def column_chunks(drafts: Drafts, vocab_size: int) -> list[slice]:
 
 
 def active_entries(drafts: Drafts, chunk: slice) -> Iterator[tuple[int, Tensor | slice]]:
-    """Yield each level that needs logits in `chunk`, with an index of the columns that do.
+    """Yield (level, index) for each level that needs logits at some columns of `chunk`.
 
-    The index counts from the start of the chunk.
+    The index selects those columns, and counts from the start of the chunk.
     """
     for level in range(len(drafts.readouts)):
         if drafts.active is None:

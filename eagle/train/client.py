@@ -4,8 +4,8 @@
 temporary, so `Client.retrying` waits and tries again. A `Refusal` concerns one request, which the
 caller may skip. Any other `ServerError` ends the command.
 
-A request goes only to the server that the user named. No redirect is followed, and a server on this
-machine is never reached through a proxy, which would see the key.
+A request goes only to the server that the user named. No redirect is followed. A server on this
+machine is never reached through a proxy, because the proxy would see the API key.
 """
 
 import json
@@ -36,7 +36,9 @@ Reply = TypeVar("Reply", bound=BaseModel)
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 _LONGEST_RETRY_AFTER = 3600.0
-_MAX_DOUBLINGS = 20  # More would only risk an overflow, since the pause is capped long before.
+# The backoff's exponent stops here, so that it cannot overflow. The pause has reached
+# `_LONGEST_PAUSE` long before.
+_MAX_DOUBLINGS = 20
 
 _MAX_REPLY_BYTES = 256 * 1024**2
 _MAX_ERROR_BYTES = 64 * 1024
@@ -126,8 +128,9 @@ class Client:
             try:
                 result = attempt()
             except Fault as fault:
-                # A server that limits its rate turns some requests away while it answers others.
-                # Waiting for one's turn is no failure, so the count of retries starts again.
+                # A server that limits its rate turns some requests away while it answers others. So
+                # if the server asks for a pause, and has meanwhile answered another thread, the
+                # count of retries starts again.
                 if fault.retry_after is not None and self._successes != successes_seen:
                     retries = 0
                 successes_seen = self._successes
@@ -160,7 +163,7 @@ class Client:
             raise Fault(f"gave a reply to {path} with a wrong {field}: {problem['msg']}") from None
 
     def _pause_after(self, fault: Fault, retries: int) -> None:
-        """Wait before the next attempt, or raise a `ServerError` if there is to be none."""
+        """Wait before the next attempt. Raise a `ServerError` if it is time to give up instead."""
         cause = f"{self.url} {fault}"
         if retries >= self._options.server_retries:
             raise ServerError(f"{cause}, after {retries} retries; run the same command to resume")

@@ -47,7 +47,7 @@ def copy_layers(layers: Sequence[int], head: Head, target: Target) -> None:
     for head_layer, target_layer in enumerate(layers):
         for matrix_name, norm_name in _NORM_BEFORE_MATRIX.items():
             target_matrix = source.layer_weight(target_layer, matrix_name).float()
-            if norm_name:  # The head's norms are not copied, so their weights are folded in.
+            if norm_name:  # The target's norms are not copied, so their weights are folded in here.
                 target_matrix = target_matrix * source.layer_weight(target_layer, norm_name)
 
             head_matrix = head_tensors[f"layers.{head_layer}.{matrix_name}.weight"]

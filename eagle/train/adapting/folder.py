@@ -1,7 +1,8 @@
-"""The folder of --adapt. It always holds a head that loads, and only its owner can read it.
+"""The folder in which --adapt keeps the head that it trains while that head is in use.
 
-The head in use lies at the top of the folder, and the subfolder `start` keeps the head that the
-learning began from. The start head is version 0, and each head that replaces it gets a new number.
+The head in use lies at the top of the folder. The subfolder `start` keeps the *start head*, from
+which the learning began. The start head is version 0, and each later head gets a new number. The
+folder always holds a head that loads, and only its owner can read it.
 """
 
 import gc
@@ -31,7 +32,7 @@ class StartHead(NamedTuple):
     kind: HeadKind
     files: HeadFiles
     origin: dict[str, Any] | None
-    """The identity of the trained head that this is a copy of, or None for random weights."""
+    """Hashes that identify the trained head that was copied, or None if the weights are random."""
 
 
 class AdaptFolder:
@@ -63,7 +64,7 @@ class AdaptFolder:
         self.version: int = state["version"]
         """The version of the head in use."""
         self.origin: dict[str, Any] | None = state["origin"]
-        """The identity of the start head, or None if that has random weights."""
+        """Hashes that identify the start head, or None if the start head has random weights."""
         self._highest_version: int = state["updates"]
 
     def open_head_in_use(self) -> StoredHead:
@@ -83,7 +84,8 @@ class AdaptFolder:
     def _store(self, kind: HeadKind, files: HeadFiles, version: int) -> None:
         """Replace the weights and then the config of the head in use.
 
-        A kill between the two leaves a head that still loads, with only its version out of date.
+        If the process is killed between the two writes, the head still loads. Only its version
+        number is then out of date.
         """
         highest_version = max(version, self._highest_version)
         state = {"version": version, "updates": highest_version, "origin": self.origin}
@@ -96,7 +98,8 @@ class AdaptFolder:
         try:
             lock.enter_context(exclusive(path))
         except EagleError:
-            # A model that this process has dropped may hold the lock until it is collected.
+            # A model that this process no longer uses may hold the lock until it is garbage
+            # collected.
             gc.collect()
             lock.enter_context(exclusive(path))
         weakref.finalize(self, lock.close)
@@ -114,7 +117,7 @@ class AdaptFolder:
         scratch.replace(self.path)
 
     def _read_state(self, path: Path) -> dict[str, Any]:
-        """Return the folder's state, or raise unless --adapt made the folder for this target."""
+        """Return the folder's stored state. Raise unless --adapt wrote it for this target."""
         require((path / "config.json").is_file(), f"--adapt {path} is in use; give a new folder")
         provenance = read_config(path / "config.json").get(OWN_KEY)
         if not isinstance(provenance, dict) or not isinstance(provenance.get(_STATE_KEY), dict):

@@ -1,8 +1,9 @@
 """Train a candidate head on recent answers, and use it only when newer answers prove it better.
 
-Each update begins with a test on the answers that have arrived since the last one. It compares
-three heads by the rounds that they would have taken: the candidate, the head in use, and the start
-head that the folder began from. The candidate then trains on those answers, for the next update.
+Each update begins with a test on the answers that have arrived since the last one. The test counts
+the rounds that each of three heads would need to decode those answers: the candidate, the head in
+use, and the *start head*, from which the learning began. The candidate, which is also called the
+*student*, then trains on those answers for the next update.
 """
 
 import logging
@@ -29,14 +30,16 @@ from eagle.train.chain_replay import accepted_lengths, replay_chain
 from eagle.train.data.batches import Batcher
 from eagle.utils.sequences import common_prefix_length
 
-_CHAIN_LEVELS = 4  # Heads are compared by the rounds that a chain of this length takes.
-_MIN_STANDARD_ERRORS = 2.0  # A candidate's gain must be larger than this to count as proven.
+# Heads are compared by the rounds that they need when they draft chains of this many tokens.
+_CHAIN_LEVELS = 4
+# A candidate counts as better only if the rounds that it saves exceed this many standard errors.
+_MIN_STANDARD_ERRORS = 2.0
 
 _log = logging.getLogger(__name__)
 
 
 class AdaptingHead(Learner):
-    """The learner of --adapt. It remembers at most `max_tokens` of recent answers."""
+    """Trains the head of --adapt on recent answers, of which it keeps at most `max_tokens`."""
 
     reads_features = True
 
@@ -58,7 +61,8 @@ class AdaptingHead(Learner):
         self._load_head_in_use()
 
     def add(self, answer: Generation) -> None:
-        # All users share the head's weights, so a private answer must not be learnt from.
+        # An answer that has an `owner` is private. It is not learnt from, because all users share
+        # the head's weights.
         if not answer.request.owner:
             self.traffic.add(answer)
 
@@ -67,7 +71,8 @@ class AdaptingHead(Learner):
         return len(self.traffic.unseen) >= MIN_UNSEEN_ANSWERS
 
     def learn(self) -> None:
-        # Beside a busy process, threads that share a core would wait for each other at every step.
+        # `share` fits the number of threads to the free cores. If another process is busy, threads
+        # that shared a core would wait for each other at every step.
         with self._models.cores.share():
             self._test_and_train()
 
@@ -75,8 +80,9 @@ class AdaptingHead(Learner):
         """Test the heads on the answers that none of them has seen, and then train on those."""
         new_examples = self.traffic.take_unseen()
 
-        # The student is put back only at the end. So after an error, or if its weights are not
-        # finite, a new student starts from the head in use.
+        # `self._student` stays None until this update has succeeded. So after an error, the next
+        # update makes a new student from the head in use. A student whose weights are not finite is
+        # replaced in the same way.
         student = self._student
         self._student = None
         candidate = student.files() if student else None
@@ -94,13 +100,17 @@ class AdaptingHead(Learner):
         self._student = student
 
     def _choose_head(self, candidate: HeadFiles | None, examples: Sequence[Example]) -> None:
-        """Switch to a candidate that is proven better, or back to a start head that is better."""
+        """Switch to `candidate` if it is proven better than the head in use.
+
+        Otherwise, switch back to the start head if that does better than the head in use.
+        """
         folder = self._folder
         uses_start_head = folder.version == 0
         if candidate is None and uses_start_head:
             return
 
-        # A random start head is never used, so lookup drafting stands in for it.
+        # If the start head has random weights, decoding drafts by lookup in the text instead. So
+        # that is what gets measured, by passing None.
         start_files = self._start_head.files() if folder.origin else None
         start_rounds = self._count_rounds(start_files, examples)
         current_rounds = start_rounds
@@ -132,7 +142,7 @@ class AdaptingHead(Learner):
         self.in_use = InUse(drafter, folder.version)
 
     def _count_rounds(self, head: HeadFiles | None, examples: Sequence[Example]) -> list[int]:
-        """Return the rounds that each answer would take with `head`, or else with lookup."""
+        """Return the rounds that each answer would take with `head`. None means lookup drafts."""
         max_levels = self._start_head.config.levels
         levels = min(_CHAIN_LEVELS, max_levels) if max_levels else _CHAIN_LEVELS
         if head is None:
@@ -182,7 +192,7 @@ def _is_proven_better(candidate_rounds: list[int], current_rounds: list[int]) ->
 
 
 def _accepted_by_lookup(example: Example, levels: int) -> Tensor:
-    """Return what `accepted_lengths` does, for a lookup drafter.
+    """Return how many drafted tokens would be accepted at each position, with a lookup drafter.
 
     That drafter finds the longest suffix of the text that has occurred before, and drafts the
     tokens that followed it there.
@@ -198,4 +208,5 @@ def _accepted_by_lookup(example: Example, levels: int) -> Tensor:
         next_tokens = tokens[position + 1 : position + 1 + levels]
         draft = [automaton.continuation(offset) for offset in range(len(next_tokens))]
         accepted.append(common_prefix_length(next_tokens, draft))
-    return torch.tensor(accepted[1:])  # Column t of a batch drafts after token t + 1.
+    # Entry t must be the draft that follows token t + 1, as in the result of `accepted_lengths`.
+    return torch.tensor(accepted[1:])

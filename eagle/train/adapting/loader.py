@@ -1,4 +1,8 @@
-"""Open the head of --adapt: the one in its folder, or else the one to begin from."""
+"""Open the head that --adapt trains while it is in use.
+
+The head comes from the folder that --adapt names. A new folder is first given a *start head*, from
+which the learning begins.
+"""
 
 from collections.abc import Hashable
 from functools import cached_property
@@ -19,7 +23,9 @@ from eagle.options import MAX_LEVELS, DraftOptions, json_object
 from eagle.train.adapting.folder import AdaptFolder, StartHead
 from eagle.train.adapting.learner import AdaptingHead
 
-_NEW_HEAD_VOCAB_SIZE = 8192  # A new head drafts this many tokens. Its traffic decides which.
+# The size of a new head's draft vocabulary. The answers that it learns from decide which tokens are
+# in it.
+_NEW_HEAD_VOCAB_SIZE = 8192
 # These values of --drafter do not name a particular kind of head, so they suit any folder.
 _KIND_FREE_DRAFTERS = {"head", "lookup", "memory", "model"}
 
@@ -64,7 +70,10 @@ class AdaptingLoader(DrafterLoader):
 
     @property
     def record(self) -> dict[str, Any]:
-        """Name the start head, which never changes, so that an answer file can be resumed."""
+        """The fields that identify this drafter in an answer file.
+
+        They name the start head and not the head in use, which changes. So the file can be resumed.
+        """
         origin = self._folder.origin if self._folder.origin else {}
         return {**origin, "taps": self._taps, "adapt": True}
 
@@ -113,6 +122,6 @@ class AdaptingLoader(DrafterLoader):
 
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
-        """Methods share one loader if they name the same folder."""
+        """Return the key under which a loader is reused. There is one loader for each folder."""
         assert options.adapt is not None
         return (options.adapt.resolve(),)

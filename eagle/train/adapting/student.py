@@ -1,4 +1,7 @@
-"""The copy of a head that trains while another is in use. It has `eagle train`'s objective."""
+"""The *student* of --adapt: a copy of the head that trains while the original is in use.
+
+It trains with the same objective as `eagle train`.
+"""
 
 import math
 import random
@@ -33,7 +36,7 @@ _SETTINGS = Hyperparameters(
     confidence_weight=1.0,
 )
 _ANSWER_TOKENS_PER_STEP = 320
-_TRAINED_TOKENS_PER_NEW_TOKEN = 3
+_TRAINED_TOKENS_PER_NEW_TOKEN = 3  # An update trains on this many times the new answers' tokens.
 _LEARNING_RATE_OF_NEW_HEAD = 3e-3
 _LEARNING_RATE_OF_TRAINED_HEAD = 1e-3
 
@@ -41,8 +44,8 @@ _LEARNING_RATE_OF_TRAINED_HEAD = 1e-3
 class Student:
     """A trainable copy of the head `stored`, with an optimizer that lasts from update to update.
 
-    The sizes of the features are measured on `examples`. `is_untrained` says that the stored
-    weights are random, so that they are first fitted to those sizes.
+    The magnitudes of the target's features are measured on `examples`. `is_untrained` says that the
+    stored weights are random. They are then initialized to suit those magnitudes.
     """
 
     def __init__(
@@ -81,7 +84,8 @@ class Student:
     def train(self, new_examples: Sequence[Example], all_examples: Sequence[Example]) -> None:
         """Take a number of steps that is proportional to the tokens in `new_examples`.
 
-        The learning rate falls linearly over those steps, because the head is tested after them.
+        The learning rate falls linearly towards 0, so that the head has settled when it is tested
+        after the last step.
         """
         vocabulary = self._update_vocabulary(all_examples)
         trained_tokens = _TRAINED_TOKENS_PER_NEW_TOKEN * _count_answer_tokens(new_examples)
@@ -131,7 +135,8 @@ class Student:
 
         has_token_weights = self._head.output_layers() or self._head.bias_weight() is not None
         if not has_token_weights:
-            # Tokens are ranked by their counts, and the extra 1 lets a current member win a tie.
+            # Tokens are ranked by their counts, which are doubled so that adding 1 only breaks
+            # ties. A tie goes to the token that is already in the vocabulary.
             scores = 2 * counts.samples_with_token
             scores[self._draft_vocabulary] += 1
             self._draft_vocabulary = highest_ids(scores, size)
@@ -140,7 +145,7 @@ class Student:
 
 
 def draft_vocabulary_of(head: StoredHead | HeadFiles) -> Tensor:
-    """Return the target id of each token that `head` can draft."""
+    """Return the id, in the target's vocabulary, of each token that `head` can draft."""
     if head.vocabulary is None:
         return torch.arange(head.config.vocab_size)
     return head.vocabulary
@@ -153,7 +158,8 @@ def unroller_for(models: Models, draft_vocabulary: Tensor) -> Unroller:
 
 
 def _measure_features(models: Models, examples: Sequence[Example]) -> FeatureStatistics:
-    # The first token is left out, because its states are thousands of times larger.
+    # The first token is left out, because its hidden states are thousands of times larger than the
+    # other tokens'.
     answer_features = [example.features[1:][example.sample.answered[1:]] for example in examples]
     tokens = torch.cat([example.sample.tokens for example in examples])
     embedding_rms = models.embeddings()[tokens].float().square().mean().sqrt()

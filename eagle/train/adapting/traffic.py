@@ -21,7 +21,7 @@ class Example(NamedTuple):
 
     sample: Sample
     features: Tensor
-    """The features [length, width], in bfloat16 on the CPU."""
+    """The target's hidden states [length, width], in bfloat16 on the CPU."""
 
 
 class Traffic:
@@ -36,7 +36,7 @@ class Traffic:
         self.seen = deque[Example]()
         self._max_tokens = max_tokens
         self._max_unseen_tokens = max_tokens // 2
-        # Texts are cut short enough that the answers for one test always fit in `unseen`.
+        # Texts are cut so that `unseen` can always hold the `MIN_UNSEEN_ANSWERS` that a test needs.
         self._max_text_tokens = min(_MAX_TEXT_TOKENS, self._max_unseen_tokens // MIN_UNSEEN_ANSWERS)
         self._num_added = 0
         self._lock = threading.Lock()  # The engine adds answers while another thread learns.
@@ -60,7 +60,7 @@ class Traffic:
         return examples
 
     def mark_as_seen(self, examples: list[Example]) -> list[Example]:
-        """Add answers that have served in a test. Return all the answers that may be trained on."""
+        """Add `examples` to `seen` after a test. Return all of `seen`, which may be trained on."""
         with self._lock:
             self.seen += examples
             self._trim_seen()

@@ -27,14 +27,15 @@ _HALF_PRECISION_TOLERANCE = 1.0
 
 @torch.no_grad()
 def check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) -> Finding:
-    """Compare the two code paths on the last tokens of `probe`, whose `features` are given."""
+    """Compare training's logits with decoding's, for one draft at the end of the text `probe`."""
     device = setup.models.draft_placement.device
     dtype = setup.models.placement.dtype
     tokens = probe.tokens[None].to(device)
     next_tokens = tokens[:, 1:]
     features = features[None, :-1].to(device)
 
-    # The draft begins at the column from which its last level just reaches the end of the text.
+    # A column is a position in `next_tokens`. The draft begins `levels` columns before the end, so
+    # that its last level falls on the last column.
     num_columns = next_tokens.shape[1]
     levels = min(setup.eval_levels, num_columns)
     first_column = num_columns - levels
@@ -77,7 +78,7 @@ def _start_drafting_from_files(setup: Setup, head: Head, capacity: int) -> Draft
 def _unrolled_logits(
     setup: Setup, head: Head, next_tokens: Tensor, features: Tensor, first_column: int, levels: int
 ) -> list[Tensor]:
-    """Return the logits [draft vocab] of each level of the draft that begins at `first_column`."""
+    """Return training's logits [draft vocab] at each level of the draft from `first_column`."""
     models = setup.models
     head = without_scaling(setup.kind, head).float().to(features.device)
     head.read_embeddings(models.embeddings().__getitem__)
@@ -93,7 +94,8 @@ def _unrolled_logits(
     logits_by_level = []
     for level, readouts in enumerate(head.unroll(next_tokens, embeddings, features, levels)):
         readout = readouts[0, first_column + level]
-        # If the head has a logit bias, the last numbers of its readout feed that bias.
+        # `readout` is the head's output vector. If the head has a logit bias, the vector's last
+        # numbers are multiplied by `bias_matrix`. The rest goes to the output layer.
         state_width = len(readout) if bias_matrix is None else len(readout) - bias_matrix.shape[1]
         state = readout[:state_width].to(state_dtype)
         logits = of_level(output_layers, level)(state).float()

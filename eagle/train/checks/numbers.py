@@ -16,11 +16,15 @@ from eagle.train.teacher import Teacher
 from eagle.utils.progress import stage
 
 PROBE_TOKENS = 48  # The checks read this many tokens of the first conversation.
-_MAX_TEACHER_DISTANCE = 0.1  # The distance is the total variation between two distributions.
+# The distribution that `Teacher` rebuilds may be this far from the target's, in total variation.
+_MAX_TEACHER_DISTANCE = 0.1
 
 
 def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
-    """Check the features that training will read, its teacher, and the head's two code paths."""
+    """Check the features, the target's logits that are rebuilt from them, and the head.
+
+    The head must compute the same in training as in decoding.
+    """
     sample = setup.training[0]
     probe = sample.truncated(PROBE_TOKENS)
     features = setup.features.read(sample)[: len(probe.tokens)]
@@ -49,7 +53,7 @@ def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     """
     placement = setup.models.placement
     already_uses_transformers = not setup.target.uses_own_layers
-    is_quantized = placement.precision != "none"  # Its features are then meant to differ.
+    is_quantized = placement.precision != "none"  # Quantizing is expected to change the features.
     if already_uses_transformers or is_quantized:
         return
 
@@ -66,7 +70,10 @@ def check_against_transformers(setup: Setup) -> Iterator[Finding]:
 def _compare_features(
     setup: Setup, features: Tensor, reference: Tensor, reference_name: str
 ) -> Iterator[Finding]:
-    """Yield a finding for each tap and for the last state. Both tensors are [tokens, width]."""
+    """Yield a finding for each of the target's hidden states in `features` [tokens, width].
+
+    Those are the inputs of the layers `setup.taps`, and then the last hidden state.
+    """
     *tap_errors, last_error = relative_errors(features, reference, len(setup.taps) + 1).tolist()
     for layer, error in zip(setup.taps, tap_errors, strict=True):
         yield _judge_error("taps", f"the input of layer {layer}", error, reference_name)
@@ -89,7 +96,8 @@ def _check_teacher(setup: Setup, probe: Sample) -> Finding:
     output = setup.online_features.run_target(probe, taps=())
     teacher = Teacher.of(setup.models).to(output.features.device)
     rebuilt_logits = teacher(output.features[:, -1:])
-    # A model may suppress tokens, which is no fault of the teacher.
+    # A model may forbid some tokens by setting their logits to -inf. That is no fault of `Teacher`,
+    # so the same tokens are masked here.
     rebuilt_logits = rebuilt_logits.masked_fill(output.logits.isneginf(), -torch.inf)
 
     distance = float(total_variation(rebuilt_logits.float(), output.logits.float()).sum())

@@ -16,7 +16,9 @@ from eagle.train.setup import Setup
 from eagle.utils.terminal import printable
 
 _MAX_SHOWN_TOKENS = 120
-_MAX_CUT_SHARE = 0.5  # A run does not start if --max-length cuts more than this of its answers.
+# A run does not start if the default --max-length cuts off more than this share of the answers'
+# tokens.
+_MAX_CUT_SHARE = 0.5
 _MIN_VOCABULARY_COVERAGE = 0.9
 
 # At its fullest, the disk holds two checkpoints and three heads, all counted as float32. A
@@ -56,7 +58,7 @@ def _check_counts(setup: Setup) -> Finding:
 
 
 def _check_length(setup: Setup, *, user_accepts_cuts: bool) -> Finding:
-    """State how much of the answers lies beyond the longest length that training reads."""
+    """Report what share of the answers' tokens is cut off by the limit on a sample's length."""
     max_length = setup.data.max_length
     if max_length < setup.settings.max_length:
         limit = f"the target's context of {max_length}"
@@ -152,7 +154,8 @@ def _check_rope(setup: Setup) -> Iterator[Finding]:
 
 def _check_disk(setup: Setup) -> Iterator[Finding]:
     """Compare the space that the run will take with what is free. Two folders may share a disk."""
-    claimed_bytes: dict[int, int] = {}  # The keys are the ids of disks.
+    # The bytes that an earlier need takes, by the id of its disk.
+    claimed_bytes: dict[int, int] = {}
     for need in _disk_needs(setup):
         folder = _nearest_existing_folder(need.folder)
         disk = folder.stat().st_dev

@@ -1,11 +1,12 @@
 """Work out the text that the target wrote after its prompt, from a stored answer.
 
-A template shows an answer as later turns read it, which may lack the thought. It also completes an
-unfinished one. Training needs the answer as it was decoded.
+Training needs an answer exactly as it was decoded, but a chat template renders it as later turns
+will read it. The template may drop the *thought*, which is the reasoning before the content. It may
+also close a thought that was cut off.
 
-`Marks` holds the texts that a template puts around an answer. Two of them matter most here. The
-prompt already ends with `marks.given`, so the target does not write that text again. `marks.lead`
-is what the template puts before the content of an answer that has no thought.
+The *marks* are the texts that a template puts around an answer, such as <think>. Two of them matter
+most here. The prompt already ends with `marks.given`, so the target does not write that text again.
+`marks.lead` is what the template puts before the content of an answer that has no thought.
 """
 
 from collections.abc import Sequence
@@ -83,8 +84,9 @@ def _rendered_turn(
 def _with_thought_restored(turn: str, thought: str | None, marks: Marks) -> str:
     """Put a thought at the start of a rendered turn, if the target wrote one that is not there.
 
-    Either the template has no field for a stored thought, or its prompt opens a thought, which the
-    target must at least have closed.
+    That happens in two cases. The template may have no field for a stored thought, and so drop it.
+    Or the prompt opens a thought, and then the target must at least have written the mark that
+    closes it.
     """
     template_drops_thought = thought and not marks.thought_field and marks.thought_closing
     opened_thought_is_missing = marks.prompt_opens_thought and not _opens_thought(turn, marks)
@@ -95,7 +97,7 @@ def _with_thought_restored(turn: str, thought: str | None, marks: Marks) -> str:
 
 
 def _from_raw_content(chat: Chat, content: str, prompt_text: str, marks: Marks) -> WrittenAnswer:
-    """Take a message's content to be exactly what the target decoded."""
+    """Treat `content` as exactly the text that the target decoded, without rendering it."""
     text = _without_given_start(content, marks)
     ends_in_thought = chat.response_format().ends_in_thought(prompt_text, text)
     return WrittenAnswer(text, "" if ends_in_thought else marks.closing)
@@ -116,9 +118,10 @@ def _opens_thought(text: str, marks: Marks) -> bool:
 
 
 def _without_given_start(text: str, marks: Marks) -> str:
-    """Remove the start of a turn that the generation prompt already holds."""
+    """Remove `marks.given` from the start of `text`, because the prompt already ends with it."""
     if text.startswith(marks.given):
         return text[len(marks.given) :]
+    # The text may have the same start, but with other whitespace around it.
     return text.lstrip().removeprefix(marks.given.strip()).lstrip()
 
 

@@ -1,7 +1,11 @@
 """Make the batch of one forward pass, whose conversations lie end to end in one row.
 
-The noise and the anchors depend only on the seed and the conversation. So the gradient does not
-depend on how a step's conversations are divided among ranks and forward passes.
+A *column* is a position in that row, and a *feature* is the target's hidden states for one token.
+Some heads draft only from a few random columns, which are called *anchors*.
+
+The anchors, and the noise that is added to the features, depend only on the seed and the
+conversation. So the gradient does not depend on how a step's conversations are divided among ranks
+and forward passes.
 """
 
 from collections.abc import Sequence
@@ -15,7 +19,7 @@ from eagle.backends.devices import hardware_of
 from eagle.core.noise import derive_seed
 from eagle.train.data.corpus import Sample
 
-NO_LABEL = -1  # This stands where there is no token to predict, or none that can be drafted.
+NO_LABEL = -1  # The label if there is no token to predict, or if the head cannot draft that token.
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,8 @@ class TrainingBatch:
     which the target's distribution over token t + 2 follows. A conversation therefore has one
     column fewer than it has tokens.
 
-    The last three fields are on the CPU, so that a step can choose its columns without waiting
-    for a GPU.
+    `lengths`, `loss_weights` and `anchor_weights` are on the CPU, so that a step can choose its
+    columns without waiting for a GPU.
     """
 
     features: Tensor
@@ -39,13 +43,13 @@ class TrainingBatch:
     labels: Tensor
     """Token t + 2, or `NO_LABEL` at a conversation's last column: [1, length]."""
     vocabulary: Tensor | None
-    """The draft ids that this step's softmax covers. None stands for all of them."""
+    """The indices into the draft vocabulary that this step's softmax covers, or None for all."""
     lengths: Sequence[int]
     """The number of columns in each conversation."""
     loss_weights: Tensor
     """Each column's share of the step's loss: [length]."""
     anchor_weights: Tensor | None
-    """The factor on the draft that begins at each column, which is 0 except at anchors: [length].
+    """What the loss of each column's draft is multiplied by, or 0 if it is no anchor: [length].
 
     None means that a draft begins at every column.
     """
@@ -61,7 +65,7 @@ class Batcher:
     """Turns conversations and their features into training batches."""
 
     hidden_size: int
-    """The width of the target's last hidden state, which ends each feature."""
+    """The width of the target's last hidden state, which is the last part of each feature."""
     device: torch.device
     prompt_weight: float = 0.0
     """The weight of a token outside the answers. An answer's token has the weight 1."""
@@ -80,7 +84,8 @@ class Batcher:
     ) -> TrainingBatch:
         """Lay `samples` end to end, each with its `features` [tokens, width].
 
-        `scale` multiplies every column's weight. `scale_for` gives the one that makes a mean.
+        `scale` multiplies every column's weight. With the scale from `scale_for`, the weights add
+        up to 1, so the loss is a mean.
         """
         inputs = []
         next_features = []
@@ -114,8 +119,8 @@ class Batcher:
 
     def _column_weights(self, sample: Sample) -> Tensor:
         """Return the unscaled weight of each of a conversation's columns."""
-        # In decoding, a draft starts from a token that the target has written. So column t counts
-        # as an answer's if token t + 1, which it reads, is in an answer.
+        # In decoding, a draft starts from a token that the target has written. Column t reads token
+        # t + 1, so it gets an answer's weight if token t + 1 is in an answer.
         return torch.where(sample.answered[1:], 1.0, self.prompt_weight)
 
     def _anchor_weights(self, sample: Sample, seed: int) -> Tensor:

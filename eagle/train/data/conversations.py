@@ -14,7 +14,7 @@ from eagle.utils.records import validate
 def read_conversations(
     source: str, skipped: Skipped, config: str | None = None, split: str = "train"
 ) -> Iterator[tuple[str, Conversation]]:
-    """Yield each usable conversation of a file, a folder or a Hub data set, after its location.
+    """Yield (location, conversation) for each usable row of a file, a folder or a Hub data set.
 
     The other rows are added to `skipped`. `config` and `split` choose a part of a Hub data set.
     """
@@ -29,7 +29,8 @@ def read_conversations(
 
 
 def _parse_row(row: object, adapter: TypeAdapter[Conversation]) -> Conversation:
-    if isinstance(row, ValueError):  # `read_rows` gives the error of a row that it could not read.
+    # For a row that it cannot read, `read_rows` yields the error in place of the row.
+    if isinstance(row, ValueError):
         raise EagleError(row)
     conversation = validate(adapter, row, "")
     require(

@@ -38,13 +38,13 @@ class Sample:
     index: int = 0
     """The sample's position in the whole corpus, from which its random noise is seeded."""
     inputs: Inputs | None = None
-    """What the target reads beside the tokens, if anything."""
+    """What the target reads besides the tokens, such as a source text or audio, if anything."""
     cut_tokens: int = 0
     """The number of answer tokens that --max-length cut off."""
 
     @property
     def cache_key(self) -> Tensor:
-        """Integers that determine the sample's features: its tokens, after a hash of any inputs."""
+        """The key to the sample's cached features: a hash of any `inputs`, and then `tokens`."""
         if self.inputs is None:
             return self.tokens
         # The hash is made negative, so that it cannot be mistaken for a token.
@@ -53,7 +53,7 @@ class Sample:
 
     @property
     def first_answer_start(self) -> int:
-        """The position of the first answer token that has a token before it."""
+        """The position of the first answer token, not counting one at position 0."""
         return 1 + int(self.answered[1:].nonzero()[0])
 
     def digest(self) -> str:
@@ -69,7 +69,10 @@ class Sample:
 
 
 class AnswerTooLate(EagleError):
-    """No answer of a conversation begins within --max-length. All its `cut_tokens` are lost."""
+    """No answer of a conversation begins within --max-length.
+
+    `cut_tokens` is the number of answer tokens that are lost.
+    """
 
     def __init__(self, max_length: int, cut_tokens: int) -> None:
         super().__init__(f"its first answer starts after {max_length} tokens; raise --max-length")
@@ -100,7 +103,9 @@ class Corpus:
         self._conversation_ids = array("q")
         self._conversation_hashes = array("Q")
 
-        # A view holds only some of the file's samples, and keeps alive the corpus that owns it.
+        # `_members` lists which of the file's samples this corpus holds. A view from `split` holds
+        # only some. Its `_owner` is the original corpus, which must stay alive to keep the file
+        # open.
         self._members: np.ndarray | range = range(0)
         self._owner: Corpus | None = None
 
@@ -164,9 +169,9 @@ class Corpus:
     def split(self, held_out_share: float, test_start: int | None = None) -> tuple[Self, Self]:
         """Return the training part and the held-out part, which share no conversation.
 
-        The held-out part is the samples from the position `test_start` on. Without that, it is the
-        conversations with the lowest hashes, so that neither the seed nor a duplicate can move a
-        text from one part to the other.
+        If `test_start` is given, the samples from that position on are held out. Otherwise the
+        conversations with the lowest hashes are. Choosing by hash makes the split independent of
+        the seed, and puts duplicates in the same part.
         """
         hashes = np.array(self._conversation_hashes)
         if test_start is None:
@@ -175,6 +180,7 @@ class Corpus:
             is_held_out = np.isin(hashes, distinct_hashes[:count])
         else:
             is_held_out = np.arange(len(hashes)) >= test_start
+        # Comparing hashes also keeps duplicates of the held-out conversations out of training.
         is_for_training = ~np.isin(hashes, hashes[is_held_out])
         return self._view(is_for_training), self._view(is_held_out)
 
@@ -186,7 +192,10 @@ class Corpus:
 
 
 def _held_out_count(num_conversations: int, share: float) -> int:
-    """Round a share of the conversations to at least one, but always leave one for training."""
+    """Return how many conversations to hold out.
+
+    Unless `share` is 0, that is at least one. It is never all of them, nor above `MAX_HELD_OUT`.
+    """
     if share == 0:
         return 0
     count = max(1, int(num_conversations * share))

@@ -1,9 +1,9 @@
-"""Read conversations as earlier checkpoint formats did, to recognize the data of their runs.
+"""Tokenize conversations as earlier releases did, so that their training runs can be resumed.
 
-A checkpoint stores a digest of its tokenized data. So a run that an earlier release began can prove
-that its data is unchanged only if that data is tokenized in the earlier way. Format 1 rendered a
-whole conversation once, from the messages' roles and texts alone. Formats 1 and 2 both let a
-message spell control tokens.
+A checkpoint stores a digest of its tokenized data. To check that an old run's data is unchanged,
+that data must be tokenized in the old way. Checkpoint format 1 rendered a whole conversation once,
+from the messages' roles and texts alone. Formats 1 and 2 both let text such as <|im_end|> inside a
+message become a control token.
 """
 
 from eagle.conversations.schema import Conversation
@@ -18,7 +18,7 @@ from eagle.utils.sequences import common_prefix_length
 
 
 def masker_of_format(version: int, target: Target, max_length: int) -> Masker:
-    """Return a masker that tokenizes as the first runs of checkpoint format `version` did."""
+    """Return a masker that tokenizes as the first release with checkpoint format `version` did."""
     chat = target.chat_of_earlier_formats()
     if target.needs_inputs:
         return PerAnswerMasker(target, chat, max_length)

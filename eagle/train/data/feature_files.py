@@ -1,7 +1,8 @@
 """Read upstream EAGLE's and SpecForge's feature files, each of which holds one conversation.
 
 Such a file is a dict from `torch.save`. It has `input_ids`, `loss_mask` and the last
-`hidden_state`. For EAGLE-3 it also has `aux_hidden_state`, which holds the taps side by side.
+`hidden_state`. For EAGLE-3 it also has `aux_hidden_state`, which holds the inputs of several of the
+target's layers, the *taps*, side by side.
 """
 
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,7 @@ from eagle.train.data.skipped import Skipped
 
 
 def find_feature_files(source: str) -> list[Path]:
-    """Return the feature files under `source`, which has none unless it is a folder."""
+    """Return the feature files under the folder `source`, or an empty list if it is no folder."""
     folder = Path(source).expanduser()
     if not folder.is_dir():
         return []

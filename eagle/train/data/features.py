@@ -1,7 +1,8 @@
 """The target's features of a sample, which are computed when they are needed or cached on disk.
 
-A sample's features are a tensor [length, width]. Row t holds, side by side, the input of each
-tapped layer at token t, and then the target's last hidden state after its final norm.
+A sample's features are a tensor [length, width]. Row t holds several of the target's hidden states
+at token t, side by side. First come the inputs of the layers that the head reads, which are called
+the *taps*. Then comes the last hidden state, after the final norm.
 """
 
 import math
@@ -30,14 +31,17 @@ class Features(ABC):
     """A source of the target's features."""
 
     reads_ahead = False
-    """Whether `request` does anything, so that it pays to call it a step early."""
+    """Whether `request` fetches in the background, so that it pays to call it a step early."""
 
     @abstractmethod
     def read(self, sample: Sample) -> Tensor:
         """Return one sample's features in float32, or raise if they are not finite."""
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """Return the features of one forward pass, in any floating type and perhaps unchecked."""
+        """Return the features of each sample in a forward pass.
+
+        Unlike those of `read`, they may have any floating type, and may not be finite.
+        """
         return [self.read(sample) for sample in samples]
 
     def request(self, samples: Sequence[Sample]) -> None:  # noqa: B027
@@ -53,7 +57,8 @@ class Features(ABC):
 class OnlineFeatures(Features):
     """Computes features by running the target in this process.
 
-    `get_packing` returns how to attend when several samples share one forward pass.
+    `get_packing` returns the `Packing`, or attention setup, for samples that share one forward
+    pass.
     """
 
     def __init__(
@@ -69,7 +74,7 @@ class OnlineFeatures(Features):
 
     @torch.no_grad()
     def run_target(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
-        """Run the target on one sample, for its features and for the logits after its end."""
+        """Run the target on one sample, to get its features and its last token's logits."""
         inputs = encoded_inputs_of(self.decoder, sample.prompt(1))
         return prefill_text(self.decoder, sample.tokens, inputs, taps)
 
@@ -87,7 +92,7 @@ class OnlineFeatures(Features):
         """Prepare to read. Every rank must call this before any rank reads."""
 
     def help_other_ranks(self) -> None:
-        """If ranks share one target, take part in the others' passes until all have called this."""
+        """Take part in other ranks' passes of a sharded target, until every rank calls this."""
 
     @torch.no_grad()
     def _read_packed(self, samples: Sequence[Sample]) -> list[Tensor]:
@@ -105,7 +110,10 @@ class OnlineFeatures(Features):
 
 
 class CachedFeatures(Features):
-    """Reads features from shards in `folder`, which `capture` writes in the type `dtype`."""
+    """Reads features from the cache files, or *shards*, that `capture` writes to `folder`.
+
+    The features are stored in the type `dtype`.
+    """
 
     def __init__(self, online: OnlineFeatures, folder: Path, corpus: Corpus, dtype: str) -> None:
         self._online = online
@@ -115,7 +123,8 @@ class CachedFeatures(Features):
         feature_width = (len(online.taps) + 1) * online.models.target.shape.hidden_size
         self._bytes_per_token = feature_width * getattr(torch, dtype).itemsize
 
-        # The corpus is divided into blocks of samples. What a block lacks becomes one new shard.
+        # The corpus is divided into blocks of samples. `capture` writes the uncached samples of
+        # each block as one new shard.
         self._missing_tokens_by_block = []
         for block in range(math.ceil(len(corpus) / SAMPLES_PER_SHARD)):
             missing_tokens = sum(len(sample.tokens) for sample in self._uncached_samples(block))

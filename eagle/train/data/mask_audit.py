@@ -16,7 +16,7 @@ from eagle.train.data.answer_texts import without_whitespace
 from eagle.train.data.masked_sequence import MaskedSequence
 from eagle.train.data.masks import assistant_positions
 
-# A message quotes at most this much of a stretch that is wrong.
+# An error message quotes at most this much of a wrong stretch of tokens.
 _QUOTED_TOKENS = 20
 _QUOTED_CHARACTERS = 60
 
@@ -40,12 +40,15 @@ def audit_masks(
     for number, (answer, prompt) in enumerate(zip(answers, prompts, strict=True), start=1):
         stretch = _take_stretch_after(prompt, unmatched)
         if answer.get("tool_calls"):
-            continue  # A template may leave out the text beside a call, which the masker reports.
+            # A template may drop the text that comes with a tool call. `Masker` already reports
+            # that, so the text is not checked here.
+            continue
         fault = _fault_in_text(chat, answer, stretch, max_length)
         if fault:
             return f"answer {number} {fault}"
 
-    # A preformatted text has no messages, so none of its stretches can have been matched.
+    # A row that is one preformatted text has no `stored` messages to match its stretches with. So
+    # unmatched stretches are a fault only in the other rows.
     if unmatched and conversation.stored:
         quote = chat.decode(unmatched[0].trained[:_QUOTED_TOKENS])
         return f"{quote!r} is trained twice, or without its prompt"
@@ -101,7 +104,7 @@ def _fault_in_text(
 ) -> str | None:
     """Say how the trained `stretch` fails to hold the content of `answer`, or return None."""
     if stretch and len(stretch.context) + len(stretch.trained) >= max_length:
-        return None  # The answer may have been cut short on purpose.
+        return None  # The answer reaches `max_length`, so it may rightly be cut short.
     trained = stretch.trained if stretch else []
 
     # The content may begin with a mark such as <think>, which the prompt already holds.
@@ -119,5 +122,5 @@ def _fault_in_text(
 
 
 def _comparable_text(chat: Chat, tokens: list[int]) -> str:
-    """Return the tokenizer's own spelling of `tokens`, without whitespace or broken characters."""
+    """Decode `tokens`, and remove whitespace and broken characters so that texts compare equal."""
     return without_whitespace(chat.decode(tokens).replace("\N{REPLACEMENT CHARACTER}", ""))

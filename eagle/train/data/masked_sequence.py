@@ -17,7 +17,7 @@ class MaskedSequence(NamedTuple):
     answered: list[bool]
     """True at the tokens that the target wrote, except the EOS that closes an answer."""
     inputs: Inputs | None = None
-    """What the target reads beside the tokens, if anything."""
+    """What the target reads besides the tokens, such as a source text or audio, if anything."""
 
     def as_sample(self, location: str) -> Sample:
         tokens = torch.tensor(self.tokens)
@@ -25,7 +25,10 @@ class MaskedSequence(NamedTuple):
 
 
 def mask_spans(chat: Chat, text: str, answer_spans: Sequence[tuple[int, int]]) -> MaskedSequence:
-    """Tokenize `text`, and mark each token that overlaps a (start, end) range of characters."""
+    """Tokenize `text`, and mark as answered each token that overlaps one of `answer_spans`.
+
+    Each span is a range (start, end) of characters.
+    """
     in_answer = bytearray(len(text))  # This has a 1 for each character of an answer.
     for start, end in answer_spans:
         in_answer[start:end] = b"\1" * (end - start)

@@ -1,8 +1,9 @@
 """Turn a conversation into the token sequences that training reads.
 
-Each answer is trained once, on the tokens that follow its own prompt in decoding. Turns share a
-sequence for as long as each prompt continues the answer before it. A template that drops earlier
-thoughts breaks that, and the next turn then starts a new sequence.
+Each answer is trained once, after exactly the prompt that it would have in decoding. Several turns
+share one sequence for as long as each prompt starts with the previous prompt and answer. That fails
+if the chat template drops the reasoning, or *thought*, of earlier answers. The next turn then
+starts a new sequence.
 """
 
 import json
@@ -36,7 +37,7 @@ class Masker:
     """Tokenizes conversations with a chat template, and marks the tokens of their answers."""
 
     needs_audit = True
-    """Whether its masks could differ from decoding, so that `audit_masks` should check them."""
+    """Whether `audit_masks` should check that this masker's sequences match those of decoding."""
 
     def __init__(self, chat: Chat, max_length: int) -> None:
         self.chat = chat
@@ -44,7 +45,7 @@ class Masker:
         self.omissions = Counter[str]()
         """Counts of what training cannot use. Each key is the phrase to print after its count."""
         self.unread_tokens = 0
-        """The answer tokens that lie so far beyond `max_length` that no sequence holds them."""
+        """The number of answer tokens so far beyond `max_length` that no sequence holds them."""
 
     def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
         """Return the sequences that together train each answer of `conversation` once.
@@ -72,7 +73,7 @@ class Masker:
         return with_answers if with_answers else sequences[:1]
 
     def _turns(self, conversation: Conversation) -> Iterator[_Turn]:
-        """Yield a turn for each answer, and a last one for any messages after those."""
+        """Yield a turn for each answer, and one more for any messages after the last answer."""
         chat = self.chat
         messages = conversation.messages
         variables = conversation.variables
@@ -107,12 +108,14 @@ class Masker:
         return self.chat.clipped(text, self.max_length)
 
     def _tokenize_turn(self, prompt_text: str, prompt: list[int], written: WrittenAnswer) -> _Turn:
-        """Tokenize an answer and its closing, so that no token joins the answer to its prompt."""
+        """Tokenize an answer and the text that closes it. No token may span prompt and answer."""
         answer_text = self._clipped(written.text)
         self.unread_tokens += self.chat.count_tokens(written.text[len(answer_text) :])
 
-        # Tokenized alone, the answer could gain a leading space. So it is tokenized after the first
-        # of these prefixes whose own tokens it leaves unchanged. The empty one always works.
+        # Tokenized alone, the answer could gain a leading space. So it is tokenized behind a
+        # prefix: its prompt, or else the placeholder `CONTENT`, or else nothing. A prefix is usable
+        # if appending the answer does not change the prefix's tokens, which is always true of the
+        # empty one.
         for prefix in (prompt_text, CONTENT, ""):
             prefix_tokens = prompt if prefix == prompt_text else self.chat.encode(prefix)
             tokens, starts = self.chat.encode_with_starts(prefix + answer_text + written.closing)
@@ -132,7 +135,7 @@ class Masker:
         prompt_text: str = "",
         tools: Sequence[Message] = (),
     ) -> bool:
-        """Say whether an answer's stored ids still spell it, and count the case if they do not."""
+        """Say whether an answer's stored ids still match its text. If not, add to `omissions`."""
         if ids_match_answer(self.chat, decoded, answer, prompt_text, tools):
             return True
         self.omissions["answers differ from their decoded ids, so their text is used"] += 1
@@ -149,7 +152,7 @@ class Masker:
     def _note_omissions(
         self, answer: Message, written_text: str, tools: Sequence[Message], prompt_text: str
     ) -> None:
-        """Count the parts of a stored turn for which the chat template has no place."""
+        """Count in `omissions` each part of a stored turn that the chat template leaves out."""
         called_names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
         thought = without_whitespace(answer.get("reasoning_content", ""))
         content = without_whitespace(text_of(answer))
@@ -189,5 +192,5 @@ def _name_of(tool: Message) -> str:
 
 
 def _with_full_mask(tokens: list[int], answered: list[bool]) -> MaskedSequence:
-    """Extend a mask that stops at the last answer over the tokens that follow that answer."""
+    """Return a `MaskedSequence`, with `answered` padded with False to the length of `tokens`."""
     return MaskedSequence(tokens, answered + [False] * (len(tokens) - len(answered)))

@@ -22,7 +22,7 @@ class _Epoch(NamedTuple):
     """One pass over the data. Step k takes `shuffled[step_starts[k] : step_starts[k + 1]]`."""
 
     shuffled: list[int]
-    """The positions of all samples in the corpus, in this epoch's order."""
+    """Each sample's position in the corpus, listed in this epoch's order."""
     step_starts: Sequence[int]
 
 
@@ -37,7 +37,8 @@ class Order:
         # With --batch-tokens, epochs differ in their numbers of steps. So the first step of each
         # is found by laying out the epochs before it, and this list grows on demand.
         self._first_step_of_epoch = [0]
-        # Two epochs are kept, because the features of the next step may be requested early.
+        # The cache holds two epochs, because features are requested a step ahead, and that step may
+        # be in the next epoch.
         self._epoch = lru_cache(maxsize=2)(self._lay_out_epoch)
 
     def total_steps(self, epochs: int, max_steps: int | None) -> int:
@@ -81,10 +82,11 @@ class Order:
         return _Epoch(shuffled, step_starts)
 
     def _fill_passes(self, positions: Iterable[int]) -> list[list[int]]:
-        """Give each sample to the emptiest pass of one step, until a sample does not fit there.
+        """Fill the forward passes of one step with the samples at `positions`, in their order.
 
-        A pass is measured in tokens under --batch-tokens, and otherwise in samples. An empty pass
-        takes any sample, however long it is.
+        Each sample goes to the emptiest pass. Filling stops at the first sample that does not fit
+        there. A pass is measured in tokens under --batch-tokens, and otherwise in samples. An empty
+        pass takes any sample, however long it is.
         """
         batch_tokens = self._settings.batch_tokens
         capacity = batch_tokens if batch_tokens else self._settings.batch_size
@@ -102,7 +104,7 @@ class Order:
 
 
 def divide_into_passes(samples: list[Sample], settings: Hyperparameters) -> Iterator[list[Sample]]:
-    """Divide samples, in their own order, into forward passes of the size that training has."""
+    """Divide `samples`, without shuffling, into forward passes no larger than training's."""
     current_pass: list[Sample] = []
     current_tokens = 0
     for sample in samples:

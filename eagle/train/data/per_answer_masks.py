@@ -1,6 +1,7 @@
 """Make one training sequence for each answer, for a target whose prompts all have `Inputs`.
 
-Each turn of such a target has inputs of its own, so two turns can never share a sequence.
+`Inputs` are what a target reads besides its tokens, such as a source text or audio. Each turn has
+its own, so two turns can never share a sequence.
 """
 
 from eagle.conversations.schema import Conversation
@@ -14,9 +15,10 @@ from eagle.train.data.stored_ids import split_off_eos
 
 
 class PerAnswerMasker(Masker):
-    """Puts each answer after its own prompt, and passes that prompt's inputs on."""
+    """Gives each answer a sequence of its own, which has the answer's prompt and `Inputs`."""
 
-    needs_audit = False  # Each prompt comes from the very call that decoding makes.
+    # No audit is needed, because decoding builds its prompts with the same `chat.prompt`.
+    needs_audit = False
 
     def __init__(self, target: Target, chat: Chat, max_length: int) -> None:
         super().__init__(chat, max_length)

@@ -10,7 +10,7 @@ from eagle.utils.sequences import common_prefix_length
 
 
 def mask_preformatted(chat: Chat, text: str) -> MaskedSequence:
-    """Tokenize `text`, and mark what lies between the template's marks around an answer."""
+    """Tokenize `text`, and find its answers by the texts that the template puts around each."""
     opening, closing = _marks_around_answers(chat)
     # The last answer may have been cut off, so the end of the text (\Z) also closes one.
     pattern = f"{re.escape(opening)}(.*?)(?:{re.escape(closing)}|\\Z)"
@@ -31,10 +31,11 @@ def _marks_around_answers(chat: Chat) -> tuple[str, str]:
     require(len(gaps) == len(roles) + 1, complaint)
     _, opening, after_first_answer, _, after_last_answer = gaps
 
-    # What follows both answers closes an answer. The rest of that gap opens the next question.
+    # The text that closes an answer is the common start of what follows the two answers. After the
+    # first answer, the rest of the gap opens the next question.
     shared_length = common_prefix_length(after_first_answer, after_last_answer)
     closing = after_last_answer[:shared_length].strip()
-    if not closing:
+    if not closing:  # The template writes nothing in common after the two answers.
         closing = after_first_answer.strip()
     require(opening.strip() and closing, complaint)
     return opening, closing

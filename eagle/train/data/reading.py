@@ -64,7 +64,8 @@ class TrainingData:
         self._cut_answer_tokens = 0
 
         self._read(options.data, max_conversations=None)
-        self.cut_share = self._share_of_answers_cut()  # This leaves out --test-data.
+        # The share is taken now, so that it does not count --test-data.
+        self.cut_share = self._share_of_answers_cut()
 
         test_start = None
         if options.test_data:
@@ -85,7 +86,10 @@ class TrainingData:
 
     @cached_property
     def masker(self) -> Masker:
-        """The masker is made at its first use, since token ids and feature files need none."""
+        """The `Masker` that tokenizes conversations.
+
+        It is made at its first use, because rows of token ids and feature files need none.
+        """
         if self._earlier_masker is not None:
             return self._earlier_masker
         return masker_for(self._target, self.max_length)
@@ -93,7 +97,8 @@ class TrainingData:
     def _share_of_answers_cut(self) -> float:
         """Return the share of the answer tokens read so far that lie beyond `max_length`."""
         cut_tokens = self._cut_answer_tokens + self.skipped.cut_tokens
-        has_used_masker = "masker" in vars(self)  # `cached_property` stores its value there.
+        # `cached_property` adds it to `vars` at first use.
+        has_used_masker = "masker" in vars(self)
         if has_used_masker:
             cut_tokens += self.masker.unread_tokens
         return cut_tokens / (cut_tokens + self._kept_answer_tokens)

@@ -1,7 +1,8 @@
 """Features from vLLM's `extract_hidden_states` method, fetched ahead of the step that needs them.
 
+A sample's features are the target's hidden states at some of its layers, which are called *taps*.
 Each sample is sent as a completion request for one token. The server writes the sample's hidden
-states to a file on a shared disk, and its reply names that file, which is then read and removed.
+states to a file on a shared disk, and its reply names that file. The file is then read and removed.
 """
 
 import fcntl
@@ -77,9 +78,13 @@ class ServedFeatures(Features):
         self._pending: dict[int, AsyncResult[Served]] = {}  # The keys are the samples' indices.
 
     def probe(self, sample: Sample) -> Served:
-        """Connect, and fetch a short sample by which the server is recognized after any fault."""
+        """Connect to the server, and fetch the features of a short sample.
+
+        They are kept, so that after a fault we can check that the server still runs the same model.
+        """
         self._model_name = self.client.model()
-        _ = self._target.last_norm  # The norm is loaded now, before several threads need it.
+        # Reading this loads the target's final norm now, before several threads need it.
+        _ = self._target.last_norm
         served = self.fetch(sample)
         self._first_probe = (sample, served.features.float())
         return served
@@ -145,7 +150,8 @@ class ServedFeatures(Features):
             "max_tokens": 1,
             "temperature": 0,
             "return_token_ids": True,
-            # A new salt defeats the server's prefix cache, whose tokens the file would leave out.
+            # A new salt turns off the server's prefix cache. The file would lack the hidden states
+            # of any tokens that were found in that cache.
             "cache_salt": uuid.uuid4().hex,
         }
         reply = self.client.call("/v1/completions", _Completion, body)
@@ -155,7 +161,8 @@ class ServedFeatures(Features):
 
         states = tensors["hidden_states"]  # [length, layers, hidden]
         self._check_states(states, sample)
-        # vLLM takes its last tap before the final norm, and a feature ends with the normed state.
+        # vLLM gives the last hidden state before the target's final norm, but a feature needs it
+        # after that norm.
         states[:, -1] = self._target.last_norm(states[:, -1].float())
         return Served(states.flatten(1), reply.new_ids[0] if reply.new_ids else None)
 
@@ -203,7 +210,8 @@ class ServedFeatures(Features):
 def _read_if_written(path: Path, lock_path: Path) -> dict[str, Tensor] | None:
     """Return the tensors in `path`, or None if the server has not finished writing that file."""
     try:
-        # The server locks the lock file for as long as it writes, which makes this attempt fail.
+        # The server holds a lock on `lock_path` while it writes. `flock` then raises
+        # `BlockingIOError`.
         with suppress(FileNotFoundError), lock_path.open("rb") as lock_file:
             fcntl.flock(lock_file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return load(path.read_bytes()) if path.is_file() else None

@@ -1,8 +1,8 @@
 """Features from a target that is sharded over a group of ranks (--tensor-parallel).
 
 Every rank of a group must take part in each forward pass of the target, although each rank trains
-on other samples. So the ranks exchange their samples, run those of each rank in turn, and keep only
-their own features.
+on other samples. So the ranks exchange their samples, and together run the target on each rank's
+samples in turn. A rank keeps only the features of its own samples.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from eagle.train.data.corpus import Sample
 from eagle.train.data.features import OnlineFeatures
 from eagle.utils.progress import stage
 
-# The other ranks wait this long for one that reads the data, captures features or evaluates.
+# While one rank reads the data, captures features or evaluates, the others wait at most this long.
 RANK_TIMEOUT = timedelta(hours=12)
 
 
@@ -70,7 +70,10 @@ class ShardedFeatures(OnlineFeatures):
             self._run_requests(requests)
 
     def _exchange_requests(self, samples: list[Sample] | None) -> list[list[Sample] | None]:
-        """Return the samples that each rank of the group wants. A rank that only helps has None."""
+        """Return the samples that each rank of the group wants features for.
+
+        The entry is None for a rank that is in `help_other_ranks`, and so wants none.
+        """
         requests: list[Any] = [None] * self._group_size
         torch.distributed.all_gather_object(requests, samples, self._group)
         return requests

@@ -1,8 +1,9 @@
 """A folder of cached features, in safetensors files that are called shards.
 
-A shard holds up to 32 samples, as the tensors `N.tokens` and `N.features`. A sample is looked up by
-its tokens, so runs with other data, other splits or fewer taps can share one folder. Shards that
-another target wrote are ignored. docs/reference/formats.md describes the files.
+A shard holds up to 32 samples, as the tensors `N.tokens` and `N.features`. Its features are the
+inputs of some of the target's layers, the *taps*, and then the last hidden state. A sample is
+looked up by its tokens, so runs with other data, other splits or fewer taps can share one folder.
+Shards that another target wrote are ignored. docs/reference/formats.md describes the files.
 """
 
 import hashlib
@@ -33,13 +34,16 @@ class _Shard(NamedTuple):
 
     path: Path
     num_states: int
-    """The hidden states that it stores for each token: one for each tap, and then the last."""
+    """How many hidden states the shard stores for each token: one for each tap, plus the last."""
     needed_states: list[int]
     """The indices of the states that this run reads."""
 
 
 class Shards:
-    """The shards in `folder` that have one target's `identity`, one `dtype` and at least `taps`."""
+    """The shards in `folder` that match `identity` and `dtype`, and hold all of `taps`.
+
+    `identity` identifies the target.
+    """
 
     def __init__(
         self, folder: Path, identity: dict[str, str], taps: Sequence[int], dtype: str
@@ -47,7 +51,8 @@ class Shards:
         self.folder = folder
         self._taps = tuple(taps)
         self._dtype = dtype
-        # The template does not matter here, because a sample is looked up by its tokens.
+        # The tokenizer and the chat template need not match, because a sample is looked up by its
+        # tokens.
         self._identity = dict(identity)
         self._identity.pop("tokenizer_or_chat_template", None)
 
@@ -129,7 +134,8 @@ class Shards:
         )
         stored_taps = json.loads(metadata["taps"])
 
-        # A shard must name its target. Any other key that it lacks is taken to agree with ours.
+        # A shard's metadata must have the key "target". Any other key of the identity may be
+        # missing, and is then assumed to match this run's.
         stored_identity = self._identity | shard_options(metadata) | {"target": metadata["target"]}
         if changed_keys(self._identity, stored_identity):
             return None
@@ -145,7 +151,8 @@ class Shards:
 
 def require_finite(features: Tensor, sample: Sample, advice: str = "") -> None:
     """Raise if `features` hold an infinity or a NaN. `advice` is appended to the message."""
-    # Any such value shows in the minimum or the maximum, which need no tensor of flags.
+    # An infinity or a NaN shows up in the minimum or the maximum. Testing only those two avoids
+    # allocating a boolean tensor as large as `features`.
     is_finite = all(extreme.isfinite() for extreme in features.aminmax())
     require(is_finite, f"the features of {sample.location} are not finite{advice}")
 

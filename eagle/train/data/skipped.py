@@ -17,7 +17,7 @@ class Skipped:
         self.rows: list[str] = []
         """One line of text for each row, with its location and the cause."""
         self.cut_tokens = 0
-        """The answer tokens of the rows that were skipped because of --max-length."""
+        """The number of answer tokens in the rows that were skipped because of --max-length."""
         self._max_logged = max_logged
 
     def add(self, location: str, cause: object) -> None:

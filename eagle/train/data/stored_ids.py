@@ -1,7 +1,8 @@
 """Decide whether the token ids that `eagle distill` stored with an answer can still be trained on.
 
-Those ids are what the target really decoded, which tokenizing the text again may not reproduce.
-But they are wrong if someone has edited the text, or if they belong to another tokenizer.
+The stored ids are preferred, because tokenizing the text again may not reproduce what the target
+really decoded. But they are wrong if someone has edited the text, or if they belong to another
+tokenizer.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from eagle.train.data.answer_texts import without_whitespace
 
 
 def split_off_eos(decoded: Decoded) -> tuple[list[int], list[int]]:
-    """Return an answer's ids, and then a list that holds its closing EOS or is empty."""
+    """Return two lists: an answer's ids without its closing EOS, and that EOS if it has one."""
     if decoded.stop_reason == "eos":
         return decoded.token_ids[:-1], decoded.token_ids[-1:]
     return decoded.token_ids, []
@@ -23,7 +24,7 @@ def split_off_eos(decoded: Decoded) -> tuple[list[int], list[int]]:
 def ids_match_answer(
     chat: Chat, decoded: Decoded, answer: Message, prompt_text: str, tools: Sequence[Message]
 ) -> bool:
-    """Say whether the stored ids spell `answer`, either as plain text or as a parsed message."""
+    """Say whether the stored ids decode to `answer`, as plain text or as a parsed message."""
     if max(decoded.token_ids) >= len(chat.tokenizer):
         return False
     is_plain_text = not answer.get("reasoning_content") and not answer.get("tool_calls")
@@ -42,7 +43,8 @@ def _ids_parse_as(
 
     parsed_content = without_whitespace(parsed.content)
     stored_content = without_whitespace(text_of(answer))
-    if decoded.stop_reason == "stop_string":  # The ids run on into the stop string.
+    # The ids include the stop string, but the stored text does not.
+    if decoded.stop_reason == "stop_string":
         parsed_content = parsed_content[: len(stored_content)]
 
     parsed_thought = without_whitespace(parsed.thought)

@@ -17,7 +17,7 @@ _COMMON_SHARE = 0.75  # The commonest tokens fill this share of a step's sampled
 
 @dataclass(frozen=True)
 class TokenCounts:
-    """How common each token is in some samples, and how many tokens those have."""
+    """How many samples contain each token, and how many tokens the samples have in total."""
 
     samples_with_token: Tensor
     """The number of samples in which each token occurs at least once: [vocab]."""
@@ -53,9 +53,9 @@ class DraftVocabulary:
     def sample(self, size: int, samples: Sequence[Sample], seed: int) -> Tensor | None:
         """Return the draft ids that one step's softmax covers, sorted, or None for all of them.
 
-        They are the commonest ids and a random draw of the others, `size` in all, together with
-        the ids that occur in `samples`. The target and the head are both normalized over the
-        result, so the best head is the same as with the whole vocabulary.
+        First `size` ids are chosen: the commonest ones, and a random draw of the others. The ids
+        that occur in `samples` are then added. The target and the head are both normalized over the
+        result, so training has the same optimum as with the whole vocabulary.
         """
         if size == 0 or size >= len(self.ids):
             return None

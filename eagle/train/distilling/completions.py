@@ -45,5 +45,5 @@ class Completion(BaseModel):
 
     @property
     def token_count(self) -> int | None:
-        """The answer's length as the server counted it, if it says."""
+        """The number of tokens in the answer, or None if the server did not report it."""
         return self.usage.completion_tokens if self.usage else None

@@ -1,4 +1,4 @@
-"""The conversations that are to be written, and the interface of whatever answers them."""
+"""A `Job` is a conversation for `eagle distill` to write. An `Answerer` writes its answers."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ _DEFAULT_COUNT_WITHOUT_PROMPTS = 1000
 
 @dataclass(eq=False)
 class Job:
-    """One conversation to write. An `Answerer` fills in the fields from `answers` on."""
+    """One conversation to write. An `Answerer` fills in `answers` and the fields below it."""
 
     id: int
     """The conversation's number, from which its seeds are derived."""
@@ -31,7 +31,7 @@ class Job:
     prompt_digest: str | None = None
     """A hash of the user's prompt, by which a resumed run notices changed prompts."""
     format_1_digest: str | None = None
-    """The same hash as files in format 1 computed it."""
+    """The prompt's hash as format 1 of the output file computed it, for resuming such a file."""
     answers: list[Message] = field(default_factory=list)
     decoded: list[Decoded] = field(default_factory=list)
     """The token ids of each answer. The list ends early if a server gave no ids for an answer."""
@@ -45,14 +45,14 @@ class Job:
         return self.script.history(self.answers)
 
     def template_fields(self) -> dict[str, Any]:
-        """Return the template's variables as the fields of a request, or of a stored line."""
+        """Return the chat template's variables as fields for a server request or an output line."""
         variables = dict(self.script.variables)
         tools = variables.pop("tools", None)
         fields = {"tools": tools, "chat_template_kwargs": variables}
         return {name: value for name, value in fields.items() if value}
 
     def record(self, made_with: dict[str, Any]) -> dict[str, Any]:
-        """Return the output's line for this conversation, up to its last answer."""
+        """Return this conversation as a line of the output file. It ends with the last answer."""
         *earlier_answers, last_answer = self.answers
         record = {
             "format_version": DISTILLED_FORMAT_VERSION,
