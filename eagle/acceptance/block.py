@@ -4,12 +4,13 @@ Speculative sampling judges each draft by itself. This rule judges a whole path 
 leaf upwards, so a token that the target likes can make up for an earlier one that it likes less.
 The output follows the target's distribution, and on average no fewer drafts are accepted.
 
-Each node has a weight w, which is the probability that its path is accepted. The root's weight
-is 1. With the target's distribution p and the drafter's q at a node, its child x has the weight
+Each node has a weight w, which is the probability that its path is accepted. The root's weight is
+1. With the target's distribution p and the drafter's q at a node, its child x has the weight
 
     w(x) = min(1, w * p(x) / q(x))
 
-The tree is walked depth first. If nothing is accepted at or below x, the node goes on with
+The tree is walked depth first. If nothing is accepted at or below x, the parent of x updates its p,
+q and w before it tries its next child:
 
     mass = sum(max(w * p - q, 0))
     p   <- max(w * p - q, 0) / mass
@@ -17,7 +18,7 @@ The tree is walked depth first. If nothing is accepted at or below x, the node g
     w   <- mass / (mass + 1 - w)
 
 A node with no child left is accepted with probability w, and the round's last token is then drawn
-from its p.
+from that node's p.
 
 The papers are Sun et al. (arXiv 2403.10444) and Weng et al. (arXiv 2505.12398).
 """
@@ -61,7 +62,8 @@ class BlockRule(AcceptRule):
         next_token_probs = torch.stack([path_end.next_token_probs for path_end in path_ends])
         next_token = draw_after(tree, last, next_token_probs, noise)
 
-        # An accepted draft counts as passed, even if it would have failed by itself.
+        # `Verdict.passed` includes every accepted draft, even one that would have been rejected if
+        # it had been judged alone.
         is_on_accepted_path = take(tree.ancestors, last[:, None])[:, 0]
         passes |= tree.drafted(is_on_accepted_path)
         return Verdict(last=last, next_token=next_token, passed=passes.sum(1))
@@ -87,8 +89,8 @@ class _Traversal:
     def visit(self, node: int, weight: float) -> _PathEnd | None:
         """Try to accept a path that ends at `node` or below it, and return None if none is.
 
-        Averaged over all that could have been drafted below `node`, this succeeds with the
-        probability `weight`.
+        The probability of accepting a path is `weight`, on average over all the subtrees that the
+        drafter could have sampled below `node`.
         """
         p = self.target_probs[node]
         q = None if self.draft_probs is None else self.draft_probs[node]
@@ -108,7 +110,8 @@ class _Traversal:
             if path_end is not None:
                 return path_end
 
-            # The child's whole subtree was rejected, so the next sibling meets the residuals.
+            # The child's whole subtree was rejected. Update p, q and the weight for the next
+            # sibling, by the formulas at the top of this file.
             weighted_p = weight * p
             residual_mass = float((weighted_p - proposal).clamp_(min=0).sum())
             p = residual(weighted_p, proposal)

@@ -7,8 +7,9 @@ random tables, and
     P(output) = sum over draft trees of P(tree) * P(output | tree)
 
 This file enumerates the draft trees, and `integration.py` finds P(output | tree). A round emits one
-to three tokens, and the target completes each output to three. A lossless rule then gives every
-text of three tokens the probability that the target alone gives it.
+to three tokens. To make the outputs comparable, a shorter one is extended to three tokens by
+sampling from the target. A lossless rule then gives every text of three tokens the probability that
+the target alone gives it.
 """
 
 import math
@@ -43,13 +44,13 @@ class RoundStatistics(NamedTuple):
     """The exact statistics of one round under a rule."""
 
     distance: float
-    """The total variation between the output's distribution and the target's. Lossless is 0."""
+    """The total variation distance from the target's distribution. It is 0 for a lossless rule."""
     accepted: float
     """The mean number of accepted drafts."""
 
 
 class _Draft(NamedTuple):
-    """One way to fill a tree with tokens, and the probability that the drafter fills it so."""
+    """One assignment of tokens to a tree's nodes, with the probability of drafting it."""
 
     paths: list[Text]  # Each node is given as the tokens on its path. The root's path is empty.
     probability: float
@@ -136,7 +137,7 @@ def _with_one_more_child(
 def _as_tree(
     paths: Sequence[Text], parents: Sequence[int], drafter: Table, *, is_sampled: bool
 ) -> Tree:
-    """Return a draft as the `Tree` of one row that the engine would give to a rule."""
+    """Build the one-row `Tree` that the engine would give a rule for the nodes `paths`."""
     tokens = torch.tensor([[path[-1] if path else 0 for path in paths]])
     valid = torch.ones_like(tokens, dtype=torch.bool)
     tree = Tree.build(tokens, torch.tensor([parents]), valid, _LEVELS)
@@ -148,7 +149,10 @@ def _as_tree(
 
 
 def _total_variation(output_probs: dict[Text, float], target: Table) -> float:
-    """Return the distance between the target's texts, and a round's outputs that it completes."""
+    """Return the total variation distance between a round's output and the target's own text.
+
+    An output of fewer than `_TEXT_LENGTH` tokens is first extended by sampling from the target.
+    """
     differences = []
     for text in product(range(_VOCAB_SIZE), repeat=_TEXT_LENGTH):
         # The round emits the first 1, 2 or 3 tokens of the text, and the target emits the others.

@@ -1,8 +1,8 @@
 """Find the exact distribution of a rule's verdict on one tree, without reading the rule's code.
 
 A rule takes two kinds of random input. It compares a few uniform numbers with thresholds, and it
-draws its last token as argmax(log p + Gumbel noise). Here it is given chosen values in their place,
-and both kinds are integrated by search.
+draws its last token as argmax(log p + Gumbel noise). This file feeds the rule chosen values in
+place of both, and searches for the values at which its verdict changes.
 
 1. The uniform numbers are a point in the unit cube. Thresholds cut that cube into boxes, inside
    which the verdict is constant, and a line search finds the boxes' walls. A box's volume is the
@@ -29,7 +29,8 @@ from eagle.core.tree import Tree
 _MAX_UNIFORMS = 6  # A rule may draw this many uniform numbers in a round.
 _LARGEST_UNIFORM = 1 - 2**-24  # This is the largest float32 below 1.
 _MAX_BOXES = 64  # The search gives up after it has looked at this many boxes.
-_MAX_LOGIT_GAP = 40.0  # A token that does not win even with this much noise is as good as banned.
+# The search adds at most this much noise to a token. A token that needs more has p close to 0.
+_MAX_LOGIT_GAP = 40.0
 _PROBES = 32  # Each box's result is checked at this many random points.
 
 # A line search cuts its interval into 16 parts and keeps one of them, five times over.
@@ -78,7 +79,8 @@ class _ChosenNoise:
         self._uniforms = uniforms
         self._gumbel = gumbel
         self._axes = axes
-        self._stream = stream  # The purposes that were passed to `independent` name a stream.
+        # A stream of numbers is named by the purposes passed to `independent`.
+        self._stream = stream
 
     def __getattr__(self, name: str) -> None:
         """Give up on a rule that uses any other part of `Noise`."""
@@ -159,7 +161,7 @@ class _BoxSearch:
 
     def _split(self, box: _Box) -> list[_Box]:
         """Cut `box` in two where its verdict changes. Return no parts if all its corners agree."""
-        # Corner c is high on the axes whose bits are set in c, and low on the others.
+        # Corner number c takes `box.high` on axis i if bit i of c is set, and otherwise `box.low`.
         num_axes = len(self._axes)
         num_corners = 2**num_axes
         bits = (torch.arange(num_corners)[:, None] >> torch.arange(_MAX_UNIFORMS)) & 1
@@ -186,11 +188,12 @@ class _BoxSearch:
         return [lower_part, upper_part]
 
     def _outcome(self, box: _Box) -> BoxOutcome:
-        """Find the accepted node and the next token's distribution in a box that has no wall."""
+        """Find the accepted node and the next token's distribution in a box of constant verdict."""
         centre = (box.low + box.high)[None] / 2
         last_node, likeliest_token = divmod(int(self._verdicts(centre)), self._vocab_size)
 
-        # A token's logit, relative to the likeliest one's, is minus the noise that makes it win.
+        # Search for the least noise that makes each token win. That amount is how far the token's
+        # logit lies below the likeliest token's.
         logits = torch.zeros(self._vocab_size)
         for token in range(self._vocab_size):
             if token != likeliest_token:

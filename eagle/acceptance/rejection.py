@@ -44,7 +44,7 @@ class RejectionRule(AcceptRule):
         uniforms = uniform_per_node(tree, noise)
         passes = passes_as_only_child(tree, target_probs, uniforms)
 
-        # Each row stands at its last accepted node, and has that node's p and q [rows, vocab].
+        # `node` is each row's last accepted node. `p` and `q` [rows, vocab] belong to that node.
         node = torch.zeros_like(rows)
         p = target_probs[:, 0]
         q = None if draft_probs is None else draft_probs[:, 0]
@@ -83,8 +83,8 @@ class RejectionRule(AcceptRule):
 def uniform_per_node(tree: Tree, noise: Noise) -> Tensor:
     """Return a uniform random number for each node's acceptance test: [rows, nodes].
 
-    The numbers are dealt to the valid nodes only. A row's padding depends on the other rows of the
-    batch, and its random numbers must not.
+    The n-th valid node gets the n-th number, so padding uses up none. A row's padding depends on
+    the other rows of the batch, and must not change the row's random numbers.
     """
     uniforms = noise.independent("accept").uniform(tree.valid.shape[1])
     index_among_valid = tree.valid.cumsum(1) - 1
@@ -92,9 +92,10 @@ def uniform_per_node(tree: Tree, noise: Noise) -> Tensor:
 
 
 def passes_as_only_child(tree: Tree, target_probs: Tensor, uniforms: Tensor) -> Tensor:
-    """Mark the drafts [rows, nodes] that speculative sampling would keep if they had no siblings.
+    """Return a mask [rows, nodes] of the drafts that would pass if each were an only child.
 
-    This covers the nodes that the walk never reaches, which `Verdict.passed` counts too.
+    `Verdict.passed` needs this mask, because it also counts the nodes that the walk from the root
+    never reaches.
     """
     p_of_token = tree.of_tokens(target_probs)
     q_of_token = 1.0 if tree.sampled_from is None else tree.of_tokens(tree.sampled_from)

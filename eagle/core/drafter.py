@@ -33,8 +33,8 @@ class Shared(NamedTuple):
     length: int
     """How many tokens of the prompt the drafter may skip.
 
-    The two texts also agree in the token after those, because a head's state at each position
-    depends on the next token.
+    The two texts must agree in their first `length + 1` tokens, because a head's state at each
+    position also depends on the next token.
     """
 
 
@@ -69,16 +69,23 @@ class Committed:
     verified_logits: Tensor | None = None
     """`[rows, nodes, vocab]` The target's logits after each of `verified_tokens`."""
     encoded: Sequence[EncodedInputs] = ()
-    """With a prompt, each row's source text or recording, if the target reads one."""
-    shared: Sequence[Shared | None] = ()
-    """With a prompt, the saved state from which each row may start.
+    """Each row's encoded source text or recording, if the target reads one.
 
-    The prompt is always given whole, so a drafter is free to ignore this field.
+    This field, `shared` and `owners` are given only with a prompt.
+    """
+    shared: Sequence[Shared | None] = ()
+    """For each row, a state that the drafter saved earlier and may start from, or None.
+
+    This field comes only with a prompt. A drafter is free to ignore it, because the prompt is
+    always given whole.
     """
     owners: Sequence[str] = ()
-    """With a prompt, who sent each row's request. A drafter that learns keeps owners apart."""
+    """Who sent each row's request. This field is given only with a prompt.
+
+    The memory drafter uses it to draft only from the same owner's earlier answers.
+    """
     keys_and_values: Tensor | None = None
-    """`[rows, n, Drafter.key_value_width]` The target's keys and values, if a drafter asks."""
+    """`[rows, n, width]` The target's keys and values, if `Drafter.key_value_width` is above 0."""
 
     def without_first(self, skipped: Sequence[int]) -> "Committed":
         """Return a copy without the first `skipped[row]` tokens of each row."""
@@ -153,7 +160,8 @@ class Drafting(ABC):
     def save(self, row: int) -> object:
         """Return a row's state, so that a later prompt with the same start can reuse it.
 
-        The result comes back in `Committed.shared`. The default, None, saves nothing.
+        The engine hands the result back in `Committed.shared`, together with that later prompt. By
+        default this method returns None, which saves nothing.
         """
         return None
 
@@ -170,13 +178,16 @@ class Drafter(ABC):
     abstains: bool = False
     """Whether this drafter often has no guess. A tree then stops growing where the guesses end."""
     noise_share: float = 1.0
-    """How much of the target's sampling noise is added to this drafter's logits to rank drafts."""
+    """The factor on the target's sampling noise when it is added to this drafter's logits.
+
+    Ranking the drafts with that noise makes them likelier to match what the target samples.
+    """
     joins: bool = False
     """Whether `Drafting.join` is defined. If not, new requests wait until the batch is empty."""
     capturable: bool = False
     """Whether `start` returns a `StaticDrafting`, whose steps a CUDA graph can replay."""
     tree_ops: TreeOps = PLAIN_TREE_OPS
-    """The functions that do the bookkeeping of this drafter's trees."""
+    """The functions that rank this drafter's guesses and assemble them into a tree."""
 
     @abstractmethod
     def start(self, rows: int, capacity: int) -> Drafting:
@@ -186,8 +197,9 @@ class Drafter(ABC):
         """
 
     def beside_a_model(self) -> "Drafter":
-        """Return the drafter that `--tree auto` uses in place of this one, next to a head or model.
+        """Return the variant of this drafter to use when a head or a draft model also drafts.
 
-        A drafter can override this to leave out guesses that only pay when it drafts alone.
+        Only `--tree auto` calls this. Override it to leave out guesses that are worth making only
+        when this drafter is the only one.
         """
         return self

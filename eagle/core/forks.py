@@ -13,8 +13,8 @@ _FIRST_PROCESS = os.getpid()
 def use_one_thread_if_forked() -> bool:
     """Limit torch to one thread if this process is a forked child, and return whether it is.
 
-    Call this before running a model. It is not called at the fork itself, so that a child which
-    never runs a model keeps its own setting.
+    Call this before running a model. It is deliberately not called at the fork itself, so a child
+    that never runs a model keeps its number of threads.
     """
     is_forked = os.getpid() != _FIRST_PROCESS
     if is_forked and torch.get_num_threads() > 1:

@@ -28,7 +28,7 @@ class Frontier(ABC):
     abstains: bool = False
     """Whether every drafter behind this frontier often has no guess."""
     ops: TreeOps = PLAIN_TREE_OPS
-    """The functions that do the bookkeeping of the tree."""
+    """The functions that rank the children and assemble them into a tree."""
 
     @abstractmethod
     def children(self, count: int) -> tuple[Tensor, Tensor]:
@@ -55,7 +55,7 @@ def merged_probability(by_drafter: Mapping[str, float]) -> float:
 
 
 class MergedFrontier(Frontier):
-    """A frontier over several drafters, each of which continues from the others' tokens too.
+    """A frontier that lets several drafters grow one tree. Each may extend the others' drafts.
 
     The proposals are kept in Python dictionaries. To save work, a drafter moves down to the current
     level only when it is asked for children. A drafter that is not asked at some level therefore
@@ -66,7 +66,8 @@ class MergedFrontier(Frontier):
         self.drafters = drafters
         self.roots = roots
         self.abstains = all(drafter.abstains for drafter in drafters.values())
-        # For each row: the nodes of the frontier, and the children proposed for every node so far.
+        # `paths[row]` lists the nodes of the frontier. `proposals[row][path]` holds the children
+        # that were proposed for a node, at this level or an earlier one.
         self.paths: list[list[TokenPath]] = [[()] for _ in range(len(roots))]
         self.proposals: list[dict[TokenPath, Proposals]] = [{} for _ in range(len(roots))]
         self._last_descent: tuple[Tensor, Tensor] | None = None
@@ -107,7 +108,7 @@ class MergedFrontier(Frontier):
                         proposals.setdefault(token, {})[drafter] = math.exp(score)
 
     def move(self, parents: Sequence[Sequence[int]], tokens: Sequence[Sequence[int]]) -> None:
-        """Move the frontier down one level, as `descend` does, but given lists and not tensors."""
+        """Do the same as `descend`, but take lists in place of tensors."""
         new_paths = []
         for paths, row_parents, row_tokens in zip(self.paths, parents, tokens, strict=True):
             children = zip(row_parents, row_tokens, strict=True)
@@ -118,7 +119,7 @@ class MergedFrontier(Frontier):
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...]:
         """Name, for each accepted token, the drafter that gave it the highest probability.
 
-        The name is empty for a token that the tree policy drafted by itself.
+        The name is "" if no drafter proposed the token, because the tree policy added it.
         """
         names = []
         for depth, token in enumerate(accepted):
@@ -129,7 +130,7 @@ class MergedFrontier(Frontier):
 
 
 def _best_proposals(proposals: Proposals, count: int) -> list[tuple[float, int]]:
-    """Return exactly `count` pairs of a probability and a token, best first. Padding is (0, 0)."""
+    """Return the `count` best (probability, token) pairs, best first, padded with (0.0, 0)."""
     pairs = [(merged_probability(by_drafter), token) for token, by_drafter in proposals.items()]
     best = sorted(pairs, reverse=True)[:count]
     return best + [(0.0, 0)] * (count - len(best))

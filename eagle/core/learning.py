@@ -36,4 +36,7 @@ class Learner(ABC):
         return False
 
     def learn(self) -> None:  # noqa: B027
-        """Do the slow work, such as training. The engine may pause this between torch operators."""
+        """Do the slow work, such as training.
+
+        The engine may suspend this call between any two torch operators, to answer a request.
+        """

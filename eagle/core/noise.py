@@ -41,9 +41,10 @@ class Noise:
         device: torch.device,
         ahead: Ahead | None = None,
     ) -> None:
-        """`positions` holds the position of each row's next token, as far as the host knows.
+        """`positions` holds the position of each row's next token, according to the host.
 
-        If the device has run one round further, `ahead` has the counts to add to those positions.
+        A GPU may already have committed a round that the host has not read. `ahead.counts` then
+        holds the number of tokens in that round, and is added to `positions`.
         """
         self.seeds = seeds
         self.vocab = vocab
@@ -53,8 +54,12 @@ class Noise:
         self._gumbel_by_depth: dict[int, Tensor] = {}
 
     def keys(self, depths: int, first: int = 0) -> Tensor:
-        """Return the hash keys `[rows, depths]` of the noise, starting at the depth `first`."""
-        # The host does not know how far the device is ahead, so it makes keys for every case.
+        """Return `[rows, depths]` hashes of (seed, position), from which the noise is computed.
+
+        Column i is for the token that follows a node at depth `first + i`.
+        """
+        # The host does not know the values in `ahead.counts`, so it makes keys for the largest
+        # possible count. The device then picks the right ones.
         count = depths + self._ahead.max_count if self._ahead else depths
         table = [
             [_position_key(seed, position + first + offset) for offset in range(count)]
@@ -67,7 +72,7 @@ class Noise:
         return take(keys, offsets)
 
     def using(self, keys: Tensor, is_sampled: Tensor) -> "Noise":
-        """Return a copy whose Gumbel noise is computed from the tensor `keys`, for a CUDA graph.
+        """Return a copy that computes its Gumbel noise from `keys`, an input of a CUDA graph.
 
         The rows in which `is_sampled` is false are greedy, and get zeros.
         """
@@ -95,14 +100,20 @@ class Noise:
         return take(by_depth, depths)
 
     def independent(self, purpose: str) -> "Noise":
-        """Return noise that is independent of this noise, of other purposes and of other rounds."""
+        """Return a separate stream of noise for one `purpose`, such as "draft" or "accept".
+
+        The stream is independent of this noise, of other purposes' streams and of other rounds.
+        """
         seeds = [
             derive_seed(seed, position, purpose) for seed, position in self._seeds_and_positions
         ]
         return Noise(seeds, [0] * len(seeds), self.vocab, self._device)
 
     def uniform(self, count: int) -> Tensor:
-        """Return `[rows, count]` numbers in [0, 1). A larger `count` starts with the same ones."""
+        """Return `[rows, count]` uniform random numbers in [0, 1).
+
+        A second call returns the same numbers. A larger `count` only appends more of them.
+        """
         rows = []
         for seed, position in self._seeds_and_positions:
             generator = random.Random(derive_seed(seed, position, "uniform"))
@@ -125,14 +136,16 @@ def _position_key(seed: int, position: int) -> int:
 def _gumbel(keys: Tensor, vocab: int) -> Tensor:
     """Hash each of `keys` [rows, depths] with each token into Gumbel noise [rows, depths, vocab].
 
-    The hash is lowbias32 without two of its shifts. The first is not needed because both inputs are
-    already random, and the last is not needed because only the high bits are used.
+    The hash is lowbias32 without two of its shifts. Its first shift is not needed, because `keys`
+    and the tokens' keys are already random. Its last shift is not needed, because only the high
+    bits of the result are used.
     """
     bits = keys[:, :, None] ^ _token_keys(vocab, keys.device)
     bits.mul_(_FIRST_MULTIPLIER)
-    # torch's integers are signed, so the mask clears the copies of the sign bit that a shift adds.
+    # torch's int32 is signed, so `>>` fills the high bits with the sign bit. The mask clears those
+    # bits, which gives the unsigned shift that the hash needs.
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
-    bits.mul_(_SECOND_MULTIPLIER - 2**32)
+    bits.mul_(_SECOND_MULTIPLIER - 2**32)  # This is the same 32 bits, read as a signed integer.
 
     # The top 23 bits become a uniform number u strictly between 0 and 1. The noise is -log(-log u).
     uniform = bits.bitwise_right_shift_(9).float().add_(2**22 + 0.5).mul_(2**-23)

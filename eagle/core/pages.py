@@ -24,8 +24,9 @@ from eagle.core.tensors import to_device, zeros_in_huge_pages
 
 PAGE = 32  # A page has this many slots, and each slot holds one token.
 _FIRST_PAGES = 64
-# A store may be larger than its pool's limit by this fraction, to hold padding and scratch slots.
-# If one request needs even more, the store grows by this fraction at a time.
+# The engine's cache pool limits the number of cached tokens. A store may exceed that limit by this
+# fraction, to hold padding and scratch slots. If a single request needs even more, the store grows
+# by this fraction at a time.
 SPARE_SHARE = 1 / 8
 
 
@@ -58,9 +59,9 @@ class PageStore:
     """Owns cache tensors of the shape [pages, planes, heads, PAGE, width], and hands out pages.
 
     A plane is one layer's keys, or one layer's values. The tensors double in size when they are
-    full, and for a moment both sizes are in memory. A store with a limit uses the sizes limit,
-    limit / 2, limit / 4 and so on, so that its last doubling ends exactly at the limit. On a CPU, a
-    page takes no physical memory until it is first written.
+    full, and for a moment both sizes are in memory. If `max_pages` is set, the sizes are chosen
+    from `max_pages`, `max_pages / 2`, `max_pages / 4` and so on, so that the last doubling ends
+    exactly at `max_pages`. On a CPU, a page takes no physical memory until it is first written.
     """
 
     def __init__(self, first_pages: int = _FIRST_PAGES) -> None:
@@ -86,7 +87,7 @@ class PageStore:
         return total
 
     def limit_to(self, tokens: int) -> None:
-        """Stop doubling at the size that a pool of this many tokens needs."""
+        """Set `max_pages`, where the tensors stop doubling, to fit `tokens` plus spare room."""
         self.max_pages = pages_for(with_spare_room(tokens))
 
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
@@ -117,8 +118,8 @@ class PageStore:
     def take(self, count: int) -> list[Page]:
         """Hand out `count` pages that are filled with zeros.
 
-        Attention multiplies even a masked slot's value by its weight of 0, so a NaN that an earlier
-        request left in the page would spread.
+        Reused pages must be cleared, because an earlier request may have left a NaN in them.
+        Attention multiplies a masked slot's value by a weight of 0, and 0 * NaN is still NaN.
         """
         reused_count = min(count, len(self._free_numbers))
         new_numbers = range(self._pages_ever_taken, self._pages_ever_taken + count - reused_count)
@@ -144,7 +145,7 @@ class PageStore:
         if self.max_pages is None:
             return max(pages, 2 * self._capacity, self._first_pages)
         if pages > self.max_pages:
-            # The scheduler allows this only for a request that runs alone.
+            # The scheduler lets a request exceed the limit only if that request runs alone.
             return with_spare_room(pages)
         capacity = self.max_pages
         while capacity // 2 >= max(pages, self._first_pages):
@@ -158,7 +159,7 @@ class ModelPages:
     def __init__(self, new_store: Callable[[], PageStore] = PageStore) -> None:
         self._new_store = new_store
         self._store: weakref.ref[PageStore] | None = None
-        self.pool_tokens: int | None = None  # The store is limited to a pool of this many tokens.
+        self.pool_tokens: int | None = None  # If set, this is passed to `PageStore.limit_to`.
 
     def store(self, tokens: int = 0) -> PageStore:
         """Return the store, with room for at least `tokens` tokens."""
@@ -210,7 +211,8 @@ class PageTable:
         self.host_lengths = [0] * rows
         self._device_lengths: Tensor | None = None
         self._tables_by_width: dict[int, Tensor] = {}
-        # After `commit_ahead`, a row may be this much longer than `host_lengths` says.
+        # A round is *unsettled* from `commit_ahead` until `settle`. During that time, a row may be
+        # up to this many tokens longer than `host_lengths` says.
         self._max_unsettled = 0
 
     @property
@@ -222,7 +224,7 @@ class PageTable:
 
     @property
     def longest(self) -> int:
-        """An upper bound on the rows' lengths, which is exact unless a round is unsettled."""
+        """The length of the longest row. Between `commit_ahead` and `settle`, an upper bound."""
         return max(self.host_lengths) + self._max_unsettled
 
     def make_room(self, scratch: int) -> None:
@@ -272,12 +274,16 @@ class PageTable:
         self._max_unsettled += ahead.max_count
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
-        """Tell the host the counts of the oldest `commit_ahead` that is not yet settled."""
+        """Add to `host_lengths` the `counts` of the oldest round that `commit_ahead` left open.
+
+        `max_count` is the `Ahead.max_count` with which that round was committed.
+        """
         device_lengths = self._device_lengths
         self._max_unsettled -= max_count
         self.commit(None, counts)
         if self._max_unsettled:
-            # A later round is still unsettled, and only the device's lengths include it.
+            # A later round still awaits its `settle`. Only the device's lengths include that round,
+            # so they must not be rebuilt from the host's.
             self._device_lengths = device_lengths
 
     def keep_rows(self, rows: Sequence[int]) -> None:
@@ -297,8 +303,8 @@ class PageTable:
     def restore(self, row: int, saved: Any, length: int) -> None:
         """Fill an empty row with up to `length` tokens of a saved text.
 
-        The full pages are shared. A last, partly filled page is copied, as the row will write to
-        it.
+        The row shares the saved text's full pages. It gets its own copy of a partly filled last
+        page, because it will write to that page.
         """
         length = saved.reusable(length)
         full_pages, remainder = divmod(length, PAGE)
@@ -344,10 +350,11 @@ def _zeros(like: Tensor, size: tuple[int, ...]) -> Tensor:
 def _is_known_to_be_in_place(path: Tensor, counts: Sequence[int]) -> bool:
     """Say whether every row's path is already the slots 0, 1, 2 and so on.
 
-    Checking a path on a GPU would mean waiting for it, so the answer there is always no.
+    On a GPU this always returns False, because reading `path` would make the host wait.
     """
     if not path.is_cpu:
         return False
-    # A path's slots ascend, so it is in place exactly if its n-th slot is slot n - 1.
+    # A path's slot numbers strictly increase. So a path of `count` slots is 0, 1, 2 and so on
+    # exactly if its last slot is `count - 1`.
     rows = zip(path.tolist(), counts, strict=True)
     return all(count == 0 or slots[count - 1] == count - 1 for slots, count in rows)

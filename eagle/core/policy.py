@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     replayed: bool = False
     """Whether a CUDA graph would grow this round's tree, if the policy is `capturable`."""
     time_verifying: Callable[[int], float] = float
-    """Verifies the given number of dummy drafts in every row, and returns the seconds taken."""
+    """A function that verifies n dummy drafts in every row, and returns the seconds taken."""
     clock: Clock = time.perf_counter
     """The clock with which the engine times its rounds."""
 
@@ -43,16 +43,17 @@ class Workload(NamedTuple):
 class Limits:
     """Where each row should stop drafting, according to a schedule.
 
-    A policy that stops early must read from the device, so it cannot run in a CUDA graph.
+    To stop early, a policy must read tensors on the host. A CUDA graph therefore cannot replay a
+    `grow` that is given limits.
     """
 
     levels: Tensor
     """`[rows]` The greatest depth of a drafted node."""
     floors: Tensor
-    """`[rows]` A node whose own log-probability is below this gets no children."""
+    """`[rows]` A node gets no children if its log-probability given its parent is below this."""
 
     def let_grow(self, level: int | Tensor, log_probabilities: Tensor) -> Tensor:
-        """Mark the nodes at depth `level` that may have children.
+        """Return a mask `[rows, n]` of the nodes at depth `level` that may have children.
 
         `log_probabilities` `[rows, n]` holds each node's log-probability given its parent.
         """
@@ -62,7 +63,10 @@ class Limits:
 
 
 class RoundResult(NamedTuple):
-    """What happened in a round. Copy any tensor that you keep, as the next round may reuse it."""
+    """What happened in a round.
+
+    The next round may overwrite these tensors, so clone any that you want to keep.
+    """
 
     answers: Sequence[Generation]
     """Each row's answer, which already holds this round's tokens."""
@@ -120,7 +124,10 @@ class TreePolicy(ABC):
     """Whether the trees depend on measured times, and so differ from run to run."""
 
     def plan(self, workload: Workload) -> "TreePolicy":
-        """Return the policy that grows this round's tree. The time of this call is not counted."""
+        """Return the policy that will grow this round's tree. By default that is this policy.
+
+        The time of this call is left out of the round's logged times.
+        """
         return self
 
     @abstractmethod
@@ -134,7 +141,10 @@ class TreePolicy(ABC):
         """Learn from a finished round. `seconds` has the keys "draft", "verify" and "other"."""
 
     def threshold(self, answer: Generation) -> float | None:
-        """Return the confidence threshold that limited `answer` in this round, for the log."""
+        """Return the confidence threshold that a schedule set for `answer` in this round, or None.
+
+        The engine only writes this value to the round's log.
+        """
         return None
 
     @property
@@ -150,7 +160,7 @@ class TreePolicy(ABC):
 
     @property
     def expansions(self) -> int:
-        """The greatest number of nodes that one tree passes to `Frontier.descend`, in all."""
+        """The most nodes that `grow` passes to `Frontier.descend`, summed over a tree's levels."""
         return self.nodes
 
     @property
@@ -171,8 +181,8 @@ class TreePolicy(ABC):
         """Raise `UnsoundPair` if this policy cannot be used with rejection sampling.
 
         Rejection sampling keeps the target's distribution only if every sampled child is verified.
-        A policy that drops children because of their probability breaks that. A policy with a fixed
-        shape does not, and overrides this method to do nothing.
+        A policy that drops children because of their probability is therefore unsound. A policy
+        with a fixed shape drops none, so it should override this method to allow the pair.
         """
         raise UnsoundPair(
             f"rejection sampling is unsound on a {self}, which drops sampled children by their "

@@ -45,7 +45,7 @@ class Nodes:
         return tuple(recent[-count:])
 
     def counts(self, text: Sequence[int], vocab_size: int) -> tuple[Tensor, Tensor]:
-        """Count how often each token occurs in `text` and on the path to each node, together.
+        """For each node, count how often each token occurs in `text` followed by the node's path.
 
         Return token ids [k], and their counts for each node [nodes, k]. An id may be listed more
         than once. A token that is not listed has a count of 0 at every node.
@@ -80,7 +80,7 @@ def paths_of(tree: Tree, row: int) -> dict[int, TokenPath]:
     paths: dict[int, TokenPath] = {0: ()}
     if tree.tokens.shape[1] == 1:
         return paths
-    # Stacking the three tensors makes this one read from the device.
+    # The three tensors are stacked, so that the host reads from the device only once.
     nodes = torch.stack([tree.tokens[row], tree.parents[row], tree.valid[row]], 1).tolist()
     for node, (token, parent, is_valid) in enumerate(nodes[1:], start=1):
         if is_valid:

@@ -16,7 +16,7 @@ def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """
     *leading_shape, vocab_size = scores.shape
     if scores.dim() == 3 and scores.shape[1] > 1 and scores.stride(1) == 0:
-        # All of a row's nodes are views of one distribution, so it is searched only once.
+        # A stride of 0 means that all of a row's nodes share one distribution, so search it once.
         nodes = scores.shape[1]
         values, indices = largest(scores[:, :1], count)
         return values.repeat(1, nodes, 1), indices.repeat(1, nodes, 1)
@@ -28,16 +28,17 @@ def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
     blocks = scores.reshape(-1, vocab_size // _BLOCK_SIZE, _BLOCK_SIZE)
     best_blocks = blocks.amax(2).topk(count, sorted=False).indices
-    values, places = take(blocks, best_blocks).flatten(1).topk(count)
-    block_starts = take(best_blocks, places // _BLOCK_SIZE) * _BLOCK_SIZE
-    indices = block_starts + places % _BLOCK_SIZE
+    values, indices_in_best = take(blocks, best_blocks).flatten(1).topk(count)
+    block_starts = take(best_blocks, indices_in_best // _BLOCK_SIZE) * _BLOCK_SIZE
+    indices = block_starts + indices_in_best % _BLOCK_SIZE
     return values.view(*leading_shape, count), indices.view(*leading_shape, count)
 
 
 def first_largest(scores: Tensor, *, may_read: bool) -> Tensor:
     """Return `scores.argmax(-1)`. A tie goes to the lowest index.
 
-    If the host `may_read` the scores, NumPy is used, because its version is faster than torch's.
+    `may_read` says whether the host may read the values of `scores`. If so, float32 scores on a CPU
+    go through NumPy, whose `argmax` is faster than torch's.
     """
     if may_read and scores.is_cpu and scores.dtype == torch.float32:
         return torch.from_numpy(scores.numpy().argmax(-1))

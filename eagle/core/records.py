@@ -1,4 +1,4 @@
-"""What goes into the engine, a `Request`, and what comes out, a `Generation`.
+"""The engine's input, which is a `Request`, and its output, which is a `Generation`.
 
 A generation holds one `Round` for each round of speculative decoding. These records contain raw
 counts and times. `eagle.evaluation.analysis` derives the statistics from them.
@@ -46,7 +46,7 @@ class Request:
     ignore_eos: bool = False
     """Whether to go on after the model's own end-of-sequence tokens."""
     trace: bool = False
-    """Whether to record each round's tree, even if the engine does not do so for every request."""
+    """Whether to record each round's tree for this request, even if `Engine.traces` is off."""
     continues: bool = True
     """Whether the answer's text continues the prompt's, as opposed to being a chat message.
 
@@ -63,11 +63,11 @@ class Request:
     earlier_text: EarlierText | None = None
     """A cached text that this request may reuse although the salts differ."""
     owner: str = ""
-    """Who sent the request. A drafter that learns keeps the texts of different owners apart."""
+    """Who sent the request. The memory drafter drafts only from the same owner's answers."""
     is_private: bool = False
     """If true, no drafter may remember this answer in order to draft for another request."""
     logprobs: int | None = None
-    """If set, record each token's log-probability, and those of this many likeliest tokens."""
+    """If set to n, record the log-probability of each token and of the n likeliest in its place."""
     scores_prompt: bool = False
     """Whether to record the log-probabilities of the prompt too. Nothing is drafted then."""
     prepared: Any = field(default=None, repr=False, compare=False)
@@ -116,13 +116,13 @@ class AcceptedPath(NamedTuple):
     levels: int = 0
     """The depth of the deepest draft."""
     passed: int = 0
-    """The number of drafts that passed the rule, counting those below a rejected parent."""
+    """The number of drafts that the rule would accept individually, even below a rejected node."""
     rejected: int = 0
     """1 if the last accepted node had a child in the tree, and otherwise 0."""
     expanded: int = 0
     """1 if the drafter proposed children for the last accepted node, and otherwise 0."""
     pruned: int = 0
-    """1 if the drafter proposed the target's token there, but the policy left it out."""
+    """1 if the drafter proposed the last of `tokens`, but the policy left it out of the tree."""
 
     @property
     def accepted(self) -> int:
@@ -139,7 +139,7 @@ class Round:
     accepted: int
     """The number of drafted tokens that were kept."""
     offered: int
-    """The number of levels at which the accepted path had a draft to try."""
+    """The number of levels that were tried: `accepted`, plus 1 if a draft was then rejected."""
     nodes: int
     """The number of drafts that the target verified."""
     draft_time: float
@@ -149,7 +149,7 @@ class Round:
     round_time: float
     """The time of the whole round: drafting, verifying, accepting and committing."""
     passed: int = 0
-    """The number of drafts that passed the rule, counting those below a rejected parent."""
+    """The number of drafts that the rule would accept individually, even below a rejected node."""
     ended_by: Ending | None = None
     """Why the round accepted no further token. This is None in plain decoding."""
     tree: TreeTrace | None = None
@@ -159,11 +159,11 @@ class Round:
     threshold: float | None = None
     """The schedule's confidence threshold in this round."""
     sources: tuple[str, ...] | None = None
-    """If several drafters share the tree, the name of the one behind each accepted token."""
+    """If there are several drafters, the name of the one that proposed each accepted token."""
     experts: float | None = None
-    """How many distinct experts a layer of the target used for the whole batch, on average."""
+    """For a mixture-of-experts target, the mean number of experts per layer that the batch used."""
     version: int | None = None
-    """If the head learns while it runs, the version of it that drafted this round."""
+    """If the head is trained during decoding, the version of the head that drafted this round."""
 
 
 class TokenScore(NamedTuple):
@@ -209,7 +209,10 @@ class Generation:
     request_is_at_fault: bool = False
     """Whether the request itself caused `failure`, for example through its JSON schema."""
     features: Any = field(default=None, repr=False)
-    """[length - 1, width] The target's features, once the answer has ended, if they are kept."""
+    """[length - 1, width] The target's hidden states for the text, if the engine keeps them.
+
+    This is set only when the answer has ended.
+    """
     processors: Sequence[Any] = field(default=(), repr=False)
     """The answer's logits processors, while it is running."""
     detokenized: AnswerText | None = field(default=None, init=False, repr=False)
@@ -222,11 +225,12 @@ class Generation:
 
     @property
     def context(self) -> list[int]:
-        """The tokens that belong in the KV cache: the prompt, and the answer but its last token."""
+        """The prompt and the answer, without the answer's last token. The KV cache holds these."""
         return self.request.prompt + self.tokens[:-1]
 
     def rewind(self) -> None:
-        """Remove the tokens of a round that raised an error before it was logged."""
+        """Remove any tokens that a failed round appended without adding its entry to `rounds`."""
+        # The first token comes from the prefill, which has no entry in `rounds`.
         logged_tokens = 1 + sum(round_.accept_length for round_ in self.rounds)
         if len(self.tokens) <= logged_tokens:
             return

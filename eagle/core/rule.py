@@ -1,7 +1,8 @@
 """The interface of an acceptance rule, and the two steps that most rules are made of.
 
-After the target has scored a tree, a rule decides how much of the tree to keep. Most rules mark the
-drafts that pass some test, and then call `longest_path` with the result of `target_tokens`.
+After the target has scored a tree, a rule decides how much of the tree to keep. Most rules compute
+a mask of the drafts that pass some test. They then give `longest_path` that mask and the result of
+`target_tokens`.
 """
 
 from abc import ABC, abstractmethod
@@ -32,7 +33,7 @@ class Verdict:
     next_token: Tensor
     """`[rows]` The token that the target itself adds after that node."""
     passed: Tensor
-    """`[rows]` The number of drafts that pass the rule, counting those below a rejected parent."""
+    """`[rows]` How many drafts the rule would accept individually, even below a rejected node."""
 
 
 class AcceptRule(ABC):
@@ -47,7 +48,7 @@ class AcceptRule(ABC):
     capturable: bool = False
     """Whether a CUDA graph can replay the rule. For that, it must never read a tensor's values."""
     needs_whole_batch: bool = False
-    """Whether the rule must see all the rows at once, and choose even an answer's first token."""
+    """Whether the rule must see all the rows at once. If so, it also picks their first tokens."""
 
     def is_exact(self, sampler: Sampler) -> bool:
         """Say whether the output under `sampler` equals plain decoding's, token for token.
@@ -73,11 +74,11 @@ def target_tokens(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) ->
 
 
 def longest_path(tree: Tree, passes: Tensor, next_tokens: Tensor) -> Verdict:
-    """Accept the longest path on which every draft is marked in `passes` `[rows, nodes]`.
+    """Accept the longest path whose drafts are all true in the mask `passes` `[rows, nodes]`.
 
     If several paths are equally long, the one whose last node comes first in the tree wins.
-    `next_tokens` `[rows, nodes]` gives the token to emit after each node, should the path end
-    there.
+    `next_tokens` `[rows, nodes]` holds, for each node, the token to emit if the path ends at that
+    node.
     """
     passes = tree.drafted(passes)
     accepted_depths = tree.depths * tree.reached(passes)

@@ -71,15 +71,16 @@ class Sampler:
             kept = _nucleus(scores.softmax(-1), self.top_p, may_read=may_read)
             scores = scores.masked_fill(~kept, -torch.inf)
         if self.min_p:
-            # The likeliest token's score is 0, so each score is the log of a ratio to that token.
+            # The largest score was shifted to 0, so each score equals log(p / p_max).
             scores = scores.masked_fill(scores < math.log(self.min_p), -torch.inf)
         return scores
 
     def where_sampled(self, sampled: Tensor, greedy: Tensor) -> Tensor:
         """Take `sampled` for the rows that sample, and `greedy` for the others.
 
-        Both are `[rows, nodes, n]`. Only a `RowSampler` mixes the two kinds of row. Do not call
-        this on a greedy sampler.
+        Both are `[rows, nodes, n]`. This base class must not be called when it is greedy, so all
+        its rows sample and it returns `sampled`. Only the subclass `RowSampler` mixes the two kinds
+        of row.
         """
         return sampled
 
@@ -107,7 +108,7 @@ class RowSampler(Sampler):
     _filters: Filters
 
     def __init__(self, table: Tensor, filters: Filters) -> None:
-        """`tabulate` makes both arguments."""
+        """Take the `table` of settings and the `filters` that `RowSampler.tabulate` returns."""
         settings: Sequence[Any] = table[:, :, None, None].unbind(1)
         is_sampled, temperature, top_p, top_k, min_p = settings
         super().__init__(temperature, top_p, top_k, min_p, may_read=False)
@@ -156,7 +157,7 @@ class RowSampler(Sampler):
 
 
 def _nucleus(probabilities: Tensor, top_p: float, *, may_read: bool) -> Tensor:
-    """Mark the smallest set of likeliest tokens whose probabilities sum to at least `top_p`.
+    """Return a mask of the fewest likeliest tokens whose probabilities sum to at least `top_p`.
 
     If tokens tie at the edge of the set, those with the lower ids are kept.
     """
@@ -169,6 +170,7 @@ def _nucleus(probabilities: Tensor, top_p: float, *, may_read: bool) -> Tensor:
     # The size is 0 only if the logits overflowed to NaN. The clamp keeps the index valid then.
     lowest_kept = descending.gather(-1, (size - 1).clamp_(min=0))
 
+    # Tokens that tie with `lowest_kept` may make this set too large. The last of them are dropped.
     kept = probabilities >= lowest_kept
     excess_ties = kept.sum(-1, keepdim=True, dtype=torch.int32) - size
     if may_read and not excess_ties.any():

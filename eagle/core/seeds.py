@@ -2,7 +2,8 @@
 
 Sampling is a function of the seed and the position (see `noise.py`), so two requests with the same
 prompt and seed get the same answer. A caller who asks for one prompt several times wants several
-samples. Every entry point that answers many prompts under one seed, or none, asks `SampleSeeds`.
+samples. So wherever many prompts share one seed or have no seed, `SampleSeeds` gives each sample
+its own.
 """
 
 from collections import Counter
@@ -19,9 +20,10 @@ SEED_BITS = 53
 class SampleSeeds:
     """Hands out the seeds for a sequence of prompts.
 
-    Under a `seed`, a prompt's first sample uses that seed itself, and its later samples use seeds
-    that are derived from it. An answer therefore does not depend on which other prompts are asked.
-    Without a seed, each sample draws one from torch's generator, so `torch.manual_seed` applies.
+    If a `seed` is given, a prompt's first sample uses that seed itself, and its later samples use
+    seeds that are derived from it. An answer therefore does not depend on which other prompts are
+    asked. Without a seed, each sample draws one from torch's generator, so `torch.manual_seed`
+    applies.
     """
 
     def __init__(self, seed: int | None) -> None:

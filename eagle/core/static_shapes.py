@@ -19,7 +19,8 @@ from eagle.core.target import Cache
 
 def bucket(size: int) -> int:
     """Round `size` up to the next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    # Each doubling has two buckets, so the step is a quarter of the next power of two.
+    # There are two buckets per doubling, such as 12 and 16 for the sizes 9 to 16. Their spacing is
+    # a quarter of the power of two that ends the range.
     step = 1 << max(0, (size - 1).bit_length() - 2)
     return (size + step - 1) // step * step
 
@@ -42,13 +43,17 @@ class StaticCache(Cache, Protocol):
 
     @property
     def longest(self) -> int:
-        """An upper bound on the rows' lengths, which includes any round that is not yet settled."""
+        """An upper bound on the rows' lengths, including tokens that `commit_ahead` has added."""
 
     def commit_ahead(self, path: Tensor | None, ahead: Ahead) -> None:
         """Commit the accepted paths on the device, before the host knows how long they are."""
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
-        """Tell the host the counts of the oldest `commit_ahead`. A stop may have lowered them."""
+        """Update the host's lengths for the oldest round that `commit_ahead` left open.
+
+        `counts` holds the tokens that each row really emitted. That is fewer than the device
+        committed if the answer ended in the middle of its accepted path.
+        """
 
     @property
     def row_numbers(self) -> tuple[Tensor, ...]:
@@ -61,11 +66,14 @@ class StaticCache(Cache, Protocol):
         """Return the page numbers [rows, n] that hold each row's first `span` slots."""
 
     def fixed(self, rows: FixedRows) -> AbstractContextManager[None]:
-        """Return a context in which a forward pass reads `rows` in place of the cache's own."""
+        """Return a context in which a forward pass takes its lengths and page table from `rows`."""
 
 
 class StaticDrafting(Drafting):
-    """The state of a `capturable` drafter. Between rounds, `cache` and `states` hold all of it."""
+    """The state of a drafter that a CUDA graph can replay (`Drafter.capturable`).
+
+    Between two rounds, the whole state must be in `cache` and `states`.
+    """
 
     cache: StaticCache | None = None
     states: Tensor
@@ -83,6 +91,6 @@ class StaticDrafting(Drafting):
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
         """Read each row's accepted path, and return the hidden states of the new roots.
 
-        `last` [rows, 1] is the column at which each path ends. The paths stay in the cache's
-        scratch slots until the caller commits them.
+        `last` [rows, 1] is the index in `next_tokens` of each path's last token. The paths stay in
+        the cache's scratch slots until the caller commits them.
         """

@@ -1,8 +1,9 @@
-"""Announce and record every *step down*: a fast path that a model has to run without.
+"""Warn of and record every *step down*, which is the switching off of one optimization.
 
-A fast path that fails its check is switched off, and decoding goes on with the same tokens, only
-more slowly. Nobody would notice that from the text, so any code that switches one off must call
-`StepDowns.add`. That logs a warning, and keeps the reason for the answer file's `run.hardware`.
+An optimization (a *fast path*) that cannot run or fails its self-check is switched off, and
+decoding goes on with the same tokens, only more slowly. Nobody would notice that from the text, so
+any code that switches one off must call `StepDowns.add`. That logs a warning, and keeps the reason
+for the answer file's `run.hardware`.
 
 Each decoder has a `StepDowns`, and so do the CUDA graphs.
 """
@@ -18,26 +19,26 @@ class StepDown(NamedTuple):
     subject: str
     """The name of what runs more slowly, such as a model."""
     without: str
-    """The name of the fast path, such as "the tuned path" or "flash-attn"."""
+    """The name of the optimization that was switched off, such as "flash-attn"."""
     cause: str
 
 
 class StepDowns:
-    """The fast paths that one subject runs without, in the order of their failures."""
+    """The optimizations that were switched off for one `subject`, such as a model, in order."""
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
         self._steps: list[StepDown] = []
 
     def add(self, without: str, cause: str) -> None:
-        """Warn that the subject runs `without` a fast path, and record it. A repeat is ignored."""
+        """Log and record that the optimization named `without` is off. A repeat is ignored."""
         step = StepDown(self.subject, without, cause)
         if step not in self._steps:
             self._steps.append(step)
             logging.getLogger(__name__).warning("%s runs more slowly, without %s: %s", *step)
 
     def extend(self, steps: Iterable[StepDown]) -> None:
-        """Record steps down that were warned of elsewhere, without warning again."""
+        """Take over the records of another `StepDowns`, without logging their warnings again."""
         self._steps.extend(steps)
 
     def __iter__(self) -> Iterator[StepDown]:

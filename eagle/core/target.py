@@ -1,8 +1,9 @@
 """The boundary between the engine and a language model.
 
 The engine knows a model only as a `Decoder`. It gives the decoder one `ForwardBatch` for each
-forward pass, and gets one `ForwardOutput` back. The target, a draft model and the stand-in of a
-replay all sit behind this interface.
+forward pass, and gets one `ForwardOutput` back. The target and a draft model both implement this
+interface. So does the stand-in target of a *replay*, which works out the rounds of an answer that
+is already recorded.
 
 A forward pass is one of three kinds:
 
@@ -71,11 +72,14 @@ class EncodedInputs:
     """The result of `Decoder.encode_inputs` for one request."""
 
     prompt: TokenPrompt
-    """The request's prompt. The model may have completed it, as Whisper does with the language."""
+    """The request's prompt. The model may have added to it, as Whisper adds the language token."""
     states: Tensor
     """[1, length, width] The inputs, as the model's layers read them."""
     made_by: Hashable
-    """Names the weights that computed `states`. A draft model with the same ones reuses them."""
+    """An id of the weights that computed `states`.
+
+    A draft model whose encoder has the same weights reuses `states`.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +97,7 @@ class ForwardBatch:
     packing: Any = None
     """For a packed pass, the `eagle.nn.packing.Packing` that says where each text lies."""
     inputs: Sequence[EncodedInputs] = ()
-    """Each row's encoded inputs, if it has any. They are given with a row's first tokens only."""
+    """Each row's encoded source text or recording, if any. Only a row's first pass carries it."""
     taps: Sequence[int] = ()
     """The layers whose input hidden states are returned in `ForwardOutput.features`."""
     wants_keys_and_values: bool = False
@@ -106,11 +110,17 @@ class ForwardOutput(NamedTuple):
     """Everything that one forward pass returns."""
 
     features: Tensor
-    """[rows, n, width] The inputs of the tapped layers and the last hidden state, side by side."""
+    """[rows, n, width] The inputs of the layers in `ForwardBatch.taps`, then the last hidden state.
+
+    They are concatenated along the last axis.
+    """
     logits: Tensor
-    """[rows, n, vocab] A prefill scores only each row's last token, so its n is 1."""
+    """[rows, n, vocab] The logits after each token. A prefill returns only the last, so n is 1."""
     keys_and_values: Tensor | None = None
-    """[rows, n, width] The keys and values of the last full and the last sliding-window layer."""
+    """[rows, n, width] The keys and values of two layers, if `wants_keys_and_values` was set.
+
+    They come from the last full-attention layer and the last sliding-window layer.
+    """
     experts: Tensor | None = None
     """[1] How many distinct experts a layer used, on average. A dense model returns None."""
     next_tokens: Tensor | None = None
@@ -127,17 +137,17 @@ class Decoder(Protocol):
     device: torch.device
     vocab_size: int
     shares_prefixes: bool = False
-    """Whether its caches are `ShareableCache`s. Only those can also be prefilled in chunks."""
+    """Whether `new_cache` returns a `ShareableCache`. Prefilling in chunks needs one too."""
     needs_whole_batch: bool = False
     """Whether all of an engine's requests must start together, as one batch."""
     pages: ModelPages | None = None
-    """The memory behind its caches. A model that uses a cache of transformers' has None."""
+    """The paged memory of this model's caches. It is None if the model uses transformers' cache."""
     token_bytes: int = 0
     """The cache memory that each token takes."""
     state_bytes: int = 0
-    """The memory that each text takes whatever its length, such as for recurrent states."""
+    """The cache memory that each text takes regardless of its length, such as recurrent states."""
     state_tokens: int = 0
-    """`state_bytes` expressed as a number of tokens, which is the unit that the pool counts in."""
+    """`state_bytes` converted into tokens of cache, because the engine counts memory in tokens."""
     step_downs: Iterable[StepDown] = ()
     """The fast paths that this decoder could not use, each with the reason."""
 

@@ -51,10 +51,11 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 def last_of(values: Tensor, counts: Sequence[int]) -> Tensor:
     """Return each row's last entry before its padding, as [rows, 1, ...].
 
-    A row whose count is 0 has no such entry, and gets the padding in column 0 instead.
+    Row r of `values` has `counts[r]` real entries. If that count is 0, the row's first padding
+    entry is returned.
     """
-    places = [count - 1 if count else 0 for count in counts]
-    return take(values, to_device(places, values.device)[:, None])
+    last_indices = [count - 1 if count else 0 for count in counts]
+    return take(values, to_device(last_indices, values.device)[:, None])
 
 
 def describe(value: object) -> str:

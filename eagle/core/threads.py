@@ -15,8 +15,8 @@ import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-# The load of other processes is measured over an interval between these two lengths. A shorter one
-# is too noisy, and a longer one says little about the present.
+# The load of other processes is measured only over an interval between these two bounds. A shorter
+# interval is too noisy, and a longer one says little about the present.
 _MIN_INTERVAL_SECONDS = 0.25
 _MAX_INTERVAL_SECONDS = 5.0
 
@@ -38,7 +38,10 @@ def quota() -> float:
 
 
 def _quota_in(files: Sequence[Path]) -> float:
-    """Divide the allowed time by the period, which `files` hold in that order."""
+    """Read a control group's allowed CPU time and its period from `files`, and divide them.
+
+    The result is a number of cores. It is infinite if the group has no quota.
+    """
     try:
         words = " ".join(file.read_text() for file in files).split()
         allowed, period = map(int, words)
@@ -51,7 +54,7 @@ class Cores:
     """Sets torch's number of threads, and lowers it while other processes keep cores busy."""
 
     def __init__(self, threads: int | None) -> None:
-        """If the user has chosen a number, as `threads` or OMP_NUM_THREADS, it is always kept."""
+        """A count that the user gave, in `threads` or OMP_NUM_THREADS, is never lowered."""
         self._chosen_threads = threads
         self._is_fixed = bool(threads or os.environ.get("OMP_NUM_THREADS"))
         self._free_cores = math.inf
@@ -102,7 +105,7 @@ class Cores:
 
 
 def _others_seconds() -> tuple[int, float]:
-    """Return how many cores this process may run on, and the CPU time others have used on them."""
+    """Return how many cores this process may use, and other processes' CPU seconds on them."""
     import psutil
 
     times = psutil.cpu_times(percpu=True)

@@ -47,7 +47,7 @@ class Tree:
     ancestors: Tensor
     """`[rows, nodes, nodes]` Entry `[r, i, j]` says whether `j` is on the path down to `i`."""
     levels: int
-    """No node is deeper than this."""
+    """An upper bound on `depths`."""
     scores: Tensor | None = None
     """`[rows, nodes]` The drafter's log-probability of the whole path down to each node."""
     candidates: Candidates | None = None
@@ -73,7 +73,7 @@ class Tree:
 
     @staticmethod
     def of_roots(roots: Tensor) -> "Tree":
-        """Return the trees of plain decoding, each of which is one of `roots` `[rows]` alone."""
+        """Return trees without drafts, as in plain decoding. `roots` `[rows]` has their tokens."""
         tokens = roots[:, None]
         zeros = torch.zeros_like(tokens)
         valid = torch.ones_like(tokens, dtype=torch.bool)
@@ -83,7 +83,7 @@ class Tree:
 
     @property
     def is_plain(self) -> bool:
-        """Whether nothing was drafted, not even a candidate that was then pruned."""
+        """Whether this is a plain decoding step, with no drafts and no pruned candidates."""
         return self.levels == 0 and self.candidates is None
 
     @property
@@ -104,23 +104,26 @@ class Tree:
         is_on_path = take(self.ancestors, node[:, None])[:, 0]
         node_numbers = torch.arange(self.tokens.shape[1], device=node.device)
         path = node.new_zeros(len(node), self.levels + 1)
-        # Each node adds its number at its depth. A node that is off the path adds 0.
+        # Each node on the path adds its own number to `path[depth]`. All other nodes add 0.
         return path.scatter_add_(1, self.depths, node_numbers * is_on_path)
 
     def drafted(self, among: Tensor | bool = True) -> Tensor:
-        """Mark the real drafts, which are the nodes other than the root and the padding.
+        """Return a mask `[rows, nodes]` of the real drafts: all nodes but the root and the padding.
 
-        If the mask `among` `[rows, nodes]` is given, only drafts that it marks are marked.
+        If a mask `among` `[rows, nodes]` is given, the result is true only where `among` is too.
         """
         return self.valid & (self.depths > 0) & among
 
     def reached(self, passes: Tensor) -> Tensor:
-        """Mark the root, and each node for which every draft on its path is marked in `passes`."""
+        """Return a mask `[rows, nodes]` of the nodes whose whole path is true in `passes`.
+
+        The root is always true in the result, whatever `passes` holds for it.
+        """
         is_failed_ancestor = self.ancestors & ~passes[:, None]
         return ~is_failed_ancestor[:, :, 1:].any(2)
 
     def children_of(self, node: Tensor) -> Tensor:
-        """Mark the children of each row's `node` `[rows]`: `[rows, nodes]`."""
+        """Return a mask `[rows, nodes]` of the children of each row's `node` `[rows]`."""
         return self.drafted(self.parents == node[:, None])
 
     def of_parents(self, values: Tensor) -> Tensor:
@@ -142,10 +145,11 @@ class Tree:
         return self.scores - self.of_parents(self.scores)
 
     def considered(self, node: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
-        """Explain why each row's `token` did not continue the path that ends at `node`.
+        """Report what the drafter proposed after `node`, where the target chose `token`.
 
-        Return two masks `[rows]`. The first says whether the drafter proposed any child for the
-        node. The second says whether it proposed `token`, and the policy then left that out.
+        Both arguments are `[rows]`, and so are the two masks that are returned. The first says
+        whether the drafter proposed any child for the node. The second says whether it proposed
+        `token`, and the policy then left that out.
         """
         children = self.children_of(node)
         if self.candidates is None:

@@ -42,7 +42,8 @@ class TreeMask:
         """Return the mask of whole trees, given each node's parent `[rows, nodes]`."""
         itself = _identity(parents)
         visible = itself
-        # A node sees itself and whatever its parent sees. Each pass reaches one level further up.
+        # A node sees itself and whatever its parent sees. Each iteration adds one more level of
+        # ancestors.
         for _ in range(levels):
             visible = itself | take(visible, parents)
         depths = visible.sum(2) - 1
@@ -57,9 +58,10 @@ class TreeMask:
 
     @staticmethod
     def empty(rows: int, device: torch.device) -> "TreeMask":
-        """Return the mask from which a drafter grows a tree, by calling `below` for each level.
+        """Return the mask of a tree without drafts. A drafter calls `below` on it for each level.
 
-        Its one token is the root, which the drafter has committed, so it has no scratch slots yet.
+        The mask's only token is the root. The root is already in the drafter's committed text, so
+        the mask has no scratch slots.
         """
         depths = torch.empty(rows, 0, dtype=torch.long, device=device)
         visible = torch.empty(rows, 1, 0, dtype=torch.bool, device=device)
@@ -82,7 +84,8 @@ class TreeMask:
     def key_positions(self, lengths: Tensor, span: int) -> Tensor:
         """Return the position of each of the cache's first `span` slots: `[rows, span]`.
 
-        A committed token's position is its slot. A node's is the text's length plus its depth.
+        A committed token's position equals its slot number. A tree node's position is the text's
+        length plus its depth.
         """
         slots = torch.arange(span, device=lengths.device).repeat(len(lengths), 1)
         scratch_slots = lengths[:, None] + slots[:, : self.depths.shape[1]]

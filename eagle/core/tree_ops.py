@@ -4,7 +4,8 @@ A path's score is the sum of its tokens' log-probabilities. At each level, `best
 each node's likeliest tokens, and `expand` picks the best-scoring of them to be the next frontier.
 All the children remain *candidates*. At the end, `subtree` turns the best candidates into a `Tree`.
 
-These functions are the definitions. A GPU replaces each with one fused kernel, through `TreeOps`.
+These are the reference implementations. On a GPU, a `TreeOps` replaces each of them with one fused
+kernel.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,10 @@ class Expanded(NamedTuple):
 
 
 def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
-    """Return the `count` best tokens of a `Guess` and their scores, both [rows, nodes, count]."""
+    """Return the `count` best tokens at each node and their scores, both [rows, nodes, count].
+
+    `scores` and `ids` are laid out like a `Guess`'s `log_probabilities` and `tokens`.
+    """
     best_scores, indices = largest(scores, count)
     tokens = indices if ids is None else ids.expand_as(scores).gather(2, indices)
     return tokens, in_order(best_scores)
@@ -45,7 +49,7 @@ def in_order(scores: Tensor) -> Tensor:
     """Make `scores` valid log-probabilities: NaN becomes -inf, and anything above 0 becomes 0.
 
     A drafter that overflows may give such values. A child could then outrank its parent, and be
-    kept in a tree without it.
+    kept in the tree although the parent is dropped.
     """
     return scores.nan_to_num(nan=-torch.inf, posinf=0.0, neginf=-torch.inf).clamp_(max=0)
 
@@ -60,9 +64,9 @@ def expand(
 ) -> tuple[Tensor, Tensor, Expanded]:
     """Score the children of the nodes `above`, and pick the best `width` of them to expand next.
 
-    `children` and their `log_probabilities` are [rows, nodes, width]. They become the candidates
-    from number `first` on. A child is not picked if its path scores below `floor`, or if it is not
-    marked in `may_grow` [rows, nodes * width].
+    `children` and their `log_probabilities` are [rows, nodes, width]. The children are numbered as
+    candidates, starting at `first`. A child can be picked only if its path scores at least `floor`,
+    and if it is true in the mask `may_grow` [rows, nodes * width].
 
     Return each child's parent and path score, both [rows, nodes * width], and the picked children.
     """
@@ -73,7 +77,8 @@ def expand(
     picked = best_of(eligible_scores, width, floor)
     picked_scores = take(eligible_scores, picked)
     if floor is not None:
-        # Every row gets as many nodes as the row that needs most. The extra ones become padding.
+        # `best_of` picks the same number of children in every row. Those that score below `floor`
+        # become padding.
         picked_scores = picked_scores.where(picked_scores >= floor, -torch.inf)
 
     below = Expanded(
@@ -89,8 +94,8 @@ def expand(
 def best_of(scores: Tensor, count: int, floor: float | None) -> Tensor:
     """Return the indices of each row's `count` best `scores` [rows, n], best first.
 
-    With a `floor`, fewer are returned if no row has that many at or above it. Finding that out
-    reads from the device.
+    With a `floor`, `count` is first lowered to the largest number of scores in any row that reach
+    the floor. Counting them makes the host wait for the device.
     """
     if floor is not None:
         count = min(count, int((scores >= floor).sum(1).max()))

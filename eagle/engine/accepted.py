@@ -5,7 +5,8 @@ the host needs into one table of integers, and `PathReader` unpacks it. A row of
 
     depth | nodes, levels, passed, rejected, expanded, pruned | emitted tokens | ranks
 
-where the names are those of `AcceptedPath`'s fields. In plain decoding a row is just the new token.
+where `depth` is the number of accepted drafts, and the rest fills the fields of `AcceptedPath`. In
+plain decoding a row is just the new token.
 """
 
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Accepted(NamedTuple):
     emitted: Tensor
     """[rows, levels + 1] The token that follows each node of the path."""
     table: Tensor
-    """[rows, n] What the host reads. A row is filled with -1 if its logits overflowed."""
+    """[rows, n] The integers that the host reads. A row is all -1 if its logits overflowed."""
 
 
 def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dtype) -> Accepted:
@@ -43,7 +44,8 @@ def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dt
     Only a 16-bit type is checked for overflow.
     """
     if tree.is_plain:
-        # Plain decoding is the baseline, so it must not pay for bookkeeping that it does not need.
+        # Speedups are measured against plain decoding, so it skips the bookkeeping of trees. Its
+        # `tree.parents` is [rows, 1] zeros, which is both the depth and the path.
         emitted = verdict.next_token[:, None]
         accepted = Accepted(depth=tree.parents, path=tree.parents, emitted=emitted, table=emitted)
     else:
@@ -58,7 +60,8 @@ def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dt
 def _accepted_in_tree(tree: Tree, verdict: Verdict) -> Accepted:
     depth = take(tree.depths, verdict.last[:, None])
     path = tree.path_to(verdict.last)
-    # Each node is followed by the next node of the path, and the last by the target's own token.
+    # After each node, the next node's token is emitted. After the last node of the path, the token
+    # that the target chose is emitted.
     emitted = take(tree.tokens, path).roll(-1, 1)
     emitted.scatter_(1, depth, verdict.next_token[:, None])
 
@@ -70,7 +73,8 @@ def _accepted_in_tree(tree: Tree, verdict: Verdict) -> Accepted:
 
     columns = [depth, counts, emitted]
     if tree.scores is not None:
-        # A draft's rank is the number of nodes with a higher score, the root among them.
+        # A draft's rank is the number of nodes with a higher score. The root counts as one of them,
+        # so ranks start at 1.
         draft_scores = take(tree.scores, path)[:, 1:]
         columns.append((tree.scores[:, None] > draft_scores[:, :, None]).sum(2))
     return Accepted(depth, path, emitted, table=torch.cat(columns, 1))

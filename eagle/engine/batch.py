@@ -49,7 +49,7 @@ class Launched:
     accepted: Accepted
     reader: PathReader
     ahead: Ahead | None = None
-    """This is set if the device has committed the paths by itself."""
+    """The paths' lengths and new roots, if the device committed them before the host read them."""
     paths: Sequence[AcceptedPath] = ()
     """Each row's accepted path. This is empty until the round is settled."""
     counts: Sequence[int] = ()
@@ -83,7 +83,7 @@ class Batch:
     """Whether the target's features are stored in `features`. Plain decoding needs none."""
     encoded_inputs: dict[Generation, EncodedInputs] = field(default_factory=dict)
     skipped_tokens: dict[Generation, int] = field(default_factory=dict)
-    """How many tokens of each text the head has not read, because its window is too short."""
+    """How many tokens in the middle of each text the head skipped, to stay within its `Window`."""
 
     def launch(self, ahead: Ahead | None = None) -> Launched:
         """Draft a tree, verify it in one pass of the target, and choose the path to accept.
@@ -105,10 +105,14 @@ class Batch:
     def accept(
         self, tree: Tree, output: ForwardOutput, inputs: RoundInputs, *, eagerly: bool = False
     ) -> Accepted:
-        """Apply the logits processors and the acceptance rule. `eagerly` rules out a CUDA graph."""
+        """Apply the logits processors and then the acceptance rule.
+
+        If `eagerly` is true, the rule runs without a CUDA graph.
+        """
         dtype = output.logits.dtype
         if output.next_tokens is not None:
-            # In a replay, the recorded tokens have been through the processors and the sampler.
+            # The target is replaying a recorded answer. Its tokens have already been through the
+            # processors and the sampler, so the tree is only matched against them.
             return accepted_paths(tree, output.logits, follow(tree, output.next_tokens), dtype)
 
         tree, logits = self.processors(self.answers, tree, output.logits)
@@ -119,16 +123,17 @@ class Batch:
     def settle(self, launched: Launched) -> None:
         """Append a round's tokens to the answers, and commit exactly those tokens to the caches.
 
-        The stops are applied first, so that the cache, the stream and the log all end at one token.
+        The stopping conditions are checked before committing, so that the cache, the streamed text
+        and the log all end at the same token.
         """
         self._emit(launched)
         if launched.ahead is None:
             self._commit(launched)
         else:
-            self._confirm(launched, launched.ahead)
+            self._settle_caches(launched, launched.ahead)
 
     def _emit(self, launched: Launched) -> None:
-        """Read the accepted paths, and append each to its answer, up to any stop."""
+        """Read the accepted paths, and append each to its answer until that answer ends."""
         launched.paths = launched.reader.read()
         # A request may have ended or been aborted since the round was launched.
         running = set(self.answers)
@@ -142,7 +147,8 @@ class Batch:
     def _commit(self, launched: Launched) -> None:
         """Add the emitted part of each path to the target's cache and to the drafters."""
         counts = launched.counts
-        # If every row keeps only its root, which is in the first scratch slot, nothing must move.
+        # The root already lies in the first scratch slot. So if no row keeps a draft, the cache has
+        # nothing to move, and needs no path.
         path = launched.accepted.path if max(counts) > 1 else None
         self.verifier.cache.commit(path, counts)
         self.features.append(self._features_on_path(launched), counts)
@@ -150,7 +156,7 @@ class Batch:
             self.proposer.advance(launched.tree, launched.output, launched.accepted, counts)
 
     def _commit_ahead(self, launched: Launched) -> Ahead:
-        """Commit each whole path on the device, although a stop may later cut the path short."""
+        """Commit each whole path on the device, before the host has checked where answers end."""
         accepted = launched.accepted
         ahead = Ahead(
             counts=accepted.depth[:, 0] + 1,
@@ -163,7 +169,7 @@ class Batch:
         self.proposer.advance_ahead(ahead)
         return ahead
 
-    def _confirm(self, launched: Launched, ahead: Ahead) -> None:
+    def _settle_caches(self, launched: Launched, ahead: Ahead) -> None:
         """Tell the caches how many of the tokens that they committed ahead were really emitted."""
         # Rows may have joined or left since the round was launched.
         count_by_answer = dict(zip(launched.answers, launched.counts, strict=True))
@@ -192,8 +198,9 @@ class Batch:
     def may_launch_after(self, unsettled: Launched) -> bool:
         """Say whether the next round may be launched now, before `unsettled` has been read.
 
-        The next round must come out the same whatever `unsettled` accepted. So the rows must not
-        have changed, and none may be so near its length limit that its next tree would be cut.
+        That is safe only if setting up the next round does not depend on what `unsettled` accepted.
+        So the batch must still have the same rows, and every answer must have room for both rounds'
+        tokens within its length limit.
         """
         if unsettled.ahead is None or unsettled.answers != self.answers:
             return False
@@ -203,7 +210,7 @@ class Batch:
         return all(self.stops.room(answer) > needed_room for answer in self.answers)
 
     def start_drafters(self, shared: Sequence[Shared | None] = ()) -> None:
-        """Have a new proposer's drafters read each row's whole text so far.
+        """Give the drafters each row's whole text so far. `self.proposer` must be newly made.
 
         `shared` has, for each row, any state that the drafters saved for a text with the same
         start.
@@ -244,7 +251,7 @@ class Batch:
 
     @property
     def has_outgrown_window(self) -> bool:
-        """Whether the head has read more tokens of some row than its window allows."""
+        """Whether the head has read more than `Window.max_tokens` tokens of any row's text."""
         window = self.proposer.speculation.window
         if window is None:
             return False
@@ -274,7 +281,7 @@ class Batch:
     def save(self, row: int, *, with_drafters: bool = True) -> Prefix:
         """Return all that has been computed for a row's text, for later prompts to reuse."""
         target_cache = cast(ShareableCache, self.verifier.cache).save(row)
-        # A head that skipped part of this text has a state that fits no other text.
+        # If the head skipped the middle of this text, another text cannot start from its state.
         has_skipped = bool(self.skipped_tokens.get(self.answers[row]))
         drafter_states = self.proposer.save(row) if with_drafters and not has_skipped else {}
         return Prefix(target_cache, self.features.save(row), drafter_states)
@@ -284,7 +291,7 @@ class Batch:
         self.verifier.cache.join(other.verifier.cache)
         self.features.join(other.features)
         self.proposer.join(other.proposer)
-        # A launched round holds the old list of answers, so that list must not be changed in place.
+        # Build a new list, because a `Launched` round still refers to the old one.
         self.answers = self.answers + other.answers
         self.encoded_inputs |= other.encoded_inputs
         self.skipped_tokens |= other.skipped_tokens

@@ -1,4 +1,4 @@
-"""Drive an engine with many conversations, each of which asks again once it has been answered."""
+"""Run many multi-turn conversations on one engine. Each answer triggers the next turn."""
 
 from collections.abc import Generator, Iterable, Iterator
 

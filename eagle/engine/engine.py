@@ -57,25 +57,25 @@ class Engine:
     rule: AcceptRule
     stops: Stops
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    """The sampling of a request that `add_request` is given none for."""
+    """The default for the `sampling` argument of `add_request`."""
     processors: Processors = field(default_factory=Processors)
     limits: PoolLimits = field(default_factory=PoolLimits)
     max_rows: int | None = None
     """At most this many requests run at once. Further ones wait."""
     prefill_chunk: int | None = None
-    """At most about this many prompt tokens are prefilled between two rounds."""
+    """An approximate limit on the number of prompt tokens that are prefilled between two rounds."""
     retries: tuple[type[Exception], ...] = BREAKDOWNS
     """If a batch raises one of these errors, each of its requests is tried again by itself."""
     records_failures: bool = False
-    """If true, a request that fails by itself gets a `failure`, and `step` raises no error."""
+    """If true, a failure of a single request is stored in `Generation.failure`, and not raised."""
     traces: bool = False
-    """Whether to record each round's tree. The time of recording is not counted."""
+    """Whether to record each round's tree. Recording is left out of the logged times."""
     scores: bool = False
-    """Whether to compute each answer's log-probability. The time of that is not counted."""
+    """Whether to compute each answer's log-probability. That is left out of the logged times."""
     taps: Sequence[int] | None = None
-    """If set, plain decoding gives each finished answer the `features` of these layers."""
+    """If set, plain decoding stores these layers' hidden states in `Generation.features`."""
     learns: When = "between_answers"
-    """When a drafter that learns may do so."""
+    """The moments at which a drafter that learns from answers may be trained."""
     graphs: Graphs | None = None
     clock: Clock = time.perf_counter
     cores: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -88,14 +88,17 @@ class Engine:
         self._seeds = SampleSeeds(self.sampling.seed)
         self._unfinished: dict[int, Generation] = {}
         self._last_step_was_prefill = False
-        # Successive requests often have the same sampling, so its preparation is kept.
+        # Successive requests often have the same sampling options, so the last result of
+        # `Processors.prepare` is kept for reuse.
         self._last_prepared: Prepared | None = None
         # Aborted requests are collected here, and leave their batches together at the next step.
         self._aborted_rows: list[Generation] = []
-        # If a step raises an error for one request, the next step returns the answers that changed.
+        # A step that raises an error for one request cannot return the answers that it changed.
+        # They wait here, and the next step returns them.
         self._unreported: list[Generation] = []
 
-        # Requests that must stay together cannot be preempted, so their pool has no limit.
+        # Enforcing a memory limit means preempting requests. That is impossible if they must all
+        # stay in one batch, so the pool then has no limit.
         limits = PoolLimits() if self._needs_whole_batch else self.limits
         self.pool = CachePool(limits, self.target.device, self.target.state_tokens)
         settings = SchedulerSettings(
@@ -168,9 +171,10 @@ class Engine:
         Return the answers that changed. One that has ended has a `stop_reason`, and is not
         returned again.
 
-        If a request cannot go on because of what it asks for, such as its schema, the step ends it
-        and raises an `EagleError`. The other requests go on, and the next step returns this step's
-        answers. After any other error, all the requests that had started are aborted.
+        A request may fail through its own fault, such as a JSON schema that is too complex. The
+        step then ends that request and raises an `EagleError`. The other requests go on, and the
+        next step returns this step's answers. Any other error that this method raises aborts all
+        the requests that had started.
         """
         if self._unreported:
             unreported = self._unreported
@@ -305,9 +309,12 @@ class Engine:
     def _recover(self, error: BaseException) -> list[Generation]:
         """Handle an error that a step raised, and return the answers that changed.
 
-        If several requests were running, one of them may be the cause, so each is queued again to
-        run alone. Otherwise the requests are aborted. The error is then raised again, unless it is
-        one of `retries` and the engine `records_failures`.
+        For an error of a type in `self.retries`: if several requests were running, any one may be
+        the cause, so each is queued again to run alone. A request that fails alone is aborted, and
+        the error is raised again unless `records_failures` is set.
+
+        Any other error aborts all the running requests and is raised again. So does every error if
+        the requests must stay in one batch.
         """
         self._runner.clear()
         self._aborted_rows = []

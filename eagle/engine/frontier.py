@@ -1,8 +1,8 @@
 """Turn one drafter's guesses into children, in the way that the acceptance rule needs.
 
-A drafter only gives probabilities, and the engine picks the children. Rejection sampling is right
-only for the exact distribution that the children were sampled from, so one place must both sample
-them and record that distribution. `ChildSelection` names the three ways of picking.
+A drafter only gives probabilities, and the engine picks the children. Rejection sampling must know
+the exact distribution that the children were sampled from, so this file both samples the children
+and records that distribution. `ChildSelection` names the three ways of picking.
 """
 
 from dataclasses import replace
@@ -59,13 +59,14 @@ class DrafterFrontier(Frontier):
     def children(self, count: int) -> tuple[Tensor, Tensor]:
         guess = self._drafting.guess()
         if self._grammars:
-            # The probabilities of a drafter that abstains are not meant to sum to 1.
+            # A drafter that `abstains` (often has no guess) gives probabilities that need not sum
+            # to 1, so they are not normalized after masking.
             allowed = self._grammars.masked(
                 guess.log_probabilities, _token_ids(guess), normalize=not self.abstains
             )
             guess = Guess(allowed, guess.tokens)
         if len(self._inputs.groups) > 1:
-            # The guess is about to be split by rows, so its tokens need an axis of rows too.
+            # `by_sampler` splits every tensor by rows, so `guess.tokens` needs a row axis too.
             guess = Guess(guess.log_probabilities, _token_ids(guess))
 
         tokens, log_probabilities, q = self._inputs.by_sampler(partial(self._select, count), guess)
@@ -87,21 +88,23 @@ class DrafterFrontier(Frontier):
         """Fill in `Tree.q` from the distributions that were recorded at each depth.
 
         The policy may have dropped and renumbered nodes. So each node of the finished tree is
-        looked up in the frontier of its depth, by its token and by the place of its parent.
+        looked up in the frontier of its depth, by its token and by its parent's index in the
+        frontier above.
         """
         if not self._q_by_depth:
             return tree
-        places = torch.zeros_like(tree.parents)
+        frontier_indices = torch.zeros_like(tree.parents)
         is_found = tree.depths == 0
         q = self._q_by_depth[0] * is_found[:, :, None]
 
         for depth in range(1, len(self._q_by_depth)):
             frontier_parents, frontier_tokens = self._descents[depth - 1]
-            has_same_parent = tree.of_parents(places)[:, :, None] == frontier_parents[:, None]
+            parent_indices = tree.of_parents(frontier_indices)
+            has_same_parent = parent_indices[:, :, None] == frontier_parents[:, None]
             has_same_token = tree.tokens[:, :, None] == frontier_tokens[:, None]
-            has_match, places = (has_same_parent & has_same_token).max(2)
+            has_match, frontier_indices = (has_same_parent & has_same_token).max(2)
             is_found = has_match & tree.of_parents(is_found) & (tree.depths == depth)
-            q = take(self._q_by_depth[depth], places).where(is_found[:, :, None], q)
+            q = take(self._q_by_depth[depth], frontier_indices).where(is_found[:, :, None], q)
         return replace(tree, q=q, is_sampled=self._selection == "sampled")
 
     def _select(self, count: int, sampler: Sampler, noise: Noise, guess: Guess) -> _Children:
@@ -126,9 +129,10 @@ class DrafterFrontier(Frontier):
         return _Children(tokens, scores, q)
 
     def _with_target_noise(self, sampler: Sampler, noise: Noise, guess: Guess) -> Tensor:
-        """Rank the guesses as the target will rank its own tokens: by logit + temperature * noise.
+        """Score the guesses by logit + temperature * noise, as the target will when it samples.
 
-        The result is normalized, so that it can serve as the drafter's confidence given the noise.
+        The result is normalized into log-probabilities, so that a tree policy can use it as the
+        drafter's confidence.
         """
         gumbel = noise.after(self._depth)[:, None]
         if guess.tokens is not None and guess.tokens.dim() == 1:
@@ -153,7 +157,7 @@ class DrafterFrontier(Frontier):
 
 
 def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:
-    """Spread a guess over the target's vocabulary, under the request's temperature and filters."""
+    """Return a guess as probabilities [rows, nodes, vocab], after the temperature and filters."""
     probabilities = sampler.scores(guess.log_probabilities).float().softmax(-1)
     probabilities.nan_to_num_(0.0)  # A node without any guess has only -inf, whose softmax is NaN.
     rows, nodes, _ = probabilities.shape

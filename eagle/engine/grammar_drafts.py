@@ -31,7 +31,7 @@ class GrammarFrontier:
     def masked(self, scores: Tensor, ids: Tensor, *, normalize: bool) -> Tensor:
         """Return `scores` with -inf for each forbidden token of `ids`. Both are [rows, nodes, k].
 
-        With `normalize`, the allowed tokens' probabilities are scaled up to sum to 1 again.
+        If `normalize` is true, the allowed tokens' probabilities are scaled up to sum to 1 again.
         """
         scores = scores.clone()
         for row, paths in self._paths_by_row.items():

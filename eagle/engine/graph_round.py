@@ -33,7 +33,7 @@ from eagle.engine.verifier import Verifier
 
 
 class GraphProposer(Proposer):
-    """Drafts from graphs. The speculation must be `capturable`, so it has exactly one drafter."""
+    """A proposer that replays CUDA graphs. It needs exactly one drafter, which is `capturable`."""
 
     def __init__(
         self,
@@ -55,7 +55,10 @@ class GraphProposer(Proposer):
         super().plan(workload._replace(replayed=self._grows_in_graph))
 
     def can_run_ahead(self, answers: Sequence[Generation]) -> bool:
-        """A grammar, and the sampling of children, both need the host while the tree grows."""
+        """Say whether the tree can grow on the device alone, without the host reading from it.
+
+        It cannot if a request has a JSON schema, or if its children are sampled at random.
+        """
         samples_children = self.speculation.children == "sampled"
         for answer in answers:
             sampling = answer.request.sampling
@@ -65,7 +68,7 @@ class GraphProposer(Proposer):
 
     @timed("draft")
     def start_advancing(self, accepted: Accepted, features: Tensor) -> None:
-        """Run the head over the whole accepted path, while the host is still applying the stops."""
+        """Run the head over the whole accepted path, before the host has checked for any stop."""
         drafting = self._drafting
 
         def read_path(tokens: Tensor, features: Tensor, path: Tensor, last: Tensor) -> Tensor:
@@ -100,7 +103,10 @@ class GraphProposer(Proposer):
         self._drafting.start_at(self._root_states.clone())
 
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
-        """Under graphs the head never pauses, and reads even the rounds that draft nothing."""
+        """Start the drafter without the `LazyDrafting` wrapper that `Proposer` may add.
+
+        With CUDA graphs the head reads every round's tokens, even if the round drafted nothing.
+        """
         return drafter.start(rows, capacity)
 
     def _grow(self, inputs: RoundInputs) -> Tree:
@@ -165,7 +171,8 @@ class GraphVerifier(Verifier):
         return self.graphs.run(self.target, key, accept, tensors, self.stopwatch)
 
     def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
-        # A recurrent state cannot be rolled back to a stop that the host finds only later.
+        # When running ahead, the host may find out late that an answer has ended. A recurrent state
+        # cannot be rolled back to that point.
         has_recurrent_state = self.target.state_tokens > 0
         if self.graphs.fault or has_recurrent_state:
             return False
@@ -173,7 +180,7 @@ class GraphVerifier(Verifier):
         return self._capturable_rule(levels, samplers) is not None
 
     def _capturable_rule(self, levels: int, samplers: Iterable[Sampler]) -> AcceptRule | None:
-        """Return the rule for these samplers, if they all use one and a graph can replay it."""
+        """Return the rule that all `samplers` use, if there is just one and it is `capturable`."""
         first_rule, *other_rules = [self._rule_for(levels, sampler) for sampler in samplers]
         if first_rule.capturable and all(rule is first_rule for rule in other_rules):
             return first_rule
@@ -183,7 +190,7 @@ class GraphVerifier(Verifier):
         """Pad a tree of arbitrary size up to a bucket, so that a few graphs serve every size."""
         count = tokens.shape[1]
         padding = bucket(count) - count
-        # A padding node sees itself, so that its attention has something to normalize over.
+        # Each padding node attends to itself, so that its softmax is not over an empty set.
         itself = torch.eye(count + padding, dtype=torch.bool, device=tokens.device)
         visible = F.pad(mask.visible, (0, padding, 0, padding)) | itself
         padded_mask = TreeMask(F.pad(mask.depths, (0, padding)), visible)
@@ -201,5 +208,5 @@ class GraphVerifier(Verifier):
 
 
 def _has_static_size(tree: Tree) -> bool:
-    """Say whether the tree has one of a few fixed sizes, each of which is worth its own graphs."""
+    """Say whether the tree has one of a few recurring sizes, which get graphs without padding."""
     return tree.is_plain or tree.is_static

@@ -37,7 +37,10 @@ _TOLERANCE = 16  # A replay may differ from the eager run by this many epsilons 
 
 @dataclass
 class _Captured:
-    """One function's buffers for one bucket of rows, and its graph for each span of the cache."""
+    """The buffers and graphs of one function at one bucketed batch size.
+
+    There is one graph for each *span*, which is the number of cache slots that attention covers.
+    """
 
     inputs: Any
     """The function's arguments and the cache's `row_numbers`, with buffers in place of tensors."""
@@ -47,14 +50,14 @@ class _Captured:
     replays: dict[int, GraphReplay] = field(default_factory=dict)
     """The graphs, by the number of cache slots that each attends over."""
     tables: dict[int, Tensor] = field(default_factory=dict)
-    """The buffer for the cache's page table that each of those graphs reads."""
+    """For each graph in `replays`, the buffer from which it reads the cache's page table."""
     store: PageStore | None = None
     """The graphs hold addresses inside this store, so this reference keeps the store alive."""
     store_version: int = 0
 
 
 class Graphs:
-    """All the graphs of a device. A model's graphs are dropped when the model is."""
+    """All the CUDA graphs of a device. A model's graphs are freed together with the model."""
 
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -130,7 +133,8 @@ class Graphs:
             with as_if_capturing():
                 expected = run()
             if captured.outputs is None:
-                # These copies lie outside the graphs' shared memory, so no other graph reuses them.
+                # The graphs share a memory pool. These clones lie outside it, so that replaying
+                # another graph cannot overwrite them.
                 captured.outputs = map_tensors(torch.clone, expected)
             outputs = _tensors(captured.outputs)
             replay = self._capture(lambda: _copy(outputs, _tensors(run())))
@@ -150,7 +154,7 @@ class Graphs:
 
 
 def _prepare_cache(captured: _Captured, cache: StaticCache, rows: int, scratch: int) -> int:
-    """Copy the cache's page table into a buffer, and return the span of slots to attend over."""
+    """Copy the cache's page table into a buffer. Return how many slots attention must cover."""
     span = bucket(max(cache.longest + scratch, _SHORTEST_SPAN))
     cache.make_fixed_room(bucket(rows), scratch)
     table = cache.table(span)
@@ -192,6 +196,7 @@ def _copy(destinations: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def _agree(replayed: Tensor, expected: Tensor) -> bool:
+    """Say whether a graph's output equals the eager run's, up to rounding."""
     if not replayed.is_floating_point():
         return torch.equal(replayed, expected)
     tolerance = _TOLERANCE * torch.finfo(replayed.dtype).eps

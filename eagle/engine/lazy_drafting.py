@@ -1,9 +1,9 @@
 """Let a drafter pause, so that a round which does not use it costs nothing.
 
-The automatic tree stops drafting whenever drafts do not pay. A drafter would normally still have to
-read every round's tokens. `LazyDrafting` wraps the drafter's state, and only stores those tokens.
-When a guess is next needed, it *catches up*: the drafter reads all that it missed in one pass. A
-request that starts and ends during a pause is never read at all.
+`--tree auto` stops drafting whenever drafts cost more time than they save. A drafter would normally
+still have to read every round's tokens. `LazyDrafting` wraps the drafter's state, and only stores
+those tokens. When a guess is next needed, it *catches up*: the drafter reads all that it missed in
+one pass. A request that starts and ends during a pause is never read at all.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,18 +44,20 @@ class LazyDrafting(Drafting):
     ) -> None:
         """Wrap `drafting`, whose cache has room for `slack` tokens of padding in each row.
 
-        `start` makes a state for rows that joined during a pause. Without it, the drafter must
-        catch up whenever rows join or leave.
+        `start` is the drafter's `Drafter.start`. It makes a state for rows that joined during a
+        pause. If `start` is None, the drafter must catch up whenever rows join or leave.
         """
         self._drafting = drafting
         self._slack = slack
         self._start = start
         self._capacity = capacity
         self._rows: list[_Row] = []
-        # The wrapped state still has the rows of the last catch-up. This maps each to its index.
+        # `self._drafting` still has the rows that it had at the last catch-up. This maps each of
+        # those rows to its index there.
         self._drafter_rows: dict[_Row, int] = {}
         self._have_rows_changed = False
-        # The latest missed round is kept whole, with its verified nodes, until the rows change.
+        # The last argument of `advance` that the drafter has not read. Unlike the entries of
+        # `_Row.missed`, it still has its `verified_*` fields. It is dropped when the rows change.
         self._latest_round: Committed | None = None
 
     def advance(self, committed: Committed) -> None:
@@ -68,7 +70,8 @@ class LazyDrafting(Drafting):
             row.missed.append(_Missed(without_logits, index))
             row.missed_tokens += count
 
-        # Catching up pads every row to the longest, and that padding must fit in the cache.
+        # A catch-up pads every row to the one that missed the most tokens. Catch up now, before
+        # that padding outgrows the spare room in the drafter's cache.
         counts = [row.missed_tokens for row in self._rows if row in self._drafter_rows]
         if counts and max(counts) - min(counts) > self._slack:
             self._catch_up()
@@ -81,6 +84,7 @@ class LazyDrafting(Drafting):
         self._drafting.descend(parents, tokens)
 
     def join(self, other: Self) -> None:
+        # If `other` has read nothing yet, its rows can be started at the next catch-up.
         if self._start and not other._drafter_rows:
             self._set_rows(self._rows + other._rows)
             return
@@ -96,7 +100,7 @@ class LazyDrafting(Drafting):
         self._set_rows([self._rows[row] for row in rows])
 
     def save(self, row: int) -> object:
-        """Save only what the drafter has read. Catching up just to save would waste the pause."""
+        """Save the row as of the last catch-up. Catching up first would undo the pause's saving."""
         index = self._drafter_rows.get(self._rows[row])
         return None if index is None else self._drafting.save(index)
 
@@ -106,7 +110,7 @@ class LazyDrafting(Drafting):
         self._latest_round = None
 
     def _catch_up(self) -> None:
-        """Give the wrapped state the batch's current rows, and all the tokens that it missed."""
+        """Give `self._drafting` the batch's current rows, and all the tokens that it missed."""
         if self._have_rows_changed:
             self._catch_up_with_changed_rows()
         elif self._latest_round:
@@ -142,7 +146,10 @@ class LazyDrafting(Drafting):
 def _read_missed(
     drafting: Drafting, rows: Sequence[_Row], latest_round: Committed | None = None
 ) -> None:
-    """Advance `drafting` by all that `rows` missed. `latest_round` must have exactly those rows."""
+    """Give `drafting` all the tokens that `rows` missed, in one call of `advance`.
+
+    If `latest_round` is given, its rows must be exactly `rows`.
+    """
     missed_calls = len(rows[0].missed)
     if latest_round and missed_calls == 1:
         drafting.advance(latest_round)
@@ -154,8 +161,9 @@ def _read_missed(
 
 
 def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
-    """Join each row's missed tokens into one `Committed`, with the verified nodes of `latest`."""
-    # A row's first missed call may be its prompt, which alone carries these three fields.
+    """Join each row's missed tokens into one `Committed`, with `latest`'s `verified_*` fields."""
+    # Only a prompt carries `encoded`, `shared` and `owners`. If a row missed its prompt, the prompt
+    # is the first entry of `row.missed`.
     encoded = []
     shared = []
     owners = []
@@ -165,7 +173,8 @@ def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
             encoded.append(first.encoded[index])
         if first.owners:
             owners.append(first.owners[index])
-        # A row that was restarted in mid-answer shares nothing, but still needs an entry.
+        # If the drafter was restarted in the middle of an answer, `first.shared` is empty. The row
+        # then gets None, so that `shared` has an entry for every row.
         shared.append(first.shared[index] if first.shared else None)
 
     has_keys_and_values = latest.keys_and_values is not None
@@ -183,7 +192,7 @@ def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
 
 
 def _joined(rows: Sequence[_Row], field_name: str) -> Tensor:
-    """Concatenate one per-token field over each row's missed calls, and pad the rows."""
+    """Concatenate the `Committed` field `field_name` over all that each row missed, and pad."""
     joined_rows = []
     for row in rows:
         pieces = []

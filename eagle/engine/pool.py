@@ -19,8 +19,10 @@ from eagle.engine.prefixes import Match, Prefix, Prefixes
 
 @dataclass(frozen=True)
 class PoolLimits:
+    """The limits on an engine's cache memory. None means no limit."""
+
     tokens: int | None = None
-    """Requests wait, so that no more tokens than this are cached. A lone request may exceed it."""
+    """The most tokens to cache. New requests wait for room, but a lone request may exceed this."""
     reserved: int = 0
     """The target's cache is allocated for this many tokens at the start."""
     prefixes: int | None = None
@@ -45,11 +47,12 @@ class FeatureRows(PageTable):
         self.commit_ahead(None, ahead)
 
     def _write(self, features: Tensor | None, count: int) -> None:
-        """Copy the first `count` columns of `features` into each row's scratch slots."""
+        """Copy `features[:, :count]` into the scratch slots that follow each row's text."""
         self.make_room(count)
         if features is None:
             return
-        # The store's layout has planes and heads. Features use one of each.
+        # A store's tensors are [pages, planes, heads, PAGE, width], as for keys and values.
+        # Features need only one plane and one head.
         stored = self.store.tensor("features", 1, features[:, None])[:, 0, 0]
 
         start = self.host_lengths[0]
@@ -79,7 +82,8 @@ class CachePool:
     def __init__(self, limits: PoolLimits, device: torch.device, state_tokens: int = 0) -> None:
         self.limits = limits
         self.pages = math.inf if limits.tokens is None else pages_for(limits.tokens)
-        # For a model with recurrent layers, each row and each prefix also costs this many pages.
+        # A model with recurrent layers keeps a fixed-size state for each row and each cached
+        # prefix. One such state counts as this many pages.
         self.state_pages = pages_for(state_tokens)
         self._device = device
         self._prefixes = Prefixes()
@@ -110,7 +114,10 @@ class CachePool:
         return max(filter(None, matches), key=lambda match: match.length, default=None)
 
     def keep(self, answer: Generation, tokens: Sequence[int], prefix: Prefix) -> None:
-        """Keep `prefix`, the cache of `tokens`, for later requests in the scope of `answer`."""
+        """Keep `prefix`, the cache of `tokens`, for later requests to reuse.
+
+        Only requests for which `scope_of` gives the same result as for `answer` can reuse it.
+        """
         self._prefixes.add(scope_of(answer), tokens, prefix)
         if self.limits.prefixes is not None and len(self._prefixes) > self.limits.prefixes:
             self._prefixes.drop_oldest()
@@ -139,8 +146,9 @@ class CachePool:
 def scope_of(answer: Generation, cache_salt: str | None = None) -> str:
     """Return a name that is equal for exactly those requests which may share prefixes.
 
-    Such requests have the same salt and the same inputs. They must also both speculate or both not,
-    because a plain request stores no features. `cache_salt` replaces the request's own salt.
+    Such requests have the same cache salt and the same inputs, such as a recording. They also have
+    the same value of `speculates`, because a plain request stores no features. If `cache_salt` is
+    given, it is used in place of the request's own salt.
     """
     request = answer.request
     salt = request.cache_salt if cache_salt is None else cache_salt

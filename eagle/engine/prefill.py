@@ -20,7 +20,8 @@ from eagle.engine.batch import Batch
 from eagle.engine.prefixes import Match
 from eagle.engine.scoring import score_prompt
 
-# A prompt is scored this many tokens at a time, because logits for all of it could fill the memory.
+# A prompt's log-probabilities are computed this many tokens at a time, because the logits of a
+# whole prompt could exhaust the memory.
 _SCORED_TOKENS_PER_PASS = 256
 
 
@@ -28,7 +29,7 @@ class Prefill:
     """The prefill of one new batch, which may take several calls of `run`."""
 
     output: ForwardOutput
-    """The latest pass. Its logits [rows, 1, vocab] are those after each row's last token."""
+    """The output of the latest forward pass. Its logits [rows, 1, vocab] follow the last tokens."""
 
     def __init__(self, batch: Batch, matches: Sequence[Match | None]) -> None:
         """`matches` has the cached prefix, if any, from which each row starts."""
@@ -78,8 +79,8 @@ class Prefill:
     def _run_and_score(self, tokens: Tensor) -> None:
         """Run one prompt's `tokens` [1, n], and record the log-probability of each of them.
 
-        A prefill gives only the last token's logits. So the tokens are verified as a chain instead,
-        which gives them all, and are then committed.
+        A prefill returns only the last token's logits. To get the logits of every token, this runs
+        the prompt as if it were a chain of drafts, and then commits the whole chain.
         """
         verifier = self.batch.verifier
         can_run_in_chunks = verifier.target.shares_prefixes
@@ -94,12 +95,16 @@ class Prefill:
             self._keep(output._replace(logits=output.logits[:, -1:]), [count])
 
     def _take_inputs(self) -> list[EncodedInputs]:
-        """Return the rows' inputs on the first call only, as the target needs them just once."""
+        """Return the rows' encoded inputs on the first call, and an empty list on later calls.
+
+        The target needs them only in a row's first forward pass.
+        """
         inputs = self._pending_inputs
         self._pending_inputs = []
         return inputs
 
     def _keep(self, output: ForwardOutput, counts: Sequence[int]) -> None:
+        """Remember a pass's `output`, and append its features to the batch's."""
         self.output = output
         features = output.features if self.batch.keeps_features else None
         self.batch.features.append(features, counts)

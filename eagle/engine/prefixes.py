@@ -1,8 +1,8 @@
 """The prefix cache: earlier texts whose KV caches are kept, so that later prompts can skip them.
 
-The texts are kept in a sorted list. In sorted order, the text that has the longest start in common
-with a prompt is one of the two next to the place where the prompt would go. One binary search
-therefore finds it, and no radix tree is needed.
+The texts are kept in a sorted list. If a prompt were inserted into that list, the text that shares
+its longest prefix would be one of its two neighbours. One binary search therefore finds that text,
+and no radix tree is needed.
 """
 
 from bisect import bisect_left, insort
@@ -15,7 +15,7 @@ from eagle.utils.sequences import common_prefix_length
 
 
 class _Key(NamedTuple):
-    scope: str  # A text is compared only with the texts of the same scope.
+    scope: str  # Only texts with the same scope may share a prefix. See `pool.scope_of`.
     tokens: tuple[int, ...]
 
 
@@ -35,7 +35,7 @@ class Match(NamedTuple):
     length: int
     """The number of tokens that the target can skip."""
     common: int
-    """The number of tokens that the texts have in common. A recurrent model may skip fewer."""
+    """The length of the texts' common start. For a recurrent model, `length` may be smaller."""
 
 
 class Prefixes:
@@ -61,7 +61,7 @@ class Prefixes:
         self._by_key[key] = prefix
 
     def match(self, scope: str, tokens: Sequence[int]) -> Match | None:
-        """Return the text from which the most of `tokens` can be skipped, and mark it as used."""
+        """Return the cached text that lets a prompt skip the most `tokens`, and mark it as used."""
         candidates = []
         for key, common in self._neighbours(_Key(scope, tuple(tokens))):
             if common:
@@ -86,7 +86,7 @@ class Prefixes:
         del self._sorted_keys[bisect_left(self._sorted_keys, key)]
 
     def _neighbours(self, key: _Key) -> list[tuple[_Key, int]]:
-        """Return the texts on either side of `key`, each with the length of their common start."""
+        """Return the sorted neighbours of `key`, each with the number of first tokens it shares."""
         place = bisect_left(self._sorted_keys, key)
         adjacent = self._sorted_keys[max(0, place - 1) : place + 1]
         return [

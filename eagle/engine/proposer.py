@@ -5,8 +5,8 @@ runs it for one batch. In each round it has the policy grow a tree from the draf
 afterwards it gives the drafters the accepted tokens together with the target's features.
 
 The drafters never keep what they computed for their own drafts. They read the accepted path again,
-with the target's true features. Keeping their guesses would leave the output right, but would lower
-acceptance.
+with the target's true features. If they kept the states of their own drafts, the output would still
+be right, but fewer drafts would be accepted.
 """
 
 import math
@@ -43,7 +43,7 @@ class Speculation:
     """How an engine drafts. All of its batches share one of these."""
 
     drafters: Mapping[str, Drafter]
-    """The drafters, by name. Those that have taps must all have the same ones."""
+    """The drafters, by name. All that read the target's inner layers must have the same `taps`."""
     policy: TreePolicy
     children: ChildSelection = "likeliest"
     """How each node's children are picked when the temperature is above 0."""
@@ -127,13 +127,14 @@ class Proposer:
     def __init__(
         self, speculation: Speculation | None, rows: int, longest: int, stopwatch: Stopwatch
     ) -> None:
-        """`longest` is the greatest length that any row's prompt and answer can reach together."""
+        """`longest` bounds the number of tokens in any row, counting both prompt and answer."""
         self.speculation = speculation or Speculation({}, NoDraft())
         self.stopwatch = stopwatch
         self.policy = self.speculation.policy  # `plan` sets the policy for each round.
 
-        # A drafter's cache needs a slot for each token of an accepted path while it advances, and
-        # one for each expanded node while the tree grows.
+        # Beyond the text, a drafter's cache needs scratch slots. In `advance` it needs one for each
+        # token of the accepted path. While the tree grows, it needs one for each node with
+        # children.
         scratch = max(self.policy.nodes + 1, self.policy.levels + 1, self.policy.expansions)
         self._draftings = {
             name: self._start(drafter, rows, longest + scratch, scratch)
@@ -165,7 +166,8 @@ class Proposer:
             return
         longest = max(counts)
         if tree.levels == 0:
-            # A round without drafts should cost no more than a plain step, so it only takes slices.
+            # A round without drafts should cost no more than plain decoding. Its path is just the
+            # root, so cheap slices replace the gathers of the other branch.
             tokens = tree.tokens[:, :1]
             features = output.features[:, :1]
             verified_tokens = tokens
@@ -199,9 +201,9 @@ class Proposer:
     ) -> None:
         """Give each drafter the part of `committed` that it reads.
 
-        The other two arguments come only with a prompt. For each row, `shared` has what `save`
-        returned for a text with the same start, and `skipped` has the number of tokens that the
-        head's window leaves out.
+        `shared` and `skipped` are given only when `committed` is a prompt. For each row, `shared`
+        has what `save` returned for a text with the same start, and `skipped` has the number of
+        tokens that the head's window leaves out.
         """
         speculation = self.speculation
         if speculation.key_value_width:
@@ -215,6 +217,7 @@ class Proposer:
         for name, drafting in self._draftings.items():
             for_drafter = committed
             if tap_count and not speculation.drafters[name].taps:
+                # The inner layers' states are for another drafter. This one gets only the last.
                 last_state = committed.features.chunk(tap_count + 1, -1)[-1]
                 for_drafter = replace(for_drafter, features=last_state)
             if shared:
@@ -234,7 +237,10 @@ class Proposer:
         """Start the part of `advance` that can run before the host has read the accepted paths."""
 
     def advance_ahead(self, ahead: Ahead) -> None:
-        """Finish advancing on the device alone. A batch that runs ahead never calls `advance`."""
+        """Do the rest of `advance` without reading from the device.
+
+        A batch that runs ahead of the host calls this method in place of `advance`.
+        """
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
         """Tell the drafters' caches how many tokens the oldest `advance_ahead` really added."""
@@ -245,15 +251,16 @@ class Proposer:
 
     @timed("draft")
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        """Let the tree policy learn from a round. This time counts towards the next round."""
+        """Let the tree policy learn from a round. Its time is logged with the next round."""
         self.speculation.policy.observe(result, seconds)
 
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...] | None:
-        """Name the drafter of each accepted token, or return None if there is only ever one."""
+        """Name the drafter of each accepted token. Return None for one drafter and no learner."""
         if len(self._draftings) > 1:
             return self._merged_frontier.sources(row, accepted) if self._merged_frontier else ()
         if self.speculation.learners:
-            # A learner may add a second drafter later, and the whole log should have one form.
+            # A learner may add a second drafter later. The names are logged from the start, so that
+            # all the rounds of the log have the same fields.
             return tuple(self._draftings) * len(accepted)
         return None
 
@@ -266,11 +273,12 @@ class Proposer:
             drafting.keep_rows(rows)
 
     def _start(self, drafter: Drafter, rows: int, capacity: int, scratch: int) -> Drafting:
-        """Start a drafter for this batch. One that may be paused advances only on demand."""
+        """Start a drafter for this batch. Wrap it in `LazyDrafting` if the policy may pause it."""
         policy = self.speculation.policy
         if not policy.pauses_drafters:
             return drafter.start(rows, capacity)
 
+        # Heads and draft models always have a guess, so they never set `abstains`.
         has_model = any(not other.abstains for other in self.speculation.drafters.values())
         if has_model:
             drafter = drafter.beside_a_model()
@@ -298,10 +306,10 @@ class Proposer:
         return frontier.with_distributions(self.policy.grow(frontier, limits))
 
     def _limits(self, roots: Tensor) -> Limits | None:
-        """Return limits that restrict nothing, if every drafter often has no guess.
+        """Return dummy `Limits` if every drafter `abstains` (often has no guess), or else None.
 
-        A policy that is given limits checks after each level whether any node can still grow. It
-        therefore stops as soon as the guesses run out.
+        The dummy limits restrict nothing. But a policy that is given any limits checks after each
+        level whether a node can still grow, so it stops as soon as the guesses run out.
         """
         if not all(drafter.abstains for drafter in self.speculation.drafters.values()):
             return None

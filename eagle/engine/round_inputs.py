@@ -43,6 +43,8 @@ class SamplingInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class RoundInputs:
+    """Each row's root, depth limit, sampler and grammar for one round."""
+
     roots: Tensor
     """[rows] Each row's last token."""
     max_depths: Sequence[int]
@@ -57,7 +59,10 @@ class RoundInputs:
     def of(
         answers: Sequence[Generation], stops: Stops, target: Decoder, ahead: Ahead | None = None
     ) -> "RoundInputs":
-        """`ahead` describes the previous round, if the answers do not hold its tokens yet."""
+        """Collect the inputs of the next round of `answers`.
+
+        Pass `ahead` if the device has committed a round whose tokens are not in `answers` yet.
+        """
         rows_by_sampler = defaultdict(list)
         grammars = {}
         for row, answer in enumerate(answers):
@@ -117,7 +122,11 @@ class RoundInputs:
         return SamplingInputs(noise.keys(depths), table, filters)
 
     def for_graph(self, roots: Tensor, sampling: SamplingInputs | None) -> "RoundInputs":
-        """Return inputs with a single group, computed from a graph's input tensors alone."""
+        """Return the inputs to use inside a CUDA graph, in which all the rows form one group.
+
+        The roots, the sampler and the noise come from the arguments, which are the graph's input
+        tensors.
+        """
         sampler = Sampler(may_read=False)
         noise = self.groups[0].noise
         if sampling:

@@ -1,4 +1,4 @@
-"""Write each row's `Round` record after a round has been settled. None of this work is timed."""
+"""Write each row's `Round` record once the host has read a round. None of this work is timed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -26,12 +26,17 @@ class LoggedTensors(NamedTuple):
 
     @staticmethod
     def of(launched: Launched, *, traces: bool, scores: bool) -> "LoggedTensors":
-        """`traces` and `scores` are the engine's settings. A request may also ask for either."""
+        """Collect the tensors of `launched` that the log needs.
+
+        `traces` and `scores` are the engine's flags for logging trees and log-probabilities. Even
+        if they are off, a single request may ask for either.
+        """
         path = launched.accepted.path
         token_scores = None
         top_logprobs = top_logprobs_wanted(launched.answers, scores=scores)
         if top_logprobs is not None:
-            # Before a round is settled, the host does not know how much of the path is needed.
+            # `launched.counts` is empty until the host has read the round. In that case the whole
+            # padded path is scored.
             width = max(launched.counts, default=path.shape[1])
             logits = take(launched.output.logits, path[:, :width])
             token_scores = Scores.of(logits, launched.accepted.emitted[:, :width], top_logprobs)
@@ -52,7 +57,7 @@ def log_round(
 ) -> None:
     """Append a `Round` to each answer that emitted tokens. Those answers share the round's time."""
     speculation = proposer.speculation
-    # A row that ended or was aborted before the round was settled has a count of 0.
+    # A row has a count of 0 if its answer had already ended when the host read this round.
     active_rows = [row for row, count in enumerate(result.counts) if count]
     experts = None if tensors.experts is None else float(tensors.experts)
 
@@ -132,7 +137,8 @@ def _trace(tensors: LoggedTensors, row: int, accepted: int) -> TreeTrace:
 def _accepted_path_only(trace: TreeTrace) -> TreeTrace:
     """Remove the rejected drafts and all the probabilities from a trace.
 
-    A drafter that learns may have got them from another user's text, which must not be revealed.
+    A drafter that learns from answers may have taken those drafts from another user's text, so
+    logging them could reveal that text.
     """
     nodes = list(range(len(trace.path)))
     return TreeTrace(

@@ -30,13 +30,13 @@ from eagle.logits.processors import Processors
 
 
 class _Unsettled(NamedTuple):
-    """A round that has been launched, with what is needed to log it once it is settled."""
+    """A round that the device has been given, but whose result the host has not read yet."""
 
     launched: Launched
     laps: Laps
-    """The round's times so far, which are kept apart from those of any round launched after it."""
+    """The round's timings so far. Holding them here keeps them apart from the next round's."""
     logged_tensors: HostCopy[LoggedTensors] | None
-    """A round that runs ahead has these copied at once, before a later round overwrites them."""
+    """The log's tensors, copied early if the next round may be launched and overwrite them."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,7 +59,7 @@ class Runner:
     batches: dict[bool, Batch] = field(default_factory=dict)
     """The running batches, by whether their requests speculate."""
     chunked_prefill: Prefill | None = None
-    """The prefill of a long prompt, of which some chunks have still to be run."""
+    """The unfinished prefill of a long prompt, which runs one chunk at a time."""
     _unsettled: dict[Batch, _Unsettled] = field(default_factory=dict)
 
     def held_pages(self) -> Iterator[Page]:
@@ -95,7 +95,8 @@ class Runner:
     def run_prefill(self, prefill: Prefill, max_tokens: int | None = None) -> list[Generation]:
         """Run a whole prefill, or only its next chunk of `max_tokens` tokens.
 
-        If that finishes the prefill, return the answers that were new. Otherwise return none.
+        If the prefill is then finished, return its answers, except those that were only resumed
+        after a preemption. Otherwise return an empty list.
         """
         answers = prefill.batch.answers
         new_answers = [answer for answer in answers if not answer.tokens]
@@ -113,9 +114,9 @@ class Runner:
         return new_answers if is_finished else []
 
     def restart_drafters(self) -> None:
-        """Have the drafters read the running texts from the start, if they need to.
+        """If necessary, reset the drafters and have them read the running texts from the start.
 
-        They need to when a learner has a new drafter, or when a text has outgrown the head's
+        That is necessary when a learner has a new drafter, or when a text has outgrown the head's
         window.
         """
         if self.chunked_prefill or not self.speculation:
@@ -126,6 +127,7 @@ class Runner:
             self.speculation = latest
             self.pool.forget_drafters()
 
+        # The key True selects the batch of the requests that speculate.
         batch = self.batches.get(True)
         if batch is None or batch in self._unsettled:
             return
@@ -189,17 +191,18 @@ class Runner:
             return
         with self.stopwatch.phase(None):
             device = self.target.device
-            # A row without any token gets a placeholder, which its count of 0 then leaves out.
+            # An answer without any token gets the placeholder 0. Its count is 0, so the
+            # placeholder's score is never recorded.
             tokens = padded([answer.tokens[-1:] or [0] for answer in answers], device)
             scores = HostCopy(Scores.of(prefill.output.logits, tokens, top_logprobs), device).read()
             for row, (answer, count) in enumerate(zip(answers, counts, strict=True)):
                 add_scores(answer, scores, row, count)
 
     def _run_round(self, batch: Batch) -> list[Generation]:
-        """Settle and log one round of a batch, and return the answers that got tokens.
+        """Run one round of a batch, read its result and log it. Return the answers that got tokens.
 
-        If the batch can run ahead, the following round is launched first. The GPU then works on
-        that round while the host settles this one.
+        If the GPU can run ahead of the host, the next round is launched before this one is read.
+        The GPU then works on the next round while the host processes this one.
         """
         unsettled = self._unsettled.pop(batch, None)
         if unsettled is None:
@@ -208,7 +211,7 @@ class Runner:
         if batch.may_launch_after(launched):
             self._unsettled[batch] = self._launch(batch, launched.ahead)
 
-        # Waiting for the copy here keeps the wait out of the time of settling.
+        # Wait for the copy outside the timed block below, so that the wait is not counted.
         logged_tensors = unsettled.logged_tensors.read() if unsettled.logged_tensors else None
         with self.stopwatch.phase("other"):
             batch.settle(launched)
@@ -253,19 +256,20 @@ class Runner:
                 self.pool.keep(answer, answer.context, prefix)
 
     def _release(self, batch: Batch, ended: Sequence[Generation]) -> None:
-        """Take finished answers out of their batch, and give them their features if asked to."""
+        """Take ended answers out of their batch. With `gives_features`, attach their features."""
         if self.gives_features and batch.keeps_features:
             key_value_width = batch.proposer.speculation.key_value_width
             for answer in ended:
                 row = batch.answers.index(answer)
                 stored = batch.features.read(slice(row, row + 1))[0]
+                # Any keys and values are stored in front of the features, and are left out.
                 answer.features = stored[:, key_value_width:]
         self._drop_rows(batch, ended)
 
     def _drop_rows(self, batch: Batch, leaving: Collection[Generation]) -> None:
         batch.drop(set(leaving))
         if not batch.answers and batch in self._unsettled:
-            # The round that was launched ahead is wasted, but its time must still be counted.
+            # The next round was already launched, and now has no rows. Its time still counts.
             self.stopwatch.put_back(self._unsettled.pop(batch).laps)
         self.batches = {
             speculates: running for speculates, running in self.batches.items() if running.answers
@@ -277,7 +281,7 @@ class Runner:
             encoded = self.target.encode_inputs(answer.request.token_prompt)
         answer.encoder_time = (answer.encoder_time or 0.0) + measurement.seconds
         answer.prefill_time += measurement.seconds
-        # The target may have completed the prompt, as Whisper does when it detects the language.
+        # The target may have added to the prompt, as Whisper adds the language that it detects.
         prompt = encoded.prompt
         answer.request = replace(answer.request, prompt=prompt.tokens, inputs=prompt.inputs)
         return encoded

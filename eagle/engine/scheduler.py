@@ -21,10 +21,11 @@ from eagle.core.records import Generation
 from eagle.engine.pool import CachePool, scope_of
 from eagle.engine.prefixes import Match
 
-# New requests wait until one row in this many is free, so that several can share one prefill.
+# New requests wait until at least `max_rows / _ROWS_PER_FREE_ROW` rows are free, so that several of
+# them can share one prefill.
 _ROWS_PER_FREE_ROW = 16
-# Prompts share a prefill if their padding is at most this many tokens plus an eighth of their own.
-# This many tokens cost about as much as one more forward pass.
+# Prompts share a prefill if it needs at most `_CHEAP_PADDING_TOKENS + real tokens / 8` tokens of
+# padding. Running `_CHEAP_PADDING_TOKENS` tokens costs about as much as one more forward pass.
 _CHEAP_PADDING_TOKENS = 32
 
 
@@ -50,16 +51,22 @@ class SchedulerSettings:
     scratch: int = 1
     """The number of slots that a round needs beyond each row's text."""
     drafters_join: bool = True
-    """If false, requests that speculate must start together, and later ones wait for those."""
+    """Whether rows can join a running batch of the drafters.
+
+    If not, a request that speculates waits until no other such request is running.
+    """
     shares_prefixes: bool = True
     """If false, the target can neither reuse a prefix nor prefill a prompt in chunks."""
 
 
 class Scheduler:
+    """Holds the queue of waiting requests, and the set of those that have started."""
+
     def __init__(self, pool: CachePool, settings: SchedulerSettings) -> None:
         self._pool = pool
         self._settings = settings
-        # Both of these serve as ordered sets, from which any request can be removed quickly.
+        # `waiting` and `started` serve as ordered sets, from which any request can be removed
+        # quickly.
         self.waiting = OrderedDict[Generation, None]()
         self.started: dict[Generation, None] = {}
         # These requests were in a batch that raised an error. Each runs alone, to find the cause.
@@ -73,9 +80,10 @@ class Scheduler:
     ) -> list[Admitted]:
         """Start as many waiting requests as there is room for, and return them.
 
-        `held_pages` are the pages of the requests that have started. The short prompts that are
-        admitted have about `token_budget` new tokens in all. `in_chunks` is the request whose long
-        prompt is partly prefilled, if there is one.
+        `held_pages` are the pages of the requests that have started. `token_budget` roughly limits
+        the total of new tokens in the admitted prompts, not counting long prompts that are
+        prefilled in chunks. `in_chunks` is the request whose long prompt is partly prefilled, if
+        there is one.
         """
         if not self.waiting:
             return []
@@ -84,7 +92,8 @@ class Scheduler:
             return []
 
         pages_in_use = set(held_pages)
-        # Each row is promised one spare page, so that the very next round does not preempt it.
+        # One spare page is counted for each row, so that the very next round does not run out of
+        # pages and preempt a request.
         pages_per_row = 1 + self._pool.state_pages
         promised_pages = pages_per_row * len(self.started)
         speculation_is_closed = not self._settings.drafters_join and any(
@@ -160,7 +169,10 @@ class Scheduler:
         return candidate.num_new_tokens > chunk
 
     def preempt(self, answers: Sequence[Generation], *, suspected: bool = False) -> None:
-        """Move started requests back to the front of the queue. `suspected` ones will run alone."""
+        """Move started requests back to the front of the queue.
+
+        If they are `suspected` of causing an error, each will later run alone.
+        """
         for answer in answers:
             del self.started[answer]
         self._put_first(answers)
@@ -203,7 +215,11 @@ class Scheduler:
     def _should_wait_a_step(
         self, candidate: Admitted, admitted_starts: set[Hashable], in_chunks: Generation | None
     ) -> bool:
-        """Say whether a request is passed over for now, for a reason in this file's docstring."""
+        """Say whether a request should wait for another request's prefill.
+
+        A long prompt waits while `in_chunks` is being prefilled. Any prompt waits if it starts like
+        one that is being prefilled, so that it can reuse that prompt's cache.
+        """
         if in_chunks and self.is_long(candidate):
             return True
         start = self._shareable_start(candidate.answer, candidate.num_cached_tokens)
@@ -221,10 +237,11 @@ class Scheduler:
         return can_join and self._settings.shares_prefixes
 
     def _shareable_start(self, answer: Generation, num_cached_tokens: int) -> Hashable:
-        """Return a key for a request's tokens up to one page beyond its cached prefix.
+        """Return a key made of a request's cached tokens and the next page of its tokens.
 
         Two requests with the same key would both compute that page, so one should wait for the
-        other. The key is None if the request cannot reuse a prefix, or is too short to gain a page.
+        other. The key is None if the request cannot reuse a prefix, or if it has no more than a
+        page of uncached tokens.
         """
         if answer.request.scores_prompt or not self._can_join_later(answer):
             return None

@@ -28,7 +28,7 @@ class Scores(NamedTuple):
         return Scores(of_tokens, top_ids, top_values)
 
     def of_row(self, row: int, count: int, top_logprobs: int) -> list[TokenScore]:
-        """Return the scores of a row's first `count` positions, each with that many top tokens."""
+        """Return a row's first `count` scores, each with its `top_logprobs` likeliest tokens."""
         of_tokens = self.of_tokens[row, :count].tolist()
         top_ids = self.top_ids[row, :count, :top_logprobs].tolist()
         top_values = self.top_values[row, :count, :top_logprobs].tolist()
@@ -41,7 +41,7 @@ class Scores(NamedTuple):
 def top_logprobs_wanted(answers: Sequence[Generation], *, scores: bool) -> int | None:
     """Return the largest `logprobs` that any request asks for, or None if nothing is scored.
 
-    If the engine `scores` every answer, the result is at least 0.
+    `scores` says that the engine scores every answer. The result is then 0 if no request asks.
     """
     asked = [answer.request.logprobs for answer in answers if answer.request.logprobs is not None]
     if asked:

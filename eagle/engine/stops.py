@@ -21,11 +21,11 @@ class Stops:
     """The greatest number of tokens in a prompt and its answer together."""
     eos_token_ids: frozenset[int] = frozenset()
     text_of: Callable[[Generation], AnswerText] | None = None
-    """Returns an answer's text. Without this function, stop strings cannot be used."""
+    """A function that returns an answer's text. Stop strings cannot be used without it."""
     cache_tokens: int | None = None
     """The size of the cache pool, if the user has set it. No request may grow beyond it."""
     turn_ends_of: Callable[[Request], frozenset[int]] | None = None
-    """Returns the tokens, other than EOS, with which the chat template ends a request's answer."""
+    """A function that returns the non-EOS tokens with which the chat template ends an answer."""
 
     def with_turn_ends(self, request: Request) -> Request:
         """Return the request with its `turn_end_ids` filled in."""

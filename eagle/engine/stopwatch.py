@@ -1,8 +1,9 @@
 """Time the three phases of a round: drafting, verifying, and everything else.
 
 A GPU runs behind the host, so the host's clock would not show where its time goes. The stopwatch
-therefore only sets a mark in the device's work at each change of phase. The times between the marks
-are read later, when the device has reached them, so timing never makes the host wait.
+therefore only queues a timestamp on the device, called a *mark*, at each change of phase. The times
+between the marks are read later, when the device has reached them, so timing never makes the host
+wait.
 """
 
 from collections import deque
@@ -53,6 +54,8 @@ class Measurement:
 
 
 class Stopwatch:
+    """Records the time of each phase as a series of laps, and sums them in `read`."""
+
     def __init__(self, device: torch.device, clock: Clock) -> None:
         self.clock = clock
         self._timer = hardware_of(device).new_timer(clock)
@@ -73,7 +76,7 @@ class Stopwatch:
             self._switch_to(enclosing_phase)
 
     def take(self) -> Laps:
-        """Remove and return the laps so far. No reading includes them until they are put back."""
+        """Remove and return the laps so far. `read` omits them until `put_back` restores them."""
         laps = self._laps
         self._laps = deque()
         return laps
@@ -82,9 +85,9 @@ class Stopwatch:
         self._laps.extendleft(reversed(laps))
 
     def read(self, *, wait: bool = False) -> dict[str, float]:
-        """Return each phase's seconds since the last reading.
+        """Return each phase's seconds since the last call of this method.
 
-        Without `wait`, a lap that the device has not finished yet is left for the next reading.
+        Without `wait`, a lap that the device has not finished yet is left for the next call.
         """
         if wait and self._laps:
             self._timer.wait_for(self._laps[-1].end)
@@ -95,7 +98,7 @@ class Stopwatch:
         return seconds
 
     def forget(self) -> None:
-        """Drop the laps since the last reading."""
+        """Drop the laps that `read` has not reported yet."""
         self._laps.clear()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Give an engine's finished answers to its learners, and find the learners time to learn.
+"""Give finished answers to the learners, which train drafters, and decide when they may train.
 
 An engine that works through a list of questions learns between two answers. An engine that waits
 for people, such as a server's, learns on a second thread whenever it has no request. That thread
@@ -41,7 +41,7 @@ class Teaching:
         self._gate.is_open.clear()
 
     def after_step(self, ended: Sequence[Generation], *, is_idle: bool) -> None:
-        """Hand over the answers that have just ended, and learn if this is the moment for it."""
+        """Give the learners the `ended` answers, and let them learn now if `when` allows it."""
         start_time = time.perf_counter()
         finished = [answer for answer in ended if answer.stop_reason != "abort" and answer.tokens]
         for learner in self._learners:
@@ -65,7 +65,7 @@ class Teaching:
             self._thread.join()
 
     def close(self) -> None:
-        """Abandon any update in progress. A learner has already saved each update that it kept."""
+        """Stop the learning thread and abandon its update. Earlier updates are already saved."""
         self._gate.is_shut_down = True
         self._gate.is_open.set()
         self.wait()
@@ -77,7 +77,7 @@ class Teaching:
             self._thread.start()
 
     def _learn(self) -> None:
-        """Run every update that is due. One that fails is only logged, so no answer is lost."""
+        """Run every update that is due. A failure only logs a warning, so that decoding goes on."""
         for learner in self._learners:
             try:
                 with torch.inference_mode(False), torch.enable_grad():

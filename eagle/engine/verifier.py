@@ -62,7 +62,7 @@ class Verifier:
         """
         device = self.target.device
         rows = len(inputs.roots)
-        # The tokens differ from each other, so that a mixture of experts uses several experts.
+        # The dummy tokens all differ, so that a mixture-of-experts target uses several experts.
         offsets = torch.arange(nodes + 1, device=device)
         tokens = (inputs.roots[:, None] + offsets) % self.target.vocab_size
 
@@ -108,9 +108,10 @@ class Verifier:
         return rule(tree, logits, sampler, noise)
 
     def _rule_for(self, levels: int, sampler: Sampler) -> AcceptRule:
-        """Return the exact rule wherever it can stand in for the configured one.
+        """Return `self.rule`, or `ExactRule` where that can be used in its place.
 
-        That is so if nothing was drafted, or if the configured rule gives the same tokens anyway.
+        `ExactRule` is used if nothing was drafted, or if `self.rule` would give the same tokens
+        anyway.
         """
         is_plain_step = levels == 0 and not self.rule.needs_whole_batch
         if is_plain_step or self.rule.is_exact(sampler):
@@ -119,5 +120,8 @@ class Verifier:
 
 
 def _best_tokens(sampler: Sampler, noise: Noise, logits: Tensor) -> Tensor:
-    """Do the part of accepting whose cost grows with the tree: filter and search every node."""
+    """Filter the logits and take each node's argmax, so that `measure` times that work too.
+
+    This is the part of an acceptance rule whose cost grows with the size of the tree.
+    """
     return first_largest(sampler.scores(logits), may_read=True)

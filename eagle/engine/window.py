@@ -2,7 +2,8 @@
 
 In a longer text a head meets distances between tokens that it has never seen, and fewer of its
 drafts are accepted. So the head is given only the text's first few tokens, which serve as attention
-sinks, and the text's end. When that has grown to the window's length, the head starts again.
+sinks, and the text's end. Once the head has read more than `Window.max_tokens` tokens, it is
+restarted on a freshly shortened text.
 """
 
 from collections.abc import Sequence
@@ -19,10 +20,12 @@ _SINK_TOKENS = 4
 
 
 class Window(NamedTuple):
+    """A limit on the number of tokens of a text that one head reads."""
+
     drafter: str
     """The name of the head that this window applies to."""
     max_tokens: int
-    """The head starts again once it has read more tokens than this."""
+    """Once the head has read more tokens than this, it is restarted on a shortened text."""
 
     def skipped(self, length: int) -> int:
         """Return how many tokens to leave out of the middle when the head starts on a text."""
@@ -34,7 +37,7 @@ class Window(NamedTuple):
 
 
 def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:
-    """Remove `skipped[row]` tokens from each row, starting after its first few tokens."""
+    """Remove `skipped[row]` tokens from each row, starting after the first `_SINK_TOKENS`."""
 
     def cut(values: Tensor) -> Tensor:
         rows = []
@@ -44,6 +47,6 @@ def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:
         return pad_sequence(rows, batch_first=True)
 
     counts = [count - gap for count, gap in zip(prompt.counts, skipped, strict=True)]
-    # A row with a gap cannot start from a state that was saved for the whole text.
+    # A row that loses tokens cannot start from a state that was saved for the uncut text.
     shared = [None if gap else saved for saved, gap in zip(prompt.shared, skipped, strict=False)]
     return replace(prompt.with_columns(counts, cut), shared=shared)

@@ -1,9 +1,10 @@
 """Keep an answer within a JSON schema.
 
-llguidance compiles a schema into a *matcher*, which reads a text token by token and says which
-tokens may come next. Each answer has one matcher, which stands at the end of the answer. For a node
-of a draft tree, the matcher reads the node's drafts, gives its mask, and is rolled back. The mask
-bans every other token in the target's logits, and the engine also applies it to the drafts.
+The library llguidance compiles a schema into a *matcher*, which reads a text token by token and
+says which tokens may come next. Each answer has one matcher, which stands at the end of the answer.
+For a node of a draft tree, the matcher reads the node's drafts, gives its mask, and is rolled back.
+The mask is applied to the target's logits, where it bans the tokens that the schema rules out. The
+engine applies it to the drafts too.
 """
 
 import copy
@@ -20,7 +21,7 @@ from eagle.core.processor import LogitsProcessor, Nodes
 from eagle.errors import EagleError, require
 
 # The JSON's whitespace is fixed, because a small model that is free to write whitespace may write
-# nothing else until its limit. A schema's own "x-guidance" overrides these settings.
+# only whitespace until it runs out of tokens. A schema's own "x-guidance" overrides these settings.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_ERROR_LENGTH = 300  # An error message from llguidance is cut to this many characters.
 
@@ -55,11 +56,11 @@ class Grammar(LogitsProcessor):
 
         # Drafting and verifying ask about the same paths, so a round's results are kept.
         self._allowed_by_path: dict[TokenPath, Allowed | None] = {}
-        # llguidance gives up where a schema leaves too many ways to go on. This maps the paths of
-        # the current round at which it gave up to its messages.
+        # llguidance gives up with an error if a schema allows too many continuations. This maps
+        # each path of the current round on which that happened to the error's message.
         self._failure_by_path: dict[TokenPath, str] = {}
 
-        # A matcher that has given up cannot be used again, so it is replaced by a copy of a spare.
+        # A matcher cannot be used after an error. It is then replaced by a copy of this spare.
         self._spare_matcher: Any = None
         self._tokens_missed_by_spare: list[int] = []
 
@@ -84,8 +85,8 @@ class Grammar(LogitsProcessor):
         """Return why the answer cannot go on, or None. Call this after a round has added tokens.
 
         Raising an error during the round would stop the whole batch, even for a draft that is then
-        rejected. So a node at which llguidance gives up just allows EOS alone, and the failure is
-        reported here only if the answer has passed through that node.
+        rejected. So if llguidance gives up at a node, only EOS is allowed there. This method
+        reports the failure only if the accepted path includes that node.
         """
         new_tokens = tuple(self._answer_tokens[self._num_consumed :])
         for path, cause in self._failure_by_path.items():
@@ -166,8 +167,8 @@ class Grammar(LogitsProcessor):
     def _replace_matcher(self) -> None:
         """Replace a matcher that has given up by a new one at the end of the answer.
 
-        The new matcher is a copy of the spare, which keeps its place between failures. So the
-        answer's tokens are read again only once, however many drafts fail.
+        The new matcher is a copy of `_spare_matcher`, which only has to read the tokens that were
+        added since the last failure. So the spare reads each token once, however many drafts fail.
         """
         if self._spare_matcher is None:
             self._spare_matcher = self._compiled.deep_copy()
@@ -209,7 +210,7 @@ class Grammars:
         except ValueError as error:
             raise EagleError(f"the JSON schema cannot be used: {error}") from None
 
-        # Computing the first mask shows whether the tokenizer can even begin such a text.
+        # Computing the first mask reveals an error if no token can begin a text of this schema.
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         matcher.compute_bitmask()
         if matcher.is_error():

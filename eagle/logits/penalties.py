@@ -34,7 +34,10 @@ class RepetitionPenalty(LogitsProcessor):
 
 @dataclass(frozen=True)
 class SourceReward(LogitsProcessor):
-    """A repetition penalty in reverse, which favours the tokens of `source` by `factor`."""
+    """A reversed repetition penalty, which favours the tokens of the user's text, `source`.
+
+    This is transformers' `encoder_repetition_penalty`. A `factor` above 1 raises their logits.
+    """
 
     factor: float
     source: Sequence[int]

@@ -1,8 +1,8 @@
 """Processors that depend only on the position of the token that is being chosen.
 
-A position counts from the start of the prompt. The token after a node has the position of the
-answer's next token plus the node's depth. Depths stay on the device, so no processor in this file
-makes the host wait.
+A position counts from the start of the prompt. The token that follows a node is at the position
+`answer.length + depth`, where `depth` is the node's. Depths stay on the device, so no processor in
+this file makes the host wait.
 """
 
 import math

@@ -50,7 +50,10 @@ class Processors:
     """Whether all the requests must start together. A subclass that needs every row sets this."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The checkpoint's settings that --generation-config can turn off, by transformers' names."""
+    """The checkpoint's generation settings, under transformers' names.
+
+    The user can turn these off with --generation-config.
+    """
     format_settings: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's settings that always apply, because its text is malformed without them."""
     eos_token_ids: Collection[int] = ()
@@ -163,7 +166,7 @@ class Processors:
         """Return the token sequences that the request or the checkpoint bans."""
         words = [*self.settings.get("bad_words_ids", ()), *sampling.bad_words_ids]
         if self.encode is not None:
-            # A word has other tokens after a space, so both spellings are banned.
+            # A word is tokenized differently after a space, so both forms are banned.
             for text in sampling.bad_words:
                 words.append(self.encode(text.lstrip()))
                 words.append(self.encode(" " + text.lstrip()))
@@ -179,7 +182,8 @@ class Processors:
     def _text_processors(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
         """Yield the processors that depend on which tokens the text holds."""
         sampling = request.sampling
-        # Two settings refer to the text that the user gave: the source text, or else the prompt.
+        # The two `encoder_*` settings apply to the text that the user gave. That is the encoder's
+        # source text if there is one, and otherwise the prompt.
         source = request.token_prompt.user_tokens
         source_reward = self.settings.get("encoder_repetition_penalty")
         source_ngram_size = self.settings.get("encoder_no_repeat_ngram_size")
@@ -207,7 +211,7 @@ class Processors:
         end_tokens = [*self.eos_token_ids, *request.turn_end_ids, *sampling.stop_token_ids]
 
         def as_ids(tokens: Iterable[int]) -> Tensor:
-            """Put `tokens` on the device, without any for which the target has no logit."""
+            """Put `tokens` on the device, except any that lie beyond the target's vocabulary."""
             known_tokens = [token for token in tokens if token < target.vocab_size]
             return to_device(known_tokens, target.device)
 
@@ -228,8 +232,9 @@ class Processors:
 
         length_penalty = settings.get("exponential_decay_length_penalty")
         if length_penalty:
-            free_tokens, factor = length_penalty
-            yield FavourEnding(as_ids(end_tokens), start=answer_start + free_tokens, factor=factor)
+            tokens_before_penalty, factor = length_penalty
+            penalty_start = answer_start + tokens_before_penalty
+            yield FavourEnding(as_ids(end_tokens), start=penalty_start, factor=factor)
 
         always_banned = [*settings.get("suppress_tokens", ()), *sampling.suppress_token_ids]
         if always_banned:

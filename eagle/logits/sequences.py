@@ -64,8 +64,8 @@ class SequenceBias(LogitsProcessor):
 class NoRepeatedNgrams(LogitsProcessor):
     """Ban any token that would repeat an n-gram of `size` tokens.
 
-    The banned n-grams are those of the text itself. If a `source` is given, they are those of the
-    source instead.
+    By default, the n-grams of the prompt and the answer are banned. If the tokens `source` are
+    given, the n-grams of `source` are banned instead.
     """
 
     def __init__(self, size: int, source: Sequence[int] | None = None) -> None:
@@ -89,7 +89,7 @@ class NoRepeatedNgrams(LogitsProcessor):
             logits[node_ids, token_ids] = -torch.inf
 
     def _index_new_tokens(self, nodes: Nodes) -> None:
-        """Add the n-grams that end in the tokens which the text has gained since the last call."""
+        """Add to `_banned_after` the n-grams that the text has gained since the last call."""
         num_new = nodes.answer.length - self._num_indexed
         text = nodes.last_tokens(num_new + self._size - 1)
         for prefix, tokens in _ngram_endings(text, self._size).items():
@@ -97,14 +97,18 @@ class NoRepeatedNgrams(LogitsProcessor):
         self._num_indexed = nodes.answer.length
 
     def _banned_tokens(self, text: TokenPath) -> list[int]:
-        """Return the tokens that may not follow `text`: the answer's end, and a node's drafts."""
+        """Return the tokens that may not follow `text`.
+
+        `text` is the last `size - 1` tokens so far, followed by the drafts on one node's path.
+        """
         prefix_start = len(text) - (self._size - 1)
         if prefix_start < 0:
             return []
         prefix = text[prefix_start:]
 
         banned = list(self._banned_after.get(prefix, ()))
-        if self._bans_own_text:  # The n-grams that end in a draft count only on that draft's path.
+        # `_banned_after` has no n-grams that end in a draft, because those differ by path.
+        if self._bans_own_text:
             banned += _ngram_endings(text, self._size)[prefix]
         return banned
 

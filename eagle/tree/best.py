@@ -1,4 +1,6 @@
-"""The tree of the n likeliest paths. On a block drafter, this is DDTree's tree.
+"""`--tree best`, the tree of the n likeliest paths.
+
+With a *block drafter*, which guesses all the levels in one pass, this is the tree of DDTree.
 
 If the drafter's probabilities are right, the expected number of accepted drafts is the sum of the
 probabilities of the tree's paths. No tree of n nodes has a larger sum than the n likeliest paths.
@@ -17,8 +19,8 @@ from eagle.tree.dynamic import DynamicTree
 class BestTree(DynamicTree):
     """A dynamic tree whose width equals its number of nodes.
 
-    The width costs a block drafter little, because it runs once for the whole tree. Other drafters
-    run on every expanded node.
+    A large width is cheap for a drafter that guesses all the levels in one pass. Other drafters
+    must run on every node that gets children.
     """
 
     def __init__(self, levels: int = 15, nodes: int = 15) -> None:

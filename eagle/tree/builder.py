@@ -51,8 +51,8 @@ class TreeBuilder:
         self._candidate_tokens: list[Tensor] = []
         self._candidate_parents: list[Tensor] = []
 
-        # Moving the frontier runs the drafter, so the move waits until more children are asked for.
-        # It is stored as the arguments of `Frontier.descend`.
+        # `Frontier.descend` runs the drafter, which is wasted work after the last level. So its
+        # arguments wait here until the next call of `children`.
         self._pending_descent: tuple[Tensor, Tensor] | None = None
 
     def children(self, count: int) -> Tensor:
@@ -70,9 +70,9 @@ class TreeBuilder:
     def add_level(self, wanted: Tensor, most: int) -> bool:
         """Add some of the children from the last call of `children` to the tree, as a new level.
 
-        `wanted` [rows, nodes, count] marks the children to add. If a row marks more than `most` of
-        them, it keeps the `most` that have the likeliest paths. Return whether any row can grow
-        further.
+        The mask `wanted` [rows, nodes, count] is true for the children to add. Each row adds no
+        more than `most` children, and prefers those with the likeliest paths. Return whether any
+        row can grow further.
         """
         _, frontier_size, count = self._child_log_probs.shape
         scores = self.path_scores[:, :, None] + self._child_log_probs
@@ -92,7 +92,8 @@ class TreeBuilder:
         self._candidate_tokens.append(tokens)
         self._candidate_parents.append(torch.where(scores.isfinite(), parents, -1))
 
-        # The level is as wide as its fullest row. Other rows are padded with scores of -inf.
+        # The row with the most wanted children sets the level's size. The other rows are padded
+        # with scores of -inf.
         max_wanted = int(wanted_scores.isfinite().sum(1).max())
         level_size = min(most, max_wanted)
         if level_size == 0:

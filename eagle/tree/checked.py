@@ -13,8 +13,8 @@ from eagle.errors import require
 from eagle.options import MAX_LEVELS, MAX_NODES
 from eagle.tree.wrapper import PolicyWrapper
 
-# A node's log-probability is recovered by subtracting two path scores, which rounds. This slack
-# keeps a node that is exactly at a schedule's threshold from falling under it.
+# A node's log-probability is computed as the difference of two path scores, which has a rounding
+# error. Adding this slack lets a node that is exactly at a schedule's threshold still pass.
 _ROUNDING_SLACK = 1e-4
 
 
@@ -42,7 +42,7 @@ class CheckedTree(PolicyWrapper):
 
     @property
     def shape(self) -> TreeShape:
-        """The policy's settings. A plug-in is recorded under its own name, whatever its base is."""
+        """The policy's settings. A plug-in's `kind` is its own name, not that of its base class."""
         is_built_in = type(self.inner).__module__.startswith("eagle.")
         if is_built_in:
             return self.inner.shape
@@ -96,9 +96,11 @@ class CheckedTree(PolicyWrapper):
 
     def _check_structure(self, tree: Tree, roots: Tensor) -> None:
         """Check that each row's nodes form a tree below that row's root."""
-        # A parent's index is below its child's. The root is its own parent, so its bound is 1.
+        # A parent's index must be less than its child's. The root is its own parent, so the root's
+        # bound is raised from 0 to 1.
         parent_bounds = torch.arange(tree.tokens.shape[-1], device=roots.device).clamp(min=1)
-        # The ancestors are found by going up `tree.levels` times, so a deeper node misses the root.
+        # `tree.ancestors` follows the parents only `tree.levels` times. A node that is deeper than
+        # that therefore lacks the root among its ancestors.
         reaches_root = tree.ancestors[:, :, 0]
 
         conditions = {
@@ -112,7 +114,7 @@ class CheckedTree(PolicyWrapper):
 
 
 def _cut_to_limits(tree: Tree, limits: Limits) -> Tree:
-    """Turn into padding every node below one that a schedule allows no children."""
+    """Wherever `limits` forbids a node to have children, turn its descendants into padding."""
     is_root = tree.depths == 0
     may_grow = is_root | limits.let_grow(tree.depths, tree.own_scores() + _ROUNDING_SLACK)
     is_within_limits = tree.reached(tree.of_parents(may_grow))

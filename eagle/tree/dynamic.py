@@ -33,8 +33,9 @@ class DynamicTree(TreePolicy):
     - `min_probability` drops every path that is less likely than this.
     - `min_to_expand` gives no children to a path that is less likely than this.
 
-    The defaults are upstream EAGLE's. The last two settings save work on a CPU. They make the
-    tree's size depend on its values, so a CUDA graph cannot replay a tree that uses them.
+    The defaults are upstream EAGLE's. `min_probability` and `min_to_expand` save work on a CPU.
+    They make the tree's size depend on the drafter's probabilities, so a CUDA graph cannot replay a
+    tree that uses them.
     """
 
     width: int
@@ -64,8 +65,8 @@ class DynamicTree(TreePolicy):
         min_score = self._min_score
         min_score_to_expand = self._min_score_to_expand
         if limits is not None:
-            # A schedule ends paths, which leaves scores of -inf. With any finite minimum, the nodes
-            # that are -inf in every row are neither expanded nor verified.
+            # A path that a schedule ends gets a score of -inf. Setting a finite minimum, however
+            # low, drops the nodes that are -inf in every row, so they are not expanded or verified.
             if min_score is None:
                 min_score = LOWEST
             if min_score_to_expand is None:

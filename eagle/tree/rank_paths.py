@@ -17,8 +17,8 @@ from eagle.utils.records import read_json
 
 EAGLE1_TREE = "mc_sim_7b_63"
 
-# Each word is a path, and each digit is a rank. EAGLE-1's tree has 25 nodes. Medusa published a
-# tree of 63 nodes under the same name, so its name has a prefix here.
+# In these strings each word is a path, and each digit is a rank. EAGLE-1's tree has 25 nodes.
+# Medusa published a different tree of 63 nodes under the same name, so Medusa's gets a prefix.
 _PUBLISHED_TREES = {
     EAGLE1_TREE: """
         0 1 2 3 00 01 02 10 11 20 21 30 000 001 002 010 011 020 021 100 0000 0001 0002 00000 00001
@@ -66,7 +66,10 @@ def _is_rank_path(path: object) -> bool:
 
 
 def _parse(text: str) -> object:
-    """Return the unchecked paths of a published tree's name, a JSON list, or a JSON file's name."""
+    """Return the paths that `text` gives, without checking them.
+
+    `text` is the name of a published tree, a JSON list, or the name of a JSON file.
+    """
     if text in _PUBLISHED_TREES:
         words = _PUBLISHED_TREES[text].split()
         return [[int(digit) for digit in word] for word in words]

@@ -26,14 +26,14 @@ _MAX_THRESHOLD = 1.001
 
 
 class ScheduledTree(PolicyWrapper):
-    """A policy whose trees are limited by a schedule. Each answer has its own copy of it."""
+    """A policy whose trees are limited by a schedule. Each answer gets a copy of the schedule."""
 
     def __init__(self, inner: TreePolicy, schedule: Schedule) -> None:
         super().__init__(inner)
         _check_schedule(schedule)
         self._initial_schedule = schedule
         self._schedule_by_answer: WeakKeyDictionary[Generation, Schedule] = WeakKeyDictionary()
-        self._row_schedules: list[Schedule] = []  # Each row of the current round has an entry.
+        self._row_schedules: list[Schedule] = []  # The schedule of each row in the current round.
 
     def plan(self, workload: Workload) -> TreePolicy:
         for answer in workload.answers:
@@ -76,8 +76,8 @@ def _log_threshold(schedule: Schedule) -> float:
 def _outcomes(result: RoundResult) -> list[Outcome]:
     """Return what each row's schedule learns from a round.
 
-    An outcome has room for one rejected draft. If the last accepted node had several children, the
-    first of them is reported.
+    An `Outcome` reports only one rejected draft. If the last accepted node had several children,
+    the first of them is reported.
     """
     accepted_counts = [path.accepted for path in result.accepted]
     last_depths = to_device(accepted_counts, result.path.device)

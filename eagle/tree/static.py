@@ -91,8 +91,8 @@ class StaticTree(TreePolicy):
             if not plan.expanded:
                 break
 
-            # Move the frontier to the nodes that have children. Where a schedule ends a path, the
-            # score of -inf makes padding of everything below it.
+            # Move the frontier to the nodes that have children. If a schedule ends a path, its
+            # score is set to -inf, so that all the nodes below it become padding.
             if limits is not None:
                 may_grow = limits.let_grow(level, level_log_probs)
                 level_scores = torch.where(may_grow, level_scores, -torch.inf)
@@ -131,7 +131,7 @@ class StaticTree(TreePolicy):
         return StaticTree([path for path in self.paths if len(path) <= levels])
 
     def check_sampled_children(self) -> None:
-        """Refuse a shape that has a node's later child but not an earlier one.
+        """Refuse a shape that skips a rank, such as one that has the path (0, 2) but not (0, 1).
 
         When children are sampled, a rank is the order of drawing. Rejection sampling must try the
         children in that order, with none left out.

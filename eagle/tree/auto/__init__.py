@@ -2,8 +2,8 @@
 
 The best tree depends on the machine, the batch and the text. A GPU verifies sixty nodes for about
 the price of one, while a CPU pays for each. So this policy measures what drafting and verifying
-cost, and weighs that against the tokens that they bring. Costs are counted in *steps*: one step is
-the time of plain decoding for one token.
+cost, and weighs that against the tokens that they bring. Costs are counted in *steps*. One step is
+the time that plain decoding takes for one token.
 
 | File                   | Job                                                              |
 |------------------------|------------------------------------------------------------------|

@@ -1,15 +1,16 @@
-"""Before each round, pick the one of a few fixed tree sizes that gives the most tokens per second.
+"""Before each round, choose among a few fixed tree sizes, to get the most tokens per second.
 
-The sizes form a ladder, whose lowest rung is plain decoding. The rate of size k is
+The list of sizes, from plain decoding up to the largest tree, is called the *ladder*. The rate of
+size k is
 
     rate(k) = (1 + gain(1) + ... + gain(k)) / seconds(k)
 
 where gain(k) is the mean number of drafts that size k accepts beyond those that size k - 1 accepts.
 
-A round with one size also shows about what every smaller size would have accepted, because a
-smaller tree holds the best nodes of a larger one. So each gain is measured on the same text as its
-neighbour's, without extra rounds. A size's time can be learned only by running it, so now and then
-a round tries the size above or below the best one.
+A smaller tree holds the best nodes of a larger one. So a round with one size also shows roughly
+what every smaller size would have accepted. The gains are therefore measured on the same text, and
+need no extra rounds. A size's time can be learned only by running it, so now and then a round tries
+the size above or below the best one.
 """
 
 import statistics
@@ -42,10 +43,10 @@ SIZES = (
     TreeSize(levels=7, nodes=63, width=10),
 )
 
-_DECAY = 0.98  # A gain's earlier samples are multiplied by this whenever it gets a new one.
+_DECAY = 0.98  # A `_DecayingMean` multiplies its older samples by this at each new sample.
 _MIN_TIMINGS = 2  # Every size is timed this often before any sizes are compared.
 _MAX_TIMINGS = 5  # A size's time is the median of this many recent rounds.
-_TRIAL_INTERVAL = 24  # One round in this many tries a neighbour of the best size.
+_TRIAL_INTERVAL = 24  # Once in this many rounds, the size above or below the best one is tried.
 
 
 @dataclass
@@ -75,7 +76,8 @@ class BucketedTree(TreePolicy):
         self.levels = self._ladder[-1].levels
         self.nodes = self._ladder[-1].nodes
 
-        # Acceptance does not depend on the workload, but times do.
+        # A round's time depends on the workload (batch size, context length and sampling), so each
+        # class of workloads has its own timings. One set of gains serves them all.
         self._gains = [_DecayingMean() for _ in self._ladder]
         self._timings_by_class: dict[CostClass, list[deque[float]]] = {}
         self._num_rounds = 0
@@ -115,14 +117,15 @@ class BucketedTree(TreePolicy):
         """Return the index of the size to run in this round."""
         untimed = [size for size, times in enumerate(self._timings) if len(times) < _MIN_TIMINGS]
         if untimed:
-            return untimed[-1]  # The largest goes first, because it also measures the other gains.
+            # The largest size goes first, because its rounds also measure the smaller sizes' gains.
+            return untimed[-1]
 
         fastest = self._fastest_size()
         num_trials, rounds_since_trial = divmod(self._num_rounds, _TRIAL_INTERVAL)
         if rounds_since_trial > 0:
             return fastest
 
-        # The trials take turns between the next larger size and the next smaller one.
+        # This round tries a neighbour of the fastest size, alternately the larger and the smaller.
         if num_trials % 2 == 0:
             return min(fastest + 1, len(self._ladder) - 1)
         return max(fastest - 1, 0)

@@ -1,8 +1,8 @@
 """Grow the tree that is expected to give the most tokens per second. That may be no tree at all.
 
 Time is counted in plain decoding steps. Recent rounds give a *rate* in tokens per step, which puts
-a price on time: work that takes t steps costs the rate * t tokens that those steps would otherwise
-yield. Each decision then compares tokens with tokens.
+a price on time: work that takes t steps costs `rate * t` tokens, because those steps could have
+yielded that many. Each decision then compares tokens with tokens.
 
 - **How many nodes to verify.** With the drafts sorted by their chance of acceptance, the tree takes
   the first n, for the n that maximizes
@@ -12,8 +12,8 @@ yield. Each decision then compares tokens with tokens.
 - **Which nodes get children.** A node is expanded if its chance is above the *node cost*, which is
   the price of verifying one more node. No child of a less likely node could pay for itself.
 
-- **Whether to ask a drafter for another level.** It is asked if the tokens that its children are
-  expected to add are above rate * steps_to_draft_a_level.
+- **Whether to ask a drafter for another level.** It is asked if its children are expected to add
+  more than `rate * steps_to_draft_a_level` tokens.
 """
 
 import math
@@ -31,24 +31,28 @@ from eagle.tree.auto.drafts import ROOT, Draft, as_tree, children_of, likeliest_
 from eagle.tree.auto.pacer import Pacer
 from eagle.tree.auto.startup_costs import StartupCosts
 
-_DECAY = 0.98  # The sums that give the rate are multiplied by this in each round.
-_MIN_NODE_COST = 0.01  # A node costs at least this many tokens, even where the curve looks flat.
-_SLOPE_SPAN = 3  # The node cost is a slope over this many nodes, because a measured curve is rough.
+_DECAY = 0.98  # Each round multiplies `_recent_tokens` and `_recent_steps` by this.
+# The node cost is at least this many tokens, even if one more node seems to take no time.
+_MIN_NODE_COST = 0.01
+# The node cost is averaged over this many extra nodes, because the measured times are noisy.
+_SLOPE_SPAN = 3
 
 # A drafter that often has no guess, such as lookup, is right in bursts, so its recent guesses say
-# little about its next one. It is always asked if a level takes it fewer steps than this.
+# little about its next one. Such a drafter is therefore always asked, as long as one level takes it
+# less than this many plain steps.
 _CHEAP_LEVEL_STEPS = 0.15
 
 # A level's estimated gain covers only each node's best child. Siblings and deeper levels add about
 # 30% to that.
 _GAIN_FACTOR = 1.3
 
-# A node's children other than the best one are assumed to share this much chance. That bounds how
-# many of them can be worth the node cost, and so how many are asked for.
+# Apart from its best child, a node's children are assumed to have this chance of acceptance in
+# total. So at most `_OTHER_CHILDREN_CHANCE / node_cost` of them are worth verifying, and no more
+# are asked for.
 _OTHER_CHILDREN_CHANCE = 0.3
 
-# A round's own bookkeeping counts as this many steps at most, so that one stall of the machine
-# does not make the pacer stop drafting.
+# This policy's bookkeeping in one round is counted as at most this many steps. Otherwise a single
+# stall of the machine could make the `Pacer` stop all drafting.
 _MAX_OVERHEAD_STEPS = 0.5
 
 _NO_DRAFT = NoDraft()
@@ -56,12 +60,12 @@ _NO_DRAFT = NoDraft()
 
 @dataclass
 class _Round:
-    """The state of one round: its growing tree, its prices, and what it has spent."""
+    """The state of one round: its growing tree, its cost estimates, and the time spent so far."""
 
     frontier: MergedFrontier
     calibration: Calibration
     rate: float
-    """The tokens that one row has recently gained for each step of time."""
+    """The recent speed of one row, in tokens per plain decoding step."""
     verify_steps: list[float]
     """The cost in steps of verifying 0, 1, 2 and more nodes in every row."""
     drafts: list[list[Draft]]
@@ -86,7 +90,8 @@ class _Round:
         max_drafts = max(len(row_drafts) for row_drafts in self.drafts)
         max_size = len(self.verify_steps) - 1
 
-        # A size's profit is the tokens that it adds to an average row, less the price of its time.
+        # A size's profit is the tokens that its drafts should add to an average row, minus the
+        # tokens that its verification time is worth.
         self.size = 0
         best_profit = -self.rate * self.verify_steps[0]
         tokens = 0.0
@@ -131,9 +136,10 @@ class _Round:
         self.frontier.move(parents, tokens)
 
     def open_chances(self) -> list[float]:
-        """Return each leaf's chance that it is accepted, but none of its children so far is.
+        """Return, for each leaf, the chance that it is accepted but no proposed child of it is.
 
-        Another drafter can add a token below a leaf only in that case. All the rows share one list.
+        Only in that case can another drafter's child of the leaf gain a token. The result lists the
+        leaves of all the rows together.
         """
         chances = []
         for row_leaves, row_proposals in zip(self.leaves, self.frontier.proposals, strict=True):
@@ -170,7 +176,8 @@ class CostSizedTree(TreePolicy):
         self._startup_costs = StartupCosts()
         self._pacers: dict[CostClass, Pacer] = defaultdict(Pacer)
 
-        # These are decaying sums over recent rounds, for an average row. Their ratio is the rate.
+        # These two sums cover an average row, with older rounds weighted less. Their ratio is the
+        # rate in tokens per step.
         self._recent_tokens = 1.0
         self._recent_steps = 1.0
 
@@ -181,8 +188,8 @@ class CostSizedTree(TreePolicy):
         return (self.levels - 1) * self._max_width
 
     def plan(self, workload: Workload) -> TreePolicy:
-        # A batch's last round is never observed, so its state may still be here. If the new round
-        # drafts nothing, `observe` must not mistake that state for the new round's.
+        # The engine does not call `observe` after a batch's last round, so `self._round` may be
+        # left over. It is cleared, or `observe` would use it for a round that skips `grow`.
         self._round = None
 
         self._curve = self._costs.curve(workload)
@@ -194,7 +201,7 @@ class CostSizedTree(TreePolicy):
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         round_ = self._start_round(frontier.by_drafter())
-        drafters, on_trial = self._line_up(round_.frontier)
+        drafters, on_trial = self._drafters_for_round(round_.frontier)
 
         while True:
             # A drafter that skips a level cannot draft below it, so it is out for the round.
@@ -217,7 +224,7 @@ class CostSizedTree(TreePolicy):
         return as_tree(round_.frontier.roots, round_.drafts, round_.size)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        # The round is let go of here, because its frontier refers to the drafters' caches.
+        # `self._round` is cleared, because its frontier would keep the drafters' caches alive.
         round_ = self._round
         self._round = None
         verify_seconds = seconds["verify"] + seconds["other"]
@@ -235,7 +242,7 @@ class CostSizedTree(TreePolicy):
         self._recent_tokens = _DECAY * self._recent_tokens + tokens
         self._recent_steps = _DECAY * self._recent_steps + steps
 
-        # The time of the drafting phase that no drafter took went to this policy's bookkeeping.
+        # Drafting time that was not spent in a drafter was spent on this policy's bookkeeping.
         overhead_seconds = max(seconds["draft"] - round_.drafting_seconds, 0.0)
         overhead_steps = min(overhead_seconds / self._curve.step_seconds, _MAX_OVERHEAD_STEPS)
         self._pacer.record_round(
@@ -248,7 +255,10 @@ class CostSizedTree(TreePolicy):
             self._learn_from_path(round_.frontier, row, path.tokens)
 
     def _learn_from_path(self, frontier: MergedFrontier, row: int, tokens: list[int]) -> None:
-        """Compare one row's proposals with `tokens`: its accepted drafts, and the target's own."""
+        """Update the calibration and the drafters' estimates from one row's result.
+
+        `tokens` holds the row's accepted drafts, followed by the token that the target added.
+        """
         for depth, token in enumerate(tokens):
             proposals = frontier.proposals[row].get(tuple(tokens[:depth]), {})
             self._calibration.learn(proposals, token)
@@ -263,7 +273,7 @@ class CostSizedTree(TreePolicy):
         round_ = _Round(
             frontier=frontier,
             calibration=self._calibration,
-            # Plain decoding gives one token a step, so time is never worth less than that.
+            # Plain decoding gives one token per step, so the rate is never taken to be lower.
             rate=max(1.0, self._recent_tokens / self._recent_steps),
             verify_steps=self._curve.steps()[: self.nodes + 1],
             drafts=[[] for _ in range(rows)],
@@ -272,10 +282,11 @@ class CostSizedTree(TreePolicy):
         round_.choose_size()
         return round_
 
-    def _line_up(self, frontier: MergedFrontier) -> tuple[list[str], set[str]]:
-        """Return the drafters that may draft in this round, and those of them that are on trial.
+    def _drafters_for_round(self, frontier: MergedFrontier) -> tuple[list[str], set[str]]:
+        """Return the drafters that may draft in this round, and the subset that is on trial.
 
-        A drafter on trial is asked for the first level, whether or not that seems worthwhile.
+        A drafter is *on trial* if it is new or its pause has just ended. It is asked for the first
+        level even if that seems not worth the time, so that its estimates are refreshed.
         """
         step_seconds = self._curve.step_seconds
         drafters = []
@@ -319,8 +330,9 @@ class CostSizedTree(TreePolicy):
         round_.drafting_steps += usual_steps
         round_.drafting_seconds += seconds
 
-        # If the drafter has just started on an answer, the time says nothing about a level's cost.
-        # Nor is it a loss to tell the pacer of, because it was weighed before the drafter started.
+        # A drafter's first level for an answer may include processing the request's inputs, such as
+        # a recording. That time says nothing about a level's usual cost. It is not reported to the
+        # pacer either, because `StartupCosts.allow` has already judged it worth spending.
         was_startup = self._startup_costs.record(name, seconds)
         if not was_startup:
             round_.catch_up_seconds += seconds - usual_steps * self._curve.step_seconds

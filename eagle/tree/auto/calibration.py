@@ -1,8 +1,8 @@
 """Turn the drafters' probabilities into chances of acceptance, by counting hits while decoding.
 
 A drafter's probability is only a claim. A head that was trained on another target may be sure and
-wrong, and a greedy target accepts a likeliest token more often than its probability says. So each
-proposed token is put in a bin with similar proposals, and its probability p becomes
+wrong, and under greedy decoding a drafter's top token is accepted more often than its probability
+says. So each proposed token is put in a bin with similar proposals, and its probability p becomes
 
     chance = p * (hits + prior) / (predicted hits + prior)
 
@@ -10,8 +10,8 @@ where `hits` counts the bin's recent proposals that were the target's token, and
 the sum of their probabilities.
 
 Calibration's job is to protect against a bad drafter. With a head whose probabilities are already
-right, it changes the speed very little. But it is the only way in which rejected drafts make later
-trees smaller, so without it a drafter that is confident but wrong would never be turned off.
+right, it changes the speed very little. But rejected drafts make later trees smaller only through
+calibration. Without it, a drafter that is confident but wrong would never be turned off.
 """
 
 from bisect import bisect
@@ -21,26 +21,28 @@ from typing import NamedTuple
 
 from eagle.core.frontier import Proposals, merged_probability
 
-# The last edge gives a probability of 1 its own bin, for the tokens that a grammar forces.
+# These edges divide the probabilities into ranges. The last edge gives a probability of exactly 1
+# its own range, which holds the tokens that a grammar forces.
 _PROBABILITY_EDGES = (0.05, 0.15, 0.3, 0.5, 0.75, 1.0)
 _CONFIDENT = 0.5  # A drafter is confident of a token if it gives it more than this probability.
 _DECAY = 0.995  # A bin's counts are multiplied by this whenever it gets a new sample.
 _PRIOR = 0.5  # Each bin starts as if it had predicted and scored this many hits.
-_MAX_CHANCE = 0.98  # However sure the drafters are, the target may pick none of a node's children.
+# The chances of a node's children sum to at most this, because the target may pick none of them.
+_MAX_CHANCE = 0.98
 _KEPT_AT_FORGETTING = 0.25  # `forget` keeps this share of a drafter's counts.
 
 
 class _Bin(NamedTuple):
-    """A kind of proposal. Proposals of one kind are expected to be equally over- or underrated."""
+    """A group of similar proposals, whose probabilities are corrected by the same factor."""
 
     drafters: frozenset[str]  # These drafters proposed the token.
-    probability_range: int  # This is the token's place among `_PROBABILITY_EDGES`.
+    probability_range: int  # The index of its probability's range in `_PROBABILITY_EDGES`.
     is_disputed: bool  # A drafter that did not propose the token is confident of another one.
 
 
 @dataclass(slots=True)
 class _Counts:
-    """The decaying sums of one bin."""
+    """One bin's real and predicted hits, with older samples weighted less."""
 
     hits: float = 0.0
     predicted_hits: float = 0.0
@@ -67,13 +69,19 @@ class Calibration:
         return {token: chance / excess for token, chance in chances.items()}
 
     def chance_alone(self, drafter: str, probability: float) -> float:
-        """Return the chance of a token that only `drafter` proposes, and no other disputes."""
+        """Return the chance of acceptance of a token that only `drafter` proposes.
+
+        This assumes that no other drafter is confident of a different token.
+        """
         probability_range = bisect(_PROBABILITY_EDGES, probability)
         bin_ = _Bin(frozenset([drafter]), probability_range, is_disputed=False)
         return self._corrected(bin_, probability)
 
     def learn(self, proposals: Proposals, target_token: int) -> None:
-        """Count the proposals at a node of the accepted path, whether or not they were verified."""
+        """Record which of one node's `proposals` was `target_token`, and which were not.
+
+        The node lies on the accepted path. Proposals that were left out of the tree count too.
+        """
         for token, bin_, probability in _sort_into_bins(proposals):
             hit = 1.0 if token == target_token else 0.0
             counts = self._counts[bin_]

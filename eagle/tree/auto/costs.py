@@ -1,8 +1,9 @@
 """Measure how long the target takes to verify a tree of n nodes.
 
-The curve of that time against n is measured on the live batch, once for each class of workload,
-and is kept on disk. Its shape depends on the hardware and stays fixed. Its height follows the
-timings of live rounds, because a machine's speed changes with its load.
+The curve of that time against n is measured on the live batch, once for each *class* of workloads
+(similar batch size, context length and sampling), and is kept on disk. The curve's shape depends on
+the hardware and stays fixed. The whole curve is scaled to follow the times of live rounds, because
+a machine's speed changes with its load.
 """
 
 import hashlib
@@ -21,14 +22,17 @@ FORMAT_VERSION = 1
 
 # Trees with these numbers of drafted nodes are timed, and the others are interpolated.
 SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 23, 31, 47, 63)
-MIN_SECONDS = 1e-9  # Times are divided by each other, so a coarse clock's 0 is raised to this.
+MIN_SECONDS = 1e-9  # A measured time of 0 is raised to this, to avoid dividing by zero.
 
-_MAX_STEPS = 3.0  # The curve ends at the first size that costs more plain steps than this.
+# Measuring stops at the first size that is over this many times slower than a plain step.
+_MAX_STEPS = 3.0
 _REPEATS = 3  # Each size is timed this often, and its shortest time counts.
-_STALE_FACTOR = 1.5  # A stored curve is measured again if a plain step has changed by this factor.
+# A stored curve is measured again if a plain step is now this many times slower or faster.
+_STALE_FACTOR = 1.5
 _MAX_STORED_SECONDS = 1e6  # A stored time above this means that the file is damaged.
 _DRIFT_RATE = 0.1  # Each live round corrects this share of the curve's relative error.
-_SHORT_CONTEXT = 512  # From this many tokens on, each factor of four in the context is a new class.
+# Contexts shorter than this share one class. Above it, each fourfold length starts a new class.
+_SHORT_CONTEXT = 512
 
 # A class of workloads is a bucket of rows, a bucket of context lengths, and whether it samples.
 CostClass = tuple[int, int, bool]
@@ -57,8 +61,8 @@ class CostCurve:
     def step_seconds(self) -> float:
         """The current time of a plain decoding step.
 
-        No tree really costs less than a plain step. So if one was measured as faster, the plain
-        step's timing was too high, and the tree's is used for it.
+        This is the shortest time on the curve, which is normally the time for 0 nodes. If a tree
+        was measured as faster than that, the time for 0 nodes was too high because of noise.
         """
         return self._slowdown * min(self._seconds)
 
@@ -72,7 +76,7 @@ class CostCurve:
         return [seconds / plain_step for seconds in running_max]
 
     def observe(self, nodes: int, seconds: float) -> None:
-        """Move the whole curve towards a live round, which took `seconds` to verify `nodes`."""
+        """Rescale the curve a little towards a round that took `seconds` to verify `nodes`."""
         predicted = self._slowdown * self._seconds[nodes]
         # The ratio is clipped, so that one stall of the machine changes little.
         ratio = min(max(seconds / predicted, 0.5), 1.5)
@@ -108,7 +112,11 @@ class Costs:
 
 
 def _load_or_measure(path: Path | None, time_verifying: Callable[[int], float]) -> list[float]:
-    """Return the seconds for the first few `SIZES`, from `path` if they still fit this machine."""
+    """Return the seconds to verify each of the first few `SIZES`.
+
+    The times stored in `path` are used if a plain step still takes about as long as it did then.
+    Otherwise they are measured again and stored.
+    """
 
     def time_size(nodes: int) -> float:
         return max(time_verifying(nodes), MIN_SECONDS)
@@ -137,7 +145,8 @@ def _measure(time_size: Callable[[int], float], plain_step: float) -> list[float
         if seconds > max_seconds and time_size(nodes) > max_seconds:
             break
 
-    # The repeats go round all the sizes, so that a slow moment cannot spoil all of one's timings.
+    # Each repeat times every size once, so that a brief slowdown cannot spoil all of the timings of
+    # one size.
     for _ in range(_REPEATS - 1):
         for index in range(len(measured)):
             measured[index] = min(measured[index], time_size(SIZES[index]))

@@ -15,21 +15,24 @@ from collections.abc import Sequence
 
 from eagle.tree.auto.calibration import Calibration
 
-# A pause is counted in rounds.
+# These are the shortest and the longest pause of a drafter, in rounds.
 _MIN_PAUSE = 8
 _MAX_PAUSE = 128
 _PAUSE_REWARD = 4  # Each accepted draft shortens the drafter's next pause by this many rounds.
 
-# A trial is put off until catching up would take at most this share of the pause's time.
+# A paused drafter is not tried again until catching up on the missed tokens would take at most this
+# share of the time that the pause has lasted.
 _MAX_CATCH_UP_SHARE = 0.02
 
-_MIN_TIMINGS = 3  # Fewer timings are not trusted, because the first may include a compilation.
+# A level's time is trusted only after this many timings, because the first may include compiling.
+_MIN_TIMINGS = 3
 
 # The estimates rest on this many recent samples.
 _MAX_TIMINGS = 9
 _MAX_CATCH_UP_TIMINGS = 3
 _MAX_CONFIDENCES = 32
-# A trial drops all but this many confidences, so that its own samples soon outweigh the old ones.
+# When a paused drafter is tried again, only this many of its old confidences are kept, so that new
+# samples soon outweigh them.
 _CONFIDENCES_KEPT_AT_TRIAL = 3
 
 
@@ -40,14 +43,15 @@ class DrafterEstimates:
         self._drafter = drafter
         self._calibration = calibration
 
-        # A round's first level is timed apart, because it also reads the last round's tokens.
+        # A round's first level has its own timings, because the drafter also reads the previous
+        # round's tokens then.
         self._first_level_seconds: deque[float] = deque(maxlen=_MAX_TIMINGS)
         self._later_level_seconds: deque[float] = deque(maxlen=_MAX_TIMINGS)
         self._catch_up_seconds_per_token: deque[float] = deque(maxlen=_MAX_CATCH_UP_TIMINGS)
 
         # A confidence is the probability that the drafter gave its best child at a node.
         self._confidences: deque[float] = deque(maxlen=_MAX_CONFIDENCES)
-        # The gain is estimated from those confidences, which are calibrated as each round starts.
+        # `start_round` calibrates `_confidences` into these chances, which `net_gain` uses.
         self._best_child_chances: list[float] = []
 
         self._rounds_since_asked = 0
@@ -94,7 +98,9 @@ class DrafterEstimates:
         return statistics.median_low(timings)
 
     def net_gain(self, open_chances: Sequence[float], node_cost: float) -> float:
-        """Return the tokens that the drafter's best children would add, less their verification.
+        """Return the tokens that one more level should add, minus the cost of verifying it.
+
+        Only the best child of each node is counted.
 
         `open_chances` has an entry for each node of the frontier. The entry is the chance that the
         node is accepted, and that none of the children proposed for it so far is. `node_cost` is
@@ -133,9 +139,10 @@ class DrafterEstimates:
         return catch_up_seconds <= _MAX_CATCH_UP_SHARE * self._rounds_since_asked * step_seconds
 
     def _record_time(self, seconds: float, *, is_first_level: bool) -> None:
-        """File a level's time as a later level's, as a first level's, or as a catch-up's.
+        """Add a level's time to the timings of later levels, of first levels, or of catch-ups.
 
-        A first level after a short gap is none of these, and its time is dropped.
+        The time of a first level is dropped if the drafter was paused, but missed fewer than
+        `_MIN_PAUSE` tokens.
         """
         was_asked_last_round = self._rounds_since_asked <= 1
         if not is_first_level:

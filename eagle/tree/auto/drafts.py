@@ -51,7 +51,7 @@ def likeliest_first(drafts: Iterable[Draft]) -> list[Draft]:
 
 
 def as_tree(roots: Tensor, drafts: Sequence[Sequence[Draft]], size: int) -> Tree:
-    """Pack each row's first `size` drafts into a `Tree`. All the drafts become its candidates.
+    """Pack each row's first `size` drafts into a `Tree`, and list all drafts in its `candidates`.
 
     In each row of `drafts`, a parent must come before its children. The tensors are filled in
     NumPy, where setting single entries is much faster than in torch.

@@ -1,26 +1,27 @@
-"""Stop all drafting for a while when it does not pay, so that a round costs what a plain step does.
+"""Stop all drafting for a while when it is slower than plain decoding.
 
 Even a round that verifies no draft spends time on asking the drafters and on deciding. A plain step
 gives one token for one step, so a round's gain over plain decoding is
 
     gain = expected tokens - time taken, in plain steps
 
-The pacer adds the gains to a balance. When the balance falls below zero, drafting *rests* for so
-many rounds that the attempt's loss is 1% of their time. Then it is tried again. The tokens are the
-expected ones rather than the emitted ones, so that a few unlucky rounds do not start a rest.
+The pacer adds the gains to a balance. When the balance falls below zero, drafting stops for a
+*rest*, and is then *attempted* again. The rest is long enough that the time lost in the failed
+attempt is only 1% of it. The tokens are the expected ones rather than the emitted ones, so that a
+few unlucky rounds do not start a rest.
 """
 
-_LOSS_SHARE = 0.01  # Attempts that fail may take this share of the time.
+_LOSS_SHARE = 0.01  # The time lost in a failed attempt is this share of the rest that follows it.
 _MAX_REST_ROUNDS = 2000
 
-# These amounts are in plain steps.
+# The next three constants are in plain decoding steps.
 _FIRST_CREDIT = 3.0  # The first attempt starts with this balance.
 _RETRY_CREDIT = 0.5  # An attempt after a rest starts with this balance.
 _MAX_BALANCE = 10.0  # The cap keeps a long run of gains from hiding later losses.
 
 
 class Pacer:
-    """The account of drafting's gains and losses, for one class of workloads."""
+    """Tracks the time that drafting has saved or lost, and decides when drafting rests."""
 
     def __init__(self) -> None:
         self._balance = _FIRST_CREDIT
@@ -39,8 +40,8 @@ class Pacer:
         """Add a round's gain over plain decoding, and start a rest if the balance has run out.
 
         `catch_up_steps` is the time that the drafters took beyond their usual time, mostly to read
-        tokens that they had missed. An attempt pays that only once, so it lengthens the next rest
-        but is no reason to stop.
+        tokens that they had missed. That cost arises only once after each rest, so it is not taken
+        from the balance. It only lengthens the next rest.
         """
         self._balance = min(self._balance + gain, _MAX_BALANCE)
         self._loss = max(self._loss + catch_up_steps - gain, -_MAX_BALANCE)
@@ -48,7 +49,7 @@ class Pacer:
             self._start_rest()
 
     def _start_rest(self) -> None:
-        # A rest is at least long enough to pay for the credit of the next attempt.
+        # The next attempt may lose its whole `_RETRY_CREDIT`, so at least that loss is assumed.
         rounds = max(self._loss, _RETRY_CREDIT) / _LOSS_SHARE
         self._rest_rounds_left = round(min(rounds, _MAX_REST_ROUNDS))
         self._balance = _RETRY_CREDIT

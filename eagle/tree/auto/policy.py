@@ -1,4 +1,4 @@
-"""The default tree policy. It changes how soon the output comes, but never the output."""
+"""`--tree auto`, the default tree policy. Its choices affect the speed, but never the output."""
 
 from collections.abc import Mapping
 
@@ -47,8 +47,9 @@ class AutoTree(TreePolicy):
     def runs_ahead(self) -> bool:
         """Whether a GPU may draft a round before the last one has been observed.
 
-        The answer is always yes. Only rounds that use graphs run ahead, and their size is chosen
-        from averages over many rounds, which can do without the latest one.
+        The answer is always yes. Only rounds that use CUDA graphs run ahead. Their tree size is
+        chosen from averages over many rounds, so it does not matter that the latest round is
+        missing.
         """
         return True
 

@@ -6,7 +6,8 @@ drafter's *startup cost*, and the drafter is started on a new answer only if
 
     startup cost <= 35% * expected tokens left in the answer * time of a plain step
 
-An answer that was not worth it at first may become so, once it has outgrown the recent answers.
+A drafter that was refused at first may be started later. Once an answer is longer than all the
+recent ones, it is expected to go on for as long again.
 """
 
 import statistics
@@ -27,7 +28,8 @@ class StartupCosts:
     """The record of what each drafter's start costs, and of the answers that it has started on."""
 
     def __init__(self) -> None:
-        # These two are indexed by the drafter's name. The seconds are those for one answer.
+        # For each drafter's name: its recent startup times per answer, and the answers on which it
+        # has already started.
         self._startup_seconds: dict[str, deque[float]] = defaultdict(
             lambda: deque(maxlen=_MAX_TIMINGS)
         )
@@ -37,20 +39,22 @@ class StartupCosts:
         self._finished_lengths: deque[int] = deque(maxlen=_MAX_LENGTHS)
 
     def start_round(self, answers: Sequence[Generation]) -> None:
-        """Note the lengths of the answers that have just ended, and take up the round's answers."""
+        """Record the lengths of the answers that have just ended, and remember the running ones."""
         for answer in self._answers:
             if answer.stop_reason:
                 self._finished_lengths.append(len(answer.tokens))
         self._answers = [answer for answer in answers if answer.request.inputs]
 
     def allow(self, drafter: str, step_seconds: float) -> bool:
-        """Return whether `drafter` may draft in this round, given the starts that it would need."""
+        """Return whether starting `drafter` on the answers that are new to it is worth the time."""
         unstarted = self._unstarted_answers(drafter)
         timings = self._startup_seconds[drafter]
-        if not unstarted or not timings:  # The cost is nothing, or has yet to be measured.
+        # There is nothing to start, or the cost of a start is not known yet.
+        if not unstarted or not timings:
             return True
 
-        # The rows start one after another, but their later steps are shared.
+        # Each row adds its own startup time, but the rows decode together. So the startup times are
+        # summed, whereas the remaining steps are averaged.
         startup_seconds = min(timings) * len(unstarted)
         steps_left = statistics.fmean(self._expected_tokens_left(answer) for answer in unstarted)
         return startup_seconds <= _EXPECTED_SAVING * steps_left * step_seconds

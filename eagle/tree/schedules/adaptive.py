@@ -50,7 +50,8 @@ def roc_threshold(samples: Collection[Sample]) -> float:
     num_accepted = sum(1 for _, was_accepted in samples if was_accepted)
     num_rejected = len(samples) - num_accepted
 
-    # Lower the threshold past one probability at a time. At first, no sample reaches it.
+    # Try each sample's probability as the threshold, from the highest down. The counts start as
+    # they would be for a threshold above every sample.
     false_positives = 0
     false_negatives = num_accepted
     cost_by_threshold = {}

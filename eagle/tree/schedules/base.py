@@ -23,12 +23,13 @@ class Schedule(ABC):
 
     A subclass sets `levels`, and optionally `threshold`, in its constructor, and updates them in
     `observe`. Every answer gets its own deep copy of the schedule, so attributes can hold that
-    answer's history. If the constructor has a parameter named `max_levels`, it is given the tree's
-    levels. One named `confidence_threshold` is given the value of `--confidence-threshold`.
+    answer's history. If the constructor has a parameter named `max_levels`, it receives the tree's
+    number of levels. A parameter named `confidence_threshold` receives the value of
+    `--confidence-threshold`.
     """
 
     levels: int
-    """The most levels to draft in the next round, at least 1. The tree's own depth also applies."""
+    """The most levels to draft in the next round, at least 1. The tree policy may draft fewer."""
     threshold: float | None = None
     """A draft whose probability is under this value is still verified, but gets no children."""
 
