@@ -4,8 +4,8 @@ Speculative sampling judges each draft by itself. This rule judges a whole path 
 leaf upwards, so a token that the target likes can make up for an earlier one that it likes less.
 The output follows the target's distribution, and on average no fewer drafts are accepted.
 
-Each node has a weight w, which is the probability that its path is accepted. The root's weight is
-1. With the target's distribution p and the drafter's q at a node, its child x has the weight
+Each node has a weight w, which is the probability that its path is accepted. The root has w = 1.
+With the target's distribution p and the drafter's q at a node, its child x has the weight
 
     w(x) = min(1, w * p(x) / q(x))
 

@@ -65,7 +65,10 @@ class Request:
     owner: str = ""
     """Who sent the request. The memory drafter drafts only from the same owner's answers."""
     is_private: bool = False
-    """If true, no drafter may remember this answer in order to draft for another request."""
+    """If true, the memory drafter does not remember this answer.
+
+    The head of `--adapt` ignores this field. It skips only the requests that have an `owner`.
+    """
     logprobs: int | None = None
     """If set to n, record the log-probability of each token and of the n likeliest in its place."""
     scores_prompt: bool = False
