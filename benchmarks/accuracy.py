@@ -16,7 +16,7 @@ from typing import Any
 
 import eagle
 from eagle.evaluation import difference, score
-from eagle.evaluation.report.display import bounded
+from eagle.evaluation.report.formatting import bounded
 
 NUM_QUESTIONS = 160
 OPERATIONS = {"What is {} + {}?": operator.add, "What is {} times {}?": operator.mul}

@@ -24,7 +24,7 @@ from eagle.cli.running import as_main, parse
 from eagle.errors import require
 from eagle.evaluation import difference
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.display import bounded
+from eagle.evaluation.report.formatting import bounded
 from eagle.models.loaded import Models
 from eagle.options import TargetOptions
 from eagle.train.data.conversations import read_conversations

@@ -30,7 +30,7 @@ from eagle.drafters.lookup import LookupDrafter, LookupDrafting
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.evaluation.report.display import bounded
+from eagle.evaluation.report.formatting import bounded
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import save_head
 from eagle.models.loaded import Models

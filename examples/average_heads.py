@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Annotated
 
 import torch
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from eagle.cli.running import as_main, parse
 from eagle.errors import require
 from eagle.heads.files import OWN_KEY, HeadFiles
 from eagle.heads.storage import StoredHead, head_path, write_head
-from eagle.utils.flags import arg
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from string import Template
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
+from tyro.conf import arg
 
 from eagle.cli.running import as_main, parse
 from eagle.conversations.script import text_of
@@ -27,7 +28,6 @@ from eagle.errors import require, some_of
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.skipped import Skipped
 from eagle.utils.files import atomic
-from eagle.utils.flags import arg
 from eagle.utils.option_files import read_toml
 from eagle.utils.records import validate
 

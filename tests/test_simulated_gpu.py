@@ -111,4 +111,4 @@ def test_training_reads_from_the_device_once_in_a_step(gpu, monkeypatch, head):
     ]
     flags += ["--max-steps", 2, "--features", "online", "--eval-tokens", 3, "--attention", "torch"]
     assert eagle("train", *ON_GPU, *flags, "--no-graphs") == 0
-    assert reads == ["train_step"]
+    assert reads == ["add_up"]

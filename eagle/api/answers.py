@@ -5,7 +5,7 @@ from html import escape
 
 from eagle.core.records import Generation, Round, StopReason
 from eagle.evaluation.analysis.metrics import Totals, pool
-from eagle.evaluation.report.display import number
+from eagle.evaluation.report.formatting import number
 from eagle.models.answer_reading import detokenized
 from eagle.text.chat import Chat
 

@@ -11,7 +11,8 @@ from eagle.cli.printing import print_paragraph, print_remarks, print_table
 from eagle.cli.running import announce
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import stats
-from eagle.evaluation.report.display import bounded, levels_table
+from eagle.evaluation.report.formatting import bounded
+from eagle.evaluation.report.summary_tables import levels_table
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from eagle.cli.printing import print_table
 from eagle.cli.running import announce
 from eagle.errors import require
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.evaluation.report.display import bounded, number
+from eagle.evaluation.report.formatting import bounded, number
 from eagle.options import DraftOptions, Precision, SamplingOptions, TargetOptions, check_range
 
 

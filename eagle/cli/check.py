@@ -77,7 +77,9 @@ def _unused_report_path() -> Path:
 
 def _check_training(options: TrainOptions) -> None:
     """Run the checks that need no weights, and then the others if the weights can be used."""
-    from eagle.train import checks
+    from eagle.train.checks.findings import report
+    from eagle.train.checks.numbers import check_against_transformers, check_numbers
+    from eagle.train.checks.preflight import check_plan
     from eagle.train.plan import plan
     from eagle.train.server_checks import check_server
     from eagle.train.setup import Setup
@@ -86,16 +88,14 @@ def _check_training(options: TrainOptions) -> None:
     skips_weights = options.plan or is_sharded or _lacks_weights(options)
     # With `audits=math.inf`, the loss mask of every conversation is checked.
     setup = Setup(replace(options, plan=skips_weights), audits=math.inf)
-    checks.report(chain(checks.check_plan(setup), plan(setup)))
+    report(chain(check_plan(setup), plan(setup)))
     if skips_weights:
         print("every check that needs no weights passed")
         return
 
-    checks.report(check_server(setup))
+    report(check_server(setup))
     head, _ = setup.first_head(scale_samples=4)
-    checks.report(
-        chain(checks.check_numbers(setup, head), checks.check_against_transformers(setup))
-    )
+    report(chain(check_numbers(setup, head), check_against_transformers(setup)))
     print(f"every check passed on {setup.models.placement.device}")
 
 

@@ -14,7 +14,7 @@ from eagle.cli.printing import print_table
 from eagle.cli.running import announce
 from eagle.evaluation.analysis.summary import stats
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.evaluation.report.display import number, rates
+from eagle.evaluation.report.formatting import number, rates
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 from eagle.utils.terminal import printable
 

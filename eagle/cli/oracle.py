@@ -9,7 +9,7 @@ from eagle.cli.printing import print_few_questions, print_paragraph, print_remar
 from eagle.cli.running import announce
 from eagle.evaluation.replay.options import OracleOptions
 from eagle.evaluation.replay.source import Source
-from eagle.evaluation.report.display import bounded, number
+from eagle.evaluation.report.formatting import bounded, number
 
 PARSER = Parser(OracleOptions, common="nodes levels width ea_model_path drafter")
 

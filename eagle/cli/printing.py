@@ -14,9 +14,11 @@ from rich.table import Column, Table
 from eagle.core.records import Generation
 from eagle.evaluation.analysis.metrics import Totals
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report import display
 from eagle.evaluation.report.breakdown_tables import breakdown_tables
-from eagle.evaluation.report.display import FEW_QUESTIONS, marked, number, tables
+from eagle.evaluation.report.formatting import FEW_QUESTIONS, number
+from eagle.evaluation.report.names import marked
+from eagle.evaluation.report.summary_tables import tables
+from eagle.evaluation.report.table import Table as ReportTable
 from eagle.utils.terminal import printable
 
 if TYPE_CHECKING:
@@ -64,7 +66,7 @@ def _split_columns(widths: Sequence[int], max_width: int) -> list[list[int]]:
     return parts
 
 
-def print_titled(table: display.Table) -> None:
+def print_titled(table: ReportTable) -> None:
     """Print a table with its title above it, and its notes below it."""
     print()
     print_paragraph(table.title)

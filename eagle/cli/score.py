@@ -12,13 +12,8 @@ from eagle.cli.parser import Parser
 from eagle.cli.printing import print_remarks, print_titled
 from eagle.cli.running import announce
 from eagle.evaluation.analysis.accuracy import score
-from eagle.evaluation.report.display import (
-    ACCURACY_COLUMNS,
-    count_column,
-    marked,
-    scorer_names,
-    table_of,
-)
+from eagle.evaluation.report.names import marked, scorer_names
+from eagle.evaluation.report.table import ACCURACY_COLUMNS, count_column, table_of
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import File, Summary, stats
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.questions.sets import task_of
-from eagle.evaluation.report.display import number
+from eagle.evaluation.report.formatting import number
 
 # Each heading of the table maps to a key of a run's summary.
 _COLUMNS = {

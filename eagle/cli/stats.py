@@ -16,9 +16,10 @@ from eagle.errors import require, some_of
 from eagle.evaluation.analysis.difference import difference, differences
 from eagle.evaluation.analysis.summary import Summary, stats_of
 from eagle.evaluation.questions.reader import Question, look_up
-from eagle.evaluation.report.display import differences_table, run_names
+from eagle.evaluation.report.difference_tables import differences_table
 from eagle.evaluation.report.flat import write_csv
 from eagle.evaluation.report.grid import labelled
+from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.paper import latex, markdown
 from eagle.options import flag
 from eagle.utils.terminal import printable

@@ -10,7 +10,7 @@ from eagle.cli.running import announce
 from eagle.errors import EagleError
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.questions.reader import read_questions
-from eagle.evaluation.report.display import run_names
+from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.ranking import leaderboard, rankings
 from eagle.evaluation.run.grid import SweepOptions, read_sweep
 

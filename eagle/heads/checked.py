@@ -43,8 +43,8 @@ def check_network(head: Head, tap_count: int) -> None:
         expected_shape = (_ROWS, _COLUMNS, _readout_width(head, level))
         require(
             isinstance(readout, Tensor) and readout.shape == expected_shape,
-            f"{name}: readout() returned {describe(readout)}, but its output layer reads "
-            f"{list(expected_shape)}",
+            f"{name}: the readout of level {level} is {describe(readout)}, but its output layer "
+            f"reads {list(expected_shape)}",
         )
 
 

@@ -6,6 +6,7 @@ batch differently. A new checkpoint takes effect only when its main file is repl
 run never damages the previous checkpoint. docs/reference/formats.md describes the file.
 """
 
+import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +18,7 @@ from eagle import migrations
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.files import OWN_KEY, Fields
 from eagle.nn.checkpoint import load_weights_only
+from eagle.registry import NamedObject
 from eagle.train.data.earlier_formats import masker_of_format
 from eagle.train.data.order import Order
 from eagle.train.data.reading import TrainingData
@@ -79,7 +81,7 @@ class Checkpoint:
 
 def identity_of(setup: Setup, optimizer: HeadOptimizer) -> dict[str, Any]:
     """Return what must stay the same when a run is resumed."""
-    return {
+    identity = {
         **setup.models.identity,
         "data": setup.corpus.digest(),
         "backend": optimizer.name,
@@ -87,6 +89,12 @@ def identity_of(setup: Setup, optimizer: HeadOptimizer) -> dict[str, Any]:
         "scheduler": optimizer.scheduler,
         **asdict(setup.options.shape),
         **asdict(setup.settings),
+    }
+    # A head or a loss may have been given as a Python object. Only its name is stored, because a
+    # checkpoint is loaded without running any code.
+    return {
+        key: str(value) if isinstance(value, NamedObject) else value
+        for key, value in identity.items()
     }
 
 
@@ -119,7 +127,8 @@ def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None
     if not path.exists():
         return None
     require_undamaged(path)
-    contents = load_weights_only(path)
+    with torch.serialization.safe_globals(_definitions_given_as_objects(setup)):
+        contents = load_weights_only(path)
     version = contents.get("format_version") if isinstance(contents, dict) else None
     require(
         version in range(1, FORMAT_VERSION + 1),
@@ -196,6 +205,20 @@ def _passes_for_the_same_batch(
     else:
         is_same_batch = passes * settings.batch_size == stored_passes * stored["batch_size"]
     return passes if is_same_batch else None
+
+
+def _definitions_given_as_objects(setup: Setup) -> list[Any]:
+    """List the classes and functions that a checkpoint of this run may refer to.
+
+    Some checkpoints of formats 1 and 2 hold a reference to a head or a loss that was given as a
+    Python object. Only the objects that the caller has given again are allowed in the file.
+    """
+    definitions: list[Any] = [NamedObject]
+    for name in (setup.options.shape.head, setup.settings.loss):
+        if isinstance(name, NamedObject):
+            is_definition = inspect.isclass(name.value) or inspect.isfunction(name.value)
+            definitions.append(name.value if is_definition else type(name.value))
+    return definitions
 
 
 def _forbidden_changes(

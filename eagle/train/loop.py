@@ -18,7 +18,6 @@ import torch
 
 from eagle.errors import EagleError, ServerError, import_extra, require
 from eagle.models.loaded import Models
-from eagle.train import checks
 from eagle.train.best_head import BestHead
 from eagle.train.checkpoint import (
     CHECKPOINT_FILE,
@@ -28,6 +27,9 @@ from eagle.train.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+from eagle.train.checks.findings import report
+from eagle.train.checks.numbers import check_numbers
+from eagle.train.checks.preflight import check_plan
 from eagle.train.data.features import CachedFeatures
 from eagle.train.optimizers.base import HeadOptimizer
 from eagle.train.optimizers.deepspeed import DeepSpeedOptimizer
@@ -103,7 +105,7 @@ class _Run:
         self._best_head = BestHead(setup, self._progress, self._identity)
 
         if self._is_main:
-            checks.report(checks.check_plan(setup, resumes=checkpoint is not None))
+            report(check_plan(setup, resumes=checkpoint is not None))
             cleanup.enter_context(exclusive(setup.work_dir / CHECKPOINT_FILE))
             remove_partial_files(setup.work_dir)
             self._list_skipped_rows()
@@ -145,7 +147,7 @@ class _Run:
         """Make the features ready to be read: connect to their source, or fill their cache."""
         setup = self._setup
         setup.online_features.start()
-        checks.report(check_server(setup, compares=self._is_main))
+        report(check_server(setup, compares=self._is_main))
         self._wait_for_ranks()
 
         if isinstance(setup.features, CachedFeatures):
@@ -157,7 +159,7 @@ class _Run:
         """Return the trainer of a new run, after checking its head."""
         trainer = Trainer(self._setup, self._optimizer)
         if self._is_main:
-            checks.report(checks.check_numbers(self._setup, trainer.head))
+            report(check_numbers(self._setup, trainer.head))
             self._best_head.offer_start_head()
         return trainer
 

@@ -16,7 +16,7 @@ from eagle.backends.hardware import Hardware
 from eagle.errors import first_line, require
 from eagle.models.hf.architecture import empty_model
 from eagle.models.stored import StoredTarget
-from eagle.train.checks import Finding
+from eagle.train.checks.findings import Finding
 from eagle.train.data.corpus import Sample
 from eagle.train.data.order import Order
 from eagle.train.dry_run import blank_sample, dry_run

@@ -20,14 +20,14 @@ def command(questions):
 
 
 def break_down(monkeypatch, when):
-    read = Prefill.read
+    run = Prefill.run
 
-    def fragile(prefill, most):
+    def fragile(prefill, max_tokens):
         if any(when(answer.request.prompt) for answer in prefill.batch.answers):
             raise torch.OutOfMemoryError("out of memory\nand advice")
-        return read(prefill, most)
+        return run(prefill, max_tokens)
 
-    monkeypatch.setattr(Prefill, "read", fragile)
+    monkeypatch.setattr(Prefill, "run", fragile)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])

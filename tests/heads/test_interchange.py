@@ -30,7 +30,7 @@ def drafted(folder, shape, length=9):
     """A head's taps, draft vocabulary and outputs over two levels."""
     stored = StoredHead(str(folder), shape)
     head, taps = (
-        stored.load(Placement(torch.device("cpu"), torch.float32)),
+        stored.load(Placement.on(torch.device("cpu"), torch.float32)),
         stored.config.taps_in(shape),
     )
     generator = torch.Generator().manual_seed(0)

@@ -13,7 +13,7 @@ from eagle.models.placement import Placement
 from tests import support
 from tests.support import TOY, edit_json, random_head, unroll
 
-CPU = Placement(torch.device("cpu"), torch.float32)
+CPU = Placement.on(torch.device("cpu"), torch.float32)
 
 
 def guesses(head, inputs):

@@ -113,7 +113,7 @@ def test_a_run_records_what_it_stepped_down_to(tiny, questions):
 @pytest.mark.parametrize("head", ["eagle1", "eagle3"])
 def test_a_head_drafts_alike_on_both_back_ends(toy, head):
     stock = support.load_models(TOY / "target", device="auto", device_map="auto")
-    assert stock.target.backend == "transformers"
+    assert stock.target.implementation == "transformers"
     ours, theirs = (support.make_engine(each, TOY / head, "dynamic") for each in (toy, stock))
     assert support.counts(run(ours, [9, 88, 8], 30)) == support.counts(run(theirs, [9, 88, 8], 30))
 

@@ -32,7 +32,7 @@ def test_a_schema_that_fails_in_mid_answer_gets_400_and_holds_nobody_up(serve, m
     bad = {"max_tokens": 100, "extra_body": with_schema(FAILS_LATE)}
     wanted = server.complete("Hi", **good).choices[0].text
     interrupted = []
-    monkeypatch.setattr(Scheduler, "interrupt", lambda *arguments, **_: interrupted.append(True))
+    monkeypatch.setattr(Scheduler, "preempt", lambda *arguments, **_: interrupted.append(True))
     with server.paused():
         good_stream = server.complete("Hi", stream=True, **good)
         bad_stream = server.complete("Hi", stream=True, **bad)

@@ -25,13 +25,13 @@ FOLLOW_UP = {"role": "user", "content": "Why?"}
 def prefilled(monkeypatch):
     """The number of tokens that each prefill has to read. This is what its time depends on."""
     counts = []
-    read = Prefill.read
+    run = Prefill.run
 
-    def counting_read(prefill, most=None):
-        counts.extend(prefill.left)
-        return read(prefill, most)
+    def counting_run(prefill, max_tokens=None):
+        counts.extend(prefill.remaining)
+        return run(prefill, max_tokens)
 
-    monkeypatch.setattr(Prefill, "read", counting_read)
+    monkeypatch.setattr(Prefill, "run", counting_run)
     return counts
 
 

@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from eagle.errors import EagleError
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.heads import Eagle1Head
 from eagle.heads.storage import StoredHead
+from eagle.registry import NamedObject
 from eagle.train import best_head, train
 from eagle.train.held_out_tau import Acceptance
 from eagle.train.losses import lk
@@ -326,4 +328,19 @@ def test_a_run_resumes_when_its_head_and_its_loss_are_python_objects(data):
     options |= {"head": LocalHead, "loss": lk, "output_dir": "head", "eval_prompts": 0}
     train(**options, max_steps=1)
     train(**options, max_steps=2)
+    assert [step for step, *_ in steps("head")] == [1, 2]
+
+
+def test_a_checkpoint_that_refers_to_its_loss_opens_only_if_that_loss_is_given(data):
+    options = {"base_model_path": TOY / "target", "device": "cpu", "data": data}
+    options |= {"output_dir": "head", "eval_prompts": 0}
+    train(**options, loss=lk, max_steps=1)
+    path = "head/training/checkpoint.pt"
+    contents = torch.load(path)
+    contents["identity"]["loss"] = NamedObject.of(lk)  # Commit dc862ec stored the loss like this.
+    torch.save(contents, path)
+
+    with pytest.raises(EagleError, match="more than plain tensors"):
+        train(**options, max_steps=2)
+    train(**options, loss=lk, max_steps=2)
     assert [step for step, *_ in steps("head")] == [1, 2]

@@ -5,6 +5,7 @@ All the work is done by llama.cpp's tools: `convert_hf_to_gguf.py` converts a mo
 ships the converter.
 """
 
+import hashlib
 import json
 import os
 import subprocess
@@ -87,7 +88,9 @@ class LlamaCheckout:
 
         Converting a head also needs the folder of its `target`.
         """
-        path = self._folder / f"{model.resolve().name}.{kind}.gguf"
+        # Two models may have folders of the same name, such as `big/final` and `small/final`.
+        path_digest = hashlib.sha256(os.fsencode(model.resolve())).hexdigest()[:8]
+        path = self._folder / f"{model.resolve().name}-{path_digest}.{kind}.gguf"
         if path.exists():
             return path
 

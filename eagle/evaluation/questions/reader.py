@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, Field, PrivateAttr, model_validator
+from tyro.conf import arg
 
 from eagle.conversations.rows import file_rows, is_table, table_delimiter
 from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
@@ -16,7 +17,6 @@ from eagle.evaluation.questions.ids import ById, Category, IdAssigner, QuestionI
 from eagle.evaluation.questions.sets import find_set
 from eagle.evaluation.questions.spreadsheet import Cell, read_references
 from eagle.options import check_range, template_variables
-from eagle.utils.flags import arg
 from eagle.utils.records import as_records
 
 _REFERENCE_KEYS = ("reference", "answer", "solution")

@@ -4,9 +4,3 @@ A wrong loss mask, or features from the wrong layer, still give a loss that fall
 are then simply never accepted. `eagle check` runs all of these checks, and training runs most of
 them before its first step. Each check yields `Finding`s, and `report` prints them.
 """
-
-from eagle.train.checks.findings import Finding, report
-from eagle.train.checks.numbers import check_against_transformers, check_numbers
-from eagle.train.checks.preflight import check_plan
-
-__all__ = ["Finding", "check_against_transformers", "check_numbers", "check_plan", "report"]

@@ -154,13 +154,13 @@ def _check_rope(setup: Setup) -> Iterator[Finding]:
 
 def _check_disk(setup: Setup) -> Iterator[Finding]:
     """Compare the space that the run will take with what is free. Two folders may share a disk."""
-    # The bytes that an earlier need takes, by the id of its disk.
+    # The bytes that the earlier needs take, by the id of its disk.
     claimed_bytes: dict[int, int] = {}
     for need in _disk_needs(setup):
         folder = _nearest_existing_folder(need.folder)
         disk = folder.stat().st_dev
         free = shutil.disk_usage(folder).free - claimed_bytes.get(disk, 0)
-        claimed_bytes[disk] = need.size
+        claimed_bytes[disk] = claimed_bytes.get(disk, 0) + need.size
 
         detail = f"{need.purpose} need {need.size / 1e9:,.2f} GB, and {free / 1e9:.1f} GB is free"
         if need.size < free:

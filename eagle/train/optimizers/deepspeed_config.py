@@ -11,15 +11,17 @@ import os
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from eagle.backends.hardware import Hardware
 from eagle.errors import EagleError, require, some_of
 from eagle.train.optimizers.deepspeed_schedule import SCHEDULER_OF_SCHEDULE
 from eagle.train.options import Hyperparameters
 from eagle.utils.records import read_json, validate
+
+if TYPE_CHECKING:  # Parsing the options imports this module, which must not load torch.
+    from eagle.backends.hardware import Hardware
 
 Config = dict[str, Any]
 
@@ -85,7 +87,7 @@ def with_config(settings: Hyperparameters, path: Path) -> Hyperparameters:
 
 
 def engine_config(
-    config: Config, settings: Hyperparameters, hardware: Hardware, *, has_bfloat16: bool
+    config: Config, settings: Hyperparameters, hardware: "Hardware", *, has_bfloat16: bool
 ) -> Config:
     """Return the config for DeepSpeed. `has_bfloat16` says whether the device has that type."""
     result = {key: value for key, value in config.items() if key not in _KEYS_THAT_THE_LOOP_APPLIES}
