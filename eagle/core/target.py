@@ -78,7 +78,7 @@ class EncodedInputs:
     made_by: Hashable
     """An id of the weights that computed `states`.
 
-    A draft model whose encoder has the same weights reuses `states`.
+    A draft model that has those same weights reuses `states`.
     """
 
 

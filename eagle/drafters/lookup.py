@@ -107,8 +107,8 @@ class LookupDrafting(Drafting):
         self._device = committed.tokens.device
         self._depth = 0
 
-        # An encoder-decoder target, such as a summarizer, often copies from its encoder's input. So
-        # that input is put before the prompt, where matches can be found in it.
+        # A target with a source text, such as a summarizer, often copies from that text. So the
+        # source is put before the prompt, where matches can be found in it.
         for row, inputs in zip(self._rows, committed.encoded, strict=False):
             row.append(inputs.prompt.user_tokens)
 

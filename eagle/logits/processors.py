@@ -182,8 +182,8 @@ class Processors:
     def _text_processors(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
         """Yield the processors that depend on which tokens the text holds."""
         sampling = request.sampling
-        # The two `encoder_*` settings apply to the text that the user gave. That is the encoder's
-        # source text if there is one, and otherwise the prompt.
+        # Two settings apply to the text that the user gave. That is the request's source text if
+        # it has one, and otherwise its prompt.
         source = request.token_prompt.user_tokens
         source_reward = self.settings.get("encoder_repetition_penalty")
         source_ngram_size = self.settings.get("encoder_no_repeat_ngram_size")

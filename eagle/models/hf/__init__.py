@@ -1,7 +1,7 @@
 """Run any language model through its own code in Hugging Face transformers.
 
-This is the only folder that may rely on the private parts of transformers' models. An attribute that
-must exist is read through `private.py`, so that a missing one is reported by its name.
+This is the only folder that may rely on the private parts of transformers' models. An attribute
+that must exist is read through `private.py`, so that a missing one is reported by its name.
 
 `loading.py` and `packing.py` load a model. `probe.py` then tries these ways of running it, from the
 fastest to the slowest:
