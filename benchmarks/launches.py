@@ -1,7 +1,8 @@
 """Count a GPU's kernel launches and graphs without a GPU (docs/how-to/gpu.md). It needs Triton.
 
 python benchmarks/launches.py
-PYTHONPATH=../old python -P benchmarks/launches.py    # another checkout
+
+To count another checkout's launches, run that checkout's own copy of this script.
 """
 
 import os

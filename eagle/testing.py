@@ -14,7 +14,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -316,7 +316,7 @@ def _round_counts(answer: Answer) -> list[dict[str, int]]:
 
 
 def _require_equal(
-    property_of: Callable[[Answer], object],
+    property_of: Callable[[Answer], Sequence[object]],
     answers: Sequence[Answer],
     references: Sequence[Answer],
     contract: str,
@@ -326,8 +326,9 @@ def _require_equal(
     for answer, reference in zip(answers, references, strict=True):
         actual = property_of(answer)
         expected = property_of(reference)
-        if actual != expected:
-            raise ContractError(
-                f"{contract}: the prompt {answer.prompt_ids} gave {actual}, "
-                f"but {reference_name} gives {expected}"
-            )
+        for index, (item, expected_item) in enumerate(zip_longest(actual, expected)):
+            if item != expected_item:
+                raise ContractError(
+                    f"{contract}: the prompt {answer.prompt_ids} gave {item} at index {index}, "
+                    f"but {reference_name} gives {expected_item}"
+                )

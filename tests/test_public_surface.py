@@ -71,7 +71,8 @@ SIGNATURES = {
     Engine.abort: "self request_id",
     drafters.Committed: """counts tokens next_tokens features verified_tokens verified_logits
         encoded shared owners keys_and_values""",
-    drafters.DraftContext: "vocab_size hidden_size device dtype base_model_path drafter_path",
+    drafters.DraftContext: """vocab_size hidden_size device dtype base_model_path drafter_path
+        layers""",
     drafters.Guess: "log_probabilities tokens",
     drafters.Drafter.start: "self rows capacity",
     drafters.Drafting.advance: "self committed",

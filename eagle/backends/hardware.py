@@ -62,6 +62,8 @@ class Hardware:
     """Whether large work runs faster in pieces that are small enough for a processor's cache."""
     backs_memory_lazily: ClassVar[bool] = False
     """Whether reserved memory costs nothing until it is first written."""
+    has_full_float32: ClassVar[bool] = True
+    """Whether every kernel computes with all of float32's bits. A GPU's may use fewer."""
     trains_in_half_precision: ClassVar[bool] = False
     """Whether DeepSpeed may train in float16 here, and uses bfloat16 if its config says "auto"."""
     runtime_bytes: ClassVar[float] = 0.75e9

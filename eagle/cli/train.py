@@ -10,7 +10,10 @@ from eagle.train.recipes import training_defaults
 
 PARSER = Parser(
     TrainOptions,
-    common="data output_dir base_model_path head init_from recipe epochs lr batch_size device",
+    common=(
+        "data output_dir base_model_path head init_from recipe epochs max_steps lr batch_size "
+        "device"
+    ),
 )
 
 

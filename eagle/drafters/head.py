@@ -21,7 +21,7 @@ from torch import Tensor
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
 from eagle.drafters.tree_trial import grow_trial_tree
-from eagle.errors import require
+from eagle.errors import EagleError, require
 from eagle.heads.base import HeadDrafter, Layer
 from eagle.heads.files import OWN_KEY, Fields
 from eagle.heads.mtp.tensors import holds_mtp_head
@@ -110,7 +110,15 @@ def open_head(
     if folder == str(BUNDLED_HEAD):
         _check_bundled_head_fits(target, was_asked_for=bool(path))
 
-    head = StoredHead(folder, target.shape, taps, kind)
+    try:
+        head = StoredHead(folder, target.shape, taps, kind)
+    except EagleError as error:
+        if kind and not path:
+            raise EagleError(
+                f"--head {kind} cannot open the target's default head; give your head's folder as "
+                f"--ea-model-path ({error})"
+            ) from None
+        raise
     if target.fingerprint and head.target_fingerprint not in (None, target.fingerprint):
         logging.getLogger(__name__).warning(
             "%s was trained on other weights than %s: the output stays exact, "

@@ -7,7 +7,7 @@ engine first needs the drafter.
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from eagle import registry
 from eagle.core.drafter import Drafter
 from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
-from eagle.errors import EagleError
+from eagle.errors import EagleError, require
 from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
@@ -58,6 +58,8 @@ class DraftContext:
     """The target's folder or Hub id, from which a drafter can load the tokenizer, for example."""
     drafter_path: str | None
     """The value of `--drafter-path`, for the drafter to use as it likes."""
+    layers: int
+    """The number of the target's layers. Each of the drafter's `taps` must be below it."""
 
 
 class DrafterLoader(ABC):
@@ -202,6 +204,7 @@ class ClassLoader(DrafterLoader):
             dtype=placement.dtype,
             base_model_path=target.name,
             drafter_path=self._drafter_path,
+            layers=target.shape.layers,
         )
         if self._takes_context():
             drafter = registry.build("drafter", self.name, Drafter, context)
@@ -210,6 +213,7 @@ class ClassLoader(DrafterLoader):
 
         if self._is_built_in:
             return drafter
+        _check_taps(self.name, drafter.taps, context.layers)
         return CheckedDrafter(self.name, drafter, context.vocab_size, context.device)
 
     def _takes_context(self) -> bool:
@@ -232,3 +236,13 @@ class ClassLoader(DrafterLoader):
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:
         # Two objects of one class have the same name, so the key also holds the object's identity.
         return str(name), id(registry.find("drafter", name)), options.drafter_path
+
+
+def _check_taps(name: str, taps: Sequence[int], layers: int) -> None:
+    """Raise an error unless a plug-in drafter's `taps` are distinct, ascending layers."""
+    existing_layers = [layer for layer in range(layers) if layer in taps]
+    require(
+        list(taps) == existing_layers,
+        f"{name}: its taps {list(taps)} must be ascending layers from 0 to {layers - 1}; "
+        "`DraftContext.layers` gives the number of the target's layers",
+    )

@@ -98,7 +98,10 @@ class Batch:
         reader = PathReader(accepted)
         launched = Launched(self.answers, self.proposer.policy, tree, output, accepted, reader)
         self.proposer.start_advancing(accepted, output.features)
-        if self.runs_ahead:
+        # A failed graph capture can turn `runs_ahead` off during this very launch. If the previous
+        # round is still unsettled, this round must be committed ahead all the same, because
+        # settling the previous round may drop rows.
+        if ahead is not None or self.runs_ahead:
             launched.ahead = self._commit_ahead(launched)
         return launched
 

@@ -1,8 +1,8 @@
 """Check a head's config.json with pydantic, and report a mistake by its file and its key.
 
 Each kind of head declares the keys that it reads as a subclass of `ConfigKeys`. Where config.json
-simply stores the fields of a `HeadConfig`, as a plug-in's does, `checked_values` checks them
-against the annotations of that dataclass.
+simply stores the fields of a `HeadConfig`, as a plug-in's does, `checked_values` checks the
+fields whose annotations use `Annotated`. A plain type hint is not enforced, as in any dataclass.
 """
 
 import dataclasses
@@ -103,10 +103,10 @@ def checked_values(
 ) -> Fields:
     """Return the values that `fields` holds for the dataclass `config_class`, by field name.
 
-    Each value is checked against its field's annotation, unless it equals the field's default.
+    A value is checked if its field is `Annotated`, unless the value equals the field's default.
     `keys` maps a field's name to its key in `fields`, where the two differ.
     """
-    annotations = _annotations_of(config_class)
+    annotations = _constraints_of(config_class)
     values = {}
     for field in dataclasses.fields(config_class):
         key = keys.get(field.name, field.name) if keys else field.name
@@ -135,13 +135,16 @@ def restore_tuple(value: Any, default: object) -> Any:
     return value
 
 
-def _annotations_of(config_class: type) -> dict[str, Any]:
+def _constraints_of(config_class: type) -> dict[str, Any]:
+    """Return the annotations of those fields that use `Annotated`, by field name."""
     try:
-        return get_type_hints(config_class, include_extras=True)
+        annotations = get_type_hints(config_class, include_extras=True)
+        plain_types = get_type_hints(config_class)
     except NameError:
         # A plug-in's annotation may name a type that is imported only for type checkers. None of
         # the config's values is then checked.
         return {}
+    return {name: hint for name, hint in annotations.items() if hint != plain_types[name]}
 
 
 def _checked_value(key: str, value: object, annotation: Any, source: object) -> Any:

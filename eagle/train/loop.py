@@ -5,11 +5,8 @@ and the head's files. The ranks meet after each step, so that all of them save o
 """
 
 import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,13 +35,12 @@ from eagle.train.options import TrainOptions
 from eagle.train.output_folder import check_extension, check_output_folder
 from eagle.train.server_checks import check_server
 from eagle.train.setup import Setup
+from eagle.train.stopping import StopRequest, catching_stop_signals
 from eagle.train.tracking import SpeedReporter, Tracker
 from eagle.train.trainer import Trainer
 from eagle.utils.files import exclusive, remove_partial_files
 from eagle.utils.progress import progress_bar, stage
 from eagle.utils.terminal import peak_memory_gb
-
-_EXIT_STATUS_OF_SIGTERM = 128 + signal.SIGTERM  # A shell reports a terminated process this way.
 
 _log = logging.getLogger(__name__)
 
@@ -119,17 +115,17 @@ class _Run:
     def train(self) -> None:
         """Take the remaining steps.
 
-        If SIGTERM arrives or the feature server fails, this saves a checkpoint and then raises.
+        On Ctrl-C, SIGTERM or a failure of the feature server, this saves the run and then raises.
         """
         trainer = self._trainer
         speed = SpeedReporter()
         _log.info("training the %s head with %s", self._setup.kind.name, self._optimizer.name)
         with (
-            _catching_sigterm() as got_sigterm,
+            catching_stop_signals() as stop_request,
             progress_bar("training", trainer.total_steps, "step", done=trainer.step) as bar,
         ):
             while trainer.step < trainer.total_steps:
-                loss = self._step(speed, got_sigterm)
+                loss = self._step(speed, stop_request)
                 bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
                 bar.update()
 
@@ -178,7 +174,7 @@ class _Run:
                 self._best_head.measure_again()
         return trainer
 
-    def _step(self, speed: SpeedReporter, got_sigterm: threading.Event) -> float:
+    def _step(self, speed: SpeedReporter, stop_request: StopRequest) -> float:
         """Take and log one step, evaluate and save if that is due, and return the step's loss."""
         trainer = self._trainer
         server_error = None
@@ -206,7 +202,7 @@ class _Run:
             self._tracker.log(trainer.step, metrics)
 
         must_stop, server_failed = self._wait_for_ranks(
-            got_sigterm.is_set(), server_error is not None
+            stop_request.has_arrived, server_error is not None
         )
         if checkpoint_is_due or must_stop or server_failed:
             self._progress.owes_evaluation = server_failed
@@ -216,7 +212,7 @@ class _Run:
             raise EagleError(f"{cause} (the run is saved after step {trainer.step})")
         if must_stop and steps_left:
             _log.warning("stopped and saved after step %d; run again to resume", trainer.step)
-            raise SystemExit(_EXIT_STATUS_OF_SIGTERM)
+            stop_request.end_run()
         return metrics["loss"]
 
     def _evaluate(self) -> dict[str, Any]:
@@ -281,19 +277,3 @@ def _log_evaluation(step: int, held_out: dict[str, Any]) -> None:
     if held_out.get("tau"):
         summary += f", tau {held_out['tau']:.2f}"
     _log.info("step %d: held-out accuracy by level %s", step, summary)
-
-
-@contextmanager
-def _catching_sigterm() -> Iterator[threading.Event]:
-    """Catch SIGTERM inside the block, and yield an event that is set when the signal arrives."""
-    got_sigterm = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        # Python lets only the main thread handle signals, so here the event is never set.
-        yield got_sigterm
-        return
-
-    previous_handler = signal.signal(signal.SIGTERM, lambda *_: got_sigterm.set())
-    try:
-        yield got_sigterm
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)

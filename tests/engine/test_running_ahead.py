@@ -183,3 +183,30 @@ def test_a_failure_loses_no_token_of_a_round_that_was_launched_ahead(models, toy
     wanted = list(map(support.counts, support.toy_engine(toy, "chain").generate(requests)))
     monkeypatch.setattr(Batch, "launch", failing)
     assert list(map(support.counts, engine.generate(requests))) == wanted
+
+
+class RecorderThatRunsOutOfMemory(Recorder):
+    def __call__(self, function):
+        if self.captures == 4:  # The fifth capture is for a longer context, in mid-answer.
+            raise RuntimeError("CUDA out of memory")
+        return super().__call__(function)
+
+
+def test_a_row_may_stop_in_the_round_in_which_a_capture_fails(monkeypatch):
+    def decode(graphs, stop_token_ids):
+        models = support.load_models(TOY / "target", kernels="plain")
+        models.graphs = graphs
+        engine = support.make_method(models, TOY / "eagle1", TREES[2]).new_engine()
+        sampling = SamplingParams(max_new_tokens=30, temperature=0.9, seed=1)
+        prompts = [[(7 * index + length) % 90 for index in range(length)] for length in (238, 240)]
+        stopping = Request(prompts[0], replace(sampling, stop_token_ids=stop_token_ids))
+        answers = engine.generate([stopping, Request(prompts[1], sampling)])
+        return [answer.tokens for answer in answers]
+
+    faults = []
+    for stop_token in set(decode(None, ())[0][1:12]):
+        with monkeypatch.context() as patch:
+            graphs = Graphs(RecorderThatRunsOutOfMemory(patch))
+            assert decode(graphs, (stop_token,)) == decode(None, (stop_token,))
+        faults.append(graphs.fault)
+    assert "CUDA out of memory" in faults

@@ -27,7 +27,7 @@ def head_with_options(head_base, config_base):
         width: Annotated[int, Field(gt=0)] = 8
         sizes: tuple[int, ...] = (1, 2)
         names: list[str] = field(default_factory=list)
-        loose: int = None  # A default is not checked, as in any dataclass.
+        loose: int = None
 
     return type("WithOptions", (head_base,), {"Config": Config, "__module__": __name__})
 
@@ -47,9 +47,8 @@ def test_a_plug_ins_fields_survive_config_json(toy, kind):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"share": "much"}, 'share cannot be "much". Input should be a valid number'),
+        ({"width": "much"}, 'width cannot be "much". Input should be a valid integer'),
         ({"width": 0}, "width cannot be 0. Input should be greater than 0"),
-        ({"sizes": [1, "x"]}, 'sizes.1 cannot be "x"'),
         ({"draft_vocab_size": 1.5}, "draft_vocab_size must be a positive integer, but it is 1.5"),
     ],
     ids=str,
@@ -57,6 +56,12 @@ def test_a_plug_ins_fields_survive_config_json(toy, kind):
 def test_a_wrong_value_is_refused_by_its_file_and_its_key(toy, kind, changes, cause):
     with pytest.raises(EagleError, match=re.escape(f"head/config.json: {cause}")):
         kind.parse_config(kind.new_fields(toy.target.shape) | changes, "head/config.json")
+
+
+def test_a_stored_head_opens_even_if_a_plain_type_hint_is_inexact(toy, kind):
+    stored = kind.new_fields(toy.target.shape) | {"share": None, "loose": 0.5}
+    config = kind.parse_config(stored, "config.json")
+    assert (config.share, config.loose) == (None, 0.5)
 
 
 def test_an_annotation_that_only_type_checkers_can_resolve_is_allowed(toy):

@@ -1,6 +1,7 @@
 """A broken plug-in gets an error that names the method or the shape, or fails its contract."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from top_k_rule import TopKRule
 
 from eagle import EagleError
 from eagle.acceptance import AcceptRule
+from eagle.drafters.head import open_head
 from eagle.testing import ContractError, check_plugin
 from eagle.tree import TreePolicy
+from tests.support import ROOT, TOY
 
 
 def broken(base, **members):
@@ -61,7 +64,7 @@ def descend_outside(self, frontier, limits=None):
         ("schedule", broken(PatienceSchedule, observe=lambda self: 0), r"observe\(.*outcome"),
         ("schedule", PatienceSchedule(max_levels=0), "levels must be an integer of at least 1"),
         ("head", broken(GruHead, forward=lambda s, t, e, h, n: h[0]), r"forward\(\) returned \[3"),
-        ("head", broken(GruHead, readout=lambda s, h, n: h[..., :3]), r"readout\(\) returned"),
+        ("head", broken(GruHead, readout=lambda s, h, n: h[..., :3]), r"the readout of level 0 is"),
         ("head", broken(GruHead, forward=lambda self, state: state), r"forward\(.*embeddings"),
         ("loss", lambda draft, target: draft.sum(), "one loss for each token"),
         ("loss", lambda draft, target: target.sum(-1), "no gradient"),
@@ -106,3 +109,26 @@ def test_a_head_with_state_that_is_not_saved_fails():
     head = broken(GruHead, __init__=init, readout=lambda s, h, n: s.gain * s.decoder(h))
     with pytest.raises(ContractError, match="save and load"):
         check_plugin(head=head)
+
+
+@pytest.mark.parametrize("taps", [(7,), (-1,), (3, 2), (2, 2)])
+def test_a_drafters_taps_must_be_ascending_layers_of_the_target(taps):
+    with pytest.raises(EagleError, match="must be ascending layers from 0 to 6"):
+        check_plugin(drafter=broken(BigramDrafter, taps=taps))
+
+
+def test_the_tutorials_head_fails_its_contract_if_it_reads_later_features():
+    page = (ROOT / "docs/tutorials/write-a-head.md").read_text()
+    source = next(block for block in page.split("```python")[1:] if "class SummaryHead" in block)
+    source = source.partition("```")[0]
+    shift = "summary = summary.roll(1, dims=1)"
+    assert shift in source
+    Path("leaking_head.py").write_text(source.replace(shift, "pass"))
+    with pytest.raises(ContractError, match="save and load"):
+        check_plugin(head="leaking_head:SummaryHead")
+
+
+def test_a_head_class_without_its_folder_is_told_to_give_one(toy, monkeypatch):
+    monkeypatch.setattr("eagle.drafters.head._default_head", lambda target: str(TOY / "eagle1"))
+    with pytest.raises(EagleError, match="give your head's folder as --ea-model-path"):
+        open_head(toy, None, kind="gru_head:GruHead")

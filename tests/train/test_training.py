@@ -160,6 +160,20 @@ def test_sigterm_saves_and_a_rerun_resumes_exactly(data, monkeypatch, capsys, he
     assert steps("parts") == steps("whole")
 
 
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_saves_unless_it_is_pressed_twice(data, monkeypatch, capsys, presses):
+    def press():
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    flags = [*TRAIN, "--max-steps", 6, "--output-dir", "head"]
+    with monkeypatch.context() as patch:
+        before_step(patch, 3, press)
+        assert eagle(*flags) == 130
+    assert eagle(*flags) == 0
+    assert ("resuming after step 3" in capsys.readouterr().err) == (presses == 1)
+
+
 def test_a_kill_during_a_save_loses_nothing_already_saved(data):
     flags = [*TRAIN, "--max-steps", 6, "--save-every", 3, "--save-dtype", "float32"]
     program = """

@@ -321,6 +321,7 @@ AttentionInterface.register(_SURVEY, _note_attention)
 AttentionMaskInterface.register(_SURVEY, _note_mask)
 
 # transformers' recurrent functions, each with the name under which a kernel can replace it.
+# transformers gives that name in the function's decorator, and it may differ from the function's.
 _KERNEL_NAMES = {
     "causal_conv1d_forward": "causal_conv1d_forward",
     "mamba2_scan_forward": "mamba2_scan_forward",

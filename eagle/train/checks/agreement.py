@@ -14,14 +14,16 @@ from torch import Tensor
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.drafters.head import load_head, open_head
 from eagle.heads.base import Head, Layer, of_level
+from eagle.models.placement import Placement
 from eagle.train.checks.findings import Finding
 from eagle.train.data.corpus import Sample
 from eagle.train.input_scaling import without_scaling
 from eagle.train.setup import Setup
 
 _COMPARED_TOKENS = 8  # At each level, the logits of this many of the best tokens are compared.
-# The log-probabilities may differ by this much, which is what rounding can cause.
-_FLOAT32_TOLERANCE = 0.02
+# Rounding can make the log-probabilities differ by this much, in each kind of arithmetic.
+_FLOAT32_TOLERANCE = 0.002
+_REDUCED_FLOAT32_TOLERANCE = 0.02  # This is for a GPU's float32, and for a quantized output layer.
 _HALF_PRECISION_TOLERANCE = 1.0
 
 
@@ -60,11 +62,24 @@ def check_agreement(setup: Setup, head: Head, probe: Sample, features: Tensor) -
         level_difference = _largest_difference(logits, drafting.guess(), setup.vocabulary.ids)
         difference = max(difference, level_difference)
 
-    tolerance = _FLOAT32_TOLERANCE if dtype.itemsize > 2 else _HALF_PRECISION_TOLERANCE
+    tolerance = _tolerance(setup.models.placement)
     detail = (
         f"training and decoding log-probabilities differ by {difference:.1e} over {levels} levels"
     )
     return Finding("agreement", "ok" if difference < tolerance else "FAIL", detail)
+
+
+def _tolerance(placement: Placement) -> float:
+    """Return the largest difference that rounding can explain.
+
+    It must be tight. An untrained head hardly uses its inputs, so even a head that reads the wrong
+    features changes its log-probabilities by only about 0.01.
+    """
+    if placement.dtype.itemsize <= 2:
+        return _HALF_PRECISION_TOLERANCE
+    if placement.is_quantized or not placement.hardware.has_full_float32:
+        return _REDUCED_FLOAT32_TOLERANCE
+    return _FLOAT32_TOLERANCE
 
 
 def _start_drafting_from_files(setup: Setup, head: Head, capacity: int) -> Drafting:
@@ -72,7 +87,7 @@ def _start_drafting_from_files(setup: Setup, head: Head, capacity: int) -> Draft
     with tempfile.TemporaryDirectory() as folder:
         setup.save(Path(folder), head, "float32")
         stored_head = open_head(setup.models, folder, kind=setup.kind.name)
-        return load_head(setup.models, stored_head).start(1, capacity)
+        return load_head(setup.models, stored_head, "none").start(1, capacity)
 
 
 def _unrolled_logits(
@@ -87,7 +102,7 @@ def _unrolled_logits(
     output_layers: list[Layer] = list(head.output_layers())
     state_dtype = torch.float32
     if not output_layers:
-        output_layers = [models.draft_lm_head(setup.vocabulary.ids)]
+        output_layers = [models.draft_lm_head(setup.vocabulary.ids, "none")]
         state_dtype = models.placement.dtype
     bias_matrix = head.bias_weight()
 
