@@ -119,8 +119,7 @@ def test_a_drafters_taps_must_be_ascending_layers_of_the_target(taps):
 
 def test_the_tutorials_head_fails_its_contract_if_it_reads_later_features():
     page = (ROOT / "docs/tutorials/write-a-head.md").read_text()
-    source = next(block for block in page.split("```python")[1:] if "class SummaryHead" in block)
-    source = source.partition("```")[0]
+    source = page.split('```python title="summary_head.py"\n')[1].partition("```")[0]
     shift = "summary = summary.roll(1, dims=1)"
     assert shift in source
     Path("leaking_head.py").write_text(source.replace(shift, "pass"))
