@@ -303,7 +303,8 @@ def _generate_in_one_batch(model: Model, method: Options) -> list[Answer]:
                 generations[generation.request_id] = generation
 
     return [
-        Answer.of(generations[request_id], None, 0, False) for request_id in sorted(generations)
+        Answer.of(generations[request_id], chat=None, levels=0, lossy=False)
+        for request_id in sorted(generations)
     ]
 
 

@@ -28,7 +28,7 @@ class DecodingOptions:
     sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size prefill_chunk", 1)
+        check_range(self, "batch_size prefill_chunk", low=1)
 
 
 def call_options(
@@ -85,8 +85,10 @@ def _superseded_defaults(defaults: Mapping[str, Any], keywords: Mapping[str, Any
     if "tree" in keywords or "tree_choices" in keywords:
         superseded.update(TREE_OPTIONS)
 
-    names_drafter = "drafter" in defaults or "drafter" in keywords
-    switches_to_draft_model = "drafter_path" in keywords and not names_drafter
+    # If `drafter` is not given, the paths choose the drafter. A `drafter_path` then asks for that
+    # draft model in place of the loaded head. A named drafter such as `head+model` may need both.
+    drafter_is_named = "drafter" in defaults or "drafter" in keywords
+    switches_to_draft_model = "drafter_path" in keywords and not drafter_is_named
     if "ea_model_path" in keywords or switches_to_draft_model:
         superseded.update(PATH_OPTIONS)
     return superseded

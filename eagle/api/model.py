@@ -352,9 +352,12 @@ class Model:
     def _keep_loader(self, loader: DrafterLoader) -> DrafterLoader:
         """Store `loader` so that its drafter stays loaded, and return the loader to use.
 
-        A loader whose `is_shared` is False, such as that of the `memory` drafter, is made anew for
-        each `Method`. For those, the first loader that was stored is returned. So one `Model` has
-        one memory, even when the sampling options change between calls.
+        Most loaders are shared between methods. A shared loader is made anew only when its files
+        have changed, so it replaces the stored one.
+
+        An unshared loader, such as that of the `memory` drafter, is made anew for every `Method`.
+        The stored one is returned in its place, so that the `Model` keeps its memory when the
+        sampling options change between calls.
         """
         if loader.is_shared or loader.key not in self._loaders:
             self._loaders[loader.key] = loader

@@ -47,7 +47,7 @@ class BenchOptions:
     draft: DraftOptions = field(default_factory=DraftOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "max_new_tokens", 1)
+        check_range(self, "max_new_tokens", low=1)
 
 
 PARSER = Parser(

@@ -45,7 +45,7 @@ class ChatOptions:
     sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
 
     def __post_init__(self) -> None:
-        check_range(self.sampling, "max_new_tokens", 1)
+        check_range(self.sampling, "max_new_tokens", low=1)
 
 
 PARSER = Parser(

@@ -94,8 +94,10 @@ def _check_training(options: TrainOptions) -> None:
         return
 
     report(check_server(setup))
-    head, _ = setup.first_head(scale_samples=4)
-    report(chain(check_numbers(setup, head), check_against_transformers(setup)))
+    # A head's initialization depends on the size of the target's features. For a check, it is
+    # enough to measure that size on four conversations.
+    initial_head, _ = setup.first_head(scale_samples=4)
+    report(chain(check_numbers(setup, initial_head), check_against_transformers(setup)))
     print(f"every check passed on {setup.models.placement.device}")
 
 

@@ -42,7 +42,7 @@ class DemoOptions:
     target: TargetOptions = field(default_factory=lambda: TargetOptions(dtype="float32"))
 
     def __post_init__(self) -> None:
-        check_range(self, "max_new_tokens", 1)
+        check_range(self, "max_new_tokens", low=1)
 
 
 PARSER = Parser(DemoOptions, common="output_dir max_new_tokens base_model_path ea_model_path")

@@ -15,14 +15,14 @@ PARSER = Parser(
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
-    limit_flags = ("--max-new-tokens", "--max-new-token")
+    limit_flags = ("--max-new-tokens", "--max-new-token")  # The second is an alias of the first.
     limit_is_given = any(is_given(flag, arguments) for flag in limit_flags)
     announce(program, f"writing conversations to {options.output}")
     from eagle.train.distilling.run import run_distillation
 
     counts = run_distillation(replace(options, limit_is_given=limit_is_given))
     if not counts:
-        return
+        return  # Under torchrun, only rank 0 gets the counts and prints the summary.
 
     summary = f"{options.output} holds {counts.written} conversations"
     if counts.unfinished:

@@ -71,6 +71,7 @@ class SpecBenchOptions:
     """The folder that holds both files."""
 
 
+# The help lists the `common` options first.
 PARSER = Parser(EqualOptions, common="base_model_path allow_ties json")
 
 
@@ -92,7 +93,8 @@ def _check_equal(options: EqualOptions, program: str) -> int:
     if options.allow_ties:
         require(options.base_model_path, "--allow-ties needs --base-model-path")
     announce(program, f"comparing {options.files[0]} with {options.files[1]}")
-    comparison = Comparison(*options.files, look_up(options.bench_name, options.question_file))
+    questions_by_id = look_up(options.bench_name, options.question_file)
+    comparison = Comparison(*options.files, questions_by_id)
     divergences = _describe_divergences(comparison, options)
     result = {
         "equal": not divergences and not comparison.problems,

@@ -30,13 +30,17 @@ _log = logging.getLogger(__name__)
 
 
 def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_EVAL) -> None:
-    """Answer a question set. The defaults come from --preset, or without it from `script`."""
+    """Answer a question set. The defaults come from --preset, or without it from `script`.
+
+    `script` describes the script of upstream EAGLE or Spec-Bench that this run imitates, if any.
+    """
     preset_path = peek_path("--preset", arguments)
     preset = read_preset(preset_path) if preset_path else None
     defaults = preset.options if preset else script.defaults()
-    options = PARSER.parse(script.respelled(arguments), program, defaults)
+    arguments_with_our_flags = script.respelled(arguments)
+    options = PARSER.parse(arguments_with_our_flags, program, defaults)
     announce(program, f"answering questions with {options.target.base_model_path}")
-    options = script.complete(options)
+    options = script.complete(options)  # This adds the script's default question set and tree.
     options = options.spread()  # This turns --num-gpus-per-model into --device-map.
     questions = read_questions(options.questions)
     from eagle.evaluation.run.evaluation import make_runs
@@ -47,8 +51,8 @@ def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_
     ranks = Ranks()
     device = ranks.device(options.target.device)
     models = Models(options.on_device(device).target, fallback_template=script.template)
-    published = preset.published_for(options) if preset else None
-    runs = make_runs(models, options, questions, script.answer_file, published)
+    paper_results = preset.published_for(options) if preset else None
+    runs = make_runs(models, options, questions, script.answer_file, paper_results)
 
     if options.num_gpus_total > 1 and not was_launched():
         # This parent process only validates the options and the questions. It then launches the

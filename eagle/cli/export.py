@@ -54,7 +54,8 @@ def command(arguments: Sequence[str], program: str) -> None:
         _export_with_target(options, path, options.base_model_path)
     else:
         require(options.to != "target", "--to target needs --base-model-path")
-        export(StoredHead(path, None, options.taps), options.to, options.output_dir, None, {})
+        head = StoredHead(path, target=None, taps=options.taps)
+        export(head, options.to, options.output_dir, target=None, target_tensors={})
     print(f"wrote {options.output_dir}")
 
 
@@ -74,12 +75,13 @@ def _export_with_target(options: ExportOptions, path: str, base_model_path: str)
     def write_copy_of_target(files: HeadFiles) -> None:
         is_adapter = target.folder != target.weights_folder
         require(not is_adapter, f"{target.name} is an adapter; merge it into its base first")
+        # Some model families store copies of the embeddings and output layer in their MTP head.
         write_into_target(
             files,
             target.folder,
             options.output_dir,
             target.stored_dtype,
-            list(tensor_readers.values()),
+            copies=list(tensor_readers.values()),
         )
 
     writer = write_copy_of_target if options.to == "target" else None

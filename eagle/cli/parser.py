@@ -78,13 +78,19 @@ def peek_path(flag: str, arguments: Sequence[str]) -> Path | None:
 
     A flag such as --preset must be read first, because its file holds the other flags' defaults.
     """
-    with_underscores = "--" + flag.removeprefix("--").replace("-", "_")
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(*{flag, with_underscores}, dest="path", type=Path, nargs="?")
-    known, _ = parser.parse_known_args(arguments)
-    return known.path
+    value = _peek_value(flag, arguments)
+    return None if value is None else Path(value)
 
 
 def is_given(flag: str, arguments: Sequence[str]) -> bool:
     """Say whether a flag that takes a value is on the command line, even with its default value."""
-    return peek_path(flag, arguments) is not None
+    return _peek_value(flag, arguments) is not None
+
+
+def _peek_value(flag: str, arguments: Sequence[str]) -> str | None:
+    """Return the value given after `flag`, which may be spelled with hyphens or underscores."""
+    with_underscores = "--" + flag.removeprefix("--").replace("-", "_")
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*{flag, with_underscores}, dest="value", nargs="?")
+    known, _ = parser.parse_known_args(arguments)
+    return known.value

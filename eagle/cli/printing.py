@@ -124,8 +124,8 @@ def print_stats(summary: Summary) -> None:
 
 
 def _stats_heading(summary: Summary) -> str:
-    name = marked(summary["file"], summary)
-    heading = f"{name}: {summary['questions']} questions, {summary['turns']} turns"
+    name_with_caveats = marked(summary["file"], summary)  # An example is "run.jsonl (lossy)".
+    heading = f"{name_with_caveats}: {summary['questions']} questions, {summary['turns']} turns"
     if not summary["accept"]:
         return heading
     if summary["per_temperature"]:

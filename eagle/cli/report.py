@@ -35,12 +35,18 @@ PARSER = Parser(ReportOptions, common="output base")
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
-    check_range(options, "max_answers", 0)
+    check_range(options, "max_answers", low=0)
     announce(program, f"drawing a report on {some_of(options.files)}")
     from eagle.evaluation.report.page import write_report
 
-    questions = look_up(options.bench_name, options.question_file)
+    questions_by_id = look_up(options.bench_name, options.question_file)
+    baseline_files = options.bases
     write_report(
-        options.files, options.bases, questions, options.output, options.max_answers, options.scorer
+        options.files,
+        baseline_files,
+        questions_by_id,
+        options.output,
+        options.max_answers,
+        options.scorer,
     )
     print_paragraph(f"wrote {options.output}")

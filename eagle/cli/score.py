@@ -65,8 +65,8 @@ def _print_accuracy(result: dict[str, Any]) -> None:
         measure = "1 - the word error rate"
     else:
         measure = f"scorer: {scorer_names(result)}"
-    name = marked(result["file"], result)
-    title = f"Accuracy of {name} ({measure}; 95% intervals over questions)"
+    name_with_caveats = marked(result["file"], result)  # An example is "run.jsonl (lossy)".
+    title = f"Accuracy of {name_with_caveats} ({measure}; 95% intervals over questions)"
 
     rows = [("all", result)]
     if len(result["per_category"]) > 1:

@@ -41,8 +41,9 @@ class EvalScript:
     in_eagle1: bool = False
     """Whether the script already existed in EAGLE-1's release, where it drafted a static tree."""
     tree_choices: str | None = None
-    """The default tree, for a script that drafts a static tree. This tree is also used if the
-    command line says `--tree-choices mc_sim_7b_63`, which is the original script's default."""
+    """The default tree, for a script that drafts a static tree. The original scripts all call their
+    default `mc_sim_7b_63`, though Medusa's is a different tree from EAGLE-1's. So on the command
+    line, that name also selects this tree."""
     draft: DraftOptions = field(default_factory=DraftOptions)
     accept: str = "exact"
     generation_config: Literal["auto", "none"] = "none"
@@ -62,11 +63,11 @@ class EvalScript:
 
     def respelled(self, arguments: Sequence[str]) -> list[str]:
         """Replace the script's own flags with those of `eagle eval`, also in `--flag=value`."""
-        respelled = []
+        translated = []
         for argument in arguments:
             flag, equals, value = argument.partition("=")
-            respelled.append(self.spellings.get(flag, flag) + equals + value)
-        return respelled
+            translated.append(self.spellings.get(flag, flag) + equals + value)
+        return translated
 
     def complete(self, options: EvalOptions) -> EvalOptions:
         """Add the defaults that depend on which flags were given."""
@@ -76,7 +77,12 @@ class EvalScript:
         return replace(options, questions=questions, draft=self._complete_draft(options))
 
     def _complete_draft(self, options: EvalOptions) -> DraftOptions:
-        """Return the draft options, with this script's default tree where the flags chose none."""
+        """Return the draft options, with this script's default tree where the flags chose none.
+
+        `_EAGLE1_TREE` is the name that the original scripts have as the default of --tree-choices.
+        A script with a static tree takes that name to mean its own default tree. A script with a
+        dynamic tree ignores the name, unless the command line is one for EAGLE-1's release.
+        """
         draft = options.draft
         if self.job == "baseline":
             return replace(draft, drafter="none")

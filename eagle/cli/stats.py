@@ -111,8 +111,8 @@ PARSER = Parser(StatsOptions, common="base by versus json")
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
     announce(program, f"reading {some_of(options.files)}")
-    questions = look_up(options.bench_name, options.question_file)
-    summaries = stats_of(options.files, options.bases, questions, options.by, options.scorer)
+    questions_by_id = look_up(options.bench_name, options.question_file)
+    summaries = stats_of(options.files, options.bases, questions_by_id, options.by, options.scorer)
     if options.versus:
         for summary in summaries:
             summary["difference"] = difference(summary["file"], options.versus)
@@ -132,7 +132,7 @@ def command(arguments: Sequence[str], program: str) -> None:
             if index > 0:
                 print()
             print_stats(summary)
-        _print_differences(options, summaries, questions)
+        _print_differences(options, summaries, questions_by_id)
 
 
 def _print_remarks_to_stderr(summaries: Sequence[Summary]) -> None:

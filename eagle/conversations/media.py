@@ -65,7 +65,10 @@ def texts_of_parts(parts: list[Any] | tuple[Any, ...]) -> list[str]:
 
 
 def refuse_media_in_prompt(prompt: object) -> None:
-    """Refuse media in a prompt given to the Python API. `schema.py` never sees such prompts."""
+    """Refuse media in a prompt given to the Python API.
+
+    Such a prompt is not validated as a row of a data set, so it needs this separate check.
+    """
     if isinstance(prompt, Path):
         # A path stands for a recording. A video file is allowed, because its sound can be read.
         media_type = mimetypes.guess_type(prompt.name)[0] or ""
@@ -91,6 +94,7 @@ def _media_kind(name: object) -> str | None:
     match = _ANY_MEDIA_NAME.fullmatch(name.strip())
     if match is None or match.lastindex is None:
         return None
+    # The pattern has one group for each of `_MEDIA_KINDS`, in order. Groups are numbered from 1.
     return _MEDIA_KINDS[match.lastindex - 1]
 
 

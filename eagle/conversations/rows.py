@@ -47,7 +47,8 @@ _TEXT_OR_LIST_COLUMNS = ("prompt", "completion")
 def read_rows(source: str, config: str | None = None, split: str = "train") -> PlacedRows:
     """Yield the place and the row of each record in a file, a folder or a Hub data set.
 
-    `config` and `split` choose a part of a Hub data set.
+    `config` and `split` choose a part of a Hub data set. For every kind of source, a warning names
+    any field, such as `context`, that looks like a part of the prompt but never reaches the model.
     """
     path = Path(source).expanduser()
     # A folder with a README is taken for a downloaded Hub data set, whose README lists its splits.
@@ -55,7 +56,7 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
     is_hub_data_set = not path.exists() and _may_be_hub_id(source)
 
     if is_local_data_set or is_hub_data_set:
-        rows = _data_set_rows(source, str(path), name=config, split=split)
+        rows = _data_set_rows(shown_name=source, path=str(path), name=config, split=split)
         return _warn_of_unread_inputs(rows)
     if path.is_dir():
         return _folder_rows(path, source)
@@ -130,7 +131,9 @@ def _stored_rows(path: Path) -> PlacedRows:
     suffix = _suffix(path)
     if suffix == _PARQUET_SUFFIX:
         require(path.is_file(), f"cannot read {path}: no such file")
-        return _data_set_rows(str(path), "parquet", data_files=[str(path)], split="train")
+        return _data_set_rows(
+            shown_name=str(path), path="parquet", data_files=[str(path)], split="train"
+        )
     if is_table(path):
         return _table_rows(path)
     if suffix in _TEXT_SUFFIXES and not _starts_like_json(path):
@@ -249,15 +252,15 @@ def _cell_value(column: str, cell: str) -> Any:
     return items if holds_turns_or_messages else cell
 
 
-def _data_set_rows(source: str, path: str, **arguments: Any) -> PlacedRows:
+def _data_set_rows(shown_name: str, path: str, **arguments: Any) -> PlacedRows:
     """Stream the rows of `datasets.load_dataset(path, **arguments)`.
 
-    `source` is the name by which messages refer to the data set.
+    `shown_name` is the name by which messages refer to the data set.
     """
     datasets = import_extra("datasets", "train")
     try:
         data_set = datasets.load_dataset(path, streaming=True, **arguments)
         for number, row in enumerate(data_set, 1):
-            yield f"{source}, row {number}", row
+            yield f"{shown_name}, row {number}", row
     except Exception as error:  # datasets, pyarrow and the Hub have no narrower common error.
-        raise EagleError(f"cannot read {source} as a file or a Hub data set: {error}") from None
+        raise EagleError(f"cannot read {shown_name} as a file or a Hub data set: {error}") from None

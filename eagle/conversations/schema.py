@@ -277,7 +277,7 @@ def _without_unusable_tokens(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class Conversation(_StoredRecord):
-    """One row of a data set: messages, the user's turns alone, a templated text, or token ids."""
+    """One row of a data set. It holds messages, user turns, a templated text or token ids."""
 
     stored: list[StoredMessage] = Field([], validation_alias=AliasChoices(*MESSAGE_KEYS))
     """The messages as the row stores them. Most code should read `messages` instead."""
@@ -313,6 +313,8 @@ class Conversation(_StoredRecord):
             return fields | {"turns": question, "chat_template_kwargs": {AUDIO: recording}}
 
         refuse_media(fields)
+        # `_with_messages` sets `rewritten` if it converts the row from a form such as Alpaca's. The
+        # flag is cleared first, in case the data set has an unrelated column of that name.
         fields = _with_messages(fields | {"rewritten": False})
         prompt = fields.get("prompt")
         prompt_holds_messages = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
@@ -363,7 +365,8 @@ class Conversation(_StoredRecord):
         a `text`, because those take precedence over the ids.
         """
         ids = self.input_ids
-        if ids is None or self.stored or isinstance(self.text, str):
+        has_messages = bool(self.stored)
+        if ids is None or has_messages or isinstance(self.text, str):
             return None
         are_valid_ids = isinstance(ids, list) and all(
             type(token) is int and 0 <= token < vocab_size for token in ids
@@ -390,8 +393,9 @@ class Conversation(_StoredRecord):
         Those older runs read only rows that hold messages, turns or a `text` and need no rewriting.
         To resume such a run, training must skip the same rows as it did.
         """
-        has_messages_or_text = self.kept or isinstance(self.text, str)
-        return self.rewritten or not has_messages_or_text
+        has_messages_or_turns = bool(self.kept)
+        has_text = isinstance(self.text, str)
+        return self.rewritten or not (has_messages_or_turns or has_text)
 
     def refuse_placeholders(self) -> None:
         """Refuse a row of SPEED-Bench whose question was left out of the published file."""
@@ -408,24 +412,30 @@ class Conversation(_StoredRecord):
 
         ShareGPT cuts long chats into pieces, so a row may start with an answer whose question is
         missing.
+
+        A row without messages has only the texts of the user's turns, in `asked`. Each of those
+        texts becomes a message.
         """
         messages = self.stored
         if not messages:
-            user_messages = Script.of(self.asked).messages
+            user_messages = Script.of(turns=self.asked).messages
             messages = [StoredMessage.model_validate(message) for message in user_messages]
 
-        kept = []
+        result = []
         has_user_spoken = False
         for message in messages:
             if message.role == "user":
                 has_user_spoken = True
             if has_user_spoken or message.role == "system":
-                kept.append(message)
-        return kept
+                result.append(message)
+        return result
 
     @property
     def messages(self) -> list[Message]:
-        """The conversation as a chat template takes it, starting with any system prompt."""
+        """The conversation as a chat template takes it, starting with any system prompt.
+
+        Answers that come before the user's first message are left out.
+        """
         messages = [message.standard() for message in self.kept]
         has_system_field = isinstance(self.system, str) and self.system.strip()
         if has_system_field and messages and messages[0]["role"] != "system":

@@ -98,7 +98,8 @@ class EaModel:
             "depth": depth,
             "top_k": top_k,
             "dtype": dtype or torch_dtype or "auto",
-            "generation_config": "none",  # Upstream ignores the checkpoint's processors.
+            # Upstream ignores the logits processors in the checkpoint's generation config.
+            "generation_config": "none",
         }
         if _spreads_over_devices(device_map, path, options.get("backend", "auto")):
             translated["device_map"] = device_map

@@ -4,6 +4,9 @@ The caller's processors and criteria get the same calls as under `generate`'s ow
 batch, once for each position, in order, and never with a rejected draft. Those that keep state
 therefore still work. The price is that the rows move in lockstep, so a round advances only as far
 as all its rows accept their drafts.
+
+`Lockstep.ids` [batch, length] holds each row's prompt and the tokens chosen so far, as `input_ids`
+does in `generate`'s own loop.
 """
 
 from collections.abc import Sequence
@@ -129,10 +132,15 @@ class Lockstep(Processors):
         return tokens
 
     def _note_ended_rows(self) -> None:
+        """Apply the stopping criteria, and record the answer's length for each row that has ended.
+
+        A row is finished once it meets a criterion or the length limit. It normally ends there too.
+        But without a token to pad with, a finished row keeps running until all rows are finished.
+        """
         length = self.ids.shape[1]
         meets_criteria = self._criteria(self.ids, self.scores if self.scores else None)
-        has_ended = meets_criteria | (length >= self._max_length)
-        self._unfinished = self._unfinished & ~has_ended
+        is_finished = meets_criteria | (length >= self._max_length)
+        self._unfinished = self._unfinished & ~is_finished
 
         ended_rows = (~self._running_rows()).nonzero()[:, 0]
         for row in ended_rows.tolist():

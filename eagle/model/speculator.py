@@ -48,6 +48,8 @@ class Speculator:
         unknown = options.keys() - {option.name for option in fields(DraftOptions)}
         require(not unknown, f"Speculator has no option {some_of(unknown)}")
         make_options(DraftOptions, options, "Speculator")  # This reports a mistaken value early.
+        # With `custom_generate`, transformers drops the `tokenizer` that `stop_strings` needs. This
+        # patches `generate` to keep that argument in the calls that use this speculator.
         keep_tokenizer_for(self)
         self.accept_lengths = []
         self._options = options
@@ -127,6 +129,8 @@ class Speculator:
 
 def _refuse_unsupported(generation_config: Any, model_kwargs: dict[str, Any]) -> None:
     """Refuse the arguments of `generate` that the engine would otherwise silently ignore."""
+    # The engine passes no extra keywords to the model. So each one that the user gave is refused,
+    # but not those that `generate` added by itself.
     unsupported = callers_keywords(model_kwargs)
     for name in ("output_attentions", "output_hidden_states"):
         if getattr(generation_config, name):

@@ -91,9 +91,8 @@ class DraftOptions:
     reproducible."""
     head_window: int | None = None
     """The most tokens of context that a head reads. When the text outgrows this window, the head's
-    context is cut down to the first four tokens plus the latest tokens, which fill an eighth of the
-    window. 0 means no limit. The default is the head's training length under `--tree auto`, and
-    otherwise no limit."""
+    context is cut down to the first four tokens and the last `window / 8` tokens. 0 means no limit.
+    The default is the head's training length under `--tree auto`, and otherwise no limit."""
     adapt: Annotated[Path | None, arg(metavar="DIR")] = None
     """Keep training the head on the answers that it drafts for. What it learns is saved in this
     folder, so that it survives a restart."""
@@ -109,26 +108,27 @@ class DraftOptions:
 
     def __post_init__(self) -> None:
         self._check_drafter_names()
-        json_object(self.head_config, "head_config")
-        check_name("schedule", self.schedule, "fixed")
+        json_object(self.head_config, option="head_config")  # This parses only to check the JSON.
+        also_allowed = ("fixed",)  # `fixed` means no schedule, so the registry does not list it.
+        check_name("schedule", self.schedule, *also_allowed)
         if self.tree is not None:
             check_name("tree", self.tree)
         if self.head is not None:
             check_name("head", self.head)
 
-        check_range(self, "confidence_threshold min_probability min_to_expand", 0, 1)
+        check_range(self, "confidence_threshold min_probability min_to_expand", low=0, high=1)
         if self.head_window:
             require(
                 self.head_window >= _MIN_HEAD_WINDOW,
                 f"--head-window must be 0 or at least {_MIN_HEAD_WINDOW}",
             )
-        check_range(self, "adapt_tokens memory_tokens", 64)
-        check_range(self, "levels", 1, MAX_LEVELS)
-        check_range(self, "depth", 0, MAX_LEVELS - 1)
-        check_range(self, "nodes", 1, MAX_NODES)
-        check_range(self, "width top_k", 1, MAX_WIDTH)
+        check_range(self, "adapt_tokens memory_tokens", low=64)
+        check_range(self, "levels", low=1, high=MAX_LEVELS)
+        check_range(self, "depth", low=0, high=MAX_LEVELS - 1)
+        check_range(self, "nodes", low=1, high=MAX_NODES)
+        check_range(self, "width top_k", low=1, high=MAX_WIDTH)
         if self.total_token != -1:
-            check_range(self, "total_token", 2, MAX_NODES + 1)
+            check_range(self, "total_token", low=2, high=MAX_NODES + 1)
 
     def _check_drafter_names(self) -> None:
         names = drafter_names(self.drafter)

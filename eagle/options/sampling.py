@@ -115,12 +115,12 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._convert_values()
-        check_range(self, "temperature sample_top_k max_new_tokens", 0)
-        check_range(self, "context_length", 2)
-        check_range(self, "no_repeat_ngram_size min_new_tokens", 0)
-        check_range(self, "min_p", 0, 1)
-        check_range(self, "repetition_penalty", 0.001, 1000)
-        check_range(self, "presence_penalty frequency_penalty", -1000, 1000)
+        check_range(self, "temperature sample_top_k max_new_tokens", low=0)
+        check_range(self, "context_length", low=2)
+        check_range(self, "no_repeat_ngram_size min_new_tokens", low=0)
+        check_range(self, "min_p", low=0, high=1)
+        check_range(self, "repetition_penalty", low=0.001, high=1000)
+        check_range(self, "presence_penalty frequency_penalty", low=-1000, high=1000)
         require(
             all(abs(bias) <= _MAX_LOGIT_BIAS for _, bias in self.logit_bias),
             "--logit-bias is too large; a bias must lie between minus and plus one million",
@@ -174,16 +174,16 @@ class SamplingOptions(SamplingParams):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_name("accept", self.accept)
-        check_range(self, "posterior_alpha", 0)
-        check_range(self, "posterior_threshold", 0, 1)
+        check_range(self, "posterior_alpha", low=0)
+        check_range(self, "posterior_threshold", low=0, high=1)
 
 
-# A run that is written to a file needs a seed in order to resume, so `SamplingOptions` always has
-# one. This subclass makes the seed optional, for uses such as `eagle chat` that write no file.
 @dataclass(frozen=True)
 class InteractiveSamplingOptions(SamplingOptions):
     """How tokens are sampled, where an answer ends, and which drafts are accepted."""
 
+    # `SamplingOptions` always has a seed, because a run that is written to a file needs one to
+    # resume. Here the seed is optional, for uses such as `eagle chat` that write no file.
     seed: int | None = None  # type: ignore[assignment]
     """The random seed, which makes sampling reproducible. Without a seed, every answer is a new
     sample."""

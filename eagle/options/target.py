@@ -23,8 +23,8 @@ class TargetOptions:
     base_model_path: Annotated[str, arg(aliases=["--basepath", "--model-path"])] = DEFAULT_TARGET
     """The target model, as a folder or a Hub id."""
     chat_template: Path | None = None
-    """The chat template: `plain`, `vicuna`, `llama2` or a Jinja file. The default is `own`, the
-    template that comes with the model."""
+    """The chat template: `plain`, `vicuna`, `llama2` or a Jinja file. Leave this out, or give
+    `own`, to use the template that comes with the model."""
     device: str = "auto"
     """The device to run on: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one."""
     dtype: DType = "auto"
@@ -55,16 +55,17 @@ class TargetOptions:
     language is detected."""
     cache_tokens: int | None = None
     """The number of tokens that the key-value cache holds for all requests together. Requests wait
-    while the cache is full, and no request can grow longer than this. By default the cache takes a
-    share of the device's memory. A request that runs alone may exceed that default."""
+    while the cache is full. If this is given, no request can grow longer than it. If it is left
+    out, the cache takes a share of the device's memory, and may grow beyond that share for a
+    request that runs alone."""
     threads: int | None = None
     """The number of threads to compute with on a CPU. The default is one for each core, within a
     container's CPU quota. With that default, decoding uses fewer threads while other processes keep
     cores busy."""
 
     def __post_init__(self) -> None:
-        check_range(self, "threads", 1, 1024)
-        check_range(self, "cache_tokens", 2)
+        check_range(self, "threads", low=1, high=1024)
+        check_range(self, "cache_tokens", low=2)
         if self.kernels == "plain":
             asks_for_kernels = self.compile or self.attention == "flash"
             require(

@@ -164,9 +164,11 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
             is_neutral = value is None or value in _NEUTRAL_VALUES.get(name, ())
             if not is_neutral and name not in _PARAMETERS_WITHOUT_EFFECT:
                 quoted = name[:_MAX_QUOTED_NAME]
-                raise ApiError(400, f"{quoted} is not supported; leave it out", quoted)
+                raise ApiError(400, f"{quoted} is not supported; leave it out", param=quoted)
         if body.sampling().get("max_new_tokens") == 0 and not body.echoes:
-            raise ApiError(400, "max_tokens: it must be at least 1, without echo", "max_tokens")
+            raise ApiError(
+                400, "max_tokens: it must be at least 1, without echo", param="max_tokens"
+            )
         return body
 
     @property
@@ -231,11 +233,13 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
 
         if response_format.type == "json_schema":
             if response_format.json_schema is None:
-                raise ApiError(400, "response_format: json_schema is missing", "response_format")
+                raise ApiError(
+                    400, "response_format: json_schema is missing", param="response_format"
+                )
             return response_format.json_schema.definition
         if response_format.json_schema:
             message = "response_format: a json_schema needs the type json_schema"
-            raise ApiError(400, message, "response_format")
+            raise ApiError(400, message, param="response_format")
         return {"type": "object"} if response_format.type == "json_object" else None
 
 
@@ -257,7 +261,9 @@ class CompletionBody(Body):
     def prompts(self, chat: Chat, *, has_schema: bool) -> list[Prompt]:
         raw_prompts = self._as_list_of_prompts()
         if len(raw_prompts) * self.answers_per_prompt > MAX_ANSWERS:
-            raise ApiError(400, f"a request may ask for {MAX_ANSWERS} answers at most", "prompt")
+            raise ApiError(
+                400, f"a request may ask for {MAX_ANSWERS} answers at most", param="prompt"
+            )
 
         adds_special_tokens = self.add_special_tokens is not False
         prompts = []
@@ -279,7 +285,7 @@ class CompletionBody(Body):
 class ChatBody(Body):
     """A request to /v1/chat/completions."""
 
-    is_raw = False
+    is_raw = False  # The answer is a chat message, not a plain continuation of the prompt's text.
 
     messages: list[StoredMessage] = Field(min_length=1)
     chat_template_kwargs: dict[str, Any] | None = None
@@ -294,7 +300,7 @@ class ChatBody(Body):
         if self.logprobs:
             return 0 if self.top_logprobs is None else self.top_logprobs
         if self.top_logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         return None
 
     @property
@@ -312,24 +318,26 @@ class ChatBody(Body):
         tools = self.callable_tools
         if tools:
             self._refuse_schema_beside_tools(has_schema=has_schema)
-        messages = [message.standard() for message in self.messages]
+        template_messages = [message.standard() for message in self.messages]
         variables = self._template_variables()
         if tools:
             variables["tools"] = self.tool_definitions
 
-        ids = chat.prompt(messages, variables)
+        ids = chat.prompt(template_messages, variables)
         if self.add_special_tokens:
             ids = chat.with_start_tokens(ids)
         if has_schema:
+            # Extend the prompt so that the model skips its thought, and starts the JSON at once.
             ids = chat.at_content(ids)
 
         # An answer that follows a JSON schema is all content, with no thought or tool calls to
         # split off. With `trace` and no tools, an answer is not split either, because the web page
         # colours every token, including those of the thought.
         is_all_content = has_schema or (self.trace and not tools)
+        # `is_json` selects the format that splits nothing off, so it also suits a traced answer.
         response_format = chat.response_format(is_json=is_all_content)
         new_reader = partial(response_format.message_reader, chat.decode_given(ids.tokens), tools)
-        return [Prompt(ids, text_of(messages[-1]), new_reader)]
+        return [Prompt(ids, text_of(template_messages[-1]), new_reader)]
 
     @property
     def _forces_a_call(self) -> bool:
@@ -352,7 +360,7 @@ class ChatBody(Body):
                 400,
                 "an answer that must follow response_format or --json-schema cannot call tools; "
                 "set tool_choice to none, or leave one of the two out",
-                "tools",
+                param="tools",
             )
 
     def _template_variables(self) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class _Message:
     thought: bytes | None
 
     def is_repeated_by(self, other: "_Message") -> bool:
-        """Say whether `other` is this message, either with its thought or without any."""
+        """Say whether `other` has the same body, and either the same thought or no thought."""
         return other.body == self.body and other.thought in (None, self.thought)
 
 
@@ -79,6 +79,7 @@ class _Exchange:
     """
 
     client: str
+    """The network address that the request came from."""
     speculates: bool
     """Whether the request used a drafter. Requests with and without one never share a cache."""
     cache_salt: str
@@ -88,8 +89,11 @@ class _Exchange:
     tokens: "array[int]"
     """The tokens whose cache a request that continues this exchange may reuse."""
     repeatable_tokens: "array[int] | None"
+    """The same as `tokens`, or None if those hold only the prompt and none of the answer."""
     text: str | None
+    """For a completion, the prompt's text followed by the answer's."""
     transcript: _Transcript | None
+    """For a chat, the hashes of its messages."""
 
     def is_continued_by(
         self, tokens: "array[int]", text: str | None, transcript: _Transcript | None
@@ -150,19 +154,23 @@ class Exchanges:
             return
 
         with self._lock:
-            self._forget_two_turns_before(new_exchanges)
+            self._forget_all_but_last_two_turns(new_exchanges)
             self._kept.extend(new_exchanges)
             kept_tokens = sum(len(exchange.tokens) for exchange in self._kept)
             while len(self._kept) > MAX_PREFIXES or kept_tokens > MAX_EXCHANGE_TOKENS:
                 oldest = self._kept.popleft()
                 kept_tokens -= len(oldest.tokens)
 
-    def _forget_two_turns_before(self, new_exchanges: Sequence[_Exchange]) -> None:
+    def _forget_all_but_last_two_turns(self, new_exchanges: Sequence[_Exchange]) -> None:
         """Forget older turns, so that only a conversation's last two exchanges are kept.
 
         If the first exchanges stayed, an attacker could guess a conversation of short turns one
         turn at a time. The second-to-last exchange stays so that a client can retry or edit its
         last turn.
+
+        An exchange's `earlier_salt` is the `cache_salt` of the turn before it. This method follows
+        that link twice from each new exchange, and forgets the turn that it reaches. Still older
+        turns were forgotten by earlier calls.
         """
         previous_turn_salts = {exchange.earlier_salt for exchange in new_exchanges}
         previous_turns = [
@@ -175,21 +183,25 @@ class Exchanges:
 
     def _exchange_of(
         self,
-        choice: ServedAnswer,
-        answer: Generation,
+        served: ServedAnswer,
+        generation: Generation,
         prompt_transcript: _Transcript | None,
         client: str,
     ) -> _Exchange:
-        """Record one answer as an exchange. `prompt_transcript` is None for a completion."""
-        request = answer.request
-        answer_tokens = self._shown_tokens(answer)
+        """Record a served answer as an exchange.
+
+        `generation` is the engine's record of that answer. `prompt_transcript` is None for a
+        completion.
+        """
+        request = generation.request
+        answer_tokens = self._shown_tokens(generation)
         text = None
         transcript = None
         if prompt_transcript is None:
-            answer_text = detokenized(self._chat, answer).read()
+            answer_text = detokenized(self._chat, generation).read()
             if answer_text:
-                text = choice.prompt.text + answer_text
-        elif answer.stop_reason == "abort":
+                text = served.prompt.text + answer_text
+        elif generation.stop_reason == "abort":
             # The server cannot know how much of an aborted answer the client has kept. If any
             # prefix of the answer counted as a match, an attacker could guess the answer piece by
             # piece. So the next turn has to repeat only the prompt, and may reuse only the prompt's
@@ -197,7 +209,7 @@ class Exchanges:
             transcript = prompt_transcript
             answer_tokens = []
         else:
-            messages = [*prompt_transcript.messages, self._answer_message(choice, answer)]
+            messages = [*prompt_transcript.messages, self._answer_message(served, generation)]
             transcript = _Transcript(prompt_transcript.variables, messages)
 
         tokens = array("i", request.prompt + answer_tokens)
@@ -207,29 +219,31 @@ class Exchanges:
             cache_salt=request.cache_salt,
             earlier_salt=request.earlier_text.cache_salt if request.earlier_text else None,
             tokens=tokens,
+            # A prompt's ids alone are not a whole exchange, so repeating them unlocks no cache.
             repeatable_tokens=tokens if answer_tokens else None,
             text=text,
             transcript=transcript,
         )
 
-    def _shown_tokens(self, answer: Generation) -> list[int]:
+    def _shown_tokens(self, generation: Generation) -> list[int]:
         """Return the answer's tokens without its EOS or stop string, which the client never saw."""
-        if answer.stop_reason == "eos":
-            return answer.tokens[:-1]
-        if answer.stop_reason != "stop_string":
-            return answer.tokens
+        if generation.stop_reason == "eos":
+            return generation.tokens[:-1]
+        if generation.stop_reason != "stop_string":
+            return generation.tokens
 
-        text = detokenized(self._chat, answer)
+        text = detokenized(self._chat, generation)
+        text_before_stop_string = text.read()
         token_ends = list(accumulate(len(piece) for piece in text.token_texts))
-        shown_count = bisect_right(token_ends, len(text.read()))
-        return answer.tokens[:shown_count]
+        shown_count = bisect_right(token_ends, len(text_before_stop_string))
+        return generation.tokens[:shown_count]
 
-    def _answer_message(self, choice: ServedAnswer, answer: Generation) -> _Message:
+    def _answer_message(self, served: ServedAnswer, generation: Generation) -> _Message:
         """Return the hashes of the message that the client was given."""
-        assert choice.prompt.new_reader
-        text = detokenized(self._chat, answer)
-        parts = choice.prompt.new_reader().finish(text.read(), text.end_token)
-        calls = parts.calls[: choice.job.body.max_calls]
+        assert served.prompt.new_reader
+        text = detokenized(self._chat, generation)
+        parts = served.prompt.new_reader().finish(text.read(), text.end_token)
+        calls = parts.calls[: served.job.body.max_calls]
         functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
         return _hashed_message(
             {

@@ -85,7 +85,8 @@ def _token_name(table: TokenTable, token: int) -> str:
     fragment = table.fragment(token)
     if fragment:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in fragment)
-    return Detokenizer(table, table.word).step(token)
+    dummy_word_ids = table.word
+    return Detokenizer(table, context=dummy_word_ids).step(token)
 
 
 def _finite(logprob: float) -> float:

@@ -67,6 +67,8 @@ class Metrics:
         self._add_gauge(
             "num_requests_waiting", "The answers that wait.", lambda: len(engine.scheduler.waiting)
         )
+        # This is the share of the key-value cache that is in use, from 0 to 1. Prefixes that are
+        # kept for later requests count as in use.
         self._add_gauge(
             "kv_cache_usage_perc",
             "The share of the pool that is held, with the kept prefixes. 1 is all.",
@@ -105,14 +107,15 @@ class Metrics:
         return generate_latest(self._registry)
 
     def _record_times(self, choice: ServedAnswer) -> None:
-        if not choice.arrivals:
+        token_times = choice.arrivals  # These are the times at which the answer got new tokens.
+        if not token_times:
             return
         self._histograms["time_to_first_token"].observe(choice.ttft)
         if choice.tpot is not None:
             self._histograms["request_time_per_output_token"].observe(choice.tpot)
-        for earlier, later in pairwise(choice.arrivals):
+        for earlier, later in pairwise(token_times):
             self._histograms["inter_token_latency"].observe(later - earlier)
-        self._histograms["e2e_request_latency"].observe(choice.arrivals[-1] - choice.job.arrived_at)
+        self._histograms["e2e_request_latency"].observe(token_times[-1] - choice.job.arrived_at)
 
     def _add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         self._register(Gauge, name, description).labels(self._model).set_function(read)

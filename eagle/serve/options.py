@@ -71,8 +71,8 @@ class ServeOptions:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "port", 0, 65535)
-        check_range(self, "batch_size max_prompt_tokens prefill_chunk", 1)
-        check_range(self, "max_queue", 0)
-        check_range(self.sampling, "max_new_tokens", 1)
+        check_range(self, "port", low=0, high=65535)
+        check_range(self, "batch_size max_prompt_tokens prefill_chunk", low=1)
+        check_range(self, "max_queue", low=0)
+        check_range(self.sampling, "max_new_tokens", low=1)
         require(self.api_key is None or self.api_key.strip(), "--api-key is empty")

@@ -34,7 +34,8 @@ class Reply:
 
     def __init__(self, job: Job, model: str, drafter: str, table: TokenTable) -> None:
         self._job = job
-        self._colours = colours(drafter)
+        # The server's web page colours each token by the drafter that proposed it.
+        self._colour_by_drafter = colours(drafter)
         self._table = table
         self._common_fields = {
             "id": f"{self.id_prefix}-{job.id}",
@@ -133,7 +134,10 @@ class Reply:
         return {}
 
     def _round(self, shown: ShownRound) -> Json:
-        """Describe one round for the server's web page: its tokens, time, and tree as HTML."""
+        """Describe one round for the server's web page: its tokens, time, and tree as HTML.
+
+        `shown.pieces` pairs each emitted token's text with its drafter's name, or with "target".
+        """
         fields: Json = {"pieces": shown.pieces, "tokens": len(shown.pieces)}
         record = shown.record
         if record is None:  # This is the prefill's token, which belongs to no round.
@@ -142,8 +146,9 @@ class Reply:
         if record.tree is None:
             return fields
 
-        token_colours = [self._colours[source] for _, source in shown.pieces]
-        root = drawn_tree(trace_of(record.tree, shown.labels), "", token_colours)
+        token_colours = [self._colour_by_drafter[drafter] for _, drafter in shown.pieces]
+        trace = trace_of(record.tree, shown.labels)
+        root = drawn_tree(trace, target_text="", accepted_colours=token_colours)
         return fields | {
             "summary": round_summary(shown.number, record.accepted, record.nodes, record.ended_by),
             "blank": is_blank("".join(text for text, _ in shown.pieces)),
@@ -188,10 +193,16 @@ class ChatReply(Reply):
         return {"prompt_token_ids": list(self._job.prompts[0].ids.user_tokens)}
 
     def _content(self, delta: Delta, *, is_streamed: bool) -> Json:
+        """Return the fields of a choice that hold its message and its log-probabilities.
+
+        Each choice has a reader, which splits its text into thought, content and tool calls.
+        """
         answer = self._job.choices[delta.choice]
         message: Json = {}
-        if answer.prompt.new_reader and delta.choice not in self._readers:
-            self._readers[delta.choice] = answer.prompt.new_reader()
+        if delta.choice not in self._readers:
+            make_reader = answer.prompt.new_reader
+            assert make_reader  # Every prompt of a chat has one.
+            self._readers[delta.choice] = make_reader()
             # Clients join the fields of a choice's deltas, so only the first delta has the role.
             message["role"] = "assistant"
 

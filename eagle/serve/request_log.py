@@ -133,10 +133,11 @@ class RequestLog:
         """Return one entry of a line's `choices`. For a failed or empty answer, it says why."""
         generation = answer.generation
         if answer.failure:
-            return self._file.choice(index, [], [], answer.failure)
+            return self._file.choice(index, texts=[], turns=[], failed=answer.failure)
         if generation is None or not generation.tokens:
-            return self._file.choice(index, [], [], _ABORTED_EARLY)
+            return self._file.choice(index, texts=[], turns=[], failed=_ABORTED_EARLY)
         if not answer.request.speculates:
+            # The file's format needs every round to say how its tree ended, even in plain decoding.
             generation = _as_empty_trees(generation)
 
         request = generation.request

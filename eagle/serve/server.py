@@ -70,7 +70,7 @@ class Server:
             thread.join()
 
     def stop(self) -> None:
-        """Abort all answers, send each stream its last event, log them, and then end `run`."""
+        """Abort and log all answers, send each stream its last event, and then end `run`."""
         self.service.worker.stop(then=self._stop_http)
 
     def _stop_http(self) -> None:

@@ -106,8 +106,8 @@ class Service:
         if self.log:
             self.log.check_size(sampling, answers=len(prompts) * body.answers_per_prompt)
 
-        # The server's default temperature is passed explicitly, because `_build_method` may have
-        # given the method another one.
+        # The method's temperature may not be the server's default: a greedy server may build its
+        # method at temperature 1, to get a tree that also suits sampling. So pass the default here.
         sampling.setdefault("temperature", self.options.sampling.temperature)
         prompt_ids = [prompt.ids for prompt in prompts]
         requests = self.method.requests(prompt_ids, raw=body.is_raw, **sampling)
@@ -126,6 +126,7 @@ class Service:
             self._add_choices(job, prompt, request, seeds)
 
         if self.method.speculation:
+            # The choices' sampling differs only in the seed, so checking one of them is enough.
             self.method.speculation.check(Sampler.of(job.choices[0].request.sampling))
         return job
 
@@ -148,7 +149,7 @@ class Service:
             "max_model_len": self._context_length,
             # The server's web page reads the remaining fields.
             "drafter": method.drafter,
-            "colours": colours(method.drafter),
+            "colours": colours(method.drafter),  # The page colours tokens by their drafter.
             "tree": str(method.policy) if method.policy else None,
             "lossy": method.is_lossy,
             "learns": method.learns,
@@ -239,6 +240,8 @@ def _build_method(models: Models, options: ServeOptions) -> Method:
     """Build the server's decoding method, with a tree that suits greedy and sampled requests."""
     sampling = options.sampling
     if options.answer_file:
+        # If the file's earlier answers were sampled without the checkpoint's logits processors, the
+        # new answers must be too.
         sampling = models.as_begun(sampling, options.answer_file)
 
     # Any request may sample, even if the server's default is greedy. Some acceptance rules work

@@ -36,10 +36,12 @@ def callable_tools(tools: Sequence[Tool], choice: ToolChoice) -> Tools:
     if isinstance(choice, Tool):
         name = choice.function.name
         if name not in schemas:
-            raise ApiError(400, f"tool_choice names {name}, which is not in tools", "tool_choice")
+            raise ApiError(
+                400, f"tool_choice names {name}, which is not in tools", param="tool_choice"
+            )
         return {name: schemas[name]}
     if choice == "required" and not schemas:
-        raise ApiError(400, "tool_choice is required, but there are no tools", "tool_choice")
+        raise ApiError(400, "tool_choice is required, but there are no tools", param="tool_choice")
     return {} if choice == "none" else schemas
 
 

@@ -44,7 +44,9 @@ class Worker:
             if self.is_stopping:
                 raise ApiError(503, "the server is shutting down")
             if len(job.choices) > self._max_answers:
-                raise ApiError(400, f"this server holds {self._max_answers} answers at most", "n")
+                raise ApiError(
+                    400, f"this server holds {self._max_answers} answers at most", param="n"
+                )
             if self._answers_held + len(job.choices) > self._max_answers:
                 raise ApiError(
                     429, f"the queue is full, at {self._max_answers} answers; try again soon"

@@ -5,7 +5,7 @@ that token, because it writes it after every answer.
 
 A *tag* is a text in brackets, such as `<think>` or `[INST]`. The *header* is the text that opens an
 assistant's turn, such as `<|im_start|>assistant`. `template.marks` holds the texts that the
-template writes around an answer after that header.
+template writes around an answer after that header. A *piece* is a tag, a word or a character.
 """
 
 from collections.abc import Collection
@@ -23,22 +23,25 @@ def turn_end_ids(template: Template, eos_token_ids: Collection[int]) -> frozense
     and after an answer that calls tools.
     """
     eos_ids = set(eos_token_ids)
-    after_last_answer = _end_tokens_in(template, template.marks.closing)
+    usual_ending = template.marks.closing
+    after_last_answer = _end_tokens_in(template, usual_ending)
     after_earlier_answer = _end_tokens_in(template, _text_after_an_earlier_answer(template))
+    eos_after_earlier_answer = eos_ids.intersection(after_earlier_answer)
 
     end_ids = set()
     for following_tokens in (after_last_answer, after_earlier_answer):
-        # The first tag after an answer is normally an end token. The exception is a template that
-        # also writes an EOS after every answer. The model is then left to write until that EOS, as
-        # it is in transformers.
-        reaches_eos = eos_ids.intersection(following_tokens, after_earlier_answer)
+        # The first tag after an answer is normally an end token. The exception is when these
+        # tokens include an EOS that the template also writes after earlier answers. The model is
+        # then left to write until that EOS, as it is in transformers.
+        reaches_eos = eos_after_earlier_answer.intersection(following_tokens)
         if following_tokens and not reaches_eos:
             end_ids.add(following_tokens[0])
 
     # A turn that calls tools may end with a different tag from the other turns.
     turn_with_calls = template.turn_with_calls([FIRST_CALL], CALL_ID)
-    if after_last_answer and not turn_with_calls.endswith(template.marks.closing):
-        end_ids.update(_end_tokens_in(template, last_piece(turn_with_calls)))
+    if after_last_answer and not turn_with_calls.endswith(usual_ending):
+        last_tag_or_word = last_piece(turn_with_calls)
+        end_ids.update(_end_tokens_in(template, last_tag_or_word))
     return frozenset(end_ids - eos_ids)
 
 
@@ -59,7 +62,8 @@ def _end_tokens_in(template: Template, text: str) -> list[int]:
     that the answer has ended.
     """
     marks = template.marks
-    inside_answers = marks.lead + marks.thought_opening + marks.thought_closing
+    before_content = marks.lead  # This is written after the header, if an answer has no thought.
+    inside_answers = before_content + marks.thought_opening + marks.thought_closing
     offsets = {}
     for token_id, name in template.added_tokens.items():
         is_tag = name.startswith(("<", "["))
@@ -73,9 +77,12 @@ def answer_header(template: Template) -> str:
 
     Whatever a prompt adds after the header, such as an empty `<think></think>`, is left out.
     """
-    prompt = template.probe([{"role": "user", "content": CONTENT}], prompts=True)
+    question = {"role": "user", "content": CONTENT}
+    # `prompts` is transformers' `add_generation_prompt`, which makes the template write the header.
+    prompt = template.probe([question], prompts=True)
     _, _, after_question = prompt.partition(CONTENT)
-    return after_question.removesuffix(template.marks.given).strip()
+    added_after_header = template.marks.given
+    return after_question.removesuffix(added_after_header).strip()
 
 
 def has_only_marks(template: Template, text: str) -> bool:
@@ -83,6 +90,8 @@ def has_only_marks(template: Template, text: str) -> bool:
 
     A prompt may end with such markup, after the header of the answer that it asks for.
     """
+    after_header_in_prompt = template.marks.given
+    after_header_in_answer = template.marks.lead
     allowed_pieces = set(template.response_format.tags)
-    allowed_pieces.update(pieces_of(template.marks.given + template.marks.lead))
+    allowed_pieces.update(pieces_of(after_header_in_prompt + after_header_in_answer))
     return all(piece.isspace() or piece in allowed_pieces for piece in pieces_of(text))

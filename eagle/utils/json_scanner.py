@@ -24,7 +24,8 @@ _NEWLINE_BEFORE_A_RECORD = re.compile(r"\n\ufeff?\{")
 _LEFT_BY_A_CRASH = " \t\n\0" + UNDECODABLE  # A crash may leave zero bytes, or half a character.
 
 _JSON_WORDS = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
-# This matches the end of a text that may stop in the middle of a number. In `1e-`, it matches `e-`.
+# A number at the end of the buffer may be unfinished. This matches what follows its last digit:
+# `e-` in `1e-`, `.` in `1.`, and the empty string in `1`.
 _UNFINISHED_NUMBER = re.compile(r"(?<=\d)(\.|[eE][+-]?)?\Z")
 _UNFINISHED_ESCAPE = re.compile(r"\\?u[0-9a-fA-F]{0,4}\Z")
 
@@ -52,21 +53,16 @@ class JsonScanner:
 
     def next_character(self) -> str:
         """Skip any spaces, and return the character at the cursor, or "" at the end of the file."""
-        while True:
-            match = _NOT_A_SPACE.search(self._buffer, self._cursor)
-            if match:
-                self._move_to(match.start())
-                return match[0]
-
-            self._move_to(len(self._buffer))
-            if not self._read_more():
-                return ""
+        self._skip_spaces()
+        return self._buffer[self._cursor : self._cursor + 1]
 
     def read_value(self) -> Any:
         """Return the value at the cursor, and move past it.
 
         Broken JSON is returned as a ValueError, not raised. The cursor then moves to the next line
         that starts with a brace, so that one bad record does not hide the others.
+
+        If the file's last record was cut short, as by a crash, the error is a `TornRecord`.
         """
         try:
             return self._decode()
@@ -77,7 +73,7 @@ class JsonScanner:
 
         skipped_text = self._skip_to_next_record()
         is_last = self._cursor == len(self._buffer)
-        if is_last and self._is_torn(skipped_text):
+        if is_last and self._is_cut_short(skipped_text):
             return TornRecord(cause)
         return ValueError(cause)
 
@@ -100,6 +96,18 @@ class JsonScanner:
             cause = self._describe(error, value_line=array_line)
             raise EagleError(f"{self._path}, line {array_line}: {cause}") from None
 
+    def _skip_spaces(self) -> None:
+        """Move to the next character that is not a space, or to the end of the file."""
+        while True:
+            match = _NOT_A_SPACE.search(self._buffer, self._cursor)
+            if match:
+                self._move_to(match.start())
+                return
+
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return
+
     def _skip_comma(self) -> bool:
         """Move from the end of an array's item to the next item. Return False if there is none."""
         separator = self.next_character()
@@ -109,7 +117,7 @@ class JsonScanner:
             raise json.JSONDecodeError("Expecting ',' delimiter", self._buffer, self._cursor)
 
         self._move_to(self._cursor + 1)
-        self.next_character()
+        self._skip_spaces()
         return True
 
     def _decode(self) -> Any:
@@ -141,7 +149,7 @@ class JsonScanner:
         self._move_to(end)
         return skipped_text
 
-    def _is_torn(self, last_text: str) -> bool:
+    def _is_cut_short(self, last_text: str) -> bool:
         """Say whether `last_text`, the undecodable end of the file, looks like a crash's work.
 
         It does if it is a valid object that is cut short, or if it holds only zero bytes and the

@@ -91,7 +91,11 @@ def stream_json(path: Path) -> Iterator[tuple[str, Any]]:
 def stream_records(
     path: Path, kind: type[T], on_torn: Callable[[str], object] | None = None
 ) -> Iterator[tuple[str, T]]:
-    """Yield the place and the value of each record in a file, validated as in `as_records`."""
+    """Yield the place and the value of each record in a file, validated as the type `kind`.
+
+    A bad record raises an error. So does a half-written last line, unless `on_torn` is given. In
+    that case the line is skipped, and `on_torn` is called with a message about it.
+    """
     return as_records(stream_json(path), kind, on_torn)
 
 
