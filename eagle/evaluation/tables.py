@@ -154,6 +154,7 @@ def levels(*summaries: Summary) -> "DataFrame":
     """
     records = []
     for run_name, summary in zip(run_names(summaries), summaries, strict=True):
+        # `flatten` yields a record for each group of questions first, and the whole run's last.
         whole_run = list(flatten(summary))[-1]
         for level in range(len(summary["n_alpha"] or [])):
             record = {"run": run_name, "n": level, "alpha_kind": summary["alpha_kind"]}
@@ -165,7 +166,11 @@ def levels(*summaries: Summary) -> "DataFrame":
 
 
 def _choices(files: Sequence[File]) -> Iterator[tuple[Record, AnswerLine, Choice]]:
-    """Yield `(columns, line, choice)` for each answer in the files. `columns` identify it."""
+    """Yield `(columns, answer, choice)` for each choice of each answer in the files.
+
+    `answer` is the line that a file has for one question, and a choice is one of the conversations
+    that were generated for that question. `columns` identify the choice in a table.
+    """
     names = file_names([str(file) for file in files])
     for name, file in zip(names, files, strict=True):
         reader = AnswerReader(Path(file))
@@ -173,7 +178,8 @@ def _choices(files: Sequence[File]) -> Iterator[tuple[Record, AnswerLine, Choice
             if answer.is_plain_request:
                 run_name = f"{name} (plain requests)"
             else:
-                run_name = marked(name, {"lossy": answer.is_lossy, "learning": answer.learns})
+                caveats = {"lossy": answer.is_lossy, "learning": answer.learns}
+                run_name = marked(name, caveats)  # This gives a name such as "typical (lossy)".
             for index, choice in enumerate(answer.choices):
                 columns = {
                     "run": run_name,

@@ -3,6 +3,9 @@
 Stop checks, streams, logs and web pages all get their text from `AnswerText`. A stream must never
 show text that it would have to take back. So the end of the text is held back while it could still
 become a stop string, or is half a character. The text before that is *certain*.
+
+Most special tokens are *hidden*: their text is left out of the answer. All other tokens are
+*visible*. A chat answer's *content* is the reply itself, without the reasoning and the tool calls.
 """
 
 from collections.abc import Sequence
@@ -36,9 +39,14 @@ class AnswerText:
         stop_strings: Sequence[str] = (),
         content_stops: ContentStops | None = None,
     ) -> None:
-        """`stop_strings` apply to the whole text, and `content_stops` only to its content."""
+        """Start an empty text.
+
+        `stop_strings` apply to the whole text. `content_stops` apply only to the content, which is
+        the text outside reasoning and tool calls.
+        """
         self.token_texts: list[str] = []  # Every token has its text here, even a hidden one.
-        self.ends: list[int] = []  # ends[n] is the length of the certain text after token n.
+        # For each token, this holds the length of the certain text once that token was added.
+        self.ends: list[int] = []
         self.end_token = ""  # This becomes the text of the EOS token that ends the answer.
         self._detokenizer = detokenizer
         self._text = StringIO(newline="")
@@ -52,6 +60,7 @@ class AnswerText:
         self._all_tokens_finder = _StopFinder(stop_strings)
         self._content_finder = _StopFinder(content_stops.strings if content_stops else ())
         self._finders = [self._visible_finder, self._all_tokens_finder, self._content_finder]
+        # This reader splits the text into spans, and says which of them are content.
         self._span_reader = content_stops.reader if content_stops else None
 
     @property
@@ -64,18 +73,24 @@ class AnswerText:
         successful_finders = [finder for finder in self._finders if finder.has_found]
         if not successful_finders:
             return None
-        earliest = min(successful_finders, key=lambda finder: finder.offsets[0])
+        earliest = min(successful_finders, key=lambda finder: finder.match_start)
         return earliest.found_string()
 
     def add(self, token: int) -> None:
-        """Append a token. The EOS that ends the answer goes to `finish` instead."""
+        """Append a token, and note in `ends` how long the certain text now is.
+
+        The caller must pass the answer's final EOS to `finish`, not to this method.
+        """
         text = self._detokenizer.step(token)
         self.token_texts.append(text)
         self._write(text, is_visible=token not in self._detokenizer.table.hidden)
         self.ends.append(self._certain_length())
 
     def finish(self, eos: int | None = None) -> None:
-        """End the answer, and release the text that was held back. `eos` is its last token."""
+        """End the answer, and release the text that was held back.
+
+        `eos` is the EOS token that ended the answer, or None if it ended in another way.
+        """
         if self._is_finished:
             return
         self._is_finished = True
@@ -87,10 +102,12 @@ class AnswerText:
         if eos is not None:
             self.end_token = self._detokenizer.step(eos)
             self.token_texts.append(self.end_token)
-            self.ends.append(0)  # The real length is filled in below.
+            self.ends.append(0)  # This placeholder keeps one entry per token. It is set below.
         if self._span_reader and not self.has_stop_string:
             self._search_content(self._span_reader.finish(self.end_token))
 
+        # `ends` holds the certain text's length after each token. The last entry must now include
+        # the released text.
         if self.ends:
             self.ends[-1] = self._certain_length()
 
@@ -102,7 +119,11 @@ class AnswerText:
         return self._text.read(max(0, end - start))
 
     def _write(self, text: str, *, is_visible: bool) -> None:
-        """Search one token's text for stop strings, and append it if it is visible."""
+        """Search one token's text for stop strings, and append it if it is visible.
+
+        A stop string may match the text either with or without its hidden special tokens, so one
+        finder searches each version.
+        """
         if self.has_stop_string:
             return
         start = self._length
@@ -134,11 +155,10 @@ class AnswerText:
 
     def _certain_length(self) -> int:
         """Return the length of the text that no stop string can cut any more."""
-        # A finder's `offsets[0]` is where its complete or partial match starts.
         if self._is_finished or self.has_stop_string:
-            cuts = [finder.offsets[0] for finder in self._finders if finder.has_found]
+            cuts = [finder.match_start for finder in self._finders if finder.has_found]
         else:
-            cuts = [finder.offsets[0] for finder in self._finders if finder.offsets]
+            cuts = [finder.match_start for finder in self._finders if finder.is_matching]
             if self._span_reader:
                 # The span reader has not yet classified the text after `labelled_length`. That text
                 # may turn out to be content, and to hold a stop string.
@@ -152,9 +172,19 @@ class _StopFinder:
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = stop_strings
         self._tail = ""
-        # `offsets[i]` is the position of `_tail[i]` in the answer's text.
-        self.offsets: list[int] = []
+        # `_offsets[i]` is the position of `_tail[i]` in the answer's text.
+        self._offsets: list[int] = []
         self.has_found = False
+
+    @property
+    def is_matching(self) -> bool:
+        """Whether a stop string was found, or the text ends with the beginning of one."""
+        return bool(self._offsets)
+
+    @property
+    def match_start(self) -> int:
+        """The position in the answer's text at which the complete or partial match starts."""
+        return self._offsets[0]
 
     def found_string(self) -> str:
         """Return the stop string that was found. The tail starts with it."""
@@ -163,7 +193,7 @@ class _StopFinder:
     def restart(self) -> None:
         """Discard any partial match of a stop string."""
         self._tail = ""
-        self.offsets = []
+        self._offsets = []
 
     def add(self, text: str, offsets: Sequence[int]) -> None:
         """Continue the search with `text`, whose characters are at `offsets` in the answer."""
@@ -175,7 +205,7 @@ class _StopFinder:
 
         start = min(match_starts) if match_starts else self._start_of_partial_match(tail)
         self._tail = tail[start:]
-        self.offsets = [*self.offsets, *offsets][start:]
+        self._offsets = [*self._offsets, *offsets][start:]
 
     def _start_of_partial_match(self, tail: str) -> int:
         """Return the start of the longest suffix of `tail` that is a prefix of a stop string."""

@@ -35,6 +35,8 @@ _LONG_TEXT = 32_000  # A text of fewer characters is always tokenized whole.
 _CHARACTERS_PER_TOKEN = 8  # This is a generous guess: most texts have about four.
 _SPARE_TOKENS = 256  # Cutting a text changes only its last few tokens, far fewer than this.
 _MAX_HEADER_TOKENS = 128  # The header that starts an assistant's turn is shorter than this.
+# This word is encoded where any ordinary text will do, for example to see which start tokens the
+# tokenizer puts before a text.
 _ANY_WORD = "a"
 _NOT_UNICODE = "the text is not valid Unicode; give it as UTF-8"
 
@@ -110,7 +112,7 @@ class Chat:
         return TokenPrompt(prompt.tokens + extension_ids, prompt.inputs)
 
     def marks_with(self, variables: Variables) -> Marks:
-        """Return the text that the template puts around an answer when it is given `variables`."""
+        """Return the template's marks under `variables`, such as `enable_thinking`."""
         if variables:
             return self.template.marks_with(variables)
         return self.template.marks
@@ -127,7 +129,7 @@ class Chat:
 
         Marks that the template adds after that header, such as `<think>`, are allowed.
         """
-        ending = self.decode_given(ids[-_MAX_HEADER_TOKENS:])
+        ending = self.decode_given(ids[-_MAX_HEADER_TOKENS:])  # This keeps the special tokens.
         header = self._answer_header
         if not header or header not in ending:
             return False
@@ -216,7 +218,8 @@ class Chat:
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         """Decode tokens all at once, with the tokenizer.
 
-        For an answer, use `AnswerText` instead.
+        For a model's answer, use `AnswerText` instead. It cuts the text at a stop string, and keeps
+        the leading space of an answer that continues a raw prompt.
         """
         hidden = () if keep_special else self.token_table.hidden
         visible_tokens = [token for token in tokens if token not in hidden]
@@ -272,7 +275,11 @@ class Chat:
         return ids
 
     def encode_with_starts(self, text: str) -> tuple[list[int], list[int]]:
-        """Return the ids that `encode` gives, and the offset in the text at which each starts."""
+        """Return the ids that `encode` gives, and the offset in the text at which each starts.
+
+        A `BREAK` in the text forces a boundary between tokens, so the parts between the breaks are
+        tokenized separately.
+        """
         first_part, *later_parts = text.split(BREAK)
         encoded = self._tokenized(first_part, offsets=True)
         ids = list(encoded["input_ids"])
@@ -316,7 +323,10 @@ class Chat:
             backend = self.tokenizer.backend_tokenizer
         else:
             backend = _as_fast_tokenizer(self.tokenizer)
-        return TokenTable(backend, hidden, self.encode(_ANY_WORD))
+        # A decoder drops the leading space of a text's first token. Where that space must be kept,
+        # a dummy word is decoded first.
+        dummy_word_ids = self.encode(_ANY_WORD)
+        return TokenTable(backend, hidden, word=dummy_word_ids)
 
     def _ids_that_decoding_skips(self) -> set[int]:
         """Return the ids that `skip_special_tokens=True` drops.

@@ -64,6 +64,8 @@ class _CallMarks(NamedTuple):
         """
         if between is None:
             between = after + before
+        # Both `between` and `after` follow a body, so their common prefix is the closing mark.
+        # `shared_pieces` returns that prefix's length in characters.
         closing_length = shared_pieces(between, after)
         return cls(
             first_opening=_mark_pattern(before),
@@ -82,13 +84,15 @@ class _CallMarks(NamedTuple):
         later = _preceded_by(self.closing, self.later_opening) + self.later_opening
         return f"(?:{first}|{later})"
 
-    def closing_after(self, body: str) -> str:
-        """Return a pattern that closes a call only where the text before it matches `body`.
+    def closing_after(self, before: str) -> str:
+        """Return a pattern that closes a call only where the preceding text matches `before`.
 
-        That keeps a mark inside an argument from closing the call.
+        That keeps a mark inside an argument from closing the call. In `<all><a>1</a><a>2</a></all>`
+        the `closing` is `</a>`, the `later_opening` is `<a>`, and the `last_closing` is `</all>`.
         """
         if self.closing:
-            pattern = _preceded_by(body, self.closing) + self.closing
+            # `_preceded_by` only tests the position, so the mark is repeated to consume it.
+            pattern = _preceded_by(before, self.closing) + self.closing
             if self.last_closing:
                 # The last call also consumes `last_closing`, which would otherwise be left in the
                 # reply's text.
@@ -99,9 +103,9 @@ class _CallMarks(NamedTuple):
         # the answer.
         endings = []
         if self.later_opening:
-            endings.append(_preceded_by(body, self.later_opening))
+            endings.append(_preceded_by(before, self.later_opening))
         if self.last_closing:
-            endings.append(_preceded_by(body, self.last_closing) + self.last_closing)
+            endings.append(_preceded_by(before, self.last_closing) + self.last_closing)
         endings.append(r"\Z")
         return "|".join(endings)
 
@@ -156,10 +160,12 @@ def _object_calls(one_call: str, two_calls: str) -> Field | None:
         function = {"name": f"{{content.{name_key}}}", "arguments": f"{{content.{arguments_key}}}"}
 
     bracket = r"\[\s*\{" if is_list else r"\{"
-    body = rf"{marks.opening}\s*{bracket}\s*(?:{_JSON_STRING}{_OUTSIDE_STRINGS})+?"
+    # This pattern matches a call from its opening mark to any point outside a JSON string. A
+    # closing mark counts only at such a point.
+    call_so_far = rf"{marks.opening}\s*{bracket}\s*(?:{_JSON_STRING}{_OUTSIDE_STRINGS})+?"
     return {
         "open_pattern": rf'{marks.opening}{_SOME_SPACE}(?={bracket}\s*")',
-        "close_pattern": marks.closing_after(body),
+        "close_pattern": marks.closing_after(call_so_far),
         "content": "json",
         "transform": {"type": "function", "function": function},
         "transform_each": is_list,
@@ -176,14 +182,16 @@ def _named_calls(one_call: str, two_calls: str) -> Field | None:
 
     between = _text_between_calls(two_calls, end_of_arguments=after_name[start:end])
     marks = _CallMarks.around(before_name, between, after_name[end:])
-    separator = _mark_pattern(after_name[:start])
+    separator = _mark_pattern(after_name[:start])  # It lies between the name and the arguments.
 
-    open_object = rf"\{{{_OUTSIDE_STRINGS}(?:{_JSON_STRING}{_OUTSIDE_STRINGS})*?"
-    body = rf"{marks.opening}\s*{_TOOL_NAME}\s*{separator}\s*{open_object}"
+    # `call_so_far` matches a call from its opening mark to any point in the arguments that is
+    # outside a JSON string. A closing mark counts only at such a point.
+    arguments_so_far = rf"\{{{_OUTSIDE_STRINGS}(?:{_JSON_STRING}{_OUTSIDE_STRINGS})*?"
+    call_so_far = rf"{marks.opening}\s*{_TOOL_NAME}\s*{separator}\s*{arguments_so_far}"
     header = rf"{marks.opening}{_SOME_SPACE}(?P<name>{_TOOL_NAME})\s*{separator}\s*"
     return {
         "open_pattern": header + r"(?=\{)",
-        "close_pattern": marks.closing_after(body),
+        "close_pattern": marks.closing_after(call_so_far),
         "content": "json",
         "transform": _NAME_AND_BODY,
     }
@@ -201,7 +209,8 @@ def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
     before_key, before_value, between_arguments, _, after_arguments = texts
 
     # The probe has two arguments, and the text after each value starts with the mark that closes a
-    # value. The rest of `between_arguments` is the mark that opens a key.
+    # value. `shared_pieces` returns that common prefix's length in characters. The rest of
+    # `between_arguments` is the mark that opens a key.
     closing_length = shared_pieces(between_arguments, after_arguments)
     value_closing = between_arguments[:closing_length]
     key_opening = between_arguments[closing_length:]
@@ -212,7 +221,8 @@ def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
     marks = _CallMarks.around(before_name, between, after_arguments[closing_length:])
     separator = _mark_pattern(before_key.removesuffix(key_opening))
 
-    # A call may have no arguments, so its closing may follow either a value or its header.
+    # A call's header is its opening mark, the tool's name, and the `separator` that follows the
+    # name. A call may have no arguments, so its closing may follow either a value or the header.
     header = rf"{marks.opening}{_SOME_SPACE}(?P<name>{_TOOL_NAME})\s*{separator}\s*"
     key_or_closing = rf"{_mark_pattern(key_opening)}|{marks.closing}"
     bare_header = rf"{marks.opening}\s*{_TOOL_NAME}\s*{separator}"

@@ -45,6 +45,10 @@ class TokenTable:
         return self._fragments[token]
 
     def _read_fragment(self, token: int) -> bytes | None:
+        """Return a fragment's bytes, or None if the token decodes to whole characters.
+
+        An id that the tokenizer does not know has no text, so it gives empty bytes.
+        """
         name: str | None = self.tokenizer.id_to_token(token)
         if name is None:  # A model may have more logits than its tokenizer has tokens.
             return b""
@@ -55,6 +59,8 @@ class TokenTable:
             return bytes.fromhex(match[1])
         if _REPLACEMENT_CHARACTER in name:  # This token really stands for that character.
             return name.replace("▁", " ").encode()
+        # A byte-level BPE vocabulary spells each byte as one character. A printable byte is its own
+        # Latin-1 character, and `_BYTE_OF_CHARACTER` translates the others back.
         return name.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
 
 
@@ -76,7 +82,8 @@ class Detokenizer:
     def step(self, token: int) -> str:
         """Return the characters that `token` completes.
 
-        For a hidden token the result is the token's name, and the decoder's state does not change.
+        `table.hidden` holds the special tokens that an answer's text leaves out. For one of those,
+        the result is the token's name, and the decoder's state does not change.
         """
         if token in self.table.hidden:
             return str(self.table.tokenizer.id_to_token(token))
@@ -84,6 +91,7 @@ class Detokenizer:
         fragment = self.table.fragment(token)
         if fragment is None:
             self._stream_has_context = True
+            # This token holds whole characters, so an unfinished one can no longer be completed.
             broken_character = self.finish()
             text = self._stream.step(self.table.tokenizer, token) or ""
             return broken_character + text
@@ -92,7 +100,8 @@ class Detokenizer:
             # Fragments bypass `_stream`, so it has seen no token yet. It would treat the next word
             # as the start of the text, and drop that word's leading space. To prevent that, start
             # it with a dummy word.
-            self._stream = DecodeStream(self.table.word, skip_special_tokens=False)
+            dummy_word_ids = self.table.word
+            self._stream = DecodeStream(dummy_word_ids, skip_special_tokens=False)
             self._stream_has_context = True
 
         pending_bytes = self.unfinished + fragment

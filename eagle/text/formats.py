@@ -226,6 +226,8 @@ def _call_candidates(known_formats: list[KnownFormat], render: RenderCalls) -> I
     yield from candidate_fields(one_call, two_calls)
 
 
+# This field of a response template reads an answer that starts with `{` as one call in JSON. In
+# transformers' syntax, "content" names the parser of the field's text. {content} is its result.
 _JSON_CALL: dict[str, Any] = {
     "open_pattern": r"\A(?=\{)",
     "content": "json",

@@ -27,7 +27,10 @@ class KnownFormat(NamedTuple):
 
 
 def formats_shown_by(text: str) -> list[KnownFormat]:
-    """Return the known formats that have a sign in `text`."""
+    """Return the known formats that `text` reveals, by containing one of their `signs`.
+
+    A sign is any string that identifies a format.
+    """
     return [known for known in _known_formats() if any(sign in text for sign in known.signs)]
 
 

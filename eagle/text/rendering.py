@@ -131,8 +131,11 @@ class Renderer:
     def _apply(
         self, messages: list[Message], variables: Variables | None, *, prompts: bool = False
     ) -> str:
-        """Run the template on messages that are already converted."""
-        self.require()
+        """Run the template on messages that are already converted.
+
+        With `prompts`, the result ends with the prompt for an assistant's answer.
+        """
+        self.require()  # This fails if the tokenizer has no chat template.
         variables = variables or {}
         reserved = self._reserved_names & variables.keys()
         require(not reserved, f"{some_of(reserved)} cannot be among the chat_template_kwargs")

@@ -3,6 +3,10 @@
 The *thought* is the model's reasoning, the *content* is its reply, and a *call* is a tool call.
 Each of those is a *region* of the text, delimited by *marks* such as `<think>`.
 
+A response template has a *field* for each kind of region, which gives the region's marks. The
+*default field* has no opening mark, and takes all the text outside the other regions. Usually that
+field is the content. If the content has an opening mark too, such text is labelled *unclaimed*.
+
 transformers' parser decides where each region opens and closes. Its events hold a region's text,
 but neither its offset nor the marks around it. The offset is needed to cut the text at a stop
 string. The marks are needed to return a malformed call as ordinary text. So `SpanReader` tracks its
@@ -17,8 +21,6 @@ from typing import Any, Literal, NamedTuple
 from eagle.text.pieces import TAG
 from eagle.text.response_parser import Event, RegionParser, ResponseTemplate
 
-# In most templates, text outside every region is content. But if the content has an opening mark of
-# its own, such text is labelled "unclaimed".
 Kind = Literal["thought", "content", "call", "mark", "unclaimed"]
 
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -58,13 +60,13 @@ class SpanReader:
         self._parser = RegionParser(_with_only_delimiters(template))
         self._call_tags = tags_in(template["fields"].get(CALLS_FIELD, {}))
 
-        # `_turn` is the text of the assistant's turn, including any start of it that was in the
-        # prompt. The offsets below are positions in `_turn`.
-        self._turn = ""
+        # This is the text of the assistant's turn, including any start of it that was in the
+        # prompt. The offsets below are positions in `_turn_text`.
+        self._turn_text = ""
         self._cursor = 0  # All the text before the cursor has been labelled.
-        self._answer_end: int | None = None
-        self._body_start = 0
-        self._open_field: str | None = None
+        self._answer_end: int | None = None  # `finish` sets this.
+        self._body_start = 0  # The open region's text starts here, just after its opening mark.
+        self._open_field: str | None = None  # This names the field whose region is open.
         self._follows_mark = False
         self._new_spans: list[Span] = []
 
@@ -76,12 +78,12 @@ class SpanReader:
     @property
     def turn(self) -> str:
         """All that the parser has read: the end of the prompt, the answer, and any end token."""
-        return self._turn
+        return self._turn_text
 
     @property
     def answer(self) -> str:
         """The answer's text so far."""
-        return self._turn[self._answer_start : self._answer_end]
+        return self._turn_text[self._answer_start : self._answer_end]
 
     @property
     def labelled_length(self) -> int:
@@ -94,7 +96,7 @@ class SpanReader:
 
     def feed(self, text: str) -> list[Span]:
         """Append `text` to the answer, and return the new spans whose labels are now final."""
-        self._turn += text
+        self._turn_text += text
         self._new_spans = []
         self._follow(self._parser.feed(text))
         return self._new_spans
@@ -105,10 +107,11 @@ class SpanReader:
         `end_token` is the text of the token that ended the answer. In some formats, that token is
         also the closing mark of a call.
         """
-        self._answer_end = len(self._turn)
+        # The end token is parsed, but is not a part of the answer, so the answer ends before it.
+        self._answer_end = len(self._turn_text)
         self.feed(end_token if end_token in self._call_tags else "")
         self._follow(self._parser.finish())
-        self._label_up_to(len(self._turn), "mark")
+        self._label_up_to(len(self._turn_text), "mark")
         return self._new_spans
 
     def _follow(self, events: list[Event]) -> None:
@@ -138,13 +141,13 @@ class SpanReader:
         if pattern is None:
             return
         while True:
-            mark = pattern.match(self._turn, self._cursor)
+            mark = pattern.match(self._turn_text, self._cursor)
             if not mark or mark.end() == self._cursor:
                 return
             self._label_up_to(mark.end(), "mark")
 
     def _open_region(self, field: str) -> None:
-        mark = self._parser.opening_pattern(field).search(self._turn, self._cursor)
+        mark = self._parser.opening_pattern(field).search(self._turn_text, self._cursor)
         self._label_up_to(mark.start(), "mark")
         self._label_up_to(mark.end(), _kind_of_marks(field))
         self._open_field = field
@@ -156,9 +159,9 @@ class SpanReader:
         The mark may be missing, because the parser also closes a region when the answer ends.
         """
         pattern = self._parser.closing_pattern(field)
-        mark = pattern.match(self._turn, self._cursor) if pattern else None
+        mark = pattern.match(self._turn_text, self._cursor) if pattern else None
         if field == CALLS_FIELD:
-            body = self._turn[self._body_start : self._cursor]
+            body = self._turn_text[self._body_start : self._cursor]
             is_closed = mark is not None or pattern is None
             self.call_regions.append(CallRegion(body, is_closed))
         if mark:
@@ -182,10 +185,11 @@ class SpanReader:
         span_start = max(self._cursor, self._answer_start)
         span_end = end if self._answer_end is None else min(end, self._answer_end)
         if span_start < span_end:
-            text = self._turn[span_start:span_end]
+            text = self._turn_text[span_start:span_end]
             self._new_spans.append(Span(kind, span_start - self._answer_start, text))
 
         self._cursor = end
+        # A call's marks are labelled "call" too, so the text after a call also follows a mark.
         self._follows_mark = kind in ("mark", "call")
 
 
@@ -203,7 +207,7 @@ def _kind_of(field: str) -> Kind:
         return "thought"
     if field == CALLS_FIELD:
         return "call"
-    if field == _UNCLAIMED_FIELD:
+    if field == _UNCLAIMED_FIELD:  # This field takes the text that lies outside all marks.
         return "unclaimed"
     return "content"
 

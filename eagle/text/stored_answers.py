@@ -11,8 +11,9 @@ from eagle.text.known_formats import USUAL_THOUGHT_CLOSING, USUAL_THOUGHT_OPENIN
 def has_marks(text: str) -> bool:
     """Say whether a text has a mark of a thought, in any known form."""
     usual_marks = (USUAL_THOUGHT_OPENING, USUAL_THOUGHT_CLOSING)
-    has_a_known_sign = any(known.thought_closing for known in formats_shown_by(text))
-    return has_a_known_sign or any(mark in text for mark in usual_marks)
+    recognized_formats = formats_shown_by(text)
+    is_in_a_format_with_thoughts = any(known.thought_closing for known in recognized_formats)
+    return is_in_a_format_with_thoughts or any(mark in text for mark in usual_marks)
 
 
 def shows_that_its_prompt_opened_a_thought(text: str) -> bool:
@@ -29,9 +30,10 @@ def stored_content(text: str, *, starts_in_thought: bool = False) -> str:
     # Importing `formats` imports transformers, which takes a second, so it is put off until needed.
     from eagle.text.formats import ResponseFormat
 
+    # Use the known format that the text's marks reveal. If there is none, assume the usual marks.
     response_format = ResponseFormat.known(text)
     if response_format is None:
-        response_format = ResponseFormat.with_marks()
+        response_format = ResponseFormat.with_marks(USUAL_THOUGHT_OPENING, USUAL_THOUGHT_CLOSING)
 
     prompt_opened_thought = starts_in_thought or shows_that_its_prompt_opened_a_thought(text)
     assumed_prompt = USUAL_THOUGHT_OPENING if prompt_opened_thought else ""

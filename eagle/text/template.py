@@ -4,6 +4,10 @@ An answer may hold a *thought* (the model's reasoning), its *content* (the reply
 *calls*. The delimiters around those, such as `<think>`, are *marks*. No config lists the marks, so
 they are found by rendering *probes*: short conversations whose thought and content are
 placeholders. The text around the placeholders is the marks.
+
+The *header* is the text that opens the assistant's turn, such as `<|im_start|>assistant`. In an
+answer without a thought, the *lead* is any text between the header and the content. Texts are
+compared in *pieces*. A piece is a tag such as `<think>`, a word, or any other single character.
 """
 
 import re
@@ -33,7 +37,9 @@ _THOUGHT = "\ue001"
 _ANSWER = {"role": "assistant", "content": CONTENT}
 # A special token whose name matches this pattern counts as a mark, even if no probe shows it.
 _NAME_OF_A_MARK = re.compile(r"think|thought|reason|tool.?call", re.IGNORECASE)
-_THOUGHT_OPENING_PIECES = 3  # A mark such as <|open|>think<|sep|> has this many pieces.
+# If the mark that opens a thought must be guessed from a prompt, it is taken to be this many pieces
+# long. That fits a mark such as <|open|>think<|sep|>, which is a tag, a word and a tag.
+_THOUGHT_OPENING_PIECES = 3
 # This pattern finds the short string literals in a template's source, without their quotes.
 _STRING_LITERAL = re.compile(r"""(?<=(['"]))[^'"\s]{2,40}(?=\1)""")
 
@@ -64,14 +70,19 @@ class Marks:
         """Whether a prompt ends inside a thought, so that the model starts by thinking."""
         opening = self.thought_opening.strip()
         closing = self.thought_closing.strip()
-        return bool(opening) and opening in self.given and closing not in self.given
+        prompt_ending = self.given
+        return bool(opening) and opening in prompt_ending and closing not in prompt_ending
 
 
 class Template(Renderer):
     """A chat template that escapes control tokens, and knows how its answers are marked."""
 
     def __init__(self, tokenizer: Any, name: str, *, escapes: bool = True) -> None:
-        """Without `escapes`, a message's text may become control tokens."""
+        """Wrap the chat template of `tokenizer`. Error messages call the model `name`.
+
+        With `escapes`, a text such as `<|im_end|>` that a user types stays ordinary text. Without
+        it, that text is tokenized as the control token that ends a turn.
+        """
         super().__init__(tokenizer, name)
         self._escapes = escapes
 
@@ -85,6 +96,10 @@ class Template(Renderer):
         prepared = [self._prepared_message(message) for message in messages]
         return self._apply(prepared, self._escaped_variables(variables))
 
+    def _probe_prompt(self, messages: list[Message], variables: Variables | None = None) -> str:
+        """Render a probe with `add_generation_prompt`, so that it asks for the next answer."""
+        return self.probe(messages, variables, prompts=True)
+
     @cached_property
     def marks(self) -> Marks:
         """The marks under the template's default variables."""
@@ -95,20 +110,21 @@ class Template(Renderer):
 
         If the template cannot render an answer, all the marks are empty.
         """
-        prompt = self.probe([QUESTION], variables, prompts=True)
+        prompt = self._probe_prompt([QUESTION], variables)
         as_last_turn = self.probe([QUESTION, _ANSWER], variables)
         if CONTENT not in as_last_turn:
             return Marks(given="", lead="", closing="")
 
         # A turn's header, such as <|im_start|>assistant, is common to the prompt and to every
-        # rendered answer. It ends where they first differ. A template may render the last answer
-        # differently from an earlier one, so both are compared.
+        # rendered answer. So it ends at the character offset where they first differ. A template
+        # may render the last answer differently from an earlier one, so both are compared.
         header_end = shared_pieces(prompt, as_last_turn)
         as_earlier_turn = self.probe([QUESTION, _ANSWER, QUESTION], variables)
         if as_earlier_turn:
             header_end = min(header_end, shared_pieces(prompt, as_earlier_turn))
         lead, _, closing = as_last_turn[header_end:].partition(CONTENT)
-        marks = Marks(given=prompt[header_end:], lead=lead, closing=closing)
+        prompt_after_header = prompt[header_end:]
+        marks = Marks(given=prompt_after_header, lead=lead, closing=closing)
 
         # Most templates that know of thoughts read them from a field of the message.
         for field in THOUGHT_FIELDS:
@@ -134,8 +150,8 @@ class Template(Renderer):
         Each string literal in the template's source is tried. The result is None if none has that
         effect.
         """
-        source = str(self._tokenizer.chat_template)
-        literals = dict.fromkeys(match[0] for match in _STRING_LITERAL.finditer(source))
+        jinja_source = str(self._tokenizer.chat_template)
+        literals = dict.fromkeys(match[0] for match in _STRING_LITERAL.finditer(jinja_source))
         # A longer literal may hold the mark, as <|Assistant|></think> does, so short ones go first.
         for literal in sorted(literals, key=len):
             answer = _ANSWER | {"content": _THOUGHT + literal + CONTENT}
@@ -147,20 +163,26 @@ class Template(Renderer):
     @cached_property
     def response_format(self) -> ResponseFormat:
         """How the model marks the thought and the calls in its answers."""
-        source = str(self._tokenizer.chat_template or "")
-        thought_format = self._thought_format(source)
+        jinja_source = str(self._tokenizer.chat_template or "")
+        thought_format = self._thought_format(jinja_source)
         # Prefer the `thought_closing` that the probes found, because it has the exact whitespace
         # that the model expects.
         thought_closing = self.marks.thought_closing or thought_format.thought_closing
 
-        if shipped_template := getattr(self._tokenizer, "response_template", None):
-            return ResponseFormat.shipped(shipped_template, thought_closing, self.name)
+        # Some tokenizers come with a `response_template`, which says how to parse their answers.
+        if response_template := getattr(self._tokenizer, "response_template", None):
+            return ResponseFormat.shipped(response_template, thought_closing, self.name)
         thought_format = replace(thought_format, thought_closing=thought_closing)
-        return thought_format.with_calls(source, self._written_calls)
+        return thought_format.with_calls(jinja_source, render=self._render_calls)
 
-    def _thought_format(self, source: str) -> ResponseFormat:
-        """Return a format that reads thoughts but no calls, from the best evidence at hand."""
-        if known_from_source := ResponseFormat.known(source):
+    def _thought_format(self, jinja_source: str) -> ResponseFormat:
+        """Return a format that reads thoughts but no calls.
+
+        These are tried in order: a known format that the template's source reveals, the marks that
+        the probes found, and a known format that the added tokens reveal. The last resort is
+        `<think>` and `</think>`.
+        """
+        if known_from_source := ResponseFormat.known(jinja_source):
             return known_from_source
 
         marks = self.marks
@@ -184,7 +206,8 @@ class Template(Renderer):
         closing_tag = first_piece(self.marks.thought_closing)
         if "/" in closing_tag:  # For example, </think> gives <think>.
             return closing_tag.replace("/", "")
-        prompt = self.probe([QUESTION], prompts=True)
+        # Otherwise the mark is the last few pieces of a prompt, because a prompt opens the thought.
+        prompt = self._probe_prompt([QUESTION])
         return "".join(pieces_of(prompt.rstrip())[-_THOUGHT_OPENING_PIECES:])
 
     def content_opening(self, prompt: str) -> str:
@@ -192,6 +215,8 @@ class Template(Renderer):
         if self.response_format.ends_in_thought(prompt):
             return self.response_format.thought_closing
 
+        # The template puts the lead before an answer's content. So the lead is added, unless the
+        # prompt already ends with it, or adding it would open a thought.
         lead = self.marks.lead
         if not lead.strip():
             return ""
@@ -211,9 +236,12 @@ class Template(Renderer):
         """The ids of the special tokens that mark thoughts and calls inside an answer."""
         marks = self.marks
         probed_text = marks.lead + marks.thought_opening + marks.thought_closing
-        if marks.closing:
-            probed_text += self._written_calls([FIRST_CALL], CALL_ID)
-        format_tags = self.response_format.tags - set(pieces_of(marks.closing))
+        # The tokens that end a turn are not inside the answer, so they are left out. A rendered
+        # call ends with them too, and they can be removed from it only if `end_of_turn` is known.
+        end_of_turn = marks.closing
+        if end_of_turn:
+            probed_text += self._render_calls([FIRST_CALL], CALL_ID)
+        format_tags = self.response_format.tags - set(pieces_of(end_of_turn))
 
         mark_ids = set()
         for token_id, token in self._tokenizer.added_tokens_decoder.items():
@@ -224,7 +252,7 @@ class Template(Renderer):
                 mark_ids.add(token_id)
         return frozenset(mark_ids)
 
-    def _written_calls(self, calls: Sequence[Call], call_id: str) -> str:
+    def _render_calls(self, calls: Sequence[Call], call_id: str) -> str:
         """Return what a model writes, after any thought, to make `calls`, without its end token."""
         turn = self.turn_with_calls(calls, call_id)
         if turn.endswith(self.marks.closing):
@@ -239,14 +267,16 @@ class Template(Renderer):
         """
         with_calls = self.probe(conversation_with(calls, call_id), WITH_A_TOOL)
         with_content = self.probe([QUESTION, _ANSWER], WITH_A_TOOL)
+        # The calls start at the character offset where the two renderings first differ.
         start = shared_pieces(with_calls, with_content)
 
-        # `marks.lead` is the text between the header and the content. If the two renderings differ
-        # before the content, a call's marks replace that lead. The marks and the lead may share a
-        # prefix, so move `start` back to where the lead begins.
+        # That offset may be too late if a call's marks replace the lead. For example, the mark
+        # <|channel|>commentary and the lead <|channel|>final differ only after their first tag. In
+        # that case the calls start where the lead does.
         content_start = with_content.find(CONTENT)
         if start < content_start:
-            start = min(start, content_start - len(self.marks.lead))
+            lead_start = content_start - len(self.marks.lead)
+            start = min(start, lead_start)
 
         turn = with_calls[start:]
         shows_arguments = all(key in turn for key in calls[0].arguments)
@@ -257,7 +287,7 @@ class Template(Renderer):
         """The text of each token that a user's message must not be able to spell, by its id."""
         if not self._escapes:
             return {}
-        conversation = self.probe([QUESTION, _ANSWER, QUESTION], prompts=True)
+        conversation = self._probe_prompt([QUESTION, _ANSWER, QUESTION])
         thought_marks = self.marks.thought_opening + self.marks.thought_closing
 
         control_tokens = {}
@@ -310,13 +340,14 @@ class Template(Renderer):
         if thought := answer.get("reasoning_content"):
             return answer | {marks.thought_field: thought}
 
-        # If the text closes a thought without opening one, the prompt opened it, so the parser
-        # needs the prompt's end, `marks.given`. If the text closes no thought, any thought that the
-        # prompt opened has already been removed.
+        # If the text closes a thought without opening one, the prompt opened it. The parser must
+        # then see the prompt's ending, `marks.given`. Any other text is parsed with no prompt,
+        # because it either opens its thought itself or was stored without a thought.
         text = text_of(answer)
         opening = marks.thought_opening.strip()
         opens_thought = bool(opening) and text.lstrip().startswith(opening)
-        closes_thought = first_piece(marks.thought_closing) in text
+        closing_tag = first_piece(marks.thought_closing)
+        closes_thought = closing_tag in text
         prompt = marks.given if closes_thought and not opens_thought else ""
 
         parts = self.response_format.message_reader(prompt).finish(text)
@@ -332,11 +363,13 @@ class Template(Renderer):
 
 def _guess_thought_opening(closing: str, marks: Marks) -> str:
     """Guess the mark that opens a thought, when only the `closing` mark is known."""
-    prompt_opens_thought = marks.given.strip() and closing not in marks.given
+    prompt_after_header = marks.given
+    prompt_opens_thought = prompt_after_header.strip() and closing not in prompt_after_header
     if prompt_opens_thought:
-        return marks.given
+        return prompt_after_header
     if "/" in closing:  # For example, </think> gives <think>.
         return closing.replace("/", "")
-    # The template may write an empty thought, whose opening then stands before its closing.
-    before_closing, _, _ = (marks.given + marks.lead).partition(closing)
+    # The template may write an empty thought, in the prompt or in the lead. The opening mark is
+    # then the text before the closing mark.
+    before_closing, _, _ = (prompt_after_header + marks.lead).partition(closing)
     return before_closing

@@ -69,6 +69,7 @@ class Sweep:
         self.page = self._folder / "report.html"
         check_output(self.page)
 
+        # A sweep that resumes must use the sampling with which its existing files were begun.
         existing_files = sorted(self._folder.glob("*.jsonl"))
         options = replace(options, sampling=models.as_begun(options.sampling, *existing_files))
         self._options = options
@@ -77,7 +78,7 @@ class Sweep:
         self._transformers_models: dict[str, Any] = {}
 
         self.runs: list[Run] = []
-        self.bases: dict[Path, Path] = {}
+        self.baseline_of: dict[Path, Path] = {}
         """Maps each run's answer file to its baseline's file. A baseline's file maps to itself."""
         with stage("checking the grid"):
             for cell, setting in settings(options, cells):
@@ -104,14 +105,14 @@ class Sweep:
         replays_by_baseline: dict[Path, list[ReplayedRun]] = {}
         for run in self.runs:
             if isinstance(run, ReplayedRun):
-                replays_by_baseline.setdefault(self.bases[run.path], []).append(run)
+                replays_by_baseline.setdefault(self.baseline_of[run.path], []).append(run)
         for baseline, replayed_runs in replays_by_baseline.items():
-            replay(replayed_runs, Source(baseline, only=asked_ids), REPLAYED_ROWS)
+            replay(replayed_runs, Source(baseline, only=asked_ids), batch_size=REPLAYED_ROWS)
 
         return write_report(
-            files=list(self.bases),
-            bases=list(self.bases.values()),
-            known={},
+            files=list(self.baseline_of),
+            bases=list(self.baseline_of.values()),
+            known={},  # The answer files hold their questions, so no question set is needed.
             output=self.page,
             max_answers=_ANSWERS_IN_REPORT,
             only=asked_ids,
@@ -120,8 +121,9 @@ class Sweep:
     def _add_or_skip_cell(self, cell: Cell, setting: Setting) -> None:
         """Add a cell's runs, or skip the cell with a warning.
 
-        A cell is skipped if its tree and its acceptance rule together would change the target's
-        distribution.
+        `cell` holds only the values that the grid varies, and names the cell in messages. `setting`
+        holds all of the cell's options. A cell is skipped if its tree and its acceptance rule
+        together would change the target's distribution.
         """
         description = ", ".join(f"{name} = {value}" for name, value in cell.items())
         try:
@@ -151,18 +153,19 @@ class Sweep:
         if method.policy:  # A method without a tree policy is plain decoding, which was just added.
             run_class = ReplayedRun if self._options.replay else Run
             path = self._add_run(run_class, method, setting)
-            self.bases[path] = base_path
+            self.baseline_of[path] = base_path
         if self._options.peers and method.draft_model:
             draft = replace(plain.draft, drafter="model", drafter_path=method.draft_model.name)
             path = self._add_run(AssistedRun, Method(self._models, draft, plain.sampling), plain)
-            self.bases[path] = base_path
-        self.bases[base_path] = base_path
+            self.baseline_of[path] = base_path
+        self.baseline_of[base_path] = base_path
 
     def _add_run(self, run_class: type[Run], method: Method, setting: Setting) -> Path:
         """Add a run, unless an earlier cell added one with the same options. Return its file."""
         options = self._options
         is_peer = run_class is AssistedRun
-        is_grid_cell = method.policy is not None and not is_peer
+        is_baseline = method.policy is None  # Plain decoding has no tree policy.
+        is_grid_cell = not is_baseline and not is_peer
         name = self._name_of("transformers-assisted" if is_peer else method.label, setting)
         # The suffix keeps this file apart from that of a sweep without --replay in the same folder.
         if run_class is ReplayedRun:
@@ -179,7 +182,7 @@ class Sweep:
             trace_trees=options.trace_trees and is_grid_cell,
             labels={
                 "bench_name": options.questions.name,
-                "published": None,
+                "published": None,  # Only a run of a paper's preset has published results.
                 "swept": setting.recorded_values() if is_grid_cell else None,
             },
             path_option="--output-dir",
@@ -187,7 +190,7 @@ class Sweep:
         if isinstance(run, AssistedRun):
             run = replace(run, loaded_models=self._transformers_models)
         if isinstance(run, ReplayedRun):
-            run = replace(run, predicts=True)
+            run = replace(run, predicts=True)  # A replay has no times, so its speedup is predicted.
 
         for earlier_run in self.runs:
             if earlier_run.file.options == run.file.options:

@@ -90,8 +90,10 @@ def _stop_arguments(method: Method, request: Request) -> dict[str, Any]:
     stops = method.models.stops
     turn_end_ids = stops.with_turn_ends(request).turn_end_ids
     stop_ids = {*stops.eos_token_ids, *turn_end_ids, *request.sampling.stop_token_ids}
+    # An empty answer has room for `max_new_tokens` tokens, or for fewer if the context ends first.
+    empty_answer = Generation(request)
     arguments: dict[str, Any] = {
-        "max_new_tokens": stops.room(Generation(request)),
+        "max_new_tokens": stops.room(empty_answer),
         "eos_token_id": sorted(stop_ids) or None,
     }
     if request.sampling.stop:

@@ -48,7 +48,11 @@ class Question(Conversation):
 
     @property
     def turns(self) -> list[str]:
-        """The user's text in each turn."""
+        """The user's text in each turn.
+
+        A row may list those texts directly, and `asked` then holds them. Otherwise they are taken
+        from the row's messages.
+        """
         return self.asked or self.script.turns
 
     @property

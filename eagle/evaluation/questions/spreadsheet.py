@@ -112,7 +112,7 @@ class _ReferenceColumn:
         """Return the reference in a cell, or refuse the cell if its value is lost."""
         text = cell.text.strip()
         if text in _MISSING:
-            self.doubts["no reference, so its question is not judged"].append(cell)
+            self._warn_read_as(cell, "no reference, so its question is not judged")
             return None
 
         protected = _PROTECTED_TEXT.fullmatch(text)
@@ -127,10 +127,14 @@ class _ReferenceColumn:
         if _DATE_OR_TIME.fullmatch(text):
             if self._has_numbers:
                 raise _refusal(cell, "may be a fraction or a ratio that became a date or a time")
-            self.doubts["text, though a spreadsheet may have made it from a fraction"].append(cell)
+            self._warn_read_as(cell, "text, though a spreadsheet may have made it from a fraction")
         elif _possible_decimal_marks(text):
             return self._number(cell)
         return cell.text
+
+    def _warn_read_as(self, cell: Cell, guess: str) -> None:
+        """Note a guess, for which `read_references` warns "the reference ... is read as GUESS"."""
+        self.doubts[guess].append(cell)
 
     def _list(self, cell: Cell) -> Any:
         """Read a cell in square brackets.
@@ -141,7 +145,7 @@ class _ReferenceColumn:
         is_numeric = bool(_LIST_OF_NUMBERS.fullmatch(text))
         has_one_value = len(re.findall(r"[\w.]+", text)) == 1
         if is_numeric and cell.turns == 1 and not has_one_value:
-            self.doubts["an interval or a vector; put quotes around alternatives"].append(cell)
+            self._warn_read_as(cell, "an interval or a vector; put quotes around alternatives")
             return text
 
         try:
@@ -168,14 +172,19 @@ class _ReferenceColumn:
             return _preferred_spelling(text, spellings["."])
 
         # The cell is like 1,234 or 1.234, where the mark may be decimal or may separate thousands.
+        # `_proven_marks` holds the decimal marks that the column's unambiguous cells use.
         if self._proven_marks == {","}:
-            self.doubts["a number of a column that has decimal commas"].append(cell)
+            self._warn_read_as(cell, "a number of a column that has decimal commas")
             return spellings[","]
         column_mixes_marks = self._proven_marks == {",", "."}
-        if column_mixes_marks or (self._expects_decimal_commas and not self._proven_marks):
+        only_delimiter_suggests_commas = self._expects_decimal_commas and not self._proven_marks
+        if column_mixes_marks or only_delimiter_suggests_commas:
             raise _refusal(cell, f"may be {spellings['.']} or {spellings[',']}")
+
+        # The decimal mark is taken to be the point. That is only a guess if the file's delimiter
+        # suggests commas, or if no other cell has a decimal point.
         if self._expects_decimal_commas or not self._proven_marks:
-            self.doubts["a number whose decimal mark is the point"].append(cell)
+            self._warn_read_as(cell, "a number whose decimal mark is the point")
         return text
 
     def _number_with_a_comma(self, cell: Cell, decimal: str) -> str:
@@ -187,11 +196,11 @@ class _ReferenceColumn:
         if not _TWO_INTEGERS.fullmatch(text):
             return decimal
         if self._proven_marks == {","}:
-            self.doubts["a number of a column that has decimal commas"].append(cell)
+            self._warn_read_as(cell, "a number of a column that has decimal commas")
             return decimal
         listed = text.replace(",", ", ")
         if self._proven_marks == {"."}:
-            self.doubts["a list, because the column has decimal points"].append(cell)
+            self._warn_read_as(cell, "a list, because the column has decimal points")
             return listed
         raise _refusal(cell, f"may be the number {decimal} or the list {listed}")
 

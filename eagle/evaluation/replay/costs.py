@@ -66,6 +66,8 @@ def verifying_steps(method: Method, request: Request, max_nodes: int) -> list[fl
     For trees larger than any that was measured, the cost is extrapolated in a straight line. Its
     slope is that of the upper half of the measured sizes.
     """
+    # The costs can be measured only on a running batch. So one round is decoded with a dummy tree
+    # policy, which drafts nothing and only stores the measured costs.
     reader = _CurveReader(method.models.costs)
     _decode_live(method, request, rounds=1, speculation=Speculation({}, reader))
     measured = reader.steps

@@ -34,7 +34,7 @@ class ReplayOptions:
     """
 
     answers: Positional[Path]
-    """The answer file to replay. It must be this project's, and may be a plain baseline."""
+    """The answer file to replay. eagle-tree must have written it, with or without speculation."""
     answer_file: Path
     """Write the replayed answers to this file."""
     model_id: str | None = None
@@ -88,7 +88,7 @@ class TuneOptions:
     """
 
     answers: Positional[Path]
-    """The answer file to tune on. It must be this project's, and may be a plain baseline."""
+    """The answer file to tune on. eagle-tree must have written it, with or without speculation."""
     output: Annotated[Path, arg(aliases=["-o"])]
     """Write the tree to this file. An existing file is overwritten only if this command wrote
     that file."""
@@ -116,15 +116,15 @@ class TuneOptions:
 class OracleOptions:
     """Find the tau of the best tree and of the best draft length, each chosen with hindsight.
 
-    This is an upper bound for any tree from the same drafter. The target and the drafter default to
-    those of the file.
+    This is an upper bound for any tree from the same drafter. It is computed from an answer file.
+    The target and the drafter default to those that wrote the file.
 
     Example:
       eagle oracle run.jsonl --nodes 8
     """
 
     answers: Positional[Path]
-    """The answer file to examine. It must be this project's, and may be a plain baseline."""
+    """The answer file to examine. eagle-tree must have written it, with or without speculation."""
     nodes: int = 16
     """Draft at most this many nodes in a round."""
     levels: int | None = None

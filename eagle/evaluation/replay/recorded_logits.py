@@ -68,9 +68,9 @@ class _CommittedWithLazyLogits(Committed):
 
     @staticmethod
     def of(committed: Committed, logits_of: LogitsOf) -> Committed:
-        tokens = committed.tokens  # [rows, n]
-        columns = torch.arange(tokens.shape[1], device=tokens.device)
-        is_committed = columns < to_device(committed.counts, tokens.device)[:, None]
+        tokens = committed.tokens  # [rows, tokens] Each row is a root and its accepted drafts.
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        is_committed = positions < to_device(committed.counts, tokens.device)[:, None]
 
         fields = dict(vars(committed))
         fields["verified_tokens"] = tokens.where(is_committed, -1)  # -1 marks the padding.

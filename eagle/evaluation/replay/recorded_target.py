@@ -55,9 +55,10 @@ class RecordedTarget(Decoder):
     ) -> None:
         self.device = features[0].device
         self.vocab_size = vocab_size
-        self._inputs = iter(inputs)
+        self._inputs = iter(inputs)  # These are any encoded source texts or audio recordings.
 
-        # Each of the next three tensors is the concatenation of all the texts' values.
+        # Each of the next three tensors is the concatenation of all the texts' values. A text's
+        # last token has no features, so its features line up with its next tokens, `text[1:]`.
         self._features = torch.cat(list(features))
         self._keys_and_values = torch.cat(list(keys_and_values)) if keys_and_values else None
         self._next_tokens = to_device([token for text in texts for token in text[1:]], self.device)
@@ -80,8 +81,8 @@ class RecordedTarget(Decoder):
             predicting_indices = indices
         else:
             # A prefill commits the prompts, and predicts only the token after each of them.
-            columns = torch.arange(batch.tokens.shape[1], device=self.device)
-            indices = self._indices(cursor, columns[None])
+            positions = torch.arange(batch.tokens.shape[1], device=self.device)
+            indices = self._indices(cursor, positions[None])
             predicting_indices = last_of(indices, batch.counts)
             cursor.commit(None, batch.counts)
 
@@ -96,7 +97,9 @@ class RecordedTarget(Decoder):
         )
 
     def _indices(self, cursor: Cursor, offsets: Tensor) -> Tensor:
-        """Return the index [rows, n] of the token that lies `offsets` beyond each row's cursor.
+        """Return the indices [rows, tokens] of the tokens at `offsets` beyond each row's cursor.
+
+        The indices point into the concatenation of all the texts, as `_features` holds it.
 
         An offset beyond a text's end gives the text's last token. That is harmless, because the
         answer stops before such a node could be accepted.

@@ -153,19 +153,21 @@ def _rebuild_prompt(
     return prompt
 
 
-def _check_answer(models: Models, recording: Recording, text: str, label: str) -> None:
-    """Check that a turn's token ids are valid for this target, and that they decode to `text`."""
+def _check_answer(models: Models, recording: Recording, stored_text: str, label: str) -> None:
+    """Check that a turn's token ids are valid for this target, and decode to `stored_text`."""
     request, turn = recording
     vocab_size = models.target.shape.vocab_size
 
     # The target runs over every token but the last, so those must be valid as a prompt.
-    as_prompt = replace(request, prompt=recording.text[:-1])
+    all_token_ids = request.prompt + turn.token_ids
+    as_prompt = replace(request, prompt=all_token_ids[:-1])
     models.stops.check(as_prompt, vocab_size, label)
     require(
         len(turn.token_ids) <= request.sampling.max_new_tokens and turn.token_ids[-1] < vocab_size,
         f"{label} is longer than its limit, or ends outside the vocabulary",
     )
+    chat = models.target.chat
     require(
-        models.target.chat.is_text_of(turn.token_ids, turn.stop_reason, text, request.prompt),
+        chat.is_text_of(turn.token_ids, turn.stop_reason, stored_text, request.prompt),
         f"{label} has token ids that do not give its text, so one of them was edited",
     )

@@ -51,10 +51,14 @@ def check_method(method: Method) -> None:
 
 
 def features_for(methods: Sequence[Method], recordings: Sequence[Recording]) -> Features:
-    """Run the methods' common target over the turns, and keep all that their drafters read."""
+    """Run the target, which all the methods share, over the recorded turns.
+
+    The result keeps whatever any of the methods' drafters reads: the hidden states at the layers in
+    its `taps`, and perhaps the target's keys and values.
+    """
     speculations = [cast(Speculation, method.speculation) for method in methods]
     taps = [tap for speculation in speculations for tap in speculation.taps]
-    wants_keys_and_values = any(speculation.key_value_width for speculation in speculations)
+    wants_keys_and_values = any(speculation.key_value_width > 0 for speculation in speculations)
     return Features(
         methods[0].models, recordings, taps, wants_keys_and_values=wants_keys_and_values
     )
@@ -101,6 +105,9 @@ def replay_turns(
         generation.stop_reason = cast(StopReason, recording.turn.stop_reason)
         generation.reused_tokens = recording.turn.reused_tokens or 0
         generation.log_probability = recording.turn.log_probability
+
+    # A live run also gives a drafter the logits at rejected nodes, which a replay never computes.
+    # So a drafter that reads logits might have drafted differently in a live run.
     approximate = any(drafter.has_read_logits for drafter in drafters.values())
     return Replayed(generations, approximate)
 

@@ -82,7 +82,8 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
 def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None:
     """Replay the answers that each run's file lacks, and append them to that file.
 
-    The target runs over each batch of answers once, and then every method replays that batch.
+    All the runs must have the same target. It runs over each batch of answers once, and then every
+    method replays that batch.
     """
     if source.truncation:
         logging.getLogger(__name__).warning("%s", source.truncation)
@@ -99,6 +100,8 @@ def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None
         models = runs[0].method.models
         methods = [run.method for run in runs]
         about_launch = environment(models) | {"launch_id": uuid.uuid4().hex}
+        # Each line of the source file answers one question. `rebuild` turns the line's turns into
+        # recordings, each of which pairs a tokenized prompt with its stored answer.
         pending_lines = (
             rebuild(source, models, question, answer)
             for question, answer in source

@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eagle.conversations.script import Script
 from eagle.errors import require, some_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine
@@ -32,9 +33,10 @@ class Source:
     """
 
     def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
+        """Read the file at `path`. With `only`, keep just the questions that have those ids."""
         self.path = path
         self.questions: list[Question] = []
-        self._only = only
+        self._only_ids = only
         self._identities: dict[str, _LineIdentity] = {}
         self._failed_turns = 0
 
@@ -51,7 +53,8 @@ class Source:
         # `planned` is the number of answers that the file should have. `truncation` is a warning if
         # the file has fewer, and otherwise None.
         if only is None:
-            num_lines = reader.count + 1 if reader.torn else reader.count
+            has_half_written_last_line = bool(reader.torn)
+            num_lines = reader.count + 1 if has_half_written_last_line else reader.count
             self.planned = max(reader.planned, num_lines)
             self.truncation = reader.truncation
         else:
@@ -59,7 +62,7 @@ class Source:
             self.truncation = reader.truncation if len(self.questions) < len(only) else None
 
     def __iter__(self) -> Iterator[tuple[Question, AnswerLine]]:
-        return zip(self.questions, AnswerReader(self.path, self._only), strict=False)
+        return zip(self.questions, AnswerReader(self.path, self._only_ids), strict=False)
 
     @property
     def notes(self) -> list[str]:
@@ -138,15 +141,16 @@ class Source:
     def _add_line(self, answer: AnswerLine) -> None:
         question_id = str(answer.question_id)
         self._identities[question_id] = _LineIdentity(answer.answer_id, _hash_of_tokens(answer))
-        if self._only is None or question_id in self._only:
+        if self._only_ids is None or question_id in self._only_ids:
             self._require_replayable(answer)
             self.questions.append(_question_of(answer))
             self._failed_turns += sum(choice.failed_turns for choice in answer.choices)
 
     def _require_replayable(self, answer: AnswerLine) -> None:
         has_token_ids = all(choice.per_turn is not None for choice in answer.choices)
+        # A line from another program lacks the run's options, the question or the token ids.
         require(
-            answer.run and answer.script_in({}) and has_token_ids,
+            answer.run and _stored_script(answer) and has_token_ids,
             f"{self.path} holds no token ids, so it cannot be replayed; answer its questions "
             "with `eagle eval --drafter none`",
         )
@@ -163,9 +167,14 @@ class Source:
         )
 
 
+def _stored_script(answer: AnswerLine) -> Script | None:
+    """Return the messages and template variables of a line's question, if the line holds them."""
+    return answer.script_in({})  # No question set is given in which to look up a missing question.
+
+
 def _question_of(answer: AnswerLine) -> Question:
     """Return the question that a line of this project's answer files holds."""
-    script = answer.script_in({})
+    script = _stored_script(answer)
     assert script is not None
     question = Question.model_validate(
         {"messages": script.messages, "chat_template_kwargs": script.variables}

@@ -123,7 +123,8 @@ def label_columns(
 ) -> None:
     """Write `names` below the horizontal axis. They are slanted if they have too little room.
 
-    `width_share` is the width of this plot's data, as a share of the usual width.
+    The names are put at the positions 0, `step`, 2 * `step` and so on. `width_share` is the width
+    of this plot's data, as a share of the usual width.
     """
     positions = range(0, step * len(names), step)
     column_width = width_share * _DATA_WIDTH / max(1, len(names))

@@ -44,6 +44,7 @@ def differences_table(
 
 def _columns(differences: Sequence[Difference]) -> dict[str, Column]:
     columns = {"questions": count_column("questions")}
+    # `_SPEED_RATIOS` is in order of preference. Only the first ratio that some run has is shown.
     for key in _SPEED_RATIOS:
         if any(difference[key] for difference in differences):
             heading = in_words(key)
@@ -70,6 +71,8 @@ def _verdict_column(key: str, if_equal: float) -> Column:
         if low <= if_equal <= high:
             return "within noise"
         direction = "higher" if low > if_equal else "lower"
+        # `not_covered` lists the kinds of chance that the interval leaves out. It has "training" if
+        # the drafters' weights differ, because training them again could change the verdict.
         if "training" in difference["not_covered"]:
             return f"{direction} for these weights"
         return f"{direction} in this run"

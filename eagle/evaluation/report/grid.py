@@ -75,6 +75,7 @@ def pareto_front(summaries: Sequence[Summary]) -> list[Summary]:
 
     The run with the cheapest round comes first.
     """
+    # The break-even tau is the cost of a round, counted in steps of plain decoding.
     runs, cost_key = runs_with_metric(summaries, "break_even_tau")
     lossless = [run for run in runs if not run["lossy"]]
     front: list[Summary] = []

@@ -56,8 +56,7 @@ def fitted_labels(texts: Sequence[str], width: float, lines: int = 1) -> list[st
     if len(set(labels)) < len(labels):  # Some shortened labels are still equal, so number them all.
         total_width -= drawn_width(f"{len(texts)}: ")
         labels = [
-            f"{number}: {_excerpt(text, 0, total_width)}"
-            for number, text in enumerate(texts, start=1)
+            f"{number}: {_excerpt(text, total_width)}" for number, text in enumerate(texts, start=1)
         ]
     return [wrapped(label, width) for label in labels]
 
@@ -90,7 +89,7 @@ def _distinct_excerpts(texts: Sequence[str], width: float) -> list[str]:
 
     If some texts would then look equal, each is shown from just before the point where they differ.
     """
-    plain_excerpts = [_excerpt(text, 0, width) for text in texts]
+    plain_excerpts = [_excerpt(text, width) for text in texts]
     excerpts = []
     for index, text in enumerate(texts):
         lookalikes = [
@@ -100,11 +99,11 @@ def _distinct_excerpts(texts: Sequence[str], width: float) -> list[str]:
         ]
         shared_length = max((common_prefix_length(text, other) for other in lookalikes), default=0)
         start = max(0, shared_length - _SHARED_CHARACTERS_KEPT)
-        excerpts.append(_excerpt(text, start, width))
+        excerpts.append(_excerpt(text, width, start))
     return excerpts
 
 
-def _excerpt(text: str, start: int, width: float) -> str:
+def _excerpt(text: str, width: float, start: int = 0) -> str:
     """Shorten a text that is wider than `width`, first by dropping what comes before `start`.
 
     If that is not enough, the middle is cut out. The end always stays, because it holds caveats

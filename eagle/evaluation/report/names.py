@@ -23,7 +23,10 @@ def file_names(files: Sequence[str]) -> list[str]:
 
 
 def run_names(summaries: Sequence[Summary]) -> list[str]:
-    """Return each run's name for tables and legends: its label or its file, with any caveats."""
+    """Return each run's name for tables and legends.
+
+    The name is the run's label or its file. `marked` appends any caveats to it, such as "(lossy)".
+    """
     require_summaries(summaries)
     default_names = file_names([summary["file"] for summary in summaries])
     return [

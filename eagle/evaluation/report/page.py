@@ -56,7 +56,10 @@ def write_report(
     the questions with those ids.
     """
     check_output(output)
-    summaries = labelled(stats_of(files, bases, known, ["all"], scorer, only))
+    breakdowns = ["all"]  # The report shows every breakdown that `eagle stats --by` offers.
+    summaries = stats_of(files, bases, known, breakdowns, scorer, only)
+    # Add to each summary the options that set its run apart. The runs' names are made from those.
+    summaries = labelled(summaries)
     names = {run["file"]: name for run, name in zip(summaries, run_names(summaries), strict=True)}
 
     with stage("drawing the report"):
@@ -102,14 +105,16 @@ def _run_section(
     summary: Summary,
     name: str,
     max_answers: int,
-    known: Mapping[str, Question],
-    only: Collection[str] | None,
+    questions_by_id: Mapping[str, Question],
+    only_question_ids: Collection[str] | None,
 ) -> dict[str, Any]:
     """Return what the page shows of one run, under the names that the template uses."""
     path = Path(summary["file"])
     levels = levels_table(summary)  # This table is always visible. The others are folded away.
     other_tables = [table for table in tables(summary) if table != levels]
-    transcripts = Transcripts(AnswerReader(path, only), summary["questions"], max_answers, known)
+    transcripts = Transcripts(
+        AnswerReader(path, only_question_ids), summary["questions"], max_answers, questions_by_id
+    )
     first_line = next(iter(AnswerReader(path)))
     return {
         "name": name,
@@ -125,8 +130,8 @@ def _board(
     ranking: Ranking,
     summaries: Sequence[Summary],
     names: Mapping[str, str],
-    known: Mapping[str, Question],
-    only: Collection[str] | None,
+    questions_by_id: Mapping[str, Question],
+    only_question_ids: Collection[str] | None,
 ) -> dict[str, Any]:
     """Return what the page shows of one ranking, under the names that the template uses."""
     runs = ranking.runs
@@ -136,7 +141,7 @@ def _board(
 
     differences_from_best = None
     if len(runs) > 1:
-        results = differences(runs, best, known, only)
+        results = differences(runs, best, questions_by_id, only_question_ids)
         differences_from_best = differences_table(results, ranked_names, names[best["file"]])
 
     # A ranking of replays plots only the replays. They have no timings, so most plots of time would
@@ -180,7 +185,7 @@ def _plots_of_the_grid(summaries: Sequence[Summary]) -> list[Figure]:
     return figures
 
 
-def _plots_of_runs(summaries: Sequence[Summary], ranking_figure: str) -> list[Figure]:
+def _plots_of_runs(summaries: Sequence[Summary], ranking_metric: str) -> list[Figure]:
     """Return the plots in which each run has its own line or bar. Empty plots are left out."""
     figures = [
         plots.accept_lengths(*summaries),
@@ -199,19 +204,19 @@ def _plots_of_runs(summaries: Sequence[Summary], ranking_figure: str) -> list[Fi
         token_plots.calibration(*summaries),
         token_plots.repeats(*summaries),
     ]
-    figures += _plots_by_group(summaries, ranking_figure)
+    figures += _plots_by_group(summaries, ranking_metric)
     return [figure for figure in figures if figure.legends]  # An empty plot has no legend.
 
 
-def _plots_by_group(summaries: Sequence[Summary], ranking_figure: str) -> list[Figure]:
-    """Plot tau, accuracy and the metric `ranking_figure` for groups of questions.
+def _plots_by_group(summaries: Sequence[Summary], ranking_metric: str) -> list[Figure]:
+    """Plot tau, accuracy and the metric `ranking_metric` for groups of questions.
 
     Each metric gets one plot by task or category, and another by turn.
     """
     metrics = ["tau"]
     # `FIRST_TURN_SPEED` exists only for a whole run, so it cannot be plotted by group.
-    if ranking_figure not in ("tau", FIRST_TURN_SPEED):
-        metrics.append(ranking_figure)
+    if ranking_metric not in ("tau", FIRST_TURN_SPEED):
+        metrics.append(ranking_metric)
     if any("accuracy" in summary for summary in summaries):
         metrics.append("accuracy")
 

@@ -137,7 +137,7 @@ def _method_names(summaries: Sequence[Summary]) -> list[str]:
 
     A method's runs on different question sets usually have the same file name in different folders.
     Naming a row without the folder lets those runs share it. But if that would put two runs in the
-    same cell, the full names are used.
+    same cell, the full names are used. Either way, `marked` appends any caveats, such as "(lossy)".
     """
     run_names_in_full = run_names(summaries)
     short_names = [

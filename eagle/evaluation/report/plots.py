@@ -211,7 +211,11 @@ def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
 
 
 def _rows_of_nodes(sorted_nodes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
-    """Return each node's row in the drawing. A parent shares the row of its first child."""
+    """Return each node's row in the drawing. A parent shares the row of its first child.
+
+    A node is given as its path of ranks from the root. Sorting those paths has put them in
+    depth-first order, with the root first.
+    """
     parents = {path[:-1] for path in sorted_nodes[1:]}
     rows = {}
     next_row = 0

@@ -26,6 +26,8 @@ from eagle.options import flag
 
 FIRST_TURN_SPEED = "first_turn_tokens_per_second"
 _SHOWN_LEVELS = 5  # The papers give 0-alpha to 4-alpha.
+# These columns come from timings, so only live runs have them. The column "baseline's" shows the
+# baseline's tokens/s.
 _MEASURED_COLUMNS = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
 # The column "limited by" uses these words for a diagnosis's `cause`. A cause that is not listed
 # here is shown as it is.
@@ -70,12 +72,14 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
 
     `names` maps each run's file to the run's name.
     """
-    runs = [_with_figure(run, ranking.figure) for run in ranking.runs]
-    figure_heading = METRIC_NAMES[ranking.figure]
+    metric = ranking.figure
+    runs = [_with_metric_filled_in(run, metric) for run in ranking.runs]
+    metric_heading = METRIC_NAMES[metric]
     has_trees = any(run["alpha_kind"] == "tree" for run in runs)
     alpha_heading = "n-alpha (tree: *)" if has_trees else "n-alpha"
+    # A `bounded_column` shows each value with its confidence interval.
     columns: dict[str, Column] = {
-        figure_heading: SPEED_COLUMNS.get(figure_heading, bounded_column(ranking.figure)),
+        metric_heading: SPEED_COLUMNS.get(metric_heading, bounded_column(metric)),
         "tau": bounded_column("tau"),
         **JUDGED_COLUMNS,
         "scorer": scorer_names,
@@ -118,15 +122,16 @@ def _rankings_of_one_set(runs: Sequence[Summary], set_name: str | None) -> list[
 
     results = []
     if not live_runs_are_only_baselines:
-        results.append(_rank(live, _figure_for_live_runs(live), set_name, notes))
+        results.append(_rank(live, _metric_for_live_runs(live), set_name, notes))
     if replayed:
         has_predictions = any(run.get("predicted_speedup") for run in replayed)
-        figure = "predicted_speedup" if has_predictions else "tau"
-        results.append(_rank(replayed + plain, figure, set_name, notes))
+        metric = "predicted_speedup" if has_predictions else "tau"
+        results.append(_rank(replayed + plain, metric, set_name, notes))
     return results
 
 
-def _figure_for_live_runs(runs: Sequence[Summary]) -> str:
+def _metric_for_live_runs(runs: Sequence[Summary]) -> str:
+    """Return the key of the statistic by which live runs are ranked."""
     if any(run.get("speedup") for run in runs):
         return "speedup"
     # No run can reuse a cached prompt in a first turn, so those turns are a fair comparison.
@@ -136,27 +141,27 @@ def _figure_for_live_runs(runs: Sequence[Summary]) -> str:
 
 
 def _rank(
-    runs: Sequence[Summary], figure: str, set_name: str | None, set_notes: list[str]
+    runs: Sequence[Summary], metric: str, set_name: str | None, set_notes: list[str]
 ) -> Ranking:
     def sort_key(run: Summary) -> tuple[bool, float, float]:
-        value = _with_figure(run, figure).get(figure) or 0
+        value = _value_of(run, metric) or 0
         tie_breaker = run["tokens_per_second"] or run["tau"] or 0
         return run["lossy"], -value, -tie_breaker
 
     title = "Replayed runs" if any(run["replayed"] for run in runs) else "Leaderboard"
     if set_name:
         title += f" on {set_name}"
-    title += f", by {METRIC_NAMES[figure]}"
-    notes = set_notes + _notes_on_the_order(runs, figure)
-    return Ranking(title, figure, sorted(runs, key=sort_key), notes)
+    title += f", by {METRIC_NAMES[metric]}"
+    notes = set_notes + _notes_on_the_order(runs, metric)
+    return Ranking(title, metric, sorted(runs, key=sort_key), notes)
 
 
-def _notes_on_the_order(runs: Sequence[Summary], figure: str) -> list[str]:
+def _notes_on_the_order(runs: Sequence[Summary], metric: str) -> list[str]:
     notes = []
     if any(run["lossy"] for run in runs):
         notes.append("a lossy run writes another text, so it comes after the lossless runs")
-    if not all(_with_figure(run, figure).get(figure) for run in runs):
-        notes.append(f"a run without a {METRIC_NAMES[figure]} comes after those that have one")
+    if not all(_value_of(run, metric) for run in runs):
+        notes.append(f"a run without a {METRIC_NAMES[metric]} comes after those that have one")
 
     conditions = unlike_conditions(runs)
     if conditions:
@@ -166,23 +171,28 @@ def _notes_on_the_order(runs: Sequence[Summary], figure: str) -> list[str]:
             "the speed under any method, so compare methods only where it is the same"
         )
 
-    if figure == FIRST_TURN_SPEED:
+    if metric == FIRST_TURN_SPEED:
         notes.append(
             "only some of these runs reuse the prompt's cache in later turns, so the first turns "
             "give the order"
         )
-    if figure in ("tokens_per_second", FIRST_TURN_SPEED) and len(runs) > 1:
+    if metric in ("tokens_per_second", FIRST_TURN_SPEED) and len(runs) > 1:
         notes.append("tokens/s depend on the machine; `--base` or `--paired` gives a speedup")
     return notes
 
 
-def _with_figure(run: Summary, figure: str) -> Summary:
-    """Return a run's summary, adding the statistic that `figure` names if it can be derived."""
-    if figure == FIRST_TURN_SPEED:
-        return run | {figure: run["per_turn"][0]["tokens_per_second"]}
+def _value_of(run: Summary, metric: str) -> float | None:
+    """Return a run's value of `metric`, or None if it has none."""
+    return _with_metric_filled_in(run, metric).get(metric)
+
+
+def _with_metric_filled_in(run: Summary, metric: str) -> Summary:
+    """Return a run's summary, with the statistic `metric` added if that can be derived."""
+    if metric == FIRST_TURN_SPEED:
+        return run | {metric: run["per_turn"][0]["tokens_per_second"]}
     # For plain decoding, both the measured and the predicted speedup are 1.
-    if run["plain"] and figure.endswith("speedup") and not run.get(figure):
-        return run | {figure: 1.0}
+    if run["plain"] and metric.endswith("speedup") and not run.get(metric):
+        return run | {metric: 1.0}
     return run
 
 

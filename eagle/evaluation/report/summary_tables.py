@@ -55,12 +55,18 @@ def tables(summary: Summary) -> list[Table]:
 
 
 def levels_table(summary: Summary) -> Table:
-    """Return the table of how many drafts were offered and accepted at each level of the tree."""
+    """Return the table of how many drafts were offered and accepted at each level of the tree.
+
+    The column "n" is the level, counted from 0.
+    """
+    # `alpha_num` and `alpha` are upstream EAGLE's names for these counts. `n_alpha` is their ratio.
+    offered_counts = summary["alpha_num"] or []
+    accepted_counts = summary["alpha"] or []
     columns = [
-        [str(count) for count in summary["alpha_num"] or []],
-        [str(count) for count in summary["alpha"] or []],
-        _bounded_per_level(summary, "n_alpha"),
-        _bounded_per_level(summary, "per_position_rate"),
+        [str(count) for count in offered_counts],
+        [str(count) for count in accepted_counts],
+        _rates_with_intervals(summary, "n_alpha"),
+        _rates_with_intervals(summary, "per_position_rate"),
     ]
     cells_per_level = zip_longest(*columns, fillvalue=UNKNOWN)
     rows = [[str(level), *cells] for level, cells in enumerate(cells_per_level)]
@@ -72,7 +78,8 @@ def levels_table(summary: Summary) -> Table:
     return Table("Acceptance by level", header, rows).without_unknown_columns()
 
 
-def _bounded_per_level(summary: Summary, key: str) -> list[str]:
+def _rates_with_intervals(summary: Summary, key: str) -> list[str]:
+    """Format each level's rate under `key`, with its confidence interval."""
     values = summary[key] or []
     intervals = summary["intervals"][key] or []
     return [
@@ -87,6 +94,7 @@ def _acceptance_table(summary: Summary) -> Table:
         "tau": bounded_column("tau"),
         _ALPHA_HEADINGS[summary["alpha_kind"]]: lambda figures: rates(figures["n_alpha"]),
         "draft acceptance": number_column("draft_acceptance_rate"),
+        # vLLM's V0 engine also counts the drafts that the target agrees with after a rejection.
         "V0's rate": number_column("draft_acceptance_rate_v0"),
         "system efficiency": number_column("system_efficiency"),
     }
@@ -192,7 +200,10 @@ def _endings_table(summary: Summary) -> Table | None:
 
 
 def _published_table(summary: Summary) -> Table | None:
-    """For a run with a paper's `--preset`, return a table of published and measured results."""
+    """For a run with a paper's `--preset`, return a table of published and measured results.
+
+    `bounded` writes each measured value with its confidence interval.
+    """
     paper = summary["published"]
     if not paper:
         return None

@@ -177,7 +177,10 @@ def _tau_by_span(summaries: Sequence[Summary], axis: str, x_label: str) -> Figur
 
 
 def _draw_tau(axes: Axes, x: Sequence[float], groups: Sequence[Figures], color: str) -> Line2D:
-    """Draw the tau of each group as a line, over a band of its intervals."""
+    """Draw a line of taus at the positions `x`, and shade each tau's confidence interval.
+
+    Each item of `groups` holds the statistics for one point, such as one range of text lengths.
+    """
     draw_band(axes, x, [group["intervals"]["tau"] for group in groups], color)
     taus = np.array([group["tau"] for group in groups], dtype=float)
     (line,) = axes.plot(x, taus, "o-", color=color, markersize=4)

@@ -11,6 +11,8 @@ from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.report.drawn_trees import Node, colours, drawn_tree, is_blank, round_summary
 
 MAX_TREE_NODES = 40_000  # A run shows no more nodes than this, so that the page opens quickly.
+# templates/colours.css defines a colour named "head", which is normally that of a head's drafts. An
+# accepted token also gets that colour if its drafter is unknown.
 _DEFAULT_COLOUR = "head"
 
 
@@ -36,6 +38,10 @@ class ShownTurn:
     rounds: list[ShownRound] = field(default_factory=list)
 
     @property
+    def has_trees(self) -> bool:
+        return any(shown.tree for shown in self.rounds)
+
+    @property
     def best_round(self) -> ShownRound | None:
         """Of the rounds with a tree, the one that accepted the most. The page shows it first."""
         traced = [shown for shown in self.rounds if shown.tree]
@@ -47,6 +53,7 @@ class ShownAnswer:
     title: str
     turns: list[ShownTurn]
     failed: str | None
+    """The error message, if a turn failed."""
 
 
 class Transcripts:
@@ -61,12 +68,14 @@ class Transcripts:
         reader: AnswerReader,
         num_questions: int,
         max_answers: int,
-        known: Mapping[str, Question],
+        questions_by_id: Mapping[str, Question],
     ) -> None:
-        self._known = known
+        """`questions_by_id` supplies the text of any question that the answer file lacks."""
+        self._questions_by_id = questions_by_id
         self._nodes_left = MAX_TREE_NODES
         self.trees_left_out = 0
-        self.colours = colours("")
+        self.colours = colours(drafter="")
+        """Maps each drafter to its colour. The drafters are unknown until an answer is read."""
         self.has_path_probabilities = False
         """Whether some trees store each node's cumulative probability from the root."""
         self.is_served = False
@@ -85,14 +94,15 @@ class Transcripts:
     def max_traced_rounds(self) -> int:
         """The most rounds that any turn with trees has. The page needs a CSS rule per round."""
         turns = [turn for answer in self.answers for turn in answer.turns]
-        return max((len(turn.rounds) for turn in turns if turn.best_round), default=0)
+        return max((len(turn.rounds) for turn in turns if turn.has_trees), default=0)
 
     def _show_answer(self, answer: AnswerLine) -> ShownAnswer:
+        """Prepare an answer for the page, and give each of its run's drafters a colour."""
         self.colours = colours(str(answer.options.get("drafter")))
         self.is_served |= answer.is_served
 
         choice = answer.choices[0]
-        questions = answer.asked(self._known) or []
+        questions = answer.asked(self._questions_by_id) or []
         turns = []
         for index, text in enumerate(choice.turns):
             asked = questions[index] if index < len(questions) else None
@@ -111,7 +121,8 @@ class Transcripts:
         rounds = [
             self._show_round(turn, index, texts) for index, texts in enumerate(round_texts(turn))
         ]
-        return ShownTurn(asked, turn.token_texts[0], rounds)
+        prefill_token_text = turn.token_texts[0]  # The first token belongs to no round.
+        return ShownTurn(asked, prefill_token_text, rounds)
 
     def _show_round(self, turn: Turn, index: int, token_texts: list[str]) -> ShownRound:
         rounds = turn.rounds
@@ -136,11 +147,16 @@ class Transcripts:
         )
 
     def _show_tree(self, trace: Trace, target_text: str, token_colours: list[str]) -> Node | None:
-        """Return a tree to draw, or None once the run has used up its `MAX_TREE_NODES`."""
+        """Return a tree to draw, or None once the run has used up its `MAX_TREE_NODES`.
+
+        `target_text` is the text of the token that the target chose after the accepted drafts.
+        """
         self._nodes_left -= len(trace.tokens)
         if self._nodes_left < 0:
             self.trees_left_out += 1
             return None
+        # A `conditional` trace stores each node's probability given its parent. Any other trace
+        # stores the probability of the node's whole path, and the page must say so.
         if not trace.conditional:
             self.has_path_probabilities = True
         return drawn_tree(trace, target_text, token_colours)

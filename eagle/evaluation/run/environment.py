@@ -40,9 +40,9 @@ def resolved_options(method: Method) -> dict[str, Any]:
     return {
         "base_model_path": target.name,
         "target_fingerprint": target.fingerprint,
-        **target.identity,
+        **target.identity,  # These are hashes of the weights, the config and the tokenizer.
         "chat_template": target.chat.given_template,
-        **target.speech,
+        **target.speech,  # These are an encoder-decoder model's --task and --language.
         "backend": target.implementation,
         "drafter": method.drafter,
         **about_drafters,

@@ -77,6 +77,7 @@ def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
     generation config. A run that adds to such a file must leave them out too.
     """
     models = run.method.models
+    # `as_begun` turns those processors off for such a file. Otherwise it returns its argument.
     sampling = models.as_begun(options.sampling, run.path)
     if sampling is options.sampling:
         return run
@@ -86,7 +87,9 @@ def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
 def _in_first_usable_file(run: Run, options: EvalOptions, questions: Sequence[Question]) -> Run:
     """Return `run` with a path that does not hold another run's answers.
 
-    The default path is tried first, and then that path with the suffixes -2, -3 and so on.
+    The default path is tried first, and then that path with the suffixes -2, -3 and so on. A run
+    that resumes a file in an earlier format must sample as that file did. So the run's sampling is
+    adapted to each file before their options are compared.
     """
     candidate = _with_stored_sampling(run, options)
     number = 1
@@ -120,7 +123,7 @@ def _with_baseline(run: Run, base_path: Path) -> list[Run]:
         path=base_path,
         model_id=plain.name,
         trace_trees=False,
-        labels=run.labels | {"published": None},
+        labels=run.labels | {"published": None},  # A paper's results apply only to the drafter.
         path_option="--base-file",
     )
     relative_base_path = os.path.relpath(base_path, run.path.parent)

@@ -107,8 +107,10 @@ class Ranks:
             if not wait and not self._store.check([key]):
                 return
             message = self._receive(key)
+            # A result arrives in a list of one item. An empty list marks the end of the jobs.
             if not message:
                 return
+            # `_send` stored the JSON under `key/text`. `key` itself is only an empty flag.
             self._store.delete_key(f"{key}/text")
             yield message[0]
 

@@ -199,8 +199,9 @@ def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> To
     errors = {}
     with stage("checking the prompts"):
         for question in questions:
+            dialogue = Dialogue(question, system_prompt=run.system_prompt)
             try:
-                request = next_request(run.method, Dialogue(question, 0, run.system_prompt))
+                request = next_request(run.method, dialogue)
             except EagleError as error:
                 # A bad audio file stops the run, so that the user can replace it and start again.
                 if AUDIO in question.variables:
@@ -235,6 +236,11 @@ def _open_files(
 def _backlogs(
     runs: Sequence[Run], questions: Sequence[Question], answered_ids: Sequence[Sequence[str]]
 ) -> list[_Backlog]:
+    """Return the work that each run still has to do. `answered_ids` lists what each file holds.
+
+    `planned` is the number of questions that a file will hold in the end. It includes any that an
+    earlier command answered but this one does not ask.
+    """
     asked_ids = {str(question.question_id) for question in questions}
     return [
         _Backlog(run, asked_ids - set(answered), planned=len(asked_ids | set(answered)))
@@ -250,7 +256,7 @@ def _chunks(
         question for question in questions if any(backlog.needs(question) for backlog in backlogs)
     ]
 
-    run = backlogs[0].run
+    run = backlogs[0].run  # All the runs have the same `batch_size` and `num_choices`.
     questions_per_batch = max(1, run.batch_size // run.num_choices)
     max_size = _BATCHES_PER_CHUNK * questions_per_batch if run.batch_size > 1 else 1
     # A chunk is made small enough to give every rank some work, but never smaller than one batch.
@@ -281,7 +287,11 @@ def _answer_chunk(
     ranks: Ranks,
     on_step: Callable[[], object],
 ) -> list[list[Line]]:
-    """Let every run answer a chunk, starting with number `first_run`. Return each run's lines."""
+    """Let every run answer a chunk, starting with the run at index `first_run`.
+
+    Return the new lines for each run's answer file, one line per question. Each line also records
+    as `planned` how many questions the finished file will hold.
+    """
     lines_per_run: list[list[Line]] = [[] for _ in backlogs]
     for offset in range(len(backlogs)):
         index = (first_run + offset) % len(backlogs)

@@ -41,7 +41,7 @@ _TOLERANCE_IN_EPSILONS = 3
 _MIN_EPSILON = 2.5e-6
 # This dtype is assumed for a file that records none. It is the default of upstream EAGLE and of
 # Spec-Bench.
-_FOREIGN_DTYPE = "float16"
+_DTYPE_IF_UNRECORDED = "float16"
 
 
 class TieJudge:
@@ -52,6 +52,8 @@ class TieJudge:
     """
 
     def __init__(self, options: TargetOptions, runs: Sequence[dict[str, Any]]) -> None:
+        # `runs` holds the two files' recorded options, which are empty if another program wrote the
+        # file. The target's template and the sampling come from the first file that has options.
         self._settings = runs[0] or runs[1]
         if options.chat_template:
             template = given_template(Path(options.chat_template))
@@ -75,7 +77,7 @@ class TieJudge:
         self._sampling = self._processors.resolved(_stored_sampling(self._settings))
         self._temperature = self._settings.get("temperature", 0.0)
 
-        dtypes = [getattr(torch, run.get("dtype", _FOREIGN_DTYPE)) for run in runs]
+        dtypes = [getattr(torch, run.get("dtype", _DTYPE_IF_UNRECORDED)) for run in runs]
         dtypes.append(models.placement.dtype)
         self._epsilon = max(_MIN_EPSILON, *(torch.finfo(dtype).eps for dtype in dtypes))
 
@@ -128,8 +130,12 @@ class TieJudge:
 
         position = common_prefix_length(first_tokens, second_tokens)
         if position == min(len(first_tokens), len(second_tokens)):
+            # One answer is a prefix of the other. A text alone does not show whether it ended with
+            # an EOS, so there is no token to judge.
             if not has_token_ids:
                 return {"reason": "one text ends, at an EOS or a limit, where the other continues"}
+            # Stored ids include the EOS. So either one answer was cut off before its EOS, or equal
+            # ids were stored with different texts. Rounding explains neither.
             return {"verdict": "real", "reason": "one answer is cut off, or only the texts differ"}
 
         shared_answer = first_tokens[:position]
@@ -156,7 +162,8 @@ class TieJudge:
     @torch.inference_mode()
     def _logits_after(self, tokens: list[int]) -> Tensor:
         """Return the target's logits [vocab] for the token that follows a text."""
-        return prefill_text(self._decoder, torch.tensor(tokens)).logits[0, 0].float()
+        output = prefill_text(self._decoder, torch.tensor(tokens))
+        return output.logits[0, 0].float()  # A prefill returns only the last position's logits.
 
     def _scores(self, logits: Tensor, divergence: Divergence, answer: Generation) -> Tensor:
         """Return the scores [vocab] whose maximum is the token that the runs should have chosen.
@@ -173,7 +180,8 @@ class TieJudge:
         with torch.inference_mode():
             _, processed = self._processors([answer], root, logits[None, None])
 
-        scores = processed[0, 0] + self._temperature * noise.after(0)[0]
+        noise_after_root = noise.after(depth=0)[0]  # [vocab]
+        scores = processed[0, 0] + self._temperature * noise_after_root
         # A forbidden token gets a finite score, because JSON cannot hold an infinite gap.
         return scores.nan_to_num(neginf=-1e30)
 

@@ -25,7 +25,8 @@ from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
 # The lines of a replayed run leave out these fields. A replay measures no times. It also cannot
-# count `passed`, which needs the target's verdict on the nodes below a rejected one.
+# count `passed`, the number of drafts that the target agrees with. That count includes the drafts
+# below a rejected node, on which a replay never runs the target.
 _LIVE_ONLY_FIELDS = (
     "draft_time",
     "verify_time",
@@ -85,14 +86,16 @@ class AnswerFile:
         answered_ids = self._check_existing_lines(reader, questions)
         asked_ids = {str(question.question_id) for question in questions}
         if not asked_ids.issubset(answered_ids):
-            prepare_to_append(self.path, torn=reader.torn is not None)
+            has_half_written_last_line = reader.torn is not None
+            prepare_to_append(self.path, torn=has_half_written_last_line)
         return answered_ids
 
     def prepare(self) -> None:
         """Prepare the file for logging a server's requests. A file from another run is refused."""
         reader = AnswerReader(self.path)
         self._check_existing_lines(reader, questions=[])
-        prepare_to_append(self.path, torn=reader.torn is not None)
+        has_half_written_last_line = reader.torn is not None
+        prepare_to_append(self.path, torn=has_half_written_last_line)
 
     def holds_another_run(self, questions: Sequence[Question]) -> bool:
         """Say whether the file was written with other options, or for other question texts."""
@@ -203,6 +206,8 @@ class AnswerFile:
         if not self.path.exists():
             return []
 
+        # A script is a question's messages and template variables. Each line holds its own, so
+        # `script_in` is given no question set in which to look one up.
         stored_scripts = {}
         for answer in reader:
             self._check_options(answer)

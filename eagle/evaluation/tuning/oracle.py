@@ -63,8 +63,8 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     """Run `eagle oracle`, and return its report."""
     check_target(source, models)
     require(options.draft.drafter != "none", "--drafter none drafts nothing, so it has no oracle")
-    # `method` is needed only for its drafter. `true_ranks` replaces its tree policy, so the chain
-    # here is a placeholder.
+    # `method` is needed only for its drafter, so the chain here is a placeholder. `true_ranks` uses
+    # a tree policy of its own, which records how the drafter ranks each token of the answers.
     draft = DraftOptions(**vars(options.draft), tree="chain", levels=1)
     method = Method(models, draft, source.sampling)
 
@@ -74,7 +74,8 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     levels = min(nodes, options.levels or MAX_LEVELS, drafter_levels)
     width = min(nodes, options.width or nodes, drafter_vocab_size)
 
-    # Each of these three lists collects one `Totals` per question.
+    # Each of these three lists collects one `Totals` per question. The first two are the oracle's.
+    # `as_logged` is for comparison, and holds the rounds that the file's own run took.
     best_trees = []
     best_chains = []
     as_logged = []
@@ -89,9 +90,10 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
                 ranks_per_turn = [next(remaining_ranks) for _ in line.recordings]
                 best_trees.append(_oracle_totals(ranks_per_turn, nodes, width))
                 best_chains.append(_oracle_totals(ranks_per_turn, nodes, width=1))
+                # A request that a server decoded without its drafter would distort the logged tau.
                 if not line.answer.is_plain_request:
                     as_logged.append(_logged_totals(line.answer))
-                if line.answer.tree:
+                if line.answer.tree:  # Only a run that drafts records the shape of a tree.
                     source_has_drafter = True
             bar.update(len(batch))
     require(best_trees and pool(best_trees).rounds, f"the answers in {source.path} have no rounds")

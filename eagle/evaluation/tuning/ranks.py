@@ -79,8 +79,9 @@ class _RankRecorder(TreePolicy):
     def _ranks_of(self, true_tokens: Tensor, frontier: Frontier) -> Tensor:
         """Return the drafter's rank of each of `true_tokens` [rows, levels].
 
-        A row's ranks are `_NONE` from its first miss on. The result has fewer columns than
-        `levels` if every row misses early.
+        `true_tokens` is padded with `_NONE` beyond the end of an answer. A row's ranks are `_NONE`
+        from the first token that the drafter missed. The result has fewer columns than `levels` if
+        every row misses early.
         """
         is_on_path = torch.ones_like(frontier.roots, dtype=torch.bool)  # [rows]
         ranks_per_level = []
@@ -95,6 +96,6 @@ class _RankRecorder(TreePolicy):
             if level == self.levels - 1 or not is_on_path.any():
                 break
             # Each row has one frontier node, so the parent is always node 0. The clamp replaces
-            # `_NONE` with a valid token id.
+            # the padding with a valid token id.
             frontier.descend(torch.zeros_like(true_token), true_token.clamp(min=0))
         return torch.stack(ranks_per_level, 1)

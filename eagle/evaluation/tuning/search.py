@@ -1,6 +1,12 @@
-"""Search for the static tree that accepts the most on recorded rank paths, or that is the fastest.
+"""Search for the static tree that would have needed the fewest rounds, or the least time.
 
-A node's probability is the chance that a round's true path passes through it. Therefore:
+A token's *rank* is its place among the drafter's guesses, where 0 is the likeliest. A *rank path*
+names a node of a tree: (0, 2) is the third guess after the likeliest first guess. `ranks.py`
+records a *true path* for every token of some finished answers. That path holds the ranks of the
+tokens that really followed, as far as the drafter guessed them.
+
+A node's probability is the chance that the true path from a round's root passes through that node.
+Tau, the mean number of tokens that a round emits, is therefore:
 
     tau = 1 + the sum of the probabilities of the tree's nodes
 
@@ -33,7 +39,10 @@ _PRIOR_ROUNDS = 8.0
 def best_tree(
     answers: Sequence[AnswerRanks], nodes: int, levels: int, width: int
 ) -> list[RankPath]:
-    """Return the tree of `nodes` nodes that needs the fewest rounds for the answers."""
+    """Return the tree of `nodes` nodes that needs the fewest rounds for the answers.
+
+    The tree is at most `levels` deep, and each node has at most `width` children.
+    """
 
     def likeliest_nodes(probabilities: _NodeProbabilities) -> list[RankPath]:
         return [path for path, _ in islice(probabilities.likeliest_first(levels), nodes)]
@@ -45,7 +54,10 @@ def best_tree(
 def fastest_tree(
     answers: Sequence[AnswerRanks], cost: CostFunction, max_nodes: int, levels: int, width: int
 ) -> list[RankPath]:
-    """Return the tree, of any size up to the limits, that yields the most tokens for its cost."""
+    """Return the tree that yields the most tokens for its cost.
+
+    It has at most `max_nodes` nodes and `levels` levels. A node has at most `width` children.
+    """
 
     def fastest_candidate(probabilities: _NodeProbabilities) -> list[RankPath]:
         candidates = []
@@ -67,7 +79,10 @@ def fastest_tree(
 
 
 def round_starts(answers: Iterable[AnswerRanks], tree: Iterable[RankPath]) -> Iterator[RankPath]:
-    """Simulate decoding with a static tree, and yield the rank path of each round's root."""
+    """Simulate decoding with a static tree, and yield each round's true path.
+
+    That path holds the drafter's rank of each token that really follows the round's root.
+    """
     nodes = set(tree)
     for ranks in answers:
         position = 0
@@ -107,9 +122,10 @@ def _search(
 class _NodeProbabilities:
     """Estimates the probability that a round's true path passes through each possible node.
 
-    `weights` holds how often each rank path was seen. A node that was seldom reached has too few
-    counts for a good estimate, so the estimate is smoothed towards the mean of the nodes with the
-    same level and rank.
+    A true path holds the drafter's rank of the correct token at each level. `weights` holds how
+    often each such path was seen. A node that was seldom reached has too few counts for a good
+    estimate, so the estimate is smoothed towards the mean of the nodes with the same level and
+    rank.
     """
 
     def __init__(self, weights: dict[RankPath, float], width: int) -> None:
@@ -127,7 +143,7 @@ class _NodeProbabilities:
     def likeliest_first(self, levels: int) -> Iterator[tuple[RankPath, float]]:
         """Yield the nodes up to a depth of `levels` with their probabilities, the likeliest first.
 
-        A node always comes after its parent, and after the sibling whose rank is one lower.
+        A node always comes after its parent, and after any siblings that the drafter prefers to it.
         """
         # The heap pops its smallest entry, so each entry starts with the negated probability.
         candidates: list[tuple[float, RankPath, float]] = []

@@ -147,9 +147,10 @@ class _Tuner:
     def _measure_cost_function(self, requests: Sequence[Request], levels: int) -> CostFunction:
         """Time a few live rounds, and return the function `cost(nodes, depth)` of a round.
 
-        The cost of verifying depends on the number of nodes. The rest of a round's cost is assumed
-        to be linear in the depth. It is measured for a chain of one node and for a chain of
-        `levels` nodes, and interpolated between them.
+        Costs are counted in steps of plain decoding, so no round costs less than 1. The cost of
+        verifying depends on the number of nodes. The rest of a round's cost is assumed to be linear
+        in the depth. It is measured for a chain of one node and for a chain of `levels` nodes, and
+        interpolated between them.
         """
         _log.info("timing a few rounds, to find what each size of tree costs")
         verifying = verifying_steps(self._one_node_method, requests[0], _MAX_SEARCHED_NODES)
@@ -173,7 +174,12 @@ class _Tuner:
     def _batches(
         self, question_indices: Collection[int], description: str
     ) -> Iterator[tuple[list[RecordedLine], Features]]:
-        """Yield the given questions' lines in batches, each with its features. Show progress."""
+        """Yield the stored answers to the given questions in batches, and show a progress bar.
+
+        Each batch comes with the target's hidden states for its texts. The drafter alone decides
+        which of those are needed, so the one-node method stands in for every tree.
+        """
+        # `rebuild` tokenizes the prompts of one line of the answer file again.
         lines = (
             rebuild(self._source, self._models, question, answer)
             for index, (question, answer) in enumerate(self._source)
