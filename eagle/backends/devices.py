@@ -58,9 +58,13 @@ def device_of_rank(name: str, local_rank: int) -> str:
 
 
 def require_devices(name: str, count: int, asked_by: str) -> None:
-    """Raise an error if `count` processes each need their own GPU, and the machine has fewer."""
+    """Raise an error if `count` processes each need their own GPU, and the machine has fewer.
+
+    `name` is the value of `--device`. The error names the flag `asked_by`, which set `count`.
+    """
     if _means_any_gpu(name):
-        find_device(device_of_rank(name, count - 1), asked_by)
+        last_gpu = device_of_rank(name, count - 1)
+        find_device(last_gpu, asked_by)  # This raises if that GPU does not exist.
 
 
 def gpu_count() -> int:

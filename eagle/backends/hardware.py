@@ -30,7 +30,7 @@ class Timer:
 
     def is_reached(self, mark: Any) -> bool:
         """Return whether the device has finished the work before `mark`."""
-        return True
+        return True  # A synchronous device, such as a CPU, never has unfinished work.
 
     def wait_for(self, mark: Any) -> None:
         """Wait until the device has finished the work before `mark`."""
@@ -65,7 +65,10 @@ class Hardware:
     has_full_float32: ClassVar[bool] = True
     """Whether every kernel computes with all of float32's bits. A GPU's may use fewer."""
     trains_in_half_precision: ClassVar[bool] = False
-    """Whether DeepSpeed may train in float16 here, and uses bfloat16 if its config says "auto"."""
+    """Whether half precision suits training with DeepSpeed on this device.
+
+    If not, float16 is replaced with float32, and "auto" in the config does not turn bfloat16 on.
+    """
     runtime_bytes: ClassVar[float] = 0.75e9
     """The bytes that a process takes on this device before it holds any tensor."""
     cache_share: ClassVar[float] = 1 / 4
@@ -140,7 +143,8 @@ class Hardware:
     def profile(self, work: Callable[[], object]) -> list[tuple[float, int, str]]:
         """Run `work`, and return (total microseconds, number of launches, name) for each kernel.
 
-        A device that launches no kernels lists torch's operators.
+        This default is for a CPU, where torch's operators stand in for kernels. A GPU's subclass
+        overrides it.
         """
         from torch._C._autograd import DeviceType
         from torch.profiler import ProfilerActivity, profile

@@ -43,6 +43,7 @@ class TunableDecoder(Decoder, Protocol):
     fast_paths: list[str]
     """The names of the fast paths that are switched on."""
     step_downs: StepDowns
+    """The fast paths that could not be used, each with the reason."""
 
     @property
     def ops(self) -> ElementwiseOps:
@@ -94,7 +95,10 @@ class Tracer(Mix, Protocol):
         """Record everything that is computed from the one token's input, `source`."""
 
     def as_ids(self, tensor: Tensor) -> Tensor:
-        """Turn a program's float32 input [..., 1] into token ids [...]."""
+        """Cast a program's input [..., 1] to integer token ids [...].
+
+        A compiled program takes only float32 inputs, so token ids are passed to it as floats.
+        """
 
     def compile(
         self, key: Hashable, source: Tensor, results: Callable[[], list[Tensor]]
@@ -105,7 +109,12 @@ class Tracer(Mix, Protocol):
         """
 
     def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
-        """Do what `Recurrent.advance` does, with the same arithmetic as the compiled programs."""
+        """Update the recurrent states with the tokens that were accepted.
+
+        Each row of `moves` says which of the verified tokens are applied to which state, in the
+        layout that `Recurrent.advance` describes. This method replaces that one, so that the update
+        uses the same arithmetic as the compiled programs.
+        """
 
 
 @dataclass(frozen=True)
@@ -122,7 +131,7 @@ class Backend(ABC):
         """The value of `--kernels` that selects this back end, as an answer file records it."""
         return "plain" if self.is_plain else "auto"
 
-    # Packing weights
+    # The methods for packing weights.
 
     @abstractmethod
     def pack_linear(
@@ -137,7 +146,7 @@ class Backend(ABC):
     def pack_rounded(self, weight: Tensor) -> PackedLinear:
         """Return a frozen layer that may round its weights for speed. Only drafters may use it."""
 
-    # Fusing a forward pass into one compiled program
+    # The methods for fusing a forward pass into one compiled program.
 
     def wants_to_fuse(self, dtype: torch.dtype) -> bool:
         """Return whether this back end has compiled programs for models in `dtype`."""
@@ -176,7 +185,7 @@ class Backend(ABC):
         """Return a tracer for a model whose linear layers are all packed."""
         raise Unsupported("this back end does not compile forward passes")
 
-    # Fast paths
+    # The methods for choosing fast paths.
 
     @abstractmethod
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:

@@ -23,7 +23,7 @@ _TOLERATED_EPSILONS = 16  # In half precision, the tolerance is this many of the
 def fault_of(
     logits: Tensor, reference: Tensor, dtype: torch.dtype, *, is_quantized: bool = False
 ) -> str | None:
-    """Describe how far `logits` [n, vocab] are from `reference`.
+    """Describe how far `logits` [tokens, vocab] are from `reference`.
 
     Return None if rounding explains the difference.
 
@@ -39,7 +39,7 @@ def fault_of(
 
 
 def logit_error(logits: Tensor, reference: Tensor) -> float:
-    """Return the largest error among the tokens of `logits` [n, vocab]."""
+    """Return the largest error among the tokens of `logits` [tokens, vocab]."""
     return float(_errors_by_token(logits, reference).max())
 
 
@@ -48,7 +48,7 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 
 def _errors_by_token(logits: Tensor, reference: Tensor) -> Tensor:
-    """Return each token's error [n]. A token whose error is NaN gets an infinite one."""
+    """Return each token's error, as [tokens]. A token whose error is NaN gets an infinite one."""
     logits = logits.float()
     reference = reference.float()
     spread = (reference - reference.mean(1, keepdim=True)).norm(dim=1)
@@ -84,7 +84,10 @@ class _FirstEntriesAsTopK(TorchFunctionMode):
 
 
 def _first_entries(scores: Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any:
-    """Return the first `k` entries along `dim` and their indices, in the form that `topk` does."""
+    """Stand in for `topk`, but return the first `k` entries along `dim`, whatever their scores.
+
+    A router that calls this always picks the same experts, so both computations route alike.
+    """
     values = scores.narrow(dim, 0, k).clone()
     indices = torch.ones_like(values, dtype=torch.long).cumsum(dim) - 1
     return torch.return_types.topk((values, indices))

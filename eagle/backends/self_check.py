@@ -89,12 +89,18 @@ class _SelfCheck:
         self._dtype = dtype
         self._is_quantized = is_quantized
         self._tree_nodes = backend.hardware.self_check_nodes
-        self._fixes_experts = decoder.may_have_experts and not is_fused
+        # Rounding alone may send a token to another expert, which would look like a fault. So the
+        # routing is pinned. A fused program's routing cannot be pinned, so it gets a second try.
+        self._pins_routing = decoder.may_have_experts and not is_fused
         trials = 2 if decoder.may_have_experts and is_fused else 1
         self._references = [self._logits(trial) for trial in range(trials)]
 
     def fault(self) -> str | None:
-        """Return None if the decoder passes any trial, and otherwise the last trial's fault."""
+        """Describe how the decoder's logits differ from the reference's, or return None.
+
+        Each trial compares them on other tokens. One trial that agrees is enough, because a trial
+        can fail by chance if two experts nearly tie. If all fail, the last fault is returned.
+        """
         for trial, reference in enumerate(self._references):
             logits = self._logits(trial)
             fault = fault_of(logits, reference, self._dtype, is_quantized=self._is_quantized)
@@ -103,7 +109,7 @@ class _SelfCheck:
         return fault
 
     def _logits(self, trial: int) -> Tensor:
-        with with_fixed_experts() if self._fixes_experts else nullcontext():
+        with with_fixed_experts() if self._pins_routing else nullcontext():
             return _trial_logits(self._decoder, self._tree_nodes, trial)
 
 
@@ -111,7 +117,7 @@ class _SelfCheck:
 def _trial_logits(decoder: TunableDecoder, nodes: int, trial: int) -> Tensor:
     """Prefill two prompts of different lengths, and verify a tree of `nodes` nodes after each.
 
-    Return all the logits as [n, vocab]. The number `trial` selects the tokens.
+    Return the logits of both passes as [tokens, vocab]. Each value of `trial` gives other tokens.
     """
     rows = len(_PROMPT_LENGTHS)
     longest = max(_PROMPT_LENGTHS)

@@ -136,19 +136,26 @@ def _requests_of(case: Case, method: Method) -> list[Request]:
 
 
 def _require_fast_paths(case: Case, models: Models, engine: Engine) -> None:
-    """Fail if an optimization has fallen back to plain torch, since the case would not test it."""
-    paths = set(models.decoder.kernel_names())
-    if case.required_path is not None:
-        require(case.required_path in paths, f"{case.required_path} stepped down")
+    """Fail if an optimization, or *fast path*, has fallen back ("stepped down") to plain torch.
 
+    The case would otherwise pass without testing that optimization.
+    """
+    paths_in_use = set(models.decoder.kernel_names())
+    if case.required_path is not None:
+        require(case.required_path in paths_in_use, f"{case.required_path} stepped down")
+
+    # Triton's tree kernels belong to the drafters, so the decoder does not list them. Only the
+    # drafters that can run in a CUDA graph are expected to use them. Lookup, for one, does not.
     drafters = engine.speculation.drafters.values() if engine.speculation else ()
     has_plain_trees = any(
         drafter.capturable and drafter.tree_ops is PLAIN_TREE_OPS for drafter in drafters
     )
     if not has_plain_trees:
-        paths.add("triton trees")
+        paths_in_use.add("triton trees")
+
+    # The back end names the Triton kernels that should work on any GPU.
     promised = models.backend.promised_paths(has_elementwise_ops=models.target.uses_own_layers)
-    require(promised <= paths, "Triton stepped down")
+    require(promised <= paths_in_use, "Triton stepped down")
 
     if engine.graphs:
         require(not engine.graphs.fault, f"graphs stepped down: {engine.graphs.fault}")
@@ -184,7 +191,9 @@ def _gaps_to_best_token(reference: Any, answer: Generation) -> Tensor:
         seeds = [request.sampling.seed] * num_tokens
         positions = range(len(request.prompt), answer.length)
         noise = Noise(seeds, positions, logits.shape[1], logits.device)
-        scores = scores + noise.after(0)
+        # Each position is a row of `noise`, and is treated as the root of a tree. The noise for the
+        # token that follows a root is at depth 0.
+        scores = scores + noise.after(depth=0)
 
     decoded_scores = scores.gather(1, torch.tensor(answer.tokens)[:, None])[:, 0]
     return (scores.amax(1) - decoded_scores) / logits.abs().amax(1)

@@ -29,7 +29,8 @@ from eagle.utils.files import atomic
 from eagle.version import __version__
 
 FORMAT_VERSION = 1
-# A part is killed after this long. With the start of its process, that is under eight minutes.
+# A part that is still running after this many seconds is killed, and counts as failed. So no part
+# takes more than eight minutes, including the time to start its process.
 PART_SECONDS = 470.0
 START_METHOD = "spawn"  # CUDA does not survive a fork.
 

@@ -57,6 +57,7 @@ PROMPT_TOKENS = 400
 STEPS = 32  # One timing covers this many steps or rounds.
 REPEATS = 3
 
+_EAGLE3_ROUND = "round"  # The report's name for the method of EAGLE-3 with the default tree.
 _BLOCK_SIZE = 16
 _BLOCK_HEAD_LAYERS = 5
 _SPARE_STEPS = 4  # An answer has room for this many untimed steps, which cover the warm-up.
@@ -92,9 +93,12 @@ class SpeedTest:
         self._hf_model.eval()
 
     def measure(self, rows: int) -> dict[str, Any]:
-        """Return each method's median milliseconds at this batch size, and their ratios."""
+        """Return each method's median milliseconds at this batch size, and their ratios.
+
+        The result also lists the optimizations that were in use, under the key "paths".
+        """
         engines = {method: self._engine(method) for method in self._speculations}
-        engines["eager_round"] = replace(engines["round"], graphs=None)
+        engines["eager_round"] = replace(engines[_EAGLE3_ROUND], graphs=None)
 
         self._time_each_method(engines, rows)  # This first pass compiles and warms up.
         passes = [self._time_each_method(engines, rows) for _ in range(REPEATS)]
@@ -109,18 +113,21 @@ class SpeedTest:
             if speculation is not None:
                 ratios[f"{method}_in_plain_steps"] = times[f"{method}_ms"] / step_ms
 
-        paths = self._decoder.kernel_names()
+        optimizations = self._decoder.kernel_names()
         graphs = self._plain_engine.graphs
         if graphs and not graphs.fault:
-            paths = [*paths, "graphs"]
+            optimizations = [*optimizations, "graphs"]
         figures = {name: round(value, 3) for name, value in (times | ratios).items()}
-        return {"rows": rows, "paths": paths, **figures}
+        return {"rows": rows, "paths": optimizations, **figures}
 
     def profile(self, method: str) -> dict[str, Any]:
         """Return the cost by kernel of one step of `method`, such as "plain_step" or "round"."""
         with closing(self._stream(self._engine(method), rows=1)) as stream:
             _warm_up(stream)
-            return by_kernel(lambda: next(stream), STEPS // 2, self._placement.device)
+            # The profile is a mean over this many steps, which is half as many as a timing covers.
+            profiled_steps = STEPS // 2
+            device = self._placement.device
+            return by_kernel(lambda: next(stream), repeats=profiled_steps, device=device)
 
     def _make_speculations(self) -> dict[str, Speculation | None]:
         """Return the drafter and the tree of each timed method, by its name in the report."""
@@ -131,11 +138,11 @@ class SpeedTest:
         )
         speculations = {
             "plain_step": None,
-            "round": Speculation({"eagle": eagle}, DynamicTree()),
+            _EAGLE3_ROUND: Speculation({"eagle": eagle}, DynamicTree()),
             "block_round": Speculation({"dflash": dflash}, ChainTree(_BLOCK_SIZE - 1)),
         }
         # These are the sizes that `--tree auto` chooses among. The largest is left out, because it
-        # is about the size of the tree of "round".
+        # is about the size of the default tree, which is timed above.
         for size in SIZES[:-1]:
             tree = DynamicTree(size.levels, size.nodes, size.width)
             speculations[f"round_of_{size.nodes}"] = Speculation({"eagle": eagle}, tree)
@@ -151,18 +158,19 @@ class SpeedTest:
         randomize(head, self._placement)
 
         output_layers: list[Layer] = [decoder.logits]
-        ids = None
+        target_ids = None  # This maps each logit to a token. None means the whole vocabulary.
         if head.output_layers():
             output_layers = list(head.output_layers())
-            ids = torch.arange(config.draft_vocab_size, device=decoder.device)
+            target_ids = torch.arange(config.draft_vocab_size, device=decoder.device)
         drafter = HeadDrafter(
             head=head,
             embed=decoder.embed,
             output_layers=output_layers,
-            ids=ids,
-            like=self._network.like,
+            ids=target_ids,
+            like=self._network.like,  # This tensor gives the drafter its dtype and device.
             taps=config.taps_in(self._network.shape),
         )
+        # This prepares the drafter for decoding, and gives it the decoder's fast kernels.
         return beside(decoder, drafter, self._placement)
 
     def _time_each_method(self, engines: dict[str, Engine], rows: int) -> dict[str, float]:
@@ -170,7 +178,7 @@ class SpeedTest:
         seconds = {}
         for method, engine in engines.items():
             seconds[method], answer = self._time_rounds(engine, rows)
-            if method == "round":
+            if method == _EAGLE3_ROUND:
                 # The log divides each drafting and verifying time among the rows, so multiplying by
                 # `rows` gives the batch's time. The first round is a warm-up, and is left out.
                 rounds = answer.rounds[1:]

@@ -150,6 +150,7 @@ def write_features(models: Models, folder: Path, taps: Sequence[int] = _TAPS) ->
     """
     texts = _sample_texts(models)
     features = _features_of(models, texts, taps)
+    # A token's features are the inputs of the layers `taps`, followed by the last hidden state.
     hidden_size = models.target.shape.hidden_size
 
     folder.mkdir()

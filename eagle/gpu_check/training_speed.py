@@ -68,7 +68,10 @@ class TrainingTest:
 
     def measure(self) -> dict[str, Any]:
         """Return the step's speed and memory, from medians over interleaved repeats."""
-        square = self._network.like.new_empty(PRODUCT, PRODUCT).normal_()
+        # A product of this large matrix with itself measures the GPU's peak FLOP/s. The matrix has
+        # the target's dtype and device.
+        size = PRODUCT
+        square = self._network.like.new_empty(size, size).normal_()
         timed = {"step": self._step, "target": self._features, "product": lambda: square @ square}
         seconds: dict[str, list[float]] = {name: [] for name in timed}
         for _ in range(1 + _REPEATS):
@@ -77,10 +80,11 @@ class TrainingTest:
         # The first repeat compiles and warms up, so it is left out.
         medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
-        peak_flops = 2 * PRODUCT**3 / medians["product"]
+        peak_flops = 2 * size**3 / medians["product"]
         peak_bytes = self._backend.hardware.peak_memory() or 0
         figures = {
             "tokens_per_second": sum(LENGTHS) / medians["step"],
+            # This is the share of a step's time that goes to the target's forward pass.
             "share_of_the_target": medians["target"] / medians["step"],
             "peak_memory_gb": peak_bytes / 1e9,
             "peak_tflops": peak_flops / 1e12,
@@ -91,8 +95,8 @@ class TrainingTest:
         return {"flex": uses_flex} | {name: round(value, 3) for name, value in figures.items()}
 
     def profile(self) -> dict[str, Any]:
-        """Return the cost by kernel of one step."""
-        return by_kernel(self._step, 1, self._device)
+        """Profile one training step, and return the launches and the time of each kernel."""
+        return by_kernel(self._step, repeats=1, device=self._device)
 
     def _start_optimizer(self, head: Eagle3Head) -> TorchOptimizer:
         """Return an optimizer that trains `head` with the usual objective."""
@@ -135,8 +139,8 @@ def _flops_per_step(head: Eagle3Head, num_target_weights: int) -> int:
     For each token, a frozen weight costs 2 FLOPs. A trained weight costs 6, which includes the
     backward pass, at each of the `_LEVELS` unrolled levels.
     """
-    # This size counts twice: once for the head's output layer, and once for the target's frozen
-    # one.
+    # The output layer's weights go into both totals. The head trains one such layer, and a frozen
+    # one of the same size gives the target's logits.
     num_output_weights = _count_weights(head.lm_head)
     num_frozen = num_target_weights + num_output_weights
     num_trained = _count_weights(head.layers) + num_output_weights

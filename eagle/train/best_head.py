@@ -133,8 +133,8 @@ class BestHead:
 
         Both heads have drafted the same texts. The total saving must exceed its standard error.
         """
-        start_rounds = self._progress.first_rounds
-        if not start_rounds:
+        start_rounds = self._progress.first_rounds  # The starting head's rounds on each text.
+        if not start_rounds:  # No starting head was measured, so there is nothing to beat.
             return True
         savings = [before - after for before, after in zip(start_rounds, rounds, strict=True)]
         standard_error = statistics.pstdev(savings) * len(savings) ** 0.5

@@ -1,9 +1,9 @@
 """Work out the rounds that a chain of drafts would take on a stored text, without decoding.
 
 A draft token counts as accepted if it equals the text's token at that position. A *column* is a
-position of the text, at which a draft can begin. `accepted_lengths` unrolls the head once over the
-whole text, and so finds how far the draft from every column would get. `replay_chain` then visits
-only the columns at which a round of decoding would begin.
+position of the text, at which a draft can begin. `accepted_lengths` unrolls the head over the whole
+text, and so finds how far the draft from every column would get. `replay_chain` then visits only
+the columns at which a round of decoding would begin.
 """
 
 from collections.abc import Sequence
@@ -33,6 +33,8 @@ def accepted_lengths(unroller: Unroller, head: Head, batch: TrainingBatch, level
     """
     output_matrices = unroller.output_matrices(head, batch)
     lengths = torch.zeros(len(batch.loss_weights), dtype=torch.long)
+    # Most heads draft from all columns in one pass. For a block head that would not fit in memory.
+    # So each of its passes drafts from one group of columns, which `anchor_weights` selects.
     for anchor_weights in _groups_of_anchors(head, batch):
         drafts = unroller.drafts(head, replace(batch, anchor_weights=anchor_weights), levels)
         is_right = score_labels(drafts, output_matrices, unroller.labels_of(drafts, batch)).is_best
@@ -77,9 +79,10 @@ def replay_chain(accepted_from: Tensor, in_answer: Sequence[bool], levels: int) 
 
 
 def _groups_of_anchors(head: Head, batch: TrainingBatch) -> list[Tensor | None]:
-    """Split the answers' columns into groups, and return the `anchor_weights` that select each.
+    """Split the answers' columns into groups, and return a mask [length] for each group.
 
-    A head that drafts from all columns at once needs no anchors, and gets the one group None.
+    The columns of a group are the *anchors*, from which one pass drafts. For a head that drafts
+    from all columns at once, the result is `[None]`.
     """
     if not head.draws_anchors:
         return [None]
@@ -105,5 +108,9 @@ def _answer_spans(in_answer: Sequence[bool]) -> list[tuple[int, int]]:
 
 
 def _rounds_reaching_each_level(depths: Sequence[int]) -> list[int]:
-    """Count, for each level from 1 to `PAPER_CHAIN`, the rounds whose depth is at least that."""
-    return [sum(1 for depth in depths if depth >= level) for level in range(1, PAPER_CHAIN + 1)]
+    """Count, for each level, the rounds whose depth is at least that level.
+
+    The levels are those of the chain on which the EAGLE papers measure acceptance rates.
+    """
+    levels = range(1, PAPER_CHAIN + 1)
+    return [sum(1 for depth in depths if depth >= level) for level in levels]

@@ -110,7 +110,7 @@ def write_checkpoint(
             "step": step,
             "passes": passes_per_step,
             "progress": asdict(progress),
-            "fields": setup.fields,
+            "fields": setup.fields,  # These are the fields of the head's config.json.
             "vocabulary": setup.vocabulary.ids,
         }
         with atomic(setup.work_dir / CHECKPOINT_FILE) as scratch:
@@ -140,15 +140,16 @@ def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None
     passes_per_step = _passes_for_the_same_batch(setup, optimizer, stored, contents)
     changes = _forbidden_changes(setup, optimizer, stored, passes_per_step)
 
-    # The data's digest covers its loss masks, so it also changes if a release corrects those.
-    original_data = _data_as_first_read(setup, contents) if changes == ["data"] else None
+    # The data's digest covers its loss masks, so it also changes if a release corrects those. If
+    # the older release's way of reading gives the stored digest, the data itself has not changed.
+    original_data = _data_as_older_release_read_it(setup, contents) if changes == ["data"] else None
     if original_data:
         _log.warning(
             "this run began with a reading of its data that left out or misplaced parts of it, "
             "such as thoughts, tool calls or system prompts; it continues with the corrected masks"
         )
         changes = []
-    if changes or passes_per_step is None:
+    if changes or passes_per_step is None:  # None means that the global batch size has changed.
         raise EagleError(
             f"{path} is from a run with a different {some_of(changes)}; "
             "give the same options to resume it, or another --output-dir"
@@ -238,7 +239,9 @@ def _forbidden_changes(
     return [key for key in changes if key not in allowed_keys]
 
 
-def _data_as_first_read(setup: Setup, contents: Mapping[str, Any]) -> TrainingData | None:
+def _data_as_older_release_read_it(
+    setup: Setup, contents: Mapping[str, Any]
+) -> TrainingData | None:
     """Read the data in the way of the release that wrote the checkpoint.
 
     Return that data if its digest equals the checkpoint's, and None otherwise.
@@ -250,7 +253,7 @@ def _data_as_first_read(setup: Setup, contents: Mapping[str, Any]) -> TrainingDa
             setup.settings,
             setup.target,
             len(setup.taps),
-            audits=0,
+            audits=0,  # Only the digest is needed, so no loss mask is checked.
             earlier_masker=masker,
             skipped=Skipped(max_logged=0),
         )
@@ -260,10 +263,15 @@ def _data_as_first_read(setup: Setup, contents: Mapping[str, Any]) -> TrainingDa
 
 
 def _resume_format_1(setup: Setup, original_data: TrainingData | None) -> None:
-    """Work out the head's config and draft vocabulary again, because format 1 stored neither."""
+    """Work out the head's config and draft vocabulary again, because format 1 stored neither.
+
+    `original_data` is the data as the older release read it, from which the run chose its
+    vocabulary. It is None if this release reads the data in the same way.
+    """
     fields: Fields
     try:
         fields = read_config(setup.work_dir / "best" / "config.json")
+        # This key holds our record of how the saved head was made, which is not part of its shape.
         fields.pop(OWN_KEY, None)
     except EagleError:  # The run has not kept a head yet.
         fields = setup.start_head.fields if setup.start_head else setup.fields

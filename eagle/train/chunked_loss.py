@@ -41,13 +41,16 @@ class Targets(NamedTuple):
     teacher: Teacher
     """The output layer that turns `features` into the target's logits."""
     features: Tensor
-    """The target's last hidden state at each column: [n, hidden]."""
+    """The target's last hidden state at each column: [columns, hidden]."""
     weights: Tensor
-    """The weight of each entry's loss: [levels, n]."""
+    """The weight of each entry's loss: [levels, columns]."""
 
 
 class TokenScores(NamedTuple):
-    """Each entry's unweighted losses and correctness, as [levels, n]. Any not computed are 0."""
+    """Each entry's unweighted losses and correctness, as [levels, columns].
+
+    A value that was not computed is 0.
+    """
 
     token_loss: Tensor
     total_variation: Tensor
@@ -132,6 +135,7 @@ class ChunkedLoss:
         """Write every level's results for the columns of `chunk` into `scores` and `gradients`."""
         # The target's side is computed once, because all levels of a column share it.
         target_logits = targets.teacher(targets.features[chunk]).float()
+        # `first_largest` is an argmax. `may_read` lets it use NumPy, which is faster on a CPU.
         target_best = first_largest(target_logits, may_read=True)
         has_closed_form = self._has_closed_form
         # The closed form reads the target's probabilities, and a loss function reads its logits.
@@ -146,7 +150,7 @@ class ChunkedLoss:
 
             needs = _Needs(
                 factors=self.factors[level],
-                untrained_losses=scores_all_levels or level == 0,
+                reports_all_losses=scores_all_levels or level == 0,
                 gradient=gradients.are_needed,
             )
             if has_closed_form:
@@ -170,9 +174,11 @@ class _Needs(NamedTuple):
     """What must be computed at one level."""
 
     factors: LossFactors
-    untrained_losses: bool
-    """Whether a loss whose factor is 0 must be computed too."""
+    """What each of the two losses is multiplied by."""
+    reports_all_losses: bool
+    """Whether a loss whose factor is 0 must be computed too, so that it can be reported."""
     gradient: bool
+    """Whether the losses' gradient with respect to the draft's logits must be computed."""
 
 
 def _cross_entropy_in_closed_form(
@@ -180,10 +186,11 @@ def _cross_entropy_in_closed_form(
 ) -> _ChunkLosses:
     """Compute the cross-entropy, its gradient q - p, and the total variation |q - p| / 2.
 
-    This is the default loss, so it works in place to save time, and overwrites `draft_logits`.
+    The total variation gets no gradient, because this function is never used when it is trained.
+    To make the default loss fast, the function works in place, and overwrites `draft_logits`.
     """
     factor = needs.factors.token_loss
-    if not factor and not needs.untrained_losses:
+    if not factor and not needs.reports_all_losses:
         return _ChunkLosses()
 
     log_q = draft_logits.log_softmax(-1)
@@ -192,7 +199,7 @@ def _cross_entropy_in_closed_form(
     q_minus_p = log_q.exp_().sub_(target_probabilities)
 
     variation = None
-    if needs.untrained_losses:
+    if needs.reports_all_losses:
         variation = torch.abs(q_minus_p, out=scratch).sum(-1) / 2
     gradient = None
     if factor and needs.gradient:
@@ -209,7 +216,7 @@ def _by_autograd(
     output_gradients: list[Tensor] = []
 
     def compute(function: Loss, factor: float) -> Tensor | None:
-        if not factor and not needs.untrained_losses:
+        if not factor and not needs.reports_all_losses:
             return None
         is_trained = needs.gradient and factor != 0
         with torch.set_grad_enabled(is_trained):

@@ -19,7 +19,7 @@ LARGE_CHUNK_LOGITS = 2**23
 
 
 def column_chunks(drafts: Drafts, vocab_size: int) -> list[slice]:
-    """Divide the n columns of `drafts` into chunks whose logits take a bounded amount of memory.
+    """Divide the columns of `drafts` into chunks whose logits take a bounded amount of memory.
 
     The chunks are about equal, because a short last one would make its matrix products slow.
     """

@@ -9,7 +9,7 @@ from eagle.models.fast_target import FastTarget
 from eagle.models.target import Target
 from eagle.nn.weights import stored_tensors
 
-# This gives, for each matrix of a decoder layer, the norm whose output that matrix reads.
+# This gives, for each matrix of a decoder layer, the RMSNorm whose output that matrix reads.
 _NORM_BEFORE_MATRIX = {
     "self_attn.q_proj": "input_layernorm",
     "self_attn.k_proj": "input_layernorm",
@@ -39,15 +39,16 @@ def check_copied_layers(layers: Sequence[int], head: Head, target: Target) -> No
 def copy_layers(layers: Sequence[int], head: Head, target: Target) -> None:
     """Replace the head's random matrices with the target's, wherever their shapes agree.
 
-    Each copy is scaled to the norm of the matrix that it replaces. The target's own scale suits its
-    residual stream, which may be a hundred times larger than the head's.
+    Each copy is scaled to the magnitude of the matrix that it replaces. The target's own scale
+    suits its residual stream, which may be a hundred times larger than the head's.
     """
     source = cast(FastTarget, target)
     head_tensors = stored_tensors(head)
     for head_layer, target_layer in enumerate(layers):
         for matrix_name, norm_name in _NORM_BEFORE_MATRIX.items():
             target_matrix = source.layer_weight(target_layer, matrix_name).float()
-            if norm_name:  # The target's norms are not copied, so their weights are folded in here.
+            # The target's RMSNorm layers are not copied, so their weights are folded in here.
+            if norm_name:
                 target_matrix = target_matrix * source.layer_weight(target_layer, norm_name)
 
             head_matrix = head_tensors[f"layers.{head_layer}.{matrix_name}.weight"]

@@ -36,6 +36,7 @@ class CudaBackend(ReferenceBackend):
     """Whether to train with flex attention."""
 
     is_plain = False
+    """Only the back end of `--kernels plain`, which uses no optimized kernels, sets this."""
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         """Return the fast paths that the fields allow and that the model can use."""
@@ -52,6 +53,11 @@ class CudaBackend(ReferenceBackend):
         return paths + super().fast_paths(decoder)
 
     def promised_paths(self, *, has_elementwise_ops: bool) -> set[str]:
+        """Name the fast paths that `make gpu-check` expects to find in use on any working GPU.
+
+        Only Triton's are named, because graphs, flash-attn and flex attention are checked
+        separately. `triton_attention` is never set without `triton`, so one test covers both.
+        """
         if not self.triton_attention:
             return set()
         paths = {"triton attention", "triton trees"}

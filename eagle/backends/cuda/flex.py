@@ -144,6 +144,8 @@ def block_mask(
     every pair of a query and a key.
     """
     context_length += _padding(context_length)
+    # `bounds` is [4, queries]. Each query sees one range of context keys and one of draft keys, and
+    # the four rows are the start and the end of each range.
     bounds = ranges.bounds(context_length)
     # Each padding query sees what the last real query sees, so that its softmax is not empty.
     padding_bounds = bounds[:, -1:].expand(-1, _padding(bounds.shape[1]))
@@ -181,8 +183,12 @@ def block_mask(
 def _classify_blocks(bounds: Tensor, key_starts: Tensor) -> tuple[Tensor, Tensor]:
     """Return which blocks of keys each block of queries sees in part, and which it sees in full.
 
-    `key_starts` holds the place of each block's first key, and both results are
-    [query blocks, key blocks]. The kernel masks the partial blocks, and skips the unseen ones.
+    Each query sees one range of context keys and one range of draft keys. `bounds` [4, queries]
+    holds the context range's start and end, and then the draft range's start and end. `key_starts`
+    holds the place of each block's first key.
+
+    Both results are [query blocks, key blocks]. The kernel masks the partial blocks, and skips the
+    unseen ones.
     """
     bounds_by_block = bounds.unflatten(1, (-1, _BLOCK))
     lowest = bounds_by_block.amin(2, keepdim=True)
@@ -193,7 +199,9 @@ def _classify_blocks(bounds: Tensor, key_starts: Tensor) -> tuple[Tensor, Tensor
     overlaps_range = (key_ends > lowest[::2]) & (key_starts < highest[1::2])
     is_seen = overlaps_range.any(0)
     # A block is full only if it lies inside the context range of every query in the query block.
-    is_full = (key_starts >= highest[0]) & (key_ends <= lowest[1])
+    latest_context_start = highest[0]
+    earliest_context_end = lowest[1]
+    is_full = (key_starts >= latest_context_start) & (key_ends <= earliest_context_end)
     return is_seen & ~is_full, is_full
 
 

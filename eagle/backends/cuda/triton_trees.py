@@ -18,6 +18,12 @@ _MAX_CHILDREN = 64
 
 
 def _best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
+    """Return the tokens and the scores [rows, nodes, count] of each node's `count` best children.
+
+    `scores` is [rows, nodes, choices], and `ids` gives the token of each choice. `ids` is [choices]
+    if all nodes choose among the same tokens, and otherwise broadcasts to the shape of `scores`. If
+    `ids` is None, a choice's index is its token.
+    """
     # A block head, which drafts all levels in one pass, gives every node of a level the same
     # scores. It passes them as one row that is expanded with a stride of 0.
     nodes_share_scores = scores.stride(1) == 0
@@ -36,8 +42,16 @@ def _expand(
     floor: float | None = None,
     may_grow: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Expanded]:
+    """Score the `children` of the nodes `above`, and pick the best of them to expand next.
+
+    The children are numbered from `first` on. Return each child's parent, each child's path score,
+    and the picked children, as `tree_ops.expand` does.
+    """
+    # The kernel supports neither a minimum score (`floor`) nor a mask of the children that may be
+    # picked (`may_grow`). It also ranks at most `MOST_CHOICES` children in a row.
     is_restricted = floor is not None or may_grow is not None
-    if is_restricted or children[0].numel() > trees.MOST_CHOICES:
+    children_per_row = children[0].numel()
+    if is_restricted or children_per_row > trees.MOST_CHOICES:
         return tree_ops.expand(above, children, log_probabilities, first, floor, may_grow)
 
     parents, scores, best_candidates, best_scores, best_parents, best_tokens = trees.expand(

@@ -66,6 +66,10 @@ class AdaptFolder:
         self.origin: dict[str, Any] | None = state["origin"]
         """Hashes that identify the start head, or None if the start head has random weights."""
         self._highest_version: int = state["updates"]
+        """The highest version so far. Each update takes the next number, so this counts them.
+
+        It is above `version` after a return to the start head, which is version 0.
+        """
 
     def open_head_in_use(self) -> StoredHead:
         return StoredHead(str(self.path), self._target.shape, kind=self._kind_name)
@@ -87,6 +91,8 @@ class AdaptFolder:
         If the process is killed between the two writes, the head still loads. Only its version
         number is then out of date.
         """
+        # Each update takes the next version number, so the highest one counts the updates. It stays
+        # as it is when a return to the start head sets `version` back to 0.
         highest_version = max(version, self._highest_version)
         state = {"version": version, "updates": highest_version, "origin": self.origin}
         write_head(self.path, kind, self._with_provenance(kind, files, state))
@@ -118,6 +124,7 @@ class AdaptFolder:
 
     def _read_state(self, path: Path) -> dict[str, Any]:
         """Return the folder's stored state. Raise unless --adapt wrote it for this target."""
+        # An empty folder has been given a head by now. So one without a config holds other files.
         require((path / "config.json").is_file(), f"--adapt {path} is in use; give a new folder")
         provenance = read_config(path / "config.json").get(OWN_KEY)
         if not isinstance(provenance, dict) or not isinstance(provenance.get(_STATE_KEY), dict):

@@ -111,7 +111,8 @@ class AdaptingHead(Learner):
 
         # If the start head has random weights, decoding drafts by lookup in the text instead. So
         # that is what gets measured, by passing None.
-        start_files = self._start_head.files() if folder.origin else None
+        began_from_trained_head = bool(folder.origin)
+        start_files = self._start_head.files() if began_from_trained_head else None
         start_rounds = self._count_rounds(start_files, examples)
         current_rounds = start_rounds
         if not uses_start_head:
@@ -137,12 +138,16 @@ class AdaptingHead(Learner):
         """Load the drafter from the folder's files, so that a restart drafts in the same way."""
         folder = self._folder
         drafter = None
-        if folder.origin or folder.version > 0:  # Otherwise the folder holds random weights.
+        began_from_trained_head = bool(folder.origin)
+        if began_from_trained_head or folder.version > 0:  # Otherwise the weights are still random.
             drafter = load_head(self._models, folder.open_head_in_use(), self._precision)
         self.in_use = InUse(drafter, folder.version)
 
     def _count_rounds(self, head: HeadFiles | None, examples: Sequence[Example]) -> list[int]:
-        """Return the rounds that each answer would take with `head`. None means lookup drafts."""
+        """Return the number of rounds that each answer would take with `head`.
+
+        If `head` is None, the drafts are instead copied from earlier in the text, by prompt lookup.
+        """
         max_levels = self._start_head.config.levels
         levels = min(_CHAIN_LEVELS, max_levels) if max_levels else _CHAIN_LEVELS
         if head is None:
@@ -151,17 +156,19 @@ class AdaptingHead(Learner):
             accepted = self._accepted_by_head(head, examples, levels)
 
         rounds = []
-        for example, accepted_from in zip(examples, accepted, strict=True):
+        for example, accepted_at_position in zip(examples, accepted, strict=True):
+            # The draft at position t follows token t + 1, so the answer's mask is shifted by one.
             in_answer = example.sample.answered[1:].tolist()
-            rounds.append(replay_chain(accepted_from, in_answer, levels).rounds)
+            rounds.append(replay_chain(accepted_at_position, in_answer, levels).rounds)
         return rounds
 
     @torch.no_grad()
     def _accepted_by_head(
         self, files: HeadFiles, examples: Sequence[Example], levels: int
     ) -> list[Tensor]:
-        """Return the `accepted_lengths` of a head on each example."""
+        """For each example, count the head's drafts that would be accepted at each position."""
         placement = self._models.draft_placement
+        # The unroller runs a head over a whole text. Its `teacher` is the target's output layer.
         unroller = unroller_for(self._models, draft_vocabulary_of(files))
         unroller = replace(unroller, teacher=unroller.teacher.to(placement.dtype))
 
@@ -169,11 +176,13 @@ class AdaptingHead(Learner):
         plain_placement = Placement.on(placement.device, placement.dtype, plain=True)
         load_frozen(head, files.weights.__getitem__, plain_placement, pack=False)
         head.eval()
+        # The head now looks up the embeddings of any special tokens that it needs, such as a mask.
         head.read_embeddings(unroller.embeddings.__getitem__)
 
         batcher = Batcher(files.config.target_hidden_size, placement.device)
         accepted = []
         for example in examples:
+            # `scale` multiplies the loss weights. No loss is computed here, so 1 will do.
             batch = batcher.batch([example.sample], [example.features], scale=1)
             accepted.append(accepted_lengths(unroller, head, batch, levels))
         return accepted

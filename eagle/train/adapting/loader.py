@@ -26,8 +26,9 @@ from eagle.train.adapting.learner import AdaptingHead
 # The size of a new head's draft vocabulary. The answers that it learns from decide which tokens are
 # in it.
 _NEW_HEAD_VOCAB_SIZE = 8192
-# These values of --drafter do not name a particular kind of head, so they suit any folder.
-_KIND_FREE_DRAFTERS = {"head", "lookup", "memory", "model"}
+# These values of --drafter are allowed whatever kind of head the folder holds. "head" means a head
+# of any kind, and the others are drafters that are not heads.
+_DRAFTERS_ALLOWED_WITH_ANY_HEAD = {"head", "lookup", "memory", "model"}
 
 
 class AdaptingLoader(DrafterLoader):
@@ -63,7 +64,7 @@ class AdaptingLoader(DrafterLoader):
         for drafter in options.drafter.split("+"):
             is_plugin = ":" in drafter
             require(
-                is_plugin or drafter in _KIND_FREE_DRAFTERS or drafter == loader.name,
+                is_plugin or drafter in _DRAFTERS_ALLOWED_WITH_ANY_HEAD or drafter == loader.name,
                 f"the head of --adapt needs --drafter {loader.name}",
             )
         return loader

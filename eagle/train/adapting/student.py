@@ -66,6 +66,8 @@ class Student:
             head.start_from(stored.weights(), statistics)
             if is_untrained:
                 head.initialize(statistics, models.lm_head()[self._draft_vocabulary])
+            # Some weights are trained as a fixed scale times a parameter, so that the optimizer
+            # sees inputs of unit size. The head still computes the same function.
             scale_weights(head, statistics)
         self._head = head.to(device)
 
@@ -78,6 +80,7 @@ class Student:
             models.target.shape.hidden_size,
             device,
             noise=(settings.feature_noise * statistics.std).to(device),
+            # Some kinds of head train only on drafts from a few random positions, the *anchors*.
             anchors=settings.anchors if head.draws_anchors else None,
         )
 
@@ -107,6 +110,7 @@ class Student:
     def files(self) -> HeadFiles:
         """Return the head as it would be saved, with its weights rounded to 16 bits."""
         stored = self._stored
+        # Training keeps some weights as a parameter and a scale. This multiplies the two together.
         plain_head = without_scaling(stored.kind, self._head)
         dtype = torch.bfloat16 if self._models.placement.dtype == torch.bfloat16 else torch.float16
         weights = rounded_weights(plain_head, dtype)
@@ -152,9 +156,11 @@ def draft_vocabulary_of(head: StoredHead | HeadFiles) -> Tensor:
 
 
 def unroller_for(models: Models, draft_vocabulary: Tensor) -> Unroller:
-    """Return an unroller with plain attention, on the device where drafters run."""
+    """Return an `Unroller`, which lets a head draft over whole texts, on the drafters' device."""
     device = models.draft_placement.device
-    return Unroller.of(models, draft_vocabulary, device, Packing(lengths=()))
+    # By default a `Packing` attends in plain torch. Each batch fills in the lengths of its texts.
+    packing = Packing(lengths=())
+    return Unroller.of(models, draft_vocabulary, device, packing)
 
 
 def _measure_features(models: Models, examples: Sequence[Example]) -> FeatureStatistics:

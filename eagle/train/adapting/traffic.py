@@ -42,7 +42,11 @@ class Traffic:
         self._lock = threading.Lock()  # The engine adds answers while another thread learns.
 
     def add(self, answer: Generation) -> None:
-        """Add a finished answer to `unseen`, unless it is too short or has broken features."""
+        """Queue a finished answer in `unseen`, among those that no head has been tested on yet.
+
+        An answer is dropped if it is too short, or if its features are not finite. Older answers
+        are dropped as needed to stay within the budget of tokens.
+        """
         example = self._example_of(answer)
         if example is None or not example.features.isfinite().all():
             return
@@ -77,8 +81,13 @@ class Traffic:
         with torch.inference_mode(False):
             features = answer.features[: len(answer.context)][-len(tokens) :]
             features = features.to("cpu", torch.bfloat16, copy=True)
-            answered = torch.arange(len(tokens)) >= len(tokens) - num_answer_tokens
-            sample = Sample("an answer", torch.tensor(tokens), answered, index=self._num_added)
+            is_answer_token = torch.arange(len(tokens)) >= len(tokens) - num_answer_tokens
+            sample = Sample(
+                location="an answer",
+                tokens=torch.tensor(tokens),
+                answered=is_answer_token,
+                index=self._num_added,
+            )
         return Example(sample, features)
 
     def _trim_seen(self) -> None:

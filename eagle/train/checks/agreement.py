@@ -93,7 +93,11 @@ def _start_drafting_from_files(setup: Setup, head: Head, capacity: int) -> Draft
 def _unrolled_logits(
     setup: Setup, head: Head, next_tokens: Tensor, features: Tensor, first_column: int, levels: int
 ) -> list[Tensor]:
-    """Return training's logits [draft vocab] at each level of the draft from `first_column`."""
+    """Return training's logits [draft vocab] at each level of the draft from `first_column`.
+
+    A column is a position in `next_tokens`. In training, a draft reads the text's own tokens, so it
+    moves one column to the right with each level.
+    """
     models = setup.models
     head = without_scaling(setup.kind, head).float().to(features.device)
     head.read_embeddings(models.embeddings().__getitem__)

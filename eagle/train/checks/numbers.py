@@ -35,9 +35,12 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     is_from_disk = is_cached or sample.feature_file is not None
     if is_from_disk and setup.options.source.features != "server":
         recomputed = setup.online_features.read(probe)
-        yield from _compare_features(setup, features, recomputed, "the target's")
+        yield from _compare_features(setup, features, recomputed, reference_name="the target's")
 
-    if not setup.target.uses_own_layers and setup.options.runs_target:
+    # Unlike this package's layers, a transformers model may change its logits in some way that
+    # training does not reproduce. Checking that needs the whole target in this process.
+    runs_in_transformers = not setup.target.uses_own_layers
+    if runs_in_transformers and setup.options.runs_target:
         yield _check_teacher(setup, probe)
 
     with stage("comparing the head in training and in decoding"):
@@ -64,7 +67,9 @@ def check_against_transformers(setup: Setup) -> Iterator[Finding]:
     states = [output.hidden_states[layer][0].float() for layer in (*setup.taps, -1)]
 
     features = setup.online_features.read(probe)
-    yield from _compare_features(setup, features, torch.cat(states, -1), "transformers'")
+    yield from _compare_features(
+        setup, features, torch.cat(states, -1), reference_name="transformers'"
+    )
 
 
 def _compare_features(

@@ -19,10 +19,12 @@ _MAX_SHOWN_TOKENS = 120
 # A run does not start if the default --max-length cuts off more than this share of the answers'
 # tokens.
 _MAX_CUT_SHARE = 0.5
+# The check warns if the draft vocabulary holds less than this share of the answers' tokens.
 _MIN_VOCABULARY_COVERAGE = 0.9
 
-# At its fullest, the disk holds two checkpoints and three heads, all counted as float32. A
-# checkpoint has three numbers for each parameter: the weight, and the optimizer's two moments.
+# At its fullest, the disk holds two checkpoints (the old and the new) and three heads (the latest,
+# the best, and the copy in the output folder). A checkpoint has three numbers for each parameter:
+# the weight, and the optimizer's two moments. Every number is counted as a float32.
 _DISK_BYTES_PER_PARAMETER = 4 * (2 * 3 + 3)
 
 
@@ -154,7 +156,7 @@ def _check_rope(setup: Setup) -> Iterator[Finding]:
 
 def _check_disk(setup: Setup) -> Iterator[Finding]:
     """Compare the space that the run will take with what is free. Two folders may share a disk."""
-    # The bytes that the earlier needs take, by the id of its disk.
+    # This maps a disk's id to the bytes that have been claimed on that disk so far.
     claimed_bytes: dict[int, int] = {}
     for need in _disk_needs(setup):
         folder = _nearest_existing_folder(need.folder)

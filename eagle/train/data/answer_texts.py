@@ -47,7 +47,8 @@ def written_answer(
 
     # An answer that is only a thought was cut off while the target was thinking.
     if thought and marks.thought_opening and not content and not has_calls:
-        return WrittenAnswer(_without_given_start(marks.thought_opening + thought, marks), "")
+        text = _without_given_start(marks.thought_opening + thought, marks)
+        return WrittenAnswer(text, closing="")
     if is_plain_text and _holds_template_marks(content, marks):
         return _from_raw_content(chat, content, prompt_text, marks)
 
@@ -100,13 +101,15 @@ def _from_raw_content(chat: Chat, content: str, prompt_text: str, marks: Marks) 
     """Treat `content` as exactly the text that the target decoded, without rendering it."""
     text = _without_given_start(content, marks)
     ends_in_thought = chat.response_format().ends_in_thought(prompt_text, text)
-    return WrittenAnswer(text, "" if ends_in_thought else marks.closing)
+    # An answer that was cut off inside its thought never ended its turn, so it has no closing text.
+    return WrittenAnswer(text, closing="" if ends_in_thought else marks.closing)
 
 
 def _holds_template_marks(content: str, marks: Marks) -> bool:
     """Say whether a message's content has marks such as <think> in it, as raw output does."""
     if _opens_thought(content, marks):
         return True
+    # The content may start with the same tag or word that the template would put before it.
     if marks.lead.strip() and first_piece(content) == first_piece(marks.lead):
         return True
     return marks.prompt_opens_thought and marks.thought_closing.strip() in content
@@ -137,4 +140,4 @@ def _split_off_closing(chat: Chat, text: str, marks: Marks) -> WrittenAnswer:
     if tokens and tokens[-1] in chat.special_ids:
         closing_start = len(stripped) - len(tail) + starts[-1]
         return WrittenAnswer(text[:closing_start], text[closing_start:])
-    return WrittenAnswer(text, "")
+    return WrittenAnswer(text, closing="")

@@ -49,9 +49,9 @@ class TrainingBatch:
     loss_weights: Tensor
     """Each column's share of the step's loss: [length]."""
     anchor_weights: Tensor | None
-    """What the loss of each column's draft is multiplied by, or 0 if it is no anchor: [length].
+    """The factor on the loss of the draft that begins at each column: [length].
 
-    None means that a draft begins at every column.
+    The factor is 0 at the columns that are not anchors. None means that every column has a draft.
     """
 
     @property
@@ -85,8 +85,11 @@ class Batcher:
         """Lay `samples` end to end, each with its `features` [tokens, width].
 
         `scale` multiplies every column's weight. With the scale from `scale_for`, the weights add
-        up to 1, so the loss is a mean.
+        up to 1, so the loss is a mean. `vocabulary` lists the draft ids that the step's softmax
+        covers, or is None for all of them.
         """
+        # Column t reads feature t and token t + 1. It should predict token t + 2 and the last
+        # hidden state at t + 1. That state is the last `hidden_size` numbers of a feature.
         inputs = []
         next_features = []
         labels = []

@@ -32,11 +32,14 @@ def _parse_row(row: object, adapter: TypeAdapter[Conversation]) -> Conversation:
     # For a row that it cannot read, `read_rows` yields the error in place of the row.
     if isinstance(row, ValueError):
         raise EagleError(row)
-    conversation = validate(adapter, row, "")
+    # The caller adds the row's location to any error, so none is given here.
+    conversation = validate(adapter, row, where="")
+    has_messages = bool(conversation.kept)
     require(
-        conversation.kept or isinstance(conversation.text, str) or conversation.input_ids,
+        has_messages or isinstance(conversation.text, str) or conversation.input_ids,
         "it has no user's message in `messages`, `conversations`, `turns`, `prompt` or "
         "`instruction`, and no `text` or `input_ids`",
     )
+    # In SPEED-Bench's published file, some rows hold a placeholder text instead of their question.
     conversation.refuse_placeholders()
     return conversation

@@ -53,18 +53,21 @@ class Sample:
 
     @property
     def first_answer_start(self) -> int:
-        """The position of the first answer token, not counting one at position 0."""
+        """The position of the first answer token.
+
+        Position 0 is skipped, because there is no feature before it to draft from.
+        """
         return 1 + int(self.answered[1:].nonzero()[0])
 
     def digest(self) -> str:
         return hashlib.sha256(self.cache_key.numpy().tobytes()).hexdigest()
 
     def prompt(self, length: int) -> TokenPrompt:
-        """Return the first `length` tokens, together with any inputs, as a prompt to decode."""
+        """Return the first `length` tokens as a prompt, with any source text or audio."""
         return TokenPrompt(self.tokens[:length].tolist(), self.inputs)
 
     def truncated(self, length: int) -> "Sample":
-        """Return a sample that has only the first `length` tokens."""
+        """Return a copy whose tokens and whose mask of answer tokens are cut to `length`."""
         return replace(self, tokens=self.tokens[:length], answered=self.answered[:length])
 
 

@@ -18,8 +18,12 @@ from eagle.utils.sequences import common_prefix_length
 
 
 def masker_of_format(version: int, target: Target, max_length: int) -> Masker:
-    """Return a masker that tokenizes as the first release with checkpoint format `version` did."""
+    """Return the `Masker` of the first release that wrote checkpoint format `version`.
+
+    A masker tokenizes a conversation, and marks the tokens that are trained on.
+    """
     chat = target.chat_of_earlier_formats()
+    # A target that also reads a source text or audio has the same masker in both formats.
     if target.needs_inputs:
         return PerAnswerMasker(target, chat, max_length)
     if version == 1:
@@ -30,6 +34,7 @@ def masker_of_format(version: int, target: Target, max_length: int) -> Masker:
 def messages_of_format_1(conversation: Conversation) -> list[Message]:
     """Return each message's role and text, or an empty list for a row that format 1 skipped."""
     messages = []
+    # This list leaves out any answers that come before the user's first message.
     for message in conversation.kept:
         content = message.content
         if content is None:
@@ -43,7 +48,8 @@ class MaskerOfFormat1(Masker):
     """Renders a whole conversation as one sequence, and then looks for the answers in it."""
 
     def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
-        if not conversation.stored:
+        has_messages = bool(conversation.stored)
+        if not has_messages:
             return super().sequences(conversation)
         messages = messages_of_format_1(conversation)
         require(messages, "a message has no content")

@@ -38,9 +38,9 @@ class Features(ABC):
         """Return one sample's features in float32, or raise if they are not finite."""
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """Return the features of each sample in a forward pass.
+        """Return the features of each sample of one training batch.
 
-        Unlike those of `read`, they may have any floating type, and may not be finite.
+        Unlike the result of `read`, they can have any floating type, and can hold inf or NaN.
         """
         return [self.read(sample) for sample in samples]
 
@@ -75,7 +75,8 @@ class OnlineFeatures(Features):
     @torch.no_grad()
     def run_target(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
         """Run the target on one sample, to get its features and its last token's logits."""
-        inputs = encoded_inputs_of(self.decoder, sample.prompt(1))
+        # The prompt only carries any source text or audio to the encoder, so one token is enough.
+        inputs = encoded_inputs_of(self.decoder, sample.prompt(length=1))
         return prefill_text(self.decoder, sample.tokens, inputs, taps)
 
     def read(self, sample: Sample) -> Tensor:
@@ -136,7 +137,11 @@ class CachedFeatures(Features):
         return sum(self._missing_tokens_by_block) * self._bytes_per_token
 
     def capture(self, rank: int = 0, ranks: int = 1) -> None:
-        """Run the target on this rank's share of the samples that are not cached yet."""
+        """Run the target on this rank's share of the samples that are not cached yet.
+
+        The corpus is divided into *blocks* of consecutive samples, which the ranks take in turn.
+        The features that each block lacks are written as one file, or *shard*.
+        """
         blocks = range(rank, len(self._missing_tokens_by_block), ranks)
         missing_tokens = sum(self._missing_tokens_by_block[block] for block in blocks)
         if missing_tokens == 0:

@@ -58,12 +58,16 @@ def audit_masks(
 def _answers_and_prompts(
     chat: Chat, conversation: Conversation, max_length: int
 ) -> tuple[list[Message], list[list[int]]]:
-    """Return the answers that begin within `max_length`, and the prompt of each in decoding."""
+    """Return the answers that begin within `max_length`, and the prompts that lead to them.
+
+    Each prompt is the list of tokens that decoding would build before that answer.
+    """
     messages = conversation.messages
     answers = []
     prompts = []
     for position in assistant_positions(messages):
         prompt_text = chat.template.prompt(messages[:position], conversation.variables)
+        # A huge text is cut well beyond `max_length` tokens, only to save time in tokenizing it.
         prompt = chat.encode(chat.clipped(prompt_text, max_length))
         if len(prompt) >= max_length:
             break

@@ -24,7 +24,11 @@ from eagle.train.data.stored_ids import ids_match_answer, split_off_eos
 
 @dataclass(frozen=True)
 class _Turn:
-    """The tokens of one turn in decoding. A turn without an answer holds only untrained text."""
+    """The tokens of one answer and of its prompt, as decoding would see them.
+
+    The last turn may have only a `prompt`, as when a conversation ends with the user's message.
+    Nothing in such a turn is trained.
+    """
 
     prompt: list[int]
     """The whole conversation before the answer, as the chat template renders it."""
@@ -45,14 +49,16 @@ class Masker:
         self.omissions = Counter[str]()
         """Counts of what training cannot use. Each key is the phrase to print after its count."""
         self.unread_tokens = 0
-        """The number of answer tokens so far beyond `max_length` that no sequence holds them."""
+        """The number of answer tokens left out of every sequence for lying past `max_length`."""
 
     def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
         """Return the sequences that together train each answer of `conversation` once.
 
         A sequence may run past `max_length`, but it holds no answer that begins after that point.
         """
-        if not conversation.stored and isinstance(conversation.text, str):
+        # A row may have no messages, but one text to which a chat template has been applied.
+        has_messages = bool(conversation.stored)
+        if not has_messages and isinstance(conversation.text, str):
             return [mask_preformatted(self.chat, conversation.text)]
 
         sequences: list[MaskedSequence] = []
@@ -79,21 +85,22 @@ class Masker:
         variables = conversation.variables
         tools = variables.get("tools", ())
         positions = assistant_positions(messages)
-        decoded_at = dict(zip(positions, conversation.decoded, strict=False))
+        # A row that `eagle distill` wrote also stores the token ids of its answers.
+        stored_ids_at = dict(zip(positions, conversation.decoded, strict=False))
 
         for number, position in enumerate(positions):
             prompt_text = self._clipped(chat.template.prompt(messages[:position], variables))
             prompt = chat.encode(prompt_text)
             if len(prompt) >= self.max_length:
-                late_answers = [messages[late] for late in positions[number:]]
-                self._note_late_answers(late_answers, is_every_answer=number == 0)
+                remaining_answers = [messages[index] for index in positions[number:]]
+                self._note_answers_past_limit(remaining_answers, is_every_answer=number == 0)
                 yield _Turn(prompt)
                 return
 
             answer = messages[position]
-            decoded = decoded_at.get(position)
-            if decoded and self._can_use_ids(decoded, answer, prompt_text, tools):
-                answer_tokens, eos = split_off_eos(decoded)
+            stored_ids = stored_ids_at.get(position)
+            if stored_ids and self._can_use_ids(stored_ids, answer, prompt_text, tools):
+                answer_tokens, eos = split_off_eos(stored_ids)
                 yield _Turn(prompt, answer_tokens, eos)
             elif _is_nonempty_answer(answer):
                 written = written_answer(chat, messages[: position + 1], variables, prompt_text)
@@ -130,18 +137,20 @@ class Masker:
 
     def _can_use_ids(
         self,
-        decoded: Decoded,
+        stored_ids: Decoded,
         answer: Message,
         prompt_text: str = "",
         tools: Sequence[Message] = (),
     ) -> bool:
         """Say whether an answer's stored ids still match its text. If not, add to `omissions`."""
-        if ids_match_answer(self.chat, decoded, answer, prompt_text, tools):
+        if ids_match_answer(self.chat, stored_ids, answer, prompt_text, tools):
             return True
         self.omissions["answers differ from their decoded ids, so their text is used"] += 1
         return False
 
-    def _note_late_answers(self, answers: Sequence[Message], *, is_every_answer: bool) -> None:
+    def _note_answers_past_limit(
+        self, answers: Sequence[Message], *, is_every_answer: bool
+    ) -> None:
         """Count answers that begin after `max_length`, or raise if that leaves nothing to train."""
         num_tokens = sum(self.chat.count_tokens(_all_text_of(answer)) for answer in answers)
         if is_every_answer:

@@ -28,21 +28,23 @@ class PerAnswerMasker(Masker):
         messages = conversation.messages
         positions = assistant_positions(messages)
         require(positions, "it has no assistant's answer; `eagle distill` writes them")
-        decoded_at = dict(zip(positions, conversation.decoded, strict=False))
+        # A row that `eagle distill` wrote also stores the token ids of its answers.
+        stored_ids_at = dict(zip(positions, conversation.decoded, strict=False))
 
         sequences = []
         for position in positions:
             prompt = self.chat.prompt(messages[:position], conversation.variables)
-            decoded = decoded_at.get(position)
-            if decoded and self._can_use_ids(decoded, messages[position]):
-                answer, eos = split_off_eos(decoded)
-                stored_prompt_ids = decoded.prompt_ids
+            stored_ids = stored_ids_at.get(position)
+            if stored_ids and self._can_use_ids(stored_ids, messages[position]):
+                answer, eos = split_off_eos(stored_ids)
+                stored_prompt_ids = stored_ids.prompt_ids
             else:
                 answer = self.chat.encode(text_of(messages[position]))
                 eos = []
                 stored_prompt_ids = None
             prompt = self._target.prompt_as_decoded(prompt, stored_prompt_ids)
 
+            # The mask marks the tokens that a draft can start from, and no draft follows the EOS.
             answered = [False] * len(prompt.tokens) + [True] * len(answer) + [False] * len(eos)
             sequences.append(MaskedSequence(prompt.tokens + answer + eos, answered, prompt.inputs))
         return sequences

@@ -18,7 +18,7 @@ from eagle.train.data.skipped import Skipped
 from eagle.train.options import DataOptions, Hyperparameters
 from eagle.utils.progress import progress_bar
 
-# Training audits the masks of this many conversations. `eagle check` audits all of them.
+# Training checks the loss masks of this many conversations. `eagle check` checks all of them.
 AUDITED_IN_TRAINING = 256
 
 # `eagle check` reads one of these rows if it is given no --data.
@@ -34,8 +34,8 @@ _BUILT_IN_TOKENS = {"input_ids": list(range(8)), "loss_mask": [0, 0, 0, 0, 1, 1,
 class TrainingData:
     """The samples of --data and --test-data, divided into `training` and `held_out`.
 
-    The masks of the first `audits` conversations are checked, and each fault is described in
-    `mask_faults`. With an `earlier_masker`, the data is read as an earlier release read it.
+    A `Masker` tokenizes each conversation and makes its loss mask. The loss masks of the first
+    `audits` conversations are checked, and each fault is described in `mask_faults`.
     """
 
     def __init__(
@@ -49,6 +49,12 @@ class TrainingData:
         earlier_masker: Masker | None = None,
         skipped: Skipped | None = None,
     ) -> None:
+        """Read and tokenize all the data.
+
+        `audits` is the number of conversations whose loss masks are checked, or `math.inf` for all.
+        `earlier_masker` is the `Masker` of an earlier release of this package. If it is given, the
+        data is read as that release read it, to check that a resumed run's data is unchanged.
+        """
         self._options = options
         self._target = target
         self._max_audits = audits
@@ -97,7 +103,7 @@ class TrainingData:
     def _share_of_answers_cut(self) -> float:
         """Return the share of the answer tokens read so far that lie beyond `max_length`."""
         cut_tokens = self._cut_answer_tokens + self.skipped.cut_tokens
-        # `cached_property` adds it to `vars` at first use.
+        # `masker` is a `cached_property`, so it appears in `vars` only once it has been used.
         has_used_masker = "masker" in vars(self)
         if has_used_masker:
             cut_tokens += self.masker.unread_tokens
@@ -139,8 +145,10 @@ class TrainingData:
     def _tokenize(self, rows: Iterable[tuple[str, Conversation]]) -> Iterator[list[Sample]]:
         """Yield the samples of each conversation. One that cannot be trained on is skipped."""
         for location, conversation in rows:
+            # With `_earlier_masker`, this must reproduce the samples of a run that began under an
+            # earlier release. So the forms of row that such a release could not read are left out.
             if self._earlier_masker and conversation.is_new_form:
-                continue  # The earlier release did not understand this row, and left it out.
+                continue
             try:
                 stored_sequence = self._stored_sequence(conversation)
                 if stored_sequence is None:

@@ -73,6 +73,8 @@ class ServedFeatures(Features):
         self._folder = folder.resolve()
 
         self._model_name: str | None = None
+        # `probe` keeps a short sample and its features here. After a fault they are fetched again,
+        # to check that the server still runs the same model.
         self._first_probe: tuple[Sample, Tensor] | None = None
         self._pool: ThreadPool | None = None
         self._pending: dict[int, AsyncResult[Served]] = {}  # The keys are the samples' indices.
@@ -131,7 +133,10 @@ class ServedFeatures(Features):
         return self.client.retrying(attempt)
 
     def _require_same_server(self) -> None:
-        """Repeat the first probe, because a server may restart with another model or other taps."""
+        """Raise unless the server still gives the same features for the sample that `probe` kept.
+
+        A server may have restarted with another model or other taps.
+        """
         if self._first_probe is None:
             return
         sample, first_features = self._first_probe

@@ -36,6 +36,8 @@ class ShardedFeatures(OnlineFeatures):
         group_size: int,
     ) -> None:
         super().__init__(models, taps, get_packing)
+        # An `OuterTarget` holds only the embeddings, the last norm and the output layer. `start`
+        # loads the layers in between, sharded over the group.
         assert isinstance(models.target, OuterTarget)
         check_sharding(models.target.files, group_size)
         self._target = models.target

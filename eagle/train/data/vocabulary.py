@@ -40,13 +40,17 @@ class DraftVocabulary:
     """The tokens that a head can draft: `ids` if they are given, or else the `size` commonest."""
 
     def __init__(self, counts: TokenCounts, size: int, ids: Tensor | None = None) -> None:
-        self.ids = highest_ids(counts.samples_with_token, size) if ids is None else ids
+        if ids is None:  # Choose the tokens that occur in the most samples.
+            ids = highest_ids(scores=counts.samples_with_token, count=size)
+        self.ids = ids
         """The target id of each draft id, in ascending order: [size]."""
         self._commonest_first = _ranked(counts.samples_with_token[self.ids])  # These are draft ids.
 
     def coverage(self, corpus: Corpus) -> float:
         """Estimate the share of the answers' tokens that can be drafted, from some samples."""
-        samples = corpus.spaced(MAX_HELD_OUT)
+        # The samples are spread evenly over the corpus. Reading no more of them than a held-out set
+        # has keeps the estimate quick on a large corpus.
+        samples = corpus.spaced(max_count=MAX_HELD_OUT)
         answer_tokens = torch.cat([sample.tokens[sample.answered] for sample in samples])
         return float(torch.isin(answer_tokens, self.ids).float().mean())
 

@@ -112,16 +112,20 @@ def _jobs_from_prompts(
             skipped.add(location, "preformatted or tokenized text has no prompt to answer again")
             continue
 
+        # A resumed run compares each prompt's hash with the one in the output file. That file may
+        # be in the older format 1, which hashed only roles and texts, so both hashes are computed.
         format_1_prompt = [
             message
             for message in messages_of_format_1(conversation)
             if message["role"] in ("system", "user")
         ]
+        # The present hash also covers the row's own template variables, if it has any.
+        prompt = vars(script) if script.variables else script.messages
         yield Job(
             id=number,
             location=location,
             script=replace(script, variables=script.variables | variables),
-            prompt_digest=_digest(vars(script) if script.variables else script.messages),
+            prompt_digest=_digest(prompt),
             format_1_digest=_digest(format_1_prompt),
         )
 

@@ -71,7 +71,12 @@ def add_to_counter(builder: Any, counter: Any, amount: Any) -> None:
 
 @_integer_intrinsic(numba.void, 4)
 def call_step(builder: Any, step: Any, run: Any, arguments: Any, share: Any) -> None:
-    """Call the compiled function at the address `step`, as `step(run, arguments, share)`."""
+    """Call the compiled function at the address `step`, as `step(run, arguments, share)`.
+
+    `run` is the address of a table that describes this run of the program, such as its buffers.
+    `arguments` is the address of the step's own arguments. The step's work is divided into parts,
+    one for each thread, and `share` is the number of the part to do.
+    """
     step_type = ir.FunctionType(ir.VoidType(), [_INT64, _INT64, _INT64])
     builder.call(builder.inttoptr(step, step_type.as_pointer()), [run, arguments, share])
 

@@ -69,6 +69,8 @@ class Instruction(NamedTuple):
     """For gather, the type of the table that it reads, as an index into `TABLE_TYPES`."""
 
 
+# In memory, an instruction is a row of 64-bit integers: the fields of `Instruction`, then each
+# operand's buffer number, and then each operand's stride. The offsets below count bytes.
 _FIELD_COUNT = len(Instruction._fields)
 _BUFFERS_OFFSET = _FIELD_COUNT * INT64_BYTES
 _STRIDES_OFFSET = _BUFFERS_OFFSET + OPERANDS * INT64_BYTES
@@ -117,21 +119,23 @@ class Elementwise(NamedTuple):
 
 # The keys are ATen's names for these operations.
 ELEMENTWISE = {
-    "copy": Elementwise(1, lambda vectors, x: x),
-    "add": Elementwise(2, lambda vectors, x, y: vectors.builder.fadd(x, y)),
-    "sub": Elementwise(2, lambda vectors, x, y: vectors.builder.fsub(x, y)),
-    "mul": Elementwise(2, lambda vectors, x, y: vectors.builder.fmul(x, y)),
-    "div": Elementwise(2, lambda vectors, x, y: vectors.builder.fdiv(x, y)),
-    "eq": Elementwise(2, partial(_compare, "==")),
-    "lt": Elementwise(2, partial(_compare, "<")),
-    "where": Elementwise(3, _where),
-    "sqrt": Elementwise(1, lambda vectors, x: vectors.call(f"llvm.sqrt.v{LANES}f32", FLOATS, [x])),
-    "sigmoid": Elementwise(1, _sigmoid),
-    "exp": Elementwise(1, partial(_call_libm, "expf")),
-    "log1p": Elementwise(1, partial(_call_libm, "log1pf")),
-    "cos": Elementwise(1, partial(_call_libm, "cosf")),
-    "sin": Elementwise(1, partial(_call_libm, "sinf")),
-    "erf": Elementwise(1, partial(_call_libm, "erff")),
+    "copy": Elementwise(input_count=1, emit=lambda vectors, x: x),
+    "add": Elementwise(input_count=2, emit=lambda vectors, x, y: vectors.builder.fadd(x, y)),
+    "sub": Elementwise(input_count=2, emit=lambda vectors, x, y: vectors.builder.fsub(x, y)),
+    "mul": Elementwise(input_count=2, emit=lambda vectors, x, y: vectors.builder.fmul(x, y)),
+    "div": Elementwise(input_count=2, emit=lambda vectors, x, y: vectors.builder.fdiv(x, y)),
+    "eq": Elementwise(input_count=2, emit=partial(_compare, "==")),
+    "lt": Elementwise(input_count=2, emit=partial(_compare, "<")),
+    "where": Elementwise(input_count=3, emit=_where),
+    "sqrt": Elementwise(
+        input_count=1, emit=lambda vectors, x: vectors.call(f"llvm.sqrt.v{LANES}f32", FLOATS, [x])
+    ),
+    "sigmoid": Elementwise(input_count=1, emit=_sigmoid),
+    "exp": Elementwise(input_count=1, emit=partial(_call_libm, "expf")),
+    "log1p": Elementwise(input_count=1, emit=partial(_call_libm, "log1pf")),
+    "cos": Elementwise(input_count=1, emit=partial(_call_libm, "cosf")),
+    "sin": Elementwise(input_count=1, emit=partial(_call_libm, "sinf")),
+    "erf": Elementwise(input_count=1, emit=partial(_call_libm, "erff")),
 }
 # In the last four operations, x is the first input and y is the second:
 #   sum      writes the sum of a span of x.
@@ -147,14 +151,15 @@ _GATHER = OPERATIONS.index("gather")
 
 @lazy_step
 def interpret(run: int, arguments: int, share: int) -> None:
-    """Run a table of instructions on each token in this thread's `share` of the tokens.
+    """Run a list of instructions on each token in this thread's `share` of the tokens.
 
-    `arguments` points to two integers: the table's address, and its number of instructions.
+    `run` is the address of the program's description of this run, which locates the buffers.
+    `arguments` points to two integers: the instructions' address, and their number.
     """
-    table, instruction_count = unpack(arguments, 2)
+    instructions, instruction_count = unpack(arguments, 2)
     for token in share_of(run, share, token_count(run)):
         for index in range(instruction_count):
-            instruction = table + _INSTRUCTION_BYTES * index
+            instruction = instructions + _INSTRUCTION_BYTES * index
             opcode, span_count, length, span_starts, entry_count, entry_stride, table_type = unpack(
                 instruction, _FIELD_COUNT
             )
@@ -180,8 +185,12 @@ def interpret(run: int, arguments: int, share: int) -> None:
                 elif opcode == _SUM:
                     _sum((length, out, x, x_stride))
                 elif opcode == _TOP:
+                    # `entry_count` indices are written from `out` on, `entry_stride` bytes apart.
                     _top_indices(length, out, entry_stride, entry_count, x, x_stride)
                 else:
+                    # This is a gather or a scatter. y holds indices into an axis of `entry_count`
+                    # entries, which lie `entry_stride` bytes apart. A gather reads the indexed
+                    # entry of x, whose dtype is `table_type`. A scatter writes that of the result.
                     for i in range(length):
                         entry = np.int64(_read_number(y + i * y_stride, _FLOAT32))
                         entry = min(max(entry, 0), entry_count - 1)
@@ -221,7 +230,9 @@ def _read_number(address: int, table_type: int) -> np.float32:
 
 
 @helper
-def _top_indices(length: int, out: int, out_stride: int, k: int, values: int, stride: int) -> None:
+def _top_indices(
+    length: int, out_address: int, out_stride: int, k: int, values_address: int, stride: int
+) -> None:
     """Write the indices of the `k` largest values, largest first. Ties go to the earlier index.
 
     The values are scanned `k` times. Each scan finds the largest value that no earlier scan chose.
@@ -232,7 +243,7 @@ def _top_indices(length: int, out: int, out_stride: int, k: int, values: int, st
         best_value = np.float32(0)
         best_index = -1
         for index in range(length):
-            value = _read_number(values + index * stride, _FLOAT32)
+            value = _read_number(values_address + index * stride, _FLOAT32)
             is_unchosen = value < previous_value or (
                 value == previous_value and index > previous_index
             )
@@ -240,7 +251,8 @@ def _top_indices(length: int, out: int, out_stride: int, k: int, values: int, st
                 best_value = value
                 best_index = index
 
-        floats(out + rank * out_stride, 1)[0] = max(best_index, 0)
+        # If only NaNs are left, the scan finds nothing. Index 0 is then written, to stay in bounds.
+        floats(out_address + rank * out_stride, 1)[0] = max(best_index, 0)
         previous_value = best_value
         previous_index = best_index
 
@@ -261,18 +273,20 @@ def _elementwise(
 ) -> None:
     """Apply one of the `ELEMENTWISE` operations along a span. Each gets a loop of its own."""
     inputs = [(x, x_stride), (y, y_stride), (z, z_stride)]
-    # `cases` counts from 1, and opcodes count from 0.
+    # `vectors.cases` emits a switch statement. Its cases count from 1, but opcodes count from 0.
     case_from_one = vectors.builder.add(opcode, INDEX(1))
     for case in vectors.cases(case_from_one, _ELEMENTWISE_COUNT):
         operation = ELEMENTWISE[OPERATIONS[case - 1]]
-        for _, remaining in vectors.loop_over_floats(length):
-            first = vectors.builder.sub(length, remaining)
+        # The loop's byte offset holds only for contiguous floats. The operands have any strides, so
+        # their addresses are computed from the index of the vector's first element instead.
+        for _byte_offset, remaining in vectors.loop_over_floats(length):
+            index = vectors.builder.sub(length, remaining)
             values = [
-                _load_strided(vectors, vectors.at(address, first, stride), stride, remaining)
+                _load_strided(vectors, vectors.at(address, index, stride), stride, remaining)
                 for address, stride in inputs[: operation.input_count]
             ]
             result = operation.emit(vectors, *values)
-            result_pointer = vectors.at(out, first, out_stride)
+            result_pointer = vectors.at(out, index, out_stride)
             _store_strided(vectors, result, result_pointer, out_stride, remaining)
 
 
@@ -285,9 +299,10 @@ def _sum(vectors: Vectors, length: Value, out: Value, values: Value, stride: Val
     """
     builder = vectors.builder
     lane_sums = vectors.variable(FLOATS(None))
-    for _, remaining in vectors.loop_over_floats(length):
-        first = vectors.at(values, builder.sub(length, remaining), stride)
-        addend = _load_strided(vectors, first, stride, remaining, may_broadcast=False)
+    for _byte_offset, remaining in vectors.loop_over_floats(length):
+        index = builder.sub(length, remaining)  # This is the index of the vector's first element.
+        address = vectors.at(values, index, stride)
+        addend = _load_strided(vectors, address, stride, remaining, may_broadcast=False)
         builder.store(builder.fadd(builder.load(lane_sums), addend), lane_sums)
 
     reduce_sum = f"llvm.vector.reduce.fadd.v{LANES}f32"
@@ -296,7 +311,7 @@ def _sum(vectors: Vectors, length: Value, out: Value, values: Value, stride: Val
 
 
 def _load_strided(
-    vectors: Vectors, first: Value, stride: Value, remaining: Value, *, may_broadcast: bool = True
+    vectors: Vectors, address: Value, stride: Value, remaining: Value, *, may_broadcast: bool = True
 ) -> Value:
     """Load a vector of floats that lie `stride` bytes apart. Lanes beyond `remaining` get zeros.
 
@@ -307,44 +322,44 @@ def _load_strided(
     result = vectors.variable(FLOATS(None))
     broadcast_stride = 0 if may_broadcast else -1  # No stride is -1, so -1 turns broadcasting off.
 
-    is_plain = _is_plain_vector(vectors, stride, remaining)
-    with builder.if_else(is_plain, likely=True) as (if_plain, if_not_plain):
-        with if_plain:
-            builder.store(vectors.load(first), result)
-        with if_not_plain:
+    is_full_and_contiguous = _is_full_and_contiguous(vectors, stride, remaining)
+    with builder.if_else(is_full_and_contiguous, likely=True) as (then, otherwise):
+        with then:
+            builder.store(vectors.load(address), result)
+        with otherwise:
             is_broadcast = builder.icmp_signed("==", stride, INDEX(broadcast_stride))
             with builder.if_else(is_broadcast) as (if_broadcast, if_scattered):
                 with if_broadcast:
-                    builder.store(vectors.broadcast(vectors.load(first, FLOAT)), result)
+                    builder.store(vectors.broadcast(vectors.load(address, FLOAT)), result)
                 with if_scattered:
-                    builder.store(_load_lane_by_lane(vectors, first, stride, remaining), result)
+                    builder.store(_load_lane_by_lane(vectors, address, stride, remaining), result)
     return builder.load(result)
 
 
-def _load_lane_by_lane(vectors: Vectors, first: Value, stride: Value, remaining: Value) -> Value:
+def _load_lane_by_lane(vectors: Vectors, address: Value, stride: Value, remaining: Value) -> Value:
     builder = vectors.builder
     result = vectors.variable(FLOATS(None))
     for lane in vectors.loop(_used_lanes(vectors, remaining)):
-        number = vectors.load(vectors.at(first, lane, stride), FLOAT)
+        number = vectors.load(vectors.at(address, lane, stride), FLOAT)
         builder.store(builder.insert_element(builder.load(result), number, lane), result)
     return builder.load(result)
 
 
 def _store_strided(
-    vectors: Vectors, vector: Value, first: Value, stride: Value, remaining: Value
+    vectors: Vectors, vector: Value, address: Value, stride: Value, remaining: Value
 ) -> None:
-    """Store at most `remaining` lanes of a vector, `stride` bytes apart."""
-    is_plain = _is_plain_vector(vectors, stride, remaining)
-    with vectors.builder.if_else(is_plain, likely=True) as (if_plain, if_not_plain):
-        with if_plain:
-            vectors.store(vector, first)
-        with if_not_plain:
+    """Store at most `remaining` lanes of a vector from `address` on, `stride` bytes apart."""
+    is_full_and_contiguous = _is_full_and_contiguous(vectors, stride, remaining)
+    with vectors.builder.if_else(is_full_and_contiguous, likely=True) as (then, otherwise):
+        with then:
+            vectors.store(vector, address)
+        with otherwise:
             for lane in vectors.loop(_used_lanes(vectors, remaining)):
                 number = vectors.builder.extract_element(vector, lane)
-                vectors.store(number, vectors.at(first, lane, stride))
+                vectors.store(number, vectors.at(address, lane, stride))
 
 
-def _is_plain_vector(vectors: Vectors, stride: Value, remaining: Value) -> Value:
+def _is_full_and_contiguous(vectors: Vectors, stride: Value, remaining: Value) -> Value:
     """Emit the test of whether the next floats are contiguous and fill a whole vector."""
     is_contiguous = vectors.builder.icmp_signed("==", stride, INDEX(FLOAT_BYTES))
     is_full = vectors.builder.icmp_signed(">=", remaining, INDEX(LANES))

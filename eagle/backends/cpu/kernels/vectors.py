@@ -314,9 +314,10 @@ class Vectors:
     ) -> Iterator[list[list[Value]]]:
         """Keep the floats [rows, PANEL_WIDTH] at `sums` in registers during the body of a `for`.
 
-        The body gets two vector variables for each row. It is emitted once for each possible value
-        of `rows`, from 1 to `max_rows`. The variables are loaded from `sums` before the body, or
-        zeroed if `starts_at_zero`. They are stored to `sums` after it.
+        A row of PANEL_WIDTH floats fills two vectors, so the body gets two variables for each row.
+        The variables are loaded from `sums` before the body, or zeroed if `starts_at_zero`. They
+        are stored to `sums` after it. The body is emitted once for each possible value of `rows`,
+        from 1 to `max_rows`.
         """
         for row_count in self.cases(rows, max_rows):
             pointers = []
@@ -324,9 +325,10 @@ class Vectors:
                 for half in (0, 1):
                     pointers.append(self.at(self.at(sums, row, stride), half, VECTOR_BYTES))
 
+            zeros = FLOATS(None)
             totals = []
             for pointer in pointers:
-                initial = FLOATS(None) if starts_at_zero else self.load(pointer)
+                initial = zeros if starts_at_zero else self.load(pointer)
                 totals.append(self.variable(initial))
 
             yield [totals[2 * row : 2 * row + 2] for row in range(row_count)]

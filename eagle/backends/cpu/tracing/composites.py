@@ -192,7 +192,8 @@ def _index_put(
 def _bmm(left: Tensor, right: Tensor) -> Tensor:
     """Compute a batched matrix product as elementwise products and a sum.
 
-    This suits only small matrices, but both of them may depend on the token.
+    This suits only small matrices. But unlike a linear layer's kernel, it does not need either
+    matrix to be a fixed weight.
     """
     products = left[..., None] * right[..., None, :, :]
     return products.sum(-2)

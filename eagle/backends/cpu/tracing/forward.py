@@ -37,10 +37,11 @@ class TracedForward:
         self._layers = layers
         self._trace = Trace()
         self._programs: dict[Hashable, Program] = {}
-        # These are indices into `cache.tensors`. That list starts with the tensors of keys and
-        # values. Two tensors for the convolutions come next, and then two for the scans.
-        self._convolution_tensor_index = len(layers.planes)
-        self._scan_tensor_index = len(layers.planes) + 2
+        # `cache.tensors` lists the tensors of keys and values, then a pair of tensors for the
+        # convolutions, and then a pair for the scans. Each index below is where a pair starts.
+        num_kv_tensors = len(layers.planes)  # This dict has one item for each such tensor.
+        self._convolution_tensor_index = num_kv_tensors
+        self._scan_tensor_index = num_kv_tensors + 2
 
     @contextmanager
     def recording(self, source: Tensor) -> Iterator[None]:
@@ -55,6 +56,8 @@ class TracedForward:
 
     def as_ids(self, tensor: Tensor) -> Tensor:
         """Turn a program's input [..., 1], which is always float32, into token ids [...]."""
+        # The trace would refuse `.long()`, because a program cannot round. These floats are whole
+        # numbers already, so a copy is enough.
         ids = torch.zeros(tensor.shape[:-1], dtype=torch.long)
         return ids.copy_(tensor[..., 0])
 
@@ -83,18 +86,25 @@ class TracedForward:
         def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
             program.add(copies.write_positions(), target)
 
-        position = torch.zeros(1, 1, dtype=torch.long)
-        return self._trace.record_call(add_steps, self._source, position)
+        # `record_call` needs an input, so it gets the program's own, which the step never reads.
+        placeholder = torch.zeros(1, 1, dtype=torch.long)
+        return self._trace.record_call(add_steps, source=self._source, result=placeholder)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Record one layer's attention. The arguments are [1, heads, 1, head_dim]."""
         rows, heads, tokens, _ = query.shape
         key_rows, _, key_tokens, _ = key.shape
-        require(rows == tokens == key_rows == key_tokens == 1, "it adds tokens", Unsupported)
+        # A model that inserts extra tokens beside the one that is traced cannot be compiled.
+        is_one_token = rows == tokens == key_rows == key_tokens == 1
+        require(is_one_token, "it adds tokens", Unsupported)
+
+        # Several layers share one tensor of the cache. A *plane* is a slice of that tensor, which
+        # holds one layer's keys or its values. `plane` is the index of this layer's keys.
+        tensor_name, plane = self._layers.places[layer]
+        tensor_names = list(self._layers.planes)
+        tensor_index = tensor_names.index(tensor_name)
 
         shape = self._layers.shapes[layer]
-        tensor_name, plane = self._layers.places[layer]
-        tensor_index = list(self._layers.planes).index(tensor_name)
         window = shape.window or 0
         sinks = 0 if shape.sinks is None else shape.sinks.data_ptr()
 
@@ -112,13 +122,16 @@ class TracedForward:
         """
         if bias is None:
             bias = torch.zeros(len(weight))
-        newest_tap_first = weight.T.flip(0)
-        weights = torch.cat([bias[None], newest_tap_first])
-        tensor_index = self._convolution_tensor_index
+        # The compiled step reads one tensor [1 + kernel size, channels]. Row 0 is the bias, and the
+        # other rows are the weights, from the newest token to the oldest.
+        bias_and_weights = torch.cat([bias[None], weight.T.flip(0)])
+        cache_tensor_index = self._convolution_tensor_index
 
+        # The program keeps this closure, and so keeps `bias_and_weights` alive at its address.
         def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
             step = recurrent.convolve()
-            program.add(step, source, target, tensor_index, layer, weights.data_ptr())
+            weights_address = bias_and_weights.data_ptr()
+            program.add(step, source, target, cache_tensor_index, layer, weights_address)
 
         return self._trace.record_call(add_steps, inputs, torch.zeros(inputs.shape))
 
@@ -132,14 +145,16 @@ class TracedForward:
         gate: Tensor | None,
     ) -> Tensor:
         """Record one layer's recurrence, whose arguments are those of `Recurrent.scan`."""
-        tensor_index = self._scan_tensor_index
+        cache_tensor_index = self._scan_tensor_index
         key_heads = key.shape[2]
         value_dim = value.shape[3]
         has_gate = gate is not None
 
         def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
             step = recurrent.scan()
-            program.add(step, source, target, tensor_index, layer, key_heads, value_dim, has_gate)
+            program.add(
+                step, source, target, cache_tensor_index, layer, key_heads, value_dim, has_gate
+            )
 
         parts = [query, key, value, log_decay]
         if gate is not None:
@@ -150,8 +165,10 @@ class TracedForward:
     def _record_product(self, module: Any, inputs: Sequence[Tensor], result: Tensor) -> None:
         """Record a `PackedLinear`'s call, which the trace cannot see because it bypasses torch."""
         product = module.product
-        is_compiled = isinstance(product, Product) and inputs[0].numel() == product.inputs
-        require(is_compiled, "one of its products is not compiled, or adds tokens", Unsupported)
+        # The product must have a compiled kernel. Its input must be a single token's vector, so a
+        # model that inserts extra tokens beside the traced one is refused.
+        is_supported = isinstance(product, Product) and inputs[0].numel() == product.inputs
+        require(is_supported, "one of its products is not compiled, or adds tokens", Unsupported)
         self._trace.record_call(product.add_to, inputs[0], result)
 
 
@@ -167,12 +184,16 @@ def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tenso
     # the copies alive until it has run.
     depths = mask.depths.contiguous()
     visible = mask.visible.contiguous()
+    # For a recurrent model, this tensor holds the cache page of each row's state. For other models
+    # it holds something else, but no step reads it then.
+    state_pages = cached.cache.row_numbers[-1]
+    # The context tells the steps where to find the mask and the cache of this forward pass.
     context = describe_block(
         lengths=layout.lengths,
         depths=depths,
         visible=visible,
         table=layout.table,
-        states=cached.cache.row_numbers[-1],
+        states=state_pages,
         tensors=cached.cache.tensors,
     )
     return program.run(inputs, context)

@@ -126,7 +126,10 @@ class _ProgramBuilder:
         while len(operands) < OPERANDS:
             operands.append(operation.result)  # An unused operand still needs a valid address.
 
-        spans = _split_into_spans(operands, merges_axes=operation.name not in ("sum", "top"))
+        # A span is a stretch of elements that the kernel walks in one loop. `sum` and `top` give
+        # one result for each span, so their spans must be exactly the last axis.
+        reduces_last_axis = operation.name in ("sum", "top")
+        spans = _split_into_spans(operands, merges_axes=not reduces_last_axis)
         constants = [operand.view for operand in operation.inputs if not operand.memory]
         self._program.keep_alive += [spans.starts, *constants]
 
@@ -193,7 +196,8 @@ def _split_into_spans(operands: Sequence[Operand], *, merges_axes: bool) -> _Spa
 
 
 def _strides_in_bytes(operand: Operand) -> list[int]:
-    # A buffer holds float32, even if the traced tensor held integers or truth values.
+    # An operand with a memory lies in a buffer, which holds float32 even if the traced tensor held
+    # integers or truth values. Any other operand is a constant, and is read in its own dtype.
     item_bytes = FLOAT_BYTES if operand.memory else operand.view.itemsize
     return [stride * item_bytes for stride in operand.view.stride()]
 

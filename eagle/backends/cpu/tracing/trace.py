@@ -54,24 +54,27 @@ class Operand(NamedTuple):
 class Operation(NamedTuple):
     """One of the small operations that `tokenwise.interpret` runs.
 
-    `sum` and `top` work along the last axis. `entry_count` and `entry_stride` mean the same as in
-    `tokenwise.Instruction`, except that `entry_stride` counts elements and not bytes.
+    `sum` and `top` work along the last axis.
     """
 
     name: str
     result: Operand
     inputs: Sequence[Operand]
     entry_count: int = 0
+    """For gather and scatter, the size of the indexed axis. For top, how many indices to find."""
     entry_stride: int = 0
+    """The stride in elements of the axis that gather or scatter indexes, or of top's result."""
 
 
 class Call(NamedTuple):
-    """Compiled steps that take all the tokens at once, such as a matrix product or attention.
+    """The record of work that has compiled kernels of its own, such as a product or attention.
 
-    There is exactly one input. It and the result are each contiguous, and cover a whole storage.
+    Those kernels take all the tokens at once. A call has exactly one input. The input and the
+    result are each contiguous, and each covers a whole storage.
     """
 
     add_steps: AddSteps
+    """The function that appends the calls of those kernels to a program."""
     result: Operand
     inputs: tuple[Operand]
 
@@ -149,17 +152,20 @@ class Trace(TorchDispatchMode):
         self, name: str, out: Tensor, inputs: Sequence[Any], options: dict[str, Any]
     ) -> None:
         has_no_options = options in ({}, {"alpha": 1})
-        is_plain = has_no_options and len(inputs) == ELEMENTWISE[name].input_count
-        require(is_plain, f"no compiled step does {name} with options", Unsupported)
+        is_supported = has_no_options and len(inputs) == ELEMENTWISE[name].input_count
+        require(is_supported, f"no compiled step does {name} with options", Unsupported)
         self._record(name, out, inputs)
 
     def _record_copy(
         self, out: Tensor, destination: Tensor, source: Tensor, non_blocking: bool = False
     ) -> None:
+        """Record `destination.copy_(source)`. Its result, `out`, is the same as `destination`."""
         storage_size = Memory(out).size
-        if not self.memory_of(out) and out.numel() < storage_size:
-            # A part of a constant tensor is overwritten, so its storage becomes a buffer. The other
-            # elements must keep their values, so the whole storage is copied into the buffer first.
+        was_constant = self.memory_of(out) is None
+        if was_constant and out.numel() < storage_size:
+            # From now on the storage depends on the token, so the program will give it new memory
+            # for each token. Only a part of it is written here. So an extra copy first fills the
+            # new memory with the constant's values.
             storage = out.as_strided([storage_size], [1], 0)
             self._record("copy", storage, [storage])
         self._record("copy", out, [source])
@@ -182,29 +188,39 @@ class Trace(TorchDispatchMode):
         values, indices = out
         index_rows = indices.movedim(dim, -1)
         rows = x.movedim(dim, -1)
-        # `_record` needs the result to have the input's shape. So it gets the first of each row's
-        # k indices, repeated, and `entry_stride` leads from there to the others.
-        first_indices = index_rows[..., :1].expand_as(rows)
+        # For each row, the kernel needs only the address at which to start writing. It writes `k`
+        # indices from there, `entry_stride` apart. That first output element is expanded, because
+        # `_record` needs the result to have the input's shape.
+        output_starts = index_rows[..., :1].expand_as(rows)
         self._record(
-            "top", first_indices, [rows], entry_count=k, entry_stride=index_rows.stride(-1)
+            "top", output_starts, [rows], entry_count=k, entry_stride=index_rows.stride(-1)
         )
         self._record_gather(values, x, dim, indices)
 
     def _record_gather(self, out: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> None:
-        if not self.memory_of(x):  # A constant is copied, since the model may change it later.
+        """Record `x.gather(dim, index)`.
+
+        The operand `table` points at index 0 of `x` along `dim`. To reach the element that `index`
+        names, the kernel adds `index * entry_stride` to that address.
+        """
+        is_constant = self.memory_of(x) is None
+        if is_constant:  # A constant is copied, since the model may change it later.
             x = x.float().clone()
-        table = Operand(self.memory_of(x), _first_entries(x, dim, index.shape))
+        table = Operand(self.memory_of(x), _at_index_zero(x, dim, index.shape))
         self._record(
             "gather", out, [table, index], entry_count=x.shape[dim], entry_stride=x.stride(dim)
         )
 
     def _record_embedding(self, out: Tensor, weight: Tensor, ids: Tensor, *_: Any) -> None:
-        """Record an embedding lookup as a gather.
+        """Record an embedding lookup as a gather of the rows of `weight`.
 
-        A constant table of floats is not copied, since it is large.
+        A constant `weight` of floats may be large, so the kernel reads it in place. The kernel can
+        read only floats, so a constant `weight` of any other dtype is converted.
         """
-        if not weight.is_floating_point() and not self.memory_of(weight):
+        is_constant = self.memory_of(weight) is None
+        if is_constant and not weight.is_floating_point():
             weight = weight.float()
+        # `table` points at row 0, and the kernel adds `index * entry_stride` to that address.
         table = Operand(self.memory_of(weight), weight[0].expand_as(out))
         index = ids[..., None]
         self._record(
@@ -212,10 +228,11 @@ class Trace(TorchDispatchMode):
         )
 
     def _record_scatter(self, out: Tensor, x: Tensor, dim: int, index: Tensor, values: Any) -> None:
+        """Record `x.scatter(dim, index, values)` as a copy of `x`, and a scatter into that copy."""
         self._record("copy", out, [x])
         self._record(
             "scatter",
-            _first_entries(out, dim, index.shape),
+            _at_index_zero(out, dim, index.shape),
             [values, index],
             entry_count=x.shape[dim],
             entry_stride=out.stride(dim),
@@ -244,7 +261,9 @@ class Trace(TorchDispatchMode):
     ) -> None:
         """Append an `Operation`, unless its result is empty.
 
-        An input may be a tensor or a number.
+        An input may be a tensor or a number. For gather and scatter, `entry_count` and
+        `entry_stride` are the size and the stride of the indexed axis. For top, they are the number
+        of indices to find and their stride in the result.
         """
         if out.numel() == 0:
             return
@@ -297,8 +316,8 @@ def _run_as_simpler_operations(func: Any, args: Any, kwargs: dict[str, Any]) -> 
     return NotImplemented
 
 
-def _first_entries(x: Tensor, dim: int, shape: torch.Size) -> Tensor:
-    """Return a view of `x` with `shape`, in which every index along `dim` reads entry 0.
+def _at_index_zero(x: Tensor, dim: int, shape: torch.Size) -> Tensor:
+    """Return a view of `x` with `shape`, which repeats the slice at index 0 along `dim`.
 
     Gather and scatter add `index * entry_stride` to the addresses of this view.
     """

@@ -97,11 +97,11 @@ def subtree(
     """Make a tree of the candidates whose numbers are in `kept` [rows, nodes].
 
     `tokens`, `parents` and `scores` are [rows, candidates]. A node is valid if its score is at
-    least `floor`.
+    least `floor`. No node may lie more than `levels` below the root.
 
     The first six results are the `Tree`'s fields `tokens`, `parents`, `valid`, `depths`,
-    `ancestors` and `scores`. The last [rows, candidates] gives each candidate's parent as a node of
-    the new tree, or -1 if that parent was not kept.
+    `ancestors` and `scores`. The seventh result is [rows, candidates]. It gives each candidate's
+    parent as a node of the new tree, or -1 if that parent was not kept.
     """
     rows, nodes = kept.shape
     tree_tokens, tree_parents, depths = kept.new_empty(3, rows, nodes)
@@ -188,7 +188,11 @@ def _choose(
 ) -> None:
     """Write the `COUNT` best scores, and their tokens, from one part of one node's scores.
 
-    `IDS_AXES` is the number of axes of `ids`, or 0 if there are no ids.
+    Each node has `choices` scores, which are cut into parts of `BLOCK`. If there are several parts,
+    the kernel is launched again on their winners. `IS_LAST_PASS` is set once only one part is left.
+
+    `ids` maps a score's index to its token, and has `IDS_AXES` axes. If `IDS_AXES` is 0, `ids` is
+    not read, and the index itself is the token.
     """
     node = tl.program_id(0).to(tl.int64)
     part = tl.program_id(1)
@@ -215,7 +219,8 @@ def _choose(
         tl.store(best_tokens + result_index, token)
         destination = best_scores + result_index
         if IS_LAST_PASS:
-            # A log-probability above 0 would let a child's path score exceed its parent's.
+            # A log-probability above 0 would let a child's path score exceed its parent's. Earlier
+            # passes do not clamp, because the next pass must still rank the true scores.
             score = tl.minimum(score, 0.0)
         tl.store(destination, score)
 
@@ -237,7 +242,14 @@ def _expand(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Do the work of `expand` for one row."""
+    """Score the paths to one row's children, and choose the `WIDTH` best of them.
+
+    The first four tensors are inputs. `candidates` and `path_scores` [rows, nodes] describe the
+    parents, and `children` and `log_probabilities` are [rows, nodes, WIDTH].
+
+    The other six are outputs. `parents` and `scores` [rows, nodes * WIDTH] get each child's parent
+    and path score. The four `best_` tensors [rows, WIDTH] describe the chosen children.
+    """
     row = tl.program_id(0).to(tl.int64)
     child = tl.arange(0, BLOCK)
     is_available = child < nodes * WIDTH
@@ -328,7 +340,11 @@ def _below(
     nodes: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write which slots one new node sees. A row's first program also writes the row's depths."""
+    """Write which slots one new node sees. A row's first program also writes the row's depths.
+
+    The parents' level has `upper_nodes` nodes, and its mask `visible` is
+    [rows, upper_nodes, slots]. The new level's mask `new_visible` is [rows, nodes, slots + nodes].
+    """
     row = tl.program_id(0).to(tl.int64)
     node = tl.program_id(1)
     slot = tl.arange(0, BLOCK)
