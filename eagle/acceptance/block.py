@@ -50,6 +50,8 @@ class BlockRule(AcceptRule):
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
         target_probs = sampler.scores(logits).softmax(-1)  # [rows, nodes, vocab]
         uniforms = uniform_per_node(tree, noise)
+        # This mask is only for the statistic `Verdict.passed`, and decides nothing. A draft
+        # *passes* if it would be accepted when judged alone, whatever happens to its ancestors.
         passes = passes_as_only_child(tree, target_probs, uniforms)
 
         path_ends = []
@@ -62,10 +64,10 @@ class BlockRule(AcceptRule):
         next_token_probs = torch.stack([path_end.next_token_probs for path_end in path_ends])
         next_token = draw_after(tree, last, next_token_probs, noise)
 
-        # `Verdict.passed` includes every accepted draft, even one that would have been rejected if
-        # it had been judged alone.
+        # An accepted draft always counts as passed, even if it would have been rejected when judged
+        # alone. The root is on the path too, but is not a draft.
         is_on_accepted_path = take(tree.ancestors, last[:, None])[:, 0]
-        passes |= tree.drafted(is_on_accepted_path)
+        passes |= tree.drafted(among=is_on_accepted_path)
         return Verdict(last=last, next_token=next_token, passed=passes.sum(1))
 
 
@@ -117,7 +119,7 @@ class _Traversal:
             p = residual(weighted_p, proposal)
             if q is not None:
                 q = residual(q, one_hot)
-            if weight < 1:
+            if weight < 1:  # A weight of 1 stays 1. The formula could give 0 / 0 for it.
                 weight = residual_mass / (residual_mass + 1 - weight)
 
         if self.uniforms[node] < weight:

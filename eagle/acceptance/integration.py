@@ -78,8 +78,10 @@ class _ChosenNoise:
         self.vocab = gumbel.shape[1]
         self._uniforms = uniforms
         self._gumbel = gumbel
+        # This maps (stream name, index of a number in that stream) to an axis of the unit cube.
         self._axes = axes
-        # A stream of numbers is named by the purposes passed to `independent`.
+        # Each `Noise.independent(purpose)` is a separate *stream* of random numbers. A stream's
+        # name is made of the purposes that led to it, such as "/accept".
         self._stream = stream
 
     def __getattr__(self, name: str) -> None:
@@ -96,6 +98,11 @@ class _ChosenNoise:
         return _ChosenNoise(self._uniforms, self._gumbel, self._axes, f"{self._stream}/{purpose}")
 
     def uniform(self, count: int) -> Tensor:
+        """Return the chosen values [rows, count] of this random stream's first `count` numbers.
+
+        Each distinct number that the rule asks for gets its own axis of the unit cube, which is a
+        column of `self._uniforms`.
+        """
         columns = []
         for index in range(count):
             key = (self._stream, index)
@@ -117,6 +124,8 @@ class _BoxSearch:
         self._logits = logits
         self._sampler = sampler
         self._vocab_size = logits.shape[2]
+        # Each uniform number that the rule draws gets an axis of the unit cube. `_ChosenNoise`
+        # fills in this map from (name of a random stream, index in that stream) to the axis.
         self._axes: dict[tuple[str, int], int] = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -212,12 +221,16 @@ class _BoxSearch:
         return self._verdicts(uniforms.expand(len(amounts), -1), gumbel)
 
     def _check_at_random_points(self, box: _Box, last_node: int, logits: Tensor) -> None:
-        """Raise `NotEnumerable` unless the search's result predicts the rule throughout `box`."""
+        """Raise `NotEnumerable` unless the search's result predicts the rule throughout `box`.
+
+        That result is the last accepted node, `last_node`, and the next token's `logits` [vocab].
+        """
         fractions = torch.rand(_PROBES, _MAX_UNIFORMS, generator=self._generator)
         points = box.low.lerp(box.high, fractions)
         uniforms_for_noise = torch.rand(_PROBES, self._vocab_size, generator=self._generator)
         gumbel = -torch.log(-torch.log(uniforms_for_noise))
 
+        # The predicted node and token are packed into one integer, as `_verdicts` packs them.
         predicted = last_node * self._vocab_size + (logits + gumbel).argmax(1)
         mismatches = (self._verdicts(points, gumbel) != predicted).sum()
         if mismatches > 1:  # One probe may land within the search's rounding error of a tie.

@@ -42,13 +42,15 @@ class RejectionRule(AcceptRule):
         draft_probs = tree.sampled_from  # This is None if the children were not sampled.
         rows = torch.arange(len(logits), device=logits.device)
         uniforms = uniform_per_node(tree, noise)
+        # This mask is only for the statistic `Verdict.passed`, and decides nothing. A draft
+        # *passes* if it would be accepted when tested alone, whatever happens to its ancestors.
         passes = passes_as_only_child(tree, target_probs, uniforms)
 
         # `node` is each row's last accepted node. `p` and `q` [rows, vocab] belong to that node.
         node = torch.zeros_like(rows)
         p = target_probs[:, 0]
         q = None if draft_probs is None else draft_probs[:, 0]
-        untried = tree.drafted()
+        untried = tree.drafted()  # This mask starts as every node but the root and the padding.
 
         while True:
             untried_children = untried & (tree.parents == node[:, None])
@@ -92,14 +94,15 @@ def uniform_per_node(tree: Tree, noise: Noise) -> Tensor:
 
 
 def passes_as_only_child(tree: Tree, target_probs: Tensor, uniforms: Tensor) -> Tensor:
-    """Return a mask [rows, nodes] of the drafts that would pass if each were an only child.
+    """Return a mask [rows, nodes] of the drafts that would be accepted if each were tested alone.
 
-    `Verdict.passed` needs this mask, because it also counts the nodes that the walk from the root
-    never reaches.
+    The mask is for the statistic `Verdict.passed`. That statistic includes drafts below a rejected
+    node, which the walk from the root never tests.
     """
+    # Look up p(x) and q(x) for each node's token x, in the distributions at the node's parent.
     p_of_token = tree.of_tokens(target_probs)
     q_of_token = 1.0 if tree.sampled_from is None else tree.of_tokens(tree.sampled_from)
-    return tree.drafted(uniforms * q_of_token < p_of_token)
+    return tree.drafted(among=uniforms * q_of_token < p_of_token)
 
 
 def residual(p: Tensor, q: Tensor) -> Tensor:
@@ -112,5 +115,6 @@ def residual(p: Tensor, q: Tensor) -> Tensor:
 def draw_after(tree: Tree, node: Tensor, probs: Tensor, noise: Noise) -> Tensor:
     """Sample the token after each row's `node` [rows] from `probs` [rows, vocab], by Gumbel-max."""
     depths = take(tree.depths, node[:, None])
-    gumbel = noise.after_each(depths, int(depths.max()))[:, 0]
+    # The noise [rows, vocab] depends on the token's position in the text, and so on `node`'s depth.
+    gumbel = noise.after_each(depths, deepest=int(depths.max()))[:, 0]
     return (probs.log() + gumbel).argmax(1)

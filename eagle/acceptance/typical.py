@@ -40,9 +40,9 @@ class TypicalRule(AcceptRule):
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
         scores = sampler.scores(logits)
         target_probs = scores.softmax(-1)  # [rows, nodes, vocab]
-        token_probs = tree.of_tokens(target_probs)  # [rows, nodes]
+        token_probs = tree.of_tokens(target_probs)  # [rows, nodes] p(x) for each node's token x.
         cutoffs = tree.of_parents(self.cutoff(target_probs))
-        passes = tree.drafted(token_probs > cutoffs)
+        passes = tree.drafted(among=token_probs > cutoffs)
 
         # Find the length of each row's longest path on which every draft passes.
         path_lengths = torch.where(tree.reached(passes), tree.depths, -1)
@@ -54,7 +54,7 @@ class TypicalRule(AcceptRule):
         last = torch.where(path_lengths == max_length, path_log_probs, -torch.inf).argmax(1)
 
         # Sample the target's own token after that path, by Gumbel-max.
-        gumbel = noise.after_each(max_length, int(max_length.max()))
+        gumbel = noise.after_each(max_length, deepest=int(max_length.max()))
         noisy_scores = take(scores, last[:, None]) + gumbel  # [rows, 1, vocab]
         next_token = noisy_scores[:, 0].argmax(1)
         return Verdict(last=last, next_token=next_token, passed=passes.sum(1))

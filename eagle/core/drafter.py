@@ -42,7 +42,8 @@ class Shared(NamedTuple):
 class Committed:
     """Tokens that the target has run and kept: first a prompt, then each round's accepted path.
 
-    Row `r` holds `counts[r]` tokens, which is at least one. The rest of the row is padding.
+    Row `r` holds `counts[r]` tokens, which is at least one. The rest of the row is padding, so the
+    `tokens` axis of the tensors has the length `max(counts)`.
 
     Suppose that the prompt is `a b c`, and that the target continues it with `d`. Then `tokens` is
     `a b c`, `next_tokens` is `b c d`, and `d` is the root of the first tree. If that round accepts
@@ -52,11 +53,11 @@ class Committed:
     counts: Sequence[int]
     """The number of tokens in each row."""
     tokens: Tensor
-    """`[rows, n]` The tokens that the target has run."""
+    """`[rows, tokens]` The tokens that the target has run."""
     next_tokens: Tensor
-    """`[rows, n]` The token that follows each of `tokens`. A row's last one is the next root."""
+    """`[rows, tokens]` The token that follows each of `tokens`. A row's last is the next root."""
     features: Tensor
-    """`[rows, n, (len(taps) + 1) * hidden_size]` The target's hidden states at `tokens`.
+    """`[rows, tokens, (len(taps) + 1) * hidden_size]` The target's hidden states at `tokens`.
 
     The inputs of the layers in `Drafter.taps` come first, and then the last hidden state, which is
     what the target's output layer reads.
@@ -85,7 +86,7 @@ class Committed:
     The memory drafter uses it to draft only from the same owner's earlier answers.
     """
     keys_and_values: Tensor | None = None
-    """`[rows, n, width]` The target's keys and values, if `Drafter.key_value_width` is above 0."""
+    """`[rows, tokens, width]` The target's keys and values, if `Drafter.key_value_width` > 0."""
 
     def without_first(self, skipped: Sequence[int]) -> "Committed":
         """Return a copy without the first `skipped[row]` tokens of each row."""
@@ -115,12 +116,18 @@ class Committed:
 
 @dataclass(frozen=True)
 class Guess:
-    """The `k` tokens that a drafter proposes after each node of the frontier."""
+    """The tokens that a drafter proposes after each node of the frontier."""
 
     log_probabilities: Tensor
-    """`[rows, nodes, k]` in float32. Padding is `-inf`, and the probabilities need not sum to 1."""
+    """`[rows, nodes, guesses]` in float32.
+
+    Padding is `-inf`. A node's probabilities need not sum to 1.
+    """
     tokens: Tensor | None = None
-    """`[k]` or `[rows, nodes, k]` The proposed token ids. None stands for the ids 0 to `k - 1`."""
+    """`[guesses]` or `[rows, nodes, guesses]` The proposed token ids.
+
+    None stands for the ids 0 to `guesses - 1`.
+    """
 
 
 class Drafting(ABC):

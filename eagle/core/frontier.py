@@ -45,7 +45,11 @@ class Frontier(ABC):
         """
 
     def by_drafter(self) -> "MergedFrontier":
-        """Return a view of this frontier in which each drafter can be asked separately."""
+        """Return a view of this frontier in which each drafter can be asked separately.
+
+        This default is for a frontier with a single drafter, which it names "drafter". A frontier
+        with several drafters overrides it.
+        """
         return MergedFrontier({"drafter": self}, self.roots)
 
 
@@ -92,7 +96,12 @@ class MergedFrontier(Frontier):
         return self
 
     def ask(self, drafter: str, count: int) -> None:
-        """Add one drafter's `count` best children of each frontier node to `proposals`."""
+        """Add one drafter's `count` best children of each frontier node to `proposals`.
+
+        `descend` only records its move, and a drafter makes that move here, when it is asked. So
+        ask a drafter once at each level, and do not ask it again in a round in which it has skipped
+        a level.
+        """
         frontier = self.drafters[drafter]
         if self._last_descent:
             frontier.descend(*self._last_descent)

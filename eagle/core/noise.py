@@ -56,10 +56,12 @@ class Noise:
     def keys(self, depths: int, first: int = 0) -> Tensor:
         """Return `[rows, depths]` hashes of (seed, position), from which the noise is computed.
 
-        Column i is for the token that follows a node at depth `first + i`.
+        `depths` is the number of tree depths to cover. Column i is for the token that follows a
+        node at depth `first + i`.
         """
-        # The host does not know the values in `ahead.counts`, so it makes keys for the largest
-        # possible count. The device then picks the right ones.
+        # If `self._ahead` is set, the GPU has committed a round that the host has not read, so the
+        # host does not know how many tokens each row gained. It makes enough keys for the largest
+        # possible gain, and the device picks the right ones by `self._ahead.counts`.
         count = depths + self._ahead.max_count if self._ahead else depths
         table = [
             [_position_key(seed, position + first + offset) for offset in range(count)]
@@ -72,9 +74,11 @@ class Noise:
         return take(keys, offsets)
 
     def using(self, keys: Tensor, is_sampled: Tensor) -> "Noise":
-        """Return a copy that computes its Gumbel noise from `keys`, an input of a CUDA graph.
+        """Return a copy that computes its Gumbel noise from the given `keys`, inside a CUDA graph.
 
-        The rows in which `is_sampled` is false are greedy, and get zeros.
+        `keys` `[rows, depths]` is an input of the graph. It holds the hashes of (seed, position)
+        that `Noise.keys` returns. The rows in which `is_sampled` `[rows, 1, 1]` is false are
+        greedy, and get zeros.
         """
         gumbel = _gumbel(keys, self.vocab).mul_(is_sampled)
         noise = copy.copy(self)
@@ -84,9 +88,10 @@ class Noise:
     def after(self, depth: int) -> Tensor:
         """Return the Gumbel noise `[rows, vocab]` for the token that follows a node at `depth`."""
         if depth not in self._gumbel_by_depth:
-            keys = self.keys(1, first=depth)
-            gumbel = _gumbel_in_numpy if keys.is_cpu else _gumbel
-            self._gumbel_by_depth[depth] = gumbel(keys, self.vocab)[:, 0]
+            position_hashes = self.keys(depths=1, first=depth)  # [rows, 1]
+            compute_gumbel = _gumbel_in_numpy if position_hashes.is_cpu else _gumbel
+            gumbel = compute_gumbel(position_hashes, self.vocab)  # [rows, 1, vocab]
+            self._gumbel_by_depth[depth] = gumbel[:, 0]
         return self._gumbel_by_depth[depth]
 
     def after_each(self, depths: Tensor, deepest: int) -> Tensor:
@@ -153,13 +158,19 @@ def _gumbel(keys: Tensor, vocab: int) -> Tensor:
 
 
 def _gumbel_in_numpy(keys: Tensor, vocab: int) -> Tensor:
-    """Compute the same noise as `_gumbel`. For one row, NumPy takes a third of torch's time."""
+    """Compute the same noise as `_gumbel`. For one row, NumPy takes a third of torch's time.
+
+    `keys` [rows, depths] holds hashes of (seed, position). Each is hashed with each token, and the
+    result is [rows, depths, vocab].
+    """
     token_keys = _token_keys(vocab, keys.device).numpy()
     bits = (keys.numpy()[:, :, None] ^ token_keys).view(np.uint32)
     bits *= np.uint32(_FIRST_MULTIPLIER)
     bits ^= bits >> 15
     bits *= np.uint32(_SECOND_MULTIPLIER)
 
+    # The top 23 bits, read as a signed integer, lie in [-2**22, 2**22). Shifting and scaling that
+    # range gives a uniform number strictly between 0 and 1.
     values = np.add(bits.view(np.int32) >> 9, np.float32(2**22 + 0.5), dtype=np.float32)
     values *= np.float32(2**-23)
     # Applying -log twice turns a uniform number into a Gumbel one.

@@ -23,7 +23,7 @@ from torch import Tensor
 from eagle.core.tensors import to_device, zeros_in_huge_pages
 
 PAGE = 32  # A page has this many slots, and each slot holds one token.
-_FIRST_PAGES = 64
+_MIN_CAPACITY_PAGES = 64  # By default, a store's tensors start with room for this many pages.
 # The engine's cache pool limits the number of cached tokens. A store may exceed that limit by this
 # fraction, to hold padding and scratch slots. If a single request needs even more, the store grows
 # by this fraction at a time.
@@ -64,11 +64,11 @@ class PageStore:
     exactly at `max_pages`. On a CPU, a page takes no physical memory until it is first written.
     """
 
-    def __init__(self, first_pages: int = _FIRST_PAGES) -> None:
+    def __init__(self, first_pages: int = _MIN_CAPACITY_PAGES) -> None:
         self.max_pages: int | None = None
         self.tensors: dict[Hashable, Tensor] = {}
         self.version = 0  # This number rises whenever the tensors move to new addresses.
-        self._first_pages = first_pages
+        self._min_capacity = first_pages
         self._capacity = 0
         self._pages_ever_taken = 0  # Pages from this number on have never been used.
         self._free_numbers: list[int] = []
@@ -93,13 +93,18 @@ class PageStore:
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
         """Return the tensor `name`, and create it if this is its first use.
 
-        A new tensor takes its heads, width, type and device from `like` [rows, heads, n, width].
+        `planes` is the number of planes in a new tensor, where a plane is one layer's keys or one
+        layer's values. `like` is an example [rows, heads, tokens, width] of what will be stored. It
+        gives a new tensor its heads, width, type and device.
         """
         _, heads, _, width = like.shape
-        return self.shaped(name, (planes, heads, PAGE, width), like)
+        return self.shaped(name, page=(planes, heads, PAGE, width), like=like)
 
     def shaped(self, name: Hashable, page: Sequence[int], like: Tensor) -> Tensor:
-        """Return the tensor `name`. If it is new, each of its pages gets the shape `page`."""
+        """Return the tensor `name`, and create it if this is its first use.
+
+        A new tensor has the shape [pages, *page], and the type and device of `like`.
+        """
         if name not in self.tensors:
             self.tensors[name] = _zeros(like, (self._capacity, *page))
         return self.tensors[name]
@@ -143,12 +148,14 @@ class PageStore:
     def _capacity_for(self, pages: int) -> int:
         """Return the size that the tensors should grow to, when they must hold `pages` pages."""
         if self.max_pages is None:
-            return max(pages, 2 * self._capacity, self._first_pages)
+            return max(pages, 2 * self._capacity, self._min_capacity)
         if pages > self.max_pages:
             # The scheduler lets a request exceed the limit only if that request runs alone.
             return with_spare_room(pages)
+        # Take the smallest of `max_pages`, `max_pages / 2`, `max_pages / 4` and so on that is large
+        # enough. Later doublings then end exactly at `max_pages`.
         capacity = self.max_pages
-        while capacity // 2 >= max(pages, self._first_pages):
+        while capacity // 2 >= max(pages, self._min_capacity):
             capacity //= 2
         return capacity
 
@@ -210,10 +217,12 @@ class PageTable:
         # The lengths are kept on the host too, so that a forward pass reads nothing from a GPU.
         self.host_lengths = [0] * rows
         self._device_lengths: Tensor | None = None
-        self._tables_by_width: dict[int, Tensor] = {}
-        # A round is *unsettled* from `commit_ahead` until `settle`. During that time, a row may be
-        # up to this many tokens longer than `host_lengths` says.
-        self._max_unsettled = 0
+        # This caches the results of `table`, which are page numbers on the device, by the number of
+        # pages per row.
+        self._tables_by_page_count: dict[int, Tensor] = {}
+        # A GPU may commit tokens (`commit_ahead`) before the host has counted them (`settle`).
+        # Until then, a row may be up to this many tokens longer than `host_lengths` says.
+        self._max_uncounted_tokens = 0
 
     @property
     def lengths(self) -> Tensor:
@@ -224,33 +233,38 @@ class PageTable:
 
     @property
     def longest(self) -> int:
-        """The length of the longest row. Between `commit_ahead` and `settle`, an upper bound."""
-        return max(self.host_lengths) + self._max_unsettled
+        """The length of the longest row.
+
+        While the device has committed tokens that the host has not counted yet, this is only an
+        upper bound.
+        """
+        return max(self.host_lengths) + self._max_uncounted_tokens
 
     def make_room(self, scratch: int) -> None:
         """Give each row enough pages for this many scratch slots."""
         for pages, length in zip(self.pages, self.host_lengths, strict=True):
-            missing = pages_for(length + self._max_unsettled + scratch) - len(pages)
+            # The device may have committed tokens that `host_lengths` does not count yet.
+            missing = pages_for(length + self._max_uncounted_tokens + scratch) - len(pages)
             if missing > 0:
                 pages.extend(self.store.take(missing))
-                self._tables_by_width.clear()
+                self._tables_by_page_count.clear()
 
     def table(self, span: int) -> Tensor:
-        """Return the page numbers [rows, n] that hold each row's first `span` slots.
+        """Return the page numbers [rows, pages] that hold each row's first `span` slots.
 
         A row with fewer pages is padded with the number of its first page.
         """
-        width = pages_for(span)
-        if width not in self._tables_by_width:
+        page_count = pages_for(span)
+        if page_count not in self._tables_by_page_count:
             rows = []
             for pages in self.pages:
-                numbers = [page.number for page in pages[:width]]
-                rows.append(numbers + numbers[:1] * (width - len(numbers)))
-            self._tables_by_width[width] = to_device(rows, self.device)
-        return self._tables_by_width[width]
+                numbers = [page.number for page in pages[:page_count]]
+                rows.append(numbers + numbers[:1] * (page_count - len(numbers)))
+            self._tables_by_page_count[page_count] = to_device(rows, self.device)
+        return self._tables_by_page_count[page_count]
 
     def locate(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the page number of each of the `slots` [rows, n], and its offset in that page."""
+        """Return the page number of each of `slots` [rows, slots], and its offset in that page."""
         table = self.table(PAGE * max(map(len, self.pages)))
         return table.gather(1, slots // PAGE), slots % PAGE
 
@@ -264,36 +278,39 @@ class PageTable:
         self._set_lengths([old + new for old, new in zip(self.host_lengths, counts, strict=True)])
 
     def commit_ahead(self, path: Tensor | None, ahead: Ahead) -> None:
-        """Commit on the device, before the host knows the counts. `settle` must follow.
+        """Commit on the device, before the host knows how many tokens each row accepted.
 
-        If rows join or leave in between, no forward pass may run until `settle` has been called.
+        `path` is as in `commit`. A call of `settle` must follow, to update the host's lengths. If
+        rows join or leave in between, no forward pass may run until `settle` has been called.
         """
         if path is not None:
             self._move_to_front(path)
         self._device_lengths = self.lengths + ahead.counts
-        self._max_unsettled += ahead.max_count
+        self._max_uncounted_tokens += ahead.max_count
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
-        """Add to `host_lengths` the `counts` of the oldest round that `commit_ahead` left open.
+        """Add to `host_lengths` the tokens of a round that only the device has committed so far.
 
-        `max_count` is the `Ahead.max_count` with which that round was committed.
+        Each `commit_ahead` needs one call of this method, oldest first. `counts` is the number of
+        tokens that each row emitted. `max_count` is the `Ahead.max_count` with which that round was
+        committed.
         """
         device_lengths = self._device_lengths
-        self._max_unsettled -= max_count
+        self._max_uncounted_tokens -= max_count
         self.commit(None, counts)
-        if self._max_unsettled:
+        if self._max_uncounted_tokens:
             # A later round still awaits its `settle`. Only the device's lengths include that round,
             # so they must not be rebuilt from the host's.
             self._device_lengths = device_lengths
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         self.pages = [self.pages[row] for row in rows]
-        self._tables_by_width = {}
+        self._tables_by_page_count = {}
         self._set_lengths([self.host_lengths[row] for row in rows])
 
     def join(self, other: Self) -> None:
         self.pages = self.pages + other.pages
-        self._tables_by_width = {}
+        self._tables_by_page_count = {}
         self._set_lengths(self.host_lengths + other.host_lengths)
 
     def save(self, row: int) -> Any:
@@ -309,7 +326,7 @@ class PageTable:
         length = saved.reusable(length)
         full_pages, remainder = divmod(length, PAGE)
         self.pages[row] = list(saved.pages[:full_pages])
-        self._tables_by_width = {}
+        self._tables_by_page_count = {}
 
         if remainder:
             (new_page,) = self.store.take(1)
@@ -324,7 +341,7 @@ class PageTable:
         self._set_lengths(lengths)
 
     def _move_to_front(self, path: Tensor) -> None:
-        """Copy the scratch slots `path` [rows, n] to each row's first n scratch slots."""
+        """Copy the scratch slots `path` [rows, path length] to each row's first scratch slots."""
         front = torch.arange(path.shape[1], device=path.device).expand_as(path)
         pages, offsets = self.locate(self.lengths[:, None] + torch.cat([front, path], 1))
         for tensor in self.store.tensors.values():
@@ -337,10 +354,13 @@ class PageTable:
         self._device_lengths = None
 
 
-# A tensor that is made in inference mode cannot be written outside it, and a store may be used both
-# ways. So the tensors are always made outside inference mode.
 @torch.inference_mode(False)
 def _zeros(like: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Return zeros with the type and device of `like`.
+
+    They are made outside inference mode, because a store may be used both inside and outside it. A
+    tensor that is made in inference mode cannot be written outside it.
+    """
     if not like.is_cpu or 0 in size:
         return torch.zeros(size, dtype=like.dtype, device=like.device)
     memory = zeros_in_huge_pages(math.prod(size) * like.itemsize)

@@ -17,6 +17,7 @@ from eagle.errors import UnsoundPair
 Clock = Callable[[], float]
 # A static tree names each node by ranks: (0, 2) is the third-best child of the root's best child.
 RankPaths = tuple[tuple[int, ...], ...]
+# This advice ends each error message which says that rejection sampling is unsound on a tree.
 SAMPLED_CHILDREN_FIX = "or add --greedy-draft, or use --accept exact, which suits any tree"
 
 
@@ -34,7 +35,11 @@ class Workload(NamedTuple):
     replayed: bool = False
     """Whether a CUDA graph would grow this round's tree, if the policy is `capturable`."""
     time_verifying: Callable[[int], float] = float
-    """A function that verifies n dummy drafts in every row, and returns the seconds taken."""
+    """A function that times the verification of dummy drafts, and returns the seconds taken.
+
+    Its argument is the number of draft tokens in each row. The engine always supplies it. The
+    default, `float`, is a placeholder that just returns its argument.
+    """
     clock: Clock = time.perf_counter
     """The clock with which the engine times its rounds."""
 
@@ -53,9 +58,9 @@ class Limits:
     """`[rows]` A node gets no children if its log-probability given its parent is below this."""
 
     def let_grow(self, level: int | Tensor, log_probabilities: Tensor) -> Tensor:
-        """Return a mask `[rows, n]` of the nodes at depth `level` that may have children.
+        """Return a mask `[rows, nodes]` of the nodes at depth `level` that may have children.
 
-        `log_probabilities` `[rows, n]` holds each node's log-probability given its parent.
+        `log_probabilities` `[rows, nodes]` holds each node's log-probability given its parent.
         """
         is_shallow = level < self.levels[:, None]
         is_confident = log_probabilities >= self.floors[:, None]
@@ -77,7 +82,7 @@ class RoundResult(NamedTuple):
     path: Tensor
     """`[rows, levels + 1]` The root and then the accepted nodes. Padding is 0."""
     accepted: Sequence[AcceptedPath]
-    """Each row's accepted tokens, with counts that describe its tree."""
+    """Each row's accepted tokens, with statistics such as the size and depth of the row's tree."""
     counts: Sequence[int]
     """The number of tokens that each row emitted. An EOS or a stop string may cut a path short."""
     policy: "TreePolicy | None" = None
@@ -89,12 +94,19 @@ class TreeShape:
     """A policy's settings, as an answer file records them."""
 
     kind: str
+    """The kind of policy, such as "dynamic" or "chain"."""
     levels: int
+    """The greatest depth of a tree."""
     nodes: int
+    """The greatest number of drafts in a tree."""
     width: int | None
+    """The greatest number of children of one node, if it is known."""
     min_probability: float = 0.0
+    """A dynamic tree drops every path whose probability is below this."""
     min_to_expand: float = 0.0
+    """A dynamic tree gives no children to a path whose probability is below this."""
     paths: RankPaths = ()
+    """A static tree's nodes, such as (0, 2) for the third-best child of the root's best child."""
 
 
 class TreePolicy(ABC):
@@ -160,7 +172,10 @@ class TreePolicy(ABC):
 
     @property
     def expansions(self) -> int:
-        """The most nodes that `grow` passes to `Frontier.descend`, summed over a tree's levels."""
+        """The most drafts in one tree whose children the drafter is asked for.
+
+        These are the nodes that `grow` passes to `Frontier.descend`, summed over the levels.
+        """
         return self.nodes
 
     @property

@@ -47,8 +47,9 @@ class Nodes:
     def counts(self, text: Sequence[int], vocab_size: int) -> tuple[Tensor, Tensor]:
         """For each node, count how often each token occurs in `text` followed by the node's path.
 
-        Return token ids [k], and their counts for each node [nodes, k]. An id may be listed more
-        than once. A token that is not listed has a count of 0 at every node.
+        Return the token ids [ids], and their counts for each node [nodes, ids]. The ids are the
+        tokens of `text` followed by all the tree's drafts, so an id may be listed more than once. A
+        token that is not listed has a count of 0 at every node.
         """
         drafts = self.tree.tokens[self.row, 1:]
         text_tokens = to_device(text, drafts.device)
@@ -58,7 +59,7 @@ class Nodes:
         counts_in_text.index_add_(0, text_tokens, torch.ones_like(text_tokens))
 
         is_on_path = self.tree.ancestors[self.row, :, 1:]  # [nodes, drafts]
-        draft_has_id = drafts[:, None] == ids  # [drafts, k]
+        draft_has_id = drafts[:, None] == ids  # [drafts, ids]
         counts_on_path = is_on_path.float() @ draft_has_id.float()
         return ids, counts_in_text[ids] + counts_on_path
 

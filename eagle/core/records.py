@@ -67,7 +67,7 @@ class Request:
     is_private: bool = False
     """If true, the memory drafter does not remember this answer.
 
-    The head of `--adapt` ignores this field. It skips only the requests that have an `owner`.
+    The head that `--adapt` trains still learns from the answer, unless the request has an `owner`.
     """
     logprobs: int | None = None
     """If set to n, record the log-probability of each token and of the n likeliest in its place."""
@@ -129,7 +129,7 @@ class AcceptedPath(NamedTuple):
 
     @property
     def accepted(self) -> int:
-        """The number of accepted drafts."""
+        """The number of accepted drafts. The last of `tokens` is the target's own, not a draft."""
         return len(self.tokens) - 1
 
 

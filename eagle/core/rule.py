@@ -44,11 +44,17 @@ class AcceptRule(ABC):
     children: ChildSelection = "likeliest"
     """How the engine chooses each node's children when the temperature is above 0."""
     reads_q: bool = False
-    """Whether the rule needs `Tree.q` even if the children are not sampled."""
+    """Whether the rule always needs the drafter's distributions, in `Tree.q`.
+
+    Otherwise the engine records them only when the children are sampled.
+    """
     capturable: bool = False
     """Whether a CUDA graph can replay the rule. For that, it must never read a tensor's values."""
     needs_whole_batch: bool = False
-    """Whether the rule must see all the rows at once. If so, it also picks their first tokens."""
+    """Whether the rule must see all the rows at once.
+
+    Such a rule also runs when nothing was drafted, so it picks each answer's first token too.
+    """
 
     def is_exact(self, sampler: Sampler) -> bool:
         """Say whether the output under `sampler` equals plain decoding's, token for token.
@@ -69,7 +75,10 @@ def target_tokens(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) ->
     """Return the token that plain decoding would emit after each node: `[rows, nodes]`."""
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
-        scores += noise.after_each(tree.depths, tree.levels)
+        # With Gumbel noise added, the argmax is a sample. Each node gets the noise that plain
+        # decoding would use at the same position in the text.
+        scores += noise.after_each(tree.depths, deepest=tree.levels)
+    # This is an argmax. `may_read` is false in a CUDA graph, where the host cannot read values.
     return first_largest(scores, may_read=sampler.may_read)
 
 
@@ -80,8 +89,9 @@ def longest_path(tree: Tree, passes: Tensor, next_tokens: Tensor) -> Verdict:
     `next_tokens` `[rows, nodes]` holds, for each node, the token to emit if the path ends at that
     node.
     """
-    passes = tree.drafted(passes)
-    accepted_depths = tree.depths * tree.reached(passes)
+    passes = tree.drafted(among=passes)  # The root and the padding do not count as passing.
+    whole_path_passes = tree.reached(passes)
+    accepted_depths = tree.depths * whole_path_passes
     last = accepted_depths.argmax(1)
     next_token = take(next_tokens, last[:, None])[:, 0]
     return Verdict(last, next_token, passed=passes.sum(1))

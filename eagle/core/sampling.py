@@ -67,8 +67,9 @@ class Sampler:
             lowest_kept = scores.topk(self.top_k).values[..., -1:]
             scores = scores.masked_fill(scores < lowest_kept, -torch.inf)
         if self.top_p < 1:
-            may_read = self.may_read and scores.is_cpu
-            kept = _nucleus(scores.softmax(-1), self.top_p, may_read=may_read)
+            # The shortcuts of `_nucleus` read values on the host. On a GPU that would mean a wait.
+            may_read_on_host = self.may_read and scores.is_cpu
+            kept = _nucleus(scores.softmax(-1), self.top_p, may_read_on_host=may_read_on_host)
             scores = scores.masked_fill(~kept, -torch.inf)
         if self.min_p:
             # The largest score was shifted to 0, so each score equals log(p / p_max).
@@ -78,9 +79,8 @@ class Sampler:
     def where_sampled(self, sampled: Tensor, greedy: Tensor) -> Tensor:
         """Take `sampled` for the rows that sample, and `greedy` for the others.
 
-        Both are `[rows, nodes, n]`. This base class must not be called when it is greedy, so all
-        its rows sample and it returns `sampled`. Only the subclass `RowSampler` mixes the two kinds
-        of row.
+        Both are `[rows, nodes, tokens]`. Callers skip this method for a greedy sampler, so here
+        every row samples. Only the subclass `RowSampler` mixes the two kinds of row.
         """
         return sampled
 
@@ -111,6 +111,7 @@ class RowSampler(Sampler):
         """Take the `table` of settings and the `filters` that `RowSampler.tabulate` returns."""
         settings: Sequence[Any] = table[:, :, None, None].unbind(1)
         is_sampled, temperature, top_p, top_k, min_p = settings
+        # This sampler runs inside a CUDA graph, where the host may not read a tensor's values.
         super().__init__(temperature, top_p, top_k, min_p, may_read=False)
         self.is_sampled = is_sampled > 0
         self._filters = filters
@@ -120,6 +121,8 @@ class RowSampler(Sampler):
         """Return a table [rows, 5] of the rows' settings, and the filters that any row uses."""
         rows = []
         for sampler in samplers:
+            # A greedy row is left unscaled, to avoid dividing by its temperature of 0. It stays
+            # greedy because it gets no noise.
             temperature = 1 if sampler.is_greedy else sampler.temperature
             is_sampled = not sampler.is_greedy
             rows.append((is_sampled, temperature, sampler.top_p, sampler.top_k, sampler.min_p))
@@ -146,9 +149,11 @@ class RowSampler(Sampler):
             lowest_kept = ranked.gather(-1, last_rank.expand(-1, nodes, -1))
             scores = scores.masked_fill(scores < lowest_kept, -torch.inf)
         if self._filters.top_p:
-            kept = _nucleus(scores.softmax(-1), self.top_p, may_read=False) | (self.top_p >= 1)
+            in_nucleus = _nucleus(scores.softmax(-1), self.top_p, may_read_on_host=False)
+            kept = in_nucleus | (self.top_p >= 1)
             scores = scores.masked_fill(~kept, -torch.inf)
         if self._filters.min_p:
+            # The largest score was shifted to 0, so each score equals log(p / p_max).
             scores = scores.masked_fill(scores < self.min_p.log(), -torch.inf)
         return scores
 
@@ -156,12 +161,15 @@ class RowSampler(Sampler):
         return sampled.where(self.is_sampled, greedy)
 
 
-def _nucleus(probabilities: Tensor, top_p: float, *, may_read: bool) -> Tensor:
+def _nucleus(probabilities: Tensor, top_p: float, *, may_read_on_host: bool) -> Tensor:
     """Return a mask of the fewest likeliest tokens whose probabilities sum to at least `top_p`.
 
     If tokens tie at the edge of the set, those with the lower ids are kept.
+
+    `may_read_on_host` allows two shortcuts that branch on the tensor's values: a partial sort, and
+    skipping the handling of ties. It must be false on a GPU and inside a CUDA graph.
     """
-    if may_read:
+    if may_read_on_host:
         descending = _largest_probabilities(probabilities, top_p)
     else:
         descending = probabilities.sort(-1, descending=True).values
@@ -173,7 +181,7 @@ def _nucleus(probabilities: Tensor, top_p: float, *, may_read: bool) -> Tensor:
     # Tokens that tie with `lowest_kept` may make this set too large. The last of them are dropped.
     kept = probabilities >= lowest_kept
     excess_ties = kept.sum(-1, keepdim=True, dtype=torch.int32) - size
-    if may_read and not excess_ties.any():
+    if may_read_on_host and not excess_ties.any():
         return kept
     ties_so_far = (probabilities == lowest_kept).cumsum(-1, dtype=torch.int32)
     ties_to_keep = ties_so_far[..., -1:] - excess_ties
@@ -183,9 +191,11 @@ def _nucleus(probabilities: Tensor, top_p: float, *, may_read: bool) -> Tensor:
 def _largest_probabilities(probabilities: Tensor, top_p: float) -> Tensor:
     """Return the largest probabilities in descending order, at least enough to sum to `top_p`.
 
-    This avoids torch's full sort, which on a CPU costs as much as verifying one more node.
+    `probabilities` must be on a CPU. This function avoids torch's full sort, which there costs as
+    much as verifying one more node.
     """
     largest = probabilities.topk(min(_USUAL_NUCLEUS_SIZE, probabilities.shape[-1])).values
     if (largest.sum(-1) >= top_p).all():
         return largest
+    # The nucleus is unusually large, so everything must be sorted. NumPy's sort is the faster one.
     return torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)

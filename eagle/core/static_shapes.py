@@ -29,7 +29,7 @@ class FixedRows(NamedTuple):
     """The input tensors through which a graph finds the rows of a cache."""
 
     numbers: tuple[Tensor, ...]
-    """The graph's copy of `StaticCache.row_numbers`."""
+    """The graph's copy of `StaticCache.row_numbers`: values for each row, such as its length."""
     table: Tensor
     """[rows, pages] The graph's copy of the page table."""
     span: int
@@ -43,16 +43,21 @@ class StaticCache(Cache, Protocol):
 
     @property
     def longest(self) -> int:
-        """An upper bound on the rows' lengths, including tokens that `commit_ahead` has added."""
+        """An upper bound on the rows' lengths, including tokens that the host has not counted."""
 
     def commit_ahead(self, path: Tensor | None, ahead: Ahead) -> None:
-        """Commit the accepted paths on the device, before the host knows how long they are."""
+        """Commit the accepted paths on the device, before the host knows how long they are.
+
+        `path` [rows, path length] lists each row's accepted scratch slots. None stands for the
+        slots 0, 1, 2 and so on. `ahead.counts` holds the paths' lengths, on the device.
+        """
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
-        """Update the host's lengths for the oldest round that `commit_ahead` left open.
+        """Update the host's lengths for the oldest round that only the device has committed.
 
-        `counts` holds the tokens that each row really emitted. That is fewer than the device
-        committed if the answer ended in the middle of its accepted path.
+        `counts` holds the number of tokens that each row really emitted. That is fewer than the
+        device committed if the answer ended in the middle of its accepted path. `max_count` is the
+        upper bound that the host assumed meanwhile, the `Ahead.max_count` given to `commit_ahead`.
         """
 
     @property
@@ -63,7 +68,7 @@ class StaticCache(Cache, Protocol):
         """Prepare `scratch` slots in each row, for a graph that was captured with `rows` rows."""
 
     def table(self, span: int) -> Tensor:
-        """Return the page numbers [rows, n] that hold each row's first `span` slots."""
+        """Return the page numbers [rows, pages] that hold each row's first `span` slots."""
 
     def fixed(self, rows: FixedRows) -> AbstractContextManager[None]:
         """Return a context in which a forward pass takes its lengths and page table from `rows`."""
@@ -89,8 +94,10 @@ class StaticDrafting(Drafting):
 
     @abstractmethod
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        """Read each row's accepted path, and return the hidden states of the new roots.
+        """Run the drafter over each row's accepted path, and return the new roots' hidden states.
 
-        `last` [rows, 1] is the index in `next_tokens` of each path's last token. The paths stay in
+        `features` [rows, path length, width] holds the target's hidden states at the path's nodes,
+        and `next_tokens` [rows, path length] holds the token that follows each of those nodes.
+        `last` [rows, 1] is the index of each path's last node before its padding. The paths stay in
         the cache's scratch slots until the caller commits them.
         """

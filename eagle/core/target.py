@@ -36,7 +36,7 @@ class Cache(Protocol):
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
         """Append the scratch slots `path[row, :counts[row]]` to each row's committed text.
 
-        `path` has the shape [rows, n]. A `path` of None stands for the slots 0, 1, 2 and so on.
+        `path` is [rows, path length]. A `path` of None stands for the slots 0, 1, 2 and so on.
         """
 
     def keep_rows(self, rows: Sequence[int]) -> None:
@@ -87,7 +87,7 @@ class ForwardBatch:
     """Everything that one forward pass reads. Give one of `counts`, `mask` and `packing`."""
 
     tokens: Tensor
-    """[rows, n] The token ids to run."""
+    """[rows, tokens] The token ids to run."""
     cache: Any = None
     """The `Cache` that this decoder's `new_cache` made. A packed pass has none."""
     counts: Sequence[int] = ()
@@ -110,21 +110,26 @@ class ForwardOutput(NamedTuple):
     """Everything that one forward pass returns."""
 
     features: Tensor
-    """[rows, n, width] The inputs of the layers in `ForwardBatch.taps`, then the last hidden state.
+    """[rows, tokens, width] The hidden states of each token of the pass.
 
-    They are concatenated along the last axis.
+    The last axis holds the inputs of the layers in `ForwardBatch.taps`, and then the last hidden
+    state.
     """
     logits: Tensor
-    """[rows, n, vocab] The logits after each token. A prefill returns only the last, so n is 1."""
-    keys_and_values: Tensor | None = None
-    """[rows, n, width] The keys and values of two layers, if `wants_keys_and_values` was set.
+    """[rows, tokens, vocab] The logits after each token.
 
-    They come from the last full-attention layer and the last sliding-window layer.
+    A prefill returns only those after each row's last token, as [rows, 1, vocab].
+    """
+    keys_and_values: Tensor | None = None
+    """[rows, tokens, width] The keys and values of two layers, if `wants_keys_and_values` is set.
+
+    The last axis holds the keys and then the values of the last full-attention layer, followed by
+    those of the last sliding-window layer.
     """
     experts: Tensor | None = None
     """[1] How many distinct experts a layer used, on average. A dense model returns None."""
     next_tokens: Tensor | None = None
-    """[rows, n] The token after each node, if that is already known, as it is in a replay.
+    """[rows, nodes] The token after each node, if that is already known, as it is in a replay.
 
     The engine then follows these tokens in place of sampling, and `logits` is empty.
     """

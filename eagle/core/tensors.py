@@ -36,7 +36,7 @@ def zeros_in_huge_pages(size: int) -> Tensor:
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Return `values[row, index[row, j]]` for each row and each j.
 
-    `index` is [rows, k], and `values` is [rows, n] or [rows, n, width].
+    `index` is [rows, picks], and `values` is [rows, count] or [rows, count, width].
     """
     if values.dim() == 2:
         return values.gather(1, index)

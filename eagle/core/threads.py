@@ -55,29 +55,33 @@ class Cores:
 
     def __init__(self, threads: int | None) -> None:
         """A count that the user gave, in `threads` or OMP_NUM_THREADS, is never lowered."""
-        self._chosen_threads = threads
-        self._is_fixed = bool(threads or os.environ.get("OMP_NUM_THREADS"))
+        self._requested_threads = threads
+        self._is_set_by_user = bool(threads or os.environ.get("OMP_NUM_THREADS"))
         self._free_cores = math.inf
         self._last_time = -math.inf
         self._last_busy_seconds = 0.0
 
         if threads:
             torch.set_num_threads(threads)
-        elif not self._is_fixed:
+        elif not self._is_set_by_user:
             allowed_cores = quota()
             if allowed_cores < torch.get_num_threads():
                 torch.set_num_threads(max(1, int(allowed_cores)))
 
     @contextmanager
     def share(self) -> Iterator[None]:
-        """Within this context, use no more threads than there are free cores."""
+        """Within this context, use no more threads than there are free cores.
+
+        A count that the user gave, to the constructor or in OMP_NUM_THREADS, is used however busy
+        the cores are.
+        """
         usual_threads = torch.get_num_threads()
-        if self._chosen_threads:
-            threads = self._chosen_threads
-        elif self._is_fixed or usual_threads == 1:
+        if self._requested_threads:
+            threads = self._requested_threads
+        elif self._is_set_by_user or usual_threads == 1:
             threads = usual_threads
         else:
-            threads = self._fitting(usual_threads)
+            threads = self._count_free_cores(usual_threads)
 
         if threads != usual_threads:
             torch.set_num_threads(threads)
@@ -87,17 +91,21 @@ class Cores:
             if threads != usual_threads:
                 torch.set_num_threads(usual_threads)
 
-    def _fitting(self, max_threads: int) -> int:
-        """Return the number of cores that other processes leave free, from 1 to `max_threads`."""
+    def _count_free_cores(self, max_threads: int) -> int:
+        """Return the number of cores that other processes leave free, from 1 to `max_threads`.
+
+        The load is measured since the previous sample. The previous result is kept if that interval
+        is so short that it is noisy, or so long that it says little about the present.
+        """
         now = time.monotonic()
         interval = now - self._last_time
         if interval >= _MIN_INTERVAL_SECONDS:
-            cores, busy_seconds = _others_seconds()
+            usable_cores, others_busy_seconds = _others_seconds()
             if interval < _MAX_INTERVAL_SECONDS:
-                busy_cores = (busy_seconds - self._last_busy_seconds) / interval
-                self._free_cores = cores - busy_cores
+                busy_cores = (others_busy_seconds - self._last_busy_seconds) / interval
+                self._free_cores = usable_cores - busy_cores
             self._last_time = now
-            self._last_busy_seconds = busy_seconds
+            self._last_busy_seconds = others_busy_seconds
 
         if self._free_cores >= max_threads:
             return max_threads

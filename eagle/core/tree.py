@@ -124,7 +124,7 @@ class Tree:
 
     def children_of(self, node: Tensor) -> Tensor:
         """Return a mask `[rows, nodes]` of the children of each row's `node` `[rows]`."""
-        return self.drafted(self.parents == node[:, None])
+        return self.drafted(among=self.parents == node[:, None])
 
     def of_parents(self, values: Tensor) -> Tensor:
         """Given a value for each node, `[rows, nodes]`, return the value of each node's parent."""

@@ -40,7 +40,7 @@ class TreeMask:
     @staticmethod
     def of_tree(parents: Tensor, levels: int) -> "TreeMask":
         """Return the mask of whole trees, given each node's parent `[rows, nodes]`."""
-        itself = _identity(parents)
+        itself = _each_node_sees_itself(parents)
         visible = itself
         # A node sees itself and whatever its parent sees. Each iteration adds one more level of
         # ancestors.
@@ -60,8 +60,9 @@ class TreeMask:
     def empty(rows: int, device: torch.device) -> "TreeMask":
         """Return the mask of a tree without drafts. A drafter calls `below` on it for each level.
 
-        The mask's only token is the root. The root is already in the drafter's committed text, so
-        the mask has no scratch slots.
+        The mask has one token, the root, but no scratch slots, because the root is already in the
+        drafter's committed text. So `visible` is `[rows, 1, 0]`. `depths` has an entry for each
+        scratch slot, not for each token, so it is `[rows, 0]`.
         """
         depths = torch.empty(rows, 0, dtype=torch.long, device=device)
         visible = torch.empty(rows, 1, 0, dtype=torch.bool, device=device)
@@ -71,9 +72,13 @@ class TreeMask:
         """Return the mask of the next level, whose nodes are at `depth`.
 
         `parents` `[rows, nodes]` gives each new node's parent, as an index into this mask's tokens.
+
+        The new mask's tokens are only the new nodes. Its scratch slots are the earlier levels'
+        slots, followed by one for each new node.
         """
-        depths = torch.cat([self.depths, torch.full_like(parents, depth)], 1)
-        visible = torch.cat([take(self.visible, parents), _identity(parents)], 2)
+        depths = torch.cat([self.depths, torch.full_like(parents, depth)], 1)  # [rows, slots]
+        # A new node sees the earlier slots that its parent sees, and its own slot.
+        visible = torch.cat([take(self.visible, parents), _each_node_sees_itself(parents)], 2)
         return TreeMask(depths, visible)
 
     def positions(self, lengths: Tensor) -> Tensor:
@@ -96,6 +101,8 @@ class TreeMask:
 
         With a sliding `window`, a token sees only keys that are fewer than `window` positions back.
         """
+        # The scratch slots follow a row's committed text, and hold the tree. They outnumber this
+        # pass's tokens if earlier passes ran the tree's upper levels.
         _, token_count, scratch_count = self.visible.shape
         slots = torch.arange(span, device=lengths.device)
         is_committed = slots < lengths[:, None]
@@ -108,7 +115,7 @@ class TreeMask:
         return visible & (distances < window)
 
 
-def _identity(parents: Tensor) -> Tensor:
+def _each_node_sees_itself(parents: Tensor) -> Tensor:
     """Return the mask [rows, nodes, nodes] in which each node sees only itself."""
     rows, nodes = parents.shape
     return torch.eye(nodes, dtype=torch.bool, device=parents.device).expand(rows, -1, -1)

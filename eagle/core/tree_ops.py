@@ -42,14 +42,15 @@ def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tenso
     """
     best_scores, indices = largest(scores, count)
     tokens = indices if ids is None else ids.expand_as(scores).gather(2, indices)
+    # A score that is NaN or above 0 is replaced by a valid one. The order stays as it is.
     return tokens, in_order(best_scores)
 
 
 def in_order(scores: Tensor) -> Tensor:
     """Make `scores` valid log-probabilities: NaN becomes -inf, and anything above 0 becomes 0.
 
-    A drafter that overflows may give such values. A child could then outrank its parent, and be
-    kept in the tree although the parent is dropped.
+    A drafter that overflows may give such values. Without this repair, a child's path could score
+    higher than its parent's. The tree might then keep the child and drop the parent.
     """
     return scores.nan_to_num(nan=-torch.inf, posinf=0.0, neginf=-torch.inf).clamp_(max=0)
 
@@ -92,14 +93,15 @@ def expand(
 
 
 def best_of(scores: Tensor, count: int, floor: float | None) -> Tensor:
-    """Return the indices of each row's `count` best `scores` [rows, n], best first.
+    """Return the indices of each row's `count` best `scores` [rows, candidates], best first.
 
     With a `floor`, `count` is first lowered to the largest number of scores in any row that reach
     the floor. Counting them makes the host wait for the device.
     """
     if floor is not None:
         count = min(count, int((scores >= floor).sum(1).max()))
-    # A child of probability 1 ties with its parent. A stable sort keeps the parent first.
+    # A child of probability 1 ties with its parent, which comes earlier in `scores`. A stable sort
+    # keeps the parent first.
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
 
 
@@ -108,9 +110,9 @@ def subtree(
 ) -> Tree:
     """Make a `Tree` from some of the candidates.
 
-    `tokens`, `parents` and `scores` [rows, candidates] describe all the candidates. `kept`
-    [rows, nodes] lists those to keep, in ascending order, and must include each one's parent. A
-    kept candidate that scores below `floor` becomes padding.
+    `tokens`, `parents` and `scores` [rows, candidates] describe all the candidates, of which the
+    first is the root. `kept` [rows, nodes] lists those to keep, in ascending order, and must
+    include each one's parent. A kept candidate that scores below `floor` becomes padding.
     """
     node_numbers = torch.arange(kept.shape[1], device=kept.device).expand_as(kept)
     node_of_candidate = torch.full_like(tokens, -1).scatter_(1, kept, node_numbers)
@@ -124,6 +126,8 @@ def subtree(
         levels=levels,
         scores=kept_scores,
     )
+    # The tree also lists every candidate but the root, so that the log can tell whether the
+    # target's token was proposed and then pruned. A parent of -1 marks padding or a dropped parent.
     candidate_parents = parent_nodes.where(scores > -torch.inf, -1)
     return replace(tree, candidates=Candidates(tokens[:, 1:], candidate_parents[:, 1:]))
 

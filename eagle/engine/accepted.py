@@ -34,7 +34,10 @@ class Accepted(NamedTuple):
     emitted: Tensor
     """[rows, levels + 1] The token that follows each node of the path."""
     table: Tensor
-    """[rows, n] The integers that the host reads. A row is all -1 if its logits overflowed."""
+    """[rows, columns] The integers that the host reads, laid out as at the top of this file.
+
+    A row is all -1 if its logits overflowed.
+    """
 
 
 def accepted_paths(tree: Tree, logits: Tensor, verdict: Verdict, dtype: torch.dtype) -> Accepted:
@@ -65,8 +68,13 @@ def _accepted_in_tree(tree: Tree, verdict: Verdict) -> Accepted:
     emitted = take(tree.tokens, path).roll(-1, 1)
     emitted.scatter_(1, depth, verdict.next_token[:, None])
 
+    # These are statistics for the log. `verdict.passed` counts the drafts that the rule would
+    # accept if each were tested alone.
     nodes = tree.valid.sum(1) - 1
     levels = (tree.depths * tree.valid).amax(1)
+    # `rejected` says whether the last accepted node had a child in the tree. `expanded` says
+    # whether the drafter proposed any child for it. `pruned` says whether the target's token was
+    # among those proposals, but was left out of the tree.
     rejected = tree.children_of(verdict.last).any(1)
     expanded, pruned = tree.considered(verdict.last, verdict.next_token)
     counts = torch.stack([nodes, levels, verdict.passed, rejected, expanded, pruned], 1)
@@ -90,6 +98,7 @@ class PathReader:
     def read(self) -> list[AcceptedPath]:
         """Wait for the copy, and return each row's path."""
         table = self._table.read().tolist()
+        # `accepted_paths` fills a row with -1 if its logits overflowed.
         require(
             all(row[0] >= 0 for row in table),
             "the target overflowed, and its logits are not finite; use --dtype bfloat16 or float32",

@@ -58,6 +58,8 @@ class Launched:
     @property
     def result(self) -> RoundResult:
         """The settled round, as a tree policy observes it."""
+        # `RoundResult.path` is the accepted nodes as a tensor on the device. `RoundResult.accepted`
+        # is the same paths as records on the host.
         return RoundResult(
             answers=self.answers,
             tree=self.tree,
@@ -112,16 +114,18 @@ class Batch:
 
         If `eagerly` is true, the rule runs without a CUDA graph.
         """
-        dtype = output.logits.dtype
+        # The check for overflow needs the logits' type from before any processor widens them.
+        logits_dtype = output.logits.dtype
         if output.next_tokens is not None:
             # The target is replaying a recorded answer. Its tokens have already been through the
             # processors and the sampler, so the tree is only matched against them.
-            return accepted_paths(tree, output.logits, follow(tree, output.next_tokens), dtype)
+            verdict = follow(tree, output.next_tokens)
+            return accepted_paths(tree, output.logits, verdict, logits_dtype)
 
         tree, logits = self.processors(self.answers, tree, output.logits)
         if eagerly:
-            return self.verifier.accept_eagerly(tree, logits, inputs, dtype)
-        return self.verifier.accept(tree, logits, inputs, dtype)
+            return self.verifier.accept_eagerly(tree, logits, inputs, logits_dtype)
+        return self.verifier.accept(tree, logits, inputs, logits_dtype)
 
     def settle(self, launched: Launched) -> None:
         """Append a round's tokens to the answers, and commit exactly those tokens to the caches.
@@ -140,6 +144,7 @@ class Batch:
         launched.paths = launched.reader.read()
         # A request may have ended or been aborted since the round was launched.
         running = set(self.answers)
+        # `self.stops` adds tokens to an answer until it ends, and returns how many it added.
         launched.counts = [
             self.stops.append(answer, path.tokens) if answer in running else 0
             for answer, path in zip(launched.answers, launched.paths, strict=True)
@@ -155,17 +160,21 @@ class Batch:
         path = launched.accepted.path if max(counts) > 1 else None
         self.verifier.cache.commit(path, counts)
         self.features.append(self._features_on_path(launched), counts)
-        if self.continues:
+        if self.continues:  # Once every answer has ended, the drafters are no longer needed.
             self.proposer.advance(launched.tree, launched.output, launched.accepted, counts)
 
     def _commit_ahead(self, launched: Launched) -> Ahead:
         """Commit each whole path on the device, before the host has checked where answers end."""
         accepted = launched.accepted
+        # `accepted.depth` [rows, 1] counts the accepted drafts. The target adds one more token,
+        # which becomes the next root.
         ahead = Ahead(
             counts=accepted.depth[:, 0] + 1,
             max_count=accepted.path.shape[1],
             roots=take(accepted.emitted, accepted.depth)[:, 0],
         )
+        # A tree without drafts is only its root, which already lies in the first scratch slot. The
+        # cache then has nothing to move, and needs no path.
         path = accepted.path if launched.tree.levels else None
         cast(StaticCache, self.verifier.cache).commit_ahead(path, ahead)
         self.features.append_ahead(self._features_on_path(launched), ahead)
@@ -219,7 +228,8 @@ class Batch:
         start.
         """
         speculation = self.proposer.speculation
-        if not speculation.drafters or not self.continues:
+        have_all_answers_ended = not self.continues
+        if not speculation.drafters or have_all_answers_ended:
             return
 
         contexts = []
@@ -236,7 +246,7 @@ class Batch:
             tokens=padded(contexts, device),
             next_tokens=padded(next_tokens, device),
             features=self.features.read(),
-            encoded=self.inputs_by_row(),
+            encoded=self.inputs_by_row(),  # These are any source texts or recordings.
             owners=[answer.request.owner for answer in self.answers],
         )
         if speculation.window:
@@ -247,7 +257,7 @@ class Batch:
         self.proposer.advance_drafters(committed, shared, list(self.skipped_tokens.values()))
 
     def inputs_by_row(self) -> list[EncodedInputs]:
-        """Return each row's encoded inputs, or an empty list if the requests have no inputs."""
+        """Return each row's encoded source text or recording, or [] if the requests have none."""
         if not self.encoded_inputs:
             return []
         return [self.encoded_inputs[answer] for answer in self.answers]
@@ -284,7 +294,8 @@ class Batch:
     def save(self, row: int, *, with_drafters: bool = True) -> Prefix:
         """Return all that has been computed for a row's text, for later prompts to reuse."""
         target_cache = cast(ShareableCache, self.verifier.cache).save(row)
-        # If the head skipped the middle of this text, another text cannot start from its state.
+        # A head may read only the start and the end of a long text (see `Window`). Its state then
+        # does not cover the whole text, so another prompt cannot reuse it.
         has_skipped = bool(self.skipped_tokens.get(self.answers[row]))
         drafter_states = self.proposer.save(row) if with_drafters and not has_skipped else {}
         return Prefix(target_cache, self.features.save(row), drafter_states)

@@ -101,15 +101,19 @@ class Engine:
         # stay in one batch, so the pool then has no limit.
         limits = PoolLimits() if self._needs_whole_batch else self.limits
         self.pool = CachePool(limits, self.target.device, self.target.state_tokens)
+        # A round needs a cache slot for each node of its tree. Plain decoding has only the root.
+        slots_per_round = self.speculation.scratch if self.speculation else 1
         settings = SchedulerSettings(
             max_rows=self.max_rows,
             chunk=self.prefill_chunk,
-            scratch=self.speculation.scratch if self.speculation else 1,
+            scratch=slots_per_round,
             drafters_join=self.can_join,
             shares_prefixes=self.target.shares_prefixes,
         )
         self.scheduler = Scheduler(self.pool, settings)
-        self.teaching = Teaching(self.speculation.learners if self.speculation else (), self.learns)
+        # A learner improves a drafter with the finished answers, and `Teaching` runs the learners.
+        learners = self.speculation.learners if self.speculation else ()
+        self.teaching = Teaching(learners, when=self.learns)
         self._runner = Runner(
             target=self.target,
             speculation=self.speculation,
@@ -140,8 +144,10 @@ class Engine:
         sampling = self.processors.resolved(request.sampling)
         request = replace(request, sampling=sampling)
         self.stops.check(request, vocab_size)
-        reusable = request.prepared or self._last_prepared
-        self._last_prepared = self.processors.prepare(sampling, vocab_size, reusable)
+        # `prepare` converts the logit biases, banned words and JSON schema, which is slow. It
+        # reuses an earlier result, even another request's, if that was made from the same options.
+        earlier_result = request.prepared or self._last_prepared
+        self._last_prepared = self.processors.prepare(sampling, vocab_size, earlier_result)
         if self.speculation:
             self.speculation.check(Sampler.of(sampling))
         return self.submit_checked(replace(request, prepared=self._last_prepared))
@@ -159,7 +165,7 @@ class Engine:
         speculates = request.speculates and not request.scores_prompt
         request = replace(request, sampling=sampling, speculates=speculates)
         answer = Generation(self.stops.with_turn_ends(request), next(self._request_ids))
-        self.teaching.pause()
+        self.teaching.pause()  # Any background training of a drafter waits while requests run.
         self._unfinished[answer.request_id] = answer
         self.scheduler.add(answer)
         return answer
@@ -172,9 +178,9 @@ class Engine:
         returned again.
 
         A request may fail through its own fault, such as a JSON schema that is too complex. The
-        step then ends that request and raises an `EagleError`. The other requests go on, and the
-        next step returns this step's answers. Any other error that this method raises aborts all
-        the requests that had started.
+        step then ends that request, and raises an `EagleError` unless `records_failures` is set.
+        The other requests go on. After such an error, the next step returns this step's answers.
+        Any other error that this method raises aborts all the requests that had started.
         """
         if self._unreported:
             unreported = self._unreported
@@ -183,8 +189,11 @@ class Engine:
         use_one_thread_if_forked()
         hardware_of(self.target.device).make_current()
         try:
+            # `self.cores()` sets the number of CPU threads for this step.
             with self.lock, self.cores(), on_out_of_memory(_LESS_MEMORY):
                 self._drop_aborted_rows()
+                # This does nothing unless a drafter was replaced, or a text has grown too long for
+                # the head.
                 self._runner.restart_drafters()
                 changed = self._run_prefills()
                 if changed is None:
@@ -250,6 +259,7 @@ class Engine:
     ) -> list[Generation]:
         """Answer `requests` completely, and call `on_step` after every step."""
         answers: list[Generation] = []
+        # Every step yields the list of all the answers, so the last list is the result.
         for answers in self.stream(requests):  # noqa: B007
             on_step()
         return answers
@@ -283,8 +293,10 @@ class Engine:
 
         token_budget = chunk or math.inf
         while token_budget > 0:
-            in_chunks = runner.chunked_prefill.batch.answers[0] if runner.chunked_prefill else None
-            admitted = self.scheduler.admit(runner.held_pages(), token_budget, in_chunks)
+            partly_prefilled = None
+            if runner.chunked_prefill:  # A prefill that runs in chunks has exactly one request.
+                partly_prefilled = runner.chunked_prefill.batch.answers[0]
+            admitted = self.scheduler.admit(runner.held_pages(), token_budget, partly_prefilled)
             if not admitted:
                 break
             for group in self.scheduler.groups(admitted):

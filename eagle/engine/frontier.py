@@ -26,13 +26,16 @@ from eagle.engine.round_inputs import RoundInputs
 
 
 class _Children(NamedTuple):
-    tokens: Tensor  # [rows, nodes, count]
-    log_probabilities: Tensor  # [rows, nodes, count]
+    tokens: Tensor  # [rows, nodes, children per node]
+    log_probabilities: Tensor  # [rows, nodes, children per node]
     q: Tensor | None  # [rows, nodes, vocab] The drafter's distribution, if the rule needs it.
 
 
 class DrafterFrontier(Frontier):
-    """The frontier of one drafter, for one round."""
+    """One drafter's view of a growing tree, for one round.
+
+    The *frontier* is the tree's deepest nodes so far, which get children next.
+    """
 
     def __init__(
         self,
@@ -42,11 +45,18 @@ class DrafterFrontier(Frontier):
         selection: ChildSelection,
         keeps_q: bool = False,
     ) -> None:
+        """`drafting` is the drafter's state for this batch, such as its KV cache.
+
+        `keeps_q` asks for the drafter's distributions to be recorded for the acceptance rule. They
+        are always recorded if the children are sampled.
+        """
         self.roots = inputs.roots
-        self.abstains = drafter.abstains
+        self.abstains = drafter.abstains  # This is true if the drafter often has no guess.
         self.ops = drafter.tree_ops
         self._drafting = drafting
         self._inputs = inputs
+        # This is the factor on the target's sampling noise when it is added to the drafter's
+        # logits.
         self._noise_share = drafter.noise_share
         self._selection = "likeliest" if inputs.is_greedy else selection
         self._grammars = GrammarFrontier(inputs.grammars) if inputs.grammars else None
@@ -71,6 +81,7 @@ class DrafterFrontier(Frontier):
 
         tokens, log_probabilities, q = self._inputs.by_sampler(partial(self._select, count), guess)
         if self._grammars:
+            # Where a grammar allows just one token, make it the only child. This works in place.
             self._grammars.force(tokens, log_probabilities, q)
         if q is not None:
             # A policy may ask twice at one depth. The later distribution then replaces the earlier.
@@ -108,8 +119,13 @@ class DrafterFrontier(Frontier):
         return replace(tree, q=q, is_sampled=self._selection == "sampled")
 
     def _select(self, count: int, sampler: Sampler, noise: Noise, guess: Guess) -> _Children:
-        """Pick `count` children for each node, in the rows that share `sampler`."""
+        """Pick `count` children for each node, in the rows that share `sampler`.
+
+        `noise` supplies those rows' random numbers for each token of the target's vocabulary. If
+        the drafter has fewer than `count` guesses, the children are padded with scores of -inf.
+        """
         selection = "likeliest" if sampler.is_greedy else self._selection
+        # `q` [rows, nodes, vocab] is the drafter's distribution after each node.
         q = _distribution(sampler, guess, noise.vocab) if self._keeps_q else None
 
         if selection == "sampled":
@@ -119,7 +135,8 @@ class DrafterFrontier(Frontier):
             ranking = guess.log_probabilities
             if selection == "shared_noise":
                 ranking = self._with_target_noise(sampler, noise, guess)
-            available = min(count, ranking.shape[2])
+            _, _, guesses_per_node = ranking.shape
+            available = min(count, guesses_per_node)
             tokens, scores = self.ops.best_children(ranking, guess.tokens, available)
 
         missing = count - tokens.shape[2]
@@ -129,31 +146,41 @@ class DrafterFrontier(Frontier):
         return _Children(tokens, scores, q)
 
     def _with_target_noise(self, sampler: Sampler, noise: Noise, guess: Guess) -> Tensor:
-        """Score the guesses by logit + temperature * noise, as the target will when it samples.
+        """Score the guesses with the Gumbel noise that the target will use when it samples.
 
-        The result is normalized into log-probabilities, so that a tree policy can use it as the
-        drafter's confidence.
+        A guess scores logit + temperature * `_noise_share` * noise, where `_noise_share` is the
+        drafter's own factor on the noise. The result is normalized into log-probabilities, so that
+        a tree policy can use it as the drafter's confidence.
         """
-        gumbel = noise.after(self._depth)[:, None]
+        gumbel = noise.after(self._depth)[:, None]  # [rows, 1, vocab]
+        # Keep only the guessed tokens' noise. That is cheaper if all nodes guess the same tokens.
         if guess.tokens is not None and guess.tokens.dim() == 1:
-            gumbel = gumbel.index_select(2, guess.tokens)
+            gumbel = gumbel.index_select(2, guess.tokens)  # [rows, 1, guesses]
         else:
             nodes = guess.log_probabilities.shape[1]
             gumbel = gumbel.expand(-1, nodes, -1).gather(2, _token_ids(guess))
+
+        # `filtered` divides the logits by the temperature, so the sum is multiplied by it again.
         scores = sampler.filtered(guess.log_probabilities).add_(gumbel, alpha=self._noise_share)
-        ranking = (scores * sampler.temperature).log_softmax(-1) + _log_total_probability(guess)
+        normalized = (scores * sampler.temperature).log_softmax(-1)
+        # An unsure drafter's probabilities may sum to less than 1. The result keeps that sum.
+        ranking = normalized + _log_total_probability(guess)
         return sampler.where_sampled(ranking, guess.log_probabilities)
 
     def _sample(self, count: int, q: Tensor, noise: Noise, guess: Guess) -> tuple[Tensor, Tensor]:
         """Sample `count` children from `q` without replacement, in the order of their drawing.
 
-        The largest values of log q + Gumbel noise are exactly such a sample.
+        The largest values of log q + Gumbel noise are exactly such a sample. Return the tokens and
+        their log-probabilities, both [rows, nodes, count].
         """
         log_q = q.log()
+        # This Gumbel noise [rows, 1, vocab] is independent of the noise that the target uses.
         gumbel = noise.independent("draft").after(self._depth)[:, None]
         tokens = (log_q + gumbel).topk(min(count, noise.vocab)).indices
+        # `q` was normalized, but an unsure drafter's probabilities may sum to less than 1. The
+        # scores are scaled back to that sum.
         scores = log_q.gather(2, tokens) + _log_total_probability(guess)
-        return tokens, in_order(scores)
+        return tokens, in_order(scores)  # NaN becomes -inf, and a score above 0 becomes 0.
 
 
 def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:
@@ -166,7 +193,7 @@ def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:
 
 
 def _token_ids(guess: Guess) -> Tensor:
-    """Return the token of each of a guess's log-probabilities: [rows, nodes, k]."""
+    """Return the token of each of a guess's log-probabilities: [rows, nodes, guesses]."""
     scores = guess.log_probabilities
     if guess.tokens is None:
         return torch.arange(scores.shape[2], device=scores.device).expand_as(scores)

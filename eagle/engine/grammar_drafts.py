@@ -29,9 +29,10 @@ class GrammarFrontier:
             self._paths_by_row[row] = [(*paths[parent], token) for parent, token in children]
 
     def masked(self, scores: Tensor, ids: Tensor, *, normalize: bool) -> Tensor:
-        """Return `scores` with -inf for each forbidden token of `ids`. Both are [rows, nodes, k].
+        """Return `scores` with -inf for each token of `ids` that a grammar forbids.
 
-        If `normalize` is true, the allowed tokens' probabilities are scaled up to sum to 1 again.
+        Both are [rows, nodes, guesses]. If `normalize` is true, the allowed tokens' probabilities
+        are scaled up to sum to 1 again.
         """
         scores = scores.clone()
         for row, paths in self._paths_by_row.items():
@@ -51,6 +52,8 @@ class GrammarFrontier:
     def force(self, tokens: Tensor, scores: Tensor, sampled_from: Tensor | None) -> None:
         """Where a grammar allows exactly one token, make it the node's only child, in place.
 
+        `tokens` and their log-probabilities `scores` are [rows, nodes, children]. `sampled_from`
+        [rows, nodes, vocab] is the drafter's distribution, which becomes one-hot at such a node.
         This works even if the token is outside the drafter's vocabulary.
         """
         for row, paths in self._paths_by_row.items():

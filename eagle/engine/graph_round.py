@@ -74,10 +74,13 @@ class GraphProposer(Proposer):
         def read_path(tokens: Tensor, features: Tensor, path: Tensor, last: Tensor) -> Tensor:
             return drafting.root_states(tokens, take(features, path), last)
 
+        # A path's depth is also the index of its last node.
         inputs = (accepted.emitted, features, accepted.path, accepted.depth)
-        scratch = accepted.path.shape[1]
+        # The head writes each node of the path into an uncommitted slot of its cache.
+        slot_count = accepted.path.shape[1]
+        key = "advance"
         self._root_states = self._graphs.run(
-            self._drafter, "advance", read_path, inputs, self.stopwatch, drafting.cache, scratch
+            self._drafter, key, read_path, inputs, self.stopwatch, drafting.cache, slot_count
         )
 
     @timed("draft")
@@ -85,12 +88,12 @@ class GraphProposer(Proposer):
         self, tree: Tree, output: ForwardOutput, accepted: Accepted, counts: Sequence[int]
     ) -> None:
         if self._drafting.cache:
-            self._drafting.cache.commit(None, counts)
+            self._drafting.cache.commit(path=None, counts=counts)
         self._start_at_new_roots()
 
     def advance_ahead(self, ahead: Ahead) -> None:
         if self._drafting.cache:
-            self._drafting.cache.commit_ahead(None, ahead)
+            self._drafting.cache.commit_ahead(path=None, ahead=ahead)
         self._start_at_new_roots()
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
@@ -98,6 +101,10 @@ class GraphProposer(Proposer):
             self._drafting.cache.settle(counts, max_count)
 
     def _start_at_new_roots(self) -> None:
+        """Make the next tree grow from the head's states at the end of the accepted paths.
+
+        `start_advancing` has computed those states, in `self._root_states`.
+        """
         assert self._root_states is not None
         # The states lie in a graph's output buffer, which its next replay overwrites.
         self._drafting.start_at(self._root_states.clone())
@@ -116,15 +123,18 @@ class GraphProposer(Proposer):
         drafting = self._drafting
 
         def grow(roots: Tensor, states: Tensor, sampling: SamplingInputs | None) -> Tree:
-            drafting.start_at(states)
+            drafting.start_at(states)  # `states` are the head's hidden states at the roots.
             tree = grow_eagerly(inputs.for_graph(roots, sampling))
+            # The flag tells the verifier that trees of exactly this size recur.
             return replace(tree, is_static=True)
 
         key = ("grow", _ByIdentity(self.policy), self.speculation.children)
-        tensors = (inputs.roots, drafting.states, inputs.sampling(self.policy.levels))
-        scratch = drafting.scratch(self.policy.expansions)
+        tensors = (inputs.roots, drafting.states, inputs.sampling(depths=self.policy.levels))
+        # The head writes to uncommitted slots of its cache while it drafts. How many it needs
+        # depends on `expansions`, the number of nodes that get children.
+        slot_count = drafting.scratch(self.policy.expansions)
         return self._graphs.run(
-            self._drafter, key, grow, tensors, self.stopwatch, drafting.cache, scratch
+            self._drafter, key, grow, tensors, self.stopwatch, drafting.cache, slot_count
         )
 
 
@@ -162,17 +172,20 @@ class GraphVerifier(Verifier):
             return self.accept_eagerly(tree, logits, inputs, dtype)
 
         def accept(tree: Tree, logits: Tensor, sampling: SamplingInputs | None) -> Accepted:
-            (group,) = inputs.for_graph(tree.tokens[:, 0], sampling).groups
+            # Inside a graph, one sampler holds every row's settings, so the rows form one group.
+            (group,) = inputs.for_graph(roots=tree.tokens[:, 0], sampling=sampling).groups
             verdict = rule(tree, logits, group.sampler, group.noise)
             return accepted_paths(tree, logits, verdict, dtype)
 
         key = ("accept", _ByIdentity(rule), dtype)
-        tensors = (tree, logits, inputs.sampling(tree.levels + 1))
+        # The target samples a token after the root, and after each level of drafts.
+        tensors = (tree, logits, inputs.sampling(depths=tree.levels + 1))
         return self.graphs.run(self.target, key, accept, tensors, self.stopwatch)
 
     def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
-        # When running ahead, the host may find out late that an answer has ended. A recurrent state
-        # cannot be rolled back to that point.
+        """Say whether a round may be verified before the host has read the previous round."""
+        # The host may then find out late that an answer has ended, and a recurrent state cannot be
+        # rolled back to that point. `state_tokens` is the memory of the target's recurrent state.
         has_recurrent_state = self.target.state_tokens > 0
         if self.graphs.fault or has_recurrent_state:
             return False
@@ -201,12 +214,16 @@ class GraphVerifier(Verifier):
     def _replay(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
         key = ("verify", self.wants_keys_and_values, *self.taps)
         cache = cast(StaticCache, self.cache)
-        scratch = tokens.shape[1]
+        slot_count = tokens.shape[1]  # Each node takes one uncommitted slot of the cache.
         return self.graphs.run(
-            self.target, key, super()._forward, (tokens, mask), self.stopwatch, cache, scratch
+            self.target, key, super()._forward, (tokens, mask), self.stopwatch, cache, slot_count
         )
 
 
 def _has_static_size(tree: Tree) -> bool:
-    """Say whether the tree has one of a few recurring sizes, which get graphs without padding."""
+    """Say whether the tree's size recurs, so that it is worth a graph of exactly that size.
+
+    That holds for the lone root of plain decoding (`is_plain`), and for a tree that a graph grew
+    (`is_static`). Any other tree is padded up to one of a few sizes for verification.
+    """
     return tree.is_plain or tree.is_static

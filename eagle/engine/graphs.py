@@ -4,6 +4,7 @@ Launching each small kernel from Python takes longer than the GPU needs to run i
 function's kernels once, and then launches them all in one call. It always reads and writes the same
 addresses, so `Graphs.run` copies the inputs into fixed buffers before each replay. The number of
 rows and the length of the context are rounded up to a `bucket`, with one graph for each bucket.
+The rounded length is called the graph's *span*: the number of cache slots that it attends over.
 
 A function that is run this way must follow these rules:
 
@@ -49,7 +50,7 @@ class _Captured:
     outputs: Any = None
     replays: dict[int, GraphReplay] = field(default_factory=dict)
     """The graphs, by the number of cache slots that each attends over."""
-    tables: dict[int, Tensor] = field(default_factory=dict)
+    page_tables: dict[int, Tensor] = field(default_factory=dict)
     """For each graph in `replays`, the buffer from which it reads the cache's page table."""
     store: PageStore | None = None
     """The graphs hold addresses inside this store, so this reference keeps the store alive."""
@@ -64,6 +65,7 @@ class Graphs:
         self._models = WeakKeyDictionary[Any, dict[Hashable, _Captured]]()
         # This says why a capture failed. Once it is set, every function runs without a graph.
         self.fault: str | None = None
+        # If graphs are switched off, this logs and records that "the engine" now runs more slowly.
         self.step_downs = StepDowns("the engine")
 
     def run(
@@ -87,7 +89,7 @@ class Graphs:
 
         all_inputs = (inputs, cache.row_numbers if cache else None)
         tensors: list[Tensor] = []
-        signature = _flatten(all_inputs, tensors)
+        signature = _flatten(all_inputs, tensors)  # This call also fills `tensors`.
         rows = len(tensors[0])
 
         functions = self._models.setdefault(model, {})
@@ -98,9 +100,10 @@ class Graphs:
         captured = functions[full_key]
 
         _fill(captured.buffers, tensors)
+        # The span is the length of the context, rounded up to a bucket.
         span = _prepare_cache(captured, cache, rows, scratch) if cache else 0
         if span not in captured.replays:
-            with stopwatch.phase(None):
+            with stopwatch.phase(None):  # The time inside is not counted.
                 self._add_graph(captured, function, cache, span)
             if self.fault:
                 return function(*inputs)
@@ -117,7 +120,7 @@ class Graphs:
         cache: StaticCache | None,
         span: int,
     ) -> None:
-        """Capture a graph, and compare its first replay with an eager run.
+        """Capture the graph for one `span`, and compare its first replay with an eager run.
 
         If capturing fails or the two differ, all graphs are switched off for good.
         """
@@ -126,7 +129,8 @@ class Graphs:
         def run() -> Any:
             if cache is None:
                 return function(*inputs)
-            with cache.fixed(FixedRows(row_numbers, captured.tables[span], span)):
+            # Make the cache read its rows' lengths and pages from the graph's input buffers.
+            with cache.fixed(FixedRows(row_numbers, captured.page_tables[span], span)):
                 return function(*inputs)
 
         try:
@@ -158,9 +162,9 @@ def _prepare_cache(captured: _Captured, cache: StaticCache, rows: int, scratch: 
     span = bucket(max(cache.longest + scratch, _SHORTEST_SPAN))
     cache.make_fixed_room(bucket(rows), scratch)
     table = cache.table(span)
-    if span not in captured.tables:
-        captured.tables[span] = _buffer_for(table)
-    _fill([captured.tables[span]], [table])
+    if span not in captured.page_tables:
+        captured.page_tables[span] = _buffer_for(table)
+    _fill([captured.page_tables[span]], [table])
 
     has_moved = captured.store is not cache.store or captured.store_version != cache.store.version
     if has_moved:

@@ -32,7 +32,9 @@ class _Row:
     """One request. The object stays the same while its index in the batch changes."""
 
     capacity: int
+    """The most tokens that the row can come to hold, counting both its text and a tree."""
     missed: list[_Missed] = field(default_factory=list)
+    """What the drafter has not read yet, oldest first."""
     missed_tokens: int = 0
 
 
@@ -49,7 +51,7 @@ class LazyDrafting(Drafting):
         """
         self._drafting = drafting
         self._slack = slack
-        self._start = start
+        self._start_drafter = start
         self._capacity = capacity
         self._rows: list[_Row] = []
         # `self._drafting` still has the rows that it had at the last catch-up. This maps each of
@@ -84,8 +86,9 @@ class LazyDrafting(Drafting):
         self._drafting.descend(parents, tokens)
 
     def join(self, other: Self) -> None:
-        # If `other` has read nothing yet, its rows can be started at the next catch-up.
-        if self._start and not other._drafter_rows:
+        # If the drafter has read none of `other`'s rows, it can be started on them at the next
+        # catch-up. That needs the function `self._start_drafter`, which may be None.
+        if self._start_drafter and not other._drafter_rows:
             self._set_rows(self._rows + other._rows)
             return
         self._catch_up()
@@ -95,12 +98,15 @@ class LazyDrafting(Drafting):
         self._drafter_rows = _indices_of(self._rows)
 
     def keep_rows(self, rows: Sequence[int]) -> None:
-        if not self._start:
+        if not self._start_drafter:
             self._catch_up()
         self._set_rows([self._rows[row] for row in rows])
 
     def save(self, row: int) -> object:
-        """Save the row as of the last catch-up. Catching up first would undo the pause's saving."""
+        """Return the row's state as of the last catch-up, or None if the drafter never read it.
+
+        Catching up first would cost the time that the pause is meant to avoid.
+        """
         index = self._drafter_rows.get(self._rows[row])
         return None if index is None else self._drafting.save(index)
 
@@ -114,6 +120,8 @@ class LazyDrafting(Drafting):
         if self._have_rows_changed:
             self._catch_up_with_changed_rows()
         elif self._latest_round:
+            # The rows hold all the missed tokens. `_latest_round`, the last unread argument of
+            # `advance`, only adds that round's verified tokens and logits.
             _read_missed(self._drafting, self._rows, self._latest_round)
         self._drafter_rows = _indices_of(self._rows)
         self._latest_round = None
@@ -130,8 +138,8 @@ class LazyDrafting(Drafting):
             _read_missed(self._drafting, old_rows)
 
         if new_rows:
-            assert self._start
-            started = self._start(len(new_rows), max(row.capacity for row in new_rows))
+            assert self._start_drafter
+            started = self._start_drafter(len(new_rows), max(row.capacity for row in new_rows))
             _read_missed(started, new_rows)
             if old_rows:
                 self._drafting.join(started)
@@ -148,13 +156,18 @@ def _read_missed(
 ) -> None:
     """Give `drafting` all the tokens that `rows` missed, in one call of `advance`.
 
-    If `latest_round` is given, its rows must be exactly `rows`.
+    `latest_round` is the newest missed call. Its tokens are already the last entry of each
+    `row.missed`, but only `latest_round` still has the target's logits. If it is given, its rows
+    must be exactly `rows`.
     """
+    # The first row speaks for all. Either every row has missed a call or none has. And if there is
+    # a `latest_round`, all the rows have missed the same calls.
     missed_calls = len(rows[0].missed)
     if latest_round and missed_calls == 1:
-        drafting.advance(latest_round)
+        drafting.advance(latest_round)  # Only this round was missed, so there is nothing to merge.
     elif missed_calls:
-        drafting.advance(_merged(rows, latest_round or rows[0].missed[-1].committed))
+        newest_call = latest_round or rows[0].missed[-1].committed
+        drafting.advance(_merged(rows, latest=newest_call))
     for row in rows:
         row.missed = []
         row.missed_tokens = 0
@@ -162,8 +175,10 @@ def _read_missed(
 
 def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
     """Join each row's missed tokens into one `Committed`, with `latest`'s `verified_*` fields."""
-    # Only a prompt carries `encoded`, `shared` and `owners`. If a row missed its prompt, the prompt
-    # is the first entry of `row.missed`.
+    # Three fields come only with a prompt: `encoded` (a source text or a recording), `owners` (who
+    # sent the request) and `shared` (a saved drafter state to start from). If a row missed its
+    # prompt, the prompt is the first entry of `row.missed`. Either all of `rows` missed their
+    # prompts or none did, so `encoded` and `owners` come out either complete or empty.
     encoded = []
     shared = []
     owners = []
@@ -173,8 +188,8 @@ def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
             encoded.append(first.encoded[index])
         if first.owners:
             owners.append(first.owners[index])
-        # If the drafter was restarted in the middle of an answer, `first.shared` is empty. The row
-        # then gets None, so that `shared` has an entry for every row.
+        # Even a prompt lacks `shared` if the drafter was restarted in the middle of an answer. The
+        # row then gets None, so that `shared` has an entry for every row.
         shared.append(first.shared[index] if first.shared else None)
 
     has_keys_and_values = latest.keys_and_values is not None

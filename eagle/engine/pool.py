@@ -37,28 +37,37 @@ class FeatureRows(PageTable):
     """
 
     def append(self, features: Tensor | None, counts: Sequence[int]) -> None:
-        """Add the first `counts[row]` of `features` [rows, n, width] to each row."""
+        """Add the first `counts[row]` of `features` [rows, tokens, width] to each row.
+
+        If `features` is None, the rows grow and take pages, but nothing is stored.
+        """
         self._write(features, max(counts))
-        self.commit(None, counts)
+        self.commit(path=None, counts=counts)  # The features are already in their final slots.
 
     def append_ahead(self, features: Tensor | None, ahead: Ahead) -> None:
-        """Add features, as `append` does, before the host knows the counts."""
+        """Add features, as `append` does, before the host knows how many tokens each row accepted.
+
+        `ahead.counts` holds those numbers on the device, and `ahead.max_count` is an upper bound on
+        them.
+        """
         self._write(features, ahead.max_count)
-        self.commit_ahead(None, ahead)
+        self.commit_ahead(path=None, ahead=ahead)  # The features are already in their final slots.
 
     def _write(self, features: Tensor | None, count: int) -> None:
         """Copy `features[:, :count]` into the scratch slots that follow each row's text."""
         self.make_room(count)
         if features is None:
             return
-        # A store's tensors are [pages, planes, heads, PAGE, width], as for keys and values.
-        # Features need only one plane and one head.
-        stored = self.store.tensor("features", 1, features[:, None])[:, 0, 0]
+        # A store's tensors are [pages, planes, heads, PAGE, width], where a plane is one layer's
+        # keys or values. Features need only one plane and one head, so those two axes are dropped.
+        stored = self.store.tensor("features", planes=1, like=features[:, None])[:, 0, 0]
 
         start = self.host_lengths[0]
         page_index, offset = divmod(start, PAGE)
-        is_one_settled_row = len(features) == 1 and start == self.longest
-        if is_one_settled_row and offset + count <= PAGE:
+        # `self.longest` is above `host_lengths` while the device has committed tokens that the host
+        # has not counted yet. The host then does not know where the row ends.
+        is_one_row_of_known_length = len(features) == 1 and start == self.longest
+        if is_one_row_of_known_length and offset + count <= PAGE:
             # This common case needs only a slice, which is much cheaper than indexing with tensors.
             page = self.pages[0][page_index]
             stored[page.number, offset : offset + count] = features[0, :count]
@@ -146,9 +155,9 @@ class CachePool:
 def scope_of(answer: Generation, cache_salt: str | None = None) -> str:
     """Return a name that is equal for exactly those requests which may share prefixes.
 
-    Such requests have the same cache salt and the same inputs, such as a recording. They also have
-    the same value of `speculates`, because a plain request stores no features. If `cache_salt` is
-    given, it is used in place of the request's own salt.
+    Such requests have the same cache salt, and the same inputs beside the prompt, such as audio or
+    a source text. They also have the same value of `speculates`, because a plain request stores no
+    features. If `cache_salt` is given, it is used in place of the request's own salt.
     """
     request = answer.request
     salt = request.cache_salt if cache_salt is None else cache_salt

@@ -36,17 +36,24 @@ class Prefill:
         self.batch = batch
         self._contexts = [answer.context for answer in batch.answers]
         self._pending_inputs = batch.inputs_by_row()
-        self._shared: list[Shared | None] = [None] * len(matches)
+        # For each row, this holds the drafters' saved states for its cached prefix, if it has one.
+        self._drafter_states: list[Shared | None] = [None] * len(matches)
         for row, match in enumerate(matches):
             if match:
                 self._restore(row, match)
 
     def _restore(self, row: int, match: Match) -> None:
+        """Start a row from a cached prefix.
+
+        `match.common` is the number of first tokens that the prompt shares with the cached text.
+        `match.length` is how many of those the target can skip, which may be fewer for a recurrent
+        model. The target's cache works that smaller number out by itself.
+        """
         prefix = match.prefix
         cast(ShareableCache, self.batch.verifier.cache).restore(row, prefix.target, match.common)
         self.batch.features.restore(row, prefix.features, match.length)
         # A head's state at a position depends on the next token, so a head shares one token less.
-        self._shared[row] = Shared(prefix.drafters, match.common - 1)
+        self._drafter_states[row] = Shared(prefix.drafters, match.common - 1)
 
         answer = self.batch.answers[row]
         if not answer.tokens:
@@ -68,6 +75,8 @@ class Prefill:
         ]
         tokens = padded(texts, verifier.target.device)
 
+        # A request that scores its prompt is always prefilled alone. If it already has tokens, it
+        # is resuming after a preemption, and its prompt has been scored.
         first_answer = self.batch.answers[0]
         if first_answer.request.scores_prompt and not first_answer.tokens:
             self._run_and_score(tokens)
@@ -77,12 +86,13 @@ class Prefill:
             self._keep(output, counts)
 
     def _run_and_score(self, tokens: Tensor) -> None:
-        """Run one prompt's `tokens` [1, n], and record the log-probability of each of them.
+        """Run one prompt's `tokens` [1, length], and record the log-probability of each of them.
 
         A prefill returns only the last token's logits. To get the logits of every token, this runs
         the prompt as if it were a chain of drafts, and then commits the whole chain.
         """
         verifier = self.batch.verifier
+        # Only a target whose cache can share prefixes can also take a prompt in several passes.
         can_run_in_chunks = verifier.target.shares_prefixes
         chunk_size = _SCORED_TOKENS_PER_PASS if can_run_in_chunks else tokens.shape[1]
         for chunk in tokens.split(chunk_size, 1):
@@ -90,12 +100,12 @@ class Prefill:
             count = chunk.shape[1]
             mask = TreeMask.causal(1, count, chunk.device)
             output = verifier.run_target(chunk, mask=mask, inputs=self._take_inputs())
-            verifier.cache.commit(None, [count])
+            verifier.cache.commit(path=None, counts=[count])  # A chain is already in order.
             score_prompt(self.batch.answers[0], output.logits[0], start)
             self._keep(output._replace(logits=output.logits[:, -1:]), [count])
 
     def _take_inputs(self) -> list[EncodedInputs]:
-        """Return the rows' encoded inputs on the first call, and an empty list on later calls.
+        """Return the rows' encoded source texts or recordings the first time, and [] after that.
 
         The target needs them only in a row's first forward pass.
         """
@@ -134,4 +144,4 @@ class Prefill:
         return counts
 
     def start_drafters(self) -> None:
-        self.batch.start_drafters(self._shared)
+        self.batch.start_drafters(self._drafter_states)

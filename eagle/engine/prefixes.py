@@ -61,19 +61,25 @@ class Prefixes:
         self._by_key[key] = prefix
 
     def match(self, scope: str, tokens: Sequence[int]) -> Match | None:
-        """Return the cached text that lets a prompt skip the most `tokens`, and mark it as used."""
+        """Return the cached text that lets a prompt skip the most `tokens`, and mark it as used.
+
+        Only texts that were added with the same `scope` are considered. The scope keeps apart
+        requests that must not share a cache.
+        """
         candidates = []
-        for key, common in self._neighbours(_Key(scope, tuple(tokens))):
-            if common:
-                length = self._by_key[key].target.reusable(common)
-                candidates.append((length, common, key))
+        for key, common_length in self._neighbours(_Key(scope, tuple(tokens))):
+            if common_length:
+                # A recurrent model saves its state at only a few positions, so it may be able to
+                # reuse less than the whole common start.
+                reusable_length = self._by_key[key].target.reusable(common_length)
+                candidates.append((reusable_length, common_length, key))
         if not candidates:
             return None
 
-        length, common, key = max(candidates)
+        reusable_length, common_length, key = max(candidates)
         prefix = self._by_key.pop(key)
         self._by_key[key] = prefix
-        return Match(prefix, length, common)
+        return Match(prefix, reusable_length, common_length)
 
     def forget_drafters(self) -> None:
         self._by_key = {key: prefix._replace(drafters={}) for key, prefix in self._by_key.items()}

@@ -2,7 +2,8 @@
 
 A `Speculation` says how to draft: with which drafters, and under which tree policy. A `Proposer`
 runs it for one batch. In each round it has the policy grow a tree from the drafters' guesses, and
-afterwards it gives the drafters the accepted tokens together with the target's features.
+afterwards it gives the drafters the accepted tokens together with the target's features. A
+*learner* improves a drafter with the finished answers, and may replace it while the engine runs.
 
 The drafters never keep what they computed for their own drafts. They read the accepted path again,
 with the target's true features. If they kept the states of their own drafts, the output would still
@@ -50,8 +51,9 @@ class Speculation:
     keeps_q: bool = False
     """Whether the acceptance rule needs the drafter's distributions, in `Tree.q`."""
     learners: Sequence[Learner] = ()
+    """The objects that learn from finished answers. Each supplies one of the drafters."""
     version: int | None = None
-    """The version of the learner's drafter that is in `drafters`."""
+    """If a learner retrains one of `drafters`, the number that identifies its current weights."""
     window: Window | None = None
     """A limit on how much of a text the head reads."""
 
@@ -61,6 +63,8 @@ class Speculation:
             drafter, version = learner.in_use
             if version is None or version == self.version:
                 continue
+            # `drafter` is None while the learner has nothing worth using, such as an untrained
+            # head.
             drafters = {learner.name: drafter} if drafter else {}
             for name, other_drafter in self.drafters.items():
                 if name != learner.name:
@@ -70,7 +74,10 @@ class Speculation:
 
     @property
     def taps(self) -> Sequence[int]:
-        """The target's layers whose inputs any drafter reads."""
+        """The target's layers whose input hidden states the drafters read.
+
+        All the drafters that read any such layers read the same ones, so the longest list serves.
+        """
         return max((drafter.taps for drafter in self.drafters.values()), key=len, default=())
 
     @property
@@ -85,14 +92,21 @@ class Speculation:
 
     @property
     def scratch(self) -> int:
-        """The number of scratch slots that each row of the target needs for a tree and its root."""
+        """The number of slots that a tree and its root need in the target's cache, for each row.
+
+        These *scratch* slots follow the row's committed text.
+        """
         return self.policy.nodes + 1
 
     @property
     def capturable(self) -> bool:
-        """Whether CUDA graphs can replay the drafting, which needs one `capturable` drafter."""
+        """Whether CUDA graphs can replay the drafting.
+
+        For that, there must be exactly one drafter, and it must be `capturable`.
+        """
         if self.learners:
-            return False  # Each new version of a learner's drafter would need graphs of its own.
+            # A drafter that is retrained during decoding would need new graphs for each version.
+            return False
         drafters = list(self.drafters.values())
         return len(drafters) == 1 and drafters[0].capturable
 
@@ -201,9 +215,10 @@ class Proposer:
     ) -> None:
         """Give each drafter the part of `committed` that it reads.
 
-        `shared` and `skipped` are given only when `committed` is a prompt. For each row, `shared`
-        has what `save` returned for a text with the same start, and `skipped` has the number of
-        tokens that the head's window leaves out.
+        `shared` and `skipped` are given only when `committed` is a prompt, and have an entry for
+        each row. `shared` holds the drafters' saved states for a cached prefix of the prompt.
+        `skipped` holds the number of tokens in the middle of a long prompt that the head does not
+        read.
         """
         speculation = self.speculation
         if speculation.key_value_width:
@@ -221,7 +236,7 @@ class Proposer:
                 last_state = committed.features.chunk(tap_count + 1, -1)[-1]
                 for_drafter = replace(for_drafter, features=last_state)
             if shared:
-                saved_states = [_saved_by(name, row_shared) for row_shared in shared]
+                saved_states = [_saved_state_of(name, row_shared) for row_shared in shared]
                 for_drafter = replace(for_drafter, shared=saved_states)
             if speculation.window and speculation.window.drafter == name and any(skipped):
                 for_drafter = without_middle(for_drafter, skipped)
@@ -230,20 +245,34 @@ class Proposer:
     # The next four methods let a GPU run ahead of the host. `GraphProposer` overrides them.
 
     def can_run_ahead(self, answers: Sequence[Generation]) -> bool:
-        """Say whether a tree can be drafted before the host has read the previous round."""
+        """Say whether a tree can be drafted before the host has read the previous round's result.
+
+        Here the drafters need that result on the host, so the answer is yes only if there are no
+        drafters. `GraphProposer` overrides this, and decides by `answers`.
+        """
         return not self._draftings
 
     def start_advancing(self, accepted: Accepted, features: Tensor) -> None:
-        """Start the part of `advance` that can run before the host has read the accepted paths."""
+        """Start the part of `advance` that can run before the host has read the accepted paths.
+
+        Only `GraphProposer` has such a part.
+        """
 
     def advance_ahead(self, ahead: Ahead) -> None:
-        """Do the rest of `advance` without reading from the device.
+        """Commit the accepted paths to the drafters' caches, without reading from the device.
 
-        A batch that runs ahead of the host calls this method in place of `advance`.
+        If a batch launches its next round before the host has read this one, it calls this method
+        in place of `advance`. This class allows that only without drafters, so it has nothing to
+        do. `GraphProposer` overrides it.
         """
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
-        """Tell the drafters' caches how many tokens the oldest `advance_ahead` really added."""
+        """Tell the drafters' caches how many tokens each row emitted, once the host has read that.
+
+        Each `advance_ahead` is followed by one call of this method, oldest first. `max_count` is
+        the upper bound on `counts` that was assumed meanwhile. Only `GraphProposer` has anything to
+        do here.
+        """
 
     def save(self, row: int) -> dict[str, object]:
         """Return each drafter's state for a row, by the drafter's name."""
@@ -251,12 +280,20 @@ class Proposer:
 
     @timed("draft")
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
-        """Let the tree policy learn from a round. Its time is logged with the next round."""
+        """Let the tree policy learn from a round, whose phases took `seconds`.
+
+        The time that this call itself takes is logged with the next round.
+        """
         self.speculation.policy.observe(result, seconds)
 
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...] | None:
-        """Name the drafter of each accepted token. Return None for one drafter and no learner."""
+        """Name the drafter of each accepted token, for the log.
+
+        Return None if there is only one drafter and no learner, because the names would say
+        nothing.
+        """
         if len(self._draftings) > 1:
+            # A round that drafted nothing has no merged frontier, and no accepted drafts either.
             return self._merged_frontier.sources(row, accepted) if self._merged_frontier else ()
         if self.speculation.learners:
             # A learner may add a second drafter later. The names are logged from the start, so that
@@ -281,10 +318,14 @@ class Proposer:
         # Heads and draft models always have a guess, so they never set `abstains`.
         has_model = any(not other.abstains for other in self.speculation.drafters.values())
         if has_model:
+            # Use the drafter's variant without weak guesses, because the model's are better.
             drafter = drafter.beside_a_model()
+        # The cache has `scratch` slots beyond each row's text. One accepted path may fill
+        # `levels + 1` of them. The others can hold padding when the drafter reads several rounds.
+        slots_for_padding = scratch - (policy.levels + 1)
         return LazyDrafting(
             drafter.start(rows, capacity),
-            slack=scratch - (policy.levels + 1),
+            slack=slots_for_padding,
             start=drafter.start if drafter.joins else None,
             capacity=capacity,
         )
@@ -295,13 +336,19 @@ class Proposer:
         for name, drafting in self._draftings.items():
             drafter = speculation.drafters[name]
             frontiers[name] = DrafterFrontier(
-                drafter, drafting, inputs, speculation.children, speculation.keeps_q
+                drafter,
+                drafting,
+                inputs,
+                selection=speculation.children,
+                keeps_q=speculation.keeps_q,
             )
         limits = self._limits(inputs.roots)
 
         if len(frontiers) > 1:
+            # Several drafters' drafts come from no single distribution, so the tree carries none.
             self._merged_frontier = MergedFrontier(frontiers, inputs.roots)
             return self.policy.grow(self._merged_frontier, limits)
+        # The tree carries a single drafter's distributions, if the acceptance rule needs them.
         (frontier,) = frontiers.values()
         return frontier.with_distributions(self.policy.grow(frontier, limits))
 
@@ -314,12 +361,16 @@ class Proposer:
         if not all(drafter.abstains for drafter in self.speculation.drafters.values()):
             return None
         levels = roots.new_full((1,), self.policy.levels)
-        floors = roots.new_full((1,), -math.inf, dtype=torch.float32)
-        return Limits(levels, floors)
+        min_log_probabilities = roots.new_full((1,), -math.inf, dtype=torch.float32)
+        return Limits(levels, floors=min_log_probabilities)
 
 
-def _saved_by(drafter_name: str, shared: Shared | None) -> Shared | None:
-    """From the saved states of all the drafters for one text, pick out one drafter's."""
+def _saved_state_of(drafter_name: str, shared: Shared | None) -> Shared | None:
+    """Pick one drafter's state out of those that were saved for a cached prefix of a prompt.
+
+    `shared.saved` maps each drafter's name to its state. `shared.length` is the number of the
+    prompt's tokens that a drafter may skip by starting from its state.
+    """
     if shared is None or shared.saved.get(drafter_name) is None:
         return None
     return Shared(shared.saved[drafter_name], shared.length)

@@ -37,8 +37,11 @@ class SamplingInputs(NamedTuple):
     """Every row's noise and sampling settings, in the form of inputs to a CUDA graph."""
 
     noise_keys: Tensor
+    """[rows, depths] The hashes of (seed, position) from which the Gumbel noise is computed."""
     table: Tensor
+    """[rows, 5] Whether each row samples, and its temperature, top-p, top-k and min-p."""
     filters: Filters
+    """Which of top-k, top-p and min-p any row uses."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class RoundInputs:
         sampler_by_row = {row: group.sampler for group in self.groups for row in group.rows}
         samplers = [sampler_by_row[row] for row in sorted(sampler_by_row)]
         table, filters = RowSampler.tabulate(samplers, self.roots.device)
+        # `batch_noise` is None only if there is a single group, whose noise then covers every row.
         noise = self.batch_noise or self.groups[0].noise
         return SamplingInputs(noise.keys(depths), table, filters)
 
@@ -127,10 +131,12 @@ class RoundInputs:
         The roots, the sampler and the noise come from the arguments, which are the graph's input
         tensors.
         """
+        # This sampler is greedy. Inside a graph, the host may not read a tensor's values.
         sampler = Sampler(may_read=False)
         noise = self.groups[0].noise
         if sampling:
             sampler = RowSampler(sampling.table, sampling.filters)
+            # Compute the noise from the graph's input `noise_keys`. Greedy rows get none.
             noise = noise.using(sampling.noise_keys, sampler.is_sampled)
         group = RowGroup(sampler, noise, range(len(roots)))
         return RoundInputs(roots, self.max_depths, [group])
@@ -143,7 +149,12 @@ def _last_token(answer: Generation) -> int:
 def _noise_of(
     answers: Sequence[Generation], rows: Sequence[int], target: Decoder, ahead: Ahead | None
 ) -> Noise:
-    """Return the noise for some rows of the batch."""
+    """Return the sampling noise for some rows of the batch.
+
+    The noise depends on each row's position. `ahead` is given if the device has committed a round
+    whose tokens are not in `answers` yet. `ahead.counts` [rows] then holds how many tokens that
+    round added.
+    """
     # The engine has given a seed to every request that came without one.
     seeds = [cast(int, answers[row].request.sampling.seed) for row in rows]
     positions = [answers[row].length for row in rows]

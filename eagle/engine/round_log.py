@@ -19,7 +19,9 @@ class LoggedTensors(NamedTuple):
     """The tensors of a round that the log needs. The runner copies them to the host."""
 
     scores: Scores | None
+    """The target's log-probabilities of the emitted tokens, if they are recorded."""
     experts: Tensor | None
+    """[1] For a mixture-of-experts target, the mean number of experts that a layer used."""
     tree: Tree | None = None
     """This and `path` are set only if some row's tree is traced."""
     path: Tensor | None = None
@@ -33,7 +35,7 @@ class LoggedTensors(NamedTuple):
         """
         path = launched.accepted.path
         token_scores = None
-        top_logprobs = top_logprobs_wanted(launched.answers, scores=scores)
+        top_logprobs = top_logprobs_wanted(launched.answers, scores_every_answer=scores)
         if top_logprobs is not None:
             # `launched.counts` is empty until the host has read the round. In that case the whole
             # padded path is scored.
@@ -78,20 +80,24 @@ def log_round(
         if traces or answer.request.trace:
             trace = _trace(tensors, row, accepted)
             if speculation.learners:
+                # A drafter that learns from answers may draft another user's text, so its rejected
+                # drafts are not logged.
                 trace = _accepted_path_only(trace)
 
+        # The levels that were tried are the accepted ones, and one more if a draft was rejected.
+        levels_tried = min(path.accepted + path.rejected, emitted)
         record = Round(
             accept_length=emitted,
             accepted=accepted,
-            offered=min(path.accepted + path.rejected, emitted),
+            offered=levels_tried,
             nodes=path.nodes,
             draft_time=seconds["draft"] / len(active_rows),
             verify_time=seconds["verify"] / len(active_rows),
             round_time=sum(seconds.values()) / len(active_rows),
-            passed=path.passed,
+            passed=path.passed,  # This many drafts would be accepted if each were tested alone.
             ended_by=ending,
             tree=trace,
-            version=speculation.version,
+            version=speculation.version,  # This is set if the head is trained during decoding.
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
             sources=proposer.sources(row, path.tokens[:accepted]),
@@ -103,13 +109,14 @@ def log_round(
 def _ending(
     path: AcceptedPath, emitted: int, has_stopped: bool, can_draft: Callable[[int], bool]
 ) -> Ending:
-    """Say why the round accepted no further draft."""
-    stopped_inside_path = emitted <= path.accepted
-    if stopped_inside_path or (has_stopped and not path.rejected):
+    """Say why the round accepted no further draft. `has_stopped` says that the answer has ended."""
+    stopped_at_a_draft = emitted <= path.accepted
+    stopped_without_rejecting = has_stopped and not path.rejected
+    if stopped_at_a_draft or stopped_without_rejecting:
         return "stopped"
-    if not path.expanded:
+    if not path.expanded:  # The drafter proposed no children for the last accepted node.
         return "tree_ended"
-    if path.pruned:
+    if path.pruned:  # The drafter proposed the target's token, but the policy left it out.
         return "pruned"
     target_token = path.tokens[-1]
     return "not_among_children" if can_draft(target_token) else "outside_vocabulary"

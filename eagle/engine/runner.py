@@ -36,7 +36,11 @@ class _Unsettled(NamedTuple):
     laps: Laps
     """The round's timings so far. Holding them here keeps them apart from the next round's."""
     logged_tensors: HostCopy[LoggedTensors] | None
-    """The log's tensors, copied early if the next round may be launched and overwrite them."""
+    """The tensors from which the answers' `Round` records are written, on their way to the host.
+
+    The copy starts at launch if the next round may be launched early, because that round would
+    overwrite them. Otherwise this is None.
+    """
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,6 +65,7 @@ class Runner:
     chunked_prefill: Prefill | None = None
     """The unfinished prefill of a long prompt, which runs one chunk at a time."""
     _unsettled: dict[Batch, _Unsettled] = field(default_factory=dict)
+    """For each batch, any round that is already launched, but whose result is not read yet."""
 
     def held_pages(self) -> Iterator[Page]:
         """Yield the pool's pages that the started requests hold. A shared page may repeat."""
@@ -68,6 +73,7 @@ class Runner:
         if self.chunked_prefill:
             batches.append(self.chunked_prefill.batch)
         for batch in batches:
+            # The pool's pages are those in which a batch stores the target's features.
             for row_pages in batch.features.pages:
                 yield from row_pages
 
@@ -77,7 +83,7 @@ class Runner:
         return running + 1 if self.chunked_prefill else running
 
     def begin_prefill(self, group: Sequence[Admitted]) -> Prefill:
-        """Make a batch of new requests, and take the pool's pages for their prompts."""
+        """Make a batch of new requests, and reserve pages in the pool for their prompts."""
         answers = [admitted.answer for admitted in group]
         encoded_inputs = {
             answer: self._encode_inputs(answer) for answer in answers if answer.request.inputs
@@ -88,8 +94,10 @@ class Runner:
         with self.stopwatch.phase("other"):
             batch = self._new_batch(answers, encoded_inputs)
             prefill = Prefill(batch, [admitted.match for admitted in group])
+            # The pool counts memory by the pages of `batch.features`. If the new pages put it over
+            # its limit, it drops cached prefixes.
             batch.features.make_room(max(prefill.remaining))
-            self.pool.shrink(self._row_count + len(answers))
+            self.pool.shrink(rows=self._row_count + len(answers))
         return prefill
 
     def run_prefill(self, prefill: Prefill, max_tokens: int | None = None) -> list[Generation]:
@@ -116,12 +124,14 @@ class Runner:
     def restart_drafters(self) -> None:
         """If necessary, reset the drafters and have them read the running texts from the start.
 
-        That is necessary when a learner has a new drafter, or when a text has outgrown the head's
-        window.
+        That is necessary when training during decoding has produced a new drafter, or when a text
+        has outgrown the window that the head may read.
         """
-        if self.chunked_prefill or not self.speculation:
+        if not self.speculation:
             return
-        latest = self.speculation.latest()
+        if self.chunked_prefill:
+            return  # That request will join with the current drafters, so the restart waits.
+        latest = self.speculation.latest()  # This is a new object only if a drafter is new.
         has_new_drafter = latest is not self.speculation
         if has_new_drafter:
             self.speculation = latest
@@ -129,6 +139,7 @@ class Runner:
 
         # The key True selects the batch of the requests that speculate.
         batch = self.batches.get(True)
+        # A batch whose next round is already launched cannot be restarted during that round.
         if batch is None or batch in self._unsettled:
             return
         if has_new_drafter or batch.has_outgrown_window:
@@ -137,11 +148,16 @@ class Runner:
                 batch.start_drafters()
 
     def make_room(self) -> bool:
-        """Take the pool's pages for the next round. Return whether the pool is within its limit."""
+        """Reserve the pages for the next round, and return whether the pool is within its limit.
+
+        If the pool is over its limit, it first drops cached prefixes.
+        """
         for speculates, batch in self.batches.items():
-            scratch = self.speculation.scratch if speculates and self.speculation else 1
-            batch.features.make_room(scratch)
-        return self.pool.shrink(self._row_count)
+            # Each row needs a slot for each node of its tree. Plain decoding has only the root.
+            slots_per_row = self.speculation.scratch if speculates and self.speculation else 1
+            # The pool counts memory by the pages of `batch.features`.
+            batch.features.make_room(slots_per_row)
+        return self.pool.shrink(rows=self._row_count)
 
     def run_rounds(self) -> list[Generation]:
         """Run one round of each batch, and return the answers that got tokens."""
@@ -152,6 +168,7 @@ class Runner:
 
     def drop(self, answers: Collection[Generation], *, keep_prefixes: bool) -> None:
         """Take started requests out of their batches, between two steps."""
+        # A prefill that runs in chunks has exactly one request.
         if self.chunked_prefill and self.chunked_prefill.batch.answers[0] in answers:
             self.chunked_prefill = None
         for batch in list(self.batches.values()):
@@ -170,14 +187,18 @@ class Runner:
     def _finish_prefill(self, prefill: Prefill) -> None:
         """Emit the first tokens, start the drafters, and add the rows to a running batch."""
         batch = prefill.batch
-        counts = prefill.emit_first_tokens()
-        self._score_first_tokens(prefill, counts)
+        emitted_counts = prefill.emit_first_tokens()
+        self._score_first_tokens(prefill, emitted_counts)
         prefill.start_drafters()
-        self._keep_prefixes(batch, batch.answers, with_drafters=batch.continues)
+        # If every answer has already ended, the drafters did not read the prompts, and so have no
+        # state to keep.
+        has_unfinished_answers = batch.continues
+        self._keep_prefixes(batch, batch.answers, with_drafters=has_unfinished_answers)
         self._release(batch, [answer for answer in batch.answers if answer.stop_reason])
         if not batch.answers:
             return
 
+        # Either all the requests of a batch speculate, or none does.
         speculates = batch.answers[0].request.speculates
         if speculates in self.batches:
             self.batches[speculates].join(batch)
@@ -185,11 +206,15 @@ class Runner:
             self.batches[speculates] = batch
 
     def _score_first_tokens(self, prefill: Prefill, counts: Sequence[int]) -> None:
+        """Record the first tokens' log-probabilities, if the engine or a request asks for them.
+
+        `counts` holds the number of tokens, 0 or 1, that each row has just emitted.
+        """
         answers = prefill.batch.answers
-        top_logprobs = top_logprobs_wanted(answers, scores=self.scores)
+        top_logprobs = top_logprobs_wanted(answers, scores_every_answer=self.scores)
         if top_logprobs is None:
             return
-        with self.stopwatch.phase(None):
+        with self.stopwatch.phase(None):  # The time inside is not counted.
             device = self.target.device
             # An answer without any token gets the placeholder 0. Its count is 0, so the
             # placeholder's score is never recorded.
@@ -211,7 +236,9 @@ class Runner:
         if batch.may_launch_after(launched):
             self._unsettled[batch] = self._launch(batch, launched.ahead)
 
-        # Wait for the copy outside the timed block below, so that the wait is not counted.
+        # If the GPU can run ahead, `_launch` began to copy the log's tensors to the host. Wait for
+        # that copy outside the timed block below, so that the wait is not counted. Otherwise they
+        # are copied after that block.
         logged_tensors = unsettled.logged_tensors.read() if unsettled.logged_tensors else None
         with self.stopwatch.phase("other"):
             batch.settle(launched)
@@ -222,6 +249,8 @@ class Runner:
         if logged_tensors is None:
             logged_tensors = self._copy_for_log(launched).read()
 
+        # `_launch` set this round's timings aside, to keep them apart from the next round's. They
+        # now go back into the stopwatch, to be summed.
         self.stopwatch.put_back(unsettled.laps)
         seconds = self.stopwatch.read()
         result = launched.result
@@ -269,7 +298,9 @@ class Runner:
     def _drop_rows(self, batch: Batch, leaving: Collection[Generation]) -> None:
         batch.drop(set(leaving))
         if not batch.answers and batch in self._unsettled:
-            # The next round was already launched, and now has no rows. Its time still counts.
+            # The batch's next round was already launched, and will now never be read. Its timings
+            # were set aside at its launch. They go back into the stopwatch, so that they still
+            # count.
             self.stopwatch.put_back(self._unsettled.pop(batch).laps)
         self.batches = {
             speculates: running for speculates, running in self.batches.items() if running.answers
@@ -289,6 +320,7 @@ class Runner:
     def _new_batch(
         self, answers: list[Generation], encoded_inputs: dict[Generation, EncodedInputs]
     ) -> Batch:
+        # Either all the requests of a batch speculate, or none does.
         speculation = self.speculation if answers[0].request.speculates else None
         return Batch(
             answers=answers,

@@ -8,6 +8,9 @@ their prompts. Two kinds of request are passed over for a step, and keep their p
 
 If the pool fills up, the engine preempts the youngest request. That request gives its pages back,
 returns to the front of the queue, and is later prefilled again with its answer so far.
+
+If a batch raises an error, each of its requests is *suspected* of causing it, and later runs alone.
+A request is represented by its `Generation`, which the code calls `answer`.
 """
 
 import math
@@ -70,20 +73,20 @@ class Scheduler:
         self.waiting = OrderedDict[Generation, None]()
         self.started: dict[Generation, None] = {}
         # These requests were in a batch that raised an error. Each runs alone, to find the cause.
-        self._suspects: set[Generation] = set()
+        self._suspected_of_error: set[Generation] = set()
 
     def add(self, answer: Generation) -> None:
         self.waiting[answer] = None
 
     def admit(
-        self, held_pages: Iterable[Page], token_budget: float, in_chunks: Generation | None
+        self, held_pages: Iterable[Page], token_budget: float, partly_prefilled: Generation | None
     ) -> list[Admitted]:
         """Start as many waiting requests as there is room for, and return them.
 
         `held_pages` are the pages of the requests that have started. `token_budget` roughly limits
         the total of new tokens in the admitted prompts, not counting long prompts that are
-        prefilled in chunks. `in_chunks` is the request whose long prompt is partly prefilled, if
-        there is one.
+        prefilled in chunks. `partly_prefilled` is the request whose long prompt is being prefilled
+        in chunks, if there is one.
         """
         if not self.waiting:
             return []
@@ -93,10 +96,11 @@ class Scheduler:
 
         pages_in_use = set(held_pages)
         # One spare page is counted for each row, so that the very next round does not run out of
-        # pages and preempt a request.
+        # pages and preempt a request. A recurrent model's state takes `state_pages` more.
         pages_per_row = 1 + self._pool.state_pages
         promised_pages = pages_per_row * len(self.started)
-        speculation_is_closed = not self._settings.drafters_join and any(
+        # Some drafters cannot add rows to a running batch, so that batch must end first.
+        speculating_requests_must_wait = not self._settings.drafters_join and any(
             answer.request.speculates for answer in self.started
         )
         admitted: list[Admitted] = []
@@ -106,13 +110,13 @@ class Scheduler:
 
         while self.waiting and len(admitted) + len(passed_over) < free_rows:
             answer = next(iter(self.waiting))
-            if speculation_is_closed and answer.request.speculates:
+            if speculating_requests_must_wait and answer.request.speculates:
                 break
-            if answer in self._suspects and self.started:
-                break
+            if answer in self._suspected_of_error and self.started:
+                break  # This request must run alone, so it waits until all the others have ended.
 
             candidate = self._with_cached_prefix(answer)
-            if self._should_wait_a_step(candidate, admitted_starts, in_chunks):
+            if self._should_wait_a_step(candidate, admitted_starts, partly_prefilled):
                 del self.waiting[answer]
                 passed_over.append(answer)
                 continue
@@ -123,7 +127,7 @@ class Scheduler:
                 break
 
             if self.is_long(candidate):
-                in_chunks = answer
+                partly_prefilled = answer
             else:
                 short_prompt_tokens += candidate.num_new_tokens
                 if admitted and short_prompt_tokens > token_budget:
@@ -133,8 +137,8 @@ class Scheduler:
             admitted_starts.add(self._shareable_start(answer, candidate.num_cached_tokens))
             del self.waiting[answer]
             self.started[answer] = None
-            if answer in self._suspects:
-                break
+            if answer in self._suspected_of_error:
+                break  # This request must run alone, so no other may start with it.
 
         self._put_first(passed_over)
         return admitted
@@ -154,6 +158,7 @@ class Scheduler:
                 plain.append(candidate)
 
         if speculating and not self._settings.drafters_join:
+            # These drafters cannot merge two batches, so all their rows must share one prefill.
             yield speculating
         else:
             yield from group_by_length(speculating)
@@ -162,9 +167,12 @@ class Scheduler:
             yield [candidate]
 
     def is_long(self, candidate: Admitted) -> bool:
-        """Say whether a request's prompt will be prefilled in chunks."""
+        """Say whether a request's prompt will be prefilled in chunks.
+
+        That needs a prompt of more than one chunk, and models that can prefill it in parts.
+        """
         chunk = self._settings.chunk
-        if not chunk or not self._can_join_later(candidate.answer):
+        if not chunk or not self._can_prefill_in_parts(candidate.answer):
             return False
         return candidate.num_new_tokens > chunk
 
@@ -177,7 +185,7 @@ class Scheduler:
             del self.started[answer]
         self._put_first(answers)
         if suspected:
-            self._suspects.update(answers)
+            self._suspected_of_error.update(answers)
 
     def remove(self, answer: Generation) -> None:
         """Forget a request that has ended, whether it had started or was still waiting."""
@@ -185,7 +193,7 @@ class Scheduler:
             del self.started[answer]
         else:
             del self.waiting[answer]
-        self._suspects.discard(answer)
+        self._suspected_of_error.discard(answer)
 
     def _put_first(self, answers: Sequence[Generation]) -> None:
         for answer in reversed(answers):
@@ -194,12 +202,14 @@ class Scheduler:
 
     def _free_rows(self) -> float:
         """Return how many requests may start now."""
-        if not self._suspects.isdisjoint(self.started):
-            return 0
+        if not self._suspected_of_error.isdisjoint(self.started):
+            return 0  # A request that is suspected of causing an error is running, and runs alone.
         max_rows = self._settings.max_rows
         if max_rows is None:
             return math.inf
         free_rows = max_rows - len(self.started)
+        # Start nothing until a share of the rows is free, so that several requests can share one
+        # prefill.
         return free_rows if free_rows * _ROWS_PER_FREE_ROW >= max_rows else 0
 
     def _with_cached_prefix(self, answer: Generation) -> Admitted:
@@ -213,26 +223,34 @@ class Scheduler:
         return pages_for(copied_tokens + candidate.num_new_tokens + self._settings.scratch)
 
     def _should_wait_a_step(
-        self, candidate: Admitted, admitted_starts: set[Hashable], in_chunks: Generation | None
+        self,
+        candidate: Admitted,
+        admitted_starts: set[Hashable],
+        partly_prefilled: Generation | None,
     ) -> bool:
         """Say whether a request should wait for another request's prefill.
 
-        A long prompt waits while `in_chunks` is being prefilled. Any prompt waits if it starts like
-        one that is being prefilled, so that it can reuse that prompt's cache.
+        A long prompt waits while another, `partly_prefilled`, is being prefilled in chunks. Any
+        prompt waits if it starts like one that is being prefilled, so that it can reuse that
+        prompt's cache.
         """
-        if in_chunks and self.is_long(candidate):
+        if partly_prefilled and self.is_long(candidate):
             return True
         start = self._shareable_start(candidate.answer, candidate.num_cached_tokens)
         if start is None:
             return False
         if start in admitted_starts:
             return True
-        if in_chunks is None:
+        if partly_prefilled is None:
             return False
-        return start == self._shareable_start(in_chunks, candidate.num_cached_tokens)
+        return start == self._shareable_start(partly_prefilled, candidate.num_cached_tokens)
 
-    def _can_join_later(self, answer: Generation) -> bool:
-        """Say whether a request's cache can be built in parts, and then join a running batch."""
+    def _can_prefill_in_parts(self, answer: Generation) -> bool:
+        """Say whether the cache for `answer` can be built in parts, and then join a running batch.
+
+        The parts are chunks, or a reused prefix and the rest. Only a target that `shares_prefixes`
+        can continue a prefill from a partly filled cache.
+        """
         can_join = self._settings.drafters_join or not answer.request.speculates
         return can_join and self._settings.shares_prefixes
 
@@ -243,7 +261,7 @@ class Scheduler:
         other. The key is None if the request cannot reuse a prefix, or if it has no more than a
         page of uncached tokens.
         """
-        if answer.request.scores_prompt or not self._can_join_later(answer):
+        if answer.request.scores_prompt or not self._can_prefill_in_parts(answer):
             return None
         context = answer.context
         end = num_cached_tokens + PAGE

@@ -10,43 +10,48 @@ from eagle.core.tensors import to_device
 
 
 class Scores(NamedTuple):
-    """The target's log-probabilities at n positions of each row."""
+    """The target's log-probabilities at some positions of each row.
 
-    of_tokens: Tensor
-    """[rows, n] The log-probability of the token that stands at each position."""
+    The positions are those of a prompt's tokens, or of the tokens that a step has just emitted.
+    """
+
+    token_log_probabilities: Tensor
+    """[rows, positions] The log-probability of the token that stands at each position."""
     top_ids: Tensor
-    """[rows, n, k] The k likeliest tokens at each position."""
+    """[rows, positions, top_logprobs] The likeliest tokens at each position."""
     top_values: Tensor
-    """[rows, n, k] The log-probabilities of those tokens."""
+    """[rows, positions, top_logprobs] The log-probabilities of those tokens."""
 
     @staticmethod
     def of(logits: Tensor, tokens: Tensor, top_logprobs: int) -> "Scores":
-        """Score `tokens` [rows, n] under `logits` [rows, n, vocab]."""
+        """Score `tokens` [rows, positions] under `logits` [rows, positions, vocab]."""
         log_probabilities = logits.float().log_softmax(-1)
         top_values, top_ids = log_probabilities.topk(min(top_logprobs, logits.shape[2]))
-        of_tokens = log_probabilities.gather(2, tokens[..., None])[..., 0]
-        return Scores(of_tokens, top_ids, top_values)
+        token_log_probabilities = log_probabilities.gather(2, tokens[..., None])[..., 0]
+        return Scores(token_log_probabilities, top_ids, top_values)
 
     def of_row(self, row: int, count: int, top_logprobs: int) -> list[TokenScore]:
         """Return a row's first `count` scores, each with its `top_logprobs` likeliest tokens."""
-        of_tokens = self.of_tokens[row, :count].tolist()
+        log_probabilities = self.token_log_probabilities[row, :count].tolist()
         top_ids = self.top_ids[row, :count, :top_logprobs].tolist()
         top_values = self.top_values[row, :count, :top_logprobs].tolist()
+        positions = zip(log_probabilities, top_ids, top_values, strict=True)
         return [
             TokenScore(log_probability, dict(zip(ids, values, strict=True)))
-            for log_probability, ids, values in zip(of_tokens, top_ids, top_values, strict=True)
+            for log_probability, ids, values in positions
         ]
 
 
-def top_logprobs_wanted(answers: Sequence[Generation], *, scores: bool) -> int | None:
+def top_logprobs_wanted(answers: Sequence[Generation], *, scores_every_answer: bool) -> int | None:
     """Return the largest `logprobs` that any request asks for, or None if nothing is scored.
 
-    `scores` says that the engine scores every answer. The result is then 0 if no request asks.
+    If no request asks but the engine `scores_every_answer`, the result is 0: each token is scored,
+    without any alternatives.
     """
     asked = [answer.request.logprobs for answer in answers if answer.request.logprobs is not None]
     if asked:
         return max(asked)
-    return 0 if scores else None
+    return 0 if scores_every_answer else None
 
 
 def add_scores(answer: Generation, scores: Scores, row: int, count: int) -> None:

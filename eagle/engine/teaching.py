@@ -67,7 +67,7 @@ class Teaching:
     def close(self) -> None:
         """Stop the learning thread and abandon its update. Earlier updates are already saved."""
         self._gate.is_shut_down = True
-        self._gate.is_open.set()
+        self._gate.is_open.set()  # This wakes a waiting thread, which then sees the shutdown.
         self.wait()
 
     def _resume_in_background(self) -> None:

@@ -47,12 +47,20 @@ class Verifier:
     def accept_eagerly(
         self, tree: Tree, logits: Tensor, inputs: RoundInputs, dtype: torch.dtype
     ) -> Accepted:
-        """Choose each row's path without a CUDA graph, even in a verifier that has graphs."""
+        """Choose each row's path without a CUDA graph, even in a verifier that has graphs.
+
+        `dtype` is the type in which the target computed the logits. It decides whether they are
+        checked for overflow.
+        """
+        # The rule runs once for each group of rows that have the same sampling settings.
         verdict = inputs.by_sampler(self._apply_rule, tree, logits)
         return accepted_paths(tree, logits, verdict, dtype)
 
     def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
-        """Say whether a tree can be verified and accepted before the host has read the last one."""
+        """Say whether a round may be verified before the host has read the previous one's result.
+
+        Only the subclass `GraphVerifier` can do that.
+        """
         return False
 
     def measure(self, inputs: RoundInputs, nodes: int) -> float:
@@ -68,6 +76,7 @@ class Verifier:
 
         with self.stopwatch.measuring() as measurement:
             logits = self._forward(tokens, TreeMask.causal(rows, nodes + 1, device)).logits
+            # A real round also chooses a token at each node, so that work is timed too.
             inputs.by_sampler(_best_tokens, logits)
         return measurement.seconds
 
@@ -81,8 +90,11 @@ class Verifier:
     ) -> ForwardOutput:
         """Run one forward pass on this batch's cache, and ask for all that the drafters read.
 
-        Any keys and values are put in front of the features, so that the engine has one tensor to
-        store for each token. `Proposer.advance_drafters` takes the two apart again.
+        For a prefill, give `counts`, the number of tokens in each row. For a tree, give its `mask`.
+
+        Some drafters read the target's attention keys and values as well as its features. Those are
+        put in front of the features, so that the engine has one tensor to store for each token.
+        `Proposer.advance_drafters` takes the two apart again.
         """
         batch = ForwardBatch(
             tokens=tokens,
@@ -92,7 +104,7 @@ class Verifier:
             inputs=inputs,
             taps=self.taps,
             wants_keys_and_values=self.wants_keys_and_values,
-            wants_experts=mask is not None,
+            wants_experts=mask is not None,  # The use of experts is logged for rounds only.
         )
         output = self.target.forward(batch)
         if output.keys_and_values is None:
@@ -111,7 +123,8 @@ class Verifier:
         """Return `self.rule`, or `ExactRule` where that can be used in its place.
 
         `ExactRule` is used if nothing was drafted, or if `self.rule` would give the same tokens
-        anyway.
+        anyway. A rule that `needs_whole_batch` must see all the rows for every token, so it runs
+        even if nothing was drafted.
         """
         is_plain_step = levels == 0 and not self.rule.needs_whole_batch
         if is_plain_step or self.rule.is_exact(sampler):

@@ -49,4 +49,6 @@ def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:
     counts = [count - gap for count, gap in zip(prompt.counts, skipped, strict=True)]
     # A row that loses tokens cannot start from a state that was saved for the uncut text.
     shared = [None if gap else saved for saved, gap in zip(prompt.shared, skipped, strict=False)]
-    return replace(prompt.with_columns(counts, cut), shared=shared)
+    # `cut` is applied to every tensor that has an entry for each token, such as the features.
+    shortened = prompt.with_columns(counts, cut)
+    return replace(shortened, shared=shared)

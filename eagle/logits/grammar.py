@@ -67,10 +67,10 @@ class Grammar(LogitsProcessor):
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         for node, path in nodes.paths.items():
             allowed = self.after(path)
-            if allowed is None:
+            if allowed is None:  # The schema lets no token follow this node, so the text must end.
                 allowed = self._only_eos
 
-            if allowed.only is not None:
+            if allowed.only is not None:  # Exactly one token is allowed, so it is forced.
                 logits[node] = -torch.inf
                 logits[node, allowed.only] = 0.0
                 continue
@@ -119,8 +119,11 @@ class Grammar(LogitsProcessor):
 
     def permits(self, path: TokenPath) -> bool:
         """Return whether the schema allows the answer to go on with the drafts `path`."""
-        allowed = self.after(path[:-1])
-        return allowed is not None and not allowed.forbidden[path[-1]]
+        allowed_after_parent = self.after(path[:-1])
+        if allowed_after_parent is None:  # No token at all may follow the earlier drafts.
+            return False
+        is_last_draft_forbidden = allowed_after_parent.forbidden[path[-1]]
+        return not is_last_draft_forbidden
 
     def _can_continue(self, path: TokenPath) -> bool:
         """Return whether the answer followed by `path` fits the schema, and has not ended."""
@@ -142,6 +145,8 @@ class Grammar(LogitsProcessor):
                 self._has_ended = True
             if not self._has_ended:
                 self._matcher.consume_token(token)
+                # A spare matcher replaces this one after an error, and reads these tokens only
+                # then.
                 self._tokens_missed_by_spare.append(token)
 
         self._num_consumed += len(new_tokens)
@@ -198,7 +203,10 @@ class Grammars:
         self._vocab_size = vocab_size
 
     def start(self, compiled: Any, tokens: Sequence[int]) -> Grammar:
-        """Return the processor that keeps the answer `tokens` within a compiled schema."""
+        """Return the processor that keeps one answer within the schema `compiled`.
+
+        `tokens` is the answer's own list of tokens, which grows as the answer is decoded.
+        """
         return Grammar(compiled, tokens, self._eos, self._vocab_size)
 
     def compiled(self, schema: str) -> Any:

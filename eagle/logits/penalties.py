@@ -25,9 +25,10 @@ class RepetitionPenalty(LogitsProcessor):
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
         seen_tokens = {*nodes.answer.request.prompt, *nodes.answer.tokens}
-        ids, counts = nodes.counts(list(seen_tokens), logits.shape[1])
+        # `ids` lists the seen tokens and all the tree's drafts. `counts` [nodes, ids] is above 0
+        # where a token occurs in a node's text, so a draft on another branch is not penalized.
+        ids, counts = nodes.counts(list(seen_tokens), vocab_size=logits.shape[1])
 
-        # `ids` also holds the drafts of other branches, whose count at this node is 0.
         selected = logits[:, ids]
         logits[:, ids] = torch.where(counts > 0, _penalized(selected, self.penalty), selected)
 
@@ -58,7 +59,8 @@ class CountPenalties(LogitsProcessor):
     frequency: float
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        ids, counts = nodes.counts(nodes.answer.tokens, logits.shape[1])
+        # `counts` [nodes, ids] says how often each token of `ids` occurs in each node's answer.
+        ids, counts = nodes.counts(nodes.answer.tokens, vocab_size=logits.shape[1])
         frequency_penalty = self.frequency * counts
         presence_penalty = torch.where(counts > 0, self.presence, 0.0)
         logits[:, ids] = logits[:, ids] - frequency_penalty - presence_penalty

@@ -70,12 +70,14 @@ class NoRepeatedNgrams(LogitsProcessor):
 
     def __init__(self, size: int, source: Sequence[int] | None = None) -> None:
         self._size = size
-        self._bans_own_text = source is None
+        self._bans_ngrams_of_prompt_and_answer = source is None
         self._banned_after = _ngram_endings(source or (), size)
         self._num_indexed = 0  # `_banned_after` covers this many tokens of the text.
 
     def __call__(self, nodes: Nodes, logits: Tensor) -> None:
-        if self._bans_own_text:
+        if self._bans_ngrams_of_prompt_and_answer:
+            # These n-grams grow with the answer. Those of a fixed `source` were indexed at the
+            # start.
             self._index_new_tokens(nodes)
 
         recent_tokens = nodes.last_tokens(self._size - 1)
@@ -108,7 +110,7 @@ class NoRepeatedNgrams(LogitsProcessor):
 
         banned = list(self._banned_after.get(prefix, ()))
         # `_banned_after` has no n-grams that end in a draft, because those differ by path.
-        if self._bans_own_text:
+        if self._bans_ngrams_of_prompt_and_answer:
             banned += _ngram_endings(text, self._size)[prefix]
         return banned
 

@@ -114,7 +114,11 @@ class TreeBuilder:
         return bool(self.path_scores.isfinite().any())
 
     def tree(self) -> Tree:
-        """Return the tree of the root and all the levels that have been added."""
+        """Return the tree of the root and all the levels that have been added.
+
+        The tree's `candidates` list every child that `add_level` was offered, kept or not. From
+        them, the log can tell whether the target's token was proposed and then pruned.
+        """
         scores = torch.cat(self._scores, 1)
         tree = Tree.build(
             tokens=torch.cat(self._tokens, 1),
@@ -123,7 +127,7 @@ class TreeBuilder:
             levels=self._num_levels,
             scores=scores,
         )
-        if not self._candidate_tokens:
+        if not self._candidate_tokens:  # `add_level` was never called.
             return tree
 
         candidates = Candidates(

@@ -116,8 +116,11 @@ class CheckedTree(PolicyWrapper):
 def _cut_to_limits(tree: Tree, limits: Limits) -> Tree:
     """Wherever `limits` forbids a node to have children, turn its descendants into padding."""
     is_root = tree.depths == 0
-    may_grow = is_root | limits.let_grow(tree.depths, tree.own_scores() + _ROUNDING_SLACK)
-    is_within_limits = tree.reached(tree.of_parents(may_grow))
+    log_probs_given_parent = tree.own_scores()
+    may_grow = is_root | limits.let_grow(tree.depths, log_probs_given_parent + _ROUNDING_SLACK)
+    parent_may_grow = tree.of_parents(may_grow)
+    # A node stays only if `parent_may_grow` holds for it and for all the drafts above it.
+    is_within_limits = tree.reached(parent_may_grow)
     return replace(tree, valid=tree.valid & is_within_limits)
 
 

@@ -65,8 +65,8 @@ class DynamicTree(TreePolicy):
         min_score = self._min_score
         min_score_to_expand = self._min_score_to_expand
         if limits is not None:
-            # A path that a schedule ends gets a score of -inf. Setting a finite minimum, however
-            # low, drops the nodes that are -inf in every row, so they are not expanded or verified.
+            # `limits` may end a path, whose score is then -inf. A finite minimum, however low,
+            # drops the nodes that are -inf in every row, so they are not expanded or verified.
             if min_score is None:
                 min_score = LOWEST
             if min_score_to_expand is None:
@@ -82,6 +82,8 @@ class DynamicTree(TreePolicy):
         num_candidates = 1
 
         # Expansion: give children to the best nodes of each level, starting with the root.
+        # `Expanded.candidates` holds each node's index among all the candidates, and the root's is
+        # 0.
         expanded = Expanded(candidates=zeros, scores=root_scores, parents=zeros, tokens=roots)
         for level in range(1, self.levels + 1):
             children, log_probs = frontier.children(self.width)

@@ -46,7 +46,7 @@ class PolicyWrapper(TreePolicy):
     def _wrap(self, inner: TreePolicy) -> None:
         """Make `inner` the wrapped policy, and take on its sizes."""
         self.inner = inner
-        self.planned = inner
+        self.planned = inner  # Each `plan` replaces this by the policy chosen for that round.
         self.levels = inner.levels
         self.nodes = inner.nodes
         self.width = inner.width

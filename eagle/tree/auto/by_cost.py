@@ -14,6 +14,9 @@ yielded that many. Each decision then compares tokens with tokens.
 
 - **Whether to ask a drafter for another level.** It is asked if its children are expected to add
   more than `rate * steps_to_draft_a_level` tokens.
+
+A `Pacer` adds up what the rounds gain over plain decoding. If drafting does not pay, the pacer
+starts a *rest*, which is a number of rounds without any drafting.
 """
 
 import math
@@ -37,9 +40,9 @@ _MIN_NODE_COST = 0.01
 # The node cost is averaged over this many extra nodes, because the measured times are noisy.
 _SLOPE_SPAN = 3
 
-# A drafter that often has no guess, such as lookup, is right in bursts, so its recent guesses say
-# little about its next one. Such a drafter is therefore always asked, as long as one level takes it
-# less than this many plain steps.
+# Some drafters, such as lookup, often have no guess. After a run of misses they may suddenly be
+# right many times, so their past says little about their next guess. Such a drafter is therefore
+# always asked, as long as one level takes it less than this many plain steps.
 _CHEAP_LEVEL_STEPS = 0.15
 
 # A level's estimated gain covers only each node's best child. Siblings and deeper levels add about
@@ -71,7 +74,7 @@ class _Round:
     drafts: list[list[Draft]]
     """Each row's drafts so far, likeliest first."""
     leaves: list[list[Draft]]
-    """Each row's nodes in the frontier, which are the ones that may get children next."""
+    """Each row's nodes in the frontier, likeliest first. These may get children next."""
     level: int = 0
     """The depth of the leaves. The root's depth is 0."""
     size: int = 0
@@ -83,7 +86,10 @@ class _Round:
     drafting_seconds: float = 0.0
     """The time that those levels really took."""
     catch_up_seconds: float = 0.0
-    """The part of `drafting_seconds` that was beyond the drafters' usual time."""
+    """The part of `drafting_seconds` that was beyond the drafters' usual time.
+
+    It arises mostly when a drafter that was paused first reads the text that it missed.
+    """
 
     def choose_size(self) -> None:
         """Set `size` and `node_cost` to suit the drafts so far."""
@@ -96,6 +102,7 @@ class _Round:
         best_profit = -self.rate * self.verify_steps[0]
         tokens = 0.0
         for size in range(1, min(max_drafts, max_size) + 1):
+            # Each row's drafts are sorted, likeliest first, so this size adds draft `size - 1`.
             chances = [row[size - 1].chance for row in self.drafts if len(row) >= size]
             tokens += sum(chances) / len(self.drafts)
             profit = tokens - self.rate * self.verify_steps[size]
@@ -103,6 +110,8 @@ class _Round:
                 self.size = size
                 best_profit = profit
 
+        # The node cost is the slope of `verify_steps` near the chosen size, converted into tokens.
+        # The slope is taken over `_SLOPE_SPAN` nodes, because the measured times are noisy.
         larger = min(self.size + _SLOPE_SPAN, max_size)
         smaller = max(larger - _SLOPE_SPAN, 0)
         extra_steps = self.verify_steps[larger] - self.verify_steps[smaller]
@@ -151,6 +160,7 @@ class _Round:
     def confidence_of(self, drafter: str) -> float:
         """Return the highest probability that `drafter` gave a child of the likeliest leaf."""
         rows_with_leaves = [row for row, row_leaves in enumerate(self.leaves) if row_leaves]
+        # Each row's leaves are sorted, likeliest first.
         best_row = max(rows_with_leaves, key=lambda row: self.leaves[row][0].chance)
         best_leaf = self.leaves[best_row][0]
         proposals = self.frontier.proposals[best_row][best_leaf.path]
@@ -188,10 +198,13 @@ class CostSizedTree(TreePolicy):
         return (self.levels - 1) * self._max_width
 
     def plan(self, workload: Workload) -> TreePolicy:
+        """Return this policy, or a policy without drafts while the pacer is resting."""
         # The engine does not call `observe` after a batch's last round, so `self._round` may be
         # left over. It is cleared, or `observe` would use it for a round that skips `grow`.
         self._round = None
 
+        # Each class of similar workloads has its own curve of verification times, and its own
+        # pacer.
         self._curve = self._costs.curve(workload)
         self._pacer = self._pacers[cost_class(workload)]
         self._clock = workload.clock
@@ -229,7 +242,7 @@ class CostSizedTree(TreePolicy):
         self._round = None
         verify_seconds = seconds["verify"] + seconds["other"]
 
-        if self._pacer.is_resting:
+        if self._pacer.is_resting:  # This round drafted nothing, so it was a plain step.
             self._pacer.record_rest()
             self._curve.observe(0, verify_seconds)
             for estimates in self._estimates.values():
@@ -245,6 +258,7 @@ class CostSizedTree(TreePolicy):
         # Drafting time that was not spent in a drafter was spent on this policy's bookkeeping.
         overhead_seconds = max(seconds["draft"] - round_.drafting_seconds, 0.0)
         overhead_steps = min(overhead_seconds / self._curve.step_seconds, _MAX_OVERHEAD_STEPS)
+        # The gain is measured against plain decoding, which gives exactly one token per step.
         self._pacer.record_round(
             gain=round_.expected_tokens() - steps - overhead_steps,
             catch_up_steps=round_.catch_up_seconds / self._curve.step_seconds,
@@ -296,7 +310,8 @@ class CostSizedTree(TreePolicy):
                 self._estimates[name] = DrafterEstimates(name, self._calibration)
             if self._startup_costs.allow(name, step_seconds):
                 drafters.append(name)
-                if self._estimates[name].start_round(self._context, step_seconds):
+                is_on_trial = self._estimates[name].start_round(self._context, step_seconds)
+                if is_on_trial:
                     on_trial.add(name)
 
         # The cheapest drafter goes first, because its drafts may make the others unnecessary.
@@ -311,16 +326,24 @@ class CostSizedTree(TreePolicy):
     def _is_worth_asking(self, name: str, round_: _Round) -> bool:
         """Return whether the next level from the drafter `name` is likely to pay for its time."""
         steps = self._level_steps(name, round_)
+        # A drafter that `abstains` (often has no guess) is too erratic for its gain to be
+        # estimated. If it is cheap, it is always asked.
         if round_.frontier.drafters[name].abstains and steps < _CHEAP_LEVEL_STEPS:
             return True
 
+        # A new child gains a token only if its leaf is accepted and no child proposed so far is.
+        # `open_chances` gives each leaf's chance of that.
         batch_gain = self._estimates[name].net_gain(round_.open_chances(), round_.node_cost)
-        gain_per_row = _GAIN_FACTOR * batch_gain / len(round_.leaves)
+        # `batch_gain` covers only each leaf's best child. The factor allows for the other drafts.
+        rows = len(round_.leaves)
+        gain_per_row = _GAIN_FACTOR * batch_gain / rows
         return gain_per_row > round_.rate * steps
 
     def _ask(self, name: str, round_: _Round) -> None:
         """Have the drafter `name` propose children for the leaves, and record what that cost."""
         usual_steps = self._level_steps(name, round_)
+        # Ask for the best child, and for as many others as could each be worth the node cost. The
+        # others are assumed to share a total chance of `_OTHER_CHILDREN_CHANCE`.
         num_children = 1 + math.ceil(_OTHER_CHILDREN_CHANCE / round_.node_cost)
 
         started = self._clock()
@@ -331,8 +354,9 @@ class CostSizedTree(TreePolicy):
         round_.drafting_seconds += seconds
 
         # A drafter's first level for an answer may include processing the request's inputs, such as
-        # a recording. That time says nothing about a level's usual cost. It is not reported to the
-        # pacer either, because `StartupCosts.allow` has already judged it worth spending.
+        # a recording. That time says nothing about a level's usual cost. It is also left out of
+        # `catch_up_seconds`, which would lengthen the next rest, because `StartupCosts.allow` has
+        # already judged it worth spending.
         was_startup = self._startup_costs.record(name, seconds)
         if not was_startup:
             round_.catch_up_seconds += seconds - usual_steps * self._curve.step_seconds

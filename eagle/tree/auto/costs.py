@@ -71,9 +71,9 @@ class CostCurve:
 
         The dips that noise leaves in the measurements are filled in, so the list never decreases.
         """
-        plain_step = min(self._seconds)
-        running_max = accumulate([plain_step, *self._seconds[1:]], max)
-        return [seconds / plain_step for seconds in running_max]
+        plain_step_seconds = min(self._seconds)
+        running_max = accumulate([plain_step_seconds, *self._seconds[1:]], max)
+        return [seconds / plain_step_seconds for seconds in running_max]
 
     def observe(self, nodes: int, seconds: float) -> None:
         """Rescale the curve a little towards a round that took `seconds` to verify `nodes`."""
@@ -121,23 +121,26 @@ def _load_or_measure(path: Path | None, time_verifying: Callable[[int], float]) 
     def time_size(nodes: int) -> float:
         return max(time_verifying(nodes), MIN_SECONDS)
 
-    plain_step = min(time_size(0) for _ in range(_REPEATS))
+    plain_step_seconds = min(time_size(0) for _ in range(_REPEATS))
     if path is None:
-        return _measure(time_size, plain_step)
+        return _measure(time_size, plain_step_seconds)
 
     stored = _read(path)
-    if stored is not None and 1 / _STALE_FACTOR < plain_step / stored[0] < _STALE_FACTOR:
+    if stored is not None and 1 / _STALE_FACTOR < plain_step_seconds / stored[0] < _STALE_FACTOR:
         return stored
 
-    measured = _measure(time_size, plain_step)
+    measured = _measure(time_size, plain_step_seconds)
     _write(path, measured)
     return measured
 
 
-def _measure(time_size: Callable[[int], float], plain_step: float) -> list[float]:
-    """Time each of the `SIZES`, up to and including the first that is too slow to be useful."""
-    max_seconds = _MAX_STEPS * plain_step
-    measured = [plain_step]
+def _measure(time_size: Callable[[int], float], plain_step_seconds: float) -> list[float]:
+    """Return the seconds for each of the `SIZES`, up to and including the first that is too slow.
+
+    `SIZES[0]` is a tree without drafts, whose time the caller gives as `plain_step_seconds`.
+    """
+    max_seconds = _MAX_STEPS * plain_step_seconds
+    measured = [plain_step_seconds]
     for nodes in SIZES[1:]:
         seconds = time_size(nodes)
         measured.append(seconds)

@@ -1,9 +1,12 @@
 """Estimate what one more level from a drafter would cost, and how many tokens it would add.
 
-Both estimates come from the drafter's recent levels. A drafter whose gain is under its cost is not
-asked, so it is *paused*, and its estimates stop changing. The text may later suit it better, so
-after 8 rounds it gets a *trial*, in which it is asked whatever the estimates say. Each trial
-doubles the next pause, and each accepted draft shortens it.
+Both estimates come from the drafter's recent levels. The cost comes from their timings. The gain
+comes from their *confidences*: the probability that the drafter gave the best child of a node.
+
+A drafter whose gain is under its cost is not asked, so it is *paused*, and its estimates stop
+changing. The text may later suit it better, so after 8 rounds it gets a *trial*, in which it is
+asked whatever the estimates say. Each trial doubles the next pause, and each accepted draft
+shortens it.
 
 A paused drafter does not read the text. Its first level after a pause must therefore *catch up* on
 the tokens that it missed. That time is kept apart from the time of an ordinary level.
@@ -70,6 +73,7 @@ class DrafterEstimates:
         begins_trial = self._is_trial_due(step_seconds)
         if begins_trial:
             self._pause = min(2 * self._pause, _MAX_PAUSE)
+            # A trial gives the drafter a fresh start, so its old hits and confidences count less.
             self._calibration.forget(self._drafter)
             while len(self._confidences) > _CONFIDENCES_KEPT_AT_TRIAL:
                 self._confidences.popleft()
@@ -79,6 +83,7 @@ class DrafterEstimates:
         self._trial_began_last_round = begins_trial
 
         self._rounds_since_asked += 1
+        # Turn each confidence into a chance of acceptance, as if no other drafter had a proposal.
         self._best_child_chances = [
             self._calibration.chance_alone(self._drafter, confidence)
             for confidence in self._confidences
@@ -141,14 +146,15 @@ class DrafterEstimates:
     def _record_time(self, seconds: float, *, is_first_level: bool) -> None:
         """Add a level's time to the timings of later levels, of first levels, or of catch-ups.
 
-        The time of a first level is dropped if the drafter was paused, but missed fewer than
-        `_MIN_PAUSE` tokens.
+        After a short pause, a first level's time is not recorded. It includes some catching up, so
+        it is not an ordinary time. But the missed tokens are too few to give a reliable time per
+        token.
         """
         was_asked_last_round = self._rounds_since_asked <= 1
         if not is_first_level:
             self._later_level_seconds.append(seconds)
         elif was_asked_last_round:
             self._first_level_seconds.append(seconds)
-        elif self._missed_tokens >= _MIN_PAUSE:
+        elif self._missed_tokens >= _MIN_PAUSE:  # About one token is missed in each paused round.
             catch_up_seconds = seconds - self.level_seconds(is_first_level=True)
             self._catch_up_seconds_per_token.append(catch_up_seconds / self._missed_tokens)

@@ -44,6 +44,8 @@ class Pacer:
         from the balance. It only lengthens the next rest.
         """
         self._balance = min(self._balance + gain, _MAX_BALANCE)
+        # `_loss` is the net time lost in this attempt, and sets the length of the next rest. It is
+        # negative while drafting gains time. That credit is capped, as the balance is.
         self._loss = max(self._loss + catch_up_steps - gain, -_MAX_BALANCE)
         if self._balance < 0:
             self._start_rest()
