@@ -1,6 +1,6 @@
 """The task accuracy of an answer file, alone or against another run on the same questions.
 
-A reference is a question's correct answer. A scorer judges an answer by comparing it with that.
+A reference is a question's correct answer. A scorer judges an answer against the reference.
 """
 
 from collections import defaultdict
@@ -60,9 +60,13 @@ def score(
         EagleError: If no question has a reference that the scorer can judge.
     """
     scorer = scorer_name(scorer)
-    known = look_up(bench_name, question_file)
-    run = read_run(Path(file), known, scorer)
-    baseline = find_baseline(run, known) if base is None else read_run(Path(base), known, scorer)
+    # These are the question set's questions by id. There are none if no set is named.
+    known_questions = look_up(bench_name, question_file)
+    run = read_run(Path(file), known_questions, scorer)
+    if base is None:
+        baseline = find_baseline(run, known_questions)
+    else:
+        baseline = read_run(Path(base), known_questions, scorer)
     first_line = run.reader.first
 
     notes = list(run.notes)
@@ -83,7 +87,7 @@ def score(
             "--question-file",
         )
     num_unjudged = len(questions) - len(judged)
-    if num_unjudged:
+    if num_unjudged:  # The scorer cannot judge these questions' references, or they have none.
         notes.append(
             f"questions without a reference that it can judge are left out: {num_unjudged}"
         )

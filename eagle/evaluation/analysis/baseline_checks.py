@@ -40,7 +40,10 @@ def baseline_warnings(
             f"the baseline, at {base.tokens_per_second:.1f} tokens/s, looks slow and may inflate "
             f"the speedup: {evidence}"
         )
-    if base.drafted or (base.tau or 0) > LOW_TAU:
+    # The break-even tau is the time of a round, divided by the baseline's time for a token. It is
+    # normally read as a number of plain decoding steps, which is wrong if the baseline speculates.
+    baseline_speculates = base.drafted or (base.tau or 0) > LOW_TAU
+    if baseline_speculates:
         warnings.append("the baseline drafts too, so break-even tau is not in plain steps")
 
     if record and base_record:

@@ -40,9 +40,12 @@ def resample(*runs: Sequence[Totals]) -> list[Totals]:
     Each argument holds one run's totals, question by question. In the results, every amount is an
     array of shape [RESAMPLES]. All the runs share the same draws, so their differences are paired.
     """
-    pooled = [pool(run) for run in runs]
+    # Each run is flattened into a table of numbers, so that a matrix product can sum the resamples.
+    # A run's pooled totals serve only as the layout of its table. They show which fields the run
+    # has, and how long each list of counts is.
+    layouts = [pool(run) for run in runs]
     tables = []  # Each run's table is [questions, columns].
-    for run, layout in zip(runs, pooled, strict=True):
+    for run, layout in zip(runs, layouts, strict=True):
         tables.append(np.array([_as_row(totals, layout) for totals in run], dtype=float))
 
     num_questions = len(runs[0])
@@ -54,14 +57,17 @@ def resample(*runs: Sequence[Totals]) -> list[Totals]:
         times_drawn = _draw_questions(generator, end - start, num_questions)
         for table, run_sums in zip(tables, sums, strict=True):
             run_sums[start:end] = times_drawn @ table
-    return list(map(_as_totals, sums, pooled))
+    return list(map(_as_totals, sums, layouts))
 
 
 def interval(values: Amount) -> Any:
     """Return the interval `[low, high]` of a statistic, from its value in each resample.
 
-    A statistic that is a list, such as n-alpha, gets a list of intervals. The result is None if
-    the statistic is undefined in too many resamples, as at a level that few questions reach.
+    `values` is an array [RESAMPLES], or None for an unknown statistic. It may also be a list of
+    arrays, such as the acceptance rate at each draft depth. The result is then a list of intervals.
+
+    An interval is None if too many of its values are NaN. That happens at a draft depth that few
+    questions reach.
     """
     if isinstance(values, list):
         return [interval(entry) for entry in values]

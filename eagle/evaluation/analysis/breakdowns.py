@@ -49,7 +49,7 @@ def breakdowns(
     spans = _TauBySpan()
     outcomes = _OutcomesByToken()
     calibration = _Calibration()
-    for answer, turn in _counted_turns(path, turns, required):
+    for answer, turn in _counted_turns(path, turns, needs_token_ids=required):
         last_safe_start = _token_limit(answer, turn) - _max_round_length(answer, longest_round)
         spans.add(str(answer.question_id), turn, last_safe_start)
         if "token" in by:
@@ -78,11 +78,15 @@ def breakdowns(
 
 
 def _counted_turns(
-    path: Path, turns: Mapping[str, Collection[int]], required: bool
+    path: Path, turns: Mapping[str, Collection[int]], *, needs_token_ids: bool
 ) -> Iterator[tuple[AnswerLine, Turn]]:
-    """Yield the records of the turns that `turns` lists, each with the line that holds it."""
+    """Yield the record of each turn that `turns` lists by question id, with the line that holds it.
+
+    Another program's file has no such records, and so no token ids. That is an error if
+    `needs_token_ids` is set. Otherwise nothing is yielded.
+    """
     for answer in AnswerReader(path):
-        if not required and answer.choices[0].per_turn is None:
+        if not needs_token_ids and answer.choices[0].per_turn is None:
             return
         counted = turns.get(str(answer.question_id), ())
         for choice in answer.choices:
@@ -191,7 +195,10 @@ class _Outcomes:
 
 
 class _OutcomesByToken:
-    """Counts the outcomes of each class of token, and of each token id."""
+    """Counts how often tokens were emitted, and how often the drafter got them right or wrong.
+
+    The counts are kept for each token id, and for each class of token, such as word or punctuation.
+    """
 
     def __init__(self) -> None:
         self._by_class = defaultdict[str, _Outcomes](_Outcomes)

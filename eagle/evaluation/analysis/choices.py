@@ -33,7 +33,7 @@ _STATEMENT = re.compile(
     r"(?i:answer|(?:correct|right|best) (?:option|choice)|答案)"
     r"(?i:(?: is| (?:will|would|must) be|是|为)?[-\"',=:\uff1a\s]*(?:option |choice )?)"
     rf"(?<![a-zA-Z])(?P<options>{_OPTIONS})"
-    rf"|(?P<subject>{_LETTER})\)? is (?:the )?(?:correct|right)\b"
+    rf"|(?P<letter>{_LETTER})\)? is (?:the )?(?:correct|right)\b"
 )
 # A denial, such as "not B" or "can't be A or B", rules options out and picks none.
 _DENIAL = re.compile(rf"(?:\bnot|n['\u2019]t)(?: be)? (?:option |choice )?{_OPTIONS}")
@@ -63,6 +63,7 @@ def picked_option(answer: str) -> str | None:
     """Return the capital letter of the one option that the answer picks, or else None."""
     boxes = boxes_in(answer)
     text = _undecorated(boxes[-1] if boxes else answer)
+    # The text may be just a letter, such as "C", or may end in a line such as "#### C".
     only_letter = _ONLY_A_LETTER.fullmatch(after_hashes(text) or text)
     if only_letter:
         return only_letter[1].upper()
@@ -70,7 +71,8 @@ def picked_option(answer: str) -> str | None:
     statements = list(_STATEMENT.finditer(text))
     line_labels = _LINE_LABEL.findall(text)
     if statements:
-        stated = statements[-1]["options"] or statements[-1]["subject"]
+        # A statement has the form "The answer is <options>" or "<letter> is correct".
+        stated = statements[-1]["options"] or statements[-1]["letter"]
         letters = re.findall(r"\b[a-zA-Z]\b", stated)
     elif line_labels:
         letters = line_labels

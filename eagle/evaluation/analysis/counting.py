@@ -60,12 +60,15 @@ def predicted_steps(
 ) -> dict[str, Amount]:
     """Predict the cost of a replayed turn, and return it as fields of `Totals`.
 
-    The unit of cost is one step of plain decoding. `sizes` holds each round's numbers of drafted
-    nodes and of levels. A round costs
+    The unit of cost is one step of plain decoding. `round_tokens` is the number of tokens that all
+    the rounds emitted. `sizes` holds each round's numbers of drafted nodes and of levels.
+
+    A round costs
 
         verifying[nodes] + per_level * (1 + levels)
 
-    but never less than one plain step.
+    but never less than one plain step. The 1 stands for the tree's root, which is charged like a
+    level.
     """
     max_nodes = len(costs.verifying) - 1
     round_costs = []
@@ -82,7 +85,8 @@ def predicted_steps(
 def _count_logged_turn(turn: Turn, wall_time: float | None, answer: AnswerLine) -> Totals:
     """Count a turn from an answer file that this project wrote.
 
-    If the turn was replayed with a cost model, the totals also hold its predicted costs.
+    A replayed turn has no times, because its rounds were worked out from a finished answer. If the
+    replay recorded what a round costs (`RoundCosts`), the totals hold predicted costs instead.
     """
     totals = Totals.of_turn(turn, wall_time, answer.levels)
     if answer.replay is None or answer.replay.costs is None:
@@ -91,8 +95,8 @@ def _count_logged_turn(turn: Turn, wall_time: float | None, answer: AnswerLine) 
     prefilled_tokens = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
     tree_depths = turn.rounds.levels or repeat(answer.levels)
     sizes = zip(turn.rounds.nodes, tree_depths, strict=False)
-    steps = predicted_steps(answer.replay.costs, sizes, prefilled_tokens, totals.round_tokens)
-    return replace(totals, **steps)
+    cost_fields = predicted_steps(answer.replay.costs, sizes, prefilled_tokens, totals.round_tokens)
+    return replace(totals, **cost_fields)
 
 
 def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
@@ -107,6 +111,8 @@ def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
         # Upstream's older baselines record 0 new tokens. They emit one token in each round, so the
         # number of rounds is used instead.
         new_tokens = choice.new_tokens[turn] or rounds or 0
+        # `round_tokens` counts the tokens that the rounds emitted. These programs count no separate
+        # token for the prefill, so that is all the new tokens.
         totals = Totals(
             new_tokens=new_tokens,
             wall_time=choice.seconds(turn),
@@ -121,7 +127,8 @@ def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
                 round_tokens=sum(lengths),
                 lengths=count_lengths(lengths),
             )
-        # Upstream records its acceptance counts, `alpha` and `alpha_num`, for the last turn only.
+        # At each draft depth, `alpha` counts the accepted drafts and `alpha_num` the tried ones.
+        # Upstream records them for the last turn only. `alpha_rounds` counts the rounds they cover.
         if choice.alpha and turn == last_turn:
             totals = replace(
                 totals, alpha=choice.alpha, alpha_num=choice.alpha_num, alpha_rounds=totals.rounds

@@ -29,7 +29,8 @@ _MIN_DRAFTS_TO_JUDGE = 50  # It takes this many verified drafts to judge a draft
 _MIN_WORTHWHILE_GAIN = 1.25
 
 _PHASE_OF_COST = {"drafting": "draft", "verifying": "verify", "overhead": "other"}
-_WITHOUT_COST = {
+# Each phrase describes the run without one cost, and begins the sentence "... would give 2.10x."
+_PHRASE_WITHOUT_COST = {
     "drafting": "Drafting at no cost",
     "verifying": "Verifying at the cost of one step",
     "overhead": "No more overhead than a plain step's",
@@ -104,8 +105,8 @@ def diagnose(
         f"tokens and costs {round_cost:.2f} plain steps, so rounds {verdict}. {finding.advice}",
         "step_seconds": step_seconds,
         "round_seconds": round_seconds,
-        "round_steps": run.phase_steps or None,
-        "speedup_without": run.speedup_without or None,
+        "round_steps": run.plain_steps_by_phase or None,
+        "speedup_without": run.speedup_without_cost or None,
     }
 
 
@@ -124,19 +125,25 @@ class _TimedRun:
         first_drafter = str(options.get("drafter", "eagle")).partition("+")[0]
         self.remedies = _REMEDIES_BY_DRAFTER.get(first_drafter, _GENERAL_REMEDIES)
 
-        # Both dictionaries stay empty for a file that does not time the phases of a round.
-        self.phase_steps: dict[str, float] = {}
-        self.speedup_without: dict[str, float] = {}
+        # The phases of a round are draft, verify and other. Both dictionaries stay empty for a file
+        # that does not time them.
+        self.has_phase_times = bool(totals.phase_times)
+        self.plain_steps_by_phase: dict[str, float] = {}
+        self.speedup_without_cost: dict[str, float] = {}
         if totals.phase_times:
             round_cost = totals.break_even_tau(base)
             for phase, share in shares(totals.phase_times).items():
-                self.phase_steps[phase] = round_cost * (share or 0)
-            self.speedup_without = _speedups_without_each_cost(totals, base)
+                self.plain_steps_by_phase[phase] = round_cost * (share or 0)
+            self.speedup_without_cost = _speedups_without_each_cost(totals, base)
 
     def main_limit(self) -> _Finding:
-        """Return what limits the speedup most, with advice on it."""
+        """Return what limits the speedup most, with advice on it.
+
+        In a mixture-of-experts target, verifying may be slow because a round reads many experts.
+        That can be tested only if the file times the phases of a round.
+        """
         finding = self._limit_apart_from_experts()
-        if not self.phase_steps or finding.cause == "paused":
+        if not self.has_phase_times or finding.cause == "paused":
             return finding
 
         # The automatic tree drops nodes that cost too much, so a high cost of verifying can
@@ -156,9 +163,9 @@ class _TimedRun:
             )
         if self.totals.tau < LOW_TAU:
             return self._limit_at_low_tau()
-        if self.speedup_without and self.is_auto_tree:
+        if self.has_phase_times and self.is_auto_tree:
             return self._limit_of_auto_tree()
-        if self.speedup_without and self.tree:
+        if self.has_phase_times and self.tree:
             return self._limit_of_fixed_tree(self.tree)
         return _Finding(
             "round_cost",
@@ -175,7 +182,7 @@ class _TimedRun:
     def _is_large(self, cost: str) -> bool:
         """Say whether removing a cost would raise the speedup by enough to be worth tuning."""
         speedup = self.totals.speedup(self.base)
-        return bool(self.speedup_without.get(cost, 0) > _MIN_WORTHWHILE_GAIN * speedup)
+        return bool(self.speedup_without_cost.get(cost, 0) > _MIN_WORTHWHILE_GAIN * speedup)
 
     def _limit_at_low_tau(self) -> _Finding:
         """Explain a low tau: the drafter is bad, or the automatic tree verified few drafts."""
@@ -198,6 +205,7 @@ class _TimedRun:
         """Blame the prefill or acceptance, because the tree has already balanced its own costs."""
         if self._is_large("prefill"):
             return _Finding("prefill", self._prefill_advice())
+        # The advice ends by pointing to the table "Why rounds end", which `eagle stats` prints.
         return _Finding(
             "acceptance",
             "The tree is already sized by its cost, so the main limit is acceptance: try "
@@ -209,9 +217,12 @@ class _TimedRun:
 
         If even that cost is small, and rounds already beat plain decoding, name acceptance instead.
         """
-        largest_cost = max(self.speedup_without, key=lambda cost: self.speedup_without[cost])
+        largest_cost = max(
+            self.speedup_without_cost, key=lambda cost: self.speedup_without_cost[cost]
+        )
         rounds_pay = self.totals.tau > self.totals.break_even_tau(self.base)
         if rounds_pay and not self._is_large(largest_cost):
+            # The advice ends by pointing to the table "Why rounds end", which `eagle stats` prints.
             return _Finding(
                 "acceptance",
                 "No single cost is large, so the main limit is acceptance: try "
@@ -219,17 +230,16 @@ class _TimedRun:
             )
 
         advice = self._cost_advice(largest_cost, tree)
-        best_case = self.speedup_without[largest_cost]
-        return _Finding(
-            largest_cost, f"{advice} {_WITHOUT_COST[largest_cost]} would give {best_case:.2f}x."
-        )
+        best_case = self.speedup_without_cost[largest_cost]
+        phrase = _PHRASE_WITHOUT_COST[largest_cost]
+        return _Finding(largest_cost, f"{advice} {phrase} would give {best_case:.2f}x.")
 
     def _cost_advice(self, cost: str, tree: TreeSizes) -> str:
         """Say how large a cost is, and which option lowers it."""
         size_options = "--levels" if tree.width == 1 else "--nodes, or use --tree auto"
         if self.schedule == "threshold":
             size_options += " or raise --confidence-threshold"
-        phase_shares = shares(self.phase_steps)
+        phase_shares = shares(self.plain_steps_by_phase)
 
         if cost == "drafting":
             if self.schedule in (None, "fixed"):
@@ -243,7 +253,7 @@ class _TimedRun:
         if cost == "verifying":
             return (
                 f"The main cost is verifying: {self.totals.nodes_per_round:.1f} drafted nodes take "
-                f"{self.phase_steps['verify']:.2f} plain steps. Lower {size_options}."
+                f"{self.plain_steps_by_phase['verify']:.2f} plain steps. Lower {size_options}."
             )
         if cost == "overhead":
             return (
@@ -257,17 +267,18 @@ class _TimedRun:
 
         A level pays for itself if it adds more tokens to a round than it costs in plain steps.
         """
-        cheaper_drafter = self.remedies.cheaper_drafter
+        cheaper_drafter_advice = self.remedies.cheaper_drafter
         tokens_added = self.totals.per_position_rate
         # With `min_to_expand`, the number of levels varies between rounds, so the cost of one level
         # cannot be worked out.
         if not tokens_added or tree.min_to_expand:
-            return f"Lower --levels, or {cheaper_drafter}."
+            return f"Lower --levels, or {cheaper_drafter_advice}."
 
-        level_cost = self.phase_steps["draft"] / len(tokens_added)
+        level_cost = self.plain_steps_by_phase["draft"] / len(tokens_added)
+        # No level adds more tokens than the one before it, so the levels that pay come first.
         paying_levels = len([gain for gain in tokens_added if gain > level_cost])
         if paying_levels == len(tokens_added):
-            return f"Every level pays for itself, so keep --levels and {cheaper_drafter}."
+            return f"Every level pays for itself, so keep --levels and {cheaper_drafter_advice}."
 
         evidence = (
             f"A level costs {level_cost:.2f} steps, and level {paying_levels + 1} adds "
@@ -275,7 +286,7 @@ class _TimedRun:
         )
         if paying_levels:
             return f"{evidence}: try --levels {paying_levels}."
-        return f"{evidence}: use --drafter none, or {cheaper_drafter}."
+        return f"{evidence}: use --drafter none, or {cheaper_drafter_advice}."
 
     def _prefill_advice(self) -> str:
         share = self.totals.prefill_time / self.totals.wall_time
@@ -314,7 +325,7 @@ class _TimedRun:
         if not (experts_per_round and experts_per_step):
             return None
 
-        verify_steps = self.phase_steps["verify"]
+        verify_steps = self.plain_steps_by_phase["verify"]
         extra_experts = experts_per_round / experts_per_step - 1
         extra_time = max(verify_steps - 1, 0)
         if extra_experts <= extra_time / 2:

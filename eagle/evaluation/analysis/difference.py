@@ -65,28 +65,35 @@ def difference(file: File, other: File) -> Difference:
     Raises:
         EagleError: If the files answer different questions, or differ in `--quantize`.
     """
-    return _compare(_read(file, base=None, known={}), _read(other, base=None, known={}))
+    first = _read(file, base=None, known_questions={})
+    second = _read(other, base=None, known_questions={})
+    return _compare(first, second)
 
 
 def differences(
     runs: Sequence[Summary],
     other: Summary,
-    known: Mapping[str, Question],
-    only: Collection[str] | None = None,
+    known_questions: Mapping[str, Question],
+    only_question_ids: Collection[str] | None = None,
 ) -> list[Difference | str | None]:
     """Return the difference of each of `runs` from the run `other`.
 
     The entry for `other` itself is None. The entry for a run that cannot be paired with `other` is
     a string that gives the reason.
+
+    `known_questions` holds a question set's questions by id, which supply what the files lack. With
+    `only_question_ids`, just those questions are compared.
     """
-    reference = _read(other["file"], other.get("base_file"), known, only)
+    reference = _read(other["file"], other.get("base_file"), known_questions, only_question_ids)
     results: list[Difference | str | None] = []
     for summary in runs:
         if Path(summary["file"]) == Path(other["file"]):
             results.append(None)
             continue
         try:
-            candidate = _read(summary["file"], summary.get("base_file"), known, only)
+            candidate = _read(
+                summary["file"], summary.get("base_file"), known_questions, only_question_ids
+            )
             results.append(_compare(candidate, reference))
         except EagleError as error:
             results.append(str(error))
@@ -96,12 +103,14 @@ def differences(
 def _read(
     file: File,
     base: File | None,
-    known: Mapping[str, Question],
-    only: Collection[str] | None = None,
+    known_questions: Mapping[str, Question],
+    only_question_ids: Collection[str] | None = None,
 ) -> _RunWithBaseline:
-    run = read_run(Path(file), known, only=only)
-    baseline = read_run(Path(base), known, only=only) if base else find_baseline(run, known)
-    return _RunWithBaseline(run, baseline)
+    """Read a run and its baseline. Without `base`, look for the one that `--paired` wrote."""
+    run = read_run(Path(file), known_questions, only=only_question_ids)
+    if base:
+        return _RunWithBaseline(run, read_run(Path(base), known_questions, only=only_question_ids))
+    return _RunWithBaseline(run, find_baseline(run, known_questions))
 
 
 def _compare(first: _RunWithBaseline, second: _RunWithBaseline) -> Difference:
@@ -116,6 +125,8 @@ def _compare(first: _RunWithBaseline, second: _RunWithBaseline) -> Difference:
     else:
         figures["speedup_ratio"] = None
         intervals["speedup_ratio"] = None
+        # Without a ratio of speedups, the report may show the ratio of the two runs' raw speeds.
+        # These notes say how those speeds were corrected for prompts that were already cached.
         notes += cache_notes(pairs)
 
     readers = [first.run.reader, second.run.reader]
@@ -162,8 +173,10 @@ def _questions_with_baselines(
     The logs hold only the turns that all four answered, and each run's times are comparable with
     its baseline's. The result is empty unless both runs have a speedup.
     """
-    if first.baseline is None and second.baseline is None:
+    if first.baseline is None and second.baseline is None:  # Neither run measured a speedup.
         return []
+    # `plain_decoding` is a run's baseline, or the run itself if it does not speculate. So it is
+    # None only for a speculative run without a baseline.
     if first.plain_decoding is None or second.plain_decoding is None:
         return []
 

@@ -120,10 +120,13 @@ class Comparison:
     `answers` counts the answers that were compared, and `options` holds each run's options.
     """
 
-    def __init__(self, first: Path, second: Path, known: Mapping[str, Question]) -> None:
+    def __init__(self, first: Path, second: Path, known_questions: Mapping[str, Question]) -> None:
+        """Compare two files. `known_questions` supplies, by id, the questions that they lack."""
         self.readers = (AnswerReader(first), AnswerReader(second))
-        first_answers = _read_answers(self.readers[0], known)
-        second_answers = _read_answers(self.readers[1], known)
+        first_answers = _read_answers(self.readers[0], known_questions)
+        second_answers = _read_answers(self.readers[1], known_questions)
+        # Files of equal length are matched by line order if one has no question ids. The second
+        # file's answers then take the first file's question ids.
         second_answers = under_first_ids(first_answers, second_answers, self.readers)
 
         self.options = [reader.first.options for reader in self.readers]
@@ -197,7 +200,9 @@ class Comparison:
     def _notes(self, pairs: Sequence[tuple[_Answer, _Answer]]) -> list[str]:
         first_options, second_options = self.options
         notes = []
-        if first_options and second_options:
+        # Only this project's files record their options, and only they hold token ids.
+        both_files_are_ours = first_options and second_options
+        if both_files_are_ours:
             differing = differing_options(
                 _OPTIONS_THAT_CHANGE_THE_TEXT, first_options, second_options
             )
@@ -229,12 +234,20 @@ def _are_equal(first: Output | None, second: Output | None) -> bool:
     return first.text == second.text
 
 
-def _read_answers(reader: AnswerReader, known: Mapping[str, Question]) -> dict[str, _Answer]:
+def _read_answers(
+    reader: AnswerReader, known_questions: Mapping[str, Question]
+) -> dict[str, _Answer]:
+    """Return a file's answers by question id.
+
+    Each answer carries its question's messages (a `Script`). If the file lacks those, they are
+    taken from `known_questions`.
+    """
     answers = {}
     for line in reader.answers():
         assert line.question_id is not None  # The reader numbers the lines that have no id.
         choices = [_outputs_of(choice) for choice in line.choices]
-        answers[str(line.question_id)] = _Answer(line.question_id, line.script_in(known), choices)
+        script = line.script_in(known_questions)
+        answers[str(line.question_id)] = _Answer(line.question_id, script, choices)
     return answers
 
 

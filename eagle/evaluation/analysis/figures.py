@@ -28,6 +28,7 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
     """Return the counts, the rates and the intervals of a group of questions."""
     run_totals, base_totals = question_totals(questions)
     if base_totals:
+        # The speeds are compared on times from which any advantage of a cached prompt is removed.
         timed, timed_base = comparably_timed_totals(questions)
         rates, intervals = with_intervals(_rates, [run_totals, base_totals, timed, timed_base])
     else:
@@ -35,8 +36,9 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
 
     totals = pool(run_totals)
     has_alpha = _has_alpha(totals)
-    phase_times = totals.phase_times
-    endings = dict(zip(ENDINGS, totals.endings, strict=True)) if totals.endings else None
+    phase_times = totals.phase_times  # This is the rounds' time, as draft, verify and other.
+    # Each entry of `ENDINGS` is a reason why a round accepted no further token.
+    rounds_by_ending = dict(zip(ENDINGS, totals.endings, strict=True)) if totals.endings else None
     return {
         "questions": len(questions),
         "rounds": totals.rounds,
@@ -49,7 +51,8 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
         "alpha": list(totals.alpha) if has_alpha else None,
         "alpha_num": list(totals.alpha_num) if has_alpha else None,
         "accept_length_counts": None if totals.lengths is None else list(totals.lengths),
-        "draft_endings": endings,
+        "draft_endings": rounds_by_ending,
+        # `time_shares` divides the whole time, prefill included. `round_shares` omits the prefill.
         "time_shares": shares(totals.prompt_times | phase_times) if phase_times else None,
         "round_shares": shares(phase_times) if phase_times else None,
     }
@@ -124,7 +127,7 @@ def _rates(
         "n_alpha": totals.n_alpha if _has_alpha(totals) else None,
         "per_position_rate": totals.per_position_rate,
         "draft_acceptance_rate": totals.draft_acceptance_rate,
-        "draft_acceptance_rate_v0": totals.draft_acceptance_rate_v0,
+        "draft_acceptance_rate_v0": totals.draft_acceptance_rate_v0,  # As vLLM V0 defines it.
         "system_efficiency": totals.system_efficiency,
         "nodes_per_round": totals.nodes_per_round,
         "mean_log_probability": totals.mean_log_probability,
@@ -134,6 +137,7 @@ def _rates(
     if np.any(totals.scored_turns):  # In a bootstrap, the count is an array.
         rates |= accuracy_rates(totals, base)
 
+    # A target that has an encoder also gets speeds that leave out the encoder's time.
     if totals.encoder_time is not None:
         rates["decoding_tokens_per_second"] = timed.decoding_tokens_per_second
         if timed_base:
@@ -141,7 +145,9 @@ def _rates(
                 timed.decoding_tokens_per_second, timed_base.decoding_tokens_per_second
             )
 
-    if totals.round_steps is not None:
+    # A replay, whose rounds are worked out from finished answers, may have predicted costs.
+    has_predicted_costs = totals.round_steps is not None
+    if has_predicted_costs:
         rates["predicted_speedup"] = totals.predicted_speedup
         rates["predicted_break_even_tau"] = totals.predicted_break_even_tau
 
@@ -153,7 +159,7 @@ def _rates(
             "spec_bench_speedup": timed.spec_bench_speedup(timed_base),
             "break_even_tau": timed.break_even_tau(timed_base),
             "base_mean_log_probability": base.mean_log_probability,
-            "drift": totals.drift(base),
+            "drift": totals.drift(base),  # This is the difference in mean log-probability.
         }
     return rates
 

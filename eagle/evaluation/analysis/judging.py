@@ -37,7 +37,7 @@ class Verdict(NamedTuple):
     """The scorer's name. Under `auto`, this is the scorer that was chosen."""
     score: Score
     is_cut: bool | None
-    """Whether a limit on its length ended the answer. It is None if the file does not say, as in
+    """Whether the answer was cut off by a length limit. It is None if the file does not say, as in
     other programs' files."""
 
 
@@ -49,14 +49,16 @@ def scorer_name(scorer: Any) -> str:
 
 
 class Judge:
-    """Judges the lines of one answer file, and collects doubts about the result.
+    """Judges the lines of one answer file, and notes why some verdicts may be wrong.
 
-    `known` holds questions by id. Their references replace those that the file holds.
+    A scorer may time out, for example, or a question's id may be unknown.
+
+    `known_questions` holds questions by id. Their references replace those that the file holds.
     """
 
-    def __init__(self, path: Path, known: Mapping[str, Question], scorer: str) -> None:
+    def __init__(self, path: Path, known_questions: Mapping[str, Question], scorer: str) -> None:
         self._path = path
-        self._known = known
+        self._known_questions = known_questions
         self._scorer = scorer
         self._unknown_ids: list[str] = []
         self._reworded_ids: list[str] = []
@@ -66,12 +68,12 @@ class Judge:
         """Return the verdict on each (choice, turn) whose reference the scorer can judge."""
         self._check_question(line)
         verdicts = {}
-        for turn, reference in enumerate(line.references(self._known)):
+        for turn, reference in enumerate(line.references(self._known_questions)):
             if reference in (None, "", []):
                 continue
             scorer: str | None = self._scorer
             if scorer == "auto":
-                scorer = _automatic_scorer(reference, line, self._known)
+                scorer = _automatic_scorer(reference, line, self._known_questions)
             if scorer is None:
                 continue
             for index, choice in enumerate(line.choices):
@@ -92,7 +94,7 @@ class Judge:
                 f"they count as wrong: {some_of(self._timed_out_ids)}"
             )
         # Mismatched ids and texts matter only if the given questions supply references.
-        if all(question.reference is None for question in self._known.values()):
+        if all(question.reference is None for question in self._known_questions.values()):
             return notes
         if self._unknown_ids:
             notes.append(
@@ -151,13 +153,13 @@ class Judge:
         )
 
     def _check_question(self, line: AnswerLine) -> None:
-        """Check that `line` answers the same question that `known` holds under the line's id.
+        """Check that `line` answers the question that `known_questions` holds under its id.
 
         Questions without ids are numbered by their order. If someone has since sorted them, each
         reference would be compared with the answer to another question.
         """
         question_id = str(line.question_id)
-        question = self._known.get(question_id)
+        question = self._known_questions.get(question_id)
         if question is None:
             self._unknown_ids.append(question_id)
             return
@@ -177,7 +179,8 @@ class Judge:
     @cached_property
     def _ids_by_wording(self) -> dict[str, str]:
         return {
-            _wording(question.turns): question_id for question_id, question in self._known.items()
+            _wording(question.turns): question_id
+            for question_id, question in self._known_questions.items()
         }
 
 
@@ -210,16 +213,18 @@ def _wording(turns: list[str]) -> str:
 
 
 def _automatic_scorer(
-    reference: Any, line: AnswerLine, known: Mapping[str, Question]
+    reference: Any, line: AnswerLine, known_questions: Mapping[str, Question]
 ) -> str | None:
     """Return the scorer that suits a reference, or None if no scorer does."""
     texts = alternatives(reference)
     # A table of questions may mark a missing reference with n/a, and an answer file may keep that.
     if not texts or texts in (["n/a"], ["#N/A"]):
         return None
-    if line.script and "audio" in line.script.variables:
-        return "wer"
-    if _set_of_references(line, known) in PUBLIC_SETS:
+    # A line's `script` is its whole question: the messages, and variables such as a recording.
+    has_audio = line.script and "audio" in line.script.variables
+    if has_audio:
+        return "wer"  # A transcript is scored by its word error rate.
+    if _question_set_name(line, known_questions) in PUBLIC_SETS:
         # In the public sets, only numbers can be scored automatically. The remaining references are
         # summaries, code and explanations for a human judge.
         return "number" if all(map(is_number, texts)) else None
@@ -228,16 +233,16 @@ def _automatic_scorer(
     return "number" if any(map(is_mathematics, texts)) else "exact"
 
 
-def _set_of_references(line: AnswerLine, known: Mapping[str, Question]) -> str | None:
+def _question_set_name(line: AnswerLine, known_questions: Mapping[str, Question]) -> str | None:
     """Return the name of the question set from which a line's references come."""
-    question = known.get(str(line.question_id))
+    question = known_questions.get(str(line.question_id))
     if question is None or question.reference is None:
         return line.bench_name
     return question.set_name
 
 
 def _is_cut(choice: Choice, turn: int) -> bool | None:
-    """Say whether a limit on its length ended an answer, or None if the file does not tell."""
+    """Say whether a length limit cut off an answer. Return None if the file does not tell."""
     stop_reason = choice.per_turn[turn].stop_reason if choice.per_turn else None
     return None if stop_reason is None else stop_reason in CUT_REASONS
 

@@ -125,6 +125,8 @@ def _readings_of_reference(reference: str) -> list[str]:
         return [_final_part_of_answer(reference)]
     final_answer = (after_hashes(reference) or reference).translate(_ASCII_SPELLINGS).strip()
     if _RANGE_OR_TIME.fullmatch(final_answer):
+        # math-verify would compute 1990-1995 as a difference, and 3:30 as a quotient. Such a
+        # reference has no value, so it needs a scorer that compares texts.
         return []
     if not _is_formula(final_answer):
         return [final_answer]
@@ -152,24 +154,32 @@ def _final_part_of_answer(answer: str) -> str:
     if boxes:
         return _boxed(boxes[-1])
 
-    # GSM8K's line, such as "#### 72", need not be the last one. But if "####" occurs several times,
-    # those lines are Markdown headings.
+    # GSM8K gives its final answer on a line such as "#### 72". If there is one, the text around it
+    # is dropped. Several "####" in one text are taken to be Markdown headings instead.
     marked_number = _MARKED_NUMBER.search(ending)
     if marked_number and ending.count("####") == 1:
         ending = marked_number[0]
 
-    last_line = ending.rstrip().rpartition("\n")[2]
-    statement = _STATED_ANSWER.search(last_line)
-    candidate = after_hashes(ending)
-    if candidate is None:
-        candidate = statement[1] if statement else ending
-    candidate = candidate.strip().strip("*").removesuffix(".").strip("* ")
+    candidate = _stated_answer(ending)
     is_one_formula = "\n" not in candidate and _is_formula(candidate)
     # Texts such as "5 m, so 7" and "2,5" look like formulas but may be prose. They are left
     # unboxed, because math-verify's own search for a number reads them better.
     if is_one_formula and not _may_be_prose(candidate):
         return _boxed(candidate)
     return ending.replace("\\$", "$")
+
+
+def _stated_answer(text: str) -> str:
+    """Return what follows "####" on the last line, else what follows "answer is", else the text.
+
+    Markdown's asterisks and a final full stop are removed.
+    """
+    stated = after_hashes(text)
+    if stated is None:
+        last_line = text.rstrip().rpartition("\n")[2]
+        statement = _STATED_ANSWER.search(last_line)
+        stated = statement[1] if statement else text
+    return stated.strip().strip("*").removesuffix(".").strip("* ")
 
 
 def _is_formula(text: str) -> bool:
@@ -185,7 +195,12 @@ def _is_formula(text: str) -> bool:
 
 
 def _may_be_prose(formula: str) -> bool:
-    """Say whether a line without long words may still be a sentence, such as "It is 5"."""
+    """Say whether a line without long words may still be ordinary text, such as "It is 5".
+
+    A number such as "2,5" counts too. It may have a decimal comma, but as a formula it is a list.
+    """
+    # The first alternative finds a word of two letters, as in "is 5" or "So: 5". The second finds a
+    # leading label of one letter, as in "A: 5".
     has_short_words = re.search(r"(?<![\w\\])[a-zA-Z]{2}(?::| [\w$\\-])|^[a-zA-Z]:", formula)
     return bool(has_short_words or _NUMBER_WITH_A_COMMA.fullmatch(formula))
 

@@ -109,7 +109,7 @@ class Totals:
     scored_turns: Amount = 0
     """The turns that the scorer judged."""
     cut_turns: Amount = 0
-    """The judged turns whose answer was cut off by a limit on its length."""
+    """The judged turns whose answer was cut off by a length limit."""
 
     @staticmethod
     def of(generation: Generation, levels: int) -> "Totals":
@@ -140,12 +140,15 @@ class Totals:
             wall_time=wall_time,
             rounds=num_rounds,
             round_tokens=sum(turn.accept_lengths),
+            # At each level, `alpha` counts the accepted drafts and `alpha_num` the tried ones. Here
+            # those counts cover every round.
             alpha=turn.alpha,
             alpha_num=turn.alpha_num,
             alpha_rounds=num_rounds,
             lengths=count_lengths(turn.accept_lengths),
             endings=endings,
             drafted=sum(rounds.nodes),
+            # A node has "passed" if the target agrees with it, even below a rejected node.
             passed=_sum_if_recorded(rounds.passed),
             # A round emits at most one token for each level, and one token of the target's own.
             max_round_tokens=sum(tree_depths) + num_rounds,
@@ -171,8 +174,6 @@ class Totals:
         if speed is None:
             return replace(self, question_speed_sum=0.0, timed_questions=0)
         return replace(self, question_speed_sum=speed, timed_questions=1)
-
-    # Acceptance
 
     @property
     def tau(self) -> Amount:
@@ -200,15 +201,20 @@ class Totals:
     def per_position_rate(self) -> list[Amount] | None:
         """For each n, the share of all rounds that accept more than n drafts, as vLLM reports it.
 
-        per_position_rate[n] = alpha[n] / rounds
+        per_position_rate[n] = alpha[n] / alpha_rounds
+
+        `alpha_rounds` is the number of rounds that the counts in `alpha` cover.
         """
-        if self.alpha or self.drafted is not None:
+        # This project's files always record `alpha`, although it is empty for plain decoding. They
+        # are recognized by having a `drafted` count.
+        records_alpha = self.alpha or self.drafted is not None
+        if records_alpha:
             return [ratio(accepted, self.alpha_rounds) for accepted in self.alpha]
         if self.lengths is None:
             return None
 
-        # Spec-Bench's files have no alpha counts, but the counts follow from the accept lengths:
-        # a round accepted more than n drafts if it emitted more than n + 1 tokens.
+        # Spec-Bench's files lack `alpha`, but it follows from `lengths`, the histogram of tokens
+        # per round. A round accepted more than n drafts if it emitted more than n + 1 tokens.
         deepest_first = list(accumulate(reversed(self.lengths[1:])))
         return [ratio(accepted, self.rounds) for accepted in reversed(deepest_first)]
 
@@ -245,8 +251,6 @@ class Totals:
         """The mean number of drafted nodes that a round verifies: drafted / rounds."""
         return ratio(self.drafted, self.rounds)
 
-    # The quality of the output
-
     @property
     def accuracy(self) -> Amount:
         """The task accuracy: points_earned / points_possible."""
@@ -265,8 +269,6 @@ class Totals:
         A positive drift means that the output is more predictable than the target's own samples.
         """
         return subtract(self.mean_log_probability, base.mean_log_probability)
-
-    # Speed
 
     @property
     def tokens_per_second(self) -> Amount:
@@ -333,8 +335,6 @@ class Totals:
     def predicted_break_even_tau(self) -> Amount:
         """The predicted cost of a replay's round, in plain steps: round_steps / rounds."""
         return ratio(self.round_steps, self.rounds)
-
-    # Where the time goes
 
     @property
     def prefilled_tokens(self) -> Amount:

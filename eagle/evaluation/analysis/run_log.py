@@ -78,7 +78,11 @@ class QuestionLog:
         return replace(self, turn_totals=kept)
 
     def totals(self) -> Totals:
-        """Return the sum over all the choices and turns of this question."""
+        """Return the sum over all the choices and turns of this question.
+
+        The result also holds the question's speed as Spec-Bench defines it, which is the speed of
+        the first choice alone.
+        """
         first_choice = pool(
             totals for (choice, _), totals in self.turn_totals.items() if choice == 0
         )
@@ -137,24 +141,24 @@ class RunLog:
 
 def read_run(
     path: Path,
-    known: Mapping[str, Question],
+    known_questions: Mapping[str, Question],
     scorer: str | None = None,
     only: Collection[str] | None = None,
 ) -> RunLog:
     """Read an answer file, and judge its answers if a `scorer` is given.
 
-    `known` holds questions by id. They supply the categories that the file lacks, and their
-    references replace the file's. With `only`, just the questions with those ids are read.
+    `known_questions` holds questions by id. They supply the categories that the file lacks, and
+    their references replace the file's. If `only` lists question ids, just those are read.
     """
     run = RunLog(AnswerReader(path, only), scorer)
-    judge = Judge(path, known, scorer) if scorer else None
+    judge = Judge(path, known_questions, scorer) if scorer else None
     category_spellings: dict[str, str] = {}
-    unlogged_requests = 0
+    num_unlogged_requests = 0
     lacks_token_counts = False
 
     with stage(f"reading and scoring {path}" if judge else f"reading {path}"):
         for answer in run.reader.answers():
-            category, bench_name = _category_and_set(answer, known)
+            category, bench_name = _category_and_set(answer, known_questions)
             if category:
                 # "Math" and "math" are one category, which keeps the spelling that came first.
                 category = category_spellings.setdefault(category.casefold(), category)
@@ -163,9 +167,12 @@ def read_run(
                 question = _with_verdicts(question, judge.verdicts(answer))
             _add_answer(run, answer, question)
 
-            unlogged_requests += answer.unlogged
+            # Each line of a server's log counts the requests before it that could not be logged.
+            num_unlogged_requests += answer.unlogged
             lacks_token_counts |= _lacks_token_counts(answer)
 
+    # `_add_answer` sets aside the requests that asked a server for no speculation. If the file has
+    # no other answers, those requests become its questions.
     if run.plain_requests and not run.has_answered_turns:
         run.questions = run.plain_requests
         run.plain_requests = {}
@@ -174,9 +181,9 @@ def read_run(
 
     if judge:
         run.notes += judge.notes()
-    if unlogged_requests:
+    if num_unlogged_requests:
         run.notes.append(
-            f"{path} lacks requests that came while its disk was full: {unlogged_requests}"
+            f"{path} lacks requests that came while its disk was full: {num_unlogged_requests}"
         )
     if run.reader.truncation:
         run.notes.append(run.reader.truncation)
@@ -198,10 +205,10 @@ def count_scorers(questions: Iterable[QuestionLog]) -> dict[str, int]:
 
 
 def _category_and_set(
-    answer: AnswerLine, known: Mapping[str, Question]
+    answer: AnswerLine, known_questions: Mapping[str, Question]
 ) -> tuple[str | None, str | None]:
-    """Return an answer's category and the name of its question set, from `known` if need be."""
-    question = known.get(str(answer.question_id))
+    """Return an answer's category and question set. `known_questions` fills in missing ones."""
+    question = known_questions.get(str(answer.question_id))
     if question is None:
         return answer.category, answer.bench_name or None
     return answer.category or question.category, answer.bench_name or question.set_name

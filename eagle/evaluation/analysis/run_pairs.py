@@ -14,13 +14,15 @@ def baseline_beside(path: Path) -> Path:
     return path.with_stem(f"{path.stem}-baseline")
 
 
-def find_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
+def find_baseline(run: RunLog, known_questions: Mapping[str, Question]) -> RunLog | None:
     """Return the baseline that `--paired` wrote for a run, or None if there is no usable one.
 
     If such a file exists but cannot be paired with the run, the reason is added to the run's notes.
+    `known_questions` holds a question set's questions by id, which supply what the file lacks.
     """
     path = run.reader.path
     record = run.reader.first.run
+    only_question_ids = run.reader.only  # The baseline is limited to the same questions as the run.
     candidates = [baseline_beside(path)]
     if record and record.base_file:
         candidates.append(path.parent / record.base_file)
@@ -29,8 +31,8 @@ def find_baseline(run: RunLog, known: Mapping[str, Question]) -> RunLog | None:
         if not candidate.is_file():
             continue
         try:
-            baseline = read_run(candidate, known, run.scorer, run.reader.only)
-            pair_runs(run, baseline)
+            baseline = read_run(candidate, known_questions, run.scorer, only_question_ids)
+            pair_runs(run, baseline)  # This raises an error if the two runs cannot be paired.
         except EagleError as error:
             run.notes.append(f"{candidate} is not used as the baseline: {error}")
         else:
@@ -43,8 +45,12 @@ def pair_runs(
 ) -> tuple[list[tuple[QuestionLog, QuestionLog]], list[str]]:
     """Return both runs' logs of each question, and notes about what had to be left out.
 
-    Each pair holds only the turns that both runs answered. It is an error if the runs answer
-    different questions. With `for_speed`, it is also an error if they differ in --quantize.
+    Each pair holds only the turns that both runs answered. With `for_speed`, it is an error if the
+    runs differ in --quantize.
+
+    It is also an error if the runs answer different questions, with two exceptions. A file whose
+    last line is half written may lack questions, and a sweep's baseline may have extra ones. Such
+    questions are left out, with a note.
     """
     if for_speed:
         _require_same_precision(run, base)
@@ -90,8 +96,12 @@ def pair_runs(
 
 
 def aligned_questions(run: RunLog, other: RunLog) -> dict[str, QuestionLog]:
-    """Return the questions of `other`, under the ids that they have in `run`."""
-    return under_first_ids(run.questions, other.questions, (run.reader, other.reader))
+    """Return the questions of `other`, keyed by the ids that they have in `run`.
+
+    The ids differ only if a file has no question ids. Two files of equal length are then matched by
+    line order.
+    """
+    return under_first_ids(run.questions, other.questions, readers=(run.reader, other.reader))
 
 
 def unmatched_questions(run: RunLog, other: RunLog) -> set[str]:

@@ -45,7 +45,8 @@ def plain_requests(run: RunLog) -> dict[str, Any] | None:
 
     totals = pool(request.totals() for request in requests)
     pairs = [
-        with_comparable_times(speculative, plain) for speculative, plain in _repeated_requests(run)
+        with_comparable_times(speculative, plain)
+        for speculative, plain in _requests_made_both_ways(run)
     ]
     with_speculation = pool(speculative.totals() for speculative, _ in pairs)
     without_speculation = pool(plain.totals() for _, plain in pairs)
@@ -61,13 +62,18 @@ def plain_requests(run: RunLog) -> dict[str, Any] | None:
 
 
 def plain_request_notes(run: RunLog) -> list[str]:
+    """Return notes on how the plain requests are counted, or [] if there are none.
+
+    If a request was made both with and without speculation, the later one may have found its prompt
+    in the server's cache. `cache_notes` says how the two speeds were corrected for that.
+    """
     num_requests = len(_answered_plain_requests(run))
     if not num_requests:
         return []
     return [
         "requests without speculation are a baseline, and are left out of the other figures: "
         f"{num_requests}",
-        *cache_notes(_repeated_requests(run)),
+        *cache_notes(_requests_made_both_ways(run)),
     ]
 
 
@@ -75,9 +81,11 @@ def _answered_plain_requests(run: RunLog) -> list[QuestionLog]:
     return [request for request in run.plain_requests.values() if request.turn_totals]
 
 
-def _repeated_requests(run: RunLog) -> list[tuple[QuestionLog, QuestionLog]]:
-    """Return the requests that were made both ways, as pairs of (speculative, plain)."""
-    speculative = {log.request_digest: log for log in run.questions.values() if log.turn_totals}
+def _requests_made_both_ways(run: RunLog) -> list[tuple[QuestionLog, QuestionLog]]:
+    """Return the requests that were made with and without speculation, as (speculative, plain)."""
+    # `run.questions` holds only the speculative requests. A failed request has no `turn_totals`.
+    answered = [log for log in run.questions.values() if log.turn_totals]
+    speculative = {log.request_digest: log for log in answered}
     return [
         (speculative[plain.request_digest], plain)
         for plain in _answered_plain_requests(run)

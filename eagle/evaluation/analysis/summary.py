@@ -72,23 +72,25 @@ def stats(
     Raises:
         EagleError: If a file is not an answer file, or if the baseline answers other questions.
     """
-    known = look_up(bench_name, question_file)
+    # These are the question set's questions by id. There are none if no set is named.
+    known_questions = look_up(bench_name, question_file)
     groupings = [by] if isinstance(by, str) else by
-    return stats_of([file], [base], known, groupings, scorer)[0]
+    return stats_of([file], [base], known_questions, groupings, scorer)[0]
 
 
 def stats_of(
     files: Sequence[File],
     bases: Sequence[File | None],
-    known: Mapping[str, Question],
+    known_questions: Mapping[str, Question],
     by: Sequence[str] = (),
     scorer: Any = "auto",
-    only: Collection[str] | None = None,
+    only_question_ids: Collection[str] | None = None,
 ) -> list[Summary]:
     """Summarize several answer files, and add what can only be said of them together.
 
     `bases` holds each file's baseline. Where it holds None, the baseline that `--paired` wrote is
-    used, if there is one. With `only`, the figures cover just the questions with those ids.
+    used, if there is one. `known_questions` holds a question set's questions by id, which supply
+    what the files lack. With `only_question_ids`, the figures cover just those questions.
 
     Runs on the same questions get the same `question_set`. Runs that differ only in their seed
     also get `over_seeds`, which is the spread of their figures.
@@ -96,7 +98,7 @@ def stats_of(
     require(set(by) <= {*GROUPINGS, "all"}, f"--by must be {', '.join(GROUPINGS)} or all")
     scorer = scorer_name(scorer)
     baselines = {
-        base: read_run(Path(base), known, scorer, only)
+        base: read_run(Path(base), known_questions, scorer, only_question_ids)
         for base in dict.fromkeys(bases)
         if base is not None
     }
@@ -105,8 +107,8 @@ def stats_of(
     run_options = []
     first_run_of_each_set: list[RunLog] = []
     for file, base in zip(files, bases, strict=True):
-        run = read_run(Path(file), known, scorer, only)
-        baseline = find_baseline(run, known) if base is None else baselines[base]
+        run = read_run(Path(file), known_questions, scorer, only_question_ids)
+        baseline = find_baseline(run, known_questions) if base is None else baselines[base]
         with stage(f"computing the statistics of {file}"):
             summary = _summarize(run, baseline, by)
 
@@ -136,7 +138,10 @@ def _run_on_same_questions(run: RunLog, candidates: Sequence[RunLog]) -> RunLog 
 def _add_spread_over_seeds(
     summaries: Sequence[Summary], run_options: Sequence[dict[str, Any]]
 ) -> None:
-    """Give `over_seeds` to each set of runs that differ only in their seed."""
+    """Add the key `over_seeds` to the summaries of runs that differ only in their seed.
+
+    It holds the mean and the standard deviation, across those runs, of figures such as tau.
+    """
     by_method_and_seed = defaultdict[str, dict[str, Summary]](dict)
     for summary, options in zip(summaries, run_options, strict=True):
         options_without_seed = sorted((options | {"seed": 0}).items())
@@ -247,8 +252,8 @@ def _describe_run(
         "temperature": None if mixes_temperatures else temperature,
         "alpha_kind": _alpha_kind(first_line),
         "automatic_tree": is_automatic,
-        # --tree auto calibrates the drafter's probabilities, so those in its traced trees are
-        # already calibrated. Under CUDA graphs it drafts fixed trees without doing so.
+        # The trees that --tree auto records hold calibrated probabilities. The exception is a run
+        # with CUDA graphs, which drafts fixed trees from the drafter's raw probabilities.
         "already_calibrated": is_automatic and not _used_cuda_graphs(first_line),
         "paused_rounds": totals.undrafted_rounds if is_automatic else None,
         "conditions": _conditions(options, "mixed" if mixes_temperatures else temperature),

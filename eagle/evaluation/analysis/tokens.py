@@ -8,7 +8,8 @@ from typing import NamedTuple
 from eagle.errors import EagleError
 from eagle.evaluation.answers.schema import Choice, Trace, Turn
 
-# With these endings, the drafter drafted for the round's last position but missed the right token.
+# Each round records why it accepted no further token. These reasons mean that the tree lacked the
+# right next token, as opposed to the tree having no further level.
 _REJECTIONS = ("outside_vocabulary", "not_among_children", "pruned")
 # This matches special tokens such as <|im_end|>, </s> and [INST].
 _SPECIAL_TOKEN = re.compile(r"<[|/]?[\w\u2581|\uff5c]+[|]?>|\[/?[A-Z_]+\]")
@@ -105,8 +106,11 @@ def judged_drafts(turn: Turn) -> Iterator[tuple[float, bool]]:
     with --trace-trees.
     """
     for index, trace in enumerate(turn.trees or ()):
-        # If the answer ended at the last accepted draft, that draft's children were never judged.
-        ended_at_a_draft = turn.rounds.accepted[index] == turn.accept_lengths[index]
+        # A round normally emits its accepted drafts plus one token from the target. That token is
+        # missing if the answer ended at a draft, whose children were then never judged.
+        num_accepted_drafts = turn.rounds.accepted[index]
+        num_emitted_tokens = turn.accept_lengths[index]
+        ended_at_a_draft = num_emitted_tokens == num_accepted_drafts
         judged_parents = set(trace.path[:-1] if ended_at_a_draft else trace.path)
         accepted_nodes = set(trace.path)
         for node, probability in enumerate(_probabilities_given_parent(trace)):

@@ -30,8 +30,8 @@ class MemoryLoader(DrafterLoader):
         super().__init__(name, models, options)
         self._memory_file = options.memory_file
         self._max_tokens = options.memory_tokens
-        # Reading this property fills the memory. Doing so now means that a bad file is refused
-        # before any weights are loaded.
+        # `learner` is the drafter's `Memory`, which is filled from the file on first use. Using it
+        # now means that a bad file is refused before any weights are loaded.
         _ = self.learner
 
     @property
@@ -67,8 +67,9 @@ class MemoryLoader(DrafterLoader):
                     f"{path} has tokens outside this target's vocabulary of {self.vocab_size}",
                 )
                 memory.remember(turn.owner or "", turn.prompt_ids or [], turn.token_ids)
-        if reader.torn:
-            logging.getLogger(__name__).warning("%s", reader.torn)
+        half_written_line_warning = reader.torn
+        if half_written_line_warning:
+            logging.getLogger(__name__).warning("%s", half_written_line_warning)
 
     @classmethod
     def _key(cls, name: str, options: DraftOptions) -> tuple[Hashable, ...]:

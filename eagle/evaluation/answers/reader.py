@@ -34,6 +34,7 @@ class AnswerReader:
     def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
         self.path = path
         self.only = only
+        """The ids of the questions whose lines are yielded, or None for all of them."""
         self.count = 0
         """The number of lines that have been read."""
         self.torn: str | None = None
@@ -49,6 +50,7 @@ class AnswerReader:
             self._require_same_run(answer, where)
 
             answer.question_id = self._ids.assign(answer.question_id, where)
+            # A line may record how many questions the file will hold when its run is finished.
             self.planned = answer.run.planned if answer.run and answer.run.planned else 0
             self.count += 1
             if self.only is None or str(answer.question_id) in self.only:
@@ -100,12 +102,14 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
     changed = changed_options(stored, current)
     changed |= {kind for kind in _KINDS_OF_RUN if stored.get(kind) != current.get(kind)}
 
-    # The default of `quantize_drafter` depends on the tree, so only the tree is reported.
+    # The default of `quantize_drafter` depends on the tree. So if the tree has changed, a change of
+    # `quantize_drafter` is not reported as well.
     if "tree" in changed:
         changed.discard("quantize_drafter")
     changed -= _MOVABLE_PATHS
-    if stored.get("drafter_fingerprint"):
+    if stored.get("drafter_fingerprint"):  # The fingerprint identifies the drafter wherever it is.
         changed.discard("drafter_path")
+    # At temperature 0, every lossless acceptance rule accepts the same tokens. A lossy one may not.
     if stored.get("temperature") == 0 and not stored.get("lossy"):
         changed -= _SAMPLING_ONLY_OPTIONS
     return changed

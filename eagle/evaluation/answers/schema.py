@@ -41,8 +41,10 @@ MAX_ACCEPT_LENGTH = 4096
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
 _Length = Annotated[int, Field(ge=0, le=MAX_ACCEPT_LENGTH)]
 _Seconds = Annotated[float, Field(ge=0, lt=1e9)]
-_Steps = Annotated[float, Field(gt=-1e9, lt=1e9)]
-_Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# This is a cost, as a multiple of the time of one plain decoding step. It is derived from noisy
+# timings, so a negative value is allowed.
+_CostInSteps = Annotated[float, Field(gt=-1e9, lt=1e9)]
+_NonNegativeFloat = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 def _check_lengths(model: BaseModel, names: Iterable[str], count: int, unit: str) -> None:
@@ -84,9 +86,9 @@ class Rounds(BaseModel):
     passed: list[_Count] | None = None
     ended_by: list[Ending] | None = None
     levels: list[_Length] | None = None
-    threshold: list[_Figure] | None = None
+    threshold: list[_NonNegativeFloat] | None = None
     sources: list[list[str]] | None = None
-    experts: list[_Figure] | None = None
+    experts: list[_NonNegativeFloat] | None = None
     version: list[_Count] | None = None
 
 
@@ -96,7 +98,7 @@ class Trace(BaseModel):
     tokens: list[_Count] = Field(min_length=1)
     texts: list[str]
     parents: list[_Count]
-    probabilities: list[_Figure] | None = None
+    probabilities: list[_NonNegativeFloat] | None = None
     conditional: bool = False
     """Whether `probabilities` holds each node's probability given its parent. If not, it holds the
     probability of the whole path from the root to the node."""
@@ -144,8 +146,8 @@ class Turn(_LevelCounts):
 
     # Only a server's log has the remaining fields.
     owner: str | None = None
-    """An id of the client that sent the request. A drafter that learns from answers keeps different
-    clients' texts apart."""
+    """An id of the client that sent the request. A drafter that learns from answers uses this id
+    to keep different clients' texts apart."""
     prompt_ids: list[_Count] | None = None
     sampling: dict[str, Any] | None = None
     ttft: _Seconds | None = None
@@ -259,9 +261,9 @@ class Published(BaseModel, extra="forbid"):
     """The figures that a paper reports for the experiment that a preset reproduces."""
 
     source: str
-    tau: _Figure | None = None
-    n_alpha: list[_Figure] = []
-    speedup: _Figure | None = None
+    tau: _NonNegativeFloat | None = None
+    n_alpha: list[_NonNegativeFloat] = []
+    speedup: _NonNegativeFloat | None = None
     overridden: list[str] = []
     """The flags in which this run differs from the preset."""
 
@@ -286,13 +288,13 @@ class RoundCosts(BaseModel):
     They are measured on the machine that runs the replay. Their unit is one step of plain decoding.
     """
 
-    verifying: list[_Steps] = Field(min_length=1)
+    verifying: list[_CostInSteps] = Field(min_length=1)
     """`verifying[n]` is the cost of verifying n drafted nodes."""
-    per_level: _Steps
+    per_level: _CostInSteps
     """The cost of a round apart from verifying, divided by (the tree's levels + 1)."""
-    prefill: _Steps
+    prefill: _CostInSteps
     """The cost of prefilling one token of a prompt with this method."""
-    plain_prefill: _Steps
+    plain_prefill: _CostInSteps
     """The cost of prefilling one token of a prompt in plain decoding."""
 
 
@@ -324,6 +326,7 @@ class RunRecord(BaseModel):
     planned: _Count | None = None
     """The number of questions that the file will hold when the run is finished."""
     published: Published | None = None
+    """A paper's figures, if this run reproduces one of the paper's experiments."""
     replay: Replay | None = None
     swept: dict[str, Any] | None = None
     """The options that a sweep gave to this run."""
@@ -333,7 +336,8 @@ class RunRecord(BaseModel):
 class AnswerLine(BaseModel):
     """One line of an answer file: a question, and one or more answers to it.
 
-    Several methods take `known`, which holds questions by id. It supplies what the line lacks.
+    The argument `known_questions` of some functions below holds a question set's questions by id.
+    It supplies a question's messages if the line omits them, and overrides the line's reference.
     """
 
     format_version: int | None = None
@@ -362,7 +366,10 @@ class AnswerLine(BaseModel):
     @field_validator("script")
     @classmethod
     def _check_script(cls, script: Script | None) -> Script | None:
-        """Validate a stored script's messages in the same way as a question file's."""
+        """Validate the stored question's messages in the same way as a question file's.
+
+        A `Script` is a whole question: its messages, and the variables for its chat template.
+        """
         if script is None:
             return None
         question = Question.model_validate(vars(script))
@@ -383,31 +390,34 @@ class AnswerLine(BaseModel):
         for choice in self.choices:
             yield from choice.per_turn or ()
 
-    def script_in(self, known: Mapping[str, Question]) -> Script | None:
-        """Return the question as it was asked, or None if neither the line nor `known` has it."""
+    def script_in(self, known_questions: Mapping[str, Question]) -> Script | None:
+        """Return the question as it was asked, from the line or else from `known_questions`.
+
+        The result is None if neither has the question.
+        """
         if self.script:
             return self.script
         if self.questions:
             return Script.of(self.questions)
-        question = known.get(str(self.question_id))
+        question = known_questions.get(str(self.question_id))
         return question.script if question else None
 
-    def asked(self, known: Mapping[str, Question]) -> list[str] | None:
+    def asked(self, known_questions: Mapping[str, Question]) -> list[str] | None:
         """Return the user's text in each turn, or None if the question is unknown."""
-        script = self.script_in(known)
+        script = self.script_in(known_questions)
         return script.turns if script else None
 
-    def references(self, known: Mapping[str, Question]) -> list[Any]:
+    def references(self, known_questions: Mapping[str, Question]) -> list[Any]:
         """Return each turn's reference, with None for a turn that has none.
 
-        If `known` has a reference for this question, it replaces the line's own.
+        If `known_questions` has a reference for this question, it replaces the line's own.
         """
         reference = self.reference
-        question = known.get(str(self.question_id))
+        question = known_questions.get(str(self.question_id))
         if question is not None and question.reference is not None:
             reference = question.reference
 
-        num_turns = len(self.asked(known) or self.choices[0].turns)
+        num_turns = len(self.asked(known_questions) or self.choices[0].turns)
         # A list normally has one reference for each turn. But if the question has a single turn, a
         # list of several entries holds alternative answers to it. A value that is not a list is the
         # reference of the last turn.
@@ -443,6 +453,7 @@ class AnswerLine(BaseModel):
         """Whether the line holds a client's prompt, from a server's log or from a replay of one."""
         if self.options.get("served"):
             return True
+        # Only a server records a prompt's token ids. A replay copies them from the server's log.
         return any(turn.prompt_ids for turn in self.logged_turns())
 
     @property

@@ -22,6 +22,7 @@ def turn_of(generation: Generation, levels: int) -> Turn:
         name: [_as_stored(getattr(round_, name)) for round_ in generation.rounds]
         for name in Rounds.model_fields
     }
+    # A column is left out if any round lacks its value.
     complete_columns = {name: values for name, values in columns.items() if None not in values}
 
     log_probability = generation.log_probability
@@ -40,12 +41,14 @@ def turn_of(generation: Generation, levels: int) -> Turn:
         accept_lengths=[round_.accept_length for round_ in generation.rounds],
         alpha=count_per_level(columns["accepted"], levels),
         alpha_num=count_per_level(columns["offered"], levels),
-        rounds=Rounds.model_construct(None, **complete_columns),
+        rounds=Rounds.model_construct(_fields_set=None, **complete_columns),
     )
     if generation.encoder_time is not None:
         turn.encoder_time = generation.encoder_time
     if generation.learning_time is not None:
         turn.learning_time = generation.learning_time
+    # A schedule may set a confidence threshold in only some rounds. That column is kept anyway,
+    # with 0 for the other rounds.
     if any(columns["threshold"]):
         turn.rounds.threshold = [threshold or 0.0 for threshold in columns["threshold"]]
     return turn
@@ -64,7 +67,7 @@ def trace_of(tree: TreeTrace, labels: Sequence[str]) -> Trace:
         texts=list(labels[:-1]),
         parents=tree.parents,
         probabilities=probabilities,
-        conditional=True,
+        conditional=True,  # Each node's probability is conditional on its parent.
         path=tree.path,
         next_text=labels[-1],
     )

@@ -62,7 +62,7 @@ def examine(models: Models, options: DoctorOptions) -> dict[str, Any]:
             bar.set_postfix_str(cause, refresh=False)
             results = []
             for change in _without_repeats(suspect(patient)):
-                bar.update(0)
+                bar.update(0)  # This redraws the bar, so that its clock keeps moving.
                 trial = trials.run(change)
                 if trial is not None:
                     results.append(trial)
@@ -195,7 +195,11 @@ def _finding(cause: str, trials: Sequence[Trial], original: Trial) -> Finding:
 
 
 def _standard_error(trial: Trial, original: Trial) -> float:
-    """Return the standard error of the paired difference in tau between two trials."""
+    """Return the standard error of the paired difference in tau between two trials.
+
+    Tau is a ratio of two sums. The delta method approximates its error as the mean of one term for
+    each answer, called the answer's influence. The usual standard error of a mean then applies.
+    """
     pairs = zip(_influences_on_tau(trial), _influences_on_tau(original), strict=True)
     differences = [changed - unchanged for changed, unchanged in pairs]
     return float(stdev(differences) / len(differences) ** 0.5)

@@ -34,5 +34,5 @@ class DoctorOptions:
     sampling: SamplingOptions = DOCTOR_SAMPLING
 
     def __post_init__(self) -> None:
-        check_range(self, "answers", 3)
-        check_range(self.sampling, "max_new_tokens", 2)
+        check_range(self, "answers", low=3)
+        check_range(self.sampling, "max_new_tokens", low=2)

@@ -1,7 +1,8 @@
 """The usual mistakes in running a head.
 
-A suspect is a function that takes a `Patient`, and yields the changes that might undo one mistake.
-To add a suspect, write such a function and list it in `SUSPECTS`.
+A `Patient` holds the head that is being examined, its target, and the settings of its prompts. A
+suspect is a function that takes a `Patient`, and yields the changes that might undo one mistake. To
+add a suspect, write such a function and list it in `SUSPECTS`.
 """
 
 import json
@@ -18,8 +19,9 @@ from eagle.options import template_variables
 # those keys of the head's config that change.
 Change = dict[str, Any]
 _USUAL_ROPE_THETAS = (1e4, 1e5, 5e5, 1e6)
-_MAX_WINDOWS = 5
-_MIN_WINDOW = 16
+# A window limits how many tokens of context the head reads. These bound the windows that are tried.
+_MAX_WINDOWS_TRIED = 5
+_MIN_WINDOW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -112,20 +114,20 @@ def draft_vocabulary(patient: Patient) -> Iterator[Change]:
         yield {"head_config": {"draft_vocab_size": None}}
 
 
-def context(patient: Patient) -> Iterator[Change]:
+def context_window(patient: Patient) -> Iterator[Change]:
     """Try limiting the head's attention to a window, in case it was trained on shorter texts.
 
     The windows are powers of two, from about two thirds of the longest text downwards.
     """
-    if not patient.head.config.rope_parameters:
+    if not patient.head.config.rope_parameters:  # Such a head has no attention, as in Medusa.
         return
     max_window = 2 * patient.longest_text // 3
-    if max_window < _MIN_WINDOW:
+    if max_window < _MIN_WINDOW_TOKENS:
         return
     largest_window = 2 ** (max_window.bit_length() - 1)
-    for halvings in range(_MAX_WINDOWS):
+    for halvings in range(_MAX_WINDOWS_TRIED):
         window = largest_window // 2**halvings
-        if window >= _MIN_WINDOW:
+        if window >= _MIN_WINDOW_TOKENS:
             yield {"head_window": window}
 
 
@@ -140,11 +142,13 @@ def template(patient: Patient) -> Iterator[Change]:
 def system_prompt(patient: Patient) -> Iterator[Change]:
     """Try without a system message, and with Llama 2's default one.
 
-    Upstream EAGLE's heads for Llama were trained with that message.
+    Upstream EAGLE's heads for Llama were trained with Llama 2's message. So that message is tried
+    only on a head that this project did not train.
     """
     if patient.system_prompt:
         yield {"system_prompt": ""}
-    if not patient.training and patient.system_prompt != "llama2":
+    trained_by_this_project = bool(patient.training)
+    if not trained_by_this_project and patient.system_prompt != "llama2":
         yield {"system_prompt": "llama2"}
 
 
@@ -162,7 +166,7 @@ SUSPECTS: dict[str, Callable[[Patient], Iterator[Change]]] = {
     "norm": norm,
     "embedding_scale": embedding_scale,
     "draft_vocabulary": draft_vocabulary,
-    "context": context,
+    "context": context_window,
     "template": template,
     "system_prompt": system_prompt,
     "thinking": thinking,

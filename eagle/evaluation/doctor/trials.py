@@ -75,17 +75,19 @@ class Trials:
         self.taps = tuple(self.head.config.taps_in(models.target.shape))
 
         # Some stored configs are ambiguous. `head.reading` holds the config values that loading
-        # chose to settle the ambiguity, and every trial starts from them. The taps are left out
-        # here, because each trial passes them as a separate option.
-        reading = {
+        # chose to settle the ambiguity, and every trial starts from them. Each trial passes its
+        # taps as a separate option, so their entry is dropped here. That entry is found by its
+        # value, because its key depends on the kind of head.
+        chosen_values = {
             key: value for key, value in self.head.reading.items() if value != list(self.taps)
         }
-        self._head_config = reading | json_object(options.draft.head_config, "head_config")
+        self._head_config = chosen_values | json_object(options.draft.head_config, "head_config")
 
         self._questions = read_questions(options.questions)
-        self._num_turns = self._choose_turns()
-        self._tried_prompts = [self._first_prompts(change={})]
-        recordings = self._answer(change={})
+        self._num_turns_by_question = self._choose_turns()
+        no_change: Change = {}
+        self._tried_prompts = [self._first_turn_prompts(no_change)]
+        recordings = self._record_answers(no_change)
         self.longest_text = max(len(recording.text) for recording in recordings)
 
         # If the head has taps, every layer is kept, so that a trial can try any other taps.
@@ -132,12 +134,12 @@ class Trials:
 
     def _try_other_prompts(self, change: Change) -> Trial | None:
         """Answer the questions again with changed prompts, unless those have been tried already."""
-        prompts = self._first_prompts(change)
+        prompts = self._first_turn_prompts(change)
         if prompts in self._tried_prompts:
             return None
         self._tried_prompts.append(prompts)
 
-        features = features_for([self._method], self._answer(change))
+        features = features_for([self._method], self._record_answers(change))
         flags = []
         for name, value in change.items():
             flags += [flag(name), value]
@@ -156,12 +158,13 @@ class Trials:
         if method.policy and not method.policy.follows_timings:
             return method
 
-        # The automatic tree cannot be replayed, so a chain with the same window takes its place.
+        # The automatic tree cannot be replayed, so a chain takes its place. The chain keeps the
+        # tree's --head-window, which limits how much context the head reads.
         chain = replace(
             draft,
             tree="chain",
             levels=min(_DEFAULT_CHAIN_LEVELS, method.loaders[0].levels),
-            total_token=None,
+            total_token=None,  # The user may have asked for the automatic tree with -1 here.
             head_window=method.window.max_tokens if method.window else None,
         )
         return Method(self._models, chain, self._sampling)
@@ -216,20 +219,23 @@ class Trials:
         variables = script.variables | template_variables(change.get("chat_template_kwargs"))
         return chat.prompt(script.history(earlier_answers), variables)
 
-    def _first_prompts(self, change: Change) -> list[TokenPrompt]:
+    def _first_turn_prompts(self, change: Change) -> list[TokenPrompt]:
         """Return the prompt of each chosen question's first turn under a change."""
         chat = self._chat(change)
-        return [self._prompt(chat, change, index, earlier_answers=[]) for index in self._num_turns]
+        return [
+            self._prompt(chat, change, index, earlier_answers=[])
+            for index in self._num_turns_by_question
+        ]
 
-    def _answer(self, change: Change) -> list[Recording]:
+    def _record_answers(self, change: Change) -> list[Recording]:
         """Answer the chosen turns with plain decoding, under a change to the prompts."""
         chat = self._chat(change)
         plain = Method(self._models, DraftOptions(drafter="none"), self._sampling)
-        answers: dict[int, list[Generation]] = {index: [] for index in self._num_turns}
+        answers: dict[int, list[Generation]] = {index: [] for index in self._num_turns_by_question}
 
         def converse(index: int) -> Asker:
             question_id = self._questions[index].question_id
-            for turn in range(self._num_turns[index]):
+            for turn in range(self._num_turns_by_question[index]):
                 earlier_answers = [answer_text(chat, answer).strip() for answer in answers[index]]
                 prompt = self._prompt(chat, change, index, earlier_answers)
                 seed = turn_seed(plain.sampling.seed, question_id, choice=0, turn=turn)

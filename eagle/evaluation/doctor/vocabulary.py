@@ -24,8 +24,12 @@ _STALE_MAP_MARGIN = 0.05
 
 
 class Estimate(NamedTuple):
+    """What mending a faulty draft vocabulary might achieve."""
+
     tau: float
+    """The estimated tau after the mend."""
     advice: str
+    """A sentence for the user, which names the fault and how to mend it."""
 
 
 class _FirstDraft(NamedTuple):
